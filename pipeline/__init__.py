@@ -1,0 +1,3 @@
+"""The command line, and everything that needs torch."""
+
+__all__: list[str] = []

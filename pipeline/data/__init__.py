@@ -1,0 +1,3 @@
+"""Sources of images, and their decoding."""
+
+__all__: list[str] = []

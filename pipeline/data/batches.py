@@ -1,0 +1,100 @@
+"""Decoding batches: each image once for all members, ahead of the computation."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Indices, Pixels, Source
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Decoded samples."""
+
+    pixels: list[NDArray[Any]]
+    """(N, size, size, 3) for each preprocessing: uint8, or float32 that skips normalisation."""
+    digests: NDArray[np.uint64]
+    sizes: NDArray[np.int32]
+    """(N, 2): the width and height before resizing."""
+
+
+def pixel_digest(pixels: NDArray[Any]) -> int:
+    """64 bits that tell one picture from another, whatever file format held it."""
+    digest = hashlib.sha1(str(pixels.shape).encode(), usedforsecurity=False)
+    digest.update(np.ascontiguousarray(pixels).data)
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+    """Decode some samples once, and crop them for each distinct geometry."""
+    distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
+    sides = {preprocess.size for preprocess in preprocesses}
+    made = {side: x for side in sides if (x := source.inputs(indices, side)) is not None}
+    if made:
+        return _whole([made[preprocess.size] for preprocess in preprocesses])
+    array = source.array(indices)
+    if array is not None and all(_needs_no_crop(array, each) for each in distinct.values()):
+        return _whole([array] * len(preprocesses))
+
+    crops = {
+        geometry: np.empty((len(indices), each.size, each.size, 3), np.uint8)
+        for geometry, each in distinct.items()
+    }
+    digests = np.empty(len(indices), np.uint64)
+    sizes = np.empty((len(indices), 2), np.int32)
+    for row, picture in enumerate(source.pictures(indices)):
+        digests[row], sizes[row] = pixel_digest(np.asarray(picture)), picture.size
+        for geometry, each in distinct.items():
+            crops[geometry][row] = each.crop(picture)
+    return Batch([crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes)
+
+
+def _needs_no_crop(array: Pixels, preprocess: Preprocess) -> bool:
+    same = array.shape[1] == array.shape[2] == preprocess.size == preprocess.resize
+    return same and not preprocess.grey
+
+
+def _whole(pixels: list[NDArray[Any]]) -> Batch:
+    count, height, width, _ = pixels[0].shape
+    digests = np.fromiter(map(pixel_digest, pixels[0]), np.uint64, count)
+    return Batch(pixels, digests, np.tile(np.array([width, height], np.int32), (count, 1)))
+
+
+def in_batches(start: int, stop: int, size: int) -> Iterator[Indices]:
+    """The indices from `start` up to `stop`, `size` at a time."""
+    for first in range(start, stop, size):
+        yield np.arange(first, min(first + size, stop), dtype=np.int64)
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def prefetch(
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None = None
+) -> Iterator[Result]:
+    """`map(work, jobs)` in order, on threads that run a bounded number of jobs ahead."""
+    workers = workers or min(cores(), 16)
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,53 @@
+"""What every source of images offers, whatever its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+Indices = NDArray[np.int64]
+Pixels = NDArray[np.uint8]
+
+NO_LABEL = -1
+
+
+class Source(ABC):
+    """An ordered, non-empty set of images. Several threads may read it at once."""
+
+    name: str
+    """The name that a dataset gets when the user gives none."""
+
+    labels: NDArray[np.int64] | None = None
+    """A class index for each sample (`NO_LABEL` where unknown), or None for no labels."""
+
+    classes: tuple[str, ...] | None = None
+    """The names that `labels` index, or None where the labels are bare numbers."""
+
+    skipped: tuple[tuple[str, str], ...] = ()
+    """The origin and the reason of each unreadable image that was left out."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hex digest of the images' content and order: not of paths, times or labels."""
+
+    @abstractmethod
+    def origin(self, index: int) -> str:
+        """Where a sample comes from, as the `source` column shows it."""
+
+    @abstractmethod
+    def pictures(self, indices: Indices) -> Iterator[Image]:
+        """The samples as upright 8-bit RGB pictures at their own size, decoded one at a time."""
+
+    def array(self, indices: Indices) -> Pixels | None:
+        """The same pictures as one (N, H, W, 3) array, from sources that hold them that way."""
+        return None
+
+    def inputs(self, indices: Indices, size: int) -> NDArray[np.float32] | None:
+        """(N, size, size, 3) network inputs, from generated sets that skip normalisation."""
+        return None

@@ -1,0 +1,3 @@
+"""Architectures, checkpoints and networks ready to run."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""From images to logits and features, and from those to scores."""
+
+__all__: list[str] = []

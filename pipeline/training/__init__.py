@@ -1,0 +1,3 @@
+"""The training loop and its methods."""
+
+__all__: list[str] = []

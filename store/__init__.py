@@ -1,0 +1,3 @@
+"""The DuckDB store, and the statistics over stored scores."""
+
+__all__: list[str] = []

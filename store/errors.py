@@ -1,0 +1,27 @@
+"""The error for mistakes that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the user's input. The message gives the cause and the remedy."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> UserError:
+    """The error for a name that doesn't exist, with its nearest match and the choices."""
+    choices = list(known)
+    parts = [f"Unknown {kind} {name!r}."]
+    folded = {choice.casefold(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
+        parts.append(f"Did you mean {folded[nearest[0]]!r}?")
+    if choices:
+        parts.append(f"Choose from: {listed(choices, 20)}.")
+    return UserError(" ".join([*parts, remedy]).strip())
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
