@@ -1,0 +1,97 @@
+"""The folder beside the database: immutable files that are also the journal of finished work."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+SHARD = 1024
+"""Samples in each file of logits, features or thumbnails."""
+
+_PARTIAL = ".partial"
+
+
+def key(*parts: object) -> str:
+    """A short, stable hash of JSON values. Users' names reach paths only through this."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def shard_count(samples: int) -> int:
+    """How many shards hold that many samples."""
+    return -(-samples // SHARD)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A temporary path that becomes `path` when the block ends, so none sees half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Files:
+    """The folder `NAME.files` of the database `NAME`."""
+
+    def __init__(self, database: Path) -> None:
+        self.database = database.expanduser().resolve()
+        self.root = self.database.with_name(self.database.name + ".files")
+
+    def run_folder(self, run: str) -> Path:
+        return self.root / "runs" / key(run)
+
+    def relative(self, path: Path) -> str:
+        """A path as the database keeps it, so that the store can be moved."""
+        return path.relative_to(self.root).as_posix()
+
+    @contextmanager
+    def lock(self, name: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+        """Hold a named lock, which the system releases if the process dies."""
+        from filelock import FileLock, Timeout
+
+        path = self.root / "locks" / f"{name}.lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            if on_wait:
+                on_wait()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def own_run(self, run: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+        """Be the only command that changes a run, and sweep up after any that was killed."""
+        with self.lock(key(run), on_wait):
+            for partial in list(self.run_folder(run).rglob(f"*{_PARTIAL}")):
+                delete(partial)
+            yield

@@ -1,0 +1,94 @@
+"""Detection metrics, from scores that are sorted once. Higher means more OOD."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from store.records import Metrics
+
+Z95 = 1.959963984540054
+
+
+class Sorted:
+    """One dataset's scores in ascending order, to be compared with many others."""
+
+    def __init__(self, scores: ArrayLike) -> None:
+        self.values: NDArray[np.float64] = np.sort(np.asarray(scores, dtype=np.float64))
+        # NaN sorts last, so the two ends tell whether all are finite.
+        if not len(self.values) or not np.isfinite(self.values[[0, -1]]).all():
+            raise ValueError("Metrics need at least one score, and finite scores only.")
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def _tied(self) -> bool:
+        return bool((self.values[1:] == self.values[:-1]).any())
+
+    @cached_property
+    def at_or_below(self) -> NDArray[np.float64]:
+        """For each value, how many are at or below it."""
+        if self._tied:
+            return np.searchsorted(self.values, self.values, "right").astype(np.float64)
+        return np.arange(1.0, len(self) + 1)
+
+    @cached_property
+    def at_or_above(self) -> NDArray[np.float64]:
+        """For each value, how many are at or above it."""
+        if self._tied:
+            return float(len(self)) - np.searchsorted(self.values, self.values, "left")
+        return np.arange(float(len(self)), 0, -1)
+
+    @property
+    def accept_95(self) -> float:
+        """The least value with at least 95% of the scores at or below it."""
+        return float(self.values[_count_95(len(self)) - 1])
+
+    @property
+    def flag_95(self) -> float:
+        """The greatest value with at least 95% of the scores at or above it."""
+        return float(self.values[len(self) - _count_95(len(self))])
+
+
+def _count_95(count: int) -> int:
+    return (95 * count + 99) // 100  # in integers, since 0.95 * count can round upwards
+
+
+def detection_metrics(inliers: Sorted, outliers: Sorted) -> Metrics:
+    """AUROC with its DeLong interval, both FPR conventions, and both average precisions."""
+    ids, oods = inliers.values, outliers.values
+    n, m = len(ids), len(oods)
+
+    # For each OOD sample the ID samples below it, and the reverse; then the same with ties.
+    id_below = np.searchsorted(ids, oods, "left")
+    ood_not_above = np.bincount(id_below, minlength=n + 1)[:n].cumsum()
+    id_not_above, ood_below = id_below, ood_not_above
+    if (ids.take(id_below, mode="clip") == oods).any():
+        id_not_above = np.searchsorted(ids, oods, "right")
+        ood_below = np.bincount(id_not_above, minlength=n + 1)[:n].cumsum()
+
+    twice_ood_ranks = id_below + id_not_above
+    auroc = int(twice_ood_ranks.sum()) / (2 * n * m)
+    margin = 1.0
+    if n > 1 and m > 1:
+        from_ood = _variance(twice_ood_ranks) / (4 * n * n * m)
+        from_id = _variance(ood_below + ood_not_above) / (4 * m * m * n)
+        margin = Z95 * math.sqrt(from_ood + from_id)
+
+    accepted, flagged = inliers.at_or_below, outliers.at_or_above
+    return Metrics(
+        auroc=auroc,
+        auroc_low=max(0.0, auroc - margin),
+        auroc_high=min(1.0, auroc + margin),
+        fpr95_id_pos=int(oods.searchsorted(inliers.accept_95, "right")) / m,
+        fpr95_ood_pos=(n - int(ids.searchsorted(outliers.flag_95, "left"))) / n,
+        aupr_in=float((accepted / (accepted + ood_not_above)).sum()) / n,
+        aupr_out=float((flagged / (flagged + (n - id_below))).sum()) / m,
+    )
+
+
+def _variance(counts: NDArray[np.int64]) -> float:
+    centred = counts - int(counts.sum()) / len(counts)
+    return float(np.einsum("i,i", centred, centred)) / (len(counts) - 1)

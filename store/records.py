@@ -1,0 +1,142 @@
+"""The values that go into the store and come out of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+    from numpy.typing import NDArray
+
+Role = Literal["id", "calibration", "ood", "shift"]
+ID = "id"
+CALIBRATION = "calibration"
+
+
+def now() -> datetime:
+    """The time in UTC, without a zone, as the store keeps it."""
+    return datetime.now(UTC).replace(tzinfo=None, microsecond=0)
+
+
+class Series(NamedTuple):
+    """One value for each sample: a member's score, or the ensemble's (`member` None)."""
+
+    score: str
+    member: int | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network of a run. An imported member has nothing but its number."""
+
+    member: int
+    arch: str | None = None
+    digest: str | None = None
+    """A hash of everything that decides its outputs: weights, architecture, preprocessing."""
+    weights: str | None = None
+    network: Mapping[str, Any] = field(default_factory=dict)
+    parameters: int | None = None
+    seed: int | None = None
+    chain: int | None = None
+    epoch: int | None = None
+    undef_bias: float | None = None
+    annotators: int | None = None
+    seconds_per_image: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A named ensemble."""
+
+    run: str
+    method: str
+    class_names: Sequence[str]
+    members: Sequence[Member]
+    config: Mapping[str, Any] = field(default_factory=dict)
+    scoring: Mapping[str, Any] = field(default_factory=dict)
+    experiment: str | None = None
+    arm: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What one epoch of one chain measured."""
+
+    chain: int
+    epoch: int
+    loss: float
+    accuracy: float
+    learning_rate: float
+    seconds: float
+    undef_bias: float | None = None
+
+
+@dataclass(frozen=True)
+class ScoreInfo:
+    """A member score's name in words, and why it is left out of a run, if it is."""
+
+    score: str
+    label: str
+    left_out: str | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A scored dataset of a run."""
+
+    dataset: str
+    role: Role
+    samples: int
+    members: int
+    source: str
+    fingerprint: str
+    """A hash of the samples' content and order. Equal fingerprints mean the same samples."""
+    recipe: str = ""
+    """A hash of all else that decides its rows: labels, members and the scores' settings."""
+    ood_group: str | None = None
+    folder: str | None = None
+    """Its logits, features and thumbnails, relative to the folder beside the database."""
+    subsets: str | None = None
+    """The file of its per-sample scores for subsets of the members, relative likewise."""
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Error and calibration of a member, or of the ensemble, on a dataset's labelled samples."""
+
+    member: int | None
+    samples: int
+    error: float
+    top5_error: float | None = None
+    nll: float | None = None
+    brier: float | None = None
+    ece: float | None = None
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """How well one score tells an OOD dataset from the ID one. All are fractions."""
+
+    auroc: float
+    auroc_low: float
+    auroc_high: float
+    fpr95_id_pos: float
+    fpr95_ood_pos: float
+    aupr_in: float
+    aupr_out: float
+
+
+@dataclass(frozen=True)
+class DatasetRows:
+    """The per-sample results of a dataset. The arrays may be mapped files."""
+
+    samples: "Iterable[pa.RecordBatch]"
+    """In sample order: `source`, and where known `label`, `digest`, `width` and `height`."""
+    scores: "Mapping[Series, NDArray[np.float64]]"
+    predictions: "Mapping[int | None, NDArray[np.int32]]" = field(default_factory=dict)
+    confidences: "Mapping[int | None, NDArray[np.float32]]" = field(default_factory=dict)
+    classification: Sequence[Classification] = ()
+    skipped: Sequence[tuple[str, str]] = ()
