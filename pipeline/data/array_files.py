@@ -1,0 +1,159 @@
+"""Mapping the arrays in .npy, .npz and IDX files, with headers checked before any data is read."""
+
+import gzip
+import io
+import lzma
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from pipeline.data.limits import MIB, in_units
+from pipeline.data.scratch import check_room, spool
+from store.errors import UserError
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_NPY_HEADER_BYTES = 2**14
+_UNPACK = "Save it uncompressed (numpy.save, or gunzip), which has no such limit."
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, tokenize.TokenError),
+)
+
+
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran: bool
+    length: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        return np.ndarray(self.shape, self.dtype, data.data, order="F" if self.fortran else "C")
+
+
+def map_npy(path: Path, limit: int | None = None) -> NDArray[Any]:
+    """The array in an .npy file, of at most `limit` bytes."""
+    with _reading(path, "an .npy file"), path.open("rb") as file:
+        header = _npy_header(file.read(_NPY_HEADER_BYTES), str(path))
+        _check_size(header, path.stat().st_size, limit, str(path))
+        return _map(path, header, 0)
+
+
+def npz_keys(path: Path) -> list[str]:
+    """The names of the arrays in an .npz archive."""
+    with _reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def map_npz(path: Path, key: str, limit: int | None = None) -> NDArray[Any]:
+    """One array of an .npz archive, of at most `limit` bytes."""
+    with _reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive:
+        info, where = archive.getinfo(f"{key}.npy"), f"{key!r} in {path}"
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            # zipfile unpacks the other methods with no bound on memory.
+            raise ValueError("it is compressed by a method that NumPy does not use")
+        with archive.open(info) as member:
+            header = _npy_header(member.read(_NPY_HEADER_BYTES), where)
+            _check_size(header, info.file_size, limit, where)
+            if info.compress_type == zipfile.ZIP_STORED:
+                return _map(path, header, _data_offset(path, info))
+            check_room(path, header.size, _UNPACK)
+            member.seek(header.length)
+            return header.view(spool(_blocks(member, header.size), path))
+
+
+def map_idx(path: Path, limit: int | None = None) -> NDArray[Any]:
+    """The array in an IDX file (MNIST's format), gzipped or not, of at most `limit` bytes."""
+    with _reading(path, "an IDX file"), path.open("rb") as raw:
+        # Browsers unpack downloads without renaming them, so the suffix proves nothing.
+        packed = raw.peek(2).startswith(b"\x1f\x8b")
+        file = gzip.GzipFile(fileobj=raw) if packed else raw
+        zero, code, rank = struct.unpack(">HBB", file.read(4))
+        if zero or code not in _IDX_TYPES or not 1 <= rank <= 4:
+            raise ValueError("it does not start as one")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        header = _Header(shape, np.dtype(_IDX_TYPES[code]), False, 4 + 4 * rank)
+        _check_size(header, None if packed else path.stat().st_size, limit, str(path))
+        if not packed:
+            return _map(path, header, 0)
+        check_room(path, header.size, _UNPACK)
+        return header.view(spool(_blocks(file, header.size), path))
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise UserError(
+            f"Cannot read {path} as {kind}: {error}. If it is cut short or damaged, copy it again."
+        ) from error
+
+
+def _npy_header(start: bytes, where: str) -> _Header:
+    file = io.BytesIO(start)
+    first = npy.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        file
+    )
+    if dtype.hasobject:
+        raise UserError(
+            f"{where} holds pickled Python objects, which are never loaded. Save numbers or "
+            "plain strings (dtype=str); pictures of different sizes go in a folder."
+        )
+    if min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError(f"its header has the shape {shape} and the type {dtype}")
+    return _Header(shape, dtype, fortran, file.tell())
+
+
+def _check_size(header: _Header, stored: int | None, limit: int | None, where: str) -> None:
+    if limit is not None and header.size > limit:
+        raise UserError(
+            f"{where} takes {in_units(header.size)}, past the limit of {in_units(limit)} for "
+            "labels and names. Check that it is the right array, or add ::labels=none."
+        )
+    if stored is not None and stored != header.length + header.size:
+        raise ValueError(
+            f"its header promises {header.size:,} bytes for the shape {header.shape}, "
+            f"but {stored - header.length:,} follow"
+        )
+
+
+def _map(path: Path, header: _Header, start: int) -> NDArray[Any]:
+    if not header.size:
+        return np.empty(header.shape, header.dtype)
+    return header.view(np.memmap(path, np.uint8, "r", start + header.length, (header.size,)))
+
+
+def _data_offset(path: Path, info: zipfile.ZipInfo) -> int:
+    """Where a member starts: after its local header, whose length the directory doesn't give."""
+    with path.open("rb") as file:
+        file.seek(info.header_offset + 26)
+        name, extra = struct.unpack("<HH", file.read(4))
+        return file.tell() + int(name) + int(extra)
+
+
+def _blocks(stream: Any, size: int) -> Iterator[bytes]:
+    while size:
+        block = stream.read(min(size, MIB))
+        if not block:
+            raise ValueError(f"it ends {size:,} bytes early")
+        size -= len(block)
+        yield block
+    if stream.read(1):  # reaching the end also verifies the checksum
+        raise ValueError("it holds more data than its header says")

@@ -1,0 +1,88 @@
+"""Samples that are encoded images, each in a file or a cell of its own."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, TypeVar
+
+import numpy as np
+from PIL.Image import Image
+
+from pipeline.data.batches import prefetch
+from pipeline.data.catalog import Catalog
+from pipeline.data.decoding import UnreadableError, decode, examine
+from pipeline.data.source import Indices
+from store.errors import UserError
+
+T = TypeVar("T")
+
+SKIP_REMEDY = "Mend or remove such files, or pass --skip-unreadable to leave them out."
+_JOB = 64
+
+
+class EncodedImages(Catalog):
+    """Checks, hashes and decodes images, wherever their bytes lie."""
+
+    def __init__(self, where: Path) -> None:
+        self._where = where
+        self._digests = np.zeros((len(self), 20), np.uint8)
+
+    @abstractmethod
+    def open(self, index: int) -> IO[bytes]:
+        """One sample's encoded bytes."""
+
+    def pictures(self, indices: Indices) -> Iterator[Image]:
+        for index in indices.tolist():
+            try:
+                picture = self._read(index, decode)
+            except UnreadableError as error:
+                raise UserError(
+                    f"In {self._where}, {self.origin(index)} {error}. {SKIP_REMEDY}"
+                ) from error
+            yield picture
+
+    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
+        def work(start: int) -> dict[int, str]:
+            faults = {}
+            for index in indices[start : start + _JOB].tolist():
+                try:
+                    digest = self._read(index, lambda file: examine(file, decode))
+                    self._digests[index] = np.frombuffer(digest, np.uint8)
+                except UnreadableError as error:
+                    faults[index] = str(error)
+            return faults
+
+        found = prefetch(work, range(0, len(indices), _JOB))
+        return {index: reason for faults in found for index, reason in faults.items()}
+
+    def digest(self, indices: Indices) -> str:
+        return hashlib.sha1(self._digests[indices].tobytes(), usedforsecurity=False).hexdigest()
+
+    def _read(self, index: int, use: Callable[[IO[bytes]], T]) -> T:
+        try:
+            file = self.open(index)
+        except OSError as error:
+            raise UnreadableError(f"cannot be read ({error.strerror})") from error
+        with file:
+            return use(file)
+
+
+class ImageFiles(EncodedImages):
+    """Image files, named by paths that are absolute or relative to `root`."""
+
+    def __init__(self, root: Path, paths: Sequence[str], where: Path | None = None) -> None:
+        self._root, self._paths = root, paths
+        super().__init__(where or root)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def origin(self, index: int) -> str:
+        return self._paths[index]
+
+    def open(self, index: int) -> IO[bytes]:
+        path = self._root / self._paths[index]
+        if not path.is_file():  # opening a pipe would block for good
+            raise UnreadableError("is not a file" if path.exists() else "is missing")
+        return path.open("rb")

@@ -1,0 +1,110 @@
+"""Labels as files hold them, turned into class indices and names."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.source import NO_LABEL
+from store.errors import UserError
+
+Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
+
+# Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
+# are left out: 1.000 may be a thousand.
+_WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?")
+
+
+def whole_number(text: str) -> int | None:
+    """The number that a label's text stands for, or None for a name."""
+    match = _WHOLE.fullmatch(text.replace("\N{MINUS SIGN}", "-"))
+    return int(match[1]) if match else None
+
+
+def labels_from_names(names: Sequence[str]) -> Labelling:
+    """Indices into the sorted names. An empty name is no label."""
+    composed = {name: unicodedata.normalize("NFC", name) for name in set(names) if name}
+    if not composed:
+        return None, None
+    classes = tuple(sorted(set(composed.values())))
+    position = {name: index for index, name in enumerate(classes)}
+    index = {name: position[form] for name, form in composed.items()}
+    return np.array([index.get(name, NO_LABEL) for name in names], np.int64), classes
+
+
+def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
+    """Bare numbers where every label is one, else names. Empty or negative is no label."""
+    numbers = {text: whole_number(text) for text in set(texts) if text}
+    names = sorted(text for text, number in numbers.items() if number is None)
+    if names and all(_NUMBER.fullmatch(name) for name in names):
+        raise UserError(
+            f"{where} has the label {names[0]!r}, which is neither a name nor plainly a whole "
+            "number. Write class numbers as digits only, or add ::labels=none."
+        )
+    if names:
+        return labels_from_names(["" if (numbers.get(t) or 0) < 0 else t for t in texts])
+    values = np.array([numbers.get(text, NO_LABEL) for text in texts], np.int64)
+    return labels_from_array(values, len(texts), where)
+
+
+def labels_from_array(
+    values: NDArray[Any], count: int, where: str, classes: Sequence[str] | None = None
+) -> Labelling:
+    """Labels from whole numbers, names or one-hot rows, one for each of `count` images."""
+    if values.ndim == 2 and values.shape in ((count, 1), (1, count)):
+        values = values.ravel()
+    elif values.ndim == 2 and values.dtype.kind in "biuf" and _one_hot(values):
+        values = values.argmax(axis=1)
+    if values.shape != (count,):
+        raise UserError(
+            f"The labels of {where} have the shape {values.shape}, but there are {count} images. "
+            "Give one label for each image, or add ::labels=none."
+        )
+    if values.dtype.kind in "US":
+        return _named(texts_of(values), where, classes)
+    if values.dtype.kind == "f":
+        values = np.where(np.isnan(values), NO_LABEL, values)
+    if values.dtype.kind not in "biuf" or not _all_whole(values):
+        raise UserError(
+            f"The labels of {where} are neither whole numbers nor names. "
+            "Save class numbers, or add ::labels=none."
+        )
+    labels = np.maximum(values.astype(np.int64), NO_LABEL)
+    if (labels == NO_LABEL).all():
+        return None, None
+    if classes is not None and labels.max() >= len(classes):
+        raise UserError(
+            f"{where} has the label {labels.max()} but only {len(classes)} class names. "
+            "Labels count from 0; mend them or the names."
+        )
+    return labels, None if classes is None else tuple(classes)
+
+
+def texts_of(values: NDArray[Any]) -> list[str]:
+    """An array's entries as text."""
+    return [
+        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        for value in values.ravel().tolist()
+    ]
+
+
+def _named(texts: list[str], where: str, classes: Sequence[str] | None) -> Labelling:
+    if classes is None:
+        return labels_from_texts(texts, where)
+    index = {"": NO_LABEL} | {name: number for number, name in enumerate(classes)}
+    if strangers := sorted(set(texts) - set(index)):
+        raise UserError(f"{where} has the label {strangers[0]!r}. Add it to its class names.")
+    return np.array([index[text] for text in texts], np.int64), tuple(classes)
+
+
+def _one_hot(rows: NDArray[Any]) -> bool:
+    return bool(rows.size and ((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all())
+
+
+def _all_whole(values: NDArray[Any]) -> bool:
+    wide = values.astype(np.float64)
+    return bool(((np.abs(wide) < 2**53) & (wide == np.rint(wide))).all())

@@ -1,0 +1,26 @@
+"""The stated size limits. Each is checked from a header, before the data is read."""
+
+MIB = 2**20
+GIB = 2**30
+
+MAX_PIXELS = 80_000_000
+"""Of one picture or video frame: 240 MB as RGB, and below the size at which Pillow warns."""
+
+MAX_IMAGE_BYTES = 512 * MIB
+MAX_SAMPLES = 20_000_000
+MAX_TEXT_BYTES = 256 * MIB
+MAX_LABEL_BYTES = 256 * MIB
+MAX_ROW_GROUP_BYTES = 2 * GIB
+
+MAX_UNPACKED_BYTES = 64 * GIB
+"""Of what is unpacked into the temporary folder. Uncompressed arrays are mapped, at any size."""
+
+MAX_EXPANSION = 200
+"""Unpacked over packed size, once past `SMALL_BYTES`. Photos reach 2, and digits 10."""
+
+SMALL_BYTES = 256 * MIB
+
+
+def in_units(size: int) -> str:
+    """A number of bytes as people read it."""
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / MIB:,.1f} MiB"

@@ -1,0 +1,164 @@
+"""The options of a SOURCE: each value is checked once, and prints back as it parses."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from pipeline.data.limits import MAX_SAMPLES
+from store.errors import UserError
+
+
+def absolute(text: str, base: Path | None = None) -> Path:
+    """A typed path made absolute. A final link keeps its name, whose suffix tells the kind."""
+    path = (base or Path.cwd()) / text
+    if text.startswith("~") and not os.path.lexists(path):
+        path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for ~nobody)
+    path = path.absolute()
+    if path.name in ("", ".."):
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent)) / path.name
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice of a permutation, in samples or in percent."""
+
+    start: Decimal
+    stop: Decimal | None
+    percent: bool
+
+    def __str__(self) -> str:
+        stop = "" if self.stop is None else f"{self.stop:f}"
+        return f"{self.start:f}-{stop}{'%' if self.percent else ''}"
+
+    def bounds(self, total: int) -> tuple[int, int]:
+        """The slice's ends. Neighbouring parts round their shared end alike."""
+        scale = Decimal(total) / 100 if self.percent else 1
+        return int(self.start * scale), total if self.stop is None else int(self.stop * scale)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What follows the location. None means that the option was not given."""
+
+    split: str | None = None
+    root: Path | None = None
+    download: bool = False
+    key: str | None = None
+    layout: str | None = None
+    column: str | None = None
+    label_column: str | None = None
+    labels: Path | str | None = None
+    """A file of labels, or "none" to ignore the source's own."""
+    media: str | None = None
+    every: int | None = None
+    count: int | None = None
+    classes: tuple[str, ...] | Path | None = None
+    exclude: tuple[str, ...] | Path | None = None
+    part: Part | None = None
+    sample: int | None = None
+    seed: int = 0
+    group: str | None = None
+
+    def texts(self) -> Iterator[str]:
+        """`name=value` for each option that differs from its default, in a fixed order."""
+        for field in fields(self):
+            name, value = field.name.replace("_", "-"), getattr(self, field.name)
+            if value == field.default:
+                continue
+            if name in ("classes", "exclude"):
+                value = f"@{value}" if isinstance(value, Path) else ",".join(value)
+            yield f"{name}={'yes' if value is True else value}"
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,20}", text) or not least <= int(text) <= most:
+            raise ValueError(f"Give a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"Choose from: {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    return _one_of("yes", "no", "true", "false")(text) in ("yes", "true")
+
+
+def _part(text: str) -> Part:
+    number = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)?"
+    match = re.fullmatch(rf"{number}(%?)-{number}(%?)", text)
+    if not match or not (match[1] or match[3]):
+        raise ValueError("Write a range such as 0-70%, 70-100%, 0-2000 or 2000-")
+    percent = bool(match[2] or match[4])
+    start, stop = Decimal(match[1] or 0), Decimal(match[3]) if match[3] else None
+    if percent and stop is None:
+        stop = Decimal(100)
+    if not percent and "." in text:
+        raise ValueError("Counts are whole numbers; write a share in percent, such as 0-70%")
+    if stop is not None and (start >= stop or (percent and stop > 100)):
+        raise ValueError("The range must rise, and a percentage is at most 100")
+    return Part(start.normalize(), None if stop is None else stop.normalize(), percent)
+
+
+def _file(text: str, base: Path | None) -> Path:
+    path = absolute(text, base)
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
+        raise ValueError(f"There is no file {path}; check the path")
+    return path
+
+
+def _classes(text: str, base: Path | None) -> tuple[str, ...] | Path:
+    if text.startswith("@"):
+        return _file(text[1:], base)
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(names):
+        raise ValueError("Give names or numbers between commas, a range such as 0-5, or @FILE")
+    return names
+
+
+_PLAIN: dict[str, Callable[[str], Any]] = {
+    "sample": _whole(1, MAX_SAMPLES),
+    "count": _whole(1, MAX_SAMPLES),
+    "every": _whole(1, MAX_SAMPLES),
+    "seed": _whole(0, 2**63 - 1),
+    "part": _part,
+    "download": _switch,
+    "layout": _one_of("nhwc", "nchw", "nhw", "hwc", "chw"),
+    "media": _one_of("images", "videos", "parquet"),
+    **dict.fromkeys(("group", "split", "key", "column", "label-column"), str),
+}
+_WITH_PATHS: dict[str, Callable[[str, Path | None], Any]] = {
+    "classes": _classes,
+    "exclude": _classes,
+    "root": absolute,
+    "labels": lambda text, base: "none" if text.lower() == "none" else _file(text, base),
+}
+OPTION_NAMES = (*_WITH_PATHS, *_PLAIN)
+
+
+def parse_options(given: dict[str, str], location: str, base: Path | None = None) -> Options:
+    """Check the values of known options. Relative paths start at `base`."""
+    values = {}
+    for name, typed in given.items():
+        text = typed.strip()
+        try:
+            if not text:
+                raise ValueError(f"Give a value, as in ::{name}=VALUE")
+            value = _PLAIN[name](text) if name in _PLAIN else _WITH_PATHS[name](text, base)
+        except ValueError as error:
+            raise UserError(f"Cannot use {name}={typed} for {location}. {error}.") from error
+        values[name.replace("-", "_")] = value
+    return Options(**values)

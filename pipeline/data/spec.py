@@ -1,0 +1,158 @@
+"""The text of a SOURCE, `LOCATION[::option=value]...`, parsed without reading any image."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pipeline.data.kinds import BUILT_INS, Kind, kind_of, options_of
+from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options
+from store.errors import UserError, unknown
+
+T = TypeVar("T")
+
+BUILT_IN = "builtin:"
+"""The prefix that means the built-in set, whatever the working directory holds."""
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """A checked SOURCE. Its text parses to an equal spec in any working directory."""
+
+    kind: Kind
+    location: Path | str
+    """An absolute path, or the name of a built-in set."""
+    options: Options
+
+    def __str__(self) -> str:
+        prefix = "" if isinstance(self.location, Path) else BUILT_IN
+        return "::".join([f"{prefix}{self.location}", *self.options.texts()])
+
+    @property
+    def group(self) -> str | None:
+        return self.options.group
+
+    @property
+    def name(self) -> str:
+        """The name that a dataset gets when the user gives none."""
+        if isinstance(self.location, str):
+            return self.location
+        if self.kind is Kind.FOLDER:
+            return self.location.name or "root"
+        return Path(self.location.name.removesuffix(".gz")).stem
+
+
+def parse_source(text: str, base: Path | None = None) -> SourceSpec:
+    """Parse a SOURCE. Relative paths start at `base`, by default the working directory."""
+    pieces = text.split("::")
+    # The longest path that exists wins, so that `::` may be part of a file's name.
+    cut = next((n for n in range(len(pieces), 1, -1) if _exists("::".join(pieces[:n]), base)), 1)
+    typed = "::".join(pieces[:cut])
+    given = _split_options(pieces[cut:], typed)
+    location = _locate(typed, given, base)
+    kind = kind_of(location) if isinstance(location, Path) else BUILT_INS[location]
+    for name in given:
+        if name not in options_of(kind):
+            raise UserError(
+                f"The option {name}= does not apply to {typed}, which is {kind}. "
+                f"Its options are: {', '.join(options_of(kind))}."
+            )
+    options = parse_options(given, typed, base)
+    if options.root and not options.download and not os.path.isdir(options.root):  # noqa: PTH112
+        raise UserError(f"There is no folder {options.root}, the root= of {typed}. Check the path.")
+    return SourceSpec(kind, location, options)
+
+
+def parse_named(text: str) -> tuple[str | None, SourceSpec]:
+    """Parse `NAME=SOURCE`, or a SOURCE alone."""
+    return split_named(text, parse_source)
+
+
+def split_named(text: str, parse: Callable[[str], T]) -> tuple[str | None, T]:
+    """Split `[NAME=]VALUE`, where both may hold `=`. `parse` raises UserError for a bad value."""
+    readings: list[tuple[str | None, str]] = [(None, text)]
+    for sign in re.finditer("=", text):
+        name = text[: sign.start()]
+        # An option's own sign never ends a name: `mnsit::root=data` would score the folder `data`.
+        if name and not re.search(r"::\s*[\w-]+\s*$", name):
+            readings.append((name, text[sign.end() :]))
+    failures = []
+    for order, (title, value) in enumerate(readings):
+        try:
+            return title, parse(value)
+        except UserError as error:
+            location = value.split("::")[0]
+            if _exists(location, None):
+                raise
+            failures.append(((_existing_depth(location), title is not None, -order), error))
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _exists(text: str, base: Path | None) -> bool:
+    return bool(text) and "\0" not in text and os.path.lexists(absolute(text, base))
+
+
+def _existing_depth(text: str) -> int:
+    """How many of a missing path's folders exist: the measure of a reading's plausibility."""
+    return sum(_exists(str(parent), None) for parent in Path(text).parents if parent.name)
+
+
+def _split_options(pieces: list[str], location: str) -> dict[str, str]:
+    given: dict[str, str] = {}
+    last = ""
+    for piece in pieces:
+        typed, sign, value = piece.partition("=")
+        name = typed.strip().lower().replace("_", "-")
+        if last and not sign and ("/" in piece or "/" in given[last]) and name not in OPTION_NAMES:
+            given[last] += f"::{piece}"  # part of a path
+            continue
+        if name not in OPTION_NAMES:
+            raise unknown(f"option of {location}:", typed, OPTION_NAMES)
+        if name in given:
+            raise UserError(f"The option {name}= is given twice for {location}. Give it once.")
+        given[last := name] = value
+    return given
+
+
+def _locate(typed: str, given: dict[str, str], base: Path | None) -> Path | str:
+    name = _built_in(typed.removeprefix(BUILT_IN))
+    exists = _exists(typed, base)
+    if name and (typed.startswith(BUILT_IN) or not exists):
+        return name
+    if name and not set(given) <= set(options_of(Kind.FOLDER)):
+        return name  # as in `cifar10::root=cifar10`, which cannot mean the folder
+    if name:
+        raise UserError(
+            f"{typed!r} is both a built-in set and {absolute(typed, base)}. "
+            f"Write ./{typed} for your own, or {BUILT_IN}{name} for the built-in set."
+        )
+    if exists:
+        return absolute(typed, base)
+    if typed.startswith(BUILT_IN):
+        raise unknown("built-in set", typed.removeprefix(BUILT_IN), BUILT_INS)
+    raise _missing(typed, base)
+
+
+def _built_in(typed: str) -> str | None:
+    """The built-in that a name such as `CIFAR-10` or `FashionMNIST` stands for."""
+    plain = re.sub("[-_]", "", typed.lower())
+    return next((name for name in BUILT_INS if name.replace("-", "") == plain), None)
+
+
+def _missing(typed: str, base: Path | None) -> UserError:
+    if not typed.strip() or "\0" in typed:
+        return UserError("The source has no location. Give a file, a folder or a built-in set.")
+    path = absolute(typed, base)
+    bare = Path(typed).name == typed and not path.suffix
+    near = {name: name for name in BUILT_INS} if bare else {}
+    with suppress(OSError):
+        near |= {each.name: str(Path(typed).parent / each.name) for each in path.parent.iterdir()}
+    parts = [f"There is no file or folder {path}."]
+    if nearest := difflib.get_close_matches(path.name, near, n=1):
+        parts.append(f"Did you mean {near[nearest[0]]!r}?")
+    parts.append(f"The built-in sets are: {', '.join(BUILT_INS)}." if bare else "Check the path.")
+    return UserError(" ".join(parts))
