@@ -31,7 +31,7 @@ class _Scored:
     def values(self, series: Series) -> NDArray[np.float64]:
         if series not in self._held:
             self._held = {at: v for at, v in self._held.items() if at.score == series.score}
-            self._held[series] = self._store.scores_data(self._run, self.dataset.dataset, *series)
+            self._held[series] = self._store.scores(self._run, self.dataset.dataset, *series)
         return self._held[series]
 
     def of_subset(self, score: str, subset: Subset) -> NDArray[np.float64] | None:

@@ -139,7 +139,8 @@ class Store:
     def datasets(self, run: str) -> list[Dataset]:
         """A run's datasets: id, calibration, then the OOD and shift sets in the order added."""
         rows = self.rows(
-            f"SELECT {_columns(Dataset)} FROM _store.datasets_data WHERE run_id = {self.run_id(run)} "
+            f"SELECT {_columns(Dataset)} FROM _store.datasets_data "
+            f"WHERE run_id = {self.run_id(run)} "
             "ORDER BY list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
         )
         return [Dataset(*row) for row in rows]
@@ -154,7 +155,8 @@ class Store:
         """The score and member pairs of one dataset, or of any of the run's, in display order."""
         only = "" if dataset is None else f"AND dataset_id = {self.dataset_id(run, dataset)}"
         rows = self.rows(
-            "SELECT score, member FROM _store.series_data JOIN _store.datasets_data USING (dataset_id) "
+            "SELECT score, member FROM _store.series_data "
+            "JOIN _store.datasets_data USING (dataset_id) "
             f"WHERE run_id = {self.run_id(run)} {only} GROUP BY ALL ORDER BY max(position), 1, 2"
         )
         return [Series(*row) for row in rows]
