@@ -1,0 +1,61 @@
+"""The store that the dashboard shows, opened anew whenever another version is published."""
+
+import argparse
+import os
+from pathlib import Path
+
+import streamlit as st
+
+from store import reader, scored
+from store.errors import UserError
+from store.reader import Store
+from store.scored import ScoredRun
+
+Version = tuple[int, int, int] | None
+
+
+def path() -> Path:
+    """The file named by `-- --db PATH`, else by $OOD_DB, else ood.duckdb."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--db", nargs="?")
+    named = parser.parse_known_args()[0].db or os.environ.get("OOD_DB") or "ood.duckdb"
+    return Path(named).expanduser().absolute()
+
+
+def current_version() -> Version:
+    """What tells this version of the file from any other."""
+    return reader.version(path())
+
+
+def open_store(version: Version) -> Store:
+    """The store, shared by all visitors. One without runs is a `UserError`."""
+    store, has_runs = _open(str(path()), version)
+    if not has_runs:
+        raise UserError(
+            f"The store at {path()} has no runs yet. Make one with `ood-pipeline demo`, `train`, "
+            "`register` or `import-logits`, and it will appear here."
+        )
+    return store
+
+
+@st.cache_resource(max_entries=1, show_spinner=False)
+def _open(file: str, version: Version) -> tuple[Store, bool]:
+    # The old version is not closed: it goes by itself, once no page is still reading it.
+    scored.forget()
+    open_run.clear()
+    store = Store.open(Path(file))
+    return store, bool(store.run_names())
+
+
+# An entry holds its store, so no other store can take that id while it is cached.
+@st.cache_resource(max_entries=32, show_spinner=False, hash_funcs={Store: id})
+def open_run(store: Store, name: str) -> ScoredRun:
+    """A run of this version of the store."""
+    return ScoredRun(store, name)
+
+
+@st.fragment(run_every=2)
+def watch(seen: Version) -> None:
+    """Redraw the page when a command publishes new results."""
+    if current_version() != seen:
+        st.rerun()

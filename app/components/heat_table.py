@@ -1,0 +1,71 @@
+"""The report's table as a heat map. It is HTML, so its numbers can be selected and searched."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from app.components import output
+from app.components.text import MISSING
+from app.figures.colours import BLUE, faded
+from store.labels import METRICS
+from store.summary import Cell, Column, Row, Summary
+
+HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
+
+
+def fading_distance(metric: str) -> float:
+    """How far behind its column's best a cell loses all colour. FPRs spread more than areas."""
+    return 0.1 if METRICS[metric].higher_is_better else 0.3
+
+
+def best_first(summary: Summary, metric: str, single: bool) -> list[Row]:
+    """The ensemble's rows or the single members', by their OOD mean; those without one last."""
+    mean, sign = summary.columns[0], -1 if METRICS[metric].higher_is_better else 1
+    return sorted(
+        (row for row in summary.rows if row.single == single),
+        key=lambda row: sign * row.cells[mean][metric].value if mean in row.cells else 2,
+    )
+
+
+def rows(summary: Summary) -> Iterator[Sequence[object]]:
+    """Every metric of the table, under `HEADER`."""
+    for row in summary.rows:
+        owner = "single members" if row.single else "ensemble"
+        for column, cells in row.cells.items():
+            for metric, cell in cells.items():
+                ends = cell.interval or (None, None)
+                yield row.score, owner, column.name, metric, cell.value, cell.spread, *ends
+
+
+def show(summary: Summary, metric: str) -> None:
+    """Draw the ensemble's scores, then the single members'."""
+    columns = summary.columns
+    best = {column: summary.best(column, metric) for column in columns}
+    first = next(column for column in columns if not column.is_mean)
+
+    def cell(row: Row, column: Column) -> str:
+        classes = "first-dataset" if column is first else ""
+        if column not in row.cells or (top := best[column]) is None:
+            return f'<td class="{classes}">{MISSING}</td>'
+        found = row.cells[column][metric]
+        closeness = max(0.0, 1 - abs(found.value - top) / fading_distance(metric))
+        classes += " best" if found.value == top else ""
+        return (
+            f'<td class="{classes}" style="background:{faded(BLUE, 0.55 * closeness**2)}">'
+            f"<span>{100 * found.value:.2f}</span> {_uncertainty(found)}</td>"
+        )
+
+    body = ""
+    for single, title in ((False, "Ensemble"), (True, "Single members")):
+        if block := best_first(summary, metric, single):
+            body += f'<tr><td class="words block" colspan="{len(columns) + 1}">{title}</td></tr>'
+        for row in block:
+            name = f'<td class="words" title="{escape(row.score)}">{escape(row.label)}</td>'
+            body += f"<tr>{name}{''.join(cell(row, column) for column in columns)}</tr>"
+    head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)
+    output.html_table("metrics", f"<th class=words>Score</th>{head}", body)
+
+
+def _uncertainty(cell: Cell) -> str:
+    if cell.interval:
+        return f"<small>[{100 * cell.interval[0]:.1f}, {100 * cell.interval[1]:.1f}]</small>"
+    return "" if cell.spread is None else f"<small>± {100 * cell.spread:.1f}</small>"

@@ -1,0 +1,98 @@
+"""Charts and tables, each with its data to download."""
+
+import html
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from app.components.text import MISSING
+from store.spreadsheet import to_csv
+
+Row = Sequence[Any]
+Format = Callable[[Any], str]
+
+_PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["lasso2d", "autoScale2d"]}
+
+
+def section(
+    title: str, reading: str, name: str, header: Sequence[str], rows: Callable[[], Iterable[Row]]
+) -> None:
+    """A heading, a sentence on how to read what follows, and a button for its data as NAME.csv.
+
+    `title` and `reading` are Markdown. `rows` is called only when the button is pressed.
+    """
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        st.markdown(f"**{title}**  \n:gray[{reading}]", width="stretch")
+        st.download_button(
+            "CSV",
+            lambda: to_csv(header, rows()),
+            f"{name}.csv",
+            "text/csv",
+            key=f"download-{name}",
+            on_click="ignore",
+            icon=":material/download:",
+            type="tertiary",
+        )
+
+
+def chart(figure: go.Figure, name: str, **options: Any) -> None:
+    """Draw a figure across the page, or across its column."""
+    st.plotly_chart(
+        figure, key=f"chart-{name}", height=figure.layout.height, config=_PLOTLY, **options
+    )
+
+
+def table(
+    name: str, columns: Mapping[str, Format | None], rows: Iterable[Row], height: int | None = None
+) -> None:
+    """A table of plain text. `columns` gives each heading's format; None is for words."""
+    formats = list(columns.values())
+
+    def cell(tag: str, text: str, form: Format | None) -> str:
+        return f"<{tag}{'' if form else ' class=words'}>{html.escape(text)}</{tag}>"
+
+    head = "".join(cell("th", heading, form) for heading, form in columns.items())
+    body = "".join(
+        "<tr>"
+        + "".join(
+            cell("td", MISSING if value is None else (form or str)(value), form)
+            for value, form in zip(row, formats, strict=True)
+        )
+        + "</tr>"
+        for row in rows
+    )
+    html_table(name, head, body, height)
+
+
+def html_table(name: str, head: str, body: str, height: int | None = None) -> None:
+    """A table from cells that are already escaped, which scrolls if it outgrows `height`."""
+    limit = f' style="max-height:{height}px"' if height else ""
+    st.html(
+        f'<div class="ood-table" data-table="{name}"{limit}>'
+        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
+    )
+
+
+def titled_table(
+    title: str,
+    reading: str,
+    name: str,
+    columns: Mapping[str, Format | None],
+    rows: Sequence[Row],
+    height: int | None = None,
+) -> None:
+    """A table under its heading. The download has the unrounded values, with rates as fractions."""
+    section(title, reading, name, list(columns), lambda: rows)
+    table(name, columns, rows, height)
+
+
+def tiles(*figures: tuple[str, str, str]) -> None:
+    """A row of headline figures, each a label, a value and a note, all plain text."""
+    cells = "".join(
+        f'<div data-tile="{html.escape(label)}"><span>{html.escape(label)}</span>'
+        f"<b>{html.escape(value)}</b><small>{html.escape(note)}</small></div>"
+        for label, value, note in figures
+    )
+    st.html(f'<div class="ood-tiles">{cells}</div>')

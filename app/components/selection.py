@@ -1,0 +1,157 @@
+"""What the visitor has chosen. It carries across pages, and lives in the address.
+
+Streamlit's own binding to the address forgets a widget's value on a page that lacks the widget,
+so the choices are kept here, as lists of text by name, and each widget is set from them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import streamlit as st
+
+_CHOSEN, _WRITTEN, _CHANGED = "selection.chosen", "selection.written", "selection.changed"
+
+
+def _chosen() -> dict[str, list[str]]:
+    chosen: dict[str, list[str]] = st.session_state.setdefault(_CHOSEN, {})
+    return chosen
+
+
+def _address() -> dict[str, list[str]]:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
+
+
+def read_address() -> None:
+    """Take over the choices of a link, or of a step through the browser's history."""
+    address = _address()
+    # A click may bring an address that the browser has not yet had time to update.
+    clicked = st.session_state.pop(_CHANGED, False)
+    if address and not clicked and address != st.session_state.get(_WRITTEN):
+        st.session_state[_CHOSEN] = address
+
+
+def write_address() -> None:
+    """Make the address reproduce this view."""
+    chosen = dict(_chosen())
+    st.session_state[_WRITTEN] = chosen
+    if _address() != chosen:
+        st.query_params.from_dict(chosen)
+
+
+def get(name: str) -> list[str]:
+    """The values chosen under a name. They come from the address, so they may be anything."""
+    return _chosen().get(name, [])
+
+
+def keep(name: str, *values: object) -> None:
+    """Record a choice while drawing a page. With no values, forget it."""
+    if values:
+        _chosen()[name] = [str(value) for value in values]
+    else:
+        _chosen().pop(name, None)
+
+
+def put(name: str, *values: object) -> None:
+    """Record a choice from a widget's callback."""
+    keep(name, *values)
+    st.session_state[_CHANGED] = True
+
+
+def bound(name: str, value: object, encode: Callable[[Any], Any] = str) -> dict[str, Any]:
+    """The arguments that make a widget show `value`, and record its changes under `name`."""
+    key = f"pick-{name}"
+
+    def record() -> None:
+        new = st.session_state[key]
+        put(name, *map(encode, new if isinstance(new, list) else [] if new is None else [new]))
+
+    st.session_state[key] = value
+    return {"key": key, "on_change": record}
+
+
+def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
+    valid = [each for each in (*get(name), default) if each in options]
+    return valid[0] if valid and valid[0] is not None else next(iter(options))
+
+
+def _distinct(options: Mapping[str, str]) -> Callable[[str], str]:
+    """Widgets tell options apart by their labels."""
+    labels = list(options.values())
+    return {k: v if labels.count(v) == 1 else f"{v} ({k})" for k, v in options.items()}.__getitem__
+
+
+def one(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    default: str | None = None,
+    *,
+    pin: bool = False,
+    width: int = 220,
+) -> str:
+    """A drop-down list of values and their labels. `pin` puts even a default into the address."""
+    value = _first(name, options, default)
+    if pin and value not in get(name):
+        keep(name, value)
+    st.selectbox(
+        label, list(options), format_func=_distinct(options), width=width, **bound(name, value)
+    )
+    return value
+
+
+def several(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    default: Sequence[str],
+    *,
+    placeholder: str | None = None,
+    width: int | None = None,
+) -> list[str]:
+    """A list of any values. While it is empty the default holds, and a `placeholder` names it."""
+    chosen = [each for each in dict.fromkeys(get(name)) if each in options]
+    fallback = [each for each in default if each in options]
+    # Once emptied by hand it stays empty, so that the next pick doesn't join the defaults.
+    emptied = placeholder or st.session_state.get(f"pick-{name}") == []
+    st.multiselect(
+        label,
+        list(options),
+        format_func=_distinct(options),
+        placeholder=placeholder or ", ".join(options[each] for each in fallback),
+        width=width or "stretch",
+        **bound(name, chosen or ([] if emptied else fallback)),
+    )
+    return chosen or fallback
+
+
+def switch(label: str, name: str, options: Mapping[str, str], default: str | None = None) -> str:
+    """A row of buttons, one of them pressed. Their labels are Markdown."""
+    value = _first(name, options, default)
+    st.segmented_control(
+        label, list(options), format_func=options.__getitem__, required=True, **bound(name, value)
+    )
+    return value
+
+
+def tabs(name: str, options: Mapping[str, str]) -> str:
+    """Tabs above the rest of the page, which draws only what the open one needs."""
+    value = _first(name, options, None)
+    values = {label: each for each, label in options.items()}
+    st.tabs(list(values), **bound(name, options[value], values.__getitem__))
+    return value
+
+
+def toggle(label: str, name: str, default: bool = False, *, disabled: bool = False) -> bool:
+    """An on-off switch. A disabled one is off."""
+    value = not disabled and (get(name)[0] == "1" if get(name) else default)
+    st.toggle(label, disabled=disabled, **bound(name, value, int))
+    return value
+
+
+def number(name: str, default: float, low: float, high: float) -> float:
+    """The number chosen under a name, if it is one and lies in a range."""
+    try:
+        value = float(get(name)[0])
+    except (IndexError, ValueError):
+        return default
+    return value if low <= value <= high else default

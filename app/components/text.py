@@ -1,0 +1,45 @@
+"""Users' names as Markdown that shows them unchanged, and numbers as text."""
+
+import re
+
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+# Streamlit finds emoji codes, links and arrows after it has undone the escapes.
+_STILL_MARKUP = re.compile(r"(:(?=\S)|@|www(?=\.)|[-<>~](?=[-=>]))")
+_WORD_JOINER = "\u2060"
+
+MISSING = "–"
+
+
+def plain(text: str) -> str:
+    """Markdown that reads as `text`, on one line."""
+    joined = _STILL_MARKUP.sub(rf"\1{_WORD_JOINER}", " ".join(text.split()))
+    return _PUNCTUATION.sub(r"\\\g<0>", joined)
+
+
+def prose(message: str) -> str:
+    """Markdown for a message whose only markup is `code`."""
+    parts = re.split(r"(`[^`\n]+`)", message)
+    return "".join(
+        part if place % 2 else re.sub(r"\S+", lambda word: plain(word[0]), part)
+        for place, part in enumerate(parts)
+    )
+
+
+def percent(share: float | None, digits: int = 2) -> str:
+    """A fraction as a percentage."""
+    return MISSING if share is None else f"{share:.{digits}%}"
+
+
+def interval(ends: tuple[float, float]) -> str:
+    """Two fractions as a range of percentages."""
+    return f"{100 * ends[0]:.2f}–{ends[1]:.2%}"
+
+
+def count(number: int) -> str:
+    """A count, with its thousands marked."""
+    return f"{number:,}"
+
+
+def value(score: float) -> str:
+    """A score of any size, to five digits."""
+    return f"{score:.5g}"

@@ -1,0 +1,34 @@
+"""The dashboard: `streamlit run app/main.py -- --db PATH`, or `ood-pipeline app`."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+# Each is a module of app/screens with a function `show(store)`, its title, and a Material icon.
+PAGES = [
+    ("overview", "Overview", "grid_on"),
+    ("curves", "Curves", "show_chart"),
+    ("distributions", "Distributions", "bar_chart"),
+    ("ensemble", "Ensemble size", "groups"),
+    ("threshold", "Threshold", "tune"),
+    ("samples", "Samples", "image"),
+    ("sql", "SQL", "database"),
+]
+
+
+def _find_packages() -> None:
+    """Use the packages beside this file: in a bare clone, and where the user has an app.py."""
+    root = Path(__file__).resolve().parents[1]
+    for package in ("app", "store"):
+        spec = find_spec(package)
+        if not (spec and spec.origin and Path(spec.origin).resolve().parent == root / package):
+            sys.path.insert(0, str(root))
+            return
+
+
+if __name__ == "__main__":
+    _find_packages()
+
+    from app.components.navigation import navigate
+
+    navigate(PAGES)

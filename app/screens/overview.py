@@ -1,0 +1,184 @@
+"""Which score works: the report's table, paper 1's Figure 1, and how the runs were made."""
+
+from dataclasses import astuple, fields
+
+import streamlit as st
+
+from app.components import heat_table, output, pickers, selection, text
+from app.figures.colours import colours_of
+from app.figures.overview import metric_bars, row_title, training_curve
+from store.errors import UserError
+from store.labels import METRICS
+from store.reader import Store
+from store.records import ID, Epoch
+from store.scored import ScoredRun, run_list
+from store.summary import Cell, Summary
+
+_FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
+_ACCURACY = {
+    "error": "Error",
+    "top5_error": "Top-5 error",
+    "nll": "NLL (nats)",
+    "brier": "Brier score",
+    "ece": "Calibration error (ECE)",
+}
+_TRAINING = {
+    "loss": "Training loss",
+    "accuracy": "Training accuracy",
+    "learning_rate": "Learning rate",
+    "undef_bias": "Undefined-class bias c",
+}
+
+
+def show(store: Store) -> None:
+    """Draw the page."""
+    with pickers.toolbar():
+        run = pickers.pick_run(store)
+        metric, fpr = pickers.pick_metric()
+    views = {"table": "All scores", "bars": "Does diversity help?", "runs": "Runs and training"}
+    view = selection.tabs("overview", views)
+    if view == "runs":
+        _runs(store, run)
+        return
+    summary = run.summary
+    if not summary.rows:
+        _accuracy(summary)
+        pickers.require_detection(run)
+        raise UserError(pickers.next_step(run, "", "has no score that ID and OOD datasets share"))
+    if view == "table":
+        _headlines(summary, metric)
+        _table(summary, metric)
+    else:
+        _figure_1(store, summary, fpr)
+    conventions = [METRICS[name] for name in ("fpr95_id_pos", "fpr95_ood_pos")]
+    st.caption("  \n".join(f"**{text.plain(m.label)}:** {m.meaning}" for m in conventions))
+    for note in summary.notes:
+        pickers.advise(note)
+    if view == "table":
+        _accuracy(summary)
+
+
+def _headlines(summary: Summary, metric: str) -> None:
+    mean, tiles = summary.columns[0], []
+    for single, title in ((False, "Best ensemble score"), (True, "Best single-member score")):
+        for row in heat_table.best_first(summary, metric, single)[:1]:
+            if mean in row.cells:
+                share = text.percent(row.cells[mean][metric].value)
+                tiles.append((title, row.label, f"{share} {METRICS[metric].label}, OOD mean"))
+    errors = {a.single: a.cells["error"].value for a in summary.accuracy if a.dataset == ID}
+    if False in errors:
+        alone = f"{text.percent(errors[True])} for a single member" if True in errors else ""
+        tiles.append(("ID error", text.percent(errors[False]), alone))
+    images = text.count(sum(each.samples for each in summary.datasets))
+    members = max(each.members for each in summary.datasets)
+    scored = f"in {len(summary.datasets)} datasets, by {members} member{'s' * (members != 1)}"
+    output.tiles(*tiles, ("Images scored", images, scored))
+
+
+def _table(summary: Summary, metric: str) -> None:
+    name, higher, meaning = METRICS[metric]
+    reading = (
+        f"{meaning} Colour fades over the {100 * heat_table.fading_distance(metric):.0f} points "
+        "behind a column's best. Brackets are 95% intervals; ± is two standard deviations "
+        "over members."
+    )
+    title = text.plain(f"{name}, in percent: {'higher' if higher else 'lower'} is better")
+    output.section(title, reading, "metrics", heat_table.HEADER, lambda: heat_table.rows(summary))
+    heat_table.show(summary, metric)
+
+
+def _figure_1(store: Store, summary: Summary, fpr: str) -> None:
+    options = {row.score: row_title(row) for row in summary.rows}
+    default = [score for score in _FIGURE_1 if score in options] or list(options)[:5]
+    scores = selection.several("Scores", "bars", options, default)
+    rows = [row for score in scores for row in summary.rows if row.score == score]
+    output.section(
+        text.plain(f"{METRICS[fpr].label}: lower is better"),
+        "Figure 1 of Xia & Bouganis. If the members' disagreement revealed OOD images, mutual "
+        "information would beat single entropy, and ensemble entropy would beat average entropy. "
+        "Whiskers are two standard deviations over members.",
+        "bars",
+        ("score", "dataset", fpr, "two_std"),
+        lambda: [
+            (row.score, column.name, cells[fpr].value, cells[fpr].spread)
+            for row in rows
+            for column, cells in row.cells.items()
+        ],
+    )
+    output.chart(metric_bars(rows, summary.columns, fpr, colours_of(store)), "bars")
+
+
+def _accuracy(summary: Summary) -> None:
+    if not summary.accuracy:
+        return
+    names = [name for name in _ACCURACY if any(name in row.cells for row in summary.accuracy)]
+
+    def shown(name: str, cell: Cell | None) -> str | None:
+        if cell is None:
+            return None
+        form = "{:.3f}" if name in ("nll", "brier") else "{:.2%}"
+        return " ± ".join(form.format(x) for x in (cell.value, cell.spread) if x is not None)
+
+    owners = {True: "Single members", False: "Ensemble"}
+    output.section(
+        "Classification",
+        "On the labelled images; lower is better throughout.",
+        "classification",
+        ("dataset", "of", "metric", "value", "two_std"),
+        lambda: [
+            (row.dataset, owners[row.single], name, cell.value, cell.spread)
+            for row in summary.accuracy
+            for name, cell in row.cells.items()
+        ],
+    )
+    output.table(
+        "classification",
+        {"Dataset": None, "Of": None} | {_ACCURACY[name]: str for name in names},
+        [
+            (row.dataset, owners[row.single], *(shown(name, row.cells.get(name)) for name in names))
+            for row in summary.accuracy
+        ],
+    )
+
+
+def _runs(store: Store, run: ScoredRun) -> None:
+    counts = dict.fromkeys(("Members", "Classes", "Datasets"), text.count)
+    output.titled_table(
+        "Runs",
+        "Every run in the store.",
+        "runs",
+        {"Run": None, "Method": None, "Architecture": None, "Created (UTC)": None} | counts,
+        run_list(store),
+        height=300,
+    )
+    name = text.plain(run.name)
+    if epochs := store.epochs(run.name):
+        output.section(
+            f"Training of {name}",
+            "A chain is one independent training. Accuracy is on the augmented training batches.",
+            "training",
+            [field.name for field in fields(Epoch)],
+            lambda: map(astuple, epochs),
+        )
+        known = [field for field in _TRAINING if getattr(epochs[0], field) is not None]
+        for column, field in zip(st.columns(len(known)), known, strict=True):
+            with column:
+                output.chart(training_curve(epochs, field, _TRAINING[field]), field)
+    else:
+        st.caption(f"The run {name} was not trained here, so it has no training curves.")
+    left, right = st.columns([3, 2], gap="large")
+    with left:
+        output.titled_table(
+            f"Datasets of {name}",
+            "What has been scored, and by how many members.",
+            "datasets",
+            dict.fromkeys(("Dataset", "Role", "Group", "Source"))
+            | {"Images": text.count, "Members": text.count},
+            [
+                (each.dataset, each.role, each.ood_group, each.source, each.samples, each.members)
+                for each in run.datasets.values()
+            ],
+        )
+    with right:
+        st.markdown(f"**Settings of {name}**")
+        st.json({"config": run.record.config, "scoring": run.record.scoring}, expanded=2)

@@ -1,0 +1,116 @@
+"""Binned scores, in one dimension and in two. No sample is ever left out of the bins."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+Counts = NDArray[np.int64]
+
+ENTROPIES = ("entropy", "avg_entropy", "ens_entropy")
+_MOST_DECADES = 12
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Equal bins, on a linear or a logarithmic axis. The end bins take whatever lies beyond."""
+
+    low: float
+    high: float
+    count: int
+    log: bool = False
+
+    @classmethod
+    def over(cls, vectors: Iterable[Values], count: int, log: bool = False) -> "Bins":
+        """Bins that span all values. They are logarithmic only if `can_log` allows it."""
+        filled = [values for values in vectors if len(values)]
+        low, high = min(float(v.min()) for v in filled), max(float(v.max()) for v in filled)
+        if log and can_log(filled):
+            least = min(float(v.min(where=v > 0, initial=high)) for v in filled)
+            return cls(min(max(least, high / 10**_MOST_DECADES), high / 10), high, count, True)
+        if high - low <= 1e-12 * abs(high):
+            margin = abs(high) / 2 or 0.5
+            low, high = low - margin, high + margin
+        return cls(low, high, count)
+
+    @cached_property
+    def edges(self) -> Values:
+        return (np.geomspace if self.log else np.linspace)(self.low, self.high, self.count + 1)
+
+    @property
+    def centres(self) -> Values:
+        left, right = self.edges[:-1], self.edges[1:]
+        return np.sqrt(left) * np.sqrt(right) if self.log else (left + right) / 2
+
+    def index(self, values: Values) -> Counts:
+        """Each value's bin, which includes its left edge."""
+        if self.log:
+            return self.edges[1:-1].searchsorted(values, "right")
+        # Arithmetic is several times faster than a search, and is then corrected for rounding.
+        scaled = (values - self.low) * (self.count / (self.high - self.low))
+        index = scaled.clip(0, self.count - 1).astype(np.int64)
+        index -= values < self.edges[index]
+        index += values >= self.edges[index + 1]
+        return index.clip(0, self.count - 1)
+
+    def counts(self, values: Values) -> Counts:
+        return np.bincount(self.index(values), minlength=self.count)
+
+
+def can_log(vectors: Iterable[Values]) -> bool:
+    """Whether a logarithmic axis can show these scores: none negative, and not all zero."""
+    filled = [values for values in vectors if len(values)]
+    return all(v.min() >= 0 for v in filled) and any(v.max() > 0 for v in filled)
+
+
+def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) -> Bins:
+    """Bins over a score's values; for an entropy, over [0, ln classes] as in paper 1's Figure 2."""
+    found = Bins.over(vectors, count)
+    most = math.log(max(classes, 1))
+    if score in ENTROPIES and classes > 1 and found.low >= -1e-9 and found.high <= most + 1e-9:
+        return Bins(0.0, most, count)
+    return found
+
+
+def joint_counts(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Counts:
+    """Counts shaped (y bins, x bins)."""
+    cells = y_bins.index(y) * x_bins.count + x_bins.index(x)
+    counts = np.bincount(cells, minlength=x_bins.count * y_bins.count)
+    return counts.reshape(y_bins.count, x_bins.count)
+
+
+def conditional(counts: Counts) -> Values:
+    """The distribution of y in each bin of x: each column sums to 1, or is NaN if it is empty."""
+    with np.errstate(invalid="ignore"):
+        shares: Values = counts / counts.sum(0)
+    return shares
+
+
+def density(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Values:
+    """Each cell's share under a Gaussian kernel of Scott's width, reflected at the borders."""
+    from scipy.ndimage import gaussian_filter
+
+    widths = [
+        max(float(values.std()) * len(values) ** (-1 / 6) * bins.count / (bins.high - bins.low), 1)
+        for values, bins in ((y, y_bins), (x, x_bins))
+    ]
+    smooth: Values = gaussian_filter(joint_counts(x, y, x_bins, y_bins) / len(x), widths)
+    return smooth
+
+
+def enclosing_levels(shares: Values, masses: Sequence[float]) -> list[float]:
+    """For each mass, the height of the contour that encloses that much of a density."""
+    falling = np.sort(shares, axis=None)[::-1]
+    return [float(falling.take(i, mode="clip")) for i in falling.cumsum().searchsorted(masses)]
+
+
+def by_class(values: Values, classes: NDArray[np.int32]) -> dict[int, Values]:
+    """The values of each class that has any, the class with the highest mean first."""
+    order = np.argsort(classes, kind="stable")
+    found, starts = np.unique(classes[order], return_index=True)
+    parts = dict(zip(found.tolist(), np.split(values[order], starts[1:]), strict=True))
+    return dict(sorted(parts.items(), key=lambda item: -item[1].mean()))

@@ -1,0 +1,98 @@
+"""The process that runs one untrusted query: a JSON request on stdin, an Arrow stream on stdout.
+
+It is run by its path and imports nothing of the project. It waits with its libraries loaded, so
+that a query doesn't pay for them, and exits if its parent goes first.
+"""
+
+import json
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+REFUSED = 3
+"""The exit status when stdout holds an error message instead of a table."""
+
+# Browsers, CSV and Parquet each fail on some of the other types, which therefore become text.
+_PORTABLE = frozenset(
+    "BOOLEAN TINYINT SMALLINT INTEGER BIGINT UTINYINT USMALLINT UINTEGER UBIGINT HUGEINT "  # noqa: SIM905
+    "FLOAT DOUBLE DECIMAL VARCHAR".split()
+)
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _confine(request: dict[str, Any]) -> None:
+    # DuckDB's own limit misses some allocations, so the system's stands behind it.
+    memory = 2 * request["memory"] + (1 << 30)
+    for kind, most in (
+        (resource.RLIMIT_DATA, memory),
+        (resource.RLIMIT_FSIZE, 0),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
+            resource.setrlimit(kind, (most, most))
+    # The parent kills a slow query first; this ends one whose parent has died.
+    signal.alarm(int(request["seconds"]) + 5)
+
+
+def _answer(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> pa.Table:
+    connection.execute(
+        f"SET memory_limit = '{request['memory']}B'; "
+        f"ATTACH {_literal(request['database'])} AS store (READ_ONLY, TYPE duckdb); USE store; "
+        "SET enable_external_access = false; SET lock_configuration = true"
+    )
+    # query() admits one SELECT and nothing else, and inside a literal the text cannot end it.
+    result = connection.sql(f"FROM query({_literal(request['query'])}) LIMIT {request['rows']}")
+    columns = []
+    for place, (name, kind) in enumerate(zip(result.columns, result.types, strict=True), 1):
+        portable = str(kind).removesuffix("[]").partition("(")[0] in _PORTABLE
+        quoted = name.replace('"', '""')
+        columns.append(f'#{place}{"" if portable else "::VARCHAR"} AS "{quoted}"')
+    table = result.project(", ".join(columns)).to_arrow_table()
+    if table.nbytes > request["bytes"]:
+        raise duckdb.InvalidInputException(
+            f"The result is larger than {request['bytes'] >> 20} MB. Select less."
+        )
+    return table
+
+
+def main() -> int:
+    """Answer one request."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+        "temp_directory": "",
+        "threads": 2,
+    }
+    connection = duckdb.connect(":memory:", config=settings)
+    connection.execute("SET enable_progress_bar = false")
+    connection.sql("SELECT 1").to_arrow_table()
+    if not (text := sys.stdin.buffer.read()):
+        return 0
+    request = json.loads(text)
+    _confine(request)
+    try:
+        table = _answer(connection, request)
+    except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+        sys.stdout.buffer.write((str(error) or "Out of memory.").encode(errors="replace")[:4000])
+        return REFUSED
+    with pa.ipc.new_stream(sys.stdout.buffer, table.schema) as stream:
+        stream.write_table(table)
+    return 0
+
+
+if __name__ == "__main__":
+    import os
+
+    status = main()
+    sys.stdout.flush()
+    os._exit(status)  # tearing down the interpreter would take longer than most queries
