@@ -72,7 +72,7 @@ def map_npz(path: Path, key: str, limit: int | None = None) -> NDArray[Any]:
             _check_size(header, info.file_size, limit, where)
             if info.compress_type == zipfile.ZIP_STORED:
                 return _map(path, header, _data_offset(path, info))
-            check_room(path, header.size, _UNPACK)
+            check_room(path, path.stat().st_size, header.size, _UNPACK)
             member.seek(header.length)
             return header.view(spool(_blocks(member, header.size), path))
 
@@ -91,7 +91,7 @@ def map_idx(path: Path, limit: int | None = None) -> NDArray[Any]:
         _check_size(header, None if packed else path.stat().st_size, limit, str(path))
         if not packed:
             return _map(path, header, 0)
-        check_room(path, header.size, _UNPACK)
+        check_room(path, path.stat().st_size, header.size, _UNPACK)
         return header.view(spool(_blocks(file, header.size), path))
 
 

@@ -10,6 +10,7 @@ from pipeline.data.encoded import ImageFiles
 from pipeline.data.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from pipeline.data.labels import Labelling, labels_from_names
 from pipeline.data.options import Options
+from pipeline.data.video import VideoFrames
 from store.errors import UserError, listed
 
 _MEDIA = {
@@ -17,26 +18,46 @@ _MEDIA = {
     **dict.fromkeys(VIDEO_SUFFIXES, "videos"),
     ".parquet": "parquet",
 }
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_LITTER = {
+    "thumbs.db",
+    "desktop.ini",
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-def open_folder(folder: Path, options: Options, skip_unreadable: bool) -> Catalog:
+def open_folder(folder: Path, options: Options) -> Catalog:
     """The images, video frames or Parquet rows under a folder, sorted by relative path."""
     found: dict[str, list[str]] = {}
-    for path in sorted(_walk(folder)):
+    entries = sorted(_walk(folder))
+    for path in entries:
         if media := _MEDIA.get(f".{path.rpartition('.')[2].lower()}" if "." in path else ""):
             found.setdefault(media, []).append(path)
     media = _choose_media(folder, found, options)
     paths = found[media]
-    catalog = ImageFiles(folder, paths)
-    catalog.labels, catalog.classes = _labels(folder, paths, options)
+    if media == "parquet":
+        from pipeline.data.parquet import ParquetImages, shards_of_split
+
+        return ParquetImages(folder, shards_of_split(folder, paths, options.split), options)
+    empty = [entry for entry in entries if entry.endswith("/") and entry.count("/") == 1]
+    labels, classes = _labels(folder, paths, empty) if options.labels is None else (None, None)
+    catalog: Catalog
+    if media == "videos":
+        catalog = VideoFrames(folder, paths, options.every)
+        labels = None if labels is None else labels[catalog.videos]
+    else:
+        catalog = ImageFiles(folder, paths)
+    catalog.labels, catalog.classes = labels, classes
     return catalog
 
 
 def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -> str:
     # A Parquet file among pictures is their metadata, as in the Hugging Face hub's image folders.
-    present = [media for media in ("images", "videos") if media in found] or list(found)
+    present = [media for media in found if media != "parquet"] or list(found)
     if options.media is None and len(present) > 1:
         raise UserError(
             f"{folder} holds both images ({found['images'][0]}) and videos "
@@ -59,11 +80,13 @@ def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -
     return media
 
 
-def _labels(folder: Path, paths: list[str], options: Options) -> Labelling:
+def _labels(folder: Path, paths: list[str], empty: list[str]) -> Labelling:
     """The first level of subfolders names the classes. A file outside them has no label."""
-    if options.labels is not None:
+    if not any("/" in path for path in paths):
         return None, None
-    labels, classes = labels_from_names([p.partition("/")[0] if "/" in p else "" for p in paths])
+    # An empty class folder keeps its place, or every later class would move down by one.
+    names = [path.partition("/")[0] if "/" in path else "" for path in paths + empty]
+    labels, classes = labels_from_names(names)
     # "train" alone is also a vehicle, so one such name among other classes proves nothing.
     splits = [name for name in classes or () if name.lower() in _SPLITS]
     if len(splits) > 1:
@@ -71,24 +94,28 @@ def _labels(folder: Path, paths: list[str], options: Options) -> Labelling:
             f"The subfolders of {folder} are splits ({listed(splits)}), not classes. Give one of "
             f"them, such as {folder / splits[0]}, or add ::labels=none to take every image."
         )
-    return labels, classes
+    return None if labels is None else labels[: len(paths)], classes
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
 
 
 def _walk(top: Path) -> Iterator[str]:
-    """The relative path of every visible file. Links are followed unless they lead back up."""
-    pending = [("", (Path(os.path.realpath(top)),))]
+    """Every visible file, and `folder/` if it is empty. Links that lead back up are ignored."""
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", (Path(os.path.realpath(top)),))]
     while pending:
         prefix, trail = pending.pop()
         try:
             with os.scandir(trail[-1]) as scan:
-                entries = list(scan)
+                entries = [entry for entry in scan if not _is_litter(entry.name)]
         except OSError as error:
             raise UserError(
                 f"Cannot list {top / prefix}: {error.strerror}. Check its permissions."
             ) from error
+        if not entries:
+            yield prefix
         for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _LITTER:
-                continue
             try:
                 is_folder = entry.is_dir()
             except OSError as error:

@@ -36,7 +36,7 @@ def _blobs(rng: Generator, size: int) -> Floats:
     from scipy.ndimage import gaussian_filter
 
     dots = (rng.random((size, size, 3), np.float32) < 0.7).astype(np.float32)
-    blurred = gaussian_filter(dots, 1.5, mode="nearest")
+    blurred: Floats = gaussian_filter(dots, 1.5, mode="nearest")
     return (2 * np.where(blurred < 0.75, 0, blurred) - 1).astype(np.float32)
 
 

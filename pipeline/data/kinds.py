@@ -7,6 +7,14 @@ from pathlib import Path
 from store.errors import UserError
 
 
+class NotFoundError(UserError):
+    """A source is well written, but its files are not there."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class Kind(StrEnum):
     """A kind of source. The value is its name in messages."""
 
@@ -45,13 +53,17 @@ _BY_SUFFIX = {
     ".npy": Kind.NPY,
 }
 
+SPLITS = {
+    **dict.fromkeys(("cifar10", "cifar100", "mnist", "fashion-mnist"), ("train", "test")),
+    "svhn": ("train", "test", "extra"),
+    "dtd": ("train", "val", "test", "all"),
+    "places365": ("train", "val", "test"),
+}
+
 BUILT_INS = {
     "digits": Kind.DIGITS,
     **dict.fromkeys(("gaussian", "rademacher", "blobs", "noise", "photo-patches"), Kind.GENERATED),
-    **dict.fromkeys(
-        ("cifar10", "cifar100", "svhn", "dtd", "mnist", "fashion-mnist", "places365"),
-        Kind.TORCHVISION,
-    ),
+    **dict.fromkeys(SPLITS, Kind.TORCHVISION),
 }
 
 _SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels")
@@ -60,8 +72,8 @@ _OWN = {
     Kind.NPZ: ("layout", "key"),
     Kind.NPY: ("layout",),
     Kind.IDX: ("layout",),
-    Kind.LIST: ("root",),
-    Kind.MANIFEST: ("root", "column", "label-column"),
+    Kind.LIST: ("root", "split", "column", "label-column"),
+    Kind.MANIFEST: ("root", "split", "column", "label-column"),
     Kind.PARQUET: ("column", "label-column"),
     Kind.VIDEO: ("every",),
     Kind.TORCHVISION: ("split", "root", "download"),

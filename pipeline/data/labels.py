@@ -8,15 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.numerals import is_number
 from pipeline.data.source import NO_LABEL
 from store.errors import UserError
 
 Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
 
+LABEL_HEADINGS = (
+    *("label", "labels", "class", "class_name", "class_id", "label_name", "label_id"),
+    *("fine_label", "category", "target"),
+)
+"""The names under which a table's column of labels is found without being asked for."""
+
 # Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
 # are left out: 1.000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
-_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?")
+_ABSENT = {"", "n/a", "#n/a", "nan", "<na>"}
+_ABSENT_NUMBER = {"na", "null", "none", "?", "-"}
+"""Gaps in a column of numbers. Among names, these may be classes."""
 
 
 def whole_number(text: str) -> int | None:
@@ -38,15 +47,20 @@ def labels_from_names(names: Sequence[str]) -> Labelling:
 
 def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
     """Bare numbers where every label is one, else names. Empty or negative is no label."""
-    numbers = {text: whole_number(text) for text in set(texts) if text}
-    names = sorted(text for text, number in numbers.items() if number is None)
-    if names and all(_NUMBER.fullmatch(name) for name in names):
+    distinct = {text for text in set(texts) if text.lower() not in _ABSENT}
+    numbers = {text: number for text in distinct if (number := whole_number(text)) is not None}
+    names = sorted(distinct - set(numbers))
+    if numbers and all(name.lower() in _ABSENT_NUMBER for name in names):
+        names = []
+    if names and all(is_number(name) for name in names):
         raise UserError(
             f"{where} has the label {names[0]!r}, which is neither a name nor plainly a whole "
             "number. Write class numbers as digits only, or add ::labels=none."
         )
     if names:
-        return labels_from_names(["" if (numbers.get(t) or 0) < 0 else t for t in texts])
+        _check_spelling(names, where)
+        kept = {text for text in distinct if numbers.get(text, 0) >= 0}
+        return labels_from_names([text if text in kept else "" for text in texts])
     values = np.array([numbers.get(text, NO_LABEL) for text in texts], np.int64)
     return labels_from_array(values, len(texts), where)
 
@@ -64,7 +78,7 @@ def labels_from_array(
             f"The labels of {where} have the shape {values.shape}, but there are {count} images. "
             "Give one label for each image, or add ::labels=none."
         )
-    if values.dtype.kind in "US":
+    if values.dtype.kind in "UST":
         return _named(texts_of(values), where, classes)
     if values.dtype.kind == "f":
         values = np.where(np.isnan(values), NO_LABEL, values)
@@ -90,6 +104,17 @@ def texts_of(values: NDArray[Any]) -> list[str]:
         value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
         for value in values.ravel().tolist()
     ]
+
+
+def _check_spelling(names: list[str], where: str) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        # Single letters are spared: in sets of characters, a and A are two classes.
+        other = seen.setdefault(name.lower(), name)
+        if other != name and len(name) > 1:
+            raise UserError(
+                f"{where} has both the labels {other!r} and {name!r}. Spell a class in one way."
+            )
 
 
 def _named(texts: list[str], where: str, classes: Sequence[str] | None) -> Labelling:

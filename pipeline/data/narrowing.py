@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,11 @@ from pipeline.data.catalog import Catalog
 from pipeline.data.limits import MIB
 from pipeline.data.options import Options
 from pipeline.data.source import NO_LABEL, Indices
-from pipeline.data.text import read_text
+from pipeline.data.text import read_lines, unquoted
 from store.errors import UserError, listed, unknown
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
+_HEADINGS = ("class", "classes", "label", "labels", "name", "names")
 
 
 def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
@@ -62,7 +64,9 @@ def _label_numbers(
     classes: tuple[str, ...] | None,
     where: str,
 ) -> list[int]:
-    by_name = {_composed(name): index for index, name in enumerate(classes or ())}
+    by_name: dict[str, list[int]] = {}  # ImageNet has two classes called "crane"
+    for index, name in enumerate(classes or ()):
+        by_name.setdefault(_composed(name), []).append(index)
     if classes is None:
         by_number = [(int(label), int(label)) for label in np.unique(labels) if label != NO_LABEL]
     else:
@@ -75,13 +79,12 @@ def _label_numbers(
     known = sorted({number for number, _ in by_number})
     if isinstance(wanted, Path):
         where = f"{where} (listed in {wanted})"
-        wanted = _read_class_file(wanted)
+        wanted = _read_class_file(wanted, by_name)
 
     numbers = []
     for word in map(_composed, wanted):
         if word in by_name:
-            numbers += [index for index, name in enumerate(classes or ()) if name == word]
-            numbers.append(by_name[word])
+            numbers += by_name[word]
         elif match := _NUMBERS.fullmatch(word):
             low, high = int(match[1]), int(match[2] or match[1])
             found = [index for number, index in by_number if low <= number <= high]
@@ -105,8 +108,13 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _read_class_file(path: Path) -> tuple[str, ...]:
-    names = tuple(filter(None, map(str.strip, read_text(path, 16 * MIB).split("\n"))))
+def _read_class_file(path: Path, known: Container[str]) -> tuple[str, ...]:
+    names: list[str] = []
+    for _, line in read_lines(path, 4 * MIB):
+        name = line if _composed(line) in known else unquoted(line)
+        is_note = name.startswith("#") or (not names and name.lower() in _HEADINGS)
+        if _composed(name) in known or not is_note:
+            names.append(name)
     if not names:
         raise UserError(f"{path} names no class. Put one name or number on each line.")
-    return names
+    return tuple(names)

@@ -1,6 +1,6 @@
 """From a parsed SOURCE to checked images: list, narrow, check."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -17,9 +17,14 @@ from pipeline.data.generated import Generated, open_digits
 from pipeline.data.kinds import Kind
 from pipeline.data.labels import Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
+from pipeline.data.listings import open_listing
 from pipeline.data.narrowing import narrow
+from pipeline.data.options import Options
+from pipeline.data.published import open_published
 from pipeline.data.source import Indices, Pixels, Source
 from pipeline.data.spec import SourceSpec
+from pipeline.data.text import read_lines, unquoted
+from pipeline.data.video import VideoFrames
 from store.errors import UserError, listed
 
 
@@ -29,7 +34,7 @@ def open_source(spec: SourceSpec, *, skip_unreadable: bool = False) -> Source:
     With `skip_unreadable`, every image is decoded once and the bad ones are left out.
     """
     where = str(spec.location)
-    catalog = _catalog(spec, skip_unreadable)
+    catalog = _catalog(spec)
     if isinstance(spec.options.labels, Path):
         catalog.labels, catalog.classes = _read_labels(spec.options.labels, len(catalog))
     elif spec.options.labels is not None:
@@ -47,24 +52,40 @@ def open_source(spec: SourceSpec, *, skip_unreadable: bool = False) -> Source:
     return _Chosen(_printable(spec.name), catalog, chosen, skipped)
 
 
-def _catalog(spec: SourceSpec, skip_unreadable: bool) -> Catalog:
+def _catalog(spec: SourceSpec) -> Catalog:
     location, options = spec.location, spec.options
-    if isinstance(location, str):
-        if spec.kind is Kind.DIGITS:
-            return open_digits()
-        return Generated(location, options)
-    if spec.kind is Kind.FOLDER:
-        return open_folder(location, options, skip_unreadable)
-    if spec.kind is Kind.IMAGE:
-        return ImageFiles(location.parent, [location.name])
-    return {Kind.NPZ: open_npz, Kind.NPY: open_npy, Kind.IDX: open_idx}[spec.kind](
-        location, options
-    )
+    if isinstance(location, Path):
+        return _OPENERS[spec.kind](location, options)
+    if spec.kind is Kind.TORCHVISION:
+        return open_published(location, options)
+    return open_digits() if spec.kind is Kind.DIGITS else Generated(location, options)
+
+
+def _open_parquet(path: Path, options: Options) -> Catalog:
+    from pipeline.data.parquet import ParquetImages  # only these sources pay for the import
+
+    return ParquetImages(path.parent, [path.name], options)
+
+
+_OPENERS: dict[Kind, Callable[[Path, Options], Catalog]] = {
+    Kind.FOLDER: open_folder,
+    Kind.IMAGE: lambda path, _: ImageFiles(path.parent, [path.name]),
+    Kind.NPZ: open_npz,
+    Kind.NPY: open_npy,
+    Kind.IDX: open_idx,
+    Kind.LIST: open_listing,
+    Kind.MANIFEST: open_listing,
+    Kind.PARQUET: _open_parquet,
+    Kind.VIDEO: lambda path, options: VideoFrames(path.parent, [path.name], options.every),
+}
 
 
 def _read_labels(path: Path, count: int) -> Labelling:
-    read = map_npy if path.suffix.lower() == ".npy" else map_idx
-    return labels_from_array(read(path, MAX_LABEL_BYTES), count, str(path))
+    if path.suffix.lower() in (".txt", ".csv"):
+        values = np.array([unquoted(line) for _, line in read_lines(path)], np.dtypes.StringDType())
+    else:
+        values = (map_npy if path.suffix.lower() == ".npy" else map_idx)(path, MAX_LABEL_BYTES)
+    return labels_from_array(values, count, str(path))
 
 
 def _printable(name: str) -> str:

@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.kinds import NotFoundError
 from pipeline.data.limits import MAX_SAMPLES
 from store.errors import UserError
 
@@ -116,7 +117,7 @@ def _part(text: str) -> Part:
 def _file(text: str, base: Path | None) -> Path:
     path = absolute(text, base)
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
-        raise ValueError(f"There is no file {path}; check the path")
+        raise NotFoundError(path, f"There is no file {path}. Check the path.")
     return path
 
 

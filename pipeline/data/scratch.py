@@ -14,15 +14,15 @@ from store.errors import UserError
 _MOVE = "Free some space there, or set TMPDIR to a larger disk."
 
 
-def check_room(path: Path, size: int, remedy: str) -> None:
-    """Refuse a file that claims to unpack to `size` bytes, if that is too much."""
+def check_room(path: Path, packed: int, size: int, remedy: str, written: int = 0) -> None:
+    """Refuse to unpack `packed` bytes to `size`, of which `written` are done, if it is too much."""
     claim = f"{path} would unpack to {in_units(size)}"
     if size > MAX_UNPACKED_BYTES:
         raise UserError(f"{claim}, past the limit of {in_units(MAX_UNPACKED_BYTES)}. {remedy}")
-    if size > max(SMALL_BYTES, MAX_EXPANSION * path.stat().st_size):
+    if size > max(SMALL_BYTES, MAX_EXPANSION * packed):
         raise UserError(f"{claim}, past the limit of {MAX_EXPANSION} times its size. {remedy}")
     folder = tempfile.gettempdir()
-    if size > (free := shutil.disk_usage(folder).free):
+    if size - written > (free := shutil.disk_usage(folder).free):
         raise UserError(f"{claim}, but {folder} has only {in_units(free)} free. {_MOVE}")
 
 

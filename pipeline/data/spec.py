@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.data.kinds import BUILT_INS, Kind, kind_of, options_of
+from pipeline.data.kinds import BUILT_INS, SPLITS, Kind, NotFoundError, kind_of, options_of
 from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options
 from store.errors import UserError, unknown
 
@@ -62,8 +62,17 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
                 f"Its options are: {', '.join(options_of(kind))}."
             )
     options = parse_options(given, typed, base)
+    if kind is Kind.TORCHVISION and options.split not in (splits := SPLITS[str(location)]):
+        # No default: either one would let training and test data be mixed up unnoticed.
+        raise UserError(
+            f"{location} needs a split. Write {location}::split=NAME with one of: "
+            f"{', '.join(splits)}."
+        )
     if options.root and not options.download and not os.path.isdir(options.root):  # noqa: PTH112
-        raise UserError(f"There is no folder {options.root}, the root= of {typed}. Check the path.")
+        raise NotFoundError(
+            options.root,
+            f"There is no folder {options.root}, the root= of {typed}. Check the path.",
+        )
     return SourceSpec(kind, location, options)
 
 
@@ -155,4 +164,4 @@ def _missing(typed: str, base: Path | None) -> UserError:
     if nearest := difflib.get_close_matches(path.name, near, n=1):
         parts.append(f"Did you mean {near[nearest[0]]!r}?")
     parts.append(f"The built-in sets are: {', '.join(BUILT_INS)}." if bare else "Check the path.")
-    return UserError(" ".join(parts))
+    return NotFoundError(path, " ".join(parts))

@@ -1,7 +1,9 @@
 """Text files, as editors and spreadsheets save them."""
 
 import codecs
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.data.limits import MAX_TEXT_BYTES, in_units
@@ -40,3 +42,17 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         if "\0" not in text:
             return re.sub(r"\r+\n|\r", "\n", text)
     raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8 text.")
+
+
+def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[int, str]]:
+    """The numbered lines that hold something, less the padding that spreadsheets add."""
+    for number, line in enumerate(io.StringIO(read_text(path, limit)), 1):
+        # Joining files leaves the byte order mark of each in the middle.
+        if (kept := line.strip().lstrip("\ufeff").rstrip(",;\t ")) and kept != '""':
+            yield number, kept
+
+
+def unquoted(text: str) -> str:
+    """A value without the double quotes that a spreadsheet put around it."""
+    quoted = len(text) > 1 and text[0] == text[-1] == '"'
+    return text[1:-1].replace('""', '"').strip() if quoted else text
