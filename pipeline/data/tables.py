@@ -1,12 +1,11 @@
 """Delimited text tables, as programs and spreadsheets save them."""
 
 import csv
-import io
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.limits import MAX_CELLS
 from pipeline.data.numerals import DecimalMark, is_number, parse_numbers
-from pipeline.data.text import read_text
+from pipeline.data.text import lines_of, read_text
 from store.errors import UserError, listed, unknown
 
 # Where the header has one cell, the first wins: a tab leaves decimal commas whole.
@@ -112,7 +111,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, without its trailing empty cells."""
     # An unclosed quote would swallow the rows below it, and with them this last line. csv's strict
     # mode notices that too, but it also refuses a space after a closing quote.
-    lines = io.StringIO(f"{text}\n{_END}")
+    lines = chain(lines_of(text), [_END])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         if row == [_END]:

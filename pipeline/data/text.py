@@ -1,12 +1,11 @@
 """Text files, as editors and spreadsheets save them."""
 
 import codecs
-import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.data.limits import MAX_TEXT_BYTES, in_units
+from pipeline.data.limits import MAX_TEXT_BYTES, MIB, in_units
 from store.errors import UserError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -25,10 +24,14 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         too_large = path.stat().st_size > limit
         with path.open("rb") as file:
-            data = b"" if too_large else file.read(limit + 1)
+            data = bytearray()
+            # A pipe or a device states no size, and one large read would reserve the whole limit.
+            while not too_large and (block := file.read(MIB)):
+                data += block
+                too_large = len(data) > limit
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if too_large or len(data) > limit:
+    if too_large:
         raise UserError(
             f"{path} is larger than {in_units(limit)}, the limit for this kind of text file. "
             "Check that it is the right file, or split it."
@@ -44,9 +47,14 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8 text.")
 
 
+def lines_of(text: str) -> Iterator[str]:
+    """Each line with its newline. `StringIO` would copy the text at four bytes a character."""
+    return (match[0] for match in re.finditer(r".*\n|.+", text))
+
+
 def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[int, str]]:
     """The numbered lines that hold something, less the padding that spreadsheets add."""
-    for number, line in enumerate(io.StringIO(read_text(path, limit)), 1):
+    for number, line in enumerate(lines_of(read_text(path, limit)), 1):
         # Joining files leaves the byte order mark of each in the middle.
         if (kept := line.strip().lstrip("\ufeff").rstrip(",;\t ")) and kept != '""':
             yield number, kept

@@ -1,0 +1,101 @@
+import pytest
+
+from store.errors import UserError
+from tests.pipeline.data.making import opened, origins, save, shades
+
+PATHS = ["z/my cat 1.png", "a/é.PNG", "b.png"]
+LIST = "z/my cat 1.png 2\na/é.PNG 0\nb.png -1\n"
+MANIFEST = "path,label\nz/my cat 1.png,2\na/é.PNG,0\nb.png,\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    save(tmp_path, *PATHS)
+
+    def write_and_open(text, options="", name="l.txt", encoding="utf-8", **flags):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return opened(f"{tmp_path / name}{options}", **flags)
+
+    return write_and_open
+
+
+CHANGES = {
+    "clean": str,
+    "bom": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "backslashes": lambda text: text.replace("z/", ".\\z\\").replace("a/", "a\\"),
+    "semicolons": lambda text: text.replace(",", ";").replace("g 2", "g;2"),
+    "tabs": lambda text: text.replace(",", "\t").replace("g 2", "g\t2"),
+    "blank lines": lambda text: "\n" + text.replace("\n", " \n\n"),
+    "title": lambda text: "Test images, v2 (01/02/2024)\n\n" + text,
+    "header case": lambda text: text.replace("path,label", "File Name,LABEL"),
+    "no header": lambda text: text.replace("path,label\n", ""),
+    "quotes": lambda text: text.replace(PATHS[0], f'"{PATHS[0]}"'),
+    "floats": lambda text: text.replace("2\n", "2.0\n"),
+    "gap": lambda text: text.replace(",\n", ",NA\n").replace(" -1", ""),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("name", "text"), [("l.txt", LIST), ("m.csv", MANIFEST)], ids=["txt", "csv"]
+)
+def test_saved_forms_equal_the_clean_file(read, change, name, text):
+    source = read(CHANGES[change](text), name=name)
+    assert (origins(source), shades(source)) == (PATHS, [0, 10, 20])
+    assert (source.labels.tolist(), source.classes) == ([2, 0, -1], None)
+
+
+def test_excels_unicode_text_is_a_manifest(read):
+    source = read("Class\tWidth\tImage\ntabby cat\t8\tb.png\n", encoding="utf-16")
+    assert (shades(source), source.classes) == ([20], ("tabby cat",))
+
+
+def test_named_labels_and_none(read):
+    source = read("b.png tabby cat\n# a/é.PNG ant\na/é.PNG dog\nz/my cat 1.png -1")
+    assert (source.classes, source.labels.tolist()) == (("dog", "tabby cat"), [1, 0, -1])
+    assert read("b.png\nz/my cat 1.png").labels is None
+    assert read("b.png -1\n").labels is None
+
+
+def test_paths_start_at_root_unless_absolute(read, tmp_path):
+    assert shades(read(f"é.PNG 1\n{tmp_path}/b.png 1", f"::root={tmp_path}/a")) == [10, 20]
+
+
+def test_files_without_a_suffix(read, tmp_path):
+    (tmp_path / "b.png").rename(tmp_path / "b")
+    source = read("b 4\n")
+    assert (shades(source), source.labels.tolist()) == ([20], [4])
+
+
+def test_columns_and_splits_can_be_chosen(read):
+    text = "Bild;Maske;Art;split\nb.png;a/é.PNG;x;Test\na/é.PNG;b.png;y;train\n"
+    source = read(text, "::column=bild::label-column=Art::split=test", "m.csv")
+    assert (shades(source), source.classes) == ([20], ("x",))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("b.png 0\ngone.png 1", r"l\.txt, gone\.png is missing.*--skip-unreadable"),
+        ("b.pgn 0\nb.png 1", r"b\.pgn is missing"),
+        ("cifar10/b.png 0", "::root=FOLDER"),
+        ("b.png\tn01\t0\t32", "line 1, has more than a path and a label"),
+        ("b.png 1 0", "more than a path and a label"),
+        ("b.png 0.5", "label '0.5'"),
+        ("b.png Cat\nb.png cat", "'Cat' and 'cat'"),
+        ("Just a title", "names no image"),
+        ("path,label\n,3\nb.png,1", "line 2, has no path"),
+        ("image,file\nb.png,b.png", "::column=NAME"),
+        ("path,class,category\nb.png,a,b", "::label-column=NAME"),
+        ("path,split\nb.png,train\nb.png,test", "mixes the splits test, train"),
+    ],
+)
+def test_doubtful_lists_are_refused(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+def test_missing_files_can_be_skipped(read):
+    source = read("gone.png 1\nb.png 5", skip_unreadable=True)
+    assert (source.labels.tolist(), source.skipped) == ([5], (("gone.png", "is missing"),))

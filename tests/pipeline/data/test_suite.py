@@ -1,0 +1,77 @@
+import pytest
+
+from pipeline.data.opening import open_source
+from pipeline.data.suite import find_suite, suite_names
+from store.errors import UserError
+from tests.pipeline.data.making import save, shades
+
+GENERATED = ["gaussian", "rademacher", "blobs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "ood", "present"),
+    [
+        ("paper1", 9, ["noise"]),
+        ("paper2-cifar10", 5, GENERATED),
+        ("paper2-cifar100", 5, GENERATED),
+        ("openood-cifar10", 6, []),
+        ("openood-cifar100", 6, []),
+    ],
+)
+def test_an_empty_folder_says_where_each_set_comes_from(tmp_path, name, ood, present):
+    suite = find_suite(name, tmp_path)
+    roles = [each.role for each in suite.present + suite.missing]
+    assert name in suite_names()
+    assert (roles.count("id"), roles.count("ood")) == (1, ood)
+    assert [each.name for each in suite.present] == present
+    for missing in suite.missing:
+        assert missing.looked_for.startswith(str(tmp_path.resolve()))
+        assert missing.comes_from
+
+
+def test_openoods_layout(tmp_path):
+    save(tmp_path / "images_classic", "cifar10/test/cat/1.png", "tin/1.png", "svhn/1.png")
+    (lists := tmp_path / "benchmark_imglist/cifar10").mkdir(parents=True)
+    (lists / "test_cifar10.txt").write_text("cifar10/test/cat/1.png 3\n")
+    for name in ("tin", "svhn", "mnist"):
+        (lists / f"test_{name}.txt").write_text(f"{name}/1.png -1\n")
+    suite = find_suite("openood-cifar10", tmp_path)
+    assert [(e.role, e.name, e.spec.group, shades(open_source(e.spec))) for e in suite.present] == [
+        ("id", "cifar10", None, [0]),
+        ("ood", "tin", "near", [10]),
+        ("ood", "svhn", "far", [20]),
+    ]
+    assert open_source(suite.present[0].spec).labels.tolist() == [3]
+    (mnist,) = (each for each in suite.missing if each.name == "mnist")
+    assert mnist.looked_for.endswith("images_classic/mnist/1.png")
+
+
+def test_a_users_own_suite(tmp_path):
+    save(tmp_path, "fog/a/1.png", "fog/b/1.png")
+    text = '[[sets]]\nname = "fog"\nrole = "shift"\nsource = ["fog.npz", "fog::classes=b"]\n'
+    (tmp_path / "mine.toml").write_text(text, "utf-16")
+    (entry,) = find_suite(str(tmp_path / "mine.toml"), tmp_path).present
+    assert (entry.role, shades(open_source(entry.spec))) == ("shift", [10])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[[sets]", "not valid TOML"),
+        ('[[sets]]\nname="a"\nsource="noise"\nrole="odd"', "sets 1 role"),
+        ('[[sets]]\nname="a"\nsource="noise"\ngrupe="x"', "sets 1 grupe"),
+        ('[[sets]]\nname="a"\nsource="gone::sampel=1"', "Did you mean 'sample'"),
+        ('[[sets]]\nname="a"\nsource="noise"\n' * 2, "two sets with the name 'a'"),
+    ],
+)
+def test_a_faulty_suite_is_an_error_not_a_missing_set(tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        find_suite(str(tmp_path / "s.toml"), tmp_path)
+
+
+def test_unknown_suite_or_folder(tmp_path):
+    with pytest.raises(UserError, match="Did you mean 'paper1'"):
+        find_suite("paper-1", tmp_path)
+    with pytest.raises(UserError, match="no data folder"):
+        find_suite("paper1", tmp_path / "gone")
