@@ -1,6 +1,8 @@
 """Samples that are encoded images, each in a file or a cell of its own."""
 
 import hashlib
+import os
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +21,15 @@ T = TypeVar("T")
 
 SKIP_REMEDY = "Mend or remove such files, or pass --skip-unreadable to leave them out."
 _JOB = 64
+
+
+def find_file(root: Path, name: str) -> Path | None:
+    """The regular file of that name, with its accents composed (Windows) or split (macOS)."""
+    for spelling in (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))):
+        # Opening a pipe would block for good.
+        if os.path.isfile(path := root / spelling):  # noqa: PTH113 (pathlib's raises on long names)
+            return path
+    return None
 
 
 class EncodedImages(Catalog):
@@ -82,7 +93,8 @@ class ImageFiles(EncodedImages):
         return self._paths[index]
 
     def open(self, index: int) -> IO[bytes]:
-        path = self._root / self._paths[index]
-        if not path.is_file():  # opening a pipe would block for good
-            raise UnreadableError("is not a file" if path.exists() else "is missing")
+        path = find_file(self._root, self._paths[index])
+        if path is None:
+            exists = (self._root / self._paths[index]).exists()
+            raise UnreadableError("is not a file" if exists else "is missing")
         return path.open("rb")

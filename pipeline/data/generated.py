@@ -37,7 +37,7 @@ def _blobs(rng: Generator, size: int) -> Floats:
 
     dots = (rng.random((size, size, 3), np.float32) < 0.7).astype(np.float32)
     blurred: Floats = gaussian_filter(dots, 1.5, mode="nearest")
-    return (2 * np.where(blurred < 0.75, 0, blurred) - 1).astype(np.float32)
+    return np.asarray(2 * np.where(blurred < 0.75, 0, blurred) - 1, np.float32)
 
 
 def _noise(rng: Generator) -> Image.Image:

@@ -23,6 +23,8 @@ LABEL_HEADINGS = (
 # Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
 # are left out: 1.000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
+_SCIENTIFIC = re.compile(r"-?[0-9](?:[.,][0-9]+)?[eE][-+][0-9]{2}")  # as numpy.savetxt writes
+_SPOILT_NUMBER = re.compile(r"[0-9]|^#.|^-?inf(inity)?$", re.IGNORECASE)
 _ABSENT = {"", "n/a", "#n/a", "nan", "<na>"}
 _ABSENT_NUMBER = {"na", "null", "none", "?", "-"}
 """Gaps in a column of numbers. Among names, these may be classes."""
@@ -30,7 +32,10 @@ _ABSENT_NUMBER = {"na", "null", "none", "?", "-"}
 
 def whole_number(text: str) -> int | None:
     """The number that a label's text stands for, or None for a name."""
-    match = _WHOLE.fullmatch(text.replace("\N{MINUS SIGN}", "-"))
+    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    if _SCIENTIFIC.fullmatch(plain) and (value := float(plain.replace(",", "."))).is_integer():
+        return int(value) if abs(value) < 2**53 else None
+    match = _WHOLE.fullmatch(plain)
     return int(match[1]) if match else None
 
 
@@ -52,9 +57,10 @@ def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
     names = sorted(distinct - set(numbers))
     if numbers and all(name.lower() in _ABSENT_NUMBER for name in names):
         names = []
-    if names and all(is_number(name) for name in names):
+    spoilt = [name for name in names if _SPOILT_NUMBER.search(name)]
+    if spoilt and (all(map(is_number, names)) or len(numbers) > len(names)):
         raise UserError(
-            f"{where} has the label {names[0]!r}, which is neither a name nor plainly a whole "
+            f"{where} has the label {spoilt[0]!r}, which is neither a name nor plainly a whole "
             "number. Write class numbers as digits only, or add ::labels=none."
         )
     if names:
@@ -110,7 +116,8 @@ def _check_spelling(names: list[str], where: str) -> None:
     seen: dict[str, str] = {}
     for name in names:
         # Single letters are spared: in sets of characters, a and A are two classes.
-        other = seen.setdefault(name.lower(), name)
+        name = unicodedata.normalize("NFC", name)
+        other = seen.setdefault(unicodedata.normalize("NFKC", name).lower().rstrip("."), name)
         if other != name and len(name) > 1:
             raise UserError(
                 f"{where} has both the labels {other!r} and {name!r}. Spell a class in one way."

@@ -1,12 +1,11 @@
 """List files (`path [label]` on each line) and manifests (a table with a column of paths)."""
 
-import os
 import re
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from pipeline.data.catalog import Catalog
-from pipeline.data.encoded import ImageFiles
+from pipeline.data.encoded import ImageFiles, find_file
 from pipeline.data.kinds import IMAGE_SUFFIXES, NotFoundError
 from pipeline.data.labels import LABEL_HEADINGS, labels_from_texts
 from pipeline.data.limits import MAX_SAMPLES
@@ -35,7 +34,7 @@ def open_listing(path: Path, options: Options) -> Catalog:
     else:
         paths, labels = _read_list(path, root, options)
     paths = [re.sub(r"^(\./)+", "", each.replace("\\", "/")) for each in paths]
-    if not any(_is_file(root, each) for each in paths):
+    if not any(find_file(root, each) for each in paths):
         raise NotFoundError(
             root / paths[0],
             f"None of the files in {path} exists; the first would be {root / paths[0]}. "
@@ -45,10 +44,6 @@ def open_listing(path: Path, options: Options) -> Catalog:
     if options.labels is None:
         catalog.labels, catalog.classes = labels_from_texts(labels, str(path))
     return catalog
-
-
-def _is_file(root: Path, path: str) -> bool:
-    return os.path.isfile(root / path)  # noqa: PTH113 (pathlib's raises for a name too long)
 
 
 def _has_header(path: Path) -> bool:
@@ -83,7 +78,7 @@ def _read_list(path: Path, root: Path, options: Options) -> tuple[list[str], lis
         entry = image or _NUMBERED.fullmatch(line)
         name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
         could_be_title = not paths and not image and not re.search(r"\.[a-zA-Z]{2,4}$", name)
-        if (could_be_title or line.startswith("#")) and not _is_file(root, name):
+        if (could_be_title or line.startswith("#")) and not find_file(root, name):
             continue
         if not name:
             continue

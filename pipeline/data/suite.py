@@ -110,7 +110,8 @@ def _read_definition(path: Path) -> _Definition:
         definition = _Definition.model_validate(tomllib.loads(read_text(path, MIB)))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
-            f"{path} is not valid TOML: {error}. Put paths with backslashes in single quotes."
+            f"{path} is not valid TOML: {error}. Mend that line; a path with backslashes needs "
+            "single quotes."
         ) from error
     except ValidationError as error:
         fault = error.errors()[0]

@@ -20,6 +20,7 @@ from store.errors import UserError, listed, unknown
 _DELIMITERS = "\t;,|"
 _HEADER_WITHIN = 50
 _END = "\0"  # read_text lets none through
+_SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 
 
@@ -104,6 +105,12 @@ def read_table(path: Path, known: Collection[str] = ()) -> Table:
         ) from error
     if not lines:
         raise UserError(f"{path} has no rows under its header. Check that it is complete.")
+    for column in columns:
+        if heading(last := column[-1]) in _SUMMARIES and len(lines) > 1 == column.count(last):
+            raise UserError(
+                f"{path}, line {lines[-1]}, looks like a summary ({last!r}), which would count "
+                "as a sample. Remove the row."
+            )
     return Table(path, delimiter, tuple(header), columns, lines)
 
 

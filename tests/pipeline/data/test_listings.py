@@ -32,6 +32,8 @@ CHANGES = {
     "no header": lambda text: text.replace("path,label\n", ""),
     "quotes": lambda text: text.replace(PATHS[0], f'"{PATHS[0]}"'),
     "floats": lambda text: text.replace("2\n", "2.0\n"),
+    "savetxt": lambda text: text.replace("2\n", "2.000000000000000000e+00\n"),
+    "full width": lambda text: text.replace("2\n", "２\n"),
     "gap": lambda text: text.replace(",\n", ",NA\n").replace(" -1", ""),
 }
 
@@ -62,6 +64,11 @@ def test_paths_start_at_root_unless_absolute(read, tmp_path):
     assert shades(read(f"é.PNG 1\n{tmp_path}/b.png 1", f"::root={tmp_path}/a")) == [10, 20]
 
 
+def test_accents_as_macos_splits_them(read):
+    source = read("a/e\N{COMBINING ACUTE ACCENT}.PNG e\N{COMBINING ACUTE ACCENT}té\nb.png été")
+    assert (shades(source), source.classes) == ([10, 20], ("été",))
+
+
 def test_files_without_a_suffix(read, tmp_path):
     (tmp_path / "b.png").rename(tmp_path / "b")
     source = read("b 4\n")
@@ -84,6 +91,9 @@ def test_columns_and_splits_can_be_chosen(read):
         ("b.png 1 0", "more than a path and a label"),
         ("b.png 0.5", "label '0.5'"),
         ("b.png Cat\nb.png cat", "'Cat' and 'cat'"),
+        ("b.png cat\nb.png cat.", "in one way"),
+        ("b.png 0\nb.png 1\nb.png #DIV/0!", "label '#DIV/0!'"),
+        ("b.png 0\nb.png 1\nb.png 2?", r"label '2\?'"),
         ("Just a title", "names no image"),
         ("path,label\n,3\nb.png,1", "line 2, has no path"),
         ("image,file\nb.png,b.png", "::column=NAME"),

@@ -76,6 +76,7 @@ def test_one_column_of_decimal_commas(tmp_path):
         ("n,score\na,1e999", "too large"),
         ('score,n\n1,"a\n2,b\n', "never closed"),
         ("SCORE,Score \n1,2", "2 columns"),
+        ("n,score\na,1\nb,2\nTotal:,3", "line 4, looks like a summary"),
         ("n,score\n", "no rows"),
         ("1,2\n3,4", "no header"),
         ("\n", "no table"),
