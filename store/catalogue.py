@@ -1,4 +1,4 @@
-"""What a user can query: the store's public tables and views, and examples that run on any store."""
+"""What a user can query: the store's public views, and examples that run on any store."""
 
 from typing import NamedTuple
 
@@ -67,6 +67,6 @@ FROM ablation
 WHERE run = {of_run} AND dataset = {of_dataset}
 GROUP BY score, size
 ORDER BY score, size""",
-        "Every point of a ROC curve": f"FROM roc_points({of_run}, {of_dataset}, {score}{of_member})",
+        "A whole ROC curve": f"FROM roc_points({of_run}, {of_dataset}, {score}{of_member})",
         "Counts at a threshold": f"FROM threshold_counts({of_run}, {score}, 0.5{of_member})",
     }

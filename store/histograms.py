@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +82,23 @@ def joint_counts(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Counts:
     cells = y_bins.index(y) * x_bins.count + x_bins.index(x)
     counts = np.bincount(cells, minlength=x_bins.count * y_bins.count)
     return counts.reshape(y_bins.count, x_bins.count)
+
+
+class Clusters(NamedTuple):
+    """For each cell that has samples, their mean position and their number."""
+
+    x: Values
+    y: Values
+    samples: Counts
+
+
+def clusters(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Clusters:
+    """A scatter plot of bounded size, in which a lone sample keeps its exact place."""
+    cells = y_bins.index(y) * x_bins.count + x_bins.index(x)
+    counts = np.bincount(cells)
+    some = counts > 0
+    x_mean, y_mean = (np.bincount(cells, values)[some] / counts[some] for values in (x, y))
+    return Clusters(x_mean, y_mean, counts[some])
 
 
 def conditional(counts: Counts) -> Values:

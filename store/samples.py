@@ -106,7 +106,8 @@ def describe(run: ScoredRun, hits: Sequence[Hit], member: int | None) -> list[De
     rows = run.store.rows(
         "SELECT dataset_id, sample, source, label, prediction "
         f"FROM (FROM _store.samples_data WHERE {where}) LEFT JOIN "
-        f"(FROM _store.predictions_data WHERE {where} AND member {owner}) USING (dataset_id, sample)"
+        f"(FROM _store.predictions_data WHERE {where} AND member {owner}) "
+        "USING (dataset_id, sample)"
     )
     found = {row[:2]: row[2:] for row in rows}
     described = []

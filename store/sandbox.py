@@ -37,6 +37,15 @@ class Result:
     table: pa.Table
     truncated: bool
 
+    def head(self, rows: int) -> pa.Table:
+        """The first rows, for a browser: integers that its numbers would round become text."""
+        table = self.table.slice(0, rows)
+        for place, column in enumerate(table.columns):
+            wide = column.type in (pa.int64(), pa.uint64())
+            if wide and any(abs(each) > 2**53 for each in column.drop_null().to_pylist()):
+                table = table.set_column(place, table.column_names[place], column.cast(pa.string()))
+        return table
+
     def csv(self) -> str:
         columns = [column.to_pylist() for column in self.table.columns]
         return to_csv(self.table.column_names, zip(*columns, strict=True))

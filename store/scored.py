@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from store import schema
 from store.labels import AVERAGE
 from store.reader import NO_LABEL, Store
-from store.records import ID, Metrics, Role, Series
+from store.records import ID, Role, Series
 from store.summary import Summary, summarise
 
 Values = NDArray[np.float64]
@@ -42,10 +42,6 @@ class ScoredRun:
     @cached_property
     def summary(self) -> Summary:
         return summarise(self.store, self.name)
-
-    @cached_property
-    def metrics(self) -> dict[tuple[str, Series], Metrics]:
-        return self.store.metrics(self.name)
 
     @cached_property
     def ranked_scores(self) -> list[str]:

@@ -32,7 +32,7 @@ def pick_run(store: Store) -> ScoredRun:
 def pick_runs(store: Store) -> list[ScoredRun]:
     """One or more runs. The first is the one that other pages show."""
     names = _run_names(store)
-    chosen = selection.several("Runs", "run", names, list(names)[:1], width=260)
+    chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=260)
     return [open_run(store, name) for name in chosen]
 
 
@@ -79,6 +79,14 @@ def pick_series(
     key = "member" if name == "score" else f"{name}_member"
     owner = selection.one("Member", key, owners, width=100)
     return Series(score, None if owner == "ensemble" else int(owner))
+
+
+def pick_pair(run: ScoredRun) -> tuple[Series, Series]:
+    """Two scores to plot against each other; at first, those of paper 1's Figure 2."""
+    x = pick_series(run, "Across", "x", "avg_entropy")
+    others = ("mutual_information", "avg_energy", *run.ranked_scores)
+    default = next((each for each in others if each in run.labels and each != x.score), None)
+    return x, pick_series(run, "Up", "y", default)
 
 
 def pick_datasets(names: Sequence[str], most: int | None = None, label: str = "OOD") -> list[str]:

@@ -4,6 +4,7 @@ Streamlit's own binding to the address forgets a widget's value on a page that l
 so the choices are kept here, as lists of text by name, and each widget is set from them.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -74,10 +75,10 @@ def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
     return valid[0] if valid and valid[0] is not None else next(iter(options))
 
 
-def _distinct(options: Mapping[str, str]) -> Callable[[str], str]:
-    """Widgets tell options apart by their labels."""
-    labels = list(options.values())
-    return {k: v if labels.count(v) == 1 else f"{v} ({k})" for k, v in options.items()}.__getitem__
+def distinct(options: Mapping[str, str]) -> Callable[[str], str]:
+    """Each value's label, made unique: widgets tell options apart by their labels."""
+    uses = Counter(options.values())
+    return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in options.items()}.__getitem__
 
 
 def one(
@@ -94,7 +95,7 @@ def one(
     if pin and value not in get(name):
         keep(name, value)
     st.selectbox(
-        label, list(options), format_func=_distinct(options), width=width, **bound(name, value)
+        label, list(options), format_func=distinct(options), width=width, **bound(name, value)
     )
     return value
 
@@ -106,6 +107,7 @@ def several(
     default: Sequence[str],
     *,
     placeholder: str | None = None,
+    pin: bool = False,
     width: int | None = None,
 ) -> list[str]:
     """A list of any values. While it is empty the default holds, and a `placeholder` names it."""
@@ -113,10 +115,12 @@ def several(
     fallback = [each for each in default if each in options]
     # Once emptied by hand it stays empty, so that the next pick doesn't join the defaults.
     emptied = placeholder or st.session_state.get(f"pick-{name}") == []
+    if pin and not chosen and not emptied:
+        keep(name, *fallback)
     st.multiselect(
         label,
         list(options),
-        format_func=_distinct(options),
+        format_func=distinct(options),
         placeholder=placeholder or ", ".join(options[each] for each in fallback),
         width=width or "stretch",
         **bound(name, chosen or ([] if emptied else fallback)),

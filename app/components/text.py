@@ -30,11 +30,6 @@ def percent(share: float | None, digits: int = 2) -> str:
     return MISSING if share is None else f"{share:.{digits}%}"
 
 
-def interval(ends: tuple[float, float]) -> str:
-    """Two fractions as a range of percentages."""
-    return f"{100 * ends[0]:.2f}–{ends[1]:.2%}"
-
-
 def count(number: int) -> str:
     """A count, with its thousands marked."""
     return f"{number:,}"

@@ -21,7 +21,7 @@ def label(text: str) -> str:
 def axis(title: str = "", **settings: Any) -> Spec:
     """An axis with a plain-text title."""
     look = {"showgrid": True, "gridcolor": GRID, "zeroline": False, "exponentformat": "e"}
-    return {"title": {"text": label(title), "standoff": 8}, "automargin": True} | look | settings
+    return {"title": {"text": label(title), "standoff": 14}, "automargin": True} | look | settings
 
 
 def percent_axis(title: str, **settings: Any) -> Spec:
@@ -84,8 +84,9 @@ class Panels:
                 | {"xref": "paper", "yref": "paper", "xanchor": "center", "yanchor": "bottom"}
                 | {"showarrow": False, "font": {"size": 13}}
             )
-        margin = {"l": 10, "r": 16, "t": _TOP, "b": _BOTTOM}
-        return figure(traces, inner + _TOP + _BOTTOM, annotations=titles, margin=margin, **layout)
+        above = _TOP if layout.get("showlegend") else _TOP // 2
+        margin = {"l": 10, "r": 16, "t": above, "b": _BOTTOM}
+        return figure(traces, inner + above + _BOTTOM, annotations=titles, margin=margin, **layout)
 
 
 def _suffix(place: int) -> str:

@@ -13,7 +13,7 @@ BLUE, GREY = "#2F86CE", "#8A8F98"
 # After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
 # on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
 _OTHERS = (
-    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#6CC3EE", "#8E6BD8", "#999933", "#B8456B",
+    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
     "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
     "#3E7F8C", "#B3A2E8", "#C23B3B",
 )  # fmt: skip

@@ -70,9 +70,8 @@ def detection_curves(
         for name, symbol in _MARKS.items()
     ]
     scale: Spec = {"type": "log", "dtick": 1} if log else {"range": [-0.02, 1.02]}
-    return panels.figure(
-        behind + traces, percent_axis(x_title, **scale), percent_axis(y_title, range=[-0.02, 1.02])
-    )
+    axes = percent_axis(x_title, **scale), percent_axis(y_title, range=[-0.02, 1.02])
+    return panels.figure(behind + traces, *axes, showlegend=True)
 
 
 def _trace(points: Points | RiskCoverage, mode: str) -> Spec:

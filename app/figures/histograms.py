@@ -41,7 +41,7 @@ def _steps(group: Group, bins: Bins) -> Spec:
         "x": bins.edges.repeat(2)[1:-1],
         "customdata": group.counts.repeat(2).astype(np.int32),
         "line": {"color": group.colour, "width": 1.6, "dash": group.dash},
-        "hovertemplate": f"<b>{name}</b><br>%{{customdata:,}} images near %{{x:.4g}}<extra></extra>",
+        "hovertemplate": f"{name}: %{{customdata:,}} images near %{{x:.4g}}<extra></extra>",
     }
 
 
@@ -71,6 +71,7 @@ def overlaid(
         traces,
         height,
         showlegend=True,
+        margin={"l": 10, "r": 16, "t": 52, "b": 50},
         xaxis=_score_axis(title, bins),
         yaxis=percent_axis("Share of the group's images", **scale),
         **({} if threshold is None else _flagged_side(bins, threshold)),
@@ -83,9 +84,10 @@ def _flagged_side(bins: Bins, threshold: float) -> Spec:
     shade = {"type": "rect", "x1": bins.high, "fillcolor": faded(GREY, 0.12), "layer": "below"}
     line = {"type": "line", "x1": start, "line": {"color": GREY, "width": 2, "dash": "dash"}}
     note = {"text": "flagged →", "x": math.log10(start) if bins.log else start, "y": 1}
+    note |= {"yref": "paper", "xanchor": "left", "yanchor": "bottom", "showarrow": False}
     return {
         "shapes": [upright | shade | {"line": {"width": 0}}, upright | line],
-        "annotations": [note | {"yref": "paper", "xanchor": "left", "showarrow": False}],
+        "annotations": [note],
     }
 
 

@@ -96,7 +96,7 @@ def _pick_choices(runs: Sequence[ScoredRun]) -> list[_Choice]:
     options = {k: v for run in runs for k, v in pickers.score_options(run).items()}
     first = list(options)[:1]
     default = list(dict.fromkeys([*first, "ens_entropy", "mutual_information"]))
-    scores = selection.several("Scores", "score", options, default)
+    scores = selection.several("Scores", "score", options, default, pin=True)
     numbers = sorted({m for run in runs for score in scores for m in run.members(score)})
     members: list[int] = []
     if numbers:

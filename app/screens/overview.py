@@ -15,6 +15,7 @@ from store.scored import ScoredRun, run_list
 from store.summary import Cell, Summary
 
 _FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
+_FPRS = {"ID": "fpr95_id_pos", "OOD": "fpr95_ood_pos"}
 _ACCURACY = {
     "error": "Error",
     "top5_error": "Top-5 error",
@@ -35,6 +36,8 @@ def show(store: Store) -> None:
     with pickers.toolbar():
         run = pickers.pick_run(store)
         metric, fpr = pickers.pick_metric()
+        lines = (f"**{side} positive:** {METRICS[name].meaning}" for side, name in _FPRS.items())
+        st.caption("  \n".join(lines), width="content")
     views = {"table": "All scores", "bars": "Does diversity help?", "runs": "Runs and training"}
     view = selection.tabs("overview", views)
     if view == "runs":
@@ -50,8 +53,6 @@ def show(store: Store) -> None:
         _table(summary, metric)
     else:
         _figure_1(store, summary, fpr)
-    conventions = [METRICS[name] for name in ("fpr95_id_pos", "fpr95_ood_pos")]
-    st.caption("  \n".join(f"**{text.plain(m.label)}:** {m.meaning}" for m in conventions))
     for note in summary.notes:
         pickers.advise(note)
     if view == "table":

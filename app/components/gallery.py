@@ -1,0 +1,120 @@
+"""A list of samples as pictures, a page at a time, and one sample in full."""
+
+import base64
+from collections.abc import Hashable, Sequence
+from html import escape
+
+import streamlit as st
+
+from app.components import output, selection, text
+from store import samples
+from store.records import Series
+from store.samples import Described, Hit, Ranking
+from store.scored import ScoredRun
+
+_ON_A_PAGE = 20
+_LISTED = "gallery.listed"
+
+
+def show(run: ScoredRun, series: Series, ranking: Ranking, reading: str, which: Hashable) -> None:
+    """Draw a ranking. When `which` list it is changes, it starts again from its first page."""
+    listed = run.name, series, which
+    if st.session_state.get(_LISTED, listed) != listed:
+        selection.keep("page")
+    st.session_state[_LISTED] = listed
+    output.section(
+        f"{len(ranking):,} image{'s' * (len(ranking) != 1)}",
+        reading,
+        "samples",
+        ("dataset", "sample", series.score, "source", "label", "prediction"),
+        lambda: [
+            (*row.hit, *row[1:]) for row in samples.describe(run, ranking.hits(), series.member)
+        ],
+    )
+    pages = max(1, -(-len(ranking) // _ON_A_PAGE))
+    page = int(selection.number("page", 1, 1, pages))
+    hits = ranking.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
+    rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
+    if hits and not any(jpegs):
+        st.caption(
+            "No pictures: imported results have none, and scored ones keep theirs in "
+            + text.plain(f"{run.store.files.root.name}, beside the database.")
+        )
+    with st.grid(10 if any(jpegs) else 5, min_column_width=110, key="gallery"):
+        for place, (row, jpeg) in enumerate(zip(rows, jpegs, strict=True)):
+            with st.container(gap=None, key=f"tile-{place}"):
+                st.html(_tile(row, jpeg))
+                st.button(
+                    "Details",
+                    key=f"open-{place}",
+                    on_click=selection.put,
+                    args=("sample", row.hit.dataset, row.hit.sample),
+                    type="tertiary",
+                    width="stretch",
+                )
+    if pages > 1:
+        st.pagination(pages, **selection.bound("page", page))
+    _open_chosen(run, series)
+
+
+def _picture(jpeg: bytes | None, source: str) -> str:
+    if jpeg is None:
+        return ""
+    data = base64.b64encode(jpeg).decode()
+    return f'<img src="data:image/jpeg;base64,{data}" alt="{escape(source)}">'
+
+
+def _tile(row: Described, jpeg: bytes | None) -> str:
+    lines = [f"{row.hit.dataset} #{row.hit.sample}"]
+    lines += [f"is {row.label}"] if row.label else []
+    lines += [f"seen as {row.prediction}"] if row.prediction else []
+    lines += [] if jpeg else [row.source]
+    return (
+        f'<div class="ood-sample">{_picture(jpeg, row.source)}'
+        f"<div><b>{text.value(row.hit.value)}</b></div>"
+        f"{''.join(f'<div>{escape(line)}</div>' for line in lines)}</div>"
+    )
+
+
+def _open_chosen(run: ScoredRun, series: Series) -> None:
+    match selection.get("sample"):
+        case [dataset, number] if run.has(dataset, series) and number.isdecimal():
+            if len(number) < 12 and int(number) < run.datasets[dataset].samples:
+                value = run.values(series, [dataset])[dataset][int(number)]
+                _detail(run, Hit(dataset, int(number), float(value)))
+                return
+    selection.keep("sample")
+
+
+@st.dialog("One image", width="large", on_dismiss=lambda: selection.put("sample"))
+def _detail(run: ScoredRun, hit: Hit) -> None:
+    [row], [jpeg] = samples.describe(run, [hit], None), samples.pictures(run, [hit])
+    found = samples.detail(run, hit.dataset, hit.sample)
+    owners = sorted({*found.predictions, *(s.member for s in found.scores)}, key=lambda m: m or 0)
+    rows: list[Sequence[object]] = []
+    if found.predictions:
+        known = [found.predictions.get(owner, (None, None)) for owner in owners]
+        rows += [("Prediction", *(name for name, _ in known))]
+        rows += [("Its probability", *(sure for _, sure in known))]
+    for score, label in run.labels.items():
+        # A member score's row takes its average, which then needs no row of its own.
+        values = [found.scores.get(Series(score, owner)) for owner in owners]
+        if owners[0] is None and values[0] is None:
+            values[0] = found.scores.get(Series(f"avg_{score}"))
+        merged = score.startswith("avg_") and run.members(score.removeprefix("avg_"))
+        if not merged and any(value is not None for value in values):
+            rows.append((label, *values))
+    left, right = st.columns([1, 4], gap="medium")
+    with left:
+        facts = [f"{hit.dataset} #{hit.sample}", *([f"is {row.label}"] if row.label else [])]
+        lines = "".join(f"<p>{escape(fact)}</p>" for fact in (*facts, row.source))
+        st.html(f'<div class="ood-sample">{_picture(jpeg, row.source)}{lines}</div>')
+    with right:
+        names = [f"Member {owner}" if owner else "Ensemble" for owner in owners]
+        output.titled_table(
+            "Every member's view",
+            "Higher scores mean more OOD. Beside a member score stands the ensemble's average.",
+            "sample",
+            {"": None} | dict.fromkeys(names, lambda v: v if isinstance(v, str) else text.value(v)),
+            rows,
+        )

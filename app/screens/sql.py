@@ -1,0 +1,114 @@
+"""Any read-only query over the store."""
+
+import streamlit as st
+from pyarrow.types import is_floating
+
+from app.components import database, output, pickers, selection, text
+from store import catalogue, comments
+from store.errors import UserError
+from store.reader import Store
+from store.records import Series
+from store.sandbox import Result, Sandbox
+from store.scored import ScoredRun
+
+_ROWS_SHOWN = 1000
+_LAST = "sql.last"
+
+
+@st.cache_resource(show_spinner=False, on_release=Sandbox.close)
+def _sandbox() -> Sandbox:
+    return Sandbox()
+
+
+def show(store: Store) -> None:
+    """Draw the page."""
+    editor, schema = st.columns([5, 3], gap="large")
+    with editor:
+        with pickers.toolbar():
+            examples = _examples(pickers.pick_run(store))
+            query = next(iter(selection.get("query")), next(iter(examples.values())))
+            st.session_state["example"] = {v: k for k, v in examples.items()}.get(query)
+            st.selectbox(
+                "Example",
+                list(examples),
+                index=None,
+                key="example",
+                on_change=lambda: selection.put(
+                    "query", examples.get(st.session_state["example"], "")
+                ),
+            )
+        st.text_area("One SELECT, in DuckDB's SQL", height=210, **selection.bound("query", query))
+        # Leaving the editor is what sends its text, and pressing a button does that.
+        st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_forget)
+    with schema:
+        _schema(store)
+    if query.strip():
+        _show(_answer(store, query))
+
+
+def _examples(run: ScoredRun) -> dict[str, str]:
+    score = next((s for s in (*selection.get("score"), *run.ranked_scores) if s in run.labels), "")
+    member = None if run.of_ensemble(score) else next(iter(run.members(score)), None)
+    dataset = next(iter(run.named("ood")), "")
+    return catalogue.examples(run.name, dataset, Series(score, member))
+
+
+def _schema(store: Store) -> None:
+    views = catalogue.views(store)
+    view = selection.one("Columns of", "view", {name: name for name in views}, "scores")
+    if view in comments.VIEWS:
+        st.caption(text.plain(comments.VIEWS[view]))
+    output.table("schema", dict.fromkeys(("Column", "Type", "Meaning")), views[view], height=250)
+
+
+def _forget() -> None:
+    """A query that failed may have met only a busy machine, so the button tries it again."""
+    if isinstance(st.session_state.get(_LAST, (None, None))[1], UserError):
+        del st.session_state[_LAST]
+
+
+def _answer(store: Store, query: str) -> Result | UserError:
+    """The last answer is kept, so that browsing the schema doesn't run a slow query again."""
+    asked = query, database.current_version()
+    if st.session_state.get(_LAST, (None,))[0] != asked:
+        try:
+            with st.spinner("Running the query"):
+                st.session_state[_LAST] = asked, _sandbox().run(store.files.database, query)
+        except UserError as error:
+            st.session_state[_LAST] = asked, error
+    answer: Result | UserError = st.session_state[_LAST][1]
+    return answer
+
+
+def _show(answer: Result | UserError) -> None:
+    if isinstance(answer, UserError):
+        st.error("The query did not run.")
+        st.code(str(answer), language=None, wrap_lines=True)
+        return
+    rows = answer.table.num_rows
+    if answer.truncated:
+        st.warning(
+            f"The query has more than {rows:,} rows, and the downloads stop there. "
+            "`ood-pipeline sql QUERY --format csv` gives them all."
+        )
+    name = f"query-first-{rows}-rows" if answer.truncated else "query"
+    with st.container(horizontal=True, vertical_alignment="center"):
+        count = f"**{'More than ' * answer.truncated}{rows:,} row{'s' * (rows != 1)}**"
+        shown = f" :gray[The first {_ROWS_SHOWN:,} are shown.]" * (rows > _ROWS_SHOWN)
+        st.markdown(count + shown, width="stretch")
+        for label, data in (("CSV", answer.csv), ("Parquet", answer.parquet)):
+            st.download_button(
+                label,
+                data,
+                f"{name}.{label.lower()}",
+                key=f"download-query-{label.lower()}",
+                on_click="ignore",
+                icon=":material/download:",
+                type="tertiary",
+            )
+    # The grid's own four decimals would show a small score as 0.
+    digits = st.column_config.NumberColumn(format="%.6g")
+    floats = {field.name: digits for field in answer.table.schema if is_floating(field.type)}
+    st.dataframe(
+        answer.head(_ROWS_SHOWN), hide_index=True, column_config=floats, placeholder="NULL"
+    )
