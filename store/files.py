@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 SHARD = 1024
 """Samples in each file of logits, features or thumbnails."""
@@ -18,6 +19,11 @@ _PARTIAL = ".partial"
 def key(*parts: object) -> str:
     """A short, stable hash of JSON values. Users' names reach paths only through this."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def array_key(array: Any) -> str:
+    """A short hash of an array's values."""
+    return hashlib.sha256(array.tobytes()).hexdigest()[:20]
 
 
 def shard_count(samples: int) -> int:

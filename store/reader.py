@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -196,6 +196,14 @@ class Store:
     def labels(self, run: str, dataset: str) -> "NDArray[np.int32]":
         """The class of every sample, with `NO_LABEL` where it is unknown."""
         return self._vector("samples", f"coalesce(label, {NO_LABEL})", run, dataset)
+
+    def sources(self, run: str, dataset: str) -> Iterator[str]:
+        """Where every sample came from, in sample order."""
+        where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY sample"
+        with self.cursor() as cursor:
+            cursor.execute(f"SELECT source FROM _store.samples_data {where}")
+            while rows := cursor.fetchmany(4096):
+                yield from (source for (source,) in rows)
 
     def digests(self, run: str, dataset: str) -> "NDArray[np.uint64]":
         """The pixel hash of every sample; empty for imported results."""

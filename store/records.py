@@ -133,10 +133,13 @@ class Metrics:
 class DatasetRows:
     """The per-sample results of a dataset. The arrays may be mapped files."""
 
-    samples: "Iterable[pa.RecordBatch]"
-    """In sample order: `source`, and where known `label`, `digest`, `width` and `height`."""
+    samples: "Iterable[pa.RecordBatch] | None"
+    """In sample order: `source`, and where known `label`, `digest`, `width` and `height`.
+
+    None keeps the stored samples, and the stored list of skipped files.
+    """
     scores: "Mapping[Series, NDArray[np.float64]]"
-    predictions: "Mapping[int | None, NDArray[np.int32]]" = field(default_factory=dict)
-    confidences: "Mapping[int | None, NDArray[np.float32]]" = field(default_factory=dict)
+    predictions: "Mapping[int | None, NDArray[Any]]" = field(default_factory=dict)
+    confidences: "Mapping[int | None, NDArray[Any]]" = field(default_factory=dict)
     classification: Sequence[Classification] = ()
     skipped: Sequence[tuple[str, str]] = ()

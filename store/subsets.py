@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from store.files import whole_file
-
 Subset = tuple[int, ...]
 
 MOST_OF_A_SIZE = 10
@@ -35,14 +33,11 @@ def choose(members: int) -> list[Subset]:
     return chosen
 
 
-def write_index(path: Path, rows: list[tuple[str, Subset]]) -> None:
-    """Say which score and subset each row of the (rows, samples) array at `path` holds."""
-    with whole_file(path.with_suffix(".json")) as partial:
-        partial.write_text(json.dumps(rows), encoding="utf-8")
-
-
 def read(path: Path) -> dict[tuple[str, Subset], NDArray[np.float64]]:
-    """The mapped per-sample scores by name and subset; nothing if the files are gone."""
+    """The mapped per-sample scores by name and subset; nothing if the files are gone.
+
+    `path` is a (rows, samples) array, and the JSON beside it lists each row's score and subset.
+    """
     try:
         rows = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
         values = np.load(path, mmap_mode="r")

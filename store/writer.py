@@ -18,8 +18,7 @@ from store.records import ID, Dataset, DatasetRows, Epoch, Run, ScoreInfo
 
 _RUN_TABLES = ("members", "epochs", "score_info", "runs")
 _DATASET_TABLES = (
-    "samples", "skipped", "predictions", "scores", "series", "classification", "metrics",
-    "ablation", "datasets",
+    "predictions", "scores", "series", "classification", "metrics", "ablation", "datasets",
 )  # fmt: skip
 _BATCH = 1 << 17
 
@@ -72,16 +71,19 @@ class Writer(Store):
         self._changed_runs.add(run)
         owner = {"dataset_id": key}
         self.insert("datasets", [asdict(dataset) | owner | {"run_id": self.run_id(run)}])
-        self.insert("skipped", [owner | {"source": s, "reason": why} for s, why in rows.skipped])
         self.insert("classification", [asdict(each) | owner for each in rows.classification])
         series = [owner | each._asdict() | {"position": i} for i, each in enumerate(rows.scores)]
         self.insert("series", series)
-        self._stream("samples", key, _numbered(rows.samples, dataset.samples))
+        if rows.samples is not None:
+            self._delete(("samples", "skipped"), f"dataset_id = {key}")
+            self._stream("samples", key, _numbered(rows.samples, dataset.samples))
+            self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
         self._stream("predictions", key, _prediction_batches(rows))
         self._stream("scores", key, _score_batches(rows))
 
     def remove_dataset(self, run: str, dataset: str) -> None:
-        self._delete(["thresholds"], f"dataset_id = {self.dataset_id(run, dataset)}")
+        where = f"dataset_id = {self.dataset_id(run, dataset)}"
+        self._delete(("thresholds", "samples", "skipped"), where)
         self._clear_dataset(run, dataset)
         self.removed = True
 

@@ -1,6 +1,7 @@
 """Stores made without torch, from seeded logits and SciPy's arithmetic."""
 
 import io
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -72,7 +73,7 @@ def dataset_of(database, run, name, role, logits, labels=None, group=None, pictu
         for score, values in joint_scores(probs[rows], entropies[rows]).items()
     }
     np.save(folder / "subsets.npy", np.array(list(partial.values())).reshape(-1, samples))
-    subsets.write_index(folder / "subsets.npy", list(partial))
+    (folder / "subsets.json").write_text(json.dumps(list(partial)))
     if pictures:
         _write_pictures(folder, samples)
     owners = {m + 1: probs[m] for m in range(members)} | {None: probs.mean(0)}

@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 from pipeline.data.source import Pixels
+from pipeline.settings import per_channel
 
 MAX_SIDE = 4096
 
@@ -29,6 +30,8 @@ class Preprocess(BaseModel):
     """Resize both sides to `resize`, instead of keeping the aspect ratio."""
     grey: bool = False
     """The network takes one channel: the picture's luma."""
+
+    _three_channels = field_validator("mean", "std", mode="before")(per_channel)
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:

@@ -1,0 +1,56 @@
+"""The `ood-pipeline` command."""
+
+import errno
+import sys
+
+import typer
+
+from pipeline.commands import (
+    dashboard,
+    import_logits,
+    register,
+    remove,
+    report,
+    rescore,
+    runs,
+    score,
+    sql,
+    train,
+)
+from pipeline.commands.console import say
+from store.errors import UserError
+
+cli = typer.Typer(
+    help="Out-of-distribution detection for image classifiers: score, compare, calibrate, ship.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+
+_MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Ship a detector", "Look after the store"
+
+cli.command("train", rich_help_panel=_MAKE)(train.train)
+cli.command("register", rich_help_panel=_MAKE)(register.register)
+cli.command("score", rich_help_panel=_MAKE)(score.score)
+cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)
+cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
+cli.command("report", rich_help_panel=_READ)(report.report)
+cli.command("app", rich_help_panel=_READ)(dashboard.app)
+cli.command("sql", rich_help_panel=_READ)(sql.sql)
+cli.command("runs", rich_help_panel=_KEEP)(runs.runs)
+cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
+
+
+def main() -> None:
+    """Run the command line. A mistake or a refusal by the system exits 2 without a traceback."""
+    try:
+        cli()
+    except UserError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "space" in str(error)
+        remedy = " Free some disk space and repeat the command: finished work is kept."
+        say(f"Error: {str(error).rstrip('.')}.{remedy if full else ''}")
+        sys.exit(2)

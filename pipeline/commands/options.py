@@ -1,0 +1,48 @@
+"""Arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.reports.rows import RowFormat
+
+DEFAULT_DATABASE = Path("ood.duckdb")
+
+Database = Annotated[Path, typer.Option("--db", envvar="OOD_DB", help="The store's DuckDB file.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps", help="Where to compute.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what the store has under this name.")
+]
+SkipUnreadable = Annotated[
+    bool, typer.Option("--skip-unreadable", help="Leave out and record unreadable images.")
+]
+Compiled = Annotated[bool, typer.Option("--compile", help="Use torch.compile.")]
+
+
+def flag(meaning: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    """An option whose default comes from the settings, not from the command line."""
+    return typer.Option(help=meaning, rich_help_panel=panel, metavar=metavar, show_default=False)
+
+
+_SCORES = "Scores (kept with the run, and applied to all of its datasets)"
+
+Temperature = Annotated[float | None, flag("Divides the logits. Default 1.", _SCORES)]
+KnnK = Annotated[int | None, flag("The neighbour that knn measures. Default 50.", _SCORES)]
+BankSize = Annotated[int | None, flag("Fit features kept. Default 50,000.", _SCORES)]
+VimDimension = Annotated[int | None, flag("The size of ViM's principal space.", _SCORES)]
+ReactPercentile = Annotated[float | None, flag("Where ReAct clips. Default 90.", _SCORES)]
+ScalePercentile = Annotated[float | None, flag("SCALE's percentile. Default 85.", _SCORES)]
+NciAlpha = Annotated[float | None, flag("NCI's α. Default 0.0001.", _SCORES)]
+CustomScores = Annotated[
+    list[str] | None, flag("Add a score of your own.", _SCORES, "[NAME=]FILE.py:FUNCTION")
+]
+Classes = Annotated[
+    str | None,
+    flag("The class names in the outputs' order, or a file of them.", None, "A,B,C|FILE"),
+]
+Rows = Annotated[RowFormat, typer.Option("--format", help="The output's format.")]
+Spreadsheet = Annotated[
+    bool, typer.Option("--spreadsheet", help="In CSV, put ' before text that reads as a formula.")
+]

@@ -1,0 +1,104 @@
+"""Matching a source's labels to a run's classes: by name wherever both have names."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from pipeline.data.source import NO_LABEL, Source
+from pipeline.data.text import read_lines, read_text, unquoted
+from store.errors import UserError, listed
+
+Labels = NDArray[np.int64]
+
+
+def numbered(count: int) -> list[str]:
+    """The class names of a run that knows only how many classes it has."""
+    return [str(index) for index in range(count)]
+
+
+def parse_class_names(text: str) -> list[str]:
+    """Names between commas, or those in a file: one a line, or a JSON list."""
+    path = Path(text.removeprefix("@")).expanduser()
+    if text.startswith("@") or "," not in text or os.path.isfile(path):  # noqa: PTH113 (any length)
+        names = _json_names(path) if path.suffix.lower() == ".json" else _listed_names(path)
+    else:
+        names = [name.strip() for name in text.split(",")]
+    if repeated := [name for name, count in Counter(names).items() if count > 1 or not name]:
+        raise UserError(
+            f"Class names must be distinct and not empty: {listed(map(repr, repeated))}."
+        )
+    return names
+
+
+def _listed_names(path: Path) -> list[str]:
+    return [unquoted(line) for _, line in read_lines(path)]
+
+
+def _json_names(path: Path) -> list[str]:
+    try:
+        return TypeAdapter(list[str]).validate_json(read_text(path))
+    except ValidationError as error:
+        raise UserError(f"{path} must hold a list of class names, in order.") from error
+
+
+def _present(source: Source) -> dict[int, str]:
+    """The name of each label that occurs."""
+    assert source.labels is not None
+    found = np.unique(source.labels[source.labels != NO_LABEL]).tolist()
+    return {label: source.classes[label] if source.classes else str(label) for label in found}
+
+
+def _mapped(labels: Labels, mapping: dict[int, int]) -> Labels:
+    found, places = np.unique(labels, return_inverse=True)
+    return np.array([mapping.get(label, NO_LABEL) for label in found.tolist()], np.int64)[places]
+
+
+def training_classes(source: Source) -> list[str]:
+    """The classes of a new run: those that have samples, in the source's order."""
+    if source.labels is None or (source.labels == NO_LABEL).all():
+        raise UserError(
+            f"{source.name} has no labels to train on. Put each class in a subfolder, or give "
+            "a source with labels."
+        )
+    names = list(_present(source).values())
+    if len(names) < 2:
+        raise UserError(f"{source.name} has only the class {names[0]!r}. Training needs two.")
+    if len(set(names)) < len(names):
+        raise UserError(f"{source.name} gives two classes one name. Make the names distinct.")
+    return names
+
+
+def adopted_names(source: Source, classes: Sequence[str]) -> Sequence[str]:
+    """A run that has only numbers takes its names from a source with just as many classes."""
+    named = source.classes and not all(name.isdecimal() for name in source.classes)
+    if named and list(classes) == numbered(len(source.classes or ())):
+        return list(source.classes or ())
+    return classes
+
+
+def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels | None:
+    """The source's labels as indices into a run's classes."""
+    if source.labels is None:
+        return None
+    if source.classes is not None and list(source.classes) == list(classes):
+        return source.labels
+    present = _present(source)
+    index = {name: position for position, name in enumerate(classes)}
+    if all(name.isdecimal() for name in classes):
+        # Numbers name the same class however they are padded.
+        by_number = {int(name): position for name, position in index.items()}
+        numbers = [name for name in present.values() if name.isdecimal() and name not in index]
+        index |= {name: by_number[int(name)] for name in numbers if int(name) in by_number}
+    elif source.classes is None:
+        index = {name: position for position, name in enumerate(numbered(len(classes)))}
+    if strangers := [name for name in present.values() if name not in index]:
+        raise UserError(
+            f"{source.name} has classes that the run lacks: {listed(map(repr, strangers))}. "
+            f"The run's are {listed(map(repr, classes), 10)}. {remedy}"
+        )
+    return _mapped(source.labels, {label: index[name] for label, name in present.items()})

@@ -1,0 +1,53 @@
+"""Choosing the device, and setting up the process to use it well."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from store.errors import UserError, unknown
+
+DEVICES = ("auto", "cpu", "cuda", "mps")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """CUDA, else MPS, else the CPU; under torchrun, this rank's own GPU."""
+    if name not in DEVICES:
+        raise unknown("device", name, DEVICES)
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        name = next((kind for kind, present in available.items() if present), "cpu")
+    if not available.get(name, True):
+        raise UserError(f"This torch finds no {name} device. Use --device auto or --device cpu.")
+    keep_freed_memory()
+    if name != "cuda":
+        return torch.device(name)
+    index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed activations, instead of unmapping them after every layer.
+
+    Faulting the pages back in takes about a third of a small network's time on the CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array on the device; on CUDA through pinned memory, without waiting for the copy."""
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

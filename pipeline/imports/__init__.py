@@ -1,0 +1,3 @@
+"""Results that were computed elsewhere."""
+
+__all__: list[str] = []

@@ -1,0 +1,143 @@
+"""Making a run of logits that were computed elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.data.classes import numbered
+from pipeline.imports.logit_files import LogitFile, read_logit_file
+from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.runs import already_exists, check_name
+from pipeline.scoring.outputs import Array
+from pipeline.scoring.overlap import Images, check_overlap
+from pipeline.scoring.requests import Request, check_requests
+from pipeline.scoring.results import Entry, check_replacement, stored_entry, update_results
+from pipeline.scoring.settings import ScoreSettings
+from pipeline.versions import versions
+from store.errors import UserError
+from store.files import Files
+from store.reader import Store, find_run
+from store.records import Dataset, Member, Run
+
+METHOD = "imported-logits"
+
+
+def import_logits(
+    name: str,
+    requests: Sequence[Request[Path]],
+    files: Files,
+    progress: Progress,
+    class_names: Sequence[str] | None = None,
+    probabilities: bool = False,
+    overwrite: bool = False,
+) -> list[str]:
+    """Add datasets to an imported run, or make one. Returns the datasets that changed."""
+    check_name("run", name)
+    check_requests(requests)
+    if not requests:
+        raise UserError("There is nothing to import. Give --id FILE and --ood FILE.")
+    find_run(files.database, name)
+    read = {each.name: read_logit_file(each.where, each.role != "ood") for each in requests}
+    wanted = _new_run(name, list(read.values()), class_names, probabilities)
+    given = {each.name: _entry(each, read[each.name]) for each in requests}
+    check_overlap([Images(repr(e.name), e.role, e.fingerprint) for e in given.values()])
+    for file in read.values():
+        for member, own in enumerate(file.values[1:], start=2):
+            if twin := next((m for m in range(1, member) if _same(own, file.values[m - 1])), None):
+                progress.warn(f"Members {twin} and {member} of {file.name} are identical.")
+
+    world = World()
+    with world.owning(files, name, progress):
+        existing = find_run(files.database, name)
+        difference = existing and _difference(existing, wanted)
+        if existing and difference and not overwrite:
+            raise already_exists(existing, difference)
+        run, stored, entries = wanted, list[Dataset](), {}
+        if existing and not difference:
+            unnamed = list(existing.class_names) == numbered(len(existing.class_names))
+            run = replace(existing, class_names=wanted.class_names) if unnamed else existing
+            with Store.open(files.database) as store:
+                stored = store.datasets(name)
+                entries = {each.dataset: stored_entry(store, name, each) for each in stored}
+        for old in stored:
+            if old.dataset in given and not overwrite:
+                check_replacement(old, given[old.dataset])
+        entries |= given
+        sets = [Images(repr(each.name), each.role, each.fingerprint) for each in entries.values()]
+        for warning in check_overlap(sets):
+            progress.warn(warning)
+        for dataset, file in read.items():
+            outputs = given[dataset].outputs(files, run)
+            for member in run.members:
+                for shard in [shard for shard in outputs.shards if not outputs.has(member, shard)]:
+                    outputs.write(
+                        member, shard, file.logits(member.member, *outputs.span(shard)), None
+                    )
+        fresh = not existing or bool(difference)
+        return update_results(files, run, list(entries.values()), world, progress, fresh)
+
+
+def _same(one: Array, other: Array) -> bool:
+    return bool((one[0] == other[0]).all()) and all(map(np.array_equal, one, other))
+
+
+def _entry(request: Request[Path], file: LogitFile) -> Entry:
+    classes = file.values.shape[2]
+    if file.labels is not None and file.labels.max() >= classes:
+        raise UserError(
+            f"{file.path} has the label {file.labels.max()}, and {classes} classes. Labels count "
+            "from 0, and a negative one means unknown."
+        )
+    return Entry(
+        request.name, request.role, file.values.shape[1], str(file.path), file.fingerprint,
+        file.labels, origin=lambda sample: f"{file.name}#{sample}",
+    )  # fmt: skip
+
+
+def _new_run(
+    name: str, read: list[LogitFile], class_names: Sequence[str] | None, probabilities: bool
+) -> Run:
+    members, _, classes = read[0].values.shape
+    names = class_names or next((file.classes for file in read if file.classes), None)
+    if names is not None and len(names) != classes:
+        raise UserError(f"There are {len(names)} class names, and {classes} logits a sample.")
+    for file in read:
+        if file.values.shape[::2] != (members, classes):
+            raise UserError(
+                f"{file.path} is shaped {file.values.shape} and {read[0].path} "
+                f"{read[0].values.shape}. They must agree in members and classes, on the axes "
+                "(members, samples, classes)."
+            )
+        if file.classes and list(file.classes) != list(names or ()):
+            raise UserError(f"{file.path} has other class names than the run, or another order.")
+        if file.kind and not probabilities:
+            raise UserError(
+                f"The rows of {file.path} are {file.kind}, not logits, so energy would be "
+                "meaningless. Save the logits, or add --probabilities to leave energy out."
+            )
+        if probabilities and not file.kind:
+            raise UserError(f"The rows of {file.path} don't sum to 1. Leave out --probabilities.")
+    return Run(
+        name,
+        METHOD,
+        list(names or numbered(classes)),
+        [Member(number) for number in range(1, members + 1)],
+        {"versions": versions()},
+        ScoreSettings(from_probabilities=probabilities).model_dump(mode="json"),
+    )
+
+
+def _difference(old: Run, new: Run) -> str | None:
+    """Why the new logits cannot join the existing run."""
+    classes = len(old.class_names)
+    if old.method != METHOD:
+        return f"with the method {old.method}"
+    if (len(old.members), classes) != (len(new.members), len(new.class_names)):
+        return f"with {len(old.members)} members and {classes} classes"
+    if old.scoring["from_probabilities"] != new.scoring["from_probabilities"]:
+        return f"made of {'probabilities' if old.scoring['from_probabilities'] else 'logits'}"
+    names = {tuple(old.class_names), tuple(new.class_names)} - {tuple(numbered(classes))}
+    return "with other class names" if len(names) > 1 else None

@@ -1,0 +1,29 @@
+"""How the core tells of its work without printing. The command line supplies the bars."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Task:
+    """One stretch of work."""
+
+    def advance(self, steps: int = 1) -> None:
+        """Count finished steps."""
+
+    def status(self, text: str) -> None:
+        """Say where the work stands, such as an epoch's loss."""
+
+
+class Progress:
+    """Takes news of the work and shows none of it."""
+
+    @contextmanager
+    def task(self, description: str, total: int, done: int = 0) -> Iterator[Task]:
+        """Work of `total` steps, of which `done` were finished earlier."""
+        yield Task()
+
+    def note(self, text: str) -> None:
+        """Something that the user will want to know."""
+
+    def warn(self, text: str) -> None:
+        """Something that may make a result mean other than it seems."""

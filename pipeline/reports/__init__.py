@@ -1,0 +1,3 @@
+"""Tables for terminals, scripts and papers. Nothing here imports torch."""
+
+__all__: list[str] = []

@@ -1,0 +1,71 @@
+"""Reports for programs: one record a number, as fractions at full precision."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from store.experiments import Experiment
+from store.labels import METRICS
+from store.records import ID
+from store.summary import Summary
+
+Record = dict[str, Any]
+
+RUN_COLUMNS = (
+    "run",
+    "model",
+    "score",
+    "dataset",
+    "metric",
+    "value",
+    "two_std",
+    "low",
+    "high",
+    "best",
+)
+EXPERIMENT_COLUMNS = (
+    "experiment", "arm", "repeats", "score", "dataset", "metric", "value", "standard_error", "best",
+)  # fmt: skip
+
+
+def run_records(summary: Summary, metrics: Sequence[str] = tuple(METRICS)) -> Iterator[Record]:
+    """The numbers of a run's tables."""
+    rows: list[tuple[Any, ...]] = [
+        (
+            row.single,
+            row.score,
+            column.name,
+            metric,
+            cell,
+            cell.value == summary.best(column, metric),
+        )
+        for row in summary.rows
+        for column, cells in row.cells.items()
+        for metric in metrics
+        for cell in [cells[metric]]
+    ]
+    rows += [
+        (each.single, None, each.dataset, metric, cell, None)
+        for each in summary.accuracy
+        for metric, cell in each.cells.items()
+    ]
+    for single, *where, cell, best in rows:
+        numbers = (cell.value, cell.spread, *(cell.interval or (None, None)))
+        values = (summary.run.run, "single" if single else "ensemble", *where, *numbers, best)
+        yield dict(zip(RUN_COLUMNS, values, strict=True))
+
+
+def experiment_records(
+    experiment: Experiment, metrics: Sequence[str] = tuple(METRICS), scores: Sequence[str] = ()
+) -> Iterator[Record]:
+    """The numbers of an experiment's tables, for every ensemble score unless some are named."""
+    for arm in experiment.arms:
+        rows: list[tuple[Any, ...]] = [
+            (score, column.name, metric, each, each.mean == experiment.best(score, column, metric))
+            for (score, column, metric), each in arm.metrics.items()
+            if metric in metrics and (score in scores or not scores)
+        ]
+        rows += [(*where, "mean_nats", each, None) for where, each in sorted(arm.nats.items())]
+        rows += [(None, ID, "accuracy", arm.accuracy, None)] if arm.accuracy else []
+        for *where, each, best in rows:
+            values = (experiment.name, arm.name, len(arm.runs), *where, each.mean, each.error, best)
+            yield dict(zip(EXPERIMENT_COLUMNS, values, strict=True))

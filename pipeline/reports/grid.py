@@ -1,0 +1,42 @@
+"""A table ready to print, whatever the format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A number as text, with what follows its ± sign."""
+
+    value: str
+    spread: str | None = None
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows of names (plain text) and entries. None is an empty place."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Entry | None]]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """The tables of one run or experiment."""
+
+    title: str
+    grids: Sequence[Grid]
+    notes: Sequence[str] = field(default_factory=list)
+
+
+def percent(value: float, spread: float | None = None, best: bool = False) -> Entry:
+    """A fraction as a percentage."""
+    return Entry(f"{100 * value:.2f}", None if spread is None else f"{100 * spread:.2f}", best)
+
+
+def plain(value: float, spread: float | None = None) -> Entry:
+    """A number to three decimals."""
+    return Entry(f"{value:.3f}", None if spread is None else f"{spread:.3f}")

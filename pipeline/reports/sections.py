@@ -1,0 +1,105 @@
+"""Laying out a run as paper 1's Table 1, and an experiment as paper 2's."""
+
+from collections.abc import Sequence
+
+from pipeline.reports.grid import Entry, Grid, Section, percent, plain
+from store.experiments import PARTS, TOTAL, Experiment
+from store.labels import METRICS
+from store.summary import Cell, Column, Summary
+
+_ACCURACY = {
+    "error": "Error, %",
+    "top5_error": "Top-5 error, %",
+    "nll": "NLL",
+    "brier": "Brier",
+    "ece": "ECE, %",
+}
+
+
+def _title(metric: str) -> str:
+    about = METRICS[metric]
+    return (
+        f"{about.label} ({metric}), %; {'higher' if about.higher_is_better else 'lower'} is better"
+    )
+
+
+def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
+    """A table for each metric, with scores as rows, and one of error and calibration."""
+    run, grids = summary.run, []
+    for metric in metrics if summary.rows else ():
+        best = {column: summary.best(column, metric) for column in summary.columns}
+        rows: list[list[str | Entry | None]] = []
+        for row in summary.rows:
+            cells = [row.cells.get(column, {}).get(metric) for column in summary.columns]
+            entries = [
+                cell and percent(cell.value, cell.spread, cell.value == best[column])
+                for column, cell in zip(summary.columns, cells, strict=True)
+            ]
+            rows.append([_kind(row.single), row.score, *entries])
+        header = ["Model", "Score", *(column.name for column in summary.columns)]
+        grids.append(Grid(_title(metric), header, rows, METRICS[metric].meaning))
+    if summary.accuracy:
+        rows = [
+            [
+                _kind(each.single),
+                each.dataset,
+                *(_accuracy(n, each.cells.get(n)) for n in _ACCURACY),
+            ]
+            for each in summary.accuracy
+        ]
+        grids.append(Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY.values()], rows))
+    notes = list(summary.notes)
+    if grids and len(run.members) > 1:
+        notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")
+    members = f"{len(run.members)} member{'s' * (len(run.members) != 1)}"
+    return Section(f"{run.run}: {run.method}, {members}", grids, notes)
+
+
+def _kind(single: bool) -> str:
+    return "Single" if single else "Ensemble"
+
+
+def _accuracy(name: str, cell: Cell | None) -> Entry | None:
+    return cell and (percent if "%" in _ACCURACY[name] else plain)(cell.value, cell.spread)
+
+
+def experiment_section(
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str] = ()
+) -> Section:
+    """Tables with the methods as columns: of total uncertainty and its parts, or of `scores`."""
+    arms, names = experiment.arms, [arm.name for arm in experiment.arms]
+
+    def entries(score: str, column: Column, metric: str) -> list[Entry | None]:
+        best = experiment.best(score, column, metric)
+        found = [arm.metrics.get((score, column, metric)) for arm in arms]
+        return [each and percent(each.mean, each.error, each.mean == best) for each in found]
+
+    grids = [
+        Grid(
+            f"{PARTS.get(score, score)}: {_title(metric)}",
+            ["Dataset", *names],
+            [[column.name, *entries(score, column, metric)] for column in experiment.columns],
+            METRICS[metric].meaning,
+        )
+        for score in scores or [TOTAL]
+        for metric in metrics
+    ]
+    parts: list[list[str | Entry | None]] = [
+        [METRICS[metric].label, f"{label} ({score})", *entries(score, column, metric)]
+        for metric in metrics
+        for column in experiment.columns[:1]
+        for score, label in PARTS.items()
+    ]
+    grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
+    nats: list[list[str | Entry | None]] = [
+        [dataset, label, *(each and plain(each.mean, each.error) for each in found)]
+        for dataset in experiment.datasets
+        for score, label in PARTS.items()
+        for found in [[arm.nats.get((score, dataset)) for arm in arms]]
+    ]
+    grids.append(Grid("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
+    accuracy = [arm.accuracy and percent(arm.accuracy.mean, arm.accuracy.error) for arm in arms]
+    repeats = [Entry(str(len(arm.runs))) for arm in arms]
+    grids.append(Grid("Runs", ["", *names], [["Accuracy, %", *accuracy], ["Repeats", *repeats]]))
+    notes = ["The mean ± standard error over the repeats. One network has no epistemic part."]
+    return Section(f"Experiment {experiment.name}", grids, notes)

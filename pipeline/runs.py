@@ -1,0 +1,103 @@
+"""What every command that makes, changes or removes a run shares."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline.progress import Progress
+from store.errors import UserError
+from store.files import Files, delete, whole_file
+from store.publish import publish
+from store.reader import Store, find_run
+from store.records import Run
+from store.writer import Writer
+
+MAX_NAME = 200
+
+_OBSOLETE = "obsolete.json"
+
+
+def check_name(kind: str, name: str) -> None:
+    """Any printable text is a name."""
+    if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
+        raise UserError(f"A {kind}'s name is 1 to {MAX_NAME} printable characters, not {name!r}.")
+
+
+def already_exists(run: Run, difference: str) -> UserError:
+    """The error for a command that would replace a run."""
+    return UserError(
+        f"The run {run.run!r} already exists, {difference}. Choose another name, or add "
+        "--overwrite to replace it and its results."
+    )
+
+
+@contextmanager
+def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
+    """Be the only command that changes a run, and first finish any killed one's clean-up."""
+    waiting = f"Waiting for another command that is changing the run {run!r}."
+    with files.own_run(run, lambda: progress.note(waiting)):
+        _delete_obsolete(files, run)
+        yield
+
+
+@contextmanager
+def publishing(files: Files, run: str) -> Iterator[Writer]:
+    """Publish changes to an owned run, and then delete the files that they made obsolete.
+
+    Files that the store never pointed at stay: they are some killed command's finished work.
+    """
+    before = _in_use(files, run)
+    if before:
+        with whole_file(files.run_folder(run) / _OBSOLETE) as partial:
+            partial.write_text(json.dumps(sorted(before)), encoding="utf-8")
+    with publish(files.database) as writer:
+        yield writer
+    _delete_obsolete(files, run)
+
+
+def _in_use(files: Files, run: str) -> set[str]:
+    """The files and folders that the published version of a run points at."""
+    record = find_run(files.database, run)
+    if record is None:
+        return set()
+    with Store.open(files.database) as store:
+        datasets = store.datasets(run)
+    paths = [member.weights for member in record.members]
+    paths += [each.folder for each in datasets] + [(record.scoring.get("fit") or {}).get("folder")]
+    paths += [Path(each.subsets).parent.as_posix() for each in datasets if each.subsets]
+    return {path for path in paths if path}
+
+
+def _delete_obsolete(files: Files, run: str) -> None:
+    """Of the files that were in use before the last publishing, delete those that no longer are."""
+    folder = files.run_folder(run)
+    if not (folder / _OBSOLETE).exists():
+        return
+    before = set(json.loads((folder / _OBSOLETE).read_text(encoding="utf-8")))
+    for path in [files.root / each for each in before - _in_use(files, run)]:
+        if folder.resolve() in path.resolve().parents:
+            delete(path)
+    delete(folder / _OBSOLETE)
+
+
+def remove_run(files: Files, run: str, progress: Progress) -> None:
+    """Remove a run. One that only has files, from a killed command, goes as well."""
+    if find_run(files.database, run) is None and not files.run_folder(run).exists():
+        with Store.open(files.database) as store:
+            store.run_id(run)
+    with owning(files, run, progress):
+        # The rows go first, so that the store never points at files that are gone.
+        if find_run(files.database, run) is not None:
+            with publish(files.database) as writer:
+                writer.remove_run(run)
+        delete(files.run_folder(run))
+
+
+def remove_datasets(files: Files, run: str, datasets: Sequence[str], progress: Progress) -> None:
+    """Remove some datasets of a run."""
+    with Store.open(files.database) as store:
+        store.run_id(run)
+    with owning(files, run, progress), publishing(files, run) as writer:
+        for dataset in dict.fromkeys(datasets):
+            writer.remove_dataset(run, dataset)

@@ -1,0 +1,67 @@
+"""Images that two datasets share, which would make a result look better or worse than it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.errors import UserError
+
+TRAINING, OUTLIERS = "training", "outliers"
+
+_REFUSED = ({"id", "ood"}, {"calibration", "ood"}, {"calibration", TRAINING})
+_WARNED = (
+    *_REFUSED,
+    {"id", TRAINING},
+    {"id", "calibration"},
+    {"ood", TRAINING},
+    {"ood", OUTLIERS},
+)
+
+
+@dataclass(frozen=True)
+class Images:
+    """A set of images and its role, which may also be TRAINING or OUTLIERS."""
+
+    title: str
+    role: str
+    fingerprint: str
+    digests: NDArray[np.uint64] | None = None
+    """Known only once the images are decoded."""
+
+
+def training_images(config: Mapping[str, Any]) -> list[Images]:
+    """The images that a run was trained on, as far as its config knows them."""
+    roles = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
+    known = config.get("fingerprints", {})
+    return [Images(*roles[name], fingerprint) for name, fingerprint in known.items()]
+
+
+def check_overlap(sets: list[Images]) -> list[str]:
+    """Refuse sets that are the same but must differ, and describe any lesser overlap."""
+    warnings = []
+    for one, other in combinations(sets, 2):
+        roles, both = {one.role, other.role}, f"{one.title} and {other.title}"
+        if roles not in _WARNED:
+            continue
+        same, shared = one.fingerprint == other.fingerprint, 0
+        if not same and one.digests is not None and other.digests is not None:
+            inside = [np.isin(one.digests, other.digests), np.isin(other.digests, one.digests)]
+            shared = int(min(each.sum() for each in inside))
+            # Calibrating on part of the training data is as void as on all of it.
+            wholly = [
+                i.all() or s.role == TRAINING for i, s in zip(inside, (one, other), strict=True)
+            ]
+            same = bool(shared) and all(wholly)
+        if same and roles in _REFUSED:
+            raise UserError(
+                f"{both} are the same images, so the result would mean nothing. Give separate "
+                "ones: SOURCE::part=0-80% and SOURCE::part=80-100% split a source."
+            )
+        if same or shared:
+            count = f"share {shared} image{'s' * (shared > 1)}"
+            warnings.append(f"{both} {'are the same images' if same else count}.")
+    return list(dict.fromkeys(warnings))

@@ -1,0 +1,89 @@
+"""Scoring a run again from its stored logits and features, with no forward pass."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.runs import already_exists, check_name
+from pipeline.scoring.requests import Changes
+from pipeline.scoring.results import Entry, stored_entry, update_results
+from store.errors import UserError
+from store.files import Files, whole_file
+from store.reader import Store, find_run
+from store.records import Run
+
+
+def rescore_run(
+    name: str,
+    changes: Changes,
+    files: Files,
+    progress: Progress,
+    copy_as: str | None = None,
+    overwrite: bool = False,
+) -> list[str]:
+    """Apply new settings to a run, or to a copy of it. Returns the datasets that changed."""
+    target, world = copy_as or name, World()
+    check_name("run", target)
+    with Store.open(files.database) as store:
+        store.run_id(name)
+    with ExitStack() as stack:
+        # In one order, so that two commands that copy crosswise cannot wait for each other.
+        for each in sorted({name, target}):
+            stack.enter_context(world.owning(files, each, progress))
+        with Store.open(files.database) as store:
+            run = store.run(name)
+            entries = [stored_entry(store, name, dataset) for dataset in store.datasets(name)]
+            _check_outputs(files, run, entries)
+            if target != name:
+                if (taken := find_run(files.database, target)) and not overwrite:
+                    raise already_exists(taken, f"with the method {taken.method}")
+                run = _copied(files, run, target)
+                entries = [_with_samples(store, name, entry) for entry in entries]
+        run = replace(run, scoring=changes.applied(files, run).model_dump(mode="json"))
+        return update_results(files, run, entries, world, progress, fresh=target != name)
+
+
+def _check_outputs(files: Files, run: Run, entries: list[Entry]) -> None:
+    if run.method == "imported-scores" or not entries:
+        raise UserError(f"The run {run.run!r} has no logits yet. Use `score` or `import-logits`.")
+    for entry in entries:
+        if not entry.outputs(files, run).complete(list(run.members)):
+            raise UserError(
+                f"{files.root} lacks some members' logits of {entry.name!r}. Keep that folder "
+                "beside the database, or compute them with `ood-pipeline score RUN`."
+            )
+
+
+def _with_samples(store: Store, run: str, entry: Entry) -> Entry:
+    names = list(store.sources(run, entry.name))
+    return replace(entry, origin=names.__getitem__, skipped=store.skipped(run, entry.name))
+
+
+def _copied(files: Files, run: Run, name: str) -> Run:
+    """The run under another name, with links to its immutable files."""
+    old, new = files.run_folder(run.run), files.run_folder(name)
+    ignored = shutil.ignore_patterns("scores")
+    shutil.copytree(old, new, copy_function=_link, ignore=ignored, dirs_exist_ok=True)
+
+    def moved(path: str) -> str:
+        return files.relative(new / (files.root / path).relative_to(old))
+
+    members = [replace(m, weights=m.weights and moved(m.weights)) for m in run.members]
+    scoring = dict(run.scoring)
+    if fit := scoring.get("fit"):
+        scoring["fit"] = fit | {"folder": moved(fit["folder"])}
+    return Run(name, run.method, run.class_names, members, run.config, scoring)
+
+
+def _link(source: str, target: str) -> None:
+    if Path(target).exists():
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        with whole_file(Path(target)) as partial:
+            shutil.copyfile(source, partial)

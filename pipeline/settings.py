@@ -1,0 +1,85 @@
+"""Frozen, validated settings, and reading them from TOML and flags."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from store.errors import UserError, unknown
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Settings(BaseModel):
+    """A group of settings. Each field is both a TOML key and a flag."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.model_fields:
+                raise unknown("setting", name, cls.model_fields)
+        return validated(cls, values)
+
+    @classmethod
+    def among(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a command's flags that are settings of this group, and that the user gave."""
+        return given(**{name: flags.get(name) for name in cls.model_fields})
+
+
+def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
+    """A model made from values, with pydantic's complaints turned into one plain message."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise UserError(" ".join(map(_complaint, error.errors()))) from error
+
+
+def _complaint(error: Mapping[str, Any]) -> str:
+    text = str(error["msg"]).removeprefix("Value error, ").rstrip(".")
+    if not error["loc"]:
+        return f"{text}."
+    name = error["loc"][0]
+    if error["type"] == "missing" and len(error["loc"]) == 1:
+        return f"The setting {name!r} is missing."
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return str(unknown(name, str(error["input"]), choices))
+    return f"The setting {name!r} cannot be {error['input']!r}: {text[0].lower()}{text[1:]}."
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's contents."""
+    from pipeline.data.text import read_text
+
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "
+            "backslashes needs 'single quotes'."
+        ) from error
+
+
+def with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A table's settings, whether their keys are spelled as flags (batch-size) or as fields."""
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user set."""
+    return {name: value for name, value in flags.items() if value not in (None, [], ())}
+
+
+def per_channel(value: Any) -> Any:
+    """Three values from "R,G,B" or from a list; a single value serves for all three."""
+    if isinstance(value, str):
+        value = [part.strip() for part in value.strip("[]() ").split(",")]
+    elif isinstance(value, int | float):
+        value = [value]
+    if isinstance(value, list | tuple) and len(value) not in (1, 3):
+        raise ValueError("Give one number, or three as R,G,B with decimal points")
+    return list(value) * 3 if isinstance(value, list | tuple) and len(value) == 1 else value

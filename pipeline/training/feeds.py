@@ -1,0 +1,172 @@
+"""Augmented training batches. Every random choice comes from the seeds that a step is given."""
+
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from pipeline.data.batches import in_batches, load_batch, prefetch
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Indices, Pixels, Source
+from pipeline.device import to_device
+from pipeline.progress import Progress
+from pipeline.training.settings import Augment
+
+RESIDENT_BYTES = 2 << 30
+"""Decoded training sets up to this size live on the device; larger ones in a temporary file."""
+
+
+class Step(NamedTuple):
+    """The samples of one batch, and uniform numbers that decide each one's augmentation."""
+
+    indices: Indices
+    dice: NDArray[np.float64]
+
+
+DICE = 23  # a flip, a position, and ten tries at an area and a shape
+
+
+class CropFeed:
+    """A source decoded once, whose batches are shifted and flipped as a whole."""
+
+    def __init__(
+        self,
+        source: Source,
+        preprocess: Preprocess,
+        augment: Augment,
+        device: torch.device,
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        self._device, self._flip = device, augment == "flip-crop"
+        self._pad = 0 if augment == "none" else max(1, preprocess.size // 8)
+        self._pixels = _decoded(source, preprocess, scratch, progress)
+        self._resident = None
+        if not isinstance(self._pixels, np.memmap):
+            self._resident = torch.from_numpy(self._pixels).to(device)
+
+    def batches(self, steps: Iterable[Step]) -> Iterator[Tensor]:
+        if self._resident is not None:
+            for step in steps:
+                yield self._augmented(self._resident[to_device(step.indices, self._device)], step)
+            return
+        for pixels, step in prefetch(lambda step: (self._pixels[step.indices], step), steps, 2):
+            yield self._augmented(to_device(pixels, self._device), step)
+
+    def _augmented(self, pixels: Tensor, step: Step) -> Tensor:
+        if not self._pad:
+            return pixels
+        count, size = pixels.shape[:2]
+        padded = torch.nn.functional.pad(pixels, (0, 0, *[self._pad] * 4))
+        corner = to_device((step.dice[:, 1:3] * (2 * self._pad + 1)).astype(np.int64), self._device)
+        windows = padded.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
+        crops = windows[torch.arange(count, device=self._device), corner[:, 0], corner[:, 1]]
+        if not self._flip:
+            return crops
+        flipped = to_device(step.dice[:, 0] < 0.5, self._device)
+        return torch.where(flipped[:, None, None, None], crops.flip(2), crops)
+
+
+def _decoded(
+    source: Source, preprocess: Preprocess, scratch: Path, progress: Progress
+) -> NDArray[Any]:
+    def load(indices: Indices) -> NDArray[Any]:
+        return load_batch(source, indices, [preprocess]).pixels[0]
+
+    one = load(np.zeros(1, np.int64))
+    shape, fits = (len(source), *one.shape[1:]), len(source) * one.nbytes <= RESIDENT_BYTES
+    with progress.task(f"Decoding {source.name}", len(source)) as task:
+        parts = prefetch(load, in_batches(0, len(source), 256))
+        if fits:
+            pixels = np.empty(shape, one.dtype)
+            for start, part in zip(range(0, len(source), 256), parts, strict=True):
+                pixels[start : start + len(part)] = part
+                task.advance(len(part))
+            return pixels
+        # Written and then mapped: a full disk raises here, where a mapped write would crash.
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            for part in parts:
+                file.write(np.ascontiguousarray(part).data)
+                task.advance(len(part))
+            file.flush()
+            return np.memmap(file, one.dtype, "r", shape=shape)
+
+
+class ResizedCropFeed:
+    """Random resized crops and flips of the full pictures, made on threads ahead of the steps.
+
+    With a `cache` folder, each picture is decoded once and its pixels kept in a temporary file.
+    """
+
+    def __init__(
+        self, source: Source, preprocess: Preprocess, device: torch.device, cache: Path | None
+    ) -> None:
+        self._source, self._preprocess, self._device = source, preprocess, device
+        self._cache = _DecodedCache(source, cache) if cache else None
+
+    def batches(self, steps: Iterable[Step]) -> Iterator[Tensor]:
+        for pixels in prefetch(self._load, steps):
+            yield to_device(pixels, self._device)
+
+    def _load(self, step: Step) -> NDArray[Any]:
+        if (made := self._source.inputs(step.indices, self._preprocess.size)) is not None:
+            return made
+        pictures = (self._cache or self._source).pictures(step.indices)
+        return np.stack([self._crop(*each) for each in zip(pictures, step.dice, strict=True)])
+
+    def _crop(self, picture: Image.Image, dice: NDArray[np.float64]) -> Pixels:
+        size = self._preprocess.size
+        resample = Image.Resampling[self._preprocess.interpolation.upper()]
+        crop = picture.crop(random_box(*picture.size, dice[1:])).resize((size, size), resample)
+        if dice[0] < 0.5:
+            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return np.asarray(crop.convert("L").convert("RGB") if self._preprocess.grey else crop)
+
+
+def random_box(width: int, height: int, dice: NDArray[np.float64]) -> tuple[int, int, int, int]:
+    """8% to 100% of the area at a ratio of 3/4 to 4/3, as torchvision's `RandomResizedCrop`."""
+    for share, shape in dice[2:].reshape(-1, 2):
+        area, ratio = width * height * (0.08 + 0.92 * share), (4 / 3) ** (2 * shape - 1)
+        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < wide <= width and 0 < high <= height:
+            left, top = int(dice[0] * (width - wide + 1)), int(dice[1] * (height - high + 1))
+            break
+    else:
+        wide, high = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+        left, top = (width - wide) // 2, (height - high) // 2
+    return left, top, left + wide, top + high
+
+
+class _DecodedCache:
+    def __init__(self, source: Source, folder: Path) -> None:
+        self._source = source
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (lives as long as the feed)
+        self._places: dict[int, tuple[int, tuple[int, int]]] = {}
+        self._lock = threading.Lock()
+
+    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
+        for index in indices.tolist():
+            if index in self._places:
+                offset, (width, height) = self._places[index]
+                raw = os.pread(self._file.fileno(), width * height * 3, offset)
+                yield Image.frombytes("RGB", (width, height), raw)
+                continue
+            [picture] = self._source.pictures(np.array([index]))
+            with self._lock:
+                offset = self._file.tell()
+                self._file.write(picture.tobytes())
+                self._file.flush()
+                self._places[index] = offset, picture.size
+            yield picture
+
+
+Feed = CropFeed | ResizedCropFeed

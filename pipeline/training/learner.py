@@ -1,0 +1,71 @@
+"""A method is an objective and an optimiser. This puts them around a network."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.models.network import Normalise, logits_in
+from pipeline.training.objectives import CrossEntropy, Curation, OutlierExposure
+from pipeline.training.settings import TrainSettings
+from pipeline.training.sgmcmc import SGHMC
+
+
+def make_objective(settings: TrainSettings) -> nn.Module:
+    """The method's loss."""
+    if settings.method == "oe":
+        return OutlierExposure(settings.outlier_weight)
+    if settings.method == "bayes-oe":
+        return Curation(settings.annotators, settings.outlier_weight, settings.undef_bias)
+    return CrossEntropy()
+
+
+def mixed_precision(settings: TrainSettings, device: torch.device) -> bool:
+    """Whether to compute in bfloat16: by default on the GPUs that have it in hardware."""
+    if settings.precision != "auto":
+        return settings.precision == "bfloat16"
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+class Learner(nn.Module):
+    """From a batch of pixels to its loss and its count of right predictions."""
+
+    def __init__(
+        self, body: nn.Module, preprocess: Preprocess, settings: TrainSettings, bfloat16: bool
+    ) -> None:
+        super().__init__()
+        self.body, self.bfloat16 = body, bfloat16
+        self.normalise = Normalise(preprocess)
+        self.objective = make_objective(settings)
+        self.channels_last = True
+
+    def forward(self, labels: Tensor, *pixels: Tensor) -> tuple[Tensor, Tensor]:
+        # Labelled images and outliers share one pass, so that BatchNorm sees them together.
+        parts = [self.normalise(each) for each in pixels]
+        images = torch.cat(parts) if len(parts) > 1 else parts[0]
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            logits = logits_in(self.body(images if self.channels_last else images.contiguous()))
+        labelled, outliers = logits.float().tensor_split([len(labels)])
+        return self.objective(labelled, labels, outliers), (labelled.argmax(-1) == labels).sum()
+
+    @property
+    def undef_bias(self) -> float | None:
+        """The curation likelihood's c, for the method that has one."""
+        return self.objective.bias.item() if isinstance(self.objective, Curation) else None
+
+
+def make_optimiser(
+    learner: Learner, settings: TrainSettings, data_size: int, noise: torch.Generator
+) -> Optimizer:
+    """The method's optimiser or sampler. A group's `rate` multiplies the scheduled step size."""
+    weights = [param for param in learner.body.parameters() if param.requires_grad]
+    groups = [{"params": weights, "rate": 1.0, "weight_decay": settings.weight_decay}]
+    if own := list(learner.objective.parameters()):
+        # c has a flat prior: weight decay would pull it back to 0, where it does much worse.
+        groups.append({"params": own, "rate": settings.undef_bias_rate, "weight_decay": 0.0})
+    if settings.samples_posterior:
+        return SGHMC(groups, settings.learning_rate, data_size, settings.friction, generator=noise)
+    nesterov = settings.nesterov and settings.momentum > 0
+    return torch.optim.SGD(
+        groups, settings.learning_rate, settings.momentum, nesterov=nesterov, foreach=True
+    )

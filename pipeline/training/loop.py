@@ -1,0 +1,153 @@
+"""The one training loop. Each epoch's randomness follows from its seed, so resuming is exact."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import nn
+from torch.optim import Optimizer
+
+from pipeline.device import to_device
+from pipeline.models.checkpoints import save_weights, weights_of
+from pipeline.progress import Progress, Task
+from pipeline.ranks import Team
+from pipeline.training.feeds import DICE, Feed, Step
+from pipeline.training.journal import ChainJournal
+from pipeline.training.learner import Learner, make_optimiser
+from pipeline.training.schedule import Schedule
+from pipeline.training.settings import TrainSettings
+from store.errors import UserError
+from store.records import Epoch
+
+
+class DivergedError(UserError):
+    """A chain's loss or weights stopped being finite."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Images to draw batches from."""
+
+    feed: Feed
+    samples: int
+    batch_size: int
+
+    def steps(self, count: int, rng: np.random.Generator, team: Team) -> list[Step]:
+        """This rank's part of `count` batches, from as many shuffles as they need."""
+        needed = count * self.batch_size
+        shuffles = [rng.permutation(self.samples) for _ in range(math.ceil(needed / self.samples))]
+        order = np.concatenate(shuffles)[:needed].reshape(count, self.batch_size)
+        dice = rng.random((count, self.batch_size, DICE))
+        mine = slice(team.rank, None, team.size)
+        return [Step(order[step, mine], dice[step, mine]) for step in range(count)]
+
+
+@dataclass(frozen=True)
+class Course:
+    """What all chains of a training share."""
+
+    settings: TrainSettings
+    labels: NDArray[np.int64]
+    streams: list[Stream]
+    """The labelled images, then the outliers if the method has any."""
+    device: torch.device
+    compile: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Whole batches only: the shuffle leaves out other samples in every epoch."""
+        return self.streams[0].samples // self.streams[0].batch_size
+
+
+class Chain:
+    """One network's way through the schedule."""
+
+    def __init__(
+        self, course: Course, learner: Learner, seed: int, journal: ChainJournal, team: Team
+    ) -> None:
+        self._course, self._seed, self._journal, self._team = course, seed, journal, team
+        self._schedule = Schedule(course.settings)
+        self._learner = learner.to(course.device).train()
+        if learner.channels_last:
+            nn.utils.convert_conv2d_weight_memory_format(learner, torch.channels_last)
+        self._noise = torch.Generator(course.device)
+        self._optimiser: Optimizer = make_optimiser(
+            learner, course.settings, len(course.labels), self._noise
+        )
+        self._history = journal.restore(learner, self._optimiser)
+        self._forward: nn.Module = learner
+        if team.size > 1:
+            self._forward = nn.parallel.DistributedDataParallel(learner, process_group=team.group)
+        if course.compile:
+            self._forward.compile()
+
+    def train(self, description: str, progress: Progress) -> None:
+        """Go on to the last epoch, saving the state after each one."""
+        epochs, steps = self._course.settings.epochs, self._course.steps_per_epoch
+        if self._history:
+            progress.note(f"{description} resumes after epoch {len(self._history)}.")
+        with progress.task(description, epochs * steps, len(self._history) * steps) as task:
+            for number in range(len(self._history) + 1, epochs + 1):
+                epoch = self._epoch(number, task)
+                self._history.append(epoch)
+                if self._team.rank == 0:
+                    self._save(number)
+                task.status(
+                    f"epoch {number}/{epochs}, loss {epoch.loss:.3f}, accuracy {epoch.accuracy:.1%}"
+                )
+
+    def _save(self, epoch: int) -> None:
+        if self._schedule.gives_draw(epoch):
+            save_weights(weights_of(self._learner.body), self._journal.weights(epoch))
+        if epoch == self._course.settings.epochs:
+            self._journal.finish(self._history)
+        else:
+            self._journal.save(self._learner, self._optimiser, self._history)
+
+    def _epoch(self, number: int, task: Task) -> Epoch:
+        course, team, started = self._course, self._team, time.perf_counter()
+        rng = np.random.default_rng([self._seed, number])
+        # Dropout differs between a team's ranks; the sampler's noise must not.
+        torch.manual_seed(int(rng.integers(2**62)) + team.rank)
+        self._noise.manual_seed(int(rng.integers(2**62)))
+        count = course.steps_per_epoch
+        plans = [stream.steps(count, rng, team) for stream in course.streams]
+        feeds = [each.feed.batches(plan) for each, plan in zip(course.streams, plans, strict=True)]
+        totals = torch.zeros(2, device=course.device)
+        for index, (step, *pixels) in enumerate(zip(plans[0], *feeds, strict=True)):
+            rate = self._schedule.learning_rate(number, index / count)
+            for group in self._optimiser.param_groups:
+                group.update(
+                    lr=rate * group["rate"], temperature=self._schedule.temperature(number)
+                )
+            labels = to_device(course.labels[step.indices], course.device)
+            loss, right = self._forward(labels, *pixels)
+            self._optimiser.zero_grad()
+            loss.backward()
+            self._optimiser.step()
+            totals += torch.stack([loss.detach(), right])
+            task.advance()
+        state = self._learner.state_dict().values()
+        if not torch.stack([value.isfinite().all() for value in state]).all():
+            totals[0] = math.nan
+        if team.size > 1:
+            dist.all_reduce(totals, group=team.group)
+        loss_sum, right_sum = totals.tolist()
+        if not math.isfinite(loss_sum):
+            raise DivergedError(
+                f"Chain {self._journal.chain} diverged in epoch {number}: its loss or weights are "
+                f"not finite. Lower --learning-rate from {course.settings.learning_rate:g}."
+            )
+        return Epoch(
+            chain=self._journal.chain,
+            epoch=number,
+            loss=loss_sum / (count * team.size),
+            accuracy=right_sum / (count * course.streams[0].batch_size),
+            learning_rate=self._schedule.learning_rate(number, 0),
+            seconds=time.perf_counter() - started,
+            undef_bias=self._learner.undef_bias,
+        )

@@ -1,0 +1,44 @@
+"""The losses. Each takes the logits of a batch's labelled images, and those of its outliers."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, nll_loss
+
+from pipeline.training.curation import curated_log_likelihood
+
+
+class CrossEntropy(nn.Module):
+    """The plain classification loss."""
+
+    def forward(self, logits: Tensor, labels: Tensor, outliers: Tensor) -> Tensor:
+        return cross_entropy(logits, labels)
+
+
+class OutlierExposure(nn.Module):
+    """Cross-entropy + λ · mean(LSE(z) − mean z) on the outliers (Hendrycks et al., 2018)."""
+
+    def __init__(self, weight: float) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, logits: Tensor, labels: Tensor, outliers: Tensor) -> Tensor:
+        to_uniform = outliers.logsumexp(-1) - outliers.mean(-1)
+        return cross_entropy(logits, labels) + self.weight * to_uniform.mean()
+
+
+class Curation(nn.Module):
+    """Minus Eq. 10 of Wang & Aitchison (2021), with c learned.
+
+    It is divided by S, since at c = 0 its labelled term is S times the cross-entropy. A
+    temperature of 1/S then samples the untempered likelihood.
+    """
+
+    def __init__(self, annotators: int, weight: float, bias: float) -> None:
+        super().__init__()
+        self.annotators, self.weight = annotators, weight
+        self.bias = nn.Parameter(torch.tensor(float(bias)))
+
+    def forward(self, logits: Tensor, labels: Tensor, outliers: Tensor) -> Tensor:
+        both = curated_log_likelihood(torch.cat([logits, outliers]), self.annotators, self.bias)
+        labelled, undefined = both[: len(labels), 1:], both[len(labels) :, 0]
+        return (nll_loss(labelled, labels) - self.weight * undefined.mean()) / self.annotators

@@ -1,0 +1,225 @@
+"""Training a run: its chains dealt over the ranks, and their draws published as members."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.data.source import Source
+from pipeline.models.checkpoints import read_checkpoint
+from pipeline.models.members import count_parameters, keep_code, member_digest
+from pipeline.models.network import takes_channels_last
+from pipeline.progress import Progress
+from pipeline.ranks import Team, World
+from pipeline.runs import already_exists, check_name, publishing
+from pipeline.training.feeds import CropFeed, Feed, ResizedCropFeed
+from pipeline.training.journal import ChainJournal
+from pipeline.training.learner import Learner, mixed_precision
+from pipeline.training.loop import Chain, Course, DivergedError, Stream
+from pipeline.training.recipe import Recipe, identity, prepare
+from pipeline.training.schedule import Draw, Schedule
+from pipeline.versions import versions
+from store.errors import UserError, listed
+from store.files import Files, key
+from store.reader import find_run
+from store.records import Member, Run
+
+_FACTS = ("inputs", "fingerprints", "seeds", "versions", "device", "bfloat16", "samples", "skipped")
+"""What a trained run's config holds beside its settings."""
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    """A request to train. Nothing here but `settings` changes the result beyond rounding."""
+
+    run: str
+    settings: Mapping[str, Any]
+    """Those that the user gave."""
+    device: torch.device
+    overwrite: bool = False
+    skip_unreadable: bool = False
+    cache_decoded: bool = False
+    compile: bool = False
+    experiment: str | None = None
+    arm: str | None = None
+
+
+def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> Run:
+    """Train what the run lacks, and publish it."""
+    check_name("run", job.run)
+    seen = None if job.overwrite else find_run(files.database, job.run)
+    recipe = prepare(_stored_settings(seen, job) | dict(job.settings), files, job.skip_unreadable)
+    if idle := sorted(recipe.settings.idle & job.settings.keys()):
+        progress.warn(f"The method {recipe.settings.method} doesn't use {listed(idle, 20)}.")
+    config = _config(recipe, job)
+    with world.owning(files, job.run, progress):
+        existing = world.agree(lambda: find_run(files.database, job.run))
+        kept = [] if existing is None or job.overwrite else _kept_draws(existing, config)
+        draws = Schedule(recipe.settings).members(kept)
+        if existing is not None and draws == kept:
+            progress.note(f"The run {job.run!r} already has its {len(kept)} members.")
+            return existing
+        recipe_key = key(identity(recipe.settings.in_effect(), recipe.inputs))
+        folder = files.run_folder(job.run) / "training" / recipe_key
+        journals = {draw.chain: ChainJournal(folder, draw.chain) for draw in draws}
+        wanted = world.agree(lambda: _unfinished(journals, draws[len(kept) :]))
+        chains, team = world.deal(wanted, job.device)
+        faults = _train_chains(job, recipe, [journals[c] for c in chains], team, folder, progress)
+        faults = list(dict.fromkeys(fault for each in world.gather(faults) for fault in each))
+
+        def finish() -> Run | None:
+            made = [d for d in draws[len(kept) :] if journals[d.chain].weights(d.epoch).exists()]
+            if not made or (faults and existing is not None and job.overwrite):
+                return None
+            return _publish(job, recipe, config, existing if kept else None, made, journals)
+
+        run = world.agree(finish)
+    if run is None or faults:
+        saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
+        raise DivergedError(" ".join([*faults, saved or "The store is unchanged."]))
+    return run
+
+
+def _stored_settings(run: Run | None, job: TrainJob) -> dict[str, Any]:
+    """Training a run again starts from its own settings, so that --members alone grows it."""
+    if run is None:
+        return {}
+    if "inputs" not in run.config or job.settings.get("method", run.method) != run.method:
+        raise already_exists(run, f"with the method {run.method}")
+    return {name: value for name, value in run.config.items() if name not in _FACTS}
+
+
+def _config(recipe: Recipe, job: TrainJob) -> dict[str, Any]:
+    sources = {"data": recipe.data} | ({"outliers": recipe.outliers} if recipe.outliers else {})
+    return recipe.settings.in_effect() | {
+        "inputs": recipe.inputs,
+        "fingerprints": {name: source.fingerprint for name, source in sources.items()},
+        "versions": versions(),
+        "device": job.device.type,
+        "bfloat16": mixed_precision(recipe.settings, job.device),
+        "samples": len(recipe.data),
+        "skipped": [origin for source in sources.values() for origin, _ in source.skipped],
+    }
+
+
+def _kept_draws(run: Run, config: Mapping[str, Any]) -> list[Draw]:
+    """The members that an existing run has, provided that it is this very training."""
+    old, new = (
+        identity({n: v for n, v in each.items() if n not in _FACTS}, each.get("inputs", {}))
+        for each in (run.config, config)
+    )
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        stored = [
+            f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"
+            for name in changed
+        ]
+        raise already_exists(run, f"trained with {listed(stored)}")
+    if config["members"] < len(run.members):
+        raise already_exists(run, f"with {len(run.members)} members")
+    return [Draw(member.chain or 0, member.epoch or 0) for member in run.members]
+
+
+def _unfinished(journals: Mapping[int, ChainJournal], draws: list[Draw]) -> list[int]:
+    for draw in draws:
+        journal = journals[draw.chain]
+        if journal.finished and not journal.weights(draw.epoch).exists():
+            journal.forget()
+    return sorted({draw.chain for draw in draws if not journals[draw.chain].finished})
+
+
+def _train_chains(
+    job: TrainJob,
+    recipe: Recipe,
+    journals: list[ChainJournal],
+    team: Team,
+    folder: Path,
+    progress: Progress,
+) -> list[str]:
+    """Train this rank's chains, and return the messages of those that diverged."""
+    if not journals:
+        return []
+    folder.mkdir(parents=True, exist_ok=True)
+    settings, preprocess = recipe.settings, recipe.spec.preprocess
+    course = _course(job, recipe, folder, progress)
+    sizes = [stream.batch_size for stream in course.streams]
+    if sizes[0] < 2 * team.size or min(sizes) < team.size:
+        raise UserError(f"Batches of {min(sizes)} are too small to share among {team.size} ranks.")
+    faults = []
+    for journal in journals:
+        body = recipe.body(journal.chain)
+        learner = Learner(body, preprocess, settings, mixed_precision(settings, job.device))
+        learner.channels_last = takes_channels_last(body, preprocess)
+        kind = "Chain" if settings.samples_posterior else "Member"
+        try:
+            chain = Chain(course, learner, recipe.seed(journal.chain), journal, team)
+            chain.train(f"{kind} {journal.chain} of {job.run}", progress)
+        except DivergedError as error:
+            faults.append(str(error))
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"A batch of {settings.batch_size} doesn't fit on {job.device}. Lower "
+                "--batch-size, or share each batch among more GPUs with torchrun."
+            ) from error
+    return faults
+
+
+def _course(job: TrainJob, recipe: Recipe, scratch: Path, progress: Progress) -> Course:
+    settings, preprocess = recipe.settings, recipe.spec.preprocess
+
+    def feed(source: Source) -> Feed:
+        if settings.augment == "resized-crop":
+            cache = scratch if job.cache_decoded else None
+            return ResizedCropFeed(source, preprocess, job.device, cache)
+        augment = settings.augment or "none"
+        return CropFeed(source, preprocess, augment, job.device, scratch, progress)
+
+    samples = len(recipe.data)
+    streams = [Stream(feed(recipe.data), samples, min(settings.batch_size, samples))]
+    if outliers := recipe.outliers:
+        streams.append(Stream(feed(outliers), len(outliers), settings.outlier_batch_size))
+    return Course(settings, recipe.labels, streams, job.device, job.compile)
+
+
+def _publish(
+    job: TrainJob,
+    recipe: Recipe,
+    config: dict[str, Any],
+    grown: Run | None,
+    draws: list[Draw],
+    journals: Mapping[int, ChainJournal],
+) -> Run:
+    files, settings = recipe.files, recipe.settings
+    spec = keep_code(recipe.architecture, recipe.spec, files.run_folder(job.run))
+    histories = {chain: journal.history() for chain, journal in sorted(journals.items())}
+    parameters = count_parameters(recipe.architecture.build(spec.outputs))
+    members = list(grown.members) if grown else []
+    for chain, epoch in draws:
+        path = journals[chain].weights(epoch)
+        members.append(
+            Member(
+                member=len(members) + 1,
+                arch=spec.arch,
+                digest=member_digest(recipe.architecture, spec, read_checkpoint(path)),
+                weights=files.relative(path),
+                network=spec.model_dump(mode="json"),
+                parameters=parameters,
+                seed=recipe.seed(chain),
+                chain=chain,
+                epoch=epoch,
+                undef_bias=histories[chain][epoch - 1].undef_bias,
+                annotators=settings.annotators if settings.method == "bayes-oe" else None,
+            )
+        )
+    config = config | {"seeds": [member.seed for member in members]}
+    run = Run(
+        job.run, settings.method, recipe.classes, members, config, {}, job.experiment, job.arm
+    )
+    if grown:
+        run = replace(grown, members=members, config=config)
+    with publishing(files, job.run) as writer:
+        if grown is None and job.run in writer.run_names():
+            writer.remove_run(job.run)
+        writer.put_run(run, [epoch for history in histories.values() for epoch in history])
+    return run

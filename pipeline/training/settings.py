@@ -1,0 +1,194 @@
+"""The settings of a training, with the defaults of each method."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator
+
+from pipeline.data.spec import parse_source
+from pipeline.models.user_code import is_reference
+from pipeline.settings import Settings, per_channel, read_toml, with_underscores
+from store.errors import UserError, unknown
+
+Method = Literal["ensemble", "oe", "bnn", "bayes-oe"]
+Augment = Literal["none", "crop", "flip-crop", "resized-crop"]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+MAX_MEMBERS = 999
+PRESETS = Path(__file__).with_name("presets")
+
+_SAMPLER = {"learning_rate": 0.5, "batch_size": 64}
+_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "oe": {"members": 1, "outlier_weight": 0.5},
+    "bnn": _SAMPLER | {"members": 4, "temperature": 0.1},
+    "bayes-oe": _SAMPLER | {"members": 4, "outlier_weight": 1.0},
+}
+_FINE_TUNING = {"learning_rate": 0.001, "epochs": 10}
+
+_OF_SGD = {"momentum", "nesterov", "schedule", "milestones"}
+_OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight"}
+_OF_SAMPLERS = {"chains", "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature"}
+_OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate"}
+_NOT_OF = {
+    "ensemble": _OF_OUTLIERS | _OF_SAMPLERS | _OF_CURATION,
+    "oe": _OF_SAMPLERS | _OF_CURATION,
+    "bnn": _OF_SGD | _OF_OUTLIERS | _OF_CURATION,
+    "bayes-oe": _OF_SGD,
+}
+
+
+class TrainSettings(Settings):
+    """Everything that decides a training's result. docs/training.md explains each field."""
+
+    data: str
+    method: Method = "ensemble"
+    arch: str = "cnn"
+    members: Annotated[Count, Field(le=MAX_MEMBERS)] = 5
+    epochs: Count = 20
+    seed: Annotated[int, Field(ge=0, lt=2**40, strict=True)] = 0
+    init: str | None = None
+
+    size: Count | None = None
+    resize: Count | None = None
+    mean: tuple[float, float, float] | None = None
+    std: tuple[Positive, Positive, Positive] | None = None
+    augment: Augment | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    batch_size: Annotated[Count, Field(ge=2)] = 128
+    learning_rate: Positive = 0.1
+    weight_decay: NonNegative = 5e-4
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    nesterov: bool = True
+    schedule: Literal["cosine", "steps"] = "cosine"
+    milestones: tuple[Count, ...] = ()
+
+    outliers: str | None = None
+    outlier_batch_size: Count = 128
+    outlier_weight: NonNegative = 0.0
+
+    chains: Annotated[Count, Field(le=MAX_MEMBERS)] = 1
+    cycles: Count = 1
+    samples_per_cycle: Count = 1
+    noise_epochs: Count = 1
+    friction: Annotated[float, Field(gt=0, le=1)] = 0.9
+    temperature: NonNegative = 0.0
+
+    annotators: Annotated[Count, Field(ge=2, le=1000)] = 10
+    undef_bias: float = 0.0
+    undef_bias_rate: NonNegative = 1.0
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Self:
+        """Settings with the method's defaults, and those that follow from others, filled in."""
+        plain = cls.parse(given)
+        defaults = _METHOD_DEFAULTS.get(plain.method, {})
+        if plain.init is not None and not plain.samples_posterior:
+            defaults = defaults | _FINE_TUNING
+        so_far = cls.parse(defaults | dict(given))
+        resolved = cls.parse(so_far._derived() | defaults | dict(given))
+        resolved._check()
+        return resolved
+
+    def _derived(self) -> dict[str, Any]:
+        given = self.model_fields_set
+        cycles = self.cycles if "cycles" in given else min(4, max(1, self.epochs // 10))
+        length = max(1, self.epochs // cycles)
+        samples = min(length, math.ceil(self.members / (self.chains * cycles)))
+        samples = self.samples_per_cycle if "samples_per_cycle" in given else samples
+        if "noise_epochs" in given and "samples_per_cycle" not in given:
+            samples = min(samples, self.noise_epochs)
+        return {
+            "outlier_batch_size": self.batch_size * (2 if self.method == "oe" else 1),
+            "temperature": 1 / self.annotators,
+            "cycles": cycles,
+            "samples_per_cycle": samples,
+            "noise_epochs": max(samples, min(5, math.ceil(length / 10))),
+            "schedule": "steps" if self.milestones else "cosine",
+        }
+
+    def _check(self) -> None:
+        if self.uses_outliers and self.outliers is None:
+            raise UserError(f"The method {self.method} trains on outliers. Give --outliers SOURCE.")
+        if not self.samples_posterior:
+            if (self.schedule == "steps") != bool(self.milestones):
+                raise UserError("The steps schedule and milestones go together: give both or none.")
+            return
+        length = self.epochs // self.cycles
+        if not self.samples_per_cycle <= self.noise_epochs <= length:
+            raise UserError(
+                f"{self.epochs} epochs in {self.cycles} cycles make cycles of {length} epochs, too "
+                f"short for samples_per_cycle ({self.samples_per_cycle}) ≤ noise_epochs "
+                f"({self.noise_epochs}) ≤ a cycle. Raise --epochs, or lower those or --cycles."
+            )
+        most = self.chains * self.cycles * self.samples_per_cycle
+        if self.members > most:
+            raise UserError(
+                f"The schedule gives at most {most} samples ({self.chains} chains × {self.cycles} "
+                f"cycles × {self.samples_per_cycle} a cycle), fewer than --members {self.members}. "
+                "Lower --members, or raise --epochs, --chains, --cycles or --samples-per-cycle."
+            )
+
+    _three_channels = field_validator("mean", "std", mode="before")(per_channel)
+
+    @field_validator("milestones", mode="before")
+    @classmethod
+    def _epoch_list(cls, value: Any) -> Any:
+        return [int(each) for each in value.split(",")] if isinstance(value, str) else value
+
+    @property
+    def samples_posterior(self) -> bool:
+        return self.method in ("bnn", "bayes-oe")
+
+    @property
+    def uses_outliers(self) -> bool:
+        return self.method in ("oe", "bayes-oe")
+
+    @property
+    def idle(self) -> set[str]:
+        """The settings that this method doesn't use."""
+        return _NOT_OF[self.method]
+
+    def in_effect(self) -> dict[str, Any]:
+        """The settings that this method uses, as JSON values."""
+        return self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
+
+
+def preset(name: str) -> dict[str, Any]:
+    """The settings of a shipped preset."""
+    known = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
+    if name not in known:
+        raise unknown("preset", name, known)
+    return with_underscores(read_toml(known[name]))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file. Its relative paths start at its own folder."""
+    return anchored(with_underscores(read_toml(path)), path.resolve().parent)
+
+
+def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings with their relative paths starting at `folder`, where they exist there."""
+    result = dict(settings)
+    for name in ("data", "outliers"):
+        if isinstance(text := result.get(name), str):
+            # Otherwise it stays as typed: a flag may yet override it, or it is found from here.
+            with suppress(UserError):
+                result[name] = str(parse_source(text, folder))
+    arch = str(result.get("arch", ""))
+    if is_reference(arch) and (folder / arch.rpartition(":")[0]).is_file():
+        result["arch"] = str(folder / arch)
+    return result
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings in rising priority, above the preset that the last of them names."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    name = merged.pop("preset", None)
+    return (preset(str(name)) if name is not None else {}) | merged

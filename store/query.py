@@ -1,0 +1,42 @@
+"""Running the user's own SQL from the command line, where it has the user's own rights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import duckdb
+
+from store.errors import UserError
+from store.reader import Store
+
+Rows = Iterator[tuple[Any, ...]]
+
+
+@contextmanager
+def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
+    """A read-only query's column names, and its rows as they come."""
+    if not query.strip():
+        raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
+    try:
+        with store.cursor() as cursor:
+            cursor.execute("SET enable_progress_bar = false")
+            result = cursor.sql(query)
+            if result is None:
+                yield [], iter(())
+                return
+            # Python needs another package for these, so they leave DuckDB as text.
+            zoned = ["WITH TIME ZONE" in str(kind) for kind in result.types]
+            names = result.columns
+            if any(zoned):
+                casts = [f"#{i + 1}{'::VARCHAR' * cast}" for i, cast in enumerate(zoned)]
+                result = result.project(", ".join(casts))
+            batches = iter(lambda: result.fetchmany(4096), [])
+            first = next(batches, [])
+            yield names, chain(first, chain.from_iterable(batches))
+    except duckdb.Error as error:
+        if "read-only" in str(error):
+            remedy = "`sql` only reads: keep tables of your own with a DuckDB client."
+        else:
+            remedy = "SHOW TABLES lists the views, and DESCRIBE NAME a view's columns."
+        raise UserError(f"{error}\n{remedy}") from error
