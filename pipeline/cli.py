@@ -7,6 +7,8 @@ import typer
 
 from pipeline.commands import (
     dashboard,
+    demo,
+    experiment,
     import_logits,
     register,
     remove,
@@ -30,14 +32,19 @@ cli = typer.Typer(
 
 _MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Ship a detector", "Look after the store"
 
+cli.command("demo", rich_help_panel=_MAKE)(demo.demo)
 cli.command("train", rich_help_panel=_MAKE)(train.train)
 cli.command("register", rich_help_panel=_MAKE)(register.register)
 cli.command("score", rich_help_panel=_MAKE)(score.score)
+cli.command("experiment", rich_help_panel=_MAKE)(experiment.experiment)
 cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)
 cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
 cli.command("report", rich_help_panel=_READ)(report.report)
 cli.command("app", rich_help_panel=_READ)(dashboard.app)
-cli.command("sql", rich_help_panel=_READ)(sql.sql)
+# A query may start with a comment, which would otherwise be taken for an option.
+cli.command("sql", rich_help_panel=_READ, context_settings={"ignore_unknown_options": True})(
+    sql.sql
+)
 cli.command("runs", rich_help_panel=_KEEP)(runs.runs)
 cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
 

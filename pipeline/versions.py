@@ -1,6 +1,7 @@
 """The versions that a result was made with."""
 
 import platform
+from contextlib import suppress
 from importlib import metadata
 
 _PACKAGES = ("ood-pipeline", "torch", "torchvision", "numpy", "pillow", "duckdb", "timm")
@@ -10,5 +11,6 @@ def versions() -> dict[str, str]:
     """Python's version, and that of each installed package that can move a number."""
     found = {"python": platform.python_version()}
     for name in _PACKAGES:
-        found |= {name: each.version for each in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     return found

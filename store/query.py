@@ -21,18 +21,10 @@ def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
     try:
         with store.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
-            result = cursor.sql(query)
-            if result is None:
-                yield [], iter(())
-                return
-            # Python needs another package for these, so they leave DuckDB as text.
-            zoned = ["WITH TIME ZONE" in str(kind) for kind in result.types]
-            names = result.columns
-            if any(zoned):
-                casts = [f"#{i + 1}{'::VARCHAR' * cast}" for i, cast in enumerate(zoned)]
-                result = result.project(", ".join(casts))
-            batches = iter(lambda: result.fetchmany(4096), [])
-            first = next(batches, [])
+            names = [column[0] for column in cursor.execute(query).description or ()]
+            batches = iter(lambda: cursor.fetchmany(4096), [])
+            # The first rows come before any output, so that most errors leave stdout empty.
+            first = next(batches, []) if names else []
             yield names, chain(first, chain.from_iterable(batches))
     except duckdb.Error as error:
         if "read-only" in str(error):

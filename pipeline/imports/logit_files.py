@@ -80,7 +80,7 @@ def read_logit_file(path: Path, with_labels: bool) -> LogitFile:
     if members > MAX_MEMBERS or not 2 <= classes <= MAX_CLASSES:
         raise UserError(
             f"{path} would have {members} members and {classes} classes; the limits are "
-            f"{MAX_MEMBERS}, and 2 to {MAX_CLASSES:,}. Its axes must be (members, samples, classes)."
+            f"{MAX_MEMBERS}, and 2 to {MAX_CLASSES:,}. The axes are (members, samples, classes)."
         )
     names = tuple(texts_of(map_npz(path, "classes"))) if "classes" in keys else None
     if names is not None and len(names) != classes:

@@ -8,7 +8,7 @@ from pipeline.scoring.probabilities import entropy_of, other_mass
 def ensemble_scores(
     mean_probabilities: Tensor, entropies: Tensor, undef_logits: Tensor
 ) -> dict[str, Tensor]:
-    """From p̄ (samples, classes), and the members' `entropy` and `undef_logit` (members, samples)."""
+    """From p̄ (samples, classes), and members' `entropy` and `undef_logit` (members, samples)."""
     total = entropy_of(mean_probabilities)
     scores = {"ens_msp": other_mass(mean_probabilities), "ens_entropy": total}
     if len(entropies) > 1:

@@ -69,3 +69,20 @@ def make_optimiser(
     return torch.optim.SGD(
         groups, settings.learning_rate, settings.momentum, nesterov=nesterov, foreach=True
     )
+
+
+def settled_statistics(body: nn.Module) -> dict[str, Tensor]:
+    """BatchNorm's running statistics without what is left in them of their starting 0 and 1.
+
+    After t steps that is (1 − momentum)^t, enough to ruin a network that trained only briefly.
+    """
+    settled = {}
+    for name, layer in body.named_modules():
+        if not isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) or not layer.momentum:
+            continue
+        mean, variance, steps = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        if mean is not None and variance is not None and steps is not None and steps > 0:
+            left = (1 - layer.momentum) ** int(steps)
+            settled[f"{name}.running_mean"] = mean.cpu() / (1 - left)
+            settled[f"{name}.running_var"] = (variance.cpu() - left).clamp(min=0) / (1 - left)
+    return settled

@@ -17,7 +17,7 @@ from pipeline.progress import Progress, Task
 from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, Feed, Step
 from pipeline.training.journal import ChainJournal
-from pipeline.training.learner import Learner, make_optimiser
+from pipeline.training.learner import Learner, make_optimiser, settled_statistics
 from pipeline.training.schedule import Schedule
 from pipeline.training.settings import TrainSettings
 from store.errors import UserError
@@ -102,7 +102,11 @@ class Chain:
 
     def _save(self, epoch: int) -> None:
         if self._schedule.gives_draw(epoch):
-            save_weights(weights_of(self._learner.body), self._journal.weights(epoch))
+            body = self._learner.body
+            weights = weights_of(body)
+            if self._course.settings.init is None:
+                weights |= settled_statistics(body)
+            save_weights(weights, self._journal.weights(epoch))
         if epoch == self._course.settings.epochs:
             self._journal.finish(self._history)
         else:

@@ -49,18 +49,24 @@ class TrainJob:
 def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> Run:
     """Train what the run lacks, and publish it."""
     check_name("run", job.run)
-    seen = None if job.overwrite else find_run(files.database, job.run)
-    recipe = prepare(_stored_settings(seen, job) | dict(job.settings), files, job.skip_unreadable)
+    seen = find_run(files.database, job.run)
+    # An experiment's file is the whole truth: a line deleted from it must count as a change.
+    inherited = {} if job.overwrite or job.experiment else _stored_settings(seen, job)
+    recipe = prepare(inherited | dict(job.settings), files, job.skip_unreadable)
     if idle := sorted(recipe.settings.idle & job.settings.keys()):
         progress.warn(f"The method {recipe.settings.method} doesn't use {listed(idle, 20)}.")
     config = _config(recipe, job)
     with world.owning(files, job.run, progress):
         existing = world.agree(lambda: find_run(files.database, job.run))
-        kept = [] if existing is None or job.overwrite else _kept_draws(existing, config)
+        difference = existing and _difference(existing, config)
+        if existing and difference and not job.overwrite:
+            raise already_exists(existing, difference)
+        grown = None if difference else existing
+        kept = [Draw(each.chain or 0, each.epoch or 0) for each in grown.members] if grown else []
         draws = Schedule(recipe.settings).members(kept)
-        if existing is not None and draws == kept:
+        if grown and draws == kept:
             progress.note(f"The run {job.run!r} already has its {len(kept)} members.")
-            return existing
+            return world.agree(lambda: _joined(grown, job, files))
         recipe_key = key(identity(recipe.settings.in_effect(), recipe.inputs))
         folder = files.run_folder(job.run) / "training" / recipe_key
         journals = {draw.chain: ChainJournal(folder, draw.chain) for draw in draws}
@@ -71,9 +77,9 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
 
         def finish() -> Run | None:
             made = [d for d in draws[len(kept) :] if journals[d.chain].weights(d.epoch).exists()]
-            if not made or (faults and existing is not None and job.overwrite):
+            if not made or (faults and difference):
                 return None
-            return _publish(job, recipe, config, existing if kept else None, made, journals)
+            return _publish(job, recipe, config, grown, made, journals)
 
         run = world.agree(finish)
     if run is None or faults:
@@ -84,10 +90,12 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
 
 def _stored_settings(run: Run | None, job: TrainJob) -> dict[str, Any]:
     """Training a run again starts from its own settings, so that --members alone grows it."""
-    if run is None:
+    if (
+        not run
+        or "inputs" not in run.config
+        or job.settings.get("method", run.method) != run.method
+    ):
         return {}
-    if "inputs" not in run.config or job.settings.get("method", run.method) != run.method:
-        raise already_exists(run, f"with the method {run.method}")
     return {name: value for name, value in run.config.items() if name not in _FACTS}
 
 
@@ -104,8 +112,19 @@ def _config(recipe: Recipe, job: TrainJob) -> dict[str, Any]:
     }
 
 
-def _kept_draws(run: Run, config: Mapping[str, Any]) -> list[Draw]:
-    """The members that an existing run has, provided that it is this very training."""
+def _joined(run: Run, job: TrainJob, files: Files) -> Run:
+    """A finished run, counted among the experiment's if it was trained on its own before."""
+    if job.experiment and (run.experiment, run.arm) != (job.experiment, job.arm):
+        run = replace(run, experiment=job.experiment, arm=job.arm)
+        with publishing(files, job.run) as writer:
+            writer.put_run(run)
+    return run
+
+
+def _difference(run: Run, config: Mapping[str, Any]) -> str | None:
+    """Why an existing run is not this very training, perhaps with fewer members."""
+    if run.method != config["method"]:
+        return f"with the method {run.method}"
     old, new = (
         identity({n: v for n, v in each.items() if n not in _FACTS}, each.get("inputs", {}))
         for each in (run.config, config)
@@ -115,10 +134,8 @@ def _kept_draws(run: Run, config: Mapping[str, Any]) -> list[Draw]:
             f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"
             for name in changed
         ]
-        raise already_exists(run, f"trained with {listed(stored)}")
-    if config["members"] < len(run.members):
-        raise already_exists(run, f"with {len(run.members)} members")
-    return [Draw(member.chain or 0, member.epoch or 0) for member in run.members]
+        return f"trained with {listed(stored)}"
+    return f"with {len(run.members)} members" if config["members"] < len(run.members) else None
 
 
 def _unfinished(journals: Mapping[int, ChainJournal], draws: list[Draw]) -> list[int]:
@@ -155,6 +172,11 @@ def _train_chains(
         try:
             chain = Chain(course, learner, recipe.seed(journal.chain), journal, team)
             chain.train(f"{kind} {journal.chain} of {job.run}", progress)
+            if _learned_nothing(journal, recipe):
+                progress.warn(
+                    f"{kind} {journal.chain} ends no better than guessing. Lower --learning-rate, "
+                    "or train for longer."
+                )
         except DivergedError as error:
             faults.append(str(error))
         except torch.OutOfMemoryError as error:
@@ -163,6 +185,11 @@ def _train_chains(
                 "--batch-size, or share each batch among more GPUs with torchrun."
             ) from error
     return faults
+
+
+def _learned_nothing(journal: ChainJournal, recipe: Recipe) -> bool:
+    history = journal.history()
+    return len(history) > 1 and history[-1].accuracy < 1.15 / len(recipe.classes)
 
 
 def _course(job: TrainJob, recipe: Recipe, scratch: Path, progress: Progress) -> Course:
@@ -218,6 +245,7 @@ def _publish(
     )
     if grown:
         run = replace(grown, members=members, config=config)
+        run = replace(run, experiment=job.experiment or run.experiment, arm=job.arm or run.arm)
     with publishing(files, job.run) as writer:
         if grown is None and job.run in writer.run_names():
             writer.remove_run(job.run)

@@ -1,0 +1,3 @@
+"""Experiments: methods × repeated seeds × datasets, from one TOML file."""
+
+__all__: list[str] = []

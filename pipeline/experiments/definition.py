@@ -1,0 +1,133 @@
+"""An experiment's TOML file, read into the jobs that it stands for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from pipeline.data.spec import SourceSpec, parse_source
+from pipeline.data.suite import Missing, find_suite
+from pipeline.runs import check_name
+from pipeline.scoring.requests import Request, check_requests
+from pipeline.scoring.settings import ScoreSettings
+from pipeline.settings import Settings, read_toml, with_underscores
+from pipeline.training.settings import TrainSettings, anchored, layered
+from store.errors import UserError, unknown
+from store.records import Role
+
+SHIPPED = Path(__file__).with_name("files")
+
+
+class _Datasets(Settings):
+    benchmark: str | None = None
+    id: str | None = None
+    calibration: str | None = None
+    ood: dict[str, str] = Field(default_factory=dict)
+    shift: dict[str, str] = Field(default_factory=dict)
+
+
+class _File(Settings):
+    name: str
+    seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] = [0]
+    train: dict[str, Any] = Field(default_factory=dict)
+    arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
+    datasets: dict[str, Any]
+    scores: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """One arm at one seed: a run."""
+
+    run: str
+    arm: str
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An experiment, checked as far as that is possible without reading an image."""
+
+    name: str
+    repeats: list[Repeat]
+    requests: list[Request[SourceSpec]]
+    scores: Mapping[str, Any]
+    missing: list[Missing]
+
+
+def find_definition(name: str) -> Path:
+    """A file of the user's, or a shipped one by its name."""
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+    path = Path(name).expanduser()
+    if not path.is_file() and name not in shipped:
+        raise unknown("experiment", name, shipped, "Or give the path of a TOML file.")
+    return path if path.is_file() else shipped[name]
+
+
+def read_definition(
+    path: Path, data_root: Path | None, seeds: list[int] | None = None
+) -> Definition:
+    """Relative paths start at `data_root`: by default the file's folder, or the working one."""
+    root = (data_root or (Path() if path.parent == SHIPPED else path.parent)).resolve()
+    if not root.is_dir():
+        raise UserError(f"There is no folder {root}. Check --data-root.")
+    contents = read_toml(path)
+    try:
+        file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
+        requests, missing = _requests(_Datasets.parse(file.datasets), root)
+        scores = {"use_fit": False} | with_underscores(file.scores)
+        if {"fit", "custom", "from_probabilities"} & scores.keys():
+            raise UserError("[scores] takes numbers, precision and use_fit, and no files.")
+        ScoreSettings.parse(scores)
+        return Definition(file.name, list(_repeats(file, root)), requests, scores, missing)
+    except UserError as error:
+        raise UserError(f"In {path.name}, with data under {root}: {error}") from error
+
+
+def _repeats(file: _File, root: Path) -> Iterator[Repeat]:
+    """Seed by seed, so that a partly run experiment already compares all arms."""
+    if len(set(file.seeds)) < len(file.seeds):
+        raise UserError("A seed is listed twice, which would shrink the standard errors.")
+    for seed in file.seeds:
+        earlier: dict[str, str] = {}
+        for arm, table in file.arms.items():
+            shared, own = with_underscores(file.train), with_underscores(table)
+            settings = anchored(layered(shared, own), root)
+            if "seed" in shared | own:
+                raise UserError("List the seeds under `seeds`, at the top of the file.")
+            if (start := settings.get("init")) in list(file.arms):
+                if start not in earlier:
+                    raise UserError(f"The arm {arm!r} starts from {start!r}. Put it after that.")
+                settings["init"] = earlier[start]
+            # Shared settings, such as the outliers, need not apply to every method.
+            resolved = TrainSettings.resolve(settings)
+            settings = {n: v for n, v in settings.items() if n not in resolved.idle or n in own}
+            for name in {"data", "outliers"} & settings.keys() - resolved.idle:
+                settings[name] = str(parse_source(settings[name], root))
+            run = earlier[arm] = f"{file.name}/{arm}/{seed}"
+            check_name("run", run)
+            yield Repeat(run, arm, settings | {"seed": seed})
+
+
+def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[SourceSpec]], list[Missing]]:
+    texts: list[tuple[str, Role, str | None]] = [
+        ("id", "id", wanted.id),
+        ("calibration", "calibration", wanted.calibration),
+    ]
+    texts += [(name, "ood", text) for name, text in wanted.ood.items()]
+    texts += [(name, "shift", text) for name, text in wanted.shift.items()]
+    requests = [Request(name, role, parse_source(text, root)) for name, role, text in texts if text]
+    missing: list[Missing] = []
+    if wanted.benchmark:
+        suite, taken = find_suite(wanted.benchmark, root), {each.name for each in requests}
+        present = [e for e in suite.present if e.name not in taken]
+        requests += [Request(e.name, e.role, e.spec) for e in present if e.role != "fit"]
+        missing = [each for each in suite.missing if each.name not in taken and each.role != "fit"]
+    check_requests(requests)
+    if not {"id", "ood"} <= {each.role for each in requests}:
+        raise UserError(
+            " ".join(["[datasets] needs an id set and an OOD set.", *map(str, missing)])
+        )
+    return requests, missing

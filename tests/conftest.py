@@ -1,0 +1,64 @@
+"""Fixtures that all tests share."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import pytest
+
+# Tests run side by side, and spinning thread pools would starve one another.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("OOD_DB", None)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "ood.duckdb"
+
+
+@pytest.fixture
+def cli(db, capsys, monkeypatch):
+    """Run the command line in this process, on the `db` store, and check its exit code."""
+    from pipeline.cli import main
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:  # noqa: PT012
+            patch.setenv("OOD_DB", str(db))
+            patch.setattr(sys, "argv", ["ood-pipeline", *map(str, arguments)])
+            main()
+        result = Result(stop.value.code or 0, *capsys.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def query(db):
+    """Rows from the `db` store, read as any DuckDB client would, without the project's code."""
+
+    def run(text, *parameters, path=db):
+        with duckdb.connect() as connection:
+            quoted = str(path).replace("'", "''")
+            connection.execute(f"ATTACH '{quoted}' AS s (READ_ONLY); USE s")
+            return connection.execute(text, parameters).fetchall()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("OOD_TEST_DATA")
+    if not folder:
+        pytest.skip("OOD_TEST_DATA does not name the folder of real data")
+    return Path(folder).resolve()
