@@ -1,7 +1,7 @@
 """Binned scores, in one dimension and in two. No sample is ever left out of the bins."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -47,6 +47,11 @@ class Bins:
         left, right = self.edges[:-1], self.edges[1:]
         return np.sqrt(left) * np.sqrt(right) if self.log else (left + right) / 2
 
+    def shifted(self, fraction: float) -> "Bins":
+        """Linear bins of the same width that start a fraction of a bin earlier, and one more."""
+        width = (self.high - self.low) / self.count
+        return Bins(self.low - fraction * width, self.high + (1 - fraction) * width, self.count + 1)
+
     def index(self, values: Values) -> Counts:
         """Each value's bin, which includes its left edge."""
         if self.log:
@@ -66,6 +71,12 @@ def can_log(vectors: Iterable[Values]) -> bool:
     """Whether a logarithmic axis can show these scores: none negative, and not all zero."""
     filled = [values for values in vectors if len(values)]
     return all(v.min() >= 0 for v in filled) and any(v.max() > 0 for v in filled)
+
+
+def crowded(vectors: Collection[Values]) -> bool:
+    """Whether most of some dataset would fall into the first tenth of a linear axis."""
+    span = Bins.over(vectors, 10)
+    return any(2 * np.count_nonzero(values < span.edges[1]) > len(values) for values in vectors)
 
 
 def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) -> Bins:

@@ -8,8 +8,9 @@ import streamlit as st
 
 from app.components import output, selection, text
 from store import samples
+from store.labels import AVERAGE
 from store.records import Series
-from store.samples import Described, Hit, Ranking
+from store.samples import Described, Detail, Hit, Ranking
 from store.scored import ScoredRun
 
 _ON_A_PAGE = 20
@@ -24,7 +25,7 @@ def show(run: ScoredRun, series: Series, ranking: Ranking, reading: str, which: 
     st.session_state[_LISTED] = listed
     output.section(
         f"{len(ranking):,} image{'s' * (len(ranking) != 1)}",
-        reading,
+        f"{reading} Click one to see what each member made of it.",
         "samples",
         ("dataset", "sample", series.score, "source", "label", "prediction"),
         lambda: [
@@ -89,32 +90,34 @@ def _open_chosen(run: ScoredRun, series: Series) -> None:
 @st.dialog("One image", width="large", on_dismiss=lambda: selection.put("sample"))
 def _detail(run: ScoredRun, hit: Hit) -> None:
     [row], [jpeg] = samples.describe(run, [hit], None), samples.pictures(run, [hit])
-    found = samples.detail(run, hit.dataset, hit.sample)
-    owners = sorted({*found.predictions, *(s.member for s in found.scores)}, key=lambda m: m or 0)
-    rows: list[Sequence[object]] = []
-    if found.predictions:
-        known = [found.predictions.get(owner, (None, None)) for owner in owners]
-        rows += [("Prediction", *(name for name, _ in known))]
-        rows += [("Its probability", *(sure for _, sure in known))]
-    for score, label in run.labels.items():
-        # A member score's row takes its average, which then needs no row of its own.
-        values = [found.scores.get(Series(score, owner)) for owner in owners]
-        if owners[0] is None and values[0] is None:
-            values[0] = found.scores.get(Series(f"avg_{score}"))
-        merged = score.startswith("avg_") and run.members(score.removeprefix("avg_"))
-        if not merged and any(value is not None for value in values):
-            rows.append((label, *values))
+    names, rows = _verdicts(run, samples.detail(run, hit.dataset, hit.sample))
     left, right = st.columns([1, 4], gap="medium")
     with left:
         facts = [f"{hit.dataset} #{hit.sample}", *([f"is {row.label}"] if row.label else [])]
         lines = "".join(f"<p>{escape(fact)}</p>" for fact in (*facts, row.source))
         st.html(f'<div class="ood-sample">{_picture(jpeg, row.source)}{lines}</div>')
     with right:
-        names = [f"Member {owner}" if owner else "Ensemble" for owner in owners]
         output.titled_table(
             "Every member's view",
-            "Higher scores mean more OOD. Beside a member score stands the ensemble's average.",
+            "Higher scores mean more OOD.",
             "sample",
             {"": None} | dict.fromkeys(names, lambda v: v if isinstance(v, str) else text.value(v)),
             rows,
         )
+
+
+def _verdicts(run: ScoredRun, found: Detail) -> tuple[list[str], list[Sequence[object]]]:
+    """The headings and rows of one sample's table. An average goes in its member score's row."""
+    members = sorted(m for m in {*found.predictions, *(s.member for s in found.scores)} if m)
+    rows: list[Sequence[object]] = []
+    if found.predictions:
+        ensemble, *single = (found.predictions.get(m, (None, None)) for m in (None, *members))
+        for place, name in enumerate(("Prediction", "Its probability")):
+            rows.append((name, ensemble[place], None, *(each[place] for each in single)))
+    averages = {AVERAGE + score for score in run.labels if run.members(score)}
+    for score in sorted(run.labels, key=lambda score: bool(run.members(score))):
+        columns = [Series(score), Series(AVERAGE + score), *(Series(score, m) for m in members)]
+        values = [found.scores.get(series) for series in columns]
+        if score not in averages and any(value is not None for value in values):
+            rows.append((run.labels[score], *values))
+    return ["Ensemble", "Members' average", *(f"Member {member}" for member in members)], rows

@@ -54,18 +54,18 @@ def show(summary: Summary, metric: str) -> None:
             f"<span>{100 * found.value:.2f}</span> {_uncertainty(found)}</td>"
         )
 
+    head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)
     body = ""
     for single, title in ((False, "Ensemble"), (True, "Single members")):
         if block := best_first(summary, metric, single):
-            body += f'<tr><td class="words block" colspan="{len(columns) + 1}">{title}</td></tr>'
+            body += f"<tr><th class=words>{title}</th>{head}</tr>"
         for row in block:
             name = f'<td class="words" title="{escape(row.score)}">{escape(row.label)}</td>'
             body += f"<tr>{name}{''.join(cell(row, column) for column in columns)}</tr>"
-    head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)
-    output.html_table("metrics", f"<th class=words>Score</th>{head}", body)
+    output.html_table("metrics", body)
 
 
 def _uncertainty(cell: Cell) -> str:
     if cell.interval:
-        return f"<small>[{100 * cell.interval[0]:.1f}, {100 * cell.interval[1]:.1f}]</small>"
-    return "" if cell.spread is None else f"<small>± {100 * cell.spread:.1f}</small>"
+        return f"<small>[{100 * cell.interval[0]:.2f}, {100 * cell.interval[1]:.2f}]</small>"
+    return "" if cell.spread is None else f"<small>± {100 * cell.spread:.2f}</small>"

@@ -12,11 +12,17 @@ from app.components.text import prose
 from store.errors import UserError
 
 _STYLE = Path(__file__).with_name("style.css")
+# Without an icon of its own, the browser would fetch the page's Material icon from Google.
+_ICON = (
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">'
+    '<circle cx="6" cy="10" r="5.5" fill="#2F86CE"/><circle cx="13" cy="3" r="2.7" fill="#E69F00"/>'
+    "</svg>"
+)
 
 
 def navigate(pages: Sequence[tuple[str, str, str]]) -> None:
     """Show the menu and the page that the address names. The first page is the home."""
-    st.set_page_config(layout="wide")
+    st.set_page_config(layout="wide", page_icon=_ICON)
     menu = [
         st.Page(
             partial(show_page, module, title),

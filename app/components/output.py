@@ -63,16 +63,13 @@ def table(
         + "</tr>"
         for row in rows
     )
-    html_table(name, head, body, height)
+    html_table(name, f"<tr>{head}</tr>{body}", height)
 
 
-def html_table(name: str, head: str, body: str, height: int | None = None) -> None:
-    """A table from cells that are already escaped, which scrolls if it outgrows `height`."""
+def html_table(name: str, rows: str, height: int | None = None) -> None:
+    """A table from rows that are already escaped, which scrolls if it outgrows `height`."""
     limit = f' style="max-height:{height}px"' if height else ""
-    st.html(
-        f'<div class="ood-table" data-table="{name}"{limit}>'
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-    )
+    st.html(f'<div class="ood-table" data-table="{name}"{limit}><table>{rows}</table></div>')
 
 
 def titled_table(

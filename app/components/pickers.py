@@ -1,6 +1,6 @@
 """The choices that pages share: run, score, datasets and metric."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import streamlit as st
@@ -10,10 +10,11 @@ from app.components import selection
 from app.components.database import open_run
 from app.components.text import plain, prose
 from store.errors import UserError
+from store.histograms import can_log, crowded
 from store.labels import METRICS
 from store.reader import Store
 from store.records import ID, Series
-from store.scored import ScoredRun
+from store.scored import ScoredRun, Values
 
 _NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
 
@@ -32,7 +33,7 @@ def pick_run(store: Store) -> ScoredRun:
 def pick_runs(store: Store) -> list[ScoredRun]:
     """One or more runs. The first is the one that other pages show."""
     names = _run_names(store)
-    chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=260)
+    chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=240)
     return [open_run(store, name) for name in chosen]
 
 
@@ -89,14 +90,18 @@ def pick_pair(run: ScoredRun) -> tuple[Series, Series]:
     return x, pick_series(run, "Up", "y", default)
 
 
-def pick_datasets(names: Sequence[str], most: int | None = None, label: str = "OOD") -> list[str]:
+def pick_datasets(
+    names: Sequence[str], most: int | None = None, label: str = "OOD", width: int | None = None
+) -> list[str]:
     """Some of `names`; until the visitor chooses, the first `most` of them, or all."""
     if not names:
         return []
     default = names[:most]
     hint = "All" if len(default) == len(names) else f"The first {len(default)} of {len(names)}"
     options = {name: name for name in names}
-    return selection.several(f"{label} datasets", "dataset", options, default, placeholder=hint)
+    return selection.several(
+        f"{label} datasets", "dataset", options, default, placeholder=hint, width=width
+    )
 
 
 def pick_positive() -> Literal["id", "ood"]:
@@ -105,12 +110,23 @@ def pick_positive() -> Literal["id", "ood"]:
     return "id" if selection.switch("FPR convention", "positive", options) == "id" else "ood"
 
 
-def pick_metric() -> tuple[str, str]:
-    """The name of the chosen metric, and that of FPR@95 in the chosen convention."""
+def pick_fpr() -> str:
+    """The name of FPR@95 in the chosen convention."""
+    return f"fpr95_{pick_positive()}_pos"
+
+
+def pick_metric() -> str:
+    """The name of a metric, with the FPR convention beside it."""
     options = {"auroc": "AUROC", "fpr95": "FPR@95", "aupr_in": "AUPR in", "aupr_out": "AUPR out"}
-    metric = selection.switch("Metric", "metric", options)
-    fpr = f"fpr95_{pick_positive()}_pos"
-    return metric if metric in METRICS else fpr, fpr
+    metric, fpr = selection.switch("Metric", "metric", options), pick_fpr()
+    return metric if metric in METRICS else fpr
+
+
+def pick_log(values: Collection[Values]) -> bool:
+    """Whether a score's axis is logarithmic; at first, if a linear one would be crowded."""
+    possible = can_log(values)
+    default = possible and crowded(values)
+    return selection.toggle("Log score axis", "log_score", default, disabled=not possible)
 
 
 def next_step(run: ScoredRun, flags: str, lack: str) -> str:

@@ -123,6 +123,7 @@ def several(
         format_func=distinct(options),
         placeholder=placeholder or ", ".join(options[each] for each in fallback),
         width=width or "stretch",
+        wrap=True,
         **bound(name, chosen or ([] if emptied else fallback)),
     )
     return chosen or fallback

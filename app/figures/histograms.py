@@ -1,7 +1,7 @@
 """The distribution of one score."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from app.figures.canvas import Spec, axis, figure, label, named_axis, percent_axis
 from app.figures.colours import GREY, faded
-from store.histograms import Bins, Counts
+from store.histograms import Bins, Counts, Values
 
 HEADER = ("group", "from", "to", "samples")
 
@@ -31,6 +31,12 @@ def rows(groups: Sequence[Group], bins: Bins) -> Iterator[tuple[str, float, floa
             yield group.name, low, high, count
 
 
+def overflow_note(bins: Bins, vectors: Iterable[Values]) -> str:
+    """A sentence to add where a logarithmic axis stops short of the smallest scores."""
+    short = any(values.min() < bins.low for values in vectors)
+    return " The first bin also holds all smaller scores." if short else ""
+
+
 def _steps(group: Group, bins: Bins) -> Spec:
     """An outline with a flat top over each bin."""
     name = label(group.name)
@@ -46,7 +52,8 @@ def _steps(group: Group, bins: Bins) -> Spec:
 
 
 def _score_axis(title: str, bins: Bins) -> Spec:
-    return axis(f"{title} · higher is more OOD", type="log" if bins.log else "linear")
+    scale: Spec = {"type": "log", "minorloglabels": "complete"} if bins.log else {}
+    return axis(f"{title} · higher is more OOD", **scale)
 
 
 def overlaid(
@@ -109,6 +116,7 @@ def ridges(groups: Sequence[Group], bins: Bins, title: str) -> go.Figure:
         traces,
         max(260, 90 + 32 * len(groups)),
         showlegend=False,
+        margin={"l": 10, "r": 16, "t": 4, "b": 50},
         xaxis=_score_axis(title, bins),
         yaxis=named_axis(names, range=[-0.2, len(groups)]),
     )

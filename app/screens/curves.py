@@ -33,7 +33,7 @@ def show(store: Store) -> None:
         ready = [run for run in runs if run.named("id") and run.named("ood")]
         choices = _pick_choices(ready) if ready else []
         names = dict.fromkeys(name for run in ready for name in run.named("ood"))
-        datasets = pickers.pick_datasets(list(names), 3)
+        datasets = pickers.pick_datasets(list(names), 3, width=340)
     for run in runs:
         if not ready:
             pickers.require_detection(run)

@@ -7,7 +7,7 @@ from app.figures import histograms, joint
 from app.figures.colours import DASHES, colours_of
 from app.figures.histograms import Group
 from store.errors import UserError
-from store.histograms import Bins, by_class, can_log, density, joint_counts, score_bins
+from store.histograms import Bins, by_class, density, joint_counts, score_bins
 from store.reader import NO_LABEL, Store
 from store.records import ID, Series
 from store.scored import ScoredRun, Values
@@ -37,10 +37,10 @@ def show(store: Store) -> None:
 
 
 def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> None:
-    with pickers.toolbar():
+    with (bar := pickers.toolbar()):
         splits = {"none": "Nothing", "right": "Right and wrong", "class": "Class"}
         split = selection.switch("Split ID by", "split", splits) if ID in values else "none"
-        log = selection.toggle("Log score axis", "log_score", disabled=not can_log(values.values()))
+        log = pickers.pick_log(values.values())
         log_y = selection.toggle("Log share axis", "log_share", disabled=split == "class")
     bins, colours = Bins.over(values.values(), _BINS, log), colours_of(run.store)
     whole = {n: Group(n, colours.dataset(n), bins.counts(v)) for n, v in values.items()}
@@ -48,7 +48,8 @@ def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> Non
     if split == "right":
         parts = _right_and_wrong(run, series, values[ID])
     elif split == "class":
-        parts = _classes(run, series, values[ID])
+        with bar:
+            parts = _classes(run, series, values[ID])
     as_rows = split == "class" and bool(parts)
     groups = [
         Group(name, whole[ID].colour, bins.counts(part), DASHES[0 if as_rows else 2 * place])
@@ -59,8 +60,7 @@ def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> Non
     reading = "The less ID and OOD overlap, the better the score. " + (
         "Each row is scaled to its own peak." if as_rows else "Each group's bins add up to 100%."
     )
-    if log and any(each.min() < bins.low for each in values.values()):
-        reading += " The first bin also holds all smaller values."
+    reading += histograms.overflow_note(bins, values.values())
     output.section(
         "Histograms",
         reading,

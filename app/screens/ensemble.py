@@ -36,7 +36,7 @@ def show(store: Store) -> None:
         )
     if view == "size":
         with bar:
-            metric, _ = pickers.pick_metric()
+            metric = pickers.pick_metric()
             datasets = _pick_column(run)
         _sizes(run, ensembling.by_size(run, datasets, metric), metric)
     else:

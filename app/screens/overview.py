@@ -33,16 +33,18 @@ _TRAINING = {
 
 def show(store: Store) -> None:
     """Draw the page."""
-    with pickers.toolbar():
-        run = pickers.pick_run(store)
-        metric, fpr = pickers.pick_metric()
-        lines = (f"**{side} positive:** {METRICS[name].meaning}" for side, name in _FPRS.items())
-        st.caption("  \n".join(lines), width="content")
+    bar = pickers.toolbar()
     views = {"table": "All scores", "bars": "Does diversity help?", "runs": "Runs and training"}
     view = selection.tabs("overview", views)
+    with bar:
+        run = pickers.pick_run(store)
     if view == "runs":
         _runs(store, run)
         return
+    with bar:
+        metric = pickers.pick_metric() if view == "table" else pickers.pick_fpr()
+        lines = (f"**{side} positive:** {METRICS[name].meaning}" for side, name in _FPRS.items())
+        st.container(key="conventions").caption("  \n".join(lines))
     summary = run.summary
     if not summary.rows:
         _accuracy(summary)
@@ -52,7 +54,7 @@ def show(store: Store) -> None:
         _headlines(summary, metric)
         _table(summary, metric)
     else:
-        _figure_1(store, summary, fpr)
+        _figure_1(store, summary, metric)
     for note in summary.notes:
         pickers.advise(note)
     if view == "table":

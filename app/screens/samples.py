@@ -72,7 +72,16 @@ def _in_a_box(run: ScoredRun, x: Series, y: Series, datasets: list[str]) -> None
     xs, ys = run.values(x, datasets), run.values(y, datasets)
     titles = pickers.axis_title(run, x), pickers.axis_title(run, y)
     plane = joint.Plane(Bins.over(xs.values(), 48), Bins.over(ys.values(), 18), *titles)
-    dots = {name: clusters(xs[name], ys[name], plane.x, plane.y) for name in datasets}
+    # Each dataset has its own grid, so that its dots don't hide those of the others.
+    dots = {
+        name: clusters(
+            xs[name],
+            ys[name],
+            plane.x.shifted(place / len(datasets)),
+            plane.y.shifted(place % 2 / 2),
+        )
+        for place, name in enumerate(datasets)
+    }
     axes = [run.name, *(str(part or "ensemble") for part in (*x, *y))]
     box = _chosen_box() if selection.get("box_of") in ([], axes) else None
 

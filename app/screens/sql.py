@@ -39,7 +39,7 @@ def show(store: Store) -> None:
             )
         st.text_area("One SELECT, in DuckDB's SQL", height=210, **selection.bound("query", query))
         # Leaving the editor is what sends its text, and pressing a button does that.
-        st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_forget)
+        st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_submit)
     with schema:
         _schema(store)
     if query.strip():
@@ -61,8 +61,9 @@ def _schema(store: Store) -> None:
     output.table("schema", dict.fromkeys(("Column", "Type", "Meaning")), views[view], height=250)
 
 
-def _forget() -> None:
-    """A query that failed may have met only a busy machine, so the button tries it again."""
+def _submit() -> None:
+    selection.put("query", st.session_state["pick-query"])
+    # A query that failed may have met only a busy machine, so it is tried again.
     if isinstance(st.session_state.get(_LAST, (None, None))[1], UserError):
         del st.session_state[_LAST]
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import streamlit as st
 
-from app.components import output, pickers, selection, text
+from app.components import calibration, output, pickers, selection, text
 from app.components.threshold_picker import pick_threshold
 from app.figures import histograms
 from app.figures.colours import BLUE, colours_of, nth
 from app.figures.curves import risk_coverage
 from store import decisions
 from store.decisions import Classes, Selective, Share
-from store.histograms import Bins, can_log
+from store.histograms import Bins
 from store.metrics import Sorted
 from store.reader import NO_LABEL, Store
 from store.records import ID, Series
@@ -37,7 +37,7 @@ def show(store: Store) -> None:
     values = run.values(series, run.datasets)
     with pickers.toolbar():
         threshold = pick_threshold(run, series, values, outliers)
-        log = selection.toggle("Log score axis", "log_score", disabled=not can_log(values.values()))
+        log = pickers.pick_log(values.values())
     pickers.note_gaps(run, series)
 
     flagged = {name: decisions.flagged(each, threshold) for name, each in values.items()}
@@ -75,6 +75,7 @@ def show(store: Store) -> None:
         f"The exact threshold is `{threshold!r}`. A threshold tuned on these images flatters them: "
         "`ood-pipeline calibrate` sets one that holds on new data."
     )
+    calibration.show(run, series)
 
 
 def _pick_prevalence() -> float:
@@ -130,7 +131,8 @@ def _histogram(
     groups = [histograms.Group(n, colours.dataset(n), bins.counts(v)) for n, v in values.items()]
     output.section(
         "Where it cuts",
-        "ID to the right of the line is a false alarm; OOD to its left is a miss.",
+        "ID to the right of the line is a false alarm; OOD to its left is a miss."
+        + histograms.overflow_note(bins, values.values()),
         "histogram",
         histograms.HEADER,
         lambda: histograms.rows(groups, bins),

@@ -1,0 +1,88 @@
+"""Both ways of starting, from a copy of the packages, in a folder with files of the same names."""
+
+import shutil
+import socket
+import sys
+
+import pytest
+from websockets.sync.client import connect
+
+from pipeline.commands import dashboard
+from store.errors import UserError
+from tests.app.server import ROOT, STREAMLIT, free_port, listens, serving
+
+# Linux answers on all of 127/8, so a server on every interface would answer here too.
+ELSEWHERE = "127.0.0.2"
+COMMAND = [
+    sys.executable, "-P", "-c",
+    "import typer; from pipeline.commands.dashboard import app; typer.run(app)",
+]  # fmt: skip
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "work").mkdir()
+    for name in ("app", "store", "pipeline"):
+        (tmp_path / "work" / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
+    return tmp_path / "work"
+
+
+def first_visit(address):
+    """The configuration that a browser is given, and the text of the page that it gets."""
+    from streamlit.proto.BackMsg_pb2 import BackMsg
+    from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
+
+    stream = f"{address.replace('http', 'ws')}/_stcore/stream"
+    with connect(stream, subprotocols=["streamlit"], proxy=None, open_timeout=120) as connection:
+        connection.send(BackMsg(rerun_script={}).SerializeToString())
+        messages = [ForwardMsg.FromString(connection.recv(120))]
+        while not messages[-1].HasField("script_finished"):
+            messages.append(ForwardMsg.FromString(connection.recv(120)))
+    [session] = [each.new_session for each in messages if each.HasField("new_session")]
+    return session.config, "".join(str(each.delta) for each in messages)
+
+
+@pytest.mark.parametrize("way", ["command", "streamlit", "clone"])
+def test_it_listens_on_loopback_with_statistics_off(made, folder, way):
+    port, variables = free_port(), {"OOD_DB": str(made.database)}
+    if way == "command":
+        command, variables = [*COMMAND, f"--port={port}", f"--db={made.database}"], {}
+    elif way == "streamlit":
+        command = [*STREAMLIT, f"--server.port={port}"]
+    else:
+        clone = folder.parent / "clone"
+        for package in ("app", "store"):
+            shutil.copytree(ROOT / package, clone / package)
+        labels = clone / "store" / "labels.py"
+        labels.write_text(labels.read_text().replace("Mutual information", "Mutual information!"))
+        script = str(clone / "app" / "main.py")
+        command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}"]
+    with serving(command, port, folder, **variables) as address:
+        config, text = first_visit(address)
+        assert not listens(ELSEWHERE, port)
+    assert not config.gather_usage_stats
+    assert f"Mutual information{'!' * (way == 'clone')}<" in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Needs a second loopback address.")
+def test_it_can_be_told_otherwise(folder):
+    port = free_port()
+    command = [*COMMAND, f"--port={port}", f"--host={ELSEWHERE}", "--no-browser"]
+    with serving(command, port, folder, ELSEWHERE) as address:
+        assert "ood-pipeline demo" in first_visit(address)[1]
+
+
+def test_mistakes_are_refused_before_the_server_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.execv", lambda *_: pytest.fail("The server started."))
+    (tmp_path / "notes.txt").write_text("notes")
+    with pytest.raises(UserError, match="not an ood-pipeline store"):
+        dashboard.launch(tmp_path / "notes.txt")
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="--port"):
+        dashboard.launch(tmp_path / "absent.duckdb", port=taken.getsockname()[1])
+
+
+def test_the_scripts_folder_hides_no_module():
+    """Streamlit puts it first on the import path, and takes a `pages` folder for a menu."""
+    names = {path.stem for path in (ROOT / "app").iterdir() if path.name[0] not in "._"}
+    assert "pages" not in names
+    assert not names & sys.stdlib_module_names

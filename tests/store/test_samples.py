@@ -1,0 +1,56 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import special
+
+from store import samples
+from store.reader import Store
+from store.samples import Box, Hit
+from store.scored import ScoredRun
+from tests.synthetic import add_run, reference_scores
+
+RNG = np.random.default_rng(0)
+VALUES = {"a": RNG.normal(size=90).round(1), "b": RNG.normal(size=40).round(1)}
+EVERY = [Hit(name, i, value) for name, each in VALUES.items() for i, value in enumerate(each)]
+
+
+@pytest.mark.parametrize(
+    ("rank", "keep", "key"),
+    [
+        (samples.highest_flagged, lambda v: v >= 0.2, lambda v: -v),
+        (samples.lowest_accepted, lambda v: v < 0.2, lambda v: v),
+        (samples.nearest, lambda v: True, lambda v: abs(v - 0.2)),
+    ],
+)
+def test_pages_of_a_ranking_join_up_despite_ties(rank, keep, key):
+    expected = sorted((hit for hit in EVERY if keep(hit.value)), key=lambda hit: key(hit.value))
+    ranking = rank(VALUES, 0.2)
+    assert len(ranking) == len(expected)
+    assert [hit for start in range(0, 140, 7) for hit in ranking.hits(start, start + 7)] == expected
+    assert rank({}, 0.2).hits() == []
+
+
+def test_a_box_includes_its_borders():
+    squares = {name: each**2 for name, each in VALUES.items()}
+    found = samples.inside(VALUES, squares, Box(-0.5, 3, 0.25, 1)).hits()
+    assert set(found) == {hit for hit in EVERY if hit.value == -0.5 or 0.5 <= hit.value <= 1}
+
+
+def test_a_sample_has_its_own_source_picture_predictions_and_scores(tmp_path):
+    made = add_run(tmp_path / "s.duckdb", samples=120, pictures=True)
+    logits, labels = made["id"]
+    hits = [Hit("far", 110, 0.0), Hit("id", 7, 0.0)]
+    with Store.open(tmp_path / "s.duckdb") as store:
+        run = ScoredRun(store, "run")
+        assert [row[1:] for row in samples.describe(run, hits, 2)] == [
+            ("far/110.png", None, f"class {made['far'][0][1, 110].argmax()}"),
+            ("id/7.png", f"class {labels[7]}", f"class {logits[1, 7].argmax()}"),
+        ]
+        reds = [Image.open(io.BytesIO(j)).getpixel((9, 9))[0] for j in samples.pictures(run, hits)]
+        assert reds == pytest.approx([110, 7], abs=3)
+        detail = samples.detail(run, "id", 7)
+    assert detail.scores == {series: v[7] for series, v in reference_scores(logits).items()}
+    mean = special.softmax(logits[:, 7], -1).mean(0)
+    assert detail.predictions[None] == (f"class {mean.argmax()}", pytest.approx(mean.max()))
