@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.models import engine
+from pipeline.models.architectures import find_architecture
+from pipeline.models.engine import Engine
+from pipeline.models.members import count_parameters
+from pipeline.models.network import Network, NetworkSpec, Normalise, examine
+from store.errors import UserError
+from tests.samples import make_images, tiny_network
+
+CPU = torch.device("cpu")
+PREPROCESS = Preprocess(size=32, resize=32, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25))
+PIXELS = torch.tensor(make_images(7, size=32)[0])
+
+
+@pytest.mark.parametrize(
+    ("arch", "classes", "count"),
+    [("wrn-40-2", 10, 2_243_546), ("wrn-40-2", 100, 2_255_156), ("resnet18-32", 10, 11_173_962)],
+)
+def test_published_parameter_counts(arch, classes, count):
+    assert count_parameters(find_architecture(arch).build(classes)) == count
+
+
+@pytest.mark.parametrize("size", [(500, 375), (33, 91), (20, 20), (257, 256), (3, 9000)])
+def test_preprocessing_equals_torchvisions(size):
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 9, 3), dtype=np.uint8)
+    picture = Image.fromarray(coarse).resize(size)
+    preprocess = PREPROCESS.model_copy(update={"size": 224, "resize": 256})
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
+    steps.append(transforms.Normalize(preprocess.mean, preprocess.std))
+    ours = Normalise(preprocess)(torch.tensor(preprocess.crop(picture))[None])[0]
+    tolerance = 0.03 if size == (3, 9000) else 1e-5
+    torch.testing.assert_close(ours, transforms.Compose(steps)(picture), rtol=0, atol=tolerance)
+
+
+def network_of(body, **spec):
+    for layer in body.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.running_mean.normal_(0, 0.1)
+            layer.running_var.uniform_(0.5, 2)
+    given = NetworkSpec(arch="test", outputs=None, preprocess=PREPROCESS, **spec)
+    return Network(body.requires_grad_(False), examine(body, given, "test")[0])
+
+
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x if x.sum() > -1e9 else -x)
+
+
+class Sharing(nn.Module):
+    """One convolution before two BatchNorms, and an output that is used twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(3, 3, 3, padding=1), nn.Linear(3, 4)
+        self.first, self.second = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        raw = self.conv(self.first(self.conv(x)).relu())
+        return self.fc((self.second(raw) + raw + self.conv(x).mean((2, 3), True)).mean((2, 3)))
+
+
+BODIES = {
+    **{
+        name: (lambda name=name: find_architecture(name).build(5), "fused")
+        for name in ("cnn", "wrn-16-2", "resnet18-32", "resnet18", "mobilenet_v3_small")
+    },
+    "timm": (lambda: find_architecture("timm:resnet10t").build(5), "fused"),
+    "sharing": (Sharing, "fused"),
+    "branching": (lambda: Branching(*find_architecture("cnn").build(5)), "eager"),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_the_tuned_network_equals_the_plain_one_at_any_batch_size(name):
+    torch.manual_seed(0)
+    build, form = BODIES[name]
+    network = network_of(build())
+    images = Normalise(PREPROCESS)(PIXELS).contiguous()
+    expected, (weight, bias) = network.body(images), network.head_weights()
+    for batch_size in (1, 4):
+        tuned = Engine(network, CPU, batch_size)
+        logits, features = tuned(PIXELS)
+        assert tuned.form == form or not torch.backends.mkldnn.is_available()
+        torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(features @ weight.T + bias, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_rewrite_that_changes_the_result_is_not_used():
+    body = tiny_network(0)
+    body.bn.register_forward_hook(lambda _, __, out: out * 2)
+    network = network_of(body)
+    tuned = Engine(network, CPU)
+    assert tuned.form == "eager"
+    torch.testing.assert_close(tuned(PIXELS)[0], body(Normalise(PREPROCESS)(PIXELS)))
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(-1), nn.LogSoftmax(-1)])
+def test_a_final_softmax_is_looked_behind(last):
+    body = tiny_network(0)
+    logits = Engine(network_of(nn.Sequential(body, last), keep=(2, 0)), CPU)(PIXELS)[0]
+    torch.testing.assert_close(logits, body(Normalise(PREPROCESS)(PIXELS))[:, [2, 0]])
+
+
+def test_out_of_memory_halves_the_batch_and_goes_on(monkeypatch):
+    tuned = Engine(network_of(tiny_network(0)), CPU, 64)
+    expected, forward, fits = tuned(PIXELS)[0], Engine._forward, 2
+
+    def limited(self, pixels):
+        if len(pixels) > fits:
+            raise torch.OutOfMemoryError
+        return forward(self, pixels)
+
+    monkeypatch.setattr(engine.Engine, "_forward", limited)
+    torch.testing.assert_close(tuned(PIXELS)[0], expected)
+    fits = 0
+    with pytest.raises(UserError, match="One image"):
+        tuned(PIXELS)

@@ -1,0 +1,81 @@
+import pytest
+
+from pipeline.experiments.definition import SHIPPED
+from pipeline.settings import read_toml, with_underscores
+from pipeline.training import loop
+from pipeline.training.settings import TrainSettings, layered
+from tests.samples import write_noise, write_npz
+
+FILE = """
+seeds = [0, 1]
+
+[train]
+data = "train.npz"
+outliers = "outliers.npy"
+epochs = 1
+members = 1
+
+[arms.plain]
+
+[arms.tuned]
+method = "oe"
+init = "plain"
+
+[datasets]
+id = "test.npz"
+ood = { far = "gaussian::count=20" }
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    write_npz(tmp_path / "train.npz")
+    write_npz(tmp_path / "test.npz", seed=1)
+    write_noise(tmp_path / "outliers.npy")
+    (tmp_path / "mine.toml").write_text(FILE)
+    return tmp_path / "mine.toml"
+
+
+def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, query, monkeypatch):
+    epochs, original = [], loop.Chain._epoch
+    monkeypatch.setattr(loop.Chain, "_epoch", lambda *a: epochs.append(1) or original(*a))
+    cli("experiment", file, "--seed", 0)
+    result = cli("experiment", file)
+    assert len(epochs) == 4
+    assert "±" in result.out
+    assert "Warning" not in result.err
+    assert query("SELECT run, arm, config->>'init', config->'seeds' FROM runs ORDER BY run") == [
+        ("mine/plain/0", "plain", None, "[1]"),
+        ("mine/plain/1", "plain", None, "[1001]"),
+        ("mine/tuned/0", "tuned", "mine/plain/0", "[1]"),
+        ("mine/tuned/1", "tuned", "mine/plain/1", "[1001]"),
+    ]
+    file.write_text(FILE.replace('init = "plain"', ""))
+    assert "--overwrite" in cli("experiment", file, "--seed", 0, code=2).err
+    cli("experiment", file, "--seed", 0, "--overwrite")
+    assert len(epochs) == 5
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epoch", "Did you mean 'epochs'"),
+        ('outliers = "outliers.npy"', "", "--outliers"),
+        ("test.npz", "tset.npz", "test.npz"),
+        ("[0, 1]", "[1, 1]", "listed twice"),
+        ('init = "plain"', 'init = "tuned"', "Put it after"),
+        ("[arms.plain]", "[arms.plain", "not valid TOML"),
+    ],
+)
+def test_a_mistake_anywhere_stops_it_before_any_training(cli, file, db, old, new, message):
+    file.write_text(FILE.replace(old, new))
+    assert message in cli("experiment", file, code=2).err
+    assert not db.exists()
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
+def test_the_shipped_files_have_valid_settings(path):
+    file = read_toml(path)
+    for table in file["arms"].values():
+        given = layered(with_underscores(file.get("train", {})), with_underscores(table))
+        assert TrainSettings.resolve(given).epochs == given["epochs"]

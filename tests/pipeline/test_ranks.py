@@ -1,0 +1,102 @@
+"""Two real ranks on loopback, started by torchrun."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.samples import COMMAND, ENVIRONMENT, write_noise, write_npz
+
+SCORES = "SELECT dataset, score, member, sample, value FROM scores WHERE run = ? ORDER BY ALL"
+
+
+@pytest.fixture
+def launch(db, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_npz(tmp_path / "train.npz")
+    write_noise(tmp_path / "noise.npy")
+    started = []
+
+    def start(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OOD_DB": str(db)}
+        started.append(
+            subprocess.Popen(
+                [*torchrun, *COMMAND, *map(str, arguments), "--device", "cpu"],
+                env=ENVIRONMENT | loopback, stderr=subprocess.PIPE, text=True,
+            )
+        )  # fmt: skip
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def finish(process):
+    _, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return errors
+
+
+def weights(db, query, run):
+    paths = query("SELECT weights FROM members WHERE run = ? ORDER BY member", run)
+    return [load_file(f"{db}.files/{path}") for (path,) in paths]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It finds the ranks through /proc")
+def test_dealt_members_and_sharded_scores_equal_one_process_even_after_a_kill(
+    launch, cli, db, query, tmp_path
+):
+    flags = ["--data", "train.npz", "--members", 3, "--epochs", 25, "--batch-size", 30]
+    job = launch("train", "dealt", *flags)
+    while not list(tmp_path.glob("*.files/runs/*/training/*/chain-002/state.pt")):
+        assert job.poll() is None, job.stderr.read()
+        time.sleep(0.01)
+    ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    job.communicate(timeout=300)
+    assert job.returncode != 0
+    assert not db.exists()
+    assert "Member 2 of dealt: resumes" in finish(launch("train", "dealt", *flags))
+    cli("train", "alone", *flags, "--device", "cpu")
+    exactly = {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(weights(db, query, "dealt"), weights(db, query, "alone"), **exactly)
+
+    sets = ["--id", write_npz(tmp_path / "test.npz", 2049, seed=1), "--ood", "noise.npy"]
+    finish(launch("score", "dealt", *sets))
+    cli("score", "alone", *sets, "--device", "cpu")
+    assert len(query(SCORES, "dealt")) >= (2049 + 40) * (15 * 4 + 4)
+    assert query(SCORES, "dealt") == query(SCORES, "alone")
+
+
+LINEAR = """
+from torch import nn
+
+def linear(num_classes):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, num_classes))
+"""
+
+
+def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, query, tmp_path):
+    """Without BatchNorm or dropout, the mean of the ranks' gradients is the whole batch's."""
+    (tmp_path / "own.py").write_text(LINEAR)
+    flags = ["--data", "train.npz", "--outliers", "noise.npy", "--arch", "own.py:linear"]
+    flags += ["--method", "bayes-oe", "--members", 2, "--epochs", 3, "--batch-size", 20]
+    flags += ["--learning-rate", 0.05]
+    finish(launch("train", "shared", *flags))
+    cli("train", "alone", *flags, "--device", "cpu")
+    torch.testing.assert_close(weights(db, query, "shared"), weights(db, query, "alone"))
+    curve = "SELECT loss, accuracy, undef_bias FROM training WHERE run = ? ORDER BY epoch"
+    assert query(curve, "shared") == [pytest.approx(row, rel=1e-4) for row in query(curve, "alone")]

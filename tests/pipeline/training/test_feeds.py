@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torchvision.transforms import RandomResizedCrop
+
+from pipeline.data.opening import open_source
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.spec import parse_source
+from pipeline.progress import Progress
+from pipeline.ranks import Team
+from pipeline.training import feeds
+from pipeline.training.loop import Stream
+from tests.samples import make_images, write_npz
+
+CPU, PREPROCESS = torch.device("cpu"), Preprocess(size=16, resize=16, mean=0, std=1)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return open_source(parse_source(str(write_npz(tmp_path / "train.npz"))))
+
+
+def steps(count=6, team=None):
+    return Stream(None, 60, 20).steps(count, np.random.default_rng(0), team or Team())
+
+
+@pytest.mark.parametrize("resident_bytes", [2**30, 0])
+def test_each_image_is_a_padded_crop_of_its_own_and_perhaps_flipped(
+    source, tmp_path, monkeypatch, resident_bytes
+):
+    monkeypatch.setattr(feeds, "RESIDENT_BYTES", resident_bytes)
+    feed = feeds.CropFeed(source, PREPROCESS, "flip-crop", CPU, tmp_path, Progress())
+    padded, seen = np.pad(make_images(60)[0], [(0, 0), (2, 2), (2, 2), (0, 0)]), set()
+    for step, batch in zip(steps(30), feed.batches(steps(30)), strict=True):
+        for index, image in zip(step.indices, batch.numpy(), strict=True):
+            [way] = [
+                (top, left, flip)
+                for top in range(5)
+                for left in range(5)
+                for flip in (1, -1)
+                if (padded[index, top : top + 16, left : left + 16][:, ::flip] == image).all()
+            ]
+            seen.add(way)
+    assert len(seen) == 50
+
+
+def test_a_shuffle_covers_every_sample_and_ranks_split_each_batch():
+    assert sorted(np.concatenate([step.indices for step in steps(3)])) == list(range(60))
+    parts = [steps(1, Team(rank, 3))[0].indices for rank in range(3)]
+    assert sorted(np.concatenate(parts)) == sorted(steps(1)[0].indices)
+
+
+@pytest.mark.parametrize("size", [(500, 375), (40, 400)])
+def test_random_boxes_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    image = torch.empty(1, *size[::-1])
+    theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
+    boxes = [feeds.random_box(*size, dice) for dice in np.random.default_rng(0).random((1500, 22))]
+    ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
+    for one, other in zip(np.transpose(ours), np.transpose(theirs), strict=True):
+        assert stats.ks_2samp(one, other, method="asymp").pvalue > 0.001
+
+
+def test_the_decoded_cache_changes_no_pixel(source, tmp_path):
+    plain, cached = (feeds.ResizedCropFeed(source, PREPROCESS, CPU, at) for at in (None, tmp_path))
+    assert torch.cat([*plain.batches(steps())]).equal(torch.cat([*cached.batches(steps())]))

@@ -1,0 +1,200 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pipeline.models.members import load_network
+from pipeline.models.network import Normalise
+from pipeline.training import loop
+from pipeline.training.curation import undefined_log_odds
+from pipeline.training.journal import ChainJournal
+from pipeline.training.settings import PRESETS
+from store.files import Files
+from store.reader import find_run
+from tests.samples import NETS, make_images, write_noise, write_npz
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    data, outliers = write_npz(tmp_path / "train.npz"), write_noise(tmp_path / "outliers.npy")
+
+    def run(name, *flags, method="ensemble", code=0):
+        given = ["--data", data, "--method", method, "--batch-size", 20, "--epochs", 4]
+        given += ["--outliers", outliers] if "oe" in method else []
+        return cli("train", name, *given, *flags, code=code)
+
+    return run
+
+
+@pytest.fixture
+def weights(db, query):
+    def of(run):
+        paths = query("SELECT weights FROM members WHERE run = ? ORDER BY member", run)
+        return [load_file(db.with_name("ood.duckdb.files") / path) for (path,) in paths]
+
+    return of
+
+
+def same(one, other):
+    return len(one) == len(other) and all(
+        a.keys() == b.keys() and all(a[name].equal(b[name]) for name in a)
+        for a, b in zip(one, other, strict=True)
+    )
+
+
+@pytest.fixture
+def epochs_run(monkeypatch):
+    ran, original = [], loop.Chain._epoch
+    monkeypatch.setattr(loop.Chain, "_epoch", lambda *a: ran.append(a[1]) or original(*a))
+    return ran
+
+
+@pytest.mark.parametrize("method", ["ensemble", "oe", "bnn", "bayes-oe"])
+def test_every_method_learns_and_resumes_to_the_same_weights(
+    train, cli, weights, query, monkeypatch, tmp_path, epochs_run, method
+):
+    flags = ["--members", 2, "--dropout", 0.2, "--learning-rate", 0.05]
+    flags += ["--noise-epochs", 4] if method in ("bnn", "bayes-oe") else []
+    train("whole", *flags, method=method)
+    save = ChainJournal.save
+
+    def interrupt(journal, learner, optimiser, history):
+        save(journal, learner, optimiser, history)
+        if len(history) == 2:
+            raise KeyboardInterrupt
+
+    total = len(epochs_run)
+    with monkeypatch.context() as patch:
+        patch.setattr(ChainJournal, "save", interrupt)
+        train("broken", *flags, method=method, code=130)
+    assert query("SELECT run FROM runs") == [("whole",)]
+    assert "resumes after epoch 2" in train("broken", *flags, method=method).err
+    assert len(epochs_run) == 2 * total
+    assert same(weights("whole"), weights("broken"))
+    assert not same(weights("whole")[:1], weights("whole")[1:])
+    curves = "SELECT chain, epoch, loss, accuracy, undef_bias FROM training WHERE run = ?"
+    assert sorted(query(curves, "whole")) == sorted(query(curves, "broken"))
+
+    cli("score", "whole", "--id", write_npz(tmp_path / "test.npz", seed=1), "--no-fit")
+    assert query("SELECT error FROM classification WHERE member IS NULL")[0][0] < 0.1
+
+
+def test_more_members_train_and_score_only_the_new_ones(
+    train, cli, weights, query, tmp_path, epochs_run
+):
+    train("grown", "--members", 2)
+    test, noise = write_npz(tmp_path / "test.npz", seed=1), write_noise(tmp_path / "noise.npy")
+    cli("score", "grown", "--id", test, "--ood", noise)
+    epochs_run.clear()
+    cli("train", "grown", "--members", 3)
+    assert epochs_run == [1, 2, 3, 4]
+    assert "first 2 of 3 members" in cli("report", "grown").out
+    cli("score", "grown")
+    train("direct", "--members", 3)
+    cli("score", "direct", "--id", test, "--ood", noise)
+    assert same(weights("grown"), weights("direct"))
+    scores = "SELECT dataset, score, member, sample, value FROM scores WHERE run = ? ORDER BY ALL"
+    assert query(scores, "grown") == query(scores, "direct")
+
+
+def test_other_settings_need_overwrite(train, db, query):
+    train("run", "--members", 2)
+    before = db.read_bytes()
+    assert "already has" in train("run", "--members", 2).err
+    assert "epochs = 4" in train("run", "--epochs", 1, code=2).err
+    assert "--overwrite" in train("run", "--members", 1, code=2).err
+    assert db.read_bytes() == before
+    train("run", "--members", 1, "--epochs", 1, "--overwrite")
+    assert query("SELECT count(*) FROM training") == [(1,)]
+    assert len(list(db.parent.rglob("*.safetensors"))) == 1
+
+
+def test_flags_override_the_config_and_all_is_stored(cli, tmp_path, query):
+    write_npz(tmp_path / "train.npz")
+    text = 'data = "train.npz"\r\nepochs = 9\r\nlearning-rate = 0.02\r\nmembers = 2\r\nseed = 3\r\n'
+    (tmp_path / "c.toml").write_text(text, encoding="utf-8-sig")
+    cli("train", "run", "--config", tmp_path / "c.toml", "--epochs", 1)
+    config = json.loads(query("SELECT config FROM runs")[0][0])
+    expected = {"epochs": 1, "learning_rate": 0.02, "seeds": [3001, 3002], "size": 16}
+    assert config.items() >= expected.items()
+    assert config["versions"]["torch"] == torch.__version__.split("+")[0]
+
+
+def test_fine_tuning_starts_from_each_member_and_c_is_learned_and_used(
+    train, cli, weights, query, tmp_path
+):
+    train("plain", "--members", 2)
+    train("tuned", "--members", 2, "--init", "plain", "--learning-rate", 1e-9, method="oe")
+    for before, after in zip(weights("plain"), weights("tuned"), strict=True):
+        torch.testing.assert_close(before["fc.weight"], after["fc.weight"])
+    train("bayes", "--init", "plain", "--undef-bias", -3, "--members", 2, method="bayes-oe")
+    biases = [c for (c,) in query("SELECT undef_bias FROM members WHERE run = 'bayes'")]
+    assert len({-3, *biases}) == 3
+    cli("score", "bayes", "--id", tmp_path / "train.npz", "--no-fit")
+    logits = torch.tensor(_logits(tmp_path, "bayes")).double()
+    at_zero = undefined_log_odds(logits, 10, 0.0)
+    found = query("SELECT value FROM scores WHERE score = 'undef_logit' ORDER BY member, sample")
+    expected = torch.tensor(biases)[:, None] + at_zero
+    assert [value for (value,) in found] == pytest.approx(expected.flatten().tolist(), abs=1e-3)
+
+
+def _logits(tmp_path, run):
+    files = Files(tmp_path / "ood.duckdb")
+    networks = [load_network(files, run, each) for each in find_run(files.database, run).members]
+    images = Normalise(networks[0].spec.preprocess)(torch.tensor(make_images(60)[0]))
+    return [network(images)[0].tolist() for network in networks]
+
+
+def test_a_diverged_chain_keeps_its_finished_samples(train, query, monkeypatch):
+    rate = loop.Schedule.learning_rate
+    monkeypatch.setattr(
+        loop.Schedule, "learning_rate", lambda s, e, t: 1e30 if e > 2 else rate(s, e, t)
+    )
+    error = train("run", "--members", 2, "--cycles", 2, method="bnn", code=2).err
+    assert "diverged in epoch 3" in error
+    assert query("SELECT member, epoch FROM members") == [(1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "oe"], "Give --outliers"),
+        (["--method", "bayes-oe"], "Give --outliers"),
+        (["--method", "bnn", "--members", 50], "at most 4 samples"),
+        (["--method", "bayesoe"], "Did you mean 'bayes-oe'"),
+        (["--arch", "resnet5O"], "Did you mean 'resnet50'"),
+        (["--arch", "wrn-11-2"], "10, 16, 22"),
+        (["--preset", "paper1"], "paper1-resnet50"),
+        (["--epochs", 0], "'epochs' cannot be 0"),
+        (["--mean", "0.5,0.5"], "R,G,B"),
+        (["--data", "gaussian"], "no labels"),
+        (["--data", "nowhere.npz"], "no file or folder"),
+        (["--init", "none"], "no store"),
+        (["--device", "gpu"], "Unknown device"),
+    ],
+)
+def test_mistakes_exit_2_and_change_nothing(train, tmp_path, flags, message):
+    assert message in train("run", *flags, code=2).err
+    assert not list(tmp_path.glob("ood.duckdb*"))
+
+
+def test_a_users_network_that_flattens_with_view_trains(train, tmp_path, query):
+    code = NETS.replace(".mean((2, 3))", ".view(len(x), -1, 12).mean(1)")
+    (tmp_path / "own.py").write_text(code)
+    train("run", "--arch", f"{tmp_path}/own.py:Tiny", "--members", 1)
+    assert query("SELECT parameters FROM members") == [(3 * 12 * 9 + 12 + 24 + 39,)]
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.toml")))
+def test_each_full_scale_preset_takes_real_steps_and_is_scored(cli, tmp_path, query, preset):
+    data, noise = write_npz(tmp_path / "d.npz", 4, size=32), write_noise(tmp_path / "o.npy", 4)
+    flags = ["--preset", preset, "--data", data, "--members", 1, "--epochs", 1, "--batch-size", 2]
+    flags += ["--outliers", noise, "--outlier-batch-size", 2] if "oe-" in preset else []
+    if "bnn" in preset or "bayes" in preset:
+        flags += ["--cycles", 1, "--samples-per-cycle", 1, "--noise-epochs", 1]
+    cli("train", "run", *flags)
+    cli("score", "run", "--id", data, "--ood", "gaussian::count=2", "--no-fit")
+    parameters = 23_514_179 if "resnet50" in preset else 2_243_546 - 7 * 129
+    assert query("SELECT parameters FROM members") == [(parameters,)]
+    assert query("SELECT count(*) FROM metrics WHERE score = 'ens_entropy'") == [(1,)]

@@ -1,0 +1,146 @@
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import duckdb
+import pytest
+
+from store import schema
+from store.errors import UserError
+from store.publish import publish
+from store.reader import Store, version
+from store.records import Run
+from tests.synthetic import add_run
+
+
+def put(db, name):
+    with publish(db) as writer:
+        writer.put_run(Run(name, "ensemble", ["a", "b"], []))
+
+
+def names(db):
+    with Store.open(db) as store:
+        return store.run_names()
+
+
+@contextmanager
+def client(db, read_only, statement="SELECT 1"):
+    """Another process with the file open, which is killed at the end."""
+    code = (
+        f"import duckdb; c = duckdb.connect({str(db)!r}, read_only={read_only}); "
+        f"c.execute({statement!r}); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
+        assert process.stdout.readline()
+        yield
+        process.kill()
+
+
+def test_readers_neither_block_a_writer_nor_lose_their_snapshot(db):
+    put(db, "first")
+    before = version(db)
+    with client(db, read_only=True), Store.open(db) as old:
+        put(db, "second")
+        assert old.run_names() == ["first"]
+        assert names(db) == ["first", "second"]
+    assert version(db) != before
+
+
+def test_a_read_write_client_gets_a_clear_message_and_its_unsaved_table_survives(db, query):
+    put(db, "first")
+    with client(db, False, "CREATE TABLE mine AS SELECT 7 AS x"):
+        for attempt in (lambda: put(db, "second"), lambda: names(db)):
+            with pytest.raises(UserError, match="open read-write"):
+                attempt()
+    assert db.with_name("ood.duckdb.wal").exists()
+    put(db, "second")
+    assert names(db) == ["first", "second"]
+    assert query("FROM mine") == [(7,)]
+
+
+def test_a_failed_edit_changes_nothing_and_leaves_nothing(db):
+    put(db, "first")
+    before = db.read_bytes()
+    with pytest.raises(KeyError), publish(db) as writer:  # noqa: PT012
+        writer.remove_run("first")
+        raise KeyError
+    assert db.read_bytes() == before
+    assert {path.name for path in db.parent.iterdir()} == {"ood.duckdb", "ood.duckdb.files"}
+
+
+def _foreign_duckdb(path):
+    with duckdb.connect(path) as connection:
+        connection.execute("CREATE TABLE runs AS SELECT 1")
+
+
+def _sqlite(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE runs (x)")
+
+
+@pytest.mark.parametrize(
+    "make", [_foreign_duckdb, _sqlite, lambda p: p.write_text("a,b\n1,2\n"), lambda p: p.touch()]
+)
+def test_other_files_are_refused_and_left_untouched(db, make):
+    make(db)
+    before = db.read_bytes()
+    for attempt in (lambda: put(db, "run"), lambda: names(db)):
+        with pytest.raises(UserError, match="left untouched"):
+            attempt()
+    assert db.read_bytes() == before
+    assert list(db.parent.iterdir()) == [db]
+
+
+def test_a_newer_format_is_refused(db, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "FORMAT", schema.FORMAT + 1)
+        put(db, "future")
+    before = db.read_bytes()
+    with pytest.raises(UserError, match="Upgrade"):
+        put(db, "run")
+    assert db.read_bytes() == before
+
+
+def test_an_older_format_is_migrated_by_writers_and_only_on_a_copy_by_readers(db, monkeypatch):
+    put(db, "old")
+    before, step = db.read_bytes(), "UPDATE _store.runs_data SET run = run || '!'"
+    monkeypatch.setitem(schema.MIGRATIONS, schema.FORMAT, lambda c: c.execute(step))
+    monkeypatch.setattr(schema, "FORMAT", schema.FORMAT + 1)
+    assert names(db) == ["old!"]
+    assert db.read_bytes() == before
+    put(db, "new")
+    put(db, "newer")
+    assert names(db) == ["old!", "new", "newer"]
+
+
+def test_removal_shrinks_the_file_and_keeps_the_users_own_objects(db, query):
+    add_run(db, "large", members=2, samples=30_000, classes=2)
+    with duckdb.connect(db) as connection:
+        connection.execute("CREATE TABLE mine AS SELECT 7 AS x; CREATE VIEW v AS FROM mine")
+    size = db.stat().st_size
+    with publish(db) as writer:
+        writer.remove_run("large")
+    assert db.stat().st_size < size / 3
+    assert query("FROM v") == [(7,)]
+    assert query("SELECT count(*) FROM scores") == [(0,)]
+
+
+def test_a_link_stays_a_link_and_the_mode_is_kept(db, tmp_path):
+    put(db, "first")
+    db.chmod(0o640)
+    (link := tmp_path / "link.duckdb").symlink_to(db)
+    put(link, "second")
+    assert link.is_symlink()
+    assert (names(db), db.stat().st_mode & 0o777) == (["first", "second"], 0o640)
+
+
+def test_the_file_alone_serves_all_but_the_pictures(db, tmp_path):
+    add_run(db, pictures=True)
+    alone = shutil.copy(db, tmp_path / "laptop.duckdb")
+    with Store.open(db) as whole, Store.open(alone) as copy:
+        assert copy.metrics("run") == whole.metrics("run")
+        assert whole.thumbnails("run", "id", [5])[0].startswith(b"\xff\xd8")
+        assert copy.thumbnails("run", "id", [5]) == [None]
