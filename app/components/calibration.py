@@ -1,0 +1,98 @@
+"""A run's saved thresholds, and a preview of the one that `calibrate` would save."""
+
+from functools import partial
+
+import streamlit as st
+
+from app.components import database, output, pickers, selection, text
+from store.calibration import Split, calibrate_command, measure, set_threshold
+from store.choice import Choice, check_scored
+from store.errors import UserError
+from store.guarantee import Promise
+from store.records import CALIBRATION, ID, Series
+from store.scored import ScoredRun, Values
+from store.thresholds import saved_thresholds
+
+
+def show(run: ScoredRun, series: Series) -> None:
+    """Draw the section."""
+    st.subheader("A threshold with a guarantee", anchor=False)
+    with pickers.toolbar():
+        promise = Promise(
+            _pick_share("False alarms at most, %", "false_alarm", 5.0),
+            _pick_share("Confidence, %", "confidence", 95.0),
+        )
+    try:
+        _preview(run, Choice(*series), promise)
+    except UserError as error:
+        st.caption(text.prose(str(error)))
+    _saved(run)
+
+
+def _pick_share(label: str, name: str, default: float) -> float:
+    share = selection.number(name, default, 0.001, 99.999)
+    st.number_input(
+        label, 0.001, 99.999, step=1.0, format="%g", width=190, **selection.bound(name, share)
+    )
+    # Rounded, so that the command shows 0.07 and not 0.07000000000000001.
+    return round(share / 100, 10)
+
+
+def _read(run: ScoredRun, choice: Choice, dataset: str) -> Values:
+    check_scored(run, choice, dataset)
+    found = run.values(choice.series, [dataset])
+    if not found:
+        raise UserError(f"There is nothing to calibrate on: {dataset} lacks this score.")
+    return found[dataset]
+
+
+def _preview(run: ScoredRun, choice: Choice, promise: Promise) -> None:
+    split = None
+    if CALIBRATION not in run.datasets and ID in run.datasets:
+        split = Split(run.datasets[ID].samples // 2)
+    read = partial(_read, run, choice)
+    found = measure(run, set_threshold(run, choice, promise, read, split), read)
+    threshold = found.threshold
+    reading = f"Just above rank {threshold.rank:,} of {threshold.origin}."
+    if split:
+        reading += " The run has no calibration dataset; the row of id counts only the rest."
+    output.titled_table(
+        text.plain(f"Preview: {threshold.value:.6g} gives {promise}"),
+        text.plain(reading),
+        "calibrated",
+        {"Dataset": None, "Role": None, "Images": text.count, "Flagged": text.count}
+        | dict.fromkeys(("Share", "95% from", "95% to"), text.percent),
+        [(name, role, s.whole, s.part, s.rate, *s.interval) for name, role, s in found.rates],
+    )
+    for warning in found.warnings:
+        st.caption(f":material/warning: {text.plain(warning)}")
+    st.markdown("To save it:")
+    command = calibrate_command(run.name, choice, promise, split, database.path())
+    st.code(command, "bash", wrap_lines=True)
+
+
+def _saved(run: ScoredRun) -> None:
+    saved = saved_thresholds(run.store, run.name)
+    if not saved:
+        st.caption("This run has no saved thresholds yet.")
+        return
+    output.titled_table(
+        "Saved thresholds",
+        "`ood-pipeline export` makes a detector of any of these.",
+        "saved",
+        {"Score": None, "Of": None, "Set on": None, "Threshold": "{:.6g}".format}
+        | dict.fromkeys(("False alarms at most", "Confidence"), lambda v: f"{100 * v:.10g}%")
+        | {"Saved, UTC": str},
+        [
+            (
+                run.labels.get(each.choice.score, each.choice.score),
+                each.choice.owner,
+                each.origin,
+                each.value,
+                each.promise.false_alarm,
+                each.promise.confidence,
+                f"{each.created_at:%Y-%m-%d %H:%M}",
+            )
+            for each in saved
+        ],
+    )

@@ -1,0 +1,111 @@
+"""Which score wins, which are tied with it, and what each costs."""
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from app.components import output, pickers, selection, text
+from app.figures.ranking import differences
+from store.comparison import Candidate, Ranking, compare
+from store.labels import METRICS
+from store.reader import Store
+
+Name = Callable[[Candidate], str]
+
+_IN_CHART = 15
+
+
+def show(store: Store) -> None:
+    """Draw the page."""
+    with pickers.toolbar():
+        runs = pickers.pick_runs(store)
+        known = list(dict.fromkeys(name for run in runs for name in run.named("ood")))
+        datasets = pickers.pick_datasets(known)
+        fpr = f"fpr95_{pickers.pick_positive()}_pos"
+        everyone = selection.toggle("Every member alone", "all_members")
+    for run in runs:
+        pickers.require_detection(run)
+    found = compare(runs, [] if datasets == known else datasets, members=None if everyone else [1])
+    for note in found.notes:
+        st.caption(text.prose(note))
+    for number, ranking in enumerate(found.rankings):
+        if len(found.rankings) > 1:
+            st.subheader(text.plain(", ".join(ranking.runs)), anchor=False)
+        _ranking(ranking, fpr, f"-{number + 1}" * bool(number))
+
+
+def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
+    def name(candidate: Candidate) -> str:
+        run, member = f"{candidate.run}: " * (len(ranking.runs) > 1), candidate.series.member
+        return f"{run}{candidate.label}{f', member {member}' * bool(member)}"
+
+    best, cheapest, standings = ranking.standings[0], ranking.cheapest, ranking.standings
+    others = f"of {len(standings) - 1} others are not shown to be worse"
+    output.tiles(
+        ("Best", name(best.candidate), f"Mean AUROC {text.percent(best.auroc.value)}"),
+        ("Tied with it", str(len(ranking.tied) - 1), others),
+        ("Cheapest of these", name(cheapest.candidate), _cost(cheapest.candidate)),
+    )
+    shown = standings[:_IN_CHART]
+    names = [name(each.candidate) for each in shown]
+    output.section(
+        "Distance from the best" + f": the first {len(shown)}" * (len(shown) < len(standings)),
+        "Bars are paired 95% intervals. The verdict also allows for how many pairs were compared, "
+        "so a tied score's bar may miss zero.",
+        f"differences{suffix}",
+        ("score", "difference", "low", "high", "p_value", "p_corrected"),
+        lambda: [(name(s.candidate), *s.difference, s.p_value, s.p_corrected) for s in standings],
+    )
+    output.chart(differences(shown, names), f"differences{suffix}")
+    if ranking.held_out:
+        _held_out(ranking, name, suffix)
+    _standings(ranking, name, fpr, suffix)
+
+
+def _cost(candidate: Candidate) -> str:
+    members, seconds = candidate.members, candidate.seconds_per_image
+    time = f", {1000 * seconds:.3g} ms an image" if seconds else ""
+    return f"{members} member{'s' * (members > 1)}{time}"
+
+
+def _standings(ranking: Ranking, name: Name, fpr: str, suffix: str) -> None:
+    best = ranking.standings[0]
+    output.titled_table(
+        "Every score",
+        f"Means over {text.plain(', '.join(ranking.datasets))}, with 95% intervals: DeLong's for "
+        "AUROC, the bootstrap's for FPR. Times are of the forward passes.",
+        f"ranking{suffix}",
+        {"Score": None, "Verdict": None}
+        | dict.fromkeys(("AUROC", "AUROC from", "AUROC to"), text.percent)
+        | {"Corrected p": lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"}
+        | dict.fromkeys((METRICS[fpr].label, "FPR from", "FPR to"), text.percent)
+        | {"Members": text.count, "ms an image": "{:.3g}".format},
+        [
+            (
+                name(each.candidate),
+                "Best" if each is best else "Tied" if each.tied else "Worse",
+                *each.auroc,
+                None if each is best else each.p_corrected,
+                *each.fpr[fpr],
+                each.candidate.members,
+                each.candidate.seconds_per_image and 1000 * each.candidate.seconds_per_image,
+            )
+            for each in ranking.standings
+        ],
+    )
+
+
+def _held_out(ranking: Ranking, name: Name, suffix: str) -> None:
+    output.titled_table(
+        "Would the choice have held on a new OOD set?",
+        "Each row picks the best score on the other datasets, and tries it on the one left out.",
+        f"held-out{suffix}",
+        {"Left out": None, "Best on the others": None, "Best here": None}
+        | {"AUROC of the choice": text.percent, "AUROC of the best": text.percent}
+        | {"Tied": str},
+        [
+            (h.dataset, name(h.chosen), name(h.best), h.auroc, h.best_auroc, tied)
+            for h in ranking.held_out
+            for tied in ["Yes" if h.held else "No"]
+        ],
+    )

@@ -1,0 +1,102 @@
+"""The bundle's README: what it promises, what that rests on, and how to run it."""
+
+from pipeline.bundles.manifest import ONNX, PROGRAM, Check, Manifest
+from pipeline.data.preprocess import Preprocess
+from pipeline.reports.markup import markdown_text
+from store.guarantee import Promise
+
+
+def card(manifest: Manifest) -> str:
+    """The card as Markdown."""
+    members = ", ".join(f"{each.member} ({markdown_text(each.arch)})" for each in manifest.members)
+    blocks = [
+        f"# OOD detector: {markdown_text(manifest.run)}",
+        f"It predicts one of {len(manifest.classes)} classes, and flags an image as out of "
+        f"distribution (OOD) when its score, {markdown_text(manifest.score)}, is at or above "
+        f"{manifest.threshold!r}. Members: {members}.",
+        "## Guarantee",
+        *_guarantee(manifest),
+        "## Measured rates",
+        _rates(manifest),
+        *(f"Warning: {markdown_text(warning)}" for warning in manifest.warnings),
+        "## Use",
+        "```sh\nood-pipeline detect THIS_FOLDER IMAGES\n```",
+        "Or with torch alone:",
+        _usage(manifest),
+        "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
+        "\n".join(f"- {_preparation(each)}" for each in manifest.inputs),
+        "`prediction` indexes `classes` in `bundle.json`. The program is code: load it only if "
+        "you trust where it came from.",
+        "## Checks",
+        "\n".join(f"- {_check(each)}" for each in manifest.checks),
+        f"Exported on {manifest.created_at:%Y-%m-%d} with torch {manifest.versions['torch']}.",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _guarantee(manifest: Manifest) -> list[str]:
+    given = manifest.guarantee
+    split = "" if given.split_seed is None else f", split off with seed {given.split_seed}"
+    blocks = [
+        f"It gives {Promise(given.false_alarm, given.confidence)}. The threshold lies just above "
+        f"rank {given.rank:,} of the scores of {given.samples:,} in-distribution (ID) images "
+        f"(the dataset {markdown_text(given.dataset)}{split}).",
+        "This assumes that those images and later ID images are independent draws from one "
+        "distribution, and that those images played no part in training, fitting or choosing the "
+        "score. Another camera, site or season can break it. Nothing is promised of how much OOD "
+        "is caught.",
+    ]
+    if manifest.threshold != given.threshold:
+        blocks.append(
+            f"Several of those scores tie just below the calibrated threshold, {given.threshold!r}"
+            ", so it was raised to keep rounding from flagging them all."
+        )
+    return blocks
+
+
+def _rates(manifest: Manifest) -> str:
+    if not manifest.rates:
+        return "None: the run had no dataset to test the threshold on."
+    rows = [
+        f"| {markdown_text(each.dataset)} | {each.role} | {each.samples:,} "
+        f"| {each.flagged / each.samples:.2%} | {each.low:.2%} to {each.high:.2%} |"
+        for each in manifest.rates
+    ]
+    header = "| Dataset | Role | Images | Flagged | 95% interval |\n|---|---|--:|--:|--:|"
+    return "\n".join([header, *rows])
+
+
+def _usage(manifest: Manifest) -> str:
+    shapes = [
+        f"torch.zeros(1, {1 if each.grey else 3}, {each.size}, {each.size})"
+        for each in manifest.inputs
+    ]
+    return (
+        f'```python\nimport torch\n\ndetector = torch.export.load("{PROGRAM}").module()\n'
+        f"prediction, score, ood = detector({', '.join(shapes)})\n```"
+    )
+
+
+def _preparation(steps: Preprocess) -> str:
+    sides = "both sides" if steps.squash else "the short side"
+    channels = 1 if steps.grey else 3
+    return (
+        f"{'Convert to grey. ' * steps.grey}Resize {sides} to {steps.resize} px with Pillow's "
+        f"{steps.interpolation} filter, and crop the central {steps.size} px. Divide by 255, "
+        f"subtract {list(steps.mean[:channels])} and divide by {list(steps.std[:channels])}."
+    )
+
+
+def _check(check: Check) -> str:
+    runtime = " in onnxruntime" * (check.file == ONNX)
+    if check.against == "images":
+        return (
+            f"`{check.file}`{runtime} repeated the stored scores of {check.samples} images to "
+            f"within {check.largest_difference:.1e}."
+        )
+    return (
+        f"The stored images were gone or changed, so preprocessing was not checked. The score "
+        f"was repeated from the stored outputs of {check.samples} images, and `{check.file}`"
+        f"{runtime} matched the run's networks on made-up images to within "
+        f"{check.largest_difference:.1e}."
+    )

@@ -1,0 +1,56 @@
+"""Percentile bootstrap intervals for FPR@95, drawn without resampling any array.
+
+FPR@95 depends on a resample only through one order statistic and some counts. The k-th smallest
+of n draws lies at a Beta(k, n − k + 1) share of the sorted scores, and the counts are binomial,
+so each replicate has the bootstrap's exact distribution at a cost that doesn't grow with n.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+REPLICATES = 4000
+
+
+def fpr_intervals(inliers: Values, outliers: Sequence[Values]) -> dict[str, tuple[float, float]]:
+    """The 95% interval of each FPR's mean over some OOD datasets, from ascending scores."""
+    rng = np.random.default_rng(0)
+    replicates = {
+        "fpr95_id_pos": id_positive(inliers, outliers, rng),
+        "fpr95_ood_pos": ood_positive(inliers, outliers, rng),
+    }
+    return {
+        metric: (float(low), float(high))
+        for metric, values in replicates.items()
+        for low, high in [np.quantile(values, [0.025, 0.975])]
+    }
+
+
+def id_positive(inliers: Values, outliers: Sequence[Values], rng: np.random.Generator) -> Values:
+    """Replicates of the mean `fpr95_id_pos`. One resample of ID sets the threshold for all."""
+    thresholds = _at_95(inliers, rng)
+    rates = [
+        rng.binomial(len(each), each.searchsorted(thresholds, "right") / len(each)) / len(each)
+        for each in outliers
+    ]
+    return np.asarray(np.mean(rates, 0))
+
+
+def ood_positive(inliers: Values, outliers: Sequence[Values], rng: np.random.Generator) -> Values:
+    """Replicates of the mean `fpr95_ood_pos`. One resample of ID meets every set's threshold."""
+    count = len(inliers)
+    thresholds = np.sort([_at_95(each[::-1], rng) for each in outliers], 0).T
+    between = np.diff(inliers.searchsorted(thresholds, "left"), prepend=0, append=count)
+    accepted = rng.multinomial(count, between / count).cumsum(1)[:, :-1]
+    return np.asarray(1 - accepted.mean(1) / count)
+
+
+def _at_95(ordered: Values, rng: np.random.Generator) -> Values:
+    """In each resample, the first value by which 95% of it is reached."""
+    count = len(ordered)
+    rank = (95 * count + 99) // 100
+    places = count * rng.beta(rank, count - rank + 1, REPLICATES)
+    return ordered.take(places.astype(np.int64), mode="clip")
