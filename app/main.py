@@ -10,6 +10,7 @@ PAGES = [
     ("curves", "Curves", "show_chart"),
     ("distributions", "Distributions", "bar_chart"),
     ("ensemble", "Ensemble size", "groups"),
+    ("experiments", "Methods", "science"),
     ("compare", "Compare", "leaderboard"),
     ("threshold", "Threshold", "tune"),
     ("samples", "Samples", "image"),

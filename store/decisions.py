@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from store.curves import spread_thresholds
 from store.metrics import Z95, Sorted
-from store.reader import NO_LABEL
+from store.records import NO_LABEL
 
 Values = NDArray[np.float64]
 Classes = NDArray[np.int32]

@@ -50,6 +50,11 @@ class Experiment:
     datasets: list[str]
     arms: list[Arm]
 
+    def estimates(self, arm: Arm, score: str, metric: str) -> dict[int, Estimate]:
+        """An arm's values, by the place of their column."""
+        found = (arm.metrics.get((score, column, metric)) for column in self.columns)
+        return {place: each for place, each in enumerate(found) if each}
+
     def best(self, score: str, column: Column, metric: str) -> float | None:
         found = [arm.metrics.get((score, column, metric)) for arm in self.arms]
         pick = max if METRICS[metric].higher_is_better else min

@@ -31,8 +31,8 @@ class Bins:
         filled = [values for values in vectors if len(values)]
         low, high = min(float(v.min()) for v in filled), max(float(v.max()) for v in filled)
         if log and can_log(filled):
-            least = min(float(v.min(where=v > 0, initial=high)) for v in filled)
-            return cls(min(max(least, high / 10**_MOST_DECADES), high / 10), high, count, True)
+            least = low or min(float(v.min(where=v > 0, initial=high)) for v in filled)
+            return cls(min(max(least, high / 10**_MOST_DECADES), high / 1.01), high, count, True)
         if high - low <= 1e-12 * abs(high):
             margin = abs(high) / 2 or 0.5
             low, high = low - margin, high + margin
@@ -74,9 +74,14 @@ def can_log(vectors: Iterable[Values]) -> bool:
 
 
 def crowded(vectors: Collection[Values]) -> bool:
-    """Whether most of some dataset would fall into the first tenth of a linear axis."""
-    span = Bins.over(vectors, 10)
-    return any(2 * np.count_nonzero(values < span.edges[1]) > len(values) for values in vectors)
+    """Whether the datasets pile up much more on a linear axis than on a logarithmic one."""
+
+    def piling(bins: Bins) -> float:
+        # This only picks an axis, so a few hundred samples of each dataset do.
+        counts = [bins.counts(values[:: len(values) // 300 + 1]) for values in vectors]
+        return sum(float(each.max() / each.sum()) for each in counts)
+
+    return piling(Bins.over(vectors, 10, log=True)) < 0.7 * piling(Bins.over(vectors, 10))
 
 
 def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) -> Bins:

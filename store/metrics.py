@@ -38,7 +38,7 @@ class Sorted:
     def at_or_above(self) -> NDArray[np.float64]:
         """For each value, how many are at or above it."""
         if self._tied:
-            return float(len(self)) - np.searchsorted(self.values, self.values, "left")
+            return (len(self) - self.values.searchsorted(self.values, "left")).astype(np.float64)
         return np.arange(float(len(self)), 0, -1)
 
     @property

@@ -18,7 +18,7 @@ from store.files import Files, delete, sync
 from store.writer import Writer
 
 # DuckDB would otherwise cache all that it writes, and memory would grow with the samples.
-_WRITING = schema.SETTINGS | {"memory_limit": "192MB", "threads": 2}
+_WRITING: dict[str, schema.Setting] = schema.SETTINGS | {"memory_limit": "192MB", "threads": 2}
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,13 +17,21 @@ from store import schema
 from store.errors import UserError, unknown
 from store.files import Files
 from store.labels import score_label
-from store.records import Classification, Dataset, Epoch, Member, Metrics, Run, ScoreInfo, Series
+from store.records import (
+    NO_LABEL,
+    Classification,
+    Dataset,
+    Epoch,
+    Member,
+    Metrics,
+    Run,
+    ScoreInfo,
+    Series,
+)
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-NO_LABEL = -1
 
 
 def version(path: Path) -> tuple[int, int, int] | None:
@@ -48,8 +58,11 @@ class Store:
     binding a parameter makes DuckDB import pandas, which would double a report's time.
     """
 
-    def __init__(self, connection: DuckDBPyConnection, files: Files) -> None:
+    def __init__(self, connection: DuckDBPyConnection, files: Files, fixed: bool = False) -> None:
+        """A `fixed` store never changes, so it reuses its cursors."""
         self._connection = connection
+        self._fixed = fixed
+        self._idle: list[DuckDBPyConnection] = []
         self.files = files
         [(self._catalog,)] = connection.execute("SELECT current_database()").fetchall()
 
@@ -70,7 +83,7 @@ class Store:
                 with duckdb.connect(copy, config=schema.SETTINGS) as writable:
                     schema.migrate(writable)
                 connection, _ = schema.attach(copy)
-        return cls(connection, files)
+        return cls(connection, files, fixed=True)
 
     def close(self) -> None:
         self._connection.close()
@@ -85,30 +98,52 @@ class Store:
         """A cursor for one thread: a shared connection mixes up concurrent results."""
         return self._connection.cursor().execute(f'USE "{self._catalog}"')
 
+    @contextmanager
+    def _borrowed(self) -> Iterator[DuckDBPyConnection]:
+        """A cursor for one query. Making one takes as long as a small query does."""
+        try:
+            cursor = self._idle.pop()
+        except IndexError:
+            cursor = self.cursor()
+        with ExitStack() as closing:
+            yield closing.enter_context(cursor)
+            if self._fixed:
+                closing.pop_all()
+                self._idle.append(cursor)
+
     def rows(self, query: str) -> list[tuple[Any, ...]]:
-        with self.cursor() as cursor:
+        with self._borrowed() as cursor:
             return cursor.execute(query).fetchall()
 
     def arrays(self, query: str) -> "dict[str, NDArray[Any]]":
-        with self.cursor() as cursor:
-            return dict(cursor.execute(query).fetchnumpy())  # type: ignore[arg-type]
+        with self._borrowed() as cursor:
+            return dict(cursor.execute(query).fetchnumpy())
+
+    @cached_property
+    def _keys(self) -> dict[str, tuple[int, dict[str, int]]]:
+        """Each run's key, and those of its datasets."""
+        keys: dict[str, tuple[int, dict[str, int]]] = {}
+        for run, run_id, dataset, dataset_id in self.rows(
+            "SELECT run, run_id, dataset, dataset_id FROM _store.runs_data "
+            "LEFT JOIN _store.datasets_data USING (run_id) ORDER BY run_id, dataset_id"
+        ):
+            _, datasets = keys.setdefault(run, (run_id, {}))
+            if dataset is not None:
+                datasets[dataset] = dataset_id
+        return keys
 
     def run_names(self) -> list[str]:
-        return [name for (name,) in self.rows("SELECT run FROM _store.runs_data ORDER BY run_id")]
+        return list(self._keys)
 
     def run_id(self, run: str) -> int:
-        known: dict[str, int] = dict(
-            self.rows("SELECT run, run_id FROM _store.runs_data ORDER BY 2")
-        )
-        if run not in known:
-            raise unknown("run", run, known, "" if known else "The store has no runs yet.")
-        return known[run]
+        if run not in self._keys:
+            raise unknown("run", run, self._keys, "" if self._keys else "The store has no runs.")
+        return self._keys[run][0]
 
     def dataset_id(self, run: str, dataset: str) -> int:
-        query = "SELECT run, dataset, dataset_id FROM _store.named ORDER BY dataset_id"
-        known: dict[str, int] = {name: key for of, name, key in self.rows(query) if of == run}
+        self.run_id(run)
+        known = self._keys[run][1]
         if dataset not in known:
-            self.run_id(run)
             raise unknown("dataset", dataset, known, f"`ood-pipeline score` adds one to {run!r}.")
         return known[dataset]
 
@@ -238,15 +273,6 @@ class Store:
     def skipped(self, run: str, dataset: str) -> list[tuple[str, str]]:
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY rowid"
         return self.rows(f"SELECT source, reason FROM _store.skipped_data {where}")
-
-    def thumbnails(self, run: str, dataset: str, samples: Sequence[int]) -> list[bytes | None]:
-        """Each sample's JPEG, or None where the folder beside the database lacks it."""
-        from store import thumbnails
-
-        folder = self.dataset(run, dataset).folder
-        if folder is None:
-            return [None] * len(samples)
-        return thumbnails.read(self.files.root / folder, samples)
 
 
 def find_run(database: Path, run: str) -> Run | None:

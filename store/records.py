@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 Role = Literal["id", "calibration", "ood", "shift"]
 ID = "id"
 CALIBRATION = "calibration"
+NO_LABEL = -1
 
 
 def now() -> datetime:

@@ -1,6 +1,6 @@
 """One run's per-sample results, read a score at a time across datasets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from store import schema
 from store.labels import AVERAGE
-from store.reader import NO_LABEL, Store
-from store.records import ID, Role, Series
+from store.reader import Store
+from store.records import ID, NO_LABEL, Role, Series
 from store.summary import Summary, summarise
 
 Values = NDArray[np.float64]
@@ -47,7 +47,7 @@ class ScoredRun:
     def ranked_scores(self) -> list[str]:
         """Every score, the ensemble's first, each kind in order of its mean AUROC."""
         rows = self.store.rows(
-            f"SELECT score, count(DISTINCT dataset_id), avg(auroc) FROM _store.metrics_data "
+            "SELECT score, count(DISTINCT dataset_id), avg(auroc) FROM _store.metrics_data "
             f"WHERE {self.among(self.datasets)} GROUP BY score"
         )
         # A mean over only some datasets may be of the easy ones, so it ranks after a full one.
@@ -96,14 +96,14 @@ class ScoredRun:
         names = tuple(name for name in datasets if self.has(name, series))
         member = "IS NULL" if series.member is None else f"= {series.member}"
         found = _read(self, names, f"score = {schema.literal(series.score)} AND member {member}")
-        return {name: found[name, series.member] for name in names}
+        return {name: found[name][series.member] for name in names}
 
     def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, Values]]:
         """Each member's values of a score, by dataset."""
         names = tuple(datasets)
         found = _read(self, names, f"score = {schema.literal(score)} AND member IS NOT NULL")
         return {
-            name: {m: found[name, m] for m in self.members(score) if (name, m) in found}
+            name: {m: found[name][m] for m in self.members(score) if m in found[name]}
             for name in names
         }
 
@@ -153,13 +153,26 @@ def score_names(store: Store) -> list[str]:
 
 def forget() -> None:
     """Drop the scores kept in memory, and with them any hold on a replaced store."""
-    _read.cache_clear()
+    _held.cache_clear()
+
+
+_Vectors = dict[str, dict[int | None, Values]]
 
 
 @lru_cache(maxsize=12)
-def _read(
-    run: ScoredRun, datasets: tuple[str, ...], where: str
-) -> Mapping[tuple[str, int | None], Values]:
+def _held(run: ScoredRun, where: str) -> _Vectors:
+    """What has been read so far of one of the scores that were asked for last."""
+    return {}
+
+
+def _read(run: ScoredRun, datasets: Sequence[str], where: str) -> _Vectors:
+    held = _held(run, where)
+    if missing := [name for name in datasets if name not in held]:
+        held.update(_query(run, missing, where))
+    return held
+
+
+def _query(run: ScoredRun, datasets: Sequence[str], where: str) -> _Vectors:
     """One query for many vectors, which costs little more than a query for one."""
     found = run.store.arrays(
         "SELECT dataset_id, coalesce(member, 0) AS member, sample, value "
@@ -171,11 +184,11 @@ def _read(
     names = {run.keys[name]: name for name in datasets}
     values = found["value"]
     values.flags.writeable = False
-    vectors = {}
+    vectors: _Vectors = {name: {} for name in datasets}
     for start in np.flatnonzero(found["sample"] == 0):
         name = names[found["dataset_id"][start]]
         member = int(found["member"][start]) or None
-        vectors[name, member] = values[start : start + run.datasets[name].samples]
+        vectors[name][member] = values[start : start + run.datasets[name].samples]
     return vectors
 
 

@@ -38,6 +38,8 @@ class Writer(Store):
         """Add rows to one of the small tables."""
         if rows:
             self._append(table, pa.Table.from_pylist(list(rows)))
+        if table in ("runs", "datasets"):
+            self._forget_keys()
 
     def put_run(self, run: Run, epochs: Sequence[Epoch] | None = None) -> None:
         """Add a run, or update one while keeping its datasets (and its epochs, unless given)."""
@@ -45,9 +47,8 @@ class Writer(Store):
         run_id = self.run_id(run.run) if exists else self._next("runs", "run_id")
         self._delete(("runs", "members"), f"run_id = {run_id}")
         row = vars(run) | {"config": json.dumps(run.config), "scoring": json.dumps(run.scoring)}
-        members = [
-            vars(each) | {"network": json.dumps(each.network)} for each in row.pop("members")
-        ]
+        del row["members"]
+        members = [vars(each) | {"network": json.dumps(each.network)} for each in run.members]
         self.insert("runs", [row | {"run_id": run_id, "class_names": list(run.class_names)}])
         self.insert("members", [member | {"run_id": run_id} for member in members])
         if epochs is not None:
@@ -128,9 +129,13 @@ class Writer(Store):
             self.rows(f"SELECT coalesce(max({column}), 0) + 1 FROM _store.{table}_data")[0][0]
         )
 
-    def _delete(self, tables: Iterable[str], where: str) -> None:
-        for table in tables:
-            self.rows(f"DELETE FROM _store.{table}_data WHERE {where}")
+    def _delete(self, tables: Sequence[str], where: str) -> None:
+        self.rows("; ".join(f"DELETE FROM _store.{table}_data WHERE {where}" for table in tables))
+        if {"runs", "datasets"} & set(tables):
+            self._forget_keys()
+
+    def _forget_keys(self) -> None:
+        vars(self).pop("_keys", None)
 
     def _stream(self, table: str, key: int, batches: Iterable[pa.RecordBatch]) -> None:
         """Insert a few batches at a time, in order: memory stays flat and zone maps tight."""

@@ -41,7 +41,7 @@ def show(run: ScoredRun, series: Series, ranking: Ranking, reading: str, which: 
             "No pictures: imported results have none, and scored ones keep theirs in "
             + text.plain(f"{run.store.files.root.name}, beside the database.")
         )
-    with st.grid(10 if any(jpegs) else 5, min_column_width=110, key="gallery"):
+    with st.grid(10 if any(jpegs) else 5, min_column_width=90, key="gallery"):
         for place, (row, jpeg) in enumerate(zip(rows, jpegs, strict=True)):
             with st.container(gap=None, key=f"tile-{place}"):
                 st.html(_tile(row, jpeg))

@@ -10,6 +10,8 @@ from store.labels import METRICS
 from store.summary import Cell, Column, Row, Summary
 
 HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
+_ON_ONE_LINE = 7
+"""With more columns, a laptop has no room for an interval beside its value."""
 
 
 def fading_distance(metric: str) -> float:
@@ -42,6 +44,8 @@ def show(summary: Summary, metric: str) -> None:
     best = {column: summary.best(column, metric) for column in columns}
     first = next(column for column in columns if not column.is_mean)
 
+    gap = "<br>" if len(columns) > _ON_ONE_LINE else " "
+
     def cell(row: Row, column: Column) -> str:
         classes = "first-dataset" if column is first else ""
         if column not in row.cells or (top := best[column]) is None:
@@ -51,7 +55,7 @@ def show(summary: Summary, metric: str) -> None:
         classes += " best" if found.value == top else ""
         return (
             f'<td class="{classes}" style="background:{faded(BLUE, 0.55 * closeness**2)}">'
-            f"<span>{100 * found.value:.2f}</span> {_uncertainty(found)}</td>"
+            f"<span>{100 * found.value:.2f}</span>{gap}{_uncertainty(found)}</td>"
         )
 
     head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)

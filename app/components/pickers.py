@@ -27,7 +27,8 @@ def toolbar() -> DeltaGenerator:
 def pick_run(store: Store) -> ScoredRun:
     """One run; at first, the oldest."""
     names = _run_names(store)
-    return open_run(store, selection.one("Run", "run", names, pin=True, width=180))
+    width = min(max(170, 60 + 7 * max(map(len, names))), 340)
+    return open_run(store, selection.one("Run", "run", names, pin=True, width=width))
 
 
 def pick_runs(store: Store) -> list[ScoredRun]:

@@ -5,7 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
+from numpy.typing import ArrayLike
 
 Spec = dict[str, Any]
 
@@ -65,6 +67,8 @@ class Panels:
         inner = self._rows * (self._height + _BETWEEN) - _BETWEEN
         gap = 0.045
         width = (1 + gap) / self._across
+        # Names would run into the panel on their left.
+        inside = {"title": {"text": ""}, "showticklabels": "ticktext" not in y}
         titles = []
         for place, title in enumerate(self._titles):
             row, column = divmod(place, self._across)
@@ -72,7 +76,7 @@ class Panels:
             across = [column * width, min(1, (column + 1) * width - gap)]
             suffix = _suffix(place)
             layout[f"xaxis{suffix}"] = x | {"domain": across, "anchor": f"y{suffix}"}
-            layout[f"yaxis{suffix}"] = (y | {"title": {"text": ""}} if column else y) | {
+            layout[f"yaxis{suffix}"] = (y | inside if column else y) | {
                 "domain": [max(0, top - self._height / inner), top],
                 "anchor": f"x{suffix}",
             }
@@ -93,8 +97,12 @@ def _suffix(place: int) -> str:
     return str(place + 1) if place else ""
 
 
-def ribbon(x: Sequence[float], low: Sequence[float], high: Sequence[float], fill: str) -> Spec:
+def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:
     """A filled range, to go behind a line."""
-    outline = {"type": "scatter", "x": [*x, *x[::-1]], "y": [*high, *low[::-1]], "mode": "lines"}
+    across, up = (
+        np.concatenate([there, np.flip(back)], dtype=np.float32)
+        for there, back in ((x, x), (high, low))
+    )
+    outline = {"type": "scatter", "x": across, "y": up, "mode": "lines"}
     look = {"fill": "toself", "fillcolor": fill, "line": {"width": 0}}
     return outline | look | {"hoverinfo": "skip", "showlegend": False}

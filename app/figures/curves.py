@@ -50,7 +50,7 @@ def detection_curves(
         shared = panels.of(datasets.index(line.dataset)) | {"legendgroup": name}
         if line.members:
             shown = line.members.x > 0 if log else slice(None)
-            x, low, high = (column[shown].round(7).tolist() for column in line.members)
+            x, low, high = (column[shown] for column in line.members)
             behind.append(ribbon(x, low, high, faded(line.colour, 0.2)) | shared)
         shared |= {"name": name, "hovertemplate": f"<b>{name}</b><br>{hover}<extra></extra>"}
         # Precision doesn't change linearly between two thresholds, so it is drawn in steps.

@@ -87,7 +87,9 @@ def pair_overlap(overlap: Overlap, members: Sequence[int], colour: str = BLUE) -
         "z": overlap.jaccard,
         "zmin": 0,
         "zmax": 1,
-        "colorscale": [[0, faded(colour, 0.05)], [1, colour]],
+        # Opaque, so that the dark figures can be read in both themes.
+        "colorscale": [[0, "#F4F4F4"], [1, colour]],
+        "textfont": {"color": "#111111"},
         "colorbar": {"tickformat": ".0%", "thickness": 12},
         "texttemplate": "%{z:.0%}" if len(members) <= 8 else "",
         "hovertemplate": "%{z:.1%} in common<extra></extra>",

@@ -37,6 +37,12 @@ def overflow_note(bins: Bins, vectors: Iterable[Values]) -> str:
     return " The first bin also holds all smaller scores." if short else ""
 
 
+def spiked(groups: Sequence[Group]) -> bool:
+    """Whether one bin is so tall that a linear axis would flatten the other groups."""
+    peaks = [group.counts.max() / group.counts.sum() for group in groups]
+    return bool(max(peaks) > max(0.5, 6 * np.median(peaks)))
+
+
 def _steps(group: Group, bins: Bins) -> Spec:
     """An outline with a flat top over each bin."""
     name = label(group.name)
@@ -52,7 +58,7 @@ def _steps(group: Group, bins: Bins) -> Spec:
 
 
 def _score_axis(title: str, bins: Bins) -> Spec:
-    scale: Spec = {"type": "log", "minorloglabels": "complete"} if bins.log else {}
+    scale: Spec = {"type": "log", "tickformat": ".6~g"} if bins.log else {}
     return axis(f"{title} · higher is more OOD", **scale)
 
 

@@ -8,8 +8,8 @@ from app.figures.colours import DASHES, colours_of
 from app.figures.histograms import Group
 from store.errors import UserError
 from store.histograms import Bins, by_class, density, joint_counts, score_bins
-from store.reader import NO_LABEL, Store
-from store.records import ID, Series
+from store.reader import Store
+from store.records import ID, NO_LABEL, Series
 from store.scored import ScoredRun, Values
 
 _BINS, _CLASSES_AT_FIRST = 80, 12
@@ -41,9 +41,11 @@ def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> Non
         splits = {"none": "Nothing", "right": "Right and wrong", "class": "Class"}
         split = selection.switch("Split ID by", "split", splits) if ID in values else "none"
         log = pickers.pick_log(values.values())
-        log_y = selection.toggle("Log share axis", "log_share", disabled=split == "class")
     bins, colours = Bins.over(values.values(), _BINS, log), colours_of(run.store)
     whole = {n: Group(n, colours.dataset(n), bins.counts(v)) for n, v in values.items()}
+    with bar:
+        spiked = histograms.spiked(list(whole.values()))
+        log_y = selection.toggle("Log share axis", "log_share", spiked, disabled=split == "class")
     parts = {}
     if split == "right":
         parts = _right_and_wrong(run, series, values[ID])

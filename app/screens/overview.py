@@ -82,8 +82,8 @@ def _table(summary: Summary, metric: str) -> None:
     name, higher, meaning = METRICS[metric]
     reading = (
         f"{meaning} Colour fades over the {100 * heat_table.fading_distance(metric):.0f} points "
-        "behind a column's best. Brackets are 95% intervals; ± is two standard deviations "
-        "over members."
+        f"behind a column's best. {'Brackets are 95% intervals; ' * (metric == 'auroc')}"
+        "± is two standard deviations over members."
     )
     title = text.plain(f"{name}, in percent: {'higher' if higher else 'lower'} is better")
     output.section(title, reading, "metrics", heat_table.HEADER, lambda: heat_table.rows(summary))

@@ -1,5 +1,7 @@
 """Any read-only query over the store."""
 
+from functools import lru_cache
+
 import streamlit as st
 from pyarrow.types import is_floating
 
@@ -18,6 +20,11 @@ _LAST = "sql.last"
 @st.cache_resource(show_spinner=False, on_release=Sandbox.close)
 def _sandbox() -> Sandbox:
     return Sandbox()
+
+
+@lru_cache(maxsize=1)
+def _views(store: Store) -> dict[str, list[catalogue.Field]]:
+    return catalogue.views(store)
 
 
 def show(store: Store) -> None:
@@ -54,7 +61,7 @@ def _examples(run: ScoredRun) -> dict[str, str]:
 
 
 def _schema(store: Store) -> None:
-    views = catalogue.views(store)
+    views = _views(store)
     view = selection.one("Columns of", "view", {name: name for name in views}, "scores")
     if view in comments.VIEWS:
         st.caption(text.plain(comments.VIEWS[view]))

@@ -14,8 +14,8 @@ from store import decisions
 from store.decisions import Classes, Selective, Share
 from store.histograms import Bins
 from store.metrics import Sorted
-from store.reader import NO_LABEL, Store
-from store.records import ID, Series
+from store.reader import Store
+from store.records import ID, NO_LABEL, Series
 from store.scored import ScoredRun, Values
 
 _COUNTS: dict[str, output.Format | None] = {
@@ -138,7 +138,9 @@ def _histogram(
         lambda: histograms.rows(groups, bins),
     )
     title = pickers.axis_title(run, series)
-    figure = histograms.overlaid(groups, bins, title, threshold=threshold, height=320)
+    figure = histograms.overlaid(
+        groups, bins, title, log_y=histograms.spiked(groups), threshold=threshold, height=320
+    )
     output.chart(figure, "histogram")
 
 

@@ -2,8 +2,9 @@
 
     python -m tests.benchmarks.pages [--folder FOLDER]
 
-A page is timed from its first line to its last, with its charts serialised. Before each timing
-the score and, where there are ten, the run are changed, and the dashboard's caches are emptied.
+A page is timed from its first line to its last, with its charts serialised. Each timing is of a
+changed score, read afresh from the database. Overview shows every score, so there the run counts
+as changed instead, as it does for all pages under "New run".
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 import duckdb
 from rich.console import Console
 from rich.table import Table
+from streamlit import config
 
 from app.components.database import open_run
 from store import catalogue, scored
@@ -29,7 +31,7 @@ from tests.benchmarks import pages_baseline as baseline
 
 MEMBERS, DATASETS, SAMPLES, CLASSES, RUNS = 5, 10, 100_000, 200, 10
 SCORES = list(synthetic.LABELS)
-REPEATS = 7
+REPEATS = 5
 
 
 def build(folder):
@@ -101,13 +103,13 @@ def cases(run, score):
     }  # fmt: skip
 
 
-def page_seconds(database, title, runs):
+def page_seconds(database, title, run, new_run=False):
     times = []
     for turn in range(REPEATS + 1):
-        run = f"run {3 * turn % runs}"
         module, address, *_ = cases(run, SCORES[turn % len(SCORES)])[title]
         scored.forget()
-        open_run.clear()
+        if new_run or module == "overview":
+            open_run.clear()
         page = draw(database, module, run=run, **address)
         if page.info or page.error:
             raise RuntimeError(f"{title} showed a message instead of its results.")
@@ -128,19 +130,29 @@ def best_time(work, *arguments):
 
 
 def measure(one, ten):
-    headings = ("1 run", "10 runs", "10 ÷ 1", "Baseline", "Gain", "Narrow baseline", "Gain")
+    headings = (
+        "1 run",
+        "10 runs",
+        "10 ÷ 1",
+        "New run",
+        "Baseline",
+        "Gain",
+        "Narrow baseline",
+        "Gain",
+    )
     table = Table("Page", *headings)
     with duckdb.connect(one, read_only=True) as connection:
         whole, loading = best_time(baseline.load, connection, "run 0")
         for title, (_, _, work, scores) in cases("run 0", "energy").items():
-            alone, among = page_seconds(one, title, 1), page_seconds(ten, title, RUNS)
+            alone, among = page_seconds(one, title, "run 0"), page_seconds(ten, title, "run 6")
+            fresh = page_seconds(ten, title, "run 3", new_run=True)
             plain = narrow = loading + best_time(work, whole, scores, connection, "run 0")[1]
             if scores not in (None, SCORES):
                 few, narrow = best_time(baseline.load, connection, "run 0", scores)
                 narrow += best_time(work, few, scores, connection, "run 0")[1]
             table.add_row(
                 title, f"{1e3 * alone:.0f} ms", f"{1e3 * among:.0f} ms", f"{among / alone:.2f}",
-                f"{1e3 * plain:.0f} ms", f"{plain / alone:.0f}×",
+                f"{1e3 * fresh:.0f} ms", f"{1e3 * plain:.0f} ms", f"{plain / alone:.0f}×",
                 f"{1e3 * narrow:.0f} ms", f"{narrow / alone:.1f}×",
             )  # fmt: skip
     table.caption = (
@@ -156,6 +168,7 @@ def main():
     parser.add_argument("--folder", type=Path, help="Keep the stores here for the next time.")
     folder = parser.parse_args().folder
     logging.disable(logging.WARNING)  # Streamlit warns of running without a server
+    config.set_option("browser.gatherUsageStats", False)  # as the dashboard does
     with tempfile.TemporaryDirectory() as scratch:
         Console(width=120).print(measure(*build(folder or Path(scratch))))
 

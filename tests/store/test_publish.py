@@ -12,6 +12,8 @@ from store.errors import UserError
 from store.publish import publish
 from store.reader import Store, version
 from store.records import Run
+from store.samples import Hit, pictures
+from store.scored import ScoredRun
 from tests.synthetic import add_run
 
 
@@ -142,5 +144,5 @@ def test_the_file_alone_serves_all_but_the_pictures(db, tmp_path):
     alone = shutil.copy(db, tmp_path / "laptop.duckdb")
     with Store.open(db) as whole, Store.open(alone) as copy:
         assert copy.metrics("run") == whole.metrics("run")
-        assert whole.thumbnails("run", "id", [5])[0].startswith(b"\xff\xd8")
-        assert copy.thumbnails("run", "id", [5]) == [None]
+        assert pictures(ScoredRun(whole, "run"), [Hit("id", 5, 0)])[0].startswith(b"\xff\xd8")
+        assert pictures(ScoredRun(copy, "run"), [Hit("id", 5, 0)]) == [None]

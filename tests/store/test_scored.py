@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import duckdb
 import numpy as np
 import pytest
@@ -37,3 +39,10 @@ def test_values_are_each_datasets_own_in_sample_order(tmp_path, shuffled):
 
         ranked = [round(auroc(score), 9) for score in run.ranked_scores[:7]]
         assert ranked == sorted(ranked, reverse=True)
+
+
+def test_threads_that_share_a_store_get_their_own_answers(tmp_path):
+    add_run(tmp_path / "s.duckdb", datasets={})
+    with Store.open(tmp_path / "s.duckdb") as store, ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(store.rows, (f"SELECT {n} FROM runs" for n in range(200))))
+    assert found == [[(n,)] for n in range(200)]
