@@ -1,15 +1,23 @@
 """The `ood-pipeline` command."""
 
 import errno
+import os
 import sys
 
 import typer
 
 from pipeline.commands import (
+    audit,
+    calibrate,
+    compare,
     dashboard,
     demo,
+    detect,
     experiment,
+    export,
+    gate,
     import_logits,
+    import_scores,
     register,
     remove,
     report,
@@ -39,12 +47,19 @@ cli.command("score", rich_help_panel=_MAKE)(score.score)
 cli.command("experiment", rich_help_panel=_MAKE)(experiment.experiment)
 cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)
 cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
+cli.command("import-scores", rich_help_panel=_MAKE)(import_scores.import_scores)
 cli.command("report", rich_help_panel=_READ)(report.report)
+cli.command("compare", rich_help_panel=_READ)(compare.compare)
 cli.command("app", rich_help_panel=_READ)(dashboard.app)
 # A query may start with a comment, which would otherwise be taken for an option.
 cli.command("sql", rich_help_panel=_READ, context_settings={"ignore_unknown_options": True})(
     sql.sql
 )
+cli.command("calibrate", rich_help_panel=_SHIP)(calibrate.calibrate)
+cli.command("export", rich_help_panel=_SHIP)(export.export)
+cli.command("detect", rich_help_panel=_SHIP)(detect.detect)
+cli.command("gate", rich_help_panel=_SHIP)(gate.gate)
+cli.command("audit", rich_help_panel=_READ)(audit.audit)
 cli.command("runs", rich_help_panel=_KEEP)(runs.runs)
 cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
 
@@ -57,7 +72,8 @@ def main() -> None:
         say(f"Error: {error}")
         sys.exit(2)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "space" in str(error)
+        # By their text, since DuckDB and Arrow pass on only that.
+        full = any(os.strerror(n) in str(error) for n in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
         remedy = " Free some disk space and repeat the command: finished work is kept."
         say(f"Error: {str(error).rstrip('.')}.{remedy if full else ''}")
         sys.exit(2)

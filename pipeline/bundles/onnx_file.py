@@ -21,7 +21,7 @@ _REMEDY = "Choose another score, or export without --onnx."
 def require_onnx() -> None:
     """Refuse before any work if the extra is missing."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("--onnx needs the extra: pip install 'ood-pipeline[onnx]'.")
+        raise UserError("--onnx needs three packages: pip install onnx onnxruntime onnxscript")
 
 
 def input_names(count: int) -> list[str]:

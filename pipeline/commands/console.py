@@ -48,9 +48,10 @@ class _Lines(Task):
 
     def status(self, text: str) -> None:
         self._logged = time.monotonic()
-        pace = (self._logged - self._started) / max(1, self._done - self._resumed)
-        left = timedelta(seconds=round(pace * (self._total - self._done)))
-        say(f"{self._description}: {text} ({left} left)")
+        if self._done > self._resumed:
+            pace = (self._logged - self._started) / (self._done - self._resumed)
+            text += f" ({timedelta(seconds=round(pace * (self._total - self._done)))} left)"
+        say(f"{self._description}: {text}")
 
 
 class Console(Progress):

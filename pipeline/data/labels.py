@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.numerals import is_number
-from pipeline.data.source import NO_LABEL
 from store.errors import UserError
+from store.records import NO_LABEL
 
 Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
 

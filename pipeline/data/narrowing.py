@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from pipeline.data.catalog import Catalog
 from pipeline.data.limits import MIB
 from pipeline.data.options import Options
-from pipeline.data.source import NO_LABEL, Indices
+from pipeline.data.source import Indices
 from pipeline.data.text import read_lines, unquoted
 from store.errors import UserError, listed, unknown
+from store.records import NO_LABEL
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 _HEADINGS = ("class", "classes", "label", "labels", "name", "names")

@@ -10,8 +10,6 @@ from PIL.Image import Image
 Indices = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
 
-NO_LABEL = -1
-
 
 class Source(ABC):
     """An ordered, non-empty set of images. Several threads may read it at once."""

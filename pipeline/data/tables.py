@@ -140,8 +140,10 @@ def _find_header(
     for order, delimiter in enumerate(delimiters):
         with suppress(csv.Error):  # under the wrong delimiter, quotes fall anywhere
             for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
-                hits = len(wanted.intersection(map(heading, cells)))
-                words = sum(bool(cell) and not is_number(cell) for cell in cells)
+                # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
+                whole = [cell for cell in cells if cell and cell[0] not in delimiters]
+                hits = len(wanted.intersection(map(heading, whole)))
+                words = sum(not is_number(cell) for cell in whole)
                 candidates.append(((hits, words, -line, -order), (delimiter, line, cells)))
     if not candidates:
         raise UserError(f"{path} holds no table. Check that it is the right file.")

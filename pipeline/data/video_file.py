@@ -38,7 +38,7 @@ def _av() -> Any:
     try:
         import av
     except ImportError as error:
-        raise UserError("Reading videos needs PyAV: pip install 'ood-pipeline[video]'.") from error
+        raise UserError("Reading videos needs PyAV: run `pip install av`.") from error
     return av
 
 

@@ -45,9 +45,9 @@ def import_logits(
     given = {each.name: _entry(each, read[each.name]) for each in requests}
     check_overlap([Images(repr(e.name), e.role, e.fingerprint) for e in given.values()])
     for file in read.values():
-        for member, own in enumerate(file.values[1:], start=2):
-            if twin := next((m for m in range(1, member) if _same(own, file.values[m - 1])), None):
-                progress.warn(f"Members {twin} and {member} of {file.name} are identical.")
+        for later, own in enumerate(file.values[1:], start=2):
+            if twin := next((m for m in range(1, later) if _same(own, file.values[m - 1])), None):
+                progress.warn(f"Members {twin} and {later} of {file.name} are identical.")
 
     world = World()
     with world.owning(files, name, progress):
@@ -64,7 +64,9 @@ def import_logits(
                 entries = {each.dataset: stored_entry(store, name, each) for each in stored}
         for old in stored:
             if old.dataset in given and not overwrite:
-                check_replacement(old, given[old.dataset])
+                # The store may hold the only copy of imported logits, so even their own file
+                # does not replace them unasked.
+                check_replacement(old, given[old.dataset], follows_source=False)
         entries |= given
         sets = [Images(repr(each.name), each.role, each.fingerprint) for each in entries.values()]
         for warning in check_overlap(sets):

@@ -103,7 +103,8 @@ class _Timm(Architecture):
             import timm
         except ImportError as error:
             raise UserError(f"{name} needs timm: run `pip install timm`.") from error
-        self._timm, self._model = timm, name.removeprefix("timm:")
+        self._timm: Any = timm
+        self._model = name.removeprefix("timm:")
         if not timm.is_model(self._model):
             raise unknown("timm model", self._model, timm.list_models())
         try:
@@ -119,9 +120,10 @@ class _Timm(Architecture):
 
     def pretrained(self) -> nn.Module:
         try:
-            return self._timm.create_model(self._model, pretrained=True)
+            network: nn.Module = self._timm.create_model(self._model, pretrained=True)
         except Exception as error:  # the hub's client has no common class for its failures
             raise _no_download(self.name, error) from error
+        return network
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         config = self._timm.data.resolve_data_config(

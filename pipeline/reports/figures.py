@@ -171,13 +171,7 @@ def experiment_figures(experiment: Experiment, metrics: Sequence[str]) -> list[F
                 "marker": {"color": COLOURS[place % len(COLOURS)]},
             }
             for place, arm in enumerate(experiment.arms)
-            if (
-                found := {
-                    x: arm.metrics[TOTAL, column, metric]
-                    for x, column in enumerate(experiment.columns)
-                    if (TOTAL, column, metric) in arm.metrics
-                }
-            )
+            if (found := experiment.estimates(arm, TOTAL, metric))
         ]
         if traces:
             names = _names([column.name for column in experiment.columns], showgrid=False)

@@ -32,7 +32,7 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
         for row in summary.rows:
             cells = [row.cells.get(column, {}).get(metric) for column in summary.columns]
             entries = [
-                cell and percent(cell.value, cell.spread, cell.value == best[column])
+                percent(cell.value, cell.spread, cell.value == best[column]) if cell else None
                 for column, cell in zip(summary.columns, cells, strict=True)
             ]
             rows.append([_kind(row.single), row.score, *entries])
@@ -60,7 +60,8 @@ def _kind(single: bool) -> str:
 
 
 def _accuracy(name: str, cell: Cell | None) -> Entry | None:
-    return cell and (percent if "%" in _ACCURACY[name] else plain)(cell.value, cell.spread)
+    shown = percent if "%" in _ACCURACY[name] else plain
+    return shown(cell.value, cell.spread) if cell else None
 
 
 def experiment_section(
@@ -72,7 +73,7 @@ def experiment_section(
     def entries(score: str, column: Column, metric: str) -> list[Entry | None]:
         best = experiment.best(score, column, metric)
         found = [arm.metrics.get((score, column, metric)) for arm in arms]
-        return [each and percent(each.mean, each.error, each.mean == best) for each in found]
+        return [percent(e.mean, e.error, e.mean == best) if e else None for e in found]
 
     grids = [
         Grid(
@@ -92,13 +93,13 @@ def experiment_section(
     ]
     grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
     nats: list[list[str | Entry | None]] = [
-        [dataset, label, *(each and plain(each.mean, each.error) for each in found)]
+        [dataset, label, *(plain(each.mean, each.error) if each else None for each in found)]
         for dataset in experiment.datasets
         for score, label in PARTS.items()
         for found in [[arm.nats.get((score, dataset)) for arm in arms]]
     ]
     grids.append(Grid("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
-    accuracy = [arm.accuracy and percent(arm.accuracy.mean, arm.accuracy.error) for arm in arms]
+    accuracy = [percent(a.accuracy.mean, a.accuracy.error) if a.accuracy else None for a in arms]
     repeats = [Entry(str(len(arm.runs))) for arm in arms]
     grids.append(Grid("Runs", ["", *names], [["Accuracy, %", *accuracy], ["Repeats", *repeats]]))
     notes = ["The mean ± standard error over the repeats. One network has no epistemic part."]

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.data.source import NO_LABEL
-from store.records import Classification
+from store.records import NO_LABEL, Classification
 
 BINS = 15
 

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.classes import Labels
-from pipeline.data.source import NO_LABEL
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
@@ -19,7 +18,7 @@ from pipeline.scoring.settings import ScoreSettings
 from store.errors import UserError, listed
 from store.files import Files, array_key, delete, key
 from store.reader import Store, find_run
-from store.records import Dataset, Role, Run, ScoreInfo
+from store.records import NO_LABEL, Dataset, Role, Run, ScoreInfo
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,10 @@ def stored_entry(store: Store, run: str, dataset: Dataset) -> Entry:
     )
 
 
-def check_replacement(old: Dataset, new: Entry) -> None:
-    """A dataset may change in place, but other data takes its name only with --overwrite."""
-    if old.role != new.role or (old.source != new.source and old.fingerprint != new.fingerprint):
+def check_replacement(old: Dataset, new: Entry, follows_source: bool = True) -> None:
+    """A dataset may follow its own source's changes; other data needs --overwrite."""
+    same = old.fingerprint == new.fingerprint or (follows_source and old.source == new.source)
+    if old.role != new.role or not same:
         raise UserError(
             f"The run already has the {old.role} dataset {old.dataset!r}, from {old.source}. "
             "Give the new one another name with NAME=, or add --overwrite to replace it."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from pipeline.data.classes import Labels, adopted_names, match_labels
 from pipeline.data.opening import open_source
-from pipeline.data.source import NO_LABEL, Source
+from pipeline.data.source import Source
 from pipeline.data.spec import SourceSpec, parse_source
 from pipeline.progress import Progress
 from pipeline.ranks import World
@@ -19,6 +19,7 @@ from pipeline.scoring.settings import FitData, ScoreSettings
 from store.errors import UserError, listed
 from store.files import Files, array_key, key
 from store.reader import Store
+from store.records import NO_LABEL
 
 _LABEL_REMEDY = (
     "Leave them out with ::exclude=, name the run's classes with `register --classes`, or add "

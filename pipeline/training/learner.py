@@ -34,7 +34,7 @@ class Learner(nn.Module):
         self, body: nn.Module, preprocess: Preprocess, settings: TrainSettings, bfloat16: bool
     ) -> None:
         super().__init__()
-        self.body, self.bfloat16 = body, bfloat16
+        self.body, self.mixed = body, bfloat16
         self.normalise = Normalise(preprocess)
         self.objective = make_objective(settings)
         self.channels_last = True
@@ -43,7 +43,7 @@ class Learner(nn.Module):
         # Labelled images and outliers share one pass, so that BatchNorm sees them together.
         parts = [self.normalise(each) for each in pixels]
         images = torch.cat(parts) if len(parts) > 1 else parts[0]
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
             logits = logits_in(self.body(images if self.channels_last else images.contiguous()))
         labelled, outliers = logits.float().tensor_split([len(labels)])
         return self.objective(labelled, labels, outliers), (labelled.argmax(-1) == labels).sum()

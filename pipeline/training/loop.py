@@ -88,9 +88,9 @@ class Chain:
     def train(self, description: str, progress: Progress) -> None:
         """Go on to the last epoch, saving the state after each one."""
         epochs, steps = self._course.settings.epochs, self._course.steps_per_epoch
-        if self._history:
-            progress.note(f"{description} resumes after epoch {len(self._history)}.")
         with progress.task(description, epochs * steps, len(self._history) * steps) as task:
+            if self._history:
+                task.status(f"resumes after epoch {len(self._history)}")
             for number in range(len(self._history) + 1, epochs + 1):
                 epoch = self._epoch(number, task)
                 self._history.append(epoch)

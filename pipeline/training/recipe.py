@@ -12,7 +12,7 @@ from pipeline.data.batches import in_batches, load_batch
 from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
 from pipeline.data.opening import open_source
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import NO_LABEL, Source
+from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.members import load_network, located, member_spec
@@ -22,7 +22,7 @@ from pipeline.training.settings import TrainSettings
 from store.errors import UserError
 from store.files import Files, key
 from store.reader import Store
-from store.records import Run
+from store.records import NO_LABEL, Run
 
 _FROM_WARM_START = ("arch", "size", "resize", "mean", "std")
 _GROWING = {"members", "chains"}

@@ -1,0 +1,34 @@
+"""What a check comes to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+EXAMPLES = 3
+
+
+class Status(StrEnum):
+    """A check that could not run is never clean."""
+
+    FINDING = "finding"
+    UNCHECKED = "not checked"
+    CLEAN = "clean"
+    INAPPLICABLE = "not applicable"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One check of one subject: a set of images, a pair of sets, or members."""
+
+    check: str
+    status: Status
+    subject: str
+    detail: str
+    count: int | None = None
+    auroc: float | None = None
+    examples: Sequence[str] = ()
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,153 @@
+"""Every set of images that a run has met, with all that can still be known of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.batches import in_batches, load_batch, prefetch
+from pipeline.data.classes import Labels, match_labels
+from pipeline.data.opening import open_source
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Source
+from pipeline.data.spec import parse_source
+from pipeline.progress import Progress
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.overlap import OUTLIERS, TRAINING
+from pipeline.scoring.settings import ScoreSettings
+from store.errors import UserError
+from store.reader import Store
+from store.records import NO_LABEL, Dataset, Run
+
+Digests = NDArray[np.uint64]
+
+IMPORTED = "Imported results have no images."
+NOT_OPENED = "The sources were not opened."
+
+
+def _by_number(sample: int) -> str:
+    return f"sample {sample}"
+
+
+@dataclass(frozen=True)
+class Split:
+    """A set of images as the run met it."""
+
+    title: str
+    role: str
+    fingerprint: str
+    source: str | None
+    """The text of its SOURCE; None for imported results."""
+    digests: Digests | None = None
+    gap: str = ""
+    """Why its digests are not known."""
+    labels: Labels | None = None
+    name: Callable[[int], str] = _by_number
+    is_stored: bool = False
+    """It is one of the run's datasets, so the store has its samples' names and labels."""
+
+
+class Sources:
+    """A run's sources as they are now. Each is opened once, and never downloaded."""
+
+    def __init__(self, run: Run, enabled: bool, progress: Progress) -> None:
+        self._run, self._progress, self.enabled = run, progress, enabled
+        self._opened: dict[str, Source | str] = {}
+
+    def open(self, text: str) -> Source | str:
+        """The source without its unreadable files, or why it cannot be opened."""
+        if not self.enabled:
+            return NOT_OPENED
+        if text not in self._opened:
+            self._progress.note(f"Reading {text}")
+            try:
+                spec = parse_source(text)
+                spec = replace(spec, options=replace(spec.options, download=False))
+                self._opened[text] = open_source(spec, skip_unreadable=True)
+            except (UserError, OSError) as error:
+                self._opened[text] = str(error)
+        return self._opened[text]
+
+    def labels(self, source: Source) -> Labels | None:
+        """Its labels as the run's classes, or None if it has others."""
+        try:
+            return match_labels(source, self._run.class_names, "")
+        except UserError:
+            return None
+
+    def digests(self, source: Source) -> Digests:
+        """The digests that scoring would store, which for generated sets depend on the size."""
+        preprocess = Preprocess.model_validate(self._run.members[0].network["preprocess"])
+        batches = in_batches(0, len(source), 64)
+        parts = []
+        with self._progress.task(f"Hashing {source.name}", len(source)) as task:
+            for part in prefetch(lambda at: load_batch(source, at, [preprocess]).digests, batches):
+                parts.append(part)
+                task.advance(len(part))
+        return np.concatenate(parts)
+
+
+def dataset_split(store: Store, run: Run, dataset: Dataset) -> Split:
+    """One of the run's datasets."""
+    name, imported = dataset.dataset, not run.members[0].network
+    digests, labels = store.digests(run.run, name), store.labels(run.run, name).astype(np.int64)
+    names = cache(lambda: list(store.sources(run.run, name)))
+    return Split(
+        name,
+        dataset.role,
+        dataset.fingerprint,
+        None if imported else dataset.source,
+        digests if len(digests) else None,
+        IMPORTED,
+        labels if (labels != NO_LABEL).any() else None,
+        lambda sample: names()[sample],
+        is_stored=True,
+    )
+
+
+def learning_splits(store: Store, run: Run, sources: Sources) -> Iterator[Split]:
+    """The training data, the fit data where that is other, and the training outliers."""
+    settings, known = ScoreSettings.model_validate(run.scoring), run.config.get("fingerprints", {})
+    splits = [
+        Split(title, role, known[setting], run.config[setting])
+        for setting, title, role in (
+            ("data", "training data", TRAINING),
+            ("outliers", "training outliers", OUTLIERS),
+        )
+        if setting in known
+    ]
+    kept: dict[str, Digests] = {}
+    if fit := settings.active_fit:
+        if fit.fingerprint != known.get("data"):
+            splits.append(Split("fit data", TRAINING, fit.fingerprint, fit.source))
+        with suppress(FileNotFoundError):
+            outputs = Outputs(store.files.root / fit.folder, fit.samples, settings.precision)
+            kept[fit.fingerprint] = outputs.digests()
+    for split in splits:
+        yield from _completed(replace(split, digests=kept.get(split.fingerprint)), sources)
+
+
+def _completed(split: Split, sources: Sources) -> Sequence[Split]:
+    """The split with what its source adds. A changed source stands beside it, not for it."""
+    assert split.source is not None
+    source = sources.open(split.source)
+    if isinstance(source, str):
+        return [replace(split, gap=f"Its digests are not stored. {source}")]
+    same = source.fingerprint == split.fingerprint
+    if not same and split.digests is not None:
+        return [split]
+    now = replace(
+        split,
+        digests=sources.digests(source) if split.digests is None else split.digests,
+        labels=sources.labels(source) if split.role == TRAINING else None,
+        name=source.origin,
+    )
+    if same:
+        return [now]
+    return [
+        replace(split, gap="Its digests are not stored, and its source has changed."),
+        replace(now, title=f"{split.title} as now", fingerprint=source.fingerprint, source=None),
+    ]

@@ -1,0 +1,82 @@
+"""ood-pipeline import-scores"""
+
+from typing import Annotated
+
+import typer
+
+from pipeline.commands import options
+from pipeline.commands.console import Console
+from pipeline.commands.options import flag
+from pipeline.commands.score import report_changes
+
+_ROLES, _COLUMNS = "Datasets (each by its name in the files, or by its file)", "Columns"
+_SET = "NAME|FILE"
+
+Several = list[str] | None
+
+
+def import_scores(
+    run: options.RunName,
+    files: Annotated[
+        Several,
+        typer.Argument(
+            metavar="[NAME=]FILE",
+            help="CSV, TSV or Parquet tables, OpenOOD's .npz files, or a folder of them.",
+            show_default=False,
+        ),
+    ] = None,
+    higher: Annotated[
+        Several, flag("What a higher value means. Tables need it.", None, "[SCORE=]ood|id")
+    ] = None,
+    inliers: Annotated[
+        str | None,
+        typer.Option(
+            "--id", metavar=_SET, help="The in-distribution test set.", rich_help_panel=_ROLES
+        ),
+    ] = None,
+    calibration: Annotated[str | None, flag("Held-out ID samples.", _ROLES, _SET)] = None,
+    shift: Annotated[Several, flag("Changed samples of known classes.", _ROLES, _SET)] = None,
+    ood: Annotated[Several, flag("Samples of other classes: the default.", _ROLES, _SET)] = None,
+    skip: Annotated[Several, flag("Leave this dataset out.", _ROLES, "NAME")] = None,
+    score: Annotated[
+        Several, flag("Take only these scores, and rename them.", _COLUMNS, "[NAME=]HEADING")
+    ] = None,
+    column: Annotated[
+        Several,
+        flag(
+            "The column for dataset, role, is-ood, is-id, ood-if-negative, sample, source, member, "
+            "label, prediction, score or value. No heading means none.",
+            _COLUMNS,
+            "PART=HEADING",
+        ),
+    ] = None,
+    ignore: Annotated[Several, flag("Leave this column out.", _COLUMNS, "HEADING")] = None,
+    decimal: Annotated[
+        str | None, flag("The decimal mark, where cells leave it open.", _COLUMNS, "point|comma")
+    ] = None,
+    member: Annotated[
+        str | None, flag("The member of an ensemble that these scores are of.", None, "NAME")
+    ] = None,
+    classes: options.Classes = None,
+    overwrite: options.Overwrite = False,
+    db: options.Database = options.DEFAULT_DATABASE,
+) -> None:
+    """Evaluate scores from elsewhere: tables, or OpenOOD's scores folder."""
+    from pipeline.data.classes import parse_class_names
+    from pipeline.imports.scores import run as importing
+    from pipeline.imports.scores.job import ImportJob, parse_inputs, parse_reading
+    from store.files import Files
+
+    inputs, roles = parse_inputs(
+        files or [],
+        {
+            "id": [inliers] if inliers else [],
+            "calibration": [calibration] if calibration else [],
+            "ood": ood or [],
+            "shift": shift or [],
+        },
+    )
+    reading = parse_reading(higher or (), score or (), column or (), ignore or (), member, decimal)
+    names, console = parse_class_names(classes) if classes else None, Console()
+    job = ImportJob(run, inputs, reading, roles, skip or (), names, overwrite)
+    report_changes(run, importing.import_scores(job, Files(db), console), console)

@@ -1,0 +1,3 @@
+"""Scores that were computed elsewhere. Nothing here imports torch."""
+
+__all__: list[str] = []

@@ -1,0 +1,210 @@
+"""One dataset's imported scores: joining more to them, and the rows that the store gets."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data.classes import Labels
+from pipeline.imports.scores.sheets import Rows, Values
+from store.errors import UserError, listed
+from store.evaluation import average
+from store.files import array_key, key
+from store.labels import AVERAGE
+from store.reader import Store
+from store.records import NO_LABEL, Classification, Dataset, DatasetRows, Role, Series
+
+_POSITION = re.compile(r"(.*#)?-?[0-9]+")
+_BATCH = 1 << 16
+
+
+class OtherSamplesError(Exception):
+    """Two files' samples are not the same. The text says how they differ."""
+
+
+def describe(series: Series) -> str:
+    """A series in words."""
+    return repr(series.score) + (f" of member {series.member}" if series.member else "")
+
+
+@dataclass(frozen=True)
+class ScoreSet:
+    """A dataset as its files gave it, without the averages that follow from it."""
+
+    name: str
+    role: Role
+    source: str
+    scores: Mapping[Series, Values]
+    names: Sequence[str] | None
+    labels: Labels | None
+    predictions: Mapping[int | None, Labels]
+
+    @classmethod
+    def stored(cls, store: Store, run: str, dataset: Dataset) -> Self:
+        name, series = dataset.dataset, store.series(run, dataset.dataset)
+        derived = {Series(AVERAGE + score) for score, member in series if member}
+        scores = {each: store.scores(run, name, *each) for each in series if each not in derived}
+        names, labels = list(store.sources(run, name)), store.labels(run, name).astype(np.int64)
+        owners = [*range(1, dataset.members + 1), None]
+        predictions = {m: store.predictions(run, name, m).astype(np.int64) for m in owners}
+        return cls(
+            name,
+            dataset.role,
+            dataset.source,
+            scores,
+            None if names[-1] == _unnamed(dataset.source, len(names) - 1) else names,
+            labels if (labels != NO_LABEL).any() else None,
+            {member: found for member, found in predictions.items() if len(found)},
+        )
+
+    @property
+    def samples(self) -> int:
+        return len(next(iter(self.scores.values())))
+
+    def in_order_of(self, other: "ScoreSet") -> "ScoreSet":
+        """These samples in the other's order: by name where both have names, else as they are."""
+        if self.samples != other.samples:
+            raise OtherSamplesError(f"{other.samples} samples there and {self.samples} here")
+        result = self
+        if self.names and other.names and self.names != other.names:
+            index = {name: sample for sample, name in enumerate(self.names)}
+            if strangers := sorted(index.keys() ^ set(other.names)):
+                raise OtherSamplesError(f"only one of them has {listed(strangers, 3)}")
+            if len(index) < self.samples:
+                raise OtherSamplesError("their names repeat, and come in another order")
+            result = self._taken(np.array([index[name] for name in other.names]), other.names)
+        if (mine := result.labels) is not None and (theirs := other.labels) is not None:
+            differs = (mine != theirs) & (mine != NO_LABEL) & (theirs != NO_LABEL)
+            if differs.any():
+                raise OtherSamplesError(f"sample {differs.argmax()} has another label")
+        return result
+
+    def _taken(self, order: Rows, names: Sequence[str]) -> "ScoreSet":
+        return replace(
+            self,
+            scores={series: values[order] for series, values in self.scores.items()},
+            names=names,
+            labels=None if self.labels is None else self.labels[order],
+            predictions={member: found[order] for member, found in self.predictions.items()},
+        )
+
+    def clashes(self, other: "ScoreSet") -> list[Series]:
+        """The series that both have, with other values."""
+        shared = [series for series in self.scores if series in other.scores]
+        return [
+            each for each in shared if not np.array_equal(self.scores[each], other.scores[each])
+        ]
+
+    def displaces(self, series: Series) -> bool:
+        """Whether overwriting with this set ends a stored series.
+
+        A score that turns from the whole run's into a member's, or back, leaves nothing behind.
+        """
+        score, member = series
+        if member is not None:
+            return series in self.scores or Series(score) in self.scores
+        owned = (score, score.removeprefix(AVERAGE))
+        return series in self.scores or any(m and name in owned for name, m in self.scores)
+
+    def joined(self, new: "ScoreSet") -> "ScoreSet":
+        """With the series of a set that is in the same order. Where both have one, `new` wins."""
+        known = [labels for labels in (self.labels, new.labels) if labels is not None]
+        return replace(
+            self,
+            role=new.role,
+            scores={**self.scores, **new.scores},
+            names=self.names or new.names,
+            labels=np.max(known, axis=0) if known and new.role != "ood" else None,
+            predictions={**self.predictions, **new.predictions},
+        )
+
+    def members(self) -> dict[str, list[int]]:
+        """The members that have each member score."""
+        found: dict[str, list[int]] = {}
+        for score, member in self.scores:
+            if member is not None:
+                found.setdefault(score, []).append(member)
+        return {score: sorted(members) for score, members in found.items()}
+
+    def with_averages(self, members: int) -> dict[Series, Values]:
+        """Every series. A score gets its average once it has all of the run's members.
+
+        An average over fewer could be over other members than the ID set's.
+        """
+        of_members = self.members()
+        scores = {
+            Series(s, m): self.scores[Series(s, m)] for s in of_members for m in of_members[s]
+        }
+        for score, present in of_members.items():
+            name = Series(AVERAGE + score)
+            if len(present) == members:
+                with np.errstate(over="ignore"):  # the writer names an overflow
+                    scores[name] = average([scores[Series(score, each)] for each in present])
+            given = self.scores.get(name)
+            if given is not None and not (name in scores and _close(given, scores[name])):
+                raise UserError(
+                    f"In {self.source}, {name.score!r} of {self.name!r} is not the mean of "
+                    f"{score!r} over members 1 to {members}. Import every member, or leave one of "
+                    "the two scores out with --score."
+                )
+        return scores | {at: values for at, values in self.scores.items() if at not in scores}
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal in two runs only if the files prove the same samples in the same order."""
+        names = self.names or ()
+        digest = hashlib.sha256()
+        # Row numbers would match between any two sets of one size.
+        if len(set(names)) == self.samples and not all(map(_POSITION.fullmatch, names)):
+            # With the dataset's name, since two folders may both hold 0001.png, 0002.png, …
+            digest.update(json.dumps([self.name, names]).encode())
+        else:
+            for part in sorted(map(array_key, self.scores.values())):
+                digest.update(part.encode())
+        return digest.hexdigest()[:32]
+
+    def to_store(self, members: int) -> tuple[Dataset, DatasetRows]:
+        """Its record and its rows. The record differs whenever the rows do."""
+        scores = self.with_averages(members)
+        recipe = key(
+            sorted(f"{series} {array_key(values)}" for series, values in scores.items()),
+            sorted(f"{member} {array_key(found)}" for member, found in self.predictions.items()),
+            None if self.labels is None else array_key(self.labels),
+            self.names,
+        )
+        dataset = Dataset(
+            self.name, self.role, self.samples, members, self.source, self.fingerprint, recipe
+        )
+        errors = list(self._errors())
+        return dataset, DatasetRows(self._samples(), scores, self.predictions, {}, errors)
+
+    def _errors(self) -> Iterator[Classification]:
+        if self.labels is not None:
+            known = self.labels != NO_LABEL
+            for member, predicted in self.predictions.items():
+                error = float((predicted != self.labels)[known].mean())
+                yield Classification(member, int(known.sum()), error)
+
+    def _samples(self) -> Iterator[pa.RecordBatch]:
+        for start in range(0, self.samples, _BATCH):
+            span = range(start, min(start + _BATCH, self.samples))
+            names = [self.names[at] if self.names else _unnamed(self.source, at) for at in span]
+            columns = {"source": pa.array(names, pa.string())}
+            if self.labels is not None:
+                labels = self.labels[span.start : span.stop]
+                columns["label"] = pa.array(labels, mask=labels == NO_LABEL)
+            yield pa.record_batch(columns)
+
+
+def _unnamed(source: str, sample: int) -> str:
+    return f"{source.rpartition('/')[2]}#{sample}"
+
+
+def _close(given: Values, computed: Values) -> bool:
+    """Equal but for the rounding of a spreadsheet."""
+    return bool(np.allclose(given, computed, 0, 1e-3 * np.abs(computed).max()))
