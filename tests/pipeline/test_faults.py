@@ -20,7 +20,8 @@ SELECT run, 'members', members FROM runs
 UNION ALL SELECT run, 'epochs', count(*) FROM training GROUP BY run
 UNION ALL SELECT run, 'metrics', count(*) FROM metrics GROUP BY run
 UNION ALL SELECT run, dataset, count(*) FROM samples GROUP BY ALL
-UNION ALL SELECT run, 'scores', sum(hash(dataset, sample, member, score, value)) FROM scores GROUP BY run
+UNION ALL SELECT run, 'scores', sum(hash(dataset, sample, member, score, value))
+    FROM scores GROUP BY run
 UNION ALL SELECT run, 'loss', sum(hash(chain, epoch, loss)) FROM training GROUP BY run
 """
 
