@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.progress import Progress
 from store.errors import UserError, unknown
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
@@ -43,6 +44,13 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
+    """A CPU without bfloat16 instructions emulates them, at a tenth of the speed or less."""
+    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if device.type == "cpu" and not native:
+        progress.warn("This CPU lacks bfloat16 instructions: float32 would be far faster.")
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
+from pipeline.device import warn_of_slow_bfloat16
 from pipeline.models.engine import Engine
 from pipeline.models.members import load_network
 from pipeline.progress import Progress
@@ -89,6 +90,8 @@ def _run(
     progress: Progress,
 ) -> tuple[dict[str | None, float], dict[str | None, int]]:
     bfloat16 = passes[0].outputs.precision == "bfloat16"
+    if bfloat16:
+        warn_of_slow_bfloat16(compute.device, progress)
     needed = {member.member: member for _, _, members in missing for member in members}
     engines = {
         number: Engine(

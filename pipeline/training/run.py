@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.data.source import Source
+from pipeline.device import warn_of_slow_bfloat16
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.members import count_parameters, keep_code, member_digest
 from pipeline.models.network import takes_channels_last
@@ -160,13 +161,16 @@ def _train_chains(
     folder.mkdir(parents=True, exist_ok=True)
     settings, preprocess = recipe.settings, recipe.spec.preprocess
     course = _course(job, recipe, folder, progress)
+    bfloat16 = mixed_precision(settings, job.device)
+    if bfloat16:
+        warn_of_slow_bfloat16(job.device, progress)
     sizes = [stream.batch_size for stream in course.streams]
     if sizes[0] < 2 * team.size or min(sizes) < team.size:
         raise UserError(f"Batches of {min(sizes)} are too small to share among {team.size} ranks.")
     faults = []
     for journal in journals:
         body = recipe.body(journal.chain)
-        learner = Learner(body, preprocess, settings, mixed_precision(settings, job.device))
+        learner = Learner(body, preprocess, settings, bfloat16)
         learner.channels_last = takes_channels_last(body, preprocess)
         kind = "Chain" if settings.samples_posterior else "Member"
         try:

@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from websockets.sync.client import connect
+
 ROOT = Path(__file__).resolve().parents[2]
 STREAMLIT = [sys.executable, "-P", "-m", "streamlit", "run", str(ROOT / "app" / "main.py")]
 CHROMIUM_FLAGS = [
@@ -67,6 +69,21 @@ def dashboard(database):
     command = [*STREAMLIT, f"--server.port={port}", "--", "--db", str(database)]
     with serving(command, port, database.parent) as address:
         yield address
+
+
+def first_visit(address):
+    """The configuration that a browser is given, and the text of the page that it gets."""
+    from streamlit.proto.BackMsg_pb2 import BackMsg
+    from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
+
+    stream = f"{address.replace('http', 'ws')}/_stcore/stream"
+    with connect(stream, subprotocols=["streamlit"], proxy=None, open_timeout=120) as connection:
+        connection.send(BackMsg(rerun_script={}).SerializeToString())
+        messages = [ForwardMsg.FromString(connection.recv(120))]
+        while not messages[-1].HasField("script_finished"):
+            messages.append(ForwardMsg.FromString(connection.recv(120)))
+    [session] = [each.new_session for each in messages if each.HasField("new_session")]
+    return session.config, "".join(str(each.delta) for each in messages)
 
 
 def settle(page):

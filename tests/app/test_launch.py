@@ -5,11 +5,10 @@ import socket
 import sys
 
 import pytest
-from websockets.sync.client import connect
 
 from pipeline.commands import dashboard
 from store.errors import UserError
-from tests.app.server import ROOT, STREAMLIT, free_port, listens, serving
+from tests.app.server import ROOT, STREAMLIT, first_visit, free_port, listens, serving
 
 # Linux answers on all of 127/8, so a server on every interface would answer here too.
 ELSEWHERE = "127.0.0.2"
@@ -25,21 +24,6 @@ def folder(tmp_path):
     for name in ("app", "store", "pipeline"):
         (tmp_path / "work" / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
     return tmp_path / "work"
-
-
-def first_visit(address):
-    """The configuration that a browser is given, and the text of the page that it gets."""
-    from streamlit.proto.BackMsg_pb2 import BackMsg
-    from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
-
-    stream = f"{address.replace('http', 'ws')}/_stcore/stream"
-    with connect(stream, subprotocols=["streamlit"], proxy=None, open_timeout=120) as connection:
-        connection.send(BackMsg(rerun_script={}).SerializeToString())
-        messages = [ForwardMsg.FromString(connection.recv(120))]
-        while not messages[-1].HasField("script_finished"):
-            messages.append(ForwardMsg.FromString(connection.recv(120)))
-    [session] = [each.new_session for each in messages if each.HasField("new_session")]
-    return session.config, "".join(str(each.delta) for each in messages)
 
 
 @pytest.mark.parametrize("way", ["command", "streamlit", "clone"])

@@ -1,0 +1,61 @@
+"""What each released format stored opens whole."""
+
+import json
+import tarfile
+
+import pytest
+
+from pipeline import Detector
+from pipeline.bundles import manifest
+from store import schema
+from store.publish import publish
+from store.reader import Store
+from store.samples import Hit, pictures
+from store.scored import ScoredRun
+from tests.formats.write import FOLDER, NEW_IMAGES, view_rows
+
+ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
+SCORES = "SELECT value FROM scores WHERE run = ? ORDER BY dataset, score, member, sample"
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.split(".")[0])
+def expected(request, tmp_path):
+    """Unpacks a fixture, whose store becomes `db`."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_todays_formats_have_a_fixture():
+    with tarfile.open(FOLDER / f"format-{schema.FORMAT}.tar.xz") as archive:
+        assert json.load(archive.extractfile("./bundle/bundle.json"))["format"] == manifest.FORMAT
+
+
+def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
+    assert "avg_knn" in cli("report").out
+    with Store.open(db) as store:
+        assert pictures(ScoredRun(store, "trained"), [Hit("id", 0, 0)])[0].startswith(b"\xff\xd8")
+    with publish(db):  # which migrates it
+        pass
+    assert all(view["rows"] for view in expected["views"].values())
+    columns = {name: view["columns"] for name, view in expected["views"].items()}
+    assert view_rows(db, columns) == expected["views"]
+
+
+def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, query, tmp_path):
+    for run in ("trained", "logits"):
+        cli("rescore", run, "--as", f"{run} again")
+        stored, again = ([v for (v,) in query(SCORES, name)] for name in (run, f"{run} again"))
+        assert again == pytest.approx(stored, rel=1e-4, abs=1e-6)
+    cli("export", "trained", tmp_path / "new", "--score", "avg_knn")
+    cli("score", "trained", "--ood", f"new={NEW_IMAGES}")
+    rows = query(
+        "SELECT value FROM scores WHERE dataset = 'new' AND score = 'avg_knn' ORDER BY sample"
+    )
+    assert [value for (value,) in rows] == pytest.approx(expected["verdicts"]["score"], abs=1e-5)
+
+
+def test_the_bundle_gives_its_verdicts(expected, tmp_path):
+    found = Detector(tmp_path / "bundle").detect(NEW_IMAGES)
+    for name, values in expected["verdicts"].items():
+        assert getattr(found, name).tolist() == pytest.approx(values, abs=1e-5)

@@ -1,0 +1,88 @@
+"""Write the fixture of today's format: a small store, a bundle, and what they should give.
+
+    python -m tests.formats.write
+
+Run it once for each new format. A released format's fixture is never written again.
+"""
+
+import contextlib
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from pipeline import Detector
+from store import comments
+from store.schema import FORMAT
+from tests import samples
+from tests.bundles import command, write_small_bundle
+from tests.synthetic import make_logits
+
+FOLDER = Path(__file__).parent
+DIGITS = "builtin:digits::classes=0-2"
+NEW_IMAGES = "builtin:digits::classes=9::sample=5"
+
+
+def view_rows(database, columns=None):
+    """Each view's column names and sorted rows, as text. `columns` names them, by view."""
+    found = {}
+    with duckdb.connect() as connection:
+        connection.execute(f"ATTACH '{database}' AS s (READ_ONLY); USE s")
+        for view in columns or comments.VIEWS:
+            names = columns[view] if columns else connection.sql(f"FROM {view}").columns
+            texts = ", ".join(f'"{name}"::VARCHAR' for name in names)
+            rows = connection.execute(f"SELECT {texts} FROM {view} ORDER BY ALL").fetchall()
+            found[view] = {"columns": names, "rows": [list(row) for row in rows]}
+    return found
+
+
+def write_store(database):
+    """A run of each origin, with a row in every view. Its inputs go in the working folder."""
+    Path("nets.py").write_text(
+        f"{samples.NETS}\n\ndef spread(logits):\n    return -logits.std(-1)\n"
+    )
+    photos = samples.write_folder(Path("photos"), samples.make_images(2)[0], ["a.png", "b.png"])
+    (photos / "broken.png").touch()
+    command(
+        database, "train", "trained", "--method", "bayes-oe", "--arch", "nets.py:Tiny",
+        "--data", f"{DIGITS}::part=0-30%", "--outliers", "builtin:digits::classes=3",
+        "--size", 8, "--members", 2, "--epochs", 4, "--learning-rate", 0.05,
+    )  # fmt: skip
+    command(
+        database, "score", "trained", "--knn-k", 3, "--custom-score", "nets.py:spread",
+        "--id", f"{DIGITS}::part=30-50%::sample=12",
+        "--calibration", f"{DIGITS}::part=50-100%::sample=60",
+        "--ood", "photos::group=far", "--skip-unreadable",
+    )  # fmt: skip
+    for seed, name in enumerate(("id", "far")):
+        np.save(f"{name}.npy", make_logits(2, 10, 3, 5 - 4 * seed, seed)[0])
+    command(database, "import-logits", "logits", "--id", "id.npy", "--ood", "far.npy")
+    Path("scores.csv").write_text("is_ood,energy\n0,-3.5\n0,-2.5\n1,-2.75\n1,-0.5\n")
+    command(database, "import-scores", "scores", "scores.csv", "--higher", "ood")
+
+
+def main():
+    target = FOLDER / f"format-{FORMAT}.tar.xz"
+    if target.exists():
+        sys.exit(f"{target} exists, and stands for what users have stored.")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        kept = Path(scratch, "kept")
+        kept.mkdir()
+        database = kept / "ood.duckdb"
+        write_store(database)
+        found = Detector(write_small_bundle(database, kept / "bundle", run="trained")).detect(
+            NEW_IMAGES
+        )
+        verdicts = {name: getattr(found, name).tolist() for name in ("prediction", "score", "ood")}
+        expected = {"views": view_rows(database), "verdicts": verdicts}
+        (kept / "expected.json").write_text(json.dumps(expected))
+        with tarfile.open(target, "w:xz") as archive:
+            archive.add(kept, ".")
+
+
+if __name__ == "__main__":
+    main()
