@@ -1,10 +1,12 @@
 """The processes of one command: one as a rule, several under torchrun."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -88,6 +90,10 @@ def join_world() -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
         yield World()
         return
+    # Optimisers import this module, whose default arguments keep any existing group alive. Gloo's
+    # threads would then outlive the interpreter, and now and then abort a finished job.
+    import_module("torch.distributed.nn")
     dist.init_process_group("gloo", timeout=_PATIENCE)
     yield World(dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()
+    gc.collect()  # DistributedDataParallel holds its team's group in a reference cycle

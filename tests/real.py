@@ -52,7 +52,7 @@ def peer_scores(network, images, fit_images, fit_labels, batch_size=64):
     _, train = _outputs(network, fit_images, batch_size)
     head, labels = network.linear, torch.tensor(fit_labels).long()
     found = {
-        "msp": detector.MaxSoftmax(None).predict_logits(z),
+        "msp": detector.MaxSoftmax(None).predict_logits(z.double()),
         "entropy": detector.Entropy(None).predict_logits(z),
         "energy": detector.EnergyBased(None).predict_logits(z),
         "max_logit": detector.MaxLogit(None).predict_logits(z),

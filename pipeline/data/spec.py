@@ -76,11 +76,6 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
     return SourceSpec(kind, location, options)
 
 
-def parse_named(text: str) -> tuple[str | None, SourceSpec]:
-    """Parse `NAME=SOURCE`, or a SOURCE alone."""
-    return split_named(text, parse_source)
-
-
 def split_named(text: str, parse: Callable[[str], T]) -> tuple[str | None, T]:
     """Split `[NAME=]VALUE`, where both may hold `=`. `parse` raises UserError for a bad value."""
     readings: list[tuple[str | None, str]] = [(None, text)]

@@ -131,29 +131,38 @@ def update_results(
     )
     derivations = list({work[name][2].folder: work[name][2] for name in outdated}.values())
     _derive(files, run, derivations, world, progress)
-    if not world.first:
-        return outdated
-    if not outdated and not fresh and run == find_run(files.database, run.run):
-        return outdated
+    if world.first:
+        if outdated or fresh or run != find_run(files.database, run.run):
+            _publish(files, run, [work[name] for name in outdated], fresh, progress)
+        # Of every dataset, since a command may have been killed just after it published.
+        for _, _, derivation in work.values():
+            delete(derivation.scratch)
+    return outdated
+
+
+def _publish(
+    files: Files,
+    run: Run,
+    work: list[tuple[Entry, Dataset, Derivation]],
+    fresh: bool,
+    progress: Progress,
+) -> None:
     with publishing(files, run.run) as writer:
         if fresh and run.run in writer.run_names():
             writer.remove_run(run.run)
         writer.put_run(run)
-        for entry, dataset, derivation in map(work.__getitem__, outdated):
+        for entry, dataset, derivation in work:
             rows = derivation.rows(run.members)
             if entry.origin is not None:
                 samples = _samples(entry, derivation.outputs, bool(run.members[0].network))
                 rows = replace(rows, samples=samples, skipped=entry.skipped)
             writer.put_dataset(run.run, dataset, rows)
-        if derivations:
-            writer.put_score_info(run.run, _score_info(run, derivations[0]))
+        if work:
+            writer.put_score_info(run.run, _score_info(run, work[0][2]))
     if dropped := writer.dropped_thresholds:
         progress.warn(
             f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
         )
-    for derivation in derivations:
-        delete(derivation.scratch)
-    return outdated
 
 
 def _derive(

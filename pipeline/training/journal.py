@@ -62,9 +62,14 @@ class ChainJournal:
     def finish(self, history: list[Epoch]) -> None:
         with whole_file(self._history) as partial:
             partial.write_text(json.dumps([asdict(epoch) for epoch in history]), encoding="utf-8")
-        self._state.unlink(missing_ok=True)
+        self.tidy()
+
+    def tidy(self) -> None:
+        """A finished chain needs no state to go on from."""
+        if self.finished:
+            self._state.unlink(missing_ok=True)
 
     def forget(self) -> None:
         """Have the chain trained again, since a draw that is wanted from it is gone."""
+        self.tidy()
         self._history.unlink()
-        self._state.unlink(missing_ok=True)

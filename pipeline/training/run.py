@@ -142,6 +142,7 @@ def _difference(run: Run, config: Mapping[str, Any]) -> str | None:
 def _unfinished(journals: Mapping[int, ChainJournal], draws: list[Draw]) -> list[int]:
     for draw in draws:
         journal = journals[draw.chain]
+        journal.tidy()
         if journal.finished and not journal.weights(draw.epoch).exists():
             journal.forget()
     return sorted({draw.chain for draw in draws if not journals[draw.chain].finished})

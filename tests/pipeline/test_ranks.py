@@ -24,7 +24,7 @@ def launch(db, tmp_path, monkeypatch):
     write_noise(tmp_path / "noise.npy")
     started = []
 
-    def start(*arguments):
+    def start(*arguments, command=COMMAND):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -32,7 +32,7 @@ def launch(db, tmp_path, monkeypatch):
         loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OOD_DB": str(db)}
         started.append(
             subprocess.Popen(
-                [*torchrun, *COMMAND, *map(str, arguments), "--device", "cpu"],
+                [*torchrun, *command, *map(str, arguments), "--device", "cpu"],
                 env=ENVIRONMENT | loopback, stderr=subprocess.PIPE, text=True,
             )
         )  # fmt: skip
@@ -87,6 +87,15 @@ from torch import nn
 def linear(num_classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, num_classes))
 """
+LISTING_THREADS = """
+import atexit, pathlib, sys
+from pipeline.cli import main
+
+tasks = pathlib.Path("/proc/self/task")
+names = lambda: [path.read_text() for path in tasks.glob("*/comm")]
+atexit.register(lambda: print("Threads at exit", names(), file=sys.stderr))
+main()
+"""
 
 
 def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, query, tmp_path):
@@ -95,7 +104,9 @@ def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, q
     flags = ["--data", "train.npz", "--outliers", "noise.npy", "--arch", "own.py:linear"]
     flags += ["--method", "bayes-oe", "--members", 2, "--epochs", 3, "--batch-size", 20]
     flags += ["--learning-rate", 0.05]
-    finish(launch("train", "shared", *flags))
+    log = finish(launch("train", "shared", *flags, command=[sys.executable, "-c", LISTING_THREADS]))
+    assert log.count("Threads at exit") == 2
+    assert "gloo" not in log  # one that is left can abort the process as it ends
     cli("train", "alone", *flags, "--device", "cpu")
     torch.testing.assert_close(weights(db, query, "shared"), weights(db, query, "alone"))
     curve = "SELECT loss, accuracy, undef_bias FROM training WHERE run = ? ORDER BY epoch"

@@ -37,9 +37,13 @@ def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, db
     cli("score", "run", "--id", tmp_path / "mixed.npy", "--fit", tmp_path / "fit.npz")
     [network] = real.networks(real_data, ["resnet20"])
     theirs = real.peer_scores(network, images, fit, labels)
+    # Its entropy and GEN raise probabilities to 1e-7, so they are ours only where none is below.
+    unclipped = (network(real.normalised(images)).softmax(-1).amin(-1) > 1e-7).numpy()
+    assert unclipped.sum() > 100
+    found = {}
     with Store.open(db) as store:
-        found = {
-            n: stats.spearmanr(store.scores("run", "id", n, 1), v)[0] for n, v in theirs.items()
-        }
+        for name, values in theirs.items():
+            rows = unclipped if name in ("entropy", "gen") else slice(None)
+            found[name] = stats.spearmanr(store.scores("run", "id", name, 1)[rows], values[rows])[0]
     assert len(found) == 15
     assert {name: value for name, value in found.items() if value < 0.999} == {}

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipeline.data.options import OPTION_NAMES
-from pipeline.data.spec import parse_named, parse_source, split_named
+from pipeline.data.spec import parse_source, split_named
 from store.errors import UserError
 
+parse_named = partial(split_named, parse=parse_source)
 quick = settings(
     max_examples=100,
     derandomize=True,
