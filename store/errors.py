@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can mend."""
+"""The error for mistakes that the user can mend, and the wording of messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -25,3 +25,8 @@ def listed(items: Iterable[object], most: int = 5) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -58,8 +58,17 @@ def _steps(group: Group, bins: Bins) -> Spec:
 
 
 def _score_axis(title: str, bins: Bins) -> Spec:
-    scale: Spec = {"type": "log", "tickformat": ".6~g"} if bins.log else {}
-    return axis(f"{title} · higher is more OOD", **scale)
+    return axis(f"{title} · higher is more OOD", **(_log_scale(bins) if bins.log else {}))
+
+
+def _log_scale(bins: Bins) -> Spec:
+    """Over a few decades, ticks at 1, 2 and 5: Plotly's own at every digit run into each other."""
+    scale: Spec = {"type": "log", "tickformat": ".6~g"}
+    low, high = math.log10(bins.low), math.log10(bins.high)
+    if 1 <= high - low <= 3.5:
+        decades = range(math.floor(low), math.ceil(high))
+        scale["tickvals"] = [digit * 10.0**decade for decade in decades for digit in (1, 2, 5)]
+    return scale
 
 
 def overlaid(

@@ -7,7 +7,7 @@ import streamlit as st
 from app.components import heat_table, output, pickers, selection, text
 from app.figures.colours import colours_of
 from app.figures.overview import metric_bars, row_title, training_curve
-from store.errors import UserError
+from store.errors import UserError, counted
 from store.labels import METRICS
 from store.reader import Store
 from store.records import ID, Epoch
@@ -74,7 +74,7 @@ def _headlines(summary: Summary, metric: str) -> None:
         tiles.append(("ID error", text.percent(errors[False]), alone))
     images = text.count(sum(each.samples for each in summary.datasets))
     members = max(each.members for each in summary.datasets)
-    scored = f"in {len(summary.datasets)} datasets, by {members} member{'s' * (members != 1)}"
+    scored = f"in {len(summary.datasets)} datasets, by {counted(members, 'member')}"
     output.tiles(*tiles, ("Images scored", images, scored))
 
 

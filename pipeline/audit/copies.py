@@ -5,9 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
-from pipeline.audit.outcomes import EXAMPLES, Outcome, Status, counted
+from pipeline.audit.outcomes import EXAMPLES, Outcome, Status
 from pipeline.audit.splits import Split
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
+from store.errors import counted
 from store.records import NO_LABEL
 
 SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.audit.outcomes import EXAMPLES, Outcome, Status, counted
+from pipeline.audit.outcomes import EXAMPLES, Outcome, Status
 from pipeline.audit.splits import IMPORTED, NOT_OPENED, Sources, Split
 from pipeline.data.source import Source
+from store.errors import counted
 from store.records import NO_LABEL
 
 SKIPPED, UNREADABLE, CHANGED = "skipped files", "unreadable now", "changed source"

@@ -27,8 +27,3 @@ class Outcome:
     count: int | None = None
     auroc: float | None = None
     examples: Sequence[str] = ()
-
-
-def counted(count: int, noun: str) -> str:
-    """A number with its noun."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"

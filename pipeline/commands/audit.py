@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from pipeline.audit.outcomes import Outcome, Status, counted
+from pipeline.audit.outcomes import Outcome, Status
 from pipeline.commands import options
 from pipeline.commands.console import Console, say
 from pipeline.reports.rows import RowFormat, write_rows
+from store.errors import counted
 
 
 def audit(

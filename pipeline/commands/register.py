@@ -7,7 +7,7 @@ import typer
 from pipeline.commands import options
 from pipeline.commands.console import Console
 from pipeline.commands.options import flag
-from store.errors import UserError
+from store.errors import UserError, counted
 
 _EACH = "For all members, or once for each"
 
@@ -64,6 +64,7 @@ def register(
     names = parse_class_names(classes) if classes else None
     made = register_run(run, models, names, Files(db), console, overwrite)
     console.note(
-        f"The run {run!r} has {len(made.members)} members and {len(made.class_names)} classes. "
+        f"The run {run!r} has {counted(len(made.members), 'member')} and "
+        f"{len(made.class_names)} classes. "
         "Next: ood-pipeline score RUN --id SOURCE --ood SOURCE"
     )

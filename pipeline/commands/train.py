@@ -16,6 +16,7 @@ from pipeline.commands.options import (
     SkipUnreadable,
     flag,
 )
+from store.errors import counted
 
 _INPUT, _STEPS, _OUTLIERS, _SAMPLER = "Images", "Optimiser", "Outliers", "Sampler"
 
@@ -90,6 +91,6 @@ def train(
     with join_world() as world:
         trained = train_run(job, Files(db), world, console)
     console.note(
-        f"The run {run!r} has {len(trained.members)} members. "
+        f"The run {run!r} has {counted(len(trained.members), 'member')}. "
         "Next: ood-pipeline score RUN --id SOURCE --ood SOURCE"
     )

@@ -22,7 +22,7 @@ from pipeline.training.loop import Chain, Course, DivergedError, Stream
 from pipeline.training.recipe import Recipe, identity, prepare
 from pipeline.training.schedule import Draw, Schedule
 from pipeline.versions import versions
-from store.errors import UserError, listed
+from store.errors import UserError, counted, listed
 from store.files import Files, key
 from store.reader import find_run
 from store.records import Member, Run
@@ -66,7 +66,7 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         kept = [Draw(each.chain or 0, each.epoch or 0) for each in grown.members] if grown else []
         draws = Schedule(recipe.settings).members(kept)
         if grown and draws == kept:
-            progress.note(f"The run {job.run!r} already has its {len(kept)} members.")
+            progress.note(f"The run {job.run!r} already has its {counted(len(kept), 'member')}.")
             return world.agree(lambda: _joined(grown, job, files))
         recipe_key = key(identity(recipe.settings.in_effect(), recipe.inputs))
         folder = files.run_folder(job.run) / "training" / recipe_key
