@@ -53,6 +53,11 @@ def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
         progress.warn("This CPU lacks bfloat16 instructions: float32 would be far faster.")
 
 
+def out_of_memory(error: RuntimeError) -> bool:
+    """Whether the device ran out of memory. MPS says so only in words."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """An array on the device; on CUDA through pinned memory, without waiting for the copy."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from store.choice import Choice
 from store.decisions import Share, flagged
-from store.errors import UserError, listed
+from store.errors import UserError, counted, listed
 from store.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
 from store.records import CALIBRATION, ID, Role
 from store.scored import ScoredRun, Values
@@ -19,6 +19,9 @@ from store.thresholds import Threshold
 
 Read = Callable[[str], Values]
 """Gives the chosen score of a dataset's samples."""
+
+# With this share of training images, false alarms can already be a ninth above the promise.
+_MOST_IN_TRAINING = 0.1
 
 
 class Split(NamedTuple):
@@ -61,6 +64,12 @@ def set_threshold(
     if dataset not in run.datasets:
         raise UserError(f"The run {run.name!r} has no {dataset} dataset. {_remedy(run, dataset)}")
     values = read(dataset)
+    if (trained := _in_training(run, dataset)) > _MOST_IN_TRAINING * len(values):
+        raise UserError(
+            f"{trained:,} of the {len(values):,} samples of {dataset} are training images, so a "
+            "threshold set on them would flag far more of new ones than it promises. Give "
+            "held-out images to `ood-pipeline score RUN --calibration SOURCE`."
+        )
     if split:
         if not 0 < split.samples < len(values):
             raise UserError(
@@ -77,6 +86,10 @@ def set_threshold(
         )
     seed = split.seed if split else None
     return Threshold(choice, promise, dataset, just_above(values, rank), rank, len(values), seed)
+
+
+def _in_training(run: ScoredRun, dataset: str) -> int:
+    return int(run.record.scoring.get("in_training", {}).get(dataset, 0))
 
 
 def _remedy(run: ScoredRun, dataset: str) -> str:
@@ -109,6 +122,11 @@ def measure(run: ScoredRun, threshold: Threshold, read: Read) -> Calibration:
         rates.append(Rate(name, run.datasets[name].role, flagged(values, threshold.value)))
     if lacking := [name for name in names if name not in having]:
         warnings.append(f"Not measured, for want of this score: {listed(lacking)}.")
+    if trained := _in_training(run, threshold.dataset):
+        warnings.append(
+            f"{threshold.dataset} holds {counted(trained, 'training image')}, which can make "
+            "the threshold a little too low."
+        )
     if ID in having:
         warnings += _doubts(run, threshold, rates[0].flagged)
     return Calibration(threshold, rates, warnings)

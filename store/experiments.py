@@ -3,8 +3,9 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from store.errors import unknown
+from store.errors import listed, unknown
 from store.labels import METRICS
 from store.reader import Store
 from store.records import ID, Dataset, Series
@@ -16,6 +17,20 @@ PARTS = {
     TOTAL: "Total uncertainty",
     "avg_entropy": "Aleatoric part",
     "mutual_information": "Epistemic part",
+}
+
+# What may differ between repeats: the seed, what follows from it, and where they ran.
+_OF_A_REPEAT = {
+    "seed",
+    "seeds",
+    "inputs",
+    "fit",
+    "in_training",
+    "data",
+    "outliers",
+    "versions",
+    "device",
+    "init",
 }
 
 
@@ -92,8 +107,35 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     for run in [run for each in runs.values() for run in each]:
         datasets |= {each.dataset: each for each in store.datasets(run)}
     columns = ood_columns(list(datasets.values()))
-    arms = [_arm(store, *about, own, columns) for about, own in runs.items()]
+    arms = []
+    for (arm, method), own in runs.items():
+        groups = _repeats_of_one_another(store, own)
+        for group in groups:
+            seeds = listed(store.run(run).config.get("seed", run) for run in group)
+            title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
+            arms.append(_arm(store, title, method, group, columns))
     return Experiment(name, columns, list(datasets), arms)
+
+
+def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
+    """An arm's runs, apart where the file was changed and only some seeds were run again."""
+    groups: list[tuple[dict[Any, Any], list[str]]] = []
+    for run in runs:
+        record = store.run(run)
+        facts: dict[Any, Any] = {
+            "training": {n: v for n, v in record.config.items() if n not in _OF_A_REPEAT},
+            "warm": record.config.get("init", "").rpartition("/")[0],
+            "scoring": {n: v for n, v in record.scoring.items() if n not in _OF_A_REPEAT},
+        }
+        facts |= {("dataset", each.dataset): each.fingerprint for each in store.datasets(run)}
+        for known, group in groups:
+            if all(known.get(name, value) == value for name, value in facts.items()):
+                known |= facts
+                group.append(run)
+                break
+        else:
+            groups.append((facts, [run]))
+    return [group for _, group in groups]
 
 
 def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Column]) -> Arm:

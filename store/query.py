@@ -16,10 +16,10 @@ Rows = Iterator[tuple[Any, ...]]
 @contextmanager
 def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
     """A read-only query's column names, and its rows as they come."""
-    if not query.strip():
-        raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
     try:
         with store.cursor() as cursor:
+            if not cursor.extract_statements(query):
+                raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
             cursor.execute("SET enable_progress_bar = false")
             names = [column[0] for column in cursor.execute(query).description or ()]
             batches = iter(lambda: cursor.fetchmany(4096), [])

@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pipeline.data.batches import in_batches, load_batch, prefetch
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.opening import open_source
 from pipeline.data.preprocess import Preprocess
@@ -17,12 +15,11 @@ from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
+from pipeline.scoring.seen import Digests, decode_digests, kept_digests
 from pipeline.scoring.settings import ScoreSettings
 from store.errors import UserError
 from store.reader import Store
 from store.records import NO_LABEL, Dataset, Run
-
-Digests = NDArray[np.uint64]
 
 IMPORTED = "Imported results have no images."
 NOT_OPENED = "The sources were not opened."
@@ -79,15 +76,8 @@ class Sources:
             return None
 
     def digests(self, source: Source) -> Digests:
-        """The digests that scoring would store, which for generated sets depend on the size."""
         preprocess = Preprocess.model_validate(self._run.members[0].network["preprocess"])
-        batches = in_batches(0, len(source), 64)
-        parts = []
-        with self._progress.task(f"Hashing {source.name}", len(source)) as task:
-            for part in prefetch(lambda at: load_batch(source, at, [preprocess]).digests, batches):
-                parts.append(part)
-                task.advance(len(part))
-        return np.concatenate(parts)
+        return decode_digests(source, preprocess, self._progress)
 
 
 def dataset_split(store: Store, run: Run, dataset: Dataset) -> Split:
@@ -119,7 +109,7 @@ def learning_splits(store: Store, run: Run, sources: Sources) -> Iterator[Split]
         )
         if setting in known
     ]
-    kept: dict[str, Digests] = {}
+    kept = {each: kept_digests(store.files, run.run, each) for each in known.values()}
     if fit := settings.active_fit:
         if fit.fingerprint != known.get("data"):
             splits.append(Split("fit data", TRAINING, fit.fingerprint, fit.source))

@@ -34,7 +34,7 @@ def as_source(given: Any, name: str, layout: str | None) -> Source:
     if isinstance(given, Image.Image):
         given, layout = _pixels(given, name), "hwc"
     if isinstance(given, Tensor):
-        given = given.numpy(force=True)
+        given = (given.float() if given.dtype == torch.bfloat16 else given).numpy(force=True)
     if not isinstance(given, np.ndarray):
         raise UserError(
             f"{name} is a {type(given).__name__}. Give a path, a Pillow image, an array of "

@@ -66,8 +66,9 @@ def score(
     from pipeline.device import choose_device
     from pipeline.ranks import join_world
     from pipeline.scoring.forward import Compute
+    from pipeline.scoring.plan import ScoreJob
     from pipeline.scoring.requests import Changes, parse_requests
-    from pipeline.scoring.run import ScoreJob, score_run
+    from pipeline.scoring.run import score_run
     from pipeline.scoring.settings import ScoreSettings
     from store.files import Files
 

@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from pipeline.data.labels import whole_number
 from pipeline.data.source import Source
 from pipeline.data.tables import NoHeaderError, read_table
 from pipeline.data.text import read_lines, read_text, unquoted
 from store.errors import UserError, listed
-from store.records import NO_LABEL
+from store.records import NO_LABEL, Run
 
 Labels = NDArray[np.int64]
 
 _NAME_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def numbered(count: int) -> list[str]:
@@ -61,8 +63,9 @@ def _table_names(path: Path) -> list[str]:
         return _listed_names(path)
     columns = [table.texts(name) for name in table.find(*_NAME_HEADINGS)]
     for cells in table.columns:
-        numbers = [int(cell) for cell in cells if cell.isdecimal()]
-        if sorted(numbers) == list(range(len(table))) != numbers:
+        numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
+        first = min(numbers, default=0)
+        if sorted(numbers) == list(range(first, first + len(table))) != numbers:
             raise UserError(
                 f"The classes in {path} are not in the order of their numbers. Sort them."
             )
@@ -95,6 +98,7 @@ def training_classes(source: Source) -> list[str]:
             f"{source.name} has no labels to train on. Put each class in a subfolder, or give "
             "a source with labels."
         )
+    _refuse_splits(source)
     names = list(_present(source).values())
     if len(names) < 2:
         raise UserError(f"{source.name} has only the class {names[0]!r}. Training needs two.")
@@ -103,18 +107,28 @@ def training_classes(source: Source) -> list[str]:
     return names
 
 
-def adopted_names(source: Source, classes: Sequence[str]) -> Sequence[str]:
-    """A run that has only numbers takes its names from a source with just as many classes."""
-    named = source.classes and not all(name.isdecimal() for name in source.classes)
-    if named and list(classes) == numbered(len(source.classes or ())):
-        return list(source.classes or ())
-    return classes
+def adopted_names(source: Source, run: Run) -> Sequence[str]:
+    """A run whose classes were never named takes the names of a source with just as many."""
+    names = list(source.classes or ())
+    unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))
+    return names if unnamed and not all(map(str.isdecimal, names)) else run.class_names
+
+
+def _refuse_splits(source: Source) -> None:
+    # "train" alone is also a vehicle, so one such name among other classes proves nothing.
+    splits = [name for name in source.classes or () if name.lower() in _SPLITS]
+    if len(splits) > 1:
+        raise UserError(
+            f"The classes of {source.name} are splits ({listed(splits)}). Give the folder of "
+            "one of them, or add ::labels=none to take every image."
+        )
 
 
 def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels | None:
     """The source's labels as indices into a run's classes."""
     if source.labels is None:
         return None
+    _refuse_splits(source)
     if source.classes is not None and list(source.classes) == list(classes):
         return source.labels
     present = _present(source)

@@ -11,7 +11,7 @@ from pipeline.data.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from pipeline.data.labels import Labelling, labels_from_names
 from pipeline.data.options import Options
 from pipeline.data.video import VideoFrames
-from store.errors import UserError, listed
+from store.errors import UserError
 
 _MEDIA = {
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
@@ -27,7 +27,6 @@ _LITTER = {
     "$recycle.bin",
     "system volume information",
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def open_folder(folder: Path, options: Options) -> Catalog:
@@ -44,7 +43,7 @@ def open_folder(folder: Path, options: Options) -> Catalog:
 
         return ParquetImages(folder, shards_of_split(folder, paths, options.split), options)
     empty = [entry for entry in entries if entry.endswith("/") and entry.count("/") == 1]
-    labels, classes = _labels(folder, paths, empty) if options.labels is None else (None, None)
+    labels, classes = _labels(paths, empty) if options.labels is None else (None, None)
     catalog: Catalog
     if media == "videos":
         catalog = VideoFrames(folder, paths, options.every)
@@ -80,20 +79,13 @@ def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -
     return media
 
 
-def _labels(folder: Path, paths: list[str], empty: list[str]) -> Labelling:
+def _labels(paths: list[str], empty: list[str]) -> Labelling:
     """The first level of subfolders names the classes. A file outside them has no label."""
     if not any("/" in path for path in paths):
         return None, None
     # An empty class folder keeps its place, or every later class would move down by one.
     names = [path.partition("/")[0] if "/" in path else "" for path in paths + empty]
     labels, classes = labels_from_names(names)
-    # "train" alone is also a vehicle, so one such name among other classes proves nothing.
-    splits = [name for name in classes or () if name.lower() in _SPLITS]
-    if len(splits) > 1:
-        raise UserError(
-            f"The subfolders of {folder} are splits ({listed(splits)}), not classes. Give one of "
-            f"them, such as {folder / splits[0]}, or add ::labels=none to take every image."
-        )
     return None if labels is None else labels[: len(paths)], classes
 
 

@@ -39,6 +39,12 @@ class Preprocess(BaseModel):
             raise ValueError(f"resize ({self.resize}) must be at least size ({self.size})")
         return self
 
+    @model_validator(mode="after")
+    def _of_unit_pixels(self) -> Self:
+        if max(map(abs, (*self.mean, *self.std))) > 2:
+            raise ValueError("--mean and --std are for pixels from 0 to 1. Divide yours by 255")
+        return self
+
     @property
     def geometry(self) -> tuple[int, int, str, bool, bool]:
         """What `crop` depends on: members that agree on it share their pixels."""

@@ -19,6 +19,8 @@ from store.records import Role
 
 SHIPPED = Path(__file__).with_name("files")
 
+_NOT_IN_FILES = {"fit", "custom", "from_probabilities", "in_training"}
+
 
 class _Datasets(Settings):
     benchmark: str | None = None
@@ -77,8 +79,10 @@ def read_definition(
     try:
         file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
         requests, missing = _requests(_Datasets.parse(file.datasets), root)
-        scores = {"use_fit": False} | with_underscores(file.scores)
-        if {"fit", "custom", "from_probabilities"} & scores.keys():
+        # Every setting is given, so that a line deleted from the file goes back to its default.
+        defaults = ScoreSettings(use_fit=False).model_dump(exclude=_NOT_IN_FILES)
+        scores = defaults | with_underscores(file.scores)
+        if _NOT_IN_FILES & scores.keys():
             raise UserError("[scores] takes numbers, precision and use_fit, and no files.")
         ScoreSettings.parse(scores)
         return Definition(file.name, list(_repeats(file, root)), requests, scores, missing)

@@ -20,7 +20,7 @@ from pipeline.versions import versions
 from store.errors import UserError
 from store.files import Files
 from store.reader import Store, find_run
-from store.records import Dataset, Member, Run
+from store.records import ID, Dataset, Member, Run
 
 METHOD = "imported-logits"
 
@@ -53,8 +53,8 @@ def import_logits(
     with world.owning(files, name, progress):
         existing = find_run(files.database, name)
         difference = existing and _difference(existing, wanted)
-        if existing and difference and not overwrite:
-            raise already_exists(existing, difference)
+        if existing and difference:
+            _check_replacing(existing, difference, overwrite, ID in given)
         run, stored, entries = wanted, list[Dataset](), {}
         if existing and not difference:
             unnamed = list(existing.class_names) == numbered(len(existing.class_names))
@@ -80,6 +80,17 @@ def import_logits(
                     )
         fresh = not existing or bool(difference)
         return update_results(files, run, list(entries.values()), world, progress, fresh)
+
+
+def _check_replacing(run: Run, difference: str, overwrite: bool, has_id: bool) -> None:
+    """--overwrite also replaces single datasets, so a wrong file must not cost the whole run."""
+    if run.method != METHOD or not has_id:
+        raise UserError(
+            f"These logits don't fit the run {run.run!r}, which exists {difference}. Check the "
+            "file, choose another name, or first delete the run with `ood-pipeline remove RUN`."
+        )
+    if not overwrite:
+        raise already_exists(run, difference)
 
 
 def _same(one: Array, other: Array) -> bool:

@@ -5,13 +5,16 @@ import math
 import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.models import builtin
 from pipeline.models.user_code import UserFunction, is_reference
 from store.errors import UserError, unknown
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+RESCALING = ("googlenet", "inception_v3")
+"""torchvision's networks whose published weights switch on a transform of the input."""
+
 _SMALL = {"size": 32, "resize": 32, **IMAGENET}
 
 
@@ -70,12 +73,12 @@ class _Torchvision(Architecture):
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         _refuse_dropout(self.name, dropout)
-        options = {"init_weights": True} if self.name in ("googlenet", "inception_v3") else {}
+        # Their auxiliary heads never reach the logits.
+        options = {"init_weights": True, "aux_logits": False} if self.name in RESCALING else {}
         return self._create(num_classes=outputs or 1000, **options)
 
     def pretrained(self) -> nn.Module:
-        if self.name in ("googlenet", "inception_v3"):
-            # Their published weights switch on an input transform that is not among the weights.
+        if self.name in RESCALING:
             raise UserError(f"Use timm's pretrained {self.name}, or give {self.name}=CHECKPOINT.")
         try:
             return self._create(weights=self._weights())
@@ -156,6 +159,12 @@ class FromFile(Architecture):
         network = self.code(**({names[0]: outputs} if names and outputs else {}))
         if not isinstance(network, nn.Module):
             raise UserError(f"{self.name} must return a torch.nn.Module, not {type(network)}.")
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            raise UserError(f"{self.name} has lazy layers. Give each its number of inputs.")
+        for layer in network.modules():
+            # weight_norm leaves a computed weight, which cannot be copied while it has a graph.
+            if isinstance(weight := vars(layer).get("weight"), Tensor):
+                layer.weight = weight.detach()
         return network
 
     def pretrained(self) -> nn.Module:

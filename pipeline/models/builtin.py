@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from torch import Tensor, nn
-from torch.nn.functional import relu
+from torch import Tensor, fx, nn
+from torch.nn.functional import adaptive_avg_pool2d, relu
 
 
 def _conv(width_in: int, width: int, kernel: int, stride: int = 1) -> nn.Conv2d:
@@ -72,6 +72,18 @@ def resnet18_32(classes: int) -> nn.Module:
     return _pooled(layers, 512, classes)
 
 
+@fx.wrap
+def _pool_to_4(x: Tensor) -> Tensor:
+    # MPS pools only sizes that divide evenly, and images of 28 px arrive here at 7.
+    uneven = x.device.type == "mps" and x.shape[-1] % 4
+    return adaptive_avg_pool2d(x.cpu(), 4).to(x.device) if uneven else adaptive_avg_pool2d(x, 4)
+
+
+class _PoolTo4(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _pool_to_4(x)
+
+
 def small_cnn(classes: int, dropout: float = 0.0) -> nn.Module:
     """Four convolutions and a hidden layer, for images from 8 px up."""
     layers: dict[str, nn.Module] = {}
@@ -81,7 +93,7 @@ def small_cnn(classes: int, dropout: float = 0.0) -> nn.Module:
         layers[f"bn{number}"] = nn.BatchNorm2d(width)
         layers[f"relu{number}"] = nn.ReLU(inplace=True)
     layers |= {
-        "pool": nn.AdaptiveAvgPool2d(4),
+        "pool": _PoolTo4(),
         "flatten": nn.Flatten(),
         "hidden": nn.Linear(64 * 16, 128, bias=False),
         "bn": nn.BatchNorm1d(128),

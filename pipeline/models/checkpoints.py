@@ -23,6 +23,8 @@ Weights = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network")
 _PREFIXES = ("module.", "model.", "net.", "network.")
+_AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
+"""The heads that torchvision's GoogLeNet and Inception use in training alone."""
 
 # Plain data that training scripts save beside the weights. None of it runs code when loaded.
 _PLAIN_DATA: list[Any] = [
@@ -83,9 +85,13 @@ def _read(path: Path) -> Any:
 def _unwrapped(weights: Weights, expected: set[str]) -> Weights:
     """The weights under whichever stripping of wrappers' prefixes fits the network best."""
     forms = [weights]
-    while prefix := next((p for p in _PREFIXES if all(n.startswith(p) for n in forms[-1])), None):
-        forms.append({name.removeprefix(prefix): value for name, value in forms[-1].items()})
-    return max(reversed(forms), key=lambda form: len(expected & form.keys()))
+    while prefix := next((p for p in _PREFIXES if any(n.startswith(p) for n in forms[-1])), None):
+        stripped = {name.removeprefix(prefix): value for name, value in forms[-1].items()}
+        if len(stripped) < len(weights):
+            break
+        forms.append(stripped)
+    best = max(reversed(forms), key=lambda form: len(expected & form.keys()))
+    return {n: v for n, v in best.items() if n in expected or not n.startswith(_AUXILIARY)}
 
 
 def count_outputs(architecture: Architecture, weights: Weights) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.device import out_of_memory
 from pipeline.models.folding import folded, fused_for_cpu
 from pipeline.models.network import Network, Normalise, probe_images, takes_channels_last
 from store.errors import UserError
@@ -68,7 +69,9 @@ class Engine:
                 parts = [self._forward(part) for part in pixels.split(self.batch_size)]
                 logits, features = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
                 return logits, features
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
                 if self.batch_size == 1:
                     raise UserError(
                         f"One image doesn't fit in the memory of {self._device}. Free it, or use "
@@ -77,6 +80,10 @@ class Engine:
                 self.batch_size = max(1, min(self.batch_size, len(pixels)) // 2)
 
     def _forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        if len(pixels) == 1 < self.batch_size:
+            # A network that calls squeeze() loses the batch axis of a single image.
+            logits, features = self._forward(torch.cat([pixels, pixels]))
+            return logits[:1], features[:1]
         autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16)
         with torch.no_grad(), autocast:
             # Generated inputs are shared by the members, and a network may write to its input.

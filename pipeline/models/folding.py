@@ -90,7 +90,7 @@ class _FusedConv(nn.Module):
 def fused_for_cpu(graph_module: fx.GraphModule, images: Tensor) -> fx.GraphModule:
     """A folded network with its convolutions fused, tuned for batches like `images`."""
     module = copy.deepcopy(graph_module)
-    ShapeProp(module).propagate(images[:1].clone())
+    ShapeProp(module).propagate(images[:2].clone())
     for node in list(module.graph.nodes):
         conv = _layer(module, node)
         if type(conv) is not nn.Conv2d or isinstance(conv.padding, str):

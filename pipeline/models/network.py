@@ -87,6 +87,8 @@ class Network(nn.Module):
             return None
         head = self.body.get_submodule(self.spec.head)
         assert isinstance(head, nn.Linear)
+        with torch.no_grad():
+            head(torch.zeros(1, head.in_features))  # a normalised weight is set only by a call
         bias = torch.zeros_like(head.weight[:, 0]) if head.bias is None else head.bias
         rows = slice(None) if self.spec.keep is None else list(self.spec.keep)
         return head.weight.detach()[rows], bias.detach()[rows]
@@ -120,9 +122,12 @@ def takes_channels_last(body: nn.Module, preprocess: Preprocess) -> bool:
 def normalised_kind(rows: Tensor) -> str | None:
     """What the rows are, if all are probabilities or their logs instead of logits."""
     rows = rows.double()
-    if bool((rows >= 0).all()) and bool(((rows.sum(-1) - 1).abs() < 0.01).all()):
-        return "probabilities"
-    return "log-probabilities" if bool((rows.logsumexp(-1).abs() < 0.002).all()) else None
+    # Loosely, since they may be in percent, rounded for printing, or computed in bfloat16.
+    for whole, slack in ((1, 0.05), (100, 0.5)):
+        within = bool(((rows >= 0) & (rows <= 1.01 * whole)).all())
+        if within and float((rows.sum(-1) - whole).abs().mean()) < slack:
+            return "probabilities"
+    return "log-probabilities" if bool((rows.logsumexp(-1).abs() < 0.02).all()) else None
 
 
 def examine(body: nn.Module, spec: NetworkSpec, what: str) -> tuple[NetworkSpec, int]:

@@ -10,7 +10,7 @@ import torch
 
 from pipeline.data.classes import numbered
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures import RESCALING, Architecture, find_architecture
 from pipeline.models.checkpoints import (
     Weights,
     count_outputs,
@@ -98,7 +98,12 @@ def register_run(
             if len(had) == len(digests):
                 return existing
         members = [_kept(each, files, name) for each in loaded]
-        config = {"models": [model.text for model in models], "versions": versions()}
+        config: dict[str, Any] = {
+            "models": [model.text for model in models],
+            "versions": versions(),
+        }
+        kept = existing.config if existing is not None and grows else {}
+        config["named_classes"] = class_names is not None or bool(kept.get("named_classes"))
         run = Run(name, "registered", classes, members, config)
         if existing is not None and grows:
             members[: len(existing.members)] = existing.members
@@ -124,8 +129,6 @@ def _load(number: int, model: Model, progress: Progress) -> _Loaded:
     if given.get("size", usual["size"]) != usual["size"]:
         given.setdefault("resize", given["size"])
     preprocess = validated(Preprocess, usual | given | {"grey": takes_grey(body)})
-    if max(abs(value) for value in preprocess.mean) > 2:
-        raise UserError("--mean and --std are for pixels from 0 to 1. Divide yours by 255.")
     spec = NetworkSpec(
         arch=architecture.name,
         outputs=outputs,
@@ -137,6 +140,11 @@ def _load(number: int, model: Model, progress: Progress) -> _Loaded:
     assumed = [f"--{n} {_shown(usual[n])}" for n in ("size", "mean", "std") if n not in given]
     if assumed and weights is not None and not arch.startswith("timm:"):
         progress.warn(f"Member {number} assumes {' '.join(assumed)}. Give its own if they differ.")
+    if arch in RESCALING and "mean" not in given:
+        progress.warn(
+            f"torchvision's pretrained {arch} rescales its input. If member {number} is, or was "
+            "tuned from, those weights, give --mean 0.5 --std 0.5."
+        )
     with torch.no_grad():
         once, twice = (Network(body, spec)(probe_images(preprocess))[0] for _ in range(2))
     if not torch.allclose(once, twice, 1e-4, 1e-5):

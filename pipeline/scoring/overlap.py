@@ -1,14 +1,15 @@
 """Images that two datasets share, which would make a result look better or worse than it is."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.scoring.seen import kept_digests
 from store.errors import UserError
+from store.files import Files
+from store.records import Run
 
 TRAINING, OUTLIERS = "training", "outliers"
 
@@ -33,11 +34,23 @@ class Images:
     """Known only once the images are decoded."""
 
 
-def training_images(config: Mapping[str, Any]) -> list[Images]:
-    """The images that a run was trained on, as far as its config knows them."""
+def training_images(files: Files, run: Run) -> list[Images]:
+    """The images that a run was trained on, if it was trained here."""
     roles = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
-    known = config.get("fingerprints", {})
-    return [Images(*roles[name], fingerprint) for name, fingerprint in known.items()]
+    return [
+        Images(*roles[name], fingerprint, kept_digests(files, run.run, fingerprint))
+        for name, fingerprint in run.config.get("fingerprints", {}).items()
+    ]
+
+
+def count_in_training(images: Images, sets: list[Images]) -> int:
+    """How many of some decoded images are among the training images in `sets`."""
+    assert images.digests is not None
+    training = [each for each in sets if each.role == TRAINING]
+    if any(each.fingerprint == images.fingerprint for each in training):
+        return len(images.digests)
+    known = [each.digests for each in training if each.digests is not None]
+    return int(np.isin(images.digests, np.concatenate(known)).sum()) if known else 0
 
 
 def check_overlap(sets: list[Images]) -> list[str]:

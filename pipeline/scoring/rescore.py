@@ -10,7 +10,7 @@ from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
 from pipeline.scoring.requests import Changes
-from pipeline.scoring.results import Entry, stored_entry, update_results
+from pipeline.scoring.results import Entry, check_outputs, stored_entry, update_results
 from store.errors import UserError
 from store.files import Files, whole_file
 from store.reader import Store, find_run
@@ -51,11 +51,7 @@ def _check_outputs(files: Files, run: Run, entries: list[Entry]) -> None:
     if run.method == "imported-scores" or not entries:
         raise UserError(f"The run {run.run!r} has no logits yet. Use `score` or `import-logits`.")
     for entry in entries:
-        if not entry.outputs(files, run).complete(list(run.members)):
-            raise UserError(
-                f"{files.root} lacks some members' logits of {entry.name!r}. Keep that folder "
-                "beside the database, or compute them with `ood-pipeline score RUN`."
-            )
+        check_outputs(files, run, entry)
 
 
 def _with_samples(store: Store, run: str, entry: Entry) -> Entry:

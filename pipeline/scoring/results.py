@@ -65,13 +65,22 @@ def check_replacement(old: Dataset, new: Entry, follows_source: bool = True) -> 
         )
 
 
+def check_outputs(files: Files, run: Run, entry: Entry) -> None:
+    """Scores are computed from the members' logits, so those must be there."""
+    if not entry.outputs(files, run).complete(list(run.members)):
+        raise UserError(
+            f"{files.root} lacks some members' logits of {entry.name!r}. Keep that folder beside "
+            "the database, or compute them with `ood-pipeline score RUN`, or import them again."
+        )
+
+
 def _recipe(run: Run, entry: Entry) -> str:
     settings = ScoreSettings.model_validate(run.scoring)
     fit = settings.active_fit
     labelled = entry.labels is not None and (entry.labels != NO_LABEL).any()
     return key(
         [member_key(member, settings.precision) for member in run.members],
-        settings.model_dump(mode="json", exclude={"fit", "use_fit"}),
+        settings.model_dump(mode="json", exclude={"fit", "use_fit", "in_training"}),
         fit and (fit.fingerprint, fit.labels),
         list(SCORES),
         array_key(entry.labels) if labelled else None,
@@ -96,7 +105,10 @@ def _samples(entry: Entry, outputs: Outputs, pictures: bool) -> Iterator[pa.Reco
 def _is_current(files: Files, run: Run, entry: Entry, dataset: Dataset) -> bool:
     """Whether the store already has this very dataset, down to its samples' names."""
     with Store.open(files.database) as store:
-        if dataset not in store.datasets(run.run):
+        if (
+            dataset not in store.datasets(run.run)
+            or not (files.root / str(dataset.subsets)).exists()
+        ):
             return False
         if entry.origin is None:
             return True
@@ -129,6 +141,8 @@ def update_results(
     outdated = world.agree(
         lambda: [n for n, (e, d, _) in work.items() if fresh or not _is_current(files, run, e, d)]
     )
+    for name in outdated:
+        check_outputs(files, run, work[name][0])
     derivations = list({work[name][2].folder: work[name][2] for name in outdated}.values())
     _derive(files, run, derivations, world, progress)
     if world.first:

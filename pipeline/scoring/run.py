@@ -1,44 +1,18 @@
 """Scoring a run: checks first, then only the forward passes that it lacks, then the scores."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from pipeline.data.classes import Labels, adopted_names, match_labels
-from pipeline.data.opening import open_source
-from pipeline.data.source import Source
-from pipeline.data.spec import SourceSpec, parse_source
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.scoring.forward import Compute, Pass, forward
-from pipeline.scoring.outputs import Outputs, save_array
-from pipeline.scoring.overlap import TRAINING, Images, check_overlap, training_images
-from pipeline.scoring.requests import Changes, Request, check_requests
-from pipeline.scoring.results import Entry, check_replacement, stored_entry, update_results
-from pipeline.scoring.scorer import fit_labels_path, fit_outputs
-from pipeline.scoring.settings import FitData, ScoreSettings
-from store.errors import UserError, listed
-from store.files import Files, array_key, key
+from pipeline.scoring.forward import forward
+from pipeline.scoring.overlap import check_overlap
+from pipeline.scoring.plan import Plan, ScoreJob
+from pipeline.scoring.requests import check_requests
+from pipeline.scoring.results import update_results
+from store.errors import UserError
+from store.files import Files
 from store.reader import Store
-from store.records import NO_LABEL
-
-_LABEL_REMEDY = (
-    "Leave them out with ::exclude=, name the run's classes with `register --classes`, or add "
-    "--ignore-labels."
-)
-
-
-@dataclass(frozen=True)
-class ScoreJob:
-    """A request to score. Without datasets, it brings the run's own up to date."""
-
-    run: str
-    requests: Sequence[Request[SourceSpec]]
-    compute: Compute
-    fit: SourceSpec | None = None
-    changes: Changes = field(default_factory=Changes)
-    overwrite: bool = False
-    skip_unreadable: bool = False
-    ignore_labels: bool = False
+from store.records import ID
 
 
 def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> list[str]:
@@ -51,154 +25,30 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
                 "Import more results into it, or `register` its checkpoints as another run."
             )
     with world.owning(files, job.run, progress):
-        plan = _Plan(job, files, progress)
-        run, passes = plan.run, plan.passes()
+        plan = Plan(job, files, progress)
         check_overlap(plan.images(decoded=False))
         if world.first:
             plan.keep_fit_labels()
-        seconds = forward(files, run, passes, job.compute, world, progress)
-        for warning in check_overlap(plan.images(decoded=True)):
-            progress.warn(warning)
+        seconds = forward(files, plan.run, plan.passes(), job.compute, world, progress)
+        plan.note_overlap()
+        run = plan.run
         members = [
             replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
             for each in run.members
         ]
         entries = list(plan.entries.values())
-        return update_results(files, replace(run, members=members), entries, world, progress)
+        changed = update_results(files, replace(run, members=members), entries, world, progress)
+    if world.first and run.method == "registered" and ID in changed:
+        _doubt_high_error(files, run.run, progress)
+    return changed
 
 
-class _Plan:
-    """The run as it should stand, with the sources opened that this needs."""
-
-    def __init__(self, job: ScoreJob, files: Files, progress: Progress) -> None:
-        self._job, self._files, self._progress = job, files, progress
-        self._sources: dict[str, Source] = {}
-        self._fit_source: Source | None = None
-        self._fit_labels: Labels | None = None
-        with Store.open(files.database) as store:
-            self.run = store.run(job.run)
-            self._stored = {each.dataset: each for each in store.datasets(job.run)}
-            self.entries = {n: stored_entry(store, job.run, d) for n, d in self._stored.items()}
-            self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
-        if not job.requests and not self._stored:
-            raise UserError("There is nothing to score. Give --id SOURCE and --ood SOURCE.")
-        self._set(job.changes.applied(files, self.run))
-        for request in job.requests:
-            self._add(request, job.skip_unreadable, job.ignore_labels)
-        for name in [name for name in self._stored if name not in self._sources]:
-            self._revisit(self.entries[name])
-        if self._settings.use_fit:
-            self._choose_fit()
-
-    def _set(self, settings: ScoreSettings) -> None:
-        self._settings = settings
-        self.run = replace(self.run, scoring=settings.model_dump(mode="json"))
-
-    def _labels(self, source: Source, ignore: bool) -> Labels | None:
-        if ignore:
-            return None
-        self.run = replace(self.run, class_names=adopted_names(source, self.run.class_names))
-        return match_labels(source, self.run.class_names, _LABEL_REMEDY)
-
-    def _add(self, request: Request[SourceSpec], skip: bool, ignore_labels: bool) -> None:
-        name, spec, old = request.name, request.where, self._stored.get(request.name)
-        source = self._sources[name] = open_source(spec, skip_unreadable=skip)
-        labels = self._labels(source, ignore_labels or request.role == "ood")
-        entry = self.entries[name] = Entry(
-            name, request.role, len(source), str(spec), source.fingerprint, labels,
-            spec.group, source.origin, source.skipped,
-        )  # fmt: skip
-        if old and not self._job.overwrite:
-            check_replacement(old, entry)
-        if old and old.fingerprint != entry.fingerprint:
-            self._progress.note(f"The images of {name!r} have changed, so it is scored again.")
-        if source.skipped:
-            names = listed(origin for origin, _ in source.skipped)
-            self._progress.warn(f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.")
-
-    def _revisit(self, entry: Entry) -> None:
-        """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
-        complete = entry.outputs(self._files, self.run).complete(list(self.run.members))
-        if complete and self._job.requests:
-            return
-        try:
-            request = Request(entry.name, entry.role, parse_source(entry.source))
-        except UserError as error:
-            if complete:
-                self._progress.warn(f"{entry.name!r} keeps its scores. {error}")
-                return
-            raise UserError(
-                f"Some members have yet to score {entry.name!r}. {error} Give its source again, "
-                "or drop it with `ood-pipeline remove RUN --dataset NAME`."
-            ) from error
-        skip = self._job.skip_unreadable or entry.name in self._had_skipped
-        self._add(request, skip, entry.labels is None)
-
-    def _choose_fit(self) -> None:
-        job, fit, config = self._job, self._settings.fit, self.run.config
-        spec, members = job.fit, list(self.run.members)
-        if spec is None:
-            if fit and fit_outputs(self._files, fit, self._settings.precision).complete(members):
-                return
-            text = fit.source if fit else config.get("data")
-            if text is None:
-                return
-            try:
-                spec = parse_source(text)
-            except UserError as error:
-                if fit:
-                    raise UserError(
-                        f"{error} Give the fit data with --fit, or --no-fit."
-                    ) from error
-                self._progress.warn(f"The feature scores are left out. {error}")
-                return
-        skip = job.skip_unreadable or bool(config.get("skipped"))
-        source = self._fit_source = open_source(spec, skip_unreadable=skip)
-        if job.fit is None and source.fingerprint != (
-            fit.fingerprint
-            if fit
-            else config.get("fingerprints", {}).get("data", source.fingerprint)
-        ):
-            self._progress.warn(
-                f"{spec} has changed. Feature scores are fitted on it as it is now."
-            )
-        labels = self._labels(source, job.ignore_labels)
-        labelled = labels is not None and bool((labels != NO_LABEL).all())
-        folder = self._files.run_folder(self.run.run) / "fit" / key(source.fingerprint)
-        fit = FitData(
-            source=str(spec),
-            fingerprint=source.fingerprint,
-            samples=len(source),
-            labels=array_key(labels) if labelled else None,
-            folder=self._files.relative(folder),
+def _doubt_high_error(files: Files, run: str, progress: Progress) -> None:
+    with Store.open(files.database) as store:
+        errors = store.classification(run, ID)
+    if errors and errors[-1].error > 0.5:
+        progress.warn(
+            f"{errors[-1].error:.0%} of id is misclassified. If that is too many, check what "
+            "`register` was given: the size, mean and std, and --classes in the order of the "
+            "outputs (torchvision's ImageFolder sorts numbers as text: 0, 1, 10, 11, 2)."
         )
-        self._fit_labels = labels if labelled else None
-        self._set(self._settings.model_copy(update={"fit": fit}))
-
-    def passes(self) -> list[Pass]:
-        files, fit = self._files, self._settings.fit
-        passes = [
-            Pass(name, source, self.entries[name].outputs(files, self.run))
-            for name, source in self._sources.items()
-        ]
-        if fit and self._fit_source:
-            outputs = fit_outputs(files, fit, self._settings.precision)
-            passes.append(Pass("the fit data", self._fit_source, outputs, thumbnails=False))
-        return passes
-
-    def keep_fit_labels(self) -> None:
-        if self._settings.fit and self._fit_labels is not None:
-            save_array(fit_labels_path(self._files, self._settings.fit), self._fit_labels)
-
-    def images(self, decoded: bool) -> list[Images]:
-        def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> Images:
-            return Images(title, role, fingerprint, outputs.digests() if decoded else None)
-
-        sets = [
-            described(repr(name), each.role, each.fingerprint, each.outputs(self._files, self.run))
-            for name, each in self.entries.items()
-        ]
-        if fit := self._settings.active_fit:
-            outputs = fit_outputs(self._files, fit, self._settings.precision)
-            sets.append(described("the training data", TRAINING, fit.fingerprint, outputs))
-        return sets + training_images(self.run.config)

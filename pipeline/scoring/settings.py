@@ -19,6 +19,8 @@ class FitData(Settings):
     labels: str | None
     """A hash of the labels, or None unless every sample has one."""
     folder: str
+    skipped: int = 0
+    """How many unreadable images were left out."""
 
 
 class CustomScore(Settings):
@@ -43,6 +45,8 @@ class ScoreSettings(Settings):
     precision: Literal["float32", "bfloat16"] = "float32"
     use_fit: bool = True
     fit: FitData | None = None
+    in_training: dict[str, int] = Field(default_factory=dict)
+    """For each dataset that has any, how many of its images are training or fit images."""
     custom: dict[str, CustomScore] = Field(default_factory=dict)
     from_probabilities: bool = False
     """The stored logits are logs of imported probabilities."""

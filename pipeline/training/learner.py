@@ -1,5 +1,7 @@
 """A method is an objective and an optimiser. This puts them around a network."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -71,18 +73,30 @@ def make_optimiser(
     )
 
 
-def settled_statistics(body: nn.Module) -> dict[str, Tensor]:
+def untrained_norms(body: nn.Module) -> list[str]:
+    """The BatchNorm layers whose running statistics are still the 0 and 1 that they start with."""
+    return [
+        name
+        for name, layer in body.named_modules()
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)
+        and layer.momentum
+        and layer.running_mean is not None
+        and layer.running_var is not None
+        and bool((layer.running_mean == 0).all() and (layer.running_var == 1).all())
+    ]
+
+
+def settled_statistics(body: nn.Module, norms: list[str]) -> dict[str, Tensor]:
     """BatchNorm's running statistics without what is left in them of their starting 0 and 1.
 
     After t steps that is (1 − momentum)^t, enough to ruin a network that trained only briefly.
     """
     settled = {}
-    for name, layer in body.named_modules():
-        if not isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) or not layer.momentum:
-            continue
-        mean, variance, steps = layer.running_mean, layer.running_var, layer.num_batches_tracked
-        if mean is not None and variance is not None and steps is not None and steps > 0:
-            left = (1 - layer.momentum) ** int(steps)
-            settled[f"{name}.running_mean"] = mean.cpu() / (1 - left)
-            settled[f"{name}.running_var"] = (variance.cpu() - left).clamp(min=0) / (1 - left)
+    for name in norms:
+        layer: Any = body.get_submodule(name)
+        if steps := int(layer.num_batches_tracked):
+            left = (1 - layer.momentum) ** steps
+            variance = (layer.running_var.cpu() - left).clamp(min=0)
+            settled[f"{name}.running_mean"] = layer.running_mean.cpu() / (1 - left)
+            settled[f"{name}.running_var"] = variance / (1 - left)
     return settled

@@ -17,7 +17,7 @@ from pipeline.progress import Progress, Task
 from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, Feed, Step
 from pipeline.training.journal import ChainJournal
-from pipeline.training.learner import Learner, make_optimiser, settled_statistics
+from pipeline.training.learner import Learner, make_optimiser, settled_statistics, untrained_norms
 from pipeline.training.schedule import Schedule
 from pipeline.training.settings import TrainSettings
 from store.errors import UserError
@@ -71,6 +71,7 @@ class Chain:
     ) -> None:
         self._course, self._seed, self._journal, self._team = course, seed, journal, team
         self._schedule = Schedule(course.settings)
+        self._new_norms = untrained_norms(learner.body)
         self._learner = learner.to(course.device).train()
         if learner.channels_last:
             nn.utils.convert_conv2d_weight_memory_format(learner, torch.channels_last)
@@ -81,7 +82,10 @@ class Chain:
         self._history = journal.restore(learner, self._optimiser)
         self._forward: nn.Module = learner
         if team.size > 1:
-            self._forward = nn.parallel.DistributedDataParallel(learner, process_group=team.group)
+            # A static graph allows for weights that never reach the loss, such as a second head's.
+            self._forward = nn.parallel.DistributedDataParallel(
+                learner, process_group=team.group, static_graph=True
+            )
         if course.compile:
             self._forward.compile()
 
@@ -103,9 +107,7 @@ class Chain:
     def _save(self, epoch: int) -> None:
         if self._schedule.gives_draw(epoch):
             body = self._learner.body
-            weights = weights_of(body)
-            if self._course.settings.init is None:
-                weights |= settled_statistics(body)
+            weights = weights_of(body) | settled_statistics(body, self._new_norms)
             save_weights(weights, self._journal.weights(epoch))
         if epoch == self._course.settings.epochs:
             self._journal.finish(self._history)

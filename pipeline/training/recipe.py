@@ -94,7 +94,7 @@ def prepare(given: Mapping[str, Any], files: Files, skip_unreadable: bool = Fals
 
     classes = training_classes(data)
     if start:
-        classes = list(adopted_names(data, start.class_names))
+        classes = list(adopted_names(data, start))
     labels = match_labels(data, classes, "A warm start keeps its run's classes.")
     assert labels is not None
     if (labels == NO_LABEL).any():

@@ -8,27 +8,25 @@ from typing import Any
 import torch
 
 from pipeline.data.source import Source
-from pipeline.device import warn_of_slow_bfloat16
+from pipeline.device import out_of_memory, warn_of_slow_bfloat16
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.members import count_parameters, keep_code, member_digest
 from pipeline.models.network import takes_channels_last
 from pipeline.progress import Progress
 from pipeline.ranks import Team, World
-from pipeline.runs import already_exists, check_name, publishing
+from pipeline.runs import check_name, publishing
+from pipeline.scoring.seen import keep_digests
+from pipeline.training.config import config_of, difference_from, refusal, stored_settings
 from pipeline.training.feeds import CropFeed, Feed, ResizedCropFeed
 from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, mixed_precision
 from pipeline.training.loop import Chain, Course, DivergedError, Stream
 from pipeline.training.recipe import Recipe, identity, prepare
 from pipeline.training.schedule import Draw, Schedule
-from pipeline.versions import versions
 from store.errors import UserError, counted, listed
 from store.files import Files, key
 from store.reader import find_run
 from store.records import Member, Run
-
-_FACTS = ("inputs", "fingerprints", "seeds", "versions", "device", "bfloat16", "samples", "skipped")
-"""What a trained run's config holds beside its settings."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +50,16 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
     check_name("run", job.run)
     seen = find_run(files.database, job.run)
     # An experiment's file is the whole truth: a line deleted from it must count as a change.
-    inherited = {} if job.overwrite or job.experiment else _stored_settings(seen, job)
+    inherited = {} if job.overwrite or job.experiment else stored_settings(seen, job.settings)
     recipe = prepare(inherited | dict(job.settings), files, job.skip_unreadable)
     if idle := sorted(recipe.settings.idle & job.settings.keys()):
         progress.warn(f"The method {recipe.settings.method} doesn't use {listed(idle, 20)}.")
-    config = _config(recipe, job)
+    config = config_of(recipe, job.device)
     with world.owning(files, job.run, progress):
         existing = world.agree(lambda: find_run(files.database, job.run))
-        difference = existing and _difference(existing, config)
+        difference = existing and difference_from(existing, config, files)
         if existing and difference and not job.overwrite:
-            raise already_exists(existing, difference)
+            raise refusal(existing, difference, inherited.keys() - job.settings.keys())
         grown = None if difference else existing
         kept = [Draw(each.chain or 0, each.epoch or 0) for each in grown.members] if grown else []
         draws = Schedule(recipe.settings).members(kept)
@@ -72,11 +70,18 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         folder = files.run_folder(job.run) / "training" / recipe_key
         journals = {draw.chain: ChainJournal(folder, draw.chain) for draw in draws}
         wanted = world.agree(lambda: _unfinished(journals, draws[len(kept) :]))
+        for source in filter(None, (recipe.data, recipe.outliers) if world.first else ()):
+            keep_digests(files, job.run, source, recipe.spec.preprocess, progress)
         chains, team = world.deal(wanted, job.device)
         faults = _train_chains(job, recipe, [journals[c] for c in chains], team, folder, progress)
         faults = list(dict.fromkeys(fault for each in world.gather(faults) for fault in each))
 
         def finish() -> Run | None:
+            if idlers := [chain for chain in wanted if _learned_nothing(journals[chain], recipe)]:
+                progress.warn(
+                    f"Training ends no better than guessing for chain {listed(idlers)}. Lower "
+                    "--learning-rate, or train for longer."
+                )
             made = [d for d in draws[len(kept) :] if journals[d.chain].weights(d.epoch).exists()]
             if not made or (faults and difference):
                 return None
@@ -89,30 +94,6 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
     return run
 
 
-def _stored_settings(run: Run | None, job: TrainJob) -> dict[str, Any]:
-    """Training a run again starts from its own settings, so that --members alone grows it."""
-    if (
-        not run
-        or "inputs" not in run.config
-        or job.settings.get("method", run.method) != run.method
-    ):
-        return {}
-    return {name: value for name, value in run.config.items() if name not in _FACTS}
-
-
-def _config(recipe: Recipe, job: TrainJob) -> dict[str, Any]:
-    sources = {"data": recipe.data} | ({"outliers": recipe.outliers} if recipe.outliers else {})
-    return recipe.settings.in_effect() | {
-        "inputs": recipe.inputs,
-        "fingerprints": {name: source.fingerprint for name, source in sources.items()},
-        "versions": versions(),
-        "device": job.device.type,
-        "bfloat16": mixed_precision(recipe.settings, job.device),
-        "samples": len(recipe.data),
-        "skipped": [origin for source in sources.values() for origin, _ in source.skipped],
-    }
-
-
 def _joined(run: Run, job: TrainJob, files: Files) -> Run:
     """A finished run, counted among the experiment's if it was trained on its own before."""
     if job.experiment and (run.experiment, run.arm) != (job.experiment, job.arm):
@@ -120,23 +101,6 @@ def _joined(run: Run, job: TrainJob, files: Files) -> Run:
         with publishing(files, job.run) as writer:
             writer.put_run(run)
     return run
-
-
-def _difference(run: Run, config: Mapping[str, Any]) -> str | None:
-    """Why an existing run is not this very training, perhaps with fewer members."""
-    if run.method != config["method"]:
-        return f"with the method {run.method}"
-    old, new = (
-        identity({n: v for n, v in each.items() if n not in _FACTS}, each.get("inputs", {}))
-        for each in (run.config, config)
-    )
-    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-        stored = [
-            f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"
-            for name in changed
-        ]
-        return f"trained with {listed(stored)}"
-    return f"with {len(run.members)} members" if config["members"] < len(run.members) else None
 
 
 def _unfinished(journals: Mapping[int, ChainJournal], draws: list[Draw]) -> list[int]:
@@ -177,14 +141,11 @@ def _train_chains(
         try:
             chain = Chain(course, learner, recipe.seed(journal.chain), journal, team)
             chain.train(f"{kind} {journal.chain} of {job.run}", progress)
-            if _learned_nothing(journal, recipe):
-                progress.warn(
-                    f"{kind} {journal.chain} ends no better than guessing. Lower --learning-rate, "
-                    "or train for longer."
-                )
         except DivergedError as error:
             faults.append(str(error))
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not out_of_memory(error):
+                raise
             raise UserError(
                 f"A batch of {settings.batch_size} doesn't fit on {job.device}. Lower "
                 "--batch-size, or share each batch among more GPUs with torchrun."

@@ -132,7 +132,8 @@ class TrainSettings(Settings):
             raise UserError(
                 f"The schedule gives at most {most} samples ({self.chains} chains × {self.cycles} "
                 f"cycles × {self.samples_per_cycle} a cycle), fewer than --members {self.members}. "
-                "Lower --members, or raise --epochs, --chains, --cycles or --samples-per-cycle."
+                "Lower --members, or raise --chains, which also grows a finished run; or raise "
+                "--epochs, --cycles or --samples-per-cycle."
             )
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)

@@ -122,6 +122,8 @@ def test_training_data_and_outliers_are_read_from_their_sources(cli, audit, tmp_
     assert audit()["shared images", "far and training outliers"]["count"] == 3
 
     np.save(tmp_path / "outliers.npy", outliers[1:])
+    assert audit()["shared images", "far and training outliers"]["count"] == 3
+    shutil.rmtree(tmp_path / "ood.duckdb.files")
     rows = audit()
     assert rows["shared images", "training outliers"]["status"] == "not checked"
     assert rows["shared images", "far and training outliers as now"]["count"] == 2

@@ -4,6 +4,8 @@ from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import read_toml, with_underscores
 from pipeline.training import loop
 from pipeline.training.settings import TrainSettings, layered
+from store.experiments import summarise_experiment
+from store.reader import Store
 from tests.samples import write_noise, write_npz
 
 FILE = """
@@ -36,7 +38,7 @@ def file(tmp_path):
     return tmp_path / "mine.toml"
 
 
-def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, query, monkeypatch):
+def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, query, monkeypatch):
     epochs, original = [], loop.Chain._epoch
     monkeypatch.setattr(loop.Chain, "_epoch", lambda *a: epochs.append(1) or original(*a))
     cli("experiment", file, "--seed", 0)
@@ -54,6 +56,35 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, query,
     assert "--overwrite" in cli("experiment", file, "--seed", 0, code=2).err
     cli("experiment", file, "--seed", 0, "--overwrite")
     assert len(epochs) == 5
+    with Store.open(db) as store:
+        arms = {arm.name: arm.runs for arm in summarise_experiment(store, "mine").arms}
+    assert arms == {
+        "plain": ["mine/plain/0", "mine/plain/1"],
+        "tuned (as set for seed 0)": ["mine/tuned/0"],
+        "tuned (as set for seed 1)": ["mine/tuned/1"],
+    }
+
+
+def test_what_is_deleted_from_the_file_leaves_the_runs(cli, file, query):
+    one_run = FILE.replace("[0, 1]", "[0]").replace(
+        '[arms.tuned]\nmethod = "oe"\ninit = "plain"', ""
+    )
+    file.write_text(one_run + "[scores]\ntemperature = 50")
+    cli("experiment", file)
+    file.write_text(one_run.replace("far =", "renamed ="))
+    assert "also has 'far'" in cli("experiment", file).err
+    cli("experiment", file, "--overwrite")
+    assert query("SELECT dataset FROM datasets ORDER BY 1") == [("id",), ("renamed",)]
+    assert query("SELECT scoring->>'temperature' FROM runs") == [("1.0",)]
+
+
+def test_a_diverged_run_does_not_stop_the_others(cli, file, query):
+    arms = "[arms.plain]\nlearning_rate = 1e30\nbatch_size = 10\n[arms.sound]"
+    file.write_text(FILE.replace("[arms.plain]", arms))
+    error = cli("experiment", file, "--seed", 0, code=2).err.splitlines()[-1]
+    assert "mine/plain/0: Chain 1 diverged" in error
+    assert "mine/tuned/0: It starts from" in error
+    assert query("SELECT DISTINCT run FROM metrics") == [("mine/sound/0",)]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +95,8 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, query,
         ("test.npz", "tset.npz", "test.npz"),
         ("[0, 1]", "[1, 1]", "listed twice"),
         ('init = "plain"', 'init = "tuned"', "Put it after"),
+        ('init = "plain"', 'arch = "wrm-10-1"', "Unknown architecture"),
+        ('"train.npz"', '"train.npz::classes=a,b"', "classes that the run lacks"),
         ("[arms.plain]", "[arms.plain", "not valid TOML"),
     ],
 )

@@ -1,5 +1,8 @@
+import shutil
+
 import numpy as np
 import pytest
+import torch
 from scipy import special
 from sklearn.metrics import top_k_accuracy_score
 
@@ -94,8 +97,36 @@ def test_nothing_is_replaced_without_overwrite(cli, db, query):
     cli("import-logits", "run", "--ood", "far.npy")
     before = db.read_bytes()
     np.save("far.npy", OUTLIERS[:, :20])
-    for run in ("trained", "run"):
-        assert "--overwrite" in cli("import-logits", run, "--ood", "far.npy", code=2).err
+    assert "--overwrite" in cli("import-logits", "run", "--ood", "far.npy", code=2).err
+    np.save("fewer.npy", OUTLIERS[:2])
+    for run, role in (("trained", "--id"), ("run", "--ood")):
+        assert "remove" in cli("import-logits", run, role, "fewer.npy", "--overwrite", code=2).err
     assert db.read_bytes() == before
     cli("import-logits", "run", "--ood", "far.npy", "--overwrite")
     assert query("SELECT samples FROM datasets WHERE run = 'run'") == [(20,)]
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda z: torch.tensor(z).bfloat16().log_softmax(-1).float().numpy(),
+        lambda z: special.softmax(z, -1).round(2),
+        lambda z: (100 * special.softmax(z, -1)).round(1),
+    ],
+    ids=["bfloat16 logs", "two decimals", "percent"],
+)
+def test_coarse_probabilities_are_not_taken_for_logits(cli, query, made):
+    np.save("coarse.npy", made(OUTLIERS))
+    assert "not logits" in cli("import-logits", "run", "--id", "coarse.npy", code=2).err
+    cli("import-logits", "run", "--id", "coarse.npy", "--probabilities")
+    found = query("SELECT value FROM scores WHERE score = 'msp' AND member = 1 ORDER BY sample")
+    expected = 1 - special.softmax(OUTLIERS[0], -1).max(-1)
+    assert np.ravel(found) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_database_without_its_folder_takes_no_half_results(cli, db, query):
+    cli("import-logits", "run", "--id", "test.npz")
+    shutil.rmtree(f"{db}.files")
+    assert "lacks" in cli("import-logits", "run", "--ood", "far.npy", code=2).err
+    cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npy")
+    assert query("SELECT count(*) FROM ablation WHERE score = 'ens_entropy'") == [(7,)]

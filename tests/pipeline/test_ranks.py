@@ -85,7 +85,9 @@ LINEAR = """
 from torch import nn
 
 def linear(num_classes):
-    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, num_classes))
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, num_classes))
+    network[0].unused = nn.Linear(2, 2)
+    return network
 """
 LISTING_THREADS = """
 import atexit, pathlib, sys

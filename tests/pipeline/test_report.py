@@ -117,6 +117,7 @@ def test_sql_formats(cli):
     ("arguments", "message"),
     [
         (["sql", "DROP VIEW runs"], "only reads"),
+        (["sql", "-- only a comment"], "empty"),
         (["sql", "FROM metric"], "metrics"),
         (["report", "lonely"], "Did you mean 'lone'"),
         (["report", "--score", "avg_enrgy"], "Did you mean 'avg_energy'"),

@@ -73,6 +73,7 @@ def test_every_form_of_an_image_gets_the_same_score(bundle, stored):
         images,
         images / 255,
         torch.tensor(images).permute(0, 3, 1, 2),
+        torch.tensor(images).permute(0, 3, 1, 2).bfloat16(),
         list(images),
         [each.convert("RGBA") for each in pictures],
         turned,

@@ -26,6 +26,7 @@ def test_names_read_as_the_clean_list(tmp_path, name, text):
         ("c.txt", "", "no class names"),
         ("c.csv", "0,cat\n1,dog\n", "several columns"),
         ("c.csv", "index,name\n1,dog\n0,cat\n", "Sort them"),
+        ("c.csv", "id,name\n2.0,dog\n1.0,cat\n3.0,rabbit\n", "Sort them"),
     ],
 )
 def test_doubtful_files_are_refused(tmp_path, name, text, message):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from pipeline.data.classes import match_labels, training_classes
 from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, pixels, plain, save, shades
 
@@ -60,8 +61,10 @@ def test_loose_files_beside_one_class_have_no_label(tmp_path):
 def test_splits_are_not_taken_for_classes(tmp_path):
     save(tmp_path, "train/a/x.png", "test/a/x.png")
     with pytest.raises(UserError, match=r"splits \(test, train\)"):
-        opened(tmp_path)
-    assert shades(opened(f"{tmp_path}::labels=none")) == [10, 0]
+        training_classes(opened(tmp_path))
+    with pytest.raises(UserError, match=r"splits \(test, train\)"):
+        match_labels(opened(tmp_path), ["test", "train"], "")
+    assert shades(opened(tmp_path)) == shades(opened(f"{tmp_path}::labels=none")) == [10, 0]
 
 
 def test_a_single_file(tmp_path):

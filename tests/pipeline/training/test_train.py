@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -110,6 +111,23 @@ def test_other_settings_need_overwrite(train, db, query):
     assert len(list(db.parent.rglob("*.safetensors"))) == 1
 
 
+def test_a_run_without_its_weights_is_not_grown(train, db, weights):
+    train("run", "--members", 1)
+    shutil.rmtree(f"{db}.files")
+    assert "weights are missing" in train("run", "--members", 2, code=2).err
+    train("run", "--members", 1, "--overwrite")
+    assert len(weights("run")) == 1
+
+
+def test_a_pretrained_network_keeps_its_batch_statistics(train, tmp_path, weights):
+    """Old checkpoints have statistics, but no count of the steps that made them."""
+    made = "\ndef made():\n    net = Tiny()\n    net.bn.running_var.fill_(0.01)\n    return net\n"
+    (tmp_path / "own.py").write_text(NETS + made)
+    train("run", "--arch", f"{tmp_path}/own.py:made", "--members", 1, "--epochs", 1)
+    [saved] = weights("run")
+    assert saved["bn.running_var"].min() >= 0.01 * 0.9**3
+
+
 def test_flags_override_the_config_and_all_is_stored(cli, tmp_path, query):
     write_npz(tmp_path / "train.npz")
     text = 'data = "train.npz"\r\nepochs = 9\r\nlearning-rate = 0.02\r\nmembers = 2\r\nseed = 3\r\n'
@@ -168,6 +186,7 @@ def test_a_diverged_chain_keeps_its_finished_samples(train, query, monkeypatch):
         (["--preset", "paper1"], "paper1-resnet50"),
         (["--epochs", 0], "'epochs' cannot be 0"),
         (["--mean", "0.5,0.5"], "R,G,B"),
+        (["--mean", "125.3,123,113.9"], "Divide yours by 255"),
         (["--data", "gaussian"], "no labels"),
         (["--data", "nowhere.npz"], "no file or folder"),
         (["--init", "none"], "no store"),
