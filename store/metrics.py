@@ -62,12 +62,10 @@ def detection_metrics(inliers: Sorted, outliers: Sorted) -> Metrics:
     n, m = len(ids), len(oods)
 
     # For each OOD sample the ID samples below it, and the reverse; then the same with ties.
-    id_below = np.searchsorted(ids, oods, "left")
-    ood_not_above = np.bincount(id_below, minlength=n + 1)[:n].cumsum()
+    id_below, ood_not_above = _merged(oods, ids)
     id_not_above, ood_below = id_below, ood_not_above
     if (ids.take(id_below, mode="clip") == oods).any():
-        id_not_above = np.searchsorted(ids, oods, "right")
-        ood_below = np.bincount(id_not_above, minlength=n + 1)[:n].cumsum()
+        ood_below, id_not_above = _merged(ids, oods)
 
     twice_ood_ranks = id_below + id_not_above
     auroc = int(twice_ood_ranks.sum()) / (2 * n * m)
@@ -86,6 +84,18 @@ def detection_metrics(inliers: Sorted, outliers: Sorted) -> Metrics:
         fpr95_ood_pos=(n - int(ids.searchsorted(outliers.flag_95, "left"))) / n,
         aupr_in=float((accepted / (accepted + ood_not_above)).sum()) / n,
         aupr_out=float((flagged / (flagged + (n - id_below))).sum()) / m,
+    )
+
+
+def _merged(
+    first: NDArray[np.float64], second: NDArray[np.float64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each value of two sorted arrays, how many of the other precede it; `first` wins ties."""
+    # A stable sort merges the two runs in one pass, which beats a search for each value.
+    of_first = np.concatenate([first, second]).argsort(kind="stable") < len(first)
+    return (
+        np.flatnonzero(of_first) - np.arange(len(first)),
+        np.flatnonzero(~of_first) - np.arange(len(second)),
     )
 
 

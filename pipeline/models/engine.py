@@ -16,7 +16,7 @@ from store.errors import UserError
 def batch_size_for(size: int, device: torch.device) -> int:
     """Activations that fit the CPU's cache, or enough images to fill a GPU."""
     if device.type == "cpu":
-        return max(4, min(256, 32 * 32 * 32 // size**2))
+        return max(4, min(256, 128 * 32 * 32 // size**2))
     return max(16, min(1024, 128 * 224 * 224 // size**2))
 
 

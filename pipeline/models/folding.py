@@ -76,15 +76,18 @@ class _FusedConv(nn.Module):
         )
         self._bias = None if conv.bias is None else conv.bias.detach()
         self._relu = relu
+        self.in_place = False
+        """Whether the sum may overwrite what is added, which saves a pass over new memory."""
 
     def forward(self, x: Tensor, added: Tensor | None = None) -> Any:
         convolve = torch.ops.mkldnn._convolution_pointwise
         layer = (self._weight, self._bias, *self._geometry)
         if added is None:
             return convolve.default(x, *layer, "relu" if self._relu else "none", [], "")
-        return convolve.binary(
-            x, added, *layer, "add", None, "relu" if self._relu else None, [], ""
-        )
+        fused = ("add", None, "relu" if self._relu else None, [], "")
+        if self.in_place:
+            return torch.ops.mkldnn._convolution_pointwise_.binary(added, x, *layer, *fused)
+        return convolve.binary(x, added, *layer, *fused)
 
 
 def fused_for_cpu(graph_module: fx.GraphModule, images: Tensor) -> fx.GraphModule:
@@ -108,7 +111,18 @@ def fused_for_cpu(graph_module: fx.GraphModule, images: Tensor) -> fx.GraphModul
         if after and relu:
             _bypass(after, node)
         _set_layer(module, node, _FusedConv(conv, shape, relu))
+    for node in module.graph.nodes:
+        if isinstance(layer := _layer(module, node), _FusedConv) and len(node.args) == 2:
+            layer.in_place = _spent(module, node.args[1], node)
     return _finished(module)
+
+
+def _spent(module: fx.GraphModule, added: fx.Node, node: fx.Node) -> bool:
+    """Whether nothing needs `added` after `node`. Only convolutions are known to make no views."""
+    return added is not node.args[0] and all(
+        isinstance(_layer(module, each), _FusedConv) and each <= node
+        for each in (added, *added.users)
+    )
 
 
 def _layer(module: fx.GraphModule, node: fx.Node) -> Any:

@@ -41,8 +41,9 @@ class Done:
 
 
 def load_size(engines: Sequence[Engine], device: torch.device) -> int:
-    """How many images to decode at a time: on the CPU, a few of each member's batches in a row."""
-    return min(engine.batch_size for engine in engines) * (4 if device.type == "cpu" else 1)
+    """How many images to decode at a time: on the CPU, a few small batches of a member in a row."""
+    size = min(engine.batch_size for engine in engines)
+    return max(size, min(4 * size, 128) // size * size) if device.type == "cpu" else size
 
 
 def infer(

@@ -1,6 +1,7 @@
 """Scoring, against plain PyTorch and against pytorch-ood."""
 
 import shutil
+import timeit
 
 import numpy as np
 
@@ -134,8 +135,6 @@ def resnet50(folder):
 
 def _matrix_rate(_):
     """The best float32 rate of any matrix-product library here, in operations a second."""
-    import timeit
-
     import torch
 
     rates = {}
@@ -157,7 +156,7 @@ def _matrix_rate(_):
 def _forward_passes(clock, folder):
     from torch.utils.flop_counter import FlopCounterMode
 
-    from pipeline.data.batches import in_batches
+    from pipeline.data.batches import cores, in_batches
     from pipeline.data.opening import open_source
     from pipeline.data.spec import parse_source
     from pipeline.device import choose_device
@@ -176,10 +175,11 @@ def _forward_passes(clock, folder):
     np.save(folder / "x.npy", np.random.default_rng(0).integers(0, 256, (size, 256, 256, 3), "u1"))
     source = open_source(parse_source(str(folder / "x.npy")))
     work = [Work(source, *in_batches(0, size, size), engines)]
-    list(infer(work * 2, engines, where))
-    with clock.running():
-        list(infer(work * 8, engines, where))
-    return counter.get_total_flops() * MEMBERS * size * 8
+    count = max(2, min(cores(), 8))
+    # The best of four rounds, as for the matrix products.
+    rounds = timeit.repeat(lambda: list(infer(work * count, engines, where)), number=1, repeat=4)
+    clock.seconds = min(rounds)
+    return counter.get_total_flops() * MEMBERS * size * count
 
 
 def forward(folder):

@@ -66,6 +66,16 @@ class Sharing(nn.Module):
         return self.fc((self.second(raw) + raw + self.conv(x).mean((2, 3), True)).mean((2, 3)))
 
 
+class Reusing(Sharing):
+    """A summand that is needed again after the sum, directly and through a view."""
+
+    def forward(self, x):
+        one, two = self.conv(x), self.conv(x).relu()
+        view = two[:, :, 1:]
+        sums = (one + self.conv(self.conv(one))) * (two + self.conv(x))
+        return self.fc(sums.mean((2, 3)) + self.conv(one).mean((2, 3)) + view.mean((2, 3)))
+
+
 BODIES = {
     **{
         name: (lambda name=name: find_architecture(name).build(5), "fused")
@@ -73,6 +83,7 @@ BODIES = {
     },
     "timm": (lambda: find_architecture("timm:resnet10t").build(5), "fused"),
     "sharing": (Sharing, "fused"),
+    "reusing": (Reusing, "fused"),
     "branching": (lambda: Branching(*find_architecture("cnn").build(5)), "eager"),
 }
 
