@@ -20,7 +20,6 @@ def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
         with store.cursor() as cursor:
             if not cursor.extract_statements(query):
                 raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
-            cursor.execute("SET enable_progress_bar = false")
             names = [column[0] for column in cursor.execute(query).description or ()]
             batches = iter(lambda: cursor.fetchmany(4096), [])
             # The first rows come before any output, so that most errors leave stdout empty.

@@ -96,7 +96,8 @@ class Store:
 
     def cursor(self) -> DuckDBPyConnection:
         """A cursor for one thread: a shared connection mixes up concurrent results."""
-        return self._connection.cursor().execute(f'USE "{self._catalog}"')
+        setup = f'USE "{self._catalog}"; SET enable_progress_bar = false'
+        return self._connection.cursor().execute(setup)
 
     @contextmanager
     def _borrowed(self) -> Iterator[DuckDBPyConnection]:

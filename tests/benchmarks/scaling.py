@@ -23,7 +23,9 @@ def _score(folder, samples):
 
 def million(folder):
     print("  `score` with 5 tiny members at 8 px, so that the cost is the pipeline's own")
-    small, large = _score(folder / "small", 100_000), _score(folder / "large", 1_000_000)
+    # The short one runs before and after the long one, since a shared machine's speed drifts.
+    small, large = _score(folder / "before", 100_000), _score(folder / "large", 1_000_000)
+    small.seconds = (small.seconds + _score(folder / "after", 100_000).seconds) / 2
     print(f"  100,000 samples: {small}\n  1,000,000 samples: {large}")
     print(f"  => {large.seconds / small.seconds:.1f} times the time (target at most 11)")
     print(f"  => {large.megabytes / small.megabytes:.2f} times the memory (target at most 1.5)")

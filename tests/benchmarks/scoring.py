@@ -8,7 +8,7 @@ import numpy as np
 from store.reader import Store
 from tests.benchmarks.measure import command, compare, device, measure, real_data
 
-CIFAR_IMAGES, FIT_IMAGES, PHOTOS, MEMBERS = 6000, 6000, 320, 5
+CIFAR_IMAGES, FIT_IMAGES, PHOTOS, MEMBERS = 10_000, 5000, 320, 5
 PLAIN_BATCH = 128
 
 
@@ -133,11 +133,10 @@ def resnet50(folder):
     compare(ours, plain, "a DataLoader and an eager pass for each member, batch 32", 2.2)
 
 
-def _matrix_rate(_):
-    """The best float32 rate of any matrix-product library here, in operations a second."""
+def _time_matrix_products(rates):
+    """Raise each library's entry to its best float32 rate, in operations a second."""
     import torch
 
-    rates = {}
     for size in (1024, 2048, 4096):
         a, b = torch.randn(2, size, size, device=device())
         ways = {"torch": lambda a=a, b=b: (a @ b)[0, 0].item()}
@@ -148,9 +147,8 @@ def _matrix_rate(_):
                 linear = torch.ops.mkldnn._linear_pointwise
                 ways["oneDNN"] = lambda a=a, w=packed, f=linear: f(a, w, None, "none", [], "")
         for name, way in ways.items():
-            best = min(timeit.repeat(way, number=1, repeat=4))
+            best = min(timeit.repeat(way, number=1, repeat=2 if size > 2048 else 4))
             rates[name] = max(rates.get(name, 0), 2 * size**3 / best)
-    return rates
 
 
 def _forward_passes(clock, folder):
@@ -176,15 +174,19 @@ def _forward_passes(clock, folder):
     source = open_source(parse_source(str(folder / "x.npy")))
     work = [Work(source, *in_batches(0, size, size), engines)]
     count = max(2, min(cores(), 8))
-    # The best of four rounds, as for the matrix products.
-    rounds = timeit.repeat(lambda: list(infer(work * count, engines, where)), number=1, repeat=4)
+    # In turns, and the best of each, since a shared machine's speed drifts.
+    rates, rounds = {}, []
+    for _ in range(5):
+        _time_matrix_products(rates)
+        rounds.append(timeit.timeit(lambda: list(infer(work * count, engines, where)), number=1))
     clock.seconds = min(rounds)
-    return counter.get_total_flops() * MEMBERS * size * count
+    return counter.get_total_flops() * MEMBERS * size * count, rates
 
 
 def forward(folder):
-    rates, ours = measure(_matrix_rate).result, measure(_forward_passes, folder)
-    rate = ours.result / ours.seconds
+    ours = measure(_forward_passes, folder)
+    operations, rates = ours.result
+    rate = operations / ours.seconds
     print(f"  ours: {ours}, {rate / 1e9:,.0f} GFLOP/s over {MEMBERS} ResNet-50s")
     print("  matrix products:", ", ".join(f"{n} {r / 1e9:,.0f}" for n, r in rates.items()))
     print(f"  => {rate / max(rates.values()):.0%} of the best of them (target 80%)")
