@@ -39,6 +39,7 @@ def publish(database: Path) -> Iterator[Writer]:
             stack.enter_context(_copied(live, draft))
         with _disk_errors(live):
             with duckdb.connect(draft, config=_WRITING) as connection:
+                connection.execute("SET enable_progress_bar = false")
                 (schema.migrate if exists else schema.create)(connection)
                 writer = Writer(connection, files)
                 yield writer

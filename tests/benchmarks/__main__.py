@@ -30,7 +30,8 @@ def main(names):
     if strangers := set(names) - set(BENCHMARKS):
         sys.exit(f"Unknown: {', '.join(strangers)}. Choose from: {', '.join(BENCHMARKS)}.")
     print(machine(), flush=True)
-    for name in names or BENCHMARKS:
+    # In this order, since drawing pages replaces the __main__ that the others' processes import.
+    for name in [name for name in BENCHMARKS if name in names or not names]:
         module, needs_data = BENCHMARKS[name]
         if needs_data and not os.environ.get("OOD_TEST_DATA"):
             print(f"\n{name}: skipped, since OOD_TEST_DATA does not name the real data")
