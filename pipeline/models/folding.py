@@ -84,7 +84,7 @@ class _FusedConv(nn.Module):
         layer = (self._weight, self._bias, *self._geometry)
         if added is None:
             return convolve.default(x, *layer, "relu" if self._relu else "none", [], "")
-        fused = ("add", None, "relu" if self._relu else None, [], "")
+        fused: tuple[Any, ...] = ("add", None, "relu" if self._relu else None, [], "")
         if self.in_place:
             return torch.ops.mkldnn._convolution_pointwise_.binary(added, x, *layer, *fused)
         return convolve.binary(x, added, *layer, *fused)
