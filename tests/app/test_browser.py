@@ -119,6 +119,8 @@ def test_moving_the_threshold_and_reloading_its_link(page, site, made):
     check(moved)
     page.get_by_text("Value", exact=True).click()
     field = page.get_by_label("Flag scores at or above")
+    expect(field).not_to_have_value("")
+    settle(page)
     assert float(field.input_value()) == pytest.approx(moved)
     field.fill("0.75")
     field.press("Enter")
