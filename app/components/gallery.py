@@ -8,6 +8,7 @@ import streamlit as st
 
 from app.components import output, selection, text
 from store import samples
+from store.errors import counted
 from store.labels import AVERAGE
 from store.records import Series
 from store.samples import Described, Detail, Hit, Ranking
@@ -24,7 +25,7 @@ def show(run: ScoredRun, series: Series, ranking: Ranking, reading: str, which: 
         selection.keep("page")
     st.session_state[_LISTED] = listed
     output.section(
-        f"{len(ranking):,} image{'s' * (len(ranking) != 1)}",
+        counted(len(ranking), "image"),
         f"{reading} Click one to see what each member made of it.",
         "samples",
         ("dataset", "sample", series.score, "source", "label", "prediction"),

@@ -7,6 +7,7 @@ import streamlit as st
 from app.components import output, pickers, selection, text
 from app.figures.ranking import differences
 from store.comparison import Candidate, Ranking, compare
+from store.errors import counted
 from store.labels import METRICS
 from store.reader import Store
 
@@ -65,7 +66,7 @@ def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
 def _cost(candidate: Candidate) -> str:
     members, seconds = candidate.members, candidate.seconds_per_image
     time = f", {1000 * seconds:.3g} ms an image" if seconds else ""
-    return f"{members} member{'s' * (members > 1)}{time}"
+    return f"{counted(members, 'member')}{time}"
 
 
 def _standings(ranking: Ranking, name: Name, fpr: str, suffix: str) -> None:

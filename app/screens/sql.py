@@ -7,7 +7,7 @@ from pyarrow.types import is_floating
 
 from app.components import database, output, pickers, selection, text
 from store import catalogue, comments
-from store.errors import UserError
+from store.errors import UserError, counted
 from store.reader import Store
 from store.records import Series
 from store.sandbox import Result, Sandbox
@@ -101,7 +101,7 @@ def _show(answer: Result | UserError) -> None:
         )
     name = f"query-first-{rows}-rows" if answer.truncated else "query"
     with st.container(horizontal=True, vertical_alignment="center"):
-        count = f"**{'More than ' * answer.truncated}{rows:,} row{'s' * (rows != 1)}**"
+        count = f"**{'More than ' * answer.truncated}{counted(rows, 'row')}**"
         shown = f" :gray[The first {_ROWS_SHOWN:,} are shown.]" * (rows > _ROWS_SHOWN)
         st.markdown(count + shown, width="stretch")
         for label, data in (("CSV", answer.csv), ("Parquet", answer.parquet)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pipeline.reports.grid import Entry, Grid, Section, percent, plain
+from store.errors import counted
 from store.experiments import PARTS, TOTAL, Experiment
 from store.labels import METRICS
 from store.summary import Cell, Column, Summary
@@ -51,7 +52,7 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
     notes = list(summary.notes)
     if grids and len(run.members) > 1:
         notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")
-    members = f"{len(run.members)} member{'s' * (len(run.members) != 1)}"
+    members = counted(len(run.members), "member")
     return Section(f"{run.run}: {run.method}, {members}", grids, notes)
 
 
