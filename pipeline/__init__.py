@@ -1,19 +1,26 @@
-"""The command line, and everything that needs torch. Only the names in `__all__` are public."""
+"""Out-of-distribution detection from Python. Only the names in `__all__` are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from store.errors import UserError
+from store.errors import ResultWarning, UserError
 
 if TYPE_CHECKING:
+    from pipeline.api.project import Project
+    from pipeline.api.run import Run
     from pipeline.bundles.detector import Detector
 
-__all__ = ["Detector", "UserError"]
+__all__ = ["Detector", "Project", "ResultWarning", "Run", "UserError"]
+
+# Imported on first use, since every command imports this package and most need no torch.
+_HOMES = {
+    "Detector": "pipeline.bundles.detector",
+    "Project": "pipeline.api.project",
+    "Run": "pipeline.api.run",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Lazily, since every command imports this package and most need no torch.
-    if name == "Detector":
-        from pipeline.bundles.detector import Detector
-
-        return Detector
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -7,16 +7,16 @@ from fractions import Fraction
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from store.calibration import Calibration, Read, Split, measure, set_threshold
-from store.choice import Choice, choose, stored_values
+from store.analysis.calibration import Calibration, Read, Split, measure, set_threshold
+from store.analysis.detection_score import DetectionScore, choose, stored_values
+from store.analysis.run_results import RunResults, Values
+from store.analysis.thresholds import save_threshold
+from store.db.files import Files
+from store.db.publish import publish
+from store.db.reader import Store
 from store.errors import UserError
-from store.files import Files
-from store.guarantee import Promise
-from store.publish import publish
-from store.reader import Store
 from store.records import ID
-from store.scored import ScoredRun, Values
-from store.thresholds import save_threshold
+from store.stats.guarantee import Promise
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ class CalibrationJob:
     seed: int = 0
 
 
-def reader_of(run: ScoredRun, choice: Choice) -> Read:
+def reader_of(run: RunResults, choice: DetectionScore) -> Read:
     """Reads a choice's scores. Only a subset that the store doesn't keep needs torch."""
 
     def read(dataset: str) -> Values:
         if (values := stored_values(run, choice, dataset)) is not None:
             return values
-        from pipeline.scoring.chosen import ChosenScore
+        from pipeline.scoring.detection import DetectionScorer
 
-        return ChosenScore(run, choice).of_dataset(dataset)
+        return DetectionScorer(run, choice).of_dataset(dataset)
 
     return read
 
@@ -52,7 +52,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         store.run_id(job.run)
     with owning(files, job.run, progress):
         with Store.open(files.database) as store:
-            run = ScoredRun(store, job.run)
+            run = RunResults(store, job.run)
             choice = choose(run, job.score, job.member, job.members)
             read = reader_of(run, choice)
             threshold = set_threshold(run, choice, job.promise, read, _split(job, run))
@@ -64,7 +64,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     return calibration
 
 
-def _split(job: CalibrationJob, run: ScoredRun) -> Split | None:
+def _split(job: CalibrationJob, run: RunResults) -> Split | None:
     if job.split is None:
         return None
     if re.fullmatch(r"[0-9]{1,12}", job.split):

@@ -29,6 +29,7 @@ from pipeline.commands import (
 )
 from pipeline.commands.console import say
 from store.errors import UserError
+from store.wording import Flags, speaking
 
 cli = typer.Typer(
     help="Out-of-distribution detection for image classifiers: score, compare, calibrate, ship.",
@@ -67,7 +68,8 @@ cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
 def main() -> None:
     """Run the command line. A mistake or a refusal by the system exits 2 without a traceback."""
     try:
-        cli()
+        with speaking(Flags()):
+            cli()
     except UserError as error:
         say(f"Error: {error}")
         sys.exit(2)

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,17 @@ def choose_device(name: str = "auto") -> torch.device:
     torch.cuda.set_device(index)
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", index)
+
+
+@contextmanager
+def own_torch_settings() -> Iterator[None]:
+    """Compute under our own settings, and leave the caller's and its random state as they were."""
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def keep_freed_memory() -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from store.files import Files
+from store.db.files import Files
 
 Item = TypeVar("Item")
 

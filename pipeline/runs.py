@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.progress import Progress
+from store.db.files import Files, delete, whole_file
+from store.db.publish import publish
+from store.db.reader import Store, find_run
+from store.db.writer import Writer
 from store.errors import UserError
-from store.files import Files, delete, whole_file
-from store.publish import publish
-from store.reader import Store, find_run
-from store.records import Run
-from store.writer import Writer
+from store.records import RunRecord
 
 MAX_NAME = 200
 
@@ -24,7 +24,7 @@ def check_name(kind: str, name: str) -> None:
         raise UserError(f"A {kind}'s name is 1 to {MAX_NAME} printable characters, not {name!r}.")
 
 
-def already_exists(run: Run, difference: str) -> UserError:
+def already_exists(run: RunRecord, difference: str) -> UserError:
     """The error for a command that would replace a run."""
     return UserError(
         f"The run {run.run!r} already exists, {difference}. Choose another name, or add "

@@ -53,7 +53,7 @@ def _complaint(error: Mapping[str, Any]) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file's contents."""
-    from pipeline.data.text import read_text
+    from pipeline.data.tables.text import read_text
 
     try:
         return tomllib.loads(read_text(path))

@@ -8,6 +8,15 @@ class UserError(Exception):
     """A mistake in the user's input. The message gives the cause and the remedy."""
 
 
+class ResultWarning(UserWarning):
+    """Something that may make a result mean other than it seems."""
+
+
+def visible(text: str) -> str:
+    """Text on one line, with nothing in it that would steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> UserError:
     """The error for a name that doesn't exist, with its nearest match and the choices."""
     choices = list(known)

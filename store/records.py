@@ -48,7 +48,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     """A named ensemble."""
 
     run: str

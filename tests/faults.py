@@ -15,10 +15,10 @@ import traceback
 import torch._dynamo  # noqa: F401 (optimisers import it on first use)
 
 import pipeline.imports.logits
-import pipeline.scoring.run
-import pipeline.training.run  # noqa: F401
+import pipeline.scoring.job
+import pipeline.training.job  # noqa: F401
 from pipeline.cli import main
-from store.writer import Writer
+from store.db.writer import Writer
 
 MOMENTS = [(os, "fsync"), (os, "replace"), (os, "unlink"), (os, "rmdir"), (Writer, "_append")]
 

@@ -8,16 +8,16 @@ import pyarrow as pa
 from PIL import Image
 from scipy import special
 
-from store import subsets, thumbnails
-from store.files import SHARD, Files, key, shard_count
-from store.publish import publish
+from store.db import subsets, thumbnails
+from store.db.files import SHARD, Files, key, shard_count
+from store.db.publish import publish
 from store.records import (
     Classification,
     Dataset,
     DatasetRows,
     Epoch,
     Member,
-    Run,
+    RunRecord,
     ScoreInfo,
     Series,
 )
@@ -122,7 +122,7 @@ def add_run(
     made = {}
     with publish(database) as writer:
         numbers = range(1, members + 1)
-        record = Run(
+        record = RunRecord(
             run, fields.pop("method", "ensemble"), [f"class {c}" for c in range(classes)],
             [Member(m, "cnn", seed=m, chain=m, seconds_per_image=1e-3) for m in numbers], **fields,
         )  # fmt: skip

@@ -5,16 +5,16 @@ from functools import partial
 import streamlit as st
 
 from app.components import database, output, pickers, selection, text
-from store.calibration import Split, calibrate_command, measure, set_threshold
-from store.choice import Choice, check_scored
+from store.analysis.calibration import Split, calibrate_command, measure, set_threshold
+from store.analysis.detection_score import DetectionScore, check_scored
+from store.analysis.run_results import RunResults, Values
+from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
-from store.guarantee import Promise
 from store.records import CALIBRATION, ID, Series
-from store.scored import ScoredRun, Values
-from store.thresholds import saved_thresholds
+from store.stats.guarantee import Promise
 
 
-def show(run: ScoredRun, series: Series) -> None:
+def show(run: RunResults, series: Series) -> None:
     """Draw the section."""
     st.subheader("A threshold with a guarantee", anchor=False)
     with pickers.toolbar():
@@ -23,7 +23,7 @@ def show(run: ScoredRun, series: Series) -> None:
             _pick_share("Confidence, %", "confidence", 95.0),
         )
     try:
-        _preview(run, Choice(*series), promise)
+        _preview(run, DetectionScore(*series), promise)
     except UserError as error:
         st.caption(text.prose(str(error)))
     _saved(run)
@@ -38,7 +38,7 @@ def _pick_share(label: str, name: str, default: float) -> float:
     return round(share / 100, 10)
 
 
-def _read(run: ScoredRun, choice: Choice, dataset: str) -> Values:
+def _read(run: RunResults, choice: DetectionScore, dataset: str) -> Values:
     check_scored(run, choice, dataset)
     found = run.values(choice.series, [dataset])
     if not found:
@@ -46,7 +46,7 @@ def _read(run: ScoredRun, choice: Choice, dataset: str) -> Values:
     return found[dataset]
 
 
-def _preview(run: ScoredRun, choice: Choice, promise: Promise) -> None:
+def _preview(run: RunResults, choice: DetectionScore, promise: Promise) -> None:
     split = None
     if CALIBRATION not in run.datasets and ID in run.datasets:
         split = Split(run.datasets[ID].samples // 2)
@@ -71,7 +71,7 @@ def _preview(run: ScoredRun, choice: Choice, promise: Promise) -> None:
     st.code(command, "bash", wrap_lines=True)
 
 
-def _saved(run: ScoredRun) -> None:
+def _saved(run: RunResults) -> None:
     saved = saved_thresholds(run.store, run.name)
     if not saved:
         st.caption("This run has no saved thresholds yet.")

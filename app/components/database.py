@@ -6,10 +6,11 @@ from pathlib import Path
 
 import streamlit as st
 
-from store import reader, scored
+from store.analysis import run_results
+from store.analysis.run_results import RunResults
+from store.db import reader
+from store.db.reader import Store
 from store.errors import UserError
-from store.reader import Store
-from store.scored import ScoredRun
 
 Version = tuple[int, int, int] | None
 
@@ -41,7 +42,7 @@ def open_store(version: Version) -> Store:
 @st.cache_resource(max_entries=1, show_spinner=False)
 def _open(file: str, version: Version) -> tuple[Store, bool]:
     # The old version is not closed: it goes by itself, once no page is still reading it.
-    scored.forget()
+    run_results.forget()
     open_run.clear()
     store = Store.open(Path(file))
     return store, bool(store.run_names())
@@ -49,9 +50,9 @@ def _open(file: str, version: Version) -> tuple[Store, bool]:
 
 # An entry holds its store, so no other store can take that id while it is cached.
 @st.cache_resource(max_entries=32, show_spinner=False, hash_funcs={Store: id})
-def open_run(store: Store, name: str) -> ScoredRun:
+def open_run(store: Store, name: str) -> RunResults:
     """A run of this version of the store."""
-    return ScoredRun(store, name)
+    return RunResults(store, name)
 
 
 @st.fragment(run_every=2)

@@ -7,18 +7,18 @@ from html import escape
 import streamlit as st
 
 from app.components import output, selection, text
-from store import samples
+from store.analysis import samples
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Described, Detail, Hit, Ranking
+from store.display import AVERAGE
 from store.errors import counted
-from store.labels import AVERAGE
 from store.records import Series
-from store.samples import Described, Detail, Hit, Ranking
-from store.scored import ScoredRun
 
 _ON_A_PAGE = 20
 _LISTED = "gallery.listed"
 
 
-def show(run: ScoredRun, series: Series, ranking: Ranking, reading: str, which: Hashable) -> None:
+def show(run: RunResults, series: Series, ranking: Ranking, reading: str, which: Hashable) -> None:
     """Draw a ranking. When `which` list it is changes, it starts again from its first page."""
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:
@@ -78,7 +78,7 @@ def _tile(row: Described, jpeg: bytes | None) -> str:
     )
 
 
-def _open_chosen(run: ScoredRun, series: Series) -> None:
+def _open_chosen(run: RunResults, series: Series) -> None:
     match selection.get("sample"):
         case [dataset, number] if run.has(dataset, series) and number.isdecimal():
             if len(number) < 12 and int(number) < run.datasets[dataset].samples:
@@ -89,7 +89,7 @@ def _open_chosen(run: ScoredRun, series: Series) -> None:
 
 
 @st.dialog("One image", width="large", on_dismiss=lambda: selection.put("sample"))
-def _detail(run: ScoredRun, hit: Hit) -> None:
+def _detail(run: RunResults, hit: Hit) -> None:
     [row], [jpeg] = samples.describe(run, [hit], None), samples.pictures(run, [hit])
     names, rows = _verdicts(run, samples.detail(run, hit.dataset, hit.sample))
     left, right = st.columns([1, 4], gap="medium")
@@ -107,7 +107,7 @@ def _detail(run: ScoredRun, hit: Hit) -> None:
         )
 
 
-def _verdicts(run: ScoredRun, found: Detail) -> tuple[list[str], list[Sequence[object]]]:
+def _verdicts(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[object]]]:
     """The headings and rows of one sample's table. An average goes in its member score's row."""
     members = sorted(m for m in {*found.predictions, *(s.member for s in found.scores)} if m)
     rows: list[Sequence[object]] = []

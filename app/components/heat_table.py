@@ -5,9 +5,9 @@ from html import escape
 
 from app.components import output
 from app.components.text import MISSING
-from app.figures.colours import BLUE, faded
-from store.labels import METRICS
-from store.summary import Cell, Column, Row, Summary
+from store.analysis.summary import Cell, Column, Row, Summary
+from store.display import METRICS
+from store.figures.colours import BLUE, faded
 
 HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
 _ON_ONE_LINE = 7

@@ -10,6 +10,7 @@ import streamlit as st
 from app.components import database, selection
 from app.components.text import prose
 from store.errors import UserError
+from store.wording import Flags, speaking
 
 _STYLE = Path(__file__).with_name("style.css")
 # Without an icon of its own, the browser would fetch the page's Material icon from Google.
@@ -44,7 +45,8 @@ def show_page(module: str, title: str) -> None:
     selection.read_address()
     seen = database.current_version()
     try:
-        import_module(f"app.screens.{module}").show(database.open_store(seen))
+        with speaking(Flags()):
+            import_module(f"app.screens.{module}").show(database.open_store(seen))
     except UserError as error:
         st.info(prose(str(error)), icon=":material/info:")
     selection.write_address()

@@ -9,12 +9,12 @@ from streamlit.delta_generator import DeltaGenerator
 from app.components import selection
 from app.components.database import open_run
 from app.components.text import plain, prose
+from store.analysis.run_results import RunResults, Values
+from store.db.reader import Store
+from store.display import METRICS
 from store.errors import UserError
-from store.histograms import can_log, crowded
-from store.labels import METRICS
-from store.reader import Store
 from store.records import ID, Series
-from store.scored import ScoredRun, Values
+from store.stats.histograms import can_log, crowded
 
 _NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
 
@@ -24,14 +24,14 @@ def toolbar() -> DeltaGenerator:
     return st.container(horizontal=True, vertical_alignment="bottom")
 
 
-def pick_run(store: Store) -> ScoredRun:
+def pick_run(store: Store) -> RunResults:
     """One run; at first, the oldest."""
     names = _run_names(store)
     width = min(max(170, 60 + 7 * max(map(len, names))), 340)
     return open_run(store, selection.one("Run", "run", names, pin=True, width=width))
 
 
-def pick_runs(store: Store) -> list[ScoredRun]:
+def pick_runs(store: Store) -> list[RunResults]:
     """One or more runs. The first is the one that other pages show."""
     names = _run_names(store)
     chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=240)
@@ -46,29 +46,29 @@ def _run_names(store: Store) -> dict[str, str]:
     return names
 
 
-def score_options(run: ScoredRun) -> dict[str, str]:
+def score_options(run: RunResults) -> dict[str, str]:
     """A run's scores in words, the best ensemble score first."""
     return {score: score_title(run, score) for score in run.ranked_scores}
 
 
-def score_title(run: ScoredRun, score: str) -> str:
+def score_title(run: RunResults, score: str) -> str:
     """A score in words that also say whose it is."""
     return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
 
 
-def series_title(run: ScoredRun, series: Series) -> str:
+def series_title(run: RunResults, series: Series) -> str:
     """A score in words, with its member."""
     return run.labels[series.score] + (f", member {series.member}" if series.member else "")
 
 
-def axis_title(run: ScoredRun, series: Series) -> str:
+def axis_title(run: RunResults, series: Series) -> str:
     """A score in words, with its unit."""
     in_nats = series.score in _NATS and run.record.method != "imported-scores"
     return series_title(run, series) + (" (nats)" if in_nats else "")
 
 
 def pick_series(
-    run: ScoredRun, label: str = "Score", name: str = "score", default: str | None = None
+    run: RunResults, label: str = "Score", name: str = "score", default: str | None = None
 ) -> Series:
     """One score, and its member if it has any."""
     if not run.labels:
@@ -83,7 +83,7 @@ def pick_series(
     return Series(score, None if owner == "ensemble" else int(owner))
 
 
-def pick_pair(run: ScoredRun) -> tuple[Series, Series]:
+def pick_pair(run: RunResults) -> tuple[Series, Series]:
     """Two scores to plot against each other; at first, those of paper 1's Figure 2."""
     x = pick_series(run, "Across", "x", "avg_entropy")
     others = ("mutual_information", "avg_energy", *run.ranked_scores)
@@ -130,7 +130,7 @@ def pick_log(values: Collection[Values]) -> bool:
     return selection.toggle("Log score axis", "log_score", default, disabled=not possible)
 
 
-def next_step(run: ScoredRun, flags: str, lack: str) -> str:
+def next_step(run: RunResults, flags: str, lack: str) -> str:
     """What a run lacks, and the command that adds it."""
     if run.record.method == "imported-scores":
         command = "import-scores RUN FILE"
@@ -141,7 +141,7 @@ def next_step(run: ScoredRun, flags: str, lack: str) -> str:
     return f"The run {run.name} {lack}. Next: `ood-pipeline {command.strip()}`."
 
 
-def labels_step(run: ScoredRun, lack: str) -> str:
+def labels_step(run: RunResults, lack: str) -> str:
     """What a run lacks for want of labels or predictions, and how to add them."""
     if run.record.method.startswith("imported"):
         command = "`ood-pipeline import-logits RUN --id FILE.npz`, with `labels` in the file"
@@ -150,7 +150,7 @@ def labels_step(run: ScoredRun, lack: str) -> str:
     return f"The run {run.name} {lack}. Next: {command}."
 
 
-def require_detection(run: ScoredRun) -> None:
+def require_detection(run: RunResults) -> None:
     """Stop the page with advice, unless the run has both an ID and an OOD dataset."""
     roles = {each.role for each in run.datasets.values()}
     if missing := [role for role in (ID, "ood") if role not in roles]:
@@ -159,7 +159,7 @@ def require_detection(run: ScoredRun) -> None:
         raise UserError(next_step(run, flags, lack))
 
 
-def note_gaps(run: ScoredRun, *series: Series) -> None:
+def note_gaps(run: RunResults, *series: Series) -> None:
     """Say where the results shown are of fewer members or datasets than the run has."""
     members = len(run.record.members)
     behind = {name: each.members for name, each in run.datasets.items() if each.members < members}

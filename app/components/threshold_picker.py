@@ -7,15 +7,15 @@ import numpy as np
 import streamlit as st
 
 from app.components import selection
-from store import decisions
+from store.analysis.run_results import RunResults, Values
 from store.records import ID, Series
-from store.scored import ScoredRun, Values
+from store.stats import decisions
 
 _LAST = "threshold.last"
 
 
 def pick_threshold(
-    run: ScoredRun, series: Series, values: Mapping[str, Values], outliers: Sequence[str]
+    run: RunResults, series: Series, values: Mapping[str, Values], outliers: Sequence[str]
 ) -> float:
     """The threshold for a series. Recall is of the `outliers` among `values`, pooled."""
     ways = {"acceptance": "ID acceptance"} if ID in values else {}

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from app.figures.ranking import differences
-from store.comparison import Candidate, Ranking, compare
+from store.analysis.comparison import Candidate, Ranking, compare
+from store.db.reader import Store
+from store.display import METRICS
 from store.errors import counted
-from store.labels import METRICS
-from store.reader import Store
+from store.figures.ranking import differences
 
 Name = Callable[[Candidate], str]
 

@@ -6,21 +6,21 @@ from typing import NamedTuple
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from app.figures.colours import DASHES, colours_of
-from app.figures.curves import AXES, Line, detection_curves
-from store.curves import Band, Detector, Kind, Positive, band
+from store.analysis.run_results import RunResults
+from store.db.reader import Store
+from store.display import METRICS
 from store.errors import UserError
-from store.labels import METRICS
-from store.metrics import Sorted, detection_metrics
-from store.reader import Store
+from store.figures.colours import DASHES, colours_of
+from store.figures.curves import AXES, Line, detection_curves
 from store.records import ID, Series
-from store.scored import ScoredRun
+from store.stats.curves import Band, Kind, Positive, Separation, band
+from store.stats.metrics import Sorted, detection_metrics
 
 _MOST_LINES = 120
 
 
 class _Choice(NamedTuple):
-    run: ScoredRun
+    run: RunResults
     series: Series
     name: str
     dash: str
@@ -58,7 +58,7 @@ def show(store: Store) -> None:
         bands = _bands(run, series, wanted, kind, positive) if with_band and wanted else {}
         colour = colours_of(store).score(series.score)
         for name in wanted:
-            detector = Detector(ordered[ID], ordered[name])
+            detector = Separation(ordered[ID], ordered[name])
             points = detector.curve(kind, positive)
             marks = detector.at(detector.thresholds_95, kind, positive)
             lines.append(
@@ -92,7 +92,7 @@ def show(store: Store) -> None:
     )
 
 
-def _pick_choices(runs: Sequence[ScoredRun]) -> list[_Choice]:
+def _pick_choices(runs: Sequence[RunResults]) -> list[_Choice]:
     options = {k: v for run in runs for k, v in pickers.score_options(run).items()}
     first = list(options)[:1]
     default = list(dict.fromkeys([*first, "ens_entropy", "mutual_information"]))
@@ -121,7 +121,7 @@ def _pick_choices(runs: Sequence[ScoredRun]) -> list[_Choice]:
 
 
 def _bands(
-    run: ScoredRun, series: Series, datasets: Sequence[str], kind: Kind, positive: Positive
+    run: RunResults, series: Series, datasets: Sequence[str], kind: Kind, positive: Positive
 ) -> dict[str, Band]:
     score = run.member_score(series.score)
     if series.member is not None or score is None or len(run.members(score)) < 2:
@@ -130,7 +130,7 @@ def _bands(
     inliers = {member: Sorted(each) for member, each in values[ID].items()}
     curves = {
         name: [
-            Detector(inliers[member], Sorted(each)).curve(kind, positive)
+            Separation(inliers[member], Sorted(each)).curve(kind, positive)
             for member, each in values[name].items()
             if member in inliers
         ]

@@ -3,14 +3,14 @@
 import streamlit as st
 
 from app.components import output, pickers, selection
-from app.figures import histograms, joint
-from app.figures.colours import DASHES, colours_of
-from app.figures.histograms import Group
+from store.analysis.run_results import RunResults, Values
+from store.db.reader import Store
 from store.errors import UserError
-from store.histograms import Bins, by_class, density, joint_counts, score_bins
-from store.reader import Store
+from store.figures import histograms, joint
+from store.figures.colours import DASHES, colours_of
+from store.figures.histograms import Group
 from store.records import ID, NO_LABEL, Series
-from store.scored import ScoredRun, Values
+from store.stats.histograms import Bins, by_class, density, joint_counts, score_bins
 
 _BINS, _CLASSES_AT_FIRST = 80, 12
 _FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
@@ -36,7 +36,7 @@ def show(store: Store) -> None:
     pickers.require_detection(run)
 
 
-def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> None:
+def _one_score(run: RunResults, series: Series, values: dict[str, Values]) -> None:
     with (bar := pickers.toolbar()):
         splits = {"none": "Nothing", "right": "Right and wrong", "class": "Class"}
         split = selection.switch("Split ID by", "split", splits) if ID in values else "none"
@@ -77,7 +77,7 @@ def _one_score(run: ScoredRun, series: Series, values: dict[str, Values]) -> Non
         output.chart(histograms.overlaid(groups, bins, title, log_y=log_y), "histograms")
 
 
-def _right_and_wrong(run: ScoredRun, series: Series, values: Values) -> dict[str, Values]:
+def _right_and_wrong(run: RunResults, series: Series, values: Values) -> dict[str, Values]:
     classes, predictions = run.classes(), run.predictions(series.member)
     if classes is None or predictions is None:
         lack = "lacks the ID labels or predictions that this split needs"
@@ -92,7 +92,7 @@ def _right_and_wrong(run: ScoredRun, series: Series, values: Values) -> dict[str
     return {f"id, {name} ({mask.sum():,})": values[mask] for name, mask in masks.items()}
 
 
-def _classes(run: ScoredRun, series: Series, values: Values) -> dict[str, Values]:
+def _classes(run: RunResults, series: Series, values: Values) -> dict[str, Values]:
     classes, kind = run.classes(), "id"
     if classes is None:
         classes, kind = run.predictions(series.member), "id predicted"
@@ -109,7 +109,7 @@ def _classes(run: ScoredRun, series: Series, values: Values) -> dict[str, Values
     return {f"{kind}: {label(each)}": parts[int(each)] for each in chosen}
 
 
-def _two_scores(run: ScoredRun, x: Series, y: Series, datasets: list[str]) -> None:
+def _two_scores(run: RunResults, x: Series, y: Series, datasets: list[str]) -> None:
     xs, ys = run.values(x, datasets), run.values(y, datasets)
 
     def plane(across: int, up: int) -> joint.Plane:

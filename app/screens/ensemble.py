@@ -7,16 +7,16 @@ import numpy as np
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from app.figures import ensemble as figures
-from app.figures.colours import colours_of
-from store import ensembling
-from store.ensembling import Overlap, Size
+from store.analysis import ensembles
+from store.analysis.ensembles import Overlap, Size
+from store.analysis.run_results import RunResults
+from store.analysis.summary import ood_columns
+from store.db.reader import Store
+from store.display import METRICS
 from store.errors import UserError
-from store.labels import METRICS
-from store.reader import Store
+from store.figures import ensemble as figures
+from store.figures.colours import colours_of
 from store.records import ID, Series
-from store.scored import ScoredRun
-from store.summary import ood_columns
 
 _AT_FIRST = ("ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
 
@@ -38,14 +38,14 @@ def show(store: Store) -> None:
         with bar:
             metric = pickers.pick_metric()
             datasets = _pick_column(run)
-        _sizes(run, ensembling.by_size(run, datasets, metric), metric)
+        _sizes(run, ensembles.by_size(run, datasets, metric), metric)
     else:
         with bar:
             score, dataset, members = _pick_members_score(run)
         _why(run, score, dataset, members)
 
 
-def _pick_column(run: ScoredRun) -> Sequence[str]:
+def _pick_column(run: RunResults) -> Sequence[str]:
     columns = ood_columns(list(run.datasets.values()))
     by_key = {("mean:" if each.is_mean else "dataset:") + each.name: each for each in columns}
     carried = [f"dataset:{name}" for name in selection.get("dataset")]
@@ -54,7 +54,7 @@ def _pick_column(run: ScoredRun) -> Sequence[str]:
     return by_key[selection.one("OOD data", "over", options, default)].datasets
 
 
-def _sizes(run: ScoredRun, sizes: Mapping[str, Sequence[Size]], metric: str) -> None:
+def _sizes(run: RunResults, sizes: Mapping[str, Sequence[Size]], metric: str) -> None:
     sizes = {score: found for score, found in sizes.items() if len(found) > 1}
     if not sizes:
         raise UserError(
@@ -106,7 +106,7 @@ def _sizes(run: ScoredRun, sizes: Mapping[str, Sequence[Size]], metric: str) -> 
     )
 
 
-def _pick_members_score(run: ScoredRun) -> tuple[str, str, list[int]]:
+def _pick_members_score(run: RunResults) -> tuple[str, str, list[int]]:
     """A member score and an OOD dataset, and the members that have it there and on ID."""
 
     def members(score: str, dataset: str) -> list[int]:
@@ -128,12 +128,12 @@ def _pick_members_score(run: ScoredRun) -> tuple[str, str, list[int]]:
     return score, dataset, members(score, dataset)
 
 
-def _why(run: ScoredRun, score: str, dataset: str, members: list[int]) -> None:
+def _why(run: RunResults, score: str, dataset: str, members: list[int]) -> None:
     values = run.member_values(score, [ID, dataset])
     inliers, outliers = (np.array([values[name][m] for m in members]) for name in (ID, dataset))
-    alarms, misses = ensembling.error_overlap(inliers, outliers)
-    on_id, on_ood = ensembling.jensen(inliers, outliers)
-    balanced = ensembling.Jensen(*((a + b) / 2 for a, b in zip(on_id, on_ood, strict=True)))
+    alarms, misses = ensembles.error_overlap(inliers, outliers)
+    on_id, on_ood = ensembles.jensen(inliers, outliers)
+    balanced = ensembles.Jensen(*((a + b) / 2 for a, b in zip(on_id, on_ood, strict=True)))
     st.markdown(
         "Each member is a detector of its own, here set to accept 95% of ID. Averaging them helps "
         "as far as they err on different images (Xia & Bouganis, section 4.1)."
@@ -154,8 +154,8 @@ def _why(run: ScoredRun, score: str, dataset: str, members: list[int]) -> None:
     output.titled_table(
         "The Jensen gap",
         "Eq. 6: the averaged detector's negative log-likelihood is never above the members' mean. "
-        f"Scores become probabilities by one linear map onto {ensembling.MARGIN} to "
-        f"{1 - ensembling.MARGIN}, so the gap's size depends on the score's range.",
+        f"Scores become probabilities by one linear map onto {ensembles.MARGIN} to "
+        f"{1 - ensembles.MARGIN}, so the gap's size depends on the score's range.",
         "jensen",
         {"Images": None}
         | dict.fromkeys(

@@ -3,9 +3,7 @@
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from app.figures.experiments import method_bars, uncertainty_parts
-from store.errors import UserError
-from store.experiments import (
+from store.analysis.experiments import (
     PARTS,
     TOTAL,
     Estimate,
@@ -13,8 +11,10 @@ from store.experiments import (
     experiment_names,
     summarise_experiment,
 )
-from store.labels import METRICS
-from store.reader import Store
+from store.db.reader import Store
+from store.display import METRICS
+from store.errors import UserError
+from store.figures.experiments import method_bars, uncertainty_parts
 
 
 def show(store: Store) -> None:

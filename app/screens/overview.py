@@ -5,14 +5,14 @@ from dataclasses import astuple, fields
 import streamlit as st
 
 from app.components import heat_table, output, pickers, selection, text
-from app.figures.colours import colours_of
-from app.figures.overview import metric_bars, row_title, training_curve
+from store.analysis.run_results import RunResults, run_list
+from store.analysis.summary import Cell, Summary
+from store.db.reader import Store
+from store.display import METRICS
 from store.errors import UserError, counted
-from store.labels import METRICS
-from store.reader import Store
+from store.figures.colours import colours_of
+from store.figures.overview import metric_bars, row_title, training_curve
 from store.records import ID, Epoch
-from store.scored import ScoredRun, run_list
-from store.summary import Cell, Summary
 
 _FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
 _FPRS = {"ID": "fpr95_id_pos", "OOD": "fpr95_ood_pos"}
@@ -144,7 +144,7 @@ def _accuracy(summary: Summary) -> None:
     )
 
 
-def _runs(store: Store, run: ScoredRun) -> None:
+def _runs(store: Store, run: RunResults) -> None:
     counts = dict.fromkeys(("Members", "Classes", "Datasets"), text.count)
     output.titled_table(
         "Runs",

@@ -6,15 +6,15 @@ import streamlit as st
 
 from app.components import gallery, output, pickers, selection
 from app.components.threshold_picker import pick_threshold
-from app.figures import joint
-from app.figures.colours import colours_of
-from store import samples
+from store.analysis import samples
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Box
+from store.db.reader import Store
 from store.errors import UserError
-from store.histograms import Bins, clusters
-from store.reader import Store
+from store.figures import joint
+from store.figures.colours import colours_of
 from store.records import ID, Series
-from store.samples import Box
-from store.scored import ScoredRun
+from store.stats.histograms import Bins, clusters
 
 _LISTS = {
     "alarms": "Worst false alarms",
@@ -65,7 +65,7 @@ def show(store: Store) -> None:
     gallery.show(run, series, ranking, reading, (view, threshold, *pool))
 
 
-def _in_a_box(run: ScoredRun, x: Series, y: Series, datasets: list[str]) -> None:
+def _in_a_box(run: RunResults, x: Series, y: Series, datasets: list[str]) -> None:
     pickers.note_gaps(run, x, y)
     if not datasets:
         raise UserError(pickers.next_step(run, "", "has no dataset with both of these scores"))

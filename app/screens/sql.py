@@ -6,12 +6,13 @@ import streamlit as st
 from pyarrow.types import is_floating
 
 from app.components import database, output, pickers, selection, text
-from store import catalogue, comments
+from store.analysis.run_results import RunResults
+from store.db import comments
+from store.db.reader import Store
 from store.errors import UserError, counted
-from store.reader import Store
 from store.records import Series
-from store.sandbox import Result, Sandbox
-from store.scored import ScoredRun
+from store.sql import examples as sql_examples
+from store.sql.sandbox import Result, Sandbox
 
 _ROWS_SHOWN = 1000
 _LAST = "sql.last"
@@ -23,8 +24,8 @@ def _sandbox() -> Sandbox:
 
 
 @lru_cache(maxsize=1)
-def _views(store: Store) -> dict[str, list[catalogue.Field]]:
-    return catalogue.views(store)
+def _views(store: Store) -> dict[str, list[sql_examples.Field]]:
+    return sql_examples.views(store)
 
 
 def show(store: Store) -> None:
@@ -53,11 +54,11 @@ def show(store: Store) -> None:
         _show(_answer(store, query))
 
 
-def _examples(run: ScoredRun) -> dict[str, str]:
+def _examples(run: RunResults) -> dict[str, str]:
     score = next((s for s in (*selection.get("score"), *run.ranked_scores) if s in run.labels), "")
     member = None if run.of_ensemble(score) else next(iter(run.members(score)), None)
     dataset = next(iter(run.named("ood")), "")
-    return catalogue.examples(run.name, dataset, Series(score, member))
+    return sql_examples.examples(run.name, dataset, Series(score, member))
 
 
 def _schema(store: Store) -> None:

@@ -7,16 +7,16 @@ import streamlit as st
 
 from app.components import calibration, output, pickers, selection, text
 from app.components.threshold_picker import pick_threshold
-from app.figures import histograms
-from app.figures.colours import BLUE, colours_of, nth
-from app.figures.curves import risk_coverage
-from store import decisions
-from store.decisions import Classes, Selective, Share
-from store.histograms import Bins
-from store.metrics import Sorted
-from store.reader import Store
+from store.analysis.run_results import RunResults, Values
+from store.db.reader import Store
+from store.figures import histograms
+from store.figures.colours import BLUE, colours_of, nth
+from store.figures.curves import risk_coverage
 from store.records import ID, NO_LABEL, Series
-from store.scored import ScoredRun, Values
+from store.stats import decisions
+from store.stats.decisions import Classes, Selective, Share
+from store.stats.histograms import Bins
+from store.stats.metrics import Sorted
 
 _COUNTS: dict[str, output.Format | None] = {
     "Images": text.count,
@@ -125,7 +125,7 @@ def _headlines(
 
 
 def _histogram(
-    run: ScoredRun, series: Series, values: Mapping[str, Values], threshold: float, log: bool
+    run: RunResults, series: Series, values: Mapping[str, Values], threshold: float, log: bool
 ) -> None:
     bins, colours = Bins.over(values.values(), 60, log), colours_of(run.store)
     groups = [histograms.Group(n, colours.dataset(n), bins.counts(v)) for n, v in values.items()]
@@ -145,7 +145,7 @@ def _histogram(
 
 
 def _risk(
-    run: ScoredRun,
+    run: RunResults,
     selective: Selective | None,
     outliers: Sequence[Values],
     threshold: float,
@@ -174,7 +174,7 @@ def _risk(
 
 
 def _by_class(
-    run: ScoredRun,
+    run: RunResults,
     values: Values,
     classes: Classes | None,
     predictions: Classes | None,

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from pipeline.audit.outcomes import Outcome, Status
+from store.db.files import array_key
+from store.db.reader import Store
 from store.errors import listed
-from store.files import array_key
-from store.reader import Store
-from store.records import Dataset, Run
+from store.records import Dataset, RunRecord
 
 IDENTICAL = "identical members"
 
 Pair = tuple[int, int]
 
 
-def identical_members(store: Store, run: Run, datasets: Sequence[Dataset]) -> Iterator[Outcome]:
+def identical_members(
+    store: Store, run: RunRecord, datasets: Sequence[Dataset]
+) -> Iterator[Outcome]:
     """Members with one digest, and others whose every score agrees on some dataset."""
     if len(run.members) == 1:
         yield Outcome(IDENTICAL, Status.INAPPLICABLE, "members", "The run has one member.")

@@ -14,10 +14,10 @@ from pipeline.audit.splits import IMPORTED
 from pipeline.data.kinds import BUILT_INS, Kind
 from pipeline.data.opening import open_source
 from pipeline.data.spec import BUILT_IN, parse_source
-from store.metrics import Sorted, detection_metrics
-from store.reader import Store
+from store.analysis.image_sizes import original_sizes
+from store.db.reader import Store
 from store.records import ID, Dataset, Metrics
-from store.sizes import original_sizes
+from store.stats.metrics import Sorted, detection_metrics
 
 SIZES = "original size"
 

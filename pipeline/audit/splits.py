@@ -13,13 +13,13 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
-from pipeline.scoring.seen import Digests, decode_digests, kept_digests
-from pipeline.scoring.settings import ScoreSettings
+from pipeline.training_images import Digests, decode_digests, kept_digests
+from store.db.reader import Store
 from store.errors import UserError
-from store.reader import Store
-from store.records import NO_LABEL, Dataset, Run
+from store.records import NO_LABEL, Dataset, RunRecord
 
 IMPORTED = "Imported results have no images."
 NOT_OPENED = "The sources were not opened."
@@ -50,7 +50,7 @@ class Split:
 class Sources:
     """A run's sources as they are now. Each is opened once, and never downloaded."""
 
-    def __init__(self, run: Run, enabled: bool, progress: Progress) -> None:
+    def __init__(self, run: RunRecord, enabled: bool, progress: Progress) -> None:
         self._run, self._progress, self.enabled = run, progress, enabled
         self._opened: dict[str, Source | str] = {}
 
@@ -80,7 +80,7 @@ class Sources:
         return decode_digests(source, preprocess, self._progress)
 
 
-def dataset_split(store: Store, run: Run, dataset: Dataset) -> Split:
+def dataset_split(store: Store, run: RunRecord, dataset: Dataset) -> Split:
     """One of the run's datasets."""
     name, imported = dataset.dataset, not run.members[0].network
     digests, labels = store.digests(run.run, name), store.labels(run.run, name).astype(np.int64)
@@ -98,7 +98,7 @@ def dataset_split(store: Store, run: Run, dataset: Dataset) -> Split:
     )
 
 
-def learning_splits(store: Store, run: Run, sources: Sources) -> Iterator[Split]:
+def learning_splits(store: Store, run: RunRecord, sources: Sources) -> Iterator[Split]:
     """The training data, the fit data where that is other, and the training outliers."""
     settings, known = ScoreSettings.model_validate(run.scoring), run.config.get("fingerprints", {})
     splits = [

@@ -3,7 +3,7 @@
 from pipeline.bundles.manifest import ONNX, PROGRAM, Check, Manifest
 from pipeline.data.preprocess import Preprocess
 from pipeline.reports.markup import markdown_text
-from store.guarantee import Promise
+from store.stats.guarantee import Promise
 
 
 def card(manifest: Manifest) -> str:

@@ -14,10 +14,10 @@ from pipeline.data.opening import open_source
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.models.network import Network, probe_images
-from pipeline.scoring.chosen import ChosenScore, Raw
+from pipeline.scoring.detection import DetectionScorer, Raw
+from store.analysis.run_results import RunResults, Values
+from store.analysis.thresholds import Threshold
 from store.errors import UserError
-from store.scored import ScoredRun, Values
-from store.thresholds import Threshold
 
 ROUNDING = 1e-5
 """How far another batch size or runtime moves a network's outputs, as a share of the largest."""
@@ -26,7 +26,7 @@ _NEAR = _SPREAD = 24
 _PROBES = 5
 
 
-def flagging_threshold(score: ChosenScore, saved: Threshold, values: Values) -> float:
+def flagging_threshold(score: DetectionScorer, saved: Threshold, values: Values) -> float:
     """The saved threshold, raised clear of rounding if several samples tie just below it.
 
     Rounding can push one score over the threshold, which changes no rate that matters. But copies
@@ -52,8 +52,8 @@ class Reference:
 
     def __init__(
         self,
-        run: ScoredRun,
-        score: ChosenScore,
+        run: RunResults,
+        score: DetectionScorer,
         networks: Sequence[Network],
         saved: Threshold,
         values: Values,
@@ -116,7 +116,7 @@ class Reference:
         return float(differences.max())
 
 
-def _unchanged_source(run: ScoredRun, dataset: str) -> Source | None:
+def _unchanged_source(run: RunResults, dataset: str) -> Source | None:
     record, skip = run.datasets[dataset], bool(run.store.skipped(run.name, dataset))
     try:
         source = open_source(parse_source(record.source), skip_unreadable=skip)

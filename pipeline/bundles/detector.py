@@ -19,7 +19,7 @@ from pipeline.data.batches import prefetch
 from pipeline.data.source import Indices, Source
 from pipeline.models.engine import batch_size_for
 from store.errors import UserError
-from store.guarantee import EXCESS_LEVEL, excess_p_value
+from store.stats.guarantee import EXCESS_LEVEL, excess_p_value
 
 Pieces = list[tuple[int, Indices]]
 """One batch: the places of some sources in a list, each with some of its samples."""

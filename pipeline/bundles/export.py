@@ -12,22 +12,22 @@ from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, flagging_threshold
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.manifest import BundledMember, Guarantee, Manifest, MeasuredRate, file_digest
-from pipeline.bundles.onnx_file import load_onnx, require_onnx, save_onnx
+from pipeline.bundles.onnx_export import load_onnx, require_onnx, save_onnx
 from pipeline.bundles.program import Program, traced
 from pipeline.calibration import reader_of
 from pipeline.models.members import load_network
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from pipeline.scoring.chosen import ChosenScore
+from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
-from store.calibration import Rate, calibrate_command, measure
-from store.choice import Choice, choose
+from store.analysis.calibration import Rate, calibrate_command, measure
+from store.analysis.detection_score import DetectionScore, choose
+from store.analysis.run_results import RunResults
+from store.analysis.thresholds import Threshold, saved_thresholds
+from store.db.files import Files
+from store.db.reader import Store
 from store.errors import UserError
-from store.files import Files
-from store.reader import Store
 from store.records import now
-from store.scored import ScoredRun
-from store.thresholds import Threshold, saved_thresholds
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Manifest:
         store.run_id(job.run)
     # Owned, so that no other command deletes the run's files meanwhile.
     with owning(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
-        run = ScoredRun(store, job.run)
+        run = RunResults(store, job.run)
         _check_run(run)
         return _write(job, run, _saved(run, choose(run, job.score, job.member, job.members)))
 
 
-def _check_run(run: ScoredRun) -> None:
+def _check_run(run: RunResults) -> None:
     if not all(each.network for each in run.record.members) or not run.record.members:
         raise UserError(
             f"The run {run.name!r} was imported, and has no networks to export. `register` its "
@@ -71,7 +71,7 @@ def _check_run(run: ScoredRun) -> None:
         )
 
 
-def _saved(run: ScoredRun, choice: Choice) -> Threshold:
+def _saved(run: RunResults, choice: DetectionScore) -> Threshold:
     saved = {each.choice: each for each in saved_thresholds(run.store, run.name)}
     if choice not in saved:
         others = "; ".join(each.owner for each in saved if each.score == choice.score)
@@ -83,8 +83,8 @@ def _saved(run: ScoredRun, choice: Choice) -> Threshold:
     return saved[choice]
 
 
-def _write(job: ExportJob, run: ScoredRun, saved: Threshold) -> Manifest:
-    read, score = reader_of(run, saved.choice), ChosenScore(run, saved.choice)
+def _write(job: ExportJob, run: RunResults, saved: Threshold) -> Manifest:
+    read, score = reader_of(run, saved.choice), DetectionScorer(run, saved.choice)
     values, measured = read(saved.dataset).copy(), measure(run, saved, read)
     networks = [load_network(run.store.files, run.name, member) for member in score.members]
     reference = Reference(run, score, networks, saved, values)

@@ -10,9 +10,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pipeline.data.arrays import ArrayImages
 from pipeline.data.batches import load_batch
 from pipeline.data.decoding import UnreadableError, decode
+from pipeline.data.formats.arrays import ArrayImages
 from pipeline.data.opening import open_source
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.bundles.manifest import CARD, MANIFEST, raw_manifest
+from store.db.files import delete, sync
 from store.errors import UserError, listed
-from store.files import delete, sync
 
 _LITTER = {".DS_Store", "Thumbs.db"}
 

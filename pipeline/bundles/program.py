@@ -9,7 +9,7 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.models.engine import Engine
 from pipeline.models.folding import folded
 from pipeline.models.network import Network, probe_images, takes_channels_last
-from pipeline.scoring.chosen import ChosenScore, Raw
+from pipeline.scoring.detection import DetectionScorer, Raw
 from store.errors import UserError
 
 
@@ -24,7 +24,9 @@ class Program(nn.Module):
 
     threshold: Tensor
 
-    def __init__(self, networks: Sequence[Network], score: ChosenScore, threshold: float) -> None:
+    def __init__(
+        self, networks: Sequence[Network], score: DetectionScorer, threshold: float
+    ) -> None:
         super().__init__()
         self.inputs, self.places = distinct_inputs(networks)
         self.members = nn.ModuleList(map(_for_inference, networks))

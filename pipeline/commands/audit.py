@@ -26,8 +26,8 @@ def audit(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Look for leaks between splits, duplicates, bad files, twin members and size shortcuts."""
-    from pipeline.audit.run import audit_run
-    from store.reader import Store
+    from pipeline.audit.job import audit_run
+    from store.db.reader import Store
 
     with Store.open(db) as store:
         outcomes = audit_run(store, run, not stored_only, Console())

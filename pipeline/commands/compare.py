@@ -28,14 +28,14 @@ def compare(
 ) -> None:
     """Rank scores by AUROC, and show which are statistically tied with the best."""
     from pipeline.reports import comparison, terminal
-    from store.comparison import compare as rank
-    from store.reader import Store
-    from store.scored import ScoredRun
+    from store.analysis.comparison import compare as rank
+    from store.analysis.run_results import RunResults
+    from store.db.reader import Store
 
     if member and all_members:
         raise UserError("--member and --all-members contradict each other. Give one.")
     with Store.open(db) as store:
-        scored = [ScoredRun(store, name) for name in dict.fromkeys(runs)]
+        scored = [RunResults(store, name) for name in dict.fromkeys(runs)]
         found = rank(scored, dataset or (), score or (), None if all_members else member or [1])
     if form is RowFormat.table:
         sys.stdout.write(terminal.render(comparison.sections(found)))

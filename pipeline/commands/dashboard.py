@@ -35,7 +35,7 @@ def launch(
     database: Path, *, port: int | None = None, host: str | None = None, browser: bool = True
 ) -> NoReturn:
     """Replace this process with the dashboard's server, which frees its memory and gets Ctrl-C."""
-    from store.reader import Store
+    from store.db.reader import Store
 
     database = database.expanduser().absolute()
     if database.exists():

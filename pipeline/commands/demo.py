@@ -22,13 +22,13 @@ def demo(
     """Train all four methods on scikit-learn's digits and score them. It downloads nothing."""
     from pipeline.device import choose_device
     from pipeline.experiments.definition import SHIPPED, read_definition
-    from pipeline.experiments.run import run_experiment
+    from pipeline.experiments.job import run_experiment
     from pipeline.ranks import World
     from pipeline.scoring.forward import Compute
-    from store.experiments import summarise_experiment
-    from store.files import Files
-    from store.reader import Store
-    from store.summary import summarise
+    from store.analysis.experiments import summarise_experiment
+    from store.analysis.summary import summarise
+    from store.db.files import Files
+    from store.db.reader import Store
 
     definition, console = read_definition(SHIPPED / "demo.toml", None), Console()
     run_experiment(

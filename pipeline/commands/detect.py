@@ -37,7 +37,7 @@ def detect(
     from pipeline.data.opening import open_source
     from pipeline.data.spec import parse_source
     from pipeline.device import choose_device
-    from store.guarantee import EXCESS_LEVEL
+    from store.stats.guarantee import EXCESS_LEVEL
 
     console, specs, where = Console(), [parse_source(s) for s in sources], choose_device(device)
     if device == "auto" and where.type == "mps":

@@ -28,12 +28,12 @@ def experiment(
     """Train and score methods × seeds × datasets, and compare them. Run it again to resume."""
     from pipeline.device import choose_device
     from pipeline.experiments.definition import find_definition, read_definition
-    from pipeline.experiments.run import run_experiment
+    from pipeline.experiments.job import run_experiment
     from pipeline.ranks import join_world
     from pipeline.scoring.forward import Compute
-    from store.experiments import summarise_experiment
-    from store.files import Files
-    from store.reader import Store
+    from store.analysis.experiments import summarise_experiment
+    from store.db.files import Files
+    from store.db.reader import Store
 
     definition = read_definition(find_definition(file), data_root, seed)
     compute = Compute(choose_device(device), compiled=compiled)

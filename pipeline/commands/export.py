@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands import choosing, options
+from pipeline.commands import options, score_options
 from pipeline.commands.console import Console
 
 
 def export(
     run: options.RunName,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The bundle's new folder.")],
-    score: choosing.Score,
-    member: choosing.Member = None,
-    members: choosing.Members = None,
+    score: score_options.Score,
+    member: score_options.Member = None,
+    members: score_options.Members = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write the program as ONNX.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a bundle in that folder.")
@@ -24,9 +24,9 @@ def export(
 ) -> None:
     """Write a calibrated score and its networks as a bundle that runs without the store."""
     from pipeline.bundles.export import ExportJob, export_run
-    from store.files import Files
+    from store.db.files import Files
 
-    console, subset = Console(), choosing.parse_members(members)
+    console, subset = Console(), score_options.parse_members(members)
     job = ExportJob(run, folder.expanduser(), score, member, subset, onnx, overwrite)
     manifest = export_run(job, Files(db), console)
     for warning in manifest.warnings:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands import choosing, options
+from pipeline.commands import options, score_options
 from pipeline.commands.console import say
 from pipeline.commands.options import flag
 from pipeline.reports.rows import RowFormat, write_rows
@@ -16,7 +16,7 @@ _BOUND = "METRIC=VALUE"
 
 def gate(
     run: options.RunName,
-    score: choosing.Score,
+    score: score_options.Score,
     least: Annotated[
         list[str] | None, typer.Option("--min", metavar=_BOUND, help="Such as auroc=0.9.")
     ] = None,
@@ -27,20 +27,20 @@ def gate(
     mean: Annotated[
         bool, typer.Option("--mean", help="Bound the datasets' mean instead of each one.")
     ] = False,
-    member: choosing.Member = None,
+    member: score_options.Member = None,
     form: options.Rows = RowFormat.table,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """For CI: exit 1 if a metric is worse than its bound, and 2 if it cannot be checked."""
-    from store.choice import choose
-    from store.gate import Bound, check_bounds
-    from store.reader import Store
-    from store.scored import ScoredRun
+    from store.analysis.detection_score import choose
+    from store.analysis.gate import Bound, check_bounds
+    from store.analysis.run_results import RunResults
+    from store.db.reader import Store
 
     bounds = [Bound(*_parse(text), is_minimum=True) for text in least or ()]
     bounds += [Bound(*_parse(text), is_minimum=False) for text in most or ()]
     with Store.open(db) as store:
-        scored = ScoredRun(store, run)
+        scored = RunResults(store, run)
         checks = check_bounds(scored, choose(scored, score, member), bounds, dataset or (), mean)
     rows = [
         (c.dataset, b.metric, c.value, ">=" if b.is_minimum else "<=", b.value, c.passed)

@@ -34,7 +34,7 @@ def import_logits(
     from pipeline.imports import logits
     from pipeline.imports.logit_files import find_file
     from pipeline.scoring.requests import parse_requests
-    from store.files import Files
+    from store.db.files import Files
 
     requests = parse_requests(
         {"id": [inliers], "calibration": [calibration], "ood": ood or [], "shift": shift or []},

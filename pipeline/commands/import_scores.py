@@ -65,7 +65,7 @@ def import_scores(
     from pipeline.data.classes import parse_class_names
     from pipeline.imports.scores import run as importing
     from pipeline.imports.scores.job import ImportJob, parse_inputs, parse_reading
-    from store.files import Files
+    from store.db.files import Files
 
     inputs, roles = parse_inputs(
         files or [],

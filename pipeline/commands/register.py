@@ -42,7 +42,7 @@ def register(
     from pipeline.data.classes import parse_class_names
     from pipeline.models.registration import Model, parse_outputs, register_run
     from pipeline.settings import given
-    from store.files import Files
+    from store.db.files import Files
 
     def of(index: int, name: str, values: list[Any] | None) -> Any:
         if values and len(values) not in (1, len(model)):

@@ -14,7 +14,7 @@ def remove(
 ) -> None:
     """Delete a run with its weights and results, or some of its datasets."""
     from pipeline.runs import remove_datasets, remove_run
-    from store.files import Files
+    from store.db.files import Files
 
     console = Console()
     if dataset:

@@ -11,12 +11,12 @@ import typer
 from pipeline.commands import options
 from pipeline.commands.console import say
 from pipeline.commands.options import flag
+from store.display import METRICS
 from store.errors import UserError, unknown
-from store.labels import METRICS
 
 if TYPE_CHECKING:
-    from store.experiments import Experiment
-    from store.summary import Summary
+    from store.analysis.experiments import Experiment
+    from store.analysis.summary import Summary
 
 HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
 
@@ -45,9 +45,9 @@ def report(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Print each score's metrics on each OOD dataset, and the error on ID."""
-    from store.experiments import experiment_names, summarise_experiment
-    from store.reader import Store
-    from store.summary import summarise
+    from store.analysis.experiments import experiment_names, summarise_experiment
+    from store.analysis.summary import summarise
+    from store.db.reader import Store
 
     for name in metric or ():
         if name not in METRICS:

@@ -28,10 +28,10 @@ def rescore(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Score again from stored logits and features, without images or a forward pass."""
+    from pipeline.scores.settings import ScoreSettings
     from pipeline.scoring.requests import Changes
     from pipeline.scoring.rescore import rescore_run
-    from pipeline.scoring.settings import ScoreSettings
-    from store.files import Files
+    from store.db.files import Files
 
     console = Console()
     changes = Changes(ScoreSettings.among(context.params), custom_score or (), drop_score or ())

@@ -8,7 +8,7 @@ def runs(
     form: options.Rows = RowFormat.table, db: options.Database = options.DEFAULT_DATABASE
 ) -> None:
     """List the store's runs."""
-    from store.reader import Store
+    from store.db.reader import Store
 
     with Store.open(db) as store:
         rows = [

@@ -65,12 +65,12 @@ def score(
     from pipeline.data.spec import parse_source
     from pipeline.device import choose_device
     from pipeline.ranks import join_world
+    from pipeline.scores.settings import ScoreSettings
     from pipeline.scoring.forward import Compute
+    from pipeline.scoring.job import score_run
     from pipeline.scoring.plan import ScoreJob
     from pipeline.scoring.requests import Changes, parse_requests
-    from pipeline.scoring.run import score_run
-    from pipeline.scoring.settings import ScoreSettings
-    from store.files import Files
+    from store.db.files import Files
 
     console = Console()
     if no_fit and fit:
@@ -115,7 +115,7 @@ def report_changes(run: str, changed: list[str], console: Console) -> None:
 def _of_benchmark(
     name: str, folder: Path, console: Console
 ) -> "tuple[list[Request[SourceSpec]], SourceSpec | None]":
-    from pipeline.data.suite import find_suite
+    from pipeline.data.benchmarks import find_suite
     from pipeline.scoring.requests import Request
 
     suite = find_suite(name, folder)

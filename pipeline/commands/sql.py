@@ -20,8 +20,8 @@ def sql(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Query the store's views, read-only. Start with: SHOW TABLES."""
-    from store.query import run_query
-    from store.reader import Store
+    from store.db.reader import Store
+    from store.sql.query import run_query
 
     text = sys.stdin.read().removeprefix("\ufeff") if query == "-" else query
     with Store.open(db) as store, run_query(store, text) as (header, rows):

@@ -78,9 +78,9 @@ def train(
     from pipeline.device import choose_device
     from pipeline.ranks import join_world
     from pipeline.settings import given
-    from pipeline.training.run import TrainJob, train_run
+    from pipeline.training.job import TrainJob, train_run
     from pipeline.training.settings import TrainSettings, layered, read_config
-    from store.files import Files
+    from store.db.files import Files
 
     flags = TrainSettings.among(context.params) | given(preset=preset)
     settings = layered(read_config(config) if config else {}, flags)

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -91,7 +92,7 @@ def prefetch(
     pool = ThreadPoolExecutor(workers)
     try:
         for job in jobs:
-            pending.append(pool.submit(work, job))
+            pending.append(pool.submit(copy_context().run, work, job))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:

@@ -13,10 +13,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from pipeline.data.labels import whole_number
 from pipeline.data.source import Source
-from pipeline.data.tables import NoHeaderError, read_table
-from pipeline.data.text import read_lines, read_text, unquoted
+from pipeline.data.tables.delimited import NoHeaderError, read_table
+from pipeline.data.tables.text import read_lines, read_text, unquoted
 from store.errors import UserError, listed
-from store.records import NO_LABEL, Run
+from store.records import NO_LABEL, RunRecord
 
 Labels = NDArray[np.int64]
 
@@ -107,7 +107,7 @@ def training_classes(source: Source) -> list[str]:
     return names
 
 
-def adopted_names(source: Source, run: Run) -> Sequence[str]:
+def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
     """A run whose classes were never named takes the names of a source with just as many."""
     names = list(source.classes or ())
     unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))

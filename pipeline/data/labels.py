@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.numerals import is_number
+from pipeline.data.tables.numbers import is_number
 from store.errors import UserError
 from store.records import NO_LABEL
 

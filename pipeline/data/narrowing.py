@@ -12,7 +12,7 @@ from pipeline.data.catalog import Catalog
 from pipeline.data.limits import MIB
 from pipeline.data.options import Options
 from pipeline.data.source import Indices
-from pipeline.data.text import read_lines, unquoted
+from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed, unknown
 from store.records import NO_LABEL
 

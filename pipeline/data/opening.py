@@ -8,23 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.array_files import map_idx, map_npy
-from pipeline.data.arrays import open_idx, open_npy, open_npz
 from pipeline.data.catalog import Catalog
-from pipeline.data.encoded import SKIP_REMEDY, ImageFiles
-from pipeline.data.folders import open_folder
-from pipeline.data.generated import Generated, open_digits
+from pipeline.data.formats.array_files import map_idx, map_npy
+from pipeline.data.formats.arrays import open_idx, open_npy, open_npz
+from pipeline.data.formats.encoded import SKIP_REMEDY, ImageFiles
+from pipeline.data.formats.folders import open_folder
+from pipeline.data.formats.generated import Generated, open_digits
+from pipeline.data.formats.listings import open_listing
+from pipeline.data.formats.torchvision_sets import open_published
+from pipeline.data.formats.video import VideoFrames
 from pipeline.data.kinds import Kind
 from pipeline.data.labels import Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
-from pipeline.data.listings import open_listing
 from pipeline.data.narrowing import narrow
 from pipeline.data.options import Options
-from pipeline.data.published import open_published
 from pipeline.data.source import Indices, Pixels, Source
 from pipeline.data.spec import SourceSpec
-from pipeline.data.text import read_lines, unquoted
-from pipeline.data.video import VideoFrames
+from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed
 
 
@@ -62,7 +62,7 @@ def _catalog(spec: SourceSpec) -> Catalog:
 
 
 def _open_parquet(path: Path, options: Options) -> Catalog:
-    from pipeline.data.parquet import ParquetImages  # only these sources pay for the import
+    from pipeline.data.formats.parquet import ParquetImages  # only these sources pay for the import
 
     return ParquetImages(path.parent, [path.name], options)
 

@@ -46,6 +46,11 @@ class Preprocess(BaseModel):
         return self
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The height and the width of the network's input."""
+        return self.size, self.size
+
+    @property
     def geometry(self) -> tuple[int, int, str, bool, bool]:
         """What `crop` depends on: members that agree on it share their pixels."""
         return self.size, self.resize, self.interpolation, self.squash, self.grey

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from pipeline.data.benchmarks import Missing, find_suite
 from pipeline.data.spec import SourceSpec, parse_source
-from pipeline.data.suite import Missing, find_suite
 from pipeline.runs import check_name
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.requests import Request, check_requests
-from pipeline.scoring.settings import ScoreSettings
 from pipeline.settings import Settings, read_toml, with_underscores
 from pipeline.training.settings import TrainSettings, anchored, layered
 from store.errors import UserError, unknown

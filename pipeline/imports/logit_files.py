@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pipeline.data.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.classes import Labels
+from pipeline.data.formats.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.labels import labels_from_array, texts_of
 from pipeline.models.network import normalised_kind
 from pipeline.scoring.outputs import Array, check_logits
 from pipeline.training.settings import MAX_MEMBERS
+from store.db.files import SHARD
 from store.errors import UserError, listed
-from store.files import SHARD
 
 MAX_CLASSES = 100_000
 

@@ -11,16 +11,16 @@ from pipeline.imports.logit_files import LogitFile, read_logit_file
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Array
 from pipeline.scoring.overlap import Images, check_overlap
+from pipeline.scoring.publish import PlannedDataset, check_replacement, stored_entry, update_results
 from pipeline.scoring.requests import Request, check_requests
-from pipeline.scoring.results import Entry, check_replacement, stored_entry, update_results
-from pipeline.scoring.settings import ScoreSettings
 from pipeline.versions import versions
+from store.db.files import Files
+from store.db.reader import Store, find_run
 from store.errors import UserError
-from store.files import Files
-from store.reader import Store, find_run
-from store.records import ID, Dataset, Member, Run
+from store.records import ID, Dataset, Member, RunRecord
 
 METHOD = "imported-logits"
 
@@ -82,7 +82,7 @@ def import_logits(
         return update_results(files, run, list(entries.values()), world, progress, fresh)
 
 
-def _check_replacing(run: Run, difference: str, overwrite: bool, has_id: bool) -> None:
+def _check_replacing(run: RunRecord, difference: str, overwrite: bool, has_id: bool) -> None:
     """--overwrite also replaces single datasets, so a wrong file must not cost the whole run."""
     if run.method != METHOD or not has_id:
         raise UserError(
@@ -97,14 +97,14 @@ def _same(one: Array, other: Array) -> bool:
     return bool((one[0] == other[0]).all()) and all(map(np.array_equal, one, other))
 
 
-def _entry(request: Request[Path], file: LogitFile) -> Entry:
+def _entry(request: Request[Path], file: LogitFile) -> PlannedDataset:
     classes = file.values.shape[2]
     if file.labels is not None and file.labels.max() >= classes:
         raise UserError(
             f"{file.path} has the label {file.labels.max()}, and {classes} classes. Labels count "
             "from 0, and a negative one means unknown."
         )
-    return Entry(
+    return PlannedDataset(
         request.name, request.role, file.values.shape[1], str(file.path), file.fingerprint,
         file.labels, origin=lambda sample: f"{file.name}#{sample}",
     )  # fmt: skip
@@ -112,7 +112,7 @@ def _entry(request: Request[Path], file: LogitFile) -> Entry:
 
 def _new_run(
     name: str, read: list[LogitFile], class_names: Sequence[str] | None, probabilities: bool
-) -> Run:
+) -> RunRecord:
     members, _, classes = read[0].values.shape
     names = class_names or next((file.classes for file in read if file.classes), None)
     if names is not None and len(names) != classes:
@@ -133,7 +133,7 @@ def _new_run(
             )
         if probabilities and not file.kind:
             raise UserError(f"The rows of {file.path} don't sum to 1. Leave out --probabilities.")
-    return Run(
+    return RunRecord(
         name,
         METHOD,
         list(names or numbered(classes)),
@@ -143,7 +143,7 @@ def _new_run(
     )
 
 
-def _difference(old: Run, new: Run) -> str | None:
+def _difference(old: RunRecord, new: RunRecord) -> str | None:
     """Why the new logits cannot join the existing run."""
     classes = len(old.class_names)
     if old.method != METHOD:

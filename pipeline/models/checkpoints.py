@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.architectures import Architecture
+from store.db.files import whole_file
 from store.errors import UserError, listed
-from store.files import whole_file
 
 Weights = dict[str, Tensor]
 

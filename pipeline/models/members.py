@@ -12,8 +12,8 @@ from pipeline.models.checkpoints import (
     weights_digest,
 )
 from pipeline.models.network import Network, NetworkSpec
+from store.db.files import Files, key
 from store.errors import UserError
-from store.files import Files, key
 from store.records import Member
 
 

@@ -25,10 +25,10 @@ from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name, owning, publishing
 from pipeline.settings import validated
 from pipeline.versions import versions
+from store.db.files import Files
+from store.db.reader import find_run
 from store.errors import UserError, listed
-from store.files import Files
-from store.reader import find_run
-from store.records import Member, Run
+from store.records import Member, RunRecord
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def register_run(
     files: Files,
     progress: Progress,
     overwrite: bool = False,
-) -> Run:
+) -> RunRecord:
     """Check every model, copy its weights beside the store, and publish the run."""
     check_name("run", name)
     find_run(files.database, name)
@@ -104,7 +104,7 @@ def register_run(
         }
         kept = existing.config if existing is not None and grows else {}
         config["named_classes"] = class_names is not None or bool(kept.get("named_classes"))
-        run = Run(name, "registered", classes, members, config)
+        run = RunRecord(name, "registered", classes, members, config)
         if existing is not None and grows:
             members[: len(existing.members)] = existing.members
             run = replace(existing, members=members, config=config)

@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from store.db.files import key, whole_file
 from store.errors import UserError, unknown
-from store.files import key, whole_file
 
 
 def is_reference(text: str) -> bool:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.reports.grid import Entry, Grid, Section, percent
-from store.calibration import Calibration
+from pipeline.reports.grid import Grid, Number, Section, percent
+from store.analysis.calibration import Calibration
 
 RATE_COLUMNS = ("dataset", "role", "samples", "flagged", "rate", "low", "high")
 
@@ -32,8 +32,8 @@ def record(run: str, found: Calibration) -> dict[str, Any]:
 def section(run: str, found: Calibration) -> Section:
     """The threshold, and a table of what it flags."""
     threshold, choice = found.threshold, found.threshold.choice
-    rows: list[list[str | Entry | None]] = [
-        [name, role, Entry(str(share.whole)), Entry(str(share.part)), *map(percent, rates)]
+    rows: list[list[str | Number | None]] = [
+        [name, role, Number(str(share.whole)), Number(str(share.part)), *map(percent, rates)]
         for name, role, share in found.rates
         for rates in [(share.rate, *share.interval)]
     ]

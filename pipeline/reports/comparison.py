@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.reports.grid import Entry, Grid, Section, percent
-from store.comparison import Candidate, Comparison, Estimate, Ranking
+from pipeline.reports.grid import Grid, Number, Section, percent
+from store.analysis.comparison import Candidate, Comparison, Estimate, Ranking
 from store.errors import listed
 
 Record = dict[str, Any]
@@ -61,9 +61,9 @@ def sections(found: Comparison) -> list[Section]:
     return [*first, replace(last, notes=[*last.notes, *found.notes])]
 
 
-def _range(estimate: Estimate) -> Entry:
+def _range(estimate: Estimate) -> Number:
     value, low, high = (f"{100 * each:.2f}" for each in estimate)
-    return Entry(f"{value} [{low}, {high}]")
+    return Number(f"{value} [{low}, {high}]")
 
 
 def _section(ranking: Ranking) -> Section:
@@ -73,16 +73,16 @@ def _section(ranking: Ranking) -> Section:
         return f"{run}{score}{f', member {member}' * bool(member)}"
 
     best, tied = ranking.standings[0], ranking.tied
-    rows: list[list[str | Entry | None]] = [
+    rows: list[list[str | Number | None]] = [
         [
             name(each.candidate),
             "best" if each is best else "tied" if each.tied else "worse",
             _range(each.auroc),
             None if each is best else _range(each.difference),
-            None if each is best else Entry(_p(each.p_corrected)),
+            None if each is best else Number(_p(each.p_corrected)),
             *map(_range, each.fpr.values()),
-            Entry(str(each.candidate.members)),
-            Entry(f"{1000 * seconds:.3g}") if seconds else None,
+            Number(str(each.candidate.members)),
+            Number(f"{1000 * seconds:.3g}") if seconds else None,
         ]
         for each in ranking.standings
         for seconds in [each.candidate.seconds_per_image]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from store.experiments import Experiment
-from store.labels import METRICS
+from store.analysis.experiments import Experiment
+from store.analysis.summary import Summary
+from store.display import METRICS
 from store.records import ID
-from store.summary import Summary
 
 Record = dict[str, Any]
 

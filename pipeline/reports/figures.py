@@ -4,15 +4,15 @@ import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from store.curves import Detector
-from store.ensembling import by_size
-from store.experiments import TOTAL, Experiment
-from store.histograms import Bins
-from store.labels import METRICS
-from store.metrics import Sorted
+from store.analysis.ensembles import by_size
+from store.analysis.experiments import TOTAL, Experiment
+from store.analysis.run_results import RunResults
+from store.analysis.summary import Row, Summary
+from store.display import METRICS
 from store.records import ID, Series
-from store.scored import ScoredRun
-from store.summary import Row, Summary
+from store.stats.curves import Separation
+from store.stats.histograms import Bins
+from store.stats.metrics import Sorted
 
 Spec = dict[str, Any]
 
@@ -68,7 +68,7 @@ def _title(row: Row) -> str:
     return row.label + " (single)" * row.single
 
 
-def run_figures(run: ScoredRun, summary: Summary, metrics: Sequence[str]) -> list[Figure]:
+def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> list[Figure]:
     """The figures of the scores that a summary has."""
     if not summary.rows:
         return []
@@ -122,19 +122,19 @@ def _dots(summary: Summary, metric: str) -> Spec:
     return _plot(traces, _axis(METRICS[metric].label), names, 130 + 20 * len(rows))
 
 
-def _curves(run: ScoredRun, lines: dict[str, Series]) -> dict[str, Spec]:
+def _curves(run: RunResults, lines: dict[str, Series]) -> dict[str, Spec]:
     traces: dict[str, list[Spec]] = {name: [] for name in run.named("ood")}
     for place, (name, series) in enumerate(lines.items()):
         values = run.values(series, [ID, *traces])
         inliers = Sorted(values.pop(ID))
         for dataset, outliers in values.items():
-            x, y, _ = Detector(inliers, Sorted(outliers)).curve("roc", "ood")
+            x, y, _ = Separation(inliers, Sorted(outliers)).curve("roc", "ood")
             traces[dataset].append(_line(place, name, x.tolist(), y.tolist(), **_shown(place)))
     axes = _axis("ID flagged", range=[-0.01, 1.01]), _axis("OOD flagged", range=[-0.01, 1.01])
     return {dataset: _plot(own, *axes, 480) for dataset, own in traces.items() if own}
 
 
-def _histogram(run: ScoredRun, name: str, series: Series) -> Spec:
+def _histogram(run: RunResults, name: str, series: Series) -> Spec:
     values = run.values(series, [ID, *run.named("ood"), *run.named("shift")])
     bins, traces = Bins.over(values.values(), 60), []
     for place, (dataset, own) in enumerate(values.items()):
@@ -145,7 +145,7 @@ def _histogram(run: ScoredRun, name: str, series: Series) -> Spec:
     return _plot(traces, _axis(name, False), _axis("Share of the dataset", rangemode="tozero"))
 
 
-def _sizes(run: ScoredRun, rows: list[Row], metric: str) -> Spec | None:
+def _sizes(run: RunResults, rows: list[Row], metric: str) -> Spec | None:
     found = by_size(run, run.named("ood"), metric)
     traces = [
         _line(place, row.label, [s.size for s in sizes], [s.mean for s in sizes], **_shown(place))

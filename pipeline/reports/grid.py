@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Entry:
+class Number:
     """A number as text, with what follows its ± sign."""
 
     value: str
@@ -19,7 +19,7 @@ class Grid:
 
     title: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Entry | None]]
+    rows: Sequence[Sequence[str | Number | None]]
     caption: str = ""
 
 
@@ -32,11 +32,11 @@ class Section:
     notes: Sequence[str] = field(default_factory=list)
 
 
-def percent(value: float, spread: float | None = None, best: bool = False) -> Entry:
+def percent(value: float, spread: float | None = None, best: bool = False) -> Number:
     """A fraction as a percentage."""
-    return Entry(f"{100 * value:.2f}", None if spread is None else f"{100 * spread:.2f}", best)
+    return Number(f"{100 * value:.2f}", None if spread is None else f"{100 * spread:.2f}", best)
 
 
-def plain(value: float, spread: float | None = None) -> Entry:
+def plain(value: float, spread: float | None = None) -> Number:
     """A number to three decimals."""
-    return Entry(f"{value:.3f}", None if spread is None else f"{spread:.3f}")
+    return Number(f"{value:.3f}", None if spread is None else f"{spread:.3f}")

@@ -10,13 +10,13 @@ from string import Template
 from plotly.offline import get_plotlyjs
 
 from pipeline.reports.figures import Figure, experiment_figures, run_figures
-from pipeline.reports.grid import Entry, Grid, Section
+from pipeline.reports.grid import Grid, Number, Section
 from pipeline.reports.sections import experiment_section, run_section
-from pipeline.reports.terminal import visible
-from store.experiments import Experiment
-from store.reader import Store
-from store.scored import ScoredRun
-from store.summary import Summary
+from store.analysis.experiments import Experiment
+from store.analysis.run_results import RunResults
+from store.analysis.summary import Summary
+from store.db.reader import Store
+from store.errors import visible
 
 
 def render(
@@ -27,7 +27,7 @@ def render(
 ) -> str:
     """A page with the tables and interactive figures of some runs and experiments."""
     parts = [
-        (run_section(each, metrics), run_figures(ScoredRun(store, each.run.run), each, metrics))
+        (run_section(each, metrics), run_figures(RunResults(store, each.run.run), each, metrics))
         for each in summaries
     ]
     parts += [
@@ -70,8 +70,8 @@ def _figure(figure: Figure) -> str:
 
 
 def _table(grid: Grid) -> str:
-    def cell(value: str | Entry | None) -> str:
-        if not isinstance(value, Entry):
+    def cell(value: str | Number | None) -> str:
+        if not isinstance(value, Number):
             return "<td>&ndash;</td>" if value is None else f'<td class="name">{_text(value)}</td>'
         number = f"<b>{_text(value.value)}</b>" if value.best else _text(value.value)
         spread = "" if value.spread is None else f" <small>&plusmn;{_text(value.spread)}</small>"

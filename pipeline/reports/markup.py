@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from pipeline.reports.grid import Entry, Grid, Section
-from pipeline.reports.terminal import visible
+from pipeline.reports.grid import Grid, Number, Section
+from store.errors import visible
 
 _LATEX = {
     **{sign: "\\" + sign for sign in "&%$#_{}"},
@@ -30,8 +30,8 @@ def latex_text(text: str) -> str:
 
 
 def _rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
-    def shown(cell: str | Entry | None) -> str:
-        if not isinstance(cell, Entry):
+    def shown(cell: str | Number | None) -> str:
+        if not isinstance(cell, Number):
             return "-" if cell is None else text(cell)
         value = bold % cell.value if cell.best else cell.value
         return value if cell.spread is None else value + spread % cell.spread

@@ -9,7 +9,7 @@ from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
-from pipeline.reports.grid import Entry, Grid
+from pipeline.reports.grid import Grid, Number
 from pipeline.reports.terminal import grid_lines, terminal_width
 from store.spreadsheet import safe_text
 
@@ -44,11 +44,11 @@ def write_rows(
         sys.stdout.write("[]\n" if opening == "[" else "\n]\n")
 
 
-def _shown(value: Any) -> str | Entry | None:
+def _shown(value: Any) -> str | Number | None:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal):
-        return Entry(f"{value:.6g}" if isinstance(value, float) else str(value))
+        return Number(f"{value:.6g}" if isinstance(value, float) else str(value))
     return None if value is None else str(value)
 
 

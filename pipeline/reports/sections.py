@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pipeline.reports.grid import Entry, Grid, Section, percent, plain
+from pipeline.reports.grid import Grid, Number, Section, percent, plain
+from store.analysis.experiments import PARTS, TOTAL, Experiment
+from store.analysis.summary import Cell, Column, Summary
+from store.display import METRICS
 from store.errors import counted
-from store.experiments import PARTS, TOTAL, Experiment
-from store.labels import METRICS
-from store.summary import Cell, Column, Summary
 
 _ACCURACY = {
     "error": "Error, %",
@@ -29,7 +29,7 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
     run, grids = summary.run, []
     for metric in metrics if summary.rows else ():
         best = {column: summary.best(column, metric) for column in summary.columns}
-        rows: list[list[str | Entry | None]] = []
+        rows: list[list[str | Number | None]] = []
         for row in summary.rows:
             cells = [row.cells.get(column, {}).get(metric) for column in summary.columns]
             entries = [
@@ -60,7 +60,7 @@ def _kind(single: bool) -> str:
     return "Single" if single else "Ensemble"
 
 
-def _accuracy(name: str, cell: Cell | None) -> Entry | None:
+def _accuracy(name: str, cell: Cell | None) -> Number | None:
     shown = percent if "%" in _ACCURACY[name] else plain
     return shown(cell.value, cell.spread) if cell else None
 
@@ -71,7 +71,7 @@ def experiment_section(
     """Tables with the methods as columns: of total uncertainty and its parts, or of `scores`."""
     arms, names = experiment.arms, [arm.name for arm in experiment.arms]
 
-    def entries(score: str, column: Column, metric: str) -> list[Entry | None]:
+    def entries(score: str, column: Column, metric: str) -> list[Number | None]:
         best = experiment.best(score, column, metric)
         found = [arm.metrics.get((score, column, metric)) for arm in arms]
         return [percent(e.mean, e.error, e.mean == best) if e else None for e in found]
@@ -86,14 +86,14 @@ def experiment_section(
         for score in scores or [TOTAL]
         for metric in metrics
     ]
-    parts: list[list[str | Entry | None]] = [
+    parts: list[list[str | Number | None]] = [
         [METRICS[metric].label, f"{label} ({score})", *entries(score, column, metric)]
         for metric in metrics
         for column in experiment.columns[:1]
         for score, label in PARTS.items()
     ]
     grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
-    nats: list[list[str | Entry | None]] = [
+    nats: list[list[str | Number | None]] = [
         [dataset, label, *(plain(each.mean, each.error) if each else None for each in found)]
         for dataset in experiment.datasets
         for score, label in PARTS.items()
@@ -101,7 +101,7 @@ def experiment_section(
     ]
     grids.append(Grid("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
     accuracy = [percent(a.accuracy.mean, a.accuracy.error) if a.accuracy else None for a in arms]
-    repeats = [Entry(str(len(arm.runs))) for arm in arms]
+    repeats = [Number(str(len(arm.runs))) for arm in arms]
     grids.append(Grid("Runs", ["", *names], [["Accuracy, %", *accuracy], ["Repeats", *repeats]]))
     notes = ["The mean ± standard error over the repeats. One network has no epistemic part."]
     return Section(f"Experiment {experiment.name}", grids, notes)

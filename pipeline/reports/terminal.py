@@ -6,31 +6,27 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
-from pipeline.reports.grid import Entry, Grid, Section
+from pipeline.reports.grid import Grid, Number, Section
+from store.errors import visible
 
 _GAP = "  "
 
 
-def visible(text: str) -> str:
-    """Text on one line, with nothing in it that would steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _text(cell: str | Entry | None) -> str:
-    if not isinstance(cell, Entry):
+def _text(cell: str | Number | None) -> str:
+    if not isinstance(cell, Number):
         return "–" if cell is None else visible(cell)
     spread = "" if cell.spread is None else f" ±{cell.spread}"
     return cell.value + spread + "*" * cell.best
 
 
-def _column(name: str, cells: list[str | Entry | None]) -> list[str]:
+def _column(name: str, cells: list[str | Number | None]) -> list[str]:
     """A column's lines, all of one width; numbers line up at their decimal points."""
     if all(isinstance(cell, str) for cell in cells):
         lines = [visible(name), *(_text(cell) for cell in cells)]
         width = max(map(cell_len, lines))
         lines = [line + " " * (width - cell_len(line)) for line in lines]
     else:
-        heads = [cell.value if isinstance(cell, Entry) else _text(cell) for cell in cells]
+        heads = [cell.value if isinstance(cell, Number) else _text(cell) for cell in cells]
         tails = [_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
         longest = max(map(len, tails))
         lines = [visible(name), *(h + t.ljust(longest) for h, t in zip(heads, tails, strict=True))]
@@ -72,6 +68,6 @@ def render(sections: Sequence[Section]) -> str:
             lines += [visible(text) for text in (grid.title, grid.caption) if text]
             lines += [*grid_lines(grid, terminal_width()), ""]
         entries = [cell for grid in section.grids for row in grid.rows for cell in row]
-        marked = any(isinstance(cell, Entry) and cell.best for cell in entries)
+        marked = any(isinstance(cell, Number) and cell.best for cell in entries)
         lines += [*["* The best."] * marked, *map(visible, section.notes), ""]
     return "\n".join(lines).rstrip() + "\n"

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from store.files import whole_file
+from store.db.files import whole_file
 
 Values = NDArray[np.float64]
 

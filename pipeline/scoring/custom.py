@@ -10,10 +10,10 @@ from torch import Tensor
 from pipeline.data.spec import split_named
 from pipeline.models.user_code import UserFunction, is_reference
 from pipeline.runs import check_name
-from pipeline.scoring.registry import INPUTS, SCORES, Score
-from pipeline.scoring.settings import CustomScore
+from pipeline.scores.registry import INPUTS, SCORES, Score
+from pipeline.scores.settings import CustomScore
+from store.display import AVERAGE, ENSEMBLE_SCORES
 from store.errors import UserError, listed
-from store.labels import AVERAGE, ENSEMBLE_SCORES
 
 
 def _load(reference: str) -> UserFunction:

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.classes import Labels
+from pipeline.scores.ensemble_scores import ensemble_scores
+from pipeline.scores.fit import InapplicableError
 from pipeline.scoring.classification import Tally
 from pipeline.scoring.columns import (
     Values,
@@ -20,13 +22,11 @@ from pipeline.scoring.columns import (
     write_columns,
     write_json,
 )
-from pipeline.scoring.ensemble_scores import ensemble_scores
-from pipeline.scoring.fit import InapplicableError
+from pipeline.scoring.member_scores import MemberScorer, prepared
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.scorer import Scorer, prepared
-from store import subsets
-from store.evaluation import average
-from store.labels import AVERAGE
+from store.db import subsets
+from store.db.evaluation import average
+from store.display import AVERAGE
 from store.records import Classification, DatasetRows, Member, Series
 
 _CHUNK_VALUES = 1 << 17
@@ -60,7 +60,7 @@ class Derivation:
     def has_member(self, member: Member) -> bool:
         return self._of(member).exists()
 
-    def score_member(self, scorer: Scorer) -> None:
+    def score_member(self, scorer: MemberScorer) -> None:
         """Every score of one member that applies to it."""
         member = scorer.member
         left_out = {n: why for n, score in scorer.scores.items() if (why := scorer.obstacle(score))}

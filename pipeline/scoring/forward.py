@@ -19,10 +19,10 @@ from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scoring.inference import Done, Work, infer, load_size
 from pipeline.scoring.outputs import Outputs, check_logits
-from store import thumbnails
+from store.db import thumbnails
+from store.db.files import Files
 from store.errors import UserError
-from store.files import Files
-from store.records import Member, Run
+from store.records import Member, RunRecord
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ Missing = tuple[int, int, list[Member]]
 """A pass's place in the list, one of its shards, and the members that have yet to see it."""
 
 
-def _missing(run: Run, passes: Sequence[Pass]) -> list[Missing]:
+def _missing(run: RunRecord, passes: Sequence[Pass]) -> list[Missing]:
     # Identical members share their outputs, and so do datasets of the same images.
     members = list({member.digest: member for member in reversed(run.members)}.values())
     members.sort(key=lambda member: member.member)
@@ -64,7 +64,7 @@ def _missing(run: Run, passes: Sequence[Pass]) -> list[Missing]:
 
 def forward(
     files: Files,
-    run: Run,
+    run: RunRecord,
     passes: Sequence[Pass],
     compute: Compute,
     world: World,
@@ -83,7 +83,7 @@ def forward(
 
 def _run(
     files: Files,
-    run: Run,
+    run: RunRecord,
     passes: Sequence[Pass],
     missing: list[Missing],
     compute: Compute,

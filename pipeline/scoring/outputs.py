@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from store import thumbnails
+from store.db import thumbnails
+from store.db.files import SHARD, key, shard_count, whole_file
 from store.errors import UserError
-from store.files import SHARD, key, shard_count, whole_file
 from store.records import Member
 
 Array = NDArray[Any]

@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.scoring.seen import kept_digests
+from pipeline.training_images import kept_digests
+from store.db.files import Files
 from store.errors import UserError
-from store.files import Files
-from store.records import Run
+from store.records import RunRecord
 
 TRAINING, OUTLIERS = "training", "outliers"
 
@@ -34,7 +34,7 @@ class Images:
     """Known only once the images are decoded."""
 
 
-def training_images(files: Files, run: Run) -> list[Images]:
+def training_images(files: Files, run: RunRecord) -> list[Images]:
     """The images that a run was trained on, if it was trained here."""
     roles = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
     return [

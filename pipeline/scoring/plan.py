@@ -8,7 +8,9 @@ from pipeline.data.opening import open_source
 from pipeline.data.source import Source
 from pipeline.data.spec import SourceSpec, parse_source
 from pipeline.progress import Progress
+from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.forward import Compute, Pass
+from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import Outputs, save_array
 from pipeline.scoring.overlap import (
     TRAINING,
@@ -17,13 +19,11 @@ from pipeline.scoring.overlap import (
     count_in_training,
     training_images,
 )
+from pipeline.scoring.publish import PlannedDataset, check_replacement, stored_entry
 from pipeline.scoring.requests import Changes, Request
-from pipeline.scoring.results import Entry, check_replacement, stored_entry
-from pipeline.scoring.scorer import fit_labels_path, fit_outputs
-from pipeline.scoring.settings import FitData, ScoreSettings
+from store.db.files import Files, array_key, key
+from store.db.reader import Store
 from store.errors import UserError, listed
-from store.files import Files, array_key, key
-from store.reader import Store
 from store.records import NO_LABEL
 
 _LABEL_REMEDY = (
@@ -99,7 +99,7 @@ class Plan:
         name, spec, old = request.name, request.where, self._stored.get(request.name)
         source = self._sources[name] = self._open(spec, skip)
         labels = self._labels(source, ignore_labels or request.role == "ood")
-        entry = self.entries[name] = Entry(
+        entry = self.entries[name] = PlannedDataset(
             name, request.role, len(source), str(spec), source.fingerprint, labels,
             spec.group, source.origin, source.skipped,
         )  # fmt: skip
@@ -111,7 +111,7 @@ class Plan:
             names = listed(origin for origin, _ in source.skipped)
             self._progress.warn(f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.")
 
-    def _revisit(self, entry: Entry) -> None:
+    def _revisit(self, entry: PlannedDataset) -> None:
         """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
         complete = entry.outputs(self._files, self.run).complete(list(self.run.members))
         if complete and self._job.requests:

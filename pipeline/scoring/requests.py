@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.data.spec import split_named
 from pipeline.runs import check_name
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import keep_custom, parse_custom
-from pipeline.scoring.settings import ScoreSettings
+from store.db.files import Files
 from store.errors import UserError, unknown
-from store.files import Files
-from store.records import CALIBRATION, ID, Role, Run
+from store.records import CALIBRATION, ID, Role, RunRecord
 
 Where = TypeVar("Where")
 
@@ -62,7 +62,7 @@ class Changes:
     custom: Sequence[str] = ()
     dropped: Sequence[str] = ()
 
-    def applied(self, files: Files, run: Run) -> ScoreSettings:
+    def applied(self, files: Files, run: RunRecord) -> ScoreSettings:
         settings = ScoreSettings.parse({**run.scoring, **self.settings})
         custom = dict(settings.custom)
         for name in self.dropped:

@@ -9,12 +9,12 @@ from pathlib import Path
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
+from pipeline.scoring.publish import PlannedDataset, check_outputs, stored_entry, update_results
 from pipeline.scoring.requests import Changes
-from pipeline.scoring.results import Entry, check_outputs, stored_entry, update_results
+from store.db.files import Files, whole_file
+from store.db.reader import Store, find_run
 from store.errors import UserError
-from store.files import Files, whole_file
-from store.reader import Store, find_run
-from store.records import Run
+from store.records import RunRecord
 
 
 def rescore_run(
@@ -47,19 +47,19 @@ def rescore_run(
         return update_results(files, run, entries, world, progress, fresh=target != name)
 
 
-def _check_outputs(files: Files, run: Run, entries: list[Entry]) -> None:
+def _check_outputs(files: Files, run: RunRecord, entries: list[PlannedDataset]) -> None:
     if run.method == "imported-scores" or not entries:
         raise UserError(f"The run {run.run!r} has no logits yet. Use `score` or `import-logits`.")
     for entry in entries:
         check_outputs(files, run, entry)
 
 
-def _with_samples(store: Store, run: str, entry: Entry) -> Entry:
+def _with_samples(store: Store, run: str, entry: PlannedDataset) -> PlannedDataset:
     names = list(store.sources(run, entry.name))
     return replace(entry, origin=names.__getitem__, skipped=store.skipped(run, entry.name))
 
 
-def _copied(files: Files, run: Run, name: str) -> Run:
+def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
     """The run under another name, with links to its immutable files."""
     old, new = files.run_folder(run.run), files.run_folder(name)
     ignored = shutil.ignore_patterns("scores")
@@ -72,7 +72,7 @@ def _copied(files: Files, run: Run, name: str) -> Run:
     scoring = dict(run.scoring)
     if fit := scoring.get("fit"):
         scoring["fit"] = fit | {"folder": moved(fit["folder"])}
-    return Run(name, run.method, run.class_names, members, run.config, scoring)
+    return RunRecord(name, run.method, run.class_names, members, run.config, scoring)
 
 
 def _link(source: str, target: str) -> None:

@@ -9,9 +9,9 @@ from pipeline.runs import already_exists
 from pipeline.training.learner import mixed_precision
 from pipeline.training.recipe import Recipe, identity
 from pipeline.versions import versions
+from store.db.files import Files
 from store.errors import UserError, listed
-from store.files import Files
-from store.records import Run
+from store.records import RunRecord
 
 _FACTS = (
     "inputs",
@@ -28,7 +28,7 @@ _FACTS = (
 _MAIN = ("method", "arch", "members", "epochs", "data")
 
 
-def stored_settings(run: Run | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """Training a run again starts from its own settings, so that --members alone grows it."""
     if not run or "inputs" not in run.config or given.get("method", run.method) != run.method:
         return {}
@@ -51,7 +51,7 @@ def config_of(recipe: Recipe, device: torch.device) -> dict[str, Any]:
     }
 
 
-def difference_from(run: Run, config: Mapping[str, Any], files: Files) -> str | None:
+def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> str | None:
     """Why an existing run is not this very training, perhaps with fewer members."""
     if run.method != config["method"]:
         return f"with the method {run.method}"
@@ -70,7 +70,7 @@ def difference_from(run: Run, config: Mapping[str, Any], files: Files) -> str | 
     return f"with {len(run.members)} members" if config["members"] < len(run.members) else None
 
 
-def refusal(run: Run, difference: str, inherited: Collection[str]) -> UserError:
+def refusal(run: RunRecord, difference: str, inherited: Collection[str]) -> UserError:
     """The error for other settings. Its remedy, --overwrite, drops the `inherited` ones too."""
     reset = listed(f"{name} = {run.config[name]}" for name in _MAIN if name in inherited)
     caution = f" That keeps none of its settings, such as {reset}." if reset else ""

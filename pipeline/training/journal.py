@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from store.files import whole_file
+from store.db.files import whole_file
 from store.records import Epoch
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss
 
-from pipeline.training.curation import curated_log_likelihood
+from pipeline.scores.curation import curated_log_likelihood
 
 
 class CrossEntropy(nn.Module):

@@ -19,10 +19,10 @@ from pipeline.models.members import load_network, located, member_spec
 from pipeline.models.network import NetworkSpec, examine, takes_grey
 from pipeline.settings import validated
 from pipeline.training.settings import TrainSettings
+from store.db.files import Files, key
+from store.db.reader import Store
 from store.errors import UserError
-from store.files import Files, key
-from store.reader import Store
-from store.records import NO_LABEL, Run
+from store.records import NO_LABEL, RunRecord
 
 _FROM_WARM_START = ("arch", "size", "resize", "mean", "std")
 _GROWING = {"members", "chains"}
@@ -39,7 +39,7 @@ class Recipe:
     outliers: Source | None
     architecture: Architecture
     spec: NetworkSpec
-    start: Run | None
+    start: RunRecord | None
     files: Files
 
     @property
@@ -115,7 +115,7 @@ def prepare(given: Mapping[str, Any], files: Files, skip_unreadable: bool = Fals
     return Recipe(settings, data, labels, classes, outliers, architecture, spec, start, files)
 
 
-def _warm_architecture(files: Files, start: Run) -> Architecture:
+def _warm_architecture(files: Files, start: RunRecord) -> Architecture:
     load_network(files, start.run, start.members[0])
     first, *others = map(member_spec, start.members)
     if any(other != first for other in others) or first.keep or first.ends_in_softmax:

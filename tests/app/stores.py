@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from store.publish import publish
-from store.records import Dataset, DatasetRows, Member, Run, Series
+from store.db.publish import publish
+from store.records import Dataset, DatasetRows, Member, RunRecord, Series
 from tests.synthetic import DATASETS, add_run
 
 ODD = '=<b>it\'s</b> $x$ *a* _b_ "c" 5% :smile: [d](e) `f`'
@@ -17,7 +17,7 @@ def add_scores(database, run, datasets, members=1, classes=()):
     rng = np.random.default_rng(0)
     with publish(database) as writer:
         numbers = [Member(m + 1) for m in range(members)]
-        writer.put_run(Run(run, "imported-scores", list(classes), numbers))
+        writer.put_run(RunRecord(run, "imported-scores", list(classes), numbers))
         for name, (role, series) in datasets.items():
             rows = DatasetRows(
                 [pa.record_batch({"source": [f"{name} {i}" for i in range(40)]})],

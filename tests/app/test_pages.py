@@ -11,7 +11,7 @@ import streamlit as st
 from sklearn import metrics
 
 from app.main import PAGES
-from store.publish import publish
+from store.db.publish import publish
 from tests.app.headless import VIEWS, advice, draw, figures, redraw, table, tile
 from tests.app.stores import ODD, add_awkward_runs, add_odd_run
 from tests.synthetic import add_run

@@ -68,8 +68,8 @@ def command(clock, *arguments):
     import torch._dynamo  # noqa: F401
     import torchvision  # noqa: F401
 
-    import pipeline.scoring.run
-    import pipeline.training.run  # noqa: F401
+    import pipeline.scoring.job
+    import pipeline.training.job  # noqa: F401
     from pipeline.cli import cli
 
     with clock.running(), open(os.devnull, "w") as quiet, redirect_stderr(quiet):  # noqa: PTH123

@@ -22,9 +22,10 @@ from rich.table import Table
 from streamlit import config
 
 from app.components.database import open_run
-from store import catalogue, scored
-from store.publish import publish
-from store.records import Member, Run, ScoreInfo, Series
+from store.analysis import run_results
+from store.db.publish import publish
+from store.records import Member, RunRecord, ScoreInfo, Series
+from store.sql import examples as sql_examples
 from tests import synthetic
 from tests.app.headless import draw
 from tests.benchmarks import pages_baseline as baseline
@@ -51,7 +52,9 @@ def build(folder):
 
     with publish(one) as writer:
         classes = [f"class {each}" for each in range(CLASSES)]
-        writer.put_run(Run("run 0", "ensemble", classes, [Member(m + 1) for m in range(MEMBERS)]))
+        writer.put_run(
+            RunRecord("run 0", "ensemble", classes, [Member(m + 1) for m in range(MEMBERS)])
+        )
         writer.put_score_info("run 0", [ScoreInfo(*each) for each in synthetic.LABELS.items()])
         for dataset in datasets:
             writer.put_dataset("run 0", *dataset)
@@ -86,7 +89,7 @@ def repeat_run(database):
 def cases(run, score):
     """By title: the page, its address, its baseline, and the scores that the baseline reads."""
     mean, mi = f"avg_{score}", "mutual_information"
-    query = catalogue.examples(run, "", Series(mean))["Quantiles of a score in each dataset"]
+    query = sql_examples.examples(run, "", Series(mean))["Quantiles of a score in each dataset"]
     one = {"score": mean}
     return {
         "Overview": ("overview", {}, baseline.overview, None),
@@ -107,7 +110,7 @@ def page_seconds(database, title, run, new_run=False):
     times = []
     for turn in range(REPEATS + 1):
         module, address, *_ = cases(run, SCORES[turn % len(SCORES)])[title]
-        scored.forget()
+        run_results.forget()
         if new_run or module == "overview":
             open_run.clear()
         page = draw(database, module, run=run, **address)

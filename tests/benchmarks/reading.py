@@ -20,7 +20,7 @@ def _scores():
 
 
 def _our_table(clock):
-    from store.metrics import Sorted, detection_metrics
+    from store.stats.metrics import Sorted, detection_metrics
 
     scores, cells = _scores(), []
     with clock.running():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from store.reader import Store
+from store.db.reader import Store
 from tests.benchmarks.measure import command, measure
 from tests.samples import write_models
 

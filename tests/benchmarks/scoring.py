@@ -5,7 +5,7 @@ import timeit
 
 import numpy as np
 
-from store.reader import Store
+from store.db.reader import Store
 from tests.benchmarks.measure import command, compare, device, measure, real_data
 
 CIFAR_IMAGES, FIT_IMAGES, PHOTOS, MEMBERS = 10_000, 5000, 320, 5

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from store.reader import Store
+from store.db.reader import Store
 from tests.benchmarks.measure import command, compare, device, measure, real_data
 
 ARCH, EPOCHS, BATCH, TEST_IMAGES = "wrn-10-1", 4, 128, 5000

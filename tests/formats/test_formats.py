@@ -7,11 +7,11 @@ import pytest
 
 from pipeline import Detector
 from pipeline.bundles import manifest
-from store import schema
-from store.publish import publish
-from store.reader import Store
-from store.samples import Hit, pictures
-from store.scored import ScoredRun
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Hit, pictures
+from store.db import schema
+from store.db.publish import publish
+from store.db.reader import Store
 from tests.formats.write import FOLDER, NEW_IMAGES, view_rows
 
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
@@ -34,7 +34,7 @@ def test_todays_formats_have_a_fixture():
 def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
     assert "avg_knn" in cli("report").out
     with Store.open(db) as store:
-        assert pictures(ScoredRun(store, "trained"), [Hit("id", 0, 0)])[0].startswith(b"\xff\xd8")
+        assert pictures(RunResults(store, "trained"), [Hit("id", 0, 0)])[0].startswith(b"\xff\xd8")
     with publish(db):  # which migrates it
         pass
     assert all(view["rows"] for view in expected["views"].values())

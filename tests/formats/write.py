@@ -16,8 +16,8 @@ import duckdb
 import numpy as np
 
 from pipeline import Detector
-from store import comments
-from store.schema import FORMAT
+from store.db import comments
+from store.db.schema import FORMAT
 from tests import samples
 from tests.bundles import command, write_small_bundle
 from tests.synthetic import make_logits

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store import subsets
-from store.calibration import Split, calibrate_command
-from store.choice import Choice
-from store.guarantee import Promise
-from store.publish import publish
+from store.analysis.calibration import Split, calibrate_command
+from store.analysis.detection_score import DetectionScore
+from store.db import subsets
+from store.db.publish import publish
 from store.records import Member
+from store.stats.guarantee import Promise
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
 
 ALL = DATASETS | {"calibration": ("calibration", 7.0, None), "blur": ("shift", 6.0, None)}
@@ -117,7 +117,7 @@ def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
 @pytest.mark.parametrize("run", ["it's $(x); `y`", "--run"])
 def test_the_shown_command_saves_the_threshold(cli, db, query, run):
     add_run(db, run)
-    command = calibrate_command(run, Choice("msp", 2), Promise(0.07, 0.9), Split(150), db)
+    command = calibrate_command(run, DetectionScore("msp", 2), Promise(0.07, 0.9), Split(150), db)
     cli(*shlex.split(command)[1:])
     assert query("SELECT run, member, false_alarm, confidence, samples FROM thresholds") == [
         (run, 2, 0.07, 0.9, 150)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from store.publish import publish
+from store.db.publish import publish
 from store.records import Member
 from tests.synthetic import DATASETS, add_run, reference_scores
 

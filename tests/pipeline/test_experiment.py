@@ -4,8 +4,8 @@ from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import read_toml, with_underscores
 from pipeline.training import loop
 from pipeline.training.settings import TrainSettings, layered
-from store.experiments import summarise_experiment
-from store.reader import Store
+from store.analysis.experiments import summarise_experiment
+from store.db.reader import Store
 from tests.samples import write_noise, write_npz
 
 FILE = """

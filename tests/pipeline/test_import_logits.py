@@ -6,7 +6,7 @@ import torch
 from scipy import special
 from sklearn.metrics import top_k_accuracy_score
 
-from store.reader import Store
+from store.db.reader import Store
 from tests.synthetic import add_run, make_logits, reference_scores
 
 LOGITS, LABELS = make_logits(3, 1100, 12, 3.0, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.reader import Store
+from store.db.reader import Store
 from tests import real
 
 

@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from pipeline.reports.grid import Entry, Grid
+from pipeline.reports.grid import Grid, Number
 from pipeline.reports.terminal import grid_lines
 from tests.samples import ENVIRONMENT
 from tests.synthetic import add_run
@@ -93,7 +93,7 @@ def test_an_experiment_gives_mean_and_standard_error_and_the_parts_add_up(cli, q
 
 
 def test_a_wide_table_goes_on_below_with_nothing_cut_off():
-    grid = Grid("", ["Score", *"abcdef"], [["名前", *(Entry(f"{n}.00000") for n in range(6))]])
+    grid = Grid("", ["Score", *"abcdef"], [["名前", *(Number(f"{n}.00000") for n in range(6))]])
     lines = list(grid_lines(grid, 30))
     assert max(map(len, lines)) <= 30
     assert re.findall(r"\d\.00000", "".join(lines)) == [f"{n}.00000" for n in range(6)]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from store.curves import Detector, band
-from store.metrics import Sorted
+from store.stats.curves import Separation, band
+from store.stats.metrics import Sorted
 
 
 def scores(ids, oods, decimals, seed=0):
@@ -12,7 +12,7 @@ def scores(ids, oods, decimals, seed=0):
 
 
 def detector(inliers, outliers):
-    return Detector(Sorted(inliers), Sorted(outliers))
+    return Separation(Sorted(inliers), Sorted(outliers))
 
 
 def oracle_input(inliers, outliers, positive):

@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from store import decisions
-from store.decisions import Selective, Share
-from store.metrics import Sorted
+from store.stats import decisions
+from store.stats.decisions import Selective, Share
+from store.stats.metrics import Sorted
 
 RNG = np.random.default_rng(0)
 IDS, OODS = RNG.normal(0, 1, 1000).round(2), RNG.normal(1, 1, 300).round(2)

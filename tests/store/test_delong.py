@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from store import bootstrap
-from store.delong import Ranked, holm, paired_aurocs
+from store.stats import bootstrap
+from store.stats.delong import Ranked, holm, paired_aurocs
 
 
 def paired(inliers, outliers):

@@ -5,10 +5,10 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from store import ensembling
-from store.reader import Store
+from store.analysis import ensembles
+from store.analysis.run_results import RunResults
+from store.db.reader import Store
 from store.records import Series
-from store.scored import ScoredRun
 from tests.synthetic import add_run, reference_scores
 
 RNG = np.random.default_rng(0)
@@ -19,7 +19,7 @@ OODS = RNG.normal(2, 1, 150) + RNG.normal(0, 0.5, (3, 150))
 def test_sizes_are_over_subsets_of_the_mean_over_datasets(tmp_path):
     made = add_run(tmp_path / "s.duckdb", samples=80)
     with Store.open(tmp_path / "s.duckdb") as store:
-        found = ensembling.by_size(ScoredRun(store, "run"), ["near", "far"], "auroc")
+        found = ensembles.by_size(RunResults(store, "run"), ["near", "far"], "auroc")
 
     def auroc(score, subset):
         values = {n: reference_scores(z[list(subset)])[Series(score)] for n, (z, _) in made.items()}
@@ -39,7 +39,7 @@ def test_sizes_are_over_subsets_of_the_mean_over_datasets(tmp_path):
 def test_error_overlap():
     cut = np.sort(IDS, 1)[:, [379]]
     for overlap, wrong in zip(
-        ensembling.error_overlap(IDS, OODS), (cut < IDS, cut >= OODS), strict=True
+        ensembles.error_overlap(IDS, OODS), (cut < IDS, cut >= OODS), strict=True
     ):
         assert overlap.by_count.tolist() == [(wrong.sum(0) == n).sum() for n in range(4)]
         assert overlap.unanimous == wrong.all(0).sum() / wrong.any(0).sum()
@@ -50,7 +50,7 @@ def test_error_overlap():
 
 
 def test_no_errors_have_no_overlap():
-    _, misses = ensembling.error_overlap(IDS, OODS + 99)
+    _, misses = ensembles.error_overlap(IDS, OODS + 99)
     assert misses.unanimous is None
     assert np.isnan(misses.jaccard).all()
 
@@ -59,7 +59,7 @@ def test_jensen_gap_is_of_the_log_loss():
     every = np.c_[IDS, OODS]
     chance = np.interp(every, [every.min(), every.max()], [0.01, 0.99])
     right = 1 - chance[:, :400], chance[:, 400:]
-    for sides, each in zip(ensembling.jensen(IDS, OODS), right, strict=True):
+    for sides, each in zip(ensembles.jensen(IDS, OODS), right, strict=True):
         members = -special.xlogy(1, each).mean()
         average = metrics.log_loss(np.ones(each.shape[1]), each.mean(0), labels=[0, 1])
         assert sides == pytest.approx((members, average))
@@ -68,4 +68,4 @@ def test_jensen_gap_is_of_the_log_loss():
 
 def test_identical_or_constant_members_have_no_gap():
     for inliers, outliers in ((IDS[[0, 0]], OODS[[0, 0]]), (np.ones((2, 5)), np.ones((2, 5)))):
-        assert [each.gap for each in ensembling.jensen(inliers, outliers)] == pytest.approx([0, 0])
+        assert [each.gap for each in ensembles.jensen(inliers, outliers)] == pytest.approx([0, 0])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.calibration import Split
+from store.analysis.calibration import Split
 from store.errors import UserError
-from store.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
+from store.stats.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
 
 
 def test_the_figures_of_the_method():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store import histograms
-from store.histograms import Bins
+from store.stats import histograms
+from store.stats.histograms import Bins
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(0, 1, 3000), RNG.normal(5, 0.1, 3000)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from store import subsets
-from store.metrics import Sorted, detection_metrics
+from store.db import subsets
+from store.stats.metrics import Sorted, detection_metrics
 
 
 def metrics(inliers, outliers):

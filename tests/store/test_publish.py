@@ -7,19 +7,19 @@ from contextlib import closing, contextmanager
 import duckdb
 import pytest
 
-from store import schema
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Hit, pictures
+from store.db import schema
+from store.db.publish import publish
+from store.db.reader import Store, version
 from store.errors import UserError
-from store.publish import publish
-from store.reader import Store, version
-from store.records import Run
-from store.samples import Hit, pictures
-from store.scored import ScoredRun
+from store.records import RunRecord
 from tests.synthetic import add_run
 
 
 def put(db, name):
     with publish(db) as writer:
-        writer.put_run(Run(name, "ensemble", ["a", "b"], []))
+        writer.put_run(RunRecord(name, "ensemble", ["a", "b"], []))
 
 
 def names(db):
@@ -144,5 +144,5 @@ def test_the_file_alone_serves_all_but_the_pictures(db, tmp_path):
     alone = shutil.copy(db, tmp_path / "laptop.duckdb")
     with Store.open(db) as whole, Store.open(alone) as copy:
         assert copy.metrics("run") == whole.metrics("run")
-        assert pictures(ScoredRun(whole, "run"), [Hit("id", 5, 0)])[0].startswith(b"\xff\xd8")
-        assert pictures(ScoredRun(copy, "run"), [Hit("id", 5, 0)]) == [None]
+        assert pictures(RunResults(whole, "run"), [Hit("id", 5, 0)])[0].startswith(b"\xff\xd8")
+        assert pictures(RunResults(copy, "run"), [Hit("id", 5, 0)]) == [None]

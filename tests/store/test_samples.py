@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 from scipy import special
 
-from store import samples
-from store.reader import Store
-from store.samples import Box, Hit
-from store.scored import ScoredRun
+from store.analysis import samples
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Box, Hit
+from store.db.reader import Store
 from tests.synthetic import add_run, reference_scores
 
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def test_a_sample_has_its_own_source_picture_predictions_and_scores(tmp_path):
     logits, labels = made["id"]
     hits = [Hit("far", 110, 0.0), Hit("id", 7, 0.0)]
     with Store.open(tmp_path / "s.duckdb") as store:
-        run = ScoredRun(store, "run")
+        run = RunResults(store, "run")
         assert [row[1:] for row in samples.describe(run, hits, 2)] == [
             ("far/110.png", None, f"class {made['far'][0][1, 110].argmax()}"),
             ("id/7.png", f"class {labels[7]}", f"class {logits[1, 7].argmax()}"),

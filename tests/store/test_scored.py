@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from store.reader import Store
+from store.analysis.run_results import RunResults
+from store.db.reader import Store
 from store.records import Series
-from store.scored import ScoredRun
 from tests.synthetic import add_run, reference_scores
 
 
@@ -22,7 +22,7 @@ def test_values_are_each_datasets_own_in_sample_order(tmp_path, shuffled):
             table = "_store.scores_data"
             connection.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {table} ORDER BY value")
     with Store.open(database) as store:
-        run = ScoredRun(store, "run")
+        run = RunResults(store, "run")
         for series in (Series("avg_energy"), Series("msp", 2)):
             found = run.values(series, ["far", "id"])
             assert list(found) == ["far", "id"]

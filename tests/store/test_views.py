@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from store.publish import publish
-from store.reader import Store
+from store.analysis.summary import summarise
+from store.db.publish import publish
+from store.db.reader import Store
 from store.records import Series
-from store.summary import summarise
 from tests.synthetic import add_run, dataset_of, make_logits, reference_scores
 
 CONTRACT = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pipeline.data.numerals import DecimalMark
 from pipeline.data.spec import split_named
-from pipeline.data.tables import heading
+from pipeline.data.tables.delimited import heading
+from pipeline.data.tables.numbers import DecimalMark
 from pipeline.runs import check_name
+from store.display import AVERAGE
 from store.errors import UserError, listed, unknown
-from store.labels import AVERAGE
 from store.records import Role
 
 Higher = Literal["ood", "id"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.data.labels import LABEL_HEADINGS
-from pipeline.data.numerals import is_number
-from pipeline.data.tables import heading
+from pipeline.data.tables.delimited import heading
+from pipeline.data.tables.numbers import is_number
 from pipeline.imports.scores.job import Reading, same_name
 from pipeline.imports.scores.sheets import Sheet, read_sheet
 from store.errors import UserError, listed, unknown

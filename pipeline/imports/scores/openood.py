@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.data.array_files import map_npz, npz_keys
+from pipeline.data.formats.array_files import map_npz, npz_keys
 from pipeline.imports.scores.job import Input, Reading
 from pipeline.imports.scores.pieces import Piece, Side, turned
 from pipeline.imports.scores.sheets import Cells, Values, as_vector

@@ -16,11 +16,11 @@ from pipeline.progress import Progress
 from pipeline.runs import check_name, owning, publishing
 from pipeline.training.settings import MAX_MEMBERS
 from pipeline.versions import versions
+from store.db.files import Files
+from store.db.reader import Store, find_run
+from store.display import AVERAGE
 from store.errors import UserError, listed
-from store.files import Files
-from store.labels import AVERAGE
-from store.reader import Store, find_run
-from store.records import ID, NO_LABEL, Dataset, Member, Role, Run, ScoreInfo, Series
+from store.records import ID, NO_LABEL, Dataset, Member, Role, RunRecord, ScoreInfo, Series
 
 METHOD = "imported-scores"
 
@@ -36,7 +36,7 @@ def import_scores(job: ImportJob, files: Files, progress: Progress) -> list[str]
             with Store.open(files.database) as store:
                 datasets = store.datasets(job.run)
                 sets = {d.dataset: ScoreSet.stored(store, job.run, d) for d in datasets}
-        plan = _Plan(job, old or Run(job.run, METHOD, [], []), sets, pieces, progress)
+        plan = _Plan(job, old or RunRecord(job.run, METHOD, [], []), sets, pieces, progress)
         run = plan.run()
         ready = [each.to_store(len(run.members)) for each in plan.sets.values()]
         changed = [(dataset, rows) for dataset, rows in ready if dataset not in datasets]
@@ -59,7 +59,7 @@ def import_scores(job: ImportJob, files: Files, progress: Progress) -> list[str]
     return [dataset.dataset for dataset, _ in changed]
 
 
-def _existing(files: Files, name: str) -> Run | None:
+def _existing(files: Files, name: str) -> RunRecord | None:
     run = find_run(files.database, name)
     if run is not None and run.method != METHOD:
         raise UserError(
@@ -81,7 +81,7 @@ class _Plan:
     def __init__(
         self,
         job: ImportJob,
-        old: Run,
+        old: RunRecord,
         stored: Mapping[str, ScoreSet],
         pieces: Sequence[Piece],
         progress: Progress,
@@ -217,7 +217,7 @@ class _Plan:
                 "import them all again with --member 1 --overwrite."
             )
 
-    def run(self) -> Run:
+    def run(self) -> RunRecord:
         renamed = {p.name: p.role for p in self._pieces if dataset_name(p) != p.name}
         named = {piece.name for piece in self._pieces}
         config = {

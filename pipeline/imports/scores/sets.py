@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from pipeline.data.classes import Labels
 from pipeline.imports.scores.sheets import Rows, Values
+from store.db.evaluation import average
+from store.db.files import array_key, key
+from store.db.reader import Store
+from store.display import AVERAGE
 from store.errors import UserError, listed
-from store.evaluation import average
-from store.files import array_key, key
-from store.labels import AVERAGE
-from store.reader import Store
 from store.records import NO_LABEL, Classification, Dataset, DatasetRows, Role, Series
 
 _POSITION = re.compile(r"(.*#)?-?[0-9]+")

@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from pipeline.data.array_files import map_npy
+from pipeline.data.formats.array_files import map_npy
 from pipeline.data.labels import whole_number
 from pipeline.data.limits import GIB, MAX_CELLS, in_units
-from pipeline.data.numerals import DecimalMark, is_number, parse_numbers
-from pipeline.data.tables import NoHeaderError, Table, read_table
-from pipeline.data.text import read_lines, unquoted
+from pipeline.data.tables.delimited import NoHeaderError, Table, read_table
+from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
+from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError
 
 Values = NDArray[np.float64]

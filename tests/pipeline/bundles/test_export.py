@@ -13,13 +13,13 @@ from PIL import Image
 from pipeline import Detector
 from pipeline.bundles.program import Program, traced
 from pipeline.models.members import load_network
-from pipeline.scoring.chosen import ChosenScore
-from pipeline.scoring.registry import SCORES
-from store.choice import Choice
-from store.labels import ENSEMBLE_SCORES
-from store.publish import publish
-from store.reader import Store
-from store.scored import ScoredRun
+from pipeline.scores.registry import SCORES
+from pipeline.scoring.detection import DetectionScorer
+from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
+from store.db.publish import publish
+from store.db.reader import Store
+from store.display import ENSEMBLE_SCORES
 from tests import samples
 from tests.bundles import RUN, write_small_bundle
 from tests.synthetic import reference_scores
@@ -84,9 +84,9 @@ def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_sto
 
 @pytest.mark.parametrize("score", [*SCORES, *ENSEMBLE_SCORES])
 def test_every_score_traces_for_any_batch_size(small_store, stored, score):
-    choice = Choice(score, 2 if score in SCORES else None)
+    choice = DetectionScore(score, 2 if score in SCORES else None)
     with Store.open(small_store) as store, torch.no_grad():
-        chosen = ChosenScore(ScoredRun(store, RUN), choice)
+        chosen = DetectionScorer(RunResults(store, RUN), choice)
         networks = [load_network(store.files, RUN, member) for member in chosen.members]
         exported = traced(Program(networks, chosen, 0.0))
     images = samples.as_input(np.load(small_store.with_name("id.npz"))["images"])

@@ -1,7 +1,7 @@
 import pytest
 
+from pipeline.data.benchmarks import find_suite, suite_names
 from pipeline.data.opening import open_source
-from pipeline.data.suite import find_suite, suite_names
 from store.errors import UserError
 from tests.pipeline.data.making import save, shades
 

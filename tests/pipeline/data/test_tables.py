@@ -6,9 +6,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.numerals import parse_numbers
-from pipeline.data.tables import read_table
-from pipeline.data.text import read_text
+from pipeline.data.tables.delimited import read_table
+from pipeline.data.tables.numbers import parse_numbers
+from pipeline.data.tables.text import read_text
 from store.errors import UserError
 
 quick = settings(

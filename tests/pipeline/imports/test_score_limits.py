@@ -20,7 +20,7 @@ from pipeline.imports.scores.job import ImportJob, Input, parse_reading
 from pipeline.imports.scores.run import import_scores
 from pipeline.progress import Progress
 from store.errors import UserError
-from store.files import Files
+from store.db.files import Files
 
 status = dict(line.split(":") for line in open("/proc/self/status"))
 cap = int(status["VmData"].split()[0]) * 1024 + 384 * 2**20

@@ -6,9 +6,9 @@ from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from pipeline.scoring.fit import Fit, Head, InapplicableError, gather
-from pipeline.scoring.registry import SCORES
-from pipeline.scoring.settings import ScoreSettings
+from pipeline.scores.fit import Fit, Head, InapplicableError, gather
+from pipeline.scores.registry import SCORES
+from pipeline.scores.settings import ScoreSettings
 
 NAMES = [name for name, score in SCORES.items() if "features" in score.needs]
 RNG = np.random.default_rng(0)

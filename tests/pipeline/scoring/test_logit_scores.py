@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.scoring import logit_scores
-from pipeline.scoring.ensemble_scores import ensemble_scores
-from pipeline.scoring.scorer import prepared
+from pipeline.scores import logit_scores
+from pipeline.scores.ensemble_scores import ensemble_scores
+from pipeline.scoring.member_scores import prepared
 from store.records import Member
 
 

@@ -10,9 +10,9 @@ from sklearn import metrics
 from pipeline.data.opening import open_source
 from pipeline.data.spec import parse_source
 from pipeline.models.engine import Engine
-from store.reader import Store
-from store.samples import Hit, pictures
-from store.scored import ScoredRun
+from store.analysis.run_results import RunResults
+from store.analysis.samples import Hit, pictures
+from store.db.reader import Store
 from tests.samples import as_input, make_images, write_folder, write_models, write_noise, write_npz
 from tests.synthetic import reference_scores
 
@@ -251,7 +251,7 @@ def test_a_moved_store_scores_on_and_keeps_its_thumbnails(networks, cli, tmp_pat
     cli("score", "run", "--ood", "far.npy", "--db", "moved/new.duckdb")
     with Store.open(tmp_path / "moved/new.duckdb") as store:
         assert len(store.metrics("run")) == 16 * 4 + 4
-        assert pictures(ScoredRun(store, "run"), [Hit("id", 59, 0)])[0].startswith(b"\xff\xd8")
+        assert pictures(RunResults(store, "run"), [Hit("id", 59, 0)])[0].startswith(b"\xff\xd8")
 
 
 def test_a_benchmark_scores_what_is_present_and_says_where_the_rest_comes_from(

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from pipeline.training.curation import curated_log_likelihood, undefined_log_odds
+from pipeline.scores.curation import curated_log_likelihood, undefined_log_odds
 from pipeline.training.objectives import Curation, OutlierExposure
 
 

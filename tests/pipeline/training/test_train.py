@@ -7,12 +7,12 @@ from safetensors.torch import load_file
 
 from pipeline.models.members import load_network
 from pipeline.models.network import Normalise
+from pipeline.scores.curation import undefined_log_odds
 from pipeline.training import loop
-from pipeline.training.curation import undefined_log_odds
 from pipeline.training.journal import ChainJournal
 from pipeline.training.settings import PRESETS
-from store.files import Files
-from store.reader import find_run
+from store.db.files import Files
+from store.db.reader import find_run
 from tests.samples import NETS, make_images, write_noise, write_npz
 
 

@@ -1,1 +1,0 @@
-"""Figure builders: data in, Plotly figure out."""

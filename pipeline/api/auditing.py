@@ -1,0 +1,7 @@
+"""Looking for reasons to distrust a run's results."""
+
+from pipeline.api.base import RunBase
+
+
+class Auditing(RunBase):
+    """Looking for reasons to distrust a run's results."""

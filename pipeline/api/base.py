@@ -1,0 +1,45 @@
+"""What the methods of `Project` and of `Run` share. Each topic's file adds its own to these."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.progress import Progress
+from store.db.files import Files
+
+if TYPE_CHECKING:
+    from pipeline.api.run import Run
+    from store.db.reader import Store
+
+PathLike = str | os.PathLike[str]
+
+
+class Handle:
+    """A store's place, and where news of the work goes. It holds nothing open."""
+
+    def __init__(self, database: Path, progress: Progress) -> None:
+        self._files, self._progress = Files(database), progress
+
+    def _open(self) -> "Store":
+        """The store as it is now."""
+        from store.db.reader import Store
+
+        return Store.open(self._files.database)
+
+
+class ProjectBase(Handle, ABC):
+    """A store's runs."""
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> "Run": ...
+
+
+class RunBase(Handle):
+    """One run of a store."""
+
+    def __init__(self, project: ProjectBase, name: str) -> None:
+        super().__init__(project._files.database, project._progress)
+        self._project = project
+        self.name = name
+        """The run's name."""

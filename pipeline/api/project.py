@@ -1,0 +1,54 @@
+"""`Project`: a store of runs, with a method for each command."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.api.base import PathLike
+from pipeline.api.detecting import Detecting
+from pipeline.api.importing import Importing
+from pipeline.api.progress import python_progress
+from pipeline.api.registering import Registering
+from pipeline.api.reporting import ProjectReporting
+from pipeline.api.run import Run
+from pipeline.api.training import Training
+
+DEFAULT_DATABASE = Path("ood.duckdb")
+
+
+class Project(Registering, Training, Importing, ProjectReporting, Detecting):
+    """A store of runs. The first run makes its file, which the command line can use as well.
+
+    Args:
+        db: The store's DuckDB file. Default: `$OOD_DB`, else `ood.duckdb`.
+        quiet: Show no progress and no notes. Warnings are still raised.
+
+    Example:
+        ```python
+        project = Project("ood.duckdb")
+        run = project.train("pets", data="photos", members=5)
+        run = project["pets"]
+        ```
+    """
+
+    def __init__(self, db: PathLike | None = None, *, quiet: bool = False) -> None:
+        database = Path(db or os.environ.get("OOD_DB") or DEFAULT_DATABASE)
+        super().__init__(database, python_progress(quiet))
+
+    @property
+    def db(self) -> Path:
+        """The store's file, as an absolute path."""
+        return self._files.database
+
+    def __getitem__(self, name: str) -> Run:
+        """The run of that name."""
+        with self._open() as store:
+            store.run_id(name)
+        return Run(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        """The runs' names, oldest first."""
+        if not self.db.exists():
+            return iter(())
+        with self._open() as store:
+            return iter(store.run_names())

@@ -1,0 +1,3 @@
+"""One reader for each kind of source."""
+
+__all__: list[str] = []

@@ -1,0 +1,175 @@
+"""Images that lie in one array: its layout, its range of values, and its labels."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipeline.data.catalog import Catalog
+from pipeline.data.formats.array_files import map_idx, map_npy, map_npz, npz_keys
+from pipeline.data.labels import labels_from_array, texts_of
+from pipeline.data.levels import converter
+from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
+from pipeline.data.options import Options
+from pipeline.data.source import Indices, Pixels
+from store.errors import UserError, listed, unknown
+
+_IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_CLASS_KEYS = ("classes", "class_names")
+_CHUNK_VALUES = 4 * MIB
+
+
+class ArrayImages(Catalog):
+    """The images of an array, converted a batch at a time."""
+
+    def __init__(self, values: NDArray[Any], where: Path | str, layout: str | None = None) -> None:
+        self._name = where.name if isinstance(where, Path) else where
+        self._values = _as_nhwc(values, layout, str(where))
+        self._rows = max(1, _CHUNK_VALUES // math.prod(self._values.shape[1:]))
+        try:
+            # The whole array decides the range, so that every part of it is scaled alike.
+            self._convert = converter(values.dtype, self._chunks())
+        except ValueError as error:
+            raise UserError(
+                f"{where} {error}. Save the images before normalisation, as uint8."
+            ) from error
+        if self._values.shape[3] == 4:
+            if any(self._convert(chunk[..., 3]).min() < 255 for chunk in self._chunks()):
+                raise UserError(
+                    f"{where} has a fourth channel that is not opaque alpha. Save only RGB."
+                )
+            self._values = self._values[..., :3]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def origin(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+    def array(self, indices: Indices) -> Pixels:
+        pixels = self._convert(self._values[indices])
+        return pixels.repeat(3, axis=3) if pixels.shape[3] == 1 else np.ascontiguousarray(pixels)
+
+    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
+        for pixels in self._batches(indices):
+            yield from map(Image.fromarray, pixels)
+
+    def digest(self, indices: Indices) -> str:
+        digest = hashlib.sha1(str(self._values.shape[1:3]).encode(), usedforsecurity=False)
+        for pixels in self._batches(indices):
+            digest.update(pixels.data)
+        return digest.hexdigest()
+
+    def _batches(self, indices: Indices) -> Iterator[Pixels]:
+        for start in range(0, len(indices), self._rows):
+            yield self.array(indices[start : start + self._rows])
+
+    def _chunks(self) -> Iterator[NDArray[Any]]:
+        for start in range(0, len(self), self._rows):
+            yield self._values[start : start + self._rows]
+
+
+def open_npy(path: Path, options: Options) -> Catalog:
+    """The images of an .npy file."""
+    return ArrayImages(map_npy(path), path, options.layout)
+
+
+def open_idx(path: Path, options: Options) -> Catalog:
+    """The images of an IDX file, labelled by the sibling that is named as MNIST's are."""
+    values = map_idx(path)
+    catalog = ArrayImages(values, path, options.layout or ("nhw" if values.ndim == 3 else None))
+    plain = path.name.removesuffix(".gz")
+    if options.labels is None and "images" in plain:
+        name = re.sub(r"idx\d", "idx1", plain.replace("images", "labels"))
+        for sibling in (path.with_name(name), path.with_name(f"{name}.gz")):
+            if sibling.is_file():
+                labels = map_idx(sibling, MAX_LABEL_BYTES)
+                catalog.labels, _ = labels_from_array(labels, len(catalog), str(sibling))
+                break
+    return catalog
+
+
+def open_npz(path: Path, options: Options) -> Catalog:
+    """The images of an .npz archive, with its labels and class names."""
+    keys = npz_keys(path)
+    key = options.key or _first(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
+    if key is None:
+        raise UserError(
+            f"{path} has no array named 'images'; it holds: {listed(keys, 20) or 'nothing'}. "
+            "Choose one with ::key=NAME."
+        )
+    if key not in keys:
+        raise unknown(f"array of {path}:", key, keys)
+    label_key = None if options.labels is not None else _first(keys, _label_keys(key))
+    labels = map_npz(path, label_key, MAX_LABEL_BYTES) if label_key else None
+    values = map_npz(path, key)
+    one_each = values.ndim == 3 and labels is not None and labels.shape == values.shape[:1]
+    catalog = ArrayImages(values, path, options.layout or ("nhw" if one_each else None))
+    if labels is not None:
+        class_key = _first(keys, _CLASS_KEYS)
+        names = map_npz(path, class_key, MIB * 16) if class_key else None
+        catalog.labels, catalog.classes = labels_from_array(
+            labels, len(catalog), str(path), None if names is None else texts_of(names)
+        )
+    return catalog
+
+
+def _label_keys(key: str) -> tuple[str, ...]:
+    """Where the labels of `key` may be: `y_test` for `x_test`, `val_labels` for `val_images`."""
+    if key.lower() in _IMAGE_KEYS:
+        return _LABEL_KEYS
+    word = re.compile(rf"(?<![a-z])({'|'.join(_IMAGE_KEYS)})(?![a-z])")
+    if not word.search(key.lower()):
+        return _LABEL_KEYS
+    return tuple(word.sub(label, key.lower(), count=1) for label in _LABEL_KEYS)
+
+
+def _first(keys: list[str], wanted: tuple[str, ...]) -> str | None:
+    return next((key for name in wanted for key in keys if key.lower() == name), None)
+
+
+def _as_nhwc(values: NDArray[Any], layout: str | None, where: str) -> NDArray[Any]:
+    shape = values.shape
+    if values.ndim not in (3, 4) or not all(shape):
+        raise UserError(
+            f"{where} has the shape {shape}, which is not a set of images. Save it as "
+            "(N, height, width, channels), (N, channels, height, width) or (N, height, width)."
+        )
+    layout = layout or _only_layout(shape, where)
+    if len(layout) != values.ndim or ("c" in layout and shape[layout.index("c")] not in (1, 3, 4)):
+        raise UserError(
+            f"{where} has the shape {shape}, which does not fit the layout {layout} with 1, 3 or "
+            "4 channels. Check the array, and ::layout=."
+        )
+    for axis in "nc":
+        if axis not in layout:
+            values, layout = values[..., None], layout + axis
+    values = values.transpose([layout.index(axis) for axis in "nhwc"])
+    if len(values) > MAX_SAMPLES or values.shape[1] * values.shape[2] > MAX_PIXELS:
+        raise UserError(
+            f"{where} has the shape {shape}, past the limit of {MAX_SAMPLES:,} samples or "
+            f"{MAX_PIXELS:,} pixels an image. Split it, or shrink the images."
+        )
+    return values
+
+
+def _only_layout(shape: tuple[int, ...], where: str) -> str:
+    if len(shape) == 4:
+        channels = {"nhwc": shape[3], "nchw": shape[1]}
+        fits = [name for name, count in channels.items() if count in (1, 3)]
+        fits = fits or [name for name, count in channels.items() if count == 4] or ["nhwc"]
+    else:
+        fits = ["nhw"] + ["hwc"] * (shape[2] in (1, 3)) + ["chw"] * (shape[0] == 3)
+    if len(fits) > 1:
+        raise UserError(
+            f"{where} has the shape {shape}, which can be read in several ways. "
+            f"Add {' or '.join(f'::layout={name}' for name in fits)}."
+        )
+    return fits[0]

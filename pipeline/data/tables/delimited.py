@@ -1,0 +1,157 @@
+"""Delimited text tables, as programs and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.limits import MAX_CELLS
+from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
+from pipeline.data.tables.text import lines_of, read_text
+from store.errors import UserError, listed, unknown
+
+# Where the header has one cell, the first wins: a tab leaves decimal commas whole.
+_DELIMITERS = "\t;,|"
+_HEADER_WITHIN = 50
+_END = "\0"  # read_text lets none through
+_SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+
+
+class NoHeaderError(UserError):
+    """No row near the top of a table holds a heading that the caller knows."""
+
+
+def heading(text: str) -> str:
+    """The form in which headings are compared: `File Name`, `file_name` and `filename` agree."""
+    return re.sub(r"[\W_]+", "", text.casefold())
+
+
+@dataclass(frozen=True)
+class Table:
+    """The cells under a header, as text with no surrounding spaces."""
+
+    path: Path
+    delimiter: str
+    header: tuple[str, ...]
+    columns: tuple[list[str], ...]
+    lines: list[int]
+    """The line of the file on which each row ends."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def find(self, *names: str) -> list[str]:
+        """The headings that match any of the names, in the order of the names."""
+        return [each for name in names for each in self.header if heading(each) == heading(name)]
+
+    def texts(self, name: str) -> list[str]:
+        """The cells of one column."""
+        matches = [each for each in self.header if each == name] or self.find(name)
+        if not matches:
+            raise unknown(f"column of {self.path}:", name, filter(None, self.header))
+        if len(matches) > 1:
+            raise UserError(f"{self.path} has {len(matches)} columns {name!r}. Rename all but one.")
+        return self.columns[self.header.index(matches[0])]
+
+    def numbers(self, name: str, decimal: DecimalMark | None = None) -> NDArray[np.float64]:
+        """The finite numbers of one column, with a decimal point or a decimal comma."""
+        return parse_numbers(
+            self.texts(name),
+            lambda row: f"{self.path}, line {self.lines[row]}, column {name!r}",
+            decimal,
+            # Semicolons come from the locales in which 1.234 is a thousand.
+            doubt_points=self.delimiter == ";",
+        )
+
+
+def read_table(path: Path, known: Collection[str] = ()) -> Table:
+    """Read a table. `known` lists headings, of which the header must hold at least one.
+
+    The header is the early row with the most known headings, then with the most words. Rows
+    above it are titles, and blank rows and repeats of the header are dropped.
+    """
+    text = read_text(path)
+    delimiters = _DELIMITERS
+    if stated := _SEP_LINE.match(text):
+        delimiters, text = stated[1], text[stated.end() :]
+    delimiter, header_line, header = _find_header(path, text, delimiters, known)
+    if text.count("\n") * len(header) > MAX_CELLS:
+        raise UserError(f"{path} is past the limit of {MAX_CELLS:,} cells. Split it.")
+    columns: tuple[list[str], ...] = tuple([] for _ in header)
+    lines = []
+    line = 0
+    try:
+        for line, cells in _rows(text, delimiter):
+            if line <= header_line or cells == header:
+                continue
+            if len(cells) > len(header):
+                raise UserError(
+                    f"{path}, line {line}, has {len(cells)} cells under a header of "
+                    f"{len(header)}. Put quotes around values that hold {delimiter!r}."
+                )
+            lines.append(line)
+            for column, cell in zip(columns, cells + [""] * len(header), strict=False):
+                column.append(cell)
+    except csv.Error as error:
+        raise UserError(
+            f"Cannot read {path} after line {line}: {error}. Check its quotes."
+        ) from error
+    if not lines:
+        raise UserError(f"{path} has no rows under its header. Check that it is complete.")
+    for column in columns:
+        if heading(last := column[-1]) in _SUMMARIES and len(lines) > 1 == column.count(last):
+            raise UserError(
+                f"{path}, line {lines[-1]}, looks like a summary ({last!r}), which would count "
+                "as a sample. Remove the row."
+            )
+    return Table(path, delimiter, tuple(header), columns, lines)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, without its trailing empty cells."""
+    # An unclosed quote would swallow the rows below it, and with them this last line. csv's strict
+    # mode notices that too, but it also refuses a space after a closing quote.
+    lines = chain(lines_of(text), [_END])
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        if row == [_END]:
+            return
+        if row and row[-1].endswith(_END):
+            raise csv.Error("a quote is never closed")
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield reader.line_num, cells
+
+
+def _find_header(
+    path: Path, text: str, delimiters: str, known: Collection[str]
+) -> tuple[str, int, list[str]]:
+    wanted = set(map(heading, known)) - {""}
+    candidates = []
+    for order, delimiter in enumerate(delimiters):
+        with suppress(csv.Error):  # under the wrong delimiter, quotes fall anywhere
+            for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
+                # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
+                whole = [cell for cell in cells if cell and cell[0] not in delimiters]
+                hits = len(wanted.intersection(map(heading, whole)))
+                words = sum(not is_number(cell) for cell in whole)
+                candidates.append(((hits, words, -line, -order), (delimiter, line, cells)))
+    if not candidates:
+        raise UserError(f"{path} holds no table. Check that it is the right file.")
+    (hits, words, _, _), best = max(candidates)
+    if not (hits if wanted else words):
+        names = f" with one of: {listed(known, 8)}" if wanted else ""
+        raise NoHeaderError(
+            f"{path} has no header row{names}. Its fullest row is: {listed(best[2])[:200]}. "
+            "Add a row that names the columns."
+        )
+    return best

@@ -1,0 +1,211 @@
+"""Bringing a run's datasets up to date from their stored outputs, and publishing them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data.classes import Labels
+from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.runs import publishing
+from pipeline.scores.registry import SCORES
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.derive import Derivation
+from pipeline.scoring.member_scores import MemberScorer
+from pipeline.scoring.outputs import Outputs, member_key
+from store.db.files import Files, array_key, delete, key
+from store.db.reader import Store, find_run
+from store.errors import UserError, listed
+from store.records import NO_LABEL, Dataset, Role, RunRecord, ScoreInfo
+
+
+@dataclass(frozen=True)
+class PlannedDataset:
+    """A dataset as it should stand in the store."""
+
+    name: str
+    role: Role
+    samples: int
+    source: str
+    fingerprint: str
+    labels: Labels | None
+    group: str | None = None
+    origin: Callable[[int], str] | None = None
+    """Names each sample. None keeps the samples that the store has."""
+    skipped: Sequence[tuple[str, str]] = ()
+
+    def outputs(self, files: Files, run: RunRecord) -> Outputs:
+        folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
+        return Outputs(folder, self.samples, ScoreSettings.model_validate(run.scoring).precision)
+
+
+def stored_entry(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
+    """A dataset as it stands."""
+    labels = store.labels(run, dataset.dataset).astype(np.int64)
+    return PlannedDataset(
+        dataset.dataset,
+        dataset.role,
+        dataset.samples,
+        dataset.source,
+        dataset.fingerprint,
+        labels if (labels != NO_LABEL).any() else None,
+        dataset.ood_group,
+    )
+
+
+def check_replacement(old: Dataset, new: PlannedDataset, follows_source: bool = True) -> None:
+    """A dataset may follow its own source's changes; other data needs --overwrite."""
+    same = old.fingerprint == new.fingerprint or (follows_source and old.source == new.source)
+    if old.role != new.role or not same:
+        raise UserError(
+            f"The run already has the {old.role} dataset {old.dataset!r}, from {old.source}. "
+            "Give the new one another name with NAME=, or add --overwrite to replace it."
+        )
+
+
+def check_outputs(files: Files, run: RunRecord, entry: PlannedDataset) -> None:
+    """Scores are computed from the members' logits, so those must be there."""
+    if not entry.outputs(files, run).complete(list(run.members)):
+        raise UserError(
+            f"{files.root} lacks some members' logits of {entry.name!r}. Keep that folder beside "
+            "the database, or compute them with `ood-pipeline score RUN`, or import them again."
+        )
+
+
+def _recipe(run: RunRecord, entry: PlannedDataset) -> str:
+    settings = ScoreSettings.model_validate(run.scoring)
+    fit = settings.active_fit
+    labelled = entry.labels is not None and (entry.labels != NO_LABEL).any()
+    return key(
+        [member_key(member, settings.precision) for member in run.members],
+        settings.model_dump(mode="json", exclude={"fit", "use_fit", "in_training"}),
+        fit and (fit.fingerprint, fit.labels),
+        list(SCORES),
+        array_key(entry.labels) if labelled else None,
+    )
+
+
+def _samples(entry: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:
+    assert entry.origin is not None
+    described = outputs.pictures()
+    for shard in outputs.shards:
+        start, stop = outputs.span(shard)
+        columns = {"source": pa.array(map(entry.origin, range(start, stop)), pa.string())}
+        if entry.labels is not None:
+            labels = entry.labels[start:stop]
+            columns["label"] = pa.array(labels, mask=labels == NO_LABEL)
+        if pictures:
+            table = next(described)
+            columns |= {name: table[name].combine_chunks() for name in table.column_names}
+        yield pa.record_batch(columns)
+
+
+def _is_current(files: Files, run: RunRecord, entry: PlannedDataset, dataset: Dataset) -> bool:
+    """Whether the store already has this very dataset, down to its samples' names."""
+    with Store.open(files.database) as store:
+        if (
+            dataset not in store.datasets(run.run)
+            or not (files.root / str(dataset.subsets)).exists()
+        ):
+            return False
+        if entry.origin is None:
+            return True
+        names = store.sources(run.run, entry.name)
+        same = all(name == entry.origin(sample) for sample, name in enumerate(names))
+        return same and store.skipped(run.run, entry.name) == list(entry.skipped)
+
+
+def update_results(
+    files: Files,
+    run: RunRecord,
+    entries: Sequence[PlannedDataset],
+    world: World,
+    progress: Progress,
+    fresh: bool = False,
+) -> list[str]:
+    """Publish the run and those entries that differ from the store's, and return their names.
+
+    With `fresh`, the run is new, or replaces the one of its name.
+    """
+    work = {}
+    for entry in entries:
+        derivation = Derivation(entry.outputs(files, run), entry.labels, _recipe(run, entry))
+        dataset = Dataset(
+            entry.name, entry.role, entry.samples, len(run.members), entry.source,
+            entry.fingerprint, derivation.recipe, entry.group,
+            files.relative(derivation.outputs.folder), files.relative(derivation.subsets),
+        )  # fmt: skip
+        work[entry.name] = entry, dataset, derivation
+    outdated = world.agree(
+        lambda: [n for n, (e, d, _) in work.items() if fresh or not _is_current(files, run, e, d)]
+    )
+    for name in outdated:
+        check_outputs(files, run, work[name][0])
+    derivations = list({work[name][2].folder: work[name][2] for name in outdated}.values())
+    _derive(files, run, derivations, world, progress)
+    if world.first:
+        if outdated or fresh or run != find_run(files.database, run.run):
+            _publish(files, run, [work[name] for name in outdated], fresh, progress)
+        # Of every dataset, since a command may have been killed just after it published.
+        for _, _, derivation in work.values():
+            delete(derivation.scratch)
+    return outdated
+
+
+def _publish(
+    files: Files,
+    run: RunRecord,
+    work: list[tuple[PlannedDataset, Dataset, Derivation]],
+    fresh: bool,
+    progress: Progress,
+) -> None:
+    with publishing(files, run.run) as writer:
+        if fresh and run.run in writer.run_names():
+            writer.remove_run(run.run)
+        writer.put_run(run)
+        for entry, dataset, derivation in work:
+            rows = derivation.rows(run.members)
+            if entry.origin is not None:
+                samples = _samples(entry, derivation.outputs, bool(run.members[0].network))
+                rows = replace(rows, samples=samples, skipped=entry.skipped)
+            writer.put_dataset(run.run, dataset, rows)
+        if work:
+            writer.put_score_info(run.run, _score_info(run, work[0][2]))
+    if dropped := writer.dropped_thresholds:
+        progress.warn(
+            f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
+        )
+
+
+def _derive(
+    files: Files, run: RunRecord, derivations: list[Derivation], world: World, progress: Progress
+) -> None:
+    if not derivations:
+        return
+    members, mine = run.members, world.share(derivations)
+    my_members = world.share(members)
+    steps = sum(d.outputs.samples for d in [*derivations * len(my_members), *mine])
+    with progress.task("Computing scores", steps) as task:
+        # Member by member, so that only one member's fitted state is in memory.
+        for member in my_members:
+            scorer = MemberScorer(files, run, member)
+            for derivation in derivations:
+                if not derivation.has_member(member):
+                    derivation.score_member(scorer)
+                task.advance(derivation.outputs.samples)
+        world.wait()
+        for derivation in mine:
+            derivation.score_ensemble(
+                members, ScoreSettings.model_validate(run.scoring).temperature
+            )
+            task.advance(derivation.outputs.samples)
+    world.wait()
+
+
+def _score_info(run: RunRecord, derivation: Derivation) -> list[ScoreInfo]:
+    left_out = derivation.left_out(run.members)
+    labels = {name: score.label for name, score in SCORES.items()}
+    labels |= {name: name for name in ScoreSettings.model_validate(run.scoring).custom}
+    return [ScoreInfo(name, label, left_out.get(name)) for name, label in labels.items()]

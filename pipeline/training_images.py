@@ -1,0 +1,43 @@
+"""The pixel digests of the images that a run was trained on, kept to find them in its datasets."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.batches import in_batches, load_batch, prefetch
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Source
+from pipeline.progress import Progress
+from pipeline.scoring.outputs import save_array
+from store.db.files import Files, key
+
+Digests = NDArray[np.uint64]
+
+
+def decode_digests(source: Source, preprocess: Preprocess, progress: Progress) -> Digests:
+    """The digests that scoring would store, which for generated sets depend on the size."""
+    batches, parts = in_batches(0, len(source), 64), []
+    with progress.task(f"Hashing {source.name}", len(source)) as task:
+        for part in prefetch(lambda at: load_batch(source, at, [preprocess]).digests, batches):
+            parts.append(part)
+            task.advance(len(part))
+    return np.concatenate(parts)
+
+
+def _path(files: Files, run: str, fingerprint: str) -> Path:
+    return files.run_folder(run) / "seen" / f"{key(fingerprint)}.npy"
+
+
+def keep_digests(
+    files: Files, run: str, source: Source, preprocess: Preprocess, progress: Progress
+) -> None:
+    """Remember a training source's images, unless that is done already."""
+    if not (path := _path(files, run, source.fingerprint)).exists():
+        save_array(path, decode_digests(source, preprocess, progress))
+
+
+def kept_digests(files: Files, run: str, fingerprint: str) -> Digests | None:
+    """The remembered digests of a training source, if there are any."""
+    path = _path(files, run, fingerprint)
+    return np.load(path) if path.exists() else None

@@ -1,0 +1,224 @@
+"""Ranking scores within and across runs, with what the samples can and cannot tell apart."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from store.analysis.pairing import Pairing, pair_runs
+from store.analysis.run_results import RunResults
+from store.errors import UserError, listed, unknown
+from store.records import ID, Series
+from store.stats.bootstrap import fpr_intervals
+from store.stats.delong import Aurocs, Ranked, paired_aurocs
+
+FEW_SAMPLES = 50
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A score that could be shipped, and what it costs."""
+
+    run: str
+    series: Series
+    label: str
+    members: int
+    seconds_per_image: float | None
+    """The members' measured forward passes, without the score's own arithmetic."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One candidate's means over the OOD datasets, and its paired difference from the best."""
+
+    candidate: Candidate
+    auroc: Estimate
+    difference: Estimate
+    p_value: float
+    p_corrected: float
+    tied: bool
+    fpr: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How the candidate that is best on the other OOD datasets does on this one."""
+
+    dataset: str
+    chosen: Candidate
+    auroc: float
+    best: Candidate
+    best_auroc: float
+    held: bool
+    """Whether the chosen one is tied with this dataset's own best."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The candidates of runs that saw the same samples, best first."""
+
+    runs: list[str]
+    datasets: list[str]
+    standings: list[Standing]
+    held_out: list[HeldOut]
+
+    @property
+    def tied(self) -> list[Standing]:
+        return [each for each in self.standings if each.tied]
+
+    @property
+    def cheapest(self) -> Standing:
+        """Of those tied with the best, the fastest; by members where a time is missing."""
+        timed = all(each.candidate.seconds_per_image for each in self.tied)
+        return min(
+            self.tied,
+            key=lambda each: (timed and each.candidate.seconds_per_image) or each.candidate.members,
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One ranking for each group of paired runs."""
+
+    rankings: list[Ranking]
+    notes: list[str]
+
+
+def compare(
+    runs: Sequence[RunResults],
+    datasets: Sequence[str] = (),
+    scores: Sequence[str] = (),
+    members: Sequence[int] | None = (1,),
+) -> Comparison:
+    """Rank the ensembles' scores and those of some `members` (None for all) by mean AUROC."""
+    pairings, notes = pair_runs(runs, datasets)
+    known = dict.fromkeys(score for run in runs for score in run.labels)
+    for score in scores:
+        if score not in known:
+            raise unknown("score", score, known)
+    most = max(len(run.record.members) for run in runs)
+    if beyond := [member for member in members or () if not 1 <= member <= max(most, 1)]:
+        raise UserError(f"There is no member {beyond[0]}. Members count from 1 to {most}.")
+    rankings = []
+    for pairing in pairings:
+        candidates = []
+        for run in pairing.runs:
+            names = [ID, *pairing.datasets[run.name]]
+            notes += _check(run, names)
+            wanted = _wanted(run, scores, members)
+            whole = [each for each in wanted if all(run.has(name, each) for name in names)]
+            if not whole:
+                raise UserError(
+                    f"The run {run.name!r} has none of the chosen scores on all of "
+                    f"{listed(names)}. Choose other scores, members or datasets."
+                )
+            if lacking := dict.fromkeys(each.score for each in wanted if each not in whole):
+                notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
+            candidates += [_candidate(run, series) for series in whole]
+        rankings.append(_rank(pairing, candidates))
+    if any(len(pairing.runs) > 1 for pairing in pairings):
+        notes.append(
+            "The tests are of these trained networks. They don't show that one way of training "
+            "beats another, which takes repeated runs."
+        )
+    return Comparison(rankings, notes)
+
+
+def _check(run: RunResults, names: list[str]) -> list[str]:
+    notes = []
+    smallest = min((run.datasets[name] for name in names), key=lambda each: each.samples)
+    if smallest.samples < 2:
+        raise UserError(
+            f"{smallest.dataset!r} of {run.name!r} has one sample, which gives no interval. "
+            "Score more, or compare on other datasets."
+        )
+    if smallest.samples < FEW_SAMPLES:
+        notes.append(
+            f"{smallest.dataset!r} of {run.name!r} has only {smallest.samples} samples: "
+            "the intervals and p-values are rough."
+        )
+    scored, members = min(run.datasets[name].members for name in names), len(run.record.members)
+    if scored < members and run.record.method != "imported-scores":
+        raise UserError(
+            f"Only {scored} of the {members} members of {run.name!r} have been scored. "
+            "`ood-pipeline score RUN` adds the others."
+        )
+    return notes
+
+
+def _wanted(run: RunResults, scores: Sequence[str], members: Sequence[int] | None) -> list[Series]:
+    found = [
+        series
+        for series in run.store.series(run.name)
+        if (not scores or series.score in scores)
+        and (series.member is None or members is None or series.member in members)
+    ]
+    if len(run.record.members) > 1 or run.record.method == "imported-scores":
+        return found
+    # An ensemble of one repeats its member's scores under other names.
+    singles = {series.score for series in found if series.member}
+    return [each for each in found if each.member or run.member_score(each.score) not in singles]
+
+
+def _candidate(run: RunResults, series: Series) -> Candidate:
+    used = [each for each in run.record.members if series.member in (None, each.member)]
+    times = [each.seconds_per_image for each in used if each.seconds_per_image is not None]
+    seconds = sum(times) if times and len(times) == len(used) else None
+    return Candidate(run.name, series, run.labels[series.score], max(1, len(used)), seconds)
+
+
+def _rank(pairing: Pairing, candidates: list[Candidate]) -> Ranking:
+    runs = {run.name: run for run in pairing.runs}
+    inliers: list[Ranked] = []
+    outliers: list[list[Ranked]] = []
+    for each in candidates:
+        values = runs[each.run].values(each.series, [ID, *pairing.datasets[each.run]])
+        inliers.append(Ranked(values.pop(ID)))
+        outliers.append([Ranked(dataset) for dataset in values.values()])
+    mean, by_dataset = paired_aurocs(inliers, map(list, zip(*outliers, strict=True)))
+    stored = {name: run.store.metrics(name) for name, run in runs.items()}
+    standings = []
+    for index in np.argsort(-mean.values.round(12), kind="stable").tolist():
+        each = candidates[index]
+        metrics = [stored[each.run][name, each.series] for name in pairing.datasets[each.run]]
+        intervals = fpr_intervals(inliers[index].values, [ood.values for ood in outliers[index]])
+        fpr = {
+            name: Estimate(statistics.fmean(getattr(found, name) for found in metrics), *ends)
+            for name, ends in intervals.items()
+        }
+        standings.append(
+            Standing(
+                each,
+                Estimate(float(mean.values[index]), *mean.interval(index)),
+                Estimate(*mean.difference(index, mean.best)),
+                float(mean.p_values[index, mean.best]),
+                float(mean.corrected[index, mean.best]),
+                mean.tied(index),
+                fpr,
+            )
+        )
+    held_out = _leave_one_out(pairing.names, by_dataset, candidates)
+    return Ranking(list(runs), pairing.names, standings, held_out)
+
+
+def _leave_one_out(
+    names: list[str], by_dataset: list[Aurocs], candidates: list[Candidate]
+) -> list[HeldOut]:
+    rows = []
+    for name, own in zip(names, by_dataset, strict=True):
+        if others := [each.values for each in by_dataset if each is not own]:
+            chosen = int(np.mean(others, 0).round(12).argmax())
+            picked = candidates[chosen], float(own.values[chosen])
+            best = candidates[own.best], float(own.values[own.best])
+            rows.append(HeldOut(name, *picked, *best, own.tied(chosen)))
+    return rows

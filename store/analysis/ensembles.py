@@ -1,0 +1,126 @@
+"""What more members bring, and why: the size ablation, and section 4.1 of paper 1."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.analysis.run_results import RunResults
+from store.display import METRICS
+from store.errors import unknown
+from store.stats.decisions import accepting
+
+Values = NDArray[np.float64]
+
+MARGIN = 0.01
+"""Eq. 5 maps scores onto [MARGIN, 1 − MARGIN], which keeps every log-likelihood finite."""
+
+
+class Size(NamedTuple):
+    """A metric over the measured subsets of one size."""
+
+    size: int
+    subsets: int
+    mean: float
+    low: float
+    high: float
+    change: float | None
+    """The mean less that of one member fewer, where that size was measured."""
+
+
+def by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dict[str, list[Size]]:
+    """Each ensemble score's metric by size. A subset counts with its mean over all `datasets`."""
+    if metric not in METRICS:
+        raise unknown("metric", metric, METRICS)
+    rows = run.store.rows(
+        "SELECT score, len(members), count(*), avg(value), min(value), max(value) FROM ("
+        f"SELECT score, members, avg({metric}) AS value FROM _store.ablation_data "
+        f"WHERE {run.among(datasets)} GROUP BY score, members HAVING count(*) = {len(datasets)}"
+        ") GROUP BY 1, 2 ORDER BY 2"
+    )
+    found: dict[str, list[Size]] = {}
+    for score, size, subsets, mean, low, high in rows:
+        sizes = found.setdefault(score, [])
+        change = mean - sizes[-1].mean if sizes and sizes[-1].size == size - 1 else None
+        sizes.append(Size(size, subsets, mean, low, high, change))
+    return {score: found[score] for score in run.ranked_scores if score in found}
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """How far members make one kind of error on the same samples."""
+
+    by_count: NDArray[np.int64]
+    """How many samples exactly 0, 1, … M members get wrong."""
+    if_independent: Values
+    """The counts to expect if the members erred at their own rates, independently."""
+    jaccard: Values
+    """For each pair, the samples that both get wrong over those that either does; else NaN."""
+    member_rate: float
+    """The mean of the members' error rates."""
+    average_rate: float
+    """The error rate of the averaged score."""
+
+    @property
+    def unanimous(self) -> float | None:
+        """Of the samples that any member gets wrong, the share that all do."""
+        wrong = int(self.by_count[1:].sum())
+        return int(self.by_count[-1]) / wrong if wrong else None
+
+
+def error_overlap(inliers: Values, outliers: Values) -> tuple[Overlap, Overlap]:
+    """The false alarms and the misses, with each detector set to accept 95% of ID.
+
+    The scores are shaped (members, samples).
+    """
+    own = np.array([accepting(member, 95) for member in inliers])[:, None]
+    id_average, ood_average = inliers.mean(0), outliers.mean(0)
+    shared = accepting(id_average, 95)
+    return (
+        _overlap(inliers >= own, id_average >= shared),
+        _overlap(outliers < own, ood_average < shared),
+    )
+
+
+def _overlap(wrong: NDArray[np.bool_], average_wrong: NDArray[np.bool_]) -> Overlap:
+    members, samples = wrong.shape
+    counts = wrong.sum(0)
+    ones = wrong[:, counts > 0].astype(np.float64)
+    both = ones @ ones.T
+    each = both.diagonal()
+    expected = np.array([float(samples)])
+    for rate in each / samples:
+        expected = np.convolve(expected, [1 - rate, rate])
+    with np.errstate(invalid="ignore"):
+        jaccard = both / (each[:, None] + each - both)
+    by_count = np.bincount(counts, minlength=members + 1)
+    return Overlap(by_count, expected, jaccard, float(wrong.mean()), float(average_wrong.mean()))
+
+
+class Jensen(NamedTuple):
+    """The two sides of Eq. 6, as means over samples, in nats."""
+
+    members: float
+    ensemble: float
+
+    @property
+    def gap(self) -> float:
+        # Never negative but by rounding.
+        return max(0.0, self.members - self.ensemble)
+
+
+def jensen(inliers: Values, outliers: Values) -> tuple[Jensen, Jensen]:
+    """The detection NLL on ID and on OOD, with P(OOD) = aU + b for one a and b (Eq. 5).
+
+    The scores are shaped (members, samples).
+    """
+    low, high = min(inliers.min(), outliers.min()), max(inliers.max(), outliers.max())
+    slope = (1 - 2 * MARGIN) / (high - low) if high > low else 0.0
+    middle = (low + high) / 2
+
+    def sides(right: Values) -> Jensen:
+        return Jensen(-float(np.log(right).mean()), -float(np.log(right.mean(0)).mean()))
+
+    return sides(0.5 - slope * (inliers - middle)), sides(0.5 + slope * (outliers - middle))

@@ -1,0 +1,166 @@
+"""Paper 2's Table 1 as data: each method's mean ± standard error over an experiment's repeats."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from store.analysis.summary import Column, ood_columns
+from store.db.reader import Store
+from store.db.schema import literal
+from store.display import METRICS
+from store.errors import listed, unknown
+from store.records import ID, Dataset, Series
+
+TOTAL = "ens_entropy"
+PARTS = {
+    TOTAL: "Total uncertainty",
+    "avg_entropy": "Aleatoric part",
+    "mutual_information": "Epistemic part",
+}
+
+# What may differ between repeats: the seed, what follows from it, and where they ran.
+_OF_A_REPEAT = {
+    "seed",
+    "seeds",
+    "inputs",
+    "fit",
+    "in_training",
+    "data",
+    "outliers",
+    "versions",
+    "device",
+    "init",
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over repeated runs, and its standard error if there are several."""
+
+    mean: float
+    error: float | None
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The runs of one method, which differ only in their seed."""
+
+    name: str
+    method: str
+    runs: list[str]
+    accuracy: Estimate | None
+    metrics: dict[tuple[str, Column, str], Estimate]
+    """By score, column and metric; absent unless every run has it."""
+    nats: dict[tuple[str, str], Estimate]
+    """The mean of each part of the uncertainty over a dataset, by score and dataset."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that a report says of one experiment."""
+
+    name: str
+    columns: list[Column]
+    datasets: list[str]
+    arms: list[Arm]
+
+    def estimates(self, arm: Arm, score: str, metric: str) -> dict[int, Estimate]:
+        """An arm's values, by the place of their column."""
+        found = (arm.metrics.get((score, column, metric)) for column in self.columns)
+        return {place: each for place, each in enumerate(found) if each}
+
+    def best(self, score: str, column: Column, metric: str) -> float | None:
+        found = [arm.metrics.get((score, column, metric)) for arm in self.arms]
+        pick = max if METRICS[metric].higher_is_better else min
+        return pick((each.mean for each in found if each), default=None)
+
+
+def over_repeats(values: Sequence[float]) -> Estimate:
+    """The mean, and the sample standard deviation over √n."""
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
+    return Estimate(statistics.fmean(values), error)
+
+
+def _scored_runs(store: Store) -> list[tuple[str, str, str, str]]:
+    return store.rows(
+        "SELECT experiment, arm, method, run FROM _store.runs_data r WHERE experiment IS NOT NULL "
+        "AND EXISTS (FROM _store.datasets_data d WHERE d.run_id = r.run_id) ORDER BY run_id"
+    )
+
+
+def experiment_names(store: Store) -> list[str]:
+    """The experiments that have a scored run."""
+    return list(dict.fromkeys(row[0] for row in _scored_runs(store)))
+
+
+def summarise_experiment(store: Store, name: str) -> Experiment:
+    """Gather the stored metrics of an experiment's runs."""
+    runs: dict[tuple[str, str], list[str]] = {}
+    for experiment, arm, method, run in _scored_runs(store):
+        if experiment == name:
+            runs.setdefault((arm, method), []).append(run)
+    if not runs:
+        remedy = "`ood-pipeline experiment FILE.toml` runs one."
+        raise unknown("experiment", name, experiment_names(store), remedy)
+    datasets: dict[str, Dataset] = {}
+    for run in [run for each in runs.values() for run in each]:
+        datasets |= {each.dataset: each for each in store.datasets(run)}
+    columns = ood_columns(list(datasets.values()))
+    arms = []
+    for (arm, method), own in runs.items():
+        groups = _repeats_of_one_another(store, own)
+        for group in groups:
+            seeds = listed(store.run(run).config.get("seed", run) for run in group)
+            title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
+            arms.append(_arm(store, title, method, group, columns))
+    return Experiment(name, columns, list(datasets), arms)
+
+
+def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
+    """An arm's runs, apart where the file was changed and only some seeds were run again."""
+    groups: list[tuple[dict[Any, Any], list[str]]] = []
+    for run in runs:
+        record = store.run(run)
+        facts: dict[Any, Any] = {
+            "training": {n: v for n, v in record.config.items() if n not in _OF_A_REPEAT},
+            "warm": record.config.get("init", "").rpartition("/")[0],
+            "scoring": {n: v for n, v in record.scoring.items() if n not in _OF_A_REPEAT},
+        }
+        facts |= {("dataset", each.dataset): each.fingerprint for each in store.datasets(run)}
+        for known, group in groups:
+            if all(known.get(name, value) == value for name, value in facts.items()):
+                known |= facts
+                group.append(run)
+                break
+        else:
+            groups.append((facts, [run]))
+    return [group for _, group in groups]
+
+
+def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Column]) -> Arm:
+    stored = [store.metrics(run) for run in runs]
+    scores = [score for score, member in store.series(runs[0]) if member is None]
+    metrics = {
+        (score, column, metric): over_repeats(
+            [statistics.fmean(getattr(run[cell], metric) for cell in cells) for run in stored]
+        )
+        for score in scores
+        for column in columns
+        for cells in [[(dataset, Series(score)) for dataset in column.datasets]]
+        if all(cell in run for run in stored for cell in cells)
+        for metric in METRICS
+    }
+    chosen = f"run IN ({', '.join(map(literal, runs))}) AND member IS NULL"
+    errors = store.rows(f"SELECT error FROM classification WHERE {chosen} AND dataset = '{ID}'")
+    accuracy = (
+        over_repeats([1 - error for (error,) in errors]) if len(errors) == len(runs) else None
+    )
+    means = store.rows(
+        "SELECT score, dataset, list(mean) FROM (SELECT score, dataset, run, avg(value) AS mean "
+        f"FROM scores WHERE {chosen} AND score IN {tuple(PARTS)} GROUP BY ALL) GROUP BY ALL"
+    )
+    nats = {
+        (s, dataset): over_repeats(each) for s, dataset, each in means if len(each) == len(runs)
+    }
+    return Arm(name, method, runs, accuracy, metrics, nats)

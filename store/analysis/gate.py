@@ -1,0 +1,99 @@
+"""Holding a run's metrics against bounds. A check that cannot be made is an error, not a pass."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from store.analysis.detection_score import DetectionScore, check_scored
+from store.analysis.run_results import RunResults
+from store.analysis.summary import OOD_MEAN
+from store.display import METRICS
+from store.errors import UserError, unknown
+from store.records import ID
+
+HIGHER_IS_BETTER = {name: each.higher_is_better for name, each in METRICS.items()}
+HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The worst value of a metric that passes."""
+
+    metric: str
+    value: float
+    is_minimum: bool
+
+    def __post_init__(self) -> None:
+        if self.metric not in HIGHER_IS_BETTER:
+            raise unknown("metric", self.metric, HIGHER_IS_BETTER)
+        if self.is_minimum != HIGHER_IS_BETTER[self.metric]:
+            better, flag = ("Lower", "--max") if self.is_minimum else ("Higher", "--min")
+            raise UserError(f"{better} is better for {self.metric}. Bound it with {flag}.")
+        if not 0 <= self.value <= 1:
+            raise UserError(
+                f"A bound is a fraction, such as 0.9 for 90%; not {self.metric}={self.value:g}."
+            )
+        if self.value == (0 if self.is_minimum else 1):
+            raise UserError(f"Every {self.metric} meets a bound of {self.value:g}. Tighten it.")
+
+
+class Check(NamedTuple):
+    """A bound, and the value that one dataset has."""
+
+    dataset: str
+    bound: Bound
+    value: float
+
+    @property
+    def passed(self) -> bool:
+        limit = self.bound.value
+        return self.value >= limit if self.bound.is_minimum else self.value <= limit
+
+
+def check_bounds(
+    run: RunResults,
+    choice: DetectionScore,
+    bounds: Sequence[Bound],
+    datasets: Sequence[str] = (),
+    mean: bool = False,
+) -> list[Check]:
+    """Each bound on each OOD dataset, or on their mean; `error` is that on `id`."""
+    if not bounds:
+        raise UserError("Give a bound, such as --min auroc=0.9 or --max fpr95_id_pos=0.4.")
+    stored, outliers = run.store.metrics(run.name), run.named("ood")
+    if not stored:
+        raise UserError(
+            f"The run {run.name!r} has no metrics. They need an ID and an OOD dataset: "
+            "`ood-pipeline score RUN --id SOURCE --ood SOURCE`."
+        )
+    names = list(dict.fromkeys(datasets or outliers))
+    for name in names:
+        if name not in outliers:
+            raise unknown("OOD dataset", name, outliers)
+        if (name, choice.series) not in stored:
+            raise UserError(
+                f"{name!r} has no metrics of {choice.score!r}. Add that score to it, or name the "
+                "datasets to check with --dataset."
+            )
+    for name in (ID, *names):
+        check_scored(run, choice, name)
+    checks = []
+    for bound in bounds:
+        if bound.metric == "error":
+            checks.append(Check(ID, bound, _error(run, choice)))
+            continue
+        values = {name: getattr(stored[name, choice.series], bound.metric) for name in names}
+        if mean:
+            if bound.metric == "auroc_low":
+                raise UserError("auroc_low belongs to one dataset. Bound it without --mean.")
+            values = {OOD_MEAN: statistics.fmean(values.values())}
+        checks += [Check(name, bound, value) for name, value in values.items()]
+    return checks
+
+
+def _error(run: RunResults, choice: DetectionScore) -> float:
+    for each in run.store.classification(run.name, ID):
+        if each.member == choice.member:
+            return each.error
+    raise UserError(f"The run {run.name!r} has no error to bound. Score an id that has labels.")

@@ -1,0 +1,100 @@
+"""Which runs saw the very same samples, and so can be compared sample by sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from store.analysis.run_results import RunResults
+from store.errors import UserError, listed, unknown
+from store.records import ID
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Runs with the same ID samples, and the OOD datasets that all of them have."""
+
+    runs: list[RunResults]
+    datasets: dict[str, list[str]]
+    """Each run's own names for those datasets, in one order."""
+
+    @property
+    def names(self) -> list[str]:
+        """The datasets as the first run names them."""
+        return self.datasets[self.runs[0].name]
+
+
+def pair_runs(
+    runs: Sequence[RunResults], datasets: Sequence[str] = ()
+) -> tuple[list[Pairing], list[str]]:
+    """Groups of runs that pair on some `datasets`, or on any; and what kept others apart."""
+    outliers = _outliers(runs, datasets)
+    groups: list[list[RunResults]] = []
+    notes = []
+
+    def shared(group: list[RunResults]) -> list[str]:
+        first, *others = (outliers[run.name] for run in group)
+        return [key for key in first if all(key in other for other in others)]
+
+    for run in runs:
+        alike = [group for group in groups if _inliers(group[0]) == _inliers(run)]
+        if home := next((group for group in alike if shared([*group, run])), None):
+            home.append(run)
+            continue
+        if groups:
+            notes.append(_apart(run, (alike or groups)[0], bool(alike)))
+        groups.append([run])
+    pairings = []
+    for group in groups:
+        keys = shared(group)
+        names = {run.name: [outliers[run.name][key] for key in keys] for run in group}
+        pairings.append(Pairing(group, names))
+        for run in group:
+            for name in run.named("ood"):
+                key = run.datasets[name].fingerprint
+                if name in names[run.name] or (datasets and name not in datasets):
+                    continue
+                why = "not every run has scored the same samples"
+                if key in keys:
+                    why = f"it has the same samples as {outliers[run.name][key]!r}"
+                notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
+    return pairings, notes
+
+
+def _inliers(run: RunResults) -> str:
+    return run.datasets[ID].fingerprint
+
+
+def _outliers(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each run, the names of its chosen OOD datasets by their fingerprints."""
+    for run in runs:
+        if ID not in run.datasets or not run.named("ood"):
+            raise UserError(
+                f"The run {run.name!r} needs an ID and an OOD dataset to be compared. Add them "
+                "with `ood-pipeline score RUN --id SOURCE --ood SOURCE`, or import them."
+            )
+    every = [run.datasets[name] for run in runs for name in run.named("ood")]
+    known = dict.fromkeys(each.dataset for each in every)
+    for name in wanted:
+        if name not in known:
+            raise unknown("OOD dataset", name, known)
+    keys = {each.fingerprint for each in every if each.dataset in wanted or not wanted}
+    found: dict[str, dict[str, str]] = {run.name: {} for run in runs}
+    for run in runs:
+        for name in sorted(run.named("ood"), key=lambda name: name not in wanted):
+            if (key := run.datasets[name].fingerprint) in keys:
+                found[run.name].setdefault(key, name)
+        if not found[run.name]:
+            raise UserError(f"The run {run.name!r} has none of {listed(wanted)}. Leave it out.")
+    return found
+
+
+def _apart(run: RunResults, others: list[RunResults], same_inliers: bool) -> str:
+    why = "their ID samples differ, or are in another order"
+    if same_inliers:
+        why = "they have no OOD dataset of the same samples"
+    remedy = "Score both on the same sources to pair them."
+    if any(each.record.method.startswith("imported") for each in (run, *others)):
+        why, remedy = "imported results don't show which images they came from", ""
+    return (
+        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. "
+        f"It is ranked apart, and no difference between them is tested. {remedy}"
+    ).strip()

@@ -1,0 +1,199 @@
+"""One run's per-sample results, read a score at a time across datasets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.analysis.summary import Summary, summarise
+from store.db import schema
+from store.db.reader import Store
+from store.display import AVERAGE
+from store.records import ID, NO_LABEL, Role, Series
+
+Values = NDArray[np.float64]
+
+_OF_MEAN_PREDICTION = "ens_"
+
+
+class RunResults:
+    """What a run holds, listed once, and its scores. Threads may share it."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+        self.record = store.run(name)
+        self.datasets = {each.dataset: each for each in store.datasets(name)}
+        self.labels = store.score_labels(name)
+        self.keys: dict[str, int] = {}
+        """Each dataset's key in the store's private tables."""
+        self._series: dict[str, set[Series]] = {dataset: set() for dataset in self.datasets}
+        self._members: dict[str, set[int | None]] = {score: set() for score in self.labels}
+        for dataset, key, score, member in store.rows(
+            "SELECT dataset, dataset_id, score, member FROM _store.datasets_data "
+            f"LEFT JOIN _store.series_data USING (dataset_id) WHERE run_id = {store.run_id(name)}"
+        ):
+            self.keys[dataset] = key
+            if score is not None:
+                self._series[dataset].add(Series(score, member))
+                self._members[score].add(member)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.store, self.name)
+
+    @cached_property
+    def ranked_scores(self) -> list[str]:
+        """Every score, the ensemble's first, each kind in order of its mean AUROC."""
+        rows = self.store.rows(
+            "SELECT score, count(DISTINCT dataset_id), avg(auroc) FROM _store.metrics_data "
+            f"WHERE {self.among(self.datasets)} GROUP BY score"
+        )
+        # A mean over only some datasets may be of the easy ones, so it ranks after a full one.
+        rank = {score: (-datasets, -round(auroc, 12)) for score, datasets, auroc in rows}
+        return sorted(
+            self.labels, key=lambda score: (not self.of_ensemble(score), rank.get(score, (0, 0)))
+        )
+
+    def of_ensemble(self, score: str) -> bool:
+        return None in self._members.get(score, ())
+
+    def members(self, score: str) -> list[int]:
+        """The members that have a score on any dataset."""
+        return sorted(each for each in self._members.get(score, ()) if each is not None)
+
+    def member_score(self, score: str) -> str | None:
+        """The single-member score that an ensemble score stands against, if the run has it."""
+        names = (score, score.removeprefix(AVERAGE), score.removeprefix(_OF_MEAN_PREDICTION))
+        return next((name for name in names if self.members(name)), None)
+
+    def has(self, dataset: str, *series: Series) -> bool:
+        return dataset in self._series and self._series[dataset].issuperset(series)
+
+    def named(self, *roles: Role, having: Iterable[Series] = ()) -> list[str]:
+        """The datasets of some roles, or of any, that have all of some series."""
+        needed = list(having)
+        return [
+            name
+            for name, each in self.datasets.items()
+            if (not roles or each.role in roles) and self.has(name, *needed)
+        ]
+
+    def among(self, datasets: Iterable[str]) -> str:
+        """The SQL condition for the rows of some datasets."""
+        keys = sorted(self.keys[name] for name in datasets)
+        if not keys:
+            return "false"
+        # The range lets DuckDB skip other runs' blocks by their minimum and maximum.
+        within = f"dataset_id BETWEEN {keys[0]} AND {keys[-1]}"
+        if keys[-1] - keys[0] < len(set(keys)):
+            return within
+        return f"{within} AND dataset_id IN ({', '.join(map(str, keys))})"
+
+    def values(self, series: Series, datasets: Iterable[str]) -> dict[str, Values]:
+        """One series in sample order, for those of the datasets that have it. Read-only."""
+        names = tuple(name for name in datasets if self.has(name, series))
+        member = "IS NULL" if series.member is None else f"= {series.member}"
+        found = _read(self, names, f"score = {schema.literal(series.score)} AND member {member}")
+        return {name: found[name][series.member] for name in names}
+
+    def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, Values]]:
+        """Each member's values of a score, by dataset."""
+        names = tuple(datasets)
+        found = _read(self, names, f"score = {schema.literal(score)} AND member IS NOT NULL")
+        return {
+            name: {m: found[name][m] for m in self.members(score) if m in found[name]}
+            for name in names
+        }
+
+    def classes(self, dataset: str = ID) -> NDArray[np.int32] | None:
+        """Each sample's class, with `NO_LABEL` where unknown; None if no sample has one."""
+        labels = self.store.labels(self.name, dataset)
+        return labels if (labels != NO_LABEL).any() else None
+
+    def predictions(self, member: int | None, dataset: str = ID) -> NDArray[np.int32] | None:
+        """Each sample's predicted class; None where only scores were imported."""
+        found = self.store.predictions(self.name, dataset, member)
+        return found if len(found) else None
+
+    def class_name(self, index: int) -> str:
+        names = self.record.class_names
+        return names[index] if 0 <= index < len(names) else f"class {index}"
+
+
+def run_list(store: Store) -> list[tuple[str, str, str | None, str, int, int, int]]:
+    """Each run's name, method, architectures, time, and counts of members, classes and datasets."""
+    return store.rows(
+        "SELECT run, method, archs, strftime(created_at, '%Y-%m-%d %H:%M'), coalesce(members, 0), "
+        "len(class_names), (SELECT count(*) FROM _store.datasets_data d WHERE d.run_id = r.run_id) "
+        "FROM _store.runs_data r LEFT JOIN (SELECT run_id, count(*) AS members, "
+        "string_agg(DISTINCT arch, ', ' ORDER BY arch) AS archs FROM _store.members_data "
+        "GROUP BY run_id) USING (run_id) ORDER BY run_id"
+    )
+
+
+def dataset_names(store: Store) -> list[str]:
+    """The name of every OOD and shift dataset in the store, oldest first."""
+    rows = store.rows(
+        "SELECT dataset FROM _store.datasets_data WHERE role IN ('ood', 'shift') "
+        "GROUP BY dataset ORDER BY min(dataset_id)"
+    )
+    return [name for (name,) in rows]
+
+
+def score_names(store: Store) -> list[str]:
+    """The name of every score in the store, oldest first."""
+    rows = store.rows(
+        "SELECT score FROM _store.series_data GROUP BY score "
+        "ORDER BY min(dataset_id::BIGINT * 1000000 + position)"
+    )
+    return [name for (name,) in rows]
+
+
+def forget() -> None:
+    """Drop the scores kept in memory, and with them any hold on a replaced store."""
+    _held.cache_clear()
+
+
+_Vectors = dict[str, dict[int | None, Values]]
+
+
+@lru_cache(maxsize=12)
+def _held(run: RunResults, where: str) -> _Vectors:
+    """What has been read so far of one of the scores that were asked for last."""
+    return {}
+
+
+def _read(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
+    held = _held(run, where)
+    if missing := [name for name in datasets if name not in held]:
+        held.update(_query(run, missing, where))
+    return held
+
+
+def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
+    """One query for many vectors, which costs little more than a query for one."""
+    found = run.store.arrays(
+        "SELECT dataset_id, coalesce(member, 0) AS member, sample, value "
+        f"FROM _store.scores_data WHERE {run.among(datasets)} AND {where}"
+    )
+    if not _in_order(found):
+        order = np.lexsort((found["sample"], found["member"], found["dataset_id"]))
+        found = {name: column[order] for name, column in found.items()}
+    names = {run.keys[name]: name for name in datasets}
+    values = found["value"]
+    values.flags.writeable = False
+    vectors: _Vectors = {name: {} for name in datasets}
+    for start in np.flatnonzero(found["sample"] == 0):
+        name = names[found["dataset_id"][start]]
+        member = int(found["member"][start]) or None
+        vectors[name][member] = values[start : start + run.datasets[name].samples]
+    return vectors
+
+
+def _in_order(found: Mapping[str, NDArray[Any]]) -> bool:
+    """Whether each vector's rows came together and in order, as they are stored."""
+    sample, key, member = found["sample"], found["dataset_id"], found["member"]
+    follows = (sample[1:] == sample[:-1] + 1) & (key[1:] == key[:-1]) & (member[1:] == member[:-1])
+    return bool((sample[:1] == 0).all() and (follows | (sample[1:] == 0)).all())

@@ -1,0 +1,152 @@
+"""Lists of single samples, and all that the store knows of one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.analysis.run_results import RunResults
+from store.db import thumbnails
+from store.records import Series
+
+Values = NDArray[np.float64]
+
+
+class Hit(NamedTuple):
+    """A sample, with the score that put it on a list."""
+
+    dataset: str
+    sample: int
+    value: float
+
+
+class Box(NamedTuple):
+    """A rectangle in the plane of two scores, its borders included."""
+
+    left: float
+    right: float
+    bottom: float
+    top: float
+
+
+class Ranking:
+    """Some samples in order of a key, lowest first. Ties keep the order of datasets and samples."""
+
+    def __init__(self, values: Mapping[str, Values], keys: Mapping[str, Values]) -> None:
+        """A NaN among `keys` leaves that sample out."""
+        self._values, self._names = values, list(values)
+        self._starts = np.cumsum([0, *map(len, values.values())])
+        every = np.concatenate([np.empty(0), *(keys[name] for name in values)])
+        self._places = np.flatnonzero(~np.isnan(every))
+        self._keys = every[self._places]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def hits(self, start: int = 0, stop: int | None = None) -> list[Hit]:
+        """A stretch of the list. Only the samples up to its end are sorted."""
+        stop = len(self) if stop is None else min(stop, len(self))
+        if stop <= start:
+            return []
+        head = np.flatnonzero(self._keys <= np.partition(self._keys, stop - 1)[stop - 1])
+        places = self._places[head[np.argsort(self._keys[head], kind="stable")[start:stop]]]
+        owners = self._starts.searchsorted(places, "right") - 1
+        samples = (places - self._starts[owners]).tolist()
+        names = [self._names[owner] for owner in owners]
+        return [
+            Hit(name, sample, float(self._values[name][sample]))
+            for name, sample in zip(names, samples, strict=True)
+        ]
+
+
+def highest_flagged(values: Mapping[str, Values], threshold: float) -> Ranking:
+    """The flagged samples, highest score first: on ID data, the worst false alarms."""
+    return Ranking(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
+
+
+def lowest_accepted(values: Mapping[str, Values], threshold: float) -> Ranking:
+    """The accepted samples, lowest score first: on OOD data, the worst misses."""
+    return Ranking(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})
+
+
+def nearest(values: Mapping[str, Values], threshold: float) -> Ranking:
+    """All samples, those nearest the threshold first."""
+    return Ranking(values, {name: np.abs(each - threshold) for name, each in values.items()})
+
+
+def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> Ranking:
+    """The samples in a box, highest x first."""
+    keys = {}
+    for name, across in x.items():
+        up = y[name]
+        within = (across >= box.left) & (across <= box.right) & (up >= box.bottom) & (up <= box.top)
+        keys[name] = np.where(within, -across, np.nan)
+    return Ranking(x, keys)
+
+
+class Described(NamedTuple):
+    """A listed sample's origin, class and predicted class, where they are known."""
+
+    hit: Hit
+    source: str
+    label: str | None
+    prediction: str | None
+
+
+def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[Described]:
+    """The rows of a list, with the predictions of one member or of the ensemble."""
+    if not hits:
+        return []
+    where = run.among({hit.dataset for hit in hits})
+    if len(hits) <= 1000:
+        where += f" AND sample IN ({', '.join(str(int(hit.sample)) for hit in hits)})"
+    owner = "IS NULL" if member is None else f"= {int(member)}"
+    rows = run.store.rows(
+        "SELECT dataset_id, sample, source, label, prediction "
+        f"FROM (FROM _store.samples_data WHERE {where}) LEFT JOIN "
+        f"(FROM _store.predictions_data WHERE {where} AND member {owner}) "
+        "USING (dataset_id, sample)"
+    )
+    found = {row[:2]: row[2:] for row in rows}
+    described = []
+    for hit in hits:
+        source, *classes = found[run.keys[hit.dataset], hit.sample]
+        label, prediction = (None if each is None else run.class_name(each) for each in classes)
+        described.append(Described(hit, source, label, prediction))
+    return described
+
+
+def pictures(run: RunResults, hits: Sequence[Hit]) -> list[bytes | None]:
+    """Each sample's JPEG, or None where the folder beside the database lacks it."""
+    found: dict[tuple[str, int], bytes | None] = {}
+    for name in {hit.dataset for hit in hits}:
+        if folder := run.datasets[name].folder:
+            samples = [hit.sample for hit in hits if hit.dataset == name]
+            jpegs = thumbnails.read(run.store.files.root / folder, samples)
+            found |= {(name, sample): jpeg for sample, jpeg in zip(samples, jpegs, strict=True)}
+    return [found.get((hit.dataset, hit.sample)) for hit in hits]
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What every member, and the ensemble (None), made of one sample."""
+
+    predictions: dict[int | None, tuple[str, float | None]]
+    """The predicted class and its probability."""
+    scores: dict[Series, float]
+
+
+def detail(run: RunResults, dataset: str, sample: int) -> Detail:
+    """Every prediction and score of one sample."""
+    where = f"WHERE {run.among([dataset])} AND sample = {int(sample)}"
+    predictions = run.store.rows(
+        f"SELECT member, prediction, confidence FROM _store.predictions_data {where} "
+        "ORDER BY member NULLS FIRST"
+    )
+    scores = run.store.rows(f"SELECT score, member, value FROM _store.scores_data {where}")
+    return Detail(
+        {member: (run.class_name(index), sure) for member, index, sure in predictions},
+        {Series(score, member): value for score, member, value in scores},
+    )

@@ -1,0 +1,109 @@
+"""Publishing by copy and atomic rename, which neither blocks readers nor is blocked by them.
+
+A DuckDB file admits many readers or one writer, never both. So a writer edits a private copy
+and renames it over the live file; a reader keeps the version that it opened.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import duckdb
+
+from store.db import schema
+from store.db.files import Files, delete, sync
+from store.db.writer import Writer
+
+# DuckDB would otherwise cache all that it writes, and memory would grow with the samples.
+_WRITING: dict[str, schema.Setting] = schema.SETTINGS | {"memory_limit": "192MB", "threads": 2}
+
+
+@contextmanager
+def publish(database: Path) -> Iterator[Writer]:
+    """Edit the store, or create it. All edits land together when the block ends, or none does."""
+    files = Files(database)
+    live = files.database
+    if live.exists():
+        schema.attach(live)[0].close()
+    scratch = live.with_name(f".{live.name}.publishing")
+    with files.lock("publish"), ExitStack() as stack:
+        delete(scratch)
+        scratch.mkdir()
+        stack.callback(delete, scratch)
+        draft = scratch / "draft.duckdb"
+        exists = live.exists()
+        if exists:
+            stack.enter_context(_copied(live, draft))
+        with _disk_errors(live):
+            with duckdb.connect(draft, config=_WRITING) as connection:
+                connection.execute("SET enable_progress_bar = false")
+                (schema.migrate if exists else schema.create)(connection)
+                writer = Writer(connection, files)
+                yield writer
+                writer.finish()
+                # Closing would swallow a failure to fold in the log, and lose the edits in it.
+                connection.execute("CHECKPOINT")
+            if writer.removed:
+                draft = _compacted(draft)
+        if exists:
+            shutil.copymode(live, draft)
+        sync(draft)
+        draft.replace(live)
+        sync(live.parent)
+
+
+@contextmanager
+def _copied(live: Path, draft: Path) -> Iterator[None]:
+    """Copy the live file, and keep read-write clients out of it until the block ends."""
+    if live.with_name(live.name + ".wal").exists():
+        _fold_log(live)
+    with live.open("rb") as source:
+        try:
+            fcntl.lockf(source, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise schema.held_open(live) from error
+        # From this same descriptor: closing any other one on the file would drop the lock.
+        with draft.open("wb") as target:
+            shutil.copyfileobj(source, target, 1 << 22)
+        yield
+
+
+def _fold_log(live: Path) -> None:
+    """Fold in a killed client's log: renaming over a file that has one makes it unopenable."""
+    try:
+        with duckdb.connect(live, config=schema.SETTINGS) as connection:
+            connection.execute("CHECKPOINT")
+    except duckdb.IOException as error:
+        raise OSError(
+            f"{live}.wal holds another client's unsaved changes, and they cannot be folded in "
+            "while the file is open. Close the programs that use it and repeat this command: "
+            f"finished work is kept. {error}"
+        ) from error
+
+
+def _compacted(draft: Path) -> Path:
+    """A fresh copy, the user's own tables included: DuckDB never shrinks a file in place."""
+    compact = draft.with_name("compact.duckdb")
+    settings = schema.SETTINGS | {"temp_directory": os.fspath(draft.with_name("spill"))}
+    try:
+        with duckdb.connect(":memory:", config=settings) as connection:
+            connection.execute(
+                f"ATTACH {schema.literal(draft)} AS draft (READ_ONLY); "
+                f"ATTACH {schema.literal(compact)} AS compact; "
+                "COPY FROM DATABASE draft TO compact; CHECKPOINT compact"
+            )
+    except duckdb.Error:
+        # A full disk, or a user's object that won't copy, must not stop a removal.
+        return draft
+    return compact
+
+
+@contextmanager
+def _disk_errors(live: Path) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
+        raise OSError(f"Could not write the new version of {live}: {error}") from error

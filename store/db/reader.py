@@ -1,0 +1,286 @@
+"""Reading a store. A `Store` is a snapshot: open another to see what was published since."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from store.db import schema
+from store.db.files import Files
+from store.display import score_label
+from store.errors import UserError, unknown
+from store.records import (
+    NO_LABEL,
+    Classification,
+    Dataset,
+    Epoch,
+    Member,
+    Metrics,
+    RunRecord,
+    ScoreInfo,
+    Series,
+)
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+def version(path: Path) -> tuple[int, int, int] | None:
+    """A value that changes whenever the store is published; None if there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _columns(record: type[Any]) -> str:
+    return ", ".join(field.name for field in fields(record))
+
+
+def _is_member(member: int | None) -> str:
+    return "member IS NULL" if member is None else f"member = {int(member)}"
+
+
+class Store:
+    """Typed queries over one version of a store. Threads may share it.
+
+    Names are looked up in Python and only integer keys and quoted literals reach the SQL:
+    binding a parameter makes DuckDB import pandas, which would double a report's time.
+    """
+
+    def __init__(self, connection: DuckDBPyConnection, files: Files, fixed: bool = False) -> None:
+        """A `fixed` store never changes, so it reuses its cursors."""
+        self._connection = connection
+        self._fixed = fixed
+        self._idle: list[DuckDBPyConnection] = []
+        self.files = files
+        [(self._catalog,)] = connection.execute("SELECT current_database()").fetchall()
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Open a store read-only. One of an older format is read through a migrated copy."""
+        files = Files(path)
+        if not files.database.exists():
+            raise UserError(
+                f"There is no store at {path}. Give --db PATH, or make one with "
+                "`ood-pipeline demo`, `train`, `register` or `import-logits`."
+            )
+        connection, found = schema.attach(files.database)
+        if found < schema.FORMAT:
+            connection.close()
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(shutil.copyfile(files.database, Path(folder, "migrated.duckdb")))
+                with duckdb.connect(copy, config=schema.SETTINGS) as writable:
+                    schema.migrate(writable)
+                connection, _ = schema.attach(copy)
+        return cls(connection, files, fixed=True)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def cursor(self) -> DuckDBPyConnection:
+        """A cursor for one thread: a shared connection mixes up concurrent results."""
+        setup = f'USE "{self._catalog}"; SET enable_progress_bar = false'
+        return self._connection.cursor().execute(setup)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[DuckDBPyConnection]:
+        """A cursor for one query. Making one takes as long as a small query does."""
+        try:
+            cursor = self._idle.pop()
+        except IndexError:
+            cursor = self.cursor()
+        with ExitStack() as closing:
+            yield closing.enter_context(cursor)
+            if self._fixed:
+                closing.pop_all()
+                self._idle.append(cursor)
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        with self._borrowed() as cursor:
+            return cursor.execute(query).fetchall()
+
+    def arrays(self, query: str) -> "dict[str, NDArray[Any]]":
+        with self._borrowed() as cursor:
+            return dict(cursor.execute(query).fetchnumpy())
+
+    @cached_property
+    def _keys(self) -> dict[str, tuple[int, dict[str, int]]]:
+        """Each run's key, and those of its datasets."""
+        keys: dict[str, tuple[int, dict[str, int]]] = {}
+        for run, run_id, dataset, dataset_id in self.rows(
+            "SELECT run, run_id, dataset, dataset_id FROM _store.runs_data "
+            "LEFT JOIN _store.datasets_data USING (run_id) ORDER BY run_id, dataset_id"
+        ):
+            _, datasets = keys.setdefault(run, (run_id, {}))
+            if dataset is not None:
+                datasets[dataset] = dataset_id
+        return keys
+
+    def run_names(self) -> list[str]:
+        return list(self._keys)
+
+    def run_id(self, run: str) -> int:
+        if run not in self._keys:
+            raise unknown("run", run, self._keys, "" if self._keys else "The store has no runs.")
+        return self._keys[run][0]
+
+    def dataset_id(self, run: str, dataset: str) -> int:
+        self.run_id(run)
+        known = self._keys[run][1]
+        if dataset not in known:
+            raise unknown("dataset", dataset, known, f"`ood-pipeline score` adds one to {run!r}.")
+        return known[dataset]
+
+    def run(self, run: str) -> RunRecord:
+        where = f"WHERE run_id = {self.run_id(run)}"
+        [(method, classes, config, scoring, *rest)] = self.rows(
+            "SELECT method, class_names, config, scoring, experiment, arm, created_at "
+            f"FROM _store.runs_data {where}"
+        )
+        names = [field.name for field in fields(Member)]
+        members = []
+        for row in self.rows(
+            f"SELECT {_columns(Member)} FROM _store.members_data {where} ORDER BY 1"
+        ):
+            values = dict(zip(names, row, strict=True))
+            members.append(Member(**values | {"network": json.loads(values["network"])}))
+        return RunRecord(
+            run, method, classes, members, json.loads(config), json.loads(scoring), *rest
+        )
+
+    def runs(self) -> list[RunRecord]:
+        return [self.run(name) for name in self.run_names()]
+
+    def epochs(self, run: str) -> list[Epoch]:
+        query = (
+            f"SELECT {_columns(Epoch)} FROM _store.epochs_data WHERE run_id = {self.run_id(run)}"
+        )
+        return [Epoch(*row) for row in self.rows(f"{query} ORDER BY chain, epoch")]
+
+    def datasets(self, run: str) -> list[Dataset]:
+        """A run's datasets: id, calibration, then the OOD and shift sets in the order added."""
+        rows = self.rows(
+            f"SELECT {_columns(Dataset)} FROM _store.datasets_data "
+            f"WHERE run_id = {self.run_id(run)} "
+            "ORDER BY list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
+        )
+        return [Dataset(*row) for row in rows]
+
+    def dataset(self, run: str, dataset: str) -> Dataset:
+        where = f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
+        return Dataset(
+            *self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
+        )
+
+    def series(self, run: str, dataset: str | None = None) -> list[Series]:
+        """The score and member pairs of one dataset, or of any of the run's, in display order."""
+        only = "" if dataset is None else f"AND dataset_id = {self.dataset_id(run, dataset)}"
+        rows = self.rows(
+            "SELECT score, member FROM _store.series_data "
+            "JOIN _store.datasets_data USING (dataset_id) "
+            f"WHERE run_id = {self.run_id(run)} {only} GROUP BY ALL ORDER BY max(position), 1, 2"
+        )
+        return [Series(*row) for row in rows]
+
+    def score_info(self, run: str) -> list[ScoreInfo]:
+        where = f"WHERE run_id = {self.run_id(run)} ORDER BY rowid"
+        rows = self.rows(f"SELECT {_columns(ScoreInfo)} FROM _store.score_info_data {where}")
+        return [ScoreInfo(*row) for row in rows]
+
+    def score_labels(self, run: str) -> dict[str, str]:
+        """Each of the run's scores in words, in display order."""
+        known = {info.score: info.label for info in self.score_info(run)}
+        return {score: score_label(score, known) for score, _ in self.series(run)}
+
+    def scores(
+        self, run: str, dataset: str, score: str, member: int | None = None
+    ) -> "NDArray[np.float64]":
+        """One score of every sample, in sample order."""
+        where = f"score = {schema.literal(score)} AND {_is_member(member)}"
+        values = self._vector("scores", "value", run, dataset, where)
+        if not len(values):
+            members = [each for name, each in self.series(run, dataset) if name == score]
+            if not members:
+                raise unknown("score", score, dict(self.series(run, dataset)))
+            if members == [None]:
+                raise UserError(f"{score!r} belongs to the ensemble, so it takes no member.")
+            raise UserError(
+                f"{score!r} is a score of single members. Name one from 1 to {len(members)}, "
+                f"or take their average, 'avg_{score}'."
+            )
+        return values
+
+    def predictions(self, run: str, dataset: str, member: int | None = None) -> "NDArray[np.int32]":
+        """The predicted class of every sample; empty where only scores were imported."""
+        return self._vector("predictions", "prediction", run, dataset, _is_member(member))
+
+    def labels(self, run: str, dataset: str) -> "NDArray[np.int32]":
+        """The class of every sample, with `NO_LABEL` where it is unknown."""
+        return self._vector("samples", f"coalesce(label, {NO_LABEL})", run, dataset)
+
+    def sources(self, run: str, dataset: str) -> Iterator[str]:
+        """Where every sample came from, in sample order."""
+        where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY sample"
+        with self.cursor() as cursor:
+            cursor.execute(f"SELECT source FROM _store.samples_data {where}")
+            while rows := cursor.fetchmany(4096):
+                yield from (source for (source,) in rows)
+
+    def digests(self, run: str, dataset: str) -> "NDArray[np.uint64]":
+        """The pixel hash of every sample; empty for imported results."""
+        return self._vector("samples", "digest", run, dataset, "digest IS NOT NULL")
+
+    def _vector(
+        self, table: str, column: str, run: str, dataset: str, where: str = "true"
+    ) -> "NDArray[Any]":
+        found = self.arrays(
+            f"SELECT sample, {column} AS value FROM _store.{table}_data "
+            f"WHERE dataset_id = {self.dataset_id(run, dataset)} AND {where}"
+        )
+        sample, value = found["sample"], found["value"]
+        # Rows are stored in order, so this check is cheaper than ORDER BY and as safe.
+        return value if (sample[1:] > sample[:-1]).all() else value[sample.argsort()]
+
+    def metrics(self, run: str) -> dict[tuple[str, Series], Metrics]:
+        """The metrics by OOD dataset and series."""
+        rows = self.rows(
+            f"SELECT dataset, score, member, {_columns(Metrics)} FROM _store.metrics_data "
+            f"JOIN _store.datasets_data USING (dataset_id) WHERE run_id = {self.run_id(run)}"
+        )
+        return {(row[0], Series(*row[1:3])): Metrics(*row[3:]) for row in rows}
+
+    def classification(self, run: str, dataset: str) -> list[Classification]:
+        rows = self.rows(
+            f"SELECT {_columns(Classification)} FROM _store.classification_data "
+            f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY member NULLS LAST"
+        )
+        return [Classification(*row) for row in rows]
+
+    def skipped(self, run: str, dataset: str) -> list[tuple[str, str]]:
+        where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY rowid"
+        return self.rows(f"SELECT source, reason FROM _store.skipped_data {where}")
+
+
+def find_run(database: Path, run: str) -> RunRecord | None:
+    """A run, or None if it or the whole store doesn't exist yet."""
+    if not Files(database).database.exists():
+        return None
+    with Store.open(database) as store:
+        return store.run(run) if run in store.run_names() else None

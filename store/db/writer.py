@@ -1,0 +1,199 @@
+"""Changing the private copy of a store that `publish` is about to put in place."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+from numpy.typing import NDArray
+
+from store.db.evaluation import evaluate
+from store.db.files import Files
+from store.db.reader import Store
+from store.errors import UserError
+from store.records import ID, Dataset, DatasetRows, Epoch, RunRecord, ScoreInfo
+
+_RUN_TABLES = ("members", "epochs", "score_info", "runs")
+_DATASET_TABLES = (
+    "predictions", "scores", "series", "classification", "metrics", "ablation", "datasets",
+)  # fmt: skip
+_BATCH = 1 << 17
+
+
+class Writer(Store):
+    """Edits of a store. Metrics follow from them by themselves, in `finish`."""
+
+    def __init__(self, connection: DuckDBPyConnection, files: Files) -> None:
+        super().__init__(connection, files)
+        self.removed = False
+        """Whether a run or a dataset went, so that the file is worth compacting."""
+        self.dropped_thresholds: list[str] = []
+        """The scores whose saved thresholds went, because their calibration scores changed."""
+        self._changed_runs: set[str] = set()
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add rows to one of the small tables."""
+        if rows:
+            self._append(table, pa.Table.from_pylist(list(rows)))
+        if table in ("runs", "datasets"):
+            self._forget_keys()
+
+    def put_run(self, run: RunRecord, epochs: Sequence[Epoch] | None = None) -> None:
+        """Add a run, or update one while keeping its datasets (and its epochs, unless given)."""
+        exists = run.run in self.run_names()
+        run_id = self.run_id(run.run) if exists else self._next("runs", "run_id")
+        self._delete(("runs", "members"), f"run_id = {run_id}")
+        row = vars(run) | {"config": json.dumps(run.config), "scoring": json.dumps(run.scoring)}
+        del row["members"]
+        members = [vars(each) | {"network": json.dumps(each.network)} for each in run.members]
+        self.insert("runs", [row | {"run_id": run_id, "class_names": list(run.class_names)}])
+        self.insert("members", [member | {"run_id": run_id} for member in members])
+        if epochs is not None:
+            self._delete(["epochs"], f"run_id = {run_id}")
+            self.insert("epochs", [asdict(epoch) | {"run_id": run_id} for epoch in epochs])
+
+    def put_score_info(self, run: str, scores: Sequence[ScoreInfo]) -> None:
+        run_id = self.run_id(run)
+        self._delete(["score_info"], f"run_id = {run_id}")
+        self.insert("score_info", [asdict(info) | {"run_id": run_id} for info in scores])
+
+    def put_dataset(self, run: str, dataset: Dataset, rows: DatasetRows) -> None:
+        """Add a dataset, or replace the one of its name."""
+        _check(dataset, rows)
+        if dataset.dataset in [each.dataset for each in self.datasets(run)]:
+            key = self.dataset_id(run, dataset.dataset)
+            self._drop_outdated_thresholds(run, dataset.dataset, rows)
+            self._clear_dataset(run, dataset.dataset)
+        else:
+            key = self._next("datasets", "dataset_id")
+        self._changed_runs.add(run)
+        owner = {"dataset_id": key}
+        self.insert("datasets", [asdict(dataset) | owner | {"run_id": self.run_id(run)}])
+        self.insert("classification", [asdict(each) | owner for each in rows.classification])
+        series = [owner | each._asdict() | {"position": i} for i, each in enumerate(rows.scores)]
+        self.insert("series", series)
+        if rows.samples is not None:
+            self._delete(("samples", "skipped"), f"dataset_id = {key}")
+            self._stream("samples", key, _numbered(rows.samples, dataset.samples))
+            self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
+        self._stream("predictions", key, _prediction_batches(rows))
+        self._stream("scores", key, _score_batches(rows))
+
+    def remove_dataset(self, run: str, dataset: str) -> None:
+        where = f"dataset_id = {self.dataset_id(run, dataset)}"
+        self._delete(("thresholds", "samples", "skipped"), where)
+        self._clear_dataset(run, dataset)
+        self.removed = True
+
+    def remove_run(self, run: str) -> None:
+        for dataset in self.datasets(run):
+            self.remove_dataset(run, dataset.dataset)
+        self._delete(_RUN_TABLES, f"run_id = {self.run_id(run)}")
+        self._changed_runs.discard(run)
+
+    def finish(self) -> None:
+        """Compute the metrics that the edits left missing."""
+        done = {key for (key,) in self.rows("SELECT DISTINCT dataset_id FROM _store.metrics_data")}
+        for run in sorted(self._changed_runs):
+            datasets = self.datasets(run)
+            outliers = [each for each in datasets if each.role == "ood"]
+            missing = [each for each in outliers if self.dataset_id(run, each.dataset) not in done]
+            if missing and datasets[0].role == ID:
+                metrics, ablation = evaluate(self, run, missing)
+                self.insert("metrics", metrics)
+                self.insert("ablation", ablation)
+
+    def _clear_dataset(self, run: str, dataset: str) -> None:
+        self._delete(_DATASET_TABLES, f"dataset_id = {self.dataset_id(run, dataset)}")
+        if dataset == ID:
+            of_run = (
+                f"SELECT dataset_id FROM _store.datasets_data WHERE run_id = {self.run_id(run)}"
+            )
+            self._delete(("metrics", "ablation"), f"dataset_id IN ({of_run})")
+
+    def _drop_outdated_thresholds(self, run: str, dataset: str, rows: DatasetRows) -> None:
+        """A threshold holds only for the very scores that it was set on."""
+        where = f"dataset_id = {self.dataset_id(run, dataset)}"
+        saved = self.rows(f"SELECT rowid, score, member FROM _store.thresholds_data WHERE {where}")
+        for row, score, member in saved:
+            old, new = self.scores(run, dataset, score, member), rows.scores.get((score, member))  # type: ignore[call-overload]
+            if new is None or not np.array_equal(old, new):
+                self._delete(["thresholds"], f"rowid = {row}")
+                self.dropped_thresholds.append(score)
+
+    def _next(self, table: str, column: str) -> int:
+        return int(
+            self.rows(f"SELECT coalesce(max({column}), 0) + 1 FROM _store.{table}_data")[0][0]
+        )
+
+    def _delete(self, tables: Sequence[str], where: str) -> None:
+        self.rows("; ".join(f"DELETE FROM _store.{table}_data WHERE {where}" for table in tables))
+        if {"runs", "datasets"} & set(tables):
+            self._forget_keys()
+
+    def _forget_keys(self) -> None:
+        vars(self).pop("_keys", None)
+
+    def _stream(self, table: str, key: int, batches: Iterable[pa.RecordBatch]) -> None:
+        """Insert a few batches at a time, in order: memory stays flat and zone maps tight."""
+        held: list[pa.RecordBatch] = []
+        for batch in batches:
+            held.append(batch)
+            if sum(map(len, held)) >= 4 * _BATCH:
+                self._append(table, pa.Table.from_batches(held), f"{key} AS dataset_id, *")
+                held = []
+        if held:
+            self._append(table, pa.Table.from_batches(held), f"{key} AS dataset_id, *")
+
+    def _append(self, table: str, rows: pa.Table, columns: str = "*") -> None:
+        with self.cursor() as cursor:
+            cursor.register("incoming", rows)
+            cursor.execute(
+                f"INSERT INTO _store.{table}_data BY NAME SELECT {columns} FROM incoming"
+            )
+
+
+def _check(dataset: Dataset, rows: DatasetRows) -> None:
+    for values in (*rows.scores.values(), *rows.predictions.values()):
+        if values.shape != (dataset.samples,):
+            raise ValueError(f"{dataset.dataset!r} has {dataset.samples} samples: {values.shape}")
+    for (score, member), values in rows.scores.items():
+        if not (finite := np.isfinite(values)).all():
+            sample, owner = int(finite.argmin()), f"member {member}" if member else "the ensemble"
+            raise UserError(
+                f"The score {score!r} of {owner} is {values[sample]} for sample {sample} of "
+                f"{dataset.dataset!r}. Scores must be finite; nothing was stored."
+            )
+
+
+def _numbered(batches: Iterable[pa.RecordBatch], expected: int) -> Iterator[pa.RecordBatch]:
+    start = 0
+    for batch in batches:
+        yield batch.append_column("sample", pa.array(np.arange(start, start + len(batch))))
+        start += len(batch)
+    if start != expected:
+        raise ValueError(f"Expected {expected} samples, and got {start}.")
+
+
+def _batches(member: int | None, **columns: NDArray[Any]) -> Iterator[pa.RecordBatch]:
+    count = len(next(iter(columns.values())))
+    for start in range(0, count, _BATCH):
+        sample = np.arange(start, min(start + _BATCH, count), dtype=np.int32)
+        owner = pa.repeat(pa.scalar(member, pa.int32()), len(sample))
+        values = {name: column[start : start + _BATCH] for name, column in columns.items()}
+        yield pa.record_batch({"member": owner, "sample": sample, **values})
+
+
+def _prediction_batches(rows: DatasetRows) -> Iterator[pa.RecordBatch]:
+    for member, prediction in rows.predictions.items():
+        known = {"confidence": rows.confidences[member]} if rows.confidences else {}
+        yield from _batches(member, prediction=prediction, **known)
+
+
+def _score_batches(rows: DatasetRows) -> Iterator[pa.RecordBatch]:
+    for (score, member), values in rows.scores.items():
+        for batch in _batches(member, value=np.asarray(values, np.float64)):
+            yield batch.append_column("score", pa.repeat(score, len(batch)))

@@ -1,0 +1,55 @@
+"""One colour for each dataset and each score, the same on every page and in both themes."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from store.analysis.run_results import dataset_names, score_names
+from store.db.reader import Store
+from store.display import AVERAGE
+from store.records import CALIBRATION, ID
+
+BLUE, GREY = "#2F86CE", "#8A8F98"
+
+# After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
+# on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
+_OTHERS = (
+    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
+    "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
+    "#3E7F8C", "#B3A2E8", "#C23B3B",
+)  # fmt: skip
+_PAPER_SCORES = ("ens_entropy", "entropy", "energy", "mutual_information")
+
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+
+
+class Colours:
+    """A member score shares its colour with its average, and is drawn dashed or hatched."""
+
+    def __init__(self, datasets: Sequence[str], scores: Sequence[str]) -> None:
+        self._datasets = {name: nth(place + 1) for place, name in enumerate(datasets)}
+        self._datasets |= {ID: BLUE, CALIBRATION: GREY}
+        families = dict.fromkeys(each.removeprefix(AVERAGE) for each in (*_PAPER_SCORES, *scores))
+        self._scores = {name: nth(place) for place, name in enumerate(families)}
+
+    def dataset(self, name: str) -> str:
+        return self._datasets.get(name, GREY)
+
+    def score(self, name: str) -> str:
+        return self._scores.get(name.removeprefix(AVERAGE), GREY)
+
+
+@lru_cache(maxsize=1)
+def colours_of(store: Store) -> Colours:
+    """The colours of a store's names. Names added later leave the earlier ones theirs."""
+    return Colours(dataset_names(store), score_names(store))
+
+
+def nth(place: int) -> str:
+    """A colour for anything else that is counted from 0."""
+    return (BLUE, *_OTHERS)[place % (len(_OTHERS) + 1)]
+
+
+def faded(colour: str, opacity: float) -> str:
+    """A #RRGGBB colour made translucent."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity:.2f})"

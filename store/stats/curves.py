@@ -1,0 +1,94 @@
+"""ROC and precision-recall curves. Every point counts all samples; only the points are thinned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.stats.metrics import Sorted
+
+Values = NDArray[np.float64]
+Positive = Literal["id", "ood"]
+Kind = Literal["roc", "pr"]
+
+_EVEN, _IN_EACH_TAIL = 80, 20
+
+
+class Points(NamedTuple):
+    """Points of a curve from left to right, and the threshold that gives each."""
+
+    x: Values
+    y: Values
+    threshold: Values
+
+
+class Band(NamedTuple):
+    """The lowest and the highest of several curves."""
+
+    x: Values
+    low: Values
+    high: Values
+
+
+@lru_cache(maxsize=64)
+def spread_ranks(count: int) -> NDArray[np.int64]:
+    """Positions among `count` sorted values: evenly spaced, and denser in both tails."""
+    if count <= _EVEN + 2 * _IN_EACH_TAIL:
+        return np.arange(count)
+    tail = np.geomspace(1, count / 10, _IN_EACH_TAIL)
+    ranks = np.concatenate([np.linspace(0, count - 1, _EVEN), tail, count - 1 - tail])
+    return np.unique(ranks.round().astype(np.int64))
+
+
+def spread_thresholds(*datasets: Sorted) -> Values:
+    """Ascending thresholds that trace a curve over sorted scores, up to one that flags nothing."""
+    picked = np.concatenate([each.values[spread_ranks(len(each))] for each in datasets])
+    picked.sort()
+    # Both ends of a tie are kept, since the curve crosses it in one straight jump.
+    tied = np.append(picked[1:] == picked[:-1], True)
+    return np.unique(np.concatenate([picked, np.nextafter(picked[tied], np.inf)]))
+
+
+@dataclass(frozen=True)
+class Separation:
+    """One score on the ID samples and on one OOD dataset."""
+
+    inliers: Sorted
+    outliers: Sorted
+
+    @property
+    def thresholds_95(self) -> Values:
+        """The thresholds behind `fpr95_id_pos` and `fpr95_ood_pos`, in that order."""
+        return np.array([np.nextafter(self.inliers.accept_95, np.inf), self.outliers.flag_95])
+
+    def curve(self, kind: Kind, positive: Positive) -> Points:
+        spread = spread_thresholds(self.inliers, self.outliers)
+        thresholds = np.union1d(spread, self.thresholds_95)
+        points = self.at(thresholds[::-1] if positive == "ood" else thresholds, kind, positive)
+        defined = ~np.isnan(points.y)
+        return Points(*(column[defined] for column in points))
+
+    def at(self, thresholds: Values, kind: Kind, positive: Positive) -> Points:
+        """False against true positive rate, or recall against precision (NaN if undefined)."""
+        ids, oods = len(self.inliers), len(self.outliers)
+        ids_accepted = self.inliers.values.searchsorted(thresholds)
+        oods_accepted = self.outliers.values.searchsorted(thresholds)
+        if positive == "id":
+            true, positives, false, negatives = ids_accepted, ids, oods_accepted, oods
+        else:
+            true, positives, false, negatives = oods - oods_accepted, oods, ids - ids_accepted, ids
+        if kind == "roc":
+            return Points(false / negatives, true / positives, thresholds)
+        with np.errstate(invalid="ignore"):
+            return Points(true / positives, true / (true + false), thresholds)
+
+
+def band(curves: Sequence[Points]) -> Band:
+    """The range of some curves' heights, read off between their points."""
+    every_x = np.unique(np.concatenate([curve.x for curve in curves]))
+    x = every_x[spread_ranks(len(every_x))]
+    heights = np.array([np.interp(x, curve.x, curve.y) for curve in curves])
+    return Band(x, heights.min(0), heights.max(0))

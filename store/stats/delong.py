@@ -1,0 +1,123 @@
+"""Paired comparison of AUROCs on the same samples (DeLong et al., 1988), and Holm's correction."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.stats.metrics import Z95
+
+Values = NDArray[np.float64]
+
+LEVEL = 0.05
+"""The chance that a comparison calls any two equally good scores different."""
+
+
+class Ranked:
+    """One dataset's scores in ascending order, and the sample that each belongs to."""
+
+    def __init__(self, scores: Values) -> None:
+        self.order = scores.argsort().astype(np.int32)
+        self.values: Values = scores[self.order]
+
+    def placements(self, other: "Ranked") -> Values:
+        """For each sample, the share of the other dataset that scores below it; ties count half."""
+        below, not_above = (other.values.searchsorted(self.values, s) for s in ("left", "right"))
+        shares = np.empty(len(self.values))
+        shares[self.order] = (below + not_above) / (2 * len(other.values))
+        return shares
+
+
+@dataclass(frozen=True)
+class Aurocs:
+    """The AUROCs of several scores on the same samples, and the covariance of these estimates."""
+
+    values: Values
+    covariance: Values
+
+    @property
+    def best(self) -> int:
+        """The first of the highest. Equal AUROCs may differ in their last bits."""
+        return int(self.values.round(12).argmax())
+
+    def interval(self, index: int) -> tuple[float, float]:
+        """One AUROC's 95% interval."""
+        value, margin = float(self.values[index]), Z95 * self.covariance[index, index] ** 0.5
+        return max(0.0, value - float(margin)), min(1.0, value + float(margin))
+
+    def difference(self, one: int, other: int) -> tuple[float, float, float]:
+        """One AUROC less another, and the ends of its 95% interval, without any correction."""
+        value, margin = float(self._differences[one, other]), Z95 * float(self._errors[one, other])
+        return value, value - margin, value + margin
+
+    @cached_property
+    def _differences(self) -> Values:
+        differences: Values = self.values[:, None] - self.values
+        return np.where(abs(differences) < 1e-13, 0.0, differences)
+
+    @cached_property
+    def _errors(self) -> Values:
+        variances = self.covariance.diagonal()
+        errors: Values = np.sqrt((variances[:, None] + variances - 2 * self.covariance).clip(0))
+        return errors
+
+    @cached_property
+    def p_values(self) -> Values:
+        """For every two scores, the two-sided p-value of their AUROCs being equal."""
+        from scipy.special import ndtr
+
+        with np.errstate(divide="ignore", invalid="ignore"):
+            z = np.where(self._differences == 0, 0.0, abs(self._differences) / self._errors)
+        return np.asarray(2 * ndtr(-z))
+
+    @cached_property
+    def corrected(self) -> Values:
+        """The p-values after Holm's correction over all pairs.
+
+        The best is picked from the same data, so any pair might have been the one to report.
+        Correcting only for the comparisons with the winner finds winners among equals too often.
+        """
+        pairs = np.triu_indices(len(self.values), 1)
+        corrected = np.ones_like(self.p_values)
+        corrected[pairs] = corrected.T[pairs] = holm(self.p_values[pairs])
+        return corrected
+
+    def tied(self, index: int) -> bool:
+        """Whether these samples fail to show a score worse than the best."""
+        return bool(self.corrected[index, self.best] >= LEVEL)
+
+
+def holm(p_values: Values) -> Values:
+    """Holm's step-down adjustment, which bounds the chance of any false rejection."""
+    order = p_values.argsort()
+    adjusted = np.empty_like(p_values)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return adjusted.clip(max=1)
+
+
+def paired_aurocs(
+    inliers: list[Ranked], outliers: Iterable[list[Ranked]]
+) -> tuple[Aurocs, list[Aurocs]]:
+    """The AUROCs' unweighted mean over some OOD datasets, and the AUROCs on each.
+
+    Each list has one entry a score. The datasets are independent, but all are measured against
+    the same ID samples, so the ID placements are averaged before their covariance is taken.
+    """
+    each, from_outliers = [], []
+    of_inliers = np.zeros((len(inliers), len(inliers[0].values)))
+    for dataset in outliers:
+        pairs = list(zip(inliers, dataset, strict=True))
+        beaten = np.array([ood.placements(ids) for ids, ood in pairs])
+        # One minus these is DeLong's ID placement, which has the same covariance.
+        beating = np.array([ids.placements(ood) for ids, ood in pairs])
+        of_inliers += beating
+        from_outliers.append(_covariance_of_mean(beaten))
+        each.append(Aurocs(beaten.mean(1), from_outliers[-1] + _covariance_of_mean(beating)))
+    covariance = (np.sum(from_outliers, 0) + _covariance_of_mean(of_inliers)) / len(each) ** 2
+    return Aurocs(np.mean([found.values for found in each], 0), covariance), each
+
+
+def _covariance_of_mean(placements: Values) -> Values:
+    return np.atleast_2d(np.cov(placements)) / int(placements.shape[1])

@@ -1,0 +1,123 @@
+"""How a message names an option or a command, in the terms of the front end that is speaking.
+
+The core writes `option("overwrite", True)`. A shell user reads `--overwrite`, and a Python user
+`overwrite=True`. Call these when the message is made, never at import, and store none of it.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Placeholder(str):
+    """A word that the user replaces, such as SOURCE. It is never quoted."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+SOURCE, FILE, NAME, RUN = map(Placeholder, ("SOURCE", "FILE", "NAME", "RUN"))
+
+
+class Wording(Protocol):
+    """One front end's way to spell what a user types. Names are Python's, such as `knn_k`."""
+
+    def option(self, name: str, value: Any) -> str: ...
+
+    def command(self, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> str: ...
+
+
+class Keywords:
+    """The terms of `Project` and `Run`."""
+
+    _OF_A_RUN = frozenset({"audit", "calibrate", "export", "gate", "remove", "rescore", "score"})
+
+    def option(self, name: str, value: Any) -> str:
+        return f"{name}=" if value is None else f"{name}={self._value(value)}"
+
+    def command(self, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
+        owner, values = "project", [self._value(each) for each in arguments]
+        if name in self._OF_A_RUN:
+            owner = f"project[{values.pop(0)}]" if values else "run"
+        values += [self.option(*each) for each in options.items()]
+        return f"{owner}.{name}({', '.join(values)})"
+
+    def _value(self, value: Any) -> str:
+        return repr(os.fspath(value) if isinstance(value, Path) else value)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The terms of the shell. Whole commands name `database`, so that they work as printed."""
+
+    database: Path | None = None
+
+    def option(self, name: str, value: Any) -> str:
+        flag = "--" + name.rstrip("_").replace("_", "-")
+        if value is None or value is True:
+            return flag
+        if value is False:
+            return f"--no-{flag[2:]}"
+        if isinstance(value, Mapping):
+            value = [self._pair(*each) for each in value.items()]
+        values = value if isinstance(value, list) else [value]
+        return " ".join(f"{flag} {self._value(each)}" for each in values)
+
+    def command(self, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
+        if self.database and name != "detect" and (arguments or options or name == "app"):
+            options = {**options, "db": self.database}
+        flags = [self.option(*each) for each in options.items()]
+        values = [self._value(each) for each in arguments]
+        # An argument that starts with a dash would be read as an option.
+        dashed = any(str(each).startswith("-") for each in arguments)
+        words = [*flags, "--", *values] if dashed else [*values, *flags]
+        return " ".join(["ood-pipeline", name.replace("_", "-"), *words])
+
+    def _pair(self, name: Any, value: Any) -> str:
+        return Placeholder(f"{self._value(name)}={self._value(value)}")
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, tuple):
+            value = ",".join(map(str, value))
+        return value if isinstance(value, Placeholder) else shlex.quote(str(value))
+
+
+_SPEAKING: ContextVar[Wording | None] = ContextVar("wording", default=None)
+
+
+@contextmanager
+def speaking(wording: Wording) -> Iterator[None]:
+    """Word the messages of this block for one front end. Outside any, they are Python's."""
+    token = _SPEAKING.set(wording)
+    try:
+        yield
+    finally:
+        _SPEAKING.reset(token)
+
+
+def option(name: str, value: Any = None) -> str:
+    """A flag or a keyword, with a value if one is given.
+
+    In the shell a list repeats the flag, a tuple is joined by commas, and a dict gives NAME=VALUE.
+
+    >>> option("split", "50%")
+    "split='50%'"
+    """
+    return (_SPEAKING.get() or Keywords()).option(name, value)
+
+
+def command(name: str, /, *arguments: Any, **options: Any) -> str:
+    """A command line or a method call. Options that are None are left out.
+
+    >>> command("score", "pets", id=SOURCE)
+    "project['pets'].score(id=SOURCE)"
+    """
+    given = {key: value for key, value in options.items() if value is not None}
+    return (_SPEAKING.get() or Keywords()).command(name, arguments, given)
