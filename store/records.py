@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Role = Literal["id", "calibration", "ood", "shift"]
+Level = Literal["member", "average", "ensemble"]
 ID = "id"
 CALIBRATION = "calibration"
 NO_LABEL = -1
@@ -73,15 +74,21 @@ class Epoch:
     learning_rate: float
     seconds: float
     undef_bias: float | None = None
+    validation_accuracy: float | None = None
 
 
 @dataclass(frozen=True)
 class ScoreInfo:
-    """A member score's name in words, and why it is left out of a run, if it is."""
+    """What one of a run's scores is, and why it is left out of the run, if it is."""
 
     score: str
     label: str
     left_out: str | None = None
+    level: Level = "member"
+    member_score: str | None = None
+    """The member score that an average is of, or that an ensemble score stands against."""
+    version: int | None = None
+    """Of a built-in score's definition. None for a custom or an imported score."""
 
 
 @dataclass(frozen=True)

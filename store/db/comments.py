@@ -13,13 +13,15 @@ VIEWS = {
     "metrics": "How well each score tells each OOD dataset from the dataset named id.",
     "ablation": "The metrics of each ensemble score over subsets of the members.",
     "thresholds": "Thresholds saved by calibrate.",
+    "class_thresholds": "For a threshold that was saved per class, each predicted class's own.",
+    "score_info": "One row a score of a run: what it is, or why it is left out.",
 }
 
 MACROS = {
-    "roc_points": "roc_points(run, dataset, score, of_member := NULL): the shares of id and of "
-    "an OOD dataset at or above each threshold.",
-    "threshold_counts": "threshold_counts(run, score, threshold, of_member := NULL): how many "
-    "samples of each dataset are at or above a threshold.",
+    "roc_points": "roc_points(of_run, of_dataset, of_score, of_member := NULL): the shares of id "
+    "and of an OOD dataset at or above each threshold.",
+    "threshold_counts": "threshold_counts(of_run, of_score, at_value, of_member := NULL): how "
+    "many samples of each dataset are at or above a threshold.",
 }
 
 # A key is a column's name, or VIEW.COLUMN where one view gives the name another meaning.
@@ -47,6 +49,7 @@ COLUMNS = {
     "network": "How to build the network, and its preprocessing.",
     "loss": "The mean training loss of the epoch.",
     "accuracy": "The accuracy on the epoch's augmented training batches.",
+    "validation_accuracy": "The accuracy on the validation images after the epoch, or NULL.",
     "learning_rate": "The step size at the epoch's first step.",
     "seconds": "How long the epoch took.",
     "dataset": "The dataset's name.",
@@ -86,5 +89,15 @@ COLUMNS = {
     "rank": "The threshold lies just above the rank-th smallest calibration score.",
     "false_alarm": "The guaranteed bound on the share of ID that is flagged.",
     "thresholds.confidence": "The probability that the bound holds.",
+    "class": "The predicted class's index.",
+    "class_name": "The predicted class's name.",
+    "class_thresholds.members": "The subset of members behind an ensemble score; NULL for all.",
+    "class_thresholds.rank": "As in thresholds; NULL where the class has the overall threshold.",
+    "class_thresholds.samples": "The calibration samples that were predicted as this class.",
+    "score_info.label": "The score's name in words.",
+    "level": "member, average (of a member score) or ensemble.",
+    "member_score": "The member score that it averages or stands against, or NULL.",
+    "version": "The version of a built-in score's definition; NULL for the user's own.",
+    "left_out": "Why the run lacks the score, or NULL.",
     "split_seed": "The seed of the split of id that served for calibration, or NULL.",
 }

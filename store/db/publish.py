@@ -15,6 +15,7 @@ import duckdb
 
 from store.db import schema
 from store.db.files import Files, delete, sync
+from store.db.migrations import migrate
 from store.db.writer import Writer
 
 # DuckDB would otherwise cache all that it writes, and memory would grow with the samples.
@@ -40,7 +41,7 @@ def publish(database: Path) -> Iterator[Writer]:
         with _disk_errors(live):
             with duckdb.connect(draft, config=_WRITING) as connection:
                 connection.execute("SET enable_progress_bar = false")
-                (schema.migrate if exists else schema.create)(connection)
+                (migrate if exists else schema.create)(connection)
                 writer = Writer(connection, files)
                 yield writer
                 writer.finish()

@@ -1,8 +1,6 @@
 """Reading a store. A `Store` is a snapshot: open another to see what was published since."""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
@@ -10,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import duckdb
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
 from store.db.files import Files
+from store.db.migrations import migrated_copy
 from store.display import score_label
 from store.errors import UserError, unknown
 from store.records import (
@@ -28,6 +26,7 @@ from store.records import (
     ScoreInfo,
     Series,
 )
+from store.wording import SOURCE, command, option
 
 if TYPE_CHECKING:
     import numpy as np
@@ -64,6 +63,8 @@ class Store:
         self._fixed = fixed
         self._idle: list[DuckDBPyConnection] = []
         self.files = files
+        self.attached = files.database
+        """The file that is read: the store's own, or a migrated copy of it."""
         [(self._catalog,)] = connection.execute("SELECT current_database()").fetchall()
 
     @classmethod
@@ -72,18 +73,18 @@ class Store:
         files = Files(path)
         if not files.database.exists():
             raise UserError(
-                f"There is no store at {path}. Give --db PATH, or make one with "
-                "`ood-pipeline demo`, `train`, `register` or `import-logits`."
+                f"There is no store at {path}. Give another {option('db')}, or make one with "
+                f"`{command('demo')}`, `train` or `register`."
             )
-        connection, found = schema.attach(files.database)
+        seen, readable = version(files.database), files.database
+        connection, found = schema.attach(readable)
         if found < schema.FORMAT:
             connection.close()
-            with tempfile.TemporaryDirectory() as folder:
-                copy = Path(shutil.copyfile(files.database, Path(folder, "migrated.duckdb")))
-                with duckdb.connect(copy, config=schema.SETTINGS) as writable:
-                    schema.migrate(writable)
-                connection, _ = schema.attach(copy)
-        return cls(connection, files, fixed=True)
+            readable = migrated_copy(files.database, seen)
+            connection, _ = schema.attach(readable)
+        store = cls(connection, files, fixed=True)
+        store.attached = readable
+        return store
 
     def close(self) -> None:
         self._connection.close()
@@ -145,7 +146,9 @@ class Store:
         self.run_id(run)
         known = self._keys[run][1]
         if dataset not in known:
-            raise unknown("dataset", dataset, known, f"`ood-pipeline score` adds one to {run!r}.")
+            raise unknown(
+                "dataset", dataset, known, f"`{command('score', run, ood=SOURCE)}` adds one."
+            )
         return known[dataset]
 
     def run(self, run: str) -> RunRecord:

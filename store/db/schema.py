@@ -1,7 +1,7 @@
-"""Creating a store, recognising one, and migrating older formats."""
+"""Creating a store and its views, and recognising one."""
 
 import os
-from collections.abc import Callable
+import re
 from pathlib import Path
 
 import duckdb
@@ -9,11 +9,9 @@ from duckdb import DuckDBPyConnection
 
 from store.db import comments
 from store.errors import UserError
+from store.wording import option
 
-FORMAT = 1
-
-MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {}
-"""For each older format, the step that takes a database to the next one."""
+FORMAT = 2
 
 Setting = str | bool | int | float | list[str]
 
@@ -29,15 +27,33 @@ def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
+def _sql(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
 def create(connection: DuckDBPyConnection) -> None:
     """Lay out the current format in an empty database."""
-    connection.execute(Path(__file__).with_name("schema.sql").read_text(encoding="utf-8"))
+    connection.execute(_sql("schema.sql"))
     connection.execute(f"INSERT INTO _store.meta VALUES ({FORMAT})")
+    create_views(connection)
+
+
+def create_views(connection: DuckDBPyConnection) -> None:
+    """Make the public views and macros. Where a user's table has a view's name, it keeps it."""
+    taken = connection.execute(
+        "SELECT lower(table_name) FROM information_schema.tables "
+        "WHERE table_catalog = current_database() AND table_schema = 'main'"
+    ).fetchall()
+    places = {view: f"_store.{view}" if (view,) in taken else view for view in comments.VIEWS}
+    connection.execute(
+        re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
+    )
     for view, meaning in comments.VIEWS.items():
-        connection.execute(f"COMMENT ON VIEW {view} IS {literal(meaning)}")
-        for column in connection.sql(f"FROM {view}").columns:
+        place = places[view]
+        connection.execute(f"COMMENT ON VIEW {place} IS {literal(meaning)}")
+        for column in connection.sql(f"FROM {place}").columns:
             text = comments.COLUMNS.get(f"{view}.{column}") or comments.COLUMNS[column]
-            connection.execute(f'COMMENT ON COLUMN {view}."{column}" IS {literal(text)}')
+            connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
     for macro, meaning in comments.MACROS.items():
         connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
 
@@ -49,12 +65,14 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
     that path lives in the process, so the file is attached to a fresh in-memory database.
     """
     not_ours = UserError(
-        f"{path} is not an ood-pipeline store, and was left untouched. Give another --db."
+        f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
     )
     if not path.is_file():
         raise not_ours
     if not os.access(path, os.R_OK):
-        raise UserError(f"You may not read {path}. Change its permissions, or give another --db.")
+        raise UserError(
+            f"You may not read {path}. Change its permissions, or give another {option('db')}."
+        )
     connection = duckdb.connect(":memory:", config=SETTINGS)
     try:
         connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb); USE store")
@@ -81,11 +99,3 @@ def held_open(path: Path) -> UserError:
         f"Another program, such as a DuckDB shell, has {path} open read-write. Close it (or "
         "reopen it with `duckdb -readonly`) and repeat this command: finished work is kept."
     )
-
-
-def migrate(connection: DuckDBPyConnection) -> None:
-    """Bring a writable copy of a store to the current format."""
-    [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
-    for step in range(version, FORMAT):
-        MIGRATIONS[step](connection)
-        connection.execute(f"UPDATE _store.meta SET format = {step + 1}")

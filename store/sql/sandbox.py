@@ -18,6 +18,7 @@ import pyarrow as pa
 from store.errors import UserError
 from store.spreadsheet import to_csv
 from store.sql import sandbox_worker
+from store.wording import command
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Sandbox:
             except subprocess.TimeoutExpired:
                 raise UserError(
                     f"The query was stopped after {limits.seconds:g} seconds. Narrow it, or run "
-                    "it with `ood-pipeline sql`, which has no limit."
+                    f"it with `{command('sql')}`, which has no limit."
                 ) from None
             finally:
                 worker.kill()
@@ -94,7 +95,7 @@ class Sandbox:
         if worker.returncode:
             raise UserError(
                 "The query's process ended without an answer, most likely for want of memory. "
-                "Narrow it, or run it with `ood-pipeline sql`, which has no limit."
+                f"Narrow it, or run it with `{command('sql')}`, which has no limit."
             )
         table = pa.ipc.open_stream(output).read_all()
         return Result(table.slice(0, limits.rows), table.num_rows > limits.rows)

@@ -9,7 +9,7 @@ import pytest
 
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
-from store.db import schema
+from store.db import migrations, schema
 from store.db.publish import publish
 from store.db.reader import Store, version
 from store.errors import UserError
@@ -109,7 +109,8 @@ def test_a_newer_format_is_refused(db, monkeypatch):
 def test_an_older_format_is_migrated_by_writers_and_only_on_a_copy_by_readers(db, monkeypatch):
     put(db, "old")
     before, step = db.read_bytes(), "UPDATE _store.runs_data SET run = run || '!'"
-    monkeypatch.setitem(schema.MIGRATIONS, schema.FORMAT, lambda c: c.execute(step))
+    monkeypatch.setattr(schema, "create_views", lambda _: None)
+    monkeypatch.setitem(migrations.MIGRATIONS, schema.FORMAT, lambda c: c.execute(step))
     monkeypatch.setattr(schema, "FORMAT", schema.FORMAT + 1)
     assert names(db) == ["old!"]
     assert db.read_bytes() == before

@@ -1,0 +1,81 @@
+-- The public views and macros, in SQL that DuckDB 1.0 can run. Every migration makes them anew.
+
+CREATE VIEW runs AS
+SELECT run, method, (SELECT count(*) FROM _store.members_data m WHERE m.run_id = r.run_id)::INTEGER AS members,
+       len(class_names)::INTEGER AS classes, config::JSON AS config, created_at, class_names,
+       scoring::JSON AS scoring, experiment, arm
+FROM _store.runs_data r;
+
+CREATE VIEW members AS
+SELECT run, member, arch, parameters, seed, chain, epoch, undef_bias, seconds_per_image, weights,
+       network::JSON AS network
+FROM _store.members_data JOIN _store.runs_data USING (run_id);
+
+CREATE VIEW training AS
+SELECT run, chain, epoch, loss, accuracy, learning_rate, seconds, undef_bias, validation_accuracy
+FROM _store.epochs_data JOIN _store.runs_data USING (run_id);
+
+CREATE VIEW datasets AS
+SELECT run, dataset, role, samples, ood_group, members, source
+FROM _store.datasets_data JOIN _store.runs_data USING (run_id);
+
+CREATE VIEW samples AS
+SELECT run, dataset, sample, source, label, width, height, digest
+FROM _store.samples_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW skipped AS
+SELECT run, dataset, source, reason FROM _store.skipped_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW predictions AS
+SELECT run, dataset, sample, member, prediction, confidence
+FROM _store.predictions_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW scores AS
+SELECT run, dataset, sample, member, score, value FROM _store.scores_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW classification AS
+SELECT run, dataset, member, samples, error, top5_error, nll, brier, ece
+FROM _store.classification_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW metrics AS
+SELECT run, dataset, score, member, auroc, auroc_low, auroc_high, fpr95_id_pos, fpr95_ood_pos, aupr_in, aupr_out
+FROM _store.metrics_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW ablation AS
+SELECT run, dataset, score, len(members)::INTEGER AS size, members, auroc, fpr95_id_pos, fpr95_ood_pos,
+       aupr_in, aupr_out
+FROM _store.ablation_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW thresholds AS
+SELECT run, dataset, score, member, members, threshold, rank, samples, false_alarm, confidence, split_seed,
+       created_at
+FROM _store.thresholds_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW class_thresholds AS
+SELECT run, score, member, class, threshold, class_names[class + 1] AS class_name, t.members, rank, t.samples
+FROM _store.class_thresholds_data t JOIN _store.datasets_data USING (dataset_id) JOIN _store.runs_data USING (run_id);
+
+CREATE VIEW score_info AS
+SELECT run, score, label, level, member_score, version, left_out
+FROM _store.score_info_data JOIN _store.runs_data USING (run_id);
+
+-- A subquery, since DuckDB 1.4.0 and 1.4.1 cannot read a stored macro that has a WITH.
+CREATE MACRO roc_points(of_run, of_dataset, of_score, of_member := NULL) AS TABLE
+SELECT threshold,
+       sum(inliers) OVER (ORDER BY threshold DESC) / nullif(sum(inliers) OVER (), 0) AS id_flagged,
+       sum(outliers) OVER (ORDER BY threshold DESC) / nullif(sum(outliers) OVER (), 0) AS ood_flagged
+FROM (
+    SELECT value AS threshold, count(*) FILTER (dataset = 'id') AS inliers,
+           count(*) FILTER (dataset <> 'id') AS outliers
+    FROM scores
+    WHERE run = of_run AND dataset IN ('id', of_dataset) AND score = of_score
+      AND member IS NOT DISTINCT FROM of_member
+    GROUP BY value
+) ORDER BY threshold DESC;
+
+CREATE MACRO threshold_counts(of_run, of_score, at_value, of_member := NULL) AS TABLE
+SELECT s.dataset, d.role, count(*) AS samples, count(*) FILTER (s.value >= at_value) AS flagged,
+       count(*) FILTER (s.value >= at_value) / count(*) AS flagged_rate
+FROM scores s JOIN datasets d ON d.run = s.run AND d.dataset = s.dataset
+WHERE s.run = of_run AND s.score = of_score AND s.member IS NOT DISTINCT FROM of_member
+GROUP BY s.dataset, d.role ORDER BY s.dataset;
