@@ -30,7 +30,7 @@ def import_logits(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Score logits from elsewhere: .npy or .npz files shaped (members, samples, classes)."""
-    from pipeline.data.classes import parse_class_names
+    from pipeline.data.tables.class_names import class_names_of
     from pipeline.imports import logits
     from pipeline.imports.logit_files import find_file
     from pipeline.scoring.requests import parse_requests
@@ -41,7 +41,7 @@ def import_logits(
         find_file,
         lambda path: path.stem,
     )
-    names, console = parse_class_names(classes) if classes else None, Console()
+    names, console = class_names_of(classes) if classes else None, Console()
     changed = logits.import_logits(
         run, requests, Files(db), console, names, probabilities, overwrite
     )

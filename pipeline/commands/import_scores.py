@@ -62,7 +62,7 @@ def import_scores(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Evaluate scores from elsewhere: tables, or OpenOOD's scores folder."""
-    from pipeline.data.classes import parse_class_names
+    from pipeline.data.tables.class_names import class_names_of
     from pipeline.imports.scores import run as importing
     from pipeline.imports.scores.job import ImportJob, parse_inputs, parse_reading
     from store.db.files import Files
@@ -77,6 +77,6 @@ def import_scores(
         },
     )
     reading = parse_reading(higher or (), score or (), column or (), ignore or (), member, decimal)
-    names, console = parse_class_names(classes) if classes else None, Console()
+    names, console = class_names_of(classes) if classes else None, Console()
     job = ImportJob(run, inputs, reading, roles, skip or (), names, overwrite)
     report_changes(run, importing.import_scores(job, Files(db), console), console)

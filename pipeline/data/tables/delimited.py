@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.limits import MAX_CELLS
+from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES
 from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
 from pipeline.data.tables.text import lines_of, read_text
 from store.errors import UserError, listed, unknown
@@ -21,6 +21,7 @@ _DELIMITERS = "\t;,|"
 _HEADER_WITHIN = 50
 _END = "\0"  # read_text lets none through
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
+_OF_CLASSES = re.compile(r"label|class|categor|target|pred|tru(e|th)|^gt$")
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 
 
@@ -71,13 +72,21 @@ class Table:
         )
 
 
-def read_table(path: Path, known: Collection[str] = ()) -> Table:
+def read_table(
+    path: Path,
+    known: Collection[str] = (),
+    *,
+    class_columns: Collection[str] = (),
+    limit: int = MAX_TEXT_BYTES,
+) -> Table:
     """Read a table. `known` lists headings, of which the header must hold at least one.
 
     The header is the early row with the most known headings, then with the most words. Rows
-    above it are titles, and blank rows and repeats of the header are dropped.
+    above it are titles, and blank rows and repeats of the header are dropped. A last row that
+    sums up the others is refused; `class_columns` are unusual headings under which a word such
+    as `average` is a class.
     """
-    text = read_text(path)
+    text = read_text(path, limit)
     delimiters = _DELIMITERS
     if stated := _SEP_LINE.match(text):
         delimiters, text = stated[1], text[stated.end() :]
@@ -105,13 +114,42 @@ def read_table(path: Path, known: Collection[str] = ()) -> Table:
         ) from error
     if not lines:
         raise UserError(f"{path} has no rows under its header. Check that it is complete.")
-    for column in columns:
-        if heading(last := column[-1]) in _SUMMARIES and len(lines) > 1 == column.count(last):
-            raise UserError(
-                f"{path}, line {lines[-1]}, looks like a summary ({last!r}), which would count "
-                "as a sample. Remove the row."
-            )
-    return Table(path, delimiter, tuple(header), columns, lines)
+    table = Table(path, delimiter, tuple(header), columns, lines)
+    if word := _summary_word(table, class_columns):
+        raise UserError(
+            f"{path}, line {lines[-1]}, looks like a summary ({word!r}), which would count as a "
+            "sample. Remove the row, or move it up if it is one."
+        )
+    return table
+
+
+def _summary_word(table: Table, class_columns: Collection[str]) -> str | None:
+    """The word, such as `Total`, that makes the last row a summary and not a sample."""
+    for name, column in zip(table.header, table.columns, strict=True):
+        word = column[-1]
+        if heading(word) not in _SUMMARIES or len(column) == 1 or column.count(word) > 1:
+            continue
+        others = [cells for cells in table.columns if cells is not column]
+        texts = [cells for cells in others if cells[-1] and not is_number(cells[-1])]
+        if any(cells.count(cells[-1]) == 1 and heading(cells[-1]) not in _SUMMARIES | {"all", ""}
+               for cells in texts):  # fmt: skip
+            continue  # the row names a sample of its own
+        of_classes = _OF_CLASSES.search(heading(name)) or name in table.find(*class_columns)
+        has_gap = any(not cells[-1] and all(cells[:-1]) for cells in others)
+        if has_gap or not (texts or of_classes) or any(map(_sums_up, others)):
+            return word
+    return None
+
+
+def _sums_up(cells: list[str]) -> bool:
+    """Whether the last of some fractions is the sum or the mean of the others."""
+    try:
+        values = parse_numbers(cells, str)
+    except UserError:
+        return False
+    above = values[:-1]
+    varied = np.ptp(above) > 0 and (above % 1).any()
+    return bool(varied and np.isclose(values[-1], [above.sum(), above.mean()], 1e-3).any())
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,50 +1,34 @@
 """Text files, as editors and spreadsheets save them."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.data.limits import MAX_TEXT_BYTES, MIB, in_units
-from store.errors import UserError
+from bs4.dammit import UnicodeDammit
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+from pipeline.data.limits import MAX_TEXT_BYTES, in_units
+from store.errors import UserError
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """A file's text, with no byte order mark and with every line ending as a newline.
-
-    Unicode is read exactly, and anything else as Windows-1252, which is what Excel and Notepad
-    write in western locales. A statistical guess would garble the short files that we get.
-    """
+    """A file's text, with no byte order mark and with every line ending as a newline."""
     try:
-        too_large = path.stat().st_size > limit
+        size = path.stat().st_size if path.is_file() else limit  # a pipe states no size
         with path.open("rb") as file:
-            data = bytearray()
-            # A pipe or a device states no size, and one large read would reserve the whole limit.
-            while not too_large and (block := file.read(MIB)):
-                data += block
-                too_large = len(data) > limit
+            data = file.read(size + 1) if size <= limit else b""
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if too_large:
+    if max(size, len(data)) > limit:
         raise UserError(
             f"{path} is larger than {in_units(limit)}, the limit for this kind of text file. "
             "Check that it is the right file, or split it."
         )
-    marked = [encoding for marks, encoding in _MARKS if data.startswith(marks)]
-    for encoding in marked or ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return re.sub(r"\r+\n|\r", "\n", text)
-    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8 text.")
+    if not data:
+        return ""
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise UserError(f"{path} is not text. Save it as UTF-8 text.")
+    return re.sub(r"\r+\n|\r", "\n", text)
 
 
 def lines_of(text: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.data.classes import parse_class_names
+from pipeline.data.tables.class_names import class_names_of
 from store.errors import UserError
 
 
@@ -17,7 +17,7 @@ from store.errors import UserError
 )
 def test_names_read_as_the_clean_list(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert parse_class_names(str(tmp_path / name)) == ["café", "tench, a fish"]
+    assert class_names_of(str(tmp_path / name)) == ["café", "tench, a fish"]
 
 
 @pytest.mark.parametrize(
@@ -32,4 +32,27 @@ def test_names_read_as_the_clean_list(tmp_path, name, text):
 def test_doubtful_files_are_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
-        parse_class_names(str(tmp_path / name))
+        class_names_of(str(tmp_path / name))
+
+
+def test_a_list_a_path_and_text_agree(tmp_path):
+    path = tmp_path / "a,b.csv"
+    path.write_text("index,name\n0,poor\n1,good\n2,great\n3,average\n")
+    names = ["poor", "good", "great", "average"]
+    for given in (names, tuple(names), path, str(path), f"@{path}", ", ".join(names)):
+        assert class_names_of(given) == names
+    with pytest.raises(UserError, match="as a list, in order"):
+        class_names_of({"good": 1, "poor": 0})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.txt", "a\nb"), ("c.csv", "name\na\nb"), ("c.json", '["a", "b"]')]
+)
+def test_the_limit_is_four_mebibytes(tmp_path, name, text):
+    (tmp_path / name).write_bytes(
+        text.encode().ljust(4 * 2**20).replace(b" " * 999, b"\n" + b" " * 998)
+    )
+    assert class_names_of(tmp_path / name) == ["a", "b"]
+    (tmp_path / name).write_bytes(text.encode().ljust(4 * 2**20 + 1))
+    with pytest.raises(UserError, match=r"larger than 4\.0 MiB"):
+        class_names_of(tmp_path / name)

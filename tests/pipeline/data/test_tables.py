@@ -118,3 +118,30 @@ def test_any_text_gives_numbers_or_a_message(tmp_path, text, header):
     with suppress(UserError):
         table = table_of(tmp_path, header + text)
         assert len(table.numbers("score")) == len(table)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na.png,good\nb.png,average\n",
+        "grade;path;score\ngood;a.png;0,1\npoor;b.png;0,3\nAverage;c.png;0,2\n",
+        "id,class\n1,partial\n2,none\n3,total\n",
+        "dataset,label,score\nid,kind,0.1\nid,kind,0.3\nid,mean,0.9\n",
+    ],
+)
+def test_a_class_may_be_named_like_a_summary(tmp_path, text):
+    assert len(table_of(tmp_path, text, ())) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,score\na.png,cat,1\nb.png,dog,2\n,Total,3\n",
+        "label,score\ncat,0.1\ndog,0.3\naverage,0.2\n",
+        "dataset,path,score\nid,a.png,0.1\nid,b.png,0.3\nid,mean,0.2\n",
+        "dataset,score\nid,0.1\nfar,0.3\nMean,0.7\n",
+    ],
+)
+def test_a_summary_row_is_never_a_sample(tmp_path, text):
+    with pytest.raises(UserError, match="line 4, looks like a summary"):
+        table_of(tmp_path, text)
