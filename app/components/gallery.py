@@ -9,7 +9,7 @@ import streamlit as st
 from app.components import output, selection, text
 from store.analysis import samples
 from store.analysis.run_results import RunResults
-from store.analysis.samples import Described, Detail, Hit, Ranking
+from store.analysis.samples import Described, Detail, Hit, SampleList
 from store.display import AVERAGE
 from store.errors import counted
 from store.records import Series
@@ -18,7 +18,7 @@ _ON_A_PAGE = 20
 _LISTED = "gallery.listed"
 
 
-def show(run: RunResults, series: Series, ranking: Ranking, reading: str, which: Hashable) -> None:
+def show(run: RunResults, series: Series, ranking: SampleList, reading: str, which: Hashable) -> None:
     """Draw a ranking. When `which` list it is changes, it starts again from its first page."""
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:

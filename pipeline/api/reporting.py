@@ -1,11 +1,167 @@
 """Reports, comparisons and figures."""
 
-from pipeline.api.base import ProjectBase, RunBase
+from dataclasses import replace
+
+from pipeline.api.base import Handle, ProjectBase, RunBase
+from pipeline.api.keywords import Names, Numbers, Runs, member_numbers, names, run_names
+from pipeline.api.reports import ComparisonReport, Report
+from store.display import METRICS
+from store.errors import UserError, unknown
+from store.wording import command, option
 
 
 class ProjectReporting(ProjectBase):
-    """Reports, comparisons and figures."""
+    """Reports, comparisons and figures of several runs."""
+
+    def report(
+        self, *runs: Runs, experiment: str | None = None, metric: Names = None, score: Names = None
+    ) -> Report:
+        """Each score's metrics on each OOD dataset, and the error on ID.
+
+        Args:
+            *runs: Runs or their names. Default: every run and every experiment.
+            experiment: Instead of runs, compare this experiment's methods over its repeats.
+            metric: Only these of `auroc`, `fpr95_id_pos`, `fpr95_ood_pos`, `aupr_in` and
+                `aupr_out`. Default: tables show the first three, and data holds all.
+            score: Only these scores.
+
+        Returns:
+            Tables that also come as a DataFrame, and as CSV, JSON, Markdown, LaTeX or HTML.
+
+        Example:
+            ```python
+            project.report("pets", metric="auroc").save("table.tex")
+            project.report(experiment="demo").to_frame()
+            ```
+        """
+        return _report(self, run_names(runs), experiment, names(metric), names(score))
+
+    def compare(
+        self,
+        *runs: Runs,
+        score: Names = None,
+        dataset: Names = None,
+        member: Numbers = None,
+        all_members: bool = False,
+    ) -> ComparisonReport:
+        """Rank scores by AUROC, and show which are statistically tied with the best.
+
+        Args:
+            *runs: Runs or their names. Those that saw the same samples are ranked together.
+            score: Only these scores.
+            dataset: Only these OOD datasets.
+            member: The members that also compete alone. Default: 1.
+            all_members: Let every member compete alone.
+
+        Returns:
+            The ranking as tables, which also come as a DataFrame, as a figure and as text.
+
+        Example:
+            ```python
+            project.compare("resnets", "tuned", score=["avg_energy", "avg_knn"])
+            ```
+        """
+        return _compare(self, run_names(runs), score, dataset, member, all_members)
 
 
 class RunReporting(RunBase):
-    """Reports, comparisons and figures."""
+    """The report, the comparison and the figures of one run."""
+
+    def report(self, *, metric: Names = None, score: Names = None) -> Report:
+        """Each score's metrics on each OOD dataset, and the error on ID.
+
+        Args:
+            metric: Only these metrics, as for `Project.report`.
+            score: Only these scores.
+
+        Returns:
+            Tables that also come as a DataFrame, and as CSV, JSON, Markdown, LaTeX or HTML.
+
+        Example:
+            ```python
+            run.report().save("report.html")
+            ```
+        """
+        return _report(self, [self.name], None, names(metric), names(score))
+
+    def compare(
+        self,
+        *,
+        score: Names = None,
+        dataset: Names = None,
+        member: Numbers = None,
+        all_members: bool = False,
+    ) -> ComparisonReport:
+        """Rank the run's scores by AUROC, and show which are statistically tied with the best.
+
+        Args:
+            score: Only these scores.
+            dataset: Only these OOD datasets.
+            member: The members that also compete alone. Default: 1.
+            all_members: Let every member compete alone.
+
+        Returns:
+            The ranking as tables, which also come as a DataFrame, as a figure and as text.
+
+        Example:
+            ```python
+            tied = run.compare().to_frame().query("tied")
+            ```
+        """
+        return _compare(self, [self.name], score, dataset, member, all_members)
+
+
+def _report(
+    handle: Handle, runs: list[str], experiment: str | None, metrics: list[str], scores: list[str]
+) -> Report:
+    from store.analysis.experiments import experiment_names, summarise_experiment
+    from store.analysis.summary import summarise
+
+    for name in metrics:
+        if name not in METRICS:
+            raise unknown("metric", name, METRICS)
+    if experiment and runs:
+        raise UserError(f"Give runs or {option('experiment', experiment)}, not both.")
+    with handle._open() as store:
+        if not store.run_names():
+            raise UserError(
+                f"{store.files.database} has no runs. Make one with `{command('train')}`, "
+                f"`{command('register')}` or `{command('demo')}`."
+            )
+        wanted = [experiment] if experiment else []
+        if not runs and not experiment:
+            runs, wanted = store.run_names(), experiment_names(store)
+        summaries = [summarise(store, name) for name in runs]
+        experiments = [summarise_experiment(store, name) for name in wanted]
+    if scores:
+        known = [row.score for summary in summaries for row in summary.rows]
+        known += [at[0] for each in experiments for arm in each.arms for at in arm.metrics]
+        for name in scores:
+            if name not in known:
+                raise unknown("score", name, dict.fromkeys(known))
+        summaries = [replace(s, rows=[r for r in s.rows if r.score in scores]) for s in summaries]
+    return Report(
+        handle._files.database,
+        tuple((summary, metrics) for summary in summaries),
+        tuple((each, metrics, scores) for each in experiments),
+    )
+
+
+def _compare(
+    handle: Handle, runs: list[str], score: Names, dataset: Names, member: Numbers, everyone: bool
+) -> ComparisonReport:
+    from store.analysis.comparison import compare
+    from store.analysis.run_results import RunResults
+
+    members = member_numbers(member)
+    if members and everyone:
+        raise UserError(
+            f"{option('member', members)} and {option('all_members', True)} contradict each "
+            "other. Give one."
+        )
+    if not runs:
+        raise UserError("Name one run to compare its scores, or several.")
+    with handle._open() as store:
+        results = [RunResults(store, name) for name in runs]
+        found = compare(results, names(dataset), names(score), None if everyone else members or [1])
+    return ComparisonReport(found)

@@ -1,16 +1,14 @@
 """ood-pipeline compare"""
 
-import json
-import sys
 from typing import Annotated
 
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import say
+from pipeline.commands.console import opened, say
 from pipeline.commands.options import flag
-from pipeline.reports.rows import RowFormat, write_rows
-from store.errors import UserError
+from pipeline.commands.printing import RowFormat
+from pipeline.commands.report import write_document
 
 
 def compare(
@@ -27,26 +25,11 @@ def compare(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Rank scores by AUROC, and show which are statistically tied with the best."""
-    from pipeline.reports import comparison, terminal
-    from store.analysis.comparison import compare as rank
-    from store.analysis.run_results import RunResults
-    from store.db.reader import Store
-
-    if member and all_members:
-        raise UserError("--member and --all-members contradict each other. Give one.")
-    with Store.open(db) as store:
-        scored = [RunResults(store, name) for name in dict.fromkeys(runs)]
-        found = rank(scored, dataset or (), score or (), None if all_members else member or [1])
-    if form is RowFormat.table:
-        sys.stdout.write(terminal.render(comparison.sections(found)))
-    elif form is RowFormat.json:
-        sys.stdout.write(json.dumps(comparison.record(found), indent=1) + "\n")
-    else:
-        rows = [
-            {"ranking": number} | row
-            for number, ranking in enumerate(found.rankings, 1)
-            for row in comparison.standing_records(ranking)
-        ]
-        write_rows(list(rows[0]), [list(row.values()) for row in rows], form, spreadsheet=True)
+    with opened(db) as project:
+        found = project.compare(
+            runs, score=score, dataset=dataset, member=member, all_members=all_members
+        )
+    write_document(found, form)
+    if form is RowFormat.csv:
         for note in found.notes:
             say(note)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.reports.grid import Grid, Number, Section, percent
-from store.analysis.comparison import Candidate, Comparison, Estimate, Ranking
+from store.analysis.comparison import Candidate, Comparison, Interval, Ranking
 from store.errors import listed
 
 Record = dict[str, Any]
@@ -14,7 +14,7 @@ def _who(candidate: Candidate) -> Record:
     return {"run": candidate.run, **candidate.series._asdict()}
 
 
-def _ends(name: str, estimate: Estimate) -> Record:
+def _ends(name: str, estimate: Interval) -> Record:
     return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
 
 
@@ -61,7 +61,7 @@ def sections(found: Comparison) -> list[Section]:
     return [*first, replace(last, notes=[*last.notes, *found.notes])]
 
 
-def _range(estimate: Estimate) -> Number:
+def _range(estimate: Interval) -> Number:
     value, low, high = (f"{100 * each:.2f}" for each in estimate)
     return Number(f"{value} [{low}, {high}]")
 
@@ -69,8 +69,8 @@ def _range(estimate: Estimate) -> Number:
 def _section(ranking: Ranking) -> Section:
     def name(candidate: Candidate) -> str:
         score, member = candidate.series
-        run = f"{candidate.run}: " * (len(ranking.runs) > 1)
-        return f"{run}{score}{f', member {member}' * bool(member)}"
+        title = f"{score}, member {member}" if member else score
+        return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
 
     best, tied = ranking.standings[0], ranking.tied
     rows: list[list[str | Number | None]] = [
@@ -82,10 +82,9 @@ def _section(ranking: Ranking) -> Section:
             None if each is best else Number(_p(each.p_corrected)),
             *map(_range, each.fpr.values()),
             Number(str(each.candidate.members)),
-            Number(f"{1000 * seconds:.3g}") if seconds else None,
+            _milliseconds(each.candidate.seconds_per_image),
         ]
         for each in ranking.standings
-        for seconds in [each.candidate.seconds_per_image]
     ]
     header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p", *best.fpr]
     grids = [
@@ -119,6 +118,10 @@ def _section(ranking: Ranking) -> Section:
     if ranking.cheapest is not best:
         notes.append(f"The cheapest of these: {name(ranking.cheapest.candidate)}.")
     return Section(f"Comparison: {', '.join(ranking.runs)}", grids, notes)
+
+
+def _milliseconds(seconds: float | None) -> Number | None:
+    return Number(f"{1000 * seconds:.3g}") if seconds else None
 
 
 def _p(value: float) -> str:

@@ -22,6 +22,11 @@ class Grid:
     rows: Sequence[Sequence[str | Number | None]]
     caption: str = ""
 
+    @property
+    def name_columns(self) -> list[bool]:
+        """For each column, whether it holds only names, and so is aligned left."""
+        return [all(isinstance(row[i], str) for row in self.rows) for i in range(len(self.header))]
+
 
 @dataclass(frozen=True)
 class Section:

@@ -39,10 +39,6 @@ def _rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> lis
     return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
 
 
-def _is_name(grid: Grid) -> list[bool]:
-    return [all(isinstance(row[i], str) for row in grid.rows) for i in range(len(grid.header))]
-
-
 def markdown(sections: Sequence[Section]) -> str:
     """Sections as GitHub-flavoured Markdown, with the best values in bold."""
     blocks = []
@@ -50,7 +46,7 @@ def markdown(sections: Sequence[Section]) -> str:
         blocks.append(f"## {markdown_text(section.title)}")
         for grid in section.grids:
             header, *rows = _rows(grid, markdown_text, "**%s**", " ± %s")
-            rule = ["---" if name else "--:" for name in _is_name(grid)]
+            rule = ["---" if name else "--:" for name in grid.name_columns]
             blocks += [f"### {markdown_text(grid.title)}", markdown_text(grid.caption)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
         blocks += map(markdown_text, section.notes)
@@ -65,7 +61,7 @@ def latex(sections: Sequence[Section]) -> str:
         for grid in section.grids:
             rows = _rows(grid, latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
             header, *body = (" & ".join(row) + r" \\" for row in rows)
-            columns = "".join("l" if name else "r" for name in _is_name(grid))
+            columns = "".join("l" if name else "r" for name in grid.name_columns)
             caption = latex_text(f"{section.title}. {grid.title}. {grid.caption}".strip())
             lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
             lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]

@@ -1,4 +1,4 @@
-"""Laying out a run as paper 1's Table 1, and an experiment as paper 2's."""
+"""A run as Table 1 of Xia & Bouganis, and an experiment as Table 1 of Wang & Aitchison."""
 
 from collections.abc import Sequence
 
@@ -76,6 +76,10 @@ def experiment_section(
         found = [arm.metrics.get((score, column, metric)) for arm in arms]
         return [percent(e.mean, e.error, e.mean == best) if e else None for e in found]
 
+    def means(score: str, dataset: str) -> list[Number | None]:
+        found = [arm.nats.get((score, dataset)) for arm in arms]
+        return [plain(each.mean, each.error) if each else None for each in found]
+
     grids = [
         Grid(
             f"{PARTS.get(score, score)}: {_title(metric)}",
@@ -94,10 +98,9 @@ def experiment_section(
     ]
     grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
     nats: list[list[str | Number | None]] = [
-        [dataset, label, *(plain(each.mean, each.error) if each else None for each in found)]
+        [dataset, label, *means(score, dataset)]
         for dataset in experiment.datasets
         for score, label in PARTS.items()
-        for found in [[arm.nats.get((score, dataset)) for arm in arms]]
     ]
     grids.append(Grid("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
     accuracy = [percent(a.accuracy.mean, a.accuracy.error) if a.accuracy else None for a in arms]

@@ -1,7 +1,8 @@
-"""Tables for a terminal. Nothing is cut off: a wide table goes on below."""
+"""Tables for a terminal. Nothing is cut off: a wide table goes on below.
 
-import shutil
-import sys
+Rich's `Table` would fold or crop a wide table's cells, and takes seconds for 10,000 rows.
+"""
+
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
@@ -16,7 +17,7 @@ def _text(cell: str | Number | None) -> str:
     if not isinstance(cell, Number):
         return "–" if cell is None else visible(cell)
     spread = "" if cell.spread is None else f" ±{cell.spread}"
-    return cell.value + spread + "*" * cell.best
+    return cell.value + spread + ("*" if cell.best else "")
 
 
 def _column(name: str, cells: list[str | Number | None]) -> list[str]:
@@ -39,8 +40,7 @@ def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
     """A table's lines. Past `width` it goes on in blocks, which repeat its leading names."""
     cells = [[row[index] for row in grid.rows] for index in range(len(grid.header))]
     columns = [_column(name, own) for name, own in zip(grid.header, cells, strict=True)]
-    is_name = [all(isinstance(cell, str) for cell in own) for own in cells]
-    names = min(2, [*is_name, False].index(False))
+    names = min(2, [*grid.name_columns, False].index(False))
     blocks = [columns[:names]]
     for column in columns[names:]:
         needed = sum(len(each[1]) + len(_GAP) for each in [*blocks[-1], column]) - len(_GAP)
@@ -53,21 +53,17 @@ def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
         yield from (_GAP.join(line).rstrip() for line in zip(*block, strict=True))
 
 
-def terminal_width() -> int | None:
-    """The width of stdout, unless it goes to a file or a pipe."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-
-
-def render(sections: Sequence[Section]) -> str:
-    """Sections as plain text."""
+def render(sections: Sequence[Section], width: int | None = None) -> str:
+    """Sections as plain text, with tables of at most `width` where their columns allow."""
     lines = []
     for section in sections:
         title = visible(section.title)
         lines += [title, "═" * cell_len(title), ""]
         for grid in section.grids:
             lines += [visible(text) for text in (grid.title, grid.caption) if text]
-            lines += [*grid_lines(grid, terminal_width()), ""]
+            lines += [*grid_lines(grid, width), ""]
         entries = [cell for grid in section.grids for row in grid.rows for cell in row]
-        marked = any(isinstance(cell, Number) and cell.best for cell in entries)
-        lines += [*["* The best."] * marked, *map(visible, section.notes), ""]
+        if any(isinstance(cell, Number) and cell.best for cell in entries):
+            lines.append("* The best.")
+        lines += [*map(visible, section.notes), ""]
     return "\n".join(lines).rstrip() + "\n"

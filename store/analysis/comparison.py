@@ -17,7 +17,7 @@ from store.stats.delong import Aurocs, Ranked, paired_aurocs
 FEW_SAMPLES = 50
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     """A value and its 95% interval."""
 
     value: float
@@ -42,12 +42,12 @@ class Standing:
     """One candidate's means over the OOD datasets, and its paired difference from the best."""
 
     candidate: Candidate
-    auroc: Estimate
-    difference: Estimate
+    auroc: Interval
+    difference: Interval
     p_value: float
     p_corrected: float
     tied: bool
-    fpr: dict[str, Estimate]
+    fpr: dict[str, Interval]
 
 
 @dataclass(frozen=True)
@@ -193,14 +193,14 @@ def _rank(pairing: Pairing, candidates: list[Candidate]) -> Ranking:
         metrics = [stored[each.run][name, each.series] for name in pairing.datasets[each.run]]
         intervals = fpr_intervals(inliers[index].values, [ood.values for ood in outliers[index]])
         fpr = {
-            name: Estimate(statistics.fmean(getattr(found, name) for found in metrics), *ends)
+            name: Interval(statistics.fmean(getattr(found, name) for found in metrics), *ends)
             for name, ends in intervals.items()
         }
         standings.append(
             Standing(
                 each,
-                Estimate(float(mean.values[index]), *mean.interval(index)),
-                Estimate(*mean.difference(index, mean.best)),
+                Interval(float(mean.values[index]), *mean.interval(index)),
+                Interval(*mean.difference(index, mean.best)),
                 float(mean.p_values[index, mean.best]),
                 float(mean.corrected[index, mean.best]),
                 mean.tied(index),

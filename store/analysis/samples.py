@@ -31,7 +31,7 @@ class Box(NamedTuple):
     top: float
 
 
-class Ranking:
+class SampleList:
     """Some samples in order of a key, lowest first. Ties keep the order of datasets and samples."""
 
     def __init__(self, values: Mapping[str, Values], keys: Mapping[str, Values]) -> None:
@@ -61,29 +61,29 @@ class Ranking:
         ]
 
 
-def highest_flagged(values: Mapping[str, Values], threshold: float) -> Ranking:
+def highest_flagged(values: Mapping[str, Values], threshold: float) -> SampleList:
     """The flagged samples, highest score first: on ID data, the worst false alarms."""
-    return Ranking(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
+    return SampleList(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
 
 
-def lowest_accepted(values: Mapping[str, Values], threshold: float) -> Ranking:
+def lowest_accepted(values: Mapping[str, Values], threshold: float) -> SampleList:
     """The accepted samples, lowest score first: on OOD data, the worst misses."""
-    return Ranking(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})
+    return SampleList(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})
 
 
-def nearest(values: Mapping[str, Values], threshold: float) -> Ranking:
+def nearest(values: Mapping[str, Values], threshold: float) -> SampleList:
     """All samples, those nearest the threshold first."""
-    return Ranking(values, {name: np.abs(each - threshold) for name, each in values.items()})
+    return SampleList(values, {name: np.abs(each - threshold) for name, each in values.items()})
 
 
-def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> Ranking:
+def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
     """The samples in a box, highest x first."""
     keys = {}
     for name, across in x.items():
         up = y[name]
         within = (across >= box.left) & (across <= box.right) & (up >= box.bottom) & (up <= box.top)
         keys[name] = np.where(within, -across, np.nan)
-    return Ranking(x, keys)
+    return SampleList(x, keys)
 
 
 class Described(NamedTuple):

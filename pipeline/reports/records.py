@@ -5,57 +5,40 @@ from typing import Any
 
 from store.analysis.experiments import Experiment
 from store.analysis.summary import Summary
-from store.display import METRICS
 from store.records import ID
 
 Record = dict[str, Any]
 
 RUN_COLUMNS = (
-    "run",
-    "model",
-    "score",
-    "dataset",
-    "metric",
-    "value",
-    "two_std",
-    "low",
-    "high",
-    "best",
-)
+    "run", "model", "score", "dataset", "metric", "value", "two_std", "low", "high", "best",
+)  # fmt: skip
 EXPERIMENT_COLUMNS = (
     "experiment", "arm", "repeats", "score", "dataset", "metric", "value", "standard_error", "best",
 )  # fmt: skip
 
 
-def run_records(summary: Summary, metrics: Sequence[str] = tuple(METRICS)) -> Iterator[Record]:
+def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
     """The numbers of a run's tables."""
+    best = {(c, metric): summary.best(c, metric) for c in summary.columns for metric in metrics}
     rows: list[tuple[Any, ...]] = [
-        (
-            row.single,
-            row.score,
-            column.name,
-            metric,
-            cell,
-            cell.value == summary.best(column, metric),
-        )
+        (row.single, row.score, column.name, metric, cell, cell.value == best[column, metric])
         for row in summary.rows
         for column, cells in row.cells.items()
-        for metric in metrics
-        for cell in [cells[metric]]
+        for metric, cell in ((name, cells[name]) for name in metrics)
     ]
     rows += [
         (each.single, None, each.dataset, metric, cell, None)
         for each in summary.accuracy
         for metric, cell in each.cells.items()
     ]
-    for single, *where, cell, best in rows:
+    for single, *where, cell, is_best in rows:
         numbers = (cell.value, cell.spread, *(cell.interval or (None, None)))
-        values = (summary.run.run, "single" if single else "ensemble", *where, *numbers, best)
+        values = (summary.run.run, "single" if single else "ensemble", *where, *numbers, is_best)
         yield dict(zip(RUN_COLUMNS, values, strict=True))
 
 
 def experiment_records(
-    experiment: Experiment, metrics: Sequence[str] = tuple(METRICS), scores: Sequence[str] = ()
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
 ) -> Iterator[Record]:
     """The numbers of an experiment's tables, for every ensemble score unless some are named."""
     for arm in experiment.arms:
