@@ -12,6 +12,7 @@ from store.db.reader import Store, find_run
 from store.db.writer import Writer
 from store.errors import UserError
 from store.records import RunRecord
+from store.wording import option
 
 MAX_NAME = 200
 
@@ -28,7 +29,7 @@ def already_exists(run: RunRecord, difference: str) -> UserError:
     """The error for a command that would replace a run."""
     return UserError(
         f"The run {run.run!r} already exists, {difference}. Choose another name, or add "
-        "--overwrite to replace it and its results."
+        f"{option('overwrite', True)} to replace it and its results."
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,9 @@ class ProjectBase(Handle, ABC):
 
     @abstractmethod
     def __getitem__(self, name: str) -> "Run": ...
+
+    @abstractmethod
+    def remove(self, run: "str | Run", *, dataset: str | Sequence[str] | None = None) -> None: ...
 
 
 class RunBase(Handle):

@@ -1,22 +1,26 @@
 """`Project`: a store of runs, with a method for each command."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline.api.base import PathLike
+from pipeline.api.dashboard import Serving
 from pipeline.api.detecting import Detecting
+from pipeline.api.display import html_summary
 from pipeline.api.importing import Importing
 from pipeline.api.progress import python_progress
+from pipeline.api.querying import RUN_COLUMNS, Querying
 from pipeline.api.registering import Registering
 from pipeline.api.reporting import ProjectReporting
 from pipeline.api.run import Run
 from pipeline.api.training import Training
+from store.errors import counted, listed
 
 DEFAULT_DATABASE = Path("ood.duckdb")
 
 
-class Project(Registering, Training, Importing, ProjectReporting, Detecting):
+class Project(Registering, Training, Importing, ProjectReporting, Detecting, Querying, Serving):
     """A store of runs. The first run makes its file, which the command line can use as well.
 
     Args:
@@ -52,3 +56,30 @@ class Project(Registering, Training, Importing, ProjectReporting, Detecting):
             return iter(())
         with self._open() as store:
             return iter(store.run_names())
+
+    def remove(self, run: str | Run, *, dataset: str | Sequence[str] | None = None) -> None:
+        """Delete a run with its weights and results, or some of its datasets.
+
+        Args:
+            run: The run, or its name.
+            dataset: Only these datasets of the run.
+        """
+        from pipeline.runs import remove_datasets, remove_run
+
+        name = run.name if isinstance(run, Run) else run
+        if dataset is None:
+            remove_run(self._files, name, self._progress)
+            self._progress.note(f"Removed the run {name!r}.")
+        elif datasets := [dataset] if isinstance(dataset, str) else list(dataset):
+            remove_datasets(self._files, name, datasets, self._progress)
+            self._progress.note(f"Removed {listed(datasets)} from the run {name!r}.")
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"Project({os.fspath(self.db)!r})"
+
+    def _repr_html_(self) -> str:
+        rows = self._run_rows() if self.db.exists() else []
+        return html_summary(f"{self.db}: {counted(len(rows), 'run')}", RUN_COLUMNS, rows)

@@ -1,10 +1,14 @@
 """`Run`: one ensemble and its results, with a method for each command on a run."""
 
+from collections.abc import Sequence
+
 from pipeline.api.auditing import Auditing
 from pipeline.api.detecting import Calibrating
+from pipeline.api.display import html_summary
 from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
+from store.errors import UserError, counted, listed
 
 
 class Run(Scoring, Reading, RunReporting, Calibrating, Auditing):
@@ -12,3 +16,32 @@ class Run(Scoring, Reading, RunReporting, Calibrating, Auditing):
 
     `Project.register`, `Project.train` and `project[name]` give one.
     """
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names that labels and predictions index."""
+        with self._open() as store:
+            return list(store.run(self.name).class_names)
+
+    def remove(self, *, dataset: str | Sequence[str] | None = None) -> None:
+        """Delete this run with its weights and results, or only the datasets in `dataset`."""
+        self._project.remove(self.name, dataset=dataset)
+
+    def __repr__(self) -> str:
+        title, datasets = self._summary()
+        scored = f"; scored on {listed((name for name, *_ in datasets), 12)}" if datasets else ""
+        return f"<{title}{scored}>"
+
+    def _repr_html_(self) -> str:
+        title, datasets = self._summary()
+        return html_summary(title, ("dataset", "role", "samples"), datasets)
+
+    def _summary(self) -> tuple[str, list[tuple[str, str, int]]]:
+        try:
+            with self._open() as store:
+                run, datasets = store.run(self.name), store.datasets(self.name)
+        except UserError:
+            return f"Run {self.name!r}, which is not in the store", []
+        members, classes = counted(len(run.members), "member"), len(run.class_names)
+        title = f"Run {self.name!r}: {run.method}, {members}, {classes} classes"
+        return title, [(each.dataset, each.role, each.samples) for each in datasets]

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from pipeline.api import project
 from pipeline.reports.rows import RowFormat
 
-DEFAULT_DATABASE = Path("ood.duckdb")
+DEFAULT_DATABASE = project.DEFAULT_DATABASE
 
 Database = Annotated[Path, typer.Option("--db", envvar="OOD_DB", help="The store's DuckDB file.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]

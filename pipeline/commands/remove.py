@@ -3,8 +3,7 @@
 from typing import Annotated
 
 from pipeline.commands import options
-from pipeline.commands.console import Console
-from store.errors import listed
+from pipeline.commands.console import opened
 
 
 def remove(
@@ -13,13 +12,5 @@ def remove(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Delete a run with its weights and results, or some of its datasets."""
-    from pipeline.runs import remove_datasets, remove_run
-    from store.db.files import Files
-
-    console = Console()
-    if dataset:
-        remove_datasets(Files(db), run, dataset, console)
-        console.note(f"Removed {listed(dataset)} from the run {run!r}.")
-    else:
-        remove_run(Files(db), run, console)
-        console.note(f"Removed the run {run!r}.")
+    with opened(db) as project:
+        project.remove(run, dataset=dataset or None)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import say
+from pipeline.commands.console import opened, say
 from pipeline.reports.rows import RowFormat, write_rows
 
 TABLE_ROWS = 10_000
@@ -20,11 +20,9 @@ def sql(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Query the store's views, read-only. Start with: SHOW TABLES."""
-    from store.db.reader import Store
-    from store.sql.query import run_query
 
     text = sys.stdin.read().removeprefix("\ufeff") if query == "-" else query
-    with Store.open(db) as store, run_query(store, text) as (header, rows):
+    with opened(db) as project, project._sql_rows(text) as (header, rows):
         if not header:
             return
         if form is not RowFormat.table:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from duckdb import DuckDBPyConnection
 
-from store.db import schema
+from store.db import comments, schema
 from store.db.files import Files
 from store.db.migrations import migrated_copy
 from store.display import score_label
@@ -133,6 +133,15 @@ class Store:
             if dataset is not None:
                 datasets[dataset] = dataset_id
         return keys
+
+    @cached_property
+    def displaced_views(self) -> list[str]:
+        """The public views that lie in `_store`, since a user's table had their name first."""
+        rows = self.rows(
+            "SELECT view_name FROM duckdb_views() "
+            "WHERE database_name = current_database() AND schema_name = '_store'"
+        )
+        return [name for (name,) in rows if name in comments.VIEWS]
 
     def run_names(self) -> list[str]:
         return list(self._keys)

@@ -1,4 +1,4 @@
--- The private tables of the current format. Everything here is SQL that DuckDB 1.0 can run.
+-- The private tables of the current format. Everything here is SQL that DuckDB 1.1 can run.
 -- Per-sample tables have no keys, which would make them ten times larger: the writer keeps them unique.
 
 CREATE SCHEMA _store;

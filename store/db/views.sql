@@ -1,4 +1,4 @@
--- The public views and macros, in SQL that DuckDB 1.0 can run. Every migration makes them anew.
+-- The public views and macros, in SQL that DuckDB 1.1 can run. Every migration makes them anew.
 
 CREATE VIEW runs AS
 SELECT run, method, (SELECT count(*) FROM _store.members_data m WHERE m.run_id = r.run_id)::INTEGER AS members,
@@ -59,18 +59,22 @@ CREATE VIEW score_info AS
 SELECT run, score, label, level, member_score, version, left_out
 FROM _store.score_info_data JOIN _store.runs_data USING (run_id);
 
--- A subquery, since DuckDB 1.4.0 and 1.4.1 cannot read a stored macro that has a WITH.
+-- Subqueries, since DuckDB 1.4.0 and 1.4.1 cannot run a stored macro that has a WITH, nor 1.4.0 one
+-- that has a window inside nullif.
 CREATE MACRO roc_points(of_run, of_dataset, of_score, of_member := NULL) AS TABLE
-SELECT threshold,
-       sum(inliers) OVER (ORDER BY threshold DESC) / nullif(sum(inliers) OVER (), 0) AS id_flagged,
-       sum(outliers) OVER (ORDER BY threshold DESC) / nullif(sum(outliers) OVER (), 0) AS ood_flagged
+SELECT threshold, id_above / nullif(id_all, 0) AS id_flagged, ood_above / nullif(ood_all, 0) AS ood_flagged
 FROM (
-    SELECT value AS threshold, count(*) FILTER (dataset = 'id') AS inliers,
-           count(*) FILTER (dataset <> 'id') AS outliers
-    FROM scores
-    WHERE run = of_run AND dataset IN ('id', of_dataset) AND score = of_score
-      AND member IS NOT DISTINCT FROM of_member
-    GROUP BY value
+    SELECT threshold,
+           sum(ids) OVER (ORDER BY threshold DESC) AS id_above, sum(ids) OVER () AS id_all,
+           sum(oods) OVER (ORDER BY threshold DESC) AS ood_above, sum(oods) OVER () AS ood_all
+    FROM (
+        SELECT value AS threshold, count(*) FILTER (dataset = 'id') AS ids,
+               count(*) FILTER (dataset <> 'id') AS oods
+        FROM scores
+        WHERE run = of_run AND dataset IN ('id', of_dataset) AND score = of_score
+          AND member IS NOT DISTINCT FROM of_member
+        GROUP BY value
+    )
 ) ORDER BY threshold DESC;
 
 CREATE MACRO threshold_counts(of_run, of_score, at_value, of_member := NULL) AS TABLE

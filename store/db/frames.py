@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import duckdb
+import numpy as np
+
 from store.db import schema
 from store.db.reader import Store
 from store.errors import UserError, unknown
@@ -31,16 +34,17 @@ def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) 
             values += wanted
         order = ", ".join(f'"{name}"' for name in _SORTED_BY if name in columns) or "run"
         query = f"FROM {place} WHERE {' AND '.join(conditions)} ORDER BY {order}"
-        with schema.user_errors(f"Cannot narrow {view} by {dict(narrowing)}"):
+        try:
             return cursor.execute(query, values).df()
+        except (duckdb.ConversionException, duckdb.BinderException) as error:
+            raise UserError(f"Cannot narrow {view} by {dict(narrowing)}: {error}") from error
 
 
 def _wanted(column: str, given: Any) -> list[Any]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    values = [getattr(each, "item", lambda each=each: each)() for each in given] if several else []
-    if not several:
-        return [given.item() if hasattr(given, "item") else given]
-    if column == "members" and all(isinstance(each, int) for each in values):
+    values = list(given) if several else [given]
+    values = [each.item() if isinstance(each, np.generic) else each for each in values]
+    if several and column == "members" and all(isinstance(each, int) for each in values):
         return [sorted(values)]  # one subset, not several values
     return values
 
