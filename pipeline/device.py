@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,15 @@ from store.errors import UserError, unknown
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where and how networks run. None of it changes a result beyond rounding."""
+
+    device: torch.device
+    batch_size: int | None = None
+    compiled: bool = False
 
 
 def choose_device(name: str = "auto") -> torch.device:

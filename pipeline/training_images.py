@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays import save_array
 from pipeline.data.batches import in_batches, load_batch, prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Source
 from pipeline.progress import Progress
-from pipeline.scoring.outputs import save_array
-from store.db.files import Files, key
+from store.db import thumbnails
+from store.db.files import Files, key, shard_count
+from store.records import RunRecord
 
 Digests = NDArray[np.uint64]
 
@@ -35,6 +37,24 @@ def keep_digests(
     """Remember a training source's images, unless that is done already."""
     if not (path := _path(files, run, source.fingerprint)).exists():
         save_array(path, decode_digests(source, preprocess, progress))
+
+
+def save_digests(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
+    """Remember the digests of a training source that is decoded already."""
+    save_array(_path(files, run, fingerprint), digests)
+
+
+def fit_digests(files: Files, run: RunRecord) -> Digests | None:
+    """The digests of the images that a run's feature scores were fitted on, if it has any."""
+    if not (fit := run.scoring.get("fit")):
+        return None
+    parts = []
+    for shard in range(shard_count(fit["samples"])):
+        table = thumbnails.read_shard(files.root / fit["folder"], shard)
+        if table is None:
+            return None
+        parts.append(table["digest"].to_numpy().copy())
+    return np.concatenate(parts)
 
 
 def kept_digests(files: Files, run: str, fingerprint: str) -> Digests | None:

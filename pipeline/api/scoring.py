@@ -1,7 +1,176 @@
 """Scoring images, and scoring again from stored outputs."""
 
-from pipeline.api.base import RunBase
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.api.base import PathLike, RunBase
+from store.errors import UserError, unknown
+from store.wording import option
+
+if TYPE_CHECKING:
+    from pipeline.api.run import Run
 
 
 class Scoring(RunBase):
     """Scoring images, and scoring again from stored outputs."""
+
+    def score(
+        self,
+        *,
+        id: Any = None,  # noqa: A002
+        ood: Any = None,
+        shift: Any = None,
+        calibration: Any = None,
+        fit: Any = None,
+        no_fit: bool = False,
+        benchmark: PathLike | None = None,
+        data_root: PathLike = ".",
+        skip_unreadable: bool = False,
+        ignore_labels: bool = False,
+        custom_score: Any = None,
+        precision: str | None = None,
+        batch_size: int | None = None,
+        compile: bool = False,  # noqa: A002
+        device: str = "auto",
+        overwrite: bool = False,
+        **settings: Any,
+    ) -> "Run":
+        """Score images with every member. Call it again to add datasets, or to resume.
+
+        Images are a SOURCE, a path, an array, or a torch `Dataset` or `DataLoader`. Float tensors
+        from those two are the network's input as they stand; all else gets the run's
+        preprocessing. Without any, the run's own datasets are brought up to date.
+
+        Args:
+            id: The in-distribution test images.
+            ood: Images of other classes: a dict of names, a list, or one dataset. A text may be
+                `NAME=SOURCE`.
+            shift: Changed images of known classes, to be accepted. Given like `ood`.
+            calibration: Held-out in-distribution images, for `calibrate`.
+            fit: The training images, for the feature scores. A run trained on files knows them.
+            no_fit: Leave out the feature scores that need fitting.
+            benchmark: A benchmark's name or TOML file. All its sets that are present are scored.
+            data_root: The benchmark's data folder.
+            skip_unreadable: Leave out unreadable images, and record them.
+            ignore_labels: Treat these images as unlabelled.
+            custom_score: Scores of your own: a function, a `[NAME=]FILE.py:FUNCTION`, a list of
+                those, or a dict of names.
+            precision: `"float32"` or `"bfloat16"`. The run keeps it; a new run has float32.
+            batch_size: Images in a forward pass. Default: to suit the device.
+            compile: Use `torch.compile`.
+            device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+            overwrite: Let other images replace a dataset of the same name.
+            **settings: The scores' settings, such as `temperature` or `knn_k`. The run keeps
+                them, and applies them to all of its datasets.
+
+        Returns:
+            This run.
+
+        Example:
+            ```python
+            run.score(id=test_loader, ood={"strangers": dataset}, fit=train_loader)
+            run.score(ood=["gaussian", "digits=mnist::split=test"])
+            ```
+        """
+        from pipeline.data.references import data_ref
+        from pipeline.device import Compute, choose_device, own_torch_settings
+        from pipeline.ranks import join_world
+        from pipeline.scoring.job import score_run
+        from pipeline.scoring.publish import note_changes
+        from pipeline.scoring.requests import (
+            Changes,
+            ScoreJob,
+            benchmark_requests,
+            dataset_requests,
+        )
+
+        if no_fit and fit is not None:
+            both = f"{option('fit')} and {option('no_fit', True)}"
+            raise UserError(f"{both} contradict each other. Give one.")
+        settings = _score_settings(settings)
+        with own_torch_settings(), join_world() as world:
+            requests = dataset_requests(
+                {"id": id, "calibration": calibration, "ood": ood, "shift": shift}
+            )
+            fit_data = None if fit is None else data_ref(fit)
+            if benchmark:
+                theirs, their_fit_data = benchmark_requests(
+                    os.fspath(benchmark), Path(data_root), self._progress
+                )
+                taken = {request.name for request in requests}
+                requests += [request for request in theirs if request.name not in taken]
+                if fit_data is None and not no_fit:
+                    fit_data = their_fit_data
+            if precision is not None:
+                settings["precision"] = precision
+            if no_fit or fit_data is not None:
+                settings["use_fit"] = not no_fit
+            job = ScoreJob(
+                self.name,
+                requests,
+                Compute(choose_device(device), batch_size, compile),
+                fit_data,
+                Changes(settings, _several(custom_score)),
+                overwrite,
+                skip_unreadable,
+                ignore_labels,
+            )
+            changed = score_run(job, self._files, world, self._progress)
+        note_changes(self.name, changed, self._progress)
+        return self._project[self.name]
+
+    def rescore(
+        self,
+        *,
+        as_: str | None = None,
+        custom_score: Any = None,
+        drop_score: str | Sequence[str] | None = None,
+        overwrite: bool = False,
+        **settings: Any,
+    ) -> "Run":
+        """Score again from stored logits and features, without images or a forward pass.
+
+        Args:
+            as_: Leave this run as it is, and change a copy of this name.
+            custom_score: Scores of your own to add, given as to `score`.
+            drop_score: The names of custom scores to remove.
+            overwrite: Let the copy replace a run of its name.
+            **settings: The scores' settings, such as `temperature` or `knn_k`.
+
+        Returns:
+            The run that was changed: this one, or the copy.
+
+        Example:
+            ```python
+            warm = run.rescore(as_="warm", temperature=2, knn_k=10)
+            ```
+        """
+        from pipeline.device import own_torch_settings
+        from pipeline.ranks import join_world
+        from pipeline.scoring.publish import note_changes
+        from pipeline.scoring.requests import Changes
+        from pipeline.scoring.rescore import RescoreJob, rescore_run
+
+        changes = Changes(_score_settings(settings), _several(custom_score), _several(drop_score))
+        job = RescoreJob(self.name, changes, as_, overwrite)
+        with own_torch_settings(), join_world() as world:
+            changed = rescore_run(job, self._files, world, self._progress)
+        note_changes(job.target, changed, self._progress)
+        return self._project[job.target]
+
+
+def _score_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    names = ["temperature", "knn_k", "bank_size", "vim_dimension", "react_percentile"]
+    names += ["scale_percentile", "nci_alpha"]
+    for name in given:
+        if name not in names:
+            raise unknown("setting", name, names)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _several(given: Any) -> Any:
+    if given is None:
+        return ()
+    return [given] if isinstance(given, str) or callable(given) else given

@@ -5,12 +5,10 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import Console
-from pipeline.commands.score import report_changes
+from pipeline.commands.console import opened
 
 
 def rescore(
-    context: typer.Context,
     run: options.RunName,
     copy_as: Annotated[
         str | None, typer.Option("--as", metavar="RUN", help="Change a copy of this name instead.")
@@ -28,12 +26,17 @@ def rescore(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Score again from stored logits and features, without images or a forward pass."""
-    from pipeline.scores.settings import ScoreSettings
-    from pipeline.scoring.requests import Changes
-    from pipeline.scoring.rescore import rescore_run
-    from store.db.files import Files
-
-    console = Console()
-    changes = Changes(ScoreSettings.among(context.params), custom_score or (), drop_score or ())
-    changed = rescore_run(run, changes, Files(db), console, copy_as, overwrite)
-    report_changes(copy_as or run, changed, console)
+    with opened(db) as project:
+        project[run].rescore(
+            as_=copy_as,
+            custom_score=custom_score,
+            drop_score=drop_score,
+            overwrite=overwrite,
+            temperature=temperature,
+            knn_k=knn_k,
+            bank_size=bank_size,
+            vim_dimension=vim_dimension,
+            react_percentile=react_percentile,
+            scale_percentile=scale_percentile,
+            nci_alpha=nci_alpha,
+        )

@@ -92,6 +92,18 @@ class Engine:
         return logits.float(), features.float()
 
 
+def for_inference(network: Network) -> nn.Module:
+    """The network with its BatchNorms folded where that keeps its outputs, and else itself.
+
+    The result holds only ordinary torch operations, so it can be exported.
+    """
+    images = probe_images(network.spec.preprocess, 3)
+    with torch.no_grad():
+        expected = network(images.clone())
+    graph: nn.Module | None = _if_faithful(lambda: folded(network), images, expected)
+    return network if graph is None else graph
+
+
 def _if_faithful(rewrite: Callable[[], Any], images: Tensor, expected: tuple[Tensor, ...]) -> Any:
     """The rewritten network, if it can be made and agrees with the original to rounding."""
     try:

@@ -8,11 +8,10 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
-from pipeline.device import warn_of_slow_bfloat16
+from pipeline.device import Compute, warn_of_slow_bfloat16
 from pipeline.models.engine import Engine
 from pipeline.models.members import load_network
 from pipeline.progress import Progress
@@ -26,20 +25,11 @@ from store.records import Member, RunRecord
 
 
 @dataclass(frozen=True)
-class Compute:
-    """Where and how networks run. None of it changes a result beyond rounding."""
-
-    device: torch.device
-    batch_size: int | None = None
-    compiled: bool = False
-
-
-@dataclass(frozen=True)
 class Pass:
     """A source to run the members over, and where their outputs go."""
 
     name: str
-    source: Source
+    source: Source | None
     outputs: Outputs
     thumbnails: bool = True
 
@@ -53,7 +43,9 @@ def _missing(run: RunRecord, passes: Sequence[Pass]) -> list[Missing]:
     members = list({member.digest: member for member in reversed(run.members)}.values())
     members.sort(key=lambda member: member.member)
     found = []
-    for index in {each.outputs.folder: index for index, each in enumerate(passes)}.values():
+    for index in {
+        each.outputs.folder: index for index, each in enumerate(passes) if each.source is not None
+    }.values():
         outputs = passes[index].outputs
         for shard in outputs.shards:
             lacking = [member for member in members if not outputs.has(member, shard)]

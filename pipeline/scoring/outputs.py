@@ -1,7 +1,6 @@
 """The files of a dataset's logits and features: one folder a member, one file a shard."""
 
-import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays import save_array
 from store.db import thumbnails
-from store.db.files import SHARD, key, shard_count, whole_file
+from store.db.files import SHARD, key, shard_count
 from store.errors import UserError
 from store.records import Member
 
@@ -22,13 +22,18 @@ def member_key(member: Member, precision: str) -> str:
     return key(member.digest or member.member, precision)
 
 
-def save_array(path: Path, array: Array) -> None:
-    """Write a .npy file, whole or not at all."""
-    # Through memory, since NumPy's own writer hides that the disk is full.
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    with whole_file(path) as partial:
-        partial.write_bytes(buffer.getbuffer())
+def backbone_key(member: Member, precision: str) -> str:
+    """What names a member's features. It is the same for members that share a backbone."""
+    backbone = member.network.get("backbone")
+    return key("backbone", backbone, precision) if backbone else member_key(member, precision)
+
+
+def by_backbone(members: Sequence[Member]) -> list[list[Member]]:
+    """The members in groups that have the same features, in order."""
+    groups: dict[str, list[Member]] = {}
+    for member in members:
+        groups.setdefault(backbone_key(member, ""), []).append(member)
+    return list(groups.values())
 
 
 def check_logits(logits: Array, member: int, first: int, dataset: str) -> None:
@@ -61,8 +66,13 @@ class Outputs:
     def of(self, member: Member) -> Path:
         return self.folder / member_key(member, self.precision)
 
+    def of_backbone(self, member: Member) -> Path:
+        """The folder of a member's features, and of what is fitted on them alone."""
+        return self.folder / backbone_key(member, self.precision)
+
     def _path(self, member: Member, shard: int, kind: str) -> Path:
-        return self.of(member) / f"{shard:06d}.{kind}.npy"
+        folder = self.of_backbone(member) if kind == "features" else self.of(member)
+        return folder / f"{shard:06d}.{kind}.npy"
 
     def has(self, member: Member, shard: int) -> bool:
         return self._path(member, shard, "logits").exists()
@@ -70,8 +80,12 @@ class Outputs:
     def has_pictures(self, shard: int) -> bool:
         return thumbnails.shard_path(self.folder, shard).exists()
 
-    def complete(self, members: list[Member]) -> bool:
+    def complete(self, members: Sequence[Member]) -> bool:
         return all(self.has(member, shard) for member in members for shard in self.shards)
+
+    def need_images(self, members: Sequence[Member]) -> bool:
+        """Whether a network has yet to run on some of the images."""
+        return not self.complete(members)
 
     def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
         # The logits go last: they mark the shard as finished.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pipeline.training_images import kept_digests
 from store.db.files import Files
-from store.errors import UserError
+from store.errors import UserError, counted
 from store.records import RunRecord
 
 TRAINING, OUTLIERS = "training", "outliers"
@@ -75,6 +75,6 @@ def check_overlap(sets: list[Images]) -> list[str]:
                 "ones: SOURCE::part=0-80% and SOURCE::part=80-100% split a source."
             )
         if same or shared:
-            count = f"share {shared} image{'s' * (shared > 1)}"
+            count = f"share {counted(shared, 'image')}"
             warnings.append(f"{both} {'are the same images' if same else count}.")
     return list(dict.fromkeys(warnings))

@@ -1,77 +1,33 @@
 """Bringing a run's datasets up to date from their stored outputs, and publishing them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
-from pipeline.data.classes import Labels
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
 from pipeline.scores.registry import SCORES
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import (
+    PlannedDataset,
+    check_outputs,
+    check_replacement,
+    stored_dataset,
+)
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.outputs import Outputs, member_key
 from store.db.files import Files, array_key, delete, key
 from store.db.reader import Store, find_run
-from store.errors import UserError, listed
-from store.records import NO_LABEL, Dataset, Role, RunRecord, ScoreInfo
+from store.errors import listed
+from store.records import NO_LABEL, Dataset, RunRecord, ScoreInfo
+from store.wording import command
 
+__all__ = ["PlannedDataset", "check_replacement", "note_changes", "stored_entry", "update_results"]
 
-@dataclass(frozen=True)
-class PlannedDataset:
-    """A dataset as it should stand in the store."""
-
-    name: str
-    role: Role
-    samples: int
-    source: str
-    fingerprint: str
-    labels: Labels | None
-    group: str | None = None
-    origin: Callable[[int], str] | None = None
-    """Names each sample. None keeps the samples that the store has."""
-    skipped: Sequence[tuple[str, str]] = ()
-
-    def outputs(self, files: Files, run: RunRecord) -> Outputs:
-        folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
-        return Outputs(folder, self.samples, ScoreSettings.model_validate(run.scoring).precision)
-
-
-def stored_entry(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
-    """A dataset as it stands."""
-    labels = store.labels(run, dataset.dataset).astype(np.int64)
-    return PlannedDataset(
-        dataset.dataset,
-        dataset.role,
-        dataset.samples,
-        dataset.source,
-        dataset.fingerprint,
-        labels if (labels != NO_LABEL).any() else None,
-        dataset.ood_group,
-    )
-
-
-def check_replacement(old: Dataset, new: PlannedDataset, follows_source: bool = True) -> None:
-    """A dataset may follow its own source's changes; other data needs --overwrite."""
-    same = old.fingerprint == new.fingerprint or (follows_source and old.source == new.source)
-    if old.role != new.role or not same:
-        raise UserError(
-            f"The run already has the {old.role} dataset {old.dataset!r}, from {old.source}. "
-            "Give the new one another name with NAME=, or add --overwrite to replace it."
-        )
-
-
-def check_outputs(files: Files, run: RunRecord, entry: PlannedDataset) -> None:
-    """Scores are computed from the members' logits, so those must be there."""
-    if not entry.outputs(files, run).complete(list(run.members)):
-        raise UserError(
-            f"{files.root} lacks some members' logits of {entry.name!r}. Keep that folder beside "
-            "the database, or compute them with `ood-pipeline score RUN`, or import them again."
-        )
+stored_entry = stored_dataset
 
 
 def _recipe(run: RunRecord, entry: PlannedDataset) -> str:
@@ -115,6 +71,15 @@ def _is_current(files: Files, run: RunRecord, entry: PlannedDataset, dataset: Da
         names = store.sources(run.run, entry.name)
         same = all(name == entry.origin(sample) for sample, name in enumerate(names))
         return same and store.skipped(run.run, entry.name) == list(entry.skipped)
+
+
+def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
+    """Say which datasets were published, and what to do next."""
+    if changed:
+        steps = f"{command('report', run)}, or {command('app')}"
+        progress.note(f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}")
+    else:
+        progress.note(f"The run {run!r} is up to date.")
 
 
 def update_results(

@@ -1,16 +1,25 @@
 """What a user asks to have scored, and how a run's scores are to change."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pipeline.data.spec import split_named
+from PIL.Image import Image
+
+from pipeline.data.benchmarks import find_suite
+from pipeline.data.references import DataRef, data_ref
+from pipeline.data.spec import SourceSpec, split_named
+from pipeline.device import Compute
+from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import keep_custom, parse_custom
 from store.db.files import Files
 from store.errors import UserError, unknown
 from store.records import CALIBRATION, ID, Role, RunRecord
+from store.wording import NAME, SOURCE, Placeholder, option
 
 Where = TypeVar("Where")
 
@@ -24,12 +33,72 @@ class Request(Generic[Where]):
     where: Where
 
 
+def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
+    """Requests from what the user gave for each role, which may be None.
+
+    The ID and calibration sets are one dataset each. Other roles take a dict of names, a list, or
+    one dataset, and their texts may be NAME=SOURCE.
+    """
+    requests = []
+    for role, data in given.items():
+        if data is None:
+            continue
+        if role in (ID, CALIBRATION):
+            requests.append(Request(role, role, data_ref(data)))
+        elif isinstance(data, Mapping):
+            requests += [Request(str(name), role, data_ref(each)) for name, each in data.items()]
+        else:
+            requests += [_named(role, each) for each in (data if _is_several(data) else [data])]
+    return requests
+
+
+def _is_several(data: Any) -> bool:
+    """Whether a sequence holds datasets, and not one dataset's samples, or images and labels."""
+    if not isinstance(data, list | tuple):
+        return False
+    if all(isinstance(each, str | os.PathLike) for each in data):
+        return True
+    return isinstance(data, list) and not _is_sample(data[0])
+
+
+def _is_sample(item: Any) -> bool:
+    """Whether it is one Pillow image, or one image with its label."""
+    if isinstance(item, tuple) and len(item) == 2:
+        label = item[1]
+        return isinstance(label, int | str) or getattr(label, "ndim", None) == 0
+    return isinstance(item, Image)
+
+
+def _named(role: Role, data: Any) -> Request[DataRef]:
+    name, ref = split_named(data, data_ref) if isinstance(data, str) else (None, data_ref(data))
+    return Request(name or ref.name, role, ref)
+
+
+def benchmark_requests(
+    name: str, folder: Path, progress: Progress
+) -> tuple[list[Request[DataRef]], DataRef | None]:
+    """Those of a benchmark's datasets that are in the folder, and its fit data if that is."""
+    suite = find_suite(name, folder)
+    for missing in suite.missing:
+        progress.warn(str(missing))
+    requests = [
+        Request(each.name, each.role, data_ref(each.spec))
+        for each in suite.present
+        if each.role != "fit"
+    ]
+    if not requests:
+        remedy = option("data_root", Placeholder("FOLDER"))
+        raise UserError(f"{folder.resolve()} has none of the sets of {name}. Give {remedy}.")
+    fit = next((data_ref(each.spec) for each in suite.present if each.role == "fit"), None)
+    return requests, fit
+
+
 def parse_requests(
     texts: Mapping[Role, Sequence[str | None]],
     parse: Callable[[str], Where],
     default_name: Callable[[Where], str],
 ) -> list[Request[Where]]:
-    """Requests from the values of --id, --calibration, --ood and --shift."""
+    """Requests from each role's texts."""
     requests = []
     for role, given in texts.items():
         for text in [text for text in given if text is not None]:
@@ -45,13 +114,14 @@ def check_requests(requests: Sequence[Request[Any]]) -> None:
     names = [request.name for request in requests]
     for request in requests:
         check_name("dataset", request.name)
+        renamed = option(request.role, {NAME: SOURCE})
         if request.name in (ID, CALIBRATION) and request.name != request.role:
             raise UserError(
-                f"The name {request.name!r} belongs to --{request.name}. "
-                f"Give the dataset another: --{request.role} NAME=SOURCE."
+                f"The name {request.name!r} belongs to {option(request.name, SOURCE)}. "
+                f"Give the dataset another: {renamed}."
             )
         if names.count(request.name) > 1:
-            raise UserError(f"Two datasets are named {request.name!r}. Name them with NAME=SOURCE.")
+            raise UserError(f"Two datasets are named {request.name!r}. Name them with {renamed}.")
 
 
 @dataclass(frozen=True)
@@ -71,3 +141,24 @@ class Changes:
         for name, code in [parse_custom(text) for text in self.custom]:
             custom[name] = keep_custom(code, files.run_folder(run.run))
         return settings.model_copy(update={"custom": custom})
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    """A request to score. Without datasets, it brings the run's own up to date."""
+
+    run: str
+    requests: Sequence[Request[DataRef]]
+    compute: Compute
+    fit: DataRef | None = None
+    changes: Changes = field(default_factory=Changes)
+    overwrite: bool = False
+    skip_unreadable: bool = False
+    ignore_labels: bool = False
+
+    def __post_init__(self) -> None:
+        requests = [
+            Request(r.name, r.role, data_ref(r.where)) if isinstance(r.where, SourceSpec) else r
+            for r in self.requests
+        ]
+        object.__setattr__(self, "requests", requests)

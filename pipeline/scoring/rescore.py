@@ -3,30 +3,41 @@
 import os
 import shutil
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
-from pipeline.scoring.publish import PlannedDataset, check_outputs, stored_entry, update_results
+from pipeline.scoring.datasets import PlannedDataset, check_outputs, stored_dataset
+from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import Changes
 from store.db.files import Files, whole_file
 from store.db.reader import Store, find_run
 from store.errors import UserError
 from store.records import RunRecord
+from store.wording import FILE, RUN, SOURCE, command
 
 
-def rescore_run(
-    name: str,
-    changes: Changes,
-    files: Files,
-    progress: Progress,
-    copy_as: str | None = None,
-    overwrite: bool = False,
-) -> list[str]:
-    """Apply new settings to a run, or to a copy of it. Returns the datasets that changed."""
-    target, world = copy_as or name, World()
+@dataclass(frozen=True)
+class RescoreJob:
+    """A request to change the scores of a run, or of a copy of it."""
+
+    run: str
+    changes: Changes
+    copy_as: str | None = None
+    overwrite: bool = False
+
+    @property
+    def target(self) -> str:
+        """The run that changes."""
+        return self.run if self.copy_as is None else self.copy_as
+
+
+def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress) -> list[str]:
+    """Apply the new settings, and return the names of the datasets that changed."""
+    name, target = job.run, job.target
     check_name("run", target)
     with Store.open(files.database) as store:
         store.run_id(name)
@@ -36,20 +47,24 @@ def rescore_run(
             stack.enter_context(world.owning(files, each, progress))
         with Store.open(files.database) as store:
             run = store.run(name)
-            entries = [stored_entry(store, name, dataset) for dataset in store.datasets(name)]
+            entries = [stored_dataset(store, name, dataset) for dataset in store.datasets(name)]
             _check_outputs(files, run, entries)
             if target != name:
-                if (taken := find_run(files.database, target)) and not overwrite:
+                if (taken := find_run(files.database, target)) and not job.overwrite:
                     raise already_exists(taken, f"with the method {taken.method}")
-                run = _copied(files, run, target)
+                run = world.agree(partial(_copied, files, run, target))
                 entries = [_with_samples(store, name, entry) for entry in entries]
-        run = replace(run, scoring=changes.applied(files, run).model_dump(mode="json"))
+        run = replace(run, scoring=job.changes.applied(files, run).model_dump(mode="json"))
         return update_results(files, run, entries, world, progress, fresh=target != name)
 
 
 def _check_outputs(files: Files, run: RunRecord, entries: list[PlannedDataset]) -> None:
-    if run.method == "imported-scores" or not entries:
-        raise UserError(f"The run {run.run!r} has no logits yet. Use `score` or `import-logits`.")
+    if run.method == "imported-scores":
+        remedy = command("import_logits", RUN, id=FILE)
+        raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
+    if not entries:
+        remedy = command("score", run.run, id=SOURCE)
+        raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
     for entry in entries:
         check_outputs(files, run, entry)
 
@@ -81,5 +96,5 @@ def _link(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
-        with whole_file(Path(target)) as partial:
-            shutil.copyfile(source, partial)
+        with whole_file(Path(target)) as copy:
+            shutil.copyfile(source, copy)

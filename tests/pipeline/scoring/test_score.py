@@ -149,7 +149,7 @@ def test_other_data_takes_a_name_only_with_overwrite(networks, cli, query):
     [
         (["rum", "--id", "id.npz"], "Did you mean 'run'"),
         (["run"], "nothing to score"),
-        (["run", "--ood", "id.npz"], "belongs to --id"),
+        (["run", "--ood", "id.npz"], "belongs to --id SOURCE"),
         (["run", "--ood", "far.npy", "--shift", "far=id.npz"], "Two datasets"),
         (["run", "--ood", "gausian"], "Did you mean 'gaussian'"),
         (["run", "--id", "id.npz", "--temperature", 0], "'temperature'"),

@@ -1,0 +1,79 @@
+"""A run's datasets as they are about to be published, and the checks against the stored ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.data.classes import Labels
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.outputs import Outputs
+from store.db.files import Files, key
+from store.db.reader import Store
+from store.errors import UserError
+from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Role, RunRecord
+from store.wording import NAME, SOURCE, command, option
+
+
+@dataclass(frozen=True)
+class PlannedDataset:
+    """A dataset's description, before its scores are computed and published."""
+
+    name: str
+    role: Role
+    samples: int
+    source: str
+    fingerprint: str
+    labels: Labels | None
+    group: str | None = None
+    origin: Callable[[int], str] | None = None
+    """Names each sample. None keeps the samples that the store has."""
+    skipped: Sequence[tuple[str, str]] = ()
+
+    def outputs(self, files: Files, run: RunRecord) -> Outputs:
+        folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
+        return Outputs(folder, self.samples, ScoreSettings.model_validate(run.scoring).precision)
+
+
+def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
+    """A published dataset, planned to keep its samples and their labels."""
+    labels = store.labels(run, dataset.dataset).astype(np.int64)
+    return PlannedDataset(
+        dataset.dataset,
+        dataset.role,
+        dataset.samples,
+        dataset.source,
+        dataset.fingerprint,
+        labels if (labels != NO_LABEL).any() else None,
+        dataset.ood_group,
+    )
+
+
+def check_replacement(old: Dataset, new: PlannedDataset, follows_source: bool = True) -> None:
+    """Refuse other data under a taken name.
+
+    With `follows_source`, data from the same place counts as the same, however it has changed.
+    """
+    same = old.fingerprint == new.fingerprint or (follows_source and old.source == new.source)
+    if old.role == new.role and same:
+        return
+    remedy = f"Add {option('overwrite', True)} to replace it"
+    if new.role not in (ID, CALIBRATION):
+        remedy += f", or give the new one another name: {option(new.role, {NAME: SOURCE})}"
+    differs = "other samples" if old.role == new.role else "another role"
+    raise UserError(
+        f"The run already has the {old.role} dataset {old.dataset!r}, from {old.source}, and the "
+        f"new one has {differs}. {remedy}."
+    )
+
+
+def check_outputs(files: Files, run: RunRecord, dataset: PlannedDataset) -> None:
+    """Scores are computed from the members' logits, so those must be there."""
+    if dataset.outputs(files, run).complete(run.members):
+        return
+    imported = not run.members[0].network
+    remedy = "import them again" if imported else f"compute them: {command('score', run.run)}"
+    raise UserError(
+        f"{files.root} lacks some members' logits of {dataset.name!r}. Keep that folder beside "
+        f"the database, or {remedy}"
+    )
