@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from pipeline.audit.outcomes import Outcome, Status
 from pipeline.audit.splits import IMPORTED
-from pipeline.data.kinds import BUILT_INS, Kind
-from pipeline.data.opening import open_source
+from pipeline.data.reader import open_source
+from pipeline.data.source_types import BUILT_INS, SourceType
 from pipeline.data.spec import BUILT_IN, parse_source
 from store.analysis.image_sizes import original_sizes
 from store.db.reader import Store
@@ -46,9 +46,9 @@ def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[O
 
 def _has_no_size(dataset: Dataset) -> bool:
     location = dataset.source.split("::")[0]
-    if BUILT_INS.get(location.removeprefix(BUILT_IN)) is not Kind.GENERATED:
+    if BUILT_INS.get(location.removeprefix(BUILT_IN)) is not SourceType.GENERATED:
         return False
-    return open_source(parse_source(location)).inputs(np.zeros(1, np.int64), 1) is not None
+    return open_source(parse_source(location)).inputs(np.zeros(1, np.int64), (1, 1)) is not None
 
 
 def compare_sizes(subject: str, inliers: NDArray[np.int32], outliers: NDArray[np.int32]) -> Outcome:

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from pipeline.data.classes import Labels, match_labels
-from pipeline.data.opening import open_source
 from pipeline.data.preprocess import Preprocess
+from pipeline.data.reader import open_source
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
+from store.errors import UserError
+from store.wording import option
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -24,7 +26,7 @@ class Batch:
     """Decoded samples."""
 
     pixels: list[NDArray[Any]]
-    """(N, size, size, 3) for each preprocessing: uint8, or float32 that skips normalisation."""
+    """(N, H, W, 3) for each preprocessing: uint8, or float32 that skips normalisation."""
     digests: NDArray[np.uint64]
     sizes: NDArray[np.int32]
     """(N, 2): the width and height before resizing."""
@@ -37,19 +39,50 @@ def pixel_digest(pixels: NDArray[Any]) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
+def check_inputs(source: Source, preprocesses: Sequence[Preprocess]) -> list[str]:
+    """Refuse float tensors that a network cannot take, and warn of those that seem raw."""
+    fixed = source.fixed_inputs
+    if fixed is None:
+        return []
+    given = f"The float tensors of {source.name} are the network's input as they stand"
+    for each in preprocesses:
+        if fixed.shape != each.shape:
+            ours, theirs = ("{}x{}".format(*shape) for shape in (fixed.shape, each.shape))
+            raise UserError(
+                f"{given}, but they are {ours} and the run takes {theirs}. Resize them, give "
+                f"Pillow images or uint8, or make the run with their {option('size')}."
+            )
+        if each.grey and fixed.channels == 3:
+            raise UserError(
+                f"{given}, but they have 3 channels and the run takes 1. Make them grey, or "
+                "give Pillow images or uint8."
+            )
+    centred = all(min(each.mean) >= 0.1 for each in preprocesses)
+    if fixed.low >= 0 and (fixed.high > 100 or (centred and fixed.high <= 1)):
+        return [
+            f"{given}, but they run from {fixed.low:.3g} to {fixed.high:.3g}, as pixels do before "
+            "the run's normalisation. Normalise them, or give Pillow images or uint8."
+        ]
+    return []
+
+
 def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
     """Decode some samples once, and crop them for each distinct geometry."""
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
-    sides = {preprocess.size for preprocess in preprocesses}
-    made = {side: x for side in sides if (x := source.inputs(indices, side)) is not None}
+    check_inputs(source, preprocesses)
+    shapes = {preprocess.shape for preprocess in preprocesses}
+    made = {shape: x for shape in shapes if (x := source.inputs(indices, shape)) is not None}
     if made:
-        return _whole([made[preprocess.size] for preprocess in preprocesses])
+        inputs = [made[preprocess.shape] for preprocess in preprocesses]
+        if source.fixed_inputs is None:
+            return _whole(inputs)
+        return _whole(inputs, [_original(each, preprocesses[0]) for each in inputs[0]])
     array = source.array(indices)
     if array is not None and all(_needs_no_crop(array, each) for each in distinct.values()):
         return _whole([array] * len(preprocesses))
 
     crops = {
-        geometry: np.empty((len(indices), each.size, each.size, 3), np.uint8)
+        geometry: np.empty((len(indices), *each.shape, 3), np.uint8)
         for geometry, each in distinct.items()
     }
     digests = np.empty(len(indices), np.uint64)
@@ -62,13 +95,24 @@ def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preproce
 
 
 def _needs_no_crop(array: Pixels, preprocess: Preprocess) -> bool:
-    same = array.shape[1] == array.shape[2] == preprocess.size == preprocess.resize
-    return same and not preprocess.grey
+    unscaled = preprocess.resize in (preprocess.shape, min(preprocess.shape))
+    if preprocess.squash and isinstance(preprocess.resize, int):
+        unscaled = preprocess.shape == (preprocess.resize, preprocess.resize)
+    return array.shape[1:3] == preprocess.shape and unscaled and not preprocess.grey
 
 
-def _whole(pixels: list[NDArray[Any]]) -> Batch:
+def _original(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:
+    """The 8-bit pixels that were normalised to `inputs`, if any: a copy in a file has those."""
+    values = (
+        inputs * np.array(preprocess.std, np.float32) + np.array(preprocess.mean, np.float32)
+    ) * 255
+    pixels = np.rint(values).clip(0, 255)
+    return pixels.astype(np.uint8) if np.abs(values - pixels).max() < 0.05 else inputs
+
+
+def _whole(pixels: list[NDArray[Any]], hashed: Sequence[NDArray[Any]] = ()) -> Batch:
     count, height, width, _ = pixels[0].shape
-    digests = np.fromiter(map(pixel_digest, pixels[0]), np.uint64, count)
+    digests = np.fromiter(map(pixel_digest, hashed or pixels[0]), np.uint64, count)
     return Batch(pixels, digests, np.tile(np.array([width, height], np.int32), (count, 1)))
 
 

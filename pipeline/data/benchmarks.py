@@ -1,4 +1,4 @@
-"""Benchmarks as data: which sets a suite has, and which of them a data folder holds."""
+"""Benchmarks as data: which sets a benchmark has, and which of them a data folder holds."""
 
 import tomllib
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from pipeline.data.formats.listings import open_listing
 from pipeline.data.formats.torchvision_sets import locate
-from pipeline.data.kinds import Kind, NotFoundError
 from pipeline.data.limits import MIB
 from pipeline.data.options import absolute
+from pipeline.data.source_types import NotFoundError, SourceType
 from pipeline.data.spec import SourceSpec, parse_source
 from pipeline.data.tables.text import read_text
 from store.errors import UserError, unknown
@@ -45,7 +45,7 @@ class Missing:
 
 
 @dataclass(frozen=True)
-class Suite:
+class Benchmark:
     """A benchmark, matched against a data folder."""
 
     name: str
@@ -76,19 +76,19 @@ class _Definition(BaseModel):
     sets: list[_Set] = Field(min_length=1)
 
 
-def suite_names() -> list[str]:
-    """The names of the bundled suites."""
+def benchmark_names() -> list[str]:
+    """The names of the bundled benchmarks."""
     return sorted(path.stem for path in _BUNDLED.glob("*.toml"))
 
 
-def find_suite(name_or_toml: str, folder: Path) -> Suite:
-    """Look in `folder` for each set of a bundled suite, or of the user's TOML file."""
-    if name_or_toml in suite_names():
+def find_benchmark(name_or_toml: str, folder: Path) -> Benchmark:
+    """Look in `folder` for each set of a bundled benchmark, or of the user's TOML file."""
+    if name_or_toml in benchmark_names():
         path = _BUNDLED / f"{name_or_toml}.toml"
     elif name_or_toml.lower().endswith(".toml"):
         path = absolute(name_or_toml)
     else:
-        raise unknown("benchmark", name_or_toml, suite_names(), "Or give your own .toml file.")
+        raise unknown("benchmark", name_or_toml, benchmark_names(), "Or give your own .toml file.")
     definition = _read_definition(path)
     folder = absolute(str(folder))
     if not folder.is_dir():
@@ -97,7 +97,7 @@ def find_suite(name_or_toml: str, folder: Path) -> Suite:
         found = [_find(each, folder) for each in definition.sets]
     except UserError as error:
         raise UserError(f"In the benchmark {name_or_toml}: {error}") from error
-    return Suite(
+    return Benchmark(
         path.stem,
         definition.description,
         [each for each in found if isinstance(each, BenchmarkSet)],
@@ -143,8 +143,11 @@ def _find(wanted: _Set, folder: Path) -> BenchmarkSet | Missing:
 
 
 def _check_present(spec: SourceSpec) -> None:
-    if spec.kind is Kind.TORCHVISION and not spec.options.download:
+    if spec.type is SourceType.TORCHVISION and not spec.options.download:
         locate(str(spec.location), spec.options)
-    elif spec.kind in (Kind.LIST, Kind.MANIFEST):
+    elif spec.type in (SourceType.LIST, SourceType.MANIFEST):
         # OpenOOD's lists all come in one archive, so a list says nothing about its images.
         open_listing(Path(spec.location), spec.options)
+
+
+find_suite = find_benchmark  # its former name, until every importer has switched

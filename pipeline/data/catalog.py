@@ -5,13 +5,13 @@ its own files, and a split does not depend on which files are readable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.source import Indices, Pixels
+from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
 
 
 class Catalog(ABC):
@@ -23,11 +23,32 @@ class Catalog(ABC):
     skipped: tuple[tuple[str, str], ...] = ()
     """Unreadable files whose samples could not even be counted, with the reasons."""
 
+    warnings: tuple[str, ...] = ()
+    """Complete once `check` has run."""
+
+    label_warnings: tuple[str, ...] = ()
+    """Why labels that seem to be there were not read."""
+
+    origins: Sequence[str] | None = None
+    """Better names for the samples than `origin` gives."""
+
+    fixed_inputs: FixedInputs | None = None
+
+    is_deep = False
+    """Whether some checked sample has over 8 bits, so that a pixel range applies."""
+
+    group_keys: Sequence[object] | None = None
+    """Each sample's value in the column that `together=` names."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def origin(self, index: int) -> str: ...
+
+    def name_of(self, index: int) -> str:
+        """A sample's name in the `source` column and in messages."""
+        return self.origin(index) if self.origins is None else self.origins[index]
 
     @abstractmethod
     def pictures(self, indices: Indices) -> Iterator[Image]: ...
@@ -43,5 +64,5 @@ class Catalog(ABC):
     def array(self, indices: Indices) -> Pixels | None:
         return None
 
-    def inputs(self, indices: Indices, size: int) -> NDArray[np.float32] | None:
+    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
         return None

@@ -1,17 +1,20 @@
 """From an image file's bytes to an upright 8-bit RGB picture."""
 
 import hashlib
+import io
 import os
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from pipeline.data.levels import converter
 from pipeline.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MIB, in_units
+from pipeline.data.pixel_range import WORD, Extent, PixelRange, measure
 
 # Our own limit is lower, so this warning could only come just before a refusal.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -26,28 +29,51 @@ _FORMATS: list[str] = [
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"
 
+Decoded = tuple[Image.Image, Extent | None]
+"""An RGB picture, and the extent of its original values if they had over 8 bits."""
+
 
 class UnreadableError(Exception):
     """A sample that cannot be used. The text completes a sentence that starts with its name."""
 
 
-def decode(file: IO[bytes]) -> Image.Image:
+def decode(file: IO[bytes], stated: PixelRange | None = None) -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, and on white where transparent."""
     with _as_unreadable():
-        return _upright_rgb(_open(file))
-
-
-def examine(file: IO[bytes], fully: bool) -> bytes:
-    """The digest of a file that shows no fault, decoding it only if asked to or in doubt."""
-    with _as_unreadable():
         picture = _open(file)
-        if fully or picture.mode in ("I", "F") or not _ends_well(file, picture.format):
-            _upright_rgb(_open(file))
+        if stated is not None and _has_16_bit_colour(picture):
+            return _deep_colour(file, stated)[0]
+        return _upright_rgb(picture, stated)[0]
+
+
+def examine(file: IO[bytes], fully: bool, stated: PixelRange | None) -> tuple[bytes, Extent | None]:
+    """The digest of a file that shows no fault, and the extent of values of over 8 bits.
+
+    It is decoded only if it has such values, if asked to, or in doubt.
+    """
+    with _as_unreadable():
+        picture, extent = _open(file), None
+        if _has_16_bit_colour(picture):
+            extent = _deep_colour(file, stated)[1]
+        elif fully or picture.mode[0] in "IF" or not _ends_well(file, picture.format):
+            extent = _upright_rgb(_open(file), stated)[1]
         file.seek(0)
         digest = hashlib.sha1(usedforsecurity=False)
         while block := file.read(MIB // 4):
             digest.update(block)
-        return digest.digest()
+        return digest.digest(), extent
+
+
+def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
+    """A Pillow image, which is left as it is, or a file's bytes, read as a file would be."""
+    with _as_unreadable():
+        if isinstance(given, Image.Image):
+            # The copy is upright already, and has lost the tag.
+            return _upright_rgb(ImageOps.exif_transpose(given), stated)
+        file = io.BytesIO(given)
+        if _has_16_bit_colour(picture := _open(file)):
+            return _deep_colour(file, stated)
+        return _upright_rgb(picture, stated)
 
 
 @contextmanager
@@ -64,7 +90,7 @@ def _as_unreadable() -> Iterator[None]:
         raise UnreadableError(f"is truncated or damaged ({error})") from error
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     size = file.seek(0, os.SEEK_END)
     if size == 0:
         raise UnreadableError("is empty")
@@ -87,26 +113,58 @@ def _ends_well(file: IO[bytes], kind: str | None) -> bool:
     return file.read() == marker
 
 
-def _upright_rgb(picture: Image.Image) -> Image.Image:
+def _upright_rgb(picture: Image.Image, stated: PixelRange | None) -> Decoded:
     # Users' model files often switch this on for the whole process, and it pads with grey.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
-    bits = 16
+    bits, extent = 16, None
     if isinstance(picture, TiffImagePlugin.TiffImageFile):
         bits = picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-        if picture.mode == "I":
-            raise UnreadableError("holds signed or 32-bit integers, whose white level is unknown")
+        if picture.mode == "I" and stated is None:
+            raise UnreadableError(
+                "holds signed or 32-bit integers, whose white level is unknown without ::range="
+            )
     picture.load()
     ImageOps.exif_transpose(picture, in_place=True)
-    if picture.mode.startswith("I"):
-        # `convert` would clip these to white. Pillow keeps the high byte of 16-bit colour too.
-        picture = Image.fromarray((np.asarray(picture) >> (bits - 8)).astype(np.uint8))
-    elif picture.mode == "F":
+    if picture.mode[0] in "IF":  # `convert` would clip these to white
         values = np.asarray(picture)
+        known = stated or (None if picture.mode == "F" else PixelRange.of_bits(bits))
         try:
-            picture = Image.fromarray(converter(values.dtype, [values])(values))
+            extent, _ = measure(values.dtype, [values[None]], known)
         except ValueError as error:
-            raise UnreadableError(str(error)) from error
-    elif picture.has_transparency_data:
+            raise UnreadableError(f"{error}, and no ::range= is given") from error
+        picture = Image.fromarray(extent.read_as.to_uint8(values))
+    return _on_white(picture), extent
+
+
+def _on_white(picture: Image.Image) -> Image.Image:
+    if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _raw_mode(tile: Any) -> str:
+    """How Pillow unpacks a part of a file, such as `RGB;16B`."""
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _has_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
+    return bool(picture.tile and re.fullmatch("RGB[AX]?;16[BLN]", _raw_mode(picture.tile[0])))
+
+
+def _deep_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
+    """Pillow keeps only the high byte of 16-bit colour. In the other byte order, it is the low."""
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    swapped = _open(file)
+    for place, tile in enumerate(swapped.tile):
+        mode = _raw_mode(tile)
+        order = sys.byteorder[0].upper() if mode[-1] == "N" else mode[-1]
+        other = mode[:-1] + ("L" if order == "B" else "B")
+        args = (other, *tile.args[1:]) if isinstance(tile.args, tuple) else other
+        swapped.tile[place] = tile._replace(args=args)
+    low = np.asarray(ImageOps.exif_transpose(swapped))
+    pixels = np.array(ImageOps.exif_transpose(_open(file)))
+    values = pixels[..., :3].astype(np.uint16) << 8 | low[..., :3]
+    extent, _ = measure(values.dtype, [values[None]], stated or WORD)
+    pixels[..., :3] = extent.read_as.to_uint8(values)
+    return _on_white(Image.fromarray(pixels)), extent

@@ -8,7 +8,11 @@ MAX_PIXELS = 80_000_000
 
 MAX_IMAGE_BYTES = 512 * MIB
 MAX_SAMPLES = 20_000_000
+MAX_STREAMED = 1_000_000
+"""Samples of an iterable that states no length, and so may be endless."""
+
 MAX_TEXT_BYTES = 128 * MIB
+MAX_CLASS_FILE_BYTES = 4 * MIB
 MAX_CELLS = 20_000_000
 MAX_LABEL_BYTES = 256 * MIB
 MAX_ROW_GROUP_BYTES = 2 * GIB

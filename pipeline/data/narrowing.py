@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.catalog import Catalog
-from pipeline.data.limits import MIB
+from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.options import Options
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_lines, unquoted
@@ -111,7 +111,7 @@ def _composed(name: str) -> str:
 
 def _read_class_file(path: Path, known: Container[str]) -> tuple[str, ...]:
     names: list[str] = []
-    for _, line in read_lines(path, 4 * MIB):
+    for _, line in read_lines(path, MAX_CLASS_FILE_BYTES):
         name = line if _composed(line) in known else unquoted(line)
         is_note = name.startswith("#") or (not names and name.lower() in _HEADINGS)
         if _composed(name) in known or not is_note:

@@ -8,8 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.kinds import NotFoundError
 from pipeline.data.limits import MAX_SAMPLES
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.source_types import NotFoundError
 from store.errors import UserError
 
 
@@ -26,7 +27,7 @@ def absolute(text: str, base: Path | None = None) -> Path:
 
 @dataclass(frozen=True)
 class Part:
-    """A slice of a permutation, in samples or in percent."""
+    """A slice of the samples, in samples or in percent."""
 
     start: Decimal
     stop: Decimal | None
@@ -64,6 +65,11 @@ class Options:
     sample: int | None = None
     seed: int = 0
     group: str | None = None
+    rows: Part | None = None
+    range: PixelRange | None = None
+    """From `range=` or `bits=`."""
+    together: str | None = None
+    """What makes samples dependent: "video", "folder", "none" or the name of a column."""
 
     def texts(self) -> Iterator[str]:
         """`name=value` for each option that differs from its default, in a fixed order."""
@@ -136,10 +142,13 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
     "every": _whole(1, MAX_SAMPLES),
     "seed": _whole(0, 2**63 - 1),
     "part": _part,
+    "rows": _part,
+    "range": PixelRange.parse,
+    "bits": lambda text: PixelRange.of_bits(_whole(1, 32)(text)),
     "download": _switch,
     "layout": _one_of("nhwc", "nchw", "nhw", "hwc", "chw"),
     "media": _one_of("images", "videos", "parquet"),
-    **dict.fromkeys(("group", "split", "key", "column", "label-column"), str),
+    **dict.fromkeys(("group", "split", "key", "column", "label-column", "together"), str),
 }
 _WITH_PATHS: dict[str, Callable[[str, Path | None], Any]] = {
     "classes": _classes,
@@ -152,6 +161,8 @@ OPTION_NAMES = (*_WITH_PATHS, *_PLAIN)
 
 def parse_options(given: dict[str, str], location: str, base: Path | None = None) -> Options:
     """Check the values of known options. Relative paths start at `base`."""
+    if "bits" in given and "range" in given:
+        raise UserError(f"Both bits= and range= are given for {location}. Give one of them.")
     values = {}
     for name, typed in given.items():
         text = typed.strip()
@@ -161,5 +172,5 @@ def parse_options(given: dict[str, str], location: str, base: Path | None = None
             value = _PLAIN[name](text) if name in _PLAIN else _WITH_PATHS[name](text, base)
         except ValueError as error:
             raise UserError(f"Cannot use {name}={typed} for {location}. {error}.") from error
-        values[name.replace("-", "_")] = value
+        values["range" if name == "bits" else name.replace("-", "_")] = value
     return Options(**values)

@@ -1,13 +1,20 @@
 """What a job holds of its images: where they are, or the caller's own object, not yet read."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pipeline.data.opening import open_source
+from pipeline.data.groups import FOLDER, NONE, VIDEO, Groups, groups_of_names, numbered_groups
+from pipeline.data.in_memory import Given, describe, open_given
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.reader import list_source, open_source
 from pipeline.data.source import Source
 from pipeline.data.spec import SourceSpec, parse_source
-from store.errors import UserError
+
+IN_MEMORY = "memory:"
+"""How the stored text of images in memory starts. Others start with `/` or `builtin:`."""
 
 
 class DataRef(Protocol):
@@ -24,7 +31,10 @@ class DataRef(Protocol):
     def in_memory(self) -> bool:
         """Whether only this process has them, so that their text cannot be opened again."""
 
-    def open(self, *, skip_unreadable: bool = False) -> Source: ...
+    def open(
+        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
+    ) -> Source:
+        """Read and check them. `default_range` serves where they state no pixel range."""
 
 
 @dataclass(frozen=True)
@@ -42,22 +52,83 @@ class OnDisk:
     def group(self) -> str | None:
         return self.spec.group
 
-    def open(self, *, skip_unreadable: bool = False) -> Source:
-        return open_source(self.spec, skip_unreadable=skip_unreadable)
+    def open(
+        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
+    ) -> Source:
+        return open_source(self.spec, skip_unreadable=skip_unreadable, default_range=default_range)
 
     def __str__(self) -> str:
         return str(self.spec)
 
 
-def data_ref(given: Any) -> DataRef:
-    """A reference to a SOURCE's text or path."""
+class InMemory:
+    """The caller's own images. They are read once, however often they are opened."""
+
+    in_memory = True
+
+    def __init__(self, given: Given) -> None:
+        self._given = given
+        self._opened: Source | None = None
+
+    @property
+    def name(self) -> str:
+        return self._given.name
+
+    @property
+    def group(self) -> str | None:
+        return self._given.options.group
+
+    def open(
+        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
+    ) -> Source:
+        if self._opened is None:
+            self._opened = open_given(self._given, skip_unreadable, default_range)
+        return self._opened
+
+    def __str__(self) -> str:
+        return "::".join([f"{IN_MEMORY}{self.name}", *self._given.options.texts()])
+
+
+def data_ref(given: Any, *, name: str | None = None, layout: str | None = None) -> DataRef:
+    """A reference to a SOURCE's text or path, or to images in memory. Nothing is read yet.
+
+    In memory they may be an array or tensor, a Pillow image, a list of images or paths, a pair
+    (images, labels), a torch Dataset or DataLoader, or a dictionary with any of these as `images`
+    (see `in_memory.describe`). `name` and `layout` are for such images.
+    """
+    if isinstance(given, OnDisk | InMemory):
+        return given
     if isinstance(given, SourceSpec):
         return OnDisk(given)
     if isinstance(given, str | os.PathLike):
         return OnDisk(parse_source(os.fspath(given)))
-    raise UserError(f"Images cannot be read from a {type(given).__name__}.")
+    return InMemory(describe(given, name, layout))
 
 
 def stored_ref(text: str) -> DataRef | None:
     """The images behind a stored text; None if they were in memory. Raises if they are gone."""
-    return OnDisk(parse_source(text))
+    return None if text.startswith(IN_MEMORY) else OnDisk(parse_source(text))
+
+
+def _stored_option(text: str, name: str) -> str | None:
+    found = re.findall(rf"::{name}=(.+?)(?=::|$)", text)
+    return found[-1] if found else None
+
+
+def stored_range(text: str) -> PixelRange | None:
+    """The pixel range that a stored text states. Its files need not exist."""
+    stated = _stored_option(text, "range")
+    return None if stated is None else PixelRange.parse(stated)
+
+
+def stored_groups(text: str, names: Sequence[str]) -> Groups | None:
+    """The groups of a stored dataset, from its text and its samples' `source` names.
+
+    Only where `together=` names a column is the table read again, which raises if it is gone.
+    """
+    together = _stored_option(text, "together")
+    if together in (None, VIDEO, FOLDER, NONE) or text.startswith(IN_MEMORY):
+        return groups_of_names(names, together)
+    catalog = list_source(parse_source(text))
+    keys = {catalog.origin(row): key for row, key in enumerate(catalog.group_keys or ())}
+    return numbered_groups([keys.get(name) for name in names])

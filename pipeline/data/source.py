@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,18 @@ from PIL.Image import Image
 
 Indices = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
+Shape = tuple[int, int]
+"""A height and a width."""
+
+
+@dataclass(frozen=True)
+class FixedInputs:
+    """What is known of float tensors that are the network's input as they stand."""
+
+    shape: Shape
+    channels: int
+    low: float
+    high: float
 
 
 class Source(ABC):
@@ -25,6 +38,23 @@ class Source(ABC):
 
     skipped: tuple[tuple[str, str], ...] = ()
     """The origin and the reason of each unreadable image that was left out."""
+
+    warnings: tuple[str, ...] = ()
+    """What was guessed or left out in reading. Jobs pass each to `Progress.warn`."""
+
+    fixed_inputs: FixedInputs | None = None
+    """Set where the samples are a torch dataset's float tensors."""
+
+    @property
+    def input_shape(self) -> tuple[int, int, int] | None:
+        """The height, width and channels of `fixed_inputs`."""
+        fixed = self.fixed_inputs
+        return None if fixed is None else (*fixed.shape, fixed.channels)
+
+    @property
+    def groups(self) -> NDArray[np.int64] | None:
+        """A number for each sample, shared by dependent ones such as a video's frames."""
+        return None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -46,6 +76,6 @@ class Source(ABC):
         """The same pictures as one (N, H, W, 3) array, from sources that hold them that way."""
         return None
 
-    def inputs(self, indices: Indices, size: int) -> NDArray[np.float32] | None:
-        """(N, size, size, 3) network inputs, from generated sets that skip normalisation."""
+    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
+        """(N, H, W, 3) network inputs that skip preprocessing: generated sets and float tensors."""
         return None

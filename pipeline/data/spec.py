@@ -9,8 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.data.kinds import BUILT_INS, SPLITS, Kind, NotFoundError, kind_of, options_of
 from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options
+from pipeline.data.source_types import (
+    BUILT_INS,
+    SPLITS,
+    NotFoundError,
+    SourceType,
+    options_of,
+    type_of,
+)
 from store.errors import UserError, unknown
 
 T = TypeVar("T")
@@ -23,7 +30,7 @@ BUILT_IN = "builtin:"
 class SourceSpec:
     """A checked SOURCE. Its text parses to an equal spec in any working directory."""
 
-    kind: Kind
+    type: SourceType
     location: Path | str
     """An absolute path, or the name of a built-in set."""
     options: Options
@@ -41,7 +48,7 @@ class SourceSpec:
         """The name that a dataset gets when the user gives none."""
         if isinstance(self.location, str):
             return self.location
-        if self.kind is Kind.FOLDER:
+        if self.type is SourceType.FOLDER:
             return self.location.name or "root"
         return Path(self.location.name.removesuffix(".gz")).stem
 
@@ -54,7 +61,7 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
     typed = "::".join(pieces[:cut])
     given = _split_options(pieces[cut:], typed)
     location = _locate(typed, given, base)
-    kind = kind_of(location) if isinstance(location, Path) else BUILT_INS[location]
+    kind = type_of(location) if isinstance(location, Path) else BUILT_INS[location]
     for name in given:
         if name not in options_of(kind):
             raise UserError(
@@ -62,7 +69,7 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
                 f"Its options are: {', '.join(options_of(kind))}."
             )
     options = parse_options(given, typed, base)
-    if kind is Kind.TORCHVISION and options.split not in (splits := SPLITS[str(location)]):
+    if kind is SourceType.TORCHVISION and options.split not in (splits := SPLITS[str(location)]):
         # No default: either one would let training and test data be mixed up unnoticed.
         raise UserError(
             f"{location} needs a split. Write {location}::split=NAME with one of: "
@@ -127,7 +134,7 @@ def _locate(typed: str, given: dict[str, str], base: Path | None) -> Path | str:
     exists = _exists(typed, base)
     if name and (typed.startswith(BUILT_IN) or not exists):
         return name
-    if name and not set(given) <= set(options_of(Kind.FOLDER)):
+    if name and not set(given) <= set(options_of(SourceType.FOLDER)):
         return name  # as in `cifar10::root=cifar10`, which cannot mean the folder
     if name:
         raise UserError(

@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pipeline.data.limits import MIB, in_units
-from pipeline.data.scratch import check_room, spool
+from pipeline.data.spooling import check_room, spool
 from store.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,17 @@ from PIL import Image
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.array_files import map_idx, map_npy, map_npz, npz_keys
 from pipeline.data.labels import labels_from_array, texts_of
-from pipeline.data.levels import converter
 from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
+from pipeline.data.pixel_range import (
+    BYTE,
+    Extent,
+    PixelRange,
+    is_8_bit,
+    measure,
+    range_warnings,
+    to_uint8,
+)
 from pipeline.data.source import Indices, Pixels
 from store.errors import UserError, listed, unknown
 
@@ -29,22 +37,25 @@ _CHUNK_VALUES = 4 * MIB
 class ArrayImages(Catalog):
     """The images of an array, converted a batch at a time."""
 
-    def __init__(self, values: NDArray[Any], where: Path | str, layout: str | None = None) -> None:
+    def __init__(
+        self,
+        values: NDArray[Any],
+        where: Path | str,
+        layout: str | None = None,
+        stated: PixelRange | None = None,
+    ) -> None:
         self._name = where.name if isinstance(where, Path) else where
-        self._values = _as_nhwc(values, layout, str(where))
+        self._values = as_nhwc(values, layout, str(where))
         self._rows = max(1, _CHUNK_VALUES // math.prod(self._values.shape[1:]))
-        try:
+        self._range, self.is_deep = BYTE, not is_8_bit(values.dtype)
+        if self.is_deep:
             # The whole array decides the range, so that every part of it is scaled alike.
-            self._convert = converter(values.dtype, self._chunks())
-        except ValueError as error:
-            raise UserError(
-                f"{where} {error}. Save the images before normalisation, as uint8."
-            ) from error
+            extent, doubts = measured(values.dtype, self._chunks(), stated, where)
+            self._range = extent.read_as
+            self.warnings = tuple(range_warnings(where, [extent], stated, doubts))
         if self._values.shape[3] == 4:
-            if any(self._convert(chunk[..., 3]).min() < 255 for chunk in self._chunks()):
-                raise UserError(
-                    f"{where} has a fourth channel that is not opaque alpha. Save only RGB."
-                )
+            for chunk in self._chunks():
+                check_opaque(chunk, self._range, where)
             self._values = self._values[..., :3]
 
     def __len__(self) -> int:
@@ -54,7 +65,7 @@ class ArrayImages(Catalog):
         return f"{self._name}[{index}]"
 
     def array(self, indices: Indices) -> Pixels:
-        pixels = self._convert(self._values[indices])
+        pixels = to_uint8(self._values[indices], self._range)
         return pixels.repeat(3, axis=3) if pixels.shape[3] == 1 else np.ascontiguousarray(pixels)
 
     def pictures(self, indices: Indices) -> Iterator[Image.Image]:
@@ -76,15 +87,35 @@ class ArrayImages(Catalog):
             yield self._values[start : start + self._rows]
 
 
+def measured(
+    dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]], stated: PixelRange | None, where: object
+) -> tuple[Extent, list[str]]:
+    """`pixel_range.measure`, with an error that names the images and the remedies."""
+    try:
+        return measure(dtype, chunks, stated)
+    except ValueError as error:
+        raise UserError(
+            f"{where} {error}. Save the images before normalisation, as uint8, or state the "
+            "values of black and white, as in ::range=0-4095."
+        ) from error
+
+
+def check_opaque(values: NDArray[Any], pixel_range: PixelRange, where: object) -> None:
+    """Refuse a fourth channel that holds anything."""
+    if to_uint8(values[..., 3], pixel_range).min() < 255:
+        raise UserError(f"{where} has a fourth channel that is not opaque alpha. Save only RGB.")
+
+
 def open_npy(path: Path, options: Options) -> Catalog:
     """The images of an .npy file."""
-    return ArrayImages(map_npy(path), path, options.layout)
+    return ArrayImages(map_npy(path), path, options.layout, options.range)
 
 
 def open_idx(path: Path, options: Options) -> Catalog:
     """The images of an IDX file, labelled by the sibling that is named as MNIST's are."""
     values = map_idx(path)
-    catalog = ArrayImages(values, path, options.layout or ("nhw" if values.ndim == 3 else None))
+    layout = options.layout or ("nhw" if values.ndim == 3 else None)
+    catalog = ArrayImages(values, path, layout, options.range)
     plain = path.name.removesuffix(".gz")
     if options.labels is None and "images" in plain:
         name = re.sub(r"idx\d", "idx1", plain.replace("images", "labels"))
@@ -111,7 +142,9 @@ def open_npz(path: Path, options: Options) -> Catalog:
     labels = map_npz(path, label_key, MAX_LABEL_BYTES) if label_key else None
     values = map_npz(path, key)
     one_each = values.ndim == 3 and labels is not None and labels.shape == values.shape[:1]
-    catalog = ArrayImages(values, path, options.layout or ("nhw" if one_each else None))
+    catalog = ArrayImages(
+        values, path, options.layout or ("nhw" if one_each else None), options.range
+    )
     if labels is not None:
         class_key = _first(keys, _CLASS_KEYS)
         names = map_npz(path, class_key, MIB * 16) if class_key else None
@@ -135,7 +168,8 @@ def _first(keys: list[str], wanted: tuple[str, ...]) -> str | None:
     return next((key for name in wanted for key in keys if key.lower() == name), None)
 
 
-def _as_nhwc(values: NDArray[Any], layout: str | None, where: str) -> NDArray[Any]:
+def as_nhwc(values: NDArray[Any], layout: str | None, where: str) -> NDArray[Any]:
+    """A view of images as (N, H, W, C). Without a layout, the shape must fit only one."""
     shape = values.shape
     if values.ndim not in (3, 4) or not all(shape):
         raise UserError(
@@ -166,7 +200,8 @@ def _only_layout(shape: tuple[int, ...], where: str) -> str:
         fits = [name for name, count in channels.items() if count in (1, 3)]
         fits = fits or [name for name, count in channels.items() if count == 4] or ["nhwc"]
     else:
-        fits = ["nhw"] + ["hwc"] * (shape[2] in (1, 3)) + ["chw"] * (shape[0] == 3)
+        possible = {"nhw": True, "hwc": shape[2] in (1, 3), "chw": shape[0] == 3}
+        fits = [name for name, does in possible.items() if does]
     if len(fits) > 1:
         raise UserError(
             f"{where} has the shape {shape}, which can be read in several ways. "

@@ -14,13 +14,20 @@ from PIL.Image import Image
 from pipeline.data.batches import prefetch
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError, decode, examine
+from pipeline.data.pixel_range import Extent, PixelRange, range_warnings
 from pipeline.data.source import Indices
 from store.errors import UserError
+from store.wording import option
 
 T = TypeVar("T")
 
-SKIP_REMEDY = "Mend or remove such files, or pass --skip-unreadable to leave them out."
 _JOB = 64
+
+
+def skip_remedy() -> str:
+    """What to do about unreadable files."""
+    skip = option("skip_unreadable", True)
+    return f"Mend or remove such files, or pass {skip} to leave them out."
 
 
 def find_file(root: Path, name: str) -> Path | None:
@@ -35,8 +42,9 @@ def find_file(root: Path, name: str) -> Path | None:
 class EncodedImages(Catalog):
     """Checks, hashes and decodes images, wherever their bytes lie."""
 
-    def __init__(self, where: Path) -> None:
-        self._where = where
+    def __init__(self, where: Path | str, stated: PixelRange | None) -> None:
+        self._where, self._stated = where, stated
+        self._extents: dict[int, Extent] = {}
         self._digests = np.zeros((len(self), 20), np.uint8)
 
     @abstractmethod
@@ -46,10 +54,10 @@ class EncodedImages(Catalog):
     def pictures(self, indices: Indices) -> Iterator[Image]:
         for index in indices.tolist():
             try:
-                picture = self._read(index, decode)
+                picture = self._read(index, lambda file: decode(file, self._stated))
             except UnreadableError as error:
                 raise UserError(
-                    f"In {self._where}, {self.origin(index)} {error}. {SKIP_REMEDY}"
+                    f"In {self._where}, {self.origin(index)} {error}. {skip_remedy()}"
                 ) from error
             yield picture
 
@@ -58,17 +66,25 @@ class EncodedImages(Catalog):
             faults = {}
             for index in indices[start : start + _JOB].tolist():
                 try:
-                    digest = self._read(index, lambda file: examine(file, decode))
+                    digest, extent = self._read(index, lambda f: examine(f, decode, self._stated))
+                    if extent is not None:
+                        self._extents[index] = extent
                     self._digests[index] = np.frombuffer(digest, np.uint8)
                 except UnreadableError as error:
                     faults[index] = str(error)
             return faults
 
         found = prefetch(work, range(0, len(indices), _JOB))
-        return {index: reason for faults in found for index, reason in faults.items()}
+        reasons = {index: reason for faults in found for index, reason in faults.items()}
+        self.is_deep = bool(self._extents)
+        self.warnings += tuple(range_warnings(self._where, self._extents.values(), self._stated))
+        return reasons
 
     def digest(self, indices: Indices) -> str:
-        return hashlib.sha1(self._digests[indices].tobytes(), usedforsecurity=False).hexdigest()
+        digest = hashlib.sha1(self._digests[indices].tobytes(), usedforsecurity=False)
+        if self._stated is not None and self.is_deep:
+            digest.update(str(self._stated).encode())
+        return digest.hexdigest()
 
     def _read(self, index: int, use: Callable[[IO[bytes]], T]) -> T:
         try:
@@ -82,9 +98,15 @@ class EncodedImages(Catalog):
 class ImageFiles(EncodedImages):
     """Image files, named by paths that are absolute or relative to `root`."""
 
-    def __init__(self, root: Path, paths: Sequence[str], where: Path | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        paths: Sequence[str],
+        where: Path | str | None = None,
+        stated: PixelRange | None = None,
+    ) -> None:
         self._root, self._paths = root, paths
-        super().__init__(where or root)
+        super().__init__(where or root, stated)
 
     def __len__(self) -> int:
         return len(self._paths)

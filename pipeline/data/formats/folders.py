@@ -8,9 +8,9 @@ from pathlib import Path
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.video import VideoFrames
-from pipeline.data.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from pipeline.data.labels import Labelling, labels_from_names
 from pipeline.data.options import Options
+from pipeline.data.source_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from store.errors import UserError
 
 _MEDIA = {
@@ -49,7 +49,7 @@ def open_folder(folder: Path, options: Options) -> Catalog:
         catalog = VideoFrames(folder, paths, options.every)
         labels = None if labels is None else labels[catalog.videos]
     else:
-        catalog = ImageFiles(folder, paths)
+        catalog = ImageFiles(folder, paths, stated=options.range)
     catalog.labels, catalog.classes = labels, classes
     return catalog
 

@@ -13,7 +13,7 @@ from PIL import Image
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.arrays import ArrayImages
 from pipeline.data.options import Options
-from pipeline.data.source import Indices
+from pipeline.data.source import Indices, Shape
 
 Floats = NDArray[np.float32]
 
@@ -21,21 +21,21 @@ _VERSION = 1
 """Part of the fingerprint: raise it when a recipe changes, so that stored scores are redone."""
 
 
-def _gaussian(rng: Generator, size: int) -> Floats:
+def _gaussian(rng: Generator, shape: Shape) -> Floats:
     """N(0, 0.5²), clipped to [−1, 1]."""
-    return (0.5 * rng.standard_normal((size, size, 3), np.float32)).clip(-1, 1)
+    return (0.5 * rng.standard_normal((*shape, 3), np.float32)).clip(-1, 1)
 
 
-def _rademacher(rng: Generator, size: int) -> Floats:
+def _rademacher(rng: Generator, shape: Shape) -> Floats:
     """−1 or 1, with equal chances."""
-    return np.where(rng.random((size, size, 3), np.float32) < 0.5, np.float32(-1), np.float32(1))
+    return np.where(rng.random((*shape, 3), np.float32) < 0.5, np.float32(-1), np.float32(1))
 
 
-def _blobs(rng: Generator, size: int) -> Floats:
+def _blobs(rng: Generator, shape: Shape) -> Floats:
     """Bernoulli(0.7), blurred with σ = 1.5 across channels too, zeroed under 0.75, as 2x − 1."""
     from scipy.ndimage import gaussian_filter
 
-    dots = (rng.random((size, size, 3), np.float32) < 0.7).astype(np.float32)
+    dots = (rng.random((*shape, 3), np.float32) < 0.7).astype(np.float32)
     blurred: Floats = gaussian_filter(dots, 1.5, mode="nearest")
     return np.asarray(2 * np.where(blurred < 0.75, 0, blurred) - 1, np.float32)
 
@@ -62,7 +62,7 @@ def _photo_patch(rng: Generator) -> Image.Image:
     return photo.crop((left, top, left + side, top + side))
 
 
-_INPUTS: dict[str, Callable[[Generator, int], Floats]] = {
+_INPUTS: dict[str, Callable[[Generator, Shape], Floats]] = {
     "gaussian": _gaussian,
     "rademacher": _rademacher,
     "blobs": _blobs,
@@ -92,15 +92,15 @@ class Generated(Catalog):
             if self._name in _PICTURES:
                 yield _PICTURES[self._name](rng)
             else:
-                levels = np.rint(127.5 * (_INPUTS[self._name](rng, 32) + 1))
+                levels = np.rint(127.5 * (_INPUTS[self._name](rng, (32, 32)) + 1))
                 yield Image.fromarray(levels.astype(np.uint8))
 
-    def inputs(self, indices: Indices, size: int) -> Floats | None:
+    def inputs(self, indices: Indices, shape: Shape) -> Floats | None:
         if self._name not in _INPUTS:
             return None
-        batch = np.empty((len(indices), size, size, 3), np.float32)
+        batch = np.empty((len(indices), *shape, 3), np.float32)
         for row, rng in enumerate(self._generators(indices)):
-            batch[row] = _INPUTS[self._name](rng, size)
+            batch[row] = _INPUTS[self._name](rng, shape)
         return batch
 
     def _generators(self, indices: Indices) -> Iterator[Generator]:

@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.encoded import ImageFiles, find_file
-from pipeline.data.kinds import IMAGE_SUFFIXES, NotFoundError
 from pipeline.data.labels import LABEL_HEADINGS, labels_from_texts
 from pipeline.data.limits import MAX_SAMPLES
 from pipeline.data.options import Options
+from pipeline.data.source_types import IMAGE_SUFFIXES, NotFoundError
 from pipeline.data.tables.delimited import Table, heading, read_table
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed, unknown
@@ -40,7 +40,7 @@ def open_listing(path: Path, options: Options) -> Catalog:
             f"None of the files in {path} exists; the first would be {root / paths[0]}. "
             "Add ::root=FOLDER with the folder in which its paths start.",
         )
-    catalog = ImageFiles(root, paths, path)
+    catalog = ImageFiles(root, paths, path, options.range)
     if options.labels is None:
         catalog.labels, catalog.classes = labels_from_texts(labels, str(path))
     return catalog

@@ -23,8 +23,8 @@ from pipeline.data.limits import (
     in_units,
 )
 from pipeline.data.options import Options
-from pipeline.data.scratch import check_room, spool
 from pipeline.data.source import Indices
+from pipeline.data.spooling import check_room, spool
 from pipeline.data.tables.delimited import heading
 from store.errors import UserError, listed, unknown
 
@@ -76,7 +76,7 @@ class ParquetImages(EncodedImages):
         self._starts = np.cumsum([0, *counts])
         self._spans = np.zeros((len(self), 2), np.int64)
         self._bytes = np.empty(0, np.uint8)
-        super().__init__(where)
+        super().__init__(where, options.range)
         if options.labels is None:
             self.labels, self.classes = self._read_labels(options.label_column)
 

@@ -13,9 +13,9 @@ from pipeline.data.catalog import Catalog
 from pipeline.data.formats.arrays import ArrayImages, open_idx
 from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.folders import open_folder
-from pipeline.data.kinds import NotFoundError
 from pipeline.data.labels import labels_from_array, labels_from_names
 from pipeline.data.options import Options
+from pipeline.data.source_types import NotFoundError
 from pipeline.data.tables.text import read_lines
 from store.errors import UserError
 
@@ -80,14 +80,17 @@ def locate(name: str, options: Options) -> Path:
         places = [folder / f"{file}{suffix}" for folder in folders for suffix in ("", ".gz")]
     elif name == "dtd":
         places = [root / folder / "images" for folder in ("dtd/dtd", "dtd")]
-        places += [root / "images"] * (root / "labels" / "test1.txt").exists()
+        if (root / "labels" / "test1.txt").exists():
+            places.append(root / "images")
     elif name == "places365":
         pattern = "data_{}_standard" if split == "train" else f"{split}_{{}}"
         places = [root / pattern.format(size) for size in ("256", "large")]
     else:
         folder = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}.get(name)
         places = [root / (folder or f"{split}_32x32.mat")]
-        places += [root / name / places[0].name] + [root] * (root.name == folder)
+        places.append(root / name / places[0].name)
+        if root.name == folder:
+            places.append(root)
     if found := next((place for place in places if place.exists()), None):
         return found
     raise NotFoundError(

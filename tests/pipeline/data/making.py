@@ -7,7 +7,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from pipeline.data.opening import open_source
+from pipeline.data.reader import open_source
 from pipeline.data.spec import parse_source
 
 

@@ -75,7 +75,7 @@ def test_truncation_is_found_on_opening(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # as model files do
     data = encode(random_pixels(64, 64, 3), kind)
     (save(tmp_path, "a.png") / f"cut.{kind}").write_bytes(data[: len(data) * 3 // 4])
-    with pytest.raises(UserError, match=rf"cut\.{kind} is truncated.*--skip-unreadable"):
+    with pytest.raises(UserError, match=rf"cut\.{kind} is truncated.*skip_unreadable=True"):
         opened(tmp_path)
 
 

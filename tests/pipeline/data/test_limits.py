@@ -24,7 +24,7 @@ MIB = 2**20
 CHILD = """
 import json, resource, sys
 import numpy, pyarrow.parquet
-from pipeline.data.opening import open_source
+from pipeline.data.reader import open_source
 from pipeline.data.spec import parse_source
 from store.errors import UserError
 

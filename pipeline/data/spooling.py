@@ -14,7 +14,7 @@ from store.errors import UserError
 _MOVE = "Free some space there, or set TMPDIR to a larger disk."
 
 
-def check_room(path: Path, packed: int, size: int, remedy: str, written: int = 0) -> None:
+def check_room(path: Path | str, packed: int, size: int, remedy: str, written: int = 0) -> None:
     """Refuse to unpack `packed` bytes to `size`, of which `written` are done, if it is too much."""
     claim = f"{path} would unpack to {in_units(size)}"
     if size > MAX_UNPACKED_BYTES:
@@ -26,7 +26,7 @@ def check_room(path: Path, packed: int, size: int, remedy: str, written: int = 0
         raise UserError(f"{claim}, but {folder} has only {in_units(free)} free. {_MOVE}")
 
 
-def spool(blocks: Iterable[bytes], path: Path) -> NDArray[np.uint8]:
+def spool(blocks: Iterable[bytes], path: Path | str) -> NDArray[np.uint8]:
     """The blocks of `path`, joined and mapped. The space is freed with the last view of them."""
     with tempfile.TemporaryFile() as file:
         for block in blocks:

@@ -1,4 +1,4 @@
-"""The kinds of source, told from a name or a suffix, and the options that each takes."""
+"""The types of source, told from a name or a suffix, and the options that each takes."""
 
 import re
 from enum import StrEnum
@@ -15,8 +15,8 @@ class NotFoundError(UserError):
         self.path = path
 
 
-class Kind(StrEnum):
-    """A kind of source. The value is its name in messages."""
+class SourceType(StrEnum):
+    """A type of source. The value is its name in messages."""
 
     FOLDER = "a folder"
     IMAGE = "an image file"
@@ -44,13 +44,13 @@ IMAGE_SUFFIXES = _suffixes(
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv mts m2ts 3gp")
 
 _BY_SUFFIX = {
-    **dict.fromkeys(IMAGE_SUFFIXES, Kind.IMAGE),
-    **dict.fromkeys(VIDEO_SUFFIXES, Kind.VIDEO),
-    **dict.fromkeys(_suffixes("txt lst list"), Kind.LIST),
-    **dict.fromkeys(_suffixes("csv tsv"), Kind.MANIFEST),
-    **dict.fromkeys(_suffixes("parquet pq"), Kind.PARQUET),
-    ".npz": Kind.NPZ,
-    ".npy": Kind.NPY,
+    **dict.fromkeys(IMAGE_SUFFIXES, SourceType.IMAGE),
+    **dict.fromkeys(VIDEO_SUFFIXES, SourceType.VIDEO),
+    **dict.fromkeys(_suffixes("txt lst list"), SourceType.LIST),
+    **dict.fromkeys(_suffixes("csv tsv"), SourceType.MANIFEST),
+    **dict.fromkeys(_suffixes("parquet pq"), SourceType.PARQUET),
+    ".npz": SourceType.NPZ,
+    ".npy": SourceType.NPY,
 }
 
 SPLITS = {
@@ -61,41 +61,44 @@ SPLITS = {
 }
 
 BUILT_INS = {
-    "digits": Kind.DIGITS,
-    **dict.fromkeys(("gaussian", "rademacher", "blobs", "noise", "photo-patches"), Kind.GENERATED),
-    **dict.fromkeys(SPLITS, Kind.TORCHVISION),
+    "digits": SourceType.DIGITS,
+    **dict.fromkeys(
+        ("gaussian", "rademacher", "blobs", "noise", "photo-patches"), SourceType.GENERATED
+    ),
+    **dict.fromkeys(SPLITS, SourceType.TORCHVISION),
 }
 
-_SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels")
+_SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels", "rows")
+_OF_FILES = ("range", "bits", "together")
 _OWN = {
-    Kind.FOLDER: ("media", "every", "split", "column", "label-column"),
-    Kind.NPZ: ("layout", "key"),
-    Kind.NPY: ("layout",),
-    Kind.IDX: ("layout",),
-    Kind.LIST: ("root", "split", "column", "label-column"),
-    Kind.MANIFEST: ("root", "split", "column", "label-column"),
-    Kind.PARQUET: ("column", "label-column"),
-    Kind.VIDEO: ("every",),
-    Kind.TORCHVISION: ("split", "root", "download"),
-    Kind.GENERATED: ("count",),
+    SourceType.FOLDER: ("media", "every", "split", "column", "label-column"),
+    SourceType.NPZ: ("layout", "key"),
+    SourceType.NPY: ("layout",),
+    SourceType.IDX: ("layout",),
+    SourceType.LIST: ("root", "split", "column", "label-column"),
+    SourceType.MANIFEST: ("root", "split", "column", "label-column"),
+    SourceType.PARQUET: ("column", "label-column"),
+    SourceType.VIDEO: ("every",),
+    SourceType.TORCHVISION: ("split", "root", "download"),
+    SourceType.GENERATED: ("count",),
 }
 
 
-def options_of(kind: Kind) -> tuple[str, ...]:
-    """The names of the options that a kind of source takes."""
-    return _SHARED + _OWN.get(kind, ())
+def options_of(kind: SourceType) -> tuple[str, ...]:
+    """The names of the options that a type of source takes."""
+    return _SHARED + (() if kind in BUILT_INS.values() else _OF_FILES) + _OWN.get(kind, ())
 
 
-def kind_of(path: Path) -> Kind:
-    """The kind of an existing file or folder."""
+def type_of(path: Path) -> SourceType:
+    """The type of an existing file or folder."""
     if path.is_dir():
-        return Kind.FOLDER
+        return SourceType.FOLDER
     if not path.is_file():
         raise UserError(f"{path} is a broken link, a pipe or a device. Give a file or a folder.")
     if kind := _BY_SUFFIX.get(path.suffix.lower()):
         return kind
     if re.search(r"[-._](idx\d?|ubyte)(\.gz)?$", path.name.lower()):
-        return Kind.IDX
+        return SourceType.IDX
     raise UserError(
         f"Cannot tell from its name what {path} holds. A source is a folder, an image, a video, "
         "or an .npz, .npy, .txt, .csv, .tsv, .parquet or IDX (*-ubyte, *.idx) file. "

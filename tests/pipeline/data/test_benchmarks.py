@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.data.benchmarks import find_suite, suite_names
-from pipeline.data.opening import open_source
+from pipeline.data.benchmarks import benchmark_names, find_benchmark
+from pipeline.data.reader import open_source
 from store.errors import UserError
 from tests.pipeline.data.making import save, shades
 
@@ -19,12 +19,12 @@ GENERATED = ["gaussian", "rademacher", "blobs"]
     ],
 )
 def test_an_empty_folder_says_where_each_set_comes_from(tmp_path, name, ood, present):
-    suite = find_suite(name, tmp_path)
-    roles = [each.role for each in suite.present + suite.missing]
-    assert name in suite_names()
+    benchmark = find_benchmark(name, tmp_path)
+    roles = [each.role for each in benchmark.present + benchmark.missing]
+    assert name in benchmark_names()
     assert (roles.count("id"), roles.count("ood")) == (1, ood)
-    assert [each.name for each in suite.present] == present
-    for missing in suite.missing:
+    assert [each.name for each in benchmark.present] == present
+    for missing in benchmark.missing:
         assert missing.looked_for.startswith(str(tmp_path.resolve()))
         assert missing.comes_from
 
@@ -35,14 +35,16 @@ def test_openoods_layout(tmp_path):
     (lists / "test_cifar10.txt").write_text("cifar10/test/cat/1.png 3\n")
     for name in ("tin", "svhn", "mnist"):
         (lists / f"test_{name}.txt").write_text(f"{name}/1.png -1\n")
-    suite = find_suite("openood-cifar10", tmp_path)
-    assert [(e.role, e.name, e.spec.group, shades(open_source(e.spec))) for e in suite.present] == [
+    benchmark = find_benchmark("openood-cifar10", tmp_path)
+    assert [
+        (e.role, e.name, e.spec.group, shades(open_source(e.spec))) for e in benchmark.present
+    ] == [
         ("id", "cifar10", None, [0]),
         ("ood", "tin", "near", [10]),
         ("ood", "svhn", "far", [20]),
     ]
-    assert open_source(suite.present[0].spec).labels.tolist() == [3]
-    (mnist,) = (each for each in suite.missing if each.name == "mnist")
+    assert open_source(benchmark.present[0].spec).labels.tolist() == [3]
+    (mnist,) = (each for each in benchmark.missing if each.name == "mnist")
     assert mnist.looked_for.endswith("images_classic/mnist/1.png")
 
 
@@ -50,7 +52,7 @@ def test_a_users_own_suite(tmp_path):
     save(tmp_path, "fog/a/1.png", "fog/b/1.png")
     text = '[[sets]]\nname = "fog"\nrole = "shift"\nsource = ["fog.npz", "fog::classes=b"]\n'
     (tmp_path / "mine.toml").write_text(text, "utf-16")
-    (entry,) = find_suite(str(tmp_path / "mine.toml"), tmp_path).present
+    (entry,) = find_benchmark(str(tmp_path / "mine.toml"), tmp_path).present
     assert (entry.role, shades(open_source(entry.spec))) == ("shift", [10])
 
 
@@ -67,11 +69,11 @@ def test_a_users_own_suite(tmp_path):
 def test_a_faulty_suite_is_an_error_not_a_missing_set(tmp_path, text, message):
     (tmp_path / "s.toml").write_text(text)
     with pytest.raises(UserError, match=message):
-        find_suite(str(tmp_path / "s.toml"), tmp_path)
+        find_benchmark(str(tmp_path / "s.toml"), tmp_path)
 
 
 def test_unknown_suite_or_folder(tmp_path):
     with pytest.raises(UserError, match="Did you mean 'paper1'"):
-        find_suite("paper-1", tmp_path)
+        find_benchmark("paper-1", tmp_path)
     with pytest.raises(UserError, match="no data folder"):
-        find_suite("paper1", tmp_path / "gone")
+        find_benchmark("paper1", tmp_path / "gone")

@@ -1,0 +1,245 @@
+"""Images that come one at a time, kept in a temporary file so that memory stays flat."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipeline.data.batches import pixel_digest
+from pipeline.data.catalog import Catalog
+from pipeline.data.decoding import UnreadableError, as_rgb
+from pipeline.data.formats.arrays import as_nhwc, check_opaque, measured
+from pipeline.data.formats.items import Sample, as_numpy, is_array, is_image, label_array
+from pipeline.data.labels import labels_from_array
+from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
+from pipeline.data.pixel_range import BYTE, Extent, PixelRange, is_8_bit, range_warnings, to_uint8
+from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
+from pipeline.data.spooling import check_room, spool
+from store.errors import UserError, listed
+
+
+class _Record(NamedTuple):
+    """Where an image lies in the file."""
+
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    digest: int
+    label: Any
+    fault: str = ""
+
+
+class SpooledImages(Catalog):
+    """Samples of any sizes and types, read once."""
+
+    def __init__(
+        self,
+        samples: Iterable[Sample],
+        name: str,
+        layout: str | None,
+        stated: PixelRange | None,
+        floats_are_inputs: bool,
+    ) -> None:
+        self._name, self._layout, self._stated = name, layout, stated
+        self._floats_are_inputs = floats_are_inputs
+        self._records: list[_Record] = []
+        self._extents: list[Extent] = []
+        self._unused: tuple[str, ...] = ()
+        self._bytes = spool(self._blocks(samples), name)
+        if not self._records:
+            raise UserError(f"{name} has no images. If it is an iterator, it may be used up.")
+        self._ranges: dict[np.dtype[Any], PixelRange] = {}
+        dtypes = {each.dtype for each in self._records if not each.fault}
+        if floats_are_inputs and any(dtype.kind == "f" for dtype in dtypes):
+            self.fixed_inputs = self._describe_inputs()
+        else:
+            self._find_ranges(dtypes)
+        self._read_labels()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @property
+    def digests(self) -> list[int]:
+        """A hash of each sample's values."""
+        return [each.digest for each in self._records]
+
+    def digest_of(self, sample: Sample) -> int:
+        """The hash that a sample would have among `digests`."""
+        try:
+            return pixel_digest(self._hwc(sample.image))
+        except UnreadableError:
+            return 0
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Keep only these samples, in this order."""
+        self._records = [self._records[row] for row in rows]
+        self._read_labels()
+
+    def origin(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
+        return {row: fault for row in indices.tolist() if (fault := self._records[row].fault)}
+
+    def digest(self, indices: Indices) -> str:
+        # As for an array, so that the same images have one fingerprint in both forms.
+        digest, shape = hashlib.sha1(usedforsecurity=False), None
+        for row in indices.tolist():
+            values = self._values(row) if self.fixed_inputs else self._pixels(row)
+            if values.shape != shape:
+                shape = values.shape
+                digest.update(str(shape[:2]).encode())
+            digest.update(values.data)
+        return digest.hexdigest()
+
+    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
+        return (Image.fromarray(self._pixels(row)) for row in indices.tolist())
+
+    def array(self, indices: Indices) -> Pixels | None:
+        if len({self._records[row].shape[:2] for row in indices.tolist()}) != 1:
+            return None
+        return np.stack([self._pixels(row) for row in indices.tolist()])
+
+    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
+        if self.fixed_inputs is None:
+            return None
+        values = np.stack([self._values(row) for row in indices.tolist()])
+        return values.repeat(3, axis=3) if values.shape[3] == 1 else values
+
+    def _values(self, row: int) -> NDArray[Any]:
+        record = self._records[row]
+        return np.ndarray(record.shape, record.dtype, self._bytes.data, record.start)
+
+    def _pixels(self, row: int) -> Pixels:
+        values = self._values(row)
+        pixels = to_uint8(values[..., :3], self._ranges.get(values.dtype, BYTE))
+        return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)
+
+    def _blocks(self, samples: Iterable[Sample]) -> Iterator[bytes]:
+        end = checked = 0
+        for sample in samples:
+            label, self._unused = _small(sample.label), sample.unused
+            try:
+                values = self._hwc(sample.image)
+            except UnreadableError as error:
+                self._records.append(_Record(end, (), np.dtype("u1"), 0, label, str(error)))
+                continue
+            digest = pixel_digest(values)
+            self._records.append(_Record(end, values.shape, values.dtype, digest, label))
+            end += values.nbytes
+            if end > checked + SMALL_BYTES:
+                remedy = "Give a subset of it, or its files as a SOURCE."
+                check_room(self._name, end, end + SMALL_BYTES, remedy, written=end)
+                checked = end
+            yield values.tobytes()
+
+    def _hwc(self, image: Any) -> NDArray[Any]:
+        if isinstance(image, UnreadableError):
+            raise image
+        if isinstance(image, Mapping):
+            image = image["bytes"] or image["path"]
+        if isinstance(image, str | os.PathLike):
+            image = _file_bytes(Path(image))
+        if isinstance(image, Image.Image | bytes):
+            picture, extent = as_rgb(image, self._stated)
+            if extent is not None:
+                self._extents.append(extent)
+            return np.asarray(picture)
+        where = self.origin(len(self._records))
+        if not is_array(image) or image.ndim not in (2, 3):
+            found = f"of shape {tuple(image.shape)}" if is_array(image) else type(image).__name__
+            raise UserError(f"{where} ({found}) is not one image. Give one of two or three axes.")
+        values = as_numpy(image)
+        if self._floats_are_inputs and values.dtype.kind == "f":
+            values = values.astype(np.float32, copy=False)
+        if values.ndim == 2:
+            values, layout = values[..., None], "hwc"
+        elif self._layout:
+            layout = self._layout.removeprefix("n")
+        else:
+            first, last = values.shape[0], values.shape[2]
+            layout = "chw" if first in (1, 3) or last not in (1, 3, 4) else "hwc"
+        return np.ascontiguousarray(as_nhwc(values, layout, where)[0])
+
+    def _readable(self) -> Iterator[NDArray[Any]]:
+        return (self._values(row) for row, each in enumerate(self._records) if not each.fault)
+
+    def _describe_inputs(self) -> FixedInputs:
+        forms = sorted({(each.shape, each.dtype.name) for each in self._records if not each.fault})
+        height, width, channels = forms[0][0]
+        if len(forms) > 1 or channels == 4:
+            found = listed(f"{dtype} {shape}" for shape, dtype in forms)
+            raise UserError(
+                f"The float tensors of {self._name} are the network's input as they stand, so all "
+                f"need one size and 1 or 3 channels. It has: {found}."
+            )
+        low, high = math.inf, -math.inf
+        for row, record in enumerate(self._records):
+            if not record.fault:
+                least, most = float(self._values(row).min()), float(self._values(row).max())
+                if not math.isfinite(least + most):
+                    raise UserError(f"{self.origin(row)} holds NaN or infinite values. Mend it.")
+                low, high = min(low, least), max(high, most)
+        # Only pictures for people to look at are made by this range.
+        self._ranges[np.dtype(np.float32)] = PixelRange(low, high if high > low else low + 1)
+        return FixedInputs((height, width), channels, low, high)
+
+    def _find_ranges(self, dtypes: set[np.dtype[Any]]) -> None:
+        doubts: list[str] = []
+        for dtype in sorted((each for each in dtypes if not is_8_bit(each)), key=str):
+            chunks = (values[None] for values in self._readable() if values.dtype == dtype)
+            extent, found = measured(dtype, chunks, self._stated, self._name)
+            self._ranges[dtype] = extent.read_as
+            self._extents.append(extent)
+            doubts += found
+        self.is_deep = bool(self._extents)
+        self.warnings += tuple(range_warnings(self._name, self._extents, self._stated, doubts))
+        for values in self._readable():
+            if values.shape[2] == 4:
+                check_opaque(values, self._ranges.get(values.dtype, BYTE), self._name)
+
+    def _read_labels(self) -> None:
+        given = [each.label for each in self._records]
+        if all(isinstance(each, str) and is_image(each) for each in given):
+            self.origins = given  # (image, file name)
+        elif any(each is not None for each in given):
+            try:
+                self.labels, self.classes = labels_from_array(
+                    label_array(given), len(given), self._name
+                )
+            except UserError as error:
+                self.label_warnings = (f"{self._name} is read without labels. {error}",)
+        elif self._unused:
+            self.label_warnings = (
+                f"{self._name} is read without labels, since none of its keys is 'label': "
+                f"{listed(self._unused)}. Rename the one that holds them, or add ::labels=none.",
+            )
+
+
+def _small(label: Any) -> Any:
+    """A label as a plain value. One that cannot be a class, such as a mask, is not held."""
+    if isinstance(label, os.PathLike):
+        return os.fspath(label)
+    if label is None or isinstance(label, int | float | str):
+        return label
+    if is_array(label) or isinstance(label, list | tuple | np.generic):
+        values = label_array(label) if isinstance(label, list | tuple) else as_numpy(label)
+        if values.size == 1:
+            return values.item()
+        if values.ndim == 1 and np.count_nonzero(values) == 1 and values.max() == 1:
+            return int(values.argmax())
+    return math.inf
+
+
+def _file_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise UnreadableError(f"({path}) is missing")
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, MAX_IMAGE_BYTES + 1))

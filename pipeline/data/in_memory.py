@@ -1,0 +1,175 @@
+"""Opening the images that a Python caller holds: arrays, lists, datasets and loaders."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.data.catalog import Catalog
+from pipeline.data.formats.arrays import ArrayImages
+from pipeline.data.formats.encoded import ImageFiles
+from pipeline.data.formats.items import as_numpy, is_array, is_image, label_array, samples_of
+from pipeline.data.formats.spooled import SpooledImages
+from pipeline.data.groups import with_group
+from pipeline.data.labels import labels_from_array
+from pipeline.data.options import Options, parse_options
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.reader import checked
+from pipeline.data.source import Source
+from store.errors import UserError, unknown
+
+_OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
+_KEYS = ("images", "labels", "classes", "groups", "name", *_OPTIONS)
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """Images in memory, and what the caller said of them."""
+
+    images: Any
+    name: str
+    options: Options
+    labels: Any = None
+    classes: Any = None
+    groups: Any = None
+
+
+def describe(given: Any, name: str | None, layout: str | None) -> Given:
+    """Check what can be checked without reading.
+
+    A dictionary holds `images`, and may hold `labels` ("none" ignores a dataset's own), `classes`
+    (the labels' names), `groups` (a key for each image), `name`, and options of a SOURCE.
+    """
+    if _is_pair(given):
+        given = {"images": given[0], "labels": given[1]}
+    told = dict(given) if isinstance(given, Mapping) else {"images": given}
+    for key in told:
+        if key not in _KEYS:
+            raise unknown("key of a dictionary of images:", str(key), _KEYS)
+    images = told.get("images")
+    name = str(told.get("name") or name or _default_name(images))
+    readable = isinstance(images, Iterable | Image.Image) or hasattr(images, "__getitem__")
+    if not readable or isinstance(images, str | bytes | Mapping | set) or hasattr(images, "iloc"):
+        raise UserError(
+            f"Images cannot be read from {name}, which is a {type(images).__name__}. Give a path, "
+            "an array, a Pillow image, a list of these, or a torch Dataset or DataLoader."
+        )
+    told.setdefault("layout", layout)
+    texts = {key: _text(told[key]) for key in _OPTIONS if told.get(key) is not None}
+    options, labels = parse_options(texts, name), told.get("labels")
+    if isinstance(labels, str) and labels == "none":
+        options, labels = replace(options, labels="none"), None
+    return Given(images, name, options, labels, told.get("classes"), told.get("groups"))
+
+
+def _text(value: Any) -> str:
+    return "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def _is_pair(given: Any) -> bool:
+    """Whether it is (images, labels), and not two images or two samples."""
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        return False
+    images, labels = given
+    if is_array(images) and is_array(labels):
+        one_hot = labels.ndim == 2 < images.ndim and len(labels) == len(images)
+        return bool(labels.ndim == 1 or one_hot)
+    if is_image(images) and not is_array(images):
+        return False
+    if labels is None or is_array(labels) or hasattr(labels, "iloc"):
+        return True
+    return isinstance(labels, list | tuple | range) and not any(map(is_image, labels[:2]))
+
+
+def _default_name(images: Any) -> str:
+    while hasattr(images, "dataset"):  # a loader or a subset
+        images = images.dataset
+    if is_array(images) or isinstance(images, list | tuple | Image.Image):
+        return "images"
+    root = getattr(images, "root", None)
+    if type(images).__name__ in ("ImageFolder", "DatasetFolder") and root:
+        return Path(root).name or "images"
+    return type(images).__name__
+
+
+def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | None) -> Source:
+    """Read the images, once."""
+    options = given.options
+    try:
+        catalog = _catalog(given, options.range or default_range)
+        _add_labels(catalog, given)
+        if given.groups is not None:
+            _add_groups(catalog, given)
+            options = replace(options, together="groups")
+        source = checked(catalog, given.name, given.name, options, skip_unreadable)
+    except UserError as error:
+        raise UserError(_in_python(str(error))) from error
+    source.warnings = tuple(map(_in_python, source.warnings))
+    return source
+
+
+def _in_python(message: str) -> str:
+    """A message whose remedies are options of a SOURCE, with each as a dictionary's entry."""
+
+    def entry(match: re.Match[str]) -> str:
+        value = match[2] if match[2].isdecimal() else repr(match[2] or ...)
+        return f"dict(images=..., {match[1]}={value.replace('Ellipsis', '...')})"
+
+    return re.sub(rf"::({'|'.join(_KEYS)})=([\w%-]*)", entry, message)
+
+
+def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
+    images, name, layout = given.images, given.name, given.options.layout
+    if isinstance(images, Image.Image):
+        images = [images]
+    if is_array(images) and images.ndim == 1:  # of paths or of Pillow images
+        images = images.tolist()
+    if is_array(images):
+        values = as_numpy(images)
+        if layout is None and values.ndim in (2, 3):
+            # Three axes that end in the colours are one image, as OpenCV and imageio give it.
+            values = values[..., None] if values.ndim == 2 else values
+            layout = "hwc" if values.shape[2] in (1, 3, 4) else None
+            if given.labels is not None and np.shape(given.labels)[:1] == values.shape[:1]:
+                layout = "nhw"
+        return ArrayImages(values, name, layout, stated)
+    if not isinstance(images, list | tuple):
+        from pipeline.data.formats.torch_datasets import open_dataset  # only this needs torch
+
+        return open_dataset(images, name, layout, stated)
+    if images and all(isinstance(each, str | os.PathLike) for each in images):
+        return ImageFiles(Path.cwd(), [os.fspath(each) for each in images], name, stated)
+    samples = (sample for item in images for sample in samples_of(item, name))
+    return SpooledImages(samples, name, layout, stated, floats_are_inputs=False)
+
+
+def _add_labels(catalog: Catalog, given: Given) -> None:
+    classes = None if given.classes is None else [str(each) for each in given.classes]
+    if given.options.labels is not None:
+        catalog.labels = catalog.classes = None
+        catalog.label_warnings = ()
+    elif given.labels is not None:
+        values = label_array(given.labels)
+        catalog.labels, catalog.classes = labels_from_array(
+            values, len(catalog), given.name, classes
+        )
+        catalog.label_warnings = ()
+    elif classes is not None and catalog.labels is not None:
+        catalog.labels, catalog.classes = labels_from_array(
+            catalog.labels, len(catalog), given.name, classes
+        )
+
+
+def _add_groups(catalog: Catalog, given: Given) -> None:
+    keys = label_array(given.groups).tolist()
+    if len(keys) != len(catalog):
+        raise UserError(
+            f"{given.name} has {len(catalog):,} images and {len(keys):,} groups. Give one for each."
+        )
+    catalog.group_keys = keys
+    catalog.origins = [with_group(catalog.origin(row), key) for row, key in enumerate(keys)]
