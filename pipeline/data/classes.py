@@ -17,6 +17,7 @@ from pipeline.data.tables.delimited import NoHeaderError, read_table
 from pipeline.data.tables.text import read_lines, read_text, unquoted
 from store.errors import UserError, listed
 from store.records import NO_LABEL, RunRecord
+from store.wording import FILE, option
 
 Labels = NDArray[np.int64]
 
@@ -112,6 +113,27 @@ def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
     names = list(source.classes or ())
     unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))
     return names if unnamed and not all(map(str.isdecimal, names)) else run.class_names
+
+
+def class_order_warnings(source: Source, run: RunRecord) -> list[str]:
+    """A warning if a run is about to adopt class names that other tools put in another order."""
+    names = list(adopted_names(source, run))
+    natural = sorted(names, key=_natural_key)
+    if names == list(run.class_names) or names != sorted(names) or names == natural:
+        return []
+    moved = [name for name, other in zip(names, natural, strict=True) if name != other]
+    remedy = option("classes", tuple(natural) if len(natural) <= 30 else FILE)
+    return [
+        f"The run has no class names, so it takes those of {source.name} in torchvision's order. "
+        "timm sorts without case and by the value of numbers, which gives other outputs to "
+        f"{listed(map(repr, moved), 20)}. If the network was trained in that order, make the run "
+        f"again with {remedy}."
+    ]
+
+
+def _natural_key(name: str) -> list[str | int]:
+    parts = re.split("([0-9]+)", name.lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _refuse_splits(source: Source) -> None:

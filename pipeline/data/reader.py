@@ -74,7 +74,9 @@ def checked(
             f"{where} has only 8-bit images, to which the pixel range {options.range} does not "
             "apply. They are read as they are.",
         )
-    return _Selection(_printable(name), catalog, chosen, skipped, options.together)
+    source = _Selection(_printable(name), catalog, chosen, skipped, options.together)
+    source.range_inferred = catalog.is_deep and options.range is None
+    return source
 
 
 def _catalog(spec: SourceSpec) -> Catalog:

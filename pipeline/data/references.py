@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -119,6 +119,17 @@ def stored_range(text: str) -> PixelRange | None:
     """The pixel range that a stored text states. Its files need not exist."""
     stated = _stored_option(text, "range")
     return None if stated is None else PixelRange.parse(stated)
+
+
+def forgotten_range(source: Source, others: Iterable[str | None]) -> list[str]:
+    """A warning if a source's pixel range is inferred, though one of a run's stored texts has one."""
+    stated = next((found for text in others if text and (found := stored_range(text))), None)
+    if stated is None or not source.range_inferred:
+        return []
+    return [
+        f"Other images of this run have the pixel range {stated}, but {source.name} states none, "
+        f"so its range is inferred. If it is the same, add ::range={stated}."
+    ]
 
 
 def stored_groups(text: str, names: Sequence[str]) -> Groups | None:

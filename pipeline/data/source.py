@@ -42,6 +42,9 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()
     """What was guessed or left out in reading. Jobs pass each to `Progress.warn`."""
 
+    range_inferred = False
+    """Whether it has values of over 8 bits, and no pixel range was stated for them."""
+
     fixed_inputs: FixedInputs | None = None
     """Set where the samples are a torch dataset's float tensors."""
 

@@ -103,12 +103,8 @@ def _fields(item: Any, where: str) -> Sample:
         item = tuple(item)
     if isinstance(item, list | tuple) and any(map(_holds_images, item)):
         place = next(place for place, field in enumerate(item) if _holds_images(field))
-        if (
-            place == 0
-            and len(item) > 1
-            and getattr(item[1], "ndim", 0) > getattr(item[0], "ndim", 9)
-        ):
-            place = 1  # one-hot rows came first
+        if len(item) == 2 and all(map(is_array, item)) and item[0].ndim == 2 < item[1].ndim:
+            place = 1  # a batch whose one-hot labels come first
         label = next((field for other, field in enumerate(item) if other != place), None)
         if isinstance(label, Mapping):
             label = next((label[key] for key in _LABEL_KEYS if key in label), label)
