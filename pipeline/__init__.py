@@ -3,7 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from store.errors import ResultWarning, UserError
+try:
+    from store.errors import ResultWarning, UserError
+except (Exception, SystemExit) as error:  # a user's own store.py may raise anything
+    from _ood_pipeline import shadowing
+
+    raise ImportError(shadowing("store") or str(error)) from error
 
 if TYPE_CHECKING:
     from pipeline.api.project import Project

@@ -28,6 +28,7 @@ from pipeline.commands import (
     train,
 )
 from pipeline.commands.console import say
+from pipeline.commands.interrupts import quiet_interrupts
 from store.errors import UserError
 from store.wording import Flags, speaking
 
@@ -68,7 +69,7 @@ cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
 def main() -> None:
     """Run the command line. A mistake or a refusal by the system exits 2 without a traceback."""
     try:
-        with speaking(Flags()):
+        with quiet_interrupts(), speaking(Flags()):
             cli()
     except UserError as error:
         say(f"Error: {error}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from pipeline.progress import Progress
@@ -40,6 +40,11 @@ def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
     with files.own_run(run, lambda: progress.note(waiting)):
         _delete_obsolete(files, run)
         yield
+
+
+def holding(files: Files, run: str, progress: Progress) -> AbstractContextManager[None]:
+    """Keep a run's files from changing while they are read. A protected store needs no lock."""
+    return nullcontext() if files.protected else owning(files, run, progress)
 
 
 @contextmanager

@@ -44,6 +44,13 @@ def cli(db, capsys, monkeypatch):
 
 
 @pytest.fixture
+def project(db):
+    from pipeline import Project
+
+    return Project(db)
+
+
+@pytest.fixture
 def query(db):
     """Rows from the `db` store, read as any DuckDB client would, without the project's code."""
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.api import project
-from pipeline.reports.rows import RowFormat
+from pipeline.commands.printing import RowFormat
 
 DEFAULT_DATABASE = project.DEFAULT_DATABASE
 

@@ -3,7 +3,7 @@
 from pipeline.api.querying import RUN_COLUMNS
 from pipeline.commands import options
 from pipeline.commands.console import opened
-from pipeline.reports.rows import RowFormat, write_rows
+from pipeline.commands.printing import RowFormat, write_rows
 
 
 def runs(

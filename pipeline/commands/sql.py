@@ -8,7 +8,7 @@ import typer
 
 from pipeline.commands import options
 from pipeline.commands.console import opened, say
-from pipeline.reports.rows import RowFormat, write_rows
+from pipeline.commands.printing import RowFormat, write_rows
 
 TABLE_ROWS = 10_000
 

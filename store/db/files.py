@@ -3,12 +3,16 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from store.db.locks import locked
+from store.errors import UserError
 
 SHARD = 1024
 """Samples in each file of logits, features or thumbnails."""
@@ -75,27 +79,28 @@ class Files:
         """A path as the database keeps it, so that the store can be moved."""
         return path.relative_to(self.root).as_posix()
 
-    @contextmanager
-    def lock(self, name: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
-        """Hold a named lock, which the system releases if the process dies."""
-        from filelock import FileLock, Timeout
+    @property
+    def protected(self) -> Path | None:
+        """What keeps this user from changing the store: its file, or a folder. None if nothing."""
+        for path in (self.database, self.database.parent, self.root):
+            # The mode is asked as well, since the superuser may write anything.
+            if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+                return path
+        return None
 
-        path = self.root / "locks" / f"{name}.lock"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            if on_wait:
-                on_wait()
-            lock.acquire()
-        try:
+    @contextmanager
+    def lock(self, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Hold a named lock, in order to change the store."""
+        if path := self.protected:
+            raise UserError(
+                f"{path} is write-protected, so the store was left as it is. Make it writable "
+                f"(chmod u+w {shlex.quote(str(path))}), or work on a copy."
+            )
+        with locked(self.root / "locks" / f"{name}.lock", on_wait):
             yield
-        finally:
-            lock.release()
 
     @contextmanager
-    def own_run(self, run: str, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+    def own_run(self, run: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Be the only command that changes a run, and sweep up after any that was killed."""
         with self.lock(key(run), on_wait):
             for partial in list(self.run_folder(run).rglob(f"*{_PARTIAL}")):

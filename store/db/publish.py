@@ -8,7 +8,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -50,10 +50,20 @@ def publish(database: Path) -> Iterator[Writer]:
             if writer.removed:
                 draft = _compacted(draft)
         if exists:
-            shutil.copymode(live, draft)
+            _keep_access(live, draft)
         sync(draft)
         draft.replace(live)
         sync(live.parent)
+
+
+def _keep_access(live: Path, draft: Path) -> None:
+    """Give the new version the old one's owner, group, mode and ACL, as far as this user may."""
+    status = live.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(PermissionError):
+            os.chown(draft, owner, group)
+    shutil.copystat(live, draft)
+    os.utime(draft)
 
 
 @contextmanager

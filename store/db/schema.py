@@ -79,7 +79,7 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
         [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
     except (duckdb.Error, ValueError) as error:
         connection.close()
-        if "Could not set lock" in str(error):
+        if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
             raise held_open(path) from error
         if isinstance(error, duckdb.IOException) and "not a valid DuckDB" not in str(error):
             raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
@@ -96,6 +96,6 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
 def held_open(path: Path) -> UserError:
     """The error for a file that another program holds read-write."""
     return UserError(
-        f"Another program, such as a DuckDB shell, has {path} open read-write. Close it (or "
-        "reopen it with `duckdb -readonly`) and repeat this command: finished work is kept."
+        f"A DuckDB shell or connection has {path} open read-write. Close it, or open it "
+        "read-only, and repeat this command: finished work is kept."
     )

@@ -1,7 +1,11 @@
+import os
+import re
+import shlex
 import shutil
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing, contextmanager
 
 import duckdb
@@ -10,6 +14,7 @@ import pytest
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import migrations, schema
+from store.db.locks import locked
 from store.db.publish import publish
 from store.db.reader import Store, version
 from store.errors import UserError
@@ -147,3 +152,40 @@ def test_the_file_alone_serves_all_but_the_pictures(db, tmp_path):
         assert copy.metrics("run") == whole.metrics("run")
         assert pictures(RunResults(whole, "run"), [Hit("id", 5, 0)])[0].startswith(b"\xff\xd8")
         assert pictures(RunResults(copy, "run"), [Hit("id", 5, 0)]) == [None]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only the superuser can give a file away")
+def test_the_owner_and_the_group_are_kept(db):
+    put(db, "first")
+    os.chown(db, 1234, 5678)
+    put(db, "second")
+    assert (db.stat().st_uid, db.stat().st_gid) == (1234, 5678)
+
+
+def test_a_write_protected_store_is_read_and_never_replaced(db, cli):
+    add_run(db, samples=20)
+    db.chmod(0o444)
+    before = db.stat()
+    remedy = re.search(r"\((chmod .*)\)", cli("remove", "run", code=2).err)[1]
+    assert "avg_energy" in cli("report").out
+    assert (db.stat().st_ino, db.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    subprocess.run(shlex.split(remedy), check=True)
+    cli("remove", "run")
+
+
+def test_a_lock_keeps_out_posix_lockers_and_other_threads(tmp_path):
+    path, waited = tmp_path / "a.lock", threading.Event()
+    script = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    entered = []
+
+    def second():
+        with locked(path, waited.set):
+            entered.append(True)
+
+    with locked(path):
+        (thread := threading.Thread(target=second)).start()
+        assert waited.wait(30)
+        assert subprocess.run([sys.executable, "-c", script, path], capture_output=True).returncode
+        assert not entered
+    thread.join()
+    assert entered

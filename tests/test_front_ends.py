@@ -1,0 +1,130 @@
+"""One core, two front ends: they offer the same, and only they speak to the user."""
+
+import ast
+import inspect
+import keyword
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import _ood_pipeline
+import pipeline
+from pipeline import Project, Run, UserError
+from pipeline.cli import cli as typer_app
+from store.wording import SOURCE, Flags, command, option, speaking
+from tests import samples
+from tests.synthetic import add_run
+
+ROOT = Path(__file__).parents[1]
+COMMANDS = typer.main.get_command(typer_app).commands
+ONLY_SHAPE_OUTPUT = {"--format", "--spreadsheet"}
+SPEAKERS = ("pipeline/cli.py", "pipeline/commands/", "pipeline/api/", "store/sql/sandbox_worker.py")
+CORE = [
+    path.relative_to(ROOT).as_posix()
+    for package in ("pipeline", "store")
+    for path in sorted((ROOT / package).rglob("*.py"))
+    if not path.relative_to(ROOT).as_posix().startswith(SPEAKERS)
+]
+
+
+def keyword_of(flag):
+    name = flag.removeprefix("--").replace("-", "_")
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_is_a_method_and_each_flag_a_keyword(name):
+    methods = [getattr(owner, keyword_of(name), None) for owner in (Project, Run)]
+    flags = {each.opts[0] for each in COMMANDS[name].params if each.opts[0].startswith("--")}
+    wanted = {keyword_of(flag) for flag in flags - ONLY_SHAPE_OUTPUT - {"--db"}}
+    assert any(methods)
+    lacking = [wanted - set(inspect.signature(each).parameters) for each in methods if each]
+    assert min(lacking, key=len) == set()
+    assert "db" in inspect.signature(Project).parameters
+
+
+def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
+    flag_or_command = re.compile(rf"(?<![\w-])--[a-z]|ood-pipeline ({'|'.join(COMMANDS)})\b")
+    speaking_code = re.compile(r"(print|exit|quit|SystemExit|sys\.(exit|stdout|stderr)|os\._exit)")
+    found = []
+    for name in CORE:
+        text = (ROOT / name).read_text()
+        if name != "store/wording.py":
+            found += [(name, line) for line in text.splitlines() if flag_or_command.search(line)]
+        names = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Name | ast.Attribute)]
+        found += [(name, n.lineno) for n in names if speaking_code.fullmatch(ast.unparse(n))]
+    assert len(CORE) > 100
+    assert found == []
+
+
+def test_every_option_and_command_that_a_message_names_exists():
+    keywords = {keyword_of(flag) for c in COMMANDS.values() for p in c.params for flag in p.opts}
+    keywords |= set(inspect.signature(pipeline.Detector.detect).parameters)
+    checked = 0
+    for path in [p for name in ("app", "pipeline", "store") for p in (ROOT / name).rglob("*.py")]:
+        for call in ast.walk(ast.parse(path.read_text())):
+            if not (isinstance(call, ast.Call) and call.args):
+                continue
+            function, first = ast.unparse(call.func), getattr(call.args[0], "value", None)
+            if function == "option" and isinstance(first, str):
+                assert first in keywords, (path, first)
+                checked += 1
+            elif function == "command" and isinstance(first, str):
+                own = COMMANDS[first.replace("_", "-")].params
+                named = {each.arg for each in call.keywords if each.arg}
+                assert named <= {keyword_of(flag) for p in own for flag in p.opts}, (path, first)
+    assert checked > 50
+
+
+def test_one_message_in_two_wordings():
+    def message():
+        ood = {"a b": "x.npz"}
+        return option("knn_k", 5), command("score", "it's", id=SOURCE, ood=ood, overwrite=True)
+
+    assert message() == (
+        "knn_k=5",
+        """project["it's"].score(id=SOURCE, ood={'a b': 'x.npz'}, overwrite=True)""",
+    )
+    with speaking(Flags(Path("my store.duckdb"))):
+        flag, line = message()
+    assert flag == "--knn-k 5"
+    assert shlex.split(line) == [
+        "ood-pipeline", "score", "it's", "--id", "SOURCE", "--ood", "a b=x.npz", "--overwrite",
+        "--db", "my store.duckdb",
+    ]  # fmt: skip
+
+
+def test_an_error_speaks_of_keywords_in_python_and_of_flags_in_the_shell(cli, project):
+    add_run(project.db)
+    with pytest.raises(UserError, match="split=") as raised:
+        project["run"].calibrate("avg_energy")
+    assert "--" not in str(raised.value)
+    assert "--split" in cli("calibrate", "run", "--score", "avg_energy", code=2).err
+
+
+def test_control_characters_in_a_name_do_not_reach_the_terminal(cli, tmp_path):
+    message = cli("detect", tmp_path, "\x1b[2Jgone\x07", code=2).err
+    assert message.rstrip("\n").isprintable()
+
+
+def test_the_public_names():
+    assert pipeline.__all__ == list(_ood_pipeline._OUR_NAMES)
+    assert {"Detector", "UserError"} <= set(pipeline.__all__)
+
+
+def test_the_commands_that_only_read_need_no_heavy_library(db):
+    add_run(db, members=1, samples=20)
+    script = (
+        "import sys; from pipeline.cli import cli\n"
+        "for words in (['--help'], ['score', '--help'], ['report'], ['sql', 'FROM runs']):\n"
+        "    cli(words, standalone_mode=False)\n"
+        "sys.exit(str({'torch', 'sklearn', 'scipy', 'pandas', 'plotly'} & set(sys.modules)))"
+    )
+    variables = samples.ENVIRONMENT | {"OOD_DB": str(db)}
+    done = subprocess.run([sys.executable, "-P", "-c", script], env=variables, capture_output=True)
+    assert done.stderr == b"set()\n"
