@@ -15,6 +15,7 @@ from store.records import RunRecord
 from store.wording import option
 
 MAX_NAME = 200
+MAX_MEMBERS = 999
 
 _OBSOLETE = "obsolete.json"
 
