@@ -5,18 +5,15 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 from pipeline.commands.options import flag
-from pipeline.commands.score import report_changes
 
 _NAMED = "[NAME=]FILE"
 
 
 def import_logits(
     run: options.RunName,
-    inliers: Annotated[
-        str | None, typer.Option("--id", metavar="FILE", help="Of the in-distribution test set.")
-    ] = None,
+    id: Annotated[str | None, flag("Of the in-distribution test set.", None, "FILE")] = None,
     ood: Annotated[list[str] | None, flag("Of images of other classes.", None, _NAMED)] = None,
     shift: Annotated[
         list[str] | None, flag("Of changed images of known classes.", None, _NAMED)
@@ -30,19 +27,14 @@ def import_logits(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Score logits from elsewhere: .npy or .npz files shaped (members, samples, classes)."""
-    from pipeline.data.tables.class_names import class_names_of
-    from pipeline.imports import logits
-    from pipeline.imports.logit_files import find_file
-    from pipeline.scoring.requests import parse_requests
-    from store.db.files import Files
-
-    requests = parse_requests(
-        {"id": [inliers], "calibration": [calibration], "ood": ood or [], "shift": shift or []},
-        find_file,
-        lambda path: path.stem,
-    )
-    names, console = class_names_of(classes) if classes else None, Console()
-    changed = logits.import_logits(
-        run, requests, Files(db), console, names, probabilities, overwrite
-    )
-    report_changes(run, changed, console)
+    with opened(db) as project:
+        project.import_logits(
+            run,
+            id=id,
+            ood=ood,
+            shift=shift,
+            calibration=calibration,
+            classes=classes,
+            probabilities=probabilities,
+            overwrite=overwrite,
+        )

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 from pipeline.commands.options import flag
-from pipeline.commands.score import report_changes
 
 _ROLES, _COLUMNS = "Datasets (each by its name in the files, or by its file)", "Columns"
 _SET = "NAME|FILE"
@@ -28,12 +27,7 @@ def import_scores(
     higher: Annotated[
         Several, flag("What a higher value means. Tables need it.", None, "[SCORE=]ood|id")
     ] = None,
-    inliers: Annotated[
-        str | None,
-        typer.Option(
-            "--id", metavar=_SET, help="The in-distribution test set.", rich_help_panel=_ROLES
-        ),
-    ] = None,
+    id: Annotated[str | None, flag("The in-distribution test set.", _ROLES, _SET)] = None,
     calibration: Annotated[str | None, flag("Held-out ID samples.", _ROLES, _SET)] = None,
     shift: Annotated[Several, flag("Changed samples of known classes.", _ROLES, _SET)] = None,
     ood: Annotated[Several, flag("Samples of other classes: the default.", _ROLES, _SET)] = None,
@@ -62,21 +56,21 @@ def import_scores(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Evaluate scores from elsewhere: tables, or OpenOOD's scores folder."""
-    from pipeline.data.tables.class_names import class_names_of
-    from pipeline.imports.scores import run as importing
-    from pipeline.imports.scores.job import ImportJob, parse_inputs, parse_reading
-    from store.db.files import Files
-
-    inputs, roles = parse_inputs(
-        files or [],
-        {
-            "id": [inliers] if inliers else [],
-            "calibration": [calibration] if calibration else [],
-            "ood": ood or [],
-            "shift": shift or [],
-        },
-    )
-    reading = parse_reading(higher or (), score or (), column or (), ignore or (), member, decimal)
-    names, console = class_names_of(classes) if classes else None, Console()
-    job = ImportJob(run, inputs, reading, roles, skip or (), names, overwrite)
-    report_changes(run, importing.import_scores(job, Files(db), console), console)
+    with opened(db) as project:
+        project.import_scores(
+            run,
+            files,
+            higher=higher,
+            id=id,
+            calibration=calibration,
+            shift=shift,
+            ood=ood,
+            skip=skip,
+            score=score,
+            column=column,
+            ignore=ignore,
+            decimal=decimal,
+            member=member,
+            classes=classes,
+            overwrite=overwrite,
+        )

@@ -1,13 +1,13 @@
 """Making a run of logits that were computed elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pipeline.data.classes import numbered
-from pipeline.imports.logit_files import LogitFile, read_logit_file
+from pipeline.imports.inputs import Input
+from pipeline.imports.logit_files import LogitFile, read_logits
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
@@ -15,39 +15,41 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Array
 from pipeline.scoring.overlap import Images, check_overlap
 from pipeline.scoring.publish import PlannedDataset, check_replacement, stored_entry, update_results
-from pipeline.scoring.requests import Request, check_requests
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import UserError
-from store.records import ID, Dataset, Member, RunRecord
+from store.records import CALIBRATION, ID, Dataset, Member, RunRecord
+from store.wording import FILE, NAME, command, option
 
 METHOD = "imported-logits"
 
 
-def import_logits(
-    name: str,
-    requests: Sequence[Request[Path]],
-    files: Files,
-    progress: Progress,
-    class_names: Sequence[str] | None = None,
-    probabilities: bool = False,
-    overwrite: bool = False,
-) -> list[str]:
+@dataclass(frozen=True)
+class LogitImport:
+    """Logits to import. Each input has its role."""
+
+    run: str
+    inputs: Sequence[Input]
+    classes: Sequence[str] | None = None
+    probabilities: bool = False
+    overwrite: bool = False
+
+
+def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[str]:
     """Add datasets to an imported run, or make one. Returns the datasets that changed."""
+    name, overwrite = job.run, job.overwrite
     check_name("run", name)
-    check_requests(requests)
-    if not requests:
-        raise UserError("There is nothing to import. Give --id FILE and --ood FILE.")
+    _check_names(job.inputs)
     find_run(files.database, name)
-    read = {each.name: read_logit_file(each.where, each.role != "ood") for each in requests}
-    wanted = _new_run(name, list(read.values()), class_names, probabilities)
-    given = {each.name: _entry(each, read[each.name]) for each in requests}
+    read = {each.dataset: read_logits(each, progress) for each in job.inputs}
+    wanted = _new_run(name, list(read.values()), job.classes, job.probabilities)
+    given = {each.dataset: _entry(each, read[each.dataset]) for each in job.inputs}
     check_overlap([Images(repr(e.name), e.role, e.fingerprint) for e in given.values()])
     for file in read.values():
         for later, own in enumerate(file.values[1:], start=2):
             if twin := next((m for m in range(1, later) if _same(own, file.values[m - 1])), None):
-                progress.warn(f"Members {twin} and {later} of {file.name} are identical.")
+                progress.warn(f"Members {twin} and {later} of {file.where} are identical.")
 
     world = World()
     with world.owning(files, name, progress):
@@ -82,12 +84,25 @@ def import_logits(
         return update_results(files, run, list(entries.values()), world, progress, fresh)
 
 
+def _check_names(inputs: Sequence[Input]) -> None:
+    if not inputs:
+        raise UserError(f"There is nothing to import. Give {option('id')} and {option('ood')}.")
+    names = [each.dataset for each in inputs]
+    for name, each in zip(names, inputs, strict=True):
+        check_name("dataset", name)
+        if each.role not in (ID, CALIBRATION) and [*names, ID, CALIBRATION].count(name) > 1:
+            raise UserError(
+                f"The name {name!r} belongs to another dataset. Give {each} its own: "
+                f"{option(str(each.role), {NAME: FILE})}."
+            )
+
+
 def _check_replacing(run: RunRecord, difference: str, overwrite: bool, has_id: bool) -> None:
-    """--overwrite also replaces single datasets, so a wrong file must not cost the whole run."""
+    """Overwriting also replaces single datasets, so a wrong file must not cost the whole run."""
     if run.method != METHOD or not has_id:
         raise UserError(
             f"These logits don't fit the run {run.run!r}, which exists {difference}. Check the "
-            "file, choose another name, or first delete the run with `ood-pipeline remove RUN`."
+            f"file, choose another name, or first delete it with `{command('remove', run.run)}`."
         )
     if not overwrite:
         raise already_exists(run, difference)
@@ -97,16 +112,18 @@ def _same(one: Array, other: Array) -> bool:
     return bool((one[0] == other[0]).all()) and all(map(np.array_equal, one, other))
 
 
-def _entry(request: Request[Path], file: LogitFile) -> PlannedDataset:
+def _entry(given: Input, file: LogitFile) -> PlannedDataset:
     classes = file.values.shape[2]
     if file.labels is not None and file.labels.max() >= classes:
         raise UserError(
-            f"{file.path} has the label {file.labels.max()}, and {classes} classes. Labels count "
+            f"{file.where} has the label {file.labels.max()}, and {classes} classes. Labels count "
             "from 0, and a negative one means unknown."
         )
+    assert given.role is not None
+    name = given.path.name if given.path else file.where
     return PlannedDataset(
-        request.name, request.role, file.values.shape[1], str(file.path), file.fingerprint,
-        file.labels, origin=lambda sample: f"{file.name}#{sample}",
+        given.dataset, given.role, file.values.shape[1], file.where, file.fingerprint,
+        file.labels, origin=lambda sample: f"{name}#{sample}",
     )  # fmt: skip
 
 
@@ -120,19 +137,21 @@ def _new_run(
     for file in read:
         if file.values.shape[::2] != (members, classes):
             raise UserError(
-                f"{file.path} is shaped {file.values.shape} and {read[0].path} "
+                f"{file.where} is shaped {file.values.shape} and {read[0].where} "
                 f"{read[0].values.shape}. They must agree in members and classes, on the axes "
                 "(members, samples, classes)."
             )
         if file.classes and list(file.classes) != list(names or ()):
-            raise UserError(f"{file.path} has other class names than the run, or another order.")
+            raise UserError(f"{file.where} has other class names than the run, or another order.")
         if file.kind and not probabilities:
             raise UserError(
-                f"The rows of {file.path} are {file.kind}, not logits, so energy would be "
-                "meaningless. Save the logits, or add --probabilities to leave energy out."
+                f"The rows of {file.where} are {file.kind}, not logits, so energy would be "
+                f"meaningless. Give logits, or add {option('probabilities', True)} to do without."
             )
         if probabilities and not file.kind:
-            raise UserError(f"The rows of {file.path} don't sum to 1. Leave out --probabilities.")
+            raise UserError(
+                f"The rows of {file.where} don't sum to 1. Leave out {option('probabilities')}."
+            )
     return RunRecord(
         name,
         METHOD,

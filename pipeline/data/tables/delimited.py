@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES
 from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
-from pipeline.data.tables.text import lines_of, read_text
+from pipeline.data.tables.text import lines_of, read_lines, read_text, unpadded, unquoted
 from store.errors import UserError, listed, unknown
 
 # Where the header has one cell, the first wins: a tab leaves decimal commas whole.
@@ -21,7 +21,6 @@ _DELIMITERS = "\t;,|"
 _HEADER_WITHIN = 50
 _END = "\0"  # read_text lets none through
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
-_OF_CLASSES = re.compile(r"label|class|categor|target|pred|tru(e|th)|^gt$")
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 
 
@@ -32,6 +31,11 @@ class NoHeaderError(UserError):
 def heading(text: str) -> str:
     """The form in which headings are compared: `File Name`, `file_name` and `filename` agree."""
     return re.sub(r"[\W_]+", "", text.casefold())
+
+
+def names_classes(name: str) -> bool:
+    """Whether a heading seems to stand above labels or predictions."""
+    return bool(re.search(r"label|class|categor|target|pred|tru(e|th)|^(gt|y)$", heading(name)))
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,40 @@ def read_table(
     if stated := _SEP_LINE.match(text):
         delimiters, text = stated[1], text[stated.end() :]
     delimiter, header_line, header = _find_header(path, text, delimiters, known)
+    return _table(path, text, delimiter, header, header_line, class_columns)
+
+
+def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
+    """Read a table with numbers and no header. Its columns are named column1, column2 and so on.
+
+    Spaces may also part the cells, as `numpy.savetxt` has it.
+    """
+    text = read_text(path)
+    top = [unquoted(line) for _, line in islice(read_lines(path), _HEADER_WITHIN)]
+    if top and is_number(top[0]) and ("," not in "".join(top) or decimal):
+        text, delimiters = "\n".join(map(unpadded, text.split("\n"))), "\t"
+    else:
+        # 1,5 may be one column or two.
+        delimiters = "" if all(map(is_number, top)) else "\t;|, "
+    for delimiter in delimiters:
+        with suppress(csv.Error):
+            _, first = next(_rows(text, delimiter), (0, [""]))
+            filled = [cell for cell in first if cell]
+            # pandas heads the columns that have no names with 0, 1, 2.
+            if any(map(is_number, filled)) and filled != [str(at) for at in range(len(filled))]:
+                header = [f"column{at}" for at in range(1, len(first) + 1)]
+                return _table(path, text, delimiter, header, 0, header)
+    raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")
+
+
+def _table(
+    path: Path,
+    text: str,
+    delimiter: str,
+    header: list[str],
+    header_line: int,
+    class_columns: Collection[str],
+) -> Table:
     if text.count("\n") * len(header) > MAX_CELLS:
         raise UserError(f"{path} is past the limit of {MAX_CELLS:,} cells. Split it.")
     columns: tuple[list[str], ...] = tuple([] for _ in header)
@@ -134,7 +172,7 @@ def _summary_word(table: Table, class_columns: Collection[str]) -> str | None:
         if any(cells.count(cells[-1]) == 1 and heading(cells[-1]) not in _SUMMARIES | {"all", ""}
                for cells in texts):  # fmt: skip
             continue  # the row names a sample of its own
-        of_classes = _OF_CLASSES.search(heading(name)) or name in table.find(*class_columns)
+        of_classes = names_classes(name) or name in table.find(*class_columns)
         has_gap = any(not cells[-1] and all(cells[:-1]) for cells in others)
         if has_gap or not (texts or of_classes) or any(map(_sums_up, others)):
             return word

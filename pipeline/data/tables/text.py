@@ -39,9 +39,13 @@ def lines_of(text: str) -> Iterator[str]:
 def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[int, str]]:
     """The numbered lines that hold something, less the padding that spreadsheets add."""
     for number, line in enumerate(lines_of(read_text(path, limit)), 1):
-        # Joining files leaves the byte order mark of each in the middle.
-        if (kept := line.strip().lstrip("\ufeff").rstrip(",;\t ")) and kept != '""':
+        if (kept := unpadded(line)) and kept != '""':
             yield number, kept
+
+
+def unpadded(line: str) -> str:
+    """A line without empty cells at its end, and the byte order mark that joining files leaves."""
+    return line.strip().lstrip("\ufeff").rstrip(",;\t ")
 
 
 def unquoted(text: str) -> str:

@@ -6,11 +6,12 @@ import numpy as np
 
 from pipeline.data.classes import Labels
 from pipeline.data.labels import labels_from_texts
-from pipeline.imports.scores.sheets import Cells
+from pipeline.imports.inputs import MAX_CLASSES
+from pipeline.imports.scores.columns import Cells
+from pipeline.imports.scores.job import column_option
 from store.errors import UserError, listed
 from store.records import NO_LABEL
-
-MAX_CLASSES = 100_000
+from store.wording import option
 
 
 class Classes:
@@ -23,7 +24,7 @@ class Classes:
 
     def indices(self, cells: Cells, part: str, where: str) -> Labels | None:
         """The classes of a `label` or `prediction` column, or None if it is all gaps."""
-        drop = f"drop them with --column {part}="
+        drop = f"drop them with {column_option(part, '')}"
         try:
             found, names = labels_from_texts(cells.texts, where)
         except UserError as error:
@@ -35,7 +36,7 @@ class Classes:
         if self.has_numbers and (names or self.names) and not self.given:
             raise UserError(
                 f"With the {part}s of {where}, some classes are names and some numbers. Give the "
-                f"names in the numbers' order with --classes, or {drop}."
+                f"names in the numbers' order with {option('classes')}, or {drop}."
             )
         if names is not None:
             found = np.array([*self._positions(names, where, drop), NO_LABEL])[found]
@@ -53,8 +54,8 @@ class Classes:
         new = [name for name in names if name not in known]
         if new and self.given:
             raise UserError(
-                f"{where} has classes that --classes lacks: {listed(map(repr, new))}. Add them, "
-                f"or {drop}."
+                f"{where} has classes that are not in {option('classes')}: {listed(map(repr, new))}. "
+                f"Add them, or {drop}."
             )
         for name in new:
             if len(name) > 1 and name.casefold() in spelled:

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pipeline.data.labels import LABEL_HEADINGS
-from pipeline.data.tables.delimited import heading
+from pipeline.data.tables.delimited import heading, names_classes
 from pipeline.data.tables.numbers import is_number
-from pipeline.imports.scores.job import Reading, same_name
-from pipeline.imports.scores.sheets import Sheet, read_sheet
+from pipeline.imports.scores.columns import Columns
+from pipeline.imports.scores.job import HEADING, ScoreImport, column_option, same_name
+from pipeline.progress import Progress
 from store.errors import UserError, listed, unknown
+from store.wording import option
 
-_HEADINGS = {
+HEADINGS = {
     "dataset": ("dataset", "dataset_name", "set", "split"),
     "role": ("role",),
     "is-ood": ("is_ood", "ood", "is_outlier", "outlier", "ood_label"),
@@ -43,122 +44,159 @@ _GROUPING |= {"split", "set", "network", "temperature", "experiment"}
 class Layout:
     """A table's columns, by position."""
 
-    sheet: Sheet
+    table: Columns
     parts: Mapping[str, int]
     """In a long table, these include `score` and `value`."""
     scores: Sequence[int]
     """The columns that are each a score, in a wide table."""
-    grouping: Sequence[int]
+    grouping: Sequence[int] = ()
     """Those, such as `seed`, that must not vary within a dataset, or results would be pooled."""
-    unused: Sequence[str]
+    unnamed: bool = False
+    """The table has one score, and no heading for it."""
 
 
-def read_layout(path: Path, reading: Reading) -> Layout:
-    """Read a table, and find what each column is for."""
-    known = [name for names in _HEADINGS.values() for name in names if name not in _ALSO_CELLS]
-    known += [*_NAMING_SCORES, "value", *reading.columns.values()]
-    sheet = read_sheet(path, known, [*_SCORE_WORDS, *reading.scores])
-    header = sheet.header
+def known_headings(job: ScoreImport) -> tuple[list[str], list[str]]:
+    """The headings that show a row to be the header: those of parts, and those of scores."""
+    parts = [name for names in HEADINGS.values() for name in names if name not in _ALSO_CELLS]
+    return [*parts, *_NAMING_SCORES, "value", *job.columns.values()], [*_SCORE_WORDS, *job.scores]
+
+
+def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
+    """Find what each column is for."""
+    header = table.header
     if numeric := [name for name in header if is_number(name) and not name.isdecimal()]:
         raise UserError(
-            f"{path} has the number {numeric[0]} where a heading should be. Add a row that names "
-            "the columns, such as dataset,score."
+            f"{table.where} has the number {numeric[0]} where a heading should be. Add a row that "
+            "names the columns, such as dataset,score."
         )
-    if sheet.bare:
-        return Layout(sheet, {}, [0], [], [])
-    free = [at for at, name in enumerate(header) if same_name(name, reading.ignored) is None]
-    parts = {part: _find(sheet, name) for part, name in reading.columns.items() if name}
+    if table.headless and len(header) == 1:
+        return Layout(table, {}, [0], unnamed=True)
+    parts = {part: _find(table, name) for part, name in job.columns.items() if name}
     # A column that marks OOD rows by a negative label is still the label.
     taken = [at for part, at in parts.items() if part != "ood-if-negative"]
+    free = [at for at, name in enumerate(header) if same_name(name, job.ignored) is None]
     free = [at for at in free if at not in taken]
-    usual = _HEADINGS | _long_form(sheet, reading, free)
-    for part in [part for part in usual if part not in reading.columns]:
+    for part, names in (HEADINGS | _long_form(table, job, free)).items():
         is_long = part in ("score", "value")
-        open_ = [at for at in free if is_long or same_name(header[at], [*reading.scores]) is None]
-        if (at := _first(sheet, usual[part], open_)) is not None:
+        open_ = [at for at in free if is_long or same_name(header[at], job.scores) is None]
+        if part not in job.columns and (at := _first(table, names, open_)) is not None:
             parts[part] = at
     free = [at for at in free if at not in parts.values()]
     if ("score" in parts) != ("value" in parts):
         raise UserError(
-            f"{path} needs both a column of score names and one of their values. Give "
-            "--column score=HEADING --column value=HEADING, or --score HEADING for a wide table."
+            f"{table.where} needs both a column of score names and one of their values. Give "
+            f"{option('column', {'score': HEADING, 'value': HEADING})}, or "
+            f"{option('score', HEADING)} for a wide table."
         )
-    scores = [] if "value" in parts else _score_columns(sheet, reading, free)
-    rest = [at for at in free if at not in scores]
-    grouping = [at for at in rest if heading(header[at]) in _GROUPING]
-    unused = [header[at] for at in rest if at not in grouping and not _is_bookkeeping(header[at])]
-    return Layout(sheet, parts, scores, grouping, [] if reading.scores else unused)
+    if table.headless and "value" not in parts:
+        return _by_content(table, job, parts, free, progress)
+    scores = [] if "value" in parts else _score_columns(table, job, free)
+    grouping = [at for at in free if at not in scores and heading(header[at]) in _GROUPING]
+    rest = [header[at] for at in free if at not in scores and at not in grouping]
+    labels = [name for name in [*rest, *table.unread] if names_classes(name)]
+    if labels and "label" not in parts and "label" not in job.columns:
+        remedy = column_option("label", labels[0]) if labels[0] in rest else "one label a row"
+        progress.warn(f"{labels[0]!r} of {table.where} is not used. For labels, give {remedy}.")
+        rest = [name for name in rest if name != labels[0]]
+    unused = [repr(name) for name in rest if not _BOOKKEEPING.fullmatch(heading(name))]
+    if unused and not job.scores:
+        progress.warn(f"These columns of {table.where} are not used: {listed(unused, 12)}.")
+    return Layout(table, parts, scores, grouping)
 
 
-def _long_form(sheet: Sheet, reading: Reading, free: list[int]) -> dict[str, tuple[str, ...]]:
+def _by_content(
+    table: Columns, job: ScoreImport, parts: dict[str, int], free: list[int], progress: Progress
+) -> Layout:
+    """With no header, scores are the fractions that vary, and settings those that hardly do."""
+    header, texts = table.header, {at: table.cells(at).texts for at in free}
+    fractions = [at for at in free if table.content(at) == "numbers"]
+    most = max((len(texts[at]) for at in fractions), default=0)
+    settings = [at for at in fractions if len(texts[at]) <= max(1, most // 4)]
+    named = [at for at in free if same_name(header[at], job.scores)]
+    scores = named or [at for at in fractions if at not in settings]
+    if not scores:
+        raise UserError(
+            f"{table.where} has no header row, and no column of fractions that vary. Add a header, "
+            f"or choose one of {listed(header, 20)} as in {option('score', header[-1])}."
+        )
+    for at in free:
+        is_paths = all(re.search(r"\.[a-zA-Z]\w+$", text) for text in texts[at])
+        part = "source" if is_paths else "dataset" if "id" in texts[at] else None
+        if part and part not in job.columns:
+            parts.setdefault(part, at)
+    read = [f"{header[at]} as the {part}" for part, at in parts.items()]
+    read += [f"{header[at]} as a score" for at in scores]
+    text = f"{table.where} has no header row. Read: {listed(read, 12)}."
+    used = {*parts.values(), *scores, *settings}
+    if unused := [header[at] for at in free if at not in used and len(texts[at]) > 1]:
+        text += f" Not used: {listed(unused, 12)}. Give a column its part, if it has one, as in "
+        text += f"{column_option('label', unused[0])}."
+    (progress.note if named and not unused else progress.warn)(text)
+    grouping = [at for at in settings if at not in scores]
+    return Layout(table, parts, scores, grouping, unnamed=len(scores) == 1 and not named)
+
+
+def _long_form(table: Columns, job: ScoreImport, free: list[int]) -> dict[str, tuple[str, ...]]:
     """The headings for the names and the values of scores, if the table is a long one."""
-    texts = [at for at in free if heading(sheet.header[at]) in map(heading, _NAMING_SCORES)]
-    texts = [at for at in texts if sheet.content(at) == "text"]
-    others = [at for at in free if at not in texts]
-    named = reading.columns.get("score", _first(sheet, _NAMING_SCORES, texts) is not None)
-    value = _first(sheet, ("value", "score"), others)
-    if not named or not reading.columns.get("value", value is not None):
+    header = table.header
+    texts = [at for at in free if same_name(header[at], _NAMING_SCORES)]
+    texts = [at for at in texts if table.content(at) == "text"]
+    named = job.columns.get("score", _first(table, _NAMING_SCORES, texts) is not None)
+    value = _first(table, ("value", "score"), [at for at in free if at not in texts])
+    if not named or not job.columns.get("value", value is not None):
         return {}
-    names = tuple(sheet.header[at] for at in texts)
-    ordered = tuple(name for name in _NAMING_SCORES if same_name(name, names))
-    return {"score": ordered, "value": () if value is None else (sheet.header[value],)}
+    ordered = tuple(name for name in _NAMING_SCORES if _first(table, [name], texts) is not None)
+    return {"score": ordered, "value": () if value is None else (header[value],)}
 
 
-def _find(sheet: Sheet, name: str) -> int:
-    found = _first(sheet, [name], range(len(sheet.header)))
-    if found is None:
-        raise unknown(f"column of {sheet.path}:", name, filter(None, sheet.header))
+def _find(table: Columns, name: str) -> int:
+    if (found := _first(table, [name], range(len(table.header)))) is None:
+        raise unknown(f"column of {table.where}:", name, filter(None, table.header))
     return found
 
 
-def _first(sheet: Sheet, names: Sequence[str], among: Sequence[int]) -> int | None:
+def _first(table: Columns, names: Sequence[str], among: Sequence[int]) -> int | None:
     for name in names:
-        found = [at for at in among if same_name(sheet.header[at], [name])]
+        found = [at for at in among if same_name(table.header[at], [name])]
         if len(found) > 1:
-            raise UserError(f"{sheet.path} has {len(found)} columns {name!r}. Rename all but one.")
+            raise UserError(f"{table.where} has {len(found)} columns {name!r}. Rename all but one.")
         if found:
             return found[0]
     return None
 
 
-def _is_bookkeeping(name: str) -> bool:
-    return _BOOKKEEPING.fullmatch(heading(name)) is not None
-
-
-def _score_columns(sheet: Sheet, reading: Reading, free: list[int]) -> list[int]:
-    header = sheet.header
-    if reading.scores:
-        chosen = [at for at in free if reading.stored_name(header[at]) is not None]
+def _score_columns(table: Columns, job: ScoreImport, free: list[int]) -> list[int]:
+    header = table.header
+    if job.scores:
+        chosen = [at for at in free if job.stored_name(header[at]) is not None]
     else:
-        chosen = [at for at in free if _is_score(sheet, at, reading)]
+        chosen = [at for at in free if _is_score(table, at, job)]
     if not chosen:
-        wanted = f"of the scores {listed(reading.scores)}" if reading.scores else "score column"
+        wanted = f"none of the scores {listed(job.scores)}" if job.scores else "no score column"
         raise UserError(
-            f"{sheet.path} has {'none' if reading.scores else 'no'} {wanted}. Its columns are: "
-            f"{listed(filter(None, header), 20)}. Name one with --score HEADING, or add a header."
+            f"{table.where} has {wanted}. Its columns are: {listed(filter(None, header), 20)}. "
+            f"Name one with {option('score', HEADING)}, or add a header."
         )
-    for at in chosen:
-        if header.count(header[at]) > 1:
-            raise UserError(f"{sheet.path} has two columns {header[at]!r}. Rename one.")
+    if twice := [header[at] for at in chosen if header.count(header[at]) > 1]:
+        raise UserError(f"{table.where} has two columns {twice[0]!r}. Rename one.")
     return chosen
 
 
-def _is_score(sheet: Sheet, column: int, reading: Reading) -> bool:
-    name = sheet.header[column]
-    stated = same_name(name, [each for each in reading.higher if each is not None])
-    if stated or same_name(name, _SCORE_WORDS) or heading(name).endswith("score"):
+def _is_score(table: Columns, column: int, job: ScoreImport) -> bool:
+    name = table.header[column]
+    if same_name(name, [*job.higher, *_SCORE_WORDS]) or heading(name).endswith("score"):
         return True
     if heading(name) in _GROUPING:
         return False
-    content = sheet.content(column)
+    content = table.content(column)
     if not name and content == "numbers":
-        raise UserError(f"Column {column + 1} of {sheet.path} has numbers and no heading. Name it.")
-    if _is_bookkeeping(name):
+        raise UserError(f"Column {column + 1} of {table.where} has numbers and no name. Name it.")
+    if _BOOKKEEPING.fullmatch(heading(name)):
         return False
     if content == "whole numbers":
         raise UserError(
-            f"The column {name!r} of {sheet.path} holds only whole numbers, so it may be an index "
-            f"or a label. Leave it out with --ignore {name!r}, give its part with --column, or "
-            "name the scores with --score."
+            f"The column {name!r} of {table.where} holds only whole numbers, so it may be an index "
+            f"or a label. Leave it out with {option('ignore', name)}, give its part as in "
+            f"{column_option('label', name)}, or name the scores with {option('score', HEADING)}."
         )
     return content == "numbers"

@@ -1,66 +1,62 @@
 """OpenOOD's `scores/NAME.npz`: `conf`, where higher means ID, with `pred` and `label`."""
 
 import numpy as np
+import pyarrow as pa
 
 from pipeline.data.formats.array_files import map_npz, npz_keys
-from pipeline.imports.scores.job import Input, Reading
-from pipeline.imports.scores.pieces import Piece, Side, turned
-from pipeline.imports.scores.sheets import Cells, Values, as_vector
+from pipeline.imports.inputs import Input
+from pipeline.imports.scores.columns import Cells, as_vector
+from pipeline.imports.scores.datasets import FileDataset, oriented
+from pipeline.imports.scores.job import ScoreImport
+from pipeline.progress import Progress
 from store.errors import UserError, listed
+from store.wording import command
 
 CONF = "conf"
 
 
-def read_openood(file: Input, reading: Reading) -> Piece:
+def read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileDataset:
     """One dataset. OpenOOD gives every OOD sample the label −1."""
-    path, keys = file.path, npz_keys(file.path)
+    keys = npz_keys(file.data)
     if CONF not in keys:
-        other = "Use import-logits." if "logits" in keys else "Save other scores as a table."
+        other = f"Use {command('import_logits')}" if "logits" in keys else "Save scores as a table"
         raise UserError(
-            f"{path} lacks OpenOOD's array 'conf'. It has: {listed(keys) or 'none'}. {other}"
+            f"{file} lacks OpenOOD's array 'conf'. It has: {listed(keys) or 'none'}. {other}."
         )
-    mapped = {key: map_npz(path, key) for key in (CONF, "pred", "label") if key in keys}
-    arrays = {key: as_vector(each, f"{key!r} in {path}") for key, each in mapped.items()}
+    mapped = {key: map_npz(file.data, key) for key in (CONF, "pred", "label") if key in keys}
+    arrays = {key: as_vector(each, f"{key!r} in {file}") for key, each in mapped.items()}
     for key, values in arrays.items():
         if len(values) != len(arrays[CONF]):
             raise UserError(
-                f"{path} has {len(arrays[CONF])} values in 'conf' and {len(values)} in {key!r}. "
+                f"{file} has {len(arrays[CONF])} values in 'conf' and {len(values)} in {key!r}. "
                 "Save one of each for every sample."
             )
         bad = ~np.isfinite(values) if key == CONF else ~(np.abs(values) < 2**31) | (values % 1 != 0)
         if bad.any():
             raise UserError(
-                f"{path} has {values[bad.argmax()]} in {key!r} for sample {bad.argmax()}, which is "
+                f"{file} has {values[bad.argmax()]} in {key!r} for sample {bad.argmax()}, which is "
                 f"no {'finite score' if key == CONF else 'class'}. Mend it, or remove the sample."
             )
-    labels, predictions = arrays.get("label"), arrays.get("pred")
-    side = None if labels is None else _side(file, labels)
-    # The evaluator of MOS fills both with floating zeros, which would read as no errors at all.
-    if predictions is not None and mapped["pred"].dtype.kind == "f" and not predictions.any():
-        labels, predictions = labels if labels is not None and labels.any() else None, None
-    score = reading.only_name(CONF)
-    return Piece(
-        path,
-        file.name or path.stem,
-        {(score, reading.member): turned(arrays[CONF], "id")},
-        {score: "id"},
-        file.role,
-        side,
-        labels=None if labels is None else _cells(labels),
-        predictions={} if predictions is None else {reading.member: _cells(predictions)},
-    )
-
-
-def _side(file: Input, labels: Values) -> Side:
-    outliers = int((labels < 0).sum())
-    if 0 < outliers < len(labels):
+    if "label" not in keys and (unused := [key for key in keys if key not in mapped]):
+        progress.warn(f"Of {file}, {listed(unused)} is not used. Labels go under 'label'.")
+    negative = arrays["label"] < 0 if "label" in arrays else None
+    if negative is not None and negative.any() != negative.all():
         raise UserError(
-            f"{file.path} mixes {outliers} OOD samples (label -1) with {len(labels) - outliers} "
+            f"{file} mixes {negative.sum()} OOD samples (label -1) with {(~negative).sum()} "
             "labelled ones. Save each dataset in a file of its own."
         )
-    return "out" if outliers else "in"
-
-
-def _cells(classes: Values) -> Cells:
-    distinct, codes = np.unique(classes.astype(np.int64), return_inverse=True)
-    return Cells(codes, [str(each) for each in distinct.tolist()])
+    # The evaluator of MOS fills both with floating zeros, which would read as no errors at all.
+    if "pred" in arrays and mapped["pred"].dtype.kind == "f" and not arrays["pred"].any():
+        arrays = {key: values for key, values in arrays.items() if key == CONF or values.any()}
+    score, conf = job.only_name(CONF), arrays.pop(CONF)
+    cells = {key: Cells.of(pa.chunked_array([values])) for key, values in arrays.items()}
+    return FileDataset(
+        str(file),
+        file.dataset,
+        file.role,
+        None if negative is None else bool(negative.any()),
+        {(score, job.member): oriented(conf, "id")},
+        {score: "id"},
+        labels=cells.get("label"),
+        predictions={job.member: cells["pred"]} if "pred" in cells else {},
+    )

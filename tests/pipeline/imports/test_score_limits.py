@@ -16,11 +16,8 @@ CHILD = """
 import json, resource, sys
 from pathlib import Path
 sys.modules["torch"] = None
-from pipeline.imports.scores.job import ImportJob, Input, parse_reading
-from pipeline.imports.scores.run import import_scores
-from pipeline.progress import Progress
-from store.errors import UserError
-from store.db.files import Files
+import pipeline.api.import_arguments, pipeline.imports.scores.publish
+from pipeline import Project, UserError
 
 status = dict(line.split(":") for line in open("/proc/self/status"))
 cap = int(status["VmData"].split()[0]) * 1024 + 384 * 2**20
@@ -28,8 +25,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 results = {}
 for path in map(Path, sys.argv[1:]):
     try:
-        job = ImportJob("r", [Input(path)], parse_reading(["id"]))
-        results[path.name] = repr(import_scores(job, Files(Path("ood.duckdb")), Progress()))
+        Project("ood.duckdb", quiet=True).import_scores("r", path, higher="id")
+        results[path.name] = "imported"
     except (UserError, MemoryError) as error:
         results[path.name] = repr(error)
 print(json.dumps(results))
@@ -43,7 +40,7 @@ EXPECTED = {
     "datasets.csv": "limit of 1,000 datasets",
     "members.csv": "limit of 999 members",
     "series.csv": "limit of 20,000 pairs",
-    "repeats.parquet": "['id', 'far']",
+    "repeats.parquet": "imported",
 }
 
 

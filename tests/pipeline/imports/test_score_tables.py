@@ -5,23 +5,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.imports.scores.files import read_pieces
-from pipeline.imports.scores.job import ImportJob, Input, parse_reading
+from pipeline.imports.inputs import Input
+from pipeline.imports.scores.job import ScoreImport
+from pipeline.imports.scores.reading import read_inputs
 from pipeline.progress import Progress
 from tests.pipeline.imports.score_files import auroc, make_scores, stored, write_csv, write_wide
 
 CLEAN = {"id": [0.5, 1234.25], "svhn": [-2.5]}
 
 
-def read(path, **flags):
-    job = ImportJob("r", [Input(path)], parse_reading(**{"higher": ["ood"]} | flags))
-    return read_pieces(job, Progress())
-
-
-def energies(path, **flags):
-    pieces = read(path, **flags)
-    assert all(list(piece.scores) == [("energy", None)] for piece in pieces)
-    return {piece.name: piece.scores["energy", None].tolist() for piece in pieces}
+def energies(path, **options):
+    read = read_inputs(ScoreImport("r", [Input(path)], {None: "ood"}, **options), Progress())
+    assert all(list(each.scores) == [("energy", None)] for each in read)
+    return {each.name: each.scores["energy", None].tolist() for each in read}
 
 
 @pytest.mark.parametrize(
@@ -66,11 +62,11 @@ def test_a_parquet_cell_is_named(cli, tmp_path, value, fault):
 @pytest.mark.parametrize(
     ("heading", "marks", "columns"),
     [
-        ("is_ood", ("FALSE", "TRUE"), []),
-        ("ood", ("0.0", "1.0"), []),
-        ("is_id", ("yes", "no"), []),
-        ("label", ("0", "1"), ["is-ood=label"]),
-        ("label", ("7", "-1"), ["ood-if-negative=label"]),
+        ("is_ood", ("FALSE", "TRUE"), {}),
+        ("ood", ("0.0", "1.0"), {}),
+        ("is_id", ("yes", "no"), {}),
+        ("label", ("0", "1"), {"is-ood": "label"}),
+        ("label", ("7", "-1"), {"ood-if-negative": "label"}),
     ],
 )
 def test_a_column_marks_the_ood_rows(tmp_path, heading, marks, columns):
@@ -157,7 +153,7 @@ LONG = "dataset,sample,member,score,value\nid,0,1,e,0.5\nid,1,1,e,0.6\n"
         ("dataset,e,e\nid,0.5,0.6\n", "two columns 'e'"),
         ("dataset,label,pred,e\nid,cat,0,0.5\n", "--classes"),
         ("dataset,label,pred,e\nid,0,0,0.5\nid,1,,0.6\n", "has no prediction"),
-        ("id\t0.5\nid\t0.6\nsvhn\t0.7\n", "where a heading should be"),
+        ("dataset,0.5\nid,0.6\nsvhn,0.7\n", "where a heading should be"),
         ("0\n0.5\n0.6\n", "no header row"),
     ],
 )

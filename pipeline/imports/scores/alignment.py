@@ -1,4 +1,4 @@
-"""Splitting a long or wide score table into datasets, with every series in one sample order."""
+"""Lining up the rows of a long or wide table, so that every series has one sample order."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,12 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.data.labels import whole_number
-from pipeline.imports.scores.job import Higher, Input, Reading
+from pipeline.imports.inputs import Input
+from pipeline.imports.scores.columns import VALUE, Cells, Rows, Values
+from pipeline.imports.scores.datasets import (
+    FileDataset,
+    check_filled,
+    check_names,
+    datasets_of,
+    groups,
+    oriented,
+)
+from pipeline.imports.scores.job import HEADING, Higher, ScoreImport, column_option
 from pipeline.imports.scores.layout import Layout
-from pipeline.imports.scores.marks import check_spelling, datasets_of, filled, groups
-from pipeline.imports.scores.pieces import Piece, turned
-from pipeline.imports.scores.sheets import VALUE, Cells, Rows, Values
 from store.errors import UserError, listed
+from store.wording import Placeholder, option
 
 MAX_SERIES = 20_000
 """Pairs of a score and a member, in one dataset."""
@@ -28,32 +36,30 @@ def member_name(text: str) -> str:
 class ScoreTable:
     """One table's datasets."""
 
-    def __init__(self, file: Input, layout: Layout, reading: Reading) -> None:
-        self._file, self._layout, self._reading = file, layout, reading
-        self._sheet = sheet = layout.sheet
+    def __init__(self, file: Input, layout: Layout, job: ScoreImport) -> None:
+        self._file, self._layout, self._job = file, layout, job
+        self._table = table = layout.table
         named = ("sample", "source", "member", "label", "prediction", "score")
-        cells = {part: sheet.cells(at) for part, at in layout.parts.items() if part in named}
+        cells = {part: table.cells(at) for part, at in layout.parts.items() if part in named}
         for part in ("sample", "source", "label", "prediction"):
             if part in cells and not any(cells[part].texts):
                 del cells[part]
-        for part in cells.keys() & {"sample", "source", "score"}:
-            filled(sheet, layout.parts[part], cells[part])
+        for part in cells.keys() & {"sample", "source"}:
+            check_filled(table, layout.parts[part], cells[part])
         if "score" in cells:
-            check_spelling(sheet, layout.parts["score"], cells["score"])
-        if "member" in cells and reading.member is not None:
-            raise UserError(f"{file.path} has a column of members. Leave out --member.")
-        constant = Cells(np.zeros(sheet.rows, np.int64), [reading.member or ""])
+            check_names(table, layout.parts["score"], cells["score"])
+        if "member" in cells and job.member is not None:
+            raise UserError(f"{file} has a column of members. Leave out {option('member')}.")
+        constant = Cells(np.zeros(len(table.data), np.int64), [job.member or ""])
         members = cells.get("member", constant)
         cells["member"] = members.respelled(map(member_name, members.texts))
         self._cells = cells
         self._keys, self._numbered = self._read_keys()
-        self._grouping = {at: sheet.cells(at) for at in layout.grouping}
-        self.found = list(cells["score"].texts if "score" in cells else self._headings())
+        self._grouping = {at: table.cells(at) for at in layout.grouping}
+        self._wide = {table.header[at]: at for at in layout.scores}
+        self.found = list(cells["score"].texts if "score" in cells else self._wide)
         """The scores as the file names them."""
         self._wanted = self._read_wanted()
-
-    def _headings(self) -> dict[str, int]:
-        return {self._sheet.header[at]: at for at in self._layout.scores}
 
     def _read_keys(self) -> tuple[Rows | None, bool]:
         """What tells the samples apart in each row, and whether it is a number to sort them by."""
@@ -66,66 +72,68 @@ class ScoreTable:
 
     def _read_wanted(self) -> dict[str, tuple[str, Higher, Values]]:
         """The stored name, the direction and the column of values of each score that is wanted."""
-        sheet, reading = self._sheet, self._reading
-        names = {found: reading.stored_name(found) for found in self.found}
-        names = {VALUE: reading.only_name(VALUE)} if sheet.bare else names
+        table, job = self._table, self._job
+        names = {found: job.stored_name(found) for found in self.found}
+        if self._layout.unnamed:
+            names = {self.found[0]: job.only_name(VALUE)}
         chosen = {found: name for found, name in names.items() if name is not None}
         if not chosen:
             raise UserError(
-                f"{sheet.path} has none of the scores {listed(reading.scores)}, only "
-                f"{listed(self.found, 20)}. Name those with --score."
+                f"{table.where} has none of the scores {listed(job.scores)}, only "
+                f"{listed(self.found, 20)}. Name those with {option('score', HEADING)}."
             )
-        higher = {f: way for f, name in chosen.items() if (way := reading.direction(f, name))}
+        higher = {f: way for f, name in chosen.items() if (way := job.direction(f, name))}
         if unstated := [found for found in chosen if found not in higher]:
             raise UserError(
-                f"{sheet.path} doesn't say which way {listed(map(repr, unstated))} points. Add "
-                "--higher ood if a higher value means more OOD (as in this tool's own exports), "
-                "or --higher id if it means more confident; --higher SCORE=id is for one score."
+                f"{table.where} doesn't say which way {listed(map(repr, unstated))} points. Add "
+                f"{option('higher', 'ood')} if a higher value means more OOD (as in this tool's "
+                f"own exports), or {option('higher', 'id')} if it means more confident; "
+                f"{option('higher', {Placeholder('SCORE'): 'id'})} is for one score."
             )
-        at = self._headings() or dict.fromkeys(chosen, self._layout.parts["value"])
-        columns = {each: sheet.numbers(each, reading.decimal) for each in sorted({*at.values()})}
+        at = self._wide or dict.fromkeys(chosen, self._layout.parts["value"])
+        columns = {each: table.numbers(each, job.decimal) for each in sorted({*at.values()})}
         return {f: (name, higher[f], columns[at[f]]) for f, name in chosen.items()}
 
-    def pieces(self) -> Iterator[Piece]:
+    def datasets(self) -> Iterator[FileDataset]:
         """Each dataset, in the order of the file."""
-        for piece, rows in datasets_of(self._file, self._layout):
+        for dataset, rows in datasets_of(self._file, self._layout):
             if "score" in self._cells:
                 scores = self._cells["score"]
                 rows = rows[np.array([t in self._wanted for t in scores.texts])[scores.codes[rows]]]
             if len(rows):
-                self._check_grouping(piece.name, rows)
-                yield self._filled_in(piece, rows)
+                self._check_grouping(dataset.name, rows)
+                yield self._filled_in(dataset, rows)
 
     def _check_grouping(self, dataset: str, rows: Rows) -> None:
         for at, cells in self._grouping.items():
             if len(found := cells.take(rows).texts) > 1:
-                name = self._sheet.header[at]
+                name = self._table.header[at]
                 raise UserError(
-                    f"In {self._sheet.path}, the column {name!r} varies within {dataset!r}: "
-                    f"{listed(found)}. Keep the rows of one, give its part with --column "
-                    f"member={name} or dataset={name}, or pool the rows with --ignore {name}."
+                    f"In {self._table.where}, the column {name!r} varies within {dataset!r}: "
+                    f"{listed(found)}. Keep the rows of one, add {column_option('member', name)} "
+                    f"or {column_option('dataset', name)}, or pool with {option('ignore', name)}."
                 )
 
-    def _filled_in(self, piece: Piece, rows: Rows) -> Piece:
+    def _filled_in(self, dataset: FileDataset, rows: Rows) -> FileDataset:
         members, scores = self._cells["member"], self._cells.get("score")
         codes = members.codes[rows]
         codes = codes if scores is None else codes + len(members.texts) * scores.codes[rows]
         if len(np.unique(codes)) * (len(self._wanted) if scores is None else 1) > MAX_SERIES:
             raise UserError(
-                f"{self._sheet.path} has more than the limit of {MAX_SERIES:,} pairs of a score "
+                f"{self._table.where} has more than the limit of {MAX_SERIES:,} pairs of a score "
                 "and a member. Check the columns that name them."
             )
-        series = self._aligned(piece.name, rows, groups(rows, codes))
+        series = self._aligned(dataset.name, rows, groups(rows, codes))
         values, by_member = {}, dict[str | None, list[Rows]]()
         for own in series:
             member = members.at(own[0]) or None
             by_member.setdefault(member, []).append(own)
             for found in self._wanted if scores is None else [scores.at(own[0])]:
                 name, higher, column = self._wanted[found]
-                values[name, member] = turned(column[own], higher)
+                values[name, member] = oriented(column[own], higher)
         predictions = {m: self._agreed("prediction", own) for m, own in by_member.items()}
         return replace(
-            piece,
+            dataset,
             scores=values,
             higher={name: higher for name, higher, _ in self._wanted.values()},
             names=self._names(series),
@@ -135,11 +143,11 @@ class ScoreTable:
 
     def _aligned(self, dataset: str, rows: Rows, series: list[Rows]) -> list[Rows]:
         """The rows of each series, in the order of the samples."""
-        sheet, keys = self._sheet, self._keys
+        table, keys = self._table, self._keys
         if keys is None:
             if uneven := [own for own in series if len(own) != len(series[0])]:
                 raise UserError(
-                    f"In {sheet.path}, {dataset!r} has {len(series[0])} rows"
+                    f"In {table.where}, {dataset!r} has {len(series[0])} rows"
                     f"{self._of(series[0])} and {len(uneven[0])}{self._of(uneven[0])}. Give every "
                     "score and member one row for each sample."
                 )
@@ -152,14 +160,14 @@ class ScoreTable:
             if (twice := keys[own[1:]] == keys[own[:-1]]).any():
                 one, other = own[twice.argmax() : twice.argmax() + 2]
                 raise UserError(
-                    f"{sheet.path}, {sheet.line(other)}, repeats {self._sample(one)} of "
-                    f"{dataset!r}{self._of(own)} from {sheet.line(one)}. Remove one, or name the "
-                    "column that tells them apart with --column member=, dataset= or sample=."
+                    f"{table.where}, {table.line(other)}, repeats {self._sample(one)} of "
+                    f"{dataset!r}{self._of(own)} from {table.line(one)}. Remove one, or name the "
+                    f"column that tells them apart, as in {column_option('member')}."
                 )
             if len(own) < len(distinct):
                 row = rows[first[np.isin(distinct, keys[own]).argmin()]]
                 raise UserError(
-                    f"{sheet.path} has {self._sample(row)} of {dataset!r} on {sheet.line(row)}, "
+                    f"{table.where} has {self._sample(row)} of {dataset!r} on {table.line(row)}, "
                     f"but no row of it{self._of(own)}. Add the row, or remove the sample."
                 )
             aligned.append(own[order])
@@ -182,9 +190,9 @@ class ScoreTable:
             if (differs := cells.codes[own] != cells.codes[series[0]]).any():
                 one, other = series[0][differs.argmax()], own[differs.argmax()]
                 raise UserError(
-                    f"{self._sheet.path} gives one sample the {part} {cells.at(one)!r} on "
-                    f"{self._sheet.line(one)} and {cells.at(other)!r} on "
-                    f"{self._sheet.line(other)}. Mend it, or drop them with --column {part}=."
+                    f"{self._table.where} gives one sample the {part} {cells.at(one)!r} on "
+                    f"{self._table.line(one)} and {cells.at(other)!r} on "
+                    f"{self._table.line(other)}. Mend it, or add {column_option(part, '')}."
                 )
         return cells.take(series[0])
 

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.classes import Labels
-from pipeline.imports.scores.sheets import Rows, Values
+from pipeline.imports.scores.columns import Values
 from store.db.evaluation import average
 from store.db.files import array_key, key
 from store.db.reader import Store
 from store.display import AVERAGE
 from store.errors import UserError, listed
 from store.records import NO_LABEL, Classification, Dataset, DatasetRows, Role, Series
+from store.wording import option
 
 _POSITION = re.compile(r"(.*#)?-?[0-9]+")
 _BATCH = 1 << 16
@@ -77,21 +78,19 @@ class ScoreSet:
                 raise OtherSamplesError(f"only one of them has {listed(strangers, 3)}")
             if len(index) < self.samples:
                 raise OtherSamplesError("their names repeat, and come in another order")
-            result = self._taken(np.array([index[name] for name in other.names]), other.names)
+            order = np.array([index[name] for name in other.names])
+            result = replace(
+                self,
+                scores={series: values[order] for series, values in self.scores.items()},
+                names=other.names,
+                labels=None if self.labels is None else self.labels[order],
+                predictions={member: found[order] for member, found in self.predictions.items()},
+            )
         if (mine := result.labels) is not None and (theirs := other.labels) is not None:
             differs = (mine != theirs) & (mine != NO_LABEL) & (theirs != NO_LABEL)
             if differs.any():
                 raise OtherSamplesError(f"sample {differs.argmax()} has another label")
         return result
-
-    def _taken(self, order: Rows, names: Sequence[str]) -> "ScoreSet":
-        return replace(
-            self,
-            scores={series: values[order] for series, values in self.scores.items()},
-            names=names,
-            labels=None if self.labels is None else self.labels[order],
-            predictions={member: found[order] for member, found in self.predictions.items()},
-        )
 
     def clashes(self, other: "ScoreSet") -> list[Series]:
         """The series that both have, with other values."""
@@ -150,7 +149,7 @@ class ScoreSet:
                 raise UserError(
                     f"In {self.source}, {name.score!r} of {self.name!r} is not the mean of "
                     f"{score!r} over members 1 to {members}. Import every member, or leave one of "
-                    "the two scores out with --score."
+                    f"the two scores out with {option('score')}."
                 )
         return scores | {at: values for at, values in self.scores.items() if at not in scores}
 
