@@ -14,7 +14,8 @@ from pipeline.runs import already_exists, check_name
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Array
 from pipeline.scoring.overlap import Images, check_overlap
-from pipeline.scoring.publish import PlannedDataset, check_replacement, stored_entry, update_results
+from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
+from pipeline.scoring.publish import update_results
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import Store, find_run
@@ -63,7 +64,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
             run = replace(existing, class_names=wanted.class_names) if unnamed else existing
             with Store.open(files.database) as store:
                 stored = store.datasets(name)
-                entries = {each.dataset: stored_entry(store, name, each) for each in stored}
+                entries = {each.dataset: stored_dataset(store, name, each) for each in stored}
         for old in stored:
             if old.dataset in given and not overwrite:
                 # The store may hold the only copy of imported logits, so even their own file

@@ -101,21 +101,18 @@ def read_table(
 def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
     """Read a table with numbers and no header. Its columns are named column1, column2 and so on.
 
-    Spaces may also part the cells, as `numpy.savetxt` has it.
+    A lone column is named `value`. Spaces may part the cells, as `numpy.savetxt` has it.
     """
     text = read_text(path)
     top = [unquoted(line) for _, line in islice(read_lines(path), _HEADER_WITHIN)]
-    if top and is_number(top[0]) and ("," not in "".join(top) or decimal):
-        text, delimiters = "\n".join(map(unpadded, text.split("\n"))), "\t"
-    else:
-        # 1,5 may be one column or two.
-        delimiters = "" if all(map(is_number, top)) else "\t;|, "
-    for delimiter in delimiters:
+    # A lone 0 on top is pandas' heading for an unnamed column, and 1,5 may be two columns.
+    if top and is_number(top[0]) and top[0] != "0" and (decimal or "," not in "".join(top)):
+        return _table(path, "\n".join(map(unpadded, text.split("\n"))), "\t", ["value"], 0, ())
+    for delimiter in "" if all(map(is_number, top)) else "\t;|, ":
         with suppress(csv.Error):
             _, first = next(_rows(text, delimiter), (0, [""]))
-            filled = [cell for cell in first if cell]
-            # pandas heads the columns that have no names with 0, 1, 2.
-            if any(map(is_number, filled)) and filled != [str(at) for at in range(len(filled))]:
+            numbers = [cell for cell in first if is_number(cell)]
+            if len(first) > 1 and numbers != [str(at) for at in range(len(numbers))]:
                 header = [f"column{at}" for at in range(1, len(first) + 1)]
                 return _table(path, text, delimiter, header, 0, header)
     raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")

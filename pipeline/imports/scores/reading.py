@@ -86,10 +86,14 @@ def _read_text(path: Path, job: ScoreImport) -> Columns:
 
 def _header_is_a_sample(table: Table) -> bool:
     """Whether the row that was taken for a header holds a score."""
-    scores = [name for name in table.header if is_number(name) or re.fullmatch("nan|-?inf", name)]
+    header = table.header
+    if len(header) == 1 and not is_number(table.columns[0][0]):  # the rows were never split
+        return any(map(is_number, re.split(r"[;|, ]", header[0])))
+    if any(re.fullmatch("nan|-?inf", h) or (is_number(h) and not h.isdecimal()) for h in header):
+        return True
     # Whole numbers may be headings, unless a path or a value from below stands beside them.
-    return bool(scores) and any(
-        name in cells or re.search(r"\.\w+$", name) or (name in scores and not name.isdecimal())
-        for name, cells in zip(table.header, table.columns, strict=True)
+    return any(map(str.isdecimal, header)) and any(
+        name in cells or re.search(r"\.\w+$", name)
+        for name, cells in zip(header, table.columns, strict=True)
         if name and not name.isdecimal()
     )

@@ -56,7 +56,7 @@ def test_columns_are_named_by_their_place(cli, query, tmp_path):
         ("0,53\n0,61\n", "no header row"),
         ("1,234.5\n2,345.25\n", "no header row"),
         ("0,1\n0.5,0.6\n0.7,0.8\n", "no header row"),
-        ("0.5\nnan\n0.6\n0.7\n", "line 2, column 'column1': 'nan'"),
+        ("0.5\nnan\n0.6\n0.7\n", "line 2, column 'value': 'nan'"),
         ("".join(f"0.00{at % 2 + 1},0.{at}1\n" for at in range(10)), "'column1' varies"),
     ],
 )
