@@ -18,7 +18,7 @@ class Importing(ProjectBase):
         self,
         run: str,
         *,
-        id: Any = None,
+        id: Any = None,  # noqa: A002
         ood: Any = None,
         shift: Any = None,
         calibration: Any = None,
@@ -68,7 +68,7 @@ class Importing(ProjectBase):
         files: Any = None,
         *,
         higher: str | Mapping[Any, str] | Sequence[Any] | None = None,
-        id: Any = None,
+        id: Any = None,  # noqa: A002
         calibration: Any = None,
         shift: Any = None,
         ood: Any = None,
@@ -144,7 +144,8 @@ class Importing(ProjectBase):
         return self._imported(run, import_scores(job, self._files, self._progress))
 
     def _imported(self, run: str, changed: list[str]) -> "Run":
-        stored = f"Stored {listed(changed, 12)} in {run!r}. Next: {command('report', run)}"
+        steps = f"{command('report', run)}, or {command('app')}"
+        stored = f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}"
         self._progress.note(stored if changed else f"The run {run!r} is up to date.")
         return self[run]
 

@@ -13,7 +13,7 @@ _NAMED = "[NAME=]FILE"
 
 def import_logits(
     run: options.RunName,
-    id: Annotated[str | None, flag("Of the in-distribution test set.", None, "FILE")] = None,
+    id: Annotated[str | None, flag("Of the ID test set.", None, "FILE")] = None,  # noqa: A002
     ood: Annotated[list[str] | None, flag("Of images of other classes.", None, _NAMED)] = None,
     shift: Annotated[
         list[str] | None, flag("Of changed images of known classes.", None, _NAMED)

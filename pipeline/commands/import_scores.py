@@ -27,7 +27,7 @@ def import_scores(
     higher: Annotated[
         Several, flag("What a higher value means. Tables need it.", None, "[SCORE=]ood|id")
     ] = None,
-    id: Annotated[str | None, flag("The in-distribution test set.", _ROLES, _SET)] = None,
+    id: Annotated[str | None, flag("The ID test set.", _ROLES, _SET)] = None,  # noqa: A002
     calibration: Annotated[str | None, flag("Held-out ID samples.", _ROLES, _SET)] = None,
     shift: Annotated[Several, flag("Changed samples of known classes.", _ROLES, _SET)] = None,
     ood: Annotated[Several, flag("Samples of other classes: the default.", _ROLES, _SET)] = None,

@@ -12,9 +12,9 @@ from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
 from pipeline.scoring.outputs import Array
 from pipeline.scoring.overlap import Images, check_overlap
-from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
 from pipeline.scoring.publish import update_results
 from pipeline.versions import versions
 from store.db.files import Files

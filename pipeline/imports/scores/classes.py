@@ -54,7 +54,7 @@ class Classes:
         new = [name for name in names if name not in known]
         if new and self.given:
             raise UserError(
-                f"{where} has classes that are not in {option('classes')}: {listed(map(repr, new))}. "
+                f"{where} has classes that {option('classes')} lacks: {listed(map(repr, new))}. "
                 f"Add them, or {drop}."
             )
         for name in new:

@@ -112,7 +112,7 @@ class Merge:
         except OtherSamplesError as why:
             if not replacing:
                 raise UserError(
-                    f"{both}, with other samples: {why}. Name them apart as in {renamed}, or {remedy}."
+                    f"{both}, with other samples: {why}. Rename it ({renamed}), or {remedy}."
                 ) from why
             lost = listed(map(describe, old.scores))
             self._progress.warn(f"{new.name!r} has other samples now, and so loses {lost}.")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy import special
 
-from pipeline import Project, UserError
+from pipeline import UserError
 from tests.pipeline.imports.score_files import auroc, make_scores, stored
 from tests.synthetic import make_logits
 
@@ -14,11 +14,6 @@ SCORES = {name: make_scores()[name] for name in ("id", "svhn")}
 COLUMNS = {"dataset": ["id"] * 40 + ["svhn"] * 30, "value": np.r_[SCORES["id"], SCORES["svhn"]]}
 LOGITS, LABELS = make_logits(2, 30, 4, 3.0, 0)
 FAR = make_logits(2, 20, 4, 1.0, 1)[0]
-
-
-@pytest.fixture
-def project(db):
-    return Project(db, quiet=True)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +80,7 @@ def test_logits_from_tensors_are_those_from_a_file(project, query, tmp_path):
     assert error == [(pytest.approx((LOGITS[0].argmax(-1) != LABELS).mean()),)]
     np.savez(tmp_path / "test.npz", logits=LOGITS, labels=LABELS)
     project.import_logits("f", id=tmp_path / "test.npz", ood=FAR)
-    rows = "SELECT fingerprint FROM datasets WHERE run = ? ORDER BY 1"
+    rows = "SELECT score, member, auroc FROM metrics WHERE run = ? ORDER BY ALL"
     assert query(rows, "f") == query(rows, "r")
 
 
