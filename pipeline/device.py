@@ -1,10 +1,10 @@
-"""Choosing the device, and setting up the process to use it well."""
+"""Choosing the device, setting up the process to use it well, and undoing that afterwards."""
 
 import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from pipeline.progress import Progress
 from store.errors import UserError, unknown
+from store.wording import option
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -28,45 +27,118 @@ class Compute:
     batch_size: int | None = None
     compiled: bool = False
 
+    def __post_init__(self) -> None:
+        size = self.batch_size
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise UserError(f"{option('batch_size')} takes a whole number from 1, not {size!r}.")
+
 
 def choose_device(name: str = "auto") -> torch.device:
-    """CUDA, else MPS, else the CPU; under torchrun, this rank's own GPU."""
+    """CUDA, else MPS, else the CPU. The GPU is the current one, or under torchrun this rank's.
+
+    It also tunes the process for that device, which `own_torch_settings` undoes.
+    """
     if name not in DEVICES:
-        raise unknown("device", name, DEVICES)
+        raise unknown("device", str(name), DEVICES)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
         name = next((kind for kind, present in available.items() if present), "cpu")
     if not available.get(name, True):
-        raise UserError(f"This torch finds no {name} device. Use --device auto or --device cpu.")
-    keep_freed_memory()
+        choices = f"{option('device', 'auto')} or {option('device', 'cpu')}"
+        raise UserError(f"This torch finds no {name} device. Use {choices}.")
+    _ALLOCATOR.keep_freed_memory(True)
     if name != "cuda":
         return torch.device(name)
-    index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-    torch.cuda.set_device(index)
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.backends.cudnn.benchmark = True
-    return torch.device("cuda", index)
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @contextmanager
 def own_torch_settings() -> Iterator[None]:
-    """Compute under our own settings, and leave the caller's and its random state as they were."""
-    threads = torch.get_num_threads()
-    try:
-        with torch.random.fork_rng([]):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    """Compute under torch's defaults, whatever the caller has set, and then put all of it back.
+
+    The caller's random state is put back too. Its number of threads and its GPU are used.
+    """
+    with ExitStack() as undo:
+        undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            undo.enter_context(torch.device("cpu"))
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(kind):
+                undo.enter_context(torch.autocast(kind, enabled=False))
+        _default_float32_precision(undo)
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_available():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed activations, instead of unmapping them after every layer.
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 convolutions to 10 bits, as it does by default.
+
+    `torch.export` fails under this setting, so it is not part of `own_torch_settings`.
+    """
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+        for level in (cudnn, cudnn.conv, cudnn.rnn):
+            if level.fp32_precision != "ieee":
+                _set_precision(level, "ieee", undo)
+        yield
+
+
+def _default_float32_precision(undo: ExitStack) -> None:
+    # From the top down, since a level shows its parent's value until it is given one of its own.
+    backends: Any = torch.backends
+    for parent in (backends, backends.cudnn):
+        if parent.fp32_precision != "none":
+            _set_precision(parent, "none", undo)
+    mkldnn = backends.mkldnn
+    for level in (backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
+        if level.fp32_precision not in ("none", "ieee"):
+            _set_precision(level, "ieee", undo)
+
+
+def _set_precision(level: Any, precision: str, undo: ExitStack) -> None:
+    undo.callback(setattr, level, "fp32_precision", level.fp32_precision)
+    level.fp32_precision = precision
+
+
+class _Allocator:
+    """glibc's malloc, which by default unmaps freed activations after every layer.
 
     Faulting the pages back in takes about a third of a small network's time on the CPU.
     """
-    if platform.libc_ver()[0] == "glibc":
+
+    _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+    keeps_freed_memory = False
+
+    def keep_freed_memory(self, keep: bool) -> None:
+        if keep == self.keeps_freed_memory or platform.libc_ver()[0] != "glibc":
+            return
+        self.keeps_freed_memory = keep
+        # The thresholds can be neither read nor made to adapt again. 32 and 64 MiB are where
+        # glibc's own adaptation ends, in a process that uses large arrays.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        libc.mallopt(self._MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(self._TRIM_THRESHOLD, (512 if keep else 64) << 20)
+        if not keep:
+            libc.malloc_trim(0)
+
+
+_ALLOCATOR = _Allocator()
 
 
 def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:

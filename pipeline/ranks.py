@@ -1,11 +1,14 @@
-"""The processes of one command: one as a rule, several under torchrun."""
+"""The processes of one job: one as a rule, several under torchrun."""
 
 import gc
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -15,11 +18,18 @@ import torch.distributed as dist
 from pipeline.progress import Progress
 from pipeline.runs import owning
 from store.db.files import Files
+from store.errors import UserError
 
 Item = TypeVar("Item")
 
 # A rank with less to do waits for the others, and one member can train for days.
-_PATIENCE = timedelta(days=30)
+_WORLD_TIMEOUT = timedelta(days=30)
+# A team's ranks take each step together, but one may be slow to load the data.
+_TEAM_TIMEOUT = timedelta(hours=2)
+_JOIN_TIMEOUT = timedelta(minutes=30)
+
+_ALONE = "OOD_ONE_PROCESS"
+_MEETINGS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class World:
 
     rank: int = 0
     size: int = 1
+    groups: list[Any] = field(default_factory=list)
+    """Our process groups: that of all ranks, and then this rank's teams."""
 
     @property
     def first(self) -> bool:
@@ -46,7 +58,7 @@ class World:
         """Every rank's value, once all have come this far."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.groups[0])
         return values
 
     def wait(self) -> None:
@@ -68,8 +80,9 @@ class World:
             return self.share(chains), Team()
         teams = [list(range(start, self.size, len(chains))) for start in range(len(chains))]
         backend = "nccl" if device.type == "cuda" else "gloo"
-        groups = [dist.new_group(ranks, backend=backend) for ranks in teams]
+        groups = [dist.new_group(ranks, _TEAM_TIMEOUT, backend) for ranks in teams]
         place, index = divmod(self.rank, len(chains))
+        self.groups.append(groups[index])
         return [chains[index]], Team(place, len(teams[index]), groups[index])
 
     @contextmanager
@@ -85,15 +98,56 @@ class World:
 
 @contextmanager
 def join_world() -> Iterator[World]:
-    """Join the ranks that torchrun started, if it started any."""
+    """Join the ranks that torchrun started, if it started any. Every rank must do so.
+
+    We talk in groups of our own. A process group of the caller's is left as it was, and where
+    there was none, none remains.
+    """
     # Only a launcher sets both; a cluster may set WORLD_SIZE for its own purposes.
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+    launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+    if not launched or os.environ.get(_ALONE):
         yield World()
         return
     # Optimisers import this module, whose default arguments keep any existing group alive. Gloo's
     # threads would then outlive the interpreter, and now and then abort a finished job.
     import_module("torch.distributed.nn")
-    dist.init_process_group("gloo", timeout=_PATIENCE)
-    yield World(dist.get_rank(), dist.get_world_size())
-    dist.destroy_process_group()
-    gc.collect()  # DistributedDataParallel holds its team's group in a reference cycle
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = _meet(rank, size)
+    with ExitStack() as undo:
+        undo.callback(gc.collect)  # DistributedDataParallel holds its group in a reference cycle
+        if not dist.is_initialized():
+            undo.callback(setattr, sys, "excepthook", sys.excepthook)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=_WORLD_TIMEOUT
+            )
+            undo.callback(dist.destroy_process_group)
+        groups = [dist.new_group(backend="gloo", timeout=_WORLD_TIMEOUT)]
+        undo.callback(_destroy, groups)
+        yield World(dist.get_rank(), dist.get_world_size(), groups)
+
+
+@cache
+def _launcher_store() -> Any:
+    """The key-value store in which ranks find each other. It lasts as long as the process."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))
+    return store
+
+
+def _meet(rank: int, size: int) -> Any:
+    """Wait for all ranks, and return a part of their store that no earlier meeting has used."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"ood-pipeline/{attempt}/{next(_MEETINGS)}", _launcher_store())
+    store.set(f"rank {rank}", "here")
+    try:
+        store.wait([f"rank {each}" for each in range(size)], _JOIN_TIMEOUT)
+    except dist.DistStoreError as error:
+        raise UserError(
+            f"Rank {rank} waited {_JOIN_TIMEOUT} for the other ranks. Make the same calls on every "
+            f"rank, or set the environment variable {_ALONE}=1 where one rank is to work alone."
+        ) from error
+    return store
+
+
+def _destroy(groups: list[Any]) -> None:
+    while groups:
+        dist.destroy_process_group(groups.pop())

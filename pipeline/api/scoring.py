@@ -10,6 +10,8 @@ from store.errors import UserError, unknown
 from store.wording import option
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from pipeline.api.run import Run
 
 
@@ -159,6 +161,45 @@ class Scoring(RunBase):
             changed = rescore_run(job, self._files, world, self._progress)
         note_changes(job.target, changed, self._progress)
         return self._project[job.target]
+
+    def logits(self, dataset: str) -> "NDArray[Any]":
+        """The members' stored logits of a dataset, before any temperature.
+
+        Args:
+            dataset: The dataset's name, such as `"id"`.
+
+        Returns:
+            An array shaped (members, samples, classes).
+
+        Example:
+            ```python
+            predictions = run.logits("id").argmax(-1)
+            ```
+        """
+        from pipeline.scoring.stored_outputs import stored_logits
+
+        with self._open() as store:
+            return stored_logits(store, self._files, self.name, dataset)
+
+    def features(self, dataset: str, member: int = 1) -> "NDArray[Any]":
+        """One member's stored features of a dataset: the input of its last linear layer.
+
+        Args:
+            dataset: The dataset's name, such as `"id"`.
+            member: The member's number, counted from 1.
+
+        Returns:
+            An array shaped (samples, width).
+
+        Example:
+            ```python
+            centre = run.features("id", member=2).mean(0)
+            ```
+        """
+        from pipeline.scoring.stored_outputs import stored_features
+
+        with self._open() as store:
+            return stored_features(store, self._files, self.name, dataset, member)
 
 
 def _score_settings(given: Mapping[str, Any]) -> dict[str, Any]:

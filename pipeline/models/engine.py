@@ -1,94 +1,89 @@
-"""A member made ready for fast inference on a device."""
+"""Engines: ways to run one network fast on a device, each checked against the network itself."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from pipeline.device import out_of_memory
+from pipeline.data.preprocess import Preprocess
+from pipeline.device import Compute
 from pipeline.models.folding import folded, fused_for_cpu
-from pipeline.models.network import Network, Normalise, probe_images, takes_channels_last
-from store.errors import UserError
+from pipeline.models.network import Network, probe_images, takes_channels_last
 
 
-def batch_size_for(size: int, device: torch.device) -> int:
-    """Activations that fit the CPU's cache, or enough images to fill a GPU."""
+class InferenceEngine(Protocol):
+    """Runs one network."""
+
+    @property
+    def form(self) -> str:
+        """A word for what runs, such as "eager"."""
+
+    @property
+    def thread_safe(self) -> bool:
+        """Whether several threads may call it at once."""
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Float32 logits and features of (N, C, H, W) network inputs, all on the device.
+
+        It may write to `images`.
+        """
+
+
+def choose_engine(network: Network, compute: Compute, bfloat16: bool = False) -> InferenceEngine:
+    """The fastest engine that gives this network's outputs."""
+    return TorchEngine(network, compute, bfloat16)
+
+
+def batch_size_for(size: float, device: torch.device) -> int:
+    """Activations that fit the CPU's cache, or enough images of that side to fill a GPU."""
+    pixels = round(size**2)
     if device.type == "cpu":
-        return max(4, min(256, 128 * 32 * 32 // size**2))
-    return max(16, min(1024, 128 * 224 * 224 // size**2))
+        return max(4, min(256, 128 * 32 * 32 // pixels))
+    return max(16, min(1024, 128 * 224 * 224 // pixels))
 
 
-class Engine:
-    """From (N, H, W, 3) pixels on the device to float32 logits and features on the CPU."""
+def batch_size_of(preprocess: Preprocess, compute: Compute) -> int:
+    """The batch size that was asked for, else one to suit these images and the device."""
+    height, width = preprocess.shape
+    return compute.batch_size or batch_size_for((height * width) ** 0.5, compute.device)
 
-    def __init__(
-        self,
-        network: Network,
-        device: torch.device,
-        batch_size: int | None = None,
-        bfloat16: bool = False,
-        compiled: bool = False,
-    ) -> None:
-        self.preprocess = network.spec.preprocess
-        self.batch_size = batch_size or batch_size_for(self.preprocess.size, device)
+
+def memory_format_of(network: Network) -> torch.memory_format:
+    """Channels last, which is faster, unless the network cannot take it."""
+    channels_last = takes_channels_last(network.body, network.spec.preprocess)
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+class TorchEngine:
+    """Runs the network as it is ("eager"), or its "folded" or "fused" graph."""
+
+    def __init__(self, network: Network, compute: Compute, bfloat16: bool = False) -> None:
+        device, preprocess = compute.device, network.spec.preprocess
         self._device, self._bfloat16 = device, bfloat16
-        self._normalise = Normalise(self.preprocess).to(device)
-        self._channels_last = takes_channels_last(network.body, self.preprocess)
-        images = self._laid_out(probe_images(self.preprocess, 3))
-        with torch.no_grad():
-            expected = network(images.clone())
+        self._memory_format = memory_format_of(network)
+        check = _RewriteCheck(network, self._memory_format)
         module: nn.Module = network
         self.form = "eager"
-        """What runs: the network as it is ("eager"), or its "folded" or "fused" graph."""
-        if graph := _if_faithful(lambda: folded(network), images, expected):
+        if (graph := check.faithful(lambda: folded(network))) is not None:
             module, self.form = graph, "folded"
-            plain_cpu = device.type == "cpu" and not (bfloat16 or compiled)
-            batch = images[:1].expand(self.batch_size, -1, -1, -1)
-            if plain_cpu and (
-                fused := _if_faithful(lambda: fused_for_cpu(graph, batch), images, expected)
-            ):
-                module, self.form = fused, "fused"
+            if device.type == "cpu" and not (bfloat16 or compute.compiled):
+                batch = check.images[:1].expand(batch_size_of(preprocess, compute), -1, -1, -1)
+                if (fused := check.faithful(lambda: fused_for_cpu(graph, batch))) is not None:
+                    module, self.form = fused, "fused"
+        # A network's own Python code may not be safe in threads.
+        self.thread_safe = self.form == "fused"
         self._module = (copy.deepcopy(module) if module is network else module).to(device)
-        if self._channels_last:
+        if self._memory_format == torch.channels_last:
             nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
-        if compiled:
+        if compute.compiled:
             self._module.compile(options={"freezing": True})
-        if device.type == "cuda":
-            # cuDNN would otherwise round float32 convolutions to 10 bits.
-            torch.backends.cudnn.allow_tf32 = False
 
-    def _laid_out(self, images: Tensor) -> Tensor:
-        layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        return images.contiguous(memory_format=layout)
-
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        while True:
-            try:
-                parts = [self._forward(part) for part in pixels.split(self.batch_size)]
-                logits, features = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
-                return logits, features
-            except RuntimeError as error:
-                if not out_of_memory(error):
-                    raise
-                if self.batch_size == 1:
-                    raise UserError(
-                        f"One image doesn't fit in the memory of {self._device}. Free it, or use "
-                        "--device cpu: finished work is kept."
-                    ) from error
-                self.batch_size = max(1, min(self.batch_size, len(pixels)) // 2)
-
-    def _forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        if len(pixels) == 1 < self.batch_size:
-            # A network that calls squeeze() loses the batch axis of a single image.
-            logits, features = self._forward(torch.cat([pixels, pixels]))
-            return logits[:1], features[:1]
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16)
         with torch.no_grad(), autocast:
-            # Generated inputs are shared by the members, and a network may write to its input.
-            images = self._normalise(pixels.clone() if pixels.is_floating_point() else pixels)
-            logits, features = self._module(self._laid_out(images))
+            logits, features = self._module(images.contiguous(memory_format=self._memory_format))
         return logits.float(), features.float()
 
 
@@ -97,23 +92,34 @@ def for_inference(network: Network) -> nn.Module:
 
     The result holds only ordinary torch operations, so it can be exported.
     """
-    images = probe_images(network.spec.preprocess, 3)
-    with torch.no_grad():
-        expected = network(images.clone())
-    graph: nn.Module | None = _if_faithful(lambda: folded(network), images, expected)
+    graph = _RewriteCheck(network, torch.contiguous_format).faithful(lambda: folded(network))
     return network if graph is None else graph
 
 
-def _if_faithful(rewrite: Callable[[], Any], images: Tensor, expected: tuple[Tensor, ...]) -> Any:
-    """The rewritten network, if it can be made and agrees with the original to rounding."""
-    try:
+class _RewriteCheck:
+    """A network's outputs on a few images, which any rewrite of it must repeat."""
+
+    def __init__(self, network: Network, memory_format: torch.memory_format) -> None:
+        images = probe_images(network.spec.preprocess, 3)
+        self.images = images.contiguous(memory_format=memory_format)
         with torch.no_grad():
-            module = rewrite()
-            found = module(images.clone())
-    except Exception:  # tracing fails in many ways on code with data-dependent branches
-        return None
-    for ours, theirs in zip(found, expected, strict=True):
-        largest = float(theirs.nan_to_num(neginf=0).abs().max()) if theirs.numel() else 0.0
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, 1e-4 * largest):
+            self._expected = network(self.images.clone())
+
+    def faithful(self, rewrite: Callable[[], fx.GraphModule]) -> fx.GraphModule | None:
+        """The rewritten network, if it can be made and agrees with the original to rounding."""
+        try:
+            with torch.no_grad():
+                module = rewrite()
+                found = module(self.images.clone())
+        except Exception:  # tracing fails in many ways on code with data-dependent branches
             return None
-    return module
+        for ours, theirs in zip(found, self._expected, strict=True):
+            largest = float(theirs.nan_to_num(neginf=0).abs().max()) if theirs.numel() else 0.0
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, 1e-4 * largest):
+                return None
+        return module
+
+
+def Engine(network: Network, device: torch.device) -> TorchEngine:  # noqa: N802
+    """The earlier name of `TorchEngine`."""
+    return TorchEngine(network, Compute(device))

@@ -1,57 +1,84 @@
-"""The forward pass: filling in the shards of logits and features that a run still lacks."""
+"""The forward pass: filling in the shards of outputs that a run's members still lack."""
 
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
 from pipeline.device import Compute, warn_of_slow_bfloat16
-from pipeline.models.engine import Engine
 from pipeline.models.members import load_network
+from pipeline.models.predictors import LinearHead, Output, load_predictor
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.scoring.inference import Done, Work, infer, load_size
-from pipeline.scoring.outputs import Outputs, check_logits
+from pipeline.scoring.inference import (
+    BatchedPredictor,
+    BatchRequest,
+    BatchResult,
+    infer,
+    load_size,
+)
+from pipeline.scoring.outputs import (
+    FEATURES,
+    LOGITS,
+    Array,
+    Outputs,
+    by_backbone,
+    check_features,
+    check_logits,
+)
 from store.db import thumbnails
 from store.db.files import Files
-from store.errors import UserError
 from store.records import Member, RunRecord
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A source to run the members over, and where their outputs go."""
+    """A set of images to run the members over, and where their outputs go."""
 
     name: str
     source: Source | None
+    """None where nothing is missing that needs the images."""
     outputs: Outputs
     thumbnails: bool = True
 
 
-Missing = tuple[int, int, list[Member]]
-"""A pass's place in the list, one of its shards, and the members that have yet to see it."""
+class _MissingShard(NamedTuple):
+    """A shard whose images some backbones have yet to see."""
+
+    target: int
+    """The pass's place in the list."""
+    shard: int
+    backbones: list[int]
+    """The places of their groups of members."""
 
 
-def _missing(run: RunRecord, passes: Sequence[Pass]) -> list[Missing]:
-    # Identical members share their outputs, and so do datasets of the same images.
-    members = list({member.digest: member for member in reversed(run.members)}.values())
-    members.sort(key=lambda member: member.member)
-    found = []
-    for index in {
-        each.outputs.folder: index for index, each in enumerate(passes) if each.source is not None
-    }.values():
-        outputs = passes[index].outputs
-        for shard in outputs.shards:
-            lacking = [member for member in members if not outputs.has(member, shard)]
-            if lacking or not outputs.has_pictures(shard):
-                found.append((index, shard, lacking or members[:1]))
-    return found
+class _MissingHead(NamedTuple):
+    """A shard of one member's logits, which follow from its backbone's stored features."""
+
+    target: int
+    shard: int
+    member: Member
+
+
+@dataclass
+class _Timing:
+    """The seconds spent on each member's digest, and the images that it saw in them."""
+
+    seconds: dict[str | None, float] = field(default_factory=dict)
+    images: Counter[str | None] = field(default_factory=Counter)
+
+    def add(self, digest: str | None, seconds: float, images: int) -> None:
+        self.seconds[digest] = self.seconds.get(digest, 0.0) + seconds
+        self.images[digest] += images
 
 
 def forward(
@@ -62,80 +89,127 @@ def forward(
     world: World,
     progress: Progress,
 ) -> dict[str | None, float]:
-    """Write the missing shards, and return the seconds an image that each member digest took."""
-    mine = world.share(world.agree(lambda: _missing(run, passes)))
-    seconds, images = _run(files, run, passes, mine, compute, progress) if mine else ({}, {})
-    total_seconds: Counter[str | None] = Counter()
-    total_images: Counter[str | None] = Counter()
-    for their_seconds, their_images in world.gather((seconds, images)):
-        total_seconds.update(their_seconds)
-        total_images.update(their_images)
-    return {digest: total_seconds[digest] / count for digest, count in total_images.items()}
+    """Write the missing shards, and return the seconds an image that each member digest took.
+
+    Members that share a pass share its time equally.
+    """
+    # Identical members share their outputs.
+    distinct: dict[str | None, Member] = {}
+    for member in run.members:
+        distinct.setdefault(member.digest, member)
+    groups = by_backbone(list(distinct.values()))
+    shards, heads = world.agree(lambda: _missing(groups, passes))
+    timing, total = _Timing(), _Timing()
+    if mine := world.share(shards):
+        _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
+    _run_heads(files, run.run, passes, world.share(heads), timing)
+    for theirs in world.gather(timing):
+        for digest, images in theirs.images.items():
+            total.add(digest, theirs.seconds[digest], images)
+    return {digest: total.seconds[digest] / images for digest, images in total.images.items()}
 
 
-def _run(
+def _missing(
+    groups: list[list[Member]], passes: Sequence[Pass]
+) -> tuple[list[_MissingShard], list[_MissingHead]]:
+    # Datasets of the same images share their outputs, and one whose source is open serves all.
+    opened_last = sorted(enumerate(passes), key=lambda each: each[1].source is not None)
+    shards, heads = [], []
+    for target in {each.outputs.folder: target for target, each in opened_last}.values():
+        outputs = passes[target].outputs
+        for shard in outputs.shards:
+            lacking = [place for place, group in enumerate(groups) if outputs.to_run(group, shard)]
+            if not lacking and not outputs.has_pictures(shard):
+                lacking = [0]
+            if lacking:
+                shards.append(_MissingShard(target, shard, lacking))
+            heads += [
+                _MissingHead(target, shard, member)
+                for place, group in enumerate(groups)
+                for member in group
+                if place not in lacking and not outputs.has(member, shard)
+            ]
+    return shards, heads
+
+
+def _run_networks(
     files: Files,
-    run: RunRecord,
+    run: str,
+    groups: list[list[Member]],
     passes: Sequence[Pass],
-    missing: list[Missing],
+    missing: list[_MissingShard],
     compute: Compute,
+    timing: _Timing,
     progress: Progress,
-) -> tuple[dict[str | None, float], dict[str | None, int]]:
+) -> None:
     bfloat16 = passes[0].outputs.precision == "bfloat16"
     if bfloat16:
         warn_of_slow_bfloat16(compute.device, progress)
-    needed = {member.member: member for _, _, members in missing for member in members}
-    engines = {
-        number: Engine(
-            load_network(files, run.run, member),
-            compute.device,
-            compute.batch_size,
-            bfloat16,
-            compute.compiled,
+    predictors = {
+        place: BatchedPredictor(
+            load_predictor(files, run, groups[place], compute, bfloat16), compute
         )
-        for number, member in needed.items()
+        for place in sorted({place for each in missing for place in each.backbones})
     }
-    size = load_size(list(engines.values()), compute.device)
-    spans = [passes[index].outputs.span(shard) for index, shard, _ in missing]
-    work = (
-        Work(each.source, indices, [engines[member.member] for member in members], each.thumbnails)
-        for (index, _, members), span in zip(missing, spans, strict=True)
-        for each in [passes[index]]
-        for indices in in_batches(*span, size)
-    )
-    seconds = dict.fromkeys((member.digest for member in needed.values()), 0.0)
-    images = dict.fromkeys(seconds, 0)
-    results = infer(work, list(engines.values()), compute.device)
+    size = load_size(list(predictors.values()), compute.device)
+    spans = [passes[each.target].outputs.span(each.shard) for each in missing]
+
+    def batches(each: _MissingShard, span: tuple[int, int]) -> Iterator[BatchRequest]:
+        target, needed = passes[each.target], [predictors[place] for place in each.backbones]
+        assert target.source is not None, "the plan opens every source whose images are needed"
+        for indices in in_batches(*span, size):
+            yield BatchRequest(target.source, indices, needed, target.thumbnails)
+
+    requests = chain.from_iterable(map(batches, missing, spans))
+    results = infer(requests, list(predictors.values()), compute.device)
     total = sum(stop - start for start, stop in spans)
-    with closing(results), progress.task(f"Scoring {run.run}", total) as task:
-        for (index, shard, members), (start, stop) in zip(missing, spans, strict=True):
-            if shard == 0:
-                task.status(passes[index].name)
-            parts = []
-            for done in islice(results, len(range(start, stop, size))):
-                parts.append(done)
-                task.advance(len(done.jpegs))
-            _write(passes[index], shard, members, parts)
-            for place, member in enumerate(members):
-                seconds[member.digest] += sum(done.seconds[place] for done in parts)
-                images[member.digest] += stop - start
-    return seconds, images
+    with closing(results), progress.task(f"Scoring {run}", total) as task:
+        for each, (start, stop) in zip(missing, spans, strict=True):
+            target, parts = passes[each.target], []
+            task.status(target.name)
+            for result in islice(results, len(range(start, stop, size))):
+                parts.append(result)
+                task.advance(len(result.jpegs))
+            _write_pictures(target.outputs, each.shard, parts)
+            for turn, place in enumerate(each.backbones):
+                members = groups[place]
+                _write_outputs(target, each.shard, members, [part.outputs[turn] for part in parts])
+                seconds = sum(part.seconds[turn] for part in parts)
+                for member in members:
+                    timing.add(member.digest, seconds / len(members), stop - start)
 
 
-def _write(target: Pass, shard: int, members: list[Member], parts: list[Done]) -> None:
-    outputs, start = target.outputs, target.outputs.span(shard)[0]
+def _run_heads(
+    files: Files, run: str, passes: Sequence[Pass], missing: list[_MissingHead], timing: _Timing
+) -> None:
+    members = {each.member.member: each.member for each in missing}
+    heads = {number: LinearHead(load_network(files, run, each)) for number, each in members.items()}
+    for target, shard, member in missing:
+        started = time.perf_counter()
+        features = torch.from_numpy(passes[target].outputs.read(member, shard, FEATURES))
+        logits = heads[member.member](features).numpy()
+        timing.add(member.digest, time.perf_counter() - started, len(logits))
+        _write_outputs(passes[target], shard, [member], [{Output(LOGITS, 0): logits}])
+
+
+def _write_pictures(outputs: Outputs, shard: int, parts: list[BatchResult]) -> None:
     if not outputs.has_pictures(shard):
-        sizes = np.concatenate([done.batch.sizes for done in parts])
-        digests = np.concatenate([done.batch.digests for done in parts])
-        columns = [digests, *sizes.T.copy(), [jpeg for done in parts for jpeg in done.jpegs]]
+        sizes = np.concatenate([part.batch.sizes for part in parts])
+        digests = np.concatenate([part.batch.digests for part in parts])
+        columns = [digests, *sizes.T.copy(), [jpeg for part in parts for jpeg in part.jpegs]]
         thumbnails.write_shard(outputs.folder, shard, pa.table(columns, schema=thumbnails.SCHEMA))
-    for place, member in enumerate(members):
-        logits = np.concatenate([done.logits[place] for done in parts])
-        features = np.concatenate([done.features[place] for done in parts])
-        check_logits(logits, member.member, start, repr(target.name))
-        if not (finite := np.isfinite(features).all(-1)).all():
-            raise UserError(
-                f"Member {member.member} has features that are not finite for sample "
-                f"{start + int(finite.argmin())} of {target.name!r}. Leave that member out."
-            )
-        outputs.write(member, shard, logits, features)
+
+
+def _write_outputs(
+    target: Pass, shard: int, members: list[Member], parts: list[dict[Output, Array]]
+) -> None:
+    arrays = [
+        (members[output.member or 0], output.name, np.concatenate([part[output] for part in parts]))
+        for output in parts[0]
+    ]
+    start, _ = target.outputs.span(shard)
+    for checked, check in ((LOGITS, check_logits), (FEATURES, check_features)):
+        for member, name, array in arrays:
+            if name == checked:
+                check(array, member.member, start, repr(target.name))
+    target.outputs.write_pass(shard, arrays)

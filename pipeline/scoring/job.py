@@ -6,6 +6,7 @@ from pipeline.arrays import save_array
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.float_inputs import check_inputs
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import Outputs
@@ -34,10 +35,13 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
     _check_has_networks(files, job.run)
     with world.owning(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
+        passes = _passes(plan, files)
+        for each in passes:
+            check_inputs(each.name, each.source, plan.run, progress)
         check_overlap(_image_sets(plan, files, decoded=False))
         if world.first and plan.fit and plan.fit.labels is not None:
             save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
-        seconds = forward(files, plan.run, _passes(plan, files), job.compute, world, progress)
+        seconds = forward(files, plan.run, passes, job.compute, world, progress)
         run = with_settings(plan.run, in_training=_count_training_images(plan, files, progress))
         members = [
             replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))

@@ -1,4 +1,7 @@
-"""The files of a dataset's logits and features: one folder a member, one file a shard."""
+"""The files of a dataset's logits, features and other outputs: one file a shard.
+
+Each member has a folder. Members that name a backbone share another, for their features.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ from store.errors import UserError
 from store.records import Member
 
 Array = NDArray[Any]
+
+LOGITS, FEATURES = "logits", "features"
 
 
 def member_key(member: Member, precision: str) -> str:
@@ -48,6 +53,16 @@ def check_logits(logits: Array, member: int, first: int, dataset: str) -> None:
         )
 
 
+def check_features(features: Array, member: int, first: int, dataset: str) -> None:
+    """Refuse features that are not finite."""
+    finite = np.isfinite(features).all(-1)
+    if not finite.all():
+        raise UserError(
+            f"Member {member} has features that are not finite for sample "
+            f"{first + int(finite.argmin())} of {dataset}. Leave that member out."
+        )
+
+
 @dataclass(frozen=True)
 class Outputs:
     """What the members made of one set of images."""
@@ -70,12 +85,19 @@ class Outputs:
         """The folder of a member's features, and of what is fitted on them alone."""
         return self.folder / backbone_key(member, self.precision)
 
-    def _path(self, member: Member, shard: int, kind: str) -> Path:
-        folder = self.of_backbone(member) if kind == "features" else self.of(member)
-        return folder / f"{shard:06d}.{kind}.npy"
+    def _path(self, member: Member, shard: int, name: str) -> Path:
+        folder = self.of_backbone(member) if name == FEATURES else self.of(member)
+        return folder / f"{shard:06d}.{name}.npy"
 
     def has(self, member: Member, shard: int) -> bool:
-        return self._path(member, shard, "logits").exists()
+        """Whether a member has finished a shard."""
+        if member.network.get("backbone") and not self.has_shared_features(member, shard):
+            return False
+        return self._path(member, shard, LOGITS).exists()
+
+    def has_shared_features(self, member: Member, shard: int) -> bool:
+        """Whether a member's backbone has seen a shard, so that any head on it needs no images."""
+        return bool(member.network.get("backbone")) and self._path(member, shard, FEATURES).exists()
 
     def has_pictures(self, shard: int) -> bool:
         return thumbnails.shard_path(self.folder, shard).exists()
@@ -83,19 +105,38 @@ class Outputs:
     def complete(self, members: Sequence[Member]) -> bool:
         return all(self.has(member, shard) for member in members for shard in self.shards)
 
+    def to_run(self, members: Sequence[Member], shard: int) -> list[Member]:
+        """The members whose networks have yet to see a shard's images."""
+        return [
+            member
+            for member in members
+            if not (self.has_shared_features(member, shard) or self.has(member, shard))
+        ]
+
     def need_images(self, members: Sequence[Member]) -> bool:
-        """Whether a network has yet to run on some of the images."""
-        return not self.complete(members)
+        """Whether something is missing that only the images can give."""
+        return any(self.to_run(members, n) or not self.has_pictures(n) for n in self.shards)
 
     def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
-        # The logits go last: they mark the shard as finished.
-        if features is not None and features.size:
-            save_array(self._path(member, shard, "features"), features)
-        save_array(self._path(member, shard, "logits"), logits)
+        """Store a shard of one member's logits, and of its features if it has any."""
+        arrays = {LOGITS: logits} if features is None else {LOGITS: logits, FEATURES: features}
+        self.write_pass(shard, [(member, name, array) for name, array in arrays.items()])
 
-    def read(self, member: Member, shard: int, kind: str) -> Array:
-        """One shard of a member's "logits" or "features"."""
-        array: Array = np.load(self._path(member, shard, kind))
+    def write_pass(self, shard: int, arrays: Sequence[tuple[Member, str, Array]]) -> None:
+        """Store a shard of the named outputs of one pass."""
+
+        def order(output: tuple[Member, str, Array]) -> tuple[bool, bool]:
+            member, name, _ = output
+            return name == FEATURES and bool(member.network.get("backbone")), name == LOGITS
+
+        # What marks the shard as finished goes last: shared features, and else the logits.
+        for member, name, array in sorted(arrays, key=order):
+            if array.size:
+                save_array(self._path(member, shard, name), array)
+
+    def read(self, member: Member, shard: int, name: str) -> Array:
+        """One shard of a member's output of that name, such as "logits" or "features"."""
+        array: Array = np.load(self._path(member, shard, name))
         return array
 
     def pictures(self) -> Iterator[Any]:

@@ -6,17 +6,17 @@ from torch import nn
 from torchvision import transforms
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models import engine
+from pipeline.device import Compute
 from pipeline.models.architectures import find_architecture
-from pipeline.models.engine import Engine
+from pipeline.models.engine import TorchEngine
 from pipeline.models.members import count_parameters
 from pipeline.models.network import Network, NetworkSpec, Normalise, examine
-from store.errors import UserError
 from tests.samples import make_images, tiny_network
 
 CPU = torch.device("cpu")
 PREPROCESS = Preprocess(size=32, resize=32, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25))
 PIXELS = torch.tensor(make_images(7, size=32)[0])
+IMAGES = Normalise(PREPROCESS)(PIXELS).contiguous()
 
 
 @pytest.mark.parametrize(
@@ -93,12 +93,12 @@ def test_the_tuned_network_equals_the_plain_one_at_any_batch_size(name):
     torch.manual_seed(0)
     build, form = BODIES[name]
     network = network_of(build())
-    images = Normalise(PREPROCESS)(PIXELS).contiguous()
-    expected, (weight, bias) = network.body(images), network.head_weights()
+    expected, (weight, bias) = network.body(IMAGES), network.head_weights()
+    tuned = TorchEngine(network, Compute(CPU, 4))
+    assert tuned.form == form or not torch.backends.mkldnn.is_available()
     for batch_size in (1, 4):
-        tuned = Engine(network, CPU, batch_size)
-        logits, features = tuned(PIXELS)
-        assert tuned.form == form or not torch.backends.mkldnn.is_available()
+        outputs = [tuned(batch.clone()) for batch in IMAGES.split(batch_size)]
+        logits, features = map(torch.cat, zip(*outputs, strict=True))
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(features @ weight.T + bias, expected, rtol=1e-4, atol=1e-5)
 
@@ -107,29 +107,14 @@ def test_a_rewrite_that_changes_the_result_is_not_used():
     body = tiny_network(0)
     body.bn.register_forward_hook(lambda _, __, out: out * 2)
     network = network_of(body)
-    tuned = Engine(network, CPU)
+    tuned = TorchEngine(network, Compute(CPU))
     assert tuned.form == "eager"
-    torch.testing.assert_close(tuned(PIXELS)[0], body(Normalise(PREPROCESS)(PIXELS)))
+    torch.testing.assert_close(tuned(IMAGES.clone())[0], body(IMAGES))
 
 
 @pytest.mark.parametrize("last", [nn.Softmax(-1), nn.LogSoftmax(-1)])
 def test_a_final_softmax_is_looked_behind(last):
     body = tiny_network(0)
-    logits = Engine(network_of(nn.Sequential(body, last), keep=(2, 0)), CPU)(PIXELS)[0]
-    torch.testing.assert_close(logits, body(Normalise(PREPROCESS)(PIXELS))[:, [2, 0]])
-
-
-def test_out_of_memory_halves_the_batch_and_goes_on(monkeypatch):
-    tuned = Engine(network_of(tiny_network(0)), CPU, 64)
-    expected, forward, fits = tuned(PIXELS)[0], Engine._forward, 2
-
-    def limited(self, pixels):
-        if len(pixels) > fits:
-            raise torch.OutOfMemoryError
-        return forward(self, pixels)
-
-    monkeypatch.setattr(engine.Engine, "_forward", limited)
-    torch.testing.assert_close(tuned(PIXELS)[0], expected)
-    fits = 0
-    with pytest.raises(UserError, match="One image"):
-        tuned(PIXELS)
+    network = network_of(nn.Sequential(body, last), keep=(2, 0))
+    logits, _ = TorchEngine(network, Compute(CPU))(IMAGES.clone())
+    torch.testing.assert_close(logits, body(IMAGES)[:, [2, 0]])

@@ -7,9 +7,10 @@ from PIL import Image
 from scipy import special
 from sklearn import metrics
 
+from pipeline import Project
 from pipeline.data.opening import open_source
 from pipeline.data.spec import parse_source
-from pipeline.models.engine import Engine
+from pipeline.models.network import Normalise
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db.reader import Store
@@ -29,10 +30,16 @@ def networks(cli, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def forwarded(monkeypatch):
-    counts, call = [], Engine.__call__
-    monkeypatch.setattr(Engine, "__call__", lambda e, x: counts.append(len(x)) or call(e, x))
-    return counts
+def forwarded():
+    """The size of each batch of images that goes into a network."""
+    counts = []
+
+    def count(module, _, images):
+        if isinstance(module, Normalise):
+            counts.append(len(images))
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield counts
 
 
 def values(db, dataset, score, member=None, run="run"):
@@ -174,6 +181,20 @@ def test_logits_that_overflow_name_the_member_and_sample(cli, tmp_path, db):
     assert "Member 1 has infinite logits for sample 7" in error
 
 
+def test_out_of_memory_halves_the_batch_and_goes_on(networks, cli, db):
+    def limit(module, inputs):
+        if isinstance(module, Normalise) and len(inputs[0]) > room:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(limit):
+        room = 0
+        assert "One image doesn't fit" in cli("score", "run", "--id", "id.npz", code=2).err
+        room = 7
+        cli("score", "run", "--id", "id.npz")
+    expected = logits_of(networks, make_images(60)[0])
+    np.testing.assert_allclose(Project(db)["run"].logits("id"), expected, atol=1e-5)
+
+
 CUSTOM = """
 def margin(logits):
     top = logits.topk(2).values
@@ -197,7 +218,9 @@ def test_rescoring_needs_no_images_and_no_forward_pass(
     networks, cli, tmp_path, db, query, forwarded
 ):
     cli("score", "run", "--id", "id.npz", "--ood", "far.npy", "--fit", "train.npz")
-    assert query("SELECT count(DISTINCT score) FROM metrics") == [(16 + 16 + 4,)]
+    scores = "SELECT DISTINCT score FROM metrics WHERE run = ?"
+    before = set(query(scores, "run"))
+    assert before >= {("knn",), ("avg_mahalanobis",), ("ens_entropy",)}
     knn = values(db, "id", "knn", 1)
     forwarded.clear()
     for name in ("id.npz", "far.npy", "train.npz"):
@@ -206,6 +229,8 @@ def test_rescoring_needs_no_images_and_no_forward_pass(
     custom = ["--custom-score", "mine.py:margin", "--custom-score", "my $x=mine.py:spread"]
     cli("rescore", "run", "--as", "warm", "--temperature", 2, "--knn-k", 1, *custom)
     assert not forwarded
+    added = {("margin",), ("avg_margin",), ("my $x",), ("avg_my $x",)}
+    assert set(query(scores, "warm")) == before | added
     assert (values(db, "id", "knn", 1) == knn).all()
     assert (values(db, "id", "knn", 1, "warm") < knn).all()
     cli("remove", "run")
@@ -241,16 +266,18 @@ def test_scores_that_do_not_apply_are_left_out_with_the_reason(networks, cli):
     assert "Left out: mahalanobis, mahalanobis_norm, rmds, rmds_norm." in report
 
 
-def test_a_moved_store_scores_on_and_keeps_its_thumbnails(networks, cli, tmp_path, db):
+def test_a_moved_store_scores_on_and_keeps_its_thumbnails(networks, cli, tmp_path, db, query):
     cli("score", "run", "--id", "id.npz", "--fit", "train.npz")
+    series = "SELECT DISTINCT score, member FROM scores WHERE dataset = ?"
+    before = set(query(series, "id"))
     (tmp_path / "moved").mkdir()
     for suffix in ("", ".files"):
         shutil.move(f"{db}{suffix}", tmp_path / "moved" / f"new.duckdb{suffix}")
     for name in ("id.npz", "train.npz"):
         (tmp_path / name).unlink()
     cli("score", "run", "--ood", "far.npy", "--db", "moved/new.duckdb")
+    assert set(query(series, "far", path=tmp_path / "moved/new.duckdb")) == before >= {("knn", 3)}
     with Store.open(tmp_path / "moved/new.duckdb") as store:
-        assert len(store.metrics("run")) == 16 * 4 + 4
         assert pictures(RunResults(store, "run"), [Hit("id", 59, 0)])[0].startswith(b"\xff\xd8")
 
 

@@ -1,0 +1,88 @@
+"""Predictors: one pass over a batch of images gives named outputs of one member or of several."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.device import Compute
+from pipeline.models.engine import InferenceEngine, choose_engine
+from pipeline.models.members import load_network
+from pipeline.models.network import Network
+from store.db.files import Files
+from store.records import Member
+
+
+class Output(NamedTuple):
+    """What one tensor of a pass holds. Every member has "logits"; "features" may be shared."""
+
+    name: str
+    member: int | None = None
+    """Its member's place among those of the pass. None: it is the same for all of them."""
+
+
+class Predictor(Protocol):
+    """Members that are computed together. Batching, decoding and storing are done for it."""
+
+    @property
+    def preprocess(self) -> Preprocess: ...
+
+    @property
+    def thread_safe(self) -> bool:
+        """Whether several threads may call it at once."""
+
+    def __call__(self, images: Tensor) -> dict[Output, Tensor]:
+        """Outputs with one row an image, from (N, C, H, W) network inputs on the device.
+
+        A row depends on its own image alone. The predictor may write to `images`.
+        """
+
+
+class LinearHead(nn.Module):
+    """A member's last layer by itself: from its backbone's features to its logits."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        weights = network.head_weights()
+        assert weights is not None, "only members with a linear head name a backbone"
+        # Copies, which let the rest of the network's weights go.
+        self.register_buffer("weight", weights[0].float().clone())
+        self.register_buffer("bias", weights[1].float().clone())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.weight, self.bias)
+
+
+class BackbonePredictor:
+    """One network, and any further members that are other heads on its features."""
+
+    def __init__(
+        self,
+        preprocess: Preprocess,
+        engine: InferenceEngine,
+        other_heads: Sequence[LinearHead] = (),
+    ) -> None:
+        self.preprocess, self.thread_safe = preprocess, engine.thread_safe
+        self._engine, self._other_heads = engine, other_heads
+
+    def __call__(self, images: Tensor) -> dict[Output, Tensor]:
+        logits, features = self._engine(images)
+        outputs = {Output("features"): features, Output("logits", 0): logits}
+        for place, head in enumerate(self._other_heads, start=1):
+            outputs[Output("logits", place)] = head(features)
+        return outputs
+
+
+def load_predictor(
+    files: Files, run: str, members: Sequence[Member], compute: Compute, bfloat16: bool
+) -> Predictor:
+    """The predictor of stored members that share a backbone, or of a single member."""
+    first, *others = members
+    network = load_network(files, run, first)
+    heads = [LinearHead(load_network(files, run, each)).to(compute.device) for each in others]
+    engine = choose_engine(network, compute, bfloat16)
+    return BackbonePredictor(network.spec.preprocess, engine, heads)

@@ -1,0 +1,53 @@
+"""A dataset's stored logits and features as whole arrays."""
+
+import numpy as np
+
+from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
+from store.db.files import Files
+from store.db.reader import Store
+from store.errors import UserError, counted, unknown
+from store.records import Member, RunRecord
+from store.wording import command
+
+
+def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
+    """Every member's logits, shaped (members, samples, classes)."""
+    record = store.run(run)
+    outputs = _outputs(store, files, record, dataset)
+    return np.stack([_whole(outputs, record, each, LOGITS, dataset) for each in record.members])
+
+
+def stored_features(store: Store, files: Files, run: str, dataset: str, member: int) -> Array:
+    """One member's features, shaped (samples, width)."""
+    record = store.run(run)
+    chosen = next((each for each in record.members if each.member == member), None)
+    if chosen is None:
+        members = counted(len(record.members), "member")
+        raise UserError(f"The run {run!r} has {members}, numbered from 1, and none is {member!r}.")
+    if not chosen.network:
+        raise UserError(f"The run {run!r} was imported, and has no features.")
+    if chosen.network.get("head") is None:
+        raise UserError(f"Member {member} has no linear layer whose input would be its features.")
+    return _whole(_outputs(store, files, record, dataset), record, chosen, FEATURES, dataset)
+
+
+def _outputs(store: Store, files: Files, run: RunRecord, name: str) -> Outputs:
+    datasets = {each.dataset: each for each in store.datasets(run.run)}
+    if name not in datasets:
+        raise unknown("dataset", str(name), datasets)
+    dataset = datasets[name]
+    if dataset.folder is None:
+        raise UserError(f"Only the scores of {name!r} were imported, not its logits.")
+    precision = run.scoring.get("precision", "float32")
+    return Outputs(files.root / dataset.folder, dataset.samples, precision)
+
+
+def _whole(outputs: Outputs, run: RunRecord, member: Member, name: str, dataset: str) -> Array:
+    try:
+        return np.concatenate([outputs.read(member, shard, name) for shard in outputs.shards])
+    except FileNotFoundError as error:
+        remedy = f"compute them: {command('score', run.run)}" if member.network else "import them."
+        raise UserError(
+            f"{outputs.folder} lacks member {member.member}'s {name} of {dataset!r}. Keep the "
+            f"store's folder beside the database, or {remedy}"
+        ) from error
