@@ -58,7 +58,7 @@ class BatchedPredictor:
             return {output: rows[:1] for output, rows in outputs.items()}
         if pixels.is_floating_point():
             # A copy, since all predictors get these inputs, and a network may write to its own.
-            pixels = pixels.expand(-1, -1, -1, 3).clone(memory_format=torch.contiguous_format)
+            pixels = pixels.clone()
         return self.predictor(self._normalise(pixels))
 
 

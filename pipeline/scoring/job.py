@@ -6,7 +6,6 @@ from pipeline.arrays import save_array
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.float_inputs import check_inputs
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import Outputs
@@ -22,7 +21,7 @@ from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import ScoreJob, check_requests
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError
+from store.errors import UserError, listed
 from store.records import ID
 from store.wording import FILE, RUN, command, option
 
@@ -35,13 +34,11 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
     _check_has_networks(files, job.run)
     with world.owning(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
-        passes = _passes(plan, files)
-        for each in passes:
-            check_inputs(each.name, each.source, plan.run, progress)
+        _check_same_on_all_ranks(plan, world)
         check_overlap(_image_sets(plan, files, decoded=False))
         if world.first and plan.fit and plan.fit.labels is not None:
             save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
-        seconds = forward(files, plan.run, passes, job.compute, world, progress)
+        seconds = forward(files, plan.run, _passes(plan, files), job.compute, world, progress)
         run = with_settings(plan.run, in_training=_count_training_images(plan, files, progress))
         members = [
             replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
@@ -62,6 +59,19 @@ def _check_has_networks(files: Files, run: str) -> None:
                 "more results into it, or make another run of its checkpoints: "
                 f"{command('register', RUN, model=FILE)}"
             )
+
+
+def _check_same_on_all_ranks(plan: ScoringPlan, world: World) -> None:
+    """The ranks deal out each dataset's samples, so each must see the whole of it."""
+    mine = {repr(each.name): each.fingerprint for each in plan.datasets}
+    if plan.fit:
+        mine["the fit data"] = plan.fit.record.fingerprint
+    first, *others = world.gather(mine)
+    if differing := {name for each in others for name, _ in each.items() ^ first.items()}:
+        raise UserError(
+            f"The ranks have different images for {listed(sorted(differing))}. Give every rank "
+            "the whole dataset, in the same order and without random transforms."
+        )
 
 
 def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:

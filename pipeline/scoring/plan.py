@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names
+from pipeline.data.classes import adopted_names, class_order_warnings
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.data.source import Source
 from pipeline.progress import Progress
@@ -44,7 +44,6 @@ def with_settings(run: RunRecord, **changes: object) -> RunRecord:
 class _Planner:
     def __init__(self, job: ScoreJob, files: Files, progress: Progress) -> None:
         self._job, self._files, self._progress = job, files, progress
-        self._opened = OpenSources()
         self._sources: dict[str, Source] = {}
         with Store.open(files.database) as store:
             self._run = store.run(job.run)
@@ -53,6 +52,10 @@ class _Planner:
                 name: stored_dataset(store, job.run, each) for name, each in self._stored.items()
             }
             self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
+        texts = [self._run.config.get("data"), (self._run.scoring.get("fit") or {}).get("source")]
+        texts += [each.source for each in self._stored.values()]
+        texts += [str(ref) for ref in (job.fit, *(each.where for each in job.requests)) if ref]
+        self._opened = OpenSources(self._run, texts, progress)
 
     def plan(self) -> ScoringPlan:
         job, files = self._job, self._files
@@ -82,7 +85,10 @@ class _Planner:
         if job.fit and self._run.method == "registered":
             labelled.insert(0, job.fit)
         for ref in labelled:
-            names = adopted_names(self._opened.open(ref, job.skip_unreadable), self._run)
+            source = self._opened.open(ref, job.skip_unreadable)
+            for warning in class_order_warnings(source, self._run):
+                self._progress.warn(warning)
+            names = adopted_names(source, self._run)
             if names != self._run.class_names:
                 self._run = replace(self._run, class_names=names)
                 self._progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")

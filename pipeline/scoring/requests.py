@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from PIL.Image import Image
 
-from pipeline.data.benchmarks import find_suite
+from pipeline.data.benchmarks import find_benchmark
 from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import SourceSpec, split_named
 from pipeline.device import Compute
@@ -45,11 +45,16 @@ def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
             continue
         if role in (ID, CALIBRATION):
             requests.append(Request(role, role, data_ref(data)))
-        elif isinstance(data, Mapping):
+        elif isinstance(data, Mapping) and not _describes_one(data):
             requests += [Request(str(name), role, data_ref(each)) for name, each in data.items()]
         else:
             requests += [_named(role, each) for each in (data if _is_several(data) else [data])]
     return requests
+
+
+def _describes_one(data: Mapping[Any, Any]) -> bool:
+    """Whether a dict is like `{"images": array, "range": "0-1"}`, and not one of names."""
+    return len(data) > 1 and not isinstance(data.get("images", ""), str | os.PathLike)
 
 
 def _is_several(data: Any) -> bool:
@@ -78,18 +83,18 @@ def benchmark_requests(
     name: str, folder: Path, progress: Progress
 ) -> tuple[list[Request[DataRef]], DataRef | None]:
     """Those of a benchmark's datasets that are in the folder, and its fit data if that is."""
-    suite = find_suite(name, folder)
-    for missing in suite.missing:
+    benchmark = find_benchmark(name, folder)
+    for missing in benchmark.missing:
         progress.warn(str(missing))
     requests = [
         Request(each.name, each.role, data_ref(each.spec))
-        for each in suite.present
+        for each in benchmark.present
         if each.role != "fit"
     ]
     if not requests:
         remedy = option("data_root", Placeholder("FOLDER"))
         raise UserError(f"{folder.resolve()} has none of the sets of {name}. Give {remedy}.")
-    fit = next((data_ref(each.spec) for each in suite.present if each.role == "fit"), None)
+    fit = next((data_ref(each.spec) for each in benchmark.present if each.role == "fit"), None)
     return requests, fit
 
 

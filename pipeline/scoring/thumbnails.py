@@ -15,7 +15,7 @@ THUMBNAIL_SIDE = 112
 def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> list[bytes]:
     """A JPEG of each image in a (N, H, W, C) batch that was loaded for `preprocess`."""
     if pixels.dtype != np.uint8:
-        if getattr(source, "input_shape", None) is None:
+        if source.fixed_inputs is None:
             levels = (pixels + 1) * 127.5  # generated sets show from −1 to 1
         else:
             levels = (pixels * np.array(preprocess.std) + np.array(preprocess.mean)) * 255

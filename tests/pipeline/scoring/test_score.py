@@ -8,8 +8,7 @@ from scipy import special
 from sklearn import metrics
 
 from pipeline import Project
-from pipeline.data.opening import open_source
-from pipeline.data.spec import parse_source
+from pipeline.data.references import data_ref
 from pipeline.models.network import Normalise
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
@@ -71,7 +70,7 @@ def test_scores_predictions_and_errors_equal_a_plain_computation(networks, cli, 
 
 def test_generated_sets_skip_normalisation(networks, cli, db):
     cli("score", "run", "--ood", "rademacher::count=9")
-    inputs = open_source(parse_source("rademacher::count=9")).inputs(np.arange(9), 16)
+    inputs = data_ref("rademacher::count=9").open().inputs(np.arange(9), (16, 16))
     expected = -networks[1](torch.tensor(inputs).permute(0, 3, 1, 2)).amax(-1)
     np.testing.assert_allclose(values(db, "rademacher", "max_logit", 2), expected, atol=1e-5)
 
