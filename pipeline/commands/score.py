@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import Console, opened
+from pipeline.commands.console import opened
 from pipeline.commands.options import flag
 
 _NAMED, _SPEED = "[NAME=]SOURCE", "Speed"
@@ -82,10 +82,3 @@ def score(
             scale_percentile=scale_percentile,
             nci_alpha=nci_alpha,
         )
-
-
-def report_changes(run: str, changed: list[str], console: Console) -> None:
-    """Say which datasets were published, and what to do next."""
-    from pipeline.scoring.publish import note_changes
-
-    note_changes(run, changed, console)

@@ -13,8 +13,6 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
     check_outputs,
-    check_replacement,
-    stored_dataset,
 )
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.member_scores import MemberScorer
@@ -24,10 +22,6 @@ from store.db.reader import Store, find_run
 from store.errors import listed
 from store.records import NO_LABEL, Dataset, RunRecord, ScoreInfo
 from store.wording import command
-
-__all__ = ["PlannedDataset", "check_replacement", "note_changes", "stored_entry", "update_results"]
-
-stored_entry = stored_dataset
 
 
 def _recipe(run: RunRecord, entry: PlannedDataset) -> str:

@@ -1,7 +1,7 @@
 """What a user asks to have scored, and how a run's scores are to change."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -96,22 +96,6 @@ def benchmark_requests(
         raise UserError(f"{folder.resolve()} has none of the sets of {name}. Give {remedy}.")
     fit = next((data_ref(each.spec) for each in benchmark.present if each.role == "fit"), None)
     return requests, fit
-
-
-def parse_requests(
-    texts: Mapping[Role, Sequence[str | None]],
-    parse: Callable[[str], Where],
-    default_name: Callable[[Where], str],
-) -> list[Request[Where]]:
-    """Requests from each role's texts."""
-    requests = []
-    for role, given in texts.items():
-        for text in [text for text in given if text is not None]:
-            name, where = (
-                (role, parse(text)) if role in (ID, CALIBRATION) else split_named(text, parse)
-            )
-            requests.append(Request(name or default_name(where), role, where))
-    return requests
 
 
 def check_requests(requests: Sequence[Request[Any]]) -> None:
