@@ -11,7 +11,6 @@ from store.errors import UserError
 from store.records import Role
 
 MAX_CLASSES = 100_000
-MAX_MEMBERS = 999
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,10 @@ import torch
 from pipeline.data.classes import Labels
 from pipeline.data.formats.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.labels import labels_from_array, texts_of
-from pipeline.imports.inputs import MAX_CLASSES, MAX_MEMBERS, Input, as_array
+from pipeline.imports.inputs import MAX_CLASSES, Input, as_array
 from pipeline.models.network import normalised_kind
 from pipeline.progress import Progress
+from pipeline.runs import MAX_MEMBERS
 from pipeline.scoring.outputs import Array, check_logits
 from store.db.files import SHARD
 from store.errors import UserError, listed
@@ -90,7 +91,10 @@ def read_logits(given: Input, progress: Progress) -> LogitFile:
                 f"{where} has labels shaped {found.shape} for {samples} samples. The logits' axes "
                 "must be (members, samples, classes), with one label a sample."
             )
-        labels, label_names = labels_from_array(found, samples, where, names)
+        try:
+            labels, label_names = labels_from_array(found, samples, where, names)
+        except UserError as error:
+            raise UserError(str(error).replace("add ::labels=none", "leave them out")) from error
         if labels is not None and label_names != names:
             raise UserError(f"{where} has names as labels. Add `classes`, in the logits' order.")
     elif given.role != "ood" and (unused := sorted(arrays.keys() - {"logits", "classes"})):

@@ -110,12 +110,19 @@ def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
         return _table(path, "\n".join(map(unpadded, text.split("\n"))), "\t", ["value"], 0, ())
     for delimiter in "" if all(map(is_number, top)) else "\t;|, ":
         with suppress(csv.Error):
-            _, first = next(_rows(text, delimiter), (0, [""]))
-            numbers = [cell for cell in first if is_number(cell)]
-            if len(first) > 1 and numbers != [str(at) for at in range(len(numbers))]:
+            first, *below = [cells for _, cells in islice(_rows(text, delimiter), 2)] or [[]]
+            if len(first) > 1 and not _may_be_numbered(first, below[0] if below else []):
                 header = [f"column{at}" for at in range(1, len(first) + 1)]
                 return _table(path, text, delimiter, header, 0, header)
     raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")
+
+
+def _may_be_numbered(first: list[str], second: list[str]) -> bool:
+    """Whether a first row may be headings such as 0, 1, 2, which pandas gives unnamed columns."""
+    numbers = [cell for cell in first if is_number(cell)]
+    under = [low for high, low in zip(first, second, strict=False) if is_number(high)]
+    above_fractions = all(map(str.isdecimal, numbers)) and not any(map(str.isdecimal, under))
+    return above_fractions or numbers == [str(at) for at in range(len(numbers))]
 
 
 def _table(

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pipeline.data.labels import whole_number
-from pipeline.imports.inputs import MAX_MEMBERS
 from pipeline.imports.scores.alignment import member_name
 from pipeline.imports.scores.classes import Classes
 from pipeline.imports.scores.datasets import FileDataset
@@ -12,6 +11,7 @@ from pipeline.imports.scores.job import HEADING, Higher, ScoreImport, column_opt
 from pipeline.imports.scores.roles import dataset_name, with_roles
 from pipeline.imports.scores.score_sets import OtherSamplesError, ScoreSet, describe
 from pipeline.progress import Progress
+from pipeline.runs import MAX_MEMBERS
 from pipeline.versions import versions
 from store.errors import UserError, listed
 from store.records import ID, NO_LABEL, Member, Role, RunRecord, Series

@@ -88,7 +88,7 @@ def _header_is_a_sample(table: Table) -> bool:
     """Whether the row that was taken for a header holds a score."""
     header = table.header
     if len(header) == 1 and not is_number(table.columns[0][0]):  # the rows were never split
-        return any(map(is_number, re.split(r"[;|, ]", header[0])))
+        return any(map(is_number, re.split(r"[\s;|,]", header[0])))
     if any(re.fullmatch("nan|-?inf", h) or (is_number(h) and not h.isdecimal()) for h in header):
         return True
     # Whole numbers may be headings, unless a path or a value from below stands beside them.

@@ -21,9 +21,10 @@ def write(folder, line):
         lambda at, value: f"1000, 0.0014, {value}",
         lambda at, value: f"{at:.18e} {value:.18e}",
         lambda at, value: f"{value};1000;0.0014".replace(".", ","),
+        lambda at, value: f"1000\t0.0014\t{value}",
         lambda at, value: f"my images/{at}.png\t{value}",
     ],
-    ids=["ODIN", "savetxt", "decimal commas", "paths"],
+    ids=["ODIN", "savetxt", "decimal commas", "tabs", "paths"],
 )
 def test_the_varying_column_is_the_score_and_no_row_is_lost(cli, query, tmp_path, line):
     said = cli("import-scores", "r", *write(tmp_path, line), "--score", "odin").err
@@ -32,11 +33,10 @@ def test_the_varying_column_is_the_score_and_no_row_is_lost(cli, query, tmp_path
     assert stored(query, "svhn", "odin") == SCORES["svhn"].tolist()
 
 
-@pytest.mark.parametrize("first", ["0.25", "1"])
-def test_a_column_that_names_the_id_set_names_the_datasets(cli, query, tmp_path, first):
-    (tmp_path / "t.csv").write_text(f"id,{first}\nid,0.5\nsvhn,2.5\n")
+def test_a_column_that_names_the_id_set_names_the_datasets(cli, query, tmp_path):
+    (tmp_path / "t.csv").write_text("id,0.25\nid,0.5\nsvhn,2.5\n")
     cli("import-scores", "r", tmp_path / "t.csv", "--higher", "ood")
-    assert stored(query, "id", "value") == [float(first), 0.5]
+    assert stored(query, "id", "value") == [0.25, 0.5]
 
 
 def test_columns_are_named_by_their_place(cli, query, tmp_path):
@@ -56,6 +56,7 @@ def test_columns_are_named_by_their_place(cli, query, tmp_path):
         ("0,53\n0,61\n", "no header row"),
         ("1,234.5\n2,345.25\n", "no header row"),
         ("0,1\n0.5,0.6\n0.7,0.8\n", "no header row"),
+        ("name;1;2\na;0.5;0.6\nb;0.7;0.8\n", "no header row"),
         ("0.5\nnan\n0.6\n0.7\n", "line 2, column 'value': 'nan'"),
         ("".join(f"0.00{at % 2 + 1},0.{at}1\n" for at in range(10)), "'column1' varies"),
     ],
