@@ -69,12 +69,12 @@ def score_inputs(
     inputs = [Input(files)] if whole else list(_inputs(files, None))
     by_name: dict[str, Role] = {}
     for role, given in roles.items():
-        for value in _items(given):
+        for value in _items(str(given) if isinstance(given, int) else given):
             if not isinstance(value, str) or value.lower().endswith(_SUFFIXES):
                 new = list(_inputs(value, role))
                 paths = {each.path for each in new} - {None}
                 inputs = [each for each in inputs if each.role or each.path not in paths] + new
-            elif (other := by_name.setdefault(value, role)) != role:
+            elif value and (other := by_name.setdefault(value, role)) != role:
                 raise UserError(f"{value!r} is given to {option(other)} and {option(role)}.")
     if not inputs:
         raise UserError("There is nothing to import. Give a score table, or OpenOOD's folder.")

@@ -133,11 +133,11 @@ class Importing(ProjectBase):
             higher=parse.directions(higher),
             scores=parse.score_names(score),
             columns=columns,
-            ignored=parse.several(ignore),
+            ignored=list(map(str, parse.several(ignore))),
             member=None if member is None else str(member),
             decimal=parse.decimal_mark(decimal),
             roles=roles,
-            skipped=parse.several(skip),
+            skipped=list(map(str, parse.several(skip))),
             classes=_class_names(classes),
             overwrite=overwrite,
         )
