@@ -60,7 +60,7 @@ def test_dicts_stand_for_named_values_and_imports_keep_their_names(project, quer
         ({"files": COLUMNS | {"e": [0.5, 0.6]}}, "columns of one length"),
         ({"id": [0.5, float("nan")], "higher": "id"}, "<id>, row 2.*nan is not finite"),
         ({"id": LOGITS}, r"project\.import_logits"),
-        ({"ood": list(SCORES.values()), "higher": "id"}, "Name them apart"),
+        ({"ood": list(SCORES.values()), "higher": "id"}, "Rename it .ood={NAME"),
     ],
 )
 def test_errors_speak_python(project, db, given, message):
