@@ -12,6 +12,7 @@ from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
 from store.stats.guarantee import Promise
+from store.wording import command
 
 
 def show(run: RunResults, series: Series) -> None:
@@ -78,7 +79,7 @@ def _saved(run: RunResults) -> None:
         return
     output.titled_table(
         "Saved thresholds",
-        "`ood-pipeline export` makes a detector of any of these.",
+        text.prose(f"`{command('export')}` makes a detector of any of these."),
         "saved",
         {"Score": None, "Of": None, "Set on": None, "Threshold": "{:.6g}".format}
         | dict.fromkeys(("False alarms at most", "Confidence"), lambda v: f"{100 * v:.10g}%")

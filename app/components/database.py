@@ -11,6 +11,7 @@ from store.analysis.run_results import RunResults
 from store.db import reader
 from store.db.reader import Store
 from store.errors import UserError
+from store.wording import command
 
 Version = tuple[int, int, int] | None
 
@@ -33,8 +34,9 @@ def open_store(version: Version) -> Store:
     store, has_runs = _open(str(path()), version)
     if not has_runs:
         raise UserError(
-            f"The store at {path()} has no runs yet. Make one with `ood-pipeline demo`, `train`, "
-            "`register` or `import-logits`, and it will appear here."
+            f"The store at {path()} has no runs yet. Make one with "
+            f"`{command('demo', db=path())}`, or train, register or import one, and it will "
+            "appear here."
         )
     return store
 

@@ -18,24 +18,24 @@ _ON_A_PAGE = 20
 _LISTED = "gallery.listed"
 
 
-def show(run: RunResults, series: Series, ranking: SampleList, reading: str, which: Hashable) -> None:
-    """Draw a ranking. When `which` list it is changes, it starts again from its first page."""
+def show(run: RunResults, series: Series, found: SampleList, reading: str, which: Hashable) -> None:
+    """Draw a list. When `which` list it is changes, it starts again from its first page."""
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:
         selection.keep("page")
     st.session_state[_LISTED] = listed
     output.section(
-        counted(len(ranking), "image"),
+        counted(len(found), "image"),
         f"{reading} Click one to see what each member made of it.",
         "samples",
         ("dataset", "sample", series.score, "source", "label", "prediction"),
         lambda: [
-            (*row.hit, *row[1:]) for row in samples.describe(run, ranking.hits(), series.member)
+            (*row.hit, *row[1:]) for row in samples.describe(run, found.hits(), series.member)
         ],
     )
-    pages = max(1, -(-len(ranking) // _ON_A_PAGE))
+    pages = max(1, -(-len(found) // _ON_A_PAGE))
     page = int(selection.number("page", 1, 1, pages))
-    hits = ranking.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
+    hits = found.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
     if hits and not any(jpegs):
         st.caption(

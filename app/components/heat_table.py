@@ -7,6 +7,7 @@ from app.components import output
 from app.components.text import MISSING
 from store.analysis.summary import Cell, Column, Row, Summary
 from store.display import METRICS
+from store.figures import overview
 from store.figures.colours import BLUE, faded
 
 HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
@@ -21,11 +22,7 @@ def fading_distance(metric: str) -> float:
 
 def best_first(summary: Summary, metric: str, single: bool) -> list[Row]:
     """The ensemble's rows or the single members', by their OOD mean; those without one last."""
-    mean, sign = summary.columns[0], -1 if METRICS[metric].higher_is_better else 1
-    return sorted(
-        (row for row in summary.rows if row.single == single),
-        key=lambda row: sign * row.cells[mean][metric].value if mean in row.cells else 2,
-    )
+    return [row for row in overview.best_first(summary, metric) if row.single == single]
 
 
 def rows(summary: Summary) -> Iterator[Sequence[object]]:

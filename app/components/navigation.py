@@ -45,7 +45,7 @@ def show_page(module: str, title: str) -> None:
     selection.read_address()
     seen = database.current_version()
     try:
-        with speaking(Flags()):
+        with speaking(Flags(database.path())):
             import_module(f"app.screens.{module}").show(database.open_store(seen))
     except UserError as error:
         st.info(prose(str(error)), icon=":material/info:")

@@ -4,10 +4,10 @@ import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import plotly.graph_objects as go
 import streamlit as st
 
-from app.components.text import MISSING
+from app.components.text import MISSING, plain
+from store.figures.canvas import Chart
 from store.spreadsheet import to_csv
 
 Row = Sequence[Any]
@@ -37,11 +37,23 @@ def section(
         )
 
 
-def chart(figure: go.Figure, name: str, **options: Any) -> None:
-    """Draw a figure across the page, or across its column."""
+def heading(found: Chart, name: str) -> None:
+    """A chart's title, how to read it, and a button for its numbers as NAME.csv."""
+    section(plain(found.title), plain(found.reading), name, found.header, found.rows)
+
+
+def figure(found: Chart, name: str, **options: Any) -> None:
+    """A chart's drawing, across the page or across its column."""
+    drawn = found.embedded()
     st.plotly_chart(
-        figure, key=f"chart-{name}", height=figure.layout.height, config=_PLOTLY, **options
+        drawn, key=f"chart-{name}", height=drawn.layout.height, config=_PLOTLY, **options
     )
+
+
+def chart(found: Chart, name: str, **options: Any) -> None:
+    """A chart under its heading."""
+    heading(found, name)
+    figure(found, name, **options)
 
 
 def table(

@@ -9,14 +9,14 @@ from streamlit.delta_generator import DeltaGenerator
 from app.components import selection
 from app.components.database import open_run
 from app.components.text import plain, prose
+from store.analysis import gaps
 from store.analysis.run_results import RunResults, Values
+from store.analysis.titles import score_title
 from store.db.reader import Store
 from store.display import METRICS
-from store.errors import UserError
-from store.records import ID, Series
+from store.figures import joint
+from store.records import Series
 from store.stats.histograms import can_log, crowded
-
-_NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
 
 
 def toolbar() -> DeltaGenerator:
@@ -51,28 +51,11 @@ def score_options(run: RunResults) -> dict[str, str]:
     return {score: score_title(run, score) for score in run.ranked_scores}
 
 
-def score_title(run: RunResults, score: str) -> str:
-    """A score in words that also say whose it is."""
-    return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
-
-
-def series_title(run: RunResults, series: Series) -> str:
-    """A score in words, with its member."""
-    return run.labels[series.score] + (f", member {series.member}" if series.member else "")
-
-
-def axis_title(run: RunResults, series: Series) -> str:
-    """A score in words, with its unit."""
-    in_nats = series.score in _NATS and run.record.method != "imported-scores"
-    return series_title(run, series) + (" (nats)" if in_nats else "")
-
-
 def pick_series(
     run: RunResults, label: str = "Score", name: str = "score", default: str | None = None
 ) -> Series:
     """One score, and its member if it has any."""
-    if not run.labels:
-        raise UserError(next_step(run, "--id SOURCE --ood SOURCE", "has no scores yet"))
+    gaps.require_scores(run)
     score = selection.one(label, name, score_options(run), default, pin=True, width=250)
     if not run.members(score):
         return Series(score)
@@ -84,11 +67,9 @@ def pick_series(
 
 
 def pick_pair(run: RunResults) -> tuple[Series, Series]:
-    """Two scores to plot against each other; at first, those of paper 1's Figure 2."""
-    x = pick_series(run, "Across", "x", "avg_entropy")
-    others = ("mutual_information", "avg_energy", *run.ranked_scores)
-    default = next((each for each in others if each in run.labels and each != x.score), None)
-    return x, pick_series(run, "Up", "y", default)
+    """Two scores to plot against each other; at first, those of Xia & Bouganis's Figure 2."""
+    x = pick_series(run, "Across", "x", joint.FIGURE_2[0].score)
+    return x, pick_series(run, "Up", "y", joint.default_y(run, x.score))
 
 
 def pick_datasets(
@@ -130,49 +111,13 @@ def pick_log(values: Collection[Values]) -> bool:
     return selection.toggle("Log score axis", "log_score", default, disabled=not possible)
 
 
-def next_step(run: RunResults, flags: str, lack: str) -> str:
-    """What a run lacks, and the command that adds it."""
-    if run.record.method == "imported-scores":
-        command = "import-scores RUN FILE"
-    elif run.record.method == "imported-logits":
-        command = f"import-logits RUN {flags.replace('SOURCE', 'FILE')}"
-    else:
-        command = f"score RUN {flags}"
-    return f"The run {run.name} {lack}. Next: `ood-pipeline {command.strip()}`."
-
-
-def labels_step(run: RunResults, lack: str) -> str:
-    """What a run lacks for want of labels or predictions, and how to add them."""
-    if run.record.method.startswith("imported"):
-        command = "`ood-pipeline import-logits RUN --id FILE.npz`, with `labels` in the file"
-    else:
-        command = "`ood-pipeline score RUN --id SOURCE`, with a labelled source"
-    return f"The run {run.name} {lack}. Next: {command}."
-
-
-def require_detection(run: RunResults) -> None:
-    """Stop the page with advice, unless the run has both an ID and an OOD dataset."""
-    roles = {each.role for each in run.datasets.values()}
-    if missing := [role for role in (ID, "ood") if role not in roles]:
-        flags = " ".join(f"--{role} SOURCE" for role in missing)
-        lack = f"has no {' and no '.join(role.upper() for role in missing)} dataset"
-        raise UserError(next_step(run, flags, lack))
-
-
 def note_gaps(run: RunResults, *series: Series) -> None:
     """Say where the results shown are of fewer members or datasets than the run has."""
-    members = len(run.record.members)
-    behind = {name: each.members for name, each in run.datasets.items() if each.members < members}
-    if behind and run.record.method != "imported-scores":
-        counts = ", ".join(f"{name} by {count}" for name, count in behind.items())
-        st.warning(
-            plain(f"Only some of the {members} members of {run.name} have scored: {counts}.")
-            + " `ood-pipeline score RUN` adds the others."
-        )
+    if warning := gaps.members_behind(run):
+        st.warning(prose(warning))
     for each in dict.fromkeys(series):
-        if lacking := [name for name in run.datasets if not run.has(name, each)]:
-            names = ", ".join(lacking)
-            st.caption(plain(f"Left out, having no {series_title(run, each)}: {names}."))
+        if note := gaps.datasets_lacking(run, each, list(run.datasets)):
+            st.caption(plain(note))
 
 
 def advise(message: str) -> None:

@@ -5,6 +5,8 @@ import re
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # Streamlit finds emoji codes, links and arrows after it has undone the escapes.
 _STILL_MARKUP = re.compile(r"(:(?=\S)|@|www(?=\.)|[-<>~](?=[-=>]))")
+# A command's quoted names may hold backticks of their own.
+_CODE = re.compile(r"""(`ood-pipeline (?:'[^'\n]*'|"'"|[^`'"\n])+`|`[^`\n]+`)""")
 _WORD_JOINER = "\u2060"
 
 MISSING = "–"
@@ -18,11 +20,16 @@ def plain(text: str) -> str:
 
 def prose(message: str) -> str:
     """Markdown for a message whose only markup is `code`."""
-    parts = re.split(r"(`[^`\n]+`)", message)
     return "".join(
-        part if place % 2 else re.sub(r"\S+", lambda word: plain(word[0]), part)
-        for place, part in enumerate(parts)
+        _code(part[1:-1]) if place % 2 else re.sub(r"\S+", lambda word: plain(word[0]), part)
+        for place, part in enumerate(_CODE.split(message))
     )
+
+
+def _code(text: str) -> str:
+    """A code span, fenced by more backticks than it holds in a row."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"
 
 
 def percent(share: float | None, digits: int = 2) -> str:

@@ -15,17 +15,17 @@ _LAST = "threshold.last"
 
 
 def pick_threshold(
-    run: RunResults, series: Series, values: Mapping[str, Values], outliers: Sequence[str]
+    run: RunResults, series: Series, values: Mapping[str, Values], ood: Sequence[str]
 ) -> float:
-    """The threshold for a series. Recall is of the `outliers` among `values`, pooled."""
+    """The threshold for a series. Recall is of the `ood` among `values`, pooled."""
     ways = {"acceptance": "ID acceptance"} if ID in values else {}
-    ways |= {"recall": "OOD recall"} if outliers else {}
+    ways |= {"recall": "OOD recall"} if ood else {}
     way = selection.switch("Set the threshold by", "by", ways | {"value": "Value"})
     owner = [run.name, series.score, str(series.member or "ensemble")]
     if way == "acceptance":
         threshold = decisions.accepting(values[ID], _share("ID images to accept", "accept"))
     elif way == "recall":
-        pool = np.concatenate([values[name] for name in outliers])
+        pool = np.concatenate([values[name] for name in ood])
         threshold = decisions.flagging(pool, _share("OOD images to flag", "recall"))
     else:
         threshold = _typed(owner, next(iter(values.values())))

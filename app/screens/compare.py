@@ -1,19 +1,14 @@
 """Which score wins, which are tied with it, and what each costs."""
 
-from collections.abc import Callable
-
 import streamlit as st
 
 from app.components import output, pickers, selection, text
 from store.analysis.comparison import Candidate, Ranking, compare
+from store.analysis.gaps import require_detection
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import counted
 from store.figures.ranking import differences
-
-Name = Callable[[Candidate], str]
-
-_IN_CHART = 15
 
 
 def show(store: Store) -> None:
@@ -25,21 +20,18 @@ def show(store: Store) -> None:
         fpr = f"fpr95_{pickers.pick_positive()}_pos"
         everyone = selection.toggle("Every member alone", "all_members")
     for run in runs:
-        pickers.require_detection(run)
+        require_detection(run)
     found = compare(runs, [] if datasets == known else datasets, members=None if everyone else [1])
     for note in found.notes:
         st.caption(text.prose(note))
     for number, ranking in enumerate(found.rankings):
         if len(found.rankings) > 1:
             st.subheader(text.plain(", ".join(ranking.runs)), anchor=False)
-        _ranking(ranking, fpr, f"-{number + 1}" * bool(number))
+        _ranking(ranking, fpr, f"-{number + 1}" if number else "")
 
 
 def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
-    def name(candidate: Candidate) -> str:
-        run, member = f"{candidate.run}: " * (len(ranking.runs) > 1), candidate.series.member
-        return f"{run}{candidate.label}{f', member {member}' * bool(member)}"
-
+    name = ranking.title
     best, cheapest, standings = ranking.standings[0], ranking.cheapest, ranking.standings
     others = f"of {len(standings) - 1} others are not shown to be worse"
     output.tiles(
@@ -47,20 +39,10 @@ def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
         ("Tied with it", str(len(ranking.tied) - 1), others),
         ("Cheapest of these", name(cheapest.candidate), _cost(cheapest.candidate)),
     )
-    shown = standings[:_IN_CHART]
-    names = [name(each.candidate) for each in shown]
-    output.section(
-        "Distance from the best" + f": the first {len(shown)}" * (len(shown) < len(standings)),
-        "Bars are paired 95% intervals. The verdict also allows for how many pairs were compared, "
-        "so a tied score's bar may miss zero.",
-        f"differences{suffix}",
-        ("score", "difference", "low", "high", "p_value", "p_corrected"),
-        lambda: [(name(s.candidate), *s.difference, s.p_value, s.p_corrected) for s in standings],
-    )
-    output.chart(differences(shown, names), f"differences{suffix}")
+    output.chart(differences(ranking), f"differences{suffix}")
     if ranking.held_out:
-        _held_out(ranking, name, suffix)
-    _standings(ranking, name, fpr, suffix)
+        _held_out(ranking, suffix)
+    _standings(ranking, fpr, suffix)
 
 
 def _cost(candidate: Candidate) -> str:
@@ -69,8 +51,8 @@ def _cost(candidate: Candidate) -> str:
     return f"{counted(members, 'member')}{time}"
 
 
-def _standings(ranking: Ranking, name: Name, fpr: str, suffix: str) -> None:
-    best = ranking.standings[0]
+def _standings(ranking: Ranking, fpr: str, suffix: str) -> None:
+    best, name = ranking.standings[0], ranking.title
     output.titled_table(
         "Every score",
         f"Means over {text.plain(', '.join(ranking.datasets))}, with 95% intervals: DeLong's for "
@@ -96,7 +78,7 @@ def _standings(ranking: Ranking, name: Name, fpr: str, suffix: str) -> None:
     )
 
 
-def _held_out(ranking: Ranking, name: Name, suffix: str) -> None:
+def _held_out(ranking: Ranking, suffix: str) -> None:
     output.titled_table(
         "Would the choice have held on a new OOD set?",
         "Each row picks the best score on the other datasets, and tries it on the one left out.",
@@ -105,8 +87,14 @@ def _held_out(ranking: Ranking, name: Name, suffix: str) -> None:
         | {"AUROC of the choice": text.percent, "AUROC of the best": text.percent}
         | {"Tied": str},
         [
-            (h.dataset, name(h.chosen), name(h.best), h.auroc, h.best_auroc, tied)
-            for h in ranking.held_out
-            for tied in ["Yes" if h.held else "No"]
+            (
+                each.dataset,
+                ranking.title(each.chosen),
+                ranking.title(each.best),
+                each.auroc,
+                each.best_auroc,
+                "Yes" if each.held else "No",
+            )
+            for each in ranking.held_out
         ],
     )

@@ -1,10 +1,9 @@
-"""Which training method wins: paper 2's Table 1, over an experiment's repeats."""
+"""Which training method wins: Table 1 of Wang & Aitchison, over an experiment's repeats."""
 
 import streamlit as st
 
 from app.components import output, pickers, selection, text
 from store.analysis.experiments import (
-    PARTS,
     TOTAL,
     Estimate,
     Experiment,
@@ -14,7 +13,9 @@ from store.analysis.experiments import (
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import UserError
-from store.figures.experiments import method_bars, uncertainty_parts
+from store.figures.canvas import Chart
+from store.figures.methods import method_bars, score_titles, uncertainty_parts
+from store.wording import Placeholder, command
 
 
 def show(store: Store) -> None:
@@ -22,34 +23,19 @@ def show(store: Store) -> None:
     names = {name: name for name in experiment_names(store)}
     if not names:
         raise UserError(
-            "This store has no experiment yet. Next: `ood-pipeline demo`, or "
-            "`ood-pipeline experiment FILE.toml`."
+            f"This store has no experiment yet. Next: `{command('demo', db=store.files.database)}`"
+            f", or `{command('experiment', Placeholder('FILE.toml'))}`."
         )
     with pickers.toolbar():
         experiment = summarise_experiment(
             store, selection.one("Experiment", "experiment", names, pin=True, width=200)
         )
-        labels = store.score_labels(experiment.arms[0].runs[0])
-        scored = {score for arm in experiment.arms for score, _, _ in arm.metrics}
-        options = {s: label for s, label in (PARTS | labels | PARTS).items() if s in scored}
-        if not options:
-            raise UserError("No run of it has metrics yet. Run `ood-pipeline experiment` again.")
+        options = score_titles(store, experiment)
         score = selection.one("Score", "part", options, TOTAL, width=220)
         metric = pickers.pick_metric()
-    _table(experiment, score, options[score], metric)
-    output.chart(method_bars(experiment, score, metric), "methods")
-    output.section(
-        "Total uncertainty, split into its parts",
-        "The mean over each dataset. The aleatoric part is the members' average entropy, and the "
-        "epistemic part their disagreement, which one network cannot have.",
-        "uncertainty",
-        ("method", "score", "dataset", "mean_nats", "standard_error"),
-        lambda: [
-            (arm.name, *where, each.mean, each.error)
-            for arm in experiment.arms
-            for where, each in arm.nats.items()
-        ],
-    )
+    bars = method_bars(experiment, score, metric, options[score])
+    _table(experiment, score, options[score], metric, bars)
+    output.figure(bars, "methods")
     output.chart(uncertainty_parts(experiment), "uncertainty")
 
 
@@ -57,10 +43,11 @@ def _shown(estimate: Estimate | None, best: float | None = None) -> str | None:
     if estimate is None:
         return None
     error = "" if estimate.error is None else f" ± {100 * estimate.error:.1f}"
-    return f"{'★ ' * (estimate.mean == best)}{100 * estimate.mean:.1f}{error}"
+    star = "★ " if estimate.mean == best else ""
+    return f"{star}{100 * estimate.mean:.1f}{error}"
 
 
-def _table(experiment: Experiment, score: str, label: str, metric: str) -> None:
+def _table(experiment: Experiment, score: str, label: str, metric: str, bars: Chart) -> None:
     name, higher, meaning = METRICS[metric]
     arms = experiment.arms
     found = {c: [arm.metrics.get((score, c, metric)) for arm in arms] for c in experiment.columns}
@@ -69,13 +56,8 @@ def _table(experiment: Experiment, score: str, label: str, metric: str) -> None:
         "Table 1 of Wang & Aitchison: the mean ± standard error over repeats, ★ the best. "
         + meaning,
         "experiment",
-        ("method", "repeats", "dataset", metric, "standard_error"),
-        lambda: [
-            (arm.name, len(arm.runs), column.name, each.mean, each.error)
-            for column, row in found.items()
-            for arm, each in zip(arms, row, strict=True)
-            if each
-        ],
+        bars.header,
+        bars.rows,
     )
     rows = [
         (column.name, *(_shown(each, experiment.best(score, column, metric)) for each in row))

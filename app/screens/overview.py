@@ -1,20 +1,18 @@
-"""Which score works: the report's table, paper 1's Figure 1, and how the runs were made."""
-
-from dataclasses import astuple, fields
+"""Which score works: the report's table, Figure 1 of Xia & Bouganis, and the runs."""
 
 import streamlit as st
 
 from app.components import heat_table, output, pickers, selection, text
+from store.analysis.gaps import require_metrics
 from store.analysis.run_results import RunResults, run_list
 from store.analysis.summary import Cell, Summary
 from store.db.reader import Store
 from store.display import METRICS
-from store.errors import UserError, counted
-from store.figures.colours import colours_of
-from store.figures.overview import metric_bars, row_title, training_curve
-from store.records import ID, Epoch
+from store.errors import counted
+from store.figures.overview import default_scores, metric_bars, row_title
+from store.figures.training import quantities, training_curve
+from store.records import ID
 
-_FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
 _FPRS = {"ID": "fpr95_id_pos", "OOD": "fpr95_ood_pos"}
 _ACCURACY = {
     "error": "Error",
@@ -22,12 +20,6 @@ _ACCURACY = {
     "nll": "NLL (nats)",
     "brier": "Brier score",
     "ece": "Calibration error (ECE)",
-}
-_TRAINING = {
-    "loss": "Training loss",
-    "accuracy": "Training accuracy",
-    "learning_rate": "Learning rate",
-    "undef_bias": "Undefined-class bias c",
 }
 
 
@@ -48,13 +40,12 @@ def show(store: Store) -> None:
     summary = run.summary
     if not summary.rows:
         _accuracy(summary)
-        pickers.require_detection(run)
-        raise UserError(pickers.next_step(run, "", "has no score that ID and OOD datasets share"))
+        require_metrics(run)
     if view == "table":
         _headlines(summary, metric)
         _table(summary, metric)
     else:
-        _figure_1(store, summary, metric)
+        _figure_1(run, metric)
     for note in summary.notes:
         pickers.advise(note)
     if view == "table":
@@ -80,35 +71,20 @@ def _headlines(summary: Summary, metric: str) -> None:
 
 def _table(summary: Summary, metric: str) -> None:
     name, higher, meaning = METRICS[metric]
+    brackets = "Brackets are 95% intervals; " if metric == "auroc" else ""
     reading = (
         f"{meaning} Colour fades over the {100 * heat_table.fading_distance(metric):.0f} points "
-        f"behind a column's best. {'Brackets are 95% intervals; ' * (metric == 'auroc')}"
-        "± is two standard deviations over members."
+        f"behind a column's best. {brackets}± is two standard deviations over members."
     )
     title = text.plain(f"{name}, in percent: {'higher' if higher else 'lower'} is better")
     output.section(title, reading, "metrics", heat_table.HEADER, lambda: heat_table.rows(summary))
     heat_table.show(summary, metric)
 
 
-def _figure_1(store: Store, summary: Summary, fpr: str) -> None:
-    options = {row.score: row_title(row) for row in summary.rows}
-    default = [score for score in _FIGURE_1 if score in options] or list(options)[:5]
-    scores = selection.several("Scores", "bars", options, default)
-    rows = [row for score in scores for row in summary.rows if row.score == score]
-    output.section(
-        text.plain(f"{METRICS[fpr].label}: lower is better"),
-        "Figure 1 of Xia & Bouganis. If the members' disagreement revealed OOD images, mutual "
-        "information would beat single entropy, and ensemble entropy would beat average entropy. "
-        "Whiskers are two standard deviations over members.",
-        "bars",
-        ("score", "dataset", fpr, "two_std"),
-        lambda: [
-            (row.score, column.name, cells[fpr].value, cells[fpr].spread)
-            for row in rows
-            for column, cells in row.cells.items()
-        ],
-    )
-    output.chart(metric_bars(rows, summary.columns, fpr, colours_of(store)), "bars")
+def _figure_1(run: RunResults, fpr: str) -> None:
+    options = {row.score: row_title(row) for row in run.summary.rows}
+    scores = selection.several("Scores", "bars", options, default_scores(run.summary))
+    output.chart(metric_bars(run, scores, fpr), "bars")
 
 
 def _accuracy(summary: Summary) -> None:
@@ -156,17 +132,11 @@ def _runs(store: Store, run: RunResults) -> None:
     )
     name = text.plain(run.name)
     if epochs := store.epochs(run.name):
-        output.section(
-            f"Training of {name}",
-            "A chain is one independent training. Accuracy is on the augmented training batches.",
-            "training",
-            [field.name for field in fields(Epoch)],
-            lambda: map(astuple, epochs),
-        )
-        known = [field for field in _TRAINING if getattr(epochs[0], field) is not None]
-        for column, field in zip(st.columns(len(known)), known, strict=True):
+        charts = {each: training_curve(run.name, epochs, each) for each in quantities(epochs)}
+        output.heading(charts["loss"], "training")
+        for column, (key, chart) in zip(st.columns(len(charts)), charts.items(), strict=True):
             with column:
-                output.chart(training_curve(epochs, field, _TRAINING[field]), field)
+                output.figure(chart, key)
     else:
         st.caption(f"The run {name} was not trained here, so it has no training curves.")
     left, right = st.columns([3, 2], gap="large")

@@ -13,6 +13,7 @@ from store.errors import UserError, counted
 from store.records import Series
 from store.sql import examples as sql_examples
 from store.sql.sandbox import Result, Sandbox
+from store.wording import Placeholder, command
 
 _ROWS_SHOWN = 1000
 _LAST = "sql.last"
@@ -82,7 +83,7 @@ def _answer(store: Store, query: str) -> Result | UserError:
     if st.session_state.get(_LAST, (None,))[0] != asked:
         try:
             with st.spinner("Running the query"):
-                st.session_state[_LAST] = asked, _sandbox().run(store.files.database, query)
+                st.session_state[_LAST] = asked, _sandbox().run(store.attached, query)
         except UserError as error:
             st.session_state[_LAST] = asked, error
     answer: Result | UserError = st.session_state[_LAST][1]
@@ -98,12 +99,13 @@ def _show(answer: Result | UserError) -> None:
     if answer.truncated:
         st.warning(
             f"The query has more than {rows:,} rows, and the downloads stop there. "
-            "`ood-pipeline sql QUERY --format csv` gives them all."
+            + text.prose(f"`{command('sql', Placeholder('QUERY'), format='csv')}` gives them all.")
         )
     name = f"query-first-{rows}-rows" if answer.truncated else "query"
     with st.container(horizontal=True, vertical_alignment="center"):
-        count = f"**{'More than ' * answer.truncated}{counted(rows, 'row')}**"
-        shown = f" :gray[The first {_ROWS_SHOWN:,} are shown.]" * (rows > _ROWS_SHOWN)
+        more = "More than " if answer.truncated else ""
+        count = f"**{more}{counted(rows, 'row')}**"
+        shown = f" :gray[The first {_ROWS_SHOWN:,} are shown.]" if rows > _ROWS_SHOWN else ""
         st.markdown(count + shown, width="stretch")
         for label, data in (("CSV", answer.csv), ("Parquet", answer.parquet)):
             st.download_button(

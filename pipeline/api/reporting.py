@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from pipeline.api.base import Handle, ProjectBase, RunBase
 from pipeline.api.keywords import Names, Numbers, Runs, member_numbers, names, run_names
+from pipeline.api.plots import RunPlots
+from pipeline.api.project_plots import ProjectPlots
 from pipeline.api.reports import ComparisonReport, Report
 from store.display import METRICS
 from store.errors import UserError, unknown
@@ -12,6 +14,11 @@ from store.wording import command, option
 
 class ProjectReporting(ProjectBase):
     """Reports, comparisons and figures of several runs."""
+
+    @property
+    def plot(self) -> ProjectPlots:
+        """Plotly figures of several runs or of an experiment: `project.plot.methods("demo")`."""
+        return ProjectPlots(self)
 
     def report(
         self, *runs: Runs, experiment: str | None = None, metric: Names = None, score: Names = None
@@ -61,11 +68,16 @@ class ProjectReporting(ProjectBase):
             project.compare("resnets", "tuned", score=["avg_energy", "avg_knn"])
             ```
         """
-        return _compare(self, run_names(runs), score, dataset, member, all_members)
+        return compare_runs(self, run_names(runs), score, dataset, member, all_members)
 
 
 class RunReporting(RunBase):
     """The report, the comparison and the figures of one run."""
+
+    @property
+    def plot(self) -> RunPlots:
+        """The dashboard's charts as Plotly figures: `run.plot.roc()`."""
+        return RunPlots(self)
 
     def report(self, *, metric: Names = None, score: Names = None) -> Report:
         """Each score's metrics on each OOD dataset, and the error on ID.
@@ -108,7 +120,7 @@ class RunReporting(RunBase):
             tied = run.compare().to_frame().query("tied")
             ```
         """
-        return _compare(self, [self.name], score, dataset, member, all_members)
+        return compare_runs(self, [self.name], score, dataset, member, all_members)
 
 
 def _report(
@@ -147,9 +159,10 @@ def _report(
     )
 
 
-def _compare(
+def compare_runs(
     handle: Handle, runs: list[str], score: Names, dataset: Names, member: Numbers, everyone: bool
 ) -> ComparisonReport:
+    """The comparison of some runs, from the keywords of `compare`."""
     from store.analysis.comparison import compare
     from store.analysis.run_results import RunResults
 

@@ -13,6 +13,7 @@ from store.errors import UserError, listed, unknown
 from store.records import ID, Series
 from store.stats.bootstrap import fpr_intervals
 from store.stats.delong import Aurocs, Ranked, paired_aurocs
+from store.wording import command
 
 FEW_SAMPLES = 50
 
@@ -71,6 +72,12 @@ class Ranking:
     datasets: list[str]
     standings: list[Standing]
     held_out: list[HeldOut]
+
+    def title(self, candidate: Candidate) -> str:
+        """A candidate in words, with its member, and with its run if there are several."""
+        member = candidate.series.member
+        title = f"{candidate.label}, member {member}" if member else candidate.label
+        return f"{candidate.run}: {title}" if len(self.runs) > 1 else title
 
     @property
     def tied(self) -> list[Standing]:
@@ -151,7 +158,7 @@ def _check(run: RunResults, names: list[str]) -> list[str]:
     if scored < members and run.record.method != "imported-scores":
         raise UserError(
             f"Only {scored} of the {members} members of {run.name!r} have been scored. "
-            "`ood-pipeline score RUN` adds the others."
+            f"`{command('score', run.name)}` adds the others."
         )
     return notes
 
@@ -179,19 +186,19 @@ def _candidate(run: RunResults, series: Series) -> Candidate:
 
 def _rank(pairing: Pairing, candidates: list[Candidate]) -> Ranking:
     runs = {run.name: run for run in pairing.runs}
-    inliers: list[Ranked] = []
-    outliers: list[list[Ranked]] = []
+    on_id: list[Ranked] = []
+    on_ood: list[list[Ranked]] = []
     for each in candidates:
         values = runs[each.run].values(each.series, [ID, *pairing.datasets[each.run]])
-        inliers.append(Ranked(values.pop(ID)))
-        outliers.append([Ranked(dataset) for dataset in values.values()])
-    mean, by_dataset = paired_aurocs(inliers, map(list, zip(*outliers, strict=True)))
+        on_id.append(Ranked(values.pop(ID)))
+        on_ood.append([Ranked(dataset) for dataset in values.values()])
+    mean, by_dataset = paired_aurocs(on_id, map(list, zip(*on_ood, strict=True)))
     stored = {name: run.store.metrics(name) for name, run in runs.items()}
     standings = []
     for index in np.argsort(-mean.values.round(12), kind="stable").tolist():
         each = candidates[index]
         metrics = [stored[each.run][name, each.series] for name in pairing.datasets[each.run]]
-        intervals = fpr_intervals(inliers[index].values, [ood.values for ood in outliers[index]])
+        intervals = fpr_intervals(on_id[index].values, [ood.values for ood in on_ood[index]])
         fpr = {
             name: Interval(statistics.fmean(getattr(found, name) for found in metrics), *ends)
             for name, ends in intervals.items()

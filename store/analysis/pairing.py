@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from store.analysis.gaps import next_step
 from store.analysis.run_results import RunResults
 from store.errors import UserError, listed, unknown
-from store.records import ID
+from store.records import ID, Role
+
+_NEEDED: tuple[Role, ...] = ("id", "ood")
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,16 @@ def pair_runs(
     runs: Sequence[RunResults], datasets: Sequence[str] = ()
 ) -> tuple[list[Pairing], list[str]]:
     """Groups of runs that pair on some `datasets`, or on any; and what kept others apart."""
-    outliers = _outliers(runs, datasets)
+    ood_sets = _ood_sets(runs, datasets)
     groups: list[list[RunResults]] = []
     notes = []
 
     def shared(group: list[RunResults]) -> list[str]:
-        first, *others = (outliers[run.name] for run in group)
+        first, *others = (ood_sets[run.name] for run in group)
         return [key for key in first if all(key in other for other in others)]
 
     for run in runs:
-        alike = [group for group in groups if _inliers(group[0]) == _inliers(run)]
+        alike = [group for group in groups if _id_set(group[0]) == _id_set(run)]
         if home := next((group for group in alike if shared([*group, run])), None):
             home.append(run)
             continue
@@ -45,7 +48,7 @@ def pair_runs(
     pairings = []
     for group in groups:
         keys = shared(group)
-        names = {run.name: [outliers[run.name][key] for key in keys] for run in group}
+        names = {run.name: [ood_sets[run.name][key] for key in keys] for run in group}
         pairings.append(Pairing(group, names))
         for run in group:
             for name in run.named("ood"):
@@ -54,23 +57,22 @@ def pair_runs(
                     continue
                 why = "not every run has scored the same samples"
                 if key in keys:
-                    why = f"it has the same samples as {outliers[run.name][key]!r}"
+                    why = f"it has the same samples as {ood_sets[run.name][key]!r}"
                 notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
     return pairings, notes
 
 
-def _inliers(run: RunResults) -> str:
+def _id_set(run: RunResults) -> str:
     return run.datasets[ID].fingerprint
 
 
-def _outliers(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
+def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each run, the names of its chosen OOD datasets by their fingerprints."""
     for run in runs:
         if ID not in run.datasets or not run.named("ood"):
-            raise UserError(
-                f"The run {run.name!r} needs an ID and an OOD dataset to be compared. Add them "
-                "with `ood-pipeline score RUN --id SOURCE --ood SOURCE`, or import them."
-            )
+            missing = [role for role in _NEEDED if not run.named(role)]
+            lack = "needs an ID and an OOD dataset to be compared"
+            raise UserError(next_step(run, lack, *missing))
     every = [run.datasets[name] for run in runs for name in run.named("ood")]
     known = dict.fromkeys(each.dataset for each in every)
     for name in wanted:
@@ -87,9 +89,9 @@ def _outliers(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, di
     return found
 
 
-def _apart(run: RunResults, others: list[RunResults], same_inliers: bool) -> str:
+def _apart(run: RunResults, others: list[RunResults], same_id: bool) -> str:
     why = "their ID samples differ, or are in another order"
-    if same_inliers:
+    if same_id:
         why = "they have no OOD dataset of the same samples"
     remedy = "Score both on the same sources to pair them."
     if any(each.record.method.startswith("imported") for each in (run, *others)):

@@ -1,18 +1,84 @@
-"""What all figures share: escaping, axes, panels and the layout."""
+"""What all figures share: the `Chart`, escaping, axes, panels and the layout."""
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+
+from store.display import METRICS
 
 Spec = dict[str, Any]
 
 GRID = "rgba(136,136,136,0.18)"
 _TOP, _BOTTOM, _BETWEEN = 64, 50, 84
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A drawing with its words and its numbers. All of its words are plain text."""
+
+    title: str
+    subject: str
+    """The run, score or dataset that it is of. A page's pickers say this; a figure must."""
+    reading: str
+    """A sentence or two on how to read it."""
+    drawing: Spec
+    header: Sequence[str]
+    rows: Callable[[], Iterable[Sequence[object]]]
+    """Its numbers under `header`, worked out only when asked for."""
+
+    def figure(self) -> go.Figure:
+        """A figure that stands on its own, for a notebook or a file."""
+        return go.Figure(self._titled()).update_layout(template="plotly_white")
+
+    def embedded(self) -> go.Figure:
+        """A figure for a page that writes the title above it, and gives it a theme."""
+        # Validation takes longer than all the statistics of a page, so `figure` alone does it.
+        return go.Figure(self.drawing, _validate=False)
+
+    def json(self) -> str:
+        """The figure with its title and no theme, for a script in an HTML file."""
+        return str(go.Figure(self._titled(), _validate=False).to_json(validate=False))
+
+    def showing_first(self, count: int) -> "Chart":
+        """The chart with its later legend groups hidden until the reader clicks them."""
+        traces = self.drawing["data"]
+        groups = dict.fromkeys(each["legendgroup"] for each in traces if "legendgroup" in each)
+        hidden = list(groups)[count:]
+        shown = [
+            each | {"visible": "legendonly"} if each.get("legendgroup") in hidden else each
+            for each in traces
+        ]
+        return replace(self, drawing=self.drawing | {"data": shown})
+
+    def without_legend(self) -> "Chart":
+        """The chart for a place beside another that has the same legend."""
+        layout = self.drawing["layout"] | {"showlegend": False}
+        return replace(self, drawing=self.drawing | {"layout": layout})
+
+    def _titled(self) -> Spec:
+        layout = self.drawing["layout"]
+        top = 100 if layout.get("annotations") else 80
+        title = {"text": label(self.title), "subtitle": {"text": label(self.subject)}}
+        place = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 12, "t": 26}}
+        own = {
+            "title": title | place,
+            "height": layout["height"] + top - layout["margin"]["t"],
+            "margin": layout["margin"] | {"t": top},
+            "legend": {"tracegroupgap": 0},
+        }
+        return {"data": self.drawing["data"], "layout": layout | own}
+
+
+def metric_title(metric: str) -> str:
+    """A metric in words, with its direction."""
+    about = METRICS[metric]
+    return f"{about.label}: {'higher' if about.higher_is_better else 'lower'} is better"
 
 
 def label(text: str) -> str:
@@ -37,8 +103,8 @@ def named_axis(names: Sequence[str], title: str = "", **settings: Any) -> Spec:
     return axis(title, **{"showgrid": False} | ticks | settings)
 
 
-def figure(traces: Sequence[Spec], height: int = 380, **layout: Any) -> go.Figure:
-    """A figure with its legend on top. Streamlit gives it the theme's fonts and background."""
+def drawing(traces: Sequence[Spec], height: int = 380, **layout: Any) -> Spec:
+    """Plotly's description of a figure, with its legend on top and no theme."""
     shared = {
         "height": height,
         "margin": {"l": 10, "r": 16, "t": 36, "b": _BOTTOM},
@@ -46,8 +112,7 @@ def figure(traces: Sequence[Spec], height: int = 380, **layout: Any) -> go.Figur
         "hovermode": "closest",
         "template": {"layout": {}},
     }
-    # Validation takes longer than all the statistics of a page, so the tests do it instead.
-    return go.Figure({"data": list(traces), "layout": shared | layout}, _validate=False)
+    return {"data": list(traces), "layout": shared | layout}
 
 
 class Panels:
@@ -63,7 +128,7 @@ class Panels:
         """The settings that put a trace into a panel."""
         return {"xaxis": f"x{_suffix(place)}", "yaxis": f"y{_suffix(place)}"}
 
-    def figure(self, traces: Sequence[Spec], x: Spec, y: Spec, **layout: Any) -> go.Figure:
+    def drawing(self, traces: Sequence[Spec], x: Spec, y: Spec, **layout: Any) -> Spec:
         inner = self._rows * (self._height + _BETWEEN) - _BETWEEN
         gap = 0.045
         width = (1 + gap) / self._across
@@ -90,11 +155,18 @@ class Panels:
             )
         above = _TOP if layout.get("showlegend") else _TOP // 2
         margin = {"l": 10, "r": 16, "t": above, "b": _BOTTOM}
-        return figure(traces, inner + above + _BOTTOM, annotations=titles, margin=margin, **layout)
+        return drawing(traces, inner + above + _BOTTOM, annotations=titles, margin=margin, **layout)
 
 
 def _suffix(place: int) -> str:
     return str(place + 1) if place else ""
+
+
+def threshold_trace(points: Sequence[NDArray[np.float64]], mode: str) -> Spec:
+    """Points given as x, y and the threshold that gives each, which is kept for hovering."""
+    x, y, threshold = points
+    place = {"x": x.astype(np.float32), "y": y.astype(np.float32)}
+    return {"type": "scatter", "mode": mode, "customdata": threshold} | place
 
 
 def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:

@@ -1,19 +1,30 @@
-"""Two scores against each other: paper 1's Figure 2, and the plot to draw a box on."""
+"""Two scores against each other: Figure 2 of Xia & Bouganis, and the plot to draw a box on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import plotly.graph_objects as go
 from numpy.typing import NDArray
 
+from store.analysis.gaps import next_step
+from store.analysis.run_results import RunResults
 from store.analysis.samples import Box
-from store.figures.canvas import Panels, Spec, axis, figure, label
-from store.figures.colours import BLUE, GREY, Colours, faded
-from store.records import ID
-from store.stats.histograms import Bins, Clusters, Counts, Values, conditional, enclosing_levels
+from store.analysis.titles import axis_title
+from store.errors import UserError
+from store.figures.canvas import Chart, Panels, Spec, axis, drawing, label
+from store.figures.colours import BLUE, GREY, colours_of, faded
+from store.records import ID, Series
+from store.stats import histograms
+from store.stats.histograms import Bins, Values
 
-MASSES = (0.95, 0.75, 0.5)
+FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
+_MASSES = (0.95, 0.75, 0.5)
+
+
+def default_y(run: RunResults, x: str) -> str | None:
+    """The score to plot against `x`: that of the paper's figure, where the run has it."""
+    others = (FIGURE_2[1].score, "avg_energy", *run.ranked_scores)
+    return next((each for each in others if each in run.labels and each != x), None)
 
 
 class Plane(NamedTuple):
@@ -48,14 +59,39 @@ class Plane(NamedTuple):
         return {"x": self.x.centres, "y": self.y.centres, "z": z.astype(np.float32)}
 
 
-def conditional_histograms(counts: Mapping[str, Counts], plane: Plane) -> go.Figure:
+class ScorePair:
+    """Two scores of each sample, on datasets that have both."""
+
+    def __init__(self, run: RunResults, x: Series, y: Series, datasets: Sequence[str]) -> None:
+        if not datasets:
+            raise UserError(next_step(run, "has no dataset with both of these scores"))
+        self.run, self.x, self.y, self.datasets = run, x, y, datasets
+        self.xs, self.ys = run.values(x, datasets), run.values(y, datasets)
+        self.titles = axis_title(run, x), axis_title(run, y)
+
+    def plane(self, across: int, up: int) -> Plane:
+        """Bins over both scores, with an entropy's on [0, ln classes]."""
+        classes = len(self.run.record.class_names)
+        return Plane(
+            histograms.score_bins(self.x.score, classes, list(self.xs.values()), across),
+            histograms.score_bins(self.y.score, classes, list(self.ys.values()), up),
+            *self.titles,
+        )
+
+
+def conditional_histograms(pair: ScorePair) -> Chart:
     """A panel for each dataset: the distribution of y within each bin of x."""
+    plane = pair.plane(10, 20)
+    counts = {
+        name: histograms.joint_counts(pair.xs[name], pair.ys[name], plane.x, plane.y)
+        for name in pair.datasets
+    }
     panels = Panels(list(counts), 4, 230)
     hover = "%{z:.1%} of this column: %{customdata:,} images<extra></extra>"
     traces = [
         {"type": "heatmap", "coloraxis": "coloraxis", "customdata": each.astype(np.int32)}
         | {"hovertemplate": hover, "hoverongaps": False, "xgap": 1}
-        | plane.grid(conditional(each))
+        | plane.grid(histograms.conditional(each))
         | panels.of(place)
         for place, each in enumerate(counts.values())
     ]
@@ -63,13 +99,25 @@ def conditional_histograms(counts: Mapping[str, Counts], plane: Plane) -> go.Fig
     stops = [[0, faded(GREY, 0.1)], [0.08, faded(BLUE, 0.35)], [0.3, faded(BLUE, 0.75)], [1, BLUE]]
     bar = {"title": {"text": "Share of<br>column"}, "tickformat": ".0%", "thickness": 12}
     colour = {"colorscale": stops, "cmin": 0, "cmax": 1, "colorbar": bar}
-    return panels.figure(traces, *plane.axes(showgrid=False), coloraxis=colour)
+    return Chart(
+        "Does the second score add anything to the first?",
+        pair.run.name,
+        "Each column adds up to 100%, or is blank if it has no image. If a column looks the same "
+        "for ID and OOD, the vertical score adds nothing there (Xia & Bouganis, Figure 2).",
+        panels.drawing(traces, *plane.axes(showgrid=False), coloraxis=colour),
+        plane.header("samples"),
+        lambda: plane.rows(counts),
+    )
 
 
-def density_contours(
-    densities: Mapping[str, Values], plane: Plane, colours: Colours, sums: bool = False
-) -> go.Figure:
-    """ID against each other dataset. `sums` adds the lines on which x + y is constant."""
+def joint_density(pair: ScorePair) -> Chart:
+    """Contours of ID against each other dataset. The paper's pair gets lines of constant x + y."""
+    plane, colours = pair.plane(64, 48), colours_of(pair.run.store)
+    densities = {
+        name: histograms.density(pair.xs[name], pair.ys[name], plane.x, plane.y)
+        for name in pair.datasets
+    }
+    sums = {pair.x, pair.y} == set(FIGURE_2)
     others = [name for name in densities if name != ID] or [ID]
     panels = Panels(others, 3, 280)
     traces: list[Spec] = []
@@ -82,7 +130,18 @@ def density_contours(
                 each | panels.of(place)
                 for each in _contours(name, densities[name], plane, colours.dataset(name), listed)
             ]
-    return panels.figure(traces, *plane.axes(showgrid=not sums), showlegend=True)
+    masses = ", ".join(f"{mass:.0%}" for mass in reversed(_MASSES))
+    reading = f"The contours enclose {masses} of each dataset's smoothed density."
+    if sums:
+        reading += " A threshold on ensemble entropy cuts along a dotted line."
+    return Chart(
+        "Joint density",
+        pair.run.name,
+        reading,
+        panels.drawing(traces, *plane.axes(showgrid=not sums), showlegend=True),
+        plane.header("share"),
+        lambda: plane.rows(densities),
+    )
 
 
 def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool) -> list[Spec]:
@@ -94,7 +153,7 @@ def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool
         | shared
         | {"contours": {"type": "constraint", "operation": "<", "value": level}, "line": line}
         | {"fillcolor": faded(colour, 0.13), "showlegend": False}
-        for level in enclosing_levels(shares, MASSES)
+        for level in histograms.enclosing_levels(shares, _MASSES)
     ]
     key = {"type": "scatter", "x": [None], "y": [None], "mode": "lines", "line": line}
     return [*traces, key | shared | {"showlegend": listed}]
@@ -115,10 +174,20 @@ def _sum_lines(plane: Plane) -> Spec:
     }
 
 
-def selectable(
-    clusters: Mapping[str, Clusters], plane: Plane, colours: Colours, box: Box | None
-) -> go.Figure:
+def scatter(pair: ScorePair, box: Box | None = None) -> Chart:
     """A dot for each cluster of samples, larger for more. Dragging draws a box."""
+    plane = Plane(Bins.over(pair.xs.values(), 48), Bins.over(pair.ys.values(), 18), *pair.titles)
+    # Each dataset has its own grid, so that its dots don't hide those of the others.
+    clusters = {
+        name: histograms.clusters(
+            pair.xs[name],
+            pair.ys[name],
+            plane.x.shifted(place / len(pair.datasets)),
+            plane.y.shifted(place % 2 / 2),
+        )
+        for place, name in enumerate(pair.datasets)
+    }
+    colours = colours_of(pair.run.store)
     traces = []
     for name, (x, y, counts) in clusters.items():
         size = 4 + 8 * np.log(counts) / np.log(max(20, counts.max()))
@@ -135,7 +204,16 @@ def selectable(
         look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
         shapes.append({"type": "rect"} | corners | look)
     x_axis, y_axis = plane.axes(0.02)
-    return figure(
-        traces, 360, showlegend=True, dragmode="select", selectdirection="d", shapes=shapes,
-        xaxis=x_axis, yaxis=y_axis,
-    )  # fmt: skip
+    selecting = {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
+    return Chart(
+        "Samples by two scores",
+        pair.run.name,
+        "A dot stands for all of a dataset's images near it, and is larger for more.",
+        drawing(traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **selecting),
+        ("dataset", *pair.titles, "samples"),
+        lambda: [
+            (name, *dot)
+            for name, found in clusters.items()
+            for dot in zip(*(column.tolist() for column in found), strict=True)
+        ],
+    )

@@ -1,14 +1,15 @@
-"""Paper 1's Figure 1, and the training curves."""
+"""One metric of each score on each OOD dataset: as dots, and as Figure 1 of Xia & Bouganis."""
 
 from collections.abc import Sequence
 
-import plotly.graph_objects as go
-
-from store.analysis.summary import Column, Row
+from store.analysis.run_results import RunResults
+from store.analysis.summary import Row, Summary
 from store.display import METRICS
-from store.figures.canvas import axis, figure, label, named_axis, percent_axis
-from store.figures.colours import GREY, Colours, faded, nth
-from store.records import Epoch
+from store.figures.canvas import Chart, drawing, label, metric_title, named_axis, percent_axis
+from store.figures.colours import GREY, colours_of, faded
+
+_FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
+_SYMBOLS = ("circle", "square", "triangle-up", "cross", "x", "star", "triangle-down")
 
 
 def row_title(row: Row) -> str:
@@ -16,14 +17,71 @@ def row_title(row: Row) -> str:
     return row.label + (" (single)" if row.single else "")
 
 
-def metric_bars(
-    rows: Sequence[Row], columns: Sequence[Column], metric: str, colours: Colours
-) -> go.Figure:
+def best_first(summary: Summary, metric: str) -> list[Row]:
+    """The rows by their OOD mean; those without one last."""
+    mean, sign = summary.columns[0], -1 if METRICS[metric].higher_is_better else 1
+    return sorted(
+        summary.rows,
+        key=lambda row: sign * row.cells[mean][metric].value if mean in row.cells else 2,
+    )
+
+
+def default_scores(summary: Summary) -> list[str]:
+    """The scores of the paper's figure, or the first five where the run has none of them."""
+    known = list(dict.fromkeys(row.score for row in summary.rows))
+    return [score for score in _FIGURE_1 if score in known] or known[:5]
+
+
+def _numbers(rows: Sequence[Row], metric: str) -> list[Sequence[object]]:
+    return [
+        (row.score, column.name, cells[metric].value, cells[metric].spread)
+        for row in rows
+        for column, cells in row.cells.items()
+    ]
+
+
+def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
+    """A row for each score, the best on top, with a dot for each dataset."""
+    rows, mean = best_first(summary, metric), summary.columns[0]
+    markers = {mean: {"color": GREY, "symbol": "diamond", "size": 11}}
+    for place, column in enumerate(each for each in summary.columns if not each.is_mean):
+        colour = colours_of(run.store).dataset(column.name)
+        markers[column] = {"color": colour, "symbol": _SYMBOLS[place % len(_SYMBOLS)], "size": 8}
+    traces = []
+    for column, marker in markers.items():
+        found = {y: r.cells[column][metric].value for y, r in enumerate(rows) if column in r.cells}
+        name = label(column.name)
+        traces.append(
+            {"type": "scatter", "mode": "markers", "name": name, "marker": marker}
+            | {"x": list(found.values()), "y": list(found)}
+            | {"hovertemplate": f"{name}: %{{x:.2%}}<extra></extra>"}
+        )
+    return Chart(
+        metric_title(metric),
+        run.name,
+        "The best mean is on top. Diamonds mark the mean over the OOD datasets.",
+        drawing(
+            traces,
+            130 + 20 * max(len(rows), len(traces)),
+            showlegend=True,
+            xaxis=percent_axis(METRICS[metric].label),
+            yaxis=named_axis(
+                [row_title(row) for row in rows], range=[len(rows) - 0.4, -0.6], showgrid=True
+            ),
+        ),
+        ("score", "dataset", metric, "two_std"),
+        lambda: _numbers(rows, metric),
+    )
+
+
+def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
     """A group of bars for each dataset. Single members are hatched, with their spread."""
+    columns = run.summary.columns
+    rows = [row for score in scores for row in run.summary.rows if row.score == score]
     traces = []
     for row in rows:
         cells = {x: row.cells[each][metric] for x, each in enumerate(columns) if each in row.cells}
-        colour, name = colours.score(row.score), label(row_title(row))
+        colour, name = colours_of(run.store).score(row.score), label(row_title(row))
         hatched = {"color": faded(colour, 0.25), "line": {"color": colour, "width": 1}} | {
             "pattern": {"shape": "/", "fgcolor": colour, "fillmode": "overlay", "size": 6}
         }
@@ -39,36 +97,20 @@ def metric_bars(
                 "hovertemplate": f"{name}: %{{y:.2%}}<extra></extra>",
             }
         )
-    return figure(
-        traces,
-        showlegend=True,
-        barmode="group",
-        bargap=0.25,
-        xaxis=named_axis([column.name for column in columns]),
-        yaxis=percent_axis(METRICS[metric].label, rangemode="nonnegative"),
-    )
-
-
-def training_curve(epochs: Sequence[Epoch], field: str, title: str) -> go.Figure:
-    """One of `Epoch`'s fields over the epochs, with a line for each chain."""
-    chains: dict[int, list[Epoch]] = {}
-    for epoch in epochs:
-        chains.setdefault(epoch.chain, []).append(epoch)
-    traces = [
-        {
-            "type": "scatter",
-            "mode": "lines" if len(found) > 12 else "lines+markers",
-            "name": f"Chain {chain}",
-            "x": [each.epoch for each in found],
-            "y": [getattr(each, field) for each in found],
-            "line": {"color": nth(chain - 1), "width": 1.8},
-        }
-        for chain, found in chains.items()
-    ]
-    few = max(epoch.epoch for epoch in epochs) <= 12
-    return figure(
-        traces,
-        300,
-        xaxis=axis("Epoch", **({"dtick": 1} if few else {})),
-        yaxis=(percent_axis if field == "accuracy" else axis)(title),
+    return Chart(
+        metric_title(metric),
+        run.name,
+        "Figure 1 of Xia & Bouganis. If the members' disagreement revealed OOD images, mutual "
+        "information would beat single entropy, and ensemble entropy would beat average entropy. "
+        "Whiskers are two standard deviations over members.",
+        drawing(
+            traces,
+            showlegend=True,
+            barmode="group",
+            bargap=0.25,
+            xaxis=named_axis([column.name for column in columns], "OOD data"),
+            yaxis=percent_axis(METRICS[metric].label, rangemode="nonnegative"),
+        ),
+        ("score", "dataset", metric, "two_std"),
+        lambda: _numbers(rows, metric),
     )

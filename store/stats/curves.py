@@ -56,16 +56,16 @@ def spread_thresholds(*datasets: Sorted) -> Values:
 class Separation:
     """One score on the ID samples and on one OOD dataset."""
 
-    inliers: Sorted
-    outliers: Sorted
+    on_id: Sorted
+    on_ood: Sorted
 
     @property
     def thresholds_95(self) -> Values:
         """The thresholds behind `fpr95_id_pos` and `fpr95_ood_pos`, in that order."""
-        return np.array([np.nextafter(self.inliers.accept_95, np.inf), self.outliers.flag_95])
+        return np.array([np.nextafter(self.on_id.accept_95, np.inf), self.on_ood.flag_95])
 
     def curve(self, kind: Kind, positive: Positive) -> Points:
-        spread = spread_thresholds(self.inliers, self.outliers)
+        spread = spread_thresholds(self.on_id, self.on_ood)
         thresholds = np.union1d(spread, self.thresholds_95)
         points = self.at(thresholds[::-1] if positive == "ood" else thresholds, kind, positive)
         defined = ~np.isnan(points.y)
@@ -73,9 +73,9 @@ class Separation:
 
     def at(self, thresholds: Values, kind: Kind, positive: Positive) -> Points:
         """False against true positive rate, or recall against precision (NaN if undefined)."""
-        ids, oods = len(self.inliers), len(self.outliers)
-        ids_accepted = self.inliers.values.searchsorted(thresholds)
-        oods_accepted = self.outliers.values.searchsorted(thresholds)
+        ids, oods = len(self.on_id), len(self.on_ood)
+        ids_accepted = self.on_id.values.searchsorted(thresholds)
+        oods_accepted = self.on_ood.values.searchsorted(thresholds)
         if positive == "id":
             true, positives, false, negatives = ids_accepted, ids, oods_accepted, oods
         else:

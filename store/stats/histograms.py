@@ -85,7 +85,7 @@ def crowded(vectors: Collection[Values]) -> bool:
 
 
 def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) -> Bins:
-    """Bins over a score's values; for an entropy, over [0, ln classes] as in paper 1's Figure 2."""
+    """Bins over a score's values; for an entropy, over [0, ln classes] (Xia & Bouganis)."""
     found = Bins.over(vectors, count)
     most = math.log(max(classes, 1))
     if score in ENTROPIES and classes > 1 and found.low >= -1e-9 and found.high <= most + 1e-9:

@@ -1,0 +1,145 @@
+"""The keywords of `run.plot` and `project.plot`: their checks, and their defaults."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from pipeline.api.keywords import Names, Numbers, member_numbers, names
+from pipeline.progress import Progress
+from store.analysis import curves, gaps
+from store.analysis.run_results import RunResults
+from store.analysis.summary import Column, ood_columns
+from store.errors import UserError, listed, unknown
+from store.figures import ensemble_size, joint, roc
+from store.records import ID, Series
+from store.stats.curves import Kind, Positive
+
+if TYPE_CHECKING:
+    from store.figures.canvas import Chart
+
+Name = TypeVar("Name", bound=str)
+_POSITIVES: tuple[Positive, ...] = ("id", "ood")
+
+
+def one_of(kind: str, given: str, known: Collection[Name]) -> Name:
+    """A name, if it is among the known ones."""
+    for name in known:
+        if name == given:
+            return name
+    raise unknown(kind, str(given), known)
+
+
+def some_of(kind: str, given: Names, known: Collection[str], default: Sequence[str]) -> list[str]:
+    """Some known names, each once."""
+    return [one_of(kind, name, known) for name in dict.fromkeys(names(given))] or list(default)
+
+
+def warn(progress: Progress, *notes: str | None) -> None:
+    """Pass on the notes that there are."""
+    for note in dict.fromkeys(notes):
+        if note:
+            progress.warn(note)
+
+
+def one_series(run: RunResults, score: str | None, member: int | None = None) -> Series:
+    """A score, by default the best. Without a member it is the ensemble's, else the first's."""
+    gaps.require_scores(run)
+    if score is None:
+        suitable = [each for each in run.ranked_scores if member is None or run.members(each)]
+        score = (suitable or run.ranked_scores)[0]
+    one_of("score", score, run.labels)
+    if member is None:
+        return Series(score, None if run.of_ensemble(score) else run.members(score)[0])
+    [number] = member_numbers([member])
+    _check_members([run], [score], [number])
+    return Series(score, number)
+
+
+def _check_members(runs: Sequence[RunResults], scores: list[str], members: list[int]) -> None:
+    known = sorted({m for run in runs for score in scores for m in run.members(score)})
+    if members and not known:
+        singles = dict.fromkeys(s for run in runs for s in run.labels if run.members(s))
+        remedy = f" The scores of single members are: {listed(singles, 20)}." if singles else ""
+        raise UserError(f"No single member has {listed(scores)}, but only the ensemble.{remedy}")
+    if beyond := [member for member in members if member not in known]:
+        raise UserError(f"There is no member {beyond[0]}. Choose from: {listed(known, 20)}.")
+
+
+def beside_id(run: RunResults, dataset: Names, progress: Progress, *series: Series) -> list[str]:
+    """ID and the named datasets, by default the OOD and shift sets, that have some series."""
+    others = some_of("dataset", dataset, run.datasets, run.named("ood", "shift"))
+    wanted = list(dict.fromkeys([*run.named("id"), *others]))
+    warn(progress, *(gaps.datasets_lacking(run, each, wanted) for each in series))
+    if found := [name for name in wanted if run.has(name, *series)]:
+        return found
+    raise UserError(gaps.next_step(run, "has no such dataset with these scores", ID, "ood"))
+
+
+def score_pair(
+    run: RunResults,
+    x: str | None,
+    y: str | None,
+    dataset: Names,
+    member: int | None,
+    progress: Progress,
+) -> joint.ScorePair:
+    """Two scores. `member` goes with whichever of them single members have."""
+    if x is None and joint.FIGURE_2[0].score in run.labels:
+        x = joint.FIGURE_2[0].score
+    across = one_series(run, x)
+    up = one_series(run, y or joint.default_y(run, across.score))
+    if member is not None:
+        _check_members([run], [across.score, up.score], member_numbers([member]))
+        across, up = (
+            one_series(run, each.score, member) if run.members(each.score) else each
+            for each in (across, up)
+        )
+    return joint.ScorePair(run, across, up, beside_id(run, dataset, progress, across, up))
+
+
+def sizes(
+    run: RunResults, score: Names, dataset: str | None, metric: str
+) -> tuple[ensemble_size.Sizes, Column]:
+    """Some scores by ensemble size, on one OOD dataset or on a mean over several."""
+    gaps.require_detection(run)
+    gaps.require_ensemble(run)
+    columns = ood_columns(list(run.datasets.values()))
+    by_name = {column.name: column for column in columns}
+    column = columns[0] if dataset is None else by_name[one_of("OOD dataset", dataset, by_name)]
+    found = ensemble_size.measured_sizes(run, column, metric)
+    scores = some_of("ensemble score", score, found, ensemble_size.default_scores(found))
+    return {each: found[each] for each in scores}, column
+
+
+def curve_chart(
+    runs: Sequence[RunResults],
+    kind: Kind,
+    score: Names,
+    dataset: Names,
+    member: Numbers,
+    positive: str,
+    log_x: bool,
+    band: bool,
+    progress: Progress,
+) -> "Chart":
+    """The ROC or precision-recall curves of some runs."""
+    for run in runs:
+        gaps.require_detection(run)
+    side, members = one_of("positive class", positive, _POSITIVES), member_numbers(member)
+    known = dict.fromkeys(each for run in runs for each in run.labels)
+    default = curves.default_scores(runs)
+    if members and score is None:
+        default = [one_series(runs[0], None, members[0]).score]
+    scores = some_of("score", score, known, default)
+    _check_members(runs, scores, members)
+    if not members:
+        members = sorted(m for run in runs for each in scores for m in run.members(each))[:1]
+    ood = list(dict.fromkeys(name for run in runs for name in run.named("ood")))
+    datasets = some_of("OOD dataset", dataset, ood, ood)
+    chosen = curves.series_of(runs, scores, members)
+    found = curves.detection_curves(chosen, datasets, kind, side, band)
+    if not found:
+        raise UserError(gaps.next_step(runs[0], "lacks these scores on these datasets"))
+    drawn = {curve.run.name for curve in found}
+    lacking = [f"{run.name} has none of these curves." for run in runs if run.name not in drawn]
+    warn(progress, curves.missing_curves(chosen, datasets), *lacking)
+    return roc.curve_chart(found, kind, side, log_x)

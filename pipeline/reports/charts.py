@@ -1,0 +1,68 @@
+"""Which charts the HTML report shows. Their size doesn't grow with the samples."""
+
+from collections.abc import Sequence
+
+from pipeline.reports.html import Menus
+from store.analysis.curves import detection_curves
+from store.analysis.ensembles import by_size
+from store.analysis.experiments import TOTAL, Experiment
+from store.analysis.run_results import RunResults
+from store.analysis.summary import Summary
+from store.analysis.titles import series_title
+from store.display import METRICS
+from store.figures.distributions import Histograms
+from store.figures.ensemble_size import size_curves
+from store.figures.methods import method_bars
+from store.figures.overview import metric_dots
+from store.figures.roc import curve_chart
+from store.records import ID, Series
+
+_AT_FIRST = 5
+"""The lines that show until the reader clicks others in the legend."""
+
+
+def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Menus:
+    """The charts of the scores that a summary has."""
+    if not summary.rows:
+        return {}
+    order = {score: place for place, score in enumerate(run.ranked_scores)}
+    rows = sorted(summary.rows, key=lambda row: (row.single, order[row.score]))
+    series = [Series(row.score, run.members(row.score)[0] if row.single else None) for row in rows]
+    ood = run.named("ood")
+    curves = detection_curves([(run, each) for each in series], ood, "roc", "ood")
+    ensemble_scores = [row.score for row in rows if not row.single]
+    sizes = {}
+    for metric in metrics:
+        found = by_size(run, ood, metric)
+        if shown := {s: found[s] for s in ensemble_scores if len(found.get(s, [])) > 1}:
+            chart = size_curves(run, shown, metric, summary.columns[0])
+            sizes[METRICS[metric].label] = chart.showing_first(_AT_FIRST)
+    datasets = [ID, *ood, *run.named("shift")]
+    menus = {
+        "Scores by dataset": {METRICS[m].label: metric_dots(run, summary, m) for m in metrics},
+        "ROC curves": {
+            name: curve_chart(own, "roc", "ood").showing_first(_AT_FIRST)
+            for name in ood
+            if (own := [curve for curve in curves if curve.dataset == name])
+        },
+        "Distributions": {
+            series_title(run, each): Histograms(run, each, datasets, bins=60).overlaid()
+            for each in series
+        },
+        "Ensemble size": sizes,
+    }
+    return {heading: charts for heading, charts in menus.items() if charts}
+
+
+def experiment_charts(
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
+) -> Menus:
+    """The methods side by side, by total uncertainty unless `scores` names others."""
+    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
+    return {
+        f"Methods by dataset: {score}": {
+            METRICS[metric].label: method_bars(experiment, score, metric) for metric in metrics
+        }
+        for score in scores or [TOTAL]
+        if score in known
+    }

@@ -1,0 +1,113 @@
+"""The ROC and precision-recall curves of any runs, scores, members and datasets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from store.analysis.run_results import RunResults
+from store.analysis.titles import series_title
+from store.records import ID, Metrics, Series
+from store.stats.curves import Band, Kind, Points, Positive, Separation, band
+from store.stats.metrics import Sorted, detection_metrics
+
+RunSeries = tuple[RunResults, Series]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One score of one run on one OOD dataset."""
+
+    name: str
+    run: RunResults
+    series: Series
+    dataset: str
+    separation: Separation
+    points: Points
+    marks: Points
+    """Where 95% of ID is accepted, and where 95% of OOD is flagged."""
+    members: Band | None
+    """For an ensemble's score, the range of its single members' curves."""
+
+    def metrics(self) -> Metrics:
+        return detection_metrics(self.separation.on_id, self.separation.on_ood)
+
+
+def default_scores(runs: Sequence[RunResults]) -> list[str]:
+    """The first run's best score, ensemble entropy and mutual information, where they exist."""
+    known = [score for run in runs for score in run.ranked_scores]
+    wanted = dict.fromkeys([*known[:1], "ens_entropy", "mutual_information"])
+    return [score for score in wanted if score in known]
+
+
+def series_of(
+    runs: Sequence[RunResults], scores: Sequence[str], members: Sequence[int]
+) -> list[RunSeries]:
+    """Each score of each run: the ensemble's, and those of `members`, as far as they exist."""
+    found = []
+    for score in scores:
+        for run in runs:
+            if run.of_ensemble(score):
+                found.append((run, Series(score)))
+            found += [(run, Series(score, m)) for m in members if m in run.members(score)]
+    return found
+
+
+def _names(chosen: Sequence[RunSeries]) -> list[str]:
+    if len({run.name for run, _ in chosen}) > 1:
+        return [f"{run.name}: {series_title(run, series)}" for run, series in chosen]
+    return [series_title(run, series) for run, series in chosen]
+
+
+def _scored(run: RunResults, series: Series, datasets: Sequence[str]) -> list[str]:
+    known = run.named("ood", having=[series]) if run.has(ID, series) else []
+    return [name for name in datasets if name in known]
+
+
+def missing_curves(chosen: Sequence[RunSeries], datasets: Sequence[str]) -> str | None:
+    """A note, if some of these curves cannot be drawn."""
+    absent = []
+    for name, (run, series) in zip(_names(chosen), chosen, strict=True):
+        scored = _scored(run, series, datasets)
+        absent += [f"{name} on {dataset}" for dataset in datasets if dataset not in scored]
+    return f"Not scored, so not drawn: {'; '.join(absent)}." if absent else None
+
+
+def detection_curves(
+    chosen: Sequence[RunSeries],
+    datasets: Sequence[str],
+    kind: Kind,
+    positive: Positive,
+    with_bands: bool = False,
+) -> list[Curve]:
+    """The curves that exist, in the order of `datasets`."""
+    curves = []
+    for name, (run, series) in zip(_names(chosen), chosen, strict=True):
+        if not (scored := _scored(run, series, datasets)):
+            continue
+        values = run.values(series, [ID, *scored])
+        id_scores = Sorted(values[ID])
+        bands = _bands(run, series, scored, kind, positive) if with_bands else {}
+        for dataset in scored:
+            both = Separation(id_scores, Sorted(values[dataset]))
+            points, marks = both.curve(kind, positive), both.at(both.thresholds_95, kind, positive)
+            members = bands.get(dataset)
+            curves.append(Curve(name, run, series, dataset, both, points, marks, members))
+    return sorted(curves, key=lambda curve: datasets.index(curve.dataset))
+
+
+def _bands(
+    run: RunResults, series: Series, datasets: Sequence[str], kind: Kind, positive: Positive
+) -> dict[str, Band]:
+    score = run.member_score(series.score)
+    if series.member is not None or score is None or len(run.members(score)) < 2:
+        return {}
+    values = run.member_values(score, [ID, *datasets])
+    id_scores = {member: Sorted(each) for member, each in values[ID].items()}
+    curves = {
+        name: [
+            Separation(id_scores[member], Sorted(each)).curve(kind, positive)
+            for member, each in values[name].items()
+            if member in id_scores
+        ]
+        for name in datasets
+    }
+    return {name: band(found) for name, found in curves.items() if len(found) > 1}

@@ -1,0 +1,77 @@
+"""What a run lacks for a chart or a table, and the command that adds it."""
+
+from store.analysis.run_results import RunResults
+from store.analysis.titles import series_title
+from store.errors import UserError
+from store.records import ID, Series
+from store.wording import FILE, NAME, SOURCE, Placeholder, command
+
+
+def next_step(run: RunResults, lack: str, *roles: str) -> str:
+    """What a run lacks, and the command that scores or imports datasets of some roles."""
+    if run.record.method == "imported-scores":
+        step = command("import_scores", run.name, FILE)
+    elif run.record.method == "imported-logits":
+        step = command("import_logits", run.name, **dict.fromkeys(roles, FILE))
+    else:
+        step = command("score", run.name, **dict.fromkeys(roles, SOURCE))
+    return f"The run {run.name} {lack}. Next: `{step}`."
+
+
+def labels_step(run: RunResults, lack: str) -> str:
+    """What a run lacks for want of labels or predictions, and how to add them."""
+    if run.record.method.startswith("imported"):
+        step = command("import_logits", NAME, id=Placeholder("FILE.npz"))
+        return f"The run {run.name} {lack}. Next: `{step}`, with `labels` in the file."
+    step = command("score", run.name, id=SOURCE, overwrite=True)
+    return f"The run {run.name} {lack}. Next: `{step}`, with a labelled source."
+
+
+def require_scores(run: RunResults) -> None:
+    """Refuse a run that has scored nothing."""
+    if not run.labels:
+        raise UserError(next_step(run, "has no scores yet", ID, "ood"))
+
+
+def require_detection(run: RunResults) -> None:
+    """Refuse a run that lacks an ID or an OOD dataset."""
+    roles = {each.role for each in run.datasets.values()}
+    if missing := [role for role in (ID, "ood") if role not in roles]:
+        lack = f"has no {' and no '.join(role.upper() for role in missing)} dataset"
+        raise UserError(next_step(run, lack, *missing))
+
+
+def require_metrics(run: RunResults) -> None:
+    """Refuse a run that has no score on both ID and OOD data."""
+    if not run.summary.rows:
+        require_detection(run)
+        raise UserError(next_step(run, "has no score that ID and OOD datasets share"))
+
+
+def require_ensemble(run: RunResults) -> None:
+    """Refuse a run of one member."""
+    if len(run.record.members) < 2:
+        raise UserError(
+            f"The run {run.name} has no second member to compare with. Next: "
+            f"`{command('train', NAME, data=SOURCE, members=5)}`, or register or import several."
+        )
+
+
+def members_behind(run: RunResults) -> str | None:
+    """A warning, if the results are of fewer members than the run has."""
+    members = len(run.record.members)
+    behind = {name: each.members for name, each in run.datasets.items() if each.members < members}
+    if not behind or run.record.method == "imported-scores":
+        return None
+    counts = ", ".join(f"{name} by {count}" for name, count in behind.items())
+    return (
+        f"Only some of the {members} members of {run.name} have scored: {counts}. "
+        f"`{command('score', run.name)}` adds the others."
+    )
+
+
+def datasets_lacking(run: RunResults, series: Series, among: list[str]) -> str | None:
+    """A note, if some datasets lack a score."""
+    if lacking := [name for name in among if not run.has(name, series)]:
+        return f"Left out, having no {series_title(run, series)}: {', '.join(lacking)}."
+    return None

@@ -1,0 +1,198 @@
+"""Histograms of one score: by dataset, by right and wrong predictions, and by class."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from store.analysis.id_predictions import IdPredictions
+from store.analysis.run_results import RunResults
+from store.analysis.titles import axis_title
+from store.figures.canvas import Chart, Spec, axis, drawing, label, named_axis, percent_axis
+from store.figures.colours import DASHES, GREY, colours_of, faded
+from store.records import ID, Series
+from store.stats.histograms import Bins, Counts, Values, can_log, crowded
+
+CLASSES_AT_FIRST = 12
+_OVERLAP = "The less ID and OOD overlap, the better the score."
+
+
+class Group(NamedTuple):
+    """The counts of a dataset, or of a part of one. It has at least one sample."""
+
+    name: str
+    colour: str
+    counts: Counts
+    dash: str = "solid"
+
+
+class Histograms:
+    """One score's counts in shared bins, for those of some datasets that have it.
+
+    With `log_x` None, the score's axis is logarithmic where a linear one would be crowded.
+    """
+
+    def __init__(
+        self,
+        run: RunResults,
+        series: Series,
+        datasets: Sequence[str],
+        log_x: bool | None = None,
+        bins: int = 80,
+    ) -> None:
+        self._run, self._axis = run, axis_title(run, series)
+        values = run.values(series, datasets)
+        if log_x is None:
+            log_x = can_log(values.values()) and crowded(values.values())
+        self.bins = Bins.over(values.values(), bins, log_x)
+        self._overflows = any(each.min() < self.bins.low for each in values.values())
+        colours = colours_of(run.store)
+        self._groups = [
+            Group(name, colours.dataset(name), self.bins.counts(each))
+            for name, each in values.items()
+        ]
+
+    @property
+    def spiked(self) -> bool:
+        """Whether one bin is so tall that a linear axis would flatten the other datasets."""
+        peaks = [group.counts.max() / group.counts.sum() for group in self._groups]
+        return bool(max(peaks) > max(0.5, 6 * np.median(peaks)))
+
+    def overlaid(
+        self,
+        log_y: bool | None = None,
+        parts: Mapping[str, Values] | None = None,
+        threshold: float | None = None,
+    ) -> Chart:
+        """All on one axis, each scaled to its own size. `parts` of the ID scores replace ID."""
+        groups = self._split(parts, DASHES[::2]) if parts else self._groups
+        log_y = self.spiked if log_y is None else log_y
+        drawn = _overlaid(groups, self.bins, self._axis, log_y, threshold)
+        if threshold is None:
+            reading = f"{_OVERLAP} Each group's bins add up to 100%."
+            return self._chart("Histograms", reading, drawn, groups)
+        reading = "ID to the right of the line is a false alarm; OOD to its left is a miss."
+        return self._chart("Where the threshold cuts", reading, drawn, groups)
+
+    def by_class(self, on_id: IdPredictions, classes: Mapping[int, Values]) -> Chart:
+        """A row for each of some ID classes, then one for each other dataset."""
+        kind = "id predicted" if on_id.classes is None else "id"
+        names = [on_id.class_name(index) for index in classes]
+        parts = {
+            f"{kind}: {name}" if names.count(name) == 1 else f"{kind}: {name} ({index})": values
+            for name, (index, values) in zip(names, classes.items(), strict=True)
+        }
+        groups = self._split(parts, DASHES[:1])
+        reading = f"{_OVERLAP} Each row is scaled to its own peak."
+        return self._chart("Histograms", reading, _ridges(groups, self.bins, self._axis), groups)
+
+    def _split(self, parts: Mapping[str, Values], dashes: Sequence[str]) -> list[Group]:
+        colour = colours_of(self._run.store).dataset(ID)
+        own = [
+            Group(name, colour, self.bins.counts(part), dashes[place % len(dashes)])
+            for place, (name, part) in enumerate(parts.items())
+            if len(part)
+        ]
+        return own + [group for group in self._groups if group.name != ID]
+
+    def _chart(self, title: str, reading: str, drawn: Spec, groups: Sequence[Group]) -> Chart:
+        if self._overflows:
+            reading += " The first bin also holds all smaller scores."
+        header = ("group", "from", "to", "samples")
+        subject = f"{self._run.name} · {self._axis}"
+        return Chart(title, subject, reading, drawn, header, lambda: _rows(groups, self.bins))
+
+
+def _rows(groups: Sequence[Group], bins: Bins) -> Iterator[tuple[str, float, float, int]]:
+    edges = bins.edges.tolist()
+    for group in groups:
+        for low, high, count in zip(edges, edges[1:], group.counts.tolist(), strict=False):
+            yield group.name, low, high, count
+
+
+def _steps(group: Group, bins: Bins) -> Spec:
+    """An outline with a flat top over each bin."""
+    name = label(group.name)
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": name,
+        "x": bins.edges.repeat(2)[1:-1],
+        "customdata": group.counts.repeat(2).astype(np.int32),
+        "line": {"color": group.colour, "width": 1.6, "dash": group.dash},
+        "hovertemplate": f"{name}: %{{customdata:,}} images near %{{x:.4g}}<extra></extra>",
+    }
+
+
+def _score_axis(title: str, bins: Bins) -> Spec:
+    return axis(f"{title} · higher is more OOD", **(_log_scale(bins) if bins.log else {}))
+
+
+def _log_scale(bins: Bins) -> Spec:
+    """Over a few decades, ticks at 1, 2 and 5: Plotly's own at every digit run into each other."""
+    scale: Spec = {"type": "log", "tickformat": ".6~g"}
+    low, high = math.log10(bins.low), math.log10(bins.high)
+    if 1 <= high - low <= 3.5:
+        decades = range(math.floor(low), math.ceil(high))
+        scale["tickvals"] = [digit * 10.0**decade for decade in decades for digit in (1, 2, 5)]
+    return scale
+
+
+def _overlaid(
+    groups: Sequence[Group], bins: Bins, title: str, log_y: bool, threshold: float | None
+) -> Spec:
+    opacity = 0.22 if len(groups) <= 4 else 0.08
+    traces = [
+        _steps(group, bins)
+        | {"y": (group.counts / group.counts.sum()).repeat(2).astype(np.float32)}
+        | {"fill": "tozeroy", "fillcolor": faded(group.colour, opacity)}
+        for group in groups
+    ]
+    scale: Spec = {"type": "log", "dtick": 1} if log_y else {"rangemode": "tozero"}
+    return drawing(
+        traces,
+        440 if threshold is None else 320,
+        showlegend=True,
+        margin={"l": 10, "r": 16, "t": 52, "b": 50},
+        xaxis=_score_axis(title, bins),
+        yaxis=percent_axis("Share of the group's images", **scale),
+        **({} if threshold is None else _flagged_side(bins, threshold)),
+    )
+
+
+def _flagged_side(bins: Bins, threshold: float) -> Spec:
+    start = min(max(threshold, bins.low), bins.high)
+    upright = {"yref": "paper", "y0": 0, "y1": 1, "x0": start}
+    shade = {"type": "rect", "x1": bins.high, "fillcolor": faded(GREY, 0.12), "layer": "below"}
+    line = {"type": "line", "x1": start, "line": {"color": GREY, "width": 2, "dash": "dash"}}
+    note = {"text": "flagged →", "x": math.log10(start) if bins.log else start, "y": 1}
+    note |= {"yref": "paper", "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+    return {
+        "shapes": [upright | shade | {"line": {"width": 0}}, upright | line],
+        "annotations": [note],
+    }
+
+
+def _ridges(groups: Sequence[Group], bins: Bins, title: str) -> Spec:
+    """A row for each group, the first on top, each scaled to its own peak."""
+    traces = []
+    for floor, group in enumerate(reversed(groups)):
+        heights = floor + 0.9 * (group.counts / group.counts.max()).repeat(2)
+        steps = _steps(group, bins)
+        closed = {
+            "x": bins.edges.repeat(2),
+            "y": np.pad(heights, 1, constant_values=floor).astype(np.float32),
+            "customdata": np.pad(steps["customdata"], 1, "edge"),
+        }
+        look = {"fill": "toself", "fillcolor": faded(group.colour, 0.35), "hoveron": "points"}
+        traces.append(steps | closed | look)
+    names = [f"{group.name} ({group.counts.sum():,})" for group in reversed(groups)]
+    return drawing(
+        traces,
+        max(260, 90 + 32 * len(groups)),
+        showlegend=False,
+        margin={"l": 10, "r": 16, "t": 4, "b": 50},
+        xaxis=_score_axis(title, bins),
+        yaxis=named_axis(names, range=[-0.2, len(groups)]),
+    )
