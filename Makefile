@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-crashes test-lowest lint docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.installed-test
@@ -14,6 +14,19 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-test
+	$(BIN)/mkdocs build --strict
+
+# The longer checks, which CI leaves out.
+test-crashes: .venv/.installed-test
+	OOD_TEST_KILL_POINTS=1000 $(BIN)/pytest -n auto --maxprocesses 4 tests/pipeline/test_faults.py
+
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) -m tests.floors > .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --constraint .venv-lowest/floors.txt --editable ".[test]"
+	.venv-lowest/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 benchmark: .venv/.installed-test
 	$(BIN)/python -m tests.benchmarks $(ONLY)

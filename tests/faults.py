@@ -27,7 +27,10 @@ def fail(fault, frees_space):
     if fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "interrupt":
-        raise KeyboardInterrupt
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as error:
+            raise RuntimeError("Query interrupted") from error  # as DuckDB and others turn it
     if not frees_space:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

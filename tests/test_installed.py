@@ -1,8 +1,12 @@
 """The built wheel, in a folder where the user has files named like its packages."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 
 import pytest
@@ -24,24 +28,62 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_every_file_of_the_packages(wheel):
     found = [path for name in PACKAGES for path in (ROOT / name).rglob("*") if path.is_file()]
     expected = {path.relative_to(ROOT).as_posix() for path in found if path.suffix != ".pyc"}
+    expected |= {"_ood_pipeline.py", "_ood_pipeline.pth"}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if "dist-info" not in name} == expected
 
 
-def test_the_demo_and_the_dashboard_run_from_it(wheel, tmp_path, query):
-    site, work = tmp_path / "site", tmp_path / "work"
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile"]
-    subprocess.run([*install, "--target", site, wheel], check=True, capture_output=True)
-    work.mkdir()
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    """A new environment with the wheel in it. The dependencies are borrowed from this one."""
+    folder = tmp_path_factory.mktemp("environment")
+    venv.create(folder)
+    [site] = folder.glob("lib/python*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install"]
+    subprocess.run([*pip, "--no-deps", "--no-index", wheel], check=True, capture_output=True)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin", site
+
+
+def run(words, folder, **variables):
+    environment = os.environ | {"PYTHONPATH": ""} | variables
+    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_the_example_script_runs_from_it(installed, tmp_path, query):
+    python = installed[0] / "python"
+    where = run([python, "-c", "import pipeline; print(pipeline.__file__)"], tmp_path)
+    assert where.stdout.startswith(str(installed[1]))
+    done = run([python, shutil.copy(ROOT / "examples" / "own_networks.py", tmp_path)], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert int(re.search(r"Strangers flagged: (\d+)%", done.stdout)[1]) > 30
+    [(auroc,)] = query("SELECT max(auroc) FROM metrics", path=tmp_path / "digits.duckdb")
+    assert auroc > 0.9
+
+
+@pytest.mark.parametrize("name", ["pipeline", "store"])
+def test_a_users_module_that_shadows_ours_is_named(installed, tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("MINE = 1")
+    (tmp_path / "script.py").write_text("from pipeline import Project")
+    python, advice = installed[0] / "python", f"Your own {tmp_path / name}.py shadows"
+    assert advice in run([python, "script.py"], tmp_path).stderr
+    assert run([python, "-P", "script.py"], tmp_path).returncode == 0
+    command = run([installed[0] / "ood-pipeline", "--help"], tmp_path, PYTHONPATH=str(tmp_path))
+    assert (command.returncode, advice in command.stderr) == (2, True)
+    own = run([python, "-c", f"from {name} import MINE, OTHER"], tmp_path)
+    assert "OTHER" in own.stderr
+    assert "shadows" not in own.stderr
+
+
+def test_the_demo_and_the_dashboard_run_from_it(installed, tmp_path, query):
+    (scripts, site), work = installed, tmp_path
     for name in PACKAGES:
         (work / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
     # Fewer epochs, which also proves that this copy runs and not the checkout.
     recipe = site / "pipeline/experiments/files/demo.toml"
     recipe.write_text(recipe.read_text().replace("epochs = 30", "epochs = 4"))
-    program, variables = site / "bin" / "ood-pipeline", {"PYTHONPATH": str(site)}
-    demo = subprocess.run(
-        [program, "demo"], cwd=work, env=os.environ | variables, capture_output=True, text=True
-    )
+    program, variables = scripts / "ood-pipeline", {"PYTHONPATH": ""}
+    demo = run([program, "demo"], work)
     assert demo.returncode == 0, demo.stderr
     assert "held-out-digits" in demo.stdout
     trained = "SELECT method, max(epoch) FROM runs JOIN training USING (run) GROUP BY 1 ORDER BY 1"

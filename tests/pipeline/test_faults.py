@@ -1,12 +1,17 @@
-"""Writers are killed, interrupted and starved of disk while a reader keeps querying."""
+"""Writers are killed, interrupted and starved of disk while a reader keeps querying.
+
+`make test-crashes` runs it with 1,000 kill points.
+"""
 
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from itertools import cycle, islice
 
 import duckdb
 import numpy as np
@@ -15,6 +20,7 @@ import pytest
 from tests.samples import ENVIRONMENT, write_models, write_noise, write_npz
 from tests.synthetic import add_run, make_logits
 
+KILL_POINTS = int(os.environ.get("OOD_TEST_KILL_POINTS", "24"))
 STATE = """
 SELECT run, 'members', members FROM runs
 UNION ALL SELECT run, 'epochs', count(*) FROM training GROUP BY run
@@ -123,10 +129,13 @@ def test_a_writer_fails_at_any_moment_and_the_same_command_finishes_the_work(
     before, after = state(db), state(clean / "ood.duckdb")
     moments = range(1, int(outcome["log"].split()[-1]) + 1)
     rng = random.Random(kind)
-    faults = [("kill", moment) for moment in rng.sample(moments, 8)]
+    # Every moment in turn, and again: the readers and the copy's progress differ each time.
+    order = rng.sample(moments, len(moments))
+    faults = [("kill", moment) for moment in islice(cycle(order), KILL_POINTS // 4)]
     faults += [(fault, rng.choice(moments)) for fault in ("interrupt", "full")]
     for fault, moment in faults:
-        folder = copy_store(db, tmp_path / f"{fault}-{moment}")
+        shutil.rmtree(tmp_path / "broken", ignore_errors=True)
+        folder = copy_store(db, tmp_path / "broken")
         with reading(folder / "ood.duckdb", [before, after]):
             [broken] = server(request(arguments, folder, fault=fault, moment=moment))
             assert broken["code"] in {"kill": [-9], "interrupt": [130], "full": [0, 2]}[fault]

@@ -1,0 +1,54 @@
+"""A MkDocs hook that fills in the parts of the manual that the code decides."""
+
+import html
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+
+def _cell(text: str) -> str:
+    return html.escape(text, quote=False).replace("|", "&#124;").replace("_", "&#95;")
+
+
+def commands() -> str:
+    """A section for each command, with its arguments and flags."""
+    import typer.main
+
+    from pipeline.cli import cli
+
+    lines = []
+    for name, command in typer.main.get_command(cli).commands.items():
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        usage = " ".join(["ood-pipeline", name, *(a.metavar or a.name.upper() for a in arguments)])
+        lines += [f"## {name}", "", f"```text\n{usage} [FLAGS]\n```", "", command.help, ""]
+        lines += ["| Argument or flag | Meaning |", "|---|---|"]
+        lines += [_row(each, each in arguments) for each in command.params]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _row(parameter: Any, is_argument: bool) -> str:
+    meaning = parameter.help or ""
+    if is_argument:
+        form = parameter.metavar or parameter.name.upper()
+    elif parameter.is_flag:
+        form = ", ".join([*parameter.opts, *parameter.secondary_opts])
+    else:
+        choices = "|".join(map(str, getattr(parameter.type, "choices", ())))
+        form = f"{parameter.opts[0]} {parameter.metavar or choices or parameter.type.name.upper()}"
+        if parameter.multiple:
+            form += " ..."
+        if parameter.default is not None:
+            meaning += f" Default: {parameter.default}."
+    return f"| <code>{_cell(form)}</code> | {_cell(meaning)} |"
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    """Put each generated part in the place of its comment."""
+    parts = {"<!-- commands -->": commands}
+    for comment, part in parts.items():
+        if comment in markdown:
+            markdown = markdown.replace(comment, part())
+    return markdown
