@@ -20,7 +20,7 @@ for net, n in zip(nets, depths):
 steps = T.Compose([T.ToPILImage(), T.Resize(32), T.RGB(), T.ToTensor(), T.Normalize(MEAN, STD)])
 def load(name):
     npz = np.load(f"{DATA}/{name}.npz")
-    return torch.utils.data.DataLoader([*zip(map(steps, npz["images"]), npz["labels"])], 256, True)
+    return torch.utils.data.DataLoader([*zip(map(steps, npz["images"]), npz["labels"])], 99, True)
 run = pipeline.Project().register("resnets", nets, size=32, mean=MEAN, std=STD)
 run.score(id=load("cifar10-test"), ood={n: load(n) for n in ("cifar100-2k", "textures", "mnist-2k")})
 metrics, figure = run.metrics(), run.plot.roc()

@@ -96,7 +96,7 @@ def _resnet50(seed):
     return network.eval()
 
 
-def _paper_1s_way(clock, folder):
+def _pass_for_each_member(clock, folder):
     import torch
     from torchvision import datasets, models, transforms
 
@@ -128,7 +128,7 @@ def resnet50(folder):
     models = [f"--model=resnet50={folder}/{member}.pt" for member in range(MEMBERS)]
     measure(command, "register", "run", *models, "--db", db)
     ours = measure(command, "score", "run", "--id", folder / "photos", "--db", db)
-    plain = measure(_paper_1s_way, folder)
+    plain = measure(_pass_for_each_member, folder)
     _same_energy(db, "run", torch.tensor(plain.result))
     compare(ours, plain, "a DataLoader and an eager pass for each member, batch 32", 2.2)
 
@@ -157,22 +157,27 @@ def _forward_passes(clock, folder):
     from pipeline.data.batches import cores, in_batches
     from pipeline.data.opening import open_source
     from pipeline.data.spec import parse_source
-    from pipeline.device import choose_device
+    from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
-    from pipeline.models.engine import Engine
+    from pipeline.models.engine import choose_engine
     from pipeline.models.network import Network, NetworkSpec, probe_images
-    from pipeline.scoring.inference import Work, infer, load_size
+    from pipeline.models.predictors import BackbonePredictor
+    from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer, load_size
 
     where, preprocess = choose_device(), find_architecture("resnet50").preprocess()
     spec = NetworkSpec(arch="resnet50", outputs=200, preprocess=preprocess, head="fc")
     networks = [Network(_resnet50(seed).requires_grad_(False), spec) for seed in range(MEMBERS)]
     with FlopCounterMode(display=False) as counter:
         networks[0](probe_images(spec.preprocess, 1))
-    engines = [Engine(network, where) for network in networks]
+    compute = Compute(where)
+    engines = [
+        BatchedPredictor(BackbonePredictor(spec.preprocess, choose_engine(each, compute)), compute)
+        for each in networks
+    ]
     size = load_size(engines, where)
     np.save(folder / "x.npy", np.random.default_rng(0).integers(0, 256, (size, 256, 256, 3), "u1"))
     source = open_source(parse_source(str(folder / "x.npy")))
-    work = [Work(source, *in_batches(0, size, size), engines)]
+    work = [BatchRequest(source, *in_batches(0, size, size), engines)]
     count = max(2, min(cores(), 8))
     # In turns, and the best of each, since a shared machine's speed drifts.
     rates, rounds = {}, []
