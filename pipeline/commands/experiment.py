@@ -1,14 +1,15 @@
 """ood-pipeline experiment"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pipeline.commands import options
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 from pipeline.commands.options import flag
-from pipeline.commands.report import print_report
+from pipeline.commands.report import write_document
 
 
 def experiment(
@@ -26,19 +27,15 @@ def experiment(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Train and score methods × seeds × datasets, and compare them. Run it again to resume."""
-    from pipeline.device import choose_device
-    from pipeline.experiments.definition import find_definition, read_definition
-    from pipeline.experiments.job import run_experiment
-    from pipeline.ranks import join_world
-    from pipeline.scoring.forward import Compute
-    from store.analysis.experiments import summarise_experiment
-    from store.db.files import Files
-    from store.db.reader import Store
-
-    definition = read_definition(find_definition(file), data_root, seed)
-    compute = Compute(choose_device(device), compiled=compiled)
-    with join_world() as world:
-        run_experiment(definition, Files(db), compute, world, Console(), overwrite, skip_unreadable)
-    if world.first:
-        with Store.open(db) as store:
-            print_report([], [summarise_experiment(store, definition.name)])
+    with opened(db) as project:
+        report = project.experiment(
+            file,
+            data_root=data_root,
+            seed=seed or None,
+            skip_unreadable=skip_unreadable,
+            compile=compiled,
+            device=device,
+            overwrite=overwrite,
+        )
+        if os.environ.get("RANK", "0") == "0":
+            write_document(report)

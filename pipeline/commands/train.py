@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 from pipeline.commands.options import (
     DEFAULT_DATABASE,
     Compiled,
@@ -16,7 +16,6 @@ from pipeline.commands.options import (
     SkipUnreadable,
     flag,
 )
-from store.errors import counted
 
 _INPUT, _STEPS, _OUTLIERS, _SAMPLER = "Images", "Optimiser", "Outliers", "Sampler"
 
@@ -39,8 +38,8 @@ def train(
     init: Annotated[str | None, flag("Start from this run's weights.", None, "RUN")] = None,
     preset: Annotated[str | None, flag("A paper's settings, such as paper1-resnet50.")] = None,
     config: Annotated[Path | None, flag("Settings; flags override them.", None, "TOML")] = None,
-    size: Annotated[int | None, flag("The network's input size in pixels.", _INPUT)] = None,
-    resize: Annotated[int | None, flag("The short side before the centre crop.", _INPUT)] = None,
+    size: Annotated[str | None, flag("The network's input size.", _INPUT, "N|HxW")] = None,
+    resize: Annotated[str | None, flag("The size before the centre crop.", _INPUT, "N|HxW")] = None,
     mean: Annotated[str | None, flag("Default: the data's own.", _INPUT, "R,G,B")] = None,
     std: Annotated[str | None, flag("Default: the data's own.", _INPUT, "R,G,B")] = None,
     augment: Annotated[str | None, flag("none, crop, flip-crop or resized-crop.", _INPUT)] = None,
@@ -63,34 +62,28 @@ def train(
     undef_bias_rate: Annotated[
         float | None, flag("c's step size over the weights'; 0 holds it.", _OUTLIERS)
     ] = None,
+    scaled_output: Annotated[
+        bool | None,
+        flag(
+            "Train bayes-oe's network to give S times its logits. The default, unless "
+            "--temperature or --learning-rate is given.",
+            _OUTLIERS,
+        ),
+    ] = None,
     chains: Annotated[int | None, flag("Independent chains.", _SAMPLER)] = None,
     cycles: Annotated[int | None, flag("Cosine cycles in a chain.", _SAMPLER)] = None,
     samples_per_cycle: Annotated[int | None, flag("From a cycle's last epochs.", _SAMPLER)] = None,
     noise_epochs: Annotated[int | None, flag("A cycle's last, with noise.", _SAMPLER)] = None,
-    temperature: Annotated[float | None, flag("T; default 0.1, or 1/S.", _SAMPLER)] = None,
+    temperature: Annotated[
+        float | None, flag("T. Default: 0.1 for bnn, else untempered.", _SAMPLER)
+    ] = None,
     friction: Annotated[float | None, flag("α; 1 is SGLD.", _SAMPLER)] = None,
-    compiled: Compiled = False,
+    compile: Compiled = False,  # noqa: A002
     device: Device = "auto",
     overwrite: Overwrite = False,
     db: Database = DEFAULT_DATABASE,
 ) -> None:
     """Train an ensemble or sample a Bayesian network. Run it again to resume, or to add members."""
-    from pipeline.device import choose_device
-    from pipeline.ranks import join_world
-    from pipeline.settings import given
-    from pipeline.training.job import TrainJob, train_run
-    from pipeline.training.settings import TrainSettings, layered, read_config
-    from store.db.files import Files
-
-    flags = TrainSettings.among(context.params) | given(preset=preset)
-    settings = layered(read_config(config) if config else {}, flags)
-    job = TrainJob(
-        run, settings, choose_device(device), overwrite, skip_unreadable, cache_decoded, compiled
-    )
-    console = Console()
-    with join_world() as world:
-        trained = train_run(job, Files(db), world, console)
-    console.note(
-        f"The run {run!r} has {counted(len(trained.members), 'member')}. "
-        "Next: ood-pipeline score RUN --id SOURCE --ood SOURCE"
-    )
+    keywords = {name: value for name, value in context.params.items() if name != "db"}
+    with opened(db) as project:
+        project.train(**keywords)

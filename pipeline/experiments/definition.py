@@ -7,19 +7,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from pipeline.data.benchmarks import Missing, find_suite
-from pipeline.data.spec import SourceSpec, parse_source
+from pipeline.data.benchmarks import Missing, find_benchmark
+from pipeline.data.references import DataRef, data_ref
+from pipeline.data.spec import parse_source
+from pipeline.data.toml_files import read_toml
 from pipeline.runs import check_name
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.requests import Request, check_requests
-from pipeline.settings import Settings, read_toml, with_underscores
+from pipeline.settings import Settings, with_underscores
 from pipeline.training.settings import TrainSettings, anchored, layered
 from store.errors import UserError, unknown
+from store.identity import scoring_in_files
 from store.records import Role
+from store.wording import option
 
 SHIPPED = Path(__file__).with_name("files")
-
-_NOT_IN_FILES = {"fit", "custom", "from_probabilities", "in_training"}
 
 
 class _Datasets(Settings):
@@ -54,9 +56,10 @@ class Definition:
 
     name: str
     repeats: list[Repeat]
-    requests: list[Request[SourceSpec]]
+    requests: list[Request[DataRef]]
     scores: Mapping[str, Any]
     missing: list[Missing]
+    shipped: bool
 
 
 def find_definition(name: str) -> Path:
@@ -72,20 +75,21 @@ def read_definition(
     path: Path, data_root: Path | None, seeds: list[int] | None = None
 ) -> Definition:
     """Relative paths start at `data_root`: by default the file's folder, or the working one."""
-    root = (data_root or (Path() if path.parent == SHIPPED else path.parent)).resolve()
+    shipped = path.parent == SHIPPED
+    root = (data_root or (Path() if shipped else path.parent)).resolve()
     if not root.is_dir():
-        raise UserError(f"There is no folder {root}. Check --data-root.")
+        raise UserError(f"There is no folder {root}. Check {option('data_root')}.")
     contents = read_toml(path)
     try:
         file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
         requests, missing = _requests(_Datasets.parse(file.datasets), root)
         # Every setting is given, so that a line deleted from the file goes back to its default.
-        defaults = ScoreSettings(use_fit=False).model_dump(exclude=_NOT_IN_FILES)
+        defaults = scoring_in_files(ScoreSettings(use_fit=False).model_dump())
         scores = defaults | with_underscores(file.scores)
-        if _NOT_IN_FILES & scores.keys():
+        if scores != scoring_in_files(scores):
             raise UserError("[scores] takes numbers, precision and use_fit, and no files.")
         ScoreSettings.parse(scores)
-        return Definition(file.name, list(_repeats(file, root)), requests, scores, missing)
+        return Definition(file.name, list(_repeats(file, root)), requests, scores, missing, shipped)
     except UserError as error:
         raise UserError(f"In {path.name}, with data under {root}: {error}") from error
 
@@ -108,27 +112,33 @@ def _repeats(file: _File, root: Path) -> Iterator[Repeat]:
             # Shared settings, such as the outliers, need not apply to every method.
             resolved = TrainSettings.resolve(settings)
             settings = {n: v for n, v in settings.items() if n not in resolved.idle or n in own}
-            for name in {"data", "outliers"} & settings.keys() - resolved.idle:
+            for name in resolved.sources:
                 settings[name] = str(parse_source(settings[name], root))
             run = earlier[arm] = f"{file.name}/{arm}/{seed}"
             check_name("run", run)
             yield Repeat(run, arm, settings | {"seed": seed})
 
 
-def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[SourceSpec]], list[Missing]]:
+def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[DataRef]], list[Missing]]:
     texts: list[tuple[str, Role, str | None]] = [
         ("id", "id", wanted.id),
         ("calibration", "calibration", wanted.calibration),
     ]
     texts += [(name, "ood", text) for name, text in wanted.ood.items()]
     texts += [(name, "shift", text) for name, text in wanted.shift.items()]
-    requests = [Request(name, role, parse_source(text, root)) for name, role, text in texts if text]
+    requests = [
+        Request(name, role, data_ref(parse_source(text, root)))
+        for name, role, text in texts
+        if text
+    ]
     missing: list[Missing] = []
     if wanted.benchmark:
-        suite, taken = find_suite(wanted.benchmark, root), {each.name for each in requests}
-        present = [e for e in suite.present if e.name not in taken]
-        requests += [Request(e.name, e.role, e.spec) for e in present if e.role != "fit"]
-        missing = [each for each in suite.missing if each.name not in taken and each.role != "fit"]
+        benchmark, taken = find_benchmark(wanted.benchmark, root), {each.name for each in requests}
+        present = [e for e in benchmark.present if e.name not in taken]
+        requests += [Request(e.name, e.role, data_ref(e.spec)) for e in present if e.role != "fit"]
+        missing = [
+            each for each in benchmark.missing if each.name not in taken and each.role != "fit"
+        ]
     check_requests(requests)
     if not {"id", "ood"} <= {each.role for each in requests}:
         raise UserError(

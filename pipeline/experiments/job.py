@@ -1,91 +1,109 @@
 """Training and scoring every run of an experiment. Finished work is never redone."""
 
-from pipeline.data.classes import match_labels, training_classes
-from pipeline.data.opening import open_source
-from pipeline.data.spec import parse_source
-from pipeline.experiments.definition import Definition
+from dataclasses import dataclass
+
+from pipeline.data.classes import match_labels
+from pipeline.device import Compute
+from pipeline.experiments.definition import Definition, Repeat
 from pipeline.models.architectures import find_architecture
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import remove_datasets
-from pipeline.scoring.forward import Compute
 from pipeline.scoring.job import score_run
-from pipeline.scoring.plan import ScoreJob
-from pipeline.scoring.requests import Changes
+from pipeline.scoring.requests import Changes, ScoreJob
+from pipeline.training.chains import TrainCompute
+from pipeline.training.data import open_training_data
 from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import DivergedError
+from pipeline.training.recipe import Wanted
+from pipeline.training.settings import TrainSettings
 from store.db.files import Files
-from store.db.reader import Store
+from store.db.reader import Store, find_run
 from store.errors import UserError, listed
+from store.wording import command, option
 
 
-def run_experiment(
-    definition: Definition,
-    files: Files,
-    compute: Compute,
-    world: World,
-    progress: Progress,
-    overwrite: bool = False,
-    skip_unreadable: bool = False,
-) -> None:
+@dataclass(frozen=True)
+class ExperimentJob:
+    """A request to run an experiment."""
+
+    definition: Definition
+    compute: Compute
+    overwrite: bool = False
+    skip_unreadable: bool = False
+
+
+def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Progress) -> None:
     """Go through the runs in order, publishing each as it is trained and as it is scored."""
+    definition = job.definition
     for missing in definition.missing:
         progress.warn(str(missing))
-    _check(definition, skip_unreadable)
+    _check(definition, job.skip_unreadable)
     failed: dict[str, str] = {}
     for number, repeat in enumerate(definition.repeats, start=1):
         progress.note(f"Run {number} of {len(definition.repeats)}: {repeat.run}")
         if repeat.settings.get("init") in failed:
             failed[repeat.run] = "It starts from a run that diverged."
             continue
-        training = TrainJob(
-            repeat.run,
-            repeat.settings,
-            compute.device,
-            overwrite,
-            skip_unreadable,
-            compile=compute.compiled,
-            experiment=definition.name,
-            arm=repeat.arm,
-        )
         try:
-            train_run(training, files, world, progress)
+            _train(job, repeat, files, world, progress)
         except DivergedError as error:
             # It would diverge again at the next try, and keep the later runs from ever starting.
             failed[repeat.run] = str(error)
             progress.warn(str(error))
             continue
         if world.first:
-            _drop_unlisted(definition, repeat.run, files, progress, overwrite)
+            _drop_unlisted(definition, repeat.run, files, progress, job.overwrite)
         scoring = ScoreJob(
             repeat.run,
             definition.requests,
-            compute,
+            job.compute,
             changes=Changes(definition.scores),
-            overwrite=overwrite,
-            skip_unreadable=skip_unreadable,
+            overwrite=job.overwrite,
+            skip_unreadable=job.skip_unreadable,
         )
         score_run(scoring, files, world, progress)
     if failed:
         reasons = " ".join(f"{run}: {why}" for run, why in failed.items())
-        raise UserError(f"All other runs are finished, and `report` shows them. {reasons}")
+        report = command("report", experiment=definition.name)
+        raise UserError(f"All other runs are finished, and `{report}` shows them. {reasons}")
+
+
+def _train(
+    job: ExperimentJob, repeat: Repeat, files: Files, world: World, progress: Progress
+) -> None:
+    # The user's own file changes only when they change it, but a shipped one with a release.
+    if job.definition.shipped and repeat.settings.get("scaled_output") and not job.overwrite:
+        stored = world.agree(lambda: find_run(files.database, repeat.run))
+        if stored and stored.method == "bayes-oe" and not stored.config.get("scaled_output"):
+            progress.note(
+                f"{repeat.run} is kept in the unscaled form that it was trained in. "
+                f"{option('overwrite', True)} trains it in the scaled one."
+            )
+            return
+    training = TrainJob(
+        repeat.run,
+        Wanted(repeat.settings, skip_unreadable=job.skip_unreadable),
+        TrainCompute(job.compute.device, job.compute.compiled),
+        job.overwrite,
+        job.definition.name,
+        repeat.arm,
+    )
+    train_run(training, files, world, progress)
 
 
 def _check(definition: Definition, skip_unreadable: bool) -> None:
     """A fault in a test set or a later arm should show now, not after days of training."""
-    tests = [
-        (request.role, open_source(request.where, skip_unreadable=skip_unreadable))
-        for request in definition.requests
-    ]
-    fresh = [each.settings for each in definition.repeats if "init" not in each.settings]
-    for arch in {settings["arch"] for settings in fresh if "arch" in settings}:
+    tests = [(e.role, e.where.open(skip_unreadable=skip_unreadable)) for e in definition.requests]
+    arms = [TrainSettings.resolve(each.settings) for each in definition.repeats]
+    fresh = [settings for settings in arms if settings.init is None]
+    for arch in {settings.arch for settings in fresh}:
         find_architecture(arch)
-    for text in {settings["data"] for settings in fresh}:
-        data = open_source(parse_source(text), skip_unreadable=skip_unreadable)
-        classes = training_classes(data)
+    for settings in {tuple(each.sources.values()): each for each in fresh}.values():
+        data = open_training_data(settings, {}, skip_unreadable=skip_unreadable)
         for role, source in tests:
-            if role != "ood" and data.classes is not None:
-                match_labels(source, classes, "Leave them out with ::exclude=.")
+            if role != "ood" and data.labelled.classes is not None:
+                match_labels(source, data.classes, "Leave them out with ::exclude=.")
 
 
 def _drop_unlisted(
@@ -100,5 +118,5 @@ def _drop_unlisted(
     elif unlisted:
         progress.warn(
             f"{run} also has {listed(map(repr, unlisted))}, which the file doesn't name and the "
-            "table counts. --overwrite removes that."
+            f"table counts. {option('overwrite', True)} removes that."
         )

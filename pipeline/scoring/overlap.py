@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.lineage import inherited_images
 from pipeline.training_images import kept_digests
 from store.db.files import Files
 from store.errors import UserError, counted
@@ -35,12 +36,14 @@ class Images:
 
 
 def training_images(files: Files, run: RunRecord) -> list[Images]:
-    """The images that a run was trained on, if it was trained here."""
+    """The images that a run was trained on, if it was trained here, and those of its ancestors."""
     roles = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
-    return [
+    own = [
         Images(*roles[name], fingerprint, kept_digests(files, run.run, fingerprint))
         for name, fingerprint in run.config.get("fingerprints", {}).items()
     ]
+    inherited = inherited_images(files, run)
+    return own + [Images(e.title, e.role, e.fingerprint, e.digests) for e in inherited]
 
 
 def count_in_training(images: Images, sets: list[Images]) -> int:

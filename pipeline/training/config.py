@@ -1,52 +1,86 @@
 """What a trained run's config records, and whether a new training is that run's own."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from pipeline.lineage import member_hashes
 from pipeline.runs import already_exists
+from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
-from pipeline.training.recipe import Recipe, identity
+from pipeline.training.recipe import Recipe
+from pipeline.training.settings import form_is_open
 from pipeline.versions import versions
-from store.db.files import Files
+from store.db.files import Files, key
 from store.errors import UserError, listed
+from store.identity import training_identity, training_settings
 from store.records import RunRecord
+from store.wording import option
 
-_FACTS = (
-    "inputs",
-    "fingerprints",
-    "seeds",
-    "versions",
-    "device",
-    "bfloat16",
-    "samples",
-    "skipped",
-    "named_classes",
-)
-"""What a trained run's config holds beside its settings."""
 _MAIN = ("method", "arch", "members", "epochs", "data")
 
 
 def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Training a run again starts from its own settings, so that --members alone grows it."""
+    """Training a run again starts from its own settings, so that `members` alone grows it."""
     if not run or "inputs" not in run.config or given.get("method", run.method) != run.method:
         return {}
-    return {name: value for name, value in run.config.items() if name not in _FACTS}
+    return training_settings(run.config)
+
+
+def training_folder(files: Files, run: str, recipe: Recipe) -> Path:
+    """Where a training's chains lie. Its name is the hash of all that decides their weights."""
+    return files.run_folder(run) / "training" / key(recipe.identity)
+
+
+def as_begun(
+    recipe: Recipe,
+    given: Mapping[str, Any],
+    files: Files,
+    run: str,
+    stored: RunRecord | None,
+    replaced: bool,
+) -> Recipe:
+    """The recipe that the same request stood for when the run was begun.
+
+    A stored run that is being `replaced` has no say, unless it is today's recipe anyway.
+    """
+    readings = list(_readings(recipe, given))
+    for each in readings[:1] if replaced else readings:
+        if stored and training_identity(stored.config) == each.identity:
+            return each
+    for each in readings:
+        folder = training_folder(files, run, each)
+        # Beside a stored run, finished weights may be the remains of one that it replaced.
+        if has_unfinished_chain(folder) or (stored is None and has_weights(folder)):
+            return each
+    return recipe
+
+
+def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
+    """Today's recipe, and those from before the scaled form, or before the parent had grown."""
+    forms = [recipe]
+    if recipe.settings.scaled_output and form_is_open(given):
+        forms.append(recipe.unscaled(given))
+    for form in forms:
+        for digest in member_hashes(form.start.parent) if form.start else [None]:
+            yield replace(form, inputs={**form.inputs, "init": digest})
 
 
 def config_of(recipe: Recipe, device: torch.device) -> dict[str, Any]:
     """The settings in effect, and the facts of the data and the machine."""
-    sources = {"data": recipe.data} | ({"outliers": recipe.outliers} if recipe.outliers else {})
+    sources = recipe.data.sources
+    inherits_names = recipe.start and recipe.start.parent.config.get("named_classes")
     return recipe.settings.in_effect() | {
-        "inputs": recipe.inputs,
+        "inputs": dict(recipe.inputs),
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
         "versions": versions(),
         "device": device.type,
         "bfloat16": mixed_precision(recipe.settings, device),
-        "samples": len(recipe.data),
-        "named_classes": recipe.data.classes is not None
-        or bool(recipe.start and recipe.start.config.get("named_classes")),
+        "samples": len(recipe.data.labelled),
+        "named_classes": recipe.data.labelled.classes is not None or bool(inherits_names),
         "skipped": [origin for source in sources.values() for origin, _ in source.skipped],
     }
 
@@ -57,10 +91,9 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
         return f"with the method {run.method}"
     if not all((files.root / str(member.weights)).is_file() for member in run.members):
         return f"and its weights are missing from {files.root}"
-    old, new = (
-        identity({n: v for n, v in each.items() if n not in _FACTS}, each.get("inputs", {}))
-        for each in (run.config, config)
-    )
+    old, new = training_identity(run.config), training_identity(config)
+    if old.get("scaled_output") != new.get("scaled_output"):
+        return f"trained with {option('scaled_output', 'scaled_output' in old)}"
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
         stored = [
             f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"
@@ -71,7 +104,7 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
 
 
 def refusal(run: RunRecord, difference: str, inherited: Collection[str]) -> UserError:
-    """The error for other settings. Its remedy, --overwrite, drops the `inherited` ones too."""
+    """The error for other settings. Its remedy, overwriting, drops the `inherited` ones too."""
     reset = listed(f"{name} = {run.config[name]}" for name in _MAIN if name in inherited)
     caution = f" That keeps none of its settings, such as {reset}." if reset else ""
     return UserError(f"{already_exists(run, difference)}{caution}")

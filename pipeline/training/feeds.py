@@ -20,6 +20,7 @@ from pipeline.data.source import Indices, Pixels, Source
 from pipeline.device import to_device
 from pipeline.progress import Progress
 from pipeline.training.settings import Augment
+from pipeline.training_images import Digests
 
 RESIDENT_BYTES = 2 << 30
 """Decoded training sets up to this size live on the device; larger ones in a temporary file."""
@@ -38,6 +39,8 @@ DICE = 23  # a flip, a position, and ten tries at an area and a shape
 class CropFeed:
     """A source decoded once, whose batches are shifted and flipped as a whole."""
 
+    digests: Digests | None
+
     def __init__(
         self,
         source: Source,
@@ -48,8 +51,13 @@ class CropFeed:
         progress: Progress,
     ) -> None:
         self._device, self._flip = device, augment == "flip-crop"
-        self._pad = 0 if augment == "none" else max(1, preprocess.size // 8)
-        self._pixels = _decoded(source, preprocess, scratch, progress)
+        self._shifts = augment != "none"
+        self._pads = np.array([max(1, side // 8) for side in preprocess.shape])
+        self._pixels, self.digests = _decoded(source, preprocess, scratch, progress)
+        self._black = None
+        if source.input_shape:
+            black = -torch.tensor(preprocess.mean) / torch.tensor(preprocess.std)
+            self._black = black.to(device)
         self._resident = None
         if not isinstance(self._pixels, np.memmap):
             self._resident = torch.from_numpy(self._pixels).to(device)
@@ -63,12 +71,18 @@ class CropFeed:
             yield self._augmented(to_device(pixels, self._device), step)
 
     def _augmented(self, pixels: Tensor, step: Step) -> Tensor:
-        if not self._pad:
+        if not self._shifts:
             return pixels
-        count, size = pixels.shape[:2]
-        padded = torch.nn.functional.pad(pixels, (0, 0, *[self._pad] * 4))
-        corner = to_device((step.dice[:, 1:3] * (2 * self._pad + 1)).astype(np.int64), self._device)
-        windows = padded.unfold(1, size, 1).unfold(2, size, 1).permute(0, 1, 2, 4, 5, 3)
+        count, height, width, _ = pixels.shape
+        top, left = self._pads.tolist()
+        padded = pixels.new_zeros(count, height + 2 * top, width + 2 * left, 3)
+        if self._black is not None:
+            padded[:] = self._black
+        padded[:, top:-top, left:-left] = pixels
+        corner = to_device(
+            (step.dice[:, 1:3] * (2 * self._pads + 1)).astype(np.int64), self._device
+        )
+        windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
         crops = windows[torch.arange(count, device=self._device), corner[:, 0], corner[:, 1]]
         if not self._flip:
             return crops
@@ -78,9 +92,13 @@ class CropFeed:
 
 def _decoded(
     source: Source, preprocess: Preprocess, scratch: Path, progress: Progress
-) -> NDArray[Any]:
+) -> tuple[NDArray[Any], Digests]:
+    digests = np.empty(len(source), np.uint64)
+
     def load(indices: Indices) -> NDArray[Any]:
-        return load_batch(source, indices, [preprocess]).pixels[0]
+        batch = load_batch(source, indices, [preprocess])
+        digests[indices] = batch.digests
+        return batch.pixels[0]
 
     one = load(np.zeros(1, np.int64))
     shape, fits = (len(source), *one.shape[1:]), len(source) * one.nbytes <= RESIDENT_BYTES
@@ -91,14 +109,14 @@ def _decoded(
             for start, part in zip(range(0, len(source), 256), parts, strict=True):
                 pixels[start : start + len(part)] = part
                 task.advance(len(part))
-            return pixels
+            return pixels, digests
         # Written and then mapped: a full disk raises here, where a mapped write would crash.
         with tempfile.TemporaryFile(dir=scratch) as file:
             for part in parts:
                 file.write(np.ascontiguousarray(part).data)
                 task.advance(len(part))
             file.flush()
-            return np.memmap(file, one.dtype, "r", shape=shape)
+            return np.memmap(file, one.dtype, "r", shape=shape), digests
 
 
 class ResizedCropFeed:
@@ -106,6 +124,9 @@ class ResizedCropFeed:
 
     With a `cache` folder, each picture is decoded once and its pixels kept in a temporary file.
     """
+
+    digests: Digests | None = None
+    """Unknown, since an epoch need not read every picture."""
 
     def __init__(
         self, source: Source, preprocess: Preprocess, device: torch.device, cache: Path | None
@@ -118,15 +139,15 @@ class ResizedCropFeed:
             yield to_device(pixels, self._device)
 
     def _load(self, step: Step) -> NDArray[Any]:
-        if (made := self._source.inputs(step.indices, self._preprocess.size)) is not None:
+        if (made := self._source.inputs(step.indices, self._preprocess.shape)) is not None:
             return made
         pictures = (self._cache or self._source).pictures(step.indices)
         return np.stack([self._crop(*each) for each in zip(pictures, step.dice, strict=True)])
 
     def _crop(self, picture: Image.Image, dice: NDArray[np.float64]) -> Pixels:
-        size = self._preprocess.size
+        height, width = self._preprocess.shape
         resample = Image.Resampling[self._preprocess.interpolation.upper()]
-        crop = picture.crop(random_box(*picture.size, dice[1:])).resize((size, size), resample)
+        crop = picture.crop(random_box(*picture.size, dice[1:])).resize((width, height), resample)
         if dice[0] < 0.5:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.asarray(crop.convert("L").convert("RGB") if self._preprocess.grey else crop)

@@ -13,6 +13,16 @@ from store.db.files import whole_file
 from store.records import Epoch
 
 
+def has_unfinished_chain(folder: Path) -> bool:
+    """Whether a training's folder holds a chain that has saved an epoch, but not its last."""
+    return any(folder.glob("chain-*/state.pt"))
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether a training's folder holds any draw."""
+    return any(folder.glob("chain-*/*.safetensors"))
+
+
 class ChainJournal:
     """The folder of one chain: its draws, and either its last state or its whole history."""
 

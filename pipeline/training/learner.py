@@ -18,7 +18,12 @@ def make_objective(settings: TrainSettings) -> nn.Module:
     if settings.method == "oe":
         return OutlierExposure(settings.outlier_weight)
     if settings.method == "bayes-oe":
-        return Curation(settings.annotators, settings.outlier_weight, settings.undef_bias)
+        return Curation(
+            settings.annotators,
+            settings.outlier_weight,
+            settings.undef_bias,
+            settings.scaled_output,
+        )
     return CrossEntropy()
 
 

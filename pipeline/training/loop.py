@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,14 +19,24 @@ from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, Feed, Step
 from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, make_optimiser, settled_statistics, untrained_norms
+from pipeline.training.scaled_output import with_head_times
 from pipeline.training.schedule import Schedule
 from pipeline.training.settings import TrainSettings
 from store.errors import UserError
 from store.records import Epoch
+from store.wording import option
 
 
 class DivergedError(UserError):
     """A chain's loss or weights stopped being finite."""
+
+
+def _smaller_steps(settings: TrainSettings) -> str:
+    lower = f"Lower {option('learning_rate')} from {settings.learning_rate:g}"
+    # A step size alone would choose the unscaled form.
+    return (
+        f"{lower}, with {option('scaled_output', True)}." if settings.scaled_output else f"{lower}."
+    )
 
 
 @dataclass(frozen=True)
@@ -52,15 +63,17 @@ class Course:
 
     settings: TrainSettings
     labels: NDArray[np.int64]
-    streams: list[Stream]
-    """The labelled images, then the outliers if the method has any."""
+    streams: Mapping[str, Stream]
+    """`data`, and then `outliers` if the method has any."""
     device: torch.device
     compile: bool = False
+    head: str | None = None
+    """The layer that gives the network's output."""
 
     @property
     def steps_per_epoch(self) -> int:
         """Whole batches only: the shuffle leaves out other samples in every epoch."""
-        return self.streams[0].samples // self.streams[0].batch_size
+        return self.streams["data"].samples // self.streams["data"].batch_size
 
 
 class Chain:
@@ -108,6 +121,8 @@ class Chain:
         if self._schedule.gives_draw(epoch):
             body = self._learner.body
             weights = weights_of(body) | settled_statistics(body, self._new_norms)
+            if (settings := self._course.settings).scaled_output:
+                weights = with_head_times(weights, self._course.head, 1 / settings.annotators)
             save_weights(weights, self._journal.weights(epoch))
         if epoch == self._course.settings.epochs:
             self._journal.finish(self._history)
@@ -121,8 +136,9 @@ class Chain:
         torch.manual_seed(int(rng.integers(2**62)) + team.rank)
         self._noise.manual_seed(int(rng.integers(2**62)))
         count = course.steps_per_epoch
-        plans = [stream.steps(count, rng, team) for stream in course.streams]
-        feeds = [each.feed.batches(plan) for each, plan in zip(course.streams, plans, strict=True)]
+        streams = list(course.streams.values())
+        plans = [stream.steps(count, rng, team) for stream in streams]
+        feeds = [each.feed.batches(plan) for each, plan in zip(streams, plans, strict=True)]
         totals = torch.zeros(2, device=course.device)
         for index, (step, *pixels) in enumerate(zip(plans[0], *feeds, strict=True)):
             rate = self._schedule.learning_rate(number, index / count)
@@ -146,13 +162,13 @@ class Chain:
         if not math.isfinite(loss_sum):
             raise DivergedError(
                 f"Chain {self._journal.chain} diverged in epoch {number}: its loss or weights are "
-                f"not finite. Lower --learning-rate from {course.settings.learning_rate:g}."
+                f"not finite. {_smaller_steps(course.settings)}"
             )
         return Epoch(
             chain=self._journal.chain,
             epoch=number,
             loss=loss_sum / (count * team.size),
-            accuracy=right_sum / (count * course.streams[0].batch_size),
+            accuracy=right_sum / (count * streams[0].batch_size),
             learning_rate=self._schedule.learning_rate(number, 0),
             seconds=time.perf_counter() - started,
             undef_bias=self._learner.undef_bias,

@@ -29,16 +29,20 @@ class OutlierExposure(nn.Module):
 class Curation(nn.Module):
     """Minus Eq. 10 of Wang & Aitchison (2021), with c learned.
 
-    It is divided by S, since at c = 0 its labelled term is S times the cross-entropy. A
-    temperature of 1/S then samples the untempered likelihood.
+    With `scaled_output` the network gives u = S·z, and a temperature of 1 is untempered.
+    Otherwise it gives z, and the loss is divided by S, since at c = 0 its labelled term is S times
+    the cross-entropy. A temperature of 1/S is then untempered.
     """
 
-    def __init__(self, annotators: int, weight: float, bias: float) -> None:
+    def __init__(self, annotators: int, weight: float, bias: float, scaled_output: bool) -> None:
         super().__init__()
-        self.annotators, self.weight = annotators, weight
+        self.annotators, self.weight, self.scaled_output = annotators, weight, scaled_output
         self.bias = nn.Parameter(torch.tensor(float(bias)))
 
     def forward(self, logits: Tensor, labels: Tensor, outliers: Tensor) -> Tensor:
-        both = curated_log_likelihood(torch.cat([logits, outliers]), self.annotators, self.bias)
+        outputs = torch.cat([logits, outliers])
+        z = outputs / self.annotators if self.scaled_output else outputs
+        both = curated_log_likelihood(z, self.annotators, self.bias)
         labelled, undefined = both[: len(labels), 1:], both[len(labels) :, 0]
-        return (nll_loss(labelled, labels) - self.weight * undefined.mean()) / self.annotators
+        loss = nll_loss(labelled, labels) - self.weight * undefined.mean()
+        return loss if self.scaled_output else loss / self.annotators

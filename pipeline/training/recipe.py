@@ -1,31 +1,42 @@
 """From settings to all that a training needs, checked before any long work starts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from pipeline.data.batches import in_batches, load_batch
-from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
-from pipeline.data.opening import open_source
-from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import Source
-from pipeline.data.spec import parse_source
+from pipeline.data.batches import check_inputs
+from pipeline.data.classes import class_order_warnings
+from pipeline.data.references import DataRef
+from pipeline.lineage import member_hashes
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
-from pipeline.models.members import load_network, located, member_spec
 from pipeline.models.network import NetworkSpec, examine, takes_grey
-from pipeline.settings import validated
-from pipeline.training.settings import TrainSettings
+from pipeline.progress import Progress
+from pipeline.training.data import TrainingData, open_training_data
+from pipeline.training.preprocessing import choose_augment, new_preprocess
+from pipeline.training.scaled_output import head_scales_logits, starting_bias
+from pipeline.training.settings import TrainSettings, form_is_open
+from pipeline.training.warm_start import WarmStart
 from store.db.files import Files, key
-from store.db.reader import Store
 from store.errors import UserError
-from store.records import NO_LABEL, RunRecord
+from store.identity import training_identity
+from store.wording import SOURCE, option
 
-_FROM_WARM_START = ("arch", "size", "resize", "mean", "std")
-_GROWING = {"members", "chains"}
+_OF_THE_NETWORK = ("arch", "size", "resize", "mean", "std")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a user asks of a training."""
+
+    settings: Mapping[str, Any]
+    """Those that were given, and perhaps a `preset`. For an object below, its text."""
+    images: Mapping[str, DataRef] = field(default_factory=dict)
+    """The caller's own objects, by the setting that they stand for."""
+    architecture: Architecture | None = None
+    skip_unreadable: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,27 +44,17 @@ class Recipe:
     """A training, fully resolved."""
 
     settings: TrainSettings
-    data: Source
-    labels: Labels
-    classes: Sequence[str]
-    outliers: Source | None
+    data: TrainingData
     architecture: Architecture
     spec: NetworkSpec
-    start: RunRecord | None
-    files: Files
+    start: WarmStart | None
+    inputs: Mapping[str, str | None]
+    """Hashes of what the settings only point at."""
 
     @property
-    def inputs(self) -> dict[str, Any]:
-        """Hashes of what the settings only point at."""
-        architecture = self.architecture
-        return {
-            "data": key(self.data.fingerprint, self.labels.tolist(), list(self.classes)),
-            "outliers": self.outliers.fingerprint if self.outliers else None,
-            "arch": architecture.code.digest
-            if isinstance(architecture, FromFile)
-            else self.spec.arch,
-            "init": key([each.digest for each in self.start.members]) if self.start else None,
-        }
+    def identity(self) -> dict[str, Any]:
+        """All that decides a chain's weights."""
+        return training_identity(self.settings.in_effect() | {"inputs": self.inputs})
 
     def seed(self, chain: int) -> int:
         """Chains 1, 2, … of seed 0 get the seeds 1, 2, …, and no two runs' seeds share a chain."""
@@ -64,80 +65,62 @@ class Recipe:
         torch.manual_seed(self.seed(chain))
         body = self.architecture.build(self.spec.outputs, self.settings.dropout)
         if self.start:
-            member = self.start.members[(chain - 1) % len(self.start.members)]
-            body.load_state_dict(load_network(self.files, self.start.run, member).body.state_dict())
+            body.load_state_dict(self.start.weights(chain, self.settings.scaled_output))
         return body
 
-
-def identity(settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """All that decides a chain's weights: neither how many chains there are nor where files lie."""
-    return {name: value for name, value in settings.items() if name not in _GROWING} | dict(inputs)
-
-
-def prepare(given: Mapping[str, Any], files: Files, skip_unreadable: bool = False) -> Recipe:
-    """Open the data, fill in the settings that depend on it, and try the network."""
-    if "data" not in given:
-        raise UserError("Give the training images with --data SOURCE.")
-    settings = TrainSettings.resolve(given)
-    start = None
-    if settings.init is not None:
-        with Store.open(files.database) as store:
-            start = store.run(settings.init)
-    architecture = _warm_architecture(files, start) if start else find_architecture(settings.arch)
-    specs = {"data": parse_source(settings.data)}
-    if settings.uses_outliers:
-        specs["outliers"] = parse_source(str(settings.outliers))
-    sources = {n: open_source(spec, skip_unreadable=skip_unreadable) for n, spec in specs.items()}
-    data, outliers = sources["data"], sources.get("outliers")
-    if outliers and outliers.fingerprint == data.fingerprint:
-        raise UserError("--outliers are the same images as --data. Give images of other classes.")
-
-    classes = training_classes(data)
-    if start:
-        classes = list(adopted_names(data, start))
-    labels = match_labels(data, classes, "A warm start keeps its run's classes.")
-    assert labels is not None
-    if (labels == NO_LABEL).any():
-        first = data.origin(int((labels == NO_LABEL).argmax()))
-        raise UserError(f"{first} of {data.name} has no label. Label it, or leave it out.")
-
-    if start:
-        spec = member_spec(start.members[0]).model_copy(update={"code": None})
-    else:
-        spec = _new_spec(settings, architecture, data, len(classes))
-    facts = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_FROM_WARM_START))}
-    for name in _FROM_WARM_START if start else ():
-        if name in given and getattr(settings, name) != facts[name]:
-            raise UserError(f"A warm start keeps its run's {name}, {facts[name]}. Leave it out.")
-    augment = settings.augment or ("flip-crop" if spec.preprocess.size <= 64 else "resized-crop")
-    facts |= {"augment": augment} | {name: str(spec) for name, spec in specs.items()}
-    settings = settings.model_copy(update=facts)
-    return Recipe(settings, data, labels, classes, outliers, architecture, spec, start, files)
-
-
-def _warm_architecture(files: Files, start: RunRecord) -> Architecture:
-    load_network(files, start.run, start.members[0])
-    first, *others = map(member_spec, start.members)
-    if any(other != first for other in others) or first.keep or first.ends_in_softmax:
-        raise UserError(
-            f"--init needs members of one architecture whose outputs are all logits, and "
-            f"{start.run!r} has others. Register a run of the members to start from."
+    def unscaled(self, given: Mapping[str, Any]) -> "Recipe":
+        """The same training of bayes-oe on z, with that form's defaults."""
+        resolved = self.settings.model_dump(
+            include={*_OF_THE_NETWORK, "augment", *self.settings.sources}
         )
-    return find_architecture(located(files, start.run, first))
+        settings = TrainSettings.resolve({**given, "scaled_output": False})
+        return replace(self, settings=settings.model_copy(update=resolved))
+
+
+def prepare(wanted: Wanted, files: Files, progress: Progress) -> Recipe:
+    """Open the data, fill in the settings that depend on it, and try the network."""
+    given = wanted.settings
+    if "data" not in given:
+        raise UserError(f"Give the training images with {option('data', SOURCE)}.")
+    settings = TrainSettings.resolve(given)
+    start = None if settings.init is None else WarmStart.of(files, settings.init)
+    if start:
+        architecture = start.architecture
+    else:
+        architecture = wanted.architecture or find_architecture(settings.arch)
+    parent = start.parent if start else None
+    data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable)
+    spec = start.spec if start else _new_spec(settings, architecture, data, progress)
+    doubts = class_order_warnings(data.labelled, parent) if parent else []
+    for source in data.sources.values():
+        doubts += [*source.warnings, *check_inputs(source, [spec.preprocess])]
+    for doubt in doubts:
+        progress.warn(doubt)
+
+    found = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_OF_THE_NETWORK))}
+    for name in _OF_THE_NETWORK:
+        if start and name in given and getattr(settings, name) != found[name]:
+            raise UserError(f"A warm start keeps its run's {name}, {found[name]}. Leave it out.")
+    found["augment"] = choose_augment(settings, data, spec.preprocess, progress)
+    found |= {name: str(ref) for name, ref in data.refs.items()}
+    if settings.scaled_output and "undef_bias" not in given:
+        found["undef_bias"] = starting_bias(settings.annotators, len(data.classes))
+    inputs = {
+        "data": key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
+        "outliers": data.outliers.fingerprint if data.outliers else None,
+        "arch": architecture.code.digest if isinstance(architecture, FromFile) else spec.arch,
+        "init": member_hashes(start.parent)[0] if start else None,
+    }
+    recipe = Recipe(settings.model_copy(update=found), data, architecture, spec, start, inputs)
+    return _in_a_form_that_fits(recipe, given, progress)
 
 
 def _new_spec(
-    settings: TrainSettings, architecture: Architecture, data: Source, classes: int
+    settings: TrainSettings, architecture: Architecture, data: TrainingData, progress: Progress
 ) -> NetworkSpec:
+    classes = len(data.classes)
     body = architecture.build(classes, settings.dropout)
-    usual = architecture.preprocess()
-    size = settings.size or _native_size(data, architecture) or usual["size"]
-    resize = settings.resize or (usual["resize"] if size == usual["size"] else size)
-    fields = usual | {"size": size, "resize": resize, "grey": takes_grey(body)}
-    if settings.mean is None or settings.std is None:
-        fields |= _statistics(data, validated(Preprocess, fields))
-    fields |= settings.model_dump(include={"mean", "std"}, exclude_none=True)
-    preprocess = validated(Preprocess, fields)
+    preprocess = new_preprocess(settings, architecture, takes_grey(body), data, progress)
     spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
     spec, outputs = examine(body, spec, architecture.name)
     if outputs != classes or spec.ends_in_softmax:
@@ -148,21 +131,15 @@ def _new_spec(
     return spec
 
 
-def _native_size(data: Source, architecture: Architecture) -> int | None:
-    """Small square arrays go into the built-in networks as they are."""
-    array = data.array(np.zeros(1, np.int64))
-    if architecture.small and array is not None and 8 <= array.shape[1] == array.shape[2] <= 64:
-        return int(array.shape[1])
-    return None
-
-
-def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
-    """Each channel's mean and deviation over up to 2,000 evenly spaced images."""
-    chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
-    moments = np.zeros((2, 3))
-    for part in in_batches(0, len(chosen), 64):
-        pixels = load_batch(data, chosen[part], [preprocess]).pixels[0] / 255
-        moments += [pixels.mean((1, 2)).sum(0), np.square(pixels).mean((1, 2)).sum(0)]
-    mean, square = moments / len(chosen)
-    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
-    return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
+def _in_a_form_that_fits(recipe: Recipe, given: Mapping[str, Any], progress: Progress) -> Recipe:
+    """The scaled form stores z by dividing the last layer, which must be linear for that."""
+    if not recipe.settings.scaled_output or head_scales_logits(recipe.body(1), recipe.spec):
+        return recipe
+    cause = (
+        f"{option('scaled_output', True)} needs a network that ends in a plain linear layer, and "
+        f"{recipe.spec.arch} doesn't."
+    )
+    if not form_is_open(given):
+        raise UserError(f"{cause} Use {option('scaled_output', False)}.")
+    progress.warn(f"{cause} It is trained unscaled, which tends to underfit.")
+    return recipe.unscaled(given)

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator
 
 from pipeline.data.spec import parse_source
+from pipeline.data.toml_files import read_toml
 from pipeline.models.user_code import is_reference
-from pipeline.settings import Settings, per_channel, read_toml, with_underscores
+from pipeline.settings import Settings, per_channel, with_underscores
 from store.errors import UserError, unknown
+from store.wording import SOURCE, option
 
 Method = Literal["ensemble", "oe", "bnn", "bayes-oe"]
 Augment = Literal["none", "crop", "flip-crop", "resized-crop"]
@@ -20,6 +22,8 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 MAX_MEMBERS = 999
+IMAGE_SETTINGS = ("data", "outliers")
+"""The settings that name a set of images."""
 PRESETS = Path(__file__).with_name("presets")
 
 _SAMPLER = {"learning_rate": 0.5, "batch_size": 64}
@@ -28,12 +32,13 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "bnn": _SAMPLER | {"members": 4, "temperature": 0.1},
     "bayes-oe": _SAMPLER | {"members": 4, "outlier_weight": 1.0},
 }
+_SCALED_OUTPUT = {"scaled_output": True, "learning_rate": 0.1, "friction": 0.1, "temperature": 1.0}
 _FINE_TUNING = {"learning_rate": 0.001, "epochs": 10}
 
 _OF_SGD = {"momentum", "nesterov", "schedule", "milestones"}
 _OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight"}
 _OF_SAMPLERS = {"chains", "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature"}
-_OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate"}
+_OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate", "scaled_output"}
 _NOT_OF = {
     "ensemble": _OF_OUTLIERS | _OF_SAMPLERS | _OF_CURATION,
     "oe": _OF_SAMPLERS | _OF_CURATION,
@@ -83,6 +88,7 @@ class TrainSettings(Settings):
     annotators: Annotated[Count, Field(ge=2, le=1000)] = 10
     undef_bias: float = 0.0
     undef_bias_rate: NonNegative = 1.0
+    scaled_output: bool = False
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:
@@ -91,6 +97,8 @@ class TrainSettings(Settings):
         defaults = _METHOD_DEFAULTS.get(plain.method, {})
         if plain.init is not None and not plain.samples_posterior:
             defaults = defaults | _FINE_TUNING
+        if plain.method == "bayes-oe" and (plain.scaled_output or form_is_open(given)):
+            defaults = defaults | _SCALED_OUTPUT
         so_far = cls.parse(defaults | dict(given))
         resolved = cls.parse(so_far._derived() | defaults | dict(given))
         resolved._check()
@@ -115,7 +123,9 @@ class TrainSettings(Settings):
 
     def _check(self) -> None:
         if self.uses_outliers and self.outliers is None:
-            raise UserError(f"The method {self.method} trains on outliers. Give --outliers SOURCE.")
+            raise UserError(
+                f"The method {self.method} trains on outliers. Give {option('outliers', SOURCE)}."
+            )
         if not self.samples_posterior:
             if (self.schedule == "steps") != bool(self.milestones):
                 raise UserError("The steps schedule and milestones go together: give both or none.")
@@ -125,15 +135,17 @@ class TrainSettings(Settings):
             raise UserError(
                 f"{self.epochs} epochs in {self.cycles} cycles make cycles of {length} epochs, too "
                 f"short for samples_per_cycle ({self.samples_per_cycle}) ≤ noise_epochs "
-                f"({self.noise_epochs}) ≤ a cycle. Raise --epochs, or lower those or --cycles."
+                f"({self.noise_epochs}) ≤ a cycle. Raise {option('epochs')}, or lower those or "
+                f"{option('cycles')}."
             )
         most = self.chains * self.cycles * self.samples_per_cycle
         if self.members > most:
             raise UserError(
                 f"The schedule gives at most {most} samples ({self.chains} chains × {self.cycles} "
-                f"cycles × {self.samples_per_cycle} a cycle), fewer than --members {self.members}. "
-                "Lower --members, or raise --chains, which also grows a finished run; or raise "
-                "--epochs, --cycles or --samples-per-cycle."
+                f"cycles × {self.samples_per_cycle} a cycle), fewer than "
+                f"{option('members', self.members)}. Lower that, or raise {option('chains')}, "
+                f"which also grows a finished run; or raise {option('epochs')}, "
+                f"{option('cycles')} or {option('samples_per_cycle')}."
             )
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
@@ -152,6 +164,11 @@ class TrainSettings(Settings):
         return self.method in ("oe", "bayes-oe")
 
     @property
+    def sources(self) -> dict[str, str]:
+        """The text of each set of images that this method reads, by its setting."""
+        return self.model_dump(include=set(IMAGE_SETTINGS) - self.idle, exclude_none=True)
+
+    @property
     def idle(self) -> set[str]:
         """The settings that this method doesn't use."""
         return _NOT_OF[self.method]
@@ -159,6 +176,11 @@ class TrainSettings(Settings):
     def in_effect(self) -> dict[str, Any]:
         """The settings that this method uses, as JSON values."""
         return self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
+
+
+def form_is_open(given: Mapping[str, Any]) -> bool:
+    """Whether nothing given decides `scaled_output`, which changes what these numbers mean."""
+    return not given.keys() & {"scaled_output", "temperature", "learning_rate"}
 
 
 def preset(name: str) -> dict[str, Any]:
@@ -177,7 +199,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The settings with their relative paths starting at `folder`, where they exist there."""
     result = dict(settings)
-    for name in ("data", "outliers"):
+    for name in IMAGE_SETTINGS:
         if isinstance(text := result.get(name), str):
             # Otherwise it stays as typed: a flag may yet override it, or it is found from here.
             with suppress(UserError):

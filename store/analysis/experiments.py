@@ -1,8 +1,9 @@
-"""Paper 2's Table 1 as data: each method's mean ± standard error over an experiment's repeats."""
+"""Each method's mean ± standard error over an experiment's repeats (Wang & Aitchison, Table 1)."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from store.analysis.summary import Column, ood_columns
@@ -10,27 +11,15 @@ from store.db.reader import Store
 from store.db.schema import literal
 from store.display import METRICS
 from store.errors import listed, unknown
-from store.records import ID, Dataset, Series
+from store.identity import scoring_settings, training_of_repeats
+from store.records import ID, Dataset, RunRecord, Series
+from store.wording import FILE, command
 
 TOTAL = "ens_entropy"
 PARTS = {
     TOTAL: "Total uncertainty",
     "avg_entropy": "Aleatoric part",
     "mutual_information": "Epistemic part",
-}
-
-# What may differ between repeats: the seed, what follows from it, and where they ran.
-_OF_A_REPEAT = {
-    "seed",
-    "seeds",
-    "inputs",
-    "fit",
-    "in_training",
-    "data",
-    "outliers",
-    "versions",
-    "device",
-    "init",
 }
 
 
@@ -101,7 +90,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
         if experiment == name:
             runs.setdefault((arm, method), []).append(run)
     if not runs:
-        remedy = "`ood-pipeline experiment FILE.toml` runs one."
+        remedy = f"`{command('experiment', FILE)}` runs one."
         raise unknown("experiment", name, experiment_names(store), remedy)
     datasets: dict[str, Dataset] = {}
     for run in [run for each in runs.values() for run in each]:
@@ -121,13 +110,7 @@ def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
     """An arm's runs, apart where the file was changed and only some seeds were run again."""
     groups: list[tuple[dict[Any, Any], list[str]]] = []
     for run in runs:
-        record = store.run(run)
-        facts: dict[Any, Any] = {
-            "training": {n: v for n, v in record.config.items() if n not in _OF_A_REPEAT},
-            "warm": record.config.get("init", "").rpartition("/")[0],
-            "scoring": {n: v for n, v in record.scoring.items() if n not in _OF_A_REPEAT},
-        }
-        facts |= {("dataset", each.dataset): each.fingerprint for each in store.datasets(run)}
+        facts = _shared_by_repeats(store, store.run(run))
         for known, group in groups:
             if all(known.get(name, value) == value for name, value in facts.items()):
                 known |= facts
@@ -138,19 +121,37 @@ def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
     return [group for _, group in groups]
 
 
+def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
+    """What two runs must agree on, wherever both have it, to be pooled."""
+    facts: dict[Any, Any] = {
+        "training": training_of_repeats(run.config),
+        "parent's arm": run.config.get("init", "").rpartition("/")[0],
+    }
+    ancestor, seen = run, {run.run}
+    while (name := ancestor.config.get("init")) in store.run_names() and name not in seen:
+        ancestor = store.run(name)
+        facts["ancestor", len(seen)] = training_of_repeats(ancestor.config)
+        seen.add(name)
+    # Versions are compared score by score below, since older runs have them only there.
+    settings = scoring_settings(run.scoring)
+    facts |= {("scoring", name): value for name, value in settings.items() if name != "versions"}
+    versions = store.rows(f"SELECT score, version FROM score_info WHERE run = {literal(run.run)}")
+    facts |= {("version", score): version for score, version in versions}
+    return facts | {("dataset", e.dataset): e.fingerprint for e in store.datasets(run.run)}
+
+
 def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Column]) -> Arm:
     stored = [store.metrics(run) for run in runs]
     scores = [score for score, member in store.series(runs[0]) if member is None]
-    metrics = {
-        (score, column, metric): over_repeats(
-            [statistics.fmean(getattr(run[cell], metric) for cell in cells) for run in stored]
-        )
-        for score in scores
-        for column in columns
-        for cells in [[(dataset, Series(score)) for dataset in column.datasets]]
-        if all(cell in run for run in stored for cell in cells)
-        for metric in METRICS
-    }
+    metrics = {}
+    for score, column in product(scores, columns):
+        cells = [(dataset, Series(score)) for dataset in column.datasets]
+        if not all(cell in run for run in stored for cell in cells):
+            continue
+        for metric in METRICS:
+            metrics[score, column, metric] = over_repeats(
+                [statistics.fmean(getattr(run[cell], metric) for cell in cells) for run in stored]
+            )
     chosen = f"run IN ({', '.join(map(literal, runs))}) AND member IS NULL"
     errors = store.rows(f"SELECT error FROM classification WHERE {chosen} AND dataset = '{ID}'")
     accuracy = (

@@ -1,12 +1,13 @@
+import duckdb
 import pytest
 
+from pipeline.data.toml_files import read_toml
 from pipeline.experiments.definition import SHIPPED
-from pipeline.settings import read_toml, with_underscores
-from pipeline.training import loop
+from pipeline.settings import with_underscores
 from pipeline.training.settings import TrainSettings, layered
 from store.analysis.experiments import summarise_experiment
 from store.db.reader import Store
-from tests.samples import write_noise, write_npz
+from tests.samples import NETS, write_noise, write_npz
 
 FILE = """
 seeds = [0, 1]
@@ -38,12 +39,10 @@ def file(tmp_path):
     return tmp_path / "mine.toml"
 
 
-def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, query, monkeypatch):
-    epochs, original = [], loop.Chain._epoch
-    monkeypatch.setattr(loop.Chain, "_epoch", lambda *a: epochs.append(1) or original(*a))
-    cli("experiment", file, "--seed", 0)
+def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, query):
+    assert cli("experiment", file, "--seed", 0).err.count("epoch 1/1") == 2
     result = cli("experiment", file)
-    assert len(epochs) == 4
+    assert result.err.count("epoch 1/1") == 2
     assert "±" in result.out
     assert "Warning" not in result.err
     assert query("SELECT run, arm, config->>'init', config->'seeds' FROM runs ORDER BY run") == [
@@ -54,8 +53,7 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
     ]
     file.write_text(FILE.replace('init = "plain"', ""))
     assert "--overwrite" in cli("experiment", file, "--seed", 0, code=2).err
-    cli("experiment", file, "--seed", 0, "--overwrite")
-    assert len(epochs) == 5
+    assert cli("experiment", file, "--seed", 0, "--overwrite").err.count("epoch 1/1") == 1
     with Store.open(db) as store:
         arms = {arm.name: arm.runs for arm in summarise_experiment(store, "mine").arms}
     assert arms == {
@@ -63,6 +61,37 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
         "tuned (as set for seed 0)": ["mine/tuned/0"],
         "tuned (as set for seed 1)": ["mine/tuned/1"],
     }
+
+
+def arms_of(db):
+    with Store.open(db) as store:
+        return [arm.runs for arm in summarise_experiment(store, "mine").arms]
+
+
+def test_seeds_of_an_edited_network_are_not_pooled(project, file, db):
+    code = file.with_name("nets.py")
+    code.write_text(NETS)
+    file.write_text(FILE.replace("[arms.plain]", '[arms.plain]\narch = "nets.py:Tiny"'))
+    report = project.experiment(file, seed=0)
+    assert set(report.to_frame()["arm"]) == {"plain", "tuned"}
+    code.write_text(NETS.replace("torch.relu", "torch.sigmoid"))
+    project.experiment(file, seed=[1])
+    assert arms_of(db) == [["mine/plain/0"], ["mine/plain/1"], ["mine/tuned/0"], ["mine/tuned/1"]]
+
+
+def test_other_forms_and_score_versions_are_not_pooled(project, file, db):
+    def groups_after(table, change):
+        with duckdb.connect(db) as store:
+            last = "SELECT max(run_id) FROM _store.runs_data"
+            store.execute(f"UPDATE _store.{table} SET {change} WHERE run_id = ({last})")
+        return len(arms_of(db))
+
+    file.write_text(FILE.replace('[arms.tuned]\nmethod = "oe"\ninit = "plain"', ""))
+    project.experiment(file)
+    form = "config = json_merge_patch(config, json_object('scaled_output', {}))"
+    assert groups_after("runs_data", form.format("true")) == 2
+    assert groups_after("runs_data", form.format("false")) == 1
+    assert groups_after("score_info_data", "version = 99") == 2
 
 
 def test_what_is_deleted_from_the_file_leaves_the_runs(cli, file, query):

@@ -67,7 +67,18 @@ def test_the_loss_is_equation_10_with_two_separate_means_over_s():
     )
     undefined = (1 - (outliers.softmax(-1) ** 10).sum(-1)).log().mean()
     expected = cross_entropy(inliers, labels) - 0.7 * undefined / 10
-    torch.testing.assert_close(Curation(10, 0.7, 0.0)(inliers, labels, outliers), expected)
+    torch.testing.assert_close(Curation(10, 0.7, 0.0, False)(inliers, labels, outliers), expected)
+
+
+@pytest.mark.parametrize(("annotators", "bias"), [(10, -17.0), (3, 1.5)])
+def test_on_scaled_outputs_the_loss_is_equation_10_of_z_undivided(annotators, bias):
+    inliers, outliers, labels = random_logits(3, 4), random_logits(2, 4, seed=1), [2, 0, 3]
+    rows = [equations_6_to_9(z, annotators, bias) for z in [*inliers.tolist(), *outliers.tolist()]]
+    labelled = sum(row[label + 1] for row, label in zip(rows, labels, strict=False)) / 3
+    undefined = (rows[3][0] + rows[4][0]) / 2
+    loss = Curation(annotators, 0.7, bias, True)
+    found = loss(annotators * inliers, torch.tensor(labels), annotators * outliers)
+    assert found.item() == pytest.approx(-labelled - 0.7 * undefined, rel=1e-9)
 
 
 def test_outlier_exposure_is_the_cross_entropy_to_uniform():

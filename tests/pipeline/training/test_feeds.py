@@ -4,21 +4,20 @@ import torch
 from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
-from pipeline.data.opening import open_source
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.spec import parse_source
+from pipeline.data.references import data_ref
 from pipeline.progress import Progress
 from pipeline.ranks import Team
 from pipeline.training import feeds
 from pipeline.training.loop import Stream
-from tests.samples import make_images, write_npz
+from tests.samples import as_input, make_images, write_npz
 
 CPU, PREPROCESS = torch.device("cpu"), Preprocess(size=16, resize=16, mean=0, std=1)
 
 
 @pytest.fixture
 def source(tmp_path):
-    return open_source(parse_source(str(write_npz(tmp_path / "train.npz"))))
+    return data_ref(write_npz(tmp_path / "train.npz")).open()
 
 
 def steps(count=6, team=None):
@@ -43,6 +42,17 @@ def test_each_image_is_a_padded_crop_of_its_own_and_perhaps_flipped(
             ]
             seen.add(way)
     assert len(seen) == 50
+
+
+def test_oblong_float_tensors_are_padded_with_black_as_their_pictures_are(tmp_path):
+    pixels = make_images(60)[0][:, :8]
+    preprocess = Preprocess(size=(8, 16), resize=(8, 16), mean=0.5, std=0.25)
+    pictures, floats = (
+        feeds.CropFeed(data_ref(each).open(), preprocess, "flip-crop", CPU, tmp_path, Progress())
+        for each in (pixels, torch.utils.data.TensorDataset(as_input(pixels)))
+    )
+    expected = as_input(torch.cat([*pictures.batches(steps())])).permute(0, 2, 3, 1)
+    torch.testing.assert_close(torch.cat([*floats.batches(steps())]), expected)
 
 
 def test_a_shuffle_covers_every_sample_and_ranks_split_each_batch():

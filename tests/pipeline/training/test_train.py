@@ -1,40 +1,18 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from pipeline.models.members import load_network
 from pipeline.models.network import Normalise
 from pipeline.scores.curation import undefined_log_odds
-from pipeline.training import loop
-from pipeline.training.journal import ChainJournal
+from pipeline.training.schedule import Schedule
 from pipeline.training.settings import PRESETS
 from store.db.files import Files
 from store.db.reader import find_run
 from tests.samples import NETS, make_images, write_noise, write_npz
-
-
-@pytest.fixture
-def train(cli, tmp_path):
-    data, outliers = write_npz(tmp_path / "train.npz"), write_noise(tmp_path / "outliers.npy")
-
-    def run(name, *flags, method="ensemble", code=0):
-        given = ["--data", data, "--method", method, "--batch-size", 20, "--epochs", 4]
-        given += ["--outliers", outliers] if "oe" in method else []
-        return cli("train", name, *given, *flags, code=code)
-
-    return run
-
-
-@pytest.fixture
-def weights(db, query):
-    def of(run):
-        paths = query("SELECT weights FROM members WHERE run = ? ORDER BY member", run)
-        return [load_file(db.with_name("ood.duckdb.files") / path) for (path,) in paths]
-
-    return of
 
 
 def same(one, other):
@@ -44,34 +22,25 @@ def same(one, other):
     )
 
 
-@pytest.fixture
-def epochs_run(monkeypatch):
-    ran, original = [], loop.Chain._epoch
-    monkeypatch.setattr(loop.Chain, "_epoch", lambda *a: ran.append(a[1]) or original(*a))
-    return ran
+def epochs_in(result):
+    """The numbers of the epochs that a command says it trained."""
+    return [int(number) for number in re.findall(r"epoch (\d+)/", result.err)]
 
 
 @pytest.mark.parametrize("method", ["ensemble", "oe", "bnn", "bayes-oe"])
 def test_every_method_learns_and_resumes_to_the_same_weights(
-    train, cli, weights, query, monkeypatch, tmp_path, epochs_run, method
+    train, cli, weights, query, interrupted, tmp_path, method
 ):
-    flags = ["--members", 2, "--dropout", 0.2, "--learning-rate", 0.05]
+    flags = ["--members", 2, "--dropout", 0.2]
+    flags += [] if method == "bayes-oe" else ["--learning-rate", 0.05]
     flags += ["--noise-epochs", 4] if method in ("bnn", "bayes-oe") else []
-    train("whole", *flags, method=method)
-    save = ChainJournal.save
-
-    def interrupt(journal, learner, optimiser, history):
-        save(journal, learner, optimiser, history)
-        if len(history) == 2:
-            raise KeyboardInterrupt
-
-    total = len(epochs_run)
-    with monkeypatch.context() as patch:
-        patch.setattr(ChainJournal, "save", interrupt)
-        train("broken", *flags, method=method, code=130)
+    whole = train("whole", *flags, method=method)
+    with interrupted("epoch 2/"):
+        broken = train("broken", *flags, method=method, code=130)
     assert query("SELECT run FROM runs") == [("whole",)]
-    assert "resumes after epoch 2" in train("broken", *flags, method=method).err
-    assert len(epochs_run) == 2 * total
+    resumed = train("broken", *flags, method=method)
+    assert "resumes after epoch 2" in resumed.err
+    assert epochs_in(broken) + epochs_in(resumed) == epochs_in(whole)
     assert same(weights("whole"), weights("broken"))
     assert not same(weights("whole")[:1], weights("whole")[1:])
     curves = "SELECT chain, epoch, loss, accuracy, undef_bias FROM training WHERE run = ?"
@@ -81,15 +50,11 @@ def test_every_method_learns_and_resumes_to_the_same_weights(
     assert query("SELECT error FROM classification WHERE member IS NULL")[0][0] < 0.1
 
 
-def test_more_members_train_and_score_only_the_new_ones(
-    train, cli, weights, query, tmp_path, epochs_run
-):
+def test_more_members_train_and_score_only_the_new_ones(train, cli, weights, query, tmp_path):
     train("grown", "--members", 2)
     test, noise = write_npz(tmp_path / "test.npz", seed=1), write_noise(tmp_path / "noise.npy")
     cli("score", "grown", "--id", test, "--ood", noise)
-    epochs_run.clear()
-    cli("train", "grown", "--members", 3)
-    assert epochs_run == [1, 2, 3, 4]
+    assert epochs_in(cli("train", "grown", "--members", 3)) == [1, 2, 3, 4]
     assert "first 2 of 3 members" in cli("report", "grown").out
     cli("score", "grown")
     train("direct", "--members", 3)
@@ -165,10 +130,8 @@ def _logits(tmp_path, run):
 
 
 def test_a_diverged_chain_keeps_its_finished_samples(train, query, monkeypatch):
-    rate = loop.Schedule.learning_rate
-    monkeypatch.setattr(
-        loop.Schedule, "learning_rate", lambda s, e, t: 1e30 if e > 2 else rate(s, e, t)
-    )
+    rate = Schedule.learning_rate
+    monkeypatch.setattr(Schedule, "learning_rate", lambda s, e, t: 1e30 if e > 2 else rate(s, e, t))
     error = train("run", "--members", 2, "--cycles", 2, method="bnn", code=2).err
     assert "diverged in epoch 3" in error
     assert query("SELECT member, epoch FROM members") == [(1, 2)]

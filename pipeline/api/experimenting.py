@@ -1,0 +1,92 @@
+"""Experiments, and the demo, which is one."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from pipeline.api.base import PathLike
+from pipeline.api.dashboard import Serving
+from pipeline.api.reporting import ProjectReporting
+from pipeline.api.reports import Report
+from store.wording import command
+
+
+class Experimenting(ProjectReporting, Serving):
+    """Training and scoring many runs from one file."""
+
+    def experiment(
+        self,
+        file: PathLike,
+        *,
+        data_root: PathLike | None = None,
+        seed: int | Iterable[int] | None = None,
+        skip_unreadable: bool = False,
+        compile: bool = False,  # noqa: A002
+        device: str = "auto",
+        overwrite: bool = False,
+    ) -> Report:
+        """Train and score methods × seeds × datasets, and compare them. Call it again to resume.
+
+        Args:
+            file: Your TOML file, or a shipped one's name, such as `small`.
+            data_root: Where its relative paths start. Default: the file's folder, or for a
+                shipped file the working folder.
+            seed: One seed or several, instead of the file's.
+            skip_unreadable: Leave out and record unreadable images.
+            compile: Use `torch.compile`.
+            device: `auto`, `cpu`, `cuda` or `mps`.
+            overwrite: Replace the runs whose settings have changed.
+
+        Returns:
+            Each method's mean ± standard error over the seeds. The runs are named `NAME/ARM/SEED`.
+
+        Example:
+            ```python
+            project.experiment("mine.toml", seed=[0, 1]).to_frame()
+            ```
+        """
+        from pipeline.device import Compute, choose_device, own_torch_settings
+        from pipeline.experiments.definition import find_definition, read_definition
+        from pipeline.experiments.job import ExperimentJob, run_experiment
+        from pipeline.ranks import join_world
+
+        seeds = None if seed is None else list(seed) if isinstance(seed, Iterable) else [seed]
+        root = None if data_root is None else Path(data_root).expanduser()
+        definition = read_definition(find_definition(os.fspath(file)), root, seeds)
+        with own_torch_settings(), join_world() as world:
+            compute = Compute(choose_device(device), compiled=compile)
+            job = ExperimentJob(definition, compute, overwrite, skip_unreadable)
+            run_experiment(job, self._files, world, self._progress)
+        return self.report(experiment=definition.name)
+
+    def demo(
+        self,
+        *,
+        open: bool = False,  # noqa: A002
+        device: str = "auto",
+        overwrite: bool = False,
+    ) -> Report:
+        """Train all four methods on scikit-learn's digits, and score them. It downloads nothing.
+
+        Args:
+            open: Then start the dashboard, as `app` does.
+            device: `auto`, `cpu`, `cuda` or `mps`.
+            overwrite: Replace runs of the demo's names that have other settings.
+
+        Returns:
+            The AUROC of each of the ensemble's scores, and the four methods side by side.
+
+        Example:
+            ```python
+            project.demo()
+            project["demo/ensemble/0"].plot.roc()
+            ```
+        """
+        from pipeline.experiments.definition import SHIPPED
+
+        self.experiment(SHIPPED / "demo.toml", device=device, overwrite=overwrite)
+        scores = self.report("demo/ensemble/0", metric="auroc")
+        methods = self.report(experiment="demo", metric="fpr95_ood_pos")
+        where = self.app().url if open else command("app")
+        self._progress.note(f"Explore it in the dashboard: {where}")
+        return scores + methods

@@ -1,0 +1,66 @@
+"""A training's images: opened, with their labels matched to the run's classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
+from pipeline.data.references import DataRef, stored_ref
+from pipeline.data.source import Source
+from pipeline.training.settings import TrainSettings
+from store.errors import UserError
+from store.records import NO_LABEL, RunRecord
+from store.wording import option
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The images that a training reads."""
+
+    refs: Mapping[str, DataRef]
+    sources: Mapping[str, Source]
+    """Like `refs`, by the setting that names them."""
+    classes: Sequence[str]
+    labels: Labels
+
+    @property
+    def labelled(self) -> Source:
+        return self.sources["data"]
+
+    @property
+    def outliers(self) -> Source | None:
+        return self.sources.get("outliers")
+
+
+def open_training_data(
+    settings: TrainSettings,
+    given: Mapping[str, DataRef],
+    parent: RunRecord | None = None,
+    skip_unreadable: bool = False,
+) -> TrainingData:
+    """Open each source that the method uses: the `given` one, else the one its setting names."""
+    refs = {name: given.get(name) or _named(name, text) for name, text in settings.sources.items()}
+    sources = {name: ref.open(skip_unreadable=skip_unreadable) for name, ref in refs.items()}
+    data, outliers = sources["data"], sources.get("outliers")
+    if outliers and outliers.fingerprint == data.fingerprint:
+        raise UserError(
+            f"{option('outliers')} are the same images as {option('data')}. "
+            "Give images of other classes."
+        )
+    classes = training_classes(data)
+    if parent:
+        classes = list(adopted_names(data, parent))
+    labels = match_labels(data, classes, "A warm start keeps its run's classes.")
+    assert labels is not None
+    if (labels == NO_LABEL).any():
+        first = data.origin(int((labels == NO_LABEL).argmax()))
+        raise UserError(f"{first} of {data.name} has no label. Label it, or leave it out.")
+    return TrainingData(refs, sources, classes, labels)
+
+
+def _named(setting: str, text: str) -> DataRef:
+    if (ref := stored_ref(text)) is None:
+        raise UserError(
+            f"The run was trained on images in memory, of which the store keeps no copy. Give the "
+            f"same ones again, with {option(setting)}."
+        )
+    return ref

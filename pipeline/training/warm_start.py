@@ -1,0 +1,48 @@
+"""Starting a training from the members of another run, its parent."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.checkpoints import Weights, weights_of
+from pipeline.models.members import load_network, located, member_spec
+from pipeline.models.network import NetworkSpec
+from pipeline.training.scaled_output import with_head_times
+from store.db.files import Files
+from store.db.reader import Store
+from store.errors import UserError
+from store.records import RunRecord
+from store.wording import option
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A parent whose members can all be trained further as one architecture."""
+
+    files: Files
+    parent: RunRecord
+    spec: NetworkSpec
+    architecture: Architecture
+
+    @classmethod
+    def of(cls, files: Files, run: str) -> Self:
+        with Store.open(files.database) as store:
+            parent = store.run(run)
+        load_network(files, run, parent.members[0])
+        first, *others = map(member_spec, parent.members)
+        if any(other != first for other in others) or first.keep or first.ends_in_softmax:
+            raise UserError(
+                f"{option('init')} needs members of one architecture whose outputs are all logits, "
+                f"and {run!r} has others. Register a run of the members to start from."
+            )
+        architecture = find_architecture(located(files, run, first))
+        return cls(files, parent, first.model_copy(update={"code": None}), architecture)
+
+    def weights(self, chain: int, scaled_output: bool) -> Weights:
+        """Where a chain starts. Chains beyond the parent's members go through them again."""
+        member = self.parent.members[(chain - 1) % len(self.parent.members)]
+        weights = weights_of(load_network(self.files, self.parent.run, member).body)
+        # An ordinary classifier's logits are of the size of u. Those of bayes-oe are z = u/S.
+        if scaled_output and member.annotators:
+            return with_head_times(weights, self.spec.head, member.annotators)
+        return weights
