@@ -1,22 +1,40 @@
-"""Calibrating a run's score and saving the threshold."""
+"""Calibrating a run's score and saving the threshold. Its rank is in `store.stats.guarantee`."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from store.analysis.calibration import Calibration, Read, Split, measure, set_threshold
-from store.analysis.detection_score import DetectionScore, choose, stored_values
+from store.analysis.calibration import (
+    Calibration,
+    CalibrationSplit,
+    find_threshold,
+    measure_threshold,
+)
+from store.analysis.calibration_warnings import overburdened
+from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults, Values
+from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import save_threshold
 from store.db.files import Files
 from store.db.publish import publish
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import ID
+from store.stats.decisions import Classes
 from store.stats.guarantee import Promise
+from store.wording import option
+
+if TYPE_CHECKING:
+    from pipeline.scoring.detection import DetectionScorer
 
 
 @dataclass(frozen=True)
@@ -28,22 +46,48 @@ class CalibrationJob:
     promise: Promise
     member: int | None = None
     members: Sequence[int] = ()
-    split: str | None = None
-    """A count or a percentage of `id` to calibrate on."""
+    split: int | Fraction | None = None
+    """A count or a share of `id` to calibrate on."""
     seed: int = 0
+    per_class: bool = False
 
 
-def reader_of(run: RunResults, choice: DetectionScore) -> Read:
-    """Reads a choice's scores. Only a subset that the store doesn't keep needs torch."""
+def split_size(given: int | float | str) -> int | Fraction:
+    """A count or a share, from 2000, 0.5, "2000" or "50%"."""
+    if isinstance(given, str):
+        if re.fullmatch(r"[0-9]{1,12}", given):
+            return int(given)
+        if re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", given):
+            return Fraction(given[:-1]) / 100
+    elif isinstance(given, Integral) and not isinstance(given, bool):
+        return int(given)
+    elif isinstance(given, Real) and 0 < float(given) < 1:
+        # Through the decimal digits, since 0.29 * 100 falls short of 29.
+        return Fraction(str(given))
+    raise UserError(f"{option('split')} is a count or a share, such as 2000 or 50%; not {given!r}.")
 
-    def read(dataset: str) -> Values:
-        if (values := stored_values(run, choice, dataset)) is not None:
-            return values
+
+class ComputedScores(StoredScores):
+    """Also what needs the members' logits, and so torch, or the images' own table."""
+
+    def subset_scores(self, dataset: str) -> Values:
+        return self._scorer.of_dataset(dataset)
+
+    def subset_predictions(self, dataset: str) -> Classes | None:
+        if self.run.record.method == "imported-scores":
+            return None
+        return self._scorer.predictions_of(dataset)
+
+    def groups(self, source: str, names: list[str]) -> NDArray[np.int64] | None:
+        from pipeline.data.references import stored_groups
+
+        return stored_groups(source, names)
+
+    @cached_property
+    def _scorer(self) -> "DetectionScorer":
         from pipeline.scoring.detection import DetectionScorer
 
-        return DetectionScorer(run, choice).of_dataset(dataset)
-
-    return read
+        return DetectionScorer(self.run, self.detection)
 
 
 def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Calibration:
@@ -53,23 +97,33 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     with owning(files, job.run, progress):
         with Store.open(files.database) as store:
             run = RunResults(store, job.run)
-            choice = choose(run, job.score, job.member, job.members)
-            read = reader_of(run, choice)
-            threshold = set_threshold(run, choice, job.promise, read, _split(job, run))
-            calibration = measure(run, threshold, read)
+            detection = resolve_score(run, job.score, job.member, job.members)
+            stored = ComputedScores(run, detection)
+            threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
+            calibration = measure_threshold(stored, threshold)
         with publish(files.database) as writer:
             old = save_threshold(writer, job.run, threshold)
-    if old and old.value != threshold.value:
-        progress.note(f"This replaces the threshold {old.value:.6g}, for {old.promise}.")
+    if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
+        kind = "the thresholds per class and " if old.per_class else ""
+        progress.note(f"This replaces {kind}the threshold {old.value:.6g}, for {old.promise}.")
+    for warning in calibration.warnings:
+        progress.warn(warning)
+    if threshold.promise != job.promise:
+        progress.warn(
+            f"The confidence is not the {100 * job.promise.confidence:.10g}% that was asked for. "
+            f"That takes {job.promise.samples_needed:,} videos or separate images to calibrate "
+            f"on, and there are {threshold.samples:,}. More frames of these videos will not help. "
+            "If the images are in truth independent, score them with ::together=none."
+        )
+    if not job.per_class and overburdened(threshold.promise, calibration.by_class):
+        progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration
 
 
-def _split(job: CalibrationJob, run: RunResults) -> Split | None:
+def _split(job: CalibrationJob, run: RunResults) -> CalibrationSplit | None:
     if job.split is None:
         return None
-    if re.fullmatch(r"[0-9]{1,12}", job.split):
-        return Split(int(job.split), job.seed)
-    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", job.split):
-        raise UserError(f"--split is a count or a share, such as 2000 or 50%; not {job.split!r}.")
+    if isinstance(job.split, int):
+        return CalibrationSplit(job.split, job.seed)
     total = run.datasets[ID].samples if ID in run.datasets else 0
-    return Split(int(Fraction(job.split[:-1]) * total / 100), job.seed)
+    return CalibrationSplit(int(job.split * total), job.seed)

@@ -4,10 +4,13 @@ import io
 import json
 import warnings
 import zipfile
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from store.errors import UserError
 
@@ -32,12 +35,12 @@ def save_program(program: ExportedProgram, path: Path) -> None:
     path.write_bytes(buffer.getbuffer())
 
 
-def load_program(path: Path, device: torch.device) -> torch.nn.Module:
+def load_program(path: Path, device: torch.device) -> torch.fx.GraphModule:
     """The program as a module on a device."""
     with path.open("rb") as file:
         if _has_pickles(path):
             raise UserError(
-                f"{path} holds pickled objects, which bundles never load. Export it again, from "
+                f"{path} holds pickled objects, which a program never may. Export it again, from "
                 "networks whose weights are plain tensors."
             )
         with warnings.catch_warnings():
@@ -48,7 +51,38 @@ def load_program(path: Path, device: torch.device) -> torch.nn.Module:
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(program, device)
-    return program.module()
+    module: torch.fx.GraphModule = program.module()
+    return module
+
+
+def fold_batch_norms(module: torch.fx.GraphModule) -> None:
+    """Merge each BatchNorm into the convolution before it, which is faster and equal to rounding.
+
+    The file keeps the networks' own weights, so that a rebuild can read them from it.
+    """
+    aten = torch.ops.aten
+
+    def stored(node: Any) -> Any:
+        return None if node is None else attrgetter(node.target)(module)
+
+    for norm in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+        conv, scale, shift, mean, variance, training, _, epsilon = norm.args[:8]
+        if training or conv.target != aten.conv2d.default or len(conv.users) > 1 or conv.kwargs:
+            continue
+        images, weight, bias = (*conv.args, None)[:3]
+        parts = (weight, bias, mean, variance, scale, shift)
+        if any(each is not None and each.op != "get_attr" for each in parts):
+            continue
+        weight, bias, mean, variance, scale, shift = map(stored, parts)
+        merged = fuse_conv_bn_weights(weight, bias, mean, variance, epsilon, scale, shift)
+        names = f"{conv.name}_folded_weight", f"{conv.name}_folded_bias"
+        for name, value in zip(names, merged, strict=True):
+            module.register_buffer(name, value.detach())
+        with module.graph.inserting_before(conv):
+            conv.args = (images, *map(module.graph.get_attr, names), *conv.args[3:])
+        norm.replace_all_uses_with(conv)
+        module.graph.erase_node(norm)
+    module.recompile()
 
 
 def _has_pickles(path: Path) -> bool:

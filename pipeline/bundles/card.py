@@ -1,32 +1,39 @@
 """The bundle's README: what it promises, what that rests on, and how to run it."""
 
-from pipeline.bundles.manifest import ONNX, PROGRAM, Check, Manifest
+from pipeline.bundles.manifest import ONNX, PROGRAM, ExportCheck, Manifest
 from pipeline.data.preprocess import Preprocess
 from pipeline.reports.markup import markdown_text
-from store.stats.guarantee import Promise
+from store.stats.guarantee import Promise, per_class_terms
+from store.wording import Flags
 
 
 def card(manifest: Manifest) -> str:
     """The card as Markdown."""
     members = ", ".join(f"{each.member} ({markdown_text(each.arch)})" for each in manifest.members)
+    limit = repr(manifest.threshold)
+    if manifest.class_thresholds:
+        limit = "the threshold of its predicted class"
     blocks = [
         f"# OOD detector: {markdown_text(manifest.run)}",
         f"It predicts one of {len(manifest.classes)} classes, and flags an image as out of "
         f"distribution (OOD) when its score, {markdown_text(manifest.score)}, is at or above "
-        f"{manifest.threshold!r}. Members: {members}.",
+        f"{limit}. Members: {members}.",
         "## Guarantee",
         *_guarantee(manifest),
         "## Measured rates",
         _rates(manifest),
         *(f"Warning: {markdown_text(warning)}" for warning in manifest.warnings),
         "## Use",
-        "```sh\nood-pipeline detect THIS_FOLDER IMAGES\n```",
+        f"```sh\n{Flags().command('detect', ['THIS_FOLDER', 'IMAGES'], {})}\n```",
+        '```python\nfrom pipeline import Detector\n\nDetector("THIS_FOLDER").detect("IMAGES")\n```',
         "Or with torch alone:",
         _usage(manifest),
         "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
         "\n".join(f"- {_preparation(each)}" for each in manifest.inputs),
         "`prediction` indexes `classes` in `bundle.json`. The program is code: load it only if "
         "you trust where it came from.",
+        "## Other versions of torch",
+        _rebuilding(manifest),
         "## Checks",
         "\n".join(f"- {_check(each)}" for each in manifest.checks),
         f"Exported on {manifest.created_at:%Y-%m-%d} with torch {manifest.versions['torch']}.",
@@ -37,10 +44,27 @@ def card(manifest: Manifest) -> str:
 def _guarantee(manifest: Manifest) -> list[str]:
     given = manifest.guarantee
     split = "" if given.split_seed is None else f", split off with seed {given.split_seed}"
-    blocks = [
-        f"It gives {Promise(given.false_alarm, given.confidence)}. The threshold lies just above "
-        f"rank {given.rank:,} of the scores of {given.samples:,} in-distribution (ID) images "
-        f"(the dataset {markdown_text(given.dataset)}{split}).",
+    promise = Promise(given.false_alarm, given.confidence)
+    grounds = (
+        f"lies just above rank {given.rank:,} of the scores of {given.samples:,} in-distribution "
+        f"(ID) images (the dataset {markdown_text(given.dataset)}{split})."
+    )
+    blocks = [f"It gives {promise}. The threshold {grounds}"]
+    if given.per_class:
+        classes = list(zip(manifest.classes, manifest.limits, given.per_class, strict=True))
+        sharing = [name for name, _, each in classes if each.rank is None]
+        rows = [
+            f"| {markdown_text(name)} | {limit!r} | {each.rank or 'overall'} | {each.samples:,} |"
+            for name, limit, each in classes
+        ]
+        blocks = [
+            markdown_text(per_class_terms(promise, len(classes) - len(sharing), sharing)),
+            "\n".join(
+                ["| Predicted class | Threshold | Rank | Images |\n|---|--:|--:|--:|", *rows]
+            ),
+            f"The overall threshold, {manifest.threshold!r}, {grounds}",
+        ]
+    blocks += [
         "This assumes that those images and later ID images are independent draws from one "
         "distribution, and that those images played no part in training, fitting or choosing the "
         "score. Another camera, site or season can break it. Nothing is promised of how much OOD "
@@ -52,6 +76,21 @@ def _guarantee(manifest: Manifest) -> list[str]:
             ", so it was raised to keep rounding from flagging them all."
         )
     return blocks
+
+
+def _rebuilding(manifest: Manifest) -> str:
+    if not manifest.rebuildable:
+        return f"This bundle cannot be rebuilt, so it needs a torch that loads `{PROGRAM}`."
+    text = (
+        f"Where torch cannot load `{PROGRAM}`, `Detector` rebuilds it from the architecture, the "
+        "weights and the fitted state, checks it against kept results, and says so."
+    )
+    if manifest.code:
+        text += (
+            " **This bundle holds its author's own code or pickled modules, which a rebuild "
+            f"runs:** {', '.join(map(markdown_text, manifest.code))}."
+        )
+    return text
 
 
 def _rates(manifest: Manifest) -> str:
@@ -68,7 +107,7 @@ def _rates(manifest: Manifest) -> str:
 
 def _usage(manifest: Manifest) -> str:
     shapes = [
-        f"torch.zeros(1, {1 if each.grey else 3}, {each.size}, {each.size})"
+        f"torch.zeros(1, {1 if each.grey else 3}, {each.shape[0]}, {each.shape[1]})"
         for each in manifest.inputs
     ]
     return (
@@ -80,23 +119,24 @@ def _usage(manifest: Manifest) -> str:
 def _preparation(steps: Preprocess) -> str:
     sides = "both sides" if steps.squash else "the short side"
     channels = 1 if steps.grey else 3
+    grey, (height, width) = "Convert to grey. " if steps.grey else "", steps.shape
     return (
-        f"{'Convert to grey. ' * steps.grey}Resize {sides} to {steps.resize} px with Pillow's "
-        f"{steps.interpolation} filter, and crop the central {steps.size} px. Divide by 255, "
+        f"{grey}Resize {sides} to {steps.resize} px with Pillow's {steps.interpolation} filter, "
+        f"and crop the centre, {height} px high and {width} px wide. Divide by 255, "
         f"subtract {list(steps.mean[:channels])} and divide by {list(steps.std[:channels])}."
     )
 
 
-def _check(check: Check) -> str:
-    runtime = " in onnxruntime" * (check.file == ONNX)
+def _check(check: ExportCheck) -> str:
+    runtime = " in onnxruntime" if check.file == ONNX else ""
     if check.against == "images":
         return (
             f"`{check.file}`{runtime} repeated the stored scores of {check.samples} images to "
-            f"within {check.largest_difference:.1e}."
+            f"within a relative {check.relative_difference:.1e}."
         )
     return (
-        f"The stored images were gone or changed, so preprocessing was not checked. The score "
+        f"The images were in memory, gone or changed, so preprocessing was not checked. The score "
         f"was repeated from the stored outputs of {check.samples} images, and `{check.file}`"
         f"{runtime} matched the run's networks on made-up images to within "
-        f"{check.largest_difference:.1e}."
+        f"a relative {check.relative_difference:.1e}."
     )

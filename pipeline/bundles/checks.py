@@ -8,33 +8,33 @@ import torch
 from torch import Tensor
 
 from pipeline.bundles.feed import network_inputs
-from pipeline.bundles.manifest import Check
-from pipeline.bundles.program import distinct_inputs, first_line
-from pipeline.data.opening import open_source
-from pipeline.data.source import Source
-from pipeline.data.spec import parse_source
-from pipeline.models.network import Network, probe_images
+from pipeline.bundles.manifest import ExportCheck
+from pipeline.bundles.program import Networks, first_line
+from pipeline.data.references import stored_ref
+from pipeline.data.source import Indices, Source
+from pipeline.models.network import probe_images
 from pipeline.scoring.detection import DetectionScorer, Raw
 from store.analysis.run_results import RunResults, Values
-from store.analysis.thresholds import Threshold
 from store.errors import UserError
 
 ROUNDING = 1e-5
 """How far another batch size or runtime moves a network's outputs, as a share of the largest."""
 
-_NEAR = _SPREAD = 24
-_PROBES = 5
+_IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 48, 12, 128
+_MADE_UP = 4
 
 
-def flagging_threshold(score: DetectionScorer, saved: Threshold, values: Values) -> float:
-    """The saved threshold, raised clear of rounding if several samples tie just below it.
+def clear_of_ties(
+    score: DetectionScorer, dataset: str, values: Values, among: Indices, threshold: float
+) -> float:
+    """A threshold, raised clear of rounding if several of some samples tie just below it.
 
     Rounding can push one score over the threshold, which changes no rate that matters. But copies
     of one image, such as blank frames, would all cross together and void the guarantee.
     """
-    below = np.flatnonzero(values < saved.value)
+    below = among[values[among] < threshold]
     last = below[values[below].argmax()]
-    exact = score.stored(saved.dataset, np.full(32, last))
+    exact = score.stored(dataset, np.full(32, last))
     generator = torch.Generator().manual_seed(0)
 
     def rounded(rows: Tensor) -> Tensor:
@@ -44,7 +44,18 @@ def flagging_threshold(score: DetectionScorer, saved: Threshold, values: Values)
     moved: list[Raw] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
     margin = float((score(moved)[1] - score(exact)[1]).abs().max())
     tied = np.count_nonzero(values[below] >= values[last] - margin)
-    return saved.value + margin if tied > 1 else saved.value
+    return threshold + margin if tied > 1 else threshold
+
+
+def within_rounding(found: Tensor, expected: Tensor, spread: float) -> bool:
+    """Whether scores agree, relative to their size and to the `spread` of the ID scores."""
+    return bool(((found - expected).abs() <= 1e-3 * spread + 1e-4 * expected.abs()).all())
+
+
+def relative_difference(found: Tensor, expected: Tensor, spread: float) -> float:
+    """The largest difference, as a share of the scores' size or spread, whichever is larger."""
+    scale = expected.abs().clamp(min=max(spread, torch.finfo(torch.float64).tiny))
+    return float(((found - expected).abs() / scale).max())
 
 
 class Reference:
@@ -53,33 +64,38 @@ class Reference:
     def __init__(
         self,
         run: RunResults,
+        dataset: str,
         score: DetectionScorer,
-        networks: Sequence[Network],
-        saved: Threshold,
+        networks: Networks,
         values: Values,
+        limits: Values,
     ) -> None:
-        # Those nearest the threshold, whose verdicts are the first to change, and all ranks.
-        ranks = np.linspace(0, len(values) - 1, _SPREAD).astype(np.int64)
-        nearest = abs(values - saved.value).argsort()[:_NEAR]
-        samples = np.union1d(nearest, values.argsort()[ranks])
-        self._spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
+        large = max(max(each.shape) for each in networks.inputs) >= _LARGE_SIDE
+        half = (_LARGE_IMAGES if large else _IMAGES) // 2
+        # Those nearest their threshold, whose verdicts are the first to change, and all ranks.
+        ranks = np.linspace(0, len(values) - 1, half).astype(np.int64)
+        samples = np.union1d(abs(values - limits).argsort()[:half], values.argsort()[ranks])
+        self.spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
         self._samples, self._scores = len(samples), torch.from_numpy(values[samples])
-        self._predictions, derived = score(score.stored(saved.dataset, samples))
+        self._predictions, derived = score(score.stored(dataset, samples))
         self._compare("The score's code", derived, "the stored scores")
-        inputs, places = distinct_inputs(networks)
         self.against: Literal["images", "outputs"] = "images"
-        if source := _unchanged_source(run, saved.dataset):
-            self._images = network_inputs(source, samples, inputs)
+        if source := _unchanged_source(run, dataset):
+            self._images = network_inputs(source, samples, networks.inputs)
             return
         self.against = "outputs"
-        self._images = [probe_images(each, _PROBES) for each in inputs]
-        outputs = [net(self._images[at].clone()) for net, at in zip(networks, places, strict=True)]
-        self._predictions, self._scores = score(outputs)
+        self._images = [probe_images(each, _MADE_UP) for each in networks.inputs]
+        self._predictions, self._scores = score(networks(*self._images))
 
-    def check(self, file: str, program: Callable[..., Sequence[Tensor]], limit: float) -> Check:
-        """Refuse a program that gives other results, for one image alone or for several."""
+    def check(
+        self, file: str, program: Callable[..., Sequence[Tensor]], limits: Sequence[float]
+    ) -> ExportCheck:
+        """Refuse a program that gives other results, for one image alone or for several.
+
+        `limits` has the threshold of each predicted class.
+        """
         count = len(self._scores)
-        sizes = [1, 2, count - 3]
+        sizes = [size for size in (1, min(2, count - 1), count - 3) if size > 0]
         try:
             batches = zip(*(images.split(sizes) for images in self._images), strict=True)
             results = [program(*batch) for batch in batches]
@@ -90,36 +106,41 @@ class Reference:
             ) from error
         predictions, scores, verdicts = map(torch.cat, zip(*results, strict=True))
         what = "the stored scores" if self.against == "images" else "the run's networks"
-        largest = self._compare(file, scores, what)
+        self._compare(file, scores, what)
         # A prediction may turn on rounding where two classes tie, but not many can.
         turned = int((predictions != self._predictions).sum())
+        limit = torch.tensor(limits, dtype=torch.float64)[predictions]
         # Where the scores are tiny, an error within the tolerance can still be a large one.
-        close = 0.01 * min(abs(limit), self._spread) + ROUNDING * abs(limit)
+        close = 0.01 * limit.abs().clamp(max=self.spread) + ROUNDING * limit.abs()
         wrong = (verdicts != (self._scores >= limit)) & ((self._scores - limit).abs() > close)
         if turned > count // 10 or wrong.any() or not verdicts.equal(scores >= limit):
             raise UserError(
                 f"{file} gives other predictions or verdicts than {what}. Nothing was written. "
                 "Choose another score or other members."
             )
-        return Check(
-            file=file, against=self.against, samples=self._samples, largest_difference=largest
+        return ExportCheck(
+            file=file,
+            against=self.against,
+            samples=self._samples,
+            largest_difference=float((scores - self._scores).abs().max()),
+            relative_difference=relative_difference(scores, self._scores, self.spread),
         )
 
-    def _compare(self, who: str, scores: Tensor, what: str) -> float:
-        differences = (scores - self._scores).abs()
-        if not (differences <= 1e-3 * self._spread + 1e-4 * self._scores.abs()).all():
+    def _compare(self, who: str, scores: Tensor, what: str) -> None:
+        if not within_rounding(scores, self._scores, self.spread):
+            share = relative_difference(scores, self._scores, self.spread)
             raise UserError(
-                f"{who} differs from {what} by up to {float(differences.max()):.3g}, which is "
-                "more than rounding, so the threshold would not hold. Nothing was written. If "
-                "code or libraries have changed since scoring, score and calibrate a new run."
+                f"{who} differs from {what} by a relative {share:.2g}, which is more than "
+                "rounding, so the threshold would not hold. Nothing was written. If code or "
+                "libraries have changed since scoring, score and calibrate a new run."
             )
-        return float(differences.max())
 
 
 def _unchanged_source(run: RunResults, dataset: str) -> Source | None:
     record, skip = run.datasets[dataset], bool(run.store.skipped(run.name, dataset))
     try:
-        source = open_source(parse_source(record.source), skip_unreadable=skip)
+        reference = stored_ref(record.source)
+        source = reference.open(skip_unreadable=skip) if reference else None
     except (UserError, OSError):
         return None
-    return source if source.fingerprint == record.fingerprint else None
+    return source if source and source.fingerprint == record.fingerprint else None

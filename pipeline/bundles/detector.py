@@ -1,137 +1,39 @@
-"""Running a bundle on new images."""
+"""`Detector`: an exported bundle, in Python."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from pipeline.bundles.archive import load_program
-from pipeline.bundles.feed import as_source, network_inputs
-from pipeline.bundles.manifest import PROGRAM, Manifest, read_manifest
-from pipeline.data.batches import prefetch
-from pipeline.data.source import Indices, Source
-from pipeline.models.engine import batch_size_for
-from store.errors import UserError
-from store.stats.guarantee import EXCESS_LEVEL, excess_p_value
-
-Pieces = list[tuple[int, Indices]]
-"""One batch: the places of some sources in a list, each with some of its samples."""
+from pipeline.bundles.detections import Detections
+from pipeline.bundles.judging import Verdicts
+from pipeline.bundles.loading import Bundle, open_bundle
+from pipeline.device import own_torch_settings
+from pipeline.progress import Progress
+from store.errors import ResultWarning, UserError
 
 
-class Verdict(NamedTuple):
-    """What a detector makes of one image."""
+class _Warnings(Progress):
+    """Python's warnings, each time: a later frame in doubt must not pass for want of a repeat."""
 
-    source: str
-    prediction: int
-    class_name: str
-    score: float
-    ood: bool
-    input: int
-    """Which of the given inputs it came from, counted from 0."""
-
-
-class Bundle:
-    """A bundle's program, loaded on a device."""
-
-    def __init__(self, folder: Path, device: torch.device, batch_size: int | None = None) -> None:
-        self.manifest: Manifest = read_manifest(folder)
-        if device.type == "mps":
-            raise UserError("Scores are float64, which MPS lacks. Use the device cpu.")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise UserError("This torch finds no cuda device. Use the device cpu.")
-        try:
-            self._program = load_program(folder / PROGRAM, device)
-        except (UserError, OSError, MemoryError):
-            raise
-        except Exception as error:  # torch's reader has no error of its own for other versions
-            raise UserError(
-                f"torch {torch.__version__} cannot load {folder / PROGRAM}, written by torch "
-                f"{self.manifest.versions.get('torch')}: {error}. Install that version, or export "
-                "again."
-            ) from error
-        self._device = device
-        largest = max(each.size for each in self.manifest.inputs)
-        self._batch_size = batch_size or batch_size_for(largest, device)
-
-    def verdicts(self, sources: Sequence[Source]) -> Iterator[Verdict]:
-        """Every sample's verdict in order, decoding only a few batches ahead."""
-
-        def decode(pieces: Pieces) -> tuple[Pieces, list[Tensor]]:
-            parts = [network_inputs(sources[at], own, self.manifest.inputs) for at, own in pieces]
-            return pieces, [torch.cat(each) for each in zip(*parts, strict=True)]
-
-        names = self.manifest.classes
-        for pieces, images in prefetch(decode, _batches(sources, self._batch_size)):
-            with torch.no_grad(), self._full_precision():
-                results = self._program(*(each.to(self._device) for each in images))
-            samples = [(at, index) for at, own in pieces for index in own.tolist()]
-            columns = (column.tolist() for column in results)
-            for (at, index), prediction, score, ood in zip(samples, *columns, strict=True):
-                origin = sources[at].origin(index)
-                yield Verdict(origin, prediction, names[prediction], score, ood, at)
-
-    def p_value(self, flagged: int, images: int) -> float:
-        """The chance of so many alarms or more, if all the images were ID."""
-        given = self.manifest.guarantee
-        return excess_p_value(flagged, images, given.false_alarm, given.rank, given.samples)
-
-    def _full_precision(self) -> AbstractContextManager[Any]:
-        if self._device.type != "cuda":
-            return nullcontext()
-        # cuDNN would otherwise round float32 convolutions to 10 bits.
-        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-
-
-def _batches(sources: Sequence[Source], size: int) -> Iterator[Pieces]:
-    """Full batches, also where each source is a single file."""
-    pieces: Pieces = []
-    room = size
-    for place, source in enumerate(sources):
-        start = 0
-        while start < len(source):
-            stop = min(start + room, len(source))
-            pieces.append((place, np.arange(start, stop)))
-            room, start = room - (stop - start), stop
-            if not room:
-                yield pieces
-                pieces, room = [], size
-    if pieces:
-        yield pieces
-
-
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """One entry an image, in the order given."""
-
-    source: list[str]
-    prediction: NDArray[np.int64]
-    class_name: list[str]
-    score: NDArray[np.float64]
-    ood: NDArray[np.bool_]
-    p_value: float
-    """The chance of so many alarms or more, if all the images were ID."""
-
-    @property
-    def excess(self) -> bool:
-        """Whether more is flagged than the guarantee explains."""
-        return self.p_value < EXCESS_LEVEL
-
-    def __len__(self) -> int:
-        return len(self.source)
+    def warn(self, text: str) -> None:
+        warnings.warn_explicit(text, ResultWarning, "Detector", 0)
 
 
 class Detector:
-    """The bundle that `ood-pipeline export` wrote to a folder. Load only bundles that you trust.
+    """An exported bundle, which needs no store. A bundle is code: load only those that you trust.
 
-    >>> found = Detector("bundle").detect("photos")
-    >>> found.source, found.class_name, found.score, found.ood
+    Args:
+        folder: The folder that `Run.export` wrote.
+        device: `cpu`, `cuda` or `cuda:N`.
+
+    Example:
+        ```python
+        found = Detector("detector").detect("photos")
+        found.source, found.class_name, found.score, found.ood
+        ```
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, device: str = "cpu") -> None:
@@ -139,7 +41,15 @@ class Detector:
             where = torch.device(device)
         except RuntimeError as error:
             raise UserError(f"The device is cpu, cuda or cuda:N; not {device!r}.") from error
-        self._bundle = Bundle(Path(folder).expanduser(), where)
+        with own_torch_settings():
+            self._bundle = open_bundle(Path(folder).expanduser(), where, _Warnings())
+
+    @classmethod
+    def _of(cls, bundle: Bundle) -> Self:
+        """The detector of a bundle that is loaded already."""
+        detector = cls.__new__(cls)
+        detector._bundle = bundle
+        return detector
 
     @property
     def classes(self) -> list[str]:
@@ -148,26 +58,39 @@ class Detector:
 
     @property
     def threshold(self) -> float:
-        """An image is flagged when its score is at or above this."""
+        """An image is flagged when its score is at or above this, unless its class has its own."""
         return self._bundle.manifest.threshold
 
-    def detect(self, images: Any, *, layout: str | None = None) -> Detections:
-        """Judge a SOURCE, a Pillow image, an array or tensor of RGB pixels, or a list of these.
+    @property
+    def class_thresholds(self) -> dict[str, float] | None:
+        """The threshold for each predicted class, if the score was calibrated per class."""
+        limits = self._bundle.manifest.class_thresholds
+        return dict(zip(self.classes, limits, strict=True)) if limits else None
 
-        `layout` says which axis of an array is which, where its shape leaves a doubt.
+    def detect(self, images: Any, *, layout: str | None = None) -> Detections:
+        """Classify images, and flag those that are out of distribution.
+
+        Args:
+            images: A SOURCE, a Pillow image, an array or tensor of unnormalised RGB pixels, a
+                `Dataset` or `DataLoader`, or a list of these. Float tensors from a `Dataset` or
+                `DataLoader` are the network's input as they stand.
+            layout: Which axis of an array is which, such as `"nchw"`, where its shape leaves a
+                doubt.
+
+        Returns:
+            Each image's predicted class, score and verdict.
+
+        Example:
+            ```python
+            detector.detect(["a.jpg", "b.jpg"]).to_frame()
+            ```
         """
-        several = isinstance(images, list | tuple)
-        sources = [
-            as_source(each, f"images[{place}]" if several else "images", layout)
-            for place, each in enumerate(images if several else [images])
-        ]
-        found = list(self._bundle.verdicts(sources))
-        flagged = np.array([each.ood for each in found], np.bool_)
-        return Detections(
-            [each.source for each in found],
-            np.array([each.prediction for each in found], np.int64),
-            [each.class_name for each in found],
-            np.array([each.score for each in found], np.float64),
-            flagged,
-            self._bundle.p_value(int(flagged.sum()), len(found)),
+        return Verdicts(self._bundle, images, _Warnings(), layout=layout).collect()
+
+    def __repr__(self) -> str:
+        manifest = self._bundle.manifest
+        limit = "per class" if manifest.class_thresholds else f"{manifest.threshold:.6g}"
+        return (
+            f"<Detector of {manifest.run!r}: {manifest.score!r}, threshold {limit}, "
+            f"{len(manifest.classes)} classes>"
         )

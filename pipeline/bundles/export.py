@@ -4,30 +4,51 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from pipeline.bundles import manifest as names
-from pipeline.bundles.archive import load_program, save_program
+from pipeline.bundles.archive import fold_batch_norms, load_program, save_program
 from pipeline.bundles.card import card
-from pipeline.bundles.checks import Reference, flagging_threshold
+from pipeline.bundles.checks import Reference, clear_of_ties
+from pipeline.bundles.edits import AsExported
 from pipeline.bundles.folder import check_target, whole_folder
-from pipeline.bundles.manifest import BundledMember, Guarantee, Manifest, MeasuredRate, file_digest
+from pipeline.bundles.loading import Bundle
+from pipeline.bundles.manifest import (
+    BundledMember,
+    ClassGuarantee,
+    Guarantee,
+    Manifest,
+    MeasuredRate,
+    file_digest,
+)
 from pipeline.bundles.onnx_export import load_onnx, require_onnx, save_onnx
-from pipeline.bundles.program import Program, traced
-from pipeline.calibration import reader_of
-from pipeline.models.members import load_network
+from pipeline.bundles.program import Networks, Program, load_backbones, traced
+from pipeline.bundles.rebuilding import Rebuild
+from pipeline.calibration import ComputedScores
+from pipeline.data.references import IN_MEMORY, stored_range
 from pipeline.progress import Progress
-from pipeline.runs import owning
+from pipeline.runs import holding
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
-from store.analysis.calibration import Rate, calibrate_command, measure
-from store.analysis.detection_score import DetectionScore, choose
+from store.analysis.calibration import (
+    Rate,
+    calibrate_command,
+    counts_frames_singly,
+    limits_of,
+    measure_threshold,
+)
+from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
+from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import Threshold, saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError
-from store.records import now
+from store.errors import UserError, listed
+from store.records import ID, now
+from store.wording import SOURCE, command
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -43,87 +64,139 @@ class ExportJob:
     overwrite: bool = False
 
 
-def export_run(job: ExportJob, files: Files, progress: Progress) -> Manifest:
-    """Write and check a bundle. The store is not changed."""
+def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
+    """Write and check a bundle, and return it loaded on the CPU. The store is not changed."""
     check_target(job.folder, job.overwrite)
     if job.onnx:
         require_onnx()
     with Store.open(files.database) as store:
         store.run_id(job.run)
-    # Owned, so that no other command deletes the run's files meanwhile.
-    with owning(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
+    with holding(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
         run = RunResults(store, job.run)
         _check_run(run)
-        return _write(job, run, _saved(run, choose(run, job.score, job.member, job.members)))
+        stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
+        bundle = _write(job, stored, _saved(stored))
+    _tell(job, run, bundle.manifest, progress)
+    return bundle
 
 
 def _check_run(run: RunResults) -> None:
     if not all(each.network for each in run.record.members) or not run.record.members:
         raise UserError(
-            f"The run {run.name!r} was imported, and has no networks to export. `register` its "
+            f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
         )
     if (precision := run.record.scoring.get("precision", "float32")) != "float32":
         raise UserError(
             f"The run {run.name!r} was scored in {precision} and a bundle runs in float32, where "
-            "its threshold may not hold. Run `ood-pipeline score RUN --precision float32`, and "
-            "calibrate again."
+            f"its threshold may not hold. Run `{command('score', run.name, precision='float32')}`, "
+            "and calibrate again."
         )
 
 
-def _saved(run: RunResults, choice: DetectionScore) -> Threshold:
-    saved = {each.choice: each for each in saved_thresholds(run.store, run.name)}
-    if choice not in saved:
-        others = "; ".join(each.owner for each in saved if each.score == choice.score)
+def _saved(stored: StoredScores) -> Threshold:
+    run, detection = stored.run, stored.detection
+    saved = {each.detection: each for each in saved_thresholds(run.store, run.name)}
+    if detection not in saved:
+        others = "; ".join(each.owner for each in saved if each.score == detection.score)
+        only = f" (only of {others})" if others else ""
         raise UserError(
-            f"The run {run.name!r} has no threshold for {choice.score!r} of {choice.owner}"
-            f"{f' (only of {others})' * bool(others)}. Set one: "
-            f"{calibrate_command(run.name, choice)}"
+            f"The run {run.name!r} has no threshold for {detection.score!r} of {detection.owner}"
+            f"{only}. Set one: {calibrate_command(run.name, detection)}"
         )
-    return saved[choice]
+    threshold = saved[detection]
+    if counts_frames_singly(stored, threshold):
+        again = vars(detection) | vars(threshold.promise)
+        if threshold.split_seed is not None:
+            again |= {"split": "50%", "seed": threshold.split_seed}
+        raise UserError(
+            f"This threshold counted the frames or groups of {threshold.dataset!r} as independent "
+            "images, so its guarantee does not hold. Set it again: "
+            f"{command('calibrate', run.name, **again)}"
+        )
+    return threshold
 
 
-def _write(job: ExportJob, run: RunResults, saved: Threshold) -> Manifest:
-    read, score = reader_of(run, saved.choice), DetectionScorer(run, saved.choice)
-    values, measured = read(saved.dataset).copy(), measure(run, saved, read)
-    networks = [load_network(run.store.files, run.name, member) for member in score.members]
-    reference = Reference(run, score, networks, saved, values)
-    threshold = flagging_threshold(score, saved, values)
-    program = Program(networks, score, threshold)
-    exported = traced(program)
+def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
+    run, measured = stored.run, measure_threshold(stored, saved)
+    score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
+    networks = Networks(load_backbones(run.store.files, run.name, score.members))
+    reference = Reference(
+        run, saved.dataset, score, networks, values, limits_of(stored, saved, saved.dataset)
+    )
+    threshold, class_thresholds = _thresholds(stored, score, saved)
+    manifest = Manifest(
+        created_at=now(),
+        run=run.name,
+        score=saved.detection.score,
+        threshold=threshold,
+        class_thresholds=class_thresholds,
+        classes=list(run.record.class_names),
+        inputs=networks.inputs,
+        pixel_range=_pixel_range(run, saved.dataset),
+        members=[
+            BundledMember(member=each.member, arch=Path(each.arch or "").name, input=place)
+            for each, place in zip(score.members, networks.input_places(), strict=True)
+        ],
+        guarantee=_guarantee(saved),
+        rates=[_rate(each) for each in measured.rates],
+        warnings=measured.warnings,
+        checks=[],
+        versions=versions(),
+        files={},
+    )
+    exported = traced(Program(networks, score, threshold, class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
         if job.onnx:
-            save_onnx(exported, len(program.inputs), folder / names.ONNX)
+            save_onnx(exported, len(networks.inputs), folder / names.ONNX)
         save_program(exported, folder / names.PROGRAM)
         # The files are checked as their users will get them: read back from the disk.
-        loaded = load_program(folder / names.PROGRAM, torch.device("cpu"))
-        checks = [reference.check(names.PROGRAM, loaded, threshold)]
+        loaded = load_program(folder / names.PROGRAM, _CPU)
+        fold_batch_norms(loaded)
+        checks = [reference.check(names.PROGRAM, loaded, manifest.limits)]
         if job.onnx:
-            checks.append(reference.check(names.ONNX, load_onnx(folder / names.ONNX), threshold))
-        manifest = Manifest(
-            created_at=now(),
-            run=run.name,
-            score=saved.choice.score,
-            threshold=threshold,
-            classes=list(run.record.class_names),
-            inputs=program.inputs,
-            members=[
-                BundledMember(member=each.member, arch=Path(each.arch or "").name, input=place)
-                for each, place in zip(score.members, program.places, strict=True)
-            ],
-            guarantee=_guarantee(saved),
-            rates=[_rate(each) for each in measured.rates],
-            warnings=measured.warnings,
-            checks=checks,
-            versions=versions(),
-            files={path.name: file_digest(path) for path in sorted(folder.iterdir())},
-        )
+            checks.append(
+                reference.check(names.ONNX, load_onnx(folder / names.ONNX), manifest.limits)
+            )
+        rebuild = Rebuild(exported=AsExported.of(manifest))
+        (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
+        files = {
+            path.relative_to(folder).as_posix(): file_digest(path)
+            for path in sorted(folder.rglob("*"))
+            if path.is_file()
+        }
+        manifest = manifest.model_copy(update={"checks": checks, "files": files})
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    return manifest
+    return Bundle(manifest, loaded, _CPU)
+
+
+def _thresholds(
+    stored: StoredScores, score: DetectionScorer, saved: Threshold
+) -> tuple[float, list[float] | None]:
+    """The overall threshold and those of the classes, each clear of ties."""
+    values = stored.scores(saved.dataset)
+    overall = clear_of_ties(score, saved.dataset, values, np.arange(len(values)), saved.value)
+    if not saved.per_class:
+        return overall, None
+    predictions = stored.predictions(saved.dataset)
+    return overall, [
+        clear_of_ties(score, saved.dataset, values, np.flatnonzero(predictions == index), value)
+        if rank
+        else overall
+        for index, (value, rank, _) in enumerate(saved.per_class)
+    ]
+
+
+def _pixel_range(run: RunResults, dataset: str) -> str | None:
+    """The range that the calibration images state, or else the run's other ID images."""
+    texts = [run.datasets[name].source for name in (dataset, ID) if name in run.datasets]
+    texts.append(str(run.record.config.get("data")))
+    return next((str(found) for found in map(stored_range, texts) if found), None)
 
 
 def _guarantee(saved: Threshold) -> Guarantee:
+    classes = [ClassGuarantee(rank=each.rank, samples=each.samples) for each in saved.per_class]
     return Guarantee(
         false_alarm=saved.promise.false_alarm,
         confidence=saved.promise.confidence,
@@ -132,6 +205,7 @@ def _guarantee(saved: Threshold) -> Guarantee:
         samples=saved.samples,
         dataset=saved.dataset,
         split_seed=saved.split_seed,
+        per_class=classes or None,
     )
 
 
@@ -140,3 +214,34 @@ def _rate(rate: Rate) -> MeasuredRate:
     return MeasuredRate(
         dataset=rate.dataset, role=rate.role, samples=samples, flagged=flagged, low=low, high=high
     )
+
+
+def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progress) -> None:
+    for warning in manifest.warnings:
+        progress.warn(warning)
+    if manifest.threshold != manifest.guarantee.threshold:
+        progress.note(
+            f"Several calibration scores tie at the threshold, so the bundle flags from "
+            f"{manifest.threshold!r}, clear of rounding."
+        )
+    dataset = manifest.guarantee.dataset
+    if run.datasets[dataset].source.startswith(IN_MEMORY):
+        progress.note(
+            f"The images of {dataset!r} were in memory, so the bundle was checked without them. "
+            "Files and Pillow images get the run's preprocessing, which must match theirs."
+        )
+    elif manifest.checks[0].against != "images":
+        progress.warn(
+            f"The images of {dataset!r} are gone or changed, so the bundle was checked without "
+            "them."
+        )
+    for check in manifest.checks:
+        progress.note(
+            f"Checked {check.file}: scores agree to a relative {check.relative_difference:.1e}."
+        )
+    if manifest.code:
+        progress.note(
+            f"The bundle holds your code, to run where torch cannot load {names.PROGRAM}: "
+            f"{listed(manifest.code)}."
+        )
+    progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")

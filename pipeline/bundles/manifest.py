@@ -6,24 +6,42 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from store.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 KIND = "ood-pipeline bundle"
 MANIFEST, CARD, PROGRAM, ONNX = "bundle.json", "README.md", "detector.pt2", "detector.onnx"
+REBUILD, TENSORS = "rebuild.json", "rebuild.safetensors"
+
+REMEDY = "Copy the bundle again, or export it again."
 
 Chance = Annotated[float, Field(gt=0, lt=1)]
 
 
-class _Record(BaseModel):
+def _pixel_range(text: str) -> str:
+    return str(PixelRange.parse(text))
+
+
+class Record(BaseModel):
+    """A part of a bundle's JSON files."""
+
     # Unknown fields are ignored, so that a later release can add some within a format.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Guarantee(_Record):
+class ClassGuarantee(Record):
+    """The grounds of one predicted class's threshold."""
+
+    rank: Annotated[int, Field(ge=1)] | None
+    """None where the class has the overall threshold."""
+    samples: Annotated[int, Field(ge=0)]
+
+
+class Guarantee(Record):
     """What `calibrate` promised, and on what grounds."""
 
     false_alarm: Chance
@@ -33,9 +51,10 @@ class Guarantee(_Record):
     samples: Annotated[int, Field(ge=1)]
     dataset: str
     split_seed: int | None
+    per_class: list[ClassGuarantee] | None = None
 
 
-class BundledMember(_Record):
+class BundledMember(Record):
     """One network in the program."""
 
     member: int
@@ -44,7 +63,7 @@ class BundledMember(_Record):
     """Which of the program's inputs it takes, counted from 0."""
 
 
-class MeasuredRate(_Record):
+class MeasuredRate(Record):
     """How much of a stored dataset the calibrated threshold flags, with Wilson's 95% interval."""
 
     dataset: str
@@ -55,7 +74,7 @@ class MeasuredRate(_Record):
     high: float
 
 
-class Check(_Record):
+class ExportCheck(Record):
     """How one of the bundle's programs was checked when it was written."""
 
     file: str
@@ -63,33 +82,57 @@ class Check(_Record):
     """Stored images and their scores, or else stored outputs and made-up images."""
     samples: int
     largest_difference: float
+    relative_difference: float | None = None
+    """The largest difference as a share of the scores' size or spread. Format 1 lacks it."""
 
 
-class Manifest(_Record):
+class Manifest(Record):
     """docs/detectors.md explains each field."""
 
     kind: str = KIND
-    format: int = FORMAT
+    format: Annotated[int, Field(ge=1)] = FORMAT
     created_at: datetime
     run: str
     score: str
     threshold: float
+    class_thresholds: list[float] | None = None
+    """If given, the threshold for each predicted class. These then decide."""
     classes: list[str]
     inputs: Annotated[list[Preprocess], Field(min_length=1)]
+    pixel_range: Annotated[str, AfterValidator(_pixel_range)] | None = None
+    """The values of black and white in images of over 8 bits, such as `0-4095`."""
     members: list[BundledMember]
     guarantee: Guarantee
     rates: list[MeasuredRate]
     warnings: list[str]
-    checks: list[Check]
+    checks: list[ExportCheck]
     versions: dict[str, str]
+    rebuildable: bool = False
+    """Whether the detector can be put together again where the program will not load."""
+    code: list[str] = Field(default_factory=list)
+    """The files of the user's code or pickled modules, which only a rebuild runs."""
     files: dict[str, str]
-    """The SHA-256 of each program file."""
+    """The SHA-256 of each file but this one and the card."""
+
+    @property
+    def limits(self) -> list[float]:
+        """For each predicted class, the score from which an image is flagged."""
+        return self.class_thresholds or [self.threshold] * len(self.classes)
 
 
 def file_digest(path: Path) -> str:
     """A file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def intact(folder: Path, manifest: Manifest, name: str) -> Path:
+    """The path of one of a bundle's files, if it is still the file that was exported."""
+    path = folder / name
+    inside = folder.resolve() in path.parent.resolve().joinpath(path.name).parents
+    if not inside or not path.is_file() or file_digest(path) != manifest.files.get(name):
+        raise UserError(f"{path} is missing, or is not the file that was exported. {REMEDY}")
+    return path
 
 
 def raw_manifest(folder: Path) -> dict[str, Any] | None:
@@ -102,25 +145,23 @@ def raw_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest of a bundle that this release can read, and whose program is intact."""
+    """The manifest of a bundle that this release can read."""
     found = raw_manifest(folder)
     if found is None:
         raise UserError(
             f"{folder} is not a bundle: it has no readable {MANIFEST}. Give the folder that "
-            "`ood-pipeline export` wrote."
+            "an export wrote, and check that any edit of that file left valid JSON."
         )
     if isinstance(found.get("format"), int) and found["format"] > FORMAT:
         raise UserError(
             f"The bundle {folder} has format {found['format']}, and this release reads up to "
             f"{FORMAT}. Upgrade ood-pipeline."
         )
-    remedy = "Copy the bundle again, or export it again."
     try:
-        manifest = Manifest.model_validate(found)
+        return Manifest.model_validate(found)
     except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{folder / MANIFEST} is damaged, at {field!r}. {remedy}") from error
-    program = folder / PROGRAM
-    if not program.is_file() or file_digest(program) != manifest.files.get(PROGRAM):
-        raise UserError(f"{program} is missing, or is not the file that was exported. {remedy}")
-    return manifest
+        first = error.errors()[0]
+        field, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise UserError(
+            f"{folder / MANIFEST} is damaged, at {field!r}: {cause.rstrip('.')}. {REMEDY}"
+        ) from error

@@ -13,15 +13,19 @@ from torch.export import ExportedProgram
 
 from pipeline.bundles.program import first_line
 from store.errors import UserError
+from store.wording import option
 
 OUTPUTS = ("prediction", "score", "ood")
-_REMEDY = "Choose another score, or export without --onnx."
 
 
 def require_onnx() -> None:
     """Refuse before any work if the extra is missing."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("--onnx needs three packages: pip install onnx onnxruntime onnxscript")
+        raise UserError("ONNX needs three packages: pip install onnx onnxruntime onnxscript")
+
+
+def _remedy() -> str:
+    return f"Choose another score, or export without {option('onnx', True)}."
 
 
 def input_names(count: int) -> list[str]:
@@ -42,7 +46,7 @@ def save_onnx(program: ExportedProgram, inputs: int, path: Path) -> None:
             )
     except Exception as error:  # the converter has an exception for each of its steps
         cause = first_line(error.__cause__ or error)
-        raise UserError(f"This detector has no ONNX form: {cause} {_REMEDY}") from error
+        raise UserError(f"This detector has no ONNX form: {cause} {_remedy()}") from error
     assert converted is not None
     ClearMetadataAndDocStringPass()(converted.model)
     converted.save(path, external_data=False)
@@ -57,7 +61,7 @@ def load_onnx(path: Path) -> Callable[..., tuple[Tensor, ...]]:
     try:
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     except Exception as error:  # its exceptions have no common base
-        raise UserError(f"onnxruntime cannot run this: {first_line(error)} {_REMEDY}") from error
+        raise UserError(f"onnxruntime cannot run this: {first_line(error)} {_remedy()}") from error
 
     def run(*images: Tensor) -> tuple[Tensor, ...]:
         arrays: list[Any] = [each.contiguous().numpy() for each in images]

@@ -1,67 +1,127 @@
 """The module that a bundle holds: from preprocessed images to prediction, score and verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.engine import Engine
-from pipeline.models.folding import folded
+from pipeline.models.members import load_network, member_spec
 from pipeline.models.network import Network, probe_images, takes_channels_last
-from pipeline.scoring.detection import DetectionScorer, Raw
+from store.db.files import Files
 from store.errors import UserError
+from store.records import Member
+
+Outputs = list[tuple[Tensor, Tensor]]
+"""Each member's logits and features."""
+
+Scorer = Callable[[Outputs], tuple[Tensor, Tensor]]
+"""From the members' outputs to the predictions and the scores."""
 
 
-def distinct_inputs(networks: Sequence[Network]) -> tuple[list[Preprocess], list[int]]:
-    """Each distinct preprocessing, and the place among them of each network's own."""
-    inputs = list(dict.fromkeys(network.spec.preprocess for network in networks))
-    return inputs, [inputs.index(network.spec.preprocess) for network in networks]
+class Backbone(nn.Module):
+    """One network, and any further members that are other linear heads on its features."""
+
+    def __init__(
+        self,
+        network: Network,
+        heads: Sequence[tuple[Tensor, Tensor]],
+        places: Sequence[int],
+        channels_last: bool,
+    ) -> None:
+        super().__init__()
+        self.network, self.channels_last = network, channels_last
+        self.places = list(places)
+        """Where its members stand among the detector's: the network's own, then each head's."""
+        self.weights = nn.ParameterList(weight.float().clone() for weight, _ in heads)
+        self.biases = nn.ParameterList(bias.float().clone() for _, bias in heads)
+
+    def forward(self, images: Tensor) -> Outputs:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        # A copy, since a network may write to its input.
+        logits, features = self.network(images.clone(memory_format=layout))
+        heads = zip(self.weights, self.biases, strict=True)
+        others = [nn.functional.linear(features, weight, bias) for weight, bias in heads]
+        return [(each, features) for each in (logits, *others)]
+
+
+def load_backbones(files: Files, run: str, members: Sequence[Member]) -> list[Backbone]:
+    """Stored members, with each backbone that several share loaded once."""
+    groups: dict[str | int, list[int]] = {}
+    for place, member in enumerate(members):
+        groups.setdefault(getattr(member_spec(member), "backbone", None) or place, []).append(place)
+    backbones = []
+    for places in groups.values():
+        network = load_network(files, run, members[places[0]])
+        heads = [load_network(files, run, members[place]).head_weights() for place in places[1:]]
+        # The layout only speeds up convolutions, so a transformer is spared the trial pass.
+        convolutions = sum(isinstance(each, nn.Conv2d) for each in network.modules())
+        fast = convolutions > 1 and takes_channels_last(network.body, network.spec.preprocess)
+        backbones.append(Backbone(network, [each for each in heads if each], places, fast))
+    return backbones
+
+
+class Networks(nn.Module):
+    """A detector's members. It takes one (N, C, H, W) float32 batch for each of `inputs`."""
+
+    def __init__(self, backbones: Sequence[Backbone]) -> None:
+        super().__init__()
+        self.backbones = list(backbones)
+        self.registered = nn.ModuleList(backbones)
+        self.inputs: list[Preprocess] = list(
+            dict.fromkeys(each.network.spec.preprocess for each in backbones)
+        )
+        self._input_of = [self.inputs.index(each.network.spec.preprocess) for each in backbones]
+        self.eval().requires_grad_(False)
+
+    def input_places(self) -> list[int]:
+        """For each member, which of the inputs it takes."""
+        pairs = zip(self.backbones, self._input_of, strict=True)
+        found = {place: at for backbone, at in pairs for place in backbone.places}
+        return [found[place] for place in range(len(found))]
+
+    def forward(self, *images: Tensor) -> Outputs:
+        found: dict[int, tuple[Tensor, Tensor]] = {}
+        for backbone, at in zip(self.registered, self._input_of, strict=True):
+            found.update(zip(backbone.places, backbone(images[at]), strict=True))  # type: ignore[arg-type]
+        return [found[place] for place in range(len(found))]
 
 
 class Program(nn.Module):
-    """Takes one (N, C, H, W) float32 batch for each distinct preprocessing."""
+    """The networks, the score and the thresholds."""
 
     threshold: Tensor
+    class_thresholds: Tensor | None
 
     def __init__(
-        self, networks: Sequence[Network], score: DetectionScorer, threshold: float
+        self,
+        networks: Networks,
+        score: Scorer,
+        threshold: float,
+        class_thresholds: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        self.inputs, self.places = distinct_inputs(networks)
-        self.members = nn.ModuleList(map(_for_inference, networks))
-        self._layouts = [
-            torch.channels_last
-            if takes_channels_last(each.body, each.spec.preprocess)
-            else torch.contiguous_format
-            for each in networks
-        ]
-        self._score = score
-        # A tensor, since a Python number would reach ONNX rounded to float32.
+        self.networks, self._score = networks, score
+        # Tensors, since a Python number would reach ONNX rounded to float32.
+        limits = torch.tensor(class_thresholds, dtype=torch.float64) if class_thresholds else None
         self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
-        self.eval().requires_grad_(False)
+        self.register_buffer("class_thresholds", limits)
+        self.eval()
 
     def forward(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # Each member gets a copy, since a network may write to its input.
-        outputs: list[Raw] = [
-            member(images[place].clone(memory_format=layout))
-            for member, place, layout in zip(self.members, self.places, self._layouts, strict=True)
-        ]
-        prediction, score = self._score(outputs)
+        prediction, score = self._score(self.networks(*images))
+        limits = self.class_thresholds
+        limit = self.threshold if limits is None else limits[prediction]
         # Not `>=`, which would accept a score that is NaN.
-        return prediction, score, ~(score < self.threshold)
-
-
-def _for_inference(network: Network) -> nn.Module:
-    """With BatchNorm folded wherever scoring found that faithful."""
-    return network if Engine(network, torch.device("cpu")).form == "eager" else folded(network)
+        return prediction, score, ~(score < limit)
 
 
 def traced(program: Program) -> torch.export.ExportedProgram:
-    """The program for any batch size, with only the fitted state that its score reads."""
-    examples = tuple(probe_images(each, 3) for each in program.inputs)
-    # Fitted state is derived at its first use, which must not happen while tracing.
-    program(*examples)
+    """The program for any batch size, with only the fitted state that its score reads.
+
+    The score must have run before: it derives that state at its first use, which tracing cannot.
+    """
+    examples = tuple(probe_images(each, 3) for each in program.networks.inputs)
     batch = torch.export.Dim("batch", min=1)
     try:
         return torch.export.export(

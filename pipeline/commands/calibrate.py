@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options, score_options
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 from pipeline.commands.options import flag
-from store.errors import UserError
+from pipeline.commands.printing import write_sections
 
 
 class Format(StrEnum):
@@ -33,24 +33,27 @@ def calibrate(
         str | None, flag("Calibrate on this much of id, and test on the rest.", None, "N|P%")
     ] = None,
     seed: Annotated[int | None, flag("The seed of --split. Default 0.")] = None,
+    per_class: Annotated[
+        bool, typer.Option("--per-class", help="Set a threshold for each predicted class.")
+    ] = False,
     form: Annotated[Format, typer.Option("--format", help="The output's format.")] = Format.table,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Save a threshold with a guaranteed bound on false alarms, and show what it flags."""
-    from pipeline.calibration import CalibrationJob, calibrate_run
-    from pipeline.reports import calibration, terminal
-    from store.db.files import Files
-    from store.stats.guarantee import Promise
+    from pipeline.reports import calibration
 
-    if seed is not None and (split is None or not 0 <= seed < 1 << 63):
-        raise UserError("--seed is a whole number from 0, and goes with --split.")
-    console, promise = Console(), Promise(false_alarm, confidence)
-    subset = score_options.parse_members(members)
-    job = CalibrationJob(run, score, promise, member, subset, split, seed or 0)
-    found = calibrate_run(job, Files(db), console)
+    with opened(db) as project:
+        result = project[run].calibrate(
+            score,
+            false_alarm=false_alarm,
+            confidence=confidence,
+            member=member,
+            members=members,
+            split=split,
+            seed=seed,
+            per_class=per_class,
+        )
     if form is Format.json:
-        sys.stdout.write(json.dumps(calibration.record(run, found), indent=1) + "\n")
+        sys.stdout.write(json.dumps(result.to_dict(), indent=1) + "\n")
     else:
-        sys.stdout.write(terminal.render([calibration.section(run, found)]))
-    for warning in found.warnings:
-        console.warn(warning)
+        write_sections([calibration.section(run, result._calibration)])

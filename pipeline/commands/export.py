@@ -1,13 +1,12 @@
 """ood-pipeline export"""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pipeline.commands import options, score_options
-from pipeline.commands.console import Console
+from pipeline.commands.console import opened
 
 
 def export(
@@ -23,25 +22,7 @@ def export(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Write a calibrated score and its networks as a bundle that runs without the store."""
-    from pipeline.bundles.export import ExportJob, export_run
-    from store.db.files import Files
-
-    console, subset = Console(), score_options.parse_members(members)
-    job = ExportJob(run, folder.expanduser(), score, member, subset, onnx, overwrite)
-    manifest = export_run(job, Files(db), console)
-    for warning in manifest.warnings:
-        console.warn(warning)
-    if manifest.threshold != manifest.guarantee.threshold:
-        console.note(
-            f"Several calibration scores tie at the threshold, so the bundle flags from "
-            f"{manifest.threshold!r}, clear of rounding."
+    with opened(db) as project:
+        project[run].export(
+            folder, score, member=member, members=members, onnx=onnx, overwrite=overwrite
         )
-    if manifest.checks[0].against != "images":
-        console.warn(
-            f"The images of {manifest.guarantee.dataset!r} are gone or changed, so the bundle "
-            "was checked without them."
-        )
-    for check in manifest.checks:
-        console.note(f"Checked {check.file}: scores agree to {check.largest_difference:.1e}.")
-    command = shlex.join(["ood-pipeline", "detect", str(folder), "SOURCE"])
-    console.note(f"Wrote the bundle. Next: {command}")

@@ -1,16 +1,16 @@
 """ood-pipeline gate"""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from pipeline.commands import options, score_options
-from pipeline.commands.console import say
+from pipeline.commands.console import opened, say
 from pipeline.commands.options import flag
-from pipeline.reports.rows import RowFormat, write_rows
-from store.errors import UserError
+from pipeline.commands.pipes import ignoring_closed_pipe
+from pipeline.commands.printing import RowFormat, write_rows
 
-COLUMNS = ("dataset", "metric", "value", "must_be", "bound", "passed")
 _BOUND = "METRIC=VALUE"
 
 
@@ -32,31 +32,15 @@ def gate(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """For CI: exit 1 if a metric is worse than its bound, and 2 if it cannot be checked."""
-    from store.analysis.detection_score import choose
-    from store.analysis.gate import Bound, check_bounds
-    from store.analysis.run_results import RunResults
-    from store.db.reader import Store
+    from pipeline.api.gate_result import COLUMNS, rows
 
-    bounds = [Bound(*_parse(text), is_minimum=True) for text in least or ()]
-    bounds += [Bound(*_parse(text), is_minimum=False) for text in most or ()]
-    with Store.open(db) as store:
-        scored = RunResults(store, run)
-        checks = check_bounds(scored, choose(scored, score, member), bounds, dataset or (), mean)
-    rows = [
-        (c.dataset, b.metric, c.value, ">=" if b.is_minimum else "<=", b.value, c.passed)
-        for c in checks
-        for b in [c.bound]
-    ]
-    write_rows(COLUMNS, rows, form)
-    failed = sum(not check.passed for check in checks)
-    say(f"{'Failed' if failed else 'Passed'} {failed or len(checks)} of {len(checks)} checks.")
-    if failed:
+    with opened(db) as project:
+        result = project[run].gate(
+            score, min=least, max=most, dataset=dataset, mean=mean, member=member
+        )
+    with ignoring_closed_pipe():
+        write_rows(COLUMNS, rows(result), form)
+    with ignoring_closed_pipe(sys.stderr):
+        say(result.summary)
+    if not result:
         raise typer.Exit(1)
-
-
-def _parse(text: str) -> tuple[str, float]:
-    metric, _, value = text.partition("=")
-    try:
-        return metric.strip(), float(value)
-    except ValueError as error:
-        raise UserError(f"A bound is {_BOUND}, such as auroc=0.9; not {text!r}.") from error

@@ -1,42 +1,48 @@
-"""Setting a threshold that keeps a promise, and measuring what it does to the other datasets."""
+"""Setting a threshold that keeps a promise, and measuring what it does to the other datasets.
 
-import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+The rule for the threshold's rank is in `store.stats.guarantee`.
+"""
+
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis import calibration_warnings as warn
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults, Values
-from store.analysis.thresholds import Threshold
-from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, ID, Role
-from store.stats.decisions import Share, flagged
-from store.stats.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
+from store.analysis.stored_scores import StoredScores
+from store.analysis.thresholds import ClassThreshold, Threshold
+from store.errors import UserError, listed
+from store.records import CALIBRATION, ID, NO_LABEL, Role
+from store.stats.decisions import Share, accepting, flagged, flagged_by_class
+from store.stats.guarantee import Promise, just_above
+from store.wording import FILE, SOURCE, Flags, command, option, speaking
 
-Read = Callable[[str], Values]
-"""Gives the chosen score of a dataset's samples."""
+Mask = NDArray[np.bool_]
 
 # With this share of training images, false alarms can already be a ninth above the promise.
 _MOST_IN_TRAINING = 0.1
 
 
-class Split(NamedTuple):
+class CalibrationSplit(NamedTuple):
     """How many samples of `id` to calibrate on, and the seed that picks them."""
 
     samples: int
     seed: int = 0
 
-    def mask(self, total: int) -> NDArray[np.bool_]:
+    def mask(self, total: int) -> Mask:
         """True for the picked samples."""
         # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
         order = np.random.PCG64(self.seed).random_raw(total).argsort(kind="stable")
         picked = np.zeros(total, np.bool_)
         picked[order[: self.samples]] = True
         return picked
+
+
+Split = CalibrationSplit
 
 
 class Rate(NamedTuple):
@@ -49,128 +55,209 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """A threshold, what it does to samples that had no part in it, and reasons for doubt."""
+    """A threshold, and what it does to samples that had no part in it. Its texts name no option."""
 
     threshold: Threshold
     rates: list[Rate]
     warnings: list[str]
+    notes: list[str] = field(default_factory=list)
+    """The class with the most false alarms, and what more calibration images would gain."""
+    by_class: dict[int, Share] = field(default_factory=dict)
+    """The false alarms of each true class, the most flagged first. Empty without labels."""
+    by_class_dataset: str | None = None
+    """Where those were counted: `id`, or for want of its labels the calibration samples."""
+    class_names: tuple[str, ...] = ()
 
 
-def set_threshold(
-    run: RunResults,
-    choice: DetectionScore,
+def find_threshold(
+    stored: StoredScores,
     promise: Promise,
-    read: Read,
-    split: Split | None = None,
+    split: CalibrationSplit | None = None,
+    per_class: bool = False,
 ) -> Threshold:
-    """The threshold from the `calibration` dataset, or from a split of `id`."""
-    dataset = ID if split else CALIBRATION
+    """The threshold from the `calibration` dataset or from a split of `id`.
+
+    A video counts as one sample. With too few videos, the threshold's promise is the weaker one
+    that they can keep.
+    """
+    run, dataset = stored.run, ID if split else CALIBRATION
     if dataset not in run.datasets:
         raise UserError(f"The run {run.name!r} has no {dataset} dataset. {_remedy(run, dataset)}")
-    values = read(dataset)
-    if (trained := _in_training(run, dataset)) > _MOST_IN_TRAINING * len(values):
+    values, draws = stored.scores(dataset), stored.draws(dataset)
+    if (trained := warn.in_training(run, dataset)) > _MOST_IN_TRAINING * len(values):
         raise UserError(
             f"{trained:,} of the {len(values):,} samples of {dataset} are training images, so a "
             "threshold set on them would flag far more of new ones than it promises. Give "
-            "held-out images to `ood-pipeline score RUN --calibration SOURCE`."
+            f"held-out images to `{command('score', run.name, calibration=SOURCE)}`."
         )
+    used = np.ones(len(values), np.bool_)
     if split:
-        if not 0 < split.samples < len(values):
-            raise UserError(
-                f"--split takes {split.samples:,} of the {len(values):,} samples of id, and must "
-                "take some and leave some. Try --split 50%."
-            )
-        values = values[split.mask(len(values))]
-    rank = promise.rank(len(values))
-    if rank is None:
+        used = _in_draws(run, split, len(values), len(draws)).mask(len(draws))[draws.of_sample]
+    ranked = used & draws.one_of_each() if draws.dependent else used
+    samples = int(ranked.sum())
+    if draws.dependent:
+        promise = promise.kept_by(samples)
+
+    def of(among: Mask | bool) -> tuple[float, int] | None:
+        rank = promise.rank(int((ranked & among).sum()))
+        if rank is None:
+            return None
+        value = just_above(values[ranked & among], rank)
+        if draws.dependent:
+            # One frame stands for each video, so this keeps long videos from raising the rate.
+            value = max(value, accepting(values[used & among], 100 - 100 * promise.false_alarm))
+        return value, rank
+
+    overall = of(True)
+    if overall is None:
         raise UserError(
             f"It takes at least {promise.samples_needed} calibration samples to promise {promise}, "
-            f"and {'the split' if split else 'the calibration dataset'} has {len(values)}. "
-            "Give more samples, a higher --false-alarm or a lower --confidence."
+            f"and {'the split' if split else 'the calibration dataset'} has {samples}. Give more "
+            f"samples, a higher {option('false_alarm')} or a lower {option('confidence')}."
         )
+    classes = []
+    if per_class:
+        predictions = stored.predictions(dataset)
+        for index in range(len(run.record.class_names)):
+            among = predictions == index
+            value, rank = of(among) or (overall[0], None)
+            classes.append(ClassThreshold(value, rank, int((ranked & among).sum())))
     seed = split.seed if split else None
-    return Threshold(choice, promise, dataset, just_above(values, rank), rank, len(values), seed)
+    return Threshold(
+        stored.detection, promise, dataset, *overall, samples, seed, per_class=tuple(classes)
+    )
 
 
-def _in_training(run: RunResults, dataset: str) -> int:
-    return int(run.record.scoring.get("in_training", {}).get(dataset, 0))
+def _in_draws(run: RunResults, split: CalibrationSplit, total: int, draws: int) -> CalibrationSplit:
+    """The same share of the independent draws, so that a video stays on one side."""
+    if not 0 < split.samples < total:
+        raise UserError(
+            f"{option('split')} takes {split.samples:,} of the {total:,} samples of id, and must "
+            f"take some and leave some. Try {option('split', '50%')}."
+        )
+    if draws == 1:
+        raise UserError(
+            "All of id is one video, whose frames are not independent, so no part of it can test "
+            f"another. Give other videos to `{command('score', run.name, calibration=SOURCE)}`. "
+            "If these images are independent, score them with ::together=none."
+        )
+    return CalibrationSplit(min(max(1, split.samples * draws // total), draws - 1), split.seed)
 
 
 def _remedy(run: RunResults, dataset: str) -> str:
-    command = {
-        "imported-scores": "import-scores RUN FILE",
-        "imported-logits": f"import-logits RUN --{dataset} FILE",
-    }.get(run.record.method, f"score RUN --{dataset} SOURCE")
-    remedy = f"Add held-out ID samples with `ood-pipeline {command}`"
+    adding = {
+        "imported-scores": command("import_scores", run.name, FILE),
+        "imported-logits": command("import_logits", run.name, **{dataset: FILE}),
+    }.get(run.record.method, command("score", run.name, **{dataset: SOURCE}))
+    remedy = f"Add held-out ID samples with `{adding}`"
     if ID in run.datasets:
-        remedy += ", or add `--split 50%` to calibrate on a seeded half of id and test on the rest"
+        remedy += (
+            f", or add `{option('split', '50%')}` to calibrate on a seeded half of id and test on "
+            "the rest"
+        )
     return remedy + "."
 
 
-def used_for(threshold: Threshold, total: int) -> NDArray[np.bool_]:
+def used_for(stored: StoredScores, threshold: Threshold) -> Mask:
     """True for the samples of its dataset that a threshold was set on."""
+    draws = stored.draws(threshold.dataset)
     if threshold.split_seed is None:
-        return np.ones(total, np.bool_)
-    return Split(threshold.samples, threshold.split_seed).mask(total)
+        return np.ones(len(draws.of_sample), np.bool_)
+    split = CalibrationSplit(threshold.samples, threshold.split_seed)
+    return split.mask(len(draws))[draws.of_sample]
 
 
-def measure(run: RunResults, threshold: Threshold, read: Read) -> Calibration:
+def counts_frames_singly(stored: StoredScores, saved: Threshold) -> bool:
+    """Whether a saved threshold was set on dependent samples as if they were independent."""
+    draws = stored.draws(saved.dataset)
+    if not draws.dependent:
+        return False
+    split = None
+    if saved.split_seed is not None:
+        if saved.samples >= len(draws):
+            return True
+        frames = -(-saved.samples * len(draws.of_sample) // len(draws))
+        split = CalibrationSplit(frames, saved.split_seed)
+    again = find_threshold(stored, saved.promise, split)
+    return again.samples != saved.samples or again.value > saved.value
+
+
+def measure_threshold(stored: StoredScores, threshold: Threshold) -> Calibration:
     """What a threshold does to the ID test samples, and to each OOD and shift dataset."""
-    rates, warnings = [], []
+    run, used = stored.run, used_for(stored, threshold)
     names = run.named("id", "ood", "shift")
-    having = run.named("id", "ood", "shift", having=[threshold.choice.series])
-    for name in having:
-        values = read(name)
-        if name == threshold.dataset:
-            values = values[~used_for(threshold, len(values))]
-        rates.append(Rate(name, run.datasets[name].role, flagged(values, threshold.value)))
+    having = run.named("id", "ood", "shift", having=[threshold.detection.series])
+
+    def tested(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
+        is_split = threshold.split_seed is not None and dataset == threshold.dataset
+        return column[~used] if is_split else column
+
+    def judged(dataset: str) -> tuple[Values, Values]:
+        return tested(dataset, stored.scores(dataset)), tested(
+            dataset, limits_of(stored, threshold, dataset)
+        )
+
+    rates = [Rate(name, run.datasets[name].role, flagged(*judged(name))) for name in having]
+    caught = {name: share for name, role, share in rates if role == "ood"}
+    warnings = []
     if lacking := [name for name in names if name not in having]:
         warnings.append(f"Not measured, for want of this score: {listed(lacking)}.")
-    if trained := _in_training(run, threshold.dataset):
-        warnings.append(
-            f"{threshold.dataset} holds {counted(trained, 'training image')}, which can make "
-            "the threshold a little too low."
-        )
+    warnings += warn.of_calibration_data(stored, threshold)
     if ID in having:
-        warnings += _doubts(run, threshold, rates[0].flagged)
-    return Calibration(threshold, rates, warnings)
+        # The guarantee that this tests is the overall threshold's.
+        alarms = flagged(tested(ID, stored.scores(ID)), threshold.value)
+        warnings += warn.of_test_data(stored, threshold, alarms)
+    warnings += warn.of_use(threshold, caught)
+    ood = [stored.scores(name) for name in caught]
+    notes = warn.gain_from_more_images(threshold, stored.scores(threshold.dataset)[used], ood)
+
+    by_class: dict[int, Share] = {}
+    of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
+    labelled = next((name for name in of_id if run.classes(name) is not None), None)
+    if labelled:
+        values, limits = judged(labelled)
+        labels = tested(labelled, run.store.labels(run.name, labelled))
+        by_class = flagged_by_class(values, labels, limits)
+        by_class.pop(NO_LABEL, None)
+        warnings += warn.of_classes(run, threshold, by_class)
+        notes[:0] = warn.worst_class(run, labelled, by_class)
+    classes = tuple(run.record.class_names)
+    return Calibration(threshold, rates, warnings, notes, by_class, labelled, classes)
 
 
-def _doubts(run: RunResults, threshold: Threshold, alarms: Share) -> list[str]:
-    doubts = []
-    alpha = threshold.promise.false_alarm
-    if excess_p_value(*alarms, alpha, threshold.rank, threshold.samples) < EXCESS_LEVEL:
-        doubts.append(
-            f"{alarms.rate:.2%} of id is flagged, more than the guarantee explains. The "
-            "calibration samples are probably unlike id, or the networks were trained on them."
-        )
-    if threshold.dataset == CALIBRATION:
-        digests = [run.store.digests(run.name, name) for name in (ID, CALIBRATION)]
-        same = run.datasets[ID].fingerprint == run.datasets[CALIBRATION].fingerprint
-        if shared := alarms.whole if same else int(np.isin(digests[0], digests[1]).sum()):
-            doubts.append(
-                f"{shared:,} of the {alarms.whole:,} samples of id are also calibration samples, "
-                "so its rate is not an independent test."
-            )
-    return doubts
+def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
+    """The score from which each of a dataset's samples is flagged."""
+    if not threshold.per_class:
+        return np.full(stored.run.datasets[dataset].samples, threshold.value)
+    return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
+
+
+def set_threshold(
+    run: RunResults, detection: DetectionScore, promise: Promise, _: Any, split: Split | None = None
+) -> Threshold:
+    """The former form of `find_threshold`."""
+    return find_threshold(StoredScores(run, detection), promise, split)
+
+
+def measure(run: RunResults, threshold: Threshold, _: Any) -> Calibration:
+    """The former form of `measure_threshold`."""
+    return measure_threshold(StoredScores(run, threshold.detection), threshold)
 
 
 def calibrate_command(
     run: str,
-    choice: DetectionScore,
+    detection: DetectionScore,
     promise: Promise | None = None,
-    split: Split | None = None,
+    split: CalibrationSplit | None = None,
     database: Path | None = None,
 ) -> str:
-    """The shell command that saves a threshold."""
-    flags = choice.flags
+    """The command that saves a threshold. With `database`, it is the shell's and names that."""
+    options: dict[str, Any] = dict(vars(detection))
     if promise:
-        flags += ["--false-alarm", repr(promise.false_alarm)]
-        flags += ["--confidence", repr(promise.confidence)]
+        options |= vars(promise)
     if split:
-        flags += ["--split", str(split.samples), "--seed", str(split.seed)]
-    if database:
-        flags += ["--db", str(database)]
-    # A name that starts with a dash would be read as an option.
-    words = [*flags, "--", run] if run.startswith("-") else [run, *flags]
-    return shlex.join(["ood-pipeline", "calibrate", *words])
+        options |= {"split": split.samples, "seed": split.seed}
+    if database is None:
+        return command("calibrate", run, **options)
+    with speaking(Flags(database)):
+        return command("calibrate", run, **options)

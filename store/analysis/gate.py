@@ -11,6 +11,7 @@ from store.analysis.summary import OOD_MEAN
 from store.display import METRICS
 from store.errors import UserError, unknown
 from store.records import ID
+from store.wording import SOURCE, command, option
 
 HIGHER_IS_BETTER = {name: each.higher_is_better for name, each in METRICS.items()}
 HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}
@@ -28,8 +29,8 @@ class Bound:
         if self.metric not in HIGHER_IS_BETTER:
             raise unknown("metric", self.metric, HIGHER_IS_BETTER)
         if self.is_minimum != HIGHER_IS_BETTER[self.metric]:
-            better, flag = ("Lower", "--max") if self.is_minimum else ("Higher", "--min")
-            raise UserError(f"{better} is better for {self.metric}. Bound it with {flag}.")
+            better, side = ("Lower", "max") if self.is_minimum else ("Higher", "min")
+            raise UserError(f"{better} is better for {self.metric}. Bound it with {option(side)}.")
         if not 0 <= self.value <= 1:
             raise UserError(
                 f"A bound is a fraction, such as 0.9 for 90%; not {self.metric}={self.value:g}."
@@ -38,7 +39,7 @@ class Bound:
             raise UserError(f"Every {self.metric} meets a bound of {self.value:g}. Tighten it.")
 
 
-class Check(NamedTuple):
+class BoundCheck(NamedTuple):
     """A bound, and the value that one dataset has."""
 
     dataset: str
@@ -53,47 +54,50 @@ class Check(NamedTuple):
 
 def check_bounds(
     run: RunResults,
-    choice: DetectionScore,
+    detection: DetectionScore,
     bounds: Sequence[Bound],
     datasets: Sequence[str] = (),
     mean: bool = False,
-) -> list[Check]:
+) -> list[BoundCheck]:
     """Each bound on each OOD dataset, or on their mean; `error` is that on `id`."""
     if not bounds:
-        raise UserError("Give a bound, such as --min auroc=0.9 or --max fpr95_id_pos=0.4.")
-    stored, outliers = run.store.metrics(run.name), run.named("ood")
+        least, most = option("min", {"auroc": 0.9}), option("max", {"fpr95_id_pos": 0.4})
+        raise UserError(f"Give a bound, such as {least} or {most}.")
+    stored, ood_sets = run.store.metrics(run.name), run.named("ood")
     if not stored:
         raise UserError(
             f"The run {run.name!r} has no metrics. They need an ID and an OOD dataset: "
-            "`ood-pipeline score RUN --id SOURCE --ood SOURCE`."
+            f"`{command('score', run.name, id=SOURCE, ood=SOURCE)}`."
         )
-    names = list(dict.fromkeys(datasets or outliers))
+    names = list(dict.fromkeys(datasets or ood_sets))
     for name in names:
-        if name not in outliers:
-            raise unknown("OOD dataset", name, outliers)
-        if (name, choice.series) not in stored:
+        if name not in ood_sets:
+            raise unknown("OOD dataset", name, ood_sets)
+        if (name, detection.series) not in stored:
             raise UserError(
-                f"{name!r} has no metrics of {choice.score!r}. Add that score to it, or name the "
-                "datasets to check with --dataset."
+                f"{name!r} has no metrics of {detection.score!r}. Add that score to it, or name the "
+                f"datasets to check with {option('dataset')}."
             )
     for name in (ID, *names):
-        check_scored(run, choice, name)
+        check_scored(run, detection, name)
     checks = []
     for bound in bounds:
         if bound.metric == "error":
-            checks.append(Check(ID, bound, _error(run, choice)))
+            checks.append(BoundCheck(ID, bound, _error(run, detection)))
             continue
-        values = {name: getattr(stored[name, choice.series], bound.metric) for name in names}
+        values = {name: getattr(stored[name, detection.series], bound.metric) for name in names}
         if mean:
             if bound.metric == "auroc_low":
-                raise UserError("auroc_low belongs to one dataset. Bound it without --mean.")
+                raise UserError(
+                    f"auroc_low belongs to one dataset. Bound it without {option('mean', True)}."
+                )
             values = {OOD_MEAN: statistics.fmean(values.values())}
-        checks += [Check(name, bound, value) for name, value in values.items()]
+        checks += [BoundCheck(name, bound, value) for name, value in values.items()]
     return checks
 
 
-def _error(run: RunResults, choice: DetectionScore) -> float:
+def _error(run: RunResults, detection: DetectionScore) -> float:
     for each in run.store.classification(run.name, ID):
-        if each.member == choice.member:
+        if each.member == detection.member:
             return each.error
     raise UserError(f"The run {run.name!r} has no error to bound. Score an id that has labels.")

@@ -14,13 +14,17 @@ from store.db.evaluation import evaluate
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError
-from store.records import ID, Dataset, DatasetRows, Epoch, RunRecord, ScoreInfo
+from store.records import ID, Dataset, DatasetRows, Epoch, RunRecord, ScoreInfo, Series
 
 _RUN_TABLES = ("members", "epochs", "score_info", "runs")
 _DATASET_TABLES = (
     "predictions", "scores", "series", "classification", "metrics", "ablation", "datasets",
 )  # fmt: skip
 _BATCH = 1 << 17
+_SAME_THRESHOLD = " AND ".join(
+    f"c.{column} IS NOT DISTINCT FROM t.{column}"
+    for column in ("dataset_id", "score", "member", "members")
+)
 
 
 class Writer(Store):
@@ -82,9 +86,17 @@ class Writer(Store):
         self._stream("predictions", key, _prediction_batches(rows))
         self._stream("scores", key, _score_batches(rows))
 
+    def remove_threshold(self, row: int) -> None:
+        """Remove the threshold with that rowid, and those of its classes."""
+        self.rows(
+            "DELETE FROM _store.class_thresholds_data c USING _store.thresholds_data t "
+            f"WHERE t.rowid = {row} AND {_SAME_THRESHOLD}"
+        )
+        self._delete(["thresholds"], f"rowid = {row}")
+
     def remove_dataset(self, run: str, dataset: str) -> None:
         where = f"dataset_id = {self.dataset_id(run, dataset)}"
-        self._delete(("thresholds", "samples", "skipped"), where)
+        self._delete(("thresholds", "class_thresholds", "samples", "skipped"), where)
         self._clear_dataset(run, dataset)
         self.removed = True
 
@@ -115,13 +127,33 @@ class Writer(Store):
             self._delete(("metrics", "ablation"), f"dataset_id IN ({of_run})")
 
     def _drop_outdated_thresholds(self, run: str, dataset: str, rows: DatasetRows) -> None:
-        """A threshold holds only for the very scores that it was set on."""
-        where = f"dataset_id = {self.dataset_id(run, dataset)}"
-        saved = self.rows(f"SELECT rowid, score, member FROM _store.thresholds_data WHERE {where}")
-        for row, score, member in saved:
-            old, new = self.scores(run, dataset, score, member), rows.scores.get((score, member))  # type: ignore[call-overload]
-            if new is None or not np.array_equal(old, new):
-                self._delete(["thresholds"], f"rowid = {row}")
+        """A threshold holds only for the very scores, and predictions, that it was set on."""
+
+        def same_scores(series: Series) -> bool:
+            return np.array_equal(self.scores(run, dataset, *series), rows.scores[series])
+
+        def same_predictions(member: int | None) -> bool:
+            old = self.predictions(run, dataset, member)
+            return np.array_equal(old, rows.predictions.get(member, old[:0]))
+
+        kept = {each for each in self.series(run, dataset) if each in rows.scores}
+        averaged = {i.score: i.member_score for i in self.score_info(run) if i.level == "average"}
+        for row, score, member, members, per_class in self.rows(
+            "SELECT rowid, score, member, members, "
+            f"EXISTS (FROM _store.class_thresholds_data c WHERE {_SAME_THRESHOLD}) "
+            f"FROM _store.thresholds_data t WHERE dataset_id = {self.dataset_id(run, dataset)}"
+        ):
+            holds = (score, member) in kept and same_scores(Series(score, member))
+            if members and (score, member) in kept and (score in averaged or not holds):
+                # A subset's score is not stored, but follows from those of its own members.
+                parts = [each for each in kept if each.member in members]
+                if name := averaged.get(score):
+                    parts = [each for each in parts if each.score == name]
+                holds = {each.member for each in parts} == set(members) and all(
+                    map(same_scores, parts)
+                )
+            if not holds or (per_class and not all(map(same_predictions, members or [member]))):
+                self.remove_threshold(row)
                 self.dropped_thresholds.append(score)
 
     def _next(self, table: str, column: str) -> int:

@@ -41,22 +41,22 @@ def _at_least(percent: float, count: int) -> int:
     return math.ceil(Fraction(str(percent)) * count / 100)
 
 
-def accepting(inliers: Values, percent: float) -> float:
+def accepting(id_scores: Values, percent: float) -> float:
     """The lowest threshold that accepts at least `percent` of the ID samples."""
-    if (count := _at_least(percent, len(inliers))) == 0:
-        return float(inliers.min())
-    return float(np.nextafter(np.partition(inliers, count - 1)[count - 1], np.inf))
+    if (count := _at_least(percent, len(id_scores))) == 0:
+        return float(id_scores.min())
+    return float(np.nextafter(np.partition(id_scores, count - 1)[count - 1], np.inf))
 
 
-def flagging(outliers: Values, percent: float) -> float:
+def flagging(ood: Values, percent: float) -> float:
     """The highest threshold that flags at least `percent` of the OOD samples."""
-    if (count := _at_least(percent, len(outliers))) == 0:
-        return float(np.nextafter(outliers.max(), np.inf))
-    return float(np.partition(outliers, -count)[-count])
+    if (count := _at_least(percent, len(ood))) == 0:
+        return float(np.nextafter(ood.max(), np.inf))
+    return float(np.partition(ood, -count)[-count])
 
 
-def flagged(values: Values, threshold: float) -> Share:
-    """How many samples a threshold flags."""
+def flagged(values: Values, threshold: float | Values) -> Share:
+    """How many samples a threshold flags, which may be one for each sample."""
     return Share(int(np.count_nonzero(values >= threshold)), len(values))
 
 
@@ -66,7 +66,9 @@ def pooled(shares: Iterable[Share]) -> Share | None:
     return Share(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
 
 
-def flagged_by_class(values: Values, classes: Classes, threshold: float) -> dict[int, Share]:
+def flagged_by_class(
+    values: Values, classes: Classes, threshold: float | Values
+) -> dict[int, Share]:
     """How many of each class are flagged, the most flagged first. `NO_LABEL` counts as a class."""
     found, index, totals = np.unique(classes, return_inverse=True, return_counts=True)
     hits = np.bincount(index[values >= threshold], minlength=len(found))
@@ -108,19 +110,19 @@ class Selective:
         wrong = int(self.wrong.searchsorted(threshold))
         return Share(accepted - wrong, accepted) if accepted else None
 
-    def curve(self, outliers: Sorted | None = None, prevalence: float = 0.0) -> RiskCoverage:
+    def curve(self, ood: Sorted | None = None, prevalence: float = 0.0) -> RiskCoverage:
         """The whole curve, thinned."""
-        datasets = [self.every] if outliers is None else [self.every, outliers]
-        return self.at(spread_thresholds(*datasets), outliers, prevalence)
+        datasets = [self.every] if ood is None else [self.every, ood]
+        return self.at(spread_thresholds(*datasets), ood, prevalence)
 
     def at(
-        self, thresholds: Values, outliers: Sorted | None = None, prevalence: float = 0.0
+        self, thresholds: Values, ood: Sorted | None = None, prevalence: float = 0.0
     ) -> RiskCoverage:
-        """Points of the curve. With `outliers` mixed in, each accepted one is an error."""
+        """Points of the curve. With `ood` mixed in, each accepted one is an error."""
         coverage = self.every.values.searchsorted(thresholds) / len(self.every)
         errors = self.wrong.searchsorted(thresholds) / len(self.every)
-        if outliers is not None:
-            missed = prevalence * outliers.values.searchsorted(thresholds) / len(outliers)
+        if ood is not None:
+            missed = prevalence * ood.values.searchsorted(thresholds) / len(ood)
             coverage = (1 - prevalence) * coverage + missed
             errors = (1 - prevalence) * errors + missed
         some = coverage > 0

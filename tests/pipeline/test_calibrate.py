@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration import Split, calibrate_command
+from store.analysis.calibration import CalibrationSplit, calibrate_command
 from store.analysis.detection_score import DetectionScore
 from store.db import subsets
 from store.db.publish import publish
@@ -52,7 +52,7 @@ def test_a_split_of_id_is_offered_and_left_out_of_the_rates(cli, db, query):
     values = reference_scores(add_run(db)["id"][0])["ens_entropy", None]
     assert "--split 50%" in cli("calibrate", "run", "--score", "ens_entropy", code=2).err
     found = calibrated(cli, "--score", "ens_entropy", "--split", 200, "--seed", 3)
-    picked = Split(200, 3).mask(300)
+    picked = CalibrationSplit(200, 3).mask(300)
     assert found["threshold"] == np.nextafter(np.sort(values[picked])[195], np.inf)
     rate = found["rates"][0]
     assert (rate["samples"], rate["flagged"]) == (
@@ -117,7 +117,9 @@ def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
 @pytest.mark.parametrize("run", ["it's $(x); `y`", "--run"])
 def test_the_shown_command_saves_the_threshold(cli, db, query, run):
     add_run(db, run)
-    command = calibrate_command(run, DetectionScore("msp", 2), Promise(0.07, 0.9), Split(150), db)
+    command = calibrate_command(
+        run, DetectionScore("msp", 2), Promise(0.07, 0.9), CalibrationSplit(150), db
+    )
     cli(*shlex.split(command)[1:])
     assert query("SELECT run, member, false_alarm, confidence, samples FROM thresholds") == [
         (run, 2, 0.07, 0.9, 150)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration import Split
+from store.analysis.calibration import CalibrationSplit
 from store.errors import UserError
 from store.stats.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
 
@@ -26,9 +26,9 @@ def test_the_rank_is_the_least_that_the_binomial_allows(alpha, gamma):
 
 @pytest.mark.parametrize("value", [0, 1, 5, -0.1, float("nan")])
 def test_a_share_outside_0_and_1_is_refused(value):
-    with pytest.raises(UserError, match="--false-alarm"):
+    with pytest.raises(UserError, match="false_alarm"):
         Promise(false_alarm=value)
-    with pytest.raises(UserError, match="--confidence"):
+    with pytest.raises(UserError, match="confidence"):
         Promise(confidence=value)
 
 
@@ -86,5 +86,5 @@ def test_clean_batches_rarely_show_an_excess_and_mixed_ones_do(images):
 
 def test_a_split_is_fixed_by_its_seed():
     # Saved thresholds keep only the seed, so no release may pick other samples.
-    assert np.flatnonzero(Split(4, 0).mask(10)).tolist() == [1, 2, 3, 8]
-    assert (Split(50, 1).mask(100) != Split(50, 2).mask(100)).any()
+    assert np.flatnonzero(CalibrationSplit(4, 0).mask(10)).tolist() == [1, 2, 3, 8]
+    assert (CalibrationSplit(50, 1).mask(100) != CalibrationSplit(50, 2).mask(100)).any()

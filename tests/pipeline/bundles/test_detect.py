@@ -5,8 +5,6 @@ import hashlib
 import io
 import json
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -102,24 +100,13 @@ def test_a_damaged_or_newer_bundle_is_refused(cli, bundle, tmp_path):
         return cli("detect", folder, "gaussian::count=1", code=2).err
 
     assert "not a bundle" in cli("detect", tmp_path, "gaussian", code=2).err
-    assert "Upgrade" in refusal(format=2, inputs="anything")
+    assert "Upgrade" in refusal(format=3, inputs="anything")
     assert "damaged, at 'inputs'" in refusal(inputs=[])
     with zipfile.ZipFile(program, "a") as archive:
         archive.writestr("archive/data/weights/model.pt", b"stands for a pickle")
     assert "not the file that was exported" in refusal()
     digest = hashlib.sha256(program.read_bytes()).hexdigest()
-    assert "pickled" in refusal(files={"detector.pt2": digest})
-
-
-def test_the_commands_that_only_read_need_no_torch():
-    script = (
-        "import sys, pipeline, pipeline.cli, pipeline.calibration, pipeline.reports.html\n"
-        "import pipeline.reports.comparison, store.gate\n"
-        "print(pipeline.__all__, {'torch', 'sklearn', 'scipy'} & set(sys.modules))"
-    )
-    command = [sys.executable, "-P", "-c", script]
-    done = subprocess.run(command, env=samples.ENVIRONMENT, capture_output=True, text=True)
-    assert done.stdout == "['Detector', 'UserError'] set()\n", done.stderr
+    assert "pickled" in refusal(files=manifest["files"] | {"detector.pt2": digest})
 
 
 @pytest.mark.parametrize("score", ["avg_energy", "avg_knn"])

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 from pipeline import Detector
-from pipeline.bundles.program import Program, traced
-from pipeline.models.members import load_network
+from pipeline.bundles.program import Networks, Program, load_backbones, traced
 from pipeline.scores.registry import SCORES
 from pipeline.scoring.detection import DetectionScorer
 from store.analysis.detection_score import DetectionScore
@@ -71,7 +70,7 @@ def test_the_program_runs_without_this_project_and_in_onnxruntime(bundle, stored
 def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_store):
     manifest, card = manifest_of(bundle), (bundle / "README.md").read_text()
     [(threshold,)] = query("SELECT threshold FROM thresholds", path=small_store)
-    assert (manifest["format"], manifest["threshold"]) == (1, threshold)
+    assert (manifest["format"], manifest["threshold"]) == (2, threshold)
     assert manifest["classes"] == ["a", "b", "c"]
     assert [each["against"] for each in manifest["checks"]] == ["images", "images"]
     for said in ("at most 5% false alarms with 95% confidence", "independent draws", "| static |"):
@@ -87,7 +86,8 @@ def test_every_score_traces_for_any_batch_size(small_store, stored, score):
     choice = DetectionScore(score, 2 if score in SCORES else None)
     with Store.open(small_store) as store, torch.no_grad():
         chosen = DetectionScorer(RunResults(store, RUN), choice)
-        networks = [load_network(store.files, RUN, member) for member in chosen.members]
+        chosen(chosen.stored("id", np.arange(3)))
+        networks = Networks(load_backbones(store.files, RUN, chosen.members))
         exported = traced(Program(networks, chosen, 0.0))
     images = samples.as_input(np.load(small_store.with_name("id.npz"))["images"])
     program = exported.module()
@@ -178,7 +178,7 @@ def test_only_a_bundle_is_overwritten_and_only_when_asked(cli, bundle, own_store
     assert "notes.txt" in cli(*export, old, "--overwrite", code=2).err
     (old / "notes.txt").unlink()
     cli(*export, old, "--overwrite")
-    assert {path.name for path in old.iterdir()} == {"README.md", "bundle.json", "detector.pt2"}
+    assert not (old / "detector.onnx").exists()
     assert manifest_of(old)["score"] == "msp"
 
 

@@ -1,0 +1,93 @@
+"""What a detector makes of images."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.stats.guarantee import EXCESS_LEVEL
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROWS_SHOWN = 10
+
+
+class Verdict(NamedTuple):
+    """What a detector makes of one image."""
+
+    source: str
+    prediction: int
+    class_name: str
+    score: float
+    ood: bool
+    input: str
+    """Which of the given sources it came from."""
+
+
+class Alarms(NamedTuple):
+    """How many images were flagged, and whether the guarantee explains that."""
+
+    flagged: int
+    images: int
+    false_alarm: float
+    p_value: float
+
+    @property
+    def excess(self) -> bool:
+        return self.p_value < EXCESS_LEVEL
+
+    def __str__(self) -> str:
+        chance = "< 1e-99" if self.p_value < 1e-99 else f"= {self.p_value:.2g}"
+        text = (
+            f"Flagged {self.flagged:,} of {self.images:,} "
+            f"({self.flagged / max(1, self.images):.2%}): {'more' if self.excess else 'no more'} "
+            f"than the guarantee of {100 * self.false_alarm:.10g}% false alarms explains "
+            f"(p {chance})."
+        )
+        if self.excess:
+            text += " Some images are OOD, or the ID images have drifted."
+        return text
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections:
+    """One entry an image, in the order given."""
+
+    source: list[str]
+    prediction: NDArray[np.int64]
+    class_name: list[str]
+    score: NDArray[np.float64]
+    ood: NDArray[np.bool_]
+    p_value: float
+    """The chance of so many alarms or more, if all the images were ID."""
+    input: list[str]
+    """Which of the given sources each image came from."""
+    _false_alarm: float
+
+    @property
+    def excess(self) -> bool:
+        """Whether more is flagged than the guarantee explains."""
+        return self.p_value < EXCESS_LEVEL
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row an image: `source`, `prediction`, `class_name`, `score`, `ood` and `input`."""
+        import pandas as pd
+
+        return pd.DataFrame({name: getattr(self, name) for name in Verdict._fields})
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _summary(self) -> str:
+        return str(Alarms(int(self.ood.sum()), len(self), self._false_alarm, self.p_value))
+
+    def __repr__(self) -> str:
+        return f"{self.to_frame().to_string(max_rows=_ROWS_SHOWN)}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        table, summary = self.to_frame().to_html(max_rows=_ROWS_SHOWN), escape(self._summary())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{summary}</p></div>'

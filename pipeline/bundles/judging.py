@@ -1,0 +1,121 @@
+"""Running a loaded bundle on new images."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.bundles.detections import Alarms, Detections, Verdict
+from pipeline.bundles.feed import network_inputs, open_inputs
+from pipeline.bundles.loading import Bundle
+from pipeline.data.batches import prefetch
+from pipeline.data.source import Indices, Source
+from pipeline.models.engine import batch_size_for
+from pipeline.progress import Progress
+from store.stats.guarantee import excess_p_value
+
+BatchParts = list[tuple[int, Indices]]
+"""One batch: the places of some sources in a list, each with some of its samples."""
+
+
+class Verdicts:
+    """The verdict of each image in order, which can be read once.
+
+    Every source is opened at once, so that a fault is found before the first verdict. Only a few
+    batches are decoded ahead.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        images: Any,
+        progress: Progress,
+        *,
+        layout: str | None = None,
+        skip_unreadable: bool = False,
+        batch_size: int | None = None,
+    ) -> None:
+        self._bundle, self._manifest, self._progress = bundle, bundle.manifest, progress
+        self._inputs = open_inputs(images, self._manifest, progress, layout, skip_unreadable)
+        self._sources = [each.source for each in self._inputs]
+        side = max(max(each.shape) for each in self._manifest.inputs)
+        self._batch_size = batch_size or batch_size_for(side, bundle.device)
+        self._seen: Counter[int] = Counter()
+        self._flagged: Counter[int] = Counter()
+        self._above_overall = 0
+
+    def __iter__(self) -> Iterator[Verdict]:
+        classes, limits = self._manifest.classes, self._manifest.limits
+        for parts, images in prefetch(self._decode, _batches(self._sources, self._batch_size)):
+            samples = [(at, index) for at, own in parts for index in own.tolist()]
+            columns = (column.tolist() for column in self._bundle(*images))
+            for (at, index), prediction, score in zip(samples, *columns, strict=True):
+                name, origin = self._inputs[at].name, self._inputs[at].origin(index)
+                # Not `>=`, which would accept a score that is NaN.
+                ood = not score < limits[prediction]
+                self._seen[prediction] += 1
+                self._flagged[prediction] += ood
+                self._above_overall += not score < self._manifest.threshold
+                yield Verdict(origin, prediction, classes[prediction], score, ood, name)
+
+    def _decode(self, parts: BatchParts) -> tuple[BatchParts, list[Tensor]]:
+        inputs = [
+            network_inputs(self._sources[at], own, self._manifest.inputs) for at, own in parts
+        ]
+        return parts, [torch.cat(each) for each in zip(*inputs, strict=True)]
+
+    def alarms(self) -> Alarms:
+        """The test of the verdicts so far against the guarantee."""
+        given, images = self._manifest.guarantee, self._seen.total()
+        alpha = given.false_alarm
+        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
+        of_classes = [
+            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
+            for index, each in enumerate(given.per_class or ())
+            if each.rank and self._seen[index]
+        ]
+        if of_classes:
+            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
+            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
+        alarms = Alarms(self._flagged.total(), images, alpha, p_value)
+        if alarms.excess and any(each.groups is not None for each in self._sources):
+            self._progress.warn(
+                "The test for excess alarms counts a video's frames as independent images. One "
+                "unusual ID video is enough to fail it."
+            )
+        return alarms
+
+    def collect(self) -> Detections:
+        """All the verdicts as columns."""
+        found = list(self)
+        alarms = self.alarms()
+        return Detections(
+            [each.source for each in found],
+            np.array([each.prediction for each in found], np.int64),
+            [each.class_name for each in found],
+            np.array([each.score for each in found], np.float64),
+            np.array([each.ood for each in found], np.bool_),
+            alarms.p_value,
+            [each.input for each in found],
+            alarms.false_alarm,
+        )
+
+
+def _batches(sources: Sequence[Source], size: int) -> Iterator[BatchParts]:
+    """Full batches, also where each source is a single file."""
+    parts: BatchParts = []
+    room = size
+    for place, source in enumerate(sources):
+        start = 0
+        while start < len(source):
+            stop = min(start + room, len(source))
+            parts.append((place, np.arange(start, stop)))
+            room, start = room - (stop - start), stop
+            if not room:
+                yield parts
+                parts, room = [], size
+    if parts:
+        yield parts
