@@ -3,6 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from store.records import ScoreInfo
+from store.wording import SOURCE, option
+
+NO_FIT_DATA = "They are fitted on the training images."
+"""Why a run without fit data has no feature scores."""
+
 AVERAGE = "avg_"
 
 ENSEMBLE_SCORES = {
@@ -36,6 +42,28 @@ METRICS = {
     "aupr_in": Metric("AUPR in", True, "Average precision with ID as the positive class."),
     "aupr_out": Metric("AUPR out", True, "Average precision with OOD as the positive class."),
 }
+
+
+def with_remedy(reason: str) -> str:
+    """Why scores are left out, as it is stored, with what to do about it in the user's terms."""
+    if reason == NO_FIT_DATA:
+        return f"{reason.removesuffix('.')}: give {option('fit', SOURCE)} to `score`."
+    return reason
+
+
+def average_name(score: str) -> str:
+    """The name of a member score's mean over the members."""
+    return f"avg_{score}"
+
+
+def average_info(of: ScoreInfo) -> ScoreInfo:
+    """What a member score's average is, with a label such as "Average energy"."""
+    label = of.label
+    if label[1:].islower() and not label.startswith("Mahalanobis"):
+        label = label[0].lower() + label[1:]
+    return ScoreInfo(
+        average_name(of.score), f"Average {label}", of.left_out, "average", of.score, of.version
+    )
 
 
 def score_label(score: str, member_labels: Mapping[str, str]) -> str:

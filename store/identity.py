@@ -47,6 +47,7 @@ _SCORING = {
     "use_fit": Counts.SETTING | Counts.POOLING,
     "custom": Counts.RESULT | Counts.POOLING,
     "from_probabilities": Counts.RESULT | Counts.POOLING,
+    "versions": Counts.RESULT | Counts.POOLING,
     "fit": Counts.NOTHING,
     "in_training": Counts.NOTHING,
 }

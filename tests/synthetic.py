@@ -11,6 +11,7 @@ from scipy import special
 from store.db import subsets, thumbnails
 from store.db.files import SHARD, Files, key, shard_count
 from store.db.publish import publish
+from store.display import average_info
 from store.records import (
     Classification,
     Dataset,
@@ -23,6 +24,13 @@ from store.records import (
 )
 
 LABELS = {"msp": "MSP", "entropy": "Entropy", "energy": "Energy", "max_logit": "Max logit"}
+SCORE_INFO = [ScoreInfo(name, label, version=1) for name, label in LABELS.items()]
+SCORE_INFO += [
+    *map(average_info, SCORE_INFO),
+    ScoreInfo("ens_msp", "Ensemble MSP", None, "ensemble", "msp", 1),
+    ScoreInfo("ens_entropy", "Ensemble entropy", None, "ensemble", "entropy", 1),
+    ScoreInfo("mutual_information", "Mutual information", None, "ensemble", None, 1),
+]
 
 
 def make_logits(members, samples, classes, margin, seed):
@@ -69,8 +77,9 @@ def dataset_of(database, run, name, role, logits, labels=None, group=None, pictu
     partial = {
         (score, subset): values
         for subset in subsets.choose(members)[:-1]
-        for rows in [np.array(subset) - 1]
-        for score, values in joint_scores(probs[rows], entropies[rows]).items()
+        for score, values in joint_scores(
+            probs[np.array(subset) - 1], entropies[np.array(subset) - 1]
+        ).items()
     }
     np.save(folder / "subsets.npy", np.array(list(partial.values())).reshape(-1, samples))
     (folder / "subsets.json").write_text(json.dumps(list(partial)))
@@ -130,7 +139,7 @@ def add_run(
             Epoch(m, e, 2 / (e + m / 9), 1 - 0.5 / e, 0.1, 1) for m in numbers for e in (1, 2)
         ]
         writer.put_run(record, curves)
-        writer.put_score_info(run, [ScoreInfo(*each) for each in LABELS.items()])
+        writer.put_score_info(run, SCORE_INFO)
         for index, (name, (role, margin, group)) in enumerate(datasets.items()):
             logits, labels = make_logits(members, samples, classes, margin, [seed, index])
             made[name] = logits, labels if labelled and role != "ood" else None

@@ -1,12 +1,13 @@
 """Scoring images, and scoring again from stored outputs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, RunBase
-from store.errors import UserError, unknown
+from pipeline.scores.keywords import with_score_keywords
+from store.errors import UserError
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class Scoring(RunBase):
     """Scoring images, and scoring again from stored outputs."""
 
+    @with_score_keywords
     def score(
         self,
         *,
@@ -91,7 +93,6 @@ class Scoring(RunBase):
         if no_fit and fit is not None:
             both = f"{option('fit')} and {option('no_fit', True)}"
             raise UserError(f"{both} contradict each other. Give one.")
-        settings = _score_settings(settings)
         with own_torch_settings(), join_world() as world:
             requests = dataset_requests(
                 {"id": id, "calibration": calibration, "ood": ood, "shift": shift}
@@ -114,7 +115,7 @@ class Scoring(RunBase):
                 requests,
                 Compute(choose_device(device), batch_size, compile),
                 fit_data,
-                Changes(settings, _several(custom_score)),
+                Changes(settings, custom_score),
                 overwrite,
                 skip_unreadable,
                 ignore_labels,
@@ -123,6 +124,7 @@ class Scoring(RunBase):
         note_changes(self.name, changed, self._progress)
         return self._project[self.name]
 
+    @with_score_keywords
     def rescore(
         self,
         *,
@@ -133,6 +135,8 @@ class Scoring(RunBase):
         **settings: Any,
     ) -> "Run":
         """Score again from stored logits and features, without images or a forward pass.
+
+        The run moves to the newest version of each score, and gains the scores that are new.
 
         Args:
             as_: Leave this run as it is, and change a copy of this name.
@@ -155,7 +159,8 @@ class Scoring(RunBase):
         from pipeline.scoring.requests import Changes
         from pipeline.scoring.rescore import RescoreJob, rescore_run
 
-        changes = Changes(_score_settings(settings), _several(custom_score), _several(drop_score))
+        dropped = [drop_score] if isinstance(drop_score, str) else drop_score or []
+        changes = Changes(settings, custom_score, dropped, newest=True)
         job = RescoreJob(self.name, changes, as_, overwrite)
         with own_torch_settings(), join_world() as world:
             changed = rescore_run(job, self._files, world, self._progress)
@@ -200,18 +205,3 @@ class Scoring(RunBase):
 
         with self._open() as store:
             return stored_features(store, self._files, self.name, dataset, member)
-
-
-def _score_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    names = ["temperature", "knn_k", "bank_size", "vim_dimension", "react_percentile"]
-    names += ["scale_percentile", "nci_alpha"]
-    for name in given:
-        if name not in names:
-            raise unknown("setting", name, names)
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _several(given: Any) -> Any:
-    if given is None:
-        return ()
-    return [given] if isinstance(given, str) or callable(given) else given

@@ -1,17 +1,19 @@
 """ood-pipeline score"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pipeline.commands import options
 from pipeline.commands.console import opened
 from pipeline.commands.options import flag
+from pipeline.commands.score_settings import with_score_flags
 
 _NAMED, _SPEED = "[NAME=]SOURCE", "Speed"
 
 
+@with_score_flags
 def score(
     run: options.RunName,
     inliers: Annotated[
@@ -38,13 +40,6 @@ def score(
     ignore_labels: Annotated[
         bool, typer.Option("--ignore-labels", help="Treat these sources as unlabelled.")
     ] = False,
-    temperature: options.Temperature = None,
-    knn_k: options.KnnK = None,
-    bank_size: options.BankSize = None,
-    vim_dimension: options.VimDimension = None,
-    react_percentile: options.ReactPercentile = None,
-    scale_percentile: options.ScalePercentile = None,
-    nci_alpha: options.NciAlpha = None,
     custom_score: options.CustomScores = None,
     precision: Annotated[str | None, flag("float32 (default) or bfloat16.", _SPEED)] = None,
     batch_size: Annotated[
@@ -54,6 +49,7 @@ def score(
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     db: options.Database = options.DEFAULT_DATABASE,
+    **settings: Any,
 ) -> None:
     """Score images with every member. Run it again to add datasets, or to resume."""
     with opened(db) as project:
@@ -74,11 +70,5 @@ def score(
             compile=compiled,
             device=device,
             overwrite=overwrite,
-            temperature=temperature,
-            knn_k=knn_k,
-            bank_size=bank_size,
-            vim_dimension=vim_dimension,
-            react_percentile=react_percentile,
-            scale_percentile=scale_percentile,
-            nci_alpha=nci_alpha,
+            **settings,
         )

@@ -1,11 +1,17 @@
 """Softmax arithmetic that keeps its precision when one class has nearly all the probability."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def top_mask(values: Tensor) -> Tensor:
     """True at each row's largest value; at only one of them where they tie."""
+    import torch
+
     classes = torch.arange(values.shape[-1], device=values.device)
     return classes == values.argmax(-1, keepdim=True)
 

@@ -1,46 +1,68 @@
-"""Every member score. A line here puts it in the store, averaged, and on every page."""
+"""Every score that a file of this package declares. It imports neither torch nor pydantic."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import importlib
+import pkgutil
+from collections.abc import Iterable
 
-from pipeline.scores import feature_scores, logit_scores
+import pipeline.scores
+from pipeline.scores.declaration import Score, Setting
+from store.errors import UserError
 
-INPUTS = ("logits", "features", "head", "fit", "settings", "member")
-"""What a score can ask for, by naming a parameter so."""
+_BUILT_ON_THE_REGISTRY = ("keywords", "registry", "scorer", "settings", "table")
+
+FIRST_MEMBER_SCORES = (
+    "msp", "entropy", "energy", "max_logit", "gen", "undef_logit", "knn", "mahalanobis",
+    "mahalanobis_norm", "rmds", "rmds_norm", "vim", "react", "scale", "fdbd", "nci",
+)  # fmt: skip
+FIRST_RELEASE = dict.fromkeys(
+    (*FIRST_MEMBER_SCORES, "ens_msp", "ens_entropy", "mutual_information", "ens_undef_logit"), 1
+)
+"""The scores of a run that records no versions. This never changes."""
+
+_OF_EVERY_RUN = (
+    Setting("temperature", float, 1.0, "Divides the logits.", {"ge": 1e-6, "le": 1e6}),
+    Setting("bank_size", int, 50_000, "Fit features kept.", {"ge": 1, "le": 1_000_000}),
+)
 
 
-@dataclass(frozen=True)
-class Score:
-    """A function from one member's outputs to one value a sample."""
+def _discover() -> dict[tuple[str, int], Score]:
+    found: dict[tuple[str, int], Score] = {}
+    for module in pkgutil.iter_modules(pipeline.scores.__path__):
+        if module.name in _BUILT_ON_THE_REGISTRY:
+            continue
+        for each in vars(importlib.import_module(f"pipeline.scores.{module.name}")).values():
+            if not isinstance(each, Score):
+                continue
+            if found.setdefault((each.name, each.version), each) is not each:
+                raise TypeError(f"Version {each.version} of {each.name!r} is declared twice.")
+    return found
 
-    function: Callable[..., Any]
-    label: str
-    needs_raw_logits: bool = False
-    """It means nothing on the logs of probabilities."""
 
-    @cached_property
-    def needs(self) -> list[str]:
-        return [name for name in inspect.signature(self.function).parameters if name in INPUTS]
+def in_order(scores: Iterable[Score]) -> dict[str, Score]:
+    """Scores by name, as tables list them: the members' first. Of two versions, the newer."""
+    ordered = sorted(scores, key=lambda s: (s.level != "member", s.position, s.name, s.version))
+    return {score.name: score for score in ordered}
 
 
-SCORES = {
-    "msp": Score(logit_scores.msp, "MSP"),
-    "entropy": Score(logit_scores.entropy, "Entropy"),
-    "energy": Score(logit_scores.energy, "Energy", needs_raw_logits=True),
-    "max_logit": Score(logit_scores.max_logit, "Max logit", needs_raw_logits=True),
-    "gen": Score(logit_scores.gen, "GEN"),
-    "undef_logit": Score(logit_scores.undef_logit, "Undefined log-odds"),
-    "knn": Score(feature_scores.knn, "kNN"),
-    "mahalanobis": Score(feature_scores.mahalanobis, "Mahalanobis"),
-    "mahalanobis_norm": Score(feature_scores.mahalanobis_norm, "Mahalanobis, unit norm"),
-    "rmds": Score(feature_scores.rmds, "RMDS"),
-    "rmds_norm": Score(feature_scores.rmds_norm, "RMDS, unit norm"),
-    "vim": Score(feature_scores.vim, "ViM"),
-    "react": Score(feature_scores.react, "ReAct"),
-    "scale": Score(feature_scores.scale, "SCALE"),
-    "fdbd": Score(feature_scores.fdbd, "fDBD"),
-    "nci": Score(feature_scores.nci, "NCI"),
-}
+def settings_of(scores: Iterable[Score]) -> dict[str, Setting]:
+    """The settings of a run that has these scores."""
+    own = [setting for score in scores for step in score.steps for setting in step.settings]
+    return {setting.name: setting for setting in (*_OF_EVERY_RUN, *own)}
+
+
+def find_score(name: str, version: int) -> Score:
+    """One version of a built-in score."""
+    if (name, version) not in _DECLARED:
+        raise UserError(
+            f"The run has version {version} of the score {name!r}, which this release lacks. "
+            "Upgrade ood-pipeline."
+        )
+    return _DECLARED[name, version]
+
+
+_DECLARED = _discover()
+
+SCORES = in_order(_DECLARED.values())
+"""The newest version of each score."""
+
+SETTINGS = settings_of(SCORES.values())

@@ -1,13 +1,19 @@
 """The settings of a run's scores. They apply to all of its datasets, and the store keeps them."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer
 
+from pipeline.scores.declaration import Score, Setting
+from pipeline.scores.registry import (
+    FIRST_RELEASE,
+    SCORES,
+    SETTINGS,
+    find_score,
+    in_order,
+    settings_of,
+)
 from pipeline.settings import Settings
-
-Count = Annotated[int, Field(ge=1)]
-Percentile = Annotated[float, Field(gt=0, lt=100)]
 
 
 class FitData(Settings):
@@ -27,20 +33,29 @@ class CustomScore(Settings):
     """A user's own score."""
 
     function: str
-    """FILE.py:FUNCTION, relative to the run's folder."""
+    """FILE.py:FUNCTION, or the file of a stored callable, relative to the run's folder."""
     digest: str
 
 
-class ScoreSettings(Settings):
-    """docs/scores.md explains each field."""
+def _field(setting: Setting) -> Any:
+    number = Annotated[setting.kind, Field(**setting.bounds)]  # type: ignore[name-defined,arg-type]
+    return number | None, None
 
-    temperature: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    knn_k: Count = 50
-    bank_size: Annotated[Count, Field(le=1_000_000)] = 50_000
-    vim_dimension: Count | None = None
-    react_percentile: Percentile = 90.0
-    scale_percentile: Percentile = 85.0
-    nci_alpha: Annotated[float, Field(ge=0)] = 1e-4
+
+if TYPE_CHECKING:
+
+    class _Declared(Settings):
+        temperature: float
+        bank_size: int
+
+else:
+    _Declared = create_model(
+        "_Declared", __base__=Settings, **{name: _field(each) for name, each in SETTINGS.items()}
+    )
+
+
+class ScoreSettings(_Declared):
+    """A field for each declared setting, where None asks for the default, and the fields below."""
 
     precision: Literal["float32", "bfloat16"] = "float32"
     use_fit: bool = True
@@ -50,6 +65,50 @@ class ScoreSettings(Settings):
     custom: dict[str, CustomScore] = Field(default_factory=dict)
     from_probabilities: bool = False
     """The stored logits are logs of imported probabilities."""
+    versions: dict[str, int] | None = None
+    """The run's built-in scores. None stands for those of the first release."""
+
+    def model_post_init(self, context: Any) -> None:
+        # A default belongs to a version, so it is known only now.
+        for name, setting in self.declared.items():
+            if getattr(self, name) is None:
+                vars(self)[name] = setting.default
+
+    @model_serializer(mode="wrap")
+    def _without_what_the_run_lacks(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a score added by a later release changes neither a run's record nor its hash."""
+        absent = SETTINGS.keys() - self.declared.keys()
+        if self.versions is None:
+            absent.add("versions")
+        return {name: value for name, value in dump(self).items() if name not in absent}
+
+    @classmethod
+    def newest(cls, **values: Any) -> Self:
+        """The settings of a new run: every score, at its newest version."""
+        return cls.parse(values | {"versions": {n: score.version for n, score in SCORES.items()}})
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """The changes that put all that a user can set back to its default."""
+        return dict.fromkeys(SETTINGS) | {"precision": "float32", "use_fit": True}
+
+    def upgraded(self) -> Self:
+        """With the newest scores. A setting that was at its default takes the new default."""
+        unset = {
+            name for name, each in self.declared.items() if getattr(self, name) == each.default
+        }
+        return self.newest(**self.model_dump(exclude=unset))
+
+    @property
+    def built_in(self) -> dict[str, Score]:
+        """The run's built-in scores at its versions, also those whose name a custom one has."""
+        versions = FIRST_RELEASE if self.versions is None else self.versions
+        return in_order(find_score(name, version) for name, version in versions.items())
+
+    @property
+    def declared(self) -> dict[str, Setting]:
+        """The settings that the run's scores have."""
+        return settings_of(self.built_in.values())
 
     @property
     def active_fit(self) -> FitData | None:

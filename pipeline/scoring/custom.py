@@ -1,6 +1,7 @@
 """Scores from the user's own files."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,16 @@ from torch import Tensor
 
 from pipeline.data.spec import split_named
 from pipeline.models.user_code import UserFunction, is_reference
+from pipeline.progress import Progress
 from pipeline.runs import check_name
-from pipeline.scores.registry import INPUTS, SCORES, Score
+from pipeline.scores.declaration import INPUTS, Score
+from pipeline.scores.registry import FIRST_RELEASE
 from pipeline.scores.settings import CustomScore
-from store.display import AVERAGE, ENSEMBLE_SCORES
+from store.display import average_name
 from store.errors import UserError, listed
+from store.records import RunRecord
+
+CustomScores = str | Sequence[str] | None
 
 
 def _load(reference: str) -> UserFunction:
@@ -27,14 +33,14 @@ def parse_custom(text: str) -> tuple[str, UserFunction]:
     name, code = split_named(text, _load)
     name = name or code.name
     check_name("score", name)
-    if name in SCORES or name in ENSEMBLE_SCORES or name.startswith(AVERAGE):
+    if name in FIRST_RELEASE or name.startswith(average_name("")):
         raise UserError(f"The name {name!r} is a built-in score's. Give NAME={text} another.")
     parameters = inspect.signature(code.function).parameters
     required = [n for n, each in parameters.items() if each.default is inspect.Parameter.empty]
-    if set(required) - set(INPUTS) or not {"logits", "features"} & set(parameters):
+    if set(required) - set(INPUTS["member"]) or not {"logits", "features"} & set(parameters):
         raise UserError(
             f"{code.name}({', '.join(parameters)}) must take `logits` or `features`, and may take "
-            f"{listed(INPUTS[2:])}. Rename its parameters."
+            f"{listed(INPUTS['member'][2:])}. Rename its parameters."
         )
     return name, code
 
@@ -87,4 +93,12 @@ def load_custom(name: str, custom: CustomScore, run_folder: Path) -> Score:
         return values
 
     function.__signature__ = inspect.signature(code.function)  # type: ignore[attr-defined]
-    return Score(function, name)
+    return Score(name=name, function=function, level="member", label=name)
+
+
+def added_scores(
+    given: CustomScores, run: RunRecord, run_folder: Path, progress: Progress
+) -> dict[str, CustomScore]:
+    """The user's scores by name, checked and kept in the run's folder."""
+    parsed = [parse_custom(text) for text in ([given] if isinstance(given, str) else given or [])]
+    return {name: keep_custom(code, run_folder) for name, code in parsed}

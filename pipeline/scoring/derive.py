@@ -8,29 +8,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.classes import Labels
-from pipeline.scores.ensemble_scores import ensemble_scores
-from pipeline.scores.fit import InapplicableError
+from pipeline.scores.declaration import InapplicableError, Score
+from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring import rounding
 from pipeline.scoring.classification import Tally
-from pipeline.scoring.columns import (
-    Values,
-    read_columns,
-    read_json,
-    write_columns,
-    write_json,
-)
-from pipeline.scoring.member_scores import MemberScorer, prepared
+from pipeline.scoring.columns import Values, read_columns, read_json, write_columns, write_json
+from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
 from pipeline.scoring.outputs import Outputs
 from store.db import subsets
-from store.db.evaluation import average
-from store.display import AVERAGE
+from store.db.evaluation import average, rounding_path
+from store.display import average_name
 from store.records import Classification, DatasetRows, Member, Series
 
 _CHUNK_VALUES = 1 << 17
 _FITTED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What scoring one member found, by score."""
+
+    left_out: dict[str, str]
+    details: dict[str, str]
+    disturbed: dict[str, list[float]]
+    """The first samples' values, from inputs that are off by a rounding error."""
 
 
 @dataclass(frozen=True)
@@ -57,63 +62,119 @@ class Derivation:
     def _of(self, member: Member) -> Path:
         return self.scratch / f"member-{member.member}.npy"
 
+    def _findings(self, member: Member) -> Findings:
+        return Findings(**read_json(self._of(member).with_suffix(".findings")))
+
     def has_member(self, member: Member) -> bool:
-        return self._of(member).exists()
+        return self._of(member).exists() and self._of(member).with_suffix(".findings").exists()
 
     def score_member(self, scorer: MemberScorer) -> None:
         """Every score of one member that applies to it."""
         member = scorer.member
         left_out = {n: why for n, score in scorer.scores.items() if (why := scorer.obstacle(score))}
-        wanted = [name for name in scorer.scores if name not in left_out]
-        needs = {need for name in wanted for need in scorer.scores[name].needs}
-        kinds = ["logits", "features"] if "features" in needs else ["logits"]
+        wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
+        needs = {need for score in wanted.values() for need in score.needs}
+        outputs = [(member, kind) for kind in ("logits", "features") if kind in needs | {"logits"}]
+        shared = self._of_same_features(scorer)
         with write_columns(self._of(member), self.outputs.samples) as columns:
-            for _, arrays in self._chunks([(member, kind) for kind in kinds], "fit" in needs):
-                features, chunk = arrays[1] if len(arrays) > 1 else None, {}
-                for name in [name for name in wanted if name not in left_out]:
+            for rows, (logits, *features) in self._chunks(outputs, "fit" in needs):
+                known = {score: torch.tensor(values[rows]) for score, values in shared.items()}
+                batch, chunk = scorer.batch(logits, features[0] if features else None, known), {}
+                for name, score in list(wanted.items()):
                     try:
-                        chunk[name] = scorer.score(name, arrays[0], features).numpy()
+                        chunk[name] = batch(score).numpy()
                     except InapplicableError as why:
                         left_out[name] = f"For member {member.member}: {why}"
+                        del wanted[name]
                 columns.append(chunk)
-            write_json(self._of(member).with_suffix(".left-out"), left_out)
+            _, first = next(self._chunks(outputs))
+            batch = scorer.batch(*rounding.disturbed(member, *first))
+            findings = Findings(
+                left_out,
+                {name: text for name, score in wanted.items() if (text := scorer.detail(score))},
+                {name: batch(score).tolist() for name, score in wanted.items()},
+            )
+            write_json(self._of(member).with_suffix(".findings"), vars(findings))
 
-    def score_ensemble(self, members: Sequence[Member], temperature: float) -> None:
+    def _of_same_features(self, scorer: MemberScorer) -> dict[Score, Values]:
+        """The scores of the features alone, if a member on the same backbone has them already."""
+        if scorer.sibling is None:
+            return {}
+        return {
+            scorer.scores[name]: values
+            for name, values in read_columns(self._of(scorer.sibling)).items()
+            if not scorer.scores[name].needs & {"logits", "head", "member"}
+        }
+
+    def score_ensemble(self, members: Sequence[Member], settings: ScoreSettings) -> None:
         """The ensemble's scores, those of its subsets, the predictions, and their errors."""
         target, samples = self.scratch / "ensemble.npy", self.outputs.samples
-        if target.exists() and self.subsets.exists():
+        if target.exists() and self.subsets.exists() and rounding_path(self.subsets).exists():
             return
         singles = [read_columns(self._of(member)) for member in members]
         shared = [name for name in singles[0] if all(name in each for each in singles)]
+        left_out = self.left_out(members)
+        scores = [
+            score
+            for score in ensemble_scores(settings, len(members))
+            if not ensemble_obstacle(score, settings, left_out)
+        ]
         owners = [*(member.member for member in members), None]
         tallies = [Tally(owner) for owner in owners]
         chosen = subsets.choose(len(members))
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
             for rows, arrays in self._chunks([(member, "logits") for member in members]):
-                logits = prepared(torch.stack(arrays), temperature)
+                logits = prepared(torch.stack(arrays), settings.temperature)
                 p = logits.softmax(-1)
                 own = {name: [each[name][rows] for each in singles] for name in shared}
-                found = _of_subsets(p, own, chosen)
-                chunk = {AVERAGE + name: average(values) for name, values in own.items()}
+                found = _of_subsets(scores, settings, logits, p, own, chosen)
+                chunk = {average_name(name): average(values) for name, values in own.items()}
                 chunk |= found.pop(chosen[-1])
+                if not rows.start:
+                    self._measure_rounding(members, scores, settings, arrays, own, chunk)
                 everyone = [*p, p.mean(0)]
                 for owner, probabilities in zip(owners, everyone, strict=True):
                     confidence, prediction = probabilities.max(-1)
                     chunk[f"prediction {owner}"] = prediction.numpy()
                     chunk[f"confidence {owner}"] = confidence.numpy()
                 whole.append(chunk)
-                parts.append({(n, s): v for s, scores in found.items() for n, v in scores.items()})
+                parts.append({(n, s): v for s, values in found.items() for n, v in values.items()})
                 if self.labels is not None:
                     _count(tallies, logits, everyone, torch.tensor(self.labels[rows]).long())
             results = [asdict(result) for tally in tallies if (result := tally.result())]
             write_json(self.scratch / "classification.json", results)
 
+    def _measure_rounding(
+        self,
+        members: Sequence[Member],
+        scores: list[Score],
+        settings: ScoreSettings,
+        logits: list[Tensor],
+        own: dict[str, list[Values]],
+        joint: dict[str, Values],
+    ) -> None:
+        """Keep how far each score of the first samples moves when its inputs are disturbed."""
+        findings = [self._findings(member).disturbed for member in members]
+        moved = {name: [np.array(each[name]) for each in findings] for name in own}
+        rows: list[tuple[str, int | None, float]] = []
+        for name, values in own.items():
+            errors = list(map(rounding.error, values, moved[name]))
+            rows += [(name, m.member, error) for m, error in zip(members, errors, strict=True)]
+            rows.append((average_name(name), None, sum(errors) / len(errors)))
+        disturbed = [rounding.disturbed(*each)[0] for each in zip(members, logits, strict=True)]
+        z = prepared(torch.stack(disturbed), settings.temperature)
+        subset = tuple(range(1, len(members) + 1))
+        found = _of_subsets(scores, settings, z, z.softmax(-1), moved, [subset])[subset]
+        rows += [(name, None, rounding.error(joint[name], v)) for name, v in found.items()]
+        write_json(rounding_path(self.subsets), rows)
+
     def left_out(self, members: Sequence[Member]) -> dict[str, str]:
-        """The scores that some member lacks, with the first such member's reason."""
-        reasons: dict[str, str] = {}
-        for member in reversed(members):
-            reasons |= read_json(self._of(member).with_suffix(".left-out"))
-        return reasons
+        """The member scores that some member lacks, with the first such member's reason."""
+        return {n: why for m in reversed(members) for n, why in self._findings(m).left_out.items()}
+
+    def details(self, members: Sequence[Member]) -> dict[str, str]:
+        """What fitting chose for some scores, for the first member."""
+        return self._findings(members[0]).details
 
     def rows(self, members: Sequence[Member]) -> DatasetRows:
         """The finished results, mapped from their files, without the samples."""
@@ -122,7 +183,7 @@ class Derivation:
         owners = [*singles, None]
         predictions = {owner: joint.pop(f"prediction {owner}") for owner in owners}
         confidences = {owner: joint.pop(f"confidence {owner}") for owner in owners}
-        names = [name for name in singles[members[0].member] if AVERAGE + name in joint]
+        names = [name for name in singles[members[0].member] if average_name(name) in joint]
         scores = {Series(n, m): columns[n] for n in names for m, columns in singles.items()}
         scores |= {Series(name): values for name, values in joint.items()}
         errors = [Classification(**row) for row in read_json(self.scratch / "classification.json")]
@@ -143,9 +204,17 @@ class Derivation:
 
 
 def _of_subsets(
-    p: Tensor, own: dict[str, list[Values]], chosen: list[subsets.Subset]
-) -> dict[subsets.Subset, dict[str, NDArray[Any]]]:
-    entropies, undef = (torch.from_numpy(np.stack(own[n])) for n in ("entropy", "undef_logit"))
+    scores: list[Score],
+    settings: ScoreSettings,
+    logits: Tensor,
+    p: Tensor,
+    own: dict[str, list[Values]],
+    chosen: list[subsets.Subset],
+) -> dict[subsets.Subset, dict[str, Values]]:
+    used = {name for score in scores for name in members_used(score)}
+    of_members = {name: torch.from_numpy(np.stack(own[name])) for name in used}
+    needs = {need for score in scores for need in score.needs}
+    stacked = {n: v for n, v in {"logits": logits, "probabilities": p}.items() if n in needs}
     sums: dict[subsets.Subset, Tensor] = {}
     found = {}
     for subset in chosen:
@@ -153,8 +222,10 @@ def _of_subsets(
         # Smaller subsets come first, so most sums are one addition away from an earlier one.
         earlier = sums.get(subset[:-1])
         sums[subset] = p[rows].sum(0) if earlier is None else earlier + p[rows[-1]]
-        scores = ensemble_scores(sums[subset] / len(rows), entropies[rows], undef[rows])
-        found[subset] = {name: values.numpy() for name, values in scores.items()}
+        inputs = {name: values[rows] for name, values in stacked.items()}
+        inputs["mean_probabilities"] = sums[subset] / len(rows)
+        scorer = EnsembleScorer(settings, inputs, {n: v[rows] for n, v in of_members.items()})
+        found[subset] = {s.name: scorer(s).numpy() for s in scores if len(rows) >= s.least_members}
     return found
 
 

@@ -1,61 +1,73 @@
 """One chosen score, from the raw outputs of the members that it uses."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.source import Indices
-from pipeline.scores.ensemble_scores import ensemble_scores
-from pipeline.scoring.member_scores import MemberScorer, prepared
-from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.member_scores import MemberScorer
+from pipeline.scoring.outputs import Outputs, backbone_key
+from pipeline.scoring.portable import JointScorer, Raw, RecordingScorer, saved_scorer
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults, Values
 from store.db.files import SHARD
-from store.display import AVERAGE, ENSEMBLE_SCORES
 from store.errors import UserError
+from store.wording import command
 
-Raw = tuple[Tensor, Tensor | None]
-"""One member's logits and features."""
+__all__ = ["DetectionScorer", "Raw"]
 
 
 class DetectionScorer:
-    """The prediction and the score of a member, of a subset or of the whole ensemble."""
+    """The prediction and the score of a member, of a subset or of the whole ensemble.
+
+    It writes nothing: fitted state that the store lacks is derived in memory.
+    """
 
     def __init__(self, run: RunResults, choice: DetectionScore) -> None:
-        self._run, self._score = run, choice.score
+        self._run = run
         self.members = [each for each in run.record.members if each.member in choice.used(run)]
-        self._scorers = [MemberScorer(run.store.files, run.record, each) for each in self.members]
+        firsts: dict[str, MemberScorer] = {}
+        self._scorers = []
+        for member in self.members:
+            backbone = backbone_key(member, "")
+            scorer = MemberScorer(
+                run.store.files, run.record, member, firsts.get(backbone), keep=False
+            )
+            firsts.setdefault(backbone, scorer)
+            self._scorers.append(RecordingScorer(scorer))
         self.settings = self._scorers[0].settings
-        self._single = (
-            None if choice.score in ENSEMBLE_SCORES else self._score.removeprefix(AVERAGE)
-        )
+        self._joint = JointScorer(run.averaged(choice.score) or choice.score, self._scorers)
 
     def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
-        def of_members(name: str) -> Tensor:
-            pairs = zip(self._scorers, outputs, strict=True)
-            return torch.stack([scorer.score(name, *raw) for scorer, raw in pairs])
+        return self._joint(outputs)
 
-        logits = torch.stack([logits for logits, _ in outputs])
-        mean = prepared(logits, self.settings.temperature).softmax(-1).mean(0)
-        if self._single:
-            return mean.argmax(-1), of_members(self._single).mean(0)
-        joint = ensemble_scores(mean, of_members("entropy"), of_members("undef_logit"))
-        return mean.argmax(-1), joint[self._score]
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """After a call: all that `restored_scorer` needs, as plain values and as tensors."""
+        return saved_scorer(self._joint.score.name, self._scorers)
 
     def of_dataset(self, dataset: str) -> Values:
         """Every sample's score, from the stored outputs."""
-        everything = np.arange(self._run.datasets[dataset].samples)
-        return torch.cat([self(raw)[1] for raw in self._shards(dataset, everything)]).numpy()
+        return torch.cat([self(raw)[1] for raw in self._all_shards(dataset)]).numpy()
+
+    def predictions_of(self, dataset: str) -> NDArray[np.int64]:
+        """Every sample's predicted class, from the stored outputs."""
+        shards = self._all_shards(dataset)
+        return torch.cat([self._joint.predictions(raw) for raw in shards]).numpy()
 
     def stored(self, dataset: str, samples: Indices) -> list[Raw]:
         """Each member's stored outputs for some samples, given in ascending order."""
-        return [
-            (torch.cat(logits), None if features[0] is None else torch.cat(features))
-            for parts in zip(*self._shards(dataset, samples), strict=True)
-            for logits, features in [zip(*parts, strict=True)]
-        ]
+        found = []
+        for shards in zip(*self._shards(dataset, samples), strict=True):
+            logits, features = zip(*shards, strict=True)
+            found.append((torch.cat(logits), None if features[0] is None else torch.cat(features)))
+        return found
+
+    def _all_shards(self, dataset: str) -> Iterator[list[Raw]]:
+        return self._shards(dataset, np.arange(self._run.datasets[dataset].samples))
 
     def _shards(self, dataset: str, samples: Indices) -> Iterator[list[Raw]]:
         files, record = self._run.store.files, self._run.datasets[dataset]
@@ -65,16 +77,15 @@ class DetectionScorer:
         if not outputs.complete(self.members):
             raise UserError(
                 f"{files.root} lacks some members' logits of {dataset!r}. Keep that folder "
-                "beside the database, or compute them with `ood-pipeline score RUN`."
+                f"beside the database, or compute them with `{command('score', self._run.name)}`."
             )
-        featured = self._single and "features" in self._scorers[0].scores[self._single].needs
         for shard in np.unique(samples // SHARD).tolist():
             rows = samples[slice(*samples.searchsorted(outputs.span(shard)))] % SHARD
             yield [
                 (
                     torch.from_numpy(outputs.read(member, shard, "logits")[rows]),
                     torch.from_numpy(outputs.read(member, shard, "features")[rows])
-                    if featured
+                    if "features" in self._joint.score.needs
                     else None,
                 )
                 for member in self.members

@@ -1,37 +1,31 @@
-"""One member's scores, with everything that they need bound to them."""
+"""A stored member's scores, with their fitted state kept in the run's folder."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from pipeline.models.checkpoints import read_checkpoint, save_weights
 from pipeline.models.members import load_network
-from pipeline.scores.fit import Fit, Head, InapplicableError, gather
-from pipeline.scores.registry import SCORES, Score
+from pipeline.scores.declaration import Fitted, Score
+from pipeline.scores.fit import Fit, Head, gather
+from pipeline.scores.scorer import Scorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
+from pipeline.scoring.fitted_files import keep_tensors, read_tensors, state_key
 from pipeline.scoring.outputs import Outputs
-from store.db.files import Files, key
+from store.db.files import Files, array_key, key
+from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.records import Member, RunRecord
+from store.wording import command
 
-_FLOOR = -1e30
-
-
-def run_scores(files: Files, run: RunRecord) -> dict[str, Score]:
-    """The built-in scores and the run's custom ones."""
-    custom = ScoreSettings.model_validate(run.scoring).custom
-    folder = files.run_folder(run.run)
-    return SCORES | {name: load_custom(name, each, folder) for name, each in custom.items()}
-
-
-def prepared(logits: Tensor, temperature: float) -> Tensor:
-    """Logits as scores take them: float64, over the temperature, with −inf made finite."""
-    return logits.double().clamp(min=_FLOOR) / temperature
+_NO_RAW_LOGITS = "They need logits, and probabilities were imported."
 
 
 def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
@@ -44,72 +38,168 @@ def fit_labels_path(files: Files, fit: FitData) -> Path:
     return files.root / fit.folder / f"labels-{fit.labels}.npy"
 
 
-class MemberScorer:
-    """Turns one member's logits and features into scores, on the CPU in float64."""
+def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
+    """The ensemble scores that a run with that many members has, or leaves out with a reason."""
+    return [
+        score
+        for name, score in settings.built_in.items()
+        if score.level == "ensemble"
+        and members >= score.least_members
+        and name not in settings.custom
+    ]
 
-    def __init__(self, files: Files, run: RunRecord, member: Member) -> None:
-        self._files, self._run, self.member = files, run, member
-        self.settings = ScoreSettings.model_validate(run.scoring)
-        self.scores = run_scores(files, run)
 
-    def score(self, name: str, logits: Tensor, features: Tensor | None) -> Tensor:
-        """One score of a batch of raw outputs. Raises InapplicableError where it has none."""
-        score = self.scores[name]
-        if reason := self.obstacle(score):
-            raise InapplicableError(reason)
-        inputs: dict[str, Any] = {}
-        for need in score.needs:
-            if need == "logits":
-                inputs[need] = prepared(logits, self.settings.temperature)
-            elif need == "features" and features is not None:
-                inputs[need] = features.double()
-            else:
-                inputs[need] = getattr(self, need)
-        values: Tensor = score.function(**inputs)
-        return values
+def ensemble_obstacle(
+    score: Score, settings: ScoreSettings, left_out: Mapping[str, str]
+) -> str | None:
+    """Why an ensemble score can't be computed, given the member scores that are left out."""
+    if score.needs_raw_logits and settings.from_probabilities:
+        return _NO_RAW_LOGITS
+    for name in members_used(score):
+        if name in settings.custom:
+            return f"They need the built-in score {name!r}, whose name a custom score has."
+        if name in left_out:
+            return left_out[name]
+    return None
+
+
+class MemberScorer(Scorer):
+    """The scores of one member of a stored run, the run's custom ones among them.
+
+    Args:
+        files: The store's files.
+        run: The run.
+        member: Its member.
+        sibling: The scorer of an earlier member on the same backbone, whose fit is then shared.
+        keep: Whether to write fitted state that had to be derived.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        run: RunRecord,
+        member: Member,
+        sibling: "MemberScorer | None" = None,
+        keep: bool = True,
+    ) -> None:
+        super().__init__(ScoreSettings.model_validate(run.scoring), member)
+        self._files, self._run, self._sibling, self._keep = files, run, sibling, keep
+        self.sibling = sibling.member if sibling else None
+        for name, custom in self.settings.custom.items():
+            self.scores.pop(name, None)
+            self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
 
     def obstacle(self, score: Score) -> str | None:
         """Why a score can't be computed, as far as that is known without fitting it."""
-        network, needs = self.member.network, set(score.needs)
-        if score.needs_raw_logits and self.settings.from_probabilities:
-            return "They need logits, and probabilities were imported."
-        if not needs & {"features", "head", "fit"}:
-            return None
-        if not network:
-            return "They need features, and only logits were imported."
-        if network["head"] is None:
-            return f"Member {self.member.member} has no linear layer whose input are its features."
-        if "fit" in needs and self.settings.active_fit is None:
-            return "They are fitted on the training images: give --fit SOURCE to `score`."
-        if "head" in needs and not network["head_gives_logits"]:
-            return f"The logits of member {self.member.member} are not its linear layer's output."
+        network = self.member.network
+        if score.needs & {"features", "head", "fit"}:
+            if not network:
+                return "They need features, and only logits were imported."
+            if network["head"] is None:
+                return (
+                    f"Member {self.member.member} has no linear layer whose input are its features."
+                )
+            if "fit" in score.needs and self.settings.active_fit is None:
+                return NO_FIT_DATA
+            if "head" in score.needs and not network["head_gives_logits"]:
+                return (
+                    f"The logits of member {self.member.member} are not its linear layer's output."
+                )
+        if self.settings.from_probabilities and self._needs_raw_logits(score):
+            return _NO_RAW_LOGITS
         return None
 
+    def _needs_raw_logits(self, score: Score) -> bool:
+        """Probabilities lose each row's offset. A custom score is tried with and without one."""
+        if score.name not in self.settings.custom:
+            return score.needs_raw_logits
+        generator = torch.Generator().manual_seed(0)
+        shape = (16, len(self._run.class_names))
+        logits = 3 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        raw, logs = (self.batch(z, None)(score) for z in (logits + 5, logits.log_softmax(-1)))
+        scale = float(raw.abs().nan_to_num(0, 0).max())
+        return not torch.allclose(raw, logs, 1e-4, 1e-5 * scale, equal_nan=True)
+
     @cached_property
-    def head(self) -> Head | None:
+    def head(self) -> Head:
         weights = load_network(self._files, self._run.run, self.member).head_weights()
-        return Head(weights[0].double(), weights[1].double()) if weights else None
+        assert weights is not None
+        return Head(weights[0].double(), weights[1].double())
 
     @cached_property
     def fit(self) -> Fit:
-        data, settings = self.settings.fit, self.settings
-        assert data is not None
-        outputs = fit_outputs(self._files, data, settings.precision)
-        bank_size = min(settings.bank_size, data.samples)
-        path = outputs.of(self.member) / f"fit-{key(data.labels, bank_size)}.safetensors"
-        if not path.exists():
-            if not outputs.complete([self.member]):
-                raise UserError(
-                    f"The features of the fit data are missing from {outputs.folder}. "
-                    "`ood-pipeline score RUN` computes them again."
-                )
-            labels = torch.zeros(data.samples, dtype=torch.int64)
-            if data.labels:
-                labels = torch.from_numpy(np.load(fit_labels_path(self._files, data)))
-            shards = (
-                (torch.from_numpy(features), labels[slice(*outputs.span(shard))])
-                for shard in outputs.shards
-                for features in [outputs.read(self.member, shard, "features")]
+        if self._sibling:
+            return self._sibling.fit
+        data = self._fit_data
+        labels = None
+        if data.labels:
+            labels = torch.from_numpy(self._fit_labels())
+        path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
+        sums = read_tensors(path)
+        if sums is None:
+            # Where the first release kept them.
+            with suppress(OSError, safetensors.SafetensorError):
+                sums = safetensors.torch.load_file(path.with_suffix(".safetensors"))
+        if sums is None:
+            sums = self._gathered(labels)
+            if self._keep:
+                keep_tensors(sums, path)
+        return Fit.gathered(sums, labels)
+
+    def _derive(self, step: Fitted) -> Any:
+        if self._sibling and "head" not in step.needs:
+            return self._sibling.state(step)
+        if not step.stored or self.settings.active_fit is None:
+            return super()._derive(step)
+        outputs = self._fit_outputs
+        folder = (
+            outputs.of(self.member) if "head" in step.needs else outputs.of_backbone(self.member)
+        )
+        path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
+        if tensors := read_tensors(path):
+            # Copies, since arithmetic may round otherwise on memory that torch did not align.
+            return step.state(**{name: tensor.clone() for name, tensor in tensors.items()})
+        state = super()._derive(step)
+        if self._keep:
+            keep_tensors(state._asdict(), path)
+        return state
+
+    @property
+    def _fit_data(self) -> FitData:
+        assert self.settings.fit is not None
+        return self.settings.fit
+
+    @property
+    def _fit_outputs(self) -> Outputs:
+        return fit_outputs(self._files, self._fit_data, self.settings.precision)
+
+    @property
+    def _fit_key(self) -> str:
+        return key(self._fit_data.labels, min(self.settings.bank_size, self._fit_data.samples))
+
+    def _fit_labels(self) -> Any:
+        with suppress(OSError, ValueError, EOFError):
+            labels = np.load(fit_labels_path(self._files, self._fit_data))
+            if array_key(labels) == self._fit_data.labels:
+                return labels
+        raise self._missing("labels")
+
+    def _missing(self, what: str) -> UserError:
+        return UserError(
+            f"The {what} of the fit data in {self._fit_outputs.folder} are missing or damaged. "
+            f"`{command('score', self._run.run)}` makes them again."
+        )
+
+    def _gathered(self, labels: Tensor | None) -> dict[str, Tensor]:
+        outputs, samples = self._fit_outputs, self._fit_data.samples
+        if not outputs.complete([self.member]):
+            raise self._missing("features")
+        classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
+        shards = (
+            (
+                torch.from_numpy(outputs.read(self.member, shard, "features")),
+                classes[slice(*outputs.span(shard))],
             )
-            save_weights(gather(shards, data.samples, len(self._run.class_names), bank_size), path)
-        return Fit(read_checkpoint(path), data.labels is not None, self.head, settings)
+            for shard in outputs.shards
+        )
+        return gather(shards, samples, len(self._run.class_names), self.settings.bank_size)

@@ -62,7 +62,7 @@ class _Planner:
         if not job.requests and not self._stored:
             remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
             raise UserError(f"There is nothing to score. Give {remedy}.")
-        settings = job.changes.applied(files, self._run)
+        settings = job.changes.applied(files, self._run, self._progress)
         self._run = replace(self._run, scoring=settings.model_dump(mode="json"))
         if not job.ignore_labels:
             self._name_classes()

@@ -8,33 +8,18 @@ import pyarrow as pa
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
-from pipeline.scores.registry import SCORES
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
     check_outputs,
 )
 from pipeline.scoring.derive import Derivation
-from pipeline.scoring.member_scores import MemberScorer
-from pipeline.scoring.outputs import Outputs, member_key
-from store.db.files import Files, array_key, delete, key
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.recipe import derive_all, recipe, score_info
+from store.db.files import Files, delete
 from store.db.reader import Store, find_run
 from store.errors import listed
-from store.records import NO_LABEL, Dataset, RunRecord, ScoreInfo
+from store.records import NO_LABEL, Dataset, RunRecord
 from store.wording import command
-
-
-def _recipe(run: RunRecord, entry: PlannedDataset) -> str:
-    settings = ScoreSettings.model_validate(run.scoring)
-    fit = settings.active_fit
-    labelled = entry.labels is not None and (entry.labels != NO_LABEL).any()
-    return key(
-        [member_key(member, settings.precision) for member in run.members],
-        settings.model_dump(mode="json", exclude={"fit", "use_fit", "in_training"}),
-        fit and (fit.fingerprint, fit.labels),
-        list(SCORES),
-        array_key(entry.labels) if labelled else None,
-    )
 
 
 def _samples(entry: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:
@@ -90,7 +75,7 @@ def update_results(
     """
     work = {}
     for entry in entries:
-        derivation = Derivation(entry.outputs(files, run), entry.labels, _recipe(run, entry))
+        derivation = Derivation(entry.outputs(files, run), entry.labels, recipe(run, entry.labels))
         dataset = Dataset(
             entry.name, entry.role, entry.samples, len(run.members), entry.source,
             entry.fingerprint, derivation.recipe, entry.group,
@@ -103,7 +88,7 @@ def update_results(
     for name in outdated:
         check_outputs(files, run, work[name][0])
     derivations = list({work[name][2].folder: work[name][2] for name in outdated}.values())
-    _derive(files, run, derivations, world, progress)
+    derive_all(files, run, derivations, world, progress)
     if world.first:
         if outdated or fresh or run != find_run(files.database, run.run):
             _publish(files, run, [work[name] for name in outdated], fresh, progress)
@@ -131,40 +116,8 @@ def _publish(
                 rows = replace(rows, samples=samples, skipped=entry.skipped)
             writer.put_dataset(run.run, dataset, rows)
         if work:
-            writer.put_score_info(run.run, _score_info(run, work[0][2]))
+            writer.put_score_info(run.run, score_info(run, work[0][2], progress))
     if dropped := writer.dropped_thresholds:
         progress.warn(
             f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
         )
-
-
-def _derive(
-    files: Files, run: RunRecord, derivations: list[Derivation], world: World, progress: Progress
-) -> None:
-    if not derivations:
-        return
-    members, mine = run.members, world.share(derivations)
-    my_members = world.share(members)
-    steps = sum(d.outputs.samples for d in [*derivations * len(my_members), *mine])
-    with progress.task("Computing scores", steps) as task:
-        # Member by member, so that only one member's fitted state is in memory.
-        for member in my_members:
-            scorer = MemberScorer(files, run, member)
-            for derivation in derivations:
-                if not derivation.has_member(member):
-                    derivation.score_member(scorer)
-                task.advance(derivation.outputs.samples)
-        world.wait()
-        for derivation in mine:
-            derivation.score_ensemble(
-                members, ScoreSettings.model_validate(run.scoring).temperature
-            )
-            task.advance(derivation.outputs.samples)
-    world.wait()
-
-
-def _score_info(run: RunRecord, derivation: Derivation) -> list[ScoreInfo]:
-    left_out = derivation.left_out(run.members)
-    labels = {name: score.label for name, score in SCORES.items()}
-    labels |= {name: name for name in ScoreSettings.model_validate(run.scoring).custom}
-    return [ScoreInfo(name, label, left_out.get(name)) for name, label in labels.items()]

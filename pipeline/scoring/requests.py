@@ -15,9 +15,10 @@ from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.custom import keep_custom, parse_custom
+from pipeline.scoring.custom import CustomScores
+from pipeline.scoring.recipe import changed_settings
 from store.db.files import Files
-from store.errors import UserError, unknown
+from store.errors import UserError
 from store.records import CALIBRATION, ID, Role, RunRecord
 from store.wording import NAME, SOURCE, Placeholder, option
 
@@ -118,18 +119,15 @@ class Changes:
     """Changes to the settings of a run's scores."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
-    custom: Sequence[str] = ()
+    custom: CustomScores = None
     dropped: Sequence[str] = ()
+    newest: bool = False
+    """Whether the run moves to the newest scores."""
 
-    def applied(self, files: Files, run: RunRecord) -> ScoreSettings:
-        settings = ScoreSettings.parse({**run.scoring, **self.settings})
-        custom = dict(settings.custom)
-        for name in self.dropped:
-            if custom.pop(name, None) is None:
-                raise unknown("custom score", name, settings.custom)
-        for name, code in [parse_custom(text) for text in self.custom]:
-            custom[name] = keep_custom(code, files.run_folder(run.run))
-        return settings.model_copy(update={"custom": custom})
+    def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoreSettings:
+        return changed_settings(
+            files, run, progress, self.settings, self.custom, self.dropped, self.newest
+        )
 
 
 @dataclass(frozen=True)

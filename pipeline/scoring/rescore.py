@@ -54,7 +54,8 @@ def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress)
                     raise already_exists(taken, f"with the method {taken.method}")
                 run = world.agree(partial(_copied, files, run, target))
                 entries = [_with_samples(store, name, entry) for entry in entries]
-        run = replace(run, scoring=job.changes.applied(files, run).model_dump(mode="json"))
+        settings = job.changes.applied(files, run, progress)
+        run = replace(run, scoring=settings.model_dump(mode="json"))
         return update_results(files, run, entries, world, progress, fresh=target != name)
 
 

@@ -1,4 +1,4 @@
-"""What more members bring, and why: the size ablation, and section 4.1 of paper 1."""
+"""What more members bring, and why: the size ablation, and Xia & Bouganis's section 4.1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,17 +70,17 @@ class Overlap:
         return int(self.by_count[-1]) / wrong if wrong else None
 
 
-def error_overlap(inliers: Values, outliers: Values) -> tuple[Overlap, Overlap]:
+def error_overlap(id_scores: Values, ood_scores: Values) -> tuple[Overlap, Overlap]:
     """The false alarms and the misses, with each detector set to accept 95% of ID.
 
     The scores are shaped (members, samples).
     """
-    own = np.array([accepting(member, 95) for member in inliers])[:, None]
-    id_average, ood_average = inliers.mean(0), outliers.mean(0)
+    own = np.array([accepting(member, 95) for member in id_scores])[:, None]
+    id_average, ood_average = id_scores.mean(0), ood_scores.mean(0)
     shared = accepting(id_average, 95)
     return (
-        _overlap(inliers >= own, id_average >= shared),
-        _overlap(outliers < own, ood_average < shared),
+        _overlap(id_scores >= own, id_average >= shared),
+        _overlap(ood_scores < own, ood_average < shared),
     )
 
 
@@ -111,16 +111,16 @@ class Jensen(NamedTuple):
         return max(0.0, self.members - self.ensemble)
 
 
-def jensen(inliers: Values, outliers: Values) -> tuple[Jensen, Jensen]:
+def jensen(id_scores: Values, ood_scores: Values) -> tuple[Jensen, Jensen]:
     """The detection NLL on ID and on OOD, with P(OOD) = aU + b for one a and b (Eq. 5).
 
     The scores are shaped (members, samples).
     """
-    low, high = min(inliers.min(), outliers.min()), max(inliers.max(), outliers.max())
+    low, high = min(id_scores.min(), ood_scores.min()), max(id_scores.max(), ood_scores.max())
     slope = (1 - 2 * MARGIN) / (high - low) if high > low else 0.0
     middle = (low + high) / 2
 
     def sides(right: Values) -> Jensen:
         return Jensen(-float(np.log(right).mean()), -float(np.log(right.mean(0)).mean()))
 
-    return sides(0.5 - slope * (inliers - middle)), sides(0.5 + slope * (outliers - middle))
+    return sides(0.5 - slope * (id_scores - middle)), sides(0.5 + slope * (ood_scores - middle))

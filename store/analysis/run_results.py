@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.summary import Summary, summarise
+from store.analysis.summary import Summary, is_tie, summarise
 from store.db import schema
 from store.db.reader import Store
-from store.display import AVERAGE
-from store.records import ID, NO_LABEL, Role, Series
+from store.records import ID, NO_LABEL, Level, Role, Series
 
 Values = NDArray[np.float64]
-
-_OF_MEAN_PREDICTION = "ens_"
 
 
 class RunResults:
@@ -25,7 +22,10 @@ class RunResults:
         self.store, self.name = store, name
         self.record = store.run(name)
         self.datasets = {each.dataset: each for each in store.datasets(name)}
+        self.info = {each.score: each for each in store.score_info(name)}
+        """What each score is, those that are left out too."""
         self.labels = store.score_labels(name)
+        """The display name of each score that has values, in display order."""
         self.keys: dict[str, int] = {}
         """Each dataset's key in the store's private tables."""
         self._series: dict[str, set[Series]] = {dataset: set() for dataset in self.datasets}
@@ -65,8 +65,35 @@ class RunResults:
 
     def member_score(self, score: str) -> str | None:
         """The single-member score that an ensemble score stands against, if the run has it."""
-        names = (score, score.removeprefix(AVERAGE), score.removeprefix(_OF_MEAN_PREDICTION))
-        return next((name for name in names if self.members(name)), None)
+        if self.members(score):
+            return score
+        name = self.info[score].member_score if score in self.info else None
+        return name if name and self.members(name) else None
+
+    def level(self, score: str) -> Level:
+        """Whether a score is of single members, their average, or the ensemble's own."""
+        return self.info[score].level
+
+    def averaged(self, score: str) -> str | None:
+        """The member score that a score is the average of, if it is an average."""
+        info = self.info.get(score)
+        return info.member_score if info and info.level == "average" else None
+
+    def average_of(self, score: str) -> str | None:
+        """The average of a member score, if the run has it."""
+        return next((name for name in self.labels if self.averaged(name) == score), None)
+
+    def is_constant(self, series: Series) -> bool:
+        """Whether a series varies only by rounding, over the ID and all OOD datasets."""
+        return series in self._constant
+
+    @cached_property
+    def _constant(self) -> set[Series]:
+        rows = self.store.rows(
+            "SELECT score, member, min(auroc_low), max(auroc_high) FROM _store.metrics_data "
+            f"WHERE {self.among(self.datasets)} GROUP BY score, member"
+        )
+        return {Series(score, member) for score, member, low, high in rows if is_tie(low, high)}
 
     def has(self, dataset: str, *series: Series) -> bool:
         return dataset in self._series and self._series[dataset].issuperset(series)
@@ -96,7 +123,13 @@ class RunResults:
         names = tuple(name for name in datasets if self.has(name, series))
         member = "IS NULL" if series.member is None else f"= {series.member}"
         found = _read(self, names, f"score = {schema.literal(series.score)} AND member {member}")
-        return {name: found[name][series.member] for name in names}
+        values = {name: found[name][series.member] for name in names}
+        if self.is_constant(series):
+            # As in its stored metrics, so that no curve or test ranks the rounding errors.
+            value = self.store.scores(self.name, ID, *series)[0]
+            compared = self.named("id", "ood", having=[series])
+            values |= {n: np.full(len(v), value) for n, v in values.items() if n in compared}
+        return values
 
     def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, Values]]:
         """Each member's values of a score, by dataset."""
@@ -149,6 +182,14 @@ def score_names(store: Store) -> list[str]:
         "ORDER BY min(dataset_id::BIGINT * 1000000 + position)"
     )
     return [name for (name,) in rows]
+
+
+def score_families(store: Store) -> dict[str, str]:
+    """Every score in the store, oldest first, with its member score if it is an average."""
+    averages = dict(
+        store.rows("SELECT score, member_score FROM _store.score_info_data WHERE level = 'average'")
+    )
+    return {name: averages.get(name, name) for name in score_names(store)}
 
 
 def forget() -> None:

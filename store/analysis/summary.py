@@ -1,12 +1,14 @@
-"""Paper 1's Table 1 as data: the one source of the report's and the dashboard's numbers."""
+"""Xia & Bouganis's Table 1 as data: the source of the report's and the dashboard's numbers."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from store.db.reader import Store
-from store.display import METRICS
+from store.display import METRICS, with_remedy
+from store.errors import listed
 from store.records import Classification, Dataset, Metrics, RunRecord, Series
+from store.wording import FILE, SOURCE, command
 
 OOD_MEAN = "OOD mean"
 CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
@@ -78,14 +80,14 @@ def over_members(values: Sequence[float]) -> Cell:
 
 def ood_columns(datasets: Sequence[Dataset]) -> list[Column]:
     """The OOD mean, the mean of each group, then each OOD dataset."""
-    outliers = [each for each in datasets if each.role == "ood"]
-    if not outliers:
+    ood_sets = [each for each in datasets if each.role == "ood"]
+    if not ood_sets:
         return []
-    columns = [Column(OOD_MEAN, tuple(each.dataset for each in outliers), is_mean=True)]
-    for group in dict.fromkeys(each.ood_group for each in outliers if each.ood_group):
-        names = tuple(each.dataset for each in outliers if each.ood_group == group)
+    columns = [Column(OOD_MEAN, tuple(each.dataset for each in ood_sets), is_mean=True)]
+    for group in dict.fromkeys(each.ood_group for each in ood_sets if each.ood_group):
+        names = tuple(each.dataset for each in ood_sets if each.ood_group == group)
         columns.append(Column(f"{group} mean", names, is_mean=True))
-    return columns + [Column(each.dataset, (each.dataset,)) for each in outliers]
+    return columns + [Column(each.dataset, (each.dataset,)) for each in ood_sets]
 
 
 def summarise(store: Store, run: str) -> Summary:
@@ -110,7 +112,8 @@ def summarise(store: Store, run: str) -> Summary:
         for each in datasets
         for row in _accuracy(each.dataset, store.classification(run, each.dataset))
     ]
-    return Summary(record, datasets, columns, rows, accuracy, _notes(store, record, datasets))
+    notes = [*_notes(store, record, datasets), *_constant_notes(metrics)]
+    return Summary(record, datasets, columns, rows, accuracy, notes)
 
 
 def _cells(by_member: list[list[Metrics]]) -> dict[str, Cell]:
@@ -136,20 +139,41 @@ def _accuracy(dataset: str, found: list[Classification]) -> list[Accuracy]:
     return rows
 
 
+def is_tie(auroc_low: float, auroc_high: float) -> bool:
+    """Whether an AUROC's interval is that of a constant score, the only one with no width at ½."""
+    return auroc_low == auroc_high == 0.5
+
+
+def _constant_notes(metrics: Mapping[tuple[str, Series], Metrics]) -> list[str]:
+    tied = [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]
+    if not tied:
+        return []
+    scores = dict.fromkeys(series.score for _, series in tied)
+    datasets = dict.fromkeys(dataset for dataset, _ in tied)
+    return [
+        f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such values "
+        "tell nothing apart, and count as ties (AUROC 50%)."
+    ]
+
+
 def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     notes = []
     roles = {each.role for each in datasets}
-    if missing := [flag for flag in ("id", "ood") if flag not in roles]:
-        flags = " ".join(f"--{flag} SOURCE" for flag in missing)
-        command = "import-logits" if run.method == "imported-logits" else "score"
-        notes.append(f"No detection metrics yet: run `ood-pipeline {command} RUN {flags}`.")
+    if missing := [role for role in ("id", "ood") if role not in roles]:
+        if run.method == "imported-logits":
+            step = command("import_logits", run.run, **dict.fromkeys(missing, FILE))
+        else:
+            step = command("score", run.run, **dict.fromkeys(missing, SOURCE))
+        notes.append(f"No detection metrics yet: run `{step}`.")
     if behind := [each.members for each in datasets if each.members < len(run.members)]:
         notes.append(
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
-            "`ood-pipeline score RUN` adds the others."
+            f"`{command('score', run.run)}` adds the others."
         )
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):
-        if info.left_out:
+        if info.left_out and info.level != "average":
             reasons.setdefault(info.left_out, []).append(info.score)
-    return notes + [f"Left out: {', '.join(names)}. {why}" for why, names in reasons.items()]
+    return notes + [
+        f"Left out: {', '.join(names)}. {with_remedy(why)}" for why, names in reasons.items()
+    ]

@@ -1,6 +1,9 @@
 """The rows of the `metrics` and `ablation` views, computed from a store's scores."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,14 +12,19 @@ from numpy.typing import NDArray
 from store.db import subsets
 from store.db.reader import Store
 from store.db.subsets import Subset
-from store.display import AVERAGE
 from store.records import ID, Dataset, Metrics, Series
 from store.stats.metrics import Sorted, detection_metrics
 
 Row = dict[str, Any]
+Values = NDArray[np.float64]
 
 
-class _Scored:
+def rounding_path(subsets_path: Path) -> Path:
+    """The JSON list of [score, member, how far rounding alone can move it] of a dataset."""
+    return subsets_path.with_name("rounding.json")
+
+
+class _DatasetScores:
     """One dataset's scores. Only one score's members are held in memory at a time."""
 
     def __init__(self, store: Store, run: str, dataset: Dataset) -> None:
@@ -26,23 +34,32 @@ class _Scored:
         self._of_subsets = (
             subsets.read(store.files.root / dataset.subsets) if dataset.subsets else {}
         )
-        self._held: dict[Series, NDArray[np.float64]] = {}
+        self._averaged = {
+            info.score: info.member_score
+            for info in store.score_info(run)
+            if info.level == "average"
+        }
+        self.rounding: dict[Series, float] = {}
+        if dataset.subsets and (path := rounding_path(store.files.root / dataset.subsets)).exists():
+            self.rounding = {Series(s, m): error for s, m, error in json.loads(path.read_bytes())}
+        self._held: dict[Series, Values] = {}
 
-    def values(self, series: Series) -> NDArray[np.float64]:
+    def values(self, series: Series) -> Values:
         if series not in self._held:
             self._held = {at: v for at, v in self._held.items() if at.score == series.score}
             self._held[series] = self._store.scores(self._run, self.dataset.dataset, *series)
         return self._held[series]
 
-    def of_subset(self, score: str, subset: Subset) -> NDArray[np.float64] | None:
+    def of_subset(self, score: str, subset: Subset) -> Values | None:
         """An ensemble score over only some members, where that is known."""
-        parts = [Series(score.removeprefix(AVERAGE), member) for member in subset]
-        if not score.startswith(AVERAGE) or not set(parts) <= set(self.series):
+        averaged = self._averaged.get(score)
+        parts = [Series(averaged, member) for member in subset] if averaged else []
+        if not parts or not set(parts) <= set(self.series):
             return self._of_subsets.get((score, subset))
         return average([self.values(part) for part in parts])
 
 
-def average(members: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+def average(members: Sequence[Values]) -> Values:
     """The mean of the members' scores, added in order."""
     total = members[0].copy()
     for values in members[1:]:
@@ -51,42 +68,61 @@ def average(members: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
     return total
 
 
-def evaluate(store: Store, run: str, outliers: Sequence[Dataset]) -> tuple[list[Row], list[Row]]:
+class _Reference:
+    """One series of the ID dataset, sorted once for all the OOD datasets."""
+
+    def __init__(self, values: Values, rounding: float) -> None:
+        self._values, self._sorted, self._rounding = values, Sorted(values), rounding
+        self._low, self._high = float(values.min()), float(values.max())
+
+    def metrics(self, ood: Values, rounding: float) -> Metrics:
+        """Values that differ only by rounding are ties: their order would be a made-up result."""
+        low, high = min(self._low, float(ood.min())), max(self._high, float(ood.max()))
+        # Where nothing was measured, as for imported scores, a few last digits are rounding.
+        single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
+        digits = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
+        if high - low <= max(self._rounding, rounding, digits):
+            ties = (Sorted(np.zeros(len(each))) for each in (self._values, ood))
+            return replace(detection_metrics(*ties), auroc_low=0.5, auroc_high=0.5)
+        return detection_metrics(self._sorted, Sorted(ood))
+
+
+def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[Row], list[Row]]:
     """The metric rows and the ablation rows of some OOD datasets against the run's `id`."""
-    inliers = _Scored(store, run, store.dataset(run, ID))
-    others = [_Scored(store, run, dataset) for dataset in outliers]
-    chosen = subsets.choose(inliers.dataset.members)
+    id_set = _DatasetScores(store, run, store.dataset(run, ID))
+    others = [_DatasetScores(store, run, dataset) for dataset in ood_sets]
+    chosen = subsets.choose(id_set.dataset.members)
     metrics: list[Row] = []
     ablation: list[Row] = []
-    for series in inliers.series:
+    for series in id_set.series:
         sharing = [other for other in others if series in other.series]
-        reference = Sorted(inliers.values(series))
+        reference = _Reference(id_set.values(series), id_set.rounding.get(series, 0))
         for other in sharing:
-            found = detection_metrics(reference, Sorted(other.values(series)))
+            found = reference.metrics(other.values(series), other.rounding.get(series, 0))
             metrics.append({"dataset_id": other.key, **series._asdict(), **vars(found)})
             if series.member is None:
                 ablation += [
                     _ablation_row(other, series.score, each, found) for each in chosen[-1:]
                 ]
         if series.member is None:
-            ablation += _ablate(inliers, sharing, series.score, chosen[:-1])
+            ablation += _ablate(id_set, sharing, series.score, chosen[:-1])
     return metrics, ablation
 
 
 def _ablate(
-    inliers: _Scored, others: list[_Scored], score: str, chosen: list[Subset]
+    id_set: _DatasetScores, others: list[_DatasetScores], score: str, chosen: list[Subset]
 ) -> Iterator[Row]:
     for subset in chosen:
-        if (values := inliers.of_subset(score, subset)) is None:
+        if (values := id_set.of_subset(score, subset)) is None:
             continue
-        reference = Sorted(values)
+        reference = _Reference(values, id_set.rounding.get(Series(score), 0))
         for other in others:
             if (values := other.of_subset(score, subset)) is not None:
-                found = detection_metrics(reference, Sorted(values))
+                found = reference.metrics(values, other.rounding.get(Series(score), 0))
                 yield _ablation_row(other, score, subset, found)
 
 
-def _ablation_row(dataset: _Scored, score: str, subset: Subset, found: Metrics) -> Row:
+def _ablation_row(dataset: _DatasetScores, score: str, subset: Subset, found: Metrics) -> Row:
     row = {"dataset_id": dataset.key, "score": score, "members": list(subset), **vars(found)}
     del row["auroc_low"], row["auroc_high"]
     return row

@@ -7,17 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.scores import logit_scores
-from pipeline.scores.ensemble_scores import ensemble_scores
-from pipeline.scoring.member_scores import prepared
+from pipeline.scores.registry import SCORES
+from pipeline.scores.scorer import EnsembleScorer, Scorer, prepared
+from pipeline.scores.settings import ScoreSettings
 from store.records import Member
+
+SETTINGS = ScoreSettings.newest()
 
 
 def ours(logits):
-    z = prepared(torch.as_tensor(logits), 1.0)
-    names = ("msp", "entropy", "energy", "max_logit", "gen")
-    found = {name: getattr(logit_scores, name)(z) for name in names}
-    return found | {"undef_logit": logit_scores.undef_logit(z, Member(1))}
+    batch = Scorer(SETTINGS, Member(1)).batch(torch.as_tensor(logits), None)
+    names = ("msp", "entropy", "energy", "max_logit", "gen", "undef_logit")
+    return {name: batch(SCORES[name]) for name in names}
 
 
 @mpmath.workdps(120)
@@ -65,7 +66,9 @@ def test_a_masked_class_counts_as_absent():
 def joint(logits):
     singles = ours(logits)
     p = prepared(torch.as_tensor(logits), 1.0).softmax(-1)
-    return singles, ensemble_scores(p.mean(0), singles["entropy"], singles["undef_logit"])
+    scorer = EnsembleScorer(SETTINGS, {"mean_probabilities": p.mean(0)}, singles)
+    names = ("ens_msp", "ens_entropy", "mutual_information", "ens_undef_logit")
+    return singles, {name: scorer(SCORES[name]) for name in names}
 
 
 def test_members_that_disagree_completely():
@@ -75,12 +78,11 @@ def test_members_that_disagree_completely():
     assert found["mutual_information"].item() == pytest.approx(math.log(2))
 
 
-def test_identical_members_have_no_mutual_information_and_one_member_has_none_at_all():
+def test_identical_members_have_no_mutual_information():
     logits = torch.randn(1, 500, 7, generator=torch.Generator().manual_seed(0)) * 5
     singles, found = joint(logits.repeat(3, 1, 1))
     assert 0 <= found["mutual_information"].min() <= found["mutual_information"].max() < 1e-14
     torch.testing.assert_close(found["ens_undef_logit"], singles["undef_logit"][0])
-    assert "mutual_information" not in joint(logits)[1]
 
 
 def test_ens_undef_logit_is_the_log_odds_of_the_mean_probability():

@@ -1,0 +1,62 @@
+"""fDBD: the distance to the decision boundaries."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import fitted, member_score
+from pipeline.scores.fit import length
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit, Head
+
+
+_MOST_TABULATED = 2048
+"""Up to this many classes, a table of every pair is small (32 MB), and faster to look up."""
+
+
+class ClassDistances(NamedTuple):
+    """‖w_i − w_j‖: a table, or for many classes the centred weights and their squared lengths."""
+
+    table: Tensor
+    weight: Tensor
+    squares: Tensor
+
+    def of(self, classes: Tensor) -> Tensor:
+        """From each of some classes to every class; infinite where two have no boundary."""
+        if len(self.table):
+            return self.table[classes]
+        both = self.squares[classes][:, None] + self.squares
+        squared = both - 2 * self.weight[classes] @ self.weight.T
+        return squared.masked_fill(squared <= 1e-12 * both, math.inf).sqrt()
+
+
+@fitted(ClassDistances)
+def class_distances(head: Head) -> ClassDistances:
+    """The distances between the classes' weights, in memory that grows linearly with them."""
+    import torch
+
+    weight, nothing = head.weight, head.weight.new_empty(0)
+    if len(weight) > _MOST_TABULATED:
+        centred = weight - weight.mean(0)
+        return ClassDistances(nothing, centred, centred.square().sum(-1))
+    table = torch.cdist(weight, weight, compute_mode="donot_use_mm_for_euclid_dist")
+    return ClassDistances(table.masked_fill(table == 0, math.inf), nothing, nothing)
+
+
+@member_score(
+    label="fDBD",
+    definition="Minus the mean distance to the decision boundaries, over ‖h − μ‖",
+    paper="Liu & Qin, 2024",
+    uses={"distances": class_distances},
+    position=15,
+)
+def fdbd(features: Tensor, fit: Fit, head: Head, distances: ClassDistances) -> Tensor:
+    """A margin over the distance between two classes' weights is a distance to their boundary."""
+    logits = head(features)
+    margins = (logits.amax(-1, keepdim=True) - logits) / distances.of(logits.argmax(-1))
+    spread = length(features - fit.mean).clamp(min=1e-30)
+    return -margins.sum(-1) / (len(head.bias) - 1) / spread

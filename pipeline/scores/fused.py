@@ -1,0 +1,85 @@
+"""The fused score: a distance and an alignment, each on the scale of the fit data."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import InapplicableError, fitted, member_score
+from pipeline.scores.fit import unit
+from pipeline.scores.gaussians import Gaussians, class_gaussians
+from pipeline.scores.mahalanobis import mahalanobis_norm
+from pipeline.scores.nci import ALPHA, nci
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit, Head
+
+
+_MOST_ROWS = 5000
+"""Enough rows of the bank to know a standard deviation to about 2%."""
+
+
+class Scale(NamedTuple):
+    """A score's mean and standard deviation on the fit data."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def standardised(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.deviation
+
+
+def _scale_of(parts: list[Tensor]) -> Scale:
+    import torch
+
+    if sum(map(len, parts)) < 2:
+        raise InapplicableError("It needs at least two fit images of some class.")
+    values = torch.cat(parts)
+    mean, deviation = values.mean(), values.std(correction=0)
+    if not deviation > 1e-9 * mean.abs():
+        raise InapplicableError("One of its parts is the same for all fit images.")
+    return Scale(mean, deviation)
+
+
+def _chunks(fit: Fit) -> list[Tensor]:
+    rows = fit.bank[:: math.ceil(len(fit.bank) / _MOST_ROWS)]
+    return list(rows.double().split(256))
+
+
+@fitted(Scale, uses={"classes": mahalanobis_norm.uses["classes"]})
+def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
+    """Out of sample on scarce data, where the images that fitted a Gaussian lie far nearer it."""
+    if not fit.scarce:
+        return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
+    assert fit.bank_labels is not None
+    parts = []
+    for rest, rows in fit.folds():
+        # A class's only image would be measured against the other classes.
+        known = rows[rest.unit.counts[fit.bank_labels[rows]] > 0]
+        if len(known):
+            parts.append(class_gaussians(rest, norm=True).nearest(unit(fit.bank[known].double())))
+    return _scale_of(parts)
+
+
+@fitted(Scale, settings=[ALPHA])
+def alignment_scale(fit: Fit, head: Head, nci_alpha: float) -> Scale:
+    """In sample, since NCI takes no more than a mean from the fit data."""
+    return _scale_of([nci(h, fit, head, nci_alpha) for h in _chunks(fit)])
+
+
+@member_score(
+    label="Fused",
+    definition="The mean of `mahalanobis_norm` and `nci`, each standardised on the fit data",
+    uses={
+        "distance": mahalanobis_norm,
+        "alignment": nci,
+        "of_distance": distance_scale,
+        "of_alignment": alignment_scale,
+    },
+    position=17,
+)
+def fused(distance: Tensor, alignment: Tensor, of_distance: Scale, of_alignment: Scale) -> Tensor:
+    """It uses neither OOD nor calibration data, so a threshold's guarantee holds for it."""
+    return (of_distance.standardised(distance) + of_alignment.standardised(alignment)) / 2

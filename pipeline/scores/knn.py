@@ -1,0 +1,98 @@
+"""kNN: the distance to the k-th nearest training feature."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import Setting, fitted, member_score
+from pipeline.scores.fit import length, unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit
+    from pipeline.scores.settings import ScoreSettings
+
+
+USUAL_K = 50
+_LARGE_CLASS = 75
+_GROUP = 16
+
+K = Setting(
+    "knn_k",
+    int,
+    None,
+    f"The neighbour that knn measures. Default {USUAL_K}, or a quarter of the smallest class if "
+    f"that has under {_LARGE_CLASS} fit images.",
+    {"ge": 1},
+)
+
+
+class Neighbours(NamedTuple):
+    """The unit-norm bank b, padded to whole groups, and −‖b‖²/2 (−inf for the padding)."""
+
+    bank: Tensor
+    offsets: Tensor
+    k: int
+
+
+@fitted(Neighbours, settings=[K], stored=False)
+def neighbours(fit: Fit, knn_k: int | None) -> Neighbours:
+    """The bank, ready to search, and a k that it can serve."""
+    from torch.nn.functional import pad
+
+    bank, padding = unit(fit.bank), -len(fit.bank) % _GROUP
+    offsets = pad(-bank.square().sum(-1) / 2, (0, padding), value=-math.inf)
+    k = min(knn_k or _fitting_k(fit), len(bank))
+    return Neighbours(pad(bank, (0, 0, 0, padding)), offsets, k)
+
+
+def _fitting_k(fit: Fit) -> int:
+    """A k at which an image's neighbours can all be of its own class."""
+    if fit.bank_labels is None:
+        smallest = len(fit.bank) // fit.classes
+    else:
+        smallest = int(fit.bank_labels.unique(return_counts=True)[1].min())
+    return USUAL_K if smallest >= _LARGE_CLASS else max(1, smallest // 4)
+
+
+def _chosen_k(neighbours: Neighbours, settings: ScoreSettings) -> str | None:
+    expected = getattr(settings, K.name) or USUAL_K
+    return None if neighbours.k == expected else f"k = {neighbours.k}"
+
+
+@member_score(
+    label="kNN",
+    definition="The distance to the k-th nearest training feature, at unit norm",
+    paper="Sun et al., 2022",
+    version=2,
+    uses={"neighbours": neighbours},
+    detail=_chosen_k,
+    position=7,
+)
+def knn(features: Tensor, neighbours: Neighbours) -> Tensor:
+    """The nearest rows of the bank are those with the largest h·b − ‖b‖²/2."""
+    h, (bank, offsets, k) = unit(features), neighbours
+    nearness = offsets.addmm(h.float(), bank.T)
+    # The search runs in float32; the distance that is reported is exact.
+    return length(h - bank[_kth_largest(nearness, k)])
+
+
+knn_1 = knn.earlier(
+    1, uses={"neighbours": replace(neighbours, settings=[replace(K, default=USUAL_K)])}, detail=None
+)
+
+
+def _kth_largest(values: Tensor, k: int) -> Tensor:
+    """Its column in each row. The top k lie in the k groups with the largest maxima."""
+    import torch
+
+    groups = values.shape[1] // _GROUP
+    if groups < 4 * k:
+        return values.topk(k).indices[:, -1]
+    maxima = values.reshape(-1, _GROUP, groups).amax(1)
+    starts = torch.arange(_GROUP, device=values.device) * groups
+    columns = (maxima.topk(k, sorted=False).indices[:, :, None] + starts).flatten(1)
+    return columns.gather(1, values.gather(1, columns).topk(k).indices[:, -1:])[:, 0]

@@ -1,0 +1,41 @@
+"""ReAct: the energy of clipped features."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import Setting, fitted, member_score
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit, Head
+
+
+PERCENTILE = Setting("react_percentile", float, 90.0, "Where ReAct clips.", {"gt": 0, "lt": 100})
+
+
+class Clipping(NamedTuple):
+    """A percentile of all activations in the bank."""
+
+    ceiling: Tensor
+
+
+@fitted(Clipping, settings=[PERCENTILE])
+def clipping(fit: Fit, react_percentile: float) -> Clipping:
+    """Where to clip the features."""
+    import numpy as np
+
+    return Clipping(fit.mean.new_tensor(float(np.percentile(fit.bank.numpy(), react_percentile))))
+
+
+@member_score(
+    label="ReAct",
+    definition="The energy after min(h, c), with c a percentile of the training activations",
+    paper="Sun et al., 2021",
+    uses={"clipping": clipping},
+    position=13,
+)
+def react(features: Tensor, head: Head, clipping: Clipping) -> Tensor:
+    """Clipping removes the few huge activations that OOD images cause."""
+    return -head(features.minimum(clipping.ceiling)).logsumexp(-1)

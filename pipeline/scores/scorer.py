@@ -1,0 +1,185 @@
+"""Calling declared scores: each gets the inputs, settings and fitted state that it names."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.scores.declaration import INPUTS, Fitted, InapplicableError, Score, Step
+from pipeline.scores.fit import Fit, Head, gather
+from pipeline.scores.settings import ScoreSettings
+from store.errors import unknown
+from store.records import Member
+
+_FLOOR = -1e30
+
+
+def prepared(logits: Tensor, temperature: float) -> Tensor:
+    """Logits as scores take them: float64, over the temperature, with −inf made finite."""
+    return logits.double().clamp(min=_FLOOR) / temperature
+
+
+class Scorer:
+    """Turns one member's logits and features into scores, on the CPU in float64.
+
+    Fitted state is derived at its first use. Subclasses say where `fit` and `head` come from.
+    """
+
+    def __init__(self, settings: ScoreSettings, member: Member) -> None:
+        self.settings, self.member = settings, member
+        self.scores = {n: each for n, each in settings.built_in.items() if each.level == "member"}
+        self._states: dict[Fitted, Any] = {}
+
+    @property
+    def fit(self) -> Fit:
+        raise InapplicableError("They are fitted on the training images, and none were given.")
+
+    @property
+    def head(self) -> Head:
+        raise InapplicableError("They need the last linear layer.")
+
+    def batch(
+        self, logits: Tensor, features: Tensor | None, known: Mapping[Score, Tensor] | None = None
+    ) -> Callable[[Score], Tensor]:
+        """Gives any score of these raw outputs. Each is computed once, unless it is `known`."""
+        inputs = {"logits": prepared(logits, self.settings.temperature)}
+        if features is not None:
+            inputs["features"] = features.double()
+        found = dict(known or {})
+        return lambda score: self._values(score, inputs, found)
+
+    def state(self, step: Fitted) -> Any:
+        if step not in self._states:
+            self._states[step] = self._derive(step)
+        return self._states[step]
+
+    def detail(self, score: Score) -> str | None:
+        """What fitting chose for a score, if it has something to say."""
+        if score.detail is None:
+            return None
+        names = inspect.signature(score.detail).parameters
+        return score.detail(**self._arguments(score, names, {}, {}))
+
+    def _derive(self, step: Fitted) -> Any:
+        return step(**self._arguments(step, step.parameters, {}, {}))
+
+    def _values(
+        self, score: Score, inputs: Mapping[str, Tensor], found: dict[Score, Tensor]
+    ) -> Tensor:
+        if score not in found:
+            found[score] = score(**self._arguments(score, score.parameters, inputs, found))
+        return found[score]
+
+    def _arguments(
+        self,
+        step: Step,
+        names: Iterable[str],
+        inputs: Mapping[str, Tensor],
+        found: dict[Score, Tensor],
+    ) -> dict[str, Any]:
+        arguments = _settings(step, self.settings, names)
+        for name in names:
+            used = step.uses.get(name)
+            if isinstance(used, Fitted):
+                arguments[name] = self.state(used)
+            elif isinstance(used, Score):
+                arguments[name] = self._values(used, inputs, found)
+            elif name in inputs:
+                arguments[name] = inputs[name]
+            elif name in ("head", "fit", "settings", "member"):
+                arguments[name] = getattr(self, name)
+        return arguments
+
+
+class FeatureScorer(Scorer):
+    """The member scores, fitted on features that are in memory.
+
+    Args:
+        features: The training features, (samples, width).
+        labels: Their classes, as rows of the head; or None.
+        head: The last linear layer.
+        settings: Default: the newest scores with their default settings.
+
+    Example:
+        ```python
+        scorer = FeatureScorer(features, labels, Head(weight, bias))
+        values = scorer("fused", new_features)
+        ```
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        labels: Tensor | None,
+        head: Head,
+        settings: ScoreSettings | None = None,
+    ) -> None:
+        super().__init__(settings or ScoreSettings.newest(), Member(1))
+        self._features, self._labels = features.detach().float(), labels
+        self._head = Head(head.weight.detach().double(), head.bias.detach().double())
+
+    @property
+    def head(self) -> Head:
+        return self._head
+
+    @cached_property
+    def fit(self) -> Fit:
+        samples, labels = len(self._features), None if self._labels is None else self._labels.long()
+        classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
+        shards = zip(self._features.split(1024), classes.split(1024), strict=True)
+        sums = gather(shards, samples, len(self._head.bias), self.settings.bank_size)
+        return Fit.gathered(sums, labels)
+
+    def __call__(self, name: str, features: Tensor) -> Tensor:
+        """One score of some features. Raises InapplicableError where it is not defined."""
+        if name not in self.scores:
+            raise unknown("member score", name, self.scores)
+        chunks = features.detach().double().split(256)
+        return torch.cat([self.batch(self._head(h), h)(self.scores[name]) for h in chunks])
+
+
+class EnsembleScorer:
+    """Gives any ensemble score of one batch. One that others use is computed once.
+
+    Args:
+        settings: The run's settings.
+        inputs: Those of an ensemble's inputs that the scores ask for.
+        of_members: The member scores that they use, each as (members, samples).
+    """
+
+    def __init__(
+        self,
+        settings: ScoreSettings,
+        inputs: Mapping[str, Tensor],
+        of_members: Mapping[str, Tensor],
+    ) -> None:
+        self._settings, self._inputs, self._of_members = settings, inputs, of_members
+        self._found: dict[Score, Tensor] = {}
+
+    def __call__(self, score: Score) -> Tensor:
+        if score.level == "member":
+            return self._of_members[score.name]
+        if score not in self._found:
+            arguments = _settings(score, self._settings, score.parameters)
+            for name in score.parameters:
+                if isinstance(used := score.uses.get(name), Score):
+                    arguments[name] = self(used)
+                elif name in INPUTS["ensemble"]:
+                    arguments[name] = self._inputs[name]
+            self._found[score] = score(**arguments)
+        return self._found[score]
+
+
+def members_used(score: Score) -> list[str]:
+    """The member scores whose values an ensemble score is given."""
+    if score.level == "member":
+        return [score.name]
+    used = [each for each in score.uses.values() if isinstance(each, Score)]
+    return [name for each in used for name in members_used(each)]
+
+
+def _settings(step: Step, settings: ScoreSettings, names: Iterable[str]) -> dict[str, Any]:
+    return {each.name: getattr(settings, each.name) for each in step.settings if each.name in names}

@@ -1,0 +1,84 @@
+"""ViM, virtual-logit matching. Version 1 makes no allowance for scarce fit data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import InapplicableError, Setting, fitted, member_score
+from pipeline.scores.fit import length
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit, Head
+
+
+DIMENSION = Setting(
+    "vim_dimension",
+    int,
+    None,
+    "The size of ViM's principal space. Default 1000 from 2048 features, 512 from 768, else half "
+    "of them; and at most half the fit images.",
+    {"ge": 1},
+)
+
+
+class ResidualSpace(NamedTuple):
+    """The origin −W⁺b, and the axes outside the principal space, scaled by α."""
+
+    origin: Tensor
+    axes: Tensor
+
+
+@fitted(ResidualSpace, settings=[DIMENSION])
+def residual_space(
+    fit: Fit, head: Head, vim_dimension: int | None, in_sample: bool = False
+) -> ResidualSpace:
+    """α is the mean top logit over the mean residual, which on scarce data is out of sample."""
+    import torch
+
+    width = fit.width
+    usual = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
+    dimension = vim_dimension or (usual if in_sample else min(usual, fit.samples // 2))
+    if dimension >= width:
+        raise InapplicableError(f"The setting vim_dimension must be below the {width} features.")
+    origin = -torch.linalg.pinv(head.weight) @ head.bias
+    variances, axes = torch.linalg.eigh(fit.raw.about(origin))
+    if variances[: width - dimension].sum() <= 1e-12 * variances.sum() or fit.samples < 2:
+        raise InapplicableError(
+            f"The fit features span at most {max(dimension, 1)} dimensions. "
+            "Lower the setting vim_dimension."
+        )
+    axes = axes[:, : width - dimension]
+    top = sum(float(head(h.double()).amax(-1).sum()) for h in fit.bank.split(1024))
+    if top <= 0:
+        raise InapplicableError("The mean top logit on the fit data is not positive.")
+    if in_sample or not fit.scarce:
+        residual = _summed_residual(fit.bank, origin, axes)
+    else:
+        residual = 0.0
+        for rest, rows in fit.folds():
+            outside = torch.linalg.eigh(rest.raw.about(origin))[1][:, : width - dimension]
+            residual += _summed_residual(fit.bank[rows], origin, outside)
+    return ResidualSpace(origin, axes * (top / residual))
+
+
+def _summed_residual(features: Tensor, origin: Tensor, axes: Tensor) -> float:
+    chunks = features.split(1024)
+    return sum(float(((h.double() - origin) @ axes).norm(dim=-1).sum()) for h in chunks)
+
+
+@member_score(
+    label="ViM",
+    definition="α‖the part of h + W⁺b outside the principal space‖ − LSE(z)",
+    paper="Wang et al., 2022",
+    version=2,
+    uses={"space": residual_space},
+    position=12,
+)
+def vim(features: Tensor, head: Head, space: ResidualSpace) -> Tensor:
+    """The scaled residual is the logit of a virtual OOD class."""
+    return length((features - space.origin) @ space.axes) - head(features).logsumexp(-1)
+
+
+vim_1 = vim.earlier(1, uses={"space": residual_space.given(in_sample=True)})

@@ -1,0 +1,158 @@
+"""A detector's score apart from its store: saved with the state that it reads, and restored."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from pipeline.scores.declaration import Fitted
+from pipeline.scores.fit import Fit, Head
+from pipeline.scores.scorer import EnsembleScorer, Scorer, members_used, prepared
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.custom import load_custom
+from pipeline.scoring.fitted_files import state_key
+from store.records import Member
+
+Raw = tuple[Tensor, Tensor | None]
+"""One member's logits and features."""
+
+
+class JointScorer:
+    """Some members' prediction, and their ensemble score or their mean of a member score."""
+
+    def __init__(self, name: str, scorers: Sequence[Scorer]) -> None:
+        self._scorers, self._settings = scorers, scorers[0].settings
+        self.score = scorers[0].scores.get(name) or self._settings.built_in[name]
+
+    def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
+        pairs = list(zip(self._scorers, outputs, strict=True))
+        of_members = {
+            name: torch.stack([scorer.batch(*raw)(scorer.scores[name]) for scorer, raw in pairs])
+            for name in members_used(self.score)
+        }
+        inputs = self._inputs(outputs)
+        values = EnsembleScorer(self._settings, inputs, of_members)(self.score)
+        prediction = inputs["mean_probabilities"].argmax(-1)
+        return prediction, values.mean(0) if self.score.level == "member" else values
+
+    def predictions(self, outputs: Sequence[Raw]) -> Tensor:
+        return self._inputs(outputs)["mean_probabilities"].argmax(-1)
+
+    def _inputs(self, outputs: Sequence[Raw]) -> dict[str, Tensor]:
+        logits = prepared(torch.stack([each for each, _ in outputs]), self._settings.temperature)
+        p = logits.softmax(-1)
+        return {"logits": logits, "probabilities": p, "mean_probabilities": p.mean(0)}
+
+
+class _Watched:
+    """Stands for an object, and notes the attributes that are read."""
+
+    def __init__(self, target: object, read: dict[str, Any]) -> None:
+        self._target, self._read = target, read
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if isinstance(value, Tensor | int | float):
+            self._read[name] = value
+        return value
+
+
+class RecordingScorer(Scorer):
+    """Another scorer, with a record of the fitted state that its scores have read."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__(scorer.settings, scorer.member)
+        self._scorer, self.scores = scorer, scorer.scores
+        self.read: dict[str, dict[str, Any]] = {}
+
+    @property
+    def fit(self) -> Fit:
+        return cast(Fit, _Watched(self._scorer.fit, self.read.setdefault("fit", {})))
+
+    @property
+    def head(self) -> Head:
+        self.read["head"] = vars(self._scorer.head)
+        return self._scorer.head
+
+    def _derive(self, step: Fitted) -> Any:
+        state = self._scorer.state(step)
+        self.read[state_key(step, self.settings)] = state._asdict()
+        return state
+
+
+class _RestoredScorer(Scorer):
+    def __init__(
+        self, settings: ScoreSettings, member: Member, read: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        super().__init__(settings, member)
+        self._read = read
+
+    @property
+    def fit(self) -> Fit:
+        return cast(Fit, SimpleNamespace(**self._read["fit"]))
+
+    @property
+    def head(self) -> Head:
+        return Head(**self._read["head"])
+
+    def _derive(self, step: Fitted) -> Any:
+        return step.state(**self._read[state_key(step, self.settings)])
+
+
+def saved_scorer(
+    name: str, scorers: Sequence[RecordingScorer]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A JSON description, and the tensors that it names. One that members share is given once."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+
+    def described(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        place = names.setdefault(id(value), f"score.{len(names)}")
+        tensors[place] = value
+        return place
+
+    settings = scorers[0].settings
+    description = {
+        "score": name,
+        "settings": settings.model_dump(mode="json", exclude={"fit", "in_training", "custom"}),
+        "custom": settings.custom[name].model_dump() if name in settings.custom else None,
+        "members": [
+            {
+                "member": scorer.member.member,
+                "undef_bias": scorer.member.undef_bias,
+                "annotators": scorer.member.annotators,
+                "state": {
+                    part: {field: described(value) for field, value in values.items()}
+                    for part, values in scorer.read.items()
+                },
+            }
+            for scorer in scorers
+        ],
+    }
+    return description, tensors
+
+
+def restored_scorer(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], code_folder: Path
+) -> JointScorer:
+    """The scorer that was saved. A custom score's file is relative to `code_folder`."""
+    name, custom = description["score"], description["custom"]
+    settings = ScoreSettings.model_validate(
+        {**description["settings"], "custom": {name: custom} if custom else {}}
+    )
+    scorers = []
+    for saved in description["members"]:
+        read = {
+            part: {field: tensors[v] if isinstance(v, str) else v for field, v in values.items()}
+            for part, values in saved["state"].items()
+        }
+        member = Member(**{field: value for field, value in saved.items() if field != "state"})
+        scorers.append(_RestoredScorer(settings, member, read))
+        if custom:
+            scorers[-1].scores[name] = load_custom(name, settings.custom[name], code_folder)
+    return JointScorer(name, scorers)
