@@ -15,12 +15,12 @@ Values = NDArray[np.float64]
 REPLICATES = 4000
 
 
-def fpr_intervals(inliers: Values, outliers: Sequence[Values]) -> dict[str, tuple[float, float]]:
+def fpr_intervals(on_id: Values, on_ood: Sequence[Values]) -> dict[str, tuple[float, float]]:
     """The 95% interval of each FPR's mean over some OOD datasets, from ascending scores."""
     rng = np.random.default_rng(0)
     replicates = {
-        "fpr95_id_pos": id_positive(inliers, outliers, rng),
-        "fpr95_ood_pos": ood_positive(inliers, outliers, rng),
+        "fpr95_id_pos": id_positive(on_id, on_ood, rng),
+        "fpr95_ood_pos": ood_positive(on_id, on_ood, rng),
     }
     return {
         metric: (float(low), float(high))
@@ -29,21 +29,21 @@ def fpr_intervals(inliers: Values, outliers: Sequence[Values]) -> dict[str, tupl
     }
 
 
-def id_positive(inliers: Values, outliers: Sequence[Values], rng: np.random.Generator) -> Values:
+def id_positive(on_id: Values, on_ood: Sequence[Values], rng: np.random.Generator) -> Values:
     """Replicates of the mean `fpr95_id_pos`. One resample of ID sets the threshold for all."""
-    thresholds = _at_95(inliers, rng)
+    thresholds = _at_95(on_id, rng)
     rates = [
         rng.binomial(len(each), each.searchsorted(thresholds, "right") / len(each)) / len(each)
-        for each in outliers
+        for each in on_ood
     ]
     return np.asarray(np.mean(rates, 0))
 
 
-def ood_positive(inliers: Values, outliers: Sequence[Values], rng: np.random.Generator) -> Values:
+def ood_positive(on_id: Values, on_ood: Sequence[Values], rng: np.random.Generator) -> Values:
     """Replicates of the mean `fpr95_ood_pos`. One resample of ID meets every set's threshold."""
-    count = len(inliers)
-    thresholds = np.sort([_at_95(each[::-1], rng) for each in outliers], 0).T
-    between = np.diff(inliers.searchsorted(thresholds, "left"), prepend=0, append=count)
+    count = len(on_id)
+    thresholds = np.sort([_at_95(each[::-1], rng) for each in on_ood], 0).T
+    between = np.diff(on_id.searchsorted(thresholds, "left"), prepend=0, append=count)
     accepted = rng.multinomial(count, between / count).cumsum(1)[:, :-1]
     return np.asarray(1 - accepted.mean(1) / count)
 

@@ -98,24 +98,24 @@ def holm(p_values: Values) -> Values:
 
 
 def paired_aurocs(
-    inliers: list[Ranked], outliers: Iterable[list[Ranked]]
+    on_id: list[Ranked], on_ood: Iterable[list[Ranked]]
 ) -> tuple[Aurocs, list[Aurocs]]:
     """The AUROCs' unweighted mean over some OOD datasets, and the AUROCs on each.
 
     Each list has one entry a score. The datasets are independent, but all are measured against
     the same ID samples, so the ID placements are averaged before their covariance is taken.
     """
-    each, from_outliers = [], []
-    of_inliers = np.zeros((len(inliers), len(inliers[0].values)))
-    for dataset in outliers:
-        pairs = list(zip(inliers, dataset, strict=True))
+    each, from_on_ood = [], []
+    of_on_id = np.zeros((len(on_id), len(on_id[0].values)))
+    for dataset in on_ood:
+        pairs = list(zip(on_id, dataset, strict=True))
         beaten = np.array([ood.placements(ids) for ids, ood in pairs])
         # One minus these is DeLong's ID placement, which has the same covariance.
         beating = np.array([ids.placements(ood) for ids, ood in pairs])
-        of_inliers += beating
-        from_outliers.append(_covariance_of_mean(beaten))
-        each.append(Aurocs(beaten.mean(1), from_outliers[-1] + _covariance_of_mean(beating)))
-    covariance = (np.sum(from_outliers, 0) + _covariance_of_mean(of_inliers)) / len(each) ** 2
+        of_on_id += beating
+        from_on_ood.append(_covariance_of_mean(beaten))
+        each.append(Aurocs(beaten.mean(1), from_on_ood[-1] + _covariance_of_mean(beating)))
+    covariance = (np.sum(from_on_ood, 0) + _covariance_of_mean(of_on_id)) / len(each) ** 2
     return Aurocs(np.mean([found.values for found in each], 0), covariance), each
 
 

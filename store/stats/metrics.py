@@ -56,9 +56,9 @@ def _count_95(count: int) -> int:
     return (95 * count + 99) // 100  # in integers, since 0.95 * count can round upwards
 
 
-def detection_metrics(inliers: Sorted, outliers: Sorted) -> Metrics:
+def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     """AUROC with its DeLong interval, both FPR conventions, and both average precisions."""
-    ids, oods = inliers.values, outliers.values
+    ids, oods = on_id.values, on_ood.values
     n, m = len(ids), len(oods)
 
     # For each OOD sample the ID samples below it, and the reverse; then the same with ties.
@@ -75,13 +75,13 @@ def detection_metrics(inliers: Sorted, outliers: Sorted) -> Metrics:
         from_id = _variance(ood_below + ood_not_above) / (4 * m * m * n)
         margin = Z95 * math.sqrt(from_ood + from_id)
 
-    accepted, flagged = inliers.at_or_below, outliers.at_or_above
+    accepted, flagged = on_id.at_or_below, on_ood.at_or_above
     return Metrics(
         auroc=auroc,
         auroc_low=max(0.0, auroc - margin),
         auroc_high=min(1.0, auroc + margin),
-        fpr95_id_pos=int(oods.searchsorted(inliers.accept_95, "right")) / m,
-        fpr95_ood_pos=(n - int(ids.searchsorted(outliers.flag_95, "left"))) / n,
+        fpr95_id_pos=int(oods.searchsorted(on_id.accept_95, "right")) / m,
+        fpr95_ood_pos=(n - int(ids.searchsorted(on_ood.flag_95, "left"))) / n,
         aupr_in=float((accepted / (accepted + ood_not_above)).sum()) / n,
         aupr_out=float((flagged / (flagged + (n - id_below))).sum()) / m,
     )

@@ -100,15 +100,16 @@ def tile(page, label):
     return table(page, label)[0][0]
 
 
+def decode(value):
+    """A JSON object of Plotly's, as an array if it encodes one."""
+    if "bdata" not in value:
+        return value
+    array = np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"])
+    return array.reshape([int(n) for n in value.get("shape", "-1").split(",")])
+
+
 def figures(page):
     """Each chart's specification, with its arrays decoded."""
-
-    def decode(value):
-        if "bdata" not in value:
-            return value
-        array = np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"])
-        return array.reshape([int(n) for n in value.get("shape", "-1").split(",")])
-
     return [json.loads(each.proto.spec, object_hook=decode) for each in page.get("plotly_chart")]
 
 

@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from store.records import Series
+from tests.app.headless import decode
 from tests.app.stores import ODD, add_odd_run, add_scores
 from tests.synthetic import add_run, reference_scores
 
@@ -17,7 +18,7 @@ CLOSING = "</script><!-- é <img src=x>"
 
 def views_in(page):
     blocks = re.findall(r'<script type="application/json">(.*?)</script>', page)
-    return [json.loads(block) for block in blocks]
+    return [json.loads(block, object_hook=decode) for block in blocks]
 
 
 def test_the_figures_are_right_and_thin(cli, db):
@@ -28,11 +29,11 @@ def test_the_figures_are_right_and_thin(cli, db):
     dots, curves, histograms, sizes, methods = views = views_in(page)
     assert all(go.Figure(view).data for figure in views for view in figure)
     assert dots[0]["data"][1]["x"] == [pytest.approx(auroc)]
-    [curve] = curves[0]["data"]
+    [curve] = [each for each in curves[0]["data"] if each["mode"] == "lines"]
     assert np.trapezoid(curve["y"], curve["x"]) == pytest.approx(auroc, abs=1e-3)
     assert len(curve["x"]) < 300
-    assert [sum(each["y"][:-1]) for each in histograms[0]["data"]] == pytest.approx([1, 1, 1])
-    assert sizes[0]["data"][0]["y"][1] == pytest.approx(dots[0]["data"][0]["x"][0])
+    assert [sum(each["y"][::2]) for each in histograms[0]["data"]] == pytest.approx([1, 1, 1])
+    assert sizes[0]["data"][-1]["y"][1] == pytest.approx(dots[0]["data"][0]["x"][0])
     assert methods[0]["data"][0]["name"] == "plain"
     assert f"{100 * auroc:.2f}</b>" in page
     assert page.isascii()

@@ -37,15 +37,19 @@ def test_it_listens_on_loopback_with_statistics_off(made, folder, way):
         clone = folder.parent / "clone"
         for package in ("app", "store"):
             shutil.copytree(ROOT / package, clone / package)
-        labels = clone / "store" / "labels.py"
-        labels.write_text(labels.read_text().replace("Mutual information", "Mutual information!"))
+        # A mark in each package shows that both came from the clone.
+        for file, old in (("store/display.py", '"AUROC'), ("app/screens/overview.py", '"Images')):
+            text = (clone / file).read_text(encoding="utf-8")
+            (clone / file).write_text(text.replace(old, f'"Cloned {old[1:]}'), encoding="utf-8")
         script = str(clone / "app" / "main.py")
         command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}"]
     with serving(command, port, folder, **variables) as address:
         config, text = first_visit(address)
         assert not listens(ELSEWHERE, port)
     assert not config.gather_usage_stats
-    assert f"Mutual information{'!' * (way == 'clone')}<" in text
+    mark = "Cloned " if way == "clone" else ""
+    assert f">{mark}Images scored<" in text
+    assert f"% {mark}AUROC, OOD mean<" in text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Needs a second loopback address.")

@@ -1,4 +1,4 @@
-"""Paper 2's Table 1 on its page."""
+"""Table 1 of Wang & Aitchison on its page."""
 
 import numpy as np
 import plotly.graph_objects as go

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import shlex
 import shutil
 
 import numpy as np
 import plotly.graph_objects as go
 import pytest
 import streamlit as st
+from markdown_it import MarkdownIt
 from sklearn import metrics
 
 from app.main import PAGES
@@ -17,6 +19,28 @@ from tests.app.stores import ODD, add_awkward_runs, add_odd_run
 from tests.synthetic import add_run
 
 CHARTS = [view for view in VIEWS if view != "sql"]
+
+SCORE = "Average energy · higher is more OOD"
+HISTOGRAM = [(SCORE, "Share of the group's images")]
+THRESHOLD = [*HISTOGRAM, ("Images accepted (coverage)", "Error among the accepted (risk)")]
+PAIR = [("Average entropy (nats)", "Mutual information (nats)")]
+AXES = {
+    "figure 1": [("OOD data", "FPR@95, ID positive")],
+    "runs": [("Epoch", y) for y in ("Training loss", "Training accuracy", "Learning rate")],
+    "roc": [("OOD accepted (false positive rate)", "ID accepted (true positive rate)")],
+    "precision-recall": [("OOD flagged (recall)", "OOD among the flagged (precision)")],
+    "histograms": HISTOGRAM,
+    "right and wrong": HISTOGRAM,
+    "classes": [(SCORE, "")],
+    "figure 2": 2 * PAIR,
+    "sizes": [("Members", "AUROC"), ("Members after adding one", "Gain (percentage points)")],
+    "why": 2 * [("Members that get the image wrong", "Images"), ("Member", "Member")],
+    "threshold": THRESHOLD,
+    "by recall": THRESHOLD,
+    "by value": THRESHOLD,
+    "box": PAIR,
+}
+"""The axes of each chart that a view draws. The other views have none."""
 
 
 @pytest.fixture
@@ -45,17 +69,21 @@ def visit(database, view, **address):
     return draw(database, module, **own | address)
 
 
-def auroc(inliers, outliers):
-    truth = np.repeat([0, 1], [len(inliers), len(outliers)])
-    return metrics.roc_auc_score(truth, np.r_[inliers, outliers])
+def auroc(on_id, on_ood):
+    truth = np.repeat([0, 1], [len(on_id), len(on_ood)])
+    return metrics.roc_auc_score(truth, np.r_[on_id, on_ood])
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_full_run_gives_valid_charts_and_downloads(made, downloads, view):
-    page = visit(made.database, view)
+    page = visit(made.database, view, score="avg_energy")
     assert advice(page) == ""
-    for spec in figures(page):
-        assert go.Figure(spec).layout.xaxis.title.text or view == "figure 1"
+    drawn = [go.Figure(spec) for spec in figures(page)]  # Plotly validates them.
+    titles = [(each.layout.xaxis.title.text, each.layout.yaxis.title.text) for each in drawn]
+    assert titles == AXES.get(view, [])
+    for each in drawn:
+        first = each.data[0]
+        assert np.isfinite(first.z if first.type in ("heatmap", "contour") else first.y).any()
     assert downloads
     for name, data in downloads.items():
         if name.endswith(".csv"):
@@ -72,7 +100,7 @@ def test_a_full_run_gives_valid_charts_and_downloads(made, downloads, view):
         ("no labels", {"threshold": "labelled source", "right and wrong": "labelled source"}),
         ("no ood", dict.fromkeys(("overview", "roc", "histograms", "sizes", "misses"), "--ood")),
         ("no id", dict.fromkeys(("overview", "roc", "figure 2", "threshold", "alarms"), "--id")),
-        ("no datasets", dict.fromkeys(set(CHARTS) - {"runs"}, "score RUN --id SOURCE --ood")),
+        ("no datasets", dict.fromkeys(set(CHARTS) - {"runs"}, "score 'no datasets' --id SOURCE")),
         ("behind", dict.fromkeys(set(CHARTS) - {"runs"}, "adds the others")),
         ("member 1", {"classes": "import-logits", "why": "--members 5"}),
         ("ensemble rows", {"threshold": "import-logits"}),
@@ -118,12 +146,31 @@ def test_a_republished_run_is_not_served_from_a_cache(tmp_path):
     assert table(redraw(page, database), "by-dataset")[1][:4] == ["id", "id", "100", "5"]
 
 
-def test_a_garbled_link_falls_back_to_the_defaults(made):
-    names = "run score member dataset metric accept recall threshold prevalence page class x y"
+@pytest.mark.parametrize("view", ["overview", "roc", "classes", "why", "by value", "box", "alarms"])
+def test_a_garbled_link_falls_back_to_the_defaults(made, view):
+    def shown(address):
+        page = draw(made.database, module, **address)
+        charts = [each.proto.spec for each in page.get("plotly_chart")]
+        return charts, [each.proto.body for each in page.get("html")], advice(page)
+
+    module, own = VIEWS[view]
+    own = {name: value for name, value in own.items() if name not in ("box", "sample")}
+    names = "run score member dataset metric accept recall prevalence page class x y box"
+    expected = shown(own)
+    assert len(expected[0]) + len(expected[1]) > 1
     for junk in ("nan", "-7"):
-        address = dict.fromkeys(names.split(), junk) | {"sample": ["id", junk], "box": junk}
-        for view in ("overview", "roc", "classes", "why", "by value", "box", "alarms"):
-            assert visit(made.database, view, **address).query_params["run"] in ("first", ["first"])
+        address = dict.fromkeys(names.split(), junk) | {"sample": ["id", junk], "threshold": "nan"}
+        assert shown(own | address) == expected
+
+
+def test_advice_names_the_run_and_the_store_as_a_shell_needs_them(tmp_path):
+    database = tmp_path / "my store.duckdb"
+    add_run(database, ODD, samples=9, datasets={"id": ("id", 7, None)})
+    [said] = draw(database, "curves").info
+    [line] = MarkdownIt().parseInline(said.value)
+    [code] = [each.content for each in line.children if each.type == "code_inline"]
+    expected = ["ood-pipeline", "score", ODD, "--ood", "SOURCE", "--db", str(database)]
+    assert shlex.split(code) == expected
 
 
 def test_odd_names_stay_text(awkward, downloads):

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 from scipy import stats
 
+from pipeline import Project, UserError
 from pipeline.reports.grid import Grid, Number
 from pipeline.reports.terminal import grid_lines
 from tests.samples import ENVIRONMENT
@@ -92,6 +95,64 @@ def test_an_experiment_gives_mean_and_standard_error_and_the_parts_add_up(cli, q
     assert "Epistemic part" in cli("report").out
 
 
+@pytest.mark.parametrize("suffix", ["txt", "csv", "json", "md", "tex"])
+def test_a_saved_report_is_what_the_command_prints(cli, db, tmp_path, suffix):
+    form = {"txt": "table", "md": "markdown", "tex": "latex"}.get(suffix, suffix)
+    report = Project(db)[NAMES[1]].report(metric="aupr_in", score=["msp", "avg_msp"])
+    flags = ["--metric", "aupr_in", "--score", "msp", "--score", "avg_msp", "--format", form]
+    file = report.save(tmp_path / "new" / f"report.{suffix}")
+    assert file.read_bytes() == cli("report", NAMES[1], *flags).out.encode()
+
+
+def test_a_report_as_a_frame_and_in_a_notebook(db, query):
+    project = Project(db)
+    report = project.report(NAMES[1], metric="auroc")
+    frame = report.to_frame().query("model == 'ensemble' and dataset == '=SUM(1)'")
+    expected = query(
+        "SELECT score, auroc FROM metrics WHERE dataset = '=SUM(1)' AND member IS NULL"
+    )
+    assert dict(zip(frame.score, frame.value, strict=True)) == dict(expected)
+    page = BeautifulSoup(report._repr_html_(), "html.parser")
+    assert page.h2.text.startswith(NAMES[1])
+    assert [each.text for each in page.table.find_all("th")][3:] == NAMES
+    assert f"{100 * frame.value.max():.2f}" in [each.text for each in page.find_all("b")]
+    assert not page.find("script")
+    both = report + project.report(experiment="trial")
+    assert repr(both).startswith(repr(report))
+    assert "Experiment trial" in repr(both)
+    assert set(project.report(experiment="trial").to_frame().arm) == {"a", "b"}
+
+
+def test_a_comparison_from_python(cli, db):
+    found = Project(db)["e0"].compare(score=["msp", "avg_energy"], member=2)
+    flags = ["--score", "msp", "--score", "avg_energy", "--member", 2, "--format", "csv"]
+    printed = pd.read_csv(io.StringIO(cli("compare", "e0", *flags).out))
+    pd.testing.assert_frame_equal(found.to_frame(), printed)
+    assert list(found.held_out().dataset) == ["near", "far"]
+    assert "<td" in found._repr_html_()
+    assert "msp, member 2" in repr(found)
+    assert "Distance from the best" in found.render("html")
+
+
+def test_a_report_refuses_what_it_cannot_give(tmp_path):
+    database = tmp_path / "own.duckdb"
+    add_run(database, members=1, samples=20)
+    project = Project(database)
+    report = project.report()
+    with pytest.raises(UserError, match="gives no format"):
+        report.save(tmp_path / "report.pdf")
+    with pytest.raises(UserError, match="Did you mean 'latex'"):
+        report.render("latx")
+    with pytest.raises(UserError, match="Cannot write"):
+        report.save(tmp_path, format="csv")
+    with pytest.raises(UserError, match=r"member=\[1\] and all_members=True"):
+        project.compare("run", member=1, all_members=True)
+    add_run(database, members=1, samples=20, seed=1)
+    with pytest.raises(UserError, match="has changed"):
+        report.save(tmp_path / "report.html")
+    assert not list(tmp_path.glob("report.*"))
+
+
 def test_a_wide_table_goes_on_below_with_nothing_cut_off():
     grid = Grid("", ["Score", *"abcdef"], [["名前", *(Number(f"{n}.00000") for n in range(6))]])
     lines = list(grid_lines(grid, 30))
@@ -150,7 +211,7 @@ def test_runs_and_remove(cli, query, tmp_path):
 def test_reading_commands_import_nothing_heavy(db, arguments):
     code = (
         "import atexit, sys; from pipeline.cli import main; "
-        "heavy = {'torch', 'sklearn', 'pandas', 'scipy', 'streamlit'}; "
+        "heavy = {'torch', 'sklearn', 'pandas', 'scipy', 'streamlit', 'plotly', 'jinja2'}; "
         "atexit.register(lambda: print(heavy & set(sys.modules), file=sys.stderr)); main()"
     )
     done = subprocess.run(
