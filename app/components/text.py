@@ -6,7 +6,7 @@ _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # Streamlit finds emoji codes, links and arrows after it has undone the escapes.
 _STILL_MARKUP = re.compile(r"(:(?=\S)|@|www(?=\.)|[-<>~](?=[-=>]))")
 # A command's quoted names may hold backticks of their own.
-_CODE = re.compile(r"""(`ood-pipeline (?:'[^'\n]*'|"'"|[^`'"\n])+`|`[^`\n]+`)""")
+_CODE = re.compile(r"""(`ood-pipeline (?:'[^'\n]*'|"'"|[^`'"\n])+`|`[^`\n]+`(?!ood-pipeline ))""")
 _WORD_JOINER = "\u2060"
 
 MISSING = "–"

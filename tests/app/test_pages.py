@@ -168,7 +168,7 @@ def test_advice_names_the_run_and_the_store_as_a_shell_needs_them(tmp_path):
     add_run(database, ODD, samples=9, datasets={"id": ("id", 7, None)})
     [said] = draw(database, "curves").info
     [line] = MarkdownIt().parseInline(said.value)
-    [code] = [each.content for each in line.children if each.type == "code_inline"]
+    *_, code = [each.content for each in line.children if each.type == "code_inline"]
     expected = ["ood-pipeline", "score", ODD, "--ood", "SOURCE", "--db", str(database)]
     assert shlex.split(code) == expected
 
