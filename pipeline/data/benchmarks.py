@@ -1,19 +1,18 @@
 """Benchmarks as data: which sets a benchmark has, and which of them a data folder holds."""
 
-import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from pipeline.data.formats.folders import mixes_media
 from pipeline.data.formats.listings import open_listing
 from pipeline.data.formats.torchvision_sets import locate
-from pipeline.data.limits import MIB
 from pipeline.data.options import absolute
 from pipeline.data.source_types import NotFoundError, SourceType
 from pipeline.data.spec import SourceSpec, parse_source
-from pipeline.data.tables.text import read_text
+from pipeline.data.toml_files import read_toml
 from store.errors import UserError, unknown
 
 Role = Literal["id", "ood", "shift", "calibration", "fit"]
@@ -64,7 +63,7 @@ class _Set(BaseModel):
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
         Field(min_length=1),
     ]
-    """SOURCE texts, of which the first that exists is taken."""
+    """SOURCE texts, of which the first that exists and is not ambiguous is taken."""
     group: str | None = Field(None, min_length=1)
     comes_from: str = ""
 
@@ -107,12 +106,7 @@ def find_benchmark(name_or_toml: str, folder: Path) -> Benchmark:
 
 def _read_definition(path: Path) -> _Definition:
     try:
-        definition = _Definition.model_validate(tomllib.loads(read_text(path, MIB)))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. Mend that line; a path with backslashes needs "
-            "single quotes."
-        ) from error
+        definition = _Definition.model_validate(read_toml(path))
     except ValidationError as error:
         fault = error.errors()[0]
         place = " ".join(str(step + 1 if isinstance(step, int) else step) for step in fault["loc"])
@@ -137,9 +131,16 @@ def _find(wanted: _Set, folder: Path) -> BenchmarkSet | Missing:
         except NotFoundError as error:
             places.append(str(error.path))
             continue
+        is_last = text == wanted.source[-1]
+        if not is_last and spec.type is SourceType.FOLDER and _is_ambiguous(spec):
+            continue
         options = replace(spec.options, group=wanted.group or spec.group)
         return BenchmarkSet(wanted.role, wanted.name, replace(spec, options=options))
-    return Missing(wanted.role, wanted.name, " or ".join(places), wanted.comes_from)
+    return Missing(wanted.role, wanted.name, " or ".join(dict.fromkeys(places)), wanted.comes_from)
+
+
+def _is_ambiguous(folder: SourceSpec) -> bool:
+    return folder.options.media is None and mixes_media(Path(folder.location))
 
 
 def _check_present(spec: SourceSpec) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from pipeline.data.groups import Groups, groups_of_names, numbered_groups
 from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
 
 
@@ -37,8 +38,9 @@ class Catalog(ABC):
     is_deep = False
     """Whether some checked sample has over 8 bits, so that a pixel range applies."""
 
+    group_column: str | None = None
     group_keys: Sequence[object] | None = None
-    """Each sample's value in the column that `together=` names."""
+    """Each sample's value in a column such as `video_id`, or the one that `together=` names."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -49,6 +51,12 @@ class Catalog(ABC):
     def name_of(self, index: int) -> str:
         """A sample's name in the `source` column and in messages."""
         return self.origin(index) if self.origins is None else self.origins[index]
+
+    def groups(self, indices: Indices, together: str | None) -> Groups | None:
+        """Which of these samples belong together, by a column or else by their names."""
+        if self.group_keys is not None:
+            return numbered_groups([self.group_keys[index] for index in indices.tolist()])
+        return groups_of_names([self.name_of(index) for index in indices.tolist()], together)
 
     @abstractmethod
     def pictures(self, indices: Indices) -> Iterator[Image]: ...

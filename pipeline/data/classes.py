@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
-from pipeline.data.labels import whole_number
+from pipeline.data.labels import SPLIT_NAMES, whole_number
 from pipeline.data.source import Source
 from pipeline.data.tables.delimited import NoHeaderError, read_table
 from pipeline.data.tables.text import read_lines, read_text, unquoted
@@ -22,7 +22,6 @@ from store.wording import FILE, option
 Labels = NDArray[np.int64]
 
 _NAME_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def numbered(count: int) -> list[str]:
@@ -138,7 +137,7 @@ def _natural_key(name: str) -> list[str | int]:
 
 def _refuse_splits(source: Source) -> None:
     # "train" alone is also a vehicle, so one such name among other classes proves nothing.
-    splits = [name for name in source.classes or () if name.lower() in _SPLITS]
+    splits = [name for name in source.classes or () if name.lower() in SPLIT_NAMES]
     if len(splits) > 1:
         raise UserError(
             f"The classes of {source.name} are splits ({listed(splits)}). Give the folder of "

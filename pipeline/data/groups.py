@@ -34,6 +34,11 @@ def with_group(origin: str, group: object) -> str:
     return f"{origin} (group {group})"
 
 
+def is_video_frame(name: str) -> bool:
+    """Whether a sample's name is that of a frame in a video file."""
+    return _FRAME_NAMES[0].fullmatch(name) is not None
+
+
 def numbered_groups(keys: Sequence[object]) -> Groups | None:
     """Groups from a key for each sample, where None stands alone. None if no two share one."""
     numbers: dict[object, int] = {}
@@ -58,6 +63,7 @@ def groups_of_names(names: Sequence[str], together: str | None = None) -> Groups
     hint = re.compile("" if together else rf"(?i)frame|vid|clip|seq|group|{_SUFFIX}")
     keys = []
     for name in names:
-        matches = (pattern.fullmatch(name) for pattern in patterns if hint.search(name))
+        # The hint spares a million plain names the slower patterns.
+        matches = (pattern.fullmatch(name) for pattern in (patterns if hint.search(name) else ()))
         keys.append(next((match[1] for match in matches if match), None))
     return numbered_groups(keys)

@@ -20,6 +20,8 @@ LABEL_HEADINGS = (
 )
 """The names under which a table's column of labels is found without being asked for."""
 
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
 # Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
 # are left out: 1.000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")

@@ -1,4 +1,4 @@
-"""Choosing samples: a part of the whole source, then classes, then a seeded sample."""
+"""Choosing samples: consecutive rows, then a shuffled part, then classes, then a seeded sample."""
 
 import re
 import unicodedata
@@ -9,34 +9,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.catalog import Catalog
+from pipeline.data.groups import VIDEO
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES
-from pipeline.data.options import Options
+from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_lines, unquoted
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, counted, listed, unknown
 from store.records import NO_LABEL
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
+_PROBES = 8
 _HEADINGS = ("class", "classes", "label", "labels", "name", "names")
 
 
 def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
-    """The chosen samples, in the source's order.
+    """The chosen samples, in the source's order. Doubts are added to the catalog's warnings.
 
     The part is cut before classes are dropped, so two parts share no sample even when they keep
     different classes.
     """
-    total = len(catalog)
+    chosen = np.arange(len(catalog), dtype=np.int64)
+    if options.rows is not None:
+        chosen = chosen[slice(*_bounds("rows", options.rows, len(chosen), where))]
     shuffled = options.part is not None or options.sample is not None
-    chosen = _permutation(total, options.seed) if shuffled else np.arange(total, dtype=np.int64)
     if options.part is not None:
-        start, stop = options.part.bounds(total)
-        if stop > total or start >= stop:
-            raise UserError(
-                f"part={options.part} is empty or past the end of {where}, which has {total} "
-                "samples. Choose a range within them."
-            )
-        chosen = chosen[start:stop]
+        chosen = _part(catalog, chosen, options.part, options, where)
+    elif shuffled:
+        chosen = chosen[_permutation(len(chosen), options.seed)]
     for wanted, invert in ((options.classes, False), (options.exclude, True)):
         if wanted is None:
             continue
@@ -52,6 +51,73 @@ def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
             "offers. Lower it, or drop it to take them all."
         )
     return np.sort(chosen[: options.sample]) if shuffled else chosen
+
+
+def _bounds(name: str, part: Part, total: int, where: str) -> tuple[int, int]:
+    start, stop = part.bounds(total)
+    if stop > total or start >= stop:
+        raise UserError(
+            f"{name}={part} is empty or past the end of {where}, which has {total} samples. "
+            "Choose a range within them."
+        )
+    return start, stop
+
+
+def _part(catalog: Catalog, rows: Indices, part: Part, options: Options, where: str) -> Indices:
+    """A slice of a shuffle of the rows, or under `together=` of their groups."""
+    start, stop = _bounds("part", part, len(rows), where)
+    order = _permutation(len(rows), options.seed)
+    groups = catalog.groups(rows, options.together)
+    if groups is not None and options.together is not None:
+        sizes = np.bincount(groups)
+        dealt = _permutation(len(sizes), options.seed)
+        # A group goes to the part that holds its middle, so neighbouring parts share none.
+        middles = np.cumsum(sizes[dealt]) - (sizes[dealt] + 1) // 2
+        taken = np.isin(groups, dealt[(start <= middles) & (middles < stop)])
+        if not taken.any():
+            raise UserError(
+                f"part={part} gets none of the {counted(len(sizes), 'group')} of {where}, which "
+                "are kept whole. Widen it."
+            )
+        return rows[order[taken[order]]]
+    inside, outside = order[start:stop], np.concatenate([order[:start], order[stop:]])
+    if groups is not None and (cut := len(np.intersect1d(groups[inside], groups[outside]))):
+        catalog.warnings += (
+            f"part={part} cuts through {counted(cut, 'group')} of dependent samples in {where}, "
+            "such as the frames of a video, so its parts are not independent. Add "
+            f"::together={catalog.group_column or VIDEO} to each part to keep them whole.",
+        )
+    elif options.rows is None and len(outside) and _may_mean_rows(catalog, part, where):
+        catalog.warnings += (
+            f"part={part} takes a random part of {where}, after a seeded shuffle. For "
+            f"consecutive rows, such as one of several stacked severities, write ::rows={part}.",
+        )
+    return rows[inside]
+
+
+def _may_mean_rows(catalog: Catalog, part: Part, where: str) -> bool:
+    """Whether a part of an array file reads like a slice, or the array like a stack of sets."""
+    suffix = Path(where).suffix.lower()
+    if suffix not in (".npy", ".npz"):
+        return False
+    fifth = part.stop is not None and part.stop - part.start == 20 and part.start % 20 == 0
+    if not part.percent or (fifth and suffix == ".npy"):
+        return True
+    total = len(catalog)
+    return any(_repeats_after(catalog, total // n) for n in range(2, 11) if total % n == 0)
+
+
+def _repeats_after(catalog: Catalog, period: int) -> bool:
+    """Whether the first images are each nearest to the one that comes `period` rows later."""
+    if period < _PROBES:
+        return False
+    blocks = [catalog.array(np.arange(first, first + _PROBES)) for first in (0, period)]
+    flat = [each.reshape(_PROBES, -1).astype(np.float32) for each in blocks if each is not None]
+    if not flat:
+        return False
+    one, other = (each - each.mean(axis=0) for each in flat)
+    likeness = one @ other.T / (np.linalg.norm(other, axis=1) + 1e-6)
+    return bool((likeness.argmax(axis=1) == np.arange(_PROBES)).sum() >= _PROBES - 1)
 
 
 def _permutation(total: int, seed: int) -> Indices:

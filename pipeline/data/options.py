@@ -147,7 +147,7 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
     "bits": lambda text: PixelRange.of_bits(_whole(1, 32)(text)),
     "download": _switch,
     "layout": _one_of("nhwc", "nchw", "nhw", "hwc", "chw"),
-    "media": _one_of("images", "videos", "parquet"),
+    "media": _one_of("images", "videos", "parquet", "arrow"),
     **dict.fromkeys(("group", "split", "key", "column", "label-column", "together"), str),
 }
 _WITH_PATHS: dict[str, Callable[[str, Path | None], Any]] = {

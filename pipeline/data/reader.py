@@ -18,7 +18,7 @@ from pipeline.data.formats.generated import Generated, open_digits
 from pipeline.data.formats.listings import open_listing
 from pipeline.data.formats.torchvision_sets import open_published
 from pipeline.data.formats.video import VideoFrames
-from pipeline.data.groups import Groups, groups_of_names, numbered_groups
+from pipeline.data.groups import FOLDER, NONE, VIDEO, Groups
 from pipeline.data.labels import Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
 from pipeline.data.narrowing import narrow
@@ -59,6 +59,11 @@ def checked(
     catalog: Catalog, name: str, where: str, options: Options, skip_unreadable: bool
 ) -> Source:
     """The readable samples that the options choose from a catalog."""
+    if options.together not in (None, VIDEO, FOLDER, NONE) and catalog.group_keys is None:
+        raise UserError(
+            f"{where} has no column {options.together!r} with a value for each image. Choose "
+            "::together=video, ::together=folder or ::together=none."
+        )
     chosen = narrow(catalog, options, where)
     faults = catalog.check(chosen, decode=skip_unreadable)
     skipped = (*catalog.skipped, *((catalog.name_of(i), why) for i, why in faults.items()))
@@ -105,7 +110,9 @@ _OPENERS: dict[SourceType, Callable[[Path, Options], Catalog]] = {
     SourceType.LIST: open_listing,
     SourceType.MANIFEST: open_listing,
     SourceType.PARQUET: _open_parquet,
-    SourceType.VIDEO: lambda path, options: VideoFrames(path.parent, [path.name], options.every),
+    SourceType.VIDEO: lambda path, options: VideoFrames(
+        path.parent, [path.name], options.every, options.range
+    ),
 }
 
 
@@ -154,9 +161,7 @@ class _Selection(Source):
 
     @property
     def groups(self) -> Groups | None:
-        if (keys := self._catalog.group_keys) is not None:
-            return numbered_groups([keys[index] for index in self._chosen.tolist()])
-        return groups_of_names([self.origin(index) for index in range(len(self))], self._together)
+        return self._catalog.groups(self._chosen, self._together)
 
     def origin(self, index: int) -> str:
         return _printable(self._catalog.name_of(int(self._chosen[index])))

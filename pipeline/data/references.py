@@ -6,12 +6,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pipeline.data.groups import FOLDER, NONE, VIDEO, Groups, groups_of_names, numbered_groups
+from pipeline.data.groups import (
+    FOLDER,
+    NONE,
+    VIDEO,
+    Groups,
+    groups_of_names,
+    is_video_frame,
+    numbered_groups,
+)
 from pipeline.data.in_memory import Given, describe, open_given
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import list_source, open_source
 from pipeline.data.source import Source
-from pipeline.data.spec import SourceSpec, parse_source
+from pipeline.data.source_types import SourceType
+from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
 
 IN_MEMORY = "memory:"
 """How the stored text of images in memory starts. Others start with `/` or `builtin:`."""
@@ -122,7 +131,7 @@ def stored_range(text: str) -> PixelRange | None:
 
 
 def forgotten_range(source: Source, others: Iterable[str | None]) -> list[str]:
-    """A warning if a source's pixel range is inferred, though one of a run's stored texts has one."""
+    """A warning if a source's pixel range is inferred, though a stored text of the run has one."""
     stated = next((found for text in others if text and (found := stored_range(text))), None)
     if stated is None or not source.range_inferred:
         return []
@@ -135,11 +144,25 @@ def forgotten_range(source: Source, others: Iterable[str | None]) -> list[str]:
 def stored_groups(text: str, names: Sequence[str]) -> Groups | None:
     """The groups of a stored dataset, from its text and its samples' `source` names.
 
-    Only where `together=` names a column is the table read again, which raises if it is gone.
+    A table that may have a column of groups is read again. If `together=` names that column, it
+    is an error that the table is gone.
     """
     together = _stored_option(text, "together")
-    if together in (None, VIDEO, FOLDER, NONE) or text.startswith(IN_MEMORY):
-        return groups_of_names(names, together)
-    catalog = list_source(parse_source(text))
-    keys = {catalog.origin(row): key for row, key in enumerate(catalog.group_keys or ())}
+    by_name = groups_of_names(names, together)
+    if together in (FOLDER, NONE) or text.startswith((IN_MEMORY, BUILT_IN)):
+        return by_name
+    if not len(names) or is_video_frame(names[0]):  # listing videos would decode them all
+        return by_name
+    try:
+        spec = parse_source(text)
+        if together is None and spec.type in (SourceType.NPZ, SourceType.NPY, SourceType.IDX):
+            return by_name
+        catalog = list_source(spec)
+    except UserError:
+        if together in (None, VIDEO):
+            return by_name
+        raise
+    if catalog.group_keys is None:
+        return by_name
+    keys = {catalog.name_of(row): key for row, key in enumerate(catalog.group_keys)}
     return numbered_groups([keys.get(name) for name in names])

@@ -25,7 +25,7 @@ class SourceType(StrEnum):
     IDX = "an IDX file"
     LIST = "a list file"
     MANIFEST = "a manifest"
-    PARQUET = "a Parquet file"
+    PARQUET = "a Parquet or Arrow file"
     VIDEO = "a video"
     TORCHVISION = "a torchvision data set"
     DIGITS = "the built-in digits"
@@ -47,8 +47,8 @@ _BY_SUFFIX = {
     **dict.fromkeys(IMAGE_SUFFIXES, SourceType.IMAGE),
     **dict.fromkeys(VIDEO_SUFFIXES, SourceType.VIDEO),
     **dict.fromkeys(_suffixes("txt lst list"), SourceType.LIST),
-    **dict.fromkeys(_suffixes("csv tsv"), SourceType.MANIFEST),
-    **dict.fromkeys(_suffixes("parquet pq"), SourceType.PARQUET),
+    **dict.fromkeys(_suffixes("csv tsv jsonl"), SourceType.MANIFEST),
+    **dict.fromkeys(_suffixes("parquet pq arrow"), SourceType.PARQUET),
     ".npz": SourceType.NPZ,
     ".npy": SourceType.NPY,
 }
@@ -101,6 +101,6 @@ def type_of(path: Path) -> SourceType:
         return SourceType.IDX
     raise UserError(
         f"Cannot tell from its name what {path} holds. A source is a folder, an image, a video, "
-        "or an .npz, .npy, .txt, .csv, .tsv, .parquet or IDX (*-ubyte, *.idx) file. "
-        "Unpack an archive first."
+        "or an .npz, .npy, .txt, .csv, .tsv, .jsonl, .parquet, .arrow or IDX (*-ubyte, *.idx) "
+        "file. Unpack an archive first."
     )

@@ -12,7 +12,7 @@ from store.errors import UserError
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file's contents."""
     try:
-        return tomllib.loads(read_text(path, 4 * MIB))
+        return tomllib.loads(read_text(path, MIB))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "

@@ -13,6 +13,7 @@ from PIL import Image
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.array_files import map_idx, map_npy, map_npz, npz_keys
+from pipeline.data.formats.columns import group_column
 from pipeline.data.labels import labels_from_array, texts_of
 from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
@@ -151,7 +152,21 @@ def open_npz(path: Path, options: Options) -> Catalog:
         catalog.labels, catalog.classes = labels_from_array(
             labels, len(catalog), str(path), None if names is None else texts_of(names)
         )
+    elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
+        catalog.label_warnings = (
+            f"{path} is read without labels, since no array is named 'labels'. They may be in: "
+            f"{listed(others)}. Save them under that name, or add ::labels=none.",
+        )
+    if options.together and (grouping := group_column(keys, options.together, path)):
+        groups = texts_of(map_npz(path, grouping, MAX_LABEL_BYTES))
+        catalog.group_keys = groups if len(groups) == len(catalog) else None
     return catalog
+
+
+def _is_label_key(name: str, image_key: str) -> bool:
+    """Whether an array's name suggests the labels of the only array of images."""
+    looks_it = re.search("label|target|categor|^(gt|ys?|arr_1)$", name.lower())
+    return bool(looks_it) and image_key.lower() in (*_IMAGE_KEYS, "arr_0")
 
 
 def _label_keys(key: str) -> tuple[str, ...]:

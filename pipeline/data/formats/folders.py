@@ -2,11 +2,13 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.encoded import ImageFiles
+from pipeline.data.formats.folder_metadata import apply_metadata
 from pipeline.data.formats.video import VideoFrames
 from pipeline.data.labels import Labelling, labels_from_names
 from pipeline.data.options import Options
@@ -17,7 +19,9 @@ _MEDIA = {
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
     **dict.fromkeys(VIDEO_SUFFIXES, "videos"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
+_TABULAR = ("parquet", "arrow")
 _LITTER = {
     "thumbs.db",
     "desktop.ini",
@@ -30,7 +34,7 @@ _LITTER = {
 
 
 def open_folder(folder: Path, options: Options) -> Catalog:
-    """The images, video frames or Parquet rows under a folder, sorted by relative path."""
+    """The images, video frames or Parquet or Arrow rows under a folder, sorted by relative path."""
     found: dict[str, list[str]] = {}
     entries = sorted(_walk(folder))
     for path in entries:
@@ -38,7 +42,9 @@ def open_folder(folder: Path, options: Options) -> Catalog:
             found.setdefault(media, []).append(path)
     media = _choose_media(folder, found, options)
     paths = found[media]
-    if media == "parquet":
+    if media == "arrow":
+        paths = _saved_shards(folder, paths)
+    if media in _TABULAR:
         from pipeline.data.formats.parquet import ParquetImages, shards_of_split
 
         return ParquetImages(folder, shards_of_split(folder, paths, options.split), options)
@@ -46,17 +52,36 @@ def open_folder(folder: Path, options: Options) -> Catalog:
     labels, classes = _labels(paths, empty) if options.labels is None else (None, None)
     catalog: Catalog
     if media == "videos":
-        catalog = VideoFrames(folder, paths, options.every)
+        catalog = VideoFrames(folder, paths, options.every, options.range)
         labels = None if labels is None else labels[catalog.videos]
     else:
         catalog = ImageFiles(folder, paths, stated=options.range)
     catalog.labels, catalog.classes = labels, classes
+    if media == "images":
+        apply_metadata(catalog, folder, paths, entries, options)
     return catalog
+
+
+def mixes_media(folder: Path) -> bool:
+    """Whether a folder holds both images and videos."""
+    return {"images", "videos"} <= {_MEDIA.get(Path(path).suffix.lower()) for path in _walk(folder)}
+
+
+def _saved_shards(folder: Path, paths: list[str]) -> list[str]:
+    """Arrow files less those that `map` and `filter` cache beside them. Each must be there."""
+    kept = [path for path in paths if not Path(path).name.startswith("cache-")] or paths
+    for path in kept:
+        if match := re.fullmatch(r"(.*)-[0-9]{5}-of-([0-9]{5})\.arrow", path):
+            for number in range(int(match[2])):
+                if (other := f"{match[1]}-{number:05}-of-{match[2]}.arrow") not in kept:
+                    raise UserError(f"{folder} lacks {other}. Copy or save the data set again.")
+    return kept
 
 
 def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -> str:
     # A Parquet file among pictures is their metadata, as in the Hugging Face hub's image folders.
-    present = [media for media in found if media != "parquet"] or list(found)
+    present = [media for media in found if media not in _TABULAR]
+    present = present or [media for media in _TABULAR if media in found][:1]
     if options.media is None and len(present) > 1:
         raise UserError(
             f"{folder} holds both images ({found['images'][0]}) and videos "
@@ -69,13 +94,13 @@ def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -
             "give the file itself."
         )
     for name, value, needs in (
-        ("every", options.every, "videos"),
-        ("split", options.split, "parquet"),
-        ("column", options.column, "parquet"),
-        ("label-column", options.label_column, "parquet"),
+        ("every", options.every, ("videos",)),
+        ("split", options.split, _TABULAR),
+        ("column", options.column, (*_TABULAR, "images")),
+        ("label-column", options.label_column, (*_TABULAR, "images")),
     ):
-        if value is not None and media != needs:
-            raise UserError(f"{name}= is for {needs}, but {folder} holds {media}. Drop it.")
+        if value is not None and media not in needs:
+            raise UserError(f"{name}= is for {needs[0]}, but {folder} holds {media}. Drop it.")
     return media
 
 

@@ -1,27 +1,34 @@
-"""List files (`path [label]` on each line) and manifests (a table with a column of paths)."""
+"""List files (`path [label]` on each line) and manifests, matched to the files that they name."""
 
+import os
 import re
+import unicodedata
+from dataclasses import replace
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pipeline.data.catalog import Catalog
+from pipeline.data.formats.columns import LabelTexts
 from pipeline.data.formats.encoded import ImageFiles, find_file
-from pipeline.data.labels import LABEL_HEADINGS, labels_from_texts
+from pipeline.data.formats.manifests import (
+    ID_HEADINGS,
+    PATH_HEADINGS,
+    Listing,
+    is_image_name,
+    read_manifest,
+)
 from pipeline.data.limits import MAX_SAMPLES
 from pipeline.data.options import Options
 from pipeline.data.source_types import IMAGE_SUFFIXES, NotFoundError
-from pipeline.data.tables.delimited import Table, heading, read_table
+from pipeline.data.tables.delimited import heading
 from pipeline.data.tables.text import read_lines, unquoted
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, listed
 
-_PATH_HEADINGS = (
-    *("path", "filepath", "image_path", "img_path", "relative_path", "file", "filename"),
-    *("image_file", "image_name", "image", "img", "source"),
-)
 _SUFFIX = rf"\.(?:{'|'.join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))})"
 # Paths and class names both hold spaces, so the image's suffix is what ends the path.
 _ENTRY = re.compile(rf'(.+{_SUFFIX}(?:\s*")?)(?:[\s,;]+(.*))?', re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+?)(?:[\s,;]+(-?[0-9]+))?")
+_ID_AND_NAME = re.compile(r"([^\s,;]+)[\s,;]+(.*)")
 _SEVERAL = re.compile(r"[\t;,]|^-?[0-9.]+\s+[-#0-9]")
 _MAX_LINE = 8192
 
@@ -29,41 +36,86 @@ _MAX_LINE = 8192
 def open_listing(path: Path, options: Options) -> Catalog:
     """The images that a list file or a manifest names, in its order."""
     root = options.root or path.parent
-    if options.column or options.label_column or options.split or _has_header(path):
-        paths, labels = _read_manifest(path, options)
-    else:
-        paths, labels = _read_list(path, root, options)
-    paths = [re.sub(r"^(\./)+", "", each.replace("\\", "/")) for each in paths]
-    if not any(find_file(root, each) for each in paths):
+    listing = read_listing(path, root, options)
+    first = listing.paths[0]
+    if not any(find_file(root, each) for each in listing.paths):
+        tried = "" if is_image_name(first) else ", with any image's extension"
         raise NotFoundError(
-            root / paths[0],
-            f"None of the files in {path} exists; the first would be {root / paths[0]}. "
+            root / first,
+            f"None of the files in {path} exists; the first would be {root / first}{tried}. "
             "Add ::root=FOLDER with the folder in which its paths start.",
         )
-    catalog = ImageFiles(root, paths, path, options.range)
-    if options.labels is None:
-        catalog.labels, catalog.classes = labels_from_texts(labels, str(path))
+    catalog = ImageFiles(root, listing.paths, path, options.range)
+    catalog.labels, catalog.classes = listing.labels.labelling(path)
+    catalog.label_warnings = listing.labels.warnings
+    catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
     return catalog
+
+
+def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
+    """A list's or a manifest's entries, with paths as the files under `root` have them."""
+    files = _Files(root)
+    has_columns = options.column or options.label_column or options.split
+    if has_columns or path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path):
+        listing = read_manifest(path, replace(options, split="all") if every_split else options)
+    else:
+        listing = _read_list(path, files, options)
+    return replace(listing, paths=[files.path_of(name) for name in listing.paths])
+
+
+class _Files:
+    """Finds the image under a folder that a name without an extension stands for."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_stem: dict[str, dict[str, list[str]]] = {}
+
+    def exists(self, name: str) -> bool:
+        return find_file(self._root, self.path_of(name)) is not None
+
+    def path_of(self, typed: str) -> str:
+        name = re.sub(r"^(\./)+", "", typed.replace("\\", "/"))
+        if is_image_name(name) or find_file(self._root, name):
+            return name
+        folder, slash, stem = name.rpartition("/")
+        found = self._images_in(folder + slash).get(unicodedata.normalize("NFC", stem), [stem])
+        if len(found) > 1:
+            raise UserError(
+                f"The name {typed!r} has no extension, and fits {listed(sorted(found))} in "
+                f"{self._root / folder}. Add the extensions, or move the other files away."
+            )
+        return folder + slash + found[0]
+
+    def _images_in(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._by_stem:
+            try:
+                names = os.listdir(self._root / folder)  # noqa: PTH208 (only names are needed)
+            except (OSError, ValueError):
+                names = []
+            self._by_stem[folder] = {}
+            for name in filter(is_image_name, names):
+                stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
+                self._by_stem[folder].setdefault(stem, []).append(name)
+        return self._by_stem[folder]
 
 
 def _has_header(path: Path) -> bool:
     """Whether a row above the first image names a column of paths, whatever the file's suffix."""
-    known = set(map(heading, _PATH_HEADINGS))
+    of_paths, of_ids = (set(map(heading, each)) for each in (PATH_HEADINGS, ID_HEADINGS))
+    names_ids = False
     for _, line in islice(read_lines(path), 50):
         cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
-        if any(map(_is_image, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
-            break
-        if known.intersection(map(heading, cells)):
+        if any(map(is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
+            # Under `id,diagnosis`, the row `a.jpg,3` is a list's entry, and its label is read.
+            return names_ids and (len(cells) > 2 or not is_image_name(cells[0]))
+        if of_paths.intersection(map(heading, cells)):
             # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
             return len(cells) > 1
-    return False
+        names_ids = names_ids or (len(cells) > 1 and not of_ids.isdisjoint(map(heading, cells)))
+    return names_ids
 
 
-def _is_image(text: str) -> bool:
-    return PurePosixPath(text.strip(' "')).suffix.lower() in IMAGE_SUFFIXES
-
-
-def _read_list(path: Path, root: Path, options: Options) -> tuple[list[str], list[str]]:
+def _read_list(path: Path, files: _Files, options: Options) -> Listing:
     paths: list[str] = []
     labels: list[str] = []
     for number, line in read_lines(path):
@@ -77,8 +129,11 @@ def _read_list(path: Path, root: Path, options: Options) -> tuple[list[str], lis
         image = _ENTRY.fullmatch(line)
         entry = image or _NUMBERED.fullmatch(line)
         name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
+        cells = None if image or files.exists(name) else _ID_AND_NAME.fullmatch(line)
+        if cells and files.exists(unquoted(cells[1])):
+            name, label = unquoted(cells[1]), cells[2]
         could_be_title = not paths and not image and not re.search(r"\.[a-zA-Z]{2,4}$", name)
-        if (could_be_title or line.startswith("#")) and not find_file(root, name):
+        if (could_be_title or line.startswith("#")) and not files.exists(name):
             continue
         if not name:
             continue
@@ -92,58 +147,4 @@ def _read_list(path: Path, root: Path, options: Options) -> tuple[list[str], lis
         labels.append(unquoted(label))
     if not paths:
         raise UserError(f"{path} names no image. Put a path on each line, then an optional label.")
-    return paths, labels
-
-
-def _read_manifest(path: Path, options: Options) -> tuple[list[str], list[str]]:
-    named = [name for name in (options.column, options.label_column) if name]
-    table = read_table(path, [*named, *_PATH_HEADINGS, *LABEL_HEADINGS])
-    paths = table.texts(options.column or _path_column(table))
-    if "" in paths:
-        line = table.lines[paths.index("")]
-        raise UserError(f"{path}, line {line}, has no path. Fill it in, or remove the row.")
-    column = None if options.labels is not None else options.label_column or _label_column(table)
-    labels = table.texts(column) if column else [""] * len(table)
-    rows = _rows_of_split(table, options.split)
-    return [paths[row] for row in rows], [labels[row] for row in rows]
-
-
-def _path_column(table: Table) -> str:
-    named = table.find(*_PATH_HEADINGS)
-    with_images = [
-        name
-        for name, cells in zip(table.header, table.columns, strict=True)
-        if any(map(_is_image, cells[:100]))
-    ]
-    found = [name for name in named if name in with_images] or with_images or named
-    if len(found) == 1 or (found and heading(found[0]) == "path"):
-        return found[0]
-    raise UserError(
-        f"Cannot tell which column of {table.path} holds the paths: "
-        f"{listed(found or table.header, 20)}. Choose one with ::column=NAME."
-    )
-
-
-def _label_column(table: Table) -> str | None:
-    found = table.find(*LABEL_HEADINGS)
-    if len(found) > 1 and heading(found[0]) != "label":
-        raise UserError(
-            f"Several columns of {table.path} could hold the labels: {listed(found)}. "
-            "Choose one with ::label-column=NAME, or add ::labels=none."
-        )
-    return next(iter(found), None)
-
-
-def _rows_of_split(table: Table, split: str | None) -> list[int]:
-    if split == "all" or (split is None and not table.find("split")):
-        return list(range(len(table)))
-    cells = [cell.lower() for cell in table.texts("split")]
-    splits = sorted(set(cells))
-    if split is None and len(splits) > 1:
-        raise UserError(
-            f"{table.path} mixes the splits {listed(splits)}. "
-            "Choose one with ::split=NAME, or add ::split=all."
-        )
-    if split is not None and split.lower() not in splits:
-        raise unknown(f"split of {table.path}:", split, splits)
-    return [row for row, cell in enumerate(cells) if split is None or cell == split.lower()]
+    return Listing(paths, LabelTexts(labels if options.labels is None else None))

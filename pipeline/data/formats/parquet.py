@@ -1,27 +1,22 @@
-"""Parquet files with encoded images, as the Hugging Face hub holds them."""
+"""Parquet and Arrow files with encoded images, as Hugging Face's hub and library hold them."""
 
 import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from pipeline.data.formats.columns import group_column, labels_of_columns
 from pipeline.data.formats.encoded import EncodedImages
+from pipeline.data.formats.items import label_array
+from pipeline.data.formats.manifests import cell_text
+from pipeline.data.formats.shards import open_shard
 from pipeline.data.labels import LABEL_HEADINGS, Labelling, labels_from_array
-from pipeline.data.limits import (
-    MAX_EXPANSION,
-    MAX_ROW_GROUP_BYTES,
-    MAX_SAMPLES,
-    MIB,
-    SMALL_BYTES,
-    in_units,
-)
+from pipeline.data.limits import MAX_SAMPLES, SMALL_BYTES
 from pipeline.data.options import Options
 from pipeline.data.source import Indices
 from pipeline.data.spooling import check_room, spool
@@ -30,6 +25,7 @@ from store.errors import UserError, listed, unknown
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val)(?![a-z])")
 _SHARD = re.compile(r"([^/]+)-[0-9]+-of-[0-9]+[^/]*$")
+_SAVED_SPLIT = re.compile(r"([^/]+)/data-[0-9]+-of-[0-9]+\.arrow$")
 _NARROW = "Narrow it with ::sample= or ::part=, or unpack the images into a folder."
 
 
@@ -37,7 +33,7 @@ def shards_of_split(folder: Path, paths: list[str], split: str | None) -> list[s
     """The files of one split, which the hub names `test-00000-of-00002` or `test/0000`."""
     splits: dict[str, list[str]] = {}
     for path in paths:
-        match = _SHARD.search(path) or _SPLIT_WORD.search(path.lower())
+        match = _SAVED_SPLIT.search(path) or _SHARD.search(path) or _SPLIT_WORD.search(path.lower())
         splits.setdefault(match[1] if match else "other", []).append(path)
     if split == "all" or (split is None and len(splits) == 1):
         return paths
@@ -52,7 +48,7 @@ def shards_of_split(folder: Path, paths: list[str], split: str | None) -> list[s
 
 
 class ParquetImages(EncodedImages):
-    """The rows of some Parquet files.
+    """The rows of some Parquet or Arrow files.
 
     Parquet can only be read a row group at a time, so `check` copies the encoded bytes of the
     chosen rows to a temporary file, where any thread can reach any row.
@@ -63,10 +59,10 @@ class ParquetImages(EncodedImages):
         self._columns: list[str] = []
         counts = []
         for name in names:
-            with _reading(root / name) as file:
-                _check_sizes(file.metadata, root / name)
-                self._columns.append(_image_column(file.schema_arrow, options.column, root / name))
-                counts.append(file.metadata.num_rows)
+            with open_shard(root / name) as shard:
+                schema = shard.schema
+                self._columns.append(_image_column(schema, options.column, root / name))
+                counts.append(shard.rows)
         where = root / names[0] if len(names) == 1 else root
         if not 0 < sum(counts) <= MAX_SAMPLES:
             raise UserError(
@@ -78,7 +74,10 @@ class ParquetImages(EncodedImages):
         self._bytes = np.empty(0, np.uint8)
         super().__init__(where, options.range)
         if options.labels is None:
-            self.labels, self.classes = self._read_labels(options.label_column)
+            self.labels, self.classes = self._read_labels(options.label_column, schema)
+        if grouping := group_column(schema.names, options.together, where):
+            self.group_column = grouping
+            self.group_keys = [key or None for key in self._texts(grouping)]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -111,58 +110,44 @@ class ParquetImages(EncodedImages):
 
     def _cells(self, wanted: Any) -> Iterator[tuple[int, bytes]]:
         for name, column, start in zip(self._names, self._columns, self._starts, strict=False):
-            with _reading(self._root / name) as file:
-                for group in range(file.num_row_groups):
-                    first, start = start, start + file.metadata.row_group(group).num_rows
-                    if not wanted[first:start].any():
-                        continue
-                    for batch in file.iter_batches(16, [group], [column], use_threads=False):
-                        cells = batch.column(0)
-                        for row in np.flatnonzero(wanted[first : first + len(cells)]).tolist():
-                            cell = cells[row].as_py()
-                            data = cell["bytes"] if isinstance(cell, dict) else cell
-                            yield int(first + row), data or b""
-                        first += len(cells)
+            with open_shard(self._root / name) as shard:
+                own = wanted[start : start + shard.rows]
+                for first, cells in shard.slices(column, own):
+                    for row in np.flatnonzero(own[first : first + len(cells)]).tolist():
+                        cell = cells[row].as_py()
+                        data = cell["bytes"] if isinstance(cell, dict) else cell
+                        yield int(start + first + row), data or b""
 
-    def _read_labels(self, asked: str | None) -> Labelling:
-        parts, namings = [], set()
+    def _texts(self, column: str) -> list[str]:
+        texts: list[str] = []
         for name in self._names:
-            with _reading(self._root / name) as file:
-                column = _label_column(file.schema_arrow, asked, self._root / name)
-                namings.add((column, _class_names(file.schema_arrow, column)))
+            with open_shard(self._root / name) as shard:
+                has_it = column in shard.schema.names
+                cells = shard.column(column).to_pylist() if has_it else [None] * shard.rows
+                texts += map(cell_text, cells)
+        return texts
+
+    def _read_labels(self, asked: str | None, schema: Any) -> Labelling:
+        several = asked is not None and "," in asked and asked not in schema.names
+        parts, namings = [], set()
+        for name in [] if several else self._names:
+            with open_shard(self._root / name) as shard:
+                column = _label_column(shard.schema, asked, self._root / name)
+                namings.add((column, _class_names(shard.schema, column)))
                 if column is not None:
-                    parts.append(_label_values(file.read([column]).column(0)))
+                    parts.append(_label_values(shard.column(column)))
         if len(namings) > 1 or len({part.dtype.kind == "T" for part in parts}) > 1:
             raise UserError(
                 f"The files in {self._where} differ in their labels or class names. "
                 "Give one data set's files, or add ::labels=none."
             )
-        if not parts:
-            return None, None
-        classes = namings.pop()[1]
-        return labels_from_array(np.concatenate(parts), len(self), str(self._where), classes)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    try:
-        with pq.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(
-            f"Cannot read {path} as Parquet: {error} If it is cut short, or only a Git LFS "
-            "pointer, fetch it again."
-        ) from error
-
-
-def _check_sizes(metadata: Any, path: Path) -> None:
-    limit = min(MAX_ROW_GROUP_BYTES, max(SMALL_BYTES, MAX_EXPANSION * path.stat().st_size))
-    for number in range(metadata.num_row_groups):
-        if (size := metadata.row_group(number).total_byte_size) > limit:
-            raise UserError(
-                f"A row group of {path} unpacks to {in_units(size)}, past the limit of "
-                f"{in_units(limit)}. Write the file again with a smaller row_group_size."
-            )
+        if parts:
+            classes = namings.pop()[1]
+            return labels_from_array(np.concatenate(parts), len(self), str(self._where), classes)
+        plain = [f.name for f in schema if not (_holds_bytes(f.type) or pa.types.is_nested(f.type))]
+        found = labels_of_columns({name: self._texts(name) for name in plain}, asked, self._where)
+        self.label_warnings = found.warnings
+        return found.labelling(self._where)
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -207,4 +192,6 @@ def _label_values(column: Any) -> Any:
         return np.array([text or "" for text in column.to_pylist()], np.dtypes.StringDType())
     if pa.types.is_boolean(column.type):
         column = column.cast(pa.int8())
+    if pa.types.is_nested(column.type):  # one-hot lists
+        return label_array(column.to_pylist())
     return column.to_numpy()  # gaps come out as NaN, which is no label

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 
 from pipeline.data.batches import prefetch
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError
-from pipeline.data.formats.video_file import Decoder, Survey, survey
+from pipeline.data.formats.video_file import Decoder, Survey, deep_values, is_deep, survey
+from pipeline.data.pixel_range import PixelRange, range_warnings
 from pipeline.data.source import Indices
 from store.errors import UserError, listed
 
@@ -27,15 +28,17 @@ class VideoFrames(Catalog):
     videos: Indices
     """For each sample, the position of its video in `paths`."""
 
-    def __init__(self, root: Path, paths: list[str], every: int | None) -> None:
+    def __init__(
+        self, root: Path, paths: list[str], every: int | None, stated: PixelRange | None
+    ) -> None:
         def attempt(path: str) -> Survey | str:
             try:
-                return survey(root / path)
+                return survey(root / path, stated)
             except UnreadableError as error:
                 return str(error)
 
         results = list(prefetch(attempt, paths))
-        self._root, self._paths = root, paths
+        self._root, self._paths, self._stated = root, paths, stated
         self._surveys = {i: each for i, each in enumerate(results) if isinstance(each, Survey)}
         self.skipped = tuple(
             (path, why) for path, why in zip(paths, results, strict=True) if isinstance(why, str)
@@ -43,6 +46,11 @@ class VideoFrames(Catalog):
         if not self._surveys:
             named = listed(f"{path} {why}" for path, why in self.skipped)
             raise UserError(f"In {root}, {named}. Copy or encode it again.")
+        extents = [extent for each in self._surveys.values() for extent in each.extents]
+        self.is_deep = bool(extents)
+        self.warnings = tuple(
+            range_warnings(root / paths[0] if len(paths) == 1 else root, extents, stated)
+        )
         numbers = [np.arange(0, len(each.times), every or 1) for each in self._surveys.values()]
         self.videos = np.repeat(list(self._surveys), [len(each) for each in numbers])
         self._numbers = np.concatenate(numbers)
@@ -65,6 +73,8 @@ class VideoFrames(Catalog):
         digest = hashlib.sha1(self._numbers[indices].tobytes(), usedforsecurity=False)
         for video, count in zip(*np.unique(self.videos[indices], return_counts=True), strict=True):
             digest.update(self._surveys[video].digest + int(count).to_bytes(8))
+        if self._stated is not None and self.is_deep:
+            digest.update(str(self._stated).encode())
         return digest.hexdigest()
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
@@ -72,7 +82,7 @@ class VideoFrames(Catalog):
             numbers = iter(self._numbers[list(run)].tolist())
             while some := list(islice(numbers, self._surveys[video].frames_held)):
                 # Colour conversion costs as much as decoding, so it stays outside the lock.
-                yield from map(_upright, self._frames(video, some))
+                yield from (_upright(each, self._stated) for each in self._frames(video, some))
 
     def _frames(self, video: int, numbers: list[int]) -> list[Any]:
         with self._lock:
@@ -91,7 +101,11 @@ class VideoFrames(Catalog):
         return [found[number] for number in numbers]
 
 
-def _upright(frame: Any) -> Image:
+def _upright(frame: Any, stated: PixelRange | None) -> Image:
     """Phones store frames as the sensor lay, with the angle to turn them by."""
-    picture: Image = frame.to_image()
+    picture: Image
+    if stated is not None and is_deep(frame):
+        picture = fromarray(stated.to_uint8(deep_values(frame))).convert("RGB")
+    else:
+        picture = frame.to_image()
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.data.decoding import TOO_MANY_PIXELS, UnreadableError
 from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
+from pipeline.data.pixel_range import Extent, PixelRange
 from pipeline.data.source import Indices
 from store.errors import UserError
 
@@ -32,6 +34,8 @@ class Survey:
     """The frames at which decoding can start: none, if timestamps cannot tell frames apart."""
     frames_held: int
     """How many frames fit in `HELD_BYTES`."""
+    extents: tuple[Extent, ...]
+    """Of frames with over 8 bits."""
 
 
 def _av() -> Any:
@@ -56,13 +60,38 @@ def _open(path: Path) -> tuple[Any, Any]:
     return container, stream
 
 
-def survey(path: Path) -> Survey:
+def _bits(frame: Any) -> int:
+    return int(frame.format.components[0].bits)
+
+
+def is_deep(frame: Any) -> bool:
+    """Whether a frame holds whole numbers of over 8 bits."""
+    return 8 < _bits(frame) <= 16
+
+
+def deep_values(frame: Any) -> NDArray[np.uint16]:
+    """A deep frame's grey or RGB values, on the scale of its own number of bits."""
+    is_grey = len(frame.format.components) == 1
+    values: NDArray[np.uint16] = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
+    return values >> (16 - _bits(frame))
+
+
+def _extent(frame: Any, stated: PixelRange | None) -> Extent:
+    own = PixelRange.of_bits(_bits(frame))
+    if stated is None and _bits(frame) < 16:
+        return Extent(own.low, own.high, own)  # a format of 10 or 12 bits states its range
+    values = deep_values(frame)
+    return Extent(float(values.min()), float(values.max()), stated or own)
+
+
+def survey(path: Path, stated: PixelRange | None) -> Survey:
     """Decode a video once. Headers only estimate the number of frames, and hide damage."""
     if not path.is_file():
         raise UnreadableError("is missing, or is not a file")
     try:
         container, stream = _open(path)
         times, keyframes, largest = [], [], 1
+        extents = set[Extent]()
         with container:
             for number, frame in enumerate(_sound_frames(container, stream)):
                 if number >= MAX_SAMPLES:
@@ -70,6 +99,8 @@ def survey(path: Path) -> Survey:
                 times.append(frame.pts or 0)
                 if frame.key_frame:
                     keyframes.append(number)
+                if is_deep(frame):
+                    extents.add(_extent(frame, stated))
                 largest = max(largest, sum(plane.buffer_size for plane in frame.planes))
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha1").digest()
@@ -78,7 +109,8 @@ def survey(path: Path) -> Survey:
     if not times:
         raise UnreadableError("has no frames")
     starts = np.array(keyframes if (np.diff(times) > 0).all() else [], np.int64)
-    return Survey(path, digest, np.array(times, np.int64), starts, max(1, HELD_BYTES // largest))
+    held = max(1, HELD_BYTES // largest)
+    return Survey(path, digest, np.array(times, np.int64), starts, held, tuple(extents))
 
 
 def _sound_frames(container: Any, stream: Any) -> Iterator[Any]:

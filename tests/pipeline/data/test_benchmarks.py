@@ -77,3 +77,21 @@ def test_unknown_suite_or_folder(tmp_path):
         find_benchmark("paper-1", tmp_path)
     with pytest.raises(UserError, match="no data folder"):
         find_benchmark("paper1", tmp_path / "gone")
+
+
+def test_the_layout_that_xia_and_bouganis_publish(tmp_path):
+    sets = ("imagenet200", "near-imagenet200", "caltech256")
+    save(tmp_path, *(f"imagenet-bench/test/{name}/labels/n01/a.JPEG" for name in sets))
+    save(tmp_path, "iNaturalist/images/a.jpg", "imagenet-o/n02/a.JPEG")
+    save(tmp_path, "Kather_texture_2016_image_tiles_5000/01_TUMOR/a.tif")
+    save(tmp_path, "openimage-o/test/fc7f.jpg", "openimage-o/test/unlisted.jpg")
+    save(tmp_path, "dtd/images/dotted/dotted_0001.jpg", "dtd/images/striped/striped_0001.jpg")
+    (tmp_path / "openimage-o/openimages_datalist.txt").write_text("fc7f.jpg")
+    (tmp_path / "dtd/textures_datalist.txt").write_text("dotted/dotted_0001.jpg")
+    save(tmp_path, "colonoscopy/images/adenoma_01_NBI_0.jpg")
+    (tmp_path / "colonoscopy/adenoma_01_NBI.mp4").write_bytes(b"")
+    benchmark = find_benchmark("paper1", tmp_path)
+    sizes = {each.name: len(open_source(each.spec)) for each in benchmark.present}
+    assert benchmark.missing == []
+    assert sizes.pop("noise") == 10_000
+    assert list(sizes.values()) == [1] * 9

@@ -84,7 +84,7 @@ def test_columns_and_splits_can_be_chosen(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("b.png 0\ngone.png 1", r"l\.txt, gone\.png is missing.*--skip-unreadable"),
+        ("b.png 0\ngone.png 1", r"l\.txt, gone\.png is missing.*skip_unreadable=True"),
         ("b.pgn 0\nb.png 1", r"b\.pgn is missing"),
         ("cifar10/b.png 0", "::root=FOLDER"),
         ("b.png\tn01\t0\t32", "line 1, has more than a path and a label"),

@@ -89,7 +89,7 @@ def test_a_truncated_video_is_named_or_skipped(tmp_path, name, options):
     data = film(tmp_path / "a" / name, codec="mpeg4", **options).read_bytes()
     (tmp_path / "a" / name).write_bytes(data[: len(data) * 2 // 3])
     film(tmp_path / "b/whole.mp4", 2)
-    with pytest.raises(UserError, match=f"a/{name} is .*--skip-unreadable"):
+    with pytest.raises(UserError, match=f"a/{name} is .*skip_unreadable=True"):
         opened(tmp_path)
     source = opened(tmp_path, skip_unreadable=True)
     assert (source.labels.tolist(), source.skipped[0][0]) == ([1, 1], f"a/{name}")
@@ -100,3 +100,11 @@ def test_without_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(UserError, match="pip install av"):
         opened(tmp_path / "v.mp4")
+
+
+def test_a_part_can_keep_each_video_whole(tmp_path):
+    for name in "abcd":
+        film(tmp_path / f"{name}.avi", 4, "mpeg4")
+    assert "::together=video" in opened(f"{tmp_path}::part=0-50%").warnings[0]
+    whole = opened(f"{tmp_path}::part=0-50%::together=video")
+    assert (whole.groups.tolist(), whole.warnings) == ([0] * 4 + [1] * 4, ())

@@ -1,0 +1,142 @@
+"""Labels that lie in a table among a folder's images, as in Hugging Face's image folders."""
+
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.data.catalog import Catalog
+from pipeline.data.formats.columns import LabelTexts
+from pipeline.data.formats.listings import read_listing
+from pipeline.data.groups import FOLDER, NONE, VIDEO
+from pipeline.data.labels import SPLIT_NAMES
+from pipeline.data.options import Options
+from store.errors import UserError, counted, listed
+from store.records import NO_LABEL
+
+_METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
+_TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+_MOST_TRIED = 8
+
+
+def apply_metadata(
+    catalog: Catalog, folder: Path, paths: list[str], entries: list[str], options: Options
+) -> None:
+    """Give the images at `paths` the labels and groups of the metadata files among `entries`.
+
+    Class subfolders come first, unless a column of labels is asked for.
+    """
+    files = [entry for entry in entries if _METADATA.fullmatch(entry)]
+    asked = options.column or options.label_column
+    has_classes = len(catalog.classes or ()) > 1
+    if not files:
+        if asked:
+            name = "column" if options.column else "label-column"
+            raise UserError(
+                f"{name}= is for parquet or a metadata file, but {folder} holds only images. "
+                "Drop it."
+            )
+        if options.labels is None and not has_classes:
+            catalog.label_warnings = tuple(_other_tables(folder, paths, entries))[:1]
+        return
+    where = folder / files[0]
+    try:
+        found = _read(catalog, folder, paths, files, options)
+        labels, classes = found.labelling(where)
+    except UserError as error:
+        if asked or options.together not in (None, VIDEO, FOLDER, NONE):
+            raise
+        if options.labels is None:
+            catalog.label_warnings = (f"The labels in {where} are not used. {error}",)
+        return
+    if asked or not has_classes:
+        catalog.label_warnings = found.warnings
+        if labels is not None:
+            catalog.labels, catalog.classes = labels, classes
+    elif labels is not None and found.texts is not None and _differ(catalog, found):
+        catalog.label_warnings = (
+            f"The labels of {folder} are its subfolders, but {files[0]} gives others. To use "
+            "those, name their column, as in ::label-column=label.",
+        )
+
+
+def _key(path: str) -> str:
+    return unicodedata.normalize("NFC", posixpath.normpath(path))
+
+
+def _read(
+    catalog: Catalog, folder: Path, paths: list[str], files: list[str], options: Options
+) -> LabelTexts:
+    """The labels that the files give the paths. Their groups go to the catalog."""
+    texts: dict[str, str] = {}
+    groups: dict[str, str | None] = {}
+    classes, warnings = set[tuple[str, ...] | None](), list[str]()
+    for file in files:
+        path = folder / file
+        listing = read_listing(path, path.parent, options, every_split=True)
+        keys = [_key(posixpath.join(posixpath.dirname(file), each)) for each in listing.paths]
+        warnings += listing.labels.warnings
+        if listing.groups is not None:
+            groups |= zip(keys, listing.groups, strict=True)
+            catalog.group_column = listing.group_column
+        if listing.labels.texts is not None:
+            classes.add(listing.labels.classes)
+            for key, text in zip(keys, listing.labels.texts, strict=True):
+                if texts.setdefault(key, text) != text:
+                    raise UserError(f"{path} gives {key} two labels. Keep one.")
+    keys = [_key(path) for path in paths]
+    if groups:
+        catalog.group_keys = [groups.get(key) for key in keys]
+    if not texts:
+        return LabelTexts(warnings=tuple(warnings))
+    if unlisted := [key for key in keys if key not in texts]:
+        warnings.append(
+            f"{folder / files[0]} has no row for {counted(len(unlisted), 'image')}, which have no "
+            f"label: {listed(unlisted)}."
+        )
+    if absent := sorted(set(texts) - set(keys)):
+        warnings.append(
+            f"{folder / files[0]} names {counted(len(absent), 'image')} that the folder lacks: "
+            f"{listed(absent)}."
+        )
+    order = classes.pop() if len(classes) == 1 else None
+    return LabelTexts([texts.get(key, "") for key in keys], order, tuple(warnings))
+
+
+def _differ(catalog: Catalog, found: LabelTexts) -> bool:
+    """Whether the table sorts the images otherwise than the class subfolders do."""
+    classes = catalog.classes or ()
+    if sum(name.lower() in SPLIT_NAMES for name in classes) > 1:
+        return False  # such subfolders are refused where labels are used
+    folders = np.asarray(catalog.labels).tolist()
+    pairs = {
+        (classes[label] if label != NO_LABEL else "", text)
+        for label, text in zip(folders, found.texts or (), strict=True)
+        if text
+    }
+    one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({text for _, text in pairs})
+    return not one_to_one or any(name != text and text in classes for name, text in pairs)
+
+
+def _other_tables(folder: Path, paths: list[str], entries: list[str]) -> Iterator[str]:
+    """A warning for each table in or beside the folder that gives its images labels."""
+    tables = [folder / entry for entry in entries if entry.lower().endswith(_TABLES)][:_MOST_TRIED]
+    stems = (folder.name, f"{folder.name}_labels", "labels", "metadata")
+    beside = (folder.parent / f"{stem}{suffix}" for stem in stems for suffix in _TABLES[:3])
+    known = set(map(_key, paths))
+    for table in [*tables, *beside]:
+        with suppress(UserError, OSError):
+            if not table.is_file():
+                continue
+            listing = read_listing(table, folder, Options(), every_split=True)
+            has_labels = any(listing.labels.texts or ()) or listing.labels.warnings
+            if has_labels and not known.isdisjoint(map(_key, listing.paths)):
+                yield (
+                    f"{table} seems to hold the labels of {folder}, which is read without them. "
+                    f"To use them, give {table}::root={folder} as the source. Else add "
+                    "::labels=none."
+                )

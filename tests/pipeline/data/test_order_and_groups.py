@@ -1,0 +1,95 @@
+"""The order of classes and rows, and samples that depend on each other."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pipeline.data.classes import class_order_warnings, numbered
+from pipeline.data.groups import groups_of_names
+from pipeline.data.references import data_ref, stored_groups
+from store.errors import UserError
+from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save
+
+
+@pytest.mark.parametrize(
+    ("names", "in_doubt"),
+    [
+        (["apple", "Banana", "cherry"], "'Banana', 'apple'."),
+        (["grade1", "grade2", "grade10"], "'grade10', 'grade2'."),
+        (["Apple", "Banana", "cherry"], None),
+        (["1", "2", "10"], None),
+    ],
+)
+def test_classes_that_timm_sorts_otherwise(tmp_path, names, in_doubt):
+    source = opened(save(tmp_path, *(f"{name}/a.png" for name in names)))
+    found = class_order_warnings(source, SimpleNamespace(config={}, class_names=numbered(3)))
+    if in_doubt:
+        assert in_doubt in found[0]
+        assert f"classes={tuple(names)}" in found[0]
+    else:
+        assert found == []
+    assert class_order_warnings(source, SimpleNamespace(config={}, class_names=names)) == []
+
+
+def test_rows_are_consecutive_and_part_says_that_it_is_not(tmp_path):
+    clean = random_pixels(10, 8, 8, 3)
+    stacked = np.concatenate([clean // severity for severity in (1, 2, 3, 4)])
+    np.savez(path := tmp_path / "dark.npz", images=stacked)
+    for rows in ("20-30", "50-75%"):
+        assert np.array_equal(pixels(opened(f"{path}::rows={rows}")), stacked[20:30])
+        assert f"::rows={rows}" in opened(f"{path}::part={rows}").warnings[0]
+    halves = [opened(f"{path}::rows=30-::part={part}") for part in ("0-50%", "50-100%")]
+    assert sorted(origins(halves[0]) + origins(halves[1])) == origins(opened(path))[30:]
+    assert halves[0].warnings == ()
+    with pytest.raises(UserError, match="rows=30-41 is empty or past the end"):
+        opened(f"{path}::rows=30-41")
+    np.savez(path, images=random_pixels(40, 8, 8, 3))
+    assert opened(f"{path}::part=50-75%").warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("names", "groups"),
+    [
+        ("a.MP4[0] a.MP4[5] b/a.mov[0]", [0, 0, 1]),
+        ("x/frame_001.jpg y/frame_001.jpg x/frame_002.jpg", [0, 1, 0]),
+        ("cam_frame1.png cam_frame2.png dog.png", [0, 0, 1]),
+        ("video01/000.png video01/001.png video02/000.png", [0, 0, 1]),
+        ("a_mp4-1.jpg a_mp4-2.jpg b.mp4_1.jpg", [0, 0, 1]),
+        ("cat/1.jpg cat/2.jpg x.npz[1] x.npz[2] mainframe_1.jpg mainframe_2.jpg", None),
+    ],
+)
+def test_frames_are_told_by_their_names(names, groups):
+    found = groups_of_names(names.split())
+    assert (None if found is None else found.tolist()) == groups
+
+
+@pytest.mark.parametrize(
+    ("source", "together", "warns"),
+    [
+        ("", "folder", False),
+        ("", "video", False),
+        ("m.csv", "site", False),
+        ("v.csv", "Video ID", True),
+    ],
+)
+def test_parts_keep_groups_whole(tmp_path, source, together, warns):
+    paths = [f"{site}/{number}.png" for site in "abcdef" for number in range(ord(site) % 3 + 2)]
+    save(tmp_path, *paths)
+    rows = "".join(f"{path},0,{path[0]}\n" for path in paths)
+    (tmp_path / "m.csv").write_text("path,label,site\n" + rows)
+    (tmp_path / "v.csv").write_text("path,label,Video ID\n" + rows)
+    text = str(tmp_path / source)
+    assert (f"::together={together} " in "".join(opened(f"{text}::part=0-50%").warnings)) == warns
+    for seed in range(5):
+        refs = [
+            data_ref(f"{text}::part={part}::together={together}::seed={seed}")
+            for part in ("0-50%", "50-100%")
+        ]
+        one, other = (origins(ref.open()) for ref in refs)
+        assert sorted(one + other) == paths
+        assert not {path[0] for path in one} & {path[0] for path in other}
+    sites = np.unique([path[0] for path in one], return_inverse=True)[1].tolist()
+    assert refs[0].open().groups.tolist() == stored_groups(str(refs[0]), one).tolist() == sites
+    assert (stored_groups(text, paths) is not None) == warns
+    assert opened(f"{text}::together=none").groups is None
