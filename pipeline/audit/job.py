@@ -1,49 +1,54 @@
 """Auditing a run: every check, on every set of images that it has met."""
 
-from pipeline.audit import copies, files, members, sizes
-from pipeline.audit.outcomes import Outcome, Status
-from pipeline.audit.splits import IMPORTED, Sources, dataset_split, learning_splits
+from pipeline.audit import duplicates, members, sizes, sources
+from pipeline.audit.image_sets import IMPORTED, Reopened, dataset_images, training_images
+from pipeline.audit.results import CheckResult, Status
 from pipeline.progress import Progress
 from store.db.reader import Store
+from store.wording import SOURCE, command
 
 CHECKS = (
-    *(copies.SHARED, copies.DUPLICATES, copies.CONFLICTS),
-    *(files.SKIPPED, files.UNREADABLE, files.CHANGED),
+    *(duplicates.SHARED, duplicates.DUPLICATES, duplicates.CONFLICTS),
+    *(sources.SKIPPED, sources.UNREADABLE, sources.CHANGED),
     *(members.IDENTICAL, sizes.SIZES),
 )
 
 
-def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[Outcome]:
-    """Every outcome: the findings first, then what could not be checked. Nothing is changed."""
+def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
+    """Every result: the findings first, then what could not be checked. Nothing is changed."""
     run, datasets = store.run(name), store.datasets(name)
-    sources = Sources(run, open_sources, progress)
-    stored = [dataset_split(store, run, dataset) for dataset in datasets]
-    learned = list(learning_splits(store, run, sources))
-    outcomes = list(copies.shared_images([*stored, *learned]))
-    for split in [*stored, *learned]:
-        outcomes += copies.duplicates(split, run.class_names)
-        if split.is_stored or split.source:
-            outcomes += files.source_now(split, sources)
-    for split in stored:
-        skipped = [f"{origin} {why}" for origin, why in store.skipped(name, split.title)]
-        unknown = Outcome(files.SKIPPED, Status.UNCHECKED, split.title, IMPORTED)
-        outcomes.append(files.skipped_files(split.title, skipped) if split.source else unknown)
+    reopened = Reopened(run, open_sources, progress)
+    stored = [dataset_images(store, run, dataset) for dataset in datasets]
+    learned = list(training_images(store, run, reopened))
+    results = list(duplicates.shared_images([*stored, *learned]))
+    for images in [*stored, *learned]:
+        results += duplicates.duplicates(images, run.class_names)
+        if images.is_stored or images.source:
+            results += sources.source_now(images, reopened)
+    for images in stored:
+        skipped = [f"{origin} {why}" for origin, why in store.skipped(name, images.title)]
+        unknown = CheckResult(sources.SKIPPED, Status.UNCHECKED, images.title, IMPORTED)
+        results.append(sources.skipped_files(images.title, skipped) if images.source else unknown)
     if "skipped" in run.config:
-        outcomes.append(files.skipped_files("training", run.config["skipped"]))
+        results.append(sources.skipped_files("training", run.config["skipped"]))
     if not learned:
-        remedy = " Give it with `ood-pipeline score RUN --fit SOURCE`." * bool(
-            run.members[0].network
-        )
-        detail = f"The run doesn't know what it was trained on.{remedy}"
-        outcomes.append(Outcome(copies.SHARED, Status.UNCHECKED, "training data", detail))
+        detail = "The run doesn't know what it was trained on."
+        if run.members[0].network:
+            detail += f" Give it with `{command('score', name, fit=SOURCE)}`."
+        results.append(CheckResult(duplicates.SHARED, Status.UNCHECKED, "training data", detail))
     if not datasets:
-        of_datasets = (copies.SHARED, copies.DUPLICATES, files.SKIPPED, files.UNREADABLE)
-        outcomes += [
-            Outcome(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
-            for check in (*of_datasets, files.CHANGED)
+        of_datasets = (
+            duplicates.SHARED,
+            duplicates.DUPLICATES,
+            sources.SKIPPED,
+            sources.UNREADABLE,
+        )
+        results += [
+            CheckResult(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
+            for check in (*of_datasets, sources.CHANGED)
         ]
-    outcomes += members.identical_members(store, run, datasets)
-    outcomes += sizes.size_gaps(store, name, datasets)
+    results += members.identical_members(store, run, datasets)
+    results += sizes.size_gaps(store, name, datasets)
     return sorted(
-        outcomes, key=lambda each: (list(Status).index(each.status), CHECKS.index(each.check))
+        results, key=lambda each: (list(Status).index(each.status), CHECKS.index(each.check))
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from pipeline.audit.outcomes import Outcome, Status
+from pipeline.audit.results import CheckResult, Status
 from store.db.files import array_key
 from store.db.reader import Store
 from store.errors import listed
@@ -16,10 +16,10 @@ Pair = tuple[int, int]
 
 def identical_members(
     store: Store, run: RunRecord, datasets: Sequence[Dataset]
-) -> Iterator[Outcome]:
+) -> Iterator[CheckResult]:
     """Members with one digest, and others whose every score agrees on some dataset."""
     if len(run.members) == 1:
-        yield Outcome(IDENTICAL, Status.INAPPLICABLE, "members", "The run has one member.")
+        yield CheckResult(IDENTICAL, Status.INAPPLICABLE, "members", "The run has one member.")
         return
     by_digest: dict[str, list[int]] = {}
     for member in run.members:
@@ -45,14 +45,14 @@ def identical_members(
     if unknown:
         pairs = [f"{one} and {other}" for one, other in sorted(unknown)]
         detail = "They share no score on any dataset."
-        yield Outcome(IDENTICAL, Status.UNCHECKED, f"members {listed(pairs)}", detail)
+        yield CheckResult(IDENTICAL, Status.UNCHECKED, f"members {listed(pairs)}", detail)
     elif not findings:
-        yield Outcome(IDENTICAL, Status.CLEAN, "members", f"All {len(run.members)} differ.", 0)
+        yield CheckResult(IDENTICAL, Status.CLEAN, "members", f"All {len(run.members)} differ.", 0)
 
 
-def _finding(twins: Sequence[int], detail: str) -> Outcome:
+def _finding(twins: Sequence[int], detail: str) -> CheckResult:
     subject = f"members {', '.join(map(str, twins))}"
-    return Outcome(IDENTICAL, Status.FINDING, subject, detail, len(twins))
+    return CheckResult(IDENTICAL, Status.FINDING, subject, detail, len(twins))
 
 
 def _compare(

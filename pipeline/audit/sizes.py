@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.audit.outcomes import Outcome, Status
-from pipeline.audit.splits import IMPORTED
+from pipeline.audit.image_sets import IMPORTED
+from pipeline.audit.results import CheckResult, Status
 from pipeline.data.reader import open_source
 from pipeline.data.source_types import BUILT_INS, SourceType
 from pipeline.data.spec import BUILT_IN, parse_source
@@ -26,22 +26,22 @@ LEAST_RATIO = 1.1
 """33 pixels against 32 has an AUROC of 1, and leaves no trace to speak of."""
 
 
-def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[Outcome]:
+def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[CheckResult]:
     """Each OOD set against the ID set."""
-    outliers = [each for each in datasets if each.role == "ood"]
-    if not outliers or datasets[0].role != ID:
-        yield Outcome(SIZES, Status.UNCHECKED, "datasets", "It needs a scored ID and OOD set.")
+    ood_sets = [each for each in datasets if each.role == "ood"]
+    if not ood_sets or datasets[0].role != ID:
+        yield CheckResult(SIZES, Status.UNCHECKED, "datasets", "It needs a scored ID and OOD set.")
         return
-    inliers = original_sizes(store, run, ID)
-    for dataset in outliers:
+    id_sizes = original_sizes(store, run, ID)
+    for dataset in ood_sets:
         subject, sizes = f"{ID} and {dataset.dataset}", original_sizes(store, run, dataset.dataset)
-        if inliers is None or sizes is None:
-            yield Outcome(SIZES, Status.UNCHECKED, subject, IMPORTED)
+        if id_sizes is None or sizes is None:
+            yield CheckResult(SIZES, Status.UNCHECKED, subject, IMPORTED)
         elif _has_no_size(dataset) or _has_no_size(datasets[0]):
             detail = "Generated at the network's input size, and never resized."
-            yield Outcome(SIZES, Status.INAPPLICABLE, subject, detail)
+            yield CheckResult(SIZES, Status.INAPPLICABLE, subject, detail)
         else:
-            yield compare_sizes(subject, inliers, sizes)
+            yield compare_sizes(subject, id_sizes, sizes)
 
 
 def _has_no_size(dataset: Dataset) -> bool:
@@ -51,16 +51,18 @@ def _has_no_size(dataset: Dataset) -> bool:
     return open_source(parse_source(location)).inputs(np.zeros(1, np.int64), (1, 1)) is not None
 
 
-def compare_sizes(subject: str, inliers: NDArray[np.int32], outliers: NDArray[np.int32]) -> Outcome:
+def compare_sizes(
+    subject: str, id_sizes: NDArray[np.int32], ood_sizes: NDArray[np.int32]
+) -> CheckResult:
     """Whether two sets of widths and heights are told apart by size."""
     # The short side is what sets the factor of the resizing.
-    ids, oods = (np.log(sizes.min(axis=1), dtype=np.float64) for sizes in (inliers, outliers))
+    ids, oods = (np.log(sizes.min(axis=1), dtype=np.float64) for sizes in (id_sizes, ood_sizes))
     centre = np.median(ids)
     # The last finds a set that is partly smaller and partly larger.
     detectors = [(ids, oods), (-ids, -oods), (abs(ids - centre), abs(oods - centre))]
     found = [detection_metrics(Sorted(one), Sorted(other)) for one, other in detectors]
     best: Metrics = max(found, key=lambda metrics: metrics.auroc)
-    medians = ("{:g}×{:g}".format(*np.median(sizes, axis=0)) for sizes in (inliers, outliers))
+    medians = ("{:g}×{:g}".format(*np.median(sizes, axis=0)) for sizes in (id_sizes, ood_sizes))
     detail = (
         f"Size alone has an AUROC of {best.auroc:.1%}; the medians are {' and '.join(medians)}."
     )
@@ -69,4 +71,4 @@ def compare_sizes(subject: str, inliers: NDArray[np.int32], outliers: NDArray[np
         status = Status.FINDING
         if best.auroc_low <= 0.5:
             status, detail = Status.UNCHECKED, f"{detail} There are too few samples to tell."
-    return Outcome(SIZES, status, subject, detail, auroc=best.auroc)
+    return CheckResult(SIZES, status, subject, detail, auroc=best.auroc)

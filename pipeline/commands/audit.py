@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from pipeline.audit.outcomes import Outcome, Status
+from pipeline.api.auditing import FindingsError
+from pipeline.audit.results import CheckResult, Status
 from pipeline.commands import options
-from pipeline.commands.console import Console, say
-from pipeline.reports.rows import RowFormat, write_rows
+from pipeline.commands.console import opened, say
+from pipeline.commands.printing import RowFormat, write_rows
 from store.errors import counted
 
 
@@ -26,29 +27,32 @@ def audit(
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Look for leaks between splits, duplicates, bad files, twin members and size shortcuts."""
-    from pipeline.audit.job import audit_run
-    from store.db.reader import Store
-
-    with Store.open(db) as store:
-        outcomes = audit_run(store, run, not stored_only, Console())
+    status = 0
+    with opened(db) as project:
+        try:
+            table = project[run].audit(strict=strict, stored_only=stored_only)
+        except FindingsError as error:
+            table, status = error.results, 1
+    rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
+    results = [CheckResult(*row) for row in rows]
     if form is RowFormat.table:
-        write_rows(["status", "check", "subject", "detail"], _condensed(outcomes), form)
+        write_rows(["status", "check", "subject", "detail"], _condensed(results), form)
     else:
-        header = [field.name for field in fields(Outcome)]
-        write_rows(header, map(astuple, outcomes), form, spreadsheet=True)
-    counts = Counter(each.status for each in outcomes)
+        header = [field.name for field in fields(CheckResult)]
+        write_rows(header, map(astuple, results), form, spreadsheet=True)
+    counts = Counter(each.status for each in results)
     say(
         f"{counted(counts[Status.FINDING], 'finding')}, {counts[Status.UNCHECKED]} not checked, "
         f"{counts[Status.CLEAN]} clean."
     )
-    if strict and counts[Status.FINDING]:
-        raise typer.Exit(1)
+    if status:
+        raise typer.Exit(status)
 
 
-def _condensed(outcomes: Sequence[Outcome]) -> list[list[str]]:
+def _condensed(results: Sequence[CheckResult]) -> list[list[str]]:
     """One row for the subjects that a check says the same of, and one for each example."""
     subjects: dict[tuple[str, ...], list[str]] = {}
-    for each in outcomes:
+    for each in results:
         alike = (each.status, each.check, each.detail, *each.examples)
         subjects.setdefault(alike, []).append(each.subject)
     rows: list[list[str]] = []

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.groups import Groups, groups_of_names, numbered_groups
 from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
+from store.stats.groups import Groups, groups_of_names, numbered_groups
 
 
 class Catalog(ABC):

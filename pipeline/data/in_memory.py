@@ -15,13 +15,13 @@ from pipeline.data.formats.arrays import ArrayImages
 from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.items import as_numpy, is_array, is_image, label_array, samples_of
 from pipeline.data.formats.spooled import SpooledImages
-from pipeline.data.groups import with_group
 from pipeline.data.labels import labels_from_array
 from pipeline.data.options import Options, parse_options
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import checked
 from pipeline.data.source import Source
 from store.errors import UserError, unknown
+from store.stats.groups import with_group
 
 _OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
 _KEYS = ("images", "labels", "classes", "groups", "name", *_OPTIONS)

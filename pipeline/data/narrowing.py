@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.catalog import Catalog
-from pipeline.data.groups import VIDEO
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
 from store.records import NO_LABEL
+from store.stats.groups import VIDEO
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 _PROBES = 8

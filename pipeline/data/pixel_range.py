@@ -141,7 +141,14 @@ def range_warnings(
         return []
     low, high = min(each.low for each in found), max(each.high for each in found)
     if stated is not None:
-        slack = _ROUNDING * (stated.high - stated.low)
+        span = stated.high - stated.low
+        if stated.low < high < stated.low + span / 256:
+            return [
+                f"{where} has no value above {high:g}, so by the pixel range {stated} its images "
+                "are all black. If they are scaled already, state their own range, as in "
+                "::range=0-1."
+            ]
+        slack = _ROUNDING * span
         if low >= stated.low - slack and high <= stated.high + slack:
             return []
         return [

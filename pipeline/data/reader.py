@@ -18,7 +18,6 @@ from pipeline.data.formats.generated import Generated, open_digits
 from pipeline.data.formats.listings import open_listing
 from pipeline.data.formats.torchvision_sets import open_published
 from pipeline.data.formats.video import VideoFrames
-from pipeline.data.groups import FOLDER, NONE, VIDEO, Groups
 from pipeline.data.labels import Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
 from pipeline.data.narrowing import narrow
@@ -29,6 +28,7 @@ from pipeline.data.source_types import SourceType
 from pipeline.data.spec import SourceSpec
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed
+from store.stats.groups import FOLDER, NONE, VIDEO, Groups
 
 
 def open_source(

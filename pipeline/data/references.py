@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pipeline.data.groups import (
+from pipeline.data.in_memory import Given, describe, open_given
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.reader import list_source, open_source
+from pipeline.data.source import Source
+from pipeline.data.source_types import SourceType
+from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
+from store.errors import UserError
+from store.stats.groups import (
     FOLDER,
     NONE,
     VIDEO,
@@ -15,12 +22,6 @@ from pipeline.data.groups import (
     is_video_frame,
     numbered_groups,
 )
-from pipeline.data.in_memory import Given, describe, open_given
-from pipeline.data.pixel_range import PixelRange
-from pipeline.data.reader import list_source, open_source
-from pipeline.data.source import Source
-from pipeline.data.source_types import SourceType
-from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
 
 IN_MEMORY = "memory:"
 """How the stored text of images in memory starts. Others start with `/` or `builtin:`."""

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from store.errors import UserError
+from store.stats.groups import VIDEO_SUFFIXES
 
 
 class NotFoundError(UserError):
@@ -41,7 +42,6 @@ def _suffixes(words: str) -> frozenset[str]:
 IMAGE_SUFFIXES = _suffixes(
     "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif tga heic heif jxl dcm"
 )
-VIDEO_SUFFIXES = _suffixes("mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv mts m2ts 3gp")
 
 _BY_SUFFIX = {
     **dict.fromkeys(IMAGE_SUFFIXES, SourceType.IMAGE),

@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from pipeline.audit.sizes import compare_sizes
+from store.errors import UserError
 from tests.samples import make_images, write_folder, write_models, write_noise, write_npz
 
 
@@ -162,3 +163,18 @@ def test_imported_scores_that_repeat_a_dataset(cli, audit, tmp_path):
 def test_sizes_must_both_separate_and_differ(inliers, outliers, status):
     sizes = [np.array([sides, sides]).T for sides in (inliers, outliers)]
     assert compare_sizes("id and far", *sizes).status == status
+
+
+def test_images_in_memory_are_audited_from_python(cli, project, tmp_path):
+    register(cli, tmp_path)
+    run, (images, labels) = project["r"], make_images(9, 0)
+    others, other_labels = make_images(9, 1)
+    others[4] = others[0]
+    run.score(id=(images, labels), fit=(others, other_labels))
+    table = run.audit().set_index(["check", "subject"])
+    assert table.loc[("duplicates", "fit data"), ["status", "count"]].tolist() == ["finding", 1]
+    assert table.loc[("changed source", "id"), "status"] == "not applicable"
+    assert (table["status"] == "finding").sum() == 1
+    with pytest.raises(UserError, match=r"1 finding: duplicates \(fit data\)") as raised:
+        run.audit(strict=True)
+    assert len(raised.value.results) == len(table)

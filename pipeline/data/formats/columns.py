@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.data.groups import FOLDER, NONE, VIDEO
 from pipeline.data.labels import Labelling, labels_from_array, labels_from_texts, whole_number
 from pipeline.data.tables.delimited import heading
 from pipeline.data.tables.numbers import is_number
 from store.errors import UserError, counted, listed, unknown
+from store.stats.groups import FOLDER, NONE, VIDEO
 
 _VIDEOS = ("video", "clip", "sequence")
 _SUBJECTS = ("patient", "subject", "lesion", "study")

@@ -12,11 +12,11 @@ import numpy as np
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.columns import LabelTexts
 from pipeline.data.formats.listings import read_listing
-from pipeline.data.groups import FOLDER, NONE, VIDEO
 from pipeline.data.labels import SPLIT_NAMES
 from pipeline.data.options import Options
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL
+from store.stats.groups import FOLDER, NONE, VIDEO
 
 _METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _TABLES = (".csv", ".tsv", ".jsonl", ".txt")

@@ -12,8 +12,9 @@ from pipeline.data.formats.folder_metadata import apply_metadata
 from pipeline.data.formats.video import VideoFrames
 from pipeline.data.labels import Labelling, labels_from_names
 from pipeline.data.options import Options
-from pipeline.data.source_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from pipeline.data.source_types import IMAGE_SUFFIXES
 from store.errors import UserError
+from store.stats.groups import VIDEO_SUFFIXES
 
 _MEDIA = {
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),

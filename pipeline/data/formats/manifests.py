@@ -11,7 +11,7 @@ from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.limits import MAX_CELLS
 from pipeline.data.options import Options
 from pipeline.data.source_types import IMAGE_SUFFIXES
-from pipeline.data.tables.delimited import Table, heading, read_table
+from pipeline.data.tables.delimited import NoHeaderError, Table, heading, read_table
 from pipeline.data.tables.text import read_lines
 from store.errors import UserError, listed, unknown
 
@@ -77,8 +77,10 @@ def _table(path: Path, options: Options) -> Table:
 
         return _of_records(path, dict(enumerate(read_records(path), 1)))
     named = [name for name in (options.column, options.label_column) if name]
-    known = [*named, *PATH_HEADINGS, *LABEL_HEADINGS, *ID_HEADINGS]
-    return read_table(path, known, class_columns=named)
+    try:
+        return read_table(path, [*named, *PATH_HEADINGS, *LABEL_HEADINGS], class_columns=named)
+    except NoHeaderError:  # ids come second, since a title row may well say "name"
+        return read_table(path, [*named, *PATH_HEADINGS, *ID_HEADINGS], class_columns=named)
 
 
 def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -96,16 +98,22 @@ def _of_records(path: Path, records: dict[int, dict[str, Any]]) -> Table:
     header = tuple(dict.fromkeys(key for record in records.values() for key in record))
     if not 0 < len(header) * len(records) <= MAX_CELLS:
         raise UserError(f"{path} is empty, or past the limit of {MAX_CELLS:,} cells.")
-    columns = tuple([cell_text(record.get(key)) for record in records.values()] for key in header)
+    columns = tuple(_texts([record.get(key) for record in records.values()]) for key in header)
     return Table(path, ",", header, columns, list(records))
 
 
+def _texts(values: list[Any]) -> list[str]:
+    """A column as text. Lists that all hold one label, or all are one-hot, become that label."""
+    if all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
+        if len(values[0]) == 1:
+            values = [each[0] for each in values]
+        elif all(each.count(1) == 1 == len(each) - each.count(0) for each in values):
+            values = [each.index(1) for each in values]
+    return list(map(cell_text, values))
+
+
 def cell_text(value: Any) -> str:
-    """A typed value as a text table would hold it. A one-hot list becomes its class's number."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    elif isinstance(value, list) and value.count(1) == 1 and value.count(0) == len(value) - 1:
-        value = value.index(1)
+    """A typed value as a text table would hold it."""
     if isinstance(value, bool):
         value = int(value)
     return "" if value is None else str(value).strip()

@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from pipeline.data.formats.columns import group_column, labels_of_columns
 from pipeline.data.formats.encoded import EncodedImages
-from pipeline.data.formats.items import label_array
 from pipeline.data.formats.manifests import cell_text
 from pipeline.data.formats.shards import open_shard
 from pipeline.data.labels import LABEL_HEADINGS, Labelling, labels_from_array
@@ -192,6 +191,4 @@ def _label_values(column: Any) -> Any:
         return np.array([text or "" for text in column.to_pylist()], np.dtypes.StringDType())
     if pa.types.is_boolean(column.type):
         column = column.cast(pa.int8())
-    if pa.types.is_nested(column.type):  # one-hot lists
-        return label_array(column.to_pylist())
     return column.to_numpy()  # gaps come out as NaN, which is no label

@@ -31,7 +31,7 @@ class Shard(Protocol):
         """A whole column."""
 
     def slices(self, name: str, wanted: NDArray[np.bool_]) -> Iterator[tuple[int, Any]]:
-        """Small pieces of a column that cover the wanted rows, each after its first row's number."""
+        """Pieces of a column that cover the wanted rows, each after its first row's number."""
 
 
 class _Parquet:

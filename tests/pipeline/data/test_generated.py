@@ -22,7 +22,7 @@ def test_a_sample_depends_on_its_index_and_seed_only(name):
 
 def test_gaussian_is_clipped_normal():
     source = opened("gaussian::count=20")
-    values = source.inputs(everything(source), 32)
+    values = source.inputs(everything(source), (32, 32))
     assert (values.shape, values.dtype, abs(values).max()) == ((20, 32, 32, 3), np.float32, 1)
     assert np.mean(abs(values) == 1) == pytest.approx(2 * stats.norm.sf(2), abs=0.003)
     assert stats.kstest(values[abs(values) < 1], stats.truncnorm(-2, 2, 0, 0.5).cdf).pvalue > 0.001
@@ -30,13 +30,13 @@ def test_gaussian_is_clipped_normal():
 
 
 def test_rademacher_is_a_fair_sign_at_any_size():
-    values = opened("rademacher").inputs(np.arange(10), 48)
+    values = opened("rademacher").inputs(np.arange(10), (48, 48))
     assert (values.shape[1], np.unique(values).tolist()) == (48, [-1, 1])
     assert abs(values.mean()) < 0.015
 
 
 def test_blobs_follow_their_recipe():
-    values = opened("blobs").inputs(np.arange(100), 32)
+    values = opened("blobs").inputs(np.arange(100), (32, 32))
     dots = np.random.default_rng(0).binomial(1, 0.7, (100, 32, 32, 3)).astype(float)
     expected = ndimage.gaussian_filter(dots, (0, 1.5, 1.5, 1.5), mode="nearest") >= 0.75
     assert values[values > -1].min() >= 0.5
@@ -46,7 +46,7 @@ def test_blobs_follow_their_recipe():
 
 def test_noise_is_pictures_whose_contrast_is_a_squared_normal():
     source = opened("noise::count=100")
-    assert source.inputs(np.arange(2), 32) is None
+    assert source.inputs(np.arange(2), (32, 32)) is None
     images = pixels(source)
     assert images.shape == (100, 256, 256, 3)
     images = images[:, ::8, ::8]

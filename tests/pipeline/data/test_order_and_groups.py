@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pipeline.data.classes import class_order_warnings, numbered
-from pipeline.data.groups import groups_of_names
 from pipeline.data.references import data_ref, stored_groups
 from store.errors import UserError
+from store.stats.groups import groups_of_names
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save
 
 

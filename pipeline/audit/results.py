@@ -1,4 +1,4 @@
-"""What a check comes to."""
+"""The result of one check."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     """One check of one subject: a set of images, a pair of sets, or members."""
 
     check: str

@@ -1,12 +1,12 @@
-"""Images that occur twice: in two splits, or within one. Only equal pixels count as equal."""
+"""Images that occur twice: in two sets, or within one. Only equal pixels count as equal."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
-from pipeline.audit.outcomes import EXAMPLES, Outcome, Status
-from pipeline.audit.splits import Split
+from pipeline.audit.image_sets import ImageSet
+from pipeline.audit.results import EXAMPLES, CheckResult, Status
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
 from store.errors import counted
 from store.records import NO_LABEL
@@ -14,18 +14,18 @@ from store.records import NO_LABEL
 SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"
 
 
-def shared_images(splits: Sequence[Split]) -> Iterator[Outcome]:
-    """Each pair of splits that shares images, and which splits could be compared at all."""
+def shared_images(image_sets: Sequence[ImageSet]) -> Iterator[CheckResult]:
+    """Each pair of sets that shares images, and which sets could be compared at all."""
     compared: dict[str, None] = {}
     found = False
-    for one, other in combinations(splits, 2):
+    for one, other in combinations(image_sets, 2):
         # The fit data is meant to be training data, and a changed source mostly its old self.
         if one.role == other.role and one.role in (TRAINING, OUTLIERS):
             continue
         both = f"{one.title} and {other.title}"
         if one.digests is None or other.digests is None:
             if one.fingerprint == other.fingerprint:
-                yield Outcome(SHARED, Status.FINDING, both, "They are the same samples.")
+                yield CheckResult(SHARED, Status.FINDING, both, "They are the same samples.")
             continue
         compared |= dict.fromkeys((one.title, other.title))
         common, here, there = np.intersect1d(one.digests, other.digests, return_indices=True)
@@ -36,7 +36,7 @@ def shared_images(splits: Sequence[Split]) -> Iterator[Outcome]:
                 for title, digests in ((one.title, one.digests), (other.title, other.digests))
             )
             first = here.argsort()[:EXAMPLES]
-            yield Outcome(
+            yield CheckResult(
                 SHARED,
                 Status.FINDING,
                 both,
@@ -45,45 +45,45 @@ def shared_images(splits: Sequence[Split]) -> Iterator[Outcome]:
                 examples=[f"{one.name(here[at])} = {other.name(there[at])}" for at in first],
             )
     if compared:
-        detail = f"No {'other ' * found}pair of these shares an image."
-        yield Outcome(SHARED, Status.CLEAN, ", ".join(compared), detail, 0)
-    for split in splits:
-        if split.digests is None:
-            yield Outcome(SHARED, Status.UNCHECKED, split.title, split.gap)
-        elif split.title not in compared:
-            yield Outcome(
-                SHARED, Status.UNCHECKED, split.title, "There is nothing to compare with."
+        detail = f"No {'other pair' if found else 'pair'} of these shares an image."
+        yield CheckResult(SHARED, Status.CLEAN, ", ".join(compared), detail, 0)
+    for images in image_sets:
+        if images.digests is None:
+            yield CheckResult(SHARED, Status.UNCHECKED, images.title, images.why_unknown)
+        elif images.title not in compared:
+            yield CheckResult(
+                SHARED, Status.UNCHECKED, images.title, "There is nothing to compare with."
             )
 
 
-def duplicates(split: Split, classes: Sequence[str]) -> Iterator[Outcome]:
-    """The repeats within a split, and those of them whose labels disagree."""
-    if split.digests is None:
-        yield Outcome(DUPLICATES, Status.UNCHECKED, split.title, split.gap)
+def duplicates(images: ImageSet, classes: Sequence[str]) -> Iterator[CheckResult]:
+    """The repeats within a set, and those of them whose labels disagree."""
+    if images.digests is None:
+        yield CheckResult(DUPLICATES, Status.UNCHECKED, images.title, images.why_unknown)
         return
-    _, first, places = np.unique(split.digests, return_index=True, return_inverse=True)
+    _, first, places = np.unique(images.digests, return_index=True, return_inverse=True)
     originals = first[places]
     repeats = np.flatnonzero(originals != np.arange(len(places)))
     if not len(repeats):
-        yield Outcome(DUPLICATES, Status.CLEAN, split.title, "No image occurs twice.", 0)
+        yield CheckResult(DUPLICATES, Status.CLEAN, images.title, "No image occurs twice.", 0)
         return
-    yield Outcome(
+    yield CheckResult(
         DUPLICATES,
         Status.FINDING,
-        split.title,
+        images.title,
         f"{counted(len(repeats), 'repeat')} of an earlier image, among {len(places):,} samples.",
         len(repeats),
-        examples=[f"{split.name(originals[at])} = {split.name(at)}" for at in repeats[:EXAMPLES]],
+        examples=[f"{images.name(originals[at])} = {images.name(at)}" for at in repeats[:EXAMPLES]],
     )
-    if split.labels is not None:
-        yield _conflicts(split, classes)
-    elif split.role == TRAINING:
+    if images.labels is not None:
+        yield _conflicts(images, classes)
+    elif images.role == TRAINING:
         detail = "Its labels are known only from its source, unchanged."
-        yield Outcome(CONFLICTS, Status.UNCHECKED, split.title, detail)
+        yield CheckResult(CONFLICTS, Status.UNCHECKED, images.title, detail)
 
 
-def _conflicts(split: Split, classes: Sequence[str]) -> Outcome:
-    digests, labels = split.digests, split.labels
+def _conflicts(images: ImageSet, classes: Sequence[str]) -> CheckResult:
+    digests, labels = images.digests, images.labels
     assert digests is not None
     assert labels is not None
     order = np.lexsort((labels, digests))
@@ -91,17 +91,19 @@ def _conflicts(split: Split, classes: Sequence[str]) -> Outcome:
     before, after = order[:-1], order[1:]
     clashes = (digests[before] == digests[after]) & (labels[before] != labels[after])
     if not clashes.any():
-        return Outcome(CONFLICTS, Status.CLEAN, split.title, "Repeats agree in their labels.", 0)
+        return CheckResult(
+            CONFLICTS, Status.CLEAN, images.title, "Repeats agree in their labels.", 0
+        )
     count = len(np.unique(digests[after[clashes]]))
     pairs = sorted(zip(before[clashes].tolist(), after[clashes].tolist(), strict=True))
-    return Outcome(
+    return CheckResult(
         CONFLICTS,
         Status.FINDING,
-        split.title,
+        images.title,
         f"{counted(count, 'image')} with more than one label.",
         count,
         examples=[
-            " = ".join(f"{split.name(at)} ({classes[labels[at]]})" for at in pair)
+            " = ".join(f"{images.name(at)} ({classes[labels[at]]})" for at in pair)
             for pair in pairs[:EXAMPLES]
         ],
     )

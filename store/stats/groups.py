@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.source_types import VIDEO_SUFFIXES
+_VIDEO_TYPES = "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv mts m2ts 3gp"
+VIDEO_SUFFIXES = frozenset(f".{word}" for word in _VIDEO_TYPES.split())
 
 Groups = NDArray[np.int64]
 """A number for each sample, counted from 0. Samples with the same number belong together."""

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.reader import open_source
+from pipeline.data.references import IN_MEMORY
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
@@ -22,6 +23,7 @@ from store.errors import UserError
 from store.records import NO_LABEL, Dataset, RunRecord
 
 IMPORTED = "Imported results have no images."
+WAS_IN_MEMORY = "Its images were given in memory, and have no source to open."
 NOT_OPENED = "The sources were not opened."
 
 
@@ -30,7 +32,7 @@ def _by_number(sample: int) -> str:
 
 
 @dataclass(frozen=True)
-class Split:
+class ImageSet:
     """A set of images as the run met it."""
 
     title: str
@@ -39,7 +41,7 @@ class Split:
     source: str | None
     """The text of its SOURCE; None for imported results."""
     digests: Digests | None = None
-    gap: str = ""
+    why_unknown: str = ""
     """Why its digests are not known."""
     labels: Labels | None = None
     name: Callable[[int], str] = _by_number
@@ -47,15 +49,17 @@ class Split:
     """It is one of the run's datasets, so the store has its samples' names and labels."""
 
 
-class Sources:
+class Reopened:
     """A run's sources as they are now. Each is opened once, and never downloaded."""
 
     def __init__(self, run: RunRecord, enabled: bool, progress: Progress) -> None:
-        self._run, self._progress, self.enabled = run, progress, enabled
+        self.run, self._progress, self.enabled = run, progress, enabled
         self._opened: dict[str, Source | str] = {}
 
     def open(self, text: str) -> Source | str:
         """The source without its unreadable files, or why it cannot be opened."""
+        if text.startswith(IN_MEMORY):
+            return WAS_IN_MEMORY
         if not self.enabled:
             return NOT_OPENED
         if text not in self._opened:
@@ -63,7 +67,9 @@ class Sources:
             try:
                 spec = parse_source(text)
                 spec = replace(spec, options=replace(spec.options, download=False))
-                self._opened[text] = open_source(spec, skip_unreadable=True)
+                self._opened[text] = source = open_source(spec, skip_unreadable=True)
+                for warning in source.warnings:
+                    self._progress.warn(warning)
             except (UserError, OSError) as error:
                 self._opened[text] = str(error)
         return self._opened[text]
@@ -71,21 +77,21 @@ class Sources:
     def labels(self, source: Source) -> Labels | None:
         """Its labels as the run's classes, or None if it has others."""
         try:
-            return match_labels(source, self._run.class_names, "")
+            return match_labels(source, self.run.class_names, "")
         except UserError:
             return None
 
     def digests(self, source: Source) -> Digests:
-        preprocess = Preprocess.model_validate(self._run.members[0].network["preprocess"])
+        preprocess = Preprocess.model_validate(self.run.members[0].network["preprocess"])
         return decode_digests(source, preprocess, self._progress)
 
 
-def dataset_split(store: Store, run: RunRecord, dataset: Dataset) -> Split:
+def dataset_images(store: Store, run: RunRecord, dataset: Dataset) -> ImageSet:
     """One of the run's datasets."""
     name, imported = dataset.dataset, not run.members[0].network
     digests, labels = store.digests(run.run, name), store.labels(run.run, name).astype(np.int64)
     names = cache(lambda: list(store.sources(run.run, name)))
-    return Split(
+    return ImageSet(
         name,
         dataset.role,
         dataset.fingerprint,
@@ -98,11 +104,11 @@ def dataset_split(store: Store, run: RunRecord, dataset: Dataset) -> Split:
     )
 
 
-def learning_splits(store: Store, run: RunRecord, sources: Sources) -> Iterator[Split]:
+def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator[ImageSet]:
     """The training data, the fit data where that is other, and the training outliers."""
     settings, known = ScoreSettings.model_validate(run.scoring), run.config.get("fingerprints", {})
-    splits = [
-        Split(title, role, known[setting], run.config[setting])
+    image_sets = [
+        ImageSet(title, role, known[setting], run.config[setting])
         for setting, title, role in (
             ("data", "training data", TRAINING),
             ("outliers", "training outliers", OUTLIERS),
@@ -112,32 +118,32 @@ def learning_splits(store: Store, run: RunRecord, sources: Sources) -> Iterator[
     kept = {each: kept_digests(store.files, run.run, each) for each in known.values()}
     if fit := settings.active_fit:
         if fit.fingerprint != known.get("data"):
-            splits.append(Split("fit data", TRAINING, fit.fingerprint, fit.source))
+            image_sets.append(ImageSet("fit data", TRAINING, fit.fingerprint, fit.source))
         with suppress(FileNotFoundError):
             outputs = Outputs(store.files.root / fit.folder, fit.samples, settings.precision)
             kept[fit.fingerprint] = outputs.digests()
-    for split in splits:
-        yield from _completed(replace(split, digests=kept.get(split.fingerprint)), sources)
+    for images in image_sets:
+        yield from _completed(replace(images, digests=kept.get(images.fingerprint)), sources)
 
 
-def _completed(split: Split, sources: Sources) -> Sequence[Split]:
-    """The split with what its source adds. A changed source stands beside it, not for it."""
-    assert split.source is not None
-    source = sources.open(split.source)
+def _completed(images: ImageSet, sources: Reopened) -> Sequence[ImageSet]:
+    """The set with what its source adds. A changed source stands beside it, not for it."""
+    assert images.source is not None
+    source = sources.open(images.source)
     if isinstance(source, str):
-        return [replace(split, gap=f"Its digests are not stored. {source}")]
-    same = source.fingerprint == split.fingerprint
-    if not same and split.digests is not None:
-        return [split]
+        return [replace(images, why_unknown=f"Its digests are not stored. {source}")]
+    same = source.fingerprint == images.fingerprint
+    if not same and images.digests is not None:
+        return [images]
     now = replace(
-        split,
-        digests=sources.digests(source) if split.digests is None else split.digests,
-        labels=sources.labels(source) if split.role == TRAINING else None,
+        images,
+        digests=sources.digests(source) if images.digests is None else images.digests,
+        labels=sources.labels(source) if images.role == TRAINING else None,
         name=source.origin,
     )
     if same:
         return [now]
     return [
-        replace(split, gap="Its digests are not stored, and its source has changed."),
-        replace(now, title=f"{split.title} as now", fingerprint=source.fingerprint, source=None),
+        replace(images, why_unknown="Its digests are not stored, and its source has changed."),
+        replace(now, title=f"{images.title} as now", fingerprint=source.fingerprint, source=None),
     ]
