@@ -1,8 +1,6 @@
-"""Frozen, validated settings, and reading them from TOML and flags."""
+"""Frozen, validated settings, and their plain error messages."""
 
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,7 +11,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Settings(BaseModel):
-    """A group of settings. Each field is both a TOML key and a flag."""
+    """A group of settings. Each field is a TOML key, a flag and a keyword."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -49,19 +47,6 @@ def _complaint(error: Mapping[str, Any]) -> str:
         choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         return str(unknown(name, str(error["input"]), choices))
     return f"The setting {name!r} cannot be {error['input']!r}: {text[0].lower()}{text[1:]}."
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file's contents."""
-    from pipeline.data.tables.text import read_text
-
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "
-            "backslashes needs 'single quotes'."
-        ) from error
 
 
 def with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:

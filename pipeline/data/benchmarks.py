@@ -149,6 +149,3 @@ def _check_present(spec: SourceSpec) -> None:
     elif spec.type in (SourceType.LIST, SourceType.MANIFEST):
         # OpenOOD's lists all come in one archive, so a list says nothing about its images.
         open_listing(Path(spec.location), spec.options)
-
-
-find_suite = find_benchmark  # its former name, until every importer has switched

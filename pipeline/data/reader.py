@@ -172,6 +172,5 @@ class _Selection(Source):
     def array(self, indices: Indices) -> Pixels | None:
         return self._catalog.array(self._chosen[indices])
 
-    def inputs(self, indices: Indices, shape: Shape | int) -> NDArray[np.float32] | None:
-        shape = (shape, shape) if isinstance(shape, int) else shape
+    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
         return self._catalog.inputs(self._chosen[indices], shape)

@@ -165,6 +165,7 @@ def test_sizes_must_both_separate_and_differ(inliers, outliers, status):
     assert compare_sizes("id and far", *sizes).status == status
 
 
+@pytest.mark.filterwarnings("ignore:.*misclassified")
 def test_images_in_memory_are_audited_from_python(cli, project, tmp_path):
     register(cli, tmp_path)
     run, (images, labels) = project["r"], make_images(9, 0)

@@ -89,7 +89,10 @@ def test_one_image_never_silently_has_two_readings(dim, bright, stated):
         both = data_ref({"images": together, "range": stated}).open()
         alone = data_ref(dim).open(default_range=PixelRange(*stated))
         assert np.array_equal(pixels(both)[0], pixels(alone)[0])
-        assert both.warnings == alone.warnings == ()
+        assert both.warnings == ()
+        assert ("all black" in "".join(alone.warnings)) == (
+            pixels(alone).max() == 0 or dim.max() < 1
+        )
 
 
 def test_float_files_that_are_read_in_two_ways(tmp_path):
