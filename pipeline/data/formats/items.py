@@ -94,6 +94,12 @@ def _holds_images(field: Any) -> bool:
     return is_image(field[0] if isinstance(field, list | tuple) and field else field)
 
 
+def _is_name(field: Any) -> bool:
+    """Whether a field holds file names, which stand for images only if nothing holds pixels."""
+    first = field[0] if isinstance(field, list | tuple) and field else field
+    return isinstance(first, str | os.PathLike)
+
+
 def _fields(item: Any, where: str) -> Sample:
     if is_image(item) or isinstance(item, str | os.PathLike):
         return Sample(item)
@@ -102,10 +108,12 @@ def _fields(item: Any, where: str) -> Sample:
     if hasattr(item, "_asdict"):
         item = tuple(item)
     if isinstance(item, list | tuple) and any(map(_holds_images, item)):
-        place = next(place for place, field in enumerate(item) if _holds_images(field))
+        places = [place for place, field in enumerate(item) if _holds_images(field)]
+        place = min(places, key=lambda place: _is_name(item[place]))
         if len(item) == 2 and all(map(is_array, item)) and item[0].ndim == 2 < item[1].ndim:
             place = 1  # a batch whose one-hot labels come first
-        label = next((field for other, field in enumerate(item) if other != place), None)
+        others = [field for other, field in enumerate(item) if other != place]
+        label = min(others, key=lambda f: _is_name(f) and _holds_images(f), default=None)
         if isinstance(label, Mapping):
             label = next((label[key] for key in _LABEL_KEYS if key in label), label)
         return Sample(item[place], label)
@@ -119,12 +127,13 @@ def _fields(item: Any, where: str) -> Sample:
 
 def _named_fields(item: dict[str, Any], where: str) -> Sample:
     images = [key for key, value in item.items() if _holds_images(value)]
-    key = next((key for key in _IMAGE_KEYS if key in images), None)
-    if key is None and len(images) != 1:
+    best = [key for key in images if not _is_name(item[key])] or images
+    key = next((key for key in _IMAGE_KEYS if key in best), None)
+    if key is None and len(best) != 1:
         raise UserError(
             f"Cannot tell which entry of {where} is the image: {listed(item, 20)}. Name it 'image'."
         )
-    key = key or images[0]
+    key = key or best[0]
     label = next((name for name in _LABEL_KEYS if name in item), None)
     if label is None:
         return Sample(item[key], None, tuple(name for name in item if name not in images))

@@ -73,7 +73,7 @@ def deep_values(frame: Any) -> NDArray[np.uint16]:
     """A deep frame's grey or RGB values, on the scale of its own number of bits."""
     is_grey = len(frame.format.components) == 1
     values: NDArray[np.uint16] = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
-    return values >> (16 - _bits(frame))
+    return (values >> (16 - _bits(frame))).astype(np.uint16)
 
 
 def _extent(frame: Any, stated: PixelRange | None) -> Extent:

@@ -62,6 +62,8 @@ FORMS = {
     "dicts": lambda: Items(lambda i: {"id": i, "image": PICTURES[i], "label": LABELS[i]}),
     "one-hot": lambda: data.DataLoader(Items(lambda i: (CHW[i], torch.eye(3)[LABELS[i]])), 3),
     "label first": lambda: Items(lambda i: (LABELS[i], IMAGES[i])),
+    "name first": lambda: data.DataLoader(Items(lambda i: (f"{i}.png", CHW[i], LABELS[i])), 4),
+    "named tensor": lambda: Items(lambda i: {"file": "a.png", "t": CHW[i], "target": LABELS[i]}),
     "shuffled": lambda: data.DataLoader(PAIRS, 4, shuffle=True, drop_last=True),
     "unbatched": lambda: data.DataLoader(PAIRS, None, shuffle=True),
     "pillow loader": lambda: data.DataLoader(Items(lambda i: (PICTURES[i], LABELS[i])), 2),

@@ -95,6 +95,18 @@ def test_one_image_never_silently_has_two_readings(dim, bright, stated):
         )
 
 
+@pytest.mark.parametrize("compression", ["raw", "deflate"])
+def test_12_bit_colour_in_tiff(tmp_path, compression):
+    av = pytest.importorskip("av", reason="the video extra is not installed")
+    codec = av.CodecContext.create("tiff", "w")
+    codec.width, codec.height, codec.pix_fmt = 16, 16, "rgb48le"
+    codec.options = {"compression_algo": compression}
+    packets = codec.encode(av.VideoFrame.from_ndarray(deepened(COLOUR[0], 12), "rgb48le"))
+    (tmp_path / "x.tif").write_bytes(b"".join(map(bytes, packets + codec.encode())))
+    assert "::bits=12" in opened(tmp_path).warnings[0]
+    assert np.array_equal(pixels(opened(f"{tmp_path}::bits=12")), COLOUR[:1])
+
+
 def test_float_files_that_are_read_in_two_ways(tmp_path):
     Image.fromarray(GREY[0] / np.float32(255)).save(tmp_path / "dim.tif")
     Image.fromarray(GREY[1].astype("f4")).save(tmp_path / "bright.tif")
