@@ -1,6 +1,8 @@
 """From a picture to a network's input: resize, centre crop, normalise."""
 
-from typing import Annotated, Literal, Self
+import numbers
+import re
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
@@ -8,12 +10,39 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator,
 
 from pipeline.data.source import Pixels
 from pipeline.settings import per_channel
+from store.wording import option
 
 MAX_SIDE = 4096
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Sides = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
+
+
+def parse_sides(value: Any) -> Sides:
+    """Sides from a number, a pair, or text such as 16x32. A square is always one number."""
+    if isinstance(value, str):
+        parts = re.split(r"\s*[xX×,]\s*", value.strip("[]() "))
+        value = [int(part) if part.isdecimal() else None for part in parts]
+    sides = list(value) if isinstance(value, list | tuple) else [value]
+    if len(sides) not in (1, 2) or not all(
+        isinstance(side, numbers.Integral) and 1 <= int(side) <= MAX_SIDE for side in sides
+    ):
+        raise ValueError(f"Give one side or HEIGHTxWIDTH, in pixels from 1 to {MAX_SIDE}")
+    height, width = int(sides[0]), int(sides[-1])
+    return height if height == width else (height, width)
+
+
+def sides_text(sides: Sides) -> str:
+    """Sides as a user types them."""
+    return str(sides) if isinstance(sides, int) else f"{sides[0]}x{sides[1]}"
+
+
+def as_shape(sides: Sides) -> tuple[int, int]:
+    """The height and the width."""
+    return (sides, sides) if isinstance(sides, int) else sides
 
 
 class Preprocess(BaseModel):
@@ -21,59 +50,72 @@ class Preprocess(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    size: Side
-    resize: Side
+    size: Sides
+    resize: Sides
+    """The short side before the crop, or a height and a width that the picture must cover."""
     mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat]
     std: tuple[Spread, Spread, Spread]
     interpolation: Interpolation = "bilinear"
     squash: bool = False
-    """Resize both sides to `resize`, instead of keeping the aspect ratio."""
+    """Resize to exactly `resize`, instead of keeping the aspect ratio."""
     grey: bool = False
     """The network takes one channel: the picture's luma."""
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
+    _sides = field_validator("size", "resize", mode="before")(parse_sides)
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
-        if self.resize < self.size:
-            raise ValueError(f"resize ({self.resize}) must be at least size ({self.size})")
+        if any(side < crop for side, crop in zip(as_shape(self.resize), self.shape, strict=True)):
+            raise ValueError(
+                f"resize ({sides_text(self.resize)}) must be at least size ({self.size_text})"
+            )
         return self
 
     @model_validator(mode="after")
     def _of_unit_pixels(self) -> Self:
         if max(map(abs, (*self.mean, *self.std))) > 2:
-            raise ValueError("--mean and --std are for pixels from 0 to 1. Divide yours by 255")
+            raise ValueError(
+                f"{option('mean')} and {option('std')} are for pixels from 0 to 1. "
+                "Divide yours by 255"
+            )
         return self
 
     @property
     def shape(self) -> tuple[int, int]:
         """The height and the width of the network's input."""
-        return self.size, self.size
+        return as_shape(self.size)
 
     @property
-    def geometry(self) -> tuple[int, int, str, bool, bool]:
+    def size_text(self) -> str:
+        """The size as a user types it."""
+        return sides_text(self.size)
+
+    @property
+    def geometry(self) -> tuple[Sides, Sides, str, bool, bool]:
         """What `crop` depends on: members that agree on it share their pixels."""
         return self.size, self.resize, self.interpolation, self.squash, self.grey
 
     def crop(self, picture: Image.Image) -> Pixels:
-        """(size, size, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""
+        """(height, width, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""
         width, height = picture.size
-        short = min(width, height)
-        wide, high = (
-            (self.resize, self.resize)
-            if self.squash
-            else (self.resize * width // short, self.resize * height // short)
-        )
-        left, top = round((wide - self.size) / 2), round((high - self.size) / 2)
+        high, wide = as_shape(self.resize)
+        scale = min(width / wide, height / high)
+        if not self.squash:
+            if width * high <= height * wide:
+                high = wide * height // width
+            else:
+                wide = high * width // height
+        rows, columns = self.shape
+        left, top = round((wide - columns) / 2), round((high - rows) / 2)
         resample = Image.Resampling[self.interpolation.upper()]
         if self.grey:
             picture = picture.convert("L")
         if wide * high > 4 * MAX_SIDE**2:
             # A sliver of a picture would be enlarged to gigabytes only to be cropped away.
-            scale = short / self.resize
-            box = (left * scale, top * scale, (left + self.size) * scale, (top + self.size) * scale)
-            picture = picture.resize((self.size, self.size), resample, box)
+            box = (left * scale, top * scale, (left + columns) * scale, (top + rows) * scale)
+            picture = picture.resize((columns, rows), resample, box)
         else:
             picture = picture.resize((wide, high), resample)
-            picture = picture.crop((left, top, left + self.size, top + self.size))
+            picture = picture.crop((left, top, left + columns, top + rows))
         return np.asarray(picture.convert("RGB") if self.grey else picture)

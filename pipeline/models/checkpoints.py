@@ -1,12 +1,13 @@
-"""Reading checkpoints as people save them, and loading them strictly."""
+"""Reading checkpoints as people save them, without running their code, and writing weights."""
 
 import argparse
 import hashlib
 import pickle
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
+import zipfile
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -15,16 +16,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.architectures import Architecture
 from store.db.files import whole_file
-from store.errors import UserError, listed
+from store.errors import UserError
 
 Weights = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network")
-_PREFIXES = ("module.", "model.", "net.", "network.")
-_AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
-"""The heads that torchvision's GoogLeNet and Inception use in training alone."""
+_DEPTH = 4
+_TRUSTING = "map_location='cpu', weights_only=False"
 
 # Plain data that training scripts save beside the weights. None of it runs code when loaded.
 _PLAIN_DATA: list[Any] = [
@@ -38,24 +37,60 @@ _PLAIN_DATA: list[Any] = [
 ]  # fmt: skip
 
 
+class _Inert:
+    """Stands in for an object of a class that is not loaded, such as a trainer's settings."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+def _stand_in(name: str, is_dict: bool) -> tuple[type, str]:
+    """A class to unpickle in the place of `name`. torch fills only its own kinds of dictionary."""
+    methods = {"__new__": lambda *_: OrderedDict()} if is_dict else {}
+    return type("Inert", (_Inert,), methods), name
+
+
 def read_checkpoint(path: Path) -> Weights:
-    """The weights in a safetensors or torch file, read without running any of its code."""
+    """The weights of a file that holds one state dict, or the usual one of several."""
+    return next(iter(read_state_dicts(path).values()))
+
+
+def read_state_dicts(path: Path) -> dict[str, Weights]:
+    """Every state dict in a safetensors or torch file, by its keys. The usual one is first."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint file {path}. Check the path.")
-    saved = _read(path)
-    while isinstance(saved, Mapping):
-        inner = next((saved[n] for n in _CONTAINERS if isinstance(saved.get(n), Mapping)), None)
-        if inner is None:
-            break
-        saved = inner
-    if not isinstance(saved, Mapping) or not saved:
+    found = dict(_entries(_read(path), ()))
+    states = {"/".join(map(str, keys)): each for keys, each in found.items() if each is not None}
+    models = [keys for keys, each in found.items() if each is None]
+    if models and not any(len(each) > 1 for each in states.values()):
+        within = "".join(f"[{key!r}]" for key in models[0])
+        raise _holds_code(path, "a whole model", f"torch.load({str(path)!r}, {_TRUSTING}){within}")
+    if not states:
         raise UserError(f"{path} holds no state dict. Save one: torch.save(model.state_dict(), …).")
-    if others := [name for name, value in saved.items() if not isinstance(value, Tensor)]:
-        raise UserError(
-            f"{path} has entries that are not weights ({listed(others)}), and none named "
-            f"{listed(_CONTAINERS, 2)}. Save the state dict alone, or under 'state_dict'."
-        )
-    return {str(name).replace("_orig_mod.", ""): value for name, value in saved.items()}
+    return states
+
+
+def _entries(saved: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Weights | None]]:
+    """The state dicts within what was saved, and None for each pickled model."""
+    if "_parameters" in getattr(saved, "__dict__", ()):
+        yield keys, None
+    if isinstance(saved, list | tuple):
+        saved = {n: each for n, each in enumerate(saved[:8]) if not isinstance(each, Tensor)}
+    if not isinstance(saved, Mapping) or len(keys) > _DEPTH:
+        return
+    usual = [name for name in _CONTAINERS if name in saved]
+    for name in usual:
+        yield from _entries(saved[name], (*keys, name))
+    tensors = {str(n).replace("_orig_mod.", ""): v for n, v in saved.items() if torch.is_tensor(v)}
+    if tensors:
+        yield keys, tensors
+    for name, value in saved.items():
+        if name not in usual and not re.match("optim|.*scheduler|callbacks|loops", str(name)):
+            yield from _entries(value, (*keys, name))
 
 
 def _read(path: Path) -> Any:
@@ -68,65 +103,55 @@ def _read(path: Path) -> Any:
             torch.serialization.safe_globals(_PLAIN_DATA),
             warnings.catch_warnings(action="ignore"),
         ):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return _unpickled(path)
     except Exception as error:  # a damaged file can make the unpickler raise anything
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        if "TorchScript" in str(error) or (isinstance(error, pickle.UnpicklingError) and needed):
+        if "TorchScript" in str(error):
+            raise _holds_code(path, "TorchScript", f"torch.jit.load({str(path)!r})") from error
+        if needed := re.search(r"GLOBAL (\S+)|Can only", str(error)):
             raise UserError(
-                f"{path} holds pickled code ({needed[1] if needed else 'TorchScript'}), such as "
-                "a whole model, and is not loaded. If you trust it, convert it: "
-                "torch.save(torch.load(PATH, weights_only=False).state_dict(), NEW_PATH)."
+                f"{path} holds pickled objects ({needed[1] or 'of other classes'}) that cannot be "
+                "passed over, and is not loaded. If you trust it, read it with "
+                f"torch.load({str(path)!r}, {_TRUSTING}), and save the state dict alone."
             ) from error
         raise UserError(
             f"{path} is not a torch or safetensors checkpoint, or is cut short. Copy it again."
         ) from error
 
 
-def _unwrapped(weights: Weights, expected: set[str]) -> Weights:
-    """The weights under whichever stripping of wrappers' prefixes fits the network best."""
-    forms = [weights]
-    while prefix := next((p for p in _PREFIXES if any(n.startswith(p) for n in forms[-1])), None):
-        stripped = {name.removeprefix(prefix): value for name, value in forms[-1].items()}
-        if len(stripped) < len(weights):
-            break
-        forms.append(stripped)
-    best = max(reversed(forms), key=lambda form: len(expected & form.keys()))
-    return {n: v for n, v in best.items() if n in expected or not n.startswith(_AUXILIARY)}
+def _unpickled(path: Path) -> Any:
+    """A torch file, with an inert stand-in for each class or function that it names."""
+    names: list[str] = []
+    all_are_dicts = False
+    while True:
+        stand_ins: list[Any] = [
+            _stand_in(name, all_are_dicts or "dict" in name[-4:].lower()) for name in names
+        ]
+        try:
+            with torch.serialization.safe_globals(stand_ins):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            needed = re.search(r"GLOBAL (\S+) was not an allowed", str(error))
+            if needed and needed[1] not in names:
+                names += [needed[1], *_classes_in(path, needed[1])]
+            elif names and not all_are_dicts:
+                all_are_dicts = True
+            else:
+                raise
 
 
-def count_outputs(architecture: Architecture, weights: Weights) -> int | None:
-    """The number of outputs that the weights have, where the architecture can be told one."""
-    marker = 1237
-    try:
-        state = architecture.build(marker).state_dict()
-    except UserError:
-        return None
-    weights = _unwrapped(weights, set(state))
-    for name, value in state.items():
-        if value.ndim and len(value) == marker and name in weights and weights[name].ndim:
-            return len(weights[name])
-    return None
+def _classes_in(path: Path, first: str) -> list[str]:
+    """All that a file names, which saves reading it once for each. Old files don't tell."""
+    if not zipfile.is_zipfile(path):
+        return [f"builtins.{first}"]
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path)
 
 
-def load_strictly(network: nn.Module, weights: Weights, what: str) -> None:
-    """Load every weight, or raise an error that names those that don't fit."""
-    expected = network.state_dict()
-    weights = _unwrapped(weights, set(expected))
-    # Checkpoints from before torch 0.4.1 lack this counter, which inference doesn't use.
-    weights = {n: v for n, v in expected.items() if n.endswith(".num_batches_tracked")} | weights
-    faults = {
-        "Missing": [name for name in expected if name not in weights],
-        "Unexpected": [name for name in weights if name not in expected],
-        "Of another shape": [
-            f"{name} is {tuple(weights[name].shape)} and should be {tuple(value.shape)}"
-            for name, value in expected.items()
-            if name in weights and weights[name].shape != value.shape
-        ],
-    }
-    if any(faults.values()):
-        found = " ".join(f"{kind}: {listed(names)}." for kind, names in faults.items() if names)
-        raise UserError(f"{what} doesn't fit. {found} Name the architecture it was trained with.")
-    network.load_state_dict(weights, strict=True)
+def _holds_code(path: Path, kind: str, loading: str) -> UserError:
+    converted = str(path.with_suffix(".weights.pt"))
+    return UserError(
+        f"{path} holds pickled code ({kind}), and is not loaded. If you trust it, convert it "
+        f"where its classes can be imported: torch.save({loading}.state_dict(), {converted!r})"
+    )
 
 
 def weights_of(network: nn.Module) -> Weights:
@@ -134,7 +159,13 @@ def weights_of(network: nn.Module) -> Weights:
     return {
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in network.state_dict().items()
+        if is_weight(value)
     }
+
+
+def is_weight(value: Any) -> bool:
+    """Whether an entry of a state dict is a plain tensor, unlike a layer's extra state."""
+    return isinstance(value, Tensor) and not value.is_quantized and value.layout == torch.strided
 
 
 def weights_digest(weights: Weights) -> str:

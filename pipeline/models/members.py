@@ -1,39 +1,102 @@
 """Keeping a member in a run's folder, and getting its network back."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
-from torch import nn
+import safetensors
+import torch
+from torch import Tensor, nn
 
-from pipeline.models.architectures import Architecture, FromFile, find_architecture
+from pipeline.models.architectures import STRUCTURE, Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import (
     Weights,
-    load_strictly,
     read_checkpoint,
+    save_weights,
     weights_digest,
 )
-from pipeline.models.network import Network, NetworkSpec
+from pipeline.models.kept_code import rebuilt, with_kept_code
+from pipeline.models.live import Live
+from pipeline.models.network import Network, agree, class_rows, probe_outputs
+from pipeline.models.spec import NetworkSpec
 from store.db.files import Files, key
 from store.errors import UserError
 from store.records import Member
+from store.wording import command, option
+
+
+def keep_member(
+    files: Files,
+    run: str,
+    architecture: Architecture,
+    spec: NetworkSpec,
+    weights: Weights,
+    others: Sequence[Member] = (),
+    saved: Path | None = None,
+) -> Member:
+    """Keep a network's weights and code in a run's folder, as the member that follows `others`.
+
+    Where one of them has the same backbone, only the head is written. `saved` is a file in the
+    run's folder that holds all the weights already, and serves otherwise.
+    """
+    folder, spec = files.run_folder(run), spec.design()
+    body = rebuilt(architecture, spec, weights)
+    # First, since running the code shows which files it reads, and they count in its digest.
+    spec = with_kept_code(architecture, spec, body, weights, folder)
+    digest = member_digest(architecture, spec, weights)
+    backbone = backbone_digest(architecture, spec, weights)
+    twin = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
+    shared = None if twin is None else twin.network.get("shared", twin.weights)
+    if shared:
+        saved = folder / "weights" / f"{digest}.head.safetensors"
+        save_weights({n: v for n, v in weights.items() if _of_head(n, spec)}, saved)
+    elif saved is None:
+        saved = folder / "weights" / f"{digest}.safetensors"
+        save_weights(weights, saved)
+    facts = {"backbone": backbone, "shared": shared, "checksum": weights_digest(weights)}
+    spec = spec.model_copy(update=facts)
+    return Member(
+        member=len(others) + 1,
+        arch=spec.arch,
+        digest=digest,
+        weights=files.relative(saved),
+        network=spec.model_dump(mode="json"),
+        parameters=count_parameters(body),
+    )
 
 
 def keep_code(architecture: Architecture, spec: NetworkSpec, run_folder: Path) -> NetworkSpec:
-    """Copy a user's architecture into the run's folder, so that the run outlives edits to it."""
-    if not isinstance(architecture, FromFile):
-        return spec
-    copy = architecture.code.copy_to(run_folder / "code")
-    try:
-        FromFile(copy).build(spec.outputs)
-    except UserError:
-        # It needs more than its modules, such as a file of settings, so the original serves.
-        return spec
-    return spec.model_copy(update={"code": Path(copy).relative_to(run_folder).as_posix()})
+    """The spec with a user's code kept, for any weights. `keep_member` does this and the rest."""
+    body = architecture.build(spec.outputs)
+    kept = with_kept_code(architecture, spec.design(), body, body.state_dict(), run_folder)
+    return kept.model_copy(update={"probe": None})
 
 
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:
     """A hash of all that decides a member's outputs."""
-    code = architecture.code.digest if isinstance(architecture, FromFile) else spec.arch
-    return key(code, spec.model_dump(exclude={"arch", "code"}), weights_digest(weights))
+    return key(architecture.digest, spec.hashed(), weights_digest(weights))
+
+
+def is_member(member: Member, architecture: Architecture, weights: Weights) -> bool:
+    """Whether a stored member was made of this architecture and these weights."""
+    spec, checksum = member_spec(member).hashed(), weights_digest(weights)
+    codes = [architecture.digest]
+    if isinstance(architecture, FromFile):
+        codes.append(architecture.code.modules_digest)
+    return any(key(code, spec, checksum) == member.digest for code in codes)
+
+
+def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str | None:
+    """A hash of all that decides the features, if the logits follow from them and the head."""
+    if not spec.head_gives_logits or spec.varies:
+        return None
+    deciding = spec.model_dump(include={"preprocess", "head", "second_head", "embedding"})
+    below = {name: value for name, value in weights.items() if not _of_head(name, spec)}
+    return key(architecture.digest, deciding, weights_digest(below))
+
+
+def _of_head(name: str, spec: NetworkSpec) -> bool:
+    return any(head and name.startswith(f"{head}.") for head in (spec.head, spec.second_head))
 
 
 def count_parameters(body: nn.Module) -> int:
@@ -46,17 +109,70 @@ def member_spec(member: Member) -> NetworkSpec:
     return NetworkSpec.model_validate(member.network)
 
 
+def member_files(member: Member) -> list[str]:
+    """The files of a member's weights, relative to the store's folder. Later ones override."""
+    return [path for path in (member.network.get("shared"), member.weights) if path]
+
+
 def member_weights(files: Files, run: str, member: Member) -> Weights:
     """A stored member's weights."""
     if member.weights is None:
-        raise UserError(f"The run {run!r} was imported and has no networks. Use `register`.")
-    path = files.root / member.weights
-    if not path.is_file():
         raise UserError(
-            f"The weights of member {member.member} of {run!r} are missing: {path}. "
-            f"Keep the folder {files.root.name} beside the database."
+            f"The run {run!r} was imported and has no networks. Use {command('register')}."
         )
-    return read_checkpoint(path)
+    weights: Weights = {}
+    paths = [files.root / each for each in member_files(member)]
+    for path in paths:
+        if not path.is_file():
+            raise UserError(
+                f"The weights of member {member.member} of {run!r} are missing: {path}. "
+                f"Keep the folder {files.root.name} beside the database. {_remake()}"
+            )
+        try:
+            weights |= read_checkpoint(path)
+        except UserError as error:
+            raise _damaged(run, member, str(path)) from error
+    if member.network.get("checksum") and member.network["checksum"] != weights_digest(weights):
+        raise _damaged(run, member, " or ".join(map(str, paths)))
+    return weights
+
+
+def restore_weights(files: Files, run: str, member: Member, weights: Weights) -> None:
+    """Write a member's own file again if it is lost or damaged. `weights` must be the member's."""
+    assert member.weights is not None
+    with contextlib.suppress(UserError):
+        if weights_digest(member_weights(files, run, member)) == weights_digest(weights):
+            return
+    if (spec := member_spec(member)).shared:
+        weights = {name: value for name, value in weights.items() if _of_head(name, spec)}
+    save_weights(weights, files.root / member.weights)
+
+
+def _remake() -> str:
+    return f"Restore a backup, or make the run again with {option('overwrite', True)}."
+
+
+def _damaged(run: str, member: Member, path: str) -> UserError:
+    return UserError(
+        f"The weights of member {member.member} of {run!r} are damaged: {path}. {_remake()}"
+    )
+
+
+def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor] | None:
+    """The w and b for which logits = features · wᵀ + b, mostly without building the network."""
+    spec = member_spec(member)
+    if not spec.head_gives_logits:
+        return None
+    if spec.second_head is None and member.weights:
+        # A file that cannot be read is named by load_network.
+        with contextlib.suppress(OSError, safetensors.SafetensorError):
+            with safetensors.safe_open(files.root / member.weights, "pt") as file:
+                own = {n: file.get_tensor(n) for n in file.keys() if _of_head(n, spec)}  # noqa: SIM118
+            weight, bias = own.pop(f"{spec.head}.weight", None), own.pop(f"{spec.head}.bias", None)
+            if weight is not None and not own:
+                bias = torch.zeros(len(weight)) if bias is None else bias
+                return class_rows(weight.flatten(1).float(), bias.float(), spec)
+    return load_network(files, run, member).head_weights()
 
 
 def located(files: Files, run: str, spec: NetworkSpec) -> str:
@@ -64,10 +180,46 @@ def located(files: Files, run: str, spec: NetworkSpec) -> str:
     return str(files.run_folder(run) / spec.code) if spec.code else spec.arch
 
 
+def kept_files(spec: NetworkSpec, run_folder: Path) -> list[Path]:
+    """The code that `build_network` runs, and its data, relative to the run's folder."""
+    if spec.code is None or spec.code.endswith(STRUCTURE):
+        return [Path(spec.code)] if spec.code else []
+    folder = (run_folder / spec.code).parent
+    files = [each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc"]
+    return sorted(each.relative_to(run_folder) for each in files)
+
+
+def build_network(spec: NetworkSpec, folder: Path, weights: Weights) -> Network:
+    """A network on the CPU, in eval mode. `folder` holds the files that `kept_files` lists."""
+    return _built(spec, folder, weights)[1]
+
+
+def _built(spec: NetworkSpec, folder: Path, weights: Weights) -> tuple[Architecture, Network]:
+    with torch.random.fork_rng([]):
+        architecture = find_architecture(str(folder / spec.code) if spec.code else spec.arch)
+        body = rebuilt(architecture, spec, weights)
+    if spec.probe and not agree(probe_outputs(body, spec), spec.probe):
+        raise UserError(
+            f"{spec.arch} no longer gives the outputs that it gave when it was stored, so it or "
+            f"something that it uses has changed. Undo the change. {_remake()}"
+        )
+    return architecture, Network(body, spec)
+
+
 def load_network(files: Files, run: str, member: Member) -> Network:
-    """A stored member on the CPU, in eval mode."""
-    weights = member_weights(files, run, member)
-    spec = member_spec(member)
-    body = find_architecture(located(files, run, spec)).build(spec.outputs)
-    load_strictly(body, weights, f"Member {member.member} of {run!r}")
-    return Network(body.requires_grad_(False), spec)
+    """A stored member on the CPU, in eval mode. It is the one that was stored, or is refused."""
+    weights, spec = member_weights(files, run, member), member_spec(member)
+    architecture, network = _built(spec, files.run_folder(run), weights)
+    # The digest is the only check that members of store format 1 have.
+    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FromFile))
+    if not (is_checked or isinstance(architecture, Live)):
+        if isinstance(architecture, FromFile):
+            with architecture.code.watched():
+                probe_outputs(network.body, spec)
+        if not is_member(member, architecture, weights):
+            raise UserError(
+                f"Member {member.member} of {run!r} is not the network that was stored: "
+                f"{located(files, run, spec)} or {files.root / str(member.weights)} has "
+                f"changed. {_remake()}"
+            )
+    return network

@@ -1,34 +1,26 @@
 """A member's network: from normalised images to logits and features."""
 
 import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pipeline.data.preprocess import Preprocess
-from store.errors import UserError, unknown
+from pipeline.models.spec import NetworkSpec as NetworkSpec
+from pipeline.models.structure import copy_of
 
-
-class NetworkSpec(BaseModel):
-    """How to rebuild a member around its weights. The store keeps it as JSON."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    arch: str
-    code: str | None = None
-    """The store's copy of a FILE.py:FUNCTION, relative to the run's folder."""
-    outputs: int | None
-    """The number of outputs to build the architecture with."""
-    preprocess: Preprocess
-    keep: tuple[int, ...] | None = None
-    """The outputs that count, where not all do."""
-    head: str | None = None
-    """The linear layer whose input is the features."""
-    head_gives_logits: bool = False
-    ends_in_softmax: bool = False
-    """The network returns probabilities or their logs, so the head's output serves instead."""
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "cdist", "cosine_similarity")
+_ACTIVATIONS = {
+    "softmax": "softmax",
+    "log_softmax": "log_softmax",
+    "sigmoid": "sigmoid",
+    "sigmoid_": "sigmoid",
+    "special_expit": "sigmoid",
+}
 
 
 class Normalise(nn.Module):
@@ -41,8 +33,9 @@ class Normalise(nn.Module):
         super().__init__()
         self.channels = 1 if preprocess.grey else 3
         # Repeated along a row, so that the arithmetic vectorises over more than three values.
-        mean = torch.tensor(preprocess.mean, dtype=torch.float64).repeat(preprocess.size, 1)
-        std = torch.tensor(preprocess.std, dtype=torch.float64).repeat(preprocess.size, 1)
+        _, width = preprocess.shape
+        mean = torch.tensor(preprocess.mean, dtype=torch.float64).repeat(width, 1)
+        std = torch.tensor(preprocess.std, dtype=torch.float64).repeat(width, 1)
         self.register_buffer("scale", (1 / (255 * std)).float(), persistent=False)
         self.register_buffer("shift", (-mean / std).float(), persistent=False)
 
@@ -52,15 +45,65 @@ class Normalise(nn.Module):
         return pixels[..., : self.channels].contiguous().permute(0, 3, 1, 2)
 
 
-def logits_in(output: Any) -> Any:
-    """The logits in what a network returns: itself, its `logits`, or its first item."""
-    if isinstance(output, dict) and "logits" in output:
-        return output["logits"]
-    return output[0] if isinstance(output, tuple | list) else output
+def logits_in(output: Any, at: Sequence[str | int] | None = None) -> Any:
+    """The logits in what a network returns: under the keys `at`, else `logits` or the first."""
+    if at is None:
+        if isinstance(output, dict) and "logits" in output:
+            return output["logits"]
+        return output[0] if isinstance(output, tuple | list) else output
+    for step in at:
+        indexed = isinstance(step, int) or isinstance(output, Mapping)
+        output = output[step] if indexed else getattr(output, str(step))
+    return output
+
+
+def as_rows(values: Tensor) -> Tensor:
+    """One row for each image."""
+    return values[:, None] if values.ndim == 1 else values.flatten(1)
+
+
+def pooled(layer: nn.Module, values: Tensor) -> Tensor:
+    """A layer's input or output, averaged over its pixels or tokens."""
+    if values.ndim == 2:
+        return values
+    if isinstance(layer, nn.Linear):
+        return values.flatten(1, -2).mean(1)
+    return values.flatten(2).mean(2)
+
+
+class Functions(TorchFunctionMode):
+    """Sees what no hook does: a forward's last matrix product, and its last softmax or sigmoid."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.product: tuple[Tensor, Tensor] | None = None
+        """Its first operand, as it was before any `normalize`, and its result."""
+        self.activation: tuple[Any, Tensor, Tensor] | None = None
+        """Its name, its input and its result."""
+        self._before_normalising: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        first = next((each for each in args if isinstance(each, Tensor)), None)
+        if first is not None and name in _ACTIVATIONS:
+            first = first.clone()
+        result = func(*args, **(kwargs or {}))
+        if first is None:
+            return result
+        if name == "normalize":
+            self._before_normalising.append((result, first))
+        elif name in _PRODUCTS and result.ndim == 2 and first.ndim > 1:
+            first = next((raw for unit, raw in self._before_normalising if unit is first), first)
+            self.product = first.flatten(1), result.clone()
+        elif name in _ACTIVATIONS:
+            self.activation = _ACTIVATIONS[name], first, result
+        return result
 
 
 class Network(nn.Module):
-    """A network that returns its logits and its features; without a head, zero features."""
+    """A network that returns its logits and its features. Either may have no columns."""
 
     def __init__(self, body: nn.Module, spec: NetworkSpec) -> None:
         super().__init__()
@@ -68,37 +111,100 @@ class Network(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        if self.spec.head is None:
-            logits = logits_in(self.body(images))
-            features = logits[:, :0]
+        spec, functions = self.spec, Functions()
+        calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+        def record(layer: nn.Module, given: tuple[Tensor, ...], out: Tensor) -> None:
+            # An activation may overwrite the head's output.
+            calls.append((layer, given[0], out.clone() if spec.ends_in_softmax else out))
+
+        with ExitStack() as watching:
+            for head in self._heads():
+                watching.enter_context(head.register_forward_hook(record))
+            if spec.activation or spec.embedding == "product":
+                watching.enter_context(functions)
+            logits = as_rows(logits_in(self.body(images), spec.logits_at))
+        if spec.embedding == "output":
+            return logits[:, :0], logits
+        if spec.ends_in_softmax:
+            logits = as_rows(calls[-1][2])
+        elif functions.activation and spec.activation:
+            logits = as_rows(functions.activation[1])
+        if functions.product and spec.embedding == "product":
+            features = functions.product[0]
+        elif spec.embedding == "mean":
+            features = torch.stack([pooled(layer, given) for layer, given, _ in calls]).mean(0)
         else:
-            seen: list[Tensor] = []
-            head = self.body.get_submodule(self.spec.head)
-            with head.register_forward_hook(lambda _, given, out: seen.extend([given[0], out])):
-                logits = logits_in(self.body(images))
-            features = seen[-2].flatten(1)
-            if self.spec.ends_in_softmax:
-                logits = seen[-1]
-        return logits if self.spec.keep is None else logits[:, list(self.spec.keep)], features
+            features = calls[-1][1].flatten(1) if calls else logits[:, :0]
+        return _class_columns(logits, spec), features
+
+    def _heads(self) -> list[nn.Module]:
+        names = [] if self.spec.embedding == "product" else [self.spec.head, self.spec.second_head]
+        return [self.body.get_submodule(name) for name in names if name is not None]
 
     def head_weights(self) -> tuple[Tensor, Tensor] | None:
         """The w and b for which logits = features · wᵀ + b, if there are such."""
-        if self.spec.head is None or not self.spec.head_gives_logits:
+        if not self.spec.head_gives_logits:
             return None
-        head = self.body.get_submodule(self.spec.head)
-        assert isinstance(head, nn.Linear)
         with torch.no_grad():
-            head(torch.zeros(1, head.in_features))  # a normalised weight is set only by a call
-        bias = torch.zeros_like(head.weight[:, 0]) if head.bias is None else head.bias
-        rows = slice(None) if self.spec.keep is None else list(self.spec.keep)
-        return head.weight.detach()[rows], bias.detach()[rows]
+            weights, biases = zip(*map(_affine_map, self._heads()), strict=True)
+        return class_rows(torch.stack(weights).mean(0), torch.stack(biases).mean(0), self.spec)
+
+
+def _affine_map(head: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(head, nn.Linear):
+        head(torch.zeros(1, head.in_features))  # a normalised weight is set only by a call
+    if isinstance(head, nn.Linear | nn.Conv2d):
+        bias = torch.zeros(len(head.weight)) if head.bias is None else head.bias
+        return head.weight.detach().flatten(1), bias.detach()
+    # Such as BatchNorm and a linear layer in one: its columns are its answers to unit vectors.
+    width = next(each for each in head.modules() if isinstance(each, nn.Linear)).in_features
+    answers = copy_of(head).double()(torch.eye(width + 1, width, dtype=torch.float64))
+    return (answers[:-1] - answers[-1]).T.float().contiguous(), answers[-1].float()
+
+
+def _class_columns(logits: Tensor, spec: NetworkSpec) -> Tensor:
+    if spec.one_logit:
+        # Half to each class, so that scores of the logits' size treat the two alike.
+        logits = torch.cat([-logits / 2, logits / 2], 1)
+    return logits if spec.keep is None else logits[:, list(spec.keep)]
+
+
+def class_rows(weight: Tensor, bias: Tensor, spec: NetworkSpec) -> tuple[Tensor, Tensor]:
+    """A head's weights, with one row for each class of the run."""
+    return _class_columns(weight.T, spec).T.contiguous(), _class_columns(bias[None], spec)[0]
 
 
 def probe_images(preprocess: Preprocess, count: int = 2) -> Tensor:
     """Seeded, smooth images to try a network on."""
     channels, generator = 1 if preprocess.grey else 3, torch.Generator().manual_seed(0)
     coarse = torch.randn(count, channels, 8, 8, generator=generator)
-    return nn.functional.interpolate(coarse, preprocess.size, mode="bilinear")
+    return nn.functional.interpolate(coarse, preprocess.shape, mode="bilinear")
+
+
+def probe_outputs(body: nn.Module, spec: NetworkSpec) -> tuple[float, ...]:
+    """A few logits and features of fixed images, by which to know a network again.
+
+    The store keeps these values, so the images follow from a formula that must not change.
+    """
+    channels = 1 if spec.preprocess.grey else 3
+    steps = torch.arange(2 * channels * 64, dtype=torch.float64).reshape(2, channels, 8, 8)
+    coarse = steps.square().sin() * torch.tensor([1.0, 3.0]).view(2, 1, 1, 1)
+    images = nn.functional.interpolate(coarse.float(), spec.preprocess.shape, mode="bilinear")
+    with torch.no_grad(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        logits, features = Network(body, spec)(images)
+    values = torch.cat([logits[:, :8], features[:, :4]], 1).nan_to_num(0, 0, 0)
+    return tuple(float(f"{each:.6g}") for each in values.flatten().tolist())
+
+
+def agree(one: Any, other: Any, tolerance: float = 1e-3) -> bool:
+    """Whether two arrays are the same, to a share of their largest finite value."""
+    one, other = torch.as_tensor(one).double(), torch.as_tensor(other).double()
+    if one.shape != other.shape or not one.numel():
+        return bool(one.shape == other.shape)
+    largest = float(other.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(one, other, 0, tolerance * largest)
 
 
 def takes_grey(body: nn.Module) -> bool:
@@ -109,7 +215,8 @@ def takes_grey(body: nn.Module) -> bool:
 
 def takes_channels_last(body: nn.Module, preprocess: Preprocess) -> bool:
     """Whether the network runs in that layout: one that flattens with `view` does not."""
-    trial = copy.deepcopy(body).eval()
+    trial = copy.deepcopy(body)
+    trial.eval()
     nn.utils.convert_conv2d_weight_memory_format(trial, torch.channels_last)
     try:
         with torch.no_grad():
@@ -131,65 +238,8 @@ def normalised_kind(rows: Tensor) -> str | None:
 
 
 def examine(body: nn.Module, spec: NetworkSpec, what: str) -> tuple[NetworkSpec, int]:
-    """Try a network on two images: its spec with the head filled in, and its class count."""
-    linear = {name: each for name, each in body.named_modules() if isinstance(each, nn.Linear)}
-    if spec.head is not None and spec.head not in linear:
-        raise unknown(f"linear layer of {spec.arch}", spec.head, linear)
-    output, calls = _trial(body, linear, spec.preprocess, what)
-    if spec.keep and max(spec.keep) >= output.shape[1]:
-        raise UserError(f"{what} has {output.shape[1]} outputs, counted from 0. Mend --outputs.")
-    if spec.head is not None and spec.head not in calls:
-        raise UserError(f"{spec.head} of {what} doesn't get one vector an image. Mend --head.")
-    exact = [name for name, out in calls.items() if _same(out, output)]
-    head = spec.head or next(reversed(exact or list(calls)), None)
-    facts = {"head": head, "head_gives_logits": head in exact}
-    if head not in exact and (kind := normalised_kind(output)):
-        if head is None or not (
-            _same(calls[head].softmax(-1), output) or _same(calls[head].log_softmax(-1), output)
-        ):
-            raise UserError(f"{what} returns {kind}, not logits. Remove its final softmax.")
-        facts |= {"head_gives_logits": True, "ends_in_softmax": True}
-    return spec.model_copy(update=facts), len(spec.keep) if spec.keep else output.shape[1]
+    """The former name of `examination.examine`."""
+    from pipeline.models import examination
 
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-6)
-
-
-def _trial(
-    body: nn.Module, linear: dict[str, nn.Linear], preprocess: Preprocess, what: str
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The network's output, and that of each linear layer in the order of their last calls."""
-    calls: dict[str, Tensor] = {}
-    names = {layer: name for name, layer in linear.items()}
-
-    def record(layer: Any, given: tuple[Tensor, ...], out: Tensor) -> None:
-        calls.pop(names[layer], None)
-        if given and given[0].numel() == 2 * layer.in_features:
-            calls[names[layer]] = out.flatten(1).clone()
-
-    hooks = [layer.register_forward_hook(record) for layer in linear.values()]
-    try:
-        with torch.no_grad():
-            output = logits_in(body.eval()(probe_images(preprocess)))
-    except Exception as error:  # the user's own forward may raise anything
-        raise UserError(
-            f"{what} cannot take images of {preprocess.size} px: {error}. Give its --size."
-        ) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if (
-        not isinstance(output, Tensor)
-        or output.ndim != 2
-        or len(output) != 2
-        or output.shape[1] < 2
-    ):
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise UserError(
-            f"{what} must return logits shaped (images, classes), with at least 2 classes; "
-            f"for 2 images it returned {found}."
-        )
-    if output.isnan().any() or output.isposinf().any():
-        raise UserError(f"{what} gives NaN or infinite logits, so it has diverged. Leave it out.")
-    return output, calls
+    found = examination.examine(body, spec, what)
+    return found.spec, found.classes

@@ -1,182 +1,202 @@
-"""Making a run of checkpoints that the user already has."""
+"""Making a run of networks that the user already has."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from pipeline.data.classes import numbered
-from pipeline.data.preprocess import Preprocess
-from pipeline.models.architectures import RESCALING, Architecture, find_architecture
-from pipeline.models.checkpoints import (
-    Weights,
-    count_outputs,
-    load_strictly,
-    read_checkpoint,
-    save_weights,
-    weights_of,
+from pipeline.data.preprocess import sides_text
+from pipeline.models.candidates import Candidate, Model, prepare
+from pipeline.models.checkpoints import weights_digest
+from pipeline.models.kept_code import rebuilt, restore_code
+from pipeline.models.live import FromModule
+from pipeline.models.members import (
+    is_member,
+    keep_member,
+    member_digest,
+    member_spec,
+    restore_weights,
 )
-from pipeline.models.members import count_parameters, keep_code, member_digest
-from pipeline.models.network import Network, NetworkSpec, examine, probe_images, takes_grey
+from pipeline.models.network import agree, probe_outputs
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name, owning, publishing
-from pipeline.settings import validated
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import find_run
 from store.errors import UserError, listed
 from store.records import Member, RunRecord
+from store.wording import option
 
 
 @dataclass(frozen=True)
-class Model:
-    """One member, as the user gave it."""
+class RegisterJob:
+    """The networks to make a run of."""
 
-    text: str
-    """ARCH or ARCH=CHECKPOINT."""
-    preprocess: Mapping[str, Any] = field(default_factory=dict)
-    head: str | None = None
-    keep: tuple[int, ...] | None = None
-
-    def parts(self) -> tuple[str, Path | None]:
-        """Paths may hold `=`, but the name of a function or a network never does."""
-        found = re.fullmatch(r"(.*?\.py:\w+)(?:=(.*))?", self.text, re.DOTALL)
-        arch, checkpoint = found.groups() if found else (*self.text.split("=", 1), None)[:2]
-        return str(arch), None if checkpoint is None else Path(checkpoint).expanduser()
+    run: str
+    models: Sequence[Model]
+    class_names: Sequence[str] | None = None
+    overwrite: bool = False
 
 
-def parse_outputs(text: str) -> tuple[int, ...]:
-    """Output numbers from ranges such as 0-199,250, in the order given."""
-    kept: list[int] = []
-    for part in text.split(","):
-        found = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part)
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise UserError(f"--outputs takes numbers and ranges, as in 0-199,250; not {part!r}.")
-        kept += range(int(found[1]), int(found[2] or found[1]) + 1)
-    if len(set(kept)) != len(kept) or len(kept) < 2:
-        raise UserError(f"--outputs {text} must name at least two outputs, each once.")
-    return tuple(kept)
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    architecture: Architecture
-    spec: NetworkSpec
-    weights: Weights
-    classes: int
-    member: Member
-
-
-def register_run(
-    name: str,
-    models: Sequence[Model],
-    class_names: Sequence[str] | None,
-    files: Files,
-    progress: Progress,
-    overwrite: bool = False,
-) -> RunRecord:
-    """Check every model, copy its weights beside the store, and publish the run."""
-    check_name("run", name)
-    find_run(files.database, name)
-    loaded = [_load(number, model, progress) for number, model in enumerate(models, start=1)]
-    classes = _class_names(models, loaded, class_names)
-    digests = [each.member.digest for each in loaded]
-    for number, digest in enumerate(digests, start=1):
-        if (first := digests.index(digest) + 1) < number:
-            progress.warn(f"Members {first} and {number} are identical, and add no diversity.")
-    with owning(files, name, progress):
-        existing = find_run(files.database, name)
-        grows = existing is not None and not overwrite
-        if existing is not None and grows:
-            had = [member.digest for member in existing.members]
-            renamed = class_names is not None and list(existing.class_names) != classes
-            if existing.method != "registered" or had != digests[: len(had)] or renamed:
-                raise already_exists(existing, "with other members, preprocessing or classes")
-            if len(had) == len(digests):
-                return existing
-        members = [_kept(each, files, name) for each in loaded]
+def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecord:
+    """Check every model, copy its weights and code beside the store, and publish the run."""
+    check_name("run", job.run)
+    find_run(files.database, job.run)
+    count = len(job.class_names) if job.class_names else None
+    candidates = [prepare(model, n, count) for n, model in enumerate(job.models, start=1)]
+    classes = _class_names(candidates, job.class_names)
+    for doubt in [*(text for each in candidates for text in each.doubts), *_twins(candidates)]:
+        progress.warn(doubt)
+    with owning(files, job.run, progress):
+        existing = find_run(files.database, job.run)
+        grown = None if job.overwrite else existing
+        members = _confirmed(grown, candidates, job, files, progress) if grown else []
+        for each in candidates[len(members) :]:
+            kept = keep_member(files, job.run, each.architecture, each.spec, each.weights, members)
+            members.append(kept)
         config: dict[str, Any] = {
-            "models": [model.text for model in models],
+            "models": [model.text for model in job.models],
             "versions": versions(),
+            "named_classes": bool(job.class_names or (grown and grown.config.get("named_classes"))),
         }
-        kept = existing.config if existing is not None and grows else {}
-        config["named_classes"] = class_names is not None or bool(kept.get("named_classes"))
-        run = RunRecord(name, "registered", classes, members, config)
-        if existing is not None and grows:
-            members[: len(existing.members)] = existing.members
-            run = replace(existing, members=members, config=config)
-        with publishing(files, name) as writer:
-            if existing is not None and overwrite:
-                writer.remove_run(name)
-            writer.put_run(run)
+        run = RunRecord(job.run, "registered", classes, members, config)
+        if grown and len(members) == len(grown.members):
+            run = grown
+        else:
+            run = replace(grown, members=members, config=config) if grown else run
+            with publishing(files, job.run) as writer:
+                if existing is not None and job.overwrite:
+                    writer.remove_run(job.run)
+                writer.put_run(run)
+    _report(run, candidates, progress)
     return run
 
 
-def _load(number: int, model: Model, progress: Progress) -> _Loaded:
-    arch, checkpoint = model.parts()
-    weights = None if checkpoint is None else read_checkpoint(checkpoint)
-    architecture, outputs = find_architecture(arch), None
-    if weights is None:
-        body = architecture.pretrained()
-    else:
-        outputs = count_outputs(architecture, weights)
-        body = architecture.build(outputs)
-        load_strictly(body, weights, f"{checkpoint}, as {arch},")
-    usual, given = architecture.preprocess(pretrained=weights is None), dict(model.preprocess)
-    if given.get("size", usual["size"]) != usual["size"]:
-        given.setdefault("resize", given["size"])
-    preprocess = validated(Preprocess, usual | given | {"grey": takes_grey(body)})
-    spec = NetworkSpec(
-        arch=architecture.name,
-        outputs=outputs,
-        preprocess=preprocess,
-        keep=model.keep,
-        head=model.head,
-    )
-    spec, classes = examine(body, spec, model.text)
-    assumed = [f"--{n} {_shown(usual[n])}" for n in ("size", "mean", "std") if n not in given]
-    if assumed and weights is not None and not arch.startswith("timm:"):
-        progress.warn(f"Member {number} assumes {' '.join(assumed)}. Give its own if they differ.")
-    if arch in RESCALING and "mean" not in given:
-        progress.warn(
-            f"torchvision's pretrained {arch} rescales its input. If member {number} is, or was "
-            "tuned from, those weights, give --mean 0.5 --std 0.5."
-        )
-    with torch.no_grad():
-        once, twice = (Network(body, spec)(probe_images(preprocess))[0] for _ in range(2))
-    if not torch.allclose(once, twice, 1e-4, 1e-5):
-        progress.warn(f"Member {number} is random even in eval mode, so its scores are too.")
-    weights = weights_of(body)
-    digest = member_digest(architecture, spec, weights)
-    member = Member(number, spec.arch, digest, parameters=count_parameters(body))
-    return _Loaded(architecture, spec, weights, classes, member)
-
-
-def _shown(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def _class_names(
-    models: Sequence[Model], loaded: list[_Loaded], names: Sequence[str] | None
-) -> list[str]:
-    counts = [each.classes for each in loaded]
+def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -> list[str]:
+    counts = [each.findings.classes for each in candidates]
     if len(set(counts)) > 1:
-        found = listed((f"{m.text} has {n}" for m, n in zip(models, counts, strict=True)), 10)
-        raise UserError(f"The members differ in their number of classes: {found}. Use --outputs.")
+        found = listed((f"{c.model.text} has {c.findings.classes}" for c in candidates), 10)
+        raise UserError(
+            f"The members differ in their number of classes: {found}. Use {option('outputs')}."
+        )
     if names is not None and len(names) != counts[0]:
-        raise UserError(f"--classes has {len(names)} names, and the members {counts[0]} classes.")
+        raise UserError(
+            f"{option('classes')} has {len(names)} names, and the members {counts[0]} classes."
+        )
     return list(names or numbered(counts[0]))
 
 
-def _kept(loaded: _Loaded, files: Files, run: str) -> Member:
-    folder = files.run_folder(run)
-    path = folder / "weights" / f"{loaded.member.digest}.safetensors"
-    if not path.exists():
-        save_weights(loaded.weights, path)
-    spec = keep_code(loaded.architecture, loaded.spec, folder)
-    return replace(
-        loaded.member, weights=files.relative(path), network=spec.model_dump(mode="json")
-    )
+def _twins(candidates: Sequence[Candidate]) -> list[str]:
+    digests = [member_digest(each.architecture, each.spec, each.weights) for each in candidates]
+    return [
+        f"Members {first} and {number} are identical, and add no diversity."
+        for number, digest in enumerate(digests, start=1)
+        if (first := digests.index(digest) + 1) < number
+    ]
+
+
+def _confirmed(
+    run: RunRecord,
+    candidates: Sequence[Candidate],
+    job: RegisterJob,
+    files: Files,
+    progress: Progress,
+) -> list[Member]:
+    """The members of a run that the job repeats or adds to, with any lost files restored."""
+    pairs = list(zip(run.members, candidates, strict=False))
+    renamed = job.class_names is not None and list(run.class_names) != list(job.class_names)
+    is_start = run.method == "registered" and len(pairs) == len(run.members)
+    if renamed or not is_start or not all(_is_same(*pair) for pair in pairs):
+        raise already_exists(run, "with other members, preprocessing or classes")
+    for member, candidate in pairs:
+        if member_spec(member).hashed() != candidate.spec.hashed():
+            progress.warn(
+                f"Member {member.member} keeps the logits and features that were chosen when it "
+                f"was first registered. {option('overwrite', True)} takes those described below."
+            )
+        restore_weights(files, run.run, member, candidate.weights)
+        restore_code(candidate.architecture, member_spec(member), files.run_folder(run.run))
+    return list(run.members)
+
+
+def _is_same(member: Member, candidate: Candidate) -> bool:
+    """Whether the user gave what they gave before, however it was understood then."""
+    stored, new, architecture = member_spec(member), candidate.spec, candidate.architecture
+    chosen = {"preprocess", "keep", "outputs"}
+    if candidate.model.head or stored.checksum:
+        chosen |= {"head", "logits_at"}
+    if candidate.model.logits:
+        chosen.add("logits_at")
+    if stored.model_dump(include=chosen) != new.model_dump(include=chosen):
+        return False
+    if not isinstance(architecture, FromModule):
+        return is_member(member, architecture, candidate.weights)
+    # A module's pickle also holds what doesn't matter, such as activations that it has cached.
+    if stored.fingerprint != architecture.structure(None).fingerprint:
+        return False
+    if stored.checksum != weights_digest(candidate.weights):
+        return False
+    body = rebuilt(architecture, new, candidate.weights)
+    return stored.probe is None or agree(probe_outputs(body, new), stored.probe, 1e-4)
+
+
+def _report(run: RunRecord, candidates: Sequence[Candidate], progress: Progress) -> None:
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for member, candidate in zip(run.members, candidates, strict=True):
+        alike[_understanding(candidate)].append(member.member)
+        if reason := member.network.get("unstored"):
+            progress.warn(
+                f"Member {member.member} cannot be stored, since {reason}. The run works in this "
+                "process. Any other can read its results, but must register the same modules "
+                "again before it scores or exports."
+            )
+    for text, numbers in alike.items():
+        who = "Members" if len(numbers) > 1 else "Member"
+        progress.note(f"{who} {listed(numbers, 20)}: {text}")
+
+
+def _understanding(candidate: Candidate) -> str:
+    """What was understood of a network, a line for each topic."""
+    spec, findings, steps = candidate.spec, candidate.findings, candidate.spec.preprocess
+
+    def stated(name: str, text: str) -> str:
+        return text if name in candidate.model.preprocess else f"{text} (default)"
+
+    logits = [f"{findings.classes:,} classes"]
+    if spec.logits_at:
+        logits.append(f"from the output {'.'.join(map(str, spec.logits_at))}")
+    if findings.bypassed:
+        logits.append(f"taken before the final {findings.bypassed}")
+    if spec.one_logit:
+        logits.append("from one logit, which is high for the second class")
+    layers = " and ".join(filter(None, [spec.head, spec.second_head]))
+    origin = {"mean": "the mean input of", "product": "the vector that is compared with"}
+    features = f"{findings.width} wide, {origin.get(spec.embedding, 'the input of')} {layers}"
+    resized = f"{'squashed' if steps.squash else 'resized'} to {sides_text(steps.resize)}"
+    channels = 1 if steps.grey else 3
+    inputs = [
+        stated("size", f"{steps.size_text} px{' grey' if steps.grey else ''}"),
+        f"{resized} ({steps.interpolation})",
+        stated("mean", f"mean {','.join(f'{each:g}' for each in steps.mean[:channels])}"),
+        stated("std", f"std {','.join(f'{each:g}' for each in steps.std[:channels])}"),
+    ]
+    lines = {
+        "logits": ", ".join(logits),
+        "features": features if spec.head else "none",
+        "input": ", ".join(inputs),
+        "weights": _weights_taken(candidate),
+    }
+    return "\n".join([spec.arch, *(f"  {topic:9}{text}" for topic, text in lines.items())])
+
+
+def _weights_taken(candidate: Candidate) -> str:
+    match = candidate.match
+    if match is None:
+        is_live = isinstance(candidate.architecture, FromModule)
+        return "a copy of the module's, as they are now" if is_live else "those that it comes with"
+    text = "the checkpoint's"
+    if match.part.name != ".":
+        text += f", under {match.part.name}"
+    left = [*(part.name for part in match.alternatives), *match.of_training, *match.strangers]
+    return f"{text}; left out: {listed(left)}" if left else text

@@ -6,9 +6,8 @@ import torch
 import torchvision
 
 from pipeline.models.architectures import find_architecture
-from pipeline.models.checkpoints import load_strictly
-from store.errors import UserError
-from tests.samples import NETS, PREPROCESS, as_input, make_images, tiny_network, write_npz
+from pipeline.models.matching import load_strictly
+from tests.samples import NETS, PREPROCESS, as_input, make_images, write_npz
 
 SQUEEZING = NETS.replace(".mean((2, 3))", ".mean((2, 3), keepdim=True).squeeze()")
 LINEAR = "nn.Linear(12, num_classes)"
@@ -46,13 +45,6 @@ def test_a_normalised_head_gives_its_real_weights_to_feature_scores(cli, query, 
 def test_lazy_layers_are_refused(cli, tmp_path):
     _, result = register(cli, tmp_path, NETS.replace(LINEAR, "nn.LazyLinear(3)"), expect=2)
     assert "lazy layers" in result.err
-
-
-def test_a_wrappers_own_weight_is_named_alone():
-    network = tiny_network(0)
-    weights = {f"model.{name}": value for name, value in network.state_dict().items()}
-    with pytest.raises(UserError, match=r"fit\. Unexpected: criterion\.weight\. Name"):
-        load_strictly(network, weights | {"criterion.weight": torch.ones(3)}, "It")
 
 
 @pytest.mark.parametrize("aux_logits", [True, False])

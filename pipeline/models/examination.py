@@ -1,0 +1,247 @@
+"""Trying a network on a few images, to learn where its logits and its embedding are."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.models.heads import Head, find_head
+from pipeline.models.network import (
+    Network,
+    agree,
+    as_rows,
+    logits_in,
+    normalised_kind,
+    probe_images,
+)
+from pipeline.models.spec import NetworkSpec
+from pipeline.models.tracing import Keys, Trace, traced
+from store.errors import UserError, listed, unknown
+from store.wording import NAME, option
+
+_IMAGES = 3
+_HEAD_NAMES = re.compile(r"(^|\.)(fc|heads?|classifier|linear|last_linear)(\.\d+)?$")
+
+
+class InputError(UserError):
+    """A network fails on images of the size or the channels that it was given."""
+
+
+class NoHeadError(UserError):
+    """A network is a backbone: it returns an embedding, and no logits."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What trying a network showed."""
+
+    spec: NetworkSpec
+    classes: int
+    width: int
+    """The embedding's, or 0 where there is none."""
+    bypassed: str | None = None
+    """The final activation, whose input counts as the logits."""
+    doubts: tuple[str, ...] = ()
+    """Sentences on what was guessed or may spoil the scores, for the user to be warned of."""
+
+
+def examine(
+    body: nn.Module,
+    spec: NetworkSpec,
+    what: str,
+    *,
+    classes: int | None = None,
+    logits: str | None = None,
+    headless: bool = False,
+) -> Findings:
+    """Try a network, and fill in its spec.
+
+    Args:
+        body: The network. It is put in eval mode.
+        spec: Its preprocessing, and the head and the outputs if the user named them.
+        what: Its name in messages.
+        classes: The number of classes, if known, which helps to tell several outputs apart.
+        logits: The key or the position of the logits in the output, such as `1` or `out.cls`.
+        headless: Accept a backbone, whose output is then the embedding.
+    """
+    layers = [name for name, _ in body.named_modules() if name]
+    if spec.head is not None and spec.head not in layers:
+        raise unknown(f"layer of {spec.arch}", spec.head, layers[::-1])
+    images = probe_images(spec.preprocess, _IMAGES + 1)
+    trace = _trial(body, images[:_IMAGES], spec, what)
+    if spec.head is not None and all(call.name != spec.head for call in trace.calls):
+        raise UserError(f"{spec.head} of {what} doesn't get the images. Mend {option('head')}.")
+    outputs = _outputs(trace, what)
+    heads = {keys: find_head(body, trace, rows, spec.head) for keys, rows in outputs.items()}
+    keys, doubts = _choose(outputs, heads, None if spec.keep else classes, logits, what)
+    rows, head = outputs[keys], heads[keys]
+    if rows.isnan().any() or rows.isposinf().any():
+        raise UserError(f"{what} gives NaN or infinite logits, so it has diverged. Leave it out.")
+    is_usual = logits_in(trace.output) is logits_in(trace.output, keys)
+    spec = spec.model_copy(update={"logits_at": None if is_usual else keys})
+    if _is_backbone(body, trace, rows, head, logits_in(trace.output, keys)):
+        if not headless:
+            raise NoHeadError(
+                f"{what} has no classifier head: it returns an embedding of {rows.shape[1]} "
+                "values, and no logits. Give a classifier, or train a head on this backbone."
+            )
+        spec = spec.model_copy(update={"head": None, "embedding": "output"})
+        return Findings(spec, 0, rows.shape[1])
+    exact = head.bypassed or head.facts.get("head_gives_logits")
+    if not exact and rows.shape[1] > 1 and (kind := normalised_kind(rows)):
+        raise UserError(f"{what} returns {kind}, not logits. Remove its final softmax.")
+    count = max(2, rows.shape[1])
+    if spec.keep and max(spec.keep) >= count:
+        raise UserError(f"{what} has {count} outputs, counted from 0. Mend {option('outputs')}.")
+    spec = spec.model_copy(update=head.facts | {"one_logit": rows.shape[1] == 1})
+    spec, width, found = _confirmed(body, spec, images, trace, what)
+    doubts += _doubts(head, rows, width, what) + found
+    return Findings(spec, len(spec.keep or range(count)), width, head.bypassed, tuple(doubts))
+
+
+def _trial(body: nn.Module, images: Tensor, spec: NetworkSpec, what: str) -> Trace:
+    body.eval()
+    try:
+        return traced(body, images, spec.head)
+    except Exception as error:  # the user's own forward may raise anything
+        raise InputError(
+            f"{what} cannot take images of {spec.preprocess.size_text} px: "
+            f"{str(error).strip().rstrip('.') or type(error).__name__}. Give its "
+            f"{option('size')}, as one side or as HEIGHTxWIDTH."
+        ) from error
+
+
+def _outputs(trace: Trace, what: str) -> dict[Keys, Tensor]:
+    """The tensors of the output that have a row of numbers for each image."""
+    outputs = {
+        keys: as_rows(each).float()
+        for keys, each in trace.tensors()
+        if each.is_floating_point() and each.shape[:1] == (_IMAGES,)
+        if each.numel() and each.shape[2:].numel() == 1
+    }
+    if not outputs:
+        shapes = listed(tuple(each.shape) for _, each in trace.tensors())
+        raise UserError(
+            f"{what} must return logits shaped (images, classes); for {_IMAGES} images it "
+            f"returned {shapes or type(trace.output).__name__}."
+        )
+    return outputs
+
+
+def _key_text(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def _choose(
+    outputs: dict[Keys, Tensor],
+    heads: dict[Keys, Head],
+    classes: int | None,
+    named: str | None,
+    what: str,
+) -> tuple[Keys, list[str]]:
+    """The output that is the logits, and a warning if another might be."""
+    texts = {_key_text(keys): keys for keys in outputs}
+    if named is not None:
+        if named not in texts:
+            raise unknown(f"output of {what}", named, filter(None, texts))
+        return texts[named], []
+    widths = {keys: rows.shape[1] for keys, rows in outputs.items()}
+    signs: list[Callable[[Keys], object]] = [
+        lambda keys: keys[-1:] == ("logits",),
+        lambda keys: classes is not None and max(2, widths[keys]) == classes,
+        lambda keys: not re.search("aux|feat|emb|proj|hidden", _key_text(keys).lower()),
+        lambda keys: heads[keys].name and not heads[keys].guessed,
+        lambda keys: "logit" in _key_text(keys).lower(),
+        # An embedding may be a linear layer's output too, but then it goes into another.
+        lambda keys: all(heads[other].reads != widths[keys] for other in outputs.keys() - {keys}),
+        lambda keys: not heads[keys].bypassed,
+    ]
+    left = list(outputs)
+    for sign in signs:
+        left = [keys for keys in left if sign(keys)] or left
+    others = [keys for keys in left if not torch.equal(outputs[keys], outputs[left[0]])]
+    if not others:
+        return left[0], []
+    shown = listed(f"{_key_text(keys)} ({widths[keys]} wide)" for keys in left)
+    return left[0], [
+        f"{what} has several outputs that may be its logits: {shown}. The first is taken, as a "
+        f"guess. {option('logits', _key_text(others[0]))} takes the next."
+    ]
+
+
+def _is_backbone(body: nn.Module, trace: Trace, rows: Tensor, head: Head, output: Tensor) -> bool:
+    if getattr(body, "num_classes", None) == 0 and not head.facts.get("head_gives_logits"):
+        return True
+    removed = any(
+        isinstance(call.layer, nn.Identity)
+        and _HEAD_NAMES.search(call.name)
+        and torch.equal(call.result, rows)
+        for call in trace.calls
+    )
+    if head.facts.get("head_gives_logits"):
+        return removed and getattr(body, "num_classes", None) == 0
+    return removed or (head.name is None and output.ndim > 2)
+
+
+def _confirmed(
+    body: nn.Module, spec: NetworkSpec, images: Tensor, trace: Trace, what: str
+) -> tuple[NetworkSpec, int, list[str]]:
+    """The spec as the network bears it out, the embedding's width, and warnings."""
+    network, doubts = Network(body, spec), []
+    with torch.no_grad():
+        logits, features = network(images[:_IMAGES].clone())
+        # The last image is another, so that the others' results show any effect of the batch.
+        again = network(images[[0, 1, _IMAGES]])
+    if head := network.head_weights():
+        weight, bias = head
+        fits = weight.shape[1] == features.shape[1] and agree(features @ weight.T + bias, logits)
+        spec = spec.model_copy(update={"head_gives_logits": fits})
+    if not all(agree(a[:2], b[:2], 1e-5) for a, b in zip(again, (logits, features), strict=True)):
+        spec = spec.model_copy(update={"varies": _cause(trace)})
+        doubts.append(f"{what} gives one image varying scores, since {spec.varies}.")
+    elif agree(logits, logits[:1].expand_as(logits), 1e-6):
+        doubts.append(
+            f"{what} gives the same logits for different images, so its scores will be constant "
+            "or rounding noise. Check that it has its trained weights."
+        )
+    return spec, features.shape[1], doubts
+
+
+def _cause(trace: Trace) -> str:
+    texts = {
+        "dropout": "dropout stays on in eval mode, which makes it random",
+        "batch_norm": "BatchNorm uses no running statistics, but those of each batch",
+        "noise": "it draws random numbers even in eval mode",
+    }
+    causes = [
+        f"{texts[kind]} (in {layer or 'its forward'})"
+        for kind, layer in trace.functions.unsteady.items()
+    ]
+    return ", and ".join(causes) or "it is random, or mixes the images of a batch"
+
+
+def _doubts(head: Head, rows: Tensor, width: int, what: str) -> list[str]:
+    name_it = option("head", NAME)
+    if head.name is None:
+        doubts = [
+            f"No layer of {what} is seen to give its outputs, so it has no embedding, and scores "
+            f"of features are left out; {name_it} names the layer whose input is the embedding. "
+            f"Its {rows.shape[1]} outputs count as logits, which is wrong for a bare backbone."
+        ]
+    elif head.guessed:
+        doubts = [
+            f"The embedding of {what} is a guess: the {width} inputs of {head.name}, whose "
+            f"output is changed before it is returned. {name_it} names another layer."
+        ]
+    elif head.bent:
+        doubts = [
+            f"{what} passes the output of {head.name} through a function such as ReLU or tanh. "
+            "The result counts as the logits. If it should not, remove that function."
+        ]
+    else:
+        return []
+    if not head.bypassed and bool(((rows >= 0) & (rows <= 1)).all()):
+        doubts.append(f"The outputs of {what} lie in [0, 1]. If a sigmoid makes them, remove it.")
+    return doubts

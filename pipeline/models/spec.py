@@ -1,0 +1,85 @@
+"""What the store keeps of a member besides its weights."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+from pipeline.data.preprocess import Preprocess
+
+Embedding = Literal["input", "mean", "product", "output"]
+Activation = Literal["softmax", "log_softmax", "sigmoid"]
+
+_ALWAYS_WRITTEN = frozenset(
+    {"arch", "code", "outputs", "preprocess", "keep", "head", "head_gives_logits"}
+    | {"ends_in_softmax"}
+)
+"""The fields of store format 1. Later ones are written only where set, so that digests last."""
+
+_OF_STORAGE = ("code", "backbone", "shared", "checksum", "fingerprint", "probe", "unstored")
+
+
+class NetworkSpec(BaseModel):
+    """How to rebuild a member around its weights. The store keeps it as JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    arch: str
+    code: str | None = None
+    """The store's copy of a FILE.py:FUNCTION or of a live module, relative to the run's folder."""
+    outputs: int | None
+    """The number of outputs to build the architecture with."""
+    preprocess: Preprocess
+    keep: tuple[int, ...] | None = None
+    """The outputs that count, where not all do."""
+
+    logits_at: tuple[str | int, ...] | None = None
+    """The keys that lead to the logits, where they are neither first nor named `logits`."""
+    one_logit: bool = False
+    """The network gives one logit z for two classes, which counts as (-z/2, z/2)."""
+    ends_in_softmax: bool = False
+    """The network ends in a softmax, its log or a sigmoid, so the head's output serves instead."""
+    activation: Activation | None = None
+    """Likewise, where the head's output does not serve: the logits are this function's input."""
+
+    head: str | None = None
+    """The layer that turns the embedding into logits. Without one there are no features."""
+    second_head: str | None = None
+    """The layer whose output a distilled network averages with the head's."""
+    embedding: Embedding = "input"
+    """What the features are: the head's `input`; its `mean` over positions, calls and both heads;
+    the vector of the last matrix `product`, where `head` names a bare parameter; or the `output`
+    of a backbone, which has no logits."""
+    head_gives_logits: bool = False
+    """The logits are an affine function of the features."""
+    varies: str | None = None
+    """Why one image may get different outputs, if it may."""
+
+    backbone: str | None = None
+    """A hash of all that decides the features. Members that agree on it differ only in the head."""
+    shared: str | None = None
+    """The file, relative to the store's folder, with the weights that the member's own lacks."""
+    checksum: str | None = None
+    """A hash of the weights."""
+    fingerprint: str | None = None
+    """A hash of a live module's code."""
+    probe: tuple[float, ...] | None = None
+    """Some outputs for fixed images, which show whether a user's code still does what it did."""
+    unstored: str | None = None
+    """Why a live module runs only in the process that gave it."""
+
+    @model_serializer(mode="wrap")
+    def _without_later_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if name in _ALWAYS_WRITTEN or value != fields[name].default
+        }
+
+    def design(self) -> Self:
+        """The spec without what belongs to one member's weights and files."""
+        return self.model_copy(update=dict.fromkeys(_OF_STORAGE))
+
+    def hashed(self) -> dict[str, Any]:
+        """What goes into a member's digest."""
+        return self.model_dump(exclude={"arch", "varies", *_OF_STORAGE})
