@@ -1,13 +1,17 @@
 """A run's saved thresholds, and a preview of the one that `calibrate` would save."""
 
-from functools import partial
-
 import streamlit as st
 
 from app.components import database, output, pickers, selection, text
-from store.analysis.calibration import Split, calibrate_command, measure, set_threshold
-from store.analysis.detection_score import DetectionScore, check_scored
-from store.analysis.run_results import RunResults, Values
+from store.analysis.calibration import (
+    CalibrationSplit,
+    calibrate_command,
+    find_threshold,
+    measure_threshold,
+)
+from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
+from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
@@ -39,26 +43,18 @@ def _pick_share(label: str, name: str, default: float) -> float:
     return round(share / 100, 10)
 
 
-def _read(run: RunResults, choice: DetectionScore, dataset: str) -> Values:
-    check_scored(run, choice, dataset)
-    found = run.values(choice.series, [dataset])
-    if not found:
-        raise UserError(f"There is nothing to calibrate on: {dataset} lacks this score.")
-    return found[dataset]
-
-
-def _preview(run: RunResults, choice: DetectionScore, promise: Promise) -> None:
+def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> None:
     split = None
     if CALIBRATION not in run.datasets and ID in run.datasets:
-        split = Split(run.datasets[ID].samples // 2)
-    read = partial(_read, run, choice)
-    found = measure(run, set_threshold(run, choice, promise, read, split), read)
+        split = CalibrationSplit(run.datasets[ID].samples // 2)
+    stored = StoredScores(run, detection)
+    found = measure_threshold(stored, find_threshold(stored, promise, split))
     threshold = found.threshold
     reading = f"Just above rank {threshold.rank:,} of {threshold.origin}."
     if split:
         reading += " The run has no calibration dataset; the row of id counts only the rest."
     output.titled_table(
-        text.plain(f"Preview: {threshold.value:.6g} gives {promise}"),
+        text.plain(f"Preview: {threshold.value:.6g} gives {threshold.promise}"),
         text.plain(reading),
         "calibrated",
         {"Dataset": None, "Role": None, "Images": text.count, "Flagged": text.count}
@@ -67,9 +63,11 @@ def _preview(run: RunResults, choice: DetectionScore, promise: Promise) -> None:
     )
     for warning in found.warnings:
         st.caption(f":material/warning: {text.plain(warning)}")
+    for note in found.notes:
+        st.caption(text.plain(note))
     st.markdown("To save it:")
-    command = calibrate_command(run.name, choice, promise, split, database.path())
-    st.code(command, "bash", wrap_lines=True)
+    line = calibrate_command(run.name, detection, promise, split, database.path())
+    st.code(line, "bash", wrap_lines=True)
 
 
 def _saved(run: RunResults) -> None:
@@ -77,21 +75,25 @@ def _saved(run: RunResults) -> None:
     if not saved:
         st.caption("This run has no saved thresholds yet.")
         return
+    reading = f"`{command('export')}` makes a detector of any of these."
+    if any(each.per_class for each in saved):
+        reading += " Where each class has its own, in `class_thresholds`, this is the overall one."
     output.titled_table(
         "Saved thresholds",
-        text.prose(f"`{command('export')}` makes a detector of any of these."),
+        text.prose(reading),
         "saved",
         {"Score": None, "Of": None, "Set on": None, "Threshold": "{:.6g}".format}
         | dict.fromkeys(("False alarms at most", "Confidence"), lambda v: f"{100 * v:.10g}%")
-        | {"Saved, UTC": str},
+        | {"Per class": str, "Saved, UTC": str},
         [
             (
-                run.labels.get(each.choice.score, each.choice.score),
-                each.choice.owner,
+                run.labels.get(each.detection.score, each.detection.score),
+                each.detection.owner,
                 each.origin,
                 each.value,
                 each.promise.false_alarm,
                 each.promise.confidence,
+                "Yes" if each.per_class else "No",
                 f"{each.created_at:%Y-%m-%d %H:%M}",
             )
             for each in saved

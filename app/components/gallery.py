@@ -10,7 +10,6 @@ from app.components import output, selection, text
 from store.analysis import samples
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Described, Detail, Hit, SampleList
-from store.display import AVERAGE
 from store.errors import counted
 from store.records import Series
 
@@ -115,10 +114,14 @@ def _verdicts(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[
         ensemble, *single = (found.predictions.get(m, (None, None)) for m in (None, *members))
         for place, name in enumerate(("Prediction", "Its probability")):
             rows.append((name, ensemble[place], None, *(each[place] for each in single)))
-    averages = {AVERAGE + score for score in run.labels if run.members(score)}
     for score in sorted(run.labels, key=lambda score: bool(run.members(score))):
-        columns = [Series(score), Series(AVERAGE + score), *(Series(score, m) for m in members)]
-        values = [found.scores.get(series) for series in columns]
-        if score not in averages and any(value is not None for value in values):
+        average = run.average_of(score)
+        values = [
+            found.scores.get(Series(score)),
+            found.scores.get(Series(average)) if average else None,
+            *(found.scores.get(Series(score, member)) for member in members),
+        ]
+        in_another_row = run.averaged(score) in run.labels
+        if not in_another_row and any(value is not None for value in values):
             rows.append((run.labels[score], *values))
     return ["Ensemble", "Members' average", *(f"Member {member}" for member in members)], rows

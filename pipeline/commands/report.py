@@ -1,7 +1,7 @@
 """ood-pipeline report"""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,10 +11,6 @@ from pipeline.commands.console import opened, say
 from pipeline.commands.options import flag
 from pipeline.commands.printing import write_sections
 from store.display import METRICS
-
-if TYPE_CHECKING:
-    from store.analysis.experiments import Experiment
-    from store.analysis.summary import Summary
 
 
 def report(
@@ -48,14 +44,3 @@ def write_document(found: Document, form: str = Format.table) -> None:
         write_sections(found._sections())
     else:
         sys.stdout.write(found.render(form))
-
-
-def print_report(
-    summaries: "list[Summary]", experiments: "list[Experiment]", metrics: list[str] | None = None
-) -> None:
-    """The old way to print, until `demo` and `experiment` have switched."""
-    from pipeline.api.reports import Report
-
-    runs = tuple((each, metrics or []) for each in summaries)
-    others = tuple((each, metrics or [], ()) for each in experiments)
-    write_document(Report(options.DEFAULT_DATABASE, runs, others))

@@ -72,6 +72,10 @@ class Chart:
             "margin": layout["margin"] | {"t": top},
             "legend": {"tracegroupgap": 0},
         }
+        # A notebook is narrower than a page, and inner panels' ticks would touch their neighbours.
+        for name, each in layout.items():
+            if name.startswith("yaxis") and "matches" in each and not each["title"]["text"]:
+                own[name] = each | {"showticklabels": False}
         return {"data": self.drawing["data"], "layout": layout | own}
 
 

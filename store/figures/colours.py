@@ -1,11 +1,10 @@
 """One colour for each dataset and each score, the same on every page and in both themes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from store.analysis.run_results import dataset_names, score_names
+from store.analysis.run_results import dataset_names, score_families
 from store.db.reader import Store
-from store.display import AVERAGE
 from store.records import CALIBRATION, ID
 
 BLUE, GREY = "#2F86CE", "#8A8F98"
@@ -17,7 +16,7 @@ _OTHERS = (
     "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
     "#3E7F8C", "#B3A2E8", "#C23B3B",
 )  # fmt: skip
-_PAPER_SCORES = ("ens_entropy", "entropy", "energy", "mutual_information")
+_FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
 
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
@@ -25,23 +24,24 @@ DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 class Colours:
     """A member score shares its colour with its average, and is drawn dashed or hatched."""
 
-    def __init__(self, datasets: Sequence[str], scores: Sequence[str]) -> None:
+    def __init__(self, datasets: Sequence[str], families: Mapping[str, str]) -> None:
+        """`families` gives an average's member score, and any other score itself."""
         self._datasets = {name: nth(place + 1) for place, name in enumerate(datasets)}
         self._datasets |= {ID: BLUE, CALIBRATION: GREY}
-        families = dict.fromkeys(each.removeprefix(AVERAGE) for each in (*_PAPER_SCORES, *scores))
-        self._scores = {name: nth(place) for place, name in enumerate(families)}
+        places = {name: n for n, name in enumerate(dict.fromkeys([*_FIRST, *families.values()]))}
+        self._scores = {score: nth(places[family]) for score, family in families.items()}
 
     def dataset(self, name: str) -> str:
         return self._datasets.get(name, GREY)
 
     def score(self, name: str) -> str:
-        return self._scores.get(name.removeprefix(AVERAGE), GREY)
+        return self._scores.get(name, GREY)
 
 
 @lru_cache(maxsize=1)
 def colours_of(store: Store) -> Colours:
     """The colours of a store's names. Names added later leave the earlier ones theirs."""
-    return Colours(dataset_names(store), score_names(store))
+    return Colours(dataset_names(store), score_families(store))
 
 
 def nth(place: int) -> str:

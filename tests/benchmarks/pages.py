@@ -24,7 +24,7 @@ from streamlit import config
 from app.components.database import open_run
 from store.analysis import run_results
 from store.db.publish import publish
-from store.records import Member, RunRecord, ScoreInfo, Series
+from store.records import Member, RunRecord, Series
 from store.sql import examples as sql_examples
 from tests import synthetic
 from tests.app.headless import draw
@@ -55,7 +55,7 @@ def build(folder):
         writer.put_run(
             RunRecord("run 0", "ensemble", classes, [Member(m + 1) for m in range(MEMBERS)])
         )
-        writer.put_score_info("run 0", [ScoreInfo(*each) for each in synthetic.LABELS.items()])
+        writer.put_score_info("run 0", synthetic.SCORE_INFO)
         for dataset in datasets:
             writer.put_dataset("run 0", *dataset)
     shutil.copyfile(one, ten)
