@@ -18,11 +18,11 @@ nets = [torch.nn.DataParallel(code[f"resnet{n}"]()) for n in depths]
 for net, n in zip(nets, depths):
     net.load_state_dict(torch.load(f"{DATA}/cifar10-resnets/resnet{n}.th", "cpu")["state_dict"])
 steps = T.Compose([T.ToPILImage(), T.Resize(32), T.RGB(), T.ToTensor(), T.Normalize(MEAN, STD)])
-def load(name):
+def read(name):
     npz = np.load(f"{DATA}/{name}.npz")
     return torch.utils.data.DataLoader([*zip(map(steps, npz["images"]), npz["labels"])], 99, True)
 run = pipeline.Project().register("resnets", nets, size=32, mean=MEAN, std=STD)
-run.score(id=load("cifar10-test"), ood={n: load(n) for n in ("cifar100-2k", "textures", "mnist-2k")})
+run.score(id=read("cifar10-test"), ood={n: read(n) for n in ("cifar100-2k","textures","mnist-2k")})
 metrics, figure = run.metrics(), run.plot.roc()
 run.calibrate("avg_energy", false_alarm=0.05, split=2000)
 found = run.export("detector", "avg_energy").detect(f"{DATA}/mnist-2k.npz::sample=100")
