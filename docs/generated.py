@@ -47,7 +47,13 @@ def _row(parameter: Any, is_argument: bool) -> str:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Put each generated part in the place of its comment."""
-    parts = {"<!-- commands -->": commands}
+    from pipeline.scores.table import scores_table, settings_table
+
+    parts = {
+        "<!-- commands -->": commands,
+        "<!-- scores -->": scores_table,
+        "<!-- score settings -->": settings_table,
+    }
     for comment, part in parts.items():
         if comment in markdown:
             markdown = markdown.replace(comment, part())

@@ -71,6 +71,7 @@ def _in_use(files: Files, run: str) -> set[str]:
     with Store.open(files.database) as store:
         datasets = store.datasets(run)
     paths = [member.weights for member in record.members]
+    paths += [member.network.get("shared") for member in record.members]
     paths += [each.folder for each in datasets] + [(record.scoring.get("fit") or {}).get("folder")]
     paths += [Path(each.subsets).parent.as_posix() for each in datasets if each.subsets]
     return {path for path in paths if path}

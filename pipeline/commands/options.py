@@ -29,13 +29,6 @@ def flag(meaning: str, panel: str | None = None, metavar: str | None = None) -> 
 
 _SCORES = "Scores (kept with the run, and applied to all of its datasets)"
 
-Temperature = Annotated[float | None, flag("Divides the logits. Default 1.", _SCORES)]
-KnnK = Annotated[int | None, flag("The neighbour that knn measures. Default 50.", _SCORES)]
-BankSize = Annotated[int | None, flag("Fit features kept. Default 50,000.", _SCORES)]
-VimDimension = Annotated[int | None, flag("The size of ViM's principal space.", _SCORES)]
-ReactPercentile = Annotated[float | None, flag("Where ReAct clips. Default 90.", _SCORES)]
-ScalePercentile = Annotated[float | None, flag("SCALE's percentile. Default 85.", _SCORES)]
-NciAlpha = Annotated[float | None, flag("NCI's α. Default 0.0001.", _SCORES)]
 CustomScores = Annotated[
     list[str] | None, flag("Add a score of your own.", _SCORES, "[NAME=]FILE.py:FUNCTION")
 ]

@@ -13,7 +13,6 @@ from duckdb import DuckDBPyConnection
 from store.db import comments, schema
 from store.db.files import Files
 from store.db.migrations import migrated_copy
-from store.display import score_label
 from store.errors import UserError, unknown
 from store.records import (
     NO_LABEL,
@@ -219,7 +218,7 @@ class Store:
     def score_labels(self, run: str) -> dict[str, str]:
         """Each of the run's scores in words, in display order."""
         known = {info.score: info.label for info in self.score_info(run)}
-        return {score: score_label(score, known) for score, _ in self.series(run)}
+        return {score: known.get(score, score) for score, _ in self.series(run)}
 
     def scores(
         self, run: str, dataset: str, score: str, member: int | None = None

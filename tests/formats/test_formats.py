@@ -15,7 +15,12 @@ from store.db.reader import Store
 from tests.formats.write import FOLDER, NEW_IMAGES, view_rows
 
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
-SCORES = "SELECT value FROM scores WHERE run = ? ORDER BY dataset, score, member, sample"
+SAME_VERSIONS = """
+WITH versioned AS (FROM scores JOIN score_info USING (run, score))
+SELECT old.value, new.value FROM versioned old JOIN versioned new USING (dataset, sample, score)
+WHERE old.run = ? AND new.run = ? AND old.member IS NOT DISTINCT FROM new.member
+AND old.version IS NOT DISTINCT FROM new.version
+"""
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.split(".")[0])
@@ -45,7 +50,8 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
 def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, query, tmp_path):
     for run in ("trained", "logits"):
         cli("rescore", run, "--as", f"{run} again")
-        stored, again = ([v for (v,) in query(SCORES, name)] for name in (run, f"{run} again"))
+        stored, again = zip(*query(SAME_VERSIONS, run, f"{run} again"), strict=True)
+        assert len(stored) > 400
         assert again == pytest.approx(stored, rel=1e-4, abs=1e-6)
     cli("export", "trained", tmp_path / "new", "--score", "avg_knn")
     cli("score", "trained", "--ood", f"new={NEW_IMAGES}")
