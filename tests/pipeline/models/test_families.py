@@ -1,0 +1,140 @@
+"""The smallest classifier of timm's and torchvision's families, against their own forward pass.
+
+A few run by default. OOD_FAMILIES=all runs every family, and OOD_FAMILIES=timm:vit,resnet some.
+"""
+
+import os
+import random
+import re
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torchvision import models
+
+from pipeline import UserError
+from tests.pipeline.models.checking import assert_near, outputs_of
+
+timm = pytest.importorskip("timm")
+
+CLASSES = 7
+QUICK = ["timm:ghostnet", "timm:hardcorenas", "timm:mobilenetv3", "timm:starnet", "shufflenetv2"]
+VARIANTS = ["timm:deit_tiny_distilled_patch16_224", "timm:levit_conv_128s", "timm:test_vit"]
+
+
+def torchvision_family(name):
+    return models.get_model_builder(name).__module__.rpartition(".")[2]
+
+
+def families():
+    chosen = os.environ.get("OOD_FAMILIES")
+    if chosen is None:
+        return ["squeezenet", *random.Random(0).sample(QUICK, 2)]
+    if chosen != "all":
+        return chosen.split(",")
+    theirs = sorted(set(map(torchvision_family, models.list_models(models))))
+    return [*theirs, *(f"timm:{name}" for name in timm.list_modules()), *VARIANTS]
+
+
+def build(arch, **options):
+    if arch.startswith("timm:"):
+        return timm.create_model(arch[5:], num_classes=CLASSES, **options)
+    return models.get_model(arch, num_classes=CLASSES)
+
+
+def smallest(family):
+    """Of the likeliest few by name, the one with the fewest parameters."""
+    if family in VARIANTS:
+        return family
+    if family.startswith("timm:"):
+        names = [f"timm:{name}" for name in timm.list_models(module=family[5:])]
+    else:
+        names = [name for name in models.list_models(models) if torchvision_family(name) == family]
+    hints = [
+        "test_",
+        "atto|zepto|femto|pico",
+        "nano|xxs|micro",
+        "tiny|_xs|mini|_t(_|$)|_ti",
+        "small|_s",
+    ]
+    hints += ["base|_b"]
+
+    def by_name(name):
+        rank = next((n for n, hint in enumerate(hints) if re.search(hint, name)), len(hints))
+        return rank, [int(number) for number in re.findall(r"\d+", name)], len(name)
+
+    def parameters(name):
+        try:
+            with torch.device("meta"):
+                return sum(each.numel() for each in build(name).parameters())
+        except (RuntimeError, NotImplementedError):
+            return float("inf")
+
+    return min(sorted(names, key=by_name)[:3], key=parameters)
+
+
+def enliven(network, images):
+    """Weights under which images differ: new ones often end in zeros, or let the signal fade."""
+    for weight in network.parameters():
+        if not weight.any():
+            weight.normal_(0, 0.05)
+    norms = [
+        each for each in network.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)
+    ]
+    for layer in norms:
+        layer.train().momentum = 1.0
+    if norms:
+        network(images)
+    for layer in norms:
+        layer.eval().running_var.add_(0.1 * layer.running_var.mean() + 1e-4)
+
+
+def own_outputs(arch, network, images):
+    """The library's logits, and its embedding."""
+    if arch.startswith("timm:"):
+        embedding = network.forward_head(network.forward_features(images), pre_logits=True)
+        return network(images), embedding.flatten(1)
+    if arch.startswith("squeezenet"):
+        return network(images), network.features(images).mean((2, 3))
+    logits = network(images)
+    last = [name for name, each in network.named_modules() if isinstance(each, nn.Linear)][-1]
+    network.set_submodule(last, nn.Identity())
+    return logits, network(images)
+
+
+def small_input(arch, network):
+    config = getattr(network, "pretrained_cfg", {"input_size": (3, 224, 224)})
+    if not config.get("fixed_input_size") and "inception_v3" not in arch:
+        try:
+            network(images := torch.randn(3, 3, 64, 64))
+        except (RuntimeError, AssertionError, ValueError):
+            pass
+        else:
+            return images
+    return torch.randn(3, *((3, 299, 299) if arch == "inception_v3" else config["input_size"]))
+
+
+@pytest.mark.parametrize("family", families())
+@torch.no_grad()
+def test_a_family_gives_its_own_logits_and_embedding(project, tmp_path, family):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        network = build(arch := smallest(family)).eval()
+    images = small_input(arch, network)
+    enliven(network, images)
+    torch.save(network.state_dict(), path := tmp_path / "weights.pt")
+    steps = {"size": tuple(images.shape[2:]), "mean": 0.5, "std": 0.5}
+    try:
+        with warnings.catch_warnings(record=True, action="always") as said:
+            project.register("run", f"{arch}={path}", **steps)
+    except UserError as error:
+        pytest.xfail(f"{arch} is refused: {error}")
+    logits, features = outputs_of(project, images=images[:2])
+    for each in [path, *tmp_path.rglob("*.safetensors")]:
+        each.unlink()
+    expected = own_outputs(arch, network, images[:2])
+    assert_near(logits, expected[0])
+    if not features.numel():
+        pytest.xfail(f"{arch} has no features: {said[-1].message}")
+    assert_near(features, expected[1])
