@@ -213,10 +213,6 @@ def _assumptions(
     doubts = []
     family = architecture.name.partition("@")[0]
     is_published = model.checkpoint is None and not isinstance(architecture, FromFile | FromModule)
-    usual = {
-        **usual,
-        "size": usual["size"] if isinstance(usual["size"], int) else sides_text(usual["size"]),
-    }
     assumed = [option(n, usual[n]) for n in ("size", "mean", "std") if n not in model.preprocess]
     if assumed and not is_published and not family.startswith("timm:"):
         doubts.append(f"Member {number} assumes {' '.join(assumed)}. Give its own if they differ.")

@@ -196,7 +196,9 @@ def _confirmed(
         again = network(images[[0, 1, _IMAGES]])
     if head := network.head_weights():
         weight, bias = head
-        fits = weight.shape[1] == features.shape[1] and agree(features @ weight.T + bias, logits)
+        fits = weight.shape[1] == features.shape[1] and agree(
+            features.float() @ weight.T + bias, logits
+        )
         spec = spec.model_copy(update={"head_gives_logits": fits})
     if not all(agree(a[:2], b[:2], 1e-5) for a, b in zip(again, (logits, features), strict=True)):
         spec = spec.model_copy(update={"varies": _cause(trace)})

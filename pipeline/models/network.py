@@ -153,10 +153,11 @@ class Network(nn.Module):
 
 def _affine_map(head: Any) -> tuple[Tensor, Tensor]:
     if isinstance(head, nn.Linear):
-        head(torch.zeros(1, head.in_features))  # a normalised weight is set only by a call
+        # A normalised weight is set only by a call.
+        head(head.weight.new_zeros(1, head.in_features))
     if isinstance(head, nn.Linear | nn.Conv2d):
         bias = torch.zeros(len(head.weight)) if head.bias is None else head.bias
-        return head.weight.detach().flatten(1), bias.detach()
+        return head.weight.detach().flatten(1).float(), bias.detach().float()
     # Such as BatchNorm and a linear layer in one: its columns are its answers to unit vectors.
     width = next(each for each in head.modules() if isinstance(each, nn.Linear)).in_features
     answers = copy_of(head).double()(torch.eye(width + 1, width, dtype=torch.float64))
