@@ -153,6 +153,7 @@ class Training(Experimenting):
     def _wanted(self, keywords: Mapping[str, Any]) -> "Wanted":
         """The keywords above the config's settings, with the caller's objects set apart."""
         from pipeline.data.references import data_ref
+        from pipeline.models.live import architecture_of
         from pipeline.settings import with_underscores
         from pipeline.training.recipe import Wanted
         from pipeline.training.settings import IMAGE_SETTINGS, TrainSettings, read_config
@@ -171,8 +172,6 @@ class Training(Experimenting):
                 images[name] = data_ref(value)
                 settings[name] = str(images[name])
             elif name == "arch":
-                from pipeline.models.live import architecture_of
-
                 architecture = architecture_of(value)
                 settings[name] = architecture.name
             elif isinstance(value, RunBase):

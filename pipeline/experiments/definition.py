@@ -84,10 +84,11 @@ def read_definition(
         file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
         requests, missing = _requests(_Datasets.parse(file.datasets), root)
         # Every setting is given, so that a line deleted from the file goes back to its default.
-        defaults = scoring_in_files(ScoreSettings(use_fit=False).model_dump())
+        defaults = scoring_in_files(ScoreSettings.defaults()) | {"use_fit": False}
         scores = defaults | with_underscores(file.scores)
-        if scores != scoring_in_files(scores):
-            raise UserError("[scores] takes numbers, precision and use_fit, and no files.")
+        for name in scores:
+            if name not in defaults:
+                raise unknown("setting", name, defaults, "[scores] takes no files.")
         ScoreSettings.parse(scores)
         return Definition(file.name, list(_repeats(file, root)), requests, scores, missing, shipped)
     except UserError as error:

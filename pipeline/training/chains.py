@@ -69,6 +69,7 @@ def train_chains(
         body = recipe.body(journal.chain)
         learner = Learner(body, preprocess, settings, bfloat16)
         learner.channels_last = takes_channels_last(body, preprocess)
+        learner.logits_at = recipe.spec.logits_at
         try:
             chain = Chain(course, learner, recipe.seed(journal.chain), journal, team)
             chain.train(f"{kind} {journal.chain} of {run}", progress)

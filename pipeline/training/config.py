@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pipeline.lineage import member_hashes
+from pipeline.models.architectures import FromFile
 from pipeline.runs import already_exists
 from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
@@ -60,13 +62,19 @@ def as_begun(
 
 
 def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
-    """Today's recipe, and those from before the scaled form, or before the parent had grown."""
+    """Today's recipe, and then what the same request may have stood for earlier.
+
+    There was no scaled form, the parent had fewer members, or a FILE.py's hash left out its data.
+    """
     forms = [recipe]
     if recipe.settings.scaled_output and form_is_open(given):
         forms.append(recipe.unscaled(given))
-    for form in forms:
-        for digest in member_hashes(form.start.parent) if form.start else [None]:
-            yield replace(form, inputs={**form.inputs, "init": digest})
+    parents = member_hashes(recipe.start.parent) if recipe.start else [None]
+    codes = [recipe.inputs["arch"]]
+    if isinstance(recipe.architecture, FromFile):
+        codes.append(recipe.architecture.code.modules_digest)
+    for form, parent, code in product(forms, parents, codes):
+        yield replace(form, inputs={**form.inputs, "init": parent, "arch": code})
 
 
 def config_of(recipe: Recipe, device: torch.device) -> dict[str, Any]:

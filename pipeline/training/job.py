@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.lineage import inherit_images
 from pipeline.models.checkpoints import read_checkpoint
-from pipeline.models.members import count_parameters, keep_code, member_digest
+from pipeline.models.members import keep_member, member_spec
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import check_name, publishing
@@ -28,7 +28,7 @@ from pipeline.training_images import keep_digests, save_digests
 from store.db.files import Files
 from store.db.reader import find_run
 from store.errors import counted, listed
-from store.records import Member, RunRecord
+from store.records import RunRecord
 from store.wording import option
 
 
@@ -170,20 +170,19 @@ def _publish(
     journals: Mapping[int, ChainJournal],
 ) -> RunRecord:
     settings = recipe.settings
-    spec = keep_code(recipe.architecture, recipe.spec, files.run_folder(job.run))
+    spec = recipe.spec
+    if grown:
+        # New members must give the same kind of features as those that the run has.
+        spec = member_spec(grown.members[0]).model_copy(update={"arch": spec.arch})
     histories = {chain: journal.history() for chain, journal in sorted(journals.items())}
-    parameters = count_parameters(recipe.architecture.build(spec.outputs))
     members = list(grown.members) if grown else []
     for chain, epoch in draws:
         path = journals[chain].weights(epoch)
+        weights = read_checkpoint(path)
+        member = keep_member(files, job.run, recipe.architecture, spec, weights, members, path)
         members.append(
-            Member(
-                member=len(members) + 1,
-                arch=spec.arch,
-                digest=member_digest(recipe.architecture, spec, read_checkpoint(path)),
-                weights=files.relative(path),
-                network=spec.model_dump(mode="json"),
-                parameters=parameters,
+            replace(
+                member,
                 seed=recipe.seed(chain),
                 chain=chain,
                 epoch=epoch,

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.network import Normalise, logits_in
+from pipeline.models.network import Normalise, as_rows, logits_in
+from pipeline.models.spec import NetworkSpec
 from pipeline.training.objectives import CrossEntropy, Curation, OutlierExposure
 from pipeline.training.settings import TrainSettings
 from pipeline.training.sgmcmc import SGHMC
@@ -34,6 +35,12 @@ def mixed_precision(settings: TrainSettings, device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def returns_logits(spec: NetworkSpec) -> bool:
+    """Whether the network itself returns one logit for each class, as the objectives need."""
+    changed = spec.keep or spec.ends_in_softmax or spec.activation or spec.one_logit
+    return not changed and spec.embedding != "output"
+
+
 class Learner(nn.Module):
     """From a batch of pixels to its loss and its count of right predictions."""
 
@@ -45,13 +52,15 @@ class Learner(nn.Module):
         self.normalise = Normalise(preprocess)
         self.objective = make_objective(settings)
         self.channels_last = True
+        self.logits_at: tuple[str | int, ...] | None = None
 
     def forward(self, labels: Tensor, *pixels: Tensor) -> tuple[Tensor, Tensor]:
         # Labelled images and outliers share one pass, so that BatchNorm sees them together.
         parts = [self.normalise(each) for each in pixels]
         images = torch.cat(parts) if len(parts) > 1 else parts[0]
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
-            logits = logits_in(self.body(images if self.channels_last else images.contiguous()))
+            output = self.body(images if self.channels_last else images.contiguous())
+        logits = as_rows(logits_in(output, self.logits_at))
         labelled, outliers = logits.float().tensor_split([len(labels)])
         return self.objective(labelled, labels, outliers), (labelled.argmax(-1) == labels).sum()
 

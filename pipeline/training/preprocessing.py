@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.batches import in_batches, load_batch
-from pipeline.data.preprocess import Preprocess
+from pipeline.data.preprocess import Preprocess, Sides, parse_sides
 from pipeline.data.source import Source
 from pipeline.models.architectures import Architecture
 from pipeline.progress import Progress
@@ -44,11 +44,10 @@ def new_preprocess(
     return preprocess
 
 
-def _native_size(data: Source, architecture: Architecture) -> int | tuple[int, int] | None:
+def _native_size(data: Source, architecture: Architecture) -> Sides | None:
     """Float tensors keep their size, and so do small square arrays in a built-in network."""
     if data.input_shape:
-        height, width, _ = data.input_shape
-        return height if height == width else (height, width)
+        return parse_sides(data.input_shape[:2])
     array = data.array(np.zeros(1, np.int64))
     if architecture.small and array is not None and 8 <= array.shape[1] == array.shape[2] <= 64:
         return int(array.shape[1])

@@ -11,16 +11,20 @@ from pipeline.data.batches import check_inputs
 from pipeline.data.classes import class_order_warnings
 from pipeline.data.references import DataRef
 from pipeline.lineage import member_hashes
-from pipeline.models.architectures import Architecture, FromFile, find_architecture
-from pipeline.models.network import NetworkSpec, examine, takes_grey
+from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.examination import Findings, InputError, examine
+from pipeline.models.live import FromModule
+from pipeline.models.network import takes_grey
+from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.training.data import TrainingData, open_training_data
+from pipeline.training.learner import returns_logits
 from pipeline.training.preprocessing import choose_augment, new_preprocess
 from pipeline.training.scaled_output import head_scales_logits, starting_bias
 from pipeline.training.settings import TrainSettings, form_is_open
 from pipeline.training.warm_start import WarmStart
 from store.db.files import Files, key
-from store.errors import UserError
+from store.errors import UserError, listed
 from store.identity import training_identity
 from store.wording import SOURCE, option
 
@@ -64,15 +68,16 @@ class Recipe:
         """A chain's network before its first step."""
         torch.manual_seed(self.seed(chain))
         body = self.architecture.build(self.spec.outputs, self.settings.dropout)
+        for name in _frozen(self.architecture, body):
+            body.get_parameter(name).requires_grad_(False)
         if self.start:
             body.load_state_dict(self.start.weights(chain, self.settings.scaled_output))
         return body
 
     def unscaled(self, given: Mapping[str, Any]) -> "Recipe":
         """The same training of bayes-oe on z, with that form's defaults."""
-        resolved = self.settings.model_dump(
-            include={*_OF_THE_NETWORK, "augment", *self.settings.sources}
-        )
+        names = [*_OF_THE_NETWORK, "augment", *self.settings.sources]
+        resolved = {name: getattr(self.settings, name) for name in names}
         settings = TrainSettings.resolve({**given, "scaled_output": False})
         return replace(self, settings=settings.model_copy(update=resolved))
 
@@ -84,13 +89,13 @@ def prepare(wanted: Wanted, files: Files, progress: Progress) -> Recipe:
         raise UserError(f"Give the training images with {option('data', SOURCE)}.")
     settings = TrainSettings.resolve(given)
     start = None if settings.init is None else WarmStart.of(files, settings.init)
-    if start:
-        architecture = start.architecture
-    else:
-        architecture = wanted.architecture or find_architecture(settings.arch)
+    architecture = _architecture(wanted, settings, start)
     parent = start.parent if start else None
     data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable)
-    spec = start.spec if start else _new_spec(settings, architecture, data, progress)
+    if start:
+        spec = start.spec
+    else:
+        architecture, spec = _new_network(settings, architecture, data, progress)
     doubts = class_order_warnings(data.labelled, parent) if parent else []
     for source in data.sources.values():
         doubts += [*source.warnings, *check_inputs(source, [spec.preprocess])]
@@ -108,27 +113,68 @@ def prepare(wanted: Wanted, files: Files, progress: Progress) -> Recipe:
     inputs = {
         "data": key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
         "outliers": data.outliers.fingerprint if data.outliers else None,
-        "arch": architecture.code.digest if isinstance(architecture, FromFile) else spec.arch,
+        "arch": _digest(architecture),
         "init": member_hashes(start.parent)[0] if start else None,
     }
     recipe = Recipe(settings.model_copy(update=found), data, architecture, spec, start, inputs)
     return _in_a_form_that_fits(recipe, given, progress)
 
 
-def _new_spec(
+def _architecture(wanted: Wanted, settings: TrainSettings, start: WarmStart | None) -> Architecture:
+    if start and wanted.architecture:
+        raise UserError(f"A warm start keeps its run's network. Leave {option('arch')} out.")
+    if start:
+        return start.architecture
+    if wanted.architecture is None and settings.arch.startswith("module:"):
+        raise UserError(
+            f"The run was trained from {settings.arch}, a Python object. In Python, give the same "
+            f"one again, with {option('arch')}."
+        )
+    return wanted.architecture or find_architecture(settings.arch)
+
+
+def _new_network(
     settings: TrainSettings, architecture: Architecture, data: TrainingData, progress: Progress
-) -> NetworkSpec:
+) -> tuple[Architecture, NetworkSpec]:
+    """The architecture as built for these images, and what trying it showed."""
     classes = len(data.classes)
     body = architecture.build(classes, settings.dropout)
     preprocess = new_preprocess(settings, architecture, takes_grey(body), data, progress)
-    spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
-    spec, outputs = examine(body, spec, architecture.name)
-    if outputs != classes or spec.ends_in_softmax:
+
+    def tried(architecture: Architecture, body: nn.Module) -> Findings:
+        spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
+        return examine(body, spec, architecture.name, classes=classes)
+
+    try:
+        found = tried(architecture, body)
+    except InputError:
+        # A transformer is built for one size.
+        architecture = architecture.taking(preprocess.shape, preprocess.grey)
+        found = tried(architecture, architecture.build(classes, settings.dropout))
+    if found.classes != classes or not returns_logits(found.spec):
         raise UserError(
-            f"{architecture.name} must return logits for the data's {classes} classes. Give the "
-            "function a parameter num_classes, and no final softmax."
+            f"{architecture.name} must return logits for the data's {classes} classes. Give it "
+            "that many outputs, or its function a parameter num_classes, and no final softmax."
         )
-    return spec
+    for doubt in found.doubts:
+        progress.warn(doubt)
+    if frozen := _frozen(architecture, body):
+        progress.note(f"These stay frozen, as in the module that was given: {listed(frozen)}.")
+    return architecture, found.spec
+
+
+def _frozen(architecture: Architecture, body: nn.Module) -> list[str]:
+    """The parameters that a live module had frozen. All of them would only mean inference."""
+    names = [name for name, _ in body.named_parameters()]
+    if not isinstance(architecture, FromModule) or architecture.frozen.issuperset(names):
+        return []
+    return [name for name in names if name in architecture.frozen]
+
+
+def _digest(architecture: Architecture) -> str:
+    if isinstance(architecture, FromModule):
+        return key(architecture.identity, sorted(architecture.frozen))
+    return architecture.identity
 
 
 def _in_a_form_that_fits(recipe: Recipe, given: Mapping[str, Any], progress: Progress) -> Recipe:

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from pipeline.models.checkpoints import Weights, weights_of
-from pipeline.models.network import NetworkSpec, logits_in, probe_images
+from pipeline.models.network import logits_in, probe_images
+from pipeline.models.spec import NetworkSpec
 
 
 def with_head_times(weights: Weights, head: str | None, factor: float) -> Weights:
@@ -26,9 +27,9 @@ def head_scales_logits(body: nn.Module, spec: NetworkSpec) -> bool:
     """Whether `with_head_times` scales this network's logits, as it doesn't a cosine head's."""
     trial, images = copy.deepcopy(body).eval(), probe_images(spec.preprocess)
     with torch.no_grad():
-        before = logits_in(trial(images))
+        before = logits_in(trial(images), spec.logits_at)
         trial.load_state_dict(with_head_times(weights_of(trial), spec.head, 0.5))
-        after = logits_in(trial(images))
+        after = logits_in(trial(images), spec.logits_at)
     return spec.head_gives_logits and torch.allclose(after, before / 2, rtol=1e-4, atol=0)
 
 

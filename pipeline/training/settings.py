@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
+from pipeline.data.preprocess import Sides, parse_sides
 from pipeline.data.spec import parse_source
 from pipeline.data.toml_files import read_toml
 from pipeline.models.user_code import is_reference
@@ -58,8 +59,8 @@ class TrainSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**40, strict=True)] = 0
     init: str | None = None
 
-    size: Count | None = None
-    resize: Count | None = None
+    size: Sides | None = None
+    resize: Sides | None = None
     mean: tuple[float, float, float] | None = None
     std: tuple[Positive, Positive, Positive] | None = None
     augment: Augment | None = None
@@ -149,6 +150,7 @@ class TrainSettings(Settings):
             )
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
+    _sides = field_validator("size", "resize", mode="before")(parse_sides)
 
     @field_validator("milestones", mode="before")
     @classmethod

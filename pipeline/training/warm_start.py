@@ -6,7 +6,8 @@ from typing import Self
 from pipeline.models.architectures import Architecture, find_architecture
 from pipeline.models.checkpoints import Weights, weights_of
 from pipeline.models.members import load_network, located, member_spec
-from pipeline.models.network import NetworkSpec
+from pipeline.models.spec import NetworkSpec
+from pipeline.training.learner import returns_logits
 from pipeline.training.scaled_output import with_head_times
 from store.db.files import Files
 from store.db.reader import Store
@@ -29,14 +30,16 @@ class WarmStart:
         with Store.open(files.database) as store:
             parent = store.run(run)
         load_network(files, run, parent.members[0])
-        first, *others = map(member_spec, parent.members)
-        if any(other != first for other in others) or first.keep or first.ends_in_softmax:
+        specs = [member_spec(member) for member in parent.members]
+        first = specs[0]
+        alike = all((each.design(), each.code) == (first.design(), first.code) for each in specs)
+        if not alike or not returns_logits(first):
             raise UserError(
                 f"{option('init')} needs members of one architecture whose outputs are all logits, "
                 f"and {run!r} has others. Register a run of the members to start from."
             )
         architecture = find_architecture(located(files, run, first))
-        return cls(files, parent, first.model_copy(update={"code": None}), architecture)
+        return cls(files, parent, first.design(), architecture)
 
     def weights(self, chain: int, scaled_output: bool) -> Weights:
         """Where a chain starts. Chains beyond the parent's members go through them again."""
