@@ -91,6 +91,11 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
             return _publish(job, files, recipe, config, grown, made, journals)
 
         run = world.agree(finish)
+    if run and (obstacle := member_spec(run.members[-1]).unstored):
+        progress.warn(
+            f"The network of {run.run!r} cannot be stored, since {obstacle}. Its weights are kept, "
+            "but only this process can score with it."
+        )
     if run is None or faults:
         saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
         raise DivergedError(" ".join([*faults, saved or "The store is unchanged."]))
