@@ -1,7 +1,9 @@
-"""Scores from the user's own files."""
+"""The user's own scores: taking one in, and calling it with guards against unnoticed mistakes."""
 
 import inspect
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,54 @@ from pipeline.models.user_code import UserFunction, is_reference
 from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.declaration import INPUTS, Score
+from pipeline.scores.fit import Head
 from pipeline.scores.registry import FIRST_RELEASE
-from pipeline.scores.settings import CustomScore
+from pipeline.scores.scorer import FeatureScorer
+from pipeline.scores.settings import CustomScore, ScoreSettings
+from pipeline.scoring.custom_code import (
+    Function,
+    KeptFunction,
+    keep_callable,
+    keep_file,
+    signature_of,
+)
 from store.display import average_name
 from store.errors import UserError, listed
-from store.records import RunRecord
+from store.wording import NAME, Placeholder, option
 
-CustomScores = str | Sequence[str] | None
+Given = str | os.PathLike[str] | Function
+CustomScores = Given | Sequence[Given] | Mapping[str, Given] | None
+"""Functions or [NAME=]FILE.py:FUNCTION texts: one, a list, or a dict by name."""
+
+
+def added_scores(
+    given: CustomScores, head: Callable[[], Head], run_folder: Path, progress: Progress
+) -> dict[str, CustomScore]:
+    """The user's scores by name, checked and kept in the run's folder.
+
+    `head` gives a last layer of the run's shape, for made-up inputs to try them on.
+    """
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        parsed = [_parse(each, str(name)) for name, each in given.items()]
+    else:
+        parsed = [_parse(each) for each in (given if isinstance(given, list | tuple) else [given])]
+    added = {}
+    for name, code in parsed:
+        if name in added:
+            raise UserError(f"Two custom scores are named {name!r}. {_naming(code)}")
+        trial = _trial(name, _function_of(code), head())
+        if isinstance(code, UserFunction):
+            added[name] = keep_file(code, trial, run_folder)
+            continue
+        added[name], obstacle = keep_callable(name, code, trial, run_folder)
+        if obstacle:
+            progress.warn(
+                f"The score {name!r} cannot be stored, since {obstacle}. It works in this process; "
+                "another one must give it again before it adds to the run."
+            )
+    return added
 
 
 def _load(reference: str) -> UserFunction:
@@ -28,51 +71,94 @@ def _load(reference: str) -> UserFunction:
     return UserFunction.load(reference)
 
 
-def parse_custom(text: str) -> tuple[str, UserFunction]:
-    """A score's name and its checked function, from [NAME=]FILE.py:FUNCTION."""
-    name, code = split_named(text, _load)
-    name = name or code.name
+def _function_of(code: Function) -> Function:
+    return code.function if isinstance(code, UserFunction) else code
+
+
+def _naming(code: Function) -> str:
+    what = f"{code.path}:{code.name}" if isinstance(code, UserFunction) else Placeholder("FUNCTION")
+    return f"Name it, as in {option('custom_score', {NAME: what})}."
+
+
+def _parse(given: Any, name: str | None = None) -> tuple[str, Function]:
+    code: Function
+    if isinstance(given, str | os.PathLike):
+        own, file = split_named(os.fspath(given), _load)
+        name, code = (own or file.name) if name is None else name, file
+    elif callable(given):
+        code = given
+        if name is None:
+            name = str(getattr(getattr(given, "func", given), "__name__", type(given).__name__))
+        if name == "<lambda>":
+            raise UserError(f"A lambda has no name to give its score. {_naming(code)}")
+    else:
+        raise UserError(f"A custom score is a function or FILE.py:FUNCTION, not {given!r}.")
     check_name("score", name)
+    # A later built-in's name stays free, so that what worked before it came goes on working.
     if name in FIRST_RELEASE or name.startswith(average_name("")):
-        raise UserError(f"The name {name!r} is a built-in score's. Give NAME={text} another.")
-    parameters = inspect.signature(code.function).parameters
-    required = [n for n, each in parameters.items() if each.default is inspect.Parameter.empty]
-    if set(required) - set(INPUTS["member"]) or not {"logits", "features"} & set(parameters):
+        raise UserError(f"The name {name!r} is a built-in score's. {_naming(code)}")
+    parameters = signature_of(_function_of(code)).parameters
+    required = {
+        each.name
+        for each in parameters.values()
+        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    if required - set(INPUTS["member"]) or not {"logits", "features"} & set(parameters):
         raise UserError(
-            f"{code.name}({', '.join(parameters)}) must take `logits` or `features`, and may take "
+            f"{name}({', '.join(parameters)}) must take `logits` or `features`, and may take "
             f"{listed(INPUTS['member'][2:])}. Rename its parameters."
         )
     return name, code
 
 
-def keep_custom(code: UserFunction, run_folder: Path) -> CustomScore:
-    """Copy a score into the run's folder, so that later datasets get the very same one."""
-    copy = code.copy_to(run_folder / "code")
-    try:
-        UserFunction.load(copy)
-    except UserError:
-        # It needs more than its modules, such as a file of numbers, so the original serves.
-        return CustomScore(function=f"{code.path}:{code.name}", digest=code.digest)
-    return CustomScore(function=Path(copy).relative_to(run_folder).as_posix(), digest=code.digest)
+def _trial(name: str, function: Function, head: Head) -> Callable[[Function], bool]:
+    """Calls a version of a function on made-up inputs, and says whether that went well."""
+    generator = torch.Generator().manual_seed(0)
+    features = torch.rand(8, head.weight.shape[1], generator=generator, dtype=torch.float64)
+    scorer = FeatureScorer(features, torch.arange(8) % len(head.bias), head)
+
+    def trial(version: Function) -> bool:
+        score = _guarded(name, version, signature_of(function))
+        # Real inputs may fare better, and a true fault is reported when they don't.
+        with suppress(UserError):
+            scorer.batch(head(features), features)(score)
+            return True
+        return False
+
+    return trial
 
 
 def load_custom(name: str, custom: CustomScore, run_folder: Path) -> Score:
-    """A stored score of the user's, guarded against the mistakes that would pass unnoticed."""
-    code = UserFunction.load(str(run_folder / custom.function))
-    if code.digest != custom.digest and Path(custom.function).is_absolute():
-        raise UserError(f"{code.path} has changed. Give it with --custom-score again.")
+    """A stored score of the user's."""
+    kept = KeptFunction(name, custom, run_folder)
+    return _guarded(name, kept, signature_of(kept.function))
+
+
+def _as_first_released(settings: ScoreSettings) -> ScoreSettings:
+    """A user's score may compute with a setting that a built-in one now chooses by itself."""
+    first = ScoreSettings()
+    unset = {n: getattr(first, n) for n in first.declared if getattr(settings, n) is None}
+    return settings.model_copy(update=unset)
+
+
+def _guarded(name: str, code: Function, signature: inspect.Signature) -> Score:
     checked = False
 
     def call(inputs: dict[str, Any], rows: slice) -> Tensor:
         # Copies, since the other scores use the same tensors.
         own = {n: v[rows].clone() if isinstance(v, Tensor) else v for n, v in inputs.items()}
-        first = own.get("logits", own.get("features"))
-        result = code(**own)
+        first = own["logits" if "logits" in own else "features"]
         try:
-            values = torch.as_tensor(result, dtype=torch.float64, device=first.device)  # type: ignore[union-attr]
+            result = code(**own)
+        except UserError:
+            raise
+        except Exception as error:  # the user's own code may raise anything
+            raise UserError(f"The score {name!r} raised {type(error).__name__}: {error}") from error
+        try:
+            values = torch.as_tensor(result, dtype=torch.float64, device=first.device)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"The score {name!r} must return a tensor or an array.") from error
-        if values.shape != first.shape[:1]:  # type: ignore[union-attr]
+        if values.shape != first.shape[:1]:
             raise UserError(
                 f"The score {name!r} must return one value a sample, and returned the shape "
                 f"{tuple(values.shape)}. Reduce over the last axis."
@@ -81,6 +167,8 @@ def load_custom(name: str, custom: CustomScore, run_folder: Path) -> Score:
 
     def function(**inputs: Any) -> Tensor:
         nonlocal checked
+        if "settings" in inputs:
+            inputs["settings"] = _as_first_released(inputs["settings"])
         values = call(inputs, slice(None))
         if not checked and len(values) > 2:
             checked = True
@@ -92,13 +180,5 @@ def load_custom(name: str, custom: CustomScore, run_folder: Path) -> Score:
                 )
         return values
 
-    function.__signature__ = inspect.signature(code.function)  # type: ignore[attr-defined]
+    function.__signature__ = signature  # type: ignore[attr-defined]
     return Score(name=name, function=function, level="member", label=name)
-
-
-def added_scores(
-    given: CustomScores, run: RunRecord, run_folder: Path, progress: Progress
-) -> dict[str, CustomScore]:
-    """The user's scores by name, checked and kept in the run's folder."""
-    parsed = [parse_custom(text) for text in ([given] if isinstance(given, str) else given or [])]
-    return {name: keep_custom(code, run_folder) for name, code in parsed}

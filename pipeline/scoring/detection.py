@@ -28,19 +28,19 @@ class DetectionScorer:
     """
 
     def __init__(self, run: RunResults, choice: DetectionScore) -> None:
-        self._run = run
+        self._run, name = run, run.averaged(choice.score) or choice.score
         self.members = [each for each in run.record.members if each.member in choice.used(run)]
         firsts: dict[str, MemberScorer] = {}
         self._scorers = []
         for member in self.members:
             backbone = backbone_key(member, "")
             scorer = MemberScorer(
-                run.store.files, run.record, member, firsts.get(backbone), keep=False
+                run.store.files, run.record, member, firsts.get(backbone), only=name
             )
             firsts.setdefault(backbone, scorer)
             self._scorers.append(RecordingScorer(scorer))
         self.settings = self._scorers[0].settings
-        self._joint = JointScorer(run.averaged(choice.score) or choice.score, self._scorers)
+        self._joint = JointScorer(name, self._scorers)
 
     def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
         return self._joint(outputs)

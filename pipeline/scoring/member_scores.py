@@ -38,6 +38,13 @@ def fit_labels_path(files: Files, fit: FitData) -> Path:
     return files.root / fit.folder / f"labels-{fit.labels}.npy"
 
 
+def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
+    """The last linear layer of a member whose logits are that layer's output."""
+    weights = load_network(files, run.run, member).head_weights()
+    assert weights is not None
+    return Head(weights[0].double(), weights[1].double())
+
+
 def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
     """The ensemble scores that a run with that many members has, or leaves out with a reason."""
     return [
@@ -71,7 +78,7 @@ class MemberScorer(Scorer):
         run: The run.
         member: Its member.
         sibling: The scorer of an earlier member on the same backbone, whose fit is then shared.
-        keep: Whether to write fitted state that had to be derived.
+        only: The one score that is wanted. No other custom one is loaded, and nothing written.
     """
 
     def __init__(
@@ -80,14 +87,15 @@ class MemberScorer(Scorer):
         run: RunRecord,
         member: Member,
         sibling: "MemberScorer | None" = None,
-        keep: bool = True,
+        only: str | None = None,
     ) -> None:
         super().__init__(ScoreSettings.model_validate(run.scoring), member)
-        self._files, self._run, self._sibling, self._keep = files, run, sibling, keep
+        self._files, self._run, self._sibling, self._keep = files, run, sibling, only is None
         self.sibling = sibling.member if sibling else None
         for name, custom in self.settings.custom.items():
             self.scores.pop(name, None)
-            self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
+            if only in (None, name):
+                self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
 
     def obstacle(self, score: Score) -> str | None:
         """Why a score can't be computed, as far as that is known without fitting it."""
@@ -122,9 +130,7 @@ class MemberScorer(Scorer):
 
     @cached_property
     def head(self) -> Head:
-        weights = load_network(self._files, self._run.run, self.member).head_weights()
-        assert weights is not None
-        return Head(weights[0].double(), weights[1].double())
+        return stored_head(self._files, self._run, self.member)
 
     @cached_property
     def fit(self) -> Fit:

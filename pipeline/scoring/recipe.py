@@ -1,16 +1,25 @@
 """Which scores a run has: changing them, hashing them, computing them and describing them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
+
+import torch
 
 from pipeline.data.classes import Labels
 from pipeline.progress import Progress
 from pipeline.ranks import World
+from pipeline.scores.fit import Head
 from pipeline.scores.registry import FIRST_MEMBER_SCORES, SETTINGS
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import CustomScores, added_scores
 from pipeline.scoring.derive import Derivation
-from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
+from pipeline.scoring.member_scores import (
+    MemberScorer,
+    ensemble_obstacle,
+    ensemble_scores,
+    stored_head,
+)
 from pipeline.scoring.outputs import by_backbone, member_key
 from store.db.files import Files, array_key, key
 from store.display import average_info
@@ -46,10 +55,20 @@ def changed_settings(
     for name in dropped:
         if own.pop(name, None) is None:
             raise unknown("custom score", name, current.custom)
-    own |= added_scores(custom, run, files.run_folder(run.run), progress)
+    own |= added_scores(
+        custom, cache(lambda: _trial_head(files, run)), files.run_folder(run.run), progress
+    )
     current = current.model_copy(update={"custom": own})
     _note_versions(stored, current, progress)
     return current
+
+
+def _trial_head(files: Files, run: RunRecord) -> Head:
+    """The first member's last layer, or else a made-up one with the run's number of classes."""
+    if run.members[0].network.get("head_gives_logits"):
+        return stored_head(files, run, run.members[0])
+    weight = torch.eye(len(run.class_names), 8, dtype=torch.float64)
+    return Head(weight, weight[:, 0])
 
 
 def _note_versions(old: ScoreSettings, new: ScoreSettings, progress: Progress) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pipeline.scores.registry import SCORES
 from store.db.reader import Store
 from tests import real
 
@@ -45,5 +46,8 @@ def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, db
         for name, values in theirs.items():
             rows = unclipped if name in ("entropy", "gen") else slice(None)
             found[name] = stats.spearmanr(store.scores("run", "id", name, 1)[rows], values[rows])[0]
-    assert len(found) == 15
+    assert set(found) == {n for n, s in SCORES.items() if s.level == "member"} - {
+        "undef_logit",
+        "fused",
+    }
     assert {name: value for name, value in found.items() if value < 0.999} == {}

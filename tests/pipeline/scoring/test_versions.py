@@ -1,0 +1,108 @@
+"""A run keeps its scores, their versions and their fitted state, until it is rescored."""
+
+import json
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.scores.registry import FIRST_RELEASE, SCORES
+from pipeline.scoring.detection import DetectionScorer
+from pipeline.scoring.portable import restored_scorer
+from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
+from store.db.reader import Store
+from tests.formats.write import FOLDER, NEW_IMAGES
+from tests.samples import write_models, write_noise, write_npz
+
+VERSIONS = "SELECT score, version FROM score_info WHERE run = ? AND level <> 'average'"
+VALUES = "SELECT value FROM scores WHERE dataset = ? AND score = ? ORDER BY member, sample"
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def small(cli, tmp_path, monkeypatch):
+    """Two members with 12 features, fitted on 10 images of each class."""
+    monkeypatch.chdir(tmp_path)
+    cli("register", "run", *write_models(tmp_path)[1], "--classes", "a,b,c")
+    sets = ["--id", write_npz("id.npz", 20), "--fit", write_npz("fit.npz", 30, seed=1)]
+    return cli("score", "run", *sets).err
+
+
+def test_a_released_run_keeps_its_scores_until_it_is_rescored(released, cli, query, db):
+    recipes = "SELECT recipe FROM _store.datasets_data WHERE dataset <> 'new' ORDER BY dataset_id"
+    before, thresholds = query(recipes), query("FROM thresholds")
+    [(source,)] = query("SELECT source FROM datasets WHERE run = 'trained' AND dataset = 'id'")
+    cli("score", "trained", "--shift", f"new={source}")
+    assert query(recipes) == before
+    assert query("FROM thresholds") == thresholds != []
+    assert dict(query(VERSIONS, "trained")) == FIRST_RELEASE | {"spread": None}
+    with Store.open(db) as store:
+        for series in store.series("trained"):
+            old, new = (store.scores("trained", name, *series) for name in ("id", "new"))
+            np.testing.assert_allclose(new, old, rtol=1e-6, atol=1e-9, err_msg=str(series))
+    first = query(VALUES, "new", "mahalanobis")
+    assert "newest versions" in cli("rescore", "trained").err
+    newest = {name: score.version for name, score in SCORES.items()}
+    assert dict(query(VERSIONS, "trained")) == newest | {"spread": None}
+    assert query(VALUES, "new", "mahalanobis") != first
+    [(scoring,)] = query("SELECT scoring FROM _store.runs_data WHERE run = 'trained'")
+    assert json.loads(scoring)["knn_k"] == 3
+
+
+def test_a_custom_score_keeps_a_name_that_a_built_in_takes(released, cli, query, tmp_path):
+    (tmp_path / "mine.py").write_text("def fused(logits):\n    return -logits.amax(-1)\n")
+    cli("score", "trained", "--custom-score", "mine.py:fused", "--ood", f"new={NEW_IMAGES}")
+    assert "stays the custom score" in cli("rescore", "trained").err
+    assert query(VALUES, "new", "avg_fused") == query(VALUES, "new", "avg_max_logit")
+    assert dict(query(VERSIONS, "trained"))["fused"] is None
+    cli("rescore", "trained", "--drop-score", "fused")
+    assert dict(query(VERSIONS, "trained"))["fused"] == SCORES["fused"].version
+
+
+def test_the_k_that_was_used_is_said(small, cli, query):
+    label = "SELECT label FROM score_info WHERE score = 'knn'"
+    assert "knn uses k = 2" in small
+    assert query(label) == [("kNN (k = 2)",)]
+    assert "knn uses" not in cli("rescore", "run", "--knn-k", 20).err
+    assert query(label) == [("kNN",)]
+
+
+def test_more_images_fit_nothing_again_and_damaged_state_is_rebuilt(
+    small, cli, query, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        for owner, name in [(torch.linalg, "eigh"), (torch, "cdist"), (np, "percentile")]:
+            patch.setattr(owner, name, None)
+        cli("score", "run", "--ood", write_noise("far.npy", 10))
+    kept = sorted(tmp_path.glob("*.files/runs/*/fit/*/*/*.npz"))
+    assert len(kept) > 10
+    for index, path in enumerate(kept):
+        whole = path.read_bytes()
+        middle = whole.index(b"\n", whole.index(b"'shape'")) + 2
+        garbled = whole[:middle] + bytes([whole[middle] ^ 0xFF]) + whole[middle + 1 :]
+        path.write_bytes([garbled, whole[:middle], b""][index % 3])
+    cli("rescore", "run", "--as", "again")
+    values = "SELECT value FROM scores WHERE run = ? ORDER BY dataset, score, member, sample"
+    assert query(values, "again") == query(values, "run")
+
+
+def test_every_score_can_be_restored_without_its_store(small, db, tmp_path):
+    with Store.open(db) as store:
+        run = RunResults(store, "run")
+        for name in filter(run.of_ensemble, run.labels):
+            scorer = DetectionScorer(run, DetectionScore(name))
+            outputs = scorer.stored("id", np.arange(20))
+            scorer(outputs)
+            description, tensors = scorer.saved()
+            restored = restored_scorer(json.loads(json.dumps(description)), tensors, tmp_path)
+            np.testing.assert_allclose(restored(outputs)[1], store.scores("run", "id", name))
+            has_bank = any(each.dtype == torch.float32 for each in tensors.values())
+            assert has_bank == (name == "avg_knn")
