@@ -80,7 +80,7 @@ def _revised(digest: str, run_folder: Path) -> str:
 
 
 def keep_file(code: UserFunction, trial: Trial, run_folder: Path) -> CustomScore:
-    """Copy a score into the run's folder, with the modules and data that a trial shows it to use."""
+    """Copy a score into the run's folder, with the modules and data that it uses in a trial."""
     as_loaded, worked = code.modules_digest, trial(code)
     copy = code.copy_to(run_folder / "code")
     with suppress(UserError):

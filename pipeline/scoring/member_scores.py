@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pipeline.models.members import load_network
+from pipeline.models.members import member_head
 from pipeline.scores.declaration import Fitted, Score
 from pipeline.scores.fit import Fit, Head, gather
 from pipeline.scores.scorer import Scorer, members_used
@@ -40,7 +40,7 @@ def fit_labels_path(files: Files, fit: FitData) -> Path:
 
 def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
     """The last linear layer of a member whose logits are that layer's output."""
-    weights = load_network(files, run.run, member).head_weights()
+    weights = member_head(files, run.run, member)
     assert weights is not None
     return Head(weights[0].double(), weights[1].double())
 
@@ -105,7 +105,7 @@ class MemberScorer(Scorer):
                 return "They need features, and only logits were imported."
             if network["head"] is None:
                 return (
-                    f"Member {self.member.member} has no linear layer whose input are its features."
+                    f"Member {self.member.member} has no layer whose input is surely its embedding."
                 )
             if "fit" in score.needs and self.settings.active_fit is None:
                 return NO_FIT_DATA

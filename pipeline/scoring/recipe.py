@@ -21,7 +21,9 @@ from pipeline.scoring.member_scores import (
     stored_head,
 )
 from pipeline.scoring.outputs import by_backbone, member_key
+from store.analysis.summary import noise_notes
 from store.db.files import Files, array_key, key
+from store.db.reader import Store
 from store.display import average_info
 from store.errors import UserError, listed, unknown
 from store.identity import scoring_identity
@@ -155,3 +157,10 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
         for score in ensemble_scores(settings, len(run.members))
     ]
     return [*singles, *map(average_info, singles), *joint]
+
+
+def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
+    """Warn of a published run's scores that vary by chance, or only by rounding."""
+    with Store.open(files.database) as store:
+        for note in noise_notes(run, store.metrics(run.run)):
+            progress.warn(note)

@@ -112,7 +112,7 @@ def summarise(store: Store, run: str) -> Summary:
         for each in datasets
         for row in _accuracy(each.dataset, store.classification(run, each.dataset))
     ]
-    notes = [*_notes(store, record, datasets), *_constant_notes(metrics)]
+    notes = [*_notes(store, record, datasets), *noise_notes(record, metrics)]
     return Summary(record, datasets, columns, rows, accuracy, notes)
 
 
@@ -144,16 +144,20 @@ def is_tie(auroc_low: float, auroc_high: float) -> bool:
     return auroc_low == auroc_high == 0.5
 
 
-def _constant_notes(metrics: Mapping[tuple[str, Series], Metrics]) -> list[str]:
-    tied = [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]
-    if not tied:
-        return []
-    scores = dict.fromkeys(series.score for _, series in tied)
-    datasets = dict.fromkeys(dataset for dataset, _ in tied)
-    return [
-        f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such values "
-        "tell nothing apart, and count as ties (AUROC 50%)."
-    ]
+def noise_notes(run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]) -> list[str]:
+    """What to say of scores that vary by chance, or only by rounding."""
+    notes = []
+    if varying := next((each for each in run.members if each.network.get("varies")), None):
+        cause = varying.network["varies"]
+        notes.append(f"Member {varying.member} gives one image varying scores, since {cause}.")
+    if tied := [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]:
+        scores = dict.fromkeys(series.score for _, series in tied)
+        datasets = dict.fromkeys(dataset for dataset, _ in tied)
+        notes.append(
+            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such "
+            "values tell nothing apart, and count as ties (AUROC 50%)."
+        )
+    return notes
 
 
 def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:

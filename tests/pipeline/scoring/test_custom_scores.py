@@ -26,8 +26,8 @@ def run(cli, project, tmp_path, monkeypatch):
 
 @pytest.fixture
 def imported(cli, tmp_path):
-    def make(transform, members=2):
-        flags = []
+    def make(transform, *flags, members=2):
+        flags = list(flags)
         for seed, name in enumerate(("id", "ood")):
             logits = make_logits(members, 200, 5, 6 - 5 * seed, seed)[0]
             np.save(tmp_path / f"{name}.npy", transform(logits))
@@ -111,7 +111,7 @@ def test_a_file_that_a_score_reads_never_mixes_two_versions(
 
 
 def test_on_probabilities_only_scores_that_need_logits_are_left_out(imported, project, cli):
-    imported(lambda logits: special.softmax(logits, -1))
+    imported(lambda logits: special.softmax(logits, -1), "--probabilities")
 
     def margin(logits):
         return logits.topk(2).values.diff()[:, 0]

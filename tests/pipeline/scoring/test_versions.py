@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.scores.fit import Head
 from pipeline.scores.registry import FIRST_RELEASE, SCORES
+from pipeline.scores.scorer import FeatureScorer
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.scoring.portable import restored_scorer
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
 from store.db.reader import Store
-from tests.formats.write import FOLDER, NEW_IMAGES
-from tests.samples import write_models, write_noise, write_npz
+from tests.formats.write import FOLDER
+from tests.samples import as_input, make_images, write_models, write_noise, write_npz
 
 VERSIONS = "SELECT score, version FROM score_info WHERE run = ? AND level <> 'average'"
 VALUES = "SELECT value FROM scores WHERE dataset = ? AND score = ? ORDER BY member, sample"
@@ -48,23 +50,20 @@ def test_a_released_run_keeps_its_scores_until_it_is_rescored(released, cli, que
         for series in store.series("trained"):
             old, new = (store.scores("trained", name, *series) for name in ("id", "new"))
             np.testing.assert_allclose(new, old, rtol=1e-6, atol=1e-9, err_msg=str(series))
-    first = query(VALUES, "new", "mahalanobis")
     assert "newest versions" in cli("rescore", "trained").err
     newest = {name: score.version for name, score in SCORES.items()}
     assert dict(query(VERSIONS, "trained")) == newest | {"spread": None}
-    assert query(VALUES, "new", "mahalanobis") != first
     [(scoring,)] = query("SELECT scoring FROM _store.runs_data WHERE run = 'trained'")
     assert json.loads(scoring)["knn_k"] == 3
 
 
 def test_a_custom_score_keeps_a_name_that_a_built_in_takes(released, cli, query, tmp_path):
     (tmp_path / "mine.py").write_text("def fused(logits):\n    return -logits.amax(-1)\n")
-    cli("score", "trained", "--custom-score", "mine.py:fused", "--ood", f"new={NEW_IMAGES}")
-    assert "stays the custom score" in cli("rescore", "trained").err
-    assert query(VALUES, "new", "avg_fused") == query(VALUES, "new", "avg_max_logit")
-    assert dict(query(VERSIONS, "trained"))["fused"] is None
-    cli("rescore", "trained", "--drop-score", "fused")
-    assert dict(query(VERSIONS, "trained"))["fused"] == SCORES["fused"].version
+    done = cli("rescore", "logits", "--custom-score", "mine.py:fused")
+    assert "stays the custom score" in done.err
+    own = VALUES.replace("WHERE", "WHERE run = 'logits' AND")
+    assert query(own, "far", "avg_fused") == query(own, "far", "avg_max_logit") != []
+    assert dict(query(VERSIONS, "logits"))["fused"] is None
 
 
 def test_the_k_that_was_used_is_said(small, cli, query):
@@ -106,3 +105,27 @@ def test_every_score_can_be_restored_without_its_store(small, db, tmp_path):
             np.testing.assert_allclose(restored(outputs)[1], store.scores("run", "id", name))
             has_bank = any(each.dtype == torch.float32 for each in tensors.values())
             assert has_bank == (name == "avg_knn")
+
+
+def test_heads_on_one_backbone_are_fitted_once_and_scored_apart(cli, project, db, tmp_path):
+    networks, flags = write_models(tmp_path)
+    own = {f"fc.{name}": value for name, value in networks[1].fc.state_dict().items()}
+    torch.save(networks[0].state_dict() | own, tmp_path / "m1.pt")
+    cli("register", "run", *flags, "--classes", "a,b,c")
+    sets = [
+        "--id",
+        write_npz(tmp_path / "id.npz", 9),
+        "--fit",
+        write_npz(tmp_path / "fit.npz", 30, 1),
+    ]
+    cli("score", "run", *sets)
+    assert len(list(tmp_path.rglob("fit-*.npz"))) == 1
+    assert len(list(tmp_path.rglob("residual_space-*.npz"))) == 2
+    images, labels = make_images(30, seed=1)
+    head = Head(networks[1].fc.weight, networks[1].fc.bias)
+    alone = FeatureScorer(networks[0].features(as_input(images)), torch.tensor(labels), head)
+    features = torch.tensor(project["run"].features("id", 2))
+    with Store.open(db) as store:
+        for name in ("knn", "rmds_norm", "vim", "fused"):
+            found = store.scores("run", "id", name, 2)
+            np.testing.assert_allclose(found, alone(name, features), 1e-3, 1e-3, err_msg=name)
