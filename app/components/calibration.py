@@ -1,22 +1,43 @@
 """A run's saved thresholds, and a preview of the one that `calibrate` would save."""
 
+from weakref import WeakKeyDictionary
+
 import streamlit as st
 
 from app.components import database, output, pickers, selection, text
 from store.analysis.calibration import (
+    Calibration,
     CalibrationSplit,
     calibrate_command,
     find_threshold,
     measure_threshold,
 )
-from store.analysis.detection_score import DetectionScore
-from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
+from store.analysis.detection_score import DetectionScore, check_scored
+from store.analysis.run_results import RunResults, Values
+from store.analysis.stored_scores import Draws, StoredScores
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
 from store.stats.guarantee import Promise
 from store.wording import command
+
+_DRAWS: WeakKeyDictionary[RunResults, dict[str, Draws]] = WeakKeyDictionary()
+_LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
+
+
+class _CachedScores(StoredScores):
+    """Shares the page's scores, and finds a run's videos once for all of its scores."""
+
+    def scores(self, dataset: str) -> Values:
+        check_scored(self.run, self.detection, dataset)
+        found = self.run.values(self.detection.series, [dataset])
+        return found[dataset] if found else super().scores(dataset)
+
+    def draws(self, dataset: str) -> Draws:
+        known = _DRAWS.setdefault(self.run, {})
+        if dataset not in known:
+            known[dataset] = super().draws(dataset)
+        return known[dataset]
 
 
 def show(run: RunResults, series: Series) -> None:
@@ -43,12 +64,22 @@ def _pick_share(label: str, name: str, default: float) -> float:
     return round(share / 100, 10)
 
 
+def _calibrated(
+    run: RunResults, detection: DetectionScore, promise: Promise, split: CalibrationSplit | None
+) -> Calibration:
+    """The last answer is kept, since the page's slider has no part in it."""
+    asked, last = (detection, promise, split), _LAST.get(run)
+    if last is None or last[0] != asked:
+        stored = _CachedScores(run, detection)
+        last = _LAST[run] = asked, measure_threshold(stored, find_threshold(stored, promise, split))
+    return last[1]
+
+
 def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> None:
     split = None
     if CALIBRATION not in run.datasets and ID in run.datasets:
         split = CalibrationSplit(run.datasets[ID].samples // 2)
-    stored = StoredScores(run, detection)
-    found = measure_threshold(stored, find_threshold(stored, promise, split))
+    found = _calibrated(run, detection, promise, split)
     threshold = found.threshold
     reading = f"Just above rank {threshold.rank:,} of {threshold.origin}."
     if split:
