@@ -48,6 +48,6 @@ run.score(id=DataLoader(test, 64), ood={"6 to 9": strangers}, fit=train, calibra
 print(run.metrics(member=None).nlargest(5, "auroc")[["score", "auroc", "fpr95_id_pos"]])
 run.plot.roc().write_html("roc.html")
 
-print(run.calibrate("avg_knn", false_alarm=0.05))
-detector = run.export("detector", "avg_knn", overwrite=True)
+print(run.calibrate("avg_fused", false_alarm=0.05))
+detector = run.export("detector", "avg_fused", overwrite=True)
 print(f"Strangers flagged: {detector.detect(strangers).ood.mean():.0%}")

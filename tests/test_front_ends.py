@@ -15,6 +15,8 @@ import typer.main
 import _ood_pipeline
 import pipeline
 from pipeline import Project, Run, UserError
+from pipeline.api.plots import RunPlots
+from pipeline.api.project_plots import ProjectPlots
 from pipeline.cli import cli as typer_app
 from store.wording import SOURCE, Flags, command, option, speaking
 from tests import samples
@@ -50,7 +52,7 @@ def test_each_command_is_a_method_and_each_flag_a_keyword(name):
 
 def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
     flag_or_command = re.compile(rf"(?<![\w-])--[a-z]|ood-pipeline ({'|'.join(COMMANDS)})\b")
-    speaking_code = re.compile(r"(print|exit|quit|SystemExit|sys\.(exit|stdout|stderr)|os\._exit)")
+    speaking_code = re.compile(r"(print|exit|quit|sys\.(exit|stdout|stderr)|os\._exit)")
     found = []
     for name in CORE:
         text = (ROOT / name).read_text()
@@ -58,13 +60,16 @@ def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
             found += [(name, line) for line in text.splitlines() if flag_or_command.search(line)]
         names = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Name | ast.Attribute)]
         found += [(name, n.lineno) for n in names if speaking_code.fullmatch(ast.unparse(n))]
+        found += [(name, "raise SystemExit")] if "raise SystemExit" in text else []
     assert len(CORE) > 100
     assert found == []
 
 
 def test_every_option_and_command_that_a_message_names_exists():
     keywords = {keyword_of(flag) for c in COMMANDS.values() for p in c.params for flag in p.opts}
-    keywords |= set(inspect.signature(pipeline.Detector.detect).parameters)
+    for owner in (pipeline.Detector, Project, Run, RunPlots, ProjectPlots):
+        for _, method in inspect.getmembers(owner, inspect.isfunction):
+            keywords |= set(inspect.signature(method).parameters)
     checked = 0
     for path in [p for name in ("app", "pipeline", "store") for p in (ROOT / name).rglob("*.py")]:
         for call in ast.walk(ast.parse(path.read_text())):

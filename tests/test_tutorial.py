@@ -26,4 +26,4 @@ def test_it_leads_from_nothing_to_a_detector(cli, tmp_path, monkeypatch):
         flagged = [row["ood"] == "true" for row in csv.DictReader(file)]
     assert flagged == names["found"].ood.tolist()
     assert sum(flagged) > len(flagged) / 2
-    assert "avg_knn" in Path("report.html").read_text()
+    assert "avg_fused" in Path("report.html").read_text()

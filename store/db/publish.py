@@ -40,7 +40,7 @@ def publish(database: Path) -> Iterator[Writer]:
             stack.enter_context(_copied(live, draft))
         with _disk_errors(live):
             with duckdb.connect(draft, config=_WRITING) as connection:
-                connection.execute("SET enable_progress_bar = false")
+                schema.without_progress_bar(connection)
                 (migrate if exists else schema.create)(connection)
                 writer = Writer(connection, files)
                 yield writer
@@ -101,7 +101,7 @@ def _compacted(draft: Path) -> Path:
     settings = schema.SETTINGS | {"temp_directory": os.fspath(draft.with_name("spill"))}
     try:
         with duckdb.connect(":memory:", config=settings) as connection:
-            connection.execute(
+            schema.without_progress_bar(connection).execute(
                 f"ATTACH {schema.literal(draft)} AS draft (READ_ONLY); "
                 f"ATTACH {schema.literal(compact)} AS compact; "
                 "COPY FROM DATABASE draft TO compact; CHECKPOINT compact"

@@ -96,8 +96,8 @@ class Store:
 
     def cursor(self) -> DuckDBPyConnection:
         """A cursor for one thread: a shared connection mixes up concurrent results."""
-        setup = f'USE "{self._catalog}"; SET enable_progress_bar = false'
-        return self._connection.cursor().execute(setup)
+        cursor = schema.without_progress_bar(self._connection.cursor())
+        return cursor.execute(f'USE "{self._catalog}"')
 
     @contextmanager
     def _borrowed(self) -> Iterator[DuckDBPyConnection]:

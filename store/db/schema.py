@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
@@ -25,6 +26,14 @@ SETTINGS: dict[str, Setting] = {
 def literal(text: object) -> str:
     """Text as a SQL string literal, for the few statements that take no parameters."""
     return "'" + str(text).replace("'", "''") + "'"
+
+
+def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
+    """The connection, which an interactive Python would give a progress bar of DuckDB's own."""
+    # A notebook without ipywidgets has none, and refuses even to switch it off.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
+    return connection
 
 
 def _sql(name: str) -> str:
