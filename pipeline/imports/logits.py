@@ -159,7 +159,7 @@ def _new_run(
         list(names or numbered(classes)),
         [Member(number) for number in range(1, members + 1)],
         {"versions": versions()},
-        ScoreSettings(from_probabilities=probabilities).model_dump(mode="json"),
+        ScoreSettings.newest(from_probabilities=probabilities).model_dump(mode="json"),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from pipeline.data.tables.delimited import heading
 from pipeline.data.tables.numbers import DecimalMark
 from pipeline.imports.inputs import Input
-from store.display import AVERAGE
+from store.display import average_name
 from store.errors import UserError
 from store.records import Role
 from store.wording import NAME, Placeholder, option
@@ -57,9 +57,11 @@ class ScoreImport:
 
     def direction(self, *names: str) -> Higher | None:
         """What was stated for a score that goes by these names. An average follows its members."""
-        for name in [*names, *(name.removeprefix(AVERAGE) for name in names)]:
-            if (written := same_name(name, self.higher)) is not None:
-                return self.higher[written]
+        averages = {average_name(name): way for name, way in self.higher.items() if name}
+        for stated in (self.higher, averages):
+            for name in names:
+                if (written := same_name(name, stated)) is not None:
+                    return stated[written]
         return self.higher.get(None)
 
 

@@ -11,7 +11,7 @@ from pipeline.progress import Progress
 from pipeline.runs import check_name, owning, publishing
 from store.db.files import Files
 from store.db.reader import Store, find_run
-from store.display import AVERAGE
+from store.display import average_info
 from store.errors import UserError, listed
 from store.records import ID, Dataset, Metrics, RunRecord, ScoreInfo, Series
 from store.wording import command, option
@@ -70,17 +70,13 @@ def _existing(files: Files, name: str) -> RunRecord | None:
 def _score_info(series: Sequence[Series], higher: Mapping[str, Higher]) -> Iterator[ScoreInfo]:
     """An imported score goes by its own name, whatever a built-in of that name means."""
     labels = {s: f"{s} (negated)" if way == "id" else s for s, way in higher.items()}
-    of_members = {score for score, member in series if member}
+    members = {score: ScoreInfo(score, labels[score]) for score, member in series if member}
+    known = {info.score: info for info in map(average_info, members.values())} | members
+    against = {f"ens_{score}": score for score in members}
     for score in dict.fromkeys(score for score, _ in series):
-        base = score.removeprefix(AVERAGE if score.startswith(AVERAGE) else "ens_")
-        if score in of_members:
-            yield ScoreInfo(score, labels[score])
-        elif base not in of_members:
-            yield ScoreInfo(score, labels[score], level="ensemble")
-        elif score.startswith(AVERAGE):
-            yield ScoreInfo(score, f"Average {labels[base]}", level="average", member_score=base)
-        else:
-            yield ScoreInfo(score, labels[score], level="ensemble", member_score=base)
+        yield known.get(score) or ScoreInfo(
+            score, labels[score], None, "ensemble", against.get(score)
+        )
 
 
 def _gaps(sets: Sequence[ScoreSet], members: int) -> Iterator[str]:

@@ -15,7 +15,7 @@ from pipeline.imports.scores.columns import Values
 from store.db.evaluation import average
 from store.db.files import array_key, key
 from store.db.reader import Store
-from store.display import AVERAGE
+from store.display import average_name
 from store.errors import UserError, listed
 from store.records import NO_LABEL, Classification, Dataset, DatasetRows, Role, Series
 from store.wording import option
@@ -48,7 +48,7 @@ class ScoreSet:
     @classmethod
     def stored(cls, store: Store, run: str, dataset: Dataset) -> Self:
         name, series = dataset.dataset, store.series(run, dataset.dataset)
-        derived = {Series(AVERAGE + score) for score, member in series if member}
+        derived = {Series(average_name(score)) for score, member in series if member}
         scores = {each: store.scores(run, name, *each) for each in series if each not in derived}
         names, labels = list(store.sources(run, name)), store.labels(run, name).astype(np.int64)
         owners = [*range(1, dataset.members + 1), None]
@@ -107,8 +107,8 @@ class ScoreSet:
         score, member = series
         if member is not None:
             return series in self.scores or Series(score) in self.scores
-        owned = (score, score.removeprefix(AVERAGE))
-        return series in self.scores or any(m and name in owned for name, m in self.scores)
+        of_members = (name for name, member in self.scores if member)
+        return series in self.scores or any(score in (s, average_name(s)) for s in of_members)
 
     def joined(self, new: "ScoreSet") -> "ScoreSet":
         """With the series of a set that is in the same order. Where both have one, `new` wins."""
@@ -140,7 +140,7 @@ class ScoreSet:
             Series(s, m): self.scores[Series(s, m)] for s in of_members for m in of_members[s]
         }
         for score, present in of_members.items():
-            name = Series(AVERAGE + score)
+            name = Series(average_name(score))
             if len(present) == members:
                 with np.errstate(over="ignore"):  # the writer names an overflow
                     scores[name] = average([scores[Series(score, each)] for each in present])
