@@ -11,6 +11,8 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.folding import folded, fused_for_cpu
 from pipeline.models.network import Network, probe_images, takes_channels_last
+from store.errors import UserError
+from store.wording import option
 
 
 class InferenceEngine(Protocol):
@@ -62,8 +64,8 @@ class TorchEngine:
     def __init__(self, network: Network, compute: Compute, bfloat16: bool = False) -> None:
         device, preprocess = compute.device, network.spec.preprocess
         self._device, self._bfloat16 = device, bfloat16
-        self._memory_format = memory_format_of(network)
-        check = _RewriteCheck(network, self._memory_format)
+        self._layout = memory_format_of(network)
+        check = _RewriteCheck(network, self._layout)
         module: nn.Module = network
         self.form = "eager"
         if (graph := check.faithful(lambda: folded(network))) is not None:
@@ -75,15 +77,25 @@ class TorchEngine:
         # A network's own Python code may not be safe in threads.
         self.thread_safe = self.form == "fused"
         self._module = (copy.deepcopy(module) if module is network else module).to(device)
-        if self._memory_format == torch.channels_last:
+        if self._layout == torch.channels_last:
             nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
         if compute.compiled:
             self._module.compile(options={"freezing": True})
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16)
-        with torch.no_grad(), autocast:
-            logits, features = self._module(images.contiguous(memory_format=self._memory_format))
+        try:
+            with torch.no_grad(), autocast:
+                logits, features = self._module(images.contiguous(memory_format=self._layout))
+        except RuntimeError as error:
+            # What torch.compile's back ends raise comes wrapped, with this attribute.
+            cause = getattr(error, "inner_exception", None)
+            if cause is None:
+                raise
+            raise UserError(
+                f"torch.compile failed: {cause}. Leave out {option('compile', True)}, which "
+                "changes only the speed."
+            ) from error
         return logits.float(), features.float()
 
 
