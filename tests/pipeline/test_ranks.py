@@ -12,7 +12,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.samples import COMMAND, ENVIRONMENT, write_noise, write_npz
+from tests.samples import (
+    COMMAND,
+    ENVIRONMENT,
+    as_input,
+    make_images,
+    tiny_network,
+    write_noise,
+    write_npz,
+)
 
 SCORES = "SELECT dataset, score, member, sample, value FROM scores WHERE run = ? ORDER BY ALL"
 
@@ -113,3 +121,50 @@ def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, q
     torch.testing.assert_close(weights(db, query, "shared"), weights(db, query, "alone"))
     curve = "SELECT loss, accuracy, undef_bias FROM training WHERE run = ? ORDER BY epoch"
     assert query(curve, "shared") == [pytest.approx(row, rel=1e-4) for row in query(curve, "alone")]
+
+
+SCRIPT = """
+import os, sys
+import torch
+import torch.distributed as dist
+from pipeline import Project, UserError
+from tests.samples import make_images, tiny_network
+
+rank, project = int(os.environ["RANK"]), Project(quiet=True)
+images = {"id": make_images(20, 1)[0], "ood": {"far": make_images(30, 2)[0]}}
+run = project.register("live", [tiny_network(0), tiny_network(1)], size=16, mean=0.5, std=0.25)
+run.score(**images)
+try:
+    run.score(ood={"part": make_images(9, 3 + rank)[0]})
+except UserError as error:
+    print(error, file=sys.stderr)
+project.train("first", data="train.npz", members=1, epochs=1, device="cpu")
+assert not dist.is_initialized()
+
+dist.init_process_group("gloo")
+mine = dist.group.WORLD
+project.train("second", data="train.npz", members=1, epochs=1, device="cpu").score(**images)
+assert run.rescore(as_="copy", temperature=2).logits("far").shape == (2, 30, 3)
+total = torch.tensor(rank + 1)
+dist.all_reduce(total)
+assert dist.group.WORLD is mine and total == 3
+dist.destroy_process_group()
+
+os.environ["OOD_ONE_PROCESS"] = "1"
+if rank == 0:
+    run.score(ood="gaussian::count=4")
+"""
+
+
+def test_a_script_calls_again_and_again_with_and_without_a_group_of_its_own(
+    launch, project, db, query, tmp_path
+):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    log = finish(launch(command=[sys.executable, "script.py"]))
+    assert log.count("The ranks have different images for 'part'") == 2
+    for dataset, images in {"id": make_images(20, 1)[0], "far": make_images(30, 2)[0]}.items():
+        expected = torch.stack([tiny_network(seed)(as_input(images)) for seed in (0, 1)])
+        torch.testing.assert_close(torch.tensor(project["live"].logits(dataset)), expected)
+    torch.testing.assert_close(weights(db, query, "first"), weights(db, query, "second"))
+    counts = query("SELECT run, count(*) FROM datasets GROUP BY run ORDER BY run")
+    assert counts == [("copy", 2), ("live", 3), ("second", 2)]
