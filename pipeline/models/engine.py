@@ -15,7 +15,7 @@ from store.errors import UserError
 from store.wording import option
 
 
-class InferenceEngine(Protocol):
+class Engine(Protocol):
     """Runs one network."""
 
     @property
@@ -33,7 +33,7 @@ class InferenceEngine(Protocol):
         """
 
 
-def choose_engine(network: Network, compute: Compute, bfloat16: bool = False) -> InferenceEngine:
+def choose_engine(network: Network, compute: Compute, bfloat16: bool = False) -> Engine:
     """The fastest engine that gives this network's outputs."""
     return TorchEngine(network, compute, bfloat16)
 
@@ -52,19 +52,14 @@ def batch_size_of(preprocess: Preprocess, compute: Compute) -> int:
     return compute.batch_size or batch_size_for((height * width) ** 0.5, compute.device)
 
 
-def memory_format_of(network: Network) -> torch.memory_format:
-    """Channels last, which is faster, unless the network cannot take it."""
-    channels_last = takes_channels_last(network.body, network.spec.preprocess)
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
 class TorchEngine:
     """Runs the network as it is ("eager"), or its "folded" or "fused" graph."""
 
     def __init__(self, network: Network, compute: Compute, bfloat16: bool = False) -> None:
         device, preprocess = compute.device, network.spec.preprocess
         self._device, self._bfloat16 = device, bfloat16
-        self._layout = memory_format_of(network)
+        channels_last = takes_channels_last(network.body, preprocess)
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
         check = _RewriteCheck(network, self._layout)
         module: nn.Module = network
         self.form = "eager"
@@ -77,7 +72,7 @@ class TorchEngine:
         # A network's own Python code may not be safe in threads.
         self.thread_safe = self.form == "fused"
         self._module = (copy.deepcopy(module) if module is network else module).to(device)
-        if self._layout == torch.channels_last:
+        if channels_last:
             nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
         if compute.compiled:
             self._module.compile(options={"freezing": True})
@@ -97,15 +92,6 @@ class TorchEngine:
                 "changes only the speed."
             ) from error
         return logits.float(), features.float()
-
-
-def for_inference(network: Network) -> nn.Module:
-    """The network with its BatchNorms folded where that keeps its outputs, and else itself.
-
-    The result holds only ordinary torch operations, so it can be exported.
-    """
-    graph = _RewriteCheck(network, torch.contiguous_format).faithful(lambda: folded(network))
-    return network if graph is None else graph
 
 
 class _RewriteCheck:
@@ -130,8 +116,3 @@ class _RewriteCheck:
             if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, 1e-4 * largest):
                 return None
         return module
-
-
-def Engine(network: Network, device: torch.device) -> TorchEngine:  # noqa: N802
-    """The earlier name of `TorchEngine`."""
-    return TorchEngine(network, Compute(device))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
-from pipeline.models.engine import InferenceEngine, choose_engine
+from pipeline.models.engine import Engine, choose_engine
 from pipeline.models.members import load_network
 from pipeline.models.network import Network
 from store.db.files import Files
@@ -63,7 +63,7 @@ class BackbonePredictor:
     def __init__(
         self,
         preprocess: Preprocess,
-        engine: InferenceEngine,
+        engine: Engine,
         other_heads: Sequence[LinearHead] = (),
     ) -> None:
         self.preprocess, self.thread_safe = preprocess, engine.thread_safe

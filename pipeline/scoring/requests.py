@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from pipeline.data.benchmarks import find_benchmark
 from pipeline.data.references import DataRef, data_ref
-from pipeline.data.spec import SourceSpec, split_named
+from pipeline.data.spec import split_named
 from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.runs import check_name
@@ -142,10 +142,3 @@ class ScoreJob:
     overwrite: bool = False
     skip_unreadable: bool = False
     ignore_labels: bool = False
-
-    def __post_init__(self) -> None:
-        requests = [
-            Request(r.name, r.role, data_ref(r.where)) if isinstance(r.where, SourceSpec) else r
-            for r in self.requests
-        ]
-        object.__setattr__(self, "requests", requests)
