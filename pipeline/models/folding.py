@@ -14,41 +14,40 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pipeline.models.network import Network, logits_in
+from pipeline.models.spec import NetworkSpec
 
 
 class _Body(nn.Module):
     """Calls a network with its images alone, so that its other arguments keep their defaults."""
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
-        self.body = body
+        self.body, self._logits_at = copy.deepcopy(network.body), network.spec.logits_at
 
     def forward(self, images: Tensor) -> Any:
-        return logits_in(self.body(images))
+        return logits_in(self.body(images), self._logits_at)
 
 
 class _Tracer(fx.Tracer):
+    """Keeps the head as one call, whose input is the features."""
+
+    def __init__(self, head: str | None) -> None:
+        super().__init__()
+        self._head = f"body.{head}"
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, nn.Linear) or super().is_leaf_module(m, module_qualified_name)
+        whole = isinstance(m, nn.Linear) or module_qualified_name == self._head
+        return whole or super().is_leaf_module(m, module_qualified_name)
 
 
 def folded(network: Network) -> fx.GraphModule:
     """The network as a graph with each BatchNorm after a convolution folded into it."""
-    spec, root = network.spec, _Body(copy.deepcopy(network.body))
-    module = fx.GraphModule(root, _Tracer().trace(root)).eval()
+    root = _Body(network)
+    module = fx.GraphModule(root, _Tracer(network.spec.head).trace(root)).eval()
     graph = module.graph
     [output] = graph.find_nodes(op="output")
-    logits: Any = output.args[0]
     with graph.inserting_before(output):
-        if spec.head is None:
-            features = graph.call_function(operator.getitem, (logits, (slice(None), slice(0))))
-        else:
-            head = graph.find_nodes(op="call_module", target=f"body.{spec.head}")[-1]
-            features = graph.call_method("flatten", (head.args[0], 1))
-            logits = head if spec.ends_in_softmax else logits
-        if spec.keep is not None:
-            logits = graph.call_function(operator.getitem, (logits, (slice(None), list(spec.keep))))
-    output.args = ((logits, features),)
+        output.args = (_logits_and_features(module, output.args[0], network.spec),)
 
     for node in list(graph.nodes):
         layer, source = _layer(module, node), node.args[0] if node.args else None
@@ -62,6 +61,32 @@ def folded(network: Network) -> fx.GraphModule:
                 _set_layer(module, source, fuse_conv_bn_eval(conv, layer))
                 _bypass(node, source)
     return _finished(module)
+
+
+def _logits_and_features(
+    module: fx.GraphModule, result: Any, spec: NetworkSpec
+) -> tuple[fx.Node, fx.Node]:
+    """Nodes for what `Network` makes of its body's result, in the usual cases."""
+    tracer = fx.proxy.GraphAppendingTracer(module.graph)
+
+    def traced(node: Any) -> Any:
+        return fx.Proxy(node, tracer)
+
+    logits = traced(result)
+    if spec.head is None:
+        features = logits[:, :0]
+    else:
+        head = module.graph.find_nodes(op="call_module", target=f"body.{spec.head}")[-1]
+        given = traced(head.args[0])
+        over_pixels = spec.embedding == "mean" and isinstance(_layer(module, head), nn.Conv2d)
+        features = given.flatten(2).mean(2) if over_pixels else given.flatten(1)
+        logits = traced(head) if spec.ends_in_softmax else logits
+    logits = logits.flatten(1)
+    if spec.one_logit:
+        logits = torch.cat([-logits / 2, logits / 2], 1)
+    if spec.keep is not None:
+        logits = logits[:, list(spec.keep)]
+    return logits.node, features.node
 
 
 class _FusedConv(nn.Module):

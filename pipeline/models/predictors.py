@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.engine import Engine, choose_engine
-from pipeline.models.members import load_network
-from pipeline.models.network import Network
+from pipeline.models.members import load_network, member_head
 from store.db.files import Files
 from store.records import Member
 
@@ -45,9 +44,9 @@ class LinearHead(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, files: Files, run: str, member: Member) -> None:
         super().__init__()
-        weights = network.head_weights()
+        weights = member_head(files, run, member)
         assert weights is not None, "only members with a linear head name a backbone"
         # Copies, which let the rest of the network's weights go.
         self.register_buffer("weight", weights[0].float().clone())
@@ -83,6 +82,6 @@ def load_predictor(
     """The predictor of stored members that share a backbone, or of a single member."""
     first, *others = members
     network = load_network(files, run, first)
-    heads = [LinearHead(load_network(files, run, each)).to(compute.device) for each in others]
+    heads = [LinearHead(files, run, each).to(compute.device) for each in others]
     engine = choose_engine(network, compute, bfloat16)
     return BackbonePredictor(network.spec.preprocess, engine, heads)

@@ -44,7 +44,7 @@ def open_fit_data(
     if labels is not None and (labels == NO_LABEL).any():
         progress.warn(
             f"{source.origin(int(labels.argmin()))} of the fit data has no label, so the "
-            "Mahalanobis and RMDS scores are left out."
+            "scores that need labels, such as Mahalanobis, RMDS and the fused one, are left out."
         )
         labels = None
     record = FitData(

@@ -15,7 +15,6 @@ import torch
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
 from pipeline.device import Compute, warn_of_slow_bfloat16
-from pipeline.models.members import load_network
 from pipeline.models.predictors import LinearHead, Output, load_predictor
 from pipeline.progress import Progress
 from pipeline.ranks import World
@@ -183,7 +182,7 @@ def _run_heads(
     files: Files, run: str, passes: Sequence[Pass], missing: list[_MissingHead], timing: _Timing
 ) -> None:
     members = {each.member.member: each.member for each in missing}
-    heads = {number: LinearHead(load_network(files, run, each)) for number, each in members.items()}
+    heads = {number: LinearHead(files, run, each) for number, each in members.items()}
     for target, shard, member in missing:
         started = time.perf_counter()
         features = torch.from_numpy(passes[target].outputs.read(member, shard, FEATURES))

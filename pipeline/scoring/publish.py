@@ -1,17 +1,14 @@
 """Bringing a run's datasets up to date from their stored outputs, and publishing them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
-from pipeline.scoring.datasets import (
-    PlannedDataset,
-    check_outputs,
-)
+from pipeline.scoring.datasets import PlannedDataset, check_outputs
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.recipe import derive_all, recipe, score_info
@@ -22,34 +19,44 @@ from store.records import NO_LABEL, Dataset, RunRecord
 from store.wording import command
 
 
-def _samples(entry: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:
-    assert entry.origin is not None
-    described = outputs.pictures()
-    for shard in outputs.shards:
-        start, stop = outputs.span(shard)
-        columns = {"source": pa.array(map(entry.origin, range(start, stop)), pa.string())}
-        if entry.labels is not None:
-            labels = entry.labels[start:stop]
-            columns["label"] = pa.array(labels, mask=labels == NO_LABEL)
-        if pictures:
-            table = next(described)
-            columns |= {name: table[name].combine_chunks() for name in table.column_names}
-        yield pa.record_batch(columns)
+@dataclass(frozen=True)
+class _Update:
+    """A planned dataset, with the row that will describe it and the files of its scores."""
+
+    planned: PlannedDataset
+    record: Dataset
+    derivation: Derivation
 
 
-def _is_current(files: Files, run: RunRecord, entry: PlannedDataset, dataset: Dataset) -> bool:
-    """Whether the store already has this very dataset, down to its samples' names."""
-    with Store.open(files.database) as store:
-        if (
-            dataset not in store.datasets(run.run)
-            or not (files.root / str(dataset.subsets)).exists()
-        ):
-            return False
-        if entry.origin is None:
-            return True
-        names = store.sources(run.run, entry.name)
-        same = all(name == entry.origin(sample) for sample, name in enumerate(names))
-        return same and store.skipped(run.run, entry.name) == list(entry.skipped)
+def update_results(
+    files: Files,
+    run: RunRecord,
+    datasets: Sequence[PlannedDataset],
+    world: World,
+    progress: Progress,
+    fresh: bool = False,
+) -> list[str]:
+    """Publish the run and those datasets that differ from the store's, and return their names.
+
+    With `fresh`, the run is new, or replaces the one of its name.
+    """
+    updates = {each.name: _update_of(each, files, run) for each in datasets}
+    names = world.agree(
+        lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
+    )
+    outdated = [updates[name] for name in names]
+    for each in outdated:
+        check_outputs(files, run, each.planned)
+    # Datasets of the same images and labels share their scores.
+    derivations = {each.derivation.folder: each.derivation for each in outdated}
+    derive_all(files, run, list(derivations.values()), world, progress)
+    if world.first:
+        if outdated or fresh or run != find_run(files.database, run.run):
+            _publish(files, run, outdated, fresh, progress)
+        # Of every dataset, since a command may have been killed just after it published.
+        for each in updates.values():
+            delete(each.derivation.scratch)
+    return names
 
 
 def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
@@ -61,63 +68,69 @@ def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
         progress.note(f"The run {run!r} is up to date.")
 
 
-def update_results(
-    files: Files,
-    run: RunRecord,
-    entries: Sequence[PlannedDataset],
-    world: World,
-    progress: Progress,
-    fresh: bool = False,
-) -> list[str]:
-    """Publish the run and those entries that differ from the store's, and return their names.
-
-    With `fresh`, the run is new, or replaces the one of its name.
-    """
-    work = {}
-    for entry in entries:
-        derivation = Derivation(entry.outputs(files, run), entry.labels, recipe(run, entry.labels))
-        dataset = Dataset(
-            entry.name, entry.role, entry.samples, len(run.members), entry.source,
-            entry.fingerprint, derivation.recipe, entry.group,
-            files.relative(derivation.outputs.folder), files.relative(derivation.subsets),
-        )  # fmt: skip
-        work[entry.name] = entry, dataset, derivation
-    outdated = world.agree(
-        lambda: [n for n, (e, d, _) in work.items() if fresh or not _is_current(files, run, e, d)]
+def _update_of(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update:
+    outputs = planned.outputs(files, run)
+    derivation = Derivation(outputs, planned.labels, recipe(run, planned.labels))
+    record = Dataset(
+        dataset=planned.name,
+        role=planned.role,
+        samples=planned.samples,
+        members=len(run.members),
+        source=planned.source,
+        fingerprint=planned.fingerprint,
+        recipe=derivation.recipe,
+        ood_group=planned.group,
+        folder=files.relative(outputs.folder),
+        subsets=files.relative(derivation.subsets),
     )
-    for name in outdated:
-        check_outputs(files, run, work[name][0])
-    derivations = list({work[name][2].folder: work[name][2] for name in outdated}.values())
-    derive_all(files, run, derivations, world, progress)
-    if world.first:
-        if outdated or fresh or run != find_run(files.database, run.run):
-            _publish(files, run, [work[name] for name in outdated], fresh, progress)
-        # Of every dataset, since a command may have been killed just after it published.
-        for _, _, derivation in work.values():
-            delete(derivation.scratch)
-    return outdated
+    return _Update(planned, record, derivation)
+
+
+def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
+    """Whether the store already has this very dataset, down to its samples' names."""
+    planned = update.planned
+    with Store.open(files.database) as store:
+        if update.record not in store.datasets(run.run) or not update.derivation.subsets.exists():
+            return False
+        if planned.origin is None:
+            return True
+        names = store.sources(run.run, planned.name)
+        same = all(name == planned.origin(sample) for sample, name in enumerate(names))
+        return same and store.skipped(run.run, planned.name) == list(planned.skipped)
 
 
 def _publish(
-    files: Files,
-    run: RunRecord,
-    work: list[tuple[PlannedDataset, Dataset, Derivation]],
-    fresh: bool,
-    progress: Progress,
+    files: Files, run: RunRecord, updates: list[_Update], fresh: bool, progress: Progress
 ) -> None:
     with publishing(files, run.run) as writer:
         if fresh and run.run in writer.run_names():
             writer.remove_run(run.run)
         writer.put_run(run)
-        for entry, dataset, derivation in work:
-            rows = derivation.rows(run.members)
-            if entry.origin is not None:
-                samples = _samples(entry, derivation.outputs, bool(run.members[0].network))
-                rows = replace(rows, samples=samples, skipped=entry.skipped)
-            writer.put_dataset(run.run, dataset, rows)
-        if work:
-            writer.put_score_info(run.run, score_info(run, work[0][2], progress))
+        for update in updates:
+            planned, rows = update.planned, update.derivation.rows(run.members)
+            if planned.origin is not None:
+                samples = _samples(planned, update.derivation.outputs, bool(run.members[0].network))
+                rows = replace(rows, samples=samples, skipped=planned.skipped)
+            writer.put_dataset(run.run, update.record, rows)
+        if updates:
+            writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
     if dropped := writer.dropped_thresholds:
         progress.warn(
             f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
         )
+
+
+def _samples(planned: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:
+    """The rows that describe a dataset's samples, a shard at a time."""
+    assert planned.origin is not None
+    described = outputs.pictures()
+    for shard in outputs.shards:
+        start, stop = outputs.span(shard)
+        columns = {"source": pa.array(map(planned.origin, range(start, stop)), pa.string())}
+        if planned.labels is not None:
+            labels = planned.labels[start:stop]
+            columns["label"] = pa.array(labels, mask=labels == NO_LABEL)
+        if pictures:
+            table = next(described)
+            columns |= {name: table[name].combine_chunks() for name in table.column_names}
+        yield pa.record_batch(columns)

@@ -47,32 +47,32 @@ def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress)
             stack.enter_context(world.owning(files, each, progress))
         with Store.open(files.database) as store:
             run = store.run(name)
-            entries = [stored_dataset(store, name, dataset) for dataset in store.datasets(name)]
-            _check_outputs(files, run, entries)
+            datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
+            _check_outputs(files, run, datasets)
             if target != name:
                 if (taken := find_run(files.database, target)) and not job.overwrite:
                     raise already_exists(taken, f"with the method {taken.method}")
                 run = world.agree(partial(_copied, files, run, target))
-                entries = [_with_samples(store, name, entry) for entry in entries]
+                datasets = [_with_samples(store, name, dataset) for dataset in datasets]
         settings = job.changes.applied(files, run, progress)
         run = replace(run, scoring=settings.model_dump(mode="json"))
-        return update_results(files, run, entries, world, progress, fresh=target != name)
+        return update_results(files, run, datasets, world, progress, fresh=target != name)
 
 
-def _check_outputs(files: Files, run: RunRecord, entries: list[PlannedDataset]) -> None:
+def _check_outputs(files: Files, run: RunRecord, datasets: list[PlannedDataset]) -> None:
     if run.method == "imported-scores":
         remedy = command("import_logits", RUN, id=FILE)
         raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
-    if not entries:
+    if not datasets:
         remedy = command("score", run.run, id=SOURCE)
         raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
-    for entry in entries:
-        check_outputs(files, run, entry)
+    for dataset in datasets:
+        check_outputs(files, run, dataset)
 
 
-def _with_samples(store: Store, run: str, entry: PlannedDataset) -> PlannedDataset:
-    names = list(store.sources(run, entry.name))
-    return replace(entry, origin=names.__getitem__, skipped=store.skipped(run, entry.name))
+def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
+    names = list(store.sources(run, dataset.name))
+    return replace(dataset, origin=names.__getitem__, skipped=store.skipped(run, dataset.name))
 
 
 def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
@@ -84,7 +84,13 @@ def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
     def moved(path: str) -> str:
         return files.relative(new / (files.root / path).relative_to(old))
 
-    members = [replace(m, weights=m.weights and moved(m.weights)) for m in run.members]
+    members = []
+    for member in run.members:
+        network = dict(member.network)
+        if shared := network.get("shared"):
+            network["shared"] = moved(shared)
+        weights = member.weights and moved(member.weights)
+        members.append(replace(member, weights=weights, network=network))
     scoring = dict(run.scoring)
     if fit := scoring.get("fit"):
         scoring["fit"] = fit | {"folder": moved(fit["folder"])}

@@ -9,8 +9,10 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.architectures import find_architecture
 from pipeline.models.engine import TorchEngine
+from pipeline.models.examination import examine
 from pipeline.models.members import count_parameters
-from pipeline.models.network import Network, NetworkSpec, Normalise, examine
+from pipeline.models.network import Network, Normalise
+from pipeline.models.spec import NetworkSpec
 from tests.samples import make_images, tiny_network
 
 CPU = torch.device("cpu")
@@ -45,7 +47,7 @@ def network_of(body, **spec):
             layer.running_mean.normal_(0, 0.1)
             layer.running_var.uniform_(0.5, 2)
     given = NetworkSpec(arch="test", outputs=None, preprocess=PREPROCESS, **spec)
-    return Network(body.requires_grad_(False), examine(body, given, "test")[0])
+    return Network(body.requires_grad_(False), examine(body, given, "test").spec)
 
 
 class Branching(nn.Sequential):
@@ -76,12 +78,21 @@ class Reusing(Sharing):
         return self.fc(sums.mean((2, 3)) + self.conv(one).mean((2, 3)) + view.mean((2, 3)))
 
 
+def convolutional(*end):
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), *end)
+
+
+def pooling():
+    return nn.AdaptiveAvgPool2d(1), nn.Flatten()
+
+
 BODIES = {
     **{
         name: (lambda name=name: find_architecture(name).build(5), "fused")
         for name in ("cnn", "wrn-16-2", "resnet18-32", "resnet18", "mobilenet_v3_small")
     },
     "timm": (lambda: find_architecture("timm:resnet10t").build(5), "fused"),
+    "convolutional head": (lambda: convolutional(nn.Conv2d(4, 5, 1), *pooling()), "fused"),
     "sharing": (Sharing, "fused"),
     "reusing": (Reusing, "fused"),
     "branching": (lambda: Branching(*find_architecture("cnn").build(5)), "eager"),
@@ -118,3 +129,10 @@ def test_a_final_softmax_is_looked_behind(last):
     network = network_of(nn.Sequential(body, last), keep=(2, 0))
     logits, _ = TorchEngine(network, Compute(CPU))(IMAGES.clone())
     torch.testing.assert_close(logits, body(IMAGES)[:, [2, 0]])
+
+
+def test_a_single_logit_keeps_the_fast_path():
+    body = convolutional(*pooling(), nn.Linear(4, 1))
+    tuned = TorchEngine(network_of(body), Compute(CPU))
+    assert tuned.form != "eager"
+    torch.testing.assert_close(tuned(IMAGES.clone())[0].softmax(-1)[:, 1:], body(IMAGES).sigmoid())

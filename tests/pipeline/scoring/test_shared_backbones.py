@@ -63,3 +63,9 @@ def test_heads_share_a_pass_and_a_later_one_needs_no_images(
     assert [row[:2] for row in ours] == [row[:2] for row in alone]
     assert {"knn", "vim", "react"} <= {row[0] for row in ours}
     np.testing.assert_allclose([r[2] for r in ours], [r[2] for r in alone], rtol=1e-3, atol=1e-4)
+
+    copy = run.rescore(as_="copy")
+    cli("remove", "run")
+    later = make_images(5, 3)[0]
+    expected = [network(as_input(later)) for network in networks]
+    np.testing.assert_allclose(copy.score(ood={"new": later}).logits("new"), expected, atol=1e-5)
