@@ -11,7 +11,7 @@ from pipeline.runs import publishing
 from pipeline.scoring.datasets import PlannedDataset, check_outputs
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.recipe import derive_all, recipe, score_info
+from pipeline.scoring.recipe import derive_all, recipe, score_info, warn_of_noise
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
 from store.errors import listed
@@ -114,6 +114,8 @@ def _publish(
             writer.put_dataset(run.run, update.record, rows)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
+    if updates:
+        warn_of_noise(files, run, progress)
     if dropped := writer.dropped_thresholds:
         progress.warn(
             f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
