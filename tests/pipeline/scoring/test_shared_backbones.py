@@ -56,7 +56,7 @@ def test_heads_share_a_pass_and_a_later_one_needs_no_images(
     assert sum(through_trunks) < 20
     np.testing.assert_allclose(run.logits("id"), expected, atol=1e-5)
     assert len(list(tmp_path.rglob("*.features.npy"))) == 2 * 2
-    assert len(list(tmp_path.rglob("fit-*.safetensors"))) == 2
+    assert len(list(tmp_path.rglob("fit-*"))) == 2
 
     project.register("alone", networks[3:], **PREPROCESS).score(id=TEST, fit=FIT)
     ours, alone = query(SCORES, "run", 4), query(SCORES, "alone", 1)
