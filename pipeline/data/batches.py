@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.preprocess import Preprocess
+from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.data.source import Indices, Pixels, Source
 from store.errors import UserError
 from store.wording import option
@@ -95,10 +95,8 @@ def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preproce
 
 
 def _needs_no_crop(array: Pixels, preprocess: Preprocess) -> bool:
-    unscaled = preprocess.resize in (preprocess.shape, min(preprocess.shape))
-    if preprocess.squash and isinstance(preprocess.resize, int):
-        unscaled = preprocess.shape == (preprocess.resize, preprocess.resize)
-    return array.shape[1:3] == preprocess.shape and unscaled and not preprocess.grey
+    same = array.shape[1:3] == preprocess.shape == as_shape(preprocess.resize)
+    return same and not preprocess.grey
 
 
 def _original(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:

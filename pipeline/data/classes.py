@@ -1,82 +1,23 @@
 """Matching a source's labels to a run's classes: by name wherever both have names."""
 
-import os
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter, ValidationError
 
-from pipeline.data.labels import SPLIT_NAMES, whole_number
+from pipeline.data.labels import SPLIT_NAMES
 from pipeline.data.source import Source
-from pipeline.data.tables.delimited import NoHeaderError, read_table
-from pipeline.data.tables.text import read_lines, read_text, unquoted
 from store.errors import UserError, listed
 from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option
 
 Labels = NDArray[np.int64]
 
-_NAME_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
-
 
 def numbered(count: int) -> list[str]:
     """The class names of a run that knows only how many classes it has."""
     return [str(index) for index in range(count)]
-
-
-def parse_class_names(text: str) -> list[str]:
-    """Names between commas, or those in a file: one a line, a table's column, or a JSON list."""
-    path = Path(text.removeprefix("@")).expanduser()
-    if text.startswith("@") or "," not in text or os.path.isfile(path):  # noqa: PTH113 (any length)
-        readers = {".json": _json_names, ".csv": _table_names, ".tsv": _table_names}
-        names = readers.get(path.suffix.lower(), _listed_names)(path)
-        if not names:
-            raise UserError(f"{path} holds no class names. Write one on each line.")
-    else:
-        names = [name.strip() for name in text.split(",")]
-    names = [unicodedata.normalize("NFC", name) for name in names]  # as labels are
-    if repeated := [name for name, count in Counter(names).items() if count > 1 or not name]:
-        raise UserError(
-            f"Class names must be distinct and not empty: {listed(map(repr, repeated))}."
-        )
-    return names
-
-
-def _listed_names(path: Path) -> list[str]:
-    return [unquoted(line) for _, line in read_lines(path)]
-
-
-def _table_names(path: Path) -> list[str]:
-    """The column under a heading such as `name`. With no header, there must be only one."""
-    try:
-        table = read_table(path, _NAME_HEADINGS)
-    except NoHeaderError as error:
-        if any(re.search(r"[,;\t]|^sep=", re.sub('"[^"]*"', "", t)) for _, t in read_lines(path)):
-            raise UserError(
-                f"{path} has several columns. Put the heading `name` above the class names."
-            ) from error
-        return _listed_names(path)
-    columns = [table.texts(name) for name in table.find(*_NAME_HEADINGS)]
-    for cells in table.columns:
-        numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
-        first = min(numbers, default=0)
-        if sorted(numbers) == list(range(first, first + len(table))) != numbers:
-            raise UserError(
-                f"The classes in {path} are not in the order of their numbers. Sort them."
-            )
-    return next((cells for cells in columns if not all(map(str.isdecimal, cells))), columns[0])
-
-
-def _json_names(path: Path) -> list[str]:
-    try:
-        return TypeAdapter(list[str]).validate_json(read_text(path))
-    except ValidationError as error:
-        raise UserError(f"{path} must hold a list of class names, in order.") from error
 
 
 def _present(source: Source) -> dict[int, str]:
