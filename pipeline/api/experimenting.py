@@ -8,7 +8,6 @@ from pipeline.api.base import PathLike
 from pipeline.api.dashboard import Serving
 from pipeline.api.reporting import ProjectReporting
 from pipeline.api.reports import Report
-from store.wording import command
 
 
 class Experimenting(ProjectReporting, Serving):
@@ -87,6 +86,6 @@ class Experimenting(ProjectReporting, Serving):
         self.experiment(SHIPPED / "demo.toml", device=device, overwrite=overwrite)
         scores = self.report("demo/ensemble/0", metric="auroc")
         methods = self.report(experiment="demo", metric="fpr95_ood_pos")
-        where = self.app().url if open else command("app")
-        self._progress.note(f"Explore it in the dashboard: {where}")
+        if open:
+            self._progress.note(f"Explore it in the dashboard: {self.app().url}")
         return scores + methods
