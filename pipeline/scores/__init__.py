@@ -1,6 +1,6 @@
 """The scores: one file for each algorithm, which declares it. Nothing here reads or writes a file.
 
-`declaration.py` says how to declare one. `--help` imports these files to build the scores' flags,
+`declaration.py` says how to declare one. The command line builds its flags from these files,
 so they import torch only inside functions and for annotations.
 """
 

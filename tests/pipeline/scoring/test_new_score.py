@@ -32,8 +32,9 @@ import inspect, json, sys
 import pipeline.scores
 pipeline.scores.__path__.append("more")
 
-from pipeline.cli import main
 from pipeline.scores.table import scores_table, settings_table
+assert not {"numpy", "pydantic", "torch"} & set(sys.modules)
+from pipeline.cli import main
 
 def shell(*words):
     sys.argv = ["ood-pipeline", *map(str, words)]
@@ -43,7 +44,7 @@ def shell(*words):
         assert not stop.code, words
 
 shell("score", "--help")
-assert not {"torch", "pydantic"} & set(sys.modules)
+assert "torch" not in sys.modules
 shell("register", "run", *json.loads(open("flags.json").read()), "--classes", "a,b,c")
 sets = ["--id", "id.npz", "--ood", "far.npy", "--calibration", "held.npz"]
 shell("score", "run", *sets, "--gap-rank", 3)
