@@ -1,6 +1,5 @@
 """Scores and metrics in words, for reports and pages."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from store.records import ScoreInfo
@@ -64,15 +63,3 @@ def average_info(of: ScoreInfo) -> ScoreInfo:
     return ScoreInfo(
         average_name(of.score), f"Average {label}", of.left_out, "average", of.score, of.version
     )
-
-
-def score_label(score: str, member_labels: Mapping[str, str]) -> str:
-    """A score in words, such as "Average energy". Unknown names stay as they are."""
-    if score in member_labels:
-        return member_labels[score]
-    if score.startswith(AVERAGE):
-        base = score.removeprefix(AVERAGE)
-        label = member_labels.get(base, base)
-        plain_word = label[1:].islower() and not label.startswith("Mahalanobis")
-        return f"Average {label[0].lower() + label[1:] if plain_word else label}"
-    return ENSEMBLE_SCORES.get(score, score)

@@ -38,15 +38,17 @@ class CustomScore(Settings):
 
 
 def _field(setting: Setting) -> Any:
-    number = Annotated[setting.kind, Field(**setting.bounds)]  # type: ignore[name-defined,arg-type]
+    number = Annotated[setting.kind, Field(**setting.bounds)]  # type: ignore[name-defined]
     return number | None, None
 
 
 if TYPE_CHECKING:
 
     class _Declared(Settings):
-        temperature: float
-        bank_size: int
+        """The declared settings that typed code reads by name."""
+
+        temperature: float = 1.0
+        bank_size: int = 50_000
 
 else:
     _Declared = create_model(

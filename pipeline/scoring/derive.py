@@ -190,7 +190,7 @@ class Derivation:
         return DatasetRows(None, scores, predictions, confidences, errors)
 
     def _chunks(
-        self, wanted: list[tuple[Member, str]], fitted: bool = False
+        self, wanted: Sequence[tuple[Member, str]], fitted: bool = False
     ) -> Iterator[tuple[slice, list[Tensor]]]:
         """Rows of the outputs, few enough that the arithmetic on them stays in the cache."""
         for shard in self.outputs.shards:
