@@ -129,14 +129,15 @@ def join_world() -> Iterator[World]:
 @cache
 def _launcher_store() -> Any:
     """The key-value store in which ranks find each other. It lasts as long as the process."""
-    store, _, _ = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))
+    store, _, _ = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))  # type: ignore[attr-defined]
     return store
 
 
 def _meet(rank: int, size: int) -> Any:
     """Wait for all ranks, and return a part of their store that no earlier meeting has used."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"ood-pipeline/{attempt}/{next(_MEETINGS)}", _launcher_store())
+    prefix = f"ood-pipeline/{attempt}/{next(_MEETINGS)}"
+    store = dist.PrefixStore(prefix, _launcher_store())  # type: ignore[attr-defined]
     store.set(f"rank {rank}", "here")
     try:
         store.wait([f"rank {each}" for each in range(size)], _JOIN_TIMEOUT)

@@ -60,8 +60,10 @@ def test_heads_share_a_pass_and_a_later_one_needs_no_images(
 
     project.register("alone", networks[3:], **PREPROCESS).score(id=TEST, fit=FIT)
     ours, alone = query(SCORES, "run", 4), query(SCORES, "alone", 1)
-    assert [row[:2] for row in ours] == [row[:2] for row in alone]
-    assert {"knn", "vim", "react"} <= {row[0] for row in ours}
+    # A run leaves out a score that any of its members lacks.
+    scores = {row[0] for row in ours}
+    assert {"knn", "mahalanobis", "nci", "react"} <= scores
+    alone = [row for row in alone if row[0] in scores]
     np.testing.assert_allclose([r[2] for r in ours], [r[2] for r in alone], rtol=1e-3, atol=1e-4)
 
     copy = run.rescore(as_="copy")
