@@ -155,7 +155,7 @@ def _forward_passes(clock, folder):
     from torch.utils.flop_counter import FlopCounterMode
 
     from pipeline.data.batches import cores, in_batches
-    from pipeline.data.opening import open_source
+    from pipeline.data.reader import open_source
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
