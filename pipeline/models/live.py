@@ -216,18 +216,3 @@ def save_structure(structure: Structure, name: str, obstacle: str | None, path: 
     }
     with whole_file(path) as partial:
         partial.write_bytes(json.dumps(facts).encode() + b"\n" + pickled)
-
-
-def keep_object(value: Any, folder: Path, name: str) -> tuple[Path, str, str | None]:
-    """Store a live function as modules are: its file, a hash, and why it is unstored, if it is."""
-    holder = nn.Module()
-    vars(holder)["value"] = value
-    structure = structure_of(copy_of(holder))
-    digest, obstacle = _digest(structure), obstacle_to_storing(structure, lambda _: None)
-    save_structure(structure, name, obstacle, path := folder / f"{digest}{STRUCTURE}")
-    return path, digest, obstacle
-
-
-def load_object(path: Path) -> Any:
-    """What `keep_object` stored."""
-    return FromStructure(path).build(None).value

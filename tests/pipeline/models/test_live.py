@@ -232,13 +232,10 @@ def test_a_garbled_file_is_named_and_registering_again_mends_it(project, pattern
     assert_gives(project, network(IMAGES))
 
 
-def test_a_function_as_an_architecture_and_a_function_kept(tmp_path):
+def test_a_function_as_an_architecture():
     def make(num_classes):
         return nn.Sequential(nn.Flatten(), nn.Linear(768, num_classes))
 
     architecture = live.architecture_of(make)
     assert architecture.build(5)(IMAGES).shape == (len(IMAGES), 5)
     assert architecture.identity == live.architecture_of(make).identity
-    scale = torch.tensor(3.0)
-    path, _, obstacle = live.keep_object(lambda x: x * scale, tmp_path, "triple")
-    assert (live.load_object(path)(2), obstacle) == (6, None)

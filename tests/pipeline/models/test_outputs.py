@@ -1,0 +1,209 @@
+"""What a network returns and what it does: its logits and embedding are found, or doubted."""
+
+import copy
+import warnings
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F  # noqa: N812
+from torchvision import models
+
+from pipeline import UserError
+from pipeline.data.preprocess import Preprocess
+from pipeline.models.examination import examine
+from pipeline.models.network import Network, NetworkSpec
+from store.errors import ResultWarning
+from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, members_of, outputs_of
+from tests.samples import as_input, make_images, write_npz
+
+Pair = namedtuple("Pair", "hidden scores")
+
+
+@dataclass
+class Output:
+    loss: None
+    prediction: torch.Tensor
+
+
+class Cosine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(3, 12))
+
+    def forward(self, x):
+        return F.cosine_similarity(x[:, None], self.centres[None], dim=2)
+
+
+class CosineLinear(nn.Linear):
+    def forward(self, x):
+        return 9 * F.linear(F.normalize(x), F.normalize(self.weight))
+
+
+class Net(nn.Module):
+    """A convolution, with layers for any ending."""
+
+    def __init__(self, ending):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.ending = nn.Conv2d(3, 12, 4, 4), ending
+        self.fc, self.twin, self.one = nn.Linear(12, 3), nn.Linear(12, 3), nn.Linear(12, 1)
+        self.neck, self.pixels = nn.Linear(12, 12), nn.Conv2d(12, 3, 1)
+        self.cosine, self.angular = Cosine(), CosineLinear(12, 3)
+        self.anchors = nn.Parameter(torch.randn(12, 3))
+        self.norm = nn.BatchNorm1d(12, track_running_stats=False)
+
+    def embed(self, x):
+        return self.conv(x).relu().mean((2, 3))
+
+    def forward(self, x):
+        return self.ending(self, self.embed(x), x)
+
+
+def linear(n, h, x):
+    return n.fc(h)
+
+
+def two_sided(n, h, x):
+    return torch.cat([-n.one(h), n.one(h)], 1) / 2
+
+
+def with_neck(n, h, x):
+    return n.fc(n.neck(h).relu())
+
+
+# Each is what the network returns, and the logits where those differ.
+CERTAIN = {
+    "sigmoid in place": (lambda n, h, x: n.fc(h).sigmoid_(), linear),
+    "sigmoid in a dictionary": (lambda n, h, x: {"p": torch.sigmoid(n.fc(h))}, linear),
+    "tempered softmax": (lambda n, h, x: (n.fc(h) / 2).softmax(1), lambda n, h, x: n.fc(h) / 2),
+    "one logit, squeezed": (lambda n, h, x: n.one(h).squeeze(1), two_sided),
+    "one probability": (lambda n, h, x: n.one(h).sigmoid(), two_sided),
+    "features first": (lambda n, h, x: (h, n.fc(h)), linear),
+    "probabilities first": (lambda n, h, x: [n.fc(h).softmax(1), n.fc(h)], linear),
+    "nested": (lambda n, h, x: {"map": n.conv(x), "out": {"aux": n.twin(h), "y": n.fc(h)}}, linear),
+    "named tuple": (lambda n, h, x: Pair(h, n.fc(h)), linear),
+    "dataclass": (lambda n, h, x: Output(None, n.fc(h)), linear),
+    "cosine module": (lambda n, h, x: 10 * n.cosine(h), None),
+    "cosine subclass": (lambda n, h, x: n.angular(h), None),
+    "cosine product": (lambda n, h, x: F.normalize(h) @ F.normalize(n.anchors, dim=0) / 0.1, None),
+    "distances": (lambda n, h, x: -torch.cdist(h, n.anchors.T), None),
+    "convolution": (
+        lambda n, h, x: n.pixels(h[:, :, None, None]),
+        lambda n, h, x: n.pixels(h[:, :, None, None])[:, :, 0, 0],
+    ),
+    "convolution, pooled": (lambda n, h, x: n.pixels(n.conv(x).relu()).mean((2, 3)), None),
+    "tokens, pooled": (lambda n, h, x: n.fc(n.conv(x).relu().flatten(2).mT).mean(1), None),
+    "distilled": (lambda n, h, x: (n.fc(h) + n.twin(h)) / 2, None),
+}
+
+
+@pytest.mark.filterwarnings("error::store.errors.ResultWarning")
+@pytest.mark.parametrize("kind", CERTAIN)
+def test_the_logits_and_the_embedding_are_found(project, kind):
+    returned, logits = CERTAIN[kind]
+    network = Net(returned)
+    project.register("run", network, **PLAIN)
+    embedding = network.embed(IMAGES)
+    assert_gives(project, (logits or returned)(network, embedding, IMAGES), embedding)
+
+
+def test_a_linear_embedding_before_the_logits_is_not_taken_for_them(project):
+    network = Net(lambda n, h, x: (n.neck(h), with_neck(n, h, x)))
+    project.register("run", network, **PLAIN)
+    assert_gives(project, network(IMAGES)[1], network(IMAGES)[0].relu())
+
+
+def test_scoring_gives_the_same_as_the_network(project, tmp_path):
+    kinds = ["sigmoid in place", "features first", "cosine product", "distilled", "convolution"]
+    networks = [Net(CERTAIN[kind][0]) for kind in kinds]
+    run = project.register("run", networks, **PLAIN)
+    with warnings.catch_warnings(action="ignore"):
+        run.score(id=write_npz(tmp_path / "id.npz", 6))
+    images = as_input(make_images(6)[0])
+    for number, (kind, network) in enumerate(zip(kinds, networks, strict=True), start=1):
+        embedding = network.embed(images).detach()
+        expected = (CERTAIN[kind][1] or CERTAIN[kind][0])(network, embedding, images).detach()
+        np.testing.assert_allclose(run.logits("id")[number - 1], expected, atol=1e-4)
+        np.testing.assert_allclose(run.features("id", member=number), embedding, atol=1e-4)
+
+
+def test_of_two_likely_outputs_the_first_is_a_guess_and_the_other_can_be_named(project):
+    network = Net(lambda n, h, x: (n.twin(h), n.fc(h)))
+    with pytest.warns(ResultWarning, match="guess. logits='1' takes"):
+        project.register("run", network, **PLAIN)
+    assert_gives(project, network(IMAGES)[0])
+    project.register("run", network, logits=1, overwrite=True, **PLAIN)
+    assert_gives(project, network(IMAGES)[1])
+
+
+DOUBTED = {
+    "is a guess: the 12 inputs of fc": lambda n, h, x: (
+        n.fc(h) + torch.tensor([0.0, 9.0, -9.0]) * h[:, :1]
+    ),
+    "such as ReLU or tanh": lambda n, h, x: (9 * n.fc(h)).tanh(),
+    r"dropout stays on.*in its forward": lambda n, h, x: n.fc(F.dropout(h, 0.3)),
+    r"BatchNorm uses no running statistics.*in norm": lambda n, h, x: n.fc(n.norm(h)),
+    "draws random numbers": lambda n, h, x: n.fc(h + torch.randn_like(h)),
+    "mixes the images": lambda n, h, x: n.fc(h - h.mean(0)),
+    "same logits for different images": lambda n, h, x: n.fc(0 * h),
+}
+
+
+@pytest.mark.parametrize("message", DOUBTED)
+def test_a_doubt_is_a_warning_that_names_its_cause(project, message):
+    with pytest.warns(ResultWarning, match=message):
+        project.register("run", Net(DOUBTED[message]), **PLAIN)
+
+
+def test_tiny_logits_that_vary_are_noticed_and_share_no_backbone(project):
+    with pytest.warns(ResultWarning, match="dropout"):
+        project.register("run", Net(lambda n, h, x: n.fc(F.dropout(h * 1e-8))), **PLAIN)
+    assert "backbone" not in members_of(project)[0].network
+
+
+def test_without_a_certain_embedding_there_are_no_features_unless_a_layer_is_named(project):
+    network = Net(lambda n, h, x: n.neck(h).view(-1, 3, 4).amax(2))
+    with pytest.warns(ResultWarning, match="no embedding.*head=NAME"):
+        project.register("run", network, **PLAIN)
+    assert outputs_of(project)[1].shape == (len(IMAGES), 0)
+    project.register("run", network, head="neck", overwrite=True, **PLAIN)
+    assert_gives(project, network(IMAGES), network.embed(IMAGES))
+
+
+def backbones():
+    timm = pytest.importorskip("timm")
+    shuffle = models.shufflenet_v2_x0_5()
+    shuffle.fc = nn.Identity()
+    yield shuffle
+    yield timm.create_model("test_resnet", num_classes=0)
+    yield timm.create_model("mobilenetv3_small_050", num_classes=0)
+    yield nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+
+
+def test_a_backbone_is_no_classifier_but_has_an_embedding(project):
+    steps = Preprocess(resize=16, **PLAIN)
+    for backbone in backbones():
+        with pytest.raises(UserError, match="no classifier head"):
+            project.register("run", backbone, **PLAIN)
+        spec = NetworkSpec(arch="backbone", outputs=None, preprocess=steps)
+        found = examine(backbone, spec, "It", headless=True)
+        assert Network(backbone, found.spec)(IMAGES)[1].equal(backbone(IMAGES).flatten(1))
+
+
+def test_register_says_what_it_understood(cli, tmp_path):
+    network = nn.Sequential(nn.Flatten(), nn.Linear(128, 1), nn.Sigmoid())
+    code = (
+        "from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(128, 1), Sigmoid())"
+    )
+    (tmp_path / "own.py").write_text(code)
+    torch.save({"net": copy.deepcopy(network.state_dict())}, tmp_path / "own.pt")
+    model = f"{tmp_path}/own.py:net={tmp_path}/own.pt"
+    said = cli("register", "run", "--model", model, "--size", "8x16", "--mean", 0.5).err
+    for part in ["2 classes", "final sigmoid", "one logit", "128 wide, the input of 1"]:
+        assert part in said
+    for part in ["8x16 px grey", "mean 0.5, std 0.229 (default)", "under net", "assumes --std"]:
+        assert part in said
