@@ -75,8 +75,8 @@ def check_bounds(
             raise unknown("OOD dataset", name, ood_sets)
         if (name, detection.series) not in stored:
             raise UserError(
-                f"{name!r} has no metrics of {detection.score!r}. Add that score to it, or name the "
-                f"datasets to check with {option('dataset')}."
+                f"{name!r} has no metrics of {detection.score!r}. Add that score to it, or name "
+                f"the datasets to check with {option('dataset')}."
             )
     for name in (ID, *names):
         check_scored(run, detection, name)
