@@ -71,12 +71,20 @@ class ComputedScores(StoredScores):
     """Also what needs the members' logits, and so torch, or the images' own table."""
 
     def subset_scores(self, dataset: str) -> Values:
+        from pipeline.scores.registry import SCORES
+
+        score = SCORES.get(self.detection.score)
+        if score and len(self.detection.used(self.run)) < score.least_members:
+            least = {2: "two"}.get(score.least_members, score.least_members)
+            raise UserError(
+                f"{score.label} needs at least {least} members. Name more with {option('members')}."
+            )
         return self._scorer.of_dataset(dataset)
 
     def subset_predictions(self, dataset: str) -> Classes | None:
         if self.run.record.method == "imported-scores":
             return None
-        return self._scorer.predictions_of(dataset)
+        return self._scorer.predictions_of(dataset).astype(np.int32)
 
     def groups(self, source: str, names: list[str]) -> NDArray[np.int64] | None:
         from pipeline.data.references import stored_groups

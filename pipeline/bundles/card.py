@@ -1,7 +1,7 @@
 """The bundle's README: what it promises, what that rests on, and how to run it."""
 
 from pipeline.bundles.manifest import ONNX, PROGRAM, ExportCheck, Manifest
-from pipeline.data.preprocess import Preprocess
+from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.reports.markup import markdown_text
 from store.stats.guarantee import Promise, per_class_terms
 from store.wording import Flags
@@ -117,11 +117,15 @@ def _usage(manifest: Manifest) -> str:
 
 
 def _preparation(steps: Preprocess) -> str:
-    sides = "both sides" if steps.squash else "the short side"
+    resize = f"the short side to {steps.resize} px"
+    if steps.squash or not isinstance(steps.resize, int):
+        high, wide = as_shape(steps.resize)
+        fit = "to" if steps.squash else "at the same aspect ratio, to just cover"
+        resize = f"{fit} {high} px high and {wide} px wide,"
     channels = 1 if steps.grey else 3
     grey, (height, width) = "Convert to grey. " if steps.grey else "", steps.shape
     return (
-        f"{grey}Resize {sides} to {steps.resize} px with Pillow's {steps.interpolation} filter, "
+        f"{grey}Resize {resize} with Pillow's {steps.interpolation} filter, "
         f"and crop the centre, {height} px high and {width} px wide. Divide by 255, "
         f"subtract {list(steps.mean[:channels])} and divide by {list(steps.std[:channels])}."
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from pipeline.bundles.manifest import (
 )
 from pipeline.bundles.onnx_export import load_onnx, require_onnx, save_onnx
 from pipeline.bundles.program import Networks, Program, load_backbones, traced
-from pipeline.bundles.rebuilding import Rebuild
+from pipeline.bundles.rebuilding import Rebuild, keep_parts, without_paths
 from pipeline.calibration import ComputedScores
 from pipeline.data.references import IN_MEMORY, stored_range
 from pipeline.progress import Progress
@@ -135,7 +136,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         inputs=networks.inputs,
         pixel_range=_pixel_range(run, saved.dataset),
         members=[
-            BundledMember(member=each.member, arch=Path(each.arch or "").name, input=place)
+            BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
             for each, place in zip(score.members, networks.input_places(), strict=True)
         ],
         guarantee=_guarantee(saved),
@@ -158,17 +159,31 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
             checks.append(
                 reference.check(names.ONNX, load_onnx(folder / names.ONNX), manifest.limits)
             )
-        rebuild = Rebuild(exported=AsExported.of(manifest))
+        run_folder, facts = run.store.files.run_folder(run.name), AsExported.of(manifest)
+        rebuild = keep_parts(folder, run_folder, networks, score, loaded, facts, reference.spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         files = {
             path.relative_to(folder).as_posix(): file_digest(path)
             for path in sorted(folder.rglob("*"))
             if path.is_file()
         }
-        manifest = manifest.model_copy(update={"checks": checks, "files": files})
+        manifest = manifest.model_copy(
+            update={"checks": checks, "files": files} | _rebuild_fields(rebuild, manifest)
+        )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     return Bundle(manifest, loaded, _CPU)
+
+
+def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:
+    """What the manifest says of rebuilding."""
+    if rebuild.parts:
+        return {"rebuildable": True, "code": rebuild.parts.code}
+    warning = (
+        f"This bundle may need torch {manifest.versions.get('torch')}, since it cannot be rebuilt "
+        f"where another version will not load it: {rebuild.obstacle}."
+    )
+    return {"warnings": [*manifest.warnings, warning]}
 
 
 def _thresholds(
@@ -241,7 +256,7 @@ def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progres
         )
     if manifest.code:
         progress.note(
-            f"The bundle holds your code, to run where torch cannot load {names.PROGRAM}: "
-            f"{listed(manifest.code)}."
+            f"The bundle holds your code or pickled modules, to run only where torch cannot "
+            f"load {names.PROGRAM}: {listed(manifest.code)}."
         )
     progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")

@@ -1,7 +1,7 @@
 """Loading a bundle: its program where torch can run that, and else the same detector rebuilt."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from pipeline.bundles.archive import fold_batch_norms, load_program
 from pipeline.bundles.edits import AsExported, check_edits
-from pipeline.bundles.manifest import PROGRAM, REBUILD, Manifest, intact, read_manifest
-from pipeline.bundles.rebuilding import Rebuild
+from pipeline.bundles.manifest import PROGRAM, REBUILD, TENSORS, Manifest, intact, read_manifest
+from pipeline.bundles.program import first_line
+from pipeline.bundles.rebuilding import Parts, Rebuild, Runnable, rebuilt
 from pipeline.device import choose_device, own_torch_settings, without_tf32
 from pipeline.progress import Progress
-from store.errors import UserError
+from store.errors import UserError, listed
 
-Runnable = Callable[..., Sequence[Tensor]]
-"""From a batch for each preprocessing to the predictions, the scores, and perhaps more."""
+_REMEDY = "Install that version of torch, or export again."
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,58 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
         raise UserError("Scores are float64, which MPS lacks. Use the device cpu.")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UserError("This torch finds no cuda device. Use the device cpu.")
-    program = load_program(intact(folder, manifest, PROGRAM), device)
-    exported = (
-        AsExported.of_format_1(folder, program)
-        if manifest.format == 1
-        else Rebuild.model_validate_json(intact(folder, manifest, REBUILD).read_bytes()).exported
-    )
+    path, rebuild = intact(folder, manifest, PROGRAM), None
+    if manifest.format > 1 or REBUILD in manifest.files:
+        rebuild = Rebuild.read(folder, manifest)
+        _tell_of_edits(folder, manifest, rebuild.exported, progress)
+    parts, written_by = rebuild.parts if rebuild else None, manifest.versions.get("torch")
+    try:
+        program = load_program(path, device)
+        fold_batch_norms(program)
+        bundle = Bundle(manifest, program, device)
+        # Export has run this very file only on the CPU, and only in its own version of torch.
+        if parts and (device.type != "cpu" or written_by != metadata.version("torch")):
+            parts.probe.check(bundle)
+    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # torch's reader has no error of its own for other versions
+        failure = (
+            f"torch {torch.__version__} cannot load {path}, written by torch {written_by}, on "
+            f"{device}: {first_line(error)}"
+        )
+        if parts is None:
+            cause = rebuild.obstacle if rebuild else "format 1 keeps no parts"
+            raise UserError(f"{failure} It cannot be rebuilt: {cause}. {_REMEDY}") from error
+        return _rebuilt(folder, manifest, parts, device, failure, progress)
+    if rebuild is None:
+        _tell_of_edits(folder, manifest, AsExported.of_format_1(folder, program), progress)
+    return bundle
+
+
+def _tell_of_edits(
+    folder: Path, manifest: Manifest, exported: AsExported, progress: Progress
+) -> None:
     for warning in check_edits(folder, manifest, exported):
         progress.warn(warning)
-    fold_batch_norms(program)
-    return Bundle(manifest, program, device)
+
+
+def _rebuilt(
+    folder: Path,
+    manifest: Manifest,
+    parts: Parts,
+    device: torch.device,
+    failure: str,
+    progress: Progress,
+) -> Bundle:
+    for name in (TENSORS, *parts.code):
+        intact(folder, manifest, name)
+    try:
+        bundle = Bundle(manifest, rebuilt(folder.resolve(), parts, device), device)
+        parts.probe.check(bundle)
+    except Exception as error:  # building runs other libraries' and the user's own code
+        raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error
+    ran = f" That ran the bundle's own code: {listed(parts.code)}." if parts.code else ""
+    progress.warn(
+        f"{failure} It was rebuilt from its weights, and repeats the results that it kept.{ran}"
+    )
+    return bundle

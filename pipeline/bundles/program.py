@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.members import load_network, member_spec
+from pipeline.models.members import load_network, member_head, member_spec
 from pipeline.models.network import Network, probe_images, takes_channels_last
 from store.db.files import Files
 from store.errors import UserError
@@ -49,11 +49,11 @@ def load_backbones(files: Files, run: str, members: Sequence[Member]) -> list[Ba
     """Stored members, with each backbone that several share loaded once."""
     groups: dict[str | int, list[int]] = {}
     for place, member in enumerate(members):
-        groups.setdefault(getattr(member_spec(member), "backbone", None) or place, []).append(place)
+        groups.setdefault(member_spec(member).backbone or place, []).append(place)
     backbones = []
     for places in groups.values():
         network = load_network(files, run, members[places[0]])
-        heads = [load_network(files, run, members[place]).head_weights() for place in places[1:]]
+        heads = [member_head(files, run, members[place]) for place in places[1:]]
         # The layout only speeds up convolutions, so a transformer is spared the trial pass.
         convolutions = sum(isinstance(each, nn.Conv2d) for each in network.modules())
         fast = convolutions > 1 and takes_channels_last(network.body, network.spec.preprocess)
@@ -67,7 +67,7 @@ class Networks(nn.Module):
     def __init__(self, backbones: Sequence[Backbone]) -> None:
         super().__init__()
         self.backbones = list(backbones)
-        self.registered = nn.ModuleList(backbones)
+        self._registered = nn.ModuleList(backbones)
         self.inputs: list[Preprocess] = list(
             dict.fromkeys(each.network.spec.preprocess for each in backbones)
         )
@@ -82,7 +82,7 @@ class Networks(nn.Module):
 
     def forward(self, *images: Tensor) -> Outputs:
         found: dict[int, tuple[Tensor, Tensor]] = {}
-        for backbone, at in zip(self.registered, self._input_of, strict=True):
+        for backbone, at in zip(self._registered, self._input_of, strict=True):
             found.update(zip(backbone.places, backbone(images[at]), strict=True))  # type: ignore[arg-type]
         return [found[place] for place in range(len(found))]
 

@@ -1,10 +1,212 @@
-"""Putting a detector together again from its parts, where torch cannot run its program."""
+"""Keeping a detector's parts, and putting it together again where torch cannot run its program.
 
-from pipeline.bundles.edits import AsExported
-from pipeline.bundles.manifest import Record
+torch does not promise that one version loads another's `.pt2`. Weights, architectures and the
+score's fitted state have no such limit.
+"""
+
+import math
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from pipeline.bundles.checks import relative_difference, within_rounding
+from pipeline.bundles.edits import AsExported, Shape
+from pipeline.bundles.manifest import PROGRAM, REBUILD, REMEDY, TENSORS, Manifest, Record, intact
+from pipeline.bundles.program import Backbone, Networks, first_line
+from pipeline.bundles.tensors import InProgram, load_tensors, save_tensors
+from pipeline.models.members import build_network, kept_files
+from pipeline.models.spec import NetworkSpec
+from pipeline.scoring.detection import DetectionScorer
+from pipeline.scoring.portable import restored_scorer
+from store.db.files import delete
+from store.errors import UserError
+
+Runnable = Callable[..., Sequence[Tensor]]
+"""From a batch for each preprocessing to the predictions, the scores, and perhaps more."""
+
+
+class Probe(Record):
+    """What the exported program made of two fixed patterns."""
+
+    shapes: list[Shape]
+    predictions: list[int]
+    scores: list[float]
+    spread: float
+    """Of the calibration scores, to which the tolerance is relative."""
+
+    @classmethod
+    def of(cls, program: Runnable, shapes: list[Shape], spread: float) -> Self:
+        predictions, scores, *_ = program(*map(_patterns, shapes))
+        return cls(
+            shapes=shapes, predictions=predictions.tolist(), scores=scores.tolist(), spread=spread
+        )
+
+    def check(self, program: Runnable) -> None:
+        """Raise ValueError unless a program repeats the results."""
+        predictions, scores, *_ = program(*map(_patterns, self.shapes))
+        expected = torch.tensor(self.scores, dtype=torch.float64)
+        if not within_rounding(scores, expected, self.spread):
+            share = relative_difference(scores, expected, self.spread)
+            raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
+        if predictions.tolist() != self.predictions:
+            raise ValueError("its predictions differ from the kept ones")
+
+
+def _patterns(shape: Shape) -> Tensor:
+    """Two images of waves. A formula, since torch's random streams may change too."""
+    channels, height, width = shape
+    phase = torch.arange(2.0 * channels, dtype=torch.float64).reshape(2, channels, 1, 1)
+    down, across = (torch.linspace(0, math.tau, n, dtype=torch.float64) for n in (height, width))
+    waves = (down[:, None] * (1 + phase) + phase).sin() * (2 * across - phase).cos()
+    return (waves + phase.cos()).float()
+
+
+class KeptBackbone(Record):
+    """A `Backbone` without its tensors."""
+
+    network: dict[str, Any]
+    """Its `NetworkSpec`, whose `code` is relative to the bundle's folder."""
+    places: list[int]
+    channels_last: bool
+
+
+class Parts(Record):
+    """All that a detector is built from."""
+
+    backbones: list[KeptBackbone]
+    score: dict[str, Any]
+    """Its name, version, settings and fitted state, as `restored_scorer` takes them."""
+    in_program: dict[str, InProgram]
+    code: list[str]
+    probe: Probe
 
 
 class Rebuild(Record):
     """`rebuild.json`."""
 
     exported: AsExported
+    parts: Parts | None = None
+    obstacle: str | None = None
+    """Why there are no parts."""
+
+    @classmethod
+    def read(cls, folder: Path, manifest: Manifest) -> Self:
+        path = intact(folder, manifest, REBUILD)
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise UserError(f"{path} is damaged. {REMEDY}") from error
+
+
+def without_paths(text: str) -> str:
+    """An architecture's name, with any absolute path in it cut down to the file's name."""
+    return re.sub(r"(^|:)/.*/", r"\1", text)
+
+
+def keep_parts(
+    folder: Path,
+    run_folder: Path,
+    networks: Networks,
+    score: DetectionScorer,
+    program: Runnable,
+    exported: AsExported,
+    spread: float,
+) -> Rebuild:
+    """Write the parts beside the program, if the detector that they give agrees with it."""
+    description, tensors = score.saved()
+    specs = [each.network.spec for each in networks.backbones]
+    custom = Path(description["custom"]["function"]) if description["custom"] else None
+    if obstacle := _obstacle(specs, custom):
+        return Rebuild(exported=exported, obstacle=obstacle)
+    code = {path for spec in specs for path in kept_files(spec, run_folder)}
+    if custom:
+        code |= _files_of(custom, run_folder)
+    for path in code:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(run_folder / path, folder / path)
+    backbones = []
+    for place, (backbone, spec) in enumerate(zip(networks.backbones, specs, strict=True)):
+        weights = backbone.network.body.state_dict()
+        tensors |= {f"network.{place}.{name}": value for name, value in weights.items()}
+        for head, (weight, bias) in enumerate(zip(backbone.weights, backbone.biases, strict=True)):
+            tensors |= {f"head.{place}.{head}.weight": weight, f"head.{place}.{head}.bias": bias}
+        kept = spec.design().model_copy(
+            update={"arch": without_paths(spec.arch), "code": spec.code}
+        )
+        backbones.append(
+            KeptBackbone(
+                network=kept.model_dump(mode="json"),
+                places=backbone.places,
+                channels_last=backbone.channels_last,
+            )
+        )
+    in_program = save_tensors(tensors, folder / PROGRAM, folder / TENSORS)
+    try:
+        parts = Parts(
+            backbones=backbones,
+            score=description,
+            in_program=in_program,
+            code=sorted(path.as_posix() for path in code),
+            probe=Probe.of(program, exported.shapes, spread),
+        )
+        # Through JSON, as a rebuild will get them.
+        written = Parts.model_validate_json(parts.model_dump_json())
+        parts.probe.check(rebuilt(folder, written, torch.device("cpu")))
+    except (UserError, ValueError, RuntimeError) as error:
+        for name in {TENSORS, *(path.parts[0] for path in code)}:
+            delete(folder / name)
+        cause = first_line(error).replace(f"{folder}/", "")
+        return Rebuild(exported=exported, obstacle=f"a trial failed: {cause.rstrip('.')}")
+    finally:
+        # Bytecode holds the path that it was compiled at.
+        for cache in list(folder.rglob("__pycache__")):
+            delete(cache)
+    return Rebuild(exported=exported, parts=parts)
+
+
+def _obstacle(specs: Sequence[NetworkSpec], custom: Path | None) -> str | None:
+    for spec in specs:
+        name = without_paths(spec.arch)
+        if spec.unstored:
+            return f"{name} runs only in the process that registered it"
+        if not spec.code and name != spec.arch:
+            return f"{name} needs files that the run could not keep"
+    if custom and custom.is_absolute():
+        return f"the score {custom.name} needs files that the run could not keep"
+    return None
+
+
+def _files_of(reference: Path, run_folder: Path) -> set[Path]:
+    """A kept function's one file, or else the folder of its FILE.py:FUNCTION."""
+    if (run_folder / reference).is_file():
+        return {reference}
+    found = (run_folder / reference).parent.rglob("*")
+    return {p.relative_to(run_folder) for p in found if p.is_file() and p.suffix != ".pyc"}
+
+
+def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
+    """The detector from its parts. This runs any code of the user's that the bundle holds."""
+    tensors = load_tensors(parts.in_program, folder / PROGRAM, folder / TENSORS)
+    backbones = []
+    for place, kept in enumerate(parts.backbones):
+        prefix = f"network.{place}."
+        weights = {n.removeprefix(prefix): v for n, v in tensors.items() if n.startswith(prefix)}
+        network = build_network(NetworkSpec.model_validate(kept.network), folder, weights)
+        heads = [
+            (tensors[f"head.{place}.{head}.weight"], tensors[f"head.{place}.{head}.bias"])
+            for head in range(len(kept.places) - 1)
+        ]
+        backbones.append(Backbone(network, heads, kept.places, kept.channels_last))
+    networks, score = Networks(backbones).to(device), restored_scorer(parts.score, tensors, folder)
+
+    def run(*images: Tensor) -> tuple[Tensor, Tensor]:
+        # Scores are computed on the CPU, as they were for the threshold.
+        return score([(logits.cpu(), features.cpu()) for logits, features in networks(*images)])
+
+    return run

@@ -42,9 +42,6 @@ class CalibrationSplit(NamedTuple):
         return picked
 
 
-Split = CalibrationSplit
-
-
 class Rate(NamedTuple):
     """How much of a dataset a threshold flags."""
 
@@ -230,18 +227,6 @@ def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Value
     if not threshold.per_class:
         return np.full(stored.run.datasets[dataset].samples, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
-
-
-def set_threshold(
-    run: RunResults, detection: DetectionScore, promise: Promise, _: Any, split: Split | None = None
-) -> Threshold:
-    """The former form of `find_threshold`."""
-    return find_threshold(StoredScores(run, detection), promise, split)
-
-
-def measure(run: RunResults, threshold: Threshold, _: Any) -> Calibration:
-    """The former form of `measure_threshold`."""
-    return measure_threshold(StoredScores(run, threshold.detection), threshold)
 
 
 def calibrate_command(

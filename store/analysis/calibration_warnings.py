@@ -34,8 +34,8 @@ def of_calibration_data(stored: StoredScores, threshold: Threshold) -> Iterator[
             f"{dataset} holds {counted(trained, 'training image')}, which can make the threshold "
             "a little too low."
         )
-    if values.min() == values.max():
-        yield "All calibration samples have the same score, so it tells nothing of an ID image."
+    if values.min() == values.max() or run.is_constant(threshold.detection.series):
+        yield "This score is the same for all images, to rounding, so its threshold is of no use."
     if draws.dependent:
         yield (
             f"The {len(values):,} samples of {dataset} are not independent: as frames of videos or "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from store.analysis.run_results import RunResults, Values
 from store.db import subsets
 from store.db.evaluation import average
-from store.display import AVERAGE, ENSEMBLE_SCORES
+from store.display import with_remedy
 from store.errors import UserError, listed, unknown
 from store.records import Series
 from store.wording import SOURCE, command, option
@@ -63,13 +63,9 @@ def resolve_score(
         detection = DetectionScore(score, singles[0])
     else:
         remedy = f"Name one with {option('member')} (1 to {count})"
-        if run.of_ensemble(AVERAGE + score):
-            remedy += f", or take their mean with {option('score', AVERAGE + score)}"
+        if mean := run.average_of(score):
+            remedy += f", or take their mean with {option('score', mean)}"
         raise UserError(f"{score!r} is a score of single members. {remedy}.")
-    if score == "mutual_information" and detection.members and len(detection.members) == 1:
-        raise UserError(
-            f"Mutual information needs at least two members. Name more with {option('members')}."
-        )
     return detection
 
 
@@ -80,8 +76,9 @@ def _check_score(run: RunResults, score: str) -> None:
             f"`{command('score', run.name, id=SOURCE)}` adds them."
         )
     if score not in run.labels:
-        reasons = {info.score: info.left_out for info in run.store.score_info(run.name)}
-        if reason := reasons.get(score.removeprefix(AVERAGE)):
+        info = run.info.get(run.averaged(score) or score)
+        if info and info.left_out:
+            reason = with_remedy(info.left_out)
             raise UserError(f"{score!r} is among the scores left out of {run.name!r}. {reason}")
         raise unknown("score", score, run.labels)
 
@@ -101,10 +98,11 @@ def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> V
     check_scored(run, detection, dataset)
     if detection.members is None:
         return run.store.scores(run.name, dataset, *detection.series)
-    parts = [Series(detection.score.removeprefix(AVERAGE), member) for member in detection.members]
-    if detection.score.startswith(AVERAGE) and run.has(dataset, *parts):
+    averaged = run.averaged(detection.score)
+    parts = [Series(averaged or "", member) for member in detection.members]
+    if averaged and run.has(dataset, *parts):
         return average([run.store.scores(run.name, dataset, *part) for part in parts])
-    if detection.score not in ENSEMBLE_SCORES or run.record.method == "imported-scores":
+    if averaged or run.record.method == "imported-scores":
         raise UserError(
             f"{detection.score!r} cannot be worked out for {detection.owner} alone. "
             f"Drop {option('members')}."

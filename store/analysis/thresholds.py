@@ -40,10 +40,6 @@ class Threshold:
     """One for each class, if it was set per class. These then decide, and not `value`."""
 
     @property
-    def choice(self) -> DetectionScore:
-        return self.detection
-
-    @property
     def origin(self) -> str:
         """The samples that it was set on, in words."""
         part = "" if self.split_seed is None else f", split off with seed {self.split_seed}"

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,6 @@ from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
 from store.db.publish import publish
 from store.db.reader import Store
-from store.display import ENSEMBLE_SCORES
 from tests import samples
 from tests.bundles import RUN, write_small_bundle
 from tests.synthetic import reference_scores
@@ -75,15 +75,15 @@ def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_sto
     assert [each["against"] for each in manifest["checks"]] == ["images", "images"]
     for said in ("at most 5% false alarms with 95% confidence", "independent draws", "| static |"):
         assert said in card
-    for path in bundle.iterdir():
+    for path in filter(Path.is_file, bundle.rglob("*")):
         for secret in (str(bundle.parent), sys.prefix, "site-packages", "scoring/"):
             assert secret.encode() not in path.read_bytes(), path.name
     assert sum(p.stat().st_size for p in bundle.iterdir() if p.suffix != ".onnx") < 150_000
 
 
-@pytest.mark.parametrize("score", [*SCORES, *ENSEMBLE_SCORES])
+@pytest.mark.parametrize("score", SCORES)
 def test_every_score_traces_for_any_batch_size(small_store, stored, score):
-    choice = DetectionScore(score, 2 if score in SCORES else None)
+    choice = DetectionScore(score, 2 if SCORES[score].level == "member" else None)
     with Store.open(small_store) as store, torch.no_grad():
         chosen = DetectionScorer(RunResults(store, RUN), choice)
         chosen(chosen.stored("id", np.arange(3)))
