@@ -8,15 +8,6 @@ from store.wording import SOURCE, option
 NO_FIT_DATA = "They are fitted on the training images."
 """Why a run without fit data has no feature scores."""
 
-AVERAGE = "avg_"
-
-ENSEMBLE_SCORES = {
-    "ens_msp": "Ensemble MSP",
-    "ens_entropy": "Ensemble entropy",
-    "mutual_information": "Mutual information",
-    "ens_undef_logit": "Ensemble undefined log-odds",
-}
-
 
 class Metric(NamedTuple):
     """How to name and read a metric."""
