@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.folding import folded, fused_for_cpu
 from pipeline.models.network import Network, probe_images, takes_channels_last
+from pipeline.models.packing import packed, worth_packing
 from store.errors import UserError
 from store.wording import option
+
+Rewritten = TypeVar("Rewritten", bound=nn.Module)
 
 
 class Engine(Protocol):
@@ -63,14 +66,17 @@ class TorchEngine:
         check = _RewriteCheck(network, self._layout)
         module: nn.Module = network
         self.form = "eager"
+        plain_cpu = device.type == "cpu" and not (bfloat16 or compute.compiled)
         if (graph := check.faithful(lambda: folded(network))) is not None:
             module, self.form = graph, "folded"
-            if device.type == "cpu" and not (bfloat16 or compute.compiled):
+            if plain_cpu:
                 batch = check.images[:1].expand(batch_size_of(preprocess, compute), -1, -1, -1)
                 if (fused := check.faithful(lambda: fused_for_cpu(graph, batch))) is not None:
                     module, self.form = fused, "fused"
         # A network's own Python code may not be safe in threads.
         self.thread_safe = self.form == "fused"
+        if plain_cpu and worth_packing(module):
+            module = check.faithful(lambda: packed(module)) or module
         self._module = (copy.deepcopy(module) if module is network else module).to(device)
         if channels_last:
             nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
@@ -103,7 +109,7 @@ class _RewriteCheck:
         with torch.no_grad():
             self._expected = network(self.images.clone())
 
-    def faithful(self, rewrite: Callable[[], fx.GraphModule]) -> fx.GraphModule | None:
+    def faithful(self, rewrite: Callable[[], Rewritten]) -> Rewritten | None:
         """The rewritten network, if it can be made and agrees with the original to rounding."""
         try:
             with torch.no_grad():
