@@ -65,13 +65,6 @@ def keep_member(
     )
 
 
-def keep_code(architecture: Architecture, spec: NetworkSpec, run_folder: Path) -> NetworkSpec:
-    """The spec with a user's code kept, for any weights. `keep_member` does this and the rest."""
-    body = architecture.build(spec.outputs)
-    kept = with_kept_code(architecture, spec.design(), body, body.state_dict(), run_folder)
-    return kept.model_copy(update={"probe": None})
-
-
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:
     """A hash of all that decides a member's outputs."""
     return key(architecture.digest, spec.hashed(), weights_digest(weights))

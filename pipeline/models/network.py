@@ -236,11 +236,3 @@ def normalised_kind(rows: Tensor) -> str | None:
         if within and float((rows.sum(-1) - whole).abs().mean()) < slack:
             return "probabilities"
     return "log-probabilities" if bool((rows.logsumexp(-1).abs() < 0.02).all()) else None
-
-
-def examine(body: nn.Module, spec: NetworkSpec, what: str) -> tuple[NetworkSpec, int]:
-    """The former name of `examination.examine`."""
-    from pipeline.models import examination
-
-    found = examination.examine(body, spec, what)
-    return found.spec, found.classes

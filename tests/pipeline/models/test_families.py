@@ -71,7 +71,7 @@ def smallest(family):
         except (RuntimeError, NotImplementedError):
             return float("inf")
 
-    return min(sorted(names, key=by_name)[:3], key=parameters)
+    return min(sorted(names, key=by_name)[:2], key=parameters)
 
 
 def enliven(network, images):
@@ -103,37 +103,41 @@ def own_outputs(arch, network, images):
     return logits, network(images)
 
 
-def small_input(arch, network):
-    config = getattr(network, "pretrained_cfg", {"input_size": (3, 224, 224)})
-    if not config.get("fixed_input_size") and "inception_v3" not in arch:
-        try:
-            network(images := torch.randn(3, 3, 64, 64))
-        except (RuntimeError, AssertionError, ValueError):
-            pass
-        else:
-            return images
-    return torch.randn(3, *((3, 299, 299) if arch == "inception_v3" else config["input_size"]))
+def built_small(arch):
+    """The network and images for it: of 64 px, where the family can take them."""
+    config = timm.get_pretrained_cfg(arch[5:]) if arch.startswith("timm:") else None
+    options = {"img_size": 64} if config and config.fixed_input_size else {}
+    try:
+        network = build(arch, **options).eval()
+        network(images := torch.randn(2, 3, 64, 64))
+    except Exception:
+        side = 299 if arch == "inception_v3" else 224
+        shape = config.input_size if config else (3, side, side)
+        return build(arch).eval(), torch.randn(2, *shape)
+    return network, images
 
 
 @pytest.mark.parametrize("family", families())
 @torch.no_grad()
-def test_a_family_gives_its_own_logits_and_embedding(project, tmp_path, family):
+def test_a_family_gives_its_own_logits_and_embedding(project, tmp_path, monkeypatch, family):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        network = build(arch := smallest(family)).eval()
-    images = small_input(arch, network)
+        network, images = built_small(arch := smallest(family))
     enliven(network, images)
     torch.save(network.state_dict(), path := tmp_path / "weights.pt")
+    # Drawing weights is most of a build's time, and from here on the checkpoint's replace them.
+    for drawing in ("uniform_", "normal_", "erfinv_"):
+        monkeypatch.setattr(torch.Tensor, drawing, lambda tensor, *_, **__: tensor.zero_())
     steps = {"size": tuple(images.shape[2:]), "mean": 0.5, "std": 0.5}
     try:
         with warnings.catch_warnings(record=True, action="always") as said:
             project.register("run", f"{arch}={path}", **steps)
     except UserError as error:
         pytest.xfail(f"{arch} is refused: {error}")
-    logits, features = outputs_of(project, images=images[:2])
+    logits, features = outputs_of(project, images=images)
     for each in [path, *tmp_path.rglob("*.safetensors")]:
         each.unlink()
-    expected = own_outputs(arch, network, images[:2])
+    expected = own_outputs(arch, network, images)
     assert_near(logits, expected[0])
     if not features.numel():
         pytest.xfail(f"{arch} has no features: {said[-1].message}")
