@@ -102,11 +102,12 @@ def _linear_head(layers: list[Call], rows: Tensor) -> Head | None:
     last_two = list(dict.fromkeys(call.name for call in fitting))[:2]
     for names in (last_two[:1], last_two[::-1]):
         calls = [call for call in fitting if call.name in names]
-        if len(calls) < 2 or len({call.given.shape for call in calls}) > 1:
+        if len(calls) < 2:
             continue
         if agree(torch.stack([call.result for call in calls]).mean(0), rows, _ROUNDING):
             heads = dict(zip(("head", "second_head"), names, strict=False))
-            return Head(heads | {"embedding": "mean", "head_gives_logits": True})
+            embedding = "mean" if len({call.given.shape for call in calls}) == 1 else "joined"
+            return Head(heads | {"embedding": embedding, "head_gives_logits": True})
     return None
 
 

@@ -134,6 +134,8 @@ class Network(nn.Module):
             features = functions.product[0]
         elif spec.embedding == "mean":
             features = torch.stack([pooled(layer, given) for layer, given, _ in calls]).mean(0)
+        elif spec.embedding == "joined":
+            features = torch.cat([pooled(layer, given) for layer, given, _ in calls], 1)
         else:
             features = calls[-1][1].flatten(1) if calls else logits[:, :0]
         return _class_columns(logits, spec), features
@@ -148,7 +150,11 @@ class Network(nn.Module):
             return None
         with torch.no_grad():
             weights, biases = zip(*map(_affine_map, self._heads()), strict=True)
-        return class_rows(torch.stack(weights).mean(0), torch.stack(biases).mean(0), self.spec)
+        if self.spec.embedding == "joined":
+            weight = torch.cat(weights, 1) / len(weights)
+        else:
+            weight = torch.stack(weights).mean(0)
+        return class_rows(weight, torch.stack(biases).mean(0), self.spec)
 
 
 def _affine_map(head: Any) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,7 @@ def enliven(network, images):
     for weight in network.parameters():
         if not weight.any():
             weight.normal_(0, 0.05)
+    network.train().eval()  # some layers cache what they derive from their weights until then
     norms = [
         each for each in network.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)
     ]

@@ -117,6 +117,14 @@ def test_a_linear_embedding_before_the_logits_is_not_taken_for_them(project):
     assert_gives(project, network(IMAGES)[1], network(IMAGES)[0].relu())
 
 
+def test_two_heads_of_different_widths_have_their_inputs_joined(project):
+    network = Net(lambda n, h, x: (n.fc(h) + n.narrow(h[:, :4])) / 2)
+    network.narrow = nn.Linear(4, 3)
+    project.register("run", network, **PLAIN)
+    embedding = network.embed(IMAGES)
+    assert_gives(project, network(IMAGES), torch.cat([embedding, embedding[:, :4]], 1))
+
+
 def test_scoring_gives_the_same_as_the_network(project, tmp_path):
     kinds = ["sigmoid in place", "features first", "cosine product", "distilled", "convolution"]
     networks = [Net(CERTAIN[kind][0]) for kind in kinds]
