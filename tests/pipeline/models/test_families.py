@@ -19,6 +19,7 @@ from tests.pipeline.models.checking import assert_near, outputs_of
 timm = pytest.importorskip("timm")
 
 CLASSES = 7
+MOST = float(os.environ.get("OOD_FAMILY_MILLIONS", "50")) * 1e6
 QUICK = ["timm:ghostnet", "timm:hardcorenas", "timm:mobilenetv3", "timm:starnet", "shufflenetv2"]
 VARIANTS = ["timm:deit_tiny_distilled_patch16_224", "timm:levit_conv_128s", "timm:test_vit"]
 
@@ -71,7 +72,10 @@ def smallest(family):
         except (RuntimeError, NotImplementedError):
             return float("inf")
 
-    return min(sorted(names, key=by_name)[:2], key=parameters)
+    count, name = min((parameters(name), name) for name in sorted(names, key=by_name)[:2])
+    if MOST < count < float("inf"):
+        pytest.skip(f"{name} has {count / 1e6:.0f} million parameters: raise OOD_FAMILY_MILLIONS")
+    return name
 
 
 def enliven(network, images):
