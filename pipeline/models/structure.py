@@ -89,6 +89,7 @@ def structure_of(module: nn.Module) -> Structure:
 
 
 def _deep_copy(module: nn.Module, _memo: object) -> nn.Module:
+    """A built module's `__deepcopy__`. Stored structures name this function."""
     return copy_of(module)
 
 
