@@ -40,7 +40,7 @@ def open_inputs(
     images: Any, manifest: Manifest, progress: Progress, layout: str | None, skip_unreadable: bool
 ) -> list[Input]:
     """Open a source, or each one in a list, by the bundle's pixel range."""
-    named = [(None, images)]
+    named: list[tuple[str | None, Any]] = [(None, images)]
     if isinstance(images, list | tuple) and all(map(_stands_alone, images)):
         named = [(f"images[{place}]", each) for place, each in enumerate(images)]
     references = [data_ref(each, name=name, layout=layout) for name, each in named]
