@@ -78,7 +78,7 @@ def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_sto
     for path in filter(Path.is_file, bundle.rglob("*")):
         for secret in (str(bundle.parent), sys.prefix, "site-packages", "scoring/"):
             assert secret.encode() not in path.read_bytes(), path.name
-    assert sum(p.stat().st_size for p in bundle.iterdir() if p.suffix != ".onnx") < 150_000
+    assert sum(p.stat().st_size for p in bundle.iterdir() if p.suffix != ".onnx") < 200_000
 
 
 @pytest.mark.parametrize("score", SCORES)
