@@ -50,7 +50,7 @@ class _Inert:
 
 def _stand_in(name: str, is_dict: bool) -> tuple[type, str]:
     """A class to unpickle in the place of `name`. torch fills only its own kinds of dictionary."""
-    methods = {"__new__": lambda *_: OrderedDict()} if is_dict else {}
+    methods: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if is_dict else {}
     return type("Inert", (_Inert,), methods), name
 
 

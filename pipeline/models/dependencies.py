@@ -19,7 +19,7 @@ _READS: ContextVar[tuple[set[str], ...]] = ContextVar("reads", default=())
 
 def is_installed_file(path: str) -> bool:
     """Whether a file is part of Python, of an installed package or of this one."""
-    ours = [Path(__file__).parents[2] / name for name in OWN_PACKAGES]
+    ours = [str(Path(__file__).parents[2] / name) for name in OWN_PACKAGES]
     file = Path(path)
     return bool({"site-packages", "dist-packages"} & set(file.parts)) or any(
         file.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *ours)
@@ -86,7 +86,7 @@ def modules_imported() -> Iterator[set[str]]:
             names.add(module.__name__)
         return module
 
-    builtins.__import__ = recording  # type: ignore[assignment]
+    builtins.__import__ = recording
     try:
         yield names
     finally:

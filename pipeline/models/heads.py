@@ -48,6 +48,8 @@ def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) ->
         kind, rows = activation[0], as_rows(activation[1])
         found = _linear_head(layers, rows) or _other_head(body, trace, layers, rows)
         found = replace(found, facts=found.facts | {"activation": kind}, bypassed=kind)
+    if found is None and _offers_classifier(body) and _is_timms_own(body) and named is None:
+        found = Head({"head": "forward_head", "embedding": "timm"})
     found = found or _other_head(body, trace, layers, rows)
     if named is None or named == found.name:
         widths = {call.name: call.given.shape[1] for call in trace.calls}
@@ -61,10 +63,12 @@ def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) ->
 def _linear_calls(body: Any, trace: Trace) -> list[Call]:
     """The calls that may be a linear head's. timm's networks name a head of several layers."""
     named = body.get_classifier() if _offers_classifier(body) else ()
+    named = named if isinstance(named, tuple) else (named,)
+    named += tuple(each for each in body.children() if set(each.children()) & set(named))
     whole = [
         call
         for call in trace.calls
-        if any(call.layer is each for each in (named if isinstance(named, tuple) else [named]))
+        if any(call.layer is each for each in named)
         if _is_affine(call.layer)
     ]
     inside = tuple(f"{call.name}." for call in whole)
@@ -80,10 +84,17 @@ def _offers_classifier(body: nn.Module) -> bool:
     return hasattr(body, "get_classifier") and hasattr(body, "pretrained_cfg")
 
 
+def _is_timms_own(body: Any) -> bool:
+    """Whether it is one of timm's own networks that combine several classifiers."""
+    has_several = isinstance(body.get_classifier(), tuple | nn.ModuleList)
+    return type(body).__module__.startswith("timm.") and bool(body.num_classes) and has_several
+
+
 def _is_affine(layer: nn.Module) -> bool:
     leaves = [each for each in layer.modules() if not list(each.children())]
     linears = sum(isinstance(each, nn.Linear) for each in leaves)
-    return linears == 1 and all(isinstance(each, _AFFINE) for each in leaves)
+    is_distilled = linears == 2 and hasattr(layer, "head_dist")
+    return (linears == 1 or is_distilled) and all(isinstance(each, _AFFINE) for each in leaves)
 
 
 def _linear_head(layers: list[Call], rows: Tensor) -> Head | None:

@@ -112,6 +112,11 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         spec, functions = self.spec, Functions()
+        if spec.embedding == "timm":
+            body: Any = self.body
+            maps = body.forward_features(images)
+            features = body.forward_head(maps, pre_logits=True)
+            return _class_columns(body.forward_head(maps), spec), features
         calls: list[tuple[nn.Module, Tensor, Tensor]] = []
 
         def record(layer: nn.Module, given: tuple[Tensor, ...], out: Tensor) -> None:

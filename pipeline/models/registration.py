@@ -171,7 +171,11 @@ def _understanding(candidate: Candidate) -> str:
     if spec.one_logit:
         logits.append("from one logit, which is high for the second class")
     layers = " and ".join(filter(None, [spec.head, spec.second_head]))
-    origin = {"mean": "the mean input of", "product": "the vector that is compared with"}
+    origin = {
+        "mean": "the mean input of",
+        "product": "the vector that is compared with",
+        "timm": "the pre-logits of",
+    }
     features = f"{findings.width} wide, {origin.get(spec.embedding, 'the input of')} {layers}"
     resized = f"{'squashed' if steps.squash else 'resized'} to {sides_text(steps.resize)}"
     channels = 1 if steps.grey else 3

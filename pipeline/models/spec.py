@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model
 
 from pipeline.data.preprocess import Preprocess
 
-Embedding = Literal["input", "mean", "joined", "product", "output"]
+Embedding = Literal["input", "mean", "joined", "product", "timm", "output"]
 Activation = Literal["softmax", "log_softmax", "sigmoid"]
 
 _ALWAYS_WRITTEN = frozenset(
@@ -48,7 +48,8 @@ class NetworkSpec(BaseModel):
     embedding: Embedding = "input"
     """What the features are: the head's `input`; its `mean` over positions, calls and both heads;
     the `joined` inputs of two heads of different widths; the vector of the last matrix `product`,
-    where `head` names a bare parameter; or the `output` of a backbone, which has no logits."""
+    where `head` names a bare parameter; what `timm` calls the pre-logits; or the `output` of a
+    backbone, which has no logits."""
     head_gives_logits: bool = False
     """The logits are an affine function of the features."""
     varies: str | None = None

@@ -46,7 +46,7 @@ def same(value: Any) -> Any:
 def scripted(saved: bytes) -> Any:
     """Unpickles a TorchScript module. Stored structures name this function."""
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit.load(io.BytesIO(saved), map_location="cpu")  # type: ignore[no-untyped-call]
+        return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -147,7 +147,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
             return same, (value._torchdynamo_orig_callable,)
         if isinstance(value, type | types.FunctionType):
-            return _untracked(super().reducer_override(value))
+            reduced = super().reducer_override(value)
+            if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+                # Bundles carry no paths. A function that reads these gets them with its state.
+                _code, namespace, *_ = reduced[1]
+                for name in ("__file__", "__path__"):
+                    namespace.pop(name, None)
+            return _untracked(reduced)
+        if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
+            content = {n: v for n, v in vars(value).items() if not n.startswith("__")}
+            return types.ModuleType, (value.__name__,), content
         if isinstance(value, types.BuiltinFunctionType):
             if value.__module__ and not is_installed(value.__module__):
                 self.imports.add(value.__module__)

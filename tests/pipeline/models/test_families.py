@@ -31,7 +31,7 @@ def torchvision_family(name):
 def families():
     chosen = os.environ.get("OOD_FAMILIES")
     if chosen is None:
-        return ["squeezenet", *random.Random(0).sample(QUICK, 2)]
+        return ["squeezenet", "timm:efficientvim", *random.Random(0).sample(QUICK, 2)]
     if chosen != "all":
         return chosen.split(",")
     theirs = sorted(set(map(torchvision_family, models.list_models(models))))

@@ -126,6 +126,8 @@ def test_the_shell_scores_with_the_defining_files_gone(project, tmp_path, monkey
     (folder := tmp_path / "code").mkdir()
     network = from_script(folder, monkeypatch)
     run = project.register("run", network, **PLAIN)
+    [stored] = Files(project.db).root.rglob("*.module")
+    assert str(folder).encode() not in stored.read_bytes()
     for name in ("blocks.py", "script.py"):
         (folder / name).unlink()
     arguments = ["score", "run", "--id", write_npz(tmp_path / "id.npz"), "--db", project.db]
