@@ -1,14 +1,15 @@
 """What every command that makes, changes or removes a run shares."""
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from pipeline.progress import Progress
-from store.db.files import Files, delete, whole_file
+from store.db.checksums import DamagedFileError, read_json, write_json
+from store.db.files import Files, delete
 from store.db.publish import publish
 from store.db.reader import Store, find_run
+from store.db.recovery import set_aside_if_damaged
 from store.db.writer import Writer
 from store.errors import UserError
 from store.records import RunRecord
@@ -34,6 +35,15 @@ def already_exists(run: RunRecord, difference: str) -> UserError:
     )
 
 
+def replace_damaged_store(files: Files, overwrite: bool, progress: Progress) -> None:
+    """Let a command that makes a run start a new store, if it may overwrite a damaged one."""
+    if overwrite and (aside := set_aside_if_damaged(files)):
+        progress.warn(
+            f"{files.database} was damaged, and is set aside as {aside.name}. A new store starts "
+            "without its runs."
+        )
+
+
 @contextmanager
 def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
     """Be the only command that changes a run, and first finish any killed one's clean-up."""
@@ -56,8 +66,7 @@ def publishing(files: Files, run: str) -> Iterator[Writer]:
     """
     before = _in_use(files, run)
     if before:
-        with whole_file(files.run_folder(run) / _OBSOLETE) as partial:
-            partial.write_text(json.dumps(sorted(before)), encoding="utf-8")
+        write_json(files.run_folder(run) / _OBSOLETE, sorted(before))
     with publish(files.database) as writer:
         yield writer
     _delete_obsolete(files, run)
@@ -82,7 +91,9 @@ def _delete_obsolete(files: Files, run: str) -> None:
     folder = files.run_folder(run)
     if not (folder / _OBSOLETE).exists():
         return
-    before = set(json.loads((folder / _OBSOLETE).read_text(encoding="utf-8")))
+    before: set[str] = set()
+    with suppress(DamagedFileError):  # which only leaves some files that nothing uses
+        before = set(read_json(folder / _OBSOLETE))
     for path in [files.root / each for each in before - _in_use(files, run)]:
         if folder.resolve() in path.resolve().parents:
             delete(path)

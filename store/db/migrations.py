@@ -81,11 +81,12 @@ MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {1: _to_format_2}
 def migrate(connection: DuckDBPyConnection) -> None:
     """Bring a writable copy of a store to the current format."""
     [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
+    if version == schema.FORMAT:
+        return
     for step in range(version, schema.FORMAT):
         MIGRATIONS[step](connection)
-    if version < schema.FORMAT:
-        schema.create_views(connection)
-        connection.execute(f"UPDATE _store.meta SET format = {schema.FORMAT}")
+    schema.create_views(connection)
+    connection.execute(f"UPDATE _store.meta SET format = {schema.FORMAT}")
 
 
 def migrated_copy(database: Path, version: object) -> Path:

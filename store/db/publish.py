@@ -38,7 +38,7 @@ def publish(database: Path) -> Iterator[Writer]:
         exists = live.exists()
         if exists:
             stack.enter_context(_copied(live, draft))
-        with _disk_errors(live):
+        with _disk_errors(live), schema.naming_damage(live):
             with duckdb.connect(draft, config=_WRITING) as connection:
                 schema.without_progress_bar(connection)
                 (migrate if exists else schema.create)(connection)

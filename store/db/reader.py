@@ -79,7 +79,8 @@ class Store:
         connection, found = schema.attach(readable)
         if found < schema.FORMAT:
             connection.close()
-            readable = migrated_copy(files.database, seen)
+            with schema.naming_damage(files.database):
+                readable = migrated_copy(files.database, seen)
             connection, _ = schema.attach(readable)
         store = cls(connection, files, fixed=True)
         store.attached = readable
@@ -91,8 +92,10 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
+        if error and (schema.shows_damage(error) or schema.shows_damage(error.__cause__)):
+            raise schema.DamagedStoreError(self.files.database) from error
 
     def cursor(self) -> DuckDBPyConnection:
         """A cursor for one thread: a shared connection mixes up concurrent results."""
@@ -106,7 +109,7 @@ class Store:
             cursor = self._idle.pop()
         except IndexError:
             cursor = self.cursor()
-        with ExitStack() as closing:
+        with ExitStack() as closing, schema.naming_damage(self.files.database):
             yield closing.enter_context(cursor)
             if self._fixed:
                 closing.pop_all()

@@ -2,13 +2,15 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
 from store.db import comments
+from store.db.files import Files
 from store.errors import UserError
 from store.wording import option
 
@@ -21,6 +23,38 @@ SETTINGS: dict[str, Setting] = {
     "autoinstall_known_extensions": False,
     "storage_compatibility_version": "v1.0.0",
 }
+
+
+# DuckDB has no class of error for these.
+_SIGNS_OF_DAMAGE = ("Corrupt database file", "Could not read enough bytes")
+
+
+class DamagedStoreError(UserError):
+    """The database file is cut or garbled."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is damaged, and cannot be rebuilt. Restore it from a backup. Or make its runs "
+            f"again: repeat the first command or call with {option('overwrite', True)}, which sets "
+            f"this file aside as {path.name}.damaged-N and starts a new store. Keep the folder "
+            "beside it, whose finished training and logits are used again."
+        )
+
+
+def shows_damage(error: BaseException | None) -> bool:
+    """Whether an error is DuckDB's for a block that is cut or garbled."""
+    return isinstance(error, duckdb.Error) and any(each in str(error) for each in _SIGNS_OF_DAMAGE)
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """DuckDB verifies each block as it reads it, so any query may be the first to meet damage."""
+    try:
+        yield
+    except duckdb.Error as error:
+        if shows_damage(error):
+            raise DamagedStoreError(path) from error
+        raise
 
 
 def literal(text: object) -> str:
@@ -54,6 +88,7 @@ def create_views(connection: DuckDBPyConnection) -> None:
         "WHERE table_catalog = current_database() AND table_schema = 'main'"
     ).fetchall()
     places = {view: f"_store.{view}" if (view,) in taken else view for view in comments.VIEWS}
+    connection.begin()  # each of some 150 statements would otherwise be flushed to the disk
     connection.execute(
         re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
     )
@@ -65,6 +100,7 @@ def create_views(connection: DuckDBPyConnection) -> None:
             connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
     for macro, meaning in comments.MACROS.items():
         connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
+    connection.commit()
 
 
 def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
@@ -90,7 +126,11 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
         connection.close()
         if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
             raise held_open(path) from error
-        if isinstance(error, duckdb.IOException) and "not a valid DuckDB" not in str(error):
+        is_other_kind = "not a valid DuckDB" in str(error)
+        # Only the folder beside it tells a damaged store from a user's other file.
+        if (shows_damage(error) or is_other_kind) and Files(path).root.is_dir():
+            raise DamagedStoreError(path) from error
+        if shows_damage(error) or (isinstance(error, duckdb.IOException) and not is_other_kind):
             raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
         raise not_ours from error
     if version > FORMAT:

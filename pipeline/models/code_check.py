@@ -1,0 +1,30 @@
+"""Whether the copy of a user's code in a run's folder is still the one that was kept."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from store.db.files import key
+
+
+def is_kept_whole(reference: Path) -> bool:
+    """Check a kept FILE.py:FUNCTION without running it. Its folder's name is its digest."""
+    folder, function = reference.parent, reference.name.rpartition(":")[2]
+    manifest = folder / "kept-data.json"
+    try:
+        data_hashes = json.loads(manifest.read_bytes()) if manifest.exists() else []
+    except ValueError:
+        return False
+    paths = [each for each in folder.rglob("*") if each.suffix in (".py", ".so") and each.is_file()]
+    texts = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    # A .py file that the code reads as data, such as a config, is not one of its modules.
+    imported = {
+        name: text
+        for name, text in texts.items()
+        if hashlib.sha256(text).hexdigest() not in str(data_hashes)
+    }
+    for modules in (texts, imported):
+        digest = key(function, {name: text.hex() for name, text in modules.items()})
+        if (key(digest, data_hashes) if data_hashes else digest) == folder.name:
+            return True
+    return False

@@ -1,0 +1,124 @@
+"""The store's .npy files, which are checked as they are read."""
+
+import io
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.db.checksums import (
+    DamagedFileError,
+    ending,
+    parsing,
+    read_json,
+    split_ending,
+    verified,
+    write_checked,
+    write_json,
+)
+from store.db.files import whole_file
+
+Values = NDArray[np.float64]
+
+FLOATS = ("<f4", "<f8")
+_MOST_HEADER_BYTES = 4096
+
+
+def save_array(path: Path, array: NDArray[Any]) -> None:
+    """Write a .npy file with its checksum, whole or not at all."""
+    # Through memory, since NumPy's own writer hides that the disk is full.
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    write_checked(path, buffer.getbuffer())
+
+
+def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]) -> NDArray[Any]:
+    """The array of a file, which must have that shape (None is any length) and one of the types."""
+    with parsing(path):
+        return _array_in(verified(np.fromfile(path, np.uint8).data, path), shape, types)
+
+
+def _array_in(
+    content: memoryview, expected: tuple[int | None, ...], types: tuple[str, ...]
+) -> NDArray[Any]:
+    start = io.BytesIO(content[:_MOST_HEADER_BYTES])
+    np.lib.format.read_magic(start)
+    shape, by_columns, dtype = np.lib.format.read_array_header_1_0(start)
+    values = content[start.tell() :]
+    fits = all(want in (None, found) for want, found in zip(expected, shape, strict=True))
+    if not fits or dtype.str not in types or len(values) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{len(values)} bytes of {dtype} shaped {shape}, for {expected}")
+    return np.frombuffer(values, dtype).reshape(shape, order="F" if by_columns else "C")
+
+
+class ColumnWriter:
+    """Fills a (names, samples) float64 .npy file from left to right."""
+
+    def __init__(self, file: BinaryIO, samples: int) -> None:
+        self._file, self._samples = file, samples
+        self.names: list[Any] = []
+        self._origin = self._written = 0
+        self._checksums: list[int] = []
+
+    def append(self, chunk: Mapping[Any, Values]) -> None:
+        """The next samples' values. Every chunk has the same names."""
+        if not self._origin:
+            self.names, self._checksums = list(chunk), [0] * len(chunk)
+            shape = (len(chunk), self._samples)
+            header = {"descr": "<f8", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(self._file, header)
+            self._origin = self._file.tell()
+        # Plain writes: a mapped file would crash the process when the disk is full.
+        for row, name in enumerate(self.names):
+            values = np.ascontiguousarray(chunk[name], "<f8").data
+            self._file.seek(self._origin + 8 * (row * self._samples + self._written))
+            self._file.write(values)
+            self._checksums[row] = zlib.crc32(values, self._checksums[row])
+        self._written += len(chunk[self.names[0]]) if self.names else 0
+
+    def finish(self) -> None:
+        self._file.seek(0, io.SEEK_END)
+        self._file.write(ending(self._checksums))
+
+
+@contextmanager
+def write_columns(path: Path, samples: int) -> Iterator[ColumnWriter]:
+    """Write a file of columns, and beside it the JSON list of their names."""
+    with whole_file(path) as partial, partial.open("wb") as file:
+        writer = ColumnWriter(file, samples)
+        yield writer
+        writer.finish()
+        write_json(path.with_suffix(".json"), writer.names)
+
+
+class Columns:
+    """A mapped file of columns. Each has its own checksum, so one is read without the others."""
+
+    def __init__(self, path: Path, samples: int) -> None:
+        self._path = path
+        self.names: list[Any] = read_json(path.with_suffix(".json"))
+        with parsing(path):
+            content, self._checksums = split_ending(np.memmap(path, np.uint8, "r").data)
+            self.unverified: Values = _array_in(content, (len(self.names), samples), ("<f8",))
+        if self._checksums is not None and len(self._checksums) != len(self.names):
+            raise DamagedFileError(path)
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._checksums is not None
+
+    def values(self, place: int) -> Values:
+        """The values of the name at that place in `names`."""
+        values: Values = self.unverified[place]
+        if self._checksums and zlib.crc32(values.data) != self._checksums[place]:
+            raise DamagedFileError(self._path)
+        return values
+
+    def verify(self) -> None:
+        for place in range(len(self.names)):
+            self.values(place)
