@@ -28,3 +28,12 @@ def is_kept_whole(reference: Path) -> bool:
         if (key(digest, data_hashes) if data_hashes else digest) == folder.name:
             return True
     return False
+
+
+def is_structure_whole(path: Path) -> bool:
+    """Check a stored module, which is a line of JSON and then a pickle, without loading it."""
+    try:
+        header, _, pickled = path.read_bytes().partition(b"\n")
+        return bool(json.loads(header)["checksum"] == hashlib.sha256(pickled).hexdigest())
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
