@@ -4,10 +4,11 @@ import hashlib
 import json
 from pathlib import Path
 
+from pipeline.models.architectures import STRUCTURE
 from store.db.files import key
 
 
-def is_kept_whole(reference: Path) -> bool:
+def _is_copy_whole(reference: Path) -> bool:
     """Check a kept FILE.py:FUNCTION without running it. Its folder's name is its digest."""
     folder, function = reference.parent, reference.name.rpartition(":")[2]
     manifest = folder / "kept-data.json"
@@ -30,10 +31,16 @@ def is_kept_whole(reference: Path) -> bool:
     return False
 
 
-def is_structure_whole(path: Path) -> bool:
+def _is_structure_whole(path: Path) -> bool:
     """Check a stored module, which is a line of JSON and then a pickle, without loading it."""
     try:
         header, _, pickled = path.read_bytes().partition(b"\n")
         return bool(json.loads(header)["checksum"] == hashlib.sha256(pickled).hexdigest())
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
+
+
+def is_code_whole(run_folder: Path, code: str) -> bool:
+    """Check either kind of kept code, given by its path from the run's folder."""
+    path = run_folder / code
+    return _is_structure_whole(path) if code.endswith(STRUCTURE) else _is_copy_whole(path)
