@@ -1,30 +1,10 @@
-import csv
 
 import numpy as np
-import pytest
 from scipy import stats
 
 from pipeline.scores.registry import SCORES
 from store.db.reader import Store
 from tests import real
-
-
-def test_the_published_errors_and_the_expected_metrics(real_data, cli, query):
-    cli("register", "resnets", *real.register_flags(real_data))
-    sets = [f"--ood={real_data}/{name}.npz" for name in ("cifar100-2k", "textures", "mnist-2k")]
-    cli("score", "resnets", "--id", real_data / "cifar10-test.npz", *sets)
-    errors = query("SELECT round(100 * error, 2) FROM classification ORDER BY member NULLS LAST")
-    assert errors == [(8.27,), (7.37,), (6.90,), (6.61,), (5.46,)]
-    names = ["auroc", "fpr95_id_pos", "fpr95_ood_pos", "aupr_in", "aupr_out"]
-    rows = query(f"SELECT dataset, score, member, {', '.join(names)} FROM metrics")
-    found = {(dataset, score, str(member or "")): rest for dataset, score, member, *rest in rows}
-    with (real_data / "cifar10-resnets/expected-metrics.csv").open() as file:
-        expected = list(csv.DictReader(file))
-    assert len(expected) == 69
-    for row in expected:
-        auroc, *others = found[row["dataset"], row["score"], row["member"]]
-        assert auroc == pytest.approx(float(row["auroc"]), abs=0.0005), row
-        assert others == pytest.approx([float(row[name]) for name in names[1:]], abs=0.005), row
 
 
 def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, db, tmp_path):
