@@ -1,5 +1,6 @@
 """Progress, notes and warnings as a terminal, a log or a notebook shows them."""
 
+import contextlib
 import html
 import os
 import sys
@@ -48,6 +49,7 @@ class _Lines(Task):
         self._description, self._total = description, total
         self._done = self._resumed = done
         self._started = self._shown = time.monotonic()
+        self._status = ""
 
     def advance(self, steps: int = 1) -> None:
         self._done += steps
@@ -55,9 +57,14 @@ class _Lines(Task):
             self._tick()
 
     def _tick(self) -> None:
-        self.status(f"{self._done / self._total:.0%}")
+        self._redraw(f"{self._done / self._total:.0%}")
 
     def status(self, text: str) -> None:
+        if text != self._status:
+            self._status = text
+            self._redraw(text)
+
+    def _redraw(self, text: str) -> None:
         self._shown = time.monotonic()
         if self._resumed < self._done < self._total:
             pace = (self._shown - self._started) / (self._done - self._resumed)
@@ -75,16 +82,11 @@ class _NotebookBar(_Lines):
 
     def __init__(self, description: str, total: int, done: int) -> None:
         super().__init__(description, total, done)
-        self._status = ""
         self._output: Any = sys.modules["IPython.display"].DisplayHandle()
         self._output.display(self._drawn(""), raw=True)
 
     def _tick(self) -> None:
-        self.status(self._status)
-
-    def status(self, text: str) -> None:
-        self._status = text
-        super().status(text)
+        self._redraw(self._status)
 
     def _show(self, text: str) -> None:
         self._output.update(self._drawn(text), raw=True)
@@ -112,7 +114,7 @@ def _depth_of_caller() -> int:
     ours = os.fspath(Path(__file__).parents[1]) + os.sep
     frame, depth = sys._getframe(1), 1
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(ours) or frame.f_globals["__name__"] == "contextlib"
+        frame.f_code.co_filename.startswith(ours) or frame.f_globals is vars(contextlib)
     ):
         frame, depth = frame.f_back, depth + 1
     return depth
