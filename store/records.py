@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-Role = Literal["id", "calibration", "ood", "shift"]
+Role = Literal["id", "calibration", "ood", "shift", "validation"]
 Level = Literal["member", "average", "ensemble"]
 ID = "id"
 CALIBRATION = "calibration"

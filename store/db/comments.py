@@ -54,7 +54,7 @@ COLUMNS = {
     "seconds": "How long the epoch took.",
     "dataset": "The dataset's name.",
     "thresholds.dataset": "The dataset that the threshold was set on.",
-    "role": "id, calibration, ood or shift.",
+    "role": "id, calibration, ood, shift, or validation: OOD data for tuning, not testing.",
     "samples": "The number of samples.",
     "classification.samples": "The number of labelled samples.",
     "ood_group": "A group such as near or far, or NULL.",
