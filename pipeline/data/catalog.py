@@ -15,6 +15,11 @@ from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
 from store.stats.groups import Groups, groups_of_names, numbered_groups
 
 
+def printable(name: str) -> str:
+    """A file's name with its bytes that are not UTF-8 spelled out, so that it can be stored."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 class Catalog(ABC):
     """The samples at a location. Members that `Source` also has mean the same here."""
 
@@ -68,6 +73,9 @@ class Catalog(ABC):
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
         """The reason for each unreadable sample: from cheap signs, or from decoding them all."""
         return {}
+
+    def previews(self, indices: Indices) -> Iterator[Image]:
+        return self.pictures(indices)
 
     def array(self, indices: Indices) -> Pixels | None:
         return None

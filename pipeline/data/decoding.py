@@ -27,6 +27,7 @@ _FORMATS: list[str] = [
     if name in Image.OPEN
 ]
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_LEAST_PREVIEW = (256, 256)
 TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"
 
 Decoded = tuple[Image.Image, Extent | None]
@@ -37,10 +38,15 @@ class UnreadableError(Exception):
     """A sample that cannot be used. The text completes a sentence that starts with its name."""
 
 
-def decode(file: IO[bytes], stated: PixelRange | None = None) -> Image.Image:
-    """The picture as a viewer shows it: turned by its EXIF tag, and on white where transparent."""
+def decode(file: IO[bytes], stated: PixelRange | None = None, reduced: bool = False) -> Image.Image:
+    """The picture as a viewer shows it: turned by its EXIF tag, and on white where transparent.
+
+    If `reduced`, a large JPEG is decoded at down to an eighth of its size, which is far quicker.
+    """
     with _as_unreadable():
         picture = _open(file)
+        if reduced:
+            picture.draft(None, _LEAST_PREVIEW)
         if stated is not None and _has_16_bit_colour(picture):
             return _deep_colour(file, stated)[0]
         return _upright_rgb(picture, stated)[0]

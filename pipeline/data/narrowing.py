@@ -1,15 +1,17 @@
-"""Choosing samples: consecutive rows, then a shuffled part, then classes, then a seeded sample."""
+"""Choosing samples: by name, then consecutive rows, a shuffled part, classes, a seeded sample."""
 
+import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.catalog import Catalog
-from pipeline.data.limits import MAX_CLASS_FILE_BYTES
+from pipeline.data.catalog import Catalog, printable
+from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES, in_units
 from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_lines, unquoted
@@ -29,6 +31,8 @@ def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
     different classes.
     """
     chosen = np.arange(len(catalog), dtype=np.int64)
+    if options.only is not None:
+        chosen = _named(catalog, options.only, where)
     if options.rows is not None:
         chosen = chosen[slice(*_bounds("rows", options.rows, len(chosen), where))]
     shuffled = options.part is not None or options.sample is not None
@@ -51,6 +55,36 @@ def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
             "offers. Lower it, or drop it to take them all."
         )
     return np.sort(chosen[: options.sample]) if shuffled else chosen
+
+
+def _named(catalog: Catalog, path: Path, where: str) -> Indices:
+    """The samples that a file names. A name that the source repeats counts as often as listed."""
+    wanted, rows = Counter(map(_composed, _read_names(path))), []
+    for row in range(len(catalog)):
+        if wanted[name := _composed(printable(catalog.name_of(row)))]:
+            wanted[name] -= 1
+            rows.append(row)
+    if not rows:
+        raise UserError(f"{where} has none of the samples that {path} names. Check both paths.")
+    unreadable = Counter(_composed(printable(name)) for name, _ in catalog.skipped)
+    if gone := list(wanted - unreadable):
+        catalog.warnings += (
+            f"{where} lacks {counted(len(gone), 'sample')} that {path} names: {listed(gone)}.",
+        )
+    return np.array(rows, np.int64)
+
+
+def _read_names(path: Path) -> list[str]:
+    if path.stat().st_size > MAX_NAMES_BYTES:
+        raise UserError(f"{path} is larger than the limit of {in_units(MAX_NAMES_BYTES)}.")
+    remedy = 'only= takes a JSON list of names, such as ["cat/1.jpg", "dog/7.jpg"].'
+    try:
+        names = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {remedy}") from error
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{path} holds something else than names. {remedy}")
+    return names
 
 
 def _bounds(name: str, part: Part, total: int, where: str) -> tuple[int, int]:

@@ -70,6 +70,8 @@ class Options:
     """From `range=` or `bits=`."""
     together: str | None = None
     """What makes samples dependent: "video", "folder", "none" or the name of a column."""
+    only: Path | None = None
+    """A JSON list of the names of the samples to keep."""
 
     def texts(self) -> Iterator[str]:
         """`name=value` for each option that differs from its default, in a fixed order."""
@@ -154,6 +156,7 @@ _WITH_PATHS: dict[str, Callable[[str, Path | None], Any]] = {
     "classes": _classes,
     "exclude": _classes,
     "root": absolute,
+    "only": _file,
     "labels": lambda text, base: "none" if text.lower() == "none" else _file(text, base),
 }
 OPTION_NAMES = (*_WITH_PATHS, *_PLAIN)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.catalog import Catalog
+from pipeline.data.catalog import Catalog, printable
 from pipeline.data.formats.array_files import map_idx, map_npy
 from pipeline.data.formats.arrays import open_idx, open_npy, open_npz
 from pipeline.data.formats.encoded import ImageFiles, skip_remedy
@@ -69,7 +69,7 @@ def checked(
     skipped = (*catalog.skipped, *((catalog.name_of(i), why) for i, why in faults.items()))
     if faults:
         chosen = chosen[~np.isin(chosen, list(faults))]
-    named = listed(f"{_printable(origin)} {why}" for origin, why in skipped)
+    named = listed(f"{printable(origin)} {why}" for origin, why in skipped)
     if not len(chosen):
         raise UserError(f"No image of {where} can be read: {named}. Mend or replace the files.")
     if skipped and not skip_unreadable:
@@ -79,7 +79,7 @@ def checked(
             f"{where} has only 8-bit images, to which the pixel range {options.range} does not "
             "apply. They are read as they are.",
         )
-    source = _Selection(_printable(name), catalog, chosen, skipped, options.together)
+    source = _Selection(printable(name), catalog, chosen, skipped, options.together)
     source.range_inferred = catalog.is_deep and options.range is None
     return source
 
@@ -124,11 +124,6 @@ def _read_labels(path: Path, count: int) -> Labelling:
     return labels_from_array(values, count, str(path))
 
 
-def _printable(name: str) -> str:
-    """A file's name with its bytes that are not UTF-8 spelled out, so that it can be stored."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
 class _Selection(Source):
     """Some samples of a catalog, numbered from 0."""
 
@@ -142,11 +137,11 @@ class _Selection(Source):
     ) -> None:
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
-        self.warnings = tuple(map(_printable, catalog.warnings + catalog.label_warnings))
+        self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
         self.fixed_inputs = catalog.fixed_inputs
         self.labels = None if catalog.labels is None else catalog.labels[chosen]
-        self.classes = None if catalog.classes is None else tuple(map(_printable, catalog.classes))
-        self.skipped = tuple((_printable(origin), why) for origin, why in skipped)
+        self.classes = None if catalog.classes is None else tuple(map(printable, catalog.classes))
+        self.skipped = tuple((printable(origin), why) for origin, why in skipped)
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -164,10 +159,18 @@ class _Selection(Source):
         return self._catalog.groups(self._chosen, self._together)
 
     def origin(self, index: int) -> str:
-        return _printable(self._catalog.name_of(int(self._chosen[index])))
+        return printable(self._catalog.name_of(int(self._chosen[index])))
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
         return self._catalog.pictures(self._chosen[indices])
+
+    def previews(self, indices: Indices) -> Iterator[Image]:
+        return self._catalog.previews(self._chosen[indices])
+
+    def subset(self, indices: Indices) -> Source:
+        part = _Selection(self.name, self._catalog, self._chosen[indices], (), self._together)
+        part.range_inferred = self.range_inferred
+        return part
 
     def array(self, indices: Indices) -> Pixels | None:
         return self._catalog.array(self._chosen[indices])

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.data.in_memory import Given, describe, open_given
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import list_source, open_source
-from pipeline.data.source import Source
+from pipeline.data.source import Indices, Source
 from pipeline.data.source_types import SourceType
 from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
 from store.errors import UserError
@@ -67,6 +68,12 @@ class OnDisk:
     ) -> Source:
         return open_source(self.spec, skip_unreadable=skip_unreadable, default_range=default_range)
 
+    def only(self, names: Path) -> "OnDisk":
+        """The samples that a JSON file names, in place of all else that chose among them."""
+        unset = dict.fromkeys(("rows", "part", "classes", "exclude", "sample"))
+        options = replace(self.spec.options, only=names, **unset)
+        return OnDisk(replace(self.spec, options=options))
+
     def __str__(self) -> str:
         return str(self.spec)
 
@@ -76,9 +83,8 @@ class InMemory:
 
     in_memory = True
 
-    def __init__(self, given: Given) -> None:
-        self._given = given
-        self._opened: Source | None = None
+    def __init__(self, given: Given, opened: Source | None = None) -> None:
+        self._given, self._opened = given, opened
 
     @property
     def name(self) -> str:
@@ -94,6 +100,11 @@ class InMemory:
         if self._opened is None:
             self._opened = open_given(self._given, skip_unreadable, default_range)
         return self._opened
+
+    def subset(self, indices: Indices, title: str) -> "InMemory":
+        """Some of the samples, under a name that ends in `title`."""
+        given = replace(self._given, name=f"{self.name} ({title})")
+        return InMemory(given, self.open().subset(indices))
 
     def __str__(self) -> str:
         return "::".join([f"{IN_MEMORY}{self.name}", *self._given.options.texts()])

@@ -75,6 +75,14 @@ class Source(ABC):
     def pictures(self, indices: Indices) -> Iterator[Image]:
         """The samples as upright 8-bit RGB pictures at their own size, decoded one at a time."""
 
+    @abstractmethod
+    def previews(self, indices: Indices) -> Iterator[Image]:
+        """The same pictures, but perhaps reduced, where that is quicker to decode."""
+
+    @abstractmethod
+    def subset(self, indices: Indices) -> "Source":
+        """Some of the samples, which are not checked again."""
+
     def array(self, indices: Indices) -> Pixels | None:
         """The same pictures as one (N, H, W, 3) array, from sources that hold them that way."""
         return None

@@ -68,7 +68,7 @@ BUILT_INS = {
     **dict.fromkeys(SPLITS, SourceType.TORCHVISION),
 }
 
-_SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels", "rows")
+_SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels", "rows", "only")
 _OF_FILES = ("range", "bits", "together")
 _OWN = {
     SourceType.FOLDER: ("media", "every", "split", "column", "label-column"),

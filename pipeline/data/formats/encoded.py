@@ -52,9 +52,15 @@ class EncodedImages(Catalog):
         """One sample's encoded bytes."""
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
+        return self._decoded(indices, reduced=False)
+
+    def previews(self, indices: Indices) -> Iterator[Image]:
+        return self._decoded(indices, reduced=True)
+
+    def _decoded(self, indices: Indices, reduced: bool) -> Iterator[Image]:
         for index in indices.tolist():
             try:
-                picture = self._read(index, lambda file: decode(file, self._stated))
+                picture = self._read(index, lambda file: decode(file, self._stated, reduced))
             except UnreadableError as error:
                 raise UserError(
                     f"In {self._where}, {self.origin(index)} {error}. {skip_remedy()}"
