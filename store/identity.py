@@ -33,6 +33,8 @@ _CONFIG = {
     "arch": Counts.SETTING,
     "init": Counts.SETTING,
     "inputs": Counts.NOTHING,
+    "validation": Counts.SETTING,
+    "penalty": Counts.NOTHING,
     "fingerprints": Counts.POOLING,
     "bfloat16": Counts.POOLING,
     "samples": Counts.POOLING,
@@ -52,7 +54,7 @@ _SCORING = {
     "in_training": Counts.NOTHING,
 }
 
-_ADDED_LATER = {"scaled_output": False}
+_ADDED_LATER = {"scaled_output": False, "pretrained": False, "frozen": False, "optimiser": "sgd"}
 """Training settings that older runs lack, with the value that those runs were trained with.
 
 At that value a setting is left out of every identity, which therefore stays what it was.

@@ -33,6 +33,9 @@ class Training(Experimenting):
         epochs: int | None = None,
         seed: int | None = None,
         init: "str | Run | None" = None,
+        pretrained: bool | None = None,
+        frozen: bool | None = None,
+        validation: Any = None,
         preset: str | None = None,
         config: PathLike | Mapping[str, Any] | None = None,
         size: int | tuple[int, int] | str | None = None,
@@ -42,6 +45,7 @@ class Training(Experimenting):
         augment: str | None = None,
         skip_unreadable: bool = False,
         cache_decoded: bool = False,
+        optimiser: str | None = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
         weight_decay: float | None = None,
@@ -83,15 +87,19 @@ class Training(Experimenting):
             epochs: Epochs of each member or chain.
             seed: Chain i gets the seed 1000 × this + i.
             init: A run of this project to start from.
+            pretrained: Fine-tune the weights that `arch` comes with, under a new head.
+            frozen: Train only linear heads, on the backbone of `arch` or of `init`.
+            validation: Labelled images, in any form of `data`, whose accuracy is stored by epoch.
             preset: A paper's settings, such as `paper1-resnet50`.
             config: Settings as a TOML file or a dict. Keywords override them.
             size: The network's input size: a side, or (height, width).
             resize: The short side before the centre crop.
-            mean: Of pixels from 0 to 1. Default: the data's own.
+            mean: Of pixels from 0 to 1. Default: the data's own, or the published weights'.
             std: Likewise.
             augment: `none`, `crop`, `flip-crop` or `resized-crop`.
             skip_unreadable: Leave out and record unreadable images.
             cache_decoded: For `resized-crop`: decode once, to disk.
+            optimiser: `sgd`, or `adamw`, which is the default with `pretrained`.
             batch_size: Labelled images a step.
             learning_rate: The first step size, η₀.
             weight_decay: Also the samplers' prior.
@@ -125,6 +133,7 @@ class Training(Experimenting):
         Example:
             ```python
             run = project.train("pets", data="photos", members=5)
+            project.train("few", data="photos", arch="hf:facebook/dinov2-small", frozen=True)
             tuned = project.train("tuned", data="photos", method="oe", outliers="others", init=run)
             ```
         """
@@ -144,7 +153,7 @@ class Training(Experimenting):
         self._progress.note(
             f"The run {run!r} has {counted(len(trained.members), 'member')}. Next: {step}"
         )
-        if in_memory:
+        if in_memory and not trained.scoring.get("fit"):
             self._progress.note(
                 f"For the feature scores, give the training data again there, as {option('fit')}."
             )

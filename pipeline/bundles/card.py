@@ -122,11 +122,12 @@ def _preparation(steps: Preprocess) -> str:
         high, wide = as_shape(steps.resize)
         fit = "to" if steps.squash else "at the same aspect ratio, to just cover"
         resize = f"{fit} {high} px high and {wide} px wide,"
+    margins = ", with the top and left margins rounded down" if steps.floor_margins else ""
     channels = 1 if steps.grey else 3
     grey, (height, width) = "Convert to grey. " if steps.grey else "", steps.shape
     return (
         f"{grey}Resize {resize} with Pillow's {steps.interpolation} filter, "
-        f"and crop the centre, {height} px high and {width} px wide. Divide by 255, "
+        f"and crop the centre, {height} px high and {width} px wide{margins}. Divide by 255, "
         f"subtract {list(steps.mean[:channels])} and divide by {list(steps.std[:channels])}."
     )
 

@@ -178,7 +178,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
 def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:
     """What the manifest says of rebuilding."""
     if rebuild.parts:
-        return {"rebuildable": True, "code": rebuild.parts.code}
+        return {"rebuildable": True, "code": rebuild.parts.runs}
     warning = (
         f"This bundle may need torch {manifest.versions.get('torch')}, since it cannot be rebuilt "
         f"where another version will not load it: {rebuild.obstacle}."

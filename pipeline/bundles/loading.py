@@ -97,7 +97,7 @@ def _rebuilt(
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error
-    ran = f" That ran the bundle's own code: {listed(parts.code)}." if parts.code else ""
+    ran = f" That ran the bundle's own code: {listed(parts.runs)}." if parts.runs else ""
     progress.warn(
         f"{failure} It was rebuilt from its weights, and repeats the results that it kept.{ran}"
     )

@@ -20,6 +20,7 @@ from pipeline.bundles.edits import AsExported, Shape
 from pipeline.bundles.manifest import PROGRAM, REBUILD, REMEDY, TENSORS, Manifest, Record, intact
 from pipeline.bundles.program import Backbone, Networks, first_line
 from pipeline.bundles.tensors import InProgram, load_tensors, save_tensors
+from pipeline.models.architectures import KEPT_CONFIG
 from pipeline.models.members import build_network, kept_files
 from pipeline.models.spec import NetworkSpec
 from pipeline.scoring.detection import DetectionScorer
@@ -85,6 +86,11 @@ class Parts(Record):
     in_program: dict[str, InProgram]
     code: list[str]
     probe: Probe
+
+    @property
+    def runs(self) -> list[str]:
+        """The files of `code` that a rebuild runs. A model's config is only read."""
+        return [name for name in self.code if not name.endswith(KEPT_CONFIG)]
 
 
 class Rebuild(Record):

@@ -28,14 +28,21 @@ def train(
     arch: Annotated[
         str | None,
         flag(
-            "cnn (default), wrn-DEPTH-WIDTH, resnet18-32, a torchvision name, timm:NAME or "
-            "FILE.py:FUNCTION."
+            "cnn (default), wrn-DEPTH-WIDTH, resnet18-32, a torchvision name, timm:NAME, "
+            "hf:NAME or FILE.py:FUNCTION."
         ),
     ] = None,
     members: Annotated[int | None, flag("Networks to train, or samples to keep.")] = None,
     epochs: Annotated[int | None, flag("Epochs of each member or chain.")] = None,
     seed: Annotated[int | None, flag("Chain i gets the seed 1000 × this + i.")] = None,
     init: Annotated[str | None, flag("Start from this run's weights.", None, "RUN")] = None,
+    pretrained: Annotated[bool | None, flag("Fine-tune the published weights.")] = None,
+    frozen: Annotated[
+        bool | None, flag("Train only heads, on published weights or --init.")
+    ] = None,
+    validation: Annotated[
+        str | None, flag("Report their accuracy by epoch.", None, "SOURCE")
+    ] = None,
     preset: Annotated[str | None, flag("A paper's settings, such as paper1-resnet50.")] = None,
     config: Annotated[Path | None, flag("Settings; flags override them.", None, "TOML")] = None,
     size: Annotated[str | None, flag("The network's input size.", _INPUT, "N|HxW")] = None,
@@ -45,6 +52,7 @@ def train(
     augment: Annotated[str | None, flag("none, crop, flip-crop or resized-crop.", _INPUT)] = None,
     skip_unreadable: SkipUnreadable = False,
     cache_decoded: Annotated[bool, flag("For resized-crop: decode once, to disk.", _INPUT)] = False,
+    optimiser: Annotated[str | None, flag("sgd, or adamw as for --pretrained.", _STEPS)] = None,
     batch_size: Annotated[int | None, flag("Labelled images a step.", _STEPS)] = None,
     learning_rate: Annotated[float | None, flag("The first step size, η₀.", _STEPS)] = None,
     weight_decay: Annotated[float | None, flag("Also the samplers' prior.", _STEPS)] = None,

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from pipeline.data.source import Pixels
 from pipeline.settings import per_channel
@@ -60,6 +69,8 @@ class Preprocess(BaseModel):
     """Resize to exactly `resize`, instead of keeping the aspect ratio."""
     grey: bool = False
     """The network takes one channel: the picture's luma."""
+    floor_margins: bool = False
+    """Round the crop's top and left margins down, as transformers does, and not to even."""
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
     _sides = field_validator("size", "resize", mode="before")(parse_sides)
@@ -81,6 +92,14 @@ class Preprocess(BaseModel):
             )
         return self
 
+    @model_serializer(mode="wrap")
+    def _as_first_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A later field is written only where it is set, so that members' digests last."""
+        fields: dict[str, Any] = dump(self)
+        if not self.floor_margins:
+            fields.pop("floor_margins", None)
+        return fields
+
     @property
     def shape(self) -> tuple[int, int]:
         """The height and the width of the network's input."""
@@ -92,9 +111,16 @@ class Preprocess(BaseModel):
         return sides_text(self.size)
 
     @property
-    def geometry(self) -> tuple[Sides, Sides, str, bool, bool]:
+    def geometry(self) -> tuple[Sides, Sides, str, bool, bool, bool]:
         """What `crop` depends on: members that agree on it share their pixels."""
-        return self.size, self.resize, self.interpolation, self.squash, self.grey
+        return (
+            self.size,
+            self.resize,
+            self.interpolation,
+            self.squash,
+            self.grey,
+            self.floor_margins,
+        )
 
     def crop(self, picture: Image.Image) -> Pixels:
         """(height, width, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""
@@ -108,6 +134,8 @@ class Preprocess(BaseModel):
                 wide = high * width // height
         rows, columns = self.shape
         left, top = round((wide - columns) / 2), round((high - rows) / 2)
+        if self.floor_margins:
+            left, top = (wide - columns) // 2, (high - rows) // 2
         resample = Image.Resampling[self.interpolation.upper()]
         if self.grey:
             picture = picture.convert("L")

@@ -10,10 +10,11 @@ from typing import Any
 from torch import nn
 
 from pipeline.data.preprocess import Preprocess, Sides, as_shape
-from pipeline.models.architectures import RESCALING, Architecture, FromFile, find_architecture
+from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import Weights, read_state_dicts, weights_of
 from pipeline.models.examination import Findings, InputError, examine
 from pipeline.models.kept_code import rebuilt
+from pipeline.models.libraries import RESCALING
 from pipeline.models.live import FromModule
 from pipeline.models.matching import Match, choose_part, load_checkpoint, parts_for
 from pipeline.models.network import agree, probe_outputs, takes_grey
@@ -70,6 +71,14 @@ class Candidate:
     @property
     def spec(self) -> NetworkSpec:
         return self.findings.spec
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names that come with its weights."""
+        names = None if self.model.checkpoint else self.architecture.class_names
+        if names is None or self.spec.one_logit:
+            return None
+        return names if self.spec.keep is None else [names[each] for each in self.spec.keep]
 
 
 def prepare(model: Model, number: int, classes: int | None) -> Candidate:
@@ -159,7 +168,7 @@ def _fitted(
 ) -> tuple[Architecture, int | None]:
     """The architecture for the inputs that the weights take, and the number of their outputs."""
     try:
-        network = architecture.build(_MARKER)
+        network = architecture.blank(_MARKER)
     except UserError:
         return architecture, None
     weights = choose_part(parts_for(network, states), model.weights, str(model.checkpoint)).weights
@@ -210,18 +219,23 @@ def _assumptions(
     model: Model, architecture: Architecture, usual: Mapping[str, Any], number: int
 ) -> list[str]:
     """Warnings of defaults that the weights do not vouch for."""
-    doubts = []
+    doubts = list(architecture.doubts)
     family = architecture.name.partition("@")[0]
     is_published = model.checkpoint is None and not isinstance(architecture, FromFile | FromModule)
     assumed = [option(n, usual[n]) for n in ("size", "mean", "std") if n not in model.preprocess]
-    if assumed and not is_published and not family.startswith("timm:"):
+    if assumed and not is_published and not family.startswith(("timm:", "hf:")):
         doubts.append(f"Member {number} assumes {' '.join(assumed)}. Give its own if they differ.")
     if family in RESCALING and "mean" not in model.preprocess:
         doubts.append(
             f"torchvision's pretrained {family} rescales its input. If member {number} is, or was "
             f"tuned from, those weights, give {option('mean', 0.5)} {option('std', 0.5)}."
         )
-    if is_published and "clip" in family and not re.search(r"ft_|in\d+k", family):
+    if (
+        is_published
+        and family.startswith("timm:")
+        and "clip" in family
+        and not re.search(r"ft_|in\d+k", family)
+    ):
         doubts.append(
             f"The outputs of {family} may be a CLIP embedding, not the logits of classes. Its "
             "tags with ft_ in their name are classifiers."

@@ -4,8 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
-from pipeline.models.architectures import STRUCTURE
+from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE
+from pipeline.models.hub import FromConfig
 from store.db.files import key
+from store.errors import UserError
 
 
 def _is_copy_whole(reference: Path) -> bool:
@@ -40,7 +42,17 @@ def _is_structure_whole(path: Path) -> bool:
         return False
 
 
+def _is_config_whole(path: Path) -> bool:
+    try:
+        FromConfig.read(path)
+    except UserError:
+        return False
+    return True
+
+
 def is_code_whole(run_folder: Path, code: str) -> bool:
-    """Check either kind of kept code, given by its path from the run's folder."""
+    """Check any kind of kept code, given by its path from the run's folder."""
     path = run_folder / code
+    if code.endswith(KEPT_CONFIG):
+        return _is_config_whole(path)
     return _is_structure_whole(path) if code.endswith(STRUCTURE) else _is_copy_whole(path)

@@ -19,7 +19,7 @@ from pipeline.models.network import (
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.tracing import Keys, Trace, traced
 from store.errors import UserError, listed, unknown
-from store.wording import NAME, option
+from store.wording import NAME, RUN, SOURCE, Placeholder, command, option
 
 _IMAGES = 3
 _HEAD_NAMES = re.compile(r"(^|\.)(fc|heads?|classifier|linear|last_linear)(\.\d+)?$")
@@ -83,9 +83,11 @@ def examine(
     spec = spec.model_copy(update={"logits_at": None if is_usual else keys})
     if _is_backbone(body, trace, rows, head, logits_in(trace.output, keys)):
         if not headless:
+            arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
             raise NoHeadError(
                 f"{what} has no classifier head: it returns an embedding of {rows.shape[1]} "
-                "values, and no logits. Give a classifier, or train a head on this backbone."
+                "values, and no logits. Give a classifier, or train heads on this backbone: "
+                f"{command('train', RUN, data=SOURCE, arch=arch, frozen=True)}"
             )
         spec = spec.model_copy(update={"head": None, "embedding": "output"})
         return Findings(spec, 0, rows.shape[1])

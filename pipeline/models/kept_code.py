@@ -6,10 +6,11 @@ from pathlib import Path
 
 from torch import nn
 
-from pipeline.models.architectures import STRUCTURE, Architecture, FromFile
+from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE, Architecture, FromFile
 from pipeline.models.checkpoints import (
     Weights,
 )
+from pipeline.models.hub import FromConfig
 from pipeline.models.live import FromStructure, Live, obstacle_to_storing, save_structure
 from pipeline.models.matching import load_strictly
 from pipeline.models.network import agree, probe_outputs
@@ -21,7 +22,7 @@ from store.errors import UserError
 
 def rebuilt(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> nn.Module:
     """A new network of the architecture, with these weights."""
-    body = architecture.build(spec.outputs)
+    body = architecture.blank(spec.outputs)
     load_strictly(body, weights, f"The stored {spec.arch}")
     return body.requires_grad_(False)
 
@@ -29,7 +30,11 @@ def rebuilt(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> 
 def with_kept_code(
     architecture: Architecture, spec: NetworkSpec, body: nn.Module, weights: Weights, folder: Path
 ) -> NetworkSpec:
-    """Keep a user's code, so that the run outlives edits to it."""
+    """Keep a user's code or a model's config, so that the run outlives changes to it."""
+    if isinstance(architecture, FromConfig):
+        code = f"code/{architecture.digest}{KEPT_CONFIG}"
+        architecture.save(folder / code)
+        return spec.model_copy(update={"code": code})
     if not isinstance(architecture, FromFile | Live):
         return spec
     if isinstance(architecture, FromFile):
@@ -97,6 +102,8 @@ def _working_copy(
 
 def restore_code(architecture: Architecture, spec: NetworkSpec, folder: Path) -> None:
     """Write a member's kept code again, from the architecture that it was made of."""
+    if spec.code and isinstance(architecture, FromConfig):
+        architecture.save(folder / spec.code)
     if spec.code is None or not isinstance(architecture, FromFile | Live):
         return
     if spec.code.endswith(STRUCTURE):

@@ -18,10 +18,10 @@ from pipeline.models.architectures import (
     Architecture,
     built_by,
     find_architecture,
-    timm_preprocess,
 )
 from pipeline.models.checkpoints import weights_digest, weights_of
 from pipeline.models.dependencies import files_read, modules_imported
+from pipeline.models.libraries import timm_preprocess
 from pipeline.models.structure import Structure, copy_of, structure_of, unwrapped
 from store.db.files import key, whole_file
 from store.errors import UserError, listed

@@ -2,19 +2,27 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.architectures import STRUCTURE, Architecture, FromFile, find_architecture
+from pipeline.models.architectures import (
+    KEPT_CONFIG,
+    STRUCTURE,
+    Architecture,
+    FromFile,
+    find_architecture,
+)
 from pipeline.models.checkpoints import (
     Weights,
     read_checkpoint,
     save_weights,
     weights_digest,
 )
+from pipeline.models.code_check import is_code_whole
 from pipeline.models.kept_code import rebuilt, with_kept_code
 from pipeline.models.live import Live
 from pipeline.models.network import Network, agree, class_rows, probe_outputs
@@ -47,14 +55,15 @@ def keep_member(
     backbone = backbone_digest(architecture, spec, weights)
     twin = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
     shared = None if twin is None else twin.network.get("shared", twin.weights)
+    head = {name: value for name, value in weights.items() if of_head(name, spec)}
     if shared:
         saved = folder / "weights" / f"{digest}.head.safetensors"
-        save_weights({n: v for n, v in weights.items() if _of_head(n, spec)}, saved)
+        save_weights(head, saved)
     elif saved is None:
         saved = folder / "weights" / f"{digest}.safetensors"
         save_weights(weights, saved)
     facts = {"backbone": backbone, "shared": shared, "checksum": weights_digest(weights)}
-    spec = spec.model_copy(update=facts)
+    spec = spec.model_copy(update=facts | {"head_checksum": weights_digest(head)})
     return Member(
         member=len(others) + 1,
         arch=spec.arch,
@@ -63,6 +72,23 @@ def keep_member(
         network=spec.model_dump(mode="json"),
         parameters=count_parameters(body),
     )
+
+
+def keep_head(
+    files: Files, run: str, architecture: Architecture, sibling: Member, weights: Weights
+) -> Member:
+    """Keep the head of a network whose other weights are a stored member's, unchecked."""
+    spec, checksum = member_spec(sibling), weights_digest(weights)
+    digest = key(architecture.digest, spec.hashed(), checksum)
+    saved = files.run_folder(run) / "weights" / f"{digest}.head.safetensors"
+    head = {name: value for name, value in weights.items() if of_head(name, spec)}
+    save_weights(head, saved)
+    facts: dict[str, object] = {"shared": spec.shared or sibling.weights, "checksum": checksum}
+    facts["head_checksum"] = weights_digest(head)
+    if spec.probe:
+        facts["probe"] = probe_outputs(rebuilt(architecture, spec, weights), spec)
+    network = spec.model_copy(update=facts).model_dump(mode="json")
+    return replace(sibling, digest=digest, weights=files.relative(saved), network=network)
 
 
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:
@@ -84,11 +110,12 @@ def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weig
     if not spec.head_gives_logits or spec.varies:
         return None
     deciding = spec.model_dump(include={"preprocess", "head", "second_head", "embedding"})
-    below = {name: value for name, value in weights.items() if not _of_head(name, spec)}
+    below = {name: value for name, value in weights.items() if not of_head(name, spec)}
     return key(architecture.digest, deciding, weights_digest(below))
 
 
-def _of_head(name: str, spec: NetworkSpec) -> bool:
+def of_head(name: str, spec: NetworkSpec) -> bool:
+    """Whether a weight of that name is the head's."""
     return any(head and name.startswith(f"{head}.") for head in (spec.head, spec.second_head))
 
 
@@ -119,7 +146,7 @@ def member_weights(files: Files, run: str, member: Member) -> Weights:
         if not path.is_file():
             raise UserError(
                 f"The weights of member {member.member} of {run!r} are missing: {path}. "
-                f"Keep the folder {files.root.name} beside the database. {_remake()}"
+                f"Keep the folder {files.root.name} beside the database. {_restore(member)}"
             )
         try:
             weights |= read_checkpoint(path)
@@ -137,7 +164,7 @@ def restore_weights(files: Files, run: str, member: Member, weights: Weights) ->
         if weights_digest(member_weights(files, run, member)) == weights_digest(weights):
             return
     if (spec := member_spec(member)).shared:
-        weights = {name: value for name, value in weights.items() if _of_head(name, spec)}
+        weights = {name: value for name, value in weights.items() if of_head(name, spec)}
     save_weights(weights, files.root / member.weights)
 
 
@@ -147,8 +174,25 @@ def _remake() -> str:
 
 def _damaged(run: str, member: Member, path: str) -> UserError:
     return UserError(
-        f"The weights of member {member.member} of {run!r} are damaged: {path}. {_remake()}"
+        f"The weights of member {member.member} of {run!r} are damaged: {path}. {_restore(member)}"
     )
+
+
+def _restore(member: Member) -> str:
+    """The remedy for what a run cannot rebuild."""
+    if member.chain is None:
+        return "Restore a backup, or repeat its `register`, which writes them again."
+    return f"Restore a backup, or repeat its `train` with {option('overwrite', True)}."
+
+
+def _check_code(files: Files, run: str, member: Member) -> None:
+    """Refuse a member whose kept code is lost or damaged, without running it."""
+    code, folder = member_spec(member).code, files.run_folder(run)
+    if code and not is_code_whole(folder, code):
+        raise UserError(
+            f"The kept files of the code of member {member.member} of {run!r} are missing or "
+            f"damaged: {folder / code}. {_restore(member)}"
+        )
 
 
 def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor] | None:
@@ -160,9 +204,10 @@ def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor]
         # A file that cannot be read is named by load_network.
         with contextlib.suppress(OSError, safetensors.SafetensorError):
             with safetensors.safe_open(files.root / member.weights, "pt") as file:
-                own = {n: file.get_tensor(n) for n in file.keys() if _of_head(n, spec)}  # noqa: SIM118
+                own = {n: file.get_tensor(n) for n in file.keys() if of_head(n, spec)}  # noqa: SIM118
+            is_whole = spec.head_checksum in (None, weights_digest(own))
             weight, bias = own.pop(f"{spec.head}.weight", None), own.pop(f"{spec.head}.bias", None)
-            if weight is not None and not own:
+            if is_whole and weight is not None and not own:
                 bias = torch.zeros(len(weight)) if bias is None else bias
                 return class_rows(weight.flatten(1).float(), bias.float(), spec)
     return load_network(files, run, member).head_weights()
@@ -175,7 +220,7 @@ def located(files: Files, run: str, spec: NetworkSpec) -> str:
 
 def kept_files(spec: NetworkSpec, run_folder: Path) -> list[Path]:
     """The code that `build_network` runs, and its data, relative to the run's folder."""
-    if spec.code is None or spec.code.endswith(STRUCTURE):
+    if spec.code is None or spec.code.endswith((STRUCTURE, KEPT_CONFIG)):
         return [Path(spec.code)] if spec.code else []
     folder = (run_folder / spec.code).parent
     files = [each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc"]
@@ -202,6 +247,7 @@ def _built(spec: NetworkSpec, folder: Path, weights: Weights) -> tuple[Architect
 def load_network(files: Files, run: str, member: Member) -> Network:
     """A stored member on the CPU, in eval mode. It is the one that was stored, or is refused."""
     weights, spec = member_weights(files, run, member), member_spec(member)
+    _check_code(files, run, member)
     architecture, network = _built(spec, files.run_folder(run), weights)
     # The digest is the only check that members of store format 1 have.
     is_checked = spec.checksum and (spec.code or not isinstance(architecture, FromFile))

@@ -20,7 +20,7 @@ from pipeline.models.members import (
 )
 from pipeline.models.network import agree, probe_outputs
 from pipeline.progress import Progress
-from pipeline.runs import already_exists, check_name, owning, publishing
+from pipeline.runs import already_exists, check_name, owning, publishing, replace_damaged_store
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import find_run
@@ -42,6 +42,7 @@ class RegisterJob:
 def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecord:
     """Check every model, copy its weights and code beside the store, and publish the run."""
     check_name("run", job.run)
+    replace_damaged_store(files, job.overwrite, progress)
     find_run(files.database, job.run)
     count = len(job.class_names) if job.class_names else None
     candidates = [prepare(model, n, count) for n, model in enumerate(job.models, start=1)]
@@ -55,10 +56,11 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
         for each in candidates[len(members) :]:
             kept = keep_member(files, job.run, each.architecture, each.spec, each.weights, members)
             members.append(kept)
+        is_named = job.class_names or any(each.class_names for each in candidates)
         config: dict[str, Any] = {
             "models": [model.text for model in job.models],
             "versions": versions(),
-            "named_classes": bool(job.class_names or (grown and grown.config.get("named_classes"))),
+            "named_classes": bool(is_named or (grown and grown.config.get("named_classes"))),
         }
         run = RunRecord(job.run, "registered", classes, members, config)
         if grown and len(members) == len(grown.members):
@@ -84,7 +86,13 @@ def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -
         raise UserError(
             f"{option('classes')} has {len(names)} names, and the members {counts[0]} classes."
         )
-    return list(names or numbered(counts[0]))
+    own = {each.model.text: each.class_names for each in candidates if each.class_names}
+    if names is None and len({tuple(each) for each in own.values()}) > 1:
+        raise UserError(
+            f"{listed(own)} name their outputs differently. If those mean the same, in the same "
+            f"order, name them with {option('classes')}."
+        )
+    return list(names or next(iter(own.values()), numbered(counts[0])))
 
 
 def _twins(candidates: Sequence[Candidate]) -> list[str]:

@@ -15,7 +15,16 @@ _ALWAYS_WRITTEN = frozenset(
 )
 """The fields of store format 1. Later ones are written only where set, so that digests last."""
 
-_OF_STORAGE = ("code", "backbone", "shared", "checksum", "fingerprint", "probe", "unstored")
+_OF_STORAGE = (
+    "code",
+    "backbone",
+    "shared",
+    "checksum",
+    "head_checksum",
+    "fingerprint",
+    "probe",
+    "unstored",
+)
 
 
 class NetworkSpec(BaseModel):
@@ -61,6 +70,8 @@ class NetworkSpec(BaseModel):
     """The file, relative to the store's folder, with the weights that the member's own lacks."""
     checksum: str | None = None
     """A hash of the weights."""
+    head_checksum: str | None = None
+    """A hash of the head's weights, which are also read alone."""
     fingerprint: str | None = None
     """A hash of a live module's code."""
     probe: tuple[float, ...] | None = None

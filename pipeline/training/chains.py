@@ -15,6 +15,7 @@ from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, mixed_precision
 from pipeline.training.loop import Chain, Course, DivergedError, Stream
 from pipeline.training.recipe import Recipe
+from pipeline.training.validation import Validator
 from store.errors import UserError
 from store.wording import option
 
@@ -44,7 +45,12 @@ def plan_course(recipe: Recipe, compute: TrainCompute, scratch: Path, progress: 
     streams = {"data": Stream(feed(data.labelled), samples, min(settings.batch_size, samples))}
     if outliers := data.outliers:
         streams["outliers"] = Stream(feed(outliers), len(outliers), settings.outlier_batch_size)
-    return Course(settings, data.labels, streams, compute.device, compute.compile, recipe.spec.head)
+    validator = None
+    if held_out := data.validation:
+        images = CropFeed(held_out.source, preprocess, "none", compute.device, scratch, progress)
+        validator = Validator(images, held_out.labels, settings.batch_size)
+    head = recipe.spec.head
+    return Course(settings, data.labels, streams, compute.device, compute.compile, head, validator)
 
 
 def train_chains(

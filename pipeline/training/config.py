@@ -1,6 +1,7 @@
 """What a trained run's config records, and whether a new training is that run's own."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import torch
 
+from pipeline.data.references import stored_ref
 from pipeline.lineage import member_hashes
 from pipeline.models.architectures import FromFile
+from pipeline.models.member_check import member_damage
 from pipeline.runs import already_exists
 from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
@@ -29,7 +32,18 @@ def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str
     """Training a run again starts from its own settings, so that `members` alone grows it."""
     if not run or "inputs" not in run.config or given.get("method", run.method) != run.method:
         return {}
-    return training_settings(run.config)
+    settings = training_settings(run.config)
+    # It is no part of the training, which therefore goes on without it where it is gone.
+    if text := settings.pop("validation", None):
+        with suppress(UserError):
+            if stored_ref(text):
+                settings["validation"] = text
+    if given.get("frozen") and not settings.get("frozen"):
+        # Else it would contradict the request, which is to be refused for the run that exists.
+        settings.pop("pretrained", None)
+    elif given.get("pretrained") and "frozen" not in given:
+        settings.pop("frozen", None)
+    return settings
 
 
 def training_folder(files: Files, run: str, recipe: Recipe) -> Path:
@@ -69,7 +83,7 @@ def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
     forms = [recipe]
     if recipe.settings.scaled_output and form_is_open(given):
         forms.append(recipe.unscaled(given))
-    parents = member_hashes(recipe.start.parent) if recipe.start else [None]
+    parents = member_hashes(recipe.start.parent) if recipe.start else [recipe.inputs["init"]]
     codes = [recipe.inputs["arch"]]
     if isinstance(recipe.architecture, FromFile):
         codes.append(recipe.architecture.code.modules_digest)
@@ -80,7 +94,8 @@ def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
 def config_of(recipe: Recipe, device: torch.device) -> dict[str, Any]:
     """The settings in effect, and the facts of the data and the machine."""
     sources = recipe.data.sources
-    inherits_names = recipe.start and recipe.start.parent.config.get("named_classes")
+    parent = recipe.start.parent if recipe.start and not recipe.settings.frozen else None
+    inherits_names = parent and parent.config.get("named_classes")
     return recipe.settings.in_effect() | {
         "inputs": dict(recipe.inputs),
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
@@ -97,11 +112,12 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
     """Why an existing run is not this very training, perhaps with fewer members."""
     if run.method != config["method"]:
         return f"with the method {run.method}"
-    if not all((files.root / str(member.weights)).is_file() for member in run.members):
-        return f"and its weights are missing from {files.root}"
+    if any(member_damage(files, run.run, member) for member in run.members):
+        return f"and its weights or its code are missing from {files.root}, or damaged"
     old, new = training_identity(run.config), training_identity(config)
-    if old.get("scaled_output") != new.get("scaled_output"):
-        return f"trained with {option('scaled_output', 'scaled_output' in old)}"
+    for name in ("scaled_output", "frozen", "pretrained"):
+        if old.get(name) != new.get(name):
+            return f"trained with {option(name, name in old)}"
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
         stored = [
             f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"

@@ -13,6 +13,15 @@ from store.wording import option
 
 
 @dataclass(frozen=True)
+class Validation:
+    """Labelled images that a training is measured on, and does not learn from."""
+
+    ref: DataRef
+    source: Source
+    labels: Labels
+
+
+@dataclass(frozen=True)
 class TrainingData:
     """The images that a training reads."""
 
@@ -21,6 +30,7 @@ class TrainingData:
     """Like `refs`, by the setting that names them."""
     classes: Sequence[str]
     labels: Labels
+    validation: Validation | None = None
 
     @property
     def labelled(self) -> Source:
@@ -49,12 +59,25 @@ def open_training_data(
     classes = training_classes(data)
     if parent:
         classes = list(adopted_names(data, parent))
-    labels = match_labels(data, classes, "A warm start keeps its run's classes.")
-    assert labels is not None
+    labels = _labels(data, classes, "A warm start keeps its run's classes.")
+    validation = None
+    if settings.validation is not None:
+        ref = given.get("validation") or _named("validation", settings.validation)
+        source = ref.open(skip_unreadable=skip_unreadable)
+        validation = Validation(
+            ref, source, _labels(source, classes, "Leave them out with ::exclude=.")
+        )
+    return TrainingData(refs, sources, classes, labels, validation)
+
+
+def _labels(source: Source, classes: Sequence[str], remedy: str) -> Labels:
+    labels = match_labels(source, classes, remedy)
+    if labels is None:
+        raise UserError(f"{source.name} has no labels. Put each class in a subfolder.")
     if (labels == NO_LABEL).any():
-        first = data.origin(int((labels == NO_LABEL).argmax()))
-        raise UserError(f"{first} of {data.name} has no label. Label it, or leave it out.")
-    return TrainingData(refs, sources, classes, labels)
+        first = source.origin(int((labels == NO_LABEL).argmax()))
+        raise UserError(f"{first} of {source.name} has no label. Label it, or leave it out.")
+    return labels
 
 
 def _named(setting: str, text: str) -> DataRef:

@@ -1,15 +1,25 @@
 """A chain's finished work on disk, from which a killed training goes on."""
 
 import io
-import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from store.db.files import whole_file
+from pipeline.models.checkpoints import Weights, read_checkpoint, save_weights, weights_digest
+from store.db.checksums import (
+    is_intact,
+    parsing,
+    read_checked,
+    read_json,
+    write_checked,
+    write_json,
+)
+from store.errors import UserError
 from store.records import Epoch
 
 
@@ -35,6 +45,27 @@ class ChainJournal:
     def weights(self, epoch: int) -> Path:
         return self._folder / f"epoch-{epoch:04d}.safetensors"
 
+    def save_draw(self, weights: Weights, epoch: int) -> None:
+        """Write a draw. Its hash lies beside it, since safetensors allows no ending."""
+        write_json(self.weights(epoch).with_suffix(".json"), weights_digest(weights))
+        save_weights(weights, self.weights(epoch))
+
+    def has_draw(self, epoch: int) -> bool:
+        """Whether a draw is on disk, and whole. Those of store format 1 have no hash."""
+        known = self.weights(epoch).with_suffix(".json")
+        try:
+            found = weights_digest(read_checkpoint(self.weights(epoch)))
+            return not known.exists() or read_json(known) == found
+        except UserError:
+            return False
+
+    def is_whole(self, draws: Iterable[int]) -> bool:
+        """Whether its history or state can be read, and so can those draws that it has reached."""
+        if not is_intact(self.history):
+            return False
+        reached = len(self.history())
+        return all(self.has_draw(epoch) for epoch in draws if epoch <= reached)
+
     @property
     def finished(self) -> bool:
         return self._history.exists()
@@ -42,17 +73,22 @@ class ChainJournal:
     def history(self) -> list[Epoch]:
         """The epochs that are safely on disk."""
         if self.finished:
-            return [Epoch(**row) for row in json.loads(self._history.read_text(encoding="utf-8"))]
+            with parsing(self._history):
+                return [Epoch(**row) for row in read_json(self._history)]
         if not self._state.exists():
             return []
-        saved = torch.load(self._state, map_location="cpu", weights_only=True)
-        return [Epoch(**row) for row in saved["history"]]
+        return [Epoch(**row) for row in self._saved()["history"]]
+
+    def _saved(self) -> Any:
+        with parsing(self._state):
+            content = io.BytesIO(read_checked(self._state))
+            return torch.load(content, map_location="cpu", weights_only=True)
 
     def restore(self, learner: nn.Module, optimiser: Optimizer) -> list[Epoch]:
         """Go back to the end of the last saved epoch, if there is one."""
         if not self._state.exists():
             return []
-        saved = torch.load(self._state, map_location="cpu", weights_only=True)
+        saved = self._saved()
         learner.load_state_dict(saved["learner"])
         optimiser.load_state_dict(saved["optimiser"])
         return [Epoch(**row) for row in saved["history"]]
@@ -66,12 +102,10 @@ class ChainJournal:
         # Through memory, since torch's own writer reports a full disk as a RuntimeError.
         buffer = io.BytesIO()
         torch.save(state, buffer)
-        with whole_file(self._state) as partial:
-            partial.write_bytes(buffer.getbuffer())
+        write_checked(self._state, buffer.getbuffer())
 
     def finish(self, history: list[Epoch]) -> None:
-        with whole_file(self._history) as partial:
-            partial.write_text(json.dumps([asdict(epoch) for epoch in history]), encoding="utf-8")
+        write_json(self._history, [asdict(epoch) for epoch in history])
         self.tidy()
 
     def tidy(self) -> None:
@@ -80,6 +114,6 @@ class ChainJournal:
             self._state.unlink(missing_ok=True)
 
     def forget(self) -> None:
-        """Have the chain trained again, since a draw that is wanted from it is gone."""
-        self.tidy()
-        self._history.unlink()
+        """Have the chain trained again, since something that is wanted from it is lost."""
+        self._state.unlink(missing_ok=True)
+        self._history.unlink(missing_ok=True)

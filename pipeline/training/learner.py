@@ -1,9 +1,10 @@
 """A method is an objective and an optimiser. This puts them around a network."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.optim import Optimizer
 
 from pipeline.data.preprocess import Preprocess
@@ -12,6 +13,9 @@ from pipeline.models.spec import NetworkSpec
 from pipeline.training.objectives import CrossEntropy, Curation, OutlierExposure
 from pipeline.training.settings import TrainSettings
 from pipeline.training.sgmcmc import SGHMC
+
+_NEW_HEAD_RATE = 10.0
+"""A new head's step size over that of the published weights below it."""
 
 
 def make_objective(settings: TrainSettings) -> nn.Module:
@@ -30,7 +34,7 @@ def make_objective(settings: TrainSettings) -> nn.Module:
 
 def mixed_precision(settings: TrainSettings, device: torch.device) -> bool:
     """Whether to compute in bfloat16: by default on the GPUs that have it in hardware."""
-    if settings.precision != "auto":
+    if settings.precision != "auto" or settings.frozen:
         return settings.precision == "bfloat16"
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -53,15 +57,29 @@ class Learner(nn.Module):
         self.objective = make_objective(settings)
         self.channels_last = True
         self.logits_at: tuple[str | int, ...] | None = None
+        self._keeps_statistics = settings.pretrained
 
-    def forward(self, labels: Tensor, *pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def train(self, mode: bool = True) -> Self:
+        """Published BatchNorm statistics stay, since small batches would spoil them."""
+        super().train(mode)
+        if self._keeps_statistics:
+            for layer in self.body.modules():
+                if getattr(layer, "running_var", None) is not None:
+                    layer.eval()
+        return self
+
+    def logits(self, *pixels: Tensor, buffers: dict[str, Tensor] | None = None) -> Tensor:
+        """The network's outputs, with any `buffers` in the place of its own."""
         # Labelled images and outliers share one pass, so that BatchNorm sees them together.
         parts = [self.normalise(each) for each in pixels]
         images = torch.cat(parts) if len(parts) > 1 else parts[0]
+        images = images if self.channels_last else images.contiguous()
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
-            output = self.body(images if self.channels_last else images.contiguous())
-        logits = as_rows(logits_in(output, self.logits_at))
-        labelled, outliers = logits.float().tensor_split([len(labels)])
+            output = functional_call(self.body, buffers, images) if buffers else self.body(images)
+        return as_rows(logits_in(output, self.logits_at)).float()
+
+    def forward(self, labels: Tensor, *pixels: Tensor) -> tuple[Tensor, Tensor]:
+        labelled, outliers = self.logits(*pixels).tensor_split([len(labels)])
         return self.objective(labelled, labels, outliers), (labelled.argmax(-1) == labels).sum()
 
     @property
@@ -71,16 +89,29 @@ class Learner(nn.Module):
 
 
 def make_optimiser(
-    learner: Learner, settings: TrainSettings, data_size: int, noise: torch.Generator
+    learner: Learner,
+    settings: TrainSettings,
+    data_size: int,
+    noise: torch.Generator,
+    head: str | None = None,
 ) -> Optimizer:
     """The method's optimiser or sampler. A group's `rate` multiplies the scheduled step size."""
-    weights = [param for param in learner.body.parameters() if param.requires_grad]
-    groups = [{"params": weights, "rate": 1.0, "weight_decay": settings.weight_decay}]
+    by_rate: dict[float, list[nn.Parameter]] = {}
+    for name, param in learner.body.named_parameters():
+        is_new = settings.pretrained and name.startswith(f"{head}.")
+        if param.requires_grad:
+            by_rate.setdefault(_NEW_HEAD_RATE if is_new else 1.0, []).append(param)
+    groups = [
+        {"params": weights, "rate": rate, "weight_decay": settings.weight_decay}
+        for rate, weights in by_rate.items()
+    ]
     if own := list(learner.objective.parameters()):
         # c has a flat prior: weight decay would pull it back to 0, where it does much worse.
         groups.append({"params": own, "rate": settings.undef_bias_rate, "weight_decay": 0.0})
     if settings.samples_posterior:
         return SGHMC(groups, settings.learning_rate, data_size, settings.friction, generator=noise)
+    if settings.optimiser == "adamw":
+        return torch.optim.AdamW(groups, settings.learning_rate, foreach=True)
     nesterov = settings.nesterov and settings.momentum > 0
     return torch.optim.SGD(
         groups, settings.learning_rate, settings.momentum, nesterov=nesterov, foreach=True

@@ -18,7 +18,6 @@ _USUAL_PENALTY = 0.01
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1000
 """Further folds would not change the choice of the penalty."""
-_SHARE_OF_FEATURES = 0.5
 _FEWEST_FEATURES = 64
 
 
@@ -80,7 +79,8 @@ def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = 
     """The best head, or with a seed one of many that differ from it.
 
     A seeded head weighs each class's samples by a Bayesian bootstrap (Rubin, 1981), and reads a
-    random half of the features (Ho, 1998), but no fewer than 64.
+    random half of the features (Ho, 1998), but no fewer than 64. The seeds 2k and 2k + 1 read
+    opposite halves, so that an ensemble makes equal use of all.
 
     Args:
         features: (samples, width).
@@ -91,10 +91,10 @@ def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = 
     classes, width = int(labels.max()) + 1, features.shape[1]
     weights, read = np.ones(len(labels)), np.arange(width)
     if seed is not None:
-        rng = np.random.default_rng(seed)
-        weights = rng.exponential(size=len(labels))
+        weights = np.random.default_rng(seed).exponential(size=len(labels))
         weights *= np.bincount(labels)[labels] / np.bincount(labels, weights)[labels]
-        read = rng.permutation(width)[: max(_FEWEST_FEATURES, round(_SHARE_OF_FEATURES * width))]
+        order = np.random.default_rng([seed // 2, width]).permutation(width)
+        read = (order[::-1] if seed % 2 else order)[: max(_FEWEST_FEATURES, (width + 1) // 2)]
     inputs, mean, scale = _standardised(features[:, read])
     solution = _solve(inputs, labels, weights, penalty, np.zeros((classes, len(read) + 1)))
     weight = np.zeros((classes, width))

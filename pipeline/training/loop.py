@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pipeline.device import to_device
-from pipeline.models.checkpoints import save_weights, weights_of
+from pipeline.models.checkpoints import weights_of
 from pipeline.progress import Progress, Task
 from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, Feed, Step
@@ -22,6 +22,7 @@ from pipeline.training.learner import Learner, make_optimiser, settled_statistic
 from pipeline.training.scaled_output import with_head_times
 from pipeline.training.schedule import Schedule
 from pipeline.training.settings import TrainSettings
+from pipeline.training.validation import Validator
 from store.errors import UserError
 from store.records import Epoch
 from store.wording import option
@@ -69,6 +70,7 @@ class Course:
     compile: bool = False
     head: str | None = None
     """The layer that gives the network's output."""
+    validator: Validator | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -90,7 +92,7 @@ class Chain:
             nn.utils.convert_conv2d_weight_memory_format(learner, torch.channels_last)
         self._noise = torch.Generator(course.device)
         self._optimiser: Optimizer = make_optimiser(
-            learner, course.settings, len(course.labels), self._noise
+            learner, course.settings, len(course.labels), self._noise, course.head
         )
         self._history = journal.restore(learner, self._optimiser)
         self._forward: nn.Module = learner
@@ -110,12 +112,15 @@ class Chain:
                 task.status(f"resumes after epoch {len(self._history)}")
             for number in range(len(self._history) + 1, epochs + 1):
                 epoch = self._epoch(number, task)
+                status = f"loss {epoch.loss:.3f}, accuracy {epoch.accuracy:.1%}"
+                if self._course.validator and self._team.rank == 0:
+                    right = self._course.validator.accuracy(self._learner, self._new_norms)
+                    epoch = replace(epoch, validation_accuracy=right)
+                    status += f", validation {right:.1%}"
                 self._history.append(epoch)
                 if self._team.rank == 0:
                     self._save(number)
-                task.status(
-                    f"epoch {number}/{epochs}, loss {epoch.loss:.3f}, accuracy {epoch.accuracy:.1%}"
-                )
+                task.status(f"epoch {number}/{epochs}, {status}")
 
     def _save(self, epoch: int) -> None:
         if self._schedule.gives_draw(epoch):
@@ -123,7 +128,7 @@ class Chain:
             weights = weights_of(body) | settled_statistics(body, self._new_norms)
             if (settings := self._course.settings).scaled_output:
                 weights = with_head_times(weights, self._course.head, 1 / settings.annotators)
-            save_weights(weights, self._journal.weights(epoch))
+            self._journal.save_draw(weights, epoch)
         if epoch == self._course.settings.epochs:
             self._journal.finish(self._history)
         else:

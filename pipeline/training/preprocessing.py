@@ -44,6 +44,29 @@ def new_preprocess(
     return preprocess
 
 
+def own_preprocess(
+    settings: TrainSettings,
+    architecture: Architecture,
+    grey: bool,
+    data: TrainingData,
+    progress: Progress,
+) -> Preprocess:
+    """The given settings, above the preprocessing that a network's weights were trained with."""
+    usual, tensors = architecture.preprocess(pretrained=True), data.labelled.input_shape
+    given = settings.model_dump(include={"size", "resize", "mean", "std"}, exclude_none=True)
+    if tensors:
+        given.setdefault("size", parse_sides(tensors[:2]))
+    if given.get("size", usual["size"]) != usual["size"]:
+        given.setdefault("resize", given["size"])
+    assumed = [option(name, usual[name]) for name in ("size", "mean", "std") if name not in given]
+    if assumed and not architecture.published:
+        progress.warn(
+            f"{architecture.name} is taken to have been trained with {' '.join(assumed)}. Give "
+            "its own if they differ."
+        )
+    return validated(Preprocess, usual | given | {"grey": grey})
+
+
 def _native_size(data: Source, architecture: Architecture) -> Sides | None:
     """Float tensors keep their size, and so do small square arrays in a built-in network."""
     if data.input_shape:
@@ -101,8 +124,12 @@ def choose_augment(
     settings: TrainSettings, data: TrainingData, preprocess: Preprocess, progress: Progress
 ) -> Augment:
     """Float tensors have been through the caller's transform, and get no more unless asked."""
+    if settings.frozen:
+        return "none"
     if not any(source.input_shape for source in data.sources.values()):
-        return settings.augment or ("flip-crop" if max(preprocess.shape) <= 64 else "resized-crop")
+        # Crops down to 8% of the area pay only over a long training.
+        is_mild = settings.pretrained or max(preprocess.shape) <= 64
+        return settings.augment or ("flip-crop" if is_mild else "resized-crop")
     shifts = option("augment", "flip-crop")
     if settings.augment == "resized-crop":
         raise UserError(

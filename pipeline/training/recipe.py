@@ -14,6 +14,7 @@ from pipeline.lineage import member_hashes
 from pipeline.models.architectures import Architecture, find_architecture
 from pipeline.models.examination import Findings, InputError, examine
 from pipeline.models.live import FromModule
+from pipeline.models.member_check import member_damage
 from pipeline.models.network import takes_grey
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
@@ -22,13 +23,17 @@ from pipeline.training.learner import returns_logits
 from pipeline.training.preprocessing import choose_augment, new_preprocess
 from pipeline.training.scaled_output import head_scales_logits, starting_bias
 from pipeline.training.settings import TrainSettings, form_is_open
+from pipeline.training.transfer import Transfer, transferred
 from pipeline.training.warm_start import WarmStart
 from store.db.files import Files, key
 from store.errors import UserError, listed
 from store.identity import training_identity
+from store.records import RunRecord
 from store.wording import SOURCE, option
 
 _OF_THE_NETWORK = ("arch", "size", "resize", "mean", "std")
+_FINE_TUNING_RATE, _RATE_WITH_BATCH_NORM = 3e-5, 1e-4
+"""AdamW's step sizes for published weights. Transformers forget theirs at the larger one."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,12 @@ class Recipe:
     start: WarmStart | None
     inputs: Mapping[str, str | None]
     """Hashes of what the settings only point at."""
+    transfer: Transfer | None = None
+
+    @property
+    def starts_trained(self) -> bool:
+        """Whether a chain starts from weights that have learned something."""
+        return bool(self.start or self.transfer or isinstance(self.architecture, FromModule))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -70,7 +81,9 @@ class Recipe:
         body = self.architecture.build(self.spec.outputs, self.settings.dropout)
         for name in _frozen(self.architecture, body):
             body.get_parameter(name).requires_grad_(False)
-        if self.start:
+        if self.transfer:
+            body.load_state_dict(self.transfer.below_head, strict=False)
+        elif self.start:
             body.load_state_dict(self.start.weights(chain, self.settings.scaled_output))
         return body
 
@@ -82,24 +95,42 @@ class Recipe:
         return replace(self, settings=settings.model_copy(update=resolved))
 
 
-def prepare(wanted: Wanted, files: Files, progress: Progress) -> Recipe:
-    """Open the data, fill in the settings that depend on it, and try the network."""
+def prepare(
+    wanted: Wanted, files: Files, progress: Progress, stored: RunRecord | None = None
+) -> Recipe:
+    """Open the data, fill in the settings that depend on it, and try the network.
+
+    A `stored` run that is to get more heads lends its backbone.
+    """
     given = wanted.settings
     if "data" not in given:
         raise UserError(f"Give the training images with {option('data', SOURCE)}.")
     settings = TrainSettings.resolve(given)
-    start = None if settings.init is None else WarmStart.of(files, settings.init)
-    architecture = _architecture(wanted, settings, start)
-    parent = start.parent if start else None
+    start, transfer, parent_hash = None, None, None
+    if stored and _has_the_backbone(stored, wanted, settings, files):
+        transfer, parent_hash = (
+            Transfer.of_frozen_run(files, stored),
+            stored.config["inputs"]["init"],
+        )
+    elif settings.init is not None:
+        start = WarmStart.of(files, settings.init, settings.frozen)
+        parent_hash = member_hashes(start.parent)[0]
+    architecture = transfer.architecture if transfer else _architecture(wanted, settings, start)
+    # New heads may have other classes than the parent.
+    parent = start.parent if start and not settings.frozen else None
     data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable)
-    if start:
+    if settings.frozen or settings.pretrained:
+        transfer = transfer or transferred(settings, architecture, start, data, progress)
+        architecture, spec = transfer.architecture, transfer.spec
+    elif start:
         spec = start.spec
     else:
         architecture, spec = _new_network(settings, architecture, data, progress)
     doubts = class_order_warnings(data.labelled, parent) if parent else []
-    for source in data.sources.values():
+    held_out = [data.validation.source] if data.validation else []
+    for source in [*data.sources.values(), *held_out]:
         doubts += [*source.warnings, *check_inputs(source, [spec.preprocess])]
-    for doubt in doubts:
+    for doubt in [*architecture.doubts, *doubts]:
         progress.warn(doubt)
 
     found = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_OF_THE_NETWORK))}
@@ -108,16 +139,38 @@ def prepare(wanted: Wanted, files: Files, progress: Progress) -> Recipe:
             raise UserError(f"A warm start keeps its run's {name}, {found[name]}. Leave it out.")
     found["augment"] = choose_augment(settings, data, spec.preprocess, progress)
     found |= {name: str(ref) for name, ref in data.refs.items()}
+    if data.validation:
+        found["validation"] = str(data.validation.ref)
+    if transfer and "learning_rate" not in given:
+        found["learning_rate"] = _fine_tuning_rate(settings, transfer)
     if settings.scaled_output and "undef_bias" not in given:
         found["undef_bias"] = starting_bias(settings.annotators, len(data.classes))
     inputs = {
         "data": key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
         "outliers": data.outliers.fingerprint if data.outliers else None,
-        "arch": _digest(architecture),
-        "init": member_hashes(start.parent)[0] if start else None,
+        "arch": transfer.digest if transfer else _digest(architecture),
+        "init": parent_hash,
     }
-    recipe = Recipe(settings.model_copy(update=found), data, architecture, spec, start, inputs)
+    settings = settings.model_copy(update=found)
+    recipe = Recipe(settings, data, architecture, spec, start, inputs, transfer)
     return _in_a_form_that_fits(recipe, given, progress)
+
+
+def _has_the_backbone(
+    run: RunRecord, wanted: Wanted, settings: TrainSettings, files: Files
+) -> bool:
+    """Whether a run's heads are on the very backbone that is asked for, by the same names."""
+    if not (settings.frozen and run.config.get("frozen")) or wanted.architecture:
+        return False
+    asked, names = settings.in_effect(), [*_OF_THE_NETWORK, "init"]
+    is_asked_for = all(asked.get(name) == run.config.get(name) for name in names)
+    return is_asked_for and not member_damage(files, run.run, run.members[0])
+
+
+def _fine_tuning_rate(settings: TrainSettings, transfer: Transfer) -> float:
+    if settings.optimiser == "sgd":
+        return 0.001
+    return _RATE_WITH_BATCH_NORM if transfer.has_batch_norm else _FINE_TUNING_RATE
 
 
 def _architecture(wanted: Wanted, settings: TrainSettings, start: WarmStart | None) -> Architecture:

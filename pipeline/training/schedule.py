@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from pipeline.training.settings import TrainSettings
 
+_WARM_UP = 0.1
+"""The share of a training over which AdamW's step size rises."""
+
 
 class Draw(NamedTuple):
     """The weights of a chain at the end of an epoch. Both count from 1."""
@@ -33,6 +36,9 @@ class Schedule:
     def learning_rate(self, epoch: int, through: float) -> float:
         """The step size at a fraction of the way through an epoch."""
         first = self._settings.learning_rate
+        if self._settings.optimiser == "adamw" and not self._settings.samples_posterior:
+            risen = (epoch - 1 + through) / (_WARM_UP * self._settings.epochs)
+            first *= min(1, max(0.1, risen))
         if not self._settings.samples_posterior and self._settings.schedule == "steps":
             return first * 0.1 ** sum(epoch > milestone for milestone in self._settings.milestones)
         before, last = self._cycle(epoch)

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 from pipeline.data.preprocess import Sides, parse_sides
 from pipeline.data.spec import parse_source
 from pipeline.data.toml_files import read_toml
+from pipeline.models.architectures import HUB
 from pipeline.models.user_code import is_reference
 from pipeline.settings import Settings, per_channel, with_underscores
 from store.errors import UserError, unknown
@@ -23,7 +24,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 MAX_MEMBERS = 999
-IMAGE_SETTINGS = ("data", "outliers")
+IMAGE_SETTINGS = ("data", "outliers", "validation")
 """The settings that name a set of images."""
 PRESETS = Path(__file__).with_name("presets")
 
@@ -35,8 +36,19 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _SCALED_OUTPUT = {"scaled_output": True, "learning_rate": 0.1, "friction": 0.1, "temperature": 1.0}
 _FINE_TUNING = {"learning_rate": 0.001, "epochs": 10}
+_PRETRAINED = {"epochs": 10, "batch_size": 16, "optimiser": "adamw"}
+_ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01}
 
-_OF_SGD = {"momentum", "nesterov", "schedule", "milestones"}
+_OF_MOMENTUM = {"momentum", "nesterov"}
+_OF_SGD = _OF_MOMENTUM | {"optimiser", "schedule", "milestones"}
+_OF_STEPS = _OF_SGD | {
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "weight_decay",
+    "augment",
+    "dropout",
+}
 _OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight"}
 _OF_SAMPLERS = {"chains", "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature"}
 _OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate", "scaled_output"}
@@ -58,6 +70,9 @@ class TrainSettings(Settings):
     epochs: Count = 20
     seed: Annotated[int, Field(ge=0, lt=2**40, strict=True)] = 0
     init: str | None = None
+    pretrained: bool = False
+    frozen: bool = False
+    validation: str | None = None
 
     size: Sides | None = None
     resize: Sides | None = None
@@ -67,6 +82,7 @@ class TrainSettings(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
+    optimiser: Literal["sgd", "adamw"] = "sgd"
     batch_size: Annotated[Count, Field(ge=2)] = 128
     learning_rate: Positive = 0.1
     weight_decay: NonNegative = 5e-4
@@ -98,6 +114,14 @@ class TrainSettings(Settings):
         defaults = _METHOD_DEFAULTS.get(plain.method, {})
         if plain.init is not None and not plain.samples_posterior:
             defaults = defaults | _FINE_TUNING
+        if plain.pretrained:
+            defaults = defaults | _PRETRAINED
+        if (defaults | dict(given)).get("optimiser") == "adamw" and not plain.samples_posterior:
+            defaults = defaults | _ADAMW
+        plain._check_start()
+        if plain.frozen:
+            # A head is fitted in one go, on weights that were learned before.
+            given = {**given, "epochs": 1, "pretrained": plain.init is None}
         if plain.method == "bayes-oe" and (plain.scaled_output or form_is_open(given)):
             defaults = defaults | _SCALED_OUTPUT
         so_far = cls.parse(defaults | dict(given))
@@ -121,6 +145,32 @@ class TrainSettings(Settings):
             "noise_epochs": max(samples, min(5, math.ceil(length / 10))),
             "schedule": "steps" if self.milestones else "cosine",
         }
+
+    def _check_start(self) -> None:
+        pretrained, frozen, init = (
+            option("pretrained", True),
+            option("frozen", True),
+            option("init"),
+        )
+        if self.pretrained and self.init is not None:
+            raise UserError(f"{pretrained} and {init} each say where to start. Give one.")
+        refuses_weights = "pretrained" in self.model_fields_set and not self.pretrained
+        if self.frozen and refuses_weights and self.init is None:
+            raise UserError(
+                f"{frozen} needs the published weights. Leave out {option('pretrained', False)}."
+            )
+        if self.frozen and self.method != "ensemble":
+            raise UserError(
+                f"{frozen} fits an ensemble of heads, and cannot use the method {self.method}. "
+                f"Leave out {option('method')}, or train the whole network: with {pretrained} for "
+                f"oe, and for a sampler from a fine-tuned run, with {init}."
+            )
+        if self.pretrained and self.samples_posterior:
+            raise UserError(
+                f"The steps and the prior of {self.method} would wipe out published weights. "
+                f"Fine-tune a run with {pretrained} first, and sample from there with {init} and "
+                f"a small {option('learning_rate')}."
+            )
 
     def _check(self) -> None:
         if self.uses_outliers and self.outliers is None:
@@ -167,13 +217,15 @@ class TrainSettings(Settings):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The text of each set of images that this method reads, by its setting."""
-        return self.model_dump(include=set(IMAGE_SETTINGS) - self.idle, exclude_none=True)
+        """The text of each set of images that this method learns from, by its setting."""
+        return self.model_dump(include={"data", "outliers"} - self.idle, exclude_none=True)
 
     @property
     def idle(self) -> set[str]:
         """The settings that this method doesn't use."""
-        return _NOT_OF[self.method]
+        if self.frozen:
+            return _NOT_OF[self.method] | _OF_STEPS
+        return _NOT_OF[self.method] | (_OF_MOMENTUM if self.optimiser == "adamw" else set())
 
     def in_effect(self) -> dict[str, Any]:
         """The settings that this method uses, as JSON values."""
@@ -209,6 +261,8 @@ def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     arch = str(result.get("arch", ""))
     if is_reference(arch) and (folder / arch.rpartition(":")[0]).is_file():
         result["arch"] = str(folder / arch)
+    elif arch.startswith(HUB) and (model := folder / arch.removeprefix(HUB)).is_dir():
+        result["arch"] = f"{HUB}{model}"
     return result
 
 

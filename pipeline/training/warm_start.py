@@ -18,7 +18,7 @@ from store.wording import option
 
 @dataclass(frozen=True)
 class WarmStart:
-    """A parent whose members can all be trained further as one architecture."""
+    """A parent whose members can be trained further as one architecture."""
 
     files: Files
     parent: RunRecord
@@ -26,14 +26,15 @@ class WarmStart:
     architecture: Architecture
 
     @classmethod
-    def of(cls, files: Files, run: str) -> Self:
+    def of(cls, files: Files, run: str, backbone_only: bool = False) -> Self:
+        """With `backbone_only`, only the first member counts, and its head does not."""
         with Store.open(files.database) as store:
             parent = store.run(run)
         load_network(files, run, parent.members[0])
         specs = [member_spec(member) for member in parent.members]
         first = specs[0]
         alike = all((each.design(), each.code) == (first.design(), first.code) for each in specs)
-        if not alike or not returns_logits(first):
+        if not (backbone_only or (alike and returns_logits(first))):
             raise UserError(
                 f"{option('init')} needs members of one architecture whose outputs are all logits, "
                 f"and {run!r} has others. Register a run of the members to start from."

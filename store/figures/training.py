@@ -10,6 +10,7 @@ from store.records import Epoch
 _QUANTITIES = {
     "loss": "Training loss",
     "accuracy": "Training accuracy",
+    "validation_accuracy": "Validation accuracy",
     "learning_rate": "Learning rate",
     "undef_bias": "Undefined-class bias c",
 }
@@ -17,14 +18,20 @@ _QUANTITIES = {
 
 def quantities(epochs: Sequence[Epoch]) -> list[str]:
     """The fields of `Epoch` that a training recorded."""
-    return [field for field in _QUANTITIES if getattr(epochs[0], field) is not None]
+    recorded = [
+        name for name in _QUANTITIES if any(getattr(each, name) is not None for each in epochs)
+    ]
+    # Heads on a frozen backbone are solved for, without steps.
+    has_steps = any(each.learning_rate for each in epochs)
+    return [name for name in recorded if has_steps or name != "learning_rate"]
 
 
 def training_curve(run: str, epochs: Sequence[Epoch], quantity: str) -> Chart:
     """One quantity over the epochs, with a line for each chain."""
     chains: dict[int, list[Epoch]] = {}
     for epoch in epochs:
-        chains.setdefault(epoch.chain, []).append(epoch)
+        if getattr(epoch, quantity) is not None:
+            chains.setdefault(epoch.chain, []).append(epoch)
     traces = [
         {
             "type": "scatter",
@@ -40,12 +47,13 @@ def training_curve(run: str, epochs: Sequence[Epoch], quantity: str) -> Chart:
     return Chart(
         f"Training of {run}",
         title,
-        "A chain is one independent training. Accuracy is on the augmented training batches.",
+        "A chain is one independent training. Training accuracy is on the augmented batches, "
+        "and validation accuracy on held-out images after each epoch.",
         drawing(
             traces,
             300,
             xaxis=axis("Epoch", dtick=1) if few else axis("Epoch"),
-            yaxis=percent_axis(title) if quantity == "accuracy" else axis(title),
+            yaxis=percent_axis(title) if quantity.endswith("accuracy") else axis(title),
         ),
         [field.name for field in fields(Epoch)],
         lambda: map(astuple, epochs),

@@ -1,0 +1,263 @@
+"""hf:NAME: a Hugging Face model, by its name on the hub or in a folder.
+
+Only classes that ship with transformers are built, so no code that comes with a model is run.
+"""
+
+import copy
+import json
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
+from pipeline.models.hub_processor import as_preprocess
+from pipeline.models.new_head import WithHead
+from store.db.files import key, whole_file
+from store.errors import UserError, listed
+from store.wording import option
+
+_NOT_OF_THE_NETWORK = ("id2label", "label2id", "transformers_version", "auto_map")
+_ATTENTION = ("attn_implementation", "experts_implementation")
+"""These settings may name a kernel on the hub, which is remote code."""
+
+
+class Embedding(nn.Module):
+    """A headless model's pooled output, else its class token, else the mean of its positions."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # Such a pooler is a layer of some task, and most backbones come without its weights.
+        if hasattr(getattr(model, "pooler", None), "dense"):
+            model.register_module("pooler", None)
+        self.model = model
+        self._has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(images)
+        states: Tensor = output.get("pooler_output", output["last_hidden_state"])
+        if states.ndim == 3:
+            return states[:, 0] if self._has_class_token else states.mean(1)
+        return states.mean((2, 3)) if states.ndim == 4 else states
+
+
+class FromConfig(Architecture):
+    """The networks of a transformers config. A run keeps that, and needs the hub no more."""
+
+    def __init__(self, name: str, config: dict[str, Any], width: int | None = None) -> None:
+        super().__init__(name)
+        self._config, self._width = config, width
+        classes = config.get("architectures") or []
+        self._classifies = any("ForImageClassification" in each for each in classes)
+
+    @classmethod
+    def read(cls, path: Path) -> "FromConfig":
+        try:
+            kept = json.loads(path.read_text(encoding="utf-8"))
+            if f"{key(kept['config'])}{KEPT_CONFIG}" != path.name:
+                raise ValueError("Its name is not its hash.")
+            return cls(kept["name"], kept["config"], kept["width"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"The stored config {path} is missing or damaged. Register the model again, or "
+                f"train it again with {option('overwrite', True)}."
+            ) from error
+
+    def save(self, path: Path) -> None:
+        # Without the folder's place, since bundles get this file.
+        name = re.sub(r":/.*/", ":", self.name)
+        kept = {"name": name, "config": self._config, "width": self._width}
+        with whole_file(path) as partial:
+            partial.write_text(json.dumps(kept, indent=1), encoding="utf-8")
+
+    @property
+    def digest(self) -> str:
+        return key(self._config)
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        self.refuse_dropout(dropout)
+        with _quietly(self.name):
+            kind, config = self._kind_and_config(outputs)
+            model = kind.from_config(config, trust_remote_code=False, dtype=torch.float32)
+        return self._network(model, outputs)
+
+    def blank(self, outputs: int | None) -> nn.Module:
+        with _quietly(self.name):
+            from transformers.initialization import no_init_weights
+
+            with no_init_weights():
+                return self.build(outputs)
+
+    def _kind_and_config(self, outputs: int | None) -> tuple[Any, Any]:
+        import transformers
+
+        family = self._config.get("model_type")
+        if family not in transformers.CONFIG_MAPPING:
+            raise UserError(
+                f"transformers {transformers.__version__} has no model of the type {family!r}, and "
+                f"code that comes with {self.name} is never run. Upgrade transformers or, if you "
+                "trust that code, load the model in Python and give the module."
+            )
+        config = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(self._config))
+        if self._classifies:
+            config.num_labels = outputs or config.num_labels
+            return transformers.AutoModelForImageClassification, config
+        return transformers.AutoModel, getattr(config, "vision_config", config)
+
+    def _network(self, model: Any, outputs: int | None) -> nn.Module:
+        if not self._classifies and model.main_input_name != "pixel_values":
+            raise UserError(f"{self.name} is no model of images. Give a classifier or a backbone.")
+        network: nn.Module = model if self._classifies else Embedding(model)
+        if self._classifies:
+            return network
+        if outputs is None:
+            return WithHead(network, nn.Identity())
+        if self._width is None:
+            size = self.preprocess()["size"]
+            image = torch.zeros(1, 3, *((size, size) if isinstance(size, int) else size))
+            with torch.no_grad():
+                self._width = int(network.eval()(image).shape[1])
+        return WithHead(network, nn.Linear(self._width, outputs))
+
+
+class FromHub(FromConfig):
+    """A model with its weights, its image processor and its class names."""
+
+    published = True
+
+    def __init__(self, name: str) -> None:
+        self._place = _place(name)
+        name = f"{HUB}{self._place}"
+        with _quietly(name) as transformers, _fetching(self._place, "config"):
+            config, _ = transformers.PreTrainedConfig.get_config_dict(self._place)
+        if "model_type" not in config or config["model_type"] == "timm_wrapper":
+            raise UserError(
+                f"{name} has no config.json of transformers. For a model of timm, give timm:NAME."
+            )
+        if config.get("quantization_config"):
+            raise UserError(f"{name} is quantised. Give the model that it was made from.")
+        self._labels = config.get("id2label") or {}
+        self._has_code = "auto_map" in config
+        counted = {"num_labels": len(self._labels)} if self._labels else {}
+        super().__init__(name, _of_the_network(config) | counted)
+        with _quietly(name):
+            self._kind_and_config(None)
+
+    def pretrained(self) -> nn.Module:
+        with _quietly(self.name), _fetching(self._place, "weights"):
+            kind, config = self._kind_and_config(None)
+            model, report = kind.from_pretrained(
+                self._place,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,
+                output_loading_info=True,
+            )
+        network = self._network(model, None)
+        if missing := sorted(set(report["missing_keys"]) & model.state_dict().keys()):
+            raise UserError(
+                f"{self.name} lacks weights that its config asks for, which would be random: "
+                f"{listed(missing)}. Save the whole model again."
+            )
+        return network
+
+    def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
+        return dict(self._processor[0])
+
+    @property
+    def doubts(self) -> list[str]:
+        if not self._has_code:
+            return self._processor[1]
+        own = f"{self.name} comes with code, which is not run: transformers' own class is used."
+        return [*self._processor[1], own]
+
+    @cached_property
+    def _processor(self) -> tuple[dict[str, Any], list[str]]:
+        folder = Path(self._place)
+        if folder.is_absolute() and not any(folder.glob("*processor_config.json")):
+            size = self._config.get("image_size", 224)
+            return {"size": size, "resize": size, **IMAGENET}, [
+                f"{self.name} has no preprocessor_config.json, so unless you give others, {size} "
+                "px and ImageNet's mean and std are assumed. Save its image processor there."
+            ]
+        with _quietly(self.name) as transformers:
+            with _fetching(self._place, "image processor"):
+                processor = transformers.AutoImageProcessor.from_pretrained(
+                    self._place, backend="pil", trust_remote_code=False
+                )
+            return as_preprocess(processor, self.name)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """A name that several classes have is followed by the number of each."""
+        names = [str(self._labels.get(str(n), n)) for n in range(len(self._labels))]
+        if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
+            return None
+        counts = Counter(names)
+        return [name if counts[name] == 1 else f"{name} ({n})" for n, name in enumerate(names)]
+
+
+def _of_the_network(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _of_the_network(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if not name.startswith("_") and name not in (*_NOT_OF_THE_NETWORK, *_ATTENTION)
+    }
+
+
+def _place(name: str) -> str:
+    """A folder's absolute path, or else a name on the hub."""
+    text = name.removeprefix(HUB)
+    if text and (folder := Path(text).expanduser()).is_dir():
+        return str(folder.resolve())
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text):
+        raise UserError(
+            f"{name} is neither a folder nor a name on the hub, such as {HUB}microsoft/resnet-50."
+        )
+    return text
+
+
+@contextmanager
+def _fetching(place: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client has no common class for its failures
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        remedy = (
+            "Check the name and the connection; a private model needs `hf auth login`. Without a "
+            f"network, run `hf download {shlex.quote(place)} --local-dir FOLDER` on a machine that "
+            f"has one, copy that folder here, and give {HUB}FOLDER."
+        )
+        if Path(place).is_absolute():
+            remedy = "Save the model and its image processor there with save_pretrained."
+        raise UserError(f"Could not get the {what} of {HUB}{place}: {cause}. {remedy}") from error
+
+
+@contextmanager
+def _quietly(name: str) -> Iterator[Any]:
+    """transformers, without its bars and reports."""
+    if find_spec("transformers") is None:
+        raise UserError(f"{name} needs transformers: run `pip install 'ood-pipeline[hf]'`.")
+    import transformers
+
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

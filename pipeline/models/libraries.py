@@ -1,0 +1,202 @@
+"""Architectures that a name stands for: the built-in ones, torchvision's and timm's."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from pipeline.models import builtin
+from pipeline.models.architectures import IMAGENET, Architecture
+from store.errors import UserError, unknown
+from store.wording import option
+
+RESCALING = ("googlenet", "inception_v3")
+"""torchvision's networks whose published weights switch on a transform of the input."""
+
+
+class _Library(Architecture):
+    """NAME, or NAME@HEIGHTxWIDTH and NAME@grey for a network that is built for other inputs."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        found = re.fullmatch(r"([^@]*)(?:@([1-9]\d{0,3})x([1-9]\d{0,3}))?(@grey)?", name)
+        if not found:
+            raise UserError(f"After its name, {name} may have @HEIGHTxWIDTH and then @grey.")
+        self.family, self.grey = found[1], bool(found[4])
+        self.shape = (int(found[2]), int(found[3])) if found[2] else None
+
+    def taking(self, shape: tuple[int, int] | None, grey: bool) -> Architecture:
+        name = self.family
+        if shape := shape or self.shape:
+            name += f"@{shape[0]}x{shape[1]}"
+        return type(self)(f"{name}@grey" if grey or self.grey else name)
+
+    def _for_grey(self, network: nn.Module) -> nn.Module:
+        if self.grey:
+            first = next(each for each in network.modules() if isinstance(each, nn.Conv2d))
+            first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, True))
+        return network
+
+    def _sized(self, usual: dict[str, Any]) -> dict[str, Any]:
+        if self.shape is None or self.shape in (usual["size"], (usual["size"], usual["size"])):
+            return usual
+        size = self.shape[0] if self.shape[0] == self.shape[1] else self.shape
+        return usual | {"size": size, "resize": size}
+
+
+class _Builtin(_Library):
+    small = True
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        return self._for_grey(self._create(outputs or 10, dropout))
+
+    def _create(self, classes: int, dropout: float) -> nn.Module:
+        if self.family == "cnn":
+            return builtin.small_cnn(classes, dropout)
+        if self.family == "resnet18-32":
+            self.refuse_dropout(dropout)
+            return builtin.resnet18_32(classes)
+        depth, widen = map(int, self.family.split("-")[1:])
+        if depth < 10 or depth % 6 != 4 or depth > 202 or not 1 <= widen <= 20:
+            raise UserError(
+                f"{self.name} is no Wide ResNet: its depth is 10, 16, 22, 28, … 202, and its "
+                "width 1 to 20, as in wrn-40-2."
+            )
+        return builtin.wide_resnet(depth, widen, classes, dropout)
+
+
+class _Torchvision(_Library):
+    published = True
+
+    def _create(self, **options: Any) -> nn.Module:
+        from torchvision import models
+
+        network: nn.Module = models.get_model(self.family, **options)
+        return self._for_grey(network)
+
+    def _weights(self) -> Any:
+        from torchvision import models
+
+        return getattr(models.get_model_weights(self.family), "DEFAULT", None)
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        self.refuse_dropout(dropout)
+        # Their auxiliary heads never reach the logits.
+        options: dict[str, Any] = {}
+        if self.family in RESCALING:
+            options = {"init_weights": True, "aux_logits": False}
+        if self.shape and self.family.startswith("vit_"):
+            options["image_size"] = self.shape[0]
+        elif self.shape and self.family.startswith("maxvit_"):
+            options["input_size"] = self.shape
+        return self._create(num_classes=outputs or 1000, **options)
+
+    def pretrained(self) -> nn.Module:
+        if self.family in RESCALING:
+            raise UserError(f"Use timm's pretrained {self.name}, or give {self.name}=CHECKPOINT.")
+        try:
+            return self._create(weights=self._weights())
+        except OSError as error:
+            raise _no_download(self.name, error) from error
+
+    def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
+        if not pretrained:
+            size, resize = (299, 342) if self.family == "inception_v3" else (224, 256)
+            return self._sized({"size": size, "resize": resize, **IMAGENET})
+        steps = self._weights().transforms()
+        return {
+            "size": steps.crop_size[0],
+            "resize": steps.resize_size[0],
+            "mean": steps.mean,
+            "std": steps.std,
+            "interpolation": steps.interpolation.value,
+        }
+
+
+class _Timm(_Library):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        try:
+            import timm
+        except ImportError as error:
+            raise UserError(f"{name} needs timm: run `pip install timm`.") from error
+        self._timm: Any = timm
+        self._model = self.family.removeprefix("timm:")
+        if not timm.is_model(self._model):
+            raise unknown("timm model", self._model, timm.list_models())
+        try:
+            self._config = timm.get_pretrained_cfg(self._model)
+        except RuntimeError as error:
+            tagged = timm.list_pretrained(self._model.partition(".")[0] + ".*")
+            raise unknown("timm model", self._model, tagged) from error
+        self.published = bool(self._config and self._config.has_weights)
+
+    def _create(self, **options: Any) -> nn.Module:
+        if self.grey:
+            options["in_chans"] = 1
+        if self.shape:
+            options["img_size"] = self.shape[0] if self.shape[0] == self.shape[1] else self.shape
+        network: nn.Module = self._timm.create_model(self._model, **options)
+        return network
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        try:
+            return self._create(num_classes=outputs, **({"drop_rate": dropout} if dropout else {}))
+        except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+            raise UserError(f"timm cannot build {self.name}: {error}") from error
+
+    def pretrained(self) -> nn.Module:
+        try:
+            return self._create(pretrained=True)
+        except Exception as error:  # the hub's client has no common class for its failures
+            raise _no_download(self.name, error) from error
+
+    def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
+        return self._sized(timm_preprocess(self._config.to_dict() if self._config else {}))
+
+
+def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
+    """The preprocessing that one of timm's `pretrained_cfg` describes."""
+    from timm.data import config as data
+
+    timm_data: Any = data
+    config = timm_data.resolve_data_config(
+        pretrained_cfg=dict(pretrained) or {"input_size": (3, 224, 224)}
+    )
+    _, *shape = config["input_size"]
+    resize = [max(side, math.floor(side / config["crop_pct"])) for side in shape]
+    return {
+        "size": shape[0] if shape[0] == shape[1] else tuple(shape),
+        "resize": resize[0] if shape[0] == shape[1] else tuple(resize),
+        "mean": config["mean"],
+        "std": config["std"],
+        "interpolation": config["interpolation"],
+        "squash": config["crop_mode"] == "squash",
+    }
+
+
+def _no_download(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Could not get the weights of {name}: {error}. Check the connection, or register a file "
+        f"of them as {name}=CHECKPOINT. A training starts from that run with {option('init')}."
+    )
+
+
+def from_a_library(name: str) -> Architecture:
+    """The architecture of that name."""
+    if name.startswith("timm:"):
+        return _Timm(name)
+    family = name.partition("@")[0]
+    if family in ("cnn", "resnet18-32") or re.fullmatch(r"wrn-\d{1,9}-\d{1,9}", family):
+        return _Builtin(name)
+    from torchvision import models
+
+    known = models.list_models(module=models)
+    if family not in known:
+        remedy = "Other forms are wrn-DEPTH-WIDTH, timm:NAME, hf:NAME and FILE.py:FUNCTION."
+        raise unknown("architecture", name, ["cnn", "resnet18-32", "wrn-40-2", *known], remedy)
+    return _Torchvision(name)
+
+

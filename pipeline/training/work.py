@@ -1,0 +1,94 @@
+"""A training job, and the steps that it takes whether it trains networks or only heads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.lineage import inherit_images
+from pipeline.progress import Progress
+from pipeline.runs import publishing
+from pipeline.training.advice import warn_of_leaks
+from pipeline.training.chains import TrainCompute
+from pipeline.training.loop import Course
+from pipeline.training.recipe import Recipe, Wanted
+from pipeline.training_images import Digests, keep_digests, kept_digests, save_digests
+from store.db.files import Files
+from store.records import Epoch, Member, RunRecord
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    """A request to train."""
+
+    run: str
+    wanted: Wanted
+    compute: TrainCompute
+    overwrite: bool = False
+    experiment: str | None = None
+    arm: str | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """A job, matched with the store."""
+
+    job: TrainJob
+    files: Files
+    recipe: Recipe
+    config: Mapping[str, Any]
+    grown: RunRecord | None
+    """The stored run, if this is its own training."""
+    replaced: RunRecord | None
+    """The stored run, if it is another."""
+
+    @property
+    def members(self) -> list[Member]:
+        """Those that the run has already."""
+        return list(self.grown.members) if self.grown else []
+
+
+def keep_images(work: Work, course: Course | None, progress: Progress) -> dict[str, Any]:
+    """Keep the digests of all that the weights will have seen. Returns what the config adds."""
+    run, files, recipe = work.job.run, work.files, work.recipe
+    for name, source in recipe.data.sources.items():
+        if course and (digests := course.streams[name].feed.digests) is not None:
+            save_digests(files, run, source.fingerprint, digests)
+        else:
+            keep_digests(files, run, source, recipe.spec.preprocess, progress)
+    if recipe.settings.init is None:
+        return {}
+    known = work.grown.config.get("ancestors", []) if work.grown else []
+    found = inherit_images(files, recipe.start.parent, run) if recipe.start else []
+    return {"ancestors": known + [each for each in found if each not in known]}
+
+
+def check_validation(work: Work, digests: Digests | None, progress: Progress) -> None:
+    """Warn if some validation images, of these digests, are trained on."""
+    training = kept_digests(work.files, work.job.run, work.recipe.data.labelled.fingerprint)
+    assert digests is not None
+    assert training is not None
+    warn_of_leaks(digests, training, progress)
+
+
+def publish(
+    work: Work,
+    members: list[Member],
+    epochs: list[Epoch],
+    facts: Mapping[str, Any],
+    scoring: Mapping[str, Any] | None = None,
+) -> RunRecord:
+    """Store the run. `facts` go into its config, and `scoring` serves a new run."""
+    job, grown = work.job, work.grown
+    config = {**work.config, **facts, "seeds": [member.seed for member in members]}
+    method, classes = work.recipe.settings.method, work.recipe.data.classes
+    run = RunRecord(
+        job.run, method, classes, members, config, scoring or {}, job.experiment, job.arm
+    )
+    if grown:
+        run = replace(grown, members=members, config=config)
+        run = replace(run, experiment=job.experiment or run.experiment, arm=job.arm or run.arm)
+    with publishing(work.files, job.run) as writer:
+        if grown is None and job.run in writer.run_names():
+            writer.remove_run(job.run)
+        writer.put_run(run, epochs)
+    return run
