@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays import save_array
 from pipeline.data.batches import in_batches, load_batch, prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Source
 from pipeline.progress import Progress
 from store.db import thumbnails
+from store.db.array_files import load_array, save_array
+from store.db.checksums import DamagedFileError
 from store.db.files import Files, key, shard_count
 from store.records import RunRecord
 
@@ -35,8 +36,8 @@ def keep_digests(
     files: Files, run: str, source: Source, preprocess: Preprocess, progress: Progress
 ) -> None:
     """Remember a training source's images, unless that is done already."""
-    if not (path := _path(files, run, source.fingerprint)).exists():
-        save_array(path, decode_digests(source, preprocess, progress))
+    if kept_digests(files, run, source.fingerprint) is None:
+        save_digests(files, run, source.fingerprint, decode_digests(source, preprocess, progress))
 
 
 def save_digests(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
@@ -48,16 +49,17 @@ def fit_digests(files: Files, run: RunRecord) -> Digests | None:
     """The digests of the images that a run's feature scores were fitted on, if it has any."""
     if not (fit := run.scoring.get("fit")):
         return None
-    parts = []
-    for shard in range(shard_count(fit["samples"])):
-        table = thumbnails.read_shard(files.root / fit["folder"], shard)
-        if table is None:
-            return None
-        parts.append(table["digest"].to_numpy().copy())
-    return np.concatenate(parts)
+    folder, samples = files.root / fit["folder"], fit["samples"]
+    tables = (thumbnails.read_shard(folder, n, samples) for n in range(shard_count(samples)))
+    try:
+        return np.concatenate([table["digest"].to_numpy().copy() for table in tables])
+    except DamagedFileError:
+        return None
 
 
 def kept_digests(files: Files, run: str, fingerprint: str) -> Digests | None:
-    """The remembered digests of a training source, if there are any."""
-    path = _path(files, run, fingerprint)
-    return np.load(path) if path.exists() else None
+    """The remembered digests of a training source; None if they are missing or damaged."""
+    try:
+        return load_array(_path(files, run, fingerprint), (None,), ("<u8",))
+    except DamagedFileError:
+        return None

@@ -12,6 +12,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.samples import Described, Detail, Hit, SampleList
 from store.errors import counted
 from store.records import Series
+from store.wording import command
 
 _ON_A_PAGE = 20
 _LISTED = "gallery.listed"
@@ -36,11 +37,8 @@ def show(run: RunResults, series: Series, found: SampleList, reading: str, which
     page = int(selection.number("page", 1, 1, pages))
     hits = found.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
-    if hits and not any(jpegs):
-        st.caption(
-            "No pictures: imported results have none, and scored ones keep theirs in "
-            + text.plain(f"{run.store.files.root.name}, beside the database.")
-        )
+    if not all(jpegs):
+        st.caption(text.prose(_why_no_pictures(run, any(jpegs))))
     with st.grid(10 if any(jpegs) else 5, min_column_width=90, key="gallery"):
         for place, (row, jpeg) in enumerate(zip(rows, jpegs, strict=True)):
             with st.container(gap=None, key=f"tile-{place}"):
@@ -56,6 +54,19 @@ def show(run: RunResults, series: Series, found: SampleList, reading: str, which
     if pages > 1:
         st.pagination(pages, **selection.bound("page", page))
     _open_chosen(run, series)
+
+
+def _why_no_pictures(run: RunResults, has_some: bool) -> str:
+    if not run.record.members[0].network and not has_some:
+        return (
+            "No pictures: imported results have none, and scored ones keep theirs in "
+            f"{run.store.files.root.name}, beside the database."
+        )
+    return (
+        f"{'Some pictures are left out' if has_some else 'No pictures'}: their files in "
+        f"{run.store.files.root.name}, beside the database, are missing or damaged. "
+        f"Make them again: `{command('score', run.name)}`"
+    )
 
 
 def _picture(jpeg: bytes | None, source: str) -> str:

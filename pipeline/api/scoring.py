@@ -45,7 +45,8 @@ class Scoring(RunBase):
 
         Images are a SOURCE, a path, an array, or a torch `Dataset` or `DataLoader`. Float tensors
         from those two are the network's input as they stand; all else gets the run's
-        preprocessing. Without any, the run's own datasets are brought up to date.
+        preprocessing. Without any, the run's own datasets are brought up to date, and all its files
+        are checked: those that are missing or damaged are rebuilt.
 
         Args:
             id: The in-distribution test images.

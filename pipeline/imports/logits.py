@@ -10,13 +10,16 @@ from pipeline.imports.inputs import Input
 from pipeline.imports.logit_files import LogitFile, read_logits
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.runs import already_exists, check_name
+from pipeline.runs import already_exists, check_name, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
-from pipeline.scoring.outputs import Array
+from pipeline.scoring.mending import with_mending
+from pipeline.scoring.outputs import LOGITS, Array, Outputs
 from pipeline.scoring.overlap import Images, check_overlap
 from pipeline.scoring.publish import update_results
+from pipeline.scoring.repair import Repair
 from pipeline.versions import versions
+from store.db.checksums import is_intact
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import UserError
@@ -42,6 +45,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
     name, overwrite = job.run, job.overwrite
     check_name("run", name)
     _check_names(job.inputs)
+    replace_damaged_store(files, overwrite, progress)
     find_run(files.database, name)
     read = {each.dataset: read_logits(each, progress) for each in job.inputs}
     wanted = _new_run(name, list(read.values()), job.classes, job.probabilities)
@@ -74,15 +78,38 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         sets = [Images(repr(each.name), each.role, each.fingerprint) for each in entries.values()]
         for warning in check_overlap(sets):
             progress.warn(warning)
+        published = {each.fingerprint for each in stored}
         for dataset, file in read.items():
-            outputs = given[dataset].outputs(files, run)
-            for member in run.members:
-                for shard in [shard for shard in outputs.shards if not outputs.has(member, shard)]:
-                    outputs.write(
-                        member, shard, file.logits(member.member, *outputs.span(shard)), None
-                    )
-        fresh = not existing or bool(difference)
-        return update_results(files, run, list(entries.values()), world, progress, fresh)
+            if (
+                _write(file, given[dataset].outputs(files, run), run)
+                and file.fingerprint in published
+            ):
+                progress.note(f"Mended missing or damaged files: the logits of {dataset!r}.")
+        fresh, datasets = not existing or bool(difference), list(entries.values())
+
+        def update() -> list[str]:
+            return update_results(files, run, datasets, world, progress, fresh)
+
+        if fresh:
+            return update()
+        repair = Repair(files, run, datasets, progress)
+        repair.outputs([each.dataset for each in stored if each.dataset in given])
+        repair.warn_of_lost()
+        return with_mending(files, name, progress, update)
+
+
+def _write(file: LogitFile, outputs: Outputs, run: RunRecord) -> bool:
+    """Store those shards that are not there and whole, and return whether there were any."""
+    lacking = [
+        (member, shard)
+        for member in run.members
+        for shard in outputs.shards
+        if not is_intact(outputs.read, member, shard, LOGITS)
+    ]
+    for member, shard in lacking:
+        outputs.paths(member, shard)[LOGITS].unlink(missing_ok=True)
+        outputs.write(member, shard, file.logits(member.member, *outputs.span(shard)), None)
+    return bool(lacking)
 
 
 def _check_names(inputs: Sequence[Input]) -> None:

@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from pipeline.models.architectures import STRUCTURE
+from pipeline.models.code_check import is_code_whole
 from pipeline.models.dependencies import files_read
 from pipeline.models.live import FromStructure, obstacle_to_storing, save_structure
 from pipeline.models.structure import structure_of
 from pipeline.models.user_code import UserFunction
 from pipeline.scores.settings import CustomScore
-from pipeline.scoring.columns import read_json, write_json
+from store.db.checksums import DamagedFileError, read_json, write_json
 from store.db.files import key
 from store.errors import UserError
 from store.wording import option
@@ -48,11 +49,15 @@ class _Pins:
     def __init__(self, run_folder: Path, digest: str) -> None:
         self._path = run_folder / "code" / f"{digest}.reads.json"
         self._hashes: dict[str, str | None] = {}
-        with suppress(FileNotFoundError, ValueError):
+        self.damaged = False
+        try:
             self._hashes = read_json(self._path)
+        except DamagedFileError:
+            self.damaged = self._path.exists()
 
     def hold(self) -> bool:
-        return all(_checksum(Path(path)) == known for path, known in self._hashes.items())
+        same = (_checksum(Path(path)) == known for path, known in self._hashes.items())
+        return not self.damaged and all(same)
 
     def changed(self, paths: Iterable[Path]) -> list[str]:
         """Those of some files that have changed. The ones that are new are pinned."""
@@ -116,10 +121,30 @@ def _held(holder: nn.Module) -> Function:
     return holder.held[0]
 
 
+def custom_damage(name: str, custom: CustomScore, run_folder: Path) -> str | None:
+    """What is wrong with the files that a run keeps of a custom score, with the remedy."""
+    is_kept = not Path(custom.function).is_absolute()
+    if is_kept and not is_code_whole(run_folder, custom.function):
+        return _refusal(name, f"has missing or damaged code: {run_folder / custom.function}")
+    if _Pins(run_folder, custom.digest).damaged:
+        return _refusal(name, "has a damaged list of the files that it reads")
+    return None
+
+
+def _refusal(name: str, cause: str) -> str:
+    return (
+        f"The custom score {name!r} {cause}. Give it again with "
+        f"{option('custom_score')}, which scores every dataset with it, or remove it: "
+        f"`rescore` with {option('drop_score', name)}."
+    )
+
+
 class KeptFunction:
     """A run's custom score. It refuses to run if its code, or a file that it reads, has changed."""
 
     def __init__(self, name: str, custom: CustomScore, run_folder: Path) -> None:
+        if damage := custom_damage(name, custom, run_folder):
+            raise UserError(damage)
         self._name, self._folder = name, run_folder
         self._pins = _Pins(run_folder, custom.digest)
         self._seen: set[Path] = set()
@@ -157,8 +182,4 @@ class KeptFunction:
             raise self._refusal(f"reads {changed[0]}, which has changed")
 
     def _refusal(self, cause: str) -> UserError:
-        return UserError(
-            f"The custom score {self._name!r} {cause}. Give it again with "
-            f"{option('custom_score')}, which scores every dataset with it, or remove it: "
-            f"`rescore` with {option('drop_score', self._name)}."
-        )
+        return UserError(_refusal(self._name, cause))

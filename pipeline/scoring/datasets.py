@@ -12,7 +12,7 @@ from store.db.files import Files, key
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Role, RunRecord
-from store.wording import NAME, SOURCE, command, option
+from store.wording import NAME, SOURCE, option
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class PlannedDataset:
 
     def outputs(self, files: Files, run: RunRecord) -> Outputs:
         folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
-        return Outputs(folder, self.samples, ScoreSettings.model_validate(run.scoring).precision)
+        precision = ScoreSettings.model_validate(run.scoring).precision
+        return Outputs(folder, self.samples, precision, len(run.class_names))
 
 
 def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
@@ -64,16 +65,4 @@ def check_replacement(old: Dataset, new: PlannedDataset, follows_source: bool = 
     raise UserError(
         f"The run already has the {old.role} dataset {old.dataset!r}, from {old.source}, and the "
         f"new one has {differs}. {remedy}."
-    )
-
-
-def check_outputs(files: Files, run: RunRecord, dataset: PlannedDataset) -> None:
-    """Scores are computed from the members' logits, so those must be there."""
-    if dataset.outputs(files, run).complete(run.members):
-        return
-    imported = not run.members[0].network
-    remedy = "import them again" if imported else f"compute them: {command('score', run.run)}"
-    raise UserError(
-        f"{files.root} lacks some members' logits of {dataset.name!r}. Keep that folder beside "
-        f"the database, or {remedy}"
     )

@@ -16,11 +16,13 @@ from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring import rounding
 from pipeline.scoring.classification import Tally
-from pipeline.scoring.columns import Values, read_columns, read_json, write_columns, write_json
 from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
 from pipeline.scoring.outputs import Outputs
 from store.db import subsets
-from store.db.evaluation import average, rounding_path
+from store.db.array_files import Columns, Values, write_columns
+from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
+from store.db.evaluation import average, read_rounding, rounding_path
+from store.db.files import delete
 from store.display import average_name
 from store.records import Classification, DatasetRows, Member, Series
 
@@ -65,8 +67,37 @@ class Derivation:
     def _findings(self, member: Member) -> Findings:
         return Findings(**read_json(self._of(member).with_suffix(".findings")))
 
+    def _columns(self, path: Path) -> dict[str, Values]:
+        """Pending scores, which this command has written or else has checked."""
+        columns = Columns(path, self.outputs.samples)
+        return dict(zip(columns.names, columns.unverified, strict=True))
+
+    def has_subsets(self, members: int) -> bool:
+        """Whether the files that outlast publishing are whole."""
+        try:
+            columns = subsets.SubsetScores(self.subsets, self.outputs.samples, members).columns
+            columns.verify()
+        except DamagedFileError:
+            return False
+        return not columns.has_checksums or is_intact(read_rounding, self.subsets)
+
+    def discard_damaged(self, members: Sequence[Member]) -> None:
+        """Check what a killed command left pending, so that only whole steps count as done."""
+
+        def verify(columns: Path, notes: Path) -> None:
+            Columns(columns, self.outputs.samples).verify()
+            read_json(notes)
+
+        joint = self.scratch / "ensemble.npy"
+        steps = {self._of(each): self._of(each).with_suffix(".findings") for each in members}
+        for columns, notes in (steps | {joint: self.scratch / "classification.json"}).items():
+            if not is_intact(verify, columns, notes):
+                delete(columns)
+        if joint.exists() and not self.has_subsets(len(members)):
+            delete(joint)
+
     def has_member(self, member: Member) -> bool:
-        return self._of(member).exists() and self._of(member).with_suffix(".findings").exists()
+        return self._of(member).exists()
 
     def score_member(self, scorer: MemberScorer) -> None:
         """Every score of one member that applies to it."""
@@ -102,16 +133,16 @@ class Derivation:
             return {}
         return {
             scorer.scores[name]: values
-            for name, values in read_columns(self._of(scorer.sibling)).items()
+            for name, values in self._columns(self._of(scorer.sibling)).items()
             if not scorer.scores[name].needs & {"logits", "head", "member"}
         }
 
     def score_ensemble(self, members: Sequence[Member], settings: ScoreSettings) -> None:
         """The ensemble's scores, those of its subsets, the predictions, and their errors."""
         target, samples = self.scratch / "ensemble.npy", self.outputs.samples
-        if target.exists() and self.subsets.exists() and rounding_path(self.subsets).exists():
+        if target.exists() and rounding_path(self.subsets).exists():
             return
-        singles = [read_columns(self._of(member)) for member in members]
+        singles = [self._columns(self._of(member)) for member in members]
         shared = [name for name in singles[0] if all(name in each for each in singles)]
         left_out = self.left_out(members)
         scores = [
@@ -178,8 +209,8 @@ class Derivation:
 
     def rows(self, members: Sequence[Member]) -> DatasetRows:
         """The finished results, mapped from their files, without the samples."""
-        singles = {member.member: read_columns(self._of(member)) for member in members}
-        joint: dict[str, Any] = read_columns(self.scratch / "ensemble.npy")
+        singles = {member.member: self._columns(self._of(member)) for member in members}
+        joint: dict[str, Any] = self._columns(self.scratch / "ensemble.npy")
         owners = [*singles, None]
         predictions = {owner: joint.pop(f"prediction {owner}") for owner in owners}
         confidences = {owner: joint.pop(f"confidence {owner}") for owner in owners}

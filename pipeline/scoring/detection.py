@@ -12,11 +12,11 @@ from pipeline.data.source import Indices
 from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.outputs import Outputs, backbone_key
 from pipeline.scoring.portable import JointScorer, Raw, RecordingScorer, saved_scorer
-from store.analysis.detection_score import DetectionScore
+from pipeline.scoring.remedies import naming_the_remedy
+from store.analysis.detection_score import DetectionScore, check_scored
 from store.analysis.run_results import RunResults, Values
 from store.db.files import SHARD
-from store.errors import UserError
-from store.wording import command
+from store.records import Member
 
 __all__ = ["DetectionScorer", "Raw"]
 
@@ -29,6 +29,7 @@ class DetectionScorer:
 
     def __init__(self, run: RunResults, choice: DetectionScore) -> None:
         self._run, name = run, run.averaged(choice.score) or choice.score
+        self._choice = choice
         self.members = [each for each in run.record.members if each.member in choice.used(run)]
         firsts: dict[str, MemberScorer] = {}
         self._scorers = []
@@ -43,7 +44,8 @@ class DetectionScorer:
         self._joint = JointScorer(name, self._scorers)
 
     def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
-        return self._joint(outputs)
+        with naming_the_remedy(self._run.record):  # which may have to fit
+            return self._joint(outputs)
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """After a call: all that `restored_scorer` needs, as plain values and as tensors."""
@@ -70,23 +72,19 @@ class DetectionScorer:
         return self._shards(dataset, np.arange(self._run.datasets[dataset].samples))
 
     def _shards(self, dataset: str, samples: Indices) -> Iterator[list[Raw]]:
-        files, record = self._run.store.files, self._run.datasets[dataset]
-        outputs = Outputs(
-            files.root / (record.folder or ""), record.samples, self.settings.precision
-        )
-        if not outputs.complete(self.members):
-            raise UserError(
-                f"{files.root} lacks some members' logits of {dataset!r}. Keep that folder "
-                f"beside the database, or compute them with `{command('score', self._run.name)}`."
-            )
-        for shard in np.unique(samples // SHARD).tolist():
+        run, record = self._run.record, self._run.datasets[dataset]
+        check_scored(self._run, self._choice, dataset)
+        folder = self._run.store.files.root / (record.folder or "")
+        outputs = Outputs(folder, record.samples, self.settings.precision, len(run.class_names))
+
+        def read(member: Member, shard: int, name: str) -> Tensor:
             rows = samples[slice(*samples.searchsorted(outputs.span(shard)))] % SHARD
+            with naming_the_remedy(run, record):
+                return torch.from_numpy(outputs.read(member, shard, name)[rows])
+
+        features = "features" in self._joint.score.needs
+        for shard in np.unique(samples // SHARD).tolist():
             yield [
-                (
-                    torch.from_numpy(outputs.read(member, shard, "logits")[rows]),
-                    torch.from_numpy(outputs.read(member, shard, "features")[rows])
-                    if "features" in self._joint.score.needs
-                    else None,
-                )
-                for member in self.members
+                (read(each, shard, "logits"), read(each, shard, "features") if features else None)
+                for each in self.members
             ]

@@ -64,7 +64,8 @@ def _own_fit_data(
     """The run's fit or training data, if a member has yet to see it, or to look for changes."""
     settings = ScoreSettings.model_validate(run.scoring)
     fit = settings.fit
-    needed = not fit or fit_outputs(files, fit, settings.precision).need_images(run.members)
+    outputs = fit and fit_outputs(files, fit, settings.precision)
+    needed = not outputs or outputs.need_images(run.members)
     text = fit.source if fit else run.config.get("data")
     if text is None or (job.requests and not needed):
         return None
@@ -75,8 +76,8 @@ def _own_fit_data(
     except UserError as error:
         cause = str(error)
     remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
-    if not fit:
+    if not outputs:
         progress.warn(f"The feature scores need the training data. {cause} {remedy}")
-    elif needed:
+    elif not all(outputs.of_backbone(member).exists() for member in run.members):
         raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
     return None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -40,6 +41,28 @@ def read_tensors(path: Path) -> dict[str, Tensor] | None:
             return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
     except Exception:  # a damaged archive can raise almost anything
         return None
+
+
+def read_first_sums(path: Path) -> dict[str, Tensor] | None:
+    """The fit data's sums as store format 1 kept them, or None unless size and header are right."""
+    try:
+        sums = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError):
+        return None
+    squares = {f"{form}_{power}" for form in ("raw", "unit") for power in ("sums", "squares")}
+    is_whole = sums.keys() >= {"counts", "bank", "least", *squares}
+    return sums if is_whole and all(sums[each].is_floating_point() for each in squares) else None
+
+
+def damaged_state(fit_folder: Path) -> list[Path]:
+    """The files of fitted state under a folder that cannot be used."""
+    readers = {"*/*.npz": read_tensors, "*/fit-*.safetensors": read_first_sums}
+    return [
+        path
+        for pattern, read in readers.items()
+        for path in fit_folder.glob(pattern)
+        if read(path) is None
+    ]
 
 
 def keep_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

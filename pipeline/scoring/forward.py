@@ -45,7 +45,7 @@ class Pass:
 
     name: str
     source: Source | None
-    """None where nothing is missing that needs the images."""
+    """Without it, whatever needs the images stays missing."""
     outputs: Outputs
     thumbnails: bool = True
 
@@ -120,7 +120,7 @@ def _missing(
             lacking = [place for place, group in enumerate(groups) if outputs.to_run(group, shard)]
             if not lacking and not outputs.has_pictures(shard):
                 lacking = [0]
-            if lacking:
+            if lacking and passes[target].source is not None:
                 shards.append(_MissingShard(target, shard, lacking))
             heads += [
                 _MissingHead(target, shard, member)
@@ -155,7 +155,7 @@ def _run_networks(
 
     def batches(each: _MissingShard, span: tuple[int, int]) -> Iterator[BatchRequest]:
         target, needed = passes[each.target], [predictors[place] for place in each.backbones]
-        assert target.source is not None, "the plan opens every source whose images are needed"
+        assert target.source is not None
         for indices in in_batches(*span, size):
             yield BatchRequest(target.source, indices, needed, target.thumbnails)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline.arrays import save_array
+from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import ScoreSettings
@@ -16,13 +16,16 @@ from pipeline.scoring.overlap import (
     count_in_training,
     training_images,
 )
-from pipeline.scoring.plan import ScoringPlan, plan_scoring, with_settings
+from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring, with_settings
 from pipeline.scoring.publish import update_results
+from pipeline.scoring.repair import Repair
 from pipeline.scoring.requests import ScoreJob, check_requests
+from store.db.array_files import save_array
+from store.db.checksums import DamagedFileError
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, listed
-from store.records import ID
+from store.records import CALIBRATION, ID, RunRecord
 from store.wording import FILE, RUN, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
@@ -31,34 +34,112 @@ _SUSPICIOUS_ERROR_RATE = 0.5
 def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> list[str]:
     """Score and publish, and return the names of the datasets that changed."""
     check_requests(job.requests)
-    _check_has_networks(files, job.run)
+    with Store.open(files.database) as store:
+        stored, has_datasets = store.run(job.run), bool(store.datasets(job.run))
+    if job.is_bare and (stored.method == "imported-logits" or not has_datasets):
+        with world.owning(files, job.run, progress):
+            _only_mend(files, job.run, has_datasets, world, progress)
+        return []
+    _check_has_networks(stored)
     with world.owning(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
         _check_same_on_all_ranks(plan, world)
         check_overlap(_image_sets(plan, files, decoded=False))
-        if world.first and plan.fit and plan.fit.labels is not None:
-            save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
-        seconds = forward(files, plan.run, _passes(plan, files), job.compute, world, progress)
-        run = with_settings(plan.run, in_training=_count_training_images(plan, files, progress))
-        members = [
-            replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
-            for each in run.members
-        ]
-        run = replace(run, members=members)
-        changed = update_results(files, run, plan.datasets, world, progress)
-    if world.first and run.method == "registered" and ID in changed:
-        _warn_of_high_error_rate(files, run.run, progress)
+        opened = [*plan.sources.values(), *([plan.fit.source] if plan.fit else [])]
+        repair = Repair(files, plan.run, plan.datasets, progress, job.compute, opened)
+        repair.lost, unknown = world.agree(lambda: _check_files(job, plan, repair))
+        if unknown and _has_new_id_images(plan, files):
+            repair.raise_lost()
+        told: set[str] = set()
+
+        def work() -> list[str]:
+            return _score(plan, files, job.compute, world, progress, told, unknown)
+
+        try:
+            changed = work()
+        except DamagedFileError as error:
+            if world.size > 1:  # the other ranks are elsewhere, and cannot start again
+                raise error.of_run(job.run) from error
+            changed = repair.then(work)
+    if world.first and stored.method == "registered" and ID in changed:
+        _warn_of_high_error_rate(files, job.run, progress)
+    if job.is_bare:
+        repair.raise_lost()
+    repair.warn_of_lost()
     return changed
 
 
-def _check_has_networks(files: Files, run: str) -> None:
+def _only_mend(
+    files: Files, run: str, has_datasets: bool, world: World, progress: Progress
+) -> None:
+    """Check a run that has no images to score."""
+    repair = Repair.of_stored(files, run, progress)
+
+    def check() -> tuple[list[str], bool]:
+        repair.code_and_weights()
+        repair.outputs()
+        repair.training_digests()
+        return repair.lost, repair.mended
+
+    repair.lost, mended = world.agree(check)
+    repair.raise_lost()
+    if not (has_datasets or mended):
+        raise nothing_to_score()
+
+
+def _check_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> tuple[list[str], bool]:
+    """Mend what the job is about. Gives what is lost, and whether training images are among it."""
+    if job.is_bare:
+        repair.code_and_weights()
+        repair.outputs()
+    else:
+        repair.outputs(plan.sources, fit=plan.fit is not None)
+    lost = repair.training_digests()
+    return repair.lost, any(each.role == TRAINING for each in lost)
+
+
+def _has_new_id_images(plan: ScoringPlan, files: Files) -> bool:
+    """Whether the job adds images that a threshold could be set on."""
     with Store.open(files.database) as store:
-        if not store.run(run).members[0].network:
-            raise UserError(
-                f"The run {run!r} was imported, and has no networks to score images with. Import "
-                "more results into it, or make another run of its checkpoints: "
-                f"{command('register', RUN, model=FILE)}"
-            )
+        stored = {(each.dataset, each.fingerprint) for each in store.datasets(plan.run.run)}
+    return any(
+        each.role in (ID, CALIBRATION) and (each.name, each.fingerprint) not in stored
+        for each in plan.datasets
+    )
+
+
+def _score(
+    plan: ScoringPlan,
+    files: Files,
+    compute: Compute,
+    world: World,
+    progress: Progress,
+    told: set[str],
+    lacks_digests: bool,
+) -> list[str]:
+    if world.first and plan.fit and plan.fit.labels is not None:
+        save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
+    seconds = forward(files, plan.run, _passes(plan, files), compute, world, progress)
+    sets = _image_sets(plan, files, decoded=True)
+    for warning in [each for each in check_overlap(sets) if each not in told]:
+        told.add(warning)
+        progress.warn(warning)
+    counts = _count_training_images(plan, sets, lacks_digests)
+    members = [
+        replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
+        for each in plan.run.members
+    ]
+    run = replace(with_settings(plan.run, in_training=counts), members=members)
+    return update_results(files, run, plan.datasets, world, progress)
+
+
+def _check_has_networks(run: RunRecord) -> None:
+    if not run.members[0].network:
+        raise UserError(
+            f"The run {run.run!r} was imported, and has no networks to score images with. Import "
+            "more results into it, or make another run of its checkpoints: "
+            f"{command('register', RUN, model=FILE)}"
+        )
 
 
 def _check_same_on_all_ranks(plan: ScoringPlan, world: World) -> None:
@@ -90,8 +171,18 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
 def _image_sets(plan: ScoringPlan, files: Files, decoded: bool) -> list[Images]:
     """The plan's datasets, in order, and then the images that the run was fitted or trained on."""
 
+    with Store.open(files.database) as store:
+        published = {each.fingerprint: each.dataset for each in store.datasets(plan.run.run)}
+        known = {
+            each.fingerprint: store.digests(plan.run.run, published[each.fingerprint])
+            for each in plan.datasets
+            if decoded and each.fingerprint in published
+        }
+
     def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> Images:
-        return Images(title, role, fingerprint, outputs.digests() if decoded else None)
+        if decoded and fingerprint not in known:
+            known[fingerprint] = outputs.digests()
+        return Images(title, role, fingerprint, known.get(fingerprint))
 
     sets = [
         described(repr(each.name), each.role, each.fingerprint, each.outputs(files, plan.run))
@@ -104,13 +195,13 @@ def _image_sets(plan: ScoringPlan, files: Files, decoded: bool) -> list[Images]:
     return sets + training_images(files, plan.run)
 
 
-def _count_training_images(plan: ScoringPlan, files: Files, progress: Progress) -> dict[str, int]:
-    """Check the decoded images for overlap, and count those that no threshold may rest on."""
-    sets = _image_sets(plan, files, decoded=True)
-    for warning in check_overlap(sets):
-        progress.warn(warning)
+def _count_training_images(
+    plan: ScoringPlan, sets: list[Images], lacks_digests: bool
+) -> dict[str, int]:
+    """Count the images that no threshold may rest on. Lost digests never lower a count."""
+    earlier = plan.run.scoring.get("in_training", {}) if lacks_digests else {}
     counts = {
-        dataset.name: count_in_training(images, sets)
+        dataset.name: max(count_in_training(images, sets), earlier.get(dataset.name, 0))
         for dataset, images in zip(plan.datasets, sets, strict=False)
     }
     return {name: count for name, count in counts.items() if count}

@@ -2,28 +2,27 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from pipeline.models.members import member_head
-from pipeline.scores.declaration import Fitted, Score
+from pipeline.scores.declaration import Fitted, InapplicableError, Score
 from pipeline.scores.fit import Fit, Head, gather
 from pipeline.scores.scorer import Scorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.fitted_files import keep_tensors, read_tensors, state_key
-from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.fitted_files import keep_tensors, read_first_sums, read_tensors, state_key
+from pipeline.scoring.outputs import Array, Outputs, by_backbone
+from store.db.array_files import load_array
+from store.db.checksums import DamagedFileError
 from store.db.files import Files, array_key, key
 from store.display import NO_FIT_DATA
-from store.errors import UserError
 from store.records import Member, RunRecord
-from store.wording import command
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
 
@@ -36,6 +35,15 @@ def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
 def fit_labels_path(files: Files, fit: FitData) -> Path:
     """Where the fit data's labels are kept, for fitting again without the source."""
     return files.root / fit.folder / f"labels-{fit.labels}.npy"
+
+
+def read_fit_labels(files: Files, fit: FitData) -> Array:
+    """The fit data's labels, whose hash the run has."""
+    path = fit_labels_path(files, fit)
+    labels = load_array(path, (fit.samples,), ("<i8", "<i4"))
+    if array_key(labels) != fit.labels:
+        raise DamagedFileError(path)
+    return labels
 
 
 def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
@@ -139,13 +147,9 @@ class MemberScorer(Scorer):
         data = self._fit_data
         labels = None
         if data.labels:
-            labels = torch.from_numpy(self._fit_labels())
+            labels = torch.from_numpy(read_fit_labels(self._files, data))
         path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
-        sums = read_tensors(path)
-        if sums is None:
-            # Where the first release kept them.
-            with suppress(OSError, safetensors.SafetensorError):
-                sums = safetensors.torch.load_file(path.with_suffix(".safetensors"))
+        sums = read_tensors(path) or read_first_sums(path.with_suffix(".safetensors"))
         if sums is None:
             sums = self._gathered(labels)
             if self._keep:
@@ -183,23 +187,8 @@ class MemberScorer(Scorer):
     def _fit_key(self) -> str:
         return key(self._fit_data.labels, min(self.settings.bank_size, self._fit_data.samples))
 
-    def _fit_labels(self) -> Any:
-        with suppress(OSError, ValueError, EOFError):
-            labels = np.load(fit_labels_path(self._files, self._fit_data))
-            if array_key(labels) == self._fit_data.labels:
-                return labels
-        raise self._missing("labels")
-
-    def _missing(self, what: str) -> UserError:
-        return UserError(
-            f"The {what} of the fit data in {self._fit_outputs.folder} are missing or damaged. "
-            f"`{command('score', self._run.run)}` makes them again."
-        )
-
     def _gathered(self, labels: Tensor | None) -> dict[str, Tensor]:
         outputs, samples = self._fit_outputs, self._fit_data.samples
-        if not outputs.complete([self.member]):
-            raise self._missing("features")
         classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
         shards = (
             (
@@ -209,3 +198,26 @@ class MemberScorer(Scorer):
             for shard in outputs.shards
         )
         return gather(shards, samples, len(self._run.class_names), self.settings.bank_size)
+
+
+def fit_again(files: Files, run: RunRecord) -> None:
+    """Derive and keep whatever fitted state the run lacks, by scoring some of its fit data."""
+    run = replace(run, scoring={**run.scoring, "custom": {}})
+    for group in by_backbone(run.members):
+        first = None
+        for member in group:
+            scorer = MemberScorer(files, run, member, first)
+            first = first or scorer
+            fitted = [
+                s for s in scorer.scores.values() if "fit" in s.needs and not scorer.obstacle(s)
+            ]
+            if not fitted:
+                continue
+            outputs = scorer._fit_outputs
+            logits, features = (
+                outputs.read(member, 0, name)[:2] for name in ("logits", "features")
+            )
+            batch = scorer.batch(torch.from_numpy(logits), torch.from_numpy(features))
+            for score in fitted:
+                with suppress(InapplicableError):
+                    batch(score)

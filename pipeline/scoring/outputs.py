@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays import save_array
 from store.db import thumbnails
+from store.db.array_files import FLOATS, load_array, save_array
 from store.db.files import SHARD, key, shard_count
 from store.errors import UserError
 from store.records import Member
@@ -70,6 +70,8 @@ class Outputs:
     folder: Path
     samples: int
     precision: str
+    classes: int | None = None
+    """How wide the logits must be, where that is known."""
 
     @property
     def shards(self) -> range:
@@ -89,18 +91,24 @@ class Outputs:
         folder = self.of_backbone(member) if name == FEATURES else self.of(member)
         return folder / f"{shard:06d}.{name}.npy"
 
+    def paths(self, member: Member, shard: int) -> dict[str, Path]:
+        """The files that a member has for a shard, by their output's name."""
+        names = [LOGITS] if member.network.get("head") is None else [LOGITS, FEATURES]
+        return {name: self._path(member, shard, name) for name in names}
+
+    def pictures_path(self, shard: int) -> Path:
+        return thumbnails.shard_path(self.folder, shard)
+
     def has(self, member: Member, shard: int) -> bool:
         """Whether a member has finished a shard."""
-        if member.network.get("backbone") and not self.has_shared_features(member, shard):
-            return False
-        return self._path(member, shard, LOGITS).exists()
+        return all(path.exists() for path in self.paths(member, shard).values())
 
     def has_shared_features(self, member: Member, shard: int) -> bool:
         """Whether a member's backbone has seen a shard, so that any head on it needs no images."""
         return bool(member.network.get("backbone")) and self._path(member, shard, FEATURES).exists()
 
     def has_pictures(self, shard: int) -> bool:
-        return thumbnails.shard_path(self.folder, shard).exists()
+        return self.pictures_path(shard).exists()
 
     def complete(self, members: Sequence[Member]) -> bool:
         return all(self.has(member, shard) for member in members for shard in self.shards)
@@ -123,7 +131,7 @@ class Outputs:
         self.write_pass(shard, [(member, name, array) for name, array in arrays.items()])
 
     def write_pass(self, shard: int, arrays: Sequence[tuple[Member, str, Array]]) -> None:
-        """Store a shard of the named outputs of one pass."""
+        """Store a shard of the named outputs of one pass. Files that exist stay as they are."""
 
         def order(output: tuple[Member, str, Array]) -> tuple[bool, bool]:
             member, name, _ = output
@@ -131,21 +139,22 @@ class Outputs:
 
         # What marks the shard as finished goes last: shared features, and else the logits.
         for member, name, array in sorted(arrays, key=order):
-            if array.size:
+            if array.size and not self._path(member, shard, name).exists():
                 save_array(self._path(member, shard, name), array)
 
     def read(self, member: Member, shard: int, name: str) -> Array:
         """One shard of a member's output of that name, such as "logits" or "features"."""
-        array: Array = np.load(self._path(member, shard, name))
-        return array
+        start, stop = self.span(shard)
+        shape = stop - start, self.classes if name == LOGITS else None
+        return load_array(self._path(member, shard, name), shape, FLOATS)
+
+    def read_pictures(self, shard: int) -> Any:
+        return thumbnails.read_shard(self.folder, shard, self.samples)
 
     def pictures(self) -> Iterator[Any]:
         """Each shard's table of pixel digests and original sizes."""
         for shard in self.shards:
-            table = thumbnails.read_shard(self.folder, shard)
-            if table is None:
-                raise FileNotFoundError(f"{thumbnails.shard_path(self.folder, shard)} is missing")
-            yield table.drop_columns("jpeg")
+            yield self.read_pictures(shard).drop_columns("jpeg")
 
     def digests(self) -> NDArray[np.uint64]:
         return np.concatenate([table["digest"].to_numpy().copy() for table in self.pictures()])

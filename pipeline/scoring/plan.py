@@ -35,6 +35,12 @@ def plan_scoring(job: ScoreJob, files: Files, progress: Progress) -> ScoringPlan
     return _Planner(job, files, progress).plan()
 
 
+def nothing_to_score() -> UserError:
+    """The error for a run that has no datasets, and is given none."""
+    remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
+    return UserError(f"There is nothing to score. Give {remedy}.")
+
+
 def with_settings(run: RunRecord, **changes: object) -> RunRecord:
     """A run with some of its scores' settings replaced."""
     settings = ScoreSettings.model_validate(run.scoring).model_copy(update=changes)
@@ -52,6 +58,7 @@ class _Planner:
                 name: stored_dataset(store, job.run, each) for name, each in self._stored.items()
             }
             self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
+        self._stored_precision = ScoreSettings.model_validate(self._run.scoring).precision
         texts = [self._run.config.get("data"), (self._run.scoring.get("fit") or {}).get("source")]
         texts += [each.source for each in self._stored.values()]
         texts += [str(ref) for ref in (job.fit, *(each.where for each in job.requests)) if ref]
@@ -60,8 +67,7 @@ class _Planner:
     def plan(self) -> ScoringPlan:
         job, files = self._job, self._files
         if not job.requests and not self._stored:
-            remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
-            raise UserError(f"There is nothing to score. Give {remedy}.")
+            raise nothing_to_score()
         settings = job.changes.applied(files, self._run, self._progress)
         self._run = replace(self._run, scoring=settings.model_dump(mode="json"))
         if not job.ignore_labels:
@@ -121,7 +127,11 @@ class _Planner:
 
     def _revisit(self, dataset: PlannedDataset) -> None:
         """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
-        needed = dataset.outputs(self._files, self._run).need_images(self._run.members)
+        outputs, members = dataset.outputs(self._files, self._run), self._run.members
+        # Files that a published member has lost are a matter for the repair.
+        if outputs.precision == self._stored_precision:
+            members = members[self._stored[dataset.name].members :]
+        needed = any(outputs.to_run(members, shard) for shard in outputs.shards)
         if self._job.requests and not needed:
             return
         try:

@@ -8,9 +8,10 @@ import pyarrow as pa
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
-from pipeline.scoring.datasets import PlannedDataset, check_outputs
+from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.rebuilt import with_published_scores
 from pipeline.scoring.recipe import derive_all, recipe, score_info, warn_of_noise
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
@@ -45,8 +46,6 @@ def update_results(
         lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
     )
     outdated = [updates[name] for name in names]
-    for each in outdated:
-        check_outputs(files, run, each.planned)
     # Datasets of the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
     derive_all(files, run, list(derivations.values()), world, progress)
@@ -90,7 +89,7 @@ def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
     """Whether the store already has this very dataset, down to its samples' names."""
     planned = update.planned
     with Store.open(files.database) as store:
-        if update.record not in store.datasets(run.run) or not update.derivation.subsets.exists():
+        if update.record not in store.datasets(run.run):
             return False
         if planned.origin is None:
             return True
@@ -111,6 +110,7 @@ def _publish(
             if planned.origin is not None:
                 samples = _samples(planned, update.derivation.outputs, bool(run.members[0].network))
                 rows = replace(rows, samples=samples, skipped=planned.skipped)
+            rows = with_published_scores(writer, run.run, update.record, rows)
             writer.put_dataset(run.run, update.record, rows)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))

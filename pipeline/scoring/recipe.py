@@ -108,6 +108,9 @@ def derive_all(
     """Compute the scores of some datasets, shared out among the ranks."""
     if not derivations:
         return
+    for derivation in world.share(derivations):
+        derivation.discard_damaged(run.members)
+    world.wait()
     groups, mine = world.share(by_backbone(run.members)), world.share(derivations)
     samples = sum(derivation.outputs.samples for derivation in derivations)
     steps = samples * sum(map(len, groups)) + sum(each.outputs.samples for each in mine)

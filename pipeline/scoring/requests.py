@@ -142,3 +142,8 @@ class ScoreJob:
     overwrite: bool = False
     skip_unreadable: bool = False
     ignore_labels: bool = False
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it asks for nothing new, and so for a check of everything."""
+        return not (self.requests or self.fit or self.changes.settings or self.changes.custom)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,15 @@ from pathlib import Path
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
-from pipeline.scoring.datasets import PlannedDataset, check_outputs, stored_dataset
+from pipeline.scoring.datasets import PlannedDataset, stored_dataset
+from pipeline.scoring.mending import with_mending
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import Changes
+from store.db.checksums import DamagedFileError
 from store.db.files import Files, whole_file
 from store.db.reader import Store, find_run
-from store.errors import UserError
-from store.records import RunRecord
+from store.errors import UserError, listed
+from store.records import Dataset, RunRecord
 from store.wording import FILE, RUN, SOURCE, command
 
 
@@ -45,29 +47,44 @@ def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress)
         # In one order, so that two commands that copy crosswise cannot wait for each other.
         for each in sorted({name, target}):
             stack.enter_context(world.owning(files, each, progress))
-        with Store.open(files.database) as store:
-            run = store.run(name)
-            datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
-            _check_outputs(files, run, datasets)
-            if target != name:
-                if (taken := find_run(files.database, target)) and not job.overwrite:
-                    raise already_exists(taken, f"with the method {taken.method}")
-                run = world.agree(partial(_copied, files, run, target))
-                datasets = [_with_samples(store, name, dataset) for dataset in datasets]
-        settings = job.changes.applied(files, run, progress)
-        run = replace(run, scoring=settings.model_dump(mode="json"))
-        return update_results(files, run, datasets, world, progress, fresh=target != name)
+        if world.size == 1:
+            return with_mending(
+                files, name, progress, lambda: _rescore(job, files, world, progress)
+            )
+        try:
+            return _rescore(job, files, world, progress)
+        except DamagedFileError as error:  # the other ranks are elsewhere, and cannot start again
+            raise error.of_run(name) from error
 
 
-def _check_outputs(files: Files, run: RunRecord, datasets: list[PlannedDataset]) -> None:
+def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) -> list[str]:
+    name, target = job.run, job.target
+    with Store.open(files.database) as store:
+        run = store.run(name)
+        _check_outputs(run, store.datasets(name))
+        datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
+        if target != name:
+            if (taken := find_run(files.database, target)) and not job.overwrite:
+                raise already_exists(taken, f"with the method {taken.method}")
+            run = world.agree(partial(_copied, files, run, target))
+            datasets = [_with_samples(store, name, dataset) for dataset in datasets]
+    settings = job.changes.applied(files, run, progress)
+    run = replace(run, scoring=settings.model_dump(mode="json"))
+    return update_results(files, run, datasets, world, progress, fresh=target != name)
+
+
+def _check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
     if run.method == "imported-scores":
         remedy = command("import_logits", RUN, id=FILE)
         raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
     if not datasets:
         remedy = command("score", run.run, id=SOURCE)
         raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
-    for dataset in datasets:
-        check_outputs(files, run, dataset)
+    if lacking := [each.dataset for each in datasets if each.members < len(run.members)]:
+        raise UserError(
+            f"The run {run.run!r} lacks some members' logits of {listed(lacking)}. Compute them: "
+            f"{command('score', run.run)}"
+        )
 
 
 def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
@@ -98,10 +115,15 @@ def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
 
 
 def _link(source: str, target: str) -> None:
-    if Path(target).exists():
+    """Link a file, or copy it. One that is there already may be damaged, and is replaced."""
+    if Path(target).exists() and Path(target).samefile(source):
         return
-    try:
-        os.link(source, target)
-    except OSError:
-        with whole_file(Path(target)) as copy:
+    if not Path(target).exists():
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    with whole_file(Path(target)) as copy:
+        try:
+            os.link(source, copy)
+        except OSError:
             shutil.copyfile(source, copy)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.scoring.columns import Values
+from store.db.array_files import Values
 from store.records import Member
 
 _ROWS = 16

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
+from pipeline.scoring.remedies import naming_the_remedy
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, counted, unknown
@@ -13,8 +14,9 @@ from store.wording import command
 def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
     """Every member's logits, shaped (members, samples, classes)."""
     record = store.run(run)
-    outputs = _outputs(store, files, record, dataset)
-    return np.stack([_whole(outputs, record, each, LOGITS, dataset) for each in record.members])
+    return np.stack(
+        [_whole(store, files, record, each, LOGITS, dataset) for each in record.members]
+    )
 
 
 def stored_features(store: Store, files: Files, run: str, dataset: str, member: int) -> Array:
@@ -28,10 +30,12 @@ def stored_features(store: Store, files: Files, run: str, dataset: str, member: 
         raise UserError(f"The run {run!r} was imported, and has no features.")
     if chosen.network.get("head") is None:
         raise UserError(f"Member {member} has no linear layer whose input would be its features.")
-    return _whole(_outputs(store, files, record, dataset), record, chosen, FEATURES, dataset)
+    return _whole(store, files, record, chosen, FEATURES, dataset)
 
 
-def _outputs(store: Store, files: Files, run: RunRecord, name: str) -> Outputs:
+def _whole(
+    store: Store, files: Files, run: RunRecord, member: Member, output: str, name: str
+) -> Array:
     datasets = {each.dataset: each for each in store.datasets(run.run)}
     if name not in datasets:
         raise unknown("dataset", str(name), datasets)
@@ -39,15 +43,11 @@ def _outputs(store: Store, files: Files, run: RunRecord, name: str) -> Outputs:
     if dataset.folder is None:
         raise UserError(f"Only the scores of {name!r} were imported, not its logits.")
     precision = run.scoring.get("precision", "float32")
-    return Outputs(files.root / dataset.folder, dataset.samples, precision)
-
-
-def _whole(outputs: Outputs, run: RunRecord, member: Member, name: str, dataset: str) -> Array:
-    try:
-        return np.concatenate([outputs.read(member, shard, name) for shard in outputs.shards])
-    except FileNotFoundError as error:
-        remedy = f"compute them: {command('score', run.run)}" if member.network else "import them."
+    outputs = Outputs(files.root / dataset.folder, dataset.samples, precision, len(run.class_names))
+    if member.member > dataset.members and not outputs.complete([member]):
         raise UserError(
-            f"{outputs.folder} lacks member {member.member}'s {name} of {dataset!r}. Keep the "
-            f"store's folder beside the database, or {remedy}"
-        ) from error
+            f"Member {member.member} has yet to score {name!r}. Compute its {output}: "
+            f"{command('score', run.run)}"
+        )
+    with naming_the_remedy(run, dataset):
+        return np.concatenate([outputs.read(member, shard, output) for shard in outputs.shards])

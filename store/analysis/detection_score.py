@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from store.analysis.run_results import RunResults, Values
-from store.db import subsets
+from store.db.checksums import DamagedFileError
 from store.db.evaluation import average
+from store.db.subsets import SubsetScores
 from store.display import with_remedy
 from store.errors import UserError, listed, unknown
 from store.records import Series
@@ -107,6 +108,11 @@ def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> V
             f"{detection.score!r} cannot be worked out for {detection.owner} alone. "
             f"Drop {option('members')}."
         )
-    path = run.datasets[dataset].subsets
-    kept = subsets.read(run.store.files.root / path) if path else {}
-    return kept.get((detection.score, detection.members))
+    stored = run.datasets[dataset]
+    if stored.subsets is None:
+        return None
+    try:
+        kept = SubsetScores(run.store.files.root / stored.subsets, stored.samples, stored.members)
+        return kept.get(detection.score, detection.members)
+    except DamagedFileError as error:
+        raise error.of_run(run.name) from error

@@ -119,12 +119,14 @@ def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[D
 
 
 def pictures(run: RunResults, hits: Sequence[Hit]) -> list[bytes | None]:
-    """Each sample's JPEG, or None where the folder beside the database lacks it."""
+    """Each sample's JPEG, or None where the folder beside the database has no whole file of it."""
     found: dict[tuple[str, int], bytes | None] = {}
     for name in {hit.dataset for hit in hits}:
         if folder := run.datasets[name].folder:
             samples = [hit.sample for hit in hits if hit.dataset == name]
-            jpegs = thumbnails.read(run.store.files.root / folder, samples)
+            jpegs = thumbnails.read(
+                run.store.files.root / folder, samples, run.datasets[name].samples
+            )
             found |= {(name, sample): jpeg for sample, jpeg in zip(samples, jpegs, strict=True)}
     return [found.get((hit.dataset, hit.sample)) for hit in hits]
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from store.db.files import whole_file
 from store.errors import UserError
+from store.wording import command
 
 _MARK = b"\x00oodCRC\n"
 _LAST = struct.Struct(f"<I{len(_MARK)}s")
@@ -26,6 +27,15 @@ class DamagedFileError(UserError):
     def __init__(self, path: Path, remedy: str = "") -> None:
         self.path = path
         super().__init__(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}".strip())
+
+    def of_run(self, run: str) -> "DamagedFileError":
+        """The same error, with the command that rebuilds the files of that run."""
+        remedy = (
+            f"Keep the store's folder beside the database, or rebuild it: {command('score', run)}"
+        )
+        if self.path.exists():
+            remedy = f"Rebuild it: {command('score', run)}"
+        return DamagedFileError(self.path, remedy)
 
 
 def ending(checksums: Sequence[int]) -> bytes:

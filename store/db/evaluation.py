@@ -1,6 +1,5 @@
 """The rows of the `metrics` and `ablation` views, computed from a store's scores."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.db import subsets
+from store.db.checksums import parsing, read_json
 from store.db.reader import Store
-from store.db.subsets import Subset
+from store.db.subsets import Subset, SubsetScores
 from store.records import ID, Dataset, Metrics, Series
 from store.stats.metrics import Sorted, detection_metrics
 
@@ -24,6 +24,12 @@ def rounding_path(subsets_path: Path) -> Path:
     return subsets_path.with_name("rounding.json")
 
 
+def read_rounding(subsets_path: Path) -> dict[Series, float]:
+    """How far rounding alone can move each series of a dataset."""
+    with parsing(path := rounding_path(subsets_path)):
+        return {Series(score, member): error for score, member, error in read_json(path)}
+
+
 class _DatasetScores:
     """One dataset's scores. Only one score's members are held in memory at a time."""
 
@@ -31,17 +37,18 @@ class _DatasetScores:
         self._store, self._run, self.dataset = store, run, dataset
         self.key = store.dataset_id(run, dataset.dataset)
         self.series = store.series(run, dataset.dataset)
-        self._of_subsets = (
-            subsets.read(store.files.root / dataset.subsets) if dataset.subsets else {}
-        )
         self._averaged = {
             info.score: info.member_score
             for info in store.score_info(run)
             if info.level == "average"
         }
         self.rounding: dict[Series, float] = {}
-        if dataset.subsets and (path := rounding_path(store.files.root / dataset.subsets)).exists():
-            self.rounding = {Series(s, m): error for s, m, error in json.loads(path.read_bytes())}
+        self._of_subsets = None
+        if dataset.subsets:
+            path = store.files.root / dataset.subsets
+            self._of_subsets = SubsetScores(path, dataset.samples, dataset.members)
+            if self._of_subsets.columns.has_checksums:  # store format 1 measured no rounding
+                self.rounding = read_rounding(path)
         self._held: dict[Series, Values] = {}
 
     def values(self, series: Series) -> Values:
@@ -55,7 +62,7 @@ class _DatasetScores:
         averaged = self._averaged.get(score)
         parts = [Series(averaged, member) for member in subset] if averaged else []
         if not parts or not set(parts) <= set(self.series):
-            return self._of_subsets.get((score, subset))
+            return self._of_subsets.get(score, subset) if self._of_subsets else None
         return average([self.values(part) for part in parts])
 
 

@@ -1,13 +1,12 @@
 """The subsets of members that the ensemble-size ablation measures, and their stored scores."""
 
 import itertools
-import json
 import math
 import random
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+from store.db.array_files import Columns, Values
+from store.db.checksums import DamagedFileError, parsing
 
 Subset = tuple[int, ...]
 
@@ -33,14 +32,26 @@ def choose(members: int) -> list[Subset]:
     return chosen
 
 
-def read(path: Path) -> dict[tuple[str, Subset], NDArray[np.float64]]:
-    """The mapped per-sample scores by name and subset; nothing if the files are gone.
+class SubsetScores:
+    """A dataset's per-sample scores by name and subset, each checked as it is read.
 
     `path` is a (rows, samples) array, and the JSON beside it lists each row's score and subset.
     """
-    try:
-        rows = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
-        values = np.load(path, mmap_mode="r")
-    except FileNotFoundError:
-        return {}
-    return {(score, tuple(subset)): values[row] for row, (score, subset) in enumerate(rows)}
+
+    def __init__(self, path: Path, samples: int, members: int) -> None:
+        self.columns = Columns(path, samples)
+        names = path.with_suffix(".json")
+        with parsing(names):
+            rows = enumerate(self.columns.names)
+            self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
+        # All that can be asked of a list without a checksum: a score has all subsets of a size.
+        sizes = {(score, len(subset)) for score, subset in self._places}
+        chosen = choose(members)[:-1]
+        expected = {(score, each) for score, size in sizes for each in chosen if len(each) == size}
+        if self._places.keys() != expected or len(expected) != len(self.columns.names):
+            raise DamagedFileError(names)
+
+    def get(self, score: str, subset: Subset) -> Values | None:
+        """None for a subset that is not among the chosen ones."""
+        place = self._places.get((score, subset))
+        return None if place is None else self.columns.values(place)

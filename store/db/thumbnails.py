@@ -1,11 +1,13 @@
 """Small JPEGs of the samples, kept beside the database so that they outlive their source."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
 
-from store.db.files import SHARD, whole_file
+from store.db.checksums import DamagedFileError, parsing, split_ending, verified, write_checked
+from store.db.files import SHARD
 
 SCHEMA = pa.schema(
     [("digest", pa.uint64()), ("width", pa.int32()), ("height", pa.int32()), ("jpeg", pa.binary())]
@@ -19,24 +21,51 @@ def shard_path(folder: Path, shard: int) -> Path:
 
 def write_shard(folder: Path, shard: int, table: pa.Table) -> None:
     """Keep one shard's pictures; `table` follows `SCHEMA`."""
-    with whole_file(shard_path(folder, shard)) as path, pa.ipc.new_file(path, SCHEMA) as file:
+    buffer = pa.BufferOutputStream()
+    with pa.ipc.new_file(buffer, SCHEMA) as file:
         file.write_table(table)
+    write_checked(shard_path(folder, shard), memoryview(buffer.getvalue()))
 
 
-def read_shard(folder: Path, shard: int) -> pa.Table | None:
-    """One shard's pictures, or None if the file is gone."""
-    try:
-        with pa.OSFile(str(shard_path(folder, shard))) as file:
-            return pa.ipc.open_file(file).read_all()
-    except (OSError, pa.ArrowInvalid):
-        return None
+def read_shard(folder: Path, shard: int, samples: int) -> pa.Table:
+    """One shard's pictures, of a dataset with that many samples."""
+    path = shard_path(folder, shard)
+    with parsing(path):
+        return _table(verified(_mapped(path), path), path, min(SHARD, samples - shard * SHARD))
 
 
-def read(folder: Path, samples: Iterable[int]) -> list[bytes | None]:
-    """The JPEG of each sample, or None where there is none."""
+def _mapped(path: Path) -> memoryview:
+    with pa.memory_map(str(path)) as file:
+        return memoryview(file.read_buffer())
+
+
+def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
+    table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
+    # Without a checksum, a garbled offset could otherwise crash the process.
+    table.validate(full=True)
+    if table.schema != SCHEMA or len(table) != rows or table["digest"].null_count:
+        raise DamagedFileError(path)
+    return table
+
+
+@lru_cache(maxsize=4096)
+def _verify_once(path: Path, version: object) -> None:
+    """A page shows a few pictures from each of many shards, and is drawn again and again."""
+    verified(_mapped(path), path)
+
+
+def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
+    """The JPEG of some samples of a dataset that has `of`; None where the file is not whole."""
     places = [divmod(int(sample), SHARD) for sample in samples]
     found: dict[tuple[int, int], bytes | None] = {}
     for shard in {shard for shard, _ in places}:
-        if (table := read_shard(folder, shard)) is not None:
-            found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}
+        path = shard_path(folder, shard)
+        try:
+            with parsing(path):
+                status = path.stat()
+                _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
+                table = _table(split_ending(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
+        except (DamagedFileError, PermissionError):
+            continue
+        found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}
     return [found.get(place) for place in places]

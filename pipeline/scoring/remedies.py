@@ -1,0 +1,37 @@
+"""What to tell a user whose stored outputs are missing or damaged."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from store.db.checksums import DamagedFileError
+from store.records import CALIBRATION, ID, Dataset, RunRecord
+from store.wording import FILE, SOURCE, command
+
+
+def giving_again(run: RunRecord, dataset: Dataset) -> str:
+    """The remedy for outputs that the store cannot rebuild by itself."""
+    imported = not run.members[0].network
+    where: str = SOURCE
+    if imported:
+        where = dataset.source if Path(dataset.source).is_file() else FILE
+    given = {dataset.role: where if dataset.role in (ID, CALIBRATION) else {dataset.dataset: where}}
+    if imported:
+        probabilities = run.scoring.get("from_probabilities") or None
+        line = command("import_logits", run.run, **given, probabilities=probabilities)
+        first = f"Import them again with `{line}`"
+    else:
+        first = f"Give its images again with `{command('score', run.run, **given)}`"
+    return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."
+
+
+@contextmanager
+def naming_the_remedy(run: RunRecord, dataset: Dataset | None = None) -> Iterator[None]:
+    """Have an error for one of a run's files say which command repairs it."""
+    try:
+        yield
+    except DamagedFileError as error:
+        if dataset and not run.members[0].network:
+            remedy = f"Imported logits cannot be rebuilt. {giving_again(run, dataset)}"
+            raise DamagedFileError(error.path, remedy) from error
+        raise error.of_run(run.run) from error

@@ -1,0 +1,268 @@
+"""Rebuilding those of a run's files that are missing or damaged.
+
+Only files change, never the database: rebuilt outputs may differ from the first ones by rounding,
+and the published scores, with the thresholds that were set on them, stay as they are.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self, TypeVar
+
+from pipeline.data.references import stored_ref
+from pipeline.data.source import Source
+from pipeline.device import Compute, choose_device, own_torch_settings
+from pipeline.lineage import Inherited, images_learned_from, sources_of
+from pipeline.models.member_check import member_damage
+from pipeline.models.members import member_spec
+from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scoring.custom_code import custom_damage
+from pipeline.scoring.datasets import PlannedDataset, stored_dataset
+from pipeline.scoring.derive import Derivation
+from pipeline.scoring.fitted_files import damaged_state
+from pipeline.scoring.forward import Pass, forward
+from pipeline.scoring.member_scores import fit_again, fit_labels_path, fit_outputs, read_fit_labels
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.rebuilt import mark_rebuilt
+from pipeline.scoring.recipe import derive_all, recipe
+from pipeline.scoring.remedies import giving_again
+from pipeline.scoring.sources import run_labels
+from pipeline.training_images import decode_digests, kept_digests, save_digests
+from store.db.array_files import save_array
+from store.db.checksums import DamagedFileError, is_intact
+from store.db.files import Files, array_key, delete
+from store.db.reader import Store
+from store.errors import UserError, listed
+from store.records import RunRecord
+from store.wording import SOURCE, command, option
+
+Result = TypeVar("Result")
+
+
+class Repair:
+    """Checks of an owned run's files, by one process. Each rebuilds what it can, and says so.
+
+    Args:
+        files: The store's files.
+        run: The run, with the settings that it is about to have.
+        datasets: Its datasets, likewise.
+        progress: Where the news goes.
+        compute: How networks run. Default: on the best device.
+        sources: Images that are open already.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        run: RunRecord,
+        datasets: Sequence[PlannedDataset],
+        progress: Progress,
+        compute: Compute | None = None,
+        sources: Collection[Source] = (),
+    ) -> None:
+        self._files, self._run, self._datasets, self._progress = files, run, datasets, progress
+        self._compute, self._sources = compute, {each.fingerprint: each for each in sources}
+        self._settings = ScoreSettings.model_validate(run.scoring)
+        with Store.open(files.database) as store:
+            self._before = ScoreSettings.model_validate(store.run(run.run).scoring)
+            self._stored = {each.dataset: each for each in store.datasets(run.run)}
+            self._had_skipped = {name for name in self._stored if store.skipped(run.run, name)}
+        self._checked: set[str | None] = set()
+        self.mended = False
+        self.lost: list[str] = []
+        """What could not be rebuilt, each with its remedy."""
+
+    @classmethod
+    def of_stored(cls, files: Files, run: str, progress: Progress) -> Self:
+        """The repair of a run as it is published."""
+        with Store.open(files.database) as store:
+            datasets = [stored_dataset(store, run, each) for each in store.datasets(run)]
+            return cls(files, store.run(run), datasets, progress)
+
+    def then(self, work: Callable[[], Result]) -> Result:
+        """Mend all outputs, and do the work that met damage again."""
+        self.outputs()
+        try:
+            result = work()
+        except DamagedFileError as error:
+            self.raise_lost()
+            raise error.of_run(self._run.run) from error
+        self.warn_of_lost()
+        return result
+
+    def raise_lost(self) -> None:
+        if self.lost:
+            raise UserError("\n".join(self.lost))
+
+    def warn_of_lost(self) -> None:
+        while self.lost:
+            self._progress.warn(self.lost.pop(0))
+
+    def code_and_weights(self) -> None:
+        """Neither can be rebuilt, so damage is only named."""
+        run, folder = self._run, self._files.run_folder(self._run.run)
+        found = [member_damage(self._files, run.run, each) for each in run.members if each.network]
+        found += [custom_damage(name, each, folder) for name, each in self._settings.custom.items()]
+        self.lost += [each for each in found if each]
+
+    def outputs(self, only: Collection[str] | None = None, fit: bool = True) -> None:
+        """The files of the fit data, and those of all datasets or of some."""
+        with own_torch_settings():
+            if fit and self._settings.active_fit and None not in self._checked:
+                self._checked.add(None)
+                self._fit_data(self._settings.active_fit)
+            for dataset in self._datasets:
+                if (only is None or dataset.name in only) and dataset.name not in self._checked:
+                    self._checked.add(dataset.name)
+                    self._dataset(dataset)
+
+    def training_digests(self) -> list[Inherited]:
+        """The digests of the images that the weights learned from. Returns those that are lost."""
+        files, run, lost = self._files, self._run, []
+        for images in images_learned_from(files, run):
+            if kept_digests(files, run.run, images.fingerprint) is not None:
+                continue
+            digests, cause = images.digests, "No run of the store has those images."
+            for text in sources_of(files, images.fingerprint) if digests is None else ():
+                try:
+                    source = self._open(text, images.fingerprint, skip=True)
+                except UserError as error:
+                    cause = str(error)
+                    continue
+                preprocess = member_spec(run.members[0]).preprocess
+                digests = decode_digests(source, preprocess, self._progress)
+                break
+            if digests is None:
+                lost.append(images)
+                self.lost.append(
+                    f"The digests of {images.title} are missing or damaged, so no new images can "
+                    f"be checked against it. {cause} Put the images back, or repeat the `train` "
+                    f"of {run.run!r}, with {option('overwrite', True)} if they have changed."
+                )
+                continue
+            save_digests(files, run.run, images.fingerprint, digests)
+            # A warm start of store format 1 never had its own copy of its parent's.
+            if images.run == run.run or "ancestors" in run.config or images.digests is None:
+                self._say("digests", images.title)
+        return lost
+
+    def _dataset(self, dataset: PlannedDataset) -> None:
+        run, title, stored = self._run, repr(dataset.name), self._stored.get(dataset.name)
+        if stored and stored.fingerprint != dataset.fingerprint:
+            stored = None
+        outputs = dataset.outputs(self._files, run)
+        remedy = giving_again(run, stored) if stored else ""
+        skip = dataset.name in self._had_skipped
+        with self._trying(f"Outputs of {title} in {outputs.folder}", remedy):
+            self._fill(
+                Pass(dataset.name, None, outputs),
+                title,
+                stored.members if stored else 0,
+                lambda: self._open(dataset.source, dataset.fingerprint, skip),
+            )
+        derivation = Derivation(outputs, dataset.labels, recipe(run, dataset.labels))
+        if (
+            stored
+            and stored.recipe == derivation.recipe
+            and not derivation.has_subsets(stored.members)
+        ):
+            with self._trying(f"The scores of member subsets of {title}"):
+                delete(derivation.folder)
+                derive_all(self._files, run, [derivation], World(), self._progress)
+                delete(derivation.scratch)
+                self._say("scores of member subsets", title)
+
+    def _fit_data(self, fit: FitData) -> None:
+        files, run, title = self._files, self._run, "the fit data"
+        outputs, before = fit_outputs(files, fit, self._settings.precision), self._before.active_fit
+        is_stored = before is not None and before.fingerprint == fit.fingerprint
+        members = max((each.members for each in self._stored.values() if is_stored), default=0)
+
+        def source() -> Source:
+            return self._open(fit.source, fit.fingerprint, bool(fit.skipped))
+
+        remedy = (
+            f"Give its images again with `{command('score', run.run, fit=SOURCE)}`, or do without "
+            f"the feature scores: `{command('score', run.run, no_fit=True)}`."
+        )
+        with self._trying(f"Files of {title} in {outputs.folder}", remedy):
+            self._fill(Pass(title, None, outputs, thumbnails=False), title, members, source)
+            if before == fit and fit.labels and not is_intact(read_fit_labels, files, fit):
+                labels = run_labels(source(), run)
+                if labels is None or array_key(labels) != fit.labels:
+                    raise UserError(f"The labels of {fit.source} have changed.")
+                save_array(fit_labels_path(files, fit), labels)
+                self._say("labels", title)
+        damaged = damaged_state(outputs.folder)
+        for path in damaged:
+            path.unlink()
+        if damaged and before == fit and members == len(run.members):
+            with self._trying("The fitted state"):
+                fit_again(files, run)
+                mark_rebuilt(files, run.run)
+                self._say("fitted state", "the feature scores")
+
+    def _fill(self, target: Pass, title: str, members: int, source: Callable[[], Source]) -> None:
+        """Rebuild a set's outputs. Those of its first `members` are published, so must exist."""
+        run, outputs = self._run, target.outputs
+        if self._before.precision != self._settings.precision:
+            members = 0
+        faults = _faults(outputs, run, members)
+        if not faults:
+            return
+        if not run.members[0].network:
+            raise UserError("They were imported.")
+        # Nothing is deleted before its replacement is sure to be at hand.
+        images = source() if any(needs for _, needs in faults.values()) else None
+        for path in faults:
+            path.unlink(missing_ok=True)
+        mark_rebuilt(self._files, run.run)
+        compute = self._compute or Compute(choose_device("auto"))
+        passes = [Pass(target.name, images, outputs, target.thumbnails)]
+        forward(self._files, run, passes, compute, World(), self._progress)
+        self._say(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)
+
+    def _open(self, text: str, fingerprint: str, skip: bool) -> Source:
+        if fingerprint not in self._sources:
+            if (ref := stored_ref(text)) is None:
+                raise UserError("The images were given in memory, and the store keeps no copy.")
+            source = ref.open(skip_unreadable=skip)
+            if source.fingerprint != fingerprint:
+                raise UserError(f"{text} has changed since.")
+            self._sources[fingerprint] = source
+        return self._sources[fingerprint]
+
+    @contextmanager
+    def _trying(self, what: str, remedy: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            # What rests on something lost is rebuilt once that is.
+            if not (self.lost and isinstance(error, DamagedFileError)):
+                text = f"{what}: missing or damaged, and cannot be rebuilt. {error} {remedy}"
+                self.lost.append(text.strip())
+
+    def _say(self, what: str, title: str) -> None:
+        self.mended = True
+        self._progress.note(f"Mended missing or damaged files: the {what} of {title}.")
+
+
+def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tuple[str, bool]]:
+    """Each file that is lost, with its kind and whether only the images can give it again."""
+    found: dict[Path, tuple[str, bool]] = {}
+    seen = set()
+    for shard in outputs.shards:
+        path = outputs.pictures_path(shard)
+        has_pictures = run.members[0].network and (published or path.exists())
+        if has_pictures and not is_intact(outputs.read_pictures, shard):
+            found[path] = "thumbnails", True
+        for member in run.members:
+            for name, path in outputs.paths(member, shard).items():
+                expected = member.member <= published or path.exists()
+                if expected and path not in seen:
+                    seen.add(path)
+                    if not is_intact(outputs.read, member, shard, name):
+                        found[path] = name, name != "logits" or not member.network.get("backbone")
+    return found
