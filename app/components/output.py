@@ -11,7 +11,7 @@ from store.figures.canvas import Chart
 from store.spreadsheet import to_csv
 
 Row = Sequence[Any]
-Format = Callable[[Any], str]
+Formatter = Callable[[Any], str]
 
 _PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["lasso2d", "autoScale2d"]}
 
@@ -57,12 +57,15 @@ def chart(found: Chart, name: str, **options: Any) -> None:
 
 
 def table(
-    name: str, columns: Mapping[str, Format | None], rows: Iterable[Row], height: int | None = None
+    name: str,
+    columns: Mapping[str, Formatter | None],
+    rows: Iterable[Row],
+    height: int | None = None,
 ) -> None:
     """A table of plain text. `columns` gives each heading's format; None is for words."""
     formats = list(columns.values())
 
-    def cell(tag: str, text: str, form: Format | None) -> str:
+    def cell(tag: str, text: str, form: Formatter | None) -> str:
         return f"<{tag}{'' if form else ' class=words'}>{html.escape(text)}</{tag}>"
 
     head = "".join(cell("th", heading, form) for heading, form in columns.items())
@@ -88,7 +91,7 @@ def titled_table(
     title: str,
     reading: str,
     name: str,
-    columns: Mapping[str, Format | None],
+    columns: Mapping[str, Formatter | None],
     rows: Sequence[Row],
     height: int | None = None,
 ) -> None:

@@ -17,7 +17,7 @@ from store.stats import decisions
 from store.stats.decisions import Selective, Share
 from store.wording import command
 
-_COUNTS: dict[str, output.Format | None] = {
+_COUNTS: dict[str, output.Formatter | None] = {
     "Images": text.count,
     "Flagged": text.count,
     "Share": text.percent,

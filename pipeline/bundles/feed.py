@@ -18,7 +18,7 @@ from pipeline.progress import Progress
 from store.errors import listed
 
 
-class Input(NamedTuple):
+class OpenedInput(NamedTuple):
     """One of the things that a user gave, opened."""
 
     name: str
@@ -38,7 +38,7 @@ def network_inputs(source: Source, indices: Indices, inputs: Sequence[Preprocess
 
 def open_inputs(
     images: Any, manifest: Manifest, progress: Progress, layout: str | None, skip_unreadable: bool
-) -> list[Input]:
+) -> list[OpenedInput]:
     """Open a source, or each one in a list, by the bundle's pixel range."""
     named: list[tuple[str | None, Any]] = [(None, images)]
     if isinstance(images, list | tuple) and all(map(_stands_alone, images)):
@@ -54,7 +54,7 @@ def open_inputs(
         if source.skipped:
             origins = listed(origin for origin, _ in source.skipped)
             progress.warn(f"{name} leaves out {len(source.skipped)} unreadable: {origins}.")
-        inputs.append(Input(name, source, reference.in_memory))
+        inputs.append(OpenedInput(name, source, reference.in_memory))
     return inputs
 
 

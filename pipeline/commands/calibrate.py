@@ -13,7 +13,7 @@ from pipeline.commands.options import flag
 from pipeline.commands.printing import write_sections
 
 
-class Format(StrEnum):
+class CalibrationFormat(StrEnum):
     """How to print a calibration."""
 
     table = "table"
@@ -36,7 +36,9 @@ def calibrate(
     per_class: Annotated[
         bool, typer.Option("--per-class", help="Set a threshold for each predicted class.")
     ] = False,
-    form: Annotated[Format, typer.Option("--format", help="The output's format.")] = Format.table,
+    form: Annotated[
+        CalibrationFormat, typer.Option("--format", help="The output's format.")
+    ] = CalibrationFormat.table,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Save a threshold with a guaranteed bound on false alarms, and show what it flags."""
@@ -53,7 +55,7 @@ def calibrate(
             seed=seed,
             per_class=per_class,
         )
-    if form is Format.json:
+    if form is CalibrationFormat.json:
         sys.stdout.write(json.dumps(result.to_dict(), indent=1) + "\n")
     else:
         write_sections([calibration.section(run, result._calibration)])

@@ -58,7 +58,7 @@ def split_model(text: str) -> tuple[str, Path | None]:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class MemberCandidate:
     """A network that is ready to be kept as a member."""
 
     model: Model
@@ -81,7 +81,7 @@ class Candidate:
         return names if self.spec.keep is None else [names[each] for each in self.spec.keep]
 
 
-def prepare(model: Model, number: int, classes: int | None) -> Candidate:
+def prepare(model: Model, number: int, classes: int | None) -> MemberCandidate:
     """Build a model, load its weights, and try it. `classes` is their number, if it is known."""
     if model.weights and model.checkpoint is None:
         raise UserError(f"{option('weights')} chooses in a checkpoint, and {model.text} has none.")
@@ -121,7 +121,7 @@ def _tried(
     states: Mapping[str, Weights] | None,
     number: int,
     classes: int | None,
-) -> Candidate:
+) -> MemberCandidate:
     outputs, match = None, None
     if states is None:
         body = architecture.pretrained()
@@ -160,7 +160,9 @@ def _tried(
     if isinstance(architecture, FromFile):
         _check_repeatable(architecture, body, findings.spec, weights)
     doubts = _assumptions(model, architecture, usual, number) + _left_out(match, model)
-    return Candidate(model, architecture, weights, findings, match, (*doubts, *findings.doubts))
+    return MemberCandidate(
+        model, architecture, weights, findings, match, (*doubts, *findings.doubts)
+    )
 
 
 def _fitted(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.heads import Head, find_head
+from pipeline.models.heads import FoundHead, find_head
 from pipeline.models.network import (
     Network,
     agree,
@@ -138,7 +138,7 @@ def _key_text(keys: Keys) -> str:
 
 def _choose(
     outputs: dict[Keys, Tensor],
-    heads: dict[Keys, Head],
+    heads: dict[Keys, FoundHead],
     classes: int | None,
     named: str | None,
     what: str,
@@ -173,7 +173,9 @@ def _choose(
     ]
 
 
-def _is_backbone(body: nn.Module, trace: Trace, rows: Tensor, head: Head, output: Tensor) -> bool:
+def _is_backbone(
+    body: nn.Module, trace: Trace, rows: Tensor, head: FoundHead, output: Tensor
+) -> bool:
     if getattr(body, "num_classes", None) == 0 and not head.facts.get("head_gives_logits"):
         return True
     removed = any(
@@ -226,7 +228,7 @@ def _cause(trace: Trace) -> str:
     return ", and ".join(causes) or "it is random, or mixes the images of a batch"
 
 
-def _doubts(head: Head, rows: Tensor, width: int, what: str) -> list[str]:
+def _doubts(head: FoundHead, rows: Tensor, width: int, what: str) -> list[str]:
     name_it = option("head", NAME)
     if head.name is None:
         doubts = [

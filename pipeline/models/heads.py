@@ -21,7 +21,7 @@ _AFFINE = (nn.Linear, nn.BatchNorm1d, nn.Dropout, nn.Identity)
 
 
 @dataclass(frozen=True)
-class Head:
+class FoundHead:
     """What is known of how one output of a network comes about."""
 
     facts: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Head:
         return self.facts.get("head")
 
 
-def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) -> Head:
+def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) -> FoundHead:
     """The head behind the output `rows`. With `named`, that layer's input is the embedding."""
     layers = _linear_calls(body, trace)
     found = _linear_head(layers, rows)
@@ -49,7 +49,7 @@ def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) ->
         found = _linear_head(layers, rows) or _other_head(body, trace, layers, rows)
         found = replace(found, facts=found.facts | {"activation": kind}, bypassed=kind)
     if found is None and _offers_classifier(body) and _is_timms_own(body) and named is None:
-        found = Head({"head": "forward_head", "embedding": "timm"})
+        found = FoundHead({"head": "forward_head", "embedding": "timm"})
     found = found or _other_head(body, trace, layers, rows)
     if named is None or named == found.name:
         widths = {call.name: call.given.shape[1] for call in trace.calls}
@@ -57,7 +57,7 @@ def find_head(body: nn.Module, trace: Trace, rows: Tensor, named: str | None) ->
         return replace(found, guessed=guessed, reads=widths.get(found.name or ""))
     call = next(each for each in reversed(trace.calls) if each.name == named)
     facts = {"head": named, "embedding": "mean" if call.averaged else "input"}
-    return Head(facts | {"activation": found.bypassed}, found.bypassed)
+    return FoundHead(facts | {"activation": found.bypassed}, found.bypassed)
 
 
 def _linear_calls(body: Any, trace: Trace) -> list[Call]:
@@ -97,18 +97,18 @@ def _is_affine(layer: nn.Module) -> bool:
     return (linears == 1 or is_distilled) and all(isinstance(each, _AFFINE) for each in leaves)
 
 
-def _linear_head(layers: list[Call], rows: Tensor) -> Head | None:
+def _linear_head(layers: list[Call], rows: Tensor) -> FoundHead | None:
     """A layer whose output the rows are: as it is, averaged, or through an activation."""
     fitting = [call for call in reversed(layers) if call.result.shape == rows.shape]
     for call in fitting:
         if agree(call.result, rows, _ROUNDING):
             embedding = "mean" if call.averaged else "input"
-            return Head({"head": call.name, "embedding": embedding, "head_gives_logits": True})
+            return FoundHead({"head": call.name, "embedding": embedding, "head_gives_logits": True})
     for call in fitting:
         for kind, activation in _ACTIVATIONS.items():
             if not call.averaged and agree(activation(call.result), rows, _ROUNDING):
                 facts = {"head": call.name, "head_gives_logits": True, "ends_in_softmax": True}
-                return Head(facts, kind)
+                return FoundHead(facts, kind)
     # The two heads of a distilled network, or one head on several views of the image.
     last_two = list(dict.fromkeys(call.name for call in fitting))[:2]
     for names in (last_two[:1], last_two[::-1]):
@@ -118,31 +118,31 @@ def _linear_head(layers: list[Call], rows: Tensor) -> Head | None:
         if agree(torch.stack([call.result for call in calls]).mean(0), rows, _ROUNDING):
             heads = dict(zip(("head", "second_head"), names, strict=False))
             embedding = "mean" if len({call.given.shape for call in calls}) == 1 else "joined"
-            return Head(heads | {"embedding": embedding, "head_gives_logits": True})
+            return FoundHead(heads | {"embedding": embedding, "head_gives_logits": True})
     return None
 
 
-def _other_head(body: nn.Module, trace: Trace, layers: list[Call], rows: Tensor) -> Head:
+def _other_head(body: nn.Module, trace: Trace, layers: list[Call], rows: Tensor) -> FoundHead:
     """A head whose output is scaled or bent afterwards, or that is no layer of torch's."""
     last = layers[-1] if layers and layers[-1].result.shape == rows.shape else None
     if last and not last.averaged and _monotone(last.result, rows):
-        return Head({"head": last.name}, bent=not _proportional(last.result, rows))
+        return FoundHead({"head": last.name}, bent=not _proportional(last.result, rows))
     for call in trace.calls:
         is_last_step = call.result.shape == rows.shape and _monotone(call.result, rows)
         if is_last_step and _matrix_of(call.layer, call.given, rows, recurse=False):
-            return Head({"head": call.name})
+            return FoundHead({"head": call.name})
     if product := trace.functions.product:
         vector, result = product
         matrix = _matrix_of(body, vector, rows, recurse=True)
         inside_a_layer = any(torch.equal(call.result, result) for call in layers[-1:])
         if matrix and result.shape == rows.shape and not inside_a_layer:
             facts = {"head": matrix, "embedding": "product"}
-            return Head(facts, guessed=not _monotone(result, rows))
+            return FoundHead(facts, guessed=not _monotone(result, rows))
     if last and not last.averaged:
-        return Head({"head": last.name}, guessed=True)
+        return FoundHead({"head": last.name}, guessed=True)
     if last and isinstance(last.layer, nn.Conv2d) and last.layer.bias is not None:
-        return Head({"head": last.name, "embedding": "mean"}, guessed=True)
-    return Head()
+        return FoundHead({"head": last.name, "embedding": "mean"}, guessed=True)
+    return FoundHead()
 
 
 def _matrix_of(layer: nn.Module, vectors: Tensor, rows: Tensor, recurse: bool) -> str | None:

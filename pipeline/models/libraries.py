@@ -198,5 +198,3 @@ def from_a_library(name: str) -> Architecture:
         remedy = "Other forms are wrn-DEPTH-WIDTH, timm:NAME, hf:NAME and FILE.py:FUNCTION."
         raise unknown("architecture", name, ["cnn", "resnet18-32", "wrn-40-2", *known], remedy)
     return _Torchvision(name)
-
-

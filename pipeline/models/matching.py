@@ -17,7 +17,7 @@ _WRAPPERS = re.compile(r"^((module|model|net|network)\.)+|(?<=\.)module\.")
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckpointPart:
     """The weights under one key and one prefix of a checkpoint, named as the network names them."""
 
     key: str
@@ -39,8 +39,8 @@ class Part:
 class Match:
     """What was loaded from a checkpoint, and what was left."""
 
-    part: Part
-    alternatives: tuple[Part, ...]
+    part: CheckpointPart
+    alternatives: tuple[CheckpointPart, ...]
     """The other complete sets of weights, with other values."""
     of_training: tuple[str, ...]
     """Entries of a loss, of weight averaging or of an auxiliary head."""
@@ -57,7 +57,7 @@ def _needed(expected: Weights) -> set[str]:
     return {name for name in expected if not name.endswith("num_batches_tracked")}
 
 
-def parts_for(network: nn.Module, states: Mapping[str, Weights]) -> list[Part]:
+def parts_for(network: nn.Module, states: Mapping[str, Weights]) -> list[CheckpointPart]:
     """The parts of a checkpoint that have the most of a network's names, the likeliest first."""
     needed = _needed(_expected(network))
     parts = []
@@ -71,17 +71,17 @@ def parts_for(network: nn.Module, states: Mapping[str, Weights]) -> list[Part]:
         for prefix in ["", *prefixes]:
             inside = {n.removeprefix(prefix): v for n, v in weights.items() if n.startswith(prefix)}
             beside = tuple(name for name in weights if not name.startswith(prefix))
-            parts.append(Part(key, prefix, inside, beside))
+            parts.append(CheckpointPart(key, prefix, inside, beside))
         # Wrappers around single layers, as in DataParallel(model.features).
         bare = {n if n in needed else _WRAPPERS.sub("", n): v for n, v in weights.items()}
         if len(bare) == len(weights) and not any(needed <= p.weights.keys() for p in parts):
-            parts.append(Part(key, "", bare))
+            parts.append(CheckpointPart(key, "", bare))
     most = max(len(needed & part.weights.keys()) for part in parts)
     best = [part for part in parts if len(needed & part.weights.keys()) == most]
     return sorted(best, key=lambda part: part.is_averaged)
 
 
-def choose_part(parts: list[Part], name: str | None, what: str) -> Part:
+def choose_part(parts: list[CheckpointPart], name: str | None, what: str) -> CheckpointPart:
     """The part of that name, `ema` for the averaged one, or else the first."""
     if name is None:
         return parts[0]

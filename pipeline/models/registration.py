@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.data.classes import numbered
 from pipeline.data.preprocess import sides_text
-from pipeline.models.candidates import Candidate, Model, prepare
+from pipeline.models.candidates import MemberCandidate, Model, prepare
 from pipeline.models.checkpoints import weights_digest
 from pipeline.models.kept_code import rebuilt, restore_code
 from pipeline.models.live import FromModule
@@ -75,7 +75,7 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
     return run
 
 
-def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -> list[str]:
+def _class_names(candidates: Sequence[MemberCandidate], names: Sequence[str] | None) -> list[str]:
     counts = [each.findings.classes for each in candidates]
     if len(set(counts)) > 1:
         found = listed((f"{c.model.text} has {c.findings.classes}" for c in candidates), 10)
@@ -95,7 +95,7 @@ def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -
     return list(names or next(iter(own.values()), numbered(counts[0])))
 
 
-def _twins(candidates: Sequence[Candidate]) -> list[str]:
+def _twins(candidates: Sequence[MemberCandidate]) -> list[str]:
     digests = [member_digest(each.architecture, each.spec, each.weights) for each in candidates]
     return [
         f"Members {first} and {number} are identical, and add no diversity."
@@ -106,7 +106,7 @@ def _twins(candidates: Sequence[Candidate]) -> list[str]:
 
 def _confirmed(
     run: RunRecord,
-    candidates: Sequence[Candidate],
+    candidates: Sequence[MemberCandidate],
     job: RegisterJob,
     files: Files,
     progress: Progress,
@@ -128,7 +128,7 @@ def _confirmed(
     return list(run.members)
 
 
-def _is_same(member: Member, candidate: Candidate) -> bool:
+def _is_same(member: Member, candidate: MemberCandidate) -> bool:
     """Whether the user gave what they gave before, however it was understood then."""
     stored, new, architecture = member_spec(member), candidate.spec, candidate.architecture
     chosen = {"preprocess", "keep", "outputs"}
@@ -149,7 +149,7 @@ def _is_same(member: Member, candidate: Candidate) -> bool:
     return stored.probe is None or agree(probe_outputs(body, new), stored.probe, 1e-4)
 
 
-def _report(run: RunRecord, candidates: Sequence[Candidate], progress: Progress) -> None:
+def _report(run: RunRecord, candidates: Sequence[MemberCandidate], progress: Progress) -> None:
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for member, candidate in zip(run.members, candidates, strict=True):
         alike[_understanding(candidate)].append(member.member)
@@ -164,7 +164,7 @@ def _report(run: RunRecord, candidates: Sequence[Candidate], progress: Progress)
         progress.note(f"{who} {listed(numbers, 20)}: {text}")
 
 
-def _understanding(candidate: Candidate) -> str:
+def _understanding(candidate: MemberCandidate) -> str:
     """What was understood of a network, a line for each topic."""
     spec, findings, steps = candidate.spec, candidate.findings, candidate.spec.preprocess
 
@@ -202,7 +202,7 @@ def _understanding(candidate: Candidate) -> str:
     return "\n".join([spec.arch, *(f"  {topic:9}{text}" for topic, text in lines.items())])
 
 
-def _weights_taken(candidate: Candidate) -> str:
+def _weights_taken(candidate: MemberCandidate) -> str:
     match = candidate.match
     if match is None:
         is_live = isinstance(candidate.architecture, FromModule)

@@ -19,7 +19,7 @@ from pipeline.scoring.classification import Tally
 from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
 from pipeline.scoring.outputs import Outputs
 from store.db import subsets
-from store.db.array_files import Columns, Values, write_columns
+from store.db.array_files import ColumnFile, Values, write_columns
 from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
 from store.db.evaluation import average, read_rounding, rounding_path
 from store.db.files import delete
@@ -31,7 +31,7 @@ _FITTED_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Findings:
+class MemberFindings:
     """What scoring one member found, by score."""
 
     left_out: dict[str, str]
@@ -64,12 +64,12 @@ class Derivation:
     def _of(self, member: Member) -> Path:
         return self.scratch / f"member-{member.member}.npy"
 
-    def _findings(self, member: Member) -> Findings:
-        return Findings(**read_json(self._of(member).with_suffix(".findings")))
+    def _findings(self, member: Member) -> MemberFindings:
+        return MemberFindings(**read_json(self._of(member).with_suffix(".findings")))
 
     def _columns(self, path: Path) -> dict[str, Values]:
         """Pending scores, which this command has written or else has checked."""
-        columns = Columns(path, self.outputs.samples)
+        columns = ColumnFile(path, self.outputs.samples)
         return dict(zip(columns.names, columns.unverified, strict=True))
 
     def has_subsets(self, members: int) -> bool:
@@ -85,7 +85,7 @@ class Derivation:
         """Check what a killed command left pending, so that only whole steps count as done."""
 
         def verify(columns: Path, notes: Path) -> None:
-            Columns(columns, self.outputs.samples).verify()
+            ColumnFile(columns, self.outputs.samples).verify()
             read_json(notes)
 
         joint = self.scratch / "ensemble.npy"
@@ -120,7 +120,7 @@ class Derivation:
                 columns.append(chunk)
             _, first = next(self._chunks(outputs))
             batch = scorer.batch(*rounding.disturbed(member, *first))
-            findings = Findings(
+            findings = MemberFindings(
                 left_out,
                 {name: text for name, score in wanted.items() if (text := scorer.detail(score))},
                 {name: batch(score).tolist() for name, score in wanted.items()},

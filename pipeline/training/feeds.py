@@ -26,7 +26,7 @@ RESIDENT_BYTES = 2 << 30
 """Decoded training sets up to this size live on the device; larger ones in a temporary file."""
 
 
-class Step(NamedTuple):
+class BatchDraw(NamedTuple):
     """The samples of one batch, and uniform numbers that decide each one's augmentation."""
 
     indices: Indices
@@ -62,7 +62,7 @@ class CropFeed:
         if not isinstance(self._pixels, np.memmap):
             self._resident = torch.from_numpy(self._pixels).to(device)
 
-    def batches(self, steps: Iterable[Step]) -> Iterator[Tensor]:
+    def batches(self, steps: Iterable[BatchDraw]) -> Iterator[Tensor]:
         if self._resident is not None:
             for step in steps:
                 yield self._augmented(self._resident[to_device(step.indices, self._device)], step)
@@ -70,7 +70,7 @@ class CropFeed:
         for pixels, step in prefetch(lambda step: (self._pixels[step.indices], step), steps, 2):
             yield self._augmented(to_device(pixels, self._device), step)
 
-    def _augmented(self, pixels: Tensor, step: Step) -> Tensor:
+    def _augmented(self, pixels: Tensor, step: BatchDraw) -> Tensor:
         if not self._shifts:
             return pixels
         count, height, width, _ = pixels.shape
@@ -134,11 +134,11 @@ class ResizedCropFeed:
         self._source, self._preprocess, self._device = source, preprocess, device
         self._cache = _DecodedCache(source, cache) if cache else None
 
-    def batches(self, steps: Iterable[Step]) -> Iterator[Tensor]:
+    def batches(self, steps: Iterable[BatchDraw]) -> Iterator[Tensor]:
         for pixels in prefetch(self._load, steps):
             yield to_device(pixels, self._device)
 
-    def _load(self, step: Step) -> NDArray[Any]:
+    def _load(self, step: BatchDraw) -> NDArray[Any]:
         if (made := self._source.inputs(step.indices, self._preprocess.shape)) is not None:
             return made
         pictures = (self._cache or self._source).pictures(step.indices)

@@ -16,7 +16,7 @@ from pipeline.device import to_device
 from pipeline.models.checkpoints import weights_of
 from pipeline.progress import Progress, Task
 from pipeline.ranks import Team
-from pipeline.training.feeds import DICE, Feed, Step
+from pipeline.training.feeds import DICE, BatchDraw, Feed
 from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, make_optimiser, settled_statistics, untrained_norms
 from pipeline.training.scaled_output import with_head_times
@@ -48,14 +48,14 @@ class Stream:
     samples: int
     batch_size: int
 
-    def steps(self, count: int, rng: np.random.Generator, team: Team) -> list[Step]:
+    def steps(self, count: int, rng: np.random.Generator, team: Team) -> list[BatchDraw]:
         """This rank's part of `count` batches, from as many shuffles as they need."""
         needed = count * self.batch_size
         shuffles = [rng.permutation(self.samples) for _ in range(math.ceil(needed / self.samples))]
         order = np.concatenate(shuffles)[:needed].reshape(count, self.batch_size)
         dice = rng.random((count, self.batch_size, DICE))
         mine = slice(team.rank, None, team.size)
-        return [Step(order[step, mine], dice[step, mine]) for step in range(count)]
+        return [BatchDraw(order[step, mine], dice[step, mine]) for step in range(count)]
 
 
 @dataclass(frozen=True)

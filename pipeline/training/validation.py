@@ -7,7 +7,7 @@ import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.classes import Labels
-from pipeline.training.feeds import DICE, CropFeed, Step
+from pipeline.training.feeds import DICE, BatchDraw, CropFeed
 from pipeline.training.learner import Learner, settled_statistics
 
 
@@ -22,7 +22,7 @@ class Validator:
     def accuracy(self, learner: Learner, new_norms: list[str]) -> float:
         """Of the network as it would be saved now."""
         parts = in_batches(0, len(self.labels), self.batch_size)
-        steps = [Step(indices, np.zeros((len(indices), DICE))) for indices in parts]
+        steps = [BatchDraw(indices, np.zeros((len(indices), DICE))) for indices in parts]
         settled = settled_statistics(learner.body, new_norms)
         predictions = []
         learner.eval()

@@ -96,7 +96,7 @@ def write_columns(path: Path, samples: int) -> Iterator[ColumnWriter]:
         write_json(path.with_suffix(".json"), writer.names)
 
 
-class Columns:
+class ColumnFile:
     """A mapped file of columns. Each has its own checksum, so one is read without the others."""
 
     def __init__(self, path: Path, samples: int) -> None:

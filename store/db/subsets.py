@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-from store.db.array_files import Columns, Values
+from store.db.array_files import ColumnFile, Values
 from store.db.checksums import DamagedFileError, parsing
 
 Subset = tuple[int, ...]
@@ -39,7 +39,7 @@ class SubsetScores:
     """
 
     def __init__(self, path: Path, samples: int, members: int) -> None:
-        self.columns = Columns(path, samples)
+        self.columns = ColumnFile(path, samples)
         names = path.with_suffix(".json")
         with parsing(names):
             rows = enumerate(self.columns.names)

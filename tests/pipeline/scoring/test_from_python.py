@@ -112,9 +112,7 @@ def test_mistakes_are_worded_as_keywords_and_change_nothing(run, db):
 def test_rescore_returns_the_run_that_it_changed(run, query):
     run.score(id=IMAGES)
     assert run.rescore(as_="warm", temperature=4).name == "warm"
-    values = (
-        "SELECT value FROM scores WHERE run = ? AND score = 'max_logit' ORDER BY ALL"
-    )
+    values = "SELECT value FROM scores WHERE run = ? AND score = 'max_logit' ORDER BY ALL"
     largest = run.logits("id").max(-1).reshape(-1, 1)
     np.testing.assert_allclose(query(values, "run"), -largest, rtol=1e-6)
     np.testing.assert_allclose(query(values, "warm"), -largest / 4, rtol=1e-6)
