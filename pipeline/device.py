@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -36,8 +37,12 @@ class Compute:
 def choose_device(name: str = "auto") -> torch.device:
     """CUDA, else MPS, else the CPU. The GPU is the current one, or under torchrun this rank's.
 
-    It also tunes the process for that device, which `own_torch_settings` undoes.
+    `cuda:N` names another. It also tunes the process for the device, which `own_torch_settings`
+    undoes.
     """
+    number = None
+    if numbered := re.fullmatch(r"(cpu|cuda|mps):([0-9]{1,4})", name):
+        name, number = numbered[1], int(numbered[2])
     if name not in DEVICES:
         raise unknown("device", str(name), DEVICES)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -49,7 +54,11 @@ def choose_device(name: str = "auto") -> torch.device:
     _ALLOCATOR.keep_freed_memory(True)
     if name != "cuda":
         return torch.device(name)
-    if "LOCAL_RANK" in os.environ:
+    if number is not None:
+        if number >= (count := torch.cuda.device_count()):
+            raise UserError(f"There is no cuda:{number}. The last GPU is cuda:{count - 1}.")
+        torch.cuda.set_device(number)
+    elif "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", torch.cuda.current_device())

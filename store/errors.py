@@ -38,4 +38,4 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 def counted(count: int, noun: str) -> str:
     """A number with its noun."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

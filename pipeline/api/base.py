@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.api.plain_values import PlainArguments
 from pipeline.progress import Progress
 from store.db.files import Files
 
@@ -16,11 +17,14 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-class Handle:
+class Handle(PlainArguments):
     """A store's place, and where news of the work goes. It holds nothing open."""
 
     def __init__(self, database: Path, progress: Progress) -> None:
         self._files, self._progress = Files(database), progress
+
+    def _shares_store(self, other: "Handle") -> bool:
+        return self._files.database == other._files.database
 
     def _open(self) -> "Store":
         """The store as it is now."""
@@ -33,7 +37,7 @@ class ProjectBase(Handle, ABC):
     """A store's runs."""
 
     @abstractmethod
-    def __getitem__(self, name: str) -> "Run": ...
+    def __getitem__(self, run: "str | Run") -> "Run": ...
 
     @abstractmethod
     def remove(self, run: "str | Run", *, dataset: str | Sequence[str] | None = None) -> None: ...

@@ -9,6 +9,7 @@ from pipeline.api.dashboard import Serving
 from pipeline.api.detecting import Detecting
 from pipeline.api.display import html_summary
 from pipeline.api.importing import Importing
+from pipeline.api.keywords import names, run_name
 from pipeline.api.progress import python_progress
 from pipeline.api.querying import RUN_COLUMNS, Querying
 from pipeline.api.registering import Registering
@@ -44,8 +45,9 @@ class Project(Registering, Training, Importing, ProjectReporting, Detecting, Que
         """The store's file, as an absolute path."""
         return self._files.database
 
-    def __getitem__(self, name: str) -> Run:
+    def __getitem__(self, run: str | Run) -> Run:
         """The run of that name."""
+        name = run_name(self, run)
         with self._open() as store:
             store.run_id(name)
         return Run(self, name)
@@ -57,6 +59,20 @@ class Project(Registering, Training, Importing, ProjectReporting, Detecting, Que
         with self._open() as store:
             return iter(store.run_names())
 
+    def __len__(self) -> int:
+        """The number of runs."""
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        """True also without runs, so that `project or Project()` never changes the store."""
+        return True
+
+    def __contains__(self, run: object) -> bool:
+        """Whether it has this run, or one of this name."""
+        if isinstance(run, Run):
+            return self._shares_store(run) and run.name in self
+        return any(name == run for name in self)
+
     def remove(self, run: str | Run, *, dataset: str | Sequence[str] | None = None) -> None:
         """Delete a run with its weights and results, or some of its datasets.
 
@@ -66,11 +82,11 @@ class Project(Registering, Training, Importing, ProjectReporting, Detecting, Que
         """
         from pipeline.runs import remove_datasets, remove_run
 
-        name = run.name if isinstance(run, Run) else run
+        name = run_name(self, run)
         if dataset is None:
             remove_run(self._files, name, self._progress)
             self._progress.note(f"Removed the run {name!r}.")
-        elif datasets := [dataset] if isinstance(dataset, str) else list(dataset):
+        elif datasets := names(dataset):
             remove_datasets(self._files, name, datasets, self._progress)
             self._progress.note(f"Removed {listed(datasets)} from the run {name!r}.")
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.api.base import Handle
 from pipeline.api.keywords import Names, Numbers, Runs, run_names
+from pipeline.api.plain_values import PlainArguments
 from store.display import METRICS
 from store.errors import UserError, listed
 from store.wording import FILE, command
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from store.db.reader import Store
 
 
-class Plots:
+class Plots(PlainArguments):
     """Methods that each return a Plotly figure with its title, axes and legend."""
 
     def __init__(self, handle: Handle) -> None:
@@ -67,7 +68,7 @@ class ProjectPlots(Plots):
         """
         from pipeline.api.plot_keywords import curve_chart
 
-        with self._runs(run_names(runs)) as found:
+        with self._runs(run_names(self._handle, runs)) as found:
             chosen = score, dataset, member, positive, log_x, band
             return curve_chart(found, "roc", *chosen, self._progress).figure()
 
@@ -84,7 +85,7 @@ class ProjectPlots(Plots):
         """Precision-recall curves of some runs. The arguments are those of `roc`."""
         from pipeline.api.plot_keywords import curve_chart
 
-        with self._runs(run_names(runs)) as found:
+        with self._runs(run_names(self._handle, runs)) as found:
             chosen = score, dataset, member, positive, log_x, band
             return curve_chart(found, "pr", *chosen, self._progress).figure()
 

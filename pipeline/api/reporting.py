@@ -41,7 +41,7 @@ class ProjectReporting(ProjectBase):
             project.report(experiment="demo").to_frame()
             ```
         """
-        return _report(self, run_names(runs), experiment, names(metric), names(score))
+        return _report(self, run_names(self, runs), experiment, names(metric), names(score))
 
     def compare(
         self,
@@ -68,7 +68,7 @@ class ProjectReporting(ProjectBase):
             project.compare("resnets", "tuned", score=["avg_energy", "avg_knn"])
             ```
         """
-        return compare_runs(self, run_names(runs), score, dataset, member, all_members)
+        return compare_runs(self, run_names(self, runs), score, dataset, member, all_members)
 
 
 class RunReporting(RunBase):

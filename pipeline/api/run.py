@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from pipeline.api.auditing import Auditing
-from pipeline.api.detecting import Calibrating
+from pipeline.api.calibrating import Calibrating
 from pipeline.api.display import html_summary
+from pipeline.api.exporting import Exporting
+from pipeline.api.gating import Gating
 from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
 from store.errors import UserError, counted, listed
 
 
-class Run(Scoring, Reading, RunReporting, Calibrating, Auditing):
+class Run(Scoring, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing):
     """A named ensemble in a project. Every method sees the store as it is at that moment.
 
     `Project.register`, `Project.train` and `project[name]` give one.
@@ -26,6 +28,12 @@ class Run(Scoring, Reading, RunReporting, Calibrating, Auditing):
     def remove(self, *, dataset: str | Sequence[str] | None = None) -> None:
         """Delete this run with its weights and results, or only the datasets in `dataset`."""
         self._project.remove(self.name, dataset=dataset)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.name == other.name and self._shares_store(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __repr__(self) -> str:
         title, datasets = self._summary()

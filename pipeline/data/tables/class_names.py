@@ -10,14 +10,12 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from pipeline.data.labels import whole_number
-from pipeline.data.limits import MIB
+from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.tables.delimited import NoHeaderError, read_table
 from pipeline.data.tables.text import read_lines, read_text, unquoted
 from store.errors import UserError, listed
 
 ClassNames = str | os.PathLike[str] | Iterable[str]
-
-MAX_CLASS_FILE_BYTES = 4 * MIB
 
 _HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
 
