@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-crashes test-lowest lint docs benchmark
+.PHONY: demo test test-crashes test-sweeps test-lowest lint docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
@@ -21,6 +21,10 @@ docs: .venv/.installed-test
 # The longer checks, which CI leaves out.
 test-crashes: .venv/.installed-test
 	OOD_TEST_KILL_POINTS=1000 $(BIN)/pytest -n auto --maxprocesses 4 tests/pipeline/test_faults.py
+
+test-sweeps: .venv/.installed-test
+	OOD_FAMILIES=all OOD_TEST_DAMAGE=all OOD_TEST_COMPILE=1 $(BIN)/pytest -n auto --maxprocesses 4 \
+		-k "test_families or test_damage or test_fast_paths"
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
