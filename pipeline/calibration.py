@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
+from pipeline.scoring.damage.retry import with_repair
 from store.analysis.calibration import (
     Calibration,
     CalibrationSplit,
@@ -103,12 +104,8 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     with Store.open(files.database) as store:
         store.run_id(job.run)
     with owning(files, job.run, progress):
-        with Store.open(files.database) as store:
-            run = RunResults(store, job.run)
-            detection = resolve_score(run, job.score, job.member, job.members)
-            stored = ComputedScores(run, detection)
-            threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
-            calibration = measure_threshold(stored, threshold)
+        calibration = with_repair(files, job.run, progress, partial(_calibrated, job, files))
+        threshold = calibration.threshold
         with publish(files.database) as writer:
             old = save_threshold(writer, job.run, threshold)
     if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
@@ -126,6 +123,14 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     if not job.per_class and overburdened(threshold.promise, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration
+
+
+def _calibrated(job: CalibrationJob, files: Files) -> Calibration:
+    with Store.open(files.database) as store:
+        run = RunResults(store, job.run)
+        stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
+        threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
+        return measure_threshold(stored, threshold)
 
 
 def _split(job: CalibrationJob, run: RunResults) -> CalibrationSplit | None:

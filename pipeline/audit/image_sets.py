@@ -1,7 +1,6 @@
 """Every set of images that a run has met, with all that can still be known of it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -15,9 +14,8 @@ from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
-from pipeline.training_images import Digests, decode_digests, kept_digests
+from pipeline.training_images import Digests, decode_digests, fit_digests, kept_digests
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import NO_LABEL, Dataset, RunRecord
@@ -119,9 +117,8 @@ def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator
     if fit := settings.active_fit:
         if fit.fingerprint != known.get("data"):
             image_sets.append(ImageSet("fit data", TRAINING, fit.fingerprint, fit.source))
-        with suppress(FileNotFoundError):
-            outputs = Outputs(store.files.root / fit.folder, fit.samples, settings.precision)
-            kept[fit.fingerprint] = outputs.digests()
+        if (digests := fit_digests(store.files, run)) is not None:
+            kept[fit.fingerprint] = digests
     for images in image_sets:
         yield from _completed(replace(images, digests=kept.get(images.fingerprint)), sources)
 

@@ -12,12 +12,12 @@ from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.damage.repair import Repair
+from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
-from pipeline.scoring.mending import with_mending
 from pipeline.scoring.outputs import LOGITS, Array, Outputs
 from pipeline.scoring.overlap import Images, check_overlap
 from pipeline.scoring.publish import update_results
-from pipeline.scoring.repair import Repair
 from pipeline.versions import versions
 from store.db.checksums import is_intact
 from store.db.files import Files
@@ -84,7 +84,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
                 _write(file, given[dataset].outputs(files, run), run)
                 and file.fingerprint in published
             ):
-                progress.note(f"Mended missing or damaged files: the logits of {dataset!r}.")
+                progress.note(f"Rebuilt missing or damaged files: the logits of {dataset!r}.")
         fresh, datasets = not existing or bool(difference), list(entries.values())
 
         def update() -> list[str]:
@@ -95,7 +95,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         repair = Repair(files, run, datasets, progress)
         repair.outputs([each.dataset for each in stored if each.dataset in given])
         repair.warn_of_lost()
-        return with_mending(files, name, progress, update)
+        return with_repair(files, name, progress, update, repair=repair)
 
 
 def _write(file: LogitFile, outputs: Outputs, run: RunRecord) -> bool:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.source import Indices
+from pipeline.scoring.damage.remedies import naming_the_remedy
 from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.outputs import Outputs, backbone_key
 from pipeline.scoring.portable import JointScorer, Raw, RecordingScorer, saved_scorer
-from pipeline.scoring.remedies import naming_the_remedy
 from store.analysis.detection_score import DetectionScore, check_scored
 from store.analysis.run_results import RunResults, Values
 from store.db.files import SHARD

@@ -6,6 +6,8 @@ from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.damage.repair import Repair
+from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import Outputs
@@ -18,10 +20,8 @@ from pipeline.scoring.overlap import (
 )
 from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring, with_settings
 from pipeline.scoring.publish import update_results
-from pipeline.scoring.repair import Repair
 from pipeline.scoring.requests import ScoreJob, check_requests
 from store.db.array_files import save_array
-from store.db.checksums import DamagedFileError
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, listed
@@ -38,7 +38,7 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
         stored, has_datasets = store.run(job.run), bool(store.datasets(job.run))
     if job.is_bare and (stored.method == "imported-logits" or not has_datasets):
         with world.owning(files, job.run, progress):
-            _only_mend(files, job.run, has_datasets, world, progress)
+            _only_repair(files, job.run, has_datasets, world, progress)
         return []
     _check_has_networks(stored)
     with world.owning(files, job.run, progress):
@@ -55,12 +55,7 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
         def work() -> list[str]:
             return _score(plan, files, job.compute, world, progress, told, unknown)
 
-        try:
-            changed = work()
-        except DamagedFileError as error:
-            if world.size > 1:  # the other ranks are elsewhere, and cannot start again
-                raise error.of_run(job.run) from error
-            changed = repair.then(work)
+        changed = with_repair(files, job.run, progress, work, world.size, repair)
     if world.first and stored.method == "registered" and ID in changed:
         _warn_of_high_error_rate(files, job.run, progress)
     if job.is_bare:
@@ -69,7 +64,7 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
     return changed
 
 
-def _only_mend(
+def _only_repair(
     files: Files, run: str, has_datasets: bool, world: World, progress: Progress
 ) -> None:
     """Check a run that has no images to score."""
@@ -79,16 +74,16 @@ def _only_mend(
         repair.code_and_weights()
         repair.outputs()
         repair.training_digests()
-        return repair.lost, repair.mended
+        return repair.lost, repair.rebuilt
 
-    repair.lost, mended = world.agree(check)
+    repair.lost, rebuilt = world.agree(check)
     repair.raise_lost()
-    if not (has_datasets or mended):
+    if not (has_datasets or rebuilt):
         raise nothing_to_score()
 
 
 def _check_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> tuple[list[str], bool]:
-    """Mend what the job is about. Gives what is lost, and whether training images are among it."""
+    """Repair what the job is about. Gives what is lost, and whether training images are."""
     if job.is_bare:
         repair.code_and_weights()
         repair.outputs()

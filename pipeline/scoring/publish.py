@@ -8,11 +8,13 @@ import pyarrow as pa
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
+from pipeline.scoring.damage.rebuilt import with_published_scores
 from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation
+from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.rebuilt import with_published_scores
 from pipeline.scoring.recipe import derive_all, recipe, score_info, warn_of_noise
+from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
 from store.errors import listed
@@ -105,21 +107,19 @@ def _publish(
         if fresh and run.run in writer.run_names():
             writer.remove_run(run.run)
         writer.put_run(run)
+        thresholds = saved_thresholds(writer, run.run)
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)
             if planned.origin is not None:
                 samples = _samples(planned, update.derivation.outputs, bool(run.members[0].network))
                 rows = replace(rows, samples=samples, skipped=planned.skipped)
-            rows = with_published_scores(writer, run.run, update.record, rows)
+            rows = with_published_scores(writer, run, update.record, rows)
             writer.put_dataset(run.run, update.record, rows)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
     if updates:
         warn_of_noise(files, run, progress)
-    if dropped := writer.dropped_thresholds:
-        progress.warn(
-            f"The scores behind the thresholds of {listed(dropped)} changed: recalibrate."
-        )
+    warn_of_lost_thresholds(files, run.run, thresholds, progress)
 
 
 def _samples(planned: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:

@@ -10,11 +10,10 @@ from pathlib import Path
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
+from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
-from pipeline.scoring.mending import with_mending
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import Changes
-from store.db.checksums import DamagedFileError
 from store.db.files import Files, whole_file
 from store.db.reader import Store, find_run
 from store.errors import UserError, listed
@@ -47,14 +46,8 @@ def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress)
         # In one order, so that two commands that copy crosswise cannot wait for each other.
         for each in sorted({name, target}):
             stack.enter_context(world.owning(files, each, progress))
-        if world.size == 1:
-            return with_mending(
-                files, name, progress, lambda: _rescore(job, files, world, progress)
-            )
-        try:
-            return _rescore(job, files, world, progress)
-        except DamagedFileError as error:  # the other ranks are elsewhere, and cannot start again
-            raise error.of_run(name) from error
+        work = partial(_rescore, job, files, world, progress)
+        return with_repair(files, name, progress, work, world.size)
 
 
 def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) -> list[str]:

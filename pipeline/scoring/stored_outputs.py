@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pipeline.scoring.damage.remedies import naming_the_remedy
 from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
-from pipeline.scoring.remedies import naming_the_remedy
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, counted, unknown

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pipeline.models.members import keep_head, keep_member
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scoring.damage.repair import discard_damaged
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import FEATURES, Array, Outputs
@@ -87,6 +89,8 @@ def compute_features(
         passes.append(Pass("the validation data", source, validation))
     alone = RunRecord(run, recipe.settings.method, data.classes, [backbone])
     how = Compute(compute.device, compiled=compute.compile)
+    for each in passes:
+        world.agree(partial(discard_damaged, files, alone, each.outputs))
     forward(files, alone, passes, how, world, progress)
     if world.first:
         save_array(fit_labels_path(files, fit), data.labels)

@@ -70,6 +70,12 @@ class Store:
     def open(cls, path: Path) -> Self:
         """Open a store read-only. One of an older format is read through a migrated copy."""
         files = Files(path)
+        if not files.database.exists() and (files.root / "runs").is_dir():
+            raise UserError(
+                f"There is no store at {path}, only its folder {files.root.name}. Put the file "
+                "back. Or repeat the commands that made its runs, which use the folder's finished "
+                "work again."
+            )
         if not files.database.exists():
             raise UserError(
                 f"There is no store at {path}. Give another {option('db')}, or make one with "
@@ -252,7 +258,7 @@ class Store:
     def sources(self, run: str, dataset: str) -> Iterator[str]:
         """Where every sample came from, in sample order."""
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY sample"
-        with self.cursor() as cursor:
+        with schema.naming_damage(self.files.database), self.cursor() as cursor:
             cursor.execute(f"SELECT source FROM _store.samples_data {where}")
             while rows := cursor.fetchmany(4096):
                 yield from (source for (source,) in rows)

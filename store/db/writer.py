@@ -34,8 +34,6 @@ class Writer(Store):
         super().__init__(connection, files)
         self.removed = False
         """Whether a run or a dataset went, so that the file is worth compacting."""
-        self.dropped_thresholds: list[str] = []
-        """The scores whose saved thresholds went, because their calibration scores changed."""
         self._changed_runs: set[str] = set()
 
     def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -154,7 +152,6 @@ class Writer(Store):
                 )
             if not holds or (per_class and not all(map(same_predictions, members or [member]))):
                 self.remove_threshold(row)
-                self.dropped_thresholds.append(score)
 
     def _next(self, table: str, column: str) -> int:
         return int(

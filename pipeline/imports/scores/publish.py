@@ -8,7 +8,9 @@ from pipeline.imports.scores.merging import Merge
 from pipeline.imports.scores.reading import read_inputs
 from pipeline.imports.scores.score_sets import ScoreSet, describe
 from pipeline.progress import Progress
-from pipeline.runs import check_name, owning, publishing
+from pipeline.runs import check_name, owning, publishing, replace_damaged_store
+from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
+from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.display import average_info
@@ -22,6 +24,7 @@ METHOD = "imported-scores"
 def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[str]:
     """Add datasets and scores to an imported run, or make one. Returns the changed datasets."""
     check_name("run", job.run)
+    replace_damaged_store(files, job.overwrite, progress)
     _existing(files, job.run)
     read = read_inputs(job, progress)
     with owning(files, job.run, progress):
@@ -38,6 +41,7 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
             return []
         with publishing(files, job.run) as writer:
             writer.put_run(run)
+            thresholds = saved_thresholds(writer, job.run)
             for dataset, rows in changed:
                 writer.put_dataset(job.run, dataset, rows)
             series = [each for _, rows in ready for each in rows.scores]
@@ -52,8 +56,7 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
             f"The AUROC of {listed(backwards)} is under 50% on every OOD set. If {option('higher')}"
             f" or {option('id')} was wrong, import again with {option('overwrite', True)}."
         )
-    if dropped := listed(writer.dropped_thresholds):
-        progress.warn(f"The scores behind the thresholds of {dropped} changed: recalibrate.")
+    warn_of_lost_thresholds(files, job.run, thresholds, progress)
     return [dataset.dataset for dataset, _ in changed]
 
 

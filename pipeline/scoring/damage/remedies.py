@@ -21,7 +21,7 @@ def giving_again(run: RunRecord, dataset: Dataset) -> str:
         line = command("import_logits", run.run, **given, probabilities=probabilities)
         first = f"Import them again with `{line}`"
     else:
-        first = f"Give its images again with `{command('score', run.run, **given)}`"
+        first = f"Give its images again with `{command('score', run.run, **given, overwrite=True)}`"
     return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."
 
 

@@ -6,39 +6,38 @@ and the published scores, with the thresholds that were set on them, stay as the
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.device import Compute, choose_device, own_torch_settings
-from pipeline.lineage import Inherited, images_learned_from, sources_of
+from pipeline.lineage import Inherited, images_learned_from
 from pipeline.models.member_check import member_damage
-from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom_code import custom_damage
+from pipeline.scoring.damage.digests import digests_again
+from pipeline.scoring.damage.rebuilt import mark_rebuilt
+from pipeline.scoring.damage.remedies import giving_again
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.fitted_files import damaged_state
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_again, fit_labels_path, fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.rebuilt import mark_rebuilt
 from pipeline.scoring.recipe import derive_all, recipe
-from pipeline.scoring.remedies import giving_again
 from pipeline.scoring.sources import run_labels
-from pipeline.training_images import decode_digests, kept_digests, save_digests
+from pipeline.training_images import kept_digests, save_digests
 from store.db.array_files import save_array
 from store.db.checksums import DamagedFileError, is_intact
 from store.db.files import Files, array_key, delete
 from store.db.reader import Store
 from store.errors import UserError, listed
 from store.records import RunRecord
-from store.wording import SOURCE, command, option
-
-Result = TypeVar("Result")
+from store.wording import SOURCE, command
 
 
 class Repair:
@@ -70,7 +69,7 @@ class Repair:
             self._stored = {each.dataset: each for each in store.datasets(run.run)}
             self._had_skipped = {name for name in self._stored if store.skipped(run.run, name)}
         self._checked: set[str | None] = set()
-        self.mended = False
+        self.rebuilt = False
         self.lost: list[str] = []
         """What could not be rebuilt, each with its remedy."""
 
@@ -80,17 +79,6 @@ class Repair:
         with Store.open(files.database) as store:
             datasets = [stored_dataset(store, run, each) for each in store.datasets(run)]
             return cls(files, store.run(run), datasets, progress)
-
-    def then(self, work: Callable[[], Result]) -> Result:
-        """Mend all outputs, and do the work that met damage again."""
-        self.outputs()
-        try:
-            result = work()
-        except DamagedFileError as error:
-            self.raise_lost()
-            raise error.of_run(self._run.run) from error
-        self.warn_of_lost()
-        return result
 
     def raise_lost(self) -> None:
         if self.lost:
@@ -124,23 +112,12 @@ class Repair:
         for images in images_learned_from(files, run):
             if kept_digests(files, run.run, images.fingerprint) is not None:
                 continue
-            digests, cause = images.digests, "No run of the store has those images."
-            for text in sources_of(files, images.fingerprint) if digests is None else ():
-                try:
-                    source = self._open(text, images.fingerprint, skip=True)
-                except UserError as error:
-                    cause = str(error)
-                    continue
-                preprocess = member_spec(run.members[0]).preprocess
-                digests = decode_digests(source, preprocess, self._progress)
-                break
-            if digests is None:
+            reopen = partial(self._open, fingerprint=images.fingerprint, skip=True)
+            try:
+                digests = digests_again(files, run, images, reopen, self._progress)
+            except UserError as error:
                 lost.append(images)
-                self.lost.append(
-                    f"The digests of {images.title} are missing or damaged, so no new images can "
-                    f"be checked against it. {cause} Put the images back, or repeat the `train` "
-                    f"of {run.run!r}, with {option('overwrite', True)} if they have changed."
-                )
+                self.lost.append(str(error))
                 continue
             save_digests(files, run.run, images.fingerprint, digests)
             # A warm start of store format 1 never had its own copy of its parent's.
@@ -245,8 +222,15 @@ class Repair:
                 self.lost.append(text.strip())
 
     def _say(self, what: str, title: str) -> None:
-        self.mended = True
-        self._progress.note(f"Mended missing or damaged files: the {what} of {title}.")
+        self.rebuilt = True
+        self._progress.note(f"Rebuilt missing or damaged files: the {what} of {title}.")
+
+
+def discard_damaged(files: Files, run: RunRecord, outputs: Outputs) -> None:
+    """Delete the damaged files of some outputs, ahead of a forward pass over their images."""
+    for path in _faults(outputs, run, published=0):
+        mark_rebuilt(files, run.run)
+        path.unlink()
 
 
 def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tuple[str, bool]]:
