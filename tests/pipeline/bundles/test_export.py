@@ -144,7 +144,7 @@ def test_a_bundle_that_would_give_other_scores_is_not_written(cli, own_store, db
         writer.rows("UPDATE _store.members_data SET network = replace(network, '0.25', '0.26')")
     before = set(tmp_path.iterdir())
     refused = cli("export", RUN, tmp_path / "b", "--score", "avg_energy", code=2)
-    assert "detector.pt2 differs from the stored scores" in refused.err
+    assert "detector.pt2 differs from the stored scores by a relative" in refused.err
     assert set(tmp_path.iterdir()) == before
 
 
