@@ -111,7 +111,7 @@ QUERIES = [
     "compare r",
     "runs",
     "sql 'FROM metrics ORDER BY ALL'",
-    "gate r --score avg_energy --min auroc=0",
+    "gate r --score avg_energy --min auroc=0.01",
     *(f"page {view}" for view in VIEWS),
 ]
 """Commands and pages that read the database, and at most the thumbnails."""
