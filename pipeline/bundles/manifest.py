@@ -1,7 +1,6 @@
 """`bundle.json`: all that a bundle says of itself."""
 
 import hashlib
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
+from pipeline.data.tables.text import read_json
 from store.errors import UserError
 
 FORMAT = 2
@@ -138,19 +138,23 @@ def intact(folder: Path, manifest: Manifest, name: str) -> Path:
 def raw_manifest(folder: Path) -> dict[str, Any] | None:
     """The manifest of a bundle of any format; None if the folder is no bundle."""
     try:
-        found = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        found = read_json(folder / MANIFEST)
+    except UserError:
         return None
     return found if isinstance(found, dict) and found.get("kind") == KIND else None
 
 
 def read_manifest(folder: Path) -> Manifest:
     """The manifest of a bundle that this release can read."""
-    found = raw_manifest(folder)
-    if found is None:
+    if not (folder / MANIFEST).is_file():
         raise UserError(
-            f"{folder} is not a bundle: it has no readable {MANIFEST}. Give the folder that "
-            "an export wrote, and check that any edit of that file left valid JSON."
+            f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder that an export wrote."
+        )
+    found = read_json(folder / MANIFEST)
+    if not isinstance(found, dict) or found.get("kind") != KIND:
+        raise UserError(
+            f"{folder} is not a bundle: the 'kind' in its {MANIFEST} is not {KIND!r}. Give the "
+            "folder that an export wrote."
         )
     if isinstance(found.get("format"), int) and found["format"] > FORMAT:
         raise UserError(

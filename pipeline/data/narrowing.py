@@ -1,6 +1,5 @@
 """Choosing samples: by name, then consecutive rows, a shuffled part, classes, a seeded sample."""
 
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -11,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.catalog import Catalog, printable
-from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES, in_units
+from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
-from pipeline.data.tables.text import read_lines, unquoted
+from pipeline.data.tables.text import read_json, read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
 from store.records import NO_LABEL
 from store.stats.groups import VIDEO
@@ -75,13 +74,8 @@ def _named(catalog: Catalog, path: Path, where: str) -> Indices:
 
 
 def _read_names(path: Path) -> list[str]:
-    if path.stat().st_size > MAX_NAMES_BYTES:
-        raise UserError(f"{path} is larger than the limit of {in_units(MAX_NAMES_BYTES)}.")
+    names = read_json(path, MAX_NAMES_BYTES)
     remedy = 'only= takes a JSON list of names, such as ["cat/1.jpg", "dog/7.jpg"].'
-    try:
-        names = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). {remedy}") from error
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise UserError(f"{path} holds something else than names. {remedy}")
     return names

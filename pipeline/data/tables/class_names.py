@@ -7,12 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from pipeline.data.labels import whole_number
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.tables.delimited import NoHeaderError, read_table
-from pipeline.data.tables.text import read_lines, read_text, unquoted
+from pipeline.data.tables.text import read_json, read_lines, unquoted
 from store.errors import UserError, listed
 
 ClassNames = str | os.PathLike[str] | Iterable[str]
@@ -71,7 +69,7 @@ def _table_names(path: Path) -> list[str]:
 
 
 def _json_names(path: Path) -> list[str]:
-    try:
-        return TypeAdapter(list[str]).validate_json(read_text(path, MAX_CLASS_FILE_BYTES))
-    except ValidationError as error:
-        raise UserError(f"{path} must hold a list of class names, in order.") from error
+    names = read_json(path, MAX_CLASS_FILE_BYTES)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{path} must hold a list of class names, in order.")
+    return names

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -103,8 +103,9 @@ def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
 
     A lone column is named `value`. Spaces may part the cells, as `numpy.savetxt` has it.
     """
-    text = read_text(path)
-    top = [unquoted(line) for _, line in islice(read_lines(path), _HEADER_WITHIN)]
+    titles = title_lines(path)
+    text = "\n" * titles + read_text(path).split("\n", titles)[-1]
+    top = [unquoted(line) for n, line in islice(read_lines(path), _HEADER_WITHIN) if n > titles]
     # A lone 0 on top is pandas' heading for an unnamed column, and 1,5 may be two columns.
     if top and is_number(top[0]) and top[0] != "0" and (decimal or "," not in "".join(top)):
         return _table(path, "\n".join(map(unpadded, text.split("\n"))), "\t", ["value"], 0, ())
@@ -115,6 +116,28 @@ def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
                 header = [f"column{at}" for at in range(1, len(first) + 1)]
                 return _table(path, text, delimiter, header, 0, header)
     raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")
+
+
+def title_lines(path: Path) -> int:
+    """How many lines on top are a title, where rows of values follow it with no header.
+
+    A line of one cell cannot be the header of several columns.
+    """
+
+    def is_title(line: str) -> bool:
+        return not (is_number(line) or set(line.removeprefix("sep=|")) & set(_DELIMITERS))
+
+    top = dict(islice(read_lines(path), _HEADER_WITHIN))
+    titles = list(takewhile(lambda number: is_title(top[number]), top))
+    lines = list(top.values())[len(titles) :]
+    if not titles or all(is_number(unquoted(line)) for line in lines):
+        return 0
+    for delimiter in _DELIMITERS:
+        first, *rows = (line.split(delimiter) for line in lines)
+        has_value = any(is_number(cell) and not cell.isdecimal() for cell in map(str.strip, first))
+        if has_value and len(first) > 1 and all(len(row) == len(first) for row in rows):
+            return titles[-1]
+    return 0
 
 
 def _may_be_numbered(first: list[str], second: list[str]) -> bool:

@@ -1,8 +1,10 @@
 """Text files, as editors and spreadsheets save them."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
@@ -29,6 +31,15 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if text is None or "\0" in text:
         raise UserError(f"{path} is not text. Save it as UTF-8 text.")
     return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
+    """The value of a JSON file that a user may have written or edited."""
+    text = read_text(path, limit)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Correct it.") from error
 
 
 def lines_of(text: str) -> Iterator[str]:

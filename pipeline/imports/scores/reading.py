@@ -4,7 +4,13 @@ import re
 from pathlib import Path
 
 from pipeline.data.formats.array_files import map_npy
-from pipeline.data.tables.delimited import NoHeaderError, Table, read_headless, read_table
+from pipeline.data.tables.delimited import (
+    NoHeaderError,
+    Table,
+    read_headless,
+    read_table,
+    title_lines,
+)
 from pipeline.data.tables.numbers import is_number
 from pipeline.imports.inputs import Input
 from pipeline.imports.scores.alignment import ScoreTable
@@ -73,6 +79,8 @@ def _read_columns(file: Input, job: ScoreImport) -> Columns:
 
 def _read_text(path: Path, job: ScoreImport) -> Columns:
     """The header is sought by each group of known headings in turn, and then by its words."""
+    if title_lines(path):
+        return Columns.of_text(read_headless(path, job.decimal), headless=True)
     classes = [job.columns[part] for part in ("label", "prediction") if job.columns.get(part)]
     for known in (*known_headings(job), ()):
         try:

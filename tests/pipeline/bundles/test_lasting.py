@@ -12,6 +12,7 @@ import torch
 
 from pipeline import Detector, ResultWarning, UserError
 from pipeline.bundles.folder import whole_folder
+from pipeline.bundles.manifest import read_manifest
 from tests import samples
 from tests.bundles import RUN
 from tests.formats.write import FOLDER, NEW_IMAGES
@@ -62,6 +63,18 @@ def test_an_edit_takes_effect_or_is_refused_with_its_cause(either):
         edit(either, **manifest | changes)
         with pytest.raises(UserError, match=cause):
             Detector(either)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_the_manifest_reads_as_an_editor_saves_it(bundle, tmp_path, encoding):
+    manifest = json.loads((bundle / "bundle.json").read_text())
+    manifest["classes"][0] = "élan"
+    text = json.dumps(manifest, indent=1, ensure_ascii=False)
+    (tmp_path / "bundle.json").write_text(text, encoding, newline="\r\n")
+    assert read_manifest(tmp_path).classes == manifest["classes"]
+    (tmp_path / "bundle.json").write_text(text.replace(",", ",,", 1), encoding)
+    with pytest.raises(UserError, match=r"bundle\.json is not valid JSON.*line 2"):
+        read_manifest(tmp_path)
 
 
 def test_a_bundle_is_rebuilt_where_torch_cannot_load_it(bundle, stored, tmp_path, other_torch):

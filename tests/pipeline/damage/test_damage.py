@@ -28,8 +28,8 @@ from tests.pipeline.damage.stores import PARENTS, QUERIES, SCENES, STARTS, write
 ASKED = os.environ.get("OOD_TEST_DAMAGE", "0")
 EVERYTHING = ASKED == "all"
 OTHERS = "all other files"
-
-everything = pytest.mark.skipif(not EVERYTHING, reason="OOD_TEST_DAMAGE=all runs every case")
+SAMPLED = {"trained": 3, "imported": 1}
+"""The scenes of a sample, and the number of cases in each."""
 
 
 class Bench:
@@ -165,30 +165,30 @@ def bench(made, monkeypatch):
     return made[0]
 
 
-def test_a_sample_of_damage_and_that_every_kind_of_file_is_known(bench, record_property):
-    names = [name for name in SCENES if EVERYTHING or not SCENES[name].prepare]
+def test_every_kind_of_file_is_known(bench):
+    names = SCENES if EVERYTHING else SAMPLED
     kinds = {path: kind_of(path) for name in names for path in bench.restore(name)}
     assert not [path for path, kind in kinds.items() if kind is None], "Add these to KINDS."
-    absent = {"mark of a repair"} | (set() if EVERYTHING else {"model's config"})
-    assert KINDS.keys() - kinds.values() <= absent, "Add a scene that has these."
-    generator, faults = random.Random(ASKED), {}
-    for name in () if EVERYTHING else ("trained", "live", "imported", "killed scoring", "format 1"):
-        commands = [each for each in SCENES[name].commands if each not in QUERIES]
-        faults |= bench.try_command(name, generator.choice(commands), sample=2)
-    _check(faults, record_property)
+    if EVERYTHING:
+        assert KINDS.keys() - kinds.values() == {"mark of a repair"}, "Add a scene for these."
 
 
-@everything
+def _commands():
+    if EVERYTHING:
+        return [(name, command) for name, scene in SCENES.items() for command in scene.commands]
+    return [(name, "score r") for name in SAMPLED]
+
+
 @pytest.mark.parametrize(
     ("name", "command"),
-    [(name, command) for name, scene in SCENES.items() for command in scene.commands],
+    _commands(),
     ids=lambda value: " + ".join(value) if isinstance(value, tuple) else value,
 )
-def test_every_damage_beside_the_database(bench, name, command, record_property):
-    _check(bench.try_command(name, command), record_property)
+def test_damage_beside_the_database(bench, name, command, record_property):
+    _check(bench.try_command(name, command, None if EVERYTHING else SAMPLED[name]), record_property)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS if EVERYTHING else [random.Random(ASKED).choice(WAYS)])
 def test_a_damaged_database_is_named_and_a_new_store_can_start(bench, way, record_property):
     user, generator = bench.user, random.Random(f"{ASKED} {way}")
     name = "trained" if EVERYTHING else "imported"

@@ -95,3 +95,15 @@ def test_files_outside_the_choice_are_not_read(tmp_path):
     save(tmp_path, "a/1.png", "b/1.png")
     (tmp_path / "b/2.png").touch()
     assert opened(f"{tmp_path}::classes=a").fingerprint == opened(tmp_path / "a").fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_samples_by_name_from_a_file_as_an_editor_saves_it(tmp_path, encoding):
+    folder, names = save(tmp_path / "images", "a.png", "café.png", "z.png"), tmp_path / "only.json"
+    names.write_text('[\r\n"z.png",\r\n"café.png",\r\n"gone.png"]', encoding)
+    source = opened(f"{folder}::only={names}")
+    assert origins(source) == ["café.png", "z.png"]
+    assert "gone.png" in source.warnings[0]
+    names.write_text('[\n"z.png",\n]', encoding)
+    with pytest.raises(UserError, match=r"only\.json is not valid JSON.*line \d"):
+        opened(f"{folder}::only={names}")

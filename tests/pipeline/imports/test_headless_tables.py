@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pipeline.data.tables.delimited import read_headless, title_lines
 from tests.pipeline.imports.score_files import make_scores, stored
 
 SCORES = make_scores()
@@ -23,14 +24,34 @@ def write(folder, line):
         lambda at, value: f"{value};1000;0.0014".replace(".", ","),
         lambda at, value: f"1000\t0.0014\t{value}",
         lambda at, value: f"my images/{at}.png\t{value}",
+        lambda at, value: ("" if at else "Scores of ODIN,,\n\n") + f"1000,0.0014,{value}",
     ],
-    ids=["ODIN", "savetxt", "decimal commas", "tabs", "paths"],
+    ids=["ODIN", "savetxt", "decimal commas", "tabs", "paths", "title"],
 )
 def test_the_varying_column_is_the_score_and_no_row_is_lost(cli, query, tmp_path, line):
     said = cli("import-scores", "r", *write(tmp_path, line), "--score", "odin").err
     assert "id.txt has no header row" in said
     assert stored(query, "id", "odin") == SCORES["id"].tolist()
     assert stored(query, "svhn", "odin") == SCORES["svhn"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("title", "delimiter"),
+    [("sep=;\n", ";"), ("ODIN, \n,,\n", ","), ("# Exported: 2025-05-25\n# Run 3\n", "\t")],
+)
+def test_a_title_is_not_taken_for_the_header(tmp_path, title, delimiter):
+    rows = [["1000", "0.0014", value] for value in ("0.25", "-1.5")]
+    (path := tmp_path / "id.csv").write_text(title + "\n".join(map(delimiter.join, rows)))
+    table = read_headless(path)
+    assert (table.texts("column3"), table.lines[0]) == (["0.25", "-1.5"], title.count("\n") + 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["energy\n1,5\n2,5", "energy\nn/a\n1,5", "Title\nname,e\na,0.5", "# a,b\n0.5,0.6"]
+)
+def test_a_header_is_not_taken_for_a_title(tmp_path, text):
+    (tmp_path / "id.csv").write_text(text)
+    assert title_lines(tmp_path / "id.csv") == 0
 
 
 def test_a_column_that_names_the_id_set_names_the_datasets(cli, query, tmp_path):
