@@ -6,12 +6,8 @@ Only classes that ship with transformers are built, so no code that comes with a
 import copy
 import json
 import re
-import shlex
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +15,20 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
+from pipeline.models.hub_access import fetching, place_of, quietly
 from pipeline.models.hub_processor import as_preprocess
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
 from store.wording import option
 
-_NOT_OF_THE_NETWORK = ("id2label", "label2id", "transformers_version", "auto_map")
-_ATTENTION = ("attn_implementation", "experts_implementation")
-"""These settings may name a kernel on the hub, which is remote code."""
+_LEFT_OUT = (
+    *("id2label", "label2id", "transformers_version"),
+    # These change what is returned, and not its values.
+    *("return_dict", "torchscript", "output_attentions", "output_hidden_states"),
+    # These may name remote code.
+    *("auto_map", "attn_implementation", "experts_implementation"),
+)
 
 
 class Embedding(nn.Module):
@@ -54,7 +55,7 @@ class FromConfig(Architecture):
 
     def __init__(self, name: str, config: dict[str, Any], width: int | None = None) -> None:
         super().__init__(name)
-        self._config, self._width = config, width
+        self._config, self._width = _of_the_network(config), width
         classes = config.get("architectures") or []
         self._classifies = any("ForImageClassification" in each for each in classes)
 
@@ -84,13 +85,13 @@ class FromConfig(Architecture):
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         self.refuse_dropout(dropout)
-        with _quietly(self.name):
+        with quietly(self.name):
             kind, config = self._kind_and_config(outputs)
             model = kind.from_config(config, trust_remote_code=False, dtype=torch.float32)
         return self._network(model, outputs)
 
     def blank(self, outputs: int | None) -> nn.Module:
-        with _quietly(self.name):
+        with quietly(self.name):
             from transformers.initialization import no_init_weights
 
             with no_init_weights():
@@ -134,9 +135,9 @@ class FromHub(FromConfig):
     published = True
 
     def __init__(self, name: str) -> None:
-        self._place = _place(name)
+        self._place = place_of(name)
         name = f"{HUB}{self._place}"
-        with _quietly(name) as transformers, _fetching(self._place, "config"):
+        with quietly(name) as transformers, fetching(self._place, "config"):
             config, _ = transformers.PreTrainedConfig.get_config_dict(self._place)
         if "model_type" not in config or config["model_type"] == "timm_wrapper":
             raise UserError(
@@ -147,12 +148,12 @@ class FromHub(FromConfig):
         self._labels = config.get("id2label") or {}
         self._has_code = "auto_map" in config
         counted = {"num_labels": len(self._labels)} if self._labels else {}
-        super().__init__(name, _of_the_network(config) | counted)
-        with _quietly(name):
+        super().__init__(name, config | counted)
+        with quietly(name):
             self._kind_and_config(None)
 
     def pretrained(self) -> nn.Module:
-        with _quietly(self.name), _fetching(self._place, "weights"):
+        with quietly(self.name), fetching(self._place, "weights"):
             kind, config = self._kind_and_config(None)
             model, report = kind.from_pretrained(
                 self._place,
@@ -175,10 +176,18 @@ class FromHub(FromConfig):
 
     @property
     def doubts(self) -> list[str]:
-        if not self._has_code:
-            return self._processor[1]
-        own = f"{self.name} comes with code, which is not run: transformers' own class is used."
-        return [*self._processor[1], own]
+        doubts = list(self._processor[1])
+        if self._has_code:
+            doubts.append(
+                f"{self.name} comes with code, which is not run: transformers' own class is used."
+            )
+        task = self._config.get("problem_type")
+        if task in ("multi_label_classification", "regression"):
+            doubts.append(
+                f"{self.name} was trained for {task.replace('_', ' ')}. With its own head, scores "
+                "that take a softmax, and the error rate, assume one class for each image."
+            )
+        return doubts
 
     @cached_property
     def _processor(self) -> tuple[dict[str, Any], list[str]]:
@@ -189,8 +198,8 @@ class FromHub(FromConfig):
                 f"{self.name} has no preprocessor_config.json, so unless you give others, {size} "
                 "px and ImageNet's mean and std are assumed. Save its image processor there."
             ]
-        with _quietly(self.name) as transformers:
-            with _fetching(self._place, "image processor"):
+        with quietly(self.name) as transformers:
+            with fetching(self._place, "image processor"):
                 processor = transformers.AutoImageProcessor.from_pretrained(
                     self._place, backend="pil", trust_remote_code=False
                 )
@@ -210,54 +219,5 @@ def _of_the_network(config: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _of_the_network(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if not name.startswith("_") and name not in (*_NOT_OF_THE_NETWORK, *_ATTENTION)
+        if not name.startswith("_") and name not in _LEFT_OUT
     }
-
-
-def _place(name: str) -> str:
-    """A folder's absolute path, or else a name on the hub."""
-    text = name.removeprefix(HUB)
-    if text and (folder := Path(text).expanduser()).is_dir():
-        return str(folder.resolve())
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text):
-        raise UserError(
-            f"{name} is neither a folder nor a name on the hub, such as {HUB}microsoft/resnet-50."
-        )
-    return text
-
-
-@contextmanager
-def _fetching(place: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client has no common class for its failures
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        remedy = (
-            "Check the name and the connection; a private model needs `hf auth login`. Without a "
-            f"network, run `hf download {shlex.quote(place)} --local-dir FOLDER` on a machine that "
-            f"has one, copy that folder here, and give {HUB}FOLDER."
-        )
-        if Path(place).is_absolute():
-            remedy = "Save the model and its image processor there with save_pretrained."
-        raise UserError(f"Could not get the {what} of {HUB}{place}: {cause}. {remedy}") from error
-
-
-@contextmanager
-def _quietly(name: str) -> Iterator[Any]:
-    """transformers, without its bars and reports."""
-    if find_spec("transformers") is None:
-        raise UserError(f"{name} needs transformers: run `pip install 'ood-pipeline[hf]'`.")
-    import transformers
-
-    logging: Any = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield transformers
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipeline.models import builtin
 from pipeline.models.architectures import IMAGENET, Architecture
+from pipeline.models.hub_access import cause_of
 from store.errors import UserError, unknown
-from store.wording import option
 
 RESCALING = ("googlenet", "inception_v3")
 """torchvision's networks whose published weights switch on a transform of the input."""
@@ -99,7 +101,7 @@ class _Torchvision(_Library):
         try:
             return self._create(weights=self._weights())
         except OSError as error:
-            raise _no_download(self.name, error) from error
+            raise _no_download(self.name, error, _by_hand(self._weights().url)) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         if not pretrained:
@@ -148,10 +150,14 @@ class _Timm(_Library):
             raise UserError(f"timm cannot build {self.name}: {error}") from error
 
     def pretrained(self) -> nn.Module:
+        if not self.published:
+            return super().pretrained()
         try:
             return self._create(pretrained=True)
         except Exception as error:  # the hub's client has no common class for its failures
-            raise _no_download(self.name, error) from error
+            repository = self._config.hf_hub_id
+            remedy = _through_the_cache(repository) if repository else _by_hand(self._config.url)
+            raise _no_download(self.name, error, remedy) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         return self._sized(timm_preprocess(self._config.to_dict() if self._config else {}))
@@ -177,10 +183,24 @@ def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _no_download(name: str, error: Exception) -> UserError:
+def _no_download(name: str, error: Exception, remedy: str) -> UserError:
     return UserError(
-        f"Could not get the weights of {name}: {error}. Check the connection, or register a file "
-        f"of them as {name}=CHECKPOINT. A training starts from that run with {option('init')}."
+        f"Could not get the weights of {name}: {cause_of(error)}. Check the connection. Without a "
+        f"network, {remedy}."
+    )
+
+
+def _by_hand(url: str) -> str:
+    folder = Path(torch.hub.get_dir(), "checkpoints")
+    return f"download {url} on a machine that has one, and copy it into {folder}"
+
+
+def _through_the_cache(repository: str) -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return (
+        f"run `hf download {repository} --cache-dir FOLDER` on a machine that has one, and copy "
+        f"what that folder holds into {HF_HUB_CACHE}"
     )
 
 

@@ -17,8 +17,6 @@ _STEPS_FROM_SCRATCH, _STEPS_FROM_WEIGHTS = 300, 50
 """Below these, networks seldom fit their training images."""
 _SMALL_BATCH = 32
 _FITTED = 0.8
-_GUESSING = 1.15
-"""Times the accuracy of chance."""
 
 
 def advise_before(recipe: Recipe, progress: Progress) -> None:
@@ -80,7 +78,10 @@ def advise_after(
         progress.note(f"Validation accuracy at the end: {found}.")
     # A first epoch's accuracy is mostly that of the untrained network.
     ends = {c: e.accuracy for c, e in last.items() if e.epoch > 1 or settings.frozen}
-    guessing = [c for c, value in ends.items() if value < _GUESSING / len(recipe.data.classes)]
+    # Always naming the commonest class is guessing too, however accurate.
+    commonest = np.bincount(recipe.data.labels).max() / len(recipe.data.labels)
+    chance = commonest + 0.15 * min(commonest, 1 - commonest)
+    guessing = [c for c, value in ends.items() if value < chance]
     unfitted = [c for c, value in ends.items() if value < _FITTED and c not in guessing]
     slower = f"Lower {option('learning_rate')}, or train for longer."
     longer = f"Raise {option('epochs')} from {settings.epochs}, or take a larger {option('arch')}."
@@ -91,7 +92,7 @@ def advise_after(
         )
     if guessing:
         progress.warn(
-            f"Training ends no better than guessing for chain {listed(guessing)}. {slower}"
+            f"Training ends no better than guessing for {kind} {listed(guessing)}. {slower}"
         )
     if unfitted:
         progress.warn(

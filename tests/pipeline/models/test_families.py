@@ -11,6 +11,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torchvision import models
 
 from pipeline import UserError
@@ -19,7 +20,6 @@ from tests.pipeline.models.checking import assert_near, outputs_of
 timm = pytest.importorskip("timm")
 
 CLASSES = 7
-MOST = float(os.environ.get("OOD_FAMILY_MILLIONS", "50")) * 1e6
 QUICK = ["timm:ghostnet", "timm:hardcorenas", "timm:mobilenetv3", "timm:starnet", "shufflenetv2"]
 VARIANTS = ["timm:deit_tiny_distilled_patch16_224", "timm:levit_conv_128s", "timm:test_vit"]
 
@@ -44,38 +44,35 @@ def build(arch, **options):
     return models.get_model(arch, num_classes=CLASSES)
 
 
+class Unfilled(TorchFunctionMode):
+    """Skips filling the tensors that have only a shape, which is slow for all that."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        first = args[0] if args else (kwargs or {}).get("tensor")
+        if re.search(r"[^_]_$", func.__name__) and getattr(first, "is_meta", False):
+            return first
+        return func(*args, **(kwargs or {}))
+
+
 def smallest(family):
-    """Of the likeliest few by name, the one with the fewest parameters."""
+    """The family's classifier with the fewest parameters, or else its smallest encoder."""
     if family in VARIANTS:
         return family
     if family.startswith("timm:"):
         names = [f"timm:{name}" for name in timm.list_models(module=family[5:])]
     else:
         names = [name for name in models.list_models(models) if torchvision_family(name) == family]
-    hints = [
-        "test_",
-        "atto|zepto|femto|pico",
-        "nano|xxs|micro",
-        "tiny|_xs|mini|_t(_|$)|_ti",
-        "small|_s",
-    ]
-    hints += ["base|_b"]
 
-    def by_name(name):
-        rank = next((n for n, hint in enumerate(hints) if re.search(hint, name)), len(hints))
-        return rank, [int(number) for number in re.findall(r"\d+", name)], len(name)
-
-    def parameters(name):
+    def size(name):
         try:
-            with torch.device("meta"):
-                return sum(each.numel() for each in build(name).parameters())
-        except (RuntimeError, NotImplementedError):
-            return float("inf")
+            with torch.device("meta"), Unfilled():
+                network = build(name)
+        except (RuntimeError, NotImplementedError):  # it computes with values while it is built
+            network = build(name)
+        is_encoder = getattr(network, "num_classes", CLASSES) != CLASSES
+        return is_encoder, sum(each.numel() for each in network.parameters())
 
-    count, name = min((parameters(name), name) for name in sorted(names, key=by_name)[:2])
-    if MOST < count < float("inf"):
-        pytest.skip(f"{name} has {count / 1e6:.0f} million parameters: raise OOD_FAMILY_MILLIONS")
-    return name
+    return min(names, key=size)
 
 
 def enliven(network, images):

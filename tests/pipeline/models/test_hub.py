@@ -36,7 +36,9 @@ def test_a_classifier_keeps_its_logits_and_names_without_its_folder(project, que
     folder = tmp_path / "model"
     model, processor = tiny_hub_model(folder, ["crane", "cat", "crane"])
     run = project.register("run", f"hf:{folder}")
-    project.register("part", f"hf:{folder}", outputs=[2, 1])
+    edit(folder / "config.json", return_dict=False, problem_type="multi_label_classification")
+    with pytest.warns(ResultWarning, match="trained for multi label classification"):
+        project.register("part", f"hf:{folder}", outputs=[2, 1])
     shutil.rmtree(folder)
     run.score(id=PICTURES)
     expected = theirs(model, processor, PICTURES).logits
@@ -63,6 +65,8 @@ def test_a_backbone_gets_heads_grows_and_exports_without_its_folder(project, tmp
     run.export(bundle, "avg_energy")
     manifest = json.loads((bundle / "bundle.json").read_text())
     assert (manifest["rebuildable"], manifest.get("code", [])) == (True, [])
+    [backbone] = json.loads((bundle / "rebuild.json").read_text())["parts"]["backbones"]
+    assert len(backbone["places"]) == 2
     assert not any(str(folder) in each.read_text() for each in bundle.rglob("*.json"))
     monkeypatch.setitem(sys.modules, "transformers", None)
     found = Detector(bundle).detect(PICTURES)

@@ -1,4 +1,5 @@
 import json
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def test_the_backbone_sees_each_image_once(cli, db, query, project, seen, tmp_pa
     cli(*train, "--validation", held_out)
     cli("remove", "parent")
     cli("train", "run", "--members", 4)
-    run = project["run"].score(id=held_out)
+    run = project["run"].score(id=held_out).score(fit=data)
     assert sum(seen) == 60
     assert {"avg_knn", "avg_fused"} <= set(run.scores()["score"])
     images, labels = make_images(20, seed=1, classes=2)
@@ -143,6 +144,22 @@ def test_a_librarys_published_weights_are_the_backbone(project, monkeypatch, lib
     np.testing.assert_allclose(run.features("id"), expected, rtol=1e-3, atol=1e-3)
 
 
+def test_without_a_network_the_error_says_how_to_get_the_weights(project, monkeypatch, tmp_path):
+    def unreachable(*_, **__):
+        raise URLError("no route")
+
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", unreachable)
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", unreachable)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    remedies = {
+        "squeezenet1_1": f"download https://.*pth on .* into {tmp_path}/hub/checkpoints",
+        "timm:test_resnet": "hf download timm/test_resnet.r160_in1k --cache-dir FOLDER",
+    }
+    for arch, remedy in remedies.items():
+        with pytest.raises(UserError, match=f"no route.*{remedy}"):
+            project.train("run", data=make_images(6), arch=arch, frozen=True)
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
@@ -158,6 +175,13 @@ def test_a_librarys_published_weights_are_the_backbone(project, monkeypatch, lib
 def test_what_cannot_be_is_refused(project, keywords, message):
     with pytest.raises(UserError, match=message):
         project.train("run", data=make_images(6), **keywords)
+
+
+def test_naming_the_commonest_class_is_guessing_however_accurate(project):
+    images, _ = make_images(120)
+    labels = (np.random.default_rng(0).random(120) < 0.1).astype(int)
+    with pytest.warns(ResultWarning, match="no better than guessing for member 1"):
+        project.train("run", data=(images, labels), arch=tiny_network(0), frozen=True, **INPUT)
 
 
 def test_idle_settings_and_useless_features_are_warned_of(project):
