@@ -89,7 +89,7 @@ def test_the_backbone_sees_each_image_once(cli, db, query, project, seen, tmp_pa
     stored = query("SELECT validation_accuracy FROM training ORDER BY chain")
     assert [each for (each,) in stored] == accuracies
     assert len(list(db.with_name("ood.duckdb.files").rglob("*.safetensors"))) == 1 + 4
-    assert "same images" in cli("score", "run", "--calibration", data, code=1).err
+    assert "same images" in cli("score", "run", "--calibration", data, code=2).err
     assert json.loads(query("SELECT config FROM runs")[0][0])["frozen"]
 
 
