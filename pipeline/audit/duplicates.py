@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from pipeline.audit.image_sets import ImageSet
+from pipeline.audit.image_sets import TRANSFORMED, ImageSet
 from pipeline.audit.results import EXAMPLES, CheckResult, Status
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
 from store.errors import counted
@@ -27,7 +27,8 @@ def shared_images(image_sets: Sequence[ImageSet]) -> Iterator[CheckResult]:
             if one.fingerprint == other.fingerprint:
                 yield CheckResult(SHARED, Status.FINDING, both, "They are the same samples.")
             continue
-        compared |= dict.fromkeys((one.title, other.title))
+        if not (one.is_transformed or other.is_transformed):
+            compared |= dict.fromkeys((one.title, other.title))
         common, here, there = np.intersect1d(one.digests, other.digests, return_indices=True)
         if len(common):
             found = True
@@ -50,6 +51,8 @@ def shared_images(image_sets: Sequence[ImageSet]) -> Iterator[CheckResult]:
     for images in image_sets:
         if images.digests is None:
             yield CheckResult(SHARED, Status.UNCHECKED, images.title, images.why_unknown)
+        elif images.is_transformed:
+            yield CheckResult(SHARED, Status.UNCHECKED, images.title, TRANSFORMED)
         elif images.title not in compared:
             yield CheckResult(
                 SHARED, Status.UNCHECKED, images.title, "There is nothing to compare with."

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.reader import open_source
-from pipeline.data.references import IN_MEMORY
+from pipeline.data.references import IN_MEMORY, hid_originals
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
@@ -22,6 +22,10 @@ from store.records import NO_LABEL, Dataset, RunRecord
 
 IMPORTED = "Imported results have no images."
 WAS_IN_MEMORY = "Its images were given in memory, and have no source to open."
+TRANSFORMED = (
+    "It came from a torch dataset that names no image files, so what its images were before any "
+    "resizing or other transform is unknown."
+)
 NOT_OPENED = "The sources were not opened."
 
 
@@ -45,6 +49,11 @@ class ImageSet:
     name: Callable[[int], str] = _by_number
     is_stored: bool = False
     """It is one of the run's datasets, so the store has its samples' names and labels."""
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether its digests may differ from those of the same images in another set."""
+        return hid_originals(self.source or "")
 
 
 class Reopened:

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.audit.image_sets import IMPORTED
+from pipeline.audit.image_sets import IMPORTED, TRANSFORMED
 from pipeline.audit.results import CheckResult, Status
 from pipeline.data.reader import open_source
+from pipeline.data.references import hid_originals
 from pipeline.data.source_types import BUILT_INS, SourceType
 from pipeline.data.spec import BUILT_IN, parse_source
 from store.analysis.image_sizes import original_sizes
@@ -40,6 +41,8 @@ def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[C
         elif _has_no_size(dataset) or _has_no_size(datasets[0]):
             detail = "Generated at the network's input size, and never resized."
             yield CheckResult(SIZES, Status.INAPPLICABLE, subject, detail)
+        elif hid_originals(dataset.source) or hid_originals(datasets[0].source):
+            yield CheckResult(SIZES, Status.UNCHECKED, subject, TRANSFORMED)
         else:
             yield compare_sizes(subject, id_sizes, sizes)
 

@@ -31,6 +31,7 @@ from pipeline.data.references import IN_MEMORY, stored_range
 from pipeline.progress import Progress
 from pipeline.runs import holding
 from pipeline.scoring.detection import DetectionScorer
+from pipeline.scoring.sources import normalisation_warnings
 from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
@@ -141,7 +142,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         ],
         guarantee=_guarantee(saved),
         rates=[_rate(each) for each in measured.rates],
-        warnings=measured.warnings,
+        warnings=[*measured.warnings, *normalisation_warnings(run)],
         checks=[],
         versions=versions(),
         files={},

@@ -43,7 +43,7 @@ def open_inputs(
     named: list[tuple[str | None, Any]] = [(None, images)]
     if isinstance(images, list | tuple) and all(map(_stands_alone, images)):
         named = [(f"images[{place}]", each) for place, each in enumerate(images)]
-    references = [data_ref(each, name=name, layout=layout) for name, each in named]
+    references = [data_ref(each, name=name, layout=layout, originals=False) for name, each in named]
     pixel_range = PixelRange.parse(manifest.pixel_range) if manifest.pixel_range else None
     inputs = []
     for (_, given), reference in zip(named, references, strict=True):

@@ -52,11 +52,13 @@ def score(
     **settings: Any,
 ) -> None:
     """Score images with every member. Run it again to add datasets, or to resume."""
+    from pipeline.data.source_types import SeparateSources
+
     with opened(db) as project:
         project[run].score(
             id=inliers,
-            ood=ood,
-            shift=shift,
+            ood=SeparateSources(ood or []),
+            shift=SeparateSources(shift or []),
             calibration=calibration,
             fit=fit,
             no_fit=no_fit,

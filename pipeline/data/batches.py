@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.normalisation import is_normalised_otherwise, looks_raw
 from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.data.source import Indices, Pixels, Source
 from store.errors import UserError
@@ -40,11 +41,34 @@ def pixel_digest(pixels: NDArray[Any]) -> int:
 
 
 def check_inputs(source: Source, preprocesses: Sequence[Preprocess]) -> list[str]:
-    """Refuse float tensors that a network cannot take, and warn of those that seem raw."""
+    """Refuse float tensors that a network cannot take, and warn of another normalisation."""
+    _check_shape(source, preprocesses)
     fixed = source.fixed_inputs
-    if fixed is None:
+    if fixed is None or not is_normalised_otherwise(fixed, preprocesses):
         return []
-    given = f"The float tensors of {source.name} are the network's input as they stand"
+    span = f"from {fixed.low:.3g} to {fixed.high:.3g}"
+    if looks_raw(fixed, preprocesses):
+        return [
+            f"{_as_they_stand(source)}, but they run {span}, as pixels do before "
+            "the run's normalisation. Normalise them, or give Pillow images or uint8."
+        ]
+    first = preprocesses[0]
+    return [
+        f"{_as_they_stand(source)}, but their values ({span}) are not those of 8-bit pixels under "
+        f"the run's {option('mean', first.mean)} and {option('std', first.std)}. Files, generated "
+        "sets, thumbnails and an exported bundle go by the run's. Normalise them with those, or "
+        "make the run with the mean and std of your transform."
+    ]
+
+
+def _as_they_stand(source: Source) -> str:
+    return f"The float tensors of {source.name} are the network's input as they stand"
+
+
+def _check_shape(source: Source, preprocesses: Sequence[Preprocess]) -> None:
+    fixed, given = source.fixed_inputs, _as_they_stand(source)
+    if fixed is None:
+        return
     for each in preprocesses:
         if fixed.shape != each.shape:
             ours, theirs = ("{}x{}".format(*shape) for shape in (fixed.shape, each.shape))
@@ -57,26 +81,32 @@ def check_inputs(source: Source, preprocesses: Sequence[Preprocess]) -> list[str
                 f"{given}, but they have 3 channels and the run takes 1. Make them grey, or "
                 "give Pillow images or uint8."
             )
-    centred = all(min(each.mean) >= 0.1 for each in preprocesses)
-    if fixed.low >= 0 and (fixed.high > 100 or (centred and fixed.high <= 1)):
-        return [
-            f"{given}, but they run from {fixed.low:.3g} to {fixed.high:.3g}, as pixels do before "
-            "the run's normalisation. Normalise them, or give Pillow images or uint8."
-        ]
-    return []
 
 
 def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
-    """Decode some samples once, and crop them for each distinct geometry."""
+    """Decode some samples once, and crop them for each distinct geometry.
+
+    The digests and sizes are those from before a torch dataset's transform, where they can be had.
+    """
+    batch = _cropped(source, indices, preprocesses)
+    if source.original is not None:
+        for row, picture in enumerate(map(source.original, indices.tolist())):
+            if picture is not None:
+                batch.digests[row] = pixel_digest(np.asarray(picture))
+                batch.sizes[row] = picture.size
+    return batch
+
+
+def _cropped(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
-    check_inputs(source, preprocesses)
+    _check_shape(source, preprocesses)
     shapes = {preprocess.shape for preprocess in preprocesses}
     made = {shape: x for shape in shapes if (x := source.inputs(indices, shape)) is not None}
     if made:
         inputs = [made[preprocess.shape] for preprocess in preprocesses]
         if source.fixed_inputs is None:
             return _whole(inputs)
-        return _whole(inputs, [_original(each, preprocesses[0]) for each in inputs[0]])
+        return _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
     array = source.array(indices)
     if array is not None and all(_needs_no_crop(array, each) for each in distinct.values()):
         return _whole([array] * len(preprocesses))
@@ -99,7 +129,7 @@ def _needs_no_crop(array: Pixels, preprocess: Preprocess) -> bool:
     return same and not preprocess.grey
 
 
-def _original(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:
+def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:
     """The 8-bit pixels that were normalised to `inputs`, if any: a copy in a file has those."""
     values = (
         inputs * np.array(preprocess.std, np.float32) + np.array(preprocess.mean, np.float32)

@@ -5,7 +5,7 @@ its own files, and a split does not depend on which files are readable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,9 @@ class Catalog(ABC):
     """Better names for the samples than `origin` gives."""
 
     fixed_inputs: FixedInputs | None = None
+    original: Callable[[int], Image | None] | None = None
+    hides_originals = False
+    labels_file: str | None = None
 
     is_deep = False
     """Whether some checked sample has over 8 bits, so that a pixel range applies."""

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.data.catalog import Catalog
-from pipeline.data.formats.arrays import ArrayImages
+from pipeline.data.formats.arrays import ArrayImages, FloatRangeError
 from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.items import as_numpy, is_array, is_image, label_array, samples_of
 from pipeline.data.formats.spooled import SpooledImages
@@ -24,7 +24,7 @@ from store.errors import UserError, unknown
 from store.stats.groups import with_group
 
 _OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
-_KEYS = ("images", "labels", "classes", "groups", "name", *_OPTIONS)
+KEYS = ("images", "labels", "classes", "groups", "name", "originals", *_OPTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,24 +37,34 @@ class Given:
     labels: Any = None
     classes: Any = None
     groups: Any = None
+    originals: bool = True
+    """Whether a torch dataset's samples are known by their pictures before its transform."""
 
 
-def describe(given: Any, name: str | None, layout: str | None) -> Given:
+def describe(given: Any, name: str | None, layout: str | None, originals: bool = True) -> Given:
     """Check what can be checked without reading.
 
     A dictionary holds `images`, and may hold `labels` ("none" ignores a dataset's own), `classes`
-    (the labels' names), `groups` (a key for each image), `name`, and options of a SOURCE.
+    (the labels' names), `groups` (a key for each image), `name`, `originals` ("none" where
+    a dataset's transform makes other images of its files), and options of a SOURCE.
     """
-    if _is_pair(given):
+    if is_pair(given):
         given = {"images": given[0], "labels": given[1]}
     told = dict(given) if isinstance(given, Mapping) else {"images": given}
     for key in told:
-        if key not in _KEYS:
-            raise unknown("key of a dictionary of images:", str(key), _KEYS)
+        if key not in KEYS:
+            raise unknown("key of a dictionary of images:", str(key), KEYS)
     images = told.get("images")
     name = str(told.get("name") or name or _default_name(images))
+    if isinstance(images, str | os.PathLike):
+        raise UserError(
+            f"A dictionary describes images in memory. Give {os.fspath(images)!r} as a text "
+            "with its options, as in 'photos::part=0-80%'."
+        )
+    if told.get("originals", "none") != "none":
+        raise UserError(f"originals takes only 'none', not {told['originals']!r}.")
     readable = isinstance(images, Iterable | Image.Image) or hasattr(images, "__getitem__")
-    if not readable or isinstance(images, str | bytes | Mapping | set) or hasattr(images, "iloc"):
+    if not readable or isinstance(images, bytes | Mapping | set) or hasattr(images, "iloc"):
         raise UserError(
             f"Images cannot be read from {name}, which is a {type(images).__name__}. Give a path, "
             "an array, a Pillow image, a list of these, or a torch Dataset or DataLoader."
@@ -64,14 +74,15 @@ def describe(given: Any, name: str | None, layout: str | None) -> Given:
     options, labels = parse_options(texts, name), told.get("labels")
     if isinstance(labels, str) and labels == "none":
         options, labels = replace(options, labels="none"), None
-    return Given(images, name, options, labels, told.get("classes"), told.get("groups"))
+    originals = originals and "originals" not in told
+    return Given(images, name, options, labels, told.get("classes"), told.get("groups"), originals)
 
 
 def _text(value: Any) -> str:
     return "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-def _is_pair(given: Any) -> bool:
+def is_pair(given: Any) -> bool:
     """Whether it is (images, labels), and not two images or two samples."""
     if not isinstance(given, tuple | list) or len(given) != 2:
         return False
@@ -81,9 +92,17 @@ def _is_pair(given: Any) -> bool:
         return bool(labels.ndim == 1 or one_hot)
     if is_image(images) and not is_array(images):
         return False
-    if labels is None or is_array(labels) or hasattr(labels, "iloc"):
+    if isinstance(images, str | os.PathLike | Mapping):
+        return False
+    if is_array(labels):
+        return bool(labels.ndim <= 2)
+    if labels is None or hasattr(labels, "iloc"):
         return True
-    return isinstance(labels, list | tuple | range) and not any(map(is_image, labels[:2]))
+    return isinstance(labels, list | tuple | range) and not any(map(_has_image, labels[:2]))
+
+
+def _has_image(item: Any) -> bool:
+    return is_image(item) or (isinstance(item, tuple) and any(map(is_image, item)))
 
 
 def _default_name(images: Any) -> str:
@@ -107,20 +126,26 @@ def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | 
             _add_groups(catalog, given)
             options = replace(options, together="groups")
         source = checked(catalog, given.name, given.name, options, skip_unreadable)
+    except FloatRangeError as error:
+        raise UserError(
+            f"{error.cause}. If they are the network's input as they stand, wrap them in a "
+            "torch.utils.data.TensorDataset, with any labels. Else give uint8 pixels, or state the "
+            "values of black and white, as in dict(images=..., range='0-4095')."
+        ) from error
     except UserError as error:
-        raise UserError(_in_python(str(error))) from error
-    source.warnings = tuple(map(_in_python, source.warnings))
+        raise UserError(in_python(str(error))) from error
+    source.warnings = tuple(map(in_python, source.warnings))
     return source
 
 
-def _in_python(message: str) -> str:
+def in_python(message: str) -> str:
     """A message whose remedies are options of a SOURCE, with each as a dictionary's entry."""
 
     def entry(match: re.Match[str]) -> str:
         value = match[2] if match[2].isdecimal() else repr(match[2] or ...)
         return f"dict(images=..., {match[1]}={value.replace('Ellipsis', '...')})"
 
-    return re.sub(rf"::({'|'.join(_KEYS)})=([\w%-]*)", entry, message)
+    return re.sub(rf"::({'|'.join(KEYS)})=([\w%-]*)", entry, message)
 
 
 def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
@@ -141,7 +166,7 @@ def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
     if not isinstance(images, list | tuple):
         from pipeline.data.formats.torch_datasets import open_dataset  # only this needs torch
 
-        return open_dataset(images, name, layout, stated)
+        return open_dataset(images, name, layout, stated, given.originals)
     if images and all(isinstance(each, str | os.PathLike) for each in images):
         return ImageFiles(Path.cwd(), [os.fspath(each) for each in images], name, stated)
     samples = (sample for item in images for sample in samples_of(item, name))

@@ -19,6 +19,10 @@ _NUMBER = r"(-?[0-9]{1,12}(?:\.[0-9]{1,20})?(?:e-?[0-9]{1,2})?)"
 _STATE_IT = "State the range, as in ::bits=12 or ::range=0-255."
 
 
+class NoRangeError(ValueError):
+    """Finite values that fit none of the usual ranges."""
+
+
 @dataclass(frozen=True)
 class PixelRange:
     """The values of black and of white. It does not apply to 8-bit data."""
@@ -112,7 +116,7 @@ def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> Pix
             return BYTE
         if dtype.kind == "u" and dtype.itemsize == 2:
             return WORD
-    raise ValueError(
+    raise NoRangeError(
         f"holds values from {low:g} to {high:g}, which span neither 0 to 1 nor 0 to 255"
     )
 

@@ -50,6 +50,7 @@ def list_source(spec: SourceSpec) -> Catalog:
     catalog = _catalog(spec)
     if isinstance(spec.options.labels, Path):
         catalog.labels, catalog.classes = _read_labels(spec.options.labels, len(catalog))
+        catalog.labels_file = None
     elif spec.options.labels is not None:
         catalog.labels = catalog.classes = None
     return catalog
@@ -138,7 +139,10 @@ class _Selection(Source):
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
         self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
-        self.fixed_inputs = catalog.fixed_inputs
+        self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
+        self.hides_originals = catalog.hides_originals
+        if (original := catalog.original) is not None:
+            self.original = lambda index: original(int(chosen[index]))
         self.labels = None if catalog.labels is None else catalog.labels[chosen]
         self.classes = None if catalog.classes is None else tuple(map(printable, catalog.classes))
         self.skipped = tuple((printable(origin), why) for origin, why in skipped)

@@ -27,6 +27,8 @@ from store.stats.groups import (
 IN_MEMORY = "memory:"
 """How the stored text of images in memory starts. Others start with `/` or `builtin:`."""
 
+_HIDDEN, _OTHERWISE = "originals=unknown", "normalisation=other"
+
 
 class DataRef(Protocol):
     """Images that can be opened. `str()` gives the text that the store keeps of them."""
@@ -85,6 +87,8 @@ class InMemory:
 
     def __init__(self, given: Given, opened: Source | None = None) -> None:
         self._given, self._opened = given, opened
+        self.is_normalised_otherwise = False
+        """Set by a job that finds its float tensors not to fit the run's mean and std."""
 
     @property
     def name(self) -> str:
@@ -107,15 +111,22 @@ class InMemory:
         return InMemory(given, self.open().subset(indices))
 
     def __str__(self) -> str:
-        return "::".join([f"{IN_MEMORY}{self.name}", *self._given.options.texts()])
+        parts = [f"{IN_MEMORY}{self.name}", *self._given.options.texts()]
+        if self._opened is not None and self._opened.hides_originals:
+            parts.append(_HIDDEN)
+        if self.is_normalised_otherwise:
+            parts.append(_OTHERWISE)
+        return "::".join(parts)
 
 
-def data_ref(given: Any, *, name: str | None = None, layout: str | None = None) -> DataRef:
+def data_ref(
+    given: Any, *, name: str | None = None, layout: str | None = None, originals: bool = True
+) -> DataRef:
     """A reference to a SOURCE's text or path, or to images in memory. Nothing is read yet.
 
     In memory they may be an array or tensor, a Pillow image, a list of images or paths, a pair
     (images, labels), a torch Dataset or DataLoader, or a dictionary with any of these as `images`
-    (see `in_memory.describe`). `name` and `layout` are for such images.
+    (see `in_memory.describe`). The keywords are for such images.
     """
     if isinstance(given, OnDisk | InMemory):
         return given
@@ -123,12 +134,22 @@ def data_ref(given: Any, *, name: str | None = None, layout: str | None = None) 
         return OnDisk(given)
     if isinstance(given, str | os.PathLike):
         return OnDisk(parse_source(os.fspath(given)))
-    return InMemory(describe(given, name, layout))
+    return InMemory(describe(given, name, layout, originals))
 
 
 def stored_ref(text: str) -> DataRef | None:
     """The images behind a stored text; None if they were in memory. Raises if they are gone."""
     return None if text.startswith(IN_MEMORY) else OnDisk(parse_source(text))
+
+
+def hid_originals(text: str) -> bool:
+    """Whether a stored text is of samples that may have been transformed, from unknown pictures."""
+    return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
+
+
+def was_normalised_otherwise(text: str) -> bool:
+    """Whether a stored text is of float tensors that did not fit the run's mean and std."""
+    return text.startswith(IN_MEMORY) and _OTHERWISE in text.split("::")
 
 
 def _stored_option(text: str, name: str) -> str | None:

@@ -1,7 +1,7 @@
 """What every source of images offers, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,33 @@ Shape = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class Channel:
+    """The values in one channel of some float tensors."""
+
+    low: float
+    high: float
+    levels: tuple[float, ...]
+    """Some of its distinct values, if they are evenly spaced as 8-bit pixels are."""
+
+
+@dataclass(frozen=True)
 class FixedInputs:
     """What is known of float tensors that are the network's input as they stand."""
 
     shape: Shape
-    channels: int
-    low: float
-    high: float
+    by_channel: tuple[Channel, ...]
+
+    @property
+    def channels(self) -> int:
+        return len(self.by_channel)
+
+    @property
+    def low(self) -> float:
+        return min(each.low for each in self.by_channel)
+
+    @property
+    def high(self) -> float:
+        return max(each.high for each in self.by_channel)
 
 
 class Source(ABC):
@@ -47,6 +67,15 @@ class Source(ABC):
 
     fixed_inputs: FixedInputs | None = None
     """Set where the samples are a torch dataset's float tensors."""
+
+    original: Callable[[int], Image | None] | None = None
+    """Gives a sample's picture before a torch dataset's transform, where the dataset shows it."""
+
+    hides_originals = False
+    """Whether the samples may have been transformed, from pictures that cannot be had."""
+
+    labels_file: str | None = None
+    """The table among a folder's images that gave the labels, though nobody asked for it."""
 
     @property
     def input_shape(self) -> tuple[int, int, int] | None:

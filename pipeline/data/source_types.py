@@ -8,6 +8,10 @@ from store.errors import UserError
 from store.stats.groups import VIDEO_SUFFIXES
 
 
+class SeparateSources(list[str]):
+    """The values of a repeated flag. Each is a dataset, even where all are single image files."""
+
+
 class NotFoundError(UserError):
     """A source is well written, but its files are not there."""
 

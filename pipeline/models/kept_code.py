@@ -62,7 +62,7 @@ def with_kept_code(
         return spec.model_copy(update={"probe": _steady(probe, spec)})
     code = f"code/{key(architecture.digest, spec.outputs)}{STRUCTURE}"
     save_structure(structure, spec.arch, unstored, folder / code)
-    facts = {"code": code, "fingerprint": structure.fingerprint or None, "unstored": unstored}
+    facts = {"code": code, "unstored": unstored}
     return spec.model_copy(update=facts | {"probe": _steady(probe, spec)})
 
 

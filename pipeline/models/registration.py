@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from pipeline.data.classes import numbered
 from pipeline.data.preprocess import sides_text
 from pipeline.models.candidates import MemberCandidate, Model, prepare
 from pipeline.models.checkpoints import weights_digest
+from pipeline.models.fingerprint import fingerprint
 from pipeline.models.kept_code import rebuilt, restore_code
 from pipeline.models.live import FromModule
 from pipeline.models.members import (
     is_member,
     keep_member,
+    load_network,
     member_digest,
     member_spec,
     restore_weights,
 )
-from pipeline.models.network import agree, probe_outputs
+from pipeline.models.network import Network, agree, probe_images, probe_outputs
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name, owning, publishing, replace_damaged_store
 from pipeline.versions import versions
@@ -55,6 +59,8 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
         members = _confirmed(grown, candidates, job, files, progress) if grown else []
         for each in candidates[len(members) :]:
             kept = keep_member(files, job.run, each.architecture, each.spec, each.weights, members)
+            if isinstance(each.architecture, FromModule):
+                kept = replace(kept, network={**kept.network, "fingerprint": _fingerprint(each)})
             members.append(kept)
         is_named = job.class_names or any(each.class_names for each in candidates)
         config: dict[str, Any] = {
@@ -115,7 +121,7 @@ def _confirmed(
     pairs = list(zip(run.members, candidates, strict=False))
     renamed = job.class_names is not None and list(run.class_names) != list(job.class_names)
     is_start = run.method == "registered" and len(pairs) == len(run.members)
-    if renamed or not is_start or not all(_is_same(*pair) for pair in pairs):
+    if renamed or not is_start or not all(_is_same(*pair, run, files) for pair in pairs):
         raise already_exists(run, "with other members, preprocessing or classes")
     for member, candidate in pairs:
         if member_spec(member).hashed() != candidate.spec.hashed():
@@ -128,7 +134,7 @@ def _confirmed(
     return list(run.members)
 
 
-def _is_same(member: Member, candidate: MemberCandidate) -> bool:
+def _is_same(member: Member, candidate: MemberCandidate, run: RunRecord, files: Files) -> bool:
     """Whether the user gave what they gave before, however it was understood then."""
     stored, new, architecture = member_spec(member), candidate.spec, candidate.architecture
     chosen = {"preprocess", "keep", "outputs"}
@@ -141,12 +147,30 @@ def _is_same(member: Member, candidate: MemberCandidate) -> bool:
     if not isinstance(architecture, FromModule):
         return is_member(member, architecture, candidate.weights)
     # A module's pickle also holds what doesn't matter, such as activations that it has cached.
-    if stored.fingerprint != architecture.structure(None).fingerprint:
-        return False
     if stored.checksum != weights_digest(candidate.weights):
         return False
-    body = rebuilt(architecture, new, candidate.weights)
-    return stored.probe is None or agree(probe_outputs(body, new), stored.probe, 1e-4)
+    if stored.fingerprint != _fingerprint(candidate):
+        return False
+    body = rebuilt(architecture, stored, candidate.weights)
+    if stored.probe is None:  # its outputs are random
+        return True
+    if not agree(probe_outputs(body, stored), stored.probe, 1e-4):
+        return False
+    try:
+        kept = load_network(files, run.run, member)
+    except UserError:  # its files are lost or were never stored, which registering mends
+        return True
+    with torch.no_grad():
+        images = probe_images(stored.preprocess, 4)
+        outputs = zip(Network(body, stored)(images), kept(images), strict=True)
+        return all(agree(ours.nan_to_num(), theirs.nan_to_num(), 1e-5) for ours, theirs in outputs)
+
+
+def _fingerprint(candidate: MemberCandidate) -> str:
+    architecture, spec = candidate.architecture, candidate.spec
+    assert isinstance(architecture, FromModule)
+    body = rebuilt(architecture, spec, candidate.weights)
+    return fingerprint(architecture.structure(None).fingerprint, body, spec)
 
 
 def _report(run: RunRecord, candidates: Sequence[MemberCandidate], progress: Progress) -> None:

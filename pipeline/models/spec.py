@@ -73,7 +73,7 @@ class NetworkSpec(BaseModel):
     head_checksum: str | None = None
     """A hash of the head's weights, which are also read alone."""
     fingerprint: str | None = None
-    """A hash of a live module's code."""
+    """A hash of a registered live module's code and settings."""
     probe: tuple[float, ...] | None = None
     """Some outputs for fixed images, which show whether a user's code still does what it did."""
     unstored: str | None = None

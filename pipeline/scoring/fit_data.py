@@ -9,7 +9,7 @@ from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.member_scores import fit_outputs
 from pipeline.scoring.requests import ScoreJob
-from pipeline.scoring.sources import OpenSources, run_labels
+from pipeline.scoring.sources import OpenSources
 from store.db.files import Files, array_key, key
 from store.errors import UserError
 from store.records import NO_LABEL, RunRecord
@@ -40,7 +40,7 @@ def open_fit_data(
     if job.fit is None and known not in (None, source.fingerprint):
         progress.warn(f"{ref} has changed. Feature scores are fitted on it as it is now.")
     ignore_labels = job.ignore_labels if job.fit else bool(stored and not stored.labels)
-    labels = None if ignore_labels else run_labels(source, run)
+    labels = None if ignore_labels else sources.labels(source, run)
     if labels is not None and (labels == NO_LABEL).any():
         progress.warn(
             f"{source.origin(int(labels.argmin()))} of the fit data has no label, so the "

@@ -75,7 +75,9 @@ def check_overlap(sets: list[Images]) -> list[str]:
         if same and roles in _REFUSED:
             raise UserError(
                 f"{both} are the same images, so the result would mean nothing. Give separate "
-                "ones: SOURCE::part=0-80% and SOURCE::part=80-100% split a source."
+                "ones: SOURCE::part=0-80% and SOURCE::part=80-100% split a source. In Python, "
+                "so does dict(images=..., part='0-80%'); and where a dataset's transform makes "
+                "other images of the same files, give dict(images=..., originals='none')."
             )
         if same or shared:
             count = f"share {counted(shared, 'image')}"

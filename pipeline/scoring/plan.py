@@ -10,7 +10,7 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
 from pipeline.scoring.fit_data import OpenFitData, open_fit_data
 from pipeline.scoring.requests import Request, ScoreJob
-from pipeline.scoring.sources import OpenSources, run_labels
+from pipeline.scoring.sources import OpenSources
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, listed
@@ -102,7 +102,11 @@ class _Planner:
     def _add(self, request: Request[DataRef], skip_unreadable: bool, ignore_labels: bool) -> None:
         name, ref = request.name, request.where
         source = self._sources[name] = self._opened.open(ref, skip_unreadable)
-        labels = None if ignore_labels or request.role == "ood" else run_labels(source, self._run)
+        labels = (
+            None
+            if ignore_labels or request.role == "ood"
+            else self._opened.labels(source, self._run)
+        )
         dataset = PlannedDataset(
             name, request.role, len(source), str(ref), source.fingerprint, labels,
             ref.group, source.origin, source.skipped,

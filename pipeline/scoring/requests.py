@@ -1,14 +1,12 @@
 """What a user asks to have scored, and how a run's scores are to change."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from PIL.Image import Image
-
 from pipeline.data.benchmarks import find_benchmark
+from pipeline.data.containers import named_datasets
 from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import split_named
 from pipeline.device import Compute
@@ -46,38 +44,18 @@ def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
             continue
         if role in (ID, CALIBRATION):
             requests.append(Request(role, role, data_ref(data)))
-        elif isinstance(data, Mapping) and not _describes_one(data):
-            requests += [Request(str(name), role, data_ref(each)) for name, each in data.items()]
         else:
-            requests += [_named(role, each) for each in (data if _is_several(data) else [data])]
+            requests += [_request(role, name, each) for name, each in named_datasets(data)]
     return requests
 
 
-def _describes_one(data: Mapping[Any, Any]) -> bool:
-    """Whether a dict is like `{"images": array, "range": "0-1"}`, and not one of names."""
-    return len(data) > 1 and not isinstance(data.get("images", ""), str | os.PathLike)
-
-
-def _is_several(data: Any) -> bool:
-    """Whether a sequence holds datasets, and not one dataset's samples, or images and labels."""
-    if not isinstance(data, list | tuple):
-        return False
-    if all(isinstance(each, str | os.PathLike) for each in data):
-        return True
-    return isinstance(data, list) and not _is_sample(data[0])
-
-
-def _is_sample(item: Any) -> bool:
-    """Whether it is one Pillow image, or one image with its label."""
-    if isinstance(item, tuple) and len(item) == 2:
-        label = item[1]
-        return isinstance(label, int | str) or getattr(label, "ndim", None) == 0
-    return isinstance(item, Image)
-
-
-def _named(role: Role, data: Any) -> Request[DataRef]:
-    name, ref = split_named(data, data_ref) if isinstance(data, str) else (None, data_ref(data))
-    return Request(name or ref.name, role, ref)
+def _request(role: Role, name: str | None, data: Any) -> Request[DataRef]:
+    if name is None and isinstance(data, str):
+        name, ref = split_named(data, data_ref)
+    else:
+        # A shifted set is meant to be other images, also where a transform makes it of ID files.
+        ref = data_ref(data, originals=role != "shift")
+    return Request(ref.name if name is None else name, role, ref)
 
 
 def benchmark_requests(

@@ -20,6 +20,7 @@ from pipeline.data.options import Options
 from pipeline.data.pixel_range import (
     BYTE,
     Extent,
+    NoRangeError,
     PixelRange,
     is_8_bit,
     measure,
@@ -33,6 +34,18 @@ _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _CLASS_KEYS = ("classes", "class_names")
 _CHUNK_VALUES = 4 * MIB
+_RANGE_REMEDY = (
+    "Save the images before normalisation, as uint8, or state the values of black and white, as "
+    "in ::range=0-4095."
+)
+
+
+class FloatRangeError(UserError):
+    """Floats that fit no pixel range, as normalised ones don't."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. {_RANGE_REMEDY}")
+        self.cause = cause
 
 
 class ArrayImages(Catalog):
@@ -95,10 +108,9 @@ def measured(
     try:
         return measure(dtype, chunks, stated)
     except ValueError as error:
-        raise UserError(
-            f"{where} {error}. Save the images before normalisation, as uint8, or state the "
-            "values of black and white, as in ::range=0-4095."
-        ) from error
+        if dtype.kind == "f" and isinstance(error, NoRangeError):
+            raise FloatRangeError(f"{where} {error}") from error
+        raise UserError(f"{where} {error}. {_RANGE_REMEDY}") from error
 
 
 def check_opaque(values: NDArray[Any], pixel_range: PixelRange, where: object) -> None:

@@ -57,6 +57,7 @@ def apply_metadata(
         catalog.label_warnings = found.warnings
         if labels is not None:
             catalog.labels, catalog.classes = labels, classes
+            catalog.labels_file = None if asked else str(where)
     elif labels is not None and found.texts is not None and _differ(catalog, found):
         catalog.label_warnings = (
             f"The labels of {folder} are its subfolders, but {files[0]} gives others. To use "

@@ -1,7 +1,7 @@
 """Finding the image and the label in a dataset's item, or in a loader's batch."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     label: Any = None
     unused: tuple[str, ...] = ()
     """The other keys of a dictionary in which no label was found."""
+    later: tuple[Any, ...] = ()
+    """The fields after `label` of a longer tuple, of which one may be the true label."""
 
 
 def is_array(value: Any) -> bool:
@@ -59,6 +61,24 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
         return np.array([gap if each is None else each for each in plain])
     except ValueError:  # rows of several lengths, which `labels_from_array` refuses
         return np.full(len(plain), None)
+
+
+def label_fields(fields: list[list[Any]], numbers: Sequence[Any]) -> list[list[Any]]:
+    """Those of the items' fields that may be their labels, the likeliest first, and at least one.
+
+    `numbers` are the samples' indices, which a dataset often gives beside the label.
+    """
+    if len(fields) == 1:
+        return fields
+    whole = [field for field in fields if all(map(_may_be_label, field))] or fields[:1]
+    counting = (list(numbers), list(range(len(whole[0]))))
+    likely = [field for field in whole if field not in counting] or whole[:1]
+    # Labels repeat, and identifiers don't.
+    return sorted(likely, key=lambda field: len(set(field)) == len(field))
+
+
+def _may_be_label(value: Any) -> bool:
+    return value.is_integer() if isinstance(value, float) else not is_image(value)
 
 
 def samples_of(item: Any, where: str) -> Iterator[Sample]:
@@ -113,16 +133,21 @@ def _fields(item: Any, where: str) -> Sample:
         if len(item) == 2 and all(map(is_array, item)) and item[0].ndim == 2 < item[1].ndim:
             place = 1  # a batch whose one-hot labels come first
         others = [field for other, field in enumerate(item) if other != place]
-        label = min(others, key=lambda f: _is_name(f) and _holds_images(f), default=None)
-        if isinstance(label, Mapping):
-            label = next((label[key] for key in _LABEL_KEYS if key in label), label)
-        return Sample(item[place], label)
+        labels = [field for field in others if not (_is_name(field) and _holds_images(field))]
+        label, *later = [_label_in(field) for field in labels or others[:1]] or [None]
+        return Sample(item[place], label, later=tuple(later))
     if hasattr(item, "__dict__") and not is_array(item) and vars(item):
         return _fields(vars(item), where)  # such as a dataclass
     raise UserError(
         f"{where} gives a {type(item).__name__} with no image in it. Give images of two or three "
         "axes, (image, label) pairs, or dictionaries with the keys 'image' and 'label'."
     )
+
+
+def _label_in(field: Any) -> Any:
+    if isinstance(field, Mapping):
+        return next((field[key] for key in _LABEL_KEYS if key in field), field)
+    return field
 
 
 def _named_fields(item: dict[str, Any], where: str) -> Sample:
@@ -142,15 +167,23 @@ def _named_fields(item: dict[str, Any], where: str) -> Sample:
 
 def _rows(batch: Sample, where: str, by_field: bool = False) -> Iterator[Sample]:
     images = as_numpy(batch.image) if is_array(batch.image) else batch.image
-    labels = as_numpy(batch.label) if is_array(batch.label) else batch.label
-    if labels is None or isinstance(labels, Mapping):
-        labels = [labels] * len(images)
-    elif by_field and isinstance(labels, list) and labels and is_array(labels[0]):
-        labels = label_array(labels).T  # torch collates a label that is a list by position
-    if not hasattr(labels, "__len__") or len(labels) != len(images):
+    columns = [_column(field, len(images), by_field) for field in (batch.label, *batch.later)]
+    found = [each for each in columns if each is not None]
+    if not found:
         raise UserError(
             f"A batch of {where} has {len(images)} images, but not as many labels. Give batches "
             "as (images, labels)."
         )
-    for image, label in zip(images, labels, strict=True):
-        yield Sample(image, label, batch.unused)
+    for image, label, *later in zip(images, *found, strict=True):
+        yield Sample(image, label, batch.unused, tuple(later))
+
+
+def _column(field: Any, count: int, by_field: bool) -> Any:
+    """A batch's field with a value for each of its images, or None if it has no such values."""
+    values = as_numpy(field) if is_array(field) else field
+    if values is None or isinstance(values, Mapping):
+        return [values] * count
+    if by_field and isinstance(values, list) and values and is_array(values[0]):
+        values = label_array(values).T  # torch collates a label that is a list by position
+    is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
+    return values if is_sized and len(values) == count else None

@@ -129,7 +129,8 @@ class ParquetImages(EncodedImages):
     def _read_labels(self, asked: str | None, schema: Any) -> Labelling:
         several = asked is not None and "," in asked and asked not in schema.names
         parts, namings = [], set()
-        for name in [] if several else self._names:
+        shards = [] if several else self._names
+        for name in shards:
             with open_shard(self._root / name) as shard:
                 column = _label_column(shard.schema, asked, self._root / name)
                 namings.add((column, _class_names(shard.schema, column)))

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +16,24 @@ from pipeline.data.batches import pixel_digest
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError, as_rgb
 from pipeline.data.formats.arrays import as_nhwc, check_opaque, measured
-from pipeline.data.formats.items import Sample, as_numpy, is_array, is_image, label_array
+from pipeline.data.formats.items import (
+    Sample,
+    as_numpy,
+    is_array,
+    is_image,
+    label_array,
+    label_fields,
+)
 from pipeline.data.labels import labels_from_array
 from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
+from pipeline.data.normalisation import pixel_levels
 from pipeline.data.pixel_range import BYTE, Extent, PixelRange, is_8_bit, range_warnings, to_uint8
-from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
+from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape
 from pipeline.data.spooling import check_room, spool
 from store.errors import UserError, listed
+
+_PIXELS_LOOKED_AT = 1 << 19
+"""Of float tensors, to tell how they were normalised."""
 
 
 class _Record(NamedTuple):
@@ -31,7 +43,8 @@ class _Record(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     digest: int
-    label: Any
+    labels: tuple[Any, ...]
+    """The item's fields that may be its label."""
     fault: str = ""
 
 
@@ -45,7 +58,10 @@ class SpooledImages(Catalog):
         layout: str | None,
         stated: PixelRange | None,
         floats_are_inputs: bool,
+        numbers: Sequence[Any] = (),
     ) -> None:
+        self.numbers = numbers
+        """Each sample's index in its dataset, where that is known."""
         self._name, self._layout, self._stated = name, layout, stated
         self._floats_are_inputs = floats_are_inputs
         self._records: list[_Record] = []
@@ -83,7 +99,7 @@ class SpooledImages(Catalog):
         self._read_labels()
 
     def origin(self, index: int) -> str:
-        return f"{self._name}[{index}]"
+        return f"{self._name}[{self.numbers[index] if index < len(self.numbers) else index}]"
 
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
         return {row: fault for row in indices.tolist() if (fault := self._records[row].fault)}
@@ -91,6 +107,8 @@ class SpooledImages(Catalog):
     def digest(self, indices: Indices) -> str:
         # As for an array, so that the same images have one fingerprint in both forms.
         digest, shape = hashlib.sha1(usedforsecurity=False), None
+        if self.original is not None:  # which changes the samples' stored digests
+            digest.update(b"originals")
         for row in indices.tolist():
             values = self._values(row) if self.fixed_inputs else self._pixels(row)
             if values.shape != shape:
@@ -125,14 +143,14 @@ class SpooledImages(Catalog):
     def _blocks(self, samples: Iterable[Sample]) -> Iterator[bytes]:
         end = checked = 0
         for sample in samples:
-            label, self._unused = _small(sample.label), sample.unused
+            labels, self._unused = tuple(map(_small, (sample.label, *sample.later))), sample.unused
             try:
                 values = self._hwc(sample.image)
             except UnreadableError as error:
-                self._records.append(_Record(end, (), np.dtype("u1"), 0, label, str(error)))
+                self._records.append(_Record(end, (), np.dtype("u1"), 0, labels, str(error)))
                 continue
             digest = pixel_digest(values)
-            self._records.append(_Record(end, values.shape, values.dtype, digest, label))
+            self._records.append(_Record(end, values.shape, values.dtype, digest, labels))
             end += values.nbytes
             if end > checked + SMALL_BYTES:
                 remedy = "Give a subset of it, or its files as a SOURCE."
@@ -180,16 +198,28 @@ class SpooledImages(Catalog):
                 f"The float tensors of {self._name} are the network's input as they stand, so all "
                 f"need one size and 1 or 3 channels. It has: {found}."
             )
-        low, high = math.inf, -math.inf
-        for row, record in enumerate(self._records):
-            if not record.fault:
-                least, most = float(self._values(row).min()), float(self._values(row).max())
-                if not math.isfinite(least + most):
-                    raise UserError(f"{self.origin(row)} holds NaN or infinite values. Mend it.")
-                low, high = min(low, least), max(high, most)
+        rows = [row for row, record in enumerate(self._records) if not record.fault]
+        lows, highs = np.full(width * channels, math.inf), np.full(width * channels, -math.inf)
+        for row in rows:
+            lines = self._values(row).reshape(height, -1)
+            lows, highs = np.minimum(lows, lines.min(0)), np.maximum(highs, lines.max(0))
+            if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
+                raise UserError(f"{self.origin(row)} holds NaN or infinite values. Mend it.")
+        step = max(1, len(rows) * height * width // _PIXELS_LOOKED_AT)
+        some = np.stack([self._values(row) for row in rows[::step]])
+        by_channel = [
+            Channel(
+                float(lows[n::channels].min()),
+                float(highs[n::channels].max()),
+                pixel_levels(some[..., n]),
+            )
+            for n in range(channels)
+        ]
+        fixed = FixedInputs((height, width), tuple(by_channel))
         # Only pictures for people to look at are made by this range.
-        self._ranges[np.dtype(np.float32)] = PixelRange(low, high if high > low else low + 1)
-        return FixedInputs((height, width), channels, low, high)
+        white = fixed.high if fixed.high > fixed.low else fixed.low + 1
+        self._ranges[np.dtype(np.float32)] = PixelRange(fixed.low, white)
+        return fixed
 
     def _find_ranges(self, dtypes: set[np.dtype[Any]]) -> None:
         doubts: list[str] = []
@@ -206,7 +236,8 @@ class SpooledImages(Catalog):
                 check_opaque(values, self._ranges.get(values.dtype, BYTE), self._name)
 
     def _read_labels(self) -> None:
-        given = [each.label for each in self._records]
+        fields = [list(each) for each in zip_longest(*(each.labels for each in self._records))]
+        given, *rivals = label_fields(fields, self.numbers)
         if all(isinstance(each, str) and is_image(each) for each in given):
             self.origins = given  # (image, file name)
         elif any(each is not None for each in given):
@@ -214,6 +245,12 @@ class SpooledImages(Catalog):
                 self.labels, self.classes = labels_from_array(
                     label_array(given), len(given), self._name
                 )
+                if rivals:
+                    self.label_warnings = (
+                        f"The items of {self._name} have several fields that may be the label. It "
+                        f"is taken to be the one that starts {given[:5]}, and not {rivals[0][:5]}. "
+                        "Give (image, label) pairs, or state the labels with ::labels=.",
+                    )
             except UserError as error:
                 self.label_warnings = (f"{self._name} is read without labels. {error}",)
         elif self._unused:

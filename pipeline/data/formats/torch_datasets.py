@@ -1,11 +1,9 @@
 """Torch datasets and loaders, and other iterables: read once, in the same order every time."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from torch.utils import data
@@ -16,6 +14,7 @@ from pipeline.data.decoding import UnreadableError
 from pipeline.data.formats.items import Sample, as_numpy, is_array, samples_of
 from pipeline.data.formats.spooled import SpooledImages
 from pipeline.data.formats.torch_loaders import read_loader, sampled_indices, seeded
+from pipeline.data.formats.torch_originals import Originals, is_stored_as_given
 from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.limits import MAX_SAMPLES, MAX_STREAMED
 from pipeline.data.pixel_range import PixelRange
@@ -28,8 +27,13 @@ _MOST_REPEATS = 100
 """A stream with no length that gives its samples this often on average is taken to cycle."""
 
 
-def open_dataset(given: Any, name: str, layout: str | None, stated: PixelRange | None) -> Catalog:
-    """The samples of a dataset, a loader or another iterable. Float tensors are network inputs."""
+def open_dataset(
+    given: Any, name: str, layout: str | None, stated: PixelRange | None, originals: bool
+) -> Catalog:
+    """The samples of a dataset, a loader or another iterable. Float tensors are network inputs.
+
+    With `originals`, a sample is known by its picture from before the dataset's transform.
+    """
     is_loader = isinstance(given, data.DataLoader)
     dataset = given.dataset if is_loader else given
     indices: list[Any] | None = None
@@ -48,9 +52,10 @@ def open_dataset(given: Any, name: str, layout: str | None, stated: PixelRange |
             return (sample for item in dataset for sample in samples_of(item, name))
         return _read_items(dataset, indices, name)
 
+    whole, numbers = _without_subsets(dataset, indices or [])
     with seeded(0):
         read = samples() if indices is not None else _bounded(samples(), dataset, name)
-        catalog = SpooledImages(read, name, layout, stated, floats_are_inputs=True)
+        catalog = SpooledImages(read, name, layout, stated, floats_are_inputs=True, numbers=numbers)
     with seeded(1):
         again = [] if isinstance(given, Iterator) else list(islice(samples(), _READ_AGAIN))
     first = catalog.digests
@@ -66,8 +71,22 @@ def open_dataset(given: Any, name: str, layout: str | None, stated: PixelRange |
     if indices is None and is_loader:
         warnings += _drop_workers_repeats(catalog, given.num_workers, name)
     catalog.warnings += tuple(warnings)
-    in_order = not is_loader or given.collate_fn in (data.default_collate, data.default_convert)
-    _add_names(catalog, dataset, indices, in_order)
+    if len(numbers) != len(catalog):
+        numbers = []  # it is a stream, its items are batches, or the collation left some out
+    shown = _labels_as_stored(catalog, whole, numbers)
+    if shown or (shown is None and getattr(whole, "target_transform", None) is None):
+        _add_classes(catalog, whole)
+    in_doubt = is_loader and numbers and not shown
+    if in_doubt and indices and not _keeps_order(given, indices, catalog, name):
+        numbers = []
+    if numbers:
+        found = Originals(whole, numbers)
+        catalog.origins = catalog.origins or found.names()
+        catalog.original = found.reader(stated) if originals else None
+    elif indices and catalog.origins is None:
+        catalog.origins = [f"{name} as read[{row}]" for row in range(len(catalog))]
+    is_plain = is_stored_as_given(whole) and catalog.fixed_inputs is None
+    catalog.hides_originals = catalog.original is None and not is_plain
     return catalog
 
 
@@ -125,52 +144,40 @@ def _drop_workers_repeats(catalog: SpooledImages, workers: int, name: str) -> li
     return [f"Each of the {workers} workers of {name} gave every sample. Each is taken once."]
 
 
-def _add_names(
-    catalog: SpooledImages, dataset: Any, indices: list[Any] | None, in_order: bool
-) -> None:
-    """The class names and file names that the dataset under any subsets knows.
-
-    Unless the samples are known to be `in_order`, their labels must show that they are.
-    """
+def _without_subsets(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """The dataset under any subsets, and the same samples' indices in that."""
     while isinstance(dataset, data.Subset):
-        if indices is not None:
-            indices = [int(dataset.indices[index]) for index in indices]
+        indices = [int(dataset.indices[index]) for index in indices]
         dataset = dataset.dataset
-    if indices is not None and len(indices) != len(catalog):
-        indices = None  # its items are batches, or the collation left some out
-    labels, targets = catalog.labels, getattr(dataset, "targets", None)
-    as_stored = getattr(dataset, "target_transform", None) is None
-    if labels is not None and indices is not None and isinstance(targets, Sized):
-        stored: Any = targets
-        as_stored = len(stored) == len(dataset) and all(
-            label < 0 or stored[index] == label
-            for index, label in zip(indices, labels.tolist(), strict=True)
-        )
-        in_order = in_order or as_stored
+    return dataset, indices
+
+
+def _keeps_order(loader: Any, indices: list[Any], catalog: SpooledImages, name: str) -> bool:
+    """Whether a loader's collation leaves the samples of a batch in their order."""
+    if loader.collate_fn in (data.default_collate, data.default_convert):
+        return True
+    count = min(loader.batch_size or _READ_AGAIN, len(indices))
+    with seeded(1):
+        turned = list(read_loader(loader, [*indices[1:count], indices[0]], name))
+    first, *rest = catalog.digests[:count]
+    return list(map(catalog.digest_of, turned)) == [*rest, first]
+
+
+def _labels_as_stored(catalog: SpooledImages, dataset: Any, numbers: list[Any]) -> bool | None:
+    """Whether the labels are the dataset's `targets` at those indices. None if it can't be told."""
+    targets: Any = getattr(dataset, "targets", None)
+    if catalog.labels is None or not numbers or not hasattr(targets, "__len__"):
+        return None
+    return len(targets) == len(dataset) and all(
+        label < 0 or targets[index] == label
+        for index, label in zip(numbers, catalog.labels.tolist(), strict=True)
+    )
+
+
+def _add_classes(catalog: SpooledImages, dataset: Any) -> None:
     names = _class_names(dataset)
-    if names and as_stored and labels is not None and labels.max() < len(names):
+    if names and catalog.labels is not None and catalog.labels.max() < len(names):
         catalog.classes = catalog.classes or names
-    files = _files(dataset) if indices is not None and in_order else None
-    if files and indices is not None and catalog.origins is None:
-        root = Path(getattr(dataset, "root", "/"))
-        paths = (Path(_first(files[index])) for index in indices)
-        catalog.origins = [
-            (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-            for path in paths
-        ]
-
-
-def _first(entry: Any) -> Any:
-    return entry[0] if isinstance(entry, tuple | list) else entry
-
-
-def _files(dataset: Any) -> list[Any] | None:
-    """The files of torchvision's datasets and their like, each alone or with its label."""
-    for attribute in ("samples", "imgs", "_samples", "_image_files", "_images", "paths", "files"):
-        found = getattr(dataset, attribute, None)
-        if isinstance(found, list) and found and len(found) == len(dataset):
-            return found if isinstance(_first(found[0]), str | os.PathLike) else None
-    return None
 
 
 def _class_names(dataset: Any) -> tuple[str, ...] | None:

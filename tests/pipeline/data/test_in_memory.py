@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,13 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 from pipeline.data.batches import check_inputs, load_batch
+from pipeline.data.containers import named_datasets
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref, stored_groups, stored_range, stored_ref
+from pipeline.data.source_types import SeparateSources
 from store.errors import UserError
 from tests.pipeline.data.making import everything, opened, origins, pixels, random_pixels, save
+from tests.samples import write_folder
 
 IMAGES = random_pixels(10, 6, 6, 3)
 CHW = torch.from_numpy(IMAGES).permute(0, 3, 1, 2)
@@ -63,6 +67,10 @@ FORMS = {
     "one-hot": lambda: data.DataLoader(Items(lambda i: (CHW[i], torch.eye(3)[LABELS[i]])), 3),
     "label first": lambda: Items(lambda i: (LABELS[i], IMAGES[i])),
     "name first": lambda: data.DataLoader(Items(lambda i: (f"{i}.png", CHW[i], LABELS[i])), 4),
+    "index first": lambda: data.DataLoader(Items(lambda i: (i, CHW[i], LABELS[i])), 4),
+    "index last": lambda: Items(lambda i: (CHW[i], LABELS[i], i)),
+    "weight": lambda: data.DataLoader(Items(lambda i: (CHW[i], 0.5, LABELS[i])), 4),
+    "two views": lambda: data.DataLoader(Items(lambda i: (CHW[i], CHW[9 - i], LABELS[i])), 4),
     "named tensor": lambda: Items(lambda i: {"file": "a.png", "t": CHW[i], "target": LABELS[i]}),
     "shuffled": lambda: data.DataLoader(PAIRS, 4, shuffle=True, drop_last=True),
     "unbatched": lambda: data.DataLoader(PAIRS, None, shuffle=True),
@@ -129,6 +137,106 @@ def test_a_subset_of_an_image_folder_keeps_its_names(tmp_path):
     assert read(paths).fingerprint == opened(tmp_path).fingerprint
 
 
+def by_brightness(items):
+    return data.default_collate(sorted(items, key=lambda item: int(item[0].sum())))
+
+
+def test_samples_are_named_by_their_index_in_the_whole_dataset():
+    subset = data.Subset(data.Subset(PAIRS, [9, 7, 5, 3]), [3, 0, 1])
+    for given in (
+        subset,
+        data.DataLoader(PAIRS, 2, sampler=[3, 9, 7]),
+        data.DataLoader(subset, 3, collate_fn=as_dict),
+    ):
+        assert origins(read(given)) == [f"TensorDataset[{index}]" for index in (3, 9, 7)]
+    sorting = read(data.DataLoader(subset, 3, collate_fn=by_brightness))
+    assert origins(sorting) == [f"TensorDataset as read[{row}]" for row in range(3)]
+    with pytest.raises(UserError, match=r"TensorDataset\[7\] holds NaN"):
+        read(data.Subset(data.TensorDataset(FLOATS / 0), [7]))
+
+
+def test_a_label_among_several_fields_is_no_silent_guess():
+    dataset = Items(lambda i: (CHW[i], 100 + i, LABELS[i], i % 2))
+    source = read(data.DataLoader(dataset, 4))
+    assert source.labels.tolist() == LABELS
+    assert "[0, 1, 2, 0, 1], and not [0, 1, 0, 1, 0]" in source.warnings[0]
+    assert "dict(images=..., labels=...)" in source.warnings[0]
+    assert read({"images": dataset, "labels": LABELS}).warnings == ()
+
+
+def normalised(images, mean, std):
+    return transforms.Normalize(mean, std)(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
+
+
+def test_another_normalisation_is_told_from_the_values():
+    imagenet = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    run = Preprocess(size=6, resize=6, mean=imagenet[0], std=imagenet[1])
+
+    def is_warned(floats):
+        return bool(check_inputs(read(data.TensorDataset(floats)), [run]))
+
+    images = random_pixels(40, 6, 6, 3)
+    assert not is_warned(normalised(images, *imagenet))
+    assert not is_warned(normalised(images, *imagenet).half())
+    assert not is_warned(normalised(images, (0.4851, 0.4559, 0.406), (0.2291, 0.2239, 0.225)))
+    larger = normalised(random_pixels(40, 5, 5, 3), *imagenet)
+    assert not is_warned(transforms.Resize(6, transforms.InterpolationMode.BICUBIC)(larger))
+    assert is_warned(normalised(images, 0.5, 0.5))  # within the run's range, but between its levels
+    assert is_warned(normalised(images, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.262)))
+    assert is_warned(transforms.Resize(6)(larger) * 2)
+
+
+def test_a_transformed_sample_is_known_by_its_original(tmp_path):
+    folder = write_folder(tmp_path, IMAGES, [f"{n // 5}/{n}.png" for n in range(10)])
+    shrink = transforms.Compose([transforms.Resize(4), transforms.ToTensor()])
+    small = Preprocess(size=4, resize=4, mean=0, std=1)
+
+    def digests(given):
+        source = read(given)
+        return load_batch(source, everything(source), [small]).digests.tolist()
+
+    files = datasets.ImageFolder(folder, shrink)
+    joined = data.Subset(files, [8, 1]) + data.Subset(files, [4])
+    assert digests(data.DataLoader(joined, 2)) == digests(IMAGES[[8, 1, 4]])
+    assert origins(read(joined)) == ["1/8.png", "0/1.png", "0/4.png"]
+    assert not set(digests({"images": files, "originals": "none"})) & set(digests(IMAGES))
+    cifar = object.__new__(datasets.CIFAR10)
+    vars(cifar).update(data=IMAGES, targets=LABELS, transform=shrink, target_transform=None)
+    assert digests(data.Subset(cifar, [5, 2])) == digests(IMAGES[[5, 2]])
+
+
+LOADER = data.DataLoader(PAIRS, 4)
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [
+        (["a.png", Path("b.jpg")], 1),
+        (SeparateSources(["a.png", "b.jpg"]), 2),
+        (["x=a.png", "y=b.jpg"], 2),
+        ((LOADER, LOADER), 2),
+        ((LOADER, IMAGES), 2),
+        ((IMAGES, IMAGES), 2),
+        ([IMAGES[..., 0], IMAGES[..., 1]], 2),
+        ([(IMAGES, LABELS), (PICTURES, LABELS)], 2),
+        ([PICTURES, PICTURES], 2),
+        ([{"images": IMAGES, "name": "a"}, {"images": IMAGES, "name": "b"}], 2),
+        (list(IMAGES), 1),
+        (list(CHW), 1),
+        ([IMAGES, LABELS], 1),
+        ((LOADER, np.array(LABELS)), 1),
+        ([(CHW[n], LABELS[n], n) for n in range(3)], 1),
+        ([{"image": each, "label": 0} for each in PICTURES], 1),
+        ({"images": IMAGES, "noise": "gaussian", "sample": LOADER, "few": PICTURES}, 4),
+        ({"images": IMAGES, "labels": np.array(LABELS)}, 1),
+        ({"images": IMAGES, "lables": LABELS}, 1),
+        ({"images": LOADER, "range": "0-1"}, 1),
+    ],
+)
+def test_one_dataset_or_several(given, count):
+    assert len(named_datasets(given)) == count
+
+
 def test_samplers_choose_and_the_callers_generators_stay():
     generator = torch.Generator().manual_seed(5)
     sampler = data.SubsetRandomSampler([7, 2, 4], generator)
@@ -192,6 +300,8 @@ def test_a_dictionary_states_what_an_array_cannot():
     [
         (lambda: 3, "is a int"),
         (list, "no images"),
+        (lambda: FLOATS, "wrap them in a torch.utils.data.TensorDataset"),
+        (lambda: (list(FLOATS), LABELS), "wrap them in a torch.utils.data.TensorDataset"),
         (lambda: (IMAGES, [0, 1]), "one label for each"),
         (lambda: Stream(lambda: itertools.cycle(range(10))), "may be endless"),
         (lambda: data.TensorDataset(torch.zeros(4, 9)), "no image in it"),

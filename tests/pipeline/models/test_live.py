@@ -1,5 +1,6 @@
 """Registering modules that live in the caller's process."""
 
+import argparse
 import copy
 import runpy
 import subprocess
@@ -154,6 +155,49 @@ def test_the_same_modules_again_change_nothing_and_others_are_refused(
             project.register(
                 "run", from_script(tmp_path, monkeypatch, SCRIPT.replace(old, new)), **PLAIN
             )
+
+
+CLIP = 1e6
+
+
+class Edited(nn.Module):
+    """No edit of these shows on ordinary images, as with a clipping level that is rarely met."""
+
+    level = 1e6
+
+    def __init__(self, limit=1e6):
+        super().__init__()
+        self.inner, self.limit, self.calls = tiny_network(0), 1e6, 0
+        self.config, self.plain = argparse.Namespace(limit=1e6), torch.tensor(1e6)
+        self.register_buffer("ceiling", torch.tensor(1e6), persistent=False)
+        self.clip = lambda x: x.clamp(max=limit)
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = self.inner.features(x)
+        limit = min(CLIP, self.level, self.limit, self.config.limit, self.plain, self.ceiling)
+        return self.inner.fc(self.clip(self.last).clamp(max=limit))
+
+
+def test_an_edited_setting_makes_another_module(project, monkeypatch):
+    project.register("run", Edited(), **PLAIN)
+    (used := Edited().eval())(IMAGES)
+    project.register("run", used, **PLAIN)
+    with pytest.raises(UserError, match="overwrite=True"):
+        project.register("run", Edited(limit=1e5), **PLAIN)
+    for owner, name, value in [
+        (sys.modules[__name__], "CLIP", 1e5),
+        (Edited, "level", 1e5),
+        (used, "limit", 1e5),
+        (used.config, "limit", 1e5),
+        (used, "plain", torch.tensor(1e5)),
+        (used, "ceiling", torch.tensor(1e5)),
+        (used.inner.bn, "eps", 1.01e-5),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            with pytest.raises(UserError, match="overwrite=True"):
+                project.register("run", used, **PLAIN)
 
 
 class Importing(nn.Sequential):

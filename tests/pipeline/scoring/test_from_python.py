@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision import datasets, transforms
 
-from pipeline import UserError
+from pipeline import Project, ResultWarning, UserError
+from pipeline.scoring.sources import normalisation_warnings
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db.reader import Store
-from tests.samples import as_input, make_images, write_models
+from tests.samples import as_input, make_images, write_folder, write_models
+from tests.synthetic import add_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*misclassified")
 
@@ -107,6 +110,68 @@ def test_mistakes_are_worded_as_keywords_and_change_nothing(run, db):
         with pytest.raises(UserError, match=message):
             run.score(**keywords)
     assert db.read_bytes() == before
+
+
+def test_natural_values_are_converted_and_texts_are_not_taken_as_true(run):
+    run.score(
+        id=IMAGES, calibration=make_images(60, 1)[0], device=torch.device("cpu", 0),
+        batch_size=np.int64(7), precision=torch.float32, temperature=torch.tensor(2.0),
+    )  # fmt: skip
+    given = run.calibrate("energy", member=np.int64(1), false_alarm="0.2", per_class="False")
+    assert given.threshold == run.calibrate("energy", member=1, false_alarm=0.2).threshold
+    with pytest.raises(UserError, match="Add overwrite=True"):
+        run.score(id=IMAGES[:5], overwrite="False")
+    with pytest.raises(UserError, match="overwrite= takes True or False, not 'perhaps'"):
+        run.score(id=IMAGES[:5], overwrite="perhaps")
+
+
+def test_a_project_holds_its_own_runs_and_refuses_those_of_another(run, project, tmp_path):
+    other = Project(tmp_path / "other.duckdb")
+    assert (len(other), bool(other), len(project)) == (0, True, 1)
+    add_run(other.db)
+    stranger = other["run"]
+    assert project[run] == run != stranger
+    assert [each in project for each in (run, "run", stranger, "x")] == [True, True, False, False]
+    methods = project.remove, project.report, project.compare, project.plot.roc, project.__getitem__
+    for method in methods:
+        with pytest.raises(UserError, match="of another project"):
+            method(stranger)
+    assert list(project) == ["run"]
+
+
+def test_the_same_files_are_found_through_a_resizing_loader(run, tmp_path):
+    names = [f"{label}/{n}.png" for n, label in enumerate(LABELS)]
+    folder = write_folder(tmp_path / "photos", make_images(30, size=20)[0], names)
+    steps = [transforms.Resize(16), transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+    files = datasets.ImageFolder(folder, transforms.Compose(steps))
+    with pytest.raises(UserError, match=r"same images.*dict\(images=\.\.\., part='0-80%'\)"):
+        run.score(calibration=DataLoader(Subset(files, range(9)), 4), fit=folder)
+    with pytest.warns(ResultWarning, match="share 9 images"):
+        run.score(id=folder, ood={"some": Subset(files, range(9)), "floats": loader()}, no_fit=True)
+    shared = run.audit().query("check == 'shared images'").set_index("subject")
+    assert shared.loc["id and some", "count"] == 9
+    assert shared.loc["floats", "status"] == "not checked"
+    assert not shared.query("status == 'clean'").index.str.contains("floats").any()
+
+
+def test_floats_of_another_normalisation_are_warned_of_down_to_the_bundle(run, db):
+    with pytest.warns(ResultWarning, match=r"not those of 8-bit pixels under the run's mean="):
+        run.score(id=loader(), calibration=TensorDataset(as_input(make_images(40, 1)[0]) / 2))
+    with Store.open(db) as store:
+        [warning] = normalisation_warnings(RunResults(store, "run"))
+    assert "tensors of 'calibration' did not fit" in warning
+
+
+def test_a_folders_metadata_of_other_classes_is_set_aside(run, cli, tmp_path):
+    folder = write_folder(tmp_path / "flat", IMAGES[:2], ["a.png", "b.png"])
+    (folder / "metadata.csv").write_text("file_name,label\na.png,pug\nb.png,eel\n")
+    ood = ["--ood", write_folder(tmp_path, IMAGES[2:4], ["c.png", "d.png"]) / "c.png"]
+    said = cli("score", "run", "--id", folder, *ood, "--ood", tmp_path / "d.png").err
+    assert "metadata.csv are not used" in " ".join(said.split())
+    assert run.samples().label.isna().all()
+    assert sorted(run.datasets().dataset) == ["c", "d", "id"]
+    asked = f"{folder}::label-column=label"
+    assert "lacks" in cli("score", "run", "--shift", asked, code=2).err
 
 
 def test_rescore_returns_the_run_that_it_changed(run, query):

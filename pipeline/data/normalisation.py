@@ -1,0 +1,52 @@
+"""Whether float tensors can be 8-bit pixels under a run's mean and std."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Channel, FixedInputs
+
+_FEWEST_LEVELS = 64
+"""Fewer evenly spaced values may come from pictures of fewer bits."""
+
+_OVERSHOOT = 64
+"""How many grey levels past black or white a bicubic resizing of floats can leave a value."""
+
+
+def pixel_levels(values: NDArray[np.float32]) -> tuple[float, ...]:
+    """The distinct values of a channel, if they are evenly spaced as 8-bit pixels are."""
+    levels = np.unique(values).astype(np.float64)
+    if not _FEWEST_LEVELS <= len(levels) <= 256:
+        return ()
+    steps = (levels - levels[0]) / np.diff(levels).min()
+    is_even = steps[-1] < 255.5 and np.abs(steps - np.rint(steps)).max() < 0.1
+    return tuple(levels.tolist()) if is_even else ()
+
+
+def looks_raw(fixed: FixedInputs, preprocesses: Sequence[Preprocess]) -> bool:
+    """Whether the tensors run from 0 to 1 or to 255, where the run's inputs would not."""
+    centred = all(min(each.mean) >= 0.1 for each in preprocesses)
+    return fixed.low >= 0 and (fixed.high > 100 or (centred and fixed.high <= 1))
+
+
+def is_normalised_otherwise(fixed: FixedInputs, preprocesses: Sequence[Preprocess]) -> bool:
+    """Whether the values show that none of these preprocessings made the tensors."""
+    return looks_raw(fixed, preprocesses) or not any(_fits(fixed, each) for each in preprocesses)
+
+
+def _fits(fixed: FixedInputs, preprocess: Preprocess) -> bool:
+    count = 1 if preprocess.grey else 3
+    return all(
+        _channel_fits(fixed.by_channel[n % fixed.channels], preprocess.mean[n], preprocess.std[n])
+        for n in range(count)
+    )
+
+
+def _channel_fits(channel: Channel, mean: float, std: float) -> bool:
+    low, high, *levels = (np.array([channel.low, channel.high, *channel.levels]) * std + mean) * 255
+    slack = 1 if levels else _OVERSHOOT
+    # A quarter of a level allows for a mean and a std that were rounded to three places.
+    is_whole = np.abs(levels - np.rint(levels)).max(initial=0) < 0.25
+    return bool(is_whole and low >= -slack and high <= 255 + slack)
