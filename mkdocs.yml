@@ -41,6 +41,7 @@ plugins:
 nav:
   - Guide:
       - index.md
+      - auto.md
       - tutorial.md
       - python.md
       - choosing.md

@@ -8,6 +8,7 @@ import typer
 
 from pipeline.commands import (
     audit,
+    auto,
     calibrate,
     compare,
     dashboard,
@@ -42,6 +43,7 @@ cli = typer.Typer(
 
 _MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Ship a detector", "Look after the store"
 
+cli.command("auto", rich_help_panel=_MAKE)(auto.auto)
 cli.command("demo", rich_help_panel=_MAKE)(demo.demo)
 cli.command("train", rich_help_panel=_MAKE)(train.train)
 cli.command("register", rich_help_panel=_MAKE)(register.register)

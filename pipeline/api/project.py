@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pipeline.api.auto import Automating
 from pipeline.api.base import PathLike
 from pipeline.api.dashboard import Serving
 from pipeline.api.detecting import Detecting
@@ -21,7 +22,9 @@ from store.errors import counted, listed
 DEFAULT_DATABASE = Path("ood.duckdb")
 
 
-class Project(Registering, Training, Importing, ProjectReporting, Detecting, Querying, Serving):
+class Project(
+    Automating, Registering, Training, Importing, ProjectReporting, Detecting, Querying, Serving
+):
     """A store of runs. The first run makes its file, which the command line can use as well.
 
     Args:

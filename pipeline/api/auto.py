@@ -1,0 +1,101 @@
+"""From labelled images to a calibrated detector in one call."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.api.base import PathLike, ProjectBase
+from pipeline.api.training import Channels
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from pipeline.api.auto_result import AutoResult
+
+
+class Automating(ProjectBase):
+    """From labelled images to a calibrated detector in one call."""
+
+    def auto(
+        self,
+        run: str,
+        *,
+        data: Any,
+        export: PathLike | None = None,
+        arch: "str | nn.Module | None" = None,
+        false_alarm: float = 0.05,
+        confidence: float = 0.95,
+        seed: int = 0,
+        size: int | tuple[int, int] | str | None = None,
+        mean: Channels | None = None,
+        std: Channels | None = None,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+        overwrite: bool = False,
+    ) -> "AutoResult":
+        """Make a detector from labelled images alone. Call it again to resume.
+
+        It splits them without leaks, trains heads on a frozen backbone, chooses a score by holding
+        classes out, calibrates it, audits the run and exports it.
+
+        Args:
+            run: The run's name.
+            data: The labelled images: a SOURCE, `(images, labels)`, a `Dataset` or a `DataLoader`.
+            export: The bundle's new folder. Default: write none.
+            arch: The backbone: an ARCH with published weights, or a module that has its own.
+                Default: the stored run's, else `hf:facebook/dinov2-small`.
+            false_alarm: The most of ID that may be flagged, as a fraction.
+            confidence: The chance that this bound holds.
+            seed: Decides the split and the heads.
+            size: The backbone's input size. Default: that of its published weights.
+            mean: Of pixels from 0 to 1. Default: likewise.
+            std: Likewise.
+            skip_unreadable: Leave out unreadable images, with a warning.
+            device: `auto`, `cpu`, `cuda` or `mps`.
+            overwrite: Replace a run of this name that has other images or settings, and a bundle.
+
+        Returns:
+            The `run`, `score`, `threshold`, `warnings` and `detector`. It shows as one screen.
+
+        Example:
+            ```python
+            result = project.auto("pets", data="photos", export="detector")
+            result.detector.detect("new-photos").to_frame()
+            ```
+        """
+        from pipeline.api.auto_result import AutoResult
+        from pipeline.auto.job import AutoJob, run_auto
+        from pipeline.auto.screen import final_warnings, screen
+        from pipeline.data.references import data_ref
+        from pipeline.device import Compute, choose_device, own_torch_settings
+        from pipeline.models.live import architecture_of
+        from pipeline.ranks import join_world
+        from pipeline.training.recipe import Wanted
+        from store.stats.guarantee import Promise
+
+        folder = None if export is None else Path(export).expanduser()
+        with own_torch_settings(), join_world() as world:
+            live = None if isinstance(arch, str | None) else architecture_of(arch)
+            given = {"arch": live.name if live else arch, "seed": seed}
+            given |= {"size": size, "mean": mean, "std": std}
+            settings = {name: _plain(value) for name, value in given.items() if value is not None}
+            job = AutoJob(
+                run,
+                data_ref(data),
+                Wanted(settings, architecture=live, skip_unreadable=skip_unreadable),
+                Promise(false_alarm, confidence),
+                Compute(choose_device(device)),
+                folder,
+                overwrite,
+            )
+            outcome = run_auto(job, self._files, world, self._progress)
+        last = final_warnings(job, outcome)
+        for warning in last:
+            self._progress.warn(warning)
+        warnings = last + outcome.warnings
+        bundle = folder.absolute() if folder else None
+        return AutoResult(self[run], warnings, outcome, screen(job, outcome, warnings), bundle)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value

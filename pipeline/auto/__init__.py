@@ -1,0 +1,3 @@
+"""From labelled images to a calibrated detector, out of the ordinary jobs."""
+
+__all__: list[str] = []
