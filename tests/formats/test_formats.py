@@ -48,7 +48,7 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
 
 
 def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, query, tmp_path):
-    for run in ("trained", "logits"):
+    for (run,) in query("SELECT run FROM runs WHERE run != 'scores'"):
         cli("rescore", run, "--as", f"{run} again")
         stored, again = zip(*query(SAME_VERSIONS, run, f"{run} again"), strict=True)
         assert len(stored) > 400

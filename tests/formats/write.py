@@ -58,6 +58,15 @@ def write_store(database):
         "--calibration", f"{DIGITS}::part=50-100%::sample=60",
         "--ood", "photos::group=far", "--skip-unreadable",
     )  # fmt: skip
+    command(
+        database, "calibrate", "trained", "--score", "avg_energy", "--per-class",
+        "--false-alarm", 0.3,
+    )  # fmt: skip
+    command(
+        database, "train", "frozen", "--init", "trained", "--frozen", "--members", 2,
+        "--data", f"{DIGITS}::part=0-30%", "--validation", f"{DIGITS}::part=30-40%",
+    )  # fmt: skip
+    command(database, "score", "frozen", "--id", f"{DIGITS}::part=40-50%::sample=12")
     for seed, name in enumerate(("id", "far")):
         np.save(f"{name}.npy", make_logits(2, 10, 3, 5 - 4 * seed, seed)[0])
     command(database, "import-logits", "logits", "--id", "id.npy", "--ood", "far.npy")
