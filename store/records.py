@@ -62,6 +62,11 @@ class RunRecord:
     arm: str | None = None
     created_at: datetime = field(default_factory=now)
 
+    @property
+    def has_networks(self) -> bool:
+        """False for imported results."""
+        return any(each.network for each in self.members)
+
 
 @dataclass(frozen=True)
 class Epoch:

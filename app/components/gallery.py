@@ -57,7 +57,7 @@ def show(run: RunResults, series: Series, found: SampleList, reading: str, which
 
 
 def _why_no_pictures(run: RunResults, has_some: bool) -> str:
-    if not run.record.members[0].network and not has_some:
+    if not run.record.has_networks and not has_some:
         return (
             "No pictures: imported results have none, and scored ones keep theirs in "
             f"{run.store.files.root.name}, beside the database."

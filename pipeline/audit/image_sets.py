@@ -95,7 +95,7 @@ class Reopened:
 
 def dataset_images(store: Store, run: RunRecord, dataset: Dataset) -> ImageSet:
     """One of the run's datasets."""
-    name, imported = dataset.dataset, not run.members[0].network
+    name, imported = dataset.dataset, not run.has_networks
     digests, labels = store.digests(run.run, name), store.labels(run.run, name).astype(np.int64)
     names = cache(lambda: list(store.sources(run.run, name)))
     return ImageSet(

@@ -33,7 +33,7 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
         results.append(sources.skipped_files("training", run.config["skipped"]))
     if not learned:
         detail = "The run doesn't know what it was trained on."
-        if run.members[0].network:
+        if run.has_networks:
             detail += f" Give it with `{command('score', name, fit=SOURCE)}`."
         results.append(CheckResult(duplicates.SHARED, Status.UNCHECKED, "training data", detail))
     if not datasets:

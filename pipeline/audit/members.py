@@ -30,7 +30,7 @@ def identical_members(
         if len(twins) > 1
     ]
     distinct = [twins[0] for twins in by_digest.values()]
-    unknown = set(combinations(distinct, 2)) if run.members[0].digest is None else set()
+    unknown = set() if run.has_networks else set(combinations(distinct, 2))
     where: dict[tuple[int, ...], list[str]] = {}
     for dataset in datasets:
         compared, equal = _compare(store, run.run, dataset.dataset, distinct)

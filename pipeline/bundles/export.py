@@ -83,7 +83,7 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
 
 
 def _check_run(run: RunResults) -> None:
-    if not all(each.network for each in run.record.members) or not run.record.members:
+    if not run.record.has_networks:
         raise UserError(
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."

@@ -129,7 +129,7 @@ def _score(
 
 
 def _check_has_networks(run: RunRecord) -> None:
-    if not run.members[0].network:
+    if not run.has_networks:
         raise UserError(
             f"The run {run.run!r} was imported, and has no networks to score images with. Import "
             "more results into it, or make another run of its checkpoints: "

@@ -111,7 +111,7 @@ def _publish(
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)
             if planned.origin is not None:
-                samples = _samples(planned, update.derivation.outputs, bool(run.members[0].network))
+                samples = _samples(planned, update.derivation.outputs, run.has_networks)
                 rows = replace(rows, samples=samples, skipped=planned.skipped)
             rows = with_published_scores(writer, run, update.record, rows)
             writer.put_dataset(run.run, update.record, rows)

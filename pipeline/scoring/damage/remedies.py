@@ -11,7 +11,7 @@ from store.wording import FILE, SOURCE, command
 
 def giving_again(run: RunRecord, dataset: Dataset) -> str:
     """The remedy for outputs that the store cannot rebuild by itself."""
-    imported = not run.members[0].network
+    imported = not run.has_networks
     where: str = SOURCE
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
@@ -31,7 +31,7 @@ def naming_the_remedy(run: RunRecord, dataset: Dataset | None = None) -> Iterato
     try:
         yield
     except DamagedFileError as error:
-        if dataset and not run.members[0].network:
+        if dataset and not run.has_networks:
             remedy = f"Imported logits cannot be rebuilt. {giving_again(run, dataset)}"
             raise DamagedFileError(error.path, remedy) from error
         raise error.of_run(run.run) from error

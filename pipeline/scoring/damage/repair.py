@@ -189,7 +189,7 @@ class Repair:
         faults = _faults(outputs, run, members)
         if not faults:
             return
-        if not run.members[0].network:
+        if not run.has_networks:
             raise UserError("They were imported.")
         # Nothing is deleted before its replacement is sure to be at hand.
         images = source() if any(needs for _, needs in faults.values()) else None
@@ -239,7 +239,7 @@ def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tupl
     seen = set()
     for shard in outputs.shards:
         path = outputs.pictures_path(shard)
-        has_pictures = run.members[0].network and (published or path.exists())
+        has_pictures = run.has_networks and (published or path.exists())
         if has_pictures and not is_intact(outputs.read_pictures, shard):
             found[path] = "thumbnails", True
         for member in run.members:
