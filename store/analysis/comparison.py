@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from store.analysis.generated_noise import noise_alone
 from store.analysis.pairing import Pairing, pair_runs
 from store.analysis.run_results import RunResults
 from store.errors import UserError, listed, unknown
@@ -133,6 +134,8 @@ def compare(
                 notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
             candidates += [_candidate(run, series) for series in whole]
         rankings.append(_rank(pairing, candidates))
+        first = pairing.runs[0]
+        notes += noise_alone(first.datasets[name] for name in pairing.datasets[first.name])
     if any(len(pairing.runs) > 1 for pairing in pairings):
         notes.append(
             "The tests are of these trained networks. They don't show that one way of training "

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from store.analysis.generated_noise import noise_alone
 from store.db.reader import Store
 from store.display import METRICS, with_remedy
 from store.errors import listed
@@ -113,6 +114,8 @@ def summarise(store: Store, run: str) -> Summary:
         for row in _accuracy(each.dataset, store.classification(run, each.dataset))
     ]
     notes = [*_notes(store, record, datasets), *noise_notes(record, metrics)]
+    if rows:
+        notes += noise_alone(datasets)
     return Summary(record, datasets, columns, rows, accuracy, notes)
 
 

@@ -191,13 +191,15 @@ def test_an_edited_setting_makes_another_module(project, monkeypatch):
         (used, "limit", 1e5),
         (used.config, "limit", 1e5),
         (used, "plain", torch.tensor(1e5)),
-        (used, "ceiling", torch.tensor(1e5)),
         (used.inner.bn, "eps", 1.01e-5),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             with pytest.raises(UserError, match="overwrite=True"):
                 project.register("run", used, **PLAIN)
+    used.ceiling = torch.tensor(1e5)
+    with pytest.raises(UserError, match="overwrite=True"):
+        project.register("run", used, **PLAIN)
 
 
 class Importing(nn.Sequential):
