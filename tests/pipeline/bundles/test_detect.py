@@ -86,7 +86,10 @@ def test_every_form_of_an_image_gets_the_same_score(bundle, stored):
     static = detector.detect(bundle.parent / "static.npy")
     assert static.excess
     assert static.ood.tolist() == (static.score >= detector.threshold).tolist()
-    for bad, cause in [(samples.as_input(images), "before normalisation"), (7, "Give a path")]:
+    for bad, cause in [
+        (samples.as_input(images), "span neither 0 to 1 nor 0 to 255"),
+        (7, "Give a path"),
+    ]:
         with pytest.raises(UserError, match=cause):
             detector.detect(bad)
 
