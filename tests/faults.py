@@ -47,6 +47,7 @@ def child(request, log):
 
         return call
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     if limit := request.get("file_size_limit"):

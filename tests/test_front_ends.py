@@ -51,7 +51,10 @@ def test_each_command_is_a_method_and_each_flag_a_keyword(name):
 
 
 def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
-    flag_or_command = re.compile(rf"(?<![\w-])--[a-z]|ood-pipeline ({'|'.join(COMMANDS)})\b")
+    # --local-dir and --cache-dir belong to Hugging Face's own command, which remedies quote.
+    flag_or_command = re.compile(
+        rf"(?<![\w-])--(?!\w+-dir )[a-z]|ood-pipeline ({'|'.join(COMMANDS)})\b"
+    )
     speaking_code = re.compile(r"(print|exit|quit|sys\.(exit|stdout|stderr)|os\._exit)")
     found = []
     for name in CORE:

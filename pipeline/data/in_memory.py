@@ -92,6 +92,8 @@ def is_pair(given: Any) -> bool:
         return bool(labels.ndim == 1 or one_hot)
     if is_image(images) and not is_array(images):
         return False
+    if isinstance(images, tuple) and is_pair(images):
+        return False
     if isinstance(images, str | os.PathLike | Mapping):
         return False
     if is_array(labels):

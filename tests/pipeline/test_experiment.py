@@ -44,7 +44,8 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
     result = cli("experiment", file)
     assert result.err.count("epoch 1/1") == 2
     assert "±" in result.out
-    assert "Warning" not in result.err
+    warnings = [line for line in result.err.splitlines() if line.startswith("Warning")]
+    assert [each for each in warnings if "This training makes only" not in each] == []
     assert query("SELECT run, arm, config->>'init', config->'seeds' FROM runs ORDER BY run") == [
         ("mine/plain/0", "plain", None, "[1]"),
         ("mine/plain/1", "plain", None, "[1001]"),

@@ -127,6 +127,6 @@ def test_coarse_probabilities_are_not_taken_for_logits(cli, query, made):
 def test_a_database_without_its_folder_takes_no_half_results(cli, db, query):
     cli("import-logits", "run", "--id", "test.npz")
     shutil.rmtree(f"{db}.files")
-    assert "lacks" in cli("import-logits", "run", "--ood", "far.npy", code=2).err
+    assert "Import them again" in cli("import-logits", "run", "--ood", "far.npy", code=2).err
     cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npy")
     assert query("SELECT count(*) FROM ablation WHERE score = 'ens_entropy'") == [(7,)]

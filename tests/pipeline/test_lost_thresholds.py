@@ -18,14 +18,15 @@ def printed(text, start):
     return [line.strip() for line in text.splitlines() if line.strip().startswith(start)]
 
 
-def test_moving_to_new_versions_gives_the_command_that_calibrates(cli, query, tmp_path):
+def test_rescoring_a_released_store_gives_the_command_that_calibrates(cli, query, tmp_path):
     with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    cli("calibrate", "trained", "--score", "avg_energy")
+    # Unlike most, this score has the same last digit on every processor.
+    cli("calibrate", "trained", "--score", "avg_max_logit")
     cli("calibrate", "trained", "--score", "avg_mahalanobis", "--false-alarm", 0.2)
-    before, said = query(HOW), cli("rescore", "trained").err
+    before, said = query(HOW), cli("rescore", "trained", "--knn-k", 4).err
     lines = printed(said, "ood-pipeline calibrate")
-    assert ("avg_energy",) in (kept := query("SELECT score FROM thresholds"))
+    assert ("avg_max_logit",) in (kept := query("SELECT score FROM thresholds"))
     assert 0 < len(lines) == len(before) - len(kept)
     for line in lines:
         cli(*shlex.split(line)[1:])

@@ -221,7 +221,7 @@ def test_a_dataset_that_is_left_out_is_named(stored, chart):
         ("r0", "distributions", {"score": "energy", "log_x": True}, "logarithmic"),
         ("r0", "distributions", {"classes": "cat"}, "Unknown class"),
         ("r0", "distributions", {"threshold": float("nan")}, "finite"),
-        ("r0", "risk_coverage", {"prevalence": 10}, "prevalence=10 must be a fraction"),
+        ("r0", "risk_coverage", {"prevalence": 10}, "prevalence=10.0 must be a fraction"),
         ("r0", "overview", {"metric": "auc"}, "Did you mean 'auroc'"),
         ("r0", "training", {"quantity": "undef_bias"}, "Unknown quantity"),
         ("lone", "ensemble_size", {}, r"project\.train\(.*members=5\)"),

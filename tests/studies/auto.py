@@ -39,7 +39,7 @@ TRAIN, TEST, STRANGERS = (
     "cifar10-test",
     ["cifar100-2k", "textures", "mnist-2k"],
 )
-ROWS = {TRAIN: 2000, TEST: 2000, "cifar100-2k": 1000, "mnist-2k": 1000}
+ROWS = {TRAIN: 2000, TEST: 4000}
 
 
 def load(name):

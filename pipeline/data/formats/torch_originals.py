@@ -105,7 +105,7 @@ def _files(dataset: Any) -> list[Any]:
 def _holds_pixels(dataset: Any) -> bool:
     """Whether it is one of torchvision's sets that keep their images in `data`, as CIFAR does."""
     pixels = getattr(dataset, "data", None)
-    if not getattr(dataset.__getitem__, "__module__", "").startswith("torchvision."):
+    if not (getattr(dataset.__getitem__, "__module__", None) or "").startswith("torchvision."):
         return False
     if pixels is None or not is_array(pixels) or len(pixels) != len(dataset):
         return False

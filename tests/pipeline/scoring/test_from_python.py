@@ -177,7 +177,9 @@ def test_a_folders_metadata_of_other_classes_is_set_aside(run, cli, tmp_path):
 def test_rescore_returns_the_run_that_it_changed(run, query):
     run.score(id=IMAGES)
     assert run.rescore(as_="warm", temperature=4).name == "warm"
-    values = "SELECT value FROM scores WHERE run = ? AND score = 'max_logit' ORDER BY ALL"
+    values = (
+        "SELECT value FROM scores WHERE run = ? AND score = 'max_logit' ORDER BY member, sample"
+    )
     largest = run.logits("id").max(-1).reshape(-1, 1)
     np.testing.assert_allclose(query(values, "run"), -largest, rtol=1e-6)
     np.testing.assert_allclose(query(values, "warm"), -largest / 4, rtol=1e-6)

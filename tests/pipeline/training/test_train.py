@@ -79,7 +79,7 @@ def test_other_settings_need_overwrite(train, db, query):
 def test_a_run_without_its_weights_is_not_grown(train, db, weights):
     train("run", "--members", 1)
     shutil.rmtree(f"{db}.files")
-    assert "weights are missing" in train("run", "--members", 2, code=2).err
+    assert "weights or its code are missing" in train("run", "--members", 2, code=2).err
     train("run", "--members", 1, "--overwrite")
     assert len(weights("run")) == 1
 
