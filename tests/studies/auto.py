@@ -39,7 +39,7 @@ TRAIN, TEST, STRANGERS = (
     "cifar10-test",
     ["cifar100-2k", "textures", "mnist-2k"],
 )
-ROWS = {TRAIN: 2000, TEST: 4000}
+ROWS = {TRAIN: 2000}
 
 
 def load(name):
