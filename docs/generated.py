@@ -24,23 +24,20 @@ def commands() -> str:
         usage = " ".join(["ood-pipeline", name, *(a.metavar or a.name.upper() for a in arguments)])
         lines += [f"## {name}", "", f"```text\n{usage} [FLAGS]\n```", "", command.help, ""]
         lines += ["| Argument or flag | Meaning |", "|---|---|"]
-        lines += [_row(each, each in arguments) for each in command.params]
+        lines += [_row(each, typer.Context(command)) for each in command.params]
         lines.append("")
     return "\n".join(lines)
 
 
-def _row(parameter: Any, is_argument: bool) -> str:
+def _row(parameter: Any, context: Any) -> str:
     meaning = parameter.help or ""
-    if is_argument:
+    if parameter.param_type_name == "argument":
         form = parameter.metavar or parameter.name.upper()
-    elif parameter.is_flag:
-        form = ", ".join([*parameter.opts, *parameter.secondary_opts])
     else:
-        choices = "|".join(map(str, getattr(parameter.type, "choices", ())))
-        form = f"{parameter.opts[0]} {parameter.metavar or choices or parameter.type.name.upper()}"
+        form, _ = parameter.get_help_record(context)
         if parameter.multiple:
             form += " ..."
-        if parameter.default is not None:
+        if parameter.default is not None and not parameter.is_flag:
             meaning += f" Default: {parameter.default}."
     return f"| <code>{_cell(form)}</code> | {_cell(meaning)} |"
 

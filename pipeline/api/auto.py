@@ -75,7 +75,7 @@ class Automating(ProjectBase):
         folder = None if export is None else Path(export).expanduser()
         with own_torch_settings(), join_world() as world:
             live = None if isinstance(arch, str | None) else architecture_of(arch)
-            given = {"arch": live.name if live else arch, "seed": seed}
+            given: dict[str, Any] = {"arch": live.name if live else arch, "seed": seed}
             given |= {"size": size, "mean": mean, "std": std}
             settings = {name: _plain(value) for name, value in given.items() if value is not None}
             job = AutoJob(

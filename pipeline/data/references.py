@@ -72,7 +72,7 @@ class OnDisk:
 
     def only(self, names: Path) -> "OnDisk":
         """The samples that a JSON file names, in place of all else that chose among them."""
-        unset = dict.fromkeys(("rows", "part", "classes", "exclude", "sample"))
+        unset: dict[str, Any] = dict.fromkeys(("rows", "part", "classes", "exclude", "sample"))
         options = replace(self.spec.options, only=names, **unset)
         return OnDisk(replace(self.spec, options=options))
 

@@ -100,7 +100,7 @@ class FromConfig(Architecture):
     def _kind_and_config(self, outputs: int | None) -> tuple[Any, Any]:
         import transformers
 
-        family = self._config.get("model_type")
+        family = self._config.get("model_type", "")
         if family not in transformers.CONFIG_MAPPING:
             raise UserError(
                 f"transformers {transformers.__version__} has no model of the type {family!r}, and "
@@ -109,7 +109,8 @@ class FromConfig(Architecture):
             )
         config = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(self._config))
         if self._classifies:
-            config.num_labels = outputs or config.num_labels
+            if outputs:
+                config.num_labels = outputs
             return transformers.AutoModelForImageClassification, config
         return transformers.AutoModel, getattr(config, "vision_config", config)
 

@@ -129,7 +129,7 @@ class _Timm(_Library):
         if not timm.is_model(self._model):
             raise unknown("timm model", self._model, timm.list_models())
         try:
-            self._config = timm.get_pretrained_cfg(self._model)
+            self._config: Any = timm.get_pretrained_cfg(self._model)
         except RuntimeError as error:
             tagged = timm.list_pretrained(self._model.partition(".")[0] + ".*")
             raise unknown("timm model", self._model, tagged) from error
