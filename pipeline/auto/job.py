@@ -103,7 +103,13 @@ def run_auto(job: AutoJob, files: Files, world: World, shown: Progress) -> Outco
     check_name("run", job.run)
     seed = TrainSettings.parse({**job.wanted.settings, "data": ""}).seed
     replace_damaged_store(files, job.overwrite, progress)
-    resume = not job.overwrite and find_run(files.database, job.run) is not None
+    existing = None if job.overwrite else find_run(files.database, job.run)
+    if existing and not existing.config.get("frozen"):
+        raise UserError(
+            f"The run {job.run!r} exists, and was made in another way. Choose another name, or "
+            f"add {option('overwrite', True)} to replace it."
+        )
+    resume = existing is not None
     if job.export:
         ours = resume and (raw_manifest(job.export) or {}).get("run") == job.run
         if not ours:

@@ -133,6 +133,15 @@ def test_images_that_cannot_be_split_are_refused_before_any_work(cli, db, tmp_pa
     assert not db.exists()
 
 
+def test_a_run_that_was_made_otherwise_is_kept_unless_overwritten(project):
+    data = make_images(60)
+    project.train("run", data=data, members=1, epochs=1, size=16)
+    with pytest.raises(UserError, match=r"'run' exists.*overwrite=True"):
+        project.auto("run", data=data, arch=backbone(), **INPUT)
+    result = project.auto("run", data=data, arch=backbone(), overwrite=True, **INPUT)
+    assert result.run.features("id").shape[1] == 12
+
+
 def test_without_the_extra_or_the_network_it_says_how_to_get_the_weights(
     cli, tmp_path, monkeypatch
 ):
