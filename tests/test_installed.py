@@ -9,9 +9,12 @@ import sysconfig
 import venv
 import zipfile
 
+import numpy as np
 import pytest
 
 from tests.app.server import ROOT, first_visit, free_port, serving
+from tests.hub import need_hub
+from tests.samples import make_images, write_folder
 
 PACKAGES = ("app", "pipeline", "store")
 
@@ -59,6 +62,23 @@ def test_the_example_script_runs_from_it(installed, tmp_path, query):
     assert int(re.search(r"Strangers flagged: (\d+)%", done.stdout)[1]) > 30
     [(auroc,)] = query("SELECT max(auroc) FROM metrics", path=tmp_path / "digits.duckdb")
     assert auroc > 0.9
+
+
+def test_the_first_example_of_the_readme_runs_from_it(installed, tmp_path):
+    need_hub("facebook/dinov2-small")
+    images, labels = make_images(30, size=32)
+    write_folder(tmp_path / "photos", images, [f"{'abc'[c]}/{n}.png" for n, c in enumerate(labels)])
+    stripes = np.tile(np.uint8([0, 0, 255, 255]), (32, 8))
+    write_folder(tmp_path / "new-photos", [images[0], stripes], ["known.png", "stripes.png"])
+    shell, python, *_ = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    install, *commands = shell.splitlines()
+    assert install.startswith("pip install")
+    path = f"{installed[0]}{os.pathsep}{os.environ['PATH']}"
+    done = run(["sh", "-ec", "\n".join(commands)], tmp_path, PATH=path)
+    assert done.returncode == 0, done.stderr
+    assert "stripes.png" in done.stdout
+    done = run([installed[0] / "python", "-c", f"{python}print(verdicts.ood.tolist())"], tmp_path)
+    assert done.stdout == "[False, True]\n", done.stderr
 
 
 @pytest.mark.parametrize("name", ["pipeline", "store"])
