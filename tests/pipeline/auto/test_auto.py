@@ -10,7 +10,6 @@ from torch import nn
 
 from pipeline import Detector, ResultWarning, UserError
 from pipeline.auto import job
-from pipeline.scoring.inference import BatchedPredictor
 from tests.hub import tiny_hub_model
 from tests.samples import make_images, write_folder, write_models, write_npz
 
@@ -20,19 +19,6 @@ INPUT = {"size": 16, "mean": 0.5, "std": 0.25}
 def backbone():
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(3, 12, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """The sizes of the batches that went through a network."""
-    sizes, call = [], BatchedPredictor.__call__
-
-    def counted(self, pixels):
-        sizes.append(len(pixels))
-        return call(self, pixels)
-
-    monkeypatch.setattr(BatchedPredictor, "__call__", counted)
-    return sizes
 
 
 def flat(text):

@@ -8,7 +8,6 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from pipeline import UserError
-from pipeline.scoring.inference import BatchedPredictor
 from pipeline.training.linear_heads import choose_penalty, fit_head
 from store.errors import ResultWarning
 from tests.samples import as_input, make_images, tiny_network, write_models, write_npz
@@ -21,19 +20,6 @@ def clusters(count, spread, seed=0, width=160):
     centres = np.random.default_rng(99).normal(size=(4, width)) * spread + 5
     noise = np.random.default_rng(seed).normal(size=(count, width))
     return (centres[labels] + noise).astype(np.float32), labels
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """The sizes of the batches that went through a network."""
-    sizes, call = [], BatchedPredictor.__call__
-
-    def counted(self, pixels):
-        sizes.append(len(pixels))
-        return call(self, pixels)
-
-    monkeypatch.setattr(BatchedPredictor, "__call__", counted)
-    return sizes
 
 
 def test_a_head_is_scikit_learns_logistic_regression_at_any_scale():
