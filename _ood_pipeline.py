@@ -50,6 +50,7 @@ def watch() -> None:
 
 def main() -> None:
     """The `ood-pipeline` command."""
+    import gc
     import signal
 
     # Until the command line takes over, there is nothing to clean up.
@@ -58,8 +59,12 @@ def main() -> None:
     if advice := shadowing("pipeline") or shadowing("store"):
         sys.stderr.write(f"Error: {advice}\n")
         sys.exit(2)
+    # Modules live as long as the process, so searching them for garbage only delays it.
+    gc.disable()
     from pipeline import cli
 
+    gc.freeze()
+    gc.enable()
     try:
         cli.main()
     finally:
