@@ -54,6 +54,7 @@ nav:
       - training.md
       - scores.md
       - compare.md
+      - reliability.md
       - audit.md
       - importing.md
       - experiments.md

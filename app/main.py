@@ -13,6 +13,7 @@ PAGES = [
     ("experiments", "Methods", "science"),
     ("compare", "Compare", "leaderboard"),
     ("threshold", "Threshold", "tune"),
+    ("reliability", "Reliability", "verified"),
     ("samples", "Samples", "image"),
     ("sql", "SQL", "database"),
 ]

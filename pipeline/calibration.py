@@ -130,7 +130,7 @@ def _calibrated(job: CalibrationJob, files: Files) -> Calibration:
         run = RunResults(store, job.run)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
         threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
-        return measure_threshold(stored, threshold)
+        return measure_threshold(stored, threshold, with_corrupted=True)
 
 
 def _split(job: CalibrationJob, run: RunResults) -> CalibrationSplit | None:

@@ -1,8 +1,11 @@
 """Scores and metrics in words, for reports and pages."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from store.records import ScoreInfo
+from store.errors import counted
+from store.records import Dataset, ScoreInfo
 from store.wording import SOURCE, option
 
 NO_FIT_DATA = "They are fitted on the training images."
@@ -33,12 +36,29 @@ METRICS = {
     "aupr_out": Metric("AUPR out", True, "Average precision with OOD as the positive class."),
 }
 
+SELECTIVE_METRICS = {
+    "aurc": Metric(
+        "AURC", False, "AURC is the mean error among the accepted images; lower is better."
+    ),
+    "error_auroc": Metric(
+        "Error AUROC", True, "Error AUROC is the chance that a mistake scores above a right answer."
+    ),
+}
+"""How well a score finds the classifier's mistakes on a labelled dataset."""
+
 
 def with_remedy(reason: str) -> str:
     """Why scores are left out, as it is stored, with what to do about it in the user's terms."""
     if reason == NO_FIT_DATA:
         return f"{reason.removesuffix('.')}: give {option('fit', SOURCE)} to `score`."
     return reason
+
+
+def folded(datasets: Sequence[Dataset]) -> list[Dataset]:
+    """Datasets for a list, in which one entry stands for all the corrupted copies of `id`."""
+    copies = [each for each in datasets if each.corruption]
+    entry = [replace(each, dataset=counted(len(copies), "corrupted set")) for each in copies[:1]]
+    return [each for each in datasets if not each.corruption] + entry
 
 
 def average_name(score: str) -> str:

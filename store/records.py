@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from store.corruptions import Corruption, split_source
+
 if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
@@ -114,6 +116,11 @@ class Dataset:
     """Its logits, features and thumbnails, relative to the folder beside the database."""
     subsets: str | None = None
     """The file of its per-sample scores for subsets of the members, relative likewise."""
+
+    @property
+    def corruption(self) -> Corruption | None:
+        """What made it from `id`, if it is a corrupted copy."""
+        return split_source(self.source)[0] if self.role == "shift" else None
 
 
 @dataclass(frozen=True)

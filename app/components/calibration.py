@@ -92,6 +92,10 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
         | dict.fromkeys(("Share", "95% from", "95% to"), text.percent),
         [(name, role, s.whole, s.part, s.rate, *s.interval) for name, role, s in found.rates],
     )
+    for dataset, accepted, overall in found.errors:
+        if accepted:
+            errors = f"{text.percent(accepted.rate)}, against {text.percent(overall.rate)} on all"
+            st.caption(text.plain(f"The error on the accepted images of {dataset} is {errors}."))
     for warning in found.warnings:
         st.caption(f":material/warning: {text.plain(warning)}")
     for note in found.notes:

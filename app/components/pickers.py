@@ -1,6 +1,6 @@
 """The choices that pages share: run, score, datasets and metric."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import streamlit as st
@@ -66,6 +66,15 @@ def pick_series(
     return Series(score, None if owner == "ensemble" else int(owner))
 
 
+def pick_members(runs: Sequence[RunResults], scores: Sequence[str]) -> list[int]:
+    """Some of the members that have these scores, if any has; at first, the first."""
+    numbers = sorted({m for run in runs for score in scores for m in run.members(score)})
+    if not numbers:
+        return []
+    names = {str(member): str(member) for member in numbers}
+    return list(map(int, selection.several("Members", "member", names, list(names)[:1], width=180)))
+
+
 def pick_pair(run: RunResults) -> tuple[Series, Series]:
     """Two scores to plot against each other; at first, those of Xia & Bouganis's Figure 2."""
     x = pick_series(run, "Across", "x", joint.FIGURE_2[0].score)
@@ -73,14 +82,19 @@ def pick_pair(run: RunResults) -> tuple[Series, Series]:
 
 
 def pick_datasets(
-    names: Sequence[str], most: int | None = None, label: str = "OOD", width: int | None = None
+    names: Sequence[str],
+    most: int | None = None,
+    label: str = "OOD",
+    width: int | None = None,
+    also: Iterable[str] = (),
 ) -> list[str]:
-    """Some of `names`; until the visitor chooses, the first `most` of them, or all."""
+    """Some of `names` or `also`; until the visitor chooses, the first `most` names, or all."""
+    default, names = names[:most], [*names, *also]
     if not names:
         return []
-    default = names[:most]
     hint = "All" if len(default) == len(names) else f"The first {len(default)} of {len(names)}"
     options = {name: name for name in names}
+    hint = hint if default else "None"
     return selection.several(
         f"{label} datasets", "dataset", options, default, placeholder=hint, width=width
     )
@@ -116,7 +130,7 @@ def note_gaps(run: RunResults, *series: Series) -> None:
     if warning := gaps.members_behind(run):
         st.warning(prose(warning))
     for each in dict.fromkeys(series):
-        if note := gaps.datasets_lacking(run, each, list(run.datasets)):
+        if note := gaps.datasets_lacking(run, each, run.named()):
             st.caption(plain(note))
 
 

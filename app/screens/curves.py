@@ -56,10 +56,4 @@ def show(store: Store) -> None:
 def _pick_series(runs: Sequence[RunResults]) -> list[curves.RunSeries]:
     options = {k: v for run in runs for k, v in pickers.score_options(run).items()}
     scores = selection.several("Scores", "score", options, curves.default_scores(runs), pin=True)
-    numbers = sorted({m for run in runs for score in scores for m in run.members(score)})
-    members: list[int] = []
-    if numbers:
-        names = {str(member): str(member) for member in numbers}
-        chosen = selection.several("Members", "member", names, list(names)[:1], width=180)
-        members = list(map(int, chosen))
-    return curves.series_of(runs, scores, members)
+    return curves.series_of(runs, scores, pickers.pick_members(runs, scores))

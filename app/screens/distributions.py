@@ -22,7 +22,8 @@ def show(store: Store) -> None:
         chosen = [pickers.pick_series(run)] if view == "one" else list(pickers.pick_pair(run))
         others = run.named("ood", "shift", "calibration", having=chosen)
         others.sort(key=lambda name: run.datasets[name].role == "calibration")
-        datasets = run.named("id", having=chosen) + pickers.pick_datasets(others, 3, "Other")
+        others = pickers.pick_datasets(others, 3, "Other", also=run.corrupted)
+        datasets = run.named("id", having=chosen) + others
     pickers.note_gaps(run, *chosen)
     if not datasets:
         raise UserError(gaps.next_step(run, "has no dataset with these scores"))

@@ -88,9 +88,9 @@ def _figure_1(run: RunResults, fpr: str) -> None:
 
 
 def _accuracy(summary: Summary) -> None:
-    if not summary.accuracy:
+    if not (rows := summary.uncorrupted_accuracy):
         return
-    names = [name for name in _ACCURACY if any(name in row.cells for row in summary.accuracy)]
+    names = [name for name in _ACCURACY if any(name in row.cells for row in rows)]
 
     def shown(name: str, cell: Cell | None) -> str | None:
         if cell is None:
@@ -115,7 +115,7 @@ def _accuracy(summary: Summary) -> None:
         {"Dataset": None, "Of": None} | {_ACCURACY[name]: str for name in names},
         [
             (row.dataset, owners[row.single], *(shown(name, row.cells.get(name)) for name in names))
-            for row in summary.accuracy
+            for row in rows
         ],
     )
 
@@ -151,6 +151,7 @@ def _runs(store: Store, run: RunResults) -> None:
                 (each.dataset, each.role, each.ood_group, each.source, each.samples, each.members)
                 for each in run.datasets.values()
             ],
+            height=420,
         )
     with right:
         st.markdown(f"**Settings of {name}**")

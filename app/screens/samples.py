@@ -34,21 +34,22 @@ def show(store: Store) -> None:
         with bar:
             x, y = pickers.pick_pair(run)
             others = run.named("ood", "shift", "calibration", having=(x, y))
-            datasets = run.named("id", having=(x, y)) + pickers.pick_datasets(others, 3, "Other")
+            others = pickers.pick_datasets(others, 3, "Other", also=run.corrupted)
+            datasets = run.named("id", having=(x, y)) + others
         _in_a_box(run, x, y, datasets)
         return
     with bar:
         series = pickers.pick_series(run)
         ood = pickers.pick_datasets(run.named("ood", having=[series]))
-    accepted = run.named("id", "shift", "calibration", having=[series])
-    values = run.values(series, run.datasets)
+    accepted = run.named("id", "shift", "calibration", having=[series]) + list(run.corrupted)
+    values = run.values(series, run.named() or run.corrupted)
     with pickers.toolbar():
         threshold = pick_threshold(run, series, values, ood)
         if view == "alarms" and len(accepted) > 1:
             accepted = [selection.one("Flagged in", "inliers", {name: name for name in accepted})]
     pickers.note_gaps(run, series)
     if view == "alarms":
-        pool, role = {name: values[name] for name in accepted[:1]}, ID
+        pool, role = run.values(series, accepted[:1]), ID
         found = samples.highest_flagged(pool, threshold)
         reading = f"Images of known classes that score {threshold:.6g} or more, highest first."
     elif view == "misses":

@@ -1,4 +1,4 @@
-"""What a threshold does: to each dataset, to each class, and to the classifier's accuracy."""
+"""What a threshold does: to each dataset, to each class, and to the classifier's error."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ def show(store: Store) -> None:
         series = pickers.pick_series(run)
         ood = pickers.pick_datasets(run.named("ood", having=[series]))
         prevalence = _pick_prevalence()
-    values = run.values(series, run.datasets)
+    values = run.values(series, run.named() or run.corrupted)
     with pickers.toolbar():
         threshold = pick_threshold(run, series, values, ood)
         log = pickers.pick_log(values.values())
@@ -123,8 +123,9 @@ def _headlines(
         tiles.append(("Precision", text.percent(precision), note))
     if selective and (overall := selective.right()):
         right = selective.right(threshold)
-        note = f"{text.percent(overall.rate)} with no threshold"
-        tiles.append(("Accuracy on accepted ID", text.percent(right.rate if right else None), note))
+        note = f"{text.percent(1 - overall.rate)} with no threshold"
+        error = text.percent(1 - right.rate if right else None)
+        tiles.append(("Error on accepted ID", error, note))
     output.tiles(*tiles)
 
 

@@ -40,6 +40,14 @@ class CalibrationResult(Tabular):
         return self._frame("rates")
 
     @property
+    def errors(self) -> "pd.DataFrame":
+        """The classifier's error on the accepted images of each labelled dataset, and on all."""
+        import pandas as pd
+
+        rows = report.error_rows(self._calibration)
+        return pd.DataFrame(rows, columns=list(report.ERROR_COLUMNS))
+
+    @property
     def by_class(self) -> "pd.DataFrame":
         """The false alarms of each true class, the most flagged first. Empty without labels."""
         return self._frame("by_class")
@@ -50,7 +58,7 @@ class CalibrationResult(Tabular):
         return self._frame("class_thresholds").astype({"rank": "Int64"})
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything as plain values, with rates as fractions."""
+        """Everything but `errors` as plain values, with rates as fractions."""
         return report.record(self.run, self._calibration)
 
     def _frame(self, name: str) -> "pd.DataFrame":

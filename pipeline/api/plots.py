@@ -1,12 +1,11 @@
 """`run.plot`: each chart of the dashboard as a Plotly figure. store/figures draws them."""
 
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pipeline.api.ensemble_plots import EnsemblePlots
 from pipeline.api.keywords import Names, Numbers
 from pipeline.api.project_plots import ProjectPlots
+from pipeline.api.reliability_plots import ReliabilityPlots, check_threshold
 from store.display import METRICS
 from store.errors import UserError
 from store.wording import option
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
-class RunPlots(EnsemblePlots):
+class RunPlots(ReliabilityPlots):
     """One run's charts. Each is a Plotly figure with its title, axes and legend.
 
     A `score` of single members is member 1's unless `member` names another. A `metric` is
@@ -77,7 +76,7 @@ class RunPlots(EnsemblePlots):
 
         if not 0 <= prevalence <= 1:
             raise UserError(f"{option('prevalence', prevalence)} must be a fraction from 0 to 1.")
-        _check_threshold(threshold)
+        check_threshold(threshold)
         with self._runs([self._run.name]) as [run]:
             series = keywords.one_series(run, score, member)
             ood = keywords.some_of("OOD dataset", dataset, run.named("ood"), run.named("ood"))
@@ -112,7 +111,7 @@ class RunPlots(EnsemblePlots):
         by_class = split == "class" or classes is not None
         if by_class and (split == "correctness" or threshold is not None or log_y):
             raise UserError("Rows of classes take no other split, threshold or log share axis.")
-        _check_threshold(threshold)
+        check_threshold(threshold)
         with self._runs([self._run.name]) as [run]:
             series = keywords.one_series(run, score, member)
             datasets = keywords.beside_id(run, dataset, self._progress, series)
@@ -208,7 +207,7 @@ class RunPlots(EnsemblePlots):
         return found.plot()
 
     def training(self, quantity: str = "loss") -> "go.Figure":
-        """`loss`, `accuracy`, `learning_rate` or `undef_bias` over the epochs of each chain."""
+        """`loss`, `accuracy`, `validation_accuracy`, `learning_rate` or `undef_bias`, by epoch."""
         from pipeline.api.plot_keywords import one_of
         from store.figures.training import quantities, training_curve
 
@@ -218,8 +217,3 @@ class RunPlots(EnsemblePlots):
             raise UserError(f"The run {self._run.name} was not trained here, so it has no epochs.")
         one_of("quantity", quantity, quantities(epochs))
         return training_curve(self._run.name, epochs, quantity).figure()
-
-
-def _check_threshold(threshold: float | None) -> None:
-    if threshold is not None and not math.isfinite(threshold):
-        raise UserError(f"{option('threshold', threshold)} must be a finite number.")

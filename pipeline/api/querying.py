@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import ProjectBase
+from store.display import folded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,7 @@ class Querying(ProjectBase):
                     run.method,
                     len(run.members),
                     len(run.class_names),
-                    ", ".join(each.dataset for each in store.datasets(run.run)),
+                    ", ".join(e.dataset for e in folded(store.datasets(run.run))),
                     run.created_at,
                 )
                 for run in store.runs()

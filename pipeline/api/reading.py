@@ -50,6 +50,20 @@ class Reading(RunBase):
         """Error and calibration on each labelled dataset."""
         return self._view("classification", narrowing)
 
+    def selective(self, **narrowing: Any) -> "pd.DataFrame":
+        """How well each score finds the wrong predictions of each labelled dataset.
+
+        Example:
+            ```python
+            run.selective(dataset="id", member=None).sort_values("aurc")
+            ```
+        """
+        return self._view("selective", narrowing)
+
+    def corruptions(self, **narrowing: Any) -> "pd.DataFrame":
+        """The corruption and the severity of each dataset that `score(corrupt=...)` made."""
+        return self._view("corruptions", narrowing)
+
     def ablation(self, **narrowing: Any) -> "pd.DataFrame":
         """The metrics of each ensemble score over subsets of the members."""
         return self._view("ablation", narrowing)

@@ -1,13 +1,11 @@
 """Reports, comparisons and figures."""
 
-from dataclasses import replace
-
 from pipeline.api.base import Handle, ProjectBase, RunBase
 from pipeline.api.keywords import Names, Numbers, Runs, member_numbers, names, run_names
 from pipeline.api.plots import RunPlots
 from pipeline.api.project_plots import ProjectPlots
 from pipeline.api.reports import ComparisonReport, Report
-from store.display import METRICS
+from store.display import METRICS, SELECTIVE_METRICS
 from store.errors import UserError, unknown
 from store.wording import command, option
 
@@ -29,7 +27,8 @@ class ProjectReporting(ProjectBase):
             *runs: Runs or their names. Default: every run and every experiment.
             experiment: Instead of runs, compare this experiment's methods over its repeats.
             metric: Only these of `auroc`, `fpr95_id_pos`, `fpr95_ood_pos`, `aupr_in` and
-                `aupr_out`. Default: tables show the first three, and data holds all.
+                `aupr_out`, or of `aurc` and `error_auroc`. Default: data holds the first five, and
+                tables the first three, with the last two in a terminal and in HTML.
             score: Only these scores.
 
         Returns:
@@ -130,8 +129,11 @@ def _report(
     from store.analysis.summary import summarise
 
     for name in metrics:
-        if name not in METRICS:
-            raise unknown("metric", name, METRICS)
+        if name not in METRICS | SELECTIVE_METRICS:
+            raise unknown("metric", name, METRICS | SELECTIVE_METRICS)
+        if experiment and name in SELECTIVE_METRICS:
+            raise UserError(f"An experiment's tables have no {name}. Report its runs instead.")
+    of_ood = [name for name in metrics if name in METRICS]
     if experiment and runs:
         raise UserError(f"Give runs or {option('experiment', experiment)}, not both.")
     with handle._open() as store:
@@ -142,20 +144,24 @@ def _report(
             )
         wanted = [experiment] if experiment else []
         if not runs and not experiment:
-            runs, wanted = store.run_names(), experiment_names(store)
+            runs, wanted = (
+                store.run_names(),
+                experiment_names(store) if of_ood or not metrics else [],
+            )
         summaries = [summarise(store, name) for name in runs]
         experiments = [summarise_experiment(store, name) for name in wanted]
     if scores:
         known = [row.score for summary in summaries for row in summary.rows]
+        known += [row.score for summary in summaries for row in summary.selective]
         known += [at[0] for each in experiments for arm in each.arms for at in arm.metrics]
         for name in scores:
             if name not in known:
                 raise unknown("score", name, dict.fromkeys(known))
-        summaries = [replace(s, rows=[r for r in s.rows if r.score in scores]) for s in summaries]
+        summaries = [summary.of_scores(scores) for summary in summaries]
     return Report(
         handle._files.database,
         tuple((summary, metrics) for summary in summaries),
-        tuple((each, metrics, scores) for each in experiments),
+        tuple((each, of_ood, scores) for each in experiments),
     )
 
 

@@ -13,7 +13,7 @@ from pipeline.api.base import PathLike
 from pipeline.api.tabular import Tabular
 from pipeline.reports import markup, row_formats, terminal
 from pipeline.reports.grid import Section
-from store.display import METRICS
+from store.display import METRICS, SELECTIVE_METRICS
 from store.errors import UserError, unknown
 from store.wording import option
 
@@ -30,6 +30,7 @@ Table = tuple[Sequence[str], list[dict[str, Any]]]
 
 HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
 """The metrics that tables for people show unless others are named."""
+_ON_SCREEN = (*HEADLINE, *SELECTIVE_METRICS)
 
 
 class Format(StrEnum):
@@ -67,6 +68,10 @@ class Document(Tabular):
     def _menus(self) -> "list[Menus]":
         """The charts of each section."""
 
+    def _typeset_sections(self) -> list[Section]:
+        """The tables of Markdown and LaTeX, which go into users' documents and so stay the same."""
+        return self._sections()
+
     def to_frame(self) -> "pd.DataFrame":
         """The numbers, with the columns of the CSV. Rates are fractions, at full precision."""
         import pandas as pd
@@ -97,9 +102,9 @@ class Document(Tabular):
             case Format.json:
                 return json.dumps(self._json(), indent=1) + "\n"
             case Format.markdown:
-                return markup.markdown(self._sections())
+                return markup.markdown(self._typeset_sections())
             case Format.latex:
-                return markup.latex(self._sections())
+                return markup.latex(self._typeset_sections())
             case Format.html:
                 from pipeline.reports import html
 
@@ -166,9 +171,15 @@ class Report(Document):
         return Report(self._database, runs, experiments)
 
     def _sections(self) -> list[Section]:
+        return self._sections_of(_ON_SCREEN)
+
+    def _typeset_sections(self) -> list[Section]:
+        return self._sections_of(HEADLINE)
+
+    def _sections_of(self, default: Sequence[str]) -> list[Section]:
         from pipeline.reports.sections import experiment_section, run_section
 
-        return [run_section(summary, metrics or HEADLINE) for summary, metrics in self._runs] + [
+        return [run_section(summary, metrics or default) for summary, metrics in self._runs] + [
             experiment_section(experiment, metrics or HEADLINE, scores)
             for experiment, metrics, scores in self._experiments
         ]
@@ -212,7 +223,7 @@ class Report(Document):
                         f"The run {run.name!r} has changed since this report was made, so the "
                         "charts would not match the tables. Make the report again."
                     )
-                menus.append(run_charts(run, summary, metrics or HEADLINE))
+                menus.append(run_charts(run, summary, metrics or _ON_SCREEN))
         return menus + [
             experiment_charts(experiment, metrics or HEADLINE, scores)
             for experiment, metrics, scores in self._experiments

@@ -10,6 +10,7 @@ from pipeline.api.gating import Gating
 from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
+from store.display import folded
 from store.errors import UserError, counted, listed
 
 
@@ -47,7 +48,7 @@ class Run(Scoring, Reading, RunReporting, Calibrating, Exporting, Gating, Auditi
     def _summary(self) -> tuple[str, list[tuple[str, str, int]]]:
         try:
             with self._open() as store:
-                run, datasets = store.run(self.name), store.datasets(self.name)
+                run, datasets = store.run(self.name), folded(store.datasets(self.name))
         except UserError:
             return f"Run {self.name!r}, which is not in the store", []
         members, classes = counted(len(run.members), "member"), len(run.class_names)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, RunBase
+from pipeline.api.keywords import Names, names
 from pipeline.scores.keywords import with_score_keywords
+from store.corruptions import corruptions_named
 from store.errors import UserError
 from store.wording import option
 
@@ -26,6 +28,7 @@ class Scoring(RunBase):
         id: Any = None,  # noqa: A002
         ood: Any = None,
         shift: Any = None,
+        corrupt: Names = None,
         calibration: Any = None,
         fit: Any = None,
         no_fit: bool = False,
@@ -53,6 +56,8 @@ class Scoring(RunBase):
             ood: Images of other classes: a dict of names, a list, or one dataset. A text may be
                 `NAME=SOURCE`.
             shift: Changed images of known classes, to be accepted. Given like `ood`.
+            corrupt: Also score `id` degraded by these, at five severities: `noise`, `blur`, `jpeg`,
+                `brightness`, `contrast`, `pixelation` or `all`. These sets then follow `id`.
             calibration: Held-out in-distribution images, for `calibrate`.
             fit: The training images, for the feature scores. A run trained on files knows them.
             no_fit: Leave out the feature scores that need fitting.
@@ -120,6 +125,7 @@ class Scoring(RunBase):
                 overwrite,
                 skip_unreadable,
                 ignore_labels,
+                corrupt=corruptions_named(names(corrupt)),
             )
             changed = score_run(job, self._files, world, self._progress)
         note_changes(self.name, changed, self._progress)

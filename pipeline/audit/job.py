@@ -16,7 +16,8 @@ CHECKS = (
 
 def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
     """Every result: the findings first, then what could not be checked. Nothing is changed."""
-    run, datasets = store.run(name), store.datasets(name)
+    run = store.run(name)
+    datasets = [each for each in store.datasets(name) if not each.corruption]  # copies of id
     reopened = Reopened(run, open_sources, progress)
     stored = [dataset_images(store, run, dataset) for dataset in datasets]
     learned = list(training_images(store, run, reopened))

@@ -10,7 +10,7 @@ from pipeline.commands import options
 from pipeline.commands.console import opened, say
 from pipeline.commands.options import flag
 from pipeline.commands.printing import write_sections
-from store.display import METRICS
+from store.display import METRICS, SELECTIVE_METRICS
 
 
 def report(
@@ -21,7 +21,9 @@ def report(
     experiment: Annotated[
         str | None, flag("Compare this experiment's methods over its repeats.", None, "NAME")
     ] = None,
-    metric: Annotated[list[str] | None, flag(f"Only these of {', '.join(METRICS)}.")] = None,
+    metric: Annotated[
+        list[str] | None, flag(f"Only these of {', '.join(METRICS | SELECTIVE_METRICS)}.")
+    ] = None,
     score: Annotated[list[str] | None, flag("Only these scores.")] = None,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:

@@ -9,6 +9,7 @@ from pipeline.commands import options
 from pipeline.commands.console import opened
 from pipeline.commands.options import flag
 from pipeline.commands.score_settings import with_score_flags
+from store.corruptions import CORRUPTIONS
 
 _NAMED, _SPEED = "[NAME=]SOURCE", "Speed"
 
@@ -22,6 +23,10 @@ def score(
     ood: Annotated[list[str] | None, flag("Images of other classes.", None, _NAMED)] = None,
     shift: Annotated[
         list[str] | None, flag("Changed images of known classes, to be accepted.", None, _NAMED)
+    ] = None,
+    corrupt: Annotated[
+        list[str] | None,
+        flag(f"Also score id at five severities of: {', '.join(CORRUPTIONS)}.", None, "NAME|all"),
     ] = None,
     calibration: Annotated[
         str | None, flag("Held-out ID images, for `calibrate`.", None, "SOURCE")
@@ -59,6 +64,7 @@ def score(
             id=inliers,
             ood=SeparateSources(ood or []),
             shift=SeparateSources(shift or []),
+            corrupt=corrupt,
             calibration=calibration,
             fit=fit,
             no_fit=no_fit,

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +32,14 @@ class Batch:
     digests: NDArray[np.uint64]
     sizes: NDArray[np.int32]
     """(N, 2): the width and height before resizing."""
+
+
+class DerivedSource(Source):
+    """Images that are made from another source's, once those are cropped for a network."""
+
+    @abstractmethod
+    def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+        """What `load_batch` gives for it."""
 
 
 def pixel_digest(pixels: NDArray[Any]) -> int:
@@ -88,6 +97,8 @@ def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preproce
 
     The digests and sizes are those from before a torch dataset's transform, where they can be had.
     """
+    if isinstance(source, DerivedSource):
+        return source.batch(indices, preprocesses)
     batch = _cropped(source, indices, preprocesses)
     if source.original is not None:
         for row, picture in enumerate(map(source.original, indices.tolist())):

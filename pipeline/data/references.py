@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from pipeline.data.corrupted import CorruptedRef
 from pipeline.data.in_memory import Given, describe, open_given
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import list_source, open_source
 from pipeline.data.source import Indices, Source
 from pipeline.data.source_types import SourceType
 from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
+from store.corruptions import split_source
 from store.errors import UserError
 from store.stats.groups import (
     FOLDER,
@@ -25,7 +27,7 @@ from store.stats.groups import (
 )
 
 IN_MEMORY = "memory:"
-"""How the stored text of images in memory starts. Others start with `/` or `builtin:`."""
+"""How the text of images in memory starts. Others start with `/`, `builtin:` or `corrupt:`."""
 
 _HIDDEN, _OTHERWISE = "originals=unknown", "normalisation=other"
 
@@ -139,7 +141,11 @@ def data_ref(
 
 def stored_ref(text: str) -> DataRef | None:
     """The images behind a stored text; None if they were in memory. Raises if they are gone."""
-    return None if text.startswith(IN_MEMORY) else OnDisk(parse_source(text))
+    corruption, text = split_source(text)
+    if text.startswith(IN_MEMORY):
+        return None
+    ref = OnDisk(parse_source(text))
+    return CorruptedRef(ref, corruption) if corruption else ref
 
 
 def hid_originals(text: str) -> bool:

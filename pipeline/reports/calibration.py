@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.reports.grid import Grid, Number, Section, percent
+from pipeline.reports.reliability import severity_grids
 from store.analysis.calibration import Calibration
+from store.records import ID
 from store.stats.decisions import Share
 from store.stats.guarantee import per_class_terms
 
@@ -14,6 +16,7 @@ COLUMNS = {
     "by_class": ("class", "class_name", "dataset", *_SHARE),
     "class_thresholds": ("class", "class_name", "threshold", "rank", "samples"),
 }
+ERROR_COLUMNS = ("dataset", "accepted", "wrong", "error", "low", "high", "overall_error")
 _SHARE_HEADER = ("Samples", "Flagged", "Flagged, %", "95% from", "95% to")
 _CLASSES_SHOWN = 20
 
@@ -60,7 +63,10 @@ def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
         return share.whole, share.part, share.rate, *share.interval
 
     return {
-        "rates": [(name, role, *values(share)) for name, role, share in found.rates],
+        "rates": [
+            (name, role, *values(share))
+            for name, role, share in [*found.rates, *found.corrupted.values()]
+        ],
         "by_class": [
             (index, _class_name(found, index), found.by_class_dataset, *values(share))
             for index, share in found.by_class.items()
@@ -72,12 +78,23 @@ def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
     }
 
 
+def error_rows(found: Calibration) -> list[tuple[Any, ...]]:
+    """The rows under `ERROR_COLUMNS`."""
+    return [
+        (name, kept.whole, kept.part, kept.rate, *kept.interval, overall.rate)
+        if kept
+        else (name, 0, 0, None, None, None, overall.rate)
+        for name, kept, overall in found.errors
+    ]
+
+
 def section(run: str, found: Calibration) -> Section:
     """The threshold, and tables of what it flags."""
     threshold, detection = found.threshold, found.threshold.detection
     rows = [[name, role, *_cells(share)] for name, role, share in found.rates]
     caption = "Only OOD should be flagged. The intervals are Wilson's."
     grids = [Grid("", ["Dataset", "Role", *_SHARE_HEADER], rows, caption)]
+    grids += [_error_grid(found), *_corruption_grids(found)]
     name = "Threshold"
     if threshold.per_class:
         name, grids = "Overall threshold", grids + _class_grids(found)
@@ -86,7 +103,8 @@ def section(run: str, found: Calibration) -> Section:
         guarantee(found),
     ]
     if threshold.split_seed is not None:
-        notes.append("The row of id counts only its other samples.")
+        copies = ", as do its corrupted copies" if found.corrupted else ""
+        notes.append(f"The row of id counts only its other samples{copies}.")
     title = f"{run}: {detection.score} of {detection.owner}"
     return Section(title, [grid for grid in grids if grid.rows], notes + found.notes)
 
@@ -94,6 +112,28 @@ def section(run: str, found: Calibration) -> Section:
 def _cells(share: Share) -> list[str | Number | None]:
     counts = [Number(str(share.whole)), Number(str(share.part))]
     return [*counts, *map(percent, (share.rate, *share.interval))]
+
+
+def _error_grid(found: Calibration) -> Grid:
+    shown = {rate.dataset for rate in found.rates}
+    rows: list[list[str | Number | None]] = [
+        [name, Number(str(accepted)), Number(str(wrong))]
+        + [None if rate is None else percent(rate) for rate in rates]
+        for name, accepted, wrong, *rates in error_rows(found)
+        if name in shown
+    ]
+    header = ["Dataset", "Accepted", "Wrong", "Error, %", "95% from", "95% to", "No threshold, %"]
+    return Grid("The classifier's error on the labelled images that are accepted", header, rows)
+
+
+def _corruption_grids(found: Calibration) -> list[Grid]:
+    alarms = {each.dataset: each.flagged.rate for each in [*found.rates, *found.corrupted.values()]}
+    errors = {each.dataset: each.accepted.rate for each in found.errors if each.accepted}
+    grids = []
+    for title, rates in (("False alarms", alarms), ("Error among the accepted", errors)):
+        own = {each: rates[each.dataset] for each in found.corrupted if each.dataset in rates}
+        grids += severity_grids(f"{title} in corrupted id, %", own, rates.get(ID))
+    return grids
 
 
 def _class_grids(found: Calibration) -> list[Grid]:

@@ -3,27 +3,69 @@
 from collections.abc import Sequence
 
 from pipeline.reports.html import Menus
-from store.analysis.curves import detection_curves
+from store.analysis.corruptions import by_severity
+from store.analysis.curves import detection_curves, series_of
 from store.analysis.ensembles import by_size
 from store.analysis.experiments import TOTAL, Experiment
 from store.analysis.run_results import RunResults
+from store.analysis.selective import best_first, selective_curves
 from store.analysis.summary import Summary
 from store.analysis.titles import series_title
-from store.display import METRICS
+from store.display import METRICS, SELECTIVE_METRICS
+from store.figures.canvas import Chart
+from store.figures.corruptions import severity_curves
 from store.figures.distributions import Histograms
 from store.figures.ensemble_size import size_curves
 from store.figures.methods import method_bars
 from store.figures.overview import metric_dots
+from store.figures.risk_coverage import risk_coverage_by_score
 from store.figures.roc import curve_chart
 from store.records import ID, Series
+from store.stats.decisions import accepting
 
 _AT_FIRST = 5
 """The lines that show until the reader clicks others in the legend."""
+_MOST = 12
+"""The scores in a chart of risk and coverage, whose legend lies above it."""
 
 
 def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Menus:
     """The charts of the scores that a summary has."""
-    if not summary.rows:
+    menus = _detection_charts(run, summary, [each for each in metrics if each in METRICS])
+    if any(each in SELECTIVE_METRICS for each in metrics):
+        menus["Risk and coverage"] = _risk_charts(run, summary)
+    menus["As images degrade"] = _corruption_charts(run, summary)
+    return {heading: charts for heading, charts in menus.items() if charts}
+
+
+def _risk_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
+    wanted, charts = {row.score for row in summary.selective}, {}
+    for dataset in run.named("id", "shift"):
+        scores = dict.fromkeys(row.score for row in best_first(run, dataset) if row.score in wanted)
+        chosen = [series for _, series in series_of([run], list(scores)[:_MOST], [1])]
+        if curves := selective_curves(run, chosen, dataset):
+            charts[dataset] = risk_coverage_by_score(run, curves, dataset).showing_first(_AT_FIRST)
+    return charts
+
+
+def _corruption_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
+    """For the best few scores only, since each is read for up to 30 datasets."""
+    if not (run.corrupted and ID in run.datasets):
+        return {}
+    wanted = {row.score for row in summary.rows} | {row.score for row in summary.selective}
+    scores = [score for score in run.ranked_scores if score in wanted or not wanted]
+    charts = {}
+    for _, series in series_of([run], scores[:_AT_FIRST], [1]):
+        threshold = accepting(run.values(series, [ID])[ID], 95)
+        found = by_severity(run, series, threshold)
+        charts[series_title(run, series)] = severity_curves(run, series, found, threshold)
+    return charts
+
+
+def _detection_charts(
+    run: RunResults, summary: Summary, metrics: Sequence[str]
+) -> dict[str, dict[str, Chart]]:
+    if not (summary.rows and metrics):
         return {}
     order = {score: place for place, score in enumerate(run.ranked_scores)}
     rows = sorted(summary.rows, key=lambda row: (row.single, order[row.score]))
@@ -38,7 +80,7 @@ def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Men
             chart = size_curves(run, shown, metric, summary.columns[0])
             sizes[METRICS[metric].label] = chart.showing_first(_AT_FIRST)
     datasets = [ID, *ood, *run.named("shift")]
-    menus = {
+    return {
         "Scores by dataset": {METRICS[m].label: metric_dots(run, summary, m) for m in metrics},
         "ROC curves": {
             name: curve_chart(own, "roc", "ood").showing_first(_AT_FIRST)
@@ -51,7 +93,6 @@ def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Men
         },
         "Ensemble size": sizes,
     }
-    return {heading: charts for heading, charts in menus.items() if charts}
 
 
 def experiment_charts(

@@ -5,6 +5,7 @@ from typing import Any
 
 from store.analysis.experiments import Experiment
 from store.analysis.summary import Summary
+from store.display import METRICS
 from store.records import ID
 
 Record = dict[str, Any]
@@ -19,12 +20,19 @@ EXPERIMENT_COLUMNS = (
 
 def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
     """The numbers of a run's tables."""
-    best = {(c, metric): summary.best(c, metric) for c in summary.columns for metric in metrics}
+    of_ood = [name for name in metrics if name in METRICS]
+    best = {(c, metric): summary.best(c, metric) for c in summary.columns for metric in of_ood}
     rows: list[tuple[Any, ...]] = [
         (row.single, row.score, column.name, metric, cell, cell.value == best[column, metric])
         for row in summary.rows
         for column, cells in row.cells.items()
-        for metric, cell in ((name, cells[name]) for name in metrics)
+        for metric, cell in ((name, cells[name]) for name in of_ood)
+    ]
+    rows += [
+        (row.single, row.score, row.dataset, metric, cell, summary.is_best(row, metric))
+        for row in summary.selective
+        for metric, cell in row.cells.items()
+        if metric in metrics
     ]
     rows += [
         (each.single, None, each.dataset, metric, cell, None)

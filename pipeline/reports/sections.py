@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from pipeline.reports.grid import Grid, Number, Section, percent, plain
+from pipeline.reports.reliability import corrupted_error_grids, selective_grids
 from store.analysis.experiments import PARTS, TOTAL, Experiment
 from store.analysis.summary import Cell, Column, Summary
-from store.display import METRICS
+from store.display import METRICS, SELECTIVE_METRICS
 from store.errors import counted
 
 _ACCURACY = {
@@ -25,9 +26,9 @@ def _title(metric: str) -> str:
 
 
 def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
-    """A table for each metric, with scores as rows, and one of error and calibration."""
+    """Tables of the metrics, with scores as rows, and of error and calibration."""
     run, grids = summary.run, []
-    for metric in metrics if summary.rows else ():
+    for metric in [each for each in metrics if each in METRICS and summary.rows]:
         best = {column: summary.best(column, metric) for column in summary.columns}
         rows: list[list[str | Number | None]] = []
         for row in summary.rows:
@@ -39,16 +40,18 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
             rows.append([_kind(row.single), row.score, *entries])
         header = ["Model", "Score", *(column.name for column in summary.columns)]
         grids.append(Grid(_title(metric), header, rows, METRICS[metric].meaning))
-    if summary.accuracy:
+    grids += selective_grids(summary, [each for each in metrics if each in SELECTIVE_METRICS])
+    if accuracy := summary.uncorrupted_accuracy:
         rows = [
             [
                 _kind(each.single),
                 each.dataset,
                 *(_accuracy(n, each.cells.get(n)) for n in _ACCURACY),
             ]
-            for each in summary.accuracy
+            for each in accuracy
         ]
         grids.append(Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY.values()], rows))
+    grids += corrupted_error_grids(summary)
     notes = list(summary.notes)
     if grids and len(run.members) > 1:
         notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")

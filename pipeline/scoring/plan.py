@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 
 from pipeline.data.classes import adopted_names, class_order_warnings
+from pipeline.data.corrupted import Corrupted, check_corruptible
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.data.source import Source
+from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
 from pipeline.scoring.fit_data import OpenFitData, open_fit_data
 from pipeline.scoring.requests import Request, ScoreJob
 from pipeline.scoring.sources import OpenSources
+from store.corruptions import Corruption
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import UserError, counted, listed
 from store.records import CALIBRATION, ID, RunRecord
 from store.wording import SOURCE, command, option
 
@@ -74,8 +77,13 @@ class _Planner:
             self._name_classes()
         for request in job.requests:
             self._add(request, job.skip_unreadable, job.ignore_labels)
-        for name in [name for name in self._stored if name not in self._sources]:
-            self._revisit(self._datasets[name])
+        others = {name: each for name, each in self._stored.items() if name not in self._sources}
+        copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
+        for name, each in others.items():
+            if each.corruption not in copies:
+                self._revisit(self._datasets[name])
+        if copies or job.corrupt:
+            self._corrupt(copies)
         run, fit = self._run, None
         if settings.use_fit:
             fit = open_fit_data(job, run, files, self._opened, self._progress)
@@ -129,14 +137,67 @@ class _Planner:
         elif old.labels is not None and (new.labels is None or (old.labels != new.labels).any()):
             self._progress.note(f"The labels of {new.name!r} have changed.")
 
-    def _revisit(self, dataset: PlannedDataset) -> None:
-        """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
+    def _corrupt(self, stored: list[Corruption]) -> None:
+        """Plan the corrupted copies of `id`. Whenever it is opened, the stored ones follow it."""
+        new = [each for each in self._job.corrupt if each not in stored]
+        lacking = any(self._is_needed(self._datasets[each.dataset]) for each in stored)
+        if ID not in self._sources:
+            if not (new or lacking):
+                return
+            self._open_id()
+        original, images = self._datasets[ID], self._sources[ID]
+        preprocesses = [member_spec(member).preprocess for member in self._run.members]
+        for warning in check_corruptible(images, preprocesses):
+            self._progress.warn(warning)
+        if stored and original.fingerprint != self._stored[ID].fingerprint:
+            self._progress.note(f"So are its {counted(len(stored), 'corrupted set')}.")
+        for corruption in [*stored, *new]:
+            name, source = corruption.dataset, Corrupted(images, corruption)
+            if name in self._sources:
+                remedy = f"Name yours otherwise than {option('corrupt', corruption.name)} does."
+                raise UserError(f"Two datasets are named {name!r}. {remedy}")
+            dataset = replace(
+                original, name=name, role="shift", source=corruption.source(original.source),
+                fingerprint=source.fingerprint, group=None,
+            )  # fmt: skip
+            if corruption in new and name in self._stored and not self._job.overwrite:
+                raise UserError(
+                    f"The run has another dataset named {name!r}, from {self._stored[name].source}."
+                    f" Add {option('overwrite', True)} to replace it."
+                )
+            self._sources[name], self._datasets[name] = source, dataset
+
+    def _open_id(self) -> None:
+        problem = "The corrupted sets are made from the images of id."
+        remedy = f"Give them too, with {option(ID, SOURCE)}."
+        if ID not in self._stored:
+            raise UserError(f"{problem} {remedy}")
+        try:
+            ref = stored_ref(self._stored[ID].source)
+        except UserError as error:
+            raise UserError(f"{problem} {error} {remedy}") from error
+        if ref is None:
+            raise UserError(
+                f"{problem} Those were in memory, and the store keeps no copy. {remedy}"
+            )
+        self._reopen(self._datasets[ID], ref)
+
+    def _reopen(self, dataset: PlannedDataset, ref: DataRef) -> None:
+        skip = self._job.skip_unreadable or dataset.name in self._had_skipped
+        self._add(Request(dataset.name, dataset.role, ref), skip, dataset.labels is None)
+
+    def _is_needed(self, dataset: PlannedDataset) -> bool:
+        """Whether a member has yet to see a stored dataset's images."""
         outputs, members = dataset.outputs(self._files, self._run), self._run.members
         # Files that a published member has lost are a matter for the repair.
         if outputs.precision == self._stored_precision:
             members = members[self._stored[dataset.name].members :]
-        needed = any(outputs.to_run(members, shard) for shard in outputs.shards)
-        if self._job.requests and not needed:
+        return any(outputs.to_run(members, shard) for shard in outputs.shards)
+
+    def _revisit(self, dataset: PlannedDataset) -> None:
+        """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
+        needed = self._is_needed(dataset)
+        if (self._job.requests or self._job.corrupt) and not needed:
             return
         try:
             ref = stored_ref(dataset.source)
@@ -146,8 +207,7 @@ class _Planner:
             self._progress.warn(f"{dataset.name!r} keeps its scores. {error}")
             return
         if ref is not None:
-            skip = self._job.skip_unreadable or dataset.name in self._had_skipped
-            self._add(Request(dataset.name, dataset.role, ref), skip, dataset.labels is None)
+            self._reopen(dataset, ref)
         elif needed:
             cause = f"It was given in memory ({dataset.source}), and the store keeps no copy."
             raise self._images_needed(dataset, cause)

@@ -15,6 +15,7 @@ from pipeline.runs import check_name
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import CustomScores
 from pipeline.scoring.recipe import changed_settings
+from store.corruptions import Corruption
 from store.db.files import Files
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Role, RunRecord
@@ -120,8 +121,10 @@ class ScoreJob:
     overwrite: bool = False
     skip_unreadable: bool = False
     ignore_labels: bool = False
+    corrupt: Sequence[Corruption] = ()
 
     @property
     def is_bare(self) -> bool:
         """Whether it asks for nothing new, and so for a check of everything."""
-        return not (self.requests or self.fit or self.changes.settings or self.changes.custom)
+        datasets = self.requests or self.corrupt or self.fit
+        return not (datasets or self.changes.settings or self.changes.custom)

@@ -15,9 +15,10 @@ from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults, Values
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import ClassThreshold, Threshold
+from store.corruptions import Corruption
 from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
-from store.stats.decisions import Share, accepting, flagged, flagged_by_class
+from store.stats.decisions import Classes, Share, accepting, flagged, flagged_by_class, right_among
 from store.stats.guarantee import Promise, just_above
 from store.wording import FILE, SOURCE, Flags, command, option, speaking
 
@@ -50,6 +51,15 @@ class Rate(NamedTuple):
     flagged: Share
 
 
+class AcceptedErrors(NamedTuple):
+    """The wrong predictions among a dataset's labelled samples."""
+
+    dataset: str
+    accepted: Share | None
+    """Among those that a threshold accepts. None if it accepts none."""
+    overall: Share
+
+
 @dataclass(frozen=True)
 class Calibration:
     """A threshold, and what it does to samples that had no part in it. Its texts name no option."""
@@ -64,6 +74,10 @@ class Calibration:
     by_class_dataset: str | None = None
     """Where those were counted: `id`, or for want of its labels the calibration samples."""
     class_names: tuple[str, ...] = ()
+    errors: list[AcceptedErrors] = field(default_factory=list)
+    """Of those datasets in `rates` and `corrupted` that have labels and predictions."""
+    corrupted: dict[Corruption, Rate] = field(default_factory=dict)
+    """The rates of the corrupted copies of `id`, which `rates` leaves out."""
 
 
 def find_threshold(
@@ -179,15 +193,17 @@ def counts_frames_singly(stored: StoredScores, saved: Threshold) -> bool:
     return again.samples != saved.samples or again.value > saved.value
 
 
-def measure_threshold(stored: StoredScores, threshold: Threshold) -> Calibration:
+def measure_threshold(
+    stored: StoredScores, threshold: Threshold, with_corrupted: bool = False
+) -> Calibration:
     """What a threshold does to the ID test samples, and to each OOD and shift dataset."""
     run, used = stored.run, used_for(stored, threshold)
     names = run.named("id", "ood", "shift")
     having = run.named("id", "ood", "shift", having=[threshold.detection.series])
 
     def tested(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
-        is_split = threshold.split_seed is not None and dataset == threshold.dataset
-        return column[~used] if is_split else column
+        of_id = dataset == ID or dataset in run.corrupted
+        return column[~used] if threshold.split_seed is not None and of_id else column
 
     def judged(dataset: str) -> tuple[Values, Values]:
         return tested(dataset, stored.scores(dataset)), tested(
@@ -218,8 +234,42 @@ def measure_threshold(stored: StoredScores, threshold: Threshold) -> Calibration
         by_class.pop(NO_LABEL, None)
         warnings += warn.of_classes(run, threshold, by_class)
         notes[:0] = warn.worst_class(run, labelled, by_class)
+    corrupted = {
+        corruption: Rate(name, "shift", flagged(*judged(name)))
+        for name, corruption in run.corrupted.items()
+        if with_corrupted
+    }
+    errors = []
+    for name, role, _ in [*rates, *corrupted.values()]:
+        if role == "ood" or (known := run.classes(name)) is None:
+            continue
+        try:
+            predictions = stored.known_predictions(name)
+        except UserError:  # a subset's predictions need files that its threshold may not
+            notes.append(
+                "The error on accepted images is left out: these members' outputs are lost."
+            )
+            break
+        if predictions is not None:
+            accepted = np.less(*judged(name))
+            errors += _errors(name, tested(name, known), tested(name, predictions), accepted)
     classes = tuple(run.record.class_names)
-    return Calibration(threshold, rates, warnings, notes, by_class, labelled, classes)
+    return Calibration(
+        threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted
+    )
+
+
+def _errors(
+    dataset: str, labels: Classes, predictions: Classes, accepted: Mask
+) -> list[AcceptedErrors]:
+    """One row, or none where a split has left no labelled sample."""
+
+    def wrong(among: Mask) -> Share | None:
+        right = right_among(labels, predictions, among)
+        return Share(right.whole - right.part, right.whole) if right else None
+
+    overall = wrong(np.ones_like(accepted))
+    return [AcceptedErrors(dataset, wrong(accepted), overall)] if overall else []
 
 
 def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:

@@ -94,7 +94,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
         raise unknown("experiment", name, experiment_names(store), remedy)
     datasets: dict[str, Dataset] = {}
     for run in [run for each in runs.values() for run in each]:
-        datasets |= {each.dataset: each for each in store.datasets(run)}
+        datasets |= {each.dataset: each for each in store.datasets(run) if not each.corruption}
     columns = ood_columns(list(datasets.values()))
     arms = []
     for (arm, method), own in runs.items():

@@ -63,7 +63,7 @@ def members_behind(run: RunResults) -> str | None:
     behind = {name: each.members for name, each in run.datasets.items() if each.members < members}
     if not behind or run.record.method == "imported-scores":
         return None
-    counts = ", ".join(f"{name} by {count}" for name, count in behind.items())
+    counts = ", ".join(f"{name} by {n}" for name, n in behind.items() if name not in run.corrupted)
     return (
         f"Only some of the {members} members of {run.name} have scored: {counts}. "
         f"`{command('score', run.name)}` adds the others."

@@ -22,6 +22,8 @@ class RunResults:
         self.store, self.name = store, name
         self.record = store.run(name)
         self.datasets = {each.dataset: each for each in store.datasets(name)}
+        self.corrupted = {n: e.corruption for n, e in self.datasets.items() if e.corruption}
+        """The corrupted copies of `id`, which are shown only where they are asked for."""
         self.info = {each.score: each for each in store.score_info(name)}
         """What each score is, those that are left out too."""
         self.labels = store.score_labels(name)
@@ -99,12 +101,14 @@ class RunResults:
         return dataset in self._series and self._series[dataset].issuperset(series)
 
     def named(self, *roles: Role, having: Iterable[Series] = ()) -> list[str]:
-        """The datasets of some roles, or of any, that have all of some series."""
+        """The datasets of some roles, or of any, that have some series and are not corrupted."""
         needed = list(having)
         return [
             name
             for name, each in self.datasets.items()
-            if (not roles or each.role in roles) and self.has(name, *needed)
+            if (not roles or each.role in roles)
+            and self.has(name, *needed)
+            and name not in self.corrupted
         ]
 
     def among(self, datasets: Iterable[str]) -> str:
@@ -167,10 +171,10 @@ def run_list(store: Store) -> list[tuple[str, str, str | None, str, int, int, in
 
 
 def dataset_names(store: Store) -> list[str]:
-    """The name of every OOD and shift dataset in the store, oldest first."""
+    """The name of every OOD and shift dataset in the store, oldest first and corrupted last."""
     rows = store.rows(
         "SELECT dataset FROM _store.datasets_data WHERE role IN ('ood', 'shift') "
-        "GROUP BY dataset ORDER BY min(dataset_id)"
+        "GROUP BY dataset ORDER BY bool_and(starts_with(source, 'corrupt:')), min(dataset_id)"
     )
     return [name for (name,) in rows]
 

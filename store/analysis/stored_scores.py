@@ -54,16 +54,19 @@ class StoredScores:
 
     def predictions(self, dataset: str) -> Classes:
         """Every sample's predicted class."""
-        if self.detection.members is None:
-            found = self.run.predictions(self.detection.member, dataset)
-        else:
-            found = self.subset_predictions(dataset)
+        found = self.known_predictions(dataset)
         if found is None or not 0 <= found.min() <= found.max() < len(self.run.record.class_names):
             raise UserError(
                 f"Thresholds per class need each sample's predicted class, and {dataset!r} lacks "
                 f"that of {self.detection.owner}. Import it, or drop {option('per_class', True)}."
             )
         return found
+
+    def known_predictions(self, dataset: str) -> Classes | None:
+        """The same, or None where the score's owner has none."""
+        if self.detection.members is None:
+            return self.run.predictions(self.detection.member, dataset)
+        return self.subset_predictions(dataset)
 
     def draws(self, dataset: str) -> Draws:
         """Which samples depend on each other."""

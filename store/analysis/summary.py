@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from store.analysis.generated_noise import noise_alone
 from store.db.reader import Store
-from store.display import METRICS, with_remedy
+from store.display import METRICS, SELECTIVE_METRICS, with_remedy
 from store.errors import listed
 from store.records import Classification, Dataset, Metrics, RunRecord, Series
 from store.wording import FILE, SOURCE, command
@@ -54,6 +55,17 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class SelectiveRow:
+    """How well one score finds the mistakes on one labelled dataset."""
+
+    dataset: str
+    score: str
+    single: bool
+    cells: dict[str, Cell]
+    """`error_auroc` is absent where some predictions are not a mix of right and wrong."""
+
+
+@dataclass(frozen=True)
 class Summary:
     """All that a report says of one run."""
 
@@ -63,6 +75,36 @@ class Summary:
     rows: list[Row]
     accuracy: list[Accuracy]
     notes: list[str]
+    selective: list[SelectiveRow]
+
+    @property
+    def uncorrupted_accuracy(self) -> list[Accuracy]:
+        """`accuracy` without the corrupted copies of `id`, which would swamp a table."""
+        corrupted = {each.dataset for each in self.datasets if each.corruption}
+        return [row for row in self.accuracy if row.dataset not in corrupted]
+
+    def of_scores(self, scores: Sequence[str]) -> "Summary":
+        """The same, with only some scores' rows."""
+        return replace(
+            self,
+            rows=[row for row in self.rows if row.score in scores],
+            selective=[row for row in self.selective if row.score in scores],
+        )
+
+    def is_best(self, row: SelectiveRow, metric: str) -> bool:
+        """Whether no score finds a dataset's mistakes better."""
+        return row.cells[metric].value == self._best_selective[row.dataset, metric]
+
+    @cached_property
+    def _best_selective(self) -> dict[tuple[str, str], float]:
+        values: dict[tuple[str, str], list[float]] = {}
+        for row in self.selective:
+            for metric, cell in row.cells.items():
+                values.setdefault((row.dataset, metric), []).append(cell.value)
+        return {
+            (dataset, metric): (max if SELECTIVE_METRICS[metric].higher_is_better else min)(found)
+            for (dataset, metric), found in values.items()
+        }
 
     def best(self, column: Column, metric: str) -> float | None:
         """The best value that any score has in a column."""
@@ -100,7 +142,8 @@ def summarise(store: Store, run: str) -> Summary:
     for series in store.series(run):
         groups.setdefault((series.member is not None, series.score), []).append(series)
     rows = []
-    for (single, score), members in sorted(groups.items(), key=lambda item: not item[0][0]):
+    groups = dict(sorted(groups.items(), key=lambda item: not item[0][0]))
+    for (single, score), members in groups.items():
         cells = {
             column: _cells([[metrics[name, each] for name in column.datasets] for each in members])
             for column in columns
@@ -116,7 +159,31 @@ def summarise(store: Store, run: str) -> Summary:
     notes = [*_notes(store, record, datasets), *noise_notes(record, metrics)]
     if rows:
         notes += noise_alone(datasets)
-    return Summary(record, datasets, columns, rows, accuracy, notes)
+    selective = _selective(store, run, datasets, groups)
+    return Summary(record, datasets, columns, rows, accuracy, notes, selective)
+
+
+def _selective(
+    store: Store, run: str, datasets: list[Dataset], groups: Mapping[tuple[bool, str], list[Series]]
+) -> list[SelectiveRow]:
+    """A row of single members needs all of them, as in the other tables."""
+    stored = {
+        (dataset, score, member): values
+        for dataset, score, member, *values in store.rows(
+            f"SELECT dataset, score, member, {', '.join(SELECTIVE_METRICS)} "
+            "FROM _store.selective_data JOIN _store.datasets_data USING (dataset_id) "
+            f"WHERE run_id = {store.run_id(run)}"
+        )
+    }
+    rows = []
+    for dataset in (each.dataset for each in datasets):
+        for (single, score), members in groups.items():
+            if all((dataset, *each) in stored for each in members):
+                columns = zip(*(stored[dataset, *each] for each in members), strict=True)
+                named = zip(SELECTIVE_METRICS, columns, strict=True)
+                cells = {name: over_members(each) for name, each in named if None not in each}
+                rows.append(SelectiveRow(dataset, score, single, cells))
+    return rows
 
 
 def _cells(by_member: list[list[Metrics]]) -> dict[str, Cell]:
@@ -176,6 +243,11 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
         notes.append(
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
             f"`{command('score', run.run)}` adds the others."
+        )
+    if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
+        notes.append(
+            f"The scores were tuned on {listed(tuned_on)}, which no table of detection metrics "
+            "counts."
         )
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.db import subsets
+from store.db.array_files import ColumnFile
 from store.db.checksums import parsing, read_json
 from store.db.reader import Store
 from store.db.subsets import Subset, SubsetScores
@@ -30,6 +31,22 @@ def read_rounding(subsets_path: Path) -> dict[Series, float]:
         return {Series(score, member): error for score, member, error in read_json(path)}
 
 
+def rounding_of(store: Store, dataset: Dataset) -> dict[Series, float]:
+    """The same, or nothing for a dataset of imported scores or of store format 1."""
+    if not dataset.subsets:
+        return {}
+    path = store.files.root / dataset.subsets
+    return read_rounding(path) if ColumnFile(path, dataset.samples).has_checksums else {}
+
+
+def only_rounding(low: float, high: float, rounding: float) -> bool:
+    """Whether values in a range are ties, whose order would be a made-up result."""
+    # Where nothing was measured, as for imported scores, a few last digits are rounding.
+    single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
+    digits = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
+    return high - low <= max(rounding, digits)
+
+
 class _DatasetScores:
     """One dataset's scores. Only one score's members are held in memory at a time."""
 
@@ -42,13 +59,11 @@ class _DatasetScores:
             for info in store.score_info(run)
             if info.level == "average"
         }
-        self.rounding: dict[Series, float] = {}
+        self.rounding = rounding_of(store, dataset)
         self._of_subsets = None
         if dataset.subsets:
             path = store.files.root / dataset.subsets
             self._of_subsets = SubsetScores(path, dataset.samples, dataset.members)
-            if self._of_subsets.columns.has_checksums:  # store format 1 measured no rounding
-                self.rounding = read_rounding(path)
         self._held: dict[Series, Values] = {}
 
     def values(self, series: Series) -> Values:
@@ -83,12 +98,8 @@ class _Reference:
         self._low, self._high = float(values.min()), float(values.max())
 
     def metrics(self, ood: Values, rounding: float) -> Metrics:
-        """Values that differ only by rounding are ties: their order would be a made-up result."""
         low, high = min(self._low, float(ood.min())), max(self._high, float(ood.max()))
-        # Where nothing was measured, as for imported scores, a few last digits are rounding.
-        single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
-        digits = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
-        if high - low <= max(self._rounding, rounding, digits):
+        if only_rounding(low, high, max(self._rounding, rounding)):
             ties = (Sorted(np.zeros(len(each))) for each in (self._values, ood))
             return replace(detection_metrics(*ties), auroc_low=0.5, auroc_high=0.5)
         return detection_metrics(self._sorted, Sorted(ood))

@@ -21,6 +21,10 @@ ALTER TABLE _store.epochs_data ADD COLUMN validation_accuracy DOUBLE;
 ALTER TABLE _store.score_info_data ADD COLUMN level VARCHAR;
 ALTER TABLE _store.score_info_data ADD COLUMN member_score VARCHAR;
 ALTER TABLE _store.score_info_data ADD COLUMN version INTEGER;
+CREATE TABLE _store.selective_data (
+    dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, aurc DOUBLE NOT NULL,
+    error_auroc DOUBLE
+);
 CREATE TABLE _store.class_thresholds_data (
     dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, members INTEGER[],
     class INTEGER NOT NULL, threshold DOUBLE NOT NULL, rank INTEGER, samples INTEGER NOT NULL
@@ -66,12 +70,15 @@ DROP TABLE found;
 
 
 def _to_format_2(connection: DuckDBPyConnection) -> None:
+    from store.db.selective import fill_selective  # only an older store pays for NumPy
+
     for view in _VIEWS_OF_FORMAT_1:
         connection.execute(f"DROP VIEW IF EXISTS {view}")
     for macro in ("roc_points", "threshold_counts"):
         connection.execute(f"DROP MACRO TABLE IF EXISTS {macro}")
     connection.execute(_TABLES_OF_FORMAT_2)
     connection.execute(_SCORE_INFO_OF_FORMAT_2)
+    fill_selective(connection)
 
 
 MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {1: _to_format_2}

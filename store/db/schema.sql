@@ -62,6 +62,11 @@ CREATE TABLE _store.classification_data (
     top5_error DOUBLE, nll DOUBLE, brier DOUBLE, ece DOUBLE
 );
 
+CREATE TABLE _store.selective_data (
+    dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, aurc DOUBLE NOT NULL,
+    error_auroc DOUBLE
+);
+
 CREATE TABLE _store.metrics_data (
     dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, auroc DOUBLE NOT NULL,
     auroc_low DOUBLE NOT NULL, auroc_high DOUBLE NOT NULL, fpr95_id_pos DOUBLE NOT NULL,

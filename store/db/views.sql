@@ -19,6 +19,10 @@ CREATE VIEW datasets AS
 SELECT run, dataset, role, samples, ood_group, members, source
 FROM _store.datasets_data JOIN _store.runs_data USING (run_id);
 
+CREATE VIEW corruptions AS
+SELECT run, dataset, split_part(source, ':', 2) AS corruption, TRY_CAST(split_part(source, ':', 3) AS INTEGER) AS severity
+FROM _store.datasets_data JOIN _store.runs_data USING (run_id) WHERE role = 'shift' AND starts_with(source, 'corrupt:');
+
 CREATE VIEW samples AS
 SELECT run, dataset, sample, source, label, width, height, digest
 FROM _store.samples_data JOIN _store.named USING (dataset_id);
@@ -36,6 +40,9 @@ SELECT run, dataset, sample, member, score, value FROM _store.scores_data JOIN _
 CREATE VIEW classification AS
 SELECT run, dataset, member, samples, error, top5_error, nll, brier, ece
 FROM _store.classification_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW selective AS
+SELECT run, dataset, score, member, aurc, error_auroc FROM _store.selective_data JOIN _store.named USING (dataset_id);
 
 CREATE VIEW metrics AS
 SELECT run, dataset, score, member, auroc, auroc_low, auroc_high, fpr95_id_pos, fpr95_ood_pos, aupr_in, aupr_out

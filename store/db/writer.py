@@ -10,15 +10,17 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
-from store.db.evaluation import evaluate
+from store.db.evaluation import evaluate, rounding_of
 from store.db.files import Files
 from store.db.reader import Store
+from store.db.selective import selective_rows
 from store.errors import UserError
 from store.records import ID, Dataset, DatasetRows, Epoch, RunRecord, ScoreInfo, Series
 
 _RUN_TABLES = ("members", "epochs", "score_info", "runs")
 _DATASET_TABLES = (
-    "predictions", "scores", "series", "classification", "metrics", "ablation", "datasets",
+    "predictions", "scores", "series", "classification", "selective", "metrics", "ablation",
+    "datasets",
 )  # fmt: skip
 _BATCH = 1 << 17
 _SAME_THRESHOLD = " AND ".join(
@@ -83,6 +85,10 @@ class Writer(Store):
             self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
         self._stream("predictions", key, _prediction_batches(rows))
         self._stream("scores", key, _score_batches(rows))
+        if rows.classification:
+            labels, rounding = self.labels(run, dataset.dataset), rounding_of(self, dataset)
+            found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
+            self.insert("selective", list(found))
 
     def remove_threshold(self, row: int) -> None:
         """Remove the threshold with that rowid, and those of its classes."""

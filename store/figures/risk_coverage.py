@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from store.analysis.run_results import RunResults
+from store.analysis.selective import SelectiveCurve
 from store.analysis.titles import series_title
-from store.figures.canvas import Chart, drawing, label, percent_axis, threshold_trace
-from store.figures.colours import BLUE, nth
+from store.figures.canvas import Chart, Spec, drawing, label, percent_axis, threshold_trace
+from store.figures.colours import BLUE, DASHES, colours_of, nth
 from store.records import Series
 from store.stats.decisions import Selective
 from store.stats.metrics import Sorted
@@ -42,15 +43,42 @@ def risk_coverage(
         "Risk and coverage",
         f"{run.name} · {series_title(run, series)}",
         "Lower is better. An accepted OOD image is an error; dots mark the threshold.",
-        drawing(
-            traces,
-            340,
-            showlegend=True,
-            xaxis=percent_axis("Images accepted (coverage)", range=[0, 1.02]),
-            yaxis=percent_axis("Error among the accepted (risk)", rangemode="tozero"),
-        ),
+        _drawing(traces, 340),
         ("inputs", "coverage", "risk", "threshold"),
         lambda: [
             (name, *point) for name, curve in curves.items() for point in np.array(curve).T.tolist()
         ],
+    )
+
+
+def risk_coverage_by_score(
+    run: RunResults, curves: Sequence[SelectiveCurve], dataset: str
+) -> Chart:
+    """Several scores' curves on one labelled dataset, each named with its AURC."""
+    traces = []
+    for series, points, aurc in curves:
+        name = label(f"{series_title(run, series)}: {aurc:.2%}")
+        dash = DASHES[1 + (series.member - 1) % (len(DASHES) - 1)] if series.member else DASHES[0]
+        line = {"color": colours_of(run.store).score(series.score), "width": 2, "dash": dash}
+        words = {"name": name, "legendgroup": name, "hovertemplate": f"<b>{name}</b><br>{_HOVER}"}
+        traces.append(threshold_trace(points, "lines") | words | {"line": line})
+    return Chart(
+        "Risk and coverage",
+        f"{run.name} · {dataset} · the legend gives the AURC",
+        "The lowest scores are accepted first. Lower is better; the legend gives the area, AURC.",
+        _drawing(traces, 440),
+        ("score", "member", "coverage", "risk", "threshold"),
+        lambda: [
+            (*each.series, *point) for each in curves for point in np.array(each.points).T.tolist()
+        ],
+    )
+
+
+def _drawing(traces: Sequence[Spec], height: int) -> Spec:
+    return drawing(
+        traces,
+        height,
+        showlegend=True,
+        xaxis=percent_axis("Images accepted (coverage)", range=[0, 1.02]),
+        yaxis=percent_axis("Error among the accepted (risk)", rangemode="tozero"),
     )

@@ -76,6 +76,13 @@ def flagged_by_class(
     return dict(sorted(shares, key=lambda item: -item[1].rate))
 
 
+def right_among(classes: Classes, predictions: Classes, among: NDArray[np.bool_]) -> Share | None:
+    """The right predictions among some samples that have a label; None if there are none."""
+    counted = among & (classes != NO_LABEL)
+    right = Share(int(np.count_nonzero(counted & (classes == predictions))), int(counted.sum()))
+    return right if right.whole else None
+
+
 def precision(recall: float, false_alarm: float, prevalence: float) -> float | None:
     """The share of flagged inputs that are OOD, if `prevalence` of all are; None if none is."""
     hits = prevalence * recall

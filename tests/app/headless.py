@@ -25,6 +25,7 @@ VIEWS = {
     "threshold": ("threshold", {}),
     "by recall": ("threshold", {"by": "recall", "log_score": "1"}),
     "by value": ("threshold", {"by": "value"}),
+    "mistakes": ("reliability", {}),
     "alarms": ("samples", {"sample": ["id", "0"]}),
     "misses": ("samples", {"samples": "misses"}),
     "nearest": ("samples", {"samples": "nearest"}),

@@ -99,7 +99,7 @@ def test_moving_the_threshold_and_reloading_its_link(page, site, made):
         expect(tile(page, "ID accepted")).to_have_text(f"{1 - alarms.mean():.2%}")
         expect(tile(page, "OOD flagged")).to_have_text(f"{caught.mean():.2%}")
         expect(tile(page, "Precision")).to_have_text(f"{hits / (hits + false):.2%}")
-        expect(tile(page, "Accuracy on accepted ID")).to_have_text(f"{right[~alarms].mean():.2%}")
+        expect(tile(page, "Error on accepted ID")).to_have_text(f"{1 - right[~alarms].mean():.2%}")
         for name, each in values.items():
             expect(row(page, "by-dataset", name).nth(3)).to_have_text(
                 f"{(each >= threshold).sum()}"

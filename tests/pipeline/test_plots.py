@@ -17,7 +17,7 @@ TRUTH = np.repeat([0, 1], SAMPLES)
 CHARTS = [
     "bars", "conditional_histograms", "distributions", "ensemble_gain", "ensemble_size",
     "error_overlap", "joint_density", "overview", "precision_recall", "ranking", "risk_coverage",
-    "roc", "scatter", "training",
+    "roc", "scatter", "selective", "training",
 ]  # fmt: skip
 
 
@@ -70,7 +70,8 @@ def test_every_chart_stands_on_its_own(stored, chart):
 
 
 def test_the_charts_are_listed(stored):
-    assert repr(stored.plot) == "Plotly figures: " + ", ".join(f"{name}()" for name in CHARTS)
+    names = sorted([*CHARTS, "corruptions"])
+    assert repr(stored.plot) == "Plotly figures: " + ", ".join(f"{name}()" for name in names)
 
 
 @pytest.mark.parametrize(("positive", "sign"), [("ood", 1), ("id", -1)])

@@ -16,6 +16,8 @@ def giving_again(run: RunRecord, dataset: Dataset) -> str:
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
     given = {dataset.role: where if dataset.role in (ID, CALIBRATION) else {dataset.dataset: where}}
+    if dataset.corruption:
+        given = {"id": SOURCE}
     if imported:
         probabilities = run.scoring.get("from_probabilities") or None
         line = command("import_logits", run.run, **given, probabilities=probabilities)
