@@ -27,6 +27,7 @@ from pipeline.commands import (
     score,
     sql,
     train,
+    tune,
 )
 from pipeline.commands.console import say
 from pipeline.commands.interrupts import quiet_interrupts
@@ -50,6 +51,7 @@ cli.command("register", rich_help_panel=_MAKE)(register.register)
 cli.command("score", rich_help_panel=_MAKE)(score.score)
 cli.command("experiment", rich_help_panel=_MAKE)(experiment.experiment)
 cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)
+cli.command("tune", rich_help_panel=_MAKE)(tune.tune)
 cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
 cli.command("import-scores", rich_help_panel=_MAKE)(import_scores.import_scores)
 cli.command("report", rich_help_panel=_READ)(report.report)

@@ -52,6 +52,7 @@ _SCORING = {
     "versions": Counts.RESULT | Counts.POOLING,
     "fit": Counts.NOTHING,
     "in_training": Counts.NOTHING,
+    "validation_id": Counts.NOTHING,
 }
 
 _ADDED_LATER = {"scaled_output": False, "pretrained": False, "frozen": False, "optimiser": "sgd"}

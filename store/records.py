@@ -19,6 +19,11 @@ CALIBRATION = "calibration"
 NO_LABEL = -1
 
 
+def given_as(role: Role) -> Role:
+    """The option that takes a dataset of some role. Only tuning makes validation data."""
+    return "ood" if role == "validation" else role
+
+
 def now() -> datetime:
     """The time in UTC, without a zone, as the store keeps it."""
     return datetime.now(UTC).replace(tzinfo=None, microsecond=0)

@@ -10,11 +10,12 @@ from pipeline.api.gating import Gating
 from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
+from pipeline.api.tuning import Tuning
 from store.display import folded
 from store.errors import UserError, counted, listed
 
 
-class Run(Scoring, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing):
+class Run(Scoring, Tuning, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing):
     """A named ensemble in a project. Every method sees the store as it is at that moment.
 
     `Project.register`, `Project.train` and `project[name]` give one.

@@ -36,7 +36,9 @@ class Scoring(RunBase):
         data_root: PathLike = ".",
         skip_unreadable: bool = False,
         ignore_labels: bool = False,
+        with_: Names = None,
         custom_score: Any = None,
+        custom_setting: Any = None,
         precision: str | None = None,
         batch_size: int | None = None,
         compile: bool = False,  # noqa: A002
@@ -65,8 +67,10 @@ class Scoring(RunBase):
             data_root: The benchmark's data folder.
             skip_unreadable: Leave out unreadable images, and record them.
             ignore_labels: Treat these images as unlabelled.
-            custom_score: Scores of your own: a function, a `[NAME=]FILE.py:FUNCTION`, a list of
-                those, or a dict of names.
+            with_: Opt-in scores to add, such as `"odin"`, or `"all"`. The run keeps them.
+            custom_score: Scores of your own: a function, a class or an object, a
+                `[NAME=]FILE.py:FUNCTION`, a list of those, or a dict of names.
+            custom_setting: Their settings, as `{"SCORE.SETTING": value}`.
             precision: `"float32"` or `"bfloat16"`. The run keeps it; a new run has float32.
             batch_size: Images in a forward pass. Default: to suit the device.
             compile: Use `torch.compile`.
@@ -88,6 +92,7 @@ class Scoring(RunBase):
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.ranks import join_world
         from pipeline.scoring.job import score_run
+        from pipeline.scoring.optional import optional_names
         from pipeline.scoring.publish import note_changes
         from pipeline.scoring.requests import (
             Changes,
@@ -116,12 +121,14 @@ class Scoring(RunBase):
                 settings["precision"] = precision
             if no_fit or fit_data is not None:
                 settings["use_fit"] = not no_fit
+            added = optional_names(names(with_))
+            changes = Changes(settings, custom_score, added=added, custom_settings=custom_setting)
             job = ScoreJob(
                 self.name,
                 requests,
                 Compute(choose_device(device), batch_size, compile),
                 fit_data,
-                Changes(settings, custom_score),
+                changes,
                 overwrite,
                 skip_unreadable,
                 ignore_labels,
@@ -136,7 +143,9 @@ class Scoring(RunBase):
         self,
         *,
         as_: str | None = None,
+        with_: Names = None,
         custom_score: Any = None,
+        custom_setting: Any = None,
         drop_score: str | Sequence[str] | None = None,
         overwrite: bool = False,
         **settings: Any,
@@ -147,8 +156,10 @@ class Scoring(RunBase):
 
         Args:
             as_: Leave this run as it is, and change a copy of this name.
+            with_: Opt-in scores to add, or `"all"`. Only `score` adds `odin` and `adascale`.
             custom_score: Scores of your own to add, given as to `score`.
-            drop_score: The names of custom scores to remove.
+            custom_setting: Their settings, as `{"SCORE.SETTING": value}`.
+            drop_score: The names of custom or opt-in scores to remove.
             overwrite: Let the copy replace a run of its name.
             **settings: The scores' settings, such as `temperature` or `knn_k`.
 
@@ -162,12 +173,14 @@ class Scoring(RunBase):
         """
         from pipeline.device import own_torch_settings
         from pipeline.ranks import join_world
+        from pipeline.scoring.optional import from_stored_outputs
         from pipeline.scoring.publish import note_changes
         from pipeline.scoring.requests import Changes
         from pipeline.scoring.rescore import RescoreJob, rescore_run
 
         dropped = [drop_score] if isinstance(drop_score, str) else drop_score or []
-        changes = Changes(settings, custom_score, dropped, newest=True)
+        added = from_stored_outputs(self.name, names(with_), settings, self._progress)
+        changes = Changes(settings, custom_score, dropped, True, added, custom_setting)
         job = RescoreJob(self.name, changes, as_, overwrite)
         with own_torch_settings(), join_world() as world:
             changed = rescore_run(job, self._files, world, self._progress)

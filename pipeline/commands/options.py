@@ -32,6 +32,9 @@ _SCORES = "Scores (kept with the run, and applied to all of its datasets)"
 CustomScores = Annotated[
     list[str] | None, flag("Add a score of your own.", _SCORES, "[NAME=]FILE.py:FUNCTION")
 ]
+CustomSettings = Annotated[
+    list[str] | None, flag("Set a setting of your own score.", _SCORES, "SCORE.SETTING=VALUE")
+]
 Classes = Annotated[
     str | None,
     flag("The class names in the outputs' order, or a file of them.", None, "A,B,C|FILE"),

@@ -6,7 +6,7 @@ import typer
 
 from pipeline.commands import options
 from pipeline.commands.console import opened
-from pipeline.commands.score_settings import with_score_flags
+from pipeline.commands.score_settings import With, with_score_flags
 
 
 @with_score_flags
@@ -15,8 +15,12 @@ def rescore(
     copy_as: Annotated[
         str | None, typer.Option("--as", metavar="RUN", help="Change a copy of this name instead.")
     ] = None,
+    with_: With = None,
     custom_score: options.CustomScores = None,
-    drop_score: Annotated[list[str] | None, options.flag("Remove a custom score.")] = None,
+    custom_setting: options.CustomSettings = None,
+    drop_score: Annotated[
+        list[str] | None, options.flag("Remove a custom or opt-in score.")
+    ] = None,
     overwrite: options.Overwrite = False,
     db: options.Database = options.DEFAULT_DATABASE,
     **settings: Any,
@@ -25,7 +29,9 @@ def rescore(
     with opened(db) as project:
         project[run].rescore(
             as_=copy_as,
+            with_=with_,
             custom_score=custom_score,
+            custom_setting=custom_setting,
             drop_score=drop_score,
             overwrite=overwrite,
             **settings,

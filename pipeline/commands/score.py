@@ -8,7 +8,7 @@ import typer
 from pipeline.commands import options
 from pipeline.commands.console import opened
 from pipeline.commands.options import flag
-from pipeline.commands.score_settings import with_score_flags
+from pipeline.commands.score_settings import With, with_score_flags
 from store.corruptions import CORRUPTIONS
 
 _NAMED, _SPEED = "[NAME=]SOURCE", "Speed"
@@ -45,7 +45,9 @@ def score(
     ignore_labels: Annotated[
         bool, typer.Option("--ignore-labels", help="Treat these sources as unlabelled.")
     ] = False,
+    with_: With = None,
     custom_score: options.CustomScores = None,
+    custom_setting: options.CustomSettings = None,
     precision: Annotated[str | None, flag("float32 (default) or bfloat16.", _SPEED)] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Default: to suit the device.", rich_help_panel=_SPEED)
@@ -72,7 +74,9 @@ def score(
             data_root=data_root,
             skip_unreadable=skip_unreadable,
             ignore_labels=ignore_labels,
+            with_=with_,
             custom_score=custom_score,
+            custom_setting=custom_setting,
             precision=precision,
             batch_size=batch_size,
             compile=compiled,

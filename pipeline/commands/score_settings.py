@@ -7,8 +7,19 @@ import typer
 
 from pipeline.scores.declaration import Setting
 from pipeline.scores.keywords import with_settings
+from pipeline.scores.registry import OPTIONAL_SCORES
 
 PANEL = "Scores (kept with the run, and applied to all of its datasets)"
+
+With = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--with",
+        metavar="SCORE|all",
+        help=f"Add an opt-in score: {', '.join(OPTIONAL_SCORES)}.",
+        rich_help_panel=PANEL,
+    ),
+]
 
 
 def with_score_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -15,6 +15,7 @@ INPUTS = {
     "member": ("logits", "features", "head", "fit", "settings", "member"),
     "ensemble": ("logits", "probabilities", "mean_probabilities"),
     "fitted": ("fit", "head"),
+    "perturbation": ("images", "network", "std"),
 }
 """What a function can ask for. An ensemble's logits and probabilities have the members first."""
 
@@ -34,6 +35,8 @@ class Setting:
     meaning: str
     bounds: Mapping[str, float] = field(default_factory=dict)
     """Any of gt, ge, lt and le."""
+    candidates: Sequence[float] = ()
+    """The values that tuning tries."""
 
     @property
     def help(self) -> str:
@@ -68,10 +71,26 @@ class Step:
     def needs(self) -> set[str]:
         """The inputs that it asks for, itself or through what it uses."""
         inputs = {name for names in INPUTS.values() for name in names}
-        return {name for step in self.steps for name in step.parameters if name in inputs}
+        named = {name for step in self.steps for name in step.parameters if name in inputs}
+        if any(isinstance(step, Fitted) and step.perturbations for step in self.steps):
+            named.add("fit")
+        return named
+
+    @cached_property
+    def perturbations(self) -> list["Perturbation"]:
+        """Those of its steps that run the network."""
+        return list(dict.fromkeys(step for step in self.steps if isinstance(step, Perturbation)))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **self.constants, **keywords)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Perturbation(Step):
+    """One value for each image that takes gradients through the network, and so the images.
+
+    A score that uses it gets its batch's values, and fitted state those of some fit images.
+    """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,6 +116,8 @@ class Score(Step):
     paper: str = ""
     position: float = math.inf
     """Its place in tables. Scores without one come last, by name."""
+    optional: bool = False
+    """A run has it only on request."""
     needs_raw_logits: bool = False
     """It means nothing on the logs of probabilities."""
     detail: Callable[..., str | None] | None = None
@@ -118,6 +139,11 @@ def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:
 def ensemble_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:
     """Declare a score of several members. It gets a member score as (members, samples)."""
     return lambda f: Score(name=f.__name__, function=f, level="ensemble", **declared)
+
+
+def perturbation(**declared: Any) -> Callable[[Callable[..., Any]], Perturbation]:
+    """Declare a step on normalised `images`. `std` is that of the normalisation, as (C, 1, 1)."""
+    return lambda f: Perturbation(name=f.__name__, function=f, **declared)
 
 
 def fitted(state: Callable[..., Any], **declared: Any) -> Callable[[Callable[..., Any]], Fitted]:

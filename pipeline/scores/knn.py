@@ -27,6 +27,7 @@ K = Setting(
     f"The neighbour that knn measures. Default {USUAL_K}, or a quarter of the smallest class if "
     f"that has under {_LARGE_CLASS} fit images.",
     {"ge": 1},
+    candidates=(1, 5, 10, 20, 50, 100, 200, 500, 1000),
 )
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pipeline.scores.fit import Fit, Head
 
 
-ALPHA = Setting("nci_alpha", float, 1e-4, "NCI's α.", {"ge": 0})
+ALPHA = Setting("nci_alpha", float, 1e-4, "NCI's α.", {"ge": 0}, (0, 1e-4, 1e-3, 1e-2))
 
 
 @member_score(

@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from pipeline.scores.fit import Fit, Head
 
 
-PERCENTILE = Setting("react_percentile", float, 90.0, "Where ReAct clips.", {"gt": 0, "lt": 100})
+PERCENTILE = Setting(
+    "react_percentile",
+    float,
+    90.0,
+    "Where ReAct clips.",
+    {"gt": 0, "lt": 100},
+    candidates=(85, 90, 95, 99),
+)
 
 
 class Clipping(NamedTuple):

@@ -62,7 +62,12 @@ def find_score(name: str, version: int) -> Score:
 
 _DECLARED = _discover()
 
-SCORES = in_order(_DECLARED.values())
+ALL_SCORES = in_order(_DECLARED.values())
 """The newest version of each score."""
 
-SETTINGS = settings_of(SCORES.values())
+SCORES = {name: score for name, score in ALL_SCORES.items() if not score.optional}
+"""Those that every new run has."""
+
+OPTIONAL_SCORES = {name: score for name, score in ALL_SCORES.items() if score.optional}
+
+SETTINGS = settings_of(ALL_SCORES.values())

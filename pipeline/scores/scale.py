@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from pipeline.scores.fit import Fit, Head
 
 
-PERCENTILE = Setting("scale_percentile", float, 85.0, "SCALE's percentile.", {"gt": 0, "lt": 100})
+PERCENTILE = Setting(
+    "scale_percentile",
+    float,
+    85.0,
+    "SCALE's percentile.",
+    {"gt": 0, "lt": 100},
+    candidates=(65, 70, 75, 80, 85, 90, 95),
+)
 
 
 @member_score(

@@ -8,13 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.scores.declaration import INPUTS, Fitted, InapplicableError, Score, Step
+from pipeline.scores.declaration import (
+    INPUTS,
+    Fitted,
+    InapplicableError,
+    Perturbation,
+    Score,
+    Step,
+)
 from pipeline.scores.fit import Fit, Head, gather
+from pipeline.scores.gradients import Forward
 from pipeline.scores.settings import ScoreSettings
 from store.errors import unknown
 from store.records import Member
 
 _FLOOR = -1e30
+_NO_IMAGES = "It needs the images and the network."
 
 
 def prepared(logits: Tensor, temperature: float) -> Tensor:
@@ -41,10 +50,17 @@ class Scorer:
     def head(self) -> Head:
         raise InapplicableError("They need the last linear layer.")
 
+    def on_fit_images(self, step: Perturbation) -> Tensor:
+        """A perturbation's values on a sample of the fit data."""
+        raise InapplicableError(_NO_IMAGES)
+
     def batch(
-        self, logits: Tensor, features: Tensor | None, known: Mapping[Score, Tensor] | None = None
+        self, logits: Tensor, features: Tensor | None, known: Mapping[Step, Tensor] | None = None
     ) -> Callable[[Score], Tensor]:
-        """Gives any score of these raw outputs. Each is computed once, unless it is `known`."""
+        """Gives any score of these raw outputs. Each is computed once, unless it is `known`.
+
+        The values of perturbations must be known.
+        """
         inputs = {"logits": prepared(logits, self.settings.temperature)}
         if features is not None:
             inputs["features"] = features.double()
@@ -67,7 +83,7 @@ class Scorer:
         return step(**self._arguments(step, step.parameters, {}, {}))
 
     def _values(
-        self, score: Score, inputs: Mapping[str, Tensor], found: dict[Score, Tensor]
+        self, score: Score, inputs: Mapping[str, Tensor], found: dict[Step, Tensor]
     ) -> Tensor:
         if score not in found:
             found[score] = score(**self._arguments(score, score.parameters, inputs, found))
@@ -78,7 +94,7 @@ class Scorer:
         step: Step,
         names: Iterable[str],
         inputs: Mapping[str, Tensor],
-        found: dict[Score, Tensor],
+        found: dict[Step, Tensor],
     ) -> dict[str, Any]:
         arguments = _settings(step, self.settings, names)
         for name in names:
@@ -87,6 +103,12 @@ class Scorer:
                 arguments[name] = self.state(used)
             elif isinstance(used, Score):
                 arguments[name] = self._values(used, inputs, found)
+            elif isinstance(used, Perturbation) and isinstance(step, Fitted):
+                arguments[name] = self.on_fit_images(used)
+            elif isinstance(used, Perturbation):
+                if used not in found:
+                    raise InapplicableError(_NO_IMAGES)
+                arguments[name] = found[used]
             elif name in inputs:
                 arguments[name] = inputs[name]
             elif name in ("head", "fit", "settings", "member"):
@@ -171,6 +193,17 @@ class EnsembleScorer:
                     arguments[name] = self._inputs[name]
             self._found[score] = score(**arguments)
         return self._found[score]
+
+
+def perturbed(
+    step: Perturbation, settings: ScoreSettings, images: Tensor, network: Forward, std: Tensor
+) -> Tensor:
+    """A perturbation's values for a batch of network inputs, on the CPU in float64."""
+    inputs = {"images": images, "network": network, "std": std}
+    arguments = {name: inputs[name] for name in step.parameters if name in inputs}
+    with torch.no_grad():
+        values: Tensor = step(**arguments, **_settings(step, settings, step.parameters))
+    return values.cpu().double()
 
 
 def members_used(score: Score) -> list[str]:

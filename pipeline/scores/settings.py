@@ -1,12 +1,15 @@
 """The settings of a run's scores. They apply to all of its datasets, and the store keeps them."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer
 
 from pipeline.scores.declaration import Score, Setting
 from pipeline.scores.registry import (
+    ALL_SCORES,
     FIRST_RELEASE,
+    OPTIONAL_SCORES,
     SCORES,
     SETTINGS,
     find_score,
@@ -14,6 +17,9 @@ from pipeline.scores.registry import (
     settings_of,
 )
 from pipeline.settings import Settings
+
+Value = bool | int | float | str
+"""What a setting of a user's own score can be."""
 
 
 class FitData(Settings):
@@ -35,6 +41,15 @@ class CustomScore(Settings):
     function: str
     """FILE.py:FUNCTION, or the file of a stored callable, relative to the run's folder."""
     digest: str
+    settings: dict[str, Value] = Field(default_factory=dict)
+    """Those of its own settings that were given or tuned."""
+    fitted: bool = False
+    """Whether its `fit` method is called."""
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a score without either has the record, and the hash, of the first release."""
+        return {name: value for name, value in dump(self).items() if value}
 
 
 def _field(setting: Setting) -> Any:
@@ -69,6 +84,8 @@ class ScoreSettings(_Declared):
     """The stored logits are logs of imported probabilities."""
     versions: dict[str, int] | None = None
     """The run's built-in scores. None stands for those of the first release."""
+    validation_id: list[str] = Field(default_factory=list)
+    """Those of the validation datasets that hold ID images."""
 
     def model_post_init(self, context: Any) -> None:
         # A default belongs to a version, so it is known only now.
@@ -82,12 +99,15 @@ class ScoreSettings(_Declared):
         absent = SETTINGS.keys() - self.declared.keys()
         if self.versions is None:
             absent.add("versions")
+        if not self.validation_id:
+            absent.add("validation_id")
         return {name: value for name, value in dump(self).items() if name not in absent}
 
     @classmethod
     def newest(cls, **values: Any) -> Self:
-        """The settings of a new run: every score, at its newest version."""
-        return cls.parse(values | {"versions": {n: score.version for n, score in SCORES.items()}})
+        """The usual scores, and any optional ones in `versions`, at their newest versions."""
+        names = [*SCORES, *(n for n in values.get("versions") or () if n in OPTIONAL_SCORES)]
+        return cls.parse(values | {"versions": {n: ALL_SCORES[n].version for n in names}})
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
@@ -100,6 +120,17 @@ class ScoreSettings(_Declared):
             name for name, each in self.declared.items() if getattr(self, name) == each.default
         }
         return self.newest(**self.model_dump(exclude=unset))
+
+    def having(self, added: Iterable[str] = (), dropped: Iterable[str] = ()) -> Self:
+        """With more optional scores, or with fewer. The others keep their versions."""
+        before = FIRST_RELEASE if self.versions is None else self.versions
+        versions = before | {n: OPTIONAL_SCORES[n].version for n in added if n not in before}
+        for name in dropped:
+            versions.pop(name, None)
+        if versions == before:
+            return self
+        # Through a second dump, which leaves out the settings of the scores that went.
+        return self.parse(self.parse(self.model_dump() | {"versions": versions}).model_dump())
 
     @property
     def built_in(self) -> dict[str, Score]:

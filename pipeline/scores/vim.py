@@ -20,6 +20,7 @@ DIMENSION = Setting(
     "The size of ViM's principal space. Default 1000 from 2048 features, 512 from 768, else half "
     "of them; and at most half the fit images.",
     {"ge": 1},
+    candidates=(8, 16, 32, 64, 128, 256, 512, 1000),
 )
 
 

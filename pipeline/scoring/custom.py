@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,28 @@ from pipeline.data.spec import split_named
 from pipeline.models.user_code import UserFunction, is_reference
 from pipeline.progress import Progress
 from pipeline.runs import check_name
-from pipeline.scores.declaration import INPUTS, Score
-from pipeline.scores.fit import Head
+from pipeline.scores.declaration import INPUTS, Fitted, Score
+from pipeline.scores.fit import Fit, Head
 from pipeline.scores.registry import FIRST_RELEASE
 from pipeline.scores.scorer import FeatureScorer
-from pipeline.scores.settings import CustomScore, ScoreSettings
+from pipeline.scores.settings import CustomScore, ScoreSettings, Value
 from pipeline.scoring.custom_code import (
     Function,
     KeptFunction,
     keep_callable,
     keep_file,
-    signature_of,
+    run_as,
+)
+from pipeline.scoring.custom_forms import (
+    FIT_INPUTS,
+    FittedObject,
+    call_signature,
+    configured,
+    fit_arguments,
+    fit_inputs,
+    has_fit,
+    repeatably,
+    required,
 )
 from store.display import average_name
 from store.errors import UserError, listed
@@ -52,11 +64,13 @@ def added_scores(
     for name, code in parsed:
         if name in added:
             raise UserError(f"Two custom scores are named {name!r}. {_naming(code)}")
-        trial = _trial(name, _function_of(code), head())
+        is_fitted = _is_fitted(name, _function_of(code), progress)
+        trial, obstacle = _trial(name, is_fitted, head()), None
         if isinstance(code, UserFunction):
-            added[name] = keep_file(code, trial, run_folder)
-            continue
-        added[name], obstacle = keep_callable(name, code, trial, run_folder)
+            kept = keep_file(code, trial, run_folder)
+        else:
+            kept, obstacle = keep_callable(name, code, trial, run_folder)
+        added[name] = kept.model_copy(update={"fitted": is_fitted})
         if obstacle:
             progress.warn(
                 f"The score {name!r} cannot be stored, since {obstacle}. It works in this process; "
@@ -97,31 +111,42 @@ def _parse(given: Any, name: str | None = None) -> tuple[str, Function]:
     # A later built-in's name stays free, so that what worked before it came goes on working.
     if name in FIRST_RELEASE or name.startswith(average_name("")):
         raise UserError(f"The name {name!r} is a built-in score's. {_naming(code)}")
-    parameters = signature_of(_function_of(code)).parameters
-    required = {
-        each.name
-        for each in parameters.values()
-        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
-    if required - set(INPUTS["member"]) or not {"logits", "features"} & set(parameters):
+    function = _function_of(code)
+    parameters = call_signature(function).parameters
+    unknown_inputs = required(call_signature(function)) - set(INPUTS["member"])
+    if unknown_inputs or not {"logits", "features"} & set(parameters):
         raise UserError(
             f"{name}({', '.join(parameters)}) must take `logits` or `features`, and may take "
             f"{listed(INPUTS['member'][2:])}. Rename its parameters."
         )
+    if inspect.isclass(function) and (lacking := required(inspect.signature(function))):
+        raise UserError(f"The class {name} must have a default for {listed(sorted(lacking))}.")
     return name, code
 
 
-def _trial(name: str, function: Function, head: Head) -> Callable[[Function], bool]:
+def _is_fitted(name: str, function: Function, progress: Progress) -> bool:
+    if fit_inputs(function):
+        progress.note(f"The score {name!r} is fitted on the run's fit data, for each member.")
+    elif has_fit(function):
+        progress.warn(
+            f"The `fit` method of the score {name!r} is not called. For that it must take "
+            f"`features`, and may take {listed(FIT_INPUTS[1:])}."
+        )
+    return bool(fit_inputs(function))
+
+
+def _trial(name: str, is_fitted: bool, head: Head) -> Callable[[Function], bool]:
     """Calls a version of a function on made-up inputs, and says whether that went well."""
     generator = torch.Generator().manual_seed(0)
-    features = torch.rand(8, head.weight.shape[1], generator=generator, dtype=torch.float64)
-    scorer = FeatureScorer(features, torch.arange(8) % len(head.bias), head)
+    rows = max(64, 2 * len(head.bias)) if is_fitted else 8
+    features = torch.rand(rows, head.weight.shape[1], generator=generator, dtype=torch.float64)
+    scorer = FeatureScorer(features, torch.arange(rows) % len(head.bias), head)
 
     def trial(version: Function) -> bool:
-        score = _guarded(name, version, signature_of(function))
+        score = _declared(name, _function_of(version), partial(run_as, version), {}, is_fitted)
         # Real inputs may fare better, and a true fault is reported when they don't.
         with suppress(UserError):
-            scorer.batch(head(features), features)(score)
+            scorer.batch(head(features[:8]), features[:8])(score)
             return True
         return False
 
@@ -131,7 +156,58 @@ def _trial(name: str, function: Function, head: Head) -> Callable[[Function], bo
 def load_custom(name: str, custom: CustomScore, run_folder: Path) -> Score:
     """A stored score of the user's."""
     kept = KeptFunction(name, custom, run_folder)
-    return _guarded(name, kept, signature_of(kept.function))
+    return _declared(name, kept.function, kept.run, custom.settings, custom.fitted)
+
+
+def _declared(
+    name: str,
+    code: Function,
+    within: Callable[[Callable[[], Any]], Any],
+    values: Mapping[str, Value],
+    is_fitted: bool,
+) -> Score:
+    """A user's code as a score. All of it runs through `within`."""
+
+    def run(work: Callable[[], Any]) -> Any:
+        try:
+            return within(work)
+        except UserError:
+            raise
+        except Exception as error:  # the user's own code may raise anything
+            raise UserError(f"The score {name!r} raised {type(error).__name__}: {error}") from error
+
+    def made() -> Any:
+        return run(lambda: configured(code, values, fresh=is_fitted))
+
+    inputs = [each for each in call_signature(code).parameters if each in INPUTS["member"]]
+    if not is_fitted:
+        own = cache(made)
+        return _guarded(name, lambda **given: run(partial(own(), **given)), inputs, {})
+
+    def fitting(fit: Fit, head: Head | None = None) -> FittedObject:
+        arguments = fit_arguments(fit_inputs(code), fit, head)
+        with repeatably():
+            score = made()
+            run(lambda: score.fit(**arguments))
+        return FittedObject(score)
+
+    def restored(**kept: Any) -> FittedObject:
+        score = made()
+        vars(score).update(kept)
+        return FittedObject(score)
+
+    def call(fitted: FittedObject, **given: Any) -> Any:
+        return run(partial(fitted.score, **given))
+
+    _take(fitting, ["fit", "head"] if "head" in fit_inputs(code) else ["fit"])
+    step = Fitted(name="custom", function=fitting, state=restored, stored=False)
+    return _guarded(name, call, inputs, {"fitted": step})
+
+
+def _take(function: Function, names: Sequence[str]) -> None:
+    """Have a function ask for just these inputs."""
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
 
 
 def _as_first_released(settings: ScoreSettings) -> ScoreSettings:
@@ -141,19 +217,14 @@ def _as_first_released(settings: ScoreSettings) -> ScoreSettings:
     return settings.model_copy(update=unset)
 
 
-def _guarded(name: str, code: Function, signature: inspect.Signature) -> Score:
+def _guarded(name: str, code: Function, inputs: list[str], uses: dict[str, Fitted]) -> Score:
     checked = False
 
     def call(inputs: dict[str, Any], rows: slice) -> Tensor:
         # Copies, since the other scores use the same tensors.
         own = {n: v[rows].clone() if isinstance(v, Tensor) else v for n, v in inputs.items()}
         first = own["logits" if "logits" in own else "features"]
-        try:
-            result = code(**own)
-        except UserError:
-            raise
-        except Exception as error:  # the user's own code may raise anything
-            raise UserError(f"The score {name!r} raised {type(error).__name__}: {error}") from error
+        result = code(**own)
         try:
             values = torch.as_tensor(result, dtype=torch.float64, device=first.device)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -180,5 +251,5 @@ def _guarded(name: str, code: Function, signature: inspect.Signature) -> Score:
                 )
         return values
 
-    function.__signature__ = signature  # type: ignore[attr-defined]
-    return Score(name=name, function=function, level="member", label=name)
+    _take(function, [*inputs, *uses])
+    return Score(name=name, function=function, level="member", label=name, uses=uses)

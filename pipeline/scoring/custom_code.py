@@ -1,5 +1,6 @@
 """Keeping a custom score's code with its run, so that every dataset gets the very same score."""
 
+import copy
 import hashlib
 import inspect
 import uuid
@@ -32,6 +33,16 @@ def signature_of(function: Function) -> inspect.Signature:
         return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except (TypeError, ValueError):  # some built-in functions have none to show
         return inspect.Signature()
+
+
+def run_as(code: Function, work: Callable[[], Any]) -> Any:
+    """Do some work as a score's code: that of a file finds its modules, and its reads are seen."""
+    if not isinstance(code, UserFunction):
+        return work()
+    # The copy shares the lists of the files that were used.
+    stand_in = copy.copy(code)
+    stand_in.function = work
+    return stand_in()
 
 
 class Holder(nn.Module):
@@ -167,9 +178,10 @@ class KeptFunction:
             raise self._refusal(f"is in {code.path}, which has changed")
         self._check(read)
 
-    def __call__(self, **inputs: Any) -> Any:
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Do some work with `function`."""
         with files_read() as read:
-            result = self._code(**inputs)
+            result = run_as(self._code, work)
         if isinstance(self._code, UserFunction):
             read |= self._code.files
         self._check(read)

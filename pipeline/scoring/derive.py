@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from pipeline.data.classes import Labels
-from pipeline.scores.declaration import InapplicableError, Score
+from pipeline.scores.declaration import InapplicableError, Score, Step
 from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring import rounding
 from pipeline.scoring.classification import Tally
 from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
 from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.perturbed_files import read_perturbed
 from store.db import subsets
 from store.db.array_files import ColumnFile, Values, write_columns
 from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
@@ -106,10 +107,15 @@ class Derivation:
         wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
         needs = {need for score in wanted.values() for need in score.needs}
         outputs = [(member, kind) for kind in ("logits", "features") if kind in needs | {"logits"}]
-        shared = self._of_same_features(scorer)
+        perturbed: dict[Step, Values] = {
+            step: read_perturbed(self.outputs, member, step, scorer.settings)
+            for score in wanted.values()
+            for step in score.perturbations
+        }
+        given = perturbed | self._of_same_features(scorer)
         with write_columns(self._of(member), self.outputs.samples) as columns:
             for rows, (logits, *features) in self._chunks(outputs, "fit" in needs):
-                known = {score: torch.tensor(values[rows]) for score, values in shared.items()}
+                known = {step: torch.tensor(values[rows]) for step, values in given.items()}
                 batch, chunk = scorer.batch(logits, features[0] if features else None, known), {}
                 for name, score in list(wanted.items()):
                     try:
@@ -119,7 +125,9 @@ class Derivation:
                         del wanted[name]
                 columns.append(chunk)
             _, first = next(self._chunks(outputs))
-            batch = scorer.batch(*rounding.disturbed(member, *first))
+            logits, moved = rounding.disturbed(member, *first)
+            known = {step: torch.tensor(v[: len(logits)]) for step, v in perturbed.items()}
+            batch = scorer.batch(logits, moved, known)
             findings = MemberFindings(
                 left_out,
                 {name: text for name, score in wanted.items() if (text := scorer.detail(score))},
@@ -127,14 +135,14 @@ class Derivation:
             )
             write_json(self._of(member).with_suffix(".findings"), vars(findings))
 
-    def _of_same_features(self, scorer: MemberScorer) -> dict[Score, Values]:
+    def _of_same_features(self, scorer: MemberScorer) -> dict[Step, Values]:
         """The scores of the features alone, if a member on the same backbone has them already."""
         if scorer.sibling is None:
             return {}
         return {
             scorer.scores[name]: values
             for name, values in self._columns(self._of(scorer.sibling)).items()
-            if not scorer.scores[name].needs & {"logits", "head", "member"}
+            if not scorer.scores[name].needs & {"logits", "head", "member", "images"}
         }
 
     def score_ensemble(self, members: Sequence[Member], settings: ScoreSettings) -> None:

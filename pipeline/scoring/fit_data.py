@@ -8,6 +8,7 @@ from pipeline.data.source import Source
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.perturbing import lacks_perturbed
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.sources import OpenSources
 from store.db.files import Files, array_key, key
@@ -65,7 +66,8 @@ def _own_fit_data(
     settings = ScoreSettings.model_validate(run.scoring)
     fit = settings.fit
     outputs = fit and fit_outputs(files, fit, settings.precision)
-    needed = not outputs or outputs.need_images(run.members)
+    to_perturb = outputs and lacks_perturbed(files, run, outputs, of_fit=True)
+    needed = not outputs or outputs.need_images(run.members) or to_perturb
     text = fit.source if fit else run.config.get("data")
     if text is None or (job.requests and not needed):
         return None
@@ -78,6 +80,6 @@ def _own_fit_data(
     remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
     if not outputs:
         progress.warn(f"The feature scores need the training data. {cause} {remedy}")
-    elif not all(outputs.of_backbone(member).exists() for member in run.members):
+    elif to_perturb or not all(outputs.of_backbone(member).exists() for member in run.members):
         raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
     return None

@@ -18,6 +18,7 @@ from pipeline.scoring.overlap import (
     count_in_training,
     training_images,
 )
+from pipeline.scoring.perturbing import perturb
 from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring, with_settings
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import ScoreJob, check_requests
@@ -45,8 +46,7 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
         plan = plan_scoring(job, files, progress)
         _check_same_on_all_ranks(plan, world)
         check_overlap(_image_sets(plan, files, decoded=False))
-        opened = [*plan.sources.values(), *([plan.fit.source] if plan.fit else [])]
-        repair = Repair(files, plan.run, plan.datasets, progress, job.compute, opened)
+        repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
         repair.lost, unknown = world.agree(lambda: _check_files(job, plan, repair))
         if unknown and _has_new_id_images(plan, files):
             repair.raise_lost()
@@ -119,6 +119,7 @@ def _score(
     for warning in [each for each in check_overlap(sets) if each not in told]:
         told.add(warning)
         progress.warn(warning)
+    perturb(files, plan.run, plan.datasets, plan.opened, compute, world, progress)
     counts = _count_training_images(plan, sets, lacks_digests)
     members = [
         replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))

@@ -11,18 +11,22 @@ import torch
 from torch import Tensor
 
 from pipeline.models.members import member_head
-from pipeline.scores.declaration import Fitted, InapplicableError, Score
+from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
 from pipeline.scores.fit import Fit, Head, gather
 from pipeline.scores.scorer import Scorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.fitted_files import keep_tensors, read_first_sums, read_tensors, state_key
 from pipeline.scoring.outputs import Array, Outputs, by_backbone
+from pipeline.scoring.perturbed_files import read_perturbed
 from store.db.array_files import load_array
 from store.db.checksums import DamagedFileError
 from store.db.files import Files, array_key, key
 from store.display import NO_FIT_DATA
+from store.errors import UserError
+from store.identity import scoring_identity
 from store.records import Member, RunRecord
+from store.wording import option
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
 
@@ -108,6 +112,8 @@ class MemberScorer(Scorer):
     def obstacle(self, score: Score) -> str | None:
         """Why a score can't be computed, as far as that is known without fitting it."""
         network = self.member.network
+        if "images" in score.needs and not network:
+            return "They need the images and the networks, and only logits were imported."
         if score.needs & {"features", "head", "fit"}:
             if not network:
                 return "They need features, and only logits were imported."
@@ -156,8 +162,17 @@ class MemberScorer(Scorer):
                 keep_tensors(sums, path)
         return Fit.gathered(sums, labels)
 
+    def on_fit_images(self, step: Perturbation) -> Tensor:
+        values = read_perturbed(self._fit_outputs, self.member, step, self.settings, of_fit=True)
+        return torch.from_numpy(values)
+
     def _derive(self, step: Fitted) -> Any:
-        if self._sibling and "head" not in step.needs:
+        for name in self.settings.custom.keys() & self.scores.keys():
+            if step in self.scores[name].steps:
+                self._states[step] = super()._derive(step)
+                self._check_repeats(self.scores[name])
+                return self._states[step]
+        if self._sibling and not step.needs & {"head", "images"}:
             return self._sibling.state(step)
         if not step.stored or self.settings.active_fit is None:
             return super()._derive(step)
@@ -173,6 +188,29 @@ class MemberScorer(Scorer):
         if self._keep:
             keep_tensors(state._asdict(), path)
         return state
+
+    def _check_repeats(self, score: Score) -> None:
+        """Each command fits a custom score again, so all must arrive at the same score."""
+        values = self.batch(*self._first_fit_rows(16))(score)
+        identity = key(self._fit_key, score.name, scoring_identity(self._run.scoring))
+        path = self._fit_outputs.of(self.member) / f"custom-{identity}.npz"
+        if (kept := read_tensors(path)) is None:
+            if self._keep:
+                keep_tensors({"values": values}, path)
+            return
+        slack = 1e-4 * float(values.abs().nan_to_num(0, 0).max())
+        if not torch.allclose(values, kept["values"], 0, slack, equal_nan=True):
+            raise UserError(
+                f"Fitting the score {score.name!r} again gave other values than the run has. Seed "
+                f"its `fit` method, and give it again with {option('custom_score')}."
+            )
+
+    def _first_fit_rows(self, count: int) -> tuple[Tensor, Tensor]:
+        logits, features = (
+            torch.from_numpy(self._fit_outputs.read(self.member, 0, name)[:count])
+            for name in ("logits", "features")
+        )
+        return logits, features
 
     @property
     def _fit_data(self) -> FitData:
@@ -209,15 +247,13 @@ def fit_again(files: Files, run: RunRecord) -> None:
             scorer = MemberScorer(files, run, member, first)
             first = first or scorer
             fitted = [
-                s for s in scorer.scores.values() if "fit" in s.needs and not scorer.obstacle(s)
+                score
+                for score in scorer.scores.values()
+                if "fit" in score.needs and not (score.perturbations or scorer.obstacle(score))
             ]
             if not fitted:
                 continue
-            outputs = scorer._fit_outputs
-            logits, features = (
-                outputs.read(member, 0, name)[:2] for name in ("logits", "features")
-            )
-            batch = scorer.batch(torch.from_numpy(logits), torch.from_numpy(features))
+            batch = scorer.batch(*scorer._first_fit_rows(2))
             for score in fitted:
                 with suppress(InapplicableError):
                     batch(score)

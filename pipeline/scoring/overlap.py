@@ -14,7 +14,12 @@ from store.records import RunRecord
 
 TRAINING, OUTLIERS = "training", "outliers"
 
-_REFUSED = ({"id", "ood"}, {"calibration", "ood"}, {"calibration", TRAINING})
+_REFUSED = (
+    {"id", "ood"},
+    {"calibration", "ood"},
+    {"calibration", TRAINING},
+    *({"validation", role} for role in ("id", "calibration", "ood")),
+)
 _WARNED = (
     *_REFUSED,
     {"id", TRAINING},

@@ -11,13 +11,14 @@ from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
 from pipeline.scoring.fit_data import OpenFitData, open_fit_data
+from pipeline.scoring.perturbing import lacks_perturbed
 from pipeline.scoring.requests import Request, ScoreJob
 from pipeline.scoring.sources import OpenSources
 from store.corruptions import Corruption
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, ID, RunRecord
+from store.records import CALIBRATION, ID, RunRecord, given_as
 from store.wording import SOURCE, command, option
 
 
@@ -31,6 +32,10 @@ class ScoringPlan:
     """The images of those datasets that had to be opened, by name."""
     fit: OpenFitData | None
     """The fit data, if it had to be opened."""
+
+    @property
+    def opened(self) -> list[Source]:
+        return [*self.sources.values(), *([self.fit.source] if self.fit else [])]
 
 
 def plan_scoring(job: ScoreJob, files: Files, progress: Progress) -> ScoringPlan:
@@ -77,6 +82,11 @@ class _Planner:
             self._name_classes()
         for request in job.requests:
             self._add(request, job.skip_unreadable, job.ignore_labels)
+        fit = None
+        if settings.use_fit:
+            fit = open_fit_data(job, self._run, files, self._opened, self._progress)
+        if fit:
+            self._run = with_settings(self._run, fit=fit.record)
         others = {name: each for name, each in self._stored.items() if name not in self._sources}
         copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
         for name, each in others.items():
@@ -84,12 +94,7 @@ class _Planner:
                 self._revisit(self._datasets[name])
         if copies or job.corrupt:
             self._corrupt(copies)
-        run, fit = self._run, None
-        if settings.use_fit:
-            fit = open_fit_data(job, run, files, self._opened, self._progress)
-        if fit:
-            run = with_settings(run, fit=fit.record)
-        return ScoringPlan(run, list(self._datasets.values()), self._sources, fit)
+        return ScoringPlan(self._run, list(self._datasets.values()), self._sources, fit)
 
     def _name_classes(self) -> None:
         """Before any labels are matched, since only one of the sources may have all classes."""
@@ -120,6 +125,9 @@ class _Planner:
             ref.group, source.origin, source.skipped,
         )  # fmt: skip
         if name in self._stored:
+            if self._stored[name].role == "validation" != dataset.role:
+                dataset = replace(dataset, role="validation")
+                self._progress.note(f"{name!r} has tuned the scores, so it stays validation data.")
             self._check_change(dataset, ref)
         self._datasets[name] = dataset
         if source.skipped:
@@ -192,7 +200,8 @@ class _Planner:
         # Files that a published member has lost are a matter for the repair.
         if outputs.precision == self._stored_precision:
             members = members[self._stored[dataset.name].members :]
-        return any(outputs.to_run(members, shard) for shard in outputs.shards)
+        needed = any(outputs.to_run(members, shard) for shard in outputs.shards)
+        return needed or lacks_perturbed(self._files, self._run, outputs)
 
     def _revisit(self, dataset: PlannedDataset) -> None:
         """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
@@ -216,6 +225,6 @@ class _Planner:
         named = SOURCE if dataset.role in (ID, CALIBRATION) else {dataset.name: SOURCE}
         return UserError(
             f"Some members have yet to score {dataset.name!r}. {cause} Give its images again with "
-            f"{option(dataset.role, named)}, or drop it: "
+            f"{option(given_as(dataset.role), named)}, or drop it: "
             f"{command('remove', self._run.run, dataset=dataset.name)}"
         )

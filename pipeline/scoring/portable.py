@@ -14,10 +14,13 @@ from pipeline.scores.scorer import EnsembleScorer, Scorer, members_used, prepare
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.fitted_files import state_key
+from store.errors import UserError
 from store.records import Member
 
 Raw = tuple[Tensor, Tensor | None]
 """One member's logits and features."""
+
+_OF_THE_RUN = {"fit", "in_training", "custom", "validation_id"}
 
 
 class JointScorer:
@@ -28,6 +31,12 @@ class JointScorer:
         self.score = scorers[0].scores.get(name) or self._settings.built_in[name]
 
     def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
+        if self.score.perturbations:
+            raise UserError(
+                f"The score {self.score.name!r} cannot be exported: it takes a gradient through "
+                "the network for every image, and a bundle's program runs only forwards. "
+                "Calibrate and export another score."
+            )
         pairs = list(zip(self._scorers, outputs, strict=True))
         of_members = {
             name: torch.stack([scorer.batch(*raw)(scorer.scores[name]) for scorer, raw in pairs])
@@ -119,7 +128,7 @@ def saved_scorer(
     settings = scorers[0].settings
     description = {
         "score": name,
-        "settings": settings.model_dump(mode="json", exclude={"fit", "in_training", "custom"}),
+        "settings": settings.model_dump(mode="json", exclude=_OF_THE_RUN),
         "custom": settings.custom[name].model_dump() if name in settings.custom else None,
         "members": [
             {

@@ -10,9 +10,10 @@ from pipeline.data.classes import Labels
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.fit import Head
-from pipeline.scores.registry import FIRST_MEMBER_SCORES, SETTINGS
+from pipeline.scores.registry import ALL_SCORES, FIRST_MEMBER_SCORES, SETTINGS
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import CustomScores, added_scores
+from pipeline.scoring.custom_settings import CustomSettings, keeping_settings, with_custom_settings
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.member_scores import (
     MemberScorer,
@@ -20,6 +21,7 @@ from pipeline.scoring.member_scores import (
     ensemble_scores,
     stored_head,
 )
+from pipeline.scoring.optional import check_has_score, yielding_to_custom
 from pipeline.scoring.outputs import by_backbone, member_key
 from store.analysis.summary import noise_notes
 from store.db.files import Files, array_key, key
@@ -39,28 +41,35 @@ def changed_settings(
     custom: CustomScores = None,
     dropped: Sequence[str] = (),
     newest: bool = False,
+    added: Sequence[str] = (),
+    custom_settings: CustomSettings = None,
 ) -> ScoreSettings:
     """A run's settings after some changes. It keeps its scores and their versions, unless `newest`.
 
     A setting that is None goes back to its default.
     """
     stored = ScoreSettings.model_validate(run.scoring) if run.scoring else ScoreSettings.newest()
-    current = stored.upgraded() if newest else stored
+    current = (stored.upgraded() if newest else stored).having(added)
     for name, value in (settings or {}).items():
         if value is not None and name in SETTINGS and name not in current.declared:
+            check_has_score(name)
             raise UserError(
                 f"{option(name)} belongs to a score that is newer than the run {run.run!r}. "
                 f"`{command('rescore', run.run)}` adds it."
             )
     current = ScoreSettings.parse({**current.model_dump(), **(settings or {})})
-    own = dict(current.custom)
+    optional = [name for name, score in current.built_in.items() if score.optional]
     for name in dropped:
-        if own.pop(name, None) is None:
-            raise unknown("custom score", name, current.custom)
-    own |= added_scores(
-        custom, cache(lambda: _trial_head(files, run)), files.run_folder(run.run), progress
+        if name not in (*current.custom, *optional):
+            raise unknown("custom or optional score", name, [*current.custom, *optional])
+    folder = files.run_folder(run.run)
+    own = {name: each for name, each in current.custom.items() if name not in dropped}
+    new = added_scores(custom, cache(lambda: _trial_head(files, run)), folder, progress)
+    own = with_custom_settings(keeping_settings(own, new, progress), custom_settings, folder)
+    current = current.having(dropped=[n for n in dropped if n not in current.custom])
+    current = yielding_to_custom(
+        stored, current.model_copy(update={"custom": own}), added, progress
     )
-    current = current.model_copy(update={"custom": own})
     _note_versions(stored, current, progress)
     return current
 
@@ -146,7 +155,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
             label = f"{label} ({details[name]})"
         singles.append(ScoreInfo(name, label, left_out.get(name), version=score.version))
     for name in settings.custom:
-        label = f"{name} (custom)" if name in settings.built_in else name
+        label = f"{name} (custom)" if name in ALL_SCORES else name
         singles.append(ScoreInfo(name, label, left_out.get(name)))
     joint = [
         ScoreInfo(

@@ -14,6 +14,7 @@ from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import CustomScores
+from pipeline.scoring.custom_settings import CustomSettings
 from pipeline.scoring.recipe import changed_settings
 from store.corruptions import Corruption
 from store.db.files import Files
@@ -102,11 +103,18 @@ class Changes:
     dropped: Sequence[str] = ()
     newest: bool = False
     """Whether the run moves to the newest scores."""
+    added: Sequence[str] = ()
+    """Optional built-in scores."""
+    custom_settings: CustomSettings = None
 
     def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoreSettings:
         return changed_settings(
-            files, run, progress, self.settings, self.custom, self.dropped, self.newest
-        )
+            files, run, progress, self.settings, self.custom, self.dropped, self.newest,
+            self.added, self.custom_settings,
+        )  # fmt: skip
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -126,5 +134,4 @@ class ScoreJob:
     @property
     def is_bare(self) -> bool:
         """Whether it asks for nothing new, and so for a check of everything."""
-        datasets = self.requests or self.corrupt or self.fit
-        return not (datasets or self.changes.settings or self.changes.custom)
+        return not (self.requests or self.corrupt or self.fit or self.changes)

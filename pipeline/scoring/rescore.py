@@ -54,7 +54,7 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
     name, target = job.run, job.target
     with Store.open(files.database) as store:
         run = store.run(name)
-        _check_outputs(run, store.datasets(name))
+        check_outputs(run, store.datasets(name))
         datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
         if target != name:
             if (taken := find_run(files.database, target)) and not job.overwrite:
@@ -66,7 +66,8 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
     return update_results(files, run, datasets, world, progress, fresh=target != name)
 
 
-def _check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
+def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
+    """Refuse a run that lacks some member's stored logits."""
     if run.method == "imported-scores":
         remedy = command("import_logits", RUN, id=FILE)
         raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from store.db.checksums import DamagedFileError
-from store.records import CALIBRATION, ID, Dataset, RunRecord
+from store.records import CALIBRATION, ID, Dataset, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
 
@@ -15,7 +15,8 @@ def giving_again(run: RunRecord, dataset: Dataset) -> str:
     where: str = SOURCE
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
-    given = {dataset.role: where if dataset.role in (ID, CALIBRATION) else {dataset.dataset: where}}
+    role = given_as(dataset.role)
+    given = {role: where if role in (ID, CALIBRATION) else {dataset.dataset: where}}
     if dataset.corruption:
         given = {"id": SOURCE}
     if imported:

@@ -1,0 +1,91 @@
+"""AdaSCALE-A: SCALE with a percentile for each image, set by how its features bear a nudge."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import (
+    InapplicableError,
+    Setting,
+    fitted,
+    member_score,
+    perturbation,
+)
+from pipeline.scores.gradients import Forward, input_gradient
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Head
+
+
+_BOUNDS, _PERCENTILES = {"gt": 0, "lt": 100}, (60, 65, 70, 75, 80, 85, 90, 95, 99)
+LOW = Setting(
+    "adascale_low", float, 75.0, "AdaSCALE's least percentile.", _BOUNDS, _PERCENTILES[:-1]
+)
+HIGH = Setting(
+    "adascale_high", float, 85.0, "AdaSCALE's greatest percentile.", _BOUNDS, _PERCENTILES[1:]
+)
+
+# The paper's values, which it keeps for all networks: ε, o, k₁, k₂ and λ.
+_STEP, _NUDGED, _SHIFTED, _CORRECTING, _WEIGHT = 0.5, 0.05, 0.01, 0.05, 10
+
+
+@perturbation()
+def activation_shift(images: Tensor, network: Forward) -> Tensor:
+    """Q′ = λ Σ|hᵉ − h| + Σ max(hᵉ, 0), over the largest k₁ and the largest k₂ of h.
+
+    hᵉ are the features after a step on the inputs that matter least to the top logit.
+    """
+    gradient, before = input_gradient(network, images, lambda logits: logits.amax(-1))
+    slopes = gradient.flatten(1)
+    least = slopes.abs().topk(int(_NUDGED * slopes.shape[1]), largest=False).indices
+    step = (0 * slopes).scatter(-1, least, _STEP * slopes.gather(-1, least).sign())
+    h, nudged = before.cpu().double(), network(images + step.view(images.shape))[1].cpu().double()
+
+    def over_largest(share: float, values: Tensor) -> Tensor:
+        return values.gather(-1, h.topk(max(1, int(share * h.shape[1]))).indices).sum(-1)
+
+    shift = over_largest(_SHIFTED, (nudged - h).abs())
+    return _WEIGHT * shift + over_largest(_CORRECTING, nudged.relu())
+
+
+class UsualShifts(NamedTuple):
+    """Q′ of some fit images."""
+
+    values: Tensor
+
+
+@fitted(UsualShifts, uses={"shifts": activation_shift}, stored=False)
+def usual_shifts(shifts: Tensor) -> UsualShifts:
+    """What an image's Q′ is ranked among."""
+    return UsualShifts(shifts)
+
+
+@member_score(
+    label="AdaSCALE",
+    definition="`scale`, at a percentile that falls as the largest of h move more when the "
+    "image is nudged (AdaSCALE-A)",
+    paper="Regmi, 2025",
+    settings=[LOW, HIGH],
+    uses={"shift": activation_shift, "usual": usual_shifts},
+    optional=True,
+    position=25,
+)
+def adascale(
+    features: Tensor,
+    head: Head,
+    shift: Tensor,
+    usual: UsualShifts,
+    adascale_low: float,
+    adascale_high: float,
+) -> Tensor:
+    """A likely OOD image gets a low percentile, and so is scaled up less."""
+    if adascale_low > adascale_high:
+        raise InapplicableError("The setting adascale_low is above adascale_high.")
+    above = (usual.values > shift[:, None]).double().mean(-1, keepdim=True)
+    percentile, width = adascale_low + above * (adascale_high - adascale_low), features.shape[1]
+    count = (width - (width * percentile / 100).round()).clamp(min=1).long()
+    sums = features.relu().sort(descending=True).values.cumsum(-1)
+    kept = sums.gather(-1, count - 1)
+    return -head(features * (sums[:, -1:] / kept.masked_fill(kept == 0, 1)).exp()).logsumexp(-1)

@@ -1,0 +1,51 @@
+"""KL matching: how far a prediction is from every class's typical one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.scores.declaration import InapplicableError, fitted, member_score
+from pipeline.scores.probabilities import entropy_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.scores.fit import Fit, Head
+
+
+_MOST_CLASSES = 5000
+"""Its table of every pair of classes then takes 200 MB."""
+
+
+class Templates(NamedTuple):
+    """For each class that is ever predicted, the log of the mean p of the bank's images."""
+
+    logs: Tensor
+
+
+@fitted(Templates)
+def templates(fit: Fit, head: Head) -> Templates:
+    """The images are grouped by their predicted class, so it needs no labels."""
+    classes = len(head.bias)
+    if classes > _MOST_CLASSES:
+        raise InapplicableError(f"It takes at most {_MOST_CLASSES:,} classes.")
+    sums = head.bias.new_zeros(classes, classes)
+    for h in fit.bank.split(1024):
+        p = head(h.double()).softmax(-1)
+        sums.index_add_(0, p.argmax(-1), p)
+    sums = sums[sums.sum(-1) > 0]
+    return Templates((sums / sums.sum(-1, keepdim=True)).clamp(min=1e-300).log())
+
+
+@member_score(
+    label="KL matching",
+    definition="The least KL(p ‖ d) over the classes' mean predictions d on the training images",
+    paper="Hendrycks et al., 2022",
+    uses={"templates": templates},
+    optional=True,
+    position=24,
+)
+def kl_matching(features: Tensor, head: Head, templates: Templates) -> Tensor:
+    """A divergence is a cross-entropy less the entropy."""
+    p = head(features).softmax(-1)
+    return -(p @ templates.logs.T).amax(-1) - entropy_of(p)

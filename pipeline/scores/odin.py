@@ -1,0 +1,60 @@
+"""ODIN: the softmax score at a high temperature, after a step that makes the image more certain."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from pipeline.scores.declaration import Setting, member_score, perturbation
+from pipeline.scores.gradients import Forward, input_gradient
+from pipeline.scores.probabilities import other_mass, top_mask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+TEMPERATURE = Setting(
+    "odin_temperature",
+    float,
+    1000.0,
+    "ODIN's T.",
+    {"ge": 1e-3, "le": 1e6},
+    candidates=(1, 10, 100, 1000),
+)
+EPSILON = Setting(
+    "odin_epsilon",
+    float,
+    0.0014,
+    "ODIN's step ε, on pixels from 0 to 1.",
+    {"ge": 0, "le": 1},
+    candidates=(0.0014, 0.0028),
+)
+
+
+@perturbation(settings=[TEMPERATURE, EPSILON])
+def perturbed_msp(
+    images: Tensor, network: Forward, std: Tensor, odin_temperature: float, odin_epsilon: float
+) -> Tensor:
+    """1 − max softmax(z/T) of x + ε sign ∇ log max softmax(z/T)."""
+
+    def log_odds(logits: Tensor) -> Tensor:
+        # Its gradient has the signs of that of log max p, and does not vanish as p nears 1.
+        z, top = logits.double() / odin_temperature, top_mask(logits)
+        return z[top] - z.masked_fill(top, -math.inf).logsumexp(-1)
+
+    gradient, _ = input_gradient(network, images, log_odds)
+    logits, _ = network(images + odin_epsilon * gradient.sign() / std)
+    return other_mass((logits.cpu().double() / odin_temperature).softmax(-1))
+
+
+@member_score(
+    label="ODIN",
+    definition="1 − max softmax(z/T), after a step of ε on each pixel that raises that maximum",
+    paper="Liang et al., 2018",
+    uses={"perturbed": perturbed_msp},
+    optional=True,
+    position=18,
+)
+def odin(perturbed: Tensor) -> Tensor:
+    """The step raises the confidence more on ID images than on others."""
+    return perturbed

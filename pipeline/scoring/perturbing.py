@@ -1,0 +1,161 @@
+"""The pass with gradients: filling in the values of perturbations that a run still lacks."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.source import Indices, Source
+from pipeline.device import Compute, out_of_memory
+from pipeline.models.members import load_network
+from pipeline.models.network import takes_channels_last
+from pipeline.models.predictors import Output
+from pipeline.progress import Progress, Task
+from pipeline.ranks import World
+from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
+from pipeline.scores.scorer import perturbed
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import PlannedDataset
+from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer
+from pipeline.scoring.member_scores import MemberScorer, fit_outputs
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.perturbed_files import perturbed_paths, read_values
+from store.db.array_files import Values, save_array
+from store.db.checksums import is_intact
+from store.db.files import Files
+from store.errors import UserError
+from store.records import Member, RunRecord
+from store.wording import option
+
+
+class Perturber:
+    """Perturbs images for one member. Its network runs as it is, in float32."""
+
+    thread_safe = False
+
+    def __init__(self, files: Files, run: str, member: Member, compute: Compute) -> None:
+        network = load_network(files, run, member).requires_grad_(False)
+        self.preprocess, self._member, self._device = (
+            network.spec.preprocess,
+            member,
+            compute.device,
+        )
+        fast = takes_channels_last(network.body, self.preprocess)
+        self._layout = torch.channels_last if fast else torch.contiguous_format
+        self._network = network.to(compute.device)
+        std = self.preprocess.std[: 1 if self.preprocess.grey else 3]
+        self._std = torch.tensor(std, device=compute.device).view(-1, 1, 1)
+        self._batched = BatchedPredictor(self, compute)
+        self._wanted: tuple[Perturbation, ScoreSettings]
+
+    def values(
+        self, step: Perturbation, settings: ScoreSettings, source: Source, rows: Indices, task: Task
+    ) -> Values:
+        """A perturbation's values on some images of a source."""
+        self._wanted, size, parts = (step, settings), self._batched.batch_size, []
+        batches = (
+            BatchRequest(source, rows[first : first + size], [self._batched])
+            for first in range(0, len(rows), size)
+        )
+        with closing(infer(batches, [self._batched], self._device)) as results:
+            for result in results:
+                parts.append(result.outputs[0][Output(step.name)])
+                task.advance(len(parts[-1]))
+        return np.concatenate(parts)
+
+    def __call__(self, images: Tensor) -> dict[Output, Tensor]:
+        step, settings = self._wanted
+        try:
+            return {Output(step.name): perturbed(step, settings, images, self._forward, self._std)}
+        except (InapplicableError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and out_of_memory(error):
+                raise
+            name = next(n for n, each in settings.built_in.items() if step in each.perturbations)
+            raise UserError(
+                f"The score {name!r} takes gradients through the network, which fails for member "
+                f"{self._member.member}. {str(error).strip().rstrip('.')}. Leave it out of "
+                f"{option('with_')}; if the run has it, `rescore` with "
+                f"{option('drop_score', name)} removes it."
+            ) from error
+
+    def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        # A copy, since a network may write to its input.
+        logits, features = self._network(images.clone(memory_format=self._layout))
+        return logits, features
+
+
+class _File(NamedTuple):
+    """One file of a perturbation's values."""
+
+    member: Member
+    step: Perturbation
+    path: Path
+    rows: Indices
+
+
+def _steps(score: Score, of_fit: bool) -> list[Perturbation]:
+    if not of_fit:
+        return score.perturbations
+    fitted = [step for step in score.steps if isinstance(step, Fitted)]
+    return [each for step in fitted for each in step.perturbations]
+
+
+def _files(files: Files, run: RunRecord, outputs: Outputs, of_fit: bool) -> Iterator[_File]:
+    settings = ScoreSettings.model_validate(run.scoring)
+    scores = [score for score in settings.built_in.values() if score.perturbations]
+    for score in scores:
+        for member in run.members:
+            if MemberScorer(files, run, member, only=score.name).obstacle(score):
+                continue
+            for step in _steps(score, of_fit):
+                for each in perturbed_paths(outputs, member, step, settings, of_fit).items():
+                    yield _File(member, step, *each)
+
+
+def lacks_perturbed(files: Files, run: RunRecord, outputs: Outputs, of_fit: bool = False) -> bool:
+    """Whether some values are missing or damaged, which only the images can give."""
+    needed = _files(files, run, outputs, of_fit)
+    return not all(is_intact(read_values, each.path, each.rows) for each in needed)
+
+
+def perturb(
+    files: Files,
+    run: RunRecord,
+    datasets: Sequence[PlannedDataset],
+    sources: Collection[Source],
+    compute: Compute,
+    world: World,
+    progress: Progress,
+) -> None:
+    """Write what is missing or damaged of those datasets, and that fit data, that are open."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    opened = {source.fingerprint: source for source in sources}
+    sets = [(each.fingerprint, each.outputs(files, run), False) for each in datasets]
+    if fit := settings.active_fit:
+        sets.append((fit.fingerprint, fit_outputs(files, fit, settings.precision), True))
+    # By path, since identical members, and datasets of the same images, share their files.
+    needed = {
+        each.path: (each, opened[fingerprint])
+        for fingerprint, outputs, of_fit in sets
+        if fingerprint in opened
+        for each in _files(files, run, outputs, of_fit)
+    }
+    if not needed:
+        return
+    jobs = sorted(needed.values(), key=lambda job: job[0].member.member)
+    missing = world.agree(
+        lambda: [n for n, (f, _) in enumerate(jobs) if not is_intact(read_values, f.path, f.rows)]
+    )
+    if mine := [jobs[place] for place in world.share(missing)]:
+        with progress.task("Perturbing images", sum(len(each.rows) for each, _ in mine)) as task:
+            for member, own in groupby(mine, lambda job: job[0].member):
+                perturber = Perturber(files, run.run, member, compute)
+                for each, source in own:
+                    values = perturber.values(each.step, settings, source, each.rows, task)
+                    save_array(each.path, values)
+    world.wait()

@@ -1,0 +1,3 @@
+"""Searching the scores' settings on validation data."""
+
+__all__: list[str] = []

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.optional_scores import copy_store, write_store
+
+
+@pytest.fixture(scope="session")
+def every_score(tmp_path_factory):
+    """The folder of a store with all opt-in scores, and its networks. Tests leave it as it is."""
+    folder = tmp_path_factory.mktemp("every-score")
+    return folder, write_store(folder, "--with", "all")
+
+
+@pytest.fixture
+def full_run(every_score, db, project):
+    """A copy of that store's run, for a test to change."""
+    copy_store(every_score[0], db)
+    return project["run"]
