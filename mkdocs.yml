@@ -52,6 +52,7 @@ nav:
       - sources.md
       - models.md
       - training.md
+      - expand.md
       - scores.md
       - compare.md
       - reliability.md

@@ -14,6 +14,7 @@ from pipeline.commands import (
     dashboard,
     demo,
     detect,
+    expand,
     experiment,
     export,
     gate,
@@ -48,6 +49,7 @@ cli.command("auto", rich_help_panel=_MAKE)(auto.auto)
 cli.command("demo", rich_help_panel=_MAKE)(demo.demo)
 cli.command("train", rich_help_panel=_MAKE)(train.train)
 cli.command("register", rich_help_panel=_MAKE)(register.register)
+cli.command("expand", rich_help_panel=_MAKE)(expand.expand)
 cli.command("score", rich_help_panel=_MAKE)(score.score)
 cli.command("experiment", rich_help_panel=_MAKE)(experiment.experiment)
 cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pipeline.api.auditing import Auditing
 from pipeline.api.calibrating import Calibrating
 from pipeline.api.display import html_summary
+from pipeline.api.expanding import Expanding
 from pipeline.api.exporting import Exporting
 from pipeline.api.gating import Gating
 from pipeline.api.reading import Reading
@@ -15,7 +16,9 @@ from store.display import folded
 from store.errors import UserError, counted, listed
 
 
-class Run(Scoring, Tuning, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing):
+class Run(
+    Scoring, Tuning, Expanding, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing
+):
     """A named ensemble in a project. Every method sees the store as it is at that moment.
 
     `Project.register`, `Project.train` and `project[name]` give one.

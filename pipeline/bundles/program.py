@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.members import load_network, member_head, member_spec
+from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network, probe_images, takes_channels_last
+from pipeline.scoring.outputs import by_backbone
 from store.db.files import Files
 from store.errors import UserError
 from store.records import Member
@@ -20,7 +21,10 @@ Scorer = Callable[[Outputs], tuple[Tensor, Tensor]]
 
 
 class Backbone(nn.Module):
-    """One network, and any further members that are other linear heads on its features."""
+    """One network, and any further members with its features.
+
+    Those have a linear head each. Where there are no `heads`, they are the same network again.
+    """
 
     def __init__(
         self,
@@ -42,18 +46,21 @@ class Backbone(nn.Module):
         logits, features = self.network(images.clone(memory_format=layout))
         heads = zip(self.weights, self.biases, strict=True)
         others = [nn.functional.linear(features, weight, bias) for weight, bias in heads]
-        return [(each, features) for each in (logits, *others)]
+        twins = [logits] * (len(self.places) - len(others))
+        return [(each, features) for each in (*twins, *others)]
 
 
 def load_backbones(files: Files, run: str, members: Sequence[Member]) -> list[Backbone]:
-    """Stored members, with each backbone that several share loaded once."""
-    groups: dict[str | int, list[int]] = {}
-    for place, member in enumerate(members):
-        groups.setdefault(member_spec(member).backbone or place, []).append(place)
+    """Stored members, grouped as scoring groups them. Weights that several share are held once."""
+    numbers = [member.member for member in members]
+    bodies: dict[tuple[str, ...], nn.Module] = {}
     backbones = []
-    for places in groups.values():
-        network = load_network(files, run, members[places[0]])
-        heads = [member_head(files, run, members[place]) for place in places[1:]]
+    for first, *others in by_backbone(members):
+        network = load_network(files, run, first)
+        # Members that differ in their view or their masks name the same files.
+        network.body = bodies.setdefault(tuple(member_files(first)), network.body)
+        heads = [member_head(files, run, each) for each in others]
+        places = [numbers.index(each.member) for each in (first, *others)]
         # The layout only speeds up convolutions, so a transformer is spared the trial pass.
         convolutions = sum(isinstance(each, nn.Conv2d) for each in network.modules())
         fast = convolutions > 1 and takes_channels_last(network.body, network.spec.preprocess)

@@ -207,6 +207,7 @@ def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
         heads = [
             (tensors[f"head.{place}.{head}.weight"], tensors[f"head.{place}.{head}.bias"])
             for head in range(len(kept.places) - 1)
+            if f"head.{place}.{head}.weight" in tensors
         ]
         backbones.append(Backbone(network, heads, kept.places, kept.channels_last))
     networks, score = Networks(backbones).to(device), restored_scorer(parts.score, tensors, folder)

@@ -15,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pipeline.models.network import Network, logits_in
 from pipeline.models.spec import NetworkSpec
+from pipeline.models.variations import DROPOUT_LAYERS
 
 
 class _Body(nn.Module):
@@ -23,19 +24,23 @@ class _Body(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.body, self._logits_at = copy.deepcopy(network.body), network.spec.logits_at
+        self.variation = copy.deepcopy(network.variation)
 
     def forward(self, images: Tensor) -> Any:
-        return logits_in(self.body(images), self._logits_at)
+        output = self.variation.run(self.body, images) if self.variation else self.body(images)
+        return logits_in(output, self._logits_at)
 
 
 class _Tracer(fx.Tracer):
-    """Keeps the head as one call, whose input is the features."""
+    """Keeps the head as one call, whose input is the features. Masks take dropout's place."""
 
-    def __init__(self, head: str | None) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self._head = f"body.{head}"
+        self._head, self._masked = f"body.{spec.head}", spec.masks is not None
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if self._masked and isinstance(m, DROPOUT_LAYERS):
+            return False
         whole = isinstance(m, nn.Linear) or module_qualified_name == self._head
         return whole or super().is_leaf_module(m, module_qualified_name)
 
@@ -43,7 +48,7 @@ class _Tracer(fx.Tracer):
 def folded(network: Network) -> fx.GraphModule:
     """The network as a graph with each BatchNorm after a convolution folded into it."""
     root = _Body(network)
-    module = fx.GraphModule(root, _Tracer(network.spec.head).trace(root)).eval()
+    module = fx.GraphModule(root, _Tracer(network.spec).trace(root)).eval()
     graph = module.graph
     [output] = graph.find_nodes(op="output")
     with graph.inserting_before(output):

@@ -22,7 +22,10 @@ from store.errors import UserError
 
 def rebuilt(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> nn.Module:
     """A new network of the architecture, with these weights."""
-    body = architecture.blank(spec.outputs)
+    if spec.dropout:
+        body = architecture.build(spec.outputs, spec.dropout)
+    else:
+        body = architecture.blank(spec.outputs)
     load_strictly(body, weights, f"The stored {spec.arch}")
     return body.requires_grad_(False)
 

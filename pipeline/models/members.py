@@ -109,7 +109,8 @@ def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weig
     """A hash of all that decides the features, if the logits follow from them and the head."""
     if not spec.head_gives_logits or spec.varies:
         return None
-    deciding = spec.model_dump(include={"preprocess", "head", "second_head", "embedding"})
+    fields = {"preprocess", "head", "second_head", "embedding", "view", "masks"}
+    deciding = spec.model_dump(include=fields)
     below = {name: value for name, value in weights.items() if not of_head(name, spec)}
     return key(architecture.digest, deciding, weights_digest(below))
 
@@ -181,7 +182,8 @@ def _damaged(run: str, member: Member, path: str) -> UserError:
 def _restore(member: Member) -> str:
     """The remedy for what a run cannot rebuild."""
     if member.chain is None:
-        return "Restore a backup, or repeat its `register`, which writes them again."
+        made_by = member.network.get("made_by", "register")
+        return f"Restore a backup, or repeat its `{made_by}`, which writes them again."
     return f"Restore a backup, or repeat its `train` with {option('overwrite', True)}."
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.spec import NetworkSpec as NetworkSpec
 from pipeline.models.structure import copy_of
+from pipeline.models.variations import variation_of
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "cdist", "cosine_similarity")
 _ACTIVATIONS = {
@@ -107,10 +108,15 @@ class Network(nn.Module):
 
     def __init__(self, body: nn.Module, spec: NetworkSpec) -> None:
         super().__init__()
-        self.body, self.spec = body, spec
+        self.body, self.spec, self.variation = body, spec, variation_of(spec)
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        if self.variation:
+            return self.variation.run(self._outputs, images)
+        return self._outputs(images)
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         spec, functions = self.spec, Functions()
         if spec.embedding == "timm":
             body: Any = self.body

@@ -24,13 +24,40 @@ _OF_STORAGE = (
     "fingerprint",
     "probe",
     "unstored",
+    "made_by",
 )
 
 
-class NetworkSpec(BaseModel):
-    """How to rebuild a member around its weights. The store keeps it as JSON."""
-
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class View(_Frozen):
+    """A network's input, moved by some pixels and then perhaps mirrored."""
+
+    down: int = 0
+    right: int = 0
+    mirror: bool = False
+
+
+class DropoutSite(_Frozen):
+    """One call of dropout in a network's forward pass."""
+
+    shape: tuple[int, ...]
+    """The mask's, which is 1 along the batch."""
+    rate: float
+    alpha: bool = False
+
+
+class Masks(_Frozen):
+    """A seeded mask for each call of dropout, in their order."""
+
+    seed: tuple[int, ...]
+    sites: tuple[DropoutSite, ...]
+
+
+class NetworkSpec(_Frozen):
+    """How to rebuild a member around its weights. The store keeps it as JSON."""
 
     arch: str
     code: str | None = None
@@ -64,6 +91,11 @@ class NetworkSpec(BaseModel):
     varies: str | None = None
     """Why one image may get different outputs, if it may."""
 
+    view: View | None = None
+    masks: Masks | None = None
+    dropout: float = 0.0
+    """The rate to build the architecture with, which matters only to `masks`."""
+
     backbone: str | None = None
     """A hash of all that decides the features. Members that agree on it differ only in the head."""
     shared: str | None = None
@@ -78,6 +110,8 @@ class NetworkSpec(BaseModel):
     """Some outputs for fixed images, which show whether a user's code still does what it did."""
     unstored: str | None = None
     """Why a live module runs only in the process that gave it."""
+    made_by: str | None = None
+    """The command that writes the member's files again, if neither `register` nor `train`."""
 
     @model_serializer(mode="wrap")
     def _without_later_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -1,0 +1,209 @@
+"""Making a run of several members from a run of one. The new run has all its files to itself."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.data.references import DataRef
+from pipeline.device import Compute
+from pipeline.expansion.fitting import Fitting, choose_fitting, keep_fit_files
+from pipeline.expansion.laplace_members import LaplaceMembers
+from pipeline.expansion.parent import Parent
+from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
+from pipeline.expansion.varied_members import VariedMembers
+from pipeline.lineage import inherit_images, member_hashes
+from pipeline.models.member_check import member_damage
+from pipeline.models.members import keep_member
+from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.runs import already_exists, check_name, owning, publishing
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.forward import Pass, forward
+from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.requests import ScoreJob
+from pipeline.training_images import save_digests
+from pipeline.versions import versions
+from store.db.checksums import DamagedFileError
+from store.db.files import Files, delete
+from store.db.reader import Store, find_run
+from store.errors import UserError
+from store.records import Member, RunRecord
+from store.wording import SOURCE, command, option
+
+_INHERITED = ("data", "outliers", "fingerprints", "skipped", "named_classes")
+"""What the parent's config says of the images that the weights learned from."""
+
+
+@dataclass(frozen=True)
+class ExpandJob:
+    """A request to make the run `new` from the one network of `run`."""
+
+    run: str
+    new: str
+    settings: ExpandSettings
+    compute: Compute
+    fit: DataRef | None = None
+    skip_unreadable: bool = False
+    ignore_labels: bool = False
+    overwrite: bool = False
+
+
+def expand_run(job: ExpandJob, files: Files, progress: Progress) -> None:
+    """Publish the new run. Repeating the job adds members, and writes lost weights again."""
+    check_name("run", job.new)
+    if job.new == job.run:
+        raise UserError(f"The run {job.run!r} stays as it is. Give the new run another name.")
+    with Store.open(files.database) as store:
+        store.run_id(job.run)
+    with ExitStack() as stack:
+        # In one order, so that two commands cannot wait for each other.
+        for name in sorted((job.run, job.new)):
+            stack.enter_context(owning(files, name, progress))
+        _Expansion(job, files, progress).run()
+    progress.note(f"Next: {command('score', job.new, id=SOURCE, ood=SOURCE)}")
+
+
+class _Expansion:
+    """One job. Making it does every check that needs no file written."""
+
+    def __init__(self, job: ExpandJob, files: Files, progress: Progress) -> None:
+        self._job, self._files, self._progress = job, files, progress
+        with Store.open(files.database) as store:
+            self._parent = parent = Parent.of(files, store.run(job.run))
+        self._precision = ScoreSettings.model_validate(parent.run.scoring).precision
+        self._existing = find_run(files.database, job.new)
+        self._grown = None if job.overwrite else self._existing
+        self._kept = list(self._grown.members) if self._grown else []
+        self._count = job.settings.members or len(self._kept) or DEFAULT_MEMBERS
+        if self._grown and self._grown.method != job.settings.by:
+            raise already_exists(self._grown, f"with the method {self._grown.method}")
+        if self._grown and self._count < len(self._kept):
+            raise already_exists(self._grown, f"with {len(self._kept)} members")
+        is_laplace = job.settings.by == "laplace"
+        self._maker: LaplaceMembers | VariedMembers
+        if is_laplace:
+            self._maker = LaplaceMembers(parent, job.settings.seed, files, job.new)
+        else:
+            self._maker = VariedMembers(parent, job.settings, self._count)
+        fit_job = ScoreJob(
+            job.new,
+            [],
+            job.compute,
+            job.fit,
+            skip_unreadable=job.skip_unreadable,
+            ignore_labels=job.ignore_labels,
+        )
+        self._fitting = choose_fitting(fit_job, parent, is_laplace, files, progress)
+        self._identity = job.settings.model_dump(exclude={"members"}) | {
+            "dropout": self._maker.spec.dropout,
+            "parent": member_hashes(parent.run)[0],
+            "fit": self._fitting and self._fitting.record.fingerprint,
+        }
+        if not (is_laplace or job.fit):
+            self._identity["fit"] = None
+        if self._grown and self._grown.config.get("expansion") != self._identity:
+            raise already_exists(self._grown, "from another network, settings or fit data")
+
+    def run(self) -> None:
+        job, files, parent, maker = self._job, self._files, self._parent, self._maker
+        ancestors = inherit_images(files, parent.run, job.new)
+        base = keep_member(files, job.new, parent.architecture, maker.spec, parent.weights)
+        base = replace(
+            base,
+            network={**base.network, "made_by": "expand"},
+            undef_bias=parent.member.undef_bias,
+            annotators=parent.member.annotators,
+        )
+        numbers = [each.member for each in self._kept if member_damage(files, job.new, each)]
+        numbers += range(len(self._kept) + 1, self._count + 1)
+        if not numbers:
+            self._progress.note(f"The run {job.new!r} has its {self._count} members.")
+            return
+        config = self._config(ancestors)
+        if isinstance(maker, LaplaceMembers):
+            config["prior_precision"] = self._fit_posterior(maker, base, config)
+        members = self._members(base, numbers)
+        if isinstance(maker, VariedMembers) and self._fitting and not self._grown:
+            keep_fit_files(files, self._fitting, parent)
+            if self._fitting.opened:
+                self._forward(self._fitting, members)
+        self._publish(members, config)
+        maker.report(self._progress)
+        if reason := base.network.get("unstored"):
+            self._progress.warn(
+                f"The network cannot be stored, since {reason}. Another process must register "
+                f"{job.run!r} and expand it again before it scores or exports {job.new!r}."
+            )
+
+    def _config(self, ancestors: list[dict[str, str]]) -> dict[str, Any]:
+        theirs = self._parent.run.config
+        return {name: theirs[name] for name in _INHERITED if name in theirs} | {
+            "parent": self._job.run,
+            "expansion": self._identity,
+            "ancestors": ancestors,
+            "versions": versions(),
+        }
+
+    def _outputs(self, fitting: Fitting) -> Outputs:
+        return fit_outputs(self._files, fitting.record, self._precision)
+
+    def _forward(self, fitting: Fitting, members: list[Member]) -> None:
+        assert fitting.opened is not None
+        job = self._job
+        run = RunRecord(job.new, job.settings.by, fitting.class_names, members)
+        target = Pass("the fit data", fitting.opened.source, self._outputs(fitting), False)
+        forward(self._files, run, [target], job.compute, World(), self._progress)
+
+    def _fit_posterior(self, maker: LaplaceMembers, base: Member, config: dict[str, Any]) -> float:
+        """The features stay where scoring looks for them, so no image is run twice."""
+        files, new, fitting = self._files, self._job.new, self._fitting
+        assert fitting is not None
+        outputs, fingerprint = self._outputs(fitting), fitting.record.fingerprint
+        keep_fit_files(files, fitting, self._parent, base)
+        if fitting.opened:
+            self._forward(fitting, [base])
+            delete(outputs.of(base))
+        try:
+            # The members have learned from these images, whatever fit data the run gets later.
+            if all(each["fingerprint"] != fingerprint for each in config["ancestors"]):
+                save_digests(files, new, fingerprint, outputs.digests())
+                config["ancestors"] += [{"run": new, "setting": "fit", "fingerprint": fingerprint}]
+            return maker.fit(outputs, base)
+        except DamagedFileError as error:
+            delete(error.path)
+            raise DamagedFileError(error.path, "Repeat the command, which rebuilds it.") from error
+
+    def _members(self, base: Member, numbers: list[int]) -> list[Member]:
+        members = list(self._kept)
+        with self._progress.task(f"Members of {self._job.new}", len(numbers)) as task:
+            for number in numbers:
+                member = replace(self._maker.member(base, number), member=number)
+                if number > len(self._kept):
+                    members.append(member)
+                elif member.digest != members[number - 1].digest:
+                    raise UserError(
+                        f"Member {number} of {self._job.new!r} is damaged, and rounds otherwise "
+                        "when made again here. Restore a backup, or add "
+                        f"{option('overwrite', True)}."
+                    )
+                task.advance()
+        return members
+
+    def _publish(self, members: list[Member], config: dict[str, Any]) -> None:
+        job, fitting = self._job, self._fitting
+        if self._grown:
+            run = replace(self._grown, members=members)
+        else:
+            names = fitting.class_names if fitting else self._parent.run.class_names
+            scoring = ScoreSettings.newest(
+                precision=self._precision, fit=fitting and fitting.record
+            )
+            run = RunRecord(
+                job.new, job.settings.by, names, members, config, scoring.model_dump(mode="json")
+            )
+        if run != self._existing:
+            with publishing(self._files, job.new) as writer:
+                if self._existing and job.overwrite:
+                    writer.remove_run(job.new)
+                writer.put_run(run)
