@@ -150,10 +150,17 @@ class _Allocator:
 _ALLOCATOR = _Allocator()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device has bfloat16 instructions. Emulating them is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
 def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
-    """A CPU without bfloat16 instructions emulates them, at a tenth of the speed or less."""
-    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if device.type == "cpu" and not native:
+    """Say so where a CPU would emulate bfloat16."""
+    if device.type == "cpu" and not has_bfloat16(device):
         progress.warn("This CPU lacks bfloat16 instructions: float32 would be far faster.")
 
 

@@ -37,7 +37,9 @@ class Wording(Protocol):
 class Keywords:
     """The terms of `Project` and `Run`."""
 
-    _OF_A_RUN = frozenset({"audit", "calibrate", "export", "gate", "remove", "rescore", "score"})
+    _OF_A_RUN = frozenset(
+        {"audit", "calibrate", "expand", "export", "gate", "remove", "rescore", "score", "tune"}
+    )
 
     def option(self, name: str, value: Any) -> str:
         return f"{name}=" if value is None else f"{name}={self._value(value)}"

@@ -108,7 +108,7 @@ class Training(Experimenting):
             schedule: `cosine` or `steps`.
             milestones: The epochs after which the step size falls tenfold.
             dropout: For `cnn`, Wide ResNets and timm's networks.
-            precision: `auto`, `float32` or `bfloat16`.
+            precision: `auto`, `fastest`, `float32` or `bfloat16`.
             outliers: Images of other classes, in any form of `data`.
             outlier_batch_size: Outliers a step.
             outlier_weight: Their weight, λ.

@@ -61,7 +61,7 @@ def train(
     schedule: Annotated[str | None, flag("cosine or steps.", _STEPS)] = None,
     milestones: Annotated[str | None, flag("Epochs of each ÷10.", _STEPS, "30,60")] = None,
     dropout: Annotated[float | None, flag("For cnn, wrn and timm networks.", _STEPS)] = None,
-    precision: Annotated[str | None, flag("auto, float32 or bfloat16.", _STEPS)] = None,
+    precision: Annotated[str | None, flag("auto, fastest, float32 or bfloat16.", _STEPS)] = None,
     outliers: Annotated[str | None, flag("Images of other classes.", _OUTLIERS, "SOURCE")] = None,
     outlier_batch_size: Annotated[int | None, flag("Outliers a step.", _OUTLIERS)] = None,
     outlier_weight: Annotated[float | None, flag("Their weight, λ.", _OUTLIERS)] = None,

@@ -20,7 +20,7 @@ VERSION = 1
 
 
 def _rounded(levels: NDArray[np.floating]) -> Pixels:
-    return np.rint(levels).clip(0, 255).astype(np.uint8)
+    return np.asarray(np.rint(levels).clip(0, 255), np.uint8)
 
 
 def _scale(pixels: Pixels) -> float:

@@ -7,10 +7,10 @@ from pipeline.data.references import DataRef, stored_ref
 from pipeline.expansion.parent import Parent
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scoring.damage.remedies import naming_the_remedy
 from pipeline.scoring.fit_data import OpenFitData, open_fit_data
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES
-from pipeline.scoring.damage.remedies import naming_the_remedy
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.sources import OpenSources
 from store.db import thumbnails
@@ -42,7 +42,8 @@ def choose_fitting(
         return None
     ref = job.fit or _training_data(parent)
     skip = job.skip_unreadable or bool(run.config.get("skipped"))
-    sources = OpenSources(run, [run.config.get("data"), stored and stored.source], progress)
+    known = [run.config.get("data"), stored.source if stored else None]
+    sources = OpenSources(run, known, progress)
     source = sources.open(ref, skip)
     if job.fit is None and source.fingerprint != run.config["fingerprints"]["data"]:
         progress.warn(f"{ref} has changed. The posterior is fitted on it as it is now.")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -127,8 +127,7 @@ def candidates_of(score: str, code: Function) -> dict[str, list[Value]]:
 def configured(code: Function, values: Mapping[str, Value], fresh: bool) -> Function:
     """What to call, with these settings. With `fresh`, it may be changed without harm."""
     if inspect.isclass(code):
-        made: Function = code(**values)
-        return made
+        return cast(Function, code(**values))
     if _is_function(code):
         return partial(code, **values)
     if not (values or fresh):

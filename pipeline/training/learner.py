@@ -8,6 +8,7 @@ from torch.func import functional_call
 from torch.optim import Optimizer
 
 from pipeline.data.preprocess import Preprocess
+from pipeline.device import has_bfloat16
 from pipeline.models.network import Normalise, as_rows, logits_in
 from pipeline.models.spec import NetworkSpec
 from pipeline.training.objectives import CrossEntropy, Curation, OutlierExposure
@@ -34,9 +35,9 @@ def make_objective(settings: TrainSettings) -> nn.Module:
 
 def mixed_precision(settings: TrainSettings, device: torch.device) -> bool:
     """Whether to compute in bfloat16: by default on the GPUs that have it in hardware."""
-    if settings.precision != "auto" or settings.frozen:
+    if settings.precision in ("float32", "bfloat16") or settings.frozen:
         return settings.precision == "bfloat16"
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return (device.type == "cuda" or settings.precision == "fastest") and has_bfloat16(device)
 
 
 def returns_logits(spec: NetworkSpec) -> bool:

@@ -80,7 +80,7 @@ class TrainSettings(Settings):
     std: tuple[Positive, Positive, Positive] | None = None
     augment: Augment | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
 
     optimiser: Literal["sgd", "adamw"] = "sgd"
     batch_size: Annotated[Count, Field(ge=2)] = 128

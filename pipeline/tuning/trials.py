@@ -32,7 +32,8 @@ def plan_trials(settings: ScoreSettings, run_folder: Path) -> dict[str, list[Tri
 
     A setting that several scores have is tuned for the first, and the others follow.
     """
-    trials, taken = {}, set()
+    trials = {}
+    taken: set[str] = set()
     for name, score in settings.built_in.items():
         own = {
             each.name: [each.kind(value) for value in each.candidates]

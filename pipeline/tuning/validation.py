@@ -83,10 +83,10 @@ def choose_validation(
     of_id = [name for name in settings.validation_id if name in earlier]
     names = list(dict.fromkeys(ood)) or [name for name in earlier if name not in of_id]
     if not names:
-        tests = listed(name for name, each in datasets.items() if each.role == "ood") or "none"
+        known = listed(name for name, each in datasets.items() if each.role == "ood") or "none"
         raise UserError(
             f"Name an OOD set to tune on with {option('ood', NAME)}. It then no longer counts as a "
-            f"test set. The run has: {tests}."
+            f"test set. The run has: {known}."
         )
     for name in names:
         if store.dataset(run.run, name).role not in ("ood", "validation") or name in of_id:
@@ -146,7 +146,8 @@ def _apart(
     given: ValidationSet, store: Store, run: RunRecord, tests: list[Dataset], progress: Progress
 ) -> ValidationSet:
     """Without the images that a test or calibration set has too, going by their hashes."""
-    rows, sharing = given.rows, []
+    rows = given.rows
+    sharing: list[str] = []
     digests = given.outputs.digests() if run.members[0].network else None
     for test in tests:
         shared = np.full(len(rows), test.fingerprint == given.fingerprint)

@@ -105,7 +105,7 @@ def test_the_sets_follow_a_changed_file_and_lost_outputs_are_rebuilt(run, cli, t
     logits = run.logits("id-blur-3")
     with run._open() as store:
         shutil.rmtree(store.files.root / store.dataset("run", "id-blur-3").folder)
-    assert "Mended" in cli("score", "run").err
+    assert "Rebuilt" in cli("score", "run").err
     np.testing.assert_allclose(run.logits("id-blur-3"), logits, atol=1e-5)
 
 

@@ -103,7 +103,8 @@ def test_export_says_why_not_and_writes_nothing(full_run, tmp_path):
 def scorer(labels, **settings):
     generator = torch.Generator().manual_seed(0)
     features, weight = (torch.rand(rows, 12, generator=generator) for rows in (30, 3))
-    head = Head(weight - 0.5, torch.zeros(3))
+    # The bias centres the logits, so that every class is predicted.
+    head = Head(weight - 0.5, -(weight - 0.5) @ features.mean(0))
     labels = head(features).argmax(-1) if labels == "right" else labels
     settings = ScoreSettings.newest(**settings, versions=dict.fromkeys(OPTIONAL_SCORES))
     return FeatureScorer(features, labels, head, settings)
