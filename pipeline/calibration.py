@@ -110,7 +110,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
             old = save_threshold(writer, job.run, threshold)
     if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
         kind = "the thresholds per class and " if old.per_class else ""
-        progress.note(f"This replaces {kind}the threshold {old.value:.6g}, for {old.promise}.")
+        progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.promise}.")
     for warning in calibration.warnings:
         progress.warn(warning)
     if threshold.promise != job.promise:

@@ -14,9 +14,11 @@ from pipeline.commands import (
     dashboard,
     demo,
     detect,
+    drift,
     expand,
     experiment,
     export,
+    feature_map,
     gate,
     import_logits,
     import_scores,
@@ -58,6 +60,8 @@ cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
 cli.command("import-scores", rich_help_panel=_MAKE)(import_scores.import_scores)
 cli.command("report", rich_help_panel=_READ)(report.report)
 cli.command("compare", rich_help_panel=_READ)(compare.compare)
+cli.command("drift", rich_help_panel=_READ)(drift.drift)
+cli.command("map", rich_help_panel=_READ)(feature_map.feature_map)
 cli.command("app", rich_help_panel=_READ)(dashboard.app)
 # A query may start with a comment, which would otherwise be taken for an option.
 cli.command("sql", rich_help_panel=_READ, context_settings={"ignore_unknown_options": True})(

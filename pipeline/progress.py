@@ -27,3 +27,20 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Something that may make a result mean other than it seems."""
+
+    def stage(self, text: str) -> None:
+        """The start of one of a long job's main parts."""
+        self.note(text)
+
+
+class Outline(Progress):
+    """Passes on only the stages of the work, and its warnings."""
+
+    def __init__(self, shown: Progress) -> None:
+        self._shown = shown
+
+    def warn(self, text: str) -> None:
+        self._shown.warn(text)
+
+    def stage(self, text: str) -> None:
+        self._shown.stage(text)

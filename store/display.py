@@ -36,6 +36,9 @@ METRICS = {
     "aupr_out": Metric("AUPR out", True, "Average precision with OOD as the positive class."),
 }
 
+HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
+"""The metrics that tables for people show unless others are named."""
+
 SELECTIVE_METRICS = {
     "aurc": Metric(
         "AURC", False, "AURC is the mean error among the accepted images; lower is better."

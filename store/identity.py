@@ -50,6 +50,7 @@ _SCORING = {
     "custom": Counts.RESULT | Counts.POOLING,
     "from_probabilities": Counts.RESULT | Counts.POOLING,
     "versions": Counts.RESULT | Counts.POOLING,
+    "nested_subsets": Counts.RESULT,
     "fit": Counts.NOTHING,
     "in_training": Counts.NOTHING,
     "validation_id": Counts.NOTHING,

@@ -12,11 +12,16 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-Role = Literal["id", "calibration", "ood", "shift", "validation"]
+Role = Literal["id", "calibration", "ood", "shift", "validation", "unlabelled"]
 Level = Literal["member", "average", "ensemble"]
 ID = "id"
 CALIBRATION = "calibration"
 NO_LABEL = -1
+CLASS = "class"
+"""The key that splits results by class."""
+
+Metadata = Mapping[str, Sequence[str]]
+"""By key, a text for each sample. An empty one is no value."""
 
 
 def given_as(role: Role) -> Role:
@@ -161,10 +166,11 @@ class DatasetRows:
     samples: "Iterable[pa.RecordBatch] | None"
     """In sample order: `source`, and where known `label`, `digest`, `width` and `height`.
 
-    None keeps the stored samples, and the stored list of skipped files.
+    None keeps the stored samples, their metadata and the list of skipped files.
     """
     scores: "Mapping[Series, NDArray[np.float64]]"
     predictions: "Mapping[int | None, NDArray[Any]]" = field(default_factory=dict)
     confidences: "Mapping[int | None, NDArray[Any]]" = field(default_factory=dict)
     classification: Sequence[Classification] = ()
     skipped: Sequence[tuple[str, str]] = ()
+    metadata: Metadata = field(default_factory=dict)

@@ -37,9 +37,10 @@ class Wording(Protocol):
 class Keywords:
     """The terms of `Project` and `Run`."""
 
-    _OF_A_RUN = frozenset(
-        {"audit", "calibrate", "expand", "export", "gate", "remove", "rescore", "score", "tune"}
-    )
+    _OF_A_RUN = frozenset({
+        "audit", "calibrate", "drift", "expand", "export", "gate", "map", "remove", "rescore",
+        "score", "tune",
+    })  # fmt: skip
 
     def option(self, name: str, value: Any) -> str:
         return f"{name}=" if value is None else f"{name}={self._value(value)}"

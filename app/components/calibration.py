@@ -85,7 +85,7 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
     if split:
         reading += " The run has no calibration dataset; the row of id counts only the rest."
     output.titled_table(
-        text.plain(f"Preview: {threshold.value:.6g} gives {threshold.promise}"),
+        text.plain(f"Preview: {threshold.value!r} gives {threshold.promise}"),
         text.plain(reading),
         "calibrated",
         {"Dataset": None, "Role": None, "Images": text.count, "Flagged": text.count}
@@ -110,14 +110,16 @@ def _saved(run: RunResults) -> None:
     if not saved:
         st.caption("This run has no saved thresholds yet.")
         return
-    reading = f"`{command('export')}` makes a detector of any of these."
+    reading = "An imported run has no networks to export: apply these to your own scores."
+    if run.record.has_networks:
+        reading = f"`{command('export')}` makes a detector of any of these."
     if any(each.per_class for each in saved):
         reading += " Where each class has its own, in `class_thresholds`, this is the overall one."
     output.titled_table(
         "Saved thresholds",
         text.prose(reading),
         "saved",
-        {"Score": None, "Of": None, "Set on": None, "Threshold": "{:.6g}".format}
+        {"Score": None, "Of": None, "Set on": None, "Threshold": repr}
         | dict.fromkeys(("False alarms at most", "Confidence"), lambda v: f"{100 * v:.10g}%")
         | {"Per class": str, "Saved, UTC": str},
         [

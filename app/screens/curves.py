@@ -36,7 +36,7 @@ def show(store: Store) -> None:
     if len(chosen) * len(datasets) > _MOST_LINES:
         raise UserError(f"That is more than {_MOST_LINES} curves. Choose fewer scores or datasets.")
 
-    if note := curves.missing_curves(chosen, datasets):
+    if note := curves.missing_curves(runs, chosen, datasets):
         st.caption(text.plain(note))
     found = curves.detection_curves(chosen, datasets, kind, positive, with_band)
     if not found:

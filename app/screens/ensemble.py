@@ -1,5 +1,7 @@
 """How many members are worth their cost, and why an ensemble helps at all."""
 
+from dataclasses import replace
+
 import streamlit as st
 
 from app.components import output, pickers, selection, text
@@ -53,7 +55,7 @@ def _sizes(run: RunResults, column: Column, metric: str) -> None:
         output.chart(ensemble_size.size_curves(run, shown, metric, column), "sizes")
     with right:
         gains = ensemble_size.gain_bars(run, shown, metric, column)
-        output.chart(gains.without_legend(), "gains")
+        output.chart(replace(gains, shares_legend=True), "gains")
 
     def cell(size: Size) -> str:
         gain = ensemble_size.gain(size, metric)

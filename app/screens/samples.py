@@ -51,15 +51,15 @@ def show(store: Store) -> None:
     if view == "alarms":
         pool, role = run.values(series, accepted[:1]), ID
         found = samples.highest_flagged(pool, threshold)
-        reading = f"Images of known classes that score {threshold:.6g} or more, highest first."
+        reading = f"Images of known classes that score {threshold!r} or more, highest first."
     elif view == "misses":
         pool, role = {name: values[name] for name in ood}, "ood"
         found = samples.lowest_accepted(pool, threshold)
-        reading = f"OOD images that score below {threshold:.6g}, lowest first."
+        reading = f"OOD images that score below {threshold!r}, lowest first."
     else:
         pool, role = {name: values[name] for name in values if name in (ID, *ood)}, ID
         found = samples.nearest(pool, threshold)
-        reading = f"ID and OOD images by their distance from the threshold, {threshold:.6g}."
+        reading = f"ID and OOD images by their distance from the threshold, {threshold!r}."
     if not pool:
         lack = f"has no {role.upper()} dataset with this score"
         raise UserError(next_step(run, lack, role))

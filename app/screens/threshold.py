@@ -76,7 +76,7 @@ def show(store: Store) -> None:
         with right:
             _by_class(on_id, threshold)
     st.caption(
-        f"The exact threshold is `{threshold!r}`. A threshold tuned on these images flatters them: "
+        "A threshold tuned on these images flatters them: "
         f"`{command('calibrate')}` sets one that holds on new data."
     )
     calibration.show(run, series)
@@ -108,7 +108,7 @@ def _headlines(
     prevalence: float,
     selective: Selective | None,
 ) -> None:
-    tiles = [("Threshold", f"{threshold:.6g}", "Scores at or above it are flagged")]
+    tiles = [("Threshold", repr(threshold), "Scores at or above it are flagged")]
     alarms, caught = flagged.get(ID), decisions.pooled(flagged[name] for name in ood)
     if alarms:
         note = f"{alarms.part:,} false alarms in {alarms.whole:,}"

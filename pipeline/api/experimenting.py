@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from copy import copy
 from pathlib import Path
 
 from pipeline.api.base import PathLike
 from pipeline.api.dashboard import Serving
+from pipeline.api.report_requests import Wanted, plain_report
 from pipeline.api.reporting import ProjectReporting
 from pipeline.api.reports import Report
+from pipeline.progress import Outline
 
 
 class Experimenting(ProjectReporting, Serving):
@@ -56,7 +59,7 @@ class Experimenting(ProjectReporting, Serving):
             compute = Compute(choose_device(device), compiled=compile)
             job = ExperimentJob(definition, compute, overwrite, skip_unreadable)
             run_experiment(job, self._files, world, self._progress)
-        return self.report(experiment=definition.name)
+        return plain_report(self, Wanted([], definition.name, [], [], whole=False))
 
     def demo(
         self,
@@ -73,7 +76,7 @@ class Experimenting(ProjectReporting, Serving):
             overwrite: Replace runs of the demo's names that have other settings.
 
         Returns:
-            The AUROC of each of the ensemble's scores, and the four methods side by side.
+            The ensemble's best scores, and the four methods side by side.
 
         Example:
             ```python
@@ -83,9 +86,11 @@ class Experimenting(ProjectReporting, Serving):
         """
         from pipeline.experiments.definition import SHIPPED
 
-        self.experiment(SHIPPED / "demo.toml", device=device, overwrite=overwrite)
-        scores = self.report("demo/ensemble/0", metric="auroc")
-        methods = self.report(experiment="demo", metric="fpr95_ood_pos")
+        # Each of its runs takes seconds, so their epochs and notes would only bury the result.
+        brief = copy(self)
+        brief._progress = Outline(self._progress)
+        methods = brief.experiment(SHIPPED / "demo.toml", device=device, overwrite=overwrite)
+        scores = plain_report(self, Wanted(["demo/ensemble/0"], None, [], [], whole=False))
         if open:
             self._progress.note(f"Explore it in the dashboard: {self.app().url}")
         return scores + methods

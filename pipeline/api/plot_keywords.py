@@ -4,10 +4,14 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.api.keywords import Names, Numbers, member_numbers, names
+from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
 from store.analysis import curves, gaps
 from store.analysis.run_results import RunResults
+from store.analysis.detection_score import DetectionScore
+from store.analysis.stored_scores import StoredScores
 from store.analysis.summary import Column, ood_columns
+from store.analysis.unlabelled import series_in_use
 from store.errors import UserError, listed, unknown
 from store.figures import ensemble_size, joint, roc
 from store.records import ID, Series
@@ -52,6 +56,13 @@ def one_series(run: RunResults, score: str | None, member: int | None = None) ->
     [number] = member_numbers([member])
     _check_members([run], [score], [number])
     return Series(score, number)
+
+
+def stored_scores(run: RunResults, score: str | None, member: int | None = None) -> StoredScores:
+    """A score for a threshold, by default the one that is in use."""
+    gaps.require_scores(run)
+    series = one_series(run, score, member) if score or member else series_in_use(run)
+    return ComputedScores(run, DetectionScore(*series))
 
 
 def _check_members(runs: Sequence[RunResults], scores: list[str], members: list[int]) -> None:
@@ -139,7 +150,5 @@ def curve_chart(
     found = curves.detection_curves(chosen, datasets, kind, side, band)
     if not found:
         raise UserError(gaps.next_step(runs[0], "lacks these scores on these datasets"))
-    drawn = {curve.run.name for curve in found}
-    lacking = [f"{run.name} has none of these curves." for run in runs if run.name not in drawn]
-    warn(progress, curves.missing_curves(chosen, datasets), *lacking)
+    warn(progress, curves.missing_curves(runs, chosen, datasets))
     return roc.curve_chart(found, kind, side, log_x)

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pipeline.api.data_plots import DataPlots
 from pipeline.api.keywords import Names, Numbers
 from pipeline.api.project_plots import ProjectPlots
-from pipeline.api.reliability_plots import ReliabilityPlots, check_threshold
+from pipeline.api.reliability_plots import check_threshold
 from store.display import METRICS
 from store.errors import UserError
 from store.wording import option
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
-class RunPlots(ReliabilityPlots):
+class RunPlots(DataPlots):
     """One run's charts. Each is a Plotly figure with its title, axes and legend.
 
     A `score` of single members is member 1's unless `member` names another. A `metric` is

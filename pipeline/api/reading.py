@@ -42,6 +42,14 @@ class Reading(RunBase):
         """Each image's origin, label, size and hash."""
         return self._view("samples", narrowing)
 
+    def metadata(self, **narrowing: Any) -> "pd.DataFrame":
+        """What a manifest's other columns, and its subfolders, say of each image."""
+        return self._view("metadata", narrowing)
+
+    def feature_map(self, **narrowing: Any) -> "pd.DataFrame":
+        """The places that `map` gave some of the images."""
+        return self._view("feature_map", narrowing)
+
     def predictions(self, **narrowing: Any) -> "pd.DataFrame":
         """Each sample's predicted class and confidence, by each member and by the ensemble."""
         return self._view("predictions", narrowing)

@@ -1,13 +1,12 @@
 """Reports, comparisons and figures."""
 
-from pipeline.api.base import Handle, ProjectBase, RunBase
-from pipeline.api.keywords import Names, Numbers, Runs, member_numbers, names, run_names
+from pipeline.api.base import PathLike, ProjectBase, RunBase
+from pipeline.api.keywords import Names, Numbers, Runs, names, run_names
 from pipeline.api.plots import RunPlots
 from pipeline.api.project_plots import ProjectPlots
 from pipeline.api.reports import ComparisonReport, Report
-from store.display import METRICS, SELECTIVE_METRICS
-from store.errors import UserError, unknown
-from store.wording import command, option
+from pipeline.api.report_requests import Wanted, compare_runs, make_report
+from pipeline.api.slice_report import SliceReport
 
 
 class ProjectReporting(ProjectBase):
@@ -19,17 +18,27 @@ class ProjectReporting(ProjectBase):
         return ProjectPlots(self)
 
     def report(
-        self, *runs: Runs, experiment: str | None = None, metric: Names = None, score: Names = None
-    ) -> Report:
-        """Each score's metrics on each OOD dataset, and the error on ID.
+        self,
+        *runs: Runs,
+        experiment: str | None = None,
+        metric: Names = None,
+        score: Names = None,
+        by: str | None = None,
+        all: bool = False,  # noqa: A002
+        figures: PathLike | None = None,
+    ) -> Report | SliceReport:
+        """Which score is best and how sure that is, with each score's metrics.
 
         Args:
             *runs: Runs or their names. Default: every run and every experiment.
             experiment: Instead of runs, compare this experiment's methods over its repeats.
             metric: Only these of `auroc`, `fpr95_id_pos`, `fpr95_ood_pos`, `aupr_in` and
                 `aupr_out`, or of `aurc` and `error_auroc`. Default: data holds the first five, and
-                tables the first three, with the last two in a terminal and in HTML.
+                tables the first three, with the last two in HTML and under `all`.
             score: Only these scores.
+            by: Split alarms and metrics by `class`, or by a key of the metadata.
+            all: Show every table, as naming a `metric` or a `score` does too.
+            figures: Also write the papers' figures into this folder, as SVG and PDF.
 
         Returns:
             Tables that also come as a DataFrame, and as CSV, JSON, Markdown, LaTeX or HTML.
@@ -40,7 +49,8 @@ class ProjectReporting(ProjectBase):
             project.report(experiment="demo").to_frame()
             ```
         """
-        return _report(self, run_names(self, runs), experiment, names(metric), names(score))
+        wanted = Wanted(run_names(self, runs), experiment, names(metric), names(score), all)
+        return make_report(self, wanted, by, figures)
 
     def compare(
         self,
@@ -49,6 +59,7 @@ class ProjectReporting(ProjectBase):
         dataset: Names = None,
         member: Numbers = None,
         all_members: bool = False,
+        all: bool = False,  # noqa: A002
     ) -> ComparisonReport:
         """Rank scores by AUROC, and show which are statistically tied with the best.
 
@@ -58,6 +69,7 @@ class ProjectReporting(ProjectBase):
             dataset: Only these OOD datasets.
             member: The members that also compete alone. Default: 1.
             all_members: Let every member compete alone.
+            all: Show every score and table.
 
         Returns:
             The ranking as tables, which also come as a DataFrame, as a figure and as text.
@@ -67,7 +79,7 @@ class ProjectReporting(ProjectBase):
             project.compare("resnets", "tuned", score=["avg_energy", "avg_knn"])
             ```
         """
-        return compare_runs(self, run_names(self, runs), score, dataset, member, all_members)
+        return compare_runs(self, run_names(self, runs), score, dataset, member, all_members, all)
 
 
 class RunReporting(RunBase):
@@ -78,12 +90,23 @@ class RunReporting(RunBase):
         """The dashboard's charts as Plotly figures: `run.plot.roc()`."""
         return RunPlots(self)
 
-    def report(self, *, metric: Names = None, score: Names = None) -> Report:
-        """Each score's metrics on each OOD dataset, and the error on ID.
+    def report(
+        self,
+        *,
+        metric: Names = None,
+        score: Names = None,
+        by: str | None = None,
+        all: bool = False,  # noqa: A002
+        figures: PathLike | None = None,
+    ) -> Report | SliceReport:
+        """Which score is best and how sure that is, with each score's metrics.
 
         Args:
             metric: Only these metrics, as for `Project.report`.
             score: Only these scores.
+            by: Split alarms and metrics by `class`, or by a key of the metadata.
+            all: Show every table, as naming a `metric` or a `score` does too.
+            figures: Also write the papers' figures into this folder, as SVG and PDF.
 
         Returns:
             Tables that also come as a DataFrame, and as CSV, JSON, Markdown, LaTeX or HTML.
@@ -93,7 +116,8 @@ class RunReporting(RunBase):
             run.report().save("report.html")
             ```
         """
-        return _report(self, [self.name], None, names(metric), names(score))
+        wanted = Wanted([self.name], None, names(metric), names(score), all)
+        return make_report(self, wanted, by, figures)
 
     def compare(
         self,
@@ -102,6 +126,7 @@ class RunReporting(RunBase):
         dataset: Names = None,
         member: Numbers = None,
         all_members: bool = False,
+        all: bool = False,  # noqa: A002
     ) -> ComparisonReport:
         """Rank the run's scores by AUROC, and show which are statistically tied with the best.
 
@@ -110,6 +135,7 @@ class RunReporting(RunBase):
             dataset: Only these OOD datasets.
             member: The members that also compete alone. Default: 1.
             all_members: Let every member compete alone.
+            all: Show every score and table.
 
         Returns:
             The ranking as tables, which also come as a DataFrame, as a figure and as text.
@@ -119,68 +145,4 @@ class RunReporting(RunBase):
             tied = run.compare().to_frame().query("tied")
             ```
         """
-        return compare_runs(self, [self.name], score, dataset, member, all_members)
-
-
-def _report(
-    handle: Handle, runs: list[str], experiment: str | None, metrics: list[str], scores: list[str]
-) -> Report:
-    from store.analysis.experiments import experiment_names, summarise_experiment
-    from store.analysis.summary import summarise
-
-    for name in metrics:
-        if name not in METRICS | SELECTIVE_METRICS:
-            raise unknown("metric", name, METRICS | SELECTIVE_METRICS)
-        if experiment and name in SELECTIVE_METRICS:
-            raise UserError(f"An experiment's tables have no {name}. Report its runs instead.")
-    of_ood = [name for name in metrics if name in METRICS]
-    if experiment and runs:
-        raise UserError(f"Give runs or {option('experiment', experiment)}, not both.")
-    with handle._open() as store:
-        if not store.run_names():
-            raise UserError(
-                f"{store.files.database} has no runs. Make one with `{command('train')}`, "
-                f"`{command('register')}` or `{command('demo')}`."
-            )
-        wanted = [experiment] if experiment else []
-        if not runs and not experiment:
-            runs, wanted = (
-                store.run_names(),
-                experiment_names(store) if of_ood or not metrics else [],
-            )
-        summaries = [summarise(store, name) for name in runs]
-        experiments = [summarise_experiment(store, name) for name in wanted]
-    if scores:
-        known = [row.score for summary in summaries for row in summary.rows]
-        known += [row.score for summary in summaries for row in summary.selective]
-        known += [at[0] for each in experiments for arm in each.arms for at in arm.metrics]
-        for name in scores:
-            if name not in known:
-                raise unknown("score", name, dict.fromkeys(known))
-        summaries = [summary.of_scores(scores) for summary in summaries]
-    return Report(
-        handle._files.database,
-        tuple((summary, metrics) for summary in summaries),
-        tuple((each, of_ood, scores) for each in experiments),
-    )
-
-
-def compare_runs(
-    handle: Handle, runs: list[str], score: Names, dataset: Names, member: Numbers, everyone: bool
-) -> ComparisonReport:
-    """The comparison of some runs, from the keywords of `compare`."""
-    from store.analysis.comparison import compare
-    from store.analysis.run_results import RunResults
-
-    members = member_numbers(member)
-    if members and everyone:
-        raise UserError(
-            f"{option('member', members)} and {option('all_members', True)} contradict each "
-            "other. Give one."
-        )
-    if not runs:
-        raise UserError("Name one run to compare its scores, or several.")
-    with handle._open() as store:
-        results = [RunResults(store, name) for name in runs]
-        found = compare(results, names(dataset), names(score), None if everyone else members or [1])
-    return ComparisonReport(found)
+        return compare_runs(self, [self.name], score, dataset, member, all_members, all)

@@ -1,21 +1,16 @@
 """What `report` and `compare` return."""
 
-import io
-import json
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.api.base import PathLike
-from pipeline.api.tabular import Tabular
-from pipeline.reports import markup, row_formats, terminal
+from pipeline.api.document import Document, Table
+from pipeline.progress import Progress
 from pipeline.reports.grid import Section
-from store.display import METRICS, SELECTIVE_METRICS
-from store.errors import UserError, unknown
-from store.wording import option
+from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
+from store.errors import UserError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,130 +19,18 @@ if TYPE_CHECKING:
     from pipeline.reports.html import Menus
     from store.analysis.comparison import Comparison
     from store.analysis.experiments import Experiment
+    from store.analysis.run_results import RunResults
     from store.analysis.summary import Summary
+    from store.figures.canvas import Chart
 
-Table = tuple[Sequence[str], list[dict[str, Any]]]
-
-HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
-"""The metrics that tables for people show unless others are named."""
 _ON_SCREEN = (*HEADLINE, *SELECTIVE_METRICS)
-
-
-class Format(StrEnum):
-    """A report's formats."""
-
-    table = "table"
-    csv = "csv"
-    json = "json"
-    markdown = "markdown"
-    latex = "latex"
-    html = "html"
-
-
-_SUFFIXES = {
-    ".txt": Format.table,
-    ".csv": Format.csv,
-    ".json": Format.json,
-    ".md": Format.markdown,
-    ".tex": Format.latex,
-    ".html": Format.html,
-}
-
-
-class Document(Tabular):
-    """Results that come as a DataFrame, and as text in each format."""
-
-    @abstractmethod
-    def _table(self) -> Table:
-        """The columns and the records of the CSV."""
-
-    @abstractmethod
-    def _json(self) -> Mapping[str, Any]: ...
-
-    @abstractmethod
-    def _menus(self) -> "list[Menus]":
-        """The charts of each section."""
-
-    def _typeset_sections(self) -> list[Section]:
-        """The tables of Markdown and LaTeX, which go into users' documents and so stay the same."""
-        return self._sections()
-
-    def to_frame(self) -> "pd.DataFrame":
-        """The numbers, with the columns of the CSV. Rates are fractions, at full precision."""
-        import pandas as pd
-
-        columns, records = self._table()
-        return pd.DataFrame(records, columns=list(columns))
-
-    def render(self, format: str = "table") -> str:  # noqa: A002
-        """The text that the command line prints.
-
-        Args:
-            format: `table`, `csv`, `json`, `markdown`, `latex` or `html`. The last is a whole
-                page with interactive charts, which needs no network.
-
-        Example:
-            ```python
-            print(run.report(metric="auroc").render("latex"))
-            ```
-        """
-        match format:
-            case Format.table:
-                return terminal.render(self._sections())
-            case Format.csv:
-                file, (columns, records) = io.StringIO(), self._table()
-                rows = (list(each.values()) for each in records)
-                row_formats.write_csv(file, columns, rows, spreadsheet=True)
-                return file.getvalue()
-            case Format.json:
-                return json.dumps(self._json(), indent=1) + "\n"
-            case Format.markdown:
-                return markup.markdown(self._typeset_sections())
-            case Format.latex:
-                return markup.latex(self._typeset_sections())
-            case Format.html:
-                from pipeline.reports import html
-
-                return html.page(list(zip(self._sections(), self._menus(), strict=True)))
-        raise unknown("format", format, [each.value for each in Format])
-
-    def save(self, path: PathLike, format: str | None = None) -> Path:  # noqa: A002
-        """Write a UTF-8 file, replacing any of that name.
-
-        Args:
-            path: The file. Its folder is made if need be.
-            format: As for `render`. Default: by the suffix, one of `.txt`, `.csv`, `.json`,
-                `.md`, `.tex` and `.html`.
-
-        Returns:
-            The file's path.
-
-        Example:
-            ```python
-            run.report().save("results/report.html")
-            ```
-        """
-        file = Path(path).expanduser()
-        form = format or _SUFFIXES.get(file.suffix.lower())
-        if form is None:
-            raise UserError(
-                f"The name {file.name!r} gives no format. End it with one of "
-                f"{', '.join(_SUFFIXES)}, or give {option('format', 'csv')}, for example."
-            )
-        text = self.render(form)
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text, encoding="utf-8", newline="")
-        except OSError as error:
-            raise UserError(f"Cannot write {file}: {error.strerror}.") from error
-        return file
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Document):
     """Each score's metrics on each OOD dataset, for some runs and experiments.
 
-    It shows as tables, and `first + second` joins two. A CSV or a DataFrame holds one kind of
+    It shows as a verdict and tables, and `first + second` joins two. A CSV or a DataFrame holds one kind of
     record: that of the runs if there are any, else that of the experiments.
     """
 
@@ -156,6 +39,10 @@ class Report(Document):
     """Each run's summary, and the metrics that were asked for."""
     _experiments: "tuple[tuple[Experiment, Sequence[str], Sequence[str]], ...]"
     """Each experiment, and the metrics and scores that were asked for."""
+    _scores: Sequence[str]
+    _whole: bool
+    """Whether it shows every table."""
+    _progress: Progress
 
     @property
     def notes(self) -> dict[str, list[str]]:
@@ -168,21 +55,75 @@ class Report(Document):
         if other._database != self._database:
             raise UserError("These reports are of different stores, so they cannot be joined.")
         runs, experiments = self._runs + other._runs, self._experiments + other._experiments
-        return Report(self._database, runs, experiments)
+        whole = self._whole or other._whole
+        return replace(self, _runs=runs, _experiments=experiments, _whole=whole)
 
     def _sections(self) -> list[Section]:
-        return self._sections_of(_ON_SCREEN)
+        from pipeline.reports import brief
+
+        if self._whole:
+            return self._whole_sections()
+        summaries = [summary for summary, _ in self._runs]
+        if len(summaries) > 1:
+            section = brief.of_runs(summaries, [each.name for each, _, _ in self._experiments])
+            return [replace(section, verdict=self._verdict_on(summaries))]
+        sections = [*map(brief.of_run, summaries)]
+        return self._judged(sections + [brief.of_experiment(e) for e, _, _ in self._experiments])
+
+    def _whole_sections(self) -> list[Section]:
+        runs = [(summary.without_repeats(), metrics) for summary, metrics in self._runs]
+        return self._judged(self._tables(runs, _ON_SCREEN))
 
     def _typeset_sections(self) -> list[Section]:
-        return self._sections_of(HEADLINE)
+        return self._tables(self._runs, HEADLINE)
 
-    def _sections_of(self, default: Sequence[str]) -> list[Section]:
+    def _tables(
+        self, runs: "Sequence[tuple[Summary, Sequence[str]]]", default: Sequence[str]
+    ) -> list[Section]:
         from pipeline.reports.sections import experiment_section, run_section
 
-        return [run_section(summary, metrics or default) for summary, metrics in self._runs] + [
+        return [run_section(summary, metrics or default) for summary, metrics in runs] + [
             experiment_section(experiment, metrics or HEADLINE, scores)
             for experiment, metrics, scores in self._experiments
         ]
+
+    def _judged(self, sections: list[Section]) -> list[Section]:
+        """A section of each run and of each experiment, with its verdict."""
+        from pipeline.reports.verdicts import of_experiment
+        from store.analysis.experiments import TOTAL
+
+        found = [self._verdict_on([summary]) for summary, _ in self._runs]
+        found += [of_experiment(e, (scores or [TOTAL])[0]) for e, _, scores in self._experiments]
+        return [replace(each, verdict=lines) for each, lines in zip(sections, found, strict=True)]
+
+    def _verdict_on(self, summaries: "list[Summary]") -> list[str]:
+        from pipeline.reports.verdicts import of_runs
+
+        # The tables of a report stay true of their time, even where its store has changed or gone.
+        with suppress(UserError), self._results([each for each in summaries if each.rows]) as runs:
+            return of_runs(runs, self._scores) if runs else []
+        return ["The store has changed since this report was made, so it has no verdict."]
+
+    @contextmanager
+    def _results(self, summaries: "Sequence[Summary]") -> "Iterator[list[RunResults]]":
+        """Every sample's scores, which charts and tests read and the report doesn't hold."""
+        from store.analysis.run_results import RunResults, forget
+        from store.db.reader import Store
+
+        with Store.open(self._database) as store:
+            runs = [RunResults(store, each.run.run) for each in summaries]
+            for run, summary in zip(runs, summaries, strict=True):
+                if run.summary.datasets != summary.datasets or any(
+                    row not in run.summary.rows for row in summary.rows
+                ):
+                    raise UserError(
+                        f"The run {run.name!r} has changed since this report was made, so the "
+                        "charts would not match the tables. Make the report again."
+                    )
+            try:
+                yield runs
+            finally:
+                forget()
 
     def _json(self) -> dict[str, Any]:
         from pipeline.reports.records import experiment_records, run_records
@@ -208,26 +149,27 @@ class Report(Document):
 
     def _menus(self) -> "list[Menus]":
         from pipeline.reports.charts import experiment_charts, run_charts
-        from store.analysis.run_results import RunResults
-        from store.db.reader import Store
 
-        menus = []
-        with Store.open(self._database) as store:
-            for summary, metrics in self._runs:
-                run = RunResults(store, summary.run.run)
-                # The charts read every sample's score, which the report doesn't hold.
-                if run.summary.datasets != summary.datasets or any(
-                    row not in run.summary.rows for row in summary.rows
-                ):
-                    raise UserError(
-                        f"The run {run.name!r} has changed since this report was made, so the "
-                        "charts would not match the tables. Make the report again."
-                    )
-                menus.append(run_charts(run, summary, metrics or _ON_SCREEN))
+        with self._results([summary for summary, _ in self._runs]) as runs:
+            menus = [
+                run_charts(run, summary.without_repeats(), metrics or _ON_SCREEN)
+                for run, (summary, metrics) in zip(runs, self._runs, strict=True)
+            ]
         return menus + [
             experiment_charts(experiment, metrics or HEADLINE, scores)
             for experiment, metrics, scores in self._experiments
         ]
+
+    def _figures(self) -> "dict[str, Chart]":
+        from pipeline.reports.charts import experiment_figures, run_figures
+
+        figures = {}
+        with self._results([summary for summary, _ in self._runs]) as runs:
+            for run, (summary, metrics) in zip(runs, self._runs, strict=True):
+                figures |= run_figures(run, summary.without_repeats(), metrics)
+        for each in self._experiments:
+            figures |= experiment_figures(*each)
+        return figures
 
 
 @dataclass(frozen=True, repr=False)
@@ -239,6 +181,9 @@ class ComparisonReport(Document):
     """
 
     _found: "Comparison"
+    _verdicts: Sequence[Sequence[str]]
+    _whole: bool
+    _progress: Progress
 
     @property
     def notes(self) -> list[str]:
@@ -270,7 +215,14 @@ class ComparisonReport(Document):
     def _sections(self) -> list[Section]:
         from pipeline.reports import comparison
 
-        return comparison.sections(self._found)
+        return comparison.sections(self._found, self._verdicts, self._whole)
+
+    def _whole_sections(self) -> list[Section]:
+        return replace(self, _whole=True)._sections()
+
+    def _figures(self) -> "dict[str, Chart]":
+        menus = enumerate(self._menus(), 1)
+        return {f"ranking-{number}": each["Ranking"]["AUROC"] for number, each in menus}
 
     def _json(self) -> dict[str, Any]:
         from pipeline.reports import comparison

@@ -8,6 +8,7 @@ from pipeline.api.display import html_summary
 from pipeline.api.expanding import Expanding
 from pipeline.api.exporting import Exporting
 from pipeline.api.gating import Gating
+from pipeline.api.monitoring import Monitoring
 from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
@@ -17,7 +18,7 @@ from store.errors import UserError, counted, listed
 
 
 class Run(
-    Scoring, Tuning, Expanding, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing
+    Scoring, Tuning, Expanding, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing, Monitoring
 ):
     """A named ensemble in a project. Every method sees the store as it is at that moment.
 

@@ -28,6 +28,7 @@ class Scoring(RunBase):
         id: Any = None,  # noqa: A002
         ood: Any = None,
         shift: Any = None,
+        unlabelled: Any = None,
         corrupt: Names = None,
         calibration: Any = None,
         fit: Any = None,
@@ -58,6 +59,8 @@ class Scoring(RunBase):
             ood: Images of other classes: a dict of names, a list, or one dataset. A text may be
                 `NAME=SOURCE`.
             shift: Changed images of known classes, to be accepted. Given like `ood`.
+            unlabelled: Images of which nothing is known, such as a day's inputs. Given like `ood`.
+                They enter no metric; `drift` tests them.
             corrupt: Also score `id` degraded by these, at five severities: `noise`, `blur`, `jpeg`,
                 `brightness`, `contrast`, `pixelation` or `all`. These sets then follow `id`.
             calibration: Held-out in-distribution images, for `calibrate`.
@@ -106,7 +109,7 @@ class Scoring(RunBase):
             raise UserError(f"{both} contradict each other. Give one.")
         with own_torch_settings(), join_world() as world:
             requests = dataset_requests(
-                {"id": id, "calibration": calibration, "ood": ood, "shift": shift}
+                {"id": id, "calibration": calibration, "ood": ood, "shift": shift, "unlabelled": unlabelled}
             )
             fit_data = None if fit is None else data_ref(fit)
             if benchmark:

@@ -80,7 +80,7 @@ def screen(job: AutoJob, outcome: Outcome, warnings: list[str]) -> list[Line]:
         Line("Images", _images(outcome)),
         Line("Accuracy", f"{_share(outcome.accuracy)}, with {outcome.arch}."),
         Line("Score", f"{score}. {outcome.choice.reason}"),
-        Line("Threshold", f"{threshold.value:.6g}, set on the calibration images alone."),
+        Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
         Line(
             "Guarantee",
             f"{str(threshold.promise).capitalize()}, on images drawn like these. It flags "

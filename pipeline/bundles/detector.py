@@ -89,7 +89,7 @@ class Detector:
 
     def __repr__(self) -> str:
         manifest = self._bundle.manifest
-        limit = "per class" if manifest.class_thresholds else f"{manifest.threshold:.6g}"
+        limit = "per class" if manifest.class_thresholds else repr(manifest.threshold)
         return (
             f"<Detector of {manifest.run!r}: {manifest.score!r}, threshold {limit}, "
             f"{len(manifest.classes)} classes>"

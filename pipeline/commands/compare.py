@@ -21,15 +21,16 @@ def compare(
     all_members: Annotated[
         bool, typer.Option("--all-members", help="Let every member compete alone.")
     ] = False,
+    whole: options.All = False,
     form: options.Rows = RowFormat.table,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:
     """Rank scores by AUROC, and show which are statistically tied with the best."""
     with opened(db) as project:
         found = project.compare(
-            runs, score=score, dataset=dataset, member=member, all_members=all_members
+            runs, score=score, dataset=dataset, member=member, all_members=all_members, all=whole
         )
-    write_document(found, form)
+        write_document(found, form)
     if form is RowFormat.csv:
         for note in found.notes:
             say(note)

@@ -39,6 +39,7 @@ Classes = Annotated[
     str | None,
     flag("The class names in the outputs' order, or a file of them.", None, "A,B,C|FILE"),
 ]
+All = Annotated[bool, typer.Option("--all", help="Print every table in full.")]
 Rows = Annotated[RowFormat, typer.Option("--format", help="The output's format.")]
 Spreadsheet = Annotated[
     bool, typer.Option("--spreadsheet", help="In CSV, put ' before text that reads as a formula.")

@@ -24,6 +24,9 @@ def score(
     shift: Annotated[
         list[str] | None, flag("Changed images of known classes, to be accepted.", None, _NAMED)
     ] = None,
+    unlabelled: Annotated[
+        list[str] | None, flag("Images of which nothing is known, for `drift`.", None, _NAMED)
+    ] = None,
     corrupt: Annotated[
         list[str] | None,
         flag(f"Also score id at five severities of: {', '.join(CORRUPTIONS)}.", None, "NAME|all"),
@@ -66,6 +69,7 @@ def score(
             id=inliers,
             ood=SeparateSources(ood or []),
             shift=SeparateSources(shift or []),
+            unlabelled=SeparateSources(unlabelled or []),
             corrupt=corrupt,
             calibration=calibration,
             fit=fit,

@@ -6,12 +6,14 @@ its own files, and a split does not depend on which files are readable.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
 from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
+from store.records import Metadata
 from store.stats.groups import Groups, groups_of_names, numbered_groups
 
 
@@ -45,6 +47,8 @@ class Catalog(ABC):
 
     is_deep = False
     """Whether some checked sample has over 8 bits, so that a pixel range applies."""
+
+    metadata: Metadata = MappingProxyType({})
 
     group_column: str | None = None
     group_keys: Sequence[object] | None = None

@@ -29,6 +29,8 @@ def _may_be_dataset(value: Any) -> bool:
     """Whether it may be images, and is neither an option nor labels."""
     if is_array(value):
         return bool(value.ndim >= 3)
+    if isinstance(value, Mapping):
+        return "images" in value
     if isinstance(value, list | tuple):
         return bool(value) and (is_image(value[0]) or _has_parts(value[0]))
     return isinstance(value, str | os.PathLike) or is_image(value) or _has_parts(value)

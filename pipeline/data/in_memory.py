@@ -12,10 +12,11 @@ from PIL import Image
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.arrays import ArrayImages, FloatRangeError
-from pipeline.data.formats.encoded import ImageFiles
-from pipeline.data.formats.items import as_numpy, is_array, is_image, label_array, samples_of
+from pipeline.data.formats.encoded import ImageBytes, ImageFiles
+from pipeline.data.formats.items import as_numpy, is_array, is_encoded, is_image, label_array, samples_of
 from pipeline.data.formats.spooled import SpooledImages
 from pipeline.data.labels import labels_from_array
+from pipeline.data.metadata import of_columns
 from pipeline.data.options import Options, parse_options
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import checked
@@ -24,7 +25,7 @@ from store.errors import UserError, unknown
 from store.stats.groups import with_group
 
 _OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
-KEYS = ("images", "labels", "classes", "groups", "name", "originals", *_OPTIONS)
+KEYS = ("images", "labels", "classes", "groups", "metadata", "name", "originals", *_OPTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class Given:
     labels: Any = None
     classes: Any = None
     groups: Any = None
+    metadata: Any = None
     originals: bool = True
     """Whether a torch dataset's samples are known by their pictures before its transform."""
 
@@ -45,8 +47,8 @@ def describe(given: Any, name: str | None, layout: str | None, originals: bool =
     """Check what can be checked without reading.
 
     A dictionary holds `images`, and may hold `labels` ("none" ignores a dataset's own), `classes`
-    (the labels' names), `groups` (a key for each image), `name`, `originals` ("none" where
-    a dataset's transform makes other images of its files), and options of a SOURCE.
+    (the labels' names), `groups` (a key for each image), `metadata` (a table), `name`, `originals`
+    ("none" where a dataset's transform makes other images of its files), and options of a SOURCE.
     """
     if is_pair(given):
         given = {"images": given[0], "labels": given[1]}
@@ -55,6 +57,8 @@ def describe(given: Any, name: str | None, layout: str | None, originals: bool =
         if key not in KEYS:
             raise unknown("key of a dictionary of images:", str(key), KEYS)
     images = told.get("images")
+    if is_encoded(images):
+        images = [images]
     name = str(told.get("name") or name or _default_name(images))
     if isinstance(images, str | os.PathLike):
         raise UserError(
@@ -64,7 +68,7 @@ def describe(given: Any, name: str | None, layout: str | None, originals: bool =
     if told.get("originals", "none") != "none":
         raise UserError(f"originals takes only 'none', not {told['originals']!r}.")
     readable = isinstance(images, Iterable | Image.Image) or hasattr(images, "__getitem__")
-    if not readable or isinstance(images, bytes | Mapping | set) or hasattr(images, "iloc"):
+    if not readable or isinstance(images, Mapping | set) or hasattr(images, "iloc"):
         raise UserError(
             f"Images cannot be read from {name}, which is a {type(images).__name__}. Give a path, "
             "an array, a Pillow image, a list of these, or a torch Dataset or DataLoader."
@@ -75,7 +79,8 @@ def describe(given: Any, name: str | None, layout: str | None, originals: bool =
     if isinstance(labels, str) and labels == "none":
         options, labels = replace(options, labels="none"), None
     originals = originals and "originals" not in told
-    return Given(images, name, options, labels, told.get("classes"), told.get("groups"), originals)
+    classes, groups, metadata = map(told.get, ("classes", "groups", "metadata"))
+    return Given(images, name, options, labels, classes, groups, metadata, originals)
 
 
 def _text(value: Any) -> str:
@@ -127,6 +132,8 @@ def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | 
         if given.groups is not None:
             _add_groups(catalog, given)
             options = replace(options, together="groups")
+        if given.metadata is not None:
+            catalog.metadata = of_columns(given.metadata, len(catalog), given.name)
         source = checked(catalog, given.name, given.name, options, skip_unreadable)
     except FloatRangeError as error:
         raise UserError(
@@ -171,6 +178,8 @@ def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
         return open_dataset(images, name, layout, stated, given.originals)
     if images and all(isinstance(each, str | os.PathLike) for each in images):
         return ImageFiles(Path.cwd(), [os.fspath(each) for each in images], name, stated)
+    if images and all(map(is_encoded, images)):
+        return ImageBytes(images, name, stated)
     samples = (sample for item in images for sample in samples_of(item, name))
     return SpooledImages(samples, name, layout, stated, floats_are_inputs=False)
 

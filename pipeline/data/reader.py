@@ -28,6 +28,7 @@ from pipeline.data.source_types import SourceType
 from pipeline.data.spec import SourceSpec
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed
+from store.records import Metadata
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups
 
 
@@ -161,6 +162,15 @@ class _Selection(Source):
     @property
     def groups(self) -> Groups | None:
         return self._catalog.groups(self._chosen, self._together)
+
+    @property
+    def metadata(self) -> Metadata:
+        rows = self._chosen.tolist()
+        chosen = {
+            printable(key): [printable(texts[row]) for row in rows]
+            for key, texts in self._catalog.metadata.items()
+        }
+        return {key: texts for key, texts in chosen.items() if any(texts)}
 
     def origin(self, index: int) -> str:
         return printable(self._catalog.name_of(int(self._chosen[index])))

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from store.records import Metadata
+
 Indices = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int]
@@ -87,6 +89,11 @@ class Source(ABC):
     def groups(self) -> NDArray[np.int64] | None:
         """A number for each sample, shared by dependent ones such as a video's frames."""
         return None
+
+    @property
+    def metadata(self) -> Metadata:
+        """What a table's other columns, or subfolders, say of the samples."""
+        return {}
 
     @abstractmethod
     def __len__(self) -> int: ...

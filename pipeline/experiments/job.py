@@ -42,7 +42,7 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
     _check(definition, job.skip_unreadable)
     failed: dict[str, str] = {}
     for number, repeat in enumerate(definition.repeats, start=1):
-        progress.note(f"Run {number} of {len(definition.repeats)}: {repeat.run}")
+        progress.stage(f"Run {number} of {len(definition.repeats)}: {repeat.run}")
         if repeat.settings.get("init") in failed:
             failed[repeat.run] = "It starts from a run that diverged."
             continue

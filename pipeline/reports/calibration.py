@@ -142,7 +142,7 @@ def _class_grids(found: Calibration) -> list[Grid]:
         return Grid(title, header, rows[:_CLASSES_SHOWN], cut)
 
     limits: list[list[str | Number | None]] = [
-        [name, Number(f"{value:.6g}"), Number(str(rank or "overall")), Number(str(samples))]
+        [name, Number(repr(value)), Number(str(rank or "overall")), Number(str(samples))]
         for name, (value, rank, samples) in zip(
             found.class_names, found.threshold.per_class, strict=True
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pipeline.reports.figure_files import file_stem
 from pipeline.reports.html import Menus
 from store.analysis.corruptions import by_severity
 from store.analysis.curves import detection_curves, series_of
@@ -12,12 +13,13 @@ from store.analysis.selective import best_first, selective_curves
 from store.analysis.summary import Summary
 from store.analysis.titles import series_title
 from store.display import METRICS, SELECTIVE_METRICS
+from store.figures import joint
 from store.figures.canvas import Chart
 from store.figures.corruptions import severity_curves
 from store.figures.distributions import Histograms
 from store.figures.ensemble_size import size_curves
-from store.figures.methods import method_bars
-from store.figures.overview import metric_dots
+from store.figures.methods import method_bars, uncertainty_parts
+from store.figures.overview import default_scores, metric_bars, metric_dots
 from store.figures.risk_coverage import risk_coverage_by_score
 from store.figures.roc import curve_chart
 from store.records import ID, Series
@@ -107,3 +109,41 @@ def experiment_charts(
         for score in scores or [TOTAL]
         if score in known
     }
+
+
+def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> dict[str, Chart]:
+    """The figures of Xia & Bouganis that a run can give, and its ROC curves, by file name."""
+    if not summary.rows:
+        return {}
+    known = {row.score for row in summary.rows}
+    metric = next((each for each in metrics if each in METRICS), "fpr95_id_pos")
+    bars, ood = default_scores(summary), run.named("ood")
+    best = [score for score in run.ranked_scores if score in known][:_AT_FIRST]
+    curves = detection_curves(series_of([run], best, [1]), ood, "roc", "ood")
+    figures = {
+        "scores": metric_bars(run, bars, metric),
+        "roc": curve_chart(curves, "roc", "ood"),
+    }
+    if datasets := run.named("id", "ood", having=joint.FIGURE_2):
+        pair = joint.ScorePair(run, *joint.FIGURE_2, datasets)
+        figures["conditional-histograms"] = joint.conditional_histograms(pair)
+        figures["joint-density"] = joint.joint_density(pair)
+    found = by_size(run, ood, metric)
+    if sizes := {score: found[score] for score in bars if len(found.get(score, [])) > 1}:
+        figures["ensemble-size"] = size_curves(run, sizes, metric, summary.columns[0])
+    return {file_stem(run.name, name): chart for name, chart in figures.items()}
+
+
+def experiment_figures(
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
+) -> dict[str, Chart]:
+    """The comparison of Wang & Aitchison as figures, by file name."""
+    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
+    figures = {
+        file_stem(score, metric): method_bars(experiment, score, metric)
+        for score in scores or [TOTAL]
+        for metric in metrics or ("auroc", "fpr95_ood_pos")
+        if score in known
+    }
+    figures["uncertainty"] = uncertainty_parts(experiment)
+    return {file_stem(experiment.name, f"methods-{name}"): each for name, each in figures.items()}

@@ -1,9 +1,12 @@
 """A comparison for people and for programs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.reports.grid import Grid, Number, Section, percent
+from pipeline.reports.brief import ROWS
+from pipeline.reports.grid import Grid, Number, Section, p_value, percent, with_interval
+from pipeline.reports.verdicts import name_of, rest
 from store.analysis.comparison import Candidate, Comparison, Interval, Ranking
 from store.errors import listed
 
@@ -55,53 +58,54 @@ def record(found: Comparison) -> Record:
     return {"rankings": rankings, "notes": found.notes}
 
 
-def sections(found: Comparison) -> list[Section]:
-    """A section for each group of paired runs."""
-    *first, last = map(_section, found.rankings)
+def sections(found: Comparison, verdicts: Sequence[Sequence[str]], whole: bool) -> list[Section]:
+    """A section for each group of paired runs: the best few scores, or with `whole` all tables."""
+    *first, last = (
+        replace(_whole(ranking) if whole else _brief(ranking), verdict=verdict)
+        for ranking, verdict in zip(found.rankings, verdicts, strict=True)
+    )
     return [*first, replace(last, notes=[*last.notes, *found.notes])]
 
 
-def _range(estimate: Interval) -> Number:
-    value, low, high = (f"{100 * each:.2f}" for each in estimate)
-    return Number(f"{value} [{low}, {high}]")
-
-
-def _section(ranking: Ranking) -> Section:
-    def name(candidate: Candidate) -> str:
-        score, member = candidate.series
-        title = f"{score}, member {member}" if member else score
-        return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
-
-    best, tied = ranking.standings[0], ranking.tied
+def _standings(ranking: Ranking, whole: bool) -> Grid:
+    best = ranking.standings[0]
     rows: list[list[str | Number | None]] = [
         [
-            name(each.candidate),
+            name_of(ranking, each.candidate),
             "best" if each is best else "tied" if each.tied else "worse",
-            _range(each.auroc),
-            None if each is best else _range(each.difference),
-            None if each is best else Number(_p(each.p_corrected)),
-            *map(_range, each.fpr.values()),
+            with_interval(*each.auroc),
+            None if each is best else with_interval(*each.difference),
+            None if each is best else p_value(each.p_corrected),
+            *(with_interval(*fpr) for fpr in each.fpr.values() if whole),
             Number(str(each.candidate.members)),
             _milliseconds(each.candidate.seconds_per_image),
         ]
-        for each in ranking.standings
+        for each in ranking.standings[: None if whole else ROWS]
     ]
-    header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p", *best.fpr]
-    grids = [
-        Grid(
-            f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
-            [*header, "Members", "ms an image"],
-            rows,
-            "Paired DeLong tests; only the p-values have Holm's correction. FPRs: bootstrap.",
-        )
-    ]
+    header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p"]
+    caption = "Paired DeLong tests; only the p-values have Holm's correction."
+    return Grid(
+        f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
+        [*header, *(best.fpr if whole else ()), "Members", "ms an image"],
+        rows,
+        f"{caption} FPRs: bootstrap." if whole else caption,
+    )
+
+
+def _brief(ranking: Ranking) -> Section:
+    grid = _standings(ranking, whole=False)
+    return Section(_title(ranking), [grid], [rest(len(grid.rows), len(ranking.standings), "score")])
+
+
+def _whole(ranking: Ranking) -> Section:
+    grids = [_standings(ranking, whole=True)]
     if ranking.held_out:
-        rows = [
+        rows: list[list[str | Number | None]] = [
             [
                 each.dataset,
-                name(each.chosen),
+                name_of(ranking, each.chosen),
                 percent(each.auroc),
-                name(each.best),
+                name_of(ranking, each.best),
                 percent(each.best_auroc),
                 "yes" if each.held else "no",
             ]
@@ -109,20 +113,12 @@ def _section(ranking: Ranking) -> Section:
         ]
         header = ["Left out", "Best on the others", "Its AUROC", "Best here", "Its AUROC", "Tied"]
         grids.append(Grid("Would the choice have held on a new OOD set?", header, rows))
-    notes = [f"Best: {name(best.candidate)}."]
-    if len(tied) > 1:
-        names = "; ".join(name(each.candidate) for each in tied[1:])
-        notes.append(f"Not shown to be worse: {names}.")
-    elif len(ranking.standings) > 1:
-        notes.append("Every other score is worse, at the 5% level.")
-    if ranking.cheapest is not best:
-        notes.append(f"The cheapest of these: {name(ranking.cheapest.candidate)}.")
-    return Section(f"Comparison: {', '.join(ranking.runs)}", grids, notes)
+    return Section(_title(ranking), grids)
+
+
+def _title(ranking: Ranking) -> str:
+    return f"Comparison: {', '.join(ranking.runs)}"
 
 
 def _milliseconds(seconds: float | None) -> Number | None:
     return Number(f"{1000 * seconds:.3g}") if seconds else None
-
-
-def _p(value: float) -> str:
-    return "<0.001" if value < 0.001 else f"{value:.3f}"

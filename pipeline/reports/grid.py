@@ -35,6 +35,8 @@ class Section:
     title: str
     grids: Sequence[Grid]
     notes: Sequence[str] = field(default_factory=list)
+    verdict: Sequence[str] = ()
+    """What the tables come to, in a few sentences that go before them."""
 
 
 def percent(value: float, spread: float | None = None, best: bool = False) -> Number:
@@ -45,3 +47,14 @@ def percent(value: float, spread: float | None = None, best: bool = False) -> Nu
 def plain(value: float, spread: float | None = None) -> Number:
     """A number to three decimals."""
     return Number(f"{value:.3f}", None if spread is None else f"{spread:.3f}")
+
+
+def with_interval(value: float, low: float | None, high: float | None) -> Number:
+    """A fraction as a percentage, and its interval if it has one."""
+    ends = "" if low is None or high is None else f" [{100 * low:.2f}, {100 * high:.2f}]"
+    return Number(f"{100 * value:.2f}{ends}")
+
+
+def p_value(value: float) -> Number:
+    """A p-value to three decimals."""
+    return Number("<0.001" if value < 0.001 else f"{value:.3f}")

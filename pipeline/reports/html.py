@@ -2,13 +2,16 @@
 
 import json
 import re
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
+from pipeline.progress import Progress
 from pipeline.reports.grid import Section
+from pipeline.reports.terminal import blocks
 from store.errors import visible
 
 if TYPE_CHECKING:
@@ -31,10 +34,33 @@ def tables(sections: Sequence[Section]) -> str:
     return _TEMPLATES.get_template("tables.html").render(sections=sections)
 
 
-def page(parts: Sequence[tuple[Section, Menus]]) -> str:
-    """A page of tables and interactive charts. It is ASCII, and so right in any encoding."""
+def page(parts: Sequence[tuple[Section, Menus]], progress: Progress) -> str:
+    """A page of tables and interactive charts. It is ASCII, and so right in any encoding.
+
+    The first chart of each menu is also there as a picture, for where scripts do not run.
+    """
     from plotly.offline import get_plotlyjs
 
+    from store.figures import files
+
+    firsts = [next(iter(charts.values())) for _, menus in parts for charts in menus.values()]
+    pictures, lack = [], ""
+    try:
+        pictures = [b64encode(svg).decode() for svg in files.drawn([(e, "svg") for e in firsts])]
+    except files.CannotDrawError as error:
+        lack = f"The figures of this report are interactive, and need scripts. {error}"
+        progress.note(lack)
     script = re.sub(r"[^\x00-\x7f]", lambda sign: json.dumps(sign[0])[1:-1], get_plotlyjs())
-    text = _TEMPLATES.get_template("page.html").render(parts=parts, plotly=Markup(script))
+    return _ascii(
+        "page.html", parts=parts, pictures=pictures, lack=lack, blocks=blocks, plotly=Markup(script)
+    )
+
+
+def _ascii(template: str, **values: object) -> str:
+    text = _TEMPLATES.get_template(template).render(**values)
     return text.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def gallery(**values: object) -> str:
+    """A page of images with their verdicts, without scripts."""
+    return _ascii("gallery.html", **values)

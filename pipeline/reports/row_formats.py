@@ -21,8 +21,9 @@ class RowFormat(StrEnum):
 
 
 def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
-    """A table for people, with numbers to six digits."""
-    return Grid(title, header, [[_shown(value) for value in row] for row in rows])
+    """A table for people, with numbers to six digits. Thresholds have all, since ties turn on them."""
+    forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
+    return Grid(title, header, [list(map(_shown, row, forms)) for row in rows])
 
 
 def write_csv(
@@ -43,11 +44,11 @@ def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]
     file.write("[]\n" if opening == "[" else "\n]\n")
 
 
-def _shown(value: Any) -> str | Number | None:
+def _shown(value: Any, form: str) -> str | Number | None:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal):
-        return Number(f"{value:.6g}" if isinstance(value, float) else str(value))
+        return Number(form.format(value) if isinstance(value, float) else str(value))
     return None if value is None else str(value)
 
 

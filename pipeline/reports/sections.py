@@ -55,8 +55,13 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
     notes = list(summary.notes)
     if grids and len(run.members) > 1:
         notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")
-    members = counted(len(run.members), "member")
-    return Section(f"{run.run}: {run.method}, {members}", grids, notes)
+    return Section(run_title(summary), grids, notes)
+
+
+def run_title(summary: Summary) -> str:
+    """A run's name, method and size."""
+    run = summary.run
+    return f"{run.run}: {run.method}, {counted(len(run.members), 'member')}"
 
 
 def _kind(single: bool) -> str:

@@ -36,21 +36,37 @@ def _column(name: str, cells: list[str | Number | None]) -> list[str]:
     return [lines[0], "─" * width, *lines[1:]]
 
 
+def blocks(grid: Grid, width: int | None) -> list[Grid]:
+    """A table in parts of at most `width` characters, each of which repeats its leading names."""
+    return [
+        Grid("", [grid.header[i] for i in own], [[row[i] for i in own] for row in grid.rows])
+        for own in _places(grid, _columns(grid), width)
+    ]
+
+
+def _columns(grid: Grid) -> list[list[str]]:
+    return [_column(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)]
+
+
+def _places(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
+    names = list(range(min(2, [*grid.name_columns, False].index(False))))
+    found = [list(names)]
+    for place in range(len(names), len(columns)):
+        needed = sum(len(columns[each][1]) + len(_GAP) for each in [*found[-1], place]) - len(_GAP)
+        if width and needed > width and len(found[-1]) > len(names):
+            found.append(list(names))
+        found[-1].append(place)
+    return found
+
+
 def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
-    """A table's lines. Past `width` it goes on in blocks, which repeat its leading names."""
-    cells = [[row[index] for row in grid.rows] for index in range(len(grid.header))]
-    columns = [_column(name, own) for name, own in zip(grid.header, cells, strict=True)]
-    names = min(2, [*grid.name_columns, False].index(False))
-    blocks = [columns[:names]]
-    for column in columns[names:]:
-        needed = sum(len(each[1]) + len(_GAP) for each in [*blocks[-1], column]) - len(_GAP)
-        if width and needed > width and len(blocks[-1]) > names:
-            blocks.append(columns[:names])
-        blocks[-1].append(column)
-    for index, block in enumerate(blocks):
+    """A table's lines. Past `width` it goes on in blocks."""
+    columns = _columns(grid)
+    for index, places in enumerate(_places(grid, columns, width)):
         if index:
             yield ""
-        yield from (_GAP.join(line).rstrip() for line in zip(*block, strict=True))
+        lines = zip(*(columns[place] for place in places), strict=True)
+        yield from (_GAP.join(line).rstrip() for line in lines)
 
 
 def render(sections: Sequence[Section], width: int | None = None) -> str:
@@ -58,7 +74,7 @@ def render(sections: Sequence[Section], width: int | None = None) -> str:
     lines = []
     for section in sections:
         title = visible(section.title)
-        lines += [title, "═" * cell_len(title), ""]
+        lines += [title, "═" * cell_len(title), *map(visible, section.verdict), ""]
         for grid in section.grids:
             lines += [visible(text) for text in (grid.title, grid.caption) if text]
             lines += [*grid_lines(grid, width), ""]

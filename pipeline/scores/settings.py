@@ -86,6 +86,8 @@ class ScoreSettings(_Declared):
     """The run's built-in scores. None stands for those of the first release."""
     validation_id: list[str] = Field(default_factory=list)
     """Those of the validation datasets that hold ID images."""
+    nested_subsets: bool = False
+    """Whether the ablation's subsets contain one another. In the first release they did not."""
 
     def model_post_init(self, context: Any) -> None:
         # A default belongs to a version, so it is known only now.
@@ -99,15 +101,15 @@ class ScoreSettings(_Declared):
         absent = SETTINGS.keys() - self.declared.keys()
         if self.versions is None:
             absent.add("versions")
-        if not self.validation_id:
-            absent.add("validation_id")
+        absent |= {name for name in ("validation_id", "nested_subsets") if not getattr(self, name)}
         return {name: value for name, value in dump(self).items() if name not in absent}
 
     @classmethod
     def newest(cls, **values: Any) -> Self:
         """The usual scores, and any optional ones in `versions`, at their newest versions."""
         names = [*SCORES, *(n for n in values.get("versions") or () if n in OPTIONAL_SCORES)]
-        return cls.parse(values | {"versions": {n: ALL_SCORES[n].version for n in names}})
+        versions = {name: ALL_SCORES[name].version for name in names}
+        return cls.parse(values | {"versions": versions, "nested_subsets": True})
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A run's datasets as they are about to be published, and the checks against the stored ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from pipeline.scoring.outputs import Outputs
 from store.db.files import Files, key
 from store.db.reader import Store
 from store.errors import UserError
-from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Role, RunRecord
+from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Metadata, Role, RunRecord
 from store.wording import NAME, SOURCE, option
 
 
@@ -29,6 +29,7 @@ class PlannedDataset:
     origin: Callable[[int], str] | None = None
     """Names each sample. None keeps the samples that the store has."""
     skipped: Sequence[tuple[str, str]] = ()
+    metadata: Metadata = field(default_factory=dict)
 
     def outputs(self, files: Files, run: RunRecord) -> Outputs:
         folder = files.run_folder(run.run) / "data" / key(self.fingerprint)

@@ -160,7 +160,7 @@ class Derivation:
         ]
         owners = [*(member.member for member in members), None]
         tallies = [Tally(owner) for owner in owners]
-        chosen = subsets.choose(len(members))
+        chosen = subsets.choose(len(members), settings.nested_subsets)
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
             for rows, arrays in self._chunks([(member, "logits") for member in members]):
                 logits = prepared(torch.stack(arrays), settings.temperature)

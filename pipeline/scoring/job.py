@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.data.references import IN_MEMORY
 from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.ranks import World
@@ -10,6 +11,7 @@ from pipeline.scoring.damage.repair import Repair
 from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
+from pipeline.scoring.neighbours import keep_neighbours
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import (
     TRAINING,
@@ -120,6 +122,7 @@ def _score(
         told.add(warning)
         progress.warn(warning)
     perturb(files, plan.run, plan.datasets, plan.opened, compute, world, progress)
+    world.agree(lambda: keep_neighbours(files, plan, progress))
     counts = _count_training_images(plan, sets, lacks_digests)
     members = [
         replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
@@ -160,7 +163,8 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
     if fit := settings.active_fit:
         outputs = fit_outputs(files, fit, settings.precision)
         source = plan.fit.source if plan.fit else None
-        passes.append(Pass("the fit data", source, outputs, thumbnails=False))
+        # Pictures of training images are made when they are first shown, if they can be had then.
+        passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
     return passes
 
 

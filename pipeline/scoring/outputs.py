@@ -148,6 +148,16 @@ class Outputs:
         shape = stop - start, self.classes if name == LOGITS else None
         return load_array(self._path(member, shard, name), shape, FLOATS)
 
+    def read_rows(self, member: Member, rows: NDArray[np.int64], name: str) -> Array:
+        """The same for some samples, given in ascending order."""
+        shards = rows // SHARD
+        return np.concatenate(
+            [
+                self.read(member, shard, name)[rows[shards == shard] % SHARD]
+                for shard in np.unique(shards).tolist()
+            ]
+        )
+
     def read_pictures(self, shard: int) -> Any:
         return thumbnails.read_shard(self.folder, shard, self.samples)
 

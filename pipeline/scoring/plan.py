@@ -18,8 +18,10 @@ from store.corruptions import Corruption
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, ID, RunRecord, given_as
+from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, RunRecord, given_as
 from store.wording import SOURCE, command, option
+
+_WITHOUT_LABELS = ("ood", "unlabelled")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class _Planner:
     def _name_classes(self) -> None:
         """Before any labels are matched, since only one of the sources may have all classes."""
         job = self._job
-        labelled = [each.where for each in job.requests if each.role != "ood"]
+        labelled = [each.where for each in job.requests if each.role not in _WITHOUT_LABELS]
         # Only a registered run can learn its names from its training data.
         if job.fit and self._run.method == "registered":
             labelled.insert(0, job.fit)
@@ -115,14 +117,14 @@ class _Planner:
     def _add(self, request: Request[DataRef], skip_unreadable: bool, ignore_labels: bool) -> None:
         name, ref = request.name, request.where
         source = self._sources[name] = self._opened.open(ref, skip_unreadable)
-        labels = (
-            None
-            if ignore_labels or request.role == "ood"
-            else self._opened.labels(source, self._run)
-        )
+        labels, metadata = None, source.metadata
+        if request.role not in _WITHOUT_LABELS and not ignore_labels:
+            labels = self._opened.labels(source, self._run)
+        if given_as(request.role) == "ood":
+            metadata = {**_own_classes(source), **metadata}
         dataset = PlannedDataset(
             name, request.role, len(source), str(ref), source.fingerprint, labels,
-            ref.group, source.origin, source.skipped,
+            ref.group, source.origin, source.skipped, metadata,
         )  # fmt: skip
         if name in self._stored:
             if self._stored[name].role == "validation" != dataset.role:
@@ -166,7 +168,7 @@ class _Planner:
                 raise UserError(f"Two datasets are named {name!r}. {remedy}")
             dataset = replace(
                 original, name=name, role="shift", source=corruption.source(original.source),
-                fingerprint=source.fingerprint, group=None,
+                fingerprint=source.fingerprint, group=None, metadata={},
             )  # fmt: skip
             if corruption in new and name in self._stored and not self._job.overwrite:
                 raise UserError(
@@ -228,3 +230,11 @@ class _Planner:
             f"{option(given_as(dataset.role), named)}, or drop it: "
             f"{command('remove', self._run.run, dataset=dataset.name)}"
         )
+
+
+def _own_classes(source: Source) -> Metadata:
+    """An OOD set's labels are not the run's classes, but its results can be split by them."""
+    if source.labels is None or (source.labels == NO_LABEL).all():
+        return {}
+    names = dict(enumerate(source.classes or ())) | {NO_LABEL: ""}
+    return {CLASS: [names.get(label, str(label)) for label in source.labels.tolist()]}

@@ -20,7 +20,7 @@ from store.records import Member
 Raw = tuple[Tensor, Tensor | None]
 """One member's logits and features."""
 
-_OF_THE_RUN = {"fit", "in_training", "custom", "validation_id"}
+_OF_THE_RUN = {"fit", "in_training", "custom", "validation_id", "nested_subsets"}
 
 
 class JointScorer:

@@ -97,7 +97,11 @@ def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
             return True
         names = store.sources(run.run, planned.name)
         same = all(name == planned.origin(sample) for sample, name in enumerate(names))
-        return same and store.skipped(run.run, planned.name) == list(planned.skipped)
+        return (
+            same
+            and store.skipped(run.run, planned.name) == list(planned.skipped)
+            and store.metadata(run.run, planned.name) == planned.metadata
+        )
 
 
 def _publish(
@@ -112,7 +116,7 @@ def _publish(
             planned, rows = update.planned, update.derivation.rows(run.members)
             if planned.origin is not None:
                 samples = _samples(planned, update.derivation.outputs, run.has_networks)
-                rows = replace(rows, samples=samples, skipped=planned.skipped)
+                rows = replace(rows, samples=samples, skipped=planned.skipped, metadata=planned.metadata)
             rows = with_published_scores(writer, run, update.record, rows)
             writer.put_dataset(run.run, update.record, rows)
         if updates:

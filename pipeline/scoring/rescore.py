@@ -83,7 +83,8 @@ def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
 
 def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
     names = list(store.sources(run, dataset.name))
-    return replace(dataset, origin=names.__getitem__, skipped=store.skipped(run, dataset.name))
+    skipped, metadata = store.skipped(run, dataset.name), store.metadata(run, dataset.name)
+    return replace(dataset, origin=names.__getitem__, skipped=skipped, metadata=metadata)
 
 
 def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:

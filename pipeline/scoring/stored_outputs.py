@@ -19,8 +19,10 @@ def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
     )
 
 
-def stored_features(store: Store, files: Files, run: str, dataset: str, member: int) -> Array:
-    """One member's features, shaped (samples, width)."""
+def stored_features(
+    store: Store, files: Files, run: str, dataset: str, member: int, rows: Array | None = None
+) -> Array:
+    """One member's features, shaped (samples, width). `rows` are some samples, ascending."""
     record = store.run(run)
     chosen = next((each for each in record.members if each.member == member), None)
     if chosen is None:
@@ -30,11 +32,11 @@ def stored_features(store: Store, files: Files, run: str, dataset: str, member: 
         raise UserError(f"The run {run!r} was imported, and has no features.")
     if chosen.network.get("head") is None:
         raise UserError(f"Member {member} has no linear layer whose input would be its features.")
-    return _whole(store, files, record, chosen, FEATURES, dataset)
+    return _whole(store, files, record, chosen, FEATURES, dataset, rows)
 
 
 def _whole(
-    store: Store, files: Files, run: RunRecord, member: Member, output: str, name: str
+    store: Store, files: Files, run: RunRecord, member: Member, output: str, name: str, rows: Array | None = None
 ) -> Array:
     datasets = {each.dataset: each for each in store.datasets(run.run)}
     if name not in datasets:
@@ -50,4 +52,4 @@ def _whole(
             f"{command('score', run.run)}"
         )
     with naming_the_remedy(run, dataset):
-        return np.concatenate([outputs.read(member, shard, output) for shard in outputs.shards])
+        return outputs.read_rows(member, np.arange(dataset.samples) if rows is None else rows, output)

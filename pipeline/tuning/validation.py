@@ -15,7 +15,6 @@ from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.member_scores import fit_outputs
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.perturbed_files import FIT_IMAGES, seeded_rows
-from store.db.files import SHARD
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 from store.records import Dataset, Member, RunRecord
@@ -42,12 +41,7 @@ class ValidationSet:
 
     def read(self, member: Member, name: str) -> Tensor:
         """A member's logits or features of these rows."""
-        shards = self.rows // SHARD
-        parts = [
-            self.outputs.read(member, shard, name)[self.rows[shards == shard] % SHARD]
-            for shard in np.unique(shards).tolist()
-        ]
-        return torch.from_numpy(np.concatenate(parts))
+        return torch.from_numpy(self.outputs.read_rows(member, self.rows, name))
 
     def images(self) -> Source:
         """The source that the rows are of. Raises if it cannot be had as it was scored."""

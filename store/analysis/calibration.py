@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from store.analysis import calibration_warnings as warn
 from store.analysis.detection_score import DetectionScore
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults, Values
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import ClassThreshold, Threshold
@@ -20,7 +21,7 @@ from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import Classes, Share, accepting, flagged, flagged_by_class, right_among
 from store.stats.guarantee import Promise, just_above
-from store.wording import FILE, SOURCE, Flags, command, option, speaking
+from store.wording import Flags, command, option, speaking
 
 Mask = NDArray[np.bool_]
 
@@ -99,7 +100,7 @@ def find_threshold(
         raise UserError(
             f"{trained:,} of the {len(values):,} samples of {dataset} are training images, so a "
             "threshold set on them would flag far more of new ones than it promises. Give "
-            f"held-out images to `{command('score', run.name, calibration=SOURCE)}`."
+            f"held-out images to `{adding(run.record, CALIBRATION)}`."
         )
     used = np.ones(len(values), np.bool_)
     if split:
@@ -149,18 +150,14 @@ def _in_draws(run: RunResults, split: CalibrationSplit, total: int, draws: int) 
     if draws == 1:
         raise UserError(
             "All of id is one video, whose frames are not independent, so no part of it can test "
-            f"another. Give other videos to `{command('score', run.name, calibration=SOURCE)}`. "
+            f"another. Give other videos to `{adding(run.record, CALIBRATION)}`. "
             "If these images are independent, score them with ::together=none."
         )
     return CalibrationSplit(min(max(1, split.samples * draws // total), draws - 1), split.seed)
 
 
 def _remedy(run: RunResults, dataset: str) -> str:
-    adding = {
-        "imported-scores": command("import_scores", run.name, FILE),
-        "imported-logits": command("import_logits", run.name, **{dataset: FILE}),
-    }.get(run.record.method, command("score", run.name, **{dataset: SOURCE}))
-    remedy = f"Add held-out ID samples with `{adding}`"
+    remedy = f"Add held-out ID samples with `{adding(run.record, dataset)}`"
     if ID in run.datasets:
         remedy += (
             f", or add `{option('split', '50%')}` to calibrate on a seeded half of id and test on "
@@ -176,6 +173,12 @@ def used_for(stored: StoredScores, threshold: Threshold) -> Mask:
         return np.ones(len(draws.of_sample), np.bool_)
     split = CalibrationSplit(threshold.samples, threshold.split_seed)
     return split.mask(len(draws))[draws.of_sample]
+
+
+def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
+    """The independent scores that a threshold's rank is among, in ascending order."""
+    ranked = used_for(stored, threshold) & stored.draws(threshold.dataset).one_of_each()
+    return np.sort(stored.scores(threshold.dataset)[ranked])
 
 
 def counts_frames_singly(stored: StoredScores, saved: Threshold) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from store.analysis.generated_noise import noise_alone
 from store.analysis.pairing import Pairing, pair_runs
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.errors import UserError, listed, unknown
 from store.records import ID, Series
@@ -37,6 +38,8 @@ class Candidate:
     members: int
     seconds_per_image: float | None
     """The members' measured forward passes, without the score's own arithmetic."""
+    is_alone: bool = False
+    """Whether its run has no other member."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ def compare(
     datasets: Sequence[str] = (),
     scores: Sequence[str] = (),
     members: Sequence[int] | None = (1,),
+    with_fprs: bool = True,
 ) -> Comparison:
     """Rank the ensembles' scores and those of some `members` (None for all) by mean AUROC."""
     pairings, notes = pair_runs(runs, datasets)
@@ -133,7 +137,7 @@ def compare(
             if lacking := dict.fromkeys(each.score for each in wanted if each not in whole):
                 notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
             candidates += [_candidate(run, series) for series in whole]
-        rankings.append(_rank(pairing, candidates))
+        rankings.append(_rank(pairing, candidates, with_fprs))
         first = pairing.runs[0]
         notes += noise_alone(first.datasets[name] for name in pairing.datasets[first.name])
     if any(len(pairing.runs) > 1 for pairing in pairings):
@@ -161,7 +165,7 @@ def _check(run: RunResults, names: list[str]) -> list[str]:
     if scored < members and run.record.method != "imported-scores":
         raise UserError(
             f"Only {scored} of the {members} members of {run.name!r} have been scored. "
-            f"`{command('score', run.name)}` adds the others."
+            f"`{adding(run.record)}` adds the others."
         )
     return notes
 
@@ -184,10 +188,10 @@ def _candidate(run: RunResults, series: Series) -> Candidate:
     used = [each for each in run.record.members if series.member in (None, each.member)]
     times = [each.seconds_per_image for each in used if each.seconds_per_image is not None]
     seconds = sum(times) if times and len(times) == len(used) else None
-    return Candidate(run.name, series, run.labels[series.score], max(1, len(used)), seconds)
+    return Candidate(run.name, series, run.labels[series.score], max(1, len(used)), seconds, len(run.record.members) == 1)
 
 
-def _rank(pairing: Pairing, candidates: list[Candidate]) -> Ranking:
+def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ranking:
     runs = {run.name: run for run in pairing.runs}
     on_id: list[Ranked] = []
     on_ood: list[list[Ranked]] = []
@@ -201,7 +205,8 @@ def _rank(pairing: Pairing, candidates: list[Candidate]) -> Ranking:
     for index in np.argsort(-mean.values.round(12), kind="stable").tolist():
         each = candidates[index]
         metrics = [stored[each.run][name, each.series] for name in pairing.datasets[each.run]]
-        intervals = fpr_intervals(on_id[index].values, [ood.values for ood in on_ood[index]])
+        ood_values = [ood.values for ood in on_ood[index]]
+        intervals = fpr_intervals(on_id[index].values, ood_values) if with_fprs else {}
         fpr = {
             name: Interval(statistics.fmean(getattr(found, name) for found in metrics), *ends)
             for name, ends in intervals.items()

@@ -34,7 +34,7 @@ class Curve:
 def default_scores(runs: Sequence[RunResults]) -> list[str]:
     """The first run's best score, ensemble entropy and mutual information, where they exist."""
     known = [score for run in runs for score in run.ranked_scores]
-    wanted = dict.fromkeys([*known[:1], "ens_entropy", "mutual_information"])
+    wanted = dict.fromkeys([*known[:1], runs[0].shown_as("ens_entropy"), "mutual_information"])
     return [score for score in wanted if score in known]
 
 
@@ -62,9 +62,12 @@ def _scored(run: RunResults, series: Series, datasets: Sequence[str]) -> list[st
     return [name for name in datasets if name in known]
 
 
-def missing_curves(chosen: Sequence[RunSeries], datasets: Sequence[str]) -> str | None:
-    """A note, if some of these curves cannot be drawn."""
-    absent = []
+def missing_curves(
+    runs: Sequence[RunResults], chosen: Sequence[RunSeries], datasets: Sequence[str]
+) -> str | None:
+    """A note, if some of these curves cannot be drawn, or some run has none."""
+    having = {run.name for run, _ in chosen}
+    absent = [f"any of these scores of {run.name}" for run in runs if run.name not in having]
     for name, (run, series) in zip(_names(chosen), chosen, strict=True):
         scored = _scored(run, series, datasets)
         absent += [f"{name} on {dataset}" for dataset in datasets if dataset not in scored]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults, Values
 from store.db.checksums import DamagedFileError
 from store.db.evaluation import average
@@ -74,7 +75,7 @@ def _check_score(run: RunResults, score: str) -> None:
     if not run.labels:
         raise UserError(
             f"The run {run.name!r} has no scores yet. "
-            f"`{command('score', run.name, id=SOURCE)}` adds them."
+            f"`{adding(run.record, 'id')}` adds them."
         )
     if score not in run.labels:
         info = run.info.get(run.averaged(score) or score)
@@ -90,7 +91,7 @@ def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> No
     if run.record.method != "imported-scores" and scored < max(detection.used(run)):
         raise UserError(
             f"Only {scored} of the {len(run.record.members)} members of {run.name!r} have scored "
-            f"{dataset!r}. `{command('score', run.name)}` adds the others."
+            f"{dataset!r}. `{adding(run.record)}` adds the others."
         )
 
 

@@ -1,7 +1,8 @@
 """What more members bring, and why: the size ablation, and Xia & Bouganis's section 4.1."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -27,25 +28,35 @@ class Size(NamedTuple):
     low: float
     high: float
     change: float | None
-    """The mean less that of one member fewer, where that size was measured."""
+    """The mean change from adding one member to a subset. None unless the subsets are nested."""
 
 
 def by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dict[str, list[Size]]:
     """Each ensemble score's metric by size. A subset counts with its mean over all `datasets`."""
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
-    rows = run.store.rows(
-        "SELECT score, len(members), count(*), avg(value), min(value), max(value) FROM ("
-        f"SELECT score, members, avg({metric}) AS value FROM _store.ablation_data "
-        f"WHERE {run.among(datasets)} GROUP BY score, members HAVING count(*) = {len(datasets)}"
-        ") GROUP BY 1, 2 ORDER BY 2"
-    )
-    found: dict[str, list[Size]] = {}
-    for score, size, subsets, mean, low, high in rows:
-        sizes = found.setdefault(score, [])
-        change = mean - sizes[-1].mean if sizes and sizes[-1].size == size - 1 else None
-        sizes.append(Size(size, subsets, mean, low, high, change))
-    return {score: found[score] for score in run.ranked_scores if score in found}
+    measured: dict[str, dict[int, dict[frozenset[int], float]]] = {}
+    for score, members, value in run.store.rows(
+        f"SELECT score, members, avg({metric}) FROM _store.ablation_data "
+        f"WHERE {run.among(datasets)} GROUP BY ALL HAVING count(*) = {len(datasets)}"
+    ):
+        measured.setdefault(score, {}).setdefault(len(members), {})[frozenset(members)] = value
+    return {score: _sizes(measured[score]) for score in run.ranked_scores if score in measured}
+
+
+def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]:
+    sizes = []
+    for size, values in sorted(measured.items()):
+        # Members differ more than sizes do, so a subset is compared only with its own parts.
+        smaller = measured.get(size - 1, {})
+        changes = [
+            [value - smaller[part] for part in smaller if part < subset]
+            for subset, value in values.items()
+        ]
+        change = fmean(map(fmean, changes)) if all(changes) else None
+        own = values.values()
+        sizes.append(Size(size, len(own), fmean(own), min(own), max(own), change))
+    return sizes
 
 
 @dataclass(frozen=True)

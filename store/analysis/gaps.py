@@ -1,21 +1,16 @@
 """What a run lacks for a chart or a table, and the command that adds it."""
 
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.titles import series_title
 from store.errors import UserError
 from store.records import ID, Series
-from store.wording import FILE, NAME, SOURCE, Placeholder, command
+from store.wording import NAME, SOURCE, Placeholder, command
 
 
 def next_step(run: RunResults, lack: str, *roles: str) -> str:
     """What a run lacks, and the command that scores or imports datasets of some roles."""
-    if run.record.method == "imported-scores":
-        step = command("import_scores", run.name, FILE)
-    elif run.record.method == "imported-logits":
-        step = command("import_logits", run.name, **dict.fromkeys(roles, FILE))
-    else:
-        step = command("score", run.name, **dict.fromkeys(roles, SOURCE))
-    return f"The run {run.name} {lack}. Next: `{step}`."
+    return f"The run {run.name} {lack}. Next: `{adding(run.record, *roles)}`."
 
 
 def labels_step(run: RunResults, lack: str) -> str:
@@ -66,7 +61,7 @@ def members_behind(run: RunResults) -> str | None:
     counts = ", ".join(f"{name} by {n}" for name, n in behind.items() if name not in run.corrupted)
     return (
         f"Only some of the {members} members of {run.name} have scored: {counts}. "
-        f"`{command('score', run.name)}` adds the others."
+        f"`{adding(run.record)}` adds the others."
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from store.analysis.detection_score import DetectionScore, check_scored
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.summary import OOD_MEAN
 from store.display import METRICS
@@ -67,7 +68,7 @@ def check_bounds(
     if not stored:
         raise UserError(
             f"The run {run.name!r} has no metrics. They need an ID and an OOD dataset: "
-            f"`{command('score', run.name, id=SOURCE, ood=SOURCE)}`."
+            f"`{adding(run.record, 'id', 'ood')}`."
         )
     names = list(dict.fromkeys(datasets or ood_sets))
     for name in names:

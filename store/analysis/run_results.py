@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.summary import Summary, is_tie, summarise
+from store.analysis.summary import Summary, is_tie, repeated_scores, summarise
 from store.db import schema
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Level, Role, Series
@@ -47,7 +47,7 @@ class RunResults:
 
     @cached_property
     def ranked_scores(self) -> list[str]:
-        """Every score, the ensemble's first, each kind in order of its mean AUROC."""
+        """Every score, the ensemble's first, each kind by its mean AUROC. `repeats` come last."""
         rows = self.store.rows(
             "SELECT score, count(DISTINCT dataset_id), avg(auroc) FROM _store.metrics_data "
             f"WHERE {self.among(self.datasets)} GROUP BY score"
@@ -55,8 +55,18 @@ class RunResults:
         # A mean over only some datasets may be of the easy ones, so it ranks after a full one.
         rank = {score: (-datasets, -round(auroc, 12)) for score, datasets, auroc in rows}
         return sorted(
-            self.labels, key=lambda score: (not self.of_ensemble(score), rank.get(score, (0, 0)))
+            self.labels,
+            key=lambda s: (s in self.repeats, not self.of_ensemble(s), rank.get(s, (0, 0))),
         )
+
+    @cached_property
+    def repeats(self) -> dict[str, str]:
+        """The scores of an ensemble of one, each with the score of its member that it repeats."""
+        return repeated_scores(self.record, self.info.values(), self.labels)
+
+    def shown_as(self, score: str) -> str:
+        """The name under which a score's values are shown, unless the user names another."""
+        return self.repeats.get(score, score)
 
     def of_ensemble(self, score: str) -> bool:
         return None in self._members.get(score, ())
@@ -171,9 +181,9 @@ def run_list(store: Store) -> list[tuple[str, str, str | None, str, int, int, in
 
 
 def dataset_names(store: Store) -> list[str]:
-    """The name of every OOD and shift dataset in the store, oldest first and corrupted last."""
+    """Every dataset's name but id and calibration, oldest first and corrupted last."""
     rows = store.rows(
-        "SELECT dataset FROM _store.datasets_data WHERE role IN ('ood', 'shift') "
+        "SELECT dataset FROM _store.datasets_data WHERE role NOT IN ('id', 'calibration') "
         "GROUP BY dataset ORDER BY bool_and(starts_with(source, 'corrupt:')), min(dataset_id)"
     )
     return [name for (name,) in rows]

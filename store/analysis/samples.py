@@ -30,6 +30,10 @@ class Box(NamedTuple):
     bottom: float
     top: float
 
+    def holds(self, x: Values, y: Values) -> NDArray[np.bool_]:
+        """True for the points inside."""
+        return (x >= self.left) & (x <= self.right) & (y >= self.bottom) & (y <= self.top)
+
 
 class SampleList:
     """Some samples in order of a key, lowest first. Ties keep the order of datasets and samples."""
@@ -61,7 +65,7 @@ class SampleList:
         ]
 
 
-def highest_flagged(values: Mapping[str, Values], threshold: float) -> SampleList:
+def highest_flagged(values: Mapping[str, Values], threshold: float | Values) -> SampleList:
     """The flagged samples, highest score first: on ID data, the worst false alarms."""
     return SampleList(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
 
@@ -78,12 +82,7 @@ def nearest(values: Mapping[str, Values], threshold: float) -> SampleList:
 
 def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
     """The samples in a box, highest x first."""
-    keys = {}
-    for name, across in x.items():
-        up = y[name]
-        within = (across >= box.left) & (across <= box.right) & (up >= box.bottom) & (up <= box.top)
-        keys[name] = np.where(within, -across, np.nan)
-    return SampleList(x, keys)
+    return SampleList(x, {n: np.where(box.holds(v, y[n]), -v, np.nan) for n, v in x.items()})
 
 
 class Described(NamedTuple):

@@ -1,16 +1,16 @@
 """Xia & Bouganis's Table 1 as data: the source of the report's and the dashboard's numbers."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from store.analysis.generated_noise import noise_alone
+from store.analysis.next_steps import adding
 from store.db.reader import Store
 from store.display import METRICS, SELECTIVE_METRICS, with_remedy
 from store.errors import listed
-from store.records import Classification, Dataset, Metrics, RunRecord, Series
-from store.wording import FILE, SOURCE, command
+from store.records import Classification, Dataset, Metrics, RunRecord, ScoreInfo, Series
 
 OOD_MEAN = "OOD mean"
 CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
@@ -76,6 +76,19 @@ class Summary:
     accuracy: list[Accuracy]
     notes: list[str]
     selective: list[SelectiveRow]
+    repeats: Collection[str] = ()
+    """The scores of an ensemble of one, which only repeat its member's."""
+
+    def without_repeats(self) -> "Summary":
+        """The same for people to read, with each number once."""
+        if not self.repeats:
+            return self
+        return replace(
+            self,
+            rows=[row for row in self.rows if row.score not in self.repeats],
+            selective=[row for row in self.selective if row.score not in self.repeats],
+            accuracy=[row for row in self.accuracy if row.single],
+        )
 
     @property
     def uncorrupted_accuracy(self) -> list[Accuracy]:
@@ -89,6 +102,7 @@ class Summary:
             self,
             rows=[row for row in self.rows if row.score in scores],
             selective=[row for row in self.selective if row.score in scores],
+            repeats=(),
         )
 
     def is_best(self, row: SelectiveRow, metric: str) -> bool:
@@ -160,7 +174,21 @@ def summarise(store: Store, run: str) -> Summary:
     if rows:
         notes += noise_alone(datasets)
     selective = _selective(store, run, datasets, groups)
-    return Summary(record, datasets, columns, rows, accuracy, notes, selective)
+    repeats = repeated_scores(record, store.score_info(run), labels)
+    return Summary(record, datasets, columns, rows, accuracy, notes, selective, repeats)
+
+
+def repeated_scores(
+    run: RunRecord, info: Iterable[ScoreInfo], present: Collection[str]
+) -> dict[str, str]:
+    """In a run of one member, each ensemble score with the member's score that it equals."""
+    if len(run.members) != 1 or run.method == "imported-scores":
+        return {}
+    return {
+        each.score: each.member_score
+        for each in info
+        if each.level != "member" and each.member_score and each.member_score in present
+    }
 
 
 def _selective(
@@ -234,15 +262,11 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     notes = []
     roles = {each.role for each in datasets}
     if missing := [role for role in ("id", "ood") if role not in roles]:
-        if run.method == "imported-logits":
-            step = command("import_logits", run.run, **dict.fromkeys(missing, FILE))
-        else:
-            step = command("score", run.run, **dict.fromkeys(missing, SOURCE))
-        notes.append(f"No detection metrics yet: run `{step}`.")
+        notes.append(f"No detection metrics yet: run `{adding(run, *missing)}`.")
     if behind := [each.members for each in datasets if each.members < len(run.members)]:
         notes.append(
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
-            f"`{command('score', run.run)}` adds the others."
+            f"`{adding(run)}` adds the others."
         )
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
         notes.append(

@@ -109,7 +109,9 @@ def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[
     """The metric rows and the ablation rows of some OOD datasets against the run's `id`."""
     id_set = _DatasetScores(store, run, store.dataset(run, ID))
     others = [_DatasetScores(store, run, dataset) for dataset in ood_sets]
-    chosen = subsets.choose(id_set.dataset.members)
+    # Imported scores have no stored subsets, which the choice would have to follow.
+    nested = store.run(run).scoring.get("nested_subsets", id_set.dataset.subsets is None)
+    chosen = subsets.choose(id_set.dataset.members, nested)
     metrics: list[Row] = []
     ablation: list[Row] = []
     for series in id_set.series:

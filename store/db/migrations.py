@@ -21,6 +21,13 @@ ALTER TABLE _store.epochs_data ADD COLUMN validation_accuracy DOUBLE;
 ALTER TABLE _store.score_info_data ADD COLUMN level VARCHAR;
 ALTER TABLE _store.score_info_data ADD COLUMN member_score VARCHAR;
 ALTER TABLE _store.score_info_data ADD COLUMN version INTEGER;
+CREATE TABLE _store.metadata_data (
+    dataset_id INTEGER NOT NULL, key VARCHAR NOT NULL, sample INTEGER NOT NULL,
+    value VARCHAR NOT NULL
+);
+CREATE TABLE _store.map_data (
+    dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, x FLOAT NOT NULL, y FLOAT NOT NULL
+);
 CREATE TABLE _store.selective_data (
     dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, aurc DOUBLE NOT NULL,
     error_auroc DOUBLE

@@ -163,9 +163,7 @@ class Store:
         self.run_id(run)
         known = self._keys[run][1]
         if dataset not in known:
-            raise unknown(
-                "dataset", dataset, known, f"`{command('score', run, ood=SOURCE)}` adds one."
-            )
+            raise unknown("dataset", dataset, known, "" if known else "The run has none yet.")
         return known[dataset]
 
     def run(self, run: str) -> RunRecord:
@@ -195,7 +193,7 @@ class Store:
         return [Epoch(*row) for row in self.rows(f"{query} ORDER BY chain, epoch")]
 
     def datasets(self, run: str) -> list[Dataset]:
-        """A run's datasets: id, calibration, then the OOD and shift sets in the order added."""
+        """A run's datasets: id, calibration, the OOD and shift sets, then the rest as added."""
         rows = self.rows(
             f"SELECT {_columns(Dataset)} FROM _store.datasets_data "
             f"WHERE run_id = {self.run_id(run)} "
@@ -262,6 +260,19 @@ class Store:
             cursor.execute(f"SELECT source FROM _store.samples_data {where}")
             while rows := cursor.fetchmany(4096):
                 yield from (source for (source,) in rows)
+
+    def metadata(self, run: str, dataset: str) -> dict[str, list[str]]:
+        """By key, every sample's value, which is empty where it has none."""
+        count = self.dataset(run, dataset).samples
+        found: dict[str, list[str]] = {}
+        for key, sample, value in self.rows(
+            "SELECT key, sample, value FROM _store.metadata_data "
+            f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
+        ):
+            if key not in found:
+                found[key] = [""] * count
+            found[key][sample] = value
+        return found
 
     def digests(self, run: str, dataset: str) -> "NDArray[np.uint64]":
         """The pixel hash of every sample; empty for imported results."""

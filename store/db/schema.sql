@@ -42,6 +42,15 @@ CREATE TABLE _store.samples_data (
 
 CREATE TABLE _store.skipped_data (dataset_id INTEGER NOT NULL, source VARCHAR NOT NULL, reason VARCHAR NOT NULL);
 
+CREATE TABLE _store.metadata_data (
+    dataset_id INTEGER NOT NULL, key VARCHAR NOT NULL, sample INTEGER NOT NULL,
+    value VARCHAR NOT NULL
+);
+
+CREATE TABLE _store.map_data (
+    dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, x FLOAT NOT NULL, y FLOAT NOT NULL
+);
+
 CREATE TABLE _store.predictions_data (
     dataset_id INTEGER NOT NULL, member INTEGER, sample INTEGER NOT NULL, prediction INTEGER NOT NULL,
     confidence FLOAT

@@ -10,26 +10,40 @@ from store.db.checksums import DamagedFileError, parsing
 
 Subset = tuple[int, ...]
 
-MOST_OF_A_SIZE = 10
-"""All subsets of up to 5 members fit in this; larger ensembles get a seeded sample."""
+_ALL_UP_TO = 5
+_MOST_CHAINS = 16
+_SAMPLED = 10
 
 
-def choose(members: int) -> list[Subset]:
-    """Every single member, up to ten subsets of each larger size, and last the whole ensemble."""
-    everyone = range(1, members + 1)
-    generator = random.Random(0)
+def choose(members: int, nested: bool = True) -> list[Subset]:
+    """Every single member, subsets of each larger size, and last the whole ensemble.
+
+    Up to five members, those are all subsets. Runs of the first release are not `nested`.
+    """
+    everyone, generator = range(1, members + 1), random.Random(0)
+
+    def shuffled() -> list[int]:
+        # Only random() is promised to give the same stream in every Python release.
+        return sorted(everyone, key=lambda _: generator.random())
+
+    chains = _chains(shuffled()) if nested else []
     chosen: list[Subset] = []
     for size in everyone:
-        if size == 1 or math.comb(members, size) <= MOST_OF_A_SIZE:
+        if size == 1 or members <= _ALL_UP_TO or math.comb(members, size) <= _SAMPLED:
             chosen += itertools.combinations(everyone, size)
             continue
-        sample: set[Subset] = set()
-        while len(sample) < MOST_OF_A_SIZE:
-            # Only random() is promised to give the same stream in every Python release.
-            shuffled = sorted(everyone, key=lambda _: generator.random())
-            sample.add(tuple(sorted(shuffled[:size])))
+        sample = {tuple(sorted(chain[:size])) for chain in chains}
+        while not nested and len(sample) < _SAMPLED:
+            sample.add(tuple(sorted(shuffled()[:size])))
         chosen += sorted(sample)
     return chosen
+
+
+def _chains(order: list[int]) -> list[list[int]]:
+    """Orders in which to add the members: rotations of one, so that none is favoured at any size."""
+    count = min(len(order), _MOST_CHAINS)
+    starts = [turn * len(order) // count for turn in range(count)]
+    return [order[start:] + order[:start] for start in starts]
 
 
 class SubsetScores:
@@ -46,9 +60,11 @@ class SubsetScores:
             self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
         # All that can be asked of a list without a checksum: a score has all subsets of a size.
         sizes = {(score, len(subset)) for score, subset in self._places}
-        chosen = choose(members)[:-1]
-        expected = {(score, each) for score, size in sizes for each in chosen if len(each) == size}
-        if self._places.keys() != expected or len(expected) != len(self.columns.names):
+        expected = (
+            {(score, each) for each in chosen for score, size in sizes if len(each) == size}
+            for chosen in (choose(members, nested)[:-1] for nested in (True, False))
+        )
+        if set(self._places) not in expected or len(self._places) != len(self.columns.names):
             raise DamagedFileError(names)
 
     def get(self, score: str, subset: Subset) -> Values | None:

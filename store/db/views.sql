@@ -27,6 +27,12 @@ CREATE VIEW samples AS
 SELECT run, dataset, sample, source, label, width, height, digest
 FROM _store.samples_data JOIN _store.named USING (dataset_id);
 
+CREATE VIEW metadata AS
+SELECT run, dataset, sample, key, value FROM _store.metadata_data JOIN _store.named USING (dataset_id);
+
+CREATE VIEW feature_map AS
+SELECT run, dataset, sample, x, y FROM _store.map_data JOIN _store.named USING (dataset_id);
+
 CREATE VIEW skipped AS
 SELECT run, dataset, source, reason FROM _store.skipped_data JOIN _store.named USING (dataset_id);
 

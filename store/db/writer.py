@@ -15,13 +15,14 @@ from store.db.files import Files
 from store.db.reader import Store
 from store.db.selective import selective_rows
 from store.errors import UserError
-from store.records import ID, Dataset, DatasetRows, Epoch, RunRecord, ScoreInfo, Series
+from store.records import ID, Dataset, DatasetRows, Epoch, Metadata, RunRecord, ScoreInfo, Series
 
 _RUN_TABLES = ("members", "epochs", "score_info", "runs")
 _DATASET_TABLES = (
     "predictions", "scores", "series", "classification", "selective", "metrics", "ablation",
     "datasets",
 )  # fmt: skip
+_OUTLASTING_SCORES = ("thresholds", "class_thresholds", "samples", "skipped", "metadata", "map")
 _BATCH = 1 << 17
 _SAME_THRESHOLD = " AND ".join(
     f"c.{column} IS NOT DISTINCT FROM t.{column}"
@@ -70,6 +71,8 @@ class Writer(Store):
         if dataset.dataset in [each.dataset for each in self.datasets(run)]:
             key = self.dataset_id(run, dataset.dataset)
             self._drop_outdated_thresholds(run, dataset.dataset, rows)
+            if self.dataset(run, dataset.dataset).fingerprint != dataset.fingerprint:
+                self._delete(["map"], f"dataset_id = {key}")
             self._clear_dataset(run, dataset.dataset)
         else:
             key = self._next("datasets", "dataset_id")
@@ -80,7 +83,8 @@ class Writer(Store):
         series = [owner | each._asdict() | {"position": i} for i, each in enumerate(rows.scores)]
         self.insert("series", series)
         if rows.samples is not None:
-            self._delete(("samples", "skipped"), f"dataset_id = {key}")
+            self._delete(("samples", "skipped", "metadata"), f"dataset_id = {key}")
+            self._stream("metadata", key, _metadata_batches(rows.metadata))
             self._stream("samples", key, _numbered(rows.samples, dataset.samples))
             self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
         self._stream("predictions", key, _prediction_batches(rows))
@@ -89,6 +93,14 @@ class Writer(Store):
             labels, rounding = self.labels(run, dataset.dataset), rounding_of(self, dataset)
             found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
             self.insert("selective", list(found))
+
+    def put_map(self, run: str, places: Mapping[str, Mapping[str, NDArray[Any]]]) -> None:
+        """Replace a run's map. `places` has the columns sample, x and y of some datasets."""
+        for each in self.datasets(run):
+            key = self.dataset_id(run, each.dataset)
+            self._delete(["map"], f"dataset_id = {key}")
+            if each.dataset in places:
+                self._stream("map", key, [pa.record_batch(dict(places[each.dataset]))])
 
     def remove_threshold(self, row: int) -> None:
         """Remove the threshold with that rowid, and those of its classes."""
@@ -100,7 +112,7 @@ class Writer(Store):
 
     def remove_dataset(self, run: str, dataset: str) -> None:
         where = f"dataset_id = {self.dataset_id(run, dataset)}"
-        self._delete(("thresholds", "class_thresholds", "samples", "skipped"), where)
+        self._delete(_OUTLASTING_SCORES, where)
         self._clear_dataset(run, dataset)
         self.removed = True
 
@@ -220,6 +232,14 @@ def _batches(member: int | None, **columns: NDArray[Any]) -> Iterator[pa.RecordB
         owner = pa.repeat(pa.scalar(member, pa.int32()), len(sample))
         values = {name: column[start : start + _BATCH] for name, column in columns.items()}
         yield pa.record_batch({"member": owner, "sample": sample, **values})
+
+
+def _metadata_batches(metadata: Metadata) -> Iterator[pa.RecordBatch]:
+    for name, texts in metadata.items():
+        known = {sample: text for sample, text in enumerate(texts) if text}
+        if known:
+            keys = pa.repeat(name, len(known))
+            yield pa.record_batch({"key": keys, "sample": [*known], "value": [*known.values()]})
 
 
 def _prediction_batches(rows: DatasetRows) -> Iterator[pa.RecordBatch]:

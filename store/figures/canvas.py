@@ -15,7 +15,12 @@ from store.display import METRICS
 Spec = dict[str, Any]
 
 GRID = "rgba(136,136,136,0.18)"
+THRESHOLD_HOVER = "Threshold %{customdata:.17~g}"
+"""With every digit, since a rounded threshold gives other counts where scores tie."""
+WIDTH = 1000
+"""Of a figure in a file, in pixels."""
 _TOP, _BOTTOM, _BETWEEN = 64, 50, 84
+_LEGEND_LINE, _LEGEND_ON_TOP = 20, 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Chart:
     header: Sequence[str]
     rows: Callable[[], Iterable[Sequence[object]]]
     """Its numbers under `header`, worked out only when asked for."""
+    shares_legend: bool = False
+    """On a page it stands beside another chart that has the same legend."""
 
     def figure(self) -> go.Figure:
         """A figure that stands on its own, for a notebook or a file."""
@@ -38,8 +45,13 @@ class Chart:
 
     def embedded(self) -> go.Figure:
         """A figure for a page that writes the title above it, and gives it a theme."""
+        layout = self.drawing["layout"]
+        if self.shares_legend:
+            layout = layout | {"showlegend": False}
+        elif self._legend_entries > _LEGEND_ON_TOP:
+            layout = layout | self._legend_beside(layout["height"])
         # Validation takes longer than all the statistics of a page, so `figure` alone does it.
-        return go.Figure(self.drawing, _validate=False)
+        return go.Figure({"data": self.drawing["data"], "layout": layout}, _validate=False)
 
     def json(self) -> str:
         """The figure with its title and no theme, for a script in an HTML file."""
@@ -56,27 +68,39 @@ class Chart:
         ]
         return replace(self, drawing=self.drawing | {"data": shown})
 
-    def without_legend(self) -> "Chart":
-        """The chart for a place beside another that has the same legend."""
-        layout = self.drawing["layout"] | {"showlegend": False}
-        return replace(self, drawing=self.drawing | {"layout": layout})
-
-    def _titled(self) -> Spec:
+    def own_layout(self) -> Spec:
+        """What its layout gains when it stands alone: its title, and room for the whole legend."""
         layout = self.drawing["layout"]
         top = 100 if layout.get("annotations") else 80
-        title = {"text": label(self.title), "subtitle": {"text": label(self.subject)}}
+        title = {"text": label(self.title), "subtitle": {"text": label(_cut(self.subject))}}
         place = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 12, "t": 26}}
         own = {
             "title": title | place,
-            "height": layout["height"] + top - layout["margin"]["t"],
             "margin": layout["margin"] | {"t": top},
-            "legend": {"tracegroupgap": 0},
+            "showlegend": layout.get("showlegend", self._legend_entries > 1),
+            **self._legend_beside(layout["height"] + top - layout["margin"]["t"]),
         }
-        # A notebook is narrower than a page, and inner panels' ticks would touch their neighbours.
+        # A figure is narrower than a page, and inner panels' ticks would touch their neighbours.
         for name, each in layout.items():
             if name.startswith("yaxis") and "matches" in each and not each["title"]["text"]:
                 own[name] = each | {"showticklabels": False}
-        return {"data": self.drawing["data"], "layout": layout | own}
+        return own
+
+    @property
+    def _legend_entries(self) -> int:
+        return sum("name" in each and each.get("showlegend", True) for each in self.drawing["data"])
+
+    def _legend_beside(self, height: int) -> Spec:
+        """Plotly scrolls a legend that outgrows the figure, and so hides some of its entries."""
+        needed = _LEGEND_LINE * self._legend_entries + 2 * _TOP + _BOTTOM
+        return {"legend": {"tracegroupgap": 0}, "height": max(height, needed)}
+
+    def _titled(self) -> Spec:
+        return {"data": self.drawing["data"], "layout": self.drawing["layout"] | self.own_layout()}
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 130 else f"{text[:80]} … {text[-45:]}"
 
 
 def metric_title(metric: str) -> str:

@@ -16,6 +16,7 @@ _OTHERS = (
     "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
     "#3E7F8C", "#B3A2E8", "#C23B3B",
 )  # fmt: skip
+PALETTE = (BLUE, *_OTHERS)
 _FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
 
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
@@ -46,7 +47,7 @@ def colours_of(store: Store) -> Colours:
 
 def nth(place: int) -> str:
     """A colour for anything else that is counted from 0."""
-    return (BLUE, *_OTHERS)[place % (len(_OTHERS) + 1)]
+    return PALETTE[place % len(PALETTE)]
 
 
 def faded(colour: str, opacity: float) -> str:

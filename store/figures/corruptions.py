@@ -36,8 +36,8 @@ def severity_curves(
     y = percent_axis("Share of the images", range=[-0.02, 1.02])
     return Chart(
         "As images degrade",
-        f"{run.name} · {series_title(run, series)} · threshold {threshold:.6g}",
-        f"The threshold, {threshold:.6g}, flags {every[0].flagged.rate:.1%} of the clean images. "
+        f"{run.name} · {series_title(run, series)} · threshold {threshold!r}",
+        f"The threshold, {threshold!r}, flags {every[0].flagged.rate:.1%} of the clean images. "
         "Where accuracy falls and alarms stay low, the classifier fails unnoticed.",
         panels.drawing(traces, x, y, showlegend=True),
         ("corruption", "severity", "dataset", "accuracy", "false_alarms", "accuracy_on_accepted"),

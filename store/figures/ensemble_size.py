@@ -88,10 +88,13 @@ def gain_bars(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Cha
         | {"hovertemplate": f"{label(run.labels[score])}: %{{y:+.2f}} points<extra></extra>"}
         for score, found in sizes.items()
     ]
+    reading = "Above zero, the added member helped. Each subset is compared with its own parts."
+    if any(each.change is None for found in sizes.values() for each in found[1:]):
+        reading += f" Some sizes have none: {command('rescore', run.name)} measures them."
     return Chart(
         "Each member's gain",
         f"{run.name} · {METRICS[metric].label} · {column.name}",
-        "Above zero, the added member helped.",
+        reading,
         drawing(
             traces,
             400,

@@ -19,6 +19,8 @@ from store.stats.histograms import Bins, Values
 
 FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
 _MASSES = (0.95, 0.75, 0.5)
+_FEW = 10
+"""A column of fewer images has shares that are large by chance."""
 
 
 def default_y(run: RunResults, x: str) -> str | None:
@@ -88,13 +90,16 @@ def conditional_histograms(pair: ScorePair) -> Chart:
     }
     panels = Panels(list(counts), 4, 230)
     hover = "%{z:.1%} of this column: %{customdata:,} images<extra></extra>"
-    traces = [
-        {"type": "heatmap", "coloraxis": "coloraxis", "customdata": each.astype(np.int32)}
-        | {"hovertemplate": hover, "hoverongaps": False, "xgap": 1}
-        | plane.grid(histograms.conditional(each))
-        | panels.of(place)
-        for place, each in enumerate(counts.values())
-    ]
+    faint = {"colorscale": [[0, faded(GREY, 0.03)], [1, faded(GREY, 0.35)]], "showscale": False}
+    traces = []
+    for place, each in enumerate(counts.values()):
+        shares, is_thin = histograms.conditional(each), each.sum(0) < _FEW
+        shared = {"type": "heatmap", "customdata": each.astype(np.int32), "xgap": 1}
+        shared |= {"hovertemplate": hover, "hoverongaps": False} | panels.of(place)
+        traces += [
+            shared | plane.grid(np.where(is_thin, np.nan, shares)) | {"coloraxis": "coloraxis"},
+            shared | plane.grid(np.where(is_thin, shares, np.nan)) | faint | {"zmin": 0, "zmax": 1},
+        ]
     # Most shares are small, so the colours change fastest there.
     stops = [[0, faded(GREY, 0.1)], [0.08, faded(BLUE, 0.35)], [0.3, faded(BLUE, 0.75)], [1, BLUE]]
     bar = {"title": {"text": "Share of<br>column"}, "tickformat": ".0%", "thickness": 12}
@@ -102,8 +107,8 @@ def conditional_histograms(pair: ScorePair) -> Chart:
     return Chart(
         "Does the second score add anything to the first?",
         pair.run.name,
-        "Each column adds up to 100%, or is blank if it has no image. If a column looks the same "
-        "for ID and OOD, the vertical score adds nothing there (Xia & Bouganis, Figure 2).",
+        f"Each column adds up to 100%, and is grey with under {_FEW} images. If a column looks the "
+        "same for ID and OOD, the vertical score adds nothing there (Xia & Bouganis, Figure 2).",
         panels.drawing(traces, *plane.axes(showgrid=False), coloraxis=colour),
         plane.header("samples"),
         lambda: plane.rows(counts),
@@ -174,18 +179,23 @@ def _sum_lines(plane: Plane) -> Spec:
     }
 
 
-def scatter(pair: ScorePair, box: Box | None = None) -> Chart:
-    """A dot for each cluster of samples, larger for more. Dragging draws a box."""
-    plane = Plane(Bins.over(pair.xs.values(), 48), Bins.over(pair.ys.values(), 18), *pair.titles)
+def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) -> Chart:
+    """A dot for each cluster of samples, larger for more. A `view` is clustered anew."""
+    xs, ys = pair.xs, pair.ys
+    if view:
+        within = {name: view.holds(xs[name], ys[name]) for name in pair.datasets}
+        xs, ys = ({n: each[n][within[n]] for n in within if within[n].any()} for each in (xs, ys))
+    across, up = ([np.array(view[:2])], [np.array(view[2:])]) if view else (xs.values(), ys.values())
+    plane = Plane(Bins.over(across, 48), Bins.over(up, 18), *pair.titles)
     # Each dataset has its own grid, so that its dots don't hide those of the others.
     clusters = {
         name: histograms.clusters(
-            pair.xs[name],
-            pair.ys[name],
+            xs[name],
+            ys[name],
             plane.x.shifted(place / len(pair.datasets)),
             plane.y.shifted(place % 2 / 2),
         )
-        for place, name in enumerate(pair.datasets)
+        for place, name in enumerate(xs)
     }
     colours = colours_of(pair.run.store)
     traces = []
@@ -198,18 +208,12 @@ def scatter(pair: ScorePair, box: Box | None = None) -> Chart:
             | {"customdata": counts.astype(np.int32)}
             | {"hovertemplate": f"{label(name)}: %{{customdata:,}} images<extra></extra>"}
         )
-    shapes = []
-    if box:
-        corners = dict(zip(("x0", "x1", "y0", "y1"), box, strict=True))
-        look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
-        shapes.append({"type": "rect"} | corners | look)
     x_axis, y_axis = plane.axes(0.02)
-    selecting = {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
     return Chart(
         "Samples by two scores",
         pair.run.name,
         "A dot stands for all of a dataset's images near it, and is larger for more.",
-        drawing(traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **selecting),
+        drawing(traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **selecting(box)),
         ("dataset", *pair.titles, "samples"),
         lambda: [
             (name, *dot)
@@ -217,3 +221,13 @@ def scatter(pair: ScorePair, box: Box | None = None) -> Chart:
             for dot in zip(*(column.tolist() for column in found), strict=True)
         ],
     )
+
+
+def selecting(box: Box | None) -> Spec:
+    """The layout of a chart on which dragging draws a box, with the box that was drawn."""
+    shapes = []
+    if box:
+        corners = dict(zip(("x0", "x1", "y0", "y1"), box, strict=True))
+        look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
+        shapes.append({"type": "rect"} | corners | look)
+    return {"dragmode": "select", "selectdirection": "d", "shapes": shapes}

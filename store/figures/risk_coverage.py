@@ -7,13 +7,13 @@ import numpy as np
 from store.analysis.run_results import RunResults
 from store.analysis.selective import SelectiveCurve
 from store.analysis.titles import series_title
-from store.figures.canvas import Chart, Spec, drawing, label, percent_axis, threshold_trace
+from store.figures.canvas import THRESHOLD_HOVER, Chart, Spec, drawing, label, percent_axis, threshold_trace
 from store.figures.colours import BLUE, DASHES, colours_of, nth
 from store.records import Series
 from store.stats.decisions import Selective
 from store.stats.metrics import Sorted
 
-_HOVER = "Threshold %{customdata:.6g}<br>Accepted %{x:.2%}<br>Error %{y:.2%}<extra></extra>"
+_HOVER = f"{THRESHOLD_HOVER}<br>Accepted %{{x:.2%}}<br>Error %{{y:.2%}}<extra></extra>"
 
 
 def risk_coverage(

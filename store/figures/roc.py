@@ -1,11 +1,11 @@
 """ROC curves, and the precision-recall curves that are drawn the same way."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from store.analysis.curves import Curve
-from store.figures.canvas import Chart, Panels, Spec, label, percent_axis, ribbon, threshold_trace
-from store.figures.colours import DASHES, GREY, colours_of, faded
+from store.figures.canvas import THRESHOLD_HOVER, Chart, Panels, Spec, label, percent_axis, ribbon, threshold_trace
+from store.figures.colours import DASHES, GREY, PALETTE, colours_of, faded
 from store.stats.curves import Kind, Positive
 
 TITLES = {"roc": "ROC", "pr": "Precision-recall"}
@@ -25,9 +25,10 @@ def curve_chart(
     datasets = list(dict.fromkeys(curve.dataset for curve in curves))
     panels = Panels(datasets, 3, 330 if len(datasets) <= 3 else 260)
     x_title, y_title = _AXES[kind, positive]
-    hover = f"Threshold %{{customdata:.6g}}<br>{x_title}: %{{x:.2%}}<br>{y_title}: %{{y:.2%}}"
+    hover = f"{THRESHOLD_HOVER}<br>{x_title}: %{{x:.2%}}<br>{y_title}: %{{y:.2%}}"
     styles = _styles(curves)
     behind: list[Spec] = []
+    marks: list[Spec] = []
     traces: list[Spec] = []
     listed: set[str] = set()
     for curve in curves:
@@ -42,15 +43,14 @@ def curve_chart(
         shape = "vh" if kind == "pr" else "linear"
         line = {"color": colour, "dash": dash, "width": 2, "shape": shape}
         marker = {"color": colour, "size": 9, "symbol": list(_MARKS.values())}
-        traces += [
-            threshold_trace(curve.points, "lines")
-            | shared
-            | {"line": line, "showlegend": name not in listed},
-            threshold_trace(curve.marks, "markers")
-            | shared
-            | {"marker": marker, "showlegend": False},
-        ]
+        look = {"line": line, "showlegend": name not in listed}
+        traces.append(threshold_trace(curve.points, "lines") | shared | look)
+        words = f"<b>{name}</b><br>%{{text}}<br>{hover}<extra></extra>"
+        look = {"marker": marker, "showlegend": False, "text": [*_MARKS], "hovertemplate": words}
+        marks.append(threshold_trace(curve.marks, "markers") | shared | look)
         listed.add(name)
+    # Last, so that they are on top, and take the hover from the lines' own points.
+    traces += marks
     traces += [
         {"type": "scatter", "x": [None], "y": [None], "mode": "markers", "name": name}
         | {"marker": {"color": GREY, "size": 9, "symbol": symbol}}
@@ -75,14 +75,19 @@ def curve_chart(
 
 
 def _styles(curves: Sequence[Curve]) -> dict[str, tuple[str, str]]:
-    """Each line's colour and dashes. Lines of one colour differ by dashes, an ensemble's first."""
+    """A colour and dashes of its own for each line. An ensemble's takes the solid one first.
+
+    A line has its score's colour as long as that has dashes left.
+    """
     styles: dict[str, tuple[str, str]] = {}
-    uses: Counter[str] = Counter()
-    for curve in sorted(curves, key=lambda curve: curve.series.member is not None):
-        if curve.name not in styles:
-            colour = colours_of(curve.run.store).score(curve.series.score)
-            styles[curve.name] = colour, DASHES[uses[colour] % len(DASHES)]
-            uses[colour] += 1
+    wanted = {
+        curve.name: colours_of(curve.run.store).score(curve.series.score)
+        for curve in sorted(curves, key=lambda curve: curve.series.member is not None)
+    }
+    spare = sorted(PALETTE, key=lambda colour: colour in wanted.values())
+    for name, colour in wanted.items():
+        free = (each for each in product([colour, *spare], DASHES) if each not in styles.values())
+        styles[name] = next(free, (GREY, DASHES[0]))
     return styles
 
 

@@ -1,5 +1,6 @@
 """Paired comparison of AUROCs on the same samples (DeLong et al., 1988), and Holm's correction."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,11 +67,10 @@ class Aurocs:
     @cached_property
     def p_values(self) -> Values:
         """For every two scores, the two-sided p-value of their AUROCs being equal."""
-        from scipy.special import ndtr
-
         with np.errstate(divide="ignore", invalid="ignore"):
             z = np.where(self._differences == 0, 0.0, abs(self._differences) / self._errors)
-        return np.asarray(2 * ndtr(-z))
+        # Not SciPy's, whose import would take longer than all the rest of a report.
+        return np.asarray(np.vectorize(math.erfc, otypes=[float])(z / math.sqrt(2)))
 
     @cached_property
     def corrected(self) -> Values:

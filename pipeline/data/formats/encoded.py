@@ -1,12 +1,13 @@
 """Samples that are encoded images, each in a file or a cell of its own."""
 
 import hashlib
+import io
 import os
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from PIL.Image import Image
@@ -126,3 +127,35 @@ class ImageFiles(EncodedImages):
             exists = (self._root / self._paths[index]).exists()
             raise UnreadableError("is not a file" if exists else "is missing")
         return path.open("rb")
+
+
+class ImageBytes(EncodedImages):
+    """Encoded images that the caller holds, as bytes or as open files."""
+
+    def __init__(self, images: Sequence[Any], name: str, stated: PixelRange | None) -> None:
+        self._name, self._contents = name, [_content(each, name) for each in images]
+        super().__init__(name, stated)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def origin(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+    def open(self, index: int) -> IO[bytes]:
+        return io.BytesIO(self._contents[index])
+
+
+def _content(image: Any, name: str) -> bytes:
+    """All of a file, wherever it stands, as Pillow reads one. It is left open, and as it stood."""
+    if not hasattr(image, "read"):
+        return bytes(image)
+    if isinstance(image, io.TextIOBase) or getattr(image, "closed", False):
+        raise UserError(f"A file of {name} is closed, or open as text. Open it with the mode 'rb'.")
+    if not (hasattr(image, "seekable") and image.seekable()):
+        return bytes(image.read())
+    place = image.tell()
+    image.seek(0)
+    content = bytes(image.read())
+    image.seek(place)
+    return content

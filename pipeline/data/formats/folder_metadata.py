@@ -72,15 +72,18 @@ def _key(path: str) -> str:
 def _read(
     catalog: Catalog, folder: Path, paths: list[str], files: list[str], options: Options
 ) -> LabelTexts:
-    """The labels that the files give the paths. Their groups go to the catalog."""
+    """The labels that the files give the paths. Their other columns go to the catalog."""
     texts: dict[str, str] = {}
     groups: dict[str, str | None] = {}
+    others: dict[str, dict[str, str]] = {}
     classes, warnings = set[tuple[str, ...] | None](), list[str]()
     for file in files:
         path = folder / file
         listing = read_listing(path, path.parent, options, every_split=True)
         keys = [_key(posixpath.join(posixpath.dirname(file), each)) for each in listing.paths]
         warnings += listing.labels.warnings
+        for name, cells in listing.metadata.items():
+            others.setdefault(name, {}).update(zip(keys, cells, strict=True))
         if listing.groups is not None:
             groups |= zip(keys, listing.groups, strict=True)
             catalog.group_column = listing.group_column
@@ -90,6 +93,8 @@ def _read(
                 if texts.setdefault(key, text) != text:
                     raise UserError(f"{path} gives {key} two labels. Keep one.")
     keys = [_key(path) for path in paths]
+    columns = {name: [cells.get(key, "") for key in keys] for name, cells in others.items()}
+    catalog.metadata = {**catalog.metadata, **columns}
     if groups:
         catalog.group_keys = [groups.get(key) for key in keys]
     if not texts:

@@ -11,6 +11,7 @@ from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.folder_metadata import apply_metadata
 from pipeline.data.formats.video import VideoFrames
 from pipeline.data.labels import Labelling, labels_from_names
+from pipeline.data.metadata import of_subfolders
 from pipeline.data.options import Options
 from pipeline.data.source_types import IMAGE_SUFFIXES
 from store.errors import UserError
@@ -55,8 +56,10 @@ def open_folder(folder: Path, options: Options) -> Catalog:
     if media == "videos":
         catalog = VideoFrames(folder, paths, options.every, options.range)
         labels = None if labels is None else labels[catalog.videos]
+        catalog.metadata = of_subfolders([paths[video] for video in catalog.videos])
     else:
         catalog = ImageFiles(folder, paths, stated=options.range)
+        catalog.metadata = of_subfolders(paths)
     catalog.labels, catalog.classes = labels, classes
     if media == "images":
         apply_metadata(catalog, folder, paths, entries, options)

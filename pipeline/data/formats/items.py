@@ -42,13 +42,20 @@ def as_numpy(value: Any) -> NDArray[Any]:
     return np.asarray(value.numpy(force=True))
 
 
+def is_encoded(value: Any) -> bool:
+    """Whether it is an image file's bytes, or an open file."""
+    return isinstance(value, bytes | bytearray | memoryview) or (
+        hasattr(value, "read") and hasattr(value, "close")
+    )
+
+
 def is_image(value: Any) -> bool:
     """Whether it may be an image: pixels, a file's bytes or a file's name."""
     if isinstance(value, str | os.PathLike):
         return PurePath(value).suffix.lower() in IMAGE_SUFFIXES
     if isinstance(value, Mapping):
         return set(value) == {"bytes", "path"}  # as Hugging Face leaves an image undecoded
-    return isinstance(value, Image.Image | bytes) or (is_array(value) and value.ndim >= 2)
+    return isinstance(value, Image.Image) or is_encoded(value) or (is_array(value) and value.ndim >= 2)
 
 
 def label_array(labels: Iterable[Any]) -> NDArray[Any]:

@@ -49,6 +49,7 @@ def open_listing(path: Path, options: Options) -> Catalog:
     catalog.labels, catalog.classes = listing.labels.labelling(path)
     catalog.label_warnings = listing.labels.warnings
     catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
+    catalog.metadata = listing.metadata
     return catalog
 
 

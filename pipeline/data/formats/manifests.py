@@ -14,6 +14,7 @@ from pipeline.data.source_types import IMAGE_SUFFIXES
 from pipeline.data.tables.delimited import NoHeaderError, Table, heading, read_table
 from pipeline.data.tables.text import read_lines
 from store.errors import UserError, listed, unknown
+from store.records import Metadata
 
 PATH_HEADINGS = (
     *("path", "filepath", "image_path", "img_path", "relative_path", "file", "filename"),
@@ -31,6 +32,8 @@ class Listing:
     labels: LabelTexts = field(default_factory=LabelTexts)
     group_column: str | None = None
     groups: list[str | None] | None = None
+    metadata: Metadata = field(default_factory=dict)
+    """The columns that hold neither the paths nor the labels."""
 
 
 def is_image_name(text: str) -> bool:
@@ -51,16 +54,18 @@ def read_manifest(path: Path, options: Options) -> Listing:
     def chosen(cells: Sequence[str]) -> list[str]:
         return [cells[row] for row in rows]
 
-    labels = LabelTexts()
+    columns = zip(table.header, table.columns, strict=True)
+    others = {name: chosen(cells) for name, cells in columns if cells is not paths}
+    labels, of_labels = LabelTexts(), []
     if options.labels is None:
         asked = options.label_column or _label_column(table)
         if asked and (table.find(asked) or "," not in asked):
-            labels = LabelTexts(chosen(table.texts(asked)))
+            labels, of_labels = LabelTexts(chosen(table.texts(asked))), table.find(asked)
         else:
-            columns = zip(table.header, table.columns, strict=True)
-            others = {name: chosen(cells) for name, cells in columns if cells is not paths}
             labels = labels_of_columns(others, asked, path)
-    listing = Listing(chosen(paths), labels)
+            of_labels = list(labels.classes or ())
+    metadata = {name: cells for name, cells in others.items() if name and name not in of_labels}
+    listing = Listing(chosen(paths), labels, metadata=metadata)
     grouping = group_column(table.header, options.together, path)
     if grouping and table.header.count(grouping) == 1:
         keys = [key or None for key in chosen(table.texts(grouping))]

@@ -1,0 +1,158 @@
+"""Testing unlabelled sets against the calibration set, by scores, classes and features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.calibration import ComputedScores
+from pipeline.progress import Progress
+from pipeline.scoring.stored_outputs import stored_features
+from store.analysis.calibration import CalibrationSplit
+from store.analysis.calibration_warnings import in_training
+from store.analysis.detection_score import resolve_score
+from store.analysis.gaps import next_step
+from store.analysis.run_results import RunResults
+from store.analysis.unlabelled import series_in_use, unlabelled_sets
+from store.errors import UserError, counted, unknown
+from store.records import CALIBRATION, ID
+from store.stats import two_sample
+from store.stats.delong import holm
+
+LEVEL = 0.01
+TESTS = ("scores", "classes", "features")
+MOST_VECTORS = 1000
+"""Of each set, in the test of the features."""
+_FEW = 30
+
+
+class Observed(NamedTuple):
+    """What a run made of some independent images."""
+
+    scores: NDArray[np.float64]
+    predictions: NDArray[Any]
+    features: NDArray[Any] | None
+    """Of at most `MOST_VECTORS` of them."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    """One set against the reference."""
+
+    dataset: str
+    samples: int
+    p_values: dict[str, float]
+    """By test, after Holm's correction."""
+    moved: dict[str, str]
+    """In words, for each test that rejects."""
+
+    @property
+    def p_value(self) -> float:
+        return min(self.p_values.values())
+
+
+def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]) -> Drift:
+    """The three tests, or two where there are no features."""
+    counts = [np.bincount(each.predictions, minlength=len(classes)) for each in (old, new)]
+    outcomes = {
+        "scores": two_sample.of_values(old.scores, new.scores),
+        "classes": two_sample.of_counts(*counts),
+    }
+    if old.features is not None and new.features is not None:
+        outcomes["features"] = two_sample.of_vectors(old.features, new.features)
+    corrected = holm(np.array([each.p_value for each in outcomes.values()])).tolist()
+    p_values = dict(zip(outcomes, corrected, strict=True))
+    words = {
+        "scores": _scores_moved(old.scores, new.scores),
+        "classes": _classes_moved(counts[0], counts[1], classes),
+        "features": "the features are distributed otherwise",
+    }
+    moved = {test: words[test] for test, p_value in p_values.items() if p_value < LEVEL}
+    return Drift(name, len(new.scores), p_values, moved)
+
+
+def _scores_moved(old: NDArray[np.float64], new: NDArray[np.float64]) -> str:
+    above = [(new > np.quantile(old, share)).mean() for share in (0.5, 0.95)]
+    return (
+        f"the scores {'rose' if new.mean() > old.mean() else 'fell'}: {above[0]:.0%} are above the "
+        f"old median, and {above[1]:.0%} above the old 95th percentile"
+    )
+
+
+def _classes_moved(old: NDArray[Any], new: NDArray[Any], classes: Sequence[str]) -> str:
+    before, after = old / old.sum(), new / new.sum()
+    most = np.argsort(-abs(after - before), kind="stable")[:2]
+    changes = (f"{classes[each]} from {before[each]:.0%} to {after[each]:.0%}" for each in most)
+    return f"the predicted classes changed: {', '.join(changes)}"
+
+
+@dataclass(frozen=True)
+class DriftReport:
+    """The unlabelled sets of a run, in order."""
+
+    run: str
+    score: str
+    reference: str
+    found: list[Drift]
+
+
+def find_drift(
+    run: RunResults,
+    datasets: Sequence[str],
+    score: str | None,
+    member: int | None,
+    progress: Progress,
+) -> DriftReport:
+    """Test some unlabelled sets, or all."""
+    known = unlabelled_sets(run)
+    for name in datasets:
+        if name not in known:
+            raise unknown("unlabelled dataset", name, known)
+    usual = series_in_use(run)
+    if score is None and member is None:
+        score, member = usual
+    stored = ComputedScores(run, resolve_score(run, score or usual.score, member))
+    reference = _reference(run, progress)
+    old = _observed(stored, reference, progress)
+    if old.features is None:
+        progress.note("The network has no features, so only scores and classes are tested.")
+    found = [
+        compare_sets(name, old, _observed(stored, name, progress), run.record.class_names)
+        for name in known
+        if name in datasets or not datasets
+    ]
+    return DriftReport(run.name, stored.detection.score, reference, found)
+
+
+def _reference(run: RunResults, progress: Progress) -> str:
+    if CALIBRATION not in run.datasets and ID not in run.datasets:
+        raise UserError(next_step(run, "has no ID images to test against", CALIBRATION))
+    name = CALIBRATION if CALIBRATION in run.datasets else ID
+    if name == ID:
+        progress.note("The run has no calibration set, so id stands in for it.")
+    if trained := in_training(run, name):
+        progress.warn(
+            f"{name} has {counted(trained, 'training image')}, and new images differ from those "
+            "even without drift."
+        )
+    return name
+
+
+def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Observed:
+    run, draws = stored.run, stored.draws(dataset)
+    rows = np.flatnonzero(draws.one_of_each())
+    if draws.dependent:
+        progress.note(f"One image stands for each of the {len(rows):,} groups of {dataset!r}.")
+    if len(rows) < _FEW:
+        progress.warn(
+            f"{dataset!r} has {counted(len(rows), 'independent image')}, so only a large drift "
+            "would show."
+        )
+    features, member = None, run.record.members[stored.detection.used(run)[0] - 1]
+    if member.network.get("head") is not None:
+        some = rows[CalibrationSplit(MOST_VECTORS).mask(len(rows))]
+        store = run.store
+        features = stored_features(store, store.files, run.name, dataset, member.member, some)
+    return Observed(stored.scores(dataset)[rows], stored.predictions(dataset)[rows], features)

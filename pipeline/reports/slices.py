@@ -1,0 +1,48 @@
+"""A score's slices as a table."""
+
+from pipeline.reports.grid import Grid, Number, Section, with_interval
+from pipeline.reports.verdicts import rest
+from store.analysis.slices import Slice, Slices, worst_slices
+from store.stats.decisions import Share
+
+_ROWS = 20
+
+
+def section(found: Slices, whole: bool) -> Section:
+    """The worst slices, or with `whole` all."""
+    shown = found.slices if whole else worst_slices(found.slices, _ROWS)
+    rows: list[list[str | Number | None]] = [
+        [
+            *(each.dataset, each.value, Number(f"{each.flagged.whole:,}"), _share(each.flagged)),
+            with_interval(*each.auroc) if each.auroc else None,
+            _share(each.wrong) if each.wrong else None,
+        ]
+        for each in shown
+    ]
+    caption = "In %, with 95% intervals. ID, then OOD, then unlabelled; the worst of each first."
+    header = ["Dataset", found.key, "Images", "Flagged", "AUROC", "Error"]
+    notes = [found.threshold]
+    if len(shown) < len(found.slices):
+        notes.append(rest(len(shown), len(found.slices), "slice"))
+    score, member = found.series
+    title = f"{found.run}: {score}{f', member {member},' if member else ''} by {found.key}"
+    return Section(title, [Grid("", header, rows, caption)], notes, _verdict(found.slices))
+
+
+def _share(share: Share) -> Number:
+    return with_interval(share.rate, *share.interval)
+
+
+def _verdict(slices: list[Slice]) -> list[str]:
+    lines = []
+    for each in [each for each in slices if each.role in ("id", "shift")][:1]:
+        lines.append(
+            f"Most false alarms: {each.value} of {each.dataset}, with {each.flagged.part:,} in "
+            f"{each.flagged.whole:,} ({each.flagged.rate:.1%})."
+        )
+    for each in [each for each in slices if each.role == "ood"][:1]:
+        lines.append(
+            f"Hardest to detect: {each.value} of {each.dataset}, of which {each.flagged.rate:.1%} "
+            "is caught."
+        )
+    return [*lines, "Beware: the worst of many small slices looks worse than it is."]

@@ -1,0 +1,178 @@
+"""The sentences that open a report: the best, whether its lead is real, doubts, and what next."""
+
+from collections.abc import Sequence
+
+from store.analysis.calibration import CalibrationSplit, calibrate_command
+from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare
+from store.analysis.detection_score import DetectionScore
+from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
+from store.analysis.generated_noise import noise_alone
+from store.analysis.next_steps import adding
+from store.analysis.run_results import RunResults
+from store.analysis.thresholds import saved_thresholds
+from store.errors import UserError, counted, listed
+from store.records import CALIBRATION, ID
+from store.stats.delong import LEVEL
+from store.stats.guarantee import Promise
+from store.wording import command, option
+
+MOST_VALUES = 10_000_000
+"""Of all candidates together. A report with more leaves the paired tests to `compare`."""
+
+_WEAK_SET, _HIGH_ERROR = 0.05, 0.3
+
+
+def of_runs(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]:
+    """The verdict on some runs that have metrics, or on some of their scores."""
+    names = [run.name for run in runs]
+    values = sum(
+        run.datasets[name].samples * len(scores or run.labels)
+        for run in runs
+        for name in run.named("id", "ood")
+    )
+    if values > MOST_VALUES:
+        return untested(runs, scores, f"`{command('compare', *names[:8])}` tests its lead.")
+    try:
+        known = [score for score in scores if any(score in run.labels for run in runs)]
+        rankings = compare(runs, scores=known, with_fprs=False).rankings
+    except UserError as error:
+        return untested(runs, scores, f"Its lead cannot be tested. {error}")
+    if len(rankings) > 1:
+        cause = "These runs were scored on different images, so their means do not compare."
+        return untested(runs, scores, f"{cause} Next: `{command('report', names[0])}`.")
+    return of_ranking(rankings[0], runs)
+
+
+def untested(runs: Sequence[RunResults], scores: Sequence[str], why: str) -> list[str]:
+    """The highest mean in the stored metrics, and why no more is said."""
+    means = [
+        (row.cells[run.summary.columns[0]]["auroc"].value, row.score, run.name)
+        for run in runs
+        for row in (run.summary.of_scores(scores) if scores else run.summary.without_repeats()).rows
+        if run.summary.columns[0] in row.cells
+    ]
+    if not means:
+        return []
+    auroc, score, name = max(means, key=lambda each: each[0])
+    return [f"The highest mean AUROC is {auroc:.1%}, of {score} in {name}.", why]
+
+
+def name_of(ranking: Ranking, candidate: Candidate) -> str:
+    """A candidate as a table names it."""
+    score, member = candidate.series
+    title = f"{score}, member {member}" if member and not candidate.is_alone else score
+    return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
+
+
+def of_ranking(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
+    """The verdict on runs that saw the same samples."""
+    best, tied = ranking.standings[0], ranking.tied[1:]
+    run = next(each for each in runs if each.name == best.candidate.run)
+    lead = "Its lead is real: every other score is worse on these images, at the 5% level."
+    if len(ranking.standings) == 1:
+        lead = "No other score was compared with it."
+    elif tied:
+        names = [name_of(ranking, each.candidate) for each in tied]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        lead = f"Its lead may be chance. Tied with it: {'; '.join(names[:3])}{more}."
+        if ranking.cheapest is not best:
+            lead += f" The cheapest of these is {name_of(ranking, ranking.cheapest.candidate)}."
+    sets = ranking.datasets
+    where = f"on {sets[0]}" if len(sets) == 1 else f"over {len(sets)} OOD sets"
+    return [
+        f"Best: {name_of(ranking, best.candidate)}, with a mean AUROC of {best.auroc.value:.1%} "
+        f"{where}.",
+        lead,
+        f"Beware: {'; '.join(_doubts(ranking, run))}.",
+        f"Next: {_next_command(run, DetectionScore(*best.candidate.series))}",
+    ]
+
+
+def _doubts(ranking: Ranking, run: RunResults) -> list[str]:
+    best, metrics = ranking.standings[0], run.store.metrics(run.name)
+    # Paired runs may have the same images under other names.
+    own = [name for name in ranking.datasets if (name, best.candidate.series) in metrics]
+    aurocs = {name: metrics[name, best.candidate.series].auroc for name in own}
+    doubts = []
+    if noise_alone(run.datasets[name] for name in own):
+        doubts.append("only generated noise was tried")
+    if aurocs and min(aurocs.values()) < best.auroc.value - _WEAK_SET:
+        weakest = min(aurocs, key=aurocs.__getitem__)
+        doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
+    if failed := [each.dataset for each in ranking.held_out if not each.held]:
+        doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
+    if small := [name for name in (ID, *own) if run.datasets[name].samples < FEW_SAMPLES]:
+        doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
+    errors = run.store.classification(run.name, ID)
+    if errors and errors[-1].error > _HIGH_ERROR:
+        doubts.append(f"the classifier gets {errors[-1].error:.0%} of id wrong")
+    return doubts or ["other kinds of OOD images may rank the scores otherwise"]
+
+
+def _next_command(run: RunResults, detection: DetectionScore) -> str:
+    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
+    if detection in saved and run.record.has_networks:
+        return command("export", run.name, "detector", **vars(detection))
+    if detection in saved:
+        return command("app")
+    split, needed = None, Promise().samples_needed
+    if CALIBRATION not in run.datasets:
+        split = CalibrationSplit(run.datasets[ID].samples // 2)
+    if (split.samples if split else run.datasets[CALIBRATION].samples) < needed:
+        return f"{adding(run.record, CALIBRATION)}, with at least {needed} held-out ID images"
+    return calibrate_command(run.name, detection, split=split)
+
+
+def of_experiment(experiment: Experiment, score: str) -> list[str]:
+    """The verdict on an experiment's methods, by one score's mean AUROC."""
+    arms = ranked_arms(experiment, score)
+    if not arms:
+        return []
+    (best, estimate), others = arms[0], arms[1:]
+    lines = [
+        f"Best: {best.name}, with a mean AUROC of {estimate.mean:.1%} for "
+        f"{PARTS.get(score, score).lower()}."
+    ]
+    if others:
+        second, behind = others[0]
+        lead = f"Its lead of {100 * (estimate.mean - behind.mean):.1f} points over {second.name}"
+        p_value = _welch(estimate, len(best.runs), behind, len(second.runs))
+        if p_value is None:
+            lines.append(f"{lead} rests on one seed, so it may be chance: list more seeds.")
+        else:
+            real = "is beyond" if p_value < LEVEL else "is within"
+            lines.append(f"{lead} {real} the seeds' spread (Welch's p = {p_value:.2g}).")
+    accurate = [(arm.accuracy.mean, arm.name) for arm, _ in arms if arm.accuracy]
+    if best.accuracy and max(accurate)[0] > best.accuracy.mean + 0.01:
+        gap = 100 * (max(accurate)[0] - best.accuracy.mean)
+        lines.append(f"Beware: it is {gap:.1f} points less accurate than {max(accurate)[1]}.")
+    return [*lines, f"Next: {command('report', best.runs[0])}"]
+
+
+def ranked_arms(experiment: Experiment, score: str) -> list[tuple[Arm, Estimate]]:
+    """The arms that have a score on every OOD set, each with its mean AUROC, the best first."""
+    found = [
+        (arm, arm.metrics[score, mean, "auroc"])
+        for mean in experiment.columns[:1]
+        for arm in experiment.arms
+        if (score, mean, "auroc") in arm.metrics
+    ]
+    return sorted(found, key=lambda each: -each[1].mean)
+
+
+def _welch(one: Estimate, runs: int, other: Estimate, other_runs: int) -> float | None:
+    from scipy.special import stdtr
+
+    if one.error is None or other.error is None:
+        return None
+    a, b = one.error**2, other.error**2
+    if not a + b:
+        return float(one.mean == other.mean)
+    freedom = (a + b) ** 2 / (a**2 / (runs - 1) + b**2 / (other_runs - 1))
+    return float(2 * stdtr(freedom, -abs(one.mean - other.mean) / (a + b) ** 0.5))
+
+
+def rest(shown: int, total: int, noun: str) -> str:
+    """Where to find what a short table leaves out."""
+    cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
+    return f"{cut}{option('all', True)} gives every table."

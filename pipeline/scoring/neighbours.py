@@ -1,0 +1,105 @@
+"""Finding the training images that are nearest to each unlabelled one, in member 1's features."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from pipeline.data.batches import load_batch
+from pipeline.data.references import stored_ref
+from pipeline.data.source import Indices, Source
+from pipeline.models.members import member_spec
+from pipeline.progress import Progress
+from pipeline.scores.fit import unit
+from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
+from pipeline.scoring.outputs import FEATURES, Outputs
+from pipeline.scoring.perturbed_files import seeded_rows
+from pipeline.scoring.plan import ScoringPlan
+from pipeline.scoring.thumbnails import make_thumbnails
+from store.db import thumbnails
+from store.db.checksums import is_intact
+from store.db.files import SHARD, Files
+from store.db.neighbours import Neighbours, neighbours_path, read_neighbours, write_neighbours
+from store.errors import UserError
+from store.records import NO_LABEL, Member
+from store.wording import SOURCE, option
+
+NEIGHBOURS = 3
+MOST_SEARCHED = 50_000
+"""Of more fit images, a seeded sample is searched."""
+
+
+def keep_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None:
+    """Write what the run's unlabelled sets lack of their neighbours, and of those's pictures."""
+    run, settings = plan.run, ScoreSettings.model_validate(plan.run.scoring)
+    if (fit := settings.active_fit) is None:
+        return
+    member, training = run.members[0], fit_outputs(files, fit, settings.precision)
+    images = cache(lambda: plan.fit.source if plan.fit else _reopened(fit, progress))
+    for dataset in plan.datasets:
+        outputs = dataset.outputs(files, run)
+        path = neighbours_path(outputs.folder, run)
+        if dataset.role != "unlabelled" or path is None:
+            continue
+        if not is_intact(read_neighbours, path, dataset.samples):
+            rows, source = _nearest(outputs, training, member), images()
+            labels = read_fit_labels(files, fit) if fit.labels else np.full(fit.samples, NO_LABEL)
+            described = {
+                row: (source.origin(row) if source else f"fit image {row}", int(labels[row]))
+                for row in np.unique(rows).tolist()
+            }
+            write_neighbours(path, Neighbours(rows, described))
+        shown = np.unique(read_neighbours(path, dataset.samples).rows)
+        _keep_pictures(training, shown, member, images)
+
+
+def _nearest(outputs: Outputs, training: Outputs, member: Member) -> Indices:
+    """By the distance between unit-norm features, as `knn` measures it."""
+    searched = seeded_rows(training.samples, MOST_SEARCHED)
+    bank = unit(torch.from_numpy(training.read_rows(member, searched, FEATURES)).float())
+    places = []
+    for shard in outputs.shards:
+        features = unit(torch.from_numpy(outputs.read(member, shard, FEATURES)).float())
+        for part in features.split(256):
+            places.append((part @ bank.T).topk(min(NEIGHBOURS, len(bank))).indices)
+    found: Indices = searched[torch.cat(places).numpy()]
+    return found
+
+
+def _reopened(fit: FitData, progress: Progress) -> Source | None:
+    try:
+        if (ref := stored_ref(fit.source)) is None:
+            return None
+        source = ref.open(skip_unreadable=bool(fit.skipped))
+        if source.fingerprint == fit.fingerprint:
+            return source
+        cause = "The fit data has changed."
+    except UserError as error:
+        cause = str(error)
+    progress.note(
+        f"The nearest training images get no pictures. {cause} Give it with "
+        f"{option('fit', SOURCE)}."
+    )
+    return None
+
+
+def _keep_pictures(
+    training: Outputs, rows: Indices, member: Member, images: Callable[[], Source | None]
+) -> None:
+    """Fill in the thumbnails that the pass over the fit data left out."""
+    preprocess = member_spec(member).preprocess
+    for shard in np.unique(rows // SHARD).tolist():
+        table = training.read_pictures(shard)
+        jpegs = table["jpeg"].to_pylist()
+        lacking = [row for row in rows[rows // SHARD == shard].tolist() if not jpegs[row % SHARD]]
+        if not lacking or (source := images()) is None:
+            continue
+        for part in np.array_split(np.array(lacking), -(-len(lacking) // 64)):
+            [pixels] = load_batch(source, part, [preprocess]).pixels
+            for row, jpeg in zip(part, make_thumbnails(pixels, source, preprocess), strict=True):
+                jpegs[row % SHARD] = jpeg
+        columns = [*table.drop_columns("jpeg").columns, jpegs]
+        thumbnails.write_shard(training.folder, shard, pa.table(columns, schema=thumbnails.SCHEMA))

@@ -1,0 +1,58 @@
+"""The stored map of a run's features."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.analysis.run_results import RunResults, Values
+from store.analysis.samples import Box, SampleList
+from store.errors import UserError
+from store.records import Series
+from store.wording import command
+
+
+class Places(NamedTuple):
+    """Where some of a dataset's samples lie on the map."""
+
+    samples: NDArray[Any]
+    x: Values
+    y: Values
+
+
+@lru_cache(maxsize=1)
+def stored_map(run: RunResults) -> dict[str, Places]:
+    """The places in each dataset that is on the map. There must be one."""
+    rows = run.store.arrays(
+        "SELECT dataset_id, sample, x::DOUBLE AS x, y::DOUBLE AS y FROM _store.map_data "
+        f"WHERE {run.among(run.datasets)}"
+    )
+    found = {
+        name: Places(rows["sample"][own], rows["x"][own], rows["y"][own])
+        for name in run.datasets
+        if (own := rows["dataset_id"] == run.keys[name]).any()
+    }
+    if found:
+        return found
+    if run.record.method.startswith("imported"):
+        raise UserError(f"The run {run.name} was imported, so it has no features to map.")
+    raise UserError(f"The run {run.name} has no map yet. Next: `{command('map', run.name)}`.")
+
+
+def missing_from_map(run: RunResults) -> str | None:
+    """A note, if datasets were added or changed after the map was made."""
+    if lacking := [name for name in run.named() if name not in stored_map(run)]:
+        return f"Not on the map: {', '.join(lacking)}. `{command('map', run.name)}` makes it anew."
+    return None
+
+
+def in_box(run: RunResults, series: Series, datasets: list[str], box: Box) -> SampleList:
+    """The mapped samples in a box, highest score first."""
+    values, keys = run.values(series, datasets), {}
+    for name, scores in values.items():
+        samples, x, y = stored_map(run)[name]
+        inside = samples[box.holds(x, y)]
+        keys[name] = np.full(len(scores), np.nan)
+        keys[name][inside] = -scores[inside]
+    return SampleList(values, keys)

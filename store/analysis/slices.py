@@ -1,0 +1,218 @@
+"""A score's metrics and alarms, split by class or by a key of the metadata."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.analysis.calibration import limits_of, used_for
+from store.analysis.run_results import RunResults
+from store.analysis.stored_scores import StoredScores
+from store.analysis.unlabelled import saved_threshold
+from store.db.schema import literal
+from store.errors import UserError, unknown
+from store.records import CLASS, ID, NO_LABEL, Role, Series
+from store.stats.decisions import Share, accepting
+from store.stats.metrics import Sorted
+from store.stats.slices import slice_aurocs
+
+NO_VALUE = "(none)"
+_MOST_NUMBERS, _RANGES = 20, 10
+
+
+class Grouping(NamedTuple):
+    """A dataset's samples in groups."""
+
+    names: list[str]
+    of_sample: NDArray[np.int64]
+    """Each sample's place in `names`."""
+
+
+def slice_keys(run: RunResults) -> list[str]:
+    """All that a run's results can be split by."""
+    return list(dict.fromkeys([CLASS, *_keys(run)]))
+
+
+@lru_cache(maxsize=1)
+def _keys(run: RunResults) -> list[str]:
+    query = f"SELECT DISTINCT key FROM _store.metadata_data WHERE {run.among(run.datasets)}"
+    return sorted(key for (key,) in run.store.rows(query))
+
+
+@lru_cache(maxsize=2)
+def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
+    """The groups of each dataset that has a key. Many different numbers are put into ranges.
+
+    A class is the true one. An unlabelled set has only the predicted one.
+    """
+    if key not in slice_keys(run):
+        raise unknown("key", key, slice_keys(run))
+    where = f"FROM _store.metadata_data WHERE {run.among(run.named())} AND key = {literal(key)}"
+    texts = [text for (text,) in run.store.rows(f"SELECT DISTINCT value {where} ORDER BY 1")]
+    names, renumbered = _in_ranges(texts)
+    rows = run.store.arrays(
+        f"SELECT dataset_id, sample, dense_rank() OVER (ORDER BY value) - 1 AS place {where}"
+    )
+    found = {}
+    for dataset in run.named():
+        own = rows["dataset_id"] == run.keys[dataset]
+        if key == CLASS and (classes := _classes(run, dataset)):
+            found[dataset] = classes
+        elif own.any():
+            places = np.full(run.datasets[dataset].samples, len(names))
+            places[rows["sample"][own]] = renumbered[rows["place"][own]]
+            found[dataset] = Grouping([*names, NO_VALUE], places)
+    return found
+
+
+def _classes(run: RunResults, dataset: str) -> Grouping | None:
+    names = list(run.record.class_names)
+    if run.datasets[dataset].role == "unlabelled":
+        classes, names = run.predictions(None, dataset), [f"seen as {name}" for name in names]
+    else:
+        classes = run.classes(dataset)
+    if classes is None:
+        return None
+    names += map(run.class_name, range(len(names), int(classes.max()) + 1))
+    places = np.where(classes == NO_LABEL, len(names), classes).astype(np.int64)
+    return Grouping([*names, NO_VALUE], places)
+
+
+def _in_ranges(texts: list[str]) -> tuple[list[str], NDArray[np.int64]]:
+    """The groups' names, and each text's group."""
+    try:
+        numbers = np.array(texts, np.float64)
+    except ValueError:
+        numbers = np.empty(0)
+    if len(numbers) <= _MOST_NUMBERS or not np.isfinite(numbers).all():
+        return texts, np.arange(len(texts))
+    places = np.empty(len(texts), np.int64)
+    names = []
+    for place, part in enumerate(np.array_split(numbers.argsort(), _RANGES)):
+        places[part] = place
+        names.append(f"{texts[part[0]]} to {texts[part[-1]]}")
+    return names, places
+
+
+class Slice(NamedTuple):
+    """The samples of one dataset that share a value."""
+
+    dataset: str
+    role: Role
+    value: str
+    flagged: Share
+    auroc: tuple[float, float | None, float | None] | None
+    """With its 95% interval. A part of `id` has its mean against all of each OOD set."""
+    wrong: Share | None
+
+
+@dataclass(frozen=True)
+class Slices:
+    """One score's slices: those to be accepted, then OOD, then unlabelled; each the worst first."""
+
+    run: str
+    key: str
+    series: Series
+    threshold: str
+    """Which threshold flags, as a sentence."""
+    slices: list[Slice]
+
+
+def split_by(stored: StoredScores, key: str) -> Slices:
+    """Split at the score's saved threshold, or else at the one that accepts 95% of `id`."""
+    run, series = stored.run, stored.detection.series
+    found = groupings(run, key)
+    datasets = [n for n in run.named("id", "shift", "ood", "unlabelled", having=[series]) if n in found]
+    if not (datasets and run.has(ID, series)):
+        raise UserError(f"The run {run.name} needs id, and a dataset with a {key!r} for its images.")
+    values = run.values(series, [ID, *datasets, *run.named("ood")])
+    saved, limit = saved_threshold(stored), accepting(values[ID], 95)
+    of_id = [Sorted(values[ID])]
+    of_ood = [Sorted(values[name]) for name in run.named("ood", having=[series])]
+    slices = []
+    for name in datasets:
+        role, counts = run.datasets[name].role, np.ones(len(values[name]), np.bool_)
+        if saved and name == saved.dataset:
+            counts = ~used_for(stored, saved)
+        alarms = values[name] >= (limits_of(stored, saved, name) if saved else limit)
+        others = {"id": of_ood, "ood": of_id}.get(role, [])
+        slices += _slices(run, series, name, found[name], counts, values[name], alarms, others)
+    told = f"The threshold, {limit!r}, accepts 95% of id."
+    if saved:
+        which = "The saved thresholds per class were" if saved.per_class else "The saved threshold,"
+        value = "" if saved.per_class else f" {saved.value!r}, was"
+        told = f"{which}{value} set on {saved.origin}, which no slice counts."
+    return Slices(run.name, key, series, told, sorted(slices, key=_worst_first))
+
+
+def _slices(
+    run: RunResults,
+    series: Series,
+    dataset: str,
+    grouping: Grouping,
+    counts: NDArray[np.bool_],
+    values: NDArray[np.float64],
+    alarms: NDArray[np.bool_],
+    others: list[Sorted],
+) -> list[Slice]:
+    role = run.datasets[dataset].role
+    present, places = np.unique(grouping.of_sample[counts], return_inverse=True)
+
+    def shares(part: NDArray[np.bool_], whole: NDArray[np.bool_]) -> list[Share]:
+        both = (np.bincount(places[e[counts]], minlength=len(present)) for e in (part, whole))
+        return list(map(Share, *(each.tolist() for each in both)))
+
+    wrong: list[Share] = [Share(0, 0)] * len(present)
+    labels = None if role == "ood" else run.classes(dataset)
+    if labels is not None and (seen := run.predictions(series.member, dataset)) is not None:
+        wrong = shares((labels != NO_LABEL) & (labels != seen), labels != NO_LABEL)
+    aurocs: list[tuple[float, float | None, float | None] | None] = [None] * len(present)
+    if others:
+        columns = slice_aurocs(values[counts], places, others, role == "ood")
+        aurocs = [
+            (value, None, None) if np.isnan(low) else (value, low, high)
+            for value, low, high in zip(*(each.tolist() for each in columns), strict=True)
+        ]
+    return [
+        Slice(dataset, role, grouping.names[name], flagged, auroc, errors if errors.whole else None)
+        for name, flagged, auroc, errors in zip(
+            present.tolist(), shares(alarms, counts), aurocs, wrong, strict=True
+        )
+    ]
+
+
+def _worst_first(each: Slice) -> tuple[int, float, float]:
+    auroc = each.auroc[0] if each.auroc else 1.0
+    if each.role == "ood":
+        return 1, auroc, each.flagged.rate
+    return 2 if each.role == "unlabelled" else 0, -each.flagged.rate, auroc
+
+
+def worst_slices(slices: Sequence[Slice], most: int) -> list[Slice]:
+    """At most that many, shared between the ID, the OOD and the unlabelled ones."""
+    kinds: dict[str, list[Slice]] = {}
+    for each in slices:
+        kinds.setdefault("id" if each.role == "shift" else each.role, []).append(each)
+    if len(slices) <= most:
+        return list(slices)
+    return [each for own in kinds.values() for each in own[: most // len(kinds)]]
+
+
+HEADER = (
+    *("dataset", "role", "value", "samples", "flagged", "flagged_rate", "flagged_low"),
+    *("flagged_high", "auroc", "auroc_low", "auroc_high", "error", "error_low", "error_high"),
+)
+
+
+def slice_row(each: Slice) -> tuple[object, ...]:
+    """A slice under `HEADER`, with rates as fractions."""
+    flagged, wrong, absent = each.flagged, each.wrong, (None, None, None)
+    return (
+        *(each.dataset, each.role, each.value, flagged.whole, flagged.part, flagged.rate),
+        *flagged.interval,
+        *(each.auroc or absent),
+        *((wrong.rate, *wrong.interval) if wrong else absent),
+    )

@@ -1,0 +1,118 @@
+"""Unlabelled sets: their alarms against the guarantee, and their nearest training images."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from store.analysis.calibration import CalibrationSplit, find_threshold, limits_of
+from store.analysis.gaps import next_step
+from store.analysis.run_results import RunResults
+from store.analysis.stored_scores import StoredScores
+from store.analysis.thresholds import Threshold, saved_thresholds
+from store.db import thumbnails
+from store.db.checksums import DamagedFileError
+from store.db.neighbours import neighbours_path, read_neighbours
+from store.errors import UserError
+from store.records import CALIBRATION, ID, NO_LABEL, Series
+from store.stats.decisions import Share, flagged
+from store.stats.guarantee import Promise, excess_p_value
+from store.wording import SOURCE, command
+
+
+def unlabelled_sets(run: RunResults) -> list[str]:
+    """A run's unlabelled sets, in the order in which they were added. There must be one."""
+    if names := run.named("unlabelled"):
+        return names
+    if run.record.method.startswith("imported"):
+        raise UserError(f"The run {run.name} was imported, so it cannot score unlabelled images.")
+    raise UserError(next_step(run, "has no unlabelled images", "unlabelled"))
+
+
+def series_in_use(run: RunResults) -> Series:
+    """The score that was calibrated last, or else the one that serves best without OOD data."""
+    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
+    if whole := [each.series for each in saved if each.members is None]:
+        return whole[-1]
+    usual = [run.shown_as(name) for name in ("avg_fused", "avg_energy") if name in run.labels]
+    score = (usual or run.ranked_scores)[0]
+    return Series(score, None if run.of_ensemble(score) else run.members(score)[0])
+
+
+def saved_threshold(stored: StoredScores) -> Threshold | None:
+    """The threshold that `calibrate` saved for a score, or for the score that repeats it."""
+    run = stored.run
+    for each in reversed(saved_thresholds(run.store, run.name)):
+        repeats = run.repeats and run.shown_as(each.detection.score) == run.shown_as(
+            stored.detection.score
+        )
+        if each.detection == stored.detection or repeats:
+            return each
+    return None
+
+
+def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
+    """A score's saved threshold, or else the one that `calibrate` would save. True if saved."""
+    if saved := saved_threshold(stored):
+        return saved, True
+    datasets, split = stored.run.datasets, None
+    if CALIBRATION not in datasets and ID in datasets:
+        split = CalibrationSplit(datasets[ID].samples // 2)
+    return find_threshold(stored, Promise(), split), False
+
+
+class BatchAlarms(NamedTuple):
+    """One unlabelled set at a threshold."""
+
+    dataset: str
+    flagged: Share
+    expected: float
+    """The most false alarms to expect, if all of it were ID."""
+    p_value: float
+    """The chance of so many alarms at the overall threshold, if all of it were ID."""
+
+
+def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms]:
+    """Each unlabelled set, in order."""
+    alpha, found = threshold.promise.false_alarm, []
+    for name in unlabelled_sets(stored.run):
+        values = stored.scores(name)
+        overall = flagged(values, threshold.value)
+        p_value = excess_p_value(*overall, alpha, threshold.rank, threshold.samples)
+        alarms = flagged(values, limits_of(stored, threshold, name))
+        found.append(BatchAlarms(name, alarms, alpha * len(values), p_value))
+    return found
+
+
+class Neighbour(NamedTuple):
+    """A training image."""
+
+    source: str
+    label: str | None
+    jpeg: bytes | None
+
+
+def nearest_training_images(
+    run: RunResults, dataset: str, samples: Sequence[int]
+) -> list[list[Neighbour]]:
+    """Those of some samples of an unlabelled set, the nearest first."""
+    record, root = run.datasets[dataset], run.store.files.root
+    path = neighbours_path(root / (record.folder or ""), run.record)
+    if path is None:
+        raise UserError(
+            "The nearest training images need a network with features, and the fit data: "
+            f"`{command('score', run.name, fit=SOURCE)}`."
+        )
+    try:
+        found = read_neighbours(path, record.samples)
+    except DamagedFileError as error:
+        raise UserError(
+            f"The nearest training images are missing. `{command('score', run.name)}` finds them."
+        ) from error
+    fit, rows = run.record.scoring["fit"], found.rows[list(samples)]
+    jpegs = thumbnails.read(root / fit["folder"], rows.flat, fit["samples"])
+    pictures = dict(zip(rows.ravel().tolist(), jpegs, strict=True))
+
+    def neighbour(row: int) -> Neighbour:
+        source, label = found.described[row]
+        return Neighbour(source, None if label == NO_LABEL else run.class_name(label), pictures[row])
+
+    return [list(map(neighbour, each)) for each in rows.tolist()]

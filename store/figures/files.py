@@ -1,0 +1,44 @@
+"""Charts as SVG, PDF or PNG files, drawn by Kaleido in a Chrome without a window."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+from store.errors import UserError
+from store.figures.canvas import WIDTH, Chart
+
+
+class CannotDrawError(UserError):
+    """Kaleido or its browser is missing."""
+
+
+def drawn(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
+    """The contents of a file for each chart, in the format given with it."""
+    if not wanted:
+        return []
+    if find_spec("kaleido") is None:
+        raise CannotDrawError("Figures as files need Kaleido: pip install 'kaleido>=1.1'.")
+    from kaleido.errors import ChromeNotFoundError
+
+    # On a thread of its own, since a notebook's is running an event loop already.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(asyncio.run, _draw(wanted)).result()
+        except ChromeNotFoundError as error:
+            raise CannotDrawError(
+                "Figures as files need Chrome or Chromium. Install one, or run kaleido_get_chrome."
+            ) from error
+
+
+async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
+    from kaleido import Kaleido
+
+    files = []
+    # MathJax would be fetched from the network.
+    async with Kaleido(mathjax=False) as kaleido:
+        for chart, form in wanted:
+            figure = chart.figure()
+            size = {"width": WIDTH, "height": figure.layout.height}
+            files.append(await kaleido.calc_fig(figure.to_dict(), opts={"format": form, **size}))
+    return files

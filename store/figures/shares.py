@@ -1,0 +1,96 @@
+"""Shares with their intervals: the alarms of each unlabelled batch, and of each slice."""
+
+from collections.abc import Sequence
+
+from store.analysis.run_results import RunResults
+from store.analysis.slices import HEADER, Slices, slice_row, worst_slices
+from store.analysis.thresholds import Threshold
+from store.analysis.titles import series_title
+from store.analysis.unlabelled import BatchAlarms
+from store.figures.canvas import Chart, Spec, drawing, label, named_axis, percent_axis
+from store.figures.colours import BLUE, GREY, colours_of
+from store.stats.decisions import Share
+
+_MOST_SLICES = 24
+
+
+def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
+    return {
+        "array": [each.interval[1] - each.rate for each in shares],
+        "arrayminus": [each.rate - each.interval[0] for each in shares],
+        "color": colour,
+        "thickness": 1.2,
+    }
+
+
+def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAlarms]) -> Chart:
+    """The share flagged of each unlabelled set, in order, over the most that is expected."""
+    shares, alpha = [each.flagged for each in batches], threshold.promise.false_alarm
+    seen = {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": "Alarms seen",
+        "x": list(range(len(batches))),
+        "y": [each.rate for each in shares],
+        "error_y": _whiskers(shares, BLUE),
+        "line": {"color": BLUE},
+        "customdata": [list(each) for each in shares],
+        "hovertemplate": "%{y:.1%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>",
+    }
+    expected = {
+        "type": "scatter",
+        "mode": "lines",
+        "name": "Expected at most",
+        "x": [-0.5, len(batches) - 0.5],
+        "y": [alpha, alpha],
+        "line": {"color": GREY, "dash": "dash"},
+    }
+    return Chart(
+        "Alarms in each batch",
+        f"{run.name} · {series_title(run, threshold.detection.series)}",
+        "In the order in which they were scored, with 95% intervals. Data can drift without any "
+        "more alarms.",
+        drawing(
+            [seen, expected],
+            280,
+            showlegend=True,
+            xaxis=named_axis([each.dataset for each in batches], "Batch"),
+            yaxis=percent_axis("Images flagged", rangemode="tozero"),
+        ),
+        ("dataset", "samples", "flagged", "low", "high", "expected_at_most", "p_value"),
+        lambda: [
+            (name, share.whole, share.part, *share.interval, most, p_value)
+            for name, share, most, p_value in batches
+        ],
+    )
+
+
+def slice_chart(run: RunResults, found: Slices) -> Chart:
+    """A row for each of the worst slices, with its share flagged."""
+    shown, traces = worst_slices(found.slices, _MOST_SLICES), []
+    for dataset in dict.fromkeys(each.dataset for each in shown):
+        own = {y: each.flagged for y, each in enumerate(shown) if each.dataset == dataset}
+        colour, shares = colours_of(run.store).dataset(dataset), list(own.values())
+        traces.append(
+            {"type": "scatter", "mode": "markers", "name": label(dataset), "y": list(own)}
+            | {"x": [each.rate for each in shares], "error_x": _whiskers(shares, colour)}
+            | {"marker": {"color": colour, "size": 9}, "customdata": [list(e) for e in shares]}
+            | {"hovertemplate": "%{x:.1%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>"}
+        )
+    cut = f" These are {len(shown)} of {len(found.slices):,}." if shown != found.slices else ""
+    return Chart(
+        f"Alarms by {found.key}",
+        f"{run.name} · {series_title(run, found.series)}",
+        f"ID should lie to the left, and OOD to the right; the worst of each come first.{cut}",
+        drawing(
+            traces,
+            120 + 22 * len(shown),
+            showlegend=True,
+            xaxis=percent_axis("Images flagged, with 95% intervals", range=[-0.02, 1.02]),
+            yaxis=named_axis(
+                [each.value for each in shown], found.key, range=[len(shown) - 0.4, -0.6]
+            ),
+        ),
+        HEADER,
+        lambda: map(slice_row, found.slices),
+    )

@@ -1,0 +1,58 @@
+"""Tests of whether two sets of samples come from one distribution. Those that draw are seeded."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PERMUTATIONS = 1999
+
+
+class Outcome(NamedTuple):
+    """A test's statistic, and the chance of one as large if the two sets are alike."""
+
+    statistic: float
+    p_value: float
+
+
+def of_values(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
+    """Kolmogorov and Smirnov's test, by the largest gap between the two distributions."""
+    from scipy.stats import ks_2samp
+
+    found = ks_2samp(one, other)
+    return Outcome(float(found.statistic), float(found.pvalue))
+
+
+def of_counts(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcome:
+    """Pearson's χ² of two rows of counts. By permutation, so that rare classes may stay."""
+    totals = (one + other)[one + other > 0]
+    share = other.sum() / totals.sum()
+    drawn = np.random.default_rng(0).multivariate_hypergeometric(totals, other.sum(), PERMUTATIONS)
+    rows = np.vstack([other[one + other > 0], drawn])
+    return _among(((rows - share * totals) ** 2 / (share * (1 - share) * totals)).sum(1))
+
+
+def of_vectors(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
+    """The squared maximum mean discrepancy (Gretton et al., 2012), by permutation.
+
+    The kernel is Gaussian, as wide as the median distance between the samples.
+    """
+    both = np.concatenate([one, other], dtype=np.float64)
+    both -= both.mean(0)
+    norms = (both**2).sum(1)
+    distances = (norms[:, None] + norms - 2 * both @ both.T).clip(0)
+    # Every few rows give the median as well as all would.
+    width = np.median(distances[:: max(1, len(both) // 200)]) or distances.max() or 1.0
+    kernel = np.exp(-distances / width)
+    weights = np.r_[np.full(len(one), 1 / len(one)), np.full(len(other), -1 / len(other))]
+    shuffled = np.random.default_rng(0).permuted(np.tile(weights, (PERMUTATIONS, 1)), axis=1)
+    rows = np.vstack([weights, shuffled])
+    # The weights add up to 0, so a constant changes nothing, and float32 keeps more digits.
+    rows, kernel = rows.astype(np.float32), (kernel - kernel.mean()).astype(np.float32)
+    return _among(((rows @ kernel) * rows).sum(1, dtype=np.float64))
+
+
+def _among(statistics: NDArray[Any]) -> Outcome:
+    """The first is the one observed, and counts as a permutation itself."""
+    seen = float(statistics[0])
+    return Outcome(seen, float((statistics >= seen - 1e-6 * abs(seen)).mean()))
