@@ -4,18 +4,21 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-# Each is a module of app/screens with a function `show(store)`, its title, and a Material icon.
+# Each is a module of app/screens with a function `show(store)`, and its title.
 PAGES = [
-    ("overview", "Overview", "grid_on"),
-    ("curves", "Curves", "show_chart"),
-    ("distributions", "Distributions", "bar_chart"),
-    ("ensemble", "Ensemble size", "groups"),
-    ("experiments", "Methods", "science"),
-    ("compare", "Compare", "leaderboard"),
-    ("threshold", "Threshold", "tune"),
-    ("reliability", "Reliability", "verified"),
-    ("samples", "Samples", "image"),
-    ("sql", "SQL", "database"),
+    ("overview", "Overview"),
+    ("curves", "Curves"),
+    ("distributions", "Distributions"),
+    ("ensemble", "Ensemble size"),
+    ("experiments", "Methods"),
+    ("compare", "Compare"),
+    ("threshold", "Threshold"),
+    ("reliability", "Reliability"),
+    ("slices", "Slices"),
+    ("unlabelled", "Unlabelled"),
+    ("feature_map", "Map"),
+    ("samples", "Samples"),
+    ("sql", "SQL"),
 ]
 
 

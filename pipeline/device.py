@@ -153,7 +153,7 @@ _ALLOCATOR = _Allocator()
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the device has bfloat16 instructions. Emulating them is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
 

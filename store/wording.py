@@ -75,7 +75,7 @@ class Flags:
 
     def command(self, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
         if self.database and name != "detect" and (arguments or options or name == "app"):
-            options = {**options, "db": self.database}
+            options = {**options, "db": options.get("db", self.database)}
         flags = [self.option(*each) for each in options.items()]
         values = [self._value(each) for each in arguments]
         # An argument that starts with a dash would be read as an option.

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 import streamlit as st
 
 from app.components import database, output, pickers, selection, text
+from app.components.cached_scores import CachedScores
 from store.analysis.calibration import (
     Calibration,
     CalibrationSplit,
@@ -12,32 +13,15 @@ from store.analysis.calibration import (
     find_threshold,
     measure_threshold,
 )
-from store.analysis.detection_score import DetectionScore, check_scored
-from store.analysis.run_results import RunResults, Values
-from store.analysis.stored_scores import Draws, StoredScores
+from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
 from store.stats.guarantee import Promise
 from store.wording import command
 
-_DRAWS: WeakKeyDictionary[RunResults, dict[str, Draws]] = WeakKeyDictionary()
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
-
-
-class _CachedScores(StoredScores):
-    """Shares the page's scores, and finds a run's videos once for all of its scores."""
-
-    def scores(self, dataset: str) -> Values:
-        check_scored(self.run, self.detection, dataset)
-        found = self.run.values(self.detection.series, [dataset])
-        return found[dataset] if found else super().scores(dataset)
-
-    def draws(self, dataset: str) -> Draws:
-        known = _DRAWS.setdefault(self.run, {})
-        if dataset not in known:
-            known[dataset] = super().draws(dataset)
-        return known[dataset]
 
 
 def show(run: RunResults, series: Series) -> None:
@@ -70,7 +54,7 @@ def _calibrated(
     """The last answer is kept, since the page's slider has no part in it."""
     asked, last = (detection, promise, split), _LAST.get(run)
     if last is None or last[0] != asked:
-        stored = _CachedScores(run, detection)
+        stored = CachedScores(run, detection)
         last = _LAST[run] = asked, measure_threshold(stored, find_threshold(stored, promise, split))
     return last[1]
 

@@ -9,9 +9,10 @@ import streamlit as st
 from store.analysis import run_results
 from store.analysis.run_results import RunResults
 from store.db import reader
+from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError
-from store.wording import command
+from store.wording import FILE, command
 
 Version = tuple[int, int, int] | None
 
@@ -31,6 +32,11 @@ def current_version() -> Version:
 
 def open_store(version: Version) -> Store:
     """The store, shared by all visitors. One without runs is a `UserError`."""
+    if not path().exists() and not Files(path()).root.exists():
+        raise UserError(
+            f"There is no store at {path()}. Make one with `{command('demo', db=path())}`, and it "
+            f"will appear here. Or show another: `{command('app', db=FILE)}`."
+        )
     store, has_runs = _open(str(path()), version)
     if not has_runs:
         raise UserError(
@@ -55,10 +61,3 @@ def _open(file: str, version: Version) -> tuple[Store, bool]:
 def open_run(store: Store, name: str) -> RunResults:
     """A run of this version of the store."""
     return RunResults(store, name)
-
-
-@st.fragment(run_every=2)
-def watch(seen: Version) -> None:
-    """Redraw the page when a command publishes new results."""
-    if current_version() != seen:
-        st.rerun()

@@ -1,7 +1,7 @@
 """A list of samples as pictures, a page at a time, and one sample in full."""
 
 import base64
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from html import escape
 
 import streamlit as st
@@ -10,7 +10,8 @@ from app.components import output, selection, text
 from store.analysis import samples
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Described, Detail, Hit, SampleList
-from store.errors import counted
+from store.analysis.unlabelled import Neighbour, nearest_training_images
+from store.errors import UserError, counted
 from store.records import Series
 from store.wording import command
 
@@ -18,31 +19,36 @@ _ON_A_PAGE = 20
 _LISTED = "gallery.listed"
 
 
-def show(run: RunResults, series: Series, found: SampleList, reading: str, which: Hashable) -> None:
-    """Draw a list. When `which` list it is changes, it starts again from its first page."""
+def show(
+    run: RunResults,
+    series: Series,
+    found: SampleList,
+    reading: str,
+    which: Hashable,
+    also: Series | None = None,
+    is_flagged: Callable[[Hit], bool] = lambda _: False,
+) -> None:
+    """Draw a list. When `which` list it is changes, it starts again from its first page.
+
+    The download has the score `also` too.
+    """
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:
         selection.keep("page")
     st.session_state[_LISTED] = listed
-    output.section(
-        counted(len(found), "image"),
-        f"{reading} Click one to see what each member made of it.",
-        "samples",
-        ("dataset", "sample", series.score, "source", "label", "prediction"),
-        lambda: [
-            (*row.hit, *row[1:]) for row in samples.describe(run, found.hits(), series.member)
-        ],
-    )
+    reading += " Click one to see what each member made of it."
+    download(run, series, found, counted(len(found), "image"), reading, "samples", also)
     pages = max(1, -(-len(found) // _ON_A_PAGE))
     page = int(selection.number("page", 1, 1, pages))
     hits = found.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
     if not all(jpegs):
         st.caption(text.prose(_why_no_pictures(run, any(jpegs))))
+    nearest = _nearest(run, hits)
     with st.grid(10 if any(jpegs) else 5, min_column_width=90, key="gallery"):
         for place, (row, jpeg) in enumerate(zip(rows, jpegs, strict=True)):
             with st.container(gap=None, key=f"tile-{place}"):
-                st.html(_tile(row, jpeg))
+                st.html(_tile(row, jpeg, is_flagged(row.hit), nearest.get(row.hit, [])))
                 st.button(
                     "Details",
                     key=f"open-{place}",
@@ -54,6 +60,43 @@ def show(run: RunResults, series: Series, found: SampleList, reading: str, which
     if pages > 1:
         st.pagination(pages, **selection.bound("page", page))
     _open_chosen(run, series)
+
+
+def download(
+    run: RunResults,
+    series: Series,
+    found: SampleList,
+    title: str,
+    reading: str,
+    name: str,
+    also: Series | None = None,
+) -> None:
+    """A heading, with a button for a list as NAME.csv."""
+
+    def rows() -> Iterator[Sequence[object]]:
+        hits = found.hits()
+        others = [run.values(also, {hit.dataset for hit in hits})] if also else []
+        for hit, *facts in samples.describe(run, hits, series.member):
+            yield *hit, *(each[hit.dataset][hit.sample].item() for each in others), *facts
+
+    scores = [series.score]
+    if also:
+        scores.append(also.score if also.score != series.score else f"{also.score}_{also.member}")
+    header = ("dataset", "sample", *scores, "source", "label", "prediction")
+    output.section(title, reading, name, header, rows)
+
+
+def _nearest(run: RunResults, hits: Sequence[Hit]) -> dict[Hit, list[Neighbour]]:
+    """The nearest training images of those samples that are unlabelled."""
+    found: dict[Hit, list[Neighbour]] = {}
+    try:
+        for name in run.named("unlabelled"):
+            if own := [hit for hit in hits if hit.dataset == name]:
+                neighbours = nearest_training_images(run, name, [hit.sample for hit in own])
+                found.update(zip(own, neighbours, strict=True))
+    except UserError as error:
+        st.caption(text.prose(str(error)))
+    return found
 
 
 def _why_no_pictures(run: RunResults, has_some: bool) -> str:
@@ -76,15 +119,17 @@ def _picture(jpeg: bytes | None, source: str) -> str:
     return f'<img src="data:image/jpeg;base64,{data}" alt="{escape(source)}">'
 
 
-def _tile(row: Described, jpeg: bytes | None) -> str:
+def _tile(row: Described, jpeg: bytes | None, flagged: bool, nearest: Sequence[Neighbour]) -> str:
     lines = [f"{row.hit.dataset} #{row.hit.sample}"]
     lines += [f"is {row.label}"] if row.label else []
     lines += [f"seen as {row.prediction}"] if row.prediction else []
     lines += [] if jpeg else [row.source]
+    small = "".join(_picture(each.jpeg, each.source) for each in nearest[:3])
     return (
-        f'<div class="ood-sample">{_picture(jpeg, row.source)}'
-        f"<div><b>{text.value(row.hit.value)}</b></div>"
-        f"{''.join(f'<div>{escape(line)}</div>' for line in lines)}</div>"
+        f'<div class="ood-sample{" flagged" if flagged else ""}">{_picture(jpeg, row.source)}'
+        f"<div><b>{text.value(row.hit.value)}</b>{' flagged' if flagged else ''}</div>"
+        f"{''.join(f'<div>{escape(line)}</div>' for line in lines)}"
+        f'<div class="ood-nearest">{small}</div></div>'
     )
 
 
@@ -108,6 +153,14 @@ def _detail(run: RunResults, hit: Hit) -> None:
         lines = "".join(f"<p>{escape(fact)}</p>" for fact in (*facts, row.source))
         st.html(f'<div class="ood-sample">{_picture(jpeg, row.source)}{lines}</div>')
     with right:
+        for neighbours in _nearest(run, [hit]).values():
+            st.markdown("**The nearest training images**")
+            tiles = "".join(
+                f'<div class="ood-sample">{_picture(each.jpeg, each.source)}'
+                f"<p>{escape(each.label or '')}<br>{escape(each.source)}</p></div>"
+                for each in neighbours
+            )
+            st.html(f'<div class="ood-neighbours">{tiles}</div>')
         output.titled_table(
             "Every member's view",
             "Higher scores mean more OOD.",
@@ -132,7 +185,7 @@ def _verdicts(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[
             found.scores.get(Series(average)) if average else None,
             *(found.scores.get(Series(score, member)) for member in members),
         ]
-        in_another_row = run.averaged(score) in run.labels
+        in_another_row = run.averaged(score) in run.labels or score in run.repeats
         if not in_another_row and any(value is not None for value in values):
             rows.append((run.labels[score], *values))
     return ["Ensemble", "Members' average", *(f"Member {member}" for member in members)], rows

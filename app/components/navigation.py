@@ -1,19 +1,21 @@
 """The frame around every page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 
 import streamlit as st
 
 from app.components import database, selection
-from app.components.text import prose
+from app.components.text import plain, prose
 from store.errors import UserError
 from store.wording import Flags, speaking
 
 _STYLE = Path(__file__).with_name("style.css")
-# Without an icon of its own, the browser would fetch the page's Material icon from Google.
+_SCRIPT = Path(__file__).with_name("browser.js")
+_TURN = "navigation.turn"
 _ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">'
     '<circle cx="6" cy="10" r="5.5" fill="#2F86CE"/><circle cx="13" cy="3" r="2.7" fill="#E69F00"/>'
@@ -21,33 +23,50 @@ _ICON = (
 )
 
 
-def navigate(pages: Sequence[tuple[str, str, str]]) -> None:
+def navigate(pages: Sequence[tuple[str, str]]) -> None:
     """Show the menu and the page that the address names. The first page is the home."""
     st.set_page_config(layout="wide", page_icon=_ICON)
+    home = st.Page(partial(show_page, *pages[0]), title=pages[0][1], url_path="home", default=True)
+    # Streamlit gives the home no path, so it is there a second time, under its name.
     menu = [
         st.Page(
             partial(show_page, module, title),
             title=title,
-            icon=f":material/{icon}:",
-            url_path=module,
-            default=module == pages[0][0],
+            url_path=module.removeprefix("feature_"),
+            visibility="visible" if place else "hidden",
         )
-        for module, title, icon in pages
+        for place, (module, title) in enumerate(pages)
     ]
-    st.navigation(menu, position="top").run()
+    st.navigation([home, *menu], position="top").run()
 
 
 def show_page(module: str, title: str) -> None:
     """Draw one page. A `UserError` from it is shown as advice on what to do next."""
     st.set_page_config(page_title=f"{title} · ood-pipeline")
     st.html(_STYLE)
+    st.html(f"<script>{_SCRIPT.read_text('utf-8')}</script>", unsafe_allow_javascript=True)
     st.title(title, anchor=False)
     selection.read_address()
-    seen = database.current_version()
+    seen, warnings = database.current_version(), st.empty()
     try:
         with speaking(Flags(database.path())):
             import_module(f"app.screens.{module}").show(database.open_store(seen))
     except UserError as error:
         st.info(prose(str(error)), icon=":material/info:")
-    selection.write_address()
-    database.watch(seen)
+    if replaced := selection.replaced():
+        warnings.warning(plain(" ".join(replaced)))
+    turn = st.session_state[_TURN] = st.session_state.get(_TURN, 0) + 1
+    st.html(f'<span data-drawn="{turn}"></span>')
+    # At first the script is not yet there, which keeps this write out of the browser's history.
+    if turn > 1:
+        selection.write_address()
+    _watch(seen, count())
+
+
+@st.fragment(run_every=2)
+def _watch(seen: database.Version, turns: Iterator[int]) -> None:
+    """Complete a new visitor's address, and redraw the page when a command publishes results."""
+    if next(turns) and not selection.is_written():
+        selection.write_address()
+    if database.current_version() != seen:
+        st.rerun()

@@ -1,30 +1,38 @@
 """Charts and tables, each with its data to download."""
 
 import html
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import streamlit as st
 
 from app.components.text import MISSING, plain
-from store.figures.canvas import Chart
+from store.figures.canvas import WIDTH, Chart
 from store.spreadsheet import to_csv
 
 Row = Sequence[Any]
 Formatter = Callable[[Any], str]
 
-_PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["lasso2d", "autoScale2d"]}
+_PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["lasso2d", "autoScale2d", "toImage"]}
 
 
 def section(
-    title: str, reading: str, name: str, header: Sequence[str], rows: Callable[[], Iterable[Row]]
+    title: str,
+    reading: str,
+    name: str,
+    header: Sequence[str],
+    rows: Callable[[], Iterable[Row]],
+    buttons: str = "",
 ) -> None:
     """A heading, a sentence on how to read what follows, and a button for its data as NAME.csv.
 
-    `title` and `reading` are Markdown. `rows` is called only when the button is pressed.
+    `title` and `reading` are Markdown, and `buttons` HTML. `rows` is called only for a download.
     """
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.markdown(f"**{title}**  \n:gray[{reading}]", width="stretch")
+        if buttons:
+            st.html(buttons, width="content")
         st.download_button(
             "CSV",
             lambda: to_csv(header, rows()),
@@ -37,23 +45,16 @@ def section(
         )
 
 
-def heading(found: Chart, name: str) -> None:
-    """A chart's title, how to read it, and a button for its numbers as NAME.csv."""
-    section(plain(found.title), plain(found.reading), name, found.header, found.rows)
-
-
-def figure(found: Chart, name: str, **options: Any) -> None:
-    """A chart's drawing, across the page or across its column."""
+def chart(found: Chart, name: str, *, version: str = "", **options: Any) -> None:
+    """A chart under its heading, with buttons that save it. A new `version` starts it afresh."""
+    layout = html.escape(json.dumps(found.own_layout() | {"width": WIDTH}))
+    forms = "".join(f'<button value="{each}">{each.upper()}</button>' for each in ("svg", "png"))
+    buttons = f'<div class="ood-save" data-chart="{name}" data-layout="{layout}">{forms}</div>'
+    section(plain(found.title), plain(found.reading), name, found.header, found.rows, buttons)
     drawn = found.embedded()
-    st.plotly_chart(
-        drawn, key=f"chart-{name}", height=drawn.layout.height, config=_PLOTLY, **options
-    )
-
-
-def chart(found: Chart, name: str, **options: Any) -> None:
-    """A chart under its heading."""
-    heading(found, name)
-    figure(found, name, **options)
+    with st.container(key=f"figure-{name}"):
+        key, height = f"chart-{name}{version}", drawn.layout.height
+        st.plotly_chart(drawn, key=key, height=height, **{"config": _PLOTLY} | options)
 
 
 def table(

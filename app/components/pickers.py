@@ -26,29 +26,24 @@ def toolbar() -> DeltaGenerator:
 
 def pick_run(store: Store) -> RunResults:
     """One run; at first, the oldest."""
-    names = _run_names(store)
-    width = min(max(170, 60 + 7 * max(map(len, names))), 340)
-    return open_run(store, selection.one("Run", "run", names, pin=True, width=width))
+    names = {name: name for name in store.run_names()}
+    return open_run(store, selection.one("Run", "run", names, pin=True, width=170))
 
 
 def pick_runs(store: Store) -> list[RunResults]:
     """One or more runs. The first is the one that other pages show."""
-    names = _run_names(store)
+    names = {name: name for name in store.run_names()}
     chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=240)
     return [open_run(store, name) for name in chosen]
 
 
-def _run_names(store: Store) -> dict[str, str]:
-    names = {name: name for name in store.run_names()}
-    if unknown := [name for name in selection.get("run") if name not in names]:
-        st.toast(plain(f"This store has no run named {unknown[0]}."), duration="long")
-        selection.keep("run", *(name for name in selection.get("run") if name in names))
-    return names
-
-
-def score_options(run: RunResults) -> dict[str, str]:
-    """A run's scores in words, the best ensemble score first."""
-    return {score: score_title(run, score) for score in run.ranked_scores}
+def score_options(run: RunResults, name: str = "score") -> dict[str, str]:
+    """A run's scores in words, the best first. One that repeats another is there if chosen."""
+    return {
+        score: score_title(run, score)
+        for score in run.ranked_scores
+        if score not in run.repeats or score in selection.get(name)
+    }
 
 
 def pick_series(
@@ -56,7 +51,8 @@ def pick_series(
 ) -> Series:
     """One score, and its member if it has any."""
     gaps.require_scores(run)
-    score = selection.one(label, name, score_options(run), default, pin=True, width=250)
+    default = default and run.shown_as(default)
+    score = selection.one(label, name, score_options(run, name), default, pin=True, width=250)
     if not run.members(score):
         return Series(score)
     owners = {"ensemble": "Ensemble"} if run.of_ensemble(score) else {}

@@ -4,13 +4,18 @@ Streamlit's own binding to the address forgets a widget's value on a page that l
 so the choices are kept here, as lists of text by name, and each widget is set from them.
 """
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import streamlit as st
 
+from store.errors import listed
+
 _CHOSEN, _WRITTEN, _CHANGED = "selection.chosen", "selection.written", "selection.changed"
+_REPLACED = "selection.replaced"
+_LONGEST_LABEL = 110
 
 
 def _chosen() -> dict[str, list[str]]:
@@ -24,7 +29,7 @@ def _address() -> dict[str, list[str]]:
 
 def read_address() -> None:
     """Take over the choices of a link, or of a step through the browser's history."""
-    address = _address()
+    address, st.session_state[_REPLACED] = _address(), []
     # A click may bring an address that the browser has not yet had time to update.
     clicked = st.session_state.pop(_CHANGED, False)
     if address and not clicked and address != st.session_state.get(_WRITTEN):
@@ -37,6 +42,25 @@ def write_address() -> None:
     st.session_state[_WRITTEN] = chosen
     if _address() != chosen:
         st.query_params.from_dict(chosen)
+
+
+def is_written() -> bool:
+    """Whether the address has been written for this visitor yet."""
+    return _WRITTEN in st.session_state
+
+
+def replaced() -> list[str]:
+    """A sentence for each choice that the page could not follow."""
+    return list(st.session_state[_REPLACED])
+
+
+def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
+    # A member score has no ensemble, which the list of members shows well enough.
+    if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
+        instead = listed(options[each] for each in shown) or "none"
+        st.session_state[_REPLACED].append(
+            f"{label}: there is no {listed(map(repr, gone))} here, so this shows {instead}."
+        )
 
 
 def get(name: str) -> list[str]:
@@ -77,8 +101,24 @@ def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
 
 def distinct(options: Mapping[str, str]) -> Callable[[str], str]:
     """Each value's label, made unique: widgets tell options apart by their labels."""
-    uses = Counter(options.values())
-    return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in options.items()}.__getitem__
+    labels = {value: _searchable(label) for value, label in options.items()}
+    uses = Counter(labels.values())
+    return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in labels.items()}.__getitem__
+
+
+def _searchable(label: str) -> str:
+    """A label whose end shows, and which is found when typed without its accents."""
+    if len(label) > _LONGEST_LABEL:
+        label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
+    bare = "".join(c for c in unicodedata.normalize("NFD", label) if not unicodedata.combining(c))
+    label, bare = (unicodedata.normalize("NFC", each) for each in (label, bare))
+    return label if bare == label else f"{label} ({bare})"
+
+
+def width_for(options: Mapping[str, str], least: int) -> int:
+    """The pixels in which a list shows its longest label whole."""
+    longest = max(map(len, map(distinct(options), options)), default=0)
+    return min(max(least, 90 + round(7.5 * longest)), 1000)
 
 
 def one(
@@ -92,10 +132,16 @@ def one(
 ) -> str:
     """A drop-down list of values and their labels. `pin` puts even a default into the address."""
     value = _first(name, options, default)
+    _note_replaced(label, name, options, [value])
     if pin and value not in get(name):
         keep(name, value)
     st.selectbox(
-        label, list(options), format_func=distinct(options), width=width, **bound(name, value)
+        label,
+        list(options),
+        format_func=distinct(options),
+        filter_mode="contains",
+        width=width_for(options, width),
+        **bound(name, value),
     )
     return value
 
@@ -113,6 +159,7 @@ def several(
     """A list of any values. While it is empty the default holds, and a `placeholder` names it."""
     chosen = [each for each in dict.fromkeys(get(name)) if each in options]
     fallback = [each for each in default if each in options]
+    _note_replaced(label, name, options, chosen or fallback)
     # Once emptied by hand it stays empty, so that the next pick doesn't join the defaults.
     emptied = placeholder or st.session_state.get(f"pick-{name}") == []
     if pin and not chosen and not emptied:
@@ -122,7 +169,8 @@ def several(
         list(options),
         format_func=distinct(options),
         placeholder=placeholder or ", ".join(options[each] for each in fallback),
-        width=width or "stretch",
+        filter_mode="contains",
+        width=width_for(options, width) if width else "stretch",
         wrap=True,
         **bound(name, chosen or ([] if emptied else fallback)),
     )

@@ -21,9 +21,15 @@ def plain(text: str) -> str:
 def prose(message: str) -> str:
     """Markdown for a message whose only markup is `code`."""
     return "".join(
-        _code(part[1:-1]) if place % 2 else re.sub(r"\S+", lambda word: plain(word[0]), part)
+        _code(part[1:-1]) if place % 2 else re.sub(r"\S+", lambda word: _word(word[0]), part)
         for place, part in enumerate(_CODE.split(message))
     )
+
+
+def _word(text: str) -> str:
+    """A flag is code, which can be copied: as text it would hold an invisible joiner."""
+    flag = re.fullmatch(r"(--[a-z][a-z-]*)([,.:;]?)", text)
+    return f"`{flag[1]}`{flag[2]}" if flag else plain(text)
 
 
 def _code(text: str) -> str:

@@ -35,7 +35,7 @@ def show(store: Store) -> None:
         metric = pickers.pick_metric()
     bars = method_bars(experiment, score, metric, options[score])
     _table(experiment, score, options[score], metric, bars)
-    output.figure(bars, "methods")
+    output.chart(bars, "methods")
     output.chart(uncertainty_parts(experiment), "uncertainty")
 
 

@@ -37,7 +37,7 @@ def show(store: Store) -> None:
         metric = pickers.pick_metric() if view == "table" else pickers.pick_fpr()
         lines = (f"**{side} positive:** {METRICS[name].meaning}" for side, name in _FPRS.items())
         st.container(key="conventions").caption("  \n".join(lines))
-    summary = run.summary
+    summary = run.summary.without_repeats()
     if not summary.rows:
         _accuracy(summary)
         require_metrics(run)
@@ -60,9 +60,9 @@ def _headlines(summary: Summary, metric: str) -> None:
                 share = text.percent(row.cells[mean][metric].value)
                 tiles.append((title, row.label, f"{share} {METRICS[metric].label}, OOD mean"))
     errors = {a.single: a.cells["error"].value for a in summary.accuracy if a.dataset == ID}
-    if False in errors:
-        alone = f"{text.percent(errors[True])} for a single member" if True in errors else ""
-        tiles.append(("ID error", text.percent(errors[False]), alone))
+    if errors:
+        alone = f"{text.percent(errors[True])} for a single member" if len(errors) > 1 else ""
+        tiles.append(("ID error", text.percent(errors[min(errors)]), alone))
     images = text.count(sum(each.samples for each in summary.datasets))
     members = max(each.members for each in summary.datasets)
     scored = f"in {len(summary.datasets)} datasets, by {counted(members, 'member')}"
@@ -82,8 +82,10 @@ def _table(summary: Summary, metric: str) -> None:
 
 
 def _figure_1(run: RunResults, fpr: str) -> None:
-    options = {row.score: row_title(row) for row in run.summary.rows}
-    scores = selection.several("Scores", "bars", options, default_scores(run.summary))
+    summary, chosen = run.summary.without_repeats(), selection.get("bars")
+    rows = [*summary.rows, *(row for row in run.summary.rows if row.score in chosen)]
+    options = {row.score: row_title(row) for row in rows}
+    scores = selection.several("Scores", "bars", options, default_scores(summary))
     output.chart(metric_bars(run, scores, fpr), "bars")
 
 
@@ -133,10 +135,9 @@ def _runs(store: Store, run: RunResults) -> None:
     name = text.plain(run.name)
     if epochs := store.epochs(run.name):
         charts = {each: training_curve(run.name, epochs, each) for each in quantities(epochs)}
-        output.heading(charts["loss"], "training")
         for column, (key, chart) in zip(st.columns(len(charts)), charts.items(), strict=True):
             with column:
-                output.figure(chart, key)
+                output.chart(chart, key)
     else:
         st.caption(f"The run {name} was not trained here, so it has no training curves.")
     left, right = st.columns([3, 2], gap="large")

@@ -1,16 +1,15 @@
 """The pictures behind the numbers."""
 
-import math
-from dataclasses import replace
+from functools import partial
 
 import streamlit as st
 
-from app.components import gallery, output, pickers, selection
+from app.components import gallery, pickers, selection
+from app.components.box_picker import pick_box
 from app.components.threshold_picker import pick_threshold
 from store.analysis import samples
 from store.analysis.gaps import next_step
 from store.analysis.run_results import RunResults
-from store.analysis.samples import Box
 from store.db.reader import Store
 from store.errors import UserError
 from store.figures import joint
@@ -70,24 +69,10 @@ def _in_a_box(run: RunResults, x: Series, y: Series, datasets: list[str]) -> Non
     pickers.note_gaps(run, x, y)
     pair = joint.ScorePair(run, x, y, datasets)
     axes = [run.name, *(str(part or "ensemble") for part in (*x, *y))]
-    box = _chosen_box() if selection.get("box_of") in ([], axes) else None
-
-    def record() -> None:
-        for drawn in st.session_state["chart-box"]["selection"]["box"][-1:]:
-            selection.put("box", *sorted(drawn["x"]), *sorted(drawn["y"]))
-            selection.put("box_of", *axes)
-
-    chart = replace(joint.scatter(pair, box), title="Drag a box")
-    output.chart(chart, "box", on_select=record, selection_mode="box")
-    if box:
-        reading = "Across from {:.4g} to {:.4g}, up from {:.4g} to {:.4g}; rightmost first."
-        found = samples.inside(pair.xs, pair.ys, box)
-        gallery.show(run, x, found, reading.format(*box), (box, *datasets))
-
-
-def _chosen_box() -> Box | None:
-    try:
-        box = Box(*map(float, selection.get("box")))
-    except (TypeError, ValueError):
-        return None
-    return box if all(map(math.isfinite, box)) else None
+    box = pick_box("box", axes, partial(joint.scatter, pair))
+    if box is None:
+        st.caption("Drag a box to see the images in it.")
+        return
+    reading = "Across from {:.4g} to {:.4g}, up from {:.4g} to {:.4g}; rightmost first."
+    found = samples.inside(pair.xs, pair.ys, box)
+    gallery.show(run, x, found, reading.format(*box), (box, *datasets), also=y)

@@ -35,20 +35,14 @@ def show(store: Store) -> None:
     with editor:
         with pickers.toolbar():
             examples = _examples(pickers.pick_run(store))
-            query = next(iter(selection.get("query")), next(iter(examples.values())))
-            st.session_state["example"] = {v: k for k, v in examples.items()}.get(query)
-            st.selectbox(
-                "Example",
-                list(examples),
-                index=None,
-                key="example",
-                on_change=lambda: selection.put(
-                    "query", examples.get(st.session_state["example"], "")
-                ),
-            )
+            title = next((each for each in selection.get("example") if each in examples), None)
+            title = title or next(iter(examples))
+            query = next(iter(selection.get("query")), examples[title])
+            st.session_state["example"] = title if query == examples[title] else None
+            st.selectbox("Example", list(examples), index=None, key="example", on_change=_follow)
         st.text_area("One SELECT, in DuckDB's SQL", height=210, **selection.bound("query", query))
         # Leaving the editor is what sends its text, and pressing a button does that.
-        st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_submit)
+        st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_retry)
     with schema:
         _schema(store)
     if query.strip():
@@ -70,8 +64,14 @@ def _schema(store: Store) -> None:
     output.table("schema", dict.fromkeys(("Column", "Type", "Meaning")), views[view], height=250)
 
 
-def _submit() -> None:
-    selection.put("query", st.session_state["pick-query"])
+def _follow() -> None:
+    """An example is kept by its title, so that its text follows the run and the score."""
+    if title := st.session_state["example"]:
+        selection.put("example", title)
+        selection.put("query")
+
+
+def _retry() -> None:
     # A query that failed may have met only a busy machine, so it is tried again.
     if isinstance(st.session_state.get(_LAST, (None, None))[1], UserError):
         del st.session_state[_LAST]

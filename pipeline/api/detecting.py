@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, ProjectBase
+from pipeline.api.document import write_text
 from store.errors import UserError
 from store.wording import option
 
@@ -22,6 +23,7 @@ class Detecting(ProjectBase):
         folder: PathLike,
         sources: Any,
         *,
+        html: PathLike | None = None,
         fail_on_excess: bool = False,
         skip_unreadable: bool = False,
         batch_size: int | None = None,
@@ -34,6 +36,7 @@ class Detecting(ProjectBase):
         Args:
             folder: A bundle that `Run.export` wrote.
             sources: The images, in any form that `Detector.detect` takes.
+            html: Also write the 500 strangest images into this file, as a page.
             fail_on_excess: Raise `UserError` if the guarantee cannot explain the alarms.
             skip_unreadable: Leave out unreadable images, with a warning.
             batch_size: Images in each pass. Default: to suit the device.
@@ -47,7 +50,7 @@ class Detecting(ProjectBase):
             project.detect("detector", "new-photos").to_frame()
             ```
         """
-        with self._verdicts(folder, sources, skip_unreadable, batch_size, device) as verdicts:
+        with self._verdicts(folder, sources, html, skip_unreadable, batch_size, device) as verdicts:
             found = verdicts.collect()
         if found.excess and fail_on_excess:
             raise UserError(found._summary())
@@ -58,6 +61,7 @@ class Detecting(ProjectBase):
         self,
         folder: PathLike,
         sources: Any,
+        html: PathLike | None,
         skip_unreadable: bool,
         batch_size: int | None,
         device: str,
@@ -69,9 +73,14 @@ class Detecting(ProjectBase):
 
         if batch_size is not None and batch_size < 1:
             raise UserError(f"{option('batch_size')} is at least 1; not {batch_size}.")
+        if html is not None and Path(html).suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"{option('html')} names the page to write, so it must end in .html.")
         progress = self._progress
         with own_torch_settings():
             bundle = open_bundle(Path(folder).expanduser(), scoring_device(device), progress)
-            yield Verdicts(
+            verdicts = Verdicts(
                 bundle, sources, progress, skip_unreadable=skip_unreadable, batch_size=batch_size
             )
+            yield verdicts
+            if html is not None:
+                progress.note(f"Wrote {write_text(html, verdicts.gallery())}.")

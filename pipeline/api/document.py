@@ -4,7 +4,6 @@ import io
 import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,17 +13,13 @@ from pipeline.api.tabular import Tabular
 from pipeline.progress import Progress
 from pipeline.reports import markup, row_formats, terminal
 from pipeline.reports.grid import Section
-from store.display import METRICS, SELECTIVE_METRICS
 from store.errors import UserError, counted, unknown
 from store.wording import option
 
 if TYPE_CHECKING:
     import pandas as pd
-    import plotly.graph_objects as go
 
     from pipeline.reports.html import Menus
-    from store.analysis.comparison import Comparison
-    from store.analysis.experiments import Experiment
     from store.figures.canvas import Chart
 
 Table = tuple[Sequence[str], list[dict[str, Any]]]
@@ -147,13 +142,7 @@ class Document(Tabular):
                 f"The name {file.name!r} gives no format. End it with one of "
                 f"{', '.join(_SUFFIXES)}, or give {option('format', 'csv')}, for example."
             )
-        text = self.render(form)
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text, encoding="utf-8", newline="")
-        except OSError as error:
-            raise UserError(f"Cannot write {file}: {error.strerror}.") from error
-        return file
+        return write_text(file, self.render(form))
 
     def save_figures(self, folder: PathLike) -> list[Path]:
         """Write the figures as SVG and PDF, with their numbers as CSV. It needs Kaleido.
@@ -180,3 +169,14 @@ class Document(Tabular):
             return [page]
         self._progress.note(f"Wrote {counted(len(figures), 'figure')} into {place}.")
         return written
+
+
+def write_text(path: PathLike, text: str) -> Path:
+    """Write a UTF-8 file where the user asks, and make its folder if need be."""
+    file = Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}.") from error
+    return file

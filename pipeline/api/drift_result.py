@@ -30,7 +30,9 @@ class DriftResult(Tabular):
         """How many sets have drifted, and what moved in each, as sentences."""
         found = self._report.found
         sets = counted(len(found), "unlabelled set")
-        first = f"Drift in {len(self.drifted)} of {sets}." if self.drifted else f"No drift in {sets}."
+        first = (
+            f"Drift in {len(self.drifted)} of {sets}." if self.drifted else f"No drift in {sets}."
+        )
         moved = (each for each in found if each.moved)
         return [first, *(f"In {e.dataset}, {'; '.join(e.moved.values())}." for e in moved)]
 
@@ -43,8 +45,12 @@ class DriftResult(Tabular):
     def _sections(self) -> list[Section]:
         report = self._report
         table: list[list[str | Number | None]] = [
-            [each.dataset, "drifted" if each.moved else "no drift", Number(f"{each.samples:,}")]
-            + [p_value(each.p_values[test]) if test in each.p_values else None for test in TESTS]
+            [
+                each.dataset,
+                "drifted" if each.moved else "no drift",
+                Number(f"{each.samples:,}"),
+                *(p_value(each.p_values[t]) if t in each.p_values else None for t in TESTS),
+            ]
             for each in report.found
         ]
         header = ["Dataset", "Verdict", "Images", f"Scores ({report.score})", "Classes", "Features"]

@@ -7,8 +7,8 @@ from pipeline.api.keywords import Names, Numbers, member_numbers, names
 from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
 from store.analysis import curves, gaps
-from store.analysis.run_results import RunResults
 from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.summary import Column, ood_columns
 from store.analysis.unlabelled import series_in_use

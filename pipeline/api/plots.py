@@ -200,7 +200,7 @@ class RunPlots(DataPlots):
         all_members: bool = False,
     ) -> "go.Figure":  # fmt: skip
         """The 15 best scores' paired differences from the best. Arguments as for `Run.compare`."""
-        from pipeline.api.reporting import compare_runs
+        from pipeline.api.report_requests import compare_runs
 
         found = compare_runs(self._run, [self._run.name], score, dataset, member, all_members)
         for note in found.notes:

@@ -97,7 +97,13 @@ def plain_report(handle: Handle, wanted: Wanted) -> Report:
 
 
 def compare_runs(
-    handle: Handle, runs: list[str], score: Names, dataset: Names, member: Numbers, everyone: bool, whole: bool = False
+    handle: Handle,
+    runs: list[str],
+    score: Names,
+    dataset: Names,
+    member: Numbers,
+    everyone: bool,
+    whole: bool = False,
 ) -> ComparisonReport:
     """The comparison of some runs, from the keywords of `compare`."""
     from pipeline.reports.verdicts import of_ranking

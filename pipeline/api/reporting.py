@@ -4,8 +4,8 @@ from pipeline.api.base import PathLike, ProjectBase, RunBase
 from pipeline.api.keywords import Names, Numbers, Runs, names, run_names
 from pipeline.api.plots import RunPlots
 from pipeline.api.project_plots import ProjectPlots
-from pipeline.api.reports import ComparisonReport, Report
 from pipeline.api.report_requests import Wanted, compare_runs, make_report
+from pipeline.api.reports import ComparisonReport, Report
 from pipeline.api.slice_report import SliceReport
 
 

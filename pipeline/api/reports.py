@@ -30,8 +30,8 @@ _ON_SCREEN = (*HEADLINE, *SELECTIVE_METRICS)
 class Report(Document):
     """Each score's metrics on each OOD dataset, for some runs and experiments.
 
-    It shows as a verdict and tables, and `first + second` joins two. A CSV or a DataFrame holds one kind of
-    record: that of the runs if there are any, else that of the experiments.
+    It shows as a verdict and tables, and `first + second` joins two. A CSV or a DataFrame holds
+    one kind of record: that of the runs if there are any, else that of the experiments.
     """
 
     _database: Path
@@ -163,7 +163,7 @@ class Report(Document):
     def _figures(self) -> "dict[str, Chart]":
         from pipeline.reports.charts import experiment_figures, run_figures
 
-        figures = {}
+        figures: dict[str, Chart] = {}
         with self._results([summary for summary, _ in self._runs]) as runs:
             for run, (summary, metrics) in zip(runs, self._runs, strict=True):
                 figures |= run_figures(run, summary.without_repeats(), metrics)

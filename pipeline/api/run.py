@@ -18,7 +18,16 @@ from store.errors import UserError, counted, listed
 
 
 class Run(
-    Scoring, Tuning, Expanding, Reading, RunReporting, Calibrating, Exporting, Gating, Auditing, Monitoring
+    Scoring,
+    Tuning,
+    Expanding,
+    Reading,
+    RunReporting,
+    Calibrating,
+    Exporting,
+    Gating,
+    Auditing,
+    Monitoring,
 ):
     """A named ensemble in a project. Every method sees the store as it is at that moment.
 

@@ -109,7 +109,13 @@ class Scoring(RunBase):
             raise UserError(f"{both} contradict each other. Give one.")
         with own_torch_settings(), join_world() as world:
             requests = dataset_requests(
-                {"id": id, "calibration": calibration, "ood": ood, "shift": shift, "unlabelled": unlabelled}
+                {
+                    "id": id,
+                    "calibration": calibration,
+                    "ood": ood,
+                    "shift": shift,
+                    "unlabelled": unlabelled,
+                }
             )
             fit_data = None if fit is None else data_ref(fit)
             if benchmark:

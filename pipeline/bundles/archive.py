@@ -85,6 +85,20 @@ def fold_batch_norms(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
+def give_confidence(module: torch.fx.GraphModule) -> None:
+    """Make the third output the predicted class's probability, in place of the verdict.
+
+    The file's outputs are fixed for those who run it themselves. `Detector` gives its own verdicts.
+    """
+    output = module.graph.output_node()
+    prediction, score, _ = output.all_input_nodes
+    # The prediction is the argmax of the probabilities.
+    with module.graph.inserting_before(output):
+        top = module.graph.call_function(torch.ops.aten.amax.default, (prediction.args[0], [-1]))
+    output.args = ((prediction, score, top),)
+    module.recompile()
+
+
 def _has_pickles(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         entries = archive.infolist()

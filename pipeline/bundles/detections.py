@@ -1,5 +1,6 @@
 """What a detector makes of images."""
 
+import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,12 @@ class Verdict(NamedTuple):
     ood: bool
     input: str
     """Which of the given sources it came from."""
+    confidence: float | None
+    conformal_p: float | None
+
+
+PLAIN_COLUMNS = Verdict._fields[:-2]
+"""What `detect` prints unless it is asked for more."""
 
 
 class Alarms(NamedTuple):
@@ -64,6 +71,10 @@ class Detections:
     """The chance of so many alarms or more, if all the images were ID."""
     input: list[str]
     """Which of the given sources each image came from."""
+    confidence: NDArray[np.float64] | None
+    """The probability of the predicted class. None from a bundle of format 1."""
+    conformal_p: NDArray[np.float64] | None
+    """The chance that an ID image scores as high or higher. None from a bundle of format 1."""
     _false_alarm: float
 
     @property
@@ -72,10 +83,18 @@ class Detections:
         return self.p_value < EXCESS_LEVEL
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row an image: `source`, `prediction`, `class_name`, `score`, `ood` and `input`."""
+        """One row an image, with a column for each of the lists and arrays above."""
         import pandas as pd
 
         return pd.DataFrame({name: getattr(self, name) for name in Verdict._fields})
+
+    def to_json(self) -> str:
+        """The same rows as a JSON list of objects, at full precision."""
+        from pipeline.reports.row_formats import write_json
+
+        file = io.StringIO()
+        write_json(file, Verdict._fields, self.to_frame().itertuples(index=False))
+        return file.getvalue()
 
     def __len__(self) -> int:
         return len(self.source)

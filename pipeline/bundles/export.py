@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipeline.bundles import manifest as names
-from pipeline.bundles.archive import fold_batch_norms, load_program, save_program
+from pipeline.bundles.archive import fold_batch_norms, give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.edits import AsExported
@@ -39,6 +39,7 @@ from store.analysis.calibration import (
     counts_frames_singly,
     limits_of,
     measure_threshold,
+    ranked_values,
 )
 from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
@@ -147,6 +148,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         versions=versions(),
         files={},
     )
+    calibration = ranked_values(stored, saved)
     exported = traced(Program(networks, score, threshold, class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
         if job.onnx:
@@ -163,6 +165,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         run_folder, facts = run.store.files.run_folder(run.name), AsExported.of(manifest)
         rebuild = keep_parts(folder, run_folder, networks, score, loaded, facts, reference.spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
+        np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
             path.relative_to(folder).as_posix(): file_digest(path)
             for path in sorted(folder.rglob("*"))
@@ -173,7 +176,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    return Bundle(manifest, loaded, _CPU)
+    give_confidence(loaded)
+    return Bundle(manifest, loaded, _CPU, calibration)
 
 
 def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:

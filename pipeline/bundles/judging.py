@@ -1,5 +1,7 @@
 """Running a loaded bundle on new images."""
 
+import heapq
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,11 +13,14 @@ from torch import Tensor
 from pipeline.bundles.detections import Alarms, Detections, Verdict
 from pipeline.bundles.feed import network_inputs, open_inputs
 from pipeline.bundles.loading import Bundle
-from pipeline.data.batches import prefetch
+from pipeline.data.batches import load_batch, prefetch
 from pipeline.data.source import Indices, Source
 from pipeline.models.engine import batch_size_for
 from pipeline.progress import Progress
-from store.stats.guarantee import excess_p_value
+from pipeline.scoring.thumbnails import make_thumbnails
+from store.stats.guarantee import conformal_p_values, excess_p_value
+
+IN_GALLERY = 500
 
 BatchParts = list[tuple[int, Indices]]
 """One batch: the places of some sources in a list, each with some of its samples."""
@@ -46,20 +51,45 @@ class Verdicts:
         self._seen: Counter[int] = Counter()
         self._flagged: Counter[int] = Counter()
         self._above_overall = 0
+        self._strangest: list[tuple[tuple[bool, float, int, int], Verdict]] = []
 
     def __iter__(self) -> Iterator[Verdict]:
         classes, limits = self._manifest.classes, self._manifest.limits
         for parts, images in prefetch(self._decode, _batches(self._sources, self._batch_size)):
             samples = [(at, index) for at, own in parts for index in own.tolist()]
-            columns = (column.tolist() for column in self._bundle(*images))
-            for (at, index), prediction, score in zip(samples, *columns, strict=True):
+            for (at, index), prediction, score, *more in zip(
+                samples, *self._columns(images), strict=True
+            ):
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
                 ood = not score < limits[prediction]
                 self._seen[prediction] += 1
                 self._flagged[prediction] += ood
                 self._above_overall += not score < self._manifest.threshold
-                yield Verdict(origin, prediction, classes[prediction], score, ood, name)
+                verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
+                rank = ood, math.inf if math.isnan(score) else score, -at, -index
+                keep = heapq.heappush if len(self._strangest) < IN_GALLERY else heapq.heappushpop
+                keep(self._strangest, (rank, verdict))
+                yield verdict
+
+    def _columns(self, images: list[Tensor]) -> list[list[Any]]:
+        """A batch's predictions, scores, confidences and conformal p-values."""
+        predictions, scores, confidences = (each.numpy() for each in self._bundle(*images))
+        if self._bundle.calibration is None:
+            return [predictions.tolist(), scores.tolist(), *[[None] * len(scores)] * 2]
+        p_values = conformal_p_values(scores, self._bundle.calibration)
+        return [each.tolist() for each in (predictions, scores, confidences, p_values)]
+
+    def gallery(self) -> str:
+        """An HTML page of the strangest images so far: the flagged first, the highest first."""
+        from pipeline.reports import html
+
+        preprocess, tiles = self._manifest.inputs[0], []
+        for (_, _, at, index), verdict in sorted(self._strangest, reverse=True):
+            source = self._sources[-at]
+            [pixels] = load_batch(source, np.array([-index]), [preprocess]).pixels
+            tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
+        return html.gallery(detector=self._manifest, alarms=self._alarms(), tiles=tiles)
 
     def _decode(self, parts: BatchParts) -> tuple[BatchParts, list[Tensor]]:
         inputs = [
@@ -69,6 +99,15 @@ class Verdicts:
 
     def alarms(self) -> Alarms:
         """The test of the verdicts so far against the guarantee."""
+        alarms = self._alarms()
+        if alarms.excess and any(each.groups is not None for each in self._sources):
+            self._progress.warn(
+                "The test for excess alarms counts a video's frames as independent images. One "
+                "unusual ID video is enough to fail it."
+            )
+        return alarms
+
+    def _alarms(self) -> Alarms:
         given, images = self._manifest.guarantee, self._seen.total()
         alpha = given.false_alarm
         p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
@@ -80,18 +119,12 @@ class Verdicts:
         if of_classes:
             # Bonferroni: half of the level for the overall threshold, and half for the classes'.
             p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
-        alarms = Alarms(self._flagged.total(), images, alpha, p_value)
-        if alarms.excess and any(each.groups is not None for each in self._sources):
-            self._progress.warn(
-                "The test for excess alarms counts a video's frames as independent images. One "
-                "unusual ID video is enough to fail it."
-            )
-        return alarms
+        return Alarms(self._flagged.total(), images, alpha, p_value)
 
     def collect(self) -> Detections:
         """All the verdicts as columns."""
         found = list(self)
-        alarms = self.alarms()
+        alarms, is_old = self.alarms(), self._bundle.calibration is None
         return Detections(
             [each.source for each in found],
             np.array([each.prediction for each in found], np.int64),
@@ -100,6 +133,8 @@ class Verdicts:
             np.array([each.ood for each in found], np.bool_),
             alarms.p_value,
             [each.input for each in found],
+            None if is_old else np.array([each.confidence for each in found], np.float64),
+            None if is_old else np.array([each.conformal_p for each in found], np.float64),
             alarms.false_alarm,
         )
 

@@ -4,12 +4,22 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.bundles.archive import fold_batch_norms, load_program
+from pipeline.bundles.archive import fold_batch_norms, give_confidence, load_program
 from pipeline.bundles.edits import AsExported, check_edits
-from pipeline.bundles.manifest import PROGRAM, REBUILD, TENSORS, Manifest, intact, read_manifest
+from pipeline.bundles.manifest import (
+    CALIBRATION_SCORES,
+    PROGRAM,
+    REBUILD,
+    TENSORS,
+    Manifest,
+    intact,
+    read_manifest,
+)
 from pipeline.bundles.program import first_line
 from pipeline.bundles.rebuilding import Parts, Rebuild, Runnable, rebuilt
 from pipeline.device import choose_device, own_torch_settings, without_tf32
@@ -26,12 +36,20 @@ class Bundle:
     manifest: Manifest
     program: Runnable
     device: torch.device
+    calibration: NDArray[np.float64] | None
+    """The scores that the threshold was set on, in ascending order. Format 1 lacks them."""
 
-    def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor]:
-        """The predictions and the scores of a batch, on the CPU."""
+    def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The predictions, the scores and the confidences of a batch, on the CPU."""
         with own_torch_settings(), without_tf32(), torch.no_grad():
-            prediction, score, *_ = self.program(*(each.to(self.device) for each in images))
-        return prediction.cpu(), score.cpu()
+            prediction, score, confidence = self.program(*(each.to(self.device) for each in images))
+        return prediction.cpu(), score.cpu(), confidence.cpu()
+
+
+def _calibration_scores(folder: Path, manifest: Manifest) -> NDArray[np.float64] | None:
+    if CALIBRATION_SCORES not in manifest.files:
+        return None
+    return np.asarray(np.load(intact(folder, manifest, CALIBRATION_SCORES)), np.float64)
 
 
 def scoring_device(name: str) -> torch.device:
@@ -55,7 +73,8 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
     try:
         program = load_program(path, device)
         fold_batch_norms(program)
-        bundle = Bundle(manifest, program, device)
+        give_confidence(program)
+        bundle = Bundle(manifest, program, device, _calibration_scores(folder, manifest))
         # Export has run this very file only on the CPU, and only in its own version of torch.
         if parts and (device.type != "cpu" or written_by != metadata.version("torch")):
             parts.probe.check(bundle)
@@ -92,8 +111,9 @@ def _rebuilt(
 ) -> Bundle:
     for name in (TENSORS, *parts.code):
         intact(folder, manifest, name)
+    calibration = _calibration_scores(folder, manifest)
     try:
-        bundle = Bundle(manifest, rebuilt(folder.resolve(), parts, device), device)
+        bundle = Bundle(manifest, rebuilt(folder.resolve(), parts, device), device, calibration)
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error

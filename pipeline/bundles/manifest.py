@@ -16,6 +16,7 @@ FORMAT = 2
 KIND = "ood-pipeline bundle"
 MANIFEST, CARD, PROGRAM, ONNX = "bundle.json", "README.md", "detector.pt2", "detector.onnx"
 REBUILD, TENSORS = "rebuild.json", "rebuild.safetensors"
+CALIBRATION_SCORES = "calibration.npy"
 
 REMEDY = "Copy the bundle again, or export it again."
 

@@ -212,8 +212,9 @@ def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
         backbones.append(Backbone(network, heads, kept.places, kept.channels_last))
     networks, score = Networks(backbones).to(device), restored_scorer(parts.score, tensors, folder)
 
-    def run(*images: Tensor) -> tuple[Tensor, Tensor]:
+    def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # Scores are computed on the CPU, as they were for the threshold.
-        return score([(logits.cpu(), features.cpu()) for logits, features in networks(*images)])
+        outputs = [(logits.cpu(), features.cpu()) for logits, features in networks(*images)]
+        return *score(outputs), score.confidences(outputs)
 
     return run

@@ -19,6 +19,12 @@ def detect(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="The images.")],
     form: options.Rows = RowFormat.table,
     spreadsheet: options.Spreadsheet = False,
+    all_columns: Annotated[
+        bool, typer.Option("--all", help="Also print confidence and conformal_p.")
+    ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a gallery of the strangest images.")
+    ] = None,
     fail_on_excess: Annotated[
         bool,
         typer.Option("--fail-on-excess", help="Exit 1 if the guarantee can't explain the alarms."),
@@ -32,15 +38,16 @@ def detect(
     ] = "auto",
 ) -> None:
     """Classify new images with a bundle, and flag those that are out of distribution."""
-    from pipeline.bundles.detections import Verdict
+    from pipeline.bundles.detections import PLAIN_COLUMNS, Verdict
 
+    columns = Verdict._fields if all_columns else PLAIN_COLUMNS
     with (
         opened(options.DEFAULT_DATABASE) as project,
-        project._verdicts(folder, sources, skip_unreadable, batch_size, device) as verdicts,
+        project._verdicts(folder, sources, html, skip_unreadable, batch_size, device) as verdicts,
     ):
-        rows = iter(verdicts)
-        with ignoring_closed_pipe() if fail_on_excess else nullcontext():
-            write_rows(Verdict._fields, rows, form, spreadsheet)
+        rows = (each[: len(columns)] for each in verdicts)
+        with ignoring_closed_pipe() if fail_on_excess or html else nullcontext():
+            write_rows(columns, rows, form, spreadsheet)
         # The exit status speaks of all the images, even if the reader left early.
         deque(rows, maxlen=0)
         alarms = verdicts.alarms()

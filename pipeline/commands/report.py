@@ -41,7 +41,15 @@ def report(
         if form is Format.csv and not (runs or experiment or figures):
             # One CSV holds one kind of record, so the experiments need not be read.
             runs = list(project)
-        found = project.report(runs or [], experiment=experiment, metric=metric, score=score, by=by, all=whole, figures=figures)
+        found = project.report(
+            runs or [],
+            experiment=experiment,
+            metric=metric,
+            score=score,
+            by=by,
+            all=whole,
+            figures=figures,
+        )
         write_document(found, form)
     if form is Format.csv and isinstance(found, Report):
         for run, notes in found.notes.items():

@@ -13,7 +13,14 @@ from PIL import Image
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.arrays import ArrayImages, FloatRangeError
 from pipeline.data.formats.encoded import ImageBytes, ImageFiles
-from pipeline.data.formats.items import as_numpy, is_array, is_encoded, is_image, label_array, samples_of
+from pipeline.data.formats.items import (
+    as_numpy,
+    is_array,
+    is_encoded,
+    is_image,
+    label_array,
+    samples_of,
+)
 from pipeline.data.formats.spooled import SpooledImages
 from pipeline.data.labels import labels_from_array
 from pipeline.data.metadata import of_columns

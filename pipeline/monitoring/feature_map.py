@@ -52,7 +52,9 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
                 for name, count in _shares(sizes, job.samples).items()
                 if count
             }
-            features = [stored_features(store, files, job.run, n, job.member, rows[n]) for n in rows]
+            features = [
+                stored_features(store, files, job.run, n, job.member, rows[n]) for n in rows
+            ]
         count = sum(map(len, features))
         if count < _LEAST_SAMPLES:
             raise UserError(f"A map takes {_LEAST_SAMPLES} images, and the run has {count}.")

@@ -55,14 +55,22 @@ def of_runs(summaries: Sequence[Summary], experiments: Sequence[str]) -> Section
     found: list[tuple[float, Cells]] = []
     for summary in summaries:
         error, members = _error(summary), Number(str(len(summary.run.members)))
-        auroc, cells = -1.0, ["–", None, None, None]
-        for row in _best_first(summary)[:1]:
-            auroc, cells = row.cells[summary.columns[0]]["auroc"].value, [row.score, *_means(summary, row)]
-        found.append((auroc, [summary.run.run, *cells, None if error is None else percent(error), members]))
+        auroc = -1.0
+        cells: Cells = ["–", None, None, None]
+        if ranked := _best_first(summary):
+            auroc = ranked[0].cells[summary.columns[0]]["auroc"].value
+            cells = [ranked[0].score, *_means(summary, ranked[0])]
+        found.append(
+            (auroc, [summary.run.run, *cells, None if error is None else percent(error), members])
+        )
     rows = [cells for _, cells in sorted(found, key=lambda each: -each[0])[:ROWS]]
     grid = Grid("", ["Run", "Best score", *_HEADINGS, "Error on id", "Members"], rows, _MEANS)
-    notes = [f"{rest(len(rows), len(found), 'run')} One run's scores: {command('report', rows[0][0])}"]
-    notes += [f"Methods over seeds: {command('report', experiment=name)}" for name in experiments[:3]]
+    notes = [
+        f"{rest(len(rows), len(found), 'run')} One run's scores: {command('report', rows[0][0])}"
+    ]
+    notes += [
+        f"Methods over seeds: {command('report', experiment=name)}" for name in experiments[:3]
+    ]
     return Section(counted(len(found), "run"), [grid], notes)
 
 

@@ -20,7 +20,7 @@ def file_stem(owner: str, figure: str) -> str:
 
 
 def write_figures(charts: Mapping[str, Chart], folder: Path) -> list[Path]:
-    """Each chart in each of `FORMATS`, and its numbers as CSV. Files of those names are replaced."""
+    """Each chart in each of `FORMATS`, and its numbers as CSV. It replaces files so named."""
     wanted = {f"{stem}.{form}": (chart, form) for stem, chart in charts.items() for form in FORMATS}
     contents = dict(zip(wanted, files.drawn(list(wanted.values())), strict=True))
     contents |= {f"{stem}.csv": to_csv(c.header, c.rows()).encode() for stem, c in charts.items()}

@@ -63,4 +63,4 @@ def _ascii(template: str, **values: object) -> str:
 
 def gallery(**values: object) -> str:
     """A page of images with their verdicts, without scripts."""
-    return _ascii("gallery.html", **values)
+    return _ascii("gallery.html", base64=lambda data: b64encode(data).decode(), **values)

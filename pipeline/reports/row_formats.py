@@ -21,7 +21,7 @@ class RowFormat(StrEnum):
 
 
 def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
-    """A table for people, with numbers to six digits. Thresholds have all, since ties turn on them."""
+    """A table for people, with numbers to six digits. Ties turn on all of a threshold's."""
     forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
     return Grid(title, header, [list(map(_shown, row, forms)) for row in rows])
 

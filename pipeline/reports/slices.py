@@ -35,12 +35,12 @@ def _share(share: Share) -> Number:
 
 def _verdict(slices: list[Slice]) -> list[str]:
     lines = []
-    for each in [each for each in slices if each.role in ("id", "shift")][:1]:
+    if each := next((each for each in slices if each.role in ("id", "shift")), None):
         lines.append(
             f"Most false alarms: {each.value} of {each.dataset}, with {each.flagged.part:,} in "
             f"{each.flagged.whole:,} ({each.flagged.rate:.1%})."
         )
-    for each in [each for each in slices if each.role == "ood"][:1]:
+    if each := next((each for each in slices if each.role == "ood"), None):
         lines.append(
             f"Hardest to detect: {each.value} of {each.dataset}, of which {each.flagged.rate:.1%} "
             "is caught."

@@ -63,8 +63,8 @@ def _nearest(outputs: Outputs, training: Outputs, member: Member) -> Indices:
     places = []
     for shard in outputs.shards:
         features = unit(torch.from_numpy(outputs.read(member, shard, FEATURES)).float())
-        for part in features.split(256):
-            places.append((part @ bank.T).topk(min(NEIGHBOURS, len(bank))).indices)
+        count = min(NEIGHBOURS, len(bank))
+        places += [(part @ bank.T).topk(count).indices for part in features.split(256)]
     found: Indices = searched[torch.cat(places).numpy()]
     return found
 

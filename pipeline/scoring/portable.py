@@ -50,6 +50,9 @@ class JointScorer:
     def predictions(self, outputs: Sequence[Raw]) -> Tensor:
         return self._inputs(outputs)["mean_probabilities"].argmax(-1)
 
+    def confidences(self, outputs: Sequence[Raw]) -> Tensor:
+        return self._inputs(outputs)["mean_probabilities"].amax(-1)
+
     def _inputs(self, outputs: Sequence[Raw]) -> dict[str, Tensor]:
         logits = prepared(torch.stack([each for each, _ in outputs]), self._settings.temperature)
         p = logits.softmax(-1)

@@ -116,7 +116,9 @@ def _publish(
             planned, rows = update.planned, update.derivation.rows(run.members)
             if planned.origin is not None:
                 samples = _samples(planned, update.derivation.outputs, run.has_networks)
-                rows = replace(rows, samples=samples, skipped=planned.skipped, metadata=planned.metadata)
+                rows = replace(
+                    rows, samples=samples, skipped=planned.skipped, metadata=planned.metadata
+                )
             rows = with_published_scores(writer, run, update.record, rows)
             writer.put_dataset(run.run, update.record, rows)
         if updates:

@@ -36,7 +36,13 @@ def stored_features(
 
 
 def _whole(
-    store: Store, files: Files, run: RunRecord, member: Member, output: str, name: str, rows: Array | None = None
+    store: Store,
+    files: Files,
+    run: RunRecord,
+    member: Member,
+    output: str,
+    name: str,
+    rows: Array | None = None,
 ) -> Array:
     datasets = {each.dataset: each for each in store.datasets(run.run)}
     if name not in datasets:
@@ -52,4 +58,6 @@ def _whole(
             f"{command('score', run.run)}"
         )
     with naming_the_remedy(run, dataset):
-        return outputs.read_rows(member, np.arange(dataset.samples) if rows is None else rows, output)
+        return outputs.read_rows(
+            member, np.arange(dataset.samples) if rows is None else rows, output
+        )

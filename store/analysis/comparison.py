@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from store.analysis.generated_noise import noise_alone
-from store.analysis.pairing import Pairing, pair_runs
 from store.analysis.next_steps import adding
+from store.analysis.pairing import Pairing, pair_runs
 from store.analysis.run_results import RunResults
 from store.errors import UserError, listed, unknown
 from store.records import ID, Series
 from store.stats.bootstrap import fpr_intervals
 from store.stats.delong import Aurocs, Ranked, paired_aurocs
-from store.wording import command
 
 FEW_SAMPLES = 50
 
@@ -188,7 +187,14 @@ def _candidate(run: RunResults, series: Series) -> Candidate:
     used = [each for each in run.record.members if series.member in (None, each.member)]
     times = [each.seconds_per_image for each in used if each.seconds_per_image is not None]
     seconds = sum(times) if times and len(times) == len(used) else None
-    return Candidate(run.name, series, run.labels[series.score], max(1, len(used)), seconds, len(run.record.members) == 1)
+    return Candidate(
+        run.name,
+        series,
+        run.labels[series.score],
+        max(1, len(used)),
+        seconds,
+        len(run.record.members) == 1,
+    )
 
 
 def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ranking:

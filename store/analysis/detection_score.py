@@ -11,7 +11,7 @@ from store.db.subsets import SubsetScores
 from store.display import with_remedy
 from store.errors import UserError, listed, unknown
 from store.records import Series
-from store.wording import SOURCE, command, option
+from store.wording import option
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,7 @@ def resolve_score(
 def _check_score(run: RunResults, score: str) -> None:
     if not run.labels:
         raise UserError(
-            f"The run {run.name!r} has no scores yet. "
-            f"`{adding(run.record, 'id')}` adds them."
+            f"The run {run.name!r} has no scores yet. `{adding(run.record, 'id')}` adds them."
         )
     if score not in run.labels:
         info = run.info.get(run.averaged(score) or score)

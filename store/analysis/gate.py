@@ -12,7 +12,7 @@ from store.analysis.summary import OOD_MEAN
 from store.display import METRICS
 from store.errors import UserError, unknown
 from store.records import ID
-from store.wording import SOURCE, command, option
+from store.wording import option
 
 HIGHER_IS_BETTER = {name: each.higher_is_better for name, each in METRICS.items()}
 HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}

@@ -70,6 +70,11 @@ def highest_flagged(values: Mapping[str, Values], threshold: float | Values) -> 
     return SampleList(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
 
 
+def highest(values: Mapping[str, Values]) -> SampleList:
+    """All samples, highest score first."""
+    return SampleList(values, {name: -each for name, each in values.items()})
+
+
 def lowest_accepted(values: Mapping[str, Values], threshold: float) -> SampleList:
     """The accepted samples, lowest score first: on OOD data, the worst misses."""
     return SampleList(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})

@@ -31,14 +31,15 @@ def selective_datasets(run: RunResults) -> list[str]:
 
 def best_first(run: RunResults, dataset: str) -> list[SelectiveRow]:
     """A dataset's rows: the ensemble's scores and then the members', each by their AURC."""
-    rows = [row for row in run.summary.selective if row.dataset == dataset]
+    rows = [row for row in run.summary.without_repeats().selective if row.dataset == dataset]
     return sorted(rows, key=lambda row: (row.single, row.cells["aurc"].value))
 
 
 def default_scores(run: RunResults, dataset: str) -> list[str]:
     """The best at finding mistakes, the best at finding OOD, and the usual baselines."""
     known = [row.score for row in best_first(run, dataset)]
-    wanted = dict.fromkeys([known[0], run.ranked_scores[0], "ens_msp", "mutual_information"])
+    usual = [run.shown_as("ens_msp"), "mutual_information"]
+    wanted = dict.fromkeys([known[0], run.ranked_scores[0], *usual])
     return [score for score in wanted if score in known]
 
 

@@ -125,9 +125,13 @@ def split_by(stored: StoredScores, key: str) -> Slices:
     """Split at the score's saved threshold, or else at the one that accepts 95% of `id`."""
     run, series = stored.run, stored.detection.series
     found = groupings(run, key)
-    datasets = [n for n in run.named("id", "shift", "ood", "unlabelled", having=[series]) if n in found]
+    datasets = [
+        n for n in run.named("id", "shift", "ood", "unlabelled", having=[series]) if n in found
+    ]
     if not (datasets and run.has(ID, series)):
-        raise UserError(f"The run {run.name} needs id, and a dataset with a {key!r} for its images.")
+        raise UserError(
+            f"The run {run.name} needs id, and a dataset with a {key!r} for its images."
+        )
     values = run.values(series, [ID, *datasets, *run.named("ood")])
     saved, limit = saved_threshold(stored), accepting(values[ID], 95)
     of_id = [Sorted(values[ID])]

@@ -113,6 +113,8 @@ def nearest_training_images(
 
     def neighbour(row: int) -> Neighbour:
         source, label = found.described[row]
-        return Neighbour(source, None if label == NO_LABEL else run.class_name(label), pictures[row])
+        return Neighbour(
+            source, None if label == NO_LABEL else run.class_name(label), pictures[row]
+        )
 
     return [list(map(neighbour, each)) for each in rows.tolist()]

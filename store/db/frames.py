@@ -13,7 +13,18 @@ from store.errors import UserError, unknown
 if TYPE_CHECKING:
     import pandas as pd
 
-_SORTED_BY = ("dataset", "score", "size", "members", "member", "chain", "epoch", "class", "sample", "key")
+_SORTED_BY = (
+    "dataset",
+    "score",
+    "size",
+    "members",
+    "member",
+    "chain",
+    "epoch",
+    "class",
+    "sample",
+    "key",
+)
 
 
 def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) -> "pd.DataFrame":

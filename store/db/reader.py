@@ -25,7 +25,7 @@ from store.records import (
     ScoreInfo,
     Series,
 )
-from store.wording import SOURCE, command, option
+from store.wording import command, option
 
 if TYPE_CHECKING:
     import numpy as np

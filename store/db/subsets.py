@@ -40,7 +40,7 @@ def choose(members: int, nested: bool = True) -> list[Subset]:
 
 
 def _chains(order: list[int]) -> list[list[int]]:
-    """Orders in which to add the members: rotations of one, so that none is favoured at any size."""
+    """Orders in which to add the members: rotations of one, so that no size favours any."""
     count = min(len(order), _MOST_CHAINS)
     starts = [turn * len(order) // count for turn in range(count)]
     return [order[start:] + order[:start] for start in starts]

@@ -33,7 +33,10 @@ def feature_map(
         traces, extra = _by_score(places, shown, title)
     else:
         title, shown = colour or "dataset", _texts(run, places, colour)
-        traces, extra = _by_text(run, places, shown, is_dataset=colour is None), {"showlegend": True}
+        traces, extra = (
+            _by_text(run, places, shown, is_dataset=colour is None),
+            {"showlegend": True},
+        )
     count = sum(len(each.samples) for each in places.values())
     total = sum(run.datasets[name].samples for name in places)
     blank = {"showticklabels": False, "showgrid": False}

@@ -25,7 +25,7 @@ _FEW = 10
 
 def default_y(run: RunResults, x: str) -> str | None:
     """The score to plot against `x`: that of the paper's figure, where the run has it."""
-    others = (FIGURE_2[1].score, "avg_energy", *run.ranked_scores)
+    others = (FIGURE_2[1].score, run.shown_as("avg_energy"), *run.ranked_scores)
     return next((each for each in others if each in run.labels and each != x), None)
 
 
@@ -185,7 +185,9 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     if view:
         within = {name: view.holds(xs[name], ys[name]) for name in pair.datasets}
         xs, ys = ({n: each[n][within[n]] for n in within if within[n].any()} for each in (xs, ys))
-    across, up = ([np.array(view[:2])], [np.array(view[2:])]) if view else (xs.values(), ys.values())
+    across, up = (
+        ([np.array(view[:2])], [np.array(view[2:])]) if view else (xs.values(), ys.values())
+    )
     plane = Plane(Bins.over(across, 48), Bins.over(up, 18), *pair.titles)
     # Each dataset has its own grid, so that its dots don't hide those of the others.
     clusters = {

@@ -7,7 +7,15 @@ import numpy as np
 from store.analysis.run_results import RunResults
 from store.analysis.selective import SelectiveCurve
 from store.analysis.titles import series_title
-from store.figures.canvas import THRESHOLD_HOVER, Chart, Spec, drawing, label, percent_axis, threshold_trace
+from store.figures.canvas import (
+    THRESHOLD_HOVER,
+    Chart,
+    Spec,
+    drawing,
+    label,
+    percent_axis,
+    threshold_trace,
+)
 from store.figures.colours import BLUE, DASHES, colours_of, nth
 from store.records import Series
 from store.stats.decisions import Selective

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from store.analysis.curves import Curve
-from store.figures.canvas import THRESHOLD_HOVER, Chart, Panels, Spec, label, percent_axis, ribbon, threshold_trace
+from store.figures.canvas import (
+    THRESHOLD_HOVER,
+    Chart,
+    Panels,
+    Spec,
+    label,
+    percent_axis,
+    ribbon,
+    threshold_trace,
+)
 from store.figures.colours import DASHES, GREY, PALETTE, colours_of, faded
 from store.stats.curves import Kind, Positive
 

@@ -39,12 +39,17 @@ class Result:
     truncated: bool
 
     def head(self, rows: int) -> pa.Table:
-        """The first rows, for a browser: integers that its numbers would round become text."""
+        """The first rows, for a browser: numbers that it would show wrongly become text."""
         table = self.table.slice(0, rows)
         for place, column in enumerate(table.columns):
-            wide = column.type in (pa.int64(), pa.uint64())
-            if wide and any(abs(each) > 2**53 for each in column.drop_null().to_pylist()):
-                table = table.set_column(place, table.column_names[place], column.cast(pa.string()))
+            name, is_list = table.column_names[place], pa.types.is_list(column.type)
+            values = column.combine_chunks().flatten() if is_list else column
+            wide = values.type in (pa.int64(), pa.uint64())
+            rounded = wide and any(abs(each) > 2**53 for each in values.drop_null().to_pylist())
+            # In a list, a decimal would lose its point.
+            if rounded or (is_list and pa.types.is_decimal(values.type)):
+                kind = pa.list_(pa.string()) if is_list else pa.string()
+                table = table.set_column(place, name, column.cast(kind))
         return table
 
     def csv(self) -> str:

@@ -22,6 +22,12 @@ _PORTABLE = frozenset(
     "BOOLEAN TINYINT SMALLINT INTEGER BIGINT UTINYINT USMALLINT UINTEGER UBIGINT HUGEINT "  # noqa: SIM905
     "FLOAT DOUBLE DECIMAL VARCHAR".split()
 )
+_OF_A_PLACE = (
+    duckdb.ParserException,
+    duckdb.BinderException,
+    duckdb.CatalogException,
+    duckdb.ConversionException,
+)
 
 
 def _literal(text: str) -> str:
@@ -63,6 +69,19 @@ def _answer(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> p
     return table
 
 
+def _located(connection: duckdb.DuckDBPyConnection, query: str, error: Exception) -> Exception:
+    """The same error from the user's text alone, for which DuckDB gives the line and the place."""
+    if not isinstance(error, _OF_A_PLACE) or "single SELECT" in str(error):
+        return error
+    try:
+        [statement] = connection.extract_statements(query)
+        if statement.type == duckdb.StatementType.SELECT:
+            connection.execute(query)
+    except (duckdb.Error, ValueError) as again:
+        return again if type(again) is type(error) else error
+    return error
+
+
 def main() -> int:
     """Answer one request."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -83,7 +102,8 @@ def main() -> int:
     try:
         table = _answer(connection, request)
     except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
-        sys.stdout.buffer.write((str(error) or "Out of memory.").encode(errors="replace")[:4000])
+        message = str(_located(connection, request["query"], error)) or "Out of memory."
+        sys.stdout.buffer.write(message.encode(errors="replace")[:4000])
         return REFUSED
     with pa.ipc.new_stream(sys.stdout.buffer, table.schema) as stream:
         stream.write_table(table)

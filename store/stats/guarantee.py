@@ -75,6 +75,18 @@ def just_above(values: NDArray[np.float64], rank: int) -> float:
     return float(np.nextafter(np.partition(values, rank - 1)[rank - 1], np.inf))
 
 
+def conformal_p_values(
+    scores: NDArray[np.float64], calibration: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """(1 + the calibration scores at or above each score) / (1 + all). Those must be sorted.
+
+    >>> conformal_p_values(np.array([0.0, 2.0, 9.0]), np.array([1.0, 2.0, 3.0])).tolist()
+    [1.0, 0.75, 0.25]
+    """
+    at_or_above = len(calibration) - calibration.searchsorted(scores, "left")
+    return (1 + at_or_above) / (1 + len(calibration))
+
+
 def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, samples: int) -> float:
     """The chance of so many alarms or more in a batch that is all ID.
 

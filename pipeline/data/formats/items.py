@@ -55,7 +55,9 @@ def is_image(value: Any) -> bool:
         return PurePath(value).suffix.lower() in IMAGE_SUFFIXES
     if isinstance(value, Mapping):
         return set(value) == {"bytes", "path"}  # as Hugging Face leaves an image undecoded
-    return isinstance(value, Image.Image) or is_encoded(value) or (is_array(value) and value.ndim >= 2)
+    return (
+        isinstance(value, Image.Image) or is_encoded(value) or (is_array(value) and value.ndim >= 2)
+    )
 
 
 def label_array(labels: Iterable[Any]) -> NDArray[Any]:

@@ -1,0 +1,32 @@
+"""The features in two dimensions, and the images in any part of them."""
+
+import streamlit as st
+
+from app.components import gallery, pickers, selection, text
+from app.components.box_picker import pick_box
+from store.analysis.feature_map import in_box, missing_from_map, stored_map
+from store.analysis.slices import slice_keys
+from store.db.reader import Store
+from store.figures.feature_map import feature_map
+
+
+def show(store: Store) -> None:
+    """Draw the page."""
+    with pickers.toolbar():
+        run = pickers.pick_run(store)
+        mapped = list(stored_map(run))
+        ways = {"dataset": "Dataset", "score": "Score"} | {f"key:{k}": k for k in slice_keys(run)}
+        way = selection.one("Colour by", "colour", ways, width=160)
+        series = pickers.pick_series(run)
+        names = {name: name for name in mapped}
+        datasets = selection.several("Datasets", "mapped", names, mapped, placeholder="All")
+    if note := missing_from_map(run):
+        st.caption(text.prose(note))
+    pickers.note_gaps(run, series)
+    colour = {"dataset": None, "score": series}.get(way, way.removeprefix("key:"))
+    box = pick_box("area", [run.name], lambda box, _: feature_map(run, datasets, colour, box))
+    if box is None:
+        st.caption("Drag a box to see the images in it.")
+        return
+    found = in_box(run, series, datasets, box)
+    gallery.show(run, series, found, "In the box, highest score first.", (box, *datasets))

@@ -1,0 +1,59 @@
+"""Which of the new images are strange, and whether there are more of them than expected."""
+
+import streamlit as st
+
+from app.components import gallery, output, pickers, selection, text
+from app.components.cached_scores import CachedScores
+from store.analysis import samples, unlabelled
+from store.analysis.calibration import calibrate_command, limits_of
+from store.analysis.detection_score import DetectionScore
+from store.db.reader import Store
+from store.errors import counted
+from store.figures.shares import batch_chart
+from store.stats.guarantee import EXCESS_LEVEL
+from store.wording import command
+
+
+def show(store: Store) -> None:
+    """Draw the page."""
+    with pickers.toolbar():
+        run = pickers.pick_run(store)
+        names = unlabelled.unlabelled_sets(run)
+        batch = selection.one("Batch", "batch", {name: name for name in names}, names[-1])
+        series = pickers.pick_series(run, default=unlabelled.series_in_use(run).score)
+    pickers.note_gaps(run)
+    stored = CachedScores(run, DetectionScore(*series))
+    threshold, is_saved = unlabelled.threshold_in_use(stored)
+    batches = unlabelled.batch_alarms(stored, threshold)
+    _, seen, expected, p_value = batches[names.index(batch)]
+    excess = "More" if p_value < EXCESS_LEVEL else "No more"
+    output.tiles(
+        ("Alarms seen", text.count(seen.part), f"{text.percent(seen.rate)} of {seen.whole:,}"),
+        ("Alarms expected", f"{expected:,.1f}", "at most, if all of the images were ID"),
+        ("Verdict", f"{excess} than expected", f"p = {max(p_value, 1e-99):.2g}"),
+        ("Threshold", "Per class" if threshold.per_class else repr(threshold.value), ""),
+    )
+    saving = (
+        f"It is not saved: `{calibrate_command(run.name, stored.detection, threshold.promise)}`."
+    )
+    st.caption(
+        text.prose(
+            f"The threshold was set on {threshold.origin}, for {threshold.promise}. "
+            f"{'' if is_saved else saving} `{command('drift', run.name)}` also finds changes "
+            "that raise no alarms."
+        )
+    )
+    if len(batches) > 1:
+        output.chart(batch_chart(run, threshold, batches), "batches")
+    values, limits = {batch: stored.scores(batch)}, limits_of(stored, threshold, batch)
+    flagged = samples.highest_flagged(values, limits)
+    title = counted(len(flagged), "flagged file")
+    gallery.download(run, series, flagged, title, "Their list, highest score first.", "flagged")
+    gallery.show(
+        run,
+        series,
+        samples.highest(values),
+        "The strangest first, each above its nearest training images.",
+        batch,
+        is_flagged=lambda hit: hit.value >= limits[hit.sample],
+    )
