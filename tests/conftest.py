@@ -84,6 +84,30 @@ def query(db):
     return run
 
 
+@pytest.fixture(autouse=True)
+def _no_kaleido(request, monkeypatch):
+    """It starts a browser for each HTML report, so only the tests that ask for `kaleido` get it."""
+    if "kaleido" not in request.fixturenames:
+        monkeypatch.setitem(sys.modules, "kaleido", None)
+
+
+@pytest.fixture
+def kaleido(monkeypatch):
+    from tests.app.server import find_chromium
+
+    if not (browser := find_chromium()):
+        pytest.skip("No Chromium: put `chromium` on PATH, or set OOD_TEST_CHROMIUM.")
+    monkeypatch.setenv("BROWSER_PATH", browser)
+
+
+@pytest.fixture(scope="session")
+def monitored(tmp_path_factory):
+    """The database of a run with metadata, unlabelled batches and a map, only to be read."""
+    from tests.monitored import write_monitored
+
+    return write_monitored(tmp_path_factory.mktemp("monitored"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("OOD_TEST_DATA")

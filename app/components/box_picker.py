@@ -33,7 +33,7 @@ def pick_box(
         selection.put(name)
 
     options = {"on_select": record, "selection_mode": "box", "config": {"displayModeBar": False}}
-    output.chart(_fixed(draw(box, view), view), name, version=version, **options)  # type: ignore[arg-type]
+    output.chart(_fixed(draw(box, view), view), name, version=version, **options)
     with pickers.toolbar():
         has_area = box is not None and box.left < box.right and box.bottom < box.top
         st.button("Clear the box", disabled=not box, on_click=selection.put, args=(name,))

@@ -123,7 +123,7 @@ def _tile(row: Described, jpeg: bytes | None, flagged: bool, nearest: Sequence[N
     lines = [f"{row.hit.dataset} #{row.hit.sample}"]
     lines += [f"is {row.label}"] if row.label else []
     lines += [f"seen as {row.prediction}"] if row.prediction else []
-    lines += [] if jpeg else [row.source]
+    lines += [] if jpeg and not nearest else [row.source]
     small = "".join(_picture(each.jpeg, each.source) for each in nearest[:3])
     return (
         f'<div class="ood-sample{" flagged" if flagged else ""}">{_picture(jpeg, row.source)}'
@@ -188,4 +188,6 @@ def _verdicts(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[
         in_another_row = run.averaged(score) in run.labels or score in run.repeats
         if not in_another_row and any(value is not None for value in values):
             rows.append((run.labels[score], *values))
+    if run.repeats:
+        return ["Member 1"], [(row[0], row[-1]) for row in rows if row[-1] is not None]
     return ["Ensemble", "Members' average", *(f"Member {member}" for member in members)], rows

@@ -54,7 +54,8 @@ def chart(found: Chart, name: str, *, version: str = "", **options: Any) -> None
     drawn = found.embedded()
     with st.container(key=f"figure-{name}"):
         key, height = f"chart-{name}{version}", drawn.layout.height
-        st.plotly_chart(drawn, key=key, height=height, **{"config": _PLOTLY} | options)
+        options.setdefault("config", _PLOTLY)
+        st.plotly_chart(drawn, key=key, height=height, **options)
 
 
 def table(

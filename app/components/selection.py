@@ -118,7 +118,7 @@ def _searchable(label: str) -> str:
 def width_for(options: Mapping[str, str], least: int) -> int:
     """The pixels in which a list shows its longest label whole."""
     longest = max(map(len, map(distinct(options), options)), default=0)
-    return min(max(least, 90 + round(7.5 * longest)), 1000)
+    return min(max(least, 60 + 7 * longest), 1000)
 
 
 def one(

@@ -28,7 +28,8 @@ def show(store: Store) -> None:
     output.section(
         "The slices, worst first",
         "With 95% intervals. An ID slice's AUROC is its mean against each OOD set, and an OOD "
-        f"slice's is against all of ID. The worst of many small slices looks worse than it is.{cut}",
+        "slice's is against all of ID. The worst of many small slices looks worse than it is."
+        + cut,
         "slice-metrics",
         slices.HEADER,
         lambda: map(slices.slice_row, found.slices),

@@ -19,7 +19,7 @@ from store.stats.decisions import Share, accepting
 from store.stats.metrics import Sorted
 from store.stats.slices import slice_aurocs
 
-NO_VALUE = "(none)"
+NO_VALUE, SEEN_AS = "(none)", "seen as "
 _MOST_NUMBERS, _RANGES = 20, 10
 
 
@@ -71,7 +71,7 @@ def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
 def _classes(run: RunResults, dataset: str) -> Grouping | None:
     names = list(run.record.class_names)
     if run.datasets[dataset].role == "unlabelled":
-        classes, names = run.predictions(None, dataset), [f"seen as {name}" for name in names]
+        classes, names = run.predictions(None, dataset), [SEEN_AS + name for name in names]
     else:
         classes = run.classes(dataset)
     if classes is None:

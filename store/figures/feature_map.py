@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from store.analysis.feature_map import Places, stored_map
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Box
-from store.analysis.slices import NO_VALUE, groupings
+from store.analysis.slices import NO_VALUE, SEEN_AS, groupings
 from store.analysis.titles import axis_title
 from store.errors import counted
 from store.figures.canvas import Chart, Spec, axis, drawing, label
 from store.figures.colours import GREY, PALETTE, colours_of, nth
 from store.figures.joint import selecting
-from store.records import Series
+from store.records import CLASS, Series
 
 _OTHERS = "(others)"
 
@@ -39,6 +39,9 @@ def feature_map(
         )
     count = sum(len(each.samples) for each in places.values())
     total = sum(run.datasets[name].samples for name in places)
+    predicted = ""
+    if colour == CLASS and set(places) & set(run.named("unlabelled")):
+        predicted = " An unlabelled image has the colour of its predicted class."
     blank = {"showticklabels": False, "showgrid": False}
     axes = {"xaxis": axis("t-SNE 1", **blank), "yaxis": axis("t-SNE 2", **blank)}
 
@@ -51,7 +54,7 @@ def feature_map(
         "Map of the features",
         f"{run.name} · coloured by {title}",
         f"{counted(count, 'image')} of {total:,}. Neighbours here are alike to the network; the "
-        "sizes of clusters and the gaps between them mean little.",
+        "sizes of clusters and the gaps between them mean little." + predicted,
         drawing(traces, 560, **axes, **extra, **selecting(box)),
         ("dataset", "sample", "x", "y", "colour"),
         rows,
@@ -89,7 +92,10 @@ def _texts(run: RunResults, places: dict[str, Places], key: str | None) -> dict[
     found, texts = groupings(run, key) if key else {}, {}
     for name, each in places.items():
         if name in found:
-            texts[name] = np.array(found[name].names, object)[found[name].of_sample[each.samples]]
+            names = found[name].names
+            if key == CLASS and run.datasets[name].role == "unlabelled":
+                names = [each.removeprefix(SEEN_AS) for each in names]
+            texts[name] = np.array(names, object)[found[name].of_sample[each.samples]]
         else:
             texts[name] = np.full(len(each.samples), NO_VALUE if key else name, object)
     return texts

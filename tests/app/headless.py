@@ -30,6 +30,7 @@ VIEWS = {
     "misses": ("samples", {"samples": "misses"}),
     "nearest": ("samples", {"samples": "nearest"}),
     "box": ("samples", {"samples": "box", "box": ["-99", "99", "-99", "99"]}),
+    "slices": ("slices", {}),
     "sql": ("sql", {}),
 }
 """Every page in each of its states: its module, and the address that leads there."""

@@ -18,11 +18,11 @@ CHROMIUM_FLAGS = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
     "--disable-component-update", "--disable-sync",
 ]  # fmt: skip
-_NO_BLANKS = """() => document.querySelector('h1')
+_NO_BLANKS = """() => document.querySelector('[data-drawn]')
     && document.querySelector('[data-test-script-state=notRunning]')
     && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
     && [...document.querySelectorAll('[data-testid=stPlotlyChart]')]
-        .every(chart => chart.querySelector('.xtick'))"""
+        .every(chart => chart.querySelector('.xtick, .xtitle'))"""
 
 
 def find_chromium():

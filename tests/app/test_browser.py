@@ -2,7 +2,7 @@
 
 import csv
 import re
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -13,8 +13,7 @@ from sklearn.metrics import roc_auc_score
 from app.main import PAGES
 from tests.app.server import dashboard, settle
 from tests.app.stores import ODD, add_odd_run
-
-expect = pytest.importorskip("playwright.sync_api").expect
+from tests.app.visiting import choose, download, drag, expect, go_to, row, tile, visit
 
 
 @pytest.fixture(scope="module")
@@ -26,37 +25,6 @@ def site(made, browser, tmp_path_factory):
         (database.parent / folder.name).symlink_to(folder)
     with dashboard(database) as address:
         yield address, database
-
-
-def visit(page, site, path, **address):
-    page.goto(f"{site[0]}/{path}?{urlencode(address, doseq=True)}")
-    settle(page)
-
-
-def go_to(page, title):
-    page.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
-    expect(page.locator("h1")).to_have_text(title)
-    settle(page)
-
-
-def choose(page, name, option):
-    page.locator(f".st-key-pick-{name} input").click()
-    page.get_by_role("option", name=option, exact=True).click()
-
-
-def row(page, table, first):
-    starts = page.locator("td:first-child").filter(has_text=re.compile(f"^{re.escape(first)}$"))
-    return page.locator(f'[data-table="{table}"] tr').filter(has=starts).first.locator("td")
-
-
-def tile(page, label):
-    return page.locator(f'[data-tile="{label}"] b')
-
-
-def download(page, name):
-    with page.expect_download() as started:
-        page.locator(f".st-key-download-{name} button:visible").click()
-    return started.value.path()
 
 
 def test_every_page_opens_and_the_selection_follows(page, site, made):
@@ -74,7 +42,7 @@ def test_every_page_opens_and_the_selection_follows(page, site, made):
     expect(row(page, "metrics", "Average energy").last).to_have_text(f"{100 * other:.2f}")
     page.go_forward()
     expect(row(page, "metrics", "Average energy").last).to_have_text(f"{100 * fpr:.2f}")
-    for _, title, _ in PAGES[1:]:
+    for _, title in PAGES[1:]:
         go_to(page, title)
         expect(page.get_by_test_id("stException")).to_have_count(0)
         expect(page).to_have_url(re.compile("score=avg_energy"))
@@ -139,11 +107,7 @@ def test_moving_the_threshold_and_reloading_its_link(page, site, made):
 def test_drawing_a_box_and_opening_a_sample(page, site, made):
     visit(page, site, "samples", samples="box", dataset="far")
     x, y = made.values("avg_entropy"), made.values("mutual_information")
-    plot = page.locator(".nsewdrag").bounding_box()
-    page.mouse.move(plot["x"] + 0.4 * plot["width"], plot["y"] + 0.3 * plot["height"])
-    page.mouse.down()
-    page.mouse.move(plot["x"] + 0.8 * plot["width"], plot["y"] + 0.9 * plot["height"], steps=4)
-    page.mouse.up()
+    drag(page, (0.4, 0.3), (0.8, 0.9))
     expect(page).to_have_url(re.compile("&box="))
     left, right, bottom, top = map(float, parse_qs(urlsplit(page.url).query)["box"])
     assert (right - left) / np.ptp(np.r_[x["id"], x["far"]]) == pytest.approx(0.416, abs=0.01)
