@@ -46,6 +46,7 @@ nav:
       - python.md
       - choosing.md
       - detectors.md
+      - monitoring.md
       - dashboard.md
       - glossary.md
   - Topics:

@@ -1,9 +1,8 @@
 """The frame around every page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from itertools import count
 from pathlib import Path
 
 import streamlit as st
@@ -57,16 +56,12 @@ def show_page(module: str, title: str) -> None:
         warnings.warning(plain(" ".join(replaced)))
     turn = st.session_state[_TURN] = st.session_state.get(_TURN, 0) + 1
     st.html(f'<span data-drawn="{turn}"></span>')
-    # At first the script is not yet there, which keeps this write out of the browser's history.
-    if turn > 1:
-        selection.write_address()
-    _watch(seen, count())
+    selection.write_address()
+    _watch(seen)
 
 
 @st.fragment(run_every=2)
-def _watch(seen: database.Version, turns: Iterator[int]) -> None:
-    """Complete a new visitor's address, and redraw the page when a command publishes results."""
-    if next(turns) and not selection.is_written():
-        selection.write_address()
+def _watch(seen: database.Version) -> None:
+    """Redraw the page when a command publishes new results."""
     if database.current_version() != seen:
         st.rerun()

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import urlencode
 
 import streamlit as st
 
@@ -39,14 +40,15 @@ def read_address() -> None:
 def write_address() -> None:
     """Make the address reproduce this view."""
     chosen = dict(_chosen())
+    if _WRITTEN not in st.session_state:
+        # Streamlit would add to the browser's history, and browser.js is not there yet to stop it.
+        st.session_state[_WRITTEN] = _address()
+        script = f'history.replaceState(null, "", "?{urlencode(chosen, doseq=True)}")'
+        st.html(f"<script>{script}</script>", unsafe_allow_javascript=True)
+        return
     st.session_state[_WRITTEN] = chosen
     if _address() != chosen:
         st.query_params.from_dict(chosen)
-
-
-def is_written() -> bool:
-    """Whether the address has been written for this visitor yet."""
-    return _WRITTEN in st.session_state
 
 
 def replaced() -> list[str]:

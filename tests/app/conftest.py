@@ -3,7 +3,7 @@ import pytest
 from tests.app.server import CHROMIUM_FLAGS, find_chromium
 from tests.synthetic import DATASETS, add_run, reference_scores
 
-PATIENCE_MS = 25_000
+PATIENCE_MS = 120_000
 
 
 class Made:

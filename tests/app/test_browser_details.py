@@ -24,7 +24,7 @@ from tests.synthetic import add_run, reference_scores
 LONG = [f"resnet50-imagenet-finetuned-on-the-warehouse-cameras-lr0.01-seed{n}" for n in (1, 2)]
 CHARTS = {
     "bars": ("overview", {"overview": "bars"}),
-    "loss accuracy": ("overview", {"overview": "runs", "run": "seed 0"}),
+    "loss accuracy learning_rate": ("overview", {"overview": "runs", "run": "seed 0"}),
     "curves": ("curves", {}),
     "histograms": ("distributions", {}),
     "conditional density": ("distributions", {"distributions": "two", "run": "seed 0"}),

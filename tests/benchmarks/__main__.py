@@ -22,6 +22,8 @@ BENCHMARKS = {
     "million": ("scaling", False),
     "training": ("training", True),
     "sampler": ("training", False),
+    "laplace": ("expanding", True),
+    "posterior": ("expanding", False),
     "pages": ("pages", False),
 }
 

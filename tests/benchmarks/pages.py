@@ -28,6 +28,7 @@ from store.records import Member, RunRecord, Series
 from store.sql import examples as sql_examples
 from tests import synthetic
 from tests.app.headless import draw
+from tests.benchmarks import monitored_store
 from tests.benchmarks import pages_baseline as baseline
 
 MEMBERS, DATASETS, SAMPLES, CLASSES, RUNS = 5, 10, 100_000, 200, 10
@@ -36,10 +37,10 @@ REPEATS = 5
 
 
 def build(folder):
-    """A store of one run, and a store of ten that share their arrays."""
-    one, ten = folder / "one.duckdb", folder / "ten.duckdb"
+    """A store of one run, a store of ten that share their arrays, and one with new data."""
+    one, ten, monitored = (folder / f"{name}.duckdb" for name in ("one", "ten", "monitored"))
     if (folder / "built").exists():
-        return one, ten
+        return one, ten, monitored
     folder.mkdir(parents=True, exist_ok=True)
     one.unlink(missing_ok=True)
     datasets = []
@@ -61,8 +62,9 @@ def build(folder):
     shutil.copyfile(one, ten)
     shutil.copytree(f"{one}.files", f"{ten}.files", dirs_exist_ok=True)
     repeat_run(ten)
+    monitored_store.build(monitored)
     (folder / "built").touch()
-    return one, ten
+    return one, ten, monitored
 
 
 def repeat_run(database):
@@ -109,7 +111,12 @@ def cases(run, score):
 def page_seconds(database, title, run, new_run=False):
     times = []
     for turn in range(REPEATS + 1):
-        module, address, *_ = cases(run, SCORES[turn % len(SCORES)])[title]
+        score = SCORES[turn % len(SCORES)]
+        if title in monitored_store.PAGES:
+            module, address = monitored_store.PAGES[title]
+            address = address | {"score": f"avg_{score}"}
+        else:
+            module, address, *_ = cases(run, score)[title]
         run_results.forget()
         if new_run or module == "overview":
             open_run.clear()
@@ -132,7 +139,7 @@ def best_time(work, *arguments):
     return result, min(times)
 
 
-def measure(one, ten):
+def measure(one, ten, monitored):
     headings = (
         "1 run",
         "10 runs",
@@ -143,11 +150,12 @@ def measure(one, ten):
         "Narrow baseline",
         "Gain",
     )
-    table = Table("Page", *headings)
+    table, slowest = Table("Page", *headings), 0
     with duckdb.connect(one, read_only=True) as connection:
         whole, loading = best_time(baseline.load, connection, "run 0")
         for title, (_, _, work, scores) in cases("run 0", "energy").items():
             alone, among = page_seconds(one, title, "run 0"), page_seconds(ten, title, "run 6")
+            slowest = max(slowest, alone)
             fresh = page_seconds(ten, title, "run 3", new_run=True)
             plain = narrow = loading + best_time(work, whole, scores, connection, "run 0")[1]
             if scores not in (None, SCORES):
@@ -158,6 +166,9 @@ def measure(one, ten):
                 f"{1e3 * fresh:.0f} ms", f"{1e3 * plain:.0f} ms", f"{plain / alone:.0f}×",
                 f"{1e3 * narrow:.0f} ms", f"{narrow / alone:.1f}×",
             )  # fmt: skip
+    for title in monitored_store.PAGES:
+        seconds = page_seconds(monitored, title, "run 0")
+        table.add_row(title, f"{1e3 * seconds:.0f} ms", f"{seconds / slowest:.1f}× the slowest")
     table.caption = (
         f"Median of {REPEATS}. The baseline loads the run's {len(whole):,} scores into pandas and "
         "recomputes the page's numbers; the narrow one loads only the scores that the page shows. "
