@@ -43,6 +43,7 @@ def keyword_of(flag):
 def test_each_command_is_a_method_and_each_flag_a_keyword(name):
     methods = [getattr(owner, keyword_of(name), None) for owner in (Project, Run)]
     flags = {each.opts[0] for each in COMMANDS[name].params if each.opts[0].startswith("--")}
+    flags -= {"--all"} if name == "detect" else set()  # which only prints more columns
     wanted = {keyword_of(flag) for flag in flags - ONLY_SHAPE_OUTPUT - {"--db"}}
     assert any(methods)
     lacking = [wanted - set(inspect.signature(each).parameters) for each in methods if each]

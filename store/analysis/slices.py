@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.analysis.calibration import limits_of, used_for
+from store.analysis.gaps import labels_step, next_step
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.unlabelled import saved_threshold
@@ -128,10 +129,10 @@ def split_by(stored: StoredScores, key: str) -> Slices:
     datasets = [
         n for n in run.named("id", "shift", "ood", "unlabelled", having=[series]) if n in found
     ]
-    if not (datasets and run.has(ID, series)):
-        raise UserError(
-            f"The run {run.name} needs id, and a dataset with a {key!r} for its images."
-        )
+    if not run.has(ID, series):
+        raise UserError(next_step(run, "has no ID dataset with this score", ID))
+    if not datasets:
+        raise UserError(labels_step(run, f"has no {key!r} for the images with this score"))
     values = run.values(series, [ID, *datasets, *run.named("ood")])
     saved, limit = saved_threshold(stored), accepting(values[ID], 95)
     of_id = [Sorted(values[ID])]

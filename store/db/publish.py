@@ -109,6 +109,8 @@ def _compacted(draft: Path) -> Path:
     except duckdb.Error:
         # A full disk, or a user's object that won't copy, must not stop a removal.
         return draft
+    # Now, since a removal that is killed after publishing is not repeated, and would leave it.
+    draft.unlink()
     return compact
 
 

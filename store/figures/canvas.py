@@ -77,7 +77,7 @@ class Chart:
         own = {
             "title": title | place,
             "margin": layout["margin"] | {"t": top},
-            "showlegend": layout.get("showlegend", self._legend_entries > 1),
+            "showlegend": layout.get("showlegend", self._legend_entries != 1),
             **self._legend_beside(layout["height"] + top - layout["margin"]["t"]),
         }
         # A figure is narrower than a page, and inner panels' ticks would touch their neighbours.

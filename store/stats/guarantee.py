@@ -65,6 +65,8 @@ class Promise:
         return Promise(self.false_alarm, float(rounded))
 
     def _holds(self, rank: int, samples: int) -> bool:
+        if rank == samples:
+            return -math.expm1(samples * math.log1p(-self.false_alarm)) >= self.confidence
         from scipy.special import betainc
 
         return bool(betainc(samples - rank + 1, rank, self.false_alarm) >= self.confidence)

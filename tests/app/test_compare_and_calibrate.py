@@ -66,4 +66,4 @@ def test_the_shown_command_saves_the_previewed_threshold(cli, db):
     ]
     origin = "150 samples of id, split off with seed 0"
     [saved] = table(redraw(page, db), "saved")[1:]
-    assert saved[:6] == ["MSP", "member 2", origin, f"{found['threshold']:.6g}", "7%", "90%"]
+    assert saved[:6] == ["MSP", "member 2", origin, repr(found["threshold"]), "7%", "90%"]

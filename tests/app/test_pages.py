@@ -39,6 +39,8 @@ AXES = {
     "by recall": THRESHOLD,
     "by value": THRESHOLD,
     "box": PAIR,
+    "mistakes": THRESHOLD[1:],
+    "slices": [("Images flagged, with 95&#37; intervals", "class")],
 }
 """The axes of each chart that a view draws. The other views have none."""
 
@@ -116,7 +118,7 @@ def test_a_run_with_gaps_says_what_to_run_next(awkward, downloads, run, expected
 
 @pytest.mark.parametrize(
     ("state", "expected"),
-    [("absent", "ood-pipeline demo"), ("empty", "ood-pipeline demo"), ("foreign", "another --db")],
+    [("absent", "ood-pipeline demo"), ("empty", "ood-pipeline demo"), ("foreign", "`--db`")],
 )
 def test_without_a_store_every_page_says_what_to_do(tmp_path, state, expected):
     database = tmp_path / "ood.duckdb"
@@ -147,17 +149,19 @@ def test_a_republished_run_is_not_served_from_a_cache(tmp_path):
 
 
 @pytest.mark.parametrize("view", ["overview", "roc", "classes", "why", "by value", "box", "alarms"])
-def test_a_garbled_link_falls_back_to_the_defaults(made, view):
+def test_a_garbled_link_says_so_and_falls_back_to_the_defaults(made, view):
     def shown(address):
         page = draw(made.database, module, **address)
         charts = [each.proto.spec for each in page.get("plotly_chart")]
-        return charts, [each.proto.body for each in page.get("html")], advice(page)
+        tables = [each.proto.body for each in page.get("html") if "ood-" in each.proto.body[:20]]
+        assert ("there is no" in advice(page)) == ("run" in address)
+        return charts, tables
 
     module, own = VIEWS[view]
     own = {name: value for name, value in own.items() if name not in ("box", "sample")}
     names = "run score member dataset metric accept recall prevalence page class x y box"
     expected = shown(own)
-    assert len(expected[0]) + len(expected[1]) > 1
+    assert any(expected)
     for junk in ("nan", "-7"):
         address = dict.fromkeys(names.split(), junk) | {"sample": ["id", junk], "threshold": "nan"}
         assert shown(own | address) == expected
@@ -230,8 +234,9 @@ def test_figure_2_has_the_papers_bins(made):
     ranges = (0, np.log(5)), (shown.min(), shown.max())
     counts = np.histogram2d(x["far"], y["far"], (10, 20), ranges)[0].T
     conditional, _ = figures(visit(made.database, "figure 2", dataset="far"))
+    coloured, grey = (each["z"] for each in conditional["data"][2:])
     with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(conditional["data"][1]["z"], counts / counts.sum(0), rtol=1e-6)
+        np.testing.assert_allclose(np.fmax(coloured, grey), counts / counts.sum(0), rtol=1e-6)
 
 
 def test_a_lower_fpr_is_a_gain(made):

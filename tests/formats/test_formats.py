@@ -37,7 +37,7 @@ def test_todays_formats_have_a_fixture():
 
 
 def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
-    assert "avg_knn" in cli("report").out
+    assert "avg_knn" in cli("report", "--format", "csv").out
     with Store.open(db) as store:
         assert pictures(RunResults(store, "trained"), [Hit("id", 0, 0)])[0].startswith(b"\xff\xd8")
     with publish(db):  # which migrates it

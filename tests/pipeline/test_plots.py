@@ -17,7 +17,7 @@ TRUTH = np.repeat([0, 1], SAMPLES)
 CHARTS = [
     "bars", "conditional_histograms", "distributions", "ensemble_gain", "ensemble_size",
     "error_overlap", "joint_density", "overview", "precision_recall", "ranking", "risk_coverage",
-    "roc", "scatter", "selective", "training",
+    "roc", "scatter", "selective", "slices", "training",
 ]  # fmt: skip
 
 
@@ -70,7 +70,7 @@ def test_every_chart_stands_on_its_own(stored, chart):
 
 
 def test_the_charts_are_listed(stored):
-    names = sorted([*CHARTS, "corruptions"])
+    names = sorted([*CHARTS, "batches", "corruptions", "map"])
     assert repr(stored.plot) == "Plotly figures: " + ", ".join(f"{name}()" for name in names)
 
 
@@ -142,7 +142,7 @@ def test_two_scores(stored):
     x, y = stored.both("avg_entropy", "far"), stored.both("mutual_information", "far")
     ranges = (0, np.log(5)), (y.min(), y.max())
     counts = np.histogram2d(x[SAMPLES:], y[SAMPLES:], (10, 20), ranges)[0].T
-    assert (stored.plot.conditional_histograms(dataset="far").data[1].customdata == counts).all()
+    assert (stored.plot.conditional_histograms(dataset="far").data[2].customdata == counts).all()
     dots = trace(stored.plot.scatter(dataset="far"), "far")
     assert np.average(dots.x, weights=dots.customdata) == pytest.approx(x[SAMPLES:].mean())
     density = trace(stored.plot.joint_density(dataset="far"), "far")

@@ -56,7 +56,7 @@ def test_csv_and_json_hold_the_same_numbers_as_the_metrics_view(cli, query):
 
 
 def test_the_table_names_both_conventions_and_shows_percentages(cli, query):
-    text = cli("report", NAMES[1]).out
+    text = cli("report", NAMES[1], "--all").out
     assert all(name in text for name in ["fpr95_id_pos", "fpr95_ood_pos", "Error, %", *NAMES])
     [(mean,)] = query(
         "SELECT avg(auroc) FROM metrics WHERE run = ? AND score = 'avg_energy'", NAMES[1]
@@ -92,7 +92,7 @@ def test_an_experiment_gives_mean_and_standard_error_and_the_parts_add_up(cli, q
     )
     assert total == pytest.approx(sum(parts))
     assert at["b", "ens_entropy", "far", "auroc"]["standard_error"] is None
-    assert "Epistemic part" in cli("report").out
+    assert "Epistemic part" in cli("report", "--all").out
 
 
 @pytest.mark.parametrize("suffix", ["txt", "csv", "json", "md", "tex"])
@@ -101,7 +101,13 @@ def test_a_saved_report_is_what_the_command_prints(cli, db, tmp_path, suffix):
     report = Project(db)[NAMES[1]].report(metric="aupr_in", score=["msp", "avg_msp"])
     flags = ["--metric", "aupr_in", "--score", "msp", "--score", "avg_msp", "--format", form]
     file = report.save(tmp_path / "new" / f"report.{suffix}")
-    assert file.read_bytes() == cli("report", NAMES[1], *flags).out.encode()
+    printed = cli("report", NAMES[1], *flags).out
+    # Only the advice is in each front end's own words.
+    saved, printed = (
+        re.sub("Next: .*|--all|all=True", "", each)
+        for each in (file.read_bytes().decode(), printed)
+    )
+    assert saved == printed
 
 
 def test_a_report_as_a_frame_and_in_a_notebook(db, query):

@@ -62,6 +62,7 @@ def test_small_ensembles_get_every_subset(members):
 def test_large_ensembles_get_a_repeatable_sample_of_each_size():
     chosen = subsets.choose(12)
     sizes = np.bincount([len(subset) for subset in set(chosen)])
-    assert sizes.tolist() == [0, 12, *[10] * 10, 1]
+    assert sizes.tolist() == [0, *[12] * 11, 1]
+    assert all(any(set(a) < set(b) for a in chosen if len(a) == len(b) - 1) for b in chosen[12:])
     assert chosen == subsets.choose(12)
     assert chosen[-1] == tuple(range(1, 13))

@@ -123,7 +123,7 @@ def stored(tmp_path_factory):
 
 def test_reports_for_programs_and_papers_have_it_only_on_request(stored):
     report = stored.run.report()
-    assert "AURC, id" in report.render()
+    assert "AURC, id" in stored.run.report(all=True).render()
     assert "Risk and coverage" in report._menus()[0]
     for form in ("csv", "json", "latex", "markdown"):
         assert "aurc" not in report.render(form).lower()

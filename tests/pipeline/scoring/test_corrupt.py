@@ -118,7 +118,7 @@ class Scored:
         self.project = Project(self.database)
         self.run = self.project.register("run", flags[1:4:2], size=16, mean=0.5, std=0.25)
         self.run.score(id=write_npz(folder / "id.npz", 24), ood=write_noise(folder / "far.npy"))
-        self.metrics, self.report = self.run.metrics(), self.run.report().render()
+        self.metrics, self.report = self.run.metrics(), self.run.report(all=True).render()
         self.run.score(corrupt="all")
 
 
@@ -138,7 +138,7 @@ def test_thirty_labelled_shift_sets_stay_out_of_the_ood_means_and_the_tables(sco
     expected = [network(as_input(brighter)) for network in scored.networks]
     np.testing.assert_allclose(run.logits("id-brightness-2"), expected, atol=1e-5)
     assert run.metrics().equals(scored.metrics)
-    assert run.report().render().count("\n") - scored.report.count("\n") == 10
+    assert run.report(all=True).render().count("\n") - scored.report.count("\n") == 10
     assert "id, far, 30 corrupted sets" in repr(run)
 
 

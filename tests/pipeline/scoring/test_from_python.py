@@ -73,7 +73,7 @@ def test_data_in_memory_keeps_its_name_and_its_scores(run, cli, db, tmp_path):
     np.testing.assert_array_equal(run.logits("one"), run.logits("other"))
 
     cli("register", "run", *write_models(tmp_path, 3)[1])
-    error = cli("score", "run", code=2).err
+    error = cli("score", "run", "--no-fit", code=2).err
     assert "given in memory" in error
     assert "ood-pipeline remove run --dataset" in error
     again = {"id": loader(), "ood": {"one": other, "other": other}}
