@@ -66,7 +66,12 @@ def write_store(database):
         database, "train", "frozen", "--init", "trained", "--frozen", "--members", 2,
         "--data", f"{DIGITS}::part=0-30%", "--validation", f"{DIGITS}::part=30-40%",
     )  # fmt: skip
-    command(database, "score", "frozen", "--id", f"{DIGITS}::part=40-50%::sample=12")
+    batch = samples.write_folder(Path("batch"), samples.make_images(2)[0], ["x/a.png", "y/b.png"])
+    command(
+        database, "score", "frozen", "--id", f"{DIGITS}::part=40-50%::sample=12",
+        "--unlabelled", batch, "--with", "she",
+    )  # fmt: skip
+    command(database, "map", "frozen")
     for seed, name in enumerate(("id", "far")):
         np.save(f"{name}.npy", make_logits(2, 10, 3, 5 - 4 * seed, seed)[0])
     command(database, "import-logits", "logits", "--id", "id.npy", "--ood", "far.npy")

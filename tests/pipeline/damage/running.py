@@ -97,10 +97,11 @@ class User:
         return result.ravel() if isinstance(result, np.ndarray) else []
 
     def _draw(self, view):
-        module, address = headless.VIEWS[view]
+        module, address = headless.VIEWS.get(view, (view, {}))
         page = headless.draw(self.db, module, **address)
         said = [headless.advice(page), *(each.value for each in page.caption)]
-        if complaints := [each for each in said if re.search("damaged|There is no store", each)]:
+        complaint = "damaged|There is no store|images are missing"
+        if complaints := [each for each in said if re.search(complaint, each)]:
             raise RefusedError(complaints[0].replace("\\", "").replace("\u2060", ""))
         drawn = "".join(each.proto.body for each in page.get("html"))
         return [drawn.count("<img "), *map(float, re.findall(_NUMBER, drawn))]

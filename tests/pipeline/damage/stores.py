@@ -155,6 +155,17 @@ SCENES = {
         [_FROZEN, "score f --id id.npz --ood far.npy --knn-k 3"],
         ["score f", ("train f --members 3", "score f")],
     ),
+    "monitored": Scene(
+        [_TRAIN, f"{_SCORE} --unlabelled new.npy --with odin"],
+        [
+            "score r",
+            "drift r",
+            "map r",
+            "page unlabelled",
+            "tune r --ood far --score knn",
+            ("expand r e --by laplace --members 2", "score e --id id.npz"),
+        ],
+    ),
     "imported": Scene(
         [_IMPORT, "calibrate r --score avg_energy --false-alarm 0.2"],
         [
