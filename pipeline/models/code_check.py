@@ -15,16 +15,20 @@ def _is_copy_whole(reference: Path) -> bool:
     folder, function = reference.parent, reference.name.rpartition(":")[2]
     manifest = folder / "kept-data.json"
     try:
-        data_hashes = json.loads(manifest.read_bytes()) if manifest.exists() else []
-    except ValueError:
+        copies = dict(json.loads(manifest.read_bytes())) if manifest.exists() else {}
+        for checksum, names in copies.items():
+            if any(
+                hashlib.sha256((folder / n).read_bytes()).hexdigest() != checksum for n in names
+            ):
+                return False
+    except (ValueError, TypeError, FileNotFoundError):
         return False
+    data_hashes = sorted(copies)
     paths = [each for each in folder.rglob("*") if each.suffix in (".py", ".so") and each.is_file()]
     texts = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     # A .py file that the code reads as data, such as a config, is not one of its modules.
     imported = {
-        name: text
-        for name, text in texts.items()
-        if hashlib.sha256(text).hexdigest() not in str(data_hashes)
+        name: text for name, text in texts.items() if hashlib.sha256(text).hexdigest() not in copies
     }
     for modules in (texts, imported):
         digest = key(function, {name: text.hex() for name, text in modules.items()})

@@ -23,6 +23,7 @@ MAX_DATA = 64 << 20
 """The bytes of data files that are copied with a user's code."""
 
 _MANIFEST = "kept-data.json"
+"""The hash of each data file that the code read, with the names of its copies beside the code."""
 
 
 def is_reference(text: str) -> bool:
@@ -154,11 +155,14 @@ class UserFunction:
         """
         target, home = folder / self.digest, self.path.parent
         contents = self.sources()
+        copies: dict[str, list[str]] = {checksum: [] for checksum in self._data_hashes()}
         if not self.too_much_data:
-            beside = [path for path in self.data if path.is_relative_to(home)]
-            contents |= {path.relative_to(home).as_posix(): path.read_bytes() for path in beside}
-        if hashes := self._data_hashes():
-            contents[_MANIFEST] = json.dumps(hashes).encode()
+            for path in (path for path in self.data if path.is_relative_to(home)):
+                name = path.relative_to(home).as_posix()
+                contents[name] = path.read_bytes()
+                copies[self.data[path]].append(name)
+        if copies:
+            contents[_MANIFEST] = json.dumps(copies).encode()
         for name, text in contents.items():
             with whole_file(target / name) as partial:
                 partial.write_bytes(text)

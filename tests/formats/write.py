@@ -69,7 +69,7 @@ def write_store(database):
     batch = samples.write_folder(Path("batch"), samples.make_images(2)[0], ["x/a.png", "y/b.png"])
     command(
         database, "score", "frozen", "--id", f"{DIGITS}::part=40-50%::sample=12",
-        "--unlabelled", batch, "--with", "she",
+        "--unlabelled", batch, "--with", "she", "--corrupt", "blur",
     )  # fmt: skip
     command(database, "map", "frozen")
     for seed, name in enumerate(("id", "far")):

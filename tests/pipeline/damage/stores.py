@@ -156,7 +156,10 @@ SCENES = {
         ["score f", ("train f --members 3", "score f")],
     ),
     "monitored": Scene(
-        [_TRAIN, f"{_SCORE} --unlabelled new.npy --with odin"],
+        [
+            _TRAIN.replace("--members 2", "--members 1"),
+            f"{_SCORE} --unlabelled new.npy --with odin",
+        ],
         [
             "score r",
             "drift r",
