@@ -80,7 +80,7 @@ def of_ranking(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
     sets = ranking.datasets
     where = f"on {sets[0]}" if len(sets) == 1 else f"over {len(sets)} OOD sets"
     return [
-        f"Best: {name_of(ranking, best.candidate)}, with a mean AUROC of {best.auroc.value:.1%} "
+        f"Best: {name_of(ranking, best.candidate)}, with a mean AUROC of {best.auroc.value:.2%} "
         f"{where}.",
         lead,
         f"Beware: {'; '.join(_doubts(ranking, run))}.",

@@ -54,3 +54,10 @@ def test_without_kaleido_the_report_stays_interactive_and_says_so(project, db, t
     with pytest.warns(ResultWarning, match="need Kaleido"):
         [page] = project["run"].report().save_figures(tmp_path)
     assert "are interactive, and need scripts" in page.read_text()
+
+
+def test_the_page_of_an_experiment_draws_the_score_that_was_asked_for(project, db):
+    for seed in range(2):
+        add_run(db, f"run {seed}", samples=40, seed=seed, experiment="trial", arm="plain")
+    page = project.report(experiment="trial", score="avg_energy").render("html")
+    assert re.findall("<h3>Methods by dataset: (.*)</h3>", page) == ["avg_energy"]
