@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pipeline.data.references import IN_MEMORY
 from store.db.checksums import DamagedFileError
 from store.records import CALIBRATION, ID, Dataset, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
@@ -37,4 +38,17 @@ def naming_the_remedy(run: RunRecord, dataset: Dataset | None = None) -> Iterato
         if dataset and not run.has_networks:
             remedy = f"Imported logits cannot be rebuilt. {giving_again(run, dataset)}"
             raise DamagedFileError(error.path, remedy) from error
+        if remedy := _of_memory(run, dataset, error.path):
+            raise DamagedFileError(error.path, f"Its images were in memory. {remedy}") from error
         raise error.of_run(run.run) from error
+
+
+def _of_memory(run: RunRecord, dataset: Dataset | None, path: Path) -> str | None:
+    """The remedy for a file that only images can give again, if the store cannot open those."""
+    if not path.name.endswith(".features.npy") and not path.name.startswith("labels-"):
+        return None
+    if dataset:
+        return giving_again(run, dataset) if dataset.source.startswith(IN_MEMORY) else None
+    if (fit := run.scoring.get("fit")) and fit["source"].startswith(IN_MEMORY):
+        return f"Give them again with `{command('score', run.run, fit=SOURCE)}`."
+    return None

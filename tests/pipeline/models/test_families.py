@@ -60,6 +60,8 @@ def smallest(family):
         return family
     if family.startswith("timm:"):
         names = [f"timm:{name}" for name in timm.list_models(module=family[5:])]
+        if not names:
+            pytest.skip(f"timm {timm.__version__} has no {family}")
     else:
         names = [name for name in models.list_models(models) if torchvision_family(name) == family]
 
