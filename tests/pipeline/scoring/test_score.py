@@ -62,7 +62,8 @@ def test_scores_predictions_and_errors_equal_a_plain_computation(networks, cli, 
     assert [each for (each,) in query(f"{predicted} ORDER BY sample")] == p.argmax(1).tolist()
     right, bins = p.argmax(1) == labels, np.digitize(p.max(1), np.linspace(0, 1, 16), right=True)
     ece = sum(abs((p.max(1) - right)[bins == each].sum()) for each in set(bins)) / 2100
-    expected = (1 - right.mean(), metrics.log_loss(labels, p), metrics.brier_score_loss(labels, p))
+    brier = sum(metrics.brier_score_loss(labels == each, p[:, each]) for each in range(3))
+    expected = (1 - right.mean(), metrics.log_loss(labels, p), brier)
     found = query("SELECT error, nll, brier, ece FROM classification WHERE member IS NULL")
     assert found == [pytest.approx((*expected, ece), abs=1e-5)]
     assert query("SELECT count(label) FROM samples WHERE dataset = 'far'") == [(0,)]
