@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -43,4 +44,13 @@ def read_neighbours(path: Path, samples: int) -> Neighbours:
     """Raises `DamagedFileError` unless both files are whole."""
     rows, names = load_array(path, (samples, None), ("<i4",)), path.with_suffix(".json")
     with parsing(names):
-        return Neighbours(rows, {row: (name, label) for row, name, label in read_json(names)})
+        status = names.stat()
+        return Neighbours(
+            rows, _described(names, (status.st_ino, status.st_ctime_ns, status.st_size))
+        )
+
+
+@lru_cache(maxsize=8)
+def _described(path: Path, version: object) -> Mapping[int, tuple[str, int]]:
+    """A page is drawn again and again, and this may name 50,000 images."""
+    return {row: (name, label) for row, name, label in read_json(path)}

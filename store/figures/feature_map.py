@@ -105,21 +105,22 @@ def _by_text(
     run: RunResults, places: dict[str, Places], texts: dict[str, NDArray[Any]], is_dataset: bool
 ) -> list[Spec]:
     """The commonest values get a colour each, and the others share grey."""
-    counts = Counter(text for each in texts.values() for text in each if text != NO_VALUE)
+    every = np.concatenate(list(texts.values())).tolist()
     if is_dataset:
         colours = {name: colours_of(run.store).dataset(name) for name in places}
     else:
+        counts = Counter(text for text in every if text != NO_VALUE)
         commonest = sorted(text for text, _ in counts.most_common(len(PALETTE)))
         colours = {text: nth(place) for place, text in enumerate(commonest)}
-    grouped = {
-        name: np.array([e if e in colours or e == NO_VALUE else _OTHERS for e in each], object)
-        for name, each in texts.items()
-    }
-    traces = []
-    for text, colour in ({NO_VALUE: GREY, _OTHERS: GREY} | colours).items():
-        words = {"name": label(text), "legendgroup": label(text), "showlegend": True}
-        for name, each in places.items():
-            if (among := grouped[name] == text).any():
-                traces.append(_dots(name, each, among, {"color": colour}) | words)
-                words["showlegend"] = False
-    return traces
+    colours = {NO_VALUE: GREY, _OTHERS: GREY} | colours
+    numbers = {text: number for number, text in enumerate(colours)}
+    groups = np.array([numbers.get(text, numbers[_OTHERS]) for text in every])
+    joined = Places(*map(np.concatenate, zip(*places.values(), strict=True)))
+    owners = np.repeat(list(map(label, places)), [len(each.samples) for each in places.values()])
+    return [
+        _dots("", joined, among, {"color": colour})
+        | {"name": label(text), "text": owners[among]}
+        | {"hovertemplate": "%{text} #%{customdata}<extra></extra>"}
+        for text, colour in colours.items()
+        if (among := groups == numbers[text]).any()
+    ]

@@ -24,6 +24,7 @@ from tests.synthetic import make_logits
 
 FOLDER = Path(__file__).parent
 DIGITS = "builtin:digits::classes=0-2"
+CODE = f"{samples.NETS}\n\ndef spread(logits):\n    return -logits.std(-1)\n"
 NEW_IMAGES = "builtin:digits::classes=9::sample=5"
 
 
@@ -42,9 +43,7 @@ def view_rows(database, columns=None):
 
 def write_store(database):
     """A run of each origin, with a row in every view. Its inputs go in the working folder."""
-    Path("nets.py").write_text(
-        f"{samples.NETS}\n\ndef spread(logits):\n    return -logits.std(-1)\n"
-    )
+    Path("nets.py").write_text(CODE)
     photos = samples.write_folder(Path("photos"), samples.make_images(2)[0], ["a.png", "b.png"])
     (photos / "broken.png").touch()
     command(

@@ -1,8 +1,9 @@
 import itertools
+from functools import reduce
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import special
 from sklearn import metrics
 
 from store.analysis import ensembles
@@ -44,7 +45,7 @@ def test_error_overlap():
         assert overlap.by_count.tolist() == [(wrong.sum(0) == n).sum() for n in range(4)]
         assert overlap.unanimous == wrong.all(0).sum() / wrong.any(0).sum()
         assert overlap.jaccard[0, 2] == pytest.approx(metrics.jaccard_score(wrong[0], wrong[2]))
-        chances = stats.poisson_binom(wrong.mean(1)).pmf(range(4))
+        chances = reduce(np.convolve, ([1 - rate, rate] for rate in wrong.mean(1)))
         assert overlap.if_independent == pytest.approx(chances * wrong.shape[1])
     assert overlap.average_rate == (OODS.mean(0) <= np.sort(IDS.mean(0))[379]).mean()
 

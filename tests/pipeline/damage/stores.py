@@ -13,7 +13,7 @@ import torch
 
 from tests import samples
 from tests.app.headless import VIEWS
-from tests.formats.write import DIGITS
+from tests.formats.write import CODE, DIGITS
 from tests.synthetic import make_logits
 
 NETS = samples.NETS.replace("12", "WIDTH").replace(
@@ -48,6 +48,8 @@ def write_inputs():
     Path("code").mkdir()
     Path("code/nets.py").write_text(NETS)
     Path("code/width.txt").write_text("6")
+    Path("first").mkdir()
+    Path("first/nets.py").write_text(CODE)
     Path("factor.txt").write_text("2")
     Path("code/own.py").write_text(OWN.format(str(Path("factor.txt").resolve())))
     Path("study.toml").write_text(EXPERIMENT)
@@ -198,7 +200,8 @@ SCENES = {
         [
             f"train trained --method bayes-oe --arch code/nets.py:Tiny --size 8 --members 2 "
             f"--data {DIGITS}::part=0-30% --outliers builtin:digits::classes=3 --epochs 4 "
-            "--learning-rate 0.05"
+            "--learning-rate 0.05",
+            "score trained --custom-score first/nets.py:spread",
         ],
         [
             "score trained",

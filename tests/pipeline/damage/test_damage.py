@@ -95,7 +95,7 @@ class Bench:
         self.restore(name)
         for path in victims:
             damage(path, way, generator, header_only=name == "format 1")
-        damaged, followed = _content(victims[0]), []
+        damaged, followed, further = _content(victims[0]), [], None
         while True:
             try:
                 found = self.outcome(lines)
@@ -103,6 +103,8 @@ class Bench:
             except RefusedError as refusal:
                 said = str(refusal)
             remedy = remedy_lines(said, SCENES[name])
+            if remedy in followed and further:
+                remedy = remedy_lines(further, SCENES[name])
             assert remedy not in followed, f"The remedy changed nothing: {said}"
             followed.append(remedy)
             if remedy[0] == overwriting(SCENES[name].making[0]):
@@ -114,9 +116,11 @@ class Bench:
                     self.user.run(remedy[0])
                     self.user.run("score trained --id id.npz --ignore-labels")
                     return
-            with contextlib.suppress(RefusedError):  # which the command then gives as well
+            try:
                 for line in remedy:
                     self.user.run(line)
+            except RefusedError as refusal:  # it names what it cannot rebuild, and the remedy
+                further = str(refusal)
         for got, wanted in zip(found, expected, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
         if kind in REBUILT and lines[0] in ("score r", "score trained", "project['r'].score()"):
