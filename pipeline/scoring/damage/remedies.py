@@ -38,8 +38,8 @@ def naming_the_remedy(run: RunRecord, dataset: Dataset | None = None) -> Iterato
         if dataset and not run.has_networks:
             remedy = f"Imported logits cannot be rebuilt. {giving_again(run, dataset)}"
             raise DamagedFileError(error.path, remedy) from error
-        if remedy := _of_memory(run, dataset, error.path):
-            raise DamagedFileError(error.path, f"Its images were in memory. {remedy}") from error
+        if again := _of_memory(run, dataset, error.path):
+            raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
         raise error.of_run(run.run) from error
 
 
