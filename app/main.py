@@ -16,7 +16,7 @@ PAGES = [
     ("reliability", "Reliability"),
     ("slices", "Slices"),
     ("unlabelled", "Unlabelled"),
-    ("feature_map", "Map"),
+    ("map", "Map"),
     ("samples", "Samples"),
     ("sql", "SQL"),
 ]

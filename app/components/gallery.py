@@ -124,7 +124,7 @@ def _tile(row: Described, jpeg: bytes | None, flagged: bool, nearest: Sequence[N
     lines += [f"is {row.label}"] if row.label else []
     lines += [f"seen as {row.prediction}"] if row.prediction else []
     lines += [] if jpeg and not nearest else [row.source]
-    small = "".join(_picture(each.jpeg, each.source) for each in nearest[:3])
+    small = "".join(_picture(each.jpeg, each.source) for each in nearest)
     return (
         f'<div class="ood-sample{" flagged" if flagged else ""}">{_picture(jpeg, row.source)}'
         f"<div><b>{text.value(row.hit.value)}</b>{' flagged' if flagged else ''}</div>"

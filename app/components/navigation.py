@@ -31,7 +31,7 @@ def navigate(pages: Sequence[tuple[str, str]]) -> None:
         st.Page(
             partial(show_page, module, title),
             title=title,
-            url_path=module.removeprefix("feature_"),
+            url_path=module,
             visibility="visible" if place else "hidden",
         )
         for place, (module, title) in enumerate(pages)

@@ -24,8 +24,8 @@ PAGES = {
     "Slices, by class": ("slices", {}),
     "Slices, by a key": ("slices", {"key": "camera"}),
     "Unlabelled": ("unlabelled", {}),
-    "Map, by score": ("feature_map", {"colour": "score"}),
-    "Map, by class, with a box": ("feature_map", {"colour": "key:class", "area": list("0101")}),
+    "Map, by score": ("map", {"colour": "score"}),
+    "Map, by class, with a box": ("map", {"colour": "key:class", "area": list("0101")}),
 }
 
 
