@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-crashes test-sweeps test-lowest lint docs benchmark
+.PHONY: demo test test-crashes test-sweeps test-gpu test-lowest lint docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
@@ -25,6 +25,12 @@ test-crashes: .venv/.installed-test
 test-sweeps: .venv/.installed-test
 	OOD_FAMILIES=all OOD_TEST_DAMAGE=all OOD_TEST_COMPILE=1 $(BIN)/pytest -n auto --maxprocesses 4 \
 		-k "test_families or test_damage or test_fast_paths"
+
+# It installs nothing, so that it runs without a network: `make test-gpu BIN=FOLDER` takes the
+# Python of another environment.
+test-gpu:
+	OOD_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu/against_cpu.py
+	$(BIN)/python -m tests.benchmarks gpu forward sampler
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest

@@ -5,8 +5,9 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.progress import Progress
-from store.errors import UserError, unknown
+from store.errors import UserError, counted, unknown
 from store.wording import option
 
+CPU = torch.device("cpu")
 DEVICES = ("auto", "cpu", "cuda", "mps")
+ENGINES = ("auto", "quick", "fastest")
+
+_GPU_FILES = Path("/dev")
+_LONG_PASS = 120
+"""The seconds of forward passes from which a faster precision is worth a word."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,17 @@ class Compute:
     device: torch.device
     batch_size: int | None = None
     compiled: bool = False
+    engine: str = "auto"
 
     def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise unknown("engine", str(self.engine), ENGINES)
         size = self.batch_size
         if size is not None and (not isinstance(size, int) or size < 1):
             raise UserError(f"{option('batch_size')} takes a whole number from 1, not {size!r}.")
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def choose_device(name: str, progress: Progress) -> torch.device:
     """CUDA, else MPS, else the CPU. The GPU is the current one, or under torchrun this rank's.
 
     `cuda:N` names another. It also tunes the process for the device, which `own_torch_settings`
@@ -48,9 +58,12 @@ def choose_device(name: str = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
         name = next((kind for kind, present in available.items() if present), "cpu")
+        if name == "cpu" and (cause := unusable_gpu()):
+            progress.warn(f"{cause} The CPU is used, which {option('device', 'cpu')} does quietly.")
     if not available.get(name, True):
         choices = f"{option('device', 'auto')} or {option('device', 'cpu')}"
-        raise UserError(f"This torch finds no {name} device. Use {choices}.")
+        cause = unusable_gpu() if name == "cuda" else None
+        raise UserError(f"{cause or f'This torch finds no {name} device.'} Use {choices}.")
     _ALLOCATOR.keep_freed_memory(True)
     if name != "cuda":
         return torch.device(name)
@@ -59,9 +72,40 @@ def choose_device(name: str = "auto") -> torch.device:
             raise UserError(f"There is no cuda:{number}. The last GPU is cuda:{count - 1}.")
         torch.cuda.set_device(number)
     elif "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        ranks, count = int(os.environ.get("LOCAL_WORLD_SIZE") or 1), torch.cuda.device_count()
+        if ranks > count:
+            progress.warn(
+                f"{ranks} ranks share {counted(count, 'GPU')}, which gains little, and fails where "
+                f"they train one member together. Give torchrun --nproc-per-node={count}."
+            )
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % count)
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def unusable_gpu() -> str | None:
+    """Why torch finds no CUDA device, if the machine has an NVIDIA GPU that is not hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not any(_GPU_FILES.glob("nvidia[0-9]*")):
+        return None
+    problem = f"This machine has an NVIDIA GPU, but torch {torch.__version__}"
+    if torch.version.cuda is None:
+        return f"{problem} was built without CUDA. Install a CUDA build from pytorch.org."
+    return (
+        f"{problem} cannot use it. It needs a driver for CUDA {torch.version.cuda}: update the "
+        "driver, or install a build for the CUDA version that nvidia-smi shows."
+    )
+
+
+def use_device(device: torch.device) -> None:
+    """Make it this thread's current device, which a new thread's is not."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where scores are computed: on the device, unless that is MPS, which lacks float64."""
+    return CPU if device.type == "mps" else device
 
 
 @contextmanager
@@ -90,7 +134,22 @@ def own_torch_settings() -> Iterator[None]:
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if torch.backends.mps.is_available():
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        with _naming_out_of_memory():
+            yield
+
+
+@contextmanager
+def _naming_out_of_memory() -> Iterator[None]:
+    """For allocations that no smaller batch would avoid, such as those of the weights."""
+    try:
         yield
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
+        raise UserError(
+            f"The GPU ran out of memory. Free some, or use {option('device', 'cpu')}: finished "
+            "work is kept."
+        ) from error
 
 
 @contextmanager
@@ -164,14 +223,31 @@ def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
         progress.warn("This CPU lacks bfloat16 instructions: float32 would be far faster.")
 
 
+def tell_of_bfloat16(device: torch.device, seconds: float, progress: Progress) -> None:
+    """After long forward passes in float32, point out that the device has a faster precision."""
+    if seconds >= _LONG_PASS and has_bfloat16(device):
+        progress.note(
+            f"This device has bfloat16 instructions. A run that is scored with "
+            f"{option('precision', 'bfloat16')} is faster, and its scores differ a little."
+        )
+
+
+def in_bfloat16(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    """A block in which matrix products and convolutions are in bfloat16, if `enabled`."""
+    return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
+
+
 def out_of_memory(error: RuntimeError) -> bool:
     """Whether the device ran out of memory. MPS says so only in words."""
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """An array on the device; on CUDA through pinned memory, without waiting for the copy."""
+def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array as a tensor on the CPU. For CUDA it is in pinned memory, which copies faster."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array on the device; on CUDA without waiting for the copy."""
+    return pinned(array, device).to(device, non_blocking=device.type == "cuda")

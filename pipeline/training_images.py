@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.batches import in_batches, load_batch, prefetch
+from pipeline.data.batches import decoded_ahead, in_batches, load_batch
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import Source
+from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from store.db import thumbnails
 from store.db.array_files import load_array, save_array
@@ -20,9 +20,13 @@ Digests = NDArray[np.uint64]
 
 def decode_digests(source: Source, preprocess: Preprocess, progress: Progress) -> Digests:
     """The digests that scoring would store, which for generated sets depend on the size."""
+
+    def digests(indices: Indices) -> Digests:
+        return load_batch(source, indices, [preprocess]).digests
+
     batches, parts = in_batches(0, len(source), 64), []
     with progress.task(f"Hashing {source.name}", len(source)) as task:
-        for part in prefetch(lambda at: load_batch(source, at, [preprocess]).digests, batches):
+        for part in decoded_ahead(digests, batches, source):
             parts.append(part)
             task.advance(len(part))
     return np.concatenate(parts)

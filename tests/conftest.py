@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,26 @@ def cli(db, capsys, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def interrupted(monkeypatch):
+    """A block in which Ctrl-C comes as soon as some text is shown."""
+
+    @contextmanager
+    def at(text):
+        write = sys.stderr.write
+
+        def watched(shown):
+            write(shown)
+            if text in shown:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(sys.stderr, "write", watched)
+            yield
+
+    return at
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ class Automating(ProjectBase):
                 data_ref(data),
                 Wanted(settings, architecture=live, skip_unreadable=skip_unreadable),
                 Promise(false_alarm, confidence),
-                Compute(choose_device(device)),
+                Compute(choose_device(device, self._progress)),
                 folder,
                 overwrite,
             )

@@ -68,8 +68,8 @@ class Detecting(ProjectBase):
     ) -> Iterator["Verdicts"]:
         """What `detect` finds, one image at a time, so that the command can stream it."""
         from pipeline.bundles.judging import Verdicts
-        from pipeline.bundles.loading import open_bundle, scoring_device
-        from pipeline.device import own_torch_settings
+        from pipeline.bundles.loading import open_bundle
+        from pipeline.device import choose_device, float64_device, own_torch_settings
 
         if batch_size is not None and batch_size < 1:
             raise UserError(f"{option('batch_size')} is at least 1; not {batch_size}.")
@@ -77,9 +77,16 @@ class Detecting(ProjectBase):
             raise UserError(f"{option('html')} names the page to write, so it must end in .html.")
         progress = self._progress
         with own_torch_settings():
-            bundle = open_bundle(Path(folder).expanduser(), scoring_device(device), progress)
+            where = choose_device(device, progress)
+            where = float64_device(where) if device == "auto" else where
+            bundle = open_bundle(Path(folder).expanduser(), where, progress)
             verdicts = Verdicts(
-                bundle, sources, progress, skip_unreadable=skip_unreadable, batch_size=batch_size
+                bundle,
+                sources,
+                progress,
+                skip_unreadable=skip_unreadable,
+                batch_size=batch_size,
+                gallery=html is not None,
             )
             yield verdicts
             if html is not None:

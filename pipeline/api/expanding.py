@@ -69,7 +69,7 @@ class Expanding(RunBase):
                 self.name,
                 new,
                 settings,
-                Compute(choose_device(device)),
+                Compute(choose_device(device, self._progress)),
                 None if fit is None else data_ref(fit),
                 skip_unreadable,
                 ignore_labels,

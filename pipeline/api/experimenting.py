@@ -56,7 +56,7 @@ class Experimenting(ProjectReporting, Serving):
         root = None if data_root is None else Path(data_root).expanduser()
         definition = read_definition(find_definition(os.fspath(file)), root, seeds)
         with own_torch_settings(), join_world() as world:
-            compute = Compute(choose_device(device), compiled=compile)
+            compute = Compute(choose_device(device, self._progress), compiled=compile)
             job = ExperimentJob(definition, compute, overwrite, skip_unreadable)
             run_experiment(job, self._files, world, self._progress)
         return plain_report(self, Wanted([], definition.name, [], [], whole=False))

@@ -43,6 +43,7 @@ class Scoring(RunBase):
         precision: str | None = None,
         batch_size: int | None = None,
         compile: bool = False,  # noqa: A002
+        engine: str = "auto",
         device: str = "auto",
         overwrite: bool = False,
         **settings: Any,
@@ -77,6 +78,8 @@ class Scoring(RunBase):
             precision: `"float32"` or `"bfloat16"`. The run keeps it; a new run has float32.
             batch_size: Images in a forward pass. Default: to suit the device.
             compile: Use `torch.compile`.
+            engine: On the CPU, `"auto"` tries the engines before a long job, `"fastest"` before
+                any, and `"quick"` never.
             device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
             overwrite: Let other images replace a dataset of the same name.
             **settings: The scores' settings, such as `temperature` or `knn_k`. The run keeps
@@ -135,7 +138,7 @@ class Scoring(RunBase):
             job = ScoreJob(
                 self.name,
                 requests,
-                Compute(choose_device(device), batch_size, compile),
+                Compute(choose_device(device, self._progress), batch_size, compile, engine),
                 fit_data,
                 changes,
                 overwrite,
@@ -157,6 +160,7 @@ class Scoring(RunBase):
         custom_setting: Any = None,
         drop_score: str | Sequence[str] | None = None,
         overwrite: bool = False,
+        device: str = "auto",
         **settings: Any,
     ) -> "Run":
         """Score again from stored logits and features, without images or a forward pass.
@@ -170,6 +174,7 @@ class Scoring(RunBase):
             custom_setting: Their settings, as `{"SCORE.SETTING": value}`.
             drop_score: The names of custom or opt-in scores to remove.
             overwrite: Let the copy replace a run of its name.
+            device: Where the feature scores are fitted and computed: `"auto"`, `"cpu"` or `"cuda"`.
             **settings: The scores' settings, such as `temperature` or `knn_k`.
 
         Returns:
@@ -180,7 +185,7 @@ class Scoring(RunBase):
             warm = run.rescore(as_="warm", temperature=2, knn_k=10)
             ```
         """
-        from pipeline.device import own_torch_settings
+        from pipeline.device import choose_device, own_torch_settings
         from pipeline.ranks import join_world
         from pipeline.scoring.optional import from_stored_outputs
         from pipeline.scoring.publish import note_changes
@@ -190,8 +195,9 @@ class Scoring(RunBase):
         dropped = [drop_score] if isinstance(drop_score, str) else drop_score or []
         added = from_stored_outputs(self.name, names(with_), settings, self._progress)
         changes = Changes(settings, custom_score, dropped, True, added, custom_setting)
-        job = RescoreJob(self.name, changes, as_, overwrite)
         with own_torch_settings(), join_world() as world:
+            where = choose_device(device, self._progress)
+            job = RescoreJob(self.name, changes, as_, overwrite, where)
             changed = rescore_run(job, self._files, world, self._progress)
         note_changes(job.target, changed, self._progress)
         return self._project[job.target]

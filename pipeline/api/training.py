@@ -145,7 +145,7 @@ class Training(Experimenting):
 
         with own_torch_settings(), join_world() as world:
             wanted = self._wanted(keywords)
-            compute = TrainCompute(choose_device(device), compile, cache_decoded)
+            compute = TrainCompute(choose_device(device, self._progress), compile, cache_decoded)
             job = TrainJob(run, wanted, compute, overwrite)
             trained = train_run(job, self._files, world, self._progress)
         in_memory = "data" in wanted.images and wanted.images["data"].in_memory

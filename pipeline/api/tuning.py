@@ -49,6 +49,6 @@ class Tuning(RunBase):
         from pipeline.tuning.job import TuneJob, tune_run
 
         with own_torch_settings():
-            compute = Compute(choose_device(device), batch_size)
+            compute = Compute(choose_device(device, self._progress), batch_size)
             job = TuneJob(self.name, compute, names(ood), id, names(score))
             return TuningResult(self.name, tune_run(job, self._files, self._progress))

@@ -8,8 +8,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from pipeline.data.batches import in_batches, prefetch
+from pipeline.data.batches import in_batches
 from pipeline.data.classes import Labels
+from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from store.stats.groups import Groups

@@ -4,17 +4,15 @@ import io
 import json
 import warnings
 import zipfile
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from store.errors import UserError
 
 _ORIGINS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 
 
 def save_program(program: ExportedProgram, path: Path) -> None:
@@ -37,52 +35,19 @@ def save_program(program: ExportedProgram, path: Path) -> None:
 
 def load_program(path: Path, device: torch.device) -> torch.fx.GraphModule:
     """The program as a module on a device."""
-    with path.open("rb") as file:
-        if _has_pickles(path):
-            raise UserError(
-                f"{path} holds pickled objects, which a program never may. Export it again, from "
-                "networks whose weights are plain tensors."
-            )
-        with warnings.catch_warnings():
-            # Some releases of torch read the weights from a buffer that they then warn of.
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            program = torch.export.load(file)
+    refuse_pickles(path)
+    with path.open("rb") as file, warnings.catch_warnings():
+        # Some releases of torch read the weights from a buffer that they then warn of.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        program = torch.export.load(file)
     if device.type != "cpu":
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(program, device)
+        for node in program.graph.find_nodes(op="call_function", target=_AUTOCAST):
+            node.update_arg(0, device.type)
     module: torch.fx.GraphModule = program.module()
     return module
-
-
-def fold_batch_norms(module: torch.fx.GraphModule) -> None:
-    """Merge each BatchNorm into the convolution before it, which is faster and equal to rounding.
-
-    The file keeps the networks' own weights, so that a rebuild can read them from it.
-    """
-    aten = torch.ops.aten
-
-    def stored(node: Any) -> Any:
-        return None if node is None else attrgetter(node.target)(module)
-
-    for norm in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
-        conv, scale, shift, mean, variance, training, _, epsilon = norm.args[:8]
-        if training or conv.target != aten.conv2d.default or len(conv.users) > 1 or conv.kwargs:
-            continue
-        images, weight, bias = (*conv.args, None)[:3]
-        parts = (weight, bias, mean, variance, scale, shift)
-        if any(each is not None and each.op != "get_attr" for each in parts):
-            continue
-        weight, bias, mean, variance, scale, shift = map(stored, parts)
-        merged = fuse_conv_bn_weights(weight, bias, mean, variance, epsilon, scale, shift)
-        names = f"{conv.name}_folded_weight", f"{conv.name}_folded_bias"
-        for name, value in zip(names, merged, strict=True):
-            module.register_buffer(name, value.detach())
-        with module.graph.inserting_before(conv):
-            conv.args = (images, *map(module.graph.get_attr, names), *conv.args[3:])
-        norm.replace_all_uses_with(conv)
-        module.graph.erase_node(norm)
-    module.recompile()
 
 
 def give_confidence(module: torch.fx.GraphModule) -> None:
@@ -97,6 +62,15 @@ def give_confidence(module: torch.fx.GraphModule) -> None:
         top = module.graph.call_function(torch.ops.aten.amax.default, (prediction.args[0], [-1]))
     output.args = ((prediction, score, top),)
     module.recompile()
+
+
+def refuse_pickles(path: Path) -> None:
+    """A pickle would run code as it is loaded."""
+    if _has_pickles(path):
+        raise UserError(
+            f"{path} holds pickled objects, which a program never may. Export it again, from "
+            "networks whose weights are plain tensors."
+        )
 
 
 def _has_pickles(path: Path) -> bool:

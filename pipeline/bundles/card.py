@@ -17,7 +17,7 @@ def card(manifest: Manifest) -> str:
         f"# OOD detector: {markdown_text(manifest.run)}",
         f"It predicts one of {len(manifest.classes)} classes, and flags an image as out of "
         f"distribution (OOD) when its score, {markdown_text(manifest.score)}, is at or above "
-        f"{limit}. Members: {members}.",
+        f"{limit}. Members: {members}. They run in {manifest.precision}.",
         "## Guarantee",
         *_guarantee(manifest),
         "## Measured rates",

@@ -1,7 +1,7 @@
 """Holding an exported program against the scores that its threshold was set on."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,17 @@ from pipeline.scoring.detection import DetectionScorer, Raw
 from store.analysis.run_results import RunResults, Values
 from store.errors import UserError
 
-ROUNDING = 1e-5
-"""How far another batch size or runtime moves a network's outputs, as a share of the largest."""
+
+class Rounding(NamedTuple):
+    """How far another batch size or runtime moves things."""
+
+    outputs: float
+    """As a share of a network's largest output."""
+    scores: float
+    """As a share of the spread of the ID scores."""
+
+
+ROUNDING = {"float32": Rounding(1e-5, 1e-3), "bfloat16": Rounding(2**-8, 0.1)}
 
 _IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 48, 12, 128
 _MADE_UP = 4
@@ -35,11 +44,12 @@ def clear_of_ties(
     below = among[values[among] < threshold]
     last = below[values[below].argmax()]
     exact = score.stored(dataset, np.full(32, last))
+    share = ROUNDING[score.settings.precision].outputs
     generator = torch.Generator().manual_seed(0)
 
     def rounded(rows: Tensor) -> Tensor:
         largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
-        return rows + ROUNDING * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
+        return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
 
     moved: list[Raw] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
     margin = float((score(moved)[1] - score(exact)[1]).abs().max())
@@ -47,9 +57,10 @@ def clear_of_ties(
     return threshold + margin if tied > 1 else threshold
 
 
-def within_rounding(found: Tensor, expected: Tensor, spread: float) -> bool:
+def within_rounding(found: Tensor, expected: Tensor, spread: float, precision: str) -> bool:
     """Whether scores agree, relative to their size and to the `spread` of the ID scores."""
-    return bool(((found - expected).abs() <= 1e-3 * spread + 1e-4 * expected.abs()).all())
+    slack = ROUNDING[precision].scores * (spread + expected.abs() / 10)
+    return bool(((found - expected).abs() <= slack).all())
 
 
 def relative_difference(found: Tensor, expected: Tensor, spread: float) -> float:
@@ -75,6 +86,7 @@ class Reference:
         # Those nearest their threshold, whose verdicts are the first to change, and all ranks.
         ranks = np.linspace(0, len(values) - 1, half).astype(np.int64)
         samples = np.union1d(abs(values - limits).argsort()[:half], values.argsort()[ranks])
+        self._precision = score.settings.precision
         self.spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
         self._samples, self._scores = len(samples), torch.from_numpy(values[samples])
         self._predictions, derived = score(score.stored(dataset, samples))
@@ -111,7 +123,11 @@ class Reference:
         turned = int((predictions != self._predictions).sum())
         limit = torch.tensor(limits, dtype=torch.float64)[predictions]
         # Where the scores are tiny, an error within the tolerance can still be a large one.
-        close = 0.01 * limit.abs().clamp(max=self.spread) + ROUNDING * limit.abs()
+        rounding = ROUNDING[self._precision]
+        close = (
+            10 * rounding.scores * limit.abs().clamp(max=self.spread)
+            + rounding.outputs * limit.abs()
+        )
         wrong = (verdicts != (self._scores >= limit)) & ((self._scores - limit).abs() > close)
         if turned > count // 10 or wrong.any() or not verdicts.equal(scores >= limit):
             raise UserError(
@@ -127,7 +143,7 @@ class Reference:
         )
 
     def _compare(self, who: str, scores: Tensor, what: str) -> None:
-        if not within_rounding(scores, self._scores, self.spread):
+        if not within_rounding(scores, self._scores, self.spread, self._precision):
             share = relative_difference(scores, self._scores, self.spread)
             raise UserError(
                 f"{who} differs from {what} by a relative {share:.2g}, which is more than "

@@ -85,7 +85,9 @@ class Detector:
             detector.detect(["a.jpg", "b.jpg"]).to_frame()
             ```
         """
-        return Verdicts(self._bundle, images, _Warnings(), layout=layout).collect()
+        verdicts = Verdicts(self._bundle, images, _Warnings(), layout=layout)
+        with own_torch_settings():
+            return verdicts.collect()
 
     def __repr__(self) -> str:
         manifest = self._bundle.manifest

@@ -11,7 +11,16 @@ from typing import Self
 
 import torch
 
-from pipeline.bundles.manifest import CARD, MANIFEST, ONNX, PROGRAM, Manifest, Record, raw_manifest
+from pipeline.bundles.manifest import (
+    CARD,
+    MANIFEST,
+    ONNX,
+    PROGRAM,
+    Manifest,
+    Precision,
+    Record,
+    raw_manifest,
+)
 from pipeline.data.preprocess import Preprocess
 from store.errors import UserError, listed
 from store.stats.guarantee import Promise
@@ -31,6 +40,7 @@ class AsExported(Record):
     score: str | None = None
     members: list[int] | None = None
     calibrated: float | None = None
+    precision: Precision = "float32"
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -44,6 +54,7 @@ class AsExported(Record):
             score=manifest.score,
             members=[each.member for each in manifest.members],
             calibrated=manifest.guarantee.threshold,
+            precision=manifest.precision,
         )
 
     @classmethod
@@ -124,6 +135,8 @@ def _impossible(manifest: Manifest, exported: AsExported) -> Iterator[str]:
         )
     if exported.score not in (None, manifest.score):
         yield f"'score' is {manifest.score!r}, and the program computes {exported.score!r}"
+    if exported.precision != manifest.precision:
+        yield f"'precision' is {manifest.precision}, and the program runs in {exported.precision}"
     if exported.members not in (None, [each.member for each in manifest.members]):
         yield f"'members' differs from those in the program, {listed(exported.members or ())}"
     if (

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from pipeline.bundles import manifest as names
-from pipeline.bundles.archive import fold_batch_norms, give_confidence, load_program, save_program
+from pipeline.bundles.archive import give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.edits import AsExported
+from pipeline.bundles.engines import tuned
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle
 from pipeline.bundles.manifest import (
@@ -28,6 +29,7 @@ from pipeline.bundles.program import Networks, Program, load_backbones, traced
 from pipeline.bundles.rebuilding import Rebuild, keep_parts, without_paths
 from pipeline.calibration import ComputedScores
 from pipeline.data.references import IN_MEMORY, stored_range
+from pipeline.device import CPU
 from pipeline.progress import Progress
 from pipeline.runs import holding
 from pipeline.scoring.detection import DetectionScorer
@@ -49,9 +51,7 @@ from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, listed
 from store.records import ID, now
-from store.wording import SOURCE, command
-
-_CPU = torch.device("cpu")
+from store.wording import SOURCE, command, option
 
 
 @dataclass(frozen=True)
@@ -76,24 +76,24 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
         store.run_id(job.run)
     with holding(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
         run = RunResults(store, job.run)
-        _check_run(run)
+        _check_run(run, job.onnx)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
         bundle = _write(job, stored, _saved(stored))
     _tell(job, run, bundle.manifest, progress)
     return bundle
 
 
-def _check_run(run: RunResults) -> None:
+def _check_run(run: RunResults, onnx: bool) -> None:
     if not run.record.has_networks:
         raise UserError(
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
         )
-    if (precision := run.record.scoring.get("precision", "float32")) != "float32":
+    if onnx and run.record.scoring.get("precision") == "bfloat16":
         raise UserError(
-            f"The run {run.name!r} was scored in {precision} and a bundle runs in float32, where "
-            f"its threshold may not hold. Run `{command('score', run.name, precision='float32')}`, "
-            "and calibrate again."
+            f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
+            f"Export without {option('onnx', True)}, or run "
+            f"`{command('score', run.name, precision='float32')}` and calibrate again."
         )
 
 
@@ -123,7 +123,10 @@ def _saved(stored: StoredScores) -> Threshold:
 def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
     run, measured = stored.run, measure_threshold(stored, saved)
     score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
-    networks = Networks(load_backbones(run.store.files, run.name, score.members))
+    precision = score.settings.precision
+    networks = Networks(
+        load_backbones(run.store.files, run.name, score.members, precision == "bfloat16")
+    )
     reference = Reference(
         run, saved.dataset, score, networks, values, limits_of(stored, saved, saved.dataset)
     )
@@ -141,6 +144,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
             BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
             for each, place in zip(score.members, networks.input_places(), strict=True)
         ],
+        precision=precision,
         guarantee=_guarantee(saved),
         rates=[_rate(each) for each in measured.rates],
         warnings=[*measured.warnings, *normalisation_warnings(run)],
@@ -152,11 +156,10 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
     exported = traced(Program(networks, score, threshold, class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
         if job.onnx:
-            save_onnx(exported, len(networks.inputs), folder / names.ONNX)
+            save_onnx(exported, networks.examples(), folder / names.ONNX)
         save_program(exported, folder / names.PROGRAM)
         # The files are checked as their users will get them: read back from the disk.
-        loaded = load_program(folder / names.PROGRAM, _CPU)
-        fold_batch_norms(loaded)
+        loaded = tuned(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
         checks = [reference.check(names.PROGRAM, loaded, manifest.limits)]
         if job.onnx:
             checks.append(
@@ -177,7 +180,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     give_confidence(loaded)
-    return Bundle(manifest, loaded, _CPU, calibration)
+    return Bundle(manifest, loaded, CPU, calibration)
 
 
 def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:

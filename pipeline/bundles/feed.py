@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles.manifest import Manifest
@@ -13,6 +15,7 @@ from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
 from pipeline.data.source import Indices, Source
+from pipeline.device import CPU, to_device
 from pipeline.models.network import Normalise
 from pipeline.progress import Progress
 from store.errors import listed
@@ -33,7 +36,17 @@ class OpenedInput(NamedTuple):
 def network_inputs(source: Source, indices: Indices, inputs: Sequence[Preprocess]) -> list[Tensor]:
     """Some samples as a normalised (N, C, H, W) batch for each preprocessing."""
     pixels = load_batch(source, indices, inputs).pixels
-    return [Normalise(each)(torch.tensor(own)) for each, own in zip(inputs, pixels, strict=True)]
+    return [normalised(own, each, CPU) for each, own in zip(inputs, pixels, strict=True)]
+
+
+def normalised(pixels: NDArray[Any], preprocess: Preprocess, device: torch.device) -> Tensor:
+    """Decoded pixels as a network's input on a device."""
+    return _normalise(preprocess, device).forward(to_device(pixels, device))
+
+
+@cache
+def _normalise(preprocess: Preprocess, device: torch.device) -> Normalise:
+    return Normalise(preprocess).to(device)
 
 
 def open_inputs(

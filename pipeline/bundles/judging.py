@@ -4,18 +4,23 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.bundles import engines
 from pipeline.bundles.detections import Alarms, Detections, Verdict
-from pipeline.bundles.feed import network_inputs, open_inputs
+from pipeline.bundles.feed import normalised, open_inputs
 from pipeline.bundles.loading import Bundle
-from pipeline.data.batches import load_batch, prefetch
+from pipeline.data.batches import load_batch
+from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.data.source import Indices, Source
-from pipeline.models.engine import batch_size_for
+from pipeline.device import use_device
+from pipeline.models.engines.protocol import sharing_cores
 from pipeline.progress import Progress
 from pipeline.scoring.thumbnails import make_thumbnails
 from store.stats.guarantee import conformal_p_values, excess_p_value
@@ -24,6 +29,9 @@ IN_GALLERY = 500
 
 BatchParts = list[tuple[int, Indices]]
 """One batch: the places of some sources in a list, each with some of its samples."""
+
+_Decoded = tuple[BatchParts, list[list[NDArray[Any]]]]
+"""A batch, with each part's pixels for each of the program's inputs."""
 
 
 class Verdicts:
@@ -42,12 +50,13 @@ class Verdicts:
         layout: str | None = None,
         skip_unreadable: bool = False,
         batch_size: int | None = None,
+        gallery: bool = False,
     ) -> None:
         self._bundle, self._manifest, self._progress = bundle, bundle.manifest, progress
         self._inputs = open_inputs(images, self._manifest, progress, layout, skip_unreadable)
         self._sources = [each.source for each in self._inputs]
-        side = max(max(each.shape) for each in self._manifest.inputs)
-        self._batch_size = batch_size or batch_size_for(side, bundle.device)
+        self._batch_size = batch_size or engines.batch_size(self._manifest, bundle.device)
+        self._keeps_strangest = gallery
         self._seen: Counter[int] = Counter()
         self._flagged: Counter[int] = Counter()
         self._above_overall = 0
@@ -55,11 +64,9 @@ class Verdicts:
 
     def __iter__(self) -> Iterator[Verdict]:
         classes, limits = self._manifest.classes, self._manifest.limits
-        for parts, images in prefetch(self._decode, _batches(self._sources, self._batch_size)):
+        for parts, columns in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
-            for (at, index), prediction, score, *more in zip(
-                samples, *self._columns(images), strict=True
-            ):
+            for (at, index), prediction, score, *more in zip(samples, *columns, strict=True):
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
                 ood = not score < limits[prediction]
@@ -67,10 +74,44 @@ class Verdicts:
                 self._flagged[prediction] += ood
                 self._above_overall += not score < self._manifest.threshold
                 verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
-                rank = ood, math.inf if math.isnan(score) else score, -at, -index
-                keep = heapq.heappush if len(self._strangest) < IN_GALLERY else heapq.heappushpop
-                keep(self._strangest, (rank, verdict))
+                if self._keeps_strangest:
+                    rank = ood, math.inf if math.isnan(score) else score, -at, -index
+                    full = len(self._strangest) == IN_GALLERY
+                    (heapq.heappushpop if full else heapq.heappush)(
+                        self._strangest, (rank, verdict)
+                    )
                 yield verdict
+
+    def _computed(self) -> Iterator[tuple[BatchParts, list[list[Any]]]]:
+        """Each batch with its columns. Given enough batches, each core of a CPU takes its own."""
+        images, batches = sum(map(len, self._sources)), _batches(self._sources, self._batch_size)
+        if images <= self._batch_size:
+            yield from (self._compute(self._decode(parts)) for parts in batches)
+            return
+        bundle, forkable = self._bundle, all(each.forkable for each in self._sources)
+        decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
+        enough = images >= self._batch_size * torch.get_num_threads()
+        side_by_side = enough and bundle.thread_safe and bundle.device.type == "cpu"
+        with closing(decoded), sharing_cores(side_by_side) as cores:
+
+            def compute(batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
+                cores.take_share()
+                use_device(bundle.device)
+                return self._compute(batch)
+
+            yield from prefetch(compute, decoded, cores.workers)
+
+    def _decode(self, parts: BatchParts) -> _Decoded:
+        inputs = self._manifest.inputs
+        return parts, [load_batch(self._sources[at], own, inputs).pixels for at, own in parts]
+
+    def _compute(self, batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
+        parts, pixels = batch
+        images = [
+            torch.cat([normalised(each[place], preprocess, self._bundle.device) for each in pixels])
+            for place, preprocess in enumerate(self._manifest.inputs)
+        ]
+        return parts, self._columns(images)
 
     def _columns(self, images: list[Tensor]) -> list[list[Any]]:
         """A batch's predictions, scores, confidences and conformal p-values."""
@@ -90,12 +131,6 @@ class Verdicts:
             [pixels] = load_batch(source, np.array([-index]), [preprocess]).pixels
             tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
         return html.gallery(detector=self._manifest, alarms=self._alarms(), tiles=tiles)
-
-    def _decode(self, parts: BatchParts) -> tuple[BatchParts, list[Tensor]]:
-        inputs = [
-            network_inputs(self._sources[at], own, self._manifest.inputs) for at, own in parts
-        ]
-        return parts, [torch.cat(each) for each in zip(*inputs, strict=True)]
 
     def alarms(self) -> Alarms:
         """The test of the verdicts so far against the guarantee."""

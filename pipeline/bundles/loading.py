@@ -1,5 +1,6 @@
 """Loading a bundle: its program where torch can run that, and else the same detector rebuilt."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -9,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.bundles.archive import fold_batch_norms, give_confidence, load_program
+from pipeline.bundles.archive import give_confidence, load_program, refuse_pickles
 from pipeline.bundles.edits import AsExported, check_edits
+from pipeline.bundles.engines import on_onnxruntime, tuned
 from pipeline.bundles.manifest import (
     CALIBRATION_SCORES,
+    ONNX,
     PROGRAM,
     REBUILD,
     TENSORS,
@@ -21,8 +24,10 @@ from pipeline.bundles.manifest import (
     read_manifest,
 )
 from pipeline.bundles.program import first_line
-from pipeline.bundles.rebuilding import Parts, Rebuild, Runnable, rebuilt
-from pipeline.device import choose_device, own_torch_settings, without_tf32
+from pipeline.bundles.rebuilding import Parts, Rebuild, rebuilt
+from pipeline.device import unusable_gpu, warn_of_slow_bfloat16, without_tf32
+from pipeline.models.engines.check import Runnable
+from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from store.errors import UserError, listed
 
@@ -38,10 +43,13 @@ class Bundle:
     device: torch.device
     calibration: NDArray[np.float64] | None
     """The scores that the threshold was set on, in ascending order. Format 1 lacks them."""
+    thread_safe: bool = True
+    """False where it was rebuilt, since a network's own Python code may not be safe in threads."""
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predictions, the scores and the confidences of a batch, on the CPU."""
-        with own_torch_settings(), without_tf32(), torch.no_grad():
+        exact = without_tf32() if self.device.type == "cuda" else nullcontext()
+        with exact, torch.no_grad():
             prediction, score, confidence = self.program(*(each.to(self.device) for each in images))
         return prediction.cpu(), score.cpu(), confidence.cpu()
 
@@ -52,29 +60,30 @@ def _calibration_scores(folder: Path, manifest: Manifest) -> NDArray[np.float64]
     return np.asarray(np.load(intact(folder, manifest, CALIBRATION_SCORES)), np.float64)
 
 
-def scoring_device(name: str) -> torch.device:
-    """The device of that name. `auto` passes over MPS, which lacks float64."""
-    device = choose_device(name)
-    return choose_device("cpu") if name == "auto" and device.type == "mps" else device
-
-
 def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundle:
     """Load and check a bundle."""
     manifest = read_manifest(folder)
     if device.type == "mps":
         raise UserError("Scores are float64, which MPS lacks. Use the device cpu.")
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise UserError("This torch finds no cuda device. Use the device cpu.")
+        raise UserError(
+            f"{unusable_gpu() or 'This torch finds no cuda device.'} Use the device cpu."
+        )
     path, rebuild = intact(folder, manifest, PROGRAM), None
     if manifest.format > 1 or REBUILD in manifest.files:
         rebuild = Rebuild.read(folder, manifest)
         _tell_of_edits(folder, manifest, rebuild.exported, progress)
     parts, written_by = rebuild.parts if rebuild else None, manifest.versions.get("torch")
+    if manifest.precision == "bfloat16":
+        warn_of_slow_bfloat16(device, progress)
     try:
+        if parts and (quick := _from_onnx(folder, manifest, parts, device)):
+            refuse_pickles(path)  # for the bundle's other users, who may have no onnxruntime
+            return quick
         program = load_program(path, device)
-        fold_batch_norms(program)
-        give_confidence(program)
-        bundle = Bundle(manifest, program, device, _calibration_scores(folder, manifest))
+        fast = tuned(program, manifest, device)
+        give_confidence(fast)
+        bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
         # Export has run this very file only on the CPU, and only in its own version of torch.
         if parts and (device.type != "cpu" or written_by != metadata.version("torch")):
             parts.probe.check(bundle)
@@ -91,6 +100,21 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
         return _rebuilt(folder, manifest, parts, device, failure, progress)
     if rebuild is None:
         _tell_of_edits(folder, manifest, AsExported.of_format_1(folder, program), progress)
+    return bundle
+
+
+def _from_onnx(
+    folder: Path, manifest: Manifest, parts: Parts, device: torch.device
+) -> Bundle | None:
+    """The bundle on onnxruntime, if it has a file for that which repeats the program's results."""
+    if device.type != "cpu" or ONNX not in manifest.files or not has_onnx():
+        return None
+    calibration = _calibration_scores(folder, manifest)
+    try:
+        bundle = Bundle(manifest, on_onnxruntime(folder, manifest), device, calibration)
+        parts.probe.check(bundle)
+    except Exception:  # onnxruntime's have no common base, and the program serves as well
+        return None
     return bundle
 
 
@@ -113,7 +137,8 @@ def _rebuilt(
         intact(folder, manifest, name)
     calibration = _calibration_scores(folder, manifest)
     try:
-        bundle = Bundle(manifest, rebuilt(folder.resolve(), parts, device), device, calibration)
+        program = rebuilt(folder.resolve(), parts, device)
+        bundle = Bundle(manifest, program, device, calibration, thread_safe=False)
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error

@@ -21,6 +21,7 @@ CALIBRATION_SCORES = "calibration.npy"
 REMEDY = "Copy the bundle again, or export it again."
 
 Chance = Annotated[float, Field(gt=0, lt=1)]
+Precision = Literal["float32", "bfloat16"]
 
 
 def _pixel_range(text: str) -> str:
@@ -103,6 +104,8 @@ class Manifest(Record):
     pixel_range: Annotated[str, AfterValidator(_pixel_range)] | None = None
     """The values of black and white in images of over 8 bits, such as `0-4095`."""
     members: list[BundledMember]
+    precision: Precision = "float32"
+    """That of the networks' arithmetic."""
     guarantee: Guarantee
     rates: list[MeasuredRate]
     warnings: list[str]

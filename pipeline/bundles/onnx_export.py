@@ -1,17 +1,14 @@
 """The program as ONNX, which needs the `onnx` extra."""
 
-import logging
-import warnings
-from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from pipeline.bundles.program import first_line
+from pipeline.models.engines.check import RewriteCheck, Runnable
+from pipeline.models.engines.exported import exported, simplified
+from pipeline.models.engines.onnx import Session, has_onnx, to_onnx
 from store.errors import UserError
 from store.wording import option
 
@@ -20,7 +17,7 @@ OUTPUTS = ("prediction", "score", "ood")
 
 def require_onnx() -> None:
     """Refuse before any work if the extra is missing."""
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+    if not has_onnx():
         raise UserError("ONNX needs three packages: pip install onnx onnxruntime onnxscript")
 
 
@@ -33,39 +30,24 @@ def input_names(count: int) -> list[str]:
     return ["images"] if count == 1 else [f"images_{place}" for place in range(count)]
 
 
-def save_onnx(program: ExportedProgram, inputs: int, path: Path) -> None:
-    """Convert and write the program, without its notes of the source files."""
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> None:
+    """Convert and write the program, without needless work where that can be taken out."""
+    module = program.module()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are of torch's own internals
-            converted = torch.onnx.export(
-                program, input_names=input_names(inputs), output_names=OUTPUTS, verbose=False
-            )
+        if simple := RewriteCheck(module, *examples).faithful(lambda: simplified(module)):
+            program = exported(simple, examples)
+        content = to_onnx(program, input_names(len(examples)), OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         cause = first_line(error.__cause__ or error)
         raise UserError(f"This detector has no ONNX form: {cause} {_remedy()}") from error
-    assert converted is not None
-    ClearMetadataAndDocStringPass()(converted.model)
-    converted.save(path, external_data=False)
+    path.write_bytes(content)
 
 
-def load_onnx(path: Path) -> Callable[..., tuple[Tensor, ...]]:
+def load_onnx(path: Path) -> Runnable:
     """The file running in onnxruntime, called as the torch program is."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = Session(path.read_bytes(), OUTPUTS)
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session.started()
     except Exception as error:  # its exceptions have no common base
         raise UserError(f"onnxruntime cannot run this: {first_line(error)} {_remedy()}") from error
-
-    def run(*images: Tensor) -> tuple[Tensor, ...]:
-        arrays: list[Any] = [each.contiguous().numpy() for each in images]
-        feed = dict(zip(input_names(len(images)), arrays, strict=True))
-        return tuple(map(torch.from_numpy, session.run(OUTPUTS, feed)))
-
-    return run
+    return session

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
+from pipeline.device import in_bfloat16
+from pipeline.models.engines.exported import exported
+from pipeline.models.engines.folding import faithfully_folded
 from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network, probe_images, takes_channels_last
 from pipeline.scoring.outputs import by_backbone
@@ -32,9 +35,12 @@ class Backbone(nn.Module):
         heads: Sequence[tuple[Tensor, Tensor]],
         places: Sequence[int],
         channels_last: bool,
+        bfloat16: bool,
     ) -> None:
         super().__init__()
-        self.network, self.channels_last = network, channels_last
+        self.network, self.channels_last, self.mixed = network, channels_last, bfloat16
+        # Folding changes what bfloat16 rounds, so the network is folded as it was for scoring.
+        self.folded = faithfully_folded(network) if bfloat16 else None
         self.places = list(places)
         """Where its members stand among the detector's: the network's own, then each head's."""
         self.weights = nn.ParameterList(weight.float().clone() for weight, _ in heads)
@@ -43,14 +49,20 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Outputs:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         # A copy, since a network may write to its input.
-        logits, features = self.network(images.clone(memory_format=layout))
+        images = images.clone(memory_format=layout)
+        with in_bfloat16(images.device, self.mixed):
+            logits, features = (self.folded or self.network)(images)
+        if self.mixed:
+            logits, features = logits.float(), features.float()
         heads = zip(self.weights, self.biases, strict=True)
         others = [nn.functional.linear(features, weight, bias) for weight, bias in heads]
         twins = [logits] * (len(self.places) - len(others))
         return [(each, features) for each in (*twins, *others)]
 
 
-def load_backbones(files: Files, run: str, members: Sequence[Member]) -> list[Backbone]:
+def load_backbones(
+    files: Files, run: str, members: Sequence[Member], bfloat16: bool
+) -> list[Backbone]:
     """Stored members, grouped as scoring groups them. Weights that several share are held once."""
     numbers = [member.member for member in members]
     bodies: dict[tuple[str, ...], nn.Module] = {}
@@ -64,7 +76,9 @@ def load_backbones(files: Files, run: str, members: Sequence[Member]) -> list[Ba
         # The layout only speeds up convolutions, so a transformer is spared the trial pass.
         convolutions = sum(isinstance(each, nn.Conv2d) for each in network.modules())
         fast = convolutions > 1 and takes_channels_last(network.body, network.spec.preprocess)
-        backbones.append(Backbone(network, [each for each in heads if each], places, fast))
+        backbones.append(
+            Backbone(network, [each for each in heads if each], places, fast, bfloat16)
+        )
     return backbones
 
 
@@ -80,6 +94,10 @@ class Networks(nn.Module):
         )
         self._input_of = [self.inputs.index(each.network.spec.preprocess) for each in backbones]
         self.eval().requires_grad_(False)
+
+    def examples(self) -> tuple[Tensor, ...]:
+        """A batch of made-up images for each input."""
+        return tuple(probe_images(each, 3) for each in self.inputs)
 
     def input_places(self) -> list[int]:
         """For each member, which of the inputs it takes."""
@@ -128,12 +146,8 @@ def traced(program: Program) -> torch.export.ExportedProgram:
 
     The score must have run before: it derives that state at its first use, which tracing cannot.
     """
-    examples = tuple(probe_images(each, 3) for each in program.networks.inputs)
-    batch = torch.export.Dim("batch", min=1)
     try:
-        return torch.export.export(
-            program, examples, dynamic_shapes={"images": ({0: batch},) * len(examples)}
-        )
+        return exported(program, program.networks.examples())
     except Exception as error:  # tracing runs the user's own code, which may raise anything
         raise UserError(
             f"torch.export cannot trace this detector: {first_line(error)} Networks and custom "

@@ -7,7 +7,7 @@ score's fitted state have no such limit.
 import math
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,19 +17,26 @@ from torch import Tensor
 
 from pipeline.bundles.checks import relative_difference, within_rounding
 from pipeline.bundles.edits import AsExported, Shape
-from pipeline.bundles.manifest import PROGRAM, REBUILD, REMEDY, TENSORS, Manifest, Record, intact
+from pipeline.bundles.manifest import (
+    PROGRAM,
+    REBUILD,
+    REMEDY,
+    TENSORS,
+    Manifest,
+    Precision,
+    Record,
+    intact,
+)
 from pipeline.bundles.program import Backbone, Networks, first_line
 from pipeline.bundles.tensors import InProgram, load_tensors, save_tensors
 from pipeline.models.architectures import KEPT_CONFIG
+from pipeline.models.engines.check import Runnable
 from pipeline.models.members import build_network, kept_files
 from pipeline.models.spec import NetworkSpec
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.scoring.portable import restored_scorer
 from store.db.files import delete
 from store.errors import UserError
-
-Runnable = Callable[..., Sequence[Tensor]]
-"""From a batch for each preprocessing to the predictions, the scores, and perhaps more."""
 
 
 class Probe(Record):
@@ -40,19 +47,24 @@ class Probe(Record):
     scores: list[float]
     spread: float
     """Of the calibration scores, to which the tolerance is relative."""
+    precision: Precision = "float32"
 
     @classmethod
-    def of(cls, program: Runnable, shapes: list[Shape], spread: float) -> Self:
-        predictions, scores, *_ = program(*map(_patterns, shapes))
+    def of(cls, program: Runnable, exported: AsExported, spread: float) -> Self:
+        predictions, scores, *_ = program(*map(_patterns, exported.shapes))
         return cls(
-            shapes=shapes, predictions=predictions.tolist(), scores=scores.tolist(), spread=spread
+            shapes=exported.shapes,
+            predictions=predictions.tolist(),
+            scores=scores.tolist(),
+            spread=spread,
+            precision=exported.precision,
         )
 
     def check(self, program: Runnable) -> None:
         """Raise ValueError unless a program repeats the results."""
         predictions, scores, *_ = program(*map(_patterns, self.shapes))
         expected = torch.tensor(self.scores, dtype=torch.float64)
-        if not within_rounding(scores, expected, self.spread):
+        if not within_rounding(scores, expected, self.spread, self.precision):
             share = relative_difference(scores, expected, self.spread)
             raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
         if predictions.tolist() != self.predictions:
@@ -159,7 +171,7 @@ def keep_parts(
             score=description,
             in_program=in_program,
             code=sorted(path.as_posix() for path in code),
-            probe=Probe.of(program, exported.shapes, spread),
+            probe=Probe.of(program, exported, spread),
         )
         # Through JSON, as a rebuild will get them.
         written = Parts.model_validate_json(parts.model_dump_json())
@@ -209,7 +221,8 @@ def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
             for head in range(len(kept.places) - 1)
             if f"head.{place}.{head}.weight" in tensors
         ]
-        backbones.append(Backbone(network, heads, kept.places, kept.channels_last))
+        bfloat16 = parts.probe.precision == "bfloat16"
+        backbones.append(Backbone(network, heads, kept.places, kept.channels_last, bfloat16))
     networks, score = Networks(backbones).to(device), restored_scorer(parts.score, tensors, folder)
 
     def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,6 +21,7 @@ def rescore(
     drop_score: Annotated[
         list[str] | None, options.flag("Remove a custom or opt-in score.")
     ] = None,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     db: options.Database = options.DEFAULT_DATABASE,
     **settings: Any,
@@ -33,6 +34,7 @@ def rescore(
             custom_score=custom_score,
             custom_setting=custom_setting,
             drop_score=drop_score,
+            device=device,
             overwrite=overwrite,
             **settings,
         )

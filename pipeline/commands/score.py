@@ -56,6 +56,12 @@ def score(
         int | None, typer.Option(min=1, help="Default: to suit the device.", rich_help_panel=_SPEED)
     ] = None,
     compiled: options.Compiled = False,
+    engine: Annotated[
+        str,
+        flag(
+            "Try the CPU's engines before long jobs (auto), all (fastest) or none (quick).", _SPEED
+        ),
+    ] = "auto",
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     db: options.Database = options.DEFAULT_DATABASE,
@@ -84,6 +90,7 @@ def score(
             precision=precision,
             batch_size=batch_size,
             compile=compiled,
+            engine=engine,
             device=device,
             overwrite=overwrite,
             **settings,

@@ -1,12 +1,8 @@
-"""Decoding batches: each image once for all members, ahead of the computation."""
+"""Decoding batches: each image once for all members."""
 
 import hashlib
-import os
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.normalisation import is_normalised_otherwise, looks_raw
+from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.data.source import Indices, Pixels, Source
 from store.errors import UserError
@@ -161,24 +158,8 @@ def in_batches(start: int, stop: int, size: int) -> Iterator[Indices]:
         yield np.arange(first, min(first + size, stop), dtype=np.int64)
 
 
-def cores() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def prefetch(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None = None
-) -> Iterator[Result]:
-    """`map(work, jobs)` in order, on threads that run a bounded number of jobs ahead."""
-    workers = workers or min(cores(), 16)
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for job in jobs:
-            pending.append(pool.submit(copy_context().run, work, job))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def decoded_ahead(
+    work: Callable[[Job], Result], jobs: Iterable[Job], source: Source
+) -> Generator[Result, None, None]:
+    """`map(work, jobs)` for work that decodes all of a source, with the cores working ahead."""
+    return prefetch_in_processes(work, jobs, source.forkable and len(source) >= MANY_IMAGES)

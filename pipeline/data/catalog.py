@@ -43,6 +43,7 @@ class Catalog(ABC):
     fixed_inputs: FixedInputs | None = None
     original: Callable[[int], Image | None] | None = None
     hides_originals = False
+    forkable = True
     labels_file: str | None = None
 
     is_deep = False

@@ -142,6 +142,7 @@ class _Selection(Source):
         self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
         self.hides_originals = catalog.hides_originals
+        self.forkable = catalog.forkable and catalog.original is None
         if (original := catalog.original) is not None:
             self.original = lambda index: original(int(chosen[index]))
         self.labels = None if catalog.labels is None else catalog.labels[chosen]

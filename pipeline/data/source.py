@@ -76,6 +76,9 @@ class Source(ABC):
     hides_originals = False
     """Whether the samples may have been transformed, from pictures that cannot be had."""
 
+    forkable = False
+    """Whether a forked process can read it, since that takes only Pillow and NumPy."""
+
     labels_file: str | None = None
     """The table among a folder's images that gave the labels, though nobody asked for it."""
 

@@ -1,7 +1,7 @@
 """An experiment's TOML file, read into the jobs that it stands for."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +22,7 @@ from store.records import Role
 from store.wording import option
 
 SHIPPED = Path(__file__).with_name("files")
+_EARLIER_ARMS = Path(__file__).with_name("earlier_arms.toml")
 
 
 class _Datasets(Settings):
@@ -48,6 +49,8 @@ class Repeat:
     run: str
     arm: str
     settings: Mapping[str, Any]
+    earlier: Mapping[str, Any] | None = None
+    """Its settings in an earlier release, if it is shipped and they have changed."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,6 @@ class Definition:
     requests: list[Request[DataRef]]
     scores: Mapping[str, Any]
     missing: list[Missing]
-    shipped: bool
 
 
 def find_definition(name: str) -> Path:
@@ -90,7 +92,10 @@ def read_definition(
             if name not in defaults:
                 raise unknown("setting", name, defaults, "[scores] takes no files.")
         ScoreSettings.parse(scores)
-        return Definition(file.name, list(_repeats(file, root)), requests, scores, missing, shipped)
+        repeats = list(_repeats(file, root))
+        if shipped:
+            repeats = _with_earlier(repeats, file, root)
+        return Definition(file.name, repeats, requests, scores, missing)
     except UserError as error:
         raise UserError(f"In {path.name}, with data under {root}: {error}") from error
 
@@ -118,6 +123,16 @@ def _repeats(file: _File, root: Path) -> Iterator[Repeat]:
             run = earlier[arm] = f"{file.name}/{arm}/{seed}"
             check_name("run", run)
             yield Repeat(run, arm, settings | {"seed": seed})
+
+
+def _with_earlier(repeats: list[Repeat], file: _File, root: Path) -> list[Repeat]:
+    """A user's own file changes only when they change it, but a shipped one with a release."""
+    arms = read_toml(_EARLIER_ARMS).get(file.name, {})
+    earlier = _repeats(file.model_copy(update={"arms": file.arms | arms}), root)
+    return [
+        replace(now, earlier=then.settings) if now.arm in arms else now
+        for now, then in zip(repeats, earlier, strict=True)
+    ]
 
 
 def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[DataRef]], list[Missing]]:

@@ -1,6 +1,6 @@
 """Training and scoring every run of an experiment. Finished work is never redone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.data.classes import match_labels
 from pipeline.device import Compute
@@ -12,13 +12,14 @@ from pipeline.runs import remove_datasets
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import Changes, ScoreJob
 from pipeline.training.chains import TrainCompute
+from pipeline.training.config import was_begun_as
 from pipeline.training.data import open_training_data
 from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import DivergedError
 from pipeline.training.recipe import Wanted
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files
-from store.db.reader import Store, find_run
+from store.db.reader import Store
 from store.errors import UserError, listed
 from store.wording import command, option
 
@@ -72,18 +73,18 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
 def _train(
     job: ExperimentJob, repeat: Repeat, files: Files, world: World, progress: Progress
 ) -> None:
-    # The user's own file changes only when they change it, but a shipped one with a release.
-    if job.definition.shipped and repeat.settings.get("scaled_output") and not job.overwrite:
-        stored = world.agree(lambda: find_run(files.database, repeat.run))
-        if stored and stored.method == "bayes-oe" and not stored.config.get("scaled_output"):
+    wanted = Wanted(repeat.settings, skip_unreadable=job.skip_unreadable)
+    if repeat.earlier and not job.overwrite:
+        earlier = replace(wanted, settings=repeat.earlier)
+        if world.agree(lambda: was_begun_as(earlier, repeat.run, files)):
+            wanted = earlier
             progress.note(
-                f"{repeat.run} is kept in the unscaled form that it was trained in. "
-                f"{option('overwrite', True)} trains it in the scaled one."
+                f"{repeat.run} keeps the settings of the release that began it. "
+                f"{option('overwrite', True)} trains it with today's."
             )
-            return
     training = TrainJob(
         repeat.run,
-        Wanted(repeat.settings, skip_unreadable=job.skip_unreadable),
+        wanted,
         TrainCompute(job.compute.device, job.compute.compiled),
         job.overwrite,
         job.definition.name,

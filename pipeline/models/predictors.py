@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
-from pipeline.models.engine import Engine, choose_engine
+from pipeline.models.engines.choice import Workload, choose_engine
+from pipeline.models.engines.protocol import Engine
 from pipeline.models.members import load_network, member_head
 from store.db.files import Files
 from store.records import Member
@@ -30,6 +31,9 @@ class Predictor(Protocol):
     @property
     def thread_safe(self) -> bool:
         """Whether several threads may call it at once."""
+
+    @property
+    def batch_size(self) -> int: ...
 
     def __call__(self, images: Tensor) -> dict[Output, Tensor]:
         """Outputs with one row an image, from (N, C, H, W) network inputs on the device.
@@ -66,6 +70,7 @@ class BackbonePredictor:
         other_heads: Sequence[LinearHead] = (),
     ) -> None:
         self.preprocess, self.thread_safe = preprocess, engine.thread_safe
+        self.batch_size = engine.batch_size
         self._engine, self._other_heads = engine, other_heads
 
     def __call__(self, images: Tensor) -> dict[Output, Tensor]:
@@ -77,11 +82,10 @@ class BackbonePredictor:
 
 
 def load_predictor(
-    files: Files, run: str, members: Sequence[Member], compute: Compute, bfloat16: bool
+    work: Workload, others: Sequence[Member], compute: Compute, bfloat16: bool
 ) -> Predictor:
-    """The predictor of stored members that share a backbone, or of a single member."""
-    first, *others = members
-    network = load_network(files, run, first)
-    heads = [LinearHead(files, run, each).to(compute.device) for each in others]
-    engine = choose_engine(network, compute, bfloat16)
+    """The predictor of a stored member, and of any `others` that share its backbone."""
+    network = load_network(work.files, work.run, work.member)
+    heads = [LinearHead(work.files, work.run, each).to(compute.device) for each in others]
+    engine = choose_engine(network, compute, bfloat16, work)
     return BackbonePredictor(network.spec.preprocess, engine, heads)

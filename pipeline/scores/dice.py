@@ -35,7 +35,7 @@ def sparse_head(fit: Fit, head: Head, dice_percentile: float) -> SparseHead:
     import numpy as np
 
     contributions = head.weight * fit.mean
-    kept = contributions > float(np.percentile(contributions.numpy(), dice_percentile))
+    kept = contributions > float(np.percentile(contributions.cpu().numpy(), dice_percentile))
     if not kept.any():
         raise InapplicableError("It drops every weight. Lower the setting dice_percentile.")
     return SparseHead(head.weight * kept, head.bias)

@@ -73,7 +73,7 @@ def gather(
         start, least = start + len(features), min(least, float(features.min()))
         parts = _sums(features, labels, classes)
         sums = {name: sums[name].add_(part) if sums else part for name, part in parts.items()}
-    return sums | {"bank": bank, "least": torch.tensor(least)}
+    return sums | {"bank": bank, "least": bank.new_tensor(least)}
 
 
 class Moments:
@@ -129,11 +129,13 @@ class Fit:
         import torch
 
         labels = self.bank_labels
-        classes = torch.zeros(len(self.bank), dtype=torch.int64) if labels is None else labels
+        classes = (
+            self.bank.new_zeros(len(self.bank), dtype=torch.int64) if labels is None else labels
+        )
         order = classes.argsort(stable=True)
         for fold in range(min(FOLDS, len(order))):
             rows = order[fold::FOLDS]
-            kept = torch.ones(len(order), dtype=torch.bool).index_fill(0, rows, False)
+            kept = torch.ones_like(order, dtype=torch.bool).index_fill(0, rows, False)
             removed = _sums(self.bank[rows], classes[rows], self.classes)
             sums = {name: self._sums[name] - part for name, part in removed.items()}
             rest = {**self._sums, **sums, "bank": self.bank[kept]}

@@ -71,10 +71,11 @@ def _shrunk(within: Tensor, fit: Fit, norm: bool) -> Tensor:
     import torch
 
     moments = fit.unit if norm else fit.raw
-    target = within.diagonal().mean() * torch.eye(fit.width, dtype=within.dtype)
+    identity = torch.eye(fit.width, dtype=within.dtype, device=within.device)
+    target = within.diagonal().mean() * identity
     if fit.samples - int((moments.counts > 0).sum()) < 2:
         # Too few deviations from the class means to show any shape, or even a size.
-        return moments.about(moments.mean).diagonal().mean() * torch.eye(fit.width).double()
+        return moments.about(moments.mean).diagonal().mean() * identity
     h = unit(fit.bank.double()) if norm else fit.bank.double()
     deviations = h - moments.sums[fit.bank_labels] / moments.counts[fit.bank_labels, None]
     fourth = deviations.square().sum(-1).square().mean()

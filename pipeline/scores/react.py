@@ -33,7 +33,8 @@ def clipping(fit: Fit, react_percentile: float) -> Clipping:
     """Where to clip the features."""
     import numpy as np
 
-    return Clipping(fit.mean.new_tensor(float(np.percentile(fit.bank.numpy(), react_percentile))))
+    ceiling = np.percentile(fit.bank.cpu().numpy(), react_percentile)
+    return Clipping(fit.mean.new_tensor(float(ceiling)))
 
 
 @member_score(

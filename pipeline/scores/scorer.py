@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.device import CPU
 from pipeline.scores.declaration import (
     INPUTS,
     Fitted,
@@ -32,13 +33,13 @@ def prepared(logits: Tensor, temperature: float) -> Tensor:
 
 
 class Scorer:
-    """Turns one member's logits and features into scores, on the CPU in float64.
+    """Turns one member's logits and features into scores, in float64 on a device.
 
     Fitted state is derived at its first use. Subclasses say where `fit` and `head` come from.
     """
 
-    def __init__(self, settings: ScoreSettings, member: Member) -> None:
-        self.settings, self.member = settings, member
+    def __init__(self, settings: ScoreSettings, member: Member, device: torch.device = CPU) -> None:
+        self.settings, self.member, self.device = settings, member, device
         self.scores = {n: each for n, each in settings.built_in.items() if each.level == "member"}
         self._states: dict[Fitted, Any] = {}
 
@@ -59,7 +60,7 @@ class Scorer:
     ) -> Callable[[Score], Tensor]:
         """Gives any score of these raw outputs. Each is computed once, unless it is `known`.
 
-        The values of perturbations must be known.
+        The values of perturbations must be known. All tensors are on the scorer's device.
         """
         inputs = {"logits": prepared(logits, self.settings.temperature)}
         if features is not None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.classes import Labels
+from pipeline.device import CPU
 from pipeline.scores.declaration import InapplicableError, Score, Step
 from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
@@ -102,7 +103,7 @@ class Derivation:
 
     def score_member(self, scorer: MemberScorer) -> None:
         """Every score of one member that applies to it."""
-        member = scorer.member
+        member, device = scorer.member, scorer.device
         left_out = {n: why for n, score in scorer.scores.items() if (why := scorer.obstacle(score))}
         wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
         needs = {need for score in wanted.values() for need in score.needs}
@@ -114,20 +115,24 @@ class Derivation:
         }
         given = perturbed | self._of_same_features(scorer)
         with write_columns(self._of(member), self.outputs.samples) as columns:
-            for rows, (logits, *features) in self._chunks(outputs, "fit" in needs):
-                known = {step: torch.tensor(values[rows]) for step, values in given.items()}
+            for rows, (logits, *features) in self._chunks(outputs, "fit" in needs, device):
+                known = {step: torch.tensor(v[rows], device=device) for step, v in given.items()}
                 batch, chunk = scorer.batch(logits, features[0] if features else None, known), {}
                 for name, score in list(wanted.items()):
                     try:
-                        chunk[name] = batch(score).numpy()
+                        chunk[name] = batch(score).cpu().numpy()
                     except InapplicableError as why:
                         left_out[name] = f"For member {member.member}: {why}"
                         del wanted[name]
                 columns.append(chunk)
             _, first = next(self._chunks(outputs))
             logits, moved = rounding.disturbed(member, *first)
-            known = {step: torch.tensor(v[: len(logits)]) for step, v in perturbed.items()}
-            batch = scorer.batch(logits, moved, known)
+            known = {
+                step: torch.tensor(v[: len(logits)], device=device) for step, v in perturbed.items()
+            }
+            batch = scorer.batch(
+                logits.to(device), None if moved is None else moved.to(device), known
+            )
             findings = MemberFindings(
                 left_out,
                 {name: text for name, score in wanted.items() if (text := scorer.detail(score))},
@@ -229,14 +234,16 @@ class Derivation:
         return DatasetRows(None, scores, predictions, confidences, errors)
 
     def _chunks(
-        self, wanted: Sequence[tuple[Member, str]], fitted: bool = False
+        self, wanted: Sequence[tuple[Member, str]], fitted: bool = False, device: torch.device = CPU
     ) -> Iterator[tuple[slice, list[Tensor]]]:
-        """Rows of the outputs, few enough that the arithmetic on them stays in the cache."""
+        """Rows of the outputs, on a device. For the CPU, few enough to stay in its cache."""
         for shard in self.outputs.shards:
             start, stop = self.outputs.span(shard)
             arrays = [torch.from_numpy(self.outputs.read(m, shard, kind)) for m, kind in wanted]
             size = max(16, _CHUNK_VALUES // arrays[0].shape[1])
             size = min(size, _FITTED_ROWS) if fitted else size
+            if device.type != "cpu":
+                arrays, size = [array.to(device) for array in arrays], stop - start
             for first in range(0, stop - start, size):
                 rows = slice(start + first, min(start + first + size, stop))
                 yield rows, [array[first : first + size] for array in arrays]

@@ -67,7 +67,7 @@ def damaged_state(fit_folder: Path) -> list[Path]:
 
 def keep_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     """Write an .npz file, which keeps each tensor's layout. A read-only store goes without."""
-    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+    arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     try:
         with whole_file(path) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)

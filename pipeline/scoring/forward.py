@@ -14,7 +14,8 @@ import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
-from pipeline.device import Compute, warn_of_slow_bfloat16
+from pipeline.device import Compute, tell_of_bfloat16, warn_of_slow_bfloat16
+from pipeline.models.engines.choice import Workload, forget_other_members
 from pipeline.models.predictors import LinearHead, Output, load_predictor
 from pipeline.progress import Progress
 from pipeline.ranks import World
@@ -98,6 +99,8 @@ def forward(
         distinct.setdefault(member.digest, member)
     groups = by_backbone(list(distinct.values()))
     shards, heads = world.agree(lambda: _missing(groups, passes))
+    if world.first:
+        forget_other_members(files, run.run, run.members)
     timing, total = _Timing(), _Timing()
     if mine := world.share(shards):
         _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
@@ -144,14 +147,17 @@ def _run_networks(
     bfloat16 = passes[0].outputs.precision == "bfloat16"
     if bfloat16:
         warn_of_slow_bfloat16(compute.device, progress)
-    predictors = {
-        place: BatchedPredictor(
-            load_predictor(files, run, groups[place], compute, bfloat16), compute
-        )
-        for place in sorted({place for each in missing for place in each.backbones})
-    }
-    size = load_size(list(predictors.values()), compute.device)
     spans = [passes[each.target].outputs.span(each.shard) for each in missing]
+    images: Counter[int] = Counter()
+    for each, (start, stop) in zip(missing, spans, strict=True):
+        images.update(dict.fromkeys(each.backbones, stop - start))
+    predictors = {}
+    for place, count in sorted(images.items()):
+        first, *others = groups[place]
+        work = Workload(files, run, first, count, progress)
+        predictor = load_predictor(work, others, compute, bfloat16)
+        predictors[place] = BatchedPredictor(predictor, compute.device)
+    size, started = load_size(list(predictors.values()), compute.device), time.perf_counter()
 
     def batches(each: _MissingShard, span: tuple[int, int]) -> Iterator[BatchRequest]:
         target, needed = passes[each.target], [predictors[place] for place in each.backbones]
@@ -176,6 +182,8 @@ def _run_networks(
                 seconds = sum(part.seconds[turn] for part in parts)
                 for member in members:
                     timing.add(member.digest, seconds / len(members), stop - start)
+    if not bfloat16:
+        tell_of_bfloat16(compute.device, time.perf_counter() - started, progress)
 
 
 def _run_heads(

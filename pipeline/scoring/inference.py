@@ -2,23 +2,25 @@
 
 import time
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from pipeline.data.batches import Batch, load_batch, prefetch
+from pipeline.data.batches import Batch, load_batch
+from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.data.source import Indices, Source
-from pipeline.device import Compute, out_of_memory, to_device, without_tf32
-from pipeline.models.engine import batch_size_of
+from pipeline.device import out_of_memory, pinned, use_device, without_tf32
+from pipeline.models.engines.protocol import sharing_cores
 from pipeline.models.network import Normalise
 from pipeline.models.predictors import Output, Predictor
 from pipeline.scoring.outputs import Array
 from pipeline.scoring.thumbnails import make_thumbnails
 from store.errors import UserError
 from store.wording import option
-
-_MOST_WORKERS = 8
 
 
 class BatchedPredictor:
@@ -27,11 +29,11 @@ class BatchedPredictor:
     It feeds the predictor normalised batches, and halves them when memory runs out.
     """
 
-    def __init__(self, predictor: Predictor, compute: Compute) -> None:
+    def __init__(self, predictor: Predictor, device: torch.device) -> None:
         self.predictor = predictor
-        self.batch_size = batch_size_of(predictor.preprocess, compute)
-        self._device = compute.device
-        self._normalise = Normalise(predictor.preprocess).to(compute.device)
+        self.batch_size = predictor.batch_size
+        self._device = device
+        self._normalise = Normalise(predictor.preprocess).to(device)
 
     def __call__(self, pixels: Tensor) -> dict[Output, Array]:
         while True:
@@ -82,6 +84,10 @@ class BatchResult:
     seconds: list[float]
 
 
+_Staged = tuple[BatchRequest, BatchResult, dict[int, Tensor]]
+"""With each distinct array of pixels as a tensor, by the array's id."""
+
+
 def load_size(predictors: Sequence[BatchedPredictor], device: torch.device) -> int:
     """How many images to decode at a time: on the CPU, a few small batches of a member in a row."""
     size = min(each.batch_size for each in predictors)
@@ -91,38 +97,53 @@ def load_size(predictors: Sequence[BatchedPredictor], device: torch.device) -> i
 def infer(
     requests: Iterable[BatchRequest], predictors: Sequence[BatchedPredictor], device: torch.device
 ) -> Generator[BatchResult, None, None]:
-    """The result of each batch, in order. `predictors` are all that the requests will use.
+    """The result of each batch, in order. `predictors` are all that the requests will use."""
 
-    Where they allow it, each core takes whole batches, which beats splitting every layer.
-    """
-    threads = torch.get_num_threads()
-    thread_safe = all(each.predictor.thread_safe for each in predictors)
-    workers = min(threads, _MOST_WORKERS) if thread_safe else 1
-
-    def compute(decoded: tuple[BatchRequest, BatchResult]) -> BatchResult:
+    def stage(decoded: tuple[BatchRequest, BatchResult]) -> _Staged:
         request, result = decoded
-        torch.set_num_threads(threads // workers)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        use_device(device)
         distinct = {id(pixels): pixels for pixels in result.batch.pixels}
-        on_device = {which: to_device(pixels, device) for which, pixels in distinct.items()}
+        return request, result, {which: pinned(each, device) for which, each in distinct.items()}
+
+    def compute(staged: _Staged) -> BatchResult:
+        request, result, tensors = staged
+        cores.take_share()
+        use_device(device)
+        on_device = {
+            n: each.to(device, non_blocking=device.type == "cuda") for n, each in tensors.items()
+        }
         for predictor, pixels in zip(request.predictors, result.batch.pixels, strict=True):
             started = time.perf_counter()
             result.outputs.append(predictor(on_device[id(pixels)]))
-            result.seconds.append((time.perf_counter() - started) / workers)
+            result.seconds.append((time.perf_counter() - started) / cores.workers)
         return result
 
-    try:
-        with without_tf32():
-            yield from prefetch(compute, prefetch(_decode, requests), workers)
-    finally:
-        torch.set_num_threads(threads)
+    thread_safe = all(each.predictor.thread_safe for each in predictors)
+    with sharing_cores(thread_safe) as cores, without_tf32(), closing(_decoded(requests)) as ready:
+        # Pinning is a copy, which a thread of its own makes while the GPU has the batch before.
+        staged = prefetch(stage, ready, 1) if device.type == "cuda" else map(stage, ready)
+        yield from prefetch(compute, staged, cores.workers)
 
 
-def _decode(request: BatchRequest) -> tuple[BatchRequest, BatchResult]:
+def _decoded(
+    requests: Iterable[BatchRequest],
+) -> Generator[tuple[BatchRequest, BatchResult], None, None]:
+    for forkable, group in groupby(requests, lambda each: each.source.forkable):
+        # The processes are forked with this list, so they need only be told a place in it.
+        alike = list(group)
+        many = sum(len(each.indices) for each in alike) >= MANY_IMAGES
+        decode = partial(_decode, alike)
+        with closing(
+            prefetch_in_processes(decode, range(len(alike)), forkable and many)
+        ) as results:
+            yield from zip(alike, results, strict=True)
+
+
+def _decode(requests: Sequence[BatchRequest], place: int) -> BatchResult:
+    request = requests[place]
     preprocesses = [each.predictor.preprocess for each in request.predictors]
     batch = load_batch(request.source, request.indices, preprocesses)
     jpegs: Sequence[bytes | None] = [None] * len(request.indices)
     if request.thumbnails:
         jpegs = make_thumbnails(batch.pixels[0], request.source, preprocesses[0])
-    return request, BatchResult(batch, jpegs, [], [])
+    return BatchResult(batch, jpegs, [], [])

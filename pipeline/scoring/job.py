@@ -129,7 +129,7 @@ def _score(
         for each in plan.run.members
     ]
     run = replace(with_settings(plan.run, in_training=counts), members=members)
-    return update_results(files, run, plan.datasets, world, progress)
+    return update_results(files, run, plan.datasets, world, progress, device=compute.device)
 
 
 def _check_has_networks(run: RunRecord) -> None:

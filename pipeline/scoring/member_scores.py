@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.device import CPU, float64_device
 from pipeline.models.members import member_head
 from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
 from pipeline.scores.fit import Fit, Head, gather
@@ -91,6 +92,8 @@ class MemberScorer(Scorer):
         member: Its member.
         sibling: The scorer of an earlier member on the same backbone, whose fit is then shared.
         only: The one score that is wanted. No other custom one is loaded, and nothing written.
+        device: Where to fit and to score. A run with custom scores, which may use NumPy, stays
+            on the CPU.
     """
 
     def __init__(
@@ -100,8 +103,10 @@ class MemberScorer(Scorer):
         member: Member,
         sibling: "MemberScorer | None" = None,
         only: str | None = None,
+        device: torch.device = CPU,
     ) -> None:
-        super().__init__(ScoreSettings.model_validate(run.scoring), member)
+        settings = ScoreSettings.model_validate(run.scoring)
+        super().__init__(settings, member, CPU if settings.custom else float64_device(device))
         self._files, self._run, self._sibling, self._keep = files, run, sibling, only is None
         self.sibling = sibling.member if sibling else None
         for name, custom in self.settings.custom.items():
@@ -144,7 +149,8 @@ class MemberScorer(Scorer):
 
     @cached_property
     def head(self) -> Head:
-        return stored_head(self._files, self._run, self.member)
+        head = stored_head(self._files, self._run, self.member)
+        return Head(head.weight.to(self.device), head.bias.to(self.device))
 
     @cached_property
     def fit(self) -> Fit:
@@ -153,18 +159,18 @@ class MemberScorer(Scorer):
         data = self._fit_data
         labels = None
         if data.labels:
-            labels = torch.from_numpy(read_fit_labels(self._files, data))
+            labels = torch.from_numpy(read_fit_labels(self._files, data)).to(self.device)
         path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
         sums = read_tensors(path) or read_first_sums(path.with_suffix(".safetensors"))
         if sums is None:
             sums = self._gathered(labels)
             if self._keep:
                 keep_tensors(sums, path)
-        return Fit.gathered(sums, labels)
+        return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         values = read_perturbed(self._fit_outputs, self.member, step, self.settings, of_fit=True)
-        return torch.from_numpy(values)
+        return torch.from_numpy(values).to(self.device)
 
     def _derive(self, step: Fitted) -> Any:
         for name in self.settings.custom.keys() & self.scores.keys():
@@ -183,7 +189,7 @@ class MemberScorer(Scorer):
         path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
         if tensors := read_tensors(path):
             # Copies, since arithmetic may round otherwise on memory that torch did not align.
-            return step.state(**{name: tensor.clone() for name, tensor in tensors.items()})
+            return step.state(**{n: each.to(self.device, copy=True) for n, each in tensors.items()})
         state = super()._derive(step)
         if self._keep:
             keep_tensors(state._asdict(), path)
@@ -230,8 +236,8 @@ class MemberScorer(Scorer):
         classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
         shards = (
             (
-                torch.from_numpy(outputs.read(self.member, shard, "features")),
-                classes[slice(*outputs.span(shard))],
+                torch.from_numpy(outputs.read(self.member, shard, "features")).to(self.device),
+                classes[slice(*outputs.span(shard))].to(self.device),
             )
             for shard in outputs.shards
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipeline.data.source import Indices, Source
 from pipeline.device import Compute, out_of_memory
+from pipeline.models.engines.protocol import batch_size_of
 from pipeline.models.members import load_network
 from pipeline.models.network import takes_channels_last
 from pipeline.models.predictors import Output
@@ -50,7 +51,8 @@ class Perturber:
         self._network = network.to(compute.device)
         std = self.preprocess.std[: 1 if self.preprocess.grey else 3]
         self._std = torch.tensor(std, device=compute.device).view(-1, 1, 1)
-        self._batched = BatchedPredictor(self, compute)
+        self.batch_size = batch_size_of(self.preprocess, compute)
+        self._batched = BatchedPredictor(self, compute.device)
         self._wanted: tuple[Perturbation, ScoreSettings]
 
     def values(

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
+import torch
 
+from pipeline.device import CPU
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import publishing
-from pipeline.scoring.damage.rebuilt import with_published_scores
+from pipeline.scoring.damage.rebuilt import mark_rebuilt, with_published_scores
 from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
@@ -38,6 +40,7 @@ def update_results(
     world: World,
     progress: Progress,
     fresh: bool = False,
+    device: torch.device = CPU,
 ) -> list[str]:
     """Publish the run and those datasets that differ from the store's, and return their names.
 
@@ -50,8 +53,11 @@ def update_results(
     outdated = [updates[name] for name in names]
     # Datasets of the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
-    derive_all(files, run, list(derivations.values()), world, progress)
+    derive_all(files, run, list(derivations.values()), world, progress, device)
     if world.first:
+        if outdated and device.type != "cpu":
+            # A GPU's scores differ from the CPU's by rounding, which is to cost no threshold.
+            mark_rebuilt(files, run.run)
         if outdated or fresh or run != find_run(files.database, run.run):
             _publish(files, run, outdated, fresh, progress)
         # Of every dataset, since a command may have been killed just after it published.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.data.classes import Labels
+from pipeline.device import CPU
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.scores.fit import Head
@@ -112,7 +113,12 @@ def recipe(run: RunRecord, labels: Labels | None) -> str:
 
 
 def derive_all(
-    files: Files, run: RunRecord, derivations: list[Derivation], world: World, progress: Progress
+    files: Files,
+    run: RunRecord,
+    derivations: list[Derivation],
+    world: World,
+    progress: Progress,
+    device: torch.device = CPU,
 ) -> None:
     """Compute the scores of some datasets, shared out among the ranks."""
     if not derivations:
@@ -128,7 +134,7 @@ def derive_all(
         for group in groups:
             first = None
             for member in group:
-                scorer = MemberScorer(files, run, member, first)
+                scorer = MemberScorer(files, run, member, first, device=device)
                 first = first or scorer
                 for derivation in derivations:
                     if not derivation.has_member(member):

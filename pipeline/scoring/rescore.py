@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
+from pipeline.device import CPU
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
@@ -29,6 +32,7 @@ class RescoreJob:
     changes: Changes
     copy_as: str | None = None
     overwrite: bool = False
+    device: torch.device = CPU
 
     @property
     def target(self) -> str:
@@ -63,7 +67,7 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)
     run = replace(run, scoring=settings.model_dump(mode="json"))
-    return update_results(files, run, datasets, world, progress, fresh=target != name)
+    return update_results(files, run, datasets, world, progress, target != name, job.device)
 
 
 def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:

@@ -13,13 +13,15 @@ from pipeline.data.references import stored_ref
 from pipeline.lineage import member_hashes
 from pipeline.models.architectures import FromFile
 from pipeline.models.member_check import member_damage
+from pipeline.progress import Progress
 from pipeline.runs import already_exists
 from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
-from pipeline.training.recipe import Recipe
+from pipeline.training.recipe import Recipe, Wanted, prepare
 from pipeline.training.settings import form_is_open
 from pipeline.versions import versions
 from store.db.files import Files, key
+from store.db.reader import find_run
 from store.errors import UserError, listed
 from store.identity import training_identity, training_settings
 from store.records import RunRecord
@@ -63,6 +65,25 @@ def as_begun(
 
     A stored run that is being `replaced` has no say, unless it is today's recipe anyway.
     """
+    return _begun(recipe, given, files, run, stored, replaced) or recipe
+
+
+def was_begun_as(wanted: Wanted, run: str, files: Files) -> bool:
+    """Whether the store holds this very training under that name, finished or not."""
+    if not files.run_folder(run).exists():
+        return False
+    recipe, stored = prepare(wanted, files, Progress()), find_run(files.database, run)
+    return _begun(recipe, wanted.settings, files, run, stored, replaced=False) is not None
+
+
+def _begun(
+    recipe: Recipe,
+    given: Mapping[str, Any],
+    files: Files,
+    run: str,
+    stored: RunRecord | None,
+    replaced: bool,
+) -> Recipe | None:
     readings = list(_readings(recipe, given))
     for each in readings[:1] if replaced else readings:
         if stored and training_identity(stored.config) == each.identity:
@@ -72,7 +93,7 @@ def as_begun(
         # Beside a stored run, finished weights may be the remains of one that it replaced.
         if has_unfinished_chain(folder) or (stored is None and has_weights(folder)):
             return each
-    return recipe
+    return None
 
 
 def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:

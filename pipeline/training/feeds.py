@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from pipeline.data.batches import in_batches, load_batch, prefetch
+from pipeline.data.batches import Batch, decoded_ahead, in_batches, load_batch
+from pipeline.data.prefetching import prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
 from pipeline.device import to_device
@@ -60,7 +62,9 @@ class CropFeed:
             self._black = black.to(device)
         self._resident = None
         if not isinstance(self._pixels, np.memmap):
-            self._resident = torch.from_numpy(self._pixels).to(device)
+            # Where they don't fit, each batch is sent on its own.
+            with suppress(torch.OutOfMemoryError):
+                self._resident = torch.from_numpy(self._pixels).to(device)
 
     def batches(self, steps: Iterable[BatchDraw]) -> Iterator[Tensor]:
         if self._resident is not None:
@@ -95,15 +99,18 @@ def _decoded(
 ) -> tuple[NDArray[Any], Digests]:
     digests = np.empty(len(source), np.uint64)
 
-    def load(indices: Indices) -> NDArray[Any]:
-        batch = load_batch(source, indices, [preprocess])
-        digests[indices] = batch.digests
-        return batch.pixels[0]
+    def load(indices: Indices) -> tuple[Indices, Batch]:
+        return indices, load_batch(source, indices, [preprocess])
 
-    one = load(np.zeros(1, np.int64))
+    def noting_digests() -> Iterator[NDArray[Any]]:
+        for indices, batch in decoded_ahead(load, in_batches(0, len(source), 256), source):
+            digests[indices] = batch.digests
+            yield batch.pixels[0]
+
+    [one] = load_batch(source, np.zeros(1, np.int64), [preprocess]).pixels
     shape, fits = (len(source), *one.shape[1:]), len(source) * one.nbytes <= RESIDENT_BYTES
     with progress.task(f"Decoding {source.name}", len(source)) as task:
-        parts = prefetch(load, in_batches(0, len(source), 256))
+        parts = noting_digests()
         if fits:
             pixels = np.empty(shape, one.dtype)
             for start, part in zip(range(0, len(source), 256), parts, strict=True):
@@ -120,7 +127,7 @@ def _decoded(
 
 
 class ResizedCropFeed:
-    """Random resized crops and flips of the full pictures, made on threads ahead of the steps.
+    """Random resized crops and flips of the full pictures, made ahead of the steps.
 
     With a `cache` folder, each picture is decoded once and its pixels kept in a temporary file.
     """
@@ -135,7 +142,13 @@ class ResizedCropFeed:
         self._cache = _DecodedCache(source, cache) if cache else None
 
     def batches(self, steps: Iterable[BatchDraw]) -> Iterator[Tensor]:
-        for pixels in prefetch(self._load, steps):
+        # What a process added to the cache would be lost.
+        loaded = (
+            prefetch(self._load, steps)
+            if self._cache
+            else decoded_ahead(self._load, steps, self._source)
+        )
+        for pixels in loaded:
             yield to_device(pixels, self._device)
 
     def _load(self, step: BatchDraw) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.optim import Optimizer
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.device import has_bfloat16
+from pipeline.device import has_bfloat16, in_bfloat16
 from pipeline.models.network import Normalise, as_rows, logits_in
 from pipeline.models.spec import NetworkSpec
 from pipeline.training.objectives import CrossEntropy, Curation, OutlierExposure
@@ -75,7 +75,7 @@ class Learner(nn.Module):
         parts = [self.normalise(each) for each in pixels]
         images = torch.cat(parts) if len(parts) > 1 else parts[0]
         images = images if self.channels_last else images.contiguous()
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
+        with in_bfloat16(images.device, self.mixed):
             output = functional_call(self.body, buffers, images) if buffers else self.body(images)
         return as_rows(logits_in(output, self.logits_at)).float()
 

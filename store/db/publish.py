@@ -47,7 +47,8 @@ def publish(database: Path) -> Iterator[Writer]:
                 writer.finish()
                 # Closing would swallow a failure to fold in the log, and lose the edits in it.
                 connection.execute("CHECKPOINT")
-            if writer.removed:
+                compact = writer.worth_compacting()
+            if compact:
                 draft = _compacted(draft)
         if exists:
             _keep_access(live, draft)

@@ -23,6 +23,8 @@ _DATASET_TABLES = (
     "datasets",
 )  # fmt: skip
 _OUTLASTING_SCORES = ("thresholds", "class_thresholds", "samples", "skipped", "metadata", "map")
+_FEW_BLOCKS = 256
+"""64 MiB. In a smaller file, a checkpoint alone may leave a third of the blocks free."""
 _BATCH = 1 << 17
 _SAME_THRESHOLD = " AND ".join(
     f"c.{column} IS NOT DISTINCT FROM t.{column}"
@@ -35,8 +37,7 @@ class Writer(Store):
 
     def __init__(self, connection: DuckDBPyConnection, files: Files) -> None:
         super().__init__(connection, files)
-        self.removed = False
-        """Whether a run or a dataset went, so that the file is worth compacting."""
+        self._removed_scores = 0
         self._changed_runs: set[str] = set()
 
     def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -111,16 +112,34 @@ class Writer(Store):
         self._delete(["thresholds"], f"rowid = {row}")
 
     def remove_dataset(self, run: str, dataset: str) -> None:
-        where = f"dataset_id = {self.dataset_id(run, dataset)}"
-        self._delete(_OUTLASTING_SCORES, where)
-        self._clear_dataset(run, dataset)
-        self.removed = True
+        self._remove_datasets(run, [dataset])
 
     def remove_run(self, run: str) -> None:
-        for dataset in self.datasets(run):
-            self.remove_dataset(run, dataset.dataset)
+        self._remove_datasets(run, [each.dataset for each in self.datasets(run)])
         self._delete(_RUN_TABLES, f"run_id = {self.run_id(run)}")
         self._changed_runs.discard(run)
+
+    def _remove_datasets(self, run: str, datasets: Sequence[str]) -> None:
+        for dataset in datasets:
+            where = f"dataset_id = {self.dataset_id(run, dataset)}"
+            [(count,)] = self.rows(f"DELETE FROM _store.scores_data WHERE {where}")
+            self._removed_scores += count
+            self._delete(_OUTLASTING_SCORES, where)
+            self._clear_dataset(run, dataset)
+
+    def worth_compacting(self) -> bool:
+        """After a checkpoint: whether removals have left a third of the file unused.
+
+        Compacting rewrites every row. Until then, later results fill the space.
+        """
+        if not self._removed_scores:
+            return False
+        [(kept,)] = self.rows("SELECT count(*) FROM _store.scores_data")
+        [(free, blocks)] = self.rows(
+            "SELECT free_blocks, total_blocks FROM pragma_database_size() "
+            "WHERE database_name = current_database()"
+        )
+        return bool(2 * self._removed_scores >= kept or 3 * free >= blocks > _FEW_BLOCKS)
 
     def finish(self) -> None:
         """Compute the metrics that the edits left missing."""

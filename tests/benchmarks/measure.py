@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import statistics
 import sys
 import time
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -61,6 +62,18 @@ def measure(work, *arguments):
     seconds, resident, result = receiver.recv()
     process.join()
     return Measured(seconds, peak or resident, result)
+
+
+def seconds_of(work, *arguments, **keywords):
+    started = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - started
+
+
+def in_turns(*sides):
+    """The median of five of each side's times. In turns, since a shared machine's speed drifts."""
+    turns = [[side() for side in sides] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def command(clock, *arguments):

@@ -81,7 +81,7 @@ def peer(folder):
     compare(ours, theirs, "pytorch-ood's 15 scores on features extracted once", 2)
 
 
-def _resnet50(seed):
+def random_resnet50(seed):
     import torch
     import torchvision
 
@@ -124,7 +124,7 @@ def resnet50(folder):
     for index in range(count):
         shutil.copy(photos[index % len(photos)], folder / f"photos/0/{index:05d}.jpg")
     for member in range(MEMBERS):
-        torch.save(_resnet50(member).state_dict(), folder / f"{member}.pt")
+        torch.save(random_resnet50(member).state_dict(), folder / f"{member}.pt")
     models = [f"--model=resnet50={folder}/{member}.pt" for member in range(MEMBERS)]
     measure(command, "register", "run", *models, "--db", db)
     ours = measure(command, "score", "run", "--id", folder / "photos", "--db", db)
@@ -154,24 +154,31 @@ def _time_matrix_products(rates):
 def _forward_passes(clock, folder):
     from torch.utils.flop_counter import FlopCounterMode
 
-    from pipeline.data.batches import cores, in_batches
+    from pipeline.data.batches import in_batches
+    from pipeline.data.prefetching import cores
     from pipeline.data.reader import open_source
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
-    from pipeline.models.engine import choose_engine
+    from pipeline.models.engines.choice import choose_engine
     from pipeline.models.network import Network, NetworkSpec, probe_images
     from pipeline.models.predictors import BackbonePredictor
+    from pipeline.progress import Progress
     from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer, load_size
 
-    where, preprocess = choose_device(), find_architecture("resnet50").preprocess()
+    where, preprocess = (
+        choose_device("auto", Progress()),
+        find_architecture("resnet50").preprocess(),
+    )
     spec = NetworkSpec(arch="resnet50", outputs=200, preprocess=preprocess, head="fc")
-    networks = [Network(_resnet50(seed).requires_grad_(False), spec) for seed in range(MEMBERS)]
+    networks = [
+        Network(random_resnet50(seed).requires_grad_(False), spec) for seed in range(MEMBERS)
+    ]
     with FlopCounterMode(display=False) as counter:
         networks[0](probe_images(spec.preprocess, 1))
     compute = Compute(where)
     engines = [
-        BatchedPredictor(BackbonePredictor(spec.preprocess, choose_engine(each, compute)), compute)
+        BatchedPredictor(BackbonePredictor(spec.preprocess, choose_engine(each, compute)), where)
         for each in networks
     ]
     size = load_size(engines, where)

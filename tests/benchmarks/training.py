@@ -61,7 +61,7 @@ def _plain_training(clock, workers, steps=None):
 
 
 def training(folder):
-    from pipeline.data.batches import cores
+    from pipeline.data.prefetching import cores
     from tests import real
 
     print(f"  {ARCH}, {EPOCHS} epochs of 15,000 CIFAR-10 images, batch {BATCH}")
@@ -86,10 +86,11 @@ def _steps(_):
     from pipeline.data.preprocess import Preprocess
     from pipeline.device import choose_device
     from pipeline.models.architectures import find_architecture
+    from pipeline.progress import Progress
     from pipeline.training.learner import Learner, make_optimiser, mixed_precision
     from pipeline.training.settings import TrainSettings
 
-    where, steps = choose_device(), {}
+    where, steps = choose_device("auto", Progress()), {}
     pixels = torch.randint(256, (64, 32, 32, 3), dtype=torch.uint8, device=where)
     labels = torch.randint(10, (64,), device=where)
     for method in ("ensemble", "bnn", "bayes-oe"):

@@ -2,6 +2,7 @@ import duckdb
 import pytest
 
 from pipeline.data.toml_files import read_toml
+from pipeline.experiments import definition
 from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import with_underscores
 from pipeline.training.settings import TrainSettings, layered
@@ -62,6 +63,31 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
         "tuned (as set for seed 0)": ["mine/tuned/0"],
         "tuned (as set for seed 1)": ["mine/tuned/1"],
     }
+
+
+def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
+    cli, file, query, monkeypatch, interrupted
+):
+    old = '[arms.curated]\nmethod = "bayes-oe"\nlearning_rate = 0.01\nepochs = 3\n'
+    earlier = file.with_name("earlier.txt")
+    earlier.write_text(old.replace("arms.", "mine."))
+    head, _, tail = FILE.partition('[arms.plain]\n\n[arms.tuned]\nmethod = "oe"\ninit = "plain"')
+    file.write_text(head + old + tail)
+    cli("experiment", file, "--seed", 0)
+    with interrupted("epoch 2/3"):
+        cli("experiment", file, "--seed", 1, code=130)
+
+    file.write_text(f"{head}{old}scaled_output = true{tail}")
+    monkeypatch.setattr(definition, "SHIPPED", file.parent)
+    monkeypatch.setattr(definition, "_EARLIER_ARMS", earlier)
+    again = ("experiment", "mine", "--data-root", file.parent, "--seed", 0, "--seed", 1)
+    said = cli(*again, "--seed", 2).err
+    assert said.count("keeps the settings of the release that began it") == 2
+    assert said.count("epoch 1/3") == 1
+    forms = "SELECT config->>'scaled_output' FROM runs ORDER BY run"
+    assert query(forms) == [("false",), ("false",), ("true",)]
+    cli(*again, "--overwrite")
+    assert query(forms) == [("true",)] * 3
 
 
 def arms_of(db):

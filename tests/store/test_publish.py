@@ -136,6 +136,15 @@ def test_removal_shrinks_the_file_and_keeps_the_users_own_objects(db, query):
     assert query("SELECT count(*) FROM scores") == [(0,)]
 
 
+def test_removing_a_small_part_rewrites_no_other_rows(db, query, monkeypatch):
+    add_run(db, "large", members=2, samples=3000, classes=2)
+    add_run(db, "small", members=2, samples=30, classes=2)
+    monkeypatch.setattr("store.db.publish._compacted", lambda _: pytest.fail("It was compacted"))
+    with publish(db) as writer:
+        writer.remove_run("small")
+    assert query("SELECT DISTINCT run FROM scores") == [("large",)]
+
+
 def test_a_link_stays_a_link_and_the_mode_is_kept(db, tmp_path):
     put(db, "first")
     db.chmod(0o640)

@@ -6,16 +6,17 @@ import os
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 from PIL.Image import Image
 
-from pipeline.data.batches import prefetch
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError, decode, examine
 from pipeline.data.pixel_range import Extent, PixelRange, range_warnings
+from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.source import Indices
 from store.errors import UserError
 from store.wording import option
@@ -69,23 +70,29 @@ class EncodedImages(Catalog):
             yield picture
 
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
-        def work(start: int) -> dict[int, str]:
-            faults = {}
-            for index in indices[start : start + _JOB].tolist():
-                try:
-                    digest, extent = self._read(index, lambda f: examine(f, decode, self._stated))
-                    if extent is not None:
-                        self._extents[index] = extent
-                    self._digests[index] = np.frombuffer(digest, np.uint8)
-                except UnreadableError as error:
-                    faults[index] = str(error)
-            return faults
+        def work(some: Indices) -> list[tuple[bytes, Extent | None] | str]:
+            return [self._examined(index, decode) for index in some.tolist()]
 
-        found = prefetch(work, range(0, len(indices), _JOB))
-        reasons = {index: reason for faults in found for index, reason in faults.items()}
+        parts = [indices[start : start + _JOB] for start in range(0, len(indices), _JOB)]
+        found = prefetch_in_processes(work, parts, len(indices) >= MANY_IMAGES)
+        reasons = {}
+        for index, result in zip(indices.tolist(), chain.from_iterable(found), strict=True):
+            if isinstance(result, str):
+                reasons[index] = result
+                continue
+            self._digests[index] = np.frombuffer(result[0], np.uint8)
+            if result[1] is not None:
+                self._extents[index] = result[1]
         self.is_deep = bool(self._extents)
         self.warnings += tuple(range_warnings(self._where, self._extents.values(), self._stated))
         return reasons
+
+    def _examined(self, index: int, decode: bool) -> tuple[bytes, Extent | None] | str:
+        """A file's digest and extent, or else its fault."""
+        try:
+            return self._read(index, lambda file: examine(file, decode, self._stated))
+        except UnreadableError as error:
+            return str(error)
 
     def digest(self, indices: Indices) -> str:
         digest = hashlib.sha1(self._digests[indices].tobytes(), usedforsecurity=False)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image, fromarray
 
-from pipeline.data.batches import prefetch
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError
 from pipeline.data.formats.video_file import Decoder, Survey, deep_values, is_deep, survey
 from pipeline.data.pixel_range import PixelRange, range_warnings
+from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Indices
 from store.errors import UserError, listed
 
@@ -27,6 +27,8 @@ class VideoFrames(Catalog):
 
     videos: Indices
     """For each sample, the position of its video in `paths`."""
+
+    forkable = False
 
     def __init__(
         self, root: Path, paths: list[str], every: int | None, stated: PixelRange | None

@@ -196,7 +196,7 @@ class Repair:
         for path in faults:
             path.unlink(missing_ok=True)
         mark_rebuilt(self._files, run.run)
-        compute = self._compute or Compute(choose_device("auto"))
+        compute = self._compute or Compute(choose_device("auto", self._progress))
         passes = [Pass(target.name, images, outputs, target.thumbnails)]
         forward(self._files, run, passes, compute, World(), self._progress)
         self._say(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)

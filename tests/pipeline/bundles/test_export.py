@@ -188,7 +188,7 @@ def test_runs_that_cannot_ship_are_refused(cli, own_store, tmp_path):
     export = [tmp_path / "b", "--score", "avg_energy"]
     assert "no threshold" in cli("export", RUN, *export, code=2).err
     cli("score", RUN, "--precision", "bfloat16")
-    assert "--precision float32" in cli("export", RUN, *export, code=2).err
+    assert "--precision float32" in cli("export", RUN, *export, "--onnx", code=2).err
     np.save(tmp_path / "logits.npy", np.random.default_rng(0).normal(size=(60, 3)))
     cli("import-logits", "logits", "--calibration", tmp_path / "logits.npy")
     assert "no networks" in cli("export", "logits", *export, code=2).err

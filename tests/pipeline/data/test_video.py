@@ -3,8 +3,9 @@ import sys
 import numpy as np
 import pytest
 
-from pipeline.data.batches import in_batches, prefetch
+from pipeline.data.batches import in_batches
 from pipeline.data.formats import video_file
+from pipeline.data.prefetching import prefetch
 from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save, shades
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import UserError
+from pipeline import Detector, UserError
 from tests.samples import as_input, make_images, write_models
 
 IMAGES = make_images(20)[0]
@@ -58,3 +58,39 @@ def test_a_compiler_that_fails_is_named_with_the_way_round_it(network, project):
         pytest.raises(UserError, match=r"No working C\+\+ compiler.*Leave out compile=True"),
     ):
         project["run"].score(id=IMAGES, compile=True, device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
+def test_a_run_in_bfloat16_exports_a_bundle_in_bfloat16(network, project, tmp_path, monkeypatch):
+    run = project["run"].score(id=IMAGES, calibration=make_images(80, 1)[0], precision="bfloat16")
+    run.calibrate("energy", member=1)
+    run.export(tmp_path / "bundle", "energy", member=1)
+    stored = run.scores(dataset="id", score="energy").value
+    exact = -network(as_input(IMAGES)).logsumexp(-1).numpy()
+    loaded = Detector(tmp_path / "bundle")
+    monkeypatch.setattr(torch.export, "load", lambda _: 1 / 0)
+    for detector in (loaded, Detector(tmp_path / "bundle")):
+        found = detector.detect(IMAGES).score
+        assert np.abs(found - stored).mean() < np.abs(found - exact).mean() / 4
+    assert "They run in bfloat16" in (tmp_path / "bundle/README.md").read_text()
+
+
+def test_a_long_job_points_out_bfloat16_where_the_device_has_it(network, cli, monkeypatch):
+    monkeypatch.setattr("pipeline.device._LONG_PASS", 0)
+    for count, present in enumerate([False, True], start=1):
+        monkeypatch.setattr("pipeline.device.has_bfloat16", lambda _, present=present: present)
+        said = cli("score", "run", "--ood", f"set{count}=gaussian::count={count}").err
+        assert ("--precision bfloat16" in said) == present
+
+
+def test_compiling_makes_the_weights_constants(network, project):
+    inputs = []
+
+    def backend(graph, examples):
+        inputs.append(len(examples))
+        return graph
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        project["run"].score(id=IMAGES, compile=True, device="cpu")
+    assert inputs == [1]

@@ -1,6 +1,3 @@
-import sys
-from contextlib import contextmanager
-
 import pytest
 from safetensors.torch import load_file
 
@@ -26,23 +23,3 @@ def weights(db, query):
         return [load_file(db.with_name("ood.duckdb.files") / path) for (path,) in paths]
 
     return of
-
-
-@pytest.fixture
-def interrupted(monkeypatch):
-    """A block in which Ctrl-C comes as soon as some text is shown."""
-
-    @contextmanager
-    def at(text):
-        write = sys.stderr.write
-
-        def watched(shown):
-            write(shown)
-            if text in shown:
-                raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch:
-            patch.setattr(sys.stderr, "write", watched)
-            yield
-
-    return at

@@ -1,7 +1,7 @@
 """Large linear layers on oneDNN, with their weights packed once.
 
-Transformers spend most of their time in these layers. torch gives them to MKL, which runs at
-about half of oneDNN's rate on AMD's CPUs. It needs no tracing, so any network can have it.
+Transformers spend most of their time in these layers. It needs no tracing, so any network can
+have it.
 """
 
 import copy
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_LARGE = 1 << 16
-"""The weights from which a layer is worth packing."""
+from pipeline.models.engines.onednn import LARGE_LINEAR, FusedLinear
+
+_ROWS = 1024
 _SEVERAL = 4
 """A network with fewer such layers has them in its head, where they take no time."""
 
@@ -22,10 +23,11 @@ class _PackedLinear(nn.Linear):
 
     @cached_property
     def _packed(self) -> Any:
-        return torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), None)
+        # The method, since a layer would become a submodule.
+        return FusedLinear(self, _ROWS, relu=False).forward
 
     def forward(self, x: Tensor) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return self._packed(x)
 
 
 def _large_layers(network: nn.Module) -> list[nn.Linear]:
@@ -34,7 +36,7 @@ def _large_layers(network: nn.Module) -> list[nn.Linear]:
         layer
         for layer in network.modules()
         if type(layer) is nn.Linear
-        and layer.in_features * layer.out_features >= _LARGE
+        and layer.in_features * layer.out_features >= LARGE_LINEAR
         and not layer._forward_pre_hooks
     ]
 

@@ -1,0 +1,188 @@
+"""Choosing a member's engine. A long job on the CPU tries them all, and the result is kept.
+
+All that is kept can be made again, so a damaged file counts as a missing one.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx
+
+from pipeline.data.prefetching import prefetch
+from pipeline.device import Compute
+from pipeline.models.engines.exported import as_layers, exported, simplified
+from pipeline.models.engines.onnx import OnnxEngine, has_onnx, to_onnx
+from pipeline.models.engines.plain import FusedEngine, TorchEngine
+from pipeline.models.engines.protocol import Engine, batch_size_of, sharing_cores
+from pipeline.models.network import Network, probe_images
+from pipeline.progress import Progress
+from store.db.checksums import DamagedFileError, read_checked, read_json, write_checked, write_json
+from store.db.files import Files, delete, key
+from store.records import Member
+
+LONG_JOB = 90
+"""The seconds of one member's work from which a trial, of about 20, is likely to pay."""
+_FEW_IMAGES = 256
+_ROUNDS = 3
+_NOISE = 0.02
+"""A smaller gain counts as none."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The member that an engine is for, and how many images it is to see."""
+
+    files: Files
+    run: str
+    member: Member
+    images: int
+    progress: Progress
+
+    @property
+    def folder(self) -> Path:
+        return engines_folder(self.files, self.run)
+
+
+def engines_folder(files: Files, run: str) -> Path:
+    """Where a run keeps its trials' results, and its members' ONNX forms."""
+    return files.run_folder(run) / "engines"
+
+
+def forget_other_members(files: Files, run: str, members: Sequence[Member]) -> None:
+    """Delete the ONNX forms of members that the run no longer has."""
+    for path in list(engines_folder(files, run).glob("*.onnx")):
+        if path.stem not in {each.digest for each in members}:
+            delete(path)
+
+
+def choose_engine(
+    network: Network, compute: Compute, bfloat16: bool = False, work: Workload | None = None
+) -> Engine:
+    """The engine that will finish the work first, of those that give this network's outputs."""
+    quick = TorchEngine(network, compute, bfloat16)
+    plain_cpu = compute.device.type == "cpu" and not (bfloat16 or compute.compiled)
+    if work is None or not plain_cpu or compute.engine == "quick":
+        return quick
+    insists = compute.engine == "fastest"
+    if work.images < _FEW_IMAGES and not insists:
+        return quick
+    others, path = _Others(network, compute, quick, work), _trial_path(work, quick)
+    try:
+        trial = read_json(path)
+    except DamagedFileError:
+        if not insists and work.images * _rough_pace(quick, network) < LONG_JOB:
+            return quick
+        trial = _trial(quick, others, network, work)
+        write_json(path, trial)
+    best = trial["best"]
+    gain = work.images * (trial["paces"][quick.form] - trial["paces"][best])
+    if best == quick.form or not (insists or others.is_ready(best) or gain > trial["set_up"][best]):
+        return quick
+    return others.engine(best) or quick
+
+
+class _Others:
+    """The engines that start from `torch.export`, each made at most once."""
+
+    def __init__(
+        self, network: Network, compute: Compute, quick: TorchEngine, work: Workload
+    ) -> None:
+        self._network, self._compute, self._check = network, compute, quick.check
+        self._layout = quick.layout
+        self._batch_size = batch_size_of(network.spec.preprocess, compute)
+        self._images = (
+            probe_images(network.spec.preprocess).contiguous(memory_format=quick.layout),
+        )
+        self.onnx_path = work.folder / f"{work.member.digest}.onnx"
+        self._graph = cache(self._simplified)
+        self._made: dict[str, Engine | None] = {}
+        self.makers: dict[str, Callable[[], Engine]] = {"exported": self._exported}
+        if has_onnx():
+            self.makers["onnxruntime"] = self._onnx
+
+    def is_ready(self, form: str) -> bool:
+        """Whether it costs next to nothing to have."""
+        return form in self._made or (form == "onnxruntime" and self.onnx_path.exists())
+
+    def engine(self, form: str) -> Engine | None:
+        """None where it cannot be made, or gives other outputs than the network."""
+        if form not in self._made:
+            # With scoring's share of the cores, since onnxruntime loads the model for each share.
+            with sharing_cores(thread_safe=True) as cores:
+                cores.take_share()
+                self._made[form] = self._check.faithful(self.makers[form])
+        return self._made[form]
+
+    def _simplified(self) -> fx.GraphModule:
+        return simplified(exported(self._network, self._images).module())
+
+    def _exported(self) -> Engine:
+        graph, fixed = as_layers(self._graph()), bool(self._compute.batch_size)
+        return FusedEngine(graph, self._batch_size, fixed, "exported", self._layout)
+
+    def _onnx(self) -> Engine:
+        with suppress(DamagedFileError):
+            return OnnxEngine(bytes(read_checked(self.onnx_path)), self._batch_size)
+        program = exported(self._graph(), self._images)
+        content = to_onnx(program, ["images"], ["logits", "features"])
+        write_checked(self.onnx_path, content)
+        return OnnxEngine(content, self._batch_size)
+
+
+def _trial_path(work: Workload, quick: TorchEngine) -> Path:
+    """Members of one design share a trial, as long as the machine and the libraries last."""
+    member = work.member
+    design = [member.arch, member.parameters, member.network["preprocess"], quick.form]
+    machine = [dict(torch.cpu.get_capabilities()), torch.get_num_threads(), quick.batch_size]
+    return work.folder / f"trial-{key(design, machine, torch.__version__, has_onnx())}.json"
+
+
+def _trial(quick: Engine, others: _Others, network: Network, work: Workload) -> dict[str, object]:
+    """Each engine's seconds an image, its seconds of set-up, and the best one."""
+    engines, set_up = [quick], {quick.form: 0.0}
+    with work.progress.task("Trying engines", len(others.makers) + _ROUNDS) as task:
+        for form in others.makers:
+            started = time.perf_counter()
+            if engine := others.engine(form):
+                engines.append(engine)
+                set_up[form] = time.perf_counter() - started
+            task.advance()
+        # In turns, and the best of each, since a shared machine's speed drifts.
+        paces = dict.fromkeys(set_up, float("inf"))
+        for _ in range(_ROUNDS):
+            for engine in engines:
+                images = probe_images(network.spec.preprocess, engine.batch_size)
+                paces[engine.form] = min(paces[engine.form], _pace(engine, images))
+            task.advance()
+    best = min(paces, key=paces.__getitem__)
+    if paces[best] > (1 - _NOISE) * paces[quick.form]:
+        best = quick.form
+    if best != "onnxruntime":
+        delete(others.onnx_path)
+    if best != quick.form:
+        times = paces[quick.form] / paces[best]
+        work.progress.note(f"The engine {best!r} is {times:.2f} times as fast here, and is used.")
+    return {"best": best, "paces": paces, "set_up": set_up}
+
+
+def _rough_pace(engine: Engine, network: Network) -> float:
+    """From as few images as its check has already warmed it up for."""
+    return _pace(engine, probe_images(network.spec.preprocess, 3))
+
+
+def _pace(engine: Engine, images: Tensor) -> float:
+    """The seconds an image, with the cores shared out as scoring does it."""
+    with sharing_cores(engine.thread_safe) as cores:
+
+        def run(_: int) -> None:
+            cores.take_share()
+            engine(images.clone(memory_format=torch.channels_last))
+
+        started = time.perf_counter()
+        list(prefetch(run, range(cores.workers), cores.workers))
+        return (time.perf_counter() - started) / (len(images) * cores.workers)

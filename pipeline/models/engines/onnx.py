@@ -1,0 +1,80 @@
+"""Networks on onnxruntime, which needs the `onnx` extra."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+_PIXELS = 32 * 32 * 32
+"""It is fastest on about this many pixels at a time, or else on one image."""
+
+
+def has_onnx() -> bool:
+    """Whether the extra is installed."""
+    return all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
+
+
+def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
+    """An ONNX file's content, without the program's notes of its source files."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are of torch's own internals
+        converted = torch.onnx.export(
+            program, input_names=inputs, output_names=outputs, verbose=False
+        )
+    assert converted is not None
+    ClearMetadataAndDocStringPass()(converted.model)
+    return bytes(converted.model_proto.SerializeToString())
+
+
+class Session:
+    """An ONNX model, called as a torch module is. It uses as many threads as torch would."""
+
+    def __init__(self, content: bytes, outputs: Sequence[str] | None = None) -> None:
+        self._content, self._outputs, self._lock = content, outputs, threading.Lock()
+        self._by_threads: dict[int, tuple[Any, list[str]]] = {}
+
+    def __call__(self, *images: Tensor) -> tuple[Tensor, ...]:
+        session, names = self.started()
+        arrays = {n: each.contiguous().numpy() for n, each in zip(names, images, strict=True)}
+        size = max(1, _PIXELS // images[0].shape[2:].numel())
+        parts = [
+            session.run(self._outputs, {n: x[first : first + size] for n, x in arrays.items()})
+            for first in range(0, len(images[0]), size)
+        ]
+        return tuple(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
+
+    def started(self) -> tuple[Any, list[str]]:
+        """onnxruntime's session for this number of threads, and the names of its inputs."""
+        import onnxruntime
+
+        with self._lock:
+            if (threads := torch.get_num_threads()) not in self._by_threads:
+                options = onnxruntime.SessionOptions()
+                options.intra_op_num_threads, options.log_severity_level = threads, 3
+                providers = ["CPUExecutionProvider"]
+                session = onnxruntime.InferenceSession(self._content, options, providers)
+                self._by_threads[threads] = session, [each.name for each in session.get_inputs()]
+            return self._by_threads[threads]
+
+
+class OnnxEngine:
+    """Runs a network's ONNX form, in float32 on the CPU."""
+
+    form, thread_safe = "onnxruntime", True
+
+    def __init__(self, content: bytes, batch_size: int) -> None:
+        self._session, self.batch_size = Session(content), batch_size
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits, features = self._session(images)
+        return logits.float(), features.float()

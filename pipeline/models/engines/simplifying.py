@@ -1,0 +1,195 @@
+"""Taking needless work out of a `torch.export` graph, whose nodes are ATen operators.
+
+The caller checks the result against the original.
+"""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from pipeline.models.engines.graphs import bypass, only_user, shape_of
+
+aten = torch.ops.aten
+
+_ON_EACH_TOKEN = (
+    aten.linear.default,
+    aten.layer_norm.default,
+    aten.gelu.default,
+    aten.relu.default,
+    aten.silu.default,
+    aten.add.Tensor,
+    aten.mul.Tensor,
+)
+
+
+def simplify(module: fx.GraphModule) -> None:
+    """Edit the graph, and note its shapes. Raises ValueError where it writes to shared memory."""
+    for node in list(module.graph.nodes):
+        sizes = node.meta["val"].shape if isinstance(node.meta.get("val"), Tensor) else ()
+        node.meta["shape"] = tuple(each if isinstance(each, int) else str(each) for each in sizes)
+        _drop_if_idle(node)
+    for node in module.graph.nodes:
+        _write_anew(node)
+    for node in list(module.graph.nodes):
+        _compute_if_constant(module, node)
+    for node in reversed(list(module.graph.nodes)):
+        _select_first(node)
+    for node in list(module.graph.nodes):
+        _permute_last(module, node)
+        _scale_weights(module, node)
+        _fold_batch_norm(module, node)
+
+
+def constant(module: fx.GraphModule, node: Any) -> Any:
+    """The stored value that a node stands for, or None."""
+    is_stored = isinstance(node, fx.Node) and node.op == "get_attr"
+    return attrgetter(node.target)(module) if is_stored else None
+
+
+def _stored(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
+    name = f"constant_{len(module._buffers)}"
+    module.register_buffer(name, value.detach())
+    with module.graph.inserting_before(before):
+        node = module.graph.get_attr(name)
+    node.meta["shape"] = tuple(value.shape)
+    return node
+
+
+def _call(before: fx.Node, shape: Any, target: Any, *arguments: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments)
+    node.meta["shape"] = tuple(shape)
+    return node
+
+
+def _drop_if_idle(node: fx.Node) -> None:
+    """Checks of the inputs, and operators that give their input back."""
+    if node.target in (aten._assert_tensor_metadata.default, "_guards_fn"):
+        node.graph.erase_node(node)
+    elif _changes_nothing(node):
+        bypass(node, node.all_input_nodes[0])
+
+
+def _changes_nothing(node: Any) -> bool:
+    if node.target in (aten.dropout.default, aten.dropout_.default):
+        return not node.args[2]
+    if node.target == aten.slice.Tensor:
+        return shape_of(node) == shape_of(node.args[0])
+    if node.target == aten.to.dtype and not node.kwargs:
+        return bool(node.args[1:] == (node.args[0].meta["val"].dtype,))
+    return False
+
+
+def _write_anew(node: fx.Node) -> None:
+    """Turn an operator such as `add_` into `add`, so that nodes can be moved and merged."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return
+    written: Any = node.args[0]
+    made_by = getattr(written.target, "_schema", None)
+    is_own = made_by and not any(each.alias_info for each in made_by.returns)
+    name = schema.name.removeprefix("aten::")
+    if not (name.endswith("_") and is_own and only_user(written)):
+        raise ValueError(f"{name} writes to memory that may be shared")
+    node.target = getattr(getattr(aten, name[:-1]), schema.overload_name or "default")
+
+
+def _compute_if_constant(module: fx.GraphModule, node: fx.Node) -> None:
+    """Such as position embeddings, which a transformer resizes in every pass."""
+    tags = getattr(node.target, "tags", None)
+    if tags is None or torch.Tag.nondeterministic_seeded in tags:
+        return
+    if all(each.op == "get_attr" for each in node.all_input_nodes):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: constant(module, each))
+        if isinstance(value := node.target(*args, **kwargs), Tensor):  # type: ignore[operator]
+            bypass(node, _stored(module, value, node))
+
+
+def _select_first(node: fx.Node) -> None:
+    """Where one token of (N, tokens, width) is all that is used, compute only that one.
+
+    A transformer reads its class token, so most of its last block is never needed.
+    """
+    shape, users = shape_of(node), list(node.users)
+    if node.target not in _ON_EACH_TOKEN or len(shape) != 3 or not users:
+        return
+    if any(each.target != aten.select.int or each.args[1:] != users[0].args[1:] for each in users):
+        return
+    if users[0].args[1] != 1 or (
+        node.target == aten.layer_norm.default and node.args[1] != [shape[2]]
+    ):
+        return
+    is_linear = node.target == aten.linear.default
+    operands = node.all_input_nodes[:1] if is_linear else node.all_input_nodes
+    of_tokens = [each for each in operands if len(shape_of(each)) > 1]
+    if any(shape_of(each)[:2] != shape[:2] or len(shape_of(each)) != 3 for each in of_tokens):
+        return
+    for each in of_tokens:
+        one = _call(node, shape_of(each)[::2], aten.select.int, each, *users[0].args[1:])
+        node.replace_input_with(each, one)
+    node.meta["shape"] = shape[::2]
+    for each in users:
+        bypass(each, node)
+
+
+def _permute_last(module: fx.GraphModule, node: fx.Node) -> None:
+    """Move a sum or product ahead of a `permute`, next to the linear layer that can take it in."""
+    if node.target not in (aten.add.Tensor, aten.mul.Tensor) or node.kwargs:
+        return
+    if len(node.all_input_nodes) != 2:
+        return
+    permute, other = node.all_input_nodes
+    if permute.target != aten.permute.default or not only_user(permute):
+        return
+    source, order = permute.all_input_nodes[0], permute.args[1]
+    assert isinstance(order, list)
+    fits = shape_of(node) == shape_of(permute) and len(shape_of(other)) == len(order)
+    if source.target != aten.linear.default or not fits:
+        return
+    back = sorted(range(len(order)), key=lambda axis: order[axis] % len(order))
+    if (value := constant(module, other)) is not None:
+        moved = _stored(module, value.permute(back), node)
+    else:
+        moved = _call(node, [shape_of(other)[n] for n in back], aten.permute.default, other, back)
+    inner = _call(node, shape_of(source), node.target, source, moved)
+    node.target, node.args = aten.permute.default, (inner, order)
+    module.graph.erase_node(permute)
+    _scale_weights(module, inner)
+
+
+def _scale_weights(module: fx.GraphModule, node: fx.Node) -> None:
+    """Fold a constant factor for each output of a linear layer into its weights."""
+    if node.target != aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return
+    linear, factor = node.all_input_nodes[0], constant(module, node.args[1])
+    if linear.target != aten.linear.default or factor is None or not only_user(linear):
+        return
+    weight, bias = (constant(module, each) for each in (*linear.args, None)[1:3])
+    if weight is None or bias is None or shape_of(node) != shape_of(linear):
+        return
+    if factor.numel() != len(weight) or factor.shape[-1:] != bias.shape:
+        return
+    scaled = weight * factor.reshape(-1, 1), bias * factor.flatten()
+    linear.args = (linear.args[0], *(_stored(module, each, linear) for each in scaled))
+    bypass(node, linear)
+
+
+def _fold_batch_norm(module: fx.GraphModule, node: fx.Node) -> None:
+    """Merge a BatchNorm into the convolution before it."""
+    if node.target != aten.batch_norm.default:
+        return
+    conv: Any = node.args[0]
+    scale, shift, mean, variance, training, _, epsilon = node.args[1:8]
+    if training or conv.target != aten.conv2d.default or not only_user(conv) or conv.kwargs:
+        return
+    parts = (*(*conv.args, None)[1:3], mean, variance, scale, shift)
+    values = [constant(module, each) for each in parts]
+    if any(part is not None and value is None for part, value in zip(parts, values, strict=True)):
+        return
+    assert isinstance(epsilon, float)
+    merged = fuse_conv_bn_weights(*values[:4], epsilon, *values[4:])  # type: ignore[call-arg]
+    conv.args = (conv.args[0], *(_stored(module, each, conv) for each in merged), *conv.args[3:])
+    bypass(node, conv)

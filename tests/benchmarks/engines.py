@@ -1,0 +1,180 @@
+"""`score` and `Detector` against onnxruntime, on five networks. The engines are for the CPU."""
+
+import os
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import timm
+import torch
+from PIL import Image
+
+from pipeline import Detector, Project
+from pipeline.models.engines.exported import exported
+from pipeline.models.engines.onnx import to_onnx
+from pipeline.models.members import load_network
+from pipeline.models.network import probe_images
+from pipeline.scoring import forward
+from store.db.files import Files
+from store.db.reader import find_run
+from tests import real
+from tests.benchmarks.measure import in_turns, real_data, seconds_of
+from tests.benchmarks.scoring import random_resnet50
+
+IMAGENET = {"size": 224, "resize": 256, "mean": real.MEAN, "std": real.STD}
+CALIBRATION, FEW = 64, 16
+
+
+def _cifar(project):
+    networks = list(real.networks(real_data()))
+    return project.register("run", networks, size=32, mean=real.MEAN, std=real.STD)
+
+
+def _of_timm(name, project):
+    torch.manual_seed(0)
+    return project.register("run", timm.create_model(name), **IMAGENET)
+
+
+def _dinov2(project):
+    data = real.load(real_data(), "cifar10-train-15k", 40)
+    backbone = {"arch": "hf:facebook/dinov2-small", "frozen": True, "members": 1}
+    return project.train("run", data=(data[0], data[1] % 2), device="cpu", **backbone)
+
+
+# Each network, and as many images as take a few seconds.
+NETWORKS = {
+    "cifar": (_cifar, 1024),
+    "resnet50": (lambda project: project.register("run", random_resnet50(0), **IMAGENET), 96),
+    "vit-s": (partial(_of_timm, "vit_small_patch16_224"), 64),
+    "convnext-t": (partial(_of_timm, "convnext_tiny"), 64),
+    "dinov2-s": (_dinov2, 64),
+}
+
+
+class Onnxruntime:
+    """A run's networks as `torch.onnx.export` gives them, with all of its optimisations."""
+
+    def __init__(self, database):
+        files = Files(database)
+        networks = [load_network(files, "run", m) for m in find_run(database, "run").members]
+        self.preprocess = networks[0].spec.preprocess
+        programs = [exported(each, (probe_images(self.preprocess),)) for each in networks]
+        models = [to_onnx(each, ["images"], ["logits", "features"]) for each in programs]
+        self.cores = torch.get_num_threads()
+        self._sessions = {n: [self._session(m, n) for m in models] for n in {1, self.cores}}
+
+    @staticmethod
+    def _session(model, threads):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        return onnxruntime.InferenceSession(model, options)
+
+    def inputs(self, pixels):
+        mean, std = (np.float32(each) for each in (self.preprocess.mean, self.preprocess.std))
+        return np.ascontiguousarray(((pixels / np.float32(255) - mean) / std).transpose(0, 3, 1, 2))
+
+    def logits(self, inputs, threads):
+        return np.stack([each.run(None, {"images": inputs})[0] for each in self._sessions[threads]])
+
+    def of_many(self, inputs, threads, batch_size):
+        batches = np.array_split(inputs, len(inputs) // batch_size)
+        with ThreadPoolExecutor(self.cores // threads) as pool:
+            return np.concatenate(list(pool.map(partial(self.logits, threads=threads), batches)), 1)
+
+    def of_file(self, path):
+        with Image.open(path) as picture:
+            pixels = self.preprocess.crop(picture.convert("RGB"))
+        return self.logits(self.inputs(pixels[None]), self.cores)
+
+    def best_way(self, inputs):
+        """The fastest of several batch sizes, with a batch on each core or all cores on one."""
+        sizes = (1, 4) if inputs.shape[-1] > 64 else (8, 32, 64)
+        ways = [(threads, size) for threads in self._sessions for size in sizes]
+        some = inputs[: 2 * self.cores * sizes[-1]]
+        return min(ways, key=lambda w: min(seconds_of(self.of_many, some, *w) for _ in range(2)))
+
+
+def _images(count, shape, seed):
+    """Crops of the photos, no two alike."""
+    photos = [
+        Image.open(each).convert("RGB") for each in sorted((real_data() / "photos").iterdir())
+    ]
+    corners = np.random.default_rng(seed).uniform(0, 40, (count, 2))
+    boxes = [(*corner, *photos[n % len(photos)].size) for n, corner in enumerate(corners)]
+    return np.stack([photos[n % len(photos)].resize(shape, box=box) for n, box in enumerate(boxes)])
+
+
+def _scoring(run, peer, count):
+    """Marginal time: that of a larger job less that of a small one, with the engines set up."""
+    load, loaded = forward.load_predictor, {}
+
+    def once(work, *arguments):
+        if work.member.digest not in loaded:
+            loaded[work.member.digest] = load(work, *arguments)
+        return loaded[work.member.digest]
+
+    side = peer.preprocess.resize
+    pixels = _images(count + FEW, (side, side), seed=1)
+    inputs = peer.inputs(np.stack([peer.preprocess.crop(Image.fromarray(each)) for each in pixels]))
+    score = partial(run.score, no_fit=True, engine="fastest", device="cpu")
+
+    def job(images):
+        seconds = seconds_of(score, shift={"more": images})
+        np.save(run._files.root / "logits.npy", run.logits("more"))
+        run.remove(dataset="more")
+        return seconds
+
+    with mock.patch.object(forward, "load_predictor", once):
+        score(calibration=_images(CALIBRATION, (side, side), seed=0))
+        way = peer.best_way(inputs)
+        ours, theirs = in_turns(
+            lambda: -job(pixels[:FEW]) + job(pixels),
+            lambda: seconds_of(peer.of_many, inputs[FEW:], *way),
+        )
+    found, expected = np.load(run._files.root / "logits.npy"), peer.logits(inputs[:4], peer.cores)
+    np.testing.assert_allclose(found[:, :4], expected, 0, 1e-4 * np.abs(expected).max())
+    form = next(iter(loaded.values()))._engine.form
+    _row(f"`score`, on {form}", ours / count, theirs / count, f"{way[0]} threads, batch {way[1]}")
+
+
+def _detecting(run, peer, folder):
+    photo = sorted((real_data() / "photos").iterdir())[0]
+    run.calibrate("avg_energy")
+    run.export(folder / "bundle", "avg_energy", onnx=True)
+    detectors = {"with ONNX": Detector(folder / "bundle")}
+    (folder / "bundle/detector.onnx").unlink()
+    detectors["without"] = Detector(folder / "bundle")
+
+    def each_call(work):
+        # Idle threads of either library spin for a while, and would slow the other.
+        time.sleep(0.3)
+        return float(np.median([seconds_of(work, photo) for _ in range(7)]))
+
+    sides = [*(each.detect for each in detectors.values()), peer.of_file]
+    *ours, theirs = in_turns(*(partial(each_call, work) for work in sides))
+    energy = -torch.tensor(peer.of_file(photo)).double().logsumexp(-1).mean(0)
+    for (name, detector), seconds in zip(detectors.items(), ours, strict=True):
+        np.testing.assert_allclose(detector.detect(photo).score, energy, 1e-4)
+        _row(f"`Detector` on one JPEG, {name}", seconds, theirs, f"{peer.cores} threads")
+
+
+def _row(what, ours, theirs, how):
+    times = f"{1e3 * ours:.1f} ms an image, onnxruntime ({how}) {1e3 * theirs:.1f}"
+    print(f"    {what}: {times} => {theirs / ours:.2f} times as fast", flush=True)
+
+
+def engines(folder):
+    warnings.simplefilter("ignore")
+    print("  the median of five turns (target 0.95, and for `score` then 1.15)")
+    for name in os.environ.get("OOD_NETWORKS", " ".join(NETWORKS)).split():
+        print(f"  {name}", flush=True)
+        (make, count), database = NETWORKS[name], folder / name / "ood.duckdb"
+        database.parent.mkdir()
+        run = make(Project(database, quiet=True))
+        peer = Onnxruntime(database)
+        _scoring(run, peer, count)
+        _detecting(run, peer, folder / name)

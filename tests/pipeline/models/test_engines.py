@@ -1,0 +1,142 @@
+"""The engines that start from torch.export, and the choice among them, against plain networks."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pipeline import UserError
+from pipeline.models.engines import choice
+from pipeline.models.engines.exported import as_layers, exported, simplified
+from pipeline.models.engines.fusing import fused
+from pipeline.models.engines.winograd import WinogradConv
+from store.db.files import Files
+from tests.samples import as_input, make_images, tiny_network
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="No oneDNN")
+
+aten = torch.ops.aten
+IMAGES = make_images(5)[0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_equals_the_convolution(seed):
+    torch.manual_seed(seed)
+    images, inputs, outputs, height, width = np.random.default_rng(seed).integers(1, 14, 5).tolist()
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=seed % 2).requires_grad_(False)
+    x, added = (
+        torch.randn(images, inputs, height, width),
+        torch.randn(images, outputs, height, width),
+    )
+    plain, fusing = WinogradConv(conv, relu=False), WinogradConv(conv, relu=True)
+    exact = conv.double()(x.double()).float()
+    torch.testing.assert_close(plain(x), exact, rtol=0, atol=1e-5)
+    torch.testing.assert_close(fusing(x, added), (exact + added).relu(), rtol=0, atol=1e-5)
+
+
+def rewritten(network):
+    """The simplified graph of a network with seeded weights, once its fused form is checked."""
+    torch.manual_seed(0)
+    network.eval().requires_grad_(False)
+    for value in network.parameters():
+        value.add_(0.05 * torch.randn_like(value))
+    images = as_input(IMAGES)
+    simple = simplified(exported(network, (images[:2].clone(),)).module())
+    fast = fused(as_layers(simple), 4)
+    for batch in images.split([1, 4]):
+        torch.testing.assert_close(fast(batch.clone())[0], network(batch), rtol=1e-4, atol=1e-4)
+    return simple
+
+
+def calls(graph, target):
+    return graph.graph.find_nodes(op="call_function", target=target)
+
+
+@pytest.mark.parametrize(("pool", "on_one_token"), [("token", 4), ("avg", 1)])
+def test_a_transformer_computes_only_the_tokens_that_it_reads(pool, on_one_token):
+    from timm.models import VisionTransformer
+
+    sizes = {"embed_dim": 192, "depth": 2, "num_heads": 2, "init_values": 0.5}
+    simple = rewritten(VisionTransformer(16, 8, num_classes=3, global_pool=pool, **sizes))
+    ranks = [len(each.meta["shape"]) for each in calls(simple, aten.linear.default)]
+    assert ranks.count(2) == on_one_token
+    assert not calls(simple, aten.mul.Tensor)
+
+
+def test_convnexts_scales_go_into_its_weights():
+    from timm.models import ConvNeXt
+
+    stages = {
+        "depths": (2, 1, 1, 1),
+        "dims": (96, 8, 8, 8),
+        "output_stride": 8,
+        "ls_init_value": 0.5,
+    }
+    assert not calls(rewritten(ConvNeXt(num_classes=3, **stages)), aten.mul.Tensor)
+
+
+class Aliasing(nn.Module):
+    def forward(self, x):
+        doubled = 2 * x
+        corner = doubled[:, :, 0, 0]
+        doubled.relu_()
+        return corner + doubled.mean((2, 3))
+
+
+def test_a_write_that_a_view_sees_is_not_rewritten():
+    with pytest.raises(ValueError, match="may be shared"):
+        rewritten(Aliasing())
+
+
+@pytest.fixture
+def race(project, monkeypatch):
+    """A run whose trials onnxruntime wins, with the engines that were timed and that were used."""
+    timed, used, choose = [], [], choice.choose_engine
+
+    def pace(engine, images):
+        timed.append(engine.form)
+        return 1e-4 if engine.form == "onnxruntime" else 2e-4
+
+    def watched(*arguments):
+        used.append(choose(*arguments))
+        return used[-1]
+
+    monkeypatch.setattr(choice, "_pace", pace)
+    monkeypatch.setattr("pipeline.models.predictors.choose_engine", watched)
+    return project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25), timed, used
+
+
+def test_only_a_long_job_has_a_trial_and_its_result_is_kept(race, db, monkeypatch):
+    run, timed, used = race
+
+    def scored(seed, count=300, **keywords):
+        timed.clear()
+        images = make_images(count, seed)[0]
+        found = run.score(shift={str(seed): images}, device="cpu", **keywords).logits(str(seed))
+        np.testing.assert_allclose(found[0], tiny_network(0)(as_input(images)), atol=1e-5)
+        return used[-1].form, set(timed)
+
+    assert scored(1) == ("fused", {"fused"})
+    monkeypatch.setattr(choice, "LONG_JOB", 0.01)
+    assert scored(2, engine="quick") == scored(3, 20) == ("fused", set())
+    assert scored(4) == ("onnxruntime", {"fused", "exported", "onnxruntime"})
+    assert scored(5) == scored(6, 20, engine="fastest") == ("onnxruntime", set())
+    # Converting again would take longer than it saves.
+    [kept] = choice.engines_folder(Files(db), "run").glob("*.onnx")
+    content = bytearray(kept.read_bytes())
+    kept.unlink()
+    assert scored(7) == ("fused", set())
+    content[len(content) // 2] ^= 1
+    kept.write_bytes(content)
+    assert scored(8) == ("onnxruntime", set())
+    assert kept.read_bytes() != content
+    with pytest.raises(UserError, match="Did you mean 'fastest'"):
+        run.score(engine="fast")
+
+
+def test_an_engine_that_gives_other_results_is_not_tried(race, monkeypatch):
+    run, timed, used = race
+    other = exported(nn.Flatten(), (as_input(IMAGES),))
+    monkeypatch.setattr(choice, "exported", lambda *_: other)
+    run.score(id=IMAGES, engine="fastest", device="cpu")
+    assert (used[-1].form, set(timed)) == ("fused", {"fused"})
