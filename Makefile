@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes, and each would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-crashes test-sweeps test-gpu test-lowest lint docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
 
-test: lint docs
+test: .venv/.installed-test
+	$(MAKE) --jobs 2 --output-sync lint docs
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.installed-test
@@ -24,7 +27,7 @@ test-crashes: .venv/.installed-test
 
 test-sweeps: .venv/.installed-test
 	OOD_FAMILIES=all OOD_TEST_DAMAGE=all OOD_TEST_COMPILE=1 $(BIN)/pytest -n auto --maxprocesses 4 \
-		-k "test_families or test_damage or test_fast_paths"
+		-m "" -k "slow or test_families or test_damage or test_fast_paths"
 
 # It installs nothing, so that it runs without a network: `make test-gpu BIN=FOLDER` takes the
 # Python of another environment.

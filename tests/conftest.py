@@ -1,5 +1,6 @@
 """Fixtures that all tests share."""
 
+import gc
 import os
 import sys
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ import pytest
 # Tests run side by side, and spinning thread pools would starve one another.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("OOD_DB", None)
+# With torch loaded, each full collection walks a million objects.
+gc.set_threshold(20_000, 20, 20)
 
 
 @dataclass

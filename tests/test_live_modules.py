@@ -47,23 +47,27 @@ def state_of(network):
 
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+@pytest.mark.parametrize("members", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_fifteen_lines_give_the_expected_metrics_and_a_detector(
-    real_data, db, query, tmp_path, monkeypatch
+    real_data, db, query, tmp_path, monkeypatch, members
 ):
     monkeypatch.chdir(tmp_path)
     lines, names = SCRIPT.splitlines(), {"DATA": real_data, "MEAN": real.MEAN, "STD": real.STD}
     assert len(lines) <= 15
     exec("\n".join(lines[:10]), names)
+    del names["nets"][members:]
     before = torch_settings(), [state_of(net) for net in names["nets"]]
     exec("\n".join(lines[10:]), names)
     assert (torch_settings(), [state_of(net) for net in names["nets"]]) == before
 
     errors = names["run"].classification(dataset="id")["error"]
-    assert (100 * errors).round(2).tolist() == [8.27, 7.37, 6.90, 6.61, 5.46]
+    expected_errors = [8.27, 7.37, 6.90, 6.61, 5.46] if members == 4 else [8.27, 8.27]
+    assert (100 * errors).round(2).tolist() == expected_errors
     keys = ["dataset", "score", "member"]
     expected = pd.read_csv(real_data / "cifar10-resnets/expected-metrics.csv").fillna({"member": 0})
+    expected = expected if members == 4 else expected[expected.member == 1]
     found = expected[keys].merge(names["metrics"].fillna({"member": 0}), on=keys)
-    assert len(found) == len(expected) == 69
+    assert len(found) == len(expected) == (69 if members == 4 else 12)
     np.testing.assert_allclose(found["auroc"], expected["auroc"], atol=0.0005)
     np.testing.assert_allclose(found[METRICS], expected[METRICS], atol=0.005)
     assert len(names["figure"].data) >= 3

@@ -8,7 +8,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -186,7 +186,7 @@ class UserFunction:
     def _running(self, what: str) -> Iterator[None]:
         siblings = _Siblings(self.path.parent)
         # The caller may have imported the same files, or other versions of them.
-        hidden = {n: m for n, m in sys.modules.items() if n.partition(".")[0] in self._beside}
+        hidden = {name: sys.modules[name] for name in _imported(self._beside)}
         for name in hidden:
             del sys.modules[name]
         sys.meta_path.insert(0, siblings)
@@ -199,9 +199,16 @@ class UserFunction:
         finally:
             sys.meta_path.remove(siblings)
             # Forgotten again, since another member's folder may have modules of the same names.
-            for name in [n for n in sys.modules if n.partition(".")[0] in siblings.found]:
+            for name in _imported(siblings.found):
                 file = getattr(sys.modules.pop(name), "__file__", None)
                 if file and Path(file).is_relative_to(self.path.parent):
                     self.files.add(Path(file))
                     self._texts.setdefault(Path(file), Path(file).read_bytes())
             sys.modules.update(hidden)
+
+
+def _imported(packages: Collection[str]) -> list[str]:
+    """The modules of some packages that this process has imported."""
+    if not packages:
+        return []  # the usual case, which is spared a pass over thousands of modules
+    return [name for name in list(sys.modules) if name.partition(".")[0] in packages]

@@ -10,6 +10,7 @@ import duckdb
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
+from store.db.instances import SETTINGS
 
 _VIEWS_OF_FORMAT_1 = (
     "runs", "members", "training", "datasets", "samples", "skipped", "predictions", "scores",
@@ -112,6 +113,6 @@ def migrated_copy(database: Path, version: object) -> Path:
 def _copy(database: Path, version: object) -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
     copy = shutil.copyfile(database, Path(folder.name, "migrated.duckdb"))
-    with duckdb.connect(copy, config=schema.SETTINGS) as connection:
+    with duckdb.connect(copy, config=SETTINGS) as connection:
         migrate(connection)
     return folder

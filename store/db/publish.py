@@ -15,11 +15,12 @@ import duckdb
 
 from store.db import schema
 from store.db.files import Files, delete, sync
+from store.db.instances import SETTINGS, Setting
 from store.db.migrations import migrate
 from store.db.writer import Writer
 
 # DuckDB would otherwise cache all that it writes, and memory would grow with the samples.
-_WRITING: dict[str, schema.Setting] = schema.SETTINGS | {"memory_limit": "192MB", "threads": 2}
+_WRITING: dict[str, Setting] = SETTINGS | {"memory_limit": "192MB", "threads": 2}
 
 
 @contextmanager
@@ -86,7 +87,7 @@ def _copied(live: Path, draft: Path) -> Iterator[None]:
 def _fold_log(live: Path) -> None:
     """Fold in a killed client's log: renaming over a file that has one makes it unopenable."""
     try:
-        with duckdb.connect(live, config=schema.SETTINGS) as connection:
+        with duckdb.connect(live, config=SETTINGS) as connection:
             connection.execute("CHECKPOINT")
     except duckdb.IOException as error:
         raise OSError(
@@ -99,7 +100,7 @@ def _fold_log(live: Path) -> None:
 def _compacted(draft: Path) -> Path:
     """A fresh copy, the user's own tables included: DuckDB never shrinks a file in place."""
     compact = draft.with_name("compact.duckdb")
-    settings = schema.SETTINGS | {"temp_directory": os.fspath(draft.with_name("spill"))}
+    settings = SETTINGS | {"temp_directory": os.fspath(draft.with_name("spill"))}
     try:
         with duckdb.connect(":memory:", config=settings) as connection:
             schema.without_progress_bar(connection).execute(

@@ -12,6 +12,7 @@ from duckdb import DuckDBPyConnection
 
 from store.db import comments, schema
 from store.db.files import Files
+from store.db.instances import Instance
 from store.db.migrations import migrated_copy
 from store.errors import UserError, unknown
 from store.records import (
@@ -59,6 +60,7 @@ class Store:
     def __init__(self, connection: DuckDBPyConnection, files: Files, fixed: bool = False) -> None:
         """A `fixed` store never changes, so it reuses its cursors."""
         self._connection = connection
+        self._instance: Instance | None = None
         self._fixed = fixed
         self._idle: list[DuckDBPyConnection] = []
         self.files = files
@@ -82,18 +84,18 @@ class Store:
                 f"`{command('demo')}`, `train` or `register`."
             )
         seen, readable = version(files.database), files.database
-        connection, found = schema.attach(readable)
+        instance, found = schema.attach(readable)
         if found < schema.FORMAT:
-            connection.close()
+            instance.close()
             with schema.naming_damage(files.database):
                 readable = migrated_copy(files.database, seen)
-            connection, _ = schema.attach(readable)
-        store = cls(connection, files, fixed=True)
-        store.attached = readable
+            instance, _ = schema.attach(readable)
+        store = cls(instance.connection, files, fixed=True)
+        store.attached, store._instance = readable, instance
         return store
 
     def close(self) -> None:
-        self._connection.close()
+        (self._instance or self._connection).close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +109,12 @@ class Store:
         """A cursor for one thread: a shared connection mixes up concurrent results."""
         cursor = schema.without_progress_bar(self._connection.cursor())
         return cursor.execute(f'USE "{self._catalog}"')
+
+    def users_cursor(self) -> DuckDBPyConnection:
+        """A cursor for a user's own SQL. No later reader meets what that leaves behind."""
+        if self._instance:
+            self._instance.reusable = False
+        return self.cursor()
 
     @contextmanager
     def _borrowed(self) -> Iterator[DuckDBPyConnection]:

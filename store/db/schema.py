@@ -11,19 +11,11 @@ from duckdb import DuckDBPyConnection
 
 from store.db import comments
 from store.db.files import Files
+from store.db.instances import Instance
 from store.errors import UserError
 from store.wording import option
 
 FORMAT = 2
-
-Setting = str | bool | int | float | list[str]
-
-# The store needs no extension, so a file can never make DuckDB fetch one.
-SETTINGS: dict[str, Setting] = {
-    "autoinstall_known_extensions": False,
-    "storage_compatibility_version": "v1.0.0",
-}
-
 
 # DuckDB has no class of error for these.
 _SIGNS_OF_DAMAGE = ("Corrupt database file", "Could not read enough bytes")
@@ -103,11 +95,11 @@ def create_views(connection: DuckDBPyConnection) -> None:
     connection.commit()
 
 
-def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
-    """A read-only connection to the store at `path`, and its format. Other files are refused.
+def attach(path: Path) -> tuple[Instance, int]:
+    """The store at `path`, attached read-only, and its format. Other files are refused.
 
     `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
-    that path lives in the process, so the file is attached to a fresh in-memory database.
+    that path lives in the process, so the file is attached to an in-memory database.
     """
     not_ours = UserError(
         f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
@@ -118,12 +110,13 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
         raise UserError(
             f"You may not read {path}. Change its permissions, or give another {option('db')}."
         )
-    connection = duckdb.connect(":memory:", config=SETTINGS)
+    instance = Instance()
+    connection = instance.connection
     try:
         connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb); USE store")
         [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
     except (duckdb.Error, ValueError) as error:
-        connection.close()
+        instance.close()
         if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
             raise held_open(path) from error
         is_other_kind = "not a valid DuckDB" in str(error)
@@ -134,12 +127,12 @@ def attach(path: Path) -> tuple[DuckDBPyConnection, int]:
             raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
         raise not_ours from error
     if version > FORMAT:
-        connection.close()
+        instance.close()
         raise UserError(
             f"{path} has format {version}, and this release reads up to format {FORMAT}. "
             "It was left untouched. Upgrade ood-pipeline."
         )
-    return connection, version
+    return instance, version
 
 
 def held_open(path: Path) -> UserError:

@@ -36,7 +36,7 @@ def query_frame(store: Store, query: str) -> "pd.DataFrame":
 @contextmanager
 def _executed(store: Store, query: str) -> Iterator[duckdb.DuckDBPyConnection]:
     try:
-        with store.cursor() as cursor:
+        with store.users_cursor() as cursor:
             if not cursor.extract_statements(query):
                 raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
             yield cursor.execute(query)

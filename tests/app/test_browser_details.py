@@ -40,6 +40,7 @@ CHARTS = {
     "area": ("map", {}),
     "box": ("samples", {"samples": "box"}),
 }
+SAMPLED = ("curves", "conditional density", "area")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,9 @@ def words(root, kinds):
     return [text for each in found if (text := "".join(each.itertext()))]
 
 
-@pytest.mark.parametrize("names", CHARTS)
+@pytest.mark.parametrize(
+    "names", [pytest.param(n, marks=() if n in SAMPLED else pytest.mark.slow) for n in CHARTS]
+)
 def test_every_chart_saves_whole_in_both_themes(page, site, names, tmp_path):
     visit(page, site, CHARTS[names][0], **CHARTS[names][1])
     savers = page.locator(".ood-save").evaluate_all("all => all.map(each => each.dataset.chart)")

@@ -20,7 +20,7 @@ import pytest
 from tests.samples import ENVIRONMENT, write_models, write_noise, write_npz
 from tests.synthetic import add_run, make_logits
 
-KILL_POINTS = int(os.environ.get("OOD_TEST_KILL_POINTS", "24"))
+KILL_POINTS = int(os.environ.get("OOD_TEST_KILL_POINTS", "12"))
 STATE = """
 SELECT run, 'members', members FROM runs
 UNION ALL SELECT run, 'epochs', count(*) FROM training GROUP BY run

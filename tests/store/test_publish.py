@@ -145,6 +145,17 @@ def test_removing_a_small_part_rewrites_no_other_rows(db, query, monkeypatch):
     assert query("SELECT DISTINCT run FROM scores") == [("large",)]
 
 
+def test_a_closed_reader_leaves_nothing_behind(db, project):
+    add_run(db)
+    with Store.open(db) as store:
+        left_open = store.cursor().execute("FROM scores")
+        assert left_open.fetchone()
+    writing = f"import duckdb; duckdb.connect({str(db)!r}).execute('CREATE TABLE mine (x INT)')"
+    subprocess.run([sys.executable, "-c", writing], check=True)
+    for _ in range(2):
+        assert project.sql("CREATE TABLE memory.scratch AS FROM mine; FROM memory.scratch").empty
+
+
 def test_a_link_stays_a_link_and_the_mode_is_kept(db, tmp_path):
     put(db, "first")
     db.chmod(0o640)

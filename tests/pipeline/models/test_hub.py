@@ -163,7 +163,10 @@ def test_what_is_missing_is_named_with_a_remedy(project, tmp_path, monkeypatch):
         project.register("run", "hf:some/model")
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    "name",
+    ["microsoft/resnet-50", pytest.param("google/vit-base-patch16-224", marks=pytest.mark.slow)],
+)
 def test_published_models_give_the_logits_of_transformers(project, real_data, name):
     """OOD_ALL_PHOTOS=1 takes all the photos, and shows the largest differences with -s."""
     need_hub(name)
