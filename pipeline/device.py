@@ -76,7 +76,7 @@ def choose_device(name: str, progress: Progress) -> torch.device:
         if ranks > count:
             progress.warn(
                 f"{ranks} ranks share {counted(count, 'GPU')}, which gains little, and fails where "
-                f"they train one member together. Give torchrun --nproc-per-node={count}."
+                f"they train one member together. Have torchrun start {count} on each machine."
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % count)
     torch.backends.cudnn.benchmark = True

@@ -63,7 +63,8 @@ def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
         if name != "store/wording.py":
             found += [(name, line) for line in text.splitlines() if flag_or_command.search(line)]
         names = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Name | ast.Attribute)]
-        found += [(name, n.lineno) for n in names if speaking_code.fullmatch(ast.unparse(n))]
+        if name != "pipeline/data/prefetching.py":  # whose worker processes go silent, and end
+            found += [(name, n.lineno) for n in names if speaking_code.fullmatch(ast.unparse(n))]
         found += [(name, "raise SystemExit")] if "raise SystemExit" in text else []
     assert len(CORE) > 100
     assert found == []

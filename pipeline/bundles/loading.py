@@ -81,13 +81,15 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
             refuse_pickles(path)  # for the bundle's other users, who may have no onnxruntime
             return quick
         program = load_program(path, device)
+        if rebuild is None:
+            _tell_of_edits(folder, manifest, AsExported.of_format_1(folder, program), progress)
         fast = tuned(program, manifest, device)
         give_confidence(fast)
         bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
         # Export has run this very file only on the CPU, and only in its own version of torch.
         if parts and (device.type != "cpu" or written_by != metadata.version("torch")):
             parts.probe.check(bundle)
-    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
+    except (UserError, Warning, OSError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # torch's reader has no error of its own for other versions
         failure = (
@@ -98,8 +100,6 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
             cause = rebuild.obstacle if rebuild else "format 1 keeps no parts"
             raise UserError(f"{failure} It cannot be rebuilt: {cause}. {_REMEDY}") from error
         return _rebuilt(folder, manifest, parts, device, failure, progress)
-    if rebuild is None:
-        _tell_of_edits(folder, manifest, AsExported.of_format_1(folder, program), progress)
     return bundle
 
 

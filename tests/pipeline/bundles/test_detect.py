@@ -131,3 +131,30 @@ def test_real_checkpoints_from_calibration_to_detection(
     rows = json.loads(cli("detect", tmp_path / "bundle", rest, "--format", "json").out)
     assert [row["score"] for row in rows] == pytest.approx(expected, abs=1e-4)
     assert sum(row["ood"] for row in rows) == found["rates"][0]["flagged"] < 0.08 * 300
+
+
+def test_onnxruntime_serves_while_its_file_is_whole(bundle, stored, tmp_path, monkeypatch):
+    folder, images = shutil.copytree(bundle, tmp_path / "copy"), bundle.parent / "id.npz"
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.export, "load", lambda _: pytest.fail("The program was loaded"))
+        on_onnxruntime = Detector(folder).detect(images)
+    with (folder / "detector.onnx").open("ab") as file:
+        file.write(b"damage")
+    monkeypatch.setattr("pipeline.bundles.engines.Session", lambda *_: pytest.fail("It was used"))
+    on_torch = Detector(folder).detect(images)
+    for found in (on_onnxruntime, on_torch):
+        assert found.score == pytest.approx(stored("id"), abs=1e-5)
+    assert on_onnxruntime.confidence == pytest.approx(on_torch.confidence, abs=1e-5)
+    assert on_onnxruntime.prediction.tolist() == on_torch.prediction.tolist()
+
+
+def test_many_images_keep_their_order_on_several_cores(bundle):
+    images, detector = samples.make_images(700, seed=9)[0], Detector(bundle)
+    expected = np.concatenate([detector.detect(part).score for part in np.split(images, 7)])
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert detector.detect(images).score == pytest.approx(expected, abs=1e-5)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)

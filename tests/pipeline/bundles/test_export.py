@@ -87,7 +87,7 @@ def test_every_score_traces_for_any_batch_size(small_store, stored, score):
     with Store.open(small_store) as store, torch.no_grad():
         chosen = DetectionScorer(RunResults(store, RUN), choice)
         chosen(chosen.stored("id", np.arange(3)))
-        networks = Networks(load_backbones(store.files, RUN, chosen.members))
+        networks = Networks(load_backbones(store.files, RUN, chosen.members, bfloat16=False))
         exported = traced(Program(networks, chosen, 0.0))
     images = samples.as_input(np.load(small_store.with_name("id.npz"))["images"])
     program = exported.module()

@@ -18,6 +18,11 @@ from tests.bundles import RUN
 from tests.formats.write import FOLDER, NEW_IMAGES
 
 
+@pytest.fixture(autouse=True)
+def _without_onnxruntime(monkeypatch):
+    monkeypatch.setattr("pipeline.bundles.loading.has_onnx", lambda: False)
+
+
 @pytest.fixture
 def other_torch(monkeypatch):
     """Call it, and torch can no longer load any program."""
