@@ -26,8 +26,9 @@ test-crashes: .venv/.installed-test
 	OOD_TEST_KILL_POINTS=1000 $(BIN)/pytest -n auto --maxprocesses 4 tests/pipeline/test_faults.py
 
 test-sweeps: .venv/.installed-test
-	OOD_FAMILIES=all OOD_TEST_DAMAGE=all OOD_TEST_COMPILE=1 $(BIN)/pytest -n auto --maxprocesses 4 \
-		-m "" -k "slow or test_families or test_damage or test_fast_paths"
+	OOD_FAMILIES=all OOD_TEST_DAMAGE=all OOD_TEST_COMPILE=1 OOD_TEST_PEERS=1 \
+		$(BIN)/pytest -n auto --maxprocesses 4 -m "" \
+		-k "slow or test_families or test_damage or test_fast_paths or test_optional_scores"
 
 # It installs nothing, so that it runs without a network: `make test-gpu BIN=FOLDER` takes the
 # Python of another environment.

@@ -1,6 +1,7 @@
 """The scores that a run has only on request."""
 
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy import stats
 from torch import nn
 
 from pipeline import UserError
+from pipeline.scores.adascale import UsualShifts, activation_shift, adascale
 from pipeline.scores.declaration import InapplicableError
 from pipeline.scores.fit import Head
 from pipeline.scores.gradients import input_gradient
@@ -21,6 +23,10 @@ from tests.optional_scores import values
 from tests.samples import as_input, make_images
 
 FROM_FEATURES = [name for name, score in OPTIONAL_SCORES.items() if not score.perturbations]
+
+needs_peers = pytest.mark.skipif(
+    "OOD_TEST_PEERS" not in os.environ, reason="OOD_TEST_PEERS is not set"
+)
 
 
 def test_each_equals_its_oracle_and_averages_over_members(every_score, full_run):
@@ -41,7 +47,7 @@ def test_each_equals_its_oracle_and_averages_over_members(every_score, full_run)
         )
 
 
-@pytest.mark.skipif("OOD_TEST_PEERS" not in os.environ, reason="OOD_TEST_PEERS is not set")
+@needs_peers
 def test_each_ranks_as_its_oracle_on_the_real_networks(real_data, cli, project, tmp_path):
     fit, labels = real.load(real_data, "cifar10-train-15k", 100)
     images = np.concatenate(
@@ -56,7 +62,24 @@ def test_each_ranks_as_its_oracle_on_the_real_networks(real_data, cli, project, 
         for name, expected in theirs.items():
             found[name].append(stats.spearmanr(values(run, "id", name, member), expected)[0])
     print({name: f"{min(each):.5f}" for name, each in found.items()})
+    # AdaSCALE jumps where rounding moves a gradient's rank, so it is held to its equation below.
+    assert min(found.pop("adascale")) > 0.99
     assert {name: each for name, each in found.items() if min(each) < 0.999} == {}
+
+
+@needs_peers
+@torch.no_grad()
+def test_adascale_equals_its_equation_on_the_real_networks_in_float64(real_data):
+    images, fit = (
+        real.normalised(real.load(real_data, name, 50)[0]).double()
+        for name in ("cifar100-2k", "cifar10-train-15k")
+    )
+    for network in real.networks(real_data):
+        forward = partial(peers.outputs, network.double(), network.linear)
+        shift, usual = (activation_shift(images=x, network=forward) for x in (images, fit))
+        head = Head(network.linear.weight, network.linear.bias)
+        ours = adascale.function(forward(images)[1], head, shift, UsualShifts(usual), 75, 85)
+        np.testing.assert_allclose(ours, peers.adascale(network, network.linear, images, fit), 1e-9)
 
 
 def test_they_come_and_go_without_touching_the_rest(every_score, full_run, cli, monkeypatch):
