@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping
+    from collections.abc import Iterable, Mapping
 
     import numpy as np
     from numpy.typing import NDArray
@@ -48,11 +48,19 @@ def _bank_rows(samples: int, bank_size: int) -> NDArray[np.int64]:
     return np.sort(rows)
 
 
-def _sums(features: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-    sums = {"counts": labels.bincount(minlength=classes).double()}
+def _sums(
+    features: Tensor, labels: Tensor, classes: int, so_far: dict[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """Counts, sums by class and sums of squares. They are added to those `so_far`, in place."""
+    sums = so_far or {}
+
+    def add(name: str, part: Tensor) -> None:
+        sums[name] = sums[name].add_(part) if name in sums else part
+
+    add("counts", labels.bincount(minlength=classes).double())
     for form, h in {"raw": features.double(), "unit": unit(features.double())}.items():
-        sums[f"{form}_sums"] = h.new_zeros(classes, h.shape[1]).index_add_(0, labels, h)
-        sums[f"{form}_squares"] = h.T @ h
+        add(f"{form}_sums", h.new_zeros(classes, h.shape[1]).index_add_(0, labels, h))
+        add(f"{form}_squares", h.T @ h)
     return sums
 
 
@@ -71,8 +79,7 @@ def gather(
         first, last = chosen.searchsorted([start, start + len(features)])
         bank[first:last] = features[chosen[first:last] - start]
         start, least = start + len(features), min(least, float(features.min()))
-        parts = _sums(features, labels, classes)
-        sums = {name: sums[name].add_(part) if sums else part for name, part in parts.items()}
+        sums = _sums(features, labels, classes, sums)
     return sums | {"bank": bank, "least": bank.new_tensor(least)}
 
 
@@ -121,22 +128,26 @@ class Fit:
         """Whether estimates are so noisy that fit images look far more typical than new ones."""
         return self.samples < AMPLE * self.width
 
-    def folds(self) -> Iterator[tuple[Fit, Tensor]]:
-        """For out-of-sample statistics: the fit without some rows of the bank, and those rows.
-
-        Each class's rows are dealt to the folds in turn.
-        """
+    @property
+    def _bank_classes(self) -> Tensor:
         import torch
 
-        labels = self.bank_labels
-        classes = (
-            self.bank.new_zeros(len(self.bank), dtype=torch.int64) if labels is None else labels
-        )
-        order = classes.argsort(stable=True)
-        for fold in range(min(FOLDS, len(order))):
-            rows = order[fold::FOLDS]
-            kept = torch.ones_like(order, dtype=torch.bool).index_fill(0, rows, False)
-            removed = _sums(self.bank[rows], classes[rows], self.classes)
-            sums = {name: self._sums[name] - part for name, part in removed.items()}
-            rest = {**self._sums, **sums, "bank": self.bank[kept]}
-            yield Fit(rest, None if labels is None else labels[kept]), rows
+        if self.bank_labels is None:
+            return self.bank.new_zeros(len(self.bank), dtype=torch.int64)
+        return self.bank_labels
+
+    def folds(self) -> list[Tensor]:
+        """For out-of-sample statistics: the bank's rows, each class's dealt out in turn."""
+        order = self._bank_classes.argsort(stable=True)
+        return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
+
+    def without(self, rows: Tensor) -> Fit:
+        """The fit without some rows of the bank. It takes as much memory as this one."""
+        import torch
+
+        labels, classes = self.bank_labels, self._bank_classes
+        kept = torch.ones_like(classes, dtype=torch.bool).index_fill(0, rows, False)
+        removed = _sums(self.bank[rows], classes[rows], self.classes)
+        sums = {name: part.neg_().add_(self._sums[name]) for name, part in removed.items()}
+        rest = {**self._sums, **sums, "bank": self.bank[kept]}
+        return Fit(rest, None if labels is None else labels[kept])

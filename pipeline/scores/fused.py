@@ -53,14 +53,17 @@ def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
     """Out of sample on scarce data, where the images that fitted a Gaussian lie far nearer it."""
     if not fit.scarce:
         return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
+    return _scale_of([each for rows in fit.folds() for each in _left_out_distances(fit, rows)])
+
+
+def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
     assert fit.bank_labels is not None
-    parts = []
-    for rest, rows in fit.folds():
-        # A class's only image would be measured against the other classes.
-        known = rows[rest.unit.counts[fit.bank_labels[rows]] > 0]
-        if len(known):
-            parts.append(class_gaussians(rest, norm=True).nearest(unit(fit.bank[known].double())))
-    return _scale_of(parts)
+    rest = fit.without(rows)
+    # A class's only image would be measured against the other classes.
+    known = rows[rest.unit.counts[fit.bank_labels[rows]] > 0]
+    if not len(known):
+        return []
+    return [class_gaussians(rest, norm=True).nearest(unit(fit.bank[known].double()))]
 
 
 @fitted(Scale, settings=[ALPHA])

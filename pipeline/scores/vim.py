@@ -23,6 +23,9 @@ DIMENSION = Setting(
     candidates=(8, 16, 32, 64, 128, 256, 512, 1000),
 )
 
+_MOST_ROWS = 4096
+"""The rows of the head that are factorised at once, which takes thrice their memory."""
+
 
 class ResidualSpace(NamedTuple):
     """The origin −W⁺b, and the axes outside the principal space, scaled by α."""
@@ -43,7 +46,7 @@ def residual_space(
     dimension = vim_dimension or (usual if in_sample else min(usual, fit.samples // 2))
     if dimension >= width:
         raise InapplicableError(f"The setting vim_dimension must be below the {width} features.")
-    origin = -torch.linalg.pinv(head.weight) @ head.bias
+    origin = _origin(head)
     variances, axes = torch.linalg.eigh(fit.raw.about(origin))
     if variances[: width - dimension].sum() <= 1e-12 * variances.sum() or fit.samples < 2:
         raise InapplicableError(
@@ -58,10 +61,26 @@ def residual_space(
         residual = _summed_residual(fit.bank, origin, axes)
     else:
         residual = 0.0
-        for rest, rows in fit.folds():
-            outside = torch.linalg.eigh(rest.raw.about(origin))[1][:, : width - dimension]
+        for rows in fit.folds():
+            spread = fit.without(rows).raw.about(origin)
+            outside = torch.linalg.eigh(spread)[1][:, : width - dimension]
             residual += _summed_residual(fit.bank[rows], origin, outside)
     return ResidualSpace(origin, axes * (top / residual))
+
+
+def _origin(head: Head) -> Tensor:
+    """−W⁺b. A tall [W b] is first cut down to its QR's triangle, which has the same solution."""
+    import torch
+
+    weight, bias = head.weight, head.bias
+    cutoff = max(weight.shape) * torch.finfo(weight.dtype).eps
+    if len(weight) > _MOST_ROWS:
+        triangle = weight.new_empty(0, weight.shape[1] + 1)
+        for rows in zip(weight.split(_MOST_ROWS), bias.split(_MOST_ROWS), strict=True):
+            triangle = torch.linalg.qr(torch.cat([triangle, torch.column_stack(rows)]), "r").R
+        weight, bias = triangle[:, :-1], triangle[:, -1]
+    origin: Tensor = -torch.linalg.pinv(weight, rtol=cutoff) @ bias
+    return origin
 
 
 def _summed_residual(features: Tensor, origin: Tensor, axes: Tensor) -> float:

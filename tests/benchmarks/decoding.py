@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import time
+import warnings
 
 import torch
 from torchvision import datasets, transforms
@@ -49,6 +50,7 @@ def _loader(folder, device, workers):
 
 
 def decoding(folder):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     photos, count = sorted((real_data() / "photos").iterdir()), PHOTOS_A_CORE * cores()
     (folder / "0").mkdir()
     for index in range(count):

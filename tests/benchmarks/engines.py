@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from pipeline import Detector, Project
+from pipeline.data.prefetching import MANY_IMAGES
 from pipeline.models.engines.exported import exported
 from pipeline.models.engines.onnx import to_onnx
 from pipeline.models.members import load_network
@@ -26,7 +27,7 @@ from tests.benchmarks.measure import in_turns, real_data, seconds_of
 from tests.benchmarks.scoring import random_resnet50
 
 IMAGENET = {"size": 224, "resize": 256, "mean": real.MEAN, "std": real.STD}
-CALIBRATION, FEW = 64, 16
+CALIBRATION = 64
 
 
 def _cifar(project):
@@ -45,13 +46,14 @@ def _dinov2(project):
     return project.train("run", data=(data[0], data[1] % 2), device="cpu", **backbone)
 
 
-# Each network, and as many images as take a few seconds.
+# Each network, as many images as take a few seconds, and those of a small job. Both jobs decode
+# alike, in processes or on threads.
 NETWORKS = {
-    "cifar": (_cifar, 1024),
-    "resnet50": (lambda project: project.register("run", random_resnet50(0), **IMAGENET), 96),
-    "vit-s": (partial(_of_timm, "vit_small_patch16_224"), 64),
-    "convnext-t": (partial(_of_timm, "convnext_tiny"), 64),
-    "dinov2-s": (_dinov2, 64),
+    "cifar": (_cifar, 1024, MANY_IMAGES),
+    "resnet50": (lambda project: project.register("run", random_resnet50(0), **IMAGENET), 64, 16),
+    "vit-s": (partial(_of_timm, "vit_small_patch16_224"), 64, 16),
+    "convnext-t": (partial(_of_timm, "convnext_tiny"), 64, 16),
+    "dinov2-s": (_dinov2, 64, 16),
 }
 
 
@@ -71,6 +73,8 @@ class Onnxruntime:
     def _session(model, threads):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
+        # Else one network's idle threads spin, and hold up the next one's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         return onnxruntime.InferenceSession(model, options)
 
     def inputs(self, pixels):
@@ -85,10 +89,10 @@ class Onnxruntime:
         with ThreadPoolExecutor(self.cores // threads) as pool:
             return np.concatenate(list(pool.map(partial(self.logits, threads=threads), batches)), 1)
 
-    def of_file(self, path):
+    def of_file(self, path, threads=1):
         with Image.open(path) as picture:
             pixels = self.preprocess.crop(picture.convert("RGB"))
-        return self.logits(self.inputs(pixels[None]), self.cores)
+        return self.logits(self.inputs(pixels[None]), threads)
 
     def best_way(self, inputs):
         """The fastest of several batch sizes, with a batch on each core or all cores on one."""
@@ -108,7 +112,7 @@ def _images(count, shape, seed):
     return np.stack([photos[n % len(photos)].resize(shape, box=box) for n, box in enumerate(boxes)])
 
 
-def _scoring(run, peer, count):
+def _scoring(run, peer, count, few):
     """Marginal time: that of a larger job less that of a small one, with the engines set up."""
     load, loaded = forward.load_predictor, {}
 
@@ -118,7 +122,7 @@ def _scoring(run, peer, count):
         return loaded[work.member.digest]
 
     side = peer.preprocess.resize
-    pixels = _images(count + FEW, (side, side), seed=1)
+    pixels = _images(count + few, (side, side), seed=1)
     inputs = peer.inputs(np.stack([peer.preprocess.crop(Image.fromarray(each)) for each in pixels]))
     score = partial(run.score, no_fit=True, engine="fastest", device="cpu")
 
@@ -132,8 +136,8 @@ def _scoring(run, peer, count):
         score(calibration=_images(CALIBRATION, (side, side), seed=0))
         way = peer.best_way(inputs)
         ours, theirs = in_turns(
-            lambda: -job(pixels[:FEW]) + job(pixels),
-            lambda: seconds_of(peer.of_many, inputs[FEW:], *way),
+            lambda: -job(pixels[:few]) + job(pixels),
+            lambda: seconds_of(peer.of_many, inputs[few:], *way),
         )
     found, expected = np.load(run._files.root / "logits.npy"), peer.logits(inputs[:4], peer.cores)
     np.testing.assert_allclose(found[:, :4], expected, 0, 1e-4 * np.abs(expected).max())
@@ -154,12 +158,13 @@ def _detecting(run, peer, folder):
         time.sleep(0.3)
         return float(np.median([seconds_of(work, photo) for _ in range(7)]))
 
-    sides = [*(each.detect for each in detectors.values()), peer.of_file]
+    threads = min({1, peer.cores}, key=lambda n: each_call(partial(peer.of_file, threads=n)))
+    sides = [*(each.detect for each in detectors.values()), partial(peer.of_file, threads=threads)]
     *ours, theirs = in_turns(*(partial(each_call, work) for work in sides))
     energy = -torch.tensor(peer.of_file(photo)).double().logsumexp(-1).mean(0)
     for (name, detector), seconds in zip(detectors.items(), ours, strict=True):
         np.testing.assert_allclose(detector.detect(photo).score, energy, 1e-4)
-        _row(f"`Detector` on one JPEG, {name}", seconds, theirs, f"{peer.cores} threads")
+        _row(f"`Detector` on one JPEG, {name}", seconds, theirs, f"{threads} threads")
 
 
 def _row(what, ours, theirs, how):
@@ -172,9 +177,9 @@ def engines(folder):
     print("  the median of five turns (target 0.95, and for `score` then 1.15)")
     for name in os.environ.get("OOD_NETWORKS", " ".join(NETWORKS)).split():
         print(f"  {name}", flush=True)
-        (make, count), database = NETWORKS[name], folder / name / "ood.duckdb"
+        (make, count, few), database = NETWORKS[name], folder / name / "ood.duckdb"
         database.parent.mkdir()
         run = make(Project(database, quiet=True))
         peer = Onnxruntime(database)
-        _scoring(run, peer, count)
+        _scoring(run, peer, count, few)
         _detecting(run, peer, folder / name)

@@ -50,16 +50,19 @@ def adding(folder):
     print(f"  => {later / first:.0%} of the first fit (target under 20%)")
 
 
-def _many_classes(clock, folder):
+def _many_classes(clock, folder, count, present):
     run = _wide_run(folder, 21_000)
     with clock.running():
-        _fitted(run, 2000, 1000)
+        _fitted(run, count, present)
 
 
 def classes(folder):
-    measured = measure(_many_classes, folder)
-    print(f"  21,000 classes by {WIDTH:,} features, with every default score: {measured}")
-    print("  => target at most 4,000 MB")
+    print(f"  21,000 classes by {WIDTH:,} features, every default score (target at most 4,000 MB)")
+    # Scarce fit data takes folds, and ample data a Gaussian for every class.
+    for count, present in ((2000, 1000), (25_000, 21_000)):
+        (folder / str(count)).mkdir()
+        measured = measure(_many_classes, folder / str(count), count, present)
+        print(f"  => fitted on {count:,} images of {present:,} classes: {measured}", flush=True)
 
 
 def removing(folder):

@@ -5,7 +5,6 @@ for each member or its need for a C++ compiler. The caller checks the result aga
 """
 
 import copy
-import math
 import operator
 
 import torch
@@ -50,11 +49,11 @@ def fused(graph: fx.GraphModule, batch_size: int) -> fx.GraphModule:
         if after and relu:
             bypass(after, node)
         if isinstance(layer, nn.Linear):
-            set_layer(module, node, FusedLinear(layer, math.prod(shape[:-1]), relu))
+            set_layer(module, node, FusedLinear(layer, relu))
         elif suits_winograd(layer, tuple(shape)):
             set_layer(module, node, WinogradConv(layer, relu))
         else:
-            set_layer(module, node, FusedConv(layer, shape, relu))
+            set_layer(module, node, FusedConv(layer, relu))
     for node in module.graph.nodes:
         if isinstance(layer := layer_of(module, node), FusedLayer) and len(node.args) == 2:
             layer.in_place = _spent(module, node.args[1], node)

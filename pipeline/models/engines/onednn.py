@@ -1,4 +1,4 @@
-"""Float32 layers on oneDNN, with weights packed once, and an add and a ReLU in the same pass."""
+"""Float32 layers on oneDNN, with packed weights, and an add and a ReLU in the same pass."""
 
 from typing import Any
 
@@ -17,21 +17,30 @@ class FusedLayer(nn.Module):
 
 
 class FusedConv(FusedLayer):
-    """A convolution, tuned for inputs of one shape."""
+    """A convolution."""
 
-    def __init__(self, conv: nn.Conv2d, input_shape: list[int], relu: bool) -> None:
+    def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
         super().__init__()
         self._geometry = [list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups]
-        weight = conv.weight.detach().contiguous(memory_format=torch.channels_last)
-        self._weight = torch.ops.mkldnn._reorder_convolution_weight(
-            weight, *self._geometry, input_shape
-        )
+        self._packed: tuple[object, Tensor] = (None, conv.weight.detach())
         self._bias = None if conv.bias is None else conv.bias.detach()
         self._relu = relu
 
+    def _weight_for(self, x: Tensor) -> Tensor:
+        """The weights in the layout that oneDNN wants for this input, kept until that changes.
+
+        In another layout, one image can take ten times as long.
+        """
+        wanted, (kept, weight) = (x.shape, torch.get_num_threads()), self._packed
+        if kept != wanted:
+            dense = weight.to_dense().contiguous(memory_format=torch.channels_last)
+            weight = torch.ops.mkldnn._reorder_convolution_weight(dense, *self._geometry, x.shape)
+            self._packed = wanted, weight
+        return weight
+
     def forward(self, x: Tensor, added: Tensor | None = None) -> Any:
         convolve = torch.ops.mkldnn._convolution_pointwise
-        layer = (self._weight, self._bias, *self._geometry)
+        layer = (self._weight_for(x), self._bias, *self._geometry)
         if added is None:
             return convolve.default(x, *layer, "relu" if self._relu else "none", [], "")
         fused: tuple[Any, ...] = ("add", None, "relu" if self._relu else None, [], "")
@@ -47,11 +56,11 @@ class FusedLinear(FusedConv):
     sixth slower. torch's goes to MKL, which reaches half of the rate on AMD's CPUs with AVX-512.
     """
 
-    def __init__(self, linear: nn.Linear, rows: int, relu: bool) -> None:
+    def __init__(self, linear: nn.Linear, relu: bool) -> None:
         conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
         conv.weight = nn.Parameter(linear.weight.detach()[:, :, None, None], requires_grad=False)
         conv.bias = linear.bias
-        super().__init__(conv, [1, linear.in_features, 1, rows], relu)
+        super().__init__(conv, relu)
 
     def forward(self, x: Tensor, added: Tensor | None = None) -> Any:
         result = super().forward(_as_pixels(x), None if added is None else _as_pixels(added))

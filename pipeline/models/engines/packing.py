@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from pipeline.models.engines.onednn import LARGE_LINEAR, FusedLinear
 
-_ROWS = 1024
 _SEVERAL = 4
 """A network with fewer such layers has them in its head, where they take no time."""
 
@@ -24,7 +23,7 @@ class _PackedLinear(nn.Linear):
     @cached_property
     def _packed(self) -> Any:
         # The method, since a layer would become a submodule.
-        return FusedLinear(self, _ROWS, relu=False).forward
+        return FusedLinear(self, relu=False).forward
 
     def forward(self, x: Tensor) -> Any:
         return self._packed(x)

@@ -9,6 +9,7 @@ from pipeline import UserError
 from pipeline.models.engines import choice
 from pipeline.models.engines.exported import as_layers, exported, simplified
 from pipeline.models.engines.fusing import fused
+from pipeline.models.engines.onednn import FusedConv
 from pipeline.models.engines.winograd import WinogradConv
 from store.db.files import Files
 from tests.samples import as_input, make_images, tiny_network
@@ -140,3 +141,14 @@ def test_an_engine_that_gives_other_results_is_not_tried(race, monkeypatch):
     monkeypatch.setattr(choice, "exported", lambda *_: other)
     run.score(id=IMAGES, engine="fastest", device="cpu")
     assert (used[-1].form, set(timed)) == ("fused", {"fused"})
+
+
+@pytest.mark.parametrize("groups", [1, 4, 64])
+@torch.no_grad()
+def test_a_fused_convolution_packs_its_weights_again_for_each_batch_size(groups):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(64, 64, 3, padding=1, groups=groups)
+    layer = FusedConv(conv, relu=True)
+    for count in (32, 1, 5, 32):
+        x = torch.randn(count, 64, 8, 8).contiguous(memory_format=torch.channels_last)
+        torch.testing.assert_close(layer(x), conv(x).relu())

@@ -14,6 +14,7 @@ from pipeline.scores.fit import Head
 from pipeline.scores.registry import SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scores.vim import residual_space
 
 NAMES = [name for name, score in SCORES.items() if "features" in score.needs]
 RNG = np.random.default_rng(0)
@@ -202,3 +203,12 @@ def test_fdbd_takes_21000_classes_without_a_table_of_their_pairs():
     margins = (z.max(1, keepdims=True) - z) / cdist(weight[z.argmax(1)], weight).clip(1e-9)
     expected = -margins.sum(1) / 20_999 / np.linalg.norm(h - TRAIN.astype(float).mean(0), axis=1)
     np.testing.assert_allclose(scorer(weight=weight)[0]("fdbd", h), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("rank", [20, 12])
+def test_vims_origin_for_a_tall_head_is_the_pseudoinverses(rank):
+    rng = np.random.default_rng(1)
+    weight, bias = rng.normal(size=(9000, rank)) @ rng.normal(size=(rank, 20)), rng.random(9000)
+    fitted = FeatureScorer(torch.tensor(TRAIN), None, Head(*map(torch.tensor, (weight, bias))))
+    origin = fitted.state(residual_space).origin
+    np.testing.assert_allclose(origin, -np.linalg.pinv(weight, 1e-10) @ bias, 1e-8, 1e-14)
