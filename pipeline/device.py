@@ -97,6 +97,12 @@ def unusable_gpu() -> str | None:
     )
 
 
+def use_threads(count: int) -> None:
+    """Set torch's threads only if they differ, since that makes oneDNN prepare each layer anew."""
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
 def use_device(device: torch.device) -> None:
     """Make it this thread's current device, which a new thread's is not."""
     if device.type == "cuda" and device.index is not None:
@@ -116,7 +122,7 @@ def own_torch_settings() -> Iterator[None]:
     """
     with ExitStack() as undo:
         undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(use_threads, torch.get_num_threads())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)

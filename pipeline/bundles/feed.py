@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles.manifest import Manifest
-from pipeline.data.batches import check_inputs, load_batch
+from pipeline.data.batches import check_inputs, load_pixels
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
@@ -35,13 +36,21 @@ class OpenedInput(NamedTuple):
 
 def network_inputs(source: Source, indices: Indices, inputs: Sequence[Preprocess]) -> list[Tensor]:
     """Some samples as a normalised (N, C, H, W) batch for each preprocessing."""
-    pixels = load_batch(source, indices, inputs).pixels
-    return [normalised(own, each, CPU) for each, own in zip(inputs, pixels, strict=True)]
+    pixels = load_pixels(source, indices, inputs)
+    return [normalised([own], each, CPU) for each, own in zip(inputs, pixels, strict=True)]
 
 
-def normalised(pixels: NDArray[Any], preprocess: Preprocess, device: torch.device) -> Tensor:
-    """Decoded pixels as a network's input on a device."""
-    return _normalise(preprocess, device).forward(to_device(pixels, device))
+def normalised(
+    parts: Sequence[NDArray[Any]], preprocess: Preprocess, device: torch.device
+) -> Tensor:
+    """The decoded pixels of a batch's parts, as a network's input on a device."""
+    normalise = _normalise(preprocess, device)
+    if device.type != "cpu":
+        return torch.cat([normalise(to_device(each, device)) for each in parts])
+    # With NumPy, since torch's threads would spin on afterwards, and hold up onnxruntime's.
+    scale, shift = normalise.scale.numpy(), normalise.shift.numpy()
+    inputs = [each if each.dtype.kind == "f" else each * scale + shift for each in parts]
+    return normalise.forward(torch.from_numpy(np.concatenate(inputs)))
 
 
 @cache

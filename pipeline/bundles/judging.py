@@ -16,7 +16,7 @@ from pipeline.bundles import engines
 from pipeline.bundles.detections import Alarms, Detections, Verdict
 from pipeline.bundles.feed import normalised, open_inputs
 from pipeline.bundles.loading import Bundle
-from pipeline.data.batches import load_batch
+from pipeline.data.batches import load_pixels
 from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.data.source import Indices, Source
 from pipeline.device import use_device
@@ -103,12 +103,12 @@ class Verdicts:
 
     def _decode(self, parts: BatchParts) -> _Decoded:
         inputs = self._manifest.inputs
-        return parts, [load_batch(self._sources[at], own, inputs).pixels for at, own in parts]
+        return parts, [load_pixels(self._sources[at], own, inputs) for at, own in parts]
 
     def _compute(self, batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
         parts, pixels = batch
         images = [
-            torch.cat([normalised(each[place], preprocess, self._bundle.device) for each in pixels])
+            normalised([each[place] for each in pixels], preprocess, self._bundle.device)
             for place, preprocess in enumerate(self._manifest.inputs)
         ]
         return parts, self._columns(images)
@@ -128,7 +128,7 @@ class Verdicts:
         preprocess, tiles = self._manifest.inputs[0], []
         for (_, _, at, index), verdict in sorted(self._strangest, reverse=True):
             source = self._sources[-at]
-            [pixels] = load_batch(source, np.array([-index]), [preprocess]).pixels
+            [pixels] = load_pixels(source, np.array([-index]), [preprocess])
             tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
         return html.gallery(detector=self._manifest, alarms=self._alarms(), tiles=tiles)
 

@@ -105,7 +105,18 @@ def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preproce
     return batch
 
 
-def _cropped(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+def load_pixels(
+    source: Source, indices: Indices, preprocesses: Sequence[Preprocess]
+) -> list[NDArray[Any]]:
+    """The pixels of `load_batch` alone, which saves hashing each whole picture."""
+    if isinstance(source, DerivedSource):
+        return source.batch(indices, preprocesses).pixels
+    return _cropped(source, indices, preprocesses, hashed=False).pixels
+
+
+def _cropped(
+    source: Source, indices: Indices, preprocesses: Sequence[Preprocess], hashed: bool = True
+) -> Batch:
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
     _check_shape(source, preprocesses)
     shapes = {preprocess.shape for preprocess in preprocesses}
@@ -126,7 +137,8 @@ def _cropped(source: Source, indices: Indices, preprocesses: Sequence[Preprocess
     digests = np.empty(len(indices), np.uint64)
     sizes = np.empty((len(indices), 2), np.int32)
     for row, picture in enumerate(source.pictures(indices)):
-        digests[row], sizes[row] = pixel_digest(np.asarray(picture)), picture.size
+        digests[row] = pixel_digest(np.asarray(picture)) if hashed else 0
+        sizes[row] = picture.size
         for geometry, each in distinct.items():
             crops[geometry][row] = each.crop(picture)
     return Batch([crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes)

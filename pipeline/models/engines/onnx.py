@@ -45,7 +45,8 @@ class Session:
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, ...]:
         session, names = self.started()
-        arrays = {n: each.contiguous().numpy() for n, each in zip(names, images, strict=True)}
+        # NumPy copies, since torch's threads would spin on afterwards, and hold up onnxruntime's.
+        arrays = {n: np.ascontiguousarray(x.numpy()) for n, x in zip(names, images, strict=True)}
         size = max(1, _PIXELS // images[0].shape[2:].numel())
         parts = [
             session.run(self._outputs, {n: x[first : first + size] for n, x in arrays.items()})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.device import Compute
+from pipeline.device import Compute, use_threads
 
 _MOST_WORKERS = 8
 
@@ -57,7 +57,7 @@ class Cores(NamedTuple):
 
     def take_share(self) -> None:
         """To be called on each of the workers."""
-        torch.set_num_threads(self.threads)
+        use_threads(self.threads)
 
 
 @contextmanager

@@ -41,6 +41,7 @@ def simplify(module: fx.GraphModule) -> None:
         _permute_last(module, node)
         _scale_weights(module, node)
         _fold_batch_norm(module, node)
+        _convolve_shortcut(module, node)
 
 
 def constant(module: fx.GraphModule, node: Any) -> Any:
@@ -193,3 +194,28 @@ def _fold_batch_norm(module: fx.GraphModule, node: fx.Node) -> None:
     merged = fuse_conv_bn_weights(*values[:4], epsilon, *values[4:])  # type: ignore[call-arg]
     conv.args = (conv.args[0], *(_stored(module, each, conv) for each in merged), *conv.args[3:])
     bypass(node, conv)
+
+
+def _convolve_shortcut(module: fx.GraphModule, node: Any) -> None:
+    """Turn a shortcut that skips pixels and adds empty channels into a 1×1 convolution.
+
+    onnxruntime would otherwise leave its fast layout for the rest of that stage of a ResNet.
+    """
+    if node.target != aten.pad.default or node.kwargs or len(shape_of(node)) != 4:
+        return
+    source, margins, *filling = node.args
+    if len(margins) != 6 or any(margins[:4]) or not set(filling) <= {"constant", None, 0}:
+        return
+    strides = {}
+    while source.target == aten.slice.Tensor and len(source.args) == 5:
+        whole, axis, start, stop, step = source.args
+        if axis not in {2, 3} - strides.keys() or start or (stop is not None and stop < 2**62):
+            break
+        source, strides[axis] = whole, step
+    channels, dtype = shape_of(source)[1], node.meta["val"].dtype
+    if strides and dtype == torch.float32 and isinstance(channels, int):
+        identity = torch.eye(channels, device=node.meta["val"].device)
+        weight = torch.nn.functional.pad(identity, (0, 0, *margins[4:]))[:, :, None, None]
+        stride = [strides.get(2, 1), strides.get(3, 1)]
+        node.target = aten.conv2d.default
+        node.args = (source, _stored(module, weight, node), None, stride)

@@ -76,6 +76,21 @@ def test_convnexts_scales_go_into_its_weights():
     assert not calls(rewritten(ConvNeXt(num_classes=3, **stages)), aten.mul.Tensor)
 
 
+class Shortcut(nn.Module):
+    def __init__(self, first, filling):
+        super().__init__()
+        self.first, self.filling = first, filling
+
+    def forward(self, x):
+        some = x[:, :, self.first :: 2, ::3]
+        return nn.functional.pad(some, (0, 0, 0, 0, 1, 2), value=self.filling).flatten(1)
+
+
+@pytest.mark.parametrize(("first", "filling", "left"), [(0, 0.0, 0), (1, None, 0), (0, 1.0, 1)])
+def test_a_shortcut_that_adds_empty_channels_becomes_a_convolution(first, filling, left):
+    assert len(calls(rewritten(Shortcut(first, filling)), aten.pad.default)) == left
+
+
 class Aliasing(nn.Module):
     def forward(self, x):
         doubled = 2 * x
