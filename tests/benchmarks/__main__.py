@@ -20,6 +20,7 @@ BENCHMARKS = {
     "forward": ("scoring", False),
     "peer": ("scoring", True),
     "engines": ("engines", True),
+    "detector": ("engines", True),
     "decoding": ("decoding", True),
     "adding": ("growing", False),
     "classes": ("growing", False),

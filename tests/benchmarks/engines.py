@@ -133,7 +133,7 @@ def _scoring(run, peer, count, few):
         return seconds
 
     with mock.patch.object(forward, "load_predictor", once):
-        score(calibration=_images(CALIBRATION, (side, side), seed=0))
+        score(id=pixels[:4, ::-1])
         way = peer.best_way(inputs)
         ours, theirs = in_turns(
             lambda: -job(pixels[:few]) + job(pixels),
@@ -147,16 +147,20 @@ def _scoring(run, peer, count, few):
 
 def _detecting(run, peer, folder):
     photo = sorted((real_data() / "photos").iterdir())[0]
+    side = peer.preprocess.resize
+    run.score(calibration=_images(CALIBRATION, (side, side), seed=0), no_fit=True, device="cpu")
     run.calibrate("avg_energy")
     run.export(folder / "bundle", "avg_energy", onnx=True)
     detectors = {"with ONNX": Detector(folder / "bundle")}
     (folder / "bundle/detector.onnx").unlink()
     detectors["without"] = Detector(folder / "bundle")
 
+    calls = 7 if side > 64 else 41
+
     def each_call(work):
         # Idle threads of either library spin for a while, and would slow the other.
         time.sleep(0.3)
-        return float(np.median([seconds_of(work, photo) for _ in range(7)]))
+        return float(np.median([seconds_of(work, photo) for _ in range(calls)]))
 
     threads = min({1, peer.cores}, key=lambda n: each_call(partial(peer.of_file, threads=n)))
     sides = [*(each.detect for each in detectors.values()), partial(peer.of_file, threads=threads)]
@@ -172,14 +176,24 @@ def _row(what, ours, theirs, how):
     print(f"    {what}: {times} => {theirs / ours:.2f} times as fast", flush=True)
 
 
-def engines(folder):
+def _runs(folder):
+    """Each network's name, with its run and its peer. OOD_NETWORKS narrows them."""
     warnings.simplefilter("ignore")
-    print("  the median of five turns (target 0.95, and for `score` then 1.15)")
     for name in os.environ.get("OOD_NETWORKS", " ".join(NETWORKS)).split():
         print(f"  {name}", flush=True)
-        (make, count, few), database = NETWORKS[name], folder / name / "ood.duckdb"
+        database = folder / name / "ood.duckdb"
         database.parent.mkdir()
-        run = make(Project(database, quiet=True))
-        peer = Onnxruntime(database)
-        _scoring(run, peer, count, few)
+        run = NETWORKS[name][0](Project(database, quiet=True))
+        yield name, run, Onnxruntime(database)
+
+
+def engines(folder):
+    print("  the median of five turns (target 0.95, and then 1.15)")
+    for name, run, peer in _runs(folder):
+        _scoring(run, peer, *NETWORKS[name][1:])
+
+
+def detector(folder):
+    print("  the median of five turns (target 0.95)")
+    for name, run, peer in _runs(folder):
         _detecting(run, peer, folder / name)
