@@ -206,7 +206,7 @@ def _convolve_shortcut(module: fx.GraphModule, node: Any) -> None:
     source, margins, *filling = node.args
     if len(margins) != 6 or any(margins[:4]) or not set(filling) <= {"constant", None, 0}:
         return
-    strides = {}
+    strides: dict[int, int] = {}
     while source.target == aten.slice.Tensor and len(source.args) == 5:
         whole, axis, start, stop, step = source.args
         if axis not in {2, 3} - strides.keys() or start or (stop is not None and stop < 2**62):
