@@ -3,13 +3,15 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-crashes test-sweeps test-gpu test-lowest lint docs benchmark
+.PHONY: demo test pytest test-crashes test-sweeps test-gpu test-lowest lint docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
 
 test: .venv/.installed-test
-	$(MAKE) --jobs 2 --output-sync lint docs
+	$(MAKE) --jobs 3 lint docs pytest
+
+pytest: .venv/.installed-test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.installed-test

@@ -19,30 +19,33 @@ _MOST_TABULATED = 2048
 
 
 class ClassDistances(NamedTuple):
-    """‖w_i − w_j‖: a table, or for many classes the centred weights and their squared lengths."""
+    """‖w_i − w_j‖: a table, or for many classes the mean weight c and each ‖w − c‖²."""
 
     table: Tensor
-    weight: Tensor
+    centre: Tensor
     squares: Tensor
 
-    def of(self, classes: Tensor) -> Tensor:
+    def of(self, classes: Tensor, head: Head) -> Tensor:
         """From each of some classes to every class; infinite where two have no boundary."""
         if len(self.table):
             return self.table[classes]
+        centred = head.weight[classes] - self.centre
+        products = centred @ head.weight.T - (centred * self.centre).sum(-1, keepdim=True)
         both = self.squares[classes][:, None] + self.squares
-        squared = both - 2 * self.weight[classes] @ self.weight.T
+        squared = both - 2 * products
         return squared.masked_fill(squared <= 1e-12 * both, math.inf).sqrt()
 
 
-@fitted(ClassDistances)
+@fitted(ClassDistances, version=2)
 def class_distances(head: Head) -> ClassDistances:
     """The distances between the classes' weights, in memory that grows linearly with them."""
     import torch
 
     weight, nothing = head.weight, head.weight.new_empty(0)
     if len(weight) > _MOST_TABULATED:
-        centred = weight - weight.mean(0)
-        return ClassDistances(nothing, centred, centred.square().sum(-1))
+        centre = weight.mean(0)
+        squares = [(rows - centre).square().sum(-1) for rows in weight.split(_MOST_TABULATED)]
+        return ClassDistances(nothing, centre, torch.cat(squares))
     table = torch.cdist(weight, weight, compute_mode="donot_use_mm_for_euclid_dist")
     return ClassDistances(table.masked_fill(table == 0, math.inf), nothing, nothing)
 
@@ -57,6 +60,6 @@ def class_distances(head: Head) -> ClassDistances:
 def fdbd(features: Tensor, fit: Fit, head: Head, distances: ClassDistances) -> Tensor:
     """A margin over the distance between two classes' weights is a distance to their boundary."""
     logits = head(features)
-    margins = (logits.amax(-1, keepdim=True) - logits) / distances.of(logits.argmax(-1))
+    margins = (logits.amax(-1, keepdim=True) - logits) / distances.of(logits.argmax(-1), head)
     spread = length(features - fit.mean).clamp(min=1e-30)
     return -margins.sum(-1) / (len(head.bias) - 1) / spread

@@ -27,7 +27,9 @@ class Gaussians(NamedTuple):
     def nearest(self, features: Tensor) -> Tensor:
         """The least squared Mahalanobis distance of each row to a mean."""
         z = (features - self.centre) @ self.whitening
-        closest = (z @ self.means.T - self.means.square().sum(-1) / 2).argmax(-1)
+        # As products, since squaring would copy the means of all classes.
+        squares = (self.means[:, None] @ self.means[:, :, None]).flatten()
+        closest = (z @ self.means.T - squares / 2).argmax(-1)
         return (z - self.means[closest]).square().sum(-1)
 
 
@@ -50,7 +52,7 @@ def overall_gaussian(fit: Fit, norm: bool = False, shrink: bool = True) -> Gauss
         # Only the part within classes is shrunk, so that it still cancels in RMDS.
         within = _by_class(fit, moments)[1]
         total = total - within + _shrunk(within, fit, norm)
-    return _whitened(moments.mean[None], total, moments)
+    return _whitened(moments.mean[None].clone(), total, moments)
 
 
 def _by_class(fit: Fit, moments: Moments) -> tuple[Tensor, Tensor]:
@@ -87,6 +89,7 @@ def _shrunk(within: Tensor, fit: Fit, norm: bool) -> Tensor:
 
 
 def _whitened(means: Tensor, covariance: Tensor, moments: Moments) -> Gaussians:
+    """It writes to `means`, which may take hundreds of megabytes."""
     import torch
 
     variance = float(moments.about(moments.mean).diagonal().mean())
@@ -95,4 +98,4 @@ def _whitened(means: Tensor, covariance: Tensor, moments: Moments) -> Gaussians:
     variances, axes = torch.linalg.eigh(covariance)
     centre = means.mean(0)
     whitening = axes / (variances.clamp(min=0) + RIDGE * variance).sqrt()
-    return Gaussians(centre, whitening, (means - centre) @ whitening)
+    return Gaussians(centre, whitening, means.sub_(centre) @ whitening)

@@ -54,7 +54,8 @@ def residual_space(
             "Lower the setting vim_dimension."
         )
     axes = axes[:, : width - dimension]
-    top = sum(float(head(h.double()).amax(-1).sum()) for h in fit.bank.split(1024))
+    chunks = fit.bank.split(1024 if len(head.bias) <= _MOST_ROWS else 256)
+    top = sum(float(head(h.double()).amax(-1).sum()) for h in chunks)
     if top <= 0:
         raise InapplicableError("The mean top logit on the fit data is not positive.")
     if in_sample or not fit.scarce:

@@ -52,7 +52,7 @@ def test_a_folder_becomes_a_detector_though_interrupted(cli, project, seen, tmp_
     highest = run.scores(dataset="calibration", score=saved.score)["value"].max()
     assert saved.threshold == np.nextafter(highest, np.inf)
     assert f"Score {saved.score}." in flat(screen)
-    assert f"{saved.threshold:.6g}" in screen
+    assert f"Threshold {saved.threshold!r}," in flat(screen)
     assert "At most 5% false alarms with 95% confidence" in flat(screen)
     error = run.classification(dataset="id", member=None)["error"].item()
     assert f"Accuracy {1 - error:.1%}" in flat(screen)
