@@ -16,7 +16,7 @@ from tests.samples import ENVIRONMENT, make_images, tiny_network
 def test_every_job_keeps_its_tensors_on_one_device(tmp_path):
     checks = Path(__file__).with_name("against_cpu.py")
     words = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'inner'}", checks]
-    variables = ENVIRONMENT | {"OOD_TEST_DEVICE": "simulated"}
+    variables = ENVIRONMENT | {"OOD_TEST_DEVICE": "simulated", "PYTEST_ADDOPTS": ""}
     done = subprocess.run(words, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
