@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from pipeline.data.batches import load_batch
+from pipeline.data.batches import load_pixels
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.members import member_spec
@@ -98,7 +98,7 @@ def _keep_pictures(
         if not lacking or (source := images()) is None:
             continue
         for part in np.array_split(np.array(lacking), -(-len(lacking) // 64)):
-            [pixels] = load_batch(source, part, [preprocess]).pixels
+            [pixels] = load_pixels(source, part, [preprocess])
             for row, jpeg in zip(part, make_thumbnails(pixels, source, preprocess), strict=True):
                 jpegs[row % SHARD] = jpeg
         columns = [*table.drop_columns("jpeg").columns, jpegs]

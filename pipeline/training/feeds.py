@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from pipeline.data.batches import Batch, decoded_ahead, in_batches, load_batch
+from pipeline.data.batches import Batch, decoded_ahead, in_batches, load_batch, load_pixels
 from pipeline.data.prefetching import prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
@@ -107,7 +107,7 @@ def _decoded(
             digests[indices] = batch.digests
             yield batch.pixels[0]
 
-    [one] = load_batch(source, np.zeros(1, np.int64), [preprocess]).pixels
+    [one] = load_pixels(source, np.zeros(1, np.int64), [preprocess])
     shape, fits = (len(source), *one.shape[1:]), len(source) * one.nbytes <= RESIDENT_BYTES
     with progress.task(f"Decoding {source.name}", len(source)) as task:
         parts = noting_digests()

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.batches import in_batches, load_batch
+from pipeline.data.batches import in_batches, load_pixels
 from pipeline.data.preprocess import Preprocess, Sides, parse_sides
 from pipeline.data.source import Source
 from pipeline.models.architectures import Architecture
@@ -82,7 +82,7 @@ def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
     chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
     moments = np.zeros((2, 3))
     for part in in_batches(0, len(chosen), 64):
-        pixels = load_batch(data, chosen[part], [preprocess]).pixels[0] / 255
+        pixels = load_pixels(data, chosen[part], [preprocess])[0] / 255
         moments += [pixels.mean((1, 2)).sum(0), np.square(pixels).mean((1, 2)).sum(0)]
     mean, square = moments / len(chosen)
     std = np.sqrt(np.maximum(square - mean**2, 1e-4))
@@ -109,7 +109,7 @@ def _assumed(
 
 
 def _holds_pictures(source: Source, preprocess: Preprocess) -> bool:
-    return load_batch(source, np.zeros(1, np.int64), [preprocess]).pixels[0].dtype == np.uint8
+    return load_pixels(source, np.zeros(1, np.int64), [preprocess])[0].dtype == np.uint8
 
 
 def _normalised_apart() -> UserError:
