@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
@@ -14,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from contextvars import copy_context
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -90,9 +91,7 @@ def prefetch_in_processes(
         yield from prefetch(work, jobs)
         return
     with ExitStack() as stack:
-        slots = [os.memfd_create("batch") for _ in range(_ahead(workers))]
-        for slot in slots:
-            stack.callback(os.close, slot)
+        slots = [stack.enter_context(_slot()).fileno() for _ in range(_ahead(workers))]
         context = multiprocessing.get_context("fork")
         pool = ProcessPoolExecutor(workers, context, _become_worker, (work,))
         submitted = (pool.submit(_do, job, slot) for job, slot in zip(jobs, cycle(slots)))
@@ -107,6 +106,13 @@ def prefetch_in_processes(
                 f"is kept. Set the environment variable {WORKERS_VARIABLE} below {workers}; "
                 "0 decodes without processes."
             ) from error
+
+
+def _slot() -> IO[bytes]:
+    """A file in memory, or a temporary one where Python was built without those, as conda's is."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("batch"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 _work: Callable[[Any], Any]

@@ -23,7 +23,10 @@ def arrays_of(seed):
     return os.getpid(), [whole, whole.T, whole[::2], rng.integers(0, 9, 3, np.uint8)]
 
 
-def test_results_come_in_order_and_stay_as_they_were():
+@pytest.mark.parametrize("as_in_conda", [False, True])
+def test_results_come_in_order_and_stay_as_they_were(monkeypatch, as_in_conda):
+    if as_in_conda:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     found = list(prefetch_in_processes(arrays_of, range(60)))
     for seed, (process, arrays) in enumerate(found):
         assert process != os.getpid()
