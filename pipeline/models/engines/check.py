@@ -14,10 +14,16 @@ _TOLERANCE = 1e-4
 
 
 class RewriteCheck:
-    """What a network makes of a few images, which any rewrite of it must repeat."""
+    """What a network makes of a few images, which any rewrite of it must repeat.
+
+    The last image is made blank. A network that gives NaN for it is never rewritten, since a fused
+    ReLU would turn that into 0, and so into a score that looks sound.
+    """
 
     def __init__(self, original: Runnable, *images: Tensor) -> None:
-        self._images = images
+        self._images = [each.clone() for each in images]
+        for each in self._images:
+            each[-1] = 0
         self._expected = self._outputs(original)
 
     def faithful(self, rewrite: Callable[[], Rewritten]) -> Rewritten | None:

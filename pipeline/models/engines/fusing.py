@@ -69,7 +69,7 @@ def _can_fuse(layer: nn.Module | None, node: fx.Node) -> bool:
     if type(layer) not in (nn.Conv2d, nn.Linear) or len(node.args) != 1:
         return False
     assert isinstance(layer, nn.Conv2d | nn.Linear)
-    if layer.weight.dtype != torch.float32 or layer._forward_pre_hooks or layer._forward_hooks:
+    if layer.weight.dtype != torch.float32:
         return False
     if isinstance(layer, nn.Linear):
         # One row an image is too little work to gain.

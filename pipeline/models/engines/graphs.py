@@ -9,8 +9,11 @@ Shape = tuple[int | str, ...]
 
 
 def layer_of(module: fx.GraphModule, node: fx.Node) -> Any:
-    """The layer that a node calls, if it calls one."""
-    return module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    """The layer that a node calls, if it calls one. A layer with hooks may do anything: None."""
+    if node.op != "call_module":
+        return None
+    layer = module.get_submodule(str(node.target))
+    return None if layer._forward_pre_hooks or layer._forward_hooks else layer
 
 
 def set_layer(module: fx.GraphModule, node: fx.Node, layer: nn.Module) -> None:

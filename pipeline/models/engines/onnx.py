@@ -46,11 +46,12 @@ class Session:
     def __call__(self, *images: Tensor) -> tuple[Tensor, ...]:
         session, names = self.started()
         # NumPy copies, since torch's threads would spin on afterwards, and hold up onnxruntime's.
-        arrays = {n: np.ascontiguousarray(x.numpy()) for n, x in zip(names, images, strict=True)}
-        size = max(1, _PIXELS // images[0].shape[2:].numel())
+        arrays = [np.ascontiguousarray(each.numpy()) for each in images]
+        # No smaller part is left over, since `squeeze()` would drop a single image's batch axis.
+        count = max(1, len(images[0]) // max(1, _PIXELS // images[0].shape[2:].numel()))
         parts = [
-            session.run(self._outputs, {n: x[first : first + size] for n, x in arrays.items()})
-            for first in range(0, len(images[0]), size)
+            session.run(self._outputs, dict(zip(names, part, strict=True)))
+            for part in zip(*(np.array_split(each, count) for each in arrays), strict=True)
         ]
         return tuple(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
 

@@ -10,6 +10,7 @@ from pipeline.models.engines import choice
 from pipeline.models.engines.exported import as_layers, exported, simplified
 from pipeline.models.engines.fusing import fused
 from pipeline.models.engines.onednn import FusedConv
+from pipeline.models.engines.onnx import Session, to_onnx
 from pipeline.models.engines.winograd import WinogradConv
 from store.db.files import Files
 from tests.samples import as_input, make_images, tiny_network
@@ -167,3 +168,48 @@ def test_a_fused_convolution_packs_its_weights_again_for_each_batch_size(groups)
     for count in (32, 1, 5, 32):
         x = torch.randn(count, 64, 8, 8).contiguous(memory_format=torch.channels_last)
         torch.testing.assert_close(layer(x), conv(x).relu())
+
+
+class Standardising(nn.Module):
+    def forward(self, x):
+        return x / x.std((1, 2, 3), keepdim=True)
+
+
+def with_batch_norm(*first):
+    torch.manual_seed(0)
+    body = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Identity()]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)]
+    return nn.Sequential(*first, *body, *head).eval().requires_grad_(False)
+
+
+def test_a_networks_nan_does_not_become_a_score(project):
+    run = project.register("run", with_batch_norm(Standardising()), size=16, mean=0, std=1)
+    with pytest.raises(UserError, match="NaN"):
+        run.score(id=np.zeros_like(IMAGES), device="cpu")
+
+
+def clamp(layer, inputs, output):
+    return output.clamp(max=20)
+
+
+@pytest.mark.parametrize("layer", range(4))
+def test_a_hook_that_only_extreme_images_trigger_is_kept(project, layer):
+    network = with_batch_norm()
+    network[1].weight.fill_(2)
+    network[layer].register_forward_hook(clamp)
+    run = project.register("run", network, size=16, mean=0.5, std=0.001)
+    expected = network(250 * as_input(IMAGES))
+    found = run.score(id=IMAGES, device="cpu").logits("id")[0]
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+class Squeezing(nn.Module):
+    def forward(self, x):
+        return x.mean((2, 3), keepdim=True).squeeze()
+
+
+def test_onnxruntime_gets_no_single_image_from_a_larger_batch():
+    images = torch.rand(18, 3, 64, 64)
+    session = Session(to_onnx(exported(Squeezing(), (images,)), ["images"], ["means"]))
+    for count in range(2, 19):
+        torch.testing.assert_close(session(images[:count])[0], images[:count].mean((2, 3)))
