@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,16 +117,27 @@ def float64_device(device: torch.device) -> torch.device:
 
 @contextmanager
 def own_torch_settings() -> Iterator[None]:
+    """`torch_defaults` for a whole job. It also puts back the random state and the GPU in use."""
+    with torch_defaults(), ExitStack() as undo:
+        undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_available():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
     """Compute under torch's defaults, whatever the caller has set, and then put all of it back.
 
-    The caller's random state is put back too. Its number of threads and its GPU are used.
+    The caller's number of threads and its GPU are used. Several threads may be in it at once.
     """
-    with ExitStack() as undo:
-        undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
+    with _FLOAT32.held(), ExitStack() as undo:
         undo.callback(use_threads, torch.get_num_threads())
-        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":
             undo.enter_context(torch.device("cpu"))
         undo.enter_context(torch.inference_mode(False))
@@ -133,13 +145,6 @@ def own_torch_settings() -> Iterator[None]:
         for kind in ("cpu", "cuda", "mps"):
             if torch.is_autocast_enabled(kind):
                 undo.enter_context(torch.autocast(kind, enabled=False))
-        _default_float32_precision(undo)
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_available():
-            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
-            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        if torch.backends.mps.is_available():
-            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         with _naming_out_of_memory():
             yield
 
@@ -158,21 +163,46 @@ def _naming_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
+def without_tf32() -> AbstractContextManager[None]:
     """Keep cuDNN from rounding float32 convolutions to 10 bits, as it does by default.
 
-    `torch.export` fails under this setting, so it is not part of `own_torch_settings`.
+    `torch.export` fails under this setting, so it is not part of `torch_defaults`.
     """
+    return _NO_TF32.held()
+
+
+class _ProcessSetting:
+    """A setting of the whole process: the first thread to need it makes it, the last undoes it."""
+
+    def __init__(self, make: Callable[[ExitStack], None]) -> None:
+        self._make, self._undo = make, ExitStack()
+        self._holders, self._lock = 0, threading.Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._make(self._undo)
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+
+def _exact_cudnn(undo: ExitStack) -> None:
     cudnn: Any = torch.backends.cudnn
-    with ExitStack() as undo:
-        for level in (cudnn, cudnn.conv, cudnn.rnn):
-            if level.fp32_precision != "ieee":
-                _set_precision(level, "ieee", undo)
-        yield
+    for level in (cudnn, cudnn.conv, cudnn.rnn):
+        if level.fp32_precision != "ieee":
+            _set_precision(level, "ieee", undo)
 
 
-def _default_float32_precision(undo: ExitStack) -> None:
+def _default_float32(undo: ExitStack) -> None:
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float32)
     # From the top down, since a level shows its parent's value until it is given one of its own.
     backends: Any = torch.backends
     for parent in (backends, backends.cudnn):
@@ -187,6 +217,9 @@ def _default_float32_precision(undo: ExitStack) -> None:
 def _set_precision(level: Any, precision: str, undo: ExitStack) -> None:
     undo.callback(setattr, level, "fp32_precision", level.fp32_precision)
     level.fp32_precision = precision
+
+
+_FLOAT32, _NO_TF32 = _ProcessSetting(_default_float32), _ProcessSetting(_exact_cudnn)
 
 
 class _Allocator:

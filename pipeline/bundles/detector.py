@@ -10,7 +10,7 @@ import torch
 from pipeline.bundles.detections import Detections
 from pipeline.bundles.judging import Verdicts
 from pipeline.bundles.loading import Bundle, open_bundle
-from pipeline.device import own_torch_settings
+from pipeline.device import torch_defaults
 from pipeline.progress import Progress
 from store.errors import ResultWarning, UserError
 
@@ -41,7 +41,7 @@ class Detector:
             where = torch.device(device)
         except RuntimeError as error:
             raise UserError(f"The device is cpu, cuda or cuda:N; not {device!r}.") from error
-        with own_torch_settings():
+        with torch_defaults(), torch.random.fork_rng([]):
             self._bundle = open_bundle(Path(folder).expanduser(), where, _Warnings())
 
     @classmethod
@@ -86,7 +86,7 @@ class Detector:
             ```
         """
         verdicts = Verdicts(self._bundle, images, _Warnings(), layout=layout)
-        with own_torch_settings():
+        with torch_defaults():
             return verdicts.collect()
 
     def __repr__(self) -> str:

@@ -76,6 +76,16 @@ def test_ranks_that_share_a_gpu_are_told(monkeypatch, ranks, warnings):
     assert all("4 ranks share 2 GPUs" in each for each in progress.said)
 
 
+def test_tf32_stays_off_until_the_last_of_two_overlapping_passes_ends():
+    convolutions, first = torch.backends.cudnn.conv, devices.without_tf32()
+    before = convolutions.fp32_precision
+    first.__enter__()
+    with devices.without_tf32():
+        first.__exit__(None, None, None)
+        assert convolutions.fp32_precision == "ieee"
+    assert convolutions.fp32_precision == before == "tf32"
+
+
 def test_weights_that_do_not_fit_on_the_gpu_are_a_clear_error(run, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

@@ -4,9 +4,11 @@ import base64
 import io
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pipeline import Detector, Project, UserError
@@ -29,6 +31,17 @@ def test_confidence_and_conformal_p_equal_their_definitions(exported, monitored,
     expected = [(1 + (usual >= each).sum()) / 151 for each in found.score]
     assert found.conformal_p.tolist() == pytest.approx(expected)
     assert json.loads(found.to_json()) == found.to_frame().to_dict("records")
+
+
+def test_threads_share_a_detector_and_keep_their_random_numbers(exported):
+    detector, images, draws = exported[1], BATCHES["friday"][:40], []
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(detector.detect, each) for each in images]
+        while not calls[-1].done():
+            draws.append(torch.randint(2**62, ()).item())
+    found = [each.result().score[0] for each in calls]
+    np.testing.assert_allclose(found, detector.detect(images).score, rtol=1e-4)
+    assert len(set(draws)) == len(draws) > 0
 
 
 def test_encoded_bytes_and_file_objects_read_as_their_files(exported, monitored):
