@@ -44,17 +44,21 @@ def clear_of_ties(
     below = among[values[among] < threshold]
     last = below[values[below].argmax()]
     exact = score.stored(dataset, np.full(32, last))
-    share = ROUNDING[score.settings.precision].outputs
-    generator = torch.Generator().manual_seed(0)
+    # By float32's rounding, since within bfloat16's many ordinary scores would count as copies.
+    tied = np.count_nonzero(values[below] >= values[last] - _margin(score, exact, "float32"))
+    return threshold + _margin(score, exact, score.settings.precision) if tied > 1 else threshold
+
+
+def _margin(score: DetectionScorer, exact: Sequence[Raw], precision: str) -> float:
+    """The most that rounding these outputs moves their scores."""
+    share, generator = ROUNDING[precision].outputs, torch.Generator().manual_seed(0)
 
     def rounded(rows: Tensor) -> Tensor:
         largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
         return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
 
     moved: list[Raw] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
-    margin = float((score(moved)[1] - score(exact)[1]).abs().max())
-    tied = np.count_nonzero(values[below] >= values[last] - margin)
-    return threshold + margin if tied > 1 else threshold
+    return float((score(moved)[1] - score(exact)[1]).abs().max())
 
 
 def within_rounding(found: Tensor, expected: Tensor, spread: float, precision: str) -> bool:

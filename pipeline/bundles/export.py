@@ -1,7 +1,8 @@
 """Writing a run's calibrated score as a bundle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +131,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
     reference = Reference(
         run, saved.dataset, score, networks, values, limits_of(stored, saved, saved.dataset)
     )
-    threshold, class_thresholds = _thresholds(stored, score, saved)
+    raised = _clear_of_ties(stored, score, saved)
+    threshold, class_thresholds = raised.value, [each.value for each in raised.per_class] or None
     manifest = Manifest(
         created_at=now(),
         run=run.name,
@@ -146,7 +148,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         ],
         precision=precision,
         guarantee=_guarantee(saved),
-        rates=[_rate(each) for each in measured.rates],
+        rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
         warnings=[*measured.warnings, *normalisation_warnings(run)],
         checks=[],
         versions=versions(),
@@ -194,21 +196,18 @@ def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:
     return {"warnings": [*manifest.warnings, warning]}
 
 
-def _thresholds(
-    stored: StoredScores, score: DetectionScorer, saved: Threshold
-) -> tuple[float, list[float] | None]:
-    """The overall threshold and those of the classes, each clear of ties."""
+def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshold) -> Threshold:
+    """The overall threshold and those of the classes, as the bundle will use them."""
     values = stored.scores(saved.dataset)
-    overall = clear_of_ties(score, saved.dataset, values, np.arange(len(values)), saved.value)
+    cleared = partial(clear_of_ties, score, saved.dataset, values)
+    overall = cleared(np.arange(len(values)), saved.value)
     if not saved.per_class:
-        return overall, None
-    predictions = stored.predictions(saved.dataset)
-    return overall, [
-        clear_of_ties(score, saved.dataset, values, np.flatnonzero(predictions == index), value)
-        if rank
-        else overall
-        for index, (value, rank, _) in enumerate(saved.per_class)
-    ]
+        return replace(saved, value=overall)
+    predictions, per_class = stored.predictions(saved.dataset), []
+    for index, each in enumerate(saved.per_class):
+        value = cleared(np.flatnonzero(predictions == index), each.value) if each.rank else overall
+        per_class.append(each._replace(value=value))
+    return replace(saved, value=overall, per_class=tuple(per_class))
 
 
 def _pixel_range(run: RunResults, dataset: str) -> str | None:

@@ -138,6 +138,12 @@ def test_copies_of_one_image_at_the_threshold_stay_accepted(cli, own_store, db, 
     assert not detector.detect(ordered[-1]).ood.any()
 
 
+def test_the_rates_are_those_of_a_threshold_that_was_raised(own_store, db, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.bundles.export.clear_of_ties", lambda *given: given[-1] + 100)
+    manifest = manifest_of(write_small_bundle(db, tmp_path / "b", "energy", "--member", 1))
+    assert {each["flagged"] for each in manifest["rates"]} == {0}
+
+
 def test_a_bundle_that_would_give_other_scores_is_not_written(cli, own_store, db, tmp_path):
     cli("calibrate", RUN, "--score", "avg_energy")
     with publish(db) as writer:

@@ -68,6 +68,9 @@ def test_a_run_in_bfloat16_exports_a_bundle_in_bfloat16(network, project, tmp_pa
     stored = run.scores(dataset="id", score="energy").value
     exact = -network(as_input(IMAGES)).logsumexp(-1).numpy()
     loaded = Detector(tmp_path / "bundle")
+    assert [(loaded.threshold,)] == list(
+        project.sql("SELECT threshold FROM thresholds").itertuples(False)
+    )
     monkeypatch.setattr(torch.export, "load", lambda _: 1 / 0)
     for detector in (loaded, Detector(tmp_path / "bundle")):
         found = detector.detect(IMAGES).score
