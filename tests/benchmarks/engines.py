@@ -15,8 +15,11 @@ from PIL import Image
 
 from pipeline import Detector, Project
 from pipeline.data.prefetching import MANY_IMAGES
+from pipeline.device import CPU, Compute, has_bfloat16
+from pipeline.models.engines import choice
 from pipeline.models.engines.exported import exported
 from pipeline.models.engines.onnx import to_onnx
+from pipeline.models.engines.plain import TorchEngine
 from pipeline.models.members import load_network
 from pipeline.models.network import probe_images
 from pipeline.scoring import forward
@@ -177,23 +180,38 @@ def _row(what, ours, theirs, how):
 
 
 def _runs(folder):
-    """Each network's name, with its run and its peer. OOD_NETWORKS narrows them."""
+    """Each network's name, with its run and its store. OOD_NETWORKS narrows them."""
     warnings.simplefilter("ignore")
     for name in os.environ.get("OOD_NETWORKS", " ".join(NETWORKS)).split():
         print(f"  {name}", flush=True)
         database = folder / name / "ood.duckdb"
         database.parent.mkdir()
         run = NETWORKS[name][0](Project(database, quiet=True))
-        yield name, run, Onnxruntime(database)
+        yield name, run, database
 
 
 def engines(folder):
     print("  the median of five turns (target 0.95, and then 1.15)")
-    for name, run, peer in _runs(folder):
-        _scoring(run, peer, *NETWORKS[name][1:])
+    for name, run, database in _runs(folder):
+        _scoring(run, Onnxruntime(database), *NETWORKS[name][1:])
 
 
 def detector(folder):
     print("  the median of five turns (target 0.95)")
-    for name, run, peer in _runs(folder):
-        _detecting(run, peer, folder / name)
+    for name, run, database in _runs(folder):
+        _detecting(run, Onnxruntime(database), folder / name)
+
+
+def bfloat16(folder):
+    if not has_bfloat16(CPU):
+        print("  skipped, since this CPU lacks bfloat16 instructions")
+        return
+    print("  forward passes of the last member, the median of five turns")
+    for _, _, database in _runs(folder):
+        network = load_network(Files(database), "run", find_run(database, "run").members[-1])
+        sides = [TorchEngine(network, Compute(CPU), reduced) for reduced in (False, True)]
+        batches = [probe_images(network.spec.preprocess, each.batch_size) for each in sides]
+        pairs = zip(sides, batches, strict=True)
+        exact, reduced = in_turns(*(partial(choice._pace, *each) for each in pairs))
+        times = f"{1e3 * reduced:.2f} ms an image, in float32 {1e3 * exact:.2f}"
+        print(f"    {times} => {exact / reduced:.2f} times as fast", flush=True)
