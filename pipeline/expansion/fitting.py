@@ -17,7 +17,7 @@ from store.db import thumbnails
 from store.db.array_files import save_array
 from store.db.files import Files, key
 from store.errors import UserError, listed
-from store.records import Member
+from store.records import Member, RunRecord
 from store.wording import SOURCE, option
 
 
@@ -72,6 +72,20 @@ def _training_data(parent: Parent) -> DataRef:
         f"The Laplace posterior needs the training images of {parent.name!r}. {cause} Give them "
         f"with {option('fit', SOURCE)}."
     )
+
+
+def needs_fit_images(files: Files, run: RunRecord) -> bool:
+    """Whether scoring must be given the fit data, since a member lacks it and it is not at hand."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    if (fit := settings.active_fit) is None:
+        return False
+    outputs = fit_outputs(files, fit, settings.precision)
+    if all(outputs.of_backbone(member).exists() for member in run.members):
+        return False
+    try:
+        return stored_ref(fit.source) is None
+    except UserError:
+        return True
 
 
 def keep_fit_files(

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.data.references import DataRef
 from pipeline.device import Compute
-from pipeline.expansion.fitting import Fitting, choose_fitting, keep_fit_files
+from pipeline.expansion.fitting import Fitting, choose_fitting, keep_fit_files, needs_fit_images
 from pipeline.expansion.laplace_members import LaplaceMembers
 from pipeline.expansion.parent import Parent
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
@@ -61,7 +61,11 @@ def expand_run(job: ExpandJob, files: Files, progress: Progress) -> None:
         for name in sorted((job.run, job.new)):
             stack.enter_context(owning(files, name, progress))
         _Expansion(job, files, progress).run()
-    progress.note(f"Next: {command('score', job.new, id=SOURCE, ood=SOURCE)}")
+    with Store.open(files.database) as store:
+        fit = SOURCE if needs_fit_images(files, store.run(job.new)) else None
+    if fit:
+        progress.note("The new members have yet to see the fit data, which cannot be opened again.")
+    progress.note(f"Next: {command('score', job.new, id=SOURCE, ood=SOURCE, fit=fit)}")
 
 
 class _Expansion:

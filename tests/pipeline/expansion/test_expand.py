@@ -265,3 +265,11 @@ def test_bad_requests_are_refused(cli, project, tmp_path):
         assert cause in " ".join(cli("expand", *arguments.split(), code=2).err.split())
     cli("expand", "one", "imported", "--by", "dropout", "--dropout", 0.5, "--overwrite")
     assert project["imported"].datasets().empty
+
+
+def test_the_next_step_asks_for_fit_data_that_was_in_memory(project, cli):
+    project.register("one", Dropping(), **INPUT).score(id=IMAGES[:8], fit=FIT_SET)
+    for by, asks in (("views", True), ("laplace", False)):
+        done = cli("expand", "one", by, "--by", by, "--members", 2)
+        assert ("--fit SOURCE" in done.err) == asks
+        project[by].score(id=IMAGES[:8], fit=FIT_SET if asks else None)
