@@ -53,7 +53,8 @@ _SCORING = {
     "nested_subsets": Counts.RESULT,
     "fit": Counts.NOTHING,
     "in_training": Counts.NOTHING,
-    "validation_id": Counts.NOTHING,
+    "tuned_on": Counts.NOTHING,
+    "tuned": Counts.NOTHING,
 }
 
 _ADDED_LATER = {"scaled_output": False, "pretrained": False, "frozen": False, "optimiser": "sgd"}

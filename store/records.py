@@ -24,11 +24,6 @@ Metadata = Mapping[str, Sequence[str]]
 """By key, a text for each sample. An empty one is no value."""
 
 
-def given_as(role: Role) -> Role:
-    """The option that takes a dataset of some role. Only tuning makes validation data."""
-    return "ood" if role == "validation" else role
-
-
 def now() -> datetime:
     """The time in UTC, without a zone, as the store keeps it."""
     return datetime.now(UTC).replace(tzinfo=None, microsecond=0)

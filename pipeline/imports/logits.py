@@ -14,9 +14,14 @@ from pipeline.runs import already_exists, check_name, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.damage.repair import Repair
 from pipeline.scoring.damage.retry import with_repair
-from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
+from pipeline.scoring.datasets import (
+    PlannedDataset,
+    as_validation_if_tuned_on,
+    check_replacement,
+    stored_dataset,
+)
 from pipeline.scoring.outputs import LOGITS, Array, Outputs
-from pipeline.scoring.overlap import Images, check_overlap
+from pipeline.scoring.overlap import Images, check_overlap, tuning_images
 from pipeline.scoring.publish import update_results
 from pipeline.versions import versions
 from store.db.checksums import is_intact
@@ -73,10 +78,10 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
             if old.dataset in given and not overwrite:
                 # The store may hold the only copy of imported logits, so even their own file
                 # does not replace them unasked.
-                check_replacement(old, given[old.dataset], follows_source=False)
-        entries |= given
+                check_replacement(run, old, given[old.dataset], follows_source=False)
+        entries |= {n: as_validation_if_tuned_on(run, each, progress) for n, each in given.items()}
         sets = [Images(repr(each.name), each.role, each.fingerprint) for each in entries.values()]
-        for warning in check_overlap(sets):
+        for warning in check_overlap(sets + tuning_images(files, run)):
             progress.warn(warning)
         published = {each.fingerprint for each in stored}
         for dataset, file in read.items():

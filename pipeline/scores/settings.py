@@ -35,6 +35,14 @@ class FitData(Settings):
     """How many unreadable images were left out."""
 
 
+class TunedOn(Settings):
+    """A dataset that tuning has used."""
+
+    name: str
+    role: Literal["ood", "shift"]
+    """The role that it had before. A shift set gave the ID images."""
+
+
 class CustomScore(Settings):
     """A user's own score."""
 
@@ -84,8 +92,10 @@ class ScoreSettings(_Declared):
     """The stored logits are logs of imported probabilities."""
     versions: dict[str, int] | None = None
     """The run's built-in scores. None stands for those of the first release."""
-    validation_id: list[str] = Field(default_factory=list)
-    """Those of the validation datasets that hold ID images."""
+    tuned_on: dict[str, TunedOn] = Field(default_factory=dict)
+    """By fingerprint, the latest last. A dataset that is removed stays here."""
+    tuned: dict[str, dict[str, Value | None]] = Field(default_factory=dict)
+    """For each built-in score that has any, the values that tuning chose for its settings."""
     nested_subsets: bool = False
     """Whether the ablation's subsets contain one another. In the first release they did not."""
 
@@ -101,7 +111,7 @@ class ScoreSettings(_Declared):
         absent = SETTINGS.keys() - self.declared.keys()
         if self.versions is None:
             absent.add("versions")
-        absent |= {name for name in ("validation_id", "nested_subsets") if not getattr(self, name)}
+        absent |= {n for n in ("tuned_on", "tuned", "nested_subsets") if not getattr(self, n)}
         return {name: value for name, value in dump(self).items() if name not in absent}
 
     @classmethod

@@ -19,6 +19,7 @@ from pipeline.scoring.overlap import (
     check_overlap,
     count_in_training,
     training_images,
+    tuning_images,
 )
 from pipeline.scoring.perturbing import perturb
 from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring, with_settings
@@ -169,7 +170,7 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
 
 
 def _image_sets(plan: ScoringPlan, files: Files, decoded: bool) -> list[Images]:
-    """The plan's datasets, in order, and then the images that the run was fitted or trained on."""
+    """The plan's datasets, in order, and then the images that fitted, trained or tuned the run."""
 
     with Store.open(files.database) as store:
         published = {each.fingerprint: each.dataset for each in store.datasets(plan.run.run)}
@@ -192,7 +193,7 @@ def _image_sets(plan: ScoringPlan, files: Files, decoded: bool) -> list[Images]:
     if fit := settings.active_fit:
         outputs = fit_outputs(files, fit, settings.precision)
         sets.append(described("the training data", TRAINING, fit.fingerprint, outputs))
-    return sets + training_images(files, plan.run)
+    return sets + training_images(files, plan.run) + tuning_images(files, plan.run)
 
 
 def _count_training_images(

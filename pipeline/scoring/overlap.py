@@ -7,18 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.lineage import inherited_images
-from pipeline.training_images import kept_digests
+from pipeline.scores.settings import ScoreSettings
+from pipeline.training_images import Digests, kept_digests, save_digests
 from store.db.files import Files
 from store.errors import UserError, counted
 from store.records import RunRecord
 
-TRAINING, OUTLIERS = "training", "outliers"
+TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
 
 _REFUSED = (
     {"id", "ood"},
     {"calibration", "ood"},
     {"calibration", TRAINING},
-    *({"validation", role} for role in ("id", "calibration", "ood")),
+    *({TUNING, role} for role in ("id", "calibration", "ood")),
 )
 _WARNED = (
     *_REFUSED,
@@ -31,7 +32,7 @@ _WARNED = (
 
 @dataclass(frozen=True)
 class Images:
-    """A set of images and its role, which may also be TRAINING or OUTLIERS."""
+    """A set of images and its role, which may also be TRAINING, OUTLIERS or TUNING."""
 
     title: str
     role: str
@@ -49,6 +50,26 @@ def training_images(files: Files, run: RunRecord) -> list[Images]:
     ]
     inherited = inherited_images(files, run)
     return own + [Images(e.title, e.role, e.fingerprint, e.digests) for e in inherited]
+
+
+def tuning_images(files: Files, run: RunRecord) -> list[Images]:
+    """The images that chose a run's settings, whether or not it still has their datasets."""
+    return [
+        Images(
+            f"the set {each.name!r} that tuned the scores",
+            TUNING,
+            fingerprint,
+            kept_digests(files, run.run, TUNING + fingerprint),
+        )
+        for fingerprint, each in ScoreSettings.model_validate(run.scoring).tuned_on.items()
+    ]
+
+
+def keep_tuning_images(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
+    """Remember those images of a dataset that tuning used, beside any that it used before."""
+    if (earlier := kept_digests(files, run, TUNING + fingerprint)) is not None:
+        digests = np.union1d(earlier, digests)
+    save_digests(files, run, TUNING + fingerprint, digests)
 
 
 def count_in_training(images: Images, sets: list[Images]) -> int:
@@ -72,9 +93,10 @@ def check_overlap(sets: list[Images]) -> list[str]:
         if not same and one.digests is not None and other.digests is not None:
             inside = [np.isin(one.digests, other.digests), np.isin(other.digests, one.digests)]
             shared = int(min(each.sum() for each in inside))
-            # Calibrating on part of the training data is as void as on all of it.
+            # Calibrating on part of the training or tuning data is as void as on all of it.
             wholly = [
-                i.all() or s.role == TRAINING for i, s in zip(inside, (one, other), strict=True)
+                i.all() or s.role in (TRAINING, TUNING)
+                for i, s in zip(inside, (one, other), strict=True)
             ]
             same = bool(shared) and all(wholly)
         if same and roles in _REFUSED:

@@ -9,7 +9,12 @@ from pipeline.data.source import Source
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.datasets import PlannedDataset, check_replacement, stored_dataset
+from pipeline.scoring.datasets import (
+    PlannedDataset,
+    as_validation_if_tuned_on,
+    check_replacement,
+    stored_dataset,
+)
 from pipeline.scoring.fit_data import OpenFitData, open_fit_data
 from pipeline.scoring.perturbing import lacks_perturbed
 from pipeline.scoring.requests import Request, ScoreJob
@@ -18,7 +23,8 @@ from store.corruptions import Corruption
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, RunRecord, given_as
+from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, RunRecord
+from store.tuning import given_as
 from store.wording import SOURCE, command, option
 
 _WITHOUT_LABELS = ("ood", "unlabelled")
@@ -120,18 +126,15 @@ class _Planner:
         labels, metadata = None, source.metadata
         if request.role not in _WITHOUT_LABELS and not ignore_labels:
             labels = self._opened.labels(source, self._run)
-        if given_as(request.role) == "ood":
+        if request.role == "ood":
             metadata = {**_own_classes(source), **metadata}
         dataset = PlannedDataset(
             name, request.role, len(source), str(ref), source.fingerprint, labels,
             ref.group, source.origin, source.skipped, metadata,
         )  # fmt: skip
         if name in self._stored:
-            if self._stored[name].role == "validation" != dataset.role:
-                dataset = replace(dataset, role="validation")
-                self._progress.note(f"{name!r} has tuned the scores, so it stays validation data.")
             self._check_change(dataset, ref)
-        self._datasets[name] = dataset
+        self._datasets[name] = as_validation_if_tuned_on(self._run, dataset, self._progress)
         if source.skipped:
             names = listed(origin for origin, _ in source.skipped)
             self._progress.warn(f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.")
@@ -141,7 +144,8 @@ class _Planner:
         old = self._datasets[new.name]
         if not self._job.overwrite:
             # Data in memory has no place of its own: equal texts say nothing about it.
-            check_replacement(self._stored[new.name], new, follows_source=not ref.in_memory)
+            stored = self._stored[new.name]
+            check_replacement(self._run, stored, new, follows_source=not ref.in_memory)
         if old.fingerprint != new.fingerprint:
             self._progress.note(f"The images of {new.name!r} have changed, so it is scored again.")
         elif old.labels is not None and (new.labels is None or (old.labels != new.labels).any()):
@@ -159,7 +163,7 @@ class _Planner:
         preprocesses = [member_spec(member).preprocess for member in self._run.members]
         for warning in check_corruptible(images, preprocesses):
             self._progress.warn(warning)
-        if stored and original.fingerprint != self._stored[ID].fingerprint:
+        if stored and ID in self._stored and original.fingerprint != self._stored[ID].fingerprint:
             self._progress.note(f"So are its {counted(len(stored), 'corrupted set')}.")
         for corruption in [*stored, *new]:
             name, source = corruption.dataset, Corrupted(images, corruption)
@@ -194,7 +198,8 @@ class _Planner:
 
     def _reopen(self, dataset: PlannedDataset, ref: DataRef) -> None:
         skip = self._job.skip_unreadable or dataset.name in self._had_skipped
-        self._add(Request(dataset.name, dataset.role, ref), skip, dataset.labels is None)
+        role = given_as(self._run, self._stored[dataset.name])
+        self._add(Request(dataset.name, role, ref), skip, dataset.labels is None)
 
     def _is_needed(self, dataset: PlannedDataset) -> bool:
         """Whether a member has yet to see a stored dataset's images."""
@@ -224,10 +229,11 @@ class _Planner:
             raise self._images_needed(dataset, cause)
 
     def _images_needed(self, dataset: PlannedDataset, cause: str) -> UserError:
-        named = SOURCE if dataset.role in (ID, CALIBRATION) else {dataset.name: SOURCE}
+        role = given_as(self._run, self._stored[dataset.name])
+        named = SOURCE if role in (ID, CALIBRATION) else {dataset.name: SOURCE}
         return UserError(
             f"Some members have yet to score {dataset.name!r}. {cause} Give its images again with "
-            f"{option(given_as(dataset.role), named)}, or drop it: "
+            f"{option(role, named)}, or drop it: "
             f"{command('remove', self._run.run, dataset=dataset.name)}"
         )
 

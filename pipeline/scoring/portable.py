@@ -20,7 +20,7 @@ from store.records import Member
 Raw = tuple[Tensor, Tensor | None]
 """One member's logits and features."""
 
-_OF_THE_RUN = {"fit", "in_training", "custom", "validation_id", "nested_subsets"}
+_OF_THE_RUN = {"fit", "in_training", "custom", "tuned_on", "tuned", "nested_subsets"}
 
 
 class JointScorer:

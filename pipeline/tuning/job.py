@@ -1,19 +1,21 @@
 """Tuning a run: choosing each score's settings, and retiring the sets that chose them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.data.references import IN_MEMORY
+from pipeline.data.references import stored_ref
 from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import owning
-from pipeline.scores.settings import ScoreSettings
+from pipeline.scores.registry import settings_of
+from pipeline.scores.settings import ScoreSettings, TunedOn
 from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.job import score_run
 from pipeline.scoring.member_scores import MemberScorer
+from pipeline.scoring.overlap import keep_tuning_images
 from pipeline.scoring.plan import with_settings
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import Changes, ScoreJob
@@ -25,7 +27,7 @@ from store.db.files import Files
 from store.db.reader import Store
 from store.display import average_name, with_remedy
 from store.errors import UserError, counted, listed, unknown
-from store.records import Dataset, RunRecord
+from store.records import RunRecord
 from store.wording import SOURCE, command, option
 
 
@@ -60,10 +62,14 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
         store.run_id(job.run)
     with owning(files, job.run, progress):
         run, data, searches = with_repair(
-            files, job.run, progress, lambda: _search(job, files, progress)
+            files,
+            job.run,
+            progress,
+            lambda: _search(job, _plan(job, files, progress), files, progress),
         )
         winners = [each.best for each in searches if each.best is not each.before]
         stored = [each for each in winners if not needs_images(each)]
+        run = _with_record(run, data, searches)
         with_repair(files, job.run, progress, lambda: _apply(files, run, data, stored, progress))
     if changes := {n: v for each in winners if needs_images(each) for n, v in each.values.items()}:
         again = ScoreJob(job.run, [], job.compute, changes=Changes(changes))
@@ -71,18 +77,21 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
     return searches
 
 
+def _plan(job: TuneJob, files: Files, progress: Progress) -> dict[str, list[Trial]]:
+    """The trials whose result every dataset can then be scored at."""
+    with Store.open(files.database) as store:
+        run = store.run(job.run)
+        check_outputs(run, store.datasets(job.run))
+        return _if_images(_wanted(job, files, run), lambda: _open_all(store, job.run), progress)
+
+
 def _search(
-    job: TuneJob, files: Files, progress: Progress
+    job: TuneJob, planned: dict[str, list[Trial]], files: Files, progress: Progress
 ) -> tuple[RunRecord, Validation, list[Search]]:
     with Store.open(files.database) as store:
-        run, datasets = store.run(job.run), store.datasets(job.run)
-        check_outputs(run, datasets)
+        run = store.run(job.run)
         data = choose_validation(store, run, job.ood, job.id, progress)
-    planned = _wanted(job, files, run)
-    for name in [name for name, trials in planned.items() if needs_images(trials[0])]:
-        if why := _why_no_images(data, datasets):
-            progress.warn(f"{name} is not tuned, since that takes the images. {why}")
-            del planned[name]
+    planned = _if_images(planned, lambda: [each.images() for each in data.sets], progress)
     trials = [trial for each in planned.values() for trial in each]
     aurocs = measure(files, run, trials, data, job.compute, progress)
     searches = [
@@ -116,16 +125,43 @@ def _wanted(job: TuneJob, files: Files, run: RunRecord) -> dict[str, list[Trial]
     return wanted
 
 
-def _why_no_images(data: Validation, datasets: list[Dataset]) -> str | None:
-    """The search takes the validation images, and scoring at its result all the others."""
-    if held := [each.dataset for each in datasets if each.source.startswith(IN_MEMORY)]:
-        return f"Those of {listed(held)} were in memory."
-    try:
-        for each in data.sets:
-            each.images()
-    except UserError as error:
-        return str(error)
-    return None
+def _if_images(
+    planned: dict[str, list[Trial]], open_images: Callable[[], object], progress: Progress
+) -> dict[str, list[Trial]]:
+    """Without the scores whose trials take images, unless those can be opened."""
+    if needing := [name for name, trials in planned.items() if needs_images(trials[0])]:
+        try:
+            open_images()
+        except UserError as error:
+            progress.warn(f"{listed(needing)} is not tuned, since that takes the images. {error}")
+            return {name: trials for name, trials in planned.items() if name not in needing}
+    return planned
+
+
+def _open_all(store: Store, run: str) -> None:
+    for each in store.datasets(run):
+        if (ref := stored_ref(each.source)) is None:
+            raise UserError(f"Those of {each.dataset} were in memory.")
+        ref.open(skip_unreadable=bool(store.skipped(run, each.dataset)))
+
+
+def _with_record(run: RunRecord, data: Validation, searches: list[Search]) -> RunRecord:
+    """The run with a record of the sets that were used, and of what they chose."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    used = {
+        each.fingerprint: TunedOn(name=name, role="ood")
+        for name, each in zip(data.ood_names, data.outliers, strict=True)
+    }
+    if data.id_name:
+        used[data.inliers.fingerprint] = TunedOn(name=data.id_name, role="shift")
+    earlier = {at: each for at, each in settings.tuned_on.items() if at not in used}
+    built_in = [each.best for each in searches if each.best.score.name not in settings.custom]
+    chosen = {name: value for trial in built_in for name, value in trial.values.items()}
+    tuned = dict(settings.tuned)
+    for name, score in settings.built_in.items():
+        if own := {each: chosen[each] for each in settings_of([score]) if each in chosen}:
+            tuned[name] = tuned.get(name, {}) | own
+    return with_settings(run, tuned_on=earlier | used, tuned=tuned)
 
 
 def _apply(
@@ -141,8 +177,9 @@ def _apply(
         else:
             changes |= trial.values
     used = [*data.ood_names, *([data.id_name] if data.id_name else [])]
-    others = [name for name in settings.validation_id if name not in used]
-    changes["validation_id"] = others + used[len(data.ood_names) :]
+    for each in data.sets:
+        if each.digests is not None and not each.of_fit:
+            keep_tuning_images(files, run.run, each.fingerprint, each.digests[each.rows])
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]

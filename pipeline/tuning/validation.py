@@ -14,10 +14,13 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.member_scores import fit_outputs
 from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.overlap import TRAINING, Images
 from pipeline.scoring.perturbed_files import FIT_IMAGES, seeded_rows
+from pipeline.training_images import Digests
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 from store.records import Dataset, Member, RunRecord
+from store.tuning import given_as
 from store.wording import NAME, SOURCE, command, option
 
 MOST_IMAGES = FIT_IMAGES
@@ -37,6 +40,8 @@ class ValidationSet:
     source: str
     fingerprint: str
     skips_unreadable: bool
+    digests: Digests | None
+    """Of all its images. Imported logits have none."""
     of_fit: bool = False
 
     def read(self, member: Member, name: str) -> Tensor:
@@ -74,8 +79,10 @@ def choose_validation(
     datasets = {each.dataset: each for each in store.datasets(run.run)}
     settings = ScoreSettings.model_validate(run.scoring)
     earlier = [name for name, each in datasets.items() if each.role == "validation"]
-    of_id = [name for name in settings.validation_id if name in earlier]
-    names = list(dict.fromkeys(ood)) or [name for name in earlier if name not in of_id]
+    named = {datasets[name].fingerprint: name for name in earlier}
+    used = [named[fingerprint] for fingerprint in settings.tuned_on if fingerprint in named]
+    of_id = [name for name in used if given_as(run, datasets[name]) == "shift"]
+    names = list(dict.fromkeys(ood)) or [name for name in used if name not in of_id]
     if not names:
         known = listed(name for name, each in datasets.items() if each.role == "ood") or "none"
         raise UserError(
@@ -83,17 +90,28 @@ def choose_validation(
             f"test set. The run has: {known}."
         )
     for name in names:
-        if store.dataset(run.run, name).role not in ("ood", "validation") or name in of_id:
+        if given_as(run, store.dataset(run.run, name)) != "ood":
             raise UserError(f"{name!r} is not an OOD set, which {option('ood')} takes.")
     id_name = id_name or (of_id[-1] if of_id else None)
     if id_name is None:
         inliers = _held_out_fit(store, run, settings)
     else:
-        _check_inliers(run, store.dataset(run.run, id_name), id_name in of_id)
+        _check_inliers(run, store.dataset(run.run, id_name))
         inliers = _of_dataset(store, run, datasets[id_name])
-    tests = [each for name, each in datasets.items() if name not in (*names, *earlier, id_name)]
+    has_digests = run.has_networks
+    tests = [
+        Images(name, e.role, e.fingerprint, store.digests(run.run, name) if has_digests else None)
+        for name, e in datasets.items()
+        if name not in (*names, *earlier, id_name)
+    ]
+    fitted = []
+    if fit := settings.active_fit:
+        digests = fit_outputs(store.files, fit, settings.precision).digests()
+        fitted = [Images("the fit data", TRAINING, fit.fingerprint, digests)]
     sets = [inliers, *(_of_dataset(store, run, datasets[name]) for name in names)]
-    inliers, *outliers = (_apart(each, store, run, tests, progress) for each in sets)
+    inliers, *outliers = (
+        _apart(each, tests if each.of_fit else tests + fitted, progress) for each in sets
+    )
     return Validation(inliers, outliers, id_name, names)
 
 
@@ -103,9 +121,10 @@ def _giving_inliers(run: RunRecord) -> str:
     return f"Add other ID images with `{scoring}`, and tune with {option('id', 'held-out')}."
 
 
-def _check_inliers(run: RunRecord, dataset: Dataset, was_tuned_on: bool) -> None:
-    if dataset.role != "shift" and not was_tuned_on:
+def _check_inliers(run: RunRecord, dataset: Dataset) -> None:
+    if dataset.corruption or given_as(run, dataset) != "shift":
         why = {
+            "shift": "is a corrupted copy of the images that test the run",
             "id": "tests the run, and would flatter settings that were tuned on it",
             "calibration": "sets thresholds, whose guarantee fails for a score tuned on it",
         }.get(dataset.role, "is not known to hold ID images")
@@ -113,13 +132,15 @@ def _check_inliers(run: RunRecord, dataset: Dataset, was_tuned_on: bool) -> None
 
 
 def _of_dataset(store: Store, run: RunRecord, dataset: Dataset) -> ValidationSet:
+    outputs = stored_dataset(store, run.run, dataset).outputs(store.files, run)
     return ValidationSet(
         repr(dataset.dataset),
-        stored_dataset(store, run.run, dataset).outputs(store.files, run),
+        outputs,
         seeded_rows(dataset.samples, MOST_IMAGES),
         dataset.source,
         dataset.fingerprint,
         bool(store.skipped(run.run, dataset.dataset)),
+        outputs.digests() if run.has_networks else None,
     )
 
 
@@ -132,23 +153,21 @@ def _held_out_fit(store: Store, run: RunRecord, settings: ScoreSettings) -> Vali
     outputs = fit_outputs(store.files, fit, settings.precision)
     rows = seeded_rows(fit.samples, min(MOST_IMAGES, fit.samples // _HELD_OUT_SHARE))
     return ValidationSet(
-        "the fit data", outputs, rows, fit.source, fit.fingerprint, bool(fit.skipped), of_fit=True
-    )
+        "the fit data", outputs, rows, fit.source, fit.fingerprint, bool(fit.skipped),
+        outputs.digests(), of_fit=True,
+    )  # fmt: skip
 
 
-def _apart(
-    given: ValidationSet, store: Store, run: RunRecord, tests: list[Dataset], progress: Progress
-) -> ValidationSet:
-    """Without the images that a test or calibration set has too, going by their hashes."""
+def _apart(given: ValidationSet, others: list[Images], progress: Progress) -> ValidationSet:
+    """Without the images that a test, calibration or fit set has too, going by their hashes."""
     rows = given.rows
     sharing: list[str] = []
-    digests = given.outputs.digests() if run.members[0].network else None
-    for test in tests:
-        shared = np.full(len(rows), test.fingerprint == given.fingerprint)
-        if digests is not None:
-            shared |= np.isin(digests[rows], store.digests(run.run, test.dataset))
+    for other in others:
+        shared = np.full(len(rows), other.fingerprint == given.fingerprint)
+        if given.digests is not None and other.digests is not None:
+            shared |= np.isin(given.digests[rows], other.digests)
         if shared.any():
-            rows, sharing = rows[~shared], [*sharing, test.dataset]
+            rows, sharing = rows[~shared], [*sharing, other.title]
     also = f"{counted(len(given.rows) - len(rows), 'image')} that {listed(sharing)} has too"
     if len(rows) < _LEAST_IMAGES:
         without = f", without {also}" if sharing else ""

@@ -11,6 +11,7 @@ from store.db.reader import Store
 from store.display import METRICS, SELECTIVE_METRICS, with_remedy
 from store.errors import listed
 from store.records import Classification, Dataset, Metrics, RunRecord, ScoreInfo, Series
+from store.tuning import changed_since_tuning
 
 OOD_MEAN = "OOD mean"
 CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
@@ -269,10 +270,9 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             f"`{adding(run)}` adds the others."
         )
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
-        notes.append(
-            f"The scores were tuned on {listed(tuned_on)}, which no table of detection metrics "
-            "counts."
-        )
+        notes.append(f"Tuning used {listed(tuned_on)}, which no test table counts.")
+    if changed := changed_since_tuning(run):
+        notes.append(f"No longer at the value that tuning chose: {listed(changed, 20)}.")
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):
         if info.left_out and info.level != "average":

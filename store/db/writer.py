@@ -80,7 +80,9 @@ class Writer(Store):
         self._changed_runs.add(run)
         owner = {"dataset_id": key}
         self.insert("datasets", [asdict(dataset) | owner | {"run_id": self.run_id(run)}])
-        self.insert("classification", [asdict(each) | owner for each in rows.classification])
+        # Data that tuned the scores is in no test table.
+        classification = () if dataset.role == "validation" else rows.classification
+        self.insert("classification", [asdict(each) | owner for each in classification])
         series = [owner | each._asdict() | {"position": i} for i, each in enumerate(rows.scores)]
         self.insert("series", series)
         if rows.samples is not None:
@@ -90,7 +92,7 @@ class Writer(Store):
             self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
         self._stream("predictions", key, _prediction_batches(rows))
         self._stream("scores", key, _score_batches(rows))
-        if rows.classification:
+        if classification:
             labels, rounding = self.labels(run, dataset.dataset), rounding_of(self, dataset)
             found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
             self.insert("selective", list(found))

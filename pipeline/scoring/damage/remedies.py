@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pipeline.data.references import IN_MEMORY
 from store.db.checksums import DamagedFileError
-from store.records import CALIBRATION, ID, Dataset, RunRecord, given_as
+from store.records import CALIBRATION, ID, Dataset, RunRecord
+from store.tuning import given_as
 from store.wording import FILE, SOURCE, command
 
 
@@ -16,7 +17,7 @@ def giving_again(run: RunRecord, dataset: Dataset) -> str:
     where: str = SOURCE
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
-    role = given_as(dataset.role)
+    role = given_as(run, dataset)
     given = {role: where if role in (ID, CALIBRATION) else {dataset.dataset: where}}
     if dataset.corruption:
         given = {"id": SOURCE}

@@ -90,6 +90,12 @@ def test_float_tensors_in_any_order_and_batch_score_as_their_pixels_do(run):
         run.score(id=TensorDataset(0.77 * as_input(IMAGES[:2])), overwrite=True)
 
 
+def test_the_sets_follow_an_id_set_that_was_removed_and_is_given_again(run):
+    run.score(id=IMAGES[:4], corrupt="blur")
+    run.remove(dataset="id")
+    assert run.score(id=IMAGES[:6]).datasets().samples.tolist() == [6] * 6
+
+
 def test_the_sets_follow_a_changed_file_and_lost_outputs_are_rebuilt(run, cli, tmp_path):
     assert "Did you mean 'blur'" in cli("score", "run", "--corrupt", "blurr", code=2).err
     assert "nothing to score" in cli("score", "run", "--corrupt", "blur", code=2).err

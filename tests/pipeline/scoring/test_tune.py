@@ -14,7 +14,7 @@ from pipeline.scoring.perturbed_files import seeded_rows
 from pipeline.tuning import job
 from store.db.reader import Store
 from tests.optional_scores import CENTROIDS, values
-from tests.samples import as_input, make_images, write_npz
+from tests.samples import as_input, make_images, write_models, write_npz
 
 
 def auroc(inliers, outliers):
@@ -83,7 +83,7 @@ def test_held_out_fit_images_are_not_their_own_neighbours(every_score, full_run,
 
     again = cli("score", "run", "--ood", folder / "near.npy", "--overwrite")
     assert "stays validation data" in again.err
-    assert "same images" in cli("score", "run", "--ood", f"twin={folder}/near.npy", code=2).err
+    assert "stays validation data" in cli("score", "run", "--ood", f"twin={folder}/near.npy").err
     assert set(full_run.metrics()["dataset"]) == {"far"}
 
 
@@ -133,3 +133,71 @@ def test_copies_of_calibration_images_do_not_tune(every_score, full_run):
     full_run.score(shift={"copy": f"{every_score[0]}/held.npz::part=0-50%"})
     with pytest.raises(UserError, match="without 30 images that calibration has too"):
         full_run.tune(ood="near", id="copy")
+
+
+@pytest.fixture
+def small_run(every_score, cli, project, tmp_path):
+    """One member with the usual scores, which is quicker to score again."""
+    folder = every_score[0]
+    cli("register", "run", *write_models(tmp_path, 1)[1], "--classes", "a,b,c")
+    return project["run"].score(
+        id=folder / "id.npz", ood=folder / "near.npy", fit=folder / "fit.npz"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*misclassified")
+def test_fit_images_and_corrupted_test_images_do_not_tune(every_score, small_run):
+    small_run.score(shift={"copy": f"{every_score[0]}/fit.npz::part=0-20%"}, corrupt="blur")
+    with pytest.raises(UserError, match="without 30 images that the fit data has too"):
+        small_run.tune(ood="near", id="copy")
+    with pytest.raises(UserError, match="corrupted copy of the images that test"):
+        small_run.tune(ood="near", id="id-blur-1")
+
+
+@pytest.mark.filterwarnings("ignore:.*misclassified")
+def test_the_role_goes_with_the_images_and_outlives_their_dataset(every_score, small_run, tmp_path):
+    near, val = every_score[0] / "near.npy", write_npz(tmp_path / "val.npz", 20, seed=9)
+    assert len(small_run.score(shift={"val": val}).selective(dataset="val"))
+    with pytest.warns(ResultWarning, match="No OOD set is left"):
+        small_run.tune(ood="near", id="val", score="knn")
+    assert set(small_run.classification()["dataset"]) == {"id"}
+    assert set(small_run.selective()["dataset"]) == {"id"}
+    val.rename(tmp_path / "moved.npz")
+    with pytest.raises(UserError, match=r"again with shift=\{'val'"):
+        small_run.score(with_="odin")
+    val = tmp_path / "moved.npz"
+
+    small_run.remove(dataset="val")
+    for given in ({"calibration": val}, {"calibration": f"{val}::part=0-50%"}, {"id": val}):
+        with pytest.raises(UserError, match="'val' that tuned the scores are the same images"):
+            small_run.score(**given, overwrite=True)
+    small_run.score(ood={"near": make_images(8, seed=11)[0]}, overwrite=True)
+    small_run.score(ood={"back": near})
+    assert set(small_run.metrics()["dataset"]) == {"near"}
+    assert small_run.datasets(role="validation")["dataset"].tolist() == ["back"]
+
+
+def test_imported_logits_stay_validation_data(project):
+    def sharp(logits, power=1.0):
+        return -logits.abs().pow(power).mean(-1)
+
+    sharp.candidates = {"power": [0.5, 2]}
+    inliers, val, near, far = np.random.default_rng(0).normal(size=(4, 20, 3))
+    given = {"id": inliers, "ood": {"near": near, "far": far}, "shift": {"val": val}}
+    run = project.import_logits("run", **given)
+    run.rescore(custom_score=sharp)
+    run.tune(ood="near", id="val")
+    for overwrite in (False, True):
+        project.import_logits("run", **given, overwrite=overwrite)
+        assert set(run.datasets(role="validation")["dataset"]) == {"near", "val"}
+    run.remove(dataset="val")
+    with pytest.raises(UserError, match="'val' that tuned the scores"):
+        project.import_logits("run", calibration=val)
+
+
+def test_odin_is_passed_over_where_a_test_set_has_moved(full_run, tmp_path):
+    full_run.score(shift={"gone": write_npz(tmp_path / "gone.npz", 6, seed=9)})
+    (tmp_path / "gone.npz").unlink()
+    with pytest.warns(ResultWarning, match="odin is not tuned.*gone.npz"):
+        result = full_run.tune(ood="near", score=["odin", "knn"])
+    assert set(result.trials["score"]) == {"knn"}
