@@ -1,5 +1,6 @@
 """An experiment's TOML file, read into the jobs that it stands for."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,9 @@ from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import parse_source
 from pipeline.data.toml_files import read_toml
 from pipeline.runs import check_name
+from pipeline.scores.registry import OPTIONAL_SCORES, settings_of
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.optional import optional_names
 from pipeline.scoring.requests import Request, check_requests
 from pipeline.settings import Settings, with_underscores
 from pipeline.training.settings import TrainSettings, anchored, layered
@@ -62,6 +65,8 @@ class Definition:
     requests: list[Request[DataRef]]
     scores: Mapping[str, Any]
     missing: list[Missing]
+    added: list[str]
+    """The optional scores."""
 
 
 def find_definition(name: str) -> Path:
@@ -85,19 +90,33 @@ def read_definition(
     try:
         file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
         requests, missing = _requests(_Datasets.parse(file.datasets), root)
-        # Every setting is given, so that a line deleted from the file goes back to its default.
-        defaults = scoring_in_files(ScoreSettings.defaults()) | {"use_fit": False}
-        scores = defaults | with_underscores(file.scores)
-        for name in scores:
-            if name not in defaults:
-                raise unknown("setting", name, defaults, "[scores] takes no files.")
-        ScoreSettings.parse(scores)
+        scores, added = _scores(with_underscores(file.scores))
         repeats = list(_repeats(file, root))
         if shipped:
             repeats = _with_earlier(repeats, file, root)
-        return Definition(file.name, repeats, requests, scores, missing)
+        return Definition(file.name, repeats, requests, scores, missing, added)
     except UserError as error:
         raise UserError(f"In {path.name}, with data under {root}: {error}") from error
+
+
+def _scores(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings under [scores], and the optional scores that its `with` adds."""
+    wanted = table.pop("with", [])
+    added = optional_names(list(map(str, wanted if isinstance(wanted, list) else [wanted])))
+    # Every setting is given, so that a line deleted from the file goes back to its default.
+    defaults = scoring_in_files(ScoreSettings.defaults()) | {"use_fit": False}
+    lacking = {s: name for name, each in OPTIONAL_SCORES.items() for s in settings_of([each])}
+    declared = ScoreSettings.newest().having(added).declared
+    for name in table:
+        if name not in defaults:
+            raise unknown("setting", name, [*defaults, "with"], "[scores] takes no files.")
+        if name in lacking and name not in declared:
+            raise UserError(
+                f"{name} belongs to the optional score {lacking[name]!r}. Under [scores], set "
+                f"with = {json.dumps([*added, lacking[name]])}."
+            )
+    ScoreSettings.parse(defaults | table)
+    return defaults | table, added
 
 
 def _repeats(file: _File, root: Path) -> Iterator[Repeat]:

@@ -1,6 +1,7 @@
 """Training and scoring every run of an experiment. Finished work is never redone."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.data.classes import match_labels
 from pipeline.device import Compute
@@ -21,6 +22,7 @@ from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError, listed
+from store.tuning import tuned_settings
 from store.wording import command, option
 
 
@@ -59,7 +61,7 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
             repeat.run,
             definition.requests,
             job.compute,
-            changes=Changes(definition.scores),
+            changes=Changes(_settings(job, repeat.run, files, progress), added=definition.added),
             overwrite=job.overwrite,
             skip_unreadable=job.skip_unreadable,
         )
@@ -93,6 +95,23 @@ def _train(
     train_run(training, files, world, progress)
 
 
+def _settings(job: ExperimentJob, run: str, files: Files, progress: Progress) -> dict[str, Any]:
+    """The file's settings of the scores. A tuned one yields only to a stated one, on request."""
+    with Store.open(files.database) as store:
+        tuned = tuned_settings(store.run(run))
+    settings = job.definition.scores
+    stated = [name for name, value in tuned.items() if settings[name] not in (None, value)]
+    if stated and job.overwrite:
+        progress.warn(f"{run} takes the file's {listed(stated, 20)} in place of the tuned values.")
+        tuned = {name: value for name, value in tuned.items() if name not in stated}
+    elif stated:
+        progress.warn(
+            f"{run} keeps its tuned {listed(stated, 20)}, which the file sets otherwise. "
+            f"{option('overwrite', True)} takes the file's."
+        )
+    return {**settings, **tuned}
+
+
 def _check(definition: Definition, skip_unreadable: bool) -> None:
     """A fault in a test set or a later arm should show now, not after days of training."""
     tests = [(e.role, e.where.open(skip_unreadable=skip_unreadable)) for e in definition.requests]
@@ -113,7 +132,8 @@ def _drop_unlisted(
     """Datasets that the file no longer names would still count in the table's means."""
     named = {each.name for each in definition.requests} | {e.name for e in definition.missing}
     with Store.open(files.database) as store:
-        unlisted = [each.dataset for each in store.datasets(run) if each.dataset not in named]
+        counting = [each.dataset for each in store.datasets(run) if each.role != "validation"]
+    unlisted = [name for name in counting if name not in named]
     if unlisted and overwrite:
         remove_datasets(files, run, unlisted, progress)
     elif unlisted:

@@ -9,10 +9,11 @@ from typing import Any
 from store.analysis.summary import Column, ood_columns
 from store.db.reader import Store
 from store.db.schema import literal
-from store.display import METRICS
+from store.display import METRICS, average_name
 from store.errors import listed, unknown
 from store.identity import scoring_settings, training_of_repeats
-from store.records import ID, Dataset, RunRecord, Series
+from store.records import ID, RunRecord, Series
+from store.tuning import tuned_settings
 from store.wording import FILE, command
 
 TOTAL = "ens_entropy"
@@ -40,7 +41,7 @@ class Arm:
     runs: list[str]
     accuracy: Estimate | None
     metrics: dict[tuple[str, Column, str], Estimate]
-    """By score, column and metric; absent unless every run has it."""
+    """By score, column and metric; absent unless every run has it, and has tuned it or none has."""
     nats: dict[tuple[str, str], Estimate]
     """The mean of each part of the uncertainty over a dataset, by score and dataset."""
 
@@ -92,9 +93,9 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     if not runs:
         remedy = f"`{command('experiment', FILE)}` runs one."
         raise unknown("experiment", name, experiment_names(store), remedy)
-    datasets: dict[str, Dataset] = {}
-    for run in [run for each in runs.values() for run in each]:
-        datasets |= {each.dataset: each for each in store.datasets(run) if not each.corruption}
+    stored = [each for own in runs.values() for run in own for each in store.datasets(run)]
+    tuned_on = {each.dataset for each in stored if each.role == "validation"}
+    datasets = {e.dataset: e for e in stored if not e.corruption and e.dataset not in tuned_on}
     columns = ood_columns(list(datasets.values()))
     arms = []
     for (arm, method), own in runs.items():
@@ -133,16 +134,29 @@ def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
         facts["ancestor", len(seen)] = training_of_repeats(ancestor.config)
         seen.add(name)
     # Versions are compared score by score below, since older runs have them only there.
-    settings = scoring_settings(run.scoring)
-    facts |= {("scoring", name): value for name, value in settings.items() if name != "versions"}
+    settings, apart = scoring_settings(run.scoring), {"versions", *tuned_settings(run)}
+    facts |= {("scoring", name): value for name, value in settings.items() if name not in apart}
     versions = store.rows(f"SELECT score, version FROM score_info WHERE run = {literal(run.run)}")
     facts |= {("version", score): version for score, version in versions}
     return facts | {("dataset", e.dataset): e.fingerprint for e in store.datasets(run.run)}
 
 
+def _partly_tuned(runs: list[RunRecord]) -> set[str]:
+    """The scores with a setting that differs among runs, not all of which tuned it."""
+    in_all = set.intersection(*(set(tuned_settings(run)) for run in runs))
+    return {
+        average_name(score)
+        for run in runs
+        for score, settings in run.scoring.get("tuned", {}).items()
+        for name in settings.keys() - in_all
+        if len({each.scoring.get(name) for each in runs}) > 1
+    }
+
+
 def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Column]) -> Arm:
     stored = [store.metrics(run) for run in runs]
-    scores = [score for score, member in store.series(runs[0]) if member is None]
+    mixed = _partly_tuned([store.run(run) for run in runs])
+    scores = [s for s, member in store.series(runs[0]) if member is None and s not in mixed]
     metrics = {}
     for score, column in product(scores, columns):
         cells = [(dataset, Series(score)) for dataset in column.datasets]

@@ -65,6 +65,34 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
     }
 
 
+@pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
+def test_tuned_runs_keep_their_settings_and_are_pooled_where_they_are_alike(cli, file, project, db):
+    text = FILE.replace('[arms.tuned]\nmethod = "oe"\ninit = "plain"', "")
+    text = text.replace("ood = {", 'ood = { near = "near.npz",')
+    write_npz(file.with_name("near.npz"), seed=2)
+    file.write_text(f'{text}[scores]\nuse_fit = true\nwith = ["ash"]\nash_percentile = 1')
+    cli("experiment", file)
+    first, second = project["mine/plain/0"], project["mine/plain/1"]
+
+    def pooled():
+        with Store.open(db) as store:
+            experiment = summarise_experiment(store, "mine")
+        [arm] = experiment.arms
+        assert experiment.datasets == ["id", "far"]
+        assert experiment.columns[0].datasets == ("far",)
+        return {score for score, _, _ in arm.metrics} & {"avg_ash", "avg_energy"}
+
+    assert first.tune(ood="near", score="ash").to_frame()["after"].item() != 1
+    assert pooled() == {"avg_energy"}
+    second.tune(ood="near", score="ash")
+    assert pooled() == {"avg_energy", "avg_ash"}
+    tuned = first.metrics()
+    assert "keeps its tuned ash_percentile" in cli("experiment", file, "--seed", 0).err
+    assert first.metrics().equals(tuned)
+    assert "in place of the tuned" in cli("experiment", file, "--seed", 0, "--overwrite").err
+    assert "tuning chose: ash_percentile" in " ".join(cli("report", first.name).out.split())
+
+
 def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
     cli, file, query, monkeypatch, interrupted
 ):
@@ -153,6 +181,8 @@ def test_a_diverged_run_does_not_stop_the_others(cli, file, query):
         ('init = "plain"', 'init = "tuned"', "Put it after"),
         ('init = "plain"', 'arch = "wrm-10-1"', "Unknown architecture"),
         ('"train.npz"', '"train.npz::classes=a,b"', "classes that the run lacks"),
+        ("[datasets]", "[scores]\nash_percentile = 70\n[datasets]", 'with = ["ash"]'),
+        ("[datasets]", '[scores]\nwith = "asch"\n[datasets]', "Unknown optional score"),
         ("[arms.plain]", "[arms.plain", "not valid TOML"),
     ],
 )
