@@ -114,11 +114,16 @@ def test_the_tuned_network_equals_the_plain_one_at_any_batch_size(name):
         torch.testing.assert_close(features @ weight.T + bias, expected, rtol=1e-4, atol=1e-5)
 
 
+class OtherWhenTraced(nn.Module):
+    """Tracing gives it a proxy, and so records the wrong branch without an error."""
+
+    def forward(self, x):
+        return x * 2 if isinstance(x, torch.Tensor) else x
+
+
 def test_a_rewrite_that_changes_the_result_is_not_used():
-    body = tiny_network(0)
-    body.bn.register_forward_hook(lambda _, __, out: out * 2)
-    network = network_of(body)
-    tuned = TorchEngine(network, Compute(CPU))
+    body = nn.Sequential(OtherWhenTraced(), tiny_network(0))
+    tuned = TorchEngine(network_of(body), Compute(CPU))
     assert tuned.form == "eager"
     torch.testing.assert_close(tuned(IMAGES.clone())[0], body(IMAGES))
 
