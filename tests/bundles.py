@@ -34,5 +34,6 @@ def write_small_store(folder):
 def write_small_bundle(database, folder, score="avg_knn", *choice, run=RUN, onnx=False):
     """Calibrate a score and export it. From the small store, that is under 200 KB."""
     command(database, "calibrate", run, "--score", score, *choice)
-    command(database, "export", run, folder, "--score", score, *choice, *["--onnx"] * onnx)
+    form = "--onnx" if onnx else "--no-onnx"
+    command(database, "export", run, folder, "--score", score, *choice, form)
     return folder

@@ -20,7 +20,7 @@ class Exporting(RunBase):
         *,
         member: int | None = None,
         members: Members = None,
-        onnx: bool = False,
+        onnx: bool | None = None,
         overwrite: bool = False,
     ) -> "Detector":
         """Write a calibrated score and its networks as a bundle that runs without the store.
@@ -30,7 +30,8 @@ class Exporting(RunBase):
             score: A score that `calibrate` has saved a threshold for.
             member: The member whose own score it is, counted from 1.
             members: Use only these members of the ensemble.
-            onnx: Also write the program as ONNX.
+            onnx: Whether to write the program as ONNX too, which is faster on single images. By
+                default it is, where the `onnx` extra is installed and the detector allows it.
             overwrite: Replace a bundle in that folder.
 
         Returns:

@@ -14,23 +14,26 @@ from pipeline.bundles.archive import give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.edits import AsExported
-from pipeline.bundles.engines import tuned
+from pipeline.bundles.engines import on_onnxruntime, tuned
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle
 from pipeline.bundles.manifest import (
     BundledMember,
     ClassGuarantee,
+    ExportCheck,
     Guarantee,
     Manifest,
     MeasuredRate,
     file_digest,
 )
-from pipeline.bundles.onnx_export import load_onnx, require_onnx, save_onnx
+from pipeline.bundles.onnx_export import NoOnnxFormError, require_onnx, save_onnx
 from pipeline.bundles.program import Networks, Program, load_backbones, traced
 from pipeline.bundles.rebuilding import Rebuild, keep_parts, without_paths
 from pipeline.calibration import ComputedScores
 from pipeline.data.references import IN_MEMORY, stored_range
 from pipeline.device import CPU
+from pipeline.models.engines.check import Runnable
+from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from pipeline.runs import holding
 from pipeline.scoring.detection import DetectionScorer
@@ -64,7 +67,8 @@ class ExportJob:
     score: str
     member: int | None = None
     members: Sequence[int] = ()
-    onnx: bool = False
+    onnx: bool | None = None
+    """None writes it where the extra is installed and the detector has such a form."""
     overwrite: bool = False
 
 
@@ -77,9 +81,9 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
         store.run_id(job.run)
     with holding(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
         run = RunResults(store, job.run)
-        _check_run(run, job.onnx)
+        _check_run(run, bool(job.onnx))
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
-        bundle = _write(job, stored, _saved(stored))
+        bundle = _write(job, stored, _saved(stored), progress)
     _tell(job, run, bundle.manifest, progress)
     return bundle
 
@@ -121,7 +125,7 @@ def _saved(stored: StoredScores) -> Threshold:
     return threshold
 
 
-def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
+def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Progress) -> Bundle:
     run, measured = stored.run, measure_threshold(stored, saved)
     score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
     precision = score.settings.precision
@@ -157,16 +161,17 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
     calibration = ranked_values(stored, saved)
     exported = traced(Program(networks, score, threshold, class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
-        if job.onnx:
-            save_onnx(exported, networks.examples(), folder / names.ONNX)
         save_program(exported, folder / names.PROGRAM)
         # The files are checked as their users will get them: read back from the disk.
         loaded = tuned(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
         checks = [reference.check(names.PROGRAM, loaded, manifest.limits)]
-        if job.onnx:
-            checks.append(
-                reference.check(names.ONNX, load_onnx(folder / names.ONNX), manifest.limits)
-            )
+        if _wants_onnx(job, precision):
+            try:
+                session = save_onnx(exported, networks.examples(), folder / names.ONNX)
+                checks.append(_checked_onnx(session, reference, manifest))
+            except NoOnnxFormError as error:
+                (folder / names.ONNX).unlink(missing_ok=True)
+                _without_onnx(job, error, progress)
         run_folder, facts = run.store.files.run_folder(run.name), AsExported.of(manifest)
         rebuild = keep_parts(folder, run_folder, networks, score, loaded, facts, reference.spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
@@ -181,8 +186,32 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold) -> Bundle:
         )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    if names.ONNX in manifest.files:
+        return Bundle(manifest, on_onnxruntime(job.folder, manifest), CPU, calibration)
     give_confidence(loaded)
     return Bundle(manifest, loaded, CPU, calibration)
+
+
+def _wants_onnx(job: ExportJob, precision: str) -> bool:
+    if job.onnx is None:
+        return has_onnx() and precision != "bfloat16"
+    return job.onnx
+
+
+def _checked_onnx(session: Runnable, reference: Reference, manifest: Manifest) -> ExportCheck:
+    try:
+        return reference.check(names.ONNX, session, manifest.limits)
+    except UserError as error:
+        raise NoOnnxFormError(f"onnxruntime does not repeat {names.PROGRAM}'s results.") from error
+
+
+def _without_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:
+    problem = f"This detector has no ONNX form: {cause}"
+    if job.onnx:
+        raise UserError(
+            f"{problem} Choose another score, or export without {option('onnx', True)}."
+        ) from cause
+    progress.note(f"{problem} It runs on torch, which is slower on single images.")
 
 
 def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:

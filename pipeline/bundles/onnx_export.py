@@ -1,7 +1,9 @@
 """The program as ONNX, which needs the `onnx` extra."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -10,9 +12,12 @@ from pipeline.models.engines.check import RewriteCheck, Runnable
 from pipeline.models.engines.exported import exported, simplified
 from pipeline.models.engines.onnx import Session, has_onnx, to_onnx
 from store.errors import UserError
-from store.wording import option
 
 OUTPUTS = ("prediction", "score", "ood")
+
+
+class NoOnnxFormError(Exception):
+    """A detector cannot be run by onnxruntime. The text is a sentence that says why."""
 
 
 def require_onnx() -> None:
@@ -21,33 +26,36 @@ def require_onnx() -> None:
         raise UserError("ONNX needs three packages: pip install onnx onnxruntime onnxscript")
 
 
-def _remedy() -> str:
-    return f"Choose another score, or export without {option('onnx', True)}."
-
-
 def input_names(count: int) -> list[str]:
     """The names of the program's inputs."""
     return ["images"] if count == 1 else [f"images_{place}" for place in range(count)]
 
 
-def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> None:
-    """Convert and write the program, without needless work where that can be taken out."""
+def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> Runnable:
+    """Convert and write the program, and return the file running in onnxruntime.
+
+    Needless work is taken out where it can be.
+    """
     module = program.module()
     try:
         if simple := RewriteCheck(module, *examples).faithful(lambda: simplified(module)):
             program = exported(simple, examples)
         content = to_onnx(program, input_names(len(examples)), OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
-        cause = first_line(error.__cause__ or error)
-        raise UserError(f"This detector has no ONNX form: {cause} {_remedy()}") from error
+        raise NoOnnxFormError(first_line(error.__cause__ or error)) from error
     path.write_bytes(content)
-
-
-def load_onnx(path: Path) -> Runnable:
-    """The file running in onnxruntime, called as the torch program is."""
     session = Session(path.read_bytes(), OUTPUTS)
     try:
         session.started()
+        keeps_nan = _keeps_nan(session, module, examples)
     except Exception as error:  # its exceptions have no common base
-        raise UserError(f"onnxruntime cannot run this: {first_line(error)} {_remedy()}") from error
+        raise NoOnnxFormError(f"onnxruntime cannot run it: {first_line(error)}") from error
+    if not keeps_nan:
+        raise NoOnnxFormError("It gives NaN for a blank image, which onnxruntime would hide.")
     return session
+
+
+def _keeps_nan(session: Runnable, original: Runnable, examples: Sequence[Tensor]) -> bool:
+    """A fused ReLU or pooling can turn NaN, which is always flagged, into a sound-looking score."""
+    blank = [torch.zeros_like(each) for each in examples]
+    return session(*blank)[1].isnan().equal(original(*blank)[1].isnan())

@@ -15,7 +15,13 @@ def export(
     score: score_options.Score,
     member: score_options.Member = None,
     members: score_options.Members = None,
-    onnx: Annotated[bool, typer.Option("--onnx", help="Also write the program as ONNX.")] = False,
+    onnx: Annotated[
+        bool | None,
+        typer.Option(
+            "--onnx/--no-onnx",
+            help="Also write the program as ONNX. By default, where the onnx extra allows it.",
+        ),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a bundle in that folder.")
     ] = False,

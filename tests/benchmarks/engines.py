@@ -153,10 +153,10 @@ def _detecting(run, peer, folder):
     side = peer.preprocess.resize
     run.score(calibration=_images(CALIBRATION, (side, side), seed=0), no_fit=True, device="cpu")
     run.calibrate("avg_energy")
-    run.export(folder / "bundle", "avg_energy", onnx=True)
-    detectors = {"with ONNX": Detector(folder / "bundle")}
+    run.export(folder / "bundle", "avg_energy")
+    detectors = {"as exported": Detector(folder / "bundle")}
     (folder / "bundle/detector.onnx").unlink()
-    detectors["without"] = Detector(folder / "bundle")
+    detectors["without ONNX"] = Detector(folder / "bundle")
 
     calls = 7 if side > 64 else 41
 

@@ -128,7 +128,7 @@ def test_members_from_one_network(project, data, by):
 def test_bundles(twins, tmp_path, score):
     run = twins[0]
     run.calibrate(score)
-    expected = run.export(tmp_path / "bundle", score).detect(IMAGES[0])
+    expected = run.export(tmp_path / "bundle", score, onnx=False).detect(IMAGES[0])
     detector = Detector(tmp_path / "bundle", device=DEVICE)
     assert detector._bundle.thread_safe, "it had to be rebuilt"
     found = detector.detect(IMAGES[0])

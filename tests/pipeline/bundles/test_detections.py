@@ -18,7 +18,7 @@ from tests.monitored import BATCHES, SCORE
 @pytest.fixture(scope="module")
 def exported(monitored, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported") / "bundle"
-    Project(monitored, quiet=True)["run"].export(folder, SCORE)
+    Project(monitored, quiet=True)["run"].export(folder, SCORE, onnx=False)
     return folder, Detector(folder)
 
 

@@ -163,7 +163,7 @@ def test_a_bundle_keeps_the_pixel_range(project, bundle, tmp_path):
     deep = images.astype(np.uint16) * 16
     run = project.register("r", [samples.tiny_network(0)], size=16, mean=0.5, std=0.25)
     run.score(calibration={"images": deep, "bits": 12}).calibrate("energy")
-    detector = run.export(tmp_path / "b", "energy")
+    detector = run.export(tmp_path / "b", "energy", onnx=False)
     expected = -samples.tiny_network(0)(samples.as_input(images[:2])).logsumexp(-1).numpy()
     assert deep[0].max() <= 255
     for form in (deep[:2], list(deep[:2]), deep[:2].astype(np.float32), deep[0]):

@@ -148,7 +148,7 @@ SCENES = {
             "project['r'].rescore(temperature=2)",
             (_REGISTER.format(3), "project['r'].score()", _CALIBRATE),
             (_REGISTER.format(2)[:-1] + ", overwrite=True)", _LIVE_SCORE),
-            "project['r'].export('bundle', 'avg_knn', overwrite=True)",
+            "project['r'].export('bundle', 'avg_knn', onnx=False, overwrite=True)",
             "audit r --format csv",
         ],
         {"calibration": "held", "fit": "fit"},
