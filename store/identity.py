@@ -57,7 +57,13 @@ _SCORING = {
     "tuned": Counts.NOTHING,
 }
 
-_ADDED_LATER = {"scaled_output": False, "pretrained": False, "frozen": False, "optimiser": "sgd"}
+_ADDED_LATER = {
+    "scaled_output": False,
+    "pretrained": False,
+    "frozen": False,
+    "optimiser": "sgd",
+    "outlier_jitter": 0.0,
+}
 """Training settings that older runs lack, with the value that those runs were trained with.
 
 At that value a setting is left out of every identity, which therefore stays what it was.

@@ -58,6 +58,7 @@ class Training(Experimenting):
         outliers: Any = None,
         outlier_batch_size: int | None = None,
         outlier_weight: float | None = None,
+        outlier_jitter: float | None = None,
         annotators: int | None = None,
         undef_bias: float | None = None,
         undef_bias_rate: float | None = None,
@@ -112,6 +113,7 @@ class Training(Experimenting):
             outliers: Images of other classes, in any form of `data`.
             outlier_batch_size: Outliers a step.
             outlier_weight: Their weight, λ.
+            outlier_jitter: The share of them that get a random sharpness, saturation and contrast.
             annotators: The S of `bayes-oe`.
             undef_bias: Where its c starts.
             undef_bias_rate: c's step size over the weights'. 0 holds it.

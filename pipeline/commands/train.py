@@ -65,6 +65,10 @@ def train(
     outliers: Annotated[str | None, flag("Images of other classes.", _OUTLIERS, "SOURCE")] = None,
     outlier_batch_size: Annotated[int | None, flag("Outliers a step.", _OUTLIERS)] = None,
     outlier_weight: Annotated[float | None, flag("Their weight, λ.", _OUTLIERS)] = None,
+    outlier_jitter: Annotated[
+        float | None,
+        flag("The share of them that get a random sharpness, saturation and contrast.", _OUTLIERS),
+    ] = None,
     annotators: Annotated[int | None, flag("bayes-oe's S.", _OUTLIERS)] = None,
     undef_bias: Annotated[float | None, flag("Where bayes-oe's c starts.", _OUTLIERS)] = None,
     undef_bias_rate: Annotated[

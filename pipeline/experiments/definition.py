@@ -52,8 +52,8 @@ class Repeat:
     run: str
     arm: str
     settings: Mapping[str, Any]
-    earlier: Mapping[str, Any] | None = None
-    """Its settings in an earlier release, if it is shipped and they have changed."""
+    earlier: tuple[Mapping[str, Any], ...] = ()
+    """Its other settings in earlier releases, if it is shipped."""
 
 
 @dataclass(frozen=True)
@@ -146,12 +146,14 @@ def _repeats(file: _File, root: Path) -> Iterator[Repeat]:
 
 def _with_earlier(repeats: list[Repeat], file: _File, root: Path) -> list[Repeat]:
     """A user's own file changes only when they change it, but a shipped one with a release."""
-    arms = read_toml(_EARLIER_ARMS).get(file.name, {})
-    earlier = _repeats(file.model_copy(update={"arms": file.arms | arms}), root)
-    return [
-        replace(now, earlier=then.settings) if now.arm in arms else now
-        for now, then in zip(repeats, earlier, strict=True)
-    ]
+    for release in read_toml(_EARLIER_ARMS).values():
+        arms = release.get(file.name, {})
+        earlier = _repeats(file.model_copy(update={"arms": file.arms | arms}), root)
+        repeats = [
+            replace(now, earlier=(*now.earlier, then.settings)) if now.arm in arms else now
+            for now, then in zip(repeats, earlier, strict=True)
+        ]
+    return repeats
 
 
 def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[DataRef]], list[Missing]]:

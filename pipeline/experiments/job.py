@@ -1,6 +1,7 @@
 """Training and scoring every run of an experiment. Finished work is never redone."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pipeline.data.classes import match_labels
@@ -76,14 +77,15 @@ def _train(
     job: ExperimentJob, repeat: Repeat, files: Files, world: World, progress: Progress
 ) -> None:
     wanted = Wanted(repeat.settings, skip_unreadable=job.skip_unreadable)
-    if repeat.earlier and not job.overwrite:
-        earlier = replace(wanted, settings=repeat.earlier)
-        if world.agree(lambda: was_begun_as(earlier, repeat.run, files)):
+    for settings in () if job.overwrite else repeat.earlier:
+        earlier = replace(wanted, settings=settings)
+        if world.agree(partial(was_begun_as, earlier, repeat.run, files)):
             wanted = earlier
             progress.note(
                 f"{repeat.run} keeps the settings of the release that began it. "
                 f"{option('overwrite', True)} trains it with today's."
             )
+            break
     training = TrainJob(
         repeat.run,
         wanted,

@@ -44,7 +44,9 @@ def plan_course(recipe: Recipe, compute: TrainCompute, scratch: Path, progress: 
     samples = len(data.labelled)
     streams = {"data": Stream(feed(data.labelled), samples, min(settings.batch_size, samples))}
     if outliers := data.outliers:
-        streams["outliers"] = Stream(feed(outliers), len(outliers), settings.outlier_batch_size)
+        streams["outliers"] = Stream(
+            feed(outliers), len(outliers), settings.outlier_batch_size, settings.outlier_jitter
+        )
     validator = None
     if held_out := data.validation:
         images = CropFeed(held_out.source, preprocess, "none", compute.device, scratch, progress)

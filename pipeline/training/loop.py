@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipeline.device import to_device
@@ -17,6 +17,7 @@ from pipeline.models.checkpoints import weights_of
 from pipeline.progress import Progress, Task
 from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, BatchDraw, Feed
+from pipeline.training.jitter import JITTER_DICE, jittered
 from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, make_optimiser, settled_statistics, untrained_norms
 from pipeline.training.scaled_output import with_head_times
@@ -47,6 +48,14 @@ class Stream:
     feed: Feed
     samples: int
     batch_size: int
+    jitter: float = 0.0
+    """The share of the images whose sharpness, saturation and contrast are changed."""
+
+    def batches(self, steps: Sequence[BatchDraw]) -> Iterator[Tensor]:
+        """The augmented pixels of each step."""
+        for step, pixels in zip(steps, self.feed.batches(steps), strict=True):
+            # A crop reads these last dice only after eight failed tries.
+            yield jittered(pixels, step.dice[:, -JITTER_DICE:], self.jitter)
 
     def steps(self, count: int, rng: np.random.Generator, team: Team) -> list[BatchDraw]:
         """This rank's part of `count` batches, from as many shuffles as they need."""
@@ -143,7 +152,7 @@ class Chain:
         count = course.steps_per_epoch
         streams = list(course.streams.values())
         plans = [stream.steps(count, rng, team) for stream in streams]
-        feeds = [each.feed.batches(plan) for each, plan in zip(streams, plans, strict=True)]
+        feeds = [each.batches(plan) for each, plan in zip(streams, plans, strict=True)]
         totals = torch.zeros(2, device=course.device)
         for index, (step, *pixels) in enumerate(zip(plans[0], *feeds, strict=True)):
             rate = self._schedule.learning_rate(number, index / count)

@@ -49,7 +49,7 @@ _OF_STEPS = _OF_SGD | {
     "augment",
     "dropout",
 }
-_OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight"}
+_OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight", "outlier_jitter"}
 _OF_SAMPLERS = {"chains", "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature"}
 _OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate", "scaled_output"}
 _NOT_OF = {
@@ -94,6 +94,7 @@ class TrainSettings(Settings):
     outliers: str | None = None
     outlier_batch_size: Count = 128
     outlier_weight: NonNegative = 0.0
+    outlier_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     chains: Annotated[Count, Field(le=MAX_MEMBERS)] = 1
     cycles: Count = 1

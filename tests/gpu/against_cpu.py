@@ -22,7 +22,7 @@ TRAINING = {"arch": "cnn", "epochs": 2, "batch_size": 32, "precision": "float32"
 COLD = {"members": 2, "cycles": 1, "temperature": 1e-12, "learning_rate": 0.01}
 METHODS = {
     "ensemble": {"members": 1, "learning_rate": 0.01},
-    "oe": {"outliers": NOISE, "learning_rate": 0.01},
+    "oe": {"outliers": NOISE, "outlier_jitter": 0.5, "learning_rate": 0.01},
     "bnn": COLD,
     "bayes-oe": {"outliers": NOISE, "scaled_output": True, **COLD},
 }

@@ -98,7 +98,8 @@ def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
 ):
     old = '[arms.curated]\nmethod = "bayes-oe"\nlearning_rate = 0.01\nepochs = 3\n'
     earlier = file.with_name("earlier.txt")
-    earlier.write_text(old.replace("arms.", "mine."))
+    older = old.replace("0.01", "0.02")
+    earlier.write_text(older.replace("arms.", "1.mine.") + old.replace("arms.", "2.mine."))
     head, _, tail = FILE.partition('[arms.plain]\n\n[arms.tuned]\nmethod = "oe"\ninit = "plain"')
     file.write_text(head + old + tail)
     cli("experiment", file, "--seed", 0)
