@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -86,7 +87,7 @@ class Detector:
             ```
         """
         verdicts = Verdicts(self._bundle, images, _Warnings(), layout=layout)
-        with torch_defaults():
+        with torch_defaults() if self._bundle.on_torch else nullcontext():
             return verdicts.collect()
 
     def __repr__(self) -> str:

@@ -53,6 +53,6 @@ def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
 
     def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         predictions, scores, p = session(*images)
-        return predictions, scores, p.amax(-1)
+        return predictions, scores, torch.from_numpy(p.numpy().max(-1))
 
     return run

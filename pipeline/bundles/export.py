@@ -14,9 +14,9 @@ from pipeline.bundles.archive import give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.edits import AsExported
-from pipeline.bundles.engines import on_onnxruntime, tuned
+from pipeline.bundles.engines import tuned
 from pipeline.bundles.folder import check_target, whole_folder
-from pipeline.bundles.loading import Bundle
+from pipeline.bundles.loading import Bundle, on_onnx
 from pipeline.bundles.manifest import (
     BundledMember,
     ClassGuarantee,
@@ -187,7 +187,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     if names.ONNX in manifest.files:
-        return Bundle(manifest, on_onnxruntime(job.folder, manifest), CPU, calibration)
+        return on_onnx(job.folder, manifest, calibration)
     give_confidence(loaded)
     return Bundle(manifest, loaded, CPU, calibration)
 

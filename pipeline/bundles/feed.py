@@ -50,7 +50,8 @@ def normalised(
     # With NumPy, since torch's threads would spin on afterwards, and hold up onnxruntime's.
     scale, shift = normalise.scale.numpy(), normalise.shift.numpy()
     inputs = [each if each.dtype.kind == "f" else each * scale + shift for each in parts]
-    return normalise.forward(torch.from_numpy(np.concatenate(inputs)))
+    batch = np.ascontiguousarray(np.concatenate(inputs)[..., : normalise.channels])
+    return torch.from_numpy(batch.transpose(0, 3, 1, 2))
 
 
 @cache

@@ -25,7 +25,7 @@ from pipeline.bundles.manifest import (
 )
 from pipeline.bundles.program import first_line
 from pipeline.bundles.rebuilding import Parts, Rebuild, rebuilt
-from pipeline.device import unusable_gpu, warn_of_slow_bfloat16, without_tf32
+from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
 from pipeline.models.engines.check import Runnable
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
@@ -45,9 +45,14 @@ class Bundle:
     """The scores that the threshold was set on, in ascending order. Format 1 lacks them."""
     thread_safe: bool = True
     """False where it was rebuilt, since a network's own Python code may not be safe in threads."""
+    on_torch: bool = True
+    """False where onnxruntime runs it, on which torch's settings have no effect."""
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predictions, the scores and the confidences of a batch, on the CPU."""
+        if not self.on_torch:
+            prediction, score, confidence = self.program(*images)
+            return prediction, score, confidence
         exact = without_tf32() if self.device.type == "cuda" else nullcontext()
         with exact, torch.no_grad():
             prediction, score, confidence = self.program(*(each.to(self.device) for each in images))
@@ -103,6 +108,11 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
     return bundle
 
 
+def on_onnx(folder: Path, manifest: Manifest, calibration: NDArray[np.float64] | None) -> Bundle:
+    """The bundle whose ONNX file is run, unchecked."""
+    return Bundle(manifest, on_onnxruntime(folder, manifest), CPU, calibration, on_torch=False)
+
+
 def _from_onnx(
     folder: Path, manifest: Manifest, parts: Parts, device: torch.device
 ) -> Bundle | None:
@@ -111,7 +121,7 @@ def _from_onnx(
         return None
     calibration = _calibration_scores(folder, manifest)
     try:
-        bundle = Bundle(manifest, on_onnxruntime(folder, manifest), device, calibration)
+        bundle = on_onnx(folder, manifest, calibration)
         parts.probe.check(bundle)
     except Exception:  # onnxruntime's have no common base, and the program serves as well
         return None

@@ -123,12 +123,14 @@ def _cropped(
     made = {shape: x for shape in shapes if (x := source.inputs(indices, shape)) is not None}
     if made:
         inputs = [made[preprocess.shape] for preprocess in preprocesses]
+        if not hashed:
+            return _whole(inputs, None)
         if source.fixed_inputs is None:
-            return _whole(inputs)
+            return _whole(inputs, inputs[0])
         return _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
     array = source.array(indices)
     if array is not None and all(_needs_no_crop(array, each) for each in distinct.values()):
-        return _whole([array] * len(preprocesses))
+        return _whole([array] * len(preprocesses), array if hashed else None)
 
     crops = {
         geometry: np.empty((len(indices), *each.shape, 3), np.uint8)
@@ -158,9 +160,11 @@ def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArra
     return pixels.astype(np.uint8) if np.abs(values - pixels).max() < 0.05 else inputs
 
 
-def _whole(pixels: list[NDArray[Any]], hashed: Sequence[NDArray[Any]] = ()) -> Batch:
+def _whole(pixels: list[NDArray[Any]], hashed: Iterable[NDArray[Any]] | None) -> Batch:
     count, height, width, _ = pixels[0].shape
-    digests = np.fromiter(map(pixel_digest, hashed or pixels[0]), np.uint64, count)
+    digests = np.zeros(count, np.uint64)
+    if hashed is not None:
+        digests = np.fromiter(map(pixel_digest, hashed), np.uint64, count)
     return Batch(pixels, digests, np.tile(np.array([width, height], np.int32), (count, 1)))
 
 

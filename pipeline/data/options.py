@@ -14,12 +14,17 @@ from pipeline.data.source_types import NotFoundError
 from store.errors import UserError
 
 
+def typed_path(text: str, base: Path | None = None) -> Path:
+    """A typed path from `base`. A leading ~ is a home folder, unless a file has that very name."""
+    path = base / text if base else Path(text)
+    if text.startswith("~") and not os.path.lexists(path):
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for ~nobody)
+    return path
+
+
 def absolute(text: str, base: Path | None = None) -> Path:
     """A typed path made absolute. A final link keeps its name, whose suffix tells the kind."""
-    path = (base or Path.cwd()) / text
-    if text.startswith("~") and not os.path.lexists(path):
-        path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for ~nobody)
-    path = path.absolute()
+    path = typed_path(text, base).absolute()
     if path.name in ("", ".."):
         return Path(os.path.realpath(path))
     return Path(os.path.realpath(path.parent)) / path.name

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options
+from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options, typed_path
 from pipeline.data.source_types import (
     BUILT_INS,
     SPLITS,
@@ -104,7 +104,7 @@ def split_named(text: str, parse: Callable[[str], T]) -> tuple[str | None, T]:
 
 
 def _exists(text: str, base: Path | None) -> bool:
-    return bool(text) and "\0" not in text and os.path.lexists(absolute(text, base))
+    return bool(text) and "\0" not in text and os.path.lexists(typed_path(text, base))
 
 
 def _existing_depth(text: str) -> int:

@@ -95,7 +95,7 @@ def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, sam
     The binomial tail at α alone would blame a large batch for an unlucky calibration set, so this
     is the larger of it and the beta-binomial tail, which averages over calibration sets.
     """
-    from scipy.special import betainc, betaln, logsumexp
+    from scipy.special import betainc, betaln
 
     if flagged == 0:
         return 1.0
@@ -103,7 +103,7 @@ def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, sam
     counts, above = np.arange(flagged, images + 1), samples - rank + 1
     log_ways = -np.log1p(images) - betaln(counts + 1, images - counts + 1)
     log_chances = betaln(counts + above, images - counts + rank) - betaln(above, rank)
-    return min(1.0, max(float(at_bound), float(np.exp(logsumexp(log_ways + log_chances)))))
+    return min(1.0, max(float(at_bound), float(np.exp(log_ways + log_chances).sum())))
 
 
 def per_class_terms(promise: Promise, own: int, sharing: Sequence[str]) -> str:

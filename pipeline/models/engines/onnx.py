@@ -1,6 +1,7 @@
 """Networks on onnxruntime, which needs the `onnx` extra."""
 
 import logging
+import math
 import threading
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -48,11 +50,14 @@ class Session:
         # NumPy copies, since torch's threads would spin on afterwards, and hold up onnxruntime's.
         arrays = [np.ascontiguousarray(each.numpy()) for each in images]
         # No smaller part is left over, since `squeeze()` would drop a single image's batch axis.
-        count = max(1, len(images[0]) // max(1, _PIXELS // images[0].shape[2:].numel()))
-        parts = [
-            session.run(self._outputs, dict(zip(names, part, strict=True)))
-            for part in zip(*(np.array_split(each, count) for each in arrays), strict=True)
-        ]
+        count = len(arrays[0]) // max(1, _PIXELS // math.prod(arrays[0].shape[2:]))
+
+        def run(inputs: Sequence[NDArray[Any]]) -> Any:
+            return session.run(self._outputs, dict(zip(names, inputs, strict=True)))
+
+        if count <= 1:
+            return tuple(map(torch.from_numpy, run(arrays)))
+        parts = map(run, zip(*(np.array_split(each, count) for each in arrays), strict=True))
         return tuple(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
 
     def started(self) -> tuple[Any, list[str]]:
@@ -63,6 +68,8 @@ class Session:
             if (threads := torch.get_num_threads()) not in self._by_threads:
                 options = onnxruntime.SessionOptions()
                 options.intra_op_num_threads, options.log_severity_level = threads, 3
+                # Else its idle threads spin, and hold up decoding and other members' sessions.
+                options.add_session_config_entry("session.force_spinning_stop", "1")
                 providers = ["CPUExecutionProvider"]
                 session = onnxruntime.InferenceSession(self._content, options, providers)
                 self._by_threads[threads] = session, [each.name for each in session.get_inputs()]
