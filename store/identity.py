@@ -57,7 +57,7 @@ _SCORING = {
     "tuned": Counts.NOTHING,
 }
 
-_ADDED_LATER = {
+ADDED_LATER = {
     "scaled_output": False,
     "pretrained": False,
     "frozen": False,
@@ -78,7 +78,7 @@ def _counting(
 
 def _without_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: value for name, value in config.items() if (name, value) not in _ADDED_LATER.items()
+        name: value for name, value in config.items() if (name, value) not in ADDED_LATER.items()
     }
 
 

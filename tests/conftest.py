@@ -12,6 +12,7 @@ import pytest
 
 # Tests run side by side, and spinning thread pools would starve one another.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("OOD_DB", None)
 # With torch loaded, each full collection walks a million objects.
 gc.set_threshold(20_000, 20, 20)

@@ -8,13 +8,12 @@ from torch import Tensor, fx
 
 from pipeline.bundles.manifest import ONNX, Manifest, intact
 from pipeline.bundles.onnx_export import OUTPUTS
-from pipeline.models.engines.check import RewriteCheck, Runnable
+from pipeline.models.engines.check import RewriteCheck, Runnable, check_images
 from pipeline.models.engines.exported import as_layers, simplified
 from pipeline.models.engines.fusing import fused
 from pipeline.models.engines.onnx import Session
 from pipeline.models.engines.protocol import batch_size_for
 from pipeline.models.engines.winograd import LEAST_BATCH
-from pipeline.models.network import probe_images
 
 
 def batch_size(manifest: Manifest, device: torch.device) -> int:
@@ -28,7 +27,7 @@ def tuned(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> 
 
     The file keeps the networks' own weights, so that a rebuild can read them from it.
     """
-    check = RewriteCheck(program, *(probe_images(each).to(device) for each in manifest.inputs))
+    check = RewriteCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
 
     def with_fused_layers() -> fx.GraphModule:
         return fused(as_layers(simplified(program)), batch_size(manifest, device))

@@ -56,7 +56,8 @@ def normalised(
 
 @cache
 def _normalise(preprocess: Preprocess, device: torch.device) -> Normalise:
-    return Normalise(preprocess).to(device)
+    with CPU:  # whatever the caller's default device is
+        return Normalise(preprocess).to(device)
 
 
 def open_inputs(

@@ -26,7 +26,7 @@ from pipeline.bundles.manifest import (
 from pipeline.bundles.program import first_line
 from pipeline.bundles.rebuilding import Parts, Rebuild, rebuilt
 from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
-from pipeline.models.engines.check import Runnable
+from pipeline.models.engines.check import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from store.errors import UserError, listed
@@ -82,7 +82,7 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
     if manifest.precision == "bfloat16":
         warn_of_slow_bfloat16(device, progress)
     try:
-        if parts and (quick := _from_onnx(folder, manifest, parts, device)):
+        if rebuild and (quick := _from_onnx(folder, manifest, parts, device)):
             refuse_pickles(path)  # for the bundle's other users, who may have no onnxruntime
             return quick
         program = load_program(path, device)
@@ -114,7 +114,7 @@ def on_onnx(folder: Path, manifest: Manifest, calibration: NDArray[np.float64] |
 
 
 def _from_onnx(
-    folder: Path, manifest: Manifest, parts: Parts, device: torch.device
+    folder: Path, manifest: Manifest, parts: Parts | None, device: torch.device
 ) -> Bundle | None:
     """The bundle on onnxruntime, if it has a file for that which repeats the program's results."""
     if device.type != "cpu" or ONNX not in manifest.files or not has_onnx():
@@ -122,7 +122,10 @@ def _from_onnx(
     calibration = _calibration_scores(folder, manifest)
     try:
         bundle = on_onnx(folder, manifest, calibration)
-        parts.probe.check(bundle)
+        if parts:
+            parts.probe.check(bundle)
+        else:  # no results were kept, but export has checked this file
+            bundle(*map(check_images, manifest.inputs))
     except Exception:  # onnxruntime's have no common base, and the program serves as well
         return None
     return bundle

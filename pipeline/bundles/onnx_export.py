@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -57,5 +56,4 @@ def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path
 
 def _keeps_nan(session: Runnable, original: Runnable, examples: Sequence[Tensor]) -> bool:
     """A fused ReLU or pooling can turn NaN, which is always flagged, into a sound-looking score."""
-    blank = [torch.zeros_like(each) for each in examples]
-    return session(*blank)[1].isnan().equal(original(*blank)[1].isnan())
+    return session(*examples)[1].isnan().equal(original(*examples)[1].isnan())

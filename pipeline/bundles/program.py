@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import in_bfloat16
+from pipeline.models.engines.check import check_images
 from pipeline.models.engines.exported import exported
 from pipeline.models.engines.folding import faithfully_folded
 from pipeline.models.members import load_network, member_files, member_head
-from pipeline.models.network import Network, probe_images, takes_channels_last
+from pipeline.models.network import Network, takes_channels_last
 from pipeline.scoring.outputs import by_backbone
 from store.db.files import Files
 from store.errors import UserError
@@ -97,7 +98,7 @@ class Networks(nn.Module):
 
     def examples(self) -> tuple[Tensor, ...]:
         """A batch of made-up images for each input."""
-        return tuple(probe_images(each, 3) for each in self.inputs)
+        return tuple(check_images(each) for each in self.inputs)
 
     def input_places(self) -> list[int]:
         """For each member, which of the inputs it takes."""

@@ -23,7 +23,7 @@ from pipeline.versions import versions
 from store.db.files import Files, key
 from store.db.reader import find_run
 from store.errors import UserError, listed
-from store.identity import training_identity, training_settings
+from store.identity import ADDED_LATER, training_identity, training_settings
 from store.records import RunRecord
 from store.wording import option
 
@@ -140,8 +140,9 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
         if old.get(name) != new.get(name):
             return f"trained with {option(name, name in old)}"
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        shown = ADDED_LATER | old
         stored = [
-            f"other {name}" if name in config["inputs"] else f"{name} = {old.get(name)}"
+            f"other {name}" if name in config["inputs"] else f"{name} = {shown.get(name)}"
             for name in changed
         ]
         return f"trained with {listed(stored)}"

@@ -39,6 +39,7 @@ BENCHMARKS = {
 def main(names):
     if strangers := set(names) - set(BENCHMARKS):
         sys.exit(f"Unknown: {', '.join(strangers)}. Choose from: {', '.join(BENCHMARKS)}.")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     print(machine(), flush=True)
     # In this order, since drawing pages replaces the __main__ that the others' processes import.
     for name in [name for name in BENCHMARKS if name in names or not names]:

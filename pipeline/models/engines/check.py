@@ -6,6 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from pipeline.data.preprocess import Preprocess
+from pipeline.models.network import Normalise, probe_images
+
 Runnable = Callable[..., Sequence[Tensor]]
 Rewritten = TypeVar("Rewritten", bound=Runnable)
 
@@ -13,17 +16,26 @@ _TOLERANCE = 1e-4
 """As a share of an output's largest value."""
 
 
-class RewriteCheck:
-    """What a network makes of a few images, which any rewrite of it must repeat.
+def check_images(preprocess: Preprocess) -> Tensor:
+    """A smooth image, a black one, and one whose inputs are all 0.
 
-    The last image is made blank. A network that gives NaN for it is never rewritten, since a fused
-    ReLU would turn that into 0, and so into a score that looks sound.
+    The blank ones are where a network's own scaling is likely to divide by 0.
+    """
+    images = probe_images(preprocess, 3)
+    images[1:2] = Normalise(preprocess)(torch.zeros(1, *preprocess.shape, 3, dtype=torch.uint8))
+    images[2] = 0
+    return images
+
+
+class RewriteCheck:
+    """What a network makes of its `check_images`, which any rewrite of it must repeat.
+
+    A network that gives NaN for one of them is never rewritten, since a fused ReLU would turn that
+    into 0, and so into a score that looks sound.
     """
 
     def __init__(self, original: Runnable, *images: Tensor) -> None:
         self._images = [each.clone() for each in images]
-        for each in self._images:
-            each[-1] = 0
         self._expected = self._outputs(original)
 
     def faithful(self, rewrite: Callable[[], Rewritten]) -> Rewritten | None:

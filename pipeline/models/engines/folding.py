@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pipeline.models.engines.check import RewriteCheck
+from pipeline.models.engines.check import RewriteCheck, check_images
 from pipeline.models.engines.graphs import bypass, finished, layer_of, set_layer
-from pipeline.models.network import Network, logits_in, probe_images
+from pipeline.models.network import Network, logits_in
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.variations import DROPOUT_LAYERS
 
@@ -66,7 +66,7 @@ def folded(network: Network) -> fx.GraphModule:
 
 def faithfully_folded(network: Network) -> fx.GraphModule | None:
     """The folded graph, if there is one that gives the network's outputs."""
-    check = RewriteCheck(network, probe_images(network.spec.preprocess, 3))
+    check = RewriteCheck(network, check_images(network.spec.preprocess))
     return check.faithful(lambda: folded(network))
 
 

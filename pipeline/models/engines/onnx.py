@@ -1,9 +1,12 @@
 """Networks on onnxruntime, which needs the `onnx` extra."""
 
+import ctypes
 import logging
 import math
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +19,9 @@ from torch.export import ExportedProgram
 
 _PIXELS = 32 * 32 * 32
 """It is fastest on about this many pixels at a time, or else on one image."""
+
+# By default onnxruntime reports its use to its makers. It reads this as it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def has_onnx() -> bool:
@@ -31,11 +37,27 @@ def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[s
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are of torch's own internals
         converted = torch.onnx.export(
-            program, input_names=inputs, output_names=outputs, verbose=False
+            program,
+            input_names=inputs,
+            output_names=outputs,
+            custom_translation_table={torch.ops.aten.logsumexp.default: _logsumexp},
+            verbose=False,
         )
     assert converted is not None
     ClearMetadataAndDocStringPass()(converted.model)
     return bytes(converted.model_proto.SerializeToString())
+
+
+def _logsumexp(values: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
+    """Step by step, since onnxruntime's own underflows in a row that starts with −inf."""
+    from onnxscript import opset18
+
+    op: Any = opset18
+    axes = op.Constant(value_ints=list(dim))
+    top = op.ReduceMax(values, axes)
+    top = op.Where(op.IsInf(top), op.CastLike(op.Constant(value_float=0.0), top), top)
+    result = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(values, top)), axes)), top)
+    return result if keepdim else op.Squeeze(result, axes)
 
 
 class Session:
@@ -44,6 +66,7 @@ class Session:
     def __init__(self, content: bytes, outputs: Sequence[str] | None = None) -> None:
         self._content, self._outputs, self._lock = content, outputs, threading.Lock()
         self._by_threads: dict[int, tuple[Any, list[str]]] = {}
+        _SESSIONS.add(self)
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, ...]:
         session, names = self.started()
@@ -74,6 +97,25 @@ class Session:
                 session = onnxruntime.InferenceSession(self._content, options, providers)
                 self._by_threads[threads] = session, [each.name for each in session.get_inputs()]
             return self._by_threads[threads]
+
+    def abandon(self) -> None:
+        """In a forked process, start afresh.
+
+        The inherited sessions are never freed, since they would wait for the parent's threads.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._by_threads))
+        self._by_threads, self._lock = {}, threading.Lock()
+
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _SESSIONS:
+        session.abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class OnnxEngine:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from pipeline.device import Compute, in_bfloat16
-from pipeline.models.engines.check import RewriteCheck
+from pipeline.models.engines.check import RewriteCheck, check_images
 from pipeline.models.engines.folding import folded
 from pipeline.models.engines.fusing import fused, has_winograd, note_shapes
 from pipeline.models.engines.packing import packed, worth_packing
 from pipeline.models.engines.protocol import batch_size_of
 from pipeline.models.engines.winograd import LEAST_BATCH
-from pipeline.models.network import Network, probe_images, takes_channels_last
+from pipeline.models.network import Network, takes_channels_last
 from store.errors import UserError
 from store.wording import option
 
@@ -57,7 +57,7 @@ class TorchEngine:
         self.batch_size = batch_size_of(preprocess, compute)
         channels_last = takes_channels_last(network.body, preprocess)
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        images = probe_images(preprocess, 3).contiguous(memory_format=self.layout)
+        images = check_images(preprocess).contiguous(memory_format=self.layout)
         self.check = RewriteCheck(network, images)
         """What any other engine for this network must repeat."""
 

@@ -1,5 +1,9 @@
 """When a bundle has an ONNX form, and that `Detector` then runs it."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,6 +11,8 @@ import torch
 from torch import nn
 
 from pipeline import Detector, UserError
+from pipeline.models.engines.exported import exported
+from pipeline.models.engines.onnx import Session, to_onnx
 from tests import samples
 from tests.bundles import RUN
 
@@ -55,20 +61,22 @@ def test_a_score_that_onnx_lacks_runs_on_torch(cli, own_store, db, stored, tmp_p
     assert found.score == pytest.approx(stored("id", "avg_odd", path=db), abs=1e-4)
 
 
-class Standardising(nn.Module):
+class ByBrightest(nn.Module):
     def forward(self, x):
-        return x / x.std((1, 2, 3), keepdim=True)
+        return (x + 1) / (x + 1).amax((1, 2, 3), keepdim=True)
 
 
 def test_a_networks_nan_is_not_hidden(project, tmp_path, monkeypatch):
     torch.manual_seed(0)
     body = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(784, 3)
-    network = nn.Sequential(Standardising(), *body).eval()
-    run = project.register("r", network, size=16, mean=0, std=1)
+    network = nn.Sequential(ByBrightest(), *body).eval()
+    run = project.register("r", network, size=16, mean=0.5, std=0.5)
     run.score(calibration=samples.make_images(60)[0], device="cpu").calibrate("energy")
-    found = run.export(tmp_path / "b", "energy").detect(np.zeros((16, 16, 3), np.uint8))
-    assert np.isnan(found.score).all()
-    assert found.ood.all()
+    for onnx in (None, False):
+        detector = run.export(tmp_path / "b", "energy", onnx=onnx, overwrite=True)
+        found = detector.detect(np.zeros((16, 16, 3), np.uint8))
+        assert np.isnan(found.score).all()
+        assert found.ood.all()
     # Whether its kernels keep NaN depends on the CPU.
     exact = onnxruntime.InferenceSession.run
     monkeypatch.setattr(
@@ -76,3 +84,40 @@ def test_a_networks_nan_is_not_hidden(project, tmp_path, monkeypatch):
     )
     with pytest.raises(UserError, match="NaN for a blank image"):
         run.export(tmp_path / "c", "energy", onnx=True)
+
+
+class LogSumExps(nn.Module):
+    def forward(self, x):
+        rows = x[:, 0, 0].double()
+        return rows.logsumexp(-1), x[:, 0].logsumexp((1, 2), keepdim=True)
+
+
+def test_logsumexp_holds_at_the_extremes():
+    inf = torch.inf
+    rows = [[-inf, -800, -900], [-inf, -740, -900], [-inf] * 3, [inf, 0, 1], [900, 899, 0]]
+    images = torch.tensor(rows)[:, None, None]
+    session = Session(to_onnx(exported(LogSumExps(), (images,)), ["x"], ["a", "b"]))
+    torch.testing.assert_close(session(images), LogSumExps()(images))
+
+
+FORKING = """
+import os, signal, sys, numpy as np, torch
+from pipeline import Detector
+
+torch.set_num_threads(2)
+detector, image = Detector(sys.argv[1]), np.zeros((16, 16, 3), np.uint8)
+with torch.device("meta"):
+    before = detector.detect(image).score
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+if os.fork() == 0:
+    signal.alarm(60)
+    sys.exit(0 if detector.detect(image).score == before else 1)
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+def test_a_detector_works_under_any_default_device_and_after_a_fork(bundle):
+    environment = {name: value for name, value in os.environ.items() if "ORT_" not in name}
+    command = [sys.executable, "-c", FORKING, bundle]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -46,3 +46,5 @@ def test_it_is_part_of_a_training(project):
     assert not np.allclose(plain.logits("id"), changed.logits("id"))
     with pytest.raises(UserError, match="outlier_jitter = 1"):
         project.train("r1", outlier_jitter=0, **settings)
+    with pytest.raises(UserError, match="outlier_jitter = 0"):
+        project.train("r0", outlier_jitter=1, **settings)
