@@ -101,6 +101,29 @@ def attach(path: Path) -> tuple[Instance, int]:
     `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
     that path lives in the process, so the file is attached to an in-memory database.
     """
+    # If a writer publishes while DuckDB opens the file, it can read parts of both versions.
+    while True:
+        before = _identity(path)
+        try:
+            instance, version = _attach_once(path)
+        except UserError:
+            if _identity(path) == before:
+                raise
+            continue
+        if _identity(path) == before:
+            return instance, version
+        instance.close()
+
+
+def _identity(path: Path) -> int | None:
+    """Which file has that name. Publishing gives it to another."""
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _attach_once(path: Path) -> tuple[Instance, int]:
     not_ours = UserError(
         f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
     )

@@ -17,6 +17,7 @@ import duckdb
 import numpy as np
 import pytest
 
+from store.db import schema
 from tests.samples import ENVIRONMENT, write_models, write_noise, write_npz
 from tests.synthetic import add_run, make_logits
 
@@ -46,9 +47,16 @@ def server():
         yield run
 
 
+class _WhileOpening(Exception):  # noqa: N818
+    pass
+
+
 def state(path):
     with duckdb.connect(config={"threads": 1}) as connection:
-        connection.execute(f"ATTACH '{path}' AS s (READ_ONLY); USE s")
+        try:
+            connection.execute(f"ATTACH '{path}' AS s (READ_ONLY); USE s")
+        except duckdb.Error as error:
+            raise _WhileOpening(error) from error
         return frozenset(connection.execute(STATE).fetchall())
 
 
@@ -59,10 +67,13 @@ def reading(path, allowed):
 
     def read():
         while not (seen and stop.wait(0.15)):
+            opened = path.stat().st_ino
             try:
                 seen.append(state(path))
             except Exception as error:
-                seen.append(error)
+                # A plain client fails if the file is replaced in the instant that it opens it.
+                if not isinstance(error, _WhileOpening) or path.stat().st_ino == opened:
+                    seen.append(error)
 
     thread = threading.Thread(target=read)
     thread.start()
@@ -161,6 +172,26 @@ def test_writes_that_the_system_refuses_lose_nothing(server, commands, db, limit
     assert "finished work is kept" in refused["log"]
     assert db.read_bytes() == before
     assert server(request(arguments, db.parent))[0]["code"] == 0
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_store_that_is_replaced_as_it_opens_is_opened_again(db, monkeypatch, fails):
+    add_run(db, "old", members=1, samples=20)
+    add_run(newer := db.with_name("newer.duckdb"), "new", members=1, samples=20)
+    attach = schema._attach_once
+
+    def meanwhile_published(path):
+        monkeypatch.setattr(schema, "_attach_once", attach)
+        opened = None if fails else attach(path)
+        newer.replace(db)
+        if fails:
+            raise schema.DamagedStoreError(path)
+        return opened
+
+    monkeypatch.setattr(schema, "_attach_once", meanwhile_published)
+    instance, _ = schema.attach(db)
+    assert instance.connection.execute("SELECT run FROM runs").fetchall() == [("new",)]
+    instance.close()
 
 
 def test_writers_at_the_same_time_all_land(server, db, tmp_path, query):

@@ -22,7 +22,8 @@ def check_images(preprocess: Preprocess) -> Tensor:
     The blank ones are where a network's own scaling is likely to divide by 0.
     """
     images = probe_images(preprocess, 3)
-    images[1:2] = Normalise(preprocess)(torch.zeros(1, *preprocess.shape, 3, dtype=torch.uint8))
+    black = torch.zeros(1, *preprocess.shape, 3, dtype=torch.uint8)
+    images[1:2] = Normalise(preprocess).forward(black)
     images[2] = 0
     return images
 

@@ -183,7 +183,7 @@ def test_only_a_bundle_is_overwritten_and_only_when_asked(cli, bundle, own_store
     assert "is a file" in cli(*export, photos / "notes.txt", "--overwrite", code=2).err
     assert "notes.txt" in cli(*export, old, "--overwrite", code=2).err
     (old / "notes.txt").unlink()
-    cli(*export, old, "--overwrite")
+    cli(*export, old, "--overwrite", "--no-onnx")
     assert not (old / "detector.onnx").exists()
     assert manifest_of(old)["score"] == "msp"
 
