@@ -8,7 +8,7 @@ import streamlit as st
 
 from store.analysis import run_results
 from store.analysis.run_results import RunResults
-from store.db import reader
+from store.db import schema
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError
@@ -27,7 +27,7 @@ def path() -> Path:
 
 def current_version() -> Version:
     """What tells this version of the file from any other."""
-    return reader.version(path())
+    return schema.file_version(path())
 
 
 def open_store(version: Version) -> Store:

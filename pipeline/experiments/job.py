@@ -77,9 +77,9 @@ def _train(
     job: ExperimentJob, repeat: Repeat, files: Files, world: World, progress: Progress
 ) -> None:
     wanted = Wanted(repeat.settings, skip_unreadable=job.skip_unreadable)
-    for settings in () if job.overwrite else repeat.earlier:
+    for settings in repeat.earlier:
         earlier = replace(wanted, settings=settings)
-        if world.agree(partial(was_begun_as, earlier, repeat.run, files)):
+        if not job.overwrite and world.agree(partial(was_begun_as, earlier, repeat.run, files)):
             wanted = earlier
             progress.note(
                 f"{repeat.run} keeps the settings of the release that began it. "

@@ -33,15 +33,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-def version(path: Path) -> tuple[int, int, int] | None:
-    """A value that changes whenever the store is published; None if there is no file."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
 def _columns(record: type[Any]) -> str:
     return ", ".join(field.name for field in fields(record))
 
@@ -83,7 +74,7 @@ class Store:
                 f"There is no store at {path}. Give another {option('db')}, or make one with "
                 f"`{command('demo')}`, `train` or `register`."
             )
-        seen, readable = version(files.database), files.database
+        seen, readable = schema.file_version(files.database), files.database
         instance, found = schema.attach(readable)
         if found < schema.FORMAT:
             instance.close()

@@ -103,24 +103,25 @@ def attach(path: Path) -> tuple[Instance, int]:
     """
     # If a writer publishes while DuckDB opens the file, it can read parts of both versions.
     while True:
-        before = _identity(path)
+        before = file_version(path)
         try:
             instance, version = _attach_once(path)
         except UserError:
-            if _identity(path) == before:
+            if file_version(path) == before:
                 raise
             continue
-        if _identity(path) == before:
+        if file_version(path) == before:
             return instance, version
         instance.close()
 
 
-def _identity(path: Path) -> int | None:
-    """Which file has that name. Publishing gives it to another."""
+def file_version(path: Path) -> tuple[int, int, int] | None:
+    """A value that changes whenever the store is published; None if there is no file."""
     try:
-        return path.stat().st_ino
+        status = path.stat()
     except OSError:
         return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _attach_once(path: Path) -> tuple[Instance, int]:

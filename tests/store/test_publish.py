@@ -16,7 +16,8 @@ from store.analysis.samples import Hit, pictures
 from store.db import migrations, schema
 from store.db.locks import locked
 from store.db.publish import publish
-from store.db.reader import Store, version
+from store.db.reader import Store
+from store.db.schema import file_version
 from store.errors import UserError
 from store.records import RunRecord
 from tests.synthetic import add_run
@@ -48,12 +49,12 @@ def client(db, read_only, statement="SELECT 1"):
 
 def test_readers_neither_block_a_writer_nor_lose_their_snapshot(db):
     put(db, "first")
-    before = version(db)
+    before = file_version(db)
     with client(db, read_only=True), Store.open(db) as old:
         put(db, "second")
         assert old.run_names() == ["first"]
         assert names(db) == ["first", "second"]
-    assert version(db) != before
+    assert file_version(db) != before
 
 
 def test_a_read_write_client_gets_a_clear_message_and_its_unsaved_table_survives(db, query):
