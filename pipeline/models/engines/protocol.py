@@ -39,7 +39,7 @@ def batch_size_for(size: float, device: torch.device) -> int:
     """Activations that fit the CPU's cache, or enough images of that side to fill a GPU."""
     pixels = round(size**2)
     if device.type == "cpu":
-        return max(4, min(256, 128 * 32 * 32 // pixels))
+        return max(4, min(256, 64 * 32 * 32 // pixels))
     return max(16, min(1024, 128 * 224 * 224 // pixels))
 
 
