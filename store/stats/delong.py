@@ -23,12 +23,29 @@ class Ranked:
         self.order = scores.argsort().astype(np.int32)
         self.values: Values = scores[self.order]
 
-    def placements(self, other: "Ranked") -> Values:
-        """For each sample, the share of the other dataset that scores below it; ties count half."""
-        below, not_above = (other.values.searchsorted(self.values, s) for s in ("left", "right"))
-        shares = np.empty(len(self.values))
-        shares[self.order] = (below + not_above) / (2 * len(other.values))
-        return shares
+    def by_sample(self, of_values: Values) -> Values:
+        """Numbers that belong to the sorted values, in the samples' order."""
+        found = np.empty(len(self.values))
+        found[self.order] = of_values
+        return found
+
+
+def placements(one: Ranked, other: Ranked) -> tuple[Values, Values]:
+    """For each sample of two datasets, the share of the other that scores below it.
+
+    Ties count half. Searching takes most of the time, so one search serves both datasets.
+    """
+    below = other.values.searchsorted(one.values)
+    not_above = below.copy()
+    tied = other.values.take(below, mode="clip") == one.values
+    not_above[tied] = other.values.searchsorted(one.values[tied], "right")
+    # The other's value in place j is above those of ours that have at most j not above them.
+    size = len(other.values)
+    passed = np.bincount(np.concatenate([below, not_above]), minlength=size)[:size].cumsum()
+    return (
+        one.by_sample((below + not_above) / (2 * size)),
+        other.by_sample(passed / (2 * len(one.values))),
+    )
 
 
 @dataclass(frozen=True)
@@ -108,10 +125,9 @@ def paired_aurocs(
     each, from_on_ood = [], []
     of_on_id = np.zeros((len(on_id), len(on_id[0].values)))
     for dataset in on_ood:
-        pairs = list(zip(on_id, dataset, strict=True))
-        beaten = np.array([ood.placements(ids) for ids, ood in pairs])
-        # One minus these is DeLong's ID placement, which has the same covariance.
-        beating = np.array([ids.placements(ood) for ids, ood in pairs])
+        pairs = [placements(ood, ids) for ids, ood in zip(on_id, dataset, strict=True)]
+        # One minus `beating` is DeLong's ID placement, which has the same covariance.
+        beaten, beating = (np.array(side) for side in zip(*pairs, strict=True))
         of_on_id += beating
         from_on_ood.append(_covariance_of_mean(beaten))
         each.append(Aurocs(beaten.mean(1), from_on_ood[-1] + _covariance_of_mean(beating)))

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from store.stats import bootstrap
-from store.stats.delong import Ranked, holm, paired_aurocs
+from store.stats.delong import Ranked, holm, paired_aurocs, placements
 
 
 def paired(inliers, outliers):
@@ -18,6 +18,17 @@ def correlated(rng, shifts, samples):
     """Unit normal scores that share 64% of their variance."""
     own = rng.standard_normal((len(shifts), samples))
     return 0.8 * rng.standard_normal(samples) + 0.6 * own + np.array(shifts)[:, None]
+
+
+def test_placements_match_counting_every_pair():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        sizes, shifts = rng.integers(1, 12, 2), rng.integers(-4, 4, 2)
+        one, other = (rng.integers(0, 5, n) + float(s) for n, s in zip(sizes, shifts, strict=True))
+        above = (np.sign(one[:, None] - other) + 1) / 2
+        of_one, of_other = placements(Ranked(one), Ranked(other))
+        assert of_one == pytest.approx(above.mean(1))
+        assert of_other == pytest.approx(1 - above.mean(0))
 
 
 def test_aurocs_and_their_covariance_match_the_definition_with_ties():
