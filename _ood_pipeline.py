@@ -64,8 +64,10 @@ def main() -> None:
     from pipeline import cli
 
     gc.freeze()
+    gc.set_threshold(50_000)  # a command goes on to import DuckDB, NumPy or torch
     gc.enable()
     try:
         cli.main()
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        gc.freeze()

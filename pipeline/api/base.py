@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+DEFAULT_DATABASE = Path("ood.duckdb")
+
 
 class Handle(PlainArguments):
     """A store's place, and where news of the work goes. It holds nothing open."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline.api.auto import Automating
-from pipeline.api.base import PathLike
+from pipeline.api.base import DEFAULT_DATABASE, PathLike
 from pipeline.api.dashboard import Serving
 from pipeline.api.detecting import Detecting
 from pipeline.api.display import html_summary
@@ -18,8 +18,6 @@ from pipeline.api.reporting import ProjectReporting
 from pipeline.api.run import Run
 from pipeline.api.training import Training
 from store.errors import counted, listed
-
-DEFAULT_DATABASE = Path("ood.duckdb")
 
 
 class Project(

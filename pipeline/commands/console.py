@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.api.progress import Terminal, say
-from pipeline.api.project import Project
 from store.wording import Flags, speaking
+
+if TYPE_CHECKING:
+    from pipeline.api.project import Project
 
 __all__ = ["Console", "opened", "say"]
 
@@ -19,8 +22,10 @@ class Console(Terminal):
 
 
 @contextmanager
-def opened(db: Path) -> Iterator[Project]:
+def opened(db: Path) -> "Iterator[Project]":
     """The project at `db`. Commands in its messages name the store, unless it is the default."""
+    from pipeline.api.project import Project
+
     project = Project(db)
     project._progress = Console()
     with speaking(Flags(None if project.db == Project().db else db)):

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.api import project
+from pipeline.api import base
 from pipeline.commands.printing import RowFormat
 
-DEFAULT_DATABASE = project.DEFAULT_DATABASE
+DEFAULT_DATABASE = base.DEFAULT_DATABASE
 
 Database = Annotated[Path, typer.Option("--db", envvar="OOD_DB", help="The store's DuckDB file.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
