@@ -56,6 +56,7 @@ def plain_report(handle: Handle, wanted: Wanted) -> Report:
     """The report of some runs, or of an experiment."""
     from store.analysis.experiments import experiment_names, summarise_experiment
     from store.analysis.summary import summarise
+    from store.db.schema import file_version
 
     runs, experiment, metrics, scores, whole = wanted
     for name in metrics:
@@ -66,6 +67,7 @@ def plain_report(handle: Handle, wanted: Wanted) -> Report:
     of_ood = [name for name in metrics if name in METRICS]
     if experiment and runs:
         raise UserError(f"Give runs or {option('experiment', experiment)}, not both.")
+    version = file_version(handle._files.database)
     with handle._open() as store:
         if not store.run_names():
             raise UserError(
@@ -88,6 +90,7 @@ def plain_report(handle: Handle, wanted: Wanted) -> Report:
         summaries = [summary.of_scores(scores) for summary in summaries]
     return Report(
         handle._files.database,
+        version,
         tuple((summary, metrics) for summary in summaries),
         tuple((each, of_ood, scores) for each in experiments),
         scores,

@@ -35,6 +35,8 @@ class Report(Document):
     """
 
     _database: Path
+    _version: object
+    """That of the store's file before it was read. None if the parts are of several."""
     _runs: "tuple[tuple[Summary, Sequence[str]], ...]"
     """Each run's summary, and the metrics that were asked for."""
     _experiments: "tuple[tuple[Experiment, Sequence[str], Sequence[str]], ...]"
@@ -56,7 +58,8 @@ class Report(Document):
             raise UserError("These reports are of different stores, so they cannot be joined.")
         runs, experiments = self._runs + other._runs, self._experiments + other._experiments
         whole = self._whole or other._whole
-        return replace(self, _runs=runs, _experiments=experiments, _whole=whole)
+        version = self._version if other._version == self._version else None
+        return replace(self, _version=version, _runs=runs, _experiments=experiments, _whole=whole)
 
     def _sections(self) -> list[Section]:
         from pipeline.reports import brief
@@ -109,17 +112,13 @@ class Report(Document):
         """Every sample's scores, which charts and tests read and the report doesn't hold."""
         from store.analysis.run_results import RunResults, forget
         from store.db.reader import Store
+        from store.db.schema import file_version
 
         with Store.open(self._database) as store:
             runs = [RunResults(store, each.run.run) for each in summaries]
-            for run, summary in zip(runs, summaries, strict=True):
-                if run.summary.datasets != summary.datasets or any(
-                    row not in run.summary.rows for row in summary.rows
-                ):
-                    raise UserError(
-                        f"The run {run.name!r} has changed since this report was made, so the "
-                        "charts would not match the tables. Make the report again."
-                    )
+            if file_version(self._database) != self._version:
+                for run, summary in zip(runs, summaries, strict=True):
+                    _check_unchanged(run, summary)
             try:
                 yield runs
             finally:
@@ -170,6 +169,15 @@ class Report(Document):
         for each in self._experiments:
             figures |= experiment_figures(*each)
         return figures
+
+
+def _check_unchanged(run: "RunResults", earlier: "Summary") -> None:
+    now = run.summary
+    if now.datasets != earlier.datasets or any(row not in now.rows for row in earlier.rows):
+        raise UserError(
+            f"The run {run.name!r} has changed since this report was made, so the "
+            "charts would not match the tables. Make the report again."
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from store.analysis.calibration import CalibrationSplit, calibrate_command
-from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare
+from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare, is_quick
 from store.analysis.detection_score import DetectionScore
 from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
 from store.analysis.generated_noise import noise_alone
@@ -16,21 +16,13 @@ from store.stats.delong import LEVEL
 from store.stats.guarantee import Promise
 from store.wording import command, option
 
-MOST_VALUES = 10_000_000
-"""Of all candidates together. A report with more leaves the paired tests to `compare`."""
-
 _WEAK_SET, _HIGH_ERROR = 0.05, 0.3
 
 
 def of_runs(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]:
     """The verdict on some runs that have metrics, or on some of their scores."""
     names = [run.name for run in runs]
-    values = sum(
-        run.datasets[name].samples * len(scores or run.labels)
-        for run in runs
-        for name in run.named("id", "ood")
-    )
-    if values > MOST_VALUES:
+    if not is_quick(runs, scores):
         return untested(runs, scores, f"`{command('compare', *names[:8])}` tests its lead.")
     try:
         known = [score for score in scores if any(score in run.labels for run in runs)]

@@ -9,14 +9,21 @@ import numpy as np
 
 from store.analysis.generated_noise import noise_alone
 from store.analysis.next_steps import adding
+from store.analysis.paired_scores import PairedScores, kept_path
 from store.analysis.pairing import Pairing, pair_runs
-from store.analysis.run_results import RunResults
+from store.analysis.run_results import RunResults, forget
+from store.db.files import delete
+from store.db.reader import Store
 from store.errors import UserError, listed, unknown
 from store.records import ID, Series
 from store.stats.bootstrap import fpr_intervals
-from store.stats.delong import Aurocs, Ranked, paired_aurocs
+from store.stats.delong import Aurocs
 
 FEW_SAMPLES = 50
+MOST_VALUES = 10_000_000
+"""Of all candidates together. A report with more leaves the paired tests to `compare`."""
+
+_FIRST_MEMBER = (1,)
 
 
 class Interval(NamedTuple):
@@ -108,7 +115,7 @@ def compare(
     runs: Sequence[RunResults],
     datasets: Sequence[str] = (),
     scores: Sequence[str] = (),
-    members: Sequence[int] | None = (1,),
+    members: Sequence[int] | None = _FIRST_MEMBER,
     with_fprs: bool = True,
 ) -> Comparison:
     """Rank the ensembles' scores and those of some `members` (None for all) by mean AUROC."""
@@ -122,20 +129,8 @@ def compare(
         raise UserError(f"There is no member {beyond[0]}. Members count from 1 to {most}.")
     rankings = []
     for pairing in pairings:
-        candidates = []
-        for run in pairing.runs:
-            names = [ID, *pairing.datasets[run.name]]
-            notes += _check(run, names)
-            wanted = _wanted(run, scores, members)
-            whole = [each for each in wanted if all(run.has(name, each) for name in names)]
-            if not whole:
-                raise UserError(
-                    f"The run {run.name!r} has none of the chosen scores on all of "
-                    f"{listed(names)}. Choose other scores, members or datasets."
-                )
-            if lacking := dict.fromkeys(each.score for each in wanted if each not in whole):
-                notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
-            candidates += [_candidate(run, series) for series in whole]
+        candidates, left_out = _candidates(pairing, scores, members)
+        notes += left_out
         rankings.append(_rank(pairing, candidates, with_fprs))
         first = pairing.runs[0]
         notes += noise_alone(first.datasets[name] for name in pairing.datasets[first.name])
@@ -145,6 +140,51 @@ def compare(
             "beats another, which takes repeated runs."
         )
     return Comparison(rankings, notes)
+
+
+def is_quick(runs: Sequence[RunResults], scores: Sequence[str] = ()) -> bool:
+    """Whether the paired tests of some scores, or of all, take at most a few seconds."""
+    values = sum(
+        run.datasets[name].samples * len(scores or run.labels)
+        for run in runs
+        for name in run.named("id", "ood")
+    )
+    return values <= MOST_VALUES
+
+
+def keep_paired_aurocs(store: Store, name: str) -> None:
+    """Do the slow part of a run's own comparison now, so that its reports read no samples."""
+    run = RunResults(store, name)
+    try:
+        if is_quick([run]):
+            [pairing], _ = pair_runs([run])
+            candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
+            _paired(pairing, candidates).keep()
+    except UserError:  # it cannot be compared yet, which its report will say
+        delete(kept_path(store.files, name))
+    finally:
+        forget()
+
+
+def _candidates(
+    pairing: Pairing, scores: Sequence[str], members: Sequence[int] | None
+) -> tuple[list[Candidate], list[str]]:
+    """Those that every dataset has, and notes on the rest."""
+    candidates, notes = [], []
+    for run in pairing.runs:
+        names = [ID, *pairing.datasets[run.name]]
+        notes += _check(run, names)
+        wanted = _wanted(run, scores, members)
+        whole = [each for each in wanted if all(run.has(name, each) for name in names)]
+        if not whole:
+            raise UserError(
+                f"The run {run.name!r} has none of the chosen scores on all of "
+                f"{listed(names)}. Choose other scores, members or datasets."
+            )
+        if lacking := dict.fromkeys(each.score for each in wanted if each not in whole):
+            notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
+        candidates += [_candidate(run, series) for series in whole]
+    return candidates, notes
 
 
 def _check(run: RunResults, names: list[str]) -> list[str]:
@@ -197,39 +237,35 @@ def _candidate(run: RunResults, series: Series) -> Candidate:
     )
 
 
+def _paired(pairing: Pairing, candidates: list[Candidate]) -> PairedScores:
+    return PairedScores(pairing, [(each.run, each.series) for each in candidates])
+
+
 def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ranking:
-    runs = {run.name: run for run in pairing.runs}
-    on_id: list[Ranked] = []
-    on_ood: list[list[Ranked]] = []
-    for each in candidates:
-        values = runs[each.run].values(each.series, [ID, *pairing.datasets[each.run]])
-        on_id.append(Ranked(values.pop(ID)))
-        on_ood.append([Ranked(dataset) for dataset in values.values()])
-    mean, by_dataset = paired_aurocs(on_id, map(list, zip(*on_ood, strict=True)))
-    stored = {name: run.store.metrics(name) for name, run in runs.items()}
-    standings = []
-    for index in np.argsort(-mean.values.round(12), kind="stable").tolist():
-        each = candidates[index]
-        metrics = [stored[each.run][name, each.series] for name in pairing.datasets[each.run]]
-        ood_values = [ood.values for ood in on_ood[index]]
-        intervals = fpr_intervals(on_id[index].values, ood_values) if with_fprs else {}
-        fpr = {
-            name: Interval(statistics.fmean(getattr(found, name) for found in metrics), *ends)
-            for name, ends in intervals.items()
-        }
-        standings.append(
-            Standing(
-                each,
-                Interval(float(mean.values[index]), *mean.interval(index)),
-                Interval(*mean.difference(index, mean.best)),
-                float(mean.p_values[index, mean.best]),
-                float(mean.corrected[index, mean.best]),
-                mean.tied(index),
-                fpr,
-            )
+    paired = _paired(pairing, candidates)
+    mean, *by_dataset = paired.aurocs()
+    standings = [
+        Standing(
+            candidates[index],
+            Interval(float(mean.values[index]), *mean.interval(index)),
+            Interval(*mean.difference(index, mean.best)),
+            float(mean.p_values[index, mean.best]),
+            float(mean.corrected[index, mean.best]),
+            mean.tied(index),
+            _fprs(paired, index) if with_fprs else {},
         )
+        for index in np.argsort(-mean.values.round(12), kind="stable").tolist()
+    ]
     held_out = _leave_one_out(pairing.names, by_dataset, candidates)
-    return Ranking(list(runs), pairing.names, standings, held_out)
+    return Ranking([run.name for run in pairing.runs], pairing.names, standings, held_out)
+
+
+def _fprs(paired: PairedScores, index: int) -> dict[str, Interval]:
+    on_id, *on_ood = (dataset.values for dataset in paired.ranked[index])
+    return {
+        name: Interval(statistics.fmean(getattr(m, name) for m in paired.metrics[index]), *ends)
+        for name, ends in fpr_intervals(on_id, on_ood).items()
+    }
 
 
 def _leave_one_out(

@@ -154,6 +154,7 @@ class Writer(Store):
                 metrics, ablation = evaluate(self, run, missing)
                 self.insert("metrics", metrics)
                 self.insert("ablation", ablation)
+        self._changed_runs.clear()
 
     def _clear_dataset(self, run: str, dataset: str) -> None:
         self._delete(_DATASET_TABLES, f"dataset_id = {self.dataset_id(run, dataset)}")

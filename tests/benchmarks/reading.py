@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.runs import publishing
+from store.db.files import Files
 from tests.benchmarks.measure import compare, measure
 from tests.synthetic import add_run
 
@@ -69,6 +71,8 @@ def startup(folder):
     db, program = folder / "ood.duckdb", Path(sys.executable).with_name("ood-pipeline")
     datasets = {"id": ("id", 7, None)} | {f"ood {i}": ("ood", 2, None) for i in range(OOD_SETS)}
     add_run(db, members=5, samples=SAMPLES, datasets=datasets)
+    with publishing(Files(db), "run"):
+        pass  # as every command ends that changes a run
     commands = {
         "import torch": [sys.executable, "-c", "import torch"],
         "--help": [program, "--help"],
