@@ -59,13 +59,11 @@ def main() -> None:
     if advice := shadowing("pipeline") or shadowing("store"):
         sys.stderr.write(f"Error: {advice}\n")
         sys.exit(2)
-    # Modules live as long as the process, so searching them for garbage only delays it.
-    gc.disable()
+    # Most objects are modules, which live as long as the process. Searching them for garbage,
+    # as they are imported and again at the exit, only delays it.
+    gc.set_threshold(50_000)
     from pipeline import cli
 
-    gc.freeze()
-    gc.set_threshold(50_000)  # a command goes on to import DuckDB, NumPy or torch
-    gc.enable()
     try:
         cli.main()
     finally:

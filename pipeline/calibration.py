@@ -14,15 +14,11 @@ from numpy.typing import NDArray
 from pipeline.progress import Progress
 from pipeline.runs import owning
 from pipeline.scoring.damage.retry import with_repair
-from store.analysis.calibration import (
-    Calibration,
-    CalibrationSplit,
-    find_threshold,
-    measure_threshold,
-)
+from store.analysis.calibration import Calibration, find_threshold, measure_threshold
+from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.calibration_warnings import overburdened
 from store.analysis.detection_score import resolve_score
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import save_threshold
 from store.db.files import Files
@@ -31,7 +27,8 @@ from store.db.reader import Store
 from store.errors import UserError
 from store.records import ID
 from store.stats.decisions import Classes
-from store.stats.guarantee import Promise
+from store.stats.metrics import Values
+from store.stats.promise import Promise
 from store.wording import option
 
 if TYPE_CHECKING:

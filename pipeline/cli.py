@@ -3,84 +3,85 @@
 import errno
 import os
 import sys
+from functools import cache
+from importlib import import_module
 
 import typer
 
-from pipeline.commands import (
-    audit,
-    auto,
-    calibrate,
-    compare,
-    dashboard,
-    demo,
-    detect,
-    drift,
-    expand,
-    experiment,
-    export,
-    feature_map,
-    gate,
-    import_logits,
-    import_scores,
-    register,
-    remove,
-    report,
-    rescore,
-    runs,
-    score,
-    sql,
-    train,
-    tune,
-)
 from pipeline.commands.console import say
 from pipeline.commands.interrupts import quiet_interrupts
 from store.errors import UserError
 from store.wording import Flags, speaking
 
-cli = typer.Typer(
-    help="Out-of-distribution detection for image classifiers: score, compare, calibrate, ship.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-)
-
+_ABOUT = "Out-of-distribution detection for image classifiers: score, compare, calibrate, ship."
 _MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Ship a detector", "Look after the store"
 
-cli.command("auto", rich_help_panel=_MAKE)(auto.auto)
-cli.command("demo", rich_help_panel=_MAKE)(demo.demo)
-cli.command("train", rich_help_panel=_MAKE)(train.train)
-cli.command("register", rich_help_panel=_MAKE)(register.register)
-cli.command("expand", rich_help_panel=_MAKE)(expand.expand)
-cli.command("score", rich_help_panel=_MAKE)(score.score)
-cli.command("experiment", rich_help_panel=_MAKE)(experiment.experiment)
-cli.command("rescore", rich_help_panel=_MAKE)(rescore.rescore)
-cli.command("tune", rich_help_panel=_MAKE)(tune.tune)
-cli.command("import-logits", rich_help_panel=_MAKE)(import_logits.import_logits)
-cli.command("import-scores", rich_help_panel=_MAKE)(import_scores.import_scores)
-cli.command("report", rich_help_panel=_READ)(report.report)
-cli.command("compare", rich_help_panel=_READ)(compare.compare)
-cli.command("drift", rich_help_panel=_READ)(drift.drift)
-cli.command("map", rich_help_panel=_READ)(feature_map.feature_map)
-cli.command("app", rich_help_panel=_READ)(dashboard.app)
+# Each command's module in `pipeline.commands`, its function there, and its panel in the help.
+_COMMANDS = {
+    "auto": ("auto", "auto", _MAKE),
+    "demo": ("demo", "demo", _MAKE),
+    "train": ("train", "train", _MAKE),
+    "register": ("register", "register", _MAKE),
+    "expand": ("expand", "expand", _MAKE),
+    "score": ("score", "score", _MAKE),
+    "experiment": ("experiment", "experiment", _MAKE),
+    "rescore": ("rescore", "rescore", _MAKE),
+    "tune": ("tune", "tune", _MAKE),
+    "import-logits": ("import_logits", "import_logits", _MAKE),
+    "import-scores": ("import_scores", "import_scores", _MAKE),
+    "report": ("report", "report", _READ),
+    "compare": ("compare", "compare", _READ),
+    "drift": ("drift", "drift", _READ),
+    "map": ("feature_map", "feature_map", _READ),
+    "app": ("dashboard", "app", _READ),
+    "sql": ("sql", "sql", _READ),
+    "calibrate": ("calibrate", "calibrate", _SHIP),
+    "export": ("export", "export", _SHIP),
+    "detect": ("detect", "detect", _SHIP),
+    "gate": ("gate", "gate", _SHIP),
+    "audit": ("audit", "audit", _READ),
+    "runs": ("runs", "runs", _KEEP),
+    "remove": ("remove", "remove", _KEEP),
+}
+
 # A query may start with a comment, which would otherwise be taken for an option.
-cli.command("sql", rich_help_panel=_READ, context_settings={"ignore_unknown_options": True})(
-    sql.sql
-)
-cli.command("calibrate", rich_help_panel=_SHIP)(calibrate.calibrate)
-cli.command("export", rich_help_panel=_SHIP)(export.export)
-cli.command("detect", rich_help_panel=_SHIP)(detect.detect)
-cli.command("gate", rich_help_panel=_SHIP)(gate.gate)
-cli.command("audit", rich_help_panel=_READ)(audit.audit)
-cli.command("runs", rich_help_panel=_KEEP)(runs.runs)
-cli.command("remove", rich_help_panel=_KEEP)(remove.remove)
+_CONTEXT_SETTINGS = {"sql": {"ignore_unknown_options": True}}
+
+cli: typer.Typer
+"""Every command. It is built on first use, since a command that runs needs none of the others."""
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "cli":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _application(*_COMMANDS)
+
+
+@cache
+def _application(*names: str) -> typer.Typer:
+    application = typer.Typer(
+        callback=lambda: None,  # without one, a lone command would lose its name
+        help=_ABOUT,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+    )
+    for name in names:
+        module, function, panel = _COMMANDS[name]
+        add = application.command(
+            name, rich_help_panel=panel, context_settings=_CONTEXT_SETTINGS.get(name)
+        )
+        add(getattr(import_module(f"pipeline.commands.{module}"), function))
+    return application
 
 
 def main() -> None:
     """Run the command line. A mistake or a refusal by the system exits 2 without a traceback."""
+    named = [word for word in sys.argv[1:2] if word in _COMMANDS]
     try:
         with quiet_interrupts(), speaking(Flags()):
-            cli()
+            _application(*(named or _COMMANDS))()
     except UserError as error:
         say(f"Error: {error}")
         sys.exit(2)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from pipeline.progress import Progress
-from store.analysis.comparison import keep_paired_aurocs
+from store.analysis.comparison import keep_paired_tests
 from store.db.checksums import DamagedFileError, read_json, write_json
 from store.db.files import Files, delete
 from store.db.publish import publish
@@ -71,7 +71,7 @@ def publishing(files: Files, run: str) -> Iterator[Writer]:
     with publish(files.database) as writer:
         yield writer
         writer.finish()
-        keep_paired_aurocs(writer, run)
+        keep_paired_tests(writer, run)
     _delete_obsolete(files, run)
 
 

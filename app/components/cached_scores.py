@@ -3,8 +3,9 @@
 from weakref import WeakKeyDictionary
 
 from store.analysis.detection_score import check_scored
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import Draws, StoredScores
+from store.stats.metrics import Values
 
 _DRAWS: WeakKeyDictionary[RunResults, dict[str, Draws]] = WeakKeyDictionary()
 

@@ -6,19 +6,14 @@ import streamlit as st
 
 from app.components import database, output, pickers, selection, text
 from app.components.cached_scores import CachedScores
-from store.analysis.calibration import (
-    Calibration,
-    CalibrationSplit,
-    calibrate_command,
-    find_threshold,
-    measure_threshold,
-)
+from store.analysis.calibration import Calibration, find_threshold, measure_threshold
+from store.analysis.calibration_request import CalibrationSplit, calibrate_command
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 from store.wording import command
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()

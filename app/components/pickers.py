@@ -10,13 +10,14 @@ from app.components import selection
 from app.components.database import open_run
 from app.components.text import plain, prose
 from store.analysis import gaps
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.titles import score_title
 from store.db.reader import Store
 from store.display import METRICS
 from store.figures import joint
 from store.records import Series
 from store.stats.histograms import can_log, crowded
+from store.stats.metrics import Values
 
 
 def toolbar() -> DeltaGenerator:

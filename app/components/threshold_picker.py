@@ -7,9 +7,10 @@ import numpy as np
 import streamlit as st
 
 from app.components import selection
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.records import ID, Series
 from store.stats import decisions
+from store.stats.metrics import Values
 
 _LAST = "threshold.last"
 

@@ -5,12 +5,13 @@ import streamlit as st
 from app.components import output, pickers, selection
 from store.analysis import gaps
 from store.analysis.id_predictions import IdPredictions
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.errors import UserError
 from store.figures import joint
 from store.figures.distributions import CLASSES_AT_FIRST, Histograms
 from store.records import ID, Series
+from store.stats.metrics import Values
 
 
 def show(store: Store) -> None:

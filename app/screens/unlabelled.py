@@ -5,7 +5,8 @@ import streamlit as st
 from app.components import gallery, output, pickers, selection, text
 from app.components.cached_scores import CachedScores
 from store.analysis import samples, unlabelled
-from store.analysis.calibration import calibrate_command, limits_of
+from store.analysis.calibration import limits_of
+from store.analysis.calibration_request import calibrate_command
 from store.analysis.detection_score import DetectionScore
 from store.db.reader import Store
 from store.errors import counted

@@ -70,7 +70,7 @@ class Automating(ProjectBase):
         from pipeline.models.live import architecture_of
         from pipeline.ranks import join_world
         from pipeline.training.recipe import Wanted
-        from store.stats.guarantee import Promise
+        from store.stats.promise import Promise
 
         folder = None if export is None else Path(export).expanduser()
         with own_torch_settings(), join_world() as world:

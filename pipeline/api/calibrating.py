@@ -49,7 +49,7 @@ class Calibrating(RunBase):
         """
         from pipeline.api.calibration_result import CalibrationResult
         from pipeline.calibration import CalibrationJob, calibrate_run, split_size
-        from store.stats.guarantee import Promise
+        from store.stats.promise import Promise
 
         if seed is not None and (split is None or not 0 <= seed < 1 << 63):
             raise UserError(

@@ -19,8 +19,9 @@ from pipeline.scores.fit import Head
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.training.linear_heads import fit_head
-from store.stats.delong import Aurocs, Ranked, Values, paired_aurocs
+from store.stats.delong import Aurocs, Ranked, paired_aurocs
 from store.stats.groups import Groups
+from store.stats.metrics import Values
 
 Mask = NDArray[np.bool_]
 

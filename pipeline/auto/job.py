@@ -45,7 +45,7 @@ from store.db.reader import Store, find_run
 from store.errors import UserError
 from store.records import CALIBRATION, ID
 from store.stats.decisions import Share
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 from store.wording import option
 
 

@@ -10,8 +10,8 @@ from pipeline.auto.split import LEFT_OUT, PARTS, units_needed
 from store.errors import counted, listed
 from store.records import ID, NO_LABEL
 from store.stats.decisions import Share
-from store.stats.delong import Values
-from store.stats.guarantee import Promise
+from store.stats.metrics import Values
+from store.stats.promise import Promise
 from store.wording import SOURCE, Placeholder, command, option
 
 WARNING, NEXT = "Warning", "Next"

@@ -3,7 +3,8 @@
 from pipeline.bundles.manifest import ONNX, PROGRAM, ExportCheck, Manifest
 from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.reports.markup import markdown_text
-from store.stats.guarantee import Promise, per_class_terms
+from store.stats.guarantee import per_class_terms
+from store.stats.promise import Promise
 from store.wording import Flags
 
 

@@ -14,8 +14,9 @@ from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.network import probe_images
 from pipeline.scoring.detection import DetectionScorer, Raw
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.errors import UserError
+from store.stats.metrics import Values
 
 
 class Rounding(NamedTuple):

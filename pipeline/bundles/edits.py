@@ -23,7 +23,7 @@ from pipeline.bundles.manifest import (
 )
 from pipeline.data.preprocess import Preprocess
 from store.errors import UserError, listed
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 
 Shape = tuple[int, int, int]
 

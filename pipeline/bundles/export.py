@@ -41,12 +41,12 @@ from pipeline.scoring.sources import normalisation_warnings
 from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
-    calibrate_command,
     counts_frames_singly,
     limits_of,
     measure_threshold,
     ranked_values,
 )
+from store.analysis.calibration_request import calibrate_command
 from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores

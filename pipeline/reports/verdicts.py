@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from store.analysis.calibration import CalibrationSplit, calibrate_command
+from store.analysis.calibration_request import CalibrationSplit, calibrate_command
 from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare, is_quick
 from store.analysis.detection_score import DetectionScore
 from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
@@ -12,8 +12,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError, counted, listed
 from store.records import CALIBRATION, ID
-from store.stats.delong import LEVEL
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 from store.wording import command, option
 
 _WEAK_SET, _HIGH_ERROR = 0.05, 0.3
@@ -117,6 +116,8 @@ def _next_command(run: RunResults, detection: DetectionScore) -> str:
 
 def of_experiment(experiment: Experiment, score: str) -> list[str]:
     """The verdict on an experiment's methods, by one score's mean AUROC."""
+    from store.stats.delong import LEVEL
+
     arms = ranked_arms(experiment, score)
     if not arms:
         return []

@@ -21,12 +21,13 @@ from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ense
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.perturbed_files import read_perturbed
 from store.db import subsets
-from store.db.array_files import ColumnFile, Values, write_columns
+from store.db.array_files import ColumnFile, write_columns
 from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
 from store.db.evaluation import average, read_rounding, rounding_path
 from store.db.files import delete
 from store.display import average_name
 from store.records import Classification, DatasetRows, Member, Series
+from store.stats.metrics import Values
 
 _CHUNK_VALUES = 1 << 17
 _FITTED_ROWS = 256

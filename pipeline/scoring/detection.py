@@ -14,9 +14,10 @@ from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.outputs import Outputs, backbone_key
 from pipeline.scoring.portable import JointScorer, Raw, RecordingScorer, saved_scorer
 from store.analysis.detection_score import DetectionScore, check_scored
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.db.files import SHARD
 from store.records import Member
+from store.stats.metrics import Values
 
 __all__ = ["DetectionScorer", "Raw"]
 

@@ -9,9 +9,10 @@ from pipeline.scores.declaration import Perturbation
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.fitted_files import state_key
 from pipeline.scoring.outputs import Outputs
-from store.analysis.calibration import CalibrationSplit
-from store.db.array_files import Values, load_array
+from store.analysis.calibration_request import CalibrationSplit
+from store.db.array_files import load_array
 from store.records import Member
+from store.stats.metrics import Values
 
 FIT_IMAGES = 1000
 """How many of the fit images are perturbed."""

@@ -26,11 +26,12 @@ from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer
 from pipeline.scoring.member_scores import MemberScorer, fit_outputs
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.perturbed_files import perturbed_paths, read_values
-from store.db.array_files import Values, save_array
+from store.db.array_files import save_array
 from store.db.checksums import is_intact
 from store.db.files import Files
 from store.errors import UserError
 from store.records import Member, RunRecord
+from store.stats.metrics import Values
 from store.wording import option
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from store.db.array_files import Values
 from store.records import Member
+from store.stats.metrics import Values
 
 _ROWS = 16
 _EPSILON = torch.finfo(torch.float32).eps

@@ -1,47 +1,33 @@
 """Setting a threshold that keeps a promise, and measuring what it does to the other datasets.
 
-The rule for the threshold's rank is in `store.stats.guarantee`.
+The rule for the threshold's rank is in `store.stats.promise`.
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from store.analysis import calibration_warnings as warn
-from store.analysis.detection_score import DetectionScore
+from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.next_steps import adding
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import ClassThreshold, Threshold
 from store.corruptions import Corruption
 from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import Classes, Share, accepting, flagged, flagged_by_class, right_among
-from store.stats.guarantee import Promise, just_above
-from store.wording import Flags, command, option, speaking
+from store.stats.guarantee import just_above
+from store.stats.metrics import Values
+from store.stats.promise import Promise
+from store.wording import option
 
 Mask = NDArray[np.bool_]
 
 # With this share of training images, false alarms can already be a ninth above the promise.
 _MOST_IN_TRAINING = 0.1
-
-
-class CalibrationSplit(NamedTuple):
-    """How many samples of `id` to calibrate on, and the seed that picks them."""
-
-    samples: int
-    seed: int = 0
-
-    def mask(self, total: int) -> Mask:
-        """True for the picked samples."""
-        # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
-        order = np.random.PCG64(self.seed).random_raw(total).argsort(kind="stable")
-        picked = np.zeros(total, np.bool_)
-        picked[order[: self.samples]] = True
-        return picked
 
 
 class Rate(NamedTuple):
@@ -280,22 +266,3 @@ def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Value
     if not threshold.per_class:
         return np.full(stored.run.datasets[dataset].samples, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
-
-
-def calibrate_command(
-    run: str,
-    detection: DetectionScore,
-    promise: Promise | None = None,
-    split: CalibrationSplit | None = None,
-    database: Path | None = None,
-) -> str:
-    """The command that saves a threshold. With `database`, it is the shell's and names that."""
-    options: dict[str, Any] = dict(vars(detection))
-    if promise:
-        options |= vars(promise)
-    if split:
-        options |= {"split": split.samples, "seed": split.seed}
-    if database is None:
-        return command("calibrate", run, **options)
-    with speaking(Flags(database)):
-        return command("calibrate", run, **options)

@@ -5,13 +5,15 @@ from statistics import fmean
 
 import numpy as np
 
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import Threshold
 from store.errors import counted, listed
 from store.records import CALIBRATION, ID
 from store.stats.decisions import Share, accepting, flagged
-from store.stats.guarantee import EXCESS_LEVEL, Promise, excess_p_value, neighbour_correlation
+from store.stats.guarantee import EXCESS_LEVEL, excess_p_value, neighbour_correlation
+from store.stats.metrics import Values
+from store.stats.promise import Promise
 
 _LEAST_USE = 0.1
 """A useful detector flags this much more of an OOD set than it may of ID."""

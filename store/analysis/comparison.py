@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from store.analysis.generated_noise import noise_alone
 from store.analysis.next_steps import adding
 from store.analysis.paired_scores import PairedScores, kept_path
@@ -16,8 +14,6 @@ from store.db.files import delete
 from store.db.reader import Store
 from store.errors import UserError, listed, unknown
 from store.records import ID, Series
-from store.stats.bootstrap import fpr_intervals
-from store.stats.delong import Aurocs
 
 FEW_SAMPLES = 50
 MOST_VALUES = 10_000_000
@@ -152,7 +148,7 @@ def is_quick(runs: Sequence[RunResults], scores: Sequence[str] = ()) -> bool:
     return values <= MOST_VALUES
 
 
-def keep_paired_aurocs(store: Store, name: str) -> None:
+def keep_paired_tests(store: Store, name: str) -> None:
     """Do the slow part of a run's own comparison now, so that its reports read no samples."""
     run = RunResults(store, name)
     try:
@@ -243,39 +239,38 @@ def _paired(pairing: Pairing, candidates: list[Candidate]) -> PairedScores:
 
 def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ranking:
     paired = _paired(pairing, candidates)
-    mean, *by_dataset = paired.aurocs()
+    tests = paired.tests()
     standings = [
         Standing(
-            candidates[index],
-            Interval(float(mean.values[index]), *mean.interval(index)),
-            Interval(*mean.difference(index, mean.best)),
-            float(mean.p_values[index, mean.best]),
-            float(mean.corrected[index, mean.best]),
-            mean.tied(index),
-            _fprs(paired, index) if with_fprs else {},
+            candidates[place["index"]],
+            Interval(*place["auroc"]),
+            Interval(*place["difference"]),
+            place["p_value"],
+            place["p_corrected"],
+            place["tied"],
+            _fprs(paired, place["index"]) if with_fprs else {},
         )
-        for index in np.argsort(-mean.values.round(12), kind="stable").tolist()
+        for place in tests["places"]
     ]
-    held_out = _leave_one_out(pairing.names, by_dataset, candidates)
+    held_out = [
+        HeldOut(
+            pairing.names[position],
+            candidates[row["chosen"]],
+            row["auroc"],
+            candidates[row["best"]],
+            row["best_auroc"],
+            row["held"],
+        )
+        for position, row in enumerate(tests["left_out"])
+    ]
     return Ranking([run.name for run in pairing.runs], pairing.names, standings, held_out)
 
 
 def _fprs(paired: PairedScores, index: int) -> dict[str, Interval]:
+    from store.stats.bootstrap import fpr_intervals
+
     on_id, *on_ood = (dataset.values for dataset in paired.ranked[index])
     return {
         name: Interval(statistics.fmean(getattr(m, name) for m in paired.metrics[index]), *ends)
         for name, ends in fpr_intervals(on_id, on_ood).items()
     }
-
-
-def _leave_one_out(
-    names: list[str], by_dataset: list[Aurocs], candidates: list[Candidate]
-) -> list[HeldOut]:
-    rows = []
-    for name, own in zip(names, by_dataset, strict=True):
-        if others := [each.values for each in by_dataset if each is not own]:
-            chosen = int(np.mean(others, 0).round(12).argmax())
-            picked = candidates[chosen], float(own.values[chosen])
-            best = candidates[own.best], float(own.values[own.best])
-            rows.append(HeldOut(name, *picked, *best, own.tied(chosen)))
-    return rows

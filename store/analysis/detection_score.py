@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from store.analysis.next_steps import adding
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.db.checksums import DamagedFileError
-from store.db.evaluation import average
-from store.db.subsets import SubsetScores
 from store.display import with_remedy
 from store.errors import UserError, listed, unknown
 from store.records import Series
 from store.wording import option
+
+if TYPE_CHECKING:
+    from store.stats.metrics import Values
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,11 @@ def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> No
         )
 
 
-def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> Values | None:
+def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "Values | None":
     """Every sample's score; None where only the logits could give a subset's."""
+    from store.db.evaluation import average
+    from store.db.subsets import SubsetScores
+
     check_scored(run, detection, dataset)
     if detection.members is None:
         return run.store.scores(run.name, dataset, *detection.series)

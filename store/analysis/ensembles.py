@@ -12,8 +12,7 @@ from store.analysis.run_results import RunResults
 from store.display import METRICS
 from store.errors import unknown
 from store.stats.decisions import accepting
-
-Values = NDArray[np.float64]
+from store.stats.metrics import Values
 
 MARGIN = 0.01
 """Eq. 5 maps scores onto [MARGIN, 1 − MARGIN], which keeps every log-likelihood finite."""

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.analysis.samples import Box, SampleList
 from store.errors import UserError
 from store.records import Series
+from store.stats.metrics import Values
 from store.wording import command
 
 

@@ -3,11 +3,12 @@
 from functools import cached_property
 
 from store.analysis.gaps import labels_step, next_step
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.errors import UserError
 from store.records import ID, NO_LABEL, Series
 from store.stats.decisions import Classes, Selective
 from store.stats.histograms import by_class
+from store.stats.metrics import Values
 
 
 class IdPredictions:

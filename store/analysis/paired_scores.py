@@ -1,28 +1,31 @@
-"""Several scores of the same samples, and their paired AUROCs, which a run keeps for its reports.
+"""Several scores of the same samples, and their paired tests, which a run keeps for its reports.
 
 What is kept can be computed again, so a file that is damaged, or is of other results, is ignored.
+Reading it needs no NumPy, whose import would add a quarter to the time of `report`.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from store.analysis.pairing import Pairing
 from store.db.checksums import DamagedFileError, read_json, write_json
 from store.db.files import Files, key
 from store.records import ID, Metrics, Series
-from store.stats.delong import Aurocs, Ranked, paired_aurocs
+
+if TYPE_CHECKING:
+    from store.stats.delong import Ranked
+    from store.stats.ranking import PairedTests
 
 _VERSION = 1
 """Of the file, and of the arithmetic behind it."""
 
 
 def kept_path(files: Files, run: str) -> Path:
-    """Where a run keeps its paired AUROCs."""
-    return files.run_folder(run) / "paired_aurocs.json"
+    """Where a run keeps its paired tests."""
+    return files.run_folder(run) / "paired_tests.json"
 
 
 class PairedScores:
@@ -39,38 +42,42 @@ class PairedScores:
         """Each series' stored metrics on each OOD dataset."""
 
     @cached_property
-    def ranked(self) -> list[list[Ranked]]:
+    def ranked(self) -> "list[list[Ranked]]":
         """Each series on the ID dataset, and then on each OOD dataset."""
+        from store.stats.delong import Ranked
+
         found = []
         for run, series in self._chosen:
             values = self._runs[run].values(series, self._datasets(run))
             found.append([Ranked(dataset) for dataset in values.values()])
         return found
 
-    def aurocs(self) -> list[Aurocs]:
-        """The mean over the OOD datasets, and then each of them."""
+    def tests(self) -> "PairedTests":
+        """The series in order of their mean AUROC, each tested against the best."""
         return self._kept() or self._computed()
 
     def keep(self) -> None:
-        """Write the AUROCs beside the store, unless they are there."""
+        """Write the tests beside the store, unless they are there."""
         if not self._kept():
-            found = [[each.values.tolist(), each.covariance.tolist()] for each in self._computed()]
-            write_json(self._path, {"key": self._key(), "aurocs": found})
+            write_json(self._path, {"key": self._key(), "tests": self._computed()})
 
     def _datasets(self, run: str) -> list[str]:
         return [ID, *self._pairing.datasets[run]]
 
-    def _computed(self) -> list[Aurocs]:
-        on_id, *on_ood = map(list, zip(*self.ranked, strict=True))
-        mean, by_dataset = paired_aurocs(on_id, on_ood)
-        return [mean, *by_dataset]
+    def _computed(self) -> "PairedTests":
+        from store.stats.delong import paired_aurocs
+        from store.stats.ranking import paired_tests
 
-    def _kept(self) -> list[Aurocs]:
+        on_id, *on_ood = map(list, zip(*self.ranked, strict=True))
+        return paired_tests(*paired_aurocs(on_id, on_ood))
+
+    def _kept(self) -> "PairedTests | None":
         with suppress(DamagedFileError, PermissionError):
             kept = read_json(self._path)
             if kept["key"] == self._key():
-                return [Aurocs(*map(np.array, each)) for each in kept["aurocs"]]
-        return []
+                tests: PairedTests = kept["tests"]
+                return tests
+        return None
 
     def _key(self) -> str:
         """Changes with the samples, with how their scores were made, and with any one AUROC."""

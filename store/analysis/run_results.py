@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from store.analysis.summary import Summary, is_tie, repeated_scores, summarise
 from store.db import schema
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Level, Role, Series
 
-Values = NDArray[np.float64]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from store.stats.metrics import Values
 
 
 class RunResults:
@@ -132,8 +133,10 @@ class RunResults:
             return within
         return f"{within} AND dataset_id IN ({', '.join(map(str, keys))})"
 
-    def values(self, series: Series, datasets: Iterable[str]) -> dict[str, Values]:
+    def values(self, series: Series, datasets: Iterable[str]) -> dict[str, "Values"]:
         """One series in sample order, for those of the datasets that have it. Read-only."""
+        import numpy as np
+
         names = tuple(name for name in datasets if self.has(name, series))
         member = "IS NULL" if series.member is None else f"= {series.member}"
         found = _read(self, names, f"score = {schema.literal(series.score)} AND member {member}")
@@ -145,7 +148,7 @@ class RunResults:
             values |= {n: np.full(len(v), value) for n, v in values.items() if n in compared}
         return values
 
-    def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, Values]]:
+    def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, "Values"]]:
         """Each member's values of a score, by dataset."""
         names = tuple(datasets)
         found = _read(self, names, f"score = {schema.literal(score)} AND member IS NOT NULL")
@@ -154,12 +157,12 @@ class RunResults:
             for name in names
         }
 
-    def classes(self, dataset: str = ID) -> NDArray[np.int32] | None:
+    def classes(self, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's class, with `NO_LABEL` where unknown; None if no sample has one."""
         labels = self.store.labels(self.name, dataset)
         return labels if (labels != NO_LABEL).any() else None
 
-    def predictions(self, member: int | None, dataset: str = ID) -> NDArray[np.int32] | None:
+    def predictions(self, member: int | None, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's predicted class; None where only scores were imported."""
         found = self.store.predictions(self.name, dataset, member)
         return found if len(found) else None
@@ -211,7 +214,7 @@ def forget() -> None:
     _held.cache_clear()
 
 
-_Vectors = dict[str, dict[int | None, Values]]
+_Vectors = dict[str, dict[int | None, "Values"]]
 
 
 @lru_cache(maxsize=12)
@@ -229,6 +232,8 @@ def _read(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
 
 def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
     """One query for many vectors, which costs little more than a query for one."""
+    import numpy as np
+
     found = run.store.arrays(
         "SELECT dataset_id, coalesce(member, 0) AS member, sample, value "
         f"FROM _store.scores_data WHERE {run.among(datasets)} AND {where}"
@@ -247,7 +252,7 @@ def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
     return vectors
 
 
-def _in_order(found: Mapping[str, NDArray[Any]]) -> bool:
+def _in_order(found: Mapping[str, "NDArray[Any]"]) -> bool:
     """Whether each vector's rows came together and in order, as they are stored."""
     sample, key, member = found["sample"], found["dataset_id"], found["member"]
     follows = (sample[1:] == sample[:-1] + 1) & (key[1:] == key[:-1]) & (member[1:] == member[:-1])

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from store.analysis.run_results import RunResults
 from store.db import thumbnails
 from store.records import Series
-
-Values = NDArray[np.float64]
+from store.stats.metrics import Values
 
 
 class Hit(NamedTuple):

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.analysis.detection_score import DetectionScore, stored_values
-from store.analysis.run_results import RunResults, Values
+from store.analysis.run_results import RunResults
 from store.errors import UserError
 from store.stats.decisions import Classes
+from store.stats.metrics import Values
 from store.wording import command, option
 
 

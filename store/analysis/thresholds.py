@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from store.analysis.detection_score import DetectionScore
 from store.db.reader import Store
 from store.records import now
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 
 if TYPE_CHECKING:
     from store.db.writer import Writer

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from store.analysis.calibration import CalibrationSplit, find_threshold, limits_of
+from store.analysis.calibration import find_threshold, limits_of
+from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.gaps import next_step
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
@@ -14,7 +15,8 @@ from store.db.neighbours import neighbours_path, read_neighbours
 from store.errors import UserError
 from store.records import CALIBRATION, ID, NO_LABEL, Series
 from store.stats.decisions import Share, flagged
-from store.stats.guarantee import Promise, excess_p_value
+from store.stats.guarantee import excess_p_value
+from store.stats.promise import Promise
 from store.wording import SOURCE, command
 
 

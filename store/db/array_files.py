@@ -22,8 +22,7 @@ from store.db.checksums import (
     write_json,
 )
 from store.db.files import whole_file
-
-Values = NDArray[np.float64]
+from store.stats.metrics import Values
 
 FLOATS = ("<f4", "<f8")
 _MOST_HEADER_BYTES = 4096

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from store.db import subsets
 from store.db.array_files import ColumnFile
@@ -14,10 +13,9 @@ from store.db.checksums import parsing, read_json
 from store.db.reader import Store
 from store.db.subsets import Subset, SubsetScores
 from store.records import ID, Dataset, Metrics, Series
-from store.stats.metrics import Sorted, detection_metrics
+from store.stats.metrics import Sorted, Values, detection_metrics
 
 Row = dict[str, Any]
-Values = NDArray[np.float64]
 
 
 def rounding_path(subsets_path: Path) -> Path:

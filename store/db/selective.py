@@ -9,8 +9,9 @@ from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
 from store.db import schema
-from store.db.evaluation import Row, Values, only_rounding
+from store.db.evaluation import Row, only_rounding
 from store.records import NO_LABEL, Series
+from store.stats.metrics import Values
 from store.stats.selective import selective_metrics
 
 

@@ -5,8 +5,9 @@ import math
 import random
 from pathlib import Path
 
-from store.db.array_files import ColumnFile, Values
+from store.db.array_files import ColumnFile
 from store.db.checksums import DamagedFileError, parsing
+from store.stats.metrics import Values
 
 Subset = tuple[int, ...]
 

@@ -12,7 +12,8 @@ from store.analysis.titles import axis_title
 from store.figures.canvas import Chart, Spec, axis, drawing, label, named_axis, percent_axis
 from store.figures.colours import DASHES, GREY, colours_of, faded
 from store.records import ID, Series
-from store.stats.histograms import Bins, Counts, Values, can_log, crowded
+from store.stats.histograms import Bins, Counts, can_log, crowded
+from store.stats.metrics import Values
 
 CLASSES_AT_FIRST = 12
 _OVERLAP = "The less ID and OOD overlap, the better the score."

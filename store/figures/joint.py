@@ -15,7 +15,8 @@ from store.figures.canvas import Chart, Panels, Spec, axis, drawing, label
 from store.figures.colours import BLUE, GREY, colours_of, faded
 from store.records import ID, Series
 from store.stats import histograms
-from store.stats.histograms import Bins, Values
+from store.stats.histograms import Bins
+from store.stats.metrics import Values
 
 FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
 _MASSES = (0.95, 0.75, 0.5)

@@ -8,9 +8,8 @@ so each replicate has the bootstrap's exact distribution at a cost that doesn't 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Values = NDArray[np.float64]
+from store.stats.metrics import Values
 
 REPLICATES = 4000
 
@@ -29,7 +28,7 @@ def fpr_intervals(on_id: Values, on_ood: Sequence[Values]) -> dict[str, tuple[fl
     }
 
 
-def id_positive(on_id: Values, on_ood: Sequence[Values], rng: "np.random.Generator") -> Values:
+def id_positive(on_id: Values, on_ood: Sequence[Values], rng: np.random.Generator) -> Values:
     """Replicates of the mean `fpr95_id_pos`. One resample of ID sets the threshold for all."""
     thresholds = _at_95(on_id, rng)
     rates = [
@@ -39,7 +38,7 @@ def id_positive(on_id: Values, on_ood: Sequence[Values], rng: "np.random.Generat
     return np.asarray(np.mean(rates, 0))
 
 
-def ood_positive(on_id: Values, on_ood: Sequence[Values], rng: "np.random.Generator") -> Values:
+def ood_positive(on_id: Values, on_ood: Sequence[Values], rng: np.random.Generator) -> Values:
     """Replicates of the mean `fpr95_ood_pos`. One resample of ID meets every set's threshold."""
     count = len(on_id)
     thresholds = np.sort([_at_95(each[::-1], rng) for each in on_ood], 0).T
@@ -48,7 +47,7 @@ def ood_positive(on_id: Values, on_ood: Sequence[Values], rng: "np.random.Genera
     return np.asarray(1 - accepted.mean(1) / count)
 
 
-def _at_95(ordered: Values, rng: "np.random.Generator") -> Values:
+def _at_95(ordered: Values, rng: np.random.Generator) -> Values:
     """In each resample, the first value by which 95% of it is reached."""
     count = len(ordered)
     rank = (95 * count + 99) // 100

@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.stats.metrics import Sorted
+from store.stats.metrics import Sorted, Values
 
-Values = NDArray[np.float64]
 Positive = Literal["id", "ood"]
 Kind = Literal["roc", "pr"]
 

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from store.records import NO_LABEL
 from store.stats.curves import spread_thresholds
-from store.stats.metrics import Z95, Sorted
+from store.stats.metrics import Z95, Sorted, Values
 
-Values = NDArray[np.float64]
 Classes = NDArray[np.int32]
 
 

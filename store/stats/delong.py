@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from store.stats.metrics import Z95
-
-Values = NDArray[np.float64]
+from store.stats.metrics import Z95, Values
 
 LEVEL = 0.05
 """The chance that a comparison calls any two equally good scores different."""

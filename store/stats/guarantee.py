@@ -1,75 +1,15 @@
-"""The threshold's rank: the arithmetic of "at most α false alarms, with confidence γ".
+"""Thresholds and p-values from calibration scores, and checks of what a `Promise` assumes."""
 
-It assumes only that the calibration samples and later ID samples are independent draws from one
-distribution. Ties make it conservative, never wrong.
-"""
-
-import math
-from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from decimal import ROUND_DOWN, Context
 
 import numpy as np
 from numpy.typing import NDArray
 
-from store.errors import UserError, listed
-from store.wording import option
+from store.errors import listed
+from store.stats.promise import Promise
 
 EXCESS_LEVEL = 0.01
 """The p-value below which a batch has more flagged than the guarantee explains."""
-
-_MOST_SAMPLES = 1 << 53
-
-
-@dataclass(frozen=True)
-class Promise:
-    """At most `false_alarm` of ID is flagged, for `confidence` of all calibration sets."""
-
-    false_alarm: float = 0.05
-    confidence: float = 0.95
-
-    def __post_init__(self) -> None:
-        for name, value, example in (
-            ("false_alarm", self.false_alarm, "0.05 for 5%"),
-            ("confidence", self.confidence, "0.95 for 95%"),
-        ):
-            if not 0 < value < 1:
-                raise UserError(
-                    f"{option(name)} is above 0 and below 1, such as {example}; not {value:g}."
-                )
-
-    def __str__(self) -> str:
-        return (
-            f"at most {100 * self.false_alarm:.10g}% false alarms "
-            f"with {100 * self.confidence:.10g}% confidence"
-        )
-
-    def rank(self, samples: int) -> int | None:
-        """The least k with BinomialCDF(k − 1; n, 1 − α) ≥ γ; None if n is too small for any."""
-        rank = bisect_left(range(1, samples + 1), True, key=lambda k: self._holds(k, samples)) + 1
-        return rank if rank <= samples else None
-
-    @property
-    def samples_needed(self) -> int:
-        """The fewest calibration samples that have a rank."""
-        return bisect_left(range(1, _MOST_SAMPLES), True, key=lambda n: self._holds(n, n)) + 1
-
-    def kept_by(self, samples: int) -> "Promise":
-        """This promise, or with too few samples for it the confidence that their highest gives."""
-        if self.rank(samples) is not None:
-            return self
-        # Rounded down to three digits, and clear of an exact tie that rounding could break.
-        exact = -math.expm1(samples * math.log1p(-self.false_alarm)) * (1 - 1e-12)
-        rounded = Context(prec=3, rounding=ROUND_DOWN).create_decimal(exact)
-        return Promise(self.false_alarm, float(rounded))
-
-    def _holds(self, rank: int, samples: int) -> bool:
-        if rank == samples:
-            return -math.expm1(samples * math.log1p(-self.false_alarm)) >= self.confidence
-        from scipy.special import betainc
-
-        return bool(betainc(samples - rank + 1, rank, self.false_alarm) >= self.confidence)
 
 
 def just_above(values: NDArray[np.float64], rank: int) -> float:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Values = NDArray[np.float64]
+from store.stats.metrics import Values
+
 Counts = NDArray[np.int64]
 
 ENTROPIES = ("entropy", "avg_entropy", "ens_entropy")

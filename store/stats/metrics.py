@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from store.records import Metrics
 
+Values = NDArray[np.float64]
+
 Z95 = 1.959963984540054
 
 

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.stats.metrics import Z95, Sorted
-
-Values = NDArray[np.float64]
+from store.stats.metrics import Z95, Sorted, Values
 
 
 class SliceAurocs(NamedTuple):

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration import CalibrationSplit, calibrate_command
+from store.analysis.calibration_request import CalibrationSplit, calibrate_command
 from store.analysis.detection_score import DetectionScore
 from store.db import subsets
 from store.db.publish import publish
 from store.records import Member
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
 
 ALL = DATASETS | {"calibration": ("calibration", 7.0, None), "blur": ("shift", 6.0, None)}

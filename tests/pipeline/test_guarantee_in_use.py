@@ -16,7 +16,7 @@ from store.analysis.stored_scores import Draws, StoredScores
 from store.analysis.thresholds import saved_thresholds
 from store.db.publish import publish
 from store.db.reader import Store
-from store.stats.guarantee import Promise
+from store.stats.promise import Promise
 from tests.synthetic import add_run, make_logits, reference_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration import CalibrationSplit
+from store.analysis.calibration_request import CalibrationSplit
 from store.errors import UserError
-from store.stats.guarantee import EXCESS_LEVEL, Promise, excess_p_value, just_above
+from store.stats.guarantee import EXCESS_LEVEL, excess_p_value, just_above
+from store.stats.promise import Promise
 
 
 def test_the_figures_of_the_method():

@@ -37,7 +37,7 @@ KINDS = {
     "score's list of files": r"code/[\w-]+\.reads\.json",
     "stored module": r"code/\w+\.module",
     "model's config": r"code/\w+\.hf\.json",
-    "paired AUROCs": r"paired_aurocs\.json",
+    "paired tests": r"paired_tests\.json",
     "list of obsolete files": r"obsolete\.json",
     "mark of a repair": r"rebuilt",
     "lock": r"locks/\w+\.lock",

@@ -1,4 +1,7 @@
-"""The paired AUROCs that a run keeps: they spare a report the samples, and never change it."""
+"""The paired tests that a run keeps: they spare a report the samples, and never change it."""
+
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from store.analysis import comparison
 from store.analysis.paired_scores import kept_path
 from store.analysis.run_results import RunResults
 from store.db.files import Files
+from tests.samples import ENVIRONMENT
 
 _RNG = np.random.default_rng(0)
 ID, NEAR, FAR = (_RNG.normal(shift, 1, 200) for shift in (0, 1, 2))
@@ -86,3 +90,15 @@ def test_nothing_is_kept_of_a_run_without_ood_sets_or_with_too_many_values(
     imported(project, scores(NEAR))
     assert not path.exists()
     assert "tests its lead" in run.report().verdict[1]
+
+
+def test_the_report_command_needs_neither_numpy_nor_other_commands(run, db):
+    unneeded = {"numpy", "pipeline.commands.train"}
+    code = (
+        "import atexit, sys; from pipeline.cli import main; "
+        f"atexit.register(lambda: print({unneeded} & set(sys.modules), file=sys.stderr)); main()"
+    )
+    arguments = [sys.executable, "-c", code, "report", "--db", db]
+    done = subprocess.run(arguments, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    assert "Its lead is real" in done.stdout
+    assert done.stderr == "set()\n"

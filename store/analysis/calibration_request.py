@@ -1,0 +1,48 @@
+"""What a calibration is asked for: its share of `id`, and the command that asks."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from store.analysis.detection_score import DetectionScore
+from store.stats.promise import Promise
+from store.wording import Flags, command, speaking
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class CalibrationSplit(NamedTuple):
+    """How many samples of `id` to calibrate on, and the seed that picks them."""
+
+    samples: int
+    seed: int = 0
+
+    def mask(self, total: int) -> "NDArray[np.bool_]":
+        """True for the picked samples."""
+        import numpy as np
+
+        # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
+        order = np.random.PCG64(self.seed).random_raw(total).argsort(kind="stable")
+        picked = np.zeros(total, np.bool_)
+        picked[order[: self.samples]] = True
+        return picked
+
+
+def calibrate_command(
+    run: str,
+    detection: DetectionScore,
+    promise: Promise | None = None,
+    split: CalibrationSplit | None = None,
+    database: Path | None = None,
+) -> str:
+    """The command that saves a threshold. With `database`, it is the shell's and names that."""
+    options: dict[str, Any] = dict(vars(detection))
+    if promise:
+        options |= vars(promise)
+    if split:
+        options |= {"split": split.samples, "seed": split.seed}
+    if database is None:
+        return command("calibrate", run, **options)
+    with speaking(Flags(database)):
+        return command("calibrate", run, **options)
