@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pipeline.data.batches import in_batches, load_pixels
+from pipeline.data.batches import decoded_ahead, in_batches, load_pixels
 from pipeline.data.preprocess import Preprocess, Sides, parse_sides
-from pipeline.data.source import Source
+from pipeline.data.source import Indices, Source
 from pipeline.models.architectures import Architecture
 from pipeline.progress import Progress
 from pipeline.settings import validated
@@ -80,11 +81,15 @@ def _native_size(data: Source, architecture: Architecture) -> Sides | None:
 def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
     """Each channel's mean and deviation over up to 2,000 evenly spaced images."""
     chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
-    moments = np.zeros((2, 3))
-    for part in in_batches(0, len(chosen), 64):
-        pixels = load_pixels(data, chosen[part], [preprocess])[0] / 255
-        moments += [pixels.mean((1, 2)).sum(0), np.square(pixels).mean((1, 2)).sum(0)]
-    mean, square = moments / len(chosen)
+
+    def moments(part: Indices) -> NDArray[np.float64]:
+        # With a row for each channel, NumPy sums several times as fast.
+        pixels = load_pixels(data, chosen[part], [preprocess])[0]
+        channels = np.ascontiguousarray(pixels.reshape(-1, 3).T) / 255
+        return len(part) * np.array([channels.mean(1), np.square(channels).mean(1)])
+
+    parts = decoded_ahead(moments, in_batches(0, len(chosen), 16), data)
+    mean, square = np.sum(list(parts), 0) / len(chosen)
     std = np.sqrt(np.maximum(square - mean**2, 1e-4))
     return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
 

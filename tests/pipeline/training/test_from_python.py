@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import Project, UserError
+from pipeline.data.prefetching import MANY_IMAGES
 from store.errors import ResultWarning
 from tests.samples import as_input, make_images, tiny_network, write_npz
 
@@ -123,3 +124,12 @@ def test_an_oblong_size_trains_grows_and_scores(train, cli, config, tmp_path, au
     cli("train", "run", "--members", 2)
     cli("score", "run", "--id", write_npz(tmp_path / "test.npz", seed=1), "--no-fit")
     assert config("run")["size"] == [16, 32]
+
+
+def test_the_default_mean_and_std_are_those_of_each_channel(project, config):
+    count = MANY_IMAGES + 5  # enough for worker processes, with a last batch that is not full
+    images = np.random.default_rng(0).integers(0, [60, 150, 256], (count, 8, 8, 3), np.uint8)
+    images[-5:] = 255
+    project.train("run", data=(images, np.arange(count) % 2), config=BRIEF)
+    assert config("run")["mean"] == pytest.approx((images / 255).mean((0, 1, 2)), abs=5e-5)
+    assert config("run")["std"] == pytest.approx((images / 255).std((0, 1, 2)), abs=5e-5)
