@@ -48,6 +48,20 @@ def watch() -> None:
         sys.meta_path.insert(0, _Watcher())
 
 
+def _put_off_collecting() -> None:
+    """Delay the first search for garbage, which would find only modules, past a short command."""
+    import gc
+
+    usual = gc.get_threshold()
+
+    def as_usual(*_: object) -> None:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(as_usual)
+
+    gc.set_threshold(300_000)
+    gc.callbacks.append(as_usual)
+
+
 def main() -> None:
     """The `ood-pipeline` command."""
     import gc
@@ -59,13 +73,11 @@ def main() -> None:
     if advice := shadowing("pipeline") or shadowing("store"):
         sys.stderr.write(f"Error: {advice}\n")
         sys.exit(2)
-    # Most objects are modules, which live as long as the process. Searching them for garbage,
-    # as they are imported and again at the exit, only delays it.
-    gc.set_threshold(50_000)
+    _put_off_collecting()
     from pipeline import cli
 
     try:
         cli.main()
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        gc.freeze()
+        gc.freeze()  # or the exit would search every object for garbage

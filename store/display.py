@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from store.errors import counted
-from store.records import Dataset, ScoreInfo
 from store.wording import SOURCE, option
+
+if TYPE_CHECKING:  # `--help` needs this module, and none of the records
+    from store.records import Dataset, ScoreInfo
 
 NO_FIT_DATA = "They are fitted on the training images."
 """Why a run without fit data has no feature scores."""
@@ -57,7 +59,7 @@ def with_remedy(reason: str) -> str:
     return reason
 
 
-def folded(datasets: Sequence[Dataset]) -> list[Dataset]:
+def folded(datasets: Sequence["Dataset"]) -> list["Dataset"]:
     """Datasets for a list, in which one entry stands for all the corrupted copies of `id`."""
     copies = [each for each in datasets if each.corruption]
     entry = [replace(each, dataset=counted(len(copies), "corrupted set")) for each in copies[:1]]
@@ -69,11 +71,10 @@ def average_name(score: str) -> str:
     return f"avg_{score}"
 
 
-def average_info(of: ScoreInfo) -> ScoreInfo:
+def average_info(of: "ScoreInfo") -> "ScoreInfo":
     """What a member score's average is, with a label such as "Average energy"."""
     label = of.label
     if label[1:].islower() and not label.startswith("Mahalanobis"):
         label = label[0].lower() + label[1:]
-    return ScoreInfo(
-        average_name(of.score), f"Average {label}", of.left_out, "average", of.score, of.version
-    )
+    name = average_name(of.score)
+    return replace(of, score=name, label=f"Average {label}", level="average", member_score=of.score)
