@@ -86,7 +86,7 @@ def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
         # With a row for each channel, NumPy sums several times as fast.
         pixels = load_pixels(data, chosen[part], [preprocess])[0]
         channels = np.ascontiguousarray(pixels.reshape(-1, 3).T) / 255
-        return len(part) * np.array([channels.mean(1), np.square(channels).mean(1)])
+        return np.array([len(part) * each.mean(1) for each in (channels, np.square(channels))])
 
     parts = decoded_ahead(moments, in_batches(0, len(chosen), 16), data)
     mean, square = np.sum(list(parts), 0) / len(chosen)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -149,17 +150,21 @@ def is_quick(runs: Sequence[RunResults], scores: Sequence[str] = ()) -> bool:
 
 
 def keep_paired_tests(store: Store, name: str) -> None:
-    """Do the slow part of a run's own comparison now, so that its reports read no samples."""
+    """Do the slow part of a run's own comparison now, so that its reports read no samples.
+
+    That only saves time, so a folder that cannot be written to is no error.
+    """
     run = RunResults(store, name)
-    try:
-        if is_quick([run]):
-            [pairing], _ = pair_runs([run])
-            candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
-            _paired(pairing, candidates).keep()
-    except UserError:  # it cannot be compared yet, which its report will say
-        delete(kept_path(store.files, name))
-    finally:
-        forget()
+    with suppress(OSError):
+        try:
+            if is_quick([run]):
+                [pairing], _ = pair_runs([run])
+                candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
+                _paired(pairing, candidates).keep()
+        except UserError:  # it cannot be compared yet, which its report will say
+            delete(kept_path(store.files, name))
+        finally:
+            forget()
 
 
 def _candidates(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from store.analysis.pairing import Pairing
-from store.db.checksums import DamagedFileError, read_json, write_json
+from store.db.checksums import DamagedFileError, parsing, read_json, write_json
 from store.db.files import Files, key
 from store.records import ID, Metrics, Series
 
@@ -72,7 +72,7 @@ class PairedScores:
         return paired_tests(*paired_aurocs(on_id, on_ood))
 
     def _kept(self) -> "PairedTests | None":
-        with suppress(DamagedFileError, PermissionError):
+        with suppress(DamagedFileError, OSError), parsing(self._path):
             kept = read_json(self._path)
             if kept["key"] == self._key():
                 tests: PairedTests = kept["tests"]

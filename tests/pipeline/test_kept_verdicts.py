@@ -69,7 +69,9 @@ def test_a_file_of_other_results_is_ignored_even_if_every_metric_is_the_same(pro
     assert run.report().verdict[1].startswith("Its lead may be chance")
 
 
-@pytest.mark.parametrize("spoil", [lambda b: b[:40], lambda b: b.replace(b"0.7", b"0.9"), None])
+@pytest.mark.parametrize(
+    "spoil", [lambda b: b[:40], lambda b: b.replace(b"0.7", b"0.9"), lambda _: b"{}", None]
+)
 def test_a_damaged_file_is_ignored_and_a_report_writes_none(run, path, spoil):
     expected = run.report().verdict
     spoilt = spoil and spoil(path.read_bytes())
@@ -79,6 +81,13 @@ def test_a_damaged_file_is_ignored_and_a_report_writes_none(run, path, spoil):
         path.write_bytes(spoilt)
     assert run.report().verdict == expected
     assert (path.read_bytes() if path.exists() else None) == spoilt
+
+
+def test_results_are_stored_even_if_the_file_cannot_be_written(project, run, path):
+    path.unlink()
+    path.mkdir()  # which, unlike a permission, also stops root
+    project.import_scores("r", ood={"far": scores(FAR, -1)}, higher="ood")
+    assert run.report().verdict[0].endswith("over 2 OOD sets.")
 
 
 def test_nothing_is_kept_of_a_run_without_ood_sets_or_with_too_many_values(
