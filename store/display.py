@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from store.errors import counted
 from store.wording import SOURCE, option
 
-if TYPE_CHECKING:  # `--help` needs this module, and none of the records
+if TYPE_CHECKING:  # the help needs this module, and none of the records
     from store.records import Dataset, ScoreInfo
 
 NO_FIT_DATA = "They are fitted on the training images."
