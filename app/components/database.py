@@ -16,12 +16,13 @@ from store.wording import FILE, command
 
 Version = tuple[int, int, int] | None
 
+_ARGUMENTS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+_ARGUMENTS.add_argument("--db", nargs="?")
+
 
 def path() -> Path:
     """The file named by `-- --db PATH`, else by $OOD_DB, else ood.duckdb."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--db", nargs="?")
-    named = parser.parse_known_args()[0].db or os.environ.get("OOD_DB") or "ood.duckdb"
+    named = _ARGUMENTS.parse_known_args()[0].db or os.environ.get("OOD_DB") or "ood.duckdb"
     return Path(named).expanduser().absolute()
 
 

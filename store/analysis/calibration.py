@@ -216,10 +216,9 @@ def measure_threshold(
     by_class: dict[int, Share] = {}
     of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
     labelled = next((name for name in of_id if run.classes(name) is not None), None)
-    if labelled:
+    if labelled and (labels := run.classes(labelled)) is not None:
         values, limits = judged(labelled)
-        labels = tested(labelled, run.store.labels(run.name, labelled))
-        by_class = flagged_by_class(values, labels, limits)
+        by_class = flagged_by_class(values, tested(labelled, labels), limits)
         by_class.pop(NO_LABEL, None)
         warnings += warn.of_classes(run, threshold, by_class)
         notes[:0] = warn.worst_class(run, labelled, by_class)

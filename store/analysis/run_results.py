@@ -31,6 +31,7 @@ class RunResults:
         """The display name of each score that has values, in display order."""
         self.keys: dict[str, int] = {}
         """Each dataset's key in the store's private tables."""
+        self._classes: dict[str, NDArray[np.int32]] = {}
         self._series: dict[str, set[Series]] = {dataset: set() for dataset in self.datasets}
         self._members: dict[str, set[int | None]] = {score: set() for score in self.labels}
         for dataset, key, score, member in store.rows(
@@ -159,8 +160,10 @@ class RunResults:
 
     def classes(self, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's class, with `NO_LABEL` where unknown; None if no sample has one."""
-        labels = self.store.labels(self.name, dataset)
-        return labels if (labels != NO_LABEL).any() else None
+        if dataset not in self._classes:
+            self._classes[dataset] = self.store.labels(self.name, dataset)
+        labels = self._classes[dataset]
+        return labels.copy() if (labels != NO_LABEL).any() else None
 
     def predictions(self, member: int | None, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's predicted class; None where only scores were imported."""

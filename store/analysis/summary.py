@@ -166,10 +166,9 @@ def summarise(store: Store, run: str) -> Summary:
         }
         if cells:
             rows.append(Row(score, labels[score], single, cells))
+    errors = store.classifications(run)
     accuracy = [
-        row
-        for each in datasets
-        for row in _accuracy(each.dataset, store.classification(run, each.dataset))
+        row for each in datasets for row in _accuracy(each.dataset, errors.get(each.dataset, []))
     ]
     notes = [*_notes(store, record, datasets), *noise_notes(record, metrics)]
     if rows:

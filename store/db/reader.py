@@ -297,11 +297,19 @@ class Store:
         return {(row[0], Series(*row[1:3])): Metrics(*row[3:]) for row in rows}
 
     def classification(self, run: str, dataset: str) -> list[Classification]:
-        rows = self.rows(
-            f"SELECT {_columns(Classification)} FROM _store.classification_data "
-            f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY member NULLS LAST"
-        )
-        return [Classification(*row) for row in rows]
+        self.dataset_id(run, dataset)
+        return self.classifications(run).get(dataset, [])
+
+    def classifications(self, run: str) -> dict[str, list[Classification]]:
+        """By labelled dataset, each member's errors and then the ensemble's."""
+        found: dict[str, list[Classification]] = {}
+        for dataset, *values in self.rows(
+            f"SELECT dataset, {_columns(Classification)} FROM _store.classification_data "
+            "JOIN (SELECT dataset_id, dataset, run_id FROM _store.datasets_data) "
+            f"USING (dataset_id) WHERE run_id = {self.run_id(run)} ORDER BY member NULLS LAST"
+        ):
+            found.setdefault(dataset, []).append(Classification(*values))
+        return found
 
     def skipped(self, run: str, dataset: str) -> list[tuple[str, str]]:
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY rowid"

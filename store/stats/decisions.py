@@ -69,8 +69,8 @@ def flagged_by_class(
     values: Values, classes: Classes, threshold: float | Values
 ) -> dict[int, Share]:
     """How many of each class are flagged, the most flagged first. `NO_LABEL` counts as a class."""
-    found, index, totals = np.unique(classes, return_inverse=True, return_counts=True)
-    hits = np.bincount(index[values >= threshold], minlength=len(found))
+    found, totals = np.unique(classes, return_counts=True)
+    hits = np.bincount(found.searchsorted(classes[values >= threshold]), minlength=len(found))
     shares = zip(found.tolist(), map(Share, hits.tolist(), totals.tolist()), strict=True)
     return dict(sorted(shares, key=lambda item: -item[1].rate))
 
