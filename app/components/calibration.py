@@ -10,13 +10,14 @@ from store.analysis.calibration import Calibration, find_threshold, measure_thre
 from store.analysis.calibration_request import CalibrationSplit, calibrate_command
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import saved_thresholds
+from store.analysis.thresholds import Threshold, saved_thresholds
 from store.errors import UserError
 from store.records import CALIBRATION, ID, Series
 from store.stats.promise import Promise
 from store.wording import command
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
+_SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
 
 
 def show(run: RunResults, series: Series) -> None:
@@ -85,7 +86,9 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
 
 
 def _saved(run: RunResults) -> None:
-    saved = saved_thresholds(run.store, run.name)
+    if run not in _SAVED:
+        _SAVED[run] = saved_thresholds(run.store, run.name)
+    saved = _SAVED[run]
     if not saved:
         st.caption("This run has no saved thresholds yet.")
         return

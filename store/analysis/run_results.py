@@ -32,6 +32,7 @@ class RunResults:
         self.keys: dict[str, int] = {}
         """Each dataset's key in the store's private tables."""
         self._classes: dict[str, NDArray[np.int32]] = {}
+        self._predictions: dict[tuple[str, int | None], NDArray[np.int32]] = {}
         self._series: dict[str, set[Series]] = {dataset: set() for dataset in self.datasets}
         self._members: dict[str, set[int | None]] = {score: set() for score in self.labels}
         for dataset, key, score, member in store.rows(
@@ -167,8 +168,10 @@ class RunResults:
 
     def predictions(self, member: int | None, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's predicted class; None where only scores were imported."""
-        found = self.store.predictions(self.name, dataset, member)
-        return found if len(found) else None
+        if (dataset, member) not in self._predictions:
+            self._predictions[dataset, member] = self.store.predictions(self.name, dataset, member)
+        found = self._predictions[dataset, member]
+        return found.copy() if len(found) else None
 
     def class_name(self, index: int) -> str:
         names = self.record.class_names

@@ -59,7 +59,12 @@ class Plane(NamedTuple):
                 yield name, x[column], x[column + 1], y[row], y[row + 1], value.item()
 
     def grid(self, z: NDArray[Any]) -> Spec:
-        return {"x": self.x.centres, "y": self.y.centres, "z": z.astype(np.float32)}
+        """A trace's cells, by a start and a step: Plotly takes much longer over arrays."""
+        spec: Spec = {"z": z.astype(np.float32)}
+        for name, bins in (("x", self.x), ("y", self.y)):
+            step = (bins.high - bins.low) / bins.count
+            spec |= {f"{name}0": bins.low + step / 2, f"d{name}": step}
+        return spec
 
 
 class ScorePair:

@@ -70,8 +70,8 @@ def per_class_terms(promise: Promise, own: int, sharing: Sequence[str]) -> str:
 
 def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:
     """The correlation of each sample's rank with the next one's, beyond what classes explain."""
-    ordered = np.sort(values)
-    ranks = (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / 2
+    _, place, ties = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - ties / 2)[place]
     groups = np.zeros(len(values), np.int32) if classes is None else classes
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     ranks -= (np.bincount(group, ranks) / sizes)[group]
