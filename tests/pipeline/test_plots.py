@@ -147,7 +147,8 @@ def test_two_scores(stored):
     assert np.average(dots.x, weights=dots.customdata) == pytest.approx(x[SAMPLES:].mean())
     density = trace(stored.plot.joint_density(dataset="far"), "far")
     assert density.z.sum() == pytest.approx(1)
-    assert density.z.sum(0) @ density.x == pytest.approx(x[SAMPLES:].mean(), abs=0.05)
+    centres = density.x0 + density.dx * np.arange(density.z.shape[1])
+    assert density.z.sum(0) @ centres == pytest.approx(x[SAMPLES:].mean(), abs=0.05)
 
 
 def test_ensemble_size_and_gain(stored):
