@@ -272,4 +272,5 @@ def test_the_browser_gets_no_point_for_each_sample(tmp_path):
         traces = [
             t for spec in figures(visit(tmp_path / "large.duckdb", view)) for t in spec["data"]
         ]
-        assert max(len(trace["x"]) for trace in traces) < 1000, view
+        across = [trace["x"] if "x" in trace else trace["z"][0] for trace in traces]
+        assert max(map(len, across)) < 1000, view
