@@ -63,7 +63,7 @@ class Plane(NamedTuple):
         spec: Spec = {"z": z.astype(np.float32)}
         for name, bins in (("x", self.x), ("y", self.y)):
             step = (bins.high - bins.low) / bins.count
-            spec |= {f"{name}0": bins.low + step / 2, f"d{name}": step}
+            spec |= {f"{name}0": float(bins.centres[0]), f"d{name}": step}
         return spec
 
 
