@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 try:
-    from store.errors import ResultWarning, UserError
+    from store.errors import (
+        DataWarning,
+        DetectorWarning,
+        PerformanceWarning,
+        ResultWarning,
+        StoreWarning,
+        TrainingWarning,
+        UserError,
+    )
 except (Exception, SystemExit) as error:  # a user's own store.py may raise anything
     from _ood_pipeline import shadowing
 
@@ -15,7 +23,18 @@ if TYPE_CHECKING:
     from pipeline.api.run import Run
     from pipeline.bundles.detector import Detector
 
-__all__ = ["Detector", "Project", "ResultWarning", "Run", "UserError"]
+__all__ = [
+    "DataWarning",
+    "Detector",
+    "DetectorWarning",
+    "PerformanceWarning",
+    "Project",
+    "ResultWarning",
+    "Run",
+    "StoreWarning",
+    "TrainingWarning",
+    "UserError",
+]
 
 # Imported on first use, since every command imports this package and most need no torch.
 _HOMES = {

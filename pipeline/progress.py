@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from store.errors import ResultWarning
+
 
 class Task:
     """One stretch of work."""
@@ -25,8 +27,8 @@ class Progress:
     def note(self, text: str) -> None:
         """Something that the user will want to know."""
 
-    def warn(self, text: str) -> None:
-        """Something that may make a result mean other than it seems."""
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+        """Something worth knowing about a correct result. A wrong one is an error instead."""
 
     def stage(self, text: str) -> None:
         """The start of one of a long job's main parts."""
@@ -39,8 +41,8 @@ class Outline(Progress):
     def __init__(self, shown: Progress) -> None:
         self._shown = shown
 
-    def warn(self, text: str) -> None:
-        self._shown.warn(text)
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+        self._shown.warn(text, category)
 
     def stage(self, text: str) -> None:
         self._shown.stage(text)

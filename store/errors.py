@@ -9,7 +9,27 @@ class UserError(Exception):
 
 
 class ResultWarning(UserWarning):
-    """Something that may make a result mean other than it seems."""
+    """Base class of this package's warnings: the result is right, and this is worth knowing."""
+
+
+class DataWarning(ResultWarning):
+    """The data limits a result, as when a class has few images or a dataset is missing."""
+
+
+class TrainingWarning(ResultWarning):
+    """The networks are weak, as when training underfits or members are identical."""
+
+
+class DetectorWarning(ResultWarning):
+    """A detector keeps its false-alarm guarantee, but is limited, as when it catches little."""
+
+
+class StoreWarning(ResultWarning):
+    """Something stored, such as a threshold, no longer applies and was dropped or set aside."""
+
+
+class PerformanceWarning(ResultWarning):
+    """The job runs more slowly than it could, as on the CPU beside an unusable GPU."""
 
 
 def visible(text: str) -> str:

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import re
+import shlex
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +46,28 @@ def cli(db, capsys, monkeypatch):
         result = Result(stop.value.code or 0, *capsys.readouterr())
         assert result.code == code, result.err
         return result
+
+    return run
+
+
+@pytest.fixture
+def follow(cli):
+    """Run each `ood-pipeline` command in a message as printed, and return their results.
+
+    A command lies in backticks or ends its line. Keywords fill placeholders, such as SOURCE: a
+    list gives one value to each occurrence.
+    """
+
+    def run(message, code=0, **placeholders):
+        found = re.findall(
+            r"`ood-pipeline ([^`]+)`|(?<![`\w])ood-pipeline ([^`\n]+)$", message, re.M
+        )
+        assert found, f"No command in: {message}"
+        values = {k: list(v) if isinstance(v, list) else [v] * 9 for k, v in placeholders.items()}
+        return [
+            cli(*(values[w].pop(0) if w in values else w for w in shlex.split(a or b)), code=code)
+            for a, b in found
+        ]
 
     return run
 

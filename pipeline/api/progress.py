@@ -104,9 +104,9 @@ class _NotebookBar(_Lines):
 class Quiet(Progress):
     """Python's warnings, and nothing else."""
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
         if _first_rank():
-            warnings.warn(text, ResultWarning, stacklevel=_depth_of_caller())
+            warnings.warn(text, category, stacklevel=_depth_of_caller())
 
 
 def _depth_of_caller() -> int:

@@ -42,7 +42,7 @@ from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
 from store.db.files import Files
 from store.db.reader import Store, find_run
-from store.errors import UserError
+from store.errors import ResultWarning, UserError
 from store.records import CALIBRATION, ID
 from store.stats.decisions import Share
 from store.stats.promise import Promise
@@ -91,10 +91,10 @@ class _Collecting(Progress):
     def note(self, text: str) -> None:
         self._progress.note(text)
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
-            self._progress.warn(text)
+            self._progress.warn(text, category)
 
 
 def run_auto(job: AutoJob, files: Files, world: World, shown: Progress) -> Outcome:

@@ -19,8 +19,8 @@ from store.errors import ResultWarning, UserError
 class _Warnings(Progress):
     """Python's warnings, each time: a later frame in doubt must not pass for want of a repeat."""
 
-    def warn(self, text: str) -> None:
-        warnings.warn_explicit(text, ResultWarning, "Detector", 0)
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+        warnings.warn_explicit(text, category, "Detector", 0)
 
 
 class Detector:

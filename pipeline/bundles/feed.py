@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles.manifest import Manifest
-from pipeline.data.batches import check_inputs, load_pixels
+from pipeline.data.batches import load_pixels
+from pipeline.data.normalisation import check_inputs
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.api.progress import Terminal, say
+from store.errors import ResultWarning
 from store.wording import Flags, speaking
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ __all__ = ["Console", "opened", "say"]
 class Console(Terminal):
     """A terminal on which warnings are plain lines."""
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
         self.note(f"Warning: {text}")
 
 

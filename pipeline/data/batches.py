@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.normalisation import is_normalised_otherwise, looks_raw
+from pipeline.data.normalisation import check_shape
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
-from pipeline.data.preprocess import Preprocess, as_shape
-from pipeline.data.source import Indices, Pixels, Source
-from store.errors import UserError
-from store.wording import option
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.source import Indices, Source
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -46,49 +44,6 @@ def pixel_digest(pixels: NDArray[Any]) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
-def check_inputs(source: Source, preprocesses: Sequence[Preprocess]) -> list[str]:
-    """Refuse float tensors that a network cannot take, and warn of another normalisation."""
-    _check_shape(source, preprocesses)
-    fixed = source.fixed_inputs
-    if fixed is None or not is_normalised_otherwise(fixed, preprocesses):
-        return []
-    span = f"from {fixed.low:.3g} to {fixed.high:.3g}"
-    if looks_raw(fixed, preprocesses):
-        return [
-            f"{_as_they_stand(source)}, but they run {span}, as pixels do before "
-            "the run's normalisation. Normalise them, or give Pillow images or uint8."
-        ]
-    first = preprocesses[0]
-    return [
-        f"{_as_they_stand(source)}, but their values ({span}) are not those of 8-bit pixels under "
-        f"the run's {option('mean', first.mean)} and {option('std', first.std)}. Files, generated "
-        "sets, thumbnails and an exported bundle go by the run's. Normalise them with those, or "
-        "make the run with the mean and std of your transform."
-    ]
-
-
-def _as_they_stand(source: Source) -> str:
-    return f"The float tensors of {source.name} are the network's input as they stand"
-
-
-def _check_shape(source: Source, preprocesses: Sequence[Preprocess]) -> None:
-    fixed, given = source.fixed_inputs, _as_they_stand(source)
-    if fixed is None:
-        return
-    for each in preprocesses:
-        if fixed.shape != each.shape:
-            ours, theirs = ("{}x{}".format(*shape) for shape in (fixed.shape, each.shape))
-            raise UserError(
-                f"{given}, but they are {ours} and the run takes {theirs}. Resize them, give "
-                f"Pillow images or uint8, or make the run with their {option('size')}."
-            )
-        if each.grey and fixed.channels == 3:
-            raise UserError(
-                f"{given}, but they have 3 channels and the run takes 1. Make them grey, or "
-                "give Pillow images or uint8."
-            )
-
-
 def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
     """Decode some samples once, and crop them for each distinct geometry.
 
@@ -118,7 +73,7 @@ def _cropped(
     source: Source, indices: Indices, preprocesses: Sequence[Preprocess], hashed: bool = True
 ) -> Batch:
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
-    _check_shape(source, preprocesses)
+    check_shape(source, preprocesses)
     shapes = {preprocess.shape for preprocess in preprocesses}
     made = {shape: x for shape in shapes if (x := source.inputs(indices, shape)) is not None}
     if made:
@@ -129,7 +84,7 @@ def _cropped(
             return _whole(inputs, inputs[0])
         return _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
     array = source.array(indices)
-    if array is not None and all(_needs_no_crop(array, each) for each in distinct.values()):
+    if array is not None and all(each.keeps(array.shape[1:3]) for each in distinct.values()):
         return _whole([array] * len(preprocesses), array if hashed else None)
 
     crops = {
@@ -146,16 +101,9 @@ def _cropped(
     return Batch([crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes)
 
 
-def _needs_no_crop(array: Pixels, preprocess: Preprocess) -> bool:
-    same = array.shape[1:3] == preprocess.shape == as_shape(preprocess.resize)
-    return same and not preprocess.grey
-
-
 def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:
     """The 8-bit pixels that were normalised to `inputs`, if any: a copy in a file has those."""
-    values = (
-        inputs * np.array(preprocess.std, np.float32) + np.array(preprocess.mean, np.float32)
-    ) * 255
+    values = preprocess.denormalise(inputs)
     pixels = np.rint(values).clip(0, 255)
     return pixels.astype(np.uint8) if np.abs(values - pixels).max() < 0.05 else inputs
 

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from pydantic import (
     BaseModel,
@@ -121,6 +122,14 @@ class Preprocess(BaseModel):
             self.grey,
             self.floor_margins,
         )
+
+    def keeps(self, shape: tuple[int, ...]) -> bool:
+        """Whether `crop` leaves a picture of this height and width as it is."""
+        return shape == self.shape == as_shape(self.resize) and not self.grey
+
+    def denormalise(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The RGB values, from 0 to 255, that give these (..., 3) network inputs."""
+        return (inputs * np.array(self.std, np.float32) + np.array(self.mean, np.float32)) * 255
 
     def crop(self, picture: Image.Image) -> Pixels:
         """(height, width, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pipeline.data.batches import check_inputs
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.in_memory import in_python
+from pipeline.data.normalisation import check_inputs
 from pipeline.data.references import DataRef, InMemory, forgotten_range, was_normalised_otherwise
 from pipeline.data.source import Source
 from pipeline.models.members import member_spec

@@ -18,7 +18,7 @@ def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> li
         if source.fixed_inputs is None:
             levels = (pixels + 1) * 127.5  # generated sets show from −1 to 1
         else:
-            levels = (pixels * np.array(preprocess.std) + np.array(preprocess.mean)) * 255
+            levels = preprocess.denormalise(pixels)
             if preprocess.grey:
                 levels = levels[..., [0, 0, 0]]
         pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)

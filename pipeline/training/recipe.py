@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.data.batches import check_inputs
 from pipeline.data.classes import class_order_warnings
+from pipeline.data.normalisation import check_inputs
 from pipeline.data.references import DataRef
 from pipeline.lineage import member_hashes
 from pipeline.models.architectures import Architecture, find_architecture

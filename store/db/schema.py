@@ -15,7 +15,7 @@ from store.db.instances import Instance
 from store.errors import UserError
 from store.wording import option
 
-FORMAT = 2
+FORMAT = 3
 
 # DuckDB has no class of error for these.
 _SIGNS_OF_DAMAGE = ("Corrupt database file", "Could not read enough bytes")

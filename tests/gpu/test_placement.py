@@ -48,7 +48,7 @@ class Warnings(Progress):
     def __init__(self):
         self.said = []
 
-    def warn(self, text):
+    def warn(self, text, category=None):
         self.said.append(text)
 
 

@@ -16,7 +16,7 @@ class Warnings(Progress):
     def __init__(self):
         self.found = []
 
-    def warn(self, text):
+    def warn(self, text, category=None):
         self.found.append(text)
 
 

@@ -11,8 +11,9 @@ from PIL import Image
 from torch.utils import data
 from torchvision import datasets, transforms
 
-from pipeline.data.batches import check_inputs, load_batch
+from pipeline.data.batches import load_batch
 from pipeline.data.containers import named_datasets
+from pipeline.data.normalisation import check_inputs
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref, stored_groups, stored_range, stored_ref
 from pipeline.data.source_types import SeparateSources

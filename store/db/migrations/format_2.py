@@ -1,16 +1,6 @@
-"""The steps from each older format of the store to the next. A released step never changes."""
+"""The migration from store format 1 to format 2."""
 
-import shutil
-import tempfile
-from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
-
-import duckdb
 from duckdb import DuckDBPyConnection
-
-from store.db import schema
-from store.db.instances import SETTINGS
 
 _VIEWS_OF_FORMAT_1 = (
     "runs", "members", "training", "datasets", "samples", "skipped", "predictions", "scores",
@@ -77,7 +67,8 @@ DROP TABLE found;
 """
 
 
-def _to_format_2(connection: DuckDBPyConnection) -> None:
+def upgrade(connection: DuckDBPyConnection) -> None:
+    """Add the tables and columns of format 2, and fill those that follow from the scores."""
     from store.db.selective import fill_selective  # only an older store pays for NumPy
 
     for view in _VIEWS_OF_FORMAT_1:
@@ -87,32 +78,3 @@ def _to_format_2(connection: DuckDBPyConnection) -> None:
     connection.execute(_TABLES_OF_FORMAT_2)
     connection.execute(_SCORE_INFO_OF_FORMAT_2)
     fill_selective(connection)
-
-
-MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {1: _to_format_2}
-"""For each older format, the step to the next one. It drops the views that its format had."""
-
-
-def migrate(connection: DuckDBPyConnection) -> None:
-    """Bring a writable copy of a store to the current format."""
-    [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
-    if version == schema.FORMAT:
-        return
-    for step in range(version, schema.FORMAT):
-        MIGRATIONS[step](connection)
-    schema.create_views(connection)
-    connection.execute(f"UPDATE _store.meta SET format = {schema.FORMAT}")
-
-
-def migrated_copy(database: Path, version: object) -> Path:
-    """An older store in the current format. One copy serves while the file has that `version`."""
-    return Path(_copy(database, version).name, "migrated.duckdb")
-
-
-@lru_cache(maxsize=2)
-def _copy(database: Path, version: object) -> tempfile.TemporaryDirectory[str]:
-    folder = tempfile.TemporaryDirectory()
-    copy = shutil.copyfile(database, Path(folder.name, "migrated.duckdb"))
-    with duckdb.connect(copy, config=SETTINGS) as connection:
-        migrate(connection)
-    return folder

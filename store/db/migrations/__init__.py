@@ -1,0 +1,45 @@
+"""The steps from each older format of the store to the next. A released step never changes."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from store.db import schema
+from store.db.instances import SETTINGS
+from store.db.migrations import format_2, format_3
+
+MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {
+    1: format_2.upgrade,
+    2: format_3.upgrade,
+}
+"""For each older format, the step to the next one. It drops the views that its format had."""
+
+
+def migrate(connection: DuckDBPyConnection) -> None:
+    """Bring a writable copy of a store to the current format."""
+    [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
+    if version == schema.FORMAT:
+        return
+    for step in range(version, schema.FORMAT):
+        MIGRATIONS[step](connection)
+    schema.create_views(connection)
+    connection.execute(f"UPDATE _store.meta SET format = {schema.FORMAT}")
+
+
+def migrated_copy(database: Path, version: object) -> Path:
+    """An older store in the current format. One copy serves while the file has that `version`."""
+    return Path(_copy(database, version).name, "migrated.duckdb")
+
+
+@lru_cache(maxsize=2)
+def _copy(database: Path, version: object) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    copy = shutil.copyfile(database, Path(folder.name, "migrated.duckdb"))
+    with duckdb.connect(copy, config=SETTINGS) as connection:
+        migrate(connection)
+    return folder
