@@ -31,8 +31,9 @@ class Catalog(ABC):
     skipped: tuple[tuple[str, str], ...] = ()
     """Unreadable files whose samples could not even be counted, with the reasons."""
 
+    notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    """Complete once `check` has run."""
+    """Both are complete once `check` has run."""
 
     label_warnings: tuple[str, ...] = ()
     """Why labels that seem to be there were not read."""
@@ -70,6 +71,12 @@ class Catalog(ABC):
         if self.group_keys is not None:
             return numbered_groups([self.group_keys[index] for index in indices.tolist()])
         return groups_of_names([self.name_of(index) for index in indices.tolist()], together)
+
+    def group_names(self, indices: Indices) -> list[str] | None:
+        if self.group_keys is None:
+            return None
+        keys = (self.group_keys[index] for index in indices.tolist())
+        return ["" if key is None else printable(str(key)) for key in keys]
 
     @abstractmethod
     def pictures(self, indices: Indices) -> Iterator[Image]: ...

@@ -139,6 +139,8 @@ class _Selection(Source):
     ) -> None:
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
+        self.independent = together == NONE
+        self.notes = tuple(map(printable, catalog.notes))
         self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
         self.hides_originals = catalog.hides_originals
@@ -163,6 +165,10 @@ class _Selection(Source):
     @property
     def groups(self) -> Groups | None:
         return self._catalog.groups(self._chosen, self._together)
+
+    @property
+    def group_names(self) -> list[str] | None:
+        return None if self.independent else self._catalog.group_names(self._chosen)
 
     @property
     def metadata(self) -> Metadata:

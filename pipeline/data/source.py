@@ -1,7 +1,7 @@
 """What every source of images offers, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,8 +61,14 @@ class Source(ABC):
     skipped: tuple[tuple[str, str], ...] = ()
     """The origin and the reason of each unreadable image that was left out."""
 
+    notes: tuple[str, ...] = ()
+    """One line for each thing that was left out or chosen. Jobs pass each to `Progress.note`."""
+
     warnings: tuple[str, ...] = ()
-    """What was guessed or left out in reading. Jobs pass each to `Progress.warn`."""
+    """What limits the data. Jobs pass each to `Progress.warn`, as a `DataWarning`."""
+
+    independent = False
+    """Whether the user stated, with `::together=none`, that no samples are related."""
 
     range_inferred = False
     """Whether it has values of over 8 bits, and no pixel range was stated for them."""
@@ -91,6 +97,14 @@ class Source(ABC):
     @property
     def groups(self) -> NDArray[np.int64] | None:
         """A number for each sample, shared by dependent ones such as a video's frames."""
+        return None
+
+    @property
+    def group_names(self) -> Sequence[str] | None:
+        """Each sample's group key ('' for none), which can be compared between sources.
+
+        It is the value of a group column such as `patient_id`, or a digest of the sample's video.
+        """
         return None
 
     @property

@@ -67,6 +67,11 @@ class VideoFrames(Catalog):
     def origin(self, index: int) -> str:
         return f"{self._paths[self.videos[index]]}[{self._numbers[index]}]"
 
+    def group_names(self, indices: Indices) -> list[str]:
+        # Not the path: train/1.mp4 and test/1.mp4 are both "1.mp4" within their own sources.
+        names = {video: f"video {each.digest.hex()[:12]}" for video, each in self._surveys.items()}
+        return [names[video] for video in self.videos[indices].tolist()]
+
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
         self._chosen = indices  # the survey has decoded them all already
         return {}
