@@ -23,7 +23,7 @@ def card(manifest: Manifest) -> str:
         *_guarantee(manifest),
         "## Measured rates",
         _rates(manifest),
-        *(f"Warning: {markdown_text(warning)}" for warning in manifest.warnings),
+        *_limits(manifest),
         "## Use",
         f"```sh\n{Flags().command('detect', ['THIS_FOLDER', 'IMAGES'], {})}\n```",
         '```python\nfrom pipeline import Detector\n\nDetector("THIS_FOLDER").detect("IMAGES")\n```',
@@ -52,7 +52,7 @@ def _guarantee(manifest: Manifest) -> list[str]:
     )
     blocks = [f"It gives {promise}. The threshold {grounds}"]
     if given.per_class:
-        classes = list(zip(manifest.classes, manifest.limits, given.per_class, strict=True))
+        classes = list(zip(manifest.classes, manifest.thresholds, given.per_class, strict=True))
         sharing = [name for name, _, each in classes if each.rank is None]
         rows = [
             f"| {markdown_text(name)} | {limit!r} | {each.rank or 'overall'} | {each.samples:,} |"
@@ -77,6 +77,11 @@ def _guarantee(manifest: Manifest) -> list[str]:
             ", so it was raised to keep rounding from flagging them all."
         )
     return blocks
+
+
+def _limits(manifest: Manifest) -> list[str]:
+    items = "\n".join(f"- {markdown_text(each)}" for each in manifest.warnings)
+    return ["## Limits", items] if items else []
 
 
 def _rebuilding(manifest: Manifest) -> str:

@@ -68,6 +68,11 @@ class Detector:
         limits = self._bundle.manifest.class_thresholds
         return dict(zip(self.classes, limits, strict=True)) if limits else None
 
+    @property
+    def warnings(self) -> list[str]:
+        """What limits the detector. Loading the bundle issues each as a `DetectorWarning`."""
+        return list(self._bundle.manifest.warnings)
+
     def detect(self, images: Any, *, layout: str | None = None) -> Detections:
         """Classify images, and flag those that are out of distribution.
 

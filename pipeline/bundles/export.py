@@ -13,7 +13,6 @@ from pipeline.bundles import manifest as names
 from pipeline.bundles.archive import give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
-from pipeline.bundles.edits import AsExported
 from pipeline.bundles.engines import tuned
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle, on_onnx
@@ -53,7 +52,7 @@ from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import Threshold, saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import DetectorWarning, UserError, listed
 from store.records import ID, now
 from store.wording import SOURCE, command, option
 
@@ -70,6 +69,8 @@ class ExportJob:
     onnx: bool | None = None
     """None writes it where the extra is installed and the detector has such a form."""
     overwrite: bool = False
+    limits: Sequence[str] = ()
+    """What limits the detector, beyond what the stored results show. The caller has shown these."""
 
 
 def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
@@ -93,6 +94,11 @@ def _check_run(run: RunResults, onnx: bool) -> None:
         raise UserError(
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
+        )
+    if causes := normalisation_warnings(run):
+        raise UserError(
+            f"{causes[0]} Score those datasets again with {option('overwrite', True)}, as Pillow "
+            "images or normalised with the run's mean and std. Then calibrate again."
         )
     if onnx and run.record.scoring.get("precision") == "bfloat16":
         raise UserError(
@@ -153,7 +159,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         precision=precision,
         guarantee=_guarantee(saved),
         rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
-        warnings=[*measured.warnings, *normalisation_warnings(run)],
+        warnings=list(dict.fromkeys([*job.limits, *measured.warnings])),
         checks=[],
         versions=versions(),
         files={},
@@ -164,7 +170,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         save_program(exported, folder / names.PROGRAM)
         # The files are checked as their users will get them: read back from the disk.
         loaded = tuned(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
-        checks = [reference.check(names.PROGRAM, loaded, manifest.limits)]
+        checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
         if _wants_onnx(job, precision):
             try:
                 session = save_onnx(exported, networks.examples(), folder / names.ONNX)
@@ -172,8 +178,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
             except NoOnnxFormError as error:
                 (folder / names.ONNX).unlink(missing_ok=True)
                 _without_onnx(job, error, progress)
-        run_folder, facts = run.store.files.run_folder(run.name), AsExported.of(manifest)
-        rebuild = keep_parts(folder, run_folder, networks, score, loaded, facts, reference.spread)
+        run_folder, spread = run.store.files.run_folder(run.name), reference.spread
+        rebuild = keep_parts(folder, run_folder, networks, score, loaded, manifest, spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
@@ -182,7 +188,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
             if path.is_file()
         }
         manifest = manifest.model_copy(
-            update={"checks": checks, "files": files} | _rebuild_fields(rebuild, manifest)
+            update={"checks": checks, "files": files} | _rebuild_fields(rebuild, progress)
         )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
@@ -200,7 +206,7 @@ def _wants_onnx(job: ExportJob, precision: str) -> bool:
 
 def _checked_onnx(session: Runnable, reference: Reference, manifest: Manifest) -> ExportCheck:
     try:
-        return reference.check(names.ONNX, session, manifest.limits)
+        return reference.check(names.ONNX, session, manifest.thresholds)
     except UserError as error:
         raise NoOnnxFormError(f"onnxruntime does not repeat {names.PROGRAM}'s results.") from error
 
@@ -214,15 +220,15 @@ def _without_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) ->
     progress.note(f"{problem} It runs on torch, which is slower on single images.")
 
 
-def _rebuild_fields(rebuild: Rebuild, manifest: Manifest) -> dict[str, Any]:
+def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:
     """What the manifest says of rebuilding."""
     if rebuild.parts:
         return {"rebuildable": True, "code": rebuild.parts.runs}
-    warning = (
-        f"This bundle may need torch {manifest.versions.get('torch')}, since it cannot be rebuilt "
-        f"where another version will not load it: {rebuild.obstacle}."
+    progress.note(
+        f"This bundle may need torch {torch.__version__}, since it cannot be rebuilt where another "
+        f"version will not load it: {rebuild.obstacle}."
     )
-    return {"warnings": [*manifest.warnings, warning]}
+    return {}
 
 
 def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshold) -> Threshold:
@@ -269,7 +275,8 @@ def _rate(rate: Rate) -> MeasuredRate:
 
 def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progress) -> None:
     for warning in manifest.warnings:
-        progress.warn(warning)
+        if warning not in job.limits:
+            progress.warn(warning, DetectorWarning)
     if manifest.threshold != manifest.guarantee.threshold:
         progress.note(
             f"Several calibration scores tie at the threshold, so the bundle flags from "
@@ -282,7 +289,7 @@ def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progres
             "Files and Pillow images get the run's preprocessing, which must match theirs."
         )
     elif manifest.checks[0].against != "images":
-        progress.warn(
+        progress.note(
             f"The images of {dataset!r} are gone or changed, so the bundle was checked without "
             "them."
         )

@@ -63,7 +63,7 @@ class Verdicts:
         self._strangest: list[tuple[tuple[bool, float, int, int], Verdict]] = []
 
     def __iter__(self) -> Iterator[Verdict]:
-        classes, limits = self._manifest.classes, self._manifest.limits
+        classes, limits = self._manifest.classes, self._manifest.thresholds
         for parts, columns in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
             for (at, index), prediction, score, *more in zip(samples, *columns, strict=True):

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.bundles import old_formats
 from pipeline.bundles.archive import give_confidence, load_program, refuse_pickles
-from pipeline.bundles.edits import AsExported, check_edits
 from pipeline.bundles.engines import on_onnxruntime, tuned
 from pipeline.bundles.manifest import (
     CALIBRATION_SCORES,
@@ -21,6 +21,7 @@ from pipeline.bundles.manifest import (
     TENSORS,
     Manifest,
     intact,
+    raw_manifest,
     read_manifest,
 )
 from pipeline.bundles.program import first_line
@@ -29,7 +30,7 @@ from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf
 from pipeline.models.engines.check import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
-from store.errors import UserError, listed
+from store.errors import DetectorWarning, PerformanceWarning, UserError, listed
 
 _REMEDY = "Install that version of torch, or export again."
 
@@ -77,7 +78,9 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
     path, rebuild = intact(folder, manifest, PROGRAM), None
     if manifest.format > 1 or REBUILD in manifest.files:
         rebuild = Rebuild.read(folder, manifest)
-        _tell_of_edits(folder, manifest, rebuild.exported, progress)
+        _check_edits(folder, manifest, rebuild.exported, progress)
+    for limit in manifest.warnings:
+        progress.warn(limit, DetectorWarning)
     parts, written_by = rebuild.parts if rebuild else None, manifest.versions.get("torch")
     if manifest.precision == "bfloat16":
         warn_of_slow_bfloat16(device, progress)
@@ -87,7 +90,7 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
             return quick
         program = load_program(path, device)
         if rebuild is None:
-            _tell_of_edits(folder, manifest, AsExported.of_format_1(folder, program), progress)
+            _check_edits(folder, manifest, old_formats.exported_in_format_1(program), progress)
         fast = tuned(program, manifest, device)
         give_confidence(fast)
         bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
@@ -131,11 +134,14 @@ def _from_onnx(
     return bundle
 
 
-def _tell_of_edits(
-    folder: Path, manifest: Manifest, exported: AsExported, progress: Progress
+def _check_edits(
+    folder: Path, manifest: Manifest, exported: old_formats.Json, progress: Progress
 ) -> None:
-    for warning in check_edits(folder, manifest, exported):
-        progress.warn(warning)
+    if manifest.format > 2:
+        manifest.refuse_edits(exported, folder)
+        return
+    for warning in old_formats.edit_warnings(raw_manifest(folder) or {}, manifest.shapes, exported):
+        progress.warn(warning, DetectorWarning)
 
 
 def _rebuilt(
@@ -157,6 +163,7 @@ def _rebuilt(
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error
     ran = f" That ran the bundle's own code: {listed(parts.runs)}." if parts.runs else ""
     progress.warn(
-        f"{failure} It was rebuilt from its weights, and repeats the results that it kept.{ran}"
+        f"{failure} It was rebuilt from its weights, and repeats the results that it kept.{ran}",
+        PerformanceWarning,
     )
     return bundle

@@ -1,18 +1,20 @@
 """`bundle.json`: all that a bundle says of itself."""
 
 import hashlib
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from pipeline.bundles.old_formats import upgraded_manifest
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.tables.text import read_json
-from store.errors import UserError
+from store.errors import UserError, listed
 
-FORMAT = 2
+FORMAT = 3
 KIND = "ood-pipeline bundle"
 MANIFEST, CARD, PROGRAM, ONNX = "bundle.json", "README.md", "detector.pt2", "detector.onnx"
 REBUILD, TENSORS = "rebuild.json", "rebuild.safetensors"
@@ -22,6 +24,13 @@ REMEDY = "Copy the bundle again, or export it again."
 
 Chance = Annotated[float, Field(gt=0, lt=1)]
 Precision = Literal["float32", "bfloat16"]
+Shape = tuple[int, int, int]
+
+_FIXED = (
+    "threshold", "class_thresholds", "inputs", "pixel_range", "score", "members", "precision",
+    "guarantee",
+)  # fmt: skip
+"""The fields that the programs hold, or that the guarantee rests on. They cannot be edited."""
 
 
 def _pixel_range(text: str) -> str:
@@ -109,6 +118,7 @@ class Manifest(Record):
     guarantee: Guarantee
     rates: list[MeasuredRate]
     warnings: list[str]
+    """What limits the detector. It is shown whenever the bundle is loaded."""
     checks: list[ExportCheck]
     versions: dict[str, str]
     rebuildable: bool = False
@@ -119,9 +129,31 @@ class Manifest(Record):
     """The SHA-256 of each file but this one and the card."""
 
     @property
-    def limits(self) -> list[float]:
+    def thresholds(self) -> list[float]:
         """For each predicted class, the score from which an image is flagged."""
         return self.class_thresholds or [self.threshold] * len(self.classes)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """For each of the program's inputs, the channels, height and width of one image."""
+        return [(1 if each.grey else 3, *each.shape) for each in self.inputs]
+
+    def as_exported(self) -> dict[str, Any]:
+        """The fields that `refuse_edits` compares with, to be kept in a checksummed file."""
+        return self.model_dump(mode="json", include={*_FIXED, "classes"})
+
+    def refuse_edits(self, exported: Mapping[str, Any], folder: Path) -> None:
+        """Only the class names may differ from those that were exported."""
+        original = self.model_validate(self.model_dump(mode="json") | dict(exported))
+        edited = [repr(name) for name in _FIXED if getattr(self, name) != getattr(original, name)]
+        if len(self.classes) != len(original.classes):
+            edited.append("the number of 'classes'")
+        if edited:
+            raise UserError(
+                f"{folder / MANIFEST} was edited at {listed(edited)}, which the bundle's programs "
+                f"and its guarantee would not follow. Restore the values under 'exported' in "
+                f"{REBUILD}. For other settings, calibrate and export again."
+            )
 
 
 def file_digest(path: Path) -> str:
@@ -160,7 +192,9 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} is not a bundle: the 'kind' in its {MANIFEST} is not {KIND!r}. Give the "
             "folder that an export wrote."
         )
-    if isinstance(found.get("format"), int) and found["format"] > FORMAT:
+    if found.get("format") in (1, 2):
+        found = upgraded_manifest(found)
+    elif isinstance(found.get("format"), int) and found["format"] > FORMAT:
         raise UserError(
             f"The bundle {folder} has format {found['format']}, and this release reads up to "
             f"{FORMAT}. Upgrade ood-pipeline."

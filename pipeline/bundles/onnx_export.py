@@ -11,6 +11,7 @@ from pipeline.models.engines.check import RewriteCheck, Runnable
 from pipeline.models.engines.exported import exported, simplified
 from pipeline.models.engines.onnx import Session, has_onnx, to_onnx
 from store.errors import UserError
+from store.extras import install_line
 
 OUTPUTS = ("prediction", "score", "ood")
 
@@ -22,7 +23,7 @@ class NoOnnxFormError(Exception):
 def require_onnx() -> None:
     """Refuse before any work if the extra is missing."""
     if not has_onnx():
-        raise UserError("ONNX needs three packages: pip install onnx onnxruntime onnxscript")
+        raise UserError(f"ONNX needs three packages: run `{install_line('onnx')}`.")
 
 
 def input_names(count: int) -> list[str]:

@@ -16,7 +16,6 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pipeline.bundles.checks import relative_difference, within_rounding
-from pipeline.bundles.edits import AsExported, Shape
 from pipeline.bundles.manifest import (
     PROGRAM,
     REBUILD,
@@ -25,6 +24,7 @@ from pipeline.bundles.manifest import (
     Manifest,
     Precision,
     Record,
+    Shape,
     intact,
 )
 from pipeline.bundles.program import Backbone, Networks, first_line
@@ -50,14 +50,14 @@ class Probe(Record):
     precision: Precision = "float32"
 
     @classmethod
-    def of(cls, program: Runnable, exported: AsExported, spread: float) -> Self:
-        predictions, scores, *_ = program(*map(_patterns, exported.shapes))
+    def of(cls, program: Runnable, manifest: Manifest, spread: float) -> Self:
+        predictions, scores, *_ = program(*map(_patterns, manifest.shapes))
         return cls(
-            shapes=exported.shapes,
+            shapes=manifest.shapes,
             predictions=predictions.tolist(),
             scores=scores.tolist(),
             spread=spread,
-            precision=exported.precision,
+            precision=manifest.precision,
         )
 
     def check(self, program: Runnable) -> None:
@@ -108,7 +108,8 @@ class Parts(Record):
 class Rebuild(Record):
     """`rebuild.json`."""
 
-    exported: AsExported
+    exported: dict[str, Any]
+    """The manifest's fixed fields, by which an edit is noticed."""
     parts: Parts | None = None
     obstacle: str | None = None
     """Why there are no parts."""
@@ -133,10 +134,11 @@ def keep_parts(
     networks: Networks,
     score: DetectionScorer,
     program: Runnable,
-    exported: AsExported,
+    manifest: Manifest,
     spread: float,
 ) -> Rebuild:
     """Write the parts beside the program, if the detector that they give agrees with it."""
+    exported = manifest.as_exported()
     description, tensors = score.saved()
     specs = [each.network.spec for each in networks.backbones]
     custom = Path(description["custom"]["function"]) if description["custom"] else None
@@ -171,7 +173,7 @@ def keep_parts(
             score=description,
             in_program=in_program,
             code=sorted(path.as_posix() for path in code),
-            probe=Probe.of(program, exported, spread),
+            probe=Probe.of(program, manifest, spread),
         )
         # Through JSON, as a rebuild will get them.
         written = Parts.model_validate_json(parts.model_dump_json())

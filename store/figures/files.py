@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 from store.errors import UserError
+from store.extras import install_line
 from store.figures.canvas import WIDTH, Chart
 
 
@@ -18,7 +19,7 @@ def drawn(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
     if not wanted:
         return []
     if find_spec("kaleido") is None:
-        raise CannotDrawError("Figures as files need Kaleido: pip install 'kaleido>=1.1'.")
+        raise CannotDrawError(f"Figures as files need Kaleido: run `{install_line('figures')}`.")
     from kaleido.errors import ChromeNotFoundError
 
     # On a thread of its own, since a notebook's is running an event loop already.

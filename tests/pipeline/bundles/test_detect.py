@@ -103,7 +103,7 @@ def test_a_damaged_or_newer_bundle_is_refused(cli, bundle, tmp_path):
         return cli("detect", folder, "gaussian::count=1", code=2).err
 
     assert "not a bundle" in cli("detect", tmp_path, "gaussian", code=2).err
-    assert "Upgrade" in refusal(format=3, inputs="anything")
+    assert "Upgrade" in refusal(format=4, inputs="anything")
     assert "damaged, at 'inputs'" in refusal(inputs=[])
     with zipfile.ZipFile(program, "a") as archive:
         archive.writestr("archive/data/weights/model.pt", b"stands for a pickle")

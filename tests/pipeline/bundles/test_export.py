@@ -70,7 +70,7 @@ def test_the_program_runs_without_this_project_and_in_onnxruntime(bundle, stored
 def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_store):
     manifest, card = manifest_of(bundle), (bundle / "README.md").read_text()
     [(threshold,)] = query("SELECT threshold FROM thresholds", path=small_store)
-    assert (manifest["format"], manifest["threshold"]) == (2, threshold)
+    assert (manifest["format"], manifest["threshold"]) == (3, threshold)
     assert manifest["classes"] == ["a", "b", "c"]
     assert [each["against"] for each in manifest["checks"]] == ["images", "images"]
     for said in ("at most 5% false alarms with 95% confidence", "independent draws", "| static |"):

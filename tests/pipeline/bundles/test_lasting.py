@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import Detector, ResultWarning, UserError
+from pipeline import Detector, DetectorWarning, ResultWarning, UserError
 from pipeline.bundles.folder import whole_folder
 from pipeline.bundles.manifest import read_manifest
 from tests import samples
@@ -39,35 +39,76 @@ def edit(folder, **changes):
 
 
 @pytest.fixture(params=[1, 2], ids=["format 1", "format 2"])
-def either(request, bundle, tmp_path):
-    """A copy of a bundle, whose program is loaded once for all the edits of a test."""
-    if request.param == 2:
-        return shutil.copytree(bundle, tmp_path / "bundle")
-    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
+def old(request, tmp_path):
+    with tarfile.open(FOLDER / f"format-{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path / "bundle"
 
 
-def test_an_edit_takes_effect_or_is_refused_with_its_cause(either):
-    manifest = json.loads((either / "bundle.json").read_text())
-    before, [steps] = Detector(either).detect(NEW_IMAGES), manifest["inputs"]
+def test_an_edit_of_an_old_bundle_takes_effect_or_is_refused_with_its_cause(old):
+    manifest = json.loads((old / "bundle.json").read_text())
+    before, [steps] = Detector(old).detect(NEW_IMAGES), manifest["inputs"]
     middle, names = float(np.median(before.score)), [f"{each}!" for each in manifest["classes"]]
-    edit(either, threshold=middle, classes=names)
+    edit(old, threshold=middle, classes=names)
     with pytest.warns(ResultWarning, match="threshold .* was edited"):
-        after = Detector(either).detect(NEW_IMAGES)
+        after = Detector(old).detect(NEW_IMAGES)
     assert after.ood.tolist() == (before.score >= middle).tolist() != before.ood.tolist()
     assert after.class_name == [f"{each}!" for each in before.class_name]
     for changes, cause in [
         ({"classes": names[1:]}, "the networks predict"),
         ({"inputs": [steps | {"size": 4}]}, r"\(3, 4, 4\), and the program takes"),
         ({"inputs": [steps | {"std": [0, 0, 0]}]}, "inputs.0.std.0.*greater than 0"),
-        ({"score": "avg_energy"}, "computes 'avg_knn'"),
-        ({"members": manifest["members"][:-1]}, "'members' differs"),
         ({"guarantee": manifest["guarantee"] | {"false_alarm": 0.001}}, "not what rank"),
     ]:
-        edit(either, **manifest | changes)
+        edit(old, **manifest | changes)
         with pytest.raises(UserError, match=cause):
-            Detector(either)
+            Detector(old)
+
+
+def test_an_old_bundle_says_that_its_guarantee_is_void(cli, old):
+    before = cli("detect", old, NEW_IMAGES, "--format", "csv")
+    assert "Warning" not in before.err
+    void = "The float tensors of 'calibration' did not fit the run's mean and std."
+    edit(old, warnings=[void, "This bundle may need torch 2.14.1, since it cannot be rebuilt."])
+    after = cli("detect", old, NEW_IMAGES, "--format", "csv")
+    assert after.out == before.out
+    assert f"guarantee of this bundle is void. {void}" in after.err
+    assert "need torch" not in after.err
+
+
+@pytest.mark.filterwarnings("ignore::pipeline.DetectorWarning")
+def test_only_the_class_names_of_a_bundle_can_be_edited(bundle, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "bundle")
+    manifest = json.loads((folder / "bundle.json").read_text())
+    for name, value in {
+        "threshold": manifest["threshold"] * 1.01,
+        "class_thresholds": [0.1, 0.2, 0.3],
+        "inputs": [manifest["inputs"][0] | {"mean": [0, 0, 0]}],
+        "pixel_range": "0-1023",
+        "score": "avg_energy",
+        "members": manifest["members"][:1],
+        "guarantee": manifest["guarantee"] | {"confidence": 0.99},
+        "classes": ["a", "b"],
+    }.items():
+        edit(folder, **manifest | {name: value})
+        with pytest.raises(UserError, match=f"was edited at .*'{name}'"):
+            Detector(folder)
+    edit(folder, **json.loads((folder / "rebuild.json").read_text())["exported"])
+    edit(folder, classes=list("xyz"))
+    assert set(Detector(folder).detect(NEW_IMAGES).class_name) <= set("xyz")
+
+
+def test_what_limits_a_detector_is_shown_wherever_it_is_used(cli, own_store, tmp_path):
+    np.save(tmp_path / "alike.npy", samples.make_images(40, seed=8)[0])
+    cli("score", RUN, "--ood", tmp_path / "alike.npy")
+    cli("calibrate", RUN, "--score", "energy", "--member", 1)
+    cli("export", RUN, tmp_path / "b", "--score", "energy", "--member", 1, "--no-onnx")
+    assert "% of alike" in cli("detect", tmp_path / "b", "gaussian::count=1").err
+    assert "% of alike" in (tmp_path / "b/README.md").read_text().partition("## Limits")[2]
+    with pytest.warns(DetectorWarning) as shown:
+        kept = Detector(tmp_path / "b").warnings
+    assert [str(each.message) for each in shown] == kept
+    assert any("% of alike" in each for each in kept)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

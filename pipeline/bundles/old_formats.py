@@ -1,0 +1,102 @@
+"""Reading bundles of formats 1 and 2, which give the verdicts that they always gave.
+
+Only the loader calls this module. The rest of the package sees today's `Manifest`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from store.errors import UserError, listed
+from store.stats.promise import Promise
+
+Json = Mapping[str, Any]
+
+_SIGNS_OF_A_VOID_GUARANTEE = (
+    "did not fit the run's mean and std",
+    "training image",
+    "the guarantee does not hold",
+    "the same for all images",
+    "more than the guarantee explains",
+)
+"""Those releases warned, in these words, where today's refuses to calibrate or export."""
+
+
+def _void(cause: str) -> str:
+    return (
+        f"The false-alarm guarantee of this bundle is void. {cause} For a guarantee, calibrate "
+        "and export it again."
+    )
+
+
+def upgraded_manifest(found: Json) -> dict[str, Any]:
+    """An old `bundle.json` with the fields of today's. It keeps its `format` number."""
+    upgraded = dict(found)
+    if isinstance(warnings := found.get("warnings"), list):
+        upgraded["warnings"] = [
+            _void(text) if any(sign in text for sign in _SIGNS_OF_A_VOID_GUARANTEE) else text
+            for text in map(str, warnings)
+            if not text.startswith("This bundle may need torch")
+        ]
+    return upgraded
+
+
+def exported_in_format_1(program: torch.fx.GraphModule) -> Json:
+    """What format 2 records under `exported`, as far as the program's graph shows it."""
+    # The prediction is the first output: the argmax over the classes.
+    prediction = program.graph.output_node().all_input_nodes[0]
+    inputs = program.graph.find_nodes(op="placeholder")
+    return {
+        "threshold": float(program.get_buffer("threshold")),
+        "classes": prediction.all_input_nodes[0].meta["val"].shape[-1],
+        "shapes": [each.meta["val"].shape[1:] for each in inputs],
+    }
+
+
+def edit_warnings(found: Json, shapes: Sequence[Sequence[int]], exported: Json) -> list[str]:
+    """Warnings for the edits that these formats allow: of thresholds and of preprocessing.
+
+    `found` is the `bundle.json`, whose inputs have these `shapes`. Other edits are refused.
+    """
+    if cause := next(_impossible_edits(found, shapes, exported), None):
+        raise UserError(
+            f"This bundle's bundle.json was edited in a way that cannot take effect: {cause}. "
+            "Undo the edit, or calibrate and export again."
+        )
+    warnings = []
+    if any(found.get(name) != exported.get(name) for name in ("threshold", "class_thresholds")):
+        warnings.append(
+            "The threshold in bundle.json was edited, and is used as it stands. A lower one voids "
+            "the guarantee. The .pt2 and ONNX files, run on their own, keep the exported one."
+        )
+    if any(found.get(n) != exported[n] for n in ("inputs", "pixel_range") if n in exported):
+        warnings.append(_void("The preprocessing in bundle.json was edited."))
+    return warnings
+
+
+def _impossible_edits(
+    found: Json, shapes: Sequence[Sequence[int]], exported: Json
+) -> Iterator[str]:
+    count, guarantee = len(found["classes"]), found["guarantee"]
+    per_class, thresholds = guarantee.get("per_class"), found.get("class_thresholds")
+    if count != exported["classes"]:
+        yield f"'classes' has {count} names, and the networks predict {exported['classes']} classes"
+    if any(len(each) != count for each in (per_class, thresholds) if each is not None):
+        yield f"the thresholds per class are not {count}"
+    if list(shapes) != (taken := list(map(tuple, exported["shapes"]))):
+        yield f"'inputs' gives images of {listed(shapes)}, and the program takes {listed(taken)}"
+    now = {"precision": "float32", **found, "members": [m["member"] for m in found["members"]]}
+    for name in ("score", "precision", "members"):
+        if exported.get(name, now[name]) != now[name]:
+            yield f"{name!r} differs from that of the program, {exported[name]!r}"
+    is_edited = found["threshold"] != exported["threshold"]
+    if is_edited and thresholds and thresholds == exported.get("class_thresholds"):
+        yield "'threshold' changed, but 'class_thresholds' decides"
+    calibrated = exported.get("calibrated", guarantee["threshold"])
+    if guarantee["threshold"] not in (calibrated, found["threshold"]):
+        yield "'guarantee.threshold' only records the calibration, and 'threshold' decides"
+    promise = Promise(guarantee["false_alarm"], guarantee["confidence"])
+    for each in (guarantee, *(per_class or ())):
+        if each["rank"] not in (None, promise.rank(each["samples"])):
+            yield f"'guarantee' says {promise}, which is not what rank {each['rank']} gives"
