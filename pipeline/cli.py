@@ -5,8 +5,10 @@ import os
 import sys
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from pipeline.commands.console import say
 from pipeline.commands.interrupts import quiet_interrupts
@@ -57,10 +59,29 @@ def __getattr__(name: str) -> typer.Typer:
     return _application(*_COMMANDS)
 
 
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_on_switches(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_on_switches(super().get_params(ctx))
+
+
+def _without_types_on_switches(parameters: list[Any]) -> list[Any]:
+    """Typer's help shows `<bool>` beside a switch that has no metavar, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
 @cache
 def _application(*names: str) -> typer.Typer:
     application = typer.Typer(
         callback=lambda: None,  # without one, a lone command would lose its name
+        cls=_Group,
         help=_ABOUT,
         no_args_is_help=True,
         add_completion=False,
@@ -70,7 +91,7 @@ def _application(*names: str) -> typer.Typer:
     for name in names:
         module, function, panel = _COMMANDS[name]
         add = application.command(
-            name, rich_help_panel=panel, context_settings=_CONTEXT_SETTINGS.get(name)
+            name, cls=_Command, rich_help_panel=panel, context_settings=_CONTEXT_SETTINGS.get(name)
         )
         add(getattr(import_module(f"pipeline.commands.{module}"), function))
     return application

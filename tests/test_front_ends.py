@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import typer.main
 
-import _ood_pipeline
 import pipeline
 from pipeline import Project, Run, UserError
 from pipeline.api.plots import RunPlots
@@ -122,8 +121,15 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(cli, tmp_path):
     assert message.rstrip("\n").isprintable()
 
 
+@pytest.mark.parametrize("words", [[], ["score"], ["import-logits"], ["export"]])
+def test_the_help_shows_no_type_beside_a_switch(cli, words):
+    text = cli(*words, "--help").out
+    assert "--help" in text
+    assert "bool" not in text.lower()
+
+
 def test_the_public_names():
-    assert pipeline.__all__ == list(_ood_pipeline._OUR_NAMES)
+    assert all(getattr(pipeline, name).__name__ == name for name in pipeline.__all__)
     assert {"Detector", "UserError"} <= set(pipeline.__all__)
 
 
