@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.spec import split_named
-from pipeline.data.tables.numbers import DecimalMark
 from pipeline.imports.inputs import Input, as_array
 from pipeline.imports.scores.job import HEADING, PARTS, Higher, same_name
 from pipeline.imports.scores.layout import HEADINGS
 from store.errors import UserError, listed, unknown
 from store.records import CALIBRATION, ID, Role
+from store.stats.numbers import DecimalMark
 from store.wording import option
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".npz", ".npy")

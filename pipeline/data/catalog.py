@@ -6,6 +6,7 @@ its own files, and a split does not depend on which files are readable.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -45,6 +46,8 @@ class Catalog(ABC):
     original: Callable[[int], Image | None] | None = None
     hides_originals = False
     forkable = True
+    label_error: str | None = None
+    class_folder: Path | None = None
     labels_file: str | None = None
 
     is_deep = False

@@ -86,6 +86,12 @@ def _refuse_splits(source: Source) -> None:
         )
 
 
+def refuse_doubtful_labels(source: Source) -> None:
+    """Raise for labels that would give a wrong result under any run's classes."""
+    if source.label_error:
+        raise UserError(source.label_error)
+
+
 def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels | None:
     """The source's labels as indices into a run's classes."""
     if source.labels is None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.tables.numbers import is_number
 from store.errors import UserError
 from store.records import NO_LABEL
+from store.stats.numbers import is_number
 
 Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
 

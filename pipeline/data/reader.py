@@ -143,6 +143,8 @@ class _Selection(Source):
         self.notes = tuple(map(printable, catalog.notes))
         self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
+        self.label_error, self.class_folder = catalog.label_error, catalog.class_folder
+        self.group_column = catalog.group_column
         self.hides_originals = catalog.hides_originals
         self.forkable = catalog.forkable and catalog.original is None
         if (original := catalog.original) is not None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +85,15 @@ class Source(ABC):
 
     forkable = False
     """Whether a forked process can read it, since that takes only Pillow and NumPy."""
+
+    label_error: str | None = None
+    """Why the labels are in doubt. It is raised only by jobs that use them."""
+
+    class_folder: Path | None = None
+    """The folder whose subfolders were taken as the classes by default."""
+
+    group_column: str | None = None
+    """The table column that `group_names` come from."""
 
     labels_file: str | None = None
     """The table among a folder's images that gave the labels, though nobody asked for it."""

@@ -41,11 +41,35 @@ def _suffixes(words: str) -> frozenset[str]:
     return frozenset(f".{word}" for word in words.split())
 
 
-# The last four are pictures that Pillow cannot decode. They are listed so that a folder that
-# holds them is refused by name, and not scored without them.
+_UNREADABLE = {
+    **dict.fromkeys(
+        _suffixes("3fr arw cr2 cr3 crw dng erf iiq mrw nef nrw orf pef raf rw2 sr2 srw x3f"),
+        "a camera RAW file",
+    ),
+    **dict.fromkeys(_suffixes("dcm dicom ima"), "a DICOM file"),
+    **dict.fromkeys(_suffixes("nii nii.gz mha nrrd"), "a medical volume"),
+    **dict.fromkeys(_suffixes("svs ndpi mrxs czi nd2 lif lsm"), "a microscope's own format"),
+    **dict.fromkeys(_suffixes("exr hdr fits"), "a high-dynamic-range image"),
+    **dict.fromkeys(_suffixes("psd xcf"), "an image editor's document"),
+    ".jxl": "a JPEG XL image",
+}
+
 IMAGE_SUFFIXES = _suffixes(
-    "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif tga heic heif jxl dcm"
-)
+    "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif tga heic heif"
+) | frozenset(_UNREADABLE)
+"""Unreadable formats are included, so that their files are refused by name and not overlooked."""
+
+
+def suffix_of(name: str) -> str:
+    """A file name's extension in lower case, such as `.jpg` or `.nii.gz`. Empty if it has none."""
+    match = re.search(r"\.[^./]+(?:\.gz)?$", name.lower())
+    return match[0] if match else ""
+
+
+def unreadable_format(name: str) -> str | None:
+    """What a file is, such as "a DICOM file", if its suffix is of a format that is not decoded."""
+    return _UNREADABLE.get(suffix_of(name))
+
 
 _BY_SUFFIX = {
     **dict.fromkeys(IMAGE_SUFFIXES, SourceType.IMAGE),

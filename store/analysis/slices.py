@@ -1,5 +1,6 @@
 """A score's metrics and alarms, split by class or by a key of the metadata."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,7 @@ from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
 from store.stats.decisions import Share, accepting
 from store.stats.metrics import Sorted
+from store.stats.numbers import MISSING, MISSING_NUMBER, plain_numbers
 from store.stats.slices import slice_aurocs
 
 NO_VALUE, SEEN_AS = "(none)", "seen as "
@@ -53,7 +55,10 @@ def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
         raise unknown("key", key, slice_keys(run))
     where = f"FROM _store.metadata_data WHERE {run.among(run.named())} AND key = {literal(key)}"
     texts = [text for (text,) in run.store.rows(f"SELECT DISTINCT value {where} ORDER BY 1")]
-    names, renumbered = _in_ranges(texts)
+    of_text = _slice_names(texts, f"the column {key!r} of the run {run.name!r}")
+    names = sorted({*of_text, NO_VALUE}, key=_numeric_order)
+    position = {name: place for place, name in enumerate(names)}
+    renumbered = np.array([position[name] for name in of_text], np.int64)
     rows = run.store.arrays(
         f"SELECT dataset_id, sample, dense_rank() OVER (ORDER BY value) - 1 AS place {where}"
     )
@@ -63,9 +68,9 @@ def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
         if key == CLASS and (classes := _classes(run, dataset)):
             found[dataset] = classes
         elif own.any():
-            places = np.full(run.datasets[dataset].samples, len(names))
+            places = np.full(run.datasets[dataset].samples, position[NO_VALUE])
             places[rows["sample"][own]] = renumbered[rows["place"][own]]
-            found[dataset] = Grouping([*names, NO_VALUE], places)
+            found[dataset] = Grouping(names, places)
     return found
 
 
@@ -82,20 +87,43 @@ def _classes(run: RunResults, dataset: str) -> Grouping | None:
     return Grouping([*names, NO_VALUE], places)
 
 
-def _in_ranges(texts: list[str]) -> tuple[list[str], NDArray[np.int64]]:
-    """The groups' names, and each text's group."""
+def _slice_names(texts: list[str], where: str) -> list[str]:
+    """The slice of each distinct value. Numbers are read in any locale, and many are binned."""
+    plain = plain_numbers(texts)
+    gaps = {text: NO_VALUE for text in texts if text.lower() in MISSING_NUMBER}
+    if 2 * len(plain) <= len(texts) - len(gaps):
+        return [NO_VALUE if text.lower() in MISSING else text for text in texts]
+    names = gaps | {text: number for text, number in plain.items() if number}
+    if len(plain) > _MOST_NUMBERS:
+        names |= _ranges(plain, where)
+    return [names.get(text, text) for text in texts]
+
+
+def _ranges(plain: dict[str, str | None], where: str) -> dict[str, str]:
+    """Bin numbers into ranges that hold equally many distinct values."""
+    ambiguous = [text for text, number in plain.items() if number is None]
+    # If all are like 2.685, both readings sort alike.
+    if ambiguous and (len(ambiguous) < len(plain) or len({"," in text for text in plain}) > 1):
+        raise UserError(
+            f"In {where}, {ambiguous[0]!r} may be a fraction or a number in the thousands. Save "
+            "that column with no thousands separator, and fractions with four or more decimals. "
+            "Then score the dataset again."
+        )
+    shown = [number or text for text, number in plain.items()]
+    values = np.array([each.replace(",", ".") for each in shown], np.float64)
+    _, firsts, ranks = np.unique(values, return_index=True, return_inverse=True)
+    names: list[str] = []
+    for part in np.array_split(firsts, min(_RANGES, len(firsts))):
+        names += [f"{shown[part[0]]} to {shown[part[-1]]}"] * len(part)
+    return {text: names[rank] for text, rank in zip(plain, ranks.tolist(), strict=True)}
+
+
+def _numeric_order(name: str) -> tuple[bool, float, str]:
+    """Numbers and ranges by value, then other names, then `NO_VALUE`."""
     try:
-        numbers = np.array(texts, np.float64)
+        return False, float(name.partition(" to ")[0].replace(",", ".")), name
     except ValueError:
-        numbers = np.empty(0)
-    if len(numbers) <= _MOST_NUMBERS or not np.isfinite(numbers).all():
-        return texts, np.arange(len(texts))
-    places = np.empty(len(texts), np.int64)
-    names = []
-    for place, part in enumerate(np.array_split(numbers.argsort(), _RANGES)):
-        places[part] = place
-        names.append(f"{texts[part[0]]} to {texts[part[-1]]}")
-    return names, places
+        return name == NO_VALUE, math.inf, name
 
 
 class Slice(NamedTuple):

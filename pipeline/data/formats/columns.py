@@ -7,9 +7,9 @@ import numpy as np
 
 from pipeline.data.labels import Labelling, labels_from_array, labels_from_texts, whole_number
 from pipeline.data.tables.delimited import heading
-from pipeline.data.tables.numbers import is_number
 from store.errors import UserError, counted, listed, unknown
 from store.stats.groups import FOLDER, NONE, VIDEO
+from store.stats.numbers import is_number
 
 _VIDEOS = ("video", "clip", "sequence")
 _SUBJECTS = ("patient", "subject", "lesion", "study")

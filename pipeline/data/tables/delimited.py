@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES
-from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
 from pipeline.data.tables.text import lines_of, read_lines, read_text, unpadded, unquoted
 from store.errors import UserError, listed, unknown
+from store.stats.numbers import DecimalMark, is_number, parse_numbers
 
 # Where the header has one cell, the first wins: a tab leaves decimal commas whole.
 _DELIMITERS = "\t;,|"

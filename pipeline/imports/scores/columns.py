@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from pipeline.data.labels import whole_number
 from pipeline.data.limits import GIB, MAX_CELLS, in_units
 from pipeline.data.tables.delimited import Table
-from pipeline.data.tables.numbers import DecimalMark, is_number, parse_numbers
 from pipeline.imports.inputs import as_array
 from store.errors import UserError
+from store.stats.numbers import DecimalMark, is_number, parse_numbers
 from store.wording import command
 
 Values = NDArray[np.float64]

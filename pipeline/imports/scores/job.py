@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pipeline.data.tables.delimited import heading
-from pipeline.data.tables.numbers import DecimalMark
 from pipeline.imports.inputs import Input
 from store.display import average_name
 from store.errors import UserError
 from store.records import Role
+from store.stats.numbers import DecimalMark
 from store.wording import NAME, Placeholder, option
 
 Higher = Literal["ood", "id"]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.tables.delimited import heading, names_classes
-from pipeline.data.tables.numbers import is_number
 from pipeline.imports.scores.columns import Columns
 from pipeline.imports.scores.job import HEADING, ScoreImport, column_option, same_name
 from pipeline.progress import Progress
 from store.errors import UserError, listed, unknown
+from store.stats.numbers import is_number
 from store.wording import option
 
 HEADINGS = {

@@ -11,7 +11,6 @@ from pipeline.data.tables.delimited import (
     read_table,
     title_lines,
 )
-from pipeline.data.tables.numbers import is_number
 from pipeline.imports.inputs import Input
 from pipeline.imports.scores.alignment import ScoreTable
 from pipeline.imports.scores.columns import Columns, from_memory, read_parquet
@@ -22,6 +21,7 @@ from pipeline.imports.scores.openood import CONF, read_openood
 from pipeline.progress import Progress
 from pipeline.runs import check_name
 from store.errors import UserError, unknown
+from store.stats.numbers import is_number
 from store.wording import option
 
 MAX_VALUES = 50_000_000

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipeline.data.tables.delimited import read_table
-from pipeline.data.tables.numbers import parse_numbers
 from pipeline.data.tables.text import read_text
 from store.errors import UserError
+from store.stats.numbers import parse_numbers
 
 quick = settings(
     max_examples=60,

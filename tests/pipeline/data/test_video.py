@@ -99,7 +99,7 @@ def test_a_truncated_video_is_named_or_skipped(tmp_path, name, options):
 def test_without_the_extra(tmp_path, monkeypatch):
     (tmp_path / "v.mp4").touch()
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(UserError, match="pip install av"):
+    with pytest.raises(UserError, match="av>="):
         opened(tmp_path / "v.mp4")
 
 

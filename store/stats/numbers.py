@@ -1,7 +1,7 @@
 """Numbers as spreadsheets write them in any locale, refused where they can be read two ways."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -11,6 +11,12 @@ from numpy.typing import NDArray
 from store.errors import UserError
 
 DecimalMark = Literal[".", ","]
+
+MISSING = frozenset({"", "n/a", "#n/a", "nan", "<na>"})
+"""Cells that stand for a missing value, in lower case."""
+
+MISSING_NUMBER = MISSING | {"na", "n.a.", "null", "none", "?", "-", "--", "\N{EM DASH}"}
+"""The same in a column of numbers. Among names, the additional ones may be real values."""
 
 _SPACERS = " '’\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _OTHER = {".": ",", ",": "."}
@@ -28,7 +34,7 @@ _NOT_PLAIN = re.compile(r"[^-+0-9.eE]")
 
 def is_number(text: str) -> bool:
     """Whether the text is a number with either decimal mark."""
-    return any(grammar.fullmatch(text) for grammar in _GRAMMAR.values())
+    return bool(_fitting_marks(text))
 
 
 def parse_numbers(
@@ -61,12 +67,42 @@ def parse_numbers(
     return values
 
 
+def plain_numbers(texts: Iterable[str]) -> dict[str, str | None]:
+    """Rewrite the texts that are numbers with a decimal point and no thousands separator.
+
+    The texts may come from several files. A number such as 2.685 is read as the other texts use
+    its separator, and maps to None if they do not settle that.
+
+    >>> plain_numbers(["1.234,5", "2.685", "cat"])
+    {'1.234,5': '1234.5', '2.685': '2685'}
+    """
+    cells = {text: text.replace("\N{MINUS SIGN}", "-") for text in texts}
+    fitting = {text: marks for text, cell in cells.items() if (marks := _fitting_marks(cell))}
+    proofs = {text: marks[0] for text, marks in fitting.items() if len(marks) == 1}
+    decimal = {mark for text, mark in proofs.items() if mark in text}
+    thousands = {_OTHER[mark] for text, mark in proofs.items() if _OTHER[mark] in text}
+    in_doubt = {
+        text: "," if "," in text else "." for text in fitting if _TWO_WAYS.fullmatch(cells[text])
+    }
+    plain: dict[str, str | None] = {}
+    for text, marks in fitting.items():
+        mark = in_doubt.get(text, marks[0])
+        if text not in in_doubt or mark in decimal - thousands:
+            plain[text] = cells[text].translate(_TO_PYTHON[mark])
+        elif mark in thousands - decimal:
+            plain[text] = cells[text].translate(_TO_PYTHON[_OTHER[mark]])
+        else:
+            plain[text] = None
+    return plain
+
+
+def _fitting_marks(cell: str) -> list[str]:
+    """The decimal marks under which a cell is a number."""
+    return [mark for mark, rule in _GRAMMAR.items() if rule.fullmatch(cell)]
+
+
 def _proven_mark(cells: list[str], place: Callable[[int], str], doubt_points: bool) -> str:
-    proofs = (
-        fits[0]
-        for cell in cells
-        if len(fits := [mark for mark, rule in _GRAMMAR.items() if rule.fullmatch(cell)]) == 1
-    )
+    proofs = (fits[0] for cell in cells if len(fits := _fitting_marks(cell)) == 1)
     mark = next(proofs, None if doubt_points else ".")
     for row, cell in enumerate(cells):
         # Next to 0,5 the cell 1.234 may be a thousand, or a number that escaped conversion.
