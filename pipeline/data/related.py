@@ -1,0 +1,417 @@
+"""Finding images that are not independent: copies of one photo, and shots of one scene.
+
+Every test is relative to the other images of the set. Two images are related if they are much
+closer to each other than to the rest, so distinct photos that all look alike stay apart.
+"""
+
+import re
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+from scipy.fft import dct
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from pipeline.data.related_search import NEIGHBOURS, Neighbours, Vectors, nearest, whitened
+from pipeline.data.source import Indices, Pixels
+from store.records import NO_LABEL
+from store.stats.groups import Groups
+
+Signatures = NDArray[np.uint8]
+"""(N, SIGNATURE_BYTES). A row of zeros stands for an image of which nothing is known."""
+
+Links = NDArray[np.int64]
+"""(2, M): pairs of rows that are related."""
+
+_SIDE = 16
+_RECORD = np.dtype(
+    [("grey", "u1", (_SIDE, _SIDE)), ("colour", "u1", 3), ("camera", "<u4"), ("second", "<u4")]
+)
+SIGNATURE_BYTES = _RECORD.itemsize
+
+_LARGEST_SIDE = 128
+"""Pillow reduces larger pictures to this size first, since it does so faster than NumPy."""
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_FREQUENCIES = 12
+"""The lowest DCT frequencies are compared, since resizing or a small shift changes the others."""
+_DCT = dct(np.eye(_SIDE, dtype=np.float32), axis=0, norm="ortho")[:_FREQUENCIES]
+_LEAST_CONTRAST = 2.0
+"""The standard deviation, in grey levels, below which a thumbnail shows no pattern to compare."""
+
+_COPY_CORRELATION = 0.98
+_COPY_RATIO = 0.3
+"""A copy is closer than this share of the distance to the last of the `NEIGHBOURS`."""
+_COPY_DISTANCE = 0.15
+"""Or closer than this, as a photo may have more copies than that. Unrelated images are at 1.4."""
+
+_STRICT_RATIO, _LOOSE_RATIO = 0.45, 0.8
+"""A cluster is isolated if its links are shorter than this share of any link that leaves it."""
+_COMMON = 0.25
+"""The loose ratio applies once this share of the images is in strictly isolated clusters."""
+_LEAST_DIMENSION = 6
+"""Features of a lower intrinsic dimension cannot identify a photo: they are close by chance."""
+
+_BURST_SECONDS, _SERIES_SECONDS = 2, 15
+_LEAST_SETS = 15
+"""It takes this many sets of files to show that a way of naming them means something."""
+
+_ROBOFLOW = re.compile(r"([^/]*/)?([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")
+_NUMBER = re.compile(r"[0-9]+")
+_WORD = re.compile(r"[^\W_]+")
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """What is known of some images, with one row for each."""
+
+    names: Sequence[str]
+    """Paths as `Source.origin` gives them, or an empty sequence if they are unknown."""
+    digests: NDArray[np.uint64]
+    signatures: Signatures
+    features: NDArray[Any] | None = None
+    labels: NDArray[Any] | None = None
+    """True classes, or else predicted ones. They keep a whole class from counting as one scene."""
+    groups: Groups | None = None
+    """The groups that the source states, which are always kept together."""
+
+
+def signature(picture: Image.Image) -> NDArray[np.uint8]:
+    """The signature of an RGB picture: a grey thumbnail, the mean colour, EXIF camera and time."""
+    record = _thumbnails(_reduced(picture)[None])
+    if "exif" in picture.info:
+        record["camera"], record["second"] = _camera_and_time(picture)
+    return record.view(np.uint8)
+
+
+def signatures(pixels: Pixels) -> Signatures:
+    """The signatures of an (N, H, W, 3) array of pictures."""
+    if len(pixels) and max(pixels.shape[1:3]) > _LARGEST_SIDE:
+        pixels = np.stack([_reduced(Image.fromarray(each)) for each in pixels])
+    return _thumbnails(pixels).view(np.uint8).reshape(len(pixels), SIGNATURE_BYTES)
+
+
+def find_groups(images: Images) -> Groups:
+    """A number for each image that related images share, from 0 in order of first occurrence."""
+    count = len(images.digests)
+    same_photo = [_same_key(images.digests), _same_key(_numbered(_roboflow_keys(images.names)))]
+    stated = [] if images.groups is None else [_same_key(images.groups)]
+    # One row for each distinct image, so that repeats don't fill the lists of neighbours.
+    rows = np.sort(np.unique(images.digests, return_index=True)[1])
+    found = [rows[links] for links in _related(images, rows)] if len(rows) > 1 else []
+    return _components(count, [*same_photo, *stated, *found])
+
+
+def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
+    """For each of `images`, the row of `among` that is the same photo, or -1.
+
+    A copy is identical, resized, recompressed, mirrored or turned by right angles, or has the name
+    that Roboflow gives to augmented copies. Other shots of the same scene are no copies.
+    """
+    count = len(among.digests)
+    copies = np.full(len(images.digests), -1, np.int64)
+    records = _records(np.concatenate([among.signatures, images.signatures]))
+    patterned = np.flatnonzero(_has_pattern(records))
+    if 0 < (known := int(np.searchsorted(patterned, count))) < len(patterned):
+        vectors = whitened(_turn_invariant(_spectra(records[patterned])))
+        near = nearest(vectors[known:], vectors[:known])
+        one, other = _copies(near, records[patterned[known:]], records[patterned[:known]])
+        copies[patterned[known:][one] - count] = patterned[other]
+
+    keys = [np.concatenate([among.digests, images.digests])]
+    if len(among.names) and len(images.names):
+        keys.insert(0, _numbered(_roboflow_keys([*among.names, *images.names])))
+    for key in keys:
+        first = _first_rows(key)[count:]
+        copies = np.where(first < count, first, copies)
+    return copies
+
+
+# Signatures
+
+
+def _reduced(picture: Image.Image) -> Pixels:
+    size = min(picture.width, _LARGEST_SIDE), min(picture.height, _LARGEST_SIDE)
+    if size != picture.size:
+        picture = picture.resize(size, Image.Resampling.BOX, reducing_gap=1.0)
+    return np.asarray(picture)
+
+
+@lru_cache(maxsize=_LARGEST_SIDE)
+def _area_weights(length: int) -> Vectors:
+    """The (_SIDE, length) matrix that averages a row of pixels by area."""
+    edges = np.linspace(0, length, _SIDE + 1)
+    covered = (edges[:, None] - np.arange(length)).clip(0, 1)
+    return (np.diff(covered, axis=0) * _SIDE / length).astype(np.float32)
+
+
+def _thumbnails(pixels: Pixels) -> NDArray[np.void]:
+    count, height, width, _ = pixels.shape
+    rows = _area_weights(height) @ pixels.reshape(count, height, width * 3).astype(np.float32)
+    small = _area_weights(width) @ rows.reshape(count, _SIDE, width, 3)
+    flat = small.reshape(count, _SIDE**2, 3)
+    records = np.zeros(count, _RECORD)
+    records["grey"] = np.rint(flat @ _LUMA).reshape(count, _SIDE, _SIDE)
+    records["colour"] = np.rint(np.full(_SIDE**2, _SIDE**-2, np.float32) @ flat)
+    return records
+
+
+def _camera_and_time(picture: Image.Image) -> tuple[int, int]:
+    """A checksum of the camera's name and the time of the shot in seconds, or zeros."""
+    # Pillow raises errors of many types on a damaged EXIF block, and the picture is still sound.
+    with suppress(Exception):
+        exif, tag = picture.getexif(), ExifTags.Base
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
+        taken = datetime.strptime(tags[tag.DateTimeOriginal][:19], "%Y:%m:%d %H:%M:%S")
+        camera = [tags.get(each) for each in (tag.Make, tag.Model, tag.BodySerialNumber)]
+        return zlib.crc32(repr(camera).encode()), int(taken.replace(tzinfo=UTC).timestamp()) % 2**32
+    return 0, 0
+
+
+def _records(signatures: Signatures) -> NDArray[np.void]:
+    return np.ascontiguousarray(signatures).view(_RECORD)[:, 0]
+
+
+def _blockwise(function: Callable[[NDArray[Any]], NDArray[Any]], rows: NDArray[Any]) -> Any:
+    """`function(rows)` with temporary arrays of a bounded size."""
+    starts = range(0, max(len(rows), 1), 4096)
+    return np.concatenate([function(rows[start : start + 4096]) for start in starts])
+
+
+def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
+    contrast: Vectors = _blockwise(lambda grey: grey.std((1, 2), np.float32), records["grey"])
+    return contrast >= _LEAST_CONTRAST
+
+
+def _spectra(records: NDArray[np.void]) -> Vectors:
+    """Each thumbnail's DCT, without its mean and of length 1: free of exposure and contrast."""
+    spectra: Vectors = _blockwise(lambda grey: _DCT @ grey @ _DCT.T, records["grey"])
+    spectra[:, 0, 0] = 0
+    spectra /= np.sqrt(np.einsum("nij,nij->n", spectra, spectra))[:, None, None] + 1e-6
+    return spectra
+
+
+def _turn_invariant(spectra: Vectors) -> Vectors:
+    """What mirroring (which flips signs of the DCT) and transposing leave unchanged."""
+    upper = np.triu(np.ones((_FREQUENCIES, _FREQUENCIES), bool))
+
+    def invariant(block: Vectors) -> Vectors:
+        size, transposed = np.abs(block), np.abs(block.mT)
+        return np.where(upper, size + transposed, np.abs(size - transposed))
+
+    vectors: Vectors = _blockwise(invariant, spectra)
+    return vectors.reshape(len(spectra), -1)
+
+
+def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool_]:
+    colours = np.stack([one["colour"], other["colour"]]) + np.float32(8)
+    shares = colours / colours.sum(-1, keepdims=True)
+    same: NDArray[np.bool_] = np.abs(shares[0] - shares[1]).max(-1) < 0.04
+    return same
+
+
+# Evidence from pixels and features
+
+
+def _related(images: Images, rows: Indices) -> Iterator[Links]:
+    """Links between some of the images, by their places in `rows`."""
+    records = _records(images.signatures[rows])
+    labels = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
+    searches: list[tuple[Indices, Neighbours]] = []
+    if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
+        spectra = _spectra(records[patterned])
+        turned = nearest(whitened(_turn_invariant(spectra)))
+        yield patterned[_copies(turned, records[patterned], records[patterned])]
+        upright = nearest(whitened(spectra.reshape(len(spectra), -1)))
+        searches += [(patterned, turned), (patterned, upright)]
+    if images.features is not None:
+        near = nearest(_feature_vectors(images.features, rows))
+        if _intrinsic_dimension(near) >= _LEAST_DIMENSION:
+            searches.append((np.arange(len(rows)), near))
+
+    bursts = _series(records, _BURST_SECONDS)
+    schemes = [_series(records, _SERIES_SECONDS)]
+    if len(images.names):
+        schemes += _name_schemes([images.names[row] for row in rows.tolist()], labels)
+    for searched, near in searches:
+        yield searched[_isolated_clusters(near, labels[searched])]
+        yield searched[_similar_in_burst(near, bursts[searched])]
+    for sets in schemes:
+        small = _is_small(sets, labels)
+        if any(_predicts(near, sets[searched], small[searched]) for searched, near in searches):
+            yield _same_key(sets)[:, small]
+
+
+def _copies(near: Neighbours, queries: NDArray[np.void], among: NDArray[np.void]) -> Links:
+    """The neighbours whose thumbnail is the query's, in one of its eight orientations."""
+    background = near.distances[:, -1:] if near.rows.shape[1] == NEIGHBOURS else 2**0.5
+    reach = np.maximum(_COPY_RATIO * np.minimum(background, 2**0.5), _COPY_DISTANCE)
+    one, rank = np.nonzero(near.distances < reach)
+    signs = np.stack([np.ones(_FREQUENCIES), (-1.0) ** np.arange(_FREQUENCIES)], dtype=np.float32)
+
+    def matches(pairs: Links) -> NDArray[np.bool_]:
+        these, those = queries[pairs[:, 0]], among[pairs[:, 1]]
+        a, b = _spectra(these), _spectra(those)
+        correlations = signs @ np.stack([a * b, a * b.mT]) @ signs.T
+        same: NDArray[np.bool_] = correlations.max((0, 2, 3)) >= _COPY_CORRELATION
+        return same & _same_hue(these, those)
+
+    pairs = np.stack([one, near.rows[one, rank]], axis=1)
+    links: Links = pairs[_blockwise(matches, pairs)].T
+    return links
+
+
+def _feature_vectors(features: NDArray[Any], rows: Indices) -> Vectors:
+    """Centred features of length 1. Wide ones are randomly projected, which keeps distances."""
+    width = features.shape[1]
+    projection = np.eye(width, dtype=np.float32) if width <= 384 else _random_signs(width, 256)
+    vectors: Vectors = _blockwise(lambda at: features[at].astype(np.float32) @ projection, rows)
+    np.nan_to_num(vectors, copy=False, posinf=0, neginf=0)
+    vectors -= vectors.mean(0, np.float64)
+    vectors /= np.sqrt(np.einsum("ni,ni->n", vectors, vectors))[:, None] + 1e-30
+    return vectors
+
+
+def _random_signs(*shape: int) -> Vectors:
+    # A bit generator's raw stream, unlike `choice`, is the same in every NumPy release.
+    return np.where(np.random.PCG64(0).random_raw(shape) % 2, 1, -1).astype(np.float32)
+
+
+def _intrinsic_dimension(near: Neighbours) -> float:
+    """The d for which twice as many neighbours lie within 2^(1/d) times the distance."""
+    inner, outer = near.distances[:, [near.rows.shape[1] // 2 - 1, -1]].T
+    growth = np.median(np.log2(np.minimum(outer, 2) + 1e-3) - np.log2(np.minimum(inner, 2) + 1e-3))
+    return 1 / float(growth) if growth > 0 else 0
+
+
+def _isolated_clusters(near: Neighbours, labels: NDArray[Any]) -> Links:
+    """Links within the single-linkage clusters that lie far from all other images.
+
+    Where such clusters are common, a set evidently holds several shots of each scene, and less
+    evidence will do for the rest.
+    """
+    count = len(labels)
+    # A link can only count if it is short beside the farthest neighbour that is known.
+    horizon = near.distances[:, -1]
+    one, rank = np.nonzero(near.distances < _LOOSE_RATIO * horizon[:, None])
+    links, lengths = np.stack([one, near.rows[one, rank]]), near.distances[one, rank]
+    strict, loose = np.arange(count), np.arange(count)
+    for level in np.geomspace(0.02, 1, 40):
+        inside = links[:, lengths <= level]
+        if not inside.size:
+            continue
+        clusters = _components(count, [inside])
+        members = np.flatnonzero(_is_small(clusters, labels))
+        leaving = clusters[near.rows[members]] != clusters[members, None]
+        exits = np.where(leaving, near.distances[members], horizon[members, None]).min(1)
+        gap = np.full(count, np.inf)
+        np.minimum.at(gap, clusters[members], exits)
+        first = _first_rows(clusters)
+        for found, ratio in ((strict, _STRICT_RATIO), (loose, _LOOSE_RATIO)):
+            isolated = members[level < ratio * gap[clusters[members]]]
+            found[isolated] = first[isolated]
+    common = (np.bincount(strict)[strict] > 1).mean() >= _COMMON
+    return _same_key(loose if common else strict)
+
+
+def _is_small(sets: Groups, labels: NDArray[Any]) -> NDArray[np.bool_]:
+    """True in the sets of several images that are too small to be a class or a kind of image."""
+    sizes = np.bincount(sets)[sets]
+    _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    shares = np.bincount(sets, 1 / class_sizes[classes])[sets]
+    small = (sizes <= min(NEIGHBOURS, max(2, len(sets) // 10))) & (shares <= 0.5)
+    return small & (sizes > 1)
+
+
+# Evidence from names and EXIF
+
+
+def _roboflow_keys(names: Sequence[str]) -> Iterator[Hashable]:
+    """The class folder and original name of each file named NAME.rf.HASH.jpg, or else its row."""
+    for row, name in enumerate(names):
+        match = _ROBOFLOW.search(name) if ".rf." in name else None
+        yield match.groups() if match else row
+
+
+def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
+    """Sets of files of one class whose names share a part, for each part that may name a photo.
+
+    Examples are leaf7_flip.jpg, aug2_leaf7.jpg, rotated/leaf7.jpg and leaf7/2.jpg.
+    """
+    parts: list[Callable[[str, str], object]] = [
+        lambda folder, stem: _NUMBER.findall(stem)[:1],
+        lambda folder, stem: _NUMBER.findall(stem)[-1:],
+        lambda folder, stem: max(_NUMBER.findall(stem), key=len, default=""),
+        lambda folder, stem: _WORD.findall(stem)[:1],
+        lambda folder, stem: _WORD.findall(stem)[:-1],
+        lambda folder, stem: stem,
+        lambda folder, stem: folder,
+    ]
+    # Rows of an array, named as in photos.npz[7], have no names of their own.
+    paths = [("", "") if name.endswith("]") else name.rpartition("/")[::2] for name in names]
+    files = [(folder, file.rpartition(".")[0]) for folder, file in paths]
+    if not any(stem for _, stem in files):
+        return []
+    _, classes = np.unique(labels, return_inverse=True)
+    keys = (_numbered(str(part(*file)) for file in files) for part in parts)
+    return [np.unique(key * len(names) + classes, return_inverse=True)[1] for key in keys]
+
+
+def _series(records: NDArray[np.void], seconds: int) -> Groups:
+    """Sets of photos that one camera took with at most `seconds` from one to the next."""
+    times = records["camera"].astype(np.int64) << 32 | records["second"]
+    order = times.argsort(kind="stable")
+    starts = (np.diff(times[order].view(np.uint64), prepend=np.uint64(0)) > seconds) | (
+        times[order] == 0
+    )
+    series: Groups = starts.cumsum()[order.argsort()]
+    return series
+
+
+def _similar_in_burst(near: Neighbours, bursts: Groups) -> Links:
+    """The photos of a short burst that also are among each other's nearest neighbours."""
+    sizes = np.bincount(bursts)[bursts]
+    rows = np.flatnonzero((sizes > 1) & (sizes <= NEIGHBOURS))
+    same = bursts[near.rows[rows]] == bursts[rows, None]
+    one, rank = np.nonzero(same & (np.arange(same.shape[1]) < sizes[rows, None]))
+    return np.stack([rows[one], near.rows[rows[one], rank]])
+
+
+def _predicts(near: Neighbours, sets: Groups, small: NDArray[np.bool_]) -> bool:
+    """Whether most images of the small sets have their nearest neighbour in their own set."""
+    if len(np.unique(sets[small])) < _LEAST_SETS:
+        return False
+    return bool((sets[near.rows[small, 0]] == sets[small]).mean() > 0.5)
+
+
+# Sets and links
+
+
+def _numbered(keys: Iterable[Hashable]) -> Groups:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+
+
+def _first_rows(keys: NDArray[Any]) -> Indices:
+    """For each row, the first row with the same key."""
+    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    return first[places]
+
+
+def _same_key(keys: NDArray[Any]) -> Links:
+    return np.stack([np.arange(len(keys)), _first_rows(keys)])
+
+
+def _components(count: int, links: Sequence[Links]) -> Groups:
+    """The sets that chains of links join, numbered in order of first occurrence."""
+    one, other = np.concatenate(links, axis=1)
+    graph = coo_array((np.ones(len(one), bool), (one, other)), shape=(count, count))
+    components: Groups = connected_components(graph, directed=False)[1].astype(np.int64)
+    return components
