@@ -59,6 +59,9 @@ class Catalog(ABC):
     group_keys: Sequence[object] | None = None
     """Each sample's value in a column such as `video_id`, or the one that `together=` names."""
 
+    listed_groups: Groups | None = None
+    """The complete groups that an `only=` file lists. They replace all others."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -71,6 +74,8 @@ class Catalog(ABC):
 
     def groups(self, indices: Indices, together: str | None) -> Groups | None:
         """Which of these samples belong together, by a column or else by their names."""
+        if self.listed_groups is not None:
+            return numbered_groups(self.listed_groups[indices].tolist())
         if self.group_keys is not None:
             return numbered_groups([self.group_keys[index] for index in indices.tolist()])
         return groups_of_names([self.name_of(index) for index in indices.tolist()], together)

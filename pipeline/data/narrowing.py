@@ -57,8 +57,17 @@ def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
 
 
 def _named(catalog: Catalog, path: Path, where: str) -> Indices:
-    """The samples that a file names. A name that the source repeats counts as often as listed."""
-    wanted, rows = Counter(map(_composed, _read_names(path))), []
+    """The samples that a file names. A name that the source repeats counts as often as listed.
+
+    A file that lists the names in groups sets the catalog's `listed_groups`.
+    """
+    entries = _read_names(path)
+    groups = [[each] if isinstance(each, str) else each for each in entries]
+    wanted, rows = Counter(_composed(name) for group in groups for name in group), []
+    if any(isinstance(each, list) for each in entries):
+        numbers = {_composed(name): n for n, group in enumerate(groups) for name in group}
+        names = (_composed(printable(catalog.name_of(row))) for row in range(len(catalog)))
+        catalog.listed_groups = np.array([numbers.get(name, -1) for name in names], np.int64)
     for row in range(len(catalog)):
         if wanted[name := _composed(printable(catalog.name_of(row)))]:
             wanted[name] -= 1
@@ -73,10 +82,12 @@ def _named(catalog: Catalog, path: Path, where: str) -> Indices:
     return np.array(rows, np.int64)
 
 
-def _read_names(path: Path) -> list[str]:
+def _read_names(path: Path) -> list[str | list[str]]:
     names = read_json(path, MAX_NAMES_BYTES)
     remedy = 'only= takes a JSON list of names, such as ["cat/1.jpg", "dog/7.jpg"].'
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+    if not isinstance(names, list) or not all(
+        isinstance(name, str) for each in names for name in (each if type(each) is list else [each])
+    ):
         raise UserError(f"{path} holds something else than names. {remedy}")
     return names
 

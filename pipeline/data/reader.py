@@ -1,6 +1,7 @@
 """From a parsed SOURCE to checked images: list, narrow, check."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -139,7 +140,7 @@ class _Selection(Source):
     ) -> None:
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
-        self.independent = together == NONE
+        self.independent = together == NONE or catalog.listed_groups is not None
         self.notes = tuple(map(printable, catalog.notes))
         self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
@@ -170,7 +171,7 @@ class _Selection(Source):
 
     @property
     def group_names(self) -> list[str] | None:
-        return None if self.independent else self._catalog.group_names(self._chosen)
+        return None if self._together == NONE else self._catalog.group_names(self._chosen)
 
     @property
     def metadata(self) -> Metadata:
@@ -194,6 +195,14 @@ class _Selection(Source):
         part = _Selection(self.name, self._catalog, self._chosen[indices], (), self._together)
         part.range_inferred = self.range_inferred
         return part
+
+    def with_groups(self, groups: Groups) -> Source:
+        catalog = copy(self._catalog)
+        catalog.listed_groups = np.full(len(catalog), -1, np.int64)
+        catalog.listed_groups[self._chosen] = groups
+        grouped = copy(self)
+        grouped._catalog, grouped.independent = catalog, True
+        return grouped
 
     def array(self, indices: Indices) -> Pixels | None:
         return self._catalog.array(self._chosen[indices])

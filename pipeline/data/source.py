@@ -146,6 +146,10 @@ class Source(ABC):
     def subset(self, indices: Indices) -> "Source":
         """Some of the samples, which are not checked again."""
 
+    def with_groups(self, groups: NDArray[np.int64]) -> "Source":
+        """The same samples, in these groups and independent otherwise."""
+        raise NotImplementedError
+
     def array(self, indices: Indices) -> Pixels | None:
         """The same pictures as one (N, H, W, 3) array, from sources that hold them that way."""
         return None
