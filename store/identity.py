@@ -61,6 +61,7 @@ ADDED_LATER = {
     "scaled_output": False,
     "pretrained": False,
     "frozen": False,
+    "squash": False,
     "optimiser": "sgd",
     "outlier_jitter": 0.0,
 }

@@ -164,6 +164,7 @@ def _has_the_backbone(
         return False
     asked, names = settings.in_effect(), [*_OF_THE_NETWORK, "init"]
     is_asked_for = all(asked.get(name) == run.config.get(name) for name in names)
+    is_asked_for &= settings.squash == run.config.get("squash", False)
     return is_asked_for and not member_damage(files, run.run, run.members[0])
 
 

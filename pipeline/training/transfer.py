@@ -73,6 +73,8 @@ def transferred(
     else:
         donor = _with_own_weights(architecture, settings)
         preprocess = own_preprocess(settings, architecture, takes_grey(donor), data, progress)
+        if settings.squash:
+            preprocess = preprocess.model_copy(update={"squash": True, "resize": preprocess.size})
     if isinstance(architecture, Live | FromFile):
         architecture = _reheaded(architecture, donor, preprocess, classes, progress)
         donor = architecture.pretrained()
