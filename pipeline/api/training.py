@@ -40,6 +40,7 @@ class Training(Experimenting):
         config: PathLike | Mapping[str, Any] | None = None,
         size: int | tuple[int, int] | str | None = None,
         resize: int | tuple[int, int] | str | None = None,
+        squash: bool | None = None,
         mean: Channels | None = None,
         std: Channels | None = None,
         augment: str | None = None,
@@ -95,6 +96,7 @@ class Training(Experimenting):
             config: Settings as a TOML file or a dict. Keywords override them.
             size: The network's input size: a side, or (height, width).
             resize: The short side before the centre crop.
+            squash: Resize the whole image to `size`, instead of cropping its centre.
             mean: Of pixels from 0 to 1. Default: the data's own, or the published weights'.
             std: Likewise.
             augment: `none`, `crop`, `flip-crop` or `resized-crop`.

@@ -47,6 +47,7 @@ def train(
     config: Annotated[Path | None, flag("Settings; flags override them.", None, "TOML")] = None,
     size: Annotated[str | None, flag("The network's input size.", _INPUT, "N|HxW")] = None,
     resize: Annotated[str | None, flag("The size before the centre crop.", _INPUT, "N|HxW")] = None,
+    squash: Annotated[bool | None, flag("Resize the whole image, without a crop.", _INPUT)] = None,
     mean: Annotated[str | None, flag("Default: the data's own.", _INPUT, "R,G,B")] = None,
     std: Annotated[str | None, flag("Default: the data's own.", _INPUT, "R,G,B")] = None,
     augment: Annotated[str | None, flag("none, crop, flip-crop or resized-crop.", _INPUT)] = None,

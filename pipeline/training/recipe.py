@@ -137,6 +137,8 @@ def prepare(
     for name in _OF_THE_NETWORK:
         if start and name in given and getattr(settings, name) != found[name]:
             raise UserError(f"A warm start keeps its run's {name}, {found[name]}. Leave it out.")
+    if start and settings.squash and not spec.preprocess.squash:
+        raise UserError(f"A warm start keeps its run's crop. Leave out {option('squash', True)}.")
     found["augment"] = choose_augment(settings, data, spec.preprocess, progress)
     found |= {name: str(ref) for name, ref in data.refs.items()}
     if data.validation:
@@ -194,6 +196,8 @@ def _new_network(
     classes = len(data.classes)
     body = architecture.build(classes, settings.dropout)
     preprocess = new_preprocess(settings, architecture, takes_grey(body), data, progress)
+    if settings.squash:
+        preprocess = preprocess.model_copy(update={"squash": True, "resize": preprocess.size})
 
     def tried(architecture: Architecture, body: nn.Module) -> Findings:
         spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)

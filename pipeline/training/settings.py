@@ -77,7 +77,6 @@ class TrainSettings(Settings):
     size: Sides | None = None
     resize: Sides | None = None
     squash: bool = False
-    """With published weights: resize the whole image to `size`, instead of cropping its centre."""
     mean: tuple[float, float, float] | None = None
     std: tuple[Positive, Positive, Positive] | None = None
     augment: Augment | None = None
