@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from pipeline.api.plain_values import PlainArguments
 from pipeline.progress import Progress
 from store.db.files import Files
+from store.errors import UserError
+from store.wording import option
 
 if TYPE_CHECKING:
     from pipeline.api.run import Run
@@ -19,10 +21,20 @@ PathLike = str | os.PathLike[str]
 DEFAULT_DATABASE = Path("ood.duckdb")
 
 
+def default_database() -> Path:
+    """The store that is meant where none is named."""
+    return Path(os.environ.get("OOD_DB") or DEFAULT_DATABASE)
+
+
 class Handle(PlainArguments):
     """A store's place, and where news of the work goes. It holds nothing open."""
 
     def __init__(self, database: Path, progress: Progress) -> None:
+        if str(database).startswith(":memory:"):
+            raise UserError(
+                f"A store cannot be kept in memory, since it has a folder of files. Give "
+                f"{option('db')} a path; for a throwaway store, one in a temporary folder."
+            )
         self._files, self._progress = Files(database), progress
 
     def _shares_store(self, other: "Handle") -> bool:

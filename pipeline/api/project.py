@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline.api.auto import Automating
-from pipeline.api.base import DEFAULT_DATABASE, PathLike
+from pipeline.api.base import PathLike, default_database
 from pipeline.api.dashboard import Serving
 from pipeline.api.detecting import Detecting
 from pipeline.api.display import html_summary
@@ -38,7 +38,7 @@ class Project(
     """
 
     def __init__(self, db: PathLike | None = None, *, quiet: bool = False) -> None:
-        database = Path(db or os.environ.get("OOD_DB") or DEFAULT_DATABASE)
+        database = Path(db or default_database())
         super().__init__(database, python_progress(quiet))
 
     @property

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.api.base import default_database
 from pipeline.api.progress import Terminal, say
+from store.db.files import Files
 from store.errors import ResultWarning
 from store.wording import Flags, speaking
 
@@ -27,7 +29,8 @@ def opened(db: Path) -> "Iterator[Project]":
     """The project at `db`. Commands in its messages name the store, unless it is the default."""
     from pipeline.api.project import Project
 
-    project = Project(db)
+    with speaking(Flags()):
+        project = Project(db)
     project._progress = Console()
-    with speaking(Flags(None if project.db == Project().db else db)):
+    with speaking(Flags(None if project.db == Files(default_database()).database else db)):
         yield project

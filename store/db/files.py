@@ -96,6 +96,7 @@ class Files:
                 f"{path} is write-protected, so the store was left as it is. Make it writable "
                 f"(chmod u+w {shlex.quote(str(path))}), or work on a copy."
             )
+        self._refuse_linked_folders()
         with locked(self.root / "locks" / f"{name}.lock", on_wait):
             yield
 
@@ -106,3 +107,15 @@ class Files:
             for partial in list(self.run_folder(run).rglob(f"*{_PARTIAL}")):
                 delete(partial)
             yield
+
+    def _refuse_linked_folders(self) -> None:
+        """Writing or deleting under a link would change files outside the store's folder."""
+        for folder, names, files in os.walk(self.root):
+            locks = [name for name in files if name.endswith(".lock")]
+            for path in (Path(folder, name) for name in (*names, *locks)):
+                if path.is_symlink() and not path.resolve().is_relative_to(self.root.resolve()):
+                    raise UserError(
+                        f"{path} is a link to {path.resolve()}, outside the store's folder, so "
+                        "the store was left as it is. Replace the link with what it leads to. To "
+                        f"keep the files on another disk, make {self.root.name} itself the link."
+                    )

@@ -32,7 +32,7 @@ def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) 
     store.run_id(run)
     place = f"_store.{view}" if view in store.displaced_views else view
     conditions = [f"run = {schema.literal(run)}"]
-    with store.cursor() as cursor:
+    with schema.naming_damage(store.files.database), store.cursor() as cursor:
         columns = cursor.sql(f"FROM {place}").columns
         values: list[Any] = []
         for column, given in narrowing.items():

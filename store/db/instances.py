@@ -1,38 +1,83 @@
-"""In-memory DuckDB instances to attach a store to.
+"""DuckDB instances that can reach a store's file and nothing else.
 
-Starting one takes three times as long as attaching does, and a command opens its store many
-times. So one is kept between uses, with nothing attached: it holds no file and no lock.
+A database holds views and macros, which run with the rights of whoever queries it. A store may
+come from someone else, so every instance is confined before it opens one.
 """
 
 import atexit
 import os
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
 Setting = str | bool | int | float | list[str]
 
-# The store needs no extension, so a file can never make DuckDB fetch one.
-SETTINGS: dict[str, Setting] = {
+_SETTINGS: dict[str, Setting] = {
     "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
     "storage_compatibility_version": "v1.0.0",
 }
+_HARMLESS_SETTINGS = [
+    "enable_progress_bar", "threads", "memory_limit", "TimeZone", "Calendar", "default_order",
+    "default_null_order", "default_collation", "integer_division", "preserve_insertion_order",
+    "explain_output",
+]  # fmt: skip
+# Without the lock, a view could switch on logging or profiling, which write files.
+_CONFINED: dict[str, Setting] = {
+    "enable_external_access": False,
+    "allowed_configs": _HARMLESS_SETTINGS,
+    "lock_configuration": True,
+}
+LOG_SUFFIXES = (".wal", ".wal.checkpoint", ".wal.recovery")
+"""Those of the files that DuckDB keeps beside a database."""
 
-_idle: list[DuckDBPyConnection] = []
+_MOST_IDLE = 2
+_idle: dict[Path, DuckDBPyConnection] = {}
+
+
+def open_writable(database: Path, **settings: Setting) -> DuckDBPyConnection:
+    """A read-write connection that is confined to one database."""
+    return duckdb.connect(database, config=_SETTINGS | settings | _CONFINED)
+
+
+def open_in_memory(
+    files: Iterable[Path | str], folders: Iterable[Path | str] = (), spill: Path | None = None
+) -> DuckDBPyConnection:
+    """An empty instance that is confined to some files and folders, and to `spill` for its own."""
+    connection = duckdb.connect(config=_SETTINGS | {"temp_directory": os.fspath(spill or "")})
+    paths = [f"{file}{suffix}" for file in files for suffix in ("", *LOG_SUFFIXES)]
+    return connection.execute(
+        f"SET allowed_paths = {_list(paths)}; SET allowed_directories = {_list(folders)}; "
+        f"SET allowed_configs = {_list(_HARMLESS_SETTINGS)}; "
+        "SET enable_external_access = false; SET lock_configuration = true"
+    )
+
+
+def literal(text: object) -> str:
+    """Text as a SQL string literal, for the few statements that take no parameters."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def _list(texts: Iterable[object]) -> str:
+    return f"[{', '.join(map(literal, texts))}]"
 
 
 class Instance:
-    """An instance for one reader, who attaches a file as `store`."""
+    """An instance for one reader, who attaches a file as `store`.
 
-    def __init__(self) -> None:
-        try:
-            self._root = _idle.pop()
-        except IndexError:
-            self._root = duckdb.connect(":memory:", config=SETTINGS)
+    Starting one takes three times as long as attaching does, and a command opens its store many
+    times. So it is kept between uses, with nothing attached: it holds no file and no lock.
+    """
+
+    def __init__(self, database: Path, own: DuckDBPyConnection | None = None) -> None:
+        """`own` is an instance to use instead, and only once, as for a user's SQL."""
+        self._database, self.reusable = database, own is None
+        self._root = own or _idle.pop(database, None) or open_in_memory([database])
         self.connection = self._root.cursor()
-        self.reusable = True
-        """To be unset before a user's own SQL, which may leave settings and tables behind."""
         self._open = True
 
     def close(self) -> None:
@@ -41,18 +86,18 @@ class Instance:
             return
         self._open = False
         self.connection.close()
-        if self.reusable and not _idle:
-            with suppress(duckdb.Error):
-                self._root.execute("DETACH store")
-                _idle.append(self._root)
+        with suppress(duckdb.Error):
+            self._root.execute("DETACH store")
+            if self.reusable and _idle.setdefault(self._database, self._root) is self._root:
+                _close_idle(keep=_MOST_IDLE)
                 return
         self._root.close()
 
 
-def _close_idle() -> None:
-    with suppress(IndexError):
-        while True:
-            _idle.pop().close()
+def _close_idle(keep: int = 0) -> None:
+    for database in list(_idle)[::-1][keep:]:
+        if root := _idle.pop(database, None):
+            root.close()
 
 
 # A forked process would have the instance without its threads.

@@ -15,12 +15,12 @@ import duckdb
 
 from store.db import schema
 from store.db.files import Files, delete, sync
-from store.db.instances import SETTINGS, Setting
+from store.db.instances import Setting, open_in_memory, open_writable
 from store.db.migrations import migrate
 from store.db.writer import Writer
 
 # DuckDB would otherwise cache all that it writes, and memory would grow with the samples.
-_WRITING: dict[str, Setting] = SETTINGS | {"memory_limit": "192MB", "threads": 2}
+_WRITING: dict[str, Setting] = {"memory_limit": "192MB", "threads": 2}
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def publish(database: Path) -> Iterator[Writer]:
         if exists:
             stack.enter_context(_copied(live, draft))
         with _disk_errors(live), schema.naming_damage(live):
-            with duckdb.connect(draft, config=_WRITING) as connection:
+            with open_writable(draft, **_WRITING) as connection:
                 schema.without_progress_bar(connection)
                 (migrate if exists else schema.create)(connection)
                 writer = Writer(connection, files)
@@ -54,6 +54,7 @@ def publish(database: Path) -> Iterator[Writer]:
         if exists:
             _keep_access(live, draft)
         sync(draft)
+        schema.remember_as_vetted(live, schema.file_version(draft))
         draft.replace(live)
         sync(live.parent)
 
@@ -87,7 +88,7 @@ def _copied(live: Path, draft: Path) -> Iterator[None]:
 def _fold_log(live: Path) -> None:
     """Fold in a killed client's log: renaming over a file that has one makes it unopenable."""
     try:
-        with duckdb.connect(live, config=SETTINGS) as connection:
+        with open_writable(live) as connection:
             connection.execute("CHECKPOINT")
     except duckdb.IOException as error:
         raise OSError(
@@ -100,9 +101,8 @@ def _fold_log(live: Path) -> None:
 def _compacted(draft: Path) -> Path:
     """A fresh copy, the user's own tables included: DuckDB never shrinks a file in place."""
     compact = draft.with_name("compact.duckdb")
-    settings = SETTINGS | {"temp_directory": os.fspath(draft.with_name("spill"))}
     try:
-        with duckdb.connect(":memory:", config=settings) as connection:
+        with open_in_memory([draft, compact], spill=draft.with_name("spill")) as connection:
             schema.without_progress_bar(connection).execute(
                 f"ATTACH {schema.literal(draft)} AS draft (READ_ONLY); "
                 f"ATTACH {schema.literal(compact)} AS compact; "

@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from store.db import comments
+from store.db import comments, vetting
 from store.db.files import Files
 from store.db.instances import Instance
+from store.db.instances import literal as literal
 from store.errors import UserError
 from store.wording import option
 
@@ -19,6 +20,8 @@ FORMAT = 3
 
 # DuckDB has no class of error for these.
 _SIGNS_OF_DAMAGE = ("Corrupt database file", "Could not read enough bytes")
+
+_vetted: dict[Path, object] = {}
 
 
 class DamagedStoreError(UserError):
@@ -38,6 +41,12 @@ def shows_damage(error: BaseException | None) -> bool:
     return isinstance(error, duckdb.Error) and any(each in str(error) for each in _SIGNS_OF_DAMAGE)
 
 
+def breaks_confinement(error: duckdb.Error) -> bool:
+    """Whether an error is DuckDB's for a file or a setting that the instance may not touch."""
+    is_locked = "the configuration has been locked" in str(error)
+    return is_locked or isinstance(error, duckdb.PermissionException)
+
+
 @contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
     """DuckDB verifies each block as it reads it, so any query may be the first to meet damage."""
@@ -46,12 +55,12 @@ def naming_damage(path: Path) -> Iterator[None]:
     except duckdb.Error as error:
         if shows_damage(error):
             raise DamagedStoreError(path) from error
+        if breaks_confinement(error):
+            raise UserError(
+                f"{path} was changed by another program: one of its views or macros tries to reach "
+                "other files or settings, and was stopped. Restore it from a backup."
+            ) from error
         raise
-
-
-def literal(text: object) -> str:
-    """Text as a SQL string literal, for the few statements that take no parameters."""
-    return "'" + str(text).replace("'", "''") + "'"
 
 
 def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
@@ -95,7 +104,7 @@ def create_views(connection: DuckDBPyConnection) -> None:
     connection.commit()
 
 
-def attach(path: Path) -> tuple[Instance, int]:
+def attach(path: Path, start: Callable[[Path], Instance] = Instance) -> tuple[Instance, int]:
     """The store at `path`, attached read-only, and its format. Other files are refused.
 
     `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
@@ -105,12 +114,13 @@ def attach(path: Path) -> tuple[Instance, int]:
     while True:
         before = file_version(path)
         try:
-            instance, version = _attach_once(path)
+            instance, version = _attach_once(path, start)
         except UserError:
             if file_version(path) == before:
                 raise
             continue
         if file_version(path) == before:
+            remember_as_vetted(path, before)
             return instance, version
         instance.close()
 
@@ -124,7 +134,12 @@ def file_version(path: Path) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _attach_once(path: Path) -> tuple[Instance, int]:
+def remember_as_vetted(path: Path, version: object) -> None:
+    """Spare this version of a store the checks, which take longer than opening it does."""
+    _vetted[path] = version
+
+
+def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instance, int]:
     not_ours = UserError(
         f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
     )
@@ -134,12 +149,28 @@ def _attach_once(path: Path) -> tuple[Instance, int]:
         raise UserError(
             f"You may not read {path}. Change its permissions, or give another {option('db')}."
         )
-    instance = Instance()
+    vetting.refuse_linked_logs(path)
+    instance = start(path)
     connection = instance.connection
     try:
-        connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb); USE store")
-        [(version,)] = connection.execute("SELECT format FROM _store.meta").fetchall()
-    except (duckdb.Error, ValueError) as error:
+        connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb)")
+        # Asked after attaching, so that it is of the version that was attached, or a later one.
+        is_new = _vetted.get(path) != file_version(path) or Path(f"{path}.wal").exists()
+        if is_new:
+            vetting.refuse_foreign_definitions(connection, path)
+        [(version,)] = connection.execute("SELECT format FROM store._store.meta").fetchall()
+        if version > FORMAT:
+            raise UserError(
+                f"{path} has format {version}, and this release reads up to format {FORMAT}. "
+                "It was left untouched. Upgrade ood-pipeline."
+            )
+        if is_new:
+            vetting.refuse_outside_paths(connection, path)
+        connection.execute("USE store")
+    except UserError:
+        instance.close()
+        raise
+    except (duckdb.Error, ValueError, TypeError, KeyError, AttributeError) as error:
         instance.close()
         if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
             raise held_open(path) from error
@@ -150,12 +181,6 @@ def _attach_once(path: Path) -> tuple[Instance, int]:
         if shows_damage(error) or (isinstance(error, duckdb.IOException) and not is_other_kind):
             raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
         raise not_ours from error
-    if version > FORMAT:
-        instance.close()
-        raise UserError(
-            f"{path} has format {version}, and this release reads up to format {FORMAT}. "
-            "It was left untouched. Upgrade ood-pipeline."
-        )
     return instance, version
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from store.db.instances import LOG_SUFFIXES
 from store.errors import UserError
 from store.spreadsheet import to_csv
 from store.sql import sandbox_worker
@@ -78,6 +79,7 @@ class Sandbox:
         limits = self.limits
         request = {
             "database": os.fspath(database),
+            "files": [f"{database}{suffix}" for suffix in ("", *LOG_SUFFIXES)],
             "query": query,
             "rows": limits.rows + 1,
             "bytes": limits.result_bytes,

@@ -51,8 +51,9 @@ def _confine(request: dict[str, Any]) -> None:
 def _answer(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> pa.Table:
     connection.execute(
         f"SET memory_limit = '{request['memory']}B'; "
-        f"ATTACH {_literal(request['database'])} AS store (READ_ONLY, TYPE duckdb); USE store; "
-        "SET enable_external_access = false; SET lock_configuration = true"
+        f"SET allowed_paths = [{', '.join(map(_literal, request['files']))}]; "
+        "SET enable_external_access = false; SET lock_configuration = true; "
+        f"ATTACH {_literal(request['database'])} AS store (READ_ONLY, TYPE duckdb); USE store"
     )
     # query() admits one SELECT and nothing else, and inside a literal the text cannot end it.
     result = connection.sql(f"FROM query({_literal(request['query'])}) LIMIT {request['rows']}")

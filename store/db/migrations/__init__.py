@@ -6,11 +6,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
-import duckdb
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
-from store.db.instances import SETTINGS
+from store.db.instances import open_writable
 from store.db.migrations import format_2, format_3
 
 MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {
@@ -40,6 +39,6 @@ def migrated_copy(database: Path, version: object) -> Path:
 def _copy(database: Path, version: object) -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
     copy = shutil.copyfile(database, Path(folder.name, "migrated.duckdb"))
-    with duckdb.connect(copy, config=SETTINGS) as connection:
+    with open_writable(copy) as connection:
         migrate(connection)
     return folder
