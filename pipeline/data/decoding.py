@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from pipeline.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MIB, in_units
@@ -20,12 +21,36 @@ from pipeline.data.pixel_range import WORD, Extent, PixelRange, measure
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 Image.init()
-# Pillow would also hand PostScript to Ghostscript, whatever the file's suffix.
-_FORMATS: list[str] = [
-    name
-    for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "TGA")
-    if name in Image.OPEN
-]
+pillow_heif.register_heif_opener()
+# Not all of Pillow's formats: it would hand PostScript to Ghostscript, whatever the file's suffix.
+_SUFFIXES = {
+    "JPEG": "jpg jpeg jpe jfif jif jfi pjpeg pjp mpo",
+    "PNG": "png apng",
+    "WEBP": "webp",
+    "TIFF": "tif tiff",
+    "BMP": "bmp",
+    "GIF": "gif",
+    "PPM": "ppm pgm pbm pnm pfm",
+    "JPEG2000": "jp2 j2k j2c jpc jpf jpx",
+    "AVIF": "avif avifs",
+    "HEIF": "heic heif hif heics heifs",
+    "QOI": "qoi",
+    "PSD": "psd",
+    "DDS": "dds",
+    "SGI": "sgi rgb rgba",
+    "SUN": "ras",
+    "PCX": "pcx",
+    "DCX": "dcx",
+    "XBM": "xbm",
+    "XPM": "xpm",
+    "DIB": "dib",
+    "TGA": "tga icb vda",
+    "ICO": "ico",
+}
+READABLE_SUFFIXES = frozenset(f".{each}" for words in _SUFFIXES.values() for each in words.split())
+"""The lower-case suffixes of the formats that `decode` reads. It goes by a file's content."""
+
+_FORMATS = [name for name in _SUFFIXES if name in Image.OPEN]
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _LEAST_PREVIEW = (256, 256)
 TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"

@@ -62,6 +62,8 @@ class NetworkSpec(_Frozen):
     arch: str
     code: str | None = None
     """The store's copy of a FILE.py:FUNCTION or of a live module, relative to the run's folder."""
+    revision: str | None = None
+    """The commit of the Hugging Face repository that the network was downloaded from."""
     outputs: int | None
     """The number of outputs to build the architecture with."""
     preprocess: Preprocess
@@ -128,4 +130,4 @@ class NetworkSpec(_Frozen):
 
     def hashed(self) -> dict[str, Any]:
         """What goes into a member's digest."""
-        return self.model_dump(exclude={"arch", "varies", *_OF_STORAGE})
+        return self.model_dump(exclude={"arch", "revision", "varies", *_OF_STORAGE})

@@ -21,7 +21,7 @@ class Originals:
     """Where some samples of a dataset come from."""
 
     def __init__(self, dataset: Any, indices: Sequence[Any]) -> None:
-        self._places = [_place(dataset, index) for index in indices]
+        self._places = [place_of(dataset, index) for index in indices]
         self._parts = {id(part): part for part, _ in self._places}
         self._files = {key: _files(part) for key, part in self._parts.items()}
         are_numbers = all(isinstance(index, int) for _, index in self._places)
@@ -73,14 +73,14 @@ def is_stored_as_given(dataset: Any) -> bool:
     return type(dataset) in (data.TensorDataset, list, tuple)
 
 
-def _place(dataset: Any, index: Any) -> tuple[Any, Any]:
+def place_of(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The dataset under any subsets and concatenations, and the sample's index in it."""
     if isinstance(dataset, data.Subset):
-        return _place(dataset.dataset, int(dataset.indices[index]))
+        return place_of(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, data.ConcatDataset):
         index %= len(dataset)
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return _place(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return place_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     return dataset, index
 
 
