@@ -2,6 +2,7 @@
 
 import html
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,53 @@ def _row(parameter: Any, context: Any) -> str:
     return f"| <code>{_cell(form)}</code> | {_cell(meaning)} |"
 
 
+def scores_table() -> str:
+    """Every score, with its inputs, definition, paper and version."""
+    from pipeline.scores.registry import ALL_SCORES
+
+    rows = [
+        (_name(score), _inputs(score), score.definition, score.paper, str(score.version))
+        for name, score in ALL_SCORES.items()
+    ]
+    return _table(("Score", "From", "Value", "Paper", "Version"), rows)
+
+
+def settings_table() -> str:
+    """Every setting, as a flag and as a keyword."""
+    from pipeline.scores.registry import SETTINGS
+    from store.wording import Flags
+
+    rows = [
+        (f"`{Flags().option(name, None)}`", f"`{name}`", setting.help, _candidates(setting))
+        for name, setting in SETTINGS.items()
+    ]
+    return _table(("Flag", "Keyword and TOML key", "Meaning", "`tune` tries"), rows)
+
+
+def _candidates(setting: Any) -> str:
+    return ", ".join(f"{value:g}" for value in setting.candidates)
+
+
+def _name(score: Any) -> str:
+    return f"`{score.name}` (opt-in)" if score.optional else f"`{score.name}`"
+
+
+def _inputs(score: Any) -> str:
+    if score.level == "ensemble":
+        return "the ensemble"
+    inputs = ("images", "logits", "features", "head")
+    return ", ".join(name for name in inputs if name in score.needs)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines
+    )
+
+
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Put each generated part in the place of its comment."""
-    from pipeline.scores.table import scores_table, settings_table
-
     parts = {
         "<!-- commands -->": commands,
         "<!-- scores -->": scores_table,

@@ -21,6 +21,7 @@ except (Exception, SystemExit) as error:  # a user's own store.py may raise anyt
 if TYPE_CHECKING:
     from pipeline.api.project import Project
     from pipeline.api.run import Run
+    from pipeline.api.scorer import Scorer
     from pipeline.bundles.detector import Detector
 
 __all__ = [
@@ -31,20 +32,22 @@ __all__ = [
     "Project",
     "ResultWarning",
     "Run",
+    "Scorer",
     "StoreWarning",
     "TrainingWarning",
     "UserError",
 ]
 
 # Imported on first use, since every command imports this package and most need no torch.
-_HOMES = {
+_MODULES = {
     "Detector": "pipeline.bundles.detector",
     "Project": "pipeline.api.project",
     "Run": "pipeline.api.run",
+    "Scorer": "pipeline.api.scorer",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, RunBase
 from pipeline.api.keywords import Names, names
-from pipeline.scores.keywords import with_score_keywords
+from pipeline.scores.registry import with_score_keywords
 from store.corruptions import corruptions_named
 from store.errors import UserError
 from store.wording import option

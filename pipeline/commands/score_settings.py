@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.scores.declaration import Setting
-from pipeline.scores.keywords import with_settings
-from pipeline.scores.registry import OPTIONAL_SCORES
+from pipeline.scores.registry import OPTIONAL_SCORES, with_settings
 
 PANEL = "Scores (kept with the run, and applied to all of its datasets)"
 

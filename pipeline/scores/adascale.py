@@ -1,17 +1,18 @@
-"""AdaSCALE-A: SCALE with a percentile for each image, set by how its features bear a nudge."""
+"""AdaSCALE-A: SCALE at a percentile set by how far a perturbation shifts an image's features."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.scores.declaration import (
+    Forward,
     InapplicableError,
     Setting,
     fitted,
     member_score,
     perturbation,
 )
-from pipeline.scores.gradients import Forward, input_gradient
+from pipeline.scores.odin import input_gradient
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,14 +22,14 @@ if TYPE_CHECKING:
 
 _BOUNDS, _PERCENTILES = {"gt": 0, "lt": 100}, (60, 65, 70, 75, 80, 85, 90, 95, 99)
 LOW = Setting(
-    "adascale_low", float, 75.0, "AdaSCALE's least percentile.", _BOUNDS, _PERCENTILES[:-1]
+    "adascale_low", float, 75.0, "AdaSCALE's lowest percentile.", _BOUNDS, _PERCENTILES[:-1]
 )
 HIGH = Setting(
-    "adascale_high", float, 85.0, "AdaSCALE's greatest percentile.", _BOUNDS, _PERCENTILES[1:]
+    "adascale_high", float, 85.0, "AdaSCALE's highest percentile.", _BOUNDS, _PERCENTILES[1:]
 )
 
 # The paper's values, which it keeps for all networks: ε, o, k₁, k₂ and λ.
-_STEP, _NUDGED, _SHIFTED, _CORRECTING, _WEIGHT = 0.5, 0.05, 0.01, 0.05, 10
+_STEP, _PERTURBED, _SHIFTED, _CORRECTING, _WEIGHT = 0.5, 0.05, 0.01, 0.05, 10
 
 
 @perturbation()
@@ -39,36 +40,36 @@ def activation_shift(images: Tensor, network: Forward) -> Tensor:
     """
     gradient, before = input_gradient(network, images, lambda logits: logits.amax(-1))
     slopes = gradient.flatten(1)
-    least = slopes.abs().topk(int(_NUDGED * slopes.shape[1]), largest=False).indices
+    least = slopes.abs().topk(int(_PERTURBED * slopes.shape[1]), largest=False).indices
     step = (0 * slopes).scatter(-1, least, _STEP * slopes.gather(-1, least).sign())
-    h, nudged = before.cpu().double(), network(images + step.view(images.shape))[1].cpu().double()
+    h, after = before.cpu().double(), network(images + step.view(images.shape))[1].cpu().double()
 
     def over_largest(share: float, values: Tensor) -> Tensor:
         return values.gather(-1, h.topk(max(1, int(share * h.shape[1]))).indices).sum(-1)
 
-    shift = over_largest(_SHIFTED, (nudged - h).abs())
-    return _WEIGHT * shift + over_largest(_CORRECTING, nudged.relu())
+    shift = over_largest(_SHIFTED, (after - h).abs())
+    return _WEIGHT * shift + over_largest(_CORRECTING, after.relu())
 
 
-class UsualShifts(NamedTuple):
-    """Q′ of some fit images."""
+class FitShifts(NamedTuple):
+    """Q′ of a sample of the fit images."""
 
     values: Tensor
 
 
-@fitted(UsualShifts, uses={"shifts": activation_shift}, stored=False)
-def usual_shifts(shifts: Tensor) -> UsualShifts:
-    """What an image's Q′ is ranked among."""
-    return UsualShifts(shifts)
+@fitted(FitShifts, uses={"shifts": activation_shift}, stored=False)
+def fit_shifts(shifts: Tensor) -> FitShifts:
+    """The empirical distribution against which an image's Q′ is ranked."""
+    return FitShifts(shifts)
 
 
 @member_score(
     label="AdaSCALE",
-    definition="`scale`, at a percentile that falls as the largest of h move more when the "
-    "image is nudged (AdaSCALE-A)",
+    definition="`scale`, at a percentile that falls as the largest activations shift more when the "
+    "image is perturbed (AdaSCALE-A)",
     paper="Regmi, 2025",
     settings=[LOW, HIGH],
-    uses={"shift": activation_shift, "usual": usual_shifts},
+    uses={"shift": activation_shift, "reference": fit_shifts},
     optional=True,
     position=25,
 )
@@ -76,14 +77,14 @@ def adascale(
     features: Tensor,
     head: Head,
     shift: Tensor,
-    usual: UsualShifts,
+    reference: FitShifts,
     adascale_low: float,
     adascale_high: float,
 ) -> Tensor:
     """A likely OOD image gets a low percentile, and so is scaled up less."""
     if adascale_low > adascale_high:
         raise InapplicableError("The setting adascale_low is above adascale_high.")
-    above = (usual.values > shift[:, None]).double().mean(-1, keepdim=True)
+    above = (reference.values > shift[:, None]).double().mean(-1, keepdim=True)
     percentile, width = adascale_low + above * (adascale_high - adascale_low), features.shape[1]
     count = (width - (width * percentile / 100).round()).clamp(min=1).long()
     sums = features.relu().sort(descending=True).values.cumsum(-1)

@@ -16,7 +16,7 @@ PERCENTILE = Setting(
     "ash_percentile",
     float,
     65.0,
-    "Where ASH prunes.",
+    "The percentile of each sample's activations below which ASH prunes.",
     {"ge": 0, "lt": 100},
     candidates=(65, 70, 75, 80, 85, 90, 95),
 )

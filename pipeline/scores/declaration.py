@@ -9,7 +9,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Forward = Callable[["Tensor"], tuple["Tensor", "Tensor"]]
+"""Maps network inputs to logits and features, without modifying them."""
 
 INPUTS = {
     "member": ("logits", "features", "head", "fit", "settings", "member"),
@@ -52,7 +58,7 @@ class Step:
     name: str
     function: Callable[..., Any]
     version: int = 1
-    """Raise it whenever the values change."""
+    """Raise it whenever the values change. Bundles key fitted state on the name and version."""
     settings: Sequence[Setting] = ()
     uses: Mapping[str, "Step"] = field(default_factory=dict)
     """The parameters that get fitted state, or another score's values."""
@@ -64,12 +70,12 @@ class Step:
 
     @cached_property
     def steps(self) -> list["Step"]:
-        """Itself, and all that it uses, directly or not."""
+        """This step and all its dependencies."""
         return [self, *(step for used in self.uses.values() for step in used.steps)]
 
     @cached_property
     def needs(self) -> set[str]:
-        """The inputs that it asks for, itself or through what it uses."""
+        """The inputs that it and its dependencies take."""
         inputs = {name for names in INPUTS.values() for name in names}
         named = {name for step in self.steps for name in step.parameters if name in inputs}
         if any(isinstance(step, Fitted) and step.perturbations for step in self.steps):
@@ -87,9 +93,9 @@ class Step:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Perturbation(Step):
-    """One value for each image that takes gradients through the network, and so the images.
+    """A value for each image that needs gradients through the network, and so the image itself.
 
-    A score that uses it gets its batch's values, and fitted state those of some fit images.
+    A score that uses it gets the current batch's values. Fitted state gets those of fit images.
     """
 
 
@@ -99,10 +105,10 @@ class Fitted(Step):
 
     state: Callable[..., Any]
     stored: bool = True
-    """False for state that is larger on disk than it is slow to derive."""
+    """Whether it is cached on disk. False for state that is large and quick to compute."""
 
     def given(self, **constants: Any) -> "Fitted":
-        """The same with some arguments fixed."""
+        """A copy with some arguments fixed, like `functools.partial`."""
         return replace(self, constants={**self.constants, **constants})
 
 
@@ -119,20 +125,24 @@ class Score(Step):
     optional: bool = False
     """A run has it only on request."""
     needs_raw_logits: bool = False
-    """It means nothing on the logs of probabilities."""
+    """It is meaningless on log-probabilities."""
+    works_on_logits: bool = False
+    """It uses features only as `head(features)`, so `Scorer` also accepts logits alone."""
+    labels_index_head: bool = False
+    """It compares labels with predictions, so labels must be indices of the head's rows."""
     detail: Callable[..., str | None] | None = None
-    """Says what fitting chose, such as "k = 5". It gets its arguments as the function does."""
+    """Describes a value that fitting chose, such as "k = 5". It takes arguments as a score does."""
     least_members: int = 1
     counterpart: str | None = None
     """The member score that an ensemble score is compared with."""
 
     def earlier(self, version: int, **differences: Any) -> "Score":
-        """An earlier version, which the runs that have it go on using."""
+        """An earlier version, for the stored runs and bundles that were scored with it."""
         return replace(self, version=version, **differences)
 
 
 def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:
-    """Declare a score of one member, named as its function. Its average follows by itself."""
+    """Declare a score of one member, named after its function. `avg_NAME` comes with it."""
     return lambda f: Score(name=f.__name__, function=f, level="member", **declared)
 
 

@@ -18,5 +18,5 @@ if TYPE_CHECKING:
     position=3,
 )
 def energy(logits: Tensor) -> Tensor:
-    """The free energy: lower where some class has much evidence."""
+    """Free energy, −log Σ exp z."""
     return -logits.logsumexp(-1)

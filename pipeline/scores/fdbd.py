@@ -26,7 +26,7 @@ class ClassDistances(NamedTuple):
     squares: Tensor
 
     def of(self, classes: Tensor, head: Head) -> Tensor:
-        """From each of some classes to every class; infinite where two have no boundary."""
+        """The distances from `classes` to every class. Infinite where two weights are equal."""
         if len(self.table):
             return self.table[classes]
         centred = head.weight[classes] - self.centre
@@ -58,7 +58,7 @@ def class_distances(head: Head) -> ClassDistances:
     position=15,
 )
 def fdbd(features: Tensor, fit: Fit, head: Head, distances: ClassDistances) -> Tensor:
-    """A margin over the distance between two classes' weights is a distance to their boundary."""
+    """The distance to the boundary of classes i and j is their logit gap over ‖w_i − w_j‖."""
     logits = head(features)
     margins = (logits.amax(-1, keepdim=True) - logits) / distances.of(logits.argmax(-1), head)
     spread = length(features - fit.mean).clamp(min=1e-30)

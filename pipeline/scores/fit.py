@@ -1,4 +1,4 @@
-"""What feature scores know of a member's training data, gathered in one streaming pass."""
+"""Statistics of a member's training features, computed by streaming over them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pipeline.scores.declaration import InapplicableError
+
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Callable, Iterable, Iterator, Mapping
 
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
 AMPLE = 10
-"""With this many fit images for each feature, plain in-sample estimates serve."""
+"""With fewer fit samples than this for each feature, scores correct for the small sample."""
 
 FOLDS = 5
+
+_LABELLED = "labelled_"
+"""The prefix of the labelled samples' statistics, where only some samples have a label."""
 
 
 def length(vectors: Tensor) -> Tensor:
@@ -25,7 +30,7 @@ def length(vectors: Tensor) -> Tensor:
 
 
 def unit(features: Tensor) -> Tensor:
-    """Rows scaled to length 1; a row of zeros stays so."""
+    """L2-normalised rows. A row of zeros stays zero."""
     lengths = features.square().sum(-1, keepdim=True).sqrt()
     return features / lengths.masked_fill(lengths == 0, 1)
 
@@ -51,7 +56,7 @@ def _bank_rows(samples: int, bank_size: int) -> NDArray[np.int64]:
 def _sums(
     features: Tensor, labels: Tensor, classes: int, so_far: dict[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """Counts, sums by class and sums of squares. They are added to those `so_far`, in place."""
+    """Class counts, class sums and sums of outer products, added in place to any `so_far`."""
     sums = so_far or {}
 
     def add(name: str, part: Tensor) -> None:
@@ -67,7 +72,7 @@ def _sums(
 def gather(
     shards: Iterable[tuple[Tensor, Tensor]], samples: int, classes: int, bank_size: int
 ) -> dict[str, Tensor]:
-    """Sums, and a seeded sample, of (features, labels) shards. Memory is bounded by the bank."""
+    """Sums, and a seeded sample (the bank), of (features, labels) shards."""
     import torch
 
     chosen = _bank_rows(samples, bank_size)
@@ -83,8 +88,45 @@ def gather(
     return sums | {"bank": bank, "least": bank.new_tensor(least)}
 
 
+def fit_statistics(
+    shards: Callable[[], Iterable[Tensor]],
+    labels: Tensor,
+    classes: int,
+    bank_size: int,
+    rows: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """The tensors from which a `Fit` is made. Memory use is bounded by the bank.
+
+    Args:
+        shards: Yields the features in order. It is called twice if only some have a label.
+        labels: Each sample's class, or a negative number for none.
+        classes: The number of classes.
+        bank_size: The most features that are kept.
+        rows: A mask of the samples to use. Default: all.
+    """
+
+    def selected(mask: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        start = 0
+        for features in shards():
+            span, start = slice(start, start + len(features)), start + len(features)
+            if mask[span].any():
+                yield features[mask[span]], targets[span][mask[span]]
+
+    def of(mask: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return gather(selected(mask, targets), int(mask.sum()), classes, bank_size)
+
+    used = labels.new_ones(len(labels)).bool() if rows is None else rows
+    labelled = used & (labels >= 0)
+    if labelled.equal(used):
+        return of(used, labels)
+    found = of(used, labels.new_zeros(len(labels)))
+    if labelled.any():
+        found |= {_LABELLED + name: value for name, value in of(labelled, labels).items()}
+    return found
+
+
 class Moments:
-    """The first two moments of one form of the features."""
+    """The first two moments of the raw or of the L2-normalised features."""
 
     def __init__(self, counts: Tensor, sums: Tensor, squares: Tensor) -> None:
         self.counts, self.sums = counts, sums
@@ -100,8 +142,10 @@ class Moments:
 class Fit:
     """The statistics of some training features, from which each score derives its own state."""
 
-    def __init__(self, sums: Mapping[str, Tensor], bank_labels: Tensor | None) -> None:
-        self._sums = sums
+    def __init__(
+        self, sums: Mapping[str, Tensor], bank_labels: Tensor | None, labelled: Fit | None = None
+    ) -> None:
+        self._sums, self._labelled = sums, labelled
         self.raw, self.unit = (
             Moments(sums["counts"], sums[f"{form}_sums"], sums[f"{form}_squares"])
             for form in ("raw", "unit")
@@ -111,25 +155,49 @@ class Fit:
         self.bank = sums["bank"]
         """A seeded sample of the training features, in float32."""
         self.bank_labels = bank_labels
-        """The classes of the bank's rows; None unless every fit image has one."""
+        """The classes of the bank's rows; None unless every sample has one: see `labelled`."""
         self.least = float(sums["least"])
+        """The smallest value of any feature."""
         self.samples, self.classes = int(sums["counts"].sum()), len(sums["counts"])
         self.width = len(self.mean)
 
     @classmethod
     def gathered(cls, sums: Mapping[str, Tensor], labels: Tensor | None) -> Fit:
-        """From the result of `gather`, and the labels of all its samples."""
-        if labels is None:
+        """From the result of `fit_statistics`, and the labels of the samples that it used."""
+        if labels is None or (labels < 0).all():
             return cls(sums, None)
-        return cls(sums, labels[_bank_rows(len(labels), len(sums["bank"]))])
+        if (labels >= 0).all():
+            return cls(sums, labels[_bank_rows(len(labels), len(sums["bank"]))])
+        part = {n.removeprefix(_LABELLED): v for n, v in sums.items() if n.startswith(_LABELLED)}
+        return cls(sums, None, cls.gathered(part, labels[labels >= 0]))
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor | None, classes: int, bank_size: int) -> Fit:
+        """From features in memory. A negative label marks a sample that has none."""
+        labels = (features.new_full((len(features),), -1) if labels is None else labels).long()
+        shards = features.detach().float().split(1024)
+        return cls.gathered(fit_statistics(lambda: shards, labels, classes, bank_size), labels)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether any sample has a label."""
+        return self.bank_labels is not None or self._labelled is not None
+
+    @property
+    def labelled(self) -> Fit:
+        """The fit of the labelled samples alone, for scores that need classes."""
+        if not self.has_labels:
+            raise InapplicableError("They need class labels, and the fit data has none.")
+        return self._labelled or self
 
     @property
     def scarce(self) -> bool:
-        """Whether estimates are so noisy that fit images look far more typical than new ones."""
+        """Whether there are so few samples that in-sample estimates overfit."""
         return self.samples < AMPLE * self.width
 
     @property
-    def _bank_classes(self) -> Tensor:
+    def bank_classes(self) -> Tensor:
+        """`bank_labels`, or class 0 for every row where those are None."""
         import torch
 
         if self.bank_labels is None:
@@ -137,15 +205,15 @@ class Fit:
         return self.bank_labels
 
     def folds(self) -> list[Tensor]:
-        """For out-of-sample statistics: the bank's rows, each class's dealt out in turn."""
-        order = self._bank_classes.argsort(stable=True)
+        """Stratified cross-validation folds, as indices into the bank."""
+        order = self.bank_classes.argsort(stable=True)
         return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
 
     def without(self, rows: Tensor) -> Fit:
         """The fit without some rows of the bank. It takes as much memory as this one."""
         import torch
 
-        labels, classes = self.bank_labels, self._bank_classes
+        labels, classes = self.bank_labels, self.bank_classes
         kept = torch.ones_like(classes, dtype=torch.bool).index_fill(0, rows, False)
         removed = _sums(self.bank[rows], classes[rows], self.classes)
         sums = {name: part.neg_().add_(self._sums[name]) for name, part in removed.items()}

@@ -1,4 +1,4 @@
-"""The fused score: a distance and an alignment, each on the scale of the fit data."""
+"""The fused score: the mean of two scores, each standardised on the fit data."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.scores.declaration import InapplicableError, fitted, member_score
 from pipeline.scores.fit import unit
-from pipeline.scores.gaussians import Gaussians, class_gaussians
-from pipeline.scores.mahalanobis import mahalanobis_norm
+from pipeline.scores.mahalanobis import Gaussians, class_gaussians, mahalanobis_norm
 from pipeline.scores.nci import ALPHA, nci
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 _MOST_ROWS = 5000
-"""Enough rows of the bank to know a standard deviation to about 2%."""
+"""Enough rows of the bank to estimate a standard deviation to about 2%."""
 
 
 class Scale(NamedTuple):
@@ -35,11 +34,11 @@ def _scale_of(parts: list[Tensor]) -> Scale:
     import torch
 
     if sum(map(len, parts)) < 2:
-        raise InapplicableError("It needs at least two fit images of some class.")
+        raise InapplicableError("It needs a class with at least two fit samples.")
     values = torch.cat(parts)
     mean, deviation = values.mean(), values.std(correction=0)
     if not deviation > 1e-9 * mean.abs():
-        raise InapplicableError("One of its parts is the same for all fit images.")
+        raise InapplicableError("One of its two scores is constant on the fit data.")
     return Scale(mean, deviation)
 
 
@@ -50,17 +49,17 @@ def _chunks(fit: Fit) -> list[Tensor]:
 
 @fitted(Scale, uses={"classes": mahalanobis_norm.uses["classes"]})
 def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
-    """Out of sample on scarce data, where the images that fitted a Gaussian lie far nearer it."""
+    """Cross-validated on scarce data, where in-sample distances are far too small."""
+    fit = fit.labelled
     if not fit.scarce:
         return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
     return _scale_of([each for rows in fit.folds() for each in _left_out_distances(fit, rows)])
 
 
 def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
-    assert fit.bank_labels is not None
     rest = fit.without(rows)
     # A class's only image would be measured against the other classes.
-    known = rows[rest.unit.counts[fit.bank_labels[rows]] > 0]
+    known = rows[rest.unit.counts[fit.bank_classes[rows]] > 0]
     if not len(known):
         return []
     return [class_gaussians(rest, norm=True).nearest(unit(fit.bank[known].double()))]
@@ -68,7 +67,7 @@ def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
 
 @fitted(Scale, settings=[ALPHA])
 def alignment_scale(fit: Fit, head: Head, nci_alpha: float) -> Scale:
-    """In sample, since NCI takes no more than a mean from the fit data."""
+    """In sample, since NCI estimates only a mean from the fit data."""
     return _scale_of([nci(h, fit, head, nci_alpha) for h in _chunks(fit)])
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     position=5,
 )
 def gen(logits: Tensor) -> Tensor:
-    """The top class's 1 − p is the others' sum, which keeps its precision."""
+    """For precision, the top class's 1 − p is computed as the sum of the others."""
     p = logits.softmax(-1)
     rest = other_mass(p).unsqueeze(-1)
     if p.shape[-1] > 100:

@@ -1,4 +1,4 @@
-"""KL matching: how far a prediction is from every class's typical one."""
+"""KL matching: the KL divergence from a prediction to the nearest class's mean prediction."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def templates(fit: Fit, head: Head) -> Templates:
     """The images are grouped by their predicted class, so it needs no labels."""
     classes = len(head.bias)
     if classes > _MOST_CLASSES:
-        raise InapplicableError(f"It takes at most {_MOST_CLASSES:,} classes.")
+        raise InapplicableError(f"It supports at most {_MOST_CLASSES:,} classes.")
     sums = head.bias.new_zeros(classes, classes)
     for h in fit.bank.split(1024):
         p = head(h.double()).softmax(-1)
@@ -39,13 +39,14 @@ def templates(fit: Fit, head: Head) -> Templates:
 
 @member_score(
     label="KL matching",
-    definition="The least KL(p ‖ d) over the classes' mean predictions d on the training images",
+    definition="The smallest KL(p ‖ d) over the classes' mean predictions d on the training images",
     paper="Hendrycks et al., 2022",
     uses={"templates": templates},
+    works_on_logits=True,
     optional=True,
     position=24,
 )
 def kl_matching(features: Tensor, head: Head, templates: Templates) -> Tensor:
-    """A divergence is a cross-entropy less the entropy."""
+    """KL divergence is cross-entropy minus entropy."""
     p = head(features).softmax(-1)
     return -(p @ templates.logs.T).amax(-1) - entropy_of(p)

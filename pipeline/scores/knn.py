@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pipeline.scores.settings import ScoreSettings
 
 
-USUAL_K = 50
+DEFAULT_K = 50
 _LARGE_CLASS = 75
 _GROUP = 16
 
@@ -24,7 +24,7 @@ K = Setting(
     "knn_k",
     int,
     None,
-    f"The neighbour that knn measures. Default {USUAL_K}, or a quarter of the smallest class if "
+    f"kNN's number of neighbours, k. Default {DEFAULT_K}, or a quarter of the smallest class if "
     f"that has under {_LARGE_CLASS} fit images.",
     {"ge": 1},
     candidates=(1, 5, 10, 20, 50, 100, 200, 500, 1000),
@@ -41,26 +41,27 @@ class Neighbours(NamedTuple):
 
 @fitted(Neighbours, settings=[K], stored=False)
 def neighbours(fit: Fit, knn_k: int | None) -> Neighbours:
-    """The bank, ready to search, and a k that it can serve."""
+    """The search index. k is at most the size of the bank."""
     from torch.nn.functional import pad
 
     bank, padding = unit(fit.bank), -len(fit.bank) % _GROUP
     offsets = pad(-bank.square().sum(-1) / 2, (0, padding), value=-math.inf)
-    k = min(knn_k or _fitting_k(fit), len(bank))
+    k = min(knn_k or _default_k(fit), len(bank))
     return Neighbours(pad(bank, (0, 0, 0, padding)), offsets, k)
 
 
-def _fitting_k(fit: Fit) -> int:
-    """A k at which an image's neighbours can all be of its own class."""
-    if fit.bank_labels is None:
-        smallest = len(fit.bank) // fit.classes
-    else:
-        smallest = int(fit.bank_labels.unique(return_counts=True)[1].min())
-    return USUAL_K if smallest >= _LARGE_CLASS else max(1, smallest // 4)
+def _default_k(fit: Fit) -> int:
+    """A k so small that a sample's neighbours can all be of its own class."""
+    smallest = len(fit.bank) // fit.classes
+    if fit.has_labels:
+        # Unlabelled samples are assumed to have the labelled ones' class proportions.
+        counts = fit.labelled.bank_classes.unique(return_counts=True)[1]
+        smallest = int(counts.min()) * len(fit.bank) // len(fit.labelled.bank)
+    return DEFAULT_K if smallest >= _LARGE_CLASS else max(1, smallest // 4)
 
 
 def _chosen_k(neighbours: Neighbours, settings: ScoreSettings) -> str | None:
-    expected = getattr(settings, K.name) or USUAL_K
+    expected = getattr(settings, K.name) or DEFAULT_K
     return None if neighbours.k == expected else f"k = {neighbours.k}"
 
 
@@ -82,12 +83,14 @@ def knn(features: Tensor, neighbours: Neighbours) -> Tensor:
 
 
 knn_1 = knn.earlier(
-    1, uses={"neighbours": replace(neighbours, settings=[replace(K, default=USUAL_K)])}, detail=None
+    1,
+    uses={"neighbours": replace(neighbours, settings=[replace(K, default=DEFAULT_K)])},
+    detail=None,
 )
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:
-    """Its column in each row. The top k lie in the k groups with the largest maxima."""
+    """Each row's k-th largest column. The top k lie in the k groups with the largest maxima."""
     import torch
 
     groups = values.shape[1] // _GROUP

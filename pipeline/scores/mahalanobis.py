@@ -1,20 +1,109 @@
-"""The Mahalanobis distance to the nearest class. Version 1 has no shrinkage."""
+"""The Mahalanobis distance and the relative one (RMDS), on raw and L2-normalised features."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.scores.declaration import member_score
-from pipeline.scores.fit import unit
-from pipeline.scores.gaussians import Gaussians, class_gaussians
+from pipeline.scores.declaration import InapplicableError, fitted, member_score
+from pipeline.scores.fit import AMPLE, Moments, unit
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pipeline.scores.fit import Fit
+
+
+RIDGE = 1e-8
+"""Added to each covariance's diagonal, as a share of the features' mean variance."""
+
+
+class Gaussians(NamedTuple):
+    """Gaussians with a shared covariance, in whitened coordinates."""
+
+    centre: Tensor
+    whitening: Tensor
+    means: Tensor
+
+    def nearest(self, features: Tensor) -> Tensor:
+        """Each row's squared Mahalanobis distance to the nearest mean."""
+        z = (features - self.centre) @ self.whitening
+        # As products, since squaring would copy the means of all classes.
+        squares = (self.means[:, None] @ self.means[:, :, None]).flatten()
+        closest = (z @ self.means.T - squares / 2).argmax(-1)
+        return (z - self.means[closest]).square().sum(-1)
+
+
+@fitted(Gaussians)
+def class_gaussians(fit: Fit, norm: bool = False, shrink: bool = True) -> Gaussians:
+    """One Gaussian for each class that has samples. With `norm`, of unit-norm features."""
+    fit = fit.labelled
+    moments = fit.unit if norm else fit.raw
+    means, within = _by_class(moments)
+    if shrink and fit.scarce:
+        within = _shrunk(within, fit, norm)
+    return _whitened(means, within, moments)
+
+
+@fitted(Gaussians)
+def overall_gaussian(fit: Fit, norm: bool = False, shrink: bool = True) -> Gaussians:
+    """One Gaussian for all the samples that `class_gaussians` uses."""
+    fit = fit.labelled
+    moments = fit.unit if norm else fit.raw
+    total = moments.about(moments.mean)
+    if shrink and fit.scarce:
+        # Only the part within classes is shrunk, so that it still cancels in RMDS.
+        within = _by_class(moments)[1]
+        total = total - within + _shrunk(within, fit, norm)
+    return _whitened(moments.mean[None].clone(), total, moments)
+
+
+def _by_class(moments: Moments) -> tuple[Tensor, Tensor]:
+    """The class means, and the pooled within-class covariance."""
+    present = moments.counts > 0
+    counts, sums = moments.counts[present], moments.sums[present]
+    means = sums / counts[:, None]
+    return means, moments.squares - sums.T @ means / counts.sum()
+
+
+def _shrunk(within: Tensor, fit: Fit, norm: bool) -> Tensor:
+    """The covariance shrunk towards a multiple of the identity (Ledoit & Wolf, 2004).
+
+    The shrinkage fades out between AMPLE / 2 and AMPLE images a feature.
+    """
+    import torch
+
+    moments = fit.unit if norm else fit.raw
+    identity = torch.eye(fit.width, dtype=within.dtype, device=within.device)
+    target = within.diagonal().mean() * identity
+    if fit.samples - int((moments.counts > 0).sum()) < 2:
+        # Too few samples to estimate a within-class covariance.
+        return moments.about(moments.mean).diagonal().mean() * identity
+    h = unit(fit.bank.double()) if norm else fit.bank.double()
+    deviations = h - moments.sums[fit.bank_labels] / moments.counts[fit.bank_labels, None]
+    fourth = deviations.square().sum(-1).square().mean()
+    noise = float(fourth - within.square().sum()) / fit.samples
+    distance = float((within - target).square().sum())
+    shrinkage = min(max(noise, 0) / distance, 1) if distance else 0
+    fading = min(1, 2 - 2 * fit.samples / (AMPLE * fit.width))
+    return within.lerp(target, shrinkage * fading)
+
+
+def _whitened(means: Tensor, covariance: Tensor, moments: Moments) -> Gaussians:
+    """Whiten the means. They are centred in place, since they may take hundreds of megabytes."""
+    import torch
+
+    variance = float(moments.about(moments.mean).diagonal().mean())
+    if variance <= 1e-12 * float(moments.squares.diagonal().mean()):
+        raise InapplicableError("The features are the same for all fit samples.")
+    variances, axes = torch.linalg.eigh(covariance)
+    centre = means.mean(0)
+    whitening = axes / (variances.clamp(min=0) + RIDGE * variance).sqrt()
+    return Gaussians(centre, whitening, means.sub_(centre) @ whitening)
+
 
 @member_score(
     label="Mahalanobis",
-    definition="The least squared distance to a class's Gaussian, with a shared covariance",
+    definition="The squared distance to the nearest class's Gaussian, with a shared covariance",
     paper="Lee et al., 2018",
     version=2,
     uses={"classes": class_gaussians},
@@ -34,10 +123,42 @@ def mahalanobis(features: Tensor, classes: Gaussians) -> Tensor:
     position=9,
 )
 def mahalanobis_norm(features: Tensor, classes: Gaussians) -> Tensor:
-    """The same on the unit sphere, where the features' lengths play no part."""
+    """The same on L2-normalised features."""
     return classes.nearest(unit(features))
 
 
-_unshrunk = class_gaussians.given(shrink=False)
-mahalanobis_1 = mahalanobis.earlier(1, uses={"classes": _unshrunk})
-mahalanobis_norm_1 = mahalanobis_norm.earlier(1, uses={"classes": _unshrunk.given(norm=True)})
+@member_score(
+    label="RMDS",
+    definition="`mahalanobis` minus the squared distance to one Gaussian of all data",
+    paper="Ren et al., 2021",
+    version=2,
+    uses={"to_class": mahalanobis, "overall": overall_gaussian},
+    position=10,
+)
+def rmds(features: Tensor, to_class: Tensor, overall: Gaussians) -> Tensor:
+    """The subtraction cancels the directions in which the classes don't differ."""
+    return to_class - overall.nearest(features)
+
+
+@member_score(
+    label="RMDS, unit norm",
+    definition="`rmds` on h at unit norm",
+    paper="Müller & Hein, 2025",
+    version=2,
+    uses={"to_class": mahalanobis_norm, "overall": overall_gaussian.given(norm=True)},
+    position=11,
+)
+def rmds_norm(features: Tensor, to_class: Tensor, overall: Gaussians) -> Tensor:
+    """The same on L2-normalised features."""
+    return to_class - overall.nearest(unit(features))
+
+
+# Version 1 has no shrinkage.
+_classes = class_gaussians.given(shrink=False)
+mahalanobis_1 = mahalanobis.earlier(1, uses={"classes": _classes})
+mahalanobis_norm_1 = mahalanobis_norm.earlier(1, uses={"classes": _classes.given(norm=True)})
+_overall = overall_gaussian.given(shrink=False)
+rmds_1 = rmds.earlier(1, uses={"to_class": mahalanobis_1, "overall": _overall})
+rmds_norm_1 = rmds_norm.earlier(
+    1, uses={"to_class": mahalanobis_norm_1, "overall": _overall.given(norm=True)}
+)

@@ -18,5 +18,5 @@ if TYPE_CHECKING:
     position=4,
 )
 def max_logit(logits: Tensor) -> Tensor:
-    """Lower where the predicted class has much evidence."""
+    """Negated, so that higher means more OOD."""
     return -logits.amax(-1)

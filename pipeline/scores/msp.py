@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @member_score(label="MSP", definition="1 − max p", paper="Hendrycks & Gimpel, 2017", position=1)
 def msp(logits: Tensor) -> Tensor:
-    """Summed from the other classes, so that confident samples don't tie."""
+    """Summed from the other classes, so that rounding does not tie confident samples."""
     return other_mass(logits.softmax(-1))
 
 

@@ -1,4 +1,4 @@
-"""NCI: how well a feature lines up with its predicted class's weights (neural collapse)."""
+"""NCI: the alignment of a feature with its predicted class's weight vector (neural collapse)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from pipeline.scores.fit import Fit, Head
 
 
-ALPHA = Setting("nci_alpha", float, 1e-4, "NCI's α.", {"ge": 0}, (0, 1e-4, 1e-3, 1e-2))
+ALPHA = Setting(
+    "nci_alpha",
+    float,
+    1e-4,
+    "The weight α of the L1 norm in NCI.",
+    {"ge": 0},
+    (0, 1e-4, 1e-3, 1e-2),
+)
 
 
 @member_score(
@@ -24,6 +31,6 @@ ALPHA = Setting("nci_alpha", float, 1e-4, "NCI's α.", {"ge": 0}, (0, 1e-4, 1e-3
     position=16,
 )
 def nci(features: Tensor, fit: Fit, head: Head, nci_alpha: float) -> Tensor:
-    """ID features point along their class's weights, and are long."""
+    """ID features align with their class's weight vector, and have a large norm."""
     alignment = (head.weight[head(features).argmax(-1)] * unit(features - fit.mean)).sum(-1)
     return -alignment - nci_alpha * features.abs().sum(-1)

@@ -17,7 +17,7 @@ K = Setting(
     "nnguide_k",
     int,
     10,
-    "The neighbours that guide NNGuide.",
+    "NNGuide's number of neighbours, k.",
     {"ge": 1},
     candidates=(1, 3, 10, 30, 100, 300),
 )

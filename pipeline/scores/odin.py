@@ -1,15 +1,22 @@
-"""ODIN: the softmax score at a high temperature, after a step that makes the image more certain."""
+"""ODIN: the softmax score with temperature scaling and input perturbation."""
 
 from __future__ import annotations
 
 import math
 from typing import TYPE_CHECKING
 
-from pipeline.scores.declaration import Setting, member_score, perturbation
-from pipeline.scores.gradients import Forward, input_gradient
+from pipeline.scores.declaration import (
+    Forward,
+    InapplicableError,
+    Setting,
+    member_score,
+    perturbation,
+)
 from pipeline.scores.probabilities import other_mass, top_mask
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import Tensor
 
 
@@ -17,7 +24,7 @@ TEMPERATURE = Setting(
     "odin_temperature",
     float,
     1000.0,
-    "ODIN's T.",
+    "ODIN's softmax temperature.",
     {"ge": 1e-3, "le": 1e6},
     candidates=(1, 10, 100, 1000),
 )
@@ -25,10 +32,30 @@ EPSILON = Setting(
     "odin_epsilon",
     float,
     0.0014,
-    "ODIN's step ε, on pixels from 0 to 1.",
+    "ODIN's perturbation size ε, for pixels from 0 to 1.",
     {"ge": 0, "le": 1},
     candidates=(0.0014, 0.0028),
 )
+
+
+def input_gradient(
+    network: Forward, images: Tensor, objective: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `objective(logits)` with respect to the images, and their features."""
+    import torch
+
+    images, gradient = images.detach().requires_grad_(), None
+    with torch.enable_grad():
+        logits, features = network(images)
+        if logits.requires_grad:
+            # On the CPU, since not every device has float64.
+            total = objective(logits.cpu()).sum()
+            [gradient] = torch.autograd.grad(total, images, allow_unused=True)
+    if gradient is None:
+        raise InapplicableError("No gradient reaches its input, as under no_grad or detach.")
+    if not gradient.isfinite().all():
+        raise InapplicableError("Its gradient is not finite.")
+    return gradient, features.detach()
 
 
 @perturbation(settings=[TEMPERATURE, EPSILON])

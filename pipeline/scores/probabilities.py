@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def top_mask(values: Tensor) -> Tensor:
-    """True at each row's largest value; at only one of them where they tie."""
+    """A one-hot mask of each row's argmax."""
     import torch
 
     classes = torch.arange(values.shape[-1], device=values.device)

@@ -16,7 +16,7 @@ PERCENTILE = Setting(
     "react_percentile",
     float,
     90.0,
-    "Where ReAct clips.",
+    "The percentile of the training activations at which ReAct clips.",
     {"gt": 0, "lt": 100},
     candidates=(85, 90, 95, 99),
 )
@@ -30,7 +30,7 @@ class Clipping(NamedTuple):
 
 @fitted(Clipping, settings=[PERCENTILE])
 def clipping(fit: Fit, react_percentile: float) -> Clipping:
-    """Where to clip the features."""
+    """The value at which the features are clipped."""
     import numpy as np
 
     ceiling = np.percentile(fit.bank.cpu().numpy(), react_percentile)

@@ -1,14 +1,21 @@
-"""Every score that a file of this package declares. It imports neither torch nor pydantic."""
+"""The registry of built-in scores and their settings. It imports neither torch nor pydantic."""
 
+import functools
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import pipeline.scores
 from pipeline.scores.declaration import Score, Setting
-from store.errors import UserError
+from store.errors import UserError, unknown
 
-_BUILT_ON_THE_REGISTRY = ("keywords", "registry", "scorer", "settings", "table")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_NOT_SCORES = ("registry", "scorer", "settings")
 
 FIRST_MEMBER_SCORES = (
     "msp", "entropy", "energy", "max_logit", "gen", "undef_logit", "knn", "mahalanobis",
@@ -19,16 +26,28 @@ FIRST_RELEASE = dict.fromkeys(
 )
 """The scores of a run that records no versions. This never changes."""
 
-_OF_EVERY_RUN = (
-    Setting("temperature", float, 1.0, "Divides the logits.", {"ge": 1e-6, "le": 1e6}),
-    Setting("bank_size", int, 50_000, "Fit features kept.", {"ge": 1, "le": 1_000_000}),
+_COMMON_SETTINGS = (
+    Setting(
+        "temperature",
+        float,
+        1.0,
+        "The softmax temperature, which divides the logits.",
+        {"ge": 1e-6, "le": 1e6},
+    ),
+    Setting(
+        "bank_size",
+        int,
+        50_000,
+        "How many training features are kept, such as for kNN.",
+        {"ge": 1, "le": 1_000_000},
+    ),
 )
 
 
 def _discover() -> dict[tuple[str, int], Score]:
     found: dict[tuple[str, int], Score] = {}
     for module in pkgutil.iter_modules(pipeline.scores.__path__):
-        if module.name in _BUILT_ON_THE_REGISTRY:
+        if module.name in _NOT_SCORES:
             continue
         for each in vars(importlib.import_module(f"pipeline.scores.{module.name}")).values():
             if not isinstance(each, Score):
@@ -39,7 +58,7 @@ def _discover() -> dict[tuple[str, int], Score]:
 
 
 def in_order(scores: Iterable[Score]) -> dict[str, Score]:
-    """Scores by name, as tables list them: the members' first. Of two versions, the newer."""
+    """Scores by name in display order, member scores first. The newest version wins."""
     ordered = sorted(scores, key=lambda s: (s.level != "member", s.position, s.name, s.version))
     return {score.name: score for score in ordered}
 
@@ -47,7 +66,7 @@ def in_order(scores: Iterable[Score]) -> dict[str, Score]:
 def settings_of(scores: Iterable[Score]) -> dict[str, Setting]:
     """The settings of a run that has these scores."""
     own = [setting for score in scores for step in score.steps for setting in step.settings]
-    return {setting.name: setting for setting in (*_OF_EVERY_RUN, *own)}
+    return {setting.name: setting for setting in (*_COMMON_SETTINGS, *own)}
 
 
 def find_score(name: str, version: int) -> Score:
@@ -66,8 +85,46 @@ ALL_SCORES = in_order(_DECLARED.values())
 """The newest version of each score."""
 
 SCORES = {name: score for name, score in ALL_SCORES.items() if not score.optional}
-"""Those that every new run has."""
+"""The scores that every new run has."""
 
 OPTIONAL_SCORES = {name: score for name, score in ALL_SCORES.items() if score.optional}
 
 SETTINGS = settings_of(ALL_SCORES.values())
+
+
+def with_settings(
+    function: Callable[Arguments, Result], annotation: Callable[[Setting], Any]
+) -> Callable[Arguments, Result]:
+    """Replace `**settings` in a signature by a keyword for each setting. None is not passed on."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    added = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation(setting)
+        )
+        for name, setting in SETTINGS.items()
+    ]
+    signature = signature.replace(parameters=[*own, *added])
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Result:
+        for name in keywords:
+            if name not in signature.parameters:
+                raise unknown("keyword", name, [n for n in signature.parameters if n != "self"])
+        given = {n: v for n, v in keywords.items() if n not in SETTINGS or v is not None}
+        return function(*arguments, **given)
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    call.__annotations__ = {
+        each.name: each.annotation for each in (*own, *added) if each.annotation is not each.empty
+    }
+    return call
+
+
+def with_score_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Give a method a keyword for each setting, and list them where its docstring has Args."""
+    result = with_settings(method, lambda setting: setting.kind | None)
+    lines = "".join(f"\n    {name}: {setting.help}" for name, setting in SETTINGS.items())
+    text = re.sub(r"\n    \*\*settings:.*(\n        .*)*", "", inspect.getdoc(method) or "")
+    result.__doc__ = re.sub(r"Args:(\n    .*)*", lambda found: found[0] + lines, text, count=1)
+    return result

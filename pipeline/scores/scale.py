@@ -16,7 +16,7 @@ PERCENTILE = Setting(
     "scale_percentile",
     float,
     85.0,
-    "SCALE's percentile.",
+    "The percentile of each sample's activations that sets SCALE's factor.",
     {"gt": 0, "lt": 100},
     candidates=(65, 70, 75, 80, 85, 90, 95),
 )

@@ -1,9 +1,12 @@
-"""Calling declared scores: each gets the inputs, settings and fitted state that it names."""
+"""Evaluating declared scores: each gets the inputs, settings and fitted state that it names.
+
+The scoring job, tuning, export and the public `Scorer` all compute scores through these classes.
+"""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,13 +15,13 @@ from pipeline.device import CPU
 from pipeline.scores.declaration import (
     INPUTS,
     Fitted,
+    Forward,
     InapplicableError,
     Perturbation,
     Score,
     Step,
 )
-from pipeline.scores.fit import Fit, Head, gather
-from pipeline.scores.gradients import Forward
+from pipeline.scores.fit import Fit, Head
 from pipeline.scores.settings import ScoreSettings
 from store.errors import unknown
 from store.records import Member
@@ -28,41 +31,59 @@ _NO_IMAGES = "It needs the images and the network."
 
 
 def prepared(logits: Tensor, temperature: float) -> Tensor:
-    """Logits as scores take them: float64, over the temperature, with −inf made finite."""
+    """Logits as scores take them: float64, divided by the temperature, with −inf made finite."""
     return logits.double().clamp(min=_FLOOR) / temperature
 
 
-class Scorer:
+class OutputScorer:
     """Turns one member's logits and features into scores, in float64 on a device.
 
-    Fitted state is derived at its first use. Subclasses say where `fit` and `head` come from.
+    Fitted state is computed at its first use. Subclasses may load `fit` and `head` on demand.
     """
 
-    def __init__(self, settings: ScoreSettings, member: Member, device: torch.device = CPU) -> None:
+    def __init__(
+        self,
+        settings: ScoreSettings,
+        member: Member,
+        device: torch.device = CPU,
+        fit: Fit | None = None,
+        head: Head | None = None,
+    ) -> None:
         self.settings, self.member, self.device = settings, member, device
         self.scores = {n: each for n, each in settings.built_in.items() if each.level == "member"}
+        self._given_fit, self._given_head = fit, head
         self._states: dict[Fitted, Any] = {}
 
     @property
     def fit(self) -> Fit:
-        raise InapplicableError("They are fitted on the training images, and none were given.")
+        if self._given_fit is None:
+            raise InapplicableError("They are fitted on the training images, and none were given.")
+        return self._given_fit
 
     @property
     def head(self) -> Head:
-        raise InapplicableError("They need the last linear layer.")
+        if self._given_head is None:
+            raise InapplicableError("They need the last linear layer.")
+        return self._given_head
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         """A perturbation's values on a sample of the fit data."""
         raise InapplicableError(_NO_IMAGES)
 
     def batch(
-        self, logits: Tensor, features: Tensor | None, known: Mapping[Step, Tensor] | None = None
+        self,
+        logits: Tensor | None,
+        features: Tensor | None,
+        known: Mapping[Step, Tensor] | None = None,
     ) -> Callable[[Score], Tensor]:
-        """Gives any score of these raw outputs. Each is computed once, unless it is `known`.
+        """A function from a score to its values on these outputs. It computes each score once.
 
-        The values of perturbations must be known. All tensors are on the scorer's device.
+        `known` has values that were computed earlier, and must include those of perturbations.
+        All tensors are on the scorer's device.
         """
-        inputs = {"logits": prepared(logits, self.settings.temperature)}
+        inputs = {}
+        if logits is not None:
+            inputs["logits"] = prepared(logits, self.settings.temperature)
         if features is not None:
             inputs["features"] = features.double()
         found = dict(known or {})
@@ -74,7 +95,7 @@ class Scorer:
         return self._states[step]
 
     def detail(self, score: Score) -> str | None:
-        """What fitting chose for a score, if it has something to say."""
+        """A value that fitting chose for a score, such as "k = 5", or None."""
         if score.detail is None:
             return None
         names = inspect.signature(score.detail).parameters
@@ -117,7 +138,10 @@ class Scorer:
         return arguments
 
 
-class FeatureScorer(Scorer):
+Scorer = OutputScorer
+
+
+class FeatureScorer(OutputScorer):
     """The member scores, fitted on features that are in memory.
 
     Args:
@@ -140,32 +164,24 @@ class FeatureScorer(Scorer):
         head: Head,
         settings: ScoreSettings | None = None,
     ) -> None:
-        super().__init__(settings or ScoreSettings.newest(), Member(1))
-        self._features, self._labels = features.detach().float(), labels
-        self._head = Head(head.weight.detach().double(), head.bias.detach().double())
-
-    @property
-    def head(self) -> Head:
-        return self._head
+        head = Head(head.weight.detach().double(), head.bias.detach().double())
+        super().__init__(settings or ScoreSettings.newest(), Member(1), head=head)
+        self._features, self._labels = features, labels
 
     @cached_property
     def fit(self) -> Fit:
-        samples, labels = len(self._features), None if self._labels is None else self._labels.long()
-        classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
-        shards = zip(self._features.split(1024), classes.split(1024), strict=True)
-        sums = gather(shards, samples, len(self._head.bias), self.settings.bank_size)
-        return Fit.gathered(sums, labels)
+        return Fit.of(self._features, self._labels, len(self.head.bias), self.settings.bank_size)
 
     def __call__(self, name: str, features: Tensor) -> Tensor:
         """One score of some features. Raises InapplicableError where it is not defined."""
         if name not in self.scores:
             raise unknown("member score", name, self.scores)
         chunks = features.detach().double().split(256)
-        return torch.cat([self.batch(self._head(h), h)(self.scores[name]) for h in chunks])
+        return torch.cat([self.batch(self.head(h), h)(self.scores[name]) for h in chunks])
 
 
 class EnsembleScorer:
-    """Gives any ensemble score of one batch. One that others use is computed once.
+    """Computes the ensemble scores of one batch, each at most once.
 
     Args:
         settings: The run's settings.
@@ -179,8 +195,18 @@ class EnsembleScorer:
         inputs: Mapping[str, Tensor],
         of_members: Mapping[str, Tensor],
     ) -> None:
-        self._settings, self._inputs, self._of_members = settings, inputs, of_members
+        self._settings, self.inputs, self._of_members = settings, inputs, of_members
         self._found: dict[Score, Tensor] = {}
+
+    @classmethod
+    def of_logits(
+        cls, settings: ScoreSettings, logits: Sequence[Tensor], of_members: Mapping[str, Tensor]
+    ) -> Self:
+        """From each member's raw logits."""
+        z = prepared(torch.stack(list(logits)), settings.temperature)
+        p = z.softmax(-1)
+        inputs = {"logits": z, "probabilities": p, "mean_probabilities": p.mean(0)}
+        return cls(settings, inputs, of_members)
 
     def __call__(self, score: Score) -> Tensor:
         if score.level == "member":
@@ -191,7 +217,7 @@ class EnsembleScorer:
                 if isinstance(used := score.uses.get(name), Score):
                     arguments[name] = self(used)
                 elif name in INPUTS["ensemble"]:
-                    arguments[name] = self._inputs[name]
+                    arguments[name] = self.inputs[name]
             self._found[score] = score(**arguments)
         return self._found[score]
 

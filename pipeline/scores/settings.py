@@ -19,7 +19,9 @@ from pipeline.scores.registry import (
 from pipeline.settings import Settings
 
 Value = bool | int | float | str
-"""What a setting of a user's own score can be."""
+"""The value of a custom score's setting."""
+
+_OMITTED_IF_EMPTY = ("tuned_on", "tuned", "nested_subsets", "imported_heads")
 
 
 class FitData(Settings):
@@ -29,7 +31,7 @@ class FitData(Settings):
     fingerprint: str
     samples: int
     labels: str | None
-    """A hash of the labels, or None unless every sample has one."""
+    """A hash of the labels, or None if no labels are used."""
     folder: str
     skipped: int = 0
     """How many unreadable images were left out."""
@@ -56,7 +58,7 @@ class CustomScore(Settings):
 
     @model_serializer(mode="wrap")
     def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a score without either has the record, and the hash, of the first release."""
+        """Omit empty fields, which keeps the hashes of stored runs stable."""
         return {name: value for name, value in dump(self).items() if value}
 
 
@@ -80,7 +82,7 @@ else:
 
 
 class ScoreSettings(_Declared):
-    """A field for each declared setting, where None asks for the default, and the fields below."""
+    """A run's score settings. Each declared setting is a field too; None means its default."""
 
     precision: Literal["float32", "bfloat16"] = "float32"
     use_fit: bool = True
@@ -90,6 +92,8 @@ class ScoreSettings(_Declared):
     custom: dict[str, CustomScore] = Field(default_factory=dict)
     from_probabilities: bool = False
     """The stored logits are logs of imported probabilities."""
+    imported_heads: str | None = None
+    """A hash of the last layers' weights, in a run of imported features that has them."""
     versions: dict[str, int] | None = None
     """The run's built-in scores. None stands for those of the first release."""
     tuned_on: dict[str, TunedOn] = Field(default_factory=dict)
@@ -106,24 +110,24 @@ class ScoreSettings(_Declared):
                 vars(self)[name] = setting.default
 
     @model_serializer(mode="wrap")
-    def _without_what_the_run_lacks(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a score added by a later release changes neither a run's record nor its hash."""
+    def _without_unused_settings(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Omit unused settings, so that adding a score changes no stored run's record or hash."""
         absent = SETTINGS.keys() - self.declared.keys()
         if self.versions is None:
             absent.add("versions")
-        absent |= {n for n in ("tuned_on", "tuned", "nested_subsets") if not getattr(self, n)}
+        absent |= {name for name in _OMITTED_IF_EMPTY if not getattr(self, name)}
         return {name: value for name, value in dump(self).items() if name not in absent}
 
     @classmethod
     def newest(cls, **values: Any) -> Self:
-        """The usual scores, and any optional ones in `versions`, at their newest versions."""
+        """The default scores, and any optional ones in `versions`, at their newest versions."""
         names = [*SCORES, *(n for n in values.get("versions") or () if n in OPTIONAL_SCORES)]
         versions = {name: ALL_SCORES[name].version for name in names}
         return cls.parse(values | {"versions": versions, "nested_subsets": True})
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """The changes that put all that a user can set back to its default."""
+        """The changes that reset every user setting to its default."""
         return dict.fromkeys(SETTINGS) | {"precision": "float32", "use_fit": True}
 
     def upgraded(self) -> Self:
@@ -134,7 +138,7 @@ class ScoreSettings(_Declared):
         return self.newest(**self.model_dump(exclude=unset))
 
     def having(self, added: Iterable[str] = (), dropped: Iterable[str] = ()) -> Self:
-        """With more optional scores, or with fewer. The others keep their versions."""
+        """With optional scores added or dropped. The others keep their versions."""
         before = FIRST_RELEASE if self.versions is None else self.versions
         versions = before | {n: OPTIONAL_SCORES[n].version for n in added if n not in before}
         for name in dropped:

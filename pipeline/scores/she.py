@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Patterns(NamedTuple):
-    """For each class, the mean feature of the bank's images that are rightly given it."""
+    """For each class, the mean feature of its correctly classified samples in the bank."""
 
     means: Tensor
 
@@ -21,16 +21,15 @@ class Patterns(NamedTuple):
 @fitted(Patterns)
 def class_patterns(fit: Fit, head: Head) -> Patterns:
     """The patterns that the Hopfield network stores."""
-    if fit.bank_labels is None:
-        raise InapplicableError("It needs a label for every fit image.")
+    fit = fit.labelled
     sums, counts = head.weight.new_zeros(head.weight.shape), head.bias.new_zeros(len(head.bias))
-    for h, labels in zip(fit.bank.split(1024), fit.bank_labels.long().split(1024), strict=True):
-        right = head(h.double()).argmax(-1) == labels
-        sums.index_add_(0, labels[right], h[right].double())
-        counts += labels[right].bincount(minlength=len(counts))
+    for h, labels in zip(fit.bank.split(1024), fit.bank_classes.long().split(1024), strict=True):
+        correct = head(h.double()).argmax(-1) == labels
+        sums.index_add_(0, labels[correct], h[correct].double())
+        counts += labels[correct].bincount(minlength=len(counts))
     if not counts.all():
         raise InapplicableError(
-            "It needs a rightly classified fit image of every class, and class "
+            "It needs a correctly classified fit sample of every class, and class "
             f"{int(counts.argmin())} has none."
         )
     return Patterns(sums / counts[:, None])
@@ -38,9 +37,10 @@ def class_patterns(fit: Fit, head: Head) -> Patterns:
 
 @member_score(
     label="SHE",
-    definition="−h·(the mean h of the training images that are rightly classified as ŷ)",
+    definition="−h·(the mean h of the training images that are correctly classified as ŷ)",
     paper="Zhang et al., 2023",
     uses={"patterns": class_patterns},
+    labels_index_head=True,
     optional=True,
     position=21,
 )

@@ -1,4 +1,4 @@
-"""ViM, virtual-logit matching. Version 1 makes no allowance for scarce fit data."""
+"""ViM, virtual-logit matching."""
 
 from __future__ import annotations
 
@@ -17,14 +17,20 @@ DIMENSION = Setting(
     "vim_dimension",
     int,
     None,
-    "The size of ViM's principal space. Default 1000 from 2048 features, 512 from 768, else half "
-    "of them; and at most half the fit images.",
+    "The dimension of ViM's principal subspace. Default 1000 for 2048 or more features, "
+    "512 for 768 or more, else half of them; and at most half the fit images.",
     {"ge": 1},
     candidates=(8, 16, 32, 64, 128, 256, 512, 1000),
 )
 
+_CUTOFF = 1e-5
+"""W⁺ ignores singular values below this share of the largest.
+
+The rows of a logistic regression's W sum to zero, so its last singular value is float32 rounding.
+"""
+
 _MOST_ROWS = 4096
-"""The rows of the head that are factorised at once, which takes thrice their memory."""
+"""The rows of the head that are factorised at once, which takes three times their memory."""
 
 
 class ResidualSpace(NamedTuple):
@@ -36,17 +42,21 @@ class ResidualSpace(NamedTuple):
 
 @fitted(ResidualSpace, settings=[DIMENSION])
 def residual_space(
-    fit: Fit, head: Head, vim_dimension: int | None, in_sample: bool = False
+    fit: Fit,
+    head: Head,
+    vim_dimension: int | None,
+    in_sample: bool = False,
+    cutoff: float | None = None,
 ) -> ResidualSpace:
-    """α is the mean top logit over the mean residual, which on scarce data is out of sample."""
+    """α is the mean top logit over the mean residual, cross-validated on scarce data."""
     import torch
 
     width = fit.width
-    usual = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
-    dimension = vim_dimension or (usual if in_sample else min(usual, fit.samples // 2))
+    default = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
+    dimension = vim_dimension or (default if in_sample else min(default, fit.samples // 2))
     if dimension >= width:
         raise InapplicableError(f"The setting vim_dimension must be below the {width} features.")
-    origin = _origin(head)
+    origin = _origin(head, cutoff)
     variances, axes = torch.linalg.eigh(fit.raw.about(origin))
     if variances[: width - dimension].sum() <= 1e-12 * variances.sum() or fit.samples < 2:
         raise InapplicableError(
@@ -69,12 +79,12 @@ def residual_space(
     return ResidualSpace(origin, axes * (top / residual))
 
 
-def _origin(head: Head) -> Tensor:
-    """−W⁺b. A tall [W b] is first cut down to its QR's triangle, which has the same solution."""
+def _origin(head: Head, cutoff: float | None) -> Tensor:
+    """−W⁺b. A tall [W b] is first reduced to R of its QR factorisation, with the same solution."""
     import torch
 
     weight, bias = head.weight, head.bias
-    cutoff = max(weight.shape) * torch.finfo(weight.dtype).eps
+    cutoff = cutoff or max(weight.shape) * torch.finfo(weight.dtype).eps
     if len(weight) > _MOST_ROWS:
         triangle = weight.new_empty(0, weight.shape[1] + 1)
         for rows in zip(weight.split(_MOST_ROWS), bias.split(_MOST_ROWS), strict=True):
@@ -93,8 +103,8 @@ def _summed_residual(features: Tensor, origin: Tensor, axes: Tensor) -> float:
     label="ViM",
     definition="α‖the part of h + W⁺b outside the principal space‖ − LSE(z)",
     paper="Wang et al., 2022",
-    version=2,
-    uses={"space": residual_space},
+    version=3,
+    uses={"space": residual_space.given(cutoff=_CUTOFF)},
     position=12,
 )
 def vim(features: Tensor, head: Head, space: ResidualSpace) -> Tensor:
@@ -102,4 +112,6 @@ def vim(features: Tensor, head: Head, space: ResidualSpace) -> Tensor:
     return length((features - space.origin) @ space.axes) - head(features).logsumexp(-1)
 
 
+# Version 2 has no such cutoff, and version 1 no small-sample correction either.
+vim_2 = vim.earlier(2, uses={"space": residual_space})
 vim_1 = vim.earlier(1, uses={"space": residual_space.given(in_sample=True)})

@@ -1,6 +1,6 @@
 """A stored member's scores, with their fitted state kept in the run's folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,11 +13,11 @@ from torch import Tensor
 from pipeline.device import CPU, float64_device
 from pipeline.models.members import member_head
 from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
-from pipeline.scores.fit import Fit, Head, gather
-from pipeline.scores.scorer import Scorer, members_used
+from pipeline.scores.fit import Fit, Head, fit_statistics
+from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.fitted_files import keep_tensors, read_first_sums, read_tensors, state_key
+from pipeline.scoring.fitted_files import keep_tensors, read_tensors, state_key
 from pipeline.scoring.outputs import Array, Outputs, by_backbone
 from pipeline.scoring.perturbed_files import read_perturbed
 from store.db.array_files import load_array
@@ -26,7 +26,7 @@ from store.db.files import Files, array_key, key
 from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.identity import scoring_identity
-from store.records import Member, RunRecord
+from store.records import NO_LABEL, Member, RunRecord
 from store.wording import option
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
@@ -83,7 +83,7 @@ def ensemble_obstacle(
     return None
 
 
-class MemberScorer(Scorer):
+class MemberScorer(OutputScorer):
     """The scores of one member of a stored run, the run's custom ones among them.
 
     Args:
@@ -156,17 +156,20 @@ class MemberScorer(Scorer):
     def fit(self) -> Fit:
         if self._sibling:
             return self._sibling.fit
-        data = self._fit_data
-        labels = None
-        if data.labels:
-            labels = torch.from_numpy(read_fit_labels(self._files, data)).to(self.device)
+        labels = self._fit_labels()
         path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
-        sums = read_tensors(path) or read_first_sums(path.with_suffix(".safetensors"))
-        if sums is None:
-            sums = self._gathered(labels)
+        if (sums := read_tensors(path)) is None:
+            sums = self._fit_statistics(labels)
             if self._keep:
                 keep_tensors(sums, path)
         return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
+
+    def fit_without(self, rows: Array) -> Fit:
+        """The fit without some of the fit samples, for validation on those. It is not cached."""
+        labels = self._fit_labels()
+        kept = torch.ones_like(labels, dtype=torch.bool)
+        kept[torch.tensor(rows)] = False
+        return Fit.gathered(self._fit_statistics(labels, kept), labels[kept])
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         values = read_perturbed(self._fit_outputs, self.member, step, self.settings, of_fit=True)
@@ -231,17 +234,20 @@ class MemberScorer(Scorer):
     def _fit_key(self) -> str:
         return key(self._fit_data.labels, min(self.settings.bank_size, self._fit_data.samples))
 
-    def _gathered(self, labels: Tensor | None) -> dict[str, Tensor]:
-        outputs, samples = self._fit_outputs, self._fit_data.samples
-        classes = torch.zeros(samples, dtype=torch.int64) if labels is None else labels
-        shards = (
-            (
-                torch.from_numpy(outputs.read(self.member, shard, "features")).to(self.device),
-                classes[slice(*outputs.span(shard))].to(self.device),
-            )
-            for shard in outputs.shards
-        )
-        return gather(shards, samples, len(self._run.class_names), self.settings.bank_size)
+    def _fit_labels(self) -> Tensor:
+        if not self._fit_data.labels:
+            return torch.full((self._fit_data.samples,), NO_LABEL, device=self.device)
+        return torch.from_numpy(read_fit_labels(self._files, self._fit_data)).to(self.device)
+
+    def _fit_statistics(self, labels: Tensor, rows: Tensor | None = None) -> dict[str, Tensor]:
+        outputs = self._fit_outputs
+
+        def shards() -> Iterator[Tensor]:
+            for shard in outputs.shards:
+                yield torch.from_numpy(outputs.read(self.member, shard, "features")).to(self.device)
+
+        classes = len(self._run.class_names)
+        return fit_statistics(shards, labels, classes, self.settings.bank_size, rows)
 
 
 def fit_again(files: Files, run: RunRecord) -> None:

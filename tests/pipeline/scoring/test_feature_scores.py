@@ -129,7 +129,7 @@ def test_zero_rows_and_a_class_without_samples_leave_every_score_finite():
         ("rmds", {"train": np.ones_like(TRAIN)}, "the same for all"),
         ("vim", {"vim_dimension": 20}, "below the 20 features"),
         ("vim", {"train": TRAIN[:6], "labels": LABELS[:6], "first": True}, "span at most"),
-        ("fused", {"train": TRAIN[:4], "labels": np.arange(4)}, "two fit images"),
+        ("fused", {"train": TRAIN[:4], "labels": np.arange(4)}, "two fit samples"),
     ],
 )
 def test_a_score_that_does_not_apply_says_why(name, changes, reason):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.scores.registry import SCORES
-from pipeline.scores.scorer import EnsembleScorer, Scorer, prepared
+from pipeline.scores.scorer import EnsembleScorer, OutputScorer, prepared
 from pipeline.scores.settings import ScoreSettings
 from store.records import Member
 
@@ -16,7 +16,7 @@ SETTINGS = ScoreSettings.newest()
 
 
 def ours(logits):
-    batch = Scorer(SETTINGS, Member(1)).batch(torch.as_tensor(logits), None)
+    batch = OutputScorer(SETTINGS, Member(1)).batch(torch.as_tensor(logits), None)
     names = ("msp", "entropy", "energy", "max_logit", "gen", "undef_logit")
     return {name: batch(SCORES[name]) for name in names}
 

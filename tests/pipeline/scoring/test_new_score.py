@@ -32,7 +32,7 @@ import inspect, json, sys
 import pipeline.scores
 pipeline.scores.__path__.append("more")
 
-from pipeline.scores.table import scores_table, settings_table
+from docs.generated import scores_table, settings_table
 assert not {"numpy", "pydantic", "torch"} & set(sys.modules)
 from pipeline.cli import main
 

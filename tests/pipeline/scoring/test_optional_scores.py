@@ -10,10 +10,10 @@ from scipy import stats
 from torch import nn
 
 from pipeline import UserError
-from pipeline.scores.adascale import UsualShifts, activation_shift, adascale
+from pipeline.scores.adascale import FitShifts, activation_shift, adascale
 from pipeline.scores.declaration import InapplicableError
 from pipeline.scores.fit import Head
-from pipeline.scores.gradients import input_gradient
+from pipeline.scores.odin import input_gradient
 from pipeline.scores.registry import OPTIONAL_SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
@@ -78,7 +78,7 @@ def test_adascale_equals_its_equation_on_the_real_networks_in_float64(real_data)
         forward = partial(peers.outputs, network.double(), network.linear)
         shift, usual = (activation_shift(images=x, network=forward) for x in (images, fit))
         head = Head(network.linear.weight, network.linear.bias)
-        ours = adascale.function(forward(images)[1], head, shift, UsualShifts(usual), 75, 85)
+        ours = adascale.function(forward(images)[1], head, shift, FitShifts(usual), 75, 85)
         np.testing.assert_allclose(ours, peers.adascale(network, network.linear, images, fit), 1e-9)
 
 
@@ -153,7 +153,7 @@ def test_the_others_trace_for_any_batch_size_and_take_any_features():
 @pytest.mark.parametrize(
     ("name", "labels", "settings", "reason"),
     [
-        ("she", None, {}, "needs a label"),
+        ("she", None, {}, "need class labels"),
         ("she", torch.zeros(30), {}, "has none"),
         ("nnguide", None, {"nnguide_k": 31}, "above the 30"),
         ("odin", None, {}, "needs the images"),
