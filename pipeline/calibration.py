@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
@@ -24,7 +23,7 @@ from store.analysis.thresholds import save_threshold
 from store.db.files import Files
 from store.db.publish import publish
 from store.db.reader import Store
-from store.errors import UserError
+from store.errors import DetectorWarning, UserError
 from store.records import ID
 from store.stats.decisions import Classes
 from store.stats.metrics import Values
@@ -48,6 +47,8 @@ class CalibrationJob:
     """A count or a share of `id` to calibrate on."""
     seed: int = 0
     per_class: bool = False
+    limits: Sequence[str] = ()
+    """What limits the detector, to be kept with the threshold and in its bundles."""
 
 
 def split_size(given: int | float | str) -> int | Fraction:
@@ -66,7 +67,7 @@ def split_size(given: int | float | str) -> int | Fraction:
 
 
 class ComputedScores(StoredScores):
-    """Also what needs the members' logits, and so torch, or the images' own table."""
+    """Also what needs the members' logits, and so torch."""
 
     def subset_scores(self, dataset: str) -> Values:
         from pipeline.scores.registry import SCORES
@@ -83,11 +84,6 @@ class ComputedScores(StoredScores):
         if self.run.record.method == "imported-scores":
             return None
         return self._scorer.predictions_of(dataset).astype(np.int32)
-
-    def groups(self, source: str, names: list[str]) -> NDArray[np.int64] | None:
-        from pipeline.data.references import stored_groups
-
-        return stored_groups(source, names)
 
     @cached_property
     def _scorer(self) -> "DetectionScorer":
@@ -109,14 +105,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         kind = "the thresholds per class and " if old.per_class else ""
         progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.promise}.")
     for warning in calibration.warnings:
-        progress.warn(warning)
-    if threshold.promise != job.promise:
-        progress.warn(
-            f"The confidence is not the {100 * job.promise.confidence:.10g}% that was asked for. "
-            f"That takes {job.promise.samples_needed:,} videos or separate images to calibrate "
-            f"on, and there are {threshold.samples:,}. More frames of these videos will not help. "
-            "If the images are in truth independent, score them with ::together=none."
-        )
+        progress.warn(warning, DetectorWarning)
     if not job.per_class and overburdened(threshold.promise, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration
@@ -127,7 +116,9 @@ def _calibrated(job: CalibrationJob, files: Files) -> Calibration:
         run = RunResults(store, job.run)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
         threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
-        return measure_threshold(stored, threshold, with_corrupted=True)
+        return measure_threshold(
+            stored, replace(threshold, limits=tuple(job.limits)), with_corrupted=True
+        )
 
 
 def _split(job: CalibrationJob, run: RunResults) -> CalibrationSplit | None:
@@ -135,5 +126,5 @@ def _split(job: CalibrationJob, run: RunResults) -> CalibrationSplit | None:
         return None
     if isinstance(job.split, int):
         return CalibrationSplit(job.split, job.seed)
-    total = run.datasets[ID].samples if ID in run.datasets else 0
+    total = run.counts[ID].counted if ID in run.datasets else 0
     return CalibrationSplit(int(job.split * total), job.seed)

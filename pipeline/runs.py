@@ -6,13 +6,14 @@ from pathlib import Path
 
 from pipeline.progress import Progress
 from store.analysis.comparison import keep_paired_tests
+from store.analysis.thresholds import saved_thresholds
 from store.db.checksums import DamagedFileError, read_json, write_json
 from store.db.files import Files, delete
 from store.db.publish import publish
 from store.db.reader import Store, find_run
 from store.db.recovery import set_aside_if_damaged
 from store.db.writer import Writer
-from store.errors import UserError
+from store.errors import StoreWarning, UserError, counted
 from store.records import RunRecord
 from store.wording import option
 
@@ -28,6 +29,19 @@ def check_name(kind: str, name: str) -> None:
         raise UserError(f"A {kind}'s name is 1 to {MAX_NAME} printable characters, not {name!r}.")
 
 
+def contents(files: Files, run: str) -> str:
+    """In words, all that replacing a run deletes."""
+    with Store.open(files.database) as store:
+        datasets = [repr(each.dataset) for each in store.datasets(run)]
+        thresholds = saved_thresholds(store, run)
+    parts = ["its members"]
+    if datasets:
+        parts.append(f"its datasets {', '.join(datasets)}")
+    if thresholds:
+        parts.append(f"its {counted(len(thresholds), 'threshold')}")
+    return " and ".join(parts)
+
+
 def already_exists(run: RunRecord, difference: str) -> UserError:
     """The error for a command that would replace a run."""
     return UserError(
@@ -41,7 +55,8 @@ def replace_damaged_store(files: Files, overwrite: bool, progress: Progress) -> 
     if overwrite and (aside := set_aside_if_damaged(files)):
         progress.warn(
             f"{files.database} was damaged, and is set aside as {aside.name}. A new store starts "
-            "without its runs."
+            "without its runs.",
+            StoreWarning,
         )
 
 

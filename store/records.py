@@ -122,10 +122,30 @@ class Dataset:
     subsets: str | None = None
     """The file of its per-sample scores for subsets of the members, relative likewise."""
 
+    groups_stated: bool = False
+    """Whether its source gave groups, such as videos or a column of patients."""
+
+    independent: bool = False
+    """Whether its source said that no other samples are related, as ::together=none does."""
+
+    overlap_checked: bool = True
+    """False where it shares images with another role, and they are not left out yet."""
+
     @property
     def corruption(self) -> Corruption | None:
         """What made it from `id`, if it is a corrupted copy."""
         return split_source(self.source)[0] if self.role == "shift" else None
+
+
+class SampleCounts(NamedTuple):
+    """How much of a dataset counts in its statistics."""
+
+    counted: int
+    groups: int
+    """Among the counted samples. An image that is related to no other is a group of its own."""
+
+    left_out: dict[str, int]
+    """How many samples are left out, by the reason."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import streamlit as st
 from app.components import database, output, pickers, selection, text
 from app.components.cached_scores import CachedScores
 from store.analysis.calibration import Calibration, find_threshold, measure_threshold
-from store.analysis.calibration_request import CalibrationSplit, calibrate_command
+from store.analysis.calibration_request import CalibrationSplit, calibrate_command, default_split
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import Threshold, saved_thresholds
 from store.errors import UserError
-from store.records import CALIBRATION, ID, Series
+from store.records import Series
 from store.stats.promise import Promise
 from store.wording import command
 
@@ -56,9 +56,7 @@ def _calibrated(
 
 
 def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> None:
-    split = None
-    if CALIBRATION not in run.datasets and ID in run.datasets:
-        split = CalibrationSplit(run.datasets[ID].samples // 2)
+    split = default_split(run)
     found = _calibrated(run, detection, promise, split)
     threshold = found.threshold
     reading = f"Just above rank {threshold.rank:,} of {threshold.origin}."

@@ -40,7 +40,7 @@ def show(
     download(run, series, found, counted(len(found), "image"), reading, "samples", also)
     pages = max(1, -(-len(found) // _ON_A_PAGE))
     page = int(selection.number("page", 1, 1, pages))
-    hits = found.hits((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
+    hits = found.hits(run, (page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
     if not all(jpegs):
         st.caption(text.prose(_why_no_pictures(run, any(jpegs))))
@@ -74,10 +74,9 @@ def download(
     """A heading, with a button for a list as NAME.csv."""
 
     def rows() -> Iterator[Sequence[object]]:
-        hits = found.hits()
-        others = [run.values(also, {hit.dataset for hit in hits})] if also else []
-        for hit, *facts in samples.describe(run, hits, series.member):
-            yield *hit, *(each[hit.dataset][hit.sample].item() for each in others), *facts
+        for hit, *facts in samples.describe(run, found.hits(run), series.member):
+            other = [samples.score_of(run, also, hit.dataset, hit.sample)] if also else []
+            yield *hit, *other, *facts
 
     scores = [series.score]
     if also:
@@ -136,9 +135,9 @@ def _tile(row: Described, jpeg: bytes | None, flagged: bool, nearest: Sequence[N
 def _open_chosen(run: RunResults, series: Series) -> None:
     match selection.get("sample"):
         case [dataset, number] if run.has(dataset, series) and number.isdecimal():
-            if len(number) < 12 and int(number) < run.datasets[dataset].samples:
-                value = run.values(series, [dataset])[dataset][int(number)]
-                _detail(run, Hit(dataset, int(number), float(value)))
+            value = samples.score_of(run, series, dataset, int(number[:12]))
+            if value is not None:
+                _detail(run, Hit(dataset, int(number), value))
                 return
     selection.keep("sample")
 

@@ -39,7 +39,9 @@ def show(store: Store) -> None:
         log = pickers.pick_log(values.values())
     pickers.note_gaps(run, series)
 
-    flagged = {name: decisions.flagged(each, threshold) for name, each in values.items()}
+    flagged = {
+        name: decisions.flagged(each, threshold, run.groups(name)) for name, each in values.items()
+    }
     on_id = IdPredictions(run, series) if ID in values else None
     selective, why_not = None, ""
     try:
@@ -130,9 +132,11 @@ def _headlines(
 
 
 def _by_class(on_id: IdPredictions, threshold: float) -> None:
-    if on_id.groups is None:
+    if on_id.class_or_prediction is None:
         return
-    shares = decisions.flagged_by_class(on_id.values, on_id.groups, threshold)
+    shares = decisions.flagged_by_class(
+        on_id.values, on_id.class_or_prediction, threshold, on_id.run.groups(ID)
+    )
     kind = "predicted ID class" if on_id.classes is None else "ID class"
     output.titled_table(
         f"False alarms by {kind}",

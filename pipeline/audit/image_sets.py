@@ -74,9 +74,7 @@ class Reopened:
             try:
                 spec = parse_source(text)
                 spec = replace(spec, options=replace(spec.options, download=False))
-                self._opened[text] = source = open_source(spec, skip_unreadable=True)
-                for warning in source.warnings:
-                    self._progress.warn(warning)
+                self._opened[text] = open_source(spec, skip_unreadable=True)
             except (UserError, OSError) as error:
                 self._opened[text] = str(error)
         return self._opened[text]

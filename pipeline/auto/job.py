@@ -19,7 +19,7 @@ from pipeline.auto.split import TRAINING, Split
 from pipeline.bundles.export import ExportJob, export_run
 from pipeline.bundles.folder import check_target
 from pipeline.bundles.manifest import intact, raw_manifest, read_manifest
-from pipeline.calibration import CalibrationJob, ComputedScores, calibrate_run
+from pipeline.calibration import CalibrationJob, calibrate_run
 from pipeline.data.classes import Labels, match_labels, training_classes
 from pipeline.data.references import DataRef
 from pipeline.device import Compute
@@ -38,7 +38,6 @@ from pipeline.training.recipe import Wanted
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.analysis.calibration import Calibration
-from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
 from store.db.files import Files
 from store.db.reader import Store, find_run
@@ -177,10 +176,10 @@ def _finish(
         run = RunResults(store, job.run)
         choice = _choose(run, labels, split, seed, progress)
         score = run.average_of(choice.score) or choice.score
-        draws = ComputedScores(run, resolve_score(run, score)).draws(CALIBRATION)
+        draws = run.counts[CALIBRATION].groups
         tested = store.classification(job.run, ID)[-1]
         results = audit_run(store, job.run, False, progress)
-    asked = CalibrationJob(job.run, score, job.promise.kept_by(len(draws)))
+    asked = CalibrationJob(job.run, score, job.promise.kept_by(draws))
     calibration = calibrate_run(asked, files, progress)
     for each in results:
         if each.status is Status.FINDING:

@@ -90,10 +90,11 @@ class Reference:
         half = (_LARGE_IMAGES if large else _IMAGES) // 2
         # Those nearest their threshold, whose verdicts are the first to change, and all ranks.
         ranks = np.linspace(0, len(values) - 1, half).astype(np.int64)
-        samples = np.union1d(abs(values - limits).argsort()[:half], values.argsort()[ranks])
+        rows = np.union1d(abs(values - limits).argsort()[:half], values.argsort()[ranks])
+        samples = run.samples(dataset)[rows]
         self._precision = score.settings.precision
         self.spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
-        self._samples, self._scores = len(samples), torch.from_numpy(values[samples])
+        self._samples, self._scores = len(samples), torch.from_numpy(values[rows])
         self._predictions, derived = score(score.stored(dataset, samples))
         self._compare("The score's code", derived, "the stored scores")
         self.against: Literal["images", "outputs"] = "images"

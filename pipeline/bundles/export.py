@@ -40,7 +40,7 @@ from pipeline.scoring.sources import normalisation_warnings
 from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
-    counts_frames_singly,
+    check_saved,
     limits_of,
     measure_threshold,
     ranked_values,
@@ -118,17 +118,8 @@ def _saved(stored: StoredScores) -> Threshold:
             f"The run {run.name!r} has no threshold for {detection.score!r} of {detection.owner}"
             f"{only}. Set one: {calibrate_command(run.name, detection)}"
         )
-    threshold = saved[detection]
-    if counts_frames_singly(stored, threshold):
-        again = vars(detection) | vars(threshold.promise)
-        if threshold.split_seed is not None:
-            again |= {"split": "50%", "seed": threshold.split_seed}
-        raise UserError(
-            f"This threshold counted the frames or groups of {threshold.dataset!r} as independent "
-            "images, so its guarantee does not hold. Set it again: "
-            f"{command('calibrate', run.name, **again)}"
-        )
-    return threshold
+    check_saved(stored, saved[detection])
+    return saved[detection]
 
 
 def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Progress) -> Bundle:
@@ -233,14 +224,14 @@ def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:
 
 def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshold) -> Threshold:
     """The overall threshold and those of the classes, as the bundle will use them."""
-    values = stored.scores(saved.dataset)
+    values, samples = stored.all_scores(saved.dataset), stored.run.samples(saved.dataset)
     cleared = partial(clear_of_ties, score, saved.dataset, values)
-    overall = cleared(np.arange(len(values)), saved.value)
+    overall = cleared(samples, saved.value)
     if not saved.per_class:
         return replace(saved, value=overall)
     predictions, per_class = stored.predictions(saved.dataset), []
     for index, each in enumerate(saved.per_class):
-        value = cleared(np.flatnonzero(predictions == index), each.value) if each.rank else overall
+        value = cleared(samples[predictions == index], each.value) if each.rank else overall
         per_class.append(each._replace(value=value))
     return replace(saved, value=overall, per_class=tuple(per_class))
 
@@ -267,7 +258,7 @@ def _guarantee(saved: Threshold) -> Guarantee:
 
 
 def _rate(rate: Rate) -> MeasuredRate:
-    (flagged, samples), (low, high) = rate.flagged, rate.flagged.interval
+    (flagged, samples, _), (low, high) = rate.flagged, rate.flagged.interval
     return MeasuredRate(
         dataset=rate.dataset, role=rate.role, samples=samples, flagged=flagged, low=low, high=high
     )

@@ -3,12 +3,13 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data import related
 from pipeline.data.normalisation import check_shape
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess
@@ -28,6 +29,9 @@ class Batch:
     sizes: NDArray[np.int32]
     """(N, 2): the width and height before resizing."""
 
+    signatures: related.Signatures | None = None
+    """What related images are found by, where asked for. Generated images have none."""
+
 
 class DerivedSource(Source):
     """Images that are made from another source's, once those are cropped for a network."""
@@ -44,19 +48,24 @@ def pixel_digest(pixels: NDArray[Any]) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
-def load_batch(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+def load_batch(
+    source: Source, indices: Indices, preprocesses: Sequence[Preprocess], signed: bool = False
+) -> Batch:
     """Decode some samples once, and crop them for each distinct geometry.
 
     The digests and sizes are those from before a torch dataset's transform, where they can be had.
+    So are the signatures, which it computes if `signed`.
     """
     if isinstance(source, DerivedSource):
         return source.batch(indices, preprocesses)
-    batch = _cropped(source, indices, preprocesses)
+    batch = _cropped(source, indices, preprocesses, signed=signed)
     if source.original is not None:
         for row, picture in enumerate(map(source.original, indices.tolist())):
             if picture is not None:
                 batch.digests[row] = pixel_digest(np.asarray(picture))
                 batch.sizes[row] = picture.size
+                if batch.signatures is not None:
+                    batch.signatures[row] = related.signature(picture)
     return batch
 
 
@@ -70,7 +79,11 @@ def load_pixels(
 
 
 def _cropped(
-    source: Source, indices: Indices, preprocesses: Sequence[Preprocess], hashed: bool = True
+    source: Source,
+    indices: Indices,
+    preprocesses: Sequence[Preprocess],
+    hashed: bool = True,
+    signed: bool = False,
 ) -> Batch:
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
     check_shape(source, preprocesses)
@@ -82,10 +95,15 @@ def _cropped(
             return _whole(inputs, None)
         if source.fixed_inputs is None:
             return _whole(inputs, inputs[0])
-        return _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
+        batch = _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
+        if not signed:
+            return batch
+        levels = np.nan_to_num(preprocesses[0].denormalise(inputs[0])).round().clip(0, 255)
+        return replace(batch, signatures=related.signatures(levels.astype(np.uint8)))
     array = source.array(indices)
     if array is not None and all(each.keeps(array.shape[1:3]) for each in distinct.values()):
-        return _whole([array] * len(preprocesses), array if hashed else None)
+        batch = _whole([array] * len(preprocesses), array if hashed else None)
+        return replace(batch, signatures=related.signatures(array)) if signed else batch
 
     crops = {
         geometry: np.empty((len(indices), *each.shape, 3), np.uint8)
@@ -93,12 +111,17 @@ def _cropped(
     }
     digests = np.empty(len(indices), np.uint64)
     sizes = np.empty((len(indices), 2), np.int32)
+    signatures = np.empty((len(indices), related.SIGNATURE_BYTES), np.uint8) if signed else None
     for row, picture in enumerate(source.pictures(indices)):
+        if signatures is not None:
+            signatures[row] = related.signature(picture)
         digests[row] = pixel_digest(np.asarray(picture)) if hashed else 0
         sizes[row] = picture.size
         for geometry, each in distinct.items():
             crops[geometry][row] = each.crop(picture)
-    return Batch([crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes)
+    return Batch(
+        [crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes, signatures
+    )
 
 
 def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:

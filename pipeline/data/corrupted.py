@@ -79,24 +79,11 @@ class Corrupted(DerivedSource):
         return degraded
 
 
-def check_corruptible(source: Source, preprocesses: Sequence[Preprocess]) -> list[str]:
-    """Refuse a source whose pixels are unknown, and warn where they are in doubt."""
+def check_corruptible(source: Source, preprocesses: Sequence[Preprocess]) -> None:
+    """Refuse a source whose pixels are unknown."""
     batch = load_batch(source, np.arange(min(len(source), _CHECKED)), preprocesses)
     for preprocess, inputs in zip(preprocesses, batch.pixels, strict=True):
-        pixels = _pixels(source, inputs, preprocess)
-        if inputs.dtype != np.uint8 and np.abs(_levels(inputs, preprocess) - pixels).max() > 0.05:
-            return [
-                f"The float tensors of {source.name} are turned back into pixels with the run's "
-                "mean and std, to be corrupted, but these are not whole 8-bit levels. If the "
-                "tensors were normalised otherwise, the corruptions have other strengths: give "
-                "Pillow images or uint8."
-            ]
-    return []
-
-
-def _levels(inputs: NDArray[Any], preprocess: Preprocess) -> NDArray[np.float64]:
-    levels: NDArray[np.float64] = 255 * (inputs * np.array(preprocess.std) + preprocess.mean)
-    return levels[..., [0, 0, 0]] if preprocess.grey else levels
+        _pixels(source, inputs, preprocess)
 
 
 def _pixels(source: Source, inputs: NDArray[Any], preprocess: Preprocess) -> Pixels:
@@ -108,7 +95,8 @@ def _pixels(source: Source, inputs: NDArray[Any], preprocess: Preprocess) -> Pix
             f"{source.name} is generated as network inputs, so it has no pixels to corrupt. Give "
             f"images as {option('id')}."
         )
-    levels = _levels(inputs, preprocess)
+    levels = preprocess.denormalise(inputs)
+    levels = levels[..., [0, 0, 0]] if preprocess.grey else levels
     if levels.min() < -_OVERSHOOT or levels.max() > 255 + _OVERSHOOT:
         raise UserError(
             f"The float tensors of {source.name} cannot be corrupted: with the run's mean and std "

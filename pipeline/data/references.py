@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,21 +10,10 @@ from typing import Any, Protocol
 from pipeline.data.corrupted import CorruptedRef
 from pipeline.data.in_memory import Given, describe, open_given
 from pipeline.data.pixel_range import PixelRange
-from pipeline.data.reader import list_source, open_source
+from pipeline.data.reader import open_source
 from pipeline.data.source import Indices, Source
-from pipeline.data.source_types import SourceType
-from pipeline.data.spec import BUILT_IN, SourceSpec, parse_source
+from pipeline.data.spec import SourceSpec, parse_source
 from store.corruptions import split_source
-from store.errors import UserError
-from store.stats.groups import (
-    FOLDER,
-    NONE,
-    VIDEO,
-    Groups,
-    groups_of_names,
-    is_video_frame,
-    numbered_groups,
-)
 
 IN_MEMORY = "memory:"
 """How the text of images in memory starts. Others start with `/`, `builtin:` or `corrupt:`."""
@@ -178,30 +167,3 @@ def forgotten_range(source: Source, others: Iterable[str | None]) -> list[str]:
         f"Other images of this run have the pixel range {stated}, but {source.name} states none, "
         f"so its range is inferred. If it is the same, add ::range={stated}."
     ]
-
-
-def stored_groups(text: str, names: Sequence[str]) -> Groups | None:
-    """The groups of a stored dataset, from its text and its samples' `source` names.
-
-    A table that may have a column of groups is read again. If `together=` names that column, it
-    is an error that the table is gone.
-    """
-    together = _stored_option(text, "together")
-    by_name = groups_of_names(names, together)
-    if together in (FOLDER, NONE) or text.startswith((IN_MEMORY, BUILT_IN)):
-        return by_name
-    if not len(names) or is_video_frame(names[0]):  # listing videos would decode them all
-        return by_name
-    try:
-        spec = parse_source(text)
-        if together is None and spec.type in (SourceType.NPZ, SourceType.NPY, SourceType.IDX):
-            return by_name
-        catalog = list_source(spec)
-    except UserError:
-        if together in (None, VIDEO):
-            return by_name
-        raise
-    if catalog.group_keys is None:
-        return by_name
-    keys = {catalog.name_of(row): key for row, key in enumerate(catalog.group_keys)}
-    return numbered_groups([keys.get(name) for name in names])

@@ -21,7 +21,7 @@ from pipeline.scoring.datasets import (
     stored_dataset,
 )
 from pipeline.scoring.outputs import LOGITS, Array, Outputs
-from pipeline.scoring.overlap import Images, check_overlap, tuning_images
+from pipeline.scoring.overlap import check_overlap, learned_images
 from pipeline.scoring.publish import update_results
 from pipeline.versions import versions
 from store.db.checksums import is_intact
@@ -55,7 +55,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
     read = {each.dataset: read_logits(each, progress) for each in job.inputs}
     wanted = _new_run(name, list(read.values()), job.classes, job.probabilities)
     given = {each.dataset: _entry(each, read[each.dataset]) for each in job.inputs}
-    check_overlap([Images(repr(e.name), e.role, e.fingerprint) for e in given.values()])
+    check_overlap(name, list(given.values()), [])
     for file in read.values():
         for later, own in enumerate(file.values[1:], start=2):
             if twin := next((m for m in range(1, later) if _same(own, file.values[m - 1])), None):
@@ -80,9 +80,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
                 # does not replace them unasked.
                 check_replacement(run, old, given[old.dataset], follows_source=False)
         entries |= {n: as_validation_if_tuned_on(run, each, progress) for n, each in given.items()}
-        sets = [Images(repr(each.name), each.role, each.fingerprint) for each in entries.values()]
-        for warning in check_overlap(sets + tuning_images(files, run)):
-            progress.warn(warning)
+        check_overlap(name, list(entries.values()), learned_images(files, run))
         published = {each.fingerprint for each in stored}
         for dataset, file in read.items():
             if (

@@ -11,15 +11,16 @@ from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
 from pipeline.scoring.stored_outputs import stored_features
 from store.analysis.calibration_request import CalibrationSplit
-from store.analysis.calibration_warnings import in_training
 from store.analysis.detection_score import resolve_score
 from store.analysis.gaps import next_step
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.unlabelled import series_in_use, unlabelled_sets
-from store.errors import UserError, counted, unknown
+from store.errors import DataWarning, UserError, counted, unknown
 from store.records import CALIBRATION, ID
 from store.stats import two_sample
 from store.stats.delong import holm
+from store.stats.sampling import one_per_group
 
 LEVEL = 0.01
 TESTS = ("scores", "classes", "features")
@@ -132,27 +133,28 @@ def _reference(run: RunResults, progress: Progress) -> str:
     name = CALIBRATION if CALIBRATION in run.datasets else ID
     if name == ID:
         progress.note("The run has no calibration set, so id stands in for it.")
-    if trained := in_training(run, name):
-        progress.warn(
-            f"{name} has {counted(trained, 'training image')}, and new images differ from those "
-            "even without drift."
+    if not run.datasets[name].overlap_checked:
+        raise UserError(
+            f"{name} shares images with another set of the run, such as the training data, so new "
+            f"images would differ even without drift. Leave them out first: {adding(run.record)}"
         )
     return name
 
 
 def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Observed:
-    run, draws = stored.run, stored.draws(dataset)
-    rows = np.flatnonzero(draws.one_of_each())
-    if draws.dependent:
+    run = stored.run
+    rows = np.flatnonzero(one_per_group(run.groups(dataset)))
+    if len(rows) < run.counts[dataset].counted:
         progress.note(f"One image stands for each of the {len(rows):,} groups of {dataset!r}.")
     if len(rows) < _FEW:
         progress.warn(
             f"{dataset!r} has {counted(len(rows), 'independent image')}, so only a large drift "
-            "would show."
+            "would show.",
+            DataWarning,
         )
     features, member = None, run.record.members[stored.detection.used(run)[0] - 1]
     if member.network.get("head") is not None:
-        some = rows[CalibrationSplit(MOST_VECTORS).mask(len(rows))]
+        some = run.samples(dataset)[rows[CalibrationSplit(MOST_VECTORS).mask(len(rows))]]
         store = run.store
         features = stored_features(store, store.files, run.name, dataset, member.member, some)
     return Observed(stored.scores(dataset)[rows], stored.predictions(dataset)[rows], features)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from store.analysis.calibration_request import CalibrationSplit, calibrate_command
+from store.analysis.calibration_request import calibrate_command, default_split
 from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare, is_quick
 from store.analysis.detection_score import DetectionScore
 from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
@@ -92,7 +92,7 @@ def _doubts(ranking: Ranking, run: RunResults) -> list[str]:
         doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
     if failed := [each.dataset for each in ranking.held_out if not each.held]:
         doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
-    if small := [name for name in (ID, *own) if run.datasets[name].samples < FEW_SAMPLES]:
+    if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
         doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
     errors = run.store.classification(run.name, ID)
     if errors and errors[-1].error > _HIGH_ERROR:
@@ -106,11 +106,9 @@ def _next_command(run: RunResults, detection: DetectionScore) -> str:
         return command("export", run.name, "detector", **vars(detection))
     if detection in saved:
         return command("app")
-    split, needed = None, Promise().samples_needed
-    if CALIBRATION not in run.datasets:
-        split = CalibrationSplit(run.datasets[ID].samples // 2)
-    if (split.samples if split else run.datasets[CALIBRATION].samples) < needed:
-        return f"{adding(run.record, CALIBRATION)}, with at least {needed} held-out ID images"
+    split, needed = default_split(run), Promise().samples_needed
+    if (run.counts[ID].groups // 2 if split else run.counts[CALIBRATION].groups) < needed:
+        return f"`{adding(run.record, CALIBRATION)}`, with at least {needed} held-out ID images"
     return calibrate_command(run.name, detection, split=split)
 
 

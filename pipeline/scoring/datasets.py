@@ -9,10 +9,12 @@ from pipeline.data.classes import Labels
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Outputs
+from store.corruptions import split_source
 from store.db.files import Files, key
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Metadata, Role, RunRecord
+from store.stats.sampling import Sampling
 from store.tuning import given_as
 from store.wording import NAME, SOURCE, option
 
@@ -32,6 +34,28 @@ class PlannedDataset:
     """Names each sample. None keeps the samples that the store has."""
     skipped: Sequence[tuple[str, str]] = ()
     metadata: Metadata = field(default_factory=dict)
+    known_sampling: Sampling | None = None
+    """Its groups and left-out samples, once they are known."""
+
+    groups_stated: bool = False
+    independent: bool = False
+    overlap_checked: bool = True
+    """These three are as in `Dataset`."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.known_sampling or Sampling.independent(self.samples)
+
+    @property
+    def counted_labels(self) -> Labels | None:
+        """The labels from which its errors are measured: none for a sample that is left out."""
+        if self.labels is None or not self.sampling.left_out:
+            return self.labels
+        return np.where(self.sampling.counted, self.labels, NO_LABEL)
+
+    @property
+    def is_corrupted(self) -> bool:
+        return self.role == "shift" and split_source(self.source)[0] is not None
 
     def outputs(self, files: Files, run: RunRecord) -> Outputs:
         folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
@@ -50,6 +74,10 @@ def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
         dataset.fingerprint,
         labels if (labels != NO_LABEL).any() else None,
         dataset.ood_group,
+        known_sampling=store.sampling(run, dataset.dataset),
+        groups_stated=dataset.groups_stated,
+        independent=dataset.independent,
+        overlap_checked=dataset.overlap_checked,
     )
 
 

@@ -12,7 +12,7 @@ from pipeline.scoring.perturbing import lacks_perturbed
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.sources import OpenSources
 from store.db.files import Files, array_key, key
-from store.errors import UserError
+from store.errors import DataWarning, UserError
 from store.records import NO_LABEL, RunRecord
 from store.wording import SOURCE, option
 
@@ -39,7 +39,7 @@ def open_fit_data(
     source = sources.open(ref, skip)
     known = stored.fingerprint if stored else run.config.get("fingerprints", {}).get("data")
     if job.fit is None and known not in (None, source.fingerprint):
-        progress.warn(f"{ref} has changed. Feature scores are fitted on it as it is now.")
+        progress.note(f"{ref} has changed. Feature scores are fitted on it as it is now.")
     ignore_labels = job.ignore_labels if job.fit else bool(stored and not stored.labels)
     labels = None if ignore_labels else sources.labels(source, run)
     if labels is not None and (labels == NO_LABEL).any():
@@ -79,7 +79,7 @@ def _own_fit_data(
         cause = str(error)
     remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
     if not outputs:
-        progress.warn(f"The feature scores need the training data. {cause} {remedy}")
+        progress.warn(f"The feature scores need the training data. {cause} {remedy}", DataWarning)
     elif to_perturb or not all(outputs.of_backbone(member).exists() for member in run.members):
         raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
     return None

@@ -203,7 +203,10 @@ def _write_pictures(outputs: Outputs, shard: int, parts: list[BatchResult]) -> N
     if not outputs.has_pictures(shard):
         sizes = np.concatenate([part.batch.sizes for part in parts])
         digests = np.concatenate([part.batch.digests for part in parts])
-        columns = [digests, *sizes.T.copy(), [jpeg for part in parts for jpeg in part.jpegs]]
+        jpegs = [jpeg for part in parts for jpeg in part.jpegs]
+        signed = [part.batch.signatures for part in parts if part.batch.signatures is not None]
+        signatures = [each.tobytes() for rows in signed for each in rows] or [None] * len(jpegs)
+        columns = [digests, *sizes.T.copy(), jpegs, signatures]
         thumbnails.write_shard(outputs.folder, shard, pa.table(columns, schema=thumbnails.SCHEMA))
 
 

@@ -142,7 +142,7 @@ def _decoded(
 def _decode(requests: Sequence[BatchRequest], place: int) -> BatchResult:
     request = requests[place]
     preprocesses = [each.predictor.preprocess for each in request.predictors]
-    batch = load_batch(request.source, request.indices, preprocesses)
+    batch = load_batch(request.source, request.indices, preprocesses, signed=True)
     jpegs: Sequence[bytes | None] = [None] * len(request.indices)
     if request.thumbnails:
         jpegs = make_thumbnails(batch.pixels[0], request.source, preprocesses[0])

@@ -12,23 +12,23 @@ from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.neighbours import keep_neighbours
-from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import (
     TRAINING,
+    Findings,
     Images,
     check_overlap,
-    count_in_training,
-    training_images,
-    tuning_images,
+    complete_learned,
+    find_sampling,
+    learned_images,
 )
 from pipeline.scoring.perturbing import perturb
-from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring, with_settings
+from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import ScoreJob, check_requests
 from store.db.array_files import save_array
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import DataWarning, UserError, listed
 from store.records import CALIBRATION, ID, RunRecord
 from store.wording import FILE, RUN, command, option
 
@@ -48,15 +48,14 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
     with world.owning(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
         _check_same_on_all_ranks(plan, world)
-        check_overlap(_image_sets(plan, files, decoded=False))
+        check_overlap(job.run, plan.datasets, learned_images(files, plan.run))
         repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
         repair.lost, unknown = world.agree(lambda: _check_files(job, plan, repair))
         if unknown and _has_new_id_images(plan, files):
             repair.raise_lost()
-        told: set[str] = set()
 
         def work() -> list[str]:
-            return _score(plan, files, job.compute, world, progress, told, unknown)
+            return _score(plan, files, job.compute, world, progress)
 
         changed = with_repair(files, job.run, progress, work, world.size, repair)
     if world.first and stored.method == "registered" and ID in changed:
@@ -112,25 +111,28 @@ def _score(
     compute: Compute,
     world: World,
     progress: Progress,
-    told: set[str],
-    lacks_digests: bool,
 ) -> list[str]:
     if world.first and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
     seconds = forward(files, plan.run, _passes(plan, files), compute, world, progress)
-    sets = _image_sets(plan, files, decoded=True)
-    for warning in [each for each in check_overlap(sets) if each not in told]:
-        told.add(warning)
-        progress.warn(warning)
+    found, learned = world.agree(lambda: _examined(plan, files))
+    datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
     perturb(files, plan.run, plan.datasets, plan.opened, compute, world, progress)
     world.agree(lambda: keep_neighbours(files, plan, progress))
-    counts = _count_training_images(plan, sets, lacks_digests)
     members = [
         replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
         for each in plan.run.members
     ]
-    run = replace(with_settings(plan.run, in_training=counts), members=members)
-    return update_results(files, run, plan.datasets, world, progress, device=compute.device)
+    run = replace(plan.run, members=members)
+    return update_results(
+        files, run, datasets, world, progress, device=compute.device, learned=learned
+    )
+
+
+def _examined(plan: ScoringPlan, files: Files) -> tuple[dict[str, Findings], list[Images]]:
+    with Store.open(files.database) as store:
+        learned = complete_learned(store, plan.run, [plan.fit.source] if plan.fit else [])
+        return find_sampling(store, plan.run, plan.datasets, plan.sources, learned), learned
 
 
 def _check_has_networks(run: RunRecord) -> None:
@@ -169,45 +171,6 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
     return passes
 
 
-def _image_sets(plan: ScoringPlan, files: Files, decoded: bool) -> list[Images]:
-    """The plan's datasets, in order, and then the images that fitted, trained or tuned the run."""
-
-    with Store.open(files.database) as store:
-        published = {each.fingerprint: each.dataset for each in store.datasets(plan.run.run)}
-        known = {
-            each.fingerprint: store.digests(plan.run.run, published[each.fingerprint])
-            for each in plan.datasets
-            if decoded and each.fingerprint in published
-        }
-
-    def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> Images:
-        if decoded and fingerprint not in known:
-            known[fingerprint] = outputs.digests()
-        return Images(title, role, fingerprint, known.get(fingerprint))
-
-    sets = [
-        described(repr(each.name), each.role, each.fingerprint, each.outputs(files, plan.run))
-        for each in plan.datasets
-    ]
-    settings = ScoreSettings.model_validate(plan.run.scoring)
-    if fit := settings.active_fit:
-        outputs = fit_outputs(files, fit, settings.precision)
-        sets.append(described("the training data", TRAINING, fit.fingerprint, outputs))
-    return sets + training_images(files, plan.run) + tuning_images(files, plan.run)
-
-
-def _count_training_images(
-    plan: ScoringPlan, sets: list[Images], lacks_digests: bool
-) -> dict[str, int]:
-    """Count the images that no threshold may rest on. Lost digests never lower a count."""
-    earlier = plan.run.scoring.get("in_training", {}) if lacks_digests else {}
-    counts = {
-        dataset.name: max(count_in_training(images, sets), earlier.get(dataset.name, 0))
-        for dataset, images in zip(plan.datasets, sets, strict=False)
-    }
-    return {name: count for name, count in counts.items() if count}
-
-
 def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None:
     with Store.open(files.database) as store:
         errors = store.classification(run, ID)
@@ -215,5 +178,6 @@ def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None
         progress.warn(
             f"{errors[-1].error:.0%} of id is misclassified. If that is too many, check what the "
             f"run was registered with: the size, mean and std, and {option('classes')} in the "
-            "order of the outputs (torchvision's ImageFolder sorts numbers as text: 0, 1, 10, 2)."
+            "order of the outputs (torchvision's ImageFolder sorts numbers as text: 0, 1, 10, 2).",
+            DataWarning,
         )

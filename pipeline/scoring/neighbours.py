@@ -101,5 +101,5 @@ def _keep_pictures(
             [pixels] = load_pixels(source, part, [preprocess])
             for row, jpeg in zip(part, make_thumbnails(pixels, source, preprocess), strict=True):
                 jpegs[row % SHARD] = jpeg
-        columns = [*table.drop_columns("jpeg").columns, jpegs]
+        columns = {name: table[name] for name in table.column_names} | {"jpeg": jpegs}
         thumbnails.write_shard(training.folder, shard, pa.table(columns, schema=thumbnails.SCHEMA))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
 from store.db.files import SHARD, key, shard_count
@@ -164,7 +165,14 @@ class Outputs:
     def pictures(self) -> Iterator[Any]:
         """Each shard's table of pixel digests and original sizes."""
         for shard in self.shards:
-            yield self.read_pictures(shard).drop_columns("jpeg")
+            yield self.read_pictures(shard).select(["digest", "width", "height"])
 
     def digests(self) -> NDArray[np.uint64]:
         return np.concatenate([table["digest"].to_numpy().copy() for table in self.pictures()])
+
+    def signatures(self) -> Signatures:
+        """What related images are found by; zeros for an image that has none."""
+        unknown = bytes(SIGNATURE_BYTES)
+        columns = (self.read_pictures(shard)["signature"].to_pylist() for shard in self.shards)
+        content = b"".join(each or unknown for column in columns for each in column)
+        return np.frombuffer(content, np.uint8).reshape(self.samples, SIGNATURE_BYTES)

@@ -1,68 +1,113 @@
-"""Images that two datasets share, which would make a result look better or worse than it is."""
+"""The images that a run has seen: which are related, and which play two roles.
 
-from dataclasses import dataclass
-from itertools import combinations
+Related images of a dataset form a group, which counts once in intervals and guarantees. An image
+that is also in a set of a conflicting role is left out of its dataset's statistics.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.lineage import inherited_images
+from pipeline.data import related
+from pipeline.data.references import stored_ref
+from pipeline.data.source import Source
+from pipeline.lineage import images_learned_from, sources_of
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import PlannedDataset
+from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.outputs import FEATURES, LOGITS, Outputs
 from pipeline.training_images import Digests, kept_digests, save_digests
 from store.db.files import Files
-from store.errors import UserError, counted
-from store.records import RunRecord
+from store.db.reader import Store
+from store.db.writer import Writer
+from store.errors import UserError
+from store.records import CALIBRATION, ID, RunRecord
+from store.stats.groups import Groups
+from store.stats.sampling import Sampling
+from store.wording import command, option
 
 TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
+_LEARNED = (TRAINING, OUTLIERS, TUNING)
+_CONFLICTS = {
+    CALIBRATION: _LEARNED,
+    ID: (*_LEARNED, CALIBRATION, "ood"),
+    "ood": (*_LEARNED, CALIBRATION, ID),
+    "shift": (TRAINING,),
+}
+"""For each role, the roles whose images it leaves out.
 
-_REFUSED = (
-    {"id", "ood"},
-    {"calibration", "ood"},
-    {"calibration", TRAINING},
-    *({TUNING, role} for role in ("id", "calibration", "ood")),
-)
-_WARNED = (
-    *_REFUSED,
-    {"id", TRAINING},
-    {"id", "calibration"},
-    {"ood", TRAINING},
-    {"ood", OUTLIERS},
-)
+Calibration keeps an image that is also OOD, which can only make its threshold safer.
+"""
+_IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
+"""Among these, edited copies and shared groups conflict too. An OOD set may be made of such."""
+_MOST_LEFT_OUT = 0.5
+_MOST_FEATURE_BYTES = 1 << 29
+"""Past this size, a dataset is grouped without its features."""
 
 
 @dataclass(frozen=True)
 class Images:
-    """A set of images and its role, which may also be TRAINING, OUTLIERS or TUNING."""
+    """A set of images and its role: a dataset's, or TRAINING, OUTLIERS or TUNING."""
 
     title: str
     role: str
     fingerprint: str
-    digests: NDArray[np.uint64] | None = None
+    digests: Digests | None = None
     """Known only once the images are decoded."""
 
+    names: Sequence[str] = ()
+    group_names: Sequence[str] = ()
+    """Both are empty where they are unknown."""
 
-def training_images(files: Files, run: RunRecord) -> list[Images]:
-    """The images that a run was trained on, if it was trained here, and those of its ancestors."""
-    roles = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
-    own = [
-        Images(*roles[name], fingerprint, kept_digests(files, run.run, fingerprint))
-        for name, fingerprint in run.config.get("fingerprints", {}).items()
-    ]
-    inherited = inherited_images(files, run)
-    return own + [Images(e.title, e.role, e.fingerprint, e.digests) for e in inherited]
+    outputs: Outputs | None = None
+    """Where it has them, they hold the signatures by which edited copies are found."""
+
+    is_new: bool = True
+    """Whether the store has yet to record it as it is now."""
+
+    @cached_property
+    def described(self) -> related.Images:
+        assert self.digests is not None
+        unknown = np.zeros((len(self.digests), related.SIGNATURE_BYTES), np.uint8)
+        signatures = self.outputs.signatures() if self.outputs else unknown
+        return related.Images(self.names, self.digests, signatures)
+
+    def name(self, sample: int) -> str:
+        return self.names[sample] if self.names else f"sample {sample}"
 
 
-def tuning_images(files: Files, run: RunRecord) -> list[Images]:
-    """The images that chose a run's settings, whether or not it still has their datasets."""
-    return [
+# The images that a run learned from
+
+
+def learned_images(files: Files, run: RunRecord) -> list[Images]:
+    """The sets that trained, fitted or tuned a run or its ancestors, with the digests on file."""
+    settings, sets = ScoreSettings.model_validate(run.scoring), dict[tuple[str, str], Images]()
+    for each in images_learned_from(files, run):
+        title = each.title.removesuffix(f" of {run.run!r}")
+        sets[each.role, each.fingerprint] = Images(title, each.role, each.fingerprint, each.digests)
+    if fit := settings.fit:
+        fitted = sets.get((TRAINING, fit.fingerprint)) or Images(
+            "the fit data", TRAINING, fit.fingerprint
+        )
+        if settings.use_fit and run.has_networks:
+            fitted = replace(fitted, outputs=fit_outputs(files, fit, settings.precision))
+        sets[TRAINING, fit.fingerprint] = fitted
+    tuning = [
         Images(
             f"the set {each.name!r} that tuned the scores",
             TUNING,
             fingerprint,
             kept_digests(files, run.run, TUNING + fingerprint),
         )
-        for fingerprint, each in ScoreSettings.model_validate(run.scoring).tuned_on.items()
+        for fingerprint, each in settings.tuned_on.items()
     ]
+    return [*sets.values(), *tuning]
 
 
 def keep_tuning_images(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
@@ -72,41 +117,217 @@ def keep_tuning_images(files: Files, run: str, fingerprint: str, digests: Digest
     save_digests(files, run, TUNING + fingerprint, digests)
 
 
-def count_in_training(images: Images, sets: list[Images]) -> int:
-    """How many of some decoded images are among the training images in `sets`."""
-    assert images.digests is not None
-    training = [each for each in sets if each.role == TRAINING]
-    if any(each.fingerprint == images.fingerprint for each in training):
-        return len(images.digests)
-    known = [each.digests for each in training if each.digests is not None]
-    return int(np.isin(images.digests, np.concatenate(known)).sum()) if known else 0
+def as_recorded(store: Store, run: str, images: Images) -> Images:
+    """A learned set with what the store's table has of it."""
+    table = store.learned(run, images.role, images.fingerprint)
+    digests, names, groups = table["digest"], table["source"].tolist(), table["group_name"].tolist()
+    if not len(digests) or (images.digests is not None and len(images.digests) != len(digests)):
+        return images
+    names, groups = (each if any(each) else () for each in (names, groups))
+    return replace(images, digests=digests, names=names, group_names=groups, is_new=False)
 
 
-def check_overlap(sets: list[Images]) -> list[str]:
-    """Refuse sets that are the same but must differ, and describe any lesser overlap."""
-    warnings = []
-    for one, other in combinations(sets, 2):
-        roles, both = {one.role, other.role}, f"{one.title} and {other.title}"
-        if roles not in _WARNED:
-            continue
-        same, shared = one.fingerprint == other.fingerprint, 0
-        if not same and one.digests is not None and other.digests is not None:
-            inside = [np.isin(one.digests, other.digests), np.isin(other.digests, one.digests)]
-            shared = int(min(each.sum() for each in inside))
-            # Calibrating on part of the training or tuning data is as void as on all of it.
-            wholly = [
-                i.all() or s.role in (TRAINING, TUNING)
-                for i, s in zip(inside, (one, other), strict=True)
-            ]
-            same = bool(shared) and all(wholly)
-        if same and roles in _REFUSED:
-            raise UserError(
-                f"{both} are the same images, so the result would mean nothing. Give separate "
-                "ones: SOURCE::part=0-80% and SOURCE::part=80-100% split a source. In Python, "
-                "so does dict(images=..., part='0-80%'); and where a dataset's transform makes "
-                "other images of the same files, give dict(images=..., originals='none')."
+def complete_learned(store: Store, run: RunRecord, opened: Sequence[Source]) -> list[Images]:
+    """The learned sets after the forward pass, with the names that their sources give."""
+    sources, found = {each.fingerprint: each for each in opened}, []
+    for images in learned_images(store.files, run):
+        images = as_recorded(store, run.run, images)
+        if images.digests is None and images.outputs:
+            images = replace(images, digests=images.outputs.digests())
+        source = sources.get(images.fingerprint) if images.role == TRAINING else None
+        if source is None and images.role == TRAINING and images.is_new:
+            source = _reopened(store.files, images.fingerprint)
+        if source is not None:
+            names, groups = _names(source), list(source.group_names or ())
+            same = (names, groups) == (list(images.names), list(images.group_names))
+            images = replace(
+                images, names=names, group_names=groups, is_new=images.is_new or not same
             )
-        if same or shared:
-            count = f"share {counted(shared, 'image')}"
-            warnings.append(f"{both} {'are the same images' if same else count}.")
-    return list(dict.fromkeys(warnings))
+        found.append(images)
+    return found
+
+
+def _reopened(files: Files, fingerprint: str) -> Source | None:
+    for text in sources_of(files, fingerprint):
+        with suppress(UserError):
+            if (ref := stored_ref(text)) and (source := ref.open()).fingerprint == fingerprint:
+                return source
+    return None
+
+
+def _names(source: Source) -> list[str]:
+    return list(map(source.origin, range(len(source))))
+
+
+def record_learned(writer: Writer, run: str, learned: Sequence[Images]) -> None:
+    """Bring the store's table of the images that a run learned from up to date."""
+    writer.keep_learned(run, [(each.role, each.fingerprint) for each in learned if not each.is_new])
+    for each in learned:
+        if each.is_new and each.digests is not None:
+            texts = {"source": each.names, "group_name": each.group_names}
+            columns = {n: [text or None for text in own] for n, own in texts.items() if any(own)}
+            table = pa.table({"digest": each.digests, **columns})
+            writer.put_learned(run, each.title, each.role, each.fingerprint, table)
+
+
+# Groups and overlap
+
+
+class Findings(NamedTuple):
+    """The fields of a `PlannedDataset` that follow from its decoded images."""
+
+    known_sampling: Sampling
+    overlap_checked: bool
+
+
+def check_overlap(run: str, datasets: Sequence[PlannedDataset], learned: Sequence[Images]) -> None:
+    """Before any image is decoded: refuse the very same set in two conflicting roles."""
+    sets = {
+        each.name: Images(
+            repr(each.name), each.role, each.fingerprint, is_new=each.origin is not None
+        )
+        for each in datasets
+    }
+    for name, one in sets.items():
+        for other in [*learned, *sets.values()]:
+            if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
+                cause = f"{one.title} and {other.title} are the same images"
+                raise _refusal(cause, one, other, *([] if one.is_new else [_dropping(run, name)]))
+
+
+def find_sampling(
+    store: Store,
+    run: RunRecord,
+    datasets: Sequence[PlannedDataset],
+    sources: Mapping[str, Source],
+    learned: Sequence[Images],
+) -> dict[str, Findings]:
+    """The groups and left-out samples of each dataset. `sources` are those just opened."""
+    originals = [each for each in datasets if not each.is_corrupted]
+    sets = {e.name: _of_dataset(store, run, e, sources.get(e.name)) for e in originals}
+    found = {}
+    for dataset in originals:
+        own, source, sampling = sets[dataset.name], sources.get(dataset.name), dataset.sampling
+        conflicts = _CONFLICTS.get(dataset.role, ())
+        others = [each for each in [*learned, *sets.values()] if each.role in conflicts]
+        if source is not None:
+            groups = _groups(run, dataset, own, source)
+            sampling = Sampling(
+                groups, names=list(own.group_names) if any(own.group_names) else None
+            )
+        checked = dataset.overlap_checked or all(each.digests is not None for each in others)
+        if not dataset.overlap_checked or any(each.is_new for each in [own, *others]):
+            left_out = _left_out(run.run, dataset, own, others)
+            sampling = replace(sampling, left_out=left_out)
+        found[dataset.name] = Findings(sampling, checked)
+    # Corrupted copies follow id, if the run still has that.
+    return {e.name: found.get(ID, Findings(e.sampling, True)) for e in datasets} | found
+
+
+def _of_dataset(
+    store: Store, run: RunRecord, dataset: PlannedDataset, source: Source | None
+) -> Images:
+    outputs, title = dataset.outputs(store.files, run), repr(dataset.name)
+    if source is not None:
+        digests, names, groups = outputs.digests(), _names(source), source.group_names
+    else:
+        digests, groups = store.digests(run.run, dataset.name), dataset.sampling.names
+        names = list(store.sources(run.run, dataset.name))
+    return Images(
+        title, dataset.role, dataset.fingerprint, digests, names, groups or (), outputs,
+        is_new=source is not None,
+    )  # fmt: skip
+
+
+def _groups(run: RunRecord, dataset: PlannedDataset, images: Images, source: Source) -> Groups:
+    assert images.digests is not None
+    if source.independent:
+        digests_alone = replace(images, names=(), outputs=None).described
+        return related.find_groups(replace(digests_alone, groups=source.groups))
+    assert images.outputs is not None
+    member, outputs = run.members[0], images.outputs
+    features: NDArray[Any] | None = None
+    if FEATURES in outputs.paths(member, 0):
+        row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
+        if row_bytes * dataset.samples <= _MOST_FEATURE_BYTES:
+            features = np.concatenate([outputs.read(member, n, FEATURES) for n in outputs.shards])
+    classes = dataset.labels
+    if classes is None:
+        classes = np.concatenate(
+            [outputs.read(member, n, LOGITS).argmax(1) for n in outputs.shards]
+        )
+    described = replace(images.described, features=features, labels=classes, groups=source.groups)
+    return related.find_groups(described)
+
+
+def _left_out(
+    run: str, dataset: PlannedDataset, own: Images, others: Sequence[Images]
+) -> dict[int, str]:
+    """Why each of a dataset's samples that another set has is left out. Too many are refused."""
+    left_out: dict[int, str] = {}
+    for other in others:
+        matches, reasons = shared_images(own, other, dataset.independent)
+        for sample, reason in reasons.items():
+            left_out.setdefault(sample, reason)
+        if len(left_out) > _MOST_LEFT_OUT * dataset.samples:
+            sample, reason = next(iter(reasons.items()))
+            cause = (
+                f"{len(left_out):,} of the {dataset.samples:,} images of {own.title} are shared "
+                f"with another set: {own.name(sample)} is {reason} "
+                f"({other.name(int(matches[sample]))})"
+            )
+            extra = []
+            if not reason.startswith("also"):
+                extra.append(
+                    "If the two are in truth unrelated, add ::together=none to its source."
+                )
+            if not own.is_new:
+                extra.append(_dropping(run, dataset.name))
+            raise _refusal(cause, own, other, *extra)
+    return left_out
+
+
+def shared_images(
+    one: Images, other: Images, only_identical: bool = False
+) -> tuple[NDArray[np.int64], dict[int, str]]:
+    """For each image of one set, its match in another or -1; and for each match, its kind."""
+    if one.digests is None or other.digests is None:
+        return np.empty(0, np.int64), {}
+    kinds = [(f"also in {other.title}", _rows_in(one.digests, other.digests))]
+    if {one.role, other.role} <= _IN_DISTRIBUTION and not only_identical:
+        copies = related.find_copies(one.described, other.described)
+        kinds.append((f"copied from {other.title}", copies))
+        if one.group_names and other.group_names:
+            names = np.array(one.group_names)
+            rows = np.where(names == "", -1, _rows_in(names, np.array(other.group_names)))
+            kinds.append((f"in a group of {other.title}", rows))
+    matches, reasons = np.full(len(one.digests), -1), dict[int, str]()
+    for reason, rows in kinds:
+        new = np.flatnonzero((matches < 0) & (rows >= 0))
+        matches[new] = rows[new]
+        reasons |= dict.fromkeys(new.tolist(), reason)
+    return matches, reasons
+
+
+def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
+    """The first row of `among` that has each key, or -1."""
+    distinct, first = np.unique(among, return_index=True)
+    places = distinct.searchsorted(keys).clip(max=len(distinct) - 1)
+    return np.where(distinct[places] == keys, first[places], -1)
+
+
+def _refusal(cause: str, one: Images, other: Images, *more: str) -> UserError:
+    remedy = (
+        "Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a source, as "
+        "dict(images=..., part='0-80%') does in Python. Where a torch dataset's transform makes "
+        "other images of the same files, give dict(images=..., originals='none')."
+    )
+    if {one.role, other.role} == {ID, CALIBRATION}:
+        remedy += f" With id alone, `calibrate` takes {option('split', '50%')}."
+    elif other.role == TRAINING:
+        remedy += f" {option('unlabelled')} scores any images, and computes no metrics."
+    return UserError(" ".join([f"{cause}, so the result would mean nothing.", remedy, *more]))
+
+
+def _dropping(run: str, dataset: str) -> str:
+    return f"To drop {dataset!r} from the run: {command('remove', run, dataset=dataset)}"

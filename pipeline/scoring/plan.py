@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names, class_order_warnings
+from pipeline.data.classes import adopted_names
 from pipeline.data.corrupted import Corrupted, check_corruptible
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.data.source import Source
@@ -22,7 +22,7 @@ from pipeline.scoring.sources import OpenSources
 from store.corruptions import Corruption
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError, counted, listed
+from store.errors import DataWarning, StoreWarning, UserError, counted, listed
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, RunRecord
 from store.tuning import given_as
 from store.wording import SOURCE, command, option
@@ -113,8 +113,6 @@ class _Planner:
             labelled.insert(0, job.fit)
         for ref in labelled:
             source = self._opened.open(ref, job.skip_unreadable)
-            for warning in class_order_warnings(source, self._run):
-                self._progress.warn(warning)
             names = adopted_names(source, self._run)
             if names != self._run.class_names:
                 self._run = replace(self._run, class_names=names)
@@ -131,13 +129,18 @@ class _Planner:
         dataset = PlannedDataset(
             name, request.role, len(source), str(ref), source.fingerprint, labels,
             ref.group, source.origin, source.skipped, metadata,
+            groups_stated=source.groups is not None, independent=source.independent,
         )  # fmt: skip
         if name in self._stored:
             self._check_change(dataset, ref)
+            if (old := self._datasets[name]).fingerprint == dataset.fingerprint:
+                dataset = replace(dataset, known_sampling=old.known_sampling)
         self._datasets[name] = as_validation_if_tuned_on(self._run, dataset, self._progress)
         if source.skipped:
             names = listed(origin for origin, _ in source.skipped)
-            self._progress.warn(f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.")
+            self._progress.warn(
+                f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.", DataWarning
+            )
 
     def _check_change(self, new: PlannedDataset, ref: DataRef) -> None:
         """Refuse a dataset that would replace another unasked, and tell of any other change."""
@@ -161,8 +164,7 @@ class _Planner:
             self._open_id()
         original, images = self._datasets[ID], self._sources[ID]
         preprocesses = [member_spec(member).preprocess for member in self._run.members]
-        for warning in check_corruptible(images, preprocesses):
-            self._progress.warn(warning)
+        check_corruptible(images, preprocesses)
         if stored and ID in self._stored and original.fingerprint != self._stored[ID].fingerprint:
             self._progress.note(f"So are its {counted(len(stored), 'corrupted set')}.")
         for corruption in [*stored, *new]:
@@ -220,7 +222,7 @@ class _Planner:
         except UserError as error:
             if needed:
                 raise self._images_needed(dataset, str(error)) from error
-            self._progress.warn(f"{dataset.name!r} keeps its scores. {error}")
+            self._progress.warn(f"{dataset.name!r} keeps its scores. {error}", StoreWarning)
             return
         if ref is not None:
             self._reopen(dataset, ref)

@@ -15,7 +15,9 @@ from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
 from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.overlap import Images, record_learned
 from pipeline.scoring.recipe import derive_all, recipe, score_info, warn_of_noise
+from store.analysis.summary import sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
@@ -41,10 +43,12 @@ def update_results(
     progress: Progress,
     fresh: bool = False,
     device: torch.device = CPU,
+    learned: Sequence[Images] | None = None,
 ) -> list[str]:
     """Publish the run and those datasets that differ from the store's, and return their names.
 
-    With `fresh`, the run is new, or replaces the one of its name.
+    With `fresh`, the run is new, or replaces the one of its name. `learned` are the images that
+    it learned from, where the job has gathered them.
     """
     updates = {each.name: _update_of(each, files, run) for each in datasets}
     names = world.agree(
@@ -58,8 +62,9 @@ def update_results(
         if outdated and device.type != "cpu":
             # A GPU's scores differ from the CPU's by rounding, which is to cost no threshold.
             mark_rebuilt(files, run.run)
-        if outdated or fresh or run != find_run(files.database, run.run):
-            _publish(files, run, outdated, fresh, progress)
+        to_record = any(each.is_new and each.digests is not None for each in learned or ())
+        if outdated or fresh or to_record or run != find_run(files.database, run.run):
+            _publish(files, run, outdated, fresh, learned, progress)
         # Of every dataset, since a command may have been killed just after it published.
         for each in updates.values():
             delete(each.derivation.scratch)
@@ -69,7 +74,7 @@ def update_results(
 def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
     """Say which datasets were published, and what to do next."""
     if changed:
-        steps = f"{command('report', run)}, or {command('app')}"
+        steps = f"`{command('report', run)}`, or `{command('app')}`"
         progress.note(f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}")
     else:
         progress.note(f"The run {run!r} is up to date.")
@@ -77,7 +82,7 @@ def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
 
 def _update_of(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update:
     outputs = planned.outputs(files, run)
-    derivation = Derivation(outputs, planned.labels, recipe(run, planned.labels))
+    derivation = Derivation(outputs, planned.counted_labels, recipe(run, planned.counted_labels))
     record = Dataset(
         dataset=planned.name,
         role=planned.role,
@@ -89,6 +94,9 @@ def _update_of(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update
         ood_group=planned.group,
         folder=files.relative(outputs.folder),
         subsets=files.relative(derivation.subsets),
+        groups_stated=planned.groups_stated,
+        independent=planned.independent,
+        overlap_checked=planned.overlap_checked,
     )
     return _Update(planned, record, derivation)
 
@@ -98,6 +106,9 @@ def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
     planned = update.planned
     with Store.open(files.database) as store:
         if update.record not in store.datasets(run.run):
+            return False
+        old, new = store.sampling(run.run, planned.name), planned.sampling
+        if not old.counts_like(new) or (old.left_out, old.names) != (new.left_out, new.names):
             return False
         if planned.origin is None:
             return True
@@ -111,12 +122,19 @@ def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
 
 
 def _publish(
-    files: Files, run: RunRecord, updates: list[_Update], fresh: bool, progress: Progress
+    files: Files,
+    run: RunRecord,
+    updates: list[_Update],
+    fresh: bool,
+    learned: Sequence[Images] | None,
+    progress: Progress,
 ) -> None:
     with publishing(files, run.run) as writer:
         if fresh and run.run in writer.run_names():
             writer.remove_run(run.run)
         writer.put_run(run)
+        if learned is not None:
+            record_learned(writer, run.run, learned)
         thresholds = saved_thresholds(writer, run.run)
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)
@@ -126,9 +144,12 @@ def _publish(
                     rows, samples=samples, skipped=planned.skipped, metadata=planned.metadata
                 )
             rows = with_published_scores(writer, run, update.record, rows)
-            writer.put_dataset(run.run, update.record, rows)
+            writer.put_dataset(run.run, update.record, rows, planned.sampling)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
+        notes = sampling_notes(writer, run, [each.record for each in updates])
+    for note in notes:
+        progress.note(note)
     if updates:
         warn_of_noise(files, run, progress)
     warn_of_lost_thresholds(files, run.run, thresholds, progress)

@@ -28,7 +28,7 @@ from store.analysis.summary import noise_notes
 from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.display import average_info
-from store.errors import UserError, listed, unknown
+from store.errors import DataWarning, UserError, listed, unknown
 from store.identity import scoring_identity
 from store.records import NO_LABEL, RunRecord, ScoreInfo
 from store.wording import command, option
@@ -181,4 +181,4 @@ def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
     """Warn of a published run's scores that vary by chance, or only by rounding."""
     with Store.open(files.database) as store:
         for note in noise_notes(run, store.metrics(run.run)):
-            progress.warn(note)
+            progress.warn(note, DataWarning)

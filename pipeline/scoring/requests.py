@@ -18,7 +18,7 @@ from pipeline.scoring.custom_settings import CustomSettings
 from pipeline.scoring.recipe import changed_settings
 from store.corruptions import Corruption
 from store.db.files import Files
-from store.errors import UserError
+from store.errors import DataWarning, UserError
 from store.records import CALIBRATION, ID, Role, RunRecord
 from store.wording import NAME, SOURCE, Placeholder, option
 
@@ -66,7 +66,7 @@ def benchmark_requests(
     """Those of a benchmark's datasets that are in the folder, and its fit data if that is."""
     benchmark = find_benchmark(name, folder)
     for missing in benchmark.missing:
-        progress.warn(str(missing))
+        progress.warn(str(missing), DataWarning)
     requests = [
         Request(each.name, each.role, data_ref(each.spec))
         for each in benchmark.present

@@ -9,25 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis import calibration_warnings as warn
+from store.analysis import calibration_warnings as findings
 from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import ClassThreshold, Threshold
 from store.corruptions import Corruption
+from store.db.evaluation import only_rounding
 from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import Classes, Share, accepting, flagged, flagged_by_class, right_among
-from store.stats.guarantee import just_above
+from store.stats.groups import Groups
+from store.stats.guarantee import excess_p_value, just_above, neighbour_correlation
 from store.stats.metrics import Values
 from store.stats.promise import Promise
-from store.wording import option
+from store.stats.sampling import one_per_group
+from store.wording import command, option
 
 Mask = NDArray[np.bool_]
 
-# With this share of training images, false alarms can already be a ninth above the promise.
-_MOST_IN_TRAINING = 0.1
+
+_CONTRADICTION_LEVEL = 0.001
+"""The p-value below which the false alarms in `id` disprove a guarantee."""
 
 
 class Rate(NamedTuple):
@@ -54,6 +58,8 @@ class Calibration:
     threshold: Threshold
     rates: list[Rate]
     warnings: list[str]
+    """What limits the detector. A bundle keeps them."""
+
     notes: list[str] = field(default_factory=list)
     """The class with the most false alarms, and what more calibration images would gain."""
     by_class: dict[int, Share] = field(default_factory=dict)
@@ -75,44 +81,29 @@ def find_threshold(
 ) -> Threshold:
     """The threshold from the `calibration` dataset or from a split of `id`.
 
-    A video counts as one sample. With too few videos, the threshold's promise is the weaker one
-    that they can keep.
+    A group of related images counts as one sample. Raises where the promise cannot be kept.
     """
     run, dataset = stored.run, ID if split else CALIBRATION
     if dataset not in run.datasets:
         raise UserError(f"The run {run.name!r} has no {dataset} dataset. {_remedy(run, dataset)}")
-    values, draws = stored.scores(dataset), stored.draws(dataset)
-    if (trained := warn.in_training(run, dataset)) > _MOST_IN_TRAINING * len(values):
-        raise UserError(
-            f"{trained:,} of the {len(values):,} samples of {dataset} are training images, so a "
-            "threshold set on them would flag far more of new ones than it promises. Give "
-            f"held-out images to `{adding(run.record, CALIBRATION)}`."
-        )
-    used = np.ones(len(values), np.bool_)
-    if split:
-        used = _in_draws(run, split, len(values), len(draws)).mask(len(draws))[draws.of_sample]
-    ranked = used & draws.one_of_each() if draws.dependent else used
+    values, groups = stored.scores(dataset), run.groups(dataset)
+    used = _split_mask(run, split) if split else np.ones(len(values), np.bool_)
+    ranked = used & one_per_group(groups)
     samples = int(ranked.sum())
-    if draws.dependent:
-        promise = promise.kept_by(samples)
 
     def of(among: Mask | bool) -> tuple[float, int] | None:
         rank = promise.rank(int((ranked & among).sum()))
         if rank is None:
             return None
         value = just_above(values[ranked & among], rank)
-        if draws.dependent:
-            # One frame stands for each video, so this keeps long videos from raising the rate.
+        if samples < used.sum():
+            # One image stands for each group, so this keeps large groups from raising the rate.
             value = max(value, accepting(values[used & among], 100 - 100 * promise.false_alarm))
         return value, rank
 
     overall = of(True)
     if overall is None:
-        raise UserError(
-            f"It takes at least {promise.samples_needed} calibration samples to promise {promise}, "
-            f"and {'the split' if split else 'the calibration dataset'} has {samples}. Give more "
-            f"samples, a higher {option('false_alarm')} or a lower {option('confidence')}."
-        )
+        raise _too_few(promise, "the split" if split else dataset, samples, int(used.sum()))
     classes = []
     if per_class:
         predictions = stored.predictions(dataset)
@@ -121,25 +112,108 @@ def find_threshold(
             value, rank = of(among) or (overall[0], None)
             classes.append(ClassThreshold(value, rank, int((ranked & among).sum())))
     seed = split.seed if split else None
-    return Threshold(
+    threshold = Threshold(
         stored.detection, promise, dataset, *overall, samples, seed, per_class=tuple(classes)
     )
+    _check_guarantee(stored, threshold)
+    return threshold
 
 
-def _in_draws(run: RunResults, split: CalibrationSplit, total: int, draws: int) -> CalibrationSplit:
-    """The same share of the independent draws, so that a video stays on one side."""
+def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
+    """True for the split's share of the groups of `id`, so that each stays on one side."""
+    total, groups, _ = run.counts[ID]
     if not 0 < split.samples < total:
         raise UserError(
             f"{option('split')} takes {split.samples:,} of the {total:,} samples of id, and must "
             f"take some and leave some. Try {option('split', '50%')}."
         )
-    if draws == 1:
+    if groups == 1:
         raise UserError(
-            "All of id is one video, whose frames are not independent, so no part of it can test "
-            f"another. Give other videos to `{adding(run.record, CALIBRATION)}`. "
+            "All of id is one video or group of related images, so no part of it can test "
+            f"another. Give other images to `{adding(run.record, CALIBRATION)}`. "
             "If these images are independent, score them with ::together=none."
         )
-    return CalibrationSplit(min(max(1, split.samples * draws // total), draws - 1), split.seed)
+    taken = min(max(1, split.samples * groups // total), groups - 1)
+    return CalibrationSplit(taken, split.seed).mask(groups)[run.groups(ID)]
+
+
+def _too_few(promise: Promise, title: str, groups: int, images: int) -> UserError:
+    has = f"{groups:,}"
+    if groups < images:
+        has += f": its {images:,} images are copies, frames or groups of related images"
+    lower = option("confidence", promise.kept_by(groups).confidence)
+    return UserError(
+        f"It takes at least {promise.samples_needed:,} independent calibration samples to promise "
+        f"{promise}, and {title} has {has}. Give more, or add `{lower}`, which these can keep."
+    )
+
+
+def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
+    """Refuse a threshold if the data shows that its guarantee is void."""
+    run, dataset = stored.run, threshold.dataset
+    record, values = run.datasets[dataset], stored.scores(dataset)
+    if not record.overlap_checked:
+        raise UserError(
+            f"{dataset} shares images with another set of the run, such as the training data, and "
+            f"no threshold may count them. Leave them out first: {adding(run.record)}"
+        )
+    if _is_constant(stored, dataset):
+        raise UserError(
+            f"{threshold.detection.score} is the same for all images, to rounding, so no threshold "
+            "tells them apart. Choose another score."
+        )
+    if not (record.groups_stated or record.independent):
+        _check_order(stored, dataset, values)
+    if dataset == CALIBRATION and run.has(ID, threshold.detection.series):
+        on_id, groups = stored.scores(ID), run.groups(ID)
+        if excess_of(threshold, on_id, groups) < _CONTRADICTION_LEVEL:
+            rate = flagged(on_id, threshold.value, groups).rate
+            raise UserError(
+                f"This threshold flags {rate:.1%} of id, which disproves {threshold.promise}. The "
+                "calibration images are unlike id, or the networks were trained on them. Give "
+                f"held-out ones like id, or add `{option('split', '50%')}` to calibrate on half "
+                "of id."
+            )
+
+
+def _is_constant(stored: StoredScores, dataset: str) -> bool:
+    run, series = stored.run, stored.detection.series
+    values = stored.scores(dataset)
+    if not only_rounding(float(values.min()), float(values.max()), 0):
+        return run.is_constant(series)
+    every = np.concatenate([values, *map(stored.scores, run.named("ood", having=[series]))])
+    return len(every) > 1 and only_rounding(float(every.min()), float(every.max()), 0)
+
+
+def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
+    """Refuse samples whose scores resemble their neighbours', as those of frames and bursts do."""
+    run = stored.run
+    # Classes differ in their scores, and files are often sorted by class.
+    classes = run.classes(dataset)
+    if classes is None:
+        classes = run.predictions(stored.detection.member, dataset)
+    rows = one_per_group(run.groups(dataset))
+    correlation = neighbour_correlation(values[rows], None if classes is None else classes[rows])
+    # Among independent samples it has a standard deviation of 1/√n.
+    if correlation > max(0.3, 5 / rows.sum() ** 0.5):
+        remedy = "Import one sample of each scene, or shuffle them if they are merely sorted."
+        if run.record.has_networks:
+            remedy = (
+                "Score them again and say which belong together, as ::together=folder does, or "
+                "with ::together=none if they are merely sorted."
+            )
+        raise UserError(
+            f"Neighbouring samples of {dataset} have similar scores (correlation "
+            f"{correlation:.2f}), as frames or bursts of one scene do, and the guarantee needs "
+            f"independent ones. {remedy}"
+        )
+
+
+def excess_of(threshold: Threshold, values: Values, groups: Groups) -> float:
+    """The p-value of the alarms at the overall threshold if all were ID. A group counts once."""
+    alarms = values[one_per_group(groups)] >= threshold.value
+    alpha = threshold.promise.false_alarm
+    return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
 
 
 def _remedy(run: RunResults, dataset: str) -> str:
@@ -154,32 +228,44 @@ def _remedy(run: RunResults, dataset: str) -> str:
 
 def used_for(stored: StoredScores, threshold: Threshold) -> Mask:
     """True for the samples of its dataset that a threshold was set on."""
-    draws = stored.draws(threshold.dataset)
+    groups = stored.run.groups(threshold.dataset)
     if threshold.split_seed is None:
-        return np.ones(len(draws.of_sample), np.bool_)
+        return np.ones(len(groups), np.bool_)
     split = CalibrationSplit(threshold.samples, threshold.split_seed)
-    return split.mask(len(draws))[draws.of_sample]
+    return split.mask(stored.run.counts[threshold.dataset].groups)[groups]
 
 
 def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
     """The independent scores that a threshold's rank is among, in ascending order."""
-    ranked = used_for(stored, threshold) & stored.draws(threshold.dataset).one_of_each()
+    ranked = used_for(stored, threshold) & one_per_group(stored.run.groups(threshold.dataset))
     return np.sort(stored.scores(threshold.dataset)[ranked])
 
 
-def counts_frames_singly(stored: StoredScores, saved: Threshold) -> bool:
-    """Whether a saved threshold was set on dependent samples as if they were independent."""
-    draws = stored.draws(saved.dataset)
-    if not draws.dependent:
-        return False
-    split = None
-    if saved.split_seed is not None:
-        if saved.samples >= len(draws):
-            return True
-        frames = -(-saved.samples * len(draws.of_sample) // len(draws))
-        split = CalibrationSplit(frames, saved.split_seed)
-    again = find_threshold(stored, saved.promise, split)
-    return again.samples != saved.samples or again.value > saved.value
+def split_of(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
+    """The split that sets a threshold as a saved one was set; half, if it no longer fits."""
+    if saved.split_seed is None:
+        return None
+    counted, groups, _ = run.counts[saved.dataset]
+    samples = -(-saved.samples * counted // groups) if saved.samples < groups else counted // 2
+    return CalibrationSplit(samples, saved.split_seed)
+
+
+def recalibrate_command(run: RunResults, saved: Threshold) -> str:
+    """The command that sets a threshold as a saved one was set."""
+    options = vars(saved.detection) | vars(saved.promise)
+    if split := split_of(run, saved):
+        options |= {"split": split.samples, "seed": split.seed}
+    return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
+
+
+def check_saved(stored: StoredScores, saved: Threshold) -> None:
+    """Refuse a saved threshold whose guarantee does not hold on what the store has now."""
+    again = find_threshold(stored, saved.promise, split_of(stored.run, saved))
+    if again.samples != saved.samples or again.value > saved.value:
+        raise UserError(
+            f"This threshold counted related images of {saved.dataset!r} as independent, so its "
+            f"guarantee does not hold. Set it again: {recalibrate_command(stored.run, saved)}"
+        )
 
 
 def measure_threshold(
@@ -194,34 +280,32 @@ def measure_threshold(
         of_id = dataset == ID or dataset in run.corrupted
         return column[~used] if threshold.split_seed is not None and of_id else column
 
-    def judged(dataset: str) -> tuple[Values, Values]:
-        return tested(dataset, stored.scores(dataset)), tested(
-            dataset, limits_of(stored, threshold, dataset)
-        )
+    def judged(dataset: str) -> tuple[Values, Values, Groups]:
+        columns = stored.scores(dataset), limits_of(stored, threshold, dataset), run.groups(dataset)
+        values, limits, groups = (tested(dataset, each) for each in columns)
+        return values, limits, groups
 
     rates = [Rate(name, run.datasets[name].role, flagged(*judged(name))) for name in having]
     caught = {name: share for name, role, share in rates if role == "ood"}
-    warnings = []
-    if lacking := [name for name in names if name not in having]:
-        warnings.append(f"Not measured, for want of this score: {listed(lacking)}.")
-    warnings += warn.of_calibration_data(stored, threshold)
-    if ID in having:
-        # The guarantee that this tests is the overall threshold's.
-        alarms = flagged(tested(ID, stored.scores(ID)), threshold.value)
-        warnings += warn.of_test_data(stored, threshold, alarms)
-    warnings += warn.of_use(threshold, caught)
+    warnings = [*threshold.limits, *findings.little_caught(threshold, caught)]
     ood = [stored.scores(name) for name in caught]
-    notes = warn.gain_from_more_images(threshold, stored.scores(threshold.dataset)[used], ood)
-
+    notes = findings.gain_from_more_images(threshold, stored.scores(threshold.dataset)[used], ood)
+    if threshold.samples < used.sum():
+        notes.append(
+            f"Its {used.sum():,} images count as {threshold.samples:,}, since some are related. "
+            "The bound is over new groups, such as videos, and not within each one."
+        )
+    if lacking := [name for name in names if name not in having]:
+        notes.append(f"Not measured, since they lack this score: {listed(lacking)}.")
     by_class: dict[int, Share] = {}
     of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
     labelled = next((name for name in of_id if run.classes(name) is not None), None)
     if labelled and (labels := run.classes(labelled)) is not None:
-        values, limits = judged(labelled)
-        by_class = flagged_by_class(values, tested(labelled, labels), limits)
+        values, limits, groups = judged(labelled)
+        by_class = flagged_by_class(values, tested(labelled, labels), limits, groups)
         by_class.pop(NO_LABEL, None)
-        warnings += warn.of_classes(run, threshold, by_class)
-        notes[:0] = warn.worst_class(run, labelled, by_class)
+        warnings += findings.burdened_classes(run, threshold, by_class)
+        notes[:0] = findings.worst_class(run, labelled, by_class)
     corrupted = {
         corruption: Rate(name, "shift", flagged(*judged(name)))
         for name, corruption in run.corrupted.items()
@@ -239,8 +323,9 @@ def measure_threshold(
             )
             break
         if predictions is not None:
-            accepted = np.less(*judged(name))
-            errors += _errors(name, tested(name, known), tested(name, predictions), accepted)
+            values, limits, groups = judged(name)
+            known, predictions = tested(name, known), tested(name, predictions)
+            errors += _errors(name, known, predictions, values < limits, groups)
     classes = tuple(run.record.class_names)
     return Calibration(
         threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted
@@ -248,13 +333,13 @@ def measure_threshold(
 
 
 def _errors(
-    dataset: str, labels: Classes, predictions: Classes, accepted: Mask
+    dataset: str, labels: Classes, predictions: Classes, accepted: Mask, groups: Groups
 ) -> list[AcceptedErrors]:
     """One row, or none where a split has left no labelled sample."""
 
     def wrong(among: Mask) -> Share | None:
-        right = right_among(labels, predictions, among)
-        return Share(right.whole - right.part, right.whole) if right else None
+        right = right_among(labels, predictions, among, groups)
+        return right._replace(part=right.whole - right.part) if right else None
 
     overall = wrong(np.ones_like(accepted))
     return [AcceptedErrors(dataset, wrong(accepted), overall)] if overall else []
@@ -263,5 +348,5 @@ def _errors(
 def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
     """The score from which each of a dataset's samples is flagged."""
     if not threshold.per_class:
-        return np.full(stored.run.datasets[dataset].samples, threshold.value)
+        return np.full(stored.run.counts[dataset].counted, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]

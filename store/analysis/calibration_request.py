@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
+from store.records import CALIBRATION, ID
 from store.stats.promise import Promise
 from store.wording import Flags, command, speaking
 
@@ -27,6 +29,13 @@ class CalibrationSplit(NamedTuple):
         picked = np.zeros(total, np.bool_)
         picked[order[: self.samples]] = True
         return picked
+
+
+def default_split(run: RunResults) -> CalibrationSplit | None:
+    """Half of `id`, for a run that has no calibration dataset."""
+    if CALIBRATION in run.datasets or ID not in run.datasets:
+        return None
+    return CalibrationSplit(run.counts[ID].counted // 2)
 
 
 def calibrate_command(

@@ -190,15 +190,16 @@ def _candidates(
 
 def _check(run: RunResults, names: list[str]) -> list[str]:
     notes = []
-    smallest = min((run.datasets[name] for name in names), key=lambda each: each.samples)
-    if smallest.samples < 2:
+    smallest = min(names, key=lambda name: run.counts[name].groups)
+    if (groups := run.counts[smallest].groups) < 2:
+        what = "sample" if run.counts[smallest].counted == 1 else "group of related images"
         raise UserError(
-            f"{smallest.dataset!r} of {run.name!r} has one sample, which gives no interval. "
+            f"{smallest!r} of {run.name!r} has one {what}, which gives no interval. "
             "Score more, or compare on other datasets."
         )
-    if smallest.samples < FEW_SAMPLES:
+    if groups < FEW_SAMPLES:
         notes.append(
-            f"{smallest.dataset!r} of {run.name!r} has only {smallest.samples} samples: "
+            f"{smallest!r} of {run.name!r} has only {groups} independent samples: "
             "the intervals and p-values are rough."
         )
     scored, members = min(run.datasets[name].members for name in names), len(run.record.members)
@@ -274,7 +275,7 @@ def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ran
 def _fprs(paired: PairedScores, index: int) -> dict[str, Interval]:
     from store.stats.bootstrap import fpr_intervals
 
-    on_id, *on_ood = (dataset.values for dataset in paired.ranked[index])
+    on_id, *on_ood = paired.ranked[index]
     return {
         name: Interval(statistics.fmean(getattr(m, name) for m in paired.metrics[index]), *ends)
         for name, ends in fpr_intervals(on_id, on_ood).items()

@@ -40,12 +40,13 @@ def by_severity(run: RunResults, series: Series, threshold: float) -> dict[str, 
     values, labels = run.values(series, [ID, *run.corrupted]), run.classes()
 
     def step(severity: int, dataset: str) -> Step:
-        alarms = flagged(values[dataset], threshold)
+        groups = run.groups(dataset)
+        alarms = flagged(values[dataset], threshold, groups)
         predictions = run.predictions(series.member, dataset)
         if labels is None or predictions is None:
             return Step(severity, dataset, alarms, None, None)
-        right = right_among(labels, predictions, np.ones(len(labels), np.bool_))
-        if_accepted = right_among(labels, predictions, values[dataset] < threshold)
+        right = right_among(labels, predictions, np.ones(len(labels), np.bool_), groups)
+        if_accepted = right_among(labels, predictions, values[dataset] < threshold, groups)
         return Step(severity, dataset, alarms, right, if_accepted)
 
     clean = step(0, ID)

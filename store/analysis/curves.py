@@ -8,6 +8,7 @@ from store.analysis.titles import series_title
 from store.records import ID, Metrics, Series
 from store.stats.curves import Band, Kind, Points, Positive, Separation, band
 from store.stats.metrics import Sorted, detection_metrics
+from store.stats.sampling import effective_size
 
 RunSeries = tuple[RunResults, Series]
 
@@ -87,10 +88,12 @@ def detection_curves(
         if not (scored := _scored(run, series, datasets)):
             continue
         values = run.values(series, [ID, *scored])
-        id_scores = Sorted(values[ID])
+        id_scores = Sorted(values[ID], effective_size(run.groups(ID)))
         bands = _bands(run, series, scored, kind, positive) if with_bands else {}
         for dataset in scored:
-            both = Separation(id_scores, Sorted(values[dataset]))
+            both = Separation(
+                id_scores, Sorted(values[dataset], effective_size(run.groups(dataset)))
+            )
             points, marks = both.curve(kind, positive), both.at(both.thresholds_95, kind, positive)
             members = bands.get(dataset)
             curves.append(Curve(name, run, series, dataset, both, points, marks, members))

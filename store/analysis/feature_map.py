@@ -20,6 +20,8 @@ class Places(NamedTuple):
     samples: NDArray[Any]
     x: Values
     y: Values
+    rows: NDArray[Any]
+    """Their indices among the samples that count."""
 
 
 @lru_cache(maxsize=1)
@@ -29,11 +31,12 @@ def stored_map(run: RunResults) -> dict[str, Places]:
         "SELECT dataset_id, sample, x::DOUBLE AS x, y::DOUBLE AS y FROM _store.map_data "
         f"WHERE {run.among(run.datasets)}"
     )
-    found = {
-        name: Places(rows["sample"][own], rows["x"][own], rows["y"][own])
-        for name in run.datasets
-        if (own := rows["dataset_id"] == run.keys[name]).any()
-    }
+    found = {}
+    for name in run.datasets:
+        own = np.flatnonzero(rows["dataset_id"] == run.keys[name])
+        if len(own := own[np.isin(rows["sample"][own], run.samples(name))]):
+            samples, x, y = (rows[column][own] for column in ("sample", "x", "y"))
+            found[name] = Places(samples, x, y, run.samples(name).searchsorted(samples))
     if found:
         return found
     if run.record.method.startswith("imported"):
@@ -52,8 +55,8 @@ def in_box(run: RunResults, series: Series, datasets: list[str], box: Box) -> Sa
     """The mapped samples in a box, highest score first."""
     values, keys = run.values(series, datasets), {}
     for name, scores in values.items():
-        samples, x, y = stored_map(run)[name]
-        inside = samples[box.holds(x, y)]
+        _, x, y, rows = stored_map(run)[name]
+        inside = rows[box.holds(x, y)]
         keys[name] = np.full(len(scores), np.nan)
         keys[name][inside] = -scores[inside]
     return SampleList(values, keys)

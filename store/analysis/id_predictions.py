@@ -47,7 +47,7 @@ class IdPredictions:
         return {f"id, {name} ({mask.sum():,})": self.values[mask] for name, mask in masks.items()}
 
     @property
-    def groups(self) -> Classes | None:
+    def class_or_prediction(self) -> Classes | None:
         """Each sample's class, or its predicted class where none has a label."""
         return self.predictions if self.classes is None else self.classes
 
@@ -55,7 +55,7 @@ class IdPredictions:
         return "(no label)" if index == NO_LABEL else self.run.class_name(index)
 
     def by_class(self) -> dict[int, Values]:
-        """The scores of each of `groups`, the one with the highest mean first."""
-        if self.groups is None:
+        """The scores of each class, the one with the highest mean first."""
+        if self.class_or_prediction is None:
             raise UserError(labels_step(self.run, "has no classes to split by"))
-        return by_class(self.values, self.groups)
+        return by_class(self.values, self.class_or_prediction)

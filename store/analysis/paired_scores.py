@@ -6,9 +6,9 @@ Reading it needs no NumPy, whose import would add a quarter to the time of `repo
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from store.analysis.pairing import Pairing
 from store.db.checksums import DamagedFileError, parsing, read_json, write_json
@@ -44,12 +44,24 @@ class PairedScores:
     @cached_property
     def ranked(self) -> "list[list[Ranked]]":
         """Each series on the ID dataset, and then on each OOD dataset."""
-        from store.stats.delong import Ranked
+        import numpy as np
 
+        from store.stats.delong import Ranked
+        from store.stats.sampling import effective_size
+
+        # A sample that one run leaves out is left out of all, to keep the tests paired.
+        rows: dict[tuple[str, str], Any] = {}
+        sizes = []
+        for names in zip(*map(self._datasets, self._runs), strict=True):
+            own = list(zip(self._runs.values(), names, strict=True))
+            shared = reduce(np.intersect1d, [run.samples(name) for run, name in own])
+            rows |= {(run.name, name): run.samples(name).searchsorted(shared) for run, name in own}
+            sizes.append(min(effective_size(run.groups(n)[rows[run.name, n]]) for run, n in own))
         found = []
         for run, series in self._chosen:
             values = self._runs[run].values(series, self._datasets(run))
-            found.append([Ranked(dataset) for dataset in values.values()])
+            paired = [each[rows[run, name]] for name, each in values.items()]
+            found.append(list(map(Ranked, paired, sizes)))
         return found
 
     def tests(self) -> "PairedTests":

@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING, Any
 from store.analysis.summary import Summary, is_tie, repeated_scores, summarise
 from store.db import schema
 from store.db.reader import Store
-from store.records import ID, NO_LABEL, Level, Role, Series
+from store.records import ID, NO_LABEL, Level, Role, SampleCounts, Series
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from store.stats.groups import Groups
     from store.stats.metrics import Values
 
 
 class RunResults:
-    """What a run holds, listed once, and its scores. Threads may share it."""
+    """What a run holds, listed once, and its scores. Threads may share it.
+
+    Its per-sample arrays hold only the samples that count. `samples` gives their numbers.
+    """
 
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.name = store, name
@@ -31,6 +35,7 @@ class RunResults:
         """The display name of each score that has values, in display order."""
         self.keys: dict[str, int] = {}
         """Each dataset's key in the store's private tables."""
+        self._counted: dict[str, tuple[NDArray[np.int64], Groups]] = {}
         self._classes: dict[str, NDArray[np.int32]] = {}
         self._predictions: dict[tuple[str, int | None], NDArray[np.int32]] = {}
         self._series: dict[str, set[Series]] = {dataset: set() for dataset in self.datasets}
@@ -47,6 +52,34 @@ class RunResults:
     @cached_property
     def summary(self) -> Summary:
         return summarise(self.store, self.name)
+
+    @cached_property
+    def counts(self) -> dict[str, SampleCounts]:
+        return self.store.sample_counts(self.name)
+
+    def samples(self, dataset: str) -> "NDArray[np.int64]":
+        """The numbers of the samples that count, ascending."""
+        return self._sampling(dataset)[0]
+
+    def groups(self, dataset: str) -> "Groups":
+        """The group of each sample that counts, numbered from 0."""
+        return self._sampling(dataset)[1]
+
+    def _sampling(self, dataset: str) -> "tuple[NDArray[np.int64], Groups]":
+        from store.stats.sampling import renumbered
+
+        if dataset not in self._counted:
+            sampling = self.store.sampling(self.name, dataset)
+            [samples], groups = sampling.counted.nonzero(), sampling.groups
+            self._counted[dataset] = (
+                samples,
+                renumbered(groups[samples]) if sampling.left_out else groups,
+            )
+        return self._counted[dataset]
+
+    def counted(self, dataset: str, column: "NDArray[Any]") -> "NDArray[Any]":
+        """Of a value for each sample of a dataset, those of the samples that count."""
+        return column[self.samples(dataset)] if self.counts[dataset].left_out else column
 
     @cached_property
     def ranked_scores(self) -> list[str]:
@@ -162,14 +195,17 @@ class RunResults:
     def classes(self, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's class, with `NO_LABEL` where unknown; None if no sample has one."""
         if dataset not in self._classes:
-            self._classes[dataset] = self.store.labels(self.name, dataset)
+            self._classes[dataset] = self.counted(dataset, self.store.labels(self.name, dataset))
         labels = self._classes[dataset]
         return labels.copy() if (labels != NO_LABEL).any() else None
 
     def predictions(self, member: int | None, dataset: str = ID) -> "NDArray[np.int32] | None":
         """Each sample's predicted class; None where only scores were imported."""
         if (dataset, member) not in self._predictions:
-            self._predictions[dataset, member] = self.store.predictions(self.name, dataset, member)
+            every = self.store.predictions(self.name, dataset, member)
+            self._predictions[dataset, member] = (
+                self.counted(dataset, every) if len(every) else every
+            )
         found = self._predictions[dataset, member]
         return found.copy() if len(found) else None
 
@@ -254,7 +290,9 @@ def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
     for start in np.flatnonzero(found["sample"] == 0):
         name = names[found["dataset_id"][start]]
         member = int(found["member"][start]) or None
-        vectors[name][member] = values[start : start + run.datasets[name].samples]
+        vectors[name][member] = run.counted(
+            name, values[start : start + run.datasets[name].samples]
+        )
     return vectors
 
 

@@ -48,7 +48,7 @@ class SampleList:
     def __len__(self) -> int:
         return len(self._places)
 
-    def hits(self, start: int = 0, stop: int | None = None) -> list[Hit]:
+    def hits(self, run: RunResults, start: int = 0, stop: int | None = None) -> list[Hit]:
         """A stretch of the list. Only the samples up to its end are sorted."""
         stop = len(self) if stop is None else min(stop, len(self))
         if stop <= start:
@@ -56,11 +56,11 @@ class SampleList:
         head = np.flatnonzero(self._keys <= np.partition(self._keys, stop - 1)[stop - 1])
         places = self._places[head[np.argsort(self._keys[head], kind="stable")[start:stop]]]
         owners = self._starts.searchsorted(places, "right") - 1
-        samples = (places - self._starts[owners]).tolist()
+        rows = (places - self._starts[owners]).tolist()
         names = [self._names[owner] for owner in owners]
         return [
-            Hit(name, sample, float(self._values[name][sample]))
-            for name, sample in zip(names, samples, strict=True)
+            Hit(name, int(run.samples(name)[row]), float(self._values[name][row]))
+            for name, row in zip(names, rows, strict=True)
         ]
 
 
@@ -87,6 +87,15 @@ def nearest(values: Mapping[str, Values], threshold: float) -> SampleList:
 def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
     """The samples in a box, highest x first."""
     return SampleList(x, {n: np.where(box.holds(v, y[n]), -v, np.nan) for n, v in x.items()})
+
+
+def score_of(run: RunResults, series: Series, dataset: str, sample: int) -> float | None:
+    """One sample's score; None if the dataset has no such sample, or leaves it out."""
+    samples = run.samples(dataset)
+    row = int(samples.searchsorted(sample))
+    if row == len(samples) or samples[row] != sample:
+        return None
+    return float(run.values(series, [dataset])[dataset][row])
 
 
 class Described(NamedTuple):

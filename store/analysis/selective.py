@@ -54,12 +54,11 @@ def selective_curves(
         )
     }
     chosen = [each for each in chosen if each in areas]
-    labels = run.store.labels(run.name, dataset)
-    owners = {each.member for each in chosen}
-    predictions = {owner: run.store.predictions(run.name, dataset, owner) for owner in owners}
     curves = []
     for series in chosen:
-        values = run.values(series, [dataset])[dataset]
-        points = Selective.of(values, labels, predictions[series.member]).curve()
+        labels, predictions = run.classes(dataset), run.predictions(series.member, dataset)
+        assert labels is not None
+        assert predictions is not None
+        points = Selective.of(run.values(series, [dataset])[dataset], labels, predictions).curve()
         curves.append(SelectiveCurve(series, points, areas[series]))
     return curves

@@ -17,9 +17,10 @@ from store.analysis.unlabelled import saved_threshold
 from store.db.schema import literal
 from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
-from store.stats.decisions import Share, accepting
+from store.stats.decisions import Share, accepting, shares_by_class
 from store.stats.metrics import Sorted
 from store.stats.numbers import MISSING, MISSING_NUMBER, plain_numbers
+from store.stats.sampling import effective_size
 from store.stats.slices import slice_aurocs
 
 NO_VALUE, SEEN_AS = "(none)", "seen as "
@@ -70,7 +71,7 @@ def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
         elif own.any():
             places = np.full(run.datasets[dataset].samples, position[NO_VALUE])
             places[rows["sample"][own]] = renumbered[rows["place"][own]]
-            found[dataset] = Grouping(names, places)
+            found[dataset] = Grouping(names, run.counted(dataset, places))
     return found
 
 
@@ -163,8 +164,11 @@ def split_by(stored: StoredScores, key: str) -> Slices:
         raise UserError(labels_step(run, f"has no {key!r} for the images with this score"))
     values = run.values(series, [ID, *datasets, *run.named("ood")])
     saved, limit = saved_threshold(stored), accepting(values[ID], 95)
-    of_id = [Sorted(values[ID])]
-    of_ood = [Sorted(values[name]) for name in run.named("ood", having=[series])]
+    of_id = [Sorted(values[ID], effective_size(run.groups(ID)))]
+    of_ood = [
+        Sorted(values[name], effective_size(run.groups(name)))
+        for name in run.named("ood", having=[series])
+    ]
     slices = []
     for name in datasets:
         role, counts = run.datasets[name].role, np.ones(len(values[name]), np.bool_)
@@ -194,26 +198,25 @@ def _slices(
     role = run.datasets[dataset].role
     present, places = np.unique(grouping.of_sample[counts], return_inverse=True)
 
-    def shares(part: NDArray[np.bool_], whole: NDArray[np.bool_]) -> list[Share]:
-        both = (np.bincount(places[e[counts]], minlength=len(present)) for e in (part, whole))
-        return list(map(Share, *(each.tolist() for each in both)))
+    groups = run.groups(dataset)
 
-    wrong: list[Share] = [Share(0, 0)] * len(present)
+    def shares(hits: NDArray[np.bool_], among: NDArray[np.bool_]) -> dict[int, Share]:
+        return shares_by_class(hits[among], grouping.of_sample[among], groups[among])
+
+    wrong: dict[int, Share] = {}
     labels = None if role == "ood" else run.classes(dataset)
     if labels is not None and (seen := run.predictions(series.member, dataset)) is not None:
-        wrong = shares((labels != NO_LABEL) & (labels != seen), labels != NO_LABEL)
+        wrong = shares(labels != seen, counts & (labels != NO_LABEL))
     aurocs: list[tuple[float, float | None, float | None] | None] = [None] * len(present)
     if others:
-        columns = slice_aurocs(values[counts], places, others, role == "ood")
+        columns = slice_aurocs(values[counts], places, groups[counts], others, role == "ood")
         aurocs = [
             (value, None, None) if np.isnan(low) else (value, low, high)
             for value, low, high in zip(*(each.tolist() for each in columns), strict=True)
         ]
     return [
-        Slice(dataset, role, grouping.names[name], flagged, auroc, errors if errors.whole else None)
-        for name, flagged, auroc, errors in zip(
-            present.tolist(), shares(alarms, counts), aurocs, wrong, strict=True
-        )
+        Slice(dataset, role, grouping.names[name], flagged, auroc, wrong.get(name))
+        for (name, flagged), auroc in zip(shares(alarms, counts).items(), aurocs, strict=True)
     ]
 
 

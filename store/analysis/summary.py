@@ -258,6 +258,31 @@ def noise_notes(run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]) -
     return notes
 
 
+def sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
+    """One line for each dataset of which some samples are left out or related."""
+    counts, notes = store.sample_counts(run.run), []
+    for each in datasets:
+        if each.corruption:  # it follows id
+            continue
+        counted, groups, left_out = counts[each.dataset]
+        if not each.overlap_checked:
+            notes.append(
+                f"{each.dataset!r} shares images with another set, and these results still count "
+                f"them. `{adding(run)}` leaves them out."
+            )
+        if left_out:
+            reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items())
+            notes.append(
+                f"No metric or threshold counts these images of {each.dataset!r}: {reasons}."
+            )
+        if groups < counted:
+            notes.append(
+                f"The {counted:,} images of {each.dataset!r} count as {groups:,} in intervals, "
+                "tests and guarantees, since some are related."
+            )
+    return notes
+
+
 def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     notes = []
     roles = {each.role for each in datasets}
@@ -268,6 +293,7 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
             f"`{adding(run)}` adds the others."
         )
+    notes += sampling_notes(store, run, datasets)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
         notes.append(f"Tuning used {listed(tuned_on)}, which no test table counts.")
     if changed := changed_since_tuning(run):

@@ -32,12 +32,15 @@ class Threshold:
     value: float
     rank: int
     samples: int
-    """The independent samples that `rank` is among. A video counts once."""
+    """The independent samples that `rank` is among. A group counts once."""
     split_seed: int | None = None
     """Where only some of the dataset served, the seed that picked them."""
     created_at: datetime = field(default_factory=now)
     per_class: tuple[ClassThreshold, ...] = ()
     """One for each class, if it was set per class. These then decide, and not `value`."""
+
+    limits: tuple[str, ...] = ()
+    """What the job that set it knew to limit the detector, beyond what the scores show."""
 
     @property
     def origin(self) -> str:
@@ -72,6 +75,7 @@ def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshol
         "confidence": threshold.promise.confidence,
         "split_seed": threshold.split_seed,
         "created_at": threshold.created_at,
+        "limits": list(threshold.limits) or None,
     }
     classes = [
         owner | {"class": index, "threshold": value, "rank": rank, "samples": samples}
@@ -92,12 +96,15 @@ def _by_row(store: Store, run: str) -> dict[int, Threshold]:
         detection = DetectionScore(score, member, members and tuple(members))
         classes.setdefault(detection, []).append(ClassThreshold(*rest))
     found = {}
-    for row, score, member, members, alpha, gamma, dataset, value, rank, n, seed, at in store.rows(
+    for row, score, member, members, alpha, gamma, dataset, *overall, limits in store.rows(
         "SELECT t.rowid, score, member, t.members, false_alarm, confidence, dataset, threshold, "
-        f"rank, t.samples, split_seed, created_at FROM _store.thresholds_data t {of_run} "
-        "ORDER BY created_at, 1"
+        f"rank, t.samples, split_seed, created_at, limits FROM _store.thresholds_data t "
+        f"{of_run} ORDER BY created_at, 1"
     ):
         detection = DetectionScore(score, member, members and tuple(members))
+        value, rank, n, seed, at = overall
         promise, own = Promise(alpha, gamma), tuple(classes.get(detection, ()))
-        found[row] = Threshold(detection, promise, dataset, value, rank, n, seed, at, own)
+        found[row] = Threshold(
+            detection, promise, dataset, value, rank, n, seed, at, own, tuple(limits or ())
+        )
     return found

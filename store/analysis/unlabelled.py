@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from store.analysis.calibration import find_threshold, limits_of
-from store.analysis.calibration_request import CalibrationSplit
+from store.analysis.calibration import excess_of, find_threshold, limits_of
+from store.analysis.calibration_request import default_split
 from store.analysis.gaps import next_step
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
@@ -13,9 +13,8 @@ from store.db import thumbnails
 from store.db.checksums import DamagedFileError
 from store.db.neighbours import neighbours_path, read_neighbours
 from store.errors import UserError
-from store.records import CALIBRATION, ID, NO_LABEL, Series
+from store.records import NO_LABEL, Series
 from store.stats.decisions import Share, flagged
-from store.stats.guarantee import excess_p_value
 from store.stats.promise import Promise
 from store.wording import SOURCE, command
 
@@ -55,10 +54,7 @@ def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
     """A score's saved threshold, or else the one that `calibrate` would save. True if saved."""
     if saved := saved_threshold(stored):
         return saved, True
-    datasets, split = stored.run.datasets, None
-    if CALIBRATION not in datasets and ID in datasets:
-        split = CalibrationSplit(datasets[ID].samples // 2)
-    return find_threshold(stored, Promise(), split), False
+    return find_threshold(stored, Promise(), default_split(stored.run)), False
 
 
 class BatchAlarms(NamedTuple):
@@ -76,10 +72,9 @@ def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms
     """Each unlabelled set, in order."""
     alpha, found = threshold.promise.false_alarm, []
     for name in unlabelled_sets(stored.run):
-        values = stored.scores(name)
-        overall = flagged(values, threshold.value)
-        p_value = excess_p_value(*overall, alpha, threshold.rank, threshold.samples)
-        alarms = flagged(values, limits_of(stored, threshold, name))
+        values, groups = stored.scores(name), stored.run.groups(name)
+        alarms = flagged(values, limits_of(stored, threshold, name), groups)
+        p_value = excess_of(threshold, values, groups)
         found.append(BatchAlarms(name, alarms, alpha * len(values), p_value))
     return found
 

@@ -14,6 +14,7 @@ from store.db.reader import Store
 from store.db.subsets import Subset, SubsetScores
 from store.records import ID, Dataset, Metrics, Series
 from store.stats.metrics import Sorted, Values, detection_metrics
+from store.stats.sampling import effective_size
 
 Row = dict[str, Any]
 
@@ -46,7 +47,7 @@ def only_rounding(low: float, high: float, rounding: float) -> bool:
 
 
 class _DatasetScores:
-    """One dataset's scores. Only one score's members are held in memory at a time."""
+    """The scores of a dataset's counted samples. One score's members are in memory at a time."""
 
     def __init__(self, store: Store, run: str, dataset: Dataset) -> None:
         self._store, self._run, self.dataset = store, run, dataset
@@ -63,11 +64,15 @@ class _DatasetScores:
             path = store.files.root / dataset.subsets
             self._of_subsets = SubsetScores(path, dataset.samples, dataset.members)
         self._held: dict[Series, Values] = {}
+        sampling = store.sampling(run, dataset.dataset)
+        self._counted = sampling.counted if sampling.left_out else slice(None)
+        self.effective_size = effective_size(sampling.groups[self._counted])
 
     def values(self, series: Series) -> Values:
         if series not in self._held:
             self._held = {at: v for at, v in self._held.items() if at.score == series.score}
-            self._held[series] = self._store.scores(self._run, self.dataset.dataset, *series)
+            every = self._store.scores(self._run, self.dataset.dataset, *series)
+            self._held[series] = every[self._counted]
         return self._held[series]
 
     def of_subset(self, score: str, subset: Subset) -> Values | None:
@@ -75,7 +80,8 @@ class _DatasetScores:
         averaged = self._averaged.get(score)
         parts = [Series(averaged, member) for member in subset] if averaged else []
         if not parts or not set(parts) <= set(self.series):
-            return self._of_subsets.get(score, subset) if self._of_subsets else None
+            every = self._of_subsets.get(score, subset) if self._of_subsets else None
+            return None if every is None else every[self._counted]
         return average([self.values(part) for part in parts])
 
 
@@ -91,16 +97,18 @@ def average(members: Sequence[Values]) -> Values:
 class _Reference:
     """One series of the ID dataset, sorted once for all the OOD datasets."""
 
-    def __init__(self, values: Values, rounding: float) -> None:
-        self._values, self._sorted, self._rounding = values, Sorted(values), rounding
-        self._low, self._high = float(values.min()), float(values.max())
+    def __init__(self, dataset: _DatasetScores, series: Series, values: Values) -> None:
+        self._series, self._sorted = series, Sorted(values, dataset.effective_size)
+        self._rounding = dataset.rounding.get(series, 0)
 
-    def metrics(self, ood: Values, rounding: float) -> Metrics:
-        low, high = min(self._low, float(ood.min())), max(self._high, float(ood.max()))
-        if only_rounding(low, high, max(self._rounding, rounding)):
-            ties = (Sorted(np.zeros(len(each))) for each in (self._values, ood))
+    def metrics(self, dataset: _DatasetScores, values: Values) -> Metrics:
+        both = self._sorted, Sorted(values, dataset.effective_size)
+        low, high = min(each.values[0] for each in both), max(each.values[-1] for each in both)
+        rounding = max(self._rounding, dataset.rounding.get(self._series, 0))
+        if only_rounding(float(low), float(high), rounding):
+            ties = (Sorted(np.zeros(len(each))) for each in both)
             return replace(detection_metrics(*ties), auroc_low=0.5, auroc_high=0.5)
-        return detection_metrics(self._sorted, Sorted(ood))
+        return detection_metrics(*both)
 
 
 def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[Row], list[Row]]:
@@ -114,9 +122,9 @@ def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[
     ablation: list[Row] = []
     for series in id_set.series:
         sharing = [other for other in others if series in other.series]
-        reference = _Reference(id_set.values(series), id_set.rounding.get(series, 0))
+        reference = _Reference(id_set, series, id_set.values(series))
         for other in sharing:
-            found = reference.metrics(other.values(series), other.rounding.get(series, 0))
+            found = reference.metrics(other, other.values(series))
             metrics.append({"dataset_id": other.key, **series._asdict(), **vars(found)})
             if series.member is None:
                 ablation += [
@@ -133,10 +141,10 @@ def _ablate(
     for subset in chosen:
         if (values := id_set.of_subset(score, subset)) is None:
             continue
-        reference = _Reference(values, id_set.rounding.get(Series(score), 0))
+        reference = _Reference(id_set, Series(score), values)
         for other in others:
             if (values := other.of_subset(score, subset)) is not None:
-                found = reference.metrics(values, other.rounding.get(Series(score), 0))
+                found = reference.metrics(other, values)
                 yield _ablation_row(other, score, subset, found)
 
 

@@ -1,9 +1,10 @@
 """Reading a store. A `Store` is a snapshot: open another to see what was published since."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -23,6 +24,7 @@ from store.records import (
     Member,
     Metrics,
     RunRecord,
+    SampleCounts,
     ScoreInfo,
     Series,
 )
@@ -31,6 +33,8 @@ from store.wording import command, option
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from store.stats.sampling import Sampling
 
 
 def _columns(record: type[Any]) -> str:
@@ -178,9 +182,22 @@ class Store:
         ):
             values = dict(zip(names, row, strict=True))
             members.append(Member(**values | {"network": json.loads(values["network"])}))
-        return RunRecord(
-            run, method, classes, members, json.loads(config), json.loads(scoring), *rest
-        )
+        config, scoring = json.loads(config), json.loads(scoring)
+        for owner, name in ((config, "data"), (scoring.get("fit") or {}, "source")):
+            if owner.get(name):
+                owner[name] = self._relocated(owner[name])
+        return RunRecord(run, method, classes, members, config, scoring, *rest)
+
+    def _relocated(self, source: str) -> str:
+        """A stored SOURCE whose `only=` file, if it lay in the store, is where the store is now."""
+        found = re.search(r"::only=(.*/(runs/\w+/split/[\w-]+\.json))(?=::|$)", source)
+        if found and (moved := self.files.root / found[2]).exists():
+            return source.replace(found[1], str(moved))
+        return source
+
+    def _dataset(self, row: tuple[Any, ...]) -> Dataset:
+        dataset = Dataset(*row)
+        return replace(dataset, source=self._relocated(dataset.source))
 
     def runs(self) -> list[RunRecord]:
         return [self.run(name) for name in self.run_names()]
@@ -198,12 +215,12 @@ class Store:
             f"WHERE run_id = {self.run_id(run)} "
             "ORDER BY list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
         )
-        return [Dataset(*row) for row in rows]
+        return list(map(self._dataset, rows))
 
     def dataset(self, run: str, dataset: str) -> Dataset:
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
-        return Dataset(
-            *self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
+        return self._dataset(
+            self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
         )
 
     def series(self, run: str, dataset: str | None = None) -> list[Series]:
@@ -276,6 +293,51 @@ class Store:
     def digests(self, run: str, dataset: str) -> "NDArray[np.uint64]":
         """The pixel hash of every sample; empty for imported results."""
         return self._vector("samples", "digest", run, dataset, "digest IS NOT NULL")
+
+    def sampling(self, run: str, dataset: str) -> "Sampling":
+        """A dataset's groups, and the samples that are left out of its statistics."""
+        import numpy as np
+
+        from store.stats.sampling import Sampling, renumbered
+
+        count = self.dataset(run, dataset).samples
+        rows = self.rows(
+            "SELECT sample, group_id, group_name, left_out FROM _store.sampling_data "
+            f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
+        )
+        if not rows:
+            return Sampling.independent(count)
+        groups, names = np.arange(count), [""] * count
+        for sample, group, name, _ in rows:
+            groups[sample], names[sample] = group, name or ""
+        left_out = {sample: why for sample, _, _, why in rows if why}
+        return Sampling(renumbered(groups), left_out, names if any(names) else None)
+
+    def sample_counts(self, run: str) -> dict[str, SampleCounts]:
+        """How many samples of each dataset count, and in how many groups."""
+        found = {
+            each.dataset: SampleCounts(each.samples, each.samples, {})
+            for each in self.datasets(run)
+        }
+        for dataset, why, samples, groups in self.rows(
+            "SELECT dataset, left_out, count(*), count(DISTINCT group_id) "
+            "FROM _store.sampling_data JOIN _store.datasets_data USING (dataset_id) "
+            f"WHERE run_id = {self.run_id(run)} GROUP BY ALL ORDER BY ALL"
+        ):
+            counted, independent, left_out = found[dataset]
+            if why:
+                counted, groups, left_out = counted - samples, 0, left_out | {why: samples}
+            found[dataset] = SampleCounts(counted, independent - samples + groups, left_out)
+        return found
+
+    def learned(self, run: str, role: str, fingerprint: str) -> "dict[str, NDArray[Any]]":
+        """The digest, source and group_name of each image of a set that a run learned from."""
+        return self.arrays(
+            "SELECT digest, coalesce(source, '') AS source, coalesce(group_name, '') AS group_name "
+            f"FROM _store.learned_data WHERE run_id = {self.run_id(run)} "
+            f"AND role = {schema.literal(role)} AND fingerprint = {schema.literal(fingerprint)} "
+            "ORDER BY sample"
+        )
 
     def _vector(
         self, table: str, column: str, run: str, dataset: str, where: str = "true"

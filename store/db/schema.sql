@@ -32,7 +32,7 @@ CREATE TABLE _store.datasets_data (
     dataset_id INTEGER NOT NULL, run_id INTEGER NOT NULL, dataset VARCHAR NOT NULL,
     role VARCHAR NOT NULL, samples INTEGER NOT NULL, members INTEGER NOT NULL, source VARCHAR NOT NULL,
     fingerprint VARCHAR NOT NULL, recipe VARCHAR NOT NULL, ood_group VARCHAR, folder VARCHAR,
-    subsets VARCHAR
+    subsets VARCHAR, groups_stated BOOLEAN, independent BOOLEAN, overlap_checked BOOLEAN
 );
 
 CREATE TABLE _store.samples_data (
@@ -40,6 +40,17 @@ CREATE TABLE _store.samples_data (
     digest UBIGINT, width INTEGER, height INTEGER
 );
 
+-- Only the samples that share a group, have a group's name, or are left out have a row.
+CREATE TABLE _store.sampling_data (
+    dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, group_id INTEGER NOT NULL,
+    group_name VARCHAR, left_out VARCHAR
+);
+-- The images that a run learned from: training and fit data, outliers, and the sets that tuned it.
+CREATE TABLE _store.learned_data (
+    run_id INTEGER NOT NULL, image_set VARCHAR NOT NULL, role VARCHAR NOT NULL,
+    fingerprint VARCHAR NOT NULL, sample INTEGER NOT NULL, source VARCHAR, digest UBIGINT NOT NULL,
+    group_name VARCHAR
+);
 CREATE TABLE _store.skipped_data (dataset_id INTEGER NOT NULL, source VARCHAR NOT NULL, reason VARCHAR NOT NULL);
 
 CREATE TABLE _store.metadata_data (
@@ -92,7 +103,7 @@ CREATE TABLE _store.thresholds_data (
     dataset_id INTEGER NOT NULL, score VARCHAR NOT NULL, member INTEGER, members INTEGER[],
     threshold DOUBLE NOT NULL, rank INTEGER NOT NULL, samples INTEGER NOT NULL,
     false_alarm DOUBLE NOT NULL, confidence DOUBLE NOT NULL, split_seed BIGINT,
-    created_at TIMESTAMP NOT NULL
+    created_at TIMESTAMP NOT NULL, limits VARCHAR[]
 );
 
 CREATE TABLE _store.class_thresholds_data (

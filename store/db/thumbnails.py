@@ -10,8 +10,15 @@ from store.db.checksums import DamagedFileError, parsing, split_ending, verified
 from store.db.files import SHARD
 
 SCHEMA = pa.schema(
-    [("digest", pa.uint64()), ("width", pa.int32()), ("height", pa.int32()), ("jpeg", pa.binary())]
+    [
+        ("digest", pa.uint64()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("jpeg", pa.binary()),
+        ("signature", pa.binary()),
+    ]
 )
+"""`signature` is what related images are found by. A file may lack that column."""
 
 
 def shard_path(folder: Path, shard: int) -> Path:
@@ -43,6 +50,8 @@ def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
     table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
     # Without a checksum, a garbled offset could otherwise crash the process.
     table.validate(full=True)
+    if "signature" not in table.column_names:
+        table = table.append_column("signature", pa.nulls(len(table), pa.binary()))
     if table.schema != SCHEMA or len(table) != rows or table["digest"].null_count:
         raise DamagedFileError(path)
     return table

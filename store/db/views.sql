@@ -24,8 +24,22 @@ SELECT run, dataset, split_part(source, ':', 2) AS corruption, TRY_CAST(split_pa
 FROM _store.datasets_data JOIN _store.runs_data USING (run_id) WHERE role = 'shift' AND starts_with(source, 'corrupt:');
 
 CREATE VIEW samples AS
-SELECT run, dataset, sample, source, label, width, height, digest
-FROM _store.samples_data JOIN _store.named USING (dataset_id);
+SELECT run, dataset, sample, source, label, width, height, digest, coalesce(group_id, sample) AS group_id,
+       group_name, left_out
+FROM _store.samples_data JOIN _store.named USING (dataset_id) LEFT JOIN _store.sampling_data USING (dataset_id, sample);
+
+CREATE VIEW images AS
+SELECT run, dataset AS image_set, role, sample, s.source, digest, coalesce(group_id, sample) AS group_id, group_name,
+       left_out
+FROM _store.samples_data s JOIN _store.datasets_data USING (dataset_id) JOIN _store.runs_data USING (run_id)
+LEFT JOIN _store.sampling_data USING (dataset_id, sample)
+UNION ALL
+SELECT run, image_set, role, sample, source, digest, NULL, group_name, NULL
+FROM _store.learned_data JOIN _store.runs_data USING (run_id);
+
+CREATE VIEW counted_scores AS
+SELECT run, dataset, sample, member, score, value FROM _store.scores_data JOIN _store.named USING (dataset_id)
+ANTI JOIN (FROM _store.sampling_data WHERE left_out IS NOT NULL) USING (dataset_id, sample);
 
 CREATE VIEW metadata AS
 SELECT run, dataset, sample, key, value FROM _store.metadata_data JOIN _store.named USING (dataset_id);
@@ -83,7 +97,7 @@ FROM (
     FROM (
         SELECT value AS threshold, count(*) FILTER (dataset = 'id') AS ids,
                count(*) FILTER (dataset <> 'id') AS oods
-        FROM scores
+        FROM counted_scores
         WHERE run = of_run AND dataset IN ('id', of_dataset) AND score = of_score
           AND member IS NOT DISTINCT FROM of_member
         GROUP BY value
@@ -93,6 +107,6 @@ FROM (
 CREATE MACRO threshold_counts(of_run, of_score, at_value, of_member := NULL) AS TABLE
 SELECT s.dataset, d.role, count(*) AS samples, count(*) FILTER (s.value >= at_value) AS flagged,
        count(*) FILTER (s.value >= at_value) / count(*) AS flagged_rate
-FROM scores s JOIN datasets d ON d.run = s.run AND d.dataset = s.dataset
+FROM counted_scores s JOIN datasets d ON d.run = s.run AND d.dataset = s.dataset
 WHERE s.run = of_run AND s.score = of_score AND s.member IS NOT DISTINCT FROM of_member
 GROUP BY s.dataset, d.role ORDER BY s.dataset;

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,30 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
+from store.db import schema
 from store.db.evaluation import evaluate, rounding_of
 from store.db.files import Files
 from store.db.reader import Store
 from store.db.selective import selective_rows
 from store.errors import UserError
-from store.records import ID, Dataset, DatasetRows, Epoch, Metadata, RunRecord, ScoreInfo, Series
+from store.records import (
+    ID,
+    NO_LABEL,
+    Dataset,
+    DatasetRows,
+    Epoch,
+    Metadata,
+    RunRecord,
+    ScoreInfo,
+    Series,
+)
+from store.stats.groups import groups_of_names
+from store.stats.sampling import Sampling, first_samples
 
-_RUN_TABLES = ("members", "epochs", "score_info", "runs")
+_RUN_TABLES = ("members", "epochs", "score_info", "learned", "runs")
 _DATASET_TABLES = (
     "predictions", "scores", "series", "classification", "selective", "metrics", "ablation",
-    "datasets",
+    "sampling", "datasets",
 )  # fmt: skip
 _OUTLASTING_SCORES = ("thresholds", "class_thresholds", "samples", "skipped", "metadata", "map")
 _FEW_BLOCKS = 256
@@ -66,12 +79,24 @@ class Writer(Store):
         self._delete(["score_info"], f"run_id = {run_id}")
         self.insert("score_info", [asdict(info) | {"run_id": run_id} for info in scores])
 
-    def put_dataset(self, run: str, dataset: Dataset, rows: DatasetRows) -> None:
-        """Add a dataset, or replace the one of its name."""
+    def put_dataset(
+        self, run: str, dataset: Dataset, rows: DatasetRows, sampling: Sampling | None = None
+    ) -> None:
+        """Add a dataset, or replace the one of its name.
+
+        Without `sampling`, all samples count, in the groups that their names show.
+        """
         _check(dataset, rows)
+        if sampling is None:
+            assert rows.samples is not None
+            rows = replace(rows, samples=(batches := list(rows.samples)))
+            groups = groups_of_names(
+                [name for each in batches for name in each["source"].to_pylist()]
+            )
+            sampling = Sampling.independent(dataset.samples) if groups is None else Sampling(groups)
         if dataset.dataset in [each.dataset for each in self.datasets(run)]:
             key = self.dataset_id(run, dataset.dataset)
-            self._drop_outdated_thresholds(run, dataset.dataset, rows)
+            self._drop_outdated_thresholds(run, dataset.dataset, rows, sampling)
             if self.dataset(run, dataset.dataset).fingerprint != dataset.fingerprint:
                 self._delete(["map"], f"dataset_id = {key}")
             self._clear_dataset(run, dataset.dataset)
@@ -90,12 +115,28 @@ class Writer(Store):
             self._stream("metadata", key, _metadata_batches(rows.metadata))
             self._stream("samples", key, _numbered(rows.samples, dataset.samples))
             self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
+        self._stream("sampling", key, _sampling_batches(sampling))
         self._stream("predictions", key, _prediction_batches(rows))
         self._stream("scores", key, _score_batches(rows))
         if classification:
-            labels, rounding = self.labels(run, dataset.dataset), rounding_of(self, dataset)
+            labels = np.where(sampling.counted, self.labels(run, dataset.dataset), NO_LABEL)
+            rounding = rounding_of(self, dataset)
             found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
             self.insert("selective", list(found))
+
+    def put_learned(
+        self, run: str, image_set: str, role: str, fingerprint: str, images: pa.Table
+    ) -> None:
+        """Record a set that a run learned from, with the columns digest, source and group_name."""
+        texts = {"image_set": image_set, "role": role, "fingerprint": fingerprint}
+        own = "".join(f"{schema.literal(text)} AS {name}, " for name, text in texts.items())
+        numbered = images.append_column("sample", pa.array(np.arange(len(images))))
+        self._append("learned", numbered, f"{self.run_id(run)} AS run_id, {own}*")
+
+    def keep_learned(self, run: str, sets: Sequence[tuple[str, str]]) -> None:
+        """Forget the sets that a run learned from, except those of these roles and fingerprints."""
+        kept = "".join(f" AND role || fingerprint <> {schema.literal(a + b)}" for a, b in sets)
+        self._delete(["learned"], f"run_id = {self.run_id(run)}{kept}")
 
     def put_map(self, run: str, places: Mapping[str, Mapping[str, NDArray[Any]]]) -> None:
         """Replace a run's map. `places` has the columns sample, x and y of some datasets."""
@@ -164,8 +205,10 @@ class Writer(Store):
             )
             self._delete(("metrics", "ablation"), f"dataset_id IN ({of_run})")
 
-    def _drop_outdated_thresholds(self, run: str, dataset: str, rows: DatasetRows) -> None:
-        """A threshold holds only for the very scores, and predictions, that it was set on."""
+    def _drop_outdated_thresholds(
+        self, run: str, dataset: str, rows: DatasetRows, sampling: Sampling
+    ) -> None:
+        """A threshold holds only for the very samples, scores and predictions that set it."""
 
         def same_scores(series: Series) -> bool:
             return np.array_equal(self.scores(run, dataset, *series), rows.scores[series])
@@ -175,6 +218,8 @@ class Writer(Store):
             return np.array_equal(old, rows.predictions.get(member, old[:0]))
 
         kept = {each for each in self.series(run, dataset) if each in rows.scores}
+        if not self.sampling(run, dataset).counts_like(sampling):
+            kept = set()
         averaged = {i.score: i.member_score for i in self.score_info(run) if i.level == "average"}
         for row, score, member, members, per_class in self.rows(
             "SELECT rowid, score, member, members, "
@@ -262,6 +307,22 @@ def _metadata_batches(metadata: Metadata) -> Iterator[pa.RecordBatch]:
         if known:
             keys = pa.repeat(name, len(known))
             yield pa.record_batch({"key": keys, "sample": [*known], "value": [*known.values()]})
+
+
+def _sampling_batches(sampling: Sampling) -> Iterator[pa.RecordBatch]:
+    first = first_samples(sampling.groups)
+    names = sampling.names or [""] * len(first)
+    has_row = (np.bincount(first)[first] > 1) | ~sampling.counted | np.array(list(map(bool, names)))
+    samples = np.flatnonzero(has_row).tolist()
+    if samples:
+        yield pa.record_batch(
+            {
+                "sample": samples,
+                "group_id": first[has_row],
+                "group_name": pa.array([names[each] or None for each in samples], pa.string()),
+                "left_out": pa.array(map(sampling.left_out.get, samples), pa.string()),
+            }
+        )
 
 
 def _prediction_batches(rows: DatasetRows) -> Iterator[pa.RecordBatch]:

@@ -29,7 +29,7 @@ def feature_map(
     if isinstance(colour, Series):
         title, scores = axis_title(run, colour), run.values(colour, datasets)
         places = {name: places[name] for name in scores}
-        shown: dict[str, NDArray[Any]] = {n: scores[n][each.samples] for n, each in places.items()}
+        shown: dict[str, NDArray[Any]] = {n: scores[n][each.rows] for n, each in places.items()}
         traces, extra = _by_score(places, shown, title)
     else:
         title, shown = colour or "dataset", _texts(run, places, colour)
@@ -37,8 +37,8 @@ def feature_map(
             _by_text(run, places, shown, is_dataset=colour is None),
             {"showlegend": True},
         )
-    count = sum(len(each.samples) for each in places.values())
-    total = sum(run.datasets[name].samples for name in places)
+    count = sum(len(each.rows) for each in places.values())
+    total = sum(run.counts[name].counted for name in places)
     predicted = ""
     if colour == CLASS and set(places) & set(run.named("unlabelled")):
         predicted = " An unlabelled image has the colour of its predicted class."
@@ -47,7 +47,7 @@ def feature_map(
 
     def rows() -> Iterator[Sequence[object]]:
         for name, each in places.items():
-            columns = (column.tolist() for column in (*each, shown[name]))
+            columns = (column.tolist() for column in (each.samples, each.x, each.y, shown[name]))
             yield from ((name, *row) for row in zip(*columns, strict=True))
 
     return Chart(
@@ -95,9 +95,9 @@ def _texts(run: RunResults, places: dict[str, Places], key: str | None) -> dict[
             names = found[name].names
             if key == CLASS and run.datasets[name].role == "unlabelled":
                 names = [each.removeprefix(SEEN_AS) for each in names]
-            texts[name] = np.array(names, object)[found[name].of_sample[each.samples]]
+            texts[name] = np.array(names, object)[found[name].of_sample[each.rows]]
         else:
-            texts[name] = np.full(len(each.samples), NO_VALUE if key else name, object)
+            texts[name] = np.full(len(each.rows), NO_VALUE if key else name, object)
     return texts
 
 
@@ -116,7 +116,7 @@ def _by_text(
     numbers = {text: number for number, text in enumerate(colours)}
     groups = np.array([numbers.get(text, numbers[_OTHERS]) for text in every])
     joined = Places(*map(np.concatenate, zip(*places.values(), strict=True)))
-    owners = np.repeat(list(map(label, places)), [len(each.samples) for each in places.values()])
+    owners = np.repeat(list(map(label, places)), [len(each.rows) for each in places.values()])
     return [
         _dots("", joined, among, {"color": colour})
         | {"name": label(text), "text": owners[among]}

@@ -43,7 +43,7 @@ ORDER BY auroc DESC""",
         "Quantiles of a score in each dataset": f"""\
 SELECT dataset, count(*) AS samples, quantile_cont(value, 0.05) AS q05,
        median(value) AS median, quantile_cont(value, 0.95) AS q95
-FROM scores
+FROM counted_scores
 WHERE run = {of_run} AND score = {score} AND {member}
 GROUP BY dataset
 ORDER BY median""",

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from store.records import NO_LABEL
 from store.stats.curves import spread_thresholds
+from store.stats.groups import Groups
 from store.stats.metrics import Z95, Sorted, Values
+from store.stats.sampling import effective_size, effective_sizes
 
 Classes = NDArray[np.int32]
 
@@ -21,6 +23,14 @@ class Share(NamedTuple):
 
     part: int
     whole: int
+    effective_size: float | None = None
+    """How many independent samples the interval counts. None is `whole`."""
+
+    @classmethod
+    def of(cls, hits: NDArray[np.bool_], groups: Groups) -> "Share":
+        """The true values among some samples, whose groups count once in the interval."""
+        size = effective_size(groups)
+        return cls(int(np.count_nonzero(hits)), len(hits), None if size == len(hits) else size)
 
     @property
     def rate(self) -> float:
@@ -29,9 +39,9 @@ class Share(NamedTuple):
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval."""
-        z2, n = Z95**2, self.whole
-        centre = (self.part + z2 / 2) / (n + z2)
-        margin = Z95 * math.sqrt(self.part * (n - self.part) / n + z2 / 4) / (n + z2)
+        z2, n, rate = Z95**2, self.effective_size or self.whole, self.rate
+        centre = (rate * n + z2 / 2) / (n + z2)
+        margin = Z95 * math.sqrt(rate * (1 - rate) * n + z2 / 4) / (n + z2)
         return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
@@ -54,9 +64,9 @@ def flagging(ood: Values, percent: float) -> float:
     return float(np.partition(ood, -count)[-count])
 
 
-def flagged(values: Values, threshold: float | Values) -> Share:
+def flagged(values: Values, threshold: float | Values, groups: Groups) -> Share:
     """How many samples a threshold flags, which may be one for each sample."""
-    return Share(int(np.count_nonzero(values >= threshold)), len(values))
+    return Share.of(values >= threshold, groups)
 
 
 def pooled(shares: Iterable[Share]) -> Share | None:
@@ -65,21 +75,36 @@ def pooled(shares: Iterable[Share]) -> Share | None:
     return Share(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
 
 
+def shares_by_class(
+    hits: NDArray[np.bool_], classes: NDArray[Any], groups: Groups
+) -> dict[int, Share]:
+    """The share of true values in each class, in the order of the classes."""
+    found, inverse, totals = np.unique(classes, return_inverse=True, return_counts=True)
+    parts, sizes = (
+        np.bincount(inverse[hits], minlength=len(found)),
+        effective_sizes(groups, inverse),
+    )
+    columns = (each.tolist() for each in (found, parts, totals, sizes))
+    return {
+        name: Share(part, whole, None if size == whole else size)
+        for name, part, whole, size in zip(*columns, strict=True)
+    }
+
+
 def flagged_by_class(
-    values: Values, classes: Classes, threshold: float | Values
+    values: Values, classes: Classes, threshold: float | Values, groups: Groups
 ) -> dict[int, Share]:
     """How many of each class are flagged, the most flagged first. `NO_LABEL` counts as a class."""
-    found, totals = np.unique(classes, return_counts=True)
-    hits = np.bincount(found.searchsorted(classes[values >= threshold]), minlength=len(found))
-    shares = zip(found.tolist(), map(Share, hits.tolist(), totals.tolist()), strict=True)
-    return dict(sorted(shares, key=lambda item: -item[1].rate))
+    shares = shares_by_class(values >= threshold, classes, groups)
+    return dict(sorted(shares.items(), key=lambda item: -item[1].rate))
 
 
-def right_among(classes: Classes, predictions: Classes, among: NDArray[np.bool_]) -> Share | None:
+def right_among(
+    classes: Classes, predictions: Classes, among: NDArray[np.bool_], groups: Groups
+) -> Share | None:
     """The right predictions among some samples that have a label; None if there are none."""
     counted = among & (classes != NO_LABEL)
-    right = Share(int(np.count_nonzero(counted & (classes == predictions))), int(counted.sum()))
-    return right if right.whole else None
+    return Share.of((classes == predictions)[counted], groups[counted]) if counted.any() else None
 
 
 def precision(recall: float, false_alarm: float, prevalence: float) -> float | None:

@@ -14,9 +14,13 @@ LEVEL = 0.05
 
 
 class Ranked:
-    """One dataset's scores in ascending order, and the sample that each belongs to."""
+    """One dataset's scores in ascending order, and the sample that each belongs to.
 
-    def __init__(self, scores: Values) -> None:
+    Tests count them as `effective_size` independent samples. The default is all of them.
+    """
+
+    def __init__(self, scores: Values, effective_size: float | None = None) -> None:
+        self.effective_size = effective_size or len(scores)
         self.order = scores.argsort().astype(np.int32)
         self.values: Values = scores[self.order]
 
@@ -126,11 +130,13 @@ def paired_aurocs(
         # One minus `beating` is DeLong's ID placement, which has the same covariance.
         beaten, beating = (np.array(side) for side in zip(*pairs, strict=True))
         of_on_id += beating
-        from_on_ood.append(_covariance_of_mean(beaten))
-        each.append(Aurocs(beaten.mean(1), from_on_ood[-1] + _covariance_of_mean(beating)))
-    covariance = (np.sum(from_on_ood, 0) + _covariance_of_mean(of_on_id)) / len(each) ** 2
+        from_on_ood.append(_covariance_of_mean(beaten, dataset[0]))
+        each.append(
+            Aurocs(beaten.mean(1), from_on_ood[-1] + _covariance_of_mean(beating, on_id[0]))
+        )
+    covariance = (np.sum(from_on_ood, 0) + _covariance_of_mean(of_on_id, on_id[0])) / len(each) ** 2
     return Aurocs(np.mean([found.values for found in each], 0), covariance), each
 
 
-def _covariance_of_mean(placements: Values) -> Values:
-    return np.atleast_2d(np.cov(placements)) / int(placements.shape[1])
+def _covariance_of_mean(placements: Values, dataset: Ranked) -> Values:
+    return np.atleast_2d(np.cov(placements, bias=True)) / (dataset.effective_size - 1)

@@ -14,10 +14,14 @@ Z95 = 1.959963984540054
 
 
 class Sorted:
-    """One dataset's scores in ascending order, to be compared with many others."""
+    """One dataset's scores in ascending order, to be compared with many others.
 
-    def __init__(self, scores: ArrayLike) -> None:
+    Intervals count them as `effective_size` independent samples. The default is all of them.
+    """
+
+    def __init__(self, scores: ArrayLike, effective_size: float | None = None) -> None:
         self.values: NDArray[np.float64] = np.sort(np.asarray(scores, dtype=np.float64))
+        self.effective_size = effective_size or len(self.values)
         # NaN sorts last, so the two ends tell whether all are finite.
         if not len(self.values) or not np.isfinite(self.values[[0, -1]]).all():
             raise ValueError("Metrics need at least one score, and finite scores only.")
@@ -72,9 +76,9 @@ def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     twice_ood_ranks = id_below + id_not_above
     auroc = int(twice_ood_ranks.sum()) / (2 * n * m)
     margin = 1.0
-    if n > 1 and m > 1:
-        from_ood = _variance(twice_ood_ranks) / (4 * n * n * m)
-        from_id = _variance(ood_below + ood_not_above) / (4 * m * m * n)
+    if on_id.effective_size > 1 and on_ood.effective_size > 1:
+        from_ood = _variance(twice_ood_ranks) / (4 * n * n * (on_ood.effective_size - 1))
+        from_id = _variance(ood_below + ood_not_above) / (4 * m * m * (on_id.effective_size - 1))
         margin = Z95 * math.sqrt(from_ood + from_id)
 
     accepted, flagged = on_id.at_or_below, on_ood.at_or_above
@@ -103,4 +107,4 @@ def _merged(
 
 def _variance(counts: NDArray[np.int64]) -> float:
     centred = counts - int(counts.sum()) / len(counts)
-    return float(np.einsum("i,i", centred, centred)) / (len(counts) - 1)
+    return float(np.einsum("i,i", centred, centred)) / len(counts)

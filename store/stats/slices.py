@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from store.stats.groups import Groups
 from store.stats.metrics import Z95, Sorted, Values
+from store.stats.sampling import effective_sizes
 
 
 class SliceAurocs(NamedTuple):
-    """One entry a slice. A slice of one sample has NaN for its interval."""
+    """One entry a slice. A slice of one sample or group has NaN for its interval."""
 
     auroc: Values
     low: Values
@@ -18,9 +20,14 @@ class SliceAurocs(NamedTuple):
 
 
 def slice_aurocs(
-    values: Values, slices: NDArray[np.int64], others: Sequence[Sorted], is_ood: bool
+    values: Values,
+    slices: NDArray[np.int64],
+    groups: Groups,
+    others: Sequence[Sorted],
+    is_ood: bool,
 ) -> SliceAurocs:
     """Each slice's mean AUROC against the `others`. Slices count from 0, and none is empty."""
+    effective = effective_sizes(groups, slices)
     order = np.lexsort((values, slices))
     values, slices = values[order], slices[order]
     sizes = np.bincount(slices)
@@ -44,10 +51,9 @@ def slice_aurocs(
         placements += (above + equal / 2) / len(others)
         # The variance of the other set's placements, from its mean over the slice's pairs.
         squares = means((2 * below + tied) * above + (below + tied / 4) * equal) / sizes
-        of_others += (squares - means(above + equal / 2) ** 2) / max(1, len(other) - 1)
+        of_others += (squares - means(above + equal / 2) ** 2) / max(1, other.effective_size - 1)
     auroc = means(placements)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        own = means((placements - auroc[slices]) ** 2) / (sizes - 1)
+    own = means((placements - auroc[slices]) ** 2) / np.where(effective > 1, effective - 1, np.nan)
     margin = Z95 * np.sqrt((own + of_others / len(others) ** 2).clip(0))
     auroc = 1 - auroc if is_ood else auroc
     return SliceAurocs(auroc, (auroc - margin).clip(0, 1), (auroc + margin).clip(0, 1))

@@ -35,7 +35,7 @@ from store.db.array_files import save_array
 from store.db.checksums import DamagedFileError, is_intact
 from store.db.files import Files, array_key, delete
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import StoreWarning, UserError, listed
 from store.records import RunRecord
 from store.wording import SOURCE, command
 
@@ -86,7 +86,7 @@ class Repair:
 
     def warn_of_lost(self) -> None:
         while self.lost:
-            self._progress.warn(self.lost.pop(0))
+            self._progress.warn(self.lost.pop(0), StoreWarning)
 
     def code_and_weights(self) -> None:
         """Neither can be rebuilt, so damage is only named."""
@@ -139,7 +139,9 @@ class Repair:
                 stored.members if stored else 0,
                 lambda: self._open(dataset.source, dataset.fingerprint, skip),
             )
-        derivation = Derivation(outputs, dataset.labels, recipe(run, dataset.labels))
+        derivation = Derivation(
+            outputs, dataset.counted_labels, recipe(run, dataset.counted_labels)
+        )
         if (
             stored
             and stored.recipe == derivation.recipe

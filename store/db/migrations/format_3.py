@@ -1,5 +1,7 @@
 """The migration from store format 2 to format 3."""
 
+import json
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -12,9 +14,50 @@ _VIEWS_OF_FORMAT_2 = (
 )  # fmt: skip
 
 
+_TABLES = """
+ALTER TABLE _store.datasets_data ADD COLUMN groups_stated BOOLEAN;
+ALTER TABLE _store.datasets_data ADD COLUMN independent BOOLEAN;
+ALTER TABLE _store.datasets_data ADD COLUMN overlap_checked BOOLEAN;
+ALTER TABLE _store.thresholds_data ADD COLUMN limits VARCHAR[];
+CREATE TABLE _store.sampling_data (
+    dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, group_id INTEGER NOT NULL,
+    group_name VARCHAR, left_out VARCHAR
+);
+CREATE TABLE _store.learned_data (
+    run_id INTEGER NOT NULL, image_set VARCHAR NOT NULL, role VARCHAR NOT NULL,
+    fingerprint VARCHAR NOT NULL, sample INTEGER NOT NULL, source VARCHAR, digest UBIGINT NOT NULL,
+    group_name VARCHAR
+);
+"""
+
+_VIDEO = "3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpeg|mpg|mts|ogv|webm|wmv"
+_FRAME_NAMES = (
+    rf"(.+\.(?:{_VIDEO}))\[[0-9]+\]",
+    r".* \(group (.*)\)",
+    rf"(.+[._](?:{_VIDEO}))[-_ ./#]+(?:frame|f)?[-_ ]?[0-9]+\.\w+",
+    r"((?:.*[^a-z])?frame)[-_ ]?[0-9]+\.\w+",
+    r"((?:.*[^a-z])?(?:video|vid|clip|seq|sequence)[-_ ]?[0-9]+)[-_/][a-z_]*[0-9]+\.\w+",
+)
+_VIDEO_COLUMNS = ("video", "clip", "sequence")
+_GROUP_COLUMNS = ("patient", "subject", "lesion", "study", *_VIDEO_COLUMNS)
+
+# Format 2 counted the training images of a dataset, and kept any other overlap with a warning.
+_OVERLAP = """
+WITH images AS (
+    SELECT DISTINCT run_id, dataset_id, role, digest FROM _store.samples_data
+    JOIN _store.datasets_data USING (dataset_id) WHERE role IN ('id', 'calibration', 'ood')
+)
+SELECT DISTINCT one.dataset_id FROM images one JOIN images other USING (run_id, digest)
+WHERE one.role <> other.role AND one.role <> 'calibration'
+"""
+
+
 def upgrade(connection: DuckDBPyConnection) -> None:
     """Add the tables and columns of format 3."""
     _drop_views(connection)
+    connection.execute(_TABLES)
+    _store_groups(connection)
+    _mark_overlap(connection)
     for path in sorted(Path(__file__).parent.glob("format_3_*.py")):
         import_module(f"{__package__}.{path.stem}").upgrade(connection)
 
@@ -31,3 +74,81 @@ def _drop_views(connection: DuckDBPyConnection) -> None:
             connection.execute(f"DROP VIEW {place}.{view}")
     for macro in ("roc_points", "threshold_counts"):
         connection.execute(f"DROP MACRO TABLE IF EXISTS {macro}")
+
+
+def _store_groups(connection: DuckDBPyConnection) -> None:
+    """Format 2 worked groups out anew each time, from a group column or from the samples' names."""
+    query = "SELECT dataset_id, source FROM _store.datasets_data"
+    for dataset, source in connection.execute(query).fetchall():
+        together = [None, *re.findall(r"::together=(.+?)(?=::|$)", source)][-1]
+        column = _group_column(connection, dataset, together)
+        name, key = ("value", "value") if column else ("NULL", _by_name(together))
+        [(grouped,)] = connection.execute(
+            f"""
+            INSERT INTO _store.sampling_data
+            WITH keyed AS (
+                SELECT sample, digest, {name} AS name, {key} AS key
+                FROM (FROM _store.samples_data WHERE dataset_id = $dataset) LEFT JOIN (
+                    SELECT sample, value FROM _store.metadata_data
+                    WHERE dataset_id = $dataset AND key = $column
+                ) USING (sample)
+            )
+            SELECT $dataset, sample, min(sample) OVER own, name, NULL FROM keyed
+            WHERE key IS NOT NULL OR digest IS NOT NULL
+            WINDOW own AS (PARTITION BY key, if(key IS NULL, digest, NULL))
+            QUALIFY count(*) OVER own > 1 OR name IS NOT NULL
+            """,
+            {"dataset": dataset, "column": column},
+        ).fetchall()
+        connection.execute(
+            "UPDATE _store.datasets_data SET groups_stated = ?, independent = ? "
+            "WHERE dataset_id = ?",
+            [bool(grouped), together == "none", dataset],
+        )
+
+
+def _group_column(connection: DuckDBPyConnection, dataset: int, together: str | None) -> str | None:
+    def plain(heading: str) -> str:
+        return re.sub(r"[\W_]+", "", heading.casefold())
+
+    if together in ("folder", "none"):
+        return None
+    query = "SELECT DISTINCT key FROM _store.metadata_data WHERE dataset_id = ? ORDER BY 1"
+    columns = {plain(key): key for (key,) in connection.execute(query, [dataset]).fetchall()}
+    words = _VIDEO_COLUMNS if together == "video" else _GROUP_COLUMNS
+    wanted = [word + end for word in words for end in ("id", "name", "")]
+    if together not in (None, "video"):
+        wanted = [plain(str(together))]
+    return next((columns[name] for name in wanted if name in columns), None)
+
+
+def _by_name(together: str | None) -> str:
+    """The SQL for the key that the samples of a group have in their `source`, or NULL."""
+    if together == "none":
+        return "NULL"
+    if together == "folder":
+        return "regexp_replace(source, '/?[^/]*$', '')"
+    patterns = [*_FRAME_NAMES, *([r"(.*?)[0-9]+\.\w+"] if together == "video" else [])]
+    cases = (
+        f"WHEN regexp_full_match(source, '{each}', 'i') "
+        f"THEN regexp_extract(source, '^(?:{each})$', 1, 'i')"
+        for each in patterns
+    )
+    return f"CASE {' '.join(cases)} END"
+
+
+def _mark_overlap(connection: DuckDBPyConnection) -> None:
+    """Their stored metrics stay. The next `score` leaves the shared images out."""
+    sharing = {dataset for (dataset,) in connection.execute(_OVERLAP).fetchall()}
+    for dataset, name, role, scoring in connection.execute(
+        "SELECT dataset_id, dataset, role, scoring FROM _store.datasets_data "
+        "JOIN _store.runs_data USING (run_id)"
+    ).fetchall():
+        is_test = role not in ("unlabelled", "validation")
+        shares = dataset in sharing or (
+            is_test and name in json.loads(scoring).get("in_training", {})
+        )
+        connection.execute(
+            "UPDATE _store.datasets_data SET overlap_checked = ? WHERE dataset_id = ?",
+            [not shares, dataset],
+        )
