@@ -38,7 +38,7 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class Member:
-    """One network of a run. An imported member has nothing but its number."""
+    """One network of a run. An imported member has only its number, and perhaps a head."""
 
     member: int
     arch: str | None = None
@@ -53,6 +53,11 @@ class Member:
     undef_bias: float | None = None
     annotators: int | None = None
     seconds_per_image: float | None = None
+
+    @property
+    def has_network(self) -> bool:
+        """False for imported outputs."""
+        return bool(self.network) and not self.network.get("imported")
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class RunRecord:
     @property
     def has_networks(self) -> bool:
         """False for imported results."""
-        return any(each.network for each in self.members)
+        return any(each.has_network for each in self.members)
 
 
 @dataclass(frozen=True)

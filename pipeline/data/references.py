@@ -14,6 +14,7 @@ from pipeline.data.reader import open_source
 from pipeline.data.source import Indices, Source
 from pipeline.data.spec import SourceSpec, parse_source
 from store.corruptions import split_source
+from store.stats.groups import Groups
 
 IN_MEMORY = "memory:"
 """How the text of images in memory starts. Others start with `/`, `builtin:` or `corrupt:`."""
@@ -100,6 +101,10 @@ class InMemory:
         """Some of the samples, under a name that ends in `title`."""
         given = replace(self._given, name=f"{self.name} ({title})")
         return InMemory(given, self.open().subset(indices))
+
+    def with_groups(self, groups: Groups) -> "InMemory":
+        """The same samples, in these groups and independent otherwise."""
+        return InMemory(self._given, self.open().with_groups(groups))
 
     def __str__(self) -> str:
         parts = [f"{IN_MEMORY}{self.name}", *self._given.options.texts()]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from pipeline.data.classes import Labels
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.data.source import Source
@@ -12,7 +14,7 @@ from pipeline.scoring.perturbing import lacks_perturbed
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.sources import OpenSources
 from store.db.files import Files, array_key, key
-from store.errors import DataWarning, UserError
+from store.errors import DataWarning, UserError, counted, listed
 from store.records import NO_LABEL, RunRecord
 from store.wording import SOURCE, option
 
@@ -24,7 +26,7 @@ class OpenFitData:
     record: FitData
     source: Source
     labels: Labels | None
-    """None unless every sample has one."""
+    """NO_LABEL marks a sample without one. None if no sample has one."""
 
 
 def open_fit_data(
@@ -42,12 +44,10 @@ def open_fit_data(
         progress.note(f"{ref} has changed. Feature scores are fitted on it as it is now.")
     ignore_labels = job.ignore_labels if job.fit else bool(stored and not stored.labels)
     labels = None if ignore_labels else sources.labels(source, run)
-    if labels is not None and (labels == NO_LABEL).any():
-        progress.warn(
-            f"{source.origin(int(labels.argmin()))} of the fit data has no label, so the "
-            "scores that need labels, such as Mahalanobis, RMDS and the fused one, are left out."
-        )
+    if labels is not None and (labels == NO_LABEL).all():
         labels = None
+    elif labels is not None and (labels == NO_LABEL).any():
+        _tell_of_unlabelled(labels, source, run, progress)
     record = FitData(
         source=str(ref),
         fingerprint=source.fingerprint,
@@ -57,6 +57,21 @@ def open_fit_data(
         skipped=len(source.skipped),
     )
     return OpenFitData(record, source, labels)
+
+
+def _tell_of_unlabelled(labels: Labels, source: Source, run: RunRecord, progress: Progress) -> None:
+    names = [source.origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
+    progress.note(
+        f"Scores that need labels, such as Mahalanobis, leave out "
+        f"{counted(len(names), 'fit image')} without one: {listed(names, 3)}."
+    )
+    if absent := np.setdiff1d(np.arange(len(run.class_names)), labels).tolist():
+        progress.warn(
+            f"No fit image is labelled {listed(repr(run.class_names[c]) for c in absent)}, so "
+            "Mahalanobis, RMDS and the fused score treat such images as OOD. If they are "
+            "in-distribution, label some.",
+            DataWarning,
+        )
 
 
 def _own_fit_data(

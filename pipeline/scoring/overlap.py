@@ -272,9 +272,9 @@ def _left_out(
         if len(left_out) > _MOST_LEFT_OUT * dataset.samples:
             sample, reason = next(iter(reasons.items()))
             cause = (
-                f"{len(left_out):,} of the {dataset.samples:,} images of {own.title} are shared "
-                f"with another set: {own.name(sample)} is {reason} "
-                f"({other.name(int(matches[sample]))})"
+                f"{own.title} and {other.title} are the same images, or largely so "
+                f"({len(left_out):,} of {dataset.samples:,}: {own.name(sample)} is {reason}, as "
+                f"{other.name(int(matches[sample]))})"
             )
             extra = []
             if not reason.startswith("also"):

@@ -29,7 +29,7 @@ def stored_features(
         members = counted(len(record.members), "member")
         raise UserError(f"The run {run!r} has {members}, numbered from 1, and none is {member!r}.")
     if not chosen.network:
-        raise UserError(f"The run {run!r} was imported, and has no features.")
+        raise UserError(f"The run {run!r} was imported without features.")
     if chosen.network.get("head") is None:
         raise UserError(f"Member {member} has no linear layer whose input would be its features.")
     return _whole(store, files, record, chosen, FEATURES, dataset, rows)

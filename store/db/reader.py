@@ -105,12 +105,6 @@ class Store:
         cursor = schema.without_progress_bar(self._connection.cursor())
         return cursor.execute(f'USE "{self._catalog}"')
 
-    def users_cursor(self) -> DuckDBPyConnection:
-        """A cursor for a user's own SQL. No later reader meets what that leaves behind."""
-        if self._instance:
-            self._instance.reusable = False
-        return self.cursor()
-
     @contextmanager
     def _borrowed(self) -> Iterator[DuckDBPyConnection]:
         """A cursor for one query. Making one takes as long as a small query does."""

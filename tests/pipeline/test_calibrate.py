@@ -83,16 +83,21 @@ def test_a_subset_is_calibrated_on_its_own_scores(cli, tmp_path):
     assert calibrated(cli, "--score", "ens_msp", "--members", "1,2,3,4,5,6")["members"] is None
 
 
-def test_calibration_data_unlike_id_is_warned_of(cli, db):
+def test_a_threshold_that_id_disproves_is_refused(cli, db, query):
     add_run(db, datasets=DATASETS | {"calibration": ("calibration", 30.0, None)})
-    assert "more than the guarantee" in cli("calibrate", "run", "--score", "avg_energy").err
+    asked = ["calibrate", "run", "--score", "avg_energy"]
+    error = cli(*asked, code=2).err
+    assert "disproves at most 5% false alarms" in error
+    assert query("FROM thresholds") == []
+    cli(*asked, *error.split("`")[1].split())
+    assert query("SELECT dataset FROM thresholds") == [("id",)]
 
 
 def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
     add_run(db, samples=58, datasets=ALL)
     before = db.read_bytes()
     for words, cause in [
-        ("--score avg_msp", "at least 59 calibration samples"),
+        ("--score avg_msp", "at least 59 independent calibration samples"),
         ("--score avg_msp --false-alarm 0.01 --confidence 0.99", "at least 459"),
         ("--score avg_msp --false-alarm 5", "0.05 for 5%"),
         ("--score energy", "--member (1 to 3), or take their mean with --score avg_energy"),

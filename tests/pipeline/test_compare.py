@@ -107,7 +107,7 @@ def test_compare_refuses_what_it_cannot_rank(cli, db):
     add_run(db, samples=20)
     add_run(db, "no ood", datasets={"id": DATASETS["id"]}, samples=20)
     add_run(db, "tiny", samples=1)
-    assert "only 20 samples" in cli("compare", "run").out
+    assert "only 20 independent samples" in cli("compare", "run").out
     for arguments, cause in [
         (["nope"], "Unknown run"),
         (["run", "no ood"], "needs an ID and an OOD"),

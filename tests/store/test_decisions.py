@@ -24,20 +24,24 @@ def test_a_threshold_is_the_tightest_that_meets_its_share(tenths):
 
 def test_a_share_is_not_rounded_up_by_floating_point():
     values = np.arange(100.0)
-    assert decisions.flagged(values, decisions.accepting(values, 7.0)) == (93, 100)
-    assert decisions.flagged(values, decisions.accepting(values, 0)) == (100, 100)
-    assert decisions.flagged(values, decisions.flagging(values, 0)) == (0, 100)
+    assert (values >= decisions.accepting(values, 7.0)).sum() == 93
+    assert (values >= decisions.accepting(values, 0)).sum() == 100
+    assert (values >= decisions.flagging(values, 0)).sum() == 0
 
 
 @pytest.mark.parametrize("share", [Share(0, 9), Share(9, 9), Share(50, 1000)])
 def test_the_interval_is_wilsons(share):
-    assert share.interval == pytest.approx(stats.binomtest(*share).proportion_ci(method="wilson"))
+    expected = stats.binomtest(share.part, share.whole).proportion_ci(method="wilson")
+    assert share.interval == pytest.approx(expected)
+    hits = np.arange(share.whole) < share.part
+    copies = Share.of(hits.repeat(7), np.arange(share.whole).repeat(7))
+    assert copies.interval == pytest.approx(expected)
 
 
 def test_counts_by_class():
-    found = decisions.flagged_by_class(IDS, CLASSES, 0.5)
+    found = decisions.flagged_by_class(IDS, CLASSES, 0.5, np.arange(len(IDS)))
     parts = {c: IDS[c == CLASSES] for c in range(-1, 4)}
-    assert found == {c: ((part >= 0.5).sum(), len(part)) for c, part in parts.items()}
+    assert found == {c: Share((part >= 0.5).sum(), len(part)) for c, part in parts.items()}
 
 
 def test_precision_is_that_of_a_reweighted_sample():

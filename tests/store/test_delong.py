@@ -115,6 +115,8 @@ def test_the_bootstrap_has_the_distribution_of_plain_resampling():
         bootstrap.id_positive: [(each <= at_95(resampled)).mean(1) for each in others],
         bootstrap.ood_positive: [(resampled >= -at_95(-each)).mean(1) for each in others],
     }
+    # Copies of each sample, which count once, change nothing.
+    ids, *oods = (Ranked(each.repeat(3), len(each)) for each in (ids, *oods))
     intervals = bootstrap.fpr_intervals(ids, oods).values()
     for (method, rates), ends in zip(plain.items(), intervals, strict=True):
         ours, theirs = method(ids, oods, rng).round(9), np.mean(rates, 0).round(9)

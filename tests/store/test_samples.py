@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.synthetic import add_run, reference_scores
 
 RNG = np.random.default_rng(0)
 VALUES = {"a": RNG.normal(size=90).round(1), "b": RNG.normal(size=40).round(1)}
+RUN = SimpleNamespace(samples=lambda name: np.arange(len(VALUES[name])))
 EVERY = [Hit(name, i, value) for name, each in VALUES.items() for i, value in enumerate(each)]
 
 
@@ -28,13 +30,14 @@ def test_pages_of_a_ranking_join_up_despite_ties(rank, keep, key):
     expected = sorted((hit for hit in EVERY if keep(hit.value)), key=lambda hit: key(hit.value))
     ranking = rank(VALUES, 0.2)
     assert len(ranking) == len(expected)
-    assert [hit for start in range(0, 140, 7) for hit in ranking.hits(start, start + 7)] == expected
-    assert rank({}, 0.2).hits() == []
+    pages = [ranking.hits(RUN, start, start + 7) for start in range(0, 140, 7)]
+    assert [hit for page in pages for hit in page] == expected
+    assert rank({}, 0.2).hits(RUN) == []
 
 
 def test_a_box_includes_its_borders():
     squares = {name: each**2 for name, each in VALUES.items()}
-    found = samples.inside(VALUES, squares, Box(-0.5, 3, 0.25, 1)).hits()
+    found = samples.inside(VALUES, squares, Box(-0.5, 3, 0.25, 1)).hits(RUN)
     assert set(found) == {hit for hit in EVERY if hit.value == -0.5 or 0.5 <= hit.value <= 1}
 
 

@@ -37,8 +37,13 @@ def naming_the_remedy(run: RunRecord, dataset: Dataset | None = None) -> Iterato
         yield
     except DamagedFileError as error:
         if dataset and not run.has_networks:
-            remedy = f"Imported logits cannot be rebuilt. {giving_again(run, dataset)}"
+            remedy = f"Imported outputs cannot be rebuilt. {giving_again(run, dataset)}"
             raise DamagedFileError(error.path, remedy) from error
+        if not run.has_networks and run.scoring.get("fit"):
+            line = command("import_logits", run.run, fit=FILE)
+            raise DamagedFileError(
+                error.path, f"Import the fit data again with `{line}`."
+            ) from error
         if again := _of_memory(run, dataset, error.path):
             raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
         raise error.of_run(run.run) from error

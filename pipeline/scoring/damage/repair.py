@@ -37,7 +37,7 @@ from store.db.files import Files, array_key, delete
 from store.db.reader import Store
 from store.errors import StoreWarning, UserError, listed
 from store.records import RunRecord
-from store.wording import SOURCE, command
+from store.wording import FILE, SOURCE, command
 
 
 class Repair:
@@ -91,7 +91,9 @@ class Repair:
     def code_and_weights(self) -> None:
         """Neither can be rebuilt, so damage is only named."""
         run, folder = self._run, self._files.run_folder(self._run.run)
-        found = [member_damage(self._files, run.run, each) for each in run.members if each.network]
+        found = [
+            member_damage(self._files, run.run, each) for each in run.members if each.has_network
+        ]
         found += [custom_damage(name, each, folder) for name, each in self._settings.custom.items()]
         self.lost += [each for each in found if each]
 
@@ -160,12 +162,16 @@ class Repair:
         members = max((each.members for each in self._stored.values() if is_stored), default=0)
 
         def source() -> Source:
+            if not run.has_networks:
+                raise UserError("They were imported.")
             return self._open(fit.source, fit.fingerprint, bool(fit.skipped))
 
         remedy = (
             f"Give its images again with `{command('score', run.run, fit=SOURCE)}`, or do without "
             f"the feature scores: `{command('score', run.run, no_fit=True)}`."
         )
+        if not run.has_networks:
+            remedy = f"Import them again with `{command('import_logits', run.run, fit=FILE)}`."
         with self._trying(f"Files of {title} in {outputs.folder}", remedy):
             self._fill(Pass(title, None, outputs, thumbnails=False), title, members, source)
             if before == fit and fit.labels and not is_intact(read_fit_labels, files, fit):

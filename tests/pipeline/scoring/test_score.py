@@ -128,7 +128,7 @@ def test_the_same_images_are_refused_and_a_few_shared_ones_counted(networks, cli
         assert "are the same images" in cli("score", "run", *flags, code=2).err
     assert db.read_bytes() == before
     np.save("mixed.npy", np.concatenate([images[:4], np.load("far.npy")]))
-    assert "share 4 images" in cli("score", "run", "--id", "id.npz", "--ood", "mixed.npy").err
+    assert "4 also in 'id'" in cli("score", "run", "--id", "id.npz", "--ood", "mixed.npy").err
     np.testing.assert_allclose(
         values(db, "mixed", "avg_energy")[:4], values(db, "id", "avg_energy")[:4], rtol=1e-6
     )
