@@ -6,14 +6,13 @@ its own files, and a split does not depend on which files are readable.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.source import FixedInputs, Indices, Pixels, Shape
+from pipeline.data.source import ClassFolder, FixedInputs, Indices, Pixels, Shape
 from store.records import Metadata
 from store.stats.groups import Groups, groups_of_names, numbered_groups
 
@@ -27,6 +26,8 @@ class Catalog(ABC):
     """The samples at a location. Members that `Source` also has mean the same here."""
 
     labels: NDArray[np.int64] | None = None
+    """Unlike a source's, these tell `OOD_MARK` from `NO_LABEL`."""
+
     classes: tuple[str, ...] | None = None
 
     skipped: tuple[tuple[str, str], ...] = ()
@@ -37,7 +38,7 @@ class Catalog(ABC):
     """Both are complete once `check` has run."""
 
     label_warnings: tuple[str, ...] = ()
-    """Why labels that seem to be there were not read."""
+    """Notes on labels that seem to be there and were not read."""
 
     origins: Sequence[str] | None = None
     """Better names for the samples than `origin` gives."""
@@ -45,9 +46,10 @@ class Catalog(ABC):
     fixed_inputs: FixedInputs | None = None
     original: Callable[[int], Image | None] | None = None
     hides_originals = False
+    is_random = False
     forkable = True
     label_error: str | None = None
-    class_folder: Path | None = None
+    class_folder: ClassFolder | None = None
     labels_file: str | None = None
 
     is_deep = False

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from store.errors import UserError
 from store.records import NO_LABEL
-from store.stats.numbers import is_number
+from store.stats.numbers import MISSING, MISSING_NUMBER, is_number
 
 Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
 
@@ -20,16 +20,14 @@ LABEL_HEADINGS = (
 )
 """The names under which a table's column of labels is found without being asked for."""
 
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+OOD_MARK = NO_LABEL - 1
+"""Stands for a negative label, with which OpenOOD marks OOD images. A gap is `NO_LABEL`."""
 
 # Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
 # are left out: 1.000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
 _SCIENTIFIC = re.compile(r"-?[0-9](?:[.,][0-9]+)?[eE][-+][0-9]{2}")  # as numpy.savetxt writes
 _SPOILT_NUMBER = re.compile(r"[0-9]|^#.|^-?inf(inity)?$", re.IGNORECASE)
-_ABSENT = {"", "n/a", "#n/a", "nan", "<na>"}
-_ABSENT_NUMBER = {"na", "null", "none", "?", "-"}
-"""Gaps in a column of numbers. Among names, these may be classes."""
 
 
 def whole_number(text: str) -> int | None:
@@ -53,11 +51,11 @@ def labels_from_names(names: Sequence[str]) -> Labelling:
 
 
 def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
-    """Bare numbers where every label is one, else names. Empty or negative is no label."""
-    distinct = {text for text in set(texts) if text.lower() not in _ABSENT}
+    """Bare numbers where every label is one, else names. Empty is no label."""
+    distinct = {text for text in set(texts) if text.lower() not in MISSING}
     numbers = {text: number for text in distinct if (number := whole_number(text)) is not None}
     names = sorted(distinct - set(numbers))
-    if numbers and all(name.lower() in _ABSENT_NUMBER for name in names):
+    if numbers and all(name.lower() in MISSING_NUMBER for name in names):
         names = []
     spoilt = [name for name in names if _SPOILT_NUMBER.search(name)]
     if spoilt and (all(map(is_number, names)) or len(numbers) > len(names)):
@@ -68,8 +66,11 @@ def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
     if names:
         _check_spelling(names, where)
         kept = {text for text in distinct if numbers.get(text, 0) >= 0}
-        return labels_from_names([text if text in kept else "" for text in texts])
-    values = np.array([numbers.get(text, NO_LABEL) for text in texts], np.int64)
+        labels, classes = labels_from_names([text if text in kept else "" for text in texts])
+        assert labels is not None
+        labels[[numbers.get(text, 0) < 0 for text in texts]] = OOD_MARK
+        return labels, classes
+    values = np.array([numbers.get(text, np.nan) for text in texts], np.float64)
     return labels_from_array(values, len(texts), where)
 
 
@@ -88,15 +89,16 @@ def labels_from_array(
         )
     if values.dtype.kind in "UST":
         return _named(texts_of(values), where, classes)
-    if values.dtype.kind == "f":
-        values = np.where(np.isnan(values), NO_LABEL, values)
+    gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(count, bool)
+    values = np.where(gaps, 0, values) if gaps.any() else values
     if values.dtype.kind not in "biuf" or not _all_whole(values):
         raise UserError(
             f"The labels of {where} are neither whole numbers nor names. "
             "Save class numbers, or add ::labels=none."
         )
-    labels = np.maximum(values.astype(np.int64), NO_LABEL)
-    if (labels == NO_LABEL).all():
+    labels = values.astype(np.int64)
+    labels[labels < 0], labels[gaps] = OOD_MARK, NO_LABEL
+    if (labels < 0).all():
         return None, None
     if classes is not None and labels.max() >= len(classes):
         raise UserError(

@@ -8,14 +8,22 @@ from store.errors import UserError
 _MOST_LEVELS = 4
 
 
+def folder_key(level: int) -> str:
+    """The metadata key for a level of subfolders, counted from 0."""
+    return f"folder_{level + 1}" if level else "folder"
+
+
+def level_of(key: str | None) -> int | None:
+    """The level of subfolders that a key such as `folder_2` stands for, if it does."""
+    return next((level for level in range(_MOST_LEVELS) if folder_key(level) == key), None)
+
+
 def of_subfolders(paths: Sequence[str]) -> dict[str, list[str]]:
     """The keys `folder`, `folder_2`, … for the levels of subfolders that some paths lie in."""
-    levels = [path.split("/")[:-1] for path in paths]
-    depth = min(_MOST_LEVELS, max(map(len, levels), default=0))
+    levels = [path.split("/", _MOST_LEVELS)[:-1] for path in paths]
+    depth = max(map(len, levels), default=0)
     return {
-        f"folder_{level + 1}" if level else "folder": [
-            each[level] if level < len(each) else "" for each in levels
-        ]
+        folder_key(level): [each[level] if level < len(each) else "" for each in levels]
         for level in range(depth)
     }
 

@@ -10,21 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.catalog import Catalog, printable
+from pipeline.data.labels import OOD_MARK
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_json, read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
-from store.records import NO_LABEL
 from store.stats.groups import VIDEO
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
-_PROBES = 8
+_LEAST_PROBES, _MOST_PROBES = 8, 64
+_ARRAY_FILES = (".npy", ".npz")
 _HEADINGS = ("class", "classes", "label", "labels", "name", "names")
 
 
 def narrow(catalog: Catalog, options: Options, where: str) -> Indices:
-    """The chosen samples, in the source's order. Doubts are added to the catalog's warnings.
+    """The chosen samples, in the source's order. Notes are added to the catalog's.
 
     The part is cut before classes are dropped, so two parts share no sample even when they keep
     different classes.
@@ -76,7 +77,7 @@ def _named(catalog: Catalog, path: Path, where: str) -> Indices:
         raise UserError(f"{where} has none of the samples that {path} names. Check both paths.")
     unreadable = Counter(_composed(printable(name)) for name, _ in catalog.skipped)
     if gone := list(wanted - unreadable):
-        catalog.warnings += (
+        catalog.notes += (
             f"{where} lacks {counted(len(gone), 'sample')} that {path} names: {listed(gone)}.",
         )
     return np.array(rows, np.int64)
@@ -103,60 +104,64 @@ def _bounds(name: str, part: Part, total: int, where: str) -> tuple[int, int]:
 
 
 def _part(catalog: Catalog, rows: Indices, part: Part, options: Options, where: str) -> Indices:
-    """A slice of a shuffle of the rows, or under `together=` of their groups."""
+    """A slice of a shuffle of the rows, or of their groups if they have any."""
     start, stop = _bounds("part", part, len(rows), where)
     order = _permutation(len(rows), options.seed)
-    groups = catalog.groups(rows, options.together)
-    if groups is not None and options.together is not None:
-        sizes = np.bincount(groups)
-        dealt = _permutation(len(sizes), options.seed)
-        # A group goes to the part that holds its middle, so neighbouring parts share none.
-        middles = np.cumsum(sizes[dealt]) - (sizes[dealt] + 1) // 2
-        taken = np.isin(groups, dealt[(start <= middles) & (middles < stop)])
-        if not taken.any():
+    if options.cut_groups or stop - start == len(rows):
+        return rows[order[start:stop]]
+    if (groups := catalog.groups(rows, options.together)) is None:
+        if options.rows is None and options.together is None and _is_stacked(catalog, where):
             raise UserError(
-                f"part={part} gets none of the {counted(len(sizes), 'group')} of {where}, which "
-                "are kept whole. Widen it."
+                f"{where} holds several versions of the same images, one block after another, so "
+                "shuffled parts of it would share images. Take consecutive rows with "
+                f"::rows={part}, or add ::cut-groups=yes."
             )
-        return rows[order[taken[order]]]
-    inside, outside = order[start:stop], np.concatenate([order[:start], order[stop:]])
-    if groups is not None and (cut := len(np.intersect1d(groups[inside], groups[outside]))):
-        catalog.warnings += (
-            f"part={part} cuts through {counted(cut, 'group')} of dependent samples in {where}, "
-            "such as the frames of a video, so its parts are not independent. Add "
-            f"::together={catalog.group_column or VIDEO} to each part to keep them whole.",
+        if not part.percent and Path(where).suffix.lower() in _ARRAY_FILES:
+            catalog.notes += (
+                f"part={part} is a random part of {where}. For consecutive rows, write "
+                f"::rows={part}.",
+            )
+        return rows[order[start:stop]]
+    sizes = np.bincount(groups)
+    shuffled = _permutation(len(sizes), options.seed)
+    # A group goes to the part that holds its middle, so neighbouring parts share none.
+    middles = np.cumsum(sizes[shuffled]) - (sizes[shuffled] + 1) // 2
+    taken = np.isin(groups, shuffled[(start <= middles) & (middles < stop)])
+    if len(sizes) == 1 or not taken.any():
+        raise UserError(
+            f"part={part} cannot be taken from {where}, whose samples form only "
+            f"{counted(len(sizes), 'group')}, such as the frames of a video. Groups are kept "
+            f"whole. Widen it, or take consecutive samples with ::rows={part}."
         )
-    elif options.rows is None and len(outside) and _may_mean_rows(catalog, part, where):
-        catalog.warnings += (
-            f"part={part} takes a random part of {where}, after a seeded shuffle. For "
-            f"consecutive rows, such as one of several stacked severities, write ::rows={part}.",
+    if options.together is None:
+        catalog.notes += (
+            f"part={part} keeps each {catalog.group_column or VIDEO} of {where} whole, and so has "
+            f"{counted(int(taken.sum()), 'sample')}.",
         )
-    return rows[inside]
+    return rows[order[taken[order]]]
 
 
-def _may_mean_rows(catalog: Catalog, part: Part, where: str) -> bool:
-    """Whether a part of an array file reads like a slice, or the array like a stack of sets."""
-    suffix = Path(where).suffix.lower()
-    if suffix not in (".npy", ".npz"):
-        return False
-    fifth = part.stop is not None and part.stop - part.start == 20 and part.start % 20 == 0
-    if not part.percent or (fifth and suffix == ".npy"):
-        return True
+def _is_stacked(catalog: Catalog, where: str) -> bool:
+    """Whether an array file repeats its images in blocks, as CIFAR-10-C does for each severity."""
     total = len(catalog)
-    return any(_repeats_after(catalog, total // n) for n in range(2, 11) if total % n == 0)
+    periods = (total // blocks for blocks in range(2, 11) if total % blocks == 0)
+    is_array = Path(where).suffix.lower() in _ARRAY_FILES
+    return is_array and any(_repeats_after(catalog, period) for period in periods)
 
 
 def _repeats_after(catalog: Catalog, period: int) -> bool:
     """Whether the first images are each nearest to the one that comes `period` rows later."""
-    if period < _PROBES:
+    # With few probes, classes that take turns would pass for repeated images.
+    if (probes := min(period, _MOST_PROBES)) < _LEAST_PROBES:
         return False
-    blocks = [catalog.array(np.arange(first, first + _PROBES)) for first in (0, period)]
-    flat = [each.reshape(_PROBES, -1).astype(np.float32) for each in blocks if each is not None]
+    blocks = [catalog.array(np.arange(first, first + probes)) for first in (0, period)]
+    flat = [each.reshape(probes, -1) for each in blocks if each is not None]
     if not flat:
         return False
-    one, other = (each - each.mean(axis=0) for each in flat)
+    values = [each[:, :: 1 + each.shape[1] // 20_000].astype(np.float32) for each in flat]
+    one, other = (each - each.mean(axis=0) for each in values)
     likeness = one @ other.T / (np.linalg.norm(other, axis=1) + 1e-6)
-    return bool((likeness.argmax(axis=1) == np.arange(_PROBES)).sum() >= _PROBES - 1)
+    return bool((likeness.argmax(axis=1) == np.arange(probes)).mean() >= 0.85)
 
 
 def _permutation(total: int, seed: int) -> Indices:
@@ -174,7 +179,7 @@ def _label_numbers(
     for index, name in enumerate(classes or ()):
         by_name.setdefault(_composed(name), []).append(index)
     if classes is None:
-        by_number = [(int(label), int(label)) for label in np.unique(labels) if label != NO_LABEL]
+        by_number = [(int(label), int(label)) for label in np.unique(labels) if label >= 0]
     else:
         # Folders named 1, 2 and 10 sort as 1, 10, 2: there a number is a name, never a position.
         by_number = [
@@ -191,6 +196,8 @@ def _label_numbers(
     for word in map(_composed, wanted):
         if word in by_name:
             numbers += by_name[word]
+        elif word == "-1":
+            numbers += [OOD_MARK]
         elif match := _NUMBERS.fullmatch(word):
             low, high = int(match[1]), int(match[2] or match[1])
             found = [index for number, index in by_number if low <= number <= high]

@@ -77,6 +77,9 @@ class Options:
     """What makes samples dependent: "video", "folder", "none" or the name of a column."""
     only: Path | None = None
     """A JSON list of the names of the samples to keep."""
+    keep_masks: bool = False
+    cut_groups: bool = False
+    """Whether `part` shuffles single samples, even where they form groups."""
 
     def texts(self) -> Iterator[str]:
         """`name=value` for each option that differs from its default, in a fixed order."""
@@ -152,7 +155,7 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
     "rows": _part,
     "range": PixelRange.parse,
     "bits": lambda text: PixelRange.of_bits(_whole(1, 32)(text)),
-    "download": _switch,
+    **dict.fromkeys(("download", "keep-masks", "cut-groups"), _switch),
     "layout": _one_of("nhwc", "nchw", "nhw", "hwc", "chw"),
     "media": _one_of("images", "videos", "parquet", "arrow"),
     **dict.fromkeys(("group", "split", "key", "column", "label-column", "together"), str),

@@ -19,7 +19,7 @@ from pipeline.data.formats.generated import Generated, open_digits
 from pipeline.data.formats.listings import open_listing
 from pipeline.data.formats.torchvision_sets import open_published
 from pipeline.data.formats.video import VideoFrames
-from pipeline.data.labels import Labelling, labels_from_array
+from pipeline.data.labels import OOD_MARK, Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
 from pipeline.data.narrowing import narrow
 from pipeline.data.options import Options
@@ -29,7 +29,7 @@ from pipeline.data.source_types import SourceType
 from pipeline.data.spec import SourceSpec
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed
-from store.records import Metadata
+from store.records import NO_LABEL, Metadata
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups
 
 
@@ -52,9 +52,10 @@ def list_source(spec: SourceSpec) -> Catalog:
     catalog = _catalog(spec)
     if isinstance(spec.options.labels, Path):
         catalog.labels, catalog.classes = _read_labels(spec.options.labels, len(catalog))
-        catalog.labels_file = None
     elif spec.options.labels is not None:
         catalog.labels = catalog.classes = None
+    if spec.options.labels is not None:
+        catalog.labels_file = catalog.label_error = catalog.class_folder = None
     return catalog
 
 
@@ -78,7 +79,7 @@ def checked(
     if skipped and not skip_unreadable:
         raise UserError(f"In {where}, {named}. {skip_remedy()}")
     if options.range is not None and not catalog.is_deep:
-        catalog.warnings += (
+        catalog.notes += (
             f"{where} has only 8-bit images, to which the pixel range {options.range} does not "
             "apply. They are read as they are.",
         )
@@ -141,16 +142,19 @@ class _Selection(Source):
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
         self.independent = together == NONE or catalog.listed_groups is not None
-        self.notes = tuple(map(printable, catalog.notes))
-        self.warnings = tuple(map(printable, catalog.warnings + catalog.label_warnings))
+        self.label_notes = tuple(map(printable, catalog.label_warnings))
+        self.notes = (*map(printable, catalog.notes), *self.label_notes)
+        self.warnings = tuple(map(printable, catalog.warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
         self.label_error, self.class_folder = catalog.label_error, catalog.class_folder
         self.group_column = catalog.group_column
-        self.hides_originals = catalog.hides_originals
+        self.hides_originals, self.is_random = catalog.hides_originals, catalog.is_random
         self.forkable = catalog.forkable and catalog.original is None
         if (original := catalog.original) is not None:
             self.original = lambda index: original(int(chosen[index]))
-        self.labels = None if catalog.labels is None else catalog.labels[chosen]
+        if catalog.labels is not None:
+            self.labels = np.maximum(catalog.labels[chosen], NO_LABEL)
+            self.ood_marks = int((catalog.labels[chosen] == OOD_MARK).sum())
         self.classes = None if catalog.classes is None else tuple(map(printable, catalog.classes))
         self.skipped = tuple((printable(origin), why) for origin, why in skipped)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,14 @@ class FixedInputs:
         return max(each.high for each in self.by_channel)
 
 
+class ClassFolder(NamedTuple):
+    """The folder that holds a source's class folders."""
+
+    path: Path
+    depth: int
+    """How many wrappers, such as `images/`, come before the class in a sample's name."""
+
+
 class Source(ABC):
     """An ordered, non-empty set of images. Several threads may read it at once."""
 
@@ -83,14 +92,23 @@ class Source(ABC):
     hides_originals = False
     """Whether the samples may have been transformed, from pictures that cannot be had."""
 
+    is_random = False
+    """Whether a torch dataset gave other images at a second reading, as random transforms do."""
+
     forkable = False
     """Whether a forked process can read it, since that takes only Pillow and NumPy."""
 
     label_error: str | None = None
     """Why the labels are in doubt. It is raised only by jobs that use them."""
 
-    class_folder: Path | None = None
-    """The folder whose subfolders were taken as the classes by default."""
+    label_notes: tuple[str, ...] = ()
+    """Those of the `notes` that say why labels are missing."""
+
+    ood_marks = 0
+    """How many samples have a negative label, beside others that have a class."""
+
+    class_folder: ClassFolder | None = None
+    """Set where subfolders were taken as the classes by default."""
 
     group_column: str | None = None
     """The table column that `group_names` come from."""

@@ -4,6 +4,7 @@ import re
 from enum import StrEnum
 from pathlib import Path
 
+from pipeline.data.decoding import READABLE_SUFFIXES
 from store.errors import UserError
 from store.stats.groups import VIDEO_SUFFIXES
 
@@ -50,13 +51,11 @@ _UNREADABLE = {
     **dict.fromkeys(_suffixes("nii nii.gz mha nrrd"), "a medical volume"),
     **dict.fromkeys(_suffixes("svs ndpi mrxs czi nd2 lif lsm"), "a microscope's own format"),
     **dict.fromkeys(_suffixes("exr hdr fits"), "a high-dynamic-range image"),
-    **dict.fromkeys(_suffixes("psd xcf"), "an image editor's document"),
+    ".xcf": "a GIMP document",
     ".jxl": "a JPEG XL image",
 }
 
-IMAGE_SUFFIXES = _suffixes(
-    "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif tga heic heif"
-) | frozenset(_UNREADABLE)
+IMAGE_SUFFIXES = READABLE_SUFFIXES | frozenset(_UNREADABLE)
 """Unreadable formats are included, so that their files are refused by name and not overlooked."""
 
 
@@ -97,9 +96,9 @@ BUILT_INS = {
 }
 
 _SHARED = ("classes", "exclude", "sample", "part", "seed", "group", "labels", "rows", "only")
-_OF_FILES = ("range", "bits", "together")
+_OF_FILES = ("range", "bits", "together", "cut-groups")
 _OWN = {
-    SourceType.FOLDER: ("media", "every", "split", "column", "label-column"),
+    SourceType.FOLDER: ("media", "every", "split", "column", "label-column", "keep-masks"),
     SourceType.NPZ: ("layout", "key"),
     SourceType.NPY: ("layout",),
     SourceType.IDX: ("layout",),

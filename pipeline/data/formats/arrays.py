@@ -13,7 +13,7 @@ from PIL import Image
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.formats.array_files import map_idx, map_npy, map_npz, npz_keys
-from pipeline.data.formats.columns import group_column
+from pipeline.data.formats.columns import group_column, group_keys
 from pipeline.data.labels import labels_from_array, texts_of
 from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
@@ -169,9 +169,10 @@ def open_npz(path: Path, options: Options) -> Catalog:
             f"{path} is read without labels, since no array is named 'labels'. They may be in: "
             f"{listed(others)}. Save them under that name, or add ::labels=none.",
         )
-    if options.together and (grouping := group_column(keys, options.together, path)):
-        groups = texts_of(map_npz(path, grouping, MAX_LABEL_BYTES))
-        catalog.group_keys = groups if len(groups) == len(catalog) else None
+    if grouping := group_column([each for each in keys if each != key], options.together, path):
+        groups = map_npz(path, grouping, MAX_LABEL_BYTES)
+        if groups.size == len(catalog):
+            catalog.group_column, catalog.group_keys = grouping, group_keys(texts_of(groups))
     return catalog
 
 

@@ -9,7 +9,7 @@ from pipeline.data.labels import Labelling, labels_from_array, labels_from_texts
 from pipeline.data.tables.delimited import heading
 from store.errors import UserError, counted, listed, unknown
 from store.stats.groups import FOLDER, NONE, VIDEO
-from store.stats.numbers import is_number
+from store.stats.numbers import MISSING_NUMBER, is_number
 
 _VIDEOS = ("video", "clip", "sequence")
 _SUBJECTS = ("patient", "subject", "lesion", "study")
@@ -24,7 +24,11 @@ class LabelTexts:
     texts: Sequence[str] | None = None
     classes: tuple[str, ...] | None = None
     """In the order of their columns, if each has one."""
-    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    """Why there are no texts though the table has labels. See `Source.label_error`."""
+    column: str | None = None
+    """The value of `label-column=` that asks for these labels."""
 
     def labelling(self, where: object) -> Labelling:
         if self.texts is None:
@@ -49,10 +53,15 @@ def group_column(headings: Sequence[str], together: str | None, where: object) -
     return next((by_heading[name] for name in usual if name in by_heading), None)
 
 
+def group_keys(cells: Sequence[str]) -> list[str | None]:
+    """A group column's cells, with None for a gap: rows marked NA are not one patient."""
+    return [None if cell.lower() in MISSING_NUMBER else cell for cell in cells]
+
+
 def labels_of_columns(
     columns: Mapping[str, Sequence[str]], asked: str | None, where: object
 ) -> LabelTexts:
-    """Labels from one column for each class, or a warning if some column may hold them.
+    """Labels from one column for each class, or a note if some column may hold them.
 
     `asked` names those columns, between commas.
     """
@@ -65,7 +74,7 @@ def labels_of_columns(
                 raise UserError(f"The column {name!r} of {where} holds more than 0 and 1.")
         found = _one_hot({name: columns[name] for name in names}, where)
         if found.texts is None:
-            raise UserError(found.warnings[0])
+            raise UserError(found.notes[0])
         return found
     grouping = group_column(list(columns), None, where)
     others = {
@@ -79,7 +88,7 @@ def labels_of_columns(
         return _one_hot(flags, where)
     if candidates := [name for name, cells in others.items() if _may_be_labels(cells)]:
         return LabelTexts(
-            warnings=(
+            notes=(
                 f"{where} is read without labels, since no column has a usual heading for them. "
                 f"They may be in: {listed(candidates, 10)}. Choose with "
                 f"::label-column={candidates[0]}, or add ::labels=none.",
@@ -105,20 +114,20 @@ def _one_hot(columns: Mapping[str, Sequence[str]], where: object) -> LabelTexts:
     marks = np.array([[meaning[cell] for cell in cells] for meaning, cells in values], np.uint8)
     counts = marks.sum(axis=0)
     if several := int((counts > 1).sum()):
-        warning = (
+        note = (
             f"{where} seems to have a column for each class ({listed(names, 10)}), but marks "
             f"several in {counted(several, 'row')}, so it gives no labels. Name only the classes' "
             "columns, as in ::label-column=cat,dog, or add ::labels=none."
         )
-        return LabelTexts(warnings=(warning,))
+        return LabelTexts(notes=(note,))
     texts = [names[column] if n else "" for column, n in zip(marks.argmax(0), counts, strict=True)]
     if unmarked := int((counts == 0).sum()):
-        warning = (
+        note = (
             f"The classes of {where} are taken to be its columns {listed(names, 10)}. None is "
             f"marked in {counted(unmarked, 'row')}, which have no label."
         )
-        return LabelTexts(texts, names, (warning,))
-    return LabelTexts(texts, names)
+        return LabelTexts(texts, names, (note,), column=",".join(names))
+    return LabelTexts(texts, names, column=",".join(names))
 
 
 def _may_be_labels(cells: Sequence[str]) -> bool:

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.catalog import Catalog
+from pipeline.data.class_folders import split_names
 from pipeline.data.formats.columns import LabelTexts
 from pipeline.data.formats.listings import read_listing
-from pipeline.data.labels import SPLIT_NAMES
+from pipeline.data.metadata import folder_key
 from pipeline.data.options import Options
+from pipeline.data.tables.delimited import NoHeaderError
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO
@@ -28,7 +30,7 @@ def apply_metadata(
 ) -> None:
     """Give the images at `paths` the labels and groups of the metadata files among `entries`.
 
-    Class subfolders come first, unless a column of labels is asked for.
+    If class subfolders give other labels, the user has to choose.
     """
     files = [entry for entry in entries if _METADATA.fullmatch(entry)]
     asked = options.column or options.label_column
@@ -50,18 +52,21 @@ def apply_metadata(
     except UserError as error:
         if asked or options.together not in (None, VIDEO, FOLDER, NONE):
             raise
-        if options.labels is None:
-            catalog.label_warnings = (f"The labels in {where} are not used. {error}",)
+        if isinstance(error, NoHeaderError):
+            catalog.notes += (f"{where} is not used, since it has no column of file names.",)
+        else:  # it may hold the labels, or groups such as patients
+            catalog.label_error = f"{error} Or move {where} out of the folder."
         return
     if asked or not has_classes:
-        catalog.label_warnings = found.warnings
+        catalog.label_warnings, catalog.label_error = found.notes, found.error
         if labels is not None:
-            catalog.labels, catalog.classes = labels, classes
+            catalog.labels, catalog.classes, catalog.class_folder = labels, classes, None
             catalog.labels_file = None if asked else str(where)
-    elif labels is not None and found.texts is not None and _differ(catalog, found):
-        catalog.label_warnings = (
-            f"The labels of {folder} are its subfolders, but {files[0]} gives others. To use "
-            "those, name their column, as in ::label-column=label.",
+    elif labels is not None and catalog.class_folder and _differ(catalog, found):
+        catalog.label_error = (
+            f"The subfolders of {folder} and {files[0]} give different labels. Choose with "
+            f"::label-column={folder_key(catalog.class_folder.depth)} for the subfolders, or "
+            f"::label-column={found.column} for the table."
         )
 
 
@@ -76,12 +81,15 @@ def _read(
     texts: dict[str, str] = {}
     groups: dict[str, str | None] = {}
     others: dict[str, dict[str, str]] = {}
-    classes, warnings = set[tuple[str, ...] | None](), list[str]()
+    classes, notes, column = set[tuple[str, ...] | None](), list[str](), None
+    error = None
     for file in files:
         path = folder / file
         listing = read_listing(path, path.parent, options, every_split=True)
         keys = [_key(posixpath.join(posixpath.dirname(file), each)) for each in listing.paths]
-        warnings += listing.labels.warnings
+        notes += listing.labels.notes
+        column = column or listing.labels.column
+        error = error or listing.labels.error
         for name, cells in listing.metadata.items():
             others.setdefault(name, {}).update(zip(keys, cells, strict=True))
         if listing.groups is not None:
@@ -97,26 +105,26 @@ def _read(
     catalog.metadata = {**catalog.metadata, **columns}
     if groups:
         catalog.group_keys = [groups.get(key) for key in keys]
-    if not texts:
-        return LabelTexts(warnings=tuple(warnings))
+    if error or not texts:
+        return LabelTexts(notes=tuple(notes), error=error)
     if unlisted := [key for key in keys if key not in texts]:
-        warnings.append(
+        notes.append(
             f"{folder / files[0]} has no row for {counted(len(unlisted), 'image')}, which have no "
             f"label: {listed(unlisted)}."
         )
     if absent := sorted(set(texts) - set(keys)):
-        warnings.append(
+        notes.append(
             f"{folder / files[0]} names {counted(len(absent), 'image')} that the folder lacks: "
             f"{listed(absent)}."
         )
     order = classes.pop() if len(classes) == 1 else None
-    return LabelTexts([texts.get(key, "") for key in keys], order, tuple(warnings))
+    return LabelTexts([texts.get(key, "") for key in keys], order, tuple(notes), column=column)
 
 
 def _differ(catalog: Catalog, found: LabelTexts) -> bool:
     """Whether the table sorts the images otherwise than the class subfolders do."""
     classes = catalog.classes or ()
-    if sum(name.lower() in SPLIT_NAMES for name in classes) > 1:
+    if split_names(classes):
         return False  # such subfolders are refused where labels are used
     folders = np.asarray(catalog.labels).tolist()
     pairs = {
@@ -129,7 +137,7 @@ def _differ(catalog: Catalog, found: LabelTexts) -> bool:
 
 
 def _other_tables(folder: Path, paths: list[str], entries: list[str]) -> Iterator[str]:
-    """A warning for each table in or beside the folder that gives its images labels."""
+    """A note for each table in or beside the folder that gives its images labels."""
     tables = [folder / entry for entry in entries if entry.lower().endswith(_TABLES)][:_MOST_TRIED]
     stems = (folder.name, f"{folder.name}_labels", "labels", "metadata")
     beside = (folder.parent / f"{stem}{suffix}" for stem in stems for suffix in _TABLES[:3])
@@ -139,7 +147,7 @@ def _other_tables(folder: Path, paths: list[str], entries: list[str]) -> Iterato
             if not table.is_file():
                 continue
             listing = read_listing(table, folder, Options(), every_split=True)
-            has_labels = any(listing.labels.texts or ()) or listing.labels.warnings
+            has_labels = any(listing.labels.texts or ()) or listing.labels.notes
             if has_labels and not known.isdisjoint(map(_key, listing.paths)):
                 yield (
                     f"{table} seems to hold the labels of {folder}, which is read without them. "

@@ -65,7 +65,7 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
     if is_array(labels) and (values := as_numpy(labels)).dtype != object:
         return values
     plain = [each.tolist() if hasattr(each, "tolist") else each for each in labels]
-    gap = "" if any(isinstance(each, str) for each in plain) else -1
+    gap = "" if any(isinstance(each, str) for each in plain) else np.nan
     try:
         return np.array([gap if each is None else each for each in plain])
     except ValueError:  # rows of several lengths, which `labels_from_array` refuses

@@ -24,7 +24,7 @@ from pipeline.data.tables.delimited import heading
 from pipeline.data.tables.text import read_lines, unquoted
 from store.errors import UserError, listed
 
-_SUFFIX = rf"\.(?:{'|'.join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))})"
+_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})"
 # Paths and class names both hold spaces, so the image's suffix is what ends the path.
 _ENTRY = re.compile(rf'(.+{_SUFFIX}(?:\s*")?)(?:[\s,;]+(.*))?', re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+?)(?:[\s,;]+(-?[0-9]+))?")
@@ -47,7 +47,8 @@ def open_listing(path: Path, options: Options) -> Catalog:
         )
     catalog = ImageFiles(root, listing.paths, path, options.range)
     catalog.labels, catalog.classes = listing.labels.labelling(path)
-    catalog.label_warnings = listing.labels.warnings
+    catalog.label_warnings, catalog.label_error = listing.labels.notes, listing.labels.error
+    catalog.notes = listing.notes
     catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
     catalog.metadata = listing.metadata
     return catalog
@@ -56,9 +57,13 @@ def open_listing(path: Path, options: Options) -> Catalog:
 def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
     """A list's or a manifest's entries, with paths as the files under `root` have them."""
     files = _Files(root)
-    has_columns = options.column or options.label_column or options.split
-    if has_columns or path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path):
-        listing = read_manifest(path, replace(options, split="all") if every_split else options)
+    named = [name for name in (options.column, options.label_column) if name]
+    has_header = path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path)
+    if named and not has_header and all(map(str.isdecimal, named)):
+        listing = read_manifest(path, root, options, has_header=False)
+    elif has_header or named or options.split:
+        options = replace(options, split="all") if every_split else options
+        listing = read_manifest(path, root, options)
     else:
         listing = _read_list(path, files, options)
     return replace(listing, paths=[files.path_of(name) for name in listing.paths])
@@ -140,9 +145,9 @@ def _read_list(path: Path, files: _Files, options: Options) -> Listing:
             continue
         if options.labels is None and _SEVERAL.search(re.sub(r'^"[^"]*"$', "", label)):
             raise UserError(
-                f"{path}, line {number}, has more than a path and a label: {line!r}. Put the "
-                "headings path and label above those columns, name yours with ::column= and "
-                "::label-column=, or add ::labels=none."
+                f"{path}, line {number}, has more than a path and a label: {line!r}. Choose the "
+                "labels' column by its number, as in ::label-column=2, add a header with path and "
+                "label, or add ::labels=none."
             )
         paths.append(name)
         labels.append(unquoted(label))

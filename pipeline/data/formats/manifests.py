@@ -1,19 +1,27 @@
 """Manifests: tables in CSV, TSV, JSON Lines or Parquet with a row for each image file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from pipeline.data.formats.columns import LabelTexts, group_column, labels_of_columns
+from pipeline.data.formats.annotations import (
+    LABEL_STUDIO_COLUMNS,
+    PER_ANNOTATION,
+    labels_of_cells,
+    local_paths,
+    merge_annotations,
+)
+from pipeline.data.formats.columns import LabelTexts, group_column, group_keys, labels_of_columns
 from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.limits import MAX_CELLS
 from pipeline.data.options import Options
-from pipeline.data.source_types import IMAGE_SUFFIXES
-from pipeline.data.tables.delimited import NoHeaderError, Table, heading, read_table
+from pipeline.data.source_types import IMAGE_SUFFIXES, suffix_of
+from pipeline.data.tables.delimited import NoHeaderError, Table, heading, read_numbered, read_table
 from pipeline.data.tables.text import read_lines
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, counted, listed, unknown
 from store.records import Metadata
 
 PATH_HEADINGS = (
@@ -34,41 +42,48 @@ class Listing:
     groups: list[str | None] | None = None
     metadata: Metadata = field(default_factory=dict)
     """The columns that hold neither the paths nor the labels."""
+    notes: tuple[str, ...] = ()
 
 
 def is_image_name(text: str) -> bool:
     """Whether a cell ends in an image's extension."""
-    return PurePosixPath(text.strip(' "')).suffix.lower() in IMAGE_SUFFIXES
+    return suffix_of(text.strip(' "')) in IMAGE_SUFFIXES
 
 
-def read_manifest(path: Path, options: Options) -> Listing:
-    """The rows of the chosen split."""
-    table = _table(path, options)
+def read_manifest(path: Path, root: Path, options: Options, has_header: bool = True) -> Listing:
+    """The rows of the chosen split, one for each image where the table has one an annotation."""
+    table = _table(path, options) if has_header else read_numbered(path, is_image_name)
     column = options.column or _path_column(table)
-    paths = table.texts(column)
-    if "" in paths:
-        line = table.lines[paths.index("")]
+    if "" in (names := table.texts(column)):
+        line = table.lines[names.index("")]
         raise UserError(f"{path}, line {line}, has no path. Fill it in, or remove the row.")
     rows = _rows_of_split(table, options.split)
-
-    def chosen(cells: Sequence[str]) -> list[str]:
-        return [cells[row] for row in rows]
-
+    paths = local_paths([names[row] for row in rows], root)
     columns = zip(table.header, table.columns, strict=True)
-    others = {name: chosen(cells) for name, cells in columns if cells is not paths}
-    labels, of_labels = LabelTexts(), []
+    others = {name: [cells[row] for row in rows] for name, cells in columns if cells is not names}
+    labels, of_labels, notes = LabelTexts(), [], []
     if options.labels is None:
-        asked = options.label_column or _label_column(table)
+        asked = options.label_column or _label_column(table, others)
         if asked and (table.find(asked) or "," not in asked):
-            labels, of_labels = LabelTexts(chosen(table.texts(asked))), table.find(asked)
+            cells, of_labels = table.texts(asked), table.find(asked)
+            labels = replace(labels_of_cells([cells[row] for row in rows], path), column=asked)
         else:
             labels = labels_of_columns(others, asked, path)
             of_labels = list(labels.classes or ())
+        if asked and not has_header:
+            notes.append(
+                f"{path} has no header. The labels are its column {asked}, counting from 1."
+            )
+    kept: Sequence[int] = range(len(rows))
+    if table.find(*PER_ANNOTATION) and len(set(paths)) < len(paths):
+        kept, labels = merge_annotations(paths, labels, path)
+        notes.append(f"The {len(rows):,} rows of {path} are of {counted(len(kept), 'image')}.")
+    others = {name: [cells[row] for row in kept] for name, cells in others.items()}
     metadata = {name: cells for name, cells in others.items() if name and name not in of_labels}
-    listing = Listing(chosen(paths), labels, metadata=metadata)
-    grouping = group_column(table.header, options.together, path)
-    if grouping and table.header.count(grouping) == 1:
-        keys = [key or None for key in chosen(table.texts(grouping))]
+    listing = Listing([paths[row] for row in kept], labels, metadata=metadata, notes=tuple(notes))
+    if grouping := group_column(table.header, options.together, path):
+        cells = table.texts(grouping)
+        keys = group_keys([cells[rows[row]] for row in kept])
         return replace(listing, group_column=grouping, groups=keys)
     return listing
 
@@ -82,10 +97,11 @@ def _table(path: Path, options: Options) -> Table:
 
         return _of_records(path, dict(enumerate(read_records(path), 1)))
     named = [name for name in (options.column, options.label_column) if name]
+    read = partial(read_table, path, class_columns=named, is_value=is_image_name)
     try:
-        return read_table(path, [*named, *PATH_HEADINGS, *LABEL_HEADINGS], class_columns=named)
+        return read([*named, *PATH_HEADINGS, *LABEL_HEADINGS])
     except NoHeaderError:  # ids come second, since a title row may well say "name"
-        return read_table(path, [*named, *PATH_HEADINGS, *ID_HEADINGS], class_columns=named)
+        return read([*named, *PATH_HEADINGS, *ID_HEADINGS])
 
 
 def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -121,6 +137,8 @@ def cell_text(value: Any) -> str:
     """A typed value as a text table would hold it."""
     if isinstance(value, bool):
         value = int(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value).strip()
 
 
@@ -132,7 +150,7 @@ def _path_column(table: Table) -> str:
         if any(map(is_image_name, cells[:100]))
     ]
     found = [name for name in named if name in with_images] or with_images or named
-    found = found or table.find(*ID_HEADINGS)[:1]
+    found = found or table.find(*ID_HEADINGS, "1")[:1]
     if len(found) == 1 or (found and heading(found[0]) == "path"):
         return found[0]
     raise UserError(
@@ -141,8 +159,12 @@ def _path_column(table: Table) -> str:
     )
 
 
-def _label_column(table: Table) -> str | None:
-    found = table.find(*LABEL_HEADINGS)
+def _label_column(table: Table, others: Collection[str]) -> str | None:
+    found = table.find(*LABEL_HEADINGS) or table.find("choice", "choices")
+    if not found and table.find("annotation_id") and table.find("annotator"):
+        # Label Studio names the column after the project's control tag, which may be anything.
+        tags = set(others) - set(table.find(*LABEL_STUDIO_COLUMNS))
+        return tags.pop() if len(tags) == 1 else None
     if len(found) > 1 and heading(found[0]) != "label":
         raise UserError(
             f"Several columns of {table.path} could hold the labels: {listed(found)}. "

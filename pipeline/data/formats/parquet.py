@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.data.formats.columns import group_column, labels_of_columns
+from pipeline.data.formats.columns import group_column, group_keys, labels_of_columns
 from pipeline.data.formats.encoded import EncodedImages
 from pipeline.data.formats.manifests import cell_text
 from pipeline.data.formats.shards import open_shard
@@ -76,7 +76,7 @@ class ParquetImages(EncodedImages):
             self.labels, self.classes = self._read_labels(options.label_column, schema)
         if grouping := group_column(schema.names, options.together, where):
             self.group_column = grouping
-            self.group_keys = [key or None for key in self._texts(grouping)]
+            self.group_keys = group_keys(self._texts(grouping))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -146,7 +146,7 @@ class ParquetImages(EncodedImages):
             return labels_from_array(np.concatenate(parts), len(self), str(self._where), classes)
         plain = [f.name for f in schema if not (_holds_bytes(f.type) or pa.types.is_nested(f.type))]
         found = labels_of_columns({name: self._texts(name) for name in plain}, asked, self._where)
-        self.label_warnings = found.warnings
+        self.label_warnings = found.notes
         return found.labelling(self._where)
 
 

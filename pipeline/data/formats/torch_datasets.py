@@ -1,24 +1,26 @@
 """Torch datasets and loaders, and other iterables: read once, in the same order every time."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from pipeline.data.batches import pixel_digest
 from pipeline.data.catalog import Catalog
+from pipeline.data.classes import Labels
 from pipeline.data.decoding import UnreadableError
 from pipeline.data.formats.items import Sample, as_numpy, is_array, samples_of
 from pipeline.data.formats.spooled import SpooledImages
 from pipeline.data.formats.torch_loaders import read_loader, sampled_indices, seeded
-from pipeline.data.formats.torch_originals import Originals, is_stored_as_given
+from pipeline.data.formats.torch_originals import Originals, is_stored_as_given, place_of
 from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.limits import MAX_SAMPLES, MAX_STREAMED
 from pipeline.data.pixel_range import PixelRange
-from store.errors import UserError
+from store.errors import UserError, listed
 
 _READ_AGAIN = 24
 """Samples that are read a second time. A random flip passes unnoticed once in 2²⁴ sets."""
@@ -37,11 +39,11 @@ def open_dataset(
     is_loader = isinstance(given, data.DataLoader)
     dataset = given.dataset if is_loader else given
     indices: list[Any] | None = None
-    warnings: list[str] = []
+    notes: list[str] = []
     if _is_map_style(dataset):
         if len(dataset) > MAX_SAMPLES:
             raise UserError(f"{name} is past the limit of {MAX_SAMPLES:,} samples. Give a Subset.")
-        indices, warnings = (
+        indices, notes = (
             sampled_indices(given, name) if is_loader else (list(range(len(dataset))), [])
         )
 
@@ -62,23 +64,27 @@ def open_dataset(
     second = [catalog.digest_of(sample) for sample in again]
     if second != first[: len(second)]:
         if indices is not None or not set(second) <= set(first):
-            warnings.append(
+            catalog.is_random = True
+            catalog.warnings += (
                 f"{name} gives other images each time it is read, as random augmentation does. "
-                "One seeded reading is used. Give it without random transforms."
+                "One seeded reading is used. Give it without random transforms.",
             )
         if indices is None:  # it shuffles itself, and only the content gives a lasting order
             catalog.keep(sorted(range(len(first)), key=first.__getitem__))
     if indices is None and is_loader:
-        warnings += _drop_workers_repeats(catalog, given.num_workers, name)
-    catalog.warnings += tuple(warnings)
+        notes += _drop_workers_repeats(catalog, given.num_workers, name)
+    catalog.notes += tuple(notes)
     if len(numbers) != len(catalog):
         numbers = []  # it is a stream, its items are batches, or the collation left some out
-    shown = _labels_as_stored(catalog, whole, numbers)
-    if shown or (shown is None and getattr(whole, "target_transform", None) is None):
-        _add_classes(catalog, whole)
+    shown = _labels_as_stored(catalog.labels, whole, numbers)
     in_doubt = is_loader and numbers and not shown
     if in_doubt and indices and not _keeps_order(given, indices, catalog, name):
         numbers = []
+    if catalog.labels is not None and catalog.classes is None:
+        if isinstance(whole, data.ConcatDataset):
+            _merge_classes(catalog, whole, numbers, name)
+        elif names := _names_of_labels(whole, shown):
+            catalog.classes = names if catalog.labels.max() < len(names) else None
     if numbers:
         found = Originals(whole, numbers)
         catalog.origins = catalog.origins or found.names()
@@ -163,29 +169,69 @@ def _keeps_order(loader: Any, indices: list[Any], catalog: SpooledImages, name: 
     return list(map(catalog.digest_of, turned)) == [*rest, first]
 
 
-def _labels_as_stored(catalog: SpooledImages, dataset: Any, numbers: list[Any]) -> bool | None:
+def _labels_as_stored(labels: Labels | None, dataset: Any, numbers: list[Any]) -> bool | None:
     """Whether the labels are the dataset's `targets` at those indices. None if it can't be told."""
     targets: Any = getattr(dataset, "targets", None)
-    if catalog.labels is None or not numbers or not hasattr(targets, "__len__"):
+    if labels is None or not numbers or not hasattr(targets, "__len__"):
         return None
     return len(targets) == len(dataset) and all(
         label < 0 or targets[index] == label
-        for index, label in zip(numbers, catalog.labels.tolist(), strict=True)
+        for index, label in zip(numbers, labels.tolist(), strict=True)
     )
 
 
-def _add_classes(catalog: SpooledImages, dataset: Any) -> None:
-    names = _class_names(dataset)
-    if names and catalog.labels is not None and catalog.labels.max() < len(names):
-        catalog.classes = catalog.classes or names
+def _names_of_labels(dataset: Any, as_stored: bool | None) -> tuple[str, ...] | None:
+    """A dataset's class names, unless it renumbers its labels."""
+    is_plain = as_stored is None and getattr(dataset, "target_transform", None) is None
+    return _class_names(dataset) if as_stored or is_plain else None
+
+
+def _parts(dataset: Any) -> list[Any]:
+    """The datasets under any subsets and concatenations."""
+    if isinstance(dataset, data.Subset):
+        return _parts(dataset.dataset)
+    if isinstance(dataset, data.ConcatDataset):
+        return [part for each in dataset.datasets for part in _parts(each)]
+    return [dataset]
+
+
+def _merge_classes(catalog: Catalog, whole: Any, numbers: list[Any], name: str) -> None:
+    """Renumber a ConcatDataset's labels by class name, since each part counts its own from 0."""
+    labels = catalog.labels
+    assert labels is not None
+    rows, indices = defaultdict(list), defaultdict(list)
+    for row, number in enumerate(numbers):
+        part, index = place_of(whole, number)
+        rows[id(part)].append(row)
+        indices[id(part)].append(index)
+    parts = {id(part): part for part in _parts(whole) if id(part) in rows or not numbers}
+    names = {
+        key: _names_of_labels(part, _labels_as_stored(labels[rows[key]], part, indices[key]))
+        for key, part in parts.items()
+    }
+    if not (named := list(dict.fromkeys(filter(None, names.values())))):
+        return
+    unnamed = [parts[key] for key, own in names.items() if own is None]
+    if unnamed and len(named) == 1 and all(map(_class_names, unnamed)):
+        return  # the caller has renumbered the others to fit, as with a `target_transform`
+    fit = all(labels[rows[key] or ...].max() < len(own) for key, own in names.items() if own)
+    if unnamed or not fit or (len(named) > 1 and not numbers):
+        catalog.label_error = (
+            f"The parts of {name} may number their classes differently, and not all its labels "
+            f"can be traced to class names such as {listed(named[0], 3)}. Give each part its own "
+            "`classes` and use the default collate_fn. If the numbers agree, name them with "
+            "dict(images=..., classes=[...])."
+        )
+        return
+    catalog.classes = named[0] if len(named) == 1 else tuple(sorted(set().union(*named)))
+    if len(named) > 1:
+        position = {each: index for index, each in enumerate(catalog.classes)}
+        for key, own in names.items():
+            labelled = np.array(rows[key])[labels[rows[key]] >= 0]
+            labels[labelled] = np.array([position[each] for each in own or ()])[labels[labelled]]
 
 
 def _class_names(dataset: Any) -> tuple[str, ...] | None:
-    if isinstance(dataset, data.Subset):
-        return _class_names(dataset.dataset)
-    if isinstance(dataset, data.ConcatDataset):
-        each = {_class_names(part) for part in dataset.datasets}
-        return each.pop() if len(each) == 1 else None
     names = getattr(dataset, "classes", None)
     numbers = getattr(dataset, "class_to_idx", None)
     if isinstance(numbers, Mapping) and isinstance(names, list) and set(numbers) == set(names):

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
@@ -81,6 +81,7 @@ def read_table(
     known: Collection[str] = (),
     *,
     class_columns: Collection[str] = (),
+    is_value: Callable[[str], bool] | None = None,
     limit: int = MAX_TEXT_BYTES,
 ) -> Table:
     """Read a table. `known` lists headings, of which the header must hold at least one.
@@ -88,13 +89,13 @@ def read_table(
     The header is the early row with the most known headings, then with the most words. Rows
     above it are titles, and blank rows and repeats of the header are dropped. A last row that
     sums up the others is refused; `class_columns` are unusual headings under which a word such
-    as `average` is a class.
+    as `average` is a class. The header lies above any row with a cell that `is_value` accepts.
     """
     text = read_text(path, limit)
     delimiters = _DELIMITERS
     if stated := _SEP_LINE.match(text):
         delimiters, text = stated[1], text[stated.end() :]
-    delimiter, header_line, header = _find_header(path, text, delimiters, known)
+    delimiter, header_line, header = _find_header(path, text, delimiters, known, is_value)
     return _table(path, text, delimiter, header, header_line, class_columns)
 
 
@@ -116,6 +117,31 @@ def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
                 header = [f"column{at}" for at in range(1, len(first) + 1)]
                 return _table(path, text, delimiter, header, 0, header)
     raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")
+
+
+def read_numbered(path: Path, is_value: Callable[[str], bool]) -> Table:
+    """Read a table that has no header. Its columns are named 1, 2 and so on.
+
+    It starts at the first row of several cells of which `is_value` accepts one, if there is one.
+    """
+    text = read_text(path)
+    starts = []
+    for order, delimiter in enumerate(f"{_DELIMITERS} "):
+        with suppress(csv.Error):
+            for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
+                if len(cells) > 1:
+                    starts.append((not any(map(is_value, cells)), order, line, delimiter))
+    if not starts:
+        raise UserError(f"{path} has only one column. Drop ::column= and ::label-column=.")
+    _, _, start, delimiter = min(starts)
+    width = 0
+    with suppress(csv.Error):  # `_table` names the line
+        for line, cells in islice(_rows(text, delimiter), start + _HEADER_WITHIN):
+            width = max(width, len(cells) * (line >= start))
+            if width and delimiter == " ":
+                break  # a longer row has a space in its path, and is refused
+    header = [str(number) for number in range(1, width + 1)]
+    return _table(path, text, delimiter, header, start - 1, header)
 
 
 def title_lines(path: Path) -> int:
@@ -236,13 +262,20 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(
-    path: Path, text: str, delimiters: str, known: Collection[str]
+    path: Path,
+    text: str,
+    delimiters: str,
+    known: Collection[str],
+    is_value: Callable[[str], bool] | None,
 ) -> tuple[str, int, list[str]]:
     wanted = set(map(heading, known)) - {""}
     candidates = []
     for order, delimiter in enumerate(delimiters):
         with suppress(csv.Error):  # under the wrong delimiter, quotes fall anywhere
             for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
+                if is_value and len(cells) > 1 and any(map(is_value, cells)):
+                    candidates.append(((0, 0, -line, -order), (delimiter, line, cells)))
+                    break
                 # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
                 whole = [cell for cell in cells if cell and cell[0] not in delimiters]
                 hits = len(wanted.intersection(map(heading, whole)))

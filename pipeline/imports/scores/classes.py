@@ -31,6 +31,7 @@ class Classes:
             raise UserError(str(error).replace("add ::labels=none", drop)) from error
         if found is None:
             return None
+        found = np.maximum(found, NO_LABEL)
         self.has_numbers |= names is None
         # Without the user's list, no order of the names is known to match the numbers.
         if self.has_numbers and (names or self.names) and not self.given:

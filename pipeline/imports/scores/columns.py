@@ -19,7 +19,7 @@ from pipeline.data.tables.delimited import Table
 from pipeline.imports.inputs import as_array
 from store.errors import UserError
 from store.stats.numbers import DecimalMark, is_number, parse_numbers
-from store.wording import command
+from store.wording import FILE, RUN, command
 
 Values = NDArray[np.float64]
 Rows = NDArray[np.int64]
@@ -153,7 +153,7 @@ def as_vector(values: NDArray[Any], where: str) -> Values:
     if values.dtype.kind not in "fiu" or values.ndim == 0 or values.size != max(values.shape):
         raise UserError(
             f"{where} holds {values.dtype} shaped {values.shape}, not one number a sample. "
-            f"For logits, use {command('import_logits')}."
+            f"For logits, use `{command('import_logits', RUN, id=FILE)}`."
         )
     if not 0 < values.size <= MAX_CELLS:
         raise UserError(

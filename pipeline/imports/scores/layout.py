@@ -96,11 +96,11 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
     labels = [name for name in [*rest, *table.unread] if names_classes(name)]
     if labels and "label" not in parts and "label" not in job.columns:
         remedy = column_option("label", labels[0]) if labels[0] in rest else "one label a row"
-        progress.warn(f"{labels[0]!r} of {table.where} is not used. For labels, give {remedy}.")
+        progress.note(f"{labels[0]!r} of {table.where} is not used. For labels, give {remedy}.")
         rest = [name for name in rest if name != labels[0]]
     unused = [repr(name) for name in rest if not _BOOKKEEPING.fullmatch(heading(name))]
     if unused and not job.scores:
-        progress.warn(f"These columns of {table.where} are not used: {listed(unused, 12)}.")
+        progress.note(f"These columns of {table.where} are not used: {listed(unused, 12)}.")
     return Layout(table, parts, scores, grouping)
 
 
@@ -128,10 +128,15 @@ def _by_content(
     read += [f"{header[at]} as a score" for at in scores]
     text = f"{table.where} has no header row. Read: {listed(read, 12)}."
     used = {*parts.values(), *scores, *settings}
-    if unused := [header[at] for at in free if at not in used and len(texts[at]) > 1]:
-        text += f" Not used: {listed(unused, 12)}. Give a column its part, if it has one, as in "
-        text += f"{column_option('label', unused[0])}."
-    (progress.note if named and not unused else progress.warn)(text)
+    unused = [at for at in free if at not in used and len(texts[at]) > 1]
+    # Such a column may tell ID rows from OOD rows, which would otherwise be pooled.
+    if few := [header[at] for at in unused if len(texts[at]) < most]:
+        raise UserError(
+            f"{table.where} has no header row, so it is unclear what {listed(few, 12)} holds. "
+            f"Add a header, or say so, as in {column_option('label', few[0])} or "
+            f"{column_option('is-ood', few[0])}, or leave it out with {option('ignore', few)}."
+        )
+    progress.note(text + (f" Not used: {listed(header[at] for at in unused)}." if unused else ""))
     grouping = [at for at in settings if at not in scores]
     return Layout(table, parts, scores, grouping, unnamed=len(scores) == 1 and not named)
 

@@ -13,9 +13,12 @@ from pipeline.imports.scores.score_sets import OtherSamplesError, ScoreSet, desc
 from pipeline.progress import Progress
 from pipeline.runs import MAX_MEMBERS
 from pipeline.versions import versions
-from store.errors import UserError, listed
+from store.errors import StoreWarning, UserError, listed
 from store.records import ID, NO_LABEL, Member, Role, RunRecord, Series
 from store.wording import FILE, NAME, option
+
+_MOST_OTHER_PREDICTIONS = 0.2
+"""Methods such as ReAct and ASH change a few of the same network's predictions."""
 
 
 class Merge:
@@ -74,10 +77,11 @@ class Merge:
         where, labels, predictions = f"{given.name!r} in {given.where}", None, {}
         if given.labels and given.role != "ood":
             labels = self._classes.indices(given.labels, "label", where)
-            if any((whole_number(text) or 0) < 0 for text in given.labels.texts):
-                self._progress.warn(
-                    f"Negative labels of {where} count as unknown, and their rows as "
-                    f"{given.role}. If they mark OOD rows, add {column_option('ood-if-negative')}."
+            if labels is not None and any((whole_number(t) or 0) < 0 for t in given.labels.texts):
+                raise UserError(
+                    f"{where} has negative labels among others, as OpenOOD marks OOD rows. If they "
+                    f"do, add {column_option('ood-if-negative')}. If they are in-distribution rows "
+                    "of unknown class, leave their labels empty."
                 )
         for member, cells in given.predictions.items():
             found = self._classes.indices(cells, "prediction", where)
@@ -110,12 +114,14 @@ class Merge:
         try:
             new = new.in_order_of(old)
         except OtherSamplesError as why:
+            lost = listed((describe(each) for each in old.scores if not new.displaces(each)), 100)
             if not replacing:
+                remedy += f", which also deletes its {lost}" if stored and lost else ""
                 raise UserError(
                     f"{both}, with other samples: {why}. Rename it ({renamed}), or {remedy}."
                 ) from why
-            lost = listed(map(describe, old.scores))
-            self._progress.warn(f"{new.name!r} has other samples now, and so loses {lost}.")
+            text = f"{new.name!r} has other samples now, and so loses {lost}."
+            self._progress.warn(text, StoreWarning)
             return new
         if clashes := old.clashes(new):
             raise UserError(
@@ -127,8 +133,18 @@ class Merge:
             self._notes.append("Files without sample names are matched by the order of their rows.")
         shared = [member for member in new.predictions if member in old.predictions]
         if not replacing:
-            if any((old.predictions[m] != new.predictions[m]).any() for m in shared):
-                self._progress.warn(f"{both}, with other predictions. The first are kept.")
+            share = max(
+                ((old.predictions[m] != new.predictions[m]).mean() for m in shared), default=0
+            )
+            if share > _MOST_OTHER_PREDICTIONS:
+                raise UserError(
+                    f"{both}, and {share:.0%} of the predictions differ, as for another network or "
+                    "another order of rows. Import each network under its own run name."
+                )
+            if share:
+                self._notes.append(
+                    f"{both}. {share:.1%} of the predictions differ; the first are kept."
+                )
             new = replace(new, predictions={**new.predictions, **old.predictions})
         return old.joined(new)
 

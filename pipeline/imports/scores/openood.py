@@ -10,7 +10,8 @@ from pipeline.imports.scores.datasets import FileDataset, oriented
 from pipeline.imports.scores.job import ScoreImport
 from pipeline.progress import Progress
 from store.errors import UserError, listed
-from store.wording import command
+from store.records import ID
+from store.wording import FILE, command
 
 CONF = "conf"
 
@@ -19,7 +20,8 @@ def read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileDatas
     """One dataset. OpenOOD gives every OOD sample the label −1."""
     keys = npz_keys(file.data)
     if CONF not in keys:
-        other = f"Use {command('import_logits')}" if "logits" in keys else "Save scores as a table"
+        as_logits = command("import_logits", job.run, **{file.role or ID: FILE})
+        other = f"Use `{as_logits}`" if "logits" in keys else "Save scores as a table"
         raise UserError(
             f"{file} lacks OpenOOD's array 'conf'. It has: {listed(keys) or 'none'}. {other}."
         )
@@ -38,7 +40,7 @@ def read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileDatas
                 f"no {'finite score' if key == CONF else 'class'}. Mend it, or remove the sample."
             )
     if "label" not in keys and (unused := [key for key in keys if key not in mapped]):
-        progress.warn(f"Of {file}, {listed(unused)} is not used. Labels go under 'label'.")
+        progress.note(f"Of {file}, {listed(unused)} is not used. Labels go under 'label'.")
     negative = arrays["label"] < 0 if "label" in arrays else None
     if negative is not None and negative.any() != negative.all():
         raise UserError(

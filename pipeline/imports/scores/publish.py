@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
+import numpy as np
+
 from pipeline.imports.scores.job import Higher, ScoreImport
 from pipeline.imports.scores.merging import Merge
 from pipeline.imports.scores.reading import read_inputs
@@ -14,7 +16,7 @@ from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.display import average_info
-from store.errors import UserError, listed
+from store.errors import DataWarning, UserError, listed
 from store.records import ID, Dataset, Metrics, RunRecord, ScoreInfo, Series
 from store.wording import command, option
 
@@ -35,6 +37,7 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
                 sets = {d.dataset: ScoreSet.stored(store, job.run, d) for d in datasets}
         merge = Merge(job, old or RunRecord(job.run, METHOD, [], []), sets, read, progress)
         run = merge.run()
+        _refuse_copies(list(merge.sets.values()), merge.imported)
         ready = [each.to_store(len(run.members)) for each in merge.sets.values()]
         changed = [(dataset, rows) for dataset, rows in ready if dataset not in datasets]
         if not changed and run == old:
@@ -49,12 +52,17 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
         with Store.open(files.database) as store:
             metrics = store.metrics(job.run)
     merge.tell()
+    if ID not in merge.sets:
+        progress.note(
+            f"The run has no ID set yet, and so no metrics. Import one with {option('id')}."
+        )
     for warning in _gaps(list(merge.sets.values()), len(run.members)):
-        progress.warn(warning)
+        progress.warn(warning, DataWarning)
     if backwards := _backwards(metrics, merge.imported):
         progress.warn(
             f"The AUROC of {listed(backwards)} is under 50% on every OOD set. If {option('higher')}"
-            f" or {option('id')} was wrong, import again with {option('overwrite', True)}."
+            f" or {option('id')} was wrong, import again with {option('overwrite', True)}.",
+            DataWarning,
         )
     warn_of_lost_thresholds(files, job.run, thresholds, progress)
     return [dataset.dataset for dataset, _ in changed]
@@ -83,10 +91,8 @@ def _score_info(series: Sequence[Series], higher: Mapping[str, Higher]) -> Itera
 
 
 def _gaps(sets: Sequence[ScoreSet], members: int) -> Iterator[str]:
-    """Gaps that leave metrics out, and datasets that are one and the same."""
+    """Gaps that leave metrics out."""
     id_set = next((each for each in sets if each.role == ID), None)
-    if id_set is None:
-        yield f"The run has no ID set yet, and so no metrics. Import one with {option('id')}."
     short: dict[str, list[str]] = {}
     for each in sets:
         for score, present in each.members().items():
@@ -97,10 +103,20 @@ def _gaps(sets: Sequence[ScoreSet], members: int) -> Iterator[str]:
             yield f"{each.name!r} has no metrics for {words}: it or 'id' lacks them."
     for score, names in short.items():
         yield f"{score!r} has no average on {listed(names)} until all {members} members have it."
+
+
+def _refuse_copies(sets: Sequence[ScoreSet], imported: Collection[str]) -> None:
+    """Two datasets with the same values of a score, other than a constant, are the same images."""
     for one, other in combinations(sets, 2):
-        shared = one.scores.keys() & other.scores.keys()
-        if shared and one.samples == other.samples and len(one.clashes(other)) < len(shared):
-            yield f"{one.name!r} and {other.name!r} have the very same values of a score."
+        if one.samples != other.samples or one.role == other.role:
+            continue
+        same = (one.scores.keys() & other.scores.keys()) - set(one.clashes(other))
+        if copied := [s for s in same if s.score in imported and len(np.unique(one.scores[s])) > 2]:
+            raise UserError(
+                f"{one.name!r} ({one.source}) and {other.name!r} ({other.source}) have the very "
+                f"same values of {describe(copied[0])}, so they seem to be the same images. Check "
+                "which file is which, and leave one out."
+            )
 
 
 def _backwards(metrics: Mapping[tuple[str, Series], Metrics], among: Collection[str]) -> list[str]:

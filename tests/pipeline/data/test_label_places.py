@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.data.classes import training_classes
 from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, plain, random_pixels, save, shades
 
@@ -36,7 +37,7 @@ def test_a_folders_metadata(tmp_path, suffix, wrapper):
     rows = [{"file_name": wrapper + n, "label": x} for n, x in zip(NAMES, LABELS, strict=True)]
     write_metadata(tmp_path, suffix, rows[::-1])
     source = opened(tmp_path)
-    assert (named(source), source.warnings, source.fingerprint) == (LABELS, (), before)
+    assert (named(source), source.notes, source.fingerprint) == (LABELS, (), before)
     assert opened(f"{tmp_path}::labels=none").labels is None
 
 
@@ -45,21 +46,22 @@ def test_metadata_that_fits_in_part_or_not_at_all(tmp_path):
     write_metadata(
         tmp_path, "jsonl", [{"file_name": n, "breed": "pug"} for n in ("a.png", "z.png")]
     )
-    assert "::label-column=breed" in opened(tmp_path).warnings[0]
+    assert "::label-column=breed" in opened(tmp_path).notes[0]
     source = opened(f"{tmp_path}::label-column=breed")
     assert named(source) == ["pug", None, None]
-    assert "no row for 2 images" in source.warnings[0]
-    assert "z.png" in source.warnings[1]
+    assert "no row for 2 images" in source.notes[0]
+    assert "z.png" in source.notes[1]
     (tmp_path / "metadata.jsonl").write_text("{")
-    assert "line 1, is not valid JSON" in opened(tmp_path).warnings[0]
+    assert "line 1, is not valid JSON" in opened(tmp_path).label_error
 
 
-def test_class_subfolders_stay_the_default(tmp_path):
+def test_subfolders_and_metadata_that_disagree_are_refused(tmp_path):
     paths = ["day/a.png", "day/b.png", "night/c.png"]
     rows = [{"file_name": n, "label": x} for n, x in zip(paths, LABELS, strict=True)]
     write_metadata(save(tmp_path, *paths), "csv", rows)
-    assert named(opened(tmp_path)) == ["day", "day", "night"]
-    assert "metadata.csv gives others" in opened(tmp_path).warnings[0]
+    with pytest.raises(UserError, match=r"::label-column=folder for.*::label-column=label for"):
+        training_classes(opened(tmp_path))
+    assert training_classes(opened(f"{tmp_path}::label-column=folder")) == ["day", "night"]
     assert named(opened(f"{tmp_path}::label-column=label")) == LABELS
 
 
@@ -67,7 +69,7 @@ def test_class_subfolders_stay_the_default(tmp_path):
 def test_another_table_of_labels_is_pointed_out(tmp_path, table):
     folder = save(tmp_path / "train", *NAMES)
     (tmp_path / table).write_text("filename, dog, cat\na.png, 1, 0\nb.1.jpg, 0, 1\nc.png, 1, 0\n")
-    remedy = opened(folder).warnings[0].split("give ")[1].split(" as the source")[0]
+    remedy = opened(folder).notes[0].split("give ")[1].split(" as the source")[0]
     assert named(opened(remedy)) == LABELS
 
 
@@ -83,21 +85,21 @@ def test_another_table_of_labels_is_pointed_out(tmp_path, table):
 def test_ids_without_extensions_and_a_column_for_each_class(tmp_path, text):
     (save(tmp_path, *NAMES) / "m.csv").write_text(text)
     source = opened(tmp_path / "m.csv")
-    assert (origins(source), named(source), source.warnings) == (NAMES, LABELS, ())
+    assert (origins(source), named(source), source.notes) == (NAMES, LABELS, ())
 
 
 def test_what_cannot_be_told_is_said(tmp_path):
     table = save(tmp_path, *NAMES) / "m.csv"
     table.write_text("id,dog,cat,blurred\na,1,0,1\nb.1,0,1,0\nc,1,0,0")
-    assert "marks several in 1 row" in opened(table).warnings[0]
+    assert "marks several in 1 row" in opened(table).notes[0]
     assert named(opened(f"{table}::label-column=dog,cat")) == LABELS
     table.write_text("id_code,diagnosis\na,2\nc,0")
-    assert "::label-column=diagnosis" in opened(table).warnings[0]
+    assert "::label-column=diagnosis" in opened(table).notes[0]
     save(tmp_path, "a.jpg")
     with pytest.raises(UserError, match=r"fits a\.jpg, a\.png"):
         opened(table)
     np.savez(tmp_path / "x.npz", images=random_pixels(2, 4, 4, 3), fine_labels=[0, 1])
-    assert "fine_labels" in opened(tmp_path / "x.npz").warnings[0]
+    assert "fine_labels" in opened(tmp_path / "x.npz").notes[0]
 
 
 def test_parquet_with_a_column_for_each_class(tmp_path):

@@ -1,5 +1,9 @@
+import csv
+import io
+
 import pytest
 
+from pipeline.data.classes import match_labels
 from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, save, shades
 
@@ -109,3 +113,66 @@ def test_doubtful_lists_are_refused(read, text, message):
 def test_missing_files_can_be_skipped(read):
     source = read("gone.png 1\nb.png 5", skip_unreadable=True)
     assert (source.labels.tolist(), source.skipped) == ([5], (("gone.png", "is missing"),))
+
+
+@pytest.mark.parametrize("separator", [", ", ";", "\t", " "])
+@pytest.mark.parametrize("title", ["", "Validation images, 2024\n\n"])
+def test_columns_without_a_header_lose_no_row(read, separator, title):
+    rows = [("b.png", "5", "1"), ("a/é.PNG", "2", "3"), ("b.png", "3", "2")]
+    text = title + "".join(separator.join(row) + "\n" for row in rows)
+    with pytest.raises(UserError, match="::label-column=2"):
+        read(text)
+    assert read(text, "::label-column=2").labels.tolist() == [5, 2, 3]
+    assert read(text, "::label-column=3::column=1").labels.tolist() == [1, 3, 2]
+
+
+def test_a_row_is_never_taken_for_the_header(read):
+    source = read("path,kind,use\nb.png,x,y\nb.png,target,class\na/é.PNG,z,y", "::labels=none")
+    assert len(source) == 3
+    with pytest.raises(UserError, match="no header row"):
+        read("b.png,dog,pet\nb.png,cat,pet\na/é.PNG,fox,wild", "::label-column=cat")
+
+
+def label_studio(column, *rows):
+    file = io.StringIO()
+    header = ["annotation_id", "annotator", column, "created_at", "id", "image", "lead_time"]
+    cells = [(n, 1, label, "2024-05-01", n, path, 2.5) for n, (path, label) in enumerate(rows)]
+    csv.writer(file).writerows([header, *cells])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("column", ["choice", "species"])
+@pytest.mark.parametrize(
+    ("path", "cell"),
+    [
+        ("/data/upload/3/0a1b2c3d-my_cat_1.png", "cat"),
+        ("/data/local-files/?d=photos/z/my%20cat%201.png", '{"choices": ["cat"]}'),
+        ("s3://bucket/z/my cat 1.png", '[{"taxonomy": [["animal", "cat"]]}]'),
+        ("http://host:8080/data/upload/3/0a1b2c3d-my_cat_1.png", '["cat"]'),
+    ],
+)
+def test_label_studios_export(read, column, path, cell):
+    other = "/data/upload/3/99999999-b.png"
+    rows = [(path, cell), (other, ""), (other, "dog"), (other, "dog")]
+    source = read(label_studio(column, *rows), name="project.csv")
+    assert origins(source) == ["z/my cat 1.png", "b.png"]
+    assert (source.classes, source.labels.tolist()) == (("cat", "dog"), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([("b.png", "cat"), ("b.png", "dog")], "several labels: cat, dog"),
+        ([("b.png", '{"choices": ["dog", "cat"]}')], "several labels: cat, dog"),
+        ([(f"/data/upload/1/{n * 8}-b.png", "cat") for n in "12"], "Both .* fit"),
+        ([("b.png", "cat"), ("/data/local-files/?d=x/é.PNG", "dog")], "is missing"),
+    ],
+)
+def test_doubtful_annotations_are_refused(read, rows, message):
+    with pytest.raises(UserError, match=message):
+        match_labels(read(label_studio("choice", *rows), name="p.csv"), ["cat", "dog"], "")
+
+
+def test_a_gap_in_a_group_column_is_no_group(read):
+    source = read("path,patient\nb.png,NA\nb.png,NA\na/é.PNG,7\nb.png,7", name="m.csv")
+    assert (source.groups.tolist(), source.group_names) == ([0, 1, 2, 2], ["", "", "7", "7"])

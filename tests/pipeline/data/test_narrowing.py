@@ -103,7 +103,7 @@ def test_samples_by_name_from_a_file_as_an_editor_saves_it(tmp_path, encoding):
     names.write_text('[\r\n"z.png",\r\n"café.png",\r\n"gone.png"]', encoding)
     source = opened(f"{folder}::only={names}")
     assert origins(source) == ["café.png", "z.png"]
-    assert "gone.png" in source.warnings[0]
+    assert "gone.png" in source.notes[0]
     names.write_text('[\n"z.png",\n]', encoding)
     with pytest.raises(UserError, match=r"only\.json is not valid JSON.*line \d"):
         opened(f"{folder}::only={names}")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pipeline.data.classes import class_order_warnings, numbered
+from pipeline.data.classes import adopted_names, numbered
 from pipeline.data.references import data_ref, stored_groups
 from store.errors import UserError
 from store.stats.groups import groups_of_names
@@ -15,37 +15,43 @@ from tests.pipeline.data.making import opened, origins, pixels, random_pixels, s
 @pytest.mark.parametrize(
     ("names", "in_doubt"),
     [
-        (["apple", "Banana", "cherry"], "'Banana', 'apple'."),
-        (["grade1", "grade2", "grade10"], "'grade10', 'grade2'."),
+        (["apple", "Banana", "cherry"], "'Banana', 'apple' "),
+        (["grade1", "grade2", "grade10"], "'grade10', 'grade2' "),
         (["Apple", "Banana", "cherry"], None),
         (["1", "2", "10"], None),
     ],
 )
 def test_classes_that_timm_sorts_otherwise(tmp_path, names, in_doubt):
     source = opened(save(tmp_path, *(f"{name}/a.png" for name in names)))
-    found = class_order_warnings(source, SimpleNamespace(config={}, class_names=numbered(3)))
+    run = SimpleNamespace(run="r", config={}, class_names=numbered(3))
     if in_doubt:
-        assert in_doubt in found[0]
-        assert f"classes={tuple(names)}" in found[0]
+        with pytest.raises(UserError, match=in_doubt) as refusal:
+            adopted_names(source, run)
+        assert f"classes={tuple(names)} for timm" in str(refusal.value)
     else:
-        assert found == []
-    assert class_order_warnings(source, SimpleNamespace(config={}, class_names=names)) == []
+        assert adopted_names(source, run) == (numbered(3) if names[0] == "1" else names)
+    assert adopted_names(source, SimpleNamespace(config={}, class_names=names)) == names
 
 
-def test_rows_are_consecutive_and_part_says_that_it_is_not(tmp_path):
+def test_rows_are_consecutive_and_part_refuses_stacked_copies(tmp_path):
     clean = random_pixels(10, 8, 8, 3)
     stacked = np.concatenate([clean // severity for severity in (1, 2, 3, 4)])
     np.savez(path := tmp_path / "dark.npz", images=stacked)
     for rows in ("20-30", "50-75%"):
         assert np.array_equal(pixels(opened(f"{path}::rows={rows}")), stacked[20:30])
-        assert f"::rows={rows}" in opened(f"{path}::part={rows}").warnings[0]
+        with pytest.raises(UserError, match=f"versions of the same images.*::rows={rows}"):
+            opened(f"{path}::part={rows}")
+        assert len(opened(f"{path}::part={rows}::cut-groups=yes")) == 10
     halves = [opened(f"{path}::rows=30-::part={part}") for part in ("0-50%", "50-100%")]
     assert sorted(origins(halves[0]) + origins(halves[1])) == origins(opened(path))[30:]
-    assert halves[0].warnings == ()
+    assert halves[0].notes == ()
     with pytest.raises(UserError, match="rows=30-41 is empty or past the end"):
         opened(f"{path}::rows=30-41")
     np.savez(path, images=random_pixels(40, 8, 8, 3))
-    assert opened(f"{path}::part=50-75%").warnings == ()
+    assert opened(f"{path}::part=50-75%").notes == ()
+    assert "::rows=0-10" in opened(f"{path}::part=0-10").notes[0]
+    np.savez(path, images=np.tile(clean // 2, (20, 1, 1, 1)) + random_pixels(200, 8, 8, 3) // 2)
+    assert len(opened(f"{path}::part=0-50%")) == 100  # ten classes in turn are no copies
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,7 @@ def test_frames_are_told_by_their_names(names, groups):
 
 
 @pytest.mark.parametrize(
-    ("source", "together", "warns"),
+    ("source", "together", "by_default"),
     [
         ("", "folder", False),
         ("", "video", False),
@@ -73,14 +79,15 @@ def test_frames_are_told_by_their_names(names, groups):
         ("v.csv", "Video ID", True),
     ],
 )
-def test_parts_keep_groups_whole(tmp_path, source, together, warns):
+def test_parts_keep_groups_whole(tmp_path, source, together, by_default):
     paths = [f"{site}/{number}.png" for site in "abcdef" for number in range(ord(site) % 3 + 2)]
     save(tmp_path, *paths)
     rows = "".join(f"{path},0,{path[0]}\n" for path in paths)
     (tmp_path / "m.csv").write_text("path,label,site\n" + rows)
     (tmp_path / "v.csv").write_text("path,label,Video ID\n" + rows)
     text = str(tmp_path / source)
-    assert (f"::together={together} " in "".join(opened(f"{text}::part=0-50%").warnings)) == warns
+    unasked, asked = (opened(f"{text}::part=0-50%{o}") for o in ("", f"::together={together}"))
+    assert (origins(unasked) == origins(asked)) == by_default
     for seed in range(5):
         refs = [
             data_ref(f"{text}::part={part}::together={together}::seed={seed}")
@@ -91,5 +98,5 @@ def test_parts_keep_groups_whole(tmp_path, source, together, warns):
         assert not {path[0] for path in one} & {path[0] for path in other}
     sites = np.unique([path[0] for path in one], return_inverse=True)[1].tolist()
     assert refs[0].open().groups.tolist() == stored_groups(str(refs[0]), one).tolist() == sites
-    assert (stored_groups(text, paths) is not None) == warns
+    assert (stored_groups(text, paths) is not None) == by_default
     assert opened(f"{text}::together=none").groups is None

@@ -103,9 +103,13 @@ def test_without_the_extra(tmp_path, monkeypatch):
         opened(tmp_path / "v.mp4")
 
 
-def test_a_part_can_keep_each_video_whole(tmp_path):
+def test_a_part_keeps_each_video_whole(tmp_path):
     for name in "abcd":
         film(tmp_path / f"{name}.avi", 4, "mpeg4")
-    assert "::together=video" in opened(f"{tmp_path}::part=0-50%").warnings[0]
-    whole = opened(f"{tmp_path}::part=0-50%::together=video")
-    assert (whole.groups.tolist(), whole.warnings) == ([0] * 4 + [1] * 4, ())
+    whole = opened(f"{tmp_path}::part=0-50%")
+    assert whole.groups.tolist() == [0] * 4 + [1] * 4
+    assert "keeps each video" in whole.notes[0]
+    assert len(set(opened(f"{tmp_path}::part=0-50%::cut-groups=yes").groups.tolist())) > 2
+    with pytest.raises(UserError, match=r"only 1 group.*::rows=0-80%"):
+        opened(f"{tmp_path}/a.avi::part=0-80%")
+    assert len(opened(f"{tmp_path}/a.avi::rows=0-80%")) == 3

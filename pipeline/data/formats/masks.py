@@ -1,0 +1,171 @@
+"""Find the segmentation masks, thumbnails and other derived images among a folder's photos.
+
+A name alone is not enough, since `mask` and `label` are also classes. A file is a mask if its name
+suggests one and its pixels look more like a mask than those of the other files.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import permutations
+from pathlib import Path
+from statistics import median_low
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from pipeline.data.decoding import UnreadableError, decode
+from pipeline.data.formats.encoded import find_file
+
+T = TypeVar("T")
+
+_MASK_WORDS = (
+    "mask|label|seg|segmentation|segmap|gt|gtfine|gtcoarse|ground ?truth|anno|annot|annotation|"
+    "trimap|matte|superpixel|manual|target"
+)
+_DERIVED_WORDS = "thumb|thumbnail|preview|overlay|visuali[sz]ation|depth|saliency|heatmap"
+_ANY_WORD = re.compile(f"{_MASK_WORDS}|{_DERIVED_WORDS}".replace(" ?", ".?"))
+_MARKER = re.compile(rf"\b({_MASK_WORDS}|{_DERIVED_WORDS})s?\b")
+_NEVER_PHOTOS = re.compile(rf"({_DERIVED_WORDS}|annotation|ground ?truth|segmentation)s?")
+_ROLE = re.compile(rf"{_MARKER.pattern}|\b(image|img|sat|rgb|raw|input|photo)\b| ")
+
+_SAMPLED = 12
+"""The files of one naming pattern that are decoded to judge them all."""
+
+_PHOTO, _BLACK_AND_WHITE, _FEW_COLOURS, _FEW_COLOURS_ON_BLACK = range(4)
+
+
+class _Look(NamedTuple):
+    likeness: int
+    """How much an image looks like a mask, from `_PHOTO` to `_FEW_COLOURS_ON_BLACK`."""
+    aspect: float
+
+
+def words_of(name: str) -> str:
+    """A name as lower-case words between spaces.
+
+    >>> words_of("SegmentationClass_2012b")
+    'segmentation class 2012 b'
+    """
+    return " ".join(
+        re.findall(r"[0-9]+|[^\W0-9_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
+    ).lower()
+
+
+def find_masks(folder: Path, paths: Sequence[str]) -> set[str]:
+    """Those of a folder's image files that annotate or were derived from the others."""
+    finder = _MaskFinder(folder)
+    masks = set(finder.by_name(paths))
+    return masks | set(finder.by_shared_stem([path for path in paths if path not in masks]))
+
+
+class _MaskFinder:
+    def __init__(self, folder: Path) -> None:
+        self._look = cache(lambda path: _look_at(folder, path))
+
+    def by_name(self, paths: Sequence[str]) -> Iterator[str]:
+        """Files such as `x_mask.png`, and those in folders such as `ground_truth`."""
+        groups = _by_marker(paths)
+        if len(groups) < 2:
+            return
+        typical = {marker: self._typical(files) for marker, files in groups.items()}
+        photos = min(groups, key=lambda marker: (typical[marker], bool(marker)))
+        keys = cache(lambda: set(map(_pair_key, groups[photos])))
+        for marker, files in groups.items():
+            is_derived, looks_it = (
+                _NEVER_PHOTOS.fullmatch(marker),
+                typical[marker] > typical[photos],
+            )
+            if marker in ("", photos) or not (is_derived or looks_it):
+                continue
+            paired = _mostly([_pair_key(path) in keys() for path in _sample(files)])
+            # Classes pair up too where files are numbered, but one class is no match for the rest.
+            one_each = len(files) >= 0.75 * len(groups[photos]) or "thumbnail" in marker
+            by_pixels = looks_it and (paired or typical[marker] == _FEW_COLOURS_ON_BLACK)
+            if by_pixels or (is_derived and paired and one_each):
+                yield from files
+
+    def by_shared_stem(self, paths: Sequence[str]) -> Iterator[str]:
+        """Files such as `x.png` beside `x.jpg`, unless both are photos."""
+        by_stem = defaultdict(list)
+        for path in paths:
+            stem, dot, suffix = path.rpartition(".")
+            if dot and "/" not in suffix:
+                by_stem[stem].append((suffix.lower(), path))
+        by_suffixes = defaultdict(list)
+        for files in by_stem.values():
+            for (suffix, path), (other_suffix, other) in permutations(files[:4], 2):
+                by_suffixes[suffix, other_suffix].append((path, other))
+        for pairs in by_suffixes.values():
+            verdicts = [self._is_mask_of(*pair) for pair in _sample(pairs)]
+            if all(verdicts):
+                yield from (path for path, _ in pairs)
+            elif any(verdicts):
+                usual = _mostly(verdicts)
+                yield from (path for path, other in pairs if self._is_mask_of(path, other, usual))
+
+    def _typical(self, paths: Sequence[str]) -> int:
+        return median_low(self._look(path).likeness for path in _sample(paths))
+
+    def _is_mask_of(self, path: str, other: str, usual: bool = False) -> bool:
+        """Where such files are `usual`ly masks, a blank photo does not save its mask."""
+        mask, photo = self._look(path), self._look(other)
+        to_beat = _PHOTO if usual else photo.likeness
+        return mask.likeness > to_beat and abs(mask.aspect - photo.aspect) < 0.02 * photo.aspect
+
+
+def _by_marker(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The paths, by the word in their name or else the nearest folder that suggests a mask."""
+
+    @cache
+    def of_folder(folder: str) -> str:
+        names = (words_of(name) for name in reversed(folder.split("/")) if _has_word(name))
+        return next(filter(_MARKER.search, names), "")
+
+    groups = defaultdict(list)
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        words = _MARKER.findall(words_of(name)) if _has_word(name) else []
+        groups[words[-1] if words else of_folder(folder)].append(path)
+    return groups
+
+
+def _has_word(name: str) -> bool:
+    """A quick test that spares most names the slower splitting into words."""
+    return _ANY_WORD.search(name.lower()) is not None
+
+
+def _pair_key(path: str) -> str:
+    """What `img_7.jpg` and `masks/mask_7.png` have in common."""
+    name = path.rpartition("/")[2]
+    return _ROLE.sub("", words_of(name.partition(".")[0]))
+
+
+def _sample(items: Sequence[T]) -> Sequence[T]:
+    return items[:: -(-len(items) // _SAMPLED)]
+
+
+def _mostly(verdicts: Sequence[bool]) -> bool:
+    return 2 * sum(verdicts) > len(verdicts)
+
+
+def _look_at(folder: Path, name: str) -> _Look:
+    """An unreadable file counts as a photo, so that it stays and is reported."""
+    if (path := find_file(folder, name)) is None:
+        return _Look(_PHOTO, 0)
+    try:
+        with path.open("rb") as file:
+            picture = decode(file, reduced=True)
+    except (UnreadableError, OSError):
+        return _Look(_PHOTO, 0)
+    rows = np.asarray(picture)[:: max(1, picture.height // 64)]
+    colours = rows.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+    count = len(np.unique(colours))
+    edges = np.count_nonzero(np.diff(colours)) / colours.size
+    black, white = rows.max(axis=2) < 16, rows.min(axis=2) >= 240
+    if count <= 8 or (count <= 128 and edges < 0.1):
+        likeness = _FEW_COLOURS_ON_BLACK if black.any() else _FEW_COLOURS if count > 1 else _PHOTO
+    else:  # JPEG compression blurs a mask's two values
+        likeness = _BLACK_AND_WHITE if (black | white).mean() >= 0.9 else _PHOTO
+    return _Look(likeness, picture.width / picture.height)
