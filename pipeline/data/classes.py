@@ -88,10 +88,8 @@ def _natural_key(name: str) -> list[str | int]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def refuse_doubtful_labels(source: Source) -> None:
-    """Raise for labels that would give a wrong result under any run's classes."""
-    if source.label_error:
-        raise UserError(source.label_error)
+def refuse_ood_marks(source: Source) -> None:
+    """Raise if a source that should be in-distribution marks some of its images as OOD."""
     if source.ood_marks:
         raise UserError(
             f"{source.name} has a negative label in {counted(source.ood_marks, 'row')}, as OpenOOD "
@@ -99,6 +97,13 @@ def refuse_doubtful_labels(source: Source) -> None:
             "selects them as an OOD set. If they are in-distribution images of unknown class, "
             "leave their labels empty (None or NaN in Python)."
         )
+
+
+def refuse_doubtful_labels(source: Source) -> None:
+    """Raise for labels that would give a wrong result under any run's classes."""
+    if source.label_error:
+        raise UserError(source.label_error)
+    refuse_ood_marks(source)
     if splits := split_names(_present(source).values() if source.labels is not None else ()):
         remedy = "Give the folder of one of them"
         if folder := source.class_folder:
