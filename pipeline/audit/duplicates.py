@@ -1,5 +1,6 @@
-"""Images that occur twice: in two sets, or within one. Only equal pixels count as equal."""
+"""Images that occur twice, or are related: in two sets, or within one."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from pipeline.audit.image_sets import TRANSFORMED, ImageSet
 from pipeline.audit.results import EXAMPLES, CheckResult, Status
+from pipeline.scoring import overlap
 from pipeline.scoring.overlap import OUTLIERS, TRAINING
 from store.errors import counted
 from store.records import NO_LABEL
+from store.stats.sampling import first_samples
 
 SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"
 
@@ -29,21 +32,18 @@ def shared_images(image_sets: Sequence[ImageSet]) -> Iterator[CheckResult]:
             continue
         if not (one.is_transformed or other.is_transformed):
             compared |= dict.fromkeys((one.title, other.title))
-        common, here, there = np.intersect1d(one.digests, other.digests, return_indices=True)
-        if len(common):
-            found = True
-            shares = (
-                f"{int(np.isin(digests, common).sum()):,} of {len(digests):,} in {title}"
-                for title, digests in ((one.title, one.digests), (other.title, other.digests))
-            )
-            first = here.argsort()[:EXAMPLES]
+        matches, reasons = overlap.shared_images(one, other)
+        if reasons:
+            found, here = True, np.flatnonzero(matches >= 0)
+            count = len(np.unique(one.digests[here]))
+            kinds = ", ".join(f"{n:,} {why}" for why, n in Counter(reasons.values()).items())
             yield CheckResult(
                 SHARED,
                 Status.FINDING,
                 both,
-                f"They share {counted(len(common), 'image')}: {', '.join(shares)}.",
-                len(common),
-                examples=[f"{one.name(here[at])} = {other.name(there[at])}" for at in first],
+                f"They share {counted(count, 'image')}. In {one.title}: {kinds}.",
+                count,
+                examples=[f"{one.name(at)} = {other.name(matches[at])}" for at in here[:EXAMPLES]],
             )
     if compared:
         detail = f"No {'other pair' if found else 'pair'} of these shares an image."
@@ -64,9 +64,8 @@ def duplicates(images: ImageSet, classes: Sequence[str]) -> Iterator[CheckResult
     if images.digests is None:
         yield CheckResult(DUPLICATES, Status.UNCHECKED, images.title, images.why_unknown)
         return
-    _, first, places = np.unique(images.digests, return_index=True, return_inverse=True)
-    originals = first[places]
-    repeats = np.flatnonzero(originals != np.arange(len(places)))
+    originals = first_samples(images.digests if images.groups is None else images.groups)
+    repeats = np.flatnonzero(originals != np.arange(len(originals)))
     if not len(repeats):
         yield CheckResult(DUPLICATES, Status.CLEAN, images.title, "No image occurs twice.", 0)
         return
@@ -74,7 +73,8 @@ def duplicates(images: ImageSet, classes: Sequence[str]) -> Iterator[CheckResult
         DUPLICATES,
         Status.FINDING,
         images.title,
-        f"{counted(len(repeats), 'repeat')} of an earlier image, among {len(places):,} samples.",
+        f"{counted(len(repeats), 'repeat')} of an earlier image or scene, among {len(originals):,} "
+        "samples.",
         len(repeats),
         examples=[f"{images.name(originals[at])} = {images.name(at)}" for at in repeats[:EXAMPLES]],
     )

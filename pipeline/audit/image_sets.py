@@ -1,10 +1,7 @@
 """Every set of images that a run has met, with all that can still be known of it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-
-import numpy as np
 
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.preprocess import Preprocess
@@ -13,12 +10,15 @@ from pipeline.data.references import IN_MEMORY, hid_originals
 from pipeline.data.source import Source
 from pipeline.data.spec import parse_source
 from pipeline.progress import Progress
-from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.overlap import OUTLIERS, TRAINING
-from pipeline.training_images import Digests, decode_digests, fit_digests, kept_digests
+from pipeline.scoring.datasets import stored_dataset
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.overlap import TRAINING, TUNING, Images, as_recorded, learned_images
+from pipeline.training_images import Digests, decode_digests
+from store.db.checksums import is_intact
 from store.db.reader import Store
 from store.errors import UserError
-from store.records import NO_LABEL, Dataset, RunRecord
+from store.records import Dataset, RunRecord
+from store.stats.groups import Groups
 
 IMPORTED = "Imported results have no images."
 WAS_IN_MEMORY = "Its images were given in memory, and have no source to open."
@@ -29,24 +29,20 @@ TRANSFORMED = (
 NOT_OPENED = "The sources were not opened."
 
 
-def _by_number(sample: int) -> str:
-    return f"sample {sample}"
-
-
 @dataclass(frozen=True)
-class ImageSet:
-    """A set of images as the run met it."""
+class ImageSet(Images):
+    """A set of images as the run met it, with what only an audit asks of it."""
 
-    title: str
-    role: str
-    fingerprint: str
-    source: str | None
+    source: str | None = None
     """The text of its SOURCE; None for imported results."""
-    digests: Digests | None = None
+
     why_unknown: str = ""
     """Why its digests are not known."""
+
     labels: Labels | None = None
-    name: Callable[[int], str] = _by_number
+    groups: Groups | None = None
+    """Those that scoring found, unless its source stated any."""
+
     is_stored: bool = False
     """It is one of the run's datasets, so the store has its samples' names and labels."""
 
@@ -93,41 +89,51 @@ class Reopened:
 
 def dataset_images(store: Store, run: RunRecord, dataset: Dataset) -> ImageSet:
     """One of the run's datasets."""
-    name, imported = dataset.dataset, not run.has_networks
-    digests, labels = store.digests(run.run, name), store.labels(run.run, name).astype(np.int64)
-    names = cache(lambda: list(store.sources(run.run, name)))
+    name, planned = dataset.dataset, stored_dataset(store, run.run, dataset)
+    digests = store.digests(run.run, name)
     return ImageSet(
         name,
         dataset.role,
         dataset.fingerprint,
-        None if imported else dataset.source,
         digests if len(digests) else None,
-        IMPORTED,
-        labels if (labels != NO_LABEL).any() else None,
-        lambda sample: names()[sample],
+        list(store.sources(run.run, name)),
+        planned.sampling.names or (),
+        _if_intact(planned.outputs(store.files, run)) if run.has_networks else None,
+        source=dataset.source if run.has_networks else None,
+        why_unknown=IMPORTED,
+        labels=planned.labels,
+        groups=None if dataset.groups_stated else planned.sampling.groups,
         is_stored=True,
     )
 
 
+def _if_intact(outputs: Outputs | None) -> Outputs | None:
+    intact = outputs and all(is_intact(outputs.read_pictures, each) for each in outputs.shards)
+    return outputs if intact else None
+
+
 def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator[ImageSet]:
-    """The training data, the fit data where that is other, and the training outliers."""
-    settings, known = ScoreSettings.model_validate(run.scoring), run.config.get("fingerprints", {})
-    image_sets = [
-        ImageSet(title, role, known[setting], run.config[setting])
-        for setting, title, role in (
-            ("data", "training data", TRAINING),
-            ("outliers", "training outliers", OUTLIERS),
+    """The training data, the fit data and the outliers, of the run and of its ancestors."""
+    known = run.config.get("fingerprints", {})
+    texts = {known[name]: run.config[name] for name in ("data", "outliers") if name in known}
+    if fit := run.scoring.get("fit"):
+        texts.setdefault(fit["fingerprint"], fit["source"])
+    for each in learned_images(store.files, run):
+        if each.role == TUNING or not run.has_networks:  # tuning used a part of a dataset
+            continue
+        outputs, each = _if_intact(each.outputs), as_recorded(store, run.run, each)
+        images = ImageSet(
+            each.title.removeprefix("the ").replace("outliers", "training outliers", 1),
+            each.role,
+            each.fingerprint,
+            outputs.digests() if each.digests is None and outputs else each.digests,
+            each.names,
+            each.group_names,
+            outputs,
+            source=texts.get(each.fingerprint),
+            why_unknown="Its digests are not stored.",
         )
-        if setting in known
-    ]
-    kept = {each: kept_digests(store.files, run.run, each) for each in known.values()}
-    if fit := settings.active_fit:
-        if fit.fingerprint != known.get("data"):
-            image_sets.append(ImageSet("fit data", TRAINING, fit.fingerprint, fit.source))
-        if (digests := fit_digests(store.files, run)) is not None:
-            kept[fit.fingerprint] = digests
-    for images in image_sets:
-        yield from _completed(replace(images, digests=kept.get(images.fingerprint)), sources)
+        yield from _completed(images, sources) if images.source else [images]
 
 
 def _completed(images: ImageSet, sources: Reopened) -> Sequence[ImageSet]:
@@ -143,7 +149,8 @@ def _completed(images: ImageSet, sources: Reopened) -> Sequence[ImageSet]:
         images,
         digests=sources.digests(source) if images.digests is None else images.digests,
         labels=sources.labels(source) if images.role == TRAINING else None,
-        name=source.origin,
+        names=list(map(source.origin, range(len(source)))),
+        outputs=images.outputs if same else None,
     )
     if same:
         return [now]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ class Sampling:
         )
 
 
-def first_samples(groups: Groups) -> Groups:
+def first_samples(groups: NDArray[Any]) -> Groups:
     """For each sample, the index of the first sample of its group."""
     _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
     return first[inverse]

@@ -101,9 +101,9 @@ def test_planted_faults_are_counted_and_named(cli, audit, db, tmp_path):
     assert having(audit("--db", alone), "finding") == set(found)
     assert not (tmp_path / "alone.duckdb.files").exists()
     blind = audit("--db", alone, "--stored-only")
-    lost = {("shared images", "id and fit data"), ("unreadable now", "id")}
-    assert having(blind, "finding") == set(found) - lost
-    assert {("shared images", "fit data"), ("changed source", "id")} < having(blind, "not checked")
+    assert having(blind, "finding") == set(found) - {("unreadable now", "id")}
+    assert blind["shared images", "id and fit data"]["examples"] == ["a/leak.png = a/3.png"]
+    assert ("changed source", "id") in having(blind, "not checked")
 
 
 def test_training_data_and_outliers_are_read_from_their_sources(cli, audit, tmp_path):
@@ -125,9 +125,7 @@ def test_training_data_and_outliers_are_read_from_their_sources(cli, audit, tmp_
     np.save(tmp_path / "outliers.npy", outliers[1:])
     assert audit()["shared images", "far and training outliers"]["count"] == 3
     shutil.rmtree(tmp_path / "ood.duckdb.files")
-    rows = audit()
-    assert rows["shared images", "training outliers"]["status"] == "not checked"
-    assert rows["shared images", "far and training outliers as now"]["count"] == 2
+    assert audit()["shared images", "far and training outliers"]["count"] == 3
 
 
 def test_imported_logits_have_only_their_members_checked(cli, audit, tmp_path):

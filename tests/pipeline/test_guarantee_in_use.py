@@ -9,27 +9,27 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from pipeline import ResultWarning, UserError
-from store.analysis.calibration import counts_frames_singly, find_threshold, used_for
+from store.analysis.calibration import find_threshold
 from store.analysis.detection_score import DetectionScore
-from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import Draws, StoredScores
-from store.analysis.thresholds import saved_thresholds
-from store.db.publish import publish
-from store.db.reader import Store
 from store.stats.promise import Promise
-from tests.synthetic import add_run, make_logits, reference_scores
+from tests.synthetic import add_run, make_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
 
-def simulated(values, draws=None, predictions=None):
+def simulated(values, groups=None, predictions=None):
     """Stands for a run's stored scores, since a store for each trial would take minutes."""
-    record = SimpleNamespace(scoring={}, class_names="abcd")
+    run = SimpleNamespace(
+        datasets={"calibration": SimpleNamespace(overlap_checked=True, groups_stated=True)},
+        record=SimpleNamespace(class_names="abcd"),
+        groups=lambda _: np.arange(len(values)) if groups is None else groups,
+        has=lambda *_: False,
+        is_constant=lambda _: False,
+    )
     return SimpleNamespace(
-        run=SimpleNamespace(datasets={"calibration": None}, record=record),
+        run=run,
         detection=DetectionScore("score"),
         scores=lambda _: values,
-        draws=lambda _: Draws(np.arange(len(values)) if draws is None else draws),
         predictions=lambda _: predictions,
     )
 
@@ -46,12 +46,15 @@ def test_frames_get_only_the_promise_that_they_keep(videos, confidence):
     for _ in range(400):
         video = np.repeat(np.arange(videos), rng.integers(20, 60, videos))
         values = rng.normal(size=videos)[video] + 0.2 * rng.normal(size=len(video))
-        found = find_threshold(simulated(values, video), Promise())
-        assert (found.promise, found.samples) == (Promise(0.05, confidence), videos)
+        found = find_threshold(simulated(values, video), Promise(0.05, confidence))
+        assert found.samples == videos
         kept.append(found.value >= limit)
         naive.append(find_threshold(simulated(values), Promise()).value >= limit)
     assert at_least(confidence, kept)
     assert not at_least(0.95, naive)
+    if videos < 59:
+        with pytest.raises(UserError, match=f"has {videos}: .* add `confidence={confidence}`"):
+            find_threshold(simulated(values, video), Promise())
 
 
 def test_thresholds_per_class_hold_for_each_class_with_enough_images():
@@ -70,41 +73,34 @@ def test_thresholds_per_class_hold_for_each_class_with_enough_images():
     assert np.mean(overall) < 0.05
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["'day 1/' || (sample // 10) || '.MP4[' || sample % 10 || ']'",
-     "'cam' || (sample // 10) || '/frame_' || sample % 10 || '.png'"],
-)  # fmt: skip
-def test_a_split_keeps_videos_whole_and_says_what_they_can_promise(cli, db, query, name):
-    values = reference_scores(add_run(db)["id"][0])["avg_energy", None]
-    arguments = ["calibrate", "run", "--score", "avg_energy", "--split", "50%", "--format", "json"]
-    cli(*arguments)
-    with publish(db) as writer:
-        writer.rows(f"UPDATE _store.samples_data SET source = {name}")
+def write_scores(path, names):
+    values = np.random.default_rng(0).normal(size=len(names))
+    rows = [f"{name},0,{value}" for name, value in zip(names, values, strict=True)]
+    path.write_text("\n".join(["path,is_ood,energy", *rows]))
+    return values
 
-    def saved():
-        with Store.open(db) as store:
-            [threshold] = saved_thresholds(store, "run")
-            stored = StoredScores(RunResults(store, "run"), threshold.detection)
-            return counts_frames_singly(stored, threshold), used_for(stored, threshold)
 
-    assert saved()[0]
-    result = cli(*arguments)
-    found, (outdated, used) = json.loads(result.out), saved()
-    assert not outdated
-    assert sorted(used.reshape(30, 10).sum(1)) == [0] * 15 + [10] * 15
-    assert found["rates"][0]["flagged"] == (values[~used] >= found["threshold"]).sum()
+@pytest.mark.parametrize("name", ["day 1/{}.MP4[{}]", "cam{}/frame_{}.png"])
+def test_a_split_keeps_videos_whole_and_says_what_they_can_promise(cli, query, tmp_path, name):
+    values = write_scores(tmp_path / "s.csv", [name.format(*divmod(n, 10)) for n in range(300)])
+    cli("import-scores", "run", tmp_path / "s.csv", "--higher", "ood")
+    asked = ["calibrate", "run", "--score", "energy", "--split", "50%", "--format", "json"]
+    error = cli(*asked, code=2).err
+    assert "at least 59 independent" in error
+    found = json.loads(cli(*asked, *error.split("`")[1].split()).out)
     assert query("SELECT samples, confidence FROM thresholds") == [(15, 0.536)]  # 1 - 0.95^15
-    assert "not independent" in result.err
-    assert "That takes 59 videos" in result.err
+    alarms = (values >= found["threshold"]).reshape(30, 10).sum(1)
+    [rate] = found["rates"]
+    assert rate["samples"] == 150
+    assert alarms.sum() - 7 <= rate["flagged"] <= alarms.sum()  # at most 5% of the other half
+    assert rate["high"] > 0.2  # that of 0 in 15, and not of 150 frames
 
 
-def test_one_video_cannot_be_split(project):
-    add_run(project.db)
-    with publish(project.db) as writer:
-        writer.rows("UPDATE _store.samples_data SET source = 'clip.avi[' || sample || ']'")
+def test_one_video_cannot_be_split(project, tmp_path):
+    write_scores(tmp_path / "s.csv", [f"clip.avi[{n}]" for n in range(300)])
+    run = project.import_scores("run", tmp_path / "s.csv", higher="ood")
     with pytest.raises(UserError, match="All of id is one video"):
-        project["run"].calibrate("avg_energy", split=0.5)
+        run.calibrate("energy", split=0.5)
 
 
 def labelled(counts, margins, seed):
@@ -114,13 +110,13 @@ def labelled(counts, margins, seed):
     return {"logits": logits, "labels": labels, "classes": ["ant", "<b>", "cod", "doe"]}
 
 
-def test_bursts_with_no_telling_names_are_a_warning(project):
+def test_bursts_with_no_telling_names_are_refused(project):
     rng = np.random.default_rng(0)
     bursts = rng.normal(size=(40, 4)).repeat(5, 0) + 0.1 * rng.normal(size=(200, 4))
-    with pytest.warns(ResultWarning, match="Neighbouring samples"):
+    with pytest.raises(UserError, match="Neighbouring samples"):
         project.import_logits("bursts", calibration=bursts).calibrate("energy")
     by_class = project.import_logits("sorted", calibration=labelled([50] * 4, [4, 8, 12, 16], 0))
-    assert "Neighbouring" not in repr(by_class.calibrate("energy"))
+    assert by_class.calibrate("energy").to_dict()["samples"] == 200
 
 
 @pytest.mark.parametrize(("counts", "worst"), [([400, 80, 400, 20], 1), ([30, 300, 300, 300], 0)])

@@ -28,8 +28,7 @@ _RESULTS = (
     "SELECT threshold FROM thresholds ORDER BY run, score, member, members",
     "SELECT threshold FROM class_thresholds ORDER BY run, score, class",
     "SELECT (digest % 9973)::INT FROM samples WHERE digest > 0 ORDER BY run, dataset, sample",
-    "SELECT coalesce(list_sum((scoring->>'$.in_training.*')::INT[]), 0)::INT FROM runs "
-    "ORDER BY run",
+    "SELECT count(left_out)::INT FROM samples GROUP BY run, dataset ORDER BY run, dataset",
 )
 
 

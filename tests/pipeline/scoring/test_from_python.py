@@ -146,8 +146,7 @@ def test_the_same_files_are_found_through_a_resizing_loader(run, tmp_path):
     files = datasets.ImageFolder(folder, transforms.Compose(steps))
     with pytest.raises(UserError, match=r"same images.*dict\(images=\.\.\., part='0-80%'\)"):
         run.score(calibration=DataLoader(Subset(files, range(9)), 4), fit=folder)
-    with pytest.warns(ResultWarning, match="share 9 images"):
-        run.score(id=folder, ood={"some": Subset(files, range(9)), "floats": loader()}, no_fit=True)
+    run.score(id=folder, unlabelled={"some": Subset(files, range(9)), "floats": loader()})
     shared = run.audit().query("check == 'shared images'").set_index("subject")
     assert shared.loc["id and some", "count"] == 9
     assert shared.loc["floats", "status"] == "not checked"

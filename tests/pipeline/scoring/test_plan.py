@@ -30,20 +30,13 @@ def folder_of(path, count, names="abc", seed=2):
     return write_folder(path, images, [f"{names[y]}/{i}.png" for i, y in enumerate(labels)])
 
 
-def test_a_split_of_training_images_gets_no_guarantee(registered, cli, query):
-    cli("score", "run", "--id", "train.npz::sample=140", "--fit", "train.npz")
-    error = cli("calibrate", "run", "--score", "avg_knn", "--split", 70, code=2).err
-    assert "140 of the 140 samples of id are training images" in error
-    assert query("FROM thresholds") == []
-
-
 def test_a_trained_run_knows_its_images_without_a_fit(trained, cli):
     error = cli("score", "run", "--no-fit", "--calibration", "train.npz::sample=70", code=2).err
     assert "are the same images" in error
     np.save("mixed.npy", np.concatenate([make_images(150, 1)[0][:2], make_images(80, 5)[0]]))
-    assert "share 2 images" in cli("score", "run", "--no-fit", "--calibration", "mixed.npy").err
-    result = cli("calibrate", "run", "--score", "ens_msp")
-    assert "holds 2 training images" in result.out + result.err
+    said = cli("score", "run", "--no-fit", "--calibration", "mixed.npy").err
+    assert "2 also in the training data" in said
+    assert "of 80 samples of calibration" in cli("calibrate", "run", "--score", "ens_msp").out
 
 
 def test_the_fit_data_names_the_classes_for_a_test_set_that_lacks_one(
