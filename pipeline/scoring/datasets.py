@@ -35,7 +35,7 @@ class PlannedDataset:
     skipped: Sequence[tuple[str, str]] = ()
     metadata: Metadata = field(default_factory=dict)
     known_sampling: Sampling | None = None
-    """Its groups and left-out samples, once they are known."""
+    """Its groups and left-out samples, once these very images are stored or examined."""
 
     groups_stated: bool = False
     independent: bool = False

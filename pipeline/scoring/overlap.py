@@ -182,17 +182,11 @@ class Findings(NamedTuple):
 
 def check_overlap(run: str, datasets: Sequence[PlannedDataset], learned: Sequence[Images]) -> None:
     """Before any image is decoded: refuse the very same set in two conflicting roles."""
-    sets = {
-        each.name: Images(
-            repr(each.name), each.role, each.fingerprint, is_new=each.origin is not None
-        )
-        for each in datasets
-    }
-    for name, one in sets.items():
-        for other in [*learned, *sets.values()]:
+    sets = [Images(repr(each.name), each.role, each.fingerprint) for each in datasets]
+    for dataset, one in zip(datasets, sets, strict=True):
+        for other in [*learned, *sets]:
             if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
-                cause = f"{one.title} and {other.title} are the same images"
-                raise _refusal(cause, one, other, *([] if one.is_new else [_dropping(run, name)]))
+                raise _refusal(run, dataset, other)
 
 
 def find_sampling(
@@ -271,19 +265,9 @@ def _left_out(
             left_out.setdefault(sample, reason)
         if len(left_out) > _MOST_LEFT_OUT * dataset.samples:
             sample, reason = next(iter(reasons.items()))
-            cause = (
-                f"{own.title} and {other.title} are the same images, or largely so "
-                f"({len(left_out):,} of {dataset.samples:,}: {own.name(sample)} is {reason}, as "
-                f"{other.name(int(matches[sample]))})"
-            )
-            extra = []
-            if not reason.startswith("also"):
-                extra.append(
-                    "If the two are in truth unrelated, add ::together=none to its source."
-                )
-            if not own.is_new:
-                extra.append(_dropping(run, dataset.name))
-            raise _refusal(cause, own, other, *extra)
+            example = f"{own.name(sample)} is {reason}, as {other.name(int(matches[sample]))}"
+            extent = f", or largely so ({len(left_out):,} of {dataset.samples:,}: {example})"
+            raise _refusal(run, dataset, other, extent, in_doubt=not reason.startswith("also"))
     return left_out
 
 
@@ -316,18 +300,26 @@ def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
     return np.where(distinct[places] == keys, first[places], -1)
 
 
-def _refusal(cause: str, one: Images, other: Images, *more: str) -> UserError:
-    remedy = (
-        "Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a source, as "
-        "dict(images=..., part='0-80%') does in Python. Where a torch dataset's transform makes "
-        "other images of the same files, give dict(images=..., originals='none')."
-    )
-    if {one.role, other.role} == {ID, CALIBRATION}:
-        remedy += f" With id alone, `calibrate` takes {option('split', '50%')}."
+def _refusal(
+    run: str, dataset: PlannedDataset, other: Images, extent: str = "", in_doubt: bool = False
+) -> UserError:
+    sentences = [
+        f"{dataset.name!r} and {other.title} are the same images{extent}, so the result would mean "
+        "nothing. Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a "
+        "source, as dict(images=..., part='0-80%') does in Python. Where a torch dataset's "
+        "transform makes other images of the same files, give "
+        "dict(images=..., originals='none')."
+    ]
+    if in_doubt:
+        sentences.append(
+            "If the two are in truth unrelated, give their groups different names, or score "
+            f"{dataset.name!r} with ::together=none."
+        )
+    if {dataset.role, other.role} == {ID, CALIBRATION}:
+        sentences.append(f"With id alone, `calibrate` takes {option('split', '50%')}.")
     elif other.role == TRAINING:
-        remedy += f" {option('unlabelled')} scores any images, and computes no metrics."
-    return UserError(" ".join([f"{cause}, so the result would mean nothing.", remedy, *more]))
-
-
-def _dropping(run: str, dataset: str) -> str:
-    return f"To drop {dataset!r} from the run: {command('remove', run, dataset=dataset)}"
+        sentences.append(f"{option('unlabelled')} scores any images, and computes no metrics.")
+    if dataset.known_sampling:  # it is stored
+        dropping = command("remove", run, dataset=dataset.name)
+        sentences.append(f"To drop {dataset.name!r} from the run: {dropping}")
+    return UserError(" ".join(sentences))

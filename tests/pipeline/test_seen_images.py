@@ -13,6 +13,8 @@ from pipeline import UserError
 from tests.app.headless import draw, table
 from tests.samples import make_images, write_folder, write_models
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*misclassified")
+
 METRICS = "SELECT auroc, auroc_low, auroc_high, fpr95_id_pos, aupr_in FROM metrics WHERE run = ?"
 IN_ORDER = " ORDER BY score, member"
 LEFT_OUT = "SELECT dataset, source, left_out FROM samples WHERE left_out IS NOT NULL ORDER BY ALL"
@@ -55,7 +57,7 @@ def test_shared_images_change_no_number(project, query):
     run.score(fit=fit, id=joined(from_fit, test, from_held, both))  # known only afterwards
 
     counts = "SELECT dataset, left_out, count(*) FROM samples WHERE left_out IS NOT NULL"
-    assert set(query(f"{counts} AND dataset NOT LIKE 'blur%' GROUP BY ALL")) == {
+    assert set(query(f"{counts} AND dataset NOT LIKE '%blur%' GROUP BY ALL")) == {
         ("id", "also in the fit data", 9),
         ("id", "also in 'calibration'", 9),
         ("id", "also in 'far'", 3),
@@ -133,7 +135,9 @@ def test_groups_outlast_their_manifest_and_reach_the_dashboard(cli, db, query):
     assert samples == 70
     page = draw(db, "threshold", run="run", score="avg_energy")
     assert table(page, "saved")[1][3] == repr(threshold)
-    assert f"Preview: {threshold!r}" in repr(list(page.main)).replace("\\", "")
+    assert f"Preview: {threshold!r}" in " ".join(each.value for each in page.markdown).replace(
+        "\\", ""
+    )
 
     cli("score", "run", "--calibration", "elsewhere.csv::together=none")
     assert query("FROM thresholds") == []
