@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.progress import Progress
-from store.errors import UserError, counted, unknown
+from store.errors import PerformanceWarning, UserError, counted, unknown
 from store.wording import option
 
 CPU = torch.device("cpu")
@@ -60,7 +60,10 @@ def choose_device(name: str, progress: Progress) -> torch.device:
     if name == "auto":
         name = next((kind for kind, present in available.items() if present), "cpu")
         if name == "cpu" and (cause := unusable_gpu()):
-            progress.warn(f"{cause} The CPU is used, which {option('device', 'cpu')} does quietly.")
+            progress.warn(
+                f"{cause} The CPU is used, which {option('device', 'cpu')} does quietly.",
+                PerformanceWarning,
+            )
     if not available.get(name, True):
         choices = f"{option('device', 'auto')} or {option('device', 'cpu')}"
         cause = unusable_gpu() if name == "cuda" else None
@@ -77,7 +80,8 @@ def choose_device(name: str, progress: Progress) -> torch.device:
         if ranks > count:
             progress.warn(
                 f"{ranks} ranks share {counted(count, 'GPU')}, which gains little, and fails where "
-                f"they train one member together. Have torchrun start {count} on each machine."
+                f"they train one member together. Have torchrun start {count} on each machine.",
+                PerformanceWarning,
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % count)
     torch.backends.cudnn.benchmark = True
@@ -259,7 +263,9 @@ def has_bfloat16(device: torch.device) -> bool:
 def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
     """Say so where a CPU would emulate bfloat16."""
     if device.type == "cpu" and not has_bfloat16(device):
-        progress.warn("This CPU lacks bfloat16 instructions: float32 would be far faster.")
+        progress.warn(
+            "This CPU lacks bfloat16 instructions: float32 would be far faster.", PerformanceWarning
+        )
 
 
 def tell_of_bfloat16(device: torch.device, seconds: float, progress: Progress) -> None:

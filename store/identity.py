@@ -42,6 +42,7 @@ _CONFIG = {
     "named_classes": Counts.POOLING,
     "ancestors": Counts.NOTHING,
     "seeds": Counts.NOTHING,
+    "unlisted": Counts.NOTHING,
     "versions": Counts.NOTHING,
     "device": Counts.NOTHING,
 }

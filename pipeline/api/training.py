@@ -120,7 +120,7 @@ class Training(Experimenting):
             undef_bias: Where its c starts.
             undef_bias_rate: c's step size over the weights'. 0 holds it.
             scaled_output: Have the network of `bayes-oe` give S times its logits while it trains.
-                The default, unless `temperature` or `learning_rate` is given.
+                The default, for a network that ends in a linear layer.
             chains: A sampler's independent chains.
             cycles: Cosine cycles in a chain.
             samples_per_cycle: Samples from a cycle's last epochs.

@@ -78,8 +78,8 @@ def train(
     scaled_output: Annotated[
         bool | None,
         flag(
-            "Train bayes-oe's network to give S times its logits. The default, unless "
-            "--temperature or --learning-rate is given.",
+            "Train bayes-oe's network to give S times its logits. The default, for a network "
+            "that ends in a linear layer.",
             _OUTLIERS,
         ),
     ] = None,

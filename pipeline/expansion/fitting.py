@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names, class_order_warnings
+from pipeline.data.classes import adopted_names
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.expansion.parent import Parent
 from pipeline.progress import Progress
@@ -46,10 +46,8 @@ def choose_fitting(
     sources = OpenSources(run, known, progress)
     source = sources.open(ref, skip)
     if job.fit is None and source.fingerprint != run.config["fingerprints"]["data"]:
-        progress.warn(f"{ref} has changed. The posterior is fitted on it as it is now.")
+        progress.note(f"{ref} has changed since the training, and is used as it is now.")
     if not job.ignore_labels and (names := adopted_names(source, run)) != run.class_names:
-        for warning in class_order_warnings(source, run):
-            progress.warn(warning)
         progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
         run = replace(run, class_names=names)
     new = replace(run, run=job.run, scoring={})

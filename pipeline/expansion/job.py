@@ -27,7 +27,7 @@ from pipeline.versions import versions
 from store.db.checksums import DamagedFileError
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
-from store.errors import UserError
+from store.errors import StoreWarning, UserError
 from store.records import Member, RunRecord
 from store.wording import SOURCE, command, option
 
@@ -137,7 +137,8 @@ class _Expansion:
         if reason := base.network.get("unstored"):
             self._progress.warn(
                 f"The network cannot be stored, since {reason}. Another process must register "
-                f"{job.run!r} and expand it again before it scores or exports {job.new!r}."
+                f"{job.run!r} and expand it again before it scores or exports {job.new!r}.",
+                StoreWarning,
             )
 
     def _config(self, ancestors: list[dict[str, str]]) -> dict[str, Any]:

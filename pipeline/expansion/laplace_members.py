@@ -5,13 +5,13 @@ import torch
 
 from pipeline.expansion.laplace import LastLayer, Posterior
 from pipeline.expansion.parent import Parent
-from pipeline.expansion.varied_members import varying
+from pipeline.models.examination import varying_outputs
 from pipeline.models.members import keep_head, of_head
 from pipeline.models.network import class_rows
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import FEATURES, Outputs
 from store.db.files import Files
-from store.errors import UserError
+from store.errors import TrainingWarning, UserError
 from store.records import Member
 from store.wording import SOURCE, option
 
@@ -71,14 +71,15 @@ class LaplaceMembers:
             progress.warn(
                 f"The posterior is so wide that a member changes {changed:.0%} of the network's "
                 f"predictions on the fit data. More training images in {option('fit', SOURCE)} "
-                "narrow it."
+                "narrow it.",
+                TrainingWarning,
             )
 
 
 def _check(parent: Parent) -> None:
     spec, views = parent.spec, option("by", "views")
     if spec.varies:
-        raise varying(parent)
+        raise varying_outputs(f"The network of {parent.name!r}", spec.varies)
     if not spec.head_gives_logits:
         raise UserError(
             f"The logits of {parent.name!r} are not the output of a linear layer, so it has no "

@@ -25,7 +25,7 @@ class Parent:
     @classmethod
     def of(cls, files: Files, run: RunRecord) -> Self:
         register = command("register", RUN, model=FILE)
-        if not run.members or not run.members[0].network:
+        if not run.has_networks:
             raise UserError(
                 f"The run {run.run!r} was imported, and has no network to make members of. "
                 f"Make a run of its checkpoint: {register}"

@@ -8,12 +8,13 @@ from pipeline.expansion.dropout import dropout_sites, no_dropout
 from pipeline.expansion.parent import Parent
 from pipeline.expansion.settings import ExpandSettings
 from pipeline.expansion.views import views_of
+from pipeline.models.examination import varying_outputs
 from pipeline.models.kept_code import rebuilt
 from pipeline.models.members import backbone_digest, member_digest, member_spec
 from pipeline.models.network import Network, agree, probe_images, probe_outputs
 from pipeline.models.spec import Masks
 from pipeline.progress import Progress
-from store.errors import UserError
+from store.errors import TrainingWarning
 from store.records import Member
 from store.wording import option
 
@@ -51,7 +52,7 @@ class VariedMembers:
         (logits, features), (again, _) = varied(images[:3].clone()), varied(images[[3, 1]])
         # Fixed masks mend a network that leaves its dropout on.
         if self.spec.varies and not (self._sites and agree(again[1], logits[1], 1e-5)):
-            raise varying(self._parent)
+            raise varying_outputs(f"The network of {self._parent.name!r}", self.spec.varies)
         if self._sites and logits.equal(plain(images[:3].clone())[0]):
             raise no_dropout(plain, self._parent.name)
         # A mask may lie inside a head of several layers.
@@ -79,7 +80,8 @@ class VariedMembers:
             if trained != self.spec.dropout:
                 progress.warn(
                     f"{self._parent.name!r} was trained with a dropout of {trained:g}, so its "
-                    f"members may be far less accurate at {self.spec.dropout:g}."
+                    f"members may be far less accurate at {self.spec.dropout:g}.",
+                    TrainingWarning,
                 )
             return
         progress.note("The first member sees the image as it is, and each other its own view.")
@@ -88,11 +90,3 @@ class VariedMembers:
                 f"Some views are mirrored. Where that changes the class, as with digits, give "
                 f"{option('mirror', False)}."
             )
-
-
-def varying(parent: Parent) -> UserError:
-    """The error for a network whose members' scores would depend on chance or on the batch."""
-    return UserError(
-        f"The network of {parent.name!r} gives one image varying scores, since "
-        f"{parent.spec.varies}. Mend that, and make its run again."
-    )

@@ -10,7 +10,7 @@ from pipeline.experiments.definition import Definition, Repeat
 from pipeline.models.architectures import find_architecture
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.runs import remove_datasets
+from pipeline.runs import owning, publishing
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import Changes, ScoreJob
 from pipeline.training.chains import TrainCompute
@@ -22,7 +22,7 @@ from pipeline.training.recipe import Wanted
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import DataWarning, TrainingWarning, UserError, listed
 from store.tuning import tuned_settings
 from store.wording import command, option
 
@@ -41,7 +41,7 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
     """Go through the runs in order, publishing each as it is trained and as it is scored."""
     definition = job.definition
     for missing in definition.missing:
-        progress.warn(str(missing))
+        progress.warn(str(missing), DataWarning)
     _check(definition, job.skip_unreadable)
     failed: dict[str, str] = {}
     for number, repeat in enumerate(definition.repeats, start=1):
@@ -54,10 +54,10 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
         except DivergedError as error:
             # It would diverge again at the next try, and keep the later runs from ever starting.
             failed[repeat.run] = str(error)
-            progress.warn(str(error))
+            progress.warn(str(error), TrainingWarning)
             continue
         if world.first:
-            _drop_unlisted(definition, repeat.run, files, progress, job.overwrite)
+            _record_unlisted(definition, repeat.run, files, progress)
         scoring = ScoreJob(
             repeat.run,
             definition.requests,
@@ -104,10 +104,10 @@ def _settings(job: ExperimentJob, run: str, files: Files, progress: Progress) ->
     settings = job.definition.scores
     stated = [name for name, value in tuned.items() if settings[name] not in (None, value)]
     if stated and job.overwrite:
-        progress.warn(f"{run} takes the file's {listed(stated, 20)} in place of the tuned values.")
+        progress.note(f"{run} takes the file's {listed(stated, 20)} in place of the tuned values.")
         tuned = {name: value for name, value in tuned.items() if name not in stated}
     elif stated:
-        progress.warn(
+        progress.note(
             f"{run} keeps its tuned {listed(stated, 20)}, which the file sets otherwise. "
             f"{option('overwrite', True)} takes the file's."
         )
@@ -128,18 +128,19 @@ def _check(definition: Definition, skip_unreadable: bool) -> None:
                 match_labels(source, data.classes, "Leave them out with ::exclude=.")
 
 
-def _drop_unlisted(
-    definition: Definition, run: str, files: Files, progress: Progress, overwrite: bool
-) -> None:
-    """Datasets that the file no longer names would still count in the table's means."""
+def _record_unlisted(definition: Definition, name: str, files: Files, progress: Progress) -> None:
+    """Keep the run's datasets that the file does not name out of the experiment's table."""
     named = {each.name for each in definition.requests} | {e.name for e in definition.missing}
-    with Store.open(files.database) as store:
-        counting = [each.dataset for each in store.datasets(run) if each.role != "validation"]
-    unlisted = [name for name in counting if name not in named]
-    if unlisted and overwrite:
-        remove_datasets(files, run, unlisted, progress)
-    elif unlisted:
-        progress.warn(
-            f"{run} also has {listed(map(repr, unlisted))}, which the file doesn't name and the "
-            f"table counts. {option('overwrite', True)} removes that."
+    with owning(files, name, progress):
+        with Store.open(files.database) as store:
+            run, datasets = store.run(name), store.datasets(name)
+        tests = [e.dataset for e in datasets if e.role != "validation" and not e.corruption]
+        unlisted = [each for each in tests if each not in named]
+        if unlisted != run.config.get("unlisted", []):
+            with publishing(files, name) as writer:
+                writer.put_run(replace(run, config={**run.config, "unlisted": unlisted}))
+    if unlisted:
+        progress.note(
+            f"The table leaves out {listed(map(repr, unlisted))} of {name}, which the file "
+            "doesn't name."
         )

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from pipeline.models.hub_weights import in_checkpoint_format
 from store.db.files import whole_file
 from store.errors import UserError
 
@@ -154,13 +155,17 @@ def _holds_code(path: Path, kind: str, loading: str) -> UserError:
     )
 
 
-def weights_of(network: nn.Module) -> Weights:
-    """A copy of the network's state on the CPU."""
-    return {
+def weights_of(network: nn.Module, replaced: Weights | None = None) -> Weights:
+    """A copy of the network's state on the CPU, as it is stored. `load_strictly` loads it.
+
+    `replaced` has entries to take in place of those of the state dict.
+    """
+    state = {
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in network.state_dict().items()
+        for name, value in (network.state_dict() | (replaced or {})).items()
         if is_weight(value)
     }
+    return in_checkpoint_format(network, state)
 
 
 def is_weight(value: Any) -> bool:

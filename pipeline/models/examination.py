@@ -1,14 +1,18 @@
 """Trying a network on a few images, to learn where its logits and its embedding are."""
 
+import pickle
+import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.models.heads import FoundHead, find_head
 from pipeline.models.network import (
+    Keys,
     Network,
     agree,
     as_rows,
@@ -17,11 +21,13 @@ from pipeline.models.network import (
     probe_images,
 )
 from pipeline.models.spec import NetworkSpec
-from pipeline.models.tracing import Keys, Trace, traced
+from pipeline.models.tracing import Trace, traced
 from store.errors import UserError, listed, unknown
 from store.wording import NAME, RUN, SOURCE, Placeholder, command, option
 
 _IMAGES = 3
+_RANDOM_TRIALS = 32
+"""Passes of a network that draws random numbers, which need not change every output."""
 _HEAD_NAMES = re.compile(r"(^|\.)(fc|heads?|classifier|linear|last_linear)(\.\d+)?$")
 
 
@@ -43,8 +49,10 @@ class Findings:
     """The embedding's, or 0 where there is none."""
     bypassed: str | None = None
     """The final activation, whose input counts as the logits."""
+    notes: tuple[str, ...] = ()
+    """What was chosen for a network with an unusual head."""
     doubts: tuple[str, ...] = ()
-    """Sentences on what was guessed or may spoil the scores, for the user to be warned of."""
+    """Signs that its weights are untrained, to warn of."""
 
 
 def examine(
@@ -75,18 +83,24 @@ def examine(
         raise UserError(f"{spec.head} of {what} doesn't get the images. Mend {option('head')}.")
     outputs = _outputs(trace, what)
     heads = {keys: find_head(body, trace, rows, spec.head) for keys, rows in outputs.items()}
-    keys, doubts = _choose(outputs, heads, None if spec.keep else classes, logits, what)
+    keys = _choose(outputs, heads, None if spec.keep else classes, logits, what)
     rows, head = outputs[keys], heads[keys]
     if rows.isnan().any() or rows.isposinf().any():
         raise UserError(f"{what} gives NaN or infinite logits, so it has diverged. Leave it out.")
     is_usual = logits_in(trace.output) is logits_in(trace.output, keys)
     spec = spec.model_copy(update={"logits_at": None if is_usual else keys})
-    if _is_backbone(body, trace, rows, head, logits_in(trace.output, keys)):
+    is_backbone = _is_backbone(body, trace, rows, head, logits_in(trace.output, keys))
+    # Layers ran, and none gave this output: an embedding, unless the user counts it as classes.
+    is_stated = classes == max(2, rows.shape[1]) or logits or spec.keep
+    is_doubtful = not is_backbone and head.name is None and bool(trace.calls) and not is_stated
+    if is_backbone or is_doubtful:
         if not headless:
+            otherwise = f" If they are logits, name their classes with {option('classes')}."
             arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
             raise NoHeadError(
                 f"{what} has no classifier head: it returns an embedding of {rows.shape[1]} "
-                "values, and no logits. Give a classifier, or train heads on this backbone: "
+                f"values, and no logits.{otherwise if is_doubtful else ''} Give a classifier, or "
+                "train heads on this backbone: "
                 f"{command('train', RUN, data=SOURCE, arch=arch, frozen=True)}"
             )
         spec = spec.model_copy(update={"head": None, "embedding": "output"})
@@ -94,13 +108,28 @@ def examine(
     exact = head.bypassed or head.facts.get("head_gives_logits")
     if not exact and rows.shape[1] > 1 and (kind := normalised_kind(rows)):
         raise UserError(f"{what} returns {kind}, not logits. Remove its final softmax.")
+    if not exact and (head.name is None or head.bent) and _stays_in_unit_range(body, spec, images):
+        raise UserError(f"{what} returns values from 0 to 1, not logits. Remove its final sigmoid.")
     count = max(2, rows.shape[1])
     if spec.keep and max(spec.keep) >= count:
         raise UserError(f"{what} has {count} outputs, counted from 0. Mend {option('outputs')}.")
     spec = spec.model_copy(update=head.facts | {"one_logit": rows.shape[1] == 1})
-    spec, width, found = _confirmed(body, spec, images, trace, what)
-    doubts += _doubts(head, rows, width, what) + found
-    return Findings(spec, len(spec.keep or range(count)), width, head.bypassed, tuple(doubts))
+    spec, width, doubts = _confirmed(body, spec, images, trace, what)
+    notes = _notes(head, width, what)
+    if spec.varies:
+        notes += (f"{what} can be expanded by dropout, but not scored, since {spec.varies}.",)
+    return Findings(spec, len(spec.keep or range(count)), width, head.bypassed, notes, doubts)
+
+
+def varying_outputs(what: str, cause: str) -> UserError:
+    """The error for a network whose scores would depend on chance or on the batch."""
+    remedy = "Make it deterministic in eval mode, and give it again."
+    if "dropout" in cause:
+        remedy = (
+            "Call dropout with training=self.training, and give it again. For Monte Carlo "
+            f"dropout, `expand` a run of it with {option('by', 'dropout')}."
+        )
+    return UserError(f"{what} gives one image varying scores, since {cause}. {remedy}")
 
 
 def _trial(body: nn.Module, images: Tensor, spec: NetworkSpec, what: str) -> Trace:
@@ -142,13 +171,13 @@ def _choose(
     classes: int | None,
     named: str | None,
     what: str,
-) -> tuple[Keys, list[str]]:
-    """The output that is the logits, and a warning if another might be."""
+) -> Keys:
+    """The output that is the logits. Where several may be, the user has to name one."""
     texts = {_key_text(keys): keys for keys in outputs}
     if named is not None:
         if named not in texts:
             raise unknown(f"output of {what}", named, filter(None, texts))
-        return texts[named], []
+        return texts[named]
     widths = {keys: rows.shape[1] for keys, rows in outputs.items()}
     signs: list[Callable[[Keys], object]] = [
         lambda keys: keys[-1:] == ("logits",),
@@ -165,12 +194,13 @@ def _choose(
         left = [keys for keys in left if sign(keys)] or left
     others = [keys for keys in left if not torch.equal(outputs[keys], outputs[left[0]])]
     if not others:
-        return left[0], []
+        return left[0]
     shown = listed(f"{_key_text(keys)} ({widths[keys]} wide)" for keys in left)
-    return left[0], [
-        f"{what} has several outputs that may be its logits: {shown}. The first is taken, as a "
-        f"guess. {option('logits', _key_text(others[0]))} takes the next."
-    ]
+    raise UserError(
+        f"{what} has several outputs that may be its logits: {shown}. Have it return them alone "
+        "or under the key `logits`, or name one to `register`, as in "
+        f"{option('logits', _key_text(left[0]))}."
+    )
 
 
 def _is_backbone(
@@ -189,30 +219,48 @@ def _is_backbone(
     return removed or (head.name is None and output.ndim > 2)
 
 
+def _stays_in_unit_range(body: nn.Module, spec: NetworkSpec, images: Tensor) -> bool:
+    """Whether the outputs lie from 0 to 1 even for extreme images, as a sigmoid's do."""
+    with torch.no_grad():
+        outputs = [logits_in(body(images * gain), spec.logits_at) for gain in (1, 1000)]
+    return all(bool(((each >= 0) & (each <= 1)).all() and each.any()) for each in outputs)
+
+
 def _confirmed(
     body: nn.Module, spec: NetworkSpec, images: Tensor, trace: Trace, what: str
-) -> tuple[NetworkSpec, int, list[str]]:
+) -> tuple[NetworkSpec, int, tuple[str, ...]]:
     """The spec as the network bears it out, the embedding's width, and warnings."""
-    network, doubts = Network(body, spec), []
+    network, before = Network(body, spec), _random_states()
     with torch.no_grad():
         logits, features = network(images[:_IMAGES].clone())
-        # The last image is another, so that the others' results show any effect of the batch.
-        again = network(images[[0, 1, _IMAGES]])
+        for _ in range(1 if _random_states() == before else _RANDOM_TRIALS):
+            # The last image is another, so that the others' results show any effect of the batch.
+            pairs = zip(network(images[[0, 1, _IMAGES]]), (logits, features), strict=True)
+            if not all(agree(again[:2], first[:2], 1e-5) for again, first in pairs):
+                spec = spec.model_copy(update={"varies": _cause(trace)})
+                break
+    # Dropout alone is let through, since `expand` can give it fixed masks. Scoring refuses it.
+    if spec.varies and trace.functions.unsteady.keys() != {"dropout"}:
+        raise varying_outputs(what, spec.varies)
     if head := network.head_weights():
         weight, bias = head
         fits = weight.shape[1] == features.shape[1] and agree(
             features.float() @ weight.T + bias, logits
         )
         spec = spec.model_copy(update={"head_gives_logits": fits})
-    if not all(agree(a[:2], b[:2], 1e-5) for a, b in zip(again, (logits, features), strict=True)):
-        spec = spec.model_copy(update={"varies": _cause(trace)})
-        doubts.append(f"{what} gives one image varying scores, since {spec.varies}.")
-    elif agree(logits, logits[:1].expand_as(logits), 1e-6):
-        doubts.append(
-            f"{what} gives the same logits for different images, so its scores will be constant "
-            "or rounding noise. Check that it has its trained weights."
-        )
-    return spec, features.shape[1], doubts
+    if not agree(logits, logits[:1].expand_as(logits), 1e-6):
+        return spec, features.shape[1], ()
+    constant = (
+        f"{what} gives the same logits for different images, so its scores will be constant or "
+        "rounding noise. Check that it has its trained weights."
+    )
+    return spec, features.shape[1], (constant,)
+
+
+def _random_states() -> bytes:
+    """The states of the global generators of torch, NumPy and Python."""
+    numpy_state = np.random.get_state()  # noqa: NPY002
+    return pickle.dumps([torch.get_rng_state().numpy(), numpy_state, random.getstate()])
 
 
 def _cause(trace: Trace) -> str:
@@ -228,26 +276,20 @@ def _cause(trace: Trace) -> str:
     return ", and ".join(causes) or "it is random, or mixes the images of a batch"
 
 
-def _doubts(head: FoundHead, rows: Tensor, width: int, what: str) -> list[str]:
+def _notes(head: FoundHead, width: int, what: str) -> tuple[str, ...]:
     name_it = option("head", NAME)
     if head.name is None:
-        doubts = [
-            f"No layer of {what} is seen to give its outputs, so it has no embedding, and scores "
-            f"of features are left out; {name_it} names the layer whose input is the embedding. "
-            f"Its {rows.shape[1]} outputs count as logits, which is wrong for a bare backbone."
-        ]
+        note = (
+            f"No layer of {what} is seen to give its logits, so scores of features are left out. "
+            f"{name_it} names the layer whose input is the embedding."
+        )
     elif head.guessed:
-        doubts = [
-            f"The embedding of {what} is a guess: the {width} inputs of {head.name}, whose "
-            f"output is changed before it is returned. {name_it} names another layer."
-        ]
+        note = (
+            f"The features of {what} are the {width} inputs of {head.name}, whose output is "
+            f"changed before it is returned. {name_it} names another layer."
+        )
     elif head.bent:
-        doubts = [
-            f"{what} passes the output of {head.name} through a function such as ReLU or tanh. "
-            "The result counts as the logits. If it should not, remove that function."
-        ]
+        note = f"The logits of {what} are the output of {head.name} after a function such as ReLU."
     else:
-        return []
-    if not head.bypassed and bool(((rows >= 0) & (rows <= 1)).all()):
-        doubts.append(f"The outputs of {what} lie in [0, 1]. If a sigmoid makes them, remove it.")
-    return doubts
+        return ()
+    return (note,)

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
-from pipeline.models.hub_access import fetching, place_of, quietly
+from pipeline.models.hub_access import fetching, latest_revision, place_of, quietly
 from pipeline.models.hub_processor import as_preprocess
+from pipeline.models.hub_weights import store_in_checkpoint_format
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
@@ -52,6 +53,9 @@ class Embedding(nn.Module):
 
 class FromConfig(Architecture):
     """The networks of a transformers config. A run keeps that, and needs the hub no more."""
+
+    revision: str | None = None
+    """The commit of the hub's repository that is being read."""
 
     def __init__(self, name: str, config: dict[str, Any], width: int | None = None) -> None:
         super().__init__(name)
@@ -117,6 +121,7 @@ class FromConfig(Architecture):
     def _network(self, model: Any, outputs: int | None) -> nn.Module:
         if not self._classifies and model.main_input_name != "pixel_values":
             raise UserError(f"{self.name} is no model of images. Give a classifier or a backbone.")
+        store_in_checkpoint_format(model)
         network: nn.Module = model if self._classifies else Embedding(model)
         if self._classifies:
             return network
@@ -139,7 +144,10 @@ class FromHub(FromConfig):
         self._place = place_of(name)
         name = f"{HUB}{self._place}"
         with quietly(name) as transformers, fetching(self._place, "config"):
-            config, _ = transformers.PreTrainedConfig.get_config_dict(self._place)
+            self.revision = latest_revision(self._place)
+            config, _ = transformers.PreTrainedConfig.get_config_dict(
+                self._place, revision=self.revision
+            )
         if "model_type" not in config or config["model_type"] == "timm_wrapper":
             raise UserError(
                 f"{name} has no config.json of transformers. For a model of timm, give timm:NAME."
@@ -159,6 +167,7 @@ class FromHub(FromConfig):
             model, report = kind.from_pretrained(
                 self._place,
                 config=config,
+                revision=self.revision,
                 dtype=torch.float32,
                 trust_remote_code=False,
                 use_kernels=False,
@@ -202,7 +211,7 @@ class FromHub(FromConfig):
         with quietly(self.name) as transformers:
             with fetching(self._place, "image processor"):
                 processor = transformers.AutoImageProcessor.from_pretrained(
-                    self._place, backend="pil", trust_remote_code=False
+                    self._place, revision=self.revision, backend="pil", trust_remote_code=False
                 )
             return as_preprocess(processor, self.name)
 

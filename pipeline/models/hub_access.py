@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.models.architectures import HUB
 from store.errors import UserError
+from store.extras import install_line
 
 
 def place_of(name: str) -> str:
@@ -24,9 +25,33 @@ def place_of(name: str) -> str:
     return text
 
 
+def latest_revision(place: str) -> str | None:
+    """The commit that a model on the hub is at, or offline the cached one. None for a folder."""
+    if Path(place).is_absolute():
+        return None
+    from transformers.utils.hub import cached_file, extract_commit_hash
+
+    return extract_commit_hash(cached_file(place, "config.json"), None)
+
+
 def cause_of(error: Exception) -> str:
     """The first line of a failed download's message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def gated_remedy(repository: str, error: BaseException | None) -> str | None:
+    """What to do if a download failed because the model is gated, and else None."""
+    from huggingface_hub.errors import GatedRepoError
+
+    # transformers raises an OSError from the hub's own error.
+    while error is not None and not isinstance(error, GatedRepoError):
+        error = error.__cause__
+    if error is None:
+        return None
+    return (
+        f"The model is gated. Ask for access at https://huggingface.co/{repository}, and when it "
+        "is granted, log in to that account with `hf auth login` or set HF_TOKEN."
+    )
 
 
 @contextmanager
@@ -37,6 +62,9 @@ def fetching(place: str, what: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the hub's client has no common class for its failures
+        failed = f"Could not get the {what} of {HUB}{place}"
+        if remedy := gated_remedy(place, error):
+            raise UserError(f"{failed}. {remedy}") from error
         remedy = (
             "Check the name and the connection; a private model needs `hf auth login`. Without a "
             f"network, run `hf download {shlex.quote(place)} --local-dir FOLDER` on a machine that "
@@ -44,16 +72,14 @@ def fetching(place: str, what: str) -> Iterator[None]:
         )
         if Path(place).is_absolute():
             remedy = "Save the model and its image processor there with save_pretrained."
-        raise UserError(
-            f"Could not get the {what} of {HUB}{place}: {cause_of(error)}. {remedy}"
-        ) from error
+        raise UserError(f"{failed}: {cause_of(error)}. {remedy}") from error
 
 
 @contextmanager
 def quietly(name: str) -> Iterator[Any]:
     """transformers, without its own bars and reports. The hub's bar of a download stays."""
     if find_spec("transformers") is None:
-        raise UserError(f"{name} needs transformers: run `pip install 'ood-pipeline[hf]'`.")
+        raise UserError(f"{name} needs transformers: run `{install_line('hf')}`.")
     import transformers
 
     logging: Any = transformers.logging

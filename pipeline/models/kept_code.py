@@ -7,9 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE, Architecture, FromFile
-from pipeline.models.checkpoints import (
-    Weights,
-)
+from pipeline.models.checkpoints import Weights
 from pipeline.models.hub import FromConfig
 from pipeline.models.live import FromStructure, Live, obstacle_to_storing, save_structure
 from pipeline.models.matching import load_strictly
@@ -37,7 +35,8 @@ def with_kept_code(
     if isinstance(architecture, FromConfig):
         code = f"code/{architecture.digest}{KEPT_CONFIG}"
         architecture.save(folder / code)
-        return spec.model_copy(update={"code": code})
+        revision = architecture.revision or spec.revision
+        return spec.model_copy(update={"code": code, "revision": revision})
     if not isinstance(architecture, FromFile | Live):
         return spec
     if isinstance(architecture, FromFile):

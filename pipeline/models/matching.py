@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from pipeline.models.checkpoints import Weights, is_weight
+from pipeline.models.hub_weights import with_installed_names
 from store.errors import UserError, listed, unknown
 
 _AUXILIARY = ("aux1", "aux2", "AuxLogits")
@@ -99,6 +100,9 @@ def load_checkpoint(
     """Load every weight of a network, or raise an error that names those that don't fit."""
     expected = _expected(network)
     needed, parts = _needed(expected), parts_for(network, states)
+    if parts[0].weights.keys() != expected.keys():
+        renamed = {key: with_installed_names(network, each) for key, each in states.items()}
+        parts = parts_for(network, renamed)
     fitting = [part for part in parts if not _misshapen(part.weights, expected)]
     part = choose_part(parts if name else fitting or parts, name, what)
     copies = tuple(p.prefix for p in parts if p.key == part.key and p is not part and p.prefix)

@@ -1,8 +1,10 @@
 """A member's network: from normalised images to logits and features."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.models.spec import NetworkSpec as NetworkSpec
 from pipeline.models.structure import copy_of
 from pipeline.models.variations import variation_of
+
+Keys = tuple[str | int, ...]
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "cdist", "cosine_similarity")
 _ACTIVATIONS = {
@@ -56,6 +60,22 @@ def logits_in(output: Any, at: Sequence[str | int] | None = None) -> Any:
         indexed = isinstance(step, int) or isinstance(output, Mapping)
         output = output[step] if indexed else getattr(output, str(step))
     return output
+
+
+def tensors_in(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
+    """Every tensor in a network's output, with the keys that lead to it."""
+    if isinstance(value, Tensor):
+        yield keys, value
+        return
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = [(name, each) for name, each in value.items() if isinstance(name, str | int)]
+    elif isinstance(value, tuple | list):
+        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif is_dataclass(value) or isinstance(value, SimpleNamespace):
+        items = vars(value).items()
+    for name, each in items:
+        yield from tensors_in(each, (*keys, name))
 
 
 def as_rows(values: Tensor) -> Tensor:
@@ -232,16 +252,21 @@ def takes_grey(body: nn.Module) -> bool:
 
 
 def takes_channels_last(body: nn.Module, preprocess: Preprocess) -> bool:
-    """Whether the network runs in that layout: one that flattens with `view` does not."""
-    trial = copy.deepcopy(body)
-    trial.eval()
-    nn.utils.convert_conv2d_weight_memory_format(trial, torch.channels_last)
+    """Whether the network gives the same outputs in that layout, as tried on a copy.
+
+    One that flattens with `view` fails in it, and native code may misread such an input.
+    """
+    images = probe_images(preprocess)
     try:
+        trial = copy.deepcopy(body).eval()
         with torch.no_grad():
-            trial(probe_images(preprocess).contiguous(memory_format=torch.channels_last))
-    except RuntimeError:
+            expected = trial(images.clone())
+            nn.utils.convert_conv2d_weight_memory_format(trial, torch.channels_last)
+            found = trial(images.contiguous(memory_format=torch.channels_last))
+    except Exception:  # the user's own __deepcopy__ and forward may raise anything
         return False
-    return True
+    pairs = zip(tensors_in(found), tensors_in(expected), strict=True)
+    return all(agree(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
 
 def normalised_kind(rows: Tensor) -> str | None:

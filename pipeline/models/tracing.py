@@ -1,18 +1,15 @@
 """One forward pass of a network, with what its layers were given and gave."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.network import Functions, as_rows, pooled
-
-Keys = tuple[str | int, ...]
+from pipeline.models.network import Functions, Keys, as_rows, pooled, tensors_in
 
 _RANDOM = ("rand", "randn", "rand_like", "randn_like", "bernoulli", "bernoulli_", "normal_")
 
@@ -40,7 +37,7 @@ class Trace:
 
     def tensors(self) -> Iterator[tuple[Keys, Tensor]]:
         """Every tensor in the output, with the keys that lead to it."""
-        return _tensors_in(self.output, ())
+        return tensors_in(self.output)
 
 
 class _Functions(Functions):
@@ -105,18 +102,3 @@ def _call(name: str, layer: nn.Module, given: Tensor, out: Tensor) -> Call:
 def _has_rows(value: Any, count: int) -> bool:
     is_float = isinstance(value, Tensor) and value.is_floating_point()
     return is_float and value.ndim > 0 and len(value) == count
-
-
-def _tensors_in(value: Any, keys: Keys) -> Iterator[tuple[Keys, Tensor]]:
-    if isinstance(value, Tensor):
-        yield keys, value
-        return
-    items: Any = ()
-    if isinstance(value, Mapping):
-        items = [(name, each) for name, each in value.items() if isinstance(name, str | int)]
-    elif isinstance(value, tuple | list):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif is_dataclass(value) or isinstance(value, SimpleNamespace):
-        items = vars(value).items()
-    for name, each in items:
-        yield from _tensors_in(each, (*keys, name))

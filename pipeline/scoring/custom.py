@@ -39,7 +39,7 @@ from pipeline.scoring.custom_forms import (
     required,
 )
 from store.display import average_name
-from store.errors import UserError, listed
+from store.errors import StoreWarning, UserError, listed
 from store.wording import NAME, Placeholder, option
 
 Given = str | os.PathLike[str] | Function
@@ -74,7 +74,8 @@ def added_scores(
         if obstacle:
             progress.warn(
                 f"The score {name!r} cannot be stored, since {obstacle}. It works in this process; "
-                "another one must give it again before it adds to the run."
+                "another one must give it again before it adds to the run.",
+                StoreWarning,
             )
     return added
 
@@ -128,9 +129,11 @@ def _is_fitted(name: str, function: Function, progress: Progress) -> bool:
     if fit_inputs(function):
         progress.note(f"The score {name!r} is fitted on the run's fit data, for each member.")
     elif has_fit(function):
-        progress.warn(
-            f"The `fit` method of the score {name!r} is not called. For that it must take "
-            f"`features`, and may take {listed(FIT_INPUTS[1:])}."
+        needs = f"must take `features`, and may take {listed(FIT_INPUTS[1:])}"
+        if inspect.isclass(function):
+            raise UserError(f"The score {name!r} would never be fitted: its `fit` method {needs}.")
+        progress.note(
+            f"The score {name!r} is taken as already fitted. To be called, `fit` {needs}."
         )
     return bool(fit_inputs(function))
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.scores.declaration import INPUTS, InapplicableError
+from pipeline.scores.declaration import INPUTS
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.settings import Value
 from pipeline.scoring.custom_code import Function, signature_of
@@ -151,11 +151,10 @@ class FittedObject:
 
 def fit_arguments(wanted: list[str], fit: Fit, head: Head | None) -> dict[str, Any]:
     """The inputs of a `fit` method, as copies."""
+    fit = fit.labelled if "labels" in wanted else fit
     arguments: dict[str, Any] = {"features": fit.bank.double()}
     if "labels" in wanted:
-        if fit.bank_labels is None:
-            raise InapplicableError("It needs a label for every fit image.")
-        arguments["labels"] = fit.bank_labels.long().clone()
+        arguments["labels"] = fit.bank_classes.long().clone()
     if head is not None:
         arguments["head"] = Head(head.weight.clone(), head.bias.clone())
     return arguments

@@ -8,8 +8,7 @@ import numpy as np
 from pipeline.progress import Progress
 from pipeline.training.recipe import Recipe
 from pipeline.training.transfer import SUGGESTED_BACKBONE
-from pipeline.training_images import Digests
-from store.errors import counted, listed
+from store.errors import TrainingWarning, counted, listed
 from store.records import Epoch
 from store.wording import option
 
@@ -37,7 +36,7 @@ def advise_before(recipe: Recipe, progress: Progress) -> None:
     elif settings.method == "bayes-oe":
         progress.note(
             f"bayes-oe trains in the unscaled form: a temperature of 1/{settings.annotators} is "
-            f"untempered. For a new run, {option('scaled_output', True)} usually fits better."
+            "untempered."
         )
     _warn_of_few_steps(recipe, progress)
 
@@ -60,7 +59,7 @@ def _warn_of_few_steps(recipe: Recipe, progress: Progress) -> None:
     if not recipe.starts_trained:
         backbone = f"{option('arch', SUGGESTED_BACKBONE)} and {option('frozen', True)}"
         warning += f" For a few photos, {backbone} usually do far better."
-    progress.warn(warning)
+    progress.warn(warning, TrainingWarning)
 
 
 def advise_after(
@@ -92,20 +91,12 @@ def advise_after(
         )
     if guessing:
         progress.warn(
-            f"Training ends no better than guessing for {kind} {listed(guessing)}. {slower}"
+            f"Training ends no better than guessing for {kind} {listed(guessing)}. {slower}",
+            TrainingWarning,
         )
     if unfitted:
         progress.warn(
             f"Training ends far from fitting for {kind} {listed(unfitted)}, with up to "
-            f"{1 - min(ends[c] for c in unfitted):.0%} error on the training images. {longer}"
-        )
-
-
-def warn_of_leaks(validation: Digests, training: Digests, progress: Progress) -> None:
-    """Validation images that were trained on flatter the accuracy."""
-    if shared := int(np.isin(validation, training).sum()):
-        progress.warn(
-            f"The validation data and the training data share {counted(shared, 'image')}, so the "
-            "validation accuracy is too high. SOURCE::part=0-80% and SOURCE::part=80-100% split a "
-            "source."
+            f"{1 - min(ends[c] for c in unfitted):.0%} error on the training images. {longer}",
+            TrainingWarning,
         )

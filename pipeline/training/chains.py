@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from pipeline.data.source import Source
@@ -50,7 +51,8 @@ def plan_course(recipe: Recipe, compute: TrainCompute, scratch: Path, progress: 
     validator = None
     if held_out := data.validation:
         images = CropFeed(held_out.source, preprocess, "none", compute.device, scratch, progress)
-        validator = Validator(images, held_out.labels, settings.batch_size)
+        rows = np.arange(len(held_out.labels))
+        validator = Validator(images, held_out.labels, settings.batch_size, rows)
     head = recipe.spec.head
     return Course(settings, data.labels, streams, compute.device, compute.compile, head, validator)
 

@@ -18,7 +18,6 @@ from pipeline.runs import already_exists
 from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
 from pipeline.training.recipe import Recipe, Wanted, prepare
-from pipeline.training.settings import form_is_open
 from pipeline.versions import versions
 from store.db.files import Files, key
 from store.db.reader import find_run
@@ -35,6 +34,8 @@ def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str
     if not run or "inputs" not in run.config or given.get("method", run.method) != run.method:
         return {}
     settings = training_settings(run.config)
+    if run.method == "bayes-oe":
+        settings.setdefault("scaled_output", ADDED_LATER["scaled_output"])
     # It is no part of the training, which therefore goes on without it where it is gone.
     if text := settings.pop("validation", None):
         with suppress(UserError):
@@ -99,15 +100,17 @@ def _begun(
 def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
     """Today's recipe, and then what the same request may have stood for earlier.
 
-    There was no scaled form, the parent had fewer members, or a FILE.py's hash left out its data.
+    bayes-oe was unscaled, the parent had fewer members, or the network was hashed otherwise.
     """
     forms = [recipe]
-    if recipe.settings.scaled_output and form_is_open(given):
+    if recipe.settings.scaled_output and "scaled_output" not in given:
         forms.append(recipe.unscaled(given))
     parents = member_hashes(recipe.start.parent) if recipe.start else [recipe.inputs["init"]]
     codes = [recipe.inputs["arch"]]
     if isinstance(recipe.architecture, FromFile):
         codes.append(recipe.architecture.code.modules_digest)
+    if recipe.transfer and recipe.transfer.state_dict_digest:
+        codes.append(recipe.transfer.state_dict_digest)
     for form, parent, code in product(forms, parents, codes):
         yield replace(form, inputs={**form.inputs, "init": parent, "arch": code})
 

@@ -64,6 +64,11 @@ def open_training_data(
     if settings.validation is not None:
         ref = given.get("validation") or _named("validation", settings.validation)
         source = ref.open(skip_unreadable=skip_unreadable)
+        if source.fingerprint == data.fingerprint:
+            raise UserError(
+                f"{option('validation')} are the same images as {option('data')}. Give others: "
+                "SOURCE::part=0-80% and SOURCE::part=80-100% split a source."
+            )
         validation = Validation(
             ref, source, _labels(source, classes, "Leave them out with ::exclude=.")
         )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.data.source import Indices
 from pipeline.device import Compute
 from pipeline.models.checkpoints import Weights
 from pipeline.models.members import keep_head, keep_member
@@ -106,6 +107,7 @@ def fit_heads(
     run: str,
     recipe: Recipe,
     features: Features,
+    validation_rows: Indices | None,
     numbers: Sequence[int],
     penalty: float | None,
     files: Files,
@@ -115,7 +117,9 @@ def fit_heads(
     transfer, data, backbone = recipe.transfer, recipe.data, features.backbone
     assert transfer is not None
     inputs = _whole(features.training, backbone)
-    held_out = _whole(features.validation, backbone) if features.validation else None
+    held_out = (
+        _whole(features.validation, backbone)[validation_rows] if features.validation else None
+    )
     members, epochs = [], []
     with progress.task(f"Heads of {run}", len(numbers)) as task:
         penalty = penalty or choose_penalty(inputs, data.labels, data.labelled.groups)
@@ -125,7 +129,7 @@ def fit_heads(
             loss, accuracy = head.loss(inputs, data.labels), head.accuracy(inputs, data.labels)
             epoch = Epoch(number, 1, loss, accuracy, 0.0, time.perf_counter() - started)
             if data.validation and held_out is not None:
-                right = head.accuracy(held_out, data.validation.labels)
+                right = head.accuracy(held_out, data.validation.labels[validation_rows])
                 epoch = replace(epoch, validation_accuracy=right)
             weights = _with_head(transfer, head)
             member = keep_head(files, run, transfer.architecture, backbone, weights)

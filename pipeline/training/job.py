@@ -1,8 +1,9 @@
 """Training a run: matching the request with the store, and making the members that it lacks."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.runs import check_name, publishing, replace_damaged_store
@@ -19,9 +20,9 @@ from pipeline.training.loop import DivergedError
 from pipeline.training.networks import train_networks
 from pipeline.training.recipe import prepare
 from pipeline.training.schedule import Draw, Schedule
-from pipeline.training.settings import layered
+from pipeline.training.settings import TrainSettings, layered
 from pipeline.training.work import TrainJob as TrainJob
-from pipeline.training.work import Work, check_validation, keep_images, publish
+from pipeline.training.work import Work, keep_images, publish, validation_rows
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import counted, listed
@@ -43,13 +44,7 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
     fresh = prepare(
         replace(job.wanted, settings=given), files, progress, seen if inherited else None
     )
-    if idle := sorted(fresh.settings.idle & asked.keys()):
-        who = (
-            option("frozen", True)
-            if fresh.settings.frozen
-            else f"The method {fresh.settings.method}"
-        )
-        progress.warn(f"{who} doesn't use {listed(idle, 20)}.")
+    _note_unused(fresh.settings, asked, progress)
     with world.owning(files, job.run, progress):
         existing = world.agree(lambda: find_run(files.database, job.run))
         # An experiment overwrites only the runs whose settings have changed.
@@ -66,7 +61,7 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         if grown and draws == kept:
             progress.note(f"The run {job.run!r} already has its {counted(len(kept), 'member')}.")
             if "validation" in asked and config["validation"] != grown.config.get("validation"):
-                progress.warn(
+                progress.note(
                     f"{option('validation')} is measured while members train, and none do. For "
                     f"their accuracy now: {command('score', job.run, id=SOURCE)}"
                 )
@@ -76,15 +71,16 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         advise_before(recipe, progress)
         train = _train_heads if recipe.settings.frozen else train_networks
         run, faults = train(work, draws, world, progress)
-    if run and (obstacle := member_spec(run.members[-1]).unstored):
-        progress.warn(
-            f"The network of {run.run!r} cannot be stored, since {obstacle}. Its weights are kept, "
-            "but only this process can score with it."
-        )
     if run is None or faults:
         saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
         raise DivergedError(" ".join([*faults, saved or "The store is unchanged."]))
     return run
+
+
+def _note_unused(settings: TrainSettings, asked: Mapping[str, Any], progress: Progress) -> None:
+    if unused := sorted(settings.idle & asked.keys()):
+        who = option("frozen", True) if settings.frozen else f"The method {settings.method}"
+        progress.note(f"{who} doesn't use {listed(unused, 20)}.")
 
 
 def _joined(run: RunRecord, job: TrainJob, files: Files) -> RunRecord:
@@ -105,12 +101,12 @@ def _train_heads(
 
     def finish() -> RunRecord:
         facts = keep_images(work, None, progress)
-        if features.validation:
-            check_validation(work, features.validation.digests(), progress)
+        digests = features.validation.digests() if features.validation else None
+        rows = None if digests is None else validation_rows(work, digests, progress)
         numbers = [draw.chain for draw in draws[len(work.members) :]]
         penalty = grown.config["penalty"] if grown else None
         members, epochs, facts["penalty"] = fit_heads(
-            job.run, recipe, features, numbers, penalty, files, progress
+            job.run, recipe, features, rows, numbers, penalty, files, progress
         )
         advise_after(recipe, {epoch.chain: [epoch] for epoch in epochs}, progress)
         if grown:

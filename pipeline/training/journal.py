@@ -89,6 +89,8 @@ class ChainJournal:
         if not self._state.exists():
             return []
         saved = self._saved()
+        if saved["learner"].keys() != learner.state_dict().keys():
+            return []  # its library has renamed the parameters, which the optimiser's state follows
         learner.load_state_dict(saved["learner"])
         optimiser.load_state_dict(saved["optimiser"])
         return [Epoch(**row) for row in saved["history"]]

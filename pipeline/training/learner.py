@@ -1,11 +1,13 @@
 """A method is an objective and an optimiser. This puts them around a network."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import has_bfloat16, in_bfloat16
@@ -17,6 +19,8 @@ from pipeline.training.sgmcmc import SGHMC
 
 _NEW_HEAD_RATE = 10.0
 """A new head's step size over that of the published weights below it."""
+_CHANNEL_BLOCK = 16
+"""The most channels that oneDNN's float32 kernels take at once: 8 with AVX2, 16 with AVX-512."""
 
 
 def make_objective(settings: TrainSettings) -> nn.Module:
@@ -87,6 +91,35 @@ class Learner(nn.Module):
     def undef_bias(self) -> float | None:
         """The curation likelihood's c, for the method that has one."""
         return self.objective.bias.item() if isinstance(self.objective, Curation) else None
+
+
+class _ContiguousPointwiseGradients(TorchDispatchMode):
+    """Computes the gradients of strided 1×1 convolutions of few channels in the default layout.
+
+    In channels-last, oneDNN overruns a buffer for their weight gradient, and so crashes, hangs or
+    gives wrong values (uxlfoundation/oneDNN#6035). The gradient of their input is not affected.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.convolution_backward.default:
+            _, _, weight, _, stride, *_ = args
+            if _is_narrow_pointwise(weight) and max(stride) > 1:
+                # `contiguous` would keep the strides of a 1×1 weight, which select the layout.
+                tensors = [each.clone(memory_format=torch.contiguous_format) for each in args[:3]]
+                args = (*tensors, *args[3:])
+        return func(*args, **(kwargs or {}))
+
+
+def _is_narrow_pointwise(weight: Tensor) -> bool:
+    is_pointwise = weight.ndim > 2 and weight.shape[2:].numel() == 1
+    return is_pointwise and min(weight.shape[:2]) < _CHANNEL_BLOCK
+
+
+def backward_mode(body: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
+    """The block to call `backward` in. It also covers a network that picks its own layout."""
+    if device.type == "cpu" and any(map(_is_narrow_pointwise, body.parameters())):
+        return _ContiguousPointwiseGradients()
+    return nullcontext()
 
 
 def make_optimiser(

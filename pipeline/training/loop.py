@@ -19,7 +19,13 @@ from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, BatchDraw, Feed
 from pipeline.training.jitter import JITTER_DICE, jittered
 from pipeline.training.journal import ChainJournal
-from pipeline.training.learner import Learner, make_optimiser, settled_statistics, untrained_norms
+from pipeline.training.learner import (
+    Learner,
+    backward_mode,
+    make_optimiser,
+    settled_statistics,
+    untrained_norms,
+)
 from pipeline.training.scaled_output import with_head_times
 from pipeline.training.schedule import Schedule
 from pipeline.training.settings import TrainSettings
@@ -31,14 +37,6 @@ from store.wording import option
 
 class DivergedError(UserError):
     """A chain's loss or weights stopped being finite."""
-
-
-def _smaller_steps(settings: TrainSettings) -> str:
-    lower = f"Lower {option('learning_rate')} from {settings.learning_rate:g}"
-    # A step size alone would choose the unscaled form.
-    return (
-        f"{lower}, with {option('scaled_output', True)}." if settings.scaled_output else f"{lower}."
-    )
 
 
 @dataclass(frozen=True)
@@ -99,6 +97,7 @@ class Chain:
         self._learner = learner.to(course.device).train()
         if learner.channels_last:
             nn.utils.convert_conv2d_weight_memory_format(learner, torch.channels_last)
+        self._backward_mode = backward_mode(learner.body, course.device)
         self._noise = torch.Generator(course.device)
         self._optimiser: Optimizer = make_optimiser(
             learner, course.settings, len(course.labels), self._noise, course.head
@@ -134,7 +133,7 @@ class Chain:
     def _save(self, epoch: int) -> None:
         if self._schedule.gives_draw(epoch):
             body = self._learner.body
-            weights = weights_of(body) | settled_statistics(body, self._new_norms)
+            weights = weights_of(body, settled_statistics(body, self._new_norms))
             if (settings := self._course.settings).scaled_output:
                 weights = with_head_times(weights, self._course.head, 1 / settings.annotators)
             self._journal.save_draw(weights, epoch)
@@ -163,7 +162,8 @@ class Chain:
             labels = to_device(course.labels[step.indices], course.device)
             loss, right = self._forward(labels, *pixels)
             self._optimiser.zero_grad()
-            loss.backward()
+            with self._backward_mode:
+                loss.backward()
             self._optimiser.step()
             totals += torch.stack([loss.detach(), right])
             task.advance()
@@ -176,7 +176,8 @@ class Chain:
         if not math.isfinite(loss_sum):
             raise DivergedError(
                 f"Chain {self._journal.chain} diverged in epoch {number}: its loss or weights are "
-                f"not finite. {_smaller_steps(course.settings)}"
+                f"not finite. Lower {option('learning_rate')} from "
+                f"{course.settings.learning_rate:g}."
             )
         return Epoch(
             chain=self._journal.chain,

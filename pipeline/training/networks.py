@@ -10,12 +10,10 @@ from pipeline.progress import Progress
 from pipeline.ranks import World
 from pipeline.training.advice import advise_after
 from pipeline.training.chains import plan_course, train_chains
-from pipeline.training.config import (
-    training_folder,
-)
+from pipeline.training.config import training_folder
 from pipeline.training.journal import ChainJournal
 from pipeline.training.schedule import Draw
-from pipeline.training.work import Work, check_validation, keep_images, publish
+from pipeline.training.work import Work, keep_images, publish, validation_rows
 from store.db.files import Files
 from store.db.reader import Store
 from store.records import Epoch, Member, RunRecord
@@ -33,8 +31,11 @@ def train_networks(
     unfinished = world.agree(lambda: _unfinished(journals, new, progress))
     course = plan_course(recipe, job.compute, folder, progress) if unfinished else None
     facts = world.agree(lambda: keep_images(work, course, progress))
-    if world.first and course and course.validator:
-        check_validation(work, course.validator.feed.digests, progress)
+    if course and (validator := course.validator):
+        digests = validator.feed.digests
+        assert digests is not None
+        rows = world.agree(lambda: validation_rows(work, digests, progress))
+        course = replace(course, validator=replace(validator, rows=rows))
     chains, team = world.deal(unfinished, job.compute.device)
     mine = [journals[chain] for chain in chains]
     faults = train_chains(job.run, recipe, course, mine, team, progress) if course else []

@@ -7,26 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.data.classes import class_order_warnings
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.references import DataRef
 from pipeline.lineage import member_hashes
-from pipeline.models.architectures import Architecture, find_architecture
-from pipeline.models.examination import Findings, InputError, examine
-from pipeline.models.live import FromModule
+from pipeline.models.architectures import Architecture, FromFile, find_architecture
+from pipeline.models.checkpoints import weights_of
+from pipeline.models.examination import Findings, InputError, examine, varying_outputs
+from pipeline.models.live import FromModule, Live, obstacle_to_storing
+from pipeline.models.matching import load_strictly
 from pipeline.models.member_check import member_damage
-from pipeline.models.network import takes_grey
+from pipeline.models.network import logits_in, probe_images, probe_outputs, takes_grey
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.training.data import TrainingData, open_training_data
 from pipeline.training.learner import returns_logits
 from pipeline.training.preprocessing import choose_augment, new_preprocess
 from pipeline.training.scaled_output import head_scales_logits, starting_bias
-from pipeline.training.settings import TrainSettings, form_is_open
+from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import Transfer, transferred
 from pipeline.training.warm_start import WarmStart
 from store.db.files import Files, key
-from store.errors import UserError, listed
+from store.errors import DataWarning, TrainingWarning, UserError, listed
 from store.identity import training_identity
 from store.records import RunRecord
 from store.wording import SOURCE, option
@@ -82,9 +83,10 @@ class Recipe:
         for name in _frozen(self.architecture, body):
             body.get_parameter(name).requires_grad_(False)
         if self.transfer:
-            body.load_state_dict(self.transfer.below_head, strict=False)
+            load_strictly(body, weights_of(body) | self.transfer.below_head, self.spec.arch)
         elif self.start:
-            body.load_state_dict(self.start.weights(chain, self.settings.scaled_output))
+            weights = self.start.weights(chain, self.settings.scaled_output)
+            load_strictly(body, weights, self.spec.arch)
         return body
 
     def unscaled(self, given: Mapping[str, Any]) -> "Recipe":
@@ -126,12 +128,16 @@ def prepare(
         spec = start.spec
     else:
         architecture, spec = _new_network(settings, architecture, data, progress)
-    doubts = class_order_warnings(data.labelled, parent) if parent else []
+    if spec.varies:
+        raise varying_outputs(spec.arch, spec.varies)
     held_out = [data.validation.source] if data.validation else []
     for source in [*data.sources.values(), *held_out]:
-        doubts += [*source.warnings, *check_inputs(source, [spec.preprocess])]
-    for doubt in [*architecture.doubts, *doubts]:
-        progress.warn(doubt)
+        for note in source.notes:
+            progress.note(note)
+        for warning in [*source.warnings, *check_inputs(source, [spec.preprocess])]:
+            progress.warn(warning, DataWarning)
+    for doubt in architecture.doubts:
+        progress.warn(doubt, TrainingWarning)
 
     found = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_OF_THE_NETWORK))}
     for name in _OF_THE_NETWORK:
@@ -155,6 +161,8 @@ def prepare(
     }
     settings = settings.model_copy(update=found)
     recipe = Recipe(settings, data, architecture, spec, start, inputs, transfer)
+    if isinstance(architecture, Live | FromFile):
+        _check_own_code(recipe)
     return _in_a_form_that_fits(recipe, given, progress)
 
 
@@ -214,8 +222,8 @@ def _new_network(
             f"{architecture.name} must return logits for the data's {classes} classes. Give it "
             "that many outputs, or its function a parameter num_classes, and no final softmax."
         )
-    for doubt in found.doubts:
-        progress.warn(doubt)
+    for note in found.notes:
+        progress.note(note)
     if frozen := _frozen(architecture, body):
         progress.note(f"These stay frozen, as in the module that was given: {listed(frozen)}.")
     return architecture, found.spec
@@ -235,6 +243,35 @@ def _digest(architecture: Architecture) -> str:
     return architecture.identity
 
 
+def _check_own_code(recipe: Recipe) -> None:
+    """Refuse a user's network that cannot learn, or that no other process could load again."""
+    architecture, spec = recipe.architecture, recipe.spec
+    if not recipe.settings.frozen:
+        body, cause = recipe.body(1), "no gradient reaches its parameters"
+        body.eval()
+        try:
+            with torch.enable_grad():
+                logits = logits_in(body(probe_images(spec.preprocess)), spec.logits_at)
+            learns = logits.requires_grad
+        except RuntimeError as error:
+            learns, cause = False, str(error).strip().rstrip(".")
+        if not learns:
+            raise UserError(
+                f"{spec.arch} cannot be trained: {cause}. Call any code other than torch's on "
+                "detached tensors, and compute the logits with torch layers after it. A finished "
+                "network needs only `register`."
+            )
+    if isinstance(architecture, Live):
+        structure = architecture.structure(spec.outputs)
+        if obstacle := obstacle_to_storing(structure, lambda each: probe_outputs(each, spec)):
+            raise UserError(
+                f"{spec.arch} cannot be stored, since {obstacle}, so the training would be lost "
+                "with this process. Remove that, or build the network with its own head in a "
+                f"file, and give {option('arch', 'FILE.py:FUNCTION')} without "
+                f"{option('frozen', True)} or {option('pretrained', True)}."
+            )
+
+
 def _in_a_form_that_fits(recipe: Recipe, given: Mapping[str, Any], progress: Progress) -> Recipe:
     """The scaled form stores z by dividing the last layer, which must be linear for that."""
     if not recipe.settings.scaled_output or head_scales_logits(recipe.body(1), recipe.spec):
@@ -243,7 +280,7 @@ def _in_a_form_that_fits(recipe: Recipe, given: Mapping[str, Any], progress: Pro
         f"{option('scaled_output', True)} needs a network that ends in a plain linear layer, and "
         f"{recipe.spec.arch} doesn't."
     )
-    if not form_is_open(given):
+    if "scaled_output" in given:
         raise UserError(f"{cause} Use {option('scaled_output', False)}.")
-    progress.warn(f"{cause} It is trained unscaled, which tends to underfit.")
+    progress.note(f"{cause} It is trained unscaled.")
     return recipe.unscaled(given)

@@ -5,13 +5,12 @@ S times smaller than usual, so its lower layers get a fraction of their usual gr
 same weight decay. One that gives u trains like any classifier. Stored members always give z.
 """
 
-import copy
 import math
 
 import torch
 from torch import nn
 
-from pipeline.models.checkpoints import Weights, weights_of
+from pipeline.models.checkpoints import Weights
 from pipeline.models.network import logits_in, probe_images
 from pipeline.models.spec import NetworkSpec
 
@@ -25,11 +24,14 @@ def with_head_times(weights: Weights, head: str | None, factor: float) -> Weight
 
 def head_scales_logits(body: nn.Module, spec: NetworkSpec) -> bool:
     """Whether `with_head_times` scales this network's logits, as it doesn't a cosine head's."""
-    trial, images = copy.deepcopy(body).eval(), probe_images(spec.preprocess)
+    body.eval()
+    outputs = []
     with torch.no_grad():
-        before = logits_in(trial(images), spec.logits_at)
-        trial.load_state_dict(with_head_times(weights_of(trial), spec.head, 0.5))
-        after = logits_in(trial(images), spec.logits_at)
+        # Both factors are exact, so the weights end as they were.
+        for factor in (0.5, 2.0):
+            body.load_state_dict(with_head_times(body.state_dict(), spec.head, factor))
+            outputs.append(logits_in(body(probe_images(spec.preprocess)), spec.logits_at))
+    after, before = outputs
     return spec.head_gives_logits and torch.allclose(after, before / 2, rtol=1e-4, atol=0)
 
 

@@ -124,7 +124,7 @@ class TrainSettings(Settings):
         if plain.frozen:
             # A head is fitted in one go, on weights that were learned before.
             given = {**given, "epochs": 1, "pretrained": plain.init is None}
-        if plain.method == "bayes-oe" and (plain.scaled_output or form_is_open(given)):
+        if plain.method == "bayes-oe" and given.get("scaled_output", True):
             defaults = defaults | _SCALED_OUTPUT
         so_far = cls.parse(defaults | dict(given))
         resolved = cls.parse(so_far._derived() | defaults | dict(given))
@@ -232,11 +232,6 @@ class TrainSettings(Settings):
     def in_effect(self) -> dict[str, Any]:
         """The settings that this method uses, as JSON values."""
         return self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
-
-
-def form_is_open(given: Mapping[str, Any]) -> bool:
-    """Whether nothing given decides `scaled_output`, which changes what these numbers mean."""
-    return not given.keys() & {"scaled_output", "temperature", "learning_rate"}
 
 
 def preset(name: str) -> dict[str, Any]:

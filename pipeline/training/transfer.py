@@ -9,8 +9,9 @@ from torch import nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
-from pipeline.models.checkpoints import Weights, weights_digest, weights_of
+from pipeline.models.checkpoints import Weights, is_weight, weights_digest
 from pipeline.models.examination import Findings, InputError, examine
+from pipeline.models.hub_weights import in_checkpoint_format
 from pipeline.models.live import FromModule, Live
 from pipeline.models.members import load_network, located, member_spec, member_weights, of_head
 from pipeline.models.network import takes_grey
@@ -39,6 +40,8 @@ class Transfer:
     weights: Weights
     """All of them, though the head's have learned nothing."""
     digest: str
+    state_dict_digest: str | None = None
+    """The digest with the state dict's own names, which some stored runs have in its place."""
 
     @property
     def below_head(self) -> Weights:
@@ -88,12 +91,17 @@ def transferred(
         architecture = resized
         weights, found = _filled(architecture, architecture.pretrained(), preprocess, classes)
     _check_head(found, weights, settings)
-    for doubt in found.doubts:
-        progress.warn(doubt)
-    below = {name: value for name, value in weights.items() if not of_head(name, found.spec)}
+    for note in found.notes:
+        progress.note(note)
     fixed = sorted(architecture.frozen) if isinstance(architecture, FromModule) else []
-    digest = key(architecture.digest, weights_digest(below), [] if settings.frozen else fixed)
-    return Transfer(architecture, found.spec, weights, digest)
+
+    def digest(named: Weights) -> str:
+        below = {name: value for name, value in named.items() if not of_head(name, found.spec)}
+        return key(architecture.digest, weights_digest(below), [] if settings.frozen else fixed)
+
+    stored = in_checkpoint_format(donor, weights)
+    former = None if stored.keys() == weights.keys() else digest(weights)
+    return Transfer(architecture, found.spec, stored, digest(stored), former)
 
 
 def _with_own_weights(architecture: Architecture, settings: TrainSettings) -> nn.Module:
@@ -130,11 +138,7 @@ def _reheaded(
     else:
         width = found.width if spec.embedding == "output" else found.classes
         donor = WithHead(donor, nn.Linear(width, classes), spec.logits_at)
-        told = f"The new head reads the {width} outputs of {name}, as its embedding."
-        if heads:
-            progress.warn(f"{told} If they are logits, remove its own head, which is not linear.")
-        else:
-            progress.note(told)
+        progress.note(f"The new head reads the {width} outputs of {name}, as its embedding.")
     reheaded = FromModule(donor)
     reheaded.name = name
     return reheaded
@@ -149,7 +153,7 @@ def _like(head: nn.Module, width: int, classes: int) -> nn.Module:
 def _filled(
     architecture: Architecture, donor: nn.Module, preprocess: Preprocess, classes: int
 ) -> tuple[Weights, Findings]:
-    """The weights of a network of that many classes that has all of the donor's but the head."""
+    """The state dict of a network of that many classes, with the donor's weights but the head."""
     body, given = architecture.blank(classes), donor.state_dict()
     new = []
     for name, value in body.state_dict().items():
@@ -159,7 +163,9 @@ def _filled(
             # Not zeros, since the head is found by its outputs.
             value.normal_(0, 0.02)
             new.append(name)
-    weights = weights_of(body)
+    weights = {
+        n: each.contiguous().clone() for n, each in body.state_dict().items() if is_weight(each)
+    }
     spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
     found = examine(body, spec, architecture.name, classes=classes)
     if lacking := [name for name in new if not of_head(name, found.spec)]:
@@ -177,11 +183,6 @@ def _check_head(found: Findings, weights: Mapping[str, Any], settings: TrainSett
         if not returns_logits(spec):
             raise UserError(f"{spec.arch} must return logits. Remove its final softmax.")
         return
-    if spec.varies:
-        raise UserError(
-            f"{spec.arch} gives one image varying features, since {spec.varies}, so heads cannot "
-            f"share them. Mend that, or fine-tune it with {option('pretrained', True)}."
-        )
     own = [name for name in weights if of_head(name, spec)]
     plain = {
         f"{h}.{part}" for h in (spec.head, spec.second_head) if h for part in ("weight", "bias")

@@ -7,6 +7,7 @@ import torch
 
 from pipeline.data.batches import in_batches
 from pipeline.data.classes import Labels
+from pipeline.data.source import Indices
 from pipeline.training.feeds import DICE, BatchDraw, CropFeed
 from pipeline.training.learner import Learner, settled_statistics
 
@@ -18,10 +19,12 @@ class Validator:
     feed: CropFeed
     labels: Labels
     batch_size: int
+    rows: Indices
+    """The images that count."""
 
     def accuracy(self, learner: Learner, new_norms: list[str]) -> float:
         """Of the network as it would be saved now."""
-        parts = in_batches(0, len(self.labels), self.batch_size)
+        parts = [self.rows[each] for each in in_batches(0, len(self.rows), self.batch_size)]
         steps = [BatchDraw(indices, np.zeros((len(indices), DICE))) for indices in parts]
         settled = settled_statistics(learner.body, new_norms)
         predictions = []
@@ -31,4 +34,4 @@ class Validator:
                 statistics = {name: value.to(pixels.device) for name, value in settled.items()}
                 predictions.append(learner.logits(pixels, buffers=statistics).argmax(-1).cpu())
         learner.train()
-        return float((torch.cat(predictions).numpy() == self.labels).mean())
+        return float((torch.cat(predictions).numpy() == self.labels[self.rows]).mean())

@@ -16,6 +16,10 @@ from store.records import RunRecord
 from store.wording import option
 
 
+def _design(spec: NetworkSpec) -> NetworkSpec:
+    return spec.design().model_copy(update={"code": spec.code, "revision": None})
+
+
 @dataclass(frozen=True)
 class WarmStart:
     """A parent whose members can be trained further as one architecture."""
@@ -33,7 +37,7 @@ class WarmStart:
         load_network(files, run, parent.members[0])
         specs = [member_spec(member) for member in parent.members]
         first = specs[0]
-        alike = all((each.design(), each.code) == (first.design(), first.code) for each in specs)
+        alike = all(_design(each) == _design(first) for each in specs)
         if not (backbone_only or (alike and returns_logits(first))):
             raise UserError(
                 f"{option('init')} needs members of one architecture whose outputs are all logits, "

@@ -4,16 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from pipeline.data.source import Indices
 from pipeline.lineage import inherit_images
 from pipeline.progress import Progress
 from pipeline.runs import publishing
-from pipeline.training.advice import warn_of_leaks
+from pipeline.scoring.overlap import TUNING, learned_images
 from pipeline.training.chains import TrainCompute
 from pipeline.training.loop import Course
 from pipeline.training.recipe import Recipe, Wanted
 from pipeline.training_images import Digests, keep_digests, kept_digests, save_digests
 from store.db.files import Files
+from store.errors import UserError, counted
 from store.records import Epoch, Member, RunRecord
+from store.wording import option
 
 
 @dataclass(frozen=True)
@@ -62,12 +67,24 @@ def keep_images(work: Work, course: Course | None, progress: Progress) -> dict[s
     return {"ancestors": known + [each for each in found if each not in known]}
 
 
-def check_validation(work: Work, digests: Digests | None, progress: Progress) -> None:
-    """Warn if some validation images, of these digests, are trained on."""
-    training = kept_digests(work.files, work.job.run, work.recipe.data.labelled.fingerprint)
-    assert digests is not None
-    assert training is not None
-    warn_of_leaks(digests, training, progress)
+def validation_rows(work: Work, digests: Digests, progress: Progress) -> Indices:
+    """The validation images, of these digests, that the network has not been trained on."""
+    run, files, recipe = work.job.run, work.files, work.recipe
+    seen = [kept_digests(files, run, each.fingerprint) for each in recipe.data.sources.values()]
+    if recipe.start:
+        inherited = learned_images(files, recipe.start.parent)
+        seen += [each.digests for each in inherited if each.role != TUNING]
+    trained_on = np.isin(digests, np.concatenate([each for each in seen if each is not None]))
+    shared = int(trained_on.sum())
+    if shared > len(digests) / 2:
+        raise UserError(
+            f"{shared:,} of the {len(digests):,} images of {option('validation')} are training "
+            "images, so their accuracy would be too high. Give others: SOURCE::part=0-80% and "
+            "SOURCE::part=80-100% split a source."
+        )
+    if shared:
+        progress.note(f"Validation leaves out {counted(shared, 'training image')}.")
+    return np.flatnonzero(~trained_on)
 
 
 def publish(
@@ -85,6 +102,8 @@ def publish(
         job.run, method, classes, members, config, scoring or {}, job.experiment, job.arm
     )
     if grown:
+        if "unlisted" in grown.config:
+            config["unlisted"] = grown.config["unlisted"]
         run = replace(grown, members=members, config=config)
         run = replace(run, experiment=job.experiment or run.experiment, arm=job.arm or run.arm)
     with publishing(work.files, job.run) as writer:

@@ -26,7 +26,7 @@ from pipeline.tuning.validation import Validation, choose_validation
 from store.db.files import Files
 from store.db.reader import Store
 from store.display import average_name, with_remedy
-from store.errors import UserError, counted, listed, unknown
+from store.errors import DataWarning, UserError, counted, listed, unknown
 from store.records import RunRecord
 from store.wording import SOURCE, command, option
 
@@ -133,7 +133,9 @@ def _if_images(
         try:
             open_images()
         except UserError as error:
-            progress.warn(f"{listed(needing)} is not tuned, since that takes the images. {error}")
+            progress.warn(
+                f"{listed(needing)} is not tuned, since that takes the images. {error}", DataWarning
+            )
             return {name: trials for name, trials in planned.items() if name not in needing}
     return planned
 
@@ -195,4 +197,7 @@ def _apply(
             f"images that it was trained on. {option('id')} takes held-out ones."
         )
     if not any(each.role == "ood" for each in datasets):
-        progress.warn(f"No OOD set is left to test on: `{command('score', run.run, ood=SOURCE)}`.")
+        progress.warn(
+            f"No OOD set is left to test on: `{command('score', run.run, ood=SOURCE)}`.",
+            DataWarning,
+        )

@@ -1,6 +1,6 @@
 """Measuring trials: the mean AUROC of the members' averaged score on the validation sets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from statistics import fmean
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from pipeline.device import Compute
 from pipeline.progress import Progress, Task
 from pipeline.scores.declaration import InapplicableError, Perturbation, Step
-from pipeline.scores.fit import Fit, Head, gather
-from pipeline.scores.scorer import Scorer
-from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.member_scores import MemberScorer, read_fit_labels
+from pipeline.scores.fit import Fit, Head
+from pipeline.scores.scorer import OutputScorer
+from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
 from pipeline.scoring.perturbed_files import FIT_IMAGES, read_perturbed, seeded_rows
 from pipeline.scoring.perturbing import Perturber
@@ -73,25 +72,8 @@ def _fit_without(
 
     @cache
     def fit() -> Fit:
-        if not held_out.of_fit:
-            return MemberScorer(files, run, member, only="").fit
-        settings, outputs = ScoreSettings.model_validate(run.scoring), held_out.outputs
-        assert settings.fit is not None
-        kept = torch.ones(outputs.samples, dtype=torch.bool)
-        kept[held_out.rows] = False
-        labels = torch.zeros(outputs.samples, dtype=torch.int64)
-        if settings.fit.labels:
-            labels = torch.from_numpy(read_fit_labels(files, settings.fit))
-
-        def shards() -> Iterator[tuple[Tensor, Tensor]]:
-            for shard in outputs.shards:
-                span = slice(*outputs.span(shard))
-                if kept[span].any():
-                    features = torch.from_numpy(outputs.read(member, shard, FEATURES))
-                    yield features[kept[span]], labels[span][kept[span]]
-
-        sums = gather(shards(), int(kept.sum()), len(run.class_names), settings.bank_size)
-        return Fit.gathered(sums, labels[kept] if settings.fit.labels else None)
+        stored = MemberScorer(files, run, member, only="")
+        return stored.fit_without(held_out.rows) if held_out.of_fit else stored.fit
 
     return fit
 
@@ -114,7 +96,7 @@ class _Images:
         return torch.from_numpy(perturber.values(step, trial.settings, source, rows, Task()))
 
 
-class _TrialScorer(Scorer):
+class _TrialScorer(OutputScorer):
     """A stored member's scores at a trial's settings. It keeps nothing."""
 
     def __init__(self, trial: Trial, stored: MemberScorer, fit: Callable[[], Fit]) -> None:

@@ -106,7 +106,8 @@ def choose_validation(
     ]
     fitted = []
     if fit := settings.active_fit:
-        digests = fit_outputs(store.files, fit, settings.precision).digests()
+        outputs = fit_outputs(store.files, fit, settings.precision)
+        digests = outputs.digests() if has_digests else None
         fitted = [Images("the fit data", TRAINING, fit.fingerprint, digests)]
     sets = [inliers, *(_of_dataset(store, run, datasets[name]) for name in names)]
     inliers, *outliers = (
@@ -116,7 +117,7 @@ def choose_validation(
 
 
 def _giving_inliers(run: RunRecord) -> str:
-    method = "score" if run.members[0].network else "import_logits"
+    method = "score" if run.has_networks else "import_logits"
     scoring = command(method, run.run, shift={"held-out": SOURCE})
     return f"Add other ID images with `{scoring}`, and tune with {option('id', 'held-out')}."
 
@@ -154,7 +155,7 @@ def _held_out_fit(store: Store, run: RunRecord, settings: ScoreSettings) -> Vali
     rows = seeded_rows(fit.samples, min(MOST_IMAGES, fit.samples // _HELD_OUT_SHARE))
     return ValidationSet(
         "the fit data", outputs, rows, fit.source, fit.fingerprint, bool(fit.skipped),
-        outputs.digests(), of_fit=True,
+        outputs.digests() if run.has_networks else None, of_fit=True,
     )  # fmt: skip
 
 

@@ -7,12 +7,13 @@ from itertools import product
 from typing import Any
 
 from store.analysis.summary import Column, ood_columns
+from store.db.files import key
 from store.db.reader import Store
 from store.db.schema import literal
 from store.display import METRICS, average_name
-from store.errors import listed, unknown
+from store.errors import UserError, listed, unknown
 from store.identity import scoring_settings, training_of_repeats
-from store.records import ID, RunRecord, Series
+from store.records import ID, Dataset, RunRecord, Series
 from store.tuning import tuned_settings
 from store.wording import FILE, command
 
@@ -93,9 +94,12 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     if not runs:
         remedy = f"`{command('experiment', FILE)}` runs one."
         raise unknown("experiment", name, experiment_names(store), remedy)
-    stored = [each for own in runs.values() for run in own for each in store.datasets(run)]
-    tuned_on = {each.dataset for each in stored if each.role == "validation"}
-    datasets = {e.dataset: e for e in stored if not e.corruption and e.dataset not in tuned_on}
+    records = [store.run(run) for own in runs.values() for run in own]
+    stored = [(run, each) for run in records for each in _counted_datasets(store, run)]
+    tuned_on = {each.dataset for _, each in stored if each.role == "validation"}
+    stored = [(run, each) for run, each in stored if each.dataset not in tuned_on]
+    _refuse_stale(name, stored)
+    datasets = {each.dataset: each for _, each in stored}
     columns = ood_columns(list(datasets.values()))
     arms = []
     for (arm, method), own in runs.items():
@@ -105,6 +109,32 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
             title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
             arms.append(_arm(store, title, method, group, columns))
     return Experiment(name, columns, list(datasets), arms)
+
+
+def _counted_datasets(store: Store, run: RunRecord) -> list[Dataset]:
+    """Without corrupted copies, and without those that the experiment's file does not name."""
+    unlisted = run.config.get("unlisted", [])
+    return [e for e in store.datasets(run.run) if not e.corruption and e.dataset not in unlisted]
+
+
+def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) -> None:
+    """Refuse results from before a run got more members, or before a dataset's images changed."""
+    if behind := dict.fromkeys(run.run for run, e in stored if e.members < len(run.members)):
+        commands = " and ".join(f"`{command('score', run)}`" for run in behind)
+        raise UserError(
+            f"The results of {listed(behind)} are from before it got more members, so they cannot "
+            f"stand for their method in {experiment!r}. Update them with {commands}."
+        )
+    first: dict[tuple[Any, str], tuple[RunRecord, Dataset]] = {}
+    for run, dataset in stored:
+        other, theirs = first.setdefault((run.config.get("seed"), dataset.dataset), (run, dataset))
+        if theirs.fingerprint != dataset.fingerprint:
+            again = command("experiment", FILE, overwrite=theirs.source != dataset.source or None)
+            raise UserError(
+                f"{other.run} and {run.run} were scored on different images as "
+                f"{dataset.dataset!r}, so they cannot be compared. Replace that dataset with the "
+                f"one in the experiment's file: `{again}`."
+            )
 
 
 def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
@@ -130,7 +160,11 @@ def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
     }
     ancestor, seen = run, {run.run}
     while (name := ancestor.config.get("init")) in store.run_names() and name not in seen:
-        ancestor = store.run(name)
+        started_from, ancestor = ancestor.config["inputs"]["init"], store.run(name)
+        digests = [member.digest for member in ancestor.members]
+        if all(key(digests[: count + 1]) != started_from for count in range(len(digests))):
+            facts["ancestor", len(seen)] = "replaced since"
+            break
         facts["ancestor", len(seen)] = training_of_repeats(ancestor.config)
         seen.add(name)
     # Versions are compared score by score below, since older runs have them only there.
@@ -138,7 +172,7 @@ def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
     facts |= {("scoring", name): value for name, value in settings.items() if name not in apart}
     versions = store.rows(f"SELECT score, version FROM score_info WHERE run = {literal(run.run)}")
     facts |= {("version", score): version for score, version in versions}
-    return facts | {("dataset", e.dataset): e.fingerprint for e in store.datasets(run.run)}
+    return facts | {("dataset", e.dataset): e.fingerprint for e in _counted_datasets(store, run)}
 
 
 def _partly_tuned(runs: list[RunRecord]) -> set[str]:

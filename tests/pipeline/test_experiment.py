@@ -97,6 +97,7 @@ def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
     cli, file, query, monkeypatch, interrupted
 ):
     old = '[arms.curated]\nmethod = "bayes-oe"\nlearning_rate = 0.01\nepochs = 3\n'
+    new, old = f"{old}scaled_output = true", f"{old}scaled_output = false\n"
     earlier = file.with_name("earlier.txt")
     older = old.replace("0.01", "0.02")
     earlier.write_text(older.replace("arms.", "1.mine.") + old.replace("arms.", "2.mine."))
@@ -106,7 +107,7 @@ def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
     with interrupted("epoch 2/3"):
         cli("experiment", file, "--seed", 1, code=130)
 
-    file.write_text(f"{head}{old}scaled_output = true{tail}")
+    file.write_text(f"{head}{new}{tail}")
     monkeypatch.setattr(definition, "SHIPPED", file.parent)
     monkeypatch.setattr(definition, "_EARLIER_ARMS", earlier)
     again = ("experiment", "mine", "--data-root", file.parent, "--seed", 0, "--seed", 1)
@@ -135,6 +136,17 @@ def test_seeds_of_an_edited_network_are_not_pooled(project, file, db):
     assert arms_of(db) == [["mine/plain/0"], ["mine/plain/1"], ["mine/tuned/0"], ["mine/tuned/1"]]
 
 
+def test_a_run_whose_parent_was_replaced_is_not_pooled(project, file, db):
+    project.experiment(file)
+    file.write_text(FILE.replace("[arms.plain]", "[arms.plain]\nmomentum = 0.5"))
+    project.experiment(file, seed=0, overwrite=True)
+    # As if the command for seed 1 had been stopped after its first arm.
+    file.write_text(file.read_text().replace('[arms.tuned]\nmethod = "oe"\ninit = "plain"', ""))
+    project.experiment(file, seed=1, overwrite=True)
+    expected = [["mine/plain/0", "mine/plain/1"], ["mine/tuned/0"], ["mine/tuned/1"]]
+    assert sorted(arms_of(db)) == expected
+
+
 def test_other_forms_and_score_versions_are_not_pooled(project, file, db):
     def groups_after(table, change):
         with duckdb.connect(db) as store:
@@ -150,16 +162,17 @@ def test_other_forms_and_score_versions_are_not_pooled(project, file, db):
     assert groups_after("score_info_data", "version = 99") == 2
 
 
-def test_what_is_deleted_from_the_file_leaves_the_runs(cli, file, query):
+def test_what_is_deleted_from_the_file_leaves_the_table(cli, file, query, db):
     one_run = FILE.replace("[0, 1]", "[0]").replace(
         '[arms.tuned]\nmethod = "oe"\ninit = "plain"', ""
     )
     file.write_text(one_run + "[scores]\ntemperature = 50")
     cli("experiment", file)
     file.write_text(one_run.replace("far =", "renamed ="))
-    assert "also has 'far'" in cli("experiment", file).err
-    cli("experiment", file, "--overwrite")
-    assert query("SELECT dataset FROM datasets ORDER BY 1") == [("id",), ("renamed",)]
+    assert "leaves out 'far'" in cli("experiment", file, "--overwrite").err
+    assert query("SELECT dataset FROM datasets ORDER BY 1") == [("far",), ("id",), ("renamed",)]
+    with Store.open(db) as store:
+        assert summarise_experiment(store, "mine").datasets == ["id", "renamed"]
     assert query("SELECT scoring->>'temperature' FROM runs") == [("1.0",)]
 
 

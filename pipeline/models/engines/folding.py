@@ -13,6 +13,8 @@ from pipeline.models.network import Network, logits_in
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.variations import DROPOUT_LAYERS
 
+_EXPOSING_MEMORY = ("numpy", "tolist", "data_ptr", "storage", "untyped_storage")
+
 
 class _Body(nn.Module):
     """Calls a network with its images alone, so that its other arguments keep their defaults."""
@@ -27,12 +29,31 @@ class _Body(nn.Module):
         return logits_in(output, self._logits_at)
 
 
+class _Proxy(fx.Proxy):
+    """Stands for a tensor while tracing, and cannot be handed to native code.
+
+    A plain proxy has every attribute, so NumPy or ctypes read it as a buffer and crash.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in _EXPOSING_MEMORY:
+            raise AttributeError(f"A traced tensor has no {name}")
+        return _Attribute(self, name)
+
+
+class _Attribute(_Proxy, fx.proxy.Attribute):
+    """A traced tensor's attribute, such as its `data`."""
+
+
 class _Tracer(fx.Tracer):
     """Keeps the head as one call, whose input is the features. Masks take dropout's place."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self._head, self._masked = f"body.{spec.head}", spec.masks is not None
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if self._masked and isinstance(m, DROPOUT_LAYERS):

@@ -81,7 +81,9 @@ class TorchEngine:
         module: nn.Module = network if graph is None else graph
         if plain_cpu and worth_packing(module):
             module = self.check.faithful(lambda: packed(module)) or module
-        self._module = (copy.deepcopy(module) if module is network else module).to(device)
+        # Only a network that can be copied takes channels-last.
+        is_shared = module is network and channels_last
+        self._module = (copy.deepcopy(module) if is_shared else module).to(device)
         if channels_last:
             nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
         if compute.compiled:

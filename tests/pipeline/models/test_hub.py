@@ -80,7 +80,7 @@ def test_fine_tuning_starts_from_the_weights_that_a_toml_file_names(
 ):
     from safetensors.torch import load_file
 
-    model, _ = tiny_hub_model(tmp_path / "model", labels)
+    tiny_hub_model(tmp_path / "model", labels)
     np.savez(
         tmp_path / "train.npz", **dict(zip(["images", "labels"], make_images(18), strict=True))
     )
@@ -93,7 +93,7 @@ def test_fine_tuning_starts_from_the_weights_that_a_toml_file_names(
     assert "not used" not in cli("train", "run", "--config", tmp_path / "run.toml").err
     [(path,)] = query("SELECT weights FROM members WHERE run = 'run'")
     found = load_file(db.with_name("ood.duckdb.files") / path)
-    for name, value in model.state_dict().items():
+    for name, value in load_file(tmp_path / "model" / "model.safetensors").items():
         if "classifier" not in name:
             ours = found[name if labels else f"backbone.model.{name}"]
             torch.testing.assert_close(ours, value, rtol=0, atol=0 if "running" in name else 1e-3)
@@ -159,7 +159,7 @@ def test_what_is_missing_is_named_with_a_remedy(project, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="hf download some/model --local-dir FOLDER"):
         project.register("run", "hf:some/model")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UserError, match=r"pip install 'ood-pipeline\[hf\]'"):
+    with pytest.raises(UserError, match="pip install 'transformers"):
         project.register("run", "hf:some/model")
 
 

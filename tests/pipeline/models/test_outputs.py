@@ -1,6 +1,7 @@
 """What a network returns and what it does: its logits and embedding are found, or doubted."""
 
 import copy
+import random
 import warnings
 from collections import namedtuple
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.models.examination import examine
 from pipeline.models.network import Network, NetworkSpec
 from store.errors import ResultWarning
-from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, members_of, outputs_of
+from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, outputs_of
 from tests.samples import as_input, make_images, write_npz
 
 Pair = namedtuple("Pair", "hidden scores")
@@ -139,44 +140,74 @@ def test_scoring_gives_the_same_as_the_network(project, tmp_path):
         np.testing.assert_allclose(run.features("id", member=number), embedding, atol=1e-4)
 
 
-def test_of_two_likely_outputs_the_first_is_a_guess_and_the_other_can_be_named(project):
-    network = Net(lambda n, h, x: (n.twin(h), n.fc(h)))
-    with pytest.warns(ResultWarning, match="guess. logits='1' takes"):
+@pytest.mark.parametrize(
+    ("ending", "second"),
+    [
+        (lambda n, h, x: (n.twin(h), n.fc(h)), 1),
+        (lambda n, h, x: {"colour": n.twin(h), "shape": n.fc(h)}, "shape"),
+        (lambda n, h, x: [n.neck(h), n.fc(h + 1)], 1),
+    ],
+)
+def test_of_two_likely_outputs_one_must_be_named(project, ending, second):
+    network = Net(ending)
+    if isinstance(network(IMAGES), list):  # a wider head, which does not feed the other
+        network.neck = nn.Linear(12, 7)
+    with pytest.raises(UserError, match=r"several outputs that may be its logits.*logits="):
         project.register("run", network, **PLAIN)
-    assert_gives(project, network(IMAGES)[0])
-    project.register("run", network, logits=1, overwrite=True, **PLAIN)
-    assert_gives(project, network(IMAGES)[1])
+    project.register("run", network, logits=second, **PLAIN)
+    assert_gives(project, network(IMAGES)[second])
 
 
-DOUBTED = {
-    "is a guess: the 12 inputs of fc": lambda n, h, x: (
-        n.fc(h) + torch.tensor([0.0, 9.0, -9.0]) * h[:, :1]
-    ),
-    "such as ReLU or tanh": lambda n, h, x: (9 * n.fc(h)).tanh(),
-    r"dropout stays on.*in its forward": lambda n, h, x: n.fc(F.dropout(h, 0.3)),
+REFUSED = {
     r"BatchNorm uses no running statistics.*in norm": lambda n, h, x: n.fc(n.norm(h)),
     "draws random numbers": lambda n, h, x: n.fc(h + torch.randn_like(h)),
+    "it is random": lambda n, h, x: n.fc(h * (2 if random.random() < 0.2 else 1)),
     "mixes the images": lambda n, h, x: n.fc(h - h.mean(0)),
-    "same logits for different images": lambda n, h, x: n.fc(0 * h),
+    "from 0 to 1, not logits": lambda n, h, x: 1 / (1 + (-9 * n.fc(h)).exp()),
 }
 
 
-@pytest.mark.parametrize("message", DOUBTED)
-def test_a_doubt_is_a_warning_that_names_its_cause(project, message):
-    with pytest.warns(ResultWarning, match=message):
-        project.register("run", Net(DOUBTED[message]), **PLAIN)
+@pytest.mark.parametrize("message", REFUSED)
+def test_outputs_that_are_random_or_no_logits_are_refused(project, message):
+    random.seed(0)
+    with pytest.raises(UserError, match=message):
+        project.register("run", Net(REFUSED[message]), **PLAIN)
+    assert not project.db.exists()
 
 
-def test_tiny_logits_that_vary_are_noticed_and_share_no_backbone(project):
-    with pytest.warns(ResultWarning, match="dropout"):
-        project.register("run", Net(lambda n, h, x: n.fc(F.dropout(h * 1e-8))), **PLAIN)
-    assert "backbone" not in members_of(project)[0].network
+def test_dropout_that_stays_on_is_neither_scored_nor_trained(project):
+    network = Net(lambda n, h, x: n.fc(F.dropout(h * 1e-8)))
+    run = project.register("run", network, **PLAIN)
+    with pytest.raises(UserError, match=r"dropout stays on.*in its forward"):
+        run.score(id=make_images(6))
+    with pytest.raises(UserError, match="dropout stays on"):
+        project.train("trained", data=make_images(6), arch=network, **PLAIN)
+    assert run.datasets().empty
 
 
-def test_without_a_certain_embedding_there_are_no_features_unless_a_layer_is_named(project):
+def test_constant_logits_are_warned_of(project):
+    with pytest.warns(ResultWarning, match="same logits for different images"):
+        project.register("run", Net(lambda n, h, x: n.fc(0 * h)), **PLAIN)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda n, h, x: n.fc(h) + torch.tensor([0.0, 9.0, -9.0]) * h[:, :1],
+        lambda n, h, x: (9 * n.fc(h)).tanh(),
+    ],
+)
+def test_a_head_whose_output_is_changed_gives_the_features(project, ending):
+    network = Net(ending)
+    project.register("run", network, **PLAIN)
+    assert_gives(project, network(IMAGES), network.embed(IMAGES))
+
+
+def test_outputs_of_no_head_are_logits_only_if_the_user_says_so(project):
     network = Net(lambda n, h, x: n.neck(h).view(-1, 3, 4).amax(2))
-    with pytest.warns(ResultWarning, match="no embedding.*head=NAME"):
+    with pytest.raises(UserError, match=r"no classifier head.*classes="):
         project.register("run", network, **PLAIN)
+    project.register("run", network, classes=list("abc"), **PLAIN)
     assert outputs_of(project)[1].shape == (len(IMAGES), 0)
     project.register("run", network, head="neck", overwrite=True, **PLAIN)
     assert_gives(project, network(IMAGES), network.embed(IMAGES))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from pipeline import ResultWarning, UserError
+from pipeline import UserError
 from tests.optional_scores import CENTROIDS, values
 from tests.samples import as_input, make_images
 
@@ -59,10 +59,10 @@ def test_objects_and_functions_have_settings_and_stay_as_they_were(every_score, 
             return logits[:, 0]
 
     settings = {"own.power": np.int64(1), "gap.rank": 3}
-    with pytest.warns(ResultWarning, match="`fit` method of the score 'Fixed' is not called"):
-        full_run.rescore(
-            custom_score={"own": own, "gap": gap, "Fixed": Fixed()}, custom_setting=settings
-        )
+    with pytest.raises(UserError, match="'Fixed' would never be fitted"):
+        full_run.rescore(custom_score=Fixed)
+    scores = {"own": own, "gap": gap, "Fixed": Fixed()}
+    full_run.rescore(custom_score=scores, custom_setting=settings)
     assert vars(own) == {"power": 4}
     expected = centroids(every_score[1][0], full_run.features("far"), 1)
     np.testing.assert_allclose(values(full_run, "far", "own", 1), expected, 1e-3)

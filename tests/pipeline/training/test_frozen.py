@@ -170,7 +170,7 @@ def test_naming_the_commonest_class_is_guessing_however_accurate(project):
         project.train("run", data=(images, labels), arch=tiny_network(0), frozen=True, **INPUT)
 
 
-def test_idle_settings_and_useless_features_are_warned_of(project):
+def test_useless_features_are_warned_of(project):
     images, labels = make_images(120)
     shuffled = np.random.default_rng(0).permutation(labels)
     with pytest.warns(ResultWarning) as warned:
@@ -178,5 +178,5 @@ def test_idle_settings_and_useless_features_are_warned_of(project):
             "run", data=(images, shuffled), arch=tiny_network(0), frozen=True, epochs=9, size=16
         )
     said = " ".join(str(each.message) for each in warned)
-    for text in ("doesn't use epochs", "don't tell these classes apart", "taken to have been"):
+    for text in ("don't tell these classes apart", "taken to have been"):
         assert text in said

@@ -24,15 +24,12 @@ def config(query):
     ("flags", "expected"),
     [
         ([], (True, 0.1, 1, 0.1)),
-        (["--learning-rate", 0.2], (False, 0.2, 0.1, 0.9)),
-        (["--temperature", 0.5], (False, 0.5, 0.5, 0.9)),
+        (["--learning-rate", 0.2], (True, 0.2, 1, 0.1)),
+        (["--temperature", 0.5], (True, 0.1, 0.5, 0.1)),
         (["--no-scaled-output"], (False, 0.5, 0.1, 0.9)),
-        (["--scaled-output", "--learning-rate", 0.2], (True, 0.2, 1, 0.1)),
     ],
 )
-def test_it_is_the_default_unless_a_number_is_given_that_it_would_change(
-    train, config, flags, expected
-):
+def test_it_is_the_default_whatever_else_is_set(train, config, flags, expected):
     said = train("run", *BRIEF, *flags, method="bayes-oe").err
     names = ("scaled_output", "learning_rate", "temperature", "friction")
     assert tuple(config("run")[name] for name in names) == expected
@@ -43,7 +40,7 @@ def test_stored_members_give_z_and_warm_starts_give_u(train, weights):
     train("plain", *BRIEF)
     train("child", *STILL, "--init", "plain", "--scaled-output", method="bayes-oe")
     train("grandchild", *STILL, "--init", "child", "--scaled-output", method="bayes-oe")
-    train("unscaled", *STILL, "--init", "plain", method="bayes-oe")
+    train("unscaled", *STILL, "--init", "plain", "--no-scaled-output", method="bayes-oe")
     [plain] = weights("plain")
     for run, factor in [("child", 0.1), ("grandchild", 0.1), ("unscaled", 1)]:
         [found] = weights(run)

@@ -35,10 +35,24 @@ def test_validation_is_the_saved_members_accuracy_and_changes_nothing(
 def test_validation_needs_labels_and_other_images(project, train, tmp_path):
     with pytest.raises(UserError, match="has no labels"):
         project.train("run", data=make_images(9), validation=make_images(9, seed=1)[0])
-    leaky = f"{tmp_path / 'train.npz'}::part=0-10%"
-    assert (
-        "share 6 images" in train("run", "--members", 1, "--epochs", 1, "--validation", leaky).err
+    for leaky in (tmp_path / "train.npz", f"{tmp_path / 'train.npz'}::part=0-10%"):
+        assert "Give others" in train("run", "--validation", leaky, code=2).err
+    assert not project.db.exists()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_training_images_do_not_count_in_the_validation_accuracy(project, frozen):
+    (images, labels), (others, theirs) = make_images(30), make_images(12, seed=1)
+    # The shared images have wrong labels here, so they would show in the accuracy.
+    mixed = np.concatenate([images[:9], others]), np.concatenate([(labels[:9] + 1) % 3, theirs])
+    settings = {"data": (images, labels), "arch": tiny_network(0), "frozen": frozen, "members": 1}
+    settings |= {"size": 16, "mean": 0.5, "std": 0.25}
+    found, expected = (
+        project.train(name, validation=held_out, **settings).training()["validation_accuracy"]
+        for name, held_out in [("mixed", mixed), ("clean", (others, theirs))]
     )
+    assert list(found) == list(expected)
+    assert found.iloc[-1] > 0.5
 
 
 def test_too_few_steps_are_warned_of_with_a_remedy_that_makes_enough(train):

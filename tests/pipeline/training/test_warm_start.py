@@ -21,8 +21,8 @@ def test_it_knows_its_ancestors_images_after_they_are_removed(train, cli, tmp_pa
     for source in (first, f"{first}::part=0-50%"):
         refused = cli("score", "grandchild", "--id", test, "--calibration", source, code=2)
         assert "the training data of 'parent' are the same images" in refused.err
-    said = cli("score", "grandchild", "--id", test, "--ood", outliers, "--no-fit").err
-    assert "the outliers of 'parent' are the same images" in said
+    said = cli("score", "grandchild", "--id", test, "--ood", outliers, "--no-fit", code=2).err
+    assert "the outliers of 'parent'" in said
 
 
 def test_it_knows_a_registered_parents_fit_data(cli, tmp_path, other):
