@@ -45,7 +45,10 @@ def training_classes(source: Source) -> list[str]:
     _refuse_other_folders(source)
     names = list(_present(source).values())
     if len(names) < 2:
-        raise UserError(f"{source.name} has only the class {names[0]!r}. Training needs two.")
+        remedy = "Training needs two."
+        if source.class_folder and any(map(any, _subfolders(source).values())):
+            remedy += f" If the classes lie inside it, give {source.class_folder.path / names[0]}."
+        raise UserError(f"{source.name} has only the class {names[0]!r}. {remedy}")
     if len(set(names)) < len(names):
         raise UserError(f"{source.name} gives two classes one name. Make the names distinct.")
     return names

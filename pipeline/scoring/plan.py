@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names
+from pipeline.data.classes import adopted_names, refuse_ood_marks
 from pipeline.data.corrupted import Corrupted, check_corruptible
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.data.source import Source
@@ -122,8 +122,9 @@ class _Planner:
         name, ref = request.name, request.where
         source = self._sources[name] = self._opened.open(ref, skip_unreadable)
         labels, metadata = None, source.metadata
-        if request.role not in _WITHOUT_LABELS and not ignore_labels:
-            labels = self._opened.labels(source, self._run)
+        if request.role not in _WITHOUT_LABELS:
+            refuse_ood_marks(source)
+            labels = None if ignore_labels else self._opened.labels(source, self._run)
         if request.role == "ood":
             metadata = {**_own_classes(source), **metadata}
         dataset = PlannedDataset(

@@ -110,8 +110,11 @@ def _ranges(plain: dict[str, str | None], where: str) -> dict[str, str]:
             "that column with no thousands separator, and fractions with four or more decimals. "
             "Then score the dataset again."
         )
-    shown = [number or text for text, number in plain.items()]
-    values = np.array([each.replace(",", ".") for each in shown], np.float64)
+    values = [
+        float(number or text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        for text, number in plain.items()
+    ]
+    shown = ambiguous or [repr(value).removesuffix(".0") for value in values]
     _, firsts, ranks = np.unique(values, return_index=True, return_inverse=True)
     names: list[str] = []
     for part in np.array_split(firsts, min(_RANGES, len(firsts))):

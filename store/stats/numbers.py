@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +77,7 @@ def plain_numbers(texts: Iterable[str]) -> dict[str, str | None]:
     >>> plain_numbers(["1.234,5", "2.685", "cat"])
     {'1.234,5': '1234.5', '2.685': '2685'}
     """
-    cells = {text: text.replace("\N{MINUS SIGN}", "-") for text in texts}
+    cells = {text: normalize("NFKC", text).replace("\N{MINUS SIGN}", "-") for text in texts}
     fitting = {text: marks for text, cell in cells.items() if (marks := _fitting_marks(cell))}
     proofs = {text: marks[0] for text, marks in fitting.items() if len(marks) == 1}
     decimal = {mark for text, mark in proofs.items() if mark in text}

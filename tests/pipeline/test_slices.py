@@ -67,6 +67,7 @@ def test_numbers_are_read_in_any_locale(project):
             "clean": [f"{x:.2f}" for x in sizes],
             "comma": [f"{x:.2f}".translate(german) for x in sizes],
             "german": [f"{x:,.2f}".translate(german) for x in sizes],
+            "exponent": [f"{x:E}" for x in sizes],
             "english": [f"{x:,.2f}" for x in sizes],
             "mixed": [f"{x:.2f}".translate(german if x % 2 < 1 else {}) for x in sizes],
         },

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipeline.data.formats.columns import LabelTexts
+from pipeline.data.formats.encoded import find_file
 from pipeline.data.formats.folder_files import walk
 from store.errors import UserError, listed
 
@@ -29,8 +30,9 @@ _SERVER_PATH = re.compile(
 
 def local_paths(names: Sequence[str], root: Path) -> list[str]:
     """Replace Label Studio's server paths and storage URLs by the matching files under `root`."""
-    on_server = {name: match for name in names if (match := _SERVER_PATH.fullmatch(name))}
-    if not on_server or all(Path(name).is_file() for name in on_server):
+    matches = filter(None, map(_SERVER_PATH.fullmatch, names))
+    on_server = {match[0]: match for match in matches if not find_file(root, match[0])}
+    if not on_server:
         return list(names)
     files = defaultdict(list)
     for path in walk(root):

@@ -74,6 +74,8 @@ def read_manifest(path: Path, root: Path, options: Options, has_header: bool = T
             notes.append(
                 f"{path} has no header. The labels are its column {asked}, counting from 1."
             )
+    if paths != [names[row] for row in rows]:
+        notes.append(f"The server paths in {path} are matched by name to the files in {root}.")
     kept: Sequence[int] = range(len(rows))
     if table.find(*PER_ANNOTATION) and len(set(paths)) < len(paths):
         kept, labels = merge_annotations(paths, labels, path)

@@ -1,14 +1,19 @@
 """The order of classes and rows, and samples that depend on each other."""
 
+import json
+import tarfile
 from types import SimpleNamespace
 
+import duckdb
 import numpy as np
 import pytest
 
 from pipeline.data.classes import adopted_names, numbered
-from pipeline.data.references import data_ref, stored_groups
+from pipeline.data.references import data_ref
+from store.db.publish import publish
 from store.errors import UserError
 from store.stats.groups import groups_of_names
+from tests.formats.write import FOLDER
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save
 
 
@@ -97,6 +102,27 @@ def test_parts_keep_groups_whole(tmp_path, source, together, by_default):
         assert sorted(one + other) == paths
         assert not {path[0] for path in one} & {path[0] for path in other}
     sites = np.unique([path[0] for path in one], return_inverse=True)[1].tolist()
-    assert refs[0].open().groups.tolist() == stored_groups(str(refs[0]), one).tolist() == sites
-    assert (stored_groups(text, paths) is not None) == by_default
+    assert refs[0].open().groups.tolist() == sites
+    assert (opened(text).groups is not None) == by_default
     assert opened(f"{text}::together=none").groups is None
+
+
+def test_parts_of_an_old_store_keep_their_samples(tmp_path, db, query):
+    with tarfile.open(FOLDER / "format-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with duckdb.connect(db) as old:
+        old.execute("""
+            UPDATE _store.datasets_data SET source = '/clips::part=80-100%' WHERE dataset = 'id';
+            UPDATE _store.samples_data SET source = 'a.mp4[' || sample || ']'
+            WHERE dataset_id IN (SELECT dataset_id FROM _store.datasets_data WHERE dataset = 'id');
+            UPDATE _store.runs_data
+            SET config = json_merge_patch(config, '{"data": "/clips::part=0-80%"}')
+            WHERE run = 'trained'
+        """)
+    with publish(db):
+        pass
+    sources = dict(query("SELECT dataset, source FROM datasets WHERE run = 'trained'"))
+    [(config,)] = query("SELECT config FROM _store.runs_data WHERE run = 'trained'")
+    assert sources["id"] == "/clips::part=80-100%::cut-groups=yes"
+    assert json.loads(config)["data"] == "/clips::part=0-80%::cut-groups=yes"
+    assert "cut-groups" not in sources["calibration"]
