@@ -39,7 +39,7 @@ def _existing(text: Any) -> Path:
 
 def _logit_file(text: Any) -> Path:
     if (path := _existing(text)).is_dir():
-        raise UserError(f"{path} is a folder. Give an .npy or .npz file of logits.")
+        raise UserError(f"{path} is a folder. Give an .npy or .npz file.")
     return Path(text).expanduser().resolve()
 
 
@@ -59,6 +59,13 @@ def logit_inputs(roles: Mapping[Role, Any]) -> Iterator[Input]:
             named = [(None, given)]
         for name, data in named:
             yield Input(_logit_file(data) if _is_path(data) else data, name, role)
+
+
+def fit_input(given: Any) -> Input | None:
+    """The training features for `import_logits`, if any were given."""
+    if given is None:
+        return None
+    return Input(_logit_file(given) if _is_path(given) else given, "fit")
 
 
 def score_inputs(

@@ -22,15 +22,17 @@ class Importing(ProjectBase):
         ood: Any = None,
         shift: Any = None,
         calibration: Any = None,
+        fit: Any = None,
         classes: PathLike | Iterable[str] | None = None,
         probabilities: bool = False,
         overwrite: bool = False,
     ) -> "Run":
-        """Score logits that were computed elsewhere. A later call adds datasets to the run.
+        """Score logits and features that were computed elsewhere. A later call adds to the run.
 
         A dataset is an array, a tensor or an `.npy` file shaped (members, samples, classes) or
         (samples, classes); a list with an array for each member; or a dict or an `.npz` file
-        with `logits`, and perhaps `labels` and `classes`.
+        with `logits`, and optionally `labels`, `classes` and `features`. Any one dict or file can
+        also hold the last linear layer's `weight` and `bias`, for scores such as ViM and ReAct.
 
         Args:
             run: The run's name.
@@ -38,10 +40,12 @@ class Importing(ProjectBase):
             ood: Sets of other classes: one dataset, a dict of them by name, or a list of files.
             shift: Sets of changed images of known classes, given as `ood` is.
             calibration: Held-out ID images, for thresholds.
+            fit: The training data that feature scores are fitted on: a dict or an `.npz` file with
+                `features` and `labels`, or the features alone.
             classes: The class names in the logits' order, or a file of them.
             probabilities: The rows are probabilities or their logs. Scores that need logits are
                 then left out.
-            overwrite: Replace the datasets that the run has under these names.
+            overwrite: Replace the run's datasets of these names, and its fit data.
 
         Returns:
             The run.
@@ -53,12 +57,14 @@ class Importing(ProjectBase):
             )
             ```
         """
-        from pipeline.api.import_arguments import logit_inputs
+        from pipeline.api.import_arguments import fit_input, logit_inputs
         from pipeline.device import own_torch_settings
         from pipeline.imports.logits import LogitImport, import_logits
 
         inputs = logit_inputs({"id": id, "calibration": calibration, "ood": ood, "shift": shift})
-        job = LogitImport(run, list(inputs), _class_names(classes), probabilities, overwrite)
+        job = LogitImport(
+            run, list(inputs), fit_input(fit), _class_names(classes), probabilities, overwrite
+        )
         with own_torch_settings():
             return self._imported(run, import_logits(job, self._files, self._progress))
 
@@ -144,7 +150,7 @@ class Importing(ProjectBase):
         return self._imported(run, import_scores(job, self._files, self._progress))
 
     def _imported(self, run: str, changed: list[str]) -> "Run":
-        steps = f"{command('report', run)}, or {command('app')}"
+        steps = f"`{command('report', run)}`, or `{command('app')}`"
         stored = f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}"
         self._progress.note(stored if changed else f"The run {run!r} is up to date.")
         return self[run]

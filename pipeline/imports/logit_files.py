@@ -1,7 +1,7 @@
-"""Reading and checking one dataset's logits, from a file or from memory."""
+"""Reading and checking one dataset's logits, features and labels, from a file or from memory."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,111 +11,205 @@ import torch
 from pipeline.data.classes import Labels
 from pipeline.data.formats.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.labels import labels_from_array, texts_of
+from pipeline.imports.arrays import check_finite, check_width, linear_head
 from pipeline.imports.inputs import MAX_CLASSES, Input, as_array
 from pipeline.models.network import normalised_kind
 from pipeline.progress import Progress
 from pipeline.runs import MAX_MEMBERS
-from pipeline.scoring.outputs import Array, check_logits
-from store.db.files import SHARD
-from store.errors import UserError, listed
+from pipeline.scores.fit import Head
+from pipeline.scoring.outputs import FEATURES, LOGITS, Array, check_logits
+from store.db.files import SHARD, key
+from store.errors import UserError, counted, listed
+from store.records import NO_LABEL
+from store.wording import option
+
+_KNOWN_ARRAYS = (LOGITS, FEATURES, "labels", "classes", "weight", "bias")
+
+LazyArrays = Mapping[str, Callable[[], Array]]
 
 
 @dataclass(frozen=True)
-class LogitFile:
-    """Checked logits, mapped from their file or in memory."""
+class Checked:
+    """Logits or features shaped (members, samples, columns), memory-mapped where possible."""
 
-    where: str
     values: Array
-    """(members, samples, classes), as stored."""
-    labels: Labels | None
-    classes: tuple[str, ...] | None
-    kind: str | None
-    """What the rows are, if they are "probabilities" or "log-probabilities" instead."""
-    fingerprint: str
+    digest: str
+    kind: str | None = None
+    """For logits that are in fact "probabilities" or "log-probabilities", which of the two."""
 
-    def logits(self, member: int, start: int, stop: int) -> Array:
-        """Some rows of a member (counted from 1), as logits of at least single precision."""
+    def rows(self, member: int, start: int, stop: int) -> Array:
+        """Some rows of a member (counted from 1). Probabilities are converted to their logs."""
         rows = _widened(self.values[member - 1, start:stop])
         if self.kind != "probabilities":
             return rows
-        # A probability that underflowed to 0 becomes the least one that its type can hold.
+        # A probability that underflowed to 0 becomes the smallest one that its type can hold.
         logs: Array = np.log(np.maximum(rows, np.finfo(rows.dtype).smallest_subnormal), dtype="f8")
         return logs
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """One imported file. A dataset has logits, and fit data has features."""
+
+    where: str
+    logits: Checked | None
+    features: Checked | None
+    heads: list[Head] | None
+    labels: Labels | None
+    classes: tuple[str, ...] | None
+
+    @property
+    def arrays(self) -> list[Checked]:
+        return [each for each in (self.logits, self.features) if each]
+
+    @property
+    def members(self) -> int:
+        return len(self.arrays[0].values)
+
+    @property
+    def samples(self) -> int:
+        return len(self.arrays[0].values[0])
+
+    @property
+    def fingerprint(self) -> str:
+        digests = [each.digest for each in self.arrays]
+        return digests[0] if len(digests) == 1 else key(*digests)
+
+
+def read_outputs(
+    given: Input, required: str, class_names: Sequence[str] | None, progress: Progress
+) -> OutputFile:
+    """Read named arrays, or a bare array of the `required` kind: LOGITS or FEATURES.
+
+    `class_names` serve for labels that are names, in a file without `classes`.
+    """
+    arrays, where = _arrays(given, required), str(given)
+    if required not in arrays:
+        raise UserError(
+            f"{where} has no array named {required!r}, only: {listed(arrays) or 'none'}. "
+            f"Its arrays can be named {listed(_KNOWN_ARRAYS, 6)}."
+        )
+    logits = _logits(arrays[LOGITS](), where) if LOGITS in arrays else None
+    features = _features(arrays[FEATURES](), where) if FEATURES in arrays else None
+    shapes = [each.values.shape for each in (logits, features) if each]
+    if shapes[0][:2] != shapes[-1][:2]:
+        raise UserError(
+            f"{where} has logits shaped {shapes[0]} and features shaped {shapes[-1]}. They must "
+            "agree in the first two of the axes (members, samples, columns)."
+        )
+    names = tuple(texts_of(arrays["classes"]())) if "classes" in arrays else None
+    if logits and names is not None and len(names) != shapes[0][2]:
+        raise UserError(f"{where} has {len(names)} class names and {shapes[0][2]} logits a sample.")
+    labels = None
+    if given.role != "ood" and "labels" in arrays:
+        labels = _labels(arrays["labels"](), shapes[0][1], names or class_names, where)
+    elif given.role != "ood" and (unused := sorted(arrays.keys() - set(_KNOWN_ARRAYS))):
+        progress.note(f"{where} has no array named 'labels', and {listed(unused)} is not used.")
+    heads = _heads(arrays, features, where) if "weight" in arrays else None
+    return OutputFile(where, logits, features, heads, labels, names)
+
+
+def _arrays(given: Input, bare: str) -> LazyArrays:
+    """The input's arrays by name, each read only if it is called."""
+    if given.path is None:
+        named = given.data if isinstance(given.data, Mapping) else {bare: given.data}
+        return {name: partial(as_array, v, given) for name, v in named.items() if v is not None}
+    with given.path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return {bare: partial(map_npy, given.path)}
+    return {name: partial(map_npz, given.path, name) for name in npz_keys(given.path)}
 
 
 def _widened(rows: Array) -> Array:
     return np.array(rows, np.float32 if rows.dtype.itemsize <= 4 else np.float64, order="C")
 
 
-def _arrays(given: Input) -> Mapping[str, Callable[[], Array]]:
-    """The input's arrays by name, each read only if it is called."""
-    if given.path is None:
-        named = given.data if isinstance(given.data, Mapping) else {"logits": given.data}
-        return {key: partial(as_array, values, given) for key, values in named.items()}
-    with given.path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return {"logits": partial(map_npy, given.path)}
-    return {key: partial(map_npz, given.path, key) for key in npz_keys(given.path)}
-
-
-def read_logits(given: Input, progress: Progress) -> LogitFile:
-    """An array of logits, or named arrays: `logits`, and perhaps `labels` and `classes`."""
-    arrays, where = _arrays(given), str(given)
-    if "logits" not in arrays:
-        raise UserError(
-            f"{where} has no array named 'logits', only: {listed(arrays) or 'none'}. "
-            "Name its arrays logits and labels."
-        )
-    values = arrays["logits"]()
+def _members_first(values: Array, kind: str, columns: str, where: str) -> Array:
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiu" or not values.size:
         raise UserError(
-            f"{where} holds {values.dtype} shaped {values.shape}. Logits are numbers shaped "
-            "(members, samples, classes) or (samples, classes)."
+            f"{where} holds {values.dtype} shaped {values.shape}. {kind} are numbers shaped "
+            f"(members, samples, {columns}) or (samples, {columns})."
         )
-    values = values if values.ndim == 3 else values[None]
-    members, samples, classes = values.shape
+    return values if values.ndim == 3 else values[None]
+
+
+def _shards(values: Array) -> Iterator[tuple[int, int, Array]]:
+    """Each shard's member number, first sample and rows."""
+    for member, own in enumerate(values, start=1):
+        for start in range(0, len(own), SHARD):
+            yield member, start, _widened(own[start : start + SHARD])
+
+
+def _logits(values: Array, where: str) -> Checked:
+    values = _members_first(values, "Logits", "classes", where)
+    members, _, classes = values.shape
     if members > MAX_MEMBERS or not 2 <= classes <= MAX_CLASSES:
+        binary = " For a classifier with one output, put a column of zeros before it."
         raise UserError(
             f"{where} would have {members} members and {classes} classes; the limits are "
             f"{MAX_MEMBERS}, and 2 to {MAX_CLASSES:,}. The axes are (members, samples, classes)."
+            + (binary if classes == 1 else "")
         )
-    names = tuple(texts_of(arrays["classes"]())) if "classes" in arrays else None
-    if names is not None and len(names) != classes:
-        raise UserError(f"{where} has {len(names)} class names and {classes} logits a sample.")
-    labels = None
-    if given.role != "ood" and "labels" in arrays:
-        found = arrays["labels"]()
-        found = found.astype(str) if found.dtype == object else found  # pandas' text
-        if found.shape[:1] != (samples,) and found.size != samples:
-            raise UserError(
-                f"{where} has labels shaped {found.shape} for {samples} samples. The logits' axes "
-                "must be (members, samples, classes), with one label a sample."
-            )
-        try:
-            labels, label_names = labels_from_array(found, samples, where, names)
-        except UserError as error:
-            raise UserError(str(error).replace("add ::labels=none", "leave them out")) from error
-        if labels is not None and label_names != names:
-            raise UserError(f"{where} has names as labels. Add `classes`, in the logits' order.")
-    elif given.role != "ood" and (unused := sorted(arrays.keys() - {"logits", "classes"})):
-        progress.warn(f"Of {where}, {listed(unused)} is not used. Labels go under 'labels'.")
-    return LogitFile(where, values, labels, names, *_scan(where, values))
-
-
-def _scan(where: str, values: Array) -> tuple[str | None, str]:
-    """Check every row; tell whether they are logits at all, and hash them."""
-    digest, of_members = hashlib.sha256(str(values.shape).encode()), set()
-    for member, own in enumerate(values, start=1):
-        kinds = set()
-        for start in range(0, len(own), SHARD):
-            rows = _widened(own[start : start + SHARD])
-            check_logits(rows, member, start, where)
-            digest.update(rows.data)
-            if None not in kinds:
-                kinds.add(normalised_kind(torch.from_numpy(rows)))
-        of_members.add(kinds.pop() if len(kinds) == 1 else None)
+    digest = hashlib.sha256(str(values.shape).encode())
+    kinds: dict[int, set[str | None]] = {member: set() for member in range(1, members + 1)}
+    for member, start, rows in _shards(values):
+        check_logits(rows, member, start, where)
+        digest.update(rows.data)
+        if None not in kinds[member]:
+            kinds[member].add(normalised_kind(torch.from_numpy(rows)))
+    of_members = {own.pop() if len(own) == 1 else None for own in kinds.values()}
     if len(of_members) > 1:
         raise UserError(
             f"Some members in {where} have probabilities, and some logits. Save logits."
         )
-    return of_members.pop(), digest.hexdigest()[:32]
+    return Checked(values, digest.hexdigest()[:32], of_members.pop())
+
+
+def _features(values: Array, where: str) -> Checked:
+    values = _members_first(values, "Features", "width", where)
+    check_width(values.shape[2], f"the features of {where}")
+    digest = hashlib.sha256(f"features {values.shape}".encode())
+    for member, start, rows in _shards(values):
+        check_finite(rows, f"member {member}'s features in {where}", start)
+        digest.update(rows.data)
+    return Checked(values, digest.hexdigest()[:32])
+
+
+def _labels(found: Array, samples: int, names: Sequence[str] | None, where: str) -> Labels | None:
+    found = found.astype(str) if found.dtype == object else found  # pandas' text
+    if found.shape[:1] != (samples,) and found.size != samples:
+        raise UserError(
+            f"{where} has labels shaped {found.shape} for {samples} samples. The outputs' axes "
+            "must be (members, samples, classes), with one label a sample."
+        )
+    try:
+        labels, label_names = labels_from_array(found, samples, where, names)
+    except UserError as error:
+        raise UserError(str(error).replace("add ::labels=none", "leave them out")) from error
+    if labels is not None and label_names and not names:
+        raise UserError(
+            f"{where} has names as labels. Give the class names in the logits' order, with "
+            f"{option('classes')} or in an array named `classes`."
+        )
+    if labels is not None and (marked := int((labels < NO_LABEL).sum())):
+        raise UserError(
+            f"{where} has a negative label in {counted(marked, 'row')}, as OpenOOD marks OOD "
+            "samples. Save those rows as an OOD file of their own. If they are in-distribution "
+            "samples of unknown class, give them the label NaN."
+        )
+    return labels
+
+
+def _heads(arrays: LazyArrays, features: Checked | None, where: str) -> list[Head]:
+    if features is None:
+        raise UserError(f"{where} has `weight` but no `features`. Add them, or leave it out.")
+    members, _, width = features.values.shape
+    weight, bias = arrays["weight"](), arrays["bias"]() if "bias" in arrays else None
+    weights = list(weight) if weight.ndim == 3 else [weight]
+    biases = list(bias) if bias is not None and bias.ndim == 2 else [bias] * len(weights)
+    if not len(weights) == len(biases) == members:
+        raise UserError(
+            f"{where} has the features of {counted(members, 'member')}, so `weight` must be shaped "
+            f"({members}, classes, {width}) and `bias` ({members}, classes)."
+        )
+    return [linear_head(w, b, width, where) for w, b in zip(weights, biases, strict=True)]

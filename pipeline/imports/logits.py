@@ -1,17 +1,22 @@
-"""Making a run of logits that were computed elsewhere."""
+"""Making a run of logits and features that were computed elsewhere."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 
 from pipeline.data.classes import numbered
+from pipeline.imports.arrays import check_head
 from pipeline.imports.inputs import Input
-from pipeline.imports.logit_files import LogitFile, read_logits
+from pipeline.imports.logit_files import OutputFile, read_outputs
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.runs import already_exists, check_name, replace_damaged_store
-from pipeline.scores.settings import ScoreSettings
+from pipeline.runs import check_name, contents, replace_damaged_store
+from pipeline.scores.fit import Head
+from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.damage.repair import Repair
 from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import (
@@ -20,75 +25,95 @@ from pipeline.scoring.datasets import (
     check_replacement,
     stored_dataset,
 )
-from pipeline.scoring.outputs import LOGITS, Array, Outputs
-from pipeline.scoring.overlap import check_overlap, learned_images
+from pipeline.scoring.fit_data import tell_of_unlabelled
+from pipeline.scoring.member_scores import (
+    fit_labels_path,
+    fit_outputs,
+    head_array,
+    imported_head_path,
+    stored_head,
+)
+from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
+from pipeline.scoring.overlap import (
+    TRAINING,
+    Images,
+    check_overlap,
+    imported_sampling,
+    learned_images,
+)
+from pipeline.scoring.plan import with_settings
 from pipeline.scoring.publish import update_results
+from pipeline.training_images import Digests
 from pipeline.versions import versions
-from store.db.checksums import is_intact
-from store.db.files import Files
+from store.db.array_files import save_array
+from store.db.checksums import DamagedFileError, is_intact
+from store.db.files import SHARD, Files, array_key, key
 from store.db.reader import Store, find_run
-from store.errors import UserError
-from store.records import CALIBRATION, ID, Dataset, Member, RunRecord
+from store.errors import TrainingWarning, UserError, listed
+from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Member, RunRecord
 from store.wording import FILE, NAME, command, option
 
 METHOD = "imported-logits"
 
+_LEAST_WORDS = 4
+"""Different images may share a row of outputs with fewer distinct non-zero 16-bit words."""
+
 
 @dataclass(frozen=True)
 class LogitImport:
-    """Logits to import. Each input has its role."""
+    """A request to import outputs. Each of the `inputs` has its role."""
 
     run: str
     inputs: Sequence[Input]
+    fit: Input | None = None
     classes: Sequence[str] | None = None
     probabilities: bool = False
     overwrite: bool = False
 
 
+@dataclass(frozen=True)
+class _Given:
+    """The checked contents of a request's files."""
+
+    datasets: dict[str, OutputFile]
+    fit: OutputFile | None
+
+    @property
+    def files(self) -> list[OutputFile]:
+        return [*self.datasets.values(), *([self.fit] if self.fit else [])]
+
+    @property
+    def heads(self) -> list[Head] | None:
+        return next((file.heads for file in self.files if file.heads), None)
+
+
 def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[str]:
-    """Add datasets to an imported run, or make one. Returns the datasets that changed."""
-    name, overwrite = job.run, job.overwrite
+    """Add datasets or fit data to an imported run, or make one. Returns the changed datasets."""
+    name, world = job.run, World()
     check_name("run", name)
     _check_names(job.inputs)
-    replace_damaged_store(files, overwrite, progress)
-    find_run(files.database, name)
-    read = {each.dataset: read_logits(each, progress) for each in job.inputs}
-    wanted = _new_run(name, list(read.values()), job.classes, job.probabilities)
-    given = {each.dataset: _entry(each, read[each.dataset]) for each in job.inputs}
-    check_overlap(name, list(given.values()), [])
-    for file in read.values():
-        for later, own in enumerate(file.values[1:], start=2):
-            if twin := next((m for m in range(1, later) if _same(own, file.values[m - 1])), None):
-                progress.warn(f"Members {twin} and {later} of {file.where} are identical.")
+    replace_damaged_store(files, job.overwrite, progress)
+    existing, stored = _stored(files, name)
+    if not job.inputs and not (job.fit and existing):
+        raise UserError(f"There is nothing to import. Give {option('id')} and {option('ood')}.")
+    given = _read(job, existing, stored, progress)
+    wanted = _new_run(job, given, existing)
+    new = {each.dataset: _planned(each, given.datasets[each.dataset]) for each in job.inputs}
+    check_overlap(name, list(new.values()), [], imported=True)
+    _warn_of_identical_members(given.files[0], progress)
 
-    world = World()
     with world.owning(files, name, progress):
-        existing = find_run(files.database, name)
-        difference = existing and _difference(existing, wanted)
-        if existing and difference:
-            _check_replacing(existing, difference, overwrite, ID in given)
-        run, stored, entries = wanted, list[Dataset](), {}
-        if existing and not difference:
-            unnamed = list(existing.class_names) == numbered(len(existing.class_names))
-            run = replace(existing, class_names=wanted.class_names) if unnamed else existing
-            with Store.open(files.database) as store:
-                stored = store.datasets(name)
-                entries = {each.dataset: stored_dataset(store, name, each) for each in stored}
-        for old in stored:
-            if old.dataset in given and not overwrite:
-                # The store may hold the only copy of imported logits, so even their own file
-                # does not replace them unasked.
-                check_replacement(run, old, given[old.dataset], follows_source=False)
-        entries |= {n: as_validation_if_tuned_on(run, each, progress) for n, each in given.items()}
-        check_overlap(name, list(entries.values()), learned_images(files, run))
-        published = {each.fingerprint for each in stored}
-        for dataset, file in read.items():
-            if (
-                _write(file, given[dataset].outputs(files, run), run)
-                and file.fingerprint in published
-            ):
-                progress.note(f"Rebuilt missing or damaged files: the logits of {dataset!r}.")
-        fresh, datasets = not existing or bool(difference), list(entries.values())
+        existing, stored = _stored(files, name)
+        run = _joined(job, files, existing, stored, wanted)
+        if fresh := run is wanted:
+            stored = []
+        run = _with_fit(job, files, _with_head(run, given.heads), given.fit, progress)
+        datasets = _datasets(job, files, run, stored, new, progress)
+        _check_heads(files, run, given, datasets)
+        check_overlap(name, datasets, learned_images(files, run), imported=True)
+        if _width(run) or not run.scoring["from_probabilities"]:  # which saturate, and so repeat
+            datasets = _with_sampling(files, run, given, datasets)
+        _write_all(files, run, given, new, stored, progress)
 
         def update() -> list[str]:
             return update_results(files, run, datasets, world, progress, fresh)
@@ -96,28 +121,33 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         if fresh:
             return update()
         repair = Repair(files, run, datasets, progress)
-        repair.outputs([each.dataset for each in stored if each.dataset in given])
+        repair.outputs([each.dataset for each in stored if each.dataset in new])
         repair.warn_of_lost()
         return with_repair(files, name, progress, update, repair=repair)
 
 
-def _write(file: LogitFile, outputs: Outputs, run: RunRecord) -> bool:
-    """Store those shards that are not there and whole, and return whether there were any."""
-    lacking = [
-        (member, shard)
-        for member in run.members
-        for shard in outputs.shards
-        if not is_intact(outputs.read, member, shard, LOGITS)
-    ]
-    for member, shard in lacking:
-        outputs.paths(member, shard)[LOGITS].unlink(missing_ok=True)
-        outputs.write(member, shard, file.logits(member.member, *outputs.span(shard)), None)
-    return bool(lacking)
+def _stored(files: Files, name: str) -> tuple[RunRecord | None, list[Dataset]]:
+    if (run := find_run(files.database, name)) is None:
+        return None, []
+    with Store.open(files.database) as store:
+        return run, store.datasets(name)
+
+
+def _width(run: RunRecord) -> int | None:
+    """The width of an imported run's features, or None if it has none."""
+    width: int | None = run.members[0].network.get("width") if run.members else None
+    return width
+
+
+def _class_names(run: RunRecord | None) -> list[str] | None:
+    names = list(run.class_names) if run else []
+    return None if names == numbered(len(names)) else names
+
+
+# Reading the files
 
 
 def _check_names(inputs: Sequence[Input]) -> None:
-    if not inputs:
-        raise UserError(f"There is nothing to import. Give {option('id')} and {option('ood')}.")
     names = [each.dataset for each in inputs]
     for name, each in zip(names, inputs, strict=True):
         check_name("dataset", name)
@@ -128,68 +158,142 @@ def _check_names(inputs: Sequence[Input]) -> None:
             )
 
 
-def _check_replacing(run: RunRecord, difference: str, overwrite: bool, has_id: bool) -> None:
-    """Overwriting also replaces single datasets, so a wrong file must not cost the whole run."""
-    if run.method != METHOD or not has_id:
-        raise UserError(
-            f"These logits don't fit the run {run.run!r}, which exists {difference}. Check the "
-            f"file, choose another name, or first delete it with `{command('remove', run.run)}`."
+def _read(
+    job: LogitImport, existing: RunRecord | None, stored: list[Dataset], progress: Progress
+) -> _Given:
+    names = job.classes or (None if job.overwrite else _class_names(existing))
+    read = {}
+    for each in job.inputs:
+        read[each.dataset] = file = read_outputs(each, LOGITS, names, progress)
+        names = names or file.classes
+    names = names or _class_names(existing)
+    fit = job.fit and read_outputs(job.fit, FEATURES, names, progress)
+    replaces_all = job.overwrite and all(each.dataset in read for each in stored)
+    is_joining = existing and existing.method == METHOD and not (replaces_all or fit)
+    if existing and is_joining and not _width(existing) and any(e.features for e in read.values()):
+        progress.note(
+            f"The run {job.run!r} has no features, so these are not used. To use them, import all "
+            f"of its datasets with features in one command, with {option('overwrite', True)}."
         )
-    if not overwrite:
-        raise already_exists(run, difference)
+        read = {name: replace(file, features=None, heads=None) for name, file in read.items()}
+    return _Given(read, fit)
 
 
-def _same(one: Array, other: Array) -> bool:
-    return bool((one[0] == other[0]).all()) and all(map(np.array_equal, one, other))
-
-
-def _entry(given: Input, file: LogitFile) -> PlannedDataset:
-    classes = file.values.shape[2]
-    if file.labels is not None and file.labels.max() >= classes:
-        raise UserError(
-            f"{file.where} has the label {file.labels.max()}, and {classes} classes. Labels count "
-            "from 0, and a negative one means unknown."
-        )
+def _planned(given: Input, file: OutputFile) -> PlannedDataset:
     assert given.role is not None
     name = given.path.name if given.path else file.where
     return PlannedDataset(
-        given.dataset, given.role, file.values.shape[1], file.where, file.fingerprint,
-        file.labels, origin=lambda sample: f"{name}#{sample}",
+        given.dataset, given.role, file.samples, file.where, file.fingerprint, file.labels,
+        origin=lambda sample: f"{name}#{sample}",
     )  # fmt: skip
 
 
-def _new_run(
-    name: str, read: list[LogitFile], class_names: Sequence[str] | None, probabilities: bool
-) -> RunRecord:
-    members, _, classes = read[0].values.shape
-    names = class_names or next((file.classes for file in read if file.classes), None)
+def _warn_of_identical_members(file: OutputFile, progress: Progress) -> None:
+    values = file.logits.values if file.logits else []
+    twins = [
+        f"{one + 1} and {other + 1}"
+        for one, other in combinations(range(len(values)), 2)
+        if (values[one][0] == values[other][0]).all() and np.array_equal(values[one], values[other])
+    ]
+    if twins:
+        progress.warn(f"Members {listed(twins)} of {file.where} are identical.", TrainingWarning)
+
+
+# The run that the files make, or join
+
+
+def _new_run(job: LogitImport, given: _Given, existing: RunRecord | None) -> RunRecord:
+    """The run that these files describe. Fit data alone takes the rest from the existing run."""
+    first = given.files[0]
+    if given.datasets:
+        assert first.logits
+        classes, probabilities = first.logits.values.shape[2], job.probabilities
+    else:
+        assert existing
+        classes = len(existing.class_names)
+        probabilities = bool(existing.scoring.get("from_probabilities"))
+    names = job.classes or next((file.classes for file in given.files if file.classes), None)
     if names is not None and len(names) != classes:
         raise UserError(f"There are {len(names)} class names, and {classes} logits a sample.")
-    for file in read:
-        if file.values.shape[::2] != (members, classes):
-            raise UserError(
-                f"{file.where} is shaped {file.values.shape} and {read[0].where} "
-                f"{read[0].values.shape}. They must agree in members and classes, on the axes "
-                "(members, samples, classes)."
-            )
-        if file.classes and list(file.classes) != list(names or ()):
-            raise UserError(f"{file.where} has other class names than the run, or another order.")
-        if file.kind and not probabilities:
-            raise UserError(
-                f"The rows of {file.where} are {file.kind}, not logits, so energy would be "
-                f"meaningless. Give logits, or add {option('probabilities', True)} to do without."
-            )
-        if probabilities and not file.kind:
-            raise UserError(
-                f"The rows of {file.where} don't sum to 1. Leave out {option('probabilities')}."
-            )
+    for file in given.files:
+        _check_matches(file, first, classes, names)
+    for file in given.datasets.values():
+        _check_kind(file, probabilities)
+    network = {}
+    if first.features:
+        width = first.features.values.shape[2]
+        network = {"imported": True, "head": "imported", "width": width, "head_gives_logits": False}
     return RunRecord(
-        name,
+        job.run,
         METHOD,
         list(names or numbered(classes)),
-        [Member(number) for number in range(1, members + 1)],
+        [Member(number, network=network) for number in range(1, first.members + 1)],
         {"versions": versions()},
         ScoreSettings.newest(from_probabilities=probabilities).model_dump(mode="json"),
+    )
+
+
+def _check_matches(
+    file: OutputFile, first: OutputFile, classes: int, names: Sequence[str] | None
+) -> None:
+    if file.members != first.members or (file.logits and file.logits.values.shape[2] != classes):
+        raise UserError(
+            f"{file.where} is shaped {file.arrays[0].values.shape}, for {first.members} members "
+            f"and {classes} classes. All files must agree in these, on the axes (members, "
+            "samples, classes)."
+        )
+    widths = [each.features and each.features.values.shape[2] for each in (file, first)]
+    if widths[0] != widths[1]:
+        own, other = (f"features of width {each}" if each else "no features" for each in widths)
+        raise UserError(
+            f"{file.where} has {own}, and {first.where} has {other}. Give every file an array "
+            "named `features` from the same layer, or give none of them one."
+        )
+    if file.classes and list(file.classes) != list(names or ()):
+        raise UserError(f"{file.where} has other class names than the run, or another order.")
+    if file.labels is not None and file.labels.max() >= classes:
+        raise UserError(
+            f"{file.where} has the label {file.labels.max()}, and {classes} classes. Labels count "
+            "from 0."
+        )
+
+
+def _check_kind(file: OutputFile, probabilities: bool) -> None:
+    assert file.logits
+    if file.logits.kind and not probabilities:
+        raise UserError(
+            f"The rows of {file.where} are {file.logits.kind}, not logits, so energy would be "
+            f"meaningless. Give logits, or add {option('probabilities', True)} to leave out the "
+            "scores that need them."
+        )
+    if probabilities and not file.logits.kind:
+        raise UserError(
+            f"The rows of {file.where} don't sum to 1. Leave out {option('probabilities')}."
+        )
+
+
+def _joined(
+    job: LogitImport, files: Files, old: RunRecord | None, stored: list[Dataset], new: RunRecord
+) -> RunRecord:
+    """The existing run if the files fit it; else `new` itself, if that may take its place."""
+    if old is None:
+        return new
+    difference = _difference(old, new)
+    if difference is None and _width(old) == _width(new):
+        return old if _class_names(old) else replace(old, class_names=new.class_names)
+    names = [each.dataset for each in job.inputs]
+    others = [each.dataset for each in stored if each.dataset not in names]
+    # Overwriting also replaces single datasets, so a wrong file must not cost the whole run.
+    may_replace = old.method == METHOD and (ID in names if difference else names and not others)
+    if may_replace and job.overwrite:
+        return new
+    width = f"with features of width {_width(old)}" if _width(old) else "without features"
+    remedy = f"first delete it with `{command('remove', old.run)}`"
+    if may_replace:
+        remedy = f"add {option('overwrite', True)} to replace it"
+    raise UserError(
+        f"These outputs don't fit the run {old.run!r}, which already exists {difference or width}. "
+        f"Check the files, choose another name, or {remedy}, with {contents(files, old.run)}."
     )
 
 
@@ -202,5 +306,174 @@ def _difference(old: RunRecord, new: RunRecord) -> str | None:
         return f"with {len(old.members)} members and {classes} classes"
     if old.scoring["from_probabilities"] != new.scoring["from_probabilities"]:
         return f"made of {'probabilities' if old.scoring['from_probabilities'] else 'logits'}"
-    names = {tuple(old.class_names), tuple(new.class_names)} - {tuple(numbered(classes))}
-    return "with other class names" if len(names) > 1 else None
+    names = [_class_names(old), _class_names(new)]
+    return "with other class names" if all(names) and names[0] != names[1] else None
+
+
+def _datasets(
+    job: LogitImport,
+    files: Files,
+    run: RunRecord,
+    stored: list[Dataset],
+    new: Mapping[str, PlannedDataset],
+    progress: Progress,
+) -> list[PlannedDataset]:
+    """The stored datasets and the new ones."""
+    planned = {}
+    for old in stored:
+        if old.dataset in new and not job.overwrite:
+            # The store may hold the only copy of imported outputs, so even their own file does
+            # not replace them unasked.
+            check_replacement(run, old, new[old.dataset], follows_source=False)
+        with Store.open(files.database) as store:
+            planned[old.dataset] = stored_dataset(store, run.run, old)
+    planned |= {name: as_validation_if_tuned_on(run, each, progress) for name, each in new.items()}
+    return list(planned.values())
+
+
+def _with_head(run: RunRecord, heads: list[Head] | None) -> RunRecord:
+    if heads is None:
+        return run
+    members = [replace(m, network={**m.network, "head_gives_logits": True}) for m in run.members]
+    digest = key([array_key(head_array(each)) for each in heads])
+    return with_settings(replace(run, members=members), imported_heads=digest)
+
+
+def _with_fit(
+    job: LogitImport, files: Files, run: RunRecord, file: OutputFile | None, progress: Progress
+) -> RunRecord:
+    if file is None:
+        return run
+    fit = FitData(
+        source=file.where,
+        fingerprint=file.fingerprint,
+        samples=file.samples,
+        labels=None if file.labels is None else array_key(file.labels),
+        folder=files.relative(files.run_folder(run.run) / "fit" / key(file.fingerprint)),
+    )
+    old = ScoreSettings.model_validate(run.scoring).fit
+    if old and (old.fingerprint, old.labels) != (fit.fingerprint, fit.labels) and not job.overwrite:
+        raise UserError(
+            f"The run already has other fit data, from {old.source}. Add "
+            f"{option('overwrite', True)} to replace it, which changes its feature scores."
+        )
+    if file.labels is not None and (file.labels == NO_LABEL).any():
+        tell_of_unlabelled(file.labels, "row {}".format, run, progress)
+    return with_settings(run, fit=fit)
+
+
+def _check_heads(
+    files: Files, run: RunRecord, given: _Given, datasets: list[PlannedDataset]
+) -> None:
+    """Refuse outputs that the run's last layers, given now or earlier, did not produce."""
+    if not run.members[0].network.get("head_gives_logits"):
+        return
+    heads = given.heads or [stored_head(files, run, member) for member in run.members]
+    raw = not run.scoring["from_probabilities"]
+    for member, head in zip(run.members, heads, strict=True):
+        number = member.member
+        for file in given.files:
+            if file.logits and file.features:
+                h, z = (each.rows(number, 0, SHARD) for each in (file.features, file.logits))
+                check_head(head, h, z, f"The logits of {file.where}", not file.logits.kind)
+        for dataset in [each for each in datasets if given.heads and each.origin is None]:
+            outputs = dataset.outputs(files, run)
+            with suppress(DamagedFileError):  # which the repair reports
+                h, z = (outputs.read(member, 0, name) for name in (FEATURES, LOGITS))
+                check_head(head, h, z, f"The stored logits of {dataset.name!r}", raw)
+
+
+# Samples that occur twice
+
+
+def _with_sampling(
+    files: Files, run: RunRecord, given: _Given, datasets: list[PlannedDataset]
+) -> list[PlannedDataset]:
+    """Group identical samples, and leave out those that a set of a conflicting role has too."""
+    in_files = {file.fingerprint: file for file in given.files}
+
+    kind = FEATURES if _width(run) else LOGITS
+
+    def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> Images:
+        file, digests = in_files.get(fingerprint), None
+        array = file and (file.features or file.logits)
+        shards = (
+            array.rows(1, *outputs.span(n)) if array else outputs.read(run.members[0], n, kind)
+            for n in outputs.shards
+        )
+        with suppress(DamagedFileError):  # which the repair reports
+            digests = _digests(shards, fingerprint)
+        return Images(title, role, fingerprint, digests, is_new=file is not None, imported=True)
+
+    sets = [described(repr(e.name), e.role, e.fingerprint, e.outputs(files, run)) for e in datasets]
+    if fit := ScoreSettings.model_validate(run.scoring).fit:
+        outputs = fit_outputs(files, fit, "float32")
+        sets.append(described("the fit data", TRAINING, fit.fingerprint, outputs))
+    checked = []
+    for dataset, own in zip(datasets, sets, strict=False):
+        is_known = dataset.origin or all(each.digests is not None for each in sets)
+        if own.digests is not None and is_known:
+            dataset = replace(
+                dataset, known_sampling=imported_sampling(run.run, dataset, own, sets)
+            )
+        checked.append(dataset)
+    return checked
+
+
+def _digests(shards: Iterable[Array], fingerprint: str) -> Digests:
+    """A hash of each sample's outputs, which stands in for that of its pixels."""
+    hashes: list[bytes] = []
+    for shard in shards:
+        rows = shard.astype(np.float32)
+        words = np.sort(rows.view(np.uint16), kind="stable")
+        distinct = np.count_nonzero(np.diff(words, prepend=np.uint16(0)), axis=1)
+        for row, count in zip(rows, distinct, strict=True):
+            unique = f"{fingerprint} {len(hashes)}".encode()
+            hashes.append(
+                hashlib.sha256(row.data if count >= _LEAST_WORDS else unique).digest()[:8]
+            )
+    return np.frombuffer(b"".join(hashes), np.uint64)
+
+
+# Writing
+
+
+def _write_all(
+    files: Files,
+    run: RunRecord,
+    given: _Given,
+    new: Mapping[str, PlannedDataset],
+    stored: list[Dataset],
+    progress: Progress,
+) -> None:
+    published = {each.fingerprint for each in stored}
+    for name, file in given.datasets.items():
+        if _write(file, new[name].outputs(files, run), run) and file.fingerprint in published:
+            progress.note(f"Rebuilt missing or damaged files: the outputs of {name!r}.")
+    for member, head in zip(run.members, given.heads or (), strict=False):
+        save_array(imported_head_path(files, run, member), head_array(head))
+    if given.fit and (fit := ScoreSettings.model_validate(run.scoring).fit):
+        _write(given.fit, fit_outputs(files, fit, "float32"), run)
+        if given.fit.labels is not None:
+            save_array(fit_labels_path(files, fit), given.fit.labels)
+
+
+def _write(file: OutputFile, outputs: Outputs, run: RunRecord) -> bool:
+    """Store the shards that are missing or damaged, and return whether there were any."""
+    lacking = [
+        (member, shard, name, path)
+        for member in run.members
+        for shard in outputs.shards
+        for name, path in outputs.paths(member, shard).items()
+        if not is_intact(outputs.read, member, shard, name)
+    ]
+    for member, shard, name, path in lacking:
+        start, stop = outputs.span(shard)
+        if name == FEATURES and file.features:
+            rows = file.features.rows(member.member, start, stop).astype(np.float32)
+        elif file.logits:
+            rows = file.logits.rows(member.member, start, stop)
+        else:  # fit data without logits, which no built-in score is fitted on
+            rows = np.full((stop - start, len(run.class_names)), np.nan, np.float32)
+        save_array(path, rows)
+    return bool(lacking)

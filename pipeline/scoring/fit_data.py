@@ -1,5 +1,6 @@
 """Choosing the images that a run's feature scores are fitted on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,7 +48,7 @@ def open_fit_data(
     if labels is not None and (labels == NO_LABEL).all():
         labels = None
     elif labels is not None and (labels == NO_LABEL).any():
-        _tell_of_unlabelled(labels, source, run, progress)
+        tell_of_unlabelled(labels, source.origin, run, progress)
     record = FitData(
         source=str(ref),
         fingerprint=source.fingerprint,
@@ -59,8 +60,11 @@ def open_fit_data(
     return OpenFitData(record, source, labels)
 
 
-def _tell_of_unlabelled(labels: Labels, source: Source, run: RunRecord, progress: Progress) -> None:
-    names = [source.origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
+def tell_of_unlabelled(
+    labels: Labels, origin: Callable[[int], str], run: RunRecord, progress: Progress
+) -> None:
+    """Report the fit samples that have no label, each named by `origin`."""
+    names = [origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
     progress.note(
         f"Scores that need labels, such as Mahalanobis, leave out "
         f"{counted(len(names), 'fit image')} without one: {listed(names, 3)}."

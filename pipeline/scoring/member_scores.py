@@ -27,13 +27,13 @@ from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.identity import scoring_identity
 from store.records import NO_LABEL, Member, RunRecord
-from store.wording import option
+from store.wording import FILE, command, option
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
 
 
 def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
-    """The members' features of the fit data."""
+    """The files of the members' outputs on the fit data."""
     return Outputs(files.root / fit.folder, fit.samples, precision)
 
 
@@ -43,7 +43,7 @@ def fit_labels_path(files: Files, fit: FitData) -> Path:
 
 
 def read_fit_labels(files: Files, fit: FitData) -> Array:
-    """The fit data's labels, whose hash the run has."""
+    """The fit data's labels, checked against the run's hash of them."""
     path = fit_labels_path(files, fit)
     labels = load_array(path, (fit.samples,), ("<i8", "<i4"))
     if array_key(labels) != fit.labels:
@@ -51,11 +51,30 @@ def read_fit_labels(files: Files, fit: FitData) -> Array:
     return labels
 
 
+def imported_head_path(files: Files, run: RunRecord, member: Member) -> Path:
+    """Where an imported member's `head_array` is kept."""
+    name = f"head-{run.scoring['imported_heads']}-{member.member}.npy"
+    return files.run_folder(run.run) / "weights" / name
+
+
+def head_array(head: Head) -> Array:
+    """The weight, with the bias as its last column."""
+    return torch.column_stack([head.weight, head.bias]).numpy()
+
+
 def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
     """The last linear layer of a member whose logits are that layer's output."""
-    weights = member_head(files, run.run, member)
-    assert weights is not None
-    return Head(weights[0].double(), weights[1].double())
+    if member.has_network:
+        weights = member_head(files, run.run, member)
+        assert weights is not None
+        return Head(weights[0].double(), weights[1].double())
+    try:
+        array = load_array(imported_head_path(files, run, member), (None, None), ("<f8",))
+    except DamagedFileError as error:
+        role = "fit" if run.scoring.get("fit") else "id"
+        again = command("import_logits", run.run, **{role: FILE})
+        raise UserError(f"{error} Import `weight` and `bias` again, with `{again}`.") from error
+    return Head(torch.tensor(array[:, :-1]), torch.tensor(array[:, -1]))
 
 
 def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
@@ -115,29 +134,36 @@ class MemberScorer(OutputScorer):
                 self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
 
     def obstacle(self, score: Score) -> str | None:
-        """Why a score can't be computed, as far as that is known without fitting it."""
-        network = self.member.network
-        if "images" in score.needs and not network:
-            return "They need the images and the networks, and only logits were imported."
+        """Why a score can't be computed, if that is known without fitting it."""
+        network, number = self.member.network, self.member.member
+        if not self.member.has_network and (reason := self._not_imported(score)):
+            return reason
         if score.needs & {"features", "head", "fit"}:
-            if not network:
-                return "They need features, and only logits were imported."
             if network["head"] is None:
-                return (
-                    f"Member {self.member.member} has no layer whose input is surely its embedding."
-                )
+                return f"Member {number} has no layer whose input is surely its embedding."
             if "fit" in score.needs and self.settings.active_fit is None:
                 return NO_FIT_DATA
             if "head" in score.needs and not network["head_gives_logits"]:
-                return (
-                    f"The logits of member {self.member.member} are not its linear layer's output."
-                )
+                return f"The logits of member {number} are not its linear layer's output."
         if self.settings.from_probabilities and self._needs_raw_logits(score):
             return _NO_RAW_LOGITS
         return None
 
+    def _not_imported(self, score: Score) -> str | None:
+        """What a score needs that an imported member lacks."""
+        network = self.member.network
+        if "images" in score.needs:
+            return "They need the images and the networks, which an imported run lacks."
+        if score.needs & {"features", "head", "fit"} and not network:
+            return "They need features, and only logits were imported."
+        if "fit" in score.needs and self.settings.active_fit is None:
+            return "They are fitted on training features, and no fit data was imported."
+        if "head" in score.needs and not network["head_gives_logits"]:
+            return "They need the last layer's weight and bias, which were not imported."
+        return None
+
     def _needs_raw_logits(self, score: Score) -> bool:
-        """Probabilities lose each row's offset. A custom score is tried with and without one."""
+        """Probabilities lose each row's offset. A custom score is tested for depending on it."""
         if score.name not in self.settings.custom:
             return score.needs_raw_logits
         generator = torch.Generator().manual_seed(0)
@@ -179,7 +205,7 @@ class MemberScorer(OutputScorer):
         for name in self.settings.custom.keys() & self.scores.keys():
             if step in self.scores[name].steps:
                 self._states[step] = super()._derive(step)
-                self._check_repeats(self.scores[name])
+                self._check_reproducible(self.scores[name])
                 return self._states[step]
         if self._sibling and not step.needs & {"head", "images"}:
             return self._sibling.state(step)
@@ -198,8 +224,8 @@ class MemberScorer(OutputScorer):
             keep_tensors(state._asdict(), path)
         return state
 
-    def _check_repeats(self, score: Score) -> None:
-        """Each command fits a custom score again, so all must arrive at the same score."""
+    def _check_reproducible(self, score: Score) -> None:
+        """Each command fits a custom score again, and must get the same values."""
         values = self.batch(*self._first_fit_rows(16))(score)
         identity = key(self._fit_key, score.name, scoring_identity(self._run.scoring))
         path = self._fit_outputs.of(self.member) / f"custom-{identity}.npz"
@@ -219,7 +245,8 @@ class MemberScorer(OutputScorer):
             torch.from_numpy(self._fit_outputs.read(self.member, 0, name)[:count])
             for name in ("logits", "features")
         )
-        return logits, features
+        # Imported fit data may have no logits, which are then NaN.
+        return logits.masked_fill(logits.isnan(), 0), features
 
     @property
     def _fit_data(self) -> FitData:
@@ -232,7 +259,8 @@ class MemberScorer(OutputScorer):
 
     @property
     def _fit_key(self) -> str:
-        return key(self._fit_data.labels, min(self.settings.bank_size, self._fit_data.samples))
+        fit, heads = self._fit_data, self.settings.imported_heads
+        return key(fit.labels, min(self.settings.bank_size, fit.samples)) + (heads or "")
 
     def _fit_labels(self) -> Tensor:
         if not self._fit_data.labels:
@@ -251,7 +279,7 @@ class MemberScorer(OutputScorer):
 
 
 def fit_again(files: Files, run: RunRecord) -> None:
-    """Derive and keep whatever fitted state the run lacks, by scoring some of its fit data."""
+    """Compute and cache any fitted state that the run lacks, by scoring some fit samples."""
     run = replace(run, scoring={**run.scoring, "custom": {}})
     for group in by_backbone(run.members):
         first = None

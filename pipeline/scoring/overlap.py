@@ -29,7 +29,7 @@ from store.db.writer import Writer
 from store.errors import UserError
 from store.records import CALIBRATION, ID, RunRecord
 from store.stats.groups import Groups
-from store.stats.sampling import Sampling
+from store.stats.sampling import Sampling, renumbered
 from store.wording import command, option
 
 TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
@@ -70,6 +70,9 @@ class Images:
 
     is_new: bool = True
     """Whether the store has yet to record it as it is now."""
+
+    imported: bool = False
+    """Whether only its outputs are known. Its digests are then hashes of those."""
 
     @cached_property
     def described(self) -> related.Images:
@@ -180,13 +183,15 @@ class Findings(NamedTuple):
     overlap_checked: bool
 
 
-def check_overlap(run: str, datasets: Sequence[PlannedDataset], learned: Sequence[Images]) -> None:
+def check_overlap(
+    run: str, datasets: Sequence[PlannedDataset], learned: Sequence[Images], imported: bool = False
+) -> None:
     """Before any image is decoded: refuse the very same set in two conflicting roles."""
     sets = [Images(repr(each.name), each.role, each.fingerprint) for each in datasets]
     for dataset, one in zip(datasets, sets, strict=True):
         for other in [*learned, *sets]:
             if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
-                raise _refusal(run, dataset, other)
+                raise _refusal(run, dataset, replace(other, imported=imported))
 
 
 def find_sampling(
@@ -216,6 +221,15 @@ def find_sampling(
         found[dataset.name] = Findings(sampling, checked)
     # Corrupted copies follow id, if the run still has that.
     return {e.name: found.get(ID, Findings(e.sampling, True)) for e in datasets} | found
+
+
+def imported_sampling(
+    run: str, dataset: PlannedDataset, own: Images, sets: Sequence[Images]
+) -> Sampling:
+    """The groups and left-out samples of imported outputs, in which only exact copies show."""
+    assert own.digests is not None
+    others = [each for each in sets if each.role in _CONFLICTS.get(dataset.role, ())]
+    return Sampling(renumbered(own.digests.view(np.int64)), _left_out(run, dataset, own, others))
 
 
 def _of_dataset(
@@ -260,7 +274,7 @@ def _left_out(
     """Why each of a dataset's samples that another set has is left out. Too many are refused."""
     left_out: dict[int, str] = {}
     for other in others:
-        matches, reasons = shared_images(own, other, dataset.independent)
+        matches, reasons = shared_images(own, other, dataset.independent or own.imported)
         for sample, reason in reasons.items():
             left_out.setdefault(sample, reason)
         if len(left_out) > _MOST_LEFT_OUT * dataset.samples:
@@ -303,12 +317,15 @@ def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
 def _refusal(
     run: str, dataset: PlannedDataset, other: Images, extent: str = "", in_doubt: bool = False
 ) -> UserError:
+    remedy = (
+        "Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a source, as "
+        "dict(images=..., part='0-80%') does in Python. Where a torch dataset's transform makes "
+        "other images of the same files, give dict(images=..., originals='none')."
+    )
     sentences = [
         f"{dataset.name!r} and {other.title} are the same images{extent}, so the result would mean "
-        "nothing. Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a "
-        "source, as dict(images=..., part='0-80%') does in Python. Where a torch dataset's "
-        "transform makes other images of the same files, give "
-        "dict(images=..., originals='none')."
+        "nothing.",
+        "Save the outputs on separate images." if other.imported else remedy,
     ]
     if in_doubt:
         sentences.append(
@@ -317,7 +334,7 @@ def _refusal(
         )
     if {dataset.role, other.role} == {ID, CALIBRATION}:
         sentences.append(f"With id alone, `calibrate` takes {option('split', '50%')}.")
-    elif other.role == TRAINING:
+    elif other.role == TRAINING and not other.imported:
         sentences.append(f"{option('unlabelled')} scores any images, and computes no metrics.")
     if dataset.known_sampling:  # it is stored
         dropping = command("remove", run, dataset=dataset.name)

@@ -26,7 +26,13 @@ from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.derive import Derivation
 from pipeline.scoring.fitted_files import damaged_state
 from pipeline.scoring.forward import Pass, forward
-from pipeline.scoring.member_scores import fit_again, fit_labels_path, fit_outputs, read_fit_labels
+from pipeline.scoring.member_scores import (
+    fit_again,
+    fit_labels_path,
+    fit_outputs,
+    read_fit_labels,
+    stored_head,
+)
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.recipe import derive_all, recipe
 from pipeline.scoring.sources import run_labels
@@ -96,6 +102,11 @@ class Repair:
         ]
         found += [custom_damage(name, each, folder) for name, each in self._settings.custom.items()]
         self.lost += [each for each in found if each]
+        try:
+            for member in run.members if self._settings.imported_heads else ():
+                stored_head(self._files, run, member)
+        except UserError as error:
+            self.lost.append(str(error))
 
     def outputs(self, only: Collection[str] | None = None, fit: bool = True) -> None:
         """The files of the fit data, and those of all datasets or of some."""

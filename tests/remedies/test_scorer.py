@@ -1,0 +1,64 @@
+"""The remedies of import-logits work as printed."""
+
+import re
+
+import numpy as np
+import pytest
+from scipy import special
+
+from tests.pipeline.imports.test_features import EVERYTHING, FAR, FIT, TEST, check_scores, files
+
+__all__ = ["files"]
+
+
+def test_the_next_steps(cli, follow, monkeypatch):
+    done = cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npz")
+    report, app = re.findall("`[^`]+`", done.err.partition("Next:")[2])
+    assert "far" in follow(report)[0].out
+    assert app.startswith("`ood-pipeline app")
+
+
+def test_probabilities_and_class_names(cli, query):
+    names = np.array(["w", "x", "y", "z"])[TEST["labels"]]
+    np.savez("p.npz", logits=special.softmax(TEST["logits"], -1), labels=names)
+    words = ["import-logits", "run", "--id", "p.npz"]
+    words += [re.search("--classes", cli(*words, code=2).err)[0], "w,x,y,z"]
+    cli(*words, re.search(r"add (--\w+)", cli(*words, code=2).err)[1])
+    assert query("SELECT label FROM samples ORDER BY sample LIMIT 2") == [(0,), (1,)]
+
+
+def test_replacing_a_run_names_what_it_deletes(cli, follow, query):
+    cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npz")
+    np.save("one.npy", TEST["logits"][0])
+    words = ["import-logits", "run", "--id", "one.npy"]
+    message = cli(*words, code=2).err
+    assert "'far'" in message
+    cli(*words, re.search(r"add (--\w+)", message)[1])
+    assert query("SELECT dataset FROM datasets") == [("id",)]
+    message = cli("import-logits", "run", "--ood", "far.npz", code=2).err
+    assert "'id'" in message
+    follow(message)
+    cli("import-logits", "run", "--ood", "far.npz")
+
+
+def test_replacing_the_fit_data(cli, project):
+    cli("import-logits", "run", *EVERYTHING)
+    fewer = {"features": FIT["features"][:, :200], "labels": FIT["labels"][:200]}
+    np.savez("fewer.npz", **fewer)
+    words = ["import-logits", "run", "--fit", "fewer.npz"]
+    cli(*words, re.search(r"Add (--\w+)", cli(*words, code=2).err)[1])
+    check_scores(project["run"], ["avg_fused"], fewer)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["weights/*", "fit/*/*/*.features.npy", "fit/*/labels-*", "data/*/*/*.features.npy"]
+)
+def test_damaged_files_are_imported_again(cli, follow, project, tmp_path, pattern):
+    cli("import-logits", "run", "--ood", "far.npz", "--fit", "fit.npz")
+    for path in tmp_path.glob(f"*.files/runs/*/{pattern}"):
+        path.write_bytes(path.read_bytes()[:-200])
+    message = cli("score", "run", code=2).err
+    follow(re.search("`ood-pipeline import-logits[^`]+`", message)[0], FILE="fit.npz")
+    cli("score", "run")
+    check_scores(project["run"].rescore(bank_size=1000), ["avg_fused"], bank_size=1000)
+    np.testing.assert_array_equal(project["run"].features("far", 1), FAR["features"][0])
