@@ -69,7 +69,7 @@ def _sums(
     return sums
 
 
-def gather(
+def _gather(
     shards: Iterable[tuple[Tensor, Tensor]], samples: int, classes: int, bank_size: int
 ) -> dict[str, Tensor]:
     """Sums, and a seeded sample (the bank), of (features, labels) shards."""
@@ -113,7 +113,7 @@ def fit_statistics(
                 yield features[mask[span]], targets[span][mask[span]]
 
     def of(mask: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return gather(selected(mask, targets), int(mask.sum()), classes, bank_size)
+        return _gather(selected(mask, targets), int(mask.sum()), classes, bank_size)
 
     used = labels.new_ones(len(labels)).bool() if rows is None else rows
     labelled = used & (labels >= 0)

@@ -1,4 +1,4 @@
-"""One chosen score, from the raw outputs of the members that it uses."""
+"""The score that a detector uses, computed from its members' logits and features."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -49,7 +49,7 @@ class DetectionScorer:
             return self._joint(outputs)
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """After a call: all that `restored_scorer` needs, as plain values and as tensors."""
+        """The description and tensors for `restored_scorer`. Call the scorer once first."""
         return saved_scorer(self._joint.score.name, self._scorers)
 
     def of_dataset(self, dataset: str) -> Values:

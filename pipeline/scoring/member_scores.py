@@ -73,7 +73,7 @@ def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
     except DamagedFileError as error:
         role = "fit" if run.scoring.get("fit") else "id"
         again = command("import_logits", run.run, **{role: FILE})
-        raise UserError(f"{error} Import `weight` and `bias` again, with `{again}`.") from error
+        raise UserError(f"{error} Import a file with `weight` and `bias`: `{again}`.") from error
     return Head(torch.tensor(array[:, :-1]), torch.tensor(array[:, -1]))
 
 

@@ -25,7 +25,7 @@ def only(arrays, *names):
 
 
 TEST, HELD, FAR = outputs(40), outputs(80), outputs(30, 3)
-FIT = only(outputs(1100), "features", "labels")
+FIT = only(outputs(1030), "features", "labels")
 EVERYTHING = [
     "--id",
     "test.npz",
@@ -69,7 +69,7 @@ def test_it_gets_every_score_and_can_be_rescored_tuned_and_calibrated(cli, proje
     cli("calibrate", "all", "--score", "avg_vim", "--members", "2")
     assert "knn_k" in cli("tune", "run", "--ood", "far", "--score", "knn").out.replace("-", "_")
     cli("audit", "run")
-    for words in (["export", "run", "out", "--score", "avg_fused"], ["score", "run", "--id", "x"]):
+    for words in (["export", "run", "out", "--score", "avg_fused"], ["score", "run", "--id", "noise"]):
         assert "imported" in cli(*words, code=2).err
 
 
@@ -89,7 +89,7 @@ def test_fit_data_and_the_head_can_come_later_and_from_python(project, query):
 
 
 def test_partly_labelled_fit_data(cli, project):
-    labels = np.where(np.arange(1100) < 1000, np.nan, FIT["labels"])
+    labels = np.where(np.arange(1030) < 1000, np.nan, FIT["labels"])
     np.savez("fit.npz", **FIT | HEAD | {"labels": labels})
     assert "1,000 fit images" in cli("import-logits", "run", *EVERYTHING).err
     labelled = {"features": FIT["features"][:, 1000:], "labels": FIT["labels"][1000:]}

@@ -38,7 +38,7 @@ def test_scores_that_need_labels_are_fitted_on_the_labelled_images(score, cli, p
             clean, **{"rel": 1e-3} if name in NEED_LABELS else {"abs": clean.std()}
         )
     cli("tune", "stray", "--ood", "far", "--score", "Centroids", "--score", "knn")
-    cli("expand", "stray", "--as", "laplace", "--by", "laplace", "--members", 2)
+    cli("expand", "stray", "laplace", "--by", "laplace", "--members", 2)
     assert len(values(project["laplace"].score(id="id.npz"), "id", "avg_fused")) == 12
 
 
