@@ -269,7 +269,7 @@ class Scorer:
             rows = classes if self._score.labels_index_head else None
             indices = torch.from_numpy(_class_indices(labels, len(features), rows))
             classes = max(classes, int(indices.max()) + 1)
-        values = torch.from_numpy(np.require(features, np.float32, "CW"))
+        values = torch.from_numpy(np.require(features, np.float32, ["C", "W"]))
         return _Fitted(Fit.of(values, indices, classes, self._settings.bank_size), head, on_logits)
 
     def _make_scorers(self, fitted: list[_Fitted]) -> list[OutputScorer]:

@@ -167,7 +167,7 @@ def _read(
         read[each.dataset] = file = read_outputs(each, LOGITS, names, progress)
         names = names or file.classes
     names = names or _class_names(existing)
-    fit = job.fit and read_outputs(job.fit, FEATURES, names, progress)
+    fit = read_outputs(job.fit, FEATURES, names, progress) if job.fit else None
     replaces_all = job.overwrite and all(each.dataset in read for each in stored)
     is_joining = existing and existing.method == METHOD and not (replaces_all or fit)
     if existing and is_joining and not _width(existing) and any(e.features for e in read.values()):
@@ -189,7 +189,9 @@ def _planned(given: Input, file: OutputFile) -> PlannedDataset:
 
 
 def _warn_of_identical_members(file: OutputFile, progress: Progress) -> None:
-    values = file.logits.values if file.logits else []
+    if file.logits is None:
+        return
+    values = file.logits.values
     twins = [
         f"{one + 1} and {other + 1}"
         for one, other in combinations(range(len(values)), 2)

@@ -69,7 +69,10 @@ def test_it_gets_every_score_and_can_be_rescored_tuned_and_calibrated(cli, proje
     cli("calibrate", "all", "--score", "avg_vim", "--members", "2")
     assert "knn_k" in cli("tune", "run", "--ood", "far", "--score", "knn").out.replace("-", "_")
     cli("audit", "run")
-    for words in (["export", "run", "out", "--score", "avg_fused"], ["score", "run", "--id", "noise"]):
+    for words in (
+        ["export", "run", "out", "--score", "avg_fused"],
+        ["score", "run", "--id", "noise"],
+    ):
         assert "imported" in cli(*words, code=2).err
 
 
