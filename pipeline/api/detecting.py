@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, ProjectBase
-from pipeline.api.document import write_text
+from pipeline.reports.output_files import write_text
 from store.errors import UserError
 from store.wording import option
 

@@ -13,7 +13,8 @@ from pipeline.api.tabular import Tabular
 from pipeline.progress import Progress
 from pipeline.reports import markup, row_formats, terminal
 from pipeline.reports.grid import Section
-from store.errors import UserError, counted, unknown
+from pipeline.reports.output_files import write_figures, write_text
+from store.errors import ResultWarning, UserError, counted, unknown
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -155,7 +156,6 @@ class Document(Tabular):
         Returns:
             The files' paths.
         """
-        from pipeline.reports.figure_files import write_figures
         from store.figures.files import CannotDrawError
 
         place = Path(folder).expanduser()
@@ -165,18 +165,7 @@ class Document(Tabular):
             written = write_figures(figures, place)
         except CannotDrawError as error:
             page = self.save(place / "report.html")
-            self._progress.warn(f"{error} Only the interactive {page} was written.")
+            self._progress.warn(f"{error} Only the interactive {page} was written.", ResultWarning)
             return [page]
         self._progress.note(f"Wrote {counted(len(figures), 'figure')} into {place}.")
         return written
-
-
-def write_text(path: PathLike, text: str) -> Path:
-    """Write a UTF-8 file where the user asks, and make its folder if need be."""
-    file = Path(path).expanduser()
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}.") from error
-    return file

@@ -49,7 +49,7 @@ class SliceReport(Document):
         return [{"Slices": {"Alarms": chart}} for _, chart in self._found]
 
     def _figures(self) -> "dict[str, Chart]":
-        from pipeline.reports.figure_files import file_stem
+        from pipeline.reports.output_files import file_stem
 
         return {
             file_stem(each.run, file_stem(each.series.score, file_stem(each.key, "slices"))): chart

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pipeline.reports.figure_files import file_stem
 from pipeline.reports.html import Menus
+from pipeline.reports.output_files import file_stem
 from store.analysis.corruptions import by_severity
 from store.analysis.curves import detection_curves, series_of
 from store.analysis.ensembles import by_size

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,16 @@ def whole_file(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def keep_access(live: Path, draft: Path) -> None:
+    """Give the new version the old one's owner, group, mode and ACL, as far as this user may."""
+    status = live.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(PermissionError):
+            os.chown(draft, owner, group)
+    shutil.copystat(live, draft)
+    os.utime(draft)
 
 
 def delete(path: Path) -> None:

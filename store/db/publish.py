@@ -5,16 +5,15 @@ and renames it over the live file; a reader keeps the version that it opened.
 """
 
 import fcntl
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import duckdb
 
 from store.db import schema
-from store.db.files import Files, delete, sync
+from store.db.files import Files, delete, keep_access, sync
 from store.db.instances import Setting, open_in_memory, open_writable
 from store.db.migrations import migrate
 from store.db.writer import Writer
@@ -52,21 +51,11 @@ def publish(database: Path) -> Iterator[Writer]:
             if compact:
                 draft = _compacted(draft)
         if exists:
-            _keep_access(live, draft)
+            keep_access(live, draft)
         sync(draft)
         schema.remember_as_vetted(live, schema.file_version(draft))
         draft.replace(live)
         sync(live.parent)
-
-
-def _keep_access(live: Path, draft: Path) -> None:
-    """Give the new version the old one's owner, group, mode and ACL, as far as this user may."""
-    status = live.stat()
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(PermissionError):
-            os.chown(draft, owner, group)
-    shutil.copystat(live, draft)
-    os.utime(draft)
 
 
 @contextmanager

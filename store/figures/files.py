@@ -11,7 +11,7 @@ from store.figures.canvas import WIDTH, Chart
 
 
 class CannotDrawError(UserError):
-    """Kaleido or its browser is missing."""
+    """Kaleido or its browser is missing, or does not work."""
 
 
 def drawn(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
@@ -29,6 +29,12 @@ def drawn(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
         except ChromeNotFoundError as error:
             raise CannotDrawError(
                 "Figures as files need Chrome or Chromium. Install one, or run kaleido_get_chrome."
+            ) from error
+        except Exception as error:  # the errors of Kaleido and its browser have no common base
+            cause = str(next(iter(error.args), "")).partition("\n")[0].rstrip(". ")
+            raise CannotDrawError(
+                "Figures as files need a Chrome that starts, and this one failed "
+                f"({cause or type(error).__name__}). Name another in $BROWSER_PATH."
             ) from error
 
 
