@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.api.base import ProjectBase
-from store.errors import UserError
+from store.errors import StoreWarning, UserError
 from store.wording import option
 
 # By location, since a search by name could find the user's own app.py.
@@ -89,7 +89,8 @@ class Serving(ProjectBase):
             )
         if host not in (None, *_LOOPBACK):
             self._progress.warn(
-                f"The dashboard has no login: whoever can reach {host} can read the whole store."
+                f"The dashboard has no login: whoever can reach {host} can read the whole store.",
+                StoreWarning,
             )
         # -P keeps the working directory, and any app.py or store.py in it, off the import path.
         words = [sys.executable, "-P", "-m", "streamlit", "run", os.fspath(SCRIPT)]

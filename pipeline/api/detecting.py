@@ -28,6 +28,7 @@ class Detecting(ProjectBase):
         skip_unreadable: bool = False,
         batch_size: int | None = None,
         device: str = "auto",
+        trust_code: bool = False,
     ) -> "Detections":
         """Classify new images with a bundle, and flag those that are out of distribution.
 
@@ -38,9 +39,10 @@ class Detecting(ProjectBase):
             sources: The images, in any form that `Detector.detect` takes.
             html: Also write the 500 strangest images into this file, as a page.
             fail_on_excess: Raise `UserError` if the guarantee cannot explain the alarms.
-            skip_unreadable: Leave out unreadable images, with a warning.
+            skip_unreadable: Leave out unreadable images, and name them.
             batch_size: Images in each pass. Default: to suit the device.
             device: `auto`, `cpu` or `cuda`.
+            trust_code: Run the bundle's own Python code, if rebuilding the detector needs it.
 
         Returns:
             Each image's predicted class, score and verdict.
@@ -50,7 +52,9 @@ class Detecting(ProjectBase):
             project.detect("detector", "new-photos").to_frame()
             ```
         """
-        with self._verdicts(folder, sources, html, skip_unreadable, batch_size, device) as verdicts:
+        with self._verdicts(
+            folder, sources, html, skip_unreadable, batch_size, device, trust_code
+        ) as verdicts:
             found = verdicts.collect()
         if found.excess and fail_on_excess:
             raise UserError(found._summary())
@@ -65,6 +69,7 @@ class Detecting(ProjectBase):
         skip_unreadable: bool,
         batch_size: int | None,
         device: str,
+        trust_code: bool,
     ) -> Iterator["Verdicts"]:
         """What `detect` finds, one image at a time, so that the command can stream it."""
         from pipeline.bundles.judging import Verdicts
@@ -79,7 +84,7 @@ class Detecting(ProjectBase):
         with own_torch_settings():
             where = choose_device(device, progress)
             where = float64_device(where) if device == "auto" else where
-            bundle = open_bundle(Path(folder).expanduser(), where, progress)
+            bundle = open_bundle(Path(folder).expanduser(), where, progress, trust_code)
             verdicts = Verdicts(
                 bundle,
                 sources,

@@ -12,7 +12,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.summary import Column, ood_columns
 from store.analysis.unlabelled import series_in_use
-from store.errors import UserError, listed, unknown
+from store.errors import DataWarning, UserError, listed, unknown
 from store.figures import ensemble_size, joint, roc
 from store.records import ID, Series
 from store.stats.curves import Kind, Positive
@@ -41,7 +41,7 @@ def warn(progress: Progress, *notes: str | None) -> None:
     """Pass on the notes that there are."""
     for note in dict.fromkeys(notes):
         if note:
-            progress.warn(note)
+            progress.warn(note, DataWarning)
 
 
 def one_series(run: RunResults, score: str | None, member: int | None = None) -> Series:

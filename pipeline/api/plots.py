@@ -8,7 +8,7 @@ from pipeline.api.keywords import Names, Numbers
 from pipeline.api.project_plots import ProjectPlots
 from pipeline.api.reliability_plots import check_threshold
 from store.display import METRICS
-from store.errors import UserError
+from store.errors import DataWarning, UserError
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -204,7 +204,7 @@ class RunPlots(DataPlots):
 
         found = compare_runs(self._run, [self._run.name], score, dataset, member, all_members)
         for note in found.notes:
-            self._progress.warn(note)
+            self._progress.warn(note, DataWarning)
         return found.plot()
 
     def training(self, quantity: str = "loss") -> "go.Figure":

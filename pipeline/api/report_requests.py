@@ -8,7 +8,7 @@ from pipeline.api.reports import ComparisonReport, Report
 from pipeline.api.slice_report import SliceReport
 from store.display import METRICS, SELECTIVE_METRICS
 from store.errors import UserError, unknown
-from store.wording import command, option
+from store.wording import option
 
 
 class Wanted(NamedTuple):
@@ -71,8 +71,8 @@ def plain_report(handle: Handle, wanted: Wanted) -> Report:
     with handle._open() as store:
         if not store.run_names():
             raise UserError(
-                f"{store.files.database} has no runs. Make one with `{command('train')}`, "
-                f"`{command('register')}` or `{command('demo')}`."
+                f"{store.files.database} has no runs. Make one with `auto`, `train`, `register` "
+                "or `demo`."
             )
         named = [experiment] if experiment else []
         if not runs and not experiment:

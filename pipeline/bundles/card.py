@@ -1,11 +1,13 @@
 """The bundle's README: what it promises, what that rests on, and how to run it."""
 
-from pipeline.bundles.manifest import ONNX, PROGRAM, ExportCheck, Manifest
+from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
 from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.reports.markup import markdown_text
 from store.stats.guarantee import per_class_terms
 from store.stats.promise import Promise
 from store.wording import Flags
+
+_ONNX_WEIGHTS = f"`{ONNX}` reads its weights from `{ONNX_WEIGHTS}`: keep the two together."
 
 
 def card(manifest: Manifest) -> str:
@@ -29,10 +31,11 @@ def card(manifest: Manifest) -> str:
         '```python\nfrom pipeline import Detector\n\nDetector("THIS_FOLDER").detect("IMAGES")\n```',
         "Or with torch alone:",
         _usage(manifest),
+        *([_ONNX_WEIGHTS] if ONNX_WEIGHTS in manifest.files else []),
         "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
         "\n".join(f"- {_preparation(each)}" for each in manifest.inputs),
-        "`prediction` indexes `classes` in `bundle.json`. The program is code: load it only if "
-        "you trust where it came from.",
+        "`prediction` indexes `classes` in `bundle.json`. `torch.export.load` can run code from a "
+        "file: call it yourself only if you trust where this one came from.",
         "## Other versions of torch",
         _rebuilding(manifest),
         "## Checks",
@@ -94,7 +97,8 @@ def _rebuilding(manifest: Manifest) -> str:
     if manifest.code:
         text += (
             " **This bundle holds its author's own code or pickled modules, which a rebuild "
-            f"runs:** {', '.join(map(markdown_text, manifest.code))}."
+            f"runs:** {', '.join(map(markdown_text, manifest.code))}. It does so only with "
+            "`--trust-code` (`trust_code=True`)."
         )
     return text
 

@@ -1,4 +1,4 @@
-"""Holding an exported program against the scores that its threshold was set on."""
+"""Check that the exported model reproduces the stored calibration scores."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple

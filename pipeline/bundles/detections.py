@@ -1,4 +1,4 @@
-"""What a detector makes of images."""
+"""Result types of `Detector.detect`."""
 
 import io
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _ROWS_SHOWN = 10
 
 
 class Verdict(NamedTuple):
-    """What a detector makes of one image."""
+    """The result for one image."""
 
     source: str
     prediction: int
@@ -40,6 +40,8 @@ class Alarms(NamedTuple):
     images: int
     false_alarm: float
     p_value: float
+    independent: int
+    """How many the test counts: one image of each video or group."""
 
     @property
     def excess(self) -> bool:
@@ -53,6 +55,8 @@ class Alarms(NamedTuple):
             f"than the guarantee of {100 * self.false_alarm:.10g}% false alarms explains "
             f"(p {chance})."
         )
+        if self.independent < self.images:
+            text += f" That test counts each video or group once: {self.independent:,} in all."
         if self.excess:
             text += " Some images are OOD, or the ID images have drifted."
         return text
@@ -75,7 +79,7 @@ class Detections:
     """The probability of the predicted class. None from a bundle of format 1."""
     conformal_p: NDArray[np.float64] | None
     """The chance that an ID image scores as high or higher. None from a bundle of format 1."""
-    _false_alarm: float
+    _alarms: Alarms
 
     @property
     def excess(self) -> bool:
@@ -100,7 +104,7 @@ class Detections:
         return len(self.source)
 
     def _summary(self) -> str:
-        return str(Alarms(int(self.ood.sum()), len(self), self._false_alarm, self.p_value))
+        return str(self._alarms)
 
     def __repr__(self) -> str:
         return f"{self.to_frame().to_string(max_rows=_ROWS_SHOWN)}\n{self._summary()}"

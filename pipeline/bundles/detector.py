@@ -13,7 +13,7 @@ from pipeline.bundles.judging import Verdicts
 from pipeline.bundles.loading import Bundle, open_bundle
 from pipeline.device import torch_defaults
 from pipeline.progress import Progress
-from store.errors import ResultWarning, UserError
+from store.errors import DataWarning, ResultWarning, UserError
 
 
 class _Warnings(Progress):
@@ -22,13 +22,19 @@ class _Warnings(Progress):
     def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
         warnings.warn_explicit(text, category, "Detector", 0)
 
+    def note(self, text: str) -> None:
+        """A detector prints nothing, yet its caller must learn of files that were left out."""
+        self.warn(text, DataWarning)
+
 
 class Detector:
-    """An exported bundle, which needs no store. A bundle is code: load only those that you trust.
+    """An exported bundle, which needs no store.
 
     Args:
         folder: The folder that `Run.export` wrote.
         device: `cpu`, `cuda` or `cuda:N`.
+        trust_code: Run the bundle's own Python code, if this version of torch cannot load its
+            program and rebuilding needs that code.
 
     Example:
         ```python
@@ -37,13 +43,15 @@ class Detector:
         ```
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, device: str = "cpu") -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], *, device: str = "cpu", trust_code: bool = False
+    ) -> None:
         try:
             where = torch.device(device)
         except RuntimeError as error:
             raise UserError(f"The device is cpu, cuda or cuda:N; not {device!r}.") from error
         with torch_defaults(), torch.random.fork_rng([]):
-            self._bundle = open_bundle(Path(folder).expanduser(), where, _Warnings())
+            self._bundle = open_bundle(Path(folder).expanduser(), where, _Warnings(), trust_code)
 
     @classmethod
     def _of(cls, bundle: Bundle) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pipeline.bundles.manifest import ONNX, Manifest, intact
+from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, Manifest, intact
 from pipeline.bundles.onnx_export import OUTPUTS
 from pipeline.models.engines.check import RewriteCheck, Runnable, check_images
 from pipeline.models.engines.exported import as_layers, simplified
@@ -43,12 +43,13 @@ def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
     """
     import onnx
 
-    model: Any = onnx.load(intact(folder, manifest, ONNX))
+    weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
+    model: Any = onnx.load(intact(folder, manifest, ONNX), load_external_data=weights is None)
     # The prediction is the argmax of the probabilities.
     [argmax] = [node for node in model.graph.node if OUTPUTS[0] in node.output]
     probabilities = argmax.input[0]
     model.graph.output.append(onnx.ValueInfoProto(name=probabilities))
-    session = Session(model.SerializeToString(), [*OUTPUTS[:2], probabilities])
+    session = Session(model.SerializeToString(), [*OUTPUTS[:2], probabilities], weights)
 
     def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         predictions, scores, p = session(*images)

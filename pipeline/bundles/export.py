@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.bundles import manifest as names
-from pipeline.bundles.archive import give_confidence, load_program, save_program
+from pipeline.bundles.archive import code_in, give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.engines import tuned
@@ -159,6 +159,11 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
     exported = traced(Program(networks, score, threshold, class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
         save_program(exported, folder / names.PROGRAM)
+        if found := next(code_in(folder / names.PROGRAM), None):
+            raise UserError(
+                f"This detector cannot be saved without pickled objects or code: {found[:80]}. "
+                "Export networks whose weights are plain tensors."
+            )
         # The files are checked as their users will get them: read back from the disk.
         loaded = tuned(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
         checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
@@ -167,7 +172,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
                 session = save_onnx(exported, networks.examples(), folder / names.ONNX)
                 checks.append(_checked_onnx(session, reference, manifest))
             except NoOnnxFormError as error:
-                (folder / names.ONNX).unlink(missing_ok=True)
+                for name in (names.ONNX, names.ONNX_WEIGHTS):
+                    (folder / name).unlink(missing_ok=True)
                 _without_onnx(job, error, progress)
         run_folder, spread = run.store.files.run_folder(run.name), reference.spread
         rebuild = keep_parts(folder, run_folder, networks, score, loaded, manifest, spread)
@@ -183,8 +189,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    if names.ONNX in manifest.files:
-        return on_onnx(job.folder, manifest, calibration)
+        if names.ONNX in manifest.files:
+            return on_onnx(folder, manifest, calibration)
     give_confidence(loaded)
     return Bundle(manifest, loaded, CPU, calibration)
 
@@ -206,7 +212,7 @@ def _without_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) ->
     problem = f"This detector has no ONNX form: {cause}"
     if job.onnx:
         raise UserError(
-            f"{problem} Choose another score, or export without {option('onnx', True)}."
+            f"{problem} To export it for torch alone, give {option('onnx', False)}."
         ) from cause
     progress.note(f"{problem} It runs on torch, which is slower on single images.")
 
@@ -291,6 +297,6 @@ def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progres
     if manifest.code:
         progress.note(
             f"The bundle holds your code or pickled modules, to run only where torch cannot "
-            f"load {names.PROGRAM}: {listed(manifest.code)}."
+            f"load {names.PROGRAM}, and with {option('trust_code', True)}: {listed(manifest.code)}."
         )
     progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")

@@ -20,7 +20,7 @@ from pipeline.data.source import Indices, Source
 from pipeline.device import CPU, to_device
 from pipeline.models.network import Normalise
 from pipeline.progress import Progress
-from store.errors import listed
+from store.errors import DataWarning, listed
 
 
 class OpenedInput(NamedTuple):
@@ -74,11 +74,15 @@ def open_inputs(
     for (_, given), reference in zip(named, references, strict=True):
         source = reference.open(skip_unreadable=skip_unreadable, default_range=pixel_range)
         name = os.fspath(given) if isinstance(given, str | os.PathLike) else reference.name
+        for note in source.notes:
+            progress.note(note)
         for warning in (*source.warnings, *check_inputs(source, manifest.inputs)):
-            progress.warn(warning)
+            progress.warn(warning, DataWarning)
         if source.skipped:
             origins = listed(origin for origin, _ in source.skipped)
-            progress.warn(f"{name} leaves out {len(source.skipped)} unreadable: {origins}.")
+            progress.warn(
+                f"{name} leaves out {len(source.skipped)} unreadable: {origins}.", DataWarning
+            )
         inputs.append(OpenedInput(name, source, reference.in_memory))
     return inputs
 

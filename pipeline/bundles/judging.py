@@ -52,11 +52,14 @@ class Verdicts:
         batch_size: int | None = None,
         gallery: bool = False,
     ) -> None:
-        self._bundle, self._manifest, self._progress = bundle, bundle.manifest, progress
+        self._bundle, self._manifest = bundle, bundle.manifest
         self._inputs = open_inputs(images, self._manifest, progress, layout, skip_unreadable)
         self._sources = [each.source for each in self._inputs]
         self._batch_size = batch_size or engines.batch_size(self._manifest, bundle.device)
         self._keeps_strangest = gallery
+        self._images = self._alarms = 0
+        self._tested = [_one_of_each_group(each) for each in self._sources]
+        # The test for excess alarms counts those samples alone, by predicted class.
         self._seen: Counter[int] = Counter()
         self._flagged: Counter[int] = Counter()
         self._above_overall = 0
@@ -70,9 +73,12 @@ class Verdicts:
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
                 ood = not score < limits[prediction]
-                self._seen[prediction] += 1
-                self._flagged[prediction] += ood
-                self._above_overall += not score < self._manifest.threshold
+                self._images += 1
+                self._alarms += ood
+                if (tested := self._tested[at]) is None or index in tested:
+                    self._seen[prediction] += 1
+                    self._flagged[prediction] += ood
+                    self._above_overall += not score < self._manifest.threshold
                 verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
                 if self._keeps_strangest:
                     rank = ood, math.inf if math.isnan(score) else score, -at, -index
@@ -130,19 +136,10 @@ class Verdicts:
             source = self._sources[-at]
             [pixels] = load_pixels(source, np.array([-index]), [preprocess])
             tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
-        return html.gallery(detector=self._manifest, alarms=self._alarms(), tiles=tiles)
+        return html.gallery(detector=self._manifest, alarms=self.alarms(), tiles=tiles)
 
     def alarms(self) -> Alarms:
         """The test of the verdicts so far against the guarantee."""
-        alarms = self._alarms()
-        if alarms.excess and any(each.groups is not None for each in self._sources):
-            self._progress.warn(
-                "The test for excess alarms counts a video's frames as independent images. One "
-                "unusual ID video is enough to fail it."
-            )
-        return alarms
-
-    def _alarms(self) -> Alarms:
         given, images = self._manifest.guarantee, self._seen.total()
         alpha = given.false_alarm
         p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
@@ -154,7 +151,7 @@ class Verdicts:
         if of_classes:
             # Bonferroni: half of the level for the overall threshold, and half for the classes'.
             p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
-        return Alarms(self._flagged.total(), images, alpha, p_value)
+        return Alarms(self._alarms, self._images, alpha, p_value, images)
 
     def collect(self) -> Detections:
         """All the verdicts as columns."""
@@ -170,8 +167,16 @@ class Verdicts:
             [each.input for each in found],
             None if is_old else np.array([each.confidence for each in found], np.float64),
             None if is_old else np.array([each.conformal_p for each in found], np.float64),
-            alarms.false_alarm,
+            alarms,
         )
+
+
+def _one_of_each_group(source: Source) -> set[int] | None:
+    """A seeded sample from each video or group, as in calibration. None if all are independent."""
+    if (groups := source.groups) is None:
+        return None
+    order = np.random.default_rng(0).permutation(len(groups))
+    return set(order[np.unique(groups[order], return_index=True)[1]].tolist())
 
 
 def _batches(sources: Sequence[Source], size: int) -> Iterator[BatchParts]:

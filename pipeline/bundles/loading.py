@@ -1,7 +1,8 @@
 """Loading a bundle: its program where torch can run that, and else the same detector rebuilt."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles import old_formats
-from pipeline.bundles.archive import give_confidence, load_program, refuse_pickles
+from pipeline.bundles.archive import give_confidence, load_program, refuse_code
 from pipeline.bundles.engines import on_onnxruntime, tuned
+from pipeline.bundles.folder import read_whole
 from pipeline.bundles.manifest import (
     CALIBRATION_SCORES,
     ONNX,
@@ -31,6 +33,7 @@ from pipeline.models.engines.check import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from store.errors import DetectorWarning, PerformanceWarning, UserError, listed
+from store.wording import option
 
 _REMEDY = "Install that version of torch, or export again."
 
@@ -44,10 +47,17 @@ class Bundle:
     device: torch.device
     calibration: NDArray[np.float64] | None
     """The scores that the threshold was set on, in ascending order. Format 1 lacks them."""
-    thread_safe: bool = True
-    """False where it was rebuilt, since a network's own Python code may not be safe in threads."""
+    edits: Sequence[str] = ()
+    """Warnings of the edits that an older format allows."""
+    rebuilt_because: str | None = None
+    """Why its program did not load, if it was rebuilt."""
     on_torch: bool = True
     """False where onnxruntime runs it, on which torch's settings have no effect."""
+
+    @property
+    def thread_safe(self) -> bool:
+        """False where it was rebuilt, since a network's own Python may not be safe in threads."""
+        return self.rebuilt_because is None
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predictions, the scores and the confidences of a batch, on the CPU."""
@@ -66,31 +76,45 @@ def _calibration_scores(folder: Path, manifest: Manifest) -> NDArray[np.float64]
     return np.asarray(np.load(intact(folder, manifest, CALIBRATION_SCORES)), np.float64)
 
 
-def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundle:
-    """Load and check a bundle."""
-    manifest = read_manifest(folder)
+def open_bundle(
+    folder: Path, device: torch.device, progress: Progress, trust_code: bool = False
+) -> Bundle:
+    """Load and check a bundle, and warn of what limits it. Its own code runs only if trusted."""
     if device.type == "mps":
         raise UserError("Scores are float64, which MPS lacks. Use the device cpu.")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UserError(
             f"{unusable_gpu() or 'This torch finds no cuda device.'} Use the device cpu."
         )
+    bundle = read_whole(folder, lambda place: _load(place, device, trust_code))
+    for warning in (*bundle.manifest.warnings, *bundle.edits):
+        progress.warn(warning, DetectorWarning)
+    if bundle.rebuilt_because:
+        progress.warn(
+            f"{bundle.rebuilt_because} It was rebuilt from its weights, and repeats the results "
+            "that it kept.",
+            PerformanceWarning,
+        )
+    if bundle.manifest.precision == "bfloat16":
+        warn_of_slow_bfloat16(device, progress)
+    return bundle
+
+
+def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
+    manifest, edits = read_manifest(folder), []
     path, rebuild = intact(folder, manifest, PROGRAM), None
     if manifest.format > 1 or REBUILD in manifest.files:
         rebuild = Rebuild.read(folder, manifest)
-        _check_edits(folder, manifest, rebuild.exported, progress)
-    for limit in manifest.warnings:
-        progress.warn(limit, DetectorWarning)
+        edits = _checked_edits(folder, manifest, rebuild.exported)
     parts, written_by = rebuild.parts if rebuild else None, manifest.versions.get("torch")
-    if manifest.precision == "bfloat16":
-        warn_of_slow_bfloat16(device, progress)
     try:
+        if not trust_code:
+            refuse_code(path)
         if rebuild and (quick := _from_onnx(folder, manifest, parts, device)):
-            refuse_pickles(path)  # for the bundle's other users, who may have no onnxruntime
-            return quick
+            return replace(quick, edits=edits)
         program = load_program(path, device)
         if rebuild is None:
-            _check_edits(folder, manifest, old_formats.exported_in_format_1(program), progress)
+            edits = _checked_edits(folder, manifest, old_formats.exported_in_format_1(program))
         fast = tuned(program, manifest, device)
         give_confidence(fast)
         bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
@@ -107,8 +131,13 @@ def open_bundle(folder: Path, device: torch.device, progress: Progress) -> Bundl
         if parts is None:
             cause = rebuild.obstacle if rebuild else "format 1 keeps no parts"
             raise UserError(f"{failure} It cannot be rebuilt: {cause}. {_REMEDY}") from error
-        return _rebuilt(folder, manifest, parts, device, failure, progress)
-    return bundle
+        if parts.runs and not trust_code:
+            raise UserError(
+                f"{failure} Rebuilding it would run the bundle's own Python code: "
+                f"{listed(parts.runs)}. If you trust its author, add {option('trust_code', True)}."
+            ) from error
+        bundle = _rebuilt(folder, manifest, parts, device, failure)
+    return replace(bundle, edits=edits)
 
 
 def on_onnx(folder: Path, manifest: Manifest, calibration: NDArray[np.float64] | None) -> Bundle:
@@ -134,36 +163,23 @@ def _from_onnx(
     return bundle
 
 
-def _check_edits(
-    folder: Path, manifest: Manifest, exported: old_formats.Json, progress: Progress
-) -> None:
-    if manifest.format > 2:
-        manifest.refuse_edits(exported, folder)
-        return
-    for warning in old_formats.edit_warnings(raw_manifest(folder) or {}, manifest.shapes, exported):
-        progress.warn(warning, DetectorWarning)
+def _checked_edits(folder: Path, manifest: Manifest, exported: old_formats.Json) -> list[str]:
+    if manifest.format <= 2:
+        return old_formats.edit_warnings(raw_manifest(folder) or {}, manifest.shapes, exported)
+    manifest.refuse_edits(exported, folder)
+    return []
 
 
 def _rebuilt(
-    folder: Path,
-    manifest: Manifest,
-    parts: Parts,
-    device: torch.device,
-    failure: str,
-    progress: Progress,
+    folder: Path, manifest: Manifest, parts: Parts, device: torch.device, failure: str
 ) -> Bundle:
     for name in (TENSORS, *parts.code):
         intact(folder, manifest, name)
     calibration = _calibration_scores(folder, manifest)
     try:
         program = rebuilt(folder.resolve(), parts, device)
-        bundle = Bundle(manifest, program, device, calibration, thread_safe=False)
+        bundle = Bundle(manifest, program, device, calibration, rebuilt_because=failure)
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error
-    ran = f" That ran the bundle's own code: {listed(parts.runs)}." if parts.runs else ""
-    progress.warn(
-        f"{failure} It was rebuilt from its weights, and repeats the results that it kept.{ran}",
-        PerformanceWarning,
-    )
     return bundle

@@ -18,6 +18,7 @@ FORMAT = 3
 KIND = "ood-pipeline bundle"
 MANIFEST, CARD, PROGRAM, ONNX = "bundle.json", "README.md", "detector.pt2", "detector.onnx"
 REBUILD, TENSORS = "rebuild.json", "rebuild.safetensors"
+ONNX_WEIGHTS = "detector.onnx.data"
 CALIBRATION_SCORES = "calibration.npy"
 
 REMEDY = "Copy the bundle again, or export it again."

@@ -29,10 +29,11 @@ from pipeline.bundles.manifest import (
 )
 from pipeline.bundles.program import Backbone, Networks, first_line
 from pipeline.bundles.tensors import InProgram, load_tensors, save_tensors
-from pipeline.models.architectures import KEPT_CONFIG
+from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE
 from pipeline.models.engines.check import Runnable
 from pipeline.models.members import build_network, kept_files
 from pipeline.models.spec import NetworkSpec
+from pipeline.models.user_code import is_reference
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.scoring.portable import restored_scorer
 from store.db.files import delete
@@ -101,8 +102,13 @@ class Parts(Record):
 
     @property
     def runs(self) -> list[str]:
-        """The files of `code` that a rebuild runs. A model's config is only read."""
-        return [name for name in self.code if not name.endswith(KEPT_CONFIG)]
+        """The Python files and pickles that a rebuild runs. A model's config is only read."""
+        # Also by what would be loaded, since `code` is only the bundle's own word.
+        archs = [each.network.get("code") or each.network["arch"] for each in self.backbones]
+        loaded = [each for each in archs if is_reference(each) or each.endswith(STRUCTURE)]
+        if custom := self.score["custom"]:
+            loaded.append(custom["function"])
+        return [name for name in self.code if not name.endswith(KEPT_CONFIG)] or loaded
 
 
 class Rebuild(Record):

@@ -36,6 +36,10 @@ def detect(
     device: Annotated[
         str, typer.Option(metavar="auto|cpu|cuda", help="Where to compute.")
     ] = "auto",
+    trust_code: Annotated[
+        bool,
+        typer.Option("--trust-code", help="Run the bundle's own Python, if a rebuild needs it."),
+    ] = False,
 ) -> None:
     """Classify new images with a bundle, and flag those that are out of distribution."""
     from pipeline.bundles.detections import PLAIN_COLUMNS, Verdict
@@ -43,7 +47,9 @@ def detect(
     columns = Verdict._fields if all_columns else PLAIN_COLUMNS
     with (
         opened(options.DEFAULT_DATABASE) as project,
-        project._verdicts(folder, sources, html, skip_unreadable, batch_size, device) as verdicts,
+        project._verdicts(
+            folder, sources, html, skip_unreadable, batch_size, device, trust_code
+        ) as verdicts,
     ):
         rows = (each[: len(columns)] for each in verdicts)
         with ignoring_closed_pipe() if fail_on_excess or html else nullcontext():

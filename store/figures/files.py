@@ -9,6 +9,8 @@ from store.errors import UserError
 from store.extras import install_line
 from store.figures.canvas import WIDTH, Chart
 
+_SECONDS_TO_START = 60
+
 
 class CannotDrawError(UserError):
     """Kaleido or its browser is missing, or does not work."""
@@ -43,9 +45,13 @@ async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
 
     files = []
     # MathJax would be fetched from the network.
-    async with Kaleido(mathjax=False) as kaleido:
+    kaleido = Kaleido(mathjax=False)
+    try:
+        await asyncio.wait_for(kaleido.open(), _SECONDS_TO_START)
         for chart, form in wanted:
             figure = chart.figure()
             size = {"width": WIDTH, "height": figure.layout.height}
             files.append(await kaleido.calc_fig(figure.to_dict(), opts={"format": form, **size}))
+    finally:
+        await kaleido.close()
     return files

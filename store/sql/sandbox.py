@@ -19,7 +19,7 @@ from store.db.instances import LOG_SUFFIXES
 from store.errors import UserError
 from store.spreadsheet import to_csv
 from store.sql import sandbox_worker
-from store.wording import command
+from store.wording import Placeholder, command
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,7 @@ class Sandbox:
                 output, _ = worker.communicate(json.dumps(request).encode(), limits.seconds)
             except subprocess.TimeoutExpired:
                 raise UserError(
-                    f"The query was stopped after {limits.seconds:g} seconds. Narrow it, or run "
-                    f"it with `{command('sql')}`, which has no limit."
+                    f"The query was stopped after {limits.seconds:g} seconds. {_remedy()}"
                 ) from None
             finally:
                 worker.kill()
@@ -102,7 +101,7 @@ class Sandbox:
         if worker.returncode:
             raise UserError(
                 "The query's process ended without an answer, most likely for want of memory. "
-                f"Narrow it, or run it with `{command('sql')}`, which has no limit."
+                + _remedy()
             )
         table = pa.ipc.open_stream(output).read_all()
         return Result(table.slice(0, limits.rows), table.num_rows > limits.rows)
@@ -134,6 +133,10 @@ def _start() -> subprocess.Popen[bytes]:
         # Each BLAS thread reserves memory that would count against the limit.
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
     )
+
+
+def _remedy() -> str:
+    return f"Narrow it, or run it without limits: `{command('sql', Placeholder('QUERY'))}`."
 
 
 def _explained(message: str) -> str:

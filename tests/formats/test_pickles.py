@@ -64,7 +64,7 @@ def test_the_bundle_is_rebuilt_with_the_same_verdicts(expected, tmp_path, monkey
         raise RuntimeError("Another version of torch wrote this program.")
 
     monkeypatch.setattr(torch.export, "load", refuse)
-    found = Detector(tmp_path / run).detect(NEW_IMAGES)
+    found = Detector(tmp_path / run, trust_code=True).detect(NEW_IMAGES)
     assert attempts
     for name, values in expected[run].items():
         assert getattr(found, name).tolist() == pytest.approx(values, abs=1e-4)

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,14 @@ def has_onnx() -> bool:
 
 
 def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
-    """An ONNX file's content, without the program's notes of its source files."""
+    """An ONNX file's content."""
+    return bytes(converted_to_onnx(program, inputs, outputs).model_proto.SerializeToString())
+
+
+def converted_to_onnx(
+    program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
+) -> "torch.onnx.ONNXProgram":
+    """The program in ONNX, without its notes of its source files."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -45,7 +53,7 @@ def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[s
         )
     assert converted is not None
     ClearMetadataAndDocStringPass()(converted.model)
-    return bytes(converted.model_proto.SerializeToString())
+    return converted
 
 
 def _logsumexp(values: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
@@ -63,7 +71,12 @@ def _logsumexp(values: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
 class Session:
     """An ONNX model, called as a torch module is. It uses as many threads as torch would."""
 
-    def __init__(self, content: bytes, outputs: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, content: bytes, outputs: Sequence[str] | None = None, weights: Path | None = None
+    ) -> None:
+        """`weights` is the model's file of external data, if it has one."""
+        # Mapped now, since the file may be moved or replaced before a session starts.
+        self._weights = {weights.name: np.memmap(weights, mode="c")} if weights else {}
         self._content, self._outputs, self._lock = content, outputs, threading.Lock()
         self._by_threads: dict[int, tuple[Any, list[str]]] = {}
         _SESSIONS.add(self)
@@ -93,6 +106,10 @@ class Session:
                 options.intra_op_num_threads, options.log_severity_level = threads, 3
                 # Else its idle threads spin, and hold up decoding and other members' sessions.
                 options.add_session_config_entry("session.force_spinning_stop", "1")
+                for name, data in self._weights.items():
+                    options.add_external_initializers_from_files_in_memory(
+                        [name], [data], [len(data)]
+                    )
                 providers = ["CPUExecutionProvider"]
                 session = onnxruntime.InferenceSession(self._content, options, providers)
                 self._by_threads[threads] = session, [each.name for each in session.get_inputs()]

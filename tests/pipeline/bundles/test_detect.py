@@ -51,6 +51,16 @@ def test_a_batch_says_whether_the_guarantee_explains_its_alarms(cli, bundle):
     cli("detect", bundle, static, "--fail-on-excess", code=1)
 
 
+def test_the_test_for_excess_alarms_counts_a_video_once(cli, bundle, tmp_path):
+    noise = np.load(bundle.parent / "static.npy")[:8]
+    names = [f"video1/{frame}.png" for frame in range(8)]
+    frames = samples.write_folder(tmp_path / "frames", noise, names)
+    said = cli("detect", bundle, frames, "--fail-on-excess").err
+    assert "Flagged 8 of 8" in said
+    assert "(p = 0.05). That test counts each video or group once: 1 in all." in said
+    cli("detect", bundle, f"{frames}::together=none", "--fail-on-excess", code=1)
+
+
 def test_an_unreadable_image_stops_detect_before_any_row(cli, bundle, tmp_path):
     photos = samples.write_folder(tmp_path / "photos", samples.make_images(1)[0], ["good.png"])
     (photos / "bad.png").write_bytes(b"")

@@ -128,20 +128,20 @@ def test_a_bundle_is_rebuilt_where_torch_cannot_load_it(bundle, stored, tmp_path
     [code] = json.loads((folder / "bundle.json").read_text())["code"]
     assert "which a rebuild runs" in (folder / "README.md").read_text()
     other_torch()
-    with pytest.warns(ResultWarning, match="schema version 8.*was rebuilt.*own code: .*nets.py"):
-        found = Detector(folder).detect(bundle.parent / "id.npz")
+    with pytest.warns(ResultWarning, match="schema version 8.*was rebuilt"):
+        found = Detector(folder, trust_code=True).detect(bundle.parent / "id.npz")
     assert found.score == pytest.approx(stored("id"), abs=1e-5)
     with (folder / code).open("a") as file:
         file.write("raise SystemError('ran')")
     with pytest.raises(UserError, match="not the file that was exported"):
-        Detector(folder)
+        Detector(folder, trust_code=True)
 
 
 def test_a_rebuild_that_gives_other_results_is_refused(bundle, other_torch, monkeypatch):
     other_torch()
     monkeypatch.setattr(torch, "relu", torch.nn.functional.gelu)
     with pytest.raises(UserError, match="Rebuilding it failed: its scores differ"):
-        Detector(bundle)
+        Detector(bundle, trust_code=True)
 
 
 def test_a_program_that_loads_in_another_torch_but_runs_wrong_is_rebuilt(
@@ -156,7 +156,7 @@ def test_a_program_that_loads_in_another_torch_but_runs_wrong_is_rebuilt(
     edit(folder, versions={"torch": "2.0.0"})
     monkeypatch.setattr(torch.export, "load", load)
     with pytest.warns(ResultWarning, match="differ from the kept ones.*was rebuilt"):
-        found = Detector(folder).detect(bundle.parent / "id.npz")
+        found = Detector(folder, trust_code=True).detect(bundle.parent / "id.npz")
     assert found.score == pytest.approx(stored("id"), abs=1e-5)
 
 
@@ -188,7 +188,7 @@ def test_live_heads_on_loaders_per_class(project, tmp_path, other_torch):
     assert 768 * 128 * 4 < sum(each.stat().st_size for each in files) < 1.3 * 768 * 128 * 4
     assert "| Predicted class |" in (tmp_path / "b/README.md").read_text()
     other_torch()
-    for found in (detector.detect(loader), project.detect(tmp_path / "b", images)):
+    for found in (detector.detect(loader), project.detect(tmp_path / "b", images, trust_code=True)):
         frame = found.to_frame()
         assert frame["score"].tolist() == pytest.approx(energy.tolist(), abs=1e-5)
         assert (frame["ood"] == (gap > 0))[abs(gap) > 1e-4].all()

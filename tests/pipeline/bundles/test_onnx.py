@@ -1,6 +1,7 @@
 """When a bundle has an ONNX form, and that `Detector` then runs it."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -32,11 +33,16 @@ def passes(monkeypatch):
     return calls
 
 
-def test_it_is_the_default_where_the_extra_is_installed(
+def test_it_is_the_default_where_the_extra_is_installed_whatever_its_size(
     project, own_store, stored, passes, tmp_path, monkeypatch
 ):
     project[RUN].calibrate("avg_energy")
+    monkeypatch.setattr("pipeline.bundles.onnx_export.MOST_INLINE_BYTES", 1000)
     returned = project[RUN].export(tmp_path / "b", "avg_energy")
+    assert (tmp_path / "b/detector.onnx.data").stat().st_size > 1000
+    images = samples.as_input(np.load(own_store / "id.npz")["images"]).contiguous().numpy()
+    alone = onnxruntime.InferenceSession(tmp_path / "b/detector.onnx").run(None, {"images": images})
+    assert alone[1] == pytest.approx(stored("id", "avg_energy"), abs=1e-5)
     for detector in (returned, Detector(tmp_path / "b")):
         passes.clear()
         found = detector.detect(own_store / "id.npz")
@@ -44,7 +50,7 @@ def test_it_is_the_default_where_the_extra_is_installed(
         assert found.score == pytest.approx(stored("id", "avg_energy"), abs=1e-5)
     monkeypatch.setattr("pipeline.bundles.export.has_onnx", lambda: False)
     project[RUN].export(tmp_path / "b", "avg_energy", overwrite=True)
-    assert not (tmp_path / "b/detector.onnx").exists()
+    assert not list(tmp_path.glob("b/*onnx*"))
 
 
 def test_a_score_that_onnx_lacks_runs_on_torch(cli, own_store, db, stored, tmp_path):
@@ -53,7 +59,7 @@ def test_a_score_that_onnx_lacks_runs_on_torch(cli, own_store, db, stored, tmp_p
     cli("rescore", RUN, "--custom-score", f"{code}:odd")
     cli("calibrate", RUN, "--score", "avg_odd")
     export = ["export", RUN, tmp_path / "b", "--score", "avg_odd"]
-    assert "has no ONNX form" in cli(*export, "--onnx", code=2).err
+    assert re.search("has no ONNX form.* --no-onnx", cli(*export, "--onnx", code=2).err)
     assert not (tmp_path / "b").exists()
     assert "has no ONNX form" in cli(*export).err
     assert not (tmp_path / "b/detector.onnx").exists()

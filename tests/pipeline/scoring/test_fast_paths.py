@@ -72,7 +72,7 @@ def test_a_run_in_bfloat16_exports_a_bundle_in_bfloat16(network, project, tmp_pa
         project.sql("SELECT threshold FROM thresholds").itertuples(False)
     )
     monkeypatch.setattr(torch.export, "load", lambda _: 1 / 0)
-    for detector in (loaded, Detector(tmp_path / "bundle")):
+    for detector in (loaded, Detector(tmp_path / "bundle", trust_code=True)):
         found = detector.detect(IMAGES).score
         assert np.abs(found - stored).mean() < np.abs(found - exact).mean() / 4
     assert "They run in bfloat16" in (tmp_path / "bundle/README.md").read_text()
