@@ -50,8 +50,8 @@ def _guarantee(manifest: Manifest) -> list[str]:
     split = "" if given.split_seed is None else f", split off with seed {given.split_seed}"
     promise = Promise(given.false_alarm, given.confidence)
     grounds = (
-        f"lies just above rank {given.rank:,} of the scores of {given.samples:,} in-distribution "
-        f"(ID) images (the dataset {markdown_text(given.dataset)}{split})."
+        f"lies just above rank {given.rank:,} of the scores of {given.samples:,} independent "
+        f"in-distribution (ID) images (the dataset {markdown_text(given.dataset)}{split})."
     )
     blocks = [f"It gives {promise}. The threshold {grounds}"]
     if given.per_class:

@@ -41,7 +41,7 @@ class Alarms(NamedTuple):
     false_alarm: float
     p_value: float
     independent: int
-    """How many the test counts: one image of each video or group."""
+    """How many the test counts: one image of each video or group, and no copies."""
 
     @property
     def excess(self) -> bool:
@@ -56,7 +56,7 @@ class Alarms(NamedTuple):
             f"(p {chance})."
         )
         if self.independent < self.images:
-            text += f" That test counts each video or group once: {self.independent:,} in all."
+            text += f" That test counts each video, group or repeated image once: {self.independent:,} in all."
         if self.excess:
             text += " Some images are OOD, or the ID images have drifted."
         return text

@@ -16,7 +16,7 @@ from pipeline.bundles import engines
 from pipeline.bundles.detections import Alarms, Detections, Verdict
 from pipeline.bundles.feed import normalised, open_inputs
 from pipeline.bundles.loading import Bundle
-from pipeline.data.batches import load_pixels
+from pipeline.data.batches import load_pixels, pixel_digest
 from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.data.source import Indices, Source
 from pipeline.device import use_device
@@ -24,6 +24,7 @@ from pipeline.models.engines.protocol import sharing_cores
 from pipeline.progress import Progress
 from pipeline.scoring.thumbnails import make_thumbnails
 from store.stats.guarantee import conformal_p_values, excess_p_value
+from store.stats.sampling import one_per_group
 
 IN_GALLERY = 500
 
@@ -58,8 +59,11 @@ class Verdicts:
         self._batch_size = batch_size or engines.batch_size(self._manifest, bundle.device)
         self._keeps_strangest = gallery
         self._images = self._alarms = 0
-        self._tested = [_one_of_each_group(each) for each in self._sources]
-        # The test for excess alarms counts those samples alone, by predicted class.
+        self._tested = [
+            None if each.groups is None else one_per_group(each.groups) for each in self._sources
+        ]
+        # The test for excess alarms counts one image of each group, and none twice.
+        self._digests: set[int] = set()
         self._seen: Counter[int] = Counter()
         self._flagged: Counter[int] = Counter()
         self._above_overall = 0
@@ -69,13 +73,17 @@ class Verdicts:
         classes, limits = self._manifest.classes, self._manifest.thresholds
         for parts, columns in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
-            for (at, index), prediction, score, *more in zip(samples, *columns, strict=True):
+            for (at, index), digest, prediction, score, *more in zip(
+                samples, *columns, strict=True
+            ):
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
                 ood = not score < limits[prediction]
                 self._images += 1
                 self._alarms += ood
-                if (tested := self._tested[at]) is None or index in tested:
+                tested = self._tested[at]
+                if (tested is None or tested[index]) and digest not in self._digests:
+                    self._digests.add(digest)
                     self._seen[prediction] += 1
                     self._flagged[prediction] += ood
                     self._above_overall += not score < self._manifest.threshold
@@ -117,7 +125,8 @@ class Verdicts:
             normalised([each[place] for each in pixels], preprocess, self._bundle.device)
             for place, preprocess in enumerate(self._manifest.inputs)
         ]
-        return parts, self._columns(images)
+        digests = [pixel_digest(image) for part in pixels for image in part[0]]
+        return parts, [digests, *self._columns(images)]
 
     def _columns(self, images: list[Tensor]) -> list[list[Any]]:
         """A batch's predictions, scores, confidences and conformal p-values."""
@@ -169,14 +178,6 @@ class Verdicts:
             None if is_old else np.array([each.conformal_p for each in found], np.float64),
             alarms,
         )
-
-
-def _one_of_each_group(source: Source) -> set[int] | None:
-    """A seeded sample from each video or group, as in calibration. None if all are independent."""
-    if (groups := source.groups) is None:
-        return None
-    order = np.random.default_rng(0).permutation(len(groups))
-    return set(order[np.unique(groups[order], return_index=True)[1]].tolist())
 
 
 def _batches(sources: Sequence[Source], size: int) -> Iterator[BatchParts]:

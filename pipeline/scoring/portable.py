@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.scores.declaration import Fitted
 from pipeline.scores.fit import Fit, Head
-from pipeline.scores.scorer import EnsembleScorer, Scorer, members_used, prepared
+from pipeline.scores.scorer import EnsembleScorer, OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.fitted_files import state_key
@@ -26,7 +26,7 @@ _OF_THE_RUN = {"fit", "in_training", "custom", "tuned_on", "tuned", "nested_subs
 class JointScorer:
     """Some members' prediction, and their ensemble score or their mean of a member score."""
 
-    def __init__(self, name: str, scorers: Sequence[Scorer]) -> None:
+    def __init__(self, name: str, scorers: Sequence[OutputScorer]) -> None:
         self._scorers, self._settings = scorers, scorers[0].settings
         self.score = scorers[0].scores.get(name) or self._settings.built_in[name]
 
@@ -42,21 +42,19 @@ class JointScorer:
             name: torch.stack([scorer.batch(*raw)(scorer.scores[name]) for scorer, raw in pairs])
             for name in members_used(self.score)
         }
-        inputs = self._inputs(outputs)
-        values = EnsembleScorer(self._settings, inputs, of_members)(self.score)
-        prediction = inputs["mean_probabilities"].argmax(-1)
+        ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], of_members)
+        values, prediction = ensemble(self.score), ensemble.inputs["mean_probabilities"].argmax(-1)
         return prediction, values.mean(0) if self.score.level == "member" else values
 
     def predictions(self, outputs: Sequence[Raw]) -> Tensor:
-        return self._inputs(outputs)["mean_probabilities"].argmax(-1)
+        return self._probabilities(outputs).argmax(-1)
 
     def confidences(self, outputs: Sequence[Raw]) -> Tensor:
-        return self._inputs(outputs)["mean_probabilities"].amax(-1)
+        return self._probabilities(outputs).amax(-1)
 
-    def _inputs(self, outputs: Sequence[Raw]) -> dict[str, Tensor]:
-        logits = prepared(torch.stack([each for each, _ in outputs]), self._settings.temperature)
-        p = logits.softmax(-1)
-        return {"logits": logits, "probabilities": p, "mean_probabilities": p.mean(0)}
+    def _probabilities(self, outputs: Sequence[Raw]) -> Tensor:
+        ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], {})
+        return ensemble.inputs["mean_probabilities"]
 
 
 class _Watched:
@@ -72,10 +70,10 @@ class _Watched:
         return value
 
 
-class RecordingScorer(Scorer):
+class RecordingScorer(OutputScorer):
     """Another scorer, with a record of the fitted state that its scores have read."""
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: OutputScorer) -> None:
         super().__init__(scorer.settings, scorer.member)
         self._scorer, self.scores = scorer, scorer.scores
         self.read: dict[str, dict[str, Any]] = {}
@@ -95,7 +93,7 @@ class RecordingScorer(Scorer):
         return state
 
 
-class _RestoredScorer(Scorer):
+class _RestoredScorer(OutputScorer):
     def __init__(
         self, settings: ScoreSettings, member: Member, read: Mapping[str, Mapping[str, Any]]
     ) -> None:

@@ -57,8 +57,11 @@ def test_the_test_for_excess_alarms_counts_a_video_once(cli, bundle, tmp_path):
     frames = samples.write_folder(tmp_path / "frames", noise, names)
     said = cli("detect", bundle, frames, "--fail-on-excess").err
     assert "Flagged 8 of 8" in said
-    assert "(p = 0.05). That test counts each video or group once: 1 in all." in said
+    assert (
+        "(p = 0.05). That test counts each video, group or repeated image once: 1 in all." in said
+    )
     cli("detect", bundle, f"{frames}::together=none", "--fail-on-excess", code=1)
+    assert "(p = 0.05)" in cli("detect", bundle, *[frames / names[0]] * 8, "--fail-on-excess").err
 
 
 def test_an_unreadable_image_stops_detect_before_any_row(cli, bundle, tmp_path):
