@@ -56,7 +56,10 @@ class Alarms(NamedTuple):
             f"(p {chance})."
         )
         if self.independent < self.images:
-            text += f" That test counts each video, group or repeated image once: {self.independent:,} in all."
+            text += (
+                " That test counts each video, group or repeated image once: "
+                f"{self.independent:,} in all."
+            )
         if self.excess:
             text += " Some images are OOD, or the ID images have drifted."
         return text

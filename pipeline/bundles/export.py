@@ -69,8 +69,6 @@ class ExportJob:
     onnx: bool | None = None
     """None writes it where the extra is installed and the detector has such a form."""
     overwrite: bool = False
-    limits: Sequence[str] = ()
-    """What limits the detector, beyond what the stored results show. The caller has shown these."""
 
 
 def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
@@ -150,7 +148,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         precision=precision,
         guarantee=_guarantee(saved),
         rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
-        warnings=list(dict.fromkeys([*job.limits, *measured.warnings])),
+        warnings=measured.warnings,
         checks=[],
         versions=versions(),
         files={},
@@ -272,8 +270,7 @@ def _rate(rate: Rate) -> MeasuredRate:
 
 def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progress) -> None:
     for warning in manifest.warnings:
-        if warning not in job.limits:
-            progress.warn(warning, DetectorWarning)
+        progress.warn(warning, DetectorWarning)
     if manifest.threshold != manifest.guarantee.threshold:
         progress.note(
             f"Several calibration scores tie at the threshold, so the bundle flags from "

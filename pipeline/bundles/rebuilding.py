@@ -31,6 +31,7 @@ from pipeline.bundles.program import Backbone, Networks, first_line
 from pipeline.bundles.tensors import InProgram, load_tensors, save_tensors
 from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE
 from pipeline.models.engines.check import Runnable
+from pipeline.models.hub_weights import in_checkpoint_format
 from pipeline.models.members import build_network, kept_files
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.user_code import is_reference
@@ -158,7 +159,8 @@ def keep_parts(
         shutil.copyfile(run_folder / path, folder / path)
     backbones = []
     for place, (backbone, spec) in enumerate(zip(networks.backbones, specs, strict=True)):
-        weights = backbone.network.body.state_dict()
+        body = backbone.network.body
+        weights = in_checkpoint_format(body, body.state_dict())
         tensors |= {f"network.{place}.{name}": value for name, value in weights.items()}
         for head, (weight, bias) in enumerate(zip(backbone.weights, backbone.biases, strict=True)):
             tensors |= {f"head.{place}.{head}.weight": weight, f"head.{place}.{head}.bias": bias}

@@ -124,8 +124,8 @@ def test_copies_of_one_image_at_the_threshold_stay_accepted(cli, own_store, db, 
     images = np.load(own_store / "held.npz")["images"]
     ordered = images[np.argsort(stored("calibration", "energy", 1))]
     ordered[150:] = ordered[150]
-    np.save(tmp_path / "tied.npy", ordered)
-    cli("score", RUN, "--calibration", tmp_path / "tied.npy", "--overwrite")
+    np.save(tmp_path / "tied.npy", np.random.default_rng(0).permutation(ordered))
+    cli("score", RUN, "--calibration", f"{tmp_path}/tied.npy::together=none", "--overwrite")
     (tmp_path / "tied.npy").unlink()
     folder = write_small_bundle(db, tmp_path / "b", "energy", "--member", 1)
     manifest, card = manifest_of(folder), (folder / "README.md").read_text()
