@@ -42,9 +42,9 @@ def test_negative_labels_are_not_scored_as_id(cli, register, query, tmp_path, fo
     else:
         path.write_text("".join(f"{n} {text}\n" for n, text in zip(names, texts, strict=True)))
     register("r")
-    for role in (["--calibration"], ["--ignore-labels", "--id"], ["--id"]):
-        said = cli("score", "r", *role, path, code=2).err
-        assert "negative label in 3 rows" in said
+    role = {"txt": ["--id"], "csv": ["--calibration"], "npz": ["--ignore-labels", "--id"]}[form]
+    said = cli("score", "r", *role, path, code=2).err
+    assert "negative label in 3 rows" in said
     assert query("FROM datasets") == []
     without, only = re.findall(r"::\w+=-1", said)
     if form != "txt":

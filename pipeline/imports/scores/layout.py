@@ -132,7 +132,7 @@ def _by_content(
     # Such a column may tell ID rows from OOD rows, which would otherwise be pooled.
     if few := [header[at] for at in unused if len(texts[at]) < most]:
         raise UserError(
-            f"{table.where} has no header row, so it is unclear what {listed(few, 12)} holds. "
+            f"{table.where} has no header row, so the meaning of {listed(few, 12)} is unclear. "
             f"Add a header, or say so, as in {column_option('label', few[0])} or "
             f"{column_option('is-ood', few[0])}, or leave it out with {option('ignore', few)}."
         )

@@ -62,7 +62,8 @@ def test_a_column_that_names_the_id_set_names_the_datasets(cli, query, tmp_path)
 
 def test_columns_are_named_by_their_place(cli, query, tmp_path):
     files = write(tmp_path, lambda at, value: f"{at % 2},{at % 4 // 3},{value},{-value}")
-    assert "--column label=column1" in cli("import-scores", "plain", *files).err
+    assert "--column label=column1" in cli("import-scores", "plain", *files, code=2).err
+    cli("import-scores", "plain", *files, "--ignore", "column1", "--ignore", "column2")
     assert stored(query, "id", "column4", run="plain") == (-SCORES["id"]).tolist()
     parts = ["--column", "label=column1", "--column", "prediction=column2"]
     cli("import-scores", "r", *files, *parts, "--score", "e=column3")
