@@ -126,6 +126,7 @@ def test_copies_of_one_image_at_the_threshold_stay_accepted(cli, own_store, db, 
     ordered[150:] = ordered[150]
     np.save(tmp_path / "tied.npy", np.random.default_rng(0).permutation(ordered))
     cli("score", RUN, "--calibration", f"{tmp_path}/tied.npy::together=none", "--overwrite")
+    cli("remove", RUN, "--dataset", "id")  # which has the high scores that were replaced
     (tmp_path / "tied.npy").unlink()
     folder = write_small_bundle(db, tmp_path / "b", "energy", "--member", 1)
     manifest, card = manifest_of(folder), (folder / "README.md").read_text()
