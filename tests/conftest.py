@@ -34,7 +34,10 @@ def db(tmp_path):
 
 @pytest.fixture
 def cli(db, capsys, monkeypatch):
-    """Run the command line in this process, on the `db` store, and check its exit code."""
+    """Run the command line in this process, on the `db` store, and check its exit code.
+
+    `code=None` accepts any.
+    """
     from pipeline.cli import main
 
     def run(*arguments, code=0):
@@ -44,7 +47,7 @@ def cli(db, capsys, monkeypatch):
             patch.setattr(sys, "argv", ["ood-pipeline", *map(str, arguments)])
             main()
         result = Result(stop.value.code or 0, *capsys.readouterr())
-        assert result.code == code, result.err
+        assert code in (result.code, None), result.err
         return result
 
     return run

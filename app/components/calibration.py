@@ -14,7 +14,7 @@ from store.analysis.thresholds import Threshold, saved_thresholds
 from store.errors import UserError
 from store.records import Series
 from store.stats.promise import Promise
-from store.wording import command
+from store.wording import Flags, command, speaking
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
 _SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
@@ -79,8 +79,8 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
     for note in found.notes:
         st.caption(text.plain(note))
     st.markdown("To save it:")
-    line = calibrate_command(run.name, detection, promise, split, database.path())
-    st.code(line, "bash", wrap_lines=True)
+    with speaking(Flags(database.path())):
+        st.code(calibrate_command(run, detection, promise), "bash", wrap_lines=True)
 
 
 def _saved(run: RunResults) -> None:

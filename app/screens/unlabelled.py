@@ -34,9 +34,7 @@ def show(store: Store) -> None:
         ("Verdict", f"{excess} than expected", f"p = {max(p_value, 1e-99):.2g}"),
         ("Threshold", "Per class" if threshold.per_class else repr(threshold.value), ""),
     )
-    saving = (
-        f"It is not saved: `{calibrate_command(run.name, stored.detection, threshold.promise)}`."
-    )
+    saving = f"It is not saved: `{calibrate_command(run, stored.detection, threshold.promise)}`."
     st.caption(
         text.prose(
             f"The threshold was set on {threshold.origin}, for {threshold.promise}. "

@@ -190,10 +190,13 @@ class Scoring(RunBase):
         from pipeline.scoring.optional import from_stored_outputs
         from pipeline.scoring.publish import note_changes
         from pipeline.scoring.requests import Changes
-        from pipeline.scoring.rescore import RescoreJob, rescore_run
+        from pipeline.scoring.rescore import RescoreJob, check_outputs, rescore_run
+        from store.db.reader import Store
 
         dropped = [drop_score] if isinstance(drop_score, str) else drop_score or []
-        added = from_stored_outputs(self.name, names(with_), settings, self._progress)
+        with Store.open(self._files.database) as store:
+            check_outputs(record := store.run(self.name), store.datasets(self.name))
+        added = from_stored_outputs(record, names(with_), settings, self._progress)
         changes = Changes(settings, custom_score, dropped, True, added, custom_setting)
         with own_torch_settings(), join_world() as world:
             where = choose_device(device, self._progress)

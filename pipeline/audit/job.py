@@ -35,7 +35,8 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
     if not learned:
         detail = "The run doesn't know what it was trained on."
         if run.has_networks:
-            detail += f" Give it with `{command('score', name, fit=SOURCE)}`."
+            line = command("score", name, id=None if datasets else SOURCE, fit=SOURCE)
+            detail += f" Give it with `{line}`."
         results.append(CheckResult(duplicates.SHARED, Status.UNCHECKED, "training data", detail))
     if not datasets:
         of_datasets = (

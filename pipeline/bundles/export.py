@@ -114,7 +114,7 @@ def _saved(stored: StoredScores) -> Threshold:
         only = f" (only of {others})" if others else ""
         raise UserError(
             f"The run {run.name!r} has no threshold for {detection.score!r} of {detection.owner}"
-            f"{only}. Set one: {calibrate_command(run.name, detection)}"
+            f"{only}. Set one: {calibrate_command(run, detection)}"
         )
     check_saved(stored, saved[detection])
     return saved[detection]

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 
-from store.analysis.calibration_request import calibrate_command, default_split
+from store.analysis.calibration_request import calibrate_command
 from store.analysis.comparison import FEW_SAMPLES, Candidate, Ranking, compare, is_quick
 from store.analysis.detection_score import DetectionScore
 from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
 from store.analysis.generated_noise import noise_alone
-from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import saved_thresholds
 from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, ID
-from store.stats.promise import Promise
+from store.records import ID
 from store.wording import command, option
 
 _WEAK_SET, _HIGH_ERROR = 0.05, 0.3
@@ -106,10 +104,7 @@ def _next_command(run: RunResults, detection: DetectionScore) -> str:
         return command("export", run.name, "detector", **vars(detection))
     if detection in saved:
         return command("app")
-    split, needed = default_split(run), Promise().samples_needed
-    if (run.counts[ID].groups // 2 if split else run.counts[CALIBRATION].groups) < needed:
-        return f"`{adding(run.record, CALIBRATION)}`, with at least {needed} held-out ID images"
-    return calibrate_command(run.name, detection, split=split)
+    return calibrate_command(run, detection)
 
 
 def of_experiment(experiment: Experiment, score: str) -> list[str]:

@@ -8,6 +8,7 @@ from pipeline.scores.registry import OPTIONAL_SCORES, SCORES, settings_of
 from pipeline.scores.settings import ScoreSettings
 from store.display import average_name
 from store.errors import UserError, listed, unknown
+from store.records import RunRecord
 from store.wording import command, option
 
 ALL = "all"
@@ -30,22 +31,27 @@ def optional_names(given: Sequence[str]) -> list[str]:
 
 
 def from_stored_outputs(
-    run: str, asked: Sequence[str], settings: Mapping[str, Any], progress: Progress
+    run: RunRecord, asked: Sequence[str], settings: Mapping[str, Any], progress: Progress
 ) -> list[str]:
     """The same for a job without images. Asking for all passes over those that need them."""
+
+    def remedy(names: str | list[str], **changed: Any) -> str:
+        if not run.has_networks:
+            return "An imported run has neither."
+        return f"Use `{command('score', run.run, with_=names, **changed)}`."
+
     for name in optional_names([each for each in asked if each != ALL]):
         if OPTIONAL_SCORES[name].perturbations:
-            remedy = command("score", run, with_=name)
-            raise UserError(f"The score {name!r} takes {_NEEDS_IMAGES}. Use `{remedy}`.")
+            raise UserError(f"The score {name!r} takes {_NEEDS_IMAGES}. {remedy(name)}")
     for name, score in OPTIONAL_SCORES.items():
         own = {setting.name for step in score.perturbations for setting in step.settings}
         if changed := {each: value for each, value in settings.items() if each in own}:
-            remedy = command("score", run, with_=name, **changed)
-            raise UserError(f"New settings of {name!r} take {_NEEDS_IMAGES}. Use `{remedy}`.")
+            raise UserError(
+                f"New settings of {name!r} take {_NEEDS_IMAGES}. {remedy(name, **changed)}"
+            )
     names = optional_names(asked)
     if passed := [name for name in names if OPTIONAL_SCORES[name].perturbations]:
-        remedy = command("score", run, with_=passed)
-        progress.note(f"{listed(passed)} take {_NEEDS_IMAGES}. `{remedy}` adds them.")
+        progress.note(f"{listed(passed)} take {_NEEDS_IMAGES}. {remedy(passed)}")
     return [name for name in names if name not in passed]
 
 

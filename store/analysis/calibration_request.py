@@ -1,13 +1,13 @@
 """What a calibration is asked for: its share of `id`, and the command that asks."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from store.analysis.detection_score import DetectionScore
+from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.records import CALIBRATION, ID
 from store.stats.promise import Promise
-from store.wording import Flags, command, speaking
+from store.wording import command
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,19 +39,14 @@ def default_split(run: RunResults) -> CalibrationSplit | None:
 
 
 def calibrate_command(
-    run: str,
-    detection: DetectionScore,
-    promise: Promise | None = None,
-    split: CalibrationSplit | None = None,
-    database: Path | None = None,
+    run: RunResults, detection: DetectionScore, promise: Promise | None = None
 ) -> str:
-    """The command that saves a threshold. With `database`, it is the shell's and names that."""
-    options: dict[str, Any] = dict(vars(detection))
-    if promise:
-        options |= vars(promise)
+    """The command that saves a threshold, or that first adds the images which it takes."""
+    split, needed = default_split(run), (promise or Promise()).samples_needed
+    counts = run.counts.get(ID if split else CALIBRATION)
+    if counts is None or counts.groups // (2 if split else 1) < needed:
+        return adding(run.record, CALIBRATION, overwrite=CALIBRATION in run.datasets)
+    options: dict[str, Any] = vars(detection) | (vars(promise) if promise else {})
     if split:
         options |= {"split": split.samples, "seed": split.seed}
-    if database is None:
-        return command("calibrate", run, **options)
-    with speaking(Flags(database)):
-        return command("calibrate", run, **options)
+    return command("calibrate", run.name, **options)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis.gaps import require_scores
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Box, SampleList
 from store.errors import UserError
@@ -41,6 +42,7 @@ def stored_map(run: RunResults) -> dict[str, Places]:
         return found
     if run.record.method.startswith("imported"):
         raise UserError(f"The run {run.name} was imported, so it has no features to map.")
+    require_scores(run)
     raise UserError(f"The run {run.name} has no map yet. Next: `{command('map', run.name)}`.")
 
 

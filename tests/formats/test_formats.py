@@ -65,3 +65,23 @@ def test_the_bundle_gives_its_verdicts(expected, tmp_path):
     found = Detector(tmp_path / "bundle").detect(NEW_IMAGES)
     for name, values in expected["verdicts"].items():
         assert getattr(found, name).tolist() == pytest.approx(values, abs=1e-5)
+
+
+def test_format_2_keeps_its_groups_and_gives_no_void_guarantee(cli, query, follow, tmp_path):
+    with tarfile.open(FOLDER / "related-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    before = dict(query("SELECT run, threshold FROM thresholds"))
+    for run in ("patients", "frames"):  # whose manifest and images are gone
+        cli("calibrate", run, "--score", "avg_energy", "--false-alarm", 0.3)
+    assert dict(query("SELECT run, threshold FROM thresholds")) == before
+
+    def export(run, code):
+        return cli("export", run, tmp_path / run, "--score", "avg_energy", "--no-onnx", code=code)
+
+    follow(export("repeats", 2).err)
+    assert "shares images with another set" in cli("report", "leaky").out
+    [repaired] = follow(export("leaky", 2).err)
+    follow(repaired.err.partition("Stored")[0])
+    counts = {"patients": 20, "frames": 10, "repeats": 20, "leaky": 40}
+    assert dict(query("SELECT run, samples FROM thresholds")) == counts
+    export("leaky", 0)

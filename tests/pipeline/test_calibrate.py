@@ -10,10 +10,13 @@ from scipy import stats
 
 from store.analysis.calibration_request import CalibrationSplit, calibrate_command
 from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
 from store.db import subsets
 from store.db.publish import publish
+from store.db.reader import Store
 from store.records import Member
 from store.stats.promise import Promise
+from store.wording import Flags, speaking
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
 
 ALL = DATASETS | {"calibration": ("calibration", 7.0, None), "blur": ("shift", 6.0, None)}
@@ -122,9 +125,9 @@ def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
 @pytest.mark.parametrize("run", ["it's $(x); `y`", "--run"])
 def test_the_shown_command_saves_the_threshold(cli, db, query, run):
     add_run(db, run)
-    command = calibrate_command(
-        run, DetectionScore("msp", 2), Promise(0.07, 0.9), CalibrationSplit(150), db
-    )
+    with Store.open(db) as store, speaking(Flags(db)):
+        results = RunResults(store, run)
+        command = calibrate_command(results, DetectionScore("msp", 2), Promise(0.07, 0.9))
     cli(*shlex.split(command)[1:])
     assert query("SELECT run, member, false_alarm, confidence, samples FROM thresholds") == [
         (run, 2, 0.07, 0.9, 150)
