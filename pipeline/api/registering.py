@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import PathLike, ProjectBase
 from store.errors import UserError, counted
-from store.wording import SOURCE, command, option
+from store.wording import NAME, SOURCE, command, option
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,7 +26,7 @@ class Registering(ProjectBase):
     def register(
         self,
         run: str,
-        model: "str | nn.Module | Sequence[str | nn.Module]",
+        model: "str | nn.Module | Sequence[str | nn.Module] | None" = None,
         *,
         classes: Sequence[str] | PathLike | None = None,
         size: Size | list[Size] | None = None,
@@ -47,14 +47,18 @@ class Registering(ProjectBase):
         again changes nothing, and more models after the same ones add members. From `size` to
         `weights`, an argument is one value for all members, or a list with one for each.
 
+        Pictures need the `size`, `mean` and `std` that the network was trained with, unless its
+        library states them. Float tensors need none. Without `model`, the call gives those to a
+        run that lacks them, and the run keeps its results.
+
         Args:
             run: The run's name.
             model: A live `nn.Module` or a text ARCH[=CHECKPOINT], or a list of them.
             classes: The class names in the outputs' order, or a file of them.
             size: The input's side in pixels, or a tuple of its height and width.
             resize: The short side before the centre crop. Default: `size`, if that is given.
-            mean: Of pixels from 0 to 1: one number, or three for red, green and blue.
-            std: Likewise.
+            mean: The normalisation's mean, of pixels from 0 to 1: one number, or three for RGB.
+            std: The normalisation's standard deviation, in the same form.
             interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
             squash: Resize to exactly `resize`, instead of keeping the aspect ratio.
             outputs: The outputs that count, from 0, such as `range(200)` or "0-199".
@@ -73,20 +77,21 @@ class Registering(ProjectBase):
             )
             ```
         """
+        from pipeline.data.normalisation import PLACEHOLDERS, unknown_settings
         from pipeline.data.tables.class_names import class_names_of
         from pipeline.device import own_torch_settings
         from pipeline.models.candidates import Model
-        from pipeline.models.registration import RegisterJob, register_run
+        from pipeline.models.members import member_spec
+        from pipeline.models.registration import RegisterJob, register_run, state_preprocessing
 
-        networks = _networks(model)
+        networks = [] if model is None else _networks(model)
+        count = len(networks) or 1
 
         def each(name: str, value: Any, is_one: Callable[[Any], bool] = _is_scalar) -> list[Any]:
             values = [_plain(value)] if is_one(_plain(value)) else list(map(_plain, value))
-            if len(values) not in (1, len(networks)):
-                raise UserError(
-                    f"Give {option(name)} once, or once for each of the {len(networks)} members."
-                )
-            return values * (len(networks) // len(values))
+            if len(values) not in (1, count):
+                raise UserError(f"Give {option(name)} once, or once for each {option('model')}.")
+            return values * (count // len(values))
 
         steps = {
             "size": [_sides("size", one) for one in each("size", size, _is_size)],
@@ -96,13 +101,17 @@ class Registering(ProjectBase):
             "interpolation": each("interpolation", interpolation),
             "squash": each("squash", squash or None),
         }
+        given = [{k: v[n] for k, v in steps.items() if v[n] is not None} for n in range(count)]
+        of_models = (classes, outputs, head, logits, weights, overwrite or None)
+        if model is None and (not given[0] or any(each is not None for each in of_models)):
+            raise UserError(f"Give the networks of the run with {option('model')}.")
         heads, kept = each("head", head), each("outputs", outputs, _is_outputs)
         places, sets = each("logits", logits), each("weights", weights)
         models = [
             Model(
                 network,
                 checkpoint,
-                {name: values[n] for name, values in steps.items() if values[n] is not None},
+                given[n],
                 head=heads[n] or None,
                 keep=None if kept[n] is None else _outputs(kept[n]),
                 logits=None if places[n] in (None, "") else str(places[n]),
@@ -112,11 +121,19 @@ class Registering(ProjectBase):
         ]
         names = None if classes is None else class_names_of(classes)
         with own_torch_settings():
-            job = RegisterJob(run, models, names, overwrite)
-            made = register_run(job, self._files, self._progress)
+            if models:
+                job = RegisterJob(run, models, names, overwrite)
+                made = register_run(job, self._files, self._progress)
+            else:
+                made = state_preprocessing(run, given[0], self._files, self._progress)
+        step = command("score", run, id=SOURCE, ood=SOURCE)
+        if unknown := unknown_settings([member_spec(each).preprocess for each in made.members]):
+            step = command("register", run, **{name: PLACEHOLDERS[name] for name in unknown})
+        if member_spec(made.members[0]).varies:
+            step = command("expand", run, NAME, by="dropout")
         self._progress.note(
             f"The run {run!r} has {counted(len(made.members), 'member')} and "
-            f"{len(made.class_names)} classes. Next: {command('score', run, id=SOURCE, ood=SOURCE)}"
+            f"{len(made.class_names)} classes. Next: {step}"
         )
         return self[run]
 

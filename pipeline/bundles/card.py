@@ -1,7 +1,6 @@
 """The bundle's README: what it promises, what that rests on, and how to run it."""
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
-from pipeline.data.preprocess import Preprocess, as_shape
 from pipeline.reports.markup import markdown_text
 from store.stats.guarantee import per_class_terms
 from store.stats.promise import Promise
@@ -33,7 +32,7 @@ def card(manifest: Manifest) -> str:
         _usage(manifest),
         *([_ONNX_WEIGHTS] if ONNX_WEIGHTS in manifest.files else []),
         "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
-        "\n".join(f"- {_preparation(each)}" for each in manifest.inputs),
+        "\n".join(f"- {each.describe()}" for each in manifest.inputs),
         "`prediction` indexes `classes` in `bundle.json`. `torch.export.load` can run code from a "
         "file: call it yourself only if you trust where this one came from.",
         "## Other versions of torch",
@@ -123,22 +122,6 @@ def _usage(manifest: Manifest) -> str:
     return (
         f'```python\nimport torch\n\ndetector = torch.export.load("{PROGRAM}").module()\n'
         f"prediction, score, ood = detector({', '.join(shapes)})\n```"
-    )
-
-
-def _preparation(steps: Preprocess) -> str:
-    resize = f"the short side to {steps.resize} px"
-    if steps.squash or not isinstance(steps.resize, int):
-        high, wide = as_shape(steps.resize)
-        fit = "to" if steps.squash else "at the same aspect ratio, to just cover"
-        resize = f"{fit} {high} px high and {wide} px wide,"
-    margins = ", with the top and left margins rounded down" if steps.floor_margins else ""
-    channels = 1 if steps.grey else 3
-    grey, (height, width) = "Convert to grey. " if steps.grey else "", steps.shape
-    return (
-        f"{grey}Resize {resize} with Pillow's {steps.interpolation} filter, "
-        f"and crop the centre, {height} px high and {width} px wide{margins}. Divide by 255, "
-        f"subtract {list(steps.mean[:channels])} and divide by {list(steps.std[:channels])}."
     )
 
 

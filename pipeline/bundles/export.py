@@ -29,14 +29,14 @@ from pipeline.bundles.onnx_export import NoOnnxFormError, require_onnx, save_onn
 from pipeline.bundles.program import Networks, Program, load_backbones, traced
 from pipeline.bundles.rebuilding import Rebuild, keep_parts, without_paths
 from pipeline.calibration import ComputedScores
-from pipeline.data.references import IN_MEMORY, stored_range
+from pipeline.data.references import IN_MEMORY, RunRange, stored_range
 from pipeline.device import CPU
 from pipeline.models.engines.check import Runnable
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from pipeline.runs import holding
 from pipeline.scoring.detection import DetectionScorer
-from pipeline.scoring.sources import normalisation_warnings
+from pipeline.scoring.sources import check_exportable_inputs
 from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
@@ -93,11 +93,7 @@ def _check_run(run: RunResults, onnx: bool) -> None:
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
         )
-    if causes := normalisation_warnings(run):
-        raise UserError(
-            f"{causes[0]} Score those datasets again with {option('overwrite', True)}, as Pillow "
-            "images or normalised with the run's mean and std. Then calibrate again."
-        )
+    check_exportable_inputs(run)
     if onnx and run.record.scoring.get("precision") == "bfloat16":
         raise UserError(
             f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
@@ -241,10 +237,11 @@ def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshol
 
 
 def _pixel_range(run: RunResults, dataset: str) -> str | None:
-    """The range that the calibration images state, or else the run's other ID images."""
-    texts = [run.datasets[name].source for name in (dataset, ID) if name in run.datasets]
-    texts.append(str(run.record.config.get("data")))
-    return next((str(found) for found in map(stored_range, texts) if found), None)
+    """The range that the calibration images state, or else the run's."""
+    if stated := stored_range(run.datasets[dataset].source):
+        return str(stated)
+    texts = [run.datasets[ID].source if ID in run.datasets else None, run.record.config.get("data")]
+    return RunRange(run.record.members[0].network.get("pixel_range"), texts).text
 
 
 def _guarantee(saved: Threshold) -> Guarantee:

@@ -14,16 +14,24 @@ _EACH = "For all members, or once for each"
 def register(
     run: options.RunName,
     model: Annotated[
-        list[str],
-        typer.Option(metavar="ARCH[=CHECKPOINT]", help="A member. Repeat it for an ensemble."),
-    ],
+        list[str] | None,
+        typer.Option(
+            metavar="ARCH[=CHECKPOINT]",
+            help="A member. Repeat it for an ensemble. Without it, an existing run gets the "
+            "size, mean and std that it lacks.",
+        ),
+    ] = None,
     classes: options.Classes = None,
     size: Annotated[list[str] | None, flag("The input size in pixels.", _EACH, "SIDE|HxW")] = None,
     resize: Annotated[
         list[str] | None, flag("The short side before the crop.", _EACH, "SIDE|HxW")
     ] = None,
-    mean: Annotated[list[str] | None, flag("Of pixels from 0 to 1.", _EACH, "R,G,B")] = None,
-    std: Annotated[list[str] | None, flag("Of pixels from 0 to 1.", _EACH, "R,G,B")] = None,
+    mean: Annotated[
+        list[str] | None, flag("Normalisation mean, of pixels from 0 to 1.", _EACH, "R,G,B")
+    ] = None,
+    std: Annotated[
+        list[str] | None, flag("Normalisation std, of pixels from 0 to 1.", _EACH, "R,G,B")
+    ] = None,
     interpolation: Annotated[
         list[str] | None, flag("bilinear, bicubic, lanczos or nearest.", _EACH)
     ] = None,
@@ -49,7 +57,7 @@ def register(
     with opened(db) as project:
         project.register(
             run,
-            model,
+            model or None,
             classes=classes or None,
             size=list(size) if size else None,
             resize=list(resize) if resize else None,

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from pipeline.data import related
+from pipeline.data.colour_profiles import stored_values
 from pipeline.data.normalisation import check_shape
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess
@@ -48,6 +50,11 @@ def pixel_digest(pixels: NDArray[Any]) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
+def _picture_digest(picture: Image) -> int:
+    """Of the values before any colour profile, so that runs agree on it whatever they apply."""
+    return pixel_digest(np.asarray(stored_values(picture)))
+
+
 def load_batch(
     source: Source, indices: Indices, preprocesses: Sequence[Preprocess], signed: bool = False
 ) -> Batch:
@@ -62,7 +69,7 @@ def load_batch(
     if source.original is not None:
         for row, picture in enumerate(map(source.original, indices.tolist())):
             if picture is not None:
-                batch.digests[row] = pixel_digest(np.asarray(picture))
+                batch.digests[row] = _picture_digest(picture)
                 batch.sizes[row] = picture.size
                 if batch.signatures is not None:
                     batch.signatures[row] = related.signature(picture)
@@ -115,7 +122,7 @@ def _cropped(
     for row, picture in enumerate(source.pictures(indices)):
         if signatures is not None:
             signatures[row] = related.signature(picture)
-        digests[row] = pixel_digest(np.asarray(picture)) if hashed else 0
+        digests[row] = _picture_digest(picture) if hashed else 0
         sizes[row] = picture.size
         for geometry, each in distinct.items():
             crops[geometry][row] = each.crop(picture)

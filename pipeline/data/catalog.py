@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from pipeline.data.pixel_range import Extent
 from pipeline.data.source import ClassFolder, FixedInputs, Indices, Pixels, Shape
 from store.records import Metadata
 from store.stats.groups import Groups, groups_of_names, numbered_groups
@@ -37,7 +38,7 @@ class Catalog(ABC):
     warnings: tuple[str, ...] = ()
     """Both are complete once `check` has run."""
 
-    label_warnings: tuple[str, ...] = ()
+    label_notes: tuple[str, ...] = ()
     """Notes on labels that seem to be there and were not read."""
 
     origins: Sequence[str] | None = None
@@ -52,8 +53,8 @@ class Catalog(ABC):
     class_folder: ClassFolder | None = None
     labels_file: str | None = None
 
-    is_deep = False
-    """Whether some checked sample has over 8 bits, so that a pixel range applies."""
+    extent: Extent | None = None
+    """Of the checked samples that have over 8 bits, if any do."""
 
     metadata: Metadata = MappingProxyType({})
 

@@ -75,7 +75,8 @@ class Corrupted(DerivedSource):
             if preprocess.grey:
                 degraded[row] = corrupt(image[..., 0], self._corruption, seed)[..., None]
             else:
-                degraded[row] = corrupt(image, self._corruption, seed)
+                in_rgb = corrupt(preprocess.as_rgb(image), self._corruption, seed)
+                degraded[row] = preprocess.as_rgb(in_rgb)
         return degraded
 
 

@@ -1,4 +1,4 @@
-"""From an image file's bytes to an upright 8-bit RGB picture."""
+"""From an image file's bytes to an upright 8-bit sRGB picture."""
 
 import hashlib
 import io
@@ -7,18 +7,21 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
+from pipeline.data.colour_profiles import is_hdr, to_srgb, with_stored_values
 from pipeline.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MIB, in_units
-from pipeline.data.pixel_range import WORD, Extent, PixelRange, measure
+from pipeline.data.pixel_range import WORD, Extent, PixelRange, for_declared_bits, measure
 
 # Our own limit is lower, so this warning could only come just before a refusal.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Faults in metadata don't affect the pixels.
+warnings.filterwarnings("ignore", "(Possibly )?corrupt EXIF|Metadata Warning", module="PIL")
 
 Image.init()
 pillow_heif.register_heif_opener()
@@ -51,6 +54,15 @@ READABLE_SUFFIXES = frozenset(f".{each}" for words in _SUFFIXES.values() for eac
 """The lower-case suffixes of the formats that `decode` reads. It goes by a file's content."""
 
 _FORMATS = [name for name in _SUFFIXES if name in Image.OPEN]
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _LEAST_PREVIEW = (256, 256)
 TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"
@@ -64,8 +76,9 @@ class UnreadableError(Exception):
 
 
 def decode(file: IO[bytes], stated: PixelRange | None = None, reduced: bool = False) -> Image.Image:
-    """The picture as a viewer shows it: turned by its EXIF tag, and on white where transparent.
+    """The picture as a viewer shows it: upright, in sRGB, and on white where transparent.
 
+    Its `info["exif"]` holds the file's EXIF data, if any, with the orientation reset.
     If `reduced`, a large JPEG is decoded at down to an eighth of its size, which is far quicker.
     """
     with _as_unreadable():
@@ -99,8 +112,7 @@ def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
     """A Pillow image, which is left as it is, or a file's bytes, read as a file would be."""
     with _as_unreadable():
         if isinstance(given, Image.Image):
-            # The copy is upright already, and has lost the tag.
-            return _upright_rgb(ImageOps.exif_transpose(given), stated)
+            return _upright_rgb(given.copy(), stated)
         file = io.BytesIO(given)
         if _has_16_bit_colour(picture := _open(file)):
             return _deep_colour(file, stated)
@@ -150,21 +162,44 @@ def _upright_rgb(picture: Image.Image, stated: PixelRange | None) -> Decoded:
     bits, extent = 16, None
     if isinstance(picture, TiffImagePlugin.TiffImageFile):
         bits = picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-        if picture.mode == "I" and stated is None:
+        if picture.mode == "I" and for_declared_bits(stated) is None:
             raise UnreadableError(
                 "holds signed or 32-bit integers, whose white level is unknown without ::range="
             )
-    picture.load()
-    ImageOps.exif_transpose(picture, in_place=True)
+    picture = _upright(picture)
+    info = picture.info
     if picture.mode[0] in "IF":  # `convert` would clip these to white
-        values = np.asarray(picture)
-        known = stated or (None if picture.mode == "F" else PixelRange.of_bits(bits))
+        # Pillow reads 16-bit PGM as 32-bit integers.
+        values = np.asarray(
+            picture, np.uint16 if picture.format == "PPM" and picture.mode == "I" else None
+        )
+        declared = PixelRange.of_bits(bits) if picture.mode.startswith("I") else None
         try:
-            extent, _ = measure(values.dtype, [values[None]], known)
+            extent = measure(values.dtype, [values], stated, declared)
         except ValueError as error:
             raise UnreadableError(f"{error}, and no ::range= is given") from error
         picture = Image.fromarray(extent.read_as.to_uint8(values))
-    return _on_white(picture), extent
+    return _in_srgb(picture, info), extent
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` would write every EXIF tag anew, and fail on a mistyped one."""
+    picture.load()
+    turn = None
+    with suppress(Exception):  # viewers show a picture whose EXIF data is damaged as it is stored
+        turn = _TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _in_srgb(picture: Image.Image, info: dict[Any, Any]) -> Image.Image:
+    """An 8-bit picture of any mode as opaque sRGB. Of its file's `info`, only EXIF is kept."""
+    if is_hdr(info):
+        raise UnreadableError("is an HDR image (PQ or HLG), which must be exported as SDR first")
+    converted, stored = to_srgb(picture, info), _on_white(picture)
+    result = stored if converted is None else _on_white(converted)
+    result.info = {"exif": info["exif"]} if "exif" in info else {}
+    pillow_heif.set_orientation(result.info)  # which edits the bytes in place, for any format
+    return result if converted is None else with_stored_values(result, stored)
 
 
 def _on_white(picture: Image.Image) -> Image.Image:
@@ -180,6 +215,8 @@ def _raw_mode(tile: Any) -> str:
 
 
 def _has_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
+    if picture.format == "SGI":  # its decoder takes no other byte order
+        return False
     return bool(picture.tile and re.fullmatch("RGB[AX]?;16[BLN]", _raw_mode(picture.tile[0])))
 
 
@@ -193,9 +230,9 @@ def _deep_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
         other = mode[:-1] + ("L" if order == "B" else "B")
         args = (other, *tile.args[1:]) if isinstance(tile.args, tuple) else other
         swapped.tile[place] = tile._replace(args=args)
-    low = np.asarray(ImageOps.exif_transpose(swapped))
-    pixels = np.array(ImageOps.exif_transpose(_open(file)))
+    low, picture = np.asarray(_upright(swapped)), _upright(_open(file))
+    pixels = np.array(picture)
     values = pixels[..., :3].astype(np.uint16) << 8 | low[..., :3]
-    extent, _ = measure(values.dtype, [values[None]], stated or WORD)
+    extent = measure(values.dtype, [values], stated, WORD)
     pixels[..., :3] = extent.read_as.to_uint8(values)
-    return _on_white(Image.fromarray(pixels)), extent
+    return _in_srgb(Image.fromarray(pixels), picture.info), extent

@@ -29,6 +29,7 @@ from pipeline.data.pixel_range import PixelRange
 from pipeline.data.reader import checked
 from pipeline.data.source import Source
 from store.errors import UserError, unknown
+from store.records import NO_LABEL
 from store.stats.groups import with_group
 
 _OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
@@ -134,7 +135,7 @@ def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | 
     """Read the images, once."""
     options = given.options
     try:
-        catalog = _catalog(given, options.range or default_range)
+        catalog = _catalog(given, options.range or (default_range and default_range.as_default()))
         _add_labels(catalog, given)
         if given.groups is not None:
             _add_groups(catalog, given)
@@ -144,13 +145,15 @@ def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | 
         source = checked(catalog, given.name, given.name, options, skip_unreadable)
     except FloatRangeError as error:
         raise UserError(
-            f"{error.cause}. If they are the network's input as they stand, wrap them in a "
+            f"{error.cause}. If they are already normalised for the network, wrap them in a "
             "torch.utils.data.TensorDataset, with any labels. Else give uint8 pixels, or state the "
             "values of black and white, as in dict(images=..., range='0-4095')."
         ) from error
     except UserError as error:
         raise UserError(in_python(str(error))) from error
+    source.notes = tuple(map(in_python, source.notes))
     source.warnings = tuple(map(in_python, source.warnings))
+    source.in_memory = True
     return source
 
 
@@ -195,21 +198,26 @@ def _add_labels(catalog: Catalog, given: Given) -> None:
     classes = None if given.classes is None else [str(each) for each in given.classes]
     if given.options.labels is not None:
         catalog.labels = catalog.classes = None
-        catalog.label_warnings = ()
     elif given.labels is not None:
         values = label_array(given.labels)
         catalog.labels, catalog.classes = labels_from_array(
             values, len(catalog), given.name, classes
         )
-        catalog.label_warnings = ()
     elif classes is not None and catalog.labels is not None:
+        values = np.where(catalog.labels == NO_LABEL, np.nan, catalog.labels)
         catalog.labels, catalog.classes = labels_from_array(
-            catalog.labels, len(catalog), given.name, classes
+            values, len(catalog), given.name, classes
         )
+    else:
+        return
+    catalog.label_notes, catalog.label_error = (), None
 
 
 def _add_groups(catalog: Catalog, given: Given) -> None:
-    keys = label_array(given.groups).tolist()
+    keys = [
+        None if key in (None, "") or key != key else key
+        for key in label_array(given.groups).tolist()
+    ]
     if len(keys) != len(catalog):
         raise UserError(
             f"{given.name} has {len(catalog):,} images and {len(keys):,} groups. Give one for each."

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ _DARKEST = 16
 """Fractions that never reach this are scaled data, not pictures that are all but black."""
 
 _NUMBER = r"(-?[0-9]{1,12}(?:\.[0-9]{1,20})?(?:e-?[0-9]{1,2})?)"
-_STATE_IT = "State the range, as in ::bits=12 or ::range=0-255."
+
+_MOST_UNUSED = 2**14
+"""16-bit data whose values all stay under this may be of a sensor with fewer bits."""
 
 
 class NoRangeError(ValueError):
@@ -29,6 +31,8 @@ class PixelRange:
 
     low: float
     high: float
+    inherited: bool = field(default=False, compare=False)
+    """It is the run's or the bundle's range, and the source at hand states none."""
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.high - self.low) and self.low < self.high):
@@ -48,6 +52,10 @@ class PixelRange:
     def of_bits(cls, bits: int) -> "PixelRange":
         return cls(0, 2**bits - 1)
 
+    def as_default(self) -> "PixelRange":
+        """The same range, for sources that state none of their own."""
+        return replace(self, inherited=True)
+
     def to_uint8(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         """The 8-bit form. Values outside the range become black or white."""
         span = self.high - self.low
@@ -61,14 +69,62 @@ class PixelRange:
 
 
 UNIT, BYTE, WORD = PixelRange(0, 1), PixelRange.of_bits(8), PixelRange.of_bits(16)
+_USUAL = (UNIT, BYTE, WORD)
 
 
 class Extent(NamedTuple):
-    """The least and the greatest value of some images, and the range that they are read by."""
+    """The values of some images of over 8 bits, and the range that they are read by."""
 
     low: float
     high: float
     read_as: PixelRange
+    own: PixelRange | None = None
+    """The range that they would be read by if none were stated or inherited, if one fits."""
+    dtype: np.dtype[Any] = np.dtype(np.uint16)
+    whole: bool = True
+    """False where dark floats have fractions."""
+    widened: bool = False
+    """They are dark 8-bit values, multiplied by 257."""
+    mixed: bool = False
+    """Some float files are read as 0 to 1, and others as 0 to 255."""
+
+    @property
+    def needs_range(self) -> bool:
+        """Whether only the run's range makes these images read as they do."""
+        return self.read_as.inherited and self.read_as != self.own
+
+    @property
+    def lasting_range(self) -> PixelRange | None:
+        """The inferred range, if it settles how a run's later images of this type are read."""
+        is_open = self.dtype.kind == "f" or self.dtype == np.uint16
+        is_plain = self.high > 0 and not (self.mixed or self.has_unused_bits)
+        return self.read_as if is_open and is_plain and self.read_as in _USUAL else None
+
+    @property
+    def has_unused_bits(self) -> bool:
+        """Whether 16-bit values may be dark, or may be those of a sensor with fewer bits."""
+        is_word = self.dtype == np.uint16 and self.read_as in (BYTE, WORD)
+        return is_word and 0 < self.high < _MOST_UNUSED and not self.widened
+
+
+def combined(extents: Iterable[Extent]) -> Extent | None:
+    """The extent of a source, from those of its images of over 8 bits."""
+    found = list(extents)
+    if not found:
+        return None
+    brightest = max(found, key=lambda each: each.high)
+    floats = {each.read_as for each in found if each.dtype.kind == "f" and each.high > 0}
+    return brightest._replace(
+        low=min(each.low for each in found),
+        own=None if any(each.needs_range for each in found) else brightest.own,
+        mixed=len(floats) > 1,
+    )
+
+
+def for_declared_bits(pixel_range: PixelRange | None) -> PixelRange | None:
+    """The range for a format that declares 10 or 12 bits, which a run's usual one is not for."""
+    is_usual = pixel_range and pixel_range.inherited and pixel_range in _USUAL
+    return None if is_usual else pixel_range
 
 
 def is_8_bit(dtype: np.dtype[Any]) -> bool:
@@ -84,31 +140,39 @@ def to_uint8(values: NDArray[Any], pixel_range: PixelRange) -> NDArray[np.uint8]
 
 
 def measure(
-    dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]], stated: PixelRange | None
-) -> tuple[Extent, list[str]]:
-    """One range for all the images in `chunks`, and what casts doubt on it if it was inferred.
+    dtype: np.dtype[Any],
+    chunks: Iterable[NDArray[Any]],
+    stated: PixelRange | None,
+    declared: PixelRange | None = None,
+) -> Extent:
+    """One range for all the values in `chunks`. A ValueError says why none fits.
 
-    The first axis of a chunk counts images. A ValueError says why no range fits.
+    It is the `stated` one, else the one that the file's format has `declared`, else inferred.
     """
     if dtype.kind not in "iuf":
         raise ValueError(f"holds {dtype} values, not pixels")
-    low, high, dimmest, whole = np.inf, -np.inf, np.inf, True
+    low, high, whole, widened = np.inf, -np.inf, True, dtype.kind == "u" and dtype.itemsize == 2
     for chunk in chunks:
-        peaks = chunk.max(axis=tuple(range(1, chunk.ndim))).astype(np.float64)
-        least, most = float(chunk.min()), float(peaks.max())
+        least, most = float(chunk.min()), float(chunk.max())
         if not np.isfinite([least, most]).all():
             raise ValueError("holds NaN or infinite values")
         low, high = min(low, least), max(high, most)
-        dimmest = float(peaks[peaks > 0].min(initial=dimmest))
         if whole and dtype.kind == "f" and high < _DARKEST:
             whole = bool((chunk == np.rint(chunk)).all())
-    if stated is not None:
-        return Extent(low, high, stated), []
-    extent = Extent(low, high, _inferred(dtype, low, high, whole))
-    return extent, _doubts(dtype, extent, dimmest, whole)
+        widened = widened and high < _MOST_UNUSED and not (chunk % 257).any()
+    own = declared or _inferred(dtype, low, high, whole)
+    if declared not in (None, WORD):
+        stated = for_declared_bits(stated)
+    elif stated and stated.inherited and stated.high <= 1 and dtype.kind != "f" and own:
+        stated = None  # a range such as 0 to 1 is for floats
+    if (read_as := stated or own) is None:
+        raise NoRangeError(
+            f"holds values from {low:g} to {high:g}, which span neither 0 to 1 nor 0 to 255"
+        )
+    return Extent(low, high, read_as, own, dtype.newbyteorder("="), whole, widened)
 
 
-def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> PixelRange:
+def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> PixelRange | None:
     if low >= -_ROUNDING:
         if dtype.kind == "f" and high <= 1 + _ROUNDING:
             return UNIT
@@ -116,61 +180,57 @@ def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> Pix
             return BYTE
         if dtype.kind == "u" and dtype.itemsize == 2:
             return WORD
-    raise NoRangeError(
-        f"holds values from {low:g} to {high:g}, which span neither 0 to 1 nor 0 to 255"
-    )
+    return None
 
 
-def _doubts(dtype: np.dtype[Any], extent: Extent, dimmest: float, whole: bool) -> list[str]:
-    """Why one of these images might be read otherwise in other company."""
-    if extent.high <= 0:
-        return []
-    if dtype.kind == "u" and dtype.itemsize == 2 and extent.read_as == BYTE:
-        return ["has 16 bits but no value above 255, so it is read as 8 bits, unlike brighter data"]
-    if extent.read_as == UNIT and whole:
-        return ["holds only 0 and 1, which are read as black and white, unlike in brighter data"]
-    if extent.read_as == WORD and dimmest <= 255:
-        return ["is read as 16 bits, but has a dark image that alone would be read as 8 bits"]
-    if dtype.kind == "f" and extent.read_as == BYTE and dimmest <= 1 + _ROUNDING:
-        return ["is read as 0 to 255, but has a dark image that alone would be read as 0 to 1"]
-    return []
+def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
+    """Why a source that states no pixel range may be read wrongly, with the remedy."""
 
+    def add(key: str, value: object) -> str:
+        if in_memory:
+            return f"give dict(images=..., {key}={value if key == 'bits' else str(value)!r})"
+        return f"add ::{key}={value} to the SOURCE"
 
-def range_warnings(
-    where: object, extents: Iterable[Extent], stated: PixelRange | None, doubts: Iterable[str] = ()
-) -> list[str]:
-    """What to say of the range of a source, from the extents of its images of over 8 bits."""
-    found = list(extents)
-    if not found:
-        return []
-    low, high = min(each.low for each in found), max(each.high for each in found)
-    if stated is not None:
-        span = stated.high - stated.low
-        if stated.low < high < stated.low + span / 256:
-            return [
-                f"{where} has no value above {high:g}, so by the pixel range {stated} its images "
-                "are all black. If they are scaled already, state their own range, as in "
-                "::range=0-1."
-            ]
-        slack = _ROUNDING * span
-        if low >= stated.low - slack and high <= stated.high + slack:
-            return []
-        return [
-            f"{where} has values from {low:g} to {high:g}, outside the pixel range {stated}. "
-            "They are clipped to black and white. Check the range."
-        ]
-    ranges = {each.read_as for each in found}
-    doubts = list(doubts)
-    if {UNIT, BYTE} <= ranges:
-        doubts.append("has images that are read as 0 to 1, and others that are read as 0 to 255")
-    white = max(each.high for each in ranges)
-    if white > 255 and 0 < high < white / 2:
+    low, high, read_as = extent[:3]
+    if read_as.inherited:
+        span, is_16_bit = read_as.high - read_as.low, extent.dtype == np.uint16
+        # Any other range is a window, which is meant to clip.
+        is_depth = read_as.low == 0 and math.log2(read_as.high + 1).is_integer()
+        exceeds = is_depth and (low < -span / 4 or high > span * 1.25)
+        is_black = not is_16_bit and read_as.low < high < read_as.low + span / 256 and high > 0
+        is_scaled = extent.own == UNIT and not extent.whole and read_as.high > 1
+        if not (exceeds or is_black or is_scaled):
+            return None
+        other = f"{add('range', extent.own)} if that is its own" if extent.own else "state its own"
+        return (
+            f"{name} has values from {low:g} to {high:g}, but the run's pixel range is {read_as}. "
+            f"To read it by the run's, {add('range', read_as)}; or {other}."
+        )
+    if extent.mixed:
+        return (
+            f"{name} has images with values from 0 to 1, and others with greater ones. If the "
+            f"former are dark, {add('range', BYTE)}. Otherwise give them as separate sources."
+        )
+    if extent.has_unused_bits:
         bits = max(8, int(high).bit_length())
+        return (
+            f"{name} has 16 bits, but its greatest value is {high:g}, so its white level is "
+            f"unknown. If its camera gives {bits} bits, {add('bits', bits)}. If the images are "
+            f"dark, {add('bits', 16)}."
+        )
+    return None
+
+
+def clipping_warnings(where: object, extent: Extent | None, stated: PixelRange | None) -> list[str]:
+    """A warning if the range that a source states makes its images black, or clips them."""
+    if extent is None or stated is None or stated.inherited:
+        return []
+    span = stated.high - stated.low
+    if stated.low < extent.high < stated.low + span / 256:
+        return [f"{where} has no value above {extent.high:g}: by the range {stated} it is black."]
+    if extent.low < stated.low - _ROUNDING * span or extent.high > stated.high + _ROUNDING * span:
         return [
-            f"{where} is read as {int(white).bit_length()} bits, but its greatest value is "
-            f"{high:g}, so its images come out dark. If it holds {bits} bits, add ::bits={bits}. "
-            f"If it is dark, add ::bits={int(white).bit_length()}."
+            f"{where} has values from {extent.low:g} to {extent.high:g}. Those outside the range "
+            f"{stated} are clipped to black and white."
         ]
-    if not doubts and 0 < high < white / 8:
-        doubts.append(f"is read as 0 to {white:g}, but is dark: its greatest value is {high:g}")
-    return [f"{where} {doubt}. {_STATE_IT}" for doubt in dict.fromkeys(doubts)]
+    return []

@@ -1,4 +1,4 @@
-"""From a picture to a network's input: resize, centre crop, normalise."""
+"""From a picture to a network's input: resize, centre crop or pad, normalise."""
 
 import numbers
 import re
@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.data.colour_profiles import stored_values
 from pipeline.data.source import Pixels
 from pipeline.settings import per_channel
 from store.wording import option
@@ -26,9 +27,18 @@ MAX_SIDE = 4096
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Spread = Annotated[FiniteFloat, Field(gt=0)]
+Level = Annotated[int, Field(ge=0, le=255)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Sides = int | tuple[int, int]
 """The side of a square, or a height and a width."""
+
+REQUIRED = ("size", "mean", "std")
+"""The settings that pictures cannot be preprocessed without, and that have no safe default."""
+
+DECODING = {"srgb": True, "strict_range": True}
+"""The decoding settings of a new run."""
+
+_ALWAYS_WRITTEN = ("size", "resize", "mean", "std", "interpolation", "squash", "grey")
 
 
 def parse_sides(value: Any) -> Sides:
@@ -72,13 +82,28 @@ class Preprocess(BaseModel):
     """The network takes one channel: the picture's luma."""
     floor_margins: bool = False
     """Round the crop's top and left margins down, as transformers does, and not to even."""
+    round_sides: bool = False
+    """Round the resized sides to the nearest pixel, as timm's `ResizeKeepRatio` does, not down."""
+    letterbox: bool = False
+    """Resize the picture to fit inside `resize`, instead of covering it."""
+    padding: tuple[Level, Level, Level] | None = None
+    """The colour around a resized picture that is smaller than `size`."""
+    bgr: bool = False
+    """The network takes blue, green, red. `mean` and `std` are then in that order too."""
+    srgb: bool = False
+    """Convert a picture that has a colour profile to sRGB, instead of ignoring the profile."""
+    strict_range: bool = False
+    """Refuse images of over 8 bits whose pixel range is in doubt, instead of taking a guess."""
+    unknown: tuple[Literal["size", "mean", "std"], ...] = ()
+    """Settings that nothing stated. They hold placeholders, and only tensors can be scored."""
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
     _sides = field_validator("size", "resize", mode="before")(parse_sides)
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
-        if any(side < crop for side, crop in zip(as_shape(self.resize), self.shape, strict=True)):
+        sides = zip(as_shape(self.resize), self.shape, strict=True)
+        if self.padding is None and any(side < crop for side, crop in sides):
             raise ValueError(
                 f"resize ({sides_text(self.resize)}) must be at least size ({self.size_text})"
             )
@@ -94,12 +119,14 @@ class Preprocess(BaseModel):
         return self
 
     @model_serializer(mode="wrap")
-    def _as_first_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A later field is written only where it is set, so that members' digests last."""
-        fields: dict[str, Any] = dump(self)
-        if not self.floor_margins:
-            fields.pop("floor_margins", None)
-        return fields
+    def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Optional steps are written only where set, so that adding one changes no digest."""
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if name in _ALWAYS_WRITTEN
+            or getattr(self, name) != Preprocess.model_fields[name].default
+        }
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -112,47 +139,93 @@ class Preprocess(BaseModel):
         return sides_text(self.size)
 
     @property
-    def geometry(self) -> tuple[Sides, Sides, str, bool, bool, bool]:
+    def geometry(self) -> tuple[Any, ...]:
         """What `crop` depends on: members that agree on it share their pixels."""
-        return (
-            self.size,
-            self.resize,
-            self.interpolation,
-            self.squash,
-            self.grey,
-            self.floor_margins,
-        )
+        others = ("mean", "std", "strict_range", "unknown")
+        return tuple(value for name, value in self if name not in others)
 
     def keeps(self, shape: tuple[int, ...]) -> bool:
-        """Whether `crop` leaves a picture of this height and width as it is."""
-        return shape == self.shape == as_shape(self.resize) and not self.grey
+        """Whether `crop` leaves an sRGB picture of this height and width as it is."""
+        return shape == self.shape == as_shape(self.resize) and not (self.grey or self.bgr)
+
+    def as_rgb(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """(..., 3) values in the network's channel order, as red, green, blue."""
+        return pixels[..., ::-1] if self.bgr else pixels
 
     def denormalise(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         """The RGB values, from 0 to 255, that give these (..., 3) network inputs."""
-        return (inputs * np.array(self.std, np.float32) + np.array(self.mean, np.float32)) * 255
+        scaled = inputs * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
+        return self.as_rgb(scaled * 255)
+
+    def in_colour_space(self, picture: Image.Image) -> Image.Image:
+        """A decoded picture in sRGB, or as it is stored if colour profiles are ignored."""
+        return picture if self.srgb else stored_values(picture)
+
+    def in_channels(self, picture: Image.Image) -> Image.Image:
+        """An RGB picture with the network's channels."""
+        if self.grey:
+            return picture.convert("L")
+        return Image.merge("RGB", picture.split()[::-1]) if self.bgr else picture
 
     def crop(self, picture: Image.Image) -> Pixels:
         """(height, width, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""
-        width, height = picture.size
-        high, wide = as_shape(self.resize)
-        scale = min(width / wide, height / high)
-        if not self.squash:
-            if width * high <= height * wide:
-                high = wide * height // width
-            else:
-                wide = high * width // height
-        rows, columns = self.shape
-        left, top = round((wide - columns) / 2), round((high - rows) / 2)
-        if self.floor_margins:
-            left, top = (wide - columns) // 2, (high - rows) // 2
+        picture = self.in_channels(self.in_colour_space(picture))
+        (high, wide), (rows, columns) = self._resized(picture.height, picture.width), self.shape
+        top, left = self._margin(high - rows), self._margin(wide - columns)
+        box = (max(left, 0), max(top, 0), min(left + columns, wide), min(top + rows, high))
         resample = Image.Resampling[self.interpolation.upper()]
-        if self.grey:
-            picture = picture.convert("L")
         if wide * high > 4 * MAX_SIDE**2:
             # A sliver of a picture would be enlarged to gigabytes only to be cropped away.
-            box = (left * scale, top * scale, (left + columns) * scale, (top + rows) * scale)
-            picture = picture.resize((columns, rows), resample, box)
+            scale = min(picture.width / wide, picture.height / high)
+            x0, y0, x1, y1 = (side * scale for side in box)
+            picture = picture.resize((box[2] - box[0], box[3] - box[1]), resample, (x0, y0, x1, y1))
         else:
-            picture = picture.resize((wide, high), resample)
-            picture = picture.crop((left, top, left + columns, top + rows))
+            picture = picture.resize((wide, high), resample).crop(box)
+        if picture.size != (columns, rows):
+            canvas = Image.new("RGB", (columns, rows), self.padding or 0).convert(picture.mode)
+            canvas.paste(picture, (max(-left, 0), max(-top, 0)))
+            picture = canvas
         return np.asarray(picture.convert("RGB") if self.grey else picture)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        """The height and the width of a picture before the crop."""
+        high, wide = as_shape(self.resize)
+        if self.squash:
+            return high, wide
+        if self.letterbox or self.round_sides:
+            ratio = (max if self.letterbox else min)(height / high, width / wide)
+            return max(1, round(height / ratio)), max(1, round(width / ratio))
+        if width * high <= height * wide:
+            return wide * height // width, wide
+        return high, high * width // height
+
+    def _margin(self, excess: int) -> int:
+        """Where the crop starts along one side. Negative where the picture is padded."""
+        if excess < 0:
+            return -(-excess // 2)
+        return excess // 2 if self.floor_margins else round(excess / 2)
+
+    def describe(self) -> str:
+        """All the steps as instructions, for someone who has to repeat them."""
+        (high, wide), (height, width) = as_shape(self.resize), self.shape
+        if self.squash:
+            resize = f"to {high} px high and {wide} px wide,"
+        elif self.letterbox or self.round_sides or high != wide:
+            fit = "fit inside" if self.letterbox else "cover"
+            resize = f"at the same aspect ratio, to just {fit} {high} px high and {wide} px wide,"
+            resize += " to the nearest pixel," if self.letterbox or self.round_sides else ""
+        else:
+            resize = f"the short side to {high} px"
+        margins = ", with the top and left margins rounded down" if self.floor_margins else ""
+        channels = 1 if self.grey else 3
+        steps = [
+            self.srgb and "Convert to sRGB if the image has a colour profile.",
+            self.grey and "Convert to grey.",
+            self.bgr and "Reorder the channels to blue, green, red.",
+            f"Resize {resize} with Pillow's {self.interpolation} filter, and crop the centre, "
+            f"{height} px high and {width} px wide{margins}.",
+            self.padding and f"Pad a smaller picture evenly with {list(self.padding)}.",
+            f"Divide by 255, subtract {list(self.mean[:channels])} and divide by "
+            f"{list(self.std[:channels])}.",
+        ]
+        return " ".join(step for step in steps if step)

@@ -23,7 +23,7 @@ from pipeline.data.labels import OOD_MARK, Labelling, labels_from_array
 from pipeline.data.limits import MAX_LABEL_BYTES
 from pipeline.data.narrowing import narrow
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import PixelRange
+from pipeline.data.pixel_range import PixelRange, clipping_warnings
 from pipeline.data.source import Indices, Pixels, Shape, Source
 from pipeline.data.source_types import SourceType
 from pipeline.data.spec import SourceSpec
@@ -41,9 +41,8 @@ def open_source(
     With `skip_unreadable`, every image is decoded once and the bad ones are left out.
     `default_range` serves where the source states no pixel range.
     """
-    catalog = list_source(
-        replace(spec, options=replace(spec.options, range=spec.options.range or default_range))
-    )
+    pixel_range = spec.options.range or (default_range and default_range.as_default())
+    catalog = list_source(replace(spec, options=replace(spec.options, range=pixel_range)))
     return checked(catalog, spec.name, str(spec.location), spec.options, skip_unreadable)
 
 
@@ -78,13 +77,11 @@ def checked(
         raise UserError(f"No image of {where} can be read: {named}. Mend or replace the files.")
     if skipped and not skip_unreadable:
         raise UserError(f"In {where}, {named}. {skip_remedy()}")
-    if options.range is not None and not catalog.is_deep:
-        catalog.notes += (
-            f"{where} has only 8-bit images, to which the pixel range {options.range} does not "
-            "apply. They are read as they are.",
-        )
+    if options.range is not None and catalog.extent is None:
+        catalog.notes += (f"{where} has only 8-bit images, which no pixel range applies to.",)
+    catalog.warnings += tuple(clipping_warnings(where, catalog.extent, options.range))
     source = _Selection(printable(name), catalog, chosen, skipped, options.together)
-    source.range_inferred = catalog.is_deep and options.range is None
+    source.extent = catalog.extent if options.range is None else None
     return source
 
 
@@ -142,7 +139,7 @@ class _Selection(Source):
         self._catalog, self._chosen = catalog, chosen
         self.name, self._together = name, together
         self.independent = together == NONE or catalog.listed_groups is not None
-        self.label_notes = tuple(map(printable, catalog.label_warnings))
+        self.label_notes = tuple(map(printable, catalog.label_notes))
         self.notes = (*map(printable, catalog.notes), *self.label_notes)
         self.warnings = tuple(map(printable, catalog.warnings))
         self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
@@ -197,7 +194,7 @@ class _Selection(Source):
 
     def subset(self, indices: Indices) -> Source:
         part = _Selection(self.name, self._catalog, self._chosen[indices], (), self._together)
-        part.range_inferred = self.range_inferred
+        part.extent, part.in_memory = self.extent, self.in_memory
         return part
 
     def with_groups(self, groups: Groups) -> Source:

@@ -19,7 +19,7 @@ from store.stats.groups import Groups
 IN_MEMORY = "memory:"
 """How the text of images in memory starts. Others start with `/`, `builtin:` or `corrupt:`."""
 
-_HIDDEN, _OTHERWISE = "originals=unknown", "normalisation=other"
+_HIDDEN = "originals=unknown"
 
 
 class DataRef(Protocol):
@@ -79,8 +79,6 @@ class InMemory:
 
     def __init__(self, given: Given, opened: Source | None = None) -> None:
         self._given, self._opened = given, opened
-        self.is_normalised_otherwise = False
-        """Set by a job that finds its float tensors not to fit the run's mean and std."""
 
     @property
     def name(self) -> str:
@@ -110,8 +108,6 @@ class InMemory:
         parts = [f"{IN_MEMORY}{self.name}", *self._given.options.texts()]
         if self._opened is not None and self._opened.hides_originals:
             parts.append(_HIDDEN)
-        if self.is_normalised_otherwise:
-            parts.append(_OTHERWISE)
         return "::".join(parts)
 
 
@@ -147,11 +143,6 @@ def hid_originals(text: str) -> bool:
     return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
 
 
-def was_normalised_otherwise(text: str) -> bool:
-    """Whether a stored text is of float tensors that did not fit the run's mean and std."""
-    return text.startswith(IN_MEMORY) and _OTHERWISE in text.split("::")
-
-
 def _stored_option(text: str, name: str) -> str | None:
     found = re.findall(rf"::{name}=(.+?)(?=::|$)", text)
     return found[-1] if found else None
@@ -163,12 +154,27 @@ def stored_range(text: str) -> PixelRange | None:
     return None if stated is None else PixelRange.parse(stated)
 
 
-def forgotten_range(source: Source, others: Iterable[str | None]) -> list[str]:
-    """A warning if a source's pixel range is inferred, though a stored text of the run has one."""
-    stated = next((found for text in others if text and (found := stored_range(text))), None)
-    if stated is None or not source.range_inferred:
-        return []
-    return [
-        f"Other images of this run have the pixel range {stated}, but {source.name} states none, "
-        f"so its range is inferred. If it is the same, add ::range={stated}."
-    ]
+class RunRange:
+    """A run's one pixel range: `recorded`, stated in one of its ID `texts`, or first inferred."""
+
+    def __init__(self, recorded: str | None, texts: Iterable[str | None]) -> None:
+        stated = filter(None, (stored_range(text) for text in texts if text))
+        self._range = PixelRange.parse(recorded) if recorded else next(stated, None)
+
+    @property
+    def text(self) -> str | None:
+        return None if self._range is None else str(self._range)
+
+    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
+        """Open a source, by this range unless it states its own. ID images can set the range."""
+        source = ref.open(skip_unreadable=skip_unreadable, default_range=self._range)
+        if self._range is None and is_id and source.extent:
+            self._range = source.extent.lasting_range
+        return source
+
+
+def source_text(ref: DataRef, source: Source) -> str:
+    """The text to store of an opened source, which opens it again as it was read."""
+    if source.extent and source.extent.needs_range:
+        return f"{ref}::range={source.extent.read_as}"
+    return str(ref)

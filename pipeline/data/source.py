@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from pipeline.data.pixel_range import Extent
 from store.records import Metadata
 
 Indices = NDArray[np.int64]
@@ -80,8 +81,11 @@ class Source(ABC):
     independent = False
     """Whether the user stated, with `::together=none`, that no samples are related."""
 
-    range_inferred = False
-    """Whether it has values of over 8 bits, and no pixel range was stated for them."""
+    extent: Extent | None = None
+    """Set where it has values of over 8 bits, and states no pixel range for them."""
+
+    in_memory = False
+    """Whether it is the caller's own object, whose options are the keys of a dictionary."""
 
     fixed_inputs: FixedInputs | None = None
     """Set where the samples are a torch dataset's float tensors."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipeline.data.preprocess import REQUIRED
 from pipeline.models.user_code import UserFunction, is_reference
 from store.errors import UserError
 
@@ -16,8 +17,6 @@ KEPT_CONFIG = ".hf.json"
 """The suffix of a Hugging Face model's config in a run's folder."""
 STRUCTURE = ".module"
 """The suffix of a live module's file in a run's folder."""
-
-_SMALL = {"size": 32, "resize": 32, **IMAGENET}
 
 
 class Architecture:
@@ -48,7 +47,7 @@ class Architecture:
 
     @property
     def doubts(self) -> list[str]:
-        """Warnings of what it cannot do as its makers do."""
+        """Warnings of what limits the scores of its own weights."""
         return []
 
     def taking(self, shape: tuple[int, int] | None, grey: bool) -> "Architecture":
@@ -72,8 +71,11 @@ class Architecture:
         raise UserError(f"{self.name} has no weights of its own. Give {self.name}=CHECKPOINT.")
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        """The usual preprocessing, as the fields of a `Preprocess`."""
-        return dict(_SMALL)
+        """The usual preprocessing, as the fields of a `Preprocess`.
+
+        Its `unknown` lists the settings that cannot be assumed for weights that are trained.
+        """
+        return {"size": 32, "resize": 32, **IMAGENET, "unknown": REQUIRED}
 
 
 class FromFile(Architecture):

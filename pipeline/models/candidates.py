@@ -9,19 +9,18 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.data.preprocess import Preprocess, Sides, as_shape
+from pipeline.data.preprocess import Sides, as_shape
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import Weights, read_state_dicts, weights_of
 from pipeline.models.examination import Findings, InputError, examine
 from pipeline.models.kept_code import rebuilt
-from pipeline.models.libraries import RESCALING
 from pipeline.models.live import FromModule
 from pipeline.models.matching import Match, choose_part, load_checkpoint, parts_for
-from pipeline.models.network import agree, probe_outputs, takes_grey
+from pipeline.models.network import agree, probe_outputs
+from pipeline.models.preprocessing import trained_preprocess
 from pipeline.models.spec import NetworkSpec
-from pipeline.settings import validated
 from store.errors import UserError, listed
-from store.wording import option
+from store.wording import RUN, SOURCE, command, option
 
 _MARKER = 1237
 """A number of outputs that no other side of a weight has."""
@@ -66,7 +65,7 @@ class MemberCandidate:
     weights: Weights
     findings: Findings
     match: Match | None
-    doubts: tuple[str, ...]
+    notes: tuple[str, ...]
 
     @property
     def spec(self) -> NetworkSpec:
@@ -135,15 +134,13 @@ def _tried(
         match = load_checkpoint(body, states, what, model.weights)
     # Before it runs, since a layer that ignores eval mode changes its statistics.
     weights = weights_of(body)
-    usual, given = architecture.preprocess(pretrained=states is None), dict(model.preprocess)
-    if given.get("size", usual["size"]) != usual["size"]:
-        given.setdefault("resize", given["size"])
+    preprocess = trained_preprocess(architecture, body, states is None, model.preprocess)
 
     def examined(grey: bool) -> Findings:
         spec = NetworkSpec(
             arch=architecture.name,
             outputs=outputs,
-            preprocess=validated(Preprocess, usual | given | {"grey": grey}),
+            preprocess=preprocess.model_copy(update={"grey": grey}),
             keep=model.keep,
             head=model.head,
         )
@@ -151,18 +148,18 @@ def _tried(
         return examine(body, spec, what, classes=classes, logits=model.logits)
 
     try:
-        findings = examined(takes_grey(body))
+        findings = examined(preprocess.grey)
     except InputError as error:
         try:
-            findings = examined(not takes_grey(body))
+            findings = examined(not preprocess.grey)
         except InputError:
             raise error from None
     if isinstance(architecture, FromFile):
         _check_repeatable(architecture, body, findings.spec, weights)
-    doubts = _assumptions(model, architecture, usual, number) + _left_out(match, model)
-    return MemberCandidate(
-        model, architecture, weights, findings, match, (*doubts, *findings.doubts)
-    )
+    if states is None and architecture.published:
+        _refuse_clip_embedding(architecture.name, body)
+    notes = (*_left_out(match, model), *findings.notes)
+    return MemberCandidate(model, architecture, weights, findings, match, notes)
 
 
 def _fitted(
@@ -217,49 +214,34 @@ def _check_repeatable(
         )
 
 
-def _assumptions(
-    model: Model, architecture: Architecture, usual: Mapping[str, Any], number: int
-) -> list[str]:
-    """Warnings of defaults that the weights do not vouch for."""
-    doubts = list(architecture.doubts)
-    family = architecture.name.partition("@")[0]
-    is_published = model.checkpoint is None and not isinstance(architecture, FromFile | FromModule)
-    assumed = [option(n, usual[n]) for n in ("size", "mean", "std") if n not in model.preprocess]
-    if assumed and not is_published and not family.startswith(("timm:", "hf:")):
-        doubts.append(f"Member {number} assumes {' '.join(assumed)}. Give its own if they differ.")
-    if family in RESCALING and "mean" not in model.preprocess:
-        doubts.append(
-            f"torchvision's pretrained {family} rescales its input. If member {number} is, or was "
-            f"tuned from, those weights, give {option('mean', 0.5)} {option('std', 0.5)}."
+def _refuse_clip_embedding(name: str, body: nn.Module) -> None:
+    """timm's CLIP weights end in a projection, which looks like a head."""
+    config = vars(body).get("pretrained_cfg") or {}
+    tagged = f"{config.get('architecture')}.{config.get('tag')}"
+    if "clip" in tagged and not re.search(r"ft_|in\d+k", tagged):
+        raise UserError(
+            f"The outputs of {name} are a CLIP embedding, not the logits of classes. Give a tag "
+            "with ft_ in its name, or train heads on this backbone: "
+            f"{command('train', RUN, data=SOURCE, arch=name, frozen=True)}"
         )
-    if (
-        is_published
-        and family.startswith("timm:")
-        and "clip" in family
-        and not re.search(r"ft_|in\d+k", family)
-    ):
-        doubts.append(
-            f"The outputs of {family} may be a CLIP embedding, not the logits of classes. Its "
-            "tags with ft_ in their name are classifiers."
-        )
-    return doubts
 
 
 def _left_out(match: Match | None, model: Model) -> list[str]:
-    """Warnings of what else the checkpoint holds."""
-    doubts = []
-    if match and match.alternatives and model.weights is None:
-        other = match.alternatives[0]
-        kind = "averaged (EMA or SWA) weights" if other.is_averaged else "other weights"
-        doubts.append(
-            f"{model.checkpoint} also holds {kind}: {listed(p.name for p in match.alternatives)}. "
-            f"Those under {match.part.name!r} are taken; {option('weights', other.name)} takes "
-            "the others."
-        )
-    if match and match.strangers:
-        doubts.append(
+    """A note on a checkpoint's other sets of weights. Unexplained weights are refused."""
+    if match is None or model.weights is not None:
+        return []
+    if match.strangers:
+        raise UserError(
             f"{model.checkpoint} has weights beside {match.part.prefix}* that are not the "
-            f"network's, and are left out: {listed(match.strangers)}. If they take part in its "
-            "predictions, give an architecture that has them."
+            f"network's: {listed(match.strangers)}. If they take part in its predictions, give an "
+            f"architecture that has them. If not, add {option('weights', match.part.name)}"
         )
-    return doubts
+    if not match.alternatives:
+        return []
+    other = match.alternatives[0]
+    kind = "averaged (EMA or SWA) weights" if other.is_averaged else "other weights"
+    return [
+        f"{model.checkpoint} also holds {kind}: {listed(p.name for p in match.alternatives)}. "
+        f"Those under {match.part.name!r} are taken; {option('weights', other.name)} takes "
+        "the others."
+    ]

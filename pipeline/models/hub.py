@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.data.preprocess import REQUIRED
 from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
 from pipeline.models.hub_access import fetching, latest_revision, place_of, quietly
-from pipeline.models.hub_processor import as_preprocess
+from pipeline.models.hub_processor import processor_preprocess
 from pipeline.models.hub_weights import store_in_checkpoint_format
+from pipeline.models.libraries import timm_preprocess
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
@@ -148,7 +150,7 @@ class FromHub(FromConfig):
             config, _ = transformers.PreTrainedConfig.get_config_dict(
                 self._place, revision=self.revision
             )
-        if "model_type" not in config or config["model_type"] == "timm_wrapper":
+        if "model_type" not in config:
             raise UserError(
                 f"{name} has no config.json of transformers. For a model of timm, give timm:NAME."
             )
@@ -182,11 +184,11 @@ class FromHub(FromConfig):
         return network
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        return dict(self._processor[0])
+        return dict(self._processor)
 
     @property
     def doubts(self) -> list[str]:
-        doubts = list(self._processor[1])
+        doubts = []
         if self._has_code:
             doubts.append(
                 f"{self.name} comes with code, which is not run: transformers' own class is used."
@@ -200,20 +202,12 @@ class FromHub(FromConfig):
         return doubts
 
     @cached_property
-    def _processor(self) -> tuple[dict[str, Any], list[str]]:
-        folder = Path(self._place)
-        if folder.is_absolute() and not any(folder.glob("*processor_config.json")):
-            size = self._config.get("image_size", 224)
-            return {"size": size, "resize": size, **IMAGENET}, [
-                f"{self.name} has no preprocessor_config.json, so unless you give others, {size} "
-                "px and ImageNet's mean and std are assumed. Save its image processor there."
-            ]
-        with quietly(self.name) as transformers:
-            with fetching(self._place, "image processor"):
-                processor = transformers.AutoImageProcessor.from_pretrained(
-                    self._place, revision=self.revision, backend="pil", trust_remote_code=False
-                )
-            return as_preprocess(processor, self.name)
+    def _processor(self) -> dict[str, Any]:
+        if self._config["model_type"] == "timm_wrapper":
+            return timm_preprocess(self._config.get("pretrained_cfg") or {})
+        size = self._config.get("image_size", 224)
+        placeholders = {"size": size, "resize": size, **IMAGENET, "unknown": REQUIRED}
+        return processor_preprocess(self._place, self.name, self.revision) or placeholders
 
     @property
     def class_names(self) -> list[str] | None:

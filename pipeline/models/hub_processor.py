@@ -1,6 +1,9 @@
 """A Hugging Face image processor as our own preprocessing, checked against the processor itself."""
 
+import re
 from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,18 +12,45 @@ from PIL import Image
 from pydantic import ValidationError
 
 from pipeline.data.preprocess import Preprocess
+from pipeline.models.hub_access import fetching, quietly
 from store.errors import UserError
 from store.wording import option
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _PICTURES = ((331, 250), (243, 402))
 """Widths and heights that leave odd margins around the usual crops."""
-_ROUNDING, _TOO_FAR = 1e-4, 0.1
-"""Mean differences of pixels from 0 to 1."""
+_ROUNDING = 1e-3
+"""The mean difference of pixels from 0 to 1 that rounding explains: a quarter of a grey level."""
 
 
-def as_preprocess(processor: Any, name: str) -> tuple[dict[str, Any], list[str]]:
-    """The fields of the `Preprocess` that does what a processor does, and any warning."""
+def processor_preprocess(
+    place: str, name: str, revision: str | None = None
+) -> dict[str, Any] | None:
+    """The fields of a `Preprocess` for the model in a folder or on the hub.
+
+    None if a folder has no image processor.
+    """
+    if Path(place).is_absolute():
+        if (folder := _folder_with_processor(Path(place))) is None:
+            return None
+        place = str(folder)
+    with quietly(name) as transformers:
+        with fetching(place, "image processor"):
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                place, backend="pil", trust_remote_code=False, revision=revision
+            )
+        return as_preprocess(processor, name)
+
+
+def _folder_with_processor(folder: Path) -> Path | None:
+    """A Trainer may save the processor only in its output folder, above each checkpoint-N."""
+    is_checkpoint = re.fullmatch(r"checkpoint-\w+", folder.name)
+    places = [folder, folder.parent] if is_checkpoint else [folder]
+    return next((each for each in places if any(each.glob("*processor_config.json"))), None)
+
+
+def as_preprocess(processor: Any, name: str) -> dict[str, Any]:
+    """The fields of the `Preprocess` that does what a processor does."""
     pictures = [_picture(*size) for size in _PICTURES]
     flat = [Image.new("RGB", _PICTURES[0], colour) for colour in ("black", "white")]
     try:
@@ -33,8 +63,8 @@ def as_preprocess(processor: Any, name: str) -> tuple[dict[str, Any], list[str]]
     # Measured, since processors rescale and normalise under many names.
     std = 1 / (white - black)[height // 2, width // 2]
     mean = -black[height // 2, width // 2] * std
-    colours = {"mean": mean.round(6).tolist(), "std": std.round(6).tolist()}
-    best, least = None, _TOO_FAR
+    colours = {"mean": mean.round(6).tolist(), "std": [float(f"{each:.6g}") for each in std]}
+    best, least = None, _ROUNDING
     for geometry in _geometries(processor, (height, width)):
         try:
             steps = Preprocess.model_validate(geometry | colours)
@@ -45,13 +75,8 @@ def as_preprocess(processor: Any, name: str) -> tuple[dict[str, Any], list[str]]
         if gap < least:
             best, least = steps, gap
     if best is None:
-        raise _inexpressible(name, "does more than resize, crop and normalise")
-    if least < _ROUNDING:
-        return best.model_dump(), []
-    return best.model_dump(), [
-        f"The image processor of {name} cannot be followed exactly: on trial pictures, pixels "
-        f"differ by {least:.2%} of their range on average. Logits may differ a little from its own."
-    ]
+        raise _inexpressible(name, "does more than resize, crop, reorder channels and normalise")
+    return best.model_dump()
 
 
 def _geometries(processor: Any, shape: tuple[int, int]) -> Iterator[dict[str, Any]]:
@@ -63,15 +88,15 @@ def _geometries(processor: Any, shape: tuple[int, int]) -> Iterator[dict[str, An
     share = getattr(processor, "crop_pct", None) or 224 / 256
     resizes.append(tuple(int(side / share) for side in shape))
     interpolation = _INTERPOLATIONS.get(getattr(processor, "resample", 2), "bilinear")
-    for resize in resizes:
-        for squash in (True, False):
-            yield {
-                "size": shape,
-                "resize": resize,
-                "squash": squash,
-                "interpolation": interpolation,
-                "floor_margins": not (squash and resize == shape),
-            }
+    for resize, squash, bgr in product(resizes, (True, False), (False, True)):
+        yield {
+            "size": shape,
+            "resize": resize,
+            "squash": squash,
+            "interpolation": interpolation,
+            "floor_margins": not (squash and resize == shape),
+            "bgr": bgr,
+        }
 
 
 def _picture(width: int, height: int) -> Image.Image:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeline.data.preprocess import REQUIRED
 from pipeline.models import builtin
 from pipeline.models.architectures import IMAGENET, Architecture
-from pipeline.models.hub_access import cause_of
+from pipeline.models.hub_access import cause_of, gated_remedy
+from pipeline.settings import per_channel
 from store.errors import UserError, unknown
+from store.extras import install_line
 
 RESCALING = ("googlenet", "inception_v3")
 """torchvision's networks whose published weights switch on a transform of the input."""
@@ -53,6 +56,9 @@ class _Builtin(_Library):
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         return self._for_grey(self._create(outputs or 10, dropout))
+
+    def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
+        return super().preprocess() | {"unknown": ("mean", "std")}
 
     def _create(self, classes: int, dropout: float) -> nn.Module:
         if self.family == "cnn":
@@ -104,17 +110,24 @@ class _Torchvision(_Library):
             raise _no_download(self.name, error, _by_hand(self._weights().url)) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        if not pretrained:
-            size, resize = (299, 342) if self.family == "inception_v3" else (224, 256)
-            return self._sized({"size": size, "resize": resize, **IMAGENET})
-        steps = self._weights().transforms()
-        return {
-            "size": steps.crop_size[0],
-            "resize": steps.resize_size[0],
-            "mean": steps.mean,
-            "std": steps.std,
-            "interpolation": steps.interpolation.value,
-        }
+        if pretrained:
+            return torchvision_preprocess(self._weights())
+        size, resize = (299, 342) if self.family == "inception_v3" else (224, 256)
+        has_one_size = self.shape or self.family.startswith(("vit_", "maxvit_"))
+        unknown = ("mean", "std") if has_one_size else REQUIRED
+        return self._sized({"size": size, "resize": resize, **IMAGENET, "unknown": unknown})
+
+
+def torchvision_preprocess(weights: Any) -> dict[str, Any]:
+    """The preprocessing of one of torchvision's published weights."""
+    steps = weights.transforms()
+    return {
+        "size": steps.crop_size[0],
+        "resize": steps.resize_size[0],
+        "mean": steps.mean,
+        "std": steps.std,
+        "interpolation": steps.interpolation.value,
+    }
 
 
 class _Timm(_Library):
@@ -123,7 +136,7 @@ class _Timm(_Library):
         try:
             import timm
         except ImportError as error:
-            raise UserError(f"{name} needs timm: run `pip install timm`.") from error
+            raise UserError(f"{name} needs timm: run `{install_line('timm')}`.") from error
         self._timm: Any = timm
         self._model = self.family.removeprefix("timm:")
         if not timm.is_model(self._model):
@@ -156,6 +169,8 @@ class _Timm(_Library):
             return self._create(pretrained=True)
         except Exception as error:  # the hub's client has no common class for its failures
             repository = self._config.hf_hub_id
+            if repository and (gated := gated_remedy(repository, error)):
+                raise UserError(f"Could not get the weights of {self.name}. {gated}") from error
             remedy = _through_the_cache(repository) if repository else _by_hand(self._config.url)
             raise _no_download(self.name, error, remedy) from error
 
@@ -172,14 +187,22 @@ def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
         pretrained_cfg=dict(pretrained) or {"input_size": (3, 224, 224)}
     )
     _, *shape = config["input_size"]
-    resize = [max(side, math.floor(side / config["crop_pct"])) for side in shape]
+    resize = [math.floor(side / config["crop_pct"]) for side in shape]
+    mode, padding = config["crop_mode"], None
+    if mode == "border":
+        padding = tuple(round(255 * each) for each in per_channel(list(config["mean"])))
+    elif config["crop_pct"] > 1:
+        padding = (0, 0, 0)
     return {
         "size": shape[0] if shape[0] == shape[1] else tuple(shape),
         "resize": resize[0] if shape[0] == shape[1] else tuple(resize),
         "mean": config["mean"],
         "std": config["std"],
         "interpolation": config["interpolation"],
-        "squash": config["crop_mode"] == "squash",
+        "squash": mode == "squash",
+        "letterbox": mode == "border",
+        "round_sides": mode == "center" and resize[0] != resize[1],
+        "padding": padding,
     }
 
 

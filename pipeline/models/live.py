@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from pipeline.models.architectures import (
-    IMAGENET,
     STRUCTURE,
     Architecture,
     built_by,
@@ -87,11 +86,14 @@ class FromModule(Live):
         return self.build(None)
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        if config := getattr(self._module, "pretrained_cfg", None):
+        if config := vars(self._module).get("pretrained_cfg"):
             return timm_preprocess(config)
         if type(self._module).__module__.startswith("torchvision."):
             size = getattr(self._module, "image_size", 224)
-            return {"size": size, "resize": 256 if size == 224 else size, **IMAGENET}
+            usual = {"size": size, "resize": 256 if size == 224 else size}
+            if hasattr(self._module, "image_size"):
+                usual["unknown"] = ("mean", "std")
+            return super().preprocess() | usual
         return super().preprocess()
 
 
@@ -211,7 +213,7 @@ def save_structure(structure: Structure, name: str, obstacle: str | None, path: 
         "name": name,
         "obstacle": obstacle,
         # Bytecode belongs to one version of Python.
-        "python": _PYTHON if b"<stored module>" in pickled else None,
+        "python": _PYTHON if b"CodeType" in pickled else None,
         "checksum": hashlib.sha256(pickled).hexdigest(),
     }
     with whole_file(path) as partial:

@@ -9,6 +9,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from pipeline.data.preprocess import Preprocess
 from pipeline.models.architectures import (
     KEPT_CONFIG,
     STRUCTURE,
@@ -89,6 +90,33 @@ def keep_head(
         facts["probe"] = probe_outputs(rebuilt(architecture, spec, weights), spec)
     network = spec.model_copy(update=facts).model_dump(mode="json")
     return replace(sibling, digest=digest, weights=files.relative(saved), network=network)
+
+
+def with_preprocess(files: Files, run: str, member: Member, preprocess: Preprocess) -> Member:
+    """A member with `unknown` settings filled in. It keeps its digest, and so its outputs."""
+    spec = member_spec(member)
+    if preprocess == spec.preprocess:
+        return member
+    first = spec.hashed_preprocess or spec.preprocess
+    new = spec.model_copy(update={"preprocess": preprocess, "hashed_preprocess": first})
+    if preprocess.geometry != spec.preprocess.geometry and "size" not in spec.preprocess.unknown:
+        # A dataset's transform was compared with the earlier crop.
+        tensors = [
+            each.model_copy(update={"same_crop": False}) if each.same_crop else each
+            for each in spec.tensors
+        ]
+        new = new.model_copy(update={"tensors": tuple(tensors)})
+    if preprocess.shape != spec.preprocess.shape:
+        body = load_network(files, run, member).body
+        try:
+            probe = probe_outputs(body, new)
+        except Exception as error:  # the user's own forward may raise anything
+            raise UserError(
+                f"Member {member.member} of {run!r} cannot take images of {preprocess.size_text} "
+                f"px: {error}"
+            ) from error
+        new = new.model_copy(update={"probe": spec.probe and probe})
+    return replace(member, network=new.model_dump(mode="json"))
 
 
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
+from pipeline.data.normalisation import TensorSummary
 from pipeline.data.preprocess import Preprocess
 
 Embedding = Literal["input", "mean", "joined", "product", "timm", "output"]
@@ -25,7 +26,9 @@ _OF_STORAGE = (
     "probe",
     "unstored",
     "made_by",
+    "hashed_preprocess",
 )
+_NOT_HASHED = ("arch", "revision", "varies", "pixel_range", "tensors", *_OF_STORAGE)
 
 
 class _Frozen(BaseModel):
@@ -67,6 +70,12 @@ class NetworkSpec(_Frozen):
     outputs: int | None
     """The number of outputs to build the architecture with."""
     preprocess: Preprocess
+    hashed_preprocess: Preprocess | None = None
+    """The preprocessing in the member's digest, if `unknown` settings were filled in later."""
+    pixel_range: str | None = None
+    """The run's values of black and white in images of over 8 bits, such as `0-4095`."""
+    tensors: tuple[TensorSummary, ...] = ()
+    """The torch datasets that the run has seen, which a bundle's preprocessing must agree with."""
     keep: tuple[int, ...] | None = None
     """The outputs that count, where not all do."""
 
@@ -130,4 +139,5 @@ class NetworkSpec(_Frozen):
 
     def hashed(self) -> dict[str, Any]:
         """What goes into a member's digest."""
-        return self.model_dump(exclude={"arch", "revision", "varies", *_OF_STORAGE})
+        first = self.model_copy(update={"preprocess": self.hashed_preprocess or self.preprocess})
+        return first.model_dump(exclude=set(_NOT_HASHED))

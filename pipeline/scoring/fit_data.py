@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.data.classes import Labels
-from pipeline.data.references import DataRef, stored_ref
+from pipeline.data.references import DataRef, source_text, stored_ref
 from pipeline.data.source import Source
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
@@ -50,7 +50,7 @@ def open_fit_data(
     elif labels is not None and (labels == NO_LABEL).any():
         tell_of_unlabelled(labels, source.origin, run, progress)
     record = FitData(
-        source=str(ref),
+        source=source_text(ref, source),
         fingerprint=source.fingerprint,
         samples=len(source),
         labels=None if labels is None else array_key(labels),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.data.classes import adopted_names, refuse_ood_marks
 from pipeline.data.corrupted import Corrupted, check_corruptible
-from pipeline.data.references import DataRef, stored_ref
+from pipeline.data.references import DataRef, source_text, stored_ref
 from pipeline.data.source import Source
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
@@ -76,9 +76,11 @@ class _Planner:
             self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
         self._stored_precision = ScoreSettings.model_validate(self._run.scoring).precision
         texts = [self._run.config.get("data"), (self._run.scoring.get("fit") or {}).get("source")]
-        texts += [each.source for each in self._stored.values()]
-        texts += [str(ref) for ref in (job.fit, *(each.where for each in job.requests)) if ref]
-        self._opened = OpenSources(self._run, texts, progress)
+        stored = [*texts, *(each.source for each in self._stored.values())]
+        texts += [each.source for each in self._stored.values() if each.role in (ID, CALIBRATION)]
+        given = [job.fit, *(each.where for each in job.requests if each.role in (ID, CALIBRATION))]
+        texts += [str(ref) for ref in given if ref]
+        self._opened = OpenSources(self._run, stored, progress, texts)
 
     def plan(self) -> ScoringPlan:
         job, files = self._job, self._files
@@ -100,6 +102,7 @@ class _Planner:
         for name, each in others.items():
             if each.corruption not in copies:
                 self._revisit(self._datasets[name])
+        self._run = self._opened.recorded(self._run, files)
         if copies or job.corrupt:
             self._corrupt(copies)
         return ScoringPlan(self._run, list(self._datasets.values()), self._sources, fit)
@@ -120,7 +123,7 @@ class _Planner:
 
     def _add(self, request: Request[DataRef], skip_unreadable: bool, ignore_labels: bool) -> None:
         name, ref = request.name, request.where
-        source = self._sources[name] = self._opened.open(ref, skip_unreadable)
+        source = self._sources[name] = self._opened.open_dataset(ref, skip_unreadable, request.role)
         labels, metadata = None, source.metadata
         if request.role not in _WITHOUT_LABELS:
             refuse_ood_marks(source)
@@ -128,8 +131,8 @@ class _Planner:
         if request.role == "ood":
             metadata = {**_own_classes(source), **metadata}
         dataset = PlannedDataset(
-            name, request.role, len(source), str(ref), source.fingerprint, labels,
-            ref.group, source.origin, source.skipped, metadata,
+            name, request.role, len(source), source_text(ref, source), source.fingerprint,
+            labels, ref.group, source.origin, source.skipped, metadata,
             groups_stated=source.groups is not None, independent=source.independent,
         )  # fmt: skip
         if name in self._stored:
@@ -165,6 +168,7 @@ class _Planner:
             self._open_id()
         original, images = self._datasets[ID], self._sources[ID]
         preprocesses = [member_spec(member).preprocess for member in self._run.members]
+        self._opened.require_preprocessing("Corruptions need")
         check_corruptible(images, preprocesses)
         if stored and ID in self._stored and original.fingerprint != self._stored[ID].fingerprint:
             self._progress.note(f"So are its {counted(len(stored), 'corrupted set')}.")

@@ -22,6 +22,8 @@ def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> li
             if preprocess.grey:
                 levels = levels[..., [0, 0, 0]]
         pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
+    else:
+        pixels = preprocess.as_rgb(pixels)
     return [_jpeg(each) for each in pixels]
 
 

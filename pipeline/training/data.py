@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
-from pipeline.data.references import DataRef, stored_ref
+from pipeline.data.references import DataRef, RunRange, stored_ref
 from pipeline.data.source import Source
 from pipeline.training.settings import TrainSettings
 from store.errors import UserError
@@ -31,6 +31,7 @@ class TrainingData:
     classes: Sequence[str]
     labels: Labels
     validation: Validation | None = None
+    pixel_range: str | None = None
 
     @property
     def labelled(self) -> Source:
@@ -46,10 +47,15 @@ def open_training_data(
     given: Mapping[str, DataRef],
     parent: RunRecord | None = None,
     skip_unreadable: bool = False,
+    recorded_range: str | None = None,
 ) -> TrainingData:
     """Open each source that the method uses: the `given` one, else the one its setting names."""
     refs = {name: given.get(name) or _named(name, text) for name, text in settings.sources.items()}
-    sources = {name: ref.open(skip_unreadable=skip_unreadable) for name, ref in refs.items()}
+    pixel_range = RunRange(recorded_range, [str(refs["data"])])
+    sources = {
+        name: pixel_range.open(ref, skip_unreadable, is_id=name == "data")
+        for name, ref in refs.items()
+    }
     data, outliers = sources["data"], sources.get("outliers")
     if outliers and outliers.fingerprint == data.fingerprint:
         raise UserError(
@@ -63,7 +69,7 @@ def open_training_data(
     validation = None
     if settings.validation is not None:
         ref = given.get("validation") or _named("validation", settings.validation)
-        source = ref.open(skip_unreadable=skip_unreadable)
+        source = pixel_range.open(ref, skip_unreadable)
         if source.fingerprint == data.fingerprint:
             raise UserError(
                 f"{option('validation')} are the same images as {option('data')}. Give others: "
@@ -72,7 +78,7 @@ def open_training_data(
         validation = Validation(
             ref, source, _labels(source, classes, "Leave them out with ::exclude=.")
         )
-    return TrainingData(refs, sources, classes, labels, validation)
+    return TrainingData(refs, sources, classes, labels, validation, pixel_range.text)
 
 
 def _labels(source: Source, classes: Sequence[str], remedy: str) -> Labels:

@@ -139,7 +139,7 @@ class ResizedCropFeed:
         self, source: Source, preprocess: Preprocess, device: torch.device, cache: Path | None
     ) -> None:
         self._source, self._preprocess, self._device = source, preprocess, device
-        self._cache = _DecodedCache(source, cache) if cache else None
+        self._cache = _DecodedCache(source, preprocess, cache) if cache else None
 
     def batches(self, steps: Iterable[BatchDraw]) -> Iterator[Tensor]:
         # What a process added to the cache would be lost.
@@ -160,10 +160,11 @@ class ResizedCropFeed:
     def _crop(self, picture: Image.Image, dice: NDArray[np.float64]) -> Pixels:
         height, width = self._preprocess.shape
         resample = Image.Resampling[self._preprocess.interpolation.upper()]
+        picture = self._preprocess.in_colour_space(picture)
         crop = picture.crop(random_box(*picture.size, dice[1:])).resize((width, height), resample)
         if dice[0] < 0.5:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.asarray(crop.convert("L").convert("RGB") if self._preprocess.grey else crop)
+        return np.asarray(self._preprocess.in_channels(crop).convert("RGB"))
 
 
 def random_box(width: int, height: int, dice: NDArray[np.float64]) -> tuple[int, int, int, int]:
@@ -181,8 +182,8 @@ def random_box(width: int, height: int, dice: NDArray[np.float64]) -> tuple[int,
 
 
 class _DecodedCache:
-    def __init__(self, source: Source, folder: Path) -> None:
-        self._source = source
+    def __init__(self, source: Source, preprocess: Preprocess, folder: Path) -> None:
+        self._source, self._preprocess = source, preprocess
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (lives as long as the feed)
         self._places: dict[int, tuple[int, tuple[int, int]]] = {}
         self._lock = threading.Lock()
@@ -194,7 +195,9 @@ class _DecodedCache:
                 raw = os.pread(self._file.fileno(), width * height * 3, offset)
                 yield Image.frombytes("RGB", (width, height), raw)
                 continue
-            [picture] = self._source.pictures(np.array([index]))
+            [picture] = map(
+                self._preprocess.in_colour_space, self._source.pictures(np.array([index]))
+            )
             with self._lock:
                 offset = self._file.tell()
                 self._file.write(picture.tobytes())

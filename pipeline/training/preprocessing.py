@@ -4,16 +4,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from pipeline.data.batches import decoded_ahead, in_batches, load_pixels
-from pipeline.data.preprocess import Preprocess, Sides, parse_sides
+from pipeline.data.normalisation import check_inputs, summarise
+from pipeline.data.preprocess import DECODING, Preprocess, Sides, parse_sides
 from pipeline.data.source import Indices, Source
 from pipeline.models.architectures import Architecture
+from pipeline.models.members import member_spec
+from pipeline.models.preprocessing import trained_preprocess, with_given
+from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.settings import validated
 from pipeline.training.data import TrainingData
 from pipeline.training.settings import Augment, TrainSettings
-from store.errors import UserError
+from store.errors import DataWarning, UserError
+from store.records import RunRecord
 from store.wording import option
 
 _UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
@@ -24,7 +30,6 @@ def new_preprocess(
     architecture: Architecture,
     grey: bool,
     data: TrainingData,
-    progress: Progress,
 ) -> Preprocess:
     """The given settings, above what the images show, above the architecture's usual ones."""
     usual, source = architecture.preprocess(), data.labelled
@@ -32,12 +37,14 @@ def new_preprocess(
     resize = settings.resize or (usual["resize"] if size == usual["size"] else size)
     if source.input_shape and not settings.resize:
         resize = size
-    fields = usual | {"size": size, "resize": resize, "grey": grey}
+    fields = usual | DECODING | {"size": size, "resize": resize, "grey": grey, "unknown": ()}
+    if settings.squash:
+        fields |= {"squash": True, "resize": size}
     given = settings.model_dump(include={"mean", "std"}, exclude_none=True)
     if given.keys() == {"mean", "std"}:
         return validated(Preprocess, fields | given)
     if source.input_shape:
-        return _assumed(validated(Preprocess, fields), given, data, progress)
+        return _of_tensors(validated(Preprocess, fields), given, data)
     fields |= _statistics(source, validated(Preprocess, fields))
     preprocess = validated(Preprocess, fields | given)
     if data.outliers and data.outliers.input_shape:
@@ -48,24 +55,39 @@ def new_preprocess(
 def own_preprocess(
     settings: TrainSettings,
     architecture: Architecture,
-    grey: bool,
+    donor: nn.Module,
     data: TrainingData,
-    progress: Progress,
 ) -> Preprocess:
     """The given settings, above the preprocessing that a network's weights were trained with."""
-    usual, tensors = architecture.preprocess(pretrained=True), data.labelled.input_shape
     given = settings.model_dump(include={"size", "resize", "mean", "std"}, exclude_none=True)
-    if tensors:
+    if tensors := data.labelled.input_shape:
         given.setdefault("size", parse_sides(tensors[:2]))
-    if given.get("size", usual["size"]) != usual["size"]:
-        given.setdefault("resize", given["size"])
-    assumed = [option(name, usual[name]) for name in ("size", "mean", "std") if name not in given]
-    if assumed and not architecture.published:
-        progress.warn(
-            f"{architecture.name} is taken to have been trained with {' '.join(assumed)}. Give "
-            "its own if they differ."
-        )
-    return validated(Preprocess, usual | given | {"grey": grey})
+    preprocess = trained_preprocess(architecture, donor, True, given)
+    whole = {"squash": True, "resize": preprocess.size}
+    return with_given(preprocess, whole) if settings.squash else preprocess
+
+
+def fitted_to_data(
+    spec: NetworkSpec,
+    data: TrainingData,
+    stored: RunRecord | None,
+    parent: str | None,
+    progress: Progress,
+) -> NetworkSpec:
+    """Check a training's images against its network, and record their range and normalisation.
+
+    A `stored` run that is trained further keeps its preprocessing, with its decoding.
+    """
+    preprocess = spec.preprocess
+    if stored and (own := member_spec(stored.members[0]).preprocess).shape == preprocess.shape:
+        preprocess = own
+    held_out = [data.validation.source] if data.validation else []
+    for source in [*data.sources.values(), *held_out]:
+        for warning in check_inputs(source, [preprocess], stored.run if stored else parent):
+            progress.warn(warning, DataWarning)
+    summary = summarise(data.labelled, preprocess)
+    facts = {"pixel_range": data.pixel_range, "tensors": (summary,) if summary else ()}
+    return spec.model_copy(update=facts | {"preprocess": preprocess})
 
 
 def _native_size(data: Source, architecture: Architecture) -> Sides | None:
@@ -94,23 +116,16 @@ def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
     return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
 
 
-def _assumed(
-    usual: Preprocess, given: dict[str, Any], data: TrainingData, progress: Progress
-) -> Preprocess:
-    """Float tensors don't show how they were normalised, unless they lie in [0, 1]."""
+def _of_tensors(usual: Preprocess, given: dict[str, Any], data: TrainingData) -> Preprocess:
+    """The mean and std behind float tensors are unknown, unless these are pixels from 0 to 1."""
     tensors = data.labelled.fixed_inputs
-    unnormalised = tensors is not None and tensors.low >= 0 and tensors.high <= 1
-    if not unnormalised and data.outliers and _holds_pictures(data.outliers, usual):
+    if tensors is not None and tensors.low >= 0 and tensors.high <= 1:
+        usual, summary = with_given(usual, _UNNORMALISED), summarise(data.labelled, usual)
+        if summary and summary.fits(usual):
+            return with_given(usual, given)
+    if data.outliers and _holds_pictures(data.outliers, usual):
         raise _normalised_apart()
-    guess = _UNNORMALISED if unnormalised else {}
-    preprocess = validated(Preprocess, usual.model_dump() | guess | given)
-    progress.warn(
-        "The float tensors are the network's input as they stand. Image files and uint8 pixels "
-        f"that this run scores will be normalised with mean {preprocess.mean} and std "
-        f"{preprocess.std}. If your transform differs, give its {option('mean')} and "
-        f"{option('std')}."
-    )
-    return preprocess
+    return with_given(usual.model_copy(update={"unknown": ("mean", "std")}), given)
 
 
 def _holds_pictures(source: Source, preprocess: Preprocess) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.data.normalisation import check_inputs
-from pipeline.data.references import DataRef
+from pipeline.data.references import DataRef, source_text
 from pipeline.lineage import member_hashes
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import weights_of
@@ -21,7 +20,7 @@ from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.training.data import TrainingData, open_training_data
 from pipeline.training.learner import returns_logits
-from pipeline.training.preprocessing import choose_augment, new_preprocess
+from pipeline.training.preprocessing import choose_augment, fitted_to_data, new_preprocess
 from pipeline.training.scaled_output import head_scales_logits, starting_bias
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import Transfer, transferred
@@ -120,7 +119,8 @@ def prepare(
     architecture = transfer.architecture if transfer else _architecture(wanted, settings, start)
     # New heads may have other classes than the parent.
     parent = start.parent if start and not settings.frozen else None
-    data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable)
+    pixel_range = start.spec.pixel_range if start else None
+    data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable, pixel_range)
     if settings.frozen or settings.pretrained:
         transfer = transfer or transferred(settings, architecture, start, data, progress)
         architecture, spec = transfer.architecture, transfer.spec
@@ -134,7 +134,7 @@ def prepare(
     for source in [*data.sources.values(), *held_out]:
         for note in source.notes:
             progress.note(note)
-        for warning in [*source.warnings, *check_inputs(source, [spec.preprocess])]:
+        for warning in source.warnings:
             progress.warn(warning, DataWarning)
     for doubt in architecture.doubts:
         progress.warn(doubt, TrainingWarning)
@@ -145,8 +145,9 @@ def prepare(
             raise UserError(f"A warm start keeps its run's {name}, {found[name]}. Leave it out.")
     if start and settings.squash and not spec.preprocess.squash:
         raise UserError(f"A warm start keeps its run's crop. Leave out {option('squash', True)}.")
+    spec = fitted_to_data(spec, data, stored, settings.init, progress)
     found["augment"] = choose_augment(settings, data, spec.preprocess, progress)
-    found |= {name: str(ref) for name, ref in data.refs.items()}
+    found |= {name: source_text(ref, data.sources[name]) for name, ref in data.refs.items()}
     if data.validation:
         found["validation"] = str(data.validation.ref)
     if transfer and "learning_rate" not in given:
@@ -203,9 +204,7 @@ def _new_network(
     """The architecture as built for these images, and what trying it showed."""
     classes = len(data.classes)
     body = architecture.build(classes, settings.dropout)
-    preprocess = new_preprocess(settings, architecture, takes_grey(body), data, progress)
-    if settings.squash:
-        preprocess = preprocess.model_copy(update={"squash": True, "resize": preprocess.size})
+    preprocess = new_preprocess(settings, architecture, takes_grey(body), data)
 
     def tried(architecture: Architecture, body: nn.Module) -> Findings:
         spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)

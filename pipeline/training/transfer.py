@@ -14,7 +14,6 @@ from pipeline.models.examination import Findings, InputError, examine
 from pipeline.models.hub_weights import in_checkpoint_format
 from pipeline.models.live import FromModule, Live
 from pipeline.models.members import load_network, located, member_spec, member_weights, of_head
-from pipeline.models.network import takes_grey
 from pipeline.models.new_head import WithHead
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
@@ -75,9 +74,7 @@ def transferred(
         preprocess = start.spec.preprocess
     else:
         donor = _with_own_weights(architecture, settings)
-        preprocess = own_preprocess(settings, architecture, takes_grey(donor), data, progress)
-        if settings.squash:
-            preprocess = preprocess.model_copy(update={"squash": True, "resize": preprocess.size})
+        preprocess = own_preprocess(settings, architecture, donor, data)
     if isinstance(architecture, Live | FromFile):
         architecture = _reheaded(architecture, donor, preprocess, classes, progress)
         donor = architecture.pretrained()

@@ -24,7 +24,6 @@ from pipeline.data.pixel_range import (
     PixelRange,
     is_8_bit,
     measure,
-    range_warnings,
     to_uint8,
 )
 from pipeline.data.source import Indices, Pixels
@@ -61,12 +60,10 @@ class ArrayImages(Catalog):
         self._name = where.name if isinstance(where, Path) else where
         self._values = as_nhwc(values, layout, str(where))
         self._rows = max(1, _CHUNK_VALUES // math.prod(self._values.shape[1:]))
-        self._range, self.is_deep = BYTE, not is_8_bit(values.dtype)
-        if self.is_deep:
+        if not is_8_bit(values.dtype):
             # The whole array decides the range, so that every part of it is scaled alike.
-            extent, doubts = measured(values.dtype, self._chunks(), stated, where)
-            self._range = extent.read_as
-            self.warnings = tuple(range_warnings(where, [extent], stated, doubts))
+            self.extent = measured(values.dtype, self._chunks(), stated, where)
+        self._range = self.extent.read_as if self.extent else BYTE
         if self._values.shape[3] == 4:
             for chunk in self._chunks():
                 check_opaque(chunk, self._range, where)
@@ -103,7 +100,7 @@ class ArrayImages(Catalog):
 
 def measured(
     dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]], stated: PixelRange | None, where: object
-) -> tuple[Extent, list[str]]:
+) -> Extent:
     """`pixel_range.measure`, with an error that names the images and the remedies."""
     try:
         return measure(dtype, chunks, stated)
@@ -165,7 +162,7 @@ def open_npz(path: Path, options: Options) -> Catalog:
             labels, len(catalog), str(path), None if names is None else texts_of(names)
         )
     elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
-        catalog.label_warnings = (
+        catalog.label_notes = (
             f"{path} is read without labels, since no array is named 'labels'. They may be in: "
             f"{listed(others)}. Save them under that name, or add ::labels=none.",
         )

@@ -15,9 +15,10 @@ from PIL.Image import Image
 
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError, decode, examine
-from pipeline.data.pixel_range import Extent, PixelRange, range_warnings
+from pipeline.data.pixel_range import Extent, PixelRange, combined
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.source import Indices
+from pipeline.data.source_types import unreadable_format
 from store.errors import UserError
 from store.wording import option
 
@@ -83,8 +84,7 @@ class EncodedImages(Catalog):
             self._digests[index] = np.frombuffer(result[0], np.uint8)
             if result[1] is not None:
                 self._extents[index] = result[1]
-        self.is_deep = bool(self._extents)
-        self.warnings += tuple(range_warnings(self._where, self._extents.values(), self._stated))
+        self.extent = combined(self._extents.values())
         return reasons
 
     def _examined(self, index: int, decode: bool) -> tuple[bytes, Extent | None] | str:
@@ -96,7 +96,7 @@ class EncodedImages(Catalog):
 
     def digest(self, indices: Indices) -> str:
         digest = hashlib.sha1(self._digests[indices].tobytes(), usedforsecurity=False)
-        if self._stated is not None and self.is_deep:
+        if self.extent and self._stated and (self.extent.needs_range or not self._stated.inherited):
             digest.update(str(self._stated).encode())
         return digest.hexdigest()
 
@@ -129,6 +129,8 @@ class ImageFiles(EncodedImages):
         return self._paths[index]
 
     def open(self, index: int) -> IO[bytes]:
+        if kind := unreadable_format(self._paths[index]):
+            raise UnreadableError(f"is {kind}, which must be converted to PNG or JPEG")
         path = find_file(self._root, self._paths[index])
         if path is None:
             exists = (self._root / self._paths[index]).exists()

@@ -43,7 +43,7 @@ def apply_metadata(
                 "Drop it."
             )
         if options.labels is None and not has_classes:
-            catalog.label_warnings = tuple(_other_tables(folder, paths, entries))[:1]
+            catalog.label_notes = tuple(_other_tables(folder, paths, entries))[:1]
         return
     where = folder / files[0]
     try:
@@ -58,7 +58,7 @@ def apply_metadata(
             catalog.label_error = f"{error} Or move {where} out of the folder."
         return
     if asked or not has_classes:
-        catalog.label_warnings, catalog.label_error = found.notes, found.error
+        catalog.label_notes, catalog.label_error = found.notes, found.error
         if labels is not None:
             catalog.labels, catalog.classes, catalog.class_folder = labels, classes, None
             catalog.labels_file = None if asked else str(where)

@@ -47,7 +47,7 @@ def open_listing(path: Path, options: Options) -> Catalog:
         )
     catalog = ImageFiles(root, listing.paths, path, options.range)
     catalog.labels, catalog.classes = listing.labels.labelling(path)
-    catalog.label_warnings, catalog.label_error = listing.labels.notes, listing.labels.error
+    catalog.label_notes, catalog.label_error = listing.labels.notes, listing.labels.error
     catalog.notes = listing.notes
     catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
     catalog.metadata = listing.metadata

@@ -146,7 +146,7 @@ class ParquetImages(EncodedImages):
             return labels_from_array(np.concatenate(parts), len(self), str(self._where), classes)
         plain = [f.name for f in schema if not (_holds_bytes(f.type) or pa.types.is_nested(f.type))]
         found = labels_of_columns({name: self._texts(name) for name in plain}, asked, self._where)
-        self.label_warnings = found.notes
+        self.label_notes = found.notes
         return found.labelling(self._where)
 
 

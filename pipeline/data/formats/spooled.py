@@ -14,6 +14,7 @@ from PIL import Image
 
 from pipeline.data.batches import pixel_digest
 from pipeline.data.catalog import Catalog
+from pipeline.data.colour_profiles import stored_values, with_stored_values
 from pipeline.data.decoding import UnreadableError, as_rgb
 from pipeline.data.formats.arrays import as_nhwc, check_opaque, measured
 from pipeline.data.formats.items import (
@@ -27,7 +28,7 @@ from pipeline.data.formats.items import (
 from pipeline.data.labels import labels_from_array
 from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
 from pipeline.data.normalisation import pixel_levels
-from pipeline.data.pixel_range import BYTE, Extent, PixelRange, is_8_bit, range_warnings, to_uint8
+from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combined, is_8_bit, to_uint8
 from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape
 from pipeline.data.spooling import check_room, spool
 from store.errors import UserError, listed
@@ -46,6 +47,8 @@ class _Record(NamedTuple):
     labels: tuple[Any, ...]
     """The item's fields that may be its label."""
     fault: str = ""
+    has_profile: bool = False
+    """The picture's stored values are followed by its form in sRGB."""
 
 
 class SpooledImages(Catalog):
@@ -89,7 +92,7 @@ class SpooledImages(Catalog):
     def digest_of(self, sample: Sample) -> int:
         """The hash that a sample would have among `digests`."""
         try:
-            return pixel_digest(self._hwc(sample.image))
+            return pixel_digest(self._forms(sample.image)[0])
         except UnreadableError:
             return 0
 
@@ -115,13 +118,20 @@ class SpooledImages(Catalog):
                 shape = values.shape
                 digest.update(str(shape[:2]).encode())
             digest.update(values.data)
+            if self._records[row].has_profile:
+                digest.update(self._values(row, in_srgb=True).data)
         return digest.hexdigest()
 
     def pictures(self, indices: Indices) -> Iterator[Image.Image]:
-        return (Image.fromarray(self._pixels(row)) for row in indices.tolist())
+        for row in indices.tolist():
+            picture = Image.fromarray(self._pixels(row))
+            if self._records[row].has_profile:
+                picture = with_stored_values(Image.fromarray(self._values(row, True)), picture)
+            yield picture
 
     def array(self, indices: Indices) -> Pixels | None:
-        if len({self._records[row].shape[:2] for row in indices.tolist()}) != 1:
+        records = [self._records[row] for row in indices.tolist()]
+        if len({e.shape[:2] for e in records}) != 1 or any(e.has_profile for e in records):
             return None
         return np.stack([self._pixels(row) for row in indices.tolist()])
 
@@ -131,9 +141,10 @@ class SpooledImages(Catalog):
         values = np.stack([self._values(row) for row in indices.tolist()])
         return values.repeat(3, axis=3) if values.shape[3] == 1 else values
 
-    def _values(self, row: int) -> NDArray[Any]:
+    def _values(self, row: int, in_srgb: bool = False) -> NDArray[Any]:
         record = self._records[row]
-        return np.ndarray(record.shape, record.dtype, self._bytes.data, record.start)
+        start = record.start + (math.prod(record.shape) if in_srgb else 0)
+        return np.ndarray(record.shape, record.dtype, self._bytes.data, start)
 
     def _pixels(self, row: int) -> Pixels:
         values = self._values(row)
@@ -145,20 +156,21 @@ class SpooledImages(Catalog):
         for sample in samples:
             labels, self._unused = tuple(map(_small, (sample.label, *sample.later))), sample.unused
             try:
-                values = self._hwc(sample.image)
+                values, *converted = self._forms(sample.image)
             except UnreadableError as error:
                 self._records.append(_Record(end, (), np.dtype("u1"), 0, labels, str(error)))
                 continue
-            digest = pixel_digest(values)
-            self._records.append(_Record(end, values.shape, values.dtype, digest, labels))
-            end += values.nbytes
+            record = _Record(end, values.shape, values.dtype, pixel_digest(values), labels)
+            self._records.append(record._replace(has_profile=bool(converted)))
+            end += values.nbytes * (1 + len(converted))
             if end > checked + SMALL_BYTES:
                 remedy = "Give a subset of it, or its files as a SOURCE."
                 check_room(self._name, end, end + SMALL_BYTES, remedy, written=end)
                 checked = end
-            yield values.tobytes()
+            yield from (each.tobytes() for each in (values, *converted))
 
-    def _hwc(self, image: Any) -> NDArray[Any]:
+    def _forms(self, image: Any) -> list[NDArray[Any]]:
+        """An image's (H, W, C) values, and then those in sRGB if it has another colour profile."""
         if isinstance(image, UnreadableError):
             raise image
         if isinstance(image, Mapping):
@@ -169,7 +181,8 @@ class SpooledImages(Catalog):
             picture, extent = as_rgb(image, self._stated)
             if extent is not None:
                 self._extents.append(extent)
-            return np.asarray(picture)
+            stored = stored_values(picture)
+            return [np.asarray(e) for e in ([stored] if stored is picture else [stored, picture])]
         where = self.origin(len(self._records))
         if not is_array(image) or image.ndim not in (2, 3):
             found = f"of shape {tuple(image.shape)}" if is_array(image) else type(image).__name__
@@ -184,7 +197,7 @@ class SpooledImages(Catalog):
         else:
             first, last = values.shape[0], values.shape[2]
             layout = "chw" if first in (1, 3) or last not in (1, 3, 4) else "hwc"
-        return np.ascontiguousarray(as_nhwc(values, layout, where)[0])
+        return [np.ascontiguousarray(as_nhwc(values, layout, where)[0])]
 
     def _readable(self) -> Iterator[NDArray[Any]]:
         return (self._values(row) for row, each in enumerate(self._records) if not each.fault)
@@ -195,7 +208,7 @@ class SpooledImages(Catalog):
         if len(forms) > 1 or channels == 4:
             found = listed(f"{dtype} {shape}" for shape, dtype in forms)
             raise UserError(
-                f"The float tensors of {self._name} are the network's input as they stand, so all "
+                f"The float tensors of {self._name} go to the network unchanged, so all "
                 f"need one size and 1 or 3 channels. It has: {found}."
             )
         rows = [row for row, record in enumerate(self._records) if not record.fault]
@@ -222,15 +235,12 @@ class SpooledImages(Catalog):
         return fixed
 
     def _find_ranges(self, dtypes: set[np.dtype[Any]]) -> None:
-        doubts: list[str] = []
         for dtype in sorted((each for each in dtypes if not is_8_bit(each)), key=str):
             chunks = (values[None] for values in self._readable() if values.dtype == dtype)
-            extent, found = measured(dtype, chunks, self._stated, self._name)
+            extent = measured(dtype, chunks, self._stated, self._name)
             self._ranges[dtype] = extent.read_as
             self._extents.append(extent)
-            doubts += found
-        self.is_deep = bool(self._extents)
-        self.warnings += tuple(range_warnings(self._name, self._extents, self._stated, doubts))
+        self.extent = combined(self._extents)
         for values in self._readable():
             if values.shape[2] == 4:
                 check_opaque(values, self._ranges.get(values.dtype, BYTE), self._name)
@@ -246,15 +256,15 @@ class SpooledImages(Catalog):
                     label_array(given), len(given), self._name
                 )
                 if rivals:
-                    self.label_warnings = (
-                        f"The items of {self._name} have several fields that may be the label. It "
-                        f"is taken to be the one that starts {given[:5]}, and not {rivals[0][:5]}. "
-                        "Give (image, label) pairs, or state the labels with ::labels=.",
+                    self.label_error = (
+                        f"The items of {self._name} have several fields that may be the label: one "
+                        f"starts {given[:5]}, and another {rivals[0][:5]}. Give (image, label) "
+                        "pairs, or state the labels with dict(images=..., labels=...)."
                     )
             except UserError as error:
-                self.label_warnings = (f"{self._name} is read without labels. {error}",)
+                self.label_notes = (f"{self._name} is read without labels. {error}",)
         elif self._unused:
-            self.label_warnings = (
+            self.label_notes = (
                 f"{self._name} is read without labels, since none of its keys is 'label': "
                 f"{listed(self._unused)}. Rename the one that holds them, or add ::labels=none.",
             )

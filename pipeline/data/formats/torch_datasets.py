@@ -65,10 +65,7 @@ def open_dataset(
     if second != first[: len(second)]:
         if indices is not None or not set(second) <= set(first):
             catalog.is_random = True
-            catalog.warnings += (
-                f"{name} gives other images each time it is read, as random augmentation does. "
-                "One seeded reading is used. Give it without random transforms.",
-            )
+            notes.append(f"{name} has random augmentation. It is read once, with a fixed seed.")
         if indices is None:  # it shuffles itself, and only the content gives a lasting order
             catalog.keep(sorted(range(len(first)), key=first.__getitem__))
     if indices is None and is_loader:

@@ -32,7 +32,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
-    """The indices that a map-style loader draws from, each once and unshuffled; and warnings.
+    """The indices that a map-style loader draws from, each once and unshuffled; and notes.
 
     `drop_last` drops nothing, and a distributed sampler stands for the whole dataset.
     """
@@ -51,15 +51,13 @@ def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
     if isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
         return list(_flat(sampler)), []
     drawn, again = (_draw(sampler, loader.dataset, seed, name) for seed in (0, 1))
-    warnings = []
     if set(drawn) != set(again):
-        warnings.append(
-            f"The sampler of {name} picks other samples each time. One seeded draw is taken. "
-            "Give a Subset to choose them yourself."
+        raise UserError(
+            f"The sampler of {name} picks other samples each time, so its results could not be "
+            "repeated. Give the loader's dataset, or a Subset of it."
         )
-    elif len(set(drawn)) < len(drawn):
-        warnings.append(f"The sampler of {name} repeats samples. Each is taken once.")
-    return sorted(set(drawn)), warnings
+    repeats = f"The sampler of {name} repeats samples. Each is taken once."
+    return sorted(set(drawn)), [repeats] if len(set(drawn)) < len(drawn) else []
 
 
 def _drawn_at_random(name: str, count: int) -> str:

@@ -14,7 +14,7 @@ from PIL.Image import Image, fromarray
 from pipeline.data.catalog import Catalog
 from pipeline.data.decoding import UnreadableError
 from pipeline.data.formats.video_file import Decoder, Survey, deep_values, is_deep, survey
-from pipeline.data.pixel_range import PixelRange, range_warnings
+from pipeline.data.pixel_range import PixelRange, combined, for_declared_bits
 from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Indices
 from store.errors import UserError, listed
@@ -33,6 +33,8 @@ class VideoFrames(Catalog):
     def __init__(
         self, root: Path, paths: list[str], every: int | None, stated: PixelRange | None
     ) -> None:
+        stated = for_declared_bits(stated)
+
         def attempt(path: str) -> Survey | str:
             try:
                 return survey(root / path, stated)
@@ -48,11 +50,7 @@ class VideoFrames(Catalog):
         if not self._surveys:
             named = listed(f"{path} {why}" for path, why in self.skipped)
             raise UserError(f"In {root}, {named}. Copy or encode it again.")
-        extents = [extent for each in self._surveys.values() for extent in each.extents]
-        self.is_deep = bool(extents)
-        self.warnings = tuple(
-            range_warnings(root / paths[0] if len(paths) == 1 else root, extents, stated)
-        )
+        self.extent = combined(one for each in self._surveys.values() for one in each.extents)
         numbers = [np.arange(0, len(each.times), every or 1) for each in self._surveys.values()]
         self.videos = np.repeat(list(self._surveys), [len(each) for each in numbers])
         self._numbers = np.concatenate(numbers)
@@ -80,7 +78,7 @@ class VideoFrames(Catalog):
         digest = hashlib.sha1(self._numbers[indices].tobytes(), usedforsecurity=False)
         for video, count in zip(*np.unique(self.videos[indices], return_counts=True), strict=True):
             digest.update(self._surveys[video].digest + int(count).to_bytes(8))
-        if self._stated is not None and self.is_deep:
+        if self._stated is not None and self.extent:
             digest.update(str(self._stated).encode())
         return digest.hexdigest()
 

@@ -13,9 +13,9 @@ from torchvision import datasets, transforms
 
 from pipeline.data.batches import load_batch
 from pipeline.data.containers import named_datasets
-from pipeline.data.normalisation import check_inputs
+from pipeline.data.normalisation import check_inputs, summarise
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.references import data_ref, stored_groups, stored_range, stored_ref
+from pipeline.data.references import data_ref, stored_range, stored_ref
 from pipeline.data.source_types import SeparateSources
 from store.errors import UserError
 from tests.pipeline.data.making import everything, opened, origins, pixels, random_pixels, save
@@ -98,7 +98,7 @@ def test_every_form_gives_the_same_samples(form, tmp_path):
     assert np.array_equal(pixels(source), IMAGES)
     assert source.labels.tolist() == LABELS
     assert source.fingerprint == opened(tmp_path / "x.npy").fingerprint
-    assert source.warnings == ()
+    assert source.notes == ()
     assert ref.open() is source
     assert stored_ref(str(ref)) is None
 
@@ -121,7 +121,8 @@ def test_float_tensors_must_suit_the_network():
         check_inputs(read(data.TensorDataset(FLOATS)), [grey])
     with pytest.raises(UserError, match="are 4x6 and the run takes 6x6"):
         check_inputs(read(data.TensorDataset(FLOATS[:, :, :4])), [PREPROCESS])
-    assert "before the run's" in check_inputs(read(data.TensorDataset(CHW / 255)), [PREPROCESS])[0]
+    with pytest.raises(UserError, match="are not normalised with"):
+        check_inputs(read(data.TensorDataset(CHW / 255)), [PREPROCESS])
 
 
 def test_a_subset_of_an_image_folder_keeps_its_names(tmp_path):
@@ -160,9 +161,9 @@ def test_a_label_among_several_fields_is_no_silent_guess():
     dataset = Items(lambda i: (CHW[i], 100 + i, LABELS[i], i % 2))
     source = read(data.DataLoader(dataset, 4))
     assert source.labels.tolist() == LABELS
-    assert "[0, 1, 2, 0, 1], and not [0, 1, 0, 1, 0]" in source.warnings[0]
-    assert "dict(images=..., labels=...)" in source.warnings[0]
-    assert read({"images": dataset, "labels": LABELS}).warnings == ()
+    assert "[0, 1, 2, 0, 1], and another [0, 1, 0, 1, 0]" in source.label_error
+    assert "dict(images=..., labels=...)" in source.label_error
+    assert read({"images": dataset, "labels": LABELS}).label_error is None
 
 
 def normalised(images, mean, std):
@@ -173,18 +174,18 @@ def test_another_normalisation_is_told_from_the_values():
     imagenet = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     run = Preprocess(size=6, resize=6, mean=imagenet[0], std=imagenet[1])
 
-    def is_warned(floats):
-        return bool(check_inputs(read(data.TensorDataset(floats)), [run]))
+    def differs(floats):
+        return not summarise(read(data.TensorDataset(floats)), run).fits(run)
 
     images = random_pixels(40, 6, 6, 3)
-    assert not is_warned(normalised(images, *imagenet))
-    assert not is_warned(normalised(images, *imagenet).half())
-    assert not is_warned(normalised(images, (0.4851, 0.4559, 0.406), (0.2291, 0.2239, 0.225)))
+    assert not differs(normalised(images, *imagenet))
+    assert not differs(normalised(images, *imagenet).half())
+    assert not differs(normalised(images, (0.4851, 0.4559, 0.406), (0.2291, 0.2239, 0.225)))
     larger = normalised(random_pixels(40, 5, 5, 3), *imagenet)
-    assert not is_warned(transforms.Resize(6, transforms.InterpolationMode.BICUBIC)(larger))
-    assert is_warned(normalised(images, 0.5, 0.5))  # within the run's range, but between its levels
-    assert is_warned(normalised(images, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.262)))
-    assert is_warned(transforms.Resize(6)(larger) * 2)
+    assert not differs(transforms.Resize(6, transforms.InterpolationMode.BICUBIC)(larger))
+    assert differs(normalised(images, 0.5, 0.5))  # within the run's range, but between its levels
+    assert differs(normalised(images, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.262)))
+    assert differs(transforms.Resize(6)(larger) * 2)
 
 
 def test_a_transformed_sample_is_known_by_its_original(tmp_path):
@@ -250,7 +251,7 @@ def test_samplers_choose_and_the_callers_generators_stay():
     assert len(loader) == 1
     weighted = read(data.DataLoader(PAIRS, sampler=data.WeightedRandomSampler([1] * 10, 30)))
     assert len(weighted) == 10
-    assert "draws at random" in weighted.warnings[0]
+    assert "draws at random" in weighted.notes[0]
 
 
 def test_a_stream_that_shuffles_itself_has_one_order():
@@ -258,7 +259,7 @@ def test_a_stream_that_shuffles_itself_has_one_order():
     stream = Stream(lambda: rng.permutation(10))
     one, other = read(stream), read(data.DataLoader(stream, 3))
     assert one.fingerprint == other.fingerprint
-    assert one.warnings == ()
+    assert one.notes == ()
     rows = [IMAGES.tolist().index(each) for each in pixels(one).tolist()]
     assert one.labels.tolist() == [LABELS[row] for row in rows]
 
@@ -267,20 +268,20 @@ def test_a_stream_that_shuffles_itself_has_one_order():
 def test_workers_that_each_run_a_whole_stream_give_each_sample_once():
     source = read(data.DataLoader(Stream(), 4, num_workers=2, multiprocessing_context="fork"))
     assert np.array_equal(pixels(source), IMAGES)
-    assert "workers" in source.warnings[0]
+    assert "workers" in source.notes[0]
 
 
 def test_augmentation_is_noticed_and_seeded():
     flipped = Items(lambda index: transforms.RandomHorizontalFlip()(FLOATS[index]))
-    assert "random augmentation" in read(flipped).warnings[0]
+    assert "random augmentation" in read(flipped).notes[0]
     assert read(flipped).fingerprint == read(flipped).fingerprint
 
 
 def test_labels_are_not_dropped_without_a_word():
-    assert "breed" in read(Items(lambda i: {"image": CHW[i], "breed": 1})).warnings[0]
+    assert "breed" in read(Items(lambda i: {"image": CHW[i], "breed": 1})).notes[0]
     masks = Items(lambda i: (CHW[i], CHW[i, 0]))
-    assert "without labels" in read(masks).warnings[0]
-    assert read({"images": masks, "labels": "none"}).warnings == ()
+    assert "without labels" in read(masks).notes[0]
+    assert read({"images": masks, "labels": "none"}).notes == ()
 
 
 def test_a_dictionary_states_what_an_array_cannot():
@@ -292,8 +293,10 @@ def test_a_dictionary_states_what_an_array_cannot():
     assert source.classes == ("x", "y", "z")
     assert stored_range(str(ref)).high == 4095
     expected = np.unique(groups, return_inverse=True)[1].tolist()
-    assert source.groups.tolist() == stored_groups(str(ref), origins(source)).tolist() == expected
-    assert "dict(images=..., bits=12)" in read(IMAGES.astype("u2") * 16).warnings[0]
+    assert source.groups.tolist() == expected
+    assert (
+        "dict(images=..., bits=12)" in check_inputs(read(IMAGES.astype("u2") * 16), [PREPROCESS])[0]
+    )
 
 
 @pytest.mark.parametrize(

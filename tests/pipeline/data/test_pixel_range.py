@@ -1,4 +1,4 @@
-"""Pixels of over 8 bits: a stated range gives the 8-bit picture, and a doubtful one warns."""
+"""Pixels of over 8 bits: a stated range gives the 8-bit picture, and a doubtful one is named."""
 
 import struct
 import zlib
@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pipeline.data.pixel_range import PixelRange
-from pipeline.data.references import data_ref, forgotten_range, stored_range
+from pipeline.data.pixel_range import PixelRange, range_problem
+from pipeline.data.references import data_ref, source_text, stored_range
 from store.errors import UserError
 from tests.pipeline.data.making import encode, opened, pixels, random_pixels
 
@@ -20,6 +20,10 @@ GREY = COLOUR[..., 0]
 
 def deepened(values, bits):
     return np.rint(values * ((2**bits - 1) / 255)).astype(np.uint16)
+
+
+def problem(source):
+    return source.extent and range_problem(source.name, source.extent, source.in_memory)
 
 
 def colour_png(values):
@@ -62,37 +66,48 @@ def write(form, folder, bits):
 def test_the_remedy_for_unused_bits_gives_the_8_bit_pictures(tmp_path, form, bits):
     path = write(form, tmp_path, bits)
     inferred, stated = opened(path), opened(f"{path}::bits={bits}")
-    assert f"add ::bits={bits}." in inferred.warnings[0]
+    assert f"add ::bits={bits} " in problem(inferred)
     assert pixels(inferred).max() <= 2 ** (bits - 8)
     assert np.array_equal(pixels(stated), COLOUR if form == "colour" else np.stack([GREY] * 3, -1))
-    assert stated.warnings == ()
+    assert (stated.warnings, problem(stated)) == ((), None)
     assert stated.fingerprint != inferred.fingerprint
     assert "clipped" in opened(f"{path}::bits=9").warnings[0]
+    inherited = (ref := data_ref(path)).open(default_range=PixelRange.of_bits(bits))
+    assert problem(inherited) is None
+    assert inherited.fingerprint == stated.fingerprint
+    assert opened(source_text(ref, inherited)).fingerprint == stated.fingerprint
 
 
 @pytest.mark.parametrize("form", ["png", "colour", "npy", "mkv"])
 def test_all_16_bits_need_no_word(tmp_path, form):
-    assert opened(write(form, tmp_path, 16)).warnings == ()
+    alone = opened(path := write(form, tmp_path, 16))
+    assert (alone.warnings, problem(alone)) == ((), None)
+    for run_range in (PixelRange(0, 65535), PixelRange(0, 1)):
+        assert data_ref(path).open(default_range=run_range).fingerprint == alone.fingerprint
+
+
+def test_dark_images_that_were_widened_from_8_bits():
+    source = data_ref(deepened(COLOUR // 8, 16)).open()
+    assert problem(source) is None
+    assert np.array_equal(pixels(source), COLOUR // 8)
 
 
 @pytest.mark.parametrize(
-    ("dim", "bright", "stated"),
+    ("dim", "bright", "white"),
     [
-        (GREY[0].astype("u2"), deepened(GREY[1], 16), (0, 65535)),
-        (GREY[0] / 255.0, GREY[1] * 1.0, (0, 255)),
-        ((GREY[0] > 99).astype("f4"), GREY[1].astype("f4"), (0, 255)),
+        (GREY[0].astype("u2"), deepened(GREY[1], 16), 65535),
+        (GREY[0] / 255.0, GREY[1] * 1.0, 255),
+        ((GREY[0] > 99).astype("f4"), GREY[1].astype("f4"), 255),
     ],
 )
-def test_one_image_never_silently_has_two_readings(dim, bright, stated):
+def test_a_dark_image_alone_is_read_as_among_brighter_ones(dim, bright, white):
     for together in (np.stack([dim, bright]), [dim, bright]):
-        assert "alone would be read" in data_ref(together).open().warnings[0]
-        both = data_ref({"images": together, "range": stated}).open()
-        alone = data_ref(dim).open(default_range=PixelRange(*stated))
+        both = data_ref(together).open()
+        assert both.extent.lasting_range == PixelRange(0, white)
+        alone = data_ref(dim).open(default_range=PixelRange(0, white))
         assert np.array_equal(pixels(both)[0], pixels(alone)[0])
-        assert both.warnings == ()
-        assert ("all black" in "".join(alone.warnings)) == (
-            pixels(alone).max() == 0 or dim.max() < 1
-        )
+        # Fractions from 0 to 1 may also be an image that is scaled already.
+        assert bool(problem(alone)) == bool((dim % 1).any())
 
 
 @pytest.mark.parametrize("compression", ["raw", "deflate"])
@@ -103,14 +118,14 @@ def test_12_bit_colour_in_tiff(tmp_path, compression):
     codec.options = {"compression_algo": compression}
     packets = codec.encode(av.VideoFrame.from_ndarray(deepened(COLOUR[0], 12), "rgb48le"))
     (tmp_path / "x.tif").write_bytes(b"".join(map(bytes, packets + codec.encode())))
-    assert "::bits=12" in opened(tmp_path).warnings[0]
+    assert "::bits=12" in problem(opened(tmp_path))
     assert np.array_equal(pixels(opened(f"{tmp_path}::bits=12")), COLOUR[:1])
 
 
 def test_float_files_that_are_read_in_two_ways(tmp_path):
     Image.fromarray(GREY[0] / np.float32(255)).save(tmp_path / "dim.tif")
     Image.fromarray(GREY[1].astype("f4")).save(tmp_path / "bright.tif")
-    assert "others that are read as 0 to 255" in opened(tmp_path).warnings[0]
+    assert "others with greater ones" in problem(opened(tmp_path))
 
 
 def test_signed_values_by_a_window(tmp_path):
@@ -124,11 +139,8 @@ def test_a_range_leaves_8_bits_alone_and_is_remembered(tmp_path):
     np.save(tmp_path / "x.npy", COLOUR)
     ref = data_ref(f"{tmp_path}/x.npy::bits=12")
     assert np.array_equal(pixels(ref.open()), COLOUR)
-    assert "only 8-bit" in ref.open().warnings[0]
+    assert "only 8-bit" in ref.open().notes[0]
     assert stored_range(str(ref)) == PixelRange(0, 4095)
-    assert forgotten_range(opened(tmp_path / "x.npy"), [str(ref)]) == []
-    deep = opened(write("npy", tmp_path, 16))
-    assert "::range=0-4095" in forgotten_range(deep, [None, str(ref)])[0]
 
 
 @pytest.mark.parametrize("option", ["bits=0", "range=5-5", "range=12", "bits=8::range=0-9"])

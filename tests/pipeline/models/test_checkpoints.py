@@ -17,7 +17,6 @@ from pipeline import UserError
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.architectures import find_architecture
 from pipeline.models.user_code import UserFunction
-from store.errors import ResultWarning
 from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, members_of, outputs_of
 from tests.samples import NETS, as_input, make_images, tiny_network
 
@@ -48,12 +47,11 @@ AVERAGED = {
 
 
 @pytest.mark.parametrize("name", AVERAGED)
-def test_averaged_weights_are_named_and_can_be_chosen(project, register, name):
+def test_averaged_weights_are_named_and_can_be_chosen(project, register, name, capsys):
     raw, averaged = tiny_network(0), tiny_network(1)
-    with pytest.warns(ResultWarning, match="EMA") as said:
-        register(AVERAGED[name](raw, averaged))
+    register(AVERAGED[name](raw, averaged))
     assert_gives(project, raw(IMAGES))
-    for choice in (re.search("weights='(.*)'", str(said[0].message))[1], "ema"):
+    for choice in (re.search("EMA.*weights='(.*)'", capsys.readouterr().err)[1], "ema"):
         register(weights=choice)
         assert_gives(project, averaged(IMAGES))
     with pytest.raises(UserError, match=f"Choose from.*{name}"):
@@ -78,7 +76,7 @@ def test_the_network_is_found_among_other_entries(project, register, form):
 
 def test_weights_that_may_belong_to_the_network_are_never_dropped_silently(register):
     network = tiny_network(0)
-    with pytest.warns(ResultWarning, match="left out: head.weight"):
+    with pytest.raises(UserError, match=r"not the network's: head\.weight"):
         register(under("backbone.", network) | {"head.weight": torch.ones(2, 3)})
     for extra in ("model.conv2.weight", "model.aux1.fc.weight"):
         with pytest.raises(UserError, match=f"Unexpected: {extra[6:]}"):

@@ -112,21 +112,21 @@ def test_fine_tuning_starts_from_the_weights_that_a_toml_file_names(
 )
 def test_processors_are_followed_exactly(kind, options):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**options)
-    fields, warnings = as_preprocess(processor, "model")
+    fields = as_preprocess(processor, "model")
     steps = Preprocess(**fields)
     ours = (np.stack([steps.crop(each) for each in PICTURES]) / 255 - steps.mean) / steps.std
     expected = processor(PICTURES, return_tensors="np")["pixel_values"]
     np.testing.assert_allclose(ours.transpose(0, 3, 1, 2), expected, atol=2e-5)
-    assert not warnings
 
 
-def test_other_processors_are_refused_or_warned_of():
-    with pytest.raises(UserError, match="more than resize, crop and normalise"):
-        as_preprocess(transformers.MobileViTImageProcessorPil(), "BGR")
+def test_other_processors_are_refused():
+    with pytest.raises(UserError, match="does more than"):
+        as_preprocess(transformers.DonutImageProcessorPil(size=(32, 24)), "padded")
     with pytest.raises(UserError, match="one fixed size"):
         as_preprocess(transformers.BitImageProcessorPil(do_center_crop=False), "oblong")
     boxed = transformers.ViTImageProcessorPil(size=32, resample=Image.Resampling.BOX)
-    assert "cannot be followed exactly" in as_preprocess(boxed, "box")[1][0]
+    with pytest.raises(UserError, match="does more than"):
+        as_preprocess(boxed, "box")
 
 
 def test_a_models_own_code_is_never_run(project, tmp_path):
@@ -148,8 +148,6 @@ def test_what_is_missing_is_named_with_a_remedy(project, tmp_path, monkeypatch):
     folder = tmp_path / "model"
     tiny_hub_model(folder, ["a", "b"])
     (folder / "preprocessor_config.json").unlink()
-    with pytest.warns(ResultWarning, match="no preprocessor_config.json"):
-        project.register("bare", f"hf:{folder}", size=16)
     edit(folder / "config.json", depths=[1, 2])
     with pytest.raises(UserError, match="lacks weights"):
         project.register("run", f"hf:{folder}")

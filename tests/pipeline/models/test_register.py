@@ -120,7 +120,10 @@ def test_openoods_weight_names_load_as_resnet18_32(cli, tmp_path, query):
             weights |= block(f"layer{stage}.0.shortcut.0", (width, before, 1, 1))
     weights |= {"fc.weight": torch.zeros(100, 512), "fc.bias": torch.zeros(100)}
     torch.save(weights, tmp_path / "best.ckpt")
-    assert "assumes" in cli("register", "r", "--model", f"resnet18-32={tmp_path}/best.ckpt").err
+    assert (
+        "--mean MEAN --std STD"
+        in cli("register", "r", "--model", f"resnet18-32={tmp_path}/best.ckpt").err
+    )
     assert query("SELECT classes FROM runs") == [(100,)]
 
 

@@ -11,7 +11,7 @@ from scipy import ndimage
 from sklearn.datasets import load_sample_image
 from torch.utils.data import TensorDataset
 
-from pipeline import Project, ResultWarning, UserError
+from pipeline import Project, UserError
 from pipeline.data.batches import load_batch
 from pipeline.data.corrupted import Corrupted
 from pipeline.data.corruptions import corrupt
@@ -84,9 +84,7 @@ def test_float_tensors_in_any_order_and_batch_score_as_their_pixels_do(run):
     run.score(id=backwards, batch_size=5, overwrite=True)
     np.testing.assert_allclose(run.logits("id-noise-4")[:, ::-1], first, atol=1e-5)
     assert run.samples(dataset="id-noise-4").label.tolist() == LABELS[::-1].tolist()
-    with pytest.raises(UserError, match="not from 0 to 1"):
-        run.score(id=TensorDataset(3 * as_input(IMAGES)), overwrite=True)
-    with pytest.warns(ResultWarning, match="not whole 8-bit levels"):
+    with pytest.raises(UserError, match="are not normalised with"):
         run.score(id=TensorDataset(0.77 * as_input(IMAGES[:2])), overwrite=True)
 
 

@@ -9,8 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets, transforms
 
-from pipeline import Project, ResultWarning, UserError
-from pipeline.scoring.sources import normalisation_warnings
+from pipeline import Project, UserError
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db.reader import Store
@@ -151,14 +150,6 @@ def test_the_same_files_are_found_through_a_resizing_loader(run, tmp_path):
     assert shared.loc["id and some", "count"] == 9
     assert shared.loc["floats", "status"] == "not checked"
     assert not shared.query("status == 'clean'").index.str.contains("floats").any()
-
-
-def test_floats_of_another_normalisation_are_warned_of_down_to_the_bundle(run, db):
-    with pytest.warns(ResultWarning, match=r"not those of 8-bit pixels under the run's mean="):
-        run.score(id=loader(), calibration=TensorDataset(as_input(make_images(40, 1)[0]) / 2))
-    with Store.open(db) as store:
-        [warning] = normalisation_warnings(RunResults(store, "run"))
-    assert "tensors of 'calibration' did not fit" in warning
 
 
 def test_a_folders_metadata_of_other_classes_is_set_aside(run, cli, tmp_path):

@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import Project, UserError
 from pipeline.data.prefetching import MANY_IMAGES
-from store.errors import ResultWarning
 from tests.samples import as_input, make_images, tiny_network, write_npz
 
 BRIEF = {"members": 1, "epochs": 1, "batch_size": 20}
@@ -56,12 +55,10 @@ def test_a_run_on_a_loader_resumes_grows_and_fits_when_given_it_again(db, capsys
     assert "avg_knn" in set(run.metrics()["score"])
 
 
-def test_floats_give_no_statistics_and_the_assumed_ones_are_named(project, config):
+def test_floats_from_0_to_1_are_unnormalised(project, config):
     grey = torch.tensor(IMAGES[:, None, :, :, 0]) / 255
-    with pytest.warns(ResultWarning, match=r"mean \(0.0, 0.0, 0.0\) and std \(1.0, 1.0, 1.0\)"):
-        project.train("unit", data=loader(grey), **BRIEF)
-    with pytest.warns(ResultWarning, match=r"mean \(0.485, 0.456, 0.406\)"):
-        project.train("other", data=loader(), **BRIEF)
+    project.train("unit", data=loader(grey), **BRIEF)
+    assert (config("unit")["mean"], config("unit")["std"]) == ([0, 0, 0], [1, 1, 1])
     assert (config("unit")["augment"], config("unit")["size"]) == ("none", 16)
 
 
