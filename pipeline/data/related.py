@@ -43,19 +43,33 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FREQUENCIES = 12
 """The lowest DCT frequencies are compared, since resizing or a small shift changes the others."""
 _DCT = dct(np.eye(_SIDE, dtype=np.float32), axis=0, norm="ortho")[:_FREQUENCIES]
+_SINE = np.sin(np.pi * (np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE)
+_CENTRE = np.outer(_SINE, _SINE)
+"""A window that discounts the borders, which change most between crops and shots."""
+_WHOLE = np.ones_like(_CENTRE)
 _LEAST_CONTRAST = 2.0
 """The standard deviation, in grey levels, below which a thumbnail shows no pattern to compare."""
+
+_COPY_NOISE, _SHOT_NOISE = 0.03, 0.005
+"""How far a coefficient of a unit spectrum is trusted. Shots differ from look-alikes in less."""
 
 _COPY_CORRELATION = 0.98
 _COPY_RATIO = 0.3
 """A copy is closer than this share of the distance to the last of the `NEIGHBOURS`."""
 _COPY_DISTANCE = 0.15
 """Or closer than this, as a photo may have more copies than that. Unrelated images are at 1.4."""
+_STILL_CORRELATION, _STILL_DISTANCE = 0.998, 0.45
+"""Any number of images that agree so well are one still scene, unless they are most of a class."""
 
-_STRICT_RATIO, _LOOSE_RATIO = 0.45, 0.8
-"""A cluster is isolated if its links are shorter than this share of any link that leaves it."""
-_COMMON = 0.25
-"""The loose ratio applies once this share of the images is in strictly isolated clusters."""
+_STRICT, _LIKELY, _LOOSE = 0.55, 0.7, 0.85
+"""A cluster is isolated if its links are shorter than such a share of any link that leaves it."""
+_COMMON = 0.3
+"""The loose ratio replaces the strict one if this share of the images is in likely clusters."""
+_CHANCE = 0.002
+"""The share of unrelated images that may pass the strict test."""
+_AS_ISOLATED = 0.7
+"""Features also cluster by kind of object. So a cluster of features replaces the clusters inside
+it only if its log ratio is at least this share of theirs."""
 _LEAST_DIMENSION = 6
 """Features of a lower intrinsic dimension cannot identify a photo: they are close by chance."""
 
@@ -120,7 +134,7 @@ def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
     records = _records(np.concatenate([among.signatures, images.signatures]))
     patterned = np.flatnonzero(_has_pattern(records))
     if 0 < (known := int(np.searchsorted(patterned, count))) < len(patterned):
-        vectors = whitened(_turn_invariant(_spectra(records[patterned])))
+        vectors = whitened(_turn_invariant(_spectra(records[patterned])), _COPY_NOISE)
         near = nearest(vectors[known:], vectors[:known])
         one, other = _copies(near, records[patterned[known:]], records[patterned[:known]])
         copies[patterned[known:][one] - count] = patterned[other]
@@ -190,11 +204,16 @@ def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
     return contrast >= _LEAST_CONTRAST
 
 
-def _spectra(records: NDArray[np.void]) -> Vectors:
+def _spectra(records: NDArray[np.void], window: Vectors = _CENTRE) -> Vectors:
     """Each thumbnail's DCT, without its mean and of length 1: free of exposure and contrast."""
-    spectra: Vectors = _blockwise(lambda grey: _DCT @ grey @ _DCT.T, records["grey"])
-    spectra[:, 0, 0] = 0
-    spectra /= np.sqrt(np.einsum("nij,nij->n", spectra, spectra))[:, None, None] + 1e-6
+
+    def spectrum(grey: Pixels) -> Vectors:
+        mean = (grey * window).sum((1, 2), keepdims=True) / window.sum()
+        found: Vectors = _DCT @ ((grey - mean) * window) @ _DCT.T
+        found /= np.linalg.norm(found, axis=(1, 2), keepdims=True) + 1e-6
+        return found
+
+    spectra: Vectors = _blockwise(spectrum, records["grey"])
     return spectra
 
 
@@ -227,21 +246,30 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
     searches: list[tuple[Indices, Neighbours]] = []
     if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
         spectra = _spectra(records[patterned])
-        turned = nearest(whitened(_turn_invariant(spectra)))
-        yield patterned[_copies(turned, records[patterned], records[patterned])]
-        upright = nearest(whitened(spectra.reshape(len(spectra), -1)))
-        searches += [(patterned, turned), (patterned, upright)]
+        turned = nearest(whitened(_turn_invariant(spectra), _COPY_NOISE))
+        shown = records[patterned]
+        yield patterned[_copies(turned, shown, shown)]
+        still = _matching(turned, _STILL_DISTANCE, _STILL_CORRELATION, shown, shown)
+        scenes = _components(len(shown), [still])
+        yield patterned[_same_key(scenes)[:, _class_shares(scenes, labels[patterned]) <= 0.5]]
+        upright = nearest(whitened(spectra.reshape(len(spectra), -1), _SHOT_NOISE))
+        for near in (turned, upright):
+            yield patterned[_isolated_clusters(near, labels[patterned])]
+            searches.append((patterned, near))
     if images.features is not None:
         near = nearest(_feature_vectors(images.features, rows))
         if _intrinsic_dimension(near) >= _LEAST_DIMENSION:
+            yield _isolated_clusters(near, labels, _AS_ISOLATED)
             searches.append((np.arange(len(rows)), near))
+
+    if not searches:
+        return
 
     bursts = _series(records, _BURST_SECONDS)
     schemes = [_series(records, _SERIES_SECONDS)]
     if len(images.names):
         schemes += _name_schemes([images.names[row] for row in rows.tolist()], labels)
     for searched, near in searches:
-        yield searched[_isolated_clusters(near, labels[searched])]
         yield searched[_similar_in_burst(near, bursts[searched])]
     for sets in schemes:
         small = _is_small(sets, labels)
@@ -250,17 +278,27 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
 
 
 def _copies(near: Neighbours, queries: NDArray[np.void], among: NDArray[np.void]) -> Links:
-    """The neighbours whose thumbnail is the query's, in one of its eight orientations."""
     background = near.distances[:, -1:] if near.rows.shape[1] == NEIGHBOURS else 2**0.5
     reach = np.maximum(_COPY_RATIO * np.minimum(background, 2**0.5), _COPY_DISTANCE)
+    return _matching(near, reach, _COPY_CORRELATION, queries, among)
+
+
+def _matching(
+    near: Neighbours,
+    reach: Vectors | float,
+    correlation: float,
+    queries: NDArray[np.void],
+    among: NDArray[np.void],
+) -> Links:
+    """The neighbours within reach whose thumbnail is the query's, in one of eight orientations."""
     one, rank = np.nonzero(near.distances < reach)
     signs = np.stack([np.ones(_FREQUENCIES), (-1.0) ** np.arange(_FREQUENCIES)], dtype=np.float32)
 
     def matches(pairs: Links) -> NDArray[np.bool_]:
         these, those = queries[pairs[:, 0]], among[pairs[:, 1]]
-        a, b = _spectra(these), _spectra(those)
+        a, b = _spectra(these, _WHOLE), _spectra(those, _WHOLE)
         correlations = signs @ np.stack([a * b, a * b.mT]) @ signs.T
-        same: NDArray[np.bool_] = correlations.max((0, 2, 3)) >= _COPY_CORRELATION
+        same: NDArray[np.bool_] = correlations.max((0, 2, 3)) >= correlation
         return same & _same_hue(these, those)
 
     pairs = np.stack([one, near.rows[one, rank]], axis=1)
@@ -291,43 +329,64 @@ def _intrinsic_dimension(near: Neighbours) -> float:
     return 1 / float(growth) if growth > 0 else 0
 
 
-def _isolated_clusters(near: Neighbours, labels: NDArray[Any]) -> Links:
+def _isolated_clusters(near: Neighbours, labels: NDArray[Any], as_isolated: float = 0) -> Links:
     """Links within the single-linkage clusters that lie far from all other images.
 
     Where such clusters are common, a set evidently holds several shots of each scene, and less
     evidence will do for the rest.
     """
     count = len(labels)
-    # A link can only count if it is short beside the farthest neighbour that is known.
+    # In d dimensions, two images are isolated at the ratio r by chance with probability r^d.
+    strict = min(_STRICT, _CHANCE ** (1 / max(_intrinsic_dimension(near), _LEAST_DIMENSION)))
+    found = {limit: (np.arange(count), np.zeros(count)) for limit in (strict, _LIKELY, _LOOSE)}
+    for clusters, ratios in _single_linkage(near, labels):
+        first, sizes = _first_rows(clusters), np.bincount(clusters)
+        strength = -np.log(ratios.clip(_STRICT, 1))
+        for limit, (firsts, strengths) in found.items():
+            inner = (np.bincount(clusters, strengths) / sizes)[clusters]
+            taken = (ratios < limit) & (strength >= as_isolated * inner)
+            firsts[taken], strengths[taken] = first[taken], np.maximum(strength, inner)[taken]
+    is_common = (found[_LIKELY][1] > 0).mean() >= _COMMON
+    return _same_key(found[_LOOSE if is_common else strict][0])
+
+
+def _single_linkage(
+    near: Neighbours, labels: NDArray[Any]
+) -> Iterator[tuple[Groups, NDArray[np.float64]]]:
+    """The clusters at rising link lengths, and that length over the shortest link out of each.
+
+    Both have a value for each image. The ratio is infinite unless the cluster `_is_small`.
+    """
+    count = len(labels)
+    # Nothing is known of links beyond the last neighbour.
     horizon = near.distances[:, -1]
-    one, rank = np.nonzero(near.distances < _LOOSE_RATIO * horizon[:, None])
+    one, rank = np.nonzero(near.distances < _LOOSE * horizon[:, None])
     links, lengths = np.stack([one, near.rows[one, rank]]), near.distances[one, rank]
-    strict, loose = np.arange(count), np.arange(count)
-    for level in np.geomspace(0.02, 1, 40):
-        inside = links[:, lengths <= level]
-        if not inside.size:
+    for length in np.geomspace(0.02, 1.05, 48):
+        if not (inside := lengths <= length).any():
             continue
-        clusters = _components(count, [inside])
+        clusters = _components(count, [links[:, inside]])
         members = np.flatnonzero(_is_small(clusters, labels))
         leaving = clusters[near.rows[members]] != clusters[members, None]
         exits = np.where(leaving, near.distances[members], horizon[members, None]).min(1)
-        gap = np.full(count, np.inf)
-        np.minimum.at(gap, clusters[members], exits)
-        first = _first_rows(clusters)
-        for found, ratio in ((strict, _STRICT_RATIO), (loose, _LOOSE_RATIO)):
-            isolated = members[level < ratio * gap[clusters[members]]]
-            found[isolated] = first[isolated]
-    common = (np.bincount(strict)[strict] > 1).mean() >= _COMMON
-    return _same_key(loose if common else strict)
+        gaps, ratios = np.full(count, np.inf), np.full(count, np.inf)
+        np.minimum.at(gaps, clusters[members], exits)
+        ratios[members] = length / np.maximum(gaps[clusters[members]], 1e-9)
+        yield clusters, ratios
 
 
 def _is_small(sets: Groups, labels: NDArray[Any]) -> NDArray[np.bool_]:
     """True in the sets of several images that are too small to be a class or a kind of image."""
     sizes = np.bincount(sets)[sets]
+    most = min(NEIGHBOURS, max(2, len(sets) // 5))
+    small: NDArray[np.bool_] = (sizes > 1) & (sizes <= most) & (_class_shares(sets, labels) <= 0.5)
+    return small
+
+
+def _class_shares(sets: Groups, labels: NDArray[Any]) -> NDArray[Any]:
+    """The share of its class that each image's set takes, summed if the set spans classes."""
     _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    shares = np.bincount(sets, 1 / class_sizes[classes])[sets]
-    small = (sizes <= min(NEIGHBOURS, max(2, len(sets) // 10))) & (shares <= 0.5)
-    return small & (sizes > 1)
+    return np.bincount(sets, 1 / class_sizes[classes])[sets].round(6)
 
 
 # Evidence from names and EXIF

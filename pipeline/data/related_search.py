@@ -27,21 +27,21 @@ class Neighbours:
     """Euclidean. Infinite where an approximate search found too few."""
 
 
-def whitened(vectors: Vectors) -> Vectors:
+def whitened(vectors: Vectors, noise: float) -> Vectors:
     """Decorrelate vectors and scale them to length 1, in place.
 
     What most of them share then counts little, and what sets one apart counts much. The
-    covariance is regularised the more, the fewer vectors there are.
+    covariance is regularised the more, the fewer vectors there are. A coordinate whose standard
+    deviation is below `noise` is not amplified further.
     """
     sample = vectors[:: -(-len(vectors) // 20_000)].astype(np.float64)
     # Shrunk towards zero, or two copies on their own would become opposites.
     mean = sample.sum(0) / (len(sample) + 10)
     sample -= mean
-    spread = np.sqrt((sample**2).mean(0))
-    spread += 0.02 * spread.mean() + 1e-9
+    spread = np.sqrt((sample**2).mean(0) + noise**2)
     sample /= spread
     variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
-    ridge = 0.02 + sample.shape[1] / len(sample)
+    ridge = 0.02 + 2 * sample.shape[1] / len(sample)
     transform = (axes / np.sqrt(variances + ridge) / spread[:, None]).astype(np.float32)
     for start in range(0, len(vectors), _BLOCK):
         block = (vectors[start : start + _BLOCK] - mean.astype(np.float32)) @ transform
