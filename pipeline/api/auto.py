@@ -34,8 +34,8 @@ class Automating(ProjectBase):
     ) -> "AutoResult":
         """Make a detector from labelled images alone. Call it again to resume.
 
-        It splits them without leaks, trains heads on a frozen backbone, chooses a score by holding
-        classes out, calibrates it, audits the run and exports it.
+        It splits them with related images kept together, trains heads on a frozen backbone, chooses
+        a score by holding classes out, calibrates it, audits the run and exports it.
 
         Args:
             run: The run's name.
@@ -43,15 +43,17 @@ class Automating(ProjectBase):
             export: The bundle's new folder. Default: write none.
             arch: The backbone: an ARCH with published weights, or a module that has its own.
                 Default: the stored run's, else `hf:facebook/dinov2-small`.
-            false_alarm: The most of ID that may be flagged, as a fraction.
-            confidence: The chance that this bound holds.
+            false_alarm: The largest share of in-distribution images that may be flagged.
+            confidence: The probability that this bound holds. With too few images for it, the
+                call is refused before training.
             seed: Decides the split and the heads.
             size: The backbone's input size. Default: that of its published weights.
             mean: Of pixels from 0 to 1. Default: likewise.
             std: Likewise.
-            skip_unreadable: Leave out unreadable images, with a warning.
+            skip_unreadable: Leave out unreadable images, and name them.
             device: `auto`, `cpu`, `cuda` or `mps`.
-            overwrite: Replace a run of this name that has other images or settings, and a bundle.
+            overwrite: Replace the bundle. A run of this name that has other images or settings is
+                replaced too, with all its datasets and thresholds.
 
         Returns:
             The `run`, `score`, `threshold`, `warnings` and `detector`. It shows as one screen.
@@ -64,7 +66,7 @@ class Automating(ProjectBase):
         """
         from pipeline.api.auto_result import AutoResult
         from pipeline.auto.job import AutoJob, run_auto
-        from pipeline.auto.screen import final_warnings, screen
+        from pipeline.auto.screen import screen
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.models.live import architecture_of
@@ -88,12 +90,8 @@ class Automating(ProjectBase):
                 overwrite,
             )
             outcome = run_auto(job, self._files, world, self._progress)
-        last = final_warnings(job, outcome)
-        for warning in last:
-            self._progress.warn(warning)
-        warnings = last + outcome.warnings
         bundle = folder.absolute() if folder else None
-        return AutoResult(self[run], warnings, outcome, screen(job, outcome, warnings), bundle)
+        return AutoResult(self[run], outcome.warnings, outcome, screen(job, outcome), bundle)
 
 
 def _plain(value: Any) -> Any:

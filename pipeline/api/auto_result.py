@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.api.calibration_result import CalibrationResult
 from pipeline.auto.job import Outcome
-from pipeline.auto.screen import NEXT, Line, caught
+from pipeline.auto.screen import NEXT, Line
 from store.errors import UserError, visible
 from store.wording import Placeholder, command
 
@@ -30,7 +30,7 @@ class AutoResult:
     run: "Run"
     """The run, which is an ordinary one."""
     warnings: list[str]
-    """Why the detector may do other than it seems to."""
+    """What limits the detector, and what the audit found."""
     _outcome: Outcome
     _lines: list[Line]
     _bundle: Path | None
@@ -63,7 +63,7 @@ class AutoResult:
     @property
     def caught(self) -> float | None:
         """The share of unseen classes that should be flagged. None if none could be held out."""
-        shares = caught(self._outcome)
+        shares = self._outcome.caught
         return None if shares is None else float(shares.mean())
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.auto.holdout import LEAST_CLASSES, LEAST_UNITS, Pool, Trial, hold_classes_out
+from pipeline.auto.holdout import LEAST_CLASSES, LEAST_GROUPS, Pool, Trial, hold_classes_out
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from store.stats.delong import LEVEL, holm
@@ -49,7 +49,7 @@ def choose_score(
         return Choice(
             default,
             f"It is the default, untested: holding classes out takes {LEAST_CLASSES} classes with "
-            f"{LEAST_UNITS} or more independent training images each.",
+            f"{LEAST_GROUPS} or more independent training images each.",
         )
     return _judged(trial, default)
 
@@ -61,7 +61,7 @@ def _judged(trial: Trial, default: str) -> Choice:
     sure = holm(mean.p_values[usual, others]) < LEVEL
     widely = (by_class[:, others] > by_class[:, [usual]]).mean(0) > 0.5
     better = others[sure & widely & (mean.values[others] > mean.values[usual])]
-    setting = f"With {len(trial.classes)} classes held out in turn as strangers"
+    setting = f"With {len(trial.classes)} classes held out in turn as OOD data"
     if len(better):
         best = int(better[mean.values[better].argmax()])
         reason = (

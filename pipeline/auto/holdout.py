@@ -1,4 +1,4 @@
-"""Trying the scores without OOD data: some classes at a time play the strangers.
+"""Comparing scores without OOD data, by holding out some classes and using them as OOD data.
 
 It takes the stored features of a frozen backbone, so no network runs. Each round refits a head and
 the scores without the held-out classes, and tests on images that neither has seen.
@@ -26,7 +26,7 @@ from store.stats.metrics import Values
 Mask = NDArray[np.bool_]
 
 LEAST_CLASSES = 3
-LEAST_UNITS = 5
+LEAST_GROUPS = 5
 """A class with fewer independent images takes no part."""
 
 _ROUNDS, _MOST_CLASSES, _MOST_IMAGES = 5, 50, 3000
@@ -35,11 +35,11 @@ _ROUNDS, _MOST_CLASSES, _MOST_IMAGES = 5, 50, 3000
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """The images of a trial. Those of a unit are all fitted on, or none."""
+    """The images of a trial. Those of a group are all fitted on, or none."""
 
     features: NDArray[np.float32]
     labels: Labels
-    units: Groups
+    groups: Groups
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Round:
     """Each score's values, as (scores, images): of known classes, and of each held-out class."""
 
     known: Values
-    strangers: dict[int, Values]
+    unseen: dict[int, Values]
 
     def of(self, scores: Mask) -> "Round":
-        return Round(self.known[scores], {c: v[scores] for c, v in self.strangers.items()})
+        return Round(self.known[scores], {c: v[scores] for c, v in self.unseen.items()})
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,14 @@ class Trial:
     @property
     def classes(self) -> list[int]:
         """The held-out classes, in the order of the results."""
-        return [label for each in self.rounds for label in each.strangers]
+        return [label for each in self.rounds for label in each.unseen]
 
     def aurocs(self) -> tuple[Aurocs, Values]:
         """The mean over the held-out classes, and the AUROCs on each: (classes, scores)."""
         covariance, by_class = np.zeros((len(self.scores),) * 2), []
         for each in self.rounds:
-            strangers = (list(map(Ranked, values)) for values in each.strangers.values())
-            mean, singly = paired_aurocs(list(map(Ranked, each.known)), strangers)
+            unseen = (list(map(Ranked, values)) for values in each.unseen.values())
+            mean, singly = paired_aurocs(list(map(Ranked, each.known)), unseen)
             covariance += mean.covariance * (len(singly) / len(self.classes)) ** 2
             by_class += [found.values for found in singly]
         return Aurocs(np.mean(by_class, 0), covariance), np.array(by_class)
@@ -82,13 +82,13 @@ class Trial:
         and share one.
         """
         row = self.scores.index(score)
-        known, strangers = [], []
+        known, unseen = [], []
         for each in self.rounds:
             mean, deviation = each.known[row].mean(), each.known[row].std() or 1
             known.append((each.known[row] - mean) / deviation)
-            strangers += [(values[row] - mean) / deviation for values in each.strangers.values()]
+            unseen += [(values[row] - mean) / deviation for values in each.unseen.values()]
         threshold = np.quantile(np.concatenate(known), 1 - false_alarm, method="weibull")
-        return np.array([(values > threshold).mean() for values in strangers])
+        return np.array([(values > threshold).mean() for values in unseen])
 
 
 def hold_classes_out(
@@ -101,30 +101,32 @@ def hold_classes_out(
 ) -> Trial | None:
     """Try those of the member scores that apply. None if too few classes have enough images."""
     rng = np.random.default_rng(seed)
-    present, counts = np.unique(np.unique([pool.labels, pool.units], axis=1)[0], return_counts=True)
-    classes = rng.permutation(present[counts >= LEAST_UNITS])[:_MOST_CLASSES]
+    present, counts = np.unique(
+        np.unique([pool.labels, pool.groups], axis=1)[0], return_counts=True
+    )
+    classes = rng.permutation(present[counts >= LEAST_GROUPS])[:_MOST_CLASSES]
     if len(classes) < LEAST_CLASSES:
         return None
     shuffled = [rng.permutation(np.flatnonzero(pool.labels == label)) for label in classes]
     rows = np.concatenate([each[: _MOST_IMAGES // len(classes)] for each in shuffled])
-    features, labels, units = pool.features[rows], pool.labels[rows], pool.units[rows]
-    # One frame stands for each video, since the tests take their images to be independent.
+    features, labels, groups = pool.features[rows], pool.labels[rows], pool.groups[rows]
+    # One image stands for each group, since the tests take their images to be independent.
     counted = np.zeros(len(rows), np.bool_)
-    counted[np.unique([labels, units], axis=1, return_index=True)[1]] = True
-    order, of_unit = shuffled_by_class(units, labels, seed)
-    order = order[of_unit.argsort(kind="stable")]
+    counted[np.unique([labels, groups], axis=1, return_index=True)[1]] = True
+    order, of_group = shuffled_by_class(groups, labels, seed)
+    order = order[of_group.argsort(kind="stable")]
 
     held_out, rounds = np.array_split(classes, min(_ROUNDS, len(classes))), []
     with progress.task("Holding classes out", len(held_out)) as task:
-        for number, strangers in enumerate(held_out):
-            known, quarter = ~np.isin(labels, strangers), np.isin(units, order[number % 4 :: 4])
+        for number, unseen in enumerate(held_out):
+            known, quarter = ~np.isin(labels, unseen), np.isin(groups, order[number % 4 :: 4])
             fitted, tested = known & ~quarter, counted & (quarter | ~known)
-            sizes = [(tested & each).sum() for each in (known, *(labels == c for c in strangers))]
+            sizes = [(tested & each).sum() for each in (known, *(labels == c for c in unseen))]
             if min(sizes) < 2 or len(np.unique(labels[fitted])) < 2:
                 return None
             scorer = _fitted(features[fitted], labels[fitted], penalty, settings)
             values = _values(scorer, scores, features[tested])
-            of_class = {int(c): values[:, labels[tested] == c] for c in strangers}
+            of_class = {int(c): values[:, labels[tested] == c] for c in unseen}
             rounds.append(Round(values[:, known[tested]], of_class))
             task.advance()
     usable = np.all([np.isfinite(each.known).all(1) for each in rounds], axis=0)

@@ -3,30 +3,42 @@
 Each step is an ordinary job that keeps its finished work, so the same request resumes.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.audit.duplicates import DUPLICATES, SHARED
 from pipeline.audit.job import audit_run
 from pipeline.audit.results import Status
 from pipeline.auto.choice import Choice, choose_score
 from pipeline.auto.holdout import Pool
-from pipeline.auto.parts import part_refs, split_source, split_warnings
-from pipeline.auto.split import TRAINING, Split
+from pipeline.auto.parts import SplitFiles
+from pipeline.auto.split import (
+    LEFT_OUT,
+    PARTS,
+    TRAINING,
+    Split,
+    groups_needed,
+    joined_groups,
+    split_images,
+)
 from pipeline.bundles.export import ExportJob, export_run
 from pipeline.bundles.folder import check_target
 from pipeline.bundles.manifest import intact, raw_manifest, read_manifest
-from pipeline.calibration import CalibrationJob, calibrate_run
+from pipeline.calibration import CalibrationJob, ComputedScores, calibrate_run
 from pipeline.data.classes import Labels, match_labels, training_classes
 from pipeline.data.references import DataRef
+from pipeline.data.source import Source
 from pipeline.device import Compute
 from pipeline.models.architectures import find_architecture
+from pipeline.models.members import keep_member
 from pipeline.progress import Progress, Task
 from pipeline.ranks import World
-from pipeline.runs import check_name, holding, replace_damaged_store
+from pipeline.runs import check_name, contents, holding, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.job import score_run
 from pipeline.scoring.member_scores import fit_outputs
@@ -34,18 +46,28 @@ from pipeline.scoring.outputs import FEATURES
 from pipeline.scoring.requests import Request, ScoreJob
 from pipeline.training.chains import TrainCompute
 from pipeline.training.job import TrainJob, train_run
-from pipeline.training.recipe import Wanted
+from pipeline.training.recipe import Wanted, prepare
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import SUGGESTED_BACKBONE
-from store.analysis.calibration import Calibration
+from store.analysis.calibration import Calibration, find_threshold
+from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import Threshold, saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run
-from store.errors import ResultWarning, UserError
-from store.records import CALIBRATION, ID
+from store.errors import DataWarning, ResultWarning, UserError, counted, listed
+from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.decisions import Share
+from store.stats.groups import Groups
+from store.stats.metrics import Values
 from store.stats.promise import Promise
+from store.stats.sampling import effective_size
 from store.wording import option
+
+_FEW_GROUPS = 10
+"""A class with fewer independent images is too small to learn."""
+_WEAK = 0.5
+"""A detector that is expected to flag less than this share of unseen classes is weak."""
 
 
 @dataclass(frozen=True)
@@ -71,15 +93,18 @@ class Outcome:
     split: Split
     accuracy: Share
     choice: Choice
+    caught: Values | None
+    """The share of each held-out class that is flagged. None if none could be held out."""
     calibration: Calibration
     warnings: list[str]
 
 
 class _Collecting(Progress):
-    """Passes each warning on once, and keeps it for the end."""
+    """Passes each note and warning on once, and keeps the warnings for the end."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
+        self._notes: set[str] = set()
         self.warnings: list[str] = []
 
     @contextmanager
@@ -88,7 +113,9 @@ class _Collecting(Progress):
             yield task
 
     def note(self, text: str) -> None:
-        self._progress.note(text)
+        if text not in self._notes:
+            self._notes.add(text)
+            self._progress.note(text)
 
     def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
         if text not in self.warnings:
@@ -97,76 +124,197 @@ class _Collecting(Progress):
 
 
 def run_auto(job: AutoJob, files: Files, world: World, shown: Progress) -> Outcome:
-    """Do whatever steps the run lacks."""
-    progress, skip = _Collecting(shown), job.wanted.skip_unreadable
+    """Do whatever steps the run lacks. Whatever can be refused is, before the store changes."""
+    progress = _Collecting(shown)
     check_name("run", job.run)
     seed = TrainSettings.parse({**job.wanted.settings, "data": ""}).seed
     replace_damaged_store(files, job.overwrite, progress)
-    existing = None if job.overwrite else find_run(files.database, job.run)
-    if existing and not existing.config.get("frozen"):
-        raise UserError(
-            f"The run {job.run!r} exists, and was made in another way. Choose another name, or "
-            f"add {option('overwrite', True)} to replace it."
-        )
-    resume = existing is not None
-    if job.export:
-        ours = resume and (raw_manifest(job.export) or {}).get("run") == job.run
-        if not ours:
-            check_target(job.export, job.overwrite)
-    source = job.data.open(skip_unreadable=skip)
+    resumed = None if job.overwrite else find_run(files.database, job.run)
+    if resumed and not resumed.config.get("frozen"):
+        raise _must_be_replaced(job, files, "exists, and was made in another way")
+    _check_export(job, files, _thresholds(job, files))
+    source = job.data.open(skip_unreadable=job.wanted.skip_unreadable)
     classes = training_classes(source)
     labels = match_labels(source, classes, "")
     assert labels is not None
-    wanted = job.wanted if resume else _with_a_backbone(job.wanted)
+    if resumed is None:
+        job = replace(job, wanted=_for_a_new_run(job.wanted))
 
-    folder, needed = files.run_folder(job.run) / "split", job.promise.samples_needed
+    kept = SplitFiles(files, job.run, source, labels, seed)
     with world.owning(files, job.run, progress):
-        split = world.agree(
-            lambda: split_source(source, labels, folder, seed, needed, progress, resume=resume)
-        )
-        parts = part_refs(job.data, source, split, folder)
-    for warning in [*source.warnings, *split_warnings(source, labels, classes, split)]:
-        progress.warn(warning)
-    _train_and_score(job, wanted, parts, files, world, progress)
+        split, backbone = _split(job, kept, resumed, world, progress)
+        parts = kept.part_refs(job.data, split)
+        world.agree(lambda: kept.share_features(backbone, split, TRAINING))
+    _report_data(source, labels, progress)
+    wanted = _training_on(job.wanted, parts[TRAINING])
+    training = TrainJob(job.run, wanted, TrainCompute(job.compute.device), job.overwrite)
+    train_run(training, files, world, progress)
+    with world.owning(files, job.run, progress):
+        # Only now, since replacing a run deletes the files of its datasets.
+        if world.first:
+            kept.share_features(backbone, split, ID)
+            kept.share_features(backbone, split, CALIBRATION)
+            kept.delete_outputs()
+    score_run(_scoring(job, parts), files, world, progress)
     return world.agree(lambda: _finish(job, labels, split, seed, files, progress))
 
 
-def _with_a_backbone(wanted: Wanted) -> Wanted:
-    """The default backbone, unless one is given. Getting it is what most often fails."""
-    if "arch" in wanted.settings:
-        return wanted
-    try:
-        find_architecture(SUGGESTED_BACKBONE)
-    except UserError as error:
-        remedy = f"That is the default backbone: {option('arch')} takes a copy of it, or another."
-        raise UserError(f"{error} {remedy}") from error
-    return replace(wanted, settings={**wanted.settings, "arch": SUGGESTED_BACKBONE})
+def _for_a_new_run(wanted: Wanted) -> Wanted:
+    """The whole image, and the default backbone unless one is given."""
+    if "arch" not in wanted.settings:
+        try:
+            find_architecture(SUGGESTED_BACKBONE)
+        except UserError as error:
+            raise UserError(
+                f"{error} That is the default backbone: {option('arch')} takes a copy of it, or "
+                "another."
+            ) from error
+    return replace(wanted, settings={"arch": SUGGESTED_BACKBONE, "squash": True, **wanted.settings})
 
 
-def _train_and_score(
-    job: AutoJob,
-    wanted: Wanted,
-    parts: Mapping[str, DataRef],
-    files: Files,
-    world: World,
-    progress: Progress,
-) -> None:
-    settings = {**wanted.settings, "data": str(parts[TRAINING]), "frozen": True}
-    wanted = replace(wanted, settings=settings, images={"data": parts[TRAINING]})
-    training = TrainJob(job.run, wanted, TrainCompute(job.compute.device), job.overwrite)
-    train_run(training, files, world, progress)
-    requests = [
-        Request(ID, "id", parts[ID]),
-        Request(CALIBRATION, "calibration", parts[CALIBRATION]),
-    ]
-    scoring = ScoreJob(
-        job.run,
-        requests,
-        job.compute,
-        overwrite=job.overwrite,
-        skip_unreadable=wanted.skip_unreadable,
+def _training_on(wanted: Wanted, data: DataRef) -> Wanted:
+    settings = {**wanted.settings, "data": str(data), "frozen": True}
+    return replace(wanted, settings=settings, images={"data": data})
+
+
+def _scoring(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
+    requests = [Request(part, part, parts[part]) for part in (ID, CALIBRATION)]
+    skip = job.wanted.skip_unreadable
+    return ScoreJob(job.run, requests, job.compute, overwrite=job.overwrite, skip_unreadable=skip)
+
+
+def _split(
+    job: AutoJob, kept: SplitFiles, resumed: RunRecord | None, world: World, progress: Progress
+) -> tuple[Split, Member]:
+    """A split that can keep the promise, and the backbone whose features it rests on."""
+    source, labels, needed = kept.source, kept.labels, job.promise.samples_needed
+
+    def new_split(found: Groups) -> Split:
+        split = split_images(labels, source.groups, found, kept.seed, needed)
+        if split.group_count(CALIBRATION) < needed or not split.group_count(ID):
+            raise _too_few(job, kept, split)
+        return split
+
+    if resumed is None:
+        alone = np.arange(len(source))
+        if source.groups is not None:
+            new_split(alone)  # refuses a few long videos before the backbone sees them
+        labelled = Split(np.where(labels == NO_LABEL, LEFT_OUT, PARTS.index(TRAINING)), alone)
+        data = kept.part_refs(job.data, labelled)[TRAINING] if NO_LABEL in labels else job.data
+        transfer = prepare(_training_on(job.wanted, data), kept.files, progress).transfer
+        assert transfer is not None
+        network = transfer.architecture, transfer.spec, transfer.weights
+        backbone = world.agree(lambda: keep_member(kept.files, job.run, *network))
+        split = new_split(kept.found_groups(backbone, job.compute, world, progress))
+        world.agree(lambda: kept.save(split))
+        return split, backbone
+
+    if (parts := world.agree(kept.saved_parts)) is None:
+        raise _must_be_replaced(job, kept.files, "was made of other images or with another seed")
+    found = kept.found_groups(resumed.members[0], job.compute, world, progress)
+    split = Split(parts, joined_groups(source.groups, found))
+    if split.separates(found):
+        cause = "has related images in different parts of its split, so its results are too good"
+        raise _must_be_replaced(job, kept.files, cause)
+    if (count := split.group_count(CALIBRATION)) < needed:
+        anew = split_images(labels, source.groups, found, kept.seed, needed)
+        if anew.group_count(CALIBRATION) < needed:
+            raise _too_few(job, kept, split)
+        raise UserError(
+            f"{_shortfall(job.promise, count)} Or split the images anew with "
+            f"{option('overwrite', True)}{_losses(job, kept.files)}."
+        )
+    return split, resumed.members[0]
+
+
+def _too_few(job: AutoJob, kept: SplitFiles, split: Split) -> UserError:
+    labels, count = kept.labels[kept.labels != NO_LABEL], split.group_count()
+    text = f"{kept.source.name} has too few independent images: {count:,}."
+    if count < len(labels):
+        text = f"{text[:-1]}, since related ones among its {len(labels):,} count once."
+    if split.group_count(CALIBRATION) and split.group_count(ID):
+        text += f" {_shortfall(job.promise, split.group_count(CALIBRATION))}"
+    more = groups_needed(len(np.unique(labels)), job.promise.samples_needed) - count
+    text += f" For {job.promise}, add {counted(max(more, 1), 'more image')}."
+    if count < len(labels) and not kept.source.independent:
+        text += " If the images are in truth independent, add ::together=none to the source."
+    return UserError(text)
+
+
+def _shortfall(promise: Promise, count: int) -> str:
+    """The promises that a calibration set of `count` groups can keep instead."""
+    choices = [option("confidence", promise.kept_by(count).confidence)]
+    rate = math.ceil(-1000 * math.expm1(math.log1p(-promise.confidence) / count) + 1e-6) / 1000
+    choices += [option("false_alarm", rate)] if rate < 1 else []
+    return (
+        f"The guarantee takes {promise.samples_needed:,} to calibrate on, and the split has "
+        f"{count:,}. That is enough for {' or '.join(choices)}."
     )
-    score_run(scoring, files, world, progress)
+
+
+def _must_be_replaced(job: AutoJob, files: Files, cause: str) -> UserError:
+    return UserError(
+        f"The run {job.run!r} {cause}. Choose another name, or replace it with "
+        f"{option('overwrite', True)}{_losses(job, files)}."
+    )
+
+
+def _losses(job: AutoJob, files: Files, verb: str = "deletes") -> str:
+    """A clause that names what training the run anew deletes."""
+    exists = find_run(files.database, job.run) is not None
+    return f", which {verb} {contents(files, job.run)}" if exists else ""
+
+
+def _thresholds(job: AutoJob, files: Files) -> list[Threshold]:
+    if find_run(files.database, job.run) is None:
+        return []
+    with Store.open(files.database) as store:
+        return saved_thresholds(store, job.run)
+
+
+def _check_export(job: AutoJob, files: Files, thresholds: Sequence[Threshold]) -> None:
+    """Refuse a folder that cannot be written, unless it has one of these thresholds already."""
+    if job.export is None:
+        return
+    if not job.overwrite and any(_is_exported(job, each) for each in thresholds):
+        return
+    check_target(job.export, overwrite=True)
+    if not job.overwrite and raw_manifest(job.export) is not None:
+        losses = _losses(job, files, "may also replace the run, and then deletes")
+        raise UserError(
+            f"{job.export} is a bundle already, with another detector or threshold. Name another "
+            f"folder, or replace it with {option('overwrite', True)}{losses}."
+        )
+
+
+def _is_exported(job: AutoJob, threshold: Threshold) -> bool:
+    """Whether the job's folder holds the detector of a threshold that keeps its promise, whole."""
+    assert job.export is not None
+    try:
+        manifest = read_manifest(job.export)
+        for name in manifest.files:
+            intact(job.export, manifest, name)
+    except UserError:
+        return False
+    kept = manifest.guarantee
+    return (
+        manifest.class_thresholds is None
+        and (manifest.score, kept.threshold) == (threshold.detection.score, threshold.value)
+        and Promise(kept.false_alarm, kept.confidence) == threshold.promise == job.promise
+    )
+
+
+def _report_data(source: Source, labels: Labels, progress: Progress) -> None:
+    for note in source.notes:
+        progress.note(note)
+    if source.skipped:
+        names = listed(origin for origin, _ in source.skipped)
+        progress.note(f"Left out: {counted(len(source.skipped), 'unreadable file')}: {names}.")
+    if len(bare := np.flatnonzero(labels == NO_LABEL)):
+        names = listed(map(source.origin, bare.tolist()))
+        progress.note(f"Left out: {counted(len(bare), 'image')} without a label: {names}.")
+    for warning in source.warnings:
+        progress.warn(warning, DataWarning)
 
 
 def _finish(
@@ -176,20 +324,49 @@ def _finish(
         run = RunResults(store, job.run)
         choice = _choose(run, labels, split, seed, progress)
         score = run.average_of(choice.score) or choice.score
-        draws = run.counts[CALIBRATION].groups
+        threshold = find_threshold(ComputedScores(run, resolve_score(run, score)), job.promise)
         tested = store.classification(job.run, ID)[-1]
         results = audit_run(store, job.run, False, progress)
-    asked = CalibrationJob(job.run, score, job.promise.kept_by(draws))
+    _check_export(job, files, [threshold])
+    mean_false_alarms = 1 - threshold.rank / (threshold.samples + 1)
+    caught = choice.trial.caught(choice.score, mean_false_alarms) if choice.trial else None
+    limits = _limits(run.record.class_names, labels, split, caught)
+    asked = CalibrationJob(job.run, score, job.promise, limits=limits)
     calibration = calibrate_run(asked, files, progress)
     for each in results:
-        if each.status is Status.FINDING:
+        # Repeated and shared images are grouped or left out, and change no result.
+        if each.status is Status.FINDING and each.check not in (DUPLICATES, SHARED):
             examples = "".join(f" Such as {example}." for example in each.examples[:1])
-            progress.warn(f"The audit found {each.check} ({each.subject}). {each.detail}{examples}")
-    if job.export and (job.overwrite or not _is_exported(job.export, calibration)):
-        export_run(ExportJob(job.run, job.export, score, overwrite=job.overwrite), files, progress)
-    accuracy = Share(round((1 - tested.error) * tested.samples), tested.samples)
+            text = f"The audit found {each.check} ({each.subject}). {each.detail}{examples}"
+            progress.warn(text, DataWarning)
+    if job.export and (job.overwrite or not _is_exported(job, threshold)):
+        export = ExportJob(job.run, job.export, score, overwrite=job.overwrite)
+        export_run(export, files, progress)
+    right = round((1 - tested.error) * tested.samples)
+    accuracy = Share(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
     arch = str(run.record.config["arch"])
-    return Outcome(arch, labels, split, accuracy, choice, calibration, progress.warnings)
+    return Outcome(arch, labels, split, accuracy, choice, caught, calibration, progress.warnings)
+
+
+def _limits(
+    classes: Sequence[str], labels: Labels, split: Split, caught: Values | None
+) -> list[str]:
+    """What the detector's users should know. It goes into bundles, so it names no option."""
+    limits = []
+    if caught is not None and caught.mean() < _WEAK:
+        limits.append(
+            "Most OOD images will pass if they are as close to the known classes as these are to "
+            f"one another: about {caught.mean():.0%} of a held-out class was flagged. More images, "
+            "a higher false-alarm rate or another backbone may help."
+        )
+    pairs = np.unique(np.stack([labels, split.groups])[:, labels != NO_LABEL], axis=1)
+    counts = zip(classes, np.bincount(pairs[0]), strict=True)
+    if small := [f"{name} ({count})" for name, count in counts if count < _FEW_GROUPS]:
+        limits.append(
+            f"These classes have under {_FEW_GROUPS} independent images, so new ones of theirs may "
+            f"often be flagged: {listed(small, 10)}."
+        )
+    return limits
 
 
 def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: Progress) -> Choice:
@@ -199,25 +376,8 @@ def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: 
     outputs = fit_outputs(run.store.files, settings.fit, settings.precision)
     shards = [outputs.read(run.record.members[0], shard, FEATURES) for shard in outputs.shards]
     rows = split.rows(TRAINING)
-    pool = Pool(np.concatenate(shards), labels[rows], split.units[rows])
+    pool = Pool(np.concatenate(shards), labels[rows], split.groups[rows])
     scores = [
         name for name in settings.built_in if run.members(name) and name not in settings.custom
     ]
     return choose_score(pool, scores, run.record.config["penalty"], settings, seed, progress)
-
-
-def _is_exported(folder: Path, calibration: Calibration) -> bool:
-    """Whether a folder holds this very detector, whole."""
-    threshold = calibration.threshold
-    try:
-        manifest = read_manifest(folder)
-        for name in manifest.files:
-            intact(folder, manifest, name)
-    except UserError:
-        return False
-    kept = manifest.guarantee
-    return (
-        manifest.class_thresholds is None
-        and (manifest.score, kept.threshold) == (threshold.detection.score, threshold.value)
-        and Promise(kept.false_alarm, kept.confidence) == threshold.promise
-    )

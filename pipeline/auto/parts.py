@@ -1,93 +1,148 @@
-"""A source's split as three ordinary sources, kept in the run's folder."""
+"""The parts of a split as ordinary sources, and the one backbone pass that serves them all.
+
+Grouping needs the features of every image before there is a split. They are computed once, and
+then copied to where training and scoring look for each part's.
+"""
 
 import json
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
-from pipeline.auto.copies import find_copies
-from pipeline.auto.split import LEFT_OUT, PARTS, Split, deal
-from pipeline.data.classes import Labels
+from pipeline.auto.split import PARTS, TRAINING, Split
 from pipeline.data.references import DataRef, InMemory, OnDisk
-from pipeline.data.source import Source
+from pipeline.data.related import Images, find_groups
+from pipeline.data.source import Indices, Source
+from pipeline.device import Compute
 from pipeline.progress import Progress
+from pipeline.ranks import World
+from pipeline.scoring.damage.repair import discard_damaged
+from pipeline.scoring.forward import Pass, forward
+from pipeline.scoring.outputs import FEATURES, Outputs, backbone_key
+from store.db import thumbnails
 from store.db.array_files import load_array, save_array
 from store.db.checksums import DamagedFileError
-from store.db.files import array_key, key, whole_file
-from store.errors import UserError, counted, listed
-from store.records import CALIBRATION, ID, NO_LABEL
+from store.db.files import SHARD, Files, array_key, delete, key, whole_file
+from store.records import Member, RunRecord
+from store.stats.groups import Groups
 
-_FEW_UNITS = 10
+_PRECISION = "float32"
 
 
-def split_source(
-    source: Source,
-    labels: Labels,
-    folder: Path,
-    seed: int,
-    needed: int,
-    progress: Progress,
-    *,
-    resume: bool,
-) -> Split:
-    """Deal the images. To `resume` is to keep their earlier split, whatever is `needed` now."""
-    groups = source.groups
-    grouping = None if groups is None else array_key(groups)
-    path = folder / f"{key(source.fingerprint, array_key(labels), grouping, seed)}.npy"
-    if resume:
+@dataclass(frozen=True, eq=False)
+class SplitFiles:
+    """What a run's folder keeps of the split of one source."""
+
+    files: Files
+    run: str
+    source: Source
+    labels: Indices
+    seed: int
+
+    @property
+    def _folder(self) -> Path:
+        return self.files.run_folder(self.run) / "split"
+
+    @property
+    def _key(self) -> str:
+        stated = None if self.source.groups is None else array_key(self.source.groups)
+        return key(self.source.fingerprint, array_key(self.labels), stated, self.seed)
+
+    @property
+    def _outputs(self) -> Outputs:
+        """Those of the whole source, which last only until each part has its own."""
+        folder = self._folder / "outputs" / key(self.source.fingerprint)
+        return Outputs(folder, len(self.source), _PRECISION)
+
+    def saved_parts(self) -> Indices | None:
+        """Each image's part, if these very images were split before with this seed."""
         with suppress(DamagedFileError):
-            return Split(*load_array(path, (3, len(source)), ("<i8",)))
-    split = deal(labels, groups, find_copies(source, labels, progress), seed, needed)
-    if not (len(split.rows(CALIBRATION)) and len(split.rows(ID))):
-        frames = " Frames that are in truth independent take ::together=none."
-        raise UserError(
-            f"{source.name} has too few images to train on each class, calibrate and test: "
-            f"{split.unit_count():,}, where copies and a video's frames count once. Give at least "
-            f"{_FEW_UNITS} of each class.{'' if groups is None else frames}"
+            saved = load_array(
+                self._folder / f"{self._key}.npy", (None, len(self.source)), ("<i8",)
+            )
+            parts: Indices = saved[0]
+            return parts
+        return None
+
+    def save(self, split: Split) -> None:
+        save_array(self._folder / f"{self._key}.npy", np.stack([split.parts, split.groups]))
+
+    def found_groups(
+        self, backbone: Member, compute: Compute, world: World, progress: Progress
+    ) -> Groups:
+        """The groups that the images show. The backbone runs unless they were found before."""
+        name = key(self._key, backbone_key(backbone, _PRECISION), self.source.independent)
+        path = self._folder / f"{name}.groups.npy"
+
+        def saved() -> Groups | None:
+            with suppress(DamagedFileError):
+                return load_array(path, (len(self.source),), ("<i8",))
+            return None
+
+        def find() -> Groups:
+            save_array(path, groups := self._find_groups(backbone))
+            return groups
+
+        if (groups := world.agree(saved)) is not None:
+            return groups
+        alone = RunRecord(self.run, "ensemble", [], [backbone])
+        world.agree(partial(discard_damaged, self.files, alone, self._outputs))
+        whole = Pass(self.source.name, self.source, self._outputs)
+        forward(self.files, alone, [whole], compute, world, progress)
+        return world.agree(find)
+
+    def _find_groups(self, backbone: Member) -> Groups:
+        source, outputs = self.source, self._outputs
+        if source.independent:
+            return np.unique(outputs.digests(), return_inverse=True)[1]
+        names = [source.origin(row) for row in range(len(source))]
+        features = outputs.read_rows(backbone, np.arange(len(source)), FEATURES)
+        images = Images(names, outputs.digests(), outputs.signatures(), features, self.labels)
+        return find_groups(images)
+
+    def share_features(self, backbone: Member, split: Split, part: str) -> None:
+        """Copy a part's features and pictures to where `train` or `score` would compute them."""
+        whole, rows = self._outputs, split.rows(part)
+        if not whole.complete([backbone]):
+            return
+        kind, fingerprint = (
+            "fit" if part == TRAINING else "data",
+            self.source.subset(rows).fingerprint,
         )
-    save_array(path, np.stack([split.parts, split.units, split.copies]))
-    return split
+        folder = self.files.run_folder(self.run) / kind / key(fingerprint)
+        outputs = Outputs(folder, len(rows), _PRECISION)
+        for shard in outputs.shards:
+            at = rows[slice(*outputs.span(shard))]
+            pictures = pa.concat_tables(
+                whole.read_pictures(each).take(at[at // SHARD == each] % SHARD)
+                for each in np.unique(at // SHARD).tolist()
+            )
+            thumbnails.write_shard(folder, shard, pictures.combine_chunks())
+            outputs.write_pass(
+                shard, [(backbone, FEATURES, whole.read_rows(backbone, at, FEATURES))]
+            )
 
+    def delete_outputs(self) -> None:
+        delete(self._outputs.folder.parent)
 
-def part_refs(ref: DataRef, source: Source, split: Split, folder: Path) -> dict[str, DataRef]:
-    """Each part's images. Those on disk get a list of their names, so any command can open them."""
-    if isinstance(ref, InMemory):
-        return {part: ref.subset(split.rows(part), part) for part in PARTS}
-    assert isinstance(ref, OnDisk)
-    refs: dict[str, DataRef] = {}
-    for part in PARTS:
-        names = [source.origin(row) for row in split.rows(part).tolist()]
-        path = folder / f"{part}-{key(names)}.json"
-        with whole_file(path) as partial:
-            partial.write_text(json.dumps(names, indent=0), encoding="utf-8")
-        refs[part] = ref.only(path)
-    return refs
-
-
-def split_warnings(source: Source, labels: Labels, classes: list[str], split: Split) -> list[str]:
-    """What was left out, and what is amiss with the labels."""
-    warnings = []
-    if source.skipped:
-        names = listed(origin for origin, _ in source.skipped)
-        warnings.append(f"Left out: {counted(len(source.skipped), 'unreadable file')}: {names}.")
-    if len(bare := np.flatnonzero(labels == NO_LABEL)):
-        names = listed(map(source.origin, bare.tolist()))
-        warnings.append(f"Left out: {counted(len(bare), 'image')} without a label: {names}.")
-    labelled = np.flatnonzero(labels != NO_LABEL)
-    _, first, places = np.unique(split.copies[labelled], return_index=True, return_inverse=True)
-    clashes = [
-        f"{source.origin(int(one))} and {source.origin(int(other))}"
-        for one, other in zip(labelled[first][places], labelled, strict=True)
-        if labels[one] != labels[other]
-    ]
-    if clashes:
-        warnings.append(f"Copies of one image have different labels: {listed(clashes, 3)}.")
-    used = split.parts != LEFT_OUT
-    counts = np.bincount(np.unique([labels[used], split.units[used]], axis=1)[0])
-    if small := [f"{classes[c]} ({n})" for c, n in enumerate(counts) if n < _FEW_UNITS]:
-        warnings.append(
-            f"These classes have under {_FEW_UNITS} independent images, so new ones of theirs may "
-            f"often be flagged: {listed(small, 10)}."
-        )
-    return warnings
+    def part_refs(self, ref: DataRef, split: Split) -> dict[str, DataRef]:
+        """Each part's images and groups. Any command can open those that are on disk."""
+        if isinstance(ref, InMemory):
+            grouped = ref.with_groups(split.groups)
+            return {part: grouped.subset(split.rows(part), part) for part in PARTS}
+        assert isinstance(ref, OnDisk)
+        refs: dict[str, DataRef] = {}
+        for part in PARTS:
+            names: dict[int, list[str]] = {}
+            for row in split.rows(part).tolist():
+                names.setdefault(int(split.groups[row]), []).append(self.source.origin(row))
+            groups = list(names.values())
+            path = self._folder / f"{part}-{key(groups)}.json"
+            with whole_file(path) as unfinished:
+                unfinished.write_text(json.dumps(groups, indent=0), encoding="utf-8")
+            refs[part] = ref.only(path)
+        return refs

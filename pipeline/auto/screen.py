@@ -1,23 +1,15 @@
-"""The one screen that the job ends with, in the words of the front end that is speaking."""
+"""The summary that `auto` ends with."""
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
 from pipeline.auto.job import AutoJob, Outcome
-from pipeline.auto.split import LEFT_OUT, PARTS, units_needed
+from pipeline.auto.split import LEFT_OUT, PARTS
 from store.errors import counted, listed
 from store.records import ID, NO_LABEL
 from store.stats.decisions import Share
-from store.stats.metrics import Values
-from store.stats.promise import Promise
-from store.wording import SOURCE, Placeholder, command, option
+from store.wording import SOURCE, Placeholder, command
 
 WARNING, NEXT = "Warning", "Next"
-
-_WEAK = 0.5
-"""A detector that should catch less than this share of strangers is worth a warning."""
 
 
 class Line(NamedTuple):
@@ -27,45 +19,7 @@ class Line(NamedTuple):
     text: str
 
 
-def caught(outcome: Outcome) -> Values | None:
-    """The share of each held-out class that is flagged at the threshold's mean false alarms."""
-    trial, threshold = outcome.choice.trial, outcome.calibration.threshold
-    if trial is None:
-        return None
-    return trial.caught(outcome.choice.score, 1 - threshold.rank / (threshold.samples + 1))
-
-
-def final_warnings(job: AutoJob, outcome: Outcome) -> list[str]:
-    """The warnings that only the finished detector can show."""
-    warnings = []
-    if outcome.calibration.threshold.promise != job.promise:
-        warnings.append(_too_few(job.promise, outcome))
-    if (shares := caught(outcome)) is not None and shares.mean() < _WEAK:
-        warnings.append(
-            "Most images of classes as near as these are to one another will pass unflagged. More "
-            f"images, a higher {option('false_alarm')} or another {option('arch')} may help."
-        )
-    return warnings
-
-
-def _too_few(asked: Promise, outcome: Outcome) -> str:
-    threshold, needed = outcome.calibration.threshold, asked.samples_needed
-    rate = -math.expm1(math.log1p(-asked.confidence) / threshold.samples)
-    looser = Promise(min(math.ceil(1000 * rate) / 1000, 1 - 1e-9), asked.confidence)
-    more = units_needed(len(outcome.calibration.class_names), needed) - outcome.split.unit_count()
-    remedy = f"Split the images anew with {option('overwrite', True)}."
-    if more > 0:
-        remedy = (
-            f"Add {counted(more, 'more independent image')} (a video counts once), and run this "
-            f"again with {option('overwrite', True)}."
-        )
-    return (
-        f"Too few images to promise {asked}: that takes {needed:,} to calibrate on, and there are "
-        f"{threshold.samples:,}. They can promise {threshold.promise}, or {looser}. {remedy}"
-    )
-
-
-def screen(job: AutoJob, outcome: Outcome, warnings: list[str]) -> list[Line]:
+def screen(job: AutoJob, outcome: Outcome) -> list[Line]:
     """What was made, how far to trust it, and what to do next."""
     threshold = outcome.calibration.threshold
     score = threshold.detection.score
@@ -87,7 +41,7 @@ def screen(job: AutoJob, outcome: Outcome, warnings: list[str]) -> list[Line]:
             f"{_share(alarms)}.",
         ),
         Line("Catches", _catches(outcome)),
-        *(Line(WARNING, each) for each in warnings),
+        *(Line(WARNING, each) for each in outcome.warnings),
         *(Line(NEXT, each) for each in steps),
     ]
 
@@ -99,8 +53,8 @@ def _images(outcome: Outcome) -> str:
         f"{labelled.sum():,} in {len(outcome.calibration.class_names)} classes: {training:,} to "
         f"train on, {calibration:,} to calibrate on and {test:,} to test on."
     )
-    if (units := len(np.unique(split.units[labelled]))) < labelled.sum():
-        text += f" Copies and a video's frames stay together, so they count as {units:,}."
+    if (groups := split.group_count()) < training + calibration + test:
+        text += f" Related images stay in one part and count once: there are {groups:,} groups."
     if repeats := int((split.parts[labelled] == LEFT_OUT).sum()):
         text += f" Calibration and test leave out {counted(repeats, 'repeat')}."
     return text
@@ -112,7 +66,7 @@ def _share(share: Share) -> str:
 
 
 def _catches(outcome: Outcome) -> str:
-    trial, shares = outcome.choice.trial, caught(outcome)
+    trial, shares = outcome.choice.trial, outcome.caught
     rates = [each for each in outcome.calibration.rates if each.role == "ood"]
     measured = listed(f"{each.flagged.rate:.0%} of {each.dataset}" for each in rates)
     if trial is None or shares is None:

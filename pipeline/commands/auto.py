@@ -19,21 +19,32 @@ def auto(
     data: Annotated[str, flag("Labelled images, such as a folder for each class.", None, "SOURCE")],
     export: Annotated[Path | None, flag("Write the detector's bundle.", None, "FOLDER")] = None,
     false_alarm: Annotated[
-        float, typer.Option(help="The most of ID that may be flagged, as a fraction.")
+        float, typer.Option(help="Largest share of in-distribution images that may be flagged.")
     ] = 0.05,
-    confidence: Annotated[float, typer.Option(help="The chance that this bound holds.")] = 0.95,
-    seed: Annotated[int, typer.Option(help="Decides the split and the heads.")] = 0,
+    confidence: Annotated[
+        float, typer.Option(help="Probability that the bound on false alarms holds.")
+    ] = 0.95,
+    seed: Annotated[int, typer.Option(help="Random seed of the split and the heads.")] = 0,
     arch: Annotated[
         str | None,
-        flag("One with published weights. Default: hf:facebook/dinov2-small.", _BACKBONE, "ARCH"),
+        flag("Pretrained backbone. Default: hf:facebook/dinov2-small.", _BACKBONE, "ARCH"),
     ] = None,
-    size: Annotated[str | None, flag("Default: its weights' own.", _BACKBONE, "N|HxW")] = None,
-    mean: Annotated[str | None, flag("Default: its weights' own.", _BACKBONE, "R,G,B")] = None,
-    std: Annotated[str | None, flag("Default: its weights' own.", _BACKBONE, "R,G,B")] = None,
+    size: Annotated[
+        str | None, flag("Input size. Default: the backbone's.", _BACKBONE, "N|HxW")
+    ] = None,
+    mean: Annotated[
+        str | None, flag("Input mean. Default: the backbone's.", _BACKBONE, "R,G,B")
+    ] = None,
+    std: Annotated[
+        str | None, flag("Input std. Default: the backbone's.", _BACKBONE, "R,G,B")
+    ] = None,
     skip_unreadable: options.SkipUnreadable = False,
     device: options.Device = "auto",
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a run of this name, and a bundle.")
+        bool,
+        typer.Option(
+            "--overwrite", help="Replace the bundle, and a run that differs with all its datasets."
+        ),
     ] = False,
     db: options.Database = options.DEFAULT_DATABASE,
 ) -> None:

@@ -35,7 +35,7 @@ def made_up(gaps, images):
 
 def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch):
     pool, fitted, tested = clusters(7, 12, frames=3), [], []
-    units = {row.tobytes(): unit for row, unit in zip(pool.features, pool.units, strict=True)}
+    units = {row.tobytes(): unit for row, unit in zip(pool.features, pool.groups, strict=True)}
 
     def watching(name, place, seen):
         def watched(*arguments, call=getattr(holdout, name)):  # noqa: B008
@@ -51,7 +51,7 @@ def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch
     assert trial.scores == ["energy", "knn", "fused"]
     for each, learned, shown in zip(trial.rounds, fitted, tested, strict=True):
         assert not set(learned) & set(shown)
-        assert not {unit % 7 for unit in learned} & set(each.strangers)
+        assert not {unit % 7 for unit in learned} & set(each.unseen)
         assert len(set(shown)) == len(shown)
     assert trial.aurocs()[0].values[2] > 0.9
 
@@ -59,10 +59,7 @@ def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch
 def test_the_aurocs_are_scikit_learns_and_the_share_caught_is_the_normal_tail():
     trial = made_up([[1, 2], [1, 3], [1, 1]], 4000)
     expected = [
-        [
-            roc_auc_score(np.arange(8000) >= 4000, row)
-            for row in np.c_[each.known, each.strangers[c]]
-        ]
+        [roc_auc_score(np.arange(8000) >= 4000, row) for row in np.c_[each.known, each.unseen[c]]]
         for c, each in enumerate(trial.rounds)
     ]
     np.testing.assert_allclose(trial.aurocs()[1], expected)
