@@ -80,11 +80,6 @@ def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
     return names
 
 
-def class_order_warnings(source: Source, run: RunRecord) -> list[str]:
-    """Nothing: `adopted_names` refuses. Its callers are about to drop it."""
-    return []
-
-
 def _natural_key(name: str) -> list[str | int]:
     """As timm sorts class folders: without case, and numbers by value."""
     parts = re.split("([0-9]+)", name.lower())

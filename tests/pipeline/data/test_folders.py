@@ -212,7 +212,8 @@ def test_no_image_file_is_passed_over_in_silence(tmp_path):
     assert all(name in "".join(source.notes) for name in ("a.CR2", "d.png.bak", "logo.svg"))
     (tmp_path / "IM0001").write_bytes(bytes(128) + b"DICM" + bytes(50))
     (tmp_path / "f.nii.gz").write_bytes(b"data")
-    with pytest.raises(UserError, match=r"IM0001 is .*f\.nii\.gz is "):
+    (tmp_path / "g.NEF").write_bytes(plain(0, "TIFF"))  # Pillow would read its thumbnail
+    with pytest.raises(UserError, match=r"IM0001 is .*f\.nii\.gz is .*g\.NEF is a camera RAW"):
         opened(tmp_path)
     assert len(opened(tmp_path, skip_unreadable=True)) == 4
 
