@@ -31,7 +31,7 @@ from pipeline.models.spec import NetworkSpec
 from store.db.files import Files, key
 from store.errors import UserError
 from store.records import Member
-from store.wording import command, option
+from store.wording import option
 
 
 def keep_member(
@@ -166,9 +166,7 @@ def member_files(member: Member) -> list[str]:
 def member_weights(files: Files, run: str, member: Member) -> Weights:
     """A stored member's weights."""
     if member.weights is None:
-        raise UserError(
-            f"The run {run!r} was imported and has no networks. Use {command('register')}."
-        )
+        raise UserError(f"The run {run!r} was imported, and has no networks. Register them first.")
     weights: Weights = {}
     paths = [files.root / each for each in member_files(member)]
     for path in paths:
@@ -198,7 +196,11 @@ def restore_weights(files: Files, run: str, member: Member, weights: Weights) ->
 
 
 def _remake() -> str:
-    return f"Restore a backup, or make the run again with {option('overwrite', True)}."
+    return f"Restore a backup, or make the run again with {_overwriting()}."
+
+
+def _overwriting() -> str:
+    return f"{option('overwrite', True)}, which deletes the run's datasets and thresholds"
 
 
 def _damaged(run: str, member: Member, path: str) -> UserError:
@@ -212,7 +214,7 @@ def _restore(member: Member) -> str:
     if member.chain is None:
         made_by = member.network.get("made_by", "register")
         return f"Restore a backup, or repeat its `{made_by}`, which writes them again."
-    return f"Restore a backup, or repeat its `train` with {option('overwrite', True)}."
+    return f"Restore a backup, or repeat its `train` with {_overwriting()}."
 
 
 def _check_code(files: Files, run: str, member: Member) -> None:

@@ -26,7 +26,7 @@ def trained_preprocess(
 
     `pretrained` says that the weights are those that come with the architecture.
     """
-    usual = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
+    usual: dict[str, Any] = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
     is_incomplete = any(name not in given for name in usual.get("unknown", ()))
     if is_incomplete and isinstance(architecture, FromFile | Live):
         usual = _of_wrapped_network(body, given) or usual

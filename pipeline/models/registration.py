@@ -220,10 +220,15 @@ def _confirmed(
         raise already_exists(run, "with other members, preprocessing or classes")
     for member, candidate in pairs:
         stored, new = member_spec(member).hashed(), candidate.spec.hashed()
-        if stored | {"preprocess": None} != new | {"preprocess": None}:
+        if stored != new | {"preprocess": stored["preprocess"]}:
             progress.note(
                 f"Member {member.member} keeps the logits and features that were chosen when it "
                 "was first registered, and not those described below."
+            )
+        if "unknown" not in stored["preprocess"] and candidate.spec.preprocess.unknown:
+            progress.note(
+                f"Member {member.member} keeps the input that it was first registered with. If it "
+                "was trained with another, register a new run with its size, mean and std."
             )
         restore_weights(files, run.run, member, candidate.weights)
         restore_code(candidate.architecture, member_spec(member), files.run_folder(run.run))

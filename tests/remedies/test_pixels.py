@@ -6,13 +6,22 @@ import tarfile
 import duckdb
 import numpy as np
 import pytest
+import timm
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
 from pipeline import Detector, UserError
 from tests.formats.write import FOLDER
-from tests.samples import as_input, make_images, tiny_network, write_folder, write_models, write_npz
+from tests.samples import (
+    NETS,
+    as_input,
+    make_images,
+    tiny_network,
+    write_folder,
+    write_models,
+    write_npz,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::store.errors.ResultWarning")
 
@@ -206,3 +215,23 @@ def test_weights_beside_the_network_need_a_choice(cli, tmp_path):
     refusal = cli("register", "run", *flags, code=2).err
     assert "head.weight" in refusal
     cli("register", "run", *flags, *refusal.split()[-2:])
+
+
+def test_a_network_with_dropout_left_on_is_expanded_next(cli, follow, project, tmp_path):
+    flags = write_models(tmp_path, 1)[1]
+    dropping = NETS.replace("self.features(x))", "nn.functional.dropout(self.features(x)))")
+    (tmp_path / "nets.py").write_text(dropping)
+    follow(cli("register", "run", *flags).err.splitlines()[-1], NAME="masks")
+    assert len(project["masks"].members()) > 1
+
+
+def test_a_clip_embedding_is_a_backbone(cli, follow, project, tmp_path, monkeypatch):
+    create = timm.create_model
+
+    def offline(name, pretrained=False, **options):
+        return create(name, pretrained_cfg_overlay={"tag": "clip_laion2b"}, **options)
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    refusal = cli("register", "run", "--model", "timm:test_resnet", code=2).err
+    follow(refusal, RUN="heads", SOURCE=write_npz(tmp_path / "data.npz", 12))
+    assert list(project) == ["heads"]
