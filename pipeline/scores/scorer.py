@@ -138,9 +138,6 @@ class OutputScorer:
         return arguments
 
 
-Scorer = OutputScorer
-
-
 class FeatureScorer(OutputScorer):
     """The member scores, fitted on features that are in memory.
 

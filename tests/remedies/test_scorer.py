@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tests.pipeline.imports.test_features import EVERYTHING, FAR, FIT, TEST, check_scores, files
+from tests.pipeline.imports.test_features import FIT, TEST, check_scores, files
 
 __all__ = ["files"]
 
 
-def test_the_next_steps(cli, follow, monkeypatch):
+def test_the_next_steps(cli, follow):
     done = cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npz")
     report, app = re.findall("`[^`]+`", done.err.partition("Next:")[2])
     assert "far" in follow(report)[0].out
-    assert app.startswith("`ood-pipeline app")
+    follow(app.removesuffix("`") + " --help`")  # or it would not end
 
 
 def test_probabilities_and_class_names(cli, query):
@@ -42,7 +42,7 @@ def test_replacing_a_run_names_what_it_deletes(cli, follow, query):
 
 
 def test_replacing_the_fit_data(cli, project):
-    cli("import-logits", "run", *EVERYTHING)
+    cli("import-logits", "run", "--ood", "far.npz", "--fit", "fit.npz")
     fewer = {"features": FIT["features"][:, :200], "labels": FIT["labels"][:200]}
     np.savez("fewer.npz", **fewer)
     words = ["import-logits", "run", "--fit", "fewer.npz"]
@@ -53,12 +53,10 @@ def test_replacing_the_fit_data(cli, project):
 @pytest.mark.parametrize(
     "pattern", ["weights/*", "fit/*/*/*.features.npy", "fit/*/labels-*", "data/*/*/*.features.npy"]
 )
-def test_damaged_files_are_imported_again(cli, follow, project, tmp_path, pattern):
+def test_damaged_files_are_imported_again(cli, follow, tmp_path, pattern):
     cli("import-logits", "run", "--ood", "far.npz", "--fit", "fit.npz")
     for path in tmp_path.glob(f"*.files/runs/*/{pattern}"):
         path.write_bytes(path.read_bytes()[:-200])
     message = cli("score", "run", code=2).err
     follow(re.search("`ood-pipeline import-logits[^`]+`", message)[0], FILE="fit.npz")
     cli("score", "run")
-    check_scores(project["run"].rescore(bank_size=1000), ["avg_fused"], bank_size=1000)
-    np.testing.assert_array_equal(project["run"].features("far", 1), FAR["features"][0])

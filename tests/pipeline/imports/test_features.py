@@ -94,7 +94,8 @@ def test_fit_data_and_the_head_can_come_later_and_from_python(project, query):
 def test_partly_labelled_fit_data(cli, project):
     labels = np.where(np.arange(1030) < 1000, np.nan, FIT["labels"])
     np.savez("fit.npz", **FIT | HEAD | {"labels": labels})
-    assert "1,000 fit images" in cli("import-logits", "run", *EVERYTHING).err
+    done = cli("import-logits", "run", "--ood", "far.npz", "--fit", "fit.npz")
+    assert "1,000 fit images" in done.err
     labelled = {"features": FIT["features"][:, 1000:], "labels": FIT["labels"][1000:]}
     check_scores(project["run"], ["avg_rmds"], labelled)
     check_scores(project["run"], ["avg_react"])

@@ -146,9 +146,10 @@ def small_run(every_score, cli, project, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*misclassified")
-def test_fit_images_and_corrupted_test_images_do_not_tune(every_score, small_run):
-    small_run.score(shift={"copy": f"{every_score[0]}/fit.npz::part=0-20%"}, corrupt="blur")
-    with pytest.raises(UserError, match="without 30 images that the fit data has too"):
+def test_fit_images_and_corrupted_test_images_do_not_tune(small_run):
+    fit, new = make_images(150, seed=3)[0][:3], make_images(4, seed=9)[0]
+    small_run.score(shift={"copy": np.concatenate([fit, new])}, corrupt="blur")
+    with pytest.raises(UserError, match="without 3 images that the fit data has too"):
         small_run.tune(ood="near", id="copy")
     with pytest.raises(UserError, match="corrupted copy of the images that test"):
         small_run.tune(ood="near", id="id-blur-1")
