@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-import pytest
 from scipy import special
 
 from tests.pipeline.imports.test_features import FIT, TEST, check_scores, files
@@ -12,9 +11,10 @@ __all__ = ["files"]
 
 
 def test_the_next_steps(cli, follow):
-    done = cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npz")
+    np.save("one.npy", TEST["logits"][0])
+    done = cli("import-logits", "run", "--id", "one.npy")
     report, app = re.findall("`[^`]+`", done.err.partition("Next:")[2])
-    assert "far" in follow(report)[0].out
+    assert "run" in follow(report)[0].out
     follow(app.removesuffix("`") + " --help`")  # or it would not end
 
 
@@ -28,7 +28,7 @@ def test_probabilities_and_class_names(cli, query):
 
 
 def test_replacing_a_run_names_what_it_deletes(cli, follow, query):
-    cli("import-logits", "run", "--id", "test.npz", "--ood", "far.npz")
+    cli("import-logits", "run", "--ood", "far.npz")
     np.save("one.npy", TEST["logits"][0])
     words = ["import-logits", "run", "--id", "one.npy"]
     message = cli(*words, code=2).err
@@ -38,7 +38,7 @@ def test_replacing_a_run_names_what_it_deletes(cli, follow, query):
     message = cli("import-logits", "run", "--ood", "far.npz", code=2).err
     assert "'id'" in message
     follow(message)
-    cli("import-logits", "run", "--ood", "far.npz")
+    assert query("FROM runs") == []
 
 
 def test_replacing_the_fit_data(cli, project):
@@ -50,13 +50,16 @@ def test_replacing_the_fit_data(cli, project):
     check_scores(project["run"], ["avg_fused"], fewer)
 
 
-@pytest.mark.parametrize(
-    "pattern", ["weights/*", "fit/*/*/*.features.npy", "fit/*/labels-*", "data/*/*/*.features.npy"]
-)
-def test_damaged_files_are_imported_again(cli, follow, tmp_path, pattern):
+def test_damaged_files_are_imported_again(cli, follow, tmp_path):
     cli("import-logits", "run", "--ood", "far.npz", "--fit", "fit.npz")
-    for path in tmp_path.glob(f"*.files/runs/*/{pattern}"):
-        path.write_bytes(path.read_bytes()[:-200])
-    message = cli("score", "run", code=2).err
-    follow(re.search("`ood-pipeline import-logits[^`]+`", message)[0], FILE="fit.npz")
+    for pattern in (
+        "weights/*",
+        "fit/*/*/*.features.npy",
+        "fit/*/labels-*",
+        "data/*/*/*.features.npy",
+    ):
+        for path in tmp_path.glob(f"*.files/runs/*/{pattern}"):
+            path.write_bytes(path.read_bytes()[:-200])
+        message = cli("score", "run", code=2).err
+        follow(re.search("`ood-pipeline import-logits[^`]+`", message)[0], FILE="fit.npz")
     cli("score", "run")

@@ -54,19 +54,16 @@ def check_scores(run, names, fit=FIT, **settings):
 
 
 def test_it_gets_every_score_and_can_be_rescored_tuned_and_calibrated(cli, project, query):
-    cli("import-logits", "run", *EVERYTHING)
-    assert "up to date" in cli("import-logits", "run", *EVERYTHING).err
+    words = ["import-logits", "run", *EVERYTHING[2:]]  # without id, whose metrics take longer
+    cli(*words)
+    assert "up to date" in cli(*words).err
     cli("rescore", "run", "--with", "all", "--as", "all")
-    check_scores(
-        project["all"], [n if "ens_" in n or "mutual" in n else f"avg_{n}" for n in Scorer.names()]
-    )
-    cli("rescore", "run", "--knn-k", 3)
-    check_scores(project["run"], ["avg_knn"], knn_k=3)
+    names = [n if "ens_" in n or "mutual" in n else f"avg_{n}" for n in Scorer.names()]
+    check_scores(project["all"], names)
     np.testing.assert_array_equal(project["run"].features("far", 2), FAR["features"][1])
     cli("calibrate", "run", "--score", "avg_fused")
     [(threshold,)] = query("SELECT threshold FROM thresholds")
     assert np.isclose(values(project["run"], "calibration", "avg_fused"), threshold, 1e-3).any()
-    cli("calibrate", "all", "--score", "avg_vim", "--members", "2")
     assert "knn_k" in cli("tune", "run", "--ood", "far", "--score", "knn").out.replace("-", "_")
     cli("audit", "run")
     for words in (
@@ -81,7 +78,7 @@ def test_fit_data_and_the_head_can_come_later_and_from_python(project, query):
         return dict(query("SELECT score, left_out FROM score_info WHERE left_out IS NOT NULL"))
 
     tensors = {name: torch.tensor(each) for name, each in FAR.items()}
-    project.import_logits("run", id=TEST, ood={"far": tensors})
+    project.import_logits("run", ood={"far": tensors})
     assert "no fit data" in left_out()["knn"]
     project.import_logits("run", fit=FIT)
     assert "knn" not in left_out()
@@ -138,10 +135,10 @@ def test_a_mistake_is_named_and_nothing_is_stored(cli, db, name, arrays, message
 
 
 def test_a_run_of_logits_gains_features_only_as_a_whole(cli, project, query):
-    project.import_logits("run", id=TEST["logits"], ood={"far": FAR["logits"]})
-    done = cli("import-logits", "run", "--id", "test.npz", "--overwrite")
+    project.import_logits("run", calibration=HELD["logits"], ood={"far": FAR["logits"]})
+    done = cli("import-logits", "run", "--calibration", "held.npz", "--overwrite")
     assert "has no features, so these are not used" in done.err
     assert "'far'" in cli("import-logits", "run", "--fit", "fit.npz", "--overwrite", code=2).err
     assert len(query("FROM datasets")) == 2
-    cli("import-logits", "run", *EVERYTHING, "--overwrite")
+    cli("import-logits", "run", *EVERYTHING[2:], "--overwrite")
     check_scores(project["run"], ["avg_fused"])

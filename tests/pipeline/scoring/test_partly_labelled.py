@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.optional_scores import CENTROIDS, values
-from tests.samples import make_images, write_folder, write_models, write_noise, write_npz
+from tests.samples import make_images, write_folder, write_models, write_noise
 
 NEED_LABELS = ["avg_mahalanobis", "avg_rmds_norm", "avg_Centroids"]
 
@@ -19,7 +19,7 @@ def score(cli, tmp_path, monkeypatch):
     write_folder(tmp_path / "train", images, [f"{'abc'[c]}/{n}.png" for n, c in enumerate(labels)])
     (tmp_path / "mine.py").write_text(CENTROIDS)
     models = write_models(tmp_path, members=1)[1]
-    sets = ["--id", write_npz("id.npz", 12), "--ood", write_noise("far.npy", 12), "--fit", "train"]
+    sets = ["--ood", write_noise("far.npy", 12), "--fit", "train"]
 
     def run(name):
         cli("register", name, *models, "--classes", "a,b,c")
@@ -39,7 +39,7 @@ def test_scores_that_need_labels_are_fitted_on_the_labelled_images(score, cli, p
         )
     cli("tune", "stray", "--ood", "far", "--score", "Centroids", "--score", "knn")
     cli("expand", "stray", "laplace", "--by", "laplace", "--members", 2)
-    assert len(values(project["laplace"].score(id="id.npz"), "id", "avg_fused")) == 12
+    assert len(values(project["laplace"].score(ood="far.npy"), "far", "avg_fused")) == 12
 
 
 def test_a_class_without_a_labelled_image_is_named(score, project, tmp_path):
@@ -47,4 +47,4 @@ def test_a_class_without_a_labelled_image_is_named(score, project, tmp_path):
         shutil.move(path, tmp_path / "train")
     shutil.rmtree(tmp_path / "train/c")
     assert "No fit image is labelled 'c'" in score("run")
-    assert np.isfinite(values(project["run"], "id", "avg_fused")).sum() == 12
+    assert np.isfinite(values(project["run"], "far", "avg_fused")).sum() == 12
