@@ -9,7 +9,7 @@ from store.errors import UserError
 from store.extras import install_line
 from store.figures.canvas import WIDTH, Chart
 
-_SECONDS_TO_START = 60
+_SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
 
 class CannotDrawError(UserError):
@@ -53,5 +53,6 @@ async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
             size = {"width": WIDTH, "height": figure.layout.height}
             files.append(await kaleido.calc_fig(figure.to_dict(), opts={"format": form, **size}))
     finally:
-        await kaleido.close()
+        # Once cancelled, it kills a browser that does not answer.
+        await asyncio.wait_for(kaleido.close(), _SECONDS_TO_CLOSE)
     return files
