@@ -8,7 +8,7 @@ from pipeline.api.base import Handle
 from pipeline.api.keywords import Names, Numbers, Runs, run_names
 from pipeline.api.plain_values import PlainArguments
 from store.display import METRICS
-from store.errors import UserError, listed
+from store.errors import DataWarning, UserError, listed
 from store.wording import FILE, command
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Plots(PlainArguments):
                 if not runs:
                     raise UserError(f"{store.files.database} has no runs to plot.")
                 for warning in filter(None, map(gaps.members_behind, runs)):
-                    self._progress.warn(warning)
+                    self._progress.warn(warning, DataWarning)
                 yield runs
         finally:
             run_results.forget()

@@ -97,7 +97,7 @@ def _check_run(run: RunResults, onnx: bool) -> None:
     if onnx and run.record.scoring.get("precision") == "bfloat16":
         raise UserError(
             f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
-            f"Export without {option('onnx', True)}, or run "
+            f"Give {option('onnx', False)}, or run "
             f"`{command('score', run.name, precision='float32')}` and calibrate again."
         )
 
