@@ -10,7 +10,7 @@ from pipeline.models.spec import NetworkSpec
 from store.db.files import Files
 from store.errors import UserError
 from store.records import Member, RunRecord
-from store.wording import FILE, RUN, command
+from store.wording import RUN, Placeholder, command
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Parent:
 
     @classmethod
     def of(cls, files: Files, run: RunRecord) -> Self:
-        register = command("register", RUN, model=FILE)
+        register = command("register", RUN, model=Placeholder("MODEL"))
         if not run.has_networks:
             raise UserError(
                 f"The run {run.run!r} was imported, and has no network to make members of. "
