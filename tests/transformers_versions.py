@@ -38,7 +38,7 @@ FAMILIES = {
     "segformer": _BLOCKS | {"num_encoder_blocks": 1, "hidden_sizes": [4]},
     "clip_vision_model": _VIT,
     "siglip_vision_model": _VIT,
-    "dinov3_vit": _VIT,
+    "dinov3_vit": _VIT | {"hidden_size": 8},
 }
 CLASSIFIERS = ("vit", "dinov2", "swin", "vit_msn", "beit", "segformer")
 RECORDED = CLASSIFIERS[:3]

@@ -16,7 +16,7 @@ from pipeline.models.member_check import member_damage
 from pipeline.models.members import keep_member
 from pipeline.progress import Progress
 from pipeline.ranks import World
-from pipeline.runs import already_exists, check_name, owning, publishing
+from pipeline.runs import already_exists, check_name, contents, owning, publishing
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_outputs
@@ -190,7 +190,8 @@ class _Expansion:
                     raise UserError(
                         f"Member {number} of {self._job.new!r} is damaged, and rounds otherwise "
                         "when made again here. Restore a backup, or add "
-                        f"{option('overwrite', True)}."
+                        f"{option('overwrite', True)}, which replaces "
+                        f"{contents(self._files, self._job.new)}."
                     )
                 task.advance()
         return members

@@ -83,7 +83,7 @@ def _train(
             wanted = earlier
             progress.note(
                 f"{repeat.run} keeps the settings of the release that began it. "
-                f"{option('overwrite', True)} trains it with today's."
+                f"{option('overwrite', True)} replaces it and its results with today's."
             )
             break
     training = TrainJob(

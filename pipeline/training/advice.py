@@ -54,7 +54,7 @@ def _warn_of_few_steps(recipe: Recipe, progress: Progress) -> None:
     warning = (
         f"This training makes only {counted(steps, 'step')} ({counted(settings.epochs, 'epoch')} "
         f"of {samples:,} images in batches of {batch}), and a network seldom fits in under "
-        f"{enough}. Train with {remedy}, under another name or with {option('overwrite', True)}."
+        f"{enough}. Train with {remedy}, under another name."
     )
     if not recipe.starts_trained:
         backbone = f"{option('arch', SUGGESTED_BACKBONE)} and {option('frozen', True)}"

@@ -10,12 +10,17 @@ from pipeline import Project, Run
 from pipeline.progress import Progress
 from pipeline.training.recipe import Wanted, prepare
 from store.db.files import Files
+from tests.hub import tiny_hub_model
 from tests.samples import NETS, make_images, tiny_network, write_noise, write_npz
 from tests.test_front_ends import COMMANDS, keyword_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
 PLAIN = {"size": 16, "mean": 0.5, "std": 0.25}
+DIGESTS = (
+    "SELECT digest FROM _store.members_data JOIN _store.runs_data USING (run_id) "
+    "WHERE run = ? ORDER BY member"
+)
 SEEDED = f"{NETS}\ndef seeded():\n    torch.manual_seed(0)\n    return Tiny()"
 
 
@@ -46,7 +51,7 @@ def test_a_flag_has_the_default_of_its_keyword(name):
         {"method": "bayes-oe"},
         {"method": "bayes-oe", "scaled_output": False},
         {"pretrained": True, **PLAIN},
-        {"frozen": True, **PLAIN},
+        {"frozen": True},
     ],
     ids=str,
 )
@@ -55,7 +60,10 @@ def test_each_default_of_a_training(tmp_path, db, given):
     given = given | {"data": str(write_npz(tmp_path / "train.npz", 12))}
     if "oe" in given.get("method", ""):
         given["outliers"] = str(write_noise(tmp_path / "outliers.npy", 4))
-    if "method" not in given:
+    if given.get("frozen"):
+        tiny_hub_model(tmp_path / "model")
+        given["arch"] = f"hf:{tmp_path}/model"
+    if given.get("pretrained"):
         given["arch"] = f"{tmp_path}/nets.py:seeded"
 
     def resolved(settings):
@@ -75,7 +83,7 @@ def test_the_defaults_of_register_score_expand_and_calibrate(project, query):
         run.score(**data, with_=["ash", "dice", "nnguide"], **scoring)
         run.calibrate("avg_energy", **calibrating)
         views = run.expand(f"{name} views", by="views", **expanding)
-        digests = query("SELECT digest FROM members WHERE run = ? ORDER BY member", views.name)
+        digests = query(DIGESTS, views.name)
         return run.scores()["value"], run.thresholds()["threshold"], digests
 
     expected = made("plain", {}, {}, {}, {})

@@ -1,11 +1,12 @@
 """The commands and flags that training, expansion, tuning and experiments print work as printed."""
 
 import re
-import shlex
 
 import pytest
 
+from tests.hub import tiny_hub_model
 from tests.samples import NETS, PREPROCESS, write_models, write_noise, write_npz
+from tests.synthetic import add_run
 
 OWN = f"""{NETS}
 
@@ -33,9 +34,11 @@ def seeded(kind):
 def backbone(): return seeded(Backbone)
 def two_heads(): return seeded(TwoHeads)
 """
+TINY = ["--arch", "own.py:Tiny", "--members", 1, "--epochs", 1]
 EXPERIMENT = """
 [train]
 data = "train.npz"
+arch = "own.py:Tiny"
 epochs = 1
 members = 1
 [arms.plain]
@@ -70,7 +73,7 @@ def line_with(text, said):
 
 
 def test_train_and_expand_lead_to_scores(cli, follow, query):
-    said = cli("train", "run", "--data", "train.npz", "--members", 1, "--epochs", 1).err
+    said = cli("train", "run", "--data", "train.npz", *TINY).err
     follow(line_with("Next:", said), SOURCE=["test.npz", "far.npy"])
     said = cli("expand", "run", "views", "--by", "views", "--members", 2).err
     follow(line_with("Next:", said), SOURCE=["test.npz", "far.npy"])
@@ -79,12 +82,11 @@ def test_train_and_expand_lead_to_scores(cli, follow, query):
     follow(line_with("is measured while", said), SOURCE="test.npz")
 
 
-def test_an_ensemble_or_an_imported_run_is_expanded_by_way_of_a_run_of_one(cli, follow, tmp_path):
-    flags = write_models(tmp_path)[1]
-    cli("register", "two", *flags)
-    said = cli("expand", "two", "new", "--by", "views", code=2).err
-    follow(f"{said.strip()} {shlex.join(map(str, PREPROCESS))}", RUN="one", MODEL=flags[1])
-    cli("expand", "one", "new", "--by", "views", "--members", 2)
+def test_an_ensemble_is_expanded_by_way_of_a_run_of_one(cli, follow, tmp_path):
+    tiny_hub_model(tmp_path / "model", list("abc"))
+    cli("register", "two", "--model", "hf:model", "--model", "hf:model")
+    follow(cli("expand", "two", "new", "--by", "views", code=2).err, RUN="one", MODEL="hf:model")
+    assert "Next:" in cli("expand", "one", "new", "--by", "views", "--members", 2).err
 
 
 def test_a_backbone_is_trained_with_heads(cli, follow, query):
@@ -110,8 +112,8 @@ def test_tuning_gets_its_id_images_and_a_new_test_set(cli, follow, query, tmp_pa
     assert query("SELECT dataset FROM datasets WHERE role = 'ood'") == [("near",)]
 
 
-def test_a_stale_experiment_is_refused_until_it_is_scored_again(cli, follow, query, experiment):
-    cli("train", "alone", "--data", "train.npz", "--members", 1, "--epochs", 1)
+def test_a_stale_experiment_is_refused_until_it_is_scored_again(cli, follow, query, experiment, db):
+    add_run(db, members=1, samples=20)
     follow(cli("report", "--experiment", "mine", code=2).err, FILE=experiment())
     cli("train", "mine/plain/0", "--members", 2)
     said = cli("report", "--experiment", "mine", code=2).err
