@@ -8,6 +8,7 @@ import pytest
 
 from pipeline import Project, Run
 from pipeline.progress import Progress
+from pipeline.scores.settings import ScoreSettings
 from pipeline.training.recipe import Wanted, prepare
 from store.db.files import Files
 from tests.hub import tiny_hub_model
@@ -89,7 +90,8 @@ def test_the_defaults_of_register_score_expand_and_calibrate(project, query):
     expected = made("plain", {}, {}, {}, {})
     [(network,)] = query("SELECT network FROM _store.members_data LIMIT 1")
     [(scoring,)] = query("SELECT scoring FROM runs WHERE run = 'plain'")
-    spec, scoring = json.loads(network), keywords_of(Run.score, json.loads(scoring))
+    spec, recorded = json.loads(network), ScoreSettings.model_validate_json(scoring)
+    scoring = keywords_of(Run.score, recorded.declared | json.loads(scoring))
     registering = keywords_of(Project.register, spec["preprocess"]) | {"head": spec["head"]}
     scoring = {name: value for name, value in scoring.items() if name not in data}
     assert {"temperature", "precision", "knn_k", "ash_percentile"} <= scoring.keys()

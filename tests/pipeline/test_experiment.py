@@ -1,3 +1,5 @@
+import shutil
+
 import duckdb
 import pytest
 
@@ -53,6 +55,10 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
         ("mine/tuned/0", "tuned", "mine/plain/0", "[1]"),
         ("mine/tuned/1", "tuned", "mine/plain/1", "[1001]"),
     ]
+    # A warm start whose parent has been replaced since is no repeat of one whose parent has not.
+    with duckdb.connect(replaced := shutil.copy(db, db.with_name("copy.duckdb"))) as store:
+        store.execute("UPDATE _store.members_data SET digest = 'other' WHERE seed = 1")
+    assert arms_of(replaced)[1:] == [["mine/tuned/0"], ["mine/tuned/1"]]
     file.write_text(FILE.replace('init = "plain"', ""))
     assert "--overwrite" in cli("experiment", file, "--seed", 0, code=2).err
     assert cli("experiment", file, "--seed", 0, "--overwrite").err.count("epoch 1/1") == 1
@@ -134,17 +140,6 @@ def test_seeds_of_an_edited_network_are_not_pooled(project, file, db):
     code.write_text(NETS.replace("torch.relu", "torch.sigmoid"))
     project.experiment(file, seed=[1])
     assert arms_of(db) == [["mine/plain/0"], ["mine/plain/1"], ["mine/tuned/0"], ["mine/tuned/1"]]
-
-
-def test_a_run_whose_parent_was_replaced_is_not_pooled(project, file, db):
-    project.experiment(file)
-    file.write_text(FILE.replace("[arms.plain]", "[arms.plain]\nmomentum = 0.5"))
-    project.experiment(file, seed=0, overwrite=True)
-    # As if the command for seed 1 had been stopped after its first arm.
-    file.write_text(file.read_text().replace('[arms.tuned]\nmethod = "oe"\ninit = "plain"', ""))
-    project.experiment(file, seed=1, overwrite=True)
-    expected = [["mine/plain/0", "mine/plain/1"], ["mine/tuned/0"], ["mine/tuned/1"]]
-    assert sorted(arms_of(db)) == expected
 
 
 def test_other_forms_and_score_versions_are_not_pooled(project, file, db):

@@ -123,7 +123,7 @@ def test_a_stale_experiment_is_refused_until_it_is_scored_again(cli, follow, que
     cli("report", "--experiment", "mine")
 
 
-@pytest.mark.parametrize("far", ["far.npy", "other.npy"])
+@pytest.mark.parametrize("far", ["far.npy", pytest.param("other.npy", marks=pytest.mark.slow)])
 def test_arms_on_different_images_are_not_compared(cli, follow, query, experiment, far):
     cli("experiment", experiment())
     write_noise(far, 25, seed=7)
