@@ -95,14 +95,7 @@ def examine(
     is_doubtful = not is_backbone and head.name is None and bool(trace.calls) and not is_stated
     if is_backbone or is_doubtful:
         if not headless:
-            otherwise = f" If they are logits, name their classes with {option('classes')}."
-            arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
-            raise NoHeadError(
-                f"{what} has no classifier head: it returns an embedding of {rows.shape[1]} "
-                f"values, and no logits.{otherwise if is_doubtful else ''} Give a classifier, or "
-                "train heads on this backbone: "
-                f"{command('train', RUN, data=SOURCE, arch=arch, frozen=True)}"
-            )
+            raise _no_head(spec, what, rows.shape[1], is_doubtful)
         spec = spec.model_copy(update={"head": None, "embedding": "output"})
         return Findings(spec, 0, rows.shape[1])
     exact = head.bypassed or head.facts.get("head_gives_logits")
@@ -130,6 +123,21 @@ def varying_outputs(what: str, cause: str) -> UserError:
             f"dropout, `expand` a run of it with {option('by', 'dropout')}."
         )
     return UserError(f"{what} gives one image varying scores, since {cause}. {remedy}")
+
+
+def _no_head(spec: NetworkSpec, what: str, width: int, is_doubtful: bool) -> NoHeadError:
+    arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
+    steps, stated = spec.preprocess, {}
+    if not spec.arch.startswith(("hf:", "timm:")):
+        known = {"size": steps.size_text, "mean": steps.mean, "std": steps.std}
+        stated = known | {name: Placeholder(name.upper()) for name in steps.unknown}
+    otherwise = f" If they are logits, name their classes with {option('classes')}."
+    loading = ", whose function must then load its weights" if ".py:" in spec.arch else ""
+    return NoHeadError(
+        f"{what} has no classifier head: it returns an embedding of {width} values, and no "
+        f"logits.{otherwise if is_doubtful else ''} Give a classifier, or train heads on this "
+        f"backbone{loading}: {command('train', RUN, data=SOURCE, arch=arch, frozen=True, **stated)}"
+    )
 
 
 def _trial(body: nn.Module, images: Tensor, spec: NetworkSpec, what: str) -> Trace:
@@ -192,8 +200,7 @@ def _choose(
     left = list(outputs)
     for sign in signs:
         left = [keys for keys in left if sign(keys)] or left
-    others = [keys for keys in left if not torch.equal(outputs[keys], outputs[left[0]])]
-    if not others:
+    if all(torch.equal(outputs[keys], outputs[left[0]]) for keys in left[1:]):
         return left[0]
     shown = listed(f"{_key_text(keys)} ({widths[keys]} wide)" for keys in left)
     raise UserError(

@@ -96,7 +96,8 @@ def _saved(model: Any, state: _Weights) -> _Weights:
     from transformers.core_model_loading import revert_weight_conversion
 
     learned = {name: value for name, value in state.items() if not name.endswith(_DERIVED)}
-    return revert_weight_conversion(model, learned)
+    saved: _Weights = revert_weight_conversion(model, learned)
+    return saved
 
 
 def _converted(model: Any, weights: _Weights) -> _Weights | None:

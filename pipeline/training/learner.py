@@ -118,7 +118,7 @@ def _is_narrow_pointwise(weight: Tensor) -> bool:
 def backward_mode(body: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
     """The block to call `backward` in. It also covers a network that picks its own layout."""
     if device.type == "cpu" and any(map(_is_narrow_pointwise, body.parameters())):
-        return _ContiguousPointwiseGradients()
+        return _ContiguousPointwiseGradients()  # type: ignore[no-untyped-call]
     return nullcontext()
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from pipeline import Project, Run
 from pipeline.progress import Progress
-from pipeline.scores.settings import ScoreSettings
 from pipeline.training.recipe import Wanted, prepare
 from store.db.files import Files
 from tests.hub import tiny_hub_model
@@ -90,11 +89,10 @@ def test_the_defaults_of_register_score_expand_and_calibrate(project, query):
     expected = made("plain", {}, {}, {}, {})
     [(network,)] = query("SELECT network FROM _store.members_data LIMIT 1")
     [(scoring,)] = query("SELECT scoring FROM runs WHERE run = 'plain'")
-    spec, recorded = json.loads(network), ScoreSettings.model_validate_json(scoring)
-    scoring = keywords_of(Run.score, recorded.declared | json.loads(scoring))
+    spec, scoring = json.loads(network), keywords_of(Run.score, json.loads(scoring))
     registering = keywords_of(Project.register, spec["preprocess"]) | {"head": spec["head"]}
     scoring = {name: value for name, value in scoring.items() if name not in data}
-    assert {"temperature", "precision", "knn_k", "ash_percentile"} <= scoring.keys()
+    assert {"temperature", "precision", "bank_size", "ash_percentile"} <= scoring.keys()
     found = made("stated", registering, scoring, {"members": 8}, {"seed": 0})
     np.testing.assert_array_equal(np.sort(found[0]), np.sort(expected[0]))
     assert (list(found[1]), found[2]) == (list(expected[1]), expected[2])

@@ -115,7 +115,7 @@ def test_a_session_is_expanded_and_trained_but_not_exported(project, code, tmp_p
     with pytest.raises(UserError, match="takes gradients through the network"):
         views.score(id=DATA, with_="odin")
     arch = model.partition("=")[0]
-    trained = project.train("trained", data=DATA, arch=arch, members=1, epochs=8, method="ensemble")
+    trained = project.train("trained", data=DATA, arch=arch, members=1, epochs=8)
     losses = trained.training()["loss"]
     assert losses.iloc[-1] < losses.iloc[0]
 

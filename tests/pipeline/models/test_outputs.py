@@ -244,5 +244,5 @@ def test_register_says_what_it_understood(cli, tmp_path):
     said = cli("register", "run", "--model", model, "--size", "8x16", "--mean", 0.5).err
     for part in ["2 classes", "final sigmoid", "one logit", "128 wide, the input of 1"]:
         assert part in said
-    for part in ["8x16 px grey", "mean 0.5, std 0.229 (default)", "under net", "assumes --std"]:
+    for part in ["8x16 px grey", "mean 0.5, float tensors only", "under net", "--std STD"]:
         assert part in said

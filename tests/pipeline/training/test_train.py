@@ -114,7 +114,7 @@ def test_fine_tuning_starts_from_each_member_and_c_is_learned_and_used(
     train("bayes", "--init", "plain", "--undef-bias", -3, "--members", 2, method="bayes-oe")
     biases = [c for (c,) in query("SELECT undef_bias FROM members WHERE run = 'bayes'")]
     assert len({-3, *biases}) == 3
-    cli("score", "bayes", "--id", tmp_path / "train.npz", "--no-fit")
+    cli("score", "bayes", "--id", write_npz(tmp_path / "test.npz", seed=1), "--no-fit")
     logits = torch.tensor(_logits(tmp_path, "bayes")).double()
     at_zero = undefined_log_odds(logits, 10, 0.0)
     found = query("SELECT value FROM scores WHERE score = 'undef_logit' ORDER BY member, sample")
@@ -176,7 +176,8 @@ def test_each_full_scale_preset_takes_real_steps_and_is_scored(cli, tmp_path, qu
     if "bnn" in preset or "bayes" in preset:
         flags += ["--cycles", 1, "--samples-per-cycle", 1, "--noise-epochs", 1]
     cli("train", "run", *flags)
-    cli("score", "run", "--id", data, "--ood", "gaussian::count=2", "--no-fit")
+    test = write_npz(tmp_path / "test.npz", 4, seed=1, size=32)
+    cli("score", "run", "--id", test, "--ood", "gaussian::count=2", "--no-fit")
     parameters = 23_514_179 if "resnet50" in preset else 2_243_546 - 7 * 129
     assert query("SELECT parameters FROM members") == [(parameters,)]
     assert query("SELECT count(*) FROM metrics WHERE score = 'ens_entropy'") == [(1,)]
