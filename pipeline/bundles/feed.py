@@ -20,7 +20,7 @@ from pipeline.data.source import Indices, Source
 from pipeline.device import CPU, to_device
 from pipeline.models.network import Normalise
 from pipeline.progress import Progress
-from store.errors import DataWarning, listed
+from store.errors import DataWarning, UserError, listed
 
 
 class OpenedInput(NamedTuple):
@@ -74,6 +74,11 @@ def open_inputs(
     for (_, given), reference in zip(named, references, strict=True):
         source = reference.open(skip_unreadable=skip_unreadable, default_range=pixel_range)
         name = os.fspath(given) if isinstance(given, str | os.PathLike) else reference.name
+        if source.is_random:
+            raise UserError(
+                f"{name} gives other images each time it is read, so the guarantee does not cover "
+                "its verdicts. Remove the random augmentation from its transform."
+            )
         for note in source.notes:
             progress.note(note)
         for warning in (*source.warnings, *check_inputs(source, manifest.inputs)):

@@ -180,9 +180,9 @@ def test_a_store_that_is_replaced_as_it_opens_is_opened_again(db, monkeypatch, f
     add_run(newer := db.with_name("newer.duckdb"), "new", members=1, samples=20)
     attach = schema._attach_once
 
-    def meanwhile_published(path):
+    def meanwhile_published(path, start):
         monkeypatch.setattr(schema, "_attach_once", attach)
-        opened = None if fails else attach(path)
+        opened = None if fails else attach(path, start)
         newer.replace(db)
         if fails:
             raise schema.DamagedStoreError(path)

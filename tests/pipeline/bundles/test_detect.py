@@ -107,6 +107,18 @@ def test_every_form_of_an_image_gets_the_same_score(bundle, stored):
             detector.detect(bad)
 
 
+def test_random_augmentation_is_refused(bundle):
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return Image.fromarray(torch.randint(256, (16, 16, 3), dtype=torch.uint8).numpy())
+
+    with pytest.raises(UserError, match="Remove the random augmentation"):
+        Detector(bundle).detect(Noisy())
+
+
 def test_a_damaged_or_newer_bundle_is_refused(cli, bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     manifest, program = json.loads((folder / "bundle.json").read_text()), folder / "detector.pt2"

@@ -210,10 +210,8 @@ def test_a_bundle_keeps_the_pixel_range(project, bundle, tmp_path):
     for form in (deep[:2], list(deep[:2]), deep[:2].astype(np.float32), deep[0]):
         found = detector.detect(form).score
         assert found == pytest.approx(expected[: len(found)], abs=1e-5)
-    rangeless, dim = Detector(bundle), np.stack([images[0] / 16, images[1]])
-    for form in (deep[0], deep[0], deep[:2], dim):
-        with pytest.warns(ResultWarning, match="bits=|range="):
-            rangeless.detect(form)
+    with pytest.raises(UserError, match="bits="):
+        Detector(bundle).detect(deep[:2])
 
 
 def test_adding_a_member_keeps_the_threshold_of_a_subset(project, query):
