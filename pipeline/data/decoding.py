@@ -112,7 +112,7 @@ def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
     """A Pillow image, which is left as it is, or a file's bytes, read as a file would be."""
     with _as_unreadable():
         if isinstance(given, Image.Image):
-            return _upright_rgb(given.copy(), stated)
+            return _to_8_bit_srgb(_upright(given).copy(), 16, stated)
         file = io.BytesIO(given)
         if _has_16_bit_colour(picture := _open(file)):
             return _deep_colour(file, stated)
@@ -157,22 +157,20 @@ def _ends_well(file: IO[bytes], kind: str | None) -> bool:
 
 
 def _upright_rgb(picture: Image.Image, stated: PixelRange | None) -> Decoded:
-    # Users' model files often switch this on for the whole process, and it pads with grey.
-    ImageFile.LOAD_TRUNCATED_IMAGES = False
-    bits, extent = 16, None
+    bits = 16
     if isinstance(picture, TiffImagePlugin.TiffImageFile):
         bits = picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
         if picture.mode == "I" and for_declared_bits(stated) is None:
             raise UnreadableError(
                 "holds signed or 32-bit integers, whose white level is unknown without ::range="
             )
-    picture = _upright(picture)
-    info = picture.info
+    return _to_8_bit_srgb(_upright(picture), bits, stated)
+
+
+def _to_8_bit_srgb(picture: Image.Image, bits: int, stated: PixelRange | None) -> Decoded:
+    info, extent = picture.info, None
     if picture.mode[0] in "IF":  # `convert` would clip these to white
-        # Pillow reads 16-bit PGM as 32-bit integers.
-        values = np.asarray(
-            picture, np.uint16 if picture.format == "PPM" and picture.mode == "I" else None
-        )
+        values = np.asarray(picture)
         declared = PixelRange.of_bits(bits) if picture.mode.startswith("I") else None
         try:
             extent = measure(values.dtype, [values], stated, declared)
@@ -184,6 +182,8 @@ def _upright_rgb(picture: Image.Image, stated: PixelRange | None) -> Decoded:
 
 def _upright(picture: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` would write every EXIF tag anew, and fail on a mistyped one."""
+    # Users' model files often switch this on for the whole process, and it pads with grey.
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     picture.load()
     turn = None
     with suppress(Exception):  # viewers show a picture whose EXIF data is damaged as it is stored
@@ -222,7 +222,6 @@ def _has_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
 
 def _deep_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
     """Pillow keeps only the high byte of 16-bit colour. In the other byte order, it is the low."""
-    ImageFile.LOAD_TRUNCATED_IMAGES = False
     swapped = _open(file)
     for place, tile in enumerate(swapped.tile):
         mode = _raw_mode(tile)

@@ -89,6 +89,11 @@ class Extent(NamedTuple):
     """Some float files are read as 0 to 1, and others as 0 to 255."""
 
     @property
+    def is_16_bit(self) -> bool:
+        """Pillow holds some 16-bit formats, such as PGM, in 32-bit integers."""
+        return self.dtype == np.uint16 or self.own == WORD
+
+    @property
     def needs_range(self) -> bool:
         """Whether only the run's range makes these images read as they do."""
         return self.read_as.inherited and self.read_as != self.own
@@ -96,14 +101,14 @@ class Extent(NamedTuple):
     @property
     def lasting_range(self) -> PixelRange | None:
         """The inferred range, if it settles how a run's later images of this type are read."""
-        is_open = self.dtype.kind == "f" or self.dtype == np.uint16
+        is_open = self.dtype.kind == "f" or self.is_16_bit
         is_plain = self.high > 0 and not (self.mixed or self.has_unused_bits)
         return self.read_as if is_open and is_plain and self.read_as in _USUAL else None
 
     @property
     def has_unused_bits(self) -> bool:
         """Whether 16-bit values may be dark, or may be those of a sensor with fewer bits."""
-        is_word = self.dtype == np.uint16 and self.read_as in (BYTE, WORD)
+        is_word = self.is_16_bit and self.read_as in (BYTE, WORD)
         return is_word and 0 < self.high < _MOST_UNUSED and not self.widened
 
 
@@ -151,7 +156,7 @@ def measure(
     """
     if dtype.kind not in "iuf":
         raise ValueError(f"holds {dtype} values, not pixels")
-    low, high, whole, widened = np.inf, -np.inf, True, dtype.kind == "u" and dtype.itemsize == 2
+    low, high, whole, widened = np.inf, -np.inf, True, dtype.kind != "f" and dtype.itemsize > 1
     for chunk in chunks:
         least, most = float(chunk.min()), float(chunk.max())
         if not np.isfinite([least, most]).all():
@@ -193,11 +198,11 @@ def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
 
     low, high, read_as = extent[:3]
     if read_as.inherited:
-        span, is_16_bit = read_as.high - read_as.low, extent.dtype == np.uint16
+        span = read_as.high - read_as.low
         # Any other range is a window, which is meant to clip.
         is_depth = read_as.low == 0 and math.log2(read_as.high + 1).is_integer()
         exceeds = is_depth and (low < -span / 4 or high > span * 1.25)
-        is_black = not is_16_bit and read_as.low < high < read_as.low + span / 256 and high > 0
+        is_black = not extent.is_16_bit and max(0, read_as.low) < high < read_as.low + span / 256
         is_scaled = extent.own == UNIT and not extent.whole and read_as.high > 1
         if not (exceeds or is_black or is_scaled):
             return None

@@ -41,10 +41,10 @@ def colour_png(values):
 
 def write(form, folder, bits):
     values = deepened(COLOUR if form == "colour" else GREY, bits)
-    if form in ("png", "tiff", "colour"):
+    if form in ("png", "tiff", "ppm", "colour"):
         for index, each in enumerate(values):
             data = colour_png(each) if form == "colour" else encode(each, form)
-            (folder / f"{index}.{'tif' if form == 'tiff' else 'png'}").write_bytes(data)
+            (folder / f"{index}.{'png' if form == 'colour' else form}").write_bytes(data)
         return folder
     path = folder / f"x.{form}"
     if form == "npy":
@@ -62,7 +62,7 @@ def write(form, folder, bits):
 
 
 @pytest.mark.parametrize("bits", [10, 14])
-@pytest.mark.parametrize("form", ["png", "tiff", "colour", "npy", "parquet", "mkv"])
+@pytest.mark.parametrize("form", ["png", "tiff", "ppm", "colour", "npy", "parquet", "mkv"])
 def test_the_remedy_for_unused_bits_gives_the_8_bit_pictures(tmp_path, form, bits):
     path = write(form, tmp_path, bits)
     inferred, stated = opened(path), opened(f"{path}::bits={bits}")
