@@ -42,11 +42,11 @@ def contents(files: Files, run: str) -> str:
     return " and ".join(parts)
 
 
-def already_exists(run: RunRecord, difference: str) -> UserError:
+def already_exists(files: Files, run: RunRecord, difference: str) -> UserError:
     """The error for a command that would replace a run."""
     return UserError(
         f"The run {run.run!r} already exists, {difference}. Choose another name, or add "
-        f"{option('overwrite', True)} to replace it and its results."
+        f"{option('overwrite', True)} to replace it, which deletes {contents(files, run.run)}."
     )
 
 

@@ -63,15 +63,21 @@ def is_export_folder(name: str) -> bool:
 
 
 def other_folders(subfolders: Mapping[str, Collection[str]]) -> list[str]:
-    """Those that are not classes: by name, or because they hold the other classes again.
+    """Those that are not classes: by name, or because they hold classes themselves.
 
     `subfolders` has the names within each folder, with '' for images that lie directly in it.
     """
     return [
         name
         for name, inside in subfolders.items()
-        if is_export_folder(name) or sum(each in subfolders for each in set(inside) - {name}) > 1
+        if is_export_folder(name)
+        or sum(each in subfolders for each in set(inside) - {name}) > 1
+        or (_names_a_split(name) and "" not in inside)
     ]
+
+
+def _names_a_split(name: str) -> bool:
+    return any(_SPLIT.fullmatch(word) for word in re.split(r"[\W_0-9]+", name.lower()))
 
 
 def classes_may_lie_deeper(subfolders: Mapping[str, Collection[str]]) -> bool:

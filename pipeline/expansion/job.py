@@ -81,9 +81,9 @@ class _Expansion:
         self._kept = list(self._grown.members) if self._grown else []
         self._count = job.settings.members or len(self._kept) or DEFAULT_MEMBERS
         if self._grown and self._grown.method != job.settings.by:
-            raise already_exists(self._grown, f"with the method {self._grown.method}")
+            raise already_exists(self._files, self._grown, f"with the method {self._grown.method}")
         if self._grown and self._count < len(self._kept):
-            raise already_exists(self._grown, f"with {len(self._kept)} members")
+            raise already_exists(self._files, self._grown, f"with {len(self._kept)} members")
         is_laplace = job.settings.by == "laplace"
         self._maker: LaplaceMembers | VariedMembers
         if is_laplace:
@@ -107,7 +107,9 @@ class _Expansion:
         if not (is_laplace or job.fit):
             self._identity["fit"] = None
         if self._grown and self._grown.config.get("expansion") != self._identity:
-            raise already_exists(self._grown, "from another network, settings or fit data")
+            raise already_exists(
+                self._files, self._grown, "from another network, settings or fit data"
+            )
 
     def run(self) -> None:
         job, files, parent, maker = self._job, self._files, self._parent, self._maker

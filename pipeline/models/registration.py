@@ -161,7 +161,9 @@ def _with_stated(run: RunRecord, given: Sequence[Mapping[str, Any]], files: File
             by_outputs.setdefault(spec.backbone or member.digest, spec.preprocess)
             != spec.preprocess
         ):
-            raise already_exists(run, "with members that share their weights and their inputs")
+            raise already_exists(
+                files, run, "with members that share their weights and their inputs"
+            )
     return members
 
 
@@ -217,7 +219,7 @@ def _confirmed(
     renamed = job.class_names is not None and list(run.class_names) != list(job.class_names)
     is_start = run.method == "registered" and len(pairs) == len(run.members)
     if renamed or not is_start or not all(_is_same(*pair, run, files) for pair in pairs):
-        raise already_exists(run, "with other members, preprocessing or classes")
+        raise already_exists(files, run, "with other members, preprocessing or classes")
     for member, candidate in pairs:
         stored, new = member_spec(member).hashed(), candidate.spec.hashed()
         if stored != new | {"preprocess": stored["preprocess"]}:

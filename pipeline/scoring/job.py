@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from pipeline.data.classes import Labels, numbered
 from pipeline.data.references import IN_MEMORY
 from pipeline.device import Compute
 from pipeline.progress import Progress
@@ -12,6 +15,7 @@ from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.neighbours import keep_neighbours
+from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import (
     TRAINING,
     Findings,
@@ -33,6 +37,8 @@ from store.records import CALIBRATION, ID, RunRecord
 from store.wording import FILE, RUN, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
+_CLEAR_GAIN = 0.15
+"""In accuracy, by which one order of the classes is shown to be the right one."""
 
 
 def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> list[str]:
@@ -130,9 +136,34 @@ def _score(
 
 
 def _examined(plan: ScoringPlan, files: Files) -> tuple[dict[str, Findings], list[Images]]:
+    for dataset in plan.datasets:
+        if dataset.name in plan.sources and dataset.labels is not None:
+            _check_class_order(plan.run, dataset.labels, dataset.outputs(files, plan.run))
+    if plan.fit and plan.fit.labels is not None:
+        precision = ScoreSettings.model_validate(plan.run.scoring).precision
+        outputs = fit_outputs(files, plan.fit.record, precision)
+        _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
         learned = complete_learned(store, plan.run, [plan.fit.source] if plan.fit else [])
         return find_sampling(store, plan.run, plan.datasets, plan.sources, learned), learned
+
+
+def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None:
+    """Refuse numbered classes if the network follows `ImageFolder`'s order: 0, 1, 10, 2."""
+    as_text = sorted(run.class_names)
+    if run.method != "registered" or list(run.class_names) != numbered(len(as_text)):
+        return
+    predictions = outputs.predictions(run.members[0])
+    right = int((predictions == labels).sum())
+    right_as_text = int((np.array(as_text).astype(np.int64)[predictions] == labels).sum())
+    if right_as_text - right > max(2, _CLEAR_GAIN * len(labels)):
+        given = tuple(as_text) if len(as_text) <= 30 else FILE
+        raise UserError(
+            f"The network's outputs follow the class numbers sorted as text ({listed(as_text)}), "
+            f"as torchvision's ImageFolder does: {right_as_text:,} of {len(labels):,} predictions "
+            f"are right that way, and {right:,} by number. Register it under a new name with its "
+            f"classes in that order: {option('classes', given)}"
+        )
 
 
 def _check_has_networks(run: RunRecord) -> None:
@@ -178,6 +209,6 @@ def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None
         progress.warn(
             f"{errors[-1].error:.0%} of id is misclassified. If that is too many, check what the "
             f"run was registered with: the size, mean and std, and {option('classes')} in the "
-            "order of the outputs (torchvision's ImageFolder sorts numbers as text: 0, 1, 10, 2).",
+            "order of the outputs.",
             DataWarning,
         )

@@ -159,6 +159,10 @@ class Outputs:
             ]
         )
 
+    def predictions(self, member: Member) -> NDArray[np.int64]:
+        """A member's predicted class of every sample."""
+        return np.concatenate([self.read(member, shard, LOGITS).argmax(1) for shard in self.shards])
+
     def read_pictures(self, shard: int) -> Any:
         return thumbnails.read_shard(self.folder, shard, self.samples)
 

@@ -21,7 +21,7 @@ from pipeline.lineage import images_learned_from, sources_of
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.member_scores import fit_outputs
-from pipeline.scoring.outputs import FEATURES, LOGITS, Outputs
+from pipeline.scoring.outputs import FEATURES, Outputs
 from pipeline.training_images import Digests, kept_digests, save_digests
 from store.db.files import Files
 from store.db.reader import Store
@@ -259,11 +259,7 @@ def _groups(run: RunRecord, dataset: PlannedDataset, images: Images, source: Sou
         row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
         if row_bytes * dataset.samples <= _MOST_FEATURE_BYTES:
             features = np.concatenate([outputs.read(member, n, FEATURES) for n in outputs.shards])
-    classes = dataset.labels
-    if classes is None:
-        classes = np.concatenate(
-            [outputs.read(member, n, LOGITS).argmax(1) for n in outputs.shards]
-        )
+    classes = outputs.predictions(member) if dataset.labels is None else dataset.labels
     described = replace(images.described, features=features, labels=classes, groups=source.groups)
     return related.find_groups(described)
 

@@ -62,7 +62,7 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
         datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
         if target != name:
             if (taken := find_run(files.database, target)) and not job.overwrite:
-                raise already_exists(taken, f"with the method {taken.method}")
+                raise already_exists(files, taken, f"with the method {taken.method}")
             run = world.agree(partial(_copied, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)

@@ -152,8 +152,8 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
     return f"with {len(run.members)} members" if config["members"] < len(run.members) else None
 
 
-def refusal(run: RunRecord, difference: str, inherited: Collection[str]) -> UserError:
+def refusal(files: Files, run: RunRecord, difference: str, inherited: Collection[str]) -> UserError:
     """The error for other settings. Its remedy, overwriting, drops the `inherited` ones too."""
     reset = listed(f"{name} = {run.config[name]}" for name in _MAIN if name in inherited)
     caution = f" That keeps none of its settings, such as {reset}." if reset else ""
-    return UserError(f"{already_exists(run, difference)}{caution}")
+    return UserError(f"{already_exists(files, run, difference)}{caution}")

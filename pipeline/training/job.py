@@ -53,7 +53,7 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         config = config_of(recipe, job.compute.device)
         difference = existing and difference_from(existing, config, files)
         if existing and difference and not job.overwrite:
-            raise refusal(existing, difference, inherited.keys() - asked.keys())
+            raise refusal(files, existing, difference, inherited.keys() - asked.keys())
         grown = None if difference else existing
         work = Work(job, files, recipe, config, grown, existing if difference else None)
         kept = [Draw(each.chain or 0, each.epoch or 0) for each in grown.members] if grown else []

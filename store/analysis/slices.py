@@ -95,13 +95,6 @@ def _slice_names(texts: list[str], where: str) -> list[str]:
     if 2 * len(plain) <= len(texts) - len(gaps):
         return [NO_VALUE if text.lower() in MISSING else text for text in texts]
     names = gaps | {text: number for text, number in plain.items() if number}
-    if len(plain) > _MOST_NUMBERS:
-        names |= _ranges(plain, where)
-    return [names.get(text, text) for text in texts]
-
-
-def _ranges(plain: dict[str, str | None], where: str) -> dict[str, str]:
-    """Bin numbers into ranges that hold equally many distinct values."""
     ambiguous = [text for text, number in plain.items() if number is None]
     # If all are like 2.685, both readings sort alike.
     if ambiguous and (len(ambiguous) < len(plain) or len({"," in text for text in plain}) > 1):
@@ -110,6 +103,13 @@ def _ranges(plain: dict[str, str | None], where: str) -> dict[str, str]:
             "that column with no thousands separator, and fractions with four or more decimals. "
             "Then score the dataset again."
         )
+    if len(plain) > _MOST_NUMBERS:
+        names |= _ranges(plain, ambiguous)
+    return [names.get(text, text) for text in texts]
+
+
+def _ranges(plain: dict[str, str | None], ambiguous: list[str]) -> dict[str, str]:
+    """Bin numbers into ranges that hold equally many distinct values."""
     values = [
         float(number or text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         for text, number in plain.items()

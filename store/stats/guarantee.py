@@ -69,7 +69,12 @@ def per_class_terms(promise: Promise, own: int, sharing: Sequence[str]) -> str:
 
 
 def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:
-    """The correlation of each sample's rank with the next one's, beyond what classes explain."""
+    """The correlation of each sample's rank with the next one's, beyond what classes explain.
+
+    It is 0 for values that were sorted, whose order says nothing of how they were drawn.
+    """
+    if (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all():
+        return 0.0
     _, place, ties = np.unique(values, return_inverse=True, return_counts=True)
     ranks = (ties.cumsum() - ties / 2)[place]
     groups = np.zeros(len(values), np.int32) if classes is None else classes

@@ -123,7 +123,14 @@ def test_classes_that_only_resemble_other_folders(tmp_path, folders):
 
 
 @pytest.mark.parametrize(
-    "files", ["test/9.png", "Unlabeled/9.png", "images/9.png", "pets/cat/9.png pets/dog/9.png"]
+    "files",
+    [
+        "test/9.png",
+        "Unlabeled/9.png",
+        "images/9.png",
+        "pets/cat/9.png pets/dog/9.png",
+        "seg_train/a/9.png",
+    ],
 )
 def test_other_folders_do_not_become_classes(tmp_path, files):
     save(tmp_path, "cat/1.png", "dog/2.png", *files.split())

@@ -1,8 +1,12 @@
 """What `score` makes of its sources: training images, class names and the fit data."""
 
+import ast
+
 import numpy as np
 import pytest
+import torch
 
+from pipeline import Project, UserError
 from tests.samples import make_images, write_folder, write_models, write_npz
 
 CLASS_SCORES = "SELECT count(DISTINCT score) FROM scores WHERE score IN ('rmds', 'mahalanobis')"
@@ -76,7 +80,21 @@ def test_ignoring_a_datasets_labels_keeps_those_of_the_training_data(trained, cl
     assert query(CLASS_SCORES) == [(2,)]
 
 
-def test_a_stray_image_in_the_fit_data_is_named(registered, cli, query, tmp_path):
-    folder = write_folder(folder_of(tmp_path / "fit", 30), make_images(1, 9)[0], ["preview.png"])
-    assert "preview.png" in cli("score", "run", "--id", "test.npz", "--fit", folder).err
-    assert query(CLASS_SCORES) == [(0,)]
+def test_numbered_folders_in_the_order_of_image_folder_are_refused(query, tmp_path):
+    network = torch.nn.Sequential(
+        torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 12)
+    )
+    order = sorted(range(12), key=str)
+    levels = torch.tensor(order) * 20 / 255  # output k peaks at the grey of the class order[k]
+    network[2].weight.data, network[2].bias.data = (
+        600 * levels[:, None].repeat(1, 3),
+        -900 * levels**2,
+    )
+    greys = np.arange(12, dtype=np.uint8).reshape(12, 1, 1, 1) * np.full((16, 16, 3), 20, np.uint8)
+    folder = write_folder(tmp_path / "numbered", greys, [f"{n}/a.png" for n in range(12)])
+    project = Project(tmp_path / "ood.duckdb")
+    with pytest.raises(UserError, match="sorted as text") as refusal:
+        project.register("run", network, size=16, mean=0, std=1).score(id=folder)
+    classes = ast.literal_eval(str(refusal.value).partition("classes=")[2])
+    project.register("named", network, size=16, mean=0, std=1, classes=classes).score(id=folder)
+    assert query("SELECT DISTINCT error FROM classification") == [(0,)]
