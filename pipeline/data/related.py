@@ -78,6 +78,8 @@ _LEAST_SETS = 15
 """It takes this many sets of files to show that a way of naming them means something."""
 
 _ROBOFLOW = re.compile(r"([^/]*/)?([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")
+_MOST_AUGMENTED = 50
+"""More files than this are different photos that had one name, such as image.jpg."""
 _NUMBER = re.compile(r"[0-9]+")
 _WORD = re.compile(r"[^\W_]+")
 
@@ -115,7 +117,7 @@ def signatures(pixels: Pixels) -> Signatures:
 def find_groups(images: Images) -> Groups:
     """A number for each image that related images share, from 0 in order of first occurrence."""
     count = len(images.digests)
-    same_photo = [_same_key(images.digests), _same_key(_numbered(_roboflow_keys(images.names)))]
+    same_photo = [_same_key(images.digests), _same_key(_roboflow_photos(images.names))]
     stated = [] if images.groups is None else [_same_key(images.groups)]
     # One row for each distinct image, so that repeats don't fill the lists of neighbours.
     rows = np.sort(np.unique(images.digests, return_index=True)[1])
@@ -141,7 +143,7 @@ def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
 
     keys = [np.concatenate([among.digests, images.digests])]
     if len(among.names) and len(images.names):
-        keys.insert(0, _numbered(_roboflow_keys([*among.names, *images.names])))
+        keys.insert(0, _roboflow_photos([*among.names, *images.names]))
     for key in keys:
         first = _first_rows(key)[count:]
         copies = np.where(first < count, first, copies)
@@ -272,8 +274,8 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
     for searched, near in searches:
         yield searched[_similar_in_burst(near, bursts[searched])]
     for sets in schemes:
-        small = _is_small(sets, labels)
-        if any(_predicts(near, sets[searched], small[searched]) for searched, near in searches):
+        small, shares = _is_small(sets, labels), _class_shares(sets, labels)
+        if any(_predicts(near, sets[at], small[at], shares[at]) for at, near in searches):
             yield _same_key(sets)[:, small]
 
 
@@ -362,10 +364,9 @@ def _single_linkage(
     horizon = near.distances[:, -1]
     one, rank = np.nonzero(near.distances < _LOOSE * horizon[:, None])
     links, lengths = np.stack([one, near.rows[one, rank]]), near.distances[one, rank]
-    for length in np.geomspace(0.02, 1.05, 48):
-        if not (inside := lengths <= length).any():
-            continue
-        clusters = _components(count, [links[:, inside]])
+    levels = np.geomspace(0.02, 1.05, 48)
+    for length in levels[np.isin(np.arange(len(levels)), levels.searchsorted(lengths))]:
+        clusters = _components(count, [links[:, lengths <= length]])
         members = np.flatnonzero(_is_small(clusters, labels))
         leaving = clusters[near.rows[members]] != clusters[members, None]
         exits = np.where(leaving, near.distances[members], horizon[members, None]).min(1)
@@ -392,11 +393,12 @@ def _class_shares(sets: Groups, labels: NDArray[Any]) -> NDArray[Any]:
 # Evidence from names and EXIF
 
 
-def _roboflow_keys(names: Sequence[str]) -> Iterator[Hashable]:
-    """The class folder and original name of each file named NAME.rf.HASH.jpg, or else its row."""
-    for row, name in enumerate(names):
-        match = _ROBOFLOW.search(name) if ".rf." in name else None
-        yield match.groups() if match else row
+def _roboflow_photos(names: Sequence[str]) -> Indices:
+    """A number that the files named NAME.rf.HASH.jpg share if NAME and their folder's name agree."""
+    matches = (_ROBOFLOW.search(name) if ".rf." in name else None for name in names)
+    keys = _numbered(match.groups() if match else row for row, match in enumerate(matches))
+    is_generic = np.bincount(keys)[keys] > _MOST_AUGMENTED
+    return np.where(is_generic, -1 - np.arange(len(keys)), keys)
 
 
 def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
@@ -443,11 +445,18 @@ def _similar_in_burst(near: Neighbours, bursts: Groups) -> Links:
     return np.stack([rows[one], near.rows[rows[one], rank]])
 
 
-def _predicts(near: Neighbours, sets: Groups, small: NDArray[np.bool_]) -> bool:
-    """Whether most images of the small sets have their nearest neighbour in their own set."""
+def _predicts(
+    near: Neighbours, sets: Groups, small: NDArray[np.bool_], shares: NDArray[Any]
+) -> bool:
+    """Whether most images of the small sets have one of their own set among their neighbours.
+
+    So few neighbours count that one image in ten would pass by chance, given the `shares` of their
+    class that the sets take.
+    """
     if len(np.unique(sets[small])) < _LEAST_SETS:
         return False
-    return bool((sets[near.rows[small, 0]] == sets[small]).mean() > 0.5)
+    counted = np.arange(near.rows.shape[1]) < 0.1 / shares[small, None]
+    return bool(((sets[near.rows[small]] == sets[small, None]) & counted).any(1).mean() > 0.5)
 
 
 # Sets and links

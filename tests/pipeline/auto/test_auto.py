@@ -196,7 +196,7 @@ def test_without_the_extra_or_the_network_it_says_how_to_get_the_weights(
     assert "hf download facebook/dinov2-small --local-dir FOLDER" in message
     assert "--arch" in message
     monkeypatch.setattr("pipeline.models.hub_access.find_spec", lambda _: None)
-    assert "pip install 'ood-pipeline[hf]'" in cli(*auto, code=2).err
+    assert "pip install 'transformers" in cli(*auto, code=2).err
 
 
 def test_a_ranking_on_generated_noise_alone_says_so(cli, tmp_path):

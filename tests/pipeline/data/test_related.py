@@ -149,6 +149,20 @@ def test_roboflow_names_stated_groups_and_digests_need_no_signature():
     assert find_copies(images, training).tolist() == [-1, -1, -1, 0, -1, 0]
 
 
+def test_a_name_that_very_many_roboflow_files_share_is_no_evidence():
+    images = described(scenes(60), [f"image_jpg.rf.{row:032x}.jpg" for row in range(60)])
+    assert len(set(find_groups(images))) == 60
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_sets_of_hardly_any_images(count):
+    pixels = np.array(scenes(2))[:count]
+    images = Images((), np.arange(count, dtype=np.uint64), signatures(pixels), np.ones((count, 4)))
+    assert find_groups(images).tolist() == list(range(count))
+    assert find_copies(images, described(scenes(2))).tolist() == list(range(count))
+    assert find_copies(described(scenes(2)), images).tolist() == [0, 1][:count] + [-1] * (2 - count)
+
+
 def test_a_burst_is_a_group_if_one_camera_took_it_and_it_looks_alike():
     def taken(picture, second, camera):
         exif = Image.Exif()
