@@ -178,7 +178,10 @@ def _training_on(wanted: Wanted, data: DataRef) -> Wanted:
 
 
 def _scoring(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
-    requests = [Request(part, part, parts[part]) for part in (ID, CALIBRATION)]
+    requests = [
+        Request(ID, "id", parts[ID]),
+        Request(CALIBRATION, "calibration", parts[CALIBRATION]),
+    ]
     skip = job.wanted.skip_unreadable
     return ScoreJob(job.run, requests, job.compute, overwrite=job.overwrite, skip_unreadable=skip)
 

@@ -40,7 +40,7 @@ class Split:
     def separates(self, groups: Groups) -> bool:
         """Whether some group has images in two parts."""
         pairs = np.unique(np.stack([groups, self.parts])[:, self.parts != LEFT_OUT], axis=1)
-        return len(np.unique(pairs[0])) < pairs.shape[1]
+        return len(np.unique(pairs[0])) < len(pairs[0])
 
 
 def held_out_sizes(groups: int, classes: int, needed: int) -> tuple[int, int]:

@@ -77,6 +77,8 @@ _BURST_SECONDS, _SERIES_SECONDS = 2, 15
 _LEAST_SETS = 15
 """It takes this many sets of files to show that a way of naming them means something."""
 
+_BLOCK = 2048
+
 _ROBOFLOW = re.compile(r"([^/]*/)?([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")
 _MOST_AUGMENTED = 50
 """More files than this are different photos that had one name, such as image.jpg."""
@@ -165,7 +167,7 @@ def _area_weights(length: int) -> Vectors:
     """The (_SIDE, length) matrix that averages a row of pixels by area."""
     edges = np.linspace(0, length, _SIDE + 1)
     covered = (edges[:, None] - np.arange(length)).clip(0, 1)
-    return (np.diff(covered, axis=0) * _SIDE / length).astype(np.float32)
+    return np.asarray(np.diff(covered, axis=0) * _SIDE / length, np.float32)
 
 
 def _thumbnails(pixels: Pixels) -> NDArray[np.void]:
@@ -197,8 +199,12 @@ def _records(signatures: Signatures) -> NDArray[np.void]:
 
 def _blockwise(function: Callable[[NDArray[Any]], NDArray[Any]], rows: NDArray[Any]) -> Any:
     """`function(rows)` with temporary arrays of a bounded size."""
-    starts = range(0, max(len(rows), 1), 4096)
-    return np.concatenate([function(rows[start : start + 4096]) for start in starts])
+    first = function(rows[:_BLOCK])
+    result = np.empty((len(rows), *first.shape[1:]), first.dtype)
+    result[:_BLOCK] = first
+    for start in range(_BLOCK, len(rows), _BLOCK):
+        result[start : start + _BLOCK] = function(rows[start : start + _BLOCK])
+    return result
 
 
 def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -247,14 +253,13 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
     labels = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
     searches: list[tuple[Indices, Neighbours]] = []
     if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
-        spectra = _spectra(records[patterned])
-        turned = nearest(whitened(_turn_invariant(spectra), _COPY_NOISE))
         shown = records[patterned]
+        turned = nearest(whitened(_turn_invariant(_spectra(shown)), _COPY_NOISE))
         yield patterned[_copies(turned, shown, shown)]
         still = _matching(turned, _STILL_DISTANCE, _STILL_CORRELATION, shown, shown)
         scenes = _components(len(shown), [still])
         yield patterned[_same_key(scenes)[:, _class_shares(scenes, labels[patterned]) <= 0.5]]
-        upright = nearest(whitened(spectra.reshape(len(spectra), -1), _SHOT_NOISE))
+        upright = nearest(whitened(_spectra(shown).reshape(len(shown), -1), _SHOT_NOISE))
         for near in (turned, upright):
             yield patterned[_isolated_clusters(near, labels[patterned])]
             searches.append((patterned, near))
@@ -313,7 +318,6 @@ def _feature_vectors(features: NDArray[Any], rows: Indices) -> Vectors:
     width = features.shape[1]
     projection = np.eye(width, dtype=np.float32) if width <= 384 else _random_signs(width, 256)
     vectors: Vectors = _blockwise(lambda at: features[at].astype(np.float32) @ projection, rows)
-    np.nan_to_num(vectors, copy=False, posinf=0, neginf=0)
     vectors -= vectors.mean(0, np.float64)
     vectors /= np.sqrt(np.einsum("ni,ni->n", vectors, vectors))[:, None] + 1e-30
     return vectors
@@ -394,7 +398,7 @@ def _class_shares(sets: Groups, labels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _roboflow_photos(names: Sequence[str]) -> Indices:
-    """A number that the files named NAME.rf.HASH.jpg share if NAME and their folder's name agree."""
+    """A number that files named NAME.rf.HASH.jpg share if NAME and their folder's name agree."""
     matches = (_ROBOFLOW.search(name) if ".rf." in name else None for name in names)
     keys = _numbered(match.groups() if match else row for row, match in enumerate(matches))
     is_generic = np.bincount(keys)[keys] > _MOST_AUGMENTED
