@@ -96,9 +96,11 @@ class Images:
     signatures: Signatures
     features: NDArray[Any] | None = None
     labels: NDArray[Any] | None = None
-    """True classes, or else predicted ones. They keep a whole class from counting as one scene."""
+    """True classes. They keep a whole class from counting as one scene."""
     groups: Groups | None = None
     """The groups that the source states, which are always kept together."""
+    predictions: NDArray[Any] | None = None
+    """Predicted classes, which do the same where there are no labels. Copies may differ in them."""
 
 
 def signature(picture: Image.Image) -> NDArray[np.uint8]:
@@ -119,7 +121,7 @@ def signatures(pixels: Pixels) -> Signatures:
 def find_groups(images: Images) -> Groups:
     """A number for each image that related images share, from 0 in order of first occurrence."""
     count = len(images.digests)
-    same_photo = [_same_key(images.digests), _same_key(_roboflow_photos(images.names))]
+    same_photo = [_same_key(images.digests), _same_key(roboflow_photos(images.names))]
     stated = [] if images.groups is None else [_same_key(images.groups)]
     # One row for each distinct image, so that repeats don't fill the lists of neighbours.
     rows = np.sort(np.unique(images.digests, return_index=True)[1])
@@ -145,7 +147,7 @@ def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
 
     keys = [np.concatenate([among.digests, images.digests])]
     if len(among.names) and len(images.names):
-        keys.insert(0, _roboflow_photos([*among.names, *images.names]))
+        keys.insert(0, roboflow_photos([*among.names, *images.names]))
     for key in keys:
         first = _first_rows(key)[count:]
         copies = np.where(first < count, first, copies)
@@ -250,7 +252,9 @@ def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool
 def _related(images: Images, rows: Indices) -> Iterator[Links]:
     """Links between some of the images, by their places in `rows`."""
     records = _records(images.signatures[rows])
-    labels = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
+    stated = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
+    is_predicted = images.predictions is not None and (stated == NO_LABEL).all()
+    labels = np.asarray(images.predictions)[rows] if is_predicted else stated
     searches: list[tuple[Indices, Neighbours]] = []
     if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
         shown = records[patterned]
@@ -275,7 +279,7 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
     bursts = _series(records, _BURST_SECONDS)
     schemes = [_series(records, _SERIES_SECONDS)]
     if len(images.names):
-        schemes += _name_schemes([images.names[row] for row in rows.tolist()], labels)
+        schemes += _name_schemes([images.names[row] for row in rows.tolist()], stated)
     for searched, near in searches:
         yield searched[_similar_in_burst(near, bursts[searched])]
     for sets in schemes:
@@ -397,7 +401,7 @@ def _class_shares(sets: Groups, labels: NDArray[Any]) -> NDArray[Any]:
 # Evidence from names and EXIF
 
 
-def _roboflow_photos(names: Sequence[str]) -> Indices:
+def roboflow_photos(names: Sequence[str]) -> Indices:
     """A number that files named NAME.rf.HASH.jpg share if NAME and their folder's name agree."""
     matches = (_ROBOFLOW.search(name) if ".rf." in name else None for name in names)
     keys = _numbered(match.groups() if match else row for row, match in enumerate(matches))

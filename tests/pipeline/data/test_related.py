@@ -120,7 +120,8 @@ def test_features_find_what_pixels_miss_but_never_merge_a_class():
     photos = np.arange(120) // 3
     images = {"pictures": scenes(120), "features": similar_features(photos, 0.2)}
     assert find_groups(described(**images, labels=photos % 2)).tolist() == photos.tolist()
-    assert len(set(find_groups(described(**images, labels=photos)))) == 120
+    for classes in ("labels", "predictions"):
+        assert len(set(find_groups(described(**images, **{classes: photos})))) == 120
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,8 @@ def test_names_count_where_the_images_bear_them_out(name):
     names = [name.format(100 + photo, row % 3) for row, photo in enumerate(photos)]
     pictures, features = scenes(120), similar_features(photos, 0.9)
     assert len(set(find_groups(described(pictures, features=features)))) > 60
-    assert find_groups(described(pictures, names, features=features)).tolist() == photos.tolist()
+    named = described(pictures, names, features=features, predictions=np.arange(120) % 3)
+    assert find_groups(named).tolist() == photos.tolist()
     unrelated = similar_features(np.arange(120), 0)
     assert len(set(find_groups(described(pictures, names, features=unrelated)))) == 120
 
