@@ -86,11 +86,12 @@ class Registering(ProjectBase):
 
         networks = [] if model is None else _networks(model)
         count = len(networks) or 1
+        each_too = f", or once for each of the {count} members" if count > 1 else ""
 
         def each(name: str, value: Any, is_one: Callable[[Any], bool] = _is_scalar) -> list[Any]:
             values = [_plain(value)] if is_one(_plain(value)) else list(map(_plain, value))
             if len(values) not in (1, count):
-                raise UserError(f"Give {option(name)} once, or once for each {option('model')}.")
+                raise UserError(f"Give {option(name)} once{each_too}.")
             return values * (count // len(values))
 
         steps = {

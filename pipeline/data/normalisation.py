@@ -13,8 +13,11 @@ from pipeline.data.source import Source
 from store.errors import UserError, listed
 from store.wording import Placeholder, command, option
 
-_FEWEST_LEVELS = 64
-"""Fewer evenly spaced values may come from pictures of fewer bits."""
+_FEWEST_LEVELS, _MANY_LEVELS = 8, 64
+"""Evenly spaced values show that tensors are quantised. Many of them show 8 bits, and no fewer."""
+
+_COARSE = 8
+"""Values that are this many grey levels apart may come from pictures of fewer bits."""
 
 _OVERSHOOT = 32
 """How many grey levels past black or white the outer percentiles of resampled floats may lie."""
@@ -43,7 +46,9 @@ class ChannelSummary(BaseModel):
     values: tuple[float, ...]
     """A few of the distinct values."""
     step: float | None = None
-    """The distance between neighbouring values, if they are evenly spaced as 8-bit pixels are."""
+    """The distance between neighbouring values, if they are evenly spaced as pixels are."""
+    has_8_bits: bool = False
+    """Whether there are so many of those that a step is one grey level."""
     measured: tuple[float, float] | None = None
     """The mean and std that map the dataset's own pictures to the tensors, if it shows those."""
 
@@ -74,7 +79,10 @@ class TensorSummary(BaseModel):
             return all(_is_as_measured(*each) for each in steps)
         if all(_has_whole_levels(*each) for each in steps):
             return all(_is_in_range(*each, slack=1) for each in steps)
-        if any(each.step for each in channels):
+        if any(
+            each.has_8_bits or (each.step and each.step * std * 255 < _COARSE)
+            for each, _, std in steps
+        ):
             return False
         low, high = min(each.low for each in channels), max(each.high for each in channels)
         looks_raw = min(preprocess.mean) >= 0.1 and 0 <= low < high - 0.5 and high <= 1
@@ -101,7 +109,7 @@ def _levels(values: Any, mean: float, std: float) -> NDArray[np.float64]:
 
 def _has_whole_levels(channel: ChannelSummary, mean: float, std: float) -> bool:
     levels = _levels(channel.values, mean, std)
-    is_dense = channel.step is None or channel.step * std * 255 < 1.5
+    is_dense = not channel.has_8_bits or (channel.step or 0) * std * 255 < 1.5
     # A quarter of a level allows for a mean and a std that were rounded to three places.
     return bool(is_dense and np.abs(levels - np.rint(levels)).max() < 0.25)
 
@@ -154,6 +162,7 @@ def summarise(source: Source, preprocess: Preprocess) -> TensorSummary | None:
                 high=channel.high if channel.levels else high,
                 values=tuple(distinct[np.linspace(0, len(distinct) - 1, _VALUES).astype(int)]),
                 step=float(np.diff(distinct).min()) if channel.levels else None,
+                has_8_bits=len(channel.levels) >= _MANY_LEVELS,
                 measured=measured,
             )
         )

@@ -186,6 +186,11 @@ def test_another_normalisation_is_told_from_the_values():
     assert differs(normalised(images, 0.5, 0.5))  # within the run's range, but between its levels
     assert differs(normalised(images, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.262)))
     assert differs(transforms.Resize(6)(larger) * 2)
+    faint = images // 12 + 100
+    assert not differs(normalised(faint, *imagenet))
+    assert differs(normalised(faint, 0.5, 0.5))
+    sixteenths = torch.from_numpy(images // 15).permute(0, 3, 1, 2).clamp(0, 16) / 16
+    assert not differs(transforms.Normalize(*imagenet)(sixteenths))
 
 
 def test_a_transformed_sample_is_known_by_its_original(tmp_path):
