@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.data.preprocess import Sides, as_shape
+from pipeline.data.preprocess import Preprocess, Sides, as_shape, sides_text
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import Weights, read_state_dicts, weights_of
 from pipeline.models.examination import Findings, InputError, examine
@@ -158,7 +158,7 @@ def _tried(
         _check_repeatable(architecture, body, findings.spec, weights)
     if states is None and architecture.published:
         _refuse_clip_embedding(architecture.name, body)
-    notes = (*_left_out(match, model), *findings.notes)
+    notes = (*_left_out(match, model), *findings.notes, *_timm_defaults(architecture, preprocess))
     return MemberCandidate(model, architecture, weights, findings, match, notes)
 
 
@@ -224,6 +224,16 @@ def _refuse_clip_embedding(name: str, body: nn.Module) -> None:
             "with ft_ in its name, or train heads on this backbone: "
             f"{command('train', RUN, data=SOURCE, arch=name, frozen=True)}"
         )
+
+
+def _timm_defaults(architecture: Architecture, preprocess: Preprocess) -> list[str]:
+    """A note with the values that a checkpoint has if it was trained with timm's own config."""
+    if not (preprocess.unknown and architecture.name.startswith("timm:")):
+        return []
+    usual = Preprocess.model_validate(architecture.preprocess())
+    sides = {"size": usual.size_text, "resize": sides_text(usual.resize)}
+    flags = [option(*each) for each in (sides | {"mean": usual.mean, "std": usual.std}).items()]
+    return [f"If it was trained with the config of {architecture.name}, give {' '.join(flags)}"]
 
 
 def _left_out(match: Match | None, model: Model) -> list[str]:

@@ -175,7 +175,9 @@ class _Timm(_Library):
             raise _no_download(self.name, error, remedy) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        return self._sized(timm_preprocess(self._config.to_dict() if self._config else {}))
+        usual = self._sized(timm_preprocess(self._config.to_dict() if self._config else {}))
+        # A tag, as in resnet50.a1_in1k, names one config. A bare name says nothing of a checkpoint.
+        return usual if pretrained or "." in self._model else usual | {"unknown": REQUIRED}
 
 
 def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
@@ -203,6 +205,7 @@ def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
         "letterbox": mode == "border",
         "round_sides": mode == "center" and resize[0] != resize[1],
         "padding": padding,
+        "unknown": () if pretrained else REQUIRED,
     }
 
 

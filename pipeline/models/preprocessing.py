@@ -34,9 +34,12 @@ def trained_preprocess(
 
 
 def with_given(usual: Preprocess, given: Mapping[str, Any]) -> Preprocess:
-    """A preprocessing with some settings replaced. `resize` follows a changed `size`."""
+    """A preprocessing with some settings replaced. `resize` follows a new `size`."""
     fields = usual.model_dump() | dict(given)
-    if "size" in given and "resize" not in given and parse_sides(given["size"]) != usual.size:
+    is_new = "size" in given and (
+        "size" in usual.unknown or parse_sides(given["size"]) != usual.size
+    )
+    if is_new and "resize" not in given:
         fields["resize"] = given["size"]
     fields["unknown"] = [name for name in REQUIRED if name in usual.unknown and name not in given]
     return validated(Preprocess, fields)

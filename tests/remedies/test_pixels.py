@@ -235,3 +235,12 @@ def test_a_clip_embedding_is_a_backbone(cli, follow, project, tmp_path, monkeypa
     refusal = cli("register", "run", "--model", "timm:test_resnet", code=2).err
     follow(refusal, RUN="heads", SOURCE=write_npz(tmp_path / "data.npz", 12))
     assert list(project) == ["heads"]
+
+
+def test_a_checkpoint_has_timms_config_only_if_the_user_says_so(cli, tmp_path):
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), tmp_path / "w.pt")
+    said = cli("register", "bare", "--model", f"timm:test_resnet={tmp_path}/w.pt").err
+    assert "float tensors only" in said
+    stated = cli("register", "bare", *re.search("give (--size.*)", said)[1].split()).err
+    tagged = cli("register", "tag", "--model", f"timm:test_resnet.r160_in1k={tmp_path}/w.pt").err
+    assert re.search("Input: (.*)", stated)[1] in tagged
