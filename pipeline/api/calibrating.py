@@ -51,7 +51,7 @@ class Calibrating(RunBase):
         from pipeline.calibration import CalibrationJob, calibrate_run, split_size
         from store.stats.promise import Promise
 
-        if seed is not None and (split is None or not 0 <= seed < 1 << 63):
+        if seed and (split is None or not 0 <= seed < 1 << 63):
             raise UserError(
                 f"{option('seed')} is a whole number from 0, and goes with {option('split')}."
             )

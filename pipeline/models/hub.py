@@ -18,7 +18,7 @@ from pipeline.data.preprocess import REQUIRED
 from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
 from pipeline.models.hub_access import fetching, latest_revision, place_of, quietly
 from pipeline.models.hub_processor import processor_preprocess
-from pipeline.models.hub_weights import store_in_checkpoint_format
+from pipeline.models.hub_weights import DERIVED, store_in_checkpoint_format
 from pipeline.models.libraries import timm_preprocess
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
@@ -176,7 +176,8 @@ class FromHub(FromConfig):
                 output_loading_info=True,
             )
         network = self._network(model, None)
-        if missing := sorted(set(report["missing_keys"]) & model.state_dict().keys()):
+        learned = {name for name in model.state_dict() if not name.endswith(DERIVED)}
+        if missing := sorted(learned.intersection(report["missing_keys"])):
             raise UserError(
                 f"{self.name} lacks weights that its config asks for, which would be random: "
                 f"{listed(missing)}. Save the whole model again."

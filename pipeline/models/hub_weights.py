@@ -18,7 +18,7 @@ from pipeline.models.hub_access import quietly
 _Weights = dict[str, Tensor]
 
 _MARK = "stored_in_checkpoint_format"
-_DERIVED = "relative_position_index"
+DERIVED = "relative_position_index"
 """A buffer that follows from the config, and that only some versions save."""
 
 _ATTENTION = r"attention\.(?:attention|self)\."
@@ -95,7 +95,7 @@ def _split(weights: _Weights, prefix: str) -> tuple[_Weights, _Weights]:
 def _saved(model: Any, state: _Weights) -> _Weights:
     from transformers.core_model_loading import revert_weight_conversion
 
-    learned = {name: value for name, value in state.items() if not name.endswith(_DERIVED)}
+    learned = {name: value for name, value in state.items() if not name.endswith(DERIVED)}
     saved: _Weights = revert_weight_conversion(model, learned)
     return saved
 
@@ -103,7 +103,7 @@ def _saved(model: Any, state: _Weights) -> _Weights:
 def _converted(model: Any, weights: _Weights) -> _Weights | None:
     own = model.state_dict()
     expected = _saved(model, own)
-    given = {_comparable(n): v for n, v in _joined(weights).items() if not n.endswith(_DERIVED)}
+    given = {_comparable(n): v for n, v in _joined(weights).items() if not n.endswith(DERIVED)}
     shapes = {_comparable(name): value.shape for name, value in expected.items()}
     if shapes != {name: value.shape for name, value in given.items()}:
         return None
@@ -114,7 +114,7 @@ def _converted(model: Any, weights: _Weights) -> _Weights | None:
         )
     state = loaded.state_dict()
     found = {name: state[name] for name in own.keys() - set(report["missing_keys"])}
-    return found | {name: value for name, value in own.items() if name.endswith(_DERIVED)}
+    return found | {name: value for name, value in own.items() if name.endswith(DERIVED)}
 
 
 def _comparable(name: str) -> str:

@@ -125,7 +125,7 @@ def test_fine_tuning_starts_from_each_member_and_c_is_learned_and_used(
 def _logits(tmp_path, run):
     files = Files(tmp_path / "ood.duckdb")
     networks = [load_network(files, run, each) for each in find_run(files.database, run).members]
-    images = Normalise(networks[0].spec.preprocess)(torch.tensor(make_images(60)[0]))
+    images = Normalise(networks[0].spec.preprocess)(torch.tensor(make_images(60, seed=1)[0]))
     return [network(images)[0].tolist() for network in networks]
 
 
