@@ -45,10 +45,8 @@ class Architecture:
         """Those of its own weights' outputs, if it knows them."""
         return None
 
-    @property
-    def doubts(self) -> list[str]:
-        """Warnings of what limits the scores of its own weights."""
-        return []
+    def check_own_head(self) -> None:
+        """Raise if the head that it comes with is known not to pick one class for each image."""
 
     def taking(self, shape: tuple[int, int] | None, grey: bool) -> "Architecture":
         """The same family built for other inputs, as far as it can be."""

@@ -123,6 +123,7 @@ def _tried(
 ) -> MemberCandidate:
     outputs, match = None, None
     if states is None:
+        architecture.check_own_head()
         body = architecture.pretrained()
         if getattr(body, "image_size", 224) != 224:
             # torchvision builds a ViT for the size of its default weights only along with them.

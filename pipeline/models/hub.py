@@ -23,7 +23,7 @@ from pipeline.models.libraries import timm_preprocess
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
-from store.wording import option
+from store.wording import RUN, SOURCE, command, option
 
 _LEFT_OUT = (
     *("id2label", "label2id", "transformers_version"),
@@ -157,11 +157,16 @@ class FromHub(FromConfig):
         if config.get("quantization_config"):
             raise UserError(f"{name} is quantised. Give the model that it was made from.")
         self._labels = config.get("id2label") or {}
-        self._has_code = "auto_map" in config
         counted = {"num_labels": len(self._labels)} if self._labels else {}
         super().__init__(name, config | counted)
         with quietly(name):
-            self._kind_and_config(None)
+            kind, _ = self._kind_and_config(None)
+        if kind.__name__ in (config.get("auto_map") or {}):
+            raise UserError(
+                f"{name} is defined by code that comes with it, which is never run, and "
+                "transformers' own class may compute something else. If you trust that code, load "
+                "the model in Python and give the module."
+            )
 
     def pretrained(self) -> nn.Module:
         with quietly(self.name), fetching(self._place, "weights"):
@@ -187,20 +192,15 @@ class FromHub(FromConfig):
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         return dict(self._processor)
 
-    @property
-    def doubts(self) -> list[str]:
-        doubts = []
-        if self._has_code:
-            doubts.append(
-                f"{self.name} comes with code, which is not run: transformers' own class is used."
+    def check_own_head(self) -> None:
+        task = self._config.get("problem_type") or ""
+        # One multi-label output is an ordinary binary classifier.
+        if task == "regression" or (task.startswith("multi_label") and len(self._labels) != 1):
+            heads = command("train", RUN, data=SOURCE, arch=self.name, frozen=True)
+            raise UserError(
+                f"{self.name} was trained for {task.replace('_', ' ')}, and the scores need logits "
+                f"of one class for each image. Train such heads on its backbone: {heads}"
             )
-        task = self._config.get("problem_type")
-        if task in ("multi_label_classification", "regression"):
-            doubts.append(
-                f"{self.name} was trained for {task.replace('_', ' ')}. With its own head, scores "
-                "that take a softmax, and the error rate, assume one class for each image."
-            )
-        return doubts
 
     @cached_property
     def _processor(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
             raise varying_outputs(f"Member {number}", each.spec.varies)
         for note in each.notes:
             progress.note(note)
-        for doubt in (*each.architecture.doubts, *each.findings.doubts):
+        for doubt in each.findings.doubts:
             progress.warn(doubt, TrainingWarning)
     for twins in _twins(candidates):
         progress.warn(twins, TrainingWarning)

@@ -26,7 +26,7 @@ from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import Transfer, transferred
 from pipeline.training.warm_start import WarmStart
 from store.db.files import Files, key
-from store.errors import DataWarning, TrainingWarning, UserError, listed
+from store.errors import DataWarning, UserError, listed
 from store.identity import training_identity
 from store.records import RunRecord
 from store.wording import SOURCE, option
@@ -136,8 +136,6 @@ def prepare(
             progress.note(note)
         for warning in source.warnings:
             progress.warn(warning, DataWarning)
-    for doubt in architecture.doubts:
-        progress.warn(doubt, TrainingWarning)
 
     found = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_OF_THE_NETWORK))}
     for name in _OF_THE_NETWORK:

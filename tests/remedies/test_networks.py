@@ -95,6 +95,16 @@ def test_a_backbone_is_trained_with_heads(cli, follow, query):
     assert query("SELECT run, members FROM runs") == [("heads", 5)]
 
 
+@pytest.mark.parametrize("task", ["multi_label_classification", "regression"])
+def test_a_head_for_another_task_is_replaced(cli, follow, query, tmp_path, task):
+    model, _ = tiny_hub_model(tmp_path / "model", list("wxyz"))
+    model.config.problem_type = task
+    model.save_pretrained("model")
+    said = cli("register", "run", "--model", "hf:model", code=2).err
+    follow(said, RUN="heads", SOURCE="train.npz")
+    assert query("SELECT run, members FROM runs") == [("heads", 5)]
+
+
 def test_the_logits_are_named_as_printed(cli):
     words = ["register", "run", "--model", "own.py:two_heads", *PREPROCESS]
     [flag] = re.findall(r"--logits \w+", cli(*words, code=2).err)

@@ -12,7 +12,6 @@ from PIL import Image
 from pipeline import Detector, UserError
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.hub_processor import as_preprocess
-from store.errors import ResultWarning
 from tests.hub import need_hub, tiny_hub_model
 from tests.samples import make_images
 
@@ -36,9 +35,8 @@ def test_a_classifier_keeps_its_logits_and_names_without_its_folder(project, que
     folder = tmp_path / "model"
     model, processor = tiny_hub_model(folder, ["crane", "cat", "crane"])
     run = project.register("run", f"hf:{folder}")
-    edit(folder / "config.json", return_dict=False, problem_type="multi_label_classification")
-    with pytest.warns(ResultWarning, match="trained for multi label classification"):
-        project.register("part", f"hf:{folder}", outputs=[2, 1])
+    edit(folder / "config.json", return_dict=False)
+    project.register("part", f"hf:{folder}", outputs=[2, 1])
     shutil.rmtree(folder)
     run.score(id=PICTURES)
     expected = theirs(model, processor, PICTURES).logits
@@ -136,7 +134,7 @@ def test_a_models_own_code_is_never_run(project, tmp_path):
     classes = {"AutoConfig": "own.Config", "AutoModelForImageClassification": "own.Model"}
     edit(folder / "config.json", auto_map=classes)
     edit(folder / "preprocessor_config.json", auto_map={"AutoImageProcessor": "own.Processor"})
-    with pytest.warns(ResultWarning, match="comes with code, which is not run"):
+    with pytest.raises(UserError, match="defined by code that comes with it"):
         project.register("known", f"hf:{folder}")
     edit(folder / "config.json", model_type="own")
     with pytest.raises(UserError, match="is never run"):
