@@ -1,5 +1,7 @@
 """The pixel digests of the images that a run was trained on, kept to find them in its datasets."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.batches import decoded_ahead, in_batches, load_batch
 from pipeline.data.preprocess import Preprocess
+from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from store.db import thumbnails
@@ -67,3 +70,24 @@ def kept_digests(files: Files, run: str, fingerprint: str) -> Digests | None:
         return load_array(_path(files, run, fingerprint), (None,), ("<u8",))
     except DamagedFileError:
         return None
+
+
+def kept_signatures(
+    files: Files, run: RunRecord, fingerprint: str, open_source: Callable[[], Source | None]
+) -> Signatures | None:
+    """The signatures of images that no forward pass has described. They are decoded once."""
+    path = _path(files, run.run, f"signatures {fingerprint}")
+    with suppress(DamagedFileError):
+        return load_array(path, (None, SIGNATURE_BYTES), ("|u1",))
+    if (source := open_source()) is None:
+        return None
+    preprocess = Preprocess.model_validate(run.members[0].network["preprocess"])
+
+    def describe(indices: Indices) -> Signatures | None:
+        return load_batch(source, indices, [preprocess], signed=True).signatures
+
+    if describe(np.zeros(1, np.int64)) is None:  # generated images
+        return None
+    parts = decoded_ahead(describe, in_batches(0, len(source), 64), source)
+    save_array(path, signatures := np.concatenate([each for each in parts if each is not None]))
+    return signatures

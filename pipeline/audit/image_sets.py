@@ -39,7 +39,6 @@ class ImageSet(Images):
     why_unknown: str = ""
     """Why its digests are not known."""
 
-    labels: Labels | None = None
     groups: Groups | None = None
     """Those that scoring found, unless its source stated any."""
 

@@ -16,7 +16,7 @@ from pipeline.data.options import Options, Part
 from pipeline.data.source import Indices
 from pipeline.data.tables.text import read_json, read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
-from store.stats.groups import VIDEO
+from store.stats.groups import VIDEO, Groups, numbered_groups
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 _LEAST_PROBES, _MOST_PROBES = 8, 64
@@ -103,13 +103,23 @@ def _bounds(name: str, part: Part, total: int, where: str) -> tuple[int, int]:
     return start, stop
 
 
+def _groups(catalog: Catalog, rows: Indices, together: str | None) -> Groups | None:
+    """The stated groups, or else those of the augmented copies in a Roboflow export."""
+    groups = catalog.groups(rows, together)
+    if groups is not None or together is not None or ".rf." not in catalog.name_of(int(rows[0])):
+        return groups
+    from pipeline.data.related import roboflow_photos  # which imports SciPy
+
+    return numbered_groups(roboflow_photos(list(map(catalog.name_of, rows.tolist()))).tolist())
+
+
 def _part(catalog: Catalog, rows: Indices, part: Part, options: Options, where: str) -> Indices:
     """A slice of a shuffle of the rows, or of their groups if they have any."""
     start, stop = _bounds("part", part, len(rows), where)
     order = _permutation(len(rows), options.seed)
     if options.cut_groups or stop - start == len(rows):
         return rows[order[start:stop]]
-    if (groups := catalog.groups(rows, options.together)) is None:
+    if (groups := _groups(catalog, rows, options.together)) is None:
         if options.rows is None and options.together is None and _is_stacked(catalog, where):
             raise UserError(
                 f"{where} holds several versions of the same images, one block after another, so "

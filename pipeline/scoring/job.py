@@ -121,7 +121,8 @@ def _score(
     if world.first and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
     seconds = forward(files, plan.run, _passes(plan, files), compute, world, progress)
-    found, learned = world.agree(lambda: _examined(plan, files))
+    learned: list[Images] = []  # only the first rank needs them, to publish
+    found = world.agree(lambda: _examine(plan, files, learned))
     datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
     perturb(files, plan.run, plan.datasets, plan.opened, compute, world, progress)
     world.agree(lambda: keep_neighbours(files, plan, progress))
@@ -135,7 +136,8 @@ def _score(
     )
 
 
-def _examined(plan: ScoringPlan, files: Files) -> tuple[dict[str, Findings], list[Images]]:
+def _examine(plan: ScoringPlan, files: Files, learned: list[Images]) -> dict[str, Findings]:
+    """Check the decoded images and their labels, and add the learned sets to `learned`."""
     for dataset in plan.datasets:
         if dataset.name in plan.sources and dataset.labels is not None:
             _check_class_order(plan.run, dataset.labels, dataset.outputs(files, plan.run))
@@ -144,8 +146,8 @@ def _examined(plan: ScoringPlan, files: Files) -> tuple[dict[str, Findings], lis
         outputs = fit_outputs(files, plan.fit.record, precision)
         _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
-        learned = complete_learned(store, plan.run, [plan.fit.source] if plan.fit else [])
-        return find_sampling(store, plan.run, plan.datasets, plan.sources, learned), learned
+        learned += complete_learned(store, plan.run, [plan.fit.source] if plan.fit else [])
+        return find_sampling(store, plan.run, plan.datasets, plan.sources, learned)
 
 
 def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None:

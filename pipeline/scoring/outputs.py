@@ -174,6 +174,10 @@ class Outputs:
     def digests(self) -> NDArray[np.uint64]:
         return np.concatenate([table["digest"].to_numpy().copy() for table in self.pictures()])
 
+    @property
+    def has_signatures(self) -> bool:
+        return not self.read_pictures(0)["signature"].null_count
+
     def signatures(self) -> Signatures:
         """What related images are found by; zeros for an image that has none."""
         unknown = bytes(SIGNATURE_BYTES)

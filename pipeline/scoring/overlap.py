@@ -4,10 +4,10 @@ Related images of a dataset form a group, which counts once in intervals and gua
 that is also in a set of a conflicting role is left out of its dataset's statistics.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +15,20 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data import related
+from pipeline.data.classes import Labels
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.lineage import images_learned_from, sources_of
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs
-from pipeline.training_images import Digests, kept_digests, save_digests
+from pipeline.training_images import Digests, kept_digests, kept_signatures, save_digests
 from store.db.files import Files
 from store.db.reader import Store
 from store.db.writer import Writer
 from store.errors import UserError
-from store.records import CALIBRATION, ID, RunRecord
+from store.records import CALIBRATION, ID, Member, RunRecord
 from store.stats.groups import Groups
 from store.stats.sampling import Sampling, renumbered
 from store.wording import command, option
@@ -46,7 +47,10 @@ Calibration keeps an image that is also OOD, which can only make its threshold s
 """
 _IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
 """Among these, edited copies and shared groups conflict too. An OOD set may be made of such."""
+_FIT_DATA = "the fit data"
 _MOST_LEFT_OUT = 0.5
+_MOST_GROUPED_TOGETHER = 20_000
+"""Two sets with more images than this are searched for copies, but not for other shots."""
 _MOST_FEATURE_BYTES = 1 << 29
 """Past this size, a dataset is grouped without its features."""
 
@@ -74,12 +78,38 @@ class Images:
     imported: bool = False
     """Whether only its outputs are known. Its digests are then hashes of those."""
 
+    labels: Labels | None = None
+    member: Member | None = None
+    """Whose features and predictions, among `outputs`, help to find related images."""
+
+    decode_signatures: Callable[[], related.Signatures | None] | None = None
+    """Gives the signatures that `outputs` lack."""
+
     @cached_property
     def described(self) -> related.Images:
+        """What copies are found by."""
         assert self.digests is not None
-        unknown = np.zeros((len(self.digests), related.SIGNATURE_BYTES), np.uint8)
-        signatures = self.outputs.signatures() if self.outputs else unknown
-        return related.Images(self.names, self.digests, signatures)
+        signatures = None
+        if self.outputs and self.outputs.has_signatures:
+            signatures = self.outputs.signatures()
+        elif self.decode_signatures:
+            signatures = self.decode_signatures()
+        if signatures is None:
+            signatures = np.zeros((len(self.digests), related.SIGNATURE_BYTES), np.uint8)
+        return related.Images(self.names, self.digests, signatures, labels=self.labels)
+
+    def with_outputs(self) -> related.Images:
+        """What groups are found by: also the member's predictions, and its features if they fit."""
+        member, outputs, features = self.member, self.outputs, None
+        if member is None or outputs is None:
+            return self.described
+        if FEATURES in outputs.paths(member, 0):
+            row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
+            if row_bytes * outputs.samples <= _MOST_FEATURE_BYTES:
+                features = np.concatenate(
+                    [outputs.read(member, n, FEATURES) for n in outputs.shards]
+                )
+        return replace(self.described, features=features, predictions=outputs.predictions(member))
 
     def name(self, sample: int) -> str:
         return self.names[sample] if self.names else f"sample {sample}"
@@ -96,7 +126,7 @@ def learned_images(files: Files, run: RunRecord) -> list[Images]:
         sets[each.role, each.fingerprint] = Images(title, each.role, each.fingerprint, each.digests)
     if fit := settings.fit:
         fitted = sets.get((TRAINING, fit.fingerprint)) or Images(
-            "the fit data", TRAINING, fit.fingerprint
+            _FIT_DATA, TRAINING, fit.fingerprint
         )
         if settings.use_fit and run.has_networks:
             fitted = replace(fitted, outputs=fit_outputs(files, fit, settings.precision))
@@ -131,26 +161,31 @@ def as_recorded(store: Store, run: str, images: Images) -> Images:
 
 
 def complete_learned(store: Store, run: RunRecord, opened: Sequence[Source]) -> list[Images]:
-    """The learned sets after the forward pass, with the names that their sources give."""
-    sources, found = {each.fingerprint: each for each in opened}, []
-    for images in learned_images(store.files, run):
+    """The learned sets once they are decoded, with what their sources and outputs add."""
+    files, sources, found = store.files, {each.fingerprint: each for each in opened}, []
+    fit = ScoreSettings.model_validate(run.scoring).active_fit
+    for images in learned_images(files, run):
         images = as_recorded(store, run.run, images)
         if images.digests is None and images.outputs:
             images = replace(images, digests=images.outputs.digests())
-        source = sources.get(images.fingerprint) if images.role == TRAINING else None
-        if source is None and images.role == TRAINING and images.is_new:
-            source = _reopened(store.files, images.fingerprint)
-        if source is not None:
-            names, groups = _names(source), list(source.group_names or ())
-            same = (names, groups) == (list(images.names), list(images.group_names))
-            images = replace(
-                images, names=names, group_names=groups, is_new=images.is_new or not same
-            )
+        if images.role == TRAINING:
+            given = sources.get(images.fingerprint)
+            open_source = cache(partial(_source, files, images.fingerprint, given))
+            if (given or images.is_new) and (source := open_source()):
+                images = _with_names(images, source)
+            decode = partial(kept_signatures, files, run, images.fingerprint, open_source)
+            images = replace(images, decode_signatures=decode)
+        if fit and images.outputs:
+            labels = read_fit_labels(files, fit) if fit.labels else None
+            images = replace(images, labels=labels, member=run.members[0])
         found.append(images)
     return found
 
 
-def _reopened(files: Files, fingerprint: str) -> Source | None:
+def _source(files: Files, fingerprint: str, opened: Source | None) -> Source | None:
+    """The images of that fingerprint, from any source that the store knows for them."""
+    if opened is not None:
+        return opened
     for text in sources_of(files, fingerprint):
         with suppress(UserError):
             if (ref := stored_ref(text)) and (source := ref.open()).fingerprint == fingerprint:
@@ -158,8 +193,12 @@ def _reopened(files: Files, fingerprint: str) -> Source | None:
     return None
 
 
-def _names(source: Source) -> list[str]:
-    return list(map(source.origin, range(len(source))))
+def _with_names(images: Images, source: Source) -> Images:
+    """A set with the names that its source gives now. It is new if they have changed."""
+    names, groups = list(map(source.origin, range(len(source)))), list(source.group_names or ())
+    groups = groups if any(groups) else []
+    changed = (names, groups) != (list(images.names), list(images.group_names))
+    return replace(images, names=names, group_names=groups, is_new=images.is_new or changed)
 
 
 def record_learned(writer: Writer, run: str, learned: Sequence[Images]) -> None:
@@ -209,14 +248,14 @@ def find_sampling(
         own, source, sampling = sets[dataset.name], sources.get(dataset.name), dataset.sampling
         conflicts = _CONFLICTS.get(dataset.role, ())
         others = [each for each in [*learned, *sets.values()] if each.role in conflicts]
-        if source is not None:
-            groups = _groups(run, dataset, own, source)
-            sampling = Sampling(
-                groups, names=list(own.group_names) if any(own.group_names) else None
-            )
+        if source is not None and own.is_new:
+            sampling = replace(sampling, groups=_groups(own, source), names=own.group_names or None)
         checked = dataset.overlap_checked or all(each.digests is not None for each in others)
         if not dataset.overlap_checked or any(each.is_new for each in [own, *others]):
-            left_out = _left_out(run.run, dataset, own, others)
+            # The network still has learned from earlier fit data, if that was replaced.
+            earlier = {n: why for n, why in sampling.left_out.items() if why.endswith(_FIT_DATA)}
+            earlier = {} if dataset.independent else earlier
+            left_out = earlier | _left_out(run.run, dataset, own, others)
             sampling = replace(sampling, left_out=left_out)
         found[dataset.name] = Findings(sampling, checked)
     # Corrupted copies follow id, if the run still has that.
@@ -235,33 +274,32 @@ def imported_sampling(
 def _of_dataset(
     store: Store, run: RunRecord, dataset: PlannedDataset, source: Source | None
 ) -> Images:
-    outputs, title = dataset.outputs(store.files, run), repr(dataset.name)
-    if source is not None:
-        digests, names, groups = outputs.digests(), _names(source), source.group_names
-    else:
-        digests, groups = store.digests(run.run, dataset.name), dataset.sampling.names
-        names = list(store.sources(run.run, dataset.name))
-    return Images(
-        title, dataset.role, dataset.fingerprint, digests, names, groups or (), outputs,
-        is_new=source is not None,
+    """A dataset's images. They are new unless the store has examined these very ones."""
+    outputs, name = dataset.outputs(store.files, run), dataset.name
+    images = Images(
+        repr(name), dataset.role, dataset.fingerprint, outputs=outputs, labels=dataset.labels,
+        member=run.members[0],
+        decode_signatures=partial(kept_signatures, store.files, run, dataset.fingerprint, lambda: source),
     )  # fmt: skip
+    if dataset.known_sampling is None:
+        images = replace(images, digests=outputs.digests())
+    else:
+        stored = store.dataset(run.run, name)
+        is_same = (stored.source, stored.role) == (dataset.source, dataset.role)
+        images = replace(
+            images,
+            digests=store.digests(run.run, name),
+            names=list(store.sources(run.run, name)),
+            group_names=dataset.known_sampling.names or (),
+            is_new=source is not None and not (is_same and outputs.has_signatures),
+        )
+    return images if source is None else _with_names(images, source)
 
 
-def _groups(run: RunRecord, dataset: PlannedDataset, images: Images, source: Source) -> Groups:
-    assert images.digests is not None
+def _groups(images: Images, source: Source) -> Groups:
     if source.independent:
-        digests_alone = replace(images, names=(), outputs=None).described
-        return related.find_groups(replace(digests_alone, groups=source.groups))
-    assert images.outputs is not None
-    member, outputs = run.members[0], images.outputs
-    features: NDArray[Any] | None = None
-    if FEATURES in outputs.paths(member, 0):
-        row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
-        if row_bytes * dataset.samples <= _MOST_FEATURE_BYTES:
-            features = np.concatenate([outputs.read(member, n, FEATURES) for n in outputs.shards])
-    classes = outputs.predictions(member) if dataset.labels is None else dataset.labels
-    described = replace(images.described, features=features, labels=classes, groups=source.groups)
-    return related.find_groups(described)
+        images = Images(images.title, images.role, images.fingerprint, images.digests)
+    return related.find_groups(replace(images.with_outputs(), groups=source.groups))
 
 
 def _left_out(
@@ -295,12 +333,28 @@ def shared_images(
             names = np.array(one.group_names)
             rows = np.where(names == "", -1, _rows_in(names, np.array(other.group_names)))
             kinds.append((f"in a group of {other.title}", rows))
+        if len(one.digests) + len(other.digests) <= _MOST_GROUPED_TOGETHER:
+            groups = related.find_groups(_joined(other.with_outputs(), one.with_outputs()))
+            theirs, ours = np.split(groups, [len(other.digests)])
+            kinds.append((f"related to an image of {other.title}", _rows_in(ours, theirs)))
     matches, reasons = np.full(len(one.digests), -1), dict[int, str]()
     for reason, rows in kinds:
         new = np.flatnonzero((matches < 0) & (rows >= 0))
         matches[new] = rows[new]
         reasons |= dict.fromkeys(new.tolist(), reason)
     return matches, reasons
+
+
+def _joined(first: related.Images, second: related.Images) -> related.Images:
+    """Two sets as one, with the evidence that both have."""
+
+    def both(name: str) -> Any:
+        columns = getattr(first, name), getattr(second, name)
+        return None if any(each is None for each in columns) else np.concatenate(columns)
+
+    names = [*first.names, *second.names] if len(first.names) and len(second.names) else ()
+    arrays = ("digests", "signatures", "features", "labels", "predictions")
+    return related.Images(names, **{name: both(name) for name in arrays})
 
 
 def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
@@ -318,16 +372,19 @@ def _refusal(
         "dict(images=..., part='0-80%') does in Python. Where a torch dataset's transform makes "
         "other images of the same files, give dict(images=..., originals='none')."
     )
+    if other.imported:
+        remedy = "Save the outputs on separate images."
+    elif in_doubt:
+        remedy = (
+            "Split the images so that related ones stay together: `auto` does, and so does ::part= "
+            "with a column of groups or ::together=folder. If they are in truth unrelated, give "
+            f"their groups different names, or score {dataset.name!r} with ::together=none."
+        )
     sentences = [
         f"{dataset.name!r} and {other.title} are the same images{extent}, so the result would mean "
         "nothing.",
-        "Save the outputs on separate images." if other.imported else remedy,
+        remedy,
     ]
-    if in_doubt:
-        sentences.append(
-            "If the two are in truth unrelated, give their groups different names, or score "
-            f"{dataset.name!r} with ::together=none."
-        )
     if {dataset.role, other.role} == {ID, CALIBRATION}:
         sentences.append(f"With id alone, `calibrate` takes {option('split', '50%')}.")
     elif other.role == TRAINING and not other.imported:

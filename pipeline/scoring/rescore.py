@@ -15,6 +15,7 @@ from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
 from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
+from pipeline.scoring.overlap import as_recorded, learned_images
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.requests import Changes
 from store.db.files import Files, whole_file
@@ -60,14 +61,19 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
         run = store.run(name)
         check_outputs(run, store.datasets(name))
         datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
+        learned = None
         if target != name:
+            recorded = (as_recorded(store, name, each) for each in learned_images(files, run))
+            learned = [replace(each, is_new=True) for each in recorded]
             if (taken := find_run(files.database, target)) and not job.overwrite:
                 raise already_exists(files, taken, f"with the method {taken.method}")
             run = world.agree(partial(_copied, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)
     run = replace(run, scoring=settings.model_dump(mode="json"))
-    return update_results(files, run, datasets, world, progress, target != name, job.device)
+    return update_results(
+        files, run, datasets, world, progress, target != name, job.device, learned
+    )
 
 
 def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:

@@ -10,7 +10,7 @@ from pipeline.data.source import Indices
 from pipeline.lineage import inherit_images
 from pipeline.progress import Progress
 from pipeline.runs import publishing
-from pipeline.scoring.overlap import TUNING, learned_images
+from pipeline.scoring.overlap import TUNING, complete_learned, learned_images, record_learned
 from pipeline.training.chains import TrainCompute
 from pipeline.training.loop import Course
 from pipeline.training.recipe import Recipe, Wanted
@@ -110,4 +110,6 @@ def publish(
         if grown is None and job.run in writer.run_names():
             writer.remove_run(job.run)
         writer.put_run(run, epochs)
+        sources = list(work.recipe.data.sources.values())
+        record_learned(writer, job.run, complete_learned(writer, run, sources))
     return run

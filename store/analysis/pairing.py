@@ -56,7 +56,9 @@ def pair_runs(
                 if name in names[run.name] or (datasets and name not in datasets):
                     continue
                 why = "not every run has scored the same samples"
-                if key in keys:
+                if run.counts[name].groups < 2:
+                    why = "it is one group of related images, which gives no interval"
+                elif key in keys:
                     why = f"it has the same samples as {ood_sets[run.name][key]!r}"
                 notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
     return pairings, notes
@@ -78,7 +80,13 @@ def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, di
     for name in wanted:
         if name not in known:
             raise unknown("OOD dataset", name, known)
-    keys = {each.fingerprint for each in every if each.dataset in wanted or not wanted}
+    keys = {each.fingerprint for each in every if each.dataset in wanted}
+    if not wanted:
+        own = [(run.datasets[n], run.counts[n]) for run in runs for n in run.named("ood")]
+        keys = {
+            each.fingerprint for each, counts in own if counts.groups > 1 or counts.counted == 1
+        }
+        keys = keys or {each.fingerprint for each in every}
     found: dict[str, dict[str, str]] = {run.name: {} for run in runs}
     for run in runs:
         for name in sorted(run.named("ood"), key=lambda name: name not in wanted):

@@ -28,9 +28,9 @@ def _registered(cli, tmp_path, monkeypatch):
         cli("register", name, *flags, "--classes", "a,b,c")
 
 
-def scenes(count, seed):
+def scenes(count, seed, cells=5):
     """Smooth pictures, which stay recognisable when they are resized or turned."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (count, 5, 5, 3), np.uint8)
+    coarse = np.random.default_rng(seed).integers(0, 256, (count, cells, cells, 3), np.uint8)
     return np.array([Image.fromarray(each).resize((32, 32), Image.BICUBIC) for each in coarse])
 
 
@@ -103,6 +103,64 @@ def test_edited_copies_of_training_images_are_left_out(cli, query):
     assert rows[0]["examples"][0] == "a/larger.png = a/0.png"
     cli("score", "run", "--id", "test::together=none", "--overwrite")
     assert query(LEFT_OUT) == []
+
+
+def write_shots(folder, count, name):
+    """Three shots of each scene, each a little shifted and at another exposure."""
+    for n, scene in enumerate(scenes(count, 0, cells=9)):
+        shots = [scene[k : k + 30, k : k + 30] * (1 - k / 9) for k in range(3)]
+        names = [f"{'abc'[n % 3]}/{name(n, k)}" for k in range(3)]
+        write_folder(Path(folder), np.array(shots).astype(np.uint8), names)
+
+
+def test_shots_of_one_scene_stay_in_one_role(cli, query):
+    def parts(folder):
+        return "--fit", f"{folder}::part=0-70%", "--calibration", f"{folder}::part=70-100%"
+
+    write_shots("shots", 60, lambda n, k: f"leaf{n}_aug{k}.png")
+    error = cli("score", "run", *parts("shots"), code=2).err
+    assert "so that related ones stay together" in error
+    write_shots("export", 60, lambda n, k: f"leaf{n}_png.rf.{7919 * n + k:032x}.png")
+    cli("score", "run", *parts("export"))
+    assert query("SELECT count(*), count(DISTINCT group_id), count(left_out) FROM samples") == [
+        (54, 18, 0)
+    ]
+
+
+def test_what_is_known_of_the_training_images_lasts(cli, query):
+    train = scenes(60, 0)
+    np.savez("train.npz", images=train, labels=np.arange(60) % 3)
+    np.save("test.npy", np.concatenate([train[:8, :, ::-1], scenes(20, 1)]))
+    counted = "SELECT count(left_out) FROM samples WHERE run = ?"
+    cli(
+        "train",
+        "own",
+        "--data",
+        "train.npz",
+        "--arch",
+        "nets.py:Tiny",
+        "--size",
+        16,
+        "--members",
+        1,
+        "--epochs",
+        1,
+    )
+    assert query("SELECT count(source) FROM images") == [(60,)]
+    cli("score", "own", "--id", "test.npy", "--no-fit")
+    cli("score", "run", "--id", "test.npy", "--fit", "train.npz")
+    cli("score", "run", "--fit", "train.npz::rows=30-60")
+    cli("rescore", "run", "--as", "copy")
+    assert [query(counted, run) for run in ("own", "run", "copy")] == [[(8,)]] * 3
+    assert query("SELECT count(*) FROM images WHERE run = 'copy' AND role = 'training'") == [(30,)]
+
+
+def test_one_video_is_left_out_of_the_paired_tests(cli):
+    np.save("test.npy", scenes(30, 0))
+    np.save("far.npy", scenes(30, 1) // 2)
+    write_folder(Path("clip"), scenes(9, 2), [f"frame_{n}.png" for n in range(9)])
+    cli("score", "run", "--id", "test.npy", "--ood", "far.npy", "--ood", "clip")
+    assert "'clip' of 'run', since it is one group" in cli("compare", "run").out
 
 
 def write_manifest(name, patients, seed):

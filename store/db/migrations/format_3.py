@@ -78,16 +78,20 @@ def _drop_views(connection: DuckDBPyConnection) -> None:
 
 def _store_groups(connection: DuckDBPyConnection) -> None:
     """Format 2 worked groups out anew each time, from a group column or from the samples' names."""
+    query = "SELECT dataset_id FROM _store.thresholds_data WHERE split_seed IS NOT NULL"
+    splits = connection.execute(query).fetchall()
     query = "SELECT dataset_id, source FROM _store.datasets_data"
     for dataset, source in connection.execute(query).fetchall():
         together = [None, *re.findall(r"::together=(.+?)(?=::|$)", source)][-1]
         column = _group_column(connection, dataset, together)
+        # A saved split is of the groups as they were, so its dataset gains no others here.
+        digest = "NULL" if (dataset,) in splits else "digest"
         name, key = ("value", "value") if column else ("NULL", _by_name(together))
         [(grouped,)] = connection.execute(
             f"""
             INSERT INTO _store.sampling_data
             WITH keyed AS (
-                SELECT sample, digest, {name} AS name, {key} AS key
+                SELECT sample, {digest} AS digest, {name} AS name, {key} AS key
                 FROM (FROM _store.samples_data WHERE dataset_id = $dataset) LEFT JOIN (
                     SELECT sample, value FROM _store.metadata_data
                     WHERE dataset_id = $dataset AND key = $column

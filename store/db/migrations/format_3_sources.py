@@ -8,7 +8,10 @@ from duckdb import DuckDBPyConnection
 
 def upgrade(connection: DuckDBPyConnection) -> None:
     """Add `::cut-groups=yes` to each stored part of a location that is known to have groups."""
-    query = "SELECT dataset_id, source, groups_stated FROM _store.datasets_data"
+    query = (
+        "SELECT dataset_id, source, groups_stated OR dataset_id IN (SELECT dataset_id FROM "
+        "_store.samples_data WHERE sample = 0 AND source LIKE '%.rf.%') FROM _store.datasets_data"
+    )
     datasets = connection.execute(query).fetchall()
     locations = {source.split("::")[0] for _, source, has_groups in datasets if has_groups}
 
