@@ -276,11 +276,16 @@ def _of_dataset(
 ) -> Images:
     """A dataset's images. They are new unless the store has examined these very ones."""
     outputs, name = dataset.outputs(store.files, run), dataset.name
+    decode = partial(kept_signatures, store.files, run, dataset.fingerprint, lambda: source)
     images = Images(
-        repr(name), dataset.role, dataset.fingerprint, outputs=outputs, labels=dataset.labels,
+        repr(name),
+        dataset.role,
+        dataset.fingerprint,
+        outputs=outputs,
+        labels=dataset.labels,
         member=run.members[0],
-        decode_signatures=partial(kept_signatures, store.files, run, dataset.fingerprint, lambda: source),
-    )  # fmt: skip
+        decode_signatures=decode,
+    )
     if dataset.known_sampling is None:
         images = replace(images, digests=outputs.digests())
     else:
@@ -346,15 +351,14 @@ def shared_images(
 
 
 def _joined(first: related.Images, second: related.Images) -> related.Images:
-    """Two sets as one, with the evidence that both have."""
+    """Two sets as one, with the evidence that both have. Equal names in two sources are none."""
 
     def both(name: str) -> Any:
         columns = getattr(first, name), getattr(second, name)
         return None if any(each is None for each in columns) else np.concatenate(columns)
 
-    names = [*first.names, *second.names] if len(first.names) and len(second.names) else ()
     arrays = ("digests", "signatures", "features", "labels", "predictions")
-    return related.Images(names, **{name: both(name) for name in arrays})
+    return related.Images((), **{name: both(name) for name in arrays})
 
 
 def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
