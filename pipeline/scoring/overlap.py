@@ -351,14 +351,19 @@ def shared_images(
 
 
 def _joined(first: related.Images, second: related.Images) -> related.Images:
-    """Two sets as one, with the evidence that both have. Equal names in two sources are none."""
+    """Two sets as one, with the evidence that both have."""
 
     def both(name: str) -> Any:
         columns = getattr(first, name), getattr(second, name)
         return None if any(each is None for each in columns) else np.concatenate(columns)
 
+    # Where the sets share a name, each has its own numbering, and names link nothing.
+    is_one_naming = (
+        len(first.names) and len(second.names) and set(first.names).isdisjoint(second.names)
+    )
+    names = [*first.names, *second.names] if is_one_naming else ()
     arrays = ("digests", "signatures", "features", "labels", "predictions")
-    return related.Images((), **{name: both(name) for name in arrays})
+    return related.Images(names, **{name: both(name) for name in arrays})
 
 
 def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from pipeline import UserError
+from store.db.files import key
 from tests.app.headless import draw, table
 from tests.samples import make_images, write_folder, write_models
 
@@ -120,7 +121,7 @@ def test_shots_of_one_scene_stay_in_one_role(cli, query):
     write_shots("shots", 60, lambda n, k: f"leaf{n}_aug{k}.png")
     error = cli("score", "run", *parts("shots"), code=2).err
     assert "so that related ones stay together" in error
-    write_shots("export", 60, lambda n, k: f"leaf{n}_png.rf.{7919 * n + k:032x}.png")
+    write_shots("export", 60, lambda n, k: f"leaf{n}_png.rf.{key(n, k)}.png")
     cli("score", "run", *parts("export"))
     assert query("SELECT count(*), count(DISTINCT group_id), count(left_out) FROM samples") == [
         (54, 18, 0)
