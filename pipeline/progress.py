@@ -27,7 +27,7 @@ class Progress:
     def note(self, text: str) -> None:
         """Something that the user will want to know."""
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         """Something worth knowing about a correct result. A wrong one is an error instead."""
 
     def stage(self, text: str) -> None:
@@ -41,7 +41,7 @@ class Outline(Progress):
     def __init__(self, shown: Progress) -> None:
         self._shown = shown
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         self._shown.warn(text, category)
 
     def stage(self, text: str) -> None:

@@ -104,7 +104,7 @@ class _NotebookBar(_Lines):
 class Quiet(Progress):
     """Python's warnings, and nothing else."""
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         if _first_rank():
             warnings.warn(text, category, stacklevel=_depth_of_caller())
 

@@ -117,7 +117,7 @@ class _Collecting(Progress):
             self._notes.add(text)
             self._progress.note(text)
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
             self._progress.warn(text, category)

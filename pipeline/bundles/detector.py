@@ -19,7 +19,7 @@ from store.errors import DataWarning, ResultWarning, UserError
 class _Warnings(Progress):
     """Python's warnings, each time: a later frame in doubt must not pass for want of a repeat."""
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         warnings.warn_explicit(text, category, "Detector", 0)
 
     def note(self, text: str) -> None:

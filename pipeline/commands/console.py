@@ -20,7 +20,7 @@ __all__ = ["Console", "opened", "say"]
 class Console(Terminal):
     """A terminal on which warnings are plain lines."""
 
-    def warn(self, text: str, category: type[ResultWarning] = ResultWarning) -> None:
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
         self.note(f"Warning: {text}")
 
 

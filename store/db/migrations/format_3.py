@@ -2,8 +2,7 @@
 
 import json
 import re
-from importlib import import_module
-from pathlib import Path
+from typing import Any
 
 from duckdb import DuckDBPyConnection
 
@@ -41,6 +40,9 @@ _FRAME_NAMES = (
 _VIDEO_COLUMNS = ("video", "clip", "sequence")
 _GROUP_COLUMNS = ("patient", "subject", "lesion", "study", *_VIDEO_COLUMNS)
 
+_FLAG = "::normalisation=other"
+_GENERATED = ("builtin:gaussian", "builtin:rademacher", "builtin:blobs")
+
 # Format 2 counted the training images of a dataset, and kept any other overlap with a warning.
 _OVERLAP = """
 WITH images AS (
@@ -53,13 +55,13 @@ WHERE one.role <> other.role AND one.role <> 'calibration'
 
 
 def upgrade(connection: DuckDBPyConnection) -> None:
-    """Add the tables and columns of format 3."""
+    """Add the tables and columns of format 3, and state what format 2 left implicit."""
     _drop_views(connection)
     connection.execute(_TABLES)
     _store_groups(connection)
     _mark_overlap(connection)
-    for path in sorted(Path(__file__).parent.glob("format_3_*.py")):
-        import_module(f"{__package__}.{path.stem}").upgrade(connection)
+    _keep_parts(connection)
+    _move_normalisation_flags(connection)
 
 
 def _drop_views(connection: DuckDBPyConnection) -> None:
@@ -155,4 +157,84 @@ def _mark_overlap(connection: DuckDBPyConnection) -> None:
         connection.execute(
             "UPDATE _store.datasets_data SET overlap_checked = ? WHERE dataset_id = ?",
             [not shares, dataset],
+        )
+
+
+def _keep_parts(connection: DuckDBPyConnection) -> None:
+    """Format 2's `::part=` cut through groups. Old sources keep their samples by saying so."""
+    query = (
+        "SELECT dataset_id, source, groups_stated OR dataset_id IN (SELECT dataset_id FROM "
+        "_store.samples_data WHERE sample = 0 AND source LIKE '%.rf.%') FROM _store.datasets_data"
+    )
+    datasets = connection.execute(query).fetchall()
+    locations = {source.split("::")[0] for _, source, has_groups in datasets if has_groups}
+
+    def restated(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restated(each) for key, each in value.items()}
+        if not isinstance(value, str) or "::part=" not in value or "::together=" in value:
+            return value
+        on_disk = not value.startswith("memory:") and value.split("::")[0] in locations
+        return f"{value}::cut-groups=yes" if on_disk else value
+
+    for dataset, source, _ in datasets:
+        if (text := restated(source)) != source:
+            update = "UPDATE _store.datasets_data SET source = ? WHERE dataset_id = ?"
+            connection.execute(update, [text, dataset])
+    for column in ("config", "scoring"):
+        query = f"SELECT run_id, {column} FROM _store.runs_data WHERE {column} LIKE '%::part=%'"
+        for run, stored in connection.execute(query).fetchall():
+            if (settings := restated(json.loads(stored))) != json.loads(stored):
+                update = f"UPDATE _store.runs_data SET {column} = ? WHERE run_id = ?"
+                connection.execute(update, [json.dumps(settings), run])
+
+
+def _move_normalisation_flags(connection: DuckDBPyConnection) -> None:
+    """Format 2 marked tensors of another normalisation in their source's text. Members do now."""
+    runs = connection.execute("SELECT run_id, scoring FROM _store.runs_data").fetchall()
+    for run_id, text in runs:
+        scoring = json.loads(text)
+        sources = connection.execute(
+            "SELECT source, fingerprint FROM _store.datasets_data WHERE run_id = ?", [run_id]
+        ).fetchall()
+        if fit := scoring.get("fit"):
+            sources.append((fit["source"], fit["fingerprint"]))
+        flagged = {mark for source, mark in sources if _is_flagged(source)}
+        if not flagged:
+            continue
+        saw_pixels = not all(_is_flagged(s) or s.startswith(_GENERATED) for s, _ in sources)
+        _mark_members(connection, run_id, sorted(flagged), saw_pixels)
+        if fit:
+            fit["source"] = fit["source"].removesuffix(_FLAG)
+        connection.execute(
+            "UPDATE _store.runs_data SET scoring = ? WHERE run_id = ?",
+            [json.dumps(scoring), run_id],
+        )
+        connection.execute(
+            "UPDATE _store.datasets_data SET source = replace(source, ?, '') "
+            "WHERE run_id = ? AND contains(source, 'memory:')",
+            [_FLAG, run_id],
+        )
+
+
+def _is_flagged(source: str) -> bool:
+    return "memory:" in source and source.endswith(_FLAG)
+
+
+def _mark_members(
+    connection: DuckDBPyConnection, run_id: int, fingerprints: list[str], saw_pixels: bool
+) -> None:
+    """If no result depends on the run's mean and std, they become unknown, and can be stated."""
+    rows = connection.execute(
+        "SELECT member, network FROM _store.members_data WHERE run_id = ?", [run_id]
+    ).fetchall()
+    for member, text in rows:
+        network: dict[str, Any] = json.loads(text)
+        network["tensors"] = [{"fingerprint": each, "contradicts": True} for each in fingerprints]
+        if not saw_pixels:
+            network["hashed_preprocess"] = network["preprocess"]
+            network["preprocess"] = network["preprocess"] | {"unknown": ["mean", "std"]}
+        connection.execute(
+            "UPDATE _store.members_data SET network = ? WHERE run_id = ? AND member = ?",
+            [json.dumps(network), run_id, member],
         )
