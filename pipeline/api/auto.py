@@ -69,13 +69,13 @@ class Automating(ProjectBase):
         from pipeline.auto.screen import screen
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
+        from pipeline.distributed import join_process_group
         from pipeline.models.live import architecture_of
-        from pipeline.ranks import join_world
         from pipeline.training.recipe import Wanted
         from store.stats.promise import Promise
 
         folder = None if export is None else Path(export).expanduser()
-        with own_torch_settings(), join_world() as world:
+        with own_torch_settings(), join_process_group() as ranks:
             live = None if isinstance(arch, str | None) else architecture_of(arch)
             given: dict[str, Any] = {"arch": live.name if live else arch, "seed": seed}
             given |= {"size": size, "mean": mean, "std": std}
@@ -89,7 +89,7 @@ class Automating(ProjectBase):
                 folder,
                 overwrite,
             )
-            outcome = run_auto(job, self._files, world, self._progress)
+            outcome = run_auto(job, self._files, ranks, self._progress)
         bundle = folder.absolute() if folder else None
         return AutoResult(self[run], outcome.warnings, outcome, screen(job, outcome), bundle)
 

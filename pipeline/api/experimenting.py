@@ -48,17 +48,17 @@ class Experimenting(ProjectReporting, Serving):
             ```
         """
         from pipeline.device import Compute, choose_device, own_torch_settings
+        from pipeline.distributed import join_process_group
         from pipeline.experiments.definition import find_definition, read_definition
         from pipeline.experiments.job import ExperimentJob, run_experiment
-        from pipeline.ranks import join_world
 
         seeds = None if seed is None else list(seed) if isinstance(seed, Iterable) else [seed]
         root = None if data_root is None else Path(data_root).expanduser()
         definition = read_definition(find_definition(os.fspath(file)), root, seeds)
-        with own_torch_settings(), join_world() as world:
+        with own_torch_settings(), join_process_group() as ranks:
             compute = Compute(choose_device(device, self._progress), compiled=compile)
             job = ExperimentJob(definition, compute, overwrite, skip_unreadable)
-            run_experiment(job, self._files, world, self._progress)
+            run_experiment(job, self._files, ranks, self._progress)
         return plain_report(self, Wanted([], definition.name, [], [], whole=False))
 
     def demo(

@@ -96,7 +96,7 @@ class Scoring(RunBase):
         """
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
-        from pipeline.ranks import join_world
+        from pipeline.distributed import join_process_group
         from pipeline.scoring.job import score_run
         from pipeline.scoring.optional import optional_names
         from pipeline.scoring.publish import note_changes
@@ -110,7 +110,7 @@ class Scoring(RunBase):
         if no_fit and fit is not None:
             both = f"{option('fit')} and {option('no_fit', True)}"
             raise UserError(f"{both} contradict each other. Give one.")
-        with own_torch_settings(), join_world() as world:
+        with own_torch_settings(), join_process_group() as ranks:
             requests = dataset_requests(
                 {
                     "id": id,
@@ -146,7 +146,7 @@ class Scoring(RunBase):
                 ignore_labels,
                 corrupt=corruptions_named(names(corrupt)),
             )
-            changed = score_run(job, self._files, world, self._progress)
+            changed = score_run(job, self._files, ranks, self._progress)
         note_changes(self.name, changed, self._progress)
         return self._project[self.name]
 
@@ -186,7 +186,7 @@ class Scoring(RunBase):
             ```
         """
         from pipeline.device import choose_device, own_torch_settings
-        from pipeline.ranks import join_world
+        from pipeline.distributed import join_process_group
         from pipeline.scoring.optional import from_stored_outputs
         from pipeline.scoring.publish import note_changes
         from pipeline.scoring.requests import Changes
@@ -198,10 +198,10 @@ class Scoring(RunBase):
             check_outputs(record := store.run(self.name), store.datasets(self.name))
         added = from_stored_outputs(record, names(with_), settings, self._progress)
         changes = Changes(settings, custom_score, dropped, True, added, custom_setting)
-        with own_torch_settings(), join_world() as world:
+        with own_torch_settings(), join_process_group() as ranks:
             where = choose_device(device, self._progress)
             job = RescoreJob(self.name, changes, as_, overwrite, where)
-            changed = rescore_run(job, self._files, world, self._progress)
+            changed = rescore_run(job, self._files, ranks, self._progress)
         note_changes(job.target, changed, self._progress)
         return self._project[job.target]
 

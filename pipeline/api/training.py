@@ -143,15 +143,15 @@ class Training(Experimenting):
         """
         keywords = dict(locals())
         from pipeline.device import choose_device, own_torch_settings
-        from pipeline.ranks import join_world
+        from pipeline.distributed import join_process_group
         from pipeline.training.chains import TrainCompute
         from pipeline.training.job import TrainJob, train_run
 
-        with own_torch_settings(), join_world() as world:
+        with own_torch_settings(), join_process_group() as ranks:
             wanted = self._wanted(keywords)
             compute = TrainCompute(choose_device(device, self._progress), compile, cache_decoded)
             job = TrainJob(run, wanted, compute, overwrite)
-            trained = train_run(job, self._files, world, self._progress)
+            trained = train_run(job, self._files, ranks, self._progress)
         in_memory = "data" in wanted.images and wanted.images["data"].in_memory
         step = command("score", run, id=SOURCE, ood=SOURCE)
         self._progress.note(

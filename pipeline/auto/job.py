@@ -34,10 +34,10 @@ from pipeline.data.classes import Labels, match_labels, training_classes
 from pipeline.data.references import DataRef
 from pipeline.data.source import Source
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
 from pipeline.models.members import keep_member
 from pipeline.progress import Progress, Task
-from pipeline.ranks import World
 from pipeline.runs import check_name, contents, holding, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.job import score_run
@@ -123,7 +123,7 @@ class _Collecting(Progress):
             self._progress.warn(text, category)
 
 
-def run_auto(job: AutoJob, files: Files, world: World, shown: Progress) -> Outcome:
+def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, shown: Progress) -> Outcome:
     """Do whatever steps the run lacks. Whatever can be refused is, before the store changes."""
     progress = _Collecting(shown)
     check_name("run", job.run)
@@ -141,22 +141,22 @@ def run_auto(job: AutoJob, files: Files, world: World, shown: Progress) -> Outco
         job = replace(job, wanted=_for_a_new_run(job.wanted))
 
     kept = SplitFiles(files, job.run, source, labels, seed)
-    with world.owning(files, job.run, progress):
-        split, backbone = _split(job, kept, resumed, world, progress)
+    with ranks.lock_run(files, job.run, progress):
+        split, backbone = _split(job, kept, resumed, ranks, progress)
         parts = kept.part_refs(job.data, split)
-        world.agree(lambda: kept.share_features(backbone, split, TRAINING))
+        ranks.broadcast(lambda: kept.share_features(backbone, split, TRAINING))
     _report_data(source, labels, progress)
     wanted = _training_on(job.wanted, parts[TRAINING])
     training = TrainJob(job.run, wanted, TrainCompute(job.compute.device), job.overwrite)
-    train_run(training, files, world, progress)
-    with world.owning(files, job.run, progress):
+    train_run(training, files, ranks, progress)
+    with ranks.lock_run(files, job.run, progress):
         # Only now, since replacing a run deletes the files of its datasets.
-        if world.first:
+        if ranks.is_main:
             kept.share_features(backbone, split, ID)
             kept.share_features(backbone, split, CALIBRATION)
             kept.delete_outputs()
-    score_run(_scoring(job, parts), files, world, progress)
-    return world.agree(lambda: _finish(job, labels, split, seed, files, progress))
+    score_run(_scoring(job, parts), files, ranks, progress)
+    return ranks.broadcast(lambda: _finish(job, labels, split, seed, files, progress))
 
 
 def _for_a_new_run(wanted: Wanted) -> Wanted:
@@ -187,7 +187,11 @@ def _scoring(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
 
 
 def _split(
-    job: AutoJob, kept: SplitFiles, resumed: RunRecord | None, world: World, progress: Progress
+    job: AutoJob,
+    kept: SplitFiles,
+    resumed: RunRecord | None,
+    ranks: ProcessGroup,
+    progress: Progress,
 ) -> tuple[Split, Member]:
     """A split that can keep the promise, and the backbone whose features it rests on."""
     source, labels, needed = kept.source, kept.labels, job.promise.samples_needed
@@ -207,14 +211,14 @@ def _split(
         transfer = prepare(_training_on(job.wanted, data), kept.files, progress).transfer
         assert transfer is not None
         network = transfer.architecture, transfer.spec, transfer.weights
-        backbone = world.agree(lambda: keep_member(kept.files, job.run, *network))
-        split = new_split(kept.found_groups(backbone, job.compute, world, progress))
-        world.agree(lambda: kept.save(split))
+        backbone = ranks.broadcast(lambda: keep_member(kept.files, job.run, *network))
+        split = new_split(kept.found_groups(backbone, job.compute, ranks, progress))
+        ranks.broadcast(lambda: kept.save(split))
         return split, backbone
 
-    if (parts := world.agree(kept.saved_parts)) is None:
+    if (parts := ranks.broadcast(kept.saved_parts)) is None:
         raise _must_be_replaced(job, kept.files, "was made of other images or with another seed")
-    found = kept.found_groups(resumed.members[0], job.compute, world, progress)
+    found = kept.found_groups(resumed.members[0], job.compute, ranks, progress)
     split = Split(parts, joined_groups(source.groups, found))
     if split.separates(found):
         cause = "has related images in different parts of its split, so its results are too good"

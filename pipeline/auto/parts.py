@@ -18,8 +18,8 @@ from pipeline.data.references import DataRef, InMemory, OnDisk
 from pipeline.data.related import Images, find_groups
 from pipeline.data.source import Indices, Source
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scoring.damage.repair import discard_damaged
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.outputs import FEATURES, Outputs, backbone_key
@@ -72,7 +72,7 @@ class SplitFiles:
         save_array(self._folder / f"{self._key}.npy", np.stack([split.parts, split.groups]))
 
     def found_groups(
-        self, backbone: Member, compute: Compute, world: World, progress: Progress
+        self, backbone: Member, compute: Compute, ranks: ProcessGroup, progress: Progress
     ) -> Groups:
         """The groups that the images show. The backbone runs unless they were found before."""
         name = key(self._key, backbone_key(backbone, _PRECISION), self.source.independent)
@@ -87,13 +87,13 @@ class SplitFiles:
             save_array(path, groups := self._find_groups(backbone))
             return groups
 
-        if (groups := world.agree(saved)) is not None:
+        if (groups := ranks.broadcast(saved)) is not None:
             return groups
         alone = RunRecord(self.run, "ensemble", [], [backbone])
-        world.agree(partial(discard_damaged, self.files, alone, self._outputs))
+        ranks.broadcast(partial(discard_damaged, self.files, alone, self._outputs))
         whole = Pass(self.source.name, self.source, self._outputs)
-        forward(self.files, alone, [whole], compute, world, progress)
-        return world.agree(find)
+        forward(self.files, alone, [whole], compute, ranks, progress)
+        return ranks.broadcast(find)
 
     def _find_groups(self, backbone: Member) -> Groups:
         source, outputs = self.source, self._outputs

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.data.references import DataRef
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.expansion.fitting import Fitting, choose_fitting, keep_fit_files, needs_fit_images
 from pipeline.expansion.laplace_members import LaplaceMembers
 from pipeline.expansion.parent import Parent
@@ -15,7 +16,6 @@ from pipeline.lineage import inherit_images, member_hashes
 from pipeline.models.member_check import member_damage
 from pipeline.models.members import keep_member
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name, contents, owning, publishing
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.forward import Pass, forward
@@ -160,7 +160,7 @@ class _Expansion:
         job = self._job
         run = RunRecord(job.new, job.settings.by, fitting.class_names, members)
         target = Pass("the fit data", fitting.opened.source, self._outputs(fitting), False)
-        forward(self._files, run, [target], job.compute, World(), self._progress)
+        forward(self._files, run, [target], job.compute, ProcessGroup(), self._progress)
 
     def _fit_posterior(self, maker: LaplaceMembers, base: Member, config: dict[str, Any]) -> float:
         """The features stay where scoring looks for them, so no image is run twice."""

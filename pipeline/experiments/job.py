@@ -6,10 +6,10 @@ from typing import Any
 
 from pipeline.data.classes import match_labels
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.experiments.definition import Definition, Repeat
 from pipeline.models.architectures import find_architecture
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import owning, publishing
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import Changes, ScoreJob
@@ -37,7 +37,9 @@ class ExperimentJob:
     skip_unreadable: bool = False
 
 
-def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Progress) -> None:
+def run_experiment(
+    job: ExperimentJob, files: Files, ranks: ProcessGroup, progress: Progress
+) -> None:
     """Go through the runs in order, publishing each as it is trained and as it is scored."""
     definition = job.definition
     for missing in definition.missing:
@@ -50,13 +52,13 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
             failed[repeat.run] = "It starts from a run that diverged."
             continue
         try:
-            _train(job, repeat, files, world, progress)
+            _train(job, repeat, files, ranks, progress)
         except DivergedError as error:
             # It would diverge again at the next try, and keep the later runs from ever starting.
             failed[repeat.run] = str(error)
             progress.warn(str(error), TrainingWarning)
             continue
-        if world.first:
+        if ranks.is_main:
             _record_unlisted(definition, repeat.run, files, progress)
         scoring = ScoreJob(
             repeat.run,
@@ -66,7 +68,7 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
             overwrite=job.overwrite,
             skip_unreadable=job.skip_unreadable,
         )
-        score_run(scoring, files, world, progress)
+        score_run(scoring, files, ranks, progress)
     if failed:
         reasons = " ".join(f"{run}: {why}" for run, why in failed.items())
         report = command("report", experiment=definition.name)
@@ -74,12 +76,12 @@ def run_experiment(job: ExperimentJob, files: Files, world: World, progress: Pro
 
 
 def _train(
-    job: ExperimentJob, repeat: Repeat, files: Files, world: World, progress: Progress
+    job: ExperimentJob, repeat: Repeat, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> None:
     wanted = Wanted(repeat.settings, skip_unreadable=job.skip_unreadable)
     for settings in repeat.earlier:
         earlier = replace(wanted, settings=settings)
-        if not job.overwrite and world.agree(partial(was_begun_as, earlier, repeat.run, files)):
+        if not job.overwrite and ranks.broadcast(partial(was_begun_as, earlier, repeat.run, files)):
             wanted = earlier
             progress.note(
                 f"{repeat.run} keeps the settings of the release that began it. "
@@ -94,7 +96,7 @@ def _train(
         job.definition.name,
         repeat.arm,
     )
-    train_run(training, files, world, progress)
+    train_run(training, files, ranks, progress)
 
 
 def _settings(job: ExperimentJob, run: str, files: Files, progress: Progress) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from itertools import combinations
 import numpy as np
 
 from pipeline.data.classes import numbered
+from pipeline.distributed import ProcessGroup
 from pipeline.imports.arrays import check_head
 from pipeline.imports.inputs import Input
 from pipeline.imports.logit_files import OutputFile, read_outputs
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import check_name, contents, replace_damaged_store
 from pipeline.scores.fit import Head
 from pipeline.scores.settings import FitData, ScoreSettings
@@ -89,7 +89,7 @@ class _Given:
 
 def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[str]:
     """Add datasets or fit data to an imported run, or make one. Returns the changed datasets."""
-    name, world = job.run, World()
+    name, ranks = job.run, ProcessGroup()
     check_name("run", name)
     _check_names(job.inputs)
     replace_damaged_store(files, job.overwrite, progress)
@@ -102,7 +102,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
     check_overlap(name, list(new.values()), [], imported=True)
     _warn_of_identical_members(given.files[0], progress)
 
-    with world.owning(files, name, progress):
+    with ranks.lock_run(files, name, progress):
         existing, stored = _stored(files, name)
         run = _joined(job, files, existing, stored, wanted)
         if fresh := run is wanted:
@@ -116,7 +116,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         _write_all(files, run, given, new, stored, progress)
 
         def update() -> list[str]:
-            return update_results(files, run, datasets, world, progress, fresh)
+            return update_results(files, run, datasets, ranks, progress, fresh)
 
         if fresh:
             return update()

@@ -15,10 +15,10 @@ import torch
 from pipeline.data.batches import in_batches
 from pipeline.data.source import Source
 from pipeline.device import Compute, tell_of_bfloat16, warn_of_slow_bfloat16
+from pipeline.distributed import ProcessGroup
 from pipeline.models.engines.choice import Workload, forget_other_members
 from pipeline.models.predictors import LinearHead, Output, load_predictor
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scoring.inference import (
     BatchedPredictor,
     BatchRequest,
@@ -86,7 +86,7 @@ def forward(
     run: RunRecord,
     passes: Sequence[Pass],
     compute: Compute,
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
 ) -> dict[str | None, float]:
     """Write the missing shards, and return the seconds an image that each member digest took.
@@ -98,14 +98,14 @@ def forward(
     for member in run.members:
         distinct.setdefault(member.digest, member)
     groups = by_backbone(list(distinct.values()))
-    shards, heads = world.agree(lambda: _missing(groups, passes))
-    if world.first:
+    shards, heads = ranks.broadcast(lambda: _missing(groups, passes))
+    if ranks.is_main:
         forget_other_members(files, run.run, run.members)
     timing, total = _Timing(), _Timing()
-    if mine := world.share(shards):
+    if mine := ranks.split(shards):
         _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
-    _run_heads(files, run.run, passes, world.share(heads), timing)
-    for theirs in world.gather(timing):
+    _run_heads(files, run.run, passes, ranks.split(heads), timing)
+    for theirs in ranks.all_gather(timing):
         for digest, images in theirs.images.items():
             total.add(digest, theirs.seconds[digest], images)
     return {digest: total.seconds[digest] / images for digest, images in total.images.items()}

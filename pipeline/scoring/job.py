@@ -7,8 +7,8 @@ import numpy as np
 from pipeline.data.classes import Labels, numbered
 from pipeline.data.references import IN_MEMORY
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.damage.repair import Repair
 from pipeline.scoring.damage.retry import with_repair
@@ -41,30 +41,30 @@ _CLEAR_GAIN = 0.15
 """In accuracy, by which one order of the classes is shown to be the right one."""
 
 
-def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> list[str]:
+def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progress) -> list[str]:
     """Score and publish, and return the names of the datasets that changed."""
     check_requests(job.requests)
     with Store.open(files.database) as store:
         stored, has_datasets = store.run(job.run), bool(store.datasets(job.run))
     if job.is_bare and (stored.method == "imported-logits" or not has_datasets):
-        with world.owning(files, job.run, progress):
-            _only_repair(files, job.run, has_datasets, world, progress)
+        with ranks.lock_run(files, job.run, progress):
+            _only_repair(files, job.run, has_datasets, ranks, progress)
         return []
     _check_has_networks(stored)
-    with world.owning(files, job.run, progress):
+    with ranks.lock_run(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
-        _check_same_on_all_ranks(plan, world)
+        _check_same_on_all_ranks(plan, ranks)
         check_overlap(job.run, plan.datasets, learned_images(files, plan.run))
         repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
-        repair.lost, unknown = world.agree(lambda: _check_files(job, plan, repair))
+        repair.lost, unknown = ranks.broadcast(lambda: _check_files(job, plan, repair))
         if unknown and _has_new_id_images(plan, files):
             repair.raise_lost()
 
         def work() -> list[str]:
-            return _score(plan, files, job.compute, world, progress)
+            return _score(plan, files, job.compute, ranks, progress)
 
-        changed = with_repair(files, job.run, progress, work, world.size, repair)
-    if world.first and stored.method == "registered" and ID in changed:
+        changed = with_repair(files, job.run, progress, work, ranks.size, repair)
+    if ranks.is_main and stored.method == "registered" and ID in changed:
         _warn_of_high_error_rate(files, job.run, progress)
     if job.is_bare:
         repair.raise_lost()
@@ -73,7 +73,7 @@ def score_run(job: ScoreJob, files: Files, world: World, progress: Progress) -> 
 
 
 def _only_repair(
-    files: Files, run: str, has_datasets: bool, world: World, progress: Progress
+    files: Files, run: str, has_datasets: bool, ranks: ProcessGroup, progress: Progress
 ) -> None:
     """Check a run that has no images to score."""
     repair = Repair.of_stored(files, run, progress)
@@ -84,7 +84,7 @@ def _only_repair(
         repair.training_digests()
         return repair.lost, repair.rebuilt
 
-    repair.lost, rebuilt = world.agree(check)
+    repair.lost, rebuilt = ranks.broadcast(check)
     repair.raise_lost()
     if not (has_datasets or rebuilt):
         raise nothing_to_score()
@@ -115,24 +115,24 @@ def _score(
     plan: ScoringPlan,
     files: Files,
     compute: Compute,
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
 ) -> list[str]:
-    if world.first and plan.fit and plan.fit.labels is not None:
+    if ranks.is_main and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
-    seconds = forward(files, plan.run, _passes(plan, files), compute, world, progress)
+    seconds = forward(files, plan.run, _passes(plan, files), compute, ranks, progress)
     learned: list[Images] = []  # only the first rank needs them, to publish
-    found = world.agree(lambda: _examine(plan, files, learned))
+    found = ranks.broadcast(lambda: _examine(plan, files, learned))
     datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
-    perturb(files, plan.run, plan.datasets, plan.opened, compute, world, progress)
-    world.agree(lambda: keep_neighbours(files, plan, progress))
+    perturb(files, plan.run, plan.datasets, plan.opened, compute, ranks, progress)
+    ranks.broadcast(lambda: keep_neighbours(files, plan, progress))
     members = [
         replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
         for each in plan.run.members
     ]
     run = replace(plan.run, members=members)
     return update_results(
-        files, run, datasets, world, progress, device=compute.device, learned=learned
+        files, run, datasets, ranks, progress, device=compute.device, learned=learned
     )
 
 
@@ -177,12 +177,12 @@ def _check_has_networks(run: RunRecord) -> None:
         )
 
 
-def _check_same_on_all_ranks(plan: ScoringPlan, world: World) -> None:
+def _check_same_on_all_ranks(plan: ScoringPlan, ranks: ProcessGroup) -> None:
     """The ranks deal out each dataset's samples, so each must see the whole of it."""
     mine = {repr(each.name): each.fingerprint for each in plan.datasets}
     if plan.fit:
         mine["the fit data"] = plan.fit.record.fingerprint
-    first, *others = world.gather(mine)
+    first, *others = ranks.all_gather(mine)
     if differing := {name for each in others for name, _ in each.items() ^ first.items()}:
         raise UserError(
             f"The ranks have different images for {listed(sorted(differing))}. Give every rank "

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from pipeline.data.source import Indices, Source
 from pipeline.device import Compute, out_of_memory
+from pipeline.distributed import ProcessGroup
 from pipeline.models.engines.protocol import batch_size_of
 from pipeline.models.members import load_network
 from pipeline.models.network import takes_channels_last
 from pipeline.models.predictors import Output
 from pipeline.progress import Progress, Task
-from pipeline.ranks import World
 from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
 from pipeline.scores.scorer import perturbed
 from pipeline.scores.settings import ScoreSettings
@@ -132,7 +132,7 @@ def perturb(
     datasets: Sequence[PlannedDataset],
     sources: Collection[Source],
     compute: Compute,
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
 ) -> None:
     """Write what is missing or damaged of those datasets, and that fit data, that are open."""
@@ -151,14 +151,14 @@ def perturb(
     if not needed:
         return
     jobs = sorted(needed.values(), key=lambda job: job[0].member.member)
-    missing = world.agree(
+    missing = ranks.broadcast(
         lambda: [n for n, (f, _) in enumerate(jobs) if not is_intact(read_values, f.path, f.rows)]
     )
-    if mine := [jobs[place] for place in world.share(missing)]:
+    if mine := [jobs[place] for place in ranks.split(missing)]:
         with progress.task("Perturbing images", sum(len(each.rows) for each, _ in mine)) as task:
             for member, own in groupby(mine, lambda job: job[0].member):
                 perturber = Perturber(files, run.run, member, compute)
                 for each, source in own:
                     values = perturber.values(each.step, settings, source, each.rows, task)
                     save_array(each.path, values)
-    world.wait()
+    ranks.barrier()

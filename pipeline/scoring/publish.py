@@ -7,8 +7,8 @@ import pyarrow as pa
 import torch
 
 from pipeline.device import CPU
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import publishing
 from pipeline.scoring.damage.rebuilt import mark_rebuilt, with_published_scores
 from pipeline.scoring.datasets import PlannedDataset
@@ -39,7 +39,7 @@ def update_results(
     files: Files,
     run: RunRecord,
     datasets: Sequence[PlannedDataset],
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
     fresh: bool = False,
     device: torch.device = CPU,
@@ -51,14 +51,14 @@ def update_results(
     it learned from, where the job has gathered them.
     """
     updates = {each.name: _update_of(each, files, run) for each in datasets}
-    names = world.agree(
+    names = ranks.broadcast(
         lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
     )
     outdated = [updates[name] for name in names]
     # Datasets of the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
-    derive_all(files, run, list(derivations.values()), world, progress, device)
-    if world.first:
+    derive_all(files, run, list(derivations.values()), ranks, progress, device)
+    if ranks.is_main:
         if outdated and device.type != "cpu":
             # A GPU's scores differ from the CPU's by rounding, which is to cost no threshold.
             mark_rebuilt(files, run.run)

@@ -8,8 +8,8 @@ import torch
 
 from pipeline.data.classes import Labels
 from pipeline.device import CPU
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scores.fit import Head
 from pipeline.scores.registry import ALL_SCORES, FIRST_MEMBER_SCORES, SETTINGS
 from pipeline.scores.settings import ScoreSettings
@@ -116,17 +116,17 @@ def derive_all(
     files: Files,
     run: RunRecord,
     derivations: list[Derivation],
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
     device: torch.device = CPU,
 ) -> None:
     """Compute the scores of some datasets, shared out among the ranks."""
     if not derivations:
         return
-    for derivation in world.share(derivations):
+    for derivation in ranks.split(derivations):
         derivation.discard_damaged(run.members)
-    world.wait()
-    groups, mine = world.share(by_backbone(run.members)), world.share(derivations)
+    ranks.barrier()
+    groups, mine = ranks.split(by_backbone(run.members)), ranks.split(derivations)
     samples = sum(derivation.outputs.samples for derivation in derivations)
     steps = samples * sum(map(len, groups)) + sum(each.outputs.samples for each in mine)
     with progress.task("Computing scores", steps) as task:
@@ -140,11 +140,11 @@ def derive_all(
                     if not derivation.has_member(member):
                         derivation.score_member(scorer)
                     task.advance(derivation.outputs.samples)
-        world.wait()
+        ranks.barrier()
         for derivation in mine:
             derivation.score_ensemble(run.members, ScoreSettings.model_validate(run.scoring))
             task.advance(derivation.outputs.samples)
-    world.wait()
+    ranks.barrier()
 
 
 def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> list[ScoreInfo]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from pipeline.device import CPU
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import already_exists, check_name
 from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
@@ -41,7 +41,9 @@ class RescoreJob:
         return self.run if self.copy_as is None else self.copy_as
 
 
-def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress) -> list[str]:
+def rescore_run(
+    job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress
+) -> list[str]:
     """Apply the new settings, and return the names of the datasets that changed."""
     name, target = job.run, job.target
     check_name("run", target)
@@ -50,12 +52,12 @@ def rescore_run(job: RescoreJob, files: Files, world: World, progress: Progress)
     with ExitStack() as stack:
         # In one order, so that two commands that copy crosswise cannot wait for each other.
         for each in sorted({name, target}):
-            stack.enter_context(world.owning(files, each, progress))
-        work = partial(_rescore, job, files, world, progress)
-        return with_repair(files, name, progress, work, world.size)
+            stack.enter_context(ranks.lock_run(files, each, progress))
+        work = partial(_rescore, job, files, ranks, progress)
+        return with_repair(files, name, progress, work, ranks.size)
 
 
-def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) -> list[str]:
+def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress) -> list[str]:
     name, target = job.run, job.target
     with Store.open(files.database) as store:
         run = store.run(name)
@@ -67,12 +69,12 @@ def _rescore(job: RescoreJob, files: Files, world: World, progress: Progress) ->
             learned = [replace(each, is_new=True) for each in recorded]
             if (taken := find_run(files.database, target)) and not job.overwrite:
                 raise already_exists(files, taken, f"with the method {taken.method}")
-            run = world.agree(partial(_copied, files, run, target))
+            run = ranks.broadcast(partial(_copied, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)
     run = replace(run, scoring=settings.model_dump(mode="json"))
     return update_results(
-        files, run, datasets, world, progress, target != name, job.device, learned
+        files, run, datasets, ranks, progress, target != name, job.device, learned
     )
 
 

@@ -8,9 +8,9 @@ import torch
 
 from pipeline.data.source import Source
 from pipeline.device import out_of_memory, warn_of_slow_bfloat16
+from pipeline.distributed import Subgroup
 from pipeline.models.network import takes_channels_last
 from pipeline.progress import Progress
-from pipeline.ranks import Team
 from pipeline.training.feeds import CropFeed, Feed, ResizedCropFeed
 from pipeline.training.journal import ChainJournal
 from pipeline.training.learner import Learner, mixed_precision
@@ -62,7 +62,7 @@ def train_chains(
     recipe: Recipe,
     course: Course,
     journals: list[ChainJournal],
-    team: Team,
+    subgroup: Subgroup,
     progress: Progress,
 ) -> list[str]:
     """Train the chains one after another, and return the messages of those that diverged."""
@@ -71,8 +71,10 @@ def train_chains(
     if bfloat16:
         warn_of_slow_bfloat16(device, progress)
     sizes = [stream.batch_size for stream in course.streams.values()]
-    if sizes[0] < 2 * team.size or min(sizes) < team.size:
-        raise UserError(f"Batches of {min(sizes)} are too small to share among {team.size} ranks.")
+    if sizes[0] < 2 * subgroup.size or min(sizes) < subgroup.size:
+        raise UserError(
+            f"Batches of {min(sizes)} are too small to share among {subgroup.size} ranks."
+        )
     kind = "Chain" if settings.samples_posterior else "Member"
     faults = []
     for journal in journals:
@@ -81,7 +83,7 @@ def train_chains(
         learner.channels_last = takes_channels_last(body, preprocess)
         learner.logits_at = recipe.spec.logits_at
         try:
-            chain = Chain(course, learner, recipe.seed(journal.chain), journal, team)
+            chain = Chain(course, learner, recipe.seed(journal.chain), journal, subgroup)
             chain.train(f"{kind} {journal.chain} of {run}", progress)
         except DivergedError as error:
             faults.append(str(error))

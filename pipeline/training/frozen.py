@@ -11,10 +11,10 @@ import torch
 
 from pipeline.data.source import Indices
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.models.checkpoints import Weights
 from pipeline.models.members import keep_head, keep_member
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.damage.repair import discard_damaged
 from pipeline.scoring.forward import Pass, forward
@@ -52,7 +52,7 @@ def compute_features(
     grown: RunRecord | None,
     compute: TrainCompute,
     files: Files,
-    world: World,
+    ranks: ProcessGroup,
     progress: Progress,
 ) -> Features:
     """Run the backbone over those of the images that it has yet to see."""
@@ -70,7 +70,7 @@ def compute_features(
             return grown.members[0]
         return keep_member(files, run, transfer.architecture, transfer.spec, transfer.weights)
 
-    backbone = world.agree(kept)
+    backbone = ranks.broadcast(kept)
     precision = "bfloat16" if recipe.settings.precision == "bfloat16" else "float32"
     fit = FitData(
         source=str(data.refs["data"]),
@@ -91,9 +91,9 @@ def compute_features(
     alone = RunRecord(run, recipe.settings.method, data.classes, [backbone])
     how = Compute(compute.device, compiled=compute.compile)
     for each in passes:
-        world.agree(partial(discard_damaged, files, alone, each.outputs))
-    forward(files, alone, passes, how, world, progress)
-    if world.first:
+        ranks.broadcast(partial(discard_damaged, files, alone, each.outputs))
+    forward(files, alone, passes, how, ranks, progress)
+    if ranks.is_main:
         save_array(fit_labels_path(files, fit), data.labels)
         save_digests(files, run, fit.fingerprint, training.digests())
         if grown is None:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import check_name, publishing, replace_damaged_store
 from pipeline.training.advice import advise_after, advise_before
 from pipeline.training.config import (
@@ -30,7 +30,7 @@ from store.records import RunRecord
 from store.wording import SOURCE, command, option
 
 
-def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> RunRecord:
+def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progress) -> RunRecord:
     """Train what the run lacks, and publish it."""
     check_name("run", job.run)
     asked = layered(job.wanted.settings)
@@ -45,8 +45,8 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
         replace(job.wanted, settings=given), files, progress, seen if inherited else None
     )
     _note_unused(fresh.settings, asked, progress)
-    with world.owning(files, job.run, progress):
-        existing = world.agree(lambda: find_run(files.database, job.run))
+    with ranks.lock_run(files, job.run, progress):
+        existing = ranks.broadcast(lambda: find_run(files.database, job.run))
         # An experiment overwrites only the runs whose settings have changed.
         replaced = job.overwrite and not job.experiment
         recipe = as_begun(fresh, given, files, job.run, existing, replaced)
@@ -66,11 +66,11 @@ def train_run(job: TrainJob, files: Files, world: World, progress: Progress) -> 
                     f"their accuracy now: {command('score', job.run, id=SOURCE)}"
                 )
             # Which writes lost digests of the training images again.
-            world.agree(lambda: keep_images(work, None, progress))
-            return world.agree(lambda: _joined(grown, job, files))
+            ranks.broadcast(lambda: keep_images(work, None, progress))
+            return ranks.broadcast(lambda: _joined(grown, job, files))
         advise_before(recipe, progress)
         train = _train_heads if recipe.settings.frozen else train_networks
-        run, faults = train(work, draws, world, progress)
+        run, faults = train(work, draws, ranks, progress)
     if run is None or faults:
         saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
         raise DivergedError(" ".join([*faults, saved or "The store is unchanged."]))
@@ -93,11 +93,11 @@ def _joined(run: RunRecord, job: TrainJob, files: Files) -> RunRecord:
 
 
 def _train_heads(
-    work: Work, draws: list[Draw], world: World, progress: Progress
+    work: Work, draws: list[Draw], ranks: ProcessGroup, progress: Progress
 ) -> tuple[RunRecord | None, list[str]]:
     """The ranks share the backbone's pass, and the first fits the heads."""
     job, files, recipe, grown = work.job, work.files, work.recipe, work.grown
-    features = compute_features(job.run, recipe, grown, job.compute, files, world, progress)
+    features = compute_features(job.run, recipe, grown, job.compute, files, ranks, progress)
 
     def finish() -> RunRecord:
         facts = keep_images(work, None, progress)
@@ -114,4 +114,4 @@ def _train_heads(
                 epochs = store.epochs(job.run) + epochs
         return publish(work, work.members + members, epochs, facts, features.scoring)
 
-    return world.agree(finish), []
+    return ranks.broadcast(finish), []

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipeline.device import to_device
+from pipeline.distributed import Subgroup
 from pipeline.models.checkpoints import weights_of
 from pipeline.progress import Progress, Task
-from pipeline.ranks import Team
 from pipeline.training.feeds import DICE, BatchDraw, Feed
 from pipeline.training.jitter import JITTER_DICE, jittered
 from pipeline.training.journal import ChainJournal
@@ -55,13 +55,13 @@ class Stream:
             # A crop reads these last dice only after eight failed tries.
             yield jittered(pixels, step.dice[:, -JITTER_DICE:], self.jitter)
 
-    def steps(self, count: int, rng: np.random.Generator, team: Team) -> list[BatchDraw]:
+    def steps(self, count: int, rng: np.random.Generator, subgroup: Subgroup) -> list[BatchDraw]:
         """This rank's part of `count` batches, from as many shuffles as they need."""
         needed = count * self.batch_size
         shuffles = [rng.permutation(self.samples) for _ in range(math.ceil(needed / self.samples))]
         order = np.concatenate(shuffles)[:needed].reshape(count, self.batch_size)
         dice = rng.random((count, self.batch_size, DICE))
-        mine = slice(team.rank, None, team.size)
+        mine = slice(subgroup.rank, None, subgroup.size)
         return [BatchDraw(order[step, mine], dice[step, mine]) for step in range(count)]
 
 
@@ -89,9 +89,9 @@ class Chain:
     """One network's way through the schedule."""
 
     def __init__(
-        self, course: Course, learner: Learner, seed: int, journal: ChainJournal, team: Team
+        self, course: Course, learner: Learner, seed: int, journal: ChainJournal, subgroup: Subgroup
     ) -> None:
-        self._course, self._seed, self._journal, self._team = course, seed, journal, team
+        self._course, self._seed, self._journal, self._subgroup = course, seed, journal, subgroup
         self._schedule = Schedule(course.settings)
         self._new_norms = untrained_norms(learner.body)
         self._learner = learner.to(course.device).train()
@@ -104,10 +104,10 @@ class Chain:
         )
         self._history = journal.restore(learner, self._optimiser)
         self._forward: nn.Module = learner
-        if team.size > 1:
+        if subgroup.size > 1:
             # A static graph allows for weights that never reach the loss, such as a second head's.
             self._forward = nn.parallel.DistributedDataParallel(
-                learner, process_group=team.group, static_graph=True
+                learner, process_group=subgroup.group, static_graph=True
             )
         if course.compile:
             self._forward.compile()
@@ -121,12 +121,12 @@ class Chain:
             for number in range(len(self._history) + 1, epochs + 1):
                 epoch = self._epoch(number, task)
                 status = f"loss {epoch.loss:.3f}, accuracy {epoch.accuracy:.1%}"
-                if self._course.validator and self._team.rank == 0:
+                if self._course.validator and self._subgroup.rank == 0:
                     right = self._course.validator.accuracy(self._learner, self._new_norms)
                     epoch = replace(epoch, validation_accuracy=right)
                     status += f", validation {right:.1%}"
                 self._history.append(epoch)
-                if self._team.rank == 0:
+                if self._subgroup.rank == 0:
                     self._save(number)
                 task.status(f"epoch {number}/{epochs}, {status}")
 
@@ -143,14 +143,14 @@ class Chain:
             self._journal.save(self._learner, self._optimiser, self._history)
 
     def _epoch(self, number: int, task: Task) -> Epoch:
-        course, team, started = self._course, self._team, time.perf_counter()
+        course, subgroup, started = self._course, self._subgroup, time.perf_counter()
         rng = np.random.default_rng([self._seed, number])
-        # Dropout differs between a team's ranks; the sampler's noise must not.
-        torch.manual_seed(int(rng.integers(2**62)) + team.rank)
+        # Dropout differs between a subgroup's ranks; the sampler's noise must not.
+        torch.manual_seed(int(rng.integers(2**62)) + subgroup.rank)
         self._noise.manual_seed(int(rng.integers(2**62)))
         count = course.steps_per_epoch
         streams = list(course.streams.values())
-        plans = [stream.steps(count, rng, team) for stream in streams]
+        plans = [stream.steps(count, rng, subgroup) for stream in streams]
         feeds = [each.batches(plan) for each, plan in zip(streams, plans, strict=True)]
         totals = torch.zeros(2, device=course.device)
         for index, (step, *pixels) in enumerate(zip(plans[0], *feeds, strict=True)):
@@ -170,8 +170,8 @@ class Chain:
         state = self._learner.state_dict().values()
         if not torch.stack([value.isfinite().all() for value in state]).all():
             totals[0] = math.nan
-        if team.size > 1:
-            dist.all_reduce(totals, group=team.group)
+        if subgroup.size > 1:
+            dist.all_reduce(totals, group=subgroup.group)
         loss_sum, right_sum = totals.tolist()
         if not math.isfinite(loss_sum):
             raise DivergedError(
@@ -182,7 +182,7 @@ class Chain:
         return Epoch(
             chain=self._journal.chain,
             epoch=number,
-            loss=loss_sum / (count * team.size),
+            loss=loss_sum / (count * subgroup.size),
             accuracy=right_sum / (count * streams[0].batch_size),
             learning_rate=self._schedule.learning_rate(number, 0),
             seconds=time.perf_counter() - started,

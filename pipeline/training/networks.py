@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pipeline.distributed import ProcessGroup
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.member_check import member_damage
 from pipeline.models.members import keep_member, member_spec
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.training.advice import advise_after
 from pipeline.training.chains import plan_course, train_chains
 from pipeline.training.config import training_folder
@@ -20,26 +20,26 @@ from store.records import Epoch, Member, RunRecord
 
 
 def train_networks(
-    work: Work, draws: list[Draw], world: World, progress: Progress
+    work: Work, draws: list[Draw], ranks: ProcessGroup, progress: Progress
 ) -> tuple[RunRecord | None, list[str]]:
     """The run, if it has gained members, and the messages of the chains that diverged."""
     job, files, recipe = work.job, work.files, work.recipe
     new, folder = draws[len(work.members) :], training_folder(files, job.run, recipe)
     journals = {draw.chain: ChainJournal(folder, draw.chain) for draw in draws}
     if replaced := work.replaced:
-        world.agree(lambda: _forget_damaged(files, replaced, journals))
-    unfinished = world.agree(lambda: _unfinished(journals, new, progress))
+        ranks.broadcast(lambda: _forget_damaged(files, replaced, journals))
+    unfinished = ranks.broadcast(lambda: _unfinished(journals, new, progress))
     course = plan_course(recipe, job.compute, folder, progress) if unfinished else None
-    facts = world.agree(lambda: keep_images(work, course, progress))
+    facts = ranks.broadcast(lambda: keep_images(work, course, progress))
     if course and (validator := course.validator):
         digests = validator.feed.digests
         assert digests is not None
-        rows = world.agree(lambda: validation_rows(work, digests, progress))
+        rows = ranks.broadcast(lambda: validation_rows(work, digests, progress))
         course = replace(course, validator=replace(validator, rows=rows))
-    chains, team = world.deal(unfinished, job.compute.device)
+    chains, subgroup = ranks.assign_chains(unfinished, job.compute.device)
     mine = [journals[chain] for chain in chains]
-    faults = train_chains(job.run, recipe, course, mine, team, progress) if course else []
-    faults = list(dict.fromkeys(fault for each in world.gather(faults) for fault in each))
+    faults = train_chains(job.run, recipe, course, mine, subgroup, progress) if course else []
+    faults = list(dict.fromkeys(fault for each in ranks.all_gather(faults) for fault in each))
 
     def finish() -> RunRecord | None:
         histories = _histories(files, work.grown, journals, new)
@@ -51,7 +51,7 @@ def train_networks(
         epochs = [epoch for history in histories.values() for epoch in history]
         return publish(work, members, epochs, facts)
 
-    return world.agree(finish), faults
+    return ranks.broadcast(finish), faults
 
 
 def _forget_damaged(files: Files, run: RunRecord, journals: Mapping[int, ChainJournal]) -> None:

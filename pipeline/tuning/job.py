@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.data.references import stored_ref
 from pipeline.device import Compute
+from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.runs import owning
 from pipeline.scores.registry import settings_of
 from pipeline.scores.settings import ScoreSettings, TunedOn
@@ -73,7 +73,7 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
         with_repair(files, job.run, progress, lambda: _apply(files, run, data, stored, progress))
     if changes := {n: v for each in winners if needs_images(each) for n, v in each.values.items()}:
         again = ScoreJob(job.run, [], job.compute, changes=Changes(changes))
-        score_run(again, files, World(), progress)
+        score_run(again, files, ProcessGroup(), progress)
     return searches
 
 
@@ -185,7 +185,7 @@ def _apply(
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]
-    update_results(files, with_settings(run, **changes), datasets, World(), progress)
+    update_results(files, with_settings(run, **changes), datasets, ProcessGroup(), progress)
     sizes = (f"{counted(len(each.rows), 'image')} of {each.title}" for each in data.outliers)
     progress.note(
         f"Tuned on {listed(sizes, 20)}, against {counted(len(data.inliers.rows), 'image')} of "

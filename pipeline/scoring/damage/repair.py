@@ -13,10 +13,10 @@ from typing import Self
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.device import Compute, choose_device, own_torch_settings
+from pipeline.distributed import ProcessGroup
 from pipeline.lineage import Inherited, images_learned_from
 from pipeline.models.member_check import member_damage
 from pipeline.progress import Progress
-from pipeline.ranks import World
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom_code import custom_damage
 from pipeline.scoring.damage.digests import digests_again
@@ -162,7 +162,7 @@ class Repair:
         ):
             with self._trying(f"The scores of member subsets of {title}"):
                 delete(derivation.folder)
-                derive_all(self._files, run, [derivation], World(), self._progress)
+                derive_all(self._files, run, [derivation], ProcessGroup(), self._progress)
                 delete(derivation.scratch)
                 self._say("scores of member subsets", title)
 
@@ -217,7 +217,7 @@ class Repair:
         mark_rebuilt(self._files, run.run)
         compute = self._compute or Compute(choose_device("auto", self._progress))
         passes = [Pass(target.name, images, outputs, target.thumbnails)]
-        forward(self._files, run, passes, compute, World(), self._progress)
+        forward(self._files, run, passes, compute, ProcessGroup(), self._progress)
         self._say(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)
 
     def _open(self, text: str, fingerprint: str, skip: bool) -> Source:

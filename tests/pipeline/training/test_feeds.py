@@ -6,8 +6,8 @@ from torchvision.transforms import RandomResizedCrop
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
+from pipeline.distributed import Subgroup
 from pipeline.progress import Progress
-from pipeline.ranks import Team
 from pipeline.training import feeds
 from pipeline.training.loop import Stream
 from tests.samples import as_input, make_images, write_npz
@@ -20,8 +20,8 @@ def source(tmp_path):
     return data_ref(write_npz(tmp_path / "train.npz")).open()
 
 
-def steps(count=6, team=None):
-    return Stream(None, 60, 20).steps(count, np.random.default_rng(0), team or Team())
+def steps(count=6, subgroup=None):
+    return Stream(None, 60, 20).steps(count, np.random.default_rng(0), subgroup or Subgroup())
 
 
 @pytest.mark.parametrize("resident_bytes", [2**30, 0])
@@ -57,7 +57,7 @@ def test_oblong_float_tensors_are_padded_with_black_as_their_pictures_are(tmp_pa
 
 def test_a_shuffle_covers_every_sample_and_ranks_split_each_batch():
     assert sorted(np.concatenate([step.indices for step in steps(3)])) == list(range(60))
-    parts = [steps(1, Team(rank, 3))[0].indices for rank in range(3)]
+    parts = [steps(1, Subgroup(rank, 3))[0].indices for rank in range(3)]
     assert sorted(np.concatenate(parts)) == sorted(steps(1)[0].indices)
 
 

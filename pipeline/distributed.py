@@ -1,4 +1,4 @@
-"""The processes of one job: one as a rule, several under torchrun."""
+"""Coordination between the processes of a job: several under torchrun, otherwise one."""
 
 import gc
 import itertools
@@ -24,17 +24,17 @@ Item = TypeVar("Item")
 
 # A rank with less to do waits for the others, and one member can train for days.
 _WORLD_TIMEOUT = timedelta(days=30)
-# A team's ranks take each step together, but one may be slow to load the data.
-_TEAM_TIMEOUT = timedelta(hours=2)
+# A subgroup's ranks take each step together, but one may be slow to load the data.
+_SUBGROUP_TIMEOUT = timedelta(hours=2)
 _JOIN_TIMEOUT = timedelta(minutes=30)
 
-_ALONE = "OOD_ONE_PROCESS"
-_MEETINGS = itertools.count()
+_ONE_PROCESS_VARIABLE = "OOD_ONE_PROCESS"
+_RENDEZVOUS_COUNT = itertools.count()
 
 
 @dataclass(frozen=True)
-class Team:
-    """The ranks that train one chain together."""
+class Subgroup:
+    """The ranks that train one chain together, with DistributedDataParallel."""
 
     rank: int = 0
     size: int = 1
@@ -42,77 +42,85 @@ class Team:
 
 
 @dataclass(frozen=True)
-class World:
-    """This process's place among the ranks. The first rank holds the locks and publishes."""
+class ProcessGroup:
+    """All ranks of a job, seen from this process. Rank 0 holds the locks and writes the store."""
 
     rank: int = 0
     size: int = 1
     groups: list[Any] = field(default_factory=list)
-    """Our process groups: that of all ranks, and then this rank's teams."""
+    """The torch process groups that we created: that of all ranks, then this rank's subgroups."""
 
     @property
-    def first(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Item) -> list[Item]:
-        """Every rank's value, once all have come this far."""
+    def all_gather(self, value: Item) -> list[Item]:
+        """Wait for all ranks, and return each one's value in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.groups[0])
         return values
 
-    def wait(self) -> None:
-        self.gather(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
-    def agree(self, decide: Callable[[], Item]) -> Item:
-        """The first rank's answer, so that no rank acts on its own view of a changing folder."""
-        answers: list[Any] = self.gather(decide() if self.first else None)
-        answer: Item = answers[0]
-        return answer
+    def broadcast(self, compute: Callable[[], Item]) -> Item:
+        """Call `compute` on rank 0 only, and return its result on every rank.
 
-    def share(self, jobs: Sequence[Item]) -> list[Item]:
-        """This rank's jobs: every job goes to exactly one rank."""
+        Use it for whatever reads or writes shared files, which ranks could see in different states.
+        """
+        results: list[Any] = self.all_gather(compute() if self.is_main else None)
+        result: Item = results[0]
+        return result
+
+    def split(self, jobs: Sequence[Item]) -> list[Item]:
+        """Return this rank's share of the jobs. Each job goes to exactly one rank."""
         return list(jobs[self.rank :: self.size])
 
-    def deal(self, chains: Sequence[int], device: torch.device) -> tuple[list[int], Team]:
-        """This rank's chains, and its team: where ranks outnumber chains, they share one."""
+    def assign_chains(
+        self, chains: Sequence[int], device: torch.device
+    ) -> tuple[list[int], Subgroup]:
+        """Return the chains that this rank trains, and the ranks that it trains them with.
+
+        With more ranks than chains, each chain gets a subgroup of several ranks.
+        """
         if not chains or self.size <= len(chains):
-            return self.share(chains), Team()
-        teams = [list(range(start, self.size, len(chains))) for start in range(len(chains))]
+            return self.split(chains), Subgroup()
+        subgroups = [list(range(start, self.size, len(chains))) for start in range(len(chains))]
         backend = "nccl" if device.type == "cuda" else "gloo"
-        groups = [dist.new_group(ranks, _TEAM_TIMEOUT, backend) for ranks in teams]
+        groups = [dist.new_group(ranks, _SUBGROUP_TIMEOUT, backend) for ranks in subgroups]
         place, index = divmod(self.rank, len(chains))
         self.groups.append(groups[index])
-        return [chains[index]], Team(place, len(teams[index]), groups[index])
+        return [chains[index]], Subgroup(place, len(subgroups[index]), groups[index])
 
     @contextmanager
-    def owning(self, files: Files, run: str, progress: Progress) -> Iterator[None]:
-        """Hold a run against other commands, for all ranks."""
+    def lock_run(self, files: Files, run: str, progress: Progress) -> Iterator[None]:
+        """Lock a run against other commands until all ranks have left the block."""
         with ExitStack() as stack:
-            if self.first:
+            if self.is_main:
                 stack.enter_context(owning(files, run, progress))
-            self.wait()
+            self.barrier()
             yield
-            self.wait()
+            self.barrier()
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    """Join the ranks that torchrun started, if it started any. Every rank must do so.
+def join_process_group() -> Iterator[ProcessGroup]:
+    """Join the ranks that torchrun started, or yield a group of one. Every rank must call this.
 
-    We talk in groups of our own. A process group of the caller's is left as it was, and where
-    there was none, none remains.
+    We communicate in torch process groups of our own. The caller's default group is left as it
+    was, and if there was none, none remains.
     """
     # Only a launcher sets both; a cluster may set WORLD_SIZE for its own purposes.
     launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
-    if not launched or os.environ.get(_ALONE):
-        yield World()
+    if not launched or os.environ.get(_ONE_PROCESS_VARIABLE):
+        yield ProcessGroup()
         return
     # Optimisers import this module, whose default arguments keep any existing group alive. Gloo's
     # threads would then outlive the interpreter, and now and then abort a finished job.
     import_module("torch.distributed.nn")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = _meet(rank, size)
+    store = _rendezvous(rank, size)
     with ExitStack() as undo:
         undo.callback(gc.collect)  # DistributedDataParallel holds its group in a reference cycle
         if not dist.is_initialized():
@@ -123,7 +131,7 @@ def join_world() -> Iterator[World]:
             undo.callback(dist.destroy_process_group)
         groups = [dist.new_group(backend="gloo", timeout=_WORLD_TIMEOUT)]
         undo.callback(_destroy, groups)
-        yield World(dist.get_rank(), dist.get_world_size(), groups)
+        yield ProcessGroup(dist.get_rank(), dist.get_world_size(), groups)
 
 
 @cache
@@ -133,10 +141,10 @@ def _launcher_store() -> Any:
     return store
 
 
-def _meet(rank: int, size: int) -> Any:
-    """Wait for all ranks, and return a part of their store that no earlier meeting has used."""
+def _rendezvous(rank: int, size: int) -> Any:
+    """Wait for all ranks, and return a fresh namespace in their key-value store."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"ood-pipeline/{attempt}/{next(_MEETINGS)}"
+    prefix = f"ood-pipeline/{attempt}/{next(_RENDEZVOUS_COUNT)}"
     store = dist.PrefixStore(prefix, _launcher_store())  # type: ignore[attr-defined]
     store.set(f"rank {rank}", "here")
     try:
@@ -144,7 +152,8 @@ def _meet(rank: int, size: int) -> Any:
     except dist.DistStoreError as error:
         raise UserError(
             f"Rank {rank} waited {_JOIN_TIMEOUT} for the other ranks. Make the same calls on every "
-            f"rank, or set the environment variable {_ALONE}=1 where one rank is to work alone."
+            f"rank, or set the environment variable {_ONE_PROCESS_VARIABLE}=1 where one rank is to "
+            "work alone."
         ) from error
     return store
 
