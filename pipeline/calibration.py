@@ -12,7 +12,6 @@ import numpy as np
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from pipeline.scoring.damage.retry import with_repair
 from store.analysis.calibration import Calibration, find_threshold, measure_threshold
 from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.calibration_warnings import overburdened
@@ -20,6 +19,7 @@ from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
 from store.analysis.stored_scores import StoredScores
 from store.analysis.thresholds import save_threshold
+from store.db.checksums import DamagedFileError
 from store.db.files import Files
 from store.db.publish import publish
 from store.db.reader import Store
@@ -97,7 +97,12 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     with Store.open(files.database) as store:
         store.run_id(job.run)
     with owning(files, job.run, progress):
-        calibration = with_repair(files, job.run, progress, partial(_calibrated, job, files))
+        try:
+            calibration = _calibrated(job, files)
+        except DamagedFileError:
+            from pipeline.scoring.repair import with_repair  # imports torch, so only on demand
+
+            calibration = with_repair(files, job.run, progress, partial(_calibrated, job, files))
         threshold = calibration.threshold
         with publish(files.database) as writer:
             old = save_threshold(writer, job.run, threshold)

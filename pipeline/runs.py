@@ -5,15 +5,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from pipeline.progress import Progress
+from store.analysis.calibration import recalibrate_command
 from store.analysis.comparison import keep_paired_tests
-from store.analysis.thresholds import saved_thresholds
+from store.analysis.run_results import RunResults
+from store.analysis.thresholds import Threshold, saved_thresholds
 from store.db.checksums import DamagedFileError, read_json, write_json
-from store.db.files import Files, delete
+from store.db.files import Files, delete, key
 from store.db.publish import publish
 from store.db.reader import Store, find_run
 from store.db.recovery import set_aside_if_damaged
 from store.db.writer import Writer
-from store.errors import StoreWarning, UserError, counted
+from store.errors import StoreWarning, UserError, counted, listed
 from store.records import RunRecord
 from store.wording import option
 
@@ -138,3 +140,41 @@ def remove_datasets(files: Files, run: str, datasets: Sequence[str], progress: P
     with owning(files, run, progress), publishing(files, run) as writer:
         for dataset in dict.fromkeys(datasets):
             writer.remove_dataset(run, dataset)
+
+
+def member_hashes(run: RunRecord) -> list[str]:
+    """The hash of a run's members, and then what that was each time the run had fewer."""
+    digests = [member.digest for member in run.members]
+    return [key(digests[:count]) for count in range(len(digests), 0, -1)]
+
+
+def stored_parent(files: Files, run: RunRecord) -> RunRecord | None:
+    """The run that this one started from, unless it has been removed or replaced since."""
+    name = run.config.get("init")
+    parent = find_run(files.database, name) if name not in (None, run.run) else None
+    if parent and run.config["inputs"]["init"] in member_hashes(parent):
+        return parent
+    return None
+
+
+def warn_of_lost_thresholds(
+    files: Files, run: str, before: Sequence[Threshold], progress: Progress
+) -> None:
+    """Warn of those of a run's thresholds that its last publishing dropped."""
+    if not before:
+        return
+    with Store.open(files.database) as store:
+        kept = {each.detection for each in saved_thresholds(store, run)}
+        lost = [each for each in before if each.detection not in kept]
+        possible = [e for e in lost if e.detection.series in store.series(run, e.dataset)]
+        results = RunResults(store, run)
+        lines = [f"  {recalibrate_command(results, each)}" for each in possible]
+    if lines:
+        them = "it" if len(lines) == 1 else "them"
+        cause = f"The scores behind {counted(len(lines), 'threshold')} changed. Set {them} again:"
+        progress.warn("\n".join([cause, *lines]), StoreWarning)
+    if gone := dict.fromkeys(each.detection.score for each in lost if each not in possible):
+        progress.warn(
+            f"The run no longer has {listed(gone)}, so their thresholds are dropped too.",
+            StoreWarning,
+        )

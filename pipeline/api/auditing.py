@@ -42,7 +42,7 @@ class Auditing(RunBase):
         """
         import pandas as pd
 
-        from pipeline.audit.job import audit_run
+        from pipeline.audit.checks import audit_run
 
         with self._open() as store:
             results = audit_run(store, self.name, not stored_only, self._progress)

@@ -11,8 +11,7 @@ from store.errors import UserError
 from store.wording import option
 
 if TYPE_CHECKING:
-    from pipeline.bundles.detections import Detections
-    from pipeline.bundles.judging import Verdicts
+    from pipeline.bundles.detector import Detections, Verdicts
 
 
 class Detecting(ProjectBase):
@@ -72,7 +71,7 @@ class Detecting(ProjectBase):
         trust_code: bool,
     ) -> Iterator["Verdicts"]:
         """What `detect` finds, one image at a time, so that the command can stream it."""
-        from pipeline.bundles.judging import Verdicts
+        from pipeline.bundles.detector import Verdicts
         from pipeline.bundles.loading import open_bundle
         from pipeline.device import choose_device, float64_device, own_torch_settings
 

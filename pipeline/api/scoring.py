@@ -98,13 +98,13 @@ class Scoring(RunBase):
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
         from pipeline.scoring.job import score_run
-        from pipeline.scoring.optional import optional_names
         from pipeline.scoring.publish import note_changes
         from pipeline.scoring.requests import (
             Changes,
             ScoreJob,
             benchmark_requests,
             dataset_requests,
+            optional_names,
         )
 
         if no_fit and fit is not None:
@@ -187,10 +187,9 @@ class Scoring(RunBase):
         """
         from pipeline.device import choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
-        from pipeline.scoring.optional import from_stored_outputs
+        from pipeline.scoring.job import RescoreJob, check_outputs, rescore_run
         from pipeline.scoring.publish import note_changes
-        from pipeline.scoring.requests import Changes
-        from pipeline.scoring.rescore import RescoreJob, check_outputs, rescore_run
+        from pipeline.scoring.requests import Changes, from_stored_outputs
         from store.db.reader import Store
 
         dropped = [drop_score] if isinstance(drop_score, str) else drop_score or []
@@ -219,7 +218,7 @@ class Scoring(RunBase):
             predictions = run.logits("id").argmax(-1)
             ```
         """
-        from pipeline.scoring.stored_outputs import stored_logits
+        from pipeline.scoring.outputs import stored_logits
 
         with self._open() as store:
             return stored_logits(store, self._files, self.name, dataset)
@@ -239,7 +238,7 @@ class Scoring(RunBase):
             centre = run.features("id", member=2).mean(0)
             ```
         """
-        from pipeline.scoring.stored_outputs import stored_features
+        from pipeline.scoring.outputs import stored_features
 
         with self._open() as store:
             return stored_features(store, self._files, self.name, dataset, member)

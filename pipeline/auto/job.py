@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.audit.duplicates import DUPLICATES, SHARED
-from pipeline.audit.job import audit_run
+from pipeline.audit.checks import DUPLICATES, SHARED, audit_run
 from pipeline.audit.results import Status
 from pipeline.auto.choice import Choice, choose_score
 from pipeline.auto.holdout import Pool

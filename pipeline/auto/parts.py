@@ -20,9 +20,9 @@ from pipeline.data.source import Indices, Source
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.scoring.damage.repair import discard_damaged
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.outputs import FEATURES, Outputs, backbone_key
+from pipeline.scoring.repair import discard_damaged
 from store.db import thumbnails
 from store.db.array_files import load_array, save_array
 from store.db.checksums import DamagedFileError

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.bundles.feed import network_inputs
 from pipeline.bundles.manifest import ExportCheck
-from pipeline.bundles.program import Networks, first_line
+from pipeline.bundles.program import Networks, first_line, network_inputs
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.network import probe_images

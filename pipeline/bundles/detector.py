@@ -1,19 +1,149 @@
 """`Detector`: an exported bundle, in Python."""
 
+import heapq
+import io
+import math
 import os
 import warnings
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from pipeline.bundles.detections import Detections
-from pipeline.bundles.judging import Verdicts
+from pipeline.bundles.engines import default_batch_size
 from pipeline.bundles.loading import Bundle, open_bundle
-from pipeline.device import torch_defaults
+from pipeline.bundles.manifest import Manifest
+from pipeline.bundles.program import normalised
+from pipeline.data.batches import load_pixels, pixel_digest
+from pipeline.data.normalisation import check_inputs
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
+from pipeline.data.references import data_ref
+from pipeline.data.source import Indices, Source
+from pipeline.device import torch_defaults, use_device
+from pipeline.models.engines.protocol import sharing_cores
 from pipeline.progress import Progress
-from store.errors import DataWarning, ResultWarning, UserError
+from pipeline.scoring.outputs import make_thumbnails
+from store.errors import DataWarning, ResultWarning, UserError, listed
+from store.stats.guarantee import EXCESS_LEVEL, conformal_p_values, excess_p_value
+from store.stats.sampling import one_per_group
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+_ROWS_SHOWN = 10
+
+
+class Verdict(NamedTuple):
+    """The result for one image."""
+
+    source: str
+    prediction: int
+    class_name: str
+    score: float
+    ood: bool
+    input: str
+    """Which of the given sources it came from."""
+    confidence: float | None
+    conformal_p: float | None
+
+
+PLAIN_COLUMNS = Verdict._fields[:-2]
+"""What `detect` prints unless it is asked for more."""
+
+
+class Alarms(NamedTuple):
+    """How many images were flagged, and whether the guarantee explains that."""
+
+    flagged: int
+    images: int
+    false_alarm: float
+    p_value: float
+    independent: int
+    """How many the test counts: one image of each video or group, and no copies."""
+
+    @property
+    def excess(self) -> bool:
+        return self.p_value < EXCESS_LEVEL
+
+    def __str__(self) -> str:
+        chance = "< 1e-99" if self.p_value < 1e-99 else f"= {self.p_value:.2g}"
+        text = (
+            f"Flagged {self.flagged:,} of {self.images:,} "
+            f"({self.flagged / max(1, self.images):.2%}): {'more' if self.excess else 'no more'} "
+            f"than the guarantee of {100 * self.false_alarm:.10g}% false alarms explains "
+            f"(p {chance})."
+        )
+        if self.independent < self.images:
+            text += (
+                " That test counts each video, group or repeated image once: "
+                f"{self.independent:,} in all."
+            )
+        if self.excess:
+            text += " Some images are OOD, or the ID images have drifted."
+        return text
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections:
+    """One entry an image, in the order given."""
+
+    source: list[str]
+    prediction: NDArray[np.int64]
+    class_name: list[str]
+    score: NDArray[np.float64]
+    ood: NDArray[np.bool_]
+    p_value: float
+    """The chance of so many alarms or more, if all the images were ID."""
+    input: list[str]
+    """Which of the given sources each image came from."""
+    confidence: NDArray[np.float64] | None
+    """The probability of the predicted class. None from a bundle of format 1."""
+    conformal_p: NDArray[np.float64] | None
+    """The chance that an ID image scores as high or higher. None from a bundle of format 1."""
+    _alarms: Alarms
+
+    @property
+    def excess(self) -> bool:
+        """Whether more is flagged than the guarantee explains."""
+        return self.p_value < EXCESS_LEVEL
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row an image, with a column for each of the lists and arrays above."""
+        import pandas as pd
+
+        return pd.DataFrame({name: getattr(self, name) for name in Verdict._fields})
+
+    def to_json(self) -> str:
+        """The same rows as a JSON list of objects, at full precision."""
+        from pipeline.reports.row_formats import write_json
+
+        file = io.StringIO()
+        write_json(file, Verdict._fields, self.to_frame().itertuples(index=False))
+        return file.getvalue()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _summary(self) -> str:
+        return str(self._alarms)
+
+    def __repr__(self) -> str:
+        return f"{self.to_frame().to_string(max_rows=_ROWS_SHOWN)}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        table, summary = self.to_frame().to_html(max_rows=_ROWS_SHOWN), escape(self._summary())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{summary}</p></div>'
 
 
 class _Warnings(Progress):
@@ -110,3 +240,222 @@ class Detector:
             f"<Detector of {manifest.run!r}: {manifest.score!r}, threshold {limit}, "
             f"{len(manifest.classes)} classes>"
         )
+
+
+class OpenedInput(NamedTuple):
+    """One of the things that a user gave, opened."""
+
+    name: str
+    source: Source
+    in_memory: bool
+
+    def origin(self, index: int) -> str:
+        """Where a sample comes from. A lone image in memory needs no index."""
+        return self.name if self.in_memory and len(self.source) == 1 else self.source.origin(index)
+
+
+def open_inputs(
+    images: Any, manifest: Manifest, progress: Progress, layout: str | None, skip_unreadable: bool
+) -> list[OpenedInput]:
+    """Open a source, or each one in a list, by the bundle's pixel range."""
+    named: list[tuple[str | None, Any]] = [(None, images)]
+    if isinstance(images, list | tuple) and all(map(_stands_alone, images)):
+        named = [(f"images[{place}]", each) for place, each in enumerate(images)]
+    references = [data_ref(each, name=name, layout=layout, originals=False) for name, each in named]
+    pixel_range = PixelRange.parse(manifest.pixel_range) if manifest.pixel_range else None
+    inputs = []
+    for (_, given), reference in zip(named, references, strict=True):
+        source = reference.open(skip_unreadable=skip_unreadable, default_range=pixel_range)
+        name = os.fspath(given) if isinstance(given, str | os.PathLike) else reference.name
+        if source.is_random:
+            raise UserError(
+                f"{name} gives other images each time it is read, so the guarantee does not cover "
+                "its verdicts. Remove the random augmentation from its transform."
+            )
+        for note in source.notes:
+            progress.note(note)
+        for warning in (*source.warnings, *check_inputs(source, manifest.inputs)):
+            progress.warn(warning, DataWarning)
+        if source.skipped:
+            origins = listed(origin for origin, _ in source.skipped)
+            progress.warn(
+                f"{name} leaves out {len(source.skipped)} unreadable: {origins}.", DataWarning
+            )
+        inputs.append(OpenedInput(name, source, reference.in_memory))
+    return inputs
+
+
+def _stands_alone(item: Any) -> bool:
+    """Whether an item of a list is a source, and not labels or an (image, label) pair."""
+    return not isinstance(item, list | tuple | range) and getattr(item, "ndim", 2) >= 2
+
+
+IN_GALLERY = 500
+
+BatchParts = list[tuple[int, Indices]]
+"""One batch: the places of some sources in a list, each with some of its samples."""
+
+_Decoded = tuple[BatchParts, list[list[NDArray[Any]]]]
+"""A batch, with each part's pixels for each of the program's inputs."""
+
+
+class Verdicts:
+    """The verdict of each image in order, which can be read once.
+
+    Every source is opened at once, so that a fault is found before the first verdict. Only a few
+    batches are decoded ahead.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        images: Any,
+        progress: Progress,
+        *,
+        layout: str | None = None,
+        skip_unreadable: bool = False,
+        batch_size: int | None = None,
+        gallery: bool = False,
+    ) -> None:
+        self._bundle, self._manifest = bundle, bundle.manifest
+        self._inputs = open_inputs(images, self._manifest, progress, layout, skip_unreadable)
+        self._sources = [each.source for each in self._inputs]
+        self._batch_size = batch_size or default_batch_size(self._manifest, bundle.device)
+        self._keeps_strangest = gallery
+        self._images = self._alarms = 0
+        self._tested = [
+            None if each.groups is None else one_per_group(each.groups) for each in self._sources
+        ]
+        # The test for excess alarms counts one image of each group, and none twice.
+        self._digests: set[int] = set()
+        self._seen: Counter[int] = Counter()
+        self._flagged: Counter[int] = Counter()
+        self._above_overall = 0
+        self._strangest: list[tuple[tuple[bool, float, int, int], Verdict]] = []
+
+    def __iter__(self) -> Iterator[Verdict]:
+        classes, limits = self._manifest.classes, self._manifest.thresholds
+        for parts, columns in self._computed():
+            samples = [(at, index) for at, own in parts for index in own.tolist()]
+            for (at, index), digest, prediction, score, *more in zip(
+                samples, *columns, strict=True
+            ):
+                name, origin = self._inputs[at].name, self._inputs[at].origin(index)
+                # Not `>=`, which would accept a score that is NaN.
+                ood = not score < limits[prediction]
+                self._images += 1
+                self._alarms += ood
+                tested = self._tested[at]
+                if (tested is None or tested[index]) and digest not in self._digests:
+                    self._digests.add(digest)
+                    self._seen[prediction] += 1
+                    self._flagged[prediction] += ood
+                    self._above_overall += not score < self._manifest.threshold
+                verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
+                if self._keeps_strangest:
+                    rank = ood, math.inf if math.isnan(score) else score, -at, -index
+                    full = len(self._strangest) == IN_GALLERY
+                    (heapq.heappushpop if full else heapq.heappush)(
+                        self._strangest, (rank, verdict)
+                    )
+                yield verdict
+
+    def _computed(self) -> Iterator[tuple[BatchParts, list[list[Any]]]]:
+        """Each batch with its columns. Given enough batches, each core of a CPU takes its own."""
+        images, batches = sum(map(len, self._sources)), _batches(self._sources, self._batch_size)
+        if images <= self._batch_size:
+            yield from (self._compute(self._decode(parts)) for parts in batches)
+            return
+        bundle, forkable = self._bundle, all(each.forkable for each in self._sources)
+        decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
+        enough = images >= self._batch_size * torch.get_num_threads()
+        side_by_side = enough and bundle.thread_safe and bundle.device.type == "cpu"
+        with closing(decoded), sharing_cores(side_by_side) as cores:
+
+            def compute(batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
+                cores.take_share()
+                use_device(bundle.device)
+                return self._compute(batch)
+
+            yield from prefetch(compute, decoded, cores.workers)
+
+    def _decode(self, parts: BatchParts) -> _Decoded:
+        inputs = self._manifest.inputs
+        return parts, [load_pixels(self._sources[at], own, inputs) for at, own in parts]
+
+    def _compute(self, batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
+        parts, pixels = batch
+        images = [
+            normalised([each[place] for each in pixels], preprocess, self._bundle.device)
+            for place, preprocess in enumerate(self._manifest.inputs)
+        ]
+        digests = [pixel_digest(image) for part in pixels for image in part[0]]
+        return parts, [digests, *self._columns(images)]
+
+    def _columns(self, images: list[Tensor]) -> list[list[Any]]:
+        """A batch's predictions, scores, confidences and conformal p-values."""
+        predictions, scores, confidences = (each.numpy() for each in self._bundle(*images))
+        if self._bundle.calibration is None:
+            return [predictions.tolist(), scores.tolist(), *[[None] * len(scores)] * 2]
+        p_values = conformal_p_values(scores, self._bundle.calibration)
+        return [each.tolist() for each in (predictions, scores, confidences, p_values)]
+
+    def gallery(self) -> str:
+        """An HTML page of the strangest images so far: the flagged first, the highest first."""
+        from pipeline.reports import html
+
+        preprocess, tiles = self._manifest.inputs[0], []
+        for (_, _, at, index), verdict in sorted(self._strangest, reverse=True):
+            source = self._sources[-at]
+            [pixels] = load_pixels(source, np.array([-index]), [preprocess])
+            tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
+        return html.gallery(detector=self._manifest, alarms=self.alarms(), tiles=tiles)
+
+    def alarms(self) -> Alarms:
+        """The test of the verdicts so far against the guarantee."""
+        given, images = self._manifest.guarantee, self._seen.total()
+        alpha = given.false_alarm
+        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
+        of_classes = [
+            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
+            for index, each in enumerate(given.per_class or ())
+            if each.rank and self._seen[index]
+        ]
+        if of_classes:
+            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
+            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
+        return Alarms(self._alarms, self._images, alpha, p_value, images)
+
+    def collect(self) -> Detections:
+        """All the verdicts as columns."""
+        found = list(self)
+        alarms, is_old = self.alarms(), self._bundle.calibration is None
+        return Detections(
+            [each.source for each in found],
+            np.array([each.prediction for each in found], np.int64),
+            [each.class_name for each in found],
+            np.array([each.score for each in found], np.float64),
+            np.array([each.ood for each in found], np.bool_),
+            alarms.p_value,
+            [each.input for each in found],
+            None if is_old else np.array([each.confidence for each in found], np.float64),
+            None if is_old else np.array([each.conformal_p for each in found], np.float64),
+            alarms,
+        )
+
+
+def _batches(sources: Sequence[Source], size: int) -> Iterator[BatchParts]:
+    """Full batches, also where each source is a single file."""
+    parts: BatchParts = []
+    room = size
+    for place, source in enumerate(sources):
+        start = 0
+        while start < len(source):
+            stop = min(start + room, len(source))
+            parts.append((place, np.arange(start, stop)))
+            room, start = room - (stop - start), stop
+            if not room:
+                yield parts
+                parts, room = [], size
+    if parts:
+        yield parts

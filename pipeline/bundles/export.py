@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from pipeline.bundles import manifest as names
-from pipeline.bundles.archive import code_in, give_confidence, load_program, save_program
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
-from pipeline.bundles.engines import tuned
+from pipeline.bundles.engines import NoOnnxFormError, require_onnx, save_onnx, tuned
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle, on_onnx
 from pipeline.bundles.manifest import (
@@ -25,18 +24,32 @@ from pipeline.bundles.manifest import (
     MeasuredRate,
     file_digest,
 )
-from pipeline.bundles.onnx_export import NoOnnxFormError, require_onnx, save_onnx
-from pipeline.bundles.program import Networks, Program, load_backbones, traced
-from pipeline.bundles.rebuilding import Rebuild, keep_parts, without_paths
+from pipeline.bundles.program import (
+    Networks,
+    Program,
+    code_in,
+    give_confidence,
+    load_backbones,
+    load_program,
+    save_program,
+    traced,
+)
+from pipeline.bundles.rebuild import Rebuild, keep_parts, without_paths
 from pipeline.calibration import ComputedScores
+from pipeline.data.normalisation import (
+    TensorSummary,
+    unknown_preprocessing,
+    unknown_settings,
+)
 from pipeline.data.references import IN_MEMORY, RunRange, stored_range
 from pipeline.device import CPU
 from pipeline.models.engines.check import Runnable
 from pipeline.models.engines.onnx import has_onnx
+from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.runs import holding
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.detection import DetectionScorer
-from pipeline.scoring.sources import check_exportable_inputs
 from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
@@ -53,7 +66,7 @@ from store.analysis.thresholds import Threshold, saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import DetectorWarning, UserError, listed
-from store.records import ID, now
+from store.records import CALIBRATION, ID, now
 from store.wording import SOURCE, command, option
 
 
@@ -294,3 +307,33 @@ def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progres
             f"load {names.PROGRAM}, and with {option('trust_code', True)}: {listed(manifest.code)}."
         )
     progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")
+
+
+def check_exportable_inputs(run: RunResults) -> None:
+    """Refuse a run whose bundle would preprocess images otherwise than its scored data was."""
+    specs = [member_spec(member) for member in run.record.members]
+    preprocesses = [each.preprocess for each in specs]
+    if unknown := unknown_settings(preprocesses):
+        raise unknown_preprocessing("A bundle needs", unknown, run.name)
+    summaries = {each.fingerprint: each for each in specs[0].tensors}
+    sets: dict[str, tuple[str, TensorSummary | None]] = {
+        name: (each.role, summaries.get(each.fingerprint)) for name, each in run.datasets.items()
+    }
+    if fit := ScoreSettings.model_validate(run.record.scoring).active_fit:
+        sets["the fit data"] = ("fit", summaries.get(fit.fingerprint))
+    for name, (role, summary) in sets.items():
+        if summary is None:
+            continue
+        is_named = role not in (ID, CALIBRATION, "fit")
+        given = {"ood" if role == "validation" else role: {name: SOURCE} if is_named else SOURCE}
+        again = command("score", run.name, **given, overwrite=True)
+        remedy = f"Replace {name} with its files, and calibrate again: `{again}`"
+        for each in preprocesses:
+            if not summary.fits(each) and not (summary.is_noise and is_named):
+                raise UserError(f"{summary.mismatch(name, each)} {remedy}")
+        if summary.same_crop is False and name == (CALIBRATION if CALIBRATION in sets else ID):
+            raise UserError(
+                f"The transform of {name} was not shown to give the pixels that a bundle makes of "
+                f"the same files, so the threshold may not hold. The bundle's preprocessing is: "
+                f"{preprocesses[0].describe()} {remedy}"
+            )

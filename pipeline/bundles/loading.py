@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles import old_formats
-from pipeline.bundles.archive import give_confidence, load_program, refuse_code
 from pipeline.bundles.engines import on_onnxruntime, tuned
 from pipeline.bundles.folder import read_whole
 from pipeline.bundles.manifest import (
@@ -26,8 +25,8 @@ from pipeline.bundles.manifest import (
     raw_manifest,
     read_manifest,
 )
-from pipeline.bundles.program import first_line
-from pipeline.bundles.rebuilding import Parts, Rebuild, rebuilt
+from pipeline.bundles.program import first_line, give_confidence, load_program, refuse_code
+from pipeline.bundles.rebuild import Parts, Rebuild, rebuilt
 from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
 from pipeline.models.engines.check import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx

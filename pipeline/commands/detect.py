@@ -42,7 +42,7 @@ def detect(
     ] = False,
 ) -> None:
     """Classify new images with a bundle, and flag those that are out of distribution."""
-    from pipeline.bundles.detections import PLAIN_COLUMNS, Verdict
+    from pipeline.bundles.detector import PLAIN_COLUMNS, Verdict
 
     columns = Verdict._fields if all_columns else PLAIN_COLUMNS
     with (

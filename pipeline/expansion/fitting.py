@@ -7,12 +7,10 @@ from pipeline.data.references import DataRef, stored_ref
 from pipeline.expansion.parent import Parent
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
-from pipeline.scoring.damage.remedies import naming_the_remedy
-from pipeline.scoring.fit_data import OpenFitData, open_fit_data
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
-from pipeline.scoring.outputs import FEATURES
+from pipeline.scoring.outputs import FEATURES, with_repair_hint
+from pipeline.scoring.plan import OpenFitData, OpenSources, open_fit_data
 from pipeline.scoring.requests import ScoreJob
-from pipeline.scoring.sources import OpenSources
 from store.db import thumbnails
 from store.db.array_files import save_array
 from store.db.files import Files, key
@@ -98,7 +96,7 @@ def keep_fit_files(
     settings = ScoreSettings.model_validate(parent.run.scoring)
     assert settings.fit is not None
     theirs, ours = (fit_outputs(files, each, settings.precision) for each in (settings.fit, fit))
-    with naming_the_remedy(parent.run):
+    with with_repair_hint(parent.run):
         if fit.labels:
             save_array(fit_labels_path(files, fit), read_fit_labels(files, settings.fit))
         for shard in theirs.shards:

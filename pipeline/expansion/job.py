@@ -12,17 +12,16 @@ from pipeline.expansion.laplace_members import LaplaceMembers
 from pipeline.expansion.parent import Parent
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
 from pipeline.expansion.varied_members import VariedMembers
-from pipeline.lineage import inherit_images, member_hashes
 from pipeline.models.member_check import member_damage
 from pipeline.models.members import keep_member
 from pipeline.progress import Progress
-from pipeline.runs import already_exists, check_name, contents, owning, publishing
+from pipeline.runs import already_exists, check_name, contents, member_hashes, owning, publishing
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_outputs
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.requests import ScoreJob
-from pipeline.training_images import save_digests
+from pipeline.scoring.training_images import inherit_images, save_digests
 from pipeline.versions import versions
 from store.db.checksums import DamagedFileError
 from store.db.files import Files, delete

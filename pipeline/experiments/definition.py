@@ -15,8 +15,7 @@ from pipeline.data.toml_files import read_toml
 from pipeline.runs import check_name
 from pipeline.scores.registry import OPTIONAL_SCORES, settings_of
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.optional import optional_names
-from pipeline.scoring.requests import Request, check_requests
+from pipeline.scoring.requests import Request, check_requests, optional_names
 from pipeline.settings import Settings, with_underscores
 from pipeline.training.settings import TrainSettings, anchored, layered
 from store.errors import UserError, unknown

@@ -17,15 +17,12 @@ from pipeline.progress import Progress
 from pipeline.runs import check_name, contents, replace_damaged_store
 from pipeline.scores.fit import Head
 from pipeline.scores.settings import FitData, ScoreSettings
-from pipeline.scoring.damage.repair import Repair
-from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import (
     PlannedDataset,
     as_validation_if_tuned_on,
     check_replacement,
     stored_dataset,
 )
-from pipeline.scoring.fit_data import tell_of_unlabelled
 from pipeline.scoring.member_scores import (
     fit_labels_path,
     fit_outputs,
@@ -34,16 +31,11 @@ from pipeline.scoring.member_scores import (
     stored_head,
 )
 from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
-from pipeline.scoring.overlap import (
-    TRAINING,
-    Images,
-    check_overlap,
-    imported_sampling,
-    learned_images,
-)
-from pipeline.scoring.plan import with_settings
+from pipeline.scoring.overlap import check_overlap, imported_sampling
+from pipeline.scoring.plan import report_unlabelled, with_settings
 from pipeline.scoring.publish import update_results
-from pipeline.training_images import Digests
+from pipeline.scoring.repair import Repair, with_repair
+from pipeline.scoring.training_images import TRAINING, Digests, ImageSet, training_sets
 from pipeline.versions import versions
 from store.db.array_files import save_array
 from store.db.checksums import DamagedFileError, is_intact
@@ -110,7 +102,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         run = _with_fit(job, files, _with_head(run, given.heads), given.fit, progress)
         datasets = _datasets(job, files, run, stored, new, progress)
         _check_heads(files, run, given, datasets)
-        check_overlap(name, datasets, learned_images(files, run), imported=True)
+        check_overlap(name, datasets, training_sets(files, run), imported=True)
         if _width(run) or not run.scoring["from_probabilities"]:  # which saturate, and so repeat
             datasets = _with_sampling(files, run, given, datasets)
         _write_all(files, run, given, new, stored, progress)
@@ -360,7 +352,7 @@ def _with_fit(
             f"{option('overwrite', True)} to replace it, which changes its feature scores."
         )
     if file.labels is not None and (file.labels == NO_LABEL).any():
-        tell_of_unlabelled(file.labels, "row {}".format, run, progress)
+        report_unlabelled(file.labels, "row {}".format, run, progress)
     return with_settings(run, fit=fit)
 
 
@@ -396,7 +388,7 @@ def _with_sampling(
 
     kind = FEATURES if _width(run) else LOGITS
 
-    def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> Images:
+    def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> ImageSet:
         file, digests = in_files.get(fingerprint), None
         array = file and (file.features or file.logits)
         shards = (
@@ -405,7 +397,7 @@ def _with_sampling(
         )
         with suppress(DamagedFileError):  # which the repair reports
             digests = _digests(shards, fingerprint)
-        return Images(title, role, fingerprint, digests, is_new=file is not None, imported=True)
+        return ImageSet(title, role, fingerprint, digests, is_new=file is not None, imported=True)
 
     sets = [described(repr(e.name), e.role, e.fingerprint, e.outputs(files, run)) for e in datasets]
     if fit := ScoreSettings.model_validate(run.scoring).fit:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
-from pipeline.scoring.stored_outputs import stored_features
+from pipeline.scoring.outputs import stored_features
 from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.detection_score import resolve_score
 from store.analysis.gaps import next_step

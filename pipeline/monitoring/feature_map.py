@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from pipeline.scoring.stored_outputs import stored_features
+from pipeline.scoring.outputs import stored_features
 from store.analysis.calibration_request import CalibrationSplit
 from store.analysis.gaps import require_scores
 from store.analysis.run_results import RunResults

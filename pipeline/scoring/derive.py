@@ -12,21 +12,38 @@ from torch import Tensor
 
 from pipeline.data.classes import Labels
 from pipeline.device import CPU
+from pipeline.distributed import ProcessGroup
+from pipeline.progress import Progress
 from pipeline.scores.declaration import InapplicableError, Score, Step
+from pipeline.scores.registry import ALL_SCORES, FIRST_MEMBER_SCORES
 from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring import rounding
-from pipeline.scoring.classification import Tally
-from pipeline.scoring.member_scores import MemberScorer, ensemble_obstacle, ensemble_scores
-from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.perturbed_files import read_perturbed
+from pipeline.scoring.member_scores import (
+    MemberScorer,
+    ensemble_obstacle,
+    ensemble_scores,
+    read_perturbed,
+)
+from pipeline.scoring.outputs import Outputs, by_backbone, member_key
+from store.analysis.summary import noise_notes
 from store.db import subsets
 from store.db.array_files import ColumnFile, write_columns
 from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
 from store.db.evaluation import average, read_rounding, rounding_path
-from store.db.files import delete
-from store.display import average_name
-from store.records import Classification, DatasetRows, Member, Series
+from store.db.files import Files, array_key, delete, key
+from store.db.reader import Store
+from store.display import average_info, average_name
+from store.errors import DataWarning
+from store.identity import scoring_identity
+from store.records import (
+    NO_LABEL,
+    Classification,
+    DatasetRows,
+    Member,
+    RunRecord,
+    ScoreInfo,
+    Series,
+)
 from store.stats.metrics import Values
 
 _CHUNK_VALUES = 1 << 17
@@ -127,7 +144,7 @@ class Derivation:
                         del wanted[name]
                 columns.append(chunk)
             _, first = next(self._chunks(outputs))
-            logits, moved = rounding.disturbed(member, *first)
+            logits, moved = _add_rounding_noise(member, *first)
             known = {
                 step: torch.tensor(v[: len(logits)], device=device) for step, v in perturbed.items()
             }
@@ -203,14 +220,14 @@ class Derivation:
         moved = {name: [np.array(each[name]) for each in findings] for name in own}
         rows: list[tuple[str, int | None, float]] = []
         for name, values in own.items():
-            errors = list(map(rounding.error, values, moved[name]))
+            errors = list(map(_rounding_range, values, moved[name]))
             rows += [(name, m.member, error) for m, error in zip(members, errors, strict=True)]
             rows.append((average_name(name), None, sum(errors) / len(errors)))
-        disturbed = [rounding.disturbed(*each)[0] for each in zip(members, logits, strict=True)]
+        disturbed = [_add_rounding_noise(*each)[0] for each in zip(members, logits, strict=True)]
         z = prepared(torch.stack(disturbed), settings.temperature)
         subset = tuple(range(1, len(members) + 1))
         found = _of_subsets(scores, settings, z, z.softmax(-1), moved, [subset])[subset]
-        rows += [(name, None, rounding.error(joint[name], v)) for name, v in found.items()]
+        rows += [(name, None, _rounding_range(joint[name], v)) for name, v in found.items()]
         write_json(rounding_path(self.subsets), rows)
 
     def left_out(self, members: Sequence[Member]) -> dict[str, str]:
@@ -276,9 +293,164 @@ def _of_subsets(
     return found
 
 
-def _count(tallies: list[Tally], logits: Tensor, everyone: list[Tensor], labels: Tensor) -> None:
+def _count(tallies: "list[Tally]", logits: Tensor, everyone: list[Tensor], labels: Tensor) -> None:
     at_label = labels.clamp(min=0).expand(len(logits), -1)[..., None]
     log_p = logits.log_softmax(-1).gather(-1, at_label)[..., 0]
     of_ensemble = log_p.logsumexp(0) - math.log(len(logits))
     for tally, p, log_p_label in zip(tallies, everyone, [*log_p, of_ensemble], strict=True):
         tally.add(p, log_p_label, labels)
+
+
+def recipe(run: RunRecord, labels: Labels | None) -> str:
+    """A hash of all that decides a dataset's scores, besides its images."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    fit = settings.active_fit
+    labelled = labels is not None and (labels != NO_LABEL).any()
+    return key(
+        [member_key(member, settings.precision) for member in run.members],
+        scoring_identity(settings.model_dump(mode="json")),
+        fit and (fit.fingerprint, fit.labels),
+        # The first release hashed this list. A later run's scores are in its `versions`.
+        FIRST_MEMBER_SCORES,
+        array_key(labels) if labelled else None,
+    )
+
+
+def derive_all(
+    files: Files,
+    run: RunRecord,
+    derivations: list[Derivation],
+    ranks: ProcessGroup,
+    progress: Progress,
+    device: torch.device = CPU,
+) -> None:
+    """Compute the scores of some datasets, shared out among the ranks."""
+    if not derivations:
+        return
+    for derivation in ranks.split(derivations):
+        derivation.discard_damaged(run.members)
+    ranks.barrier()
+    groups, mine = ranks.split(by_backbone(run.members)), ranks.split(derivations)
+    samples = sum(derivation.outputs.samples for derivation in derivations)
+    steps = samples * sum(map(len, groups)) + sum(each.outputs.samples for each in mine)
+    with progress.task("Computing scores", steps) as task:
+        # Backbone by backbone, so that only one's fitted state is in memory.
+        for group in groups:
+            first = None
+            for member in group:
+                scorer = MemberScorer(files, run, member, first, device=device)
+                first = first or scorer
+                for derivation in derivations:
+                    if not derivation.has_member(member):
+                        derivation.score_member(scorer)
+                    task.advance(derivation.outputs.samples)
+        ranks.barrier()
+        for derivation in mine:
+            derivation.score_ensemble(run.members, ScoreSettings.model_validate(run.scoring))
+            task.advance(derivation.outputs.samples)
+    ranks.barrier()
+
+
+def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> list[ScoreInfo]:
+    """What each of a run's scores is, in display order. Notes what fitting chose."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    left_out, details = derivation.left_out(run.members), derivation.details(run.members)
+    singles = []
+    for name, score in settings.built_in.items():
+        if score.level != "member" or name in settings.custom:
+            continue
+        label = score.label
+        if name in details and name not in left_out:
+            progress.note(f"To suit the fit data, {name} uses {details[name]}.")
+            label = f"{label} ({details[name]})"
+        singles.append(ScoreInfo(name, label, left_out.get(name), version=score.version))
+    for name in settings.custom:
+        label = f"{name} (custom)" if name in ALL_SCORES else name
+        singles.append(ScoreInfo(name, label, left_out.get(name)))
+    joint = [
+        ScoreInfo(
+            score.name,
+            score.label,
+            ensemble_obstacle(score, settings, left_out),
+            "ensemble",
+            None if score.counterpart in settings.custom else score.counterpart,
+            score.version,
+        )
+        for score in ensemble_scores(settings, len(run.members))
+    ]
+    return [*singles, *map(average_info, singles), *joint]
+
+
+def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
+    """Warn of a published run's scores that vary by chance, or only by rounding."""
+    with Store.open(files.database) as store:
+        for note in noise_notes(run, store.metrics(run.run)):
+            progress.warn(note, DataWarning)
+
+
+BINS = 15
+
+
+class Tally:
+    """Running sums for one member, or for the ensemble."""
+
+    def __init__(self, member: int | None) -> None:
+        self._member, self._count = member, 0
+        self._sums = torch.zeros(4, dtype=torch.float64)
+        self._overconfidence = torch.zeros(BINS, dtype=torch.float64)
+
+    def add(self, p: Tensor, log_p_label: Tensor, labels: Tensor) -> None:
+        """Count the labelled rows. The label's log-probability comes apart, as p may underflow."""
+        known = labels != NO_LABEL
+        p, log_p_label, labels = p[known], log_p_label[known], labels[known]
+        confidence, prediction = p.max(-1)
+        right, p_label = (prediction == labels).double(), p.gather(-1, labels[:, None])
+        # Ties go to the lower class, as they do in the prediction.
+        earlier = torch.arange(p.shape[-1]) < labels[:, None]
+        outside_top5 = ((p > p_label) | ((p == p_label) & earlier)).sum(-1) >= 5
+        brier = p.square().sum(-1) - 2 * p_label[:, 0] + 1
+        self._count += len(labels)
+        self._sums += torch.stack([1 - right, outside_top5, -log_p_label, brier]).sum(-1)
+        bins = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
+        self._overconfidence.index_add_(0, bins, confidence - right)
+
+    def result(self) -> Classification | None:
+        if not self._count:
+            return None
+        error, top5_error, nll, brier = (self._sums / self._count).tolist()
+        ece = float(self._overconfidence.abs().sum()) / self._count
+        return Classification(self._member, self._count, error, top5_error, nll, brier, ece)
+
+
+_ROWS = 16
+_EPSILON = torch.finfo(torch.float32).eps
+_MARGIN = 32
+"""The range of many samples' errors, as a multiple of one sample's larger errors."""
+
+
+def _add_rounding_noise(
+    member: Member, logits: Tensor, features: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """A member's first outputs as another order of float32 arithmetic might have given them."""
+    generator = torch.Generator().manual_seed(member.member)
+
+    def noise(*shape: int) -> Tensor:
+        return _EPSILON * torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    z = logits[:_ROWS].double()
+    sizes = z.abs().nan_to_num(posinf=0)
+    # A logit near 0 is a difference of larger numbers, and has their error, as does a whole row.
+    sizes = sizes.maximum(sizes.amax(-1, keepdim=True).clamp(max=1))
+    z = z + sizes * noise(*z.shape) + sizes.gather(-1, z.argmax(-1, True)) * noise(len(z), 1)
+    if features is None:
+        return z, None
+    h = features[:_ROWS].double()
+    return z, h * (1 + noise(*h.shape))
+
+
+def _rounding_range(values: Values, of_disturbed: Values) -> float:
+    """The range within which a score's values may differ by rounding alone."""
+    with np.errstate(invalid="ignore"):
+        moves = np.abs(values[: len(of_disturbed)] - of_disturbed)
+    # Not the largest: a disturbance that changes a prediction makes some scores jump.
+    return _MARGIN * float(np.quantile(np.nan_to_num(moves, posinf=0), 0.9, method="lower"))

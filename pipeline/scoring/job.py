@@ -1,40 +1,46 @@
 """Scoring a run: checks first, then only the forward passes that it lacks, then the scores."""
 
-from dataclasses import replace
+import os
+import shutil
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from pipeline.data.classes import Labels, numbered
 from pipeline.data.references import IN_MEMORY
-from pipeline.device import Compute
+from pipeline.device import CPU, Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
+from pipeline.runs import already_exists, check_name
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.damage.repair import Repair
-from pipeline.scoring.damage.retry import with_repair
+from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.neighbours import keep_neighbours
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.overlap import (
-    TRAINING,
-    Findings,
-    Images,
-    check_overlap,
-    complete_learned,
-    find_sampling,
-    learned_images,
-)
-from pipeline.scoring.perturbing import perturb
+from pipeline.scoring.overlap import Findings, check_overlap, find_sampling
+from pipeline.scoring.perturbation import perturb
 from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring
 from pipeline.scoring.publish import update_results
-from pipeline.scoring.requests import ScoreJob, check_requests
+from pipeline.scoring.repair import Repair, with_repair
+from pipeline.scoring.requests import Changes, ScoreJob, check_requests
+from pipeline.scoring.training_images import (
+    TRAINING,
+    ImageSet,
+    as_recorded,
+    completed_training_sets,
+    training_sets,
+)
 from store.db.array_files import save_array
-from store.db.files import Files
-from store.db.reader import Store
+from store.db.files import Files, whole_file
+from store.db.reader import Store, find_run
 from store.errors import DataWarning, UserError, listed
-from store.records import CALIBRATION, ID, RunRecord
-from store.wording import FILE, RUN, command, option
+from store.records import CALIBRATION, ID, Dataset, RunRecord
+from store.wording import FILE, RUN, SOURCE, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
 _CLEAR_GAIN = 0.15
@@ -54,7 +60,7 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
     with ranks.lock_run(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
         _check_same_on_all_ranks(plan, ranks)
-        check_overlap(job.run, plan.datasets, learned_images(files, plan.run))
+        check_overlap(job.run, plan.datasets, training_sets(files, plan.run))
         repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
         repair.lost, unknown = ranks.broadcast(lambda: _check_files(job, plan, repair))
         if unknown and _has_new_id_images(plan, files):
@@ -121,7 +127,7 @@ def _score(
     if ranks.is_main and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
     seconds = forward(files, plan.run, _passes(plan, files), compute, ranks, progress)
-    learned: list[Images] = []  # only the first rank needs them, to publish
+    learned: list[ImageSet] = []  # only the first rank needs them, to publish
     found = ranks.broadcast(lambda: _examine(plan, files, learned))
     datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
     perturb(files, plan.run, plan.datasets, plan.opened, compute, ranks, progress)
@@ -136,7 +142,7 @@ def _score(
     )
 
 
-def _examine(plan: ScoringPlan, files: Files, learned: list[Images]) -> dict[str, Findings]:
+def _examine(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> dict[str, Findings]:
     """Check the decoded images and their labels, and add the learned sets to `learned`."""
     for dataset in plan.datasets:
         if dataset.name in plan.sources and dataset.labels is not None:
@@ -146,7 +152,7 @@ def _examine(plan: ScoringPlan, files: Files, learned: list[Images]) -> dict[str
         outputs = fit_outputs(files, plan.fit.record, precision)
         _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
-        learned += complete_learned(store, plan.run, [plan.fit.source] if plan.fit else [])
+        learned += completed_training_sets(store, plan.run, [plan.fit.source] if plan.fit else [])
         return find_sampling(store, plan.run, plan.datasets, plan.sources, learned)
 
 
@@ -214,3 +220,114 @@ def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None
             "order of the outputs.",
             DataWarning,
         )
+
+
+@dataclass(frozen=True)
+class RescoreJob:
+    """A request to change the scores of a run, or of a copy of it."""
+
+    run: str
+    changes: Changes
+    copy_as: str | None = None
+    overwrite: bool = False
+    device: torch.device = CPU
+
+    @property
+    def target(self) -> str:
+        """The run that changes."""
+        return self.run if self.copy_as is None else self.copy_as
+
+
+def rescore_run(
+    job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress
+) -> list[str]:
+    """Apply the new settings, and return the names of the datasets that changed."""
+    name, target = job.run, job.target
+    check_name("run", target)
+    with Store.open(files.database) as store:
+        store.run_id(name)
+    with ExitStack() as stack:
+        # In one order, so that two commands that copy crosswise cannot wait for each other.
+        for each in sorted({name, target}):
+            stack.enter_context(ranks.lock_run(files, each, progress))
+        work = partial(_rescore, job, files, ranks, progress)
+        return with_repair(files, name, progress, work, ranks.size)
+
+
+def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress) -> list[str]:
+    name, target = job.run, job.target
+    with Store.open(files.database) as store:
+        run = store.run(name)
+        check_outputs(run, store.datasets(name))
+        datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
+        learned = None
+        if target != name:
+            recorded = (as_recorded(store, name, each) for each in training_sets(files, run))
+            learned = [replace(each, is_new=True) for each in recorded]
+            if (taken := find_run(files.database, target)) and not job.overwrite:
+                raise already_exists(files, taken, f"with the method {taken.method}")
+            run = ranks.broadcast(partial(_copied, files, run, target))
+            datasets = [_with_samples(store, name, dataset) for dataset in datasets]
+    settings = job.changes.applied(files, run, progress)
+    run = replace(run, scoring=settings.model_dump(mode="json"))
+    return update_results(
+        files, run, datasets, ranks, progress, target != name, job.device, learned
+    )
+
+
+def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
+    """Refuse a run that lacks some member's stored logits."""
+    if run.method == "imported-scores":
+        remedy = command("import_logits", RUN, id=FILE)
+        raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
+    if not datasets:
+        remedy = command("score", run.run, id=SOURCE)
+        raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
+    if lacking := [each.dataset for each in datasets if each.members < len(run.members)]:
+        raise UserError(
+            f"The run {run.run!r} lacks some members' logits of {listed(lacking)}. Compute them: "
+            f"{command('score', run.run)}"
+        )
+
+
+def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
+    names = list(store.sources(run, dataset.name))
+    skipped, metadata = store.skipped(run, dataset.name), store.metadata(run, dataset.name)
+    return replace(dataset, origin=names.__getitem__, skipped=skipped, metadata=metadata)
+
+
+def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
+    """The run under another name, with links to its immutable files."""
+    old, new = files.run_folder(run.run), files.run_folder(name)
+    ignored = shutil.ignore_patterns("scores")
+    shutil.copytree(old, new, copy_function=_link, ignore=ignored, dirs_exist_ok=True)
+
+    def moved(path: str) -> str:
+        return files.relative(new / (files.root / path).relative_to(old))
+
+    members = []
+    for member in run.members:
+        network = dict(member.network)
+        if shared := network.get("shared"):
+            network["shared"] = moved(shared)
+        weights = member.weights and moved(member.weights)
+        members.append(replace(member, weights=weights, network=network))
+    scoring = dict(run.scoring)
+    if fit := scoring.get("fit"):
+        scoring["fit"] = fit | {"folder": moved(fit["folder"])}
+    return RunRecord(name, run.method, run.class_names, members, run.config, scoring)
+
+
+def _link(source: str, target: str) -> None:
+    """Link a file, or copy it. One that is there already may be damaged, and is replaced."""
+    if Path(target).exists() and Path(target).samefile(source):
+        return
+    if not Path(target).exists():
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    with whole_file(Path(target)) as copy:
+        try:
+            os.link(source, copy)
+        except OSError:
+            shutil.copyfile(source, copy)

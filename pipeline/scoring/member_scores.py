@@ -1,5 +1,7 @@
 """A stored member's scores, with their fitted state kept in the run's folder."""
 
+import errno
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -7,26 +9,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.data.source import Indices
 from pipeline.device import CPU, float64_device
 from pipeline.models.members import member_head
-from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score
+from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score, Step
 from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.fitted_files import keep_tensors, read_tensors, state_key
 from pipeline.scoring.outputs import Array, Outputs, by_backbone
-from pipeline.scoring.perturbed_files import read_perturbed
+from store.analysis.calibration_request import CalibrationSplit
 from store.db.array_files import load_array
 from store.db.checksums import DamagedFileError
-from store.db.files import Files, array_key, key
+from store.db.files import Files, array_key, key, whole_file
 from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.identity import scoring_identity
 from store.records import NO_LABEL, Member, RunRecord
+from store.stats.metrics import Values
 from store.wording import FILE, command, option
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
@@ -297,3 +301,82 @@ def fit_again(files: Files, run: RunRecord) -> None:
             for score in fitted:
                 with suppress(InapplicableError):
                     batch(score)
+
+
+def state_key(step: Step, settings: ScoreSettings) -> str:
+    """The cache key of a step: a hash of its and its dependencies' versions and settings."""
+    return key(
+        [
+            (
+                each.name,
+                each.version,
+                dict(each.constants),
+                {setting.name: getattr(settings, setting.name) for setting in each.settings},
+            )
+            for each in step.steps
+        ]
+    )
+
+
+def read_tensors(path: Path) -> dict[str, Tensor] | None:
+    """The tensors of an .npz file, or None if it is absent or fails its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                return None
+        with np.load(path) as arrays:
+            return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+    except Exception:  # a damaged archive can raise almost anything
+        return None
+
+
+def damaged_state(fit_folder: Path) -> list[Path]:
+    """The unreadable files of fitted state under a folder."""
+    return [path for path in fit_folder.glob("*/*.npz") if read_tensors(path) is None]
+
+
+def keep_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write an .npz file, which keeps each tensor's layout. Does nothing in a read-only store."""
+    arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    try:
+        with whole_file(path) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+
+
+FIT_IMAGES = 1000
+"""How many of the fit images are perturbed."""
+
+
+def seeded_rows(samples: int, most: int) -> Indices:
+    """Some rows, in order. A smaller choice is part of a larger one."""
+    return np.flatnonzero(CalibrationSplit(most).mask(samples))
+
+
+def perturbed_paths(
+    outputs: Outputs, member: Member, step: Perturbation, settings: ScoreSettings, of_fit: bool
+) -> dict[Path, Indices]:
+    """The files of a dataset's values, or the one of the fit data's, each with its rows."""
+    folder, name = outputs.of(member), f"{step.name}-{state_key(step, settings)}.npy"
+    if of_fit:
+        return {folder / f"sample.{name}": seeded_rows(outputs.samples, FIT_IMAGES)}
+    return {folder / f"{n:06d}.{name}": np.arange(*outputs.span(n)) for n in outputs.shards}
+
+
+def read_values(path: Path, rows: Indices) -> Values:
+    """One of those files."""
+    return load_array(path, (len(rows),), ("<f8",))
+
+
+def read_perturbed(
+    outputs: Outputs,
+    member: Member,
+    step: Perturbation,
+    settings: ScoreSettings,
+    of_fit: bool = False,
+) -> Values:
+    """A perturbation's values on all of a dataset, or on the sample of the fit data."""
+    paths = perturbed_paths(outputs, member, step, settings, of_fit)
+    return np.concatenate([read_values(*each) for each in paths.items()])

@@ -14,11 +14,9 @@ from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.scores.fit import unit
 from pipeline.scores.settings import FitData, ScoreSettings
-from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
-from pipeline.scoring.outputs import FEATURES, Outputs
-from pipeline.scoring.perturbed_files import seeded_rows
+from pipeline.scoring.member_scores import fit_outputs, read_fit_labels, seeded_rows
+from pipeline.scoring.outputs import FEATURES, Outputs, make_thumbnails
 from pipeline.scoring.plan import ScoringPlan
-from pipeline.scoring.thumbnails import make_thumbnails
 from store.db import thumbnails
 from store.db.checksums import is_intact
 from store.db.files import SHARD, Files

@@ -3,20 +3,30 @@
 Each member has a folder. Members that name a backbone share another, for their features.
 """
 
+import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.references import IN_MEMORY
 from pipeline.data.related import SIGNATURE_BYTES, Signatures
+from pipeline.data.source import Source
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
-from store.db.files import SHARD, key, shard_count
-from store.errors import UserError
-from store.records import Member
+from store.db.checksums import DamagedFileError
+from store.db.files import SHARD, Files, key, shard_count
+from store.db.reader import Store
+from store.errors import UserError, counted, unknown
+from store.records import CALIBRATION, ID, Dataset, Member, RunRecord
+from store.tuning import given_as
+from store.wording import FILE, SOURCE, command
 
 Array = NDArray[Any]
 
@@ -184,3 +194,133 @@ class Outputs:
         columns = (self.read_pictures(shard)["signature"].to_pylist() for shard in self.shards)
         content = b"".join(each or unknown for column in columns for each in column)
         return np.frombuffer(content, np.uint8).reshape(self.samples, SIGNATURE_BYTES)
+
+
+def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
+    """Every member's logits, shaped (members, samples, classes)."""
+    record = store.run(run)
+    return np.stack(
+        [_whole(store, files, record, each, LOGITS, dataset) for each in record.members]
+    )
+
+
+def stored_features(
+    store: Store, files: Files, run: str, dataset: str, member: int, rows: Array | None = None
+) -> Array:
+    """One member's features, shaped (samples, width). `rows` are some samples, ascending."""
+    record = store.run(run)
+    chosen = next((each for each in record.members if each.member == member), None)
+    if chosen is None:
+        members = counted(len(record.members), "member")
+        raise UserError(f"The run {run!r} has {members}, numbered from 1, and none is {member!r}.")
+    if not chosen.network:
+        raise UserError(f"The run {run!r} was imported without features.")
+    if chosen.network.get("head") is None:
+        raise UserError(f"Member {member} has no linear layer whose input would be its features.")
+    return _whole(store, files, record, chosen, FEATURES, dataset, rows)
+
+
+def _whole(
+    store: Store,
+    files: Files,
+    run: RunRecord,
+    member: Member,
+    output: str,
+    name: str,
+    rows: Array | None = None,
+) -> Array:
+    datasets = {each.dataset: each for each in store.datasets(run.run)}
+    if name not in datasets:
+        raise unknown("dataset", str(name), datasets)
+    dataset = datasets[name]
+    if dataset.folder is None:
+        raise UserError(f"Only the scores of {name!r} were imported, not its logits.")
+    precision = run.scoring.get("precision", "float32")
+    outputs = Outputs(files.root / dataset.folder, dataset.samples, precision, len(run.class_names))
+    if member.member > dataset.members and not outputs.complete([member]):
+        raise UserError(
+            f"Member {member.member} has yet to score {name!r}. Compute its {output}: "
+            f"{command('score', run.run)}"
+        )
+    with with_repair_hint(run, dataset):
+        return outputs.read_rows(
+            member, np.arange(dataset.samples) if rows is None else rows, output
+        )
+
+
+def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
+    """The remedy for outputs that the store cannot rebuild by itself."""
+    imported = not run.has_networks
+    where: str = SOURCE
+    if imported:
+        where = dataset.source if Path(dataset.source).is_file() else FILE
+    role = given_as(run, dataset)
+    given = {role: where if role in (ID, CALIBRATION) else {dataset.dataset: where}}
+    if dataset.corruption:
+        given = {"id": SOURCE}
+    if imported:
+        probabilities = run.scoring.get("from_probabilities") or None
+        line = command("import_logits", run.run, **given, probabilities=probabilities)
+        first = f"Import them again with `{line}`"
+    else:
+        first = f"Give its images again with `{command('score', run.run, **given, overwrite=True)}`"
+    return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."
+
+
+@contextmanager
+def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator[None]:
+    """Have an error for one of a run's files say which command repairs it."""
+    try:
+        yield
+    except DamagedFileError as error:
+        if dataset and not run.has_networks:
+            remedy = f"Imported outputs cannot be rebuilt. {resupply_hint(run, dataset)}"
+            raise DamagedFileError(error.path, remedy) from error
+        if not run.has_networks and run.scoring.get("fit"):
+            line = command("import_logits", run.run, fit=FILE)
+            raise DamagedFileError(
+                error.path, f"Import the fit data again with `{line}`."
+            ) from error
+        if again := _of_memory(run, dataset, error.path):
+            raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
+        raise error.of_run(run.run) from error
+
+
+def _of_memory(run: RunRecord, dataset: Dataset | None, path: Path) -> str | None:
+    """The remedy for a file that only images can give again, if the store cannot open those."""
+    if not path.name.endswith(".features.npy") and not path.name.startswith("labels-"):
+        return None
+    if dataset:
+        return resupply_hint(run, dataset) if dataset.source.startswith(IN_MEMORY) else None
+    if (fit := run.scoring.get("fit")) and fit["source"].startswith(IN_MEMORY):
+        return f"Give them again with `{command('score', run.run, fit=SOURCE)}`."
+    return None
+
+
+THUMBNAIL_SIDE = 112
+
+
+def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> list[bytes]:
+    """A JPEG of each image in a (N, H, W, C) batch that was loaded for `preprocess`."""
+    if pixels.dtype != np.uint8:
+        if source.fixed_inputs is None:
+            levels = (pixels + 1) * 127.5  # generated sets show from −1 to 1
+        else:
+            levels = preprocess.denormalise(pixels)
+            if preprocess.grey:
+                levels = levels[..., [0, 0, 0]]
+        pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
+    else:
+        pixels = preprocess.as_rgb(pixels)
+    return [_jpeg(each) for each in pixels]
+
+
+def _jpeg(pixels: Array) -> bytes:
+    picture, buffer = Image.fromarray(pixels), io.BytesIO()
+    longest = max(picture.size)
+    small = longest <= THUMBNAIL_SIDE
+    if not small:
+        width, height = (max(1, side * THUMBNAIL_SIDE // longest) for side in picture.size)
+        picture = picture.resize((width, height), Image.Resampling.BOX)
+    picture.save(buffer, "JPEG", quality=92 if small else 80, subsampling=0 if small else 2)
+    return buffer.getvalue()

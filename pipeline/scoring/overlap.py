@@ -4,36 +4,33 @@ Related images of a dataset form a group, which counts once in intervals and gua
 that is also in a set of a conflicting role is left out of its dataset's statistics.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data import related
-from pipeline.data.classes import Labels
-from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
-from pipeline.lineage import images_learned_from, sources_of
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
-from pipeline.scoring.outputs import FEATURES, Outputs
-from pipeline.training_images import Digests, kept_digests, kept_signatures, save_digests
-from store.db.files import Files
+from pipeline.scoring.training_images import (
+    FIT_DATA,
+    OUTLIERS,
+    TRAINING,
+    TUNING,
+    ImageSet,
+    cached_signatures,
+    with_names,
+)
 from store.db.reader import Store
-from store.db.writer import Writer
 from store.errors import UserError
-from store.records import CALIBRATION, ID, Member, RunRecord
+from store.records import CALIBRATION, ID, RunRecord
 from store.stats.groups import Groups
 from store.stats.sampling import Sampling, renumbered
 from store.wording import command, option
 
-TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
 _LEARNED = (TRAINING, OUTLIERS, TUNING)
 _CONFLICTS = {
     CALIBRATION: _LEARNED,
@@ -47,169 +44,12 @@ Calibration keeps an image that is also OOD, which can only make its threshold s
 """
 _IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
 """Among these, edited copies and shared groups conflict too. An OOD set may be made of such."""
-_FIT_DATA = "the fit data"
 _MOST_LEFT_OUT = 0.5
 _MOST_GROUPED_TOGETHER = 20_000
 """Two sets with more images than this are searched for copies, but not for other shots."""
-_MOST_FEATURE_BYTES = 1 << 29
-"""Past this size, a dataset is grouped without its features."""
-
-
-@dataclass(frozen=True)
-class Images:
-    """A set of images and its role: a dataset's, or TRAINING, OUTLIERS or TUNING."""
-
-    title: str
-    role: str
-    fingerprint: str
-    digests: Digests | None = None
-    """Known only once the images are decoded."""
-
-    names: Sequence[str] = ()
-    group_names: Sequence[str] = ()
-    """Both are empty where they are unknown."""
-
-    outputs: Outputs | None = None
-    """Where it has them, they hold the signatures by which edited copies are found."""
-
-    is_new: bool = True
-    """Whether the store has yet to record it as it is now."""
-
-    imported: bool = False
-    """Whether only its outputs are known. Its digests are then hashes of those."""
-
-    labels: Labels | None = None
-    member: Member | None = None
-    """Whose features and predictions, among `outputs`, help to find related images."""
-
-    decode_signatures: Callable[[], related.Signatures | None] | None = None
-    """Gives the signatures that `outputs` lack."""
-
-    @cached_property
-    def described(self) -> related.Images:
-        """What copies are found by."""
-        assert self.digests is not None
-        signatures = None
-        if self.outputs and self.outputs.has_signatures:
-            signatures = self.outputs.signatures()
-        elif self.decode_signatures:
-            signatures = self.decode_signatures()
-        if signatures is None:
-            signatures = np.zeros((len(self.digests), related.SIGNATURE_BYTES), np.uint8)
-        return related.Images(self.names, self.digests, signatures, labels=self.labels)
-
-    def with_outputs(self) -> related.Images:
-        """What groups are found by: also the member's predictions, and its features if they fit."""
-        member, outputs, features = self.member, self.outputs, None
-        if member is None or outputs is None:
-            return self.described
-        if FEATURES in outputs.paths(member, 0):
-            row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
-            if row_bytes * outputs.samples <= _MOST_FEATURE_BYTES:
-                features = np.concatenate(
-                    [outputs.read(member, n, FEATURES) for n in outputs.shards]
-                )
-        return replace(self.described, features=features, predictions=outputs.predictions(member))
-
-    def name(self, sample: int) -> str:
-        return self.names[sample] if self.names else f"sample {sample}"
 
 
 # The images that a run learned from
-
-
-def learned_images(files: Files, run: RunRecord) -> list[Images]:
-    """The sets that trained, fitted or tuned a run or its ancestors, with the digests on file."""
-    settings, sets = ScoreSettings.model_validate(run.scoring), dict[tuple[str, str], Images]()
-    for each in images_learned_from(files, run):
-        title = each.title.removesuffix(f" of {run.run!r}")
-        sets[each.role, each.fingerprint] = Images(title, each.role, each.fingerprint, each.digests)
-    if fit := settings.fit:
-        fitted = sets.get((TRAINING, fit.fingerprint)) or Images(
-            _FIT_DATA, TRAINING, fit.fingerprint
-        )
-        if settings.use_fit and run.has_networks:
-            fitted = replace(fitted, outputs=fit_outputs(files, fit, settings.precision))
-        sets[TRAINING, fit.fingerprint] = fitted
-    tuning = [
-        Images(
-            f"the set {each.name!r} that tuned the scores",
-            TUNING,
-            fingerprint,
-            kept_digests(files, run.run, TUNING + fingerprint),
-        )
-        for fingerprint, each in settings.tuned_on.items()
-    ]
-    return [*sets.values(), *tuning]
-
-
-def keep_tuning_images(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
-    """Remember those images of a dataset that tuning used, beside any that it used before."""
-    if (earlier := kept_digests(files, run, TUNING + fingerprint)) is not None:
-        digests = np.union1d(earlier, digests)
-    save_digests(files, run, TUNING + fingerprint, digests)
-
-
-def as_recorded(store: Store, run: str, images: Images) -> Images:
-    """A learned set with what the store's table has of it."""
-    table = store.learned(run, images.role, images.fingerprint)
-    digests, names, groups = table["digest"], table["source"].tolist(), table["group_name"].tolist()
-    if not len(digests) or (images.digests is not None and len(images.digests) != len(digests)):
-        return images
-    names, groups = (each if any(each) else () for each in (names, groups))
-    return replace(images, digests=digests, names=names, group_names=groups, is_new=False)
-
-
-def complete_learned(store: Store, run: RunRecord, opened: Sequence[Source]) -> list[Images]:
-    """The learned sets once they are decoded, with what their sources and outputs add."""
-    files, sources, found = store.files, {each.fingerprint: each for each in opened}, []
-    fit = ScoreSettings.model_validate(run.scoring).active_fit
-    for images in learned_images(files, run):
-        images = as_recorded(store, run.run, images)
-        if images.digests is None and images.outputs:
-            images = replace(images, digests=images.outputs.digests())
-        if images.role == TRAINING:
-            given = sources.get(images.fingerprint)
-            open_source = cache(partial(_source, files, images.fingerprint, given))
-            if (given or images.is_new) and (source := open_source()):
-                images = _with_names(images, source)
-            decode = partial(kept_signatures, files, run, images.fingerprint, open_source)
-            images = replace(images, decode_signatures=decode)
-        if fit and images.outputs:
-            labels = read_fit_labels(files, fit) if fit.labels else None
-            images = replace(images, labels=labels, member=run.members[0])
-        found.append(images)
-    return found
-
-
-def _source(files: Files, fingerprint: str, opened: Source | None) -> Source | None:
-    """The images of that fingerprint, from any source that the store knows for them."""
-    if opened is not None:
-        return opened
-    for text in sources_of(files, fingerprint):
-        with suppress(UserError):
-            if (ref := stored_ref(text)) and (source := ref.open()).fingerprint == fingerprint:
-                return source
-    return None
-
-
-def _with_names(images: Images, source: Source) -> Images:
-    """A set with the names that its source gives now. It is new if they have changed."""
-    names, groups = list(map(source.origin, range(len(source)))), list(source.group_names or ())
-    groups = groups if any(groups) else []
-    changed = (names, groups) != (list(images.names), list(images.group_names))
-    return replace(images, names=names, group_names=groups, is_new=images.is_new or changed)
-
-
-def record_learned(writer: Writer, run: str, learned: Sequence[Images]) -> None:
-    """Bring the store's table of the images that a run learned from up to date."""
-    writer.keep_learned(run, [(each.role, each.fingerprint) for each in learned if not each.is_new])
-    for each in learned:
-        if each.is_new and each.digests is not None:
-            texts = {"source": each.names, "group_name": each.group_names}
-            columns = {n: [text or None for text in own] for n, own in texts.items() if any(own)}
-            table = pa.table({"digest": each.digests, **columns})
-            writer.put_learned(run, each.title, each.role, each.fingerprint, table)
 
 
 # Groups and overlap
@@ -223,10 +63,13 @@ class Findings(NamedTuple):
 
 
 def check_overlap(
-    run: str, datasets: Sequence[PlannedDataset], learned: Sequence[Images], imported: bool = False
+    run: str,
+    datasets: Sequence[PlannedDataset],
+    learned: Sequence[ImageSet],
+    imported: bool = False,
 ) -> None:
     """Before any image is decoded: refuse the very same set in two conflicting roles."""
-    sets = [Images(repr(each.name), each.role, each.fingerprint) for each in datasets]
+    sets = [ImageSet(repr(each.name), each.role, each.fingerprint) for each in datasets]
     for dataset, one in zip(datasets, sets, strict=True):
         for other in [*learned, *sets]:
             if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
@@ -238,7 +81,7 @@ def find_sampling(
     run: RunRecord,
     datasets: Sequence[PlannedDataset],
     sources: Mapping[str, Source],
-    learned: Sequence[Images],
+    learned: Sequence[ImageSet],
 ) -> dict[str, Findings]:
     """The groups and left-out samples of each dataset. `sources` are those just opened."""
     originals = [each for each in datasets if not each.is_corrupted]
@@ -253,7 +96,7 @@ def find_sampling(
         checked = dataset.overlap_checked or all(each.digests is not None for each in others)
         if not dataset.overlap_checked or any(each.is_new for each in [own, *others]):
             # The network still has learned from earlier fit data, if that was replaced.
-            earlier = {n: why for n, why in sampling.left_out.items() if why.endswith(_FIT_DATA)}
+            earlier = {n: why for n, why in sampling.left_out.items() if why.endswith(FIT_DATA)}
             earlier = {} if dataset.independent else earlier
             left_out = earlier | _left_out(run.run, dataset, own, others)
             sampling = replace(sampling, left_out=left_out)
@@ -263,7 +106,7 @@ def find_sampling(
 
 
 def imported_sampling(
-    run: str, dataset: PlannedDataset, own: Images, sets: Sequence[Images]
+    run: str, dataset: PlannedDataset, own: ImageSet, sets: Sequence[ImageSet]
 ) -> Sampling:
     """The groups and left-out samples of imported outputs, in which only exact copies show."""
     assert own.digests is not None
@@ -273,11 +116,11 @@ def imported_sampling(
 
 def _of_dataset(
     store: Store, run: RunRecord, dataset: PlannedDataset, source: Source | None
-) -> Images:
+) -> ImageSet:
     """A dataset's images. They are new unless the store has examined these very ones."""
     outputs, name = dataset.outputs(store.files, run), dataset.name
-    decode = partial(kept_signatures, store.files, run, dataset.fingerprint, lambda: source)
-    images = Images(
+    decode = partial(cached_signatures, store.files, run, dataset.fingerprint, lambda: source)
+    images = ImageSet(
         repr(name),
         dataset.role,
         dataset.fingerprint,
@@ -298,17 +141,17 @@ def _of_dataset(
             group_names=dataset.known_sampling.names or (),
             is_new=source is not None and not (is_same and outputs.has_signatures),
         )
-    return images if source is None else _with_names(images, source)
+    return images if source is None else with_names(images, source)
 
 
-def _groups(images: Images, source: Source) -> Groups:
+def _groups(images: ImageSet, source: Source) -> Groups:
     if source.independent:
-        images = Images(images.title, images.role, images.fingerprint, images.digests)
+        images = ImageSet(images.title, images.role, images.fingerprint, images.digests)
     return related.find_groups(replace(images.with_outputs(), groups=source.groups))
 
 
 def _left_out(
-    run: str, dataset: PlannedDataset, own: Images, others: Sequence[Images]
+    run: str, dataset: PlannedDataset, own: ImageSet, others: Sequence[ImageSet]
 ) -> dict[int, str]:
     """Why each of a dataset's samples that another set has is left out. Too many are refused."""
     left_out: dict[int, str] = {}
@@ -325,7 +168,7 @@ def _left_out(
 
 
 def shared_images(
-    one: Images, other: Images, only_identical: bool = False
+    one: ImageSet, other: ImageSet, only_identical: bool = False
 ) -> tuple[NDArray[np.int64], dict[int, str]]:
     """For each image of one set, its match in another or -1; and for each match, its kind."""
     if one.digests is None or other.digests is None:
@@ -374,7 +217,7 @@ def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _refusal(
-    run: str, dataset: PlannedDataset, other: Images, extent: str = "", in_doubt: bool = False
+    run: str, dataset: PlannedDataset, other: ImageSet, extent: str = "", in_doubt: bool = False
 ) -> UserError:
     remedy = (
         "Give separate images: SOURCE::part=0-80% and SOURCE::part=80-100% split a source, as "

@@ -1,31 +1,131 @@
 """Matching a scoring job with the stored run: which datasets it will have, and from where."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names, refuse_ood_marks
+import numpy as np
+
+from pipeline.data.classes import (
+    Labels,
+    adopted_names,
+    match_labels,
+    refuse_doubtful_labels,
+    refuse_ood_marks,
+)
 from pipeline.data.corrupted import Corrupted, check_corruptible
-from pipeline.data.references import DataRef, source_text, stored_ref
+from pipeline.data.normalisation import (
+    check_inputs,
+    summarise,
+    unknown_preprocessing,
+    unknown_settings,
+)
+from pipeline.data.references import DataRef, RunRange, source_text, stored_ref
 from pipeline.data.source import Source
-from pipeline.models.members import member_spec
+from pipeline.models.members import member_spec, with_preprocess
+from pipeline.models.preprocessing import with_given
 from pipeline.progress import Progress
-from pipeline.scores.settings import ScoreSettings
+from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
     as_validation_if_tuned_on,
     check_replacement,
     stored_dataset,
 )
-from pipeline.scoring.fit_data import OpenFitData, open_fit_data
-from pipeline.scoring.perturbing import lacks_perturbed
+from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.perturbation import lacks_perturbed
 from pipeline.scoring.requests import Request, ScoreJob
-from pipeline.scoring.sources import OpenSources
 from store.corruptions import Corruption
-from store.db.files import Files
+from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.errors import DataWarning, StoreWarning, UserError, counted, listed
-from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, RunRecord
+from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord
 from store.tuning import given_as
 from store.wording import SOURCE, command, option
+
+
+@dataclass(frozen=True)
+class OpenFitData:
+    """Fit data with its images at hand."""
+
+    record: FitData
+    source: Source
+    labels: Labels | None
+    """NO_LABEL marks a sample without one. None if no sample has one."""
+
+
+def open_fit_data(
+    job: ScoreJob, run: RunRecord, files: Files, sources: "OpenSources", progress: Progress
+) -> OpenFitData | None:
+    """The job's fit data, else the run's own. None where there is none, or no need to open it."""
+    stored = ScoreSettings.model_validate(run.scoring).fit
+    ref = job.fit or _own_fit_data(job, run, files, progress)
+    if ref is None:
+        return None
+    skip = job.skip_unreadable or bool(run.config.get("skipped") or (stored and stored.skipped))
+    source = sources.open(ref, skip)
+    known = stored.fingerprint if stored else run.config.get("fingerprints", {}).get("data")
+    if job.fit is None and known not in (None, source.fingerprint):
+        progress.note(f"{ref} has changed. Feature scores are fitted on it as it is now.")
+    ignore_labels = job.ignore_labels if job.fit else bool(stored and not stored.labels)
+    labels = None if ignore_labels else sources.labels(source, run)
+    if labels is not None and (labels == NO_LABEL).all():
+        labels = None
+    elif labels is not None and (labels == NO_LABEL).any():
+        report_unlabelled(labels, source.origin, run, progress)
+    record = FitData(
+        source=source_text(ref, source),
+        fingerprint=source.fingerprint,
+        samples=len(source),
+        labels=None if labels is None else array_key(labels),
+        folder=files.relative(files.run_folder(run.run) / "fit" / key(source.fingerprint)),
+        skipped=len(source.skipped),
+    )
+    return OpenFitData(record, source, labels)
+
+
+def report_unlabelled(
+    labels: Labels, origin: Callable[[int], str], run: RunRecord, progress: Progress
+) -> None:
+    """Report the fit samples that have no label, each named by `origin`."""
+    names = [origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
+    progress.note(
+        f"Scores that need labels, such as Mahalanobis, leave out "
+        f"{counted(len(names), 'fit image')} without one: {listed(names, 3)}."
+    )
+    if absent := np.setdiff1d(np.arange(len(run.class_names)), labels).tolist():
+        progress.warn(
+            f"No fit image is labelled {listed(repr(run.class_names[c]) for c in absent)}, so "
+            "Mahalanobis, RMDS and the fused score treat such images as OOD. If they are "
+            "in-distribution, label some.",
+            DataWarning,
+        )
+
+
+def _own_fit_data(
+    job: ScoreJob, run: RunRecord, files: Files, progress: Progress
+) -> DataRef | None:
+    """The run's fit or training data, if a member has yet to see it, or to look for changes."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    fit = settings.fit
+    outputs = fit and fit_outputs(files, fit, settings.precision)
+    to_perturb = outputs and lacks_perturbed(files, run, outputs, of_fit=True)
+    needed = not outputs or outputs.need_images(run.members) or to_perturb
+    text = fit.source if fit else run.config.get("data")
+    if text is None or (job.requests and not needed):
+        return None
+    try:
+        if ref := stored_ref(text):
+            return ref
+        cause = f"The images were given in memory ({text}), and the store keeps no copy."
+    except UserError as error:
+        cause = str(error)
+    remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
+    if not outputs:
+        progress.warn(f"The feature scores need the training data. {cause} {remedy}", DataWarning)
+    elif to_perturb or not all(outputs.of_backbone(member).exists() for member in run.members):
+        raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
+    return None
+
 
 _WITHOUT_LABELS = ("ood", "unlabelled")
 
@@ -251,3 +351,103 @@ def _own_classes(source: Source) -> Metadata:
         return {}
     names = dict(enumerate(source.classes or ())) | {NO_LABEL: ""}
     return {CLASS: [names.get(label, str(label)) for label in source.labels.tolist()]}
+
+
+class OpenSources:
+    """The sources that a job has opened so far, and what they have shown of the run's inputs.
+
+    `stored` are the texts of the sources that the run has, and `inliers` those of its ID images,
+    with any that the job adds.
+    """
+
+    def __init__(
+        self,
+        run: RunRecord,
+        stored: Sequence[str | None],
+        progress: Progress,
+        inliers: Sequence[str | None] | None = None,
+    ) -> None:
+        specs = [member_spec(member) for member in run.members]
+        self._run, self._stored, self._progress = run.run, stored, progress
+        self._preprocesses = [each.preprocess for each in specs]
+        self._tensors = {each.fingerprint: each for each in specs[0].tensors}
+        self._range = RunRange(specs[0].pixel_range, stored if inliers is None else inliers)
+        self._opened: dict[tuple[str | int, bool], Source] = {}
+
+    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
+        """Open and check a source. One that states no pixel range gets the run's."""
+        # Different data in memory may have the same text. The job keeps those references alive.
+        which = id(ref) if ref.in_memory else str(ref), skip_unreadable
+        if which not in self._opened:
+            if str(ref) in self._stored and not self._preprocesses[0].strict_range:
+                source = ref.open(skip_unreadable=skip_unreadable)
+            else:
+                source = self._range.open(ref, skip_unreadable, is_id)
+            self._opened[which] = source
+            self._check(source)
+        return self._opened[which]
+
+    def open_dataset(self, ref: DataRef, skip_unreadable: bool, role: Role) -> Source:
+        """Open a source whose scores are reported or set a threshold."""
+        source = self.open(ref, skip_unreadable, is_id=role in (ID, CALIBRATION))
+        if source.is_random:
+            raise UserError(
+                f"{source.name} gives other images each time it is read, so its scores are not "
+                "those of the images themselves. Remove the random augmentation from its "
+                "transform, or give its files as a SOURCE."
+            )
+        return source
+
+    def labels(self, source: Source, run: RunRecord) -> Labels | None:
+        """As `run_labels`, but a table that nobody asked for is set aside if it doesn't fit."""
+        refuse_doubtful_labels(source)
+        try:
+            return run_labels(source, run)
+        except UserError as error:
+            if source.labels_file is None:
+                raise
+            self._progress.note(f"The labels in {source.labels_file} are not used. {error}")
+            return None
+
+    def require_preprocessing(self, who_needs: str) -> None:
+        """Refuse work that is defined on pixels, if the run's preprocessing is unknown."""
+        if unknown := unknown_settings(self._preprocesses):
+            raise unknown_preprocessing(who_needs, unknown, self._run)
+
+    def recorded(self, run: RunRecord, files: Files) -> RunRecord:
+        """The run with what its sources have shown: its pixel range, and its tensors' form."""
+        scores = ScoreSettings.model_validate(run.scoring).built_in
+        for name in (name for name, each in scores.items() if each.perturbations):
+            self.require_preprocessing(f"The score {name} perturbs pixels, and so needs")
+        facts = {"pixel_range": self._range.text, "tensors": tuple(self._tensors.values())}
+        members = []
+        for member, preprocess in zip(run.members, self._preprocesses, strict=True):
+            sized = with_preprocess(files, run.run, member, preprocess)
+            network = member_spec(sized).model_copy(update=facts).model_dump(mode="json")
+            members.append(replace(sized, network=network))
+        return replace(run, members=members)
+
+    def _check(self, source: Source) -> None:
+        if fixed := source.fixed_inputs:
+            self._preprocesses = [
+                with_given(each, {"size": fixed.shape}) if "size" in each.unknown else each
+                for each in self._preprocesses
+            ]
+        doubts = check_inputs(source, self._preprocesses, self._run)
+        for note in source.notes:
+            self._progress.note(note)
+        for warning in [*source.warnings, *doubts]:
+            self._progress.warn(warning, DataWarning)
+        if fixed and fixed.channels == 1 and not all(each.grey for each in self._preprocesses):
+            self._progress.note(f"The one channel of {source.name} is repeated to make three.")
+        if summary := summarise(source, self._preprocesses[0]):
+            self._tensors[summary.fingerprint] = summary
+
+
+def run_labels(source: Source, run: RunRecord) -> Labels | None:
+    """A source's labels as indices of the run's classes, if it has labels."""
+    remedy = (
+        f"Leave them out (a SOURCE takes ::exclude=), register the run with {option('classes')} "
+        f"to name its classes, or add {option('ignore_labels', True)}."
+    )
+    return match_labels(source, run.class_names, remedy)

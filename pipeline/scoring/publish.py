@@ -9,14 +9,12 @@ import torch
 from pipeline.device import CPU
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.runs import publishing
-from pipeline.scoring.damage.rebuilt import mark_rebuilt, with_published_scores
+from pipeline.runs import publishing, warn_of_lost_thresholds
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.derive import Derivation
-from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
+from pipeline.scoring.derive import Derivation, derive_all, recipe, score_info, warn_of_noise
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.overlap import Images, record_learned
-from pipeline.scoring.recipe import derive_all, recipe, score_info, warn_of_noise
+from pipeline.scoring.repair import mark_rebuilt, with_published_scores
+from pipeline.scoring.training_images import ImageSet, record_training_sets
 from store.analysis.summary import sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
@@ -43,7 +41,7 @@ def update_results(
     progress: Progress,
     fresh: bool = False,
     device: torch.device = CPU,
-    learned: Sequence[Images] | None = None,
+    learned: Sequence[ImageSet] | None = None,
 ) -> list[str]:
     """Publish the run and those datasets that differ from the store's, and return their names.
 
@@ -126,7 +124,7 @@ def _publish(
     run: RunRecord,
     updates: list[_Update],
     fresh: bool,
-    learned: Sequence[Images] | None,
+    learned: Sequence[ImageSet] | None,
     progress: Progress,
 ) -> None:
     with publishing(files, run.run) as writer:
@@ -134,7 +132,7 @@ def _publish(
             writer.remove_run(run.run)
         writer.put_run(run)
         if learned is not None:
-            record_learned(writer, run.run, learned)
+            record_training_sets(writer, run.run, learned)
         thresholds = saved_thresholds(writer, run.run)
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)

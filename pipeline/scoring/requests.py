@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+import torch
 
 from pipeline.data.benchmarks import find_benchmark
 from pipeline.data.containers import named_datasets
@@ -12,15 +15,20 @@ from pipeline.data.spec import split_named
 from pipeline.device import Compute
 from pipeline.progress import Progress
 from pipeline.runs import check_name
+from pipeline.scores.fit import Head
+from pipeline.scores.registry import OPTIONAL_SCORES, SCORES, SETTINGS, settings_of
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.custom import CustomScores
-from pipeline.scoring.custom_settings import CustomSettings
-from pipeline.scoring.recipe import changed_settings
+from pipeline.scoring.custom import CustomScores, added_scores
+from pipeline.scoring.custom_settings import CustomSettings, keeping_settings, with_custom_settings
+from pipeline.scoring.member_scores import (
+    stored_head,
+)
 from store.corruptions import Corruption
 from store.db.files import Files
-from store.errors import DataWarning, UserError
+from store.display import average_name
+from store.errors import DataWarning, UserError, listed, unknown
 from store.records import CALIBRATION, ID, Role, RunRecord
-from store.wording import NAME, SOURCE, Placeholder, option
+from store.wording import NAME, SOURCE, Placeholder, command, option
 
 Where = TypeVar("Where")
 
@@ -135,3 +143,134 @@ class ScoreJob:
     def is_bare(self) -> bool:
         """Whether it asks for nothing new, and so for a check of everything."""
         return not (self.requests or self.corrupt or self.fit or self.changes)
+
+
+def changed_settings(
+    files: Files,
+    run: RunRecord,
+    progress: Progress,
+    settings: Mapping[str, Any] | None = None,
+    custom: CustomScores = None,
+    dropped: Sequence[str] = (),
+    newest: bool = False,
+    added: Sequence[str] = (),
+    custom_settings: CustomSettings = None,
+) -> ScoreSettings:
+    """A run's settings after some changes. It keeps its scores and their versions, unless `newest`.
+
+    A setting that is None goes back to its default.
+    """
+    stored = ScoreSettings.model_validate(run.scoring) if run.scoring else ScoreSettings.newest()
+    current = (stored.upgraded() if newest else stored).having(added)
+    for name, value in (settings or {}).items():
+        if value is not None and name in SETTINGS and name not in current.declared:
+            check_has_score(name)
+            raise UserError(
+                f"{option(name)} belongs to a score that is newer than the run {run.run!r}. "
+                f"`{command('rescore', run.run)}` adds it."
+            )
+    current = ScoreSettings.parse({**current.model_dump(), **(settings or {})})
+    optional = [name for name, score in current.built_in.items() if score.optional]
+    for name in dropped:
+        if name not in (*current.custom, *optional):
+            raise unknown("custom or optional score", name, [*current.custom, *optional])
+    folder = files.run_folder(run.run)
+    own = {name: each for name, each in current.custom.items() if name not in dropped}
+    new = added_scores(custom, cache(lambda: _trial_head(files, run)), folder, progress)
+    own = with_custom_settings(keeping_settings(own, new, progress), custom_settings, folder)
+    current = current.having(dropped=[n for n in dropped if n not in current.custom])
+    current = yielding_to_custom(
+        stored, current.model_copy(update={"custom": own}), added, progress
+    )
+    _note_versions(stored, current, progress)
+    return current
+
+
+def _trial_head(files: Files, run: RunRecord) -> Head:
+    """The first member's last layer, or else a made-up one with the run's number of classes."""
+    if run.members[0].network.get("head_gives_logits"):
+        return stored_head(files, run, run.members[0])
+    weight = torch.eye(len(run.class_names), 8, dtype=torch.float64)
+    return Head(weight, weight[:, 0])
+
+
+def _note_versions(old: ScoreSettings, new: ScoreSettings, progress: Progress) -> None:
+    before = old.built_in
+    if moved := [n for n, score in new.built_in.items() if before.get(n, score) is not score]:
+        progress.note(f"These scores move to their newest versions: {listed(moved, 20)}.")
+    if added := [name for name in new.built_in if name not in before and name not in new.custom]:
+        progress.note(f"These scores are new to the run: {listed(added, 20)}.")
+    for name in new.custom:
+        if name in new.built_in and not (name in old.custom and name in before):
+            progress.note(
+                f"{name!r} is also a built-in score's name. In this run it stays the custom score, "
+                "and no built-in score takes its values. Give it another name to have both."
+            )
+
+
+ALL = "all"
+
+_NEEDS_IMAGES = "gradients through the network, and so the images, which `rescore` does not read"
+
+
+def optional_names(given: Sequence[str]) -> list[str]:
+    """The optional scores among some names. Every run has the others anyway."""
+    names: list[str] = []
+    for each in given:
+        name = each.removeprefix(average_name(""))
+        if name == ALL:
+            names += OPTIONAL_SCORES
+        elif name in OPTIONAL_SCORES:
+            names.append(name)
+        elif name not in SCORES:
+            raise unknown("optional score", each, [*OPTIONAL_SCORES, ALL])
+    return list(dict.fromkeys(names))
+
+
+def from_stored_outputs(
+    run: RunRecord, asked: Sequence[str], settings: Mapping[str, Any], progress: Progress
+) -> list[str]:
+    """The same for a job without images. Asking for all passes over those that need them."""
+
+    def remedy(names: str | list[str], **changed: Any) -> str:
+        if not run.has_networks:
+            return "An imported run has neither."
+        return f"Use `{command('score', run.run, with_=names, **changed)}`."
+
+    for name in optional_names([each for each in asked if each != ALL]):
+        if OPTIONAL_SCORES[name].perturbations:
+            raise UserError(f"The score {name!r} takes {_NEEDS_IMAGES}. {remedy(name)}")
+    for name, score in OPTIONAL_SCORES.items():
+        own = {setting.name for step in score.perturbations for setting in step.settings}
+        if changed := {each: value for each, value in settings.items() if each in own}:
+            raise UserError(
+                f"New settings of {name!r} take {_NEEDS_IMAGES}. {remedy(name, **changed)}"
+            )
+    names = optional_names(asked)
+    if passed := [name for name in names if OPTIONAL_SCORES[name].perturbations]:
+        progress.note(f"{listed(passed)} take {_NEEDS_IMAGES}. {remedy(passed)}")
+    return [name for name in names if name not in passed]
+
+
+def check_has_score(setting: str) -> None:
+    """Refuse the setting of an optional score, which the run is known to lack."""
+    for name, score in OPTIONAL_SCORES.items():
+        if setting in settings_of([score]):
+            raise UserError(
+                f"{option(setting)} belongs to the score {name!r}, which the run lacks. Add "
+                f"{option('with_', name)}."
+            )
+
+
+def yielding_to_custom(
+    old: ScoreSettings, new: ScoreSettings, added: Sequence[str], progress: Progress
+) -> ScoreSettings:
+    """Without the optional scores whose names the user's own scores have."""
+    taken = [name for name in new.custom if name in OPTIONAL_SCORES]
+    for name in taken:
+        if name in added or name not in old.custom:
+            progress.note(
+                f"{name!r} is also a built-in score's name. In this run it stays the custom score. "
+                "Give it another name to have both."
+            )
+    return new.having(dropped=taken)

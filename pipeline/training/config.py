@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from pipeline.data.references import stored_ref
-from pipeline.lineage import member_hashes
 from pipeline.models.architectures import FromFile
 from pipeline.models.member_check import member_damage
 from pipeline.progress import Progress
-from pipeline.runs import already_exists
+from pipeline.runs import already_exists, member_hashes
 from pipeline.training.journal import has_unfinished_chain, has_weights
 from pipeline.training.learner import mixed_precision
 from pipeline.training.recipe import Recipe, Wanted, prepare

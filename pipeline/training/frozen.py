@@ -16,15 +16,15 @@ from pipeline.models.checkpoints import Weights
 from pipeline.models.members import keep_head, keep_member
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
-from pipeline.scoring.damage.repair import discard_damaged
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import FEATURES, Array, Outputs
+from pipeline.scoring.repair import discard_damaged
+from pipeline.scoring.training_images import save_digests
 from pipeline.training.chains import TrainCompute
 from pipeline.training.linear_heads import FittedHead, choose_penalty, fit_head
 from pipeline.training.recipe import Recipe
 from pipeline.training.transfer import Transfer
-from pipeline.training_images import save_digests
 from store.db.array_files import save_array
 from store.db.files import Files, array_key, delete, key
 from store.errors import UserError

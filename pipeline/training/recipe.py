@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from pipeline.data.references import DataRef, source_text
-from pipeline.lineage import member_hashes
 from pipeline.models.architectures import Architecture, FromFile, find_architecture
 from pipeline.models.checkpoints import weights_of
 from pipeline.models.examination import Findings, InputError, examine, varying_outputs
@@ -18,6 +17,7 @@ from pipeline.models.member_check import member_damage
 from pipeline.models.network import logits_in, probe_images, probe_outputs, takes_grey
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
+from pipeline.runs import member_hashes
 from pipeline.training.data import TrainingData, open_training_data
 from pipeline.training.learner import returns_logits
 from pipeline.training.preprocessing import choose_augment, fitted_to_data, new_preprocess

@@ -7,14 +7,22 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.source import Indices
-from pipeline.lineage import inherit_images
 from pipeline.progress import Progress
 from pipeline.runs import publishing
-from pipeline.scoring.overlap import TUNING, complete_learned, learned_images, record_learned
+from pipeline.scoring.training_images import (
+    TUNING,
+    Digests,
+    completed_training_sets,
+    ensure_digests,
+    inherit_images,
+    load_digests,
+    record_training_sets,
+    save_digests,
+    training_sets,
+)
 from pipeline.training.chains import TrainCompute
 from pipeline.training.loop import Course
 from pipeline.training.recipe import Recipe, Wanted
-from pipeline.training_images import Digests, keep_digests, kept_digests, save_digests
 from store.db.files import Files
 from store.errors import UserError, counted
 from store.records import Epoch, Member, RunRecord
@@ -59,7 +67,7 @@ def keep_images(work: Work, course: Course | None, progress: Progress) -> dict[s
         if course and (digests := course.streams[name].feed.digests) is not None:
             save_digests(files, run, source.fingerprint, digests)
         else:
-            keep_digests(files, run, source, recipe.spec.preprocess, progress)
+            ensure_digests(files, run, source, recipe.spec.preprocess, progress)
     if recipe.settings.init is None:
         return {}
     known = work.grown.config.get("ancestors", []) if work.grown else []
@@ -70,9 +78,9 @@ def keep_images(work: Work, course: Course | None, progress: Progress) -> dict[s
 def validation_rows(work: Work, digests: Digests, progress: Progress) -> Indices:
     """The validation images, of these digests, that the network has not been trained on."""
     run, files, recipe = work.job.run, work.files, work.recipe
-    seen = [kept_digests(files, run, each.fingerprint) for each in recipe.data.sources.values()]
+    seen = [load_digests(files, run, each.fingerprint) for each in recipe.data.sources.values()]
     if recipe.start:
-        inherited = learned_images(files, recipe.start.parent)
+        inherited = training_sets(files, recipe.start.parent)
         seen += [each.digests for each in inherited if each.role != TUNING]
     trained_on = np.isin(digests, np.concatenate([each for each in seen if each is not None]))
     shared = int(trained_on.sum())
@@ -111,5 +119,5 @@ def publish(
             writer.remove_run(job.run)
         writer.put_run(run, epochs)
         sources = list(work.recipe.data.sources.values())
-        record_learned(writer, job.run, complete_learned(writer, run, sources))
+        record_training_sets(writer, job.run, completed_training_sets(writer, run, sources))
     return run

@@ -11,15 +11,14 @@ from pipeline.progress import Progress
 from pipeline.runs import owning
 from pipeline.scores.registry import settings_of
 from pipeline.scores.settings import ScoreSettings, TunedOn
-from pipeline.scoring.damage.retry import with_repair
 from pipeline.scoring.datasets import stored_dataset
-from pipeline.scoring.job import score_run
+from pipeline.scoring.job import check_outputs, score_run
 from pipeline.scoring.member_scores import MemberScorer
-from pipeline.scoring.overlap import keep_tuning_images
 from pipeline.scoring.plan import with_settings
 from pipeline.scoring.publish import update_results
+from pipeline.scoring.repair import with_repair
 from pipeline.scoring.requests import Changes, ScoreJob
-from pipeline.scoring.rescore import check_outputs
+from pipeline.scoring.training_images import save_tuning_digests
 from pipeline.tuning.search import measure, needs_images
 from pipeline.tuning.trials import Trial, plan_trials
 from pipeline.tuning.validation import Validation, choose_validation
@@ -181,7 +180,7 @@ def _apply(
     used = [*data.ood_names, *([data.id_name] if data.id_name else [])]
     for each in data.sets:
         if each.digests is not None and not each.of_fit:
-            keep_tuning_images(files, run.run, each.fingerprint, each.digests[each.rows])
+            save_tuning_digests(files, run.run, each.fingerprint, each.digests[each.rows])
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]

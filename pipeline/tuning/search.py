@@ -13,10 +13,9 @@ from pipeline.progress import Progress, Task
 from pipeline.scores.declaration import InapplicableError, Perturbation, Step
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.scorer import OutputScorer
-from pipeline.scoring.member_scores import MemberScorer
+from pipeline.scoring.member_scores import FIT_IMAGES, MemberScorer, read_perturbed, seeded_rows
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
-from pipeline.scoring.perturbed_files import FIT_IMAGES, read_perturbed, seeded_rows
-from pipeline.scoring.perturbing import Perturber
+from pipeline.scoring.perturbation import Perturber
 from pipeline.tuning.trials import Trial
 from pipeline.tuning.validation import Validation, ValidationSet
 from store.db.files import Files

@@ -12,11 +12,9 @@ from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import stored_dataset
-from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.member_scores import FIT_IMAGES, fit_outputs, seeded_rows
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.overlap import TRAINING, Images
-from pipeline.scoring.perturbed_files import FIT_IMAGES, seeded_rows
-from pipeline.training_images import Digests
+from pipeline.scoring.training_images import TRAINING, Digests, ImageSet
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 from store.records import Dataset, Member, RunRecord
@@ -100,7 +98,7 @@ def choose_validation(
         inliers = _of_dataset(store, run, datasets[id_name])
     has_digests = run.has_networks
     tests = [
-        Images(name, e.role, e.fingerprint, store.digests(run.run, name) if has_digests else None)
+        ImageSet(name, e.role, e.fingerprint, store.digests(run.run, name) if has_digests else None)
         for name, e in datasets.items()
         if name not in (*names, *earlier, id_name)
     ]
@@ -108,7 +106,7 @@ def choose_validation(
     if fit := settings.active_fit:
         outputs = fit_outputs(store.files, fit, settings.precision)
         digests = outputs.digests() if has_digests else None
-        fitted = [Images("the fit data", TRAINING, fit.fingerprint, digests)]
+        fitted = [ImageSet("the fit data", TRAINING, fit.fingerprint, digests)]
     sets = [inliers, *(_of_dataset(store, run, datasets[name]) for name in names)]
     inliers, *outliers = (
         _apart(each, tests if each.of_fit else tests + fitted, progress) for each in sets
@@ -159,7 +157,7 @@ def _held_out_fit(store: Store, run: RunRecord, settings: ScoreSettings) -> Vali
     )  # fmt: skip
 
 
-def _apart(given: ValidationSet, others: list[Images], progress: Progress) -> ValidationSet:
+def _apart(given: ValidationSet, others: list[ImageSet], progress: Progress) -> ValidationSet:
     """Without the images that a test, calibration or fit set has too, going by their hashes."""
     rows = given.rows
     sharing: list[str] = []

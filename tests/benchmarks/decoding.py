@@ -15,7 +15,7 @@ from pipeline.data.references import data_ref
 from pipeline.device import choose_device, own_torch_settings
 from pipeline.models.predictors import Output
 from pipeline.progress import Progress
-from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer, load_size
+from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
 from tests import real
 from tests.benchmarks.measure import in_turns, real_data, seconds_of
 

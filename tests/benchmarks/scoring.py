@@ -164,7 +164,7 @@ def _forward_passes(clock, folder):
     from pipeline.models.network import Network, NetworkSpec, probe_images
     from pipeline.models.predictors import BackbonePredictor
     from pipeline.progress import Progress
-    from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer, load_size
+    from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
 
     where, preprocess = (
         choose_device("auto", Progress()),

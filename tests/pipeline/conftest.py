@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.scoring.inference import BatchedPredictor
+from pipeline.scoring.forward import BatchedPredictor
 
 
 @pytest.fixture

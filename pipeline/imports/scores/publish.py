@@ -10,8 +10,13 @@ from pipeline.imports.scores.merging import Merge
 from pipeline.imports.scores.reading import read_inputs
 from pipeline.imports.scores.score_sets import ScoreSet, describe
 from pipeline.progress import Progress
-from pipeline.runs import check_name, owning, publishing, replace_damaged_store
-from pipeline.scoring.lost_thresholds import warn_of_lost_thresholds
+from pipeline.runs import (
+    check_name,
+    owning,
+    publishing,
+    replace_damaged_store,
+    warn_of_lost_thresholds,
+)
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run

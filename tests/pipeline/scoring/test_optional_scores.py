@@ -17,7 +17,7 @@ from pipeline.scores.odin import input_gradient
 from pipeline.scores.registry import OPTIONAL_SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.perturbing import Perturber
+from pipeline.scoring.perturbation import Perturber
 from tests import peers, real
 from tests.optional_scores import values
 from tests.samples import as_input, make_images

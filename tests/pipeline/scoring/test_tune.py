@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 
 from pipeline import ResultWarning, UserError
 from pipeline.data.references import OnDisk
-from pipeline.scoring.perturbed_files import seeded_rows
+from pipeline.scoring.member_scores import seeded_rows
 from pipeline.tuning import job
 from store.db.reader import Store
 from tests.optional_scores import CENTROIDS, values

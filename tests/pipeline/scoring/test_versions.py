@@ -10,8 +10,7 @@ import torch
 from pipeline.scores.fit import Head
 from pipeline.scores.registry import FIRST_RELEASE, SCORES
 from pipeline.scores.scorer import FeatureScorer
-from pipeline.scoring.detection import DetectionScorer
-from pipeline.scoring.portable import restored_scorer
+from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
 from store.db.reader import Store

@@ -6,44 +6,54 @@ and the published scores, with the thresholds that were set on them, stay as the
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
+
+import numpy as np
 
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.device import Compute, choose_device, own_torch_settings
 from pipeline.distributed import ProcessGroup
-from pipeline.lineage import Inherited, images_learned_from
 from pipeline.models.member_check import member_damage
+from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom_code import custom_damage
-from pipeline.scoring.damage.digests import digests_again
-from pipeline.scoring.damage.rebuilt import mark_rebuilt
-from pipeline.scoring.damage.remedies import giving_again
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
-from pipeline.scoring.derive import Derivation
-from pipeline.scoring.fitted_files import damaged_state
+from pipeline.scoring.derive import Derivation, derive_all, recipe
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import (
+    damaged_state,
     fit_again,
     fit_labels_path,
     fit_outputs,
     read_fit_labels,
     stored_head,
 )
-from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.recipe import derive_all, recipe
-from pipeline.scoring.sources import run_labels
-from pipeline.training_images import kept_digests, save_digests
+from pipeline.scoring.outputs import Outputs, resupply_hint
+from pipeline.scoring.plan import run_labels
+from pipeline.scoring.training_images import (
+    Digests,
+    Inherited,
+    decode_digests,
+    images_learned_from,
+    load_digests,
+    save_digests,
+    sources_of,
+)
+from store.analysis.thresholds import saved_thresholds
 from store.db.array_files import save_array
 from store.db.checksums import DamagedFileError, is_intact
+from store.db.evaluation import read_rounding
 from store.db.files import Files, array_key, delete
 from store.db.reader import Store
+from store.display import average_name
 from store.errors import StoreWarning, UserError, listed
-from store.records import RunRecord
-from store.wording import FILE, SOURCE, command
+from store.records import Dataset, DatasetRows, RunRecord
+from store.wording import FILE, SOURCE, command, option
 
 
 class Repair:
@@ -123,7 +133,7 @@ class Repair:
         """The digests of the images that the weights learned from. Returns those that are lost."""
         files, run, lost = self._files, self._run, []
         for images in images_learned_from(files, run):
-            if kept_digests(files, run.run, images.fingerprint) is not None:
+            if load_digests(files, run.run, images.fingerprint) is not None:
                 continue
             reopen = partial(self._open, fingerprint=images.fingerprint, skip=True)
             try:
@@ -143,7 +153,7 @@ class Repair:
         if stored and stored.fingerprint != dataset.fingerprint:
             stored = None
         outputs = dataset.outputs(self._files, run)
-        remedy = giving_again(run, stored) if stored else ""
+        remedy = resupply_hint(run, stored) if stored else ""
         skip = dataset.name in self._had_skipped
         with self._trying(f"Outputs of {title} in {outputs.folder}", remedy):
             self._fill(
@@ -269,3 +279,104 @@ def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tupl
                     if not is_intact(outputs.read, member, shard, name):
                         found[path] = name, name != "logits" or not member.network.get("backbone")
     return found
+
+
+Result = TypeVar("Result")
+
+
+def with_repair(
+    files: Files,
+    run: str,
+    progress: Progress,
+    work: Callable[[], Result],
+    ranks: int = 1,
+    repair: "Repair | None" = None,
+) -> Result:
+    """Do some work on an owned run. If it meets damage, repair the run and do it again.
+
+    The default `repair` is that of the run as it is published.
+    """
+    try:
+        return work()
+    except DamagedFileError as error:
+        if ranks > 1:  # the others are elsewhere, and cannot start again
+            raise error.of_run(run) from error
+
+    repair = repair or Repair.of_stored(files, run, progress)
+    repair.outputs()
+    try:
+        result = work()
+    except DamagedFileError as error:
+        repair.raise_lost()
+        raise error.of_run(run) from error
+    repair.warn_of_lost()
+    return result
+
+
+def digests_again(
+    files: Files,
+    run: RunRecord,
+    images: Inherited,
+    open_source: Callable[[str], Source],
+    progress: Progress,
+) -> Digests:
+    """From another copy in the store, or else from any run's source of these very images."""
+    if images.digests is not None:
+        return images.digests
+    cause = "No run of the store has those images."
+    for text in sources_of(files, images.fingerprint):
+        try:
+            source = open_source(text)
+        except UserError as error:
+            cause = str(error)
+            continue
+        return decode_digests(source, member_spec(run.members[0]).preprocess, progress)
+    raise UserError(
+        f"The digests of {images.title} are missing or damaged, so no new images can be checked "
+        f"against it. {cause} Put the images back, or repeat the `train` of {run.run!r}, with "
+        f"{option('overwrite', True)} if they have changed."
+    )
+
+
+_RELATIVE = 1e-5
+"""How far another batch size or processor moves a score, as a share of its size and its range."""
+
+
+def _marker(files: Files, run: str) -> Path:
+    return files.run_folder(run) / "rebuilt"
+
+
+def mark_rebuilt(files: Files, run: str) -> None:
+    """Remember that a run's files may no longer give its published scores bit for bit."""
+    _marker(files, run).touch()
+
+
+def with_published_scores(
+    store: Store, run: RunRecord, dataset: Dataset, rows: DatasetRows
+) -> DatasetRows:
+    """New rows, with the published values where a threshold rests on them and they round alike."""
+    name, title = run.run, dataset.dataset
+    if not _marker(store.files, name).exists():
+        return rows
+    saved = [each.detection for each in saved_thresholds(store, name) if each.dataset == title]
+    if not saved or store.dataset(name, title).fingerprint != dataset.fingerprint:
+        return rows
+    assert dataset.subsets is not None
+    rounding, scores = read_rounding(store.files.root / dataset.subsets), dict(rows.scores)
+    moved = _of_another_version(store, run)
+    for series in set(store.series(name, title)) & scores.keys():
+        is_used = any(series == e.series or series.member in (e.members or ()) for e in saved)
+        if is_used and series.score not in moved:
+            old = store.scores(name, title, *series)
+            slack = max(_RELATIVE * float(np.ptp(old)), rounding.get(series, 0))
+            if np.allclose(scores[series], old, _RELATIVE, slack):
+                scores[series] = old
+    return replace(rows, scores=scores)
+
+
+def _of_another_version(store: Store, run: RunRecord) -> set[str]:
+    """The scores that the run is about to move. However little they change, none stays behind."""
+    versions = {n: s.version for n, s in ScoreSettings.model_validate(run.scoring).built_in.items()}
+    versions |= {average_name(name): version for name, version in versions.items()}
+    published = [each for each in store.score_info(run.run) if each.version]
+    return {each.score for each in published if each.version != versions.get(each.score)}

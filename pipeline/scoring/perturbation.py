@@ -22,10 +22,9 @@ from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation,
 from pipeline.scores.scorer import perturbed
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.inference import BatchedPredictor, BatchRequest, infer
-from pipeline.scoring.member_scores import MemberScorer, fit_outputs
+from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer
+from pipeline.scoring.member_scores import MemberScorer, fit_outputs, perturbed_paths, read_values
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.perturbed_files import perturbed_paths, read_values
 from store.db.array_files import save_array
 from store.db.checksums import is_intact
 from store.db.files import Files

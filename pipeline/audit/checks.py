@@ -1,0 +1,528 @@
+"""Every set of images that a run has met, with all that can still be known of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.audit.results import EXAMPLES, CheckResult, Status
+from pipeline.data.classes import Labels, match_labels
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.reader import open_source
+from pipeline.data.references import IN_MEMORY, hid_originals
+from pipeline.data.source import Source
+from pipeline.data.source_types import BUILT_INS, SourceType
+from pipeline.data.spec import BUILT_IN, parse_source
+from pipeline.progress import Progress
+from pipeline.scoring import overlap
+from pipeline.scoring.datasets import stored_dataset
+from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.training_images import (
+    OUTLIERS,
+    TRAINING,
+    TUNING,
+    Digests,
+    ImageSet,
+    as_recorded,
+    decode_digests,
+    training_sets,
+)
+from store.analysis.image_sizes import original_sizes
+from store.db.checksums import is_intact
+from store.db.files import array_key
+from store.db.reader import Store
+from store.errors import UserError, counted, listed
+from store.records import ID, NO_LABEL, Dataset, Metrics, RunRecord
+from store.stats.groups import Groups
+from store.stats.metrics import Sorted, detection_metrics
+from store.stats.sampling import first_samples
+from store.wording import SOURCE, command
+
+IMPORTED = "Imported results have no images."
+WAS_IN_MEMORY = "Its images were given in memory, and have no source to open."
+TRANSFORMED = (
+    "It came from a torch dataset that names no image files, so what its images were before any "
+    "resizing or other transform is unknown."
+)
+NOT_OPENED = "The sources were not opened."
+
+
+@dataclass(frozen=True)
+class AuditedSet(ImageSet):
+    """A set of images as the run met it, with what only an audit asks of it."""
+
+    source: str | None = None
+    """The text of its SOURCE; None for imported results."""
+
+    why_unknown: str = ""
+    """Why its digests are not known."""
+
+    groups: Groups | None = None
+    """Those that scoring found, unless its source stated any."""
+
+    is_stored: bool = False
+    """It is one of the run's datasets, so the store has its samples' names and labels."""
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether its digests may differ from those of the same images in another set."""
+        return hid_originals(self.source or "")
+
+
+class Reopened:
+    """A run's sources as they are now. Each is opened once, and never downloaded."""
+
+    def __init__(self, run: RunRecord, enabled: bool, progress: Progress) -> None:
+        self.run, self._progress, self.enabled = run, progress, enabled
+        self._opened: dict[str, Source | str] = {}
+
+    def open(self, text: str) -> Source | str:
+        """The source without its unreadable files, or why it cannot be opened."""
+        if text.startswith(IN_MEMORY):
+            return WAS_IN_MEMORY
+        if not self.enabled:
+            return NOT_OPENED
+        if text not in self._opened:
+            self._progress.note(f"Reading {text}")
+            try:
+                spec = parse_source(text)
+                spec = replace(spec, options=replace(spec.options, download=False))
+                self._opened[text] = open_source(spec, skip_unreadable=True)
+            except (UserError, OSError) as error:
+                self._opened[text] = str(error)
+        return self._opened[text]
+
+    def labels(self, source: Source) -> Labels | None:
+        """Its labels as the run's classes, or None if it has others."""
+        try:
+            return match_labels(source, self.run.class_names, "")
+        except UserError:
+            return None
+
+    def digests(self, source: Source) -> Digests:
+        preprocess = Preprocess.model_validate(self.run.members[0].network["preprocess"])
+        return decode_digests(source, preprocess, self._progress)
+
+
+def dataset_images(store: Store, run: RunRecord, dataset: Dataset) -> AuditedSet:
+    """One of the run's datasets."""
+    name, planned = dataset.dataset, stored_dataset(store, run.run, dataset)
+    digests = store.digests(run.run, name)
+    return AuditedSet(
+        name,
+        dataset.role,
+        dataset.fingerprint,
+        digests if len(digests) else None,
+        list(store.sources(run.run, name)),
+        planned.sampling.names or (),
+        _if_intact(planned.outputs(store.files, run)) if run.has_networks else None,
+        source=dataset.source if run.has_networks else None,
+        why_unknown=IMPORTED,
+        labels=planned.labels,
+        groups=None if dataset.groups_stated else planned.sampling.groups,
+        is_stored=True,
+    )
+
+
+def _if_intact(outputs: Outputs | None) -> Outputs | None:
+    intact = outputs and all(is_intact(outputs.read_pictures, each) for each in outputs.shards)
+    return outputs if intact else None
+
+
+def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator[AuditedSet]:
+    """The training data, the fit data and the outliers, of the run and of its ancestors."""
+    known = run.config.get("fingerprints", {})
+    texts = {known[name]: run.config[name] for name in ("data", "outliers") if name in known}
+    if fit := run.scoring.get("fit"):
+        texts.setdefault(fit["fingerprint"], fit["source"])
+    for each in training_sets(store.files, run):
+        if each.role == TUNING or not run.has_networks:  # tuning used a part of a dataset
+            continue
+        outputs, each = _if_intact(each.outputs), as_recorded(store, run.run, each)
+        images = AuditedSet(
+            each.title.removeprefix("the ").replace("outliers", "training outliers", 1),
+            each.role,
+            each.fingerprint,
+            outputs.digests() if each.digests is None and outputs else each.digests,
+            each.names,
+            each.group_names,
+            outputs,
+            source=texts.get(each.fingerprint),
+            why_unknown="Its digests are not stored.",
+        )
+        yield from _completed(images, sources) if images.source else [images]
+
+
+def _completed(images: AuditedSet, sources: Reopened) -> Sequence[AuditedSet]:
+    """The set with what its source adds. A changed source stands beside it, not for it."""
+    assert images.source is not None
+    source = sources.open(images.source)
+    if isinstance(source, str):
+        return [replace(images, why_unknown=f"Its digests are not stored. {source}")]
+    same = source.fingerprint == images.fingerprint
+    if not same and images.digests is not None:
+        return [images]
+    now = replace(
+        images,
+        digests=sources.digests(source) if images.digests is None else images.digests,
+        labels=sources.labels(source) if images.role == TRAINING else None,
+        names=list(map(source.origin, range(len(source)))),
+        outputs=images.outputs if same else None,
+    )
+    if same:
+        return [now]
+    return [
+        replace(images, why_unknown="Its digests are not stored, and its source has changed."),
+        replace(now, title=f"{images.title} as now", fingerprint=source.fingerprint, source=None),
+    ]
+
+
+SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"
+
+
+def shared_images(image_sets: Sequence[AuditedSet]) -> Iterator[CheckResult]:
+    """Each pair of sets that shares images, and which sets could be compared at all."""
+    compared: dict[str, None] = {}
+    found = False
+    for one, other in combinations(image_sets, 2):
+        # The fit data is meant to be training data, and a changed source mostly its old self.
+        if one.role == other.role and one.role in (TRAINING, OUTLIERS):
+            continue
+        both = f"{one.title} and {other.title}"
+        if one.digests is None or other.digests is None:
+            if one.fingerprint == other.fingerprint:
+                yield CheckResult(SHARED, Status.FINDING, both, "They are the same samples.")
+            continue
+        if not (one.is_transformed or other.is_transformed):
+            compared |= dict.fromkeys((one.title, other.title))
+        matches, reasons = overlap.shared_images(one, other)
+        if reasons:
+            found, here = True, np.flatnonzero(matches >= 0)
+            count = len(np.unique(one.digests[here]))
+            kinds = ", ".join(f"{n:,} {why}" for why, n in Counter(reasons.values()).items())
+            yield CheckResult(
+                SHARED,
+                Status.FINDING,
+                both,
+                f"They share {counted(count, 'image')}. In {one.title}: {kinds}.",
+                count,
+                examples=[f"{one.name(at)} = {other.name(matches[at])}" for at in here[:EXAMPLES]],
+            )
+    if compared:
+        detail = f"No {'other pair' if found else 'pair'} of these shares an image."
+        yield CheckResult(SHARED, Status.CLEAN, ", ".join(compared), detail, 0)
+    for images in image_sets:
+        if images.digests is None:
+            yield CheckResult(SHARED, Status.UNCHECKED, images.title, images.why_unknown)
+        elif images.is_transformed:
+            yield CheckResult(SHARED, Status.UNCHECKED, images.title, TRANSFORMED)
+        elif images.title not in compared:
+            yield CheckResult(
+                SHARED, Status.UNCHECKED, images.title, "There is nothing to compare with."
+            )
+
+
+def duplicates(images: AuditedSet, classes: Sequence[str]) -> Iterator[CheckResult]:
+    """The repeats within a set, and those of them whose labels disagree."""
+    if images.digests is None:
+        yield CheckResult(DUPLICATES, Status.UNCHECKED, images.title, images.why_unknown)
+        return
+    originals = first_samples(images.digests if images.groups is None else images.groups)
+    repeats = np.flatnonzero(originals != np.arange(len(originals)))
+    if not len(repeats):
+        yield CheckResult(DUPLICATES, Status.CLEAN, images.title, "No image occurs twice.", 0)
+        return
+    yield CheckResult(
+        DUPLICATES,
+        Status.FINDING,
+        images.title,
+        f"{counted(len(repeats), 'repeat')} of an earlier image or scene, among {len(originals):,} "
+        "samples.",
+        len(repeats),
+        examples=[f"{images.name(originals[at])} = {images.name(at)}" for at in repeats[:EXAMPLES]],
+    )
+    if images.labels is not None:
+        yield _conflicts(images, classes)
+    elif images.role == TRAINING:
+        detail = "Its labels are known only from its source, unchanged."
+        yield CheckResult(CONFLICTS, Status.UNCHECKED, images.title, detail)
+
+
+def _conflicts(images: AuditedSet, classes: Sequence[str]) -> CheckResult:
+    digests, labels = images.digests, images.labels
+    assert digests is not None
+    assert labels is not None
+    order = np.lexsort((labels, digests))
+    order = order[labels[order] != NO_LABEL]
+    before, after = order[:-1], order[1:]
+    clashes = (digests[before] == digests[after]) & (labels[before] != labels[after])
+    if not clashes.any():
+        return CheckResult(
+            CONFLICTS, Status.CLEAN, images.title, "Repeats agree in their labels.", 0
+        )
+    count = len(np.unique(digests[after[clashes]]))
+    pairs = sorted(zip(before[clashes].tolist(), after[clashes].tolist(), strict=True))
+    return CheckResult(
+        CONFLICTS,
+        Status.FINDING,
+        images.title,
+        f"{counted(count, 'image')} with more than one label.",
+        count,
+        examples=[
+            " = ".join(f"{images.name(at)} ({classes[labels[at]]})" for at in pair)
+            for pair in pairs[:EXAMPLES]
+        ],
+    )
+
+
+SKIPPED, UNREADABLE, CHANGED = "skipped files", "unreadable now", "changed source"
+
+
+def skipped_files(subject: str, skipped: Sequence[str]) -> CheckResult:
+    """The files that were left out as unreadable when the run met them."""
+    if not skipped:
+        return CheckResult(SKIPPED, Status.CLEAN, subject, "No file was left out.", 0)
+    detail = f"{counted(len(skipped), 'unreadable file')} left out."
+    return CheckResult(
+        SKIPPED, Status.FINDING, subject, detail, len(skipped), None, skipped[:EXAMPLES]
+    )
+
+
+def source_now(images: AuditedSet, sources: Reopened) -> Iterator[CheckResult]:
+    """Whether every file of a set's source decodes today, and whether they are the same files."""
+    if images.source is not None and images.source.startswith(IN_MEMORY):
+        for check in (UNREADABLE, CHANGED):
+            yield CheckResult(check, Status.INAPPLICABLE, images.title, WAS_IN_MEMORY)
+        return
+    if images.source is None or not sources.enabled:
+        why = IMPORTED if images.source is None else NOT_OPENED
+        yield from (
+            CheckResult(each, Status.UNCHECKED, images.title, why) for each in (UNREADABLE, CHANGED)
+        )
+        return
+    source = sources.open(images.source)
+    if isinstance(source, str):
+        yield CheckResult(
+            UNREADABLE, Status.UNCHECKED, images.title, "Its source cannot be opened."
+        )
+        yield CheckResult(
+            CHANGED, Status.FINDING, images.title, f"It cannot be opened now. {source}"
+        )
+        return
+    if count := len(source.skipped):
+        examples = [f"{origin} {why}" for origin, why in source.skipped[:EXAMPLES]]
+        detail = f"{counted(count, 'file')} cannot be read."
+        yield CheckResult(UNREADABLE, Status.FINDING, images.title, detail, count, None, examples)
+    else:
+        yield CheckResult(UNREADABLE, Status.CLEAN, images.title, "Every image can be read.", 0)
+    yield _change(images, source, sources)
+
+
+def _change(images: AuditedSet, source: Source, sources: Reopened) -> CheckResult:
+    def finding(detail: str, examples: Sequence[str] = ()) -> CheckResult:
+        if images.is_stored:
+            detail += f" `{command('score', sources.run.run)}` brings it up to date."
+        examples = examples[:EXAMPLES]
+        return CheckResult(CHANGED, Status.FINDING, images.title, detail, examples=examples)
+
+    if images.is_stored and images.digests is not None:
+        then = set(map(images.name, range(len(images.digests))))
+        now = set(map(source.origin, range(len(source))))
+        if then != now:
+            gone, new = sorted(then - now), sorted(now - then)
+            examples = [f"{name} is gone" for name in gone[: EXAMPLES - bool(new)]]
+            examples += [f"{name} is new" for name in new[:EXAMPLES]]
+            return finding(f"{counted(len(gone), 'sample')} gone, and {len(new):,} new.", examples)
+    if source.fingerprint != images.fingerprint:
+        return finding(f"The images of {images.source} have changed.")
+    if images.is_stored and images.labels is not None:
+        labels = sources.labels(source)
+        differs = np.flatnonzero(images.labels != (NO_LABEL if labels is None else labels))
+        if len(differs):
+            examples = [images.name(sample) for sample in differs[:EXAMPLES]]
+            return finding(f"{counted(len(differs), 'label')} changed.", examples)
+    return CheckResult(CHANGED, Status.CLEAN, images.title, "It has the same images.")
+
+
+IDENTICAL = "identical members"
+
+Pair = tuple[int, int]
+
+
+def identical_members(
+    store: Store, run: RunRecord, datasets: Sequence[Dataset]
+) -> Iterator[CheckResult]:
+    """Members with one digest, and others whose every score agrees on some dataset."""
+    if len(run.members) == 1:
+        yield CheckResult(IDENTICAL, Status.INAPPLICABLE, "members", "The run has one member.")
+        return
+    by_digest: dict[str, list[int]] = {}
+    for member in run.members:
+        by_digest.setdefault(member.digest or str(member.member), []).append(member.member)
+    findings = [
+        _finding(twins, "They have the same weights, architecture and preprocessing.")
+        for twins in by_digest.values()
+        if len(twins) > 1
+    ]
+    distinct = [twins[0] for twins in by_digest.values()]
+    unknown = set() if run.has_networks else set(combinations(distinct, 2))
+    where: dict[tuple[int, ...], list[str]] = {}
+    for dataset in datasets:
+        compared, equal = _compare(store, run.run, dataset.dataset, distinct)
+        unknown -= compared
+        for twins in _groups(equal):
+            where.setdefault(twins, []).append(dataset.dataset)
+    findings += [
+        _finding(twins, f"Their scores are equal on {listed(names, 10)}.")
+        for twins, names in where.items()
+    ]
+    yield from findings
+    if unknown:
+        pairs = [f"{one} and {other}" for one, other in sorted(unknown)]
+        detail = "They share no score on any dataset."
+        yield CheckResult(IDENTICAL, Status.UNCHECKED, f"members {listed(pairs)}", detail)
+    elif not findings:
+        yield CheckResult(IDENTICAL, Status.CLEAN, "members", f"All {len(run.members)} differ.", 0)
+
+
+def _finding(twins: Sequence[int], detail: str) -> CheckResult:
+    subject = f"members {', '.join(map(str, twins))}"
+    return CheckResult(IDENTICAL, Status.FINDING, subject, detail, len(twins))
+
+
+def _compare(
+    store: Store, run: str, dataset: str, members: Sequence[int]
+) -> tuple[set[Pair], set[Pair]]:
+    """The pairs that share a score, and those of them that agree in all that they share."""
+    owners: dict[str, list[int]] = {}
+    for score, member in store.series(run, dataset):
+        if member is not None and member in members:
+            owners.setdefault(score, []).append(member)
+    compared, different = set[Pair](), set[Pair]()
+    for score, having in owners.items():
+        # Most pairs differ in the first score, and the others are then never read.
+        pairs = set(combinations(sorted(having), 2)) - different
+        needed = {member for pair in pairs for member in pair}
+        keys = {member: array_key(store.scores(run, dataset, score, member)) for member in needed}
+        compared |= pairs
+        different |= {(one, other) for one, other in pairs if keys[one] != keys[other]}
+    return compared, compared - different
+
+
+def _groups(equal: set[Pair]) -> list[tuple[int, ...]]:
+    groups: dict[int, list[int]] = {}
+    placed: set[int] = set()
+    for one, other in sorted(equal):
+        if one not in placed:
+            groups.setdefault(one, [one]).append(other)
+            placed.add(other)
+    return [tuple(group) for group in groups.values()]
+
+
+SIZES = "original size"
+
+LEAST_AUROC = 0.8
+LEAST_RATIO = 1.1
+"""33 pixels against 32 has an AUROC of 1, and leaves no trace to speak of."""
+
+
+def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[CheckResult]:
+    """Each OOD set against the ID set."""
+    ood_sets = [each for each in datasets if each.role == "ood"]
+    if not ood_sets or datasets[0].role != ID:
+        yield CheckResult(SIZES, Status.UNCHECKED, "datasets", "It needs a scored ID and OOD set.")
+        return
+    id_sizes = original_sizes(store, run, ID)
+    for dataset in ood_sets:
+        subject, sizes = f"{ID} and {dataset.dataset}", original_sizes(store, run, dataset.dataset)
+        if id_sizes is None or sizes is None:
+            yield CheckResult(SIZES, Status.UNCHECKED, subject, IMPORTED)
+        elif _has_no_size(dataset) or _has_no_size(datasets[0]):
+            detail = "Generated at the network's input size, and never resized."
+            yield CheckResult(SIZES, Status.INAPPLICABLE, subject, detail)
+        elif hid_originals(dataset.source) or hid_originals(datasets[0].source):
+            yield CheckResult(SIZES, Status.UNCHECKED, subject, TRANSFORMED)
+        else:
+            yield compare_sizes(subject, id_sizes, sizes)
+
+
+def _has_no_size(dataset: Dataset) -> bool:
+    location = dataset.source.split("::")[0]
+    if BUILT_INS.get(location.removeprefix(BUILT_IN)) is not SourceType.GENERATED:
+        return False
+    return open_source(parse_source(location)).inputs(np.zeros(1, np.int64), (1, 1)) is not None
+
+
+def compare_sizes(
+    subject: str, id_sizes: NDArray[np.int32], ood_sizes: NDArray[np.int32]
+) -> CheckResult:
+    """Whether two sets of widths and heights are told apart by size."""
+    # The short side is what sets the factor of the resizing.
+    ids, oods = (np.log(sizes.min(axis=1), dtype=np.float64) for sizes in (id_sizes, ood_sizes))
+    centre = np.median(ids)
+    # The last finds a set that is partly smaller and partly larger.
+    detectors = [(ids, oods), (-ids, -oods), (abs(ids - centre), abs(oods - centre))]
+    found = [detection_metrics(Sorted(one), Sorted(other)) for one, other in detectors]
+    best: Metrics = max(found, key=lambda metrics: metrics.auroc)
+    medians = ("{:g}×{:g}".format(*np.median(sizes, axis=0)) for sizes in (id_sizes, ood_sizes))
+    detail = (
+        f"Size alone has an AUROC of {best.auroc:.1%}; the medians are {' and '.join(medians)}."
+    )
+    status = Status.CLEAN
+    if best.auroc >= LEAST_AUROC and np.median(abs(oods - centre)) >= np.log(LEAST_RATIO):
+        status = Status.FINDING
+        if best.auroc_low <= 0.5:
+            status, detail = Status.UNCHECKED, f"{detail} There are too few samples to tell."
+    return CheckResult(SIZES, status, subject, detail, auroc=best.auroc)
+
+
+CHECKS = (
+    *(SHARED, DUPLICATES, CONFLICTS),
+    *(SKIPPED, UNREADABLE, CHANGED),
+    *(IDENTICAL, SIZES),
+)
+
+
+def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
+    """Every result: the findings first, then what could not be checked. Nothing is changed."""
+    run = store.run(name)
+    datasets = [each for each in store.datasets(name) if not each.corruption]  # copies of id
+    reopened = Reopened(run, open_sources, progress)
+    stored = [dataset_images(store, run, dataset) for dataset in datasets]
+    learned = list(training_images(store, run, reopened))
+    results = list(shared_images([*stored, *learned]))
+    for images in [*stored, *learned]:
+        results += duplicates(images, run.class_names)
+        if images.is_stored or images.source:
+            results += source_now(images, reopened)
+    for images in stored:
+        skipped = [f"{origin} {why}" for origin, why in store.skipped(name, images.title)]
+        unknown = CheckResult(SKIPPED, Status.UNCHECKED, images.title, IMPORTED)
+        results.append(skipped_files(images.title, skipped) if images.source else unknown)
+    if "skipped" in run.config:
+        results.append(skipped_files("training", run.config["skipped"]))
+    if not learned:
+        detail = "The run doesn't know what it was trained on."
+        if run.has_networks:
+            line = command("score", name, id=None if datasets else SOURCE, fit=SOURCE)
+            detail += f" Give it with `{line}`."
+        results.append(CheckResult(SHARED, Status.UNCHECKED, "training data", detail))
+    if not datasets:
+        of_datasets = (
+            SHARED,
+            DUPLICATES,
+            SKIPPED,
+            UNREADABLE,
+        )
+        results += [
+            CheckResult(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
+            for check in (*of_datasets, CHANGED)
+        ]
+    results += identical_members(store, run, datasets)
+    results += size_gaps(store, name, datasets)
+    return sorted(
+        results, key=lambda each: (list(Status).index(each.status), CHECKS.index(each.check))
+    )

@@ -1,0 +1,375 @@
+"""The pixel digests of the images that a run was trained on, kept to find them in its datasets."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.data import related
+from pipeline.data.batches import decoded_ahead, in_batches, load_batch
+from pipeline.data.classes import Labels
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.references import stored_ref
+from pipeline.data.related import SIGNATURE_BYTES, Signatures
+from pipeline.data.source import Indices, Source
+from pipeline.progress import Progress
+from pipeline.runs import stored_parent
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
+from pipeline.scoring.outputs import FEATURES, Outputs
+from store.db import thumbnails
+from store.db.array_files import load_array, save_array
+from store.db.checksums import DamagedFileError
+from store.db.files import Files, key, shard_count
+from store.db.reader import Store
+from store.db.writer import Writer
+from store.errors import UserError
+from store.records import Member, RunRecord
+from store.wording import command
+
+Digests = NDArray[np.uint64]
+
+
+def decode_digests(source: Source, preprocess: Preprocess, progress: Progress) -> Digests:
+    """The digests that scoring would store, which for generated sets depend on the size."""
+
+    def digests(indices: Indices) -> Digests:
+        return load_batch(source, indices, [preprocess]).digests
+
+    batches, parts = in_batches(0, len(source), 64), []
+    with progress.task(f"Hashing {source.name}", len(source)) as task:
+        for part in decoded_ahead(digests, batches, source):
+            parts.append(part)
+            task.advance(len(part))
+    return np.concatenate(parts)
+
+
+def _path(files: Files, run: str, fingerprint: str) -> Path:
+    return files.run_folder(run) / "seen" / f"{key(fingerprint)}.npy"
+
+
+def ensure_digests(
+    files: Files, run: str, source: Source, preprocess: Preprocess, progress: Progress
+) -> None:
+    """Remember a training source's images, unless that is done already."""
+    if load_digests(files, run, source.fingerprint) is None:
+        save_digests(files, run, source.fingerprint, decode_digests(source, preprocess, progress))
+
+
+def save_digests(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
+    """Remember the digests of a training source that is decoded already."""
+    save_array(_path(files, run, fingerprint), digests)
+
+
+def fit_digests(files: Files, run: RunRecord) -> Digests | None:
+    """The digests of the images that a run's feature scores were fitted on, if it has any."""
+    if not (fit := run.scoring.get("fit")):
+        return None
+    folder, samples = files.root / fit["folder"], fit["samples"]
+    tables = (thumbnails.read_shard(folder, n, samples) for n in range(shard_count(samples)))
+    try:
+        return np.concatenate([table["digest"].to_numpy().copy() for table in tables])
+    except DamagedFileError:
+        return None
+
+
+def load_digests(files: Files, run: str, fingerprint: str) -> Digests | None:
+    """The remembered digests of a training source; None if they are missing or damaged."""
+    try:
+        return load_array(_path(files, run, fingerprint), (None,), ("<u8",))
+    except DamagedFileError:
+        return None
+
+
+def cached_signatures(
+    files: Files, run: RunRecord, fingerprint: str, open_source: Callable[[], Source | None]
+) -> Signatures | None:
+    """The signatures of images that no forward pass has described. They are decoded once."""
+    path = _path(files, run.run, f"signatures {fingerprint}")
+    with suppress(DamagedFileError):
+        return load_array(path, (None, SIGNATURE_BYTES), ("|u1",))
+    if (source := open_source()) is None:
+        return None
+    preprocess = Preprocess.model_validate(run.members[0].network["preprocess"])
+
+    def describe(indices: Indices) -> Signatures | None:
+        return load_batch(source, indices, [preprocess], signed=True).signatures
+
+    if describe(np.zeros(1, np.int64)) is None:  # generated images
+        return None
+    parts = decoded_ahead(describe, in_batches(0, len(source), 64), source)
+    save_array(path, signatures := np.concatenate([each for each in parts if each is not None]))
+    return signatures
+
+
+_TITLES = {"data": "training data", "fit": "fit data", "outliers": "outliers"}
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """One set of images of an ancestor."""
+
+    run: str
+    setting: str
+    """`data`, `outliers` or `fit`."""
+    fingerprint: str
+    digests: Digests | None
+
+    @property
+    def title(self) -> str:
+        return f"the {_TITLES[self.setting]} of {self.run!r}"
+
+    @property
+    def role(self) -> Literal["training", "outliers"]:
+        return "outliers" if self.setting == "outliers" else "training"
+
+
+def inherited_images(files: Files, run: RunRecord) -> list[Inherited]:
+    """The images of a run's parent, and of all its ancestors, that are not the run's own."""
+    own = _learned_from(run).items()
+    return [
+        each for each in _of_ancestors(files, run) if (each.setting, each.fingerprint) not in own
+    ]
+
+
+def images_learned_from(files: Files, run: RunRecord) -> list[Inherited]:
+    """The images of a run's own training here, and those of its ancestors."""
+    return _own(files, run) + inherited_images(files, run)
+
+
+def sources_of(files: Files, fingerprint: str) -> list[str]:
+    """The texts of the sources with which any run was trained or fitted on these very images."""
+    with Store.open(files.database) as store:
+        runs = store.runs()
+    found = []
+    for run in runs:
+        found += [run.config[n] for n, known in _learned_from(run).items() if known == fingerprint]
+        if (fit := run.scoring.get("fit")) and fit["fingerprint"] == fingerprint:
+            found.append(fit["source"])
+    return list(dict.fromkeys(found))
+
+
+def inherit_images(files: Files, parent: RunRecord, child: str) -> list[dict[str, str]]:
+    """Copy the digests of all that the parent has seen, and return the child's `ancestors`."""
+    seen = _seen_by(files, parent)
+    for each in seen:
+        if each.digests is None:
+            raise UserError(
+                f"The digests of {each.title} are missing or damaged, and a warm start must know "
+                f"those images. Rebuild them: {command('score', parent.run)}"
+            )
+        save_digests(files, child, each.fingerprint, each.digests)
+    return [{"run": e.run, "setting": e.setting, "fingerprint": e.fingerprint} for e in seen]
+
+
+def _learned_from(run: RunRecord) -> dict[str, str]:
+    known = run.config.get("fingerprints", {})
+    return {setting: known[setting] for setting in ("data", "outliers") if setting in known}
+
+
+def _own(files: Files, run: RunRecord) -> list[Inherited]:
+    own = []
+    for setting, fingerprint in _learned_from(run).items():
+        digests = load_digests(files, run.run, fingerprint)
+        if digests is None and (run.scoring.get("fit") or {}).get("fingerprint") == fingerprint:
+            digests = fit_digests(files, run)
+        own.append(Inherited(run.run, setting, fingerprint, digests))
+    return own
+
+
+def _seen_by(files: Files, run: RunRecord) -> list[Inherited]:
+    own = _own(files, run)
+    # Of a network that was trained elsewhere, the fit data is all that is known of its training.
+    if not own and (fit := run.scoring.get("fit")):
+        own.append(Inherited(run.run, "fit", fit["fingerprint"], fit_digests(files, run)))
+    return own + _of_ancestors(files, run)
+
+
+def _of_ancestors(files: Files, run: RunRecord) -> list[Inherited]:
+    found = {
+        (each["setting"], each["fingerprint"]): Inherited(
+            **each, digests=load_digests(files, run.run, each["fingerprint"])
+        )
+        for each in run.config.get("ancestors", [])
+    }
+    # Older warm starts have no list, and a registered parent may have got its fit data since.
+    if parent := stored_parent(files, run):
+        for each in _seen_by(files, parent):
+            known = found.get((each.setting, each.fingerprint), each)
+            copies = each.digests, load_digests(files, run.run, each.fingerprint)
+            digests = next((copy for copy in copies if copy is not None), None)
+            found[each.setting, each.fingerprint] = replace(known, digests=digests)
+    return list(found.values())
+
+
+TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
+
+FIT_DATA = "the fit data"
+
+_MOST_FEATURE_BYTES = 1 << 29
+
+"""Past this size, a dataset is grouped without its features."""
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """A set of images and its role: a dataset's, or TRAINING, OUTLIERS or TUNING."""
+
+    title: str
+    role: str
+    fingerprint: str
+    digests: Digests | None = None
+    """Known only once the images are decoded."""
+
+    names: Sequence[str] = ()
+    group_names: Sequence[str] = ()
+    """Both are empty where they are unknown."""
+
+    outputs: Outputs | None = None
+    """Where it has them, they hold the signatures by which edited copies are found."""
+
+    is_new: bool = True
+    """Whether the store has yet to record it as it is now."""
+
+    imported: bool = False
+    """Whether only its outputs are known. Its digests are then hashes of those."""
+
+    labels: Labels | None = None
+    member: Member | None = None
+    """Whose features and predictions, among `outputs`, help to find related images."""
+
+    decode_signatures: Callable[[], related.Signatures | None] | None = None
+    """Gives the signatures that `outputs` lack."""
+
+    @cached_property
+    def described(self) -> related.Images:
+        """What copies are found by."""
+        assert self.digests is not None
+        signatures = None
+        if self.outputs and self.outputs.has_signatures:
+            signatures = self.outputs.signatures()
+        elif self.decode_signatures:
+            signatures = self.decode_signatures()
+        if signatures is None:
+            signatures = np.zeros((len(self.digests), related.SIGNATURE_BYTES), np.uint8)
+        return related.Images(self.names, self.digests, signatures, labels=self.labels)
+
+    def with_outputs(self) -> related.Images:
+        """What groups are found by: also the member's predictions, and its features if they fit."""
+        member, outputs, features = self.member, self.outputs, None
+        if member is None or outputs is None:
+            return self.described
+        if FEATURES in outputs.paths(member, 0):
+            row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
+            if row_bytes * outputs.samples <= _MOST_FEATURE_BYTES:
+                features = np.concatenate(
+                    [outputs.read(member, n, FEATURES) for n in outputs.shards]
+                )
+        return replace(self.described, features=features, predictions=outputs.predictions(member))
+
+    def name(self, sample: int) -> str:
+        return self.names[sample] if self.names else f"sample {sample}"
+
+
+def training_sets(files: Files, run: RunRecord) -> list[ImageSet]:
+    """The sets that trained, fitted or tuned a run or its ancestors, with the digests on file."""
+    settings, sets = ScoreSettings.model_validate(run.scoring), dict[tuple[str, str], ImageSet]()
+    for each in images_learned_from(files, run):
+        title = each.title.removesuffix(f" of {run.run!r}")
+        sets[each.role, each.fingerprint] = ImageSet(
+            title, each.role, each.fingerprint, each.digests
+        )
+    if fit := settings.fit:
+        fitted = sets.get((TRAINING, fit.fingerprint)) or ImageSet(
+            FIT_DATA, TRAINING, fit.fingerprint
+        )
+        if settings.use_fit and run.has_networks:
+            fitted = replace(fitted, outputs=fit_outputs(files, fit, settings.precision))
+        sets[TRAINING, fit.fingerprint] = fitted
+    tuning = [
+        ImageSet(
+            f"the set {each.name!r} that tuned the scores",
+            TUNING,
+            fingerprint,
+            load_digests(files, run.run, TUNING + fingerprint),
+        )
+        for fingerprint, each in settings.tuned_on.items()
+    ]
+    return [*sets.values(), *tuning]
+
+
+def save_tuning_digests(files: Files, run: str, fingerprint: str, digests: Digests) -> None:
+    """Remember those images of a dataset that tuning used, beside any that it used before."""
+    if (earlier := load_digests(files, run, TUNING + fingerprint)) is not None:
+        digests = np.union1d(earlier, digests)
+    save_digests(files, run, TUNING + fingerprint, digests)
+
+
+def as_recorded(store: Store, run: str, images: ImageSet) -> ImageSet:
+    """A learned set with what the store's table has of it."""
+    table = store.learned(run, images.role, images.fingerprint)
+    digests, names, groups = table["digest"], table["source"].tolist(), table["group_name"].tolist()
+    if not len(digests) or (images.digests is not None and len(images.digests) != len(digests)):
+        return images
+    names, groups = (each if any(each) else () for each in (names, groups))
+    return replace(images, digests=digests, names=names, group_names=groups, is_new=False)
+
+
+def completed_training_sets(
+    store: Store, run: RunRecord, opened: Sequence[Source]
+) -> list[ImageSet]:
+    """The learned sets once they are decoded, with what their sources and outputs add."""
+    files, sources, found = store.files, {each.fingerprint: each for each in opened}, []
+    fit = ScoreSettings.model_validate(run.scoring).active_fit
+    for images in training_sets(files, run):
+        images = as_recorded(store, run.run, images)
+        if images.digests is None and images.outputs:
+            images = replace(images, digests=images.outputs.digests())
+        if images.role == TRAINING:
+            given = sources.get(images.fingerprint)
+            open_source = cache(partial(_source, files, images.fingerprint, given))
+            if (given or images.is_new) and (source := open_source()):
+                images = with_names(images, source)
+            decode = partial(cached_signatures, files, run, images.fingerprint, open_source)
+            images = replace(images, decode_signatures=decode)
+        if fit and images.outputs:
+            labels = read_fit_labels(files, fit) if fit.labels else None
+            images = replace(images, labels=labels, member=run.members[0])
+        found.append(images)
+    return found
+
+
+def _source(files: Files, fingerprint: str, opened: Source | None) -> Source | None:
+    """The images of that fingerprint, from any source that the store knows for them."""
+    if opened is not None:
+        return opened
+    for text in sources_of(files, fingerprint):
+        with suppress(UserError):
+            if (ref := stored_ref(text)) and (source := ref.open()).fingerprint == fingerprint:
+                return source
+    return None
+
+
+def with_names(images: ImageSet, source: Source) -> ImageSet:
+    """A set with the names that its source gives now. It is new if they have changed."""
+    names, groups = list(map(source.origin, range(len(source)))), list(source.group_names or ())
+    groups = groups if any(groups) else []
+    changed = (names, groups) != (list(images.names), list(images.group_names))
+    return replace(images, names=names, group_names=groups, is_new=images.is_new or changed)
+
+
+def record_training_sets(writer: Writer, run: str, learned: Sequence[ImageSet]) -> None:
+    """Bring the store's table of the images that a run learned from up to date."""
+    writer.keep_learned(run, [(each.role, each.fingerprint) for each in learned if not each.is_new])
+    for each in learned:
+        if each.is_new and each.digests is not None:
+            texts = {"source": each.names, "group_name": each.group_names}
+            columns = {n: [text or None for text in own] for n, own in texts.items() if any(own)}
+            table = pa.table({"digest": each.digests, **columns})
+            writer.put_learned(run, each.title, each.role, each.fingerprint, table)
