@@ -65,13 +65,12 @@ class Automating(ProjectBase):
             ```
         """
         from pipeline.api.auto_result import AutoResult
-        from pipeline.auto.job import AutoJob, run_auto
-        from pipeline.auto.screen import screen
+        from pipeline.auto.job import AutoJob, run_auto, summarise
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
         from pipeline.models.live import architecture_of
-        from pipeline.training.recipe import Wanted
+        from pipeline.training.plan import TrainOptions
         from store.stats.promise import Promise
 
         folder = None if export is None else Path(export).expanduser()
@@ -83,7 +82,7 @@ class Automating(ProjectBase):
             job = AutoJob(
                 run,
                 data_ref(data),
-                Wanted(settings, architecture=live, skip_unreadable=skip_unreadable),
+                TrainOptions(settings, architecture=live, skip_unreadable=skip_unreadable),
                 Promise(false_alarm, confidence),
                 Compute(choose_device(device, self._progress)),
                 folder,
@@ -91,7 +90,7 @@ class Automating(ProjectBase):
             )
             outcome = run_auto(job, self._files, ranks, self._progress)
         bundle = folder.absolute() if folder else None
-        return AutoResult(self[run], outcome.warnings, outcome, screen(job, outcome), bundle)
+        return AutoResult(self[run], outcome.warnings, outcome, summarise(job, outcome), bundle)
 
 
 def _plain(value: Any) -> Any:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.api.calibration_result import CalibrationResult
-from pipeline.auto.job import Outcome
-from pipeline.auto.screen import NEXT, Line
+from pipeline.auto.job import NEXT, Line, Outcome
 from store.errors import UserError, visible
 from store.wording import Placeholder, command
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from pipeline.api.run import Run
-    from pipeline.training.recipe import Wanted
+    from pipeline.training.plan import TrainOptions
 
 Channels = float | Sequence[float] | str
 
@@ -144,8 +144,8 @@ class Training(Experimenting):
         keywords = dict(locals())
         from pipeline.device import choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
-        from pipeline.training.chains import TrainCompute
         from pipeline.training.job import TrainJob, train_run
+        from pipeline.training.loop import TrainCompute
 
         with own_torch_settings(), join_process_group() as ranks:
             wanted = self._wanted(keywords)
@@ -163,12 +163,12 @@ class Training(Experimenting):
             )
         return self[run]
 
-    def _wanted(self, keywords: Mapping[str, Any]) -> "Wanted":
+    def _wanted(self, keywords: Mapping[str, Any]) -> "TrainOptions":
         """The keywords above the config's settings, with the caller's objects set apart."""
         from pipeline.data.references import data_ref
         from pipeline.models.live import architecture_of
         from pipeline.settings import with_underscores
-        from pipeline.training.recipe import Wanted
+        from pipeline.training.plan import TrainOptions
         from pipeline.training.settings import IMAGE_SETTINGS, TrainSettings, read_config
 
         config = keywords["config"] or {}
@@ -193,4 +193,4 @@ class Training(Experimenting):
                 settings[name] = value.name
             elif hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
                 settings[name] = value.tolist()
-        return Wanted(settings, images, architecture, keywords["skip_unreadable"])
+        return TrainOptions(settings, images, architecture, keywords["skip_unreadable"])

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.audit.checks import DUPLICATES, SHARED, audit_run
 from pipeline.audit.results import Status
-from pipeline.auto.choice import Choice, choose_score
-from pipeline.auto.holdout import Pool
-from pipeline.auto.parts import SplitFiles
+from pipeline.auto.choice import Choice, Pool, choose_score
 from pipeline.auto.split import (
     LEFT_OUT,
     PARTS,
     TRAINING,
     Split,
+    SplitFiles,
     groups_needed,
     joined_groups,
     split_images,
@@ -43,9 +43,9 @@ from pipeline.scoring.job import score_run
 from pipeline.scoring.member_scores import fit_outputs
 from pipeline.scoring.outputs import FEATURES
 from pipeline.scoring.requests import Request, ScoreJob
-from pipeline.training.chains import TrainCompute
 from pipeline.training.job import TrainJob, train_run
-from pipeline.training.recipe import Wanted, prepare
+from pipeline.training.loop import TrainCompute
+from pipeline.training.plan import TrainOptions, plan_training
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.analysis.calibration import Calibration, find_threshold
@@ -61,7 +61,7 @@ from store.stats.groups import Groups
 from store.stats.metrics import Values
 from store.stats.promise import Promise
 from store.stats.sampling import effective_size
-from store.wording import option
+from store.wording import SOURCE, Placeholder, command, option
 
 _FEW_GROUPS = 10
 """A class with fewer independent images is too small to learn."""
@@ -75,7 +75,7 @@ class AutoJob:
 
     run: str
     data: DataRef
-    wanted: Wanted
+    wanted: TrainOptions
     """What is asked of the training, but for its images."""
     promise: Promise
     compute: Compute
@@ -158,7 +158,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, shown: Progress) -
     return ranks.broadcast(lambda: _finish(job, labels, split, seed, files, progress))
 
 
-def _for_a_new_run(wanted: Wanted) -> Wanted:
+def _for_a_new_run(wanted: TrainOptions) -> TrainOptions:
     """The whole image, and the default backbone unless one is given."""
     if "arch" not in wanted.settings:
         try:
@@ -171,7 +171,7 @@ def _for_a_new_run(wanted: Wanted) -> Wanted:
     return replace(wanted, settings={"arch": SUGGESTED_BACKBONE, "squash": True, **wanted.settings})
 
 
-def _training_on(wanted: Wanted, data: DataRef) -> Wanted:
+def _training_on(wanted: TrainOptions, data: DataRef) -> TrainOptions:
     settings = {**wanted.settings, "data": str(data), "frozen": True}
     return replace(wanted, settings=settings, images={"data": data})
 
@@ -207,7 +207,7 @@ def _split(
             new_split(alone)  # refuses a few long videos before the backbone sees them
         labelled = Split(np.where(labels == NO_LABEL, LEFT_OUT, PARTS.index(TRAINING)), alone)
         data = kept.part_refs(job.data, labelled)[TRAINING] if NO_LABEL in labels else job.data
-        transfer = prepare(_training_on(job.wanted, data), kept.files, progress).transfer
+        transfer = plan_training(_training_on(job.wanted, data), kept.files, progress).transfer
         assert transfer is not None
         network = transfer.architecture, transfer.spec, transfer.weights
         backbone = ranks.broadcast(lambda: keep_member(kept.files, job.run, *network))
@@ -387,3 +387,75 @@ def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: 
         name for name in settings.built_in if run.members(name) and name not in settings.custom
     ]
     return choose_score(pool, scores, run.record.config["penalty"], settings, seed, progress)
+
+
+WARNING, NEXT = "Warning", "Next"
+
+
+class Line(NamedTuple):
+    """One topic of the screen. The text of `NEXT` is a command."""
+
+    topic: str
+    text: str
+
+
+def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
+    """What was made, how far to trust it, and what to do next."""
+    threshold = outcome.calibration.threshold
+    score = threshold.detection.score
+    alarms = next(each.flagged for each in outcome.calibration.rates if each.dataset == ID)
+    if job.export:
+        steps = [command("detect", job.export, SOURCE)]
+    else:
+        steps = [command("export", job.run, Placeholder("FOLDER"), score=score)]
+    if outcome.choice.trial is None:
+        steps.append(command("score", job.run, ood=SOURCE))
+    return [
+        Line("Images", _images(outcome)),
+        Line("Accuracy", f"{_share(outcome.accuracy)}, with {outcome.arch}."),
+        Line("Score", f"{score}. {outcome.choice.reason}"),
+        Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
+        Line(
+            "Guarantee",
+            f"{str(threshold.promise).capitalize()}, on images drawn like these. It flags "
+            f"{_share(alarms)}.",
+        ),
+        Line("Catches", _catches(outcome)),
+        *(Line(WARNING, each) for each in outcome.warnings),
+        *(Line(NEXT, each) for each in steps),
+    ]
+
+
+def _images(outcome: Outcome) -> str:
+    split, labelled = outcome.split, outcome.labels != NO_LABEL
+    training, calibration, test = (len(split.rows(part)) for part in PARTS)
+    text = (
+        f"{labelled.sum():,} in {len(outcome.calibration.class_names)} classes: {training:,} to "
+        f"train on, {calibration:,} to calibrate on and {test:,} to test on."
+    )
+    if (groups := split.group_count()) < training + calibration + test:
+        text += f" Related images stay in one part and count once: there are {groups:,} groups."
+    if repeats := int((split.parts[labelled] == LEFT_OUT).sum()):
+        text += f" Calibration and test leave out {counted(repeats, 'repeat')}."
+    return text
+
+
+def _share(share: Share) -> str:
+    low, high = share.interval
+    return f"{share.rate:.1%} of the test images (95% interval {low:.1%} to {high:.1%})"
+
+
+def _catches(outcome: Outcome) -> str:
+    trial, shares = outcome.choice.trial, outcome.caught
+    rates = [each for each in outcome.calibration.rates if each.role == "ood"]
+    measured = listed(f"{each.flagged.rate:.0%} of {each.dataset}" for each in rates)
+    if trial is None or shares is None:
+        unknown = "Unknown. To measure it, score images of other classes and run this again."
+        return f"Measured: {measured}." if rates else unknown
+    names = [outcome.calibration.class_names[label] for label in trial.classes]
+    text = (
+        f"About {shares.mean():.0%} of unseen classes like these, judging by the held-out ones: "
+        f"from {shares.min():.0%} of {names[shares.argmin()]} to {shares.max():.0%} of "
+        f"{names[shares.argmax()]}."
+    )
+    return f"{text} Measured: {measured}." if rates else text

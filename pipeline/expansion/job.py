@@ -4,29 +4,30 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.data.references import DataRef
+from pipeline.data.classes import adopted_names
+from pipeline.data.references import DataRef, stored_ref
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
-from pipeline.expansion.fitting import Fitting, choose_fitting, keep_fit_files, needs_fit_images
-from pipeline.expansion.laplace_members import LaplaceMembers
-from pipeline.expansion.parent import Parent
+from pipeline.expansion.members import LaplaceMembers, Parent, VariedMembers
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
-from pipeline.expansion.varied_members import VariedMembers
 from pipeline.models.member_check import member_damage
 from pipeline.models.members import keep_member
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name, contents, member_hashes, owning, publishing
-from pipeline.scores.settings import ScoreSettings
+from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.forward import Pass, forward
-from pipeline.scoring.member_scores import fit_outputs
-from pipeline.scoring.outputs import Outputs
+from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
+from pipeline.scoring.outputs import FEATURES, Outputs, with_repair_hint
+from pipeline.scoring.plan import OpenFitData, OpenSources, open_fit_data
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.training_images import inherit_images, save_digests
 from pipeline.versions import versions
+from store.db import thumbnails
+from store.db.array_files import save_array
 from store.db.checksums import DamagedFileError
-from store.db.files import Files, delete
+from store.db.files import Files, delete, key
 from store.db.reader import Store, find_run
-from store.errors import StoreWarning, UserError
+from store.errors import StoreWarning, UserError, listed
 from store.records import Member, RunRecord
 from store.wording import SOURCE, command, option
 
@@ -46,6 +47,15 @@ class ExpandJob:
     skip_unreadable: bool = False
     ignore_labels: bool = False
     overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """The fit data, with its images or else with the parent's files of it."""
+
+    record: FitData
+    class_names: list[str]
+    opened: OpenFitData | None = None
 
 
 def expand_run(job: ExpandJob, files: Files, progress: Progress) -> None:
@@ -214,3 +224,81 @@ class _Expansion:
                 if self._existing and job.overwrite:
                     writer.remove_run(job.new)
                 writer.put_run(run)
+
+
+def choose_fitting(
+    job: ScoreJob, parent: Parent, needed: bool, files: Files, progress: Progress
+) -> Fitting | None:
+    """None where nothing needs it yet: scoring then fits on any training data by itself."""
+    run, stored = parent.run, ScoreSettings.model_validate(parent.run.scoring).active_fit
+    if job.fit is None and stored:
+        folder = files.relative(files.run_folder(job.run) / "fit" / key(stored.fingerprint))
+        return Fitting(stored.model_copy(update={"folder": folder}), list(run.class_names))
+    if job.fit is None and not needed:
+        return None
+    ref = job.fit or _training_data(parent)
+    skip = job.skip_unreadable or bool(run.config.get("skipped"))
+    known = [run.config.get("data"), stored.source if stored else None]
+    sources = OpenSources(run, known, progress)
+    source = sources.open(ref, skip)
+    if job.fit is None and source.fingerprint != run.config["fingerprints"]["data"]:
+        progress.note(f"{ref} has changed since the training, and is used as it is now.")
+    if not job.ignore_labels and (names := adopted_names(source, run)) != run.class_names:
+        progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
+        run = replace(run, class_names=names)
+    new = replace(run, run=job.run, scoring={})
+    job = replace(job, fit=ref, skip_unreadable=skip)
+    opened = open_fit_data(job, new, files, sources, progress)
+    assert opened is not None
+    return Fitting(opened.record, list(run.class_names), opened)
+
+
+def _training_data(parent: Parent) -> DataRef:
+    text, cause = parent.run.config.get("data"), "It has no fit data."
+    try:
+        if text and (ref := stored_ref(text)):
+            return ref
+        if text:
+            cause = "They were given in memory, and the store keeps no copy."
+    except UserError as error:
+        cause = str(error)
+    raise UserError(
+        f"The Laplace posterior needs the training images of {parent.name!r}. {cause} Give them "
+        f"with {option('fit', SOURCE)}."
+    )
+
+
+def needs_fit_images(files: Files, run: RunRecord) -> bool:
+    """Whether scoring must be given the fit data, since a member lacks it and it is not at hand."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    if (fit := settings.active_fit) is None:
+        return False
+    outputs = fit_outputs(files, fit, settings.precision)
+    if all(outputs.of_backbone(member).exists() for member in run.members):
+        return False
+    try:
+        return stored_ref(fit.source) is None
+    except UserError:
+        return True
+
+
+def keep_fit_files(
+    files: Files, fitting: Fitting, parent: Parent, backbone: Member | None = None
+) -> None:
+    """Keep the labels. Lacking images, copy the parent's digests, and features for `backbone`."""
+    fit = fitting.record
+    if fitting.opened:
+        if fitting.opened.labels is not None:
+            save_array(fit_labels_path(files, fit), fitting.opened.labels)
+        return
+    settings = ScoreSettings.model_validate(parent.run.scoring)
+    assert settings.fit is not None
+    theirs, ours = (fit_outputs(files, each, settings.precision) for each in (settings.fit, fit))
+    with with_repair_hint(parent.run):
+        if fit.labels:
+            save_array(fit_labels_path(files, fit), read_fit_labels(files, settings.fit))
+        for shard in theirs.shards:
+            thumbnails.write_shard(ours.folder, shard, theirs.read_pictures(shard))
+            if backbone:
+                features = theirs.read(parent.member, shard, FEATURES)
+                ours.write_pass(shard, [(backbone, FEATURES, features)])

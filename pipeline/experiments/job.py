@@ -13,12 +13,11 @@ from pipeline.progress import Progress
 from pipeline.runs import owning, publishing
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import Changes, ScoreJob
-from pipeline.training.chains import TrainCompute
-from pipeline.training.config import was_begun_as
 from pipeline.training.data import open_training_data
 from pipeline.training.job import TrainJob, train_run
-from pipeline.training.loop import DivergedError
-from pipeline.training.recipe import Wanted
+from pipeline.training.loop import DivergedError, TrainCompute
+from pipeline.training.plan import TrainOptions
+from pipeline.training.resume import was_begun_as
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
@@ -78,7 +77,7 @@ def run_experiment(
 def _train(
     job: ExperimentJob, repeat: Repeat, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> None:
-    wanted = Wanted(repeat.settings, skip_unreadable=job.skip_unreadable)
+    wanted = TrainOptions(repeat.settings, skip_unreadable=job.skip_unreadable)
     for settings in repeat.earlier:
         earlier = replace(wanted, settings=settings)
         if not job.overwrite and ranks.broadcast(partial(was_begun_as, earlier, repeat.run, files)):

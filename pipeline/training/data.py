@@ -2,12 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from pipeline.data.batches import decoded_ahead, in_batches, load_pixels
 from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
+from pipeline.data.normalisation import check_inputs, summarise
+from pipeline.data.preprocess import DECODING, Preprocess, Sides, parse_sides
 from pipeline.data.references import DataRef, RunRange, stored_ref
-from pipeline.data.source import Source
-from pipeline.training.settings import TrainSettings
-from store.errors import UserError
+from pipeline.data.source import Indices, Source
+from pipeline.models.architectures import Architecture
+from pipeline.models.members import member_spec
+from pipeline.models.preprocessing import trained_preprocess, with_given
+from pipeline.models.spec import NetworkSpec
+from pipeline.progress import Progress
+from pipeline.settings import validated
+from pipeline.training.settings import Augment, TrainSettings
+from store.errors import DataWarning, UserError
 from store.records import NO_LABEL, RunRecord
 from store.wording import option
 
@@ -98,3 +112,145 @@ def _named(setting: str, text: str) -> DataRef:
             f"same ones again, with {option(setting)}."
         )
     return ref
+
+
+_UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+
+
+def new_preprocess(
+    settings: TrainSettings,
+    architecture: Architecture,
+    grey: bool,
+    data: TrainingData,
+) -> Preprocess:
+    """The given settings, above what the images show, above the architecture's usual ones."""
+    usual, source = architecture.preprocess(), data.labelled
+    size = settings.size or _native_size(source, architecture) or usual["size"]
+    resize = settings.resize or (usual["resize"] if size == usual["size"] else size)
+    if source.input_shape and not settings.resize:
+        resize = size
+    fields = usual | DECODING | {"size": size, "resize": resize, "grey": grey, "unknown": ()}
+    if settings.squash:
+        fields |= {"squash": True, "resize": size}
+    given = settings.model_dump(include={"mean", "std"}, exclude_none=True)
+    if given.keys() == {"mean", "std"}:
+        return validated(Preprocess, fields | given)
+    if source.input_shape:
+        return _of_tensors(validated(Preprocess, fields), given, data)
+    fields |= _statistics(source, validated(Preprocess, fields))
+    preprocess = validated(Preprocess, fields | given)
+    if data.outliers and data.outliers.input_shape:
+        raise _normalised_apart()
+    return preprocess
+
+
+def own_preprocess(
+    settings: TrainSettings,
+    architecture: Architecture,
+    donor: nn.Module,
+    data: TrainingData,
+) -> Preprocess:
+    """The given settings, above the preprocessing that a network's weights were trained with."""
+    given = settings.model_dump(include={"size", "resize", "mean", "std"}, exclude_none=True)
+    if tensors := data.labelled.input_shape:
+        given.setdefault("size", parse_sides(tensors[:2]))
+    preprocess = trained_preprocess(architecture, donor, True, given)
+    whole = {"squash": True, "resize": preprocess.size}
+    return with_given(preprocess, whole) if settings.squash else preprocess
+
+
+def fitted_to_data(
+    spec: NetworkSpec,
+    data: TrainingData,
+    stored: RunRecord | None,
+    parent: str | None,
+    progress: Progress,
+) -> NetworkSpec:
+    """Check a training's images against its network, and record their range and normalisation.
+
+    A `stored` run that is trained further keeps its preprocessing, with its decoding.
+    """
+    preprocess = spec.preprocess
+    if stored and (own := member_spec(stored.members[0]).preprocess).shape == preprocess.shape:
+        preprocess = own
+    held_out = [data.validation.source] if data.validation else []
+    for source in [*data.sources.values(), *held_out]:
+        for warning in check_inputs(source, [preprocess], stored.run if stored else parent):
+            progress.warn(warning, DataWarning)
+    summary = summarise(data.labelled, preprocess)
+    facts = {"pixel_range": data.pixel_range, "tensors": (summary,) if summary else ()}
+    return spec.model_copy(update=facts | {"preprocess": preprocess})
+
+
+def _native_size(data: Source, architecture: Architecture) -> Sides | None:
+    """Float tensors keep their size, and so do small square arrays in a built-in network."""
+    if data.input_shape:
+        return parse_sides(data.input_shape[:2])
+    array = data.array(np.zeros(1, np.int64))
+    if architecture.small and array is not None and 8 <= array.shape[1] == array.shape[2] <= 64:
+        return int(array.shape[1])
+    return None
+
+
+def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
+    """Each channel's mean and deviation over up to 2,000 evenly spaced images."""
+    chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
+
+    def moments(part: Indices) -> NDArray[np.float64]:
+        # With a row for each channel, NumPy sums several times as fast.
+        pixels = load_pixels(data, chosen[part], [preprocess])[0]
+        channels = np.ascontiguousarray(pixels.reshape(-1, 3).T) / 255
+        return np.array([len(part) * each.mean(1) for each in (channels, np.square(channels))])
+
+    parts = decoded_ahead(moments, in_batches(0, len(chosen), 16), data)
+    mean, square = np.sum(list(parts), 0) / len(chosen)
+    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
+
+
+def _of_tensors(usual: Preprocess, given: dict[str, Any], data: TrainingData) -> Preprocess:
+    """The mean and std behind float tensors are unknown, unless these are pixels from 0 to 1."""
+    tensors = data.labelled.fixed_inputs
+    if tensors is not None and tensors.low >= 0 and tensors.high <= 1:
+        usual, summary = with_given(usual, _UNNORMALISED), summarise(data.labelled, usual)
+        if summary and summary.fits(usual):
+            return with_given(usual, given)
+    if data.outliers and _holds_pictures(data.outliers, usual):
+        raise _normalised_apart()
+    return with_given(usual.model_copy(update={"unknown": ("mean", "std")}), given)
+
+
+def _holds_pictures(source: Source, preprocess: Preprocess) -> bool:
+    return load_pixels(source, np.zeros(1, np.int64), [preprocess])[0].dtype == np.uint8
+
+
+def _normalised_apart() -> UserError:
+    return UserError(
+        f"Of {option('data')} and {option('outliers')}, one holds normalised floats and the other "
+        "pictures, so the network could tell them apart by their normalisation. Give the "
+        f"{option('mean')} and {option('std')} of your transform."
+    )
+
+
+def choose_augment(
+    settings: TrainSettings, data: TrainingData, preprocess: Preprocess, progress: Progress
+) -> Augment:
+    """Float tensors have been through the caller's transform, and get no more unless asked."""
+    if settings.frozen:
+        return "none"
+    if not any(source.input_shape for source in data.sources.values()):
+        # Crops down to 8% of the area pay only over a long training.
+        is_mild = settings.pretrained or max(preprocess.shape) <= 64
+        return settings.augment or ("flip-crop" if is_mild else "resized-crop")
+    shifts = option("augment", "flip-crop")
+    if settings.augment == "resized-crop":
+        raise UserError(
+            f"Float tensors are never resized, as resized-crop would. Use {shifts}, or give Pillow "
+            "images."
+        )
+    if settings.augment is None:
+        progress.note(
+            "Float tensors are read once and not augmented, so a random transform of yours acts "
+            f"only once. {shifts} shifts and flips them anew in each epoch."
+        )
+    return settings.augment or "none"

@@ -4,10 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 
 from pipeline.data.source import Indices
 from pipeline.device import Compute
@@ -18,17 +21,147 @@ from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
-from pipeline.scoring.outputs import FEATURES, Array, Outputs
+from pipeline.scoring.outputs import FEATURES, Outputs
 from pipeline.scoring.repair import discard_damaged
 from pipeline.scoring.training_images import save_digests
-from pipeline.training.chains import TrainCompute
-from pipeline.training.linear_heads import FittedHead, choose_penalty, fit_head
-from pipeline.training.recipe import Recipe
+from pipeline.training.loop import TrainCompute
+from pipeline.training.plan import TrainingPlan
 from pipeline.training.transfer import Transfer
 from store.db.array_files import save_array
 from store.db.files import Files, array_key, delete, key
 from store.errors import UserError
 from store.records import Epoch, Member, RunRecord
+
+Array = NDArray[Any]
+
+_PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
+_USUAL_PENALTY = 0.01
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 1000
+"""Further folds would not change the choice of the penalty."""
+_FEWEST_FEATURES = 64
+
+
+class FittedHead(NamedTuple):
+    """A head whose logits are features · weightᵀ + bias."""
+
+    weight: NDArray[np.float32]
+    bias: NDArray[np.float32]
+
+    def logits(self, features: Array) -> Array:
+        logits: Array = features @ self.weight.T + self.bias
+        return logits
+
+    def loss(self, features: Array, labels: Array) -> float:
+        """The mean cross-entropy."""
+        return float(-log_softmax(self.logits(features), 1)[np.arange(len(labels)), labels].mean())
+
+    def accuracy(self, features: Array, labels: Array) -> float:
+        return float((self.logits(features).argmax(1) == labels).mean())
+
+
+def choose_penalty(features: Array, labels: Array, groups: Array | None = None) -> float:
+    """The penalty with the least cross-entropy on held-out folds.
+
+    Args:
+        features: (samples, width).
+        labels: Class indices from 0.
+        groups: A number for each sample. Those that share one are held out together.
+    """
+    inputs, _, _ = _standardised(features)
+    classes, folds = int(labels.max()) + 1, _folds(labels, groups)
+    splits: list[tuple[Array, Array]] = []
+    for fold in range(_FOLDS):
+        kept = folds != fold
+        # Nothing could predict a class that is held out whole.
+        held = ~kept & np.isin(labels, labels[kept])
+        if held.any() and sum(each.sum() for _, each in splits) < _ENOUGH_HELD_OUT:
+            splits.append((kept, held))
+    if not splits:
+        return _USUAL_PENALTY
+    solutions = [np.zeros((classes, inputs.shape[1])) for _ in splits]
+    best, least = _USUAL_PENALTY, np.inf
+    for penalty in _PENALTIES:
+        loss = 0.0
+        for place, (kept, held) in enumerate(splits):
+            weights = np.ones(kept.sum())
+            solutions[place] = _solve(
+                inputs[kept], labels[kept], weights, penalty, solutions[place]
+            )
+            log_p = log_softmax(inputs[held] @ solutions[place].T, 1)
+            loss -= log_p[np.arange(len(log_p)), labels[held]].sum()
+        if loss >= least:
+            break
+        best, least = penalty, loss
+    return best
+
+
+def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = None) -> FittedHead:
+    """The best head, or with a seed one of many that differ from it.
+
+    A seeded head weighs each class's samples by a Bayesian bootstrap (Rubin, 1981), and reads a
+    random half of the features (Ho, 1998), but no fewer than 64. The seeds 2k and 2k + 1 read
+    opposite halves, so that an ensemble makes equal use of all.
+
+    Args:
+        features: (samples, width).
+        labels: Class indices from 0, each of which occurs.
+        penalty: As `choose_penalty` gives it.
+        seed: Decides the samples' weights and the features that are read.
+    """
+    classes, width = int(labels.max()) + 1, features.shape[1]
+    weights, read = np.ones(len(labels)), np.arange(width)
+    if seed is not None:
+        weights = np.random.default_rng(seed).exponential(size=len(labels))
+        weights *= np.bincount(labels)[labels] / np.bincount(labels, weights)[labels]
+        order = np.random.default_rng([seed // 2, width]).permutation(width)
+        read = (order[::-1] if seed % 2 else order)[: max(_FEWEST_FEATURES, (width + 1) // 2)]
+    inputs, mean, scale = _standardised(features[:, read])
+    solution = _solve(inputs, labels, weights, penalty, np.zeros((classes, len(read) + 1)))
+    weight = np.zeros((classes, width))
+    weight[:, read] = solution[:, :-1] / scale
+    bias = solution[:, -1] - weight[:, read] @ mean
+    return FittedHead(weight.astype(np.float32), bias.astype(np.float32))
+
+
+def _standardised(features: Array) -> tuple[Array, Array, float]:
+    """Centred features of mean square length 1 with a column of ones, their mean and scale."""
+    mean = features.mean(0, dtype=np.float64)
+    inputs = np.ones((len(features), features.shape[1] + 1), np.float32)
+    centred = np.subtract(features, mean, out=inputs[:, :-1], casting="same_kind")
+    scale = float(np.sqrt(np.square(centred).sum(1).mean(dtype=np.float64))) or 1.0
+    centred /= scale
+    return inputs, mean, scale
+
+
+def _folds(labels: Array, groups: Array | None) -> Array:
+    """Each sample's fold. Groups are dealt out class by class, so that the folds are balanced."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    folds = np.empty(len(first), np.int64)
+    folds[np.argsort(labels[first], kind="stable")] = np.arange(len(first)) % _FOLDS
+    return folds[group_of]
+
+
+def _solve(inputs: Array, labels: Array, weights: Array, penalty: float, start: Array) -> Array:
+    """L-BFGS from `start`. The last column is the bias, which has no penalty."""
+    rows, shares = np.arange(len(labels)), weights / weights.sum()
+    decay = np.append(np.full(start.shape[1] - 1, penalty / len(labels)), 0)
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        solution = flat.reshape(start.shape)
+        log_p = log_softmax((inputs @ solution.T.astype(np.float32)).astype(np.float64), 1)
+        errors = np.exp(log_p)
+        errors[rows, labels] -= 1
+        gradient = (errors * shares[:, None]).T.astype(np.float32) @ inputs + decay * solution
+        return (decay * solution**2).sum() / 2 - shares @ log_p[rows, labels], gradient.ravel()
+
+    options = {"maxiter": 500, "gtol": 1e-6, "ftol": 1e-8}
+    found: Array = minimize(
+        objective, start.ravel(), jac=True, method="L-BFGS-B", options=options
+    ).x
+    return found.reshape(start.shape)
+
 
 MAX_FEATURE_BYTES = 4 << 30
 """Of the training images' features, which are fitted in memory."""
@@ -48,7 +181,7 @@ class Features:
 
 def compute_features(
     run: str,
-    recipe: Recipe,
+    recipe: TrainingPlan,
     grown: RunRecord | None,
     compute: TrainCompute,
     files: Files,
@@ -105,7 +238,7 @@ def compute_features(
 
 def fit_heads(
     run: str,
-    recipe: Recipe,
+    recipe: TrainingPlan,
     features: Features,
     validation_rows: Indices | None,
     numbers: Sequence[int],
@@ -139,7 +272,7 @@ def fit_heads(
     return members, epochs, penalty
 
 
-def _whole(outputs: Outputs, backbone: Member) -> Array:
+def _whole(outputs: Outputs, backbone: Member) -> NDArray[Any]:
     return np.concatenate([outputs.read(backbone, shard, FEATURES) for shard in outputs.shards])
 
 

@@ -1,9 +1,14 @@
 """The losses. Each takes the logits of a batch's labelled images, and those of its outliers."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss
 
+from pipeline.models.checkpoints import Weights
+from pipeline.models.network import logits_in, probe_images
+from pipeline.models.spec import NetworkSpec
 from pipeline.scores.curation import curated_log_likelihood
 
 
@@ -46,3 +51,37 @@ class Curation(nn.Module):
         labelled, undefined = both[: len(labels), 1:], both[len(labels) :, 0]
         loss = nll_loss(labelled, labels) - self.weight * undefined.mean()
         return loss if self.scaled_output else loss / self.annotators
+
+
+def with_head_times(weights: Weights, head: str | None, factor: float) -> Weights:
+    """The weights of the network whose linear `head` gives `factor` times its output."""
+    prefix = f"{head}." if head else ""
+    names = {f"{prefix}weight", f"{prefix}bias"} & weights.keys()
+    return weights | {name: weights[name] * factor for name in names}
+
+
+def head_scales_logits(body: nn.Module, spec: NetworkSpec) -> bool:
+    """Whether `with_head_times` scales this network's logits, as it doesn't a cosine head's."""
+    body.eval()
+    outputs = []
+    with torch.no_grad():
+        # Both factors are exact, so the weights end as they were.
+        for factor in (0.5, 2.0):
+            body.load_state_dict(with_head_times(body.state_dict(), spec.head, factor))
+            outputs.append(logits_in(body(probe_images(spec.preprocess)), spec.logits_at))
+    after, before = outputs
+    return spec.head_gives_logits and torch.allclose(after, before / 2, rtol=1e-4, atol=0)
+
+
+def starting_bias(annotators: int, classes: int) -> float:
+    """The c at which a uniform prediction is undefined at odds of about 40 to 1.
+
+    At c = 0 those odds are about C^(S − 1), and every image of a new network is undefined.
+    """
+    return round(math.log(40) - (annotators - 1) * math.log(classes), 1)
+
+
+def returns_logits(spec: NetworkSpec) -> bool:
+    """Whether the network itself returns one logit for each class, as the objectives need."""
+    changed = spec.keep or spec.ends_in_softmax or spec.activation or spec.one_logit
+    return not changed and spec.embedding != "output"

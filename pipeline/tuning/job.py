@@ -19,8 +19,7 @@ from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import with_repair
 from pipeline.scoring.requests import Changes, ScoreJob
 from pipeline.scoring.training_images import save_tuning_digests
-from pipeline.tuning.search import measure, needs_images
-from pipeline.tuning.trials import Trial, plan_trials
+from pipeline.tuning.search import Trial, measure, needs_images, plan_trials
 from pipeline.tuning.validation import Validation, choose_validation
 from store.db.files import Files
 from store.db.reader import Store

@@ -87,7 +87,7 @@ def _steps(_):
     from pipeline.device import choose_device
     from pipeline.models.architectures import find_architecture
     from pipeline.progress import Progress
-    from pipeline.training.learner import Learner, make_optimiser, mixed_precision
+    from pipeline.training.loop import Learner, make_optimiser, mixed_precision
     from pipeline.training.settings import TrainSettings
 
     where, steps = choose_device("auto", Progress()), {}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pipeline import Detector, Project
-from pipeline.training.sgmcmc import SGHMC
+from pipeline.training.optimisers import SGHMC
 from tests.gpu import simulated
 from tests.samples import make_images, write_npz
 

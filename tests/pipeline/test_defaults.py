@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Project, Run
 from pipeline.progress import Progress
-from pipeline.training.recipe import Wanted, prepare
+from pipeline.training.plan import TrainOptions, plan_training
 from store.db.files import Files
 from tests.hub import tiny_hub_model
 from tests.samples import NETS, make_images, tiny_network, write_noise, write_npz
@@ -67,7 +67,7 @@ def test_each_default_of_a_training(tmp_path, db, given):
         given["arch"] = f"{tmp_path}/nets.py:seeded"
 
     def resolved(settings):
-        recipe = prepare(Wanted(settings), Files(db), Progress())
+        recipe = plan_training(TrainOptions(settings), Files(db), Progress())
         return recipe.settings.in_effect(), recipe.spec, recipe.identity
 
     expected = resolved(given)

@@ -19,15 +19,14 @@ from sklearn.metrics import roc_auc_score
 
 from pipeline import Project
 from pipeline.auto import job
-from pipeline.auto.choice import choose_score
-from pipeline.auto.holdout import Pool
+from pipeline.auto.choice import Pool, choose_score
 from pipeline.progress import Progress
 from pipeline.scores.declaration import InapplicableError
 from pipeline.scores.fit import Head
 from pipeline.scores.scorer import EnsembleScorer, FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.member_scores import MemberScorer, ensemble_scores, fit_outputs
-from pipeline.training.linear_heads import choose_penalty, fit_head
+from pipeline.training.frozen import choose_penalty, fit_head
 from store.db.files import Files
 from store.db.reader import find_run
 from tests.samples import write_folder

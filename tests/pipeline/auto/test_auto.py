@@ -10,7 +10,7 @@ from scipy.stats import binom
 from torch import nn
 
 from pipeline import Detector, Project, ResultWarning, UserError
-from pipeline.auto import job, parts
+from pipeline.auto import job, split
 from tests.hub import tiny_hub_model
 from tests.samples import make_images, write_folder, write_models, write_npz
 
@@ -156,7 +156,7 @@ def test_a_split_that_parts_related_images_is_not_resumed(project, monkeypatch):
     images, labels = make_images(150)
     data = np.concatenate([images, images[:, ::-1] // 2 + 60]), np.tile(labels, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "find_groups", lambda images: np.arange(300))
+        patch.setattr(split, "find_groups", lambda images: np.arange(300))
         patch.setattr(job, "score_run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             project.auto("run", data=data, arch=backbone(), **INPUT)

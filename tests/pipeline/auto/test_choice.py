@@ -3,8 +3,8 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from pipeline.auto import choice, holdout
-from pipeline.auto.holdout import Pool, Round, Trial
+from pipeline.auto import choice
+from pipeline.auto.choice import Pool, Round, Trial
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 
@@ -38,11 +38,11 @@ def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch
     units = {row.tobytes(): unit for row, unit in zip(pool.features, pool.groups, strict=True)}
 
     def watching(name, place, seen):
-        def watched(*arguments, call=getattr(holdout, name)):  # noqa: B008
+        def watched(*arguments, call=getattr(choice, name)):  # noqa: B008
             seen.append([units[row.tobytes()] for row in arguments[place]])
             return call(*arguments)
 
-        monkeypatch.setattr(holdout, name, watched)
+        monkeypatch.setattr(choice, name, watched)
 
     watching("_fitted", 0, fitted)
     watching("_values", 2, tested)

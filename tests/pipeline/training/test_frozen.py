@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from pipeline import UserError
-from pipeline.training.linear_heads import choose_penalty, fit_head
+from pipeline.training.frozen import choose_penalty, fit_head
 from store.errors import ResultWarning
 from tests.samples import as_input, make_images, tiny_network, write_models, write_npz
 

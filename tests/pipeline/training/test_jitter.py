@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from pipeline import UserError
-from pipeline.training.jitter import enhanced, jittered
+from pipeline.training.loaders import enhanced, jittered
 from tests.samples import make_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (400, 6, 9, 3), np.uint8)

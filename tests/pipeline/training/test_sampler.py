@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 
-from pipeline.training.schedule import Draw, Schedule
+from pipeline.training.optimisers import SGHMC, Draw, Schedule
 from pipeline.training.settings import TrainSettings, layered
-from pipeline.training.sgmcmc import SGHMC
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.1])

@@ -8,7 +8,7 @@ import torch
 from pipeline.models.members import load_network
 from pipeline.models.network import Normalise
 from pipeline.scores.curation import undefined_log_odds
-from pipeline.training.schedule import Schedule
+from pipeline.training.optimisers import Schedule
 from pipeline.training.settings import PRESETS
 from store.db.files import Files
 from store.db.reader import find_run

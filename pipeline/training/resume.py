@@ -14,9 +14,9 @@ from pipeline.models.architectures import FromFile
 from pipeline.models.member_check import member_damage
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, member_hashes
-from pipeline.training.journal import has_unfinished_chain, has_weights
-from pipeline.training.learner import mixed_precision
-from pipeline.training.recipe import Recipe, Wanted, prepare
+from pipeline.training.checkpoints import has_unfinished_chain, has_weights
+from pipeline.training.loop import mixed_precision
+from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
 from pipeline.versions import versions
 from store.db.files import Files, key
 from store.db.reader import find_run
@@ -48,19 +48,19 @@ def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str
     return settings
 
 
-def training_folder(files: Files, run: str, recipe: Recipe) -> Path:
+def training_folder(files: Files, run: str, recipe: TrainingPlan) -> Path:
     """Where a training's chains lie. Its name is the hash of all that decides their weights."""
     return files.run_folder(run) / "training" / key(recipe.identity)
 
 
 def as_begun(
-    recipe: Recipe,
+    recipe: TrainingPlan,
     given: Mapping[str, Any],
     files: Files,
     run: str,
     stored: RunRecord | None,
     replaced: bool,
-) -> Recipe:
+) -> TrainingPlan:
     """The recipe that the same request stood for when the run was begun.
 
     A stored run that is being `replaced` has no say, unless it is today's recipe anyway.
@@ -68,22 +68,22 @@ def as_begun(
     return _begun(recipe, given, files, run, stored, replaced) or recipe
 
 
-def was_begun_as(wanted: Wanted, run: str, files: Files) -> bool:
+def was_begun_as(wanted: TrainOptions, run: str, files: Files) -> bool:
     """Whether the store holds this very training under that name, finished or not."""
     if not files.run_folder(run).exists():
         return False
-    recipe, stored = prepare(wanted, files, Progress()), find_run(files.database, run)
+    recipe, stored = plan_training(wanted, files, Progress()), find_run(files.database, run)
     return _begun(recipe, wanted.settings, files, run, stored, replaced=False) is not None
 
 
 def _begun(
-    recipe: Recipe,
+    recipe: TrainingPlan,
     given: Mapping[str, Any],
     files: Files,
     run: str,
     stored: RunRecord | None,
     replaced: bool,
-) -> Recipe | None:
+) -> TrainingPlan | None:
     readings = list(_readings(recipe, given))
     for each in readings[:1] if replaced else readings:
         if stored and training_identity(stored.config) == each.identity:
@@ -96,7 +96,7 @@ def _begun(
     return None
 
 
-def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
+def _readings(recipe: TrainingPlan, given: Mapping[str, Any]) -> Iterator[TrainingPlan]:
     """Today's recipe, and then what the same request may have stood for earlier.
 
     bayes-oe was unscaled, the parent had fewer members, or the network was hashed otherwise.
@@ -114,7 +114,7 @@ def _readings(recipe: Recipe, given: Mapping[str, Any]) -> Iterator[Recipe]:
         yield replace(form, inputs={**form.inputs, "init": parent, "arch": code})
 
 
-def config_of(recipe: Recipe, device: torch.device) -> dict[str, Any]:
+def config_of(recipe: TrainingPlan, device: torch.device) -> dict[str, Any]:
     """The settings in effect, and the facts of the data and the machine."""
     sources = recipe.data.sources
     parent = recipe.start.parent if recipe.start and not recipe.settings.frozen else None

@@ -18,13 +18,16 @@ from pipeline.models.network import logits_in, probe_images, probe_outputs, take
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.runs import member_hashes
-from pipeline.training.data import TrainingData, open_training_data
-from pipeline.training.learner import returns_logits
-from pipeline.training.preprocessing import choose_augment, fitted_to_data, new_preprocess
-from pipeline.training.scaled_output import head_scales_logits, starting_bias
+from pipeline.training.data import (
+    TrainingData,
+    choose_augment,
+    fitted_to_data,
+    new_preprocess,
+    open_training_data,
+)
+from pipeline.training.objectives import head_scales_logits, returns_logits, starting_bias
 from pipeline.training.settings import TrainSettings
-from pipeline.training.transfer import Transfer, transferred
-from pipeline.training.warm_start import WarmStart
+from pipeline.training.transfer import Transfer, WarmStart, transferred
 from store.db.files import Files, key
 from store.errors import DataWarning, UserError, listed
 from store.identity import training_identity
@@ -37,7 +40,7 @@ _FINE_TUNING_RATE, _RATE_WITH_BATCH_NORM = 3e-5, 1e-4
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TrainOptions:
     """What a user asks of a training."""
 
     settings: Mapping[str, Any]
@@ -49,7 +52,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingPlan:
     """A training, fully resolved."""
 
     settings: TrainSettings
@@ -88,7 +91,7 @@ class Recipe:
             load_strictly(body, weights, self.spec.arch)
         return body
 
-    def unscaled(self, given: Mapping[str, Any]) -> "Recipe":
+    def unscaled(self, given: Mapping[str, Any]) -> "TrainingPlan":
         """The same training of bayes-oe on z, with that form's defaults."""
         names = [*_OF_THE_NETWORK, "augment", *self.settings.sources]
         resolved = {name: getattr(self.settings, name) for name in names}
@@ -96,9 +99,9 @@ class Recipe:
         return replace(self, settings=settings.model_copy(update=resolved))
 
 
-def prepare(
-    wanted: Wanted, files: Files, progress: Progress, stored: RunRecord | None = None
-) -> Recipe:
+def plan_training(
+    wanted: TrainOptions, files: Files, progress: Progress, stored: RunRecord | None = None
+) -> TrainingPlan:
     """Open the data, fill in the settings that depend on it, and try the network.
 
     A `stored` run that is to get more heads lends its backbone.
@@ -159,14 +162,14 @@ def prepare(
         "init": parent_hash,
     }
     settings = settings.model_copy(update=found)
-    recipe = Recipe(settings, data, architecture, spec, start, inputs, transfer)
+    recipe = TrainingPlan(settings, data, architecture, spec, start, inputs, transfer)
     if isinstance(architecture, Live | FromFile):
         _check_own_code(recipe)
     return _in_a_form_that_fits(recipe, given, progress)
 
 
 def _has_the_backbone(
-    run: RunRecord, wanted: Wanted, settings: TrainSettings, files: Files
+    run: RunRecord, wanted: TrainOptions, settings: TrainSettings, files: Files
 ) -> bool:
     """Whether a run's heads are on the very backbone that is asked for, by the same names."""
     if not (settings.frozen and run.config.get("frozen")) or wanted.architecture:
@@ -183,7 +186,9 @@ def _fine_tuning_rate(settings: TrainSettings, transfer: Transfer) -> float:
     return _RATE_WITH_BATCH_NORM if transfer.has_batch_norm else _FINE_TUNING_RATE
 
 
-def _architecture(wanted: Wanted, settings: TrainSettings, start: WarmStart | None) -> Architecture:
+def _architecture(
+    wanted: TrainOptions, settings: TrainSettings, start: WarmStart | None
+) -> Architecture:
     if start and wanted.architecture:
         raise UserError(f"A warm start keeps its run's network. Leave {option('arch')} out.")
     if start:
@@ -240,7 +245,7 @@ def _digest(architecture: Architecture) -> str:
     return architecture.identity
 
 
-def _check_own_code(recipe: Recipe) -> None:
+def _check_own_code(recipe: TrainingPlan) -> None:
     """Refuse a user's network that cannot learn, or that no other process could load again."""
     architecture, spec = recipe.architecture, recipe.spec
     if not recipe.settings.frozen:
@@ -269,7 +274,9 @@ def _check_own_code(recipe: Recipe) -> None:
             )
 
 
-def _in_a_form_that_fits(recipe: Recipe, given: Mapping[str, Any], progress: Progress) -> Recipe:
+def _in_a_form_that_fits(
+    recipe: TrainingPlan, given: Mapping[str, Any], progress: Progress
+) -> TrainingPlan:
     """The scaled form stores z by dividing the last layer, which must be linear for that."""
     if not recipe.settings.scaled_output or head_scales_logits(recipe.body(1), recipe.spec):
         return recipe
