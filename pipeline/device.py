@@ -268,7 +268,7 @@ def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
         )
 
 
-def tell_of_bfloat16(device: torch.device, seconds: float, progress: Progress) -> None:
+def suggest_bfloat16(device: torch.device, seconds: float, progress: Progress) -> None:
     """After long forward passes in float32, point out that the device has a faster precision."""
     if seconds >= _LONG_PASS and has_bfloat16(device):
         progress.note(

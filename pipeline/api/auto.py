@@ -69,7 +69,7 @@ class Automating(ProjectBase):
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
-        from pipeline.models.live import architecture_of
+        from pipeline.models.architectures import architecture_of
         from pipeline.training.plan import TrainOptions
         from store.stats.promise import Promise
 

@@ -80,9 +80,13 @@ class Registering(ProjectBase):
         from pipeline.data.normalisation import PLACEHOLDERS, unknown_settings
         from pipeline.data.tables.class_names import class_names_of
         from pipeline.device import own_torch_settings
-        from pipeline.models.candidates import Model
         from pipeline.models.members import member_spec
-        from pipeline.models.registration import RegisterJob, register_run, state_preprocessing
+        from pipeline.models.registration import (
+            Model,
+            RegisterJob,
+            register_run,
+            state_preprocessing,
+        )
 
         networks = [] if model is None else _networks(model)
         count = len(networks) or 1
@@ -143,7 +147,7 @@ def _networks(model: Any) -> list[tuple[Any, Any]]:
     """Each model's ARCH or module, and its checkpoint."""
     from torch import nn
 
-    from pipeline.models.candidates import split_model
+    from pipeline.models.registration import split_model
 
     models = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
     if not models:

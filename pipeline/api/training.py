@@ -166,7 +166,7 @@ class Training(Experimenting):
     def _wanted(self, keywords: Mapping[str, Any]) -> "TrainOptions":
         """The keywords above the config's settings, with the caller's objects set apart."""
         from pipeline.data.references import data_ref
-        from pipeline.models.live import architecture_of
+        from pipeline.models.architectures import architecture_of
         from pipeline.settings import with_underscores
         from pipeline.training.plan import TrainOptions
         from pipeline.training.settings import IMAGE_SETTINGS, TrainSettings, read_config

@@ -35,7 +35,7 @@ from pipeline.data.source import Source
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
-from pipeline.models.members import keep_member
+from pipeline.models.members import save_member
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, contents, holding, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
@@ -210,7 +210,7 @@ def _split(
         transfer = plan_training(_training_on(job.wanted, data), kept.files, progress).transfer
         assert transfer is not None
         network = transfer.architecture, transfer.spec, transfer.weights
-        backbone = ranks.broadcast(lambda: keep_member(kept.files, job.run, *network))
+        backbone = ranks.broadcast(lambda: save_member(kept.files, job.run, *network))
         split = new_split(kept.found_groups(backbone, job.compute, ranks, progress))
         ranks.broadcast(lambda: kept.save(split))
         return split, backbone

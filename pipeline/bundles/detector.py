@@ -28,7 +28,7 @@ from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_process
 from pipeline.data.references import data_ref
 from pipeline.data.source import Indices, Source
 from pipeline.device import torch_defaults, use_device
-from pipeline.models.engines.protocol import sharing_cores
+from pipeline.models.engines.base import split_cores
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import make_thumbnails
 from store.errors import DataWarning, ResultWarning, UserError, listed
@@ -370,10 +370,10 @@ class Verdicts:
         decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
         enough = images >= self._batch_size * torch.get_num_threads()
         side_by_side = enough and bundle.thread_safe and bundle.device.type == "cpu"
-        with closing(decoded), sharing_cores(side_by_side) as cores:
+        with closing(decoded), split_cores(side_by_side) as cores:
 
             def compute(batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
-                cores.take_share()
+                cores.set_threads()
                 use_device(bundle.device)
                 return self._compute(batch)
 

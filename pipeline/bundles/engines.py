@@ -10,12 +10,10 @@ from torch.export import ExportedProgram
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, Manifest, intact
 from pipeline.bundles.program import first_line
-from pipeline.models.engines.check import RewriteCheck, Runnable, check_images
-from pipeline.models.engines.exported import as_layers, exported, simplified
-from pipeline.models.engines.fusing import fused
+from pipeline.models.engines.base import EquivalenceCheck, Runnable, batch_size_for, check_images
+from pipeline.models.engines.graphs import export_program, simplify_graph, to_layer_graph
+from pipeline.models.engines.kernels import WINOGRAD_MIN_BATCH, fuse_layers
 from pipeline.models.engines.onnx import Session, converted_to_onnx, has_onnx
-from pipeline.models.engines.protocol import batch_size_for
-from pipeline.models.engines.winograd import LEAST_BATCH
 from store.errors import UserError
 from store.extras import install_line
 
@@ -26,7 +24,7 @@ if TYPE_CHECKING:
 def default_batch_size(manifest: Manifest, device: torch.device) -> int:
     """How many images the program gets at a time, unless the user says."""
     side = max(max(each.shape) for each in manifest.inputs)
-    return max(batch_size_for(side, device), LEAST_BATCH)
+    return max(batch_size_for(side, device), WINOGRAD_MIN_BATCH)
 
 
 def tuned(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> fx.GraphModule:
@@ -34,13 +32,15 @@ def tuned(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> 
 
     The file keeps the networks' own weights, so that a rebuild can read them from it.
     """
-    check = RewriteCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
+    check = EquivalenceCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
 
     def with_fused_layers() -> fx.GraphModule:
-        return fused(as_layers(simplified(program)), default_batch_size(manifest, device))
+        return fuse_layers(
+            to_layer_graph(simplify_graph(program)), default_batch_size(manifest, device)
+        )
 
-    best = check.faithful(with_fused_layers) if device.type == "cpu" else None
-    return best or check.faithful(lambda: simplified(program)) or program
+    best = check.try_rewrite(with_fused_layers) if device.type == "cpu" else None
+    return best or check.try_rewrite(lambda: simplify_graph(program)) or program
 
 
 def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
@@ -92,8 +92,10 @@ def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path
     """
     module = program.module()
     try:
-        if simple := RewriteCheck(module, *examples).faithful(lambda: simplified(module)):
-            program = exported(simple, examples)
+        if simple := EquivalenceCheck(module, *examples).try_rewrite(
+            lambda: simplify_graph(module)
+        ):
+            program = export_program(simple, examples)
         converted = converted_to_onnx(program, input_names(len(examples)), OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error

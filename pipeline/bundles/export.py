@@ -43,7 +43,7 @@ from pipeline.data.normalisation import (
 )
 from pipeline.data.references import IN_MEMORY, RunRange, stored_range
 from pipeline.device import CPU
-from pipeline.models.engines.check import Runnable
+from pipeline.models.engines.base import Runnable
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress

@@ -28,7 +28,7 @@ from pipeline.bundles.manifest import (
 from pipeline.bundles.program import first_line, give_confidence, load_program, refuse_code
 from pipeline.bundles.rebuild import Parts, Rebuild, rebuilt
 from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
-from pipeline.models.engines.check import Runnable, check_images
+from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
 from store.errors import DetectorWarning, PerformanceWarning, UserError, listed

@@ -21,9 +21,8 @@ from pipeline.data.batches import load_pixels
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
 from pipeline.device import CPU, in_bfloat16, to_device
-from pipeline.models.engines.check import check_images
-from pipeline.models.engines.exported import exported
-from pipeline.models.engines.folding import faithfully_folded
+from pipeline.models.engines.base import check_images
+from pipeline.models.engines.graphs import export_program, fold_if_equivalent
 from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network, Normalise, takes_channels_last
 from pipeline.scoring.outputs import by_backbone
@@ -56,7 +55,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.network, self.channels_last, self.mixed = network, channels_last, bfloat16
         # Folding changes what bfloat16 rounds, so the network is folded as it was for scoring.
-        self.folded = faithfully_folded(network) if bfloat16 else None
+        self.folded = fold_if_equivalent(network) if bfloat16 else None
         self.places = list(places)
         """Where its members stand among the detector's: the network's own, then each head's."""
         self.weights = nn.ParameterList(weight.float().clone() for weight, _ in heads)
@@ -163,7 +162,7 @@ def traced(program: Program) -> torch.export.ExportedProgram:
     The score must have run before: it derives that state at its first use, which tracing cannot.
     """
     try:
-        return exported(program, program.networks.examples())
+        return export_program(program, program.networks.examples())
     except Exception as error:  # tracing runs the user's own code, which may raise anything
         raise UserError(
             f"torch.export cannot trace this detector: {first_line(error)} Networks and custom "

@@ -32,11 +32,12 @@ from pipeline.bundles.manifest import (
     intact,
 )
 from pipeline.bundles.program import Backbone, Networks, first_line
-from pipeline.models.architectures import KEPT_CONFIG, STRUCTURE
-from pipeline.models.engines.check import Runnable
-from pipeline.models.hub_weights import in_checkpoint_format
-from pipeline.models.members import build_network, kept_files
+from pipeline.models.engines.base import Runnable
+from pipeline.models.huggingface import CONFIG_SUFFIX, in_checkpoint_format
+from pipeline.models.kept_code import kept_files
+from pipeline.models.members import build_network
 from pipeline.models.spec import NetworkSpec
+from pipeline.models.structure import STRUCTURE_SUFFIX
 from pipeline.models.user_code import is_reference
 from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.db.files import delete
@@ -151,10 +152,10 @@ class Parts(Record):
         """The Python files and pickles that a rebuild runs. A model's config is only read."""
         # Also by what would be loaded, since `code` is only the bundle's own word.
         archs = [each.network.get("code") or each.network["arch"] for each in self.backbones]
-        loaded = [each for each in archs if is_reference(each) or each.endswith(STRUCTURE)]
+        loaded = [each for each in archs if is_reference(each) or each.endswith(STRUCTURE_SUFFIX)]
         if custom := self.score["custom"]:
             loaded.append(custom["function"])
-        return [name for name in self.code if not name.endswith(KEPT_CONFIG)] or loaded
+        return [name for name in self.code if not name.endswith(CONFIG_SUFFIX)] or loaded
 
 
 class Rebuild(Record):

@@ -10,8 +10,7 @@ from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.expansion.members import LaplaceMembers, Parent, VariedMembers
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
-from pipeline.models.member_check import member_damage
-from pipeline.models.members import keep_member
+from pipeline.models.members import member_damage, save_member
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name, contents, member_hashes, owning, publishing
 from pipeline.scores.settings import FitData, ScoreSettings
@@ -123,7 +122,7 @@ class _Expansion:
     def run(self) -> None:
         job, files, parent, maker = self._job, self._files, self._parent, self._maker
         ancestors = inherit_images(files, parent.run, job.new)
-        base = keep_member(files, job.new, parent.architecture, maker.spec, parent.weights)
+        base = save_member(files, job.new, parent.architecture, maker.spec, parent.weights)
         base = replace(
             base,
             network={**base.network, "made_by": "expand"},

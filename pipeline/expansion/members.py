@@ -11,20 +11,28 @@ from pipeline.expansion.laplace import LastLayer, Posterior
 from pipeline.expansion.settings import ExpandSettings
 from pipeline.models.architectures import Architecture, find_architecture
 from pipeline.models.checkpoints import Weights, weights_of
-from pipeline.models.examination import varying_outputs
-from pipeline.models.kept_code import rebuilt
+from pipeline.models.inspection import nondeterminism_error
+from pipeline.models.kept_code import build_with_weights
 from pipeline.models.members import (
     backbone_digest,
-    keep_head,
+    is_head_weight,
     load_network,
-    located,
     member_digest,
     member_spec,
-    of_head,
+    save_head,
+    stored_arch,
 )
-from pipeline.models.network import Network, agree, class_rows, probe_images, probe_outputs
+from pipeline.models.network import (
+    DROPOUT_LAYERS,
+    DropoutCall,
+    Network,
+    ReplacingDropout,
+    class_rows,
+    is_close,
+    probe_images,
+    probe_outputs,
+)
 from pipeline.models.spec import DropoutSite, Masks, NetworkSpec, View
-from pipeline.models.variations import DROPOUT_LAYERS, DropoutCall, ReplacingDropout
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import FEATURES, Outputs
 from store.db.files import Files
@@ -57,7 +65,9 @@ class Parent:
             )
         weights = weights_of(load_network(files, run.run, run.members[0]).body)
         spec = member_spec(run.members[0])
-        return cls(run, find_architecture(located(files, run.run, spec)), spec.design(), weights)
+        return cls(
+            run, find_architecture(stored_arch(files, run.run, spec)), spec.design(), weights
+        )
 
     @property
     def name(self) -> str:
@@ -109,7 +119,7 @@ class LaplaceMembers:
             if values is not None:
                 whole = weights[name] = weights[name].clone()
                 whole[self._rows] = values.to(whole.dtype).reshape(-1, *whole.shape[1:])
-        return keep_head(self._files, self._run, self._parent.architecture, base, weights)
+        return save_head(self._files, self._run, self._parent.architecture, base, weights)
 
     def report(self, progress: Progress) -> None:
         """Say what the members are, and warn if they are far from the network."""
@@ -132,13 +142,15 @@ class LaplaceMembers:
 def _check(parent: Parent) -> None:
     spec, views = parent.spec, option("by", "views")
     if spec.varies:
-        raise varying_outputs(f"The network of {parent.name!r}", spec.varies)
+        raise nondeterminism_error(f"The network of {parent.name!r}", spec.varies)
     if not spec.head_gives_logits:
         raise UserError(
             f"The logits of {parent.name!r} are not the output of a linear layer, so it has no "
             f"last layer to draw. {views} needs none."
         )
-    parts = {name.removeprefix(f"{spec.head}.") for name in parent.weights if of_head(name, spec)}
+    parts = {
+        name.removeprefix(f"{spec.head}.") for name in parent.weights if is_head_weight(name, spec)
+    }
     if spec.second_head or parts not in ({"weight"}, {"weight", "bias"}):
         raise UserError(
             f"The head of {parent.name!r} is more than one linear layer's weight and bias, and "
@@ -162,7 +174,7 @@ class VariedMembers:
             # A run trained here is otherwise rebuilt without the dropout that it was trained with.
             rate = settings.dropout or parent.run.config.get("dropout", 0.0)
             self.spec = self.spec.model_copy(update={"dropout": rate})
-        self._body = rebuilt(parent.architecture, self.spec, parent.weights)
+        self._body = build_with_weights(parent.architecture, self.spec, parent.weights)
         plain = Network(self._body, self.spec)
         if settings.by == "dropout":
             self._sites, self._views = dropout_sites(plain, parent.name), []
@@ -183,13 +195,13 @@ class VariedMembers:
         varied = Network(self._body, self.spec.model_copy(update=self._variation(1)))
         (logits, features), (again, _) = varied(images[:3].clone()), varied(images[[3, 1]])
         # Fixed masks mend a network that leaves its dropout on.
-        if self.spec.varies and not (self._sites and agree(again[1], logits[1], 1e-5)):
-            raise varying_outputs(f"The network of {self._parent.name!r}", self.spec.varies)
+        if self.spec.varies and not (self._sites and is_close(again[1], logits[1], 1e-5)):
+            raise nondeterminism_error(f"The network of {self._parent.name!r}", self.spec.varies)
         if self._sites and logits.equal(plain(images[:3].clone())[0]):
             raise no_dropout(plain, self._parent.name)
         # A mask may lie inside a head of several layers.
         head = varied.head_weights()
-        is_affine = head is not None and agree(features.float() @ head[0].T + head[1], logits)
+        is_affine = head is not None and is_close(features.float() @ head[0].T + head[1], logits)
         return {"varies": None, "head_gives_logits": is_affine}
 
     def member(self, base: Member, number: int) -> Member:

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.dependencies import is_installed
 from pipeline.models.network import Network, NetworkSpec, probe_images
+from pipeline.models.user_code import is_installed
 from store.db.files import key
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules", "_buffers", "_parameters"}

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,23 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.architectures import (
-    KEPT_CONFIG,
-    STRUCTURE,
-    Architecture,
-    FromFile,
-    find_architecture,
-)
+from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures.user import FileArchitecture, LiveArchitecture
 from pipeline.models.checkpoints import (
     Weights,
     read_checkpoint,
     save_weights,
     weights_digest,
+    weights_of,
 )
-from pipeline.models.code_check import is_code_whole
-from pipeline.models.kept_code import rebuilt, with_kept_code
-from pipeline.models.live import Live
-from pipeline.models.network import Network, agree, class_rows, probe_outputs
+from pipeline.models.huggingface import CONFIG_SUFFIX
+from pipeline.models.kept_code import build_with_weights, is_code_intact, keep_code
+from pipeline.models.network import Network, class_rows, is_close, probe_outputs
 from pipeline.models.spec import NetworkSpec
 from store.db.files import Files, key
 from store.errors import UserError
@@ -34,7 +30,7 @@ from store.records import Member
 from store.wording import option
 
 
-def keep_member(
+def save_member(
     files: Files,
     run: str,
     architecture: Architecture,
@@ -49,14 +45,14 @@ def keep_member(
     run's folder that holds all the weights already, and serves otherwise.
     """
     folder, spec = files.run_folder(run), spec.design()
-    body = rebuilt(architecture, spec, weights)
+    body = build_with_weights(architecture, spec, weights)
     # First, since running the code shows which files it reads, and they count in its digest.
-    spec = with_kept_code(architecture, spec, body, weights, folder)
+    spec = keep_code(architecture, spec, body, weights, folder)
     digest = member_digest(architecture, spec, weights)
     backbone = backbone_digest(architecture, spec, weights)
     twin = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
     shared = None if twin is None else twin.network.get("shared", twin.weights)
-    head = {name: value for name, value in weights.items() if of_head(name, spec)}
+    head = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     if shared:
         saved = folder / "weights" / f"{digest}.head.safetensors"
         save_weights(head, saved)
@@ -75,19 +71,19 @@ def keep_member(
     )
 
 
-def keep_head(
+def save_head(
     files: Files, run: str, architecture: Architecture, sibling: Member, weights: Weights
 ) -> Member:
     """Keep the head of a network whose other weights are a stored member's, unchecked."""
     spec, checksum = member_spec(sibling), weights_digest(weights)
     digest = key(architecture.digest, spec.hashed(), checksum)
     saved = files.run_folder(run) / "weights" / f"{digest}.head.safetensors"
-    head = {name: value for name, value in weights.items() if of_head(name, spec)}
+    head = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     save_weights(head, saved)
     facts: dict[str, object] = {"shared": spec.shared or sibling.weights, "checksum": checksum}
     facts["head_checksum"] = weights_digest(head)
     if spec.probe:
-        facts["probe"] = probe_outputs(rebuilt(architecture, spec, weights), spec)
+        facts["probe"] = probe_outputs(build_with_weights(architecture, spec, weights), spec)
     network = spec.model_copy(update=facts).model_dump(mode="json")
     return replace(sibling, digest=digest, weights=files.relative(saved), network=network)
 
@@ -124,11 +120,11 @@ def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weight
     return key(architecture.digest, spec.hashed(), weights_digest(weights))
 
 
-def is_member(member: Member, architecture: Architecture, weights: Weights) -> bool:
+def matches_member(member: Member, architecture: Architecture, weights: Weights) -> bool:
     """Whether a stored member was made of this architecture and these weights."""
     spec, checksum = member_spec(member).hashed(), weights_digest(weights)
     codes = [architecture.digest]
-    if isinstance(architecture, FromFile):
+    if isinstance(architecture, FileArchitecture):
         codes.append(architecture.code.modules_digest)
     return any(key(code, spec, checksum) == member.digest for code in codes)
 
@@ -139,11 +135,11 @@ def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weig
         return None
     fields = {"preprocess", "head", "second_head", "embedding", "view", "masks"}
     deciding = spec.model_dump(include=fields)
-    below = {name: value for name, value in weights.items() if not of_head(name, spec)}
+    below = {name: value for name, value in weights.items() if not is_head_weight(name, spec)}
     return key(architecture.digest, deciding, weights_digest(below))
 
 
-def of_head(name: str, spec: NetworkSpec) -> bool:
+def is_head_weight(name: str, spec: NetworkSpec) -> bool:
     """Whether a weight of that name is the head's."""
     return any(head and name.startswith(f"{head}.") for head in (spec.head, spec.second_head))
 
@@ -191,7 +187,7 @@ def restore_weights(files: Files, run: str, member: Member, weights: Weights) ->
         if weights_digest(member_weights(files, run, member)) == weights_digest(weights):
             return
     if (spec := member_spec(member)).shared:
-        weights = {name: value for name, value in weights.items() if of_head(name, spec)}
+        weights = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     save_weights(weights, files.root / member.weights)
 
 
@@ -220,7 +216,7 @@ def _restore(member: Member) -> str:
 def _check_code(files: Files, run: str, member: Member) -> None:
     """Refuse a member whose kept code is lost or damaged, without running it."""
     code, folder = member_spec(member).code, files.run_folder(run)
-    if code and not is_code_whole(folder, code):
+    if code and not is_code_intact(folder, code):
         raise UserError(
             f"The kept files of the code of member {member.member} of {run!r} are missing or "
             f"damaged: {folder / code}. {_restore(member)}"
@@ -236,7 +232,7 @@ def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor]
         # A file that cannot be read is named by load_network.
         with contextlib.suppress(OSError, safetensors.SafetensorError):
             with safetensors.safe_open(files.root / member.weights, "pt") as file:
-                own = {n: file.get_tensor(n) for n in file.keys() if of_head(n, spec)}  # noqa: SIM118
+                own = {n: file.get_tensor(n) for n in file.keys() if is_head_weight(n, spec)}  # noqa: SIM118
             is_whole = spec.head_checksum in (None, weights_digest(own))
             weight, bias = own.pop(f"{spec.head}.weight", None), own.pop(f"{spec.head}.bias", None)
             if is_whole and weight is not None and not own:
@@ -245,18 +241,9 @@ def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor]
     return load_network(files, run, member).head_weights()
 
 
-def located(files: Files, run: str, spec: NetworkSpec) -> str:
+def stored_arch(files: Files, run: str, spec: NetworkSpec) -> str:
     """A stored member's ARCH, pointing at the run's own copy where it has one."""
     return str(files.run_folder(run) / spec.code) if spec.code else spec.arch
-
-
-def kept_files(spec: NetworkSpec, run_folder: Path) -> list[Path]:
-    """The code that `build_network` runs, and its data, relative to the run's folder."""
-    if spec.code is None or spec.code.endswith((STRUCTURE, KEPT_CONFIG)):
-        return [Path(spec.code)] if spec.code else []
-    folder = (run_folder / spec.code).parent
-    files = [each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc"]
-    return sorted(each.relative_to(run_folder) for each in files)
 
 
 def build_network(spec: NetworkSpec, folder: Path, weights: Weights) -> Network:
@@ -267,8 +254,8 @@ def build_network(spec: NetworkSpec, folder: Path, weights: Weights) -> Network:
 def _built(spec: NetworkSpec, folder: Path, weights: Weights) -> tuple[Architecture, Network]:
     with torch.random.fork_rng([]):
         architecture = find_architecture(str(folder / spec.code) if spec.code else spec.arch)
-        body = rebuilt(architecture, spec, weights)
-    if spec.probe and not agree(probe_outputs(body, spec), spec.probe):
+        body = build_with_weights(architecture, spec, weights)
+    if spec.probe and not is_close(probe_outputs(body, spec), spec.probe):
         raise UserError(
             f"{spec.arch} no longer gives the outputs that it gave when it was stored, so it or "
             f"something that it uses has changed. Undo the change. {_remake()}"
@@ -282,15 +269,39 @@ def load_network(files: Files, run: str, member: Member) -> Network:
     _check_code(files, run, member)
     architecture, network = _built(spec, files.run_folder(run), weights)
     # The digest is the only check that members of store format 1 have.
-    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FromFile))
-    if not (is_checked or isinstance(architecture, Live)):
-        if isinstance(architecture, FromFile):
+    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FileArchitecture))
+    if not (is_checked or isinstance(architecture, LiveArchitecture)):
+        if isinstance(architecture, FileArchitecture):
             with architecture.code.watched():
                 probe_outputs(network.body, spec)
-        if not is_member(member, architecture, weights):
+        if not matches_member(member, architecture, weights):
             raise UserError(
                 f"Member {member.member} of {run!r} is not the network that was stored: "
-                f"{located(files, run, spec)} or {files.root / str(member.weights)} has "
+                f"{stored_arch(files, run, spec)} or {files.root / str(member.weights)} has "
                 f"changed. {_remake()}"
             )
     return network
+
+
+def member_damage(files: Files, run: str, member: Member) -> str | None:
+    """What is wrong with a member's files, with the remedy. None if nothing is."""
+    spec = member_spec(member)
+    try:
+        # Only the network's digest can tell for a member of store format 1.
+        if spec.checksum and (not spec.code or is_code_intact(files.run_folder(run), spec.code)):
+            member_weights(files, run, member)
+        else:
+            load_network(files, run, member)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def with_stored_names(files: Files, run: str, member: Member, weights: Weights) -> Weights:
+    """An hf: member's stored weights if they are these under other names, and else these."""
+    spec, checksum = member_spec(member), weights_digest(weights)
+    if spec.checksum != checksum and (spec.code or "").endswith(CONFIG_SUFFIX):
+        with suppress(UserError):
+            if weights_digest(weights_of(load_network(files, run, member).body)) == checksum:
+                return member_weights(files, run, member)
+    return weights

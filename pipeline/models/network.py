@@ -5,16 +5,141 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import is_dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.spec import NetworkSpec as NetworkSpec
+from pipeline.models.spec import Masks, NetworkSpec, View
 from pipeline.models.structure import copy_of
-from pipeline.models.variations import variation_of
+
+Result = TypeVar("Result")
+
+DROPOUT_LAYERS = (
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Dropout3d,
+    nn.AlphaDropout,
+    nn.FeatureAlphaDropout,
+)
+
+_OF_CHANNELS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout", "feature_alpha_dropout"}
+_DROPOUTS = {"dropout", "alpha_dropout", *_OF_CHANNELS}
+_SELU_FLOOR = -1.7580993408473766
+"""What alpha dropout puts in a dropped unit's place (Klambauer et al., 2017)."""
+
+
+class DropoutCall(NamedTuple):
+    """One call of a dropout function."""
+
+    values: Tensor
+    rate: float
+    of_channels: bool
+    alpha: bool
+
+
+class ReplacingDropout(TorchFunctionMode):
+    """Hands every dropout of a positive rate, by a layer or by a function, to `replace`."""
+
+    def __init__(self, replace: Callable[[DropoutCall], Tensor]) -> None:
+        super().__init__()
+        self._replace = replace
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name not in _DROPOUTS:
+            return func(*args, **(kwargs or {}))
+        given = dict(zip(("input", "p"), args, strict=False)) | (kwargs or {})
+        values, rate = given["input"], float(given.get("p", 0.5))
+        if not rate:
+            return values
+        return self._replace(DropoutCall(values, rate, name in _OF_CHANNELS, "alpha" in name))
+
+
+class Variation(nn.Module):
+    """A change to how a network runs. It has no weights of its own."""
+
+    def run(self, network: Callable[[Tensor], Result], images: Tensor) -> Result:
+        raise NotImplementedError
+
+
+class FixedView(Variation):
+    """Moves and mirrors the network's input. What comes in at the edge is its reflection."""
+
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, view: View, shape: Sequence[int]) -> None:
+        super().__init__()
+        rows, columns = _moved(shape[0], view.down), _moved(shape[1], view.right)
+        self.register_buffer("rows", rows, persistent=False)
+        self.register_buffer("columns", columns.flip(0) if view.mirror else columns, False)
+
+    def run(self, network: Callable[[Tensor], Result], images: Tensor) -> Result:
+        return network(images.index_select(2, self.rows).index_select(3, self.columns))
+
+
+def _moved(side: int, by: int) -> Tensor:
+    padded = np.pad(np.arange(side), abs(by), "reflect")
+    return torch.tensor(padded[abs(by) - by :][:side])
+
+
+class _Mask(nn.Module):
+    scale: Tensor
+    shift: Tensor | None
+
+    def __init__(self, kept: Tensor, rate: float, alpha: bool) -> None:
+        super().__init__()
+        scale, shift = kept / (1 - rate) if rate < 1 else kept, None
+        if alpha and rate < 1:
+            gain = ((1 - rate) * (1 + rate * _SELU_FLOOR**2)) ** -0.5
+            scale, shift = gain * kept, gain * _SELU_FLOOR * (1 - kept - rate)
+        self.register_buffer("scale", scale, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values * self.scale if self.shift is None else values * self.scale + self.shift
+
+
+class FixedMasks(Variation):
+    """Gives each dropout, in the order of the calls, one mask for all images."""
+
+    def __init__(self, masks: Masks) -> None:
+        super().__init__()
+        self.masks = nn.ModuleList()
+        for place, site in enumerate(masks.sites):
+            # Raw bits, the only stream that NumPy promises never to change.
+            bits = np.random.PCG64([*masks.seed, place]).random_raw(site.shape)
+            kept = torch.tensor((bits >> 11) * 2.0**-53 >= site.rate, dtype=torch.float32)
+            self.masks.append(_Mask(kept, site.rate, site.alpha))
+
+    def run(self, network: Callable[[Tensor], Result], images: Tensor) -> Result:
+        waiting = list(self.masks)
+
+        def masked(call: DropoutCall) -> Any:
+            if not waiting:
+                raise RuntimeError("The network calls dropout more often than it has masks")
+            return waiting.pop(0)(call.values)
+
+        with ReplacingDropout(masked):
+            result = network(images)
+        if waiting:
+            raise RuntimeError("The network calls dropout less often than it has masks")
+        return result
+
+
+def make_variation(spec: NetworkSpec) -> Variation | None:
+    """How a member differs from the network whose weights it has, if it does."""
+    if spec.masks:
+        return FixedMasks(spec.masks)
+    return FixedView(spec.view, spec.preprocess.shape) if spec.view else None
+
 
 Keys = tuple[str | int, ...]
 
@@ -50,7 +175,7 @@ class Normalise(nn.Module):
         return pixels[..., : self.channels].contiguous().permute(0, 3, 1, 2)
 
 
-def logits_in(output: Any, at: Sequence[str | int] | None = None) -> Any:
+def select_logits(output: Any, at: Sequence[str | int] | None = None) -> Any:
     """The logits in what a network returns: under the keys `at`, else `logits` or the first."""
     if at is None:
         if isinstance(output, dict) and "logits" in output:
@@ -62,7 +187,7 @@ def logits_in(output: Any, at: Sequence[str | int] | None = None) -> Any:
     return output
 
 
-def tensors_in(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
+def named_tensors(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
     """Every tensor in a network's output, with the keys that lead to it."""
     if isinstance(value, Tensor):
         yield keys, value
@@ -75,7 +200,7 @@ def tensors_in(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
     elif is_dataclass(value) or isinstance(value, SimpleNamespace):
         items = vars(value).items()
     for name, each in items:
-        yield from tensors_in(each, (*keys, name))
+        yield from named_tensors(each, (*keys, name))
 
 
 def as_rows(values: Tensor) -> Tensor:
@@ -83,7 +208,7 @@ def as_rows(values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 1 else values.flatten(1)
 
 
-def pooled(layer: nn.Module, values: Tensor) -> Tensor:
+def mean_pool(layer: nn.Module, values: Tensor) -> Tensor:
     """A layer's input or output, averaged over its pixels or tokens."""
     if values.ndim == 2:
         return values
@@ -92,7 +217,7 @@ def pooled(layer: nn.Module, values: Tensor) -> Tensor:
     return values.flatten(2).mean(2)
 
 
-class Functions(TorchFunctionMode):
+class FunctionRecorder(TorchFunctionMode):
     """Sees what no hook does: a forward's last matrix product, and its last softmax or sigmoid."""
 
     def __init__(self) -> None:
@@ -128,7 +253,7 @@ class Network(nn.Module):
 
     def __init__(self, body: nn.Module, spec: NetworkSpec) -> None:
         super().__init__()
-        self.body, self.spec, self.variation = body, spec, variation_of(spec)
+        self.body, self.spec, self.variation = body, spec, make_variation(spec)
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +262,7 @@ class Network(nn.Module):
         return self._outputs(images)
 
     def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        spec, functions = self.spec, Functions()
+        spec, functions = self.spec, FunctionRecorder()
         if spec.embedding == "timm":
             body: Any = self.body
             maps = body.forward_features(images)
@@ -154,7 +279,7 @@ class Network(nn.Module):
                 watching.enter_context(head.register_forward_hook(record))
             if spec.activation or spec.embedding == "product":
                 watching.enter_context(functions)
-            logits = as_rows(logits_in(self.body(images), spec.logits_at))
+            logits = as_rows(select_logits(self.body(images), spec.logits_at))
         if spec.embedding == "output":
             return logits[:, :0], logits
         if spec.ends_in_softmax:
@@ -164,9 +289,9 @@ class Network(nn.Module):
         if functions.product and spec.embedding == "product":
             features = functions.product[0]
         elif spec.embedding == "mean":
-            features = torch.stack([pooled(layer, given) for layer, given, _ in calls]).mean(0)
+            features = torch.stack([mean_pool(layer, given) for layer, given, _ in calls]).mean(0)
         elif spec.embedding == "joined":
-            features = torch.cat([pooled(layer, given) for layer, given, _ in calls], 1)
+            features = torch.cat([mean_pool(layer, given) for layer, given, _ in calls], 1)
         else:
             features = calls[-1][1].flatten(1) if calls else logits[:, :0]
         return _class_columns(logits, spec), features
@@ -236,7 +361,7 @@ def probe_outputs(body: nn.Module, spec: NetworkSpec) -> tuple[float, ...]:
     return tuple(float(f"{each:.6g}") for each in values.flatten().tolist())
 
 
-def agree(one: Any, other: Any, tolerance: float = 1e-3) -> bool:
+def is_close(one: Any, other: Any, tolerance: float = 1e-3) -> bool:
     """Whether two arrays are the same, to a share of their largest finite value."""
     one, other = torch.as_tensor(one).double(), torch.as_tensor(other).double()
     if one.shape != other.shape or not one.numel():
@@ -265,8 +390,8 @@ def takes_channels_last(body: nn.Module, preprocess: Preprocess) -> bool:
             found = trial(images.contiguous(memory_format=torch.channels_last))
     except Exception:  # the user's own __deepcopy__ and forward may raise anything
         return False
-    pairs = zip(tensors_in(found), tensors_in(expected), strict=True)
-    return all(agree(ours, theirs) for (_, ours), (_, theirs) in pairs)
+    pairs = zip(named_tensors(found), named_tensors(expected), strict=True)
+    return all(is_close(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
 
 def normalised_kind(rows: Tensor) -> str | None:

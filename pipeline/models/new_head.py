@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from pipeline.models.network import as_rows, logits_in
+from pipeline.models.network import as_rows, select_logits
 
 
 class WithHead(nn.Module):
@@ -17,5 +17,5 @@ class WithHead(nn.Module):
         self.backbone, self.head, self.at = backbone, head, at
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(as_rows(logits_in(self.backbone(images), self.at)))
+        logits: Tensor = self.head(as_rows(select_logits(self.backbone(images), self.at)))
         return logits

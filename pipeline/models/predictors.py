@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
-from pipeline.models.engines.choice import Workload, choose_engine
-from pipeline.models.engines.protocol import Engine
-from pipeline.models.examination import varying_outputs
+from pipeline.models.engines.base import Engine
+from pipeline.models.engines.selection import Workload, choose_engine
+from pipeline.models.inspection import nondeterminism_error
 from pipeline.models.members import load_network, member_head
 from store.db.files import Files
 from store.records import Member
@@ -88,7 +88,7 @@ def load_predictor(
     """The predictor of a stored member, and of any `others` that share its backbone."""
     network = load_network(work.files, work.run, work.member)
     if cause := network.spec.varies:
-        raise varying_outputs(f"Member {work.member.member} of {work.run!r}", cause)
+        raise nondeterminism_error(f"Member {work.member.member} of {work.run!r}", cause)
     heads = [LinearHead(work.files, work.run, each).to(compute.device) for each in others]
     engine = choose_engine(network, compute, bfloat16, work)
     return BackbonePredictor(network.spec.preprocess, engine, heads)

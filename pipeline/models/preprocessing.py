@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import DECODING, REQUIRED, Preprocess, parse_sides
-from pipeline.models.architectures import Architecture, FromFile
-from pipeline.models.hub_processor import processor_preprocess
-from pipeline.models.libraries import timm_preprocess, torchvision_preprocess
-from pipeline.models.live import Live
+from pipeline.models.architectures import Architecture
+from pipeline.models.architectures.libraries import timm_preprocess, torchvision_preprocess
+from pipeline.models.architectures.user import FileArchitecture, LiveArchitecture
+from pipeline.models.huggingface import processor_preprocess
 from pipeline.models.network import probe_images, takes_grey
 from pipeline.models.structure import copy_of
 from pipeline.settings import validated
@@ -28,12 +28,12 @@ def trained_preprocess(
     """
     usual: dict[str, Any] = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
     is_incomplete = any(name not in given for name in usual.get("unknown", ()))
-    if is_incomplete and isinstance(architecture, FromFile | Live):
+    if is_incomplete and isinstance(architecture, FileArchitecture | LiveArchitecture):
         usual = _of_wrapped_network(body, given) or usual
-    return with_given(validated(Preprocess, usual | DECODING), given)
+    return with_overrides(validated(Preprocess, usual | DECODING), given)
 
 
-def with_given(usual: Preprocess, given: Mapping[str, Any]) -> Preprocess:
+def with_overrides(usual: Preprocess, given: Mapping[str, Any]) -> Preprocess:
     """A preprocessing with some settings replaced. `resize` follows a new `size`."""
     fields = usual.model_dump() | dict(given)
     is_new = "size" in given and (
@@ -54,7 +54,7 @@ def _of_wrapped_network(body: nn.Module, given: Mapping[str, Any]) -> dict[str, 
     if not found or any(fields != found[0][1] for _, fields in found):
         return None
     fields = found[0][1] | {"grey": takes_grey(body)}
-    preprocess = with_given(validated(Preprocess, fields), given)
+    preprocess = with_overrides(validated(Preprocess, fields), given)
     names = [name for name, _ in found]
     return fields if names == [""] or _all_get_the_input(body, names, preprocess) else None
 

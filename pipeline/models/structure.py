@@ -5,23 +5,32 @@ that defined it is no longer needed. Nothing here runs or changes the module tha
 """
 
 import dis
+import hashlib
 import io
+import json
 import pickle
 import sys
 import types
+import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.dependencies import is_installed
-from store.db.files import key
+from pipeline.models.user_code import (
+    files_read,
+    is_installed,
+    modules_imported,
+)
+from store.db.files import key, whole_file
+from store.errors import listed
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _PROTOCOL = 4
@@ -244,3 +253,68 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, place: int) -> Any:
         return self._held[place]
+
+
+STRUCTURE_SUFFIX = ".module"
+"""The suffix of a live module's file in a run's folder."""
+
+
+MAX_STRUCTURE = 1 << 30
+"""The bytes that a module may take besides its weights."""
+
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+_IN_THIS_PROCESS: dict[str, Structure] = {}
+"""The structures that could not be stored, by their file's name."""
+
+
+Trial = Callable[[nn.Module], object]
+
+
+def structure_digest(structure: Structure) -> str:
+    """Hash a pickled module. One with unpicklable parts gets a new hash every time."""
+    # What is held is not in the bytes, and may be all that tells two modules apart.
+    held = uuid.uuid4().hex if structure.held else None
+    return key(hashlib.sha256(structure.pickled).hexdigest(), held)
+
+
+def why_unstorable(structure: Structure, trial: Trial) -> str | None:
+    """Why another process could not run a structure. `trial` runs a network once."""
+    if structure.held:
+        kinds = listed(sorted({type(each).__qualname__ for each in structure.held}))
+        return f"it holds what cannot be pickled ({kinds})"
+    if len(structure.pickled) > MAX_STRUCTURE:
+        return f"it refers to over {MAX_STRUCTURE >> 30} GiB of data besides its weights"
+    network = structure.build()
+    with modules_imported() as imported, files_read() as read:
+        trial(network)
+    if needed := imported | structure.imports:
+        return f"it imports {listed(sorted(needed))} while it runs, which is not installed"
+    return f"it reads {listed(sorted(read))} while it runs" if read else None
+
+
+def save_structure(structure: Structure, name: str, obstacle: str | None, path: Path) -> None:
+    """Write a structure. With an obstacle, write that, and keep the structure in this process."""
+    assert path.suffix == STRUCTURE_SUFFIX
+    pickled = structure.pickled
+    if obstacle:
+        _IN_THIS_PROCESS[path.name], pickled = structure, b""
+    facts = {
+        "name": name,
+        "obstacle": obstacle,
+        # Bytecode belongs to one version of Python.
+        "python": _PYTHON if b"CodeType" in pickled else None,
+        "checksum": hashlib.sha256(pickled).hexdigest(),
+    }
+    with whole_file(path) as partial:
+        partial.write_bytes(json.dumps(facts).encode() + b"\n" + pickled)
+
+
+def is_structure_intact(path: Path) -> bool:
+    """Check a stored module, which is a line of JSON and then a pickle, without loading it."""
+    try:
+        header, _, pickled = path.read_bytes().partition(b"\n")
+        return bool(json.loads(header)["checksum"] == hashlib.sha256(pickled).hexdigest())
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False

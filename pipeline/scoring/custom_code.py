@@ -11,12 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.models.architectures import STRUCTURE
-from pipeline.models.code_check import is_code_whole
-from pipeline.models.dependencies import files_read
-from pipeline.models.live import FromStructure, obstacle_to_storing, save_structure
-from pipeline.models.structure import structure_of
-from pipeline.models.user_code import UserFunction
+from pipeline.models.architectures.user import PickledArchitecture
+from pipeline.models.kept_code import is_code_intact
+from pipeline.models.structure import STRUCTURE_SUFFIX, save_structure, structure_of, why_unstorable
+from pipeline.models.user_code import UserFunction, files_read
 from pipeline.scores.settings import CustomScore
 from store.db.checksums import DamagedFileError, read_json, write_json
 from store.db.files import key
@@ -113,7 +111,7 @@ def keep_callable(
     """Store a function as it is now. Also gives the reason if only this process can run it."""
     try:
         structure = structure_of(Holder(function))
-        obstacle = obstacle_to_storing(structure, lambda holder: trial(_held(holder)))
+        obstacle = why_unstorable(structure, lambda holder: trial(_held(holder)))
     except Exception as error:  # pickling runs the user's own code
         raise UserError(
             f"The score {name!r} cannot be copied ({type(error).__name__}: {error}). "
@@ -122,7 +120,7 @@ def keep_callable(
     # What could not be pickled is not in the bytes, and may be all that tells two scores apart.
     unique = uuid.uuid4().hex if structure.held else None
     digest = key(hashlib.sha256(structure.pickled).hexdigest(), unique)
-    path = Path("code", digest + STRUCTURE)
+    path = Path("code", digest + STRUCTURE_SUFFIX)
     save_structure(structure, name, obstacle, run_folder / path)
     return CustomScore(function=path.as_posix(), digest=_revised(digest, run_folder)), obstacle
 
@@ -135,7 +133,7 @@ def _held(holder: nn.Module) -> Function:
 def custom_damage(name: str, custom: CustomScore, run_folder: Path) -> str | None:
     """What is wrong with the files that a run keeps of a custom score, with the remedy."""
     is_kept = not Path(custom.function).is_absolute()
-    if is_kept and not is_code_whole(run_folder, custom.function):
+    if is_kept and not is_code_intact(run_folder, custom.function):
         return _refusal(name, f"has missing or damaged code: {run_folder / custom.function}")
     if _Pins(run_folder, custom.digest).damaged:
         return _refusal(name, "has a damaged list of the files that it reads")
@@ -161,9 +159,9 @@ class KeptFunction:
         self._seen: set[Path] = set()
         self._code: Function
         path = run_folder / custom.function
-        if path.suffix == STRUCTURE:
+        if path.suffix == STRUCTURE_SUFFIX:
             try:
-                self._code = self.function = _held(FromStructure(path).build(None))
+                self._code = self.function = _held(PickledArchitecture(path).build(None))
             except UserError as error:
                 raise self._refusal("is a Python function that this process cannot load") from error
             return

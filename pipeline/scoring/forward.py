@@ -21,14 +21,14 @@ from pipeline.device import (
     Compute,
     out_of_memory,
     pinned,
-    tell_of_bfloat16,
+    suggest_bfloat16,
     use_device,
     warn_of_slow_bfloat16,
     without_tf32,
 )
 from pipeline.distributed import ProcessGroup
-from pipeline.models.engines.choice import Workload, forget_other_members
-from pipeline.models.engines.protocol import sharing_cores
+from pipeline.models.engines.base import split_cores
+from pipeline.models.engines.selection import Workload, prune_onnx_cache
 from pipeline.models.network import Normalise
 from pipeline.models.predictors import LinearHead, Output, Predictor, load_predictor
 from pipeline.progress import Progress
@@ -109,7 +109,7 @@ def forward(
     groups = by_backbone(list(distinct.values()))
     shards, heads = ranks.broadcast(lambda: _missing(groups, passes))
     if ranks.is_main:
-        forget_other_members(files, run.run, run.members)
+        prune_onnx_cache(files, run.run, run.members)
     timing, total = _Timing(), _Timing()
     if mine := ranks.split(shards):
         _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
@@ -192,7 +192,7 @@ def _run_networks(
                 for member in members:
                     timing.add(member.digest, seconds / len(members), stop - start)
     if not bfloat16:
-        tell_of_bfloat16(compute.device, time.perf_counter() - started, progress)
+        suggest_bfloat16(compute.device, time.perf_counter() - started, progress)
 
 
 def _run_heads(
@@ -318,7 +318,7 @@ def infer(
 
     def compute(staged: _Staged) -> BatchResult:
         request, result, tensors = staged
-        cores.take_share()
+        cores.set_threads()
         use_device(device)
         on_device = {
             n: each.to(device, non_blocking=device.type == "cuda") for n, each in tensors.items()
@@ -330,7 +330,7 @@ def infer(
         return result
 
     thread_safe = all(each.predictor.thread_safe for each in predictors)
-    with sharing_cores(thread_safe) as cores, without_tf32(), closing(_decoded(requests)) as ready:
+    with split_cores(thread_safe) as cores, without_tf32(), closing(_decoded(requests)) as ready:
         # Pinning is a copy, which a thread of its own makes while the GPU has the batch before.
         staged = prefetch(stage, ready, 1) if device.type == "cuda" else map(stage, ready)
         yield from prefetch(compute, staged, cores.workers)

@@ -13,7 +13,7 @@ from torch import Tensor
 from pipeline.data.source import Indices, Source
 from pipeline.device import Compute, out_of_memory
 from pipeline.distributed import ProcessGroup
-from pipeline.models.engines.protocol import batch_size_of
+from pipeline.models.engines.base import batch_size_of
 from pipeline.models.members import load_network
 from pipeline.models.network import takes_channels_last
 from pipeline.models.predictors import Output

@@ -22,7 +22,7 @@ from pipeline.data.normalisation import (
 from pipeline.data.references import DataRef, RunRange, source_text, stored_ref
 from pipeline.data.source import Source
 from pipeline.models.members import member_spec, with_preprocess
-from pipeline.models.preprocessing import with_given
+from pipeline.models.preprocessing import with_overrides
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.datasets import (
@@ -430,7 +430,7 @@ class OpenSources:
     def _check(self, source: Source) -> None:
         if fixed := source.fixed_inputs:
             self._preprocesses = [
-                with_given(each, {"size": fixed.shape}) if "size" in each.unknown else each
+                with_overrides(each, {"size": fixed.shape}) if "size" in each.unknown else each
                 for each in self._preprocesses
             ]
         doubts = check_inputs(source, self._preprocesses, self._run)

@@ -17,8 +17,7 @@ from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.device import Compute, choose_device, own_torch_settings
 from pipeline.distributed import ProcessGroup
-from pipeline.models.member_check import member_damage
-from pipeline.models.members import member_spec
+from pipeline.models.members import member_damage, member_spec
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom_code import custom_damage

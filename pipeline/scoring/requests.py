@@ -18,8 +18,13 @@ from pipeline.runs import check_name
 from pipeline.scores.fit import Head
 from pipeline.scores.registry import OPTIONAL_SCORES, SCORES, SETTINGS, settings_of
 from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.custom import CustomScores, added_scores
-from pipeline.scoring.custom_settings import CustomSettings, keeping_settings, with_custom_settings
+from pipeline.scoring.custom import (
+    CustomScores,
+    CustomSettings,
+    add_custom_scores,
+    merge_custom_scores,
+    with_custom_settings,
+)
 from pipeline.scoring.member_scores import (
     stored_head,
 )
@@ -176,8 +181,8 @@ def changed_settings(
             raise unknown("custom or optional score", name, [*current.custom, *optional])
     folder = files.run_folder(run.run)
     own = {name: each for name, each in current.custom.items() if name not in dropped}
-    new = added_scores(custom, cache(lambda: _trial_head(files, run)), folder, progress)
-    own = with_custom_settings(keeping_settings(own, new, progress), custom_settings, folder)
+    new = add_custom_scores(custom, cache(lambda: _trial_head(files, run)), folder, progress)
+    own = with_custom_settings(merge_custom_scores(own, new, progress), custom_settings, folder)
     current = current.having(dropped=[n for n in dropped if n not in current.custom])
     current = yielding_to_custom(
         stored, current.model_copy(update={"custom": own}), added, progress

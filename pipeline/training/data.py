@@ -16,7 +16,7 @@ from pipeline.data.references import DataRef, RunRange, stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.architectures import Architecture
 from pipeline.models.members import member_spec
-from pipeline.models.preprocessing import trained_preprocess, with_given
+from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.settings import validated
@@ -156,7 +156,7 @@ def own_preprocess(
         given.setdefault("size", parse_sides(tensors[:2]))
     preprocess = trained_preprocess(architecture, donor, True, given)
     whole = {"squash": True, "resize": preprocess.size}
-    return with_given(preprocess, whole) if settings.squash else preprocess
+    return with_overrides(preprocess, whole) if settings.squash else preprocess
 
 
 def fitted_to_data(
@@ -212,12 +212,12 @@ def _of_tensors(usual: Preprocess, given: dict[str, Any], data: TrainingData) ->
     """The mean and std behind float tensors are unknown, unless these are pixels from 0 to 1."""
     tensors = data.labelled.fixed_inputs
     if tensors is not None and tensors.low >= 0 and tensors.high <= 1:
-        usual, summary = with_given(usual, _UNNORMALISED), summarise(data.labelled, usual)
+        usual, summary = with_overrides(usual, _UNNORMALISED), summarise(data.labelled, usual)
         if summary and summary.fits(usual):
-            return with_given(usual, given)
+            return with_overrides(usual, given)
     if data.outliers and _holds_pictures(data.outliers, usual):
         raise _normalised_apart()
-    return with_given(usual.model_copy(update={"unknown": ("mean", "std")}), given)
+    return with_overrides(usual.model_copy(update={"unknown": ("mean", "std")}), given)
 
 
 def _holds_pictures(source: Source, preprocess: Preprocess) -> bool:

@@ -16,7 +16,7 @@ from pipeline.data.source import Indices
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.checkpoints import Weights
-from pipeline.models.members import keep_head, keep_member
+from pipeline.models.members import save_head, save_member
 from pipeline.progress import Progress
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.forward import Pass, forward
@@ -201,7 +201,7 @@ def compute_features(
     def kept() -> Member:
         if grown:
             return grown.members[0]
-        return keep_member(files, run, transfer.architecture, transfer.spec, transfer.weights)
+        return save_member(files, run, transfer.architecture, transfer.spec, transfer.weights)
 
     backbone = ranks.broadcast(kept)
     precision = "bfloat16" if recipe.settings.precision == "bfloat16" else "float32"
@@ -265,7 +265,7 @@ def fit_heads(
                 right = head.accuracy(held_out, data.validation.labels[validation_rows])
                 epoch = replace(epoch, validation_accuracy=right)
             weights = _with_head(transfer, head)
-            member = keep_head(files, run, transfer.architecture, backbone, weights)
+            member = save_head(files, run, transfer.architecture, backbone, weights)
             members.append(replace(member, member=number, seed=seed, chain=number, epoch=1))
             epochs.append(epoch)
             task.advance()

@@ -10,8 +10,7 @@ import numpy as np
 from pipeline.data.source import Indices
 from pipeline.distributed import ProcessGroup
 from pipeline.models.checkpoints import read_checkpoint
-from pipeline.models.member_check import member_damage
-from pipeline.models.members import keep_member, member_spec
+from pipeline.models.members import member_damage, member_spec, save_member
 from pipeline.progress import Progress
 from pipeline.runs import check_name, publishing, replace_damaged_store
 from pipeline.scoring.training_images import (
@@ -315,7 +314,7 @@ def _members_of(
         spec = member_spec(members[0]).model_copy(update={"arch": spec.arch})
     for chain, epoch in draws:
         path = journals[chain].weights(epoch)
-        member = keep_member(
+        member = save_member(
             work.files,
             work.job.run,
             recipe.architecture,

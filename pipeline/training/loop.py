@@ -30,7 +30,7 @@ from pipeline.device import (
 )
 from pipeline.distributed import Subgroup
 from pipeline.models.checkpoints import weights_of
-from pipeline.models.network import Normalise, as_rows, logits_in, takes_channels_last
+from pipeline.models.network import Normalise, as_rows, select_logits, takes_channels_last
 from pipeline.progress import Progress, Task
 from pipeline.training.checkpoints import ChainJournal
 from pipeline.training.loaders import (
@@ -108,7 +108,7 @@ class Learner(nn.Module):
         images = images if self.channels_last else images.contiguous()
         with in_bfloat16(images.device, self.mixed):
             output = functional_call(self.body, buffers, images) if buffers else self.body(images)
-        return as_rows(logits_in(output, self.logits_at)).float()
+        return as_rows(select_logits(output, self.logits_at)).float()
 
     def forward(self, labels: Tensor, *pixels: Tensor) -> tuple[Tensor, Tensor]:
         labelled, outliers = self.logits(*pixels).tensor_split([len(labels)])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss
 
 from pipeline.models.checkpoints import Weights
-from pipeline.models.network import logits_in, probe_images
+from pipeline.models.network import probe_images, select_logits
 from pipeline.models.spec import NetworkSpec
 from pipeline.scores.curation import curated_log_likelihood
 
@@ -68,7 +68,7 @@ def head_scales_logits(body: nn.Module, spec: NetworkSpec) -> bool:
         # Both factors are exact, so the weights end as they were.
         for factor in (0.5, 2.0):
             body.load_state_dict(with_head_times(body.state_dict(), spec.head, factor))
-            outputs.append(logits_in(body(probe_images(spec.preprocess)), spec.logits_at))
+            outputs.append(select_logits(body(probe_images(spec.preprocess)), spec.logits_at))
     after, before = outputs
     return spec.head_gives_logits and torch.allclose(after, before / 2, rtol=1e-4, atol=0)
 

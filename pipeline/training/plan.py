@@ -8,14 +8,18 @@ import torch
 from torch import nn
 
 from pipeline.data.references import DataRef, source_text
-from pipeline.models.architectures import Architecture, FromFile, find_architecture
-from pipeline.models.checkpoints import weights_of
-from pipeline.models.examination import Findings, InputError, examine, varying_outputs
-from pipeline.models.live import FromModule, Live, obstacle_to_storing
-from pipeline.models.matching import load_strictly
-from pipeline.models.member_check import member_damage
-from pipeline.models.network import logits_in, probe_images, probe_outputs, takes_grey
+from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures.user import (
+    FileArchitecture,
+    LiveArchitecture,
+    ModuleArchitecture,
+)
+from pipeline.models.checkpoints import load_strictly, weights_of
+from pipeline.models.inspection import InputError, Inspection, inspect_network, nondeterminism_error
+from pipeline.models.members import member_damage
+from pipeline.models.network import probe_images, probe_outputs, select_logits, takes_grey
 from pipeline.models.spec import NetworkSpec
+from pipeline.models.structure import why_unstorable
 from pipeline.progress import Progress
 from pipeline.runs import member_hashes
 from pipeline.training.data import (
@@ -67,7 +71,9 @@ class TrainingPlan:
     @property
     def starts_trained(self) -> bool:
         """Whether a chain starts from weights that have learned something."""
-        return bool(self.start or self.transfer or isinstance(self.architecture, FromModule))
+        return bool(
+            self.start or self.transfer or isinstance(self.architecture, ModuleArchitecture)
+        )
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -132,7 +138,7 @@ def plan_training(
     else:
         architecture, spec = _new_network(settings, architecture, data, progress)
     if spec.varies:
-        raise varying_outputs(spec.arch, spec.varies)
+        raise nondeterminism_error(spec.arch, spec.varies)
     held_out = [data.validation.source] if data.validation else []
     for source in [*data.sources.values(), *held_out]:
         for note in source.notes:
@@ -163,7 +169,7 @@ def plan_training(
     }
     settings = settings.model_copy(update=found)
     recipe = TrainingPlan(settings, data, architecture, spec, start, inputs, transfer)
-    if isinstance(architecture, Live | FromFile):
+    if isinstance(architecture, LiveArchitecture | FileArchitecture):
         _check_own_code(recipe)
     return _in_a_form_that_fits(recipe, given, progress)
 
@@ -209,15 +215,15 @@ def _new_network(
     body = architecture.build(classes, settings.dropout)
     preprocess = new_preprocess(settings, architecture, takes_grey(body), data)
 
-    def tried(architecture: Architecture, body: nn.Module) -> Findings:
+    def tried(architecture: Architecture, body: nn.Module) -> Inspection:
         spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
-        return examine(body, spec, architecture.name, classes=classes)
+        return inspect_network(body, spec, architecture.name, classes=classes)
 
     try:
         found = tried(architecture, body)
     except InputError:
         # A transformer is built for one size.
-        architecture = architecture.taking(preprocess.shape, preprocess.grey)
+        architecture = architecture.for_input(preprocess.shape, preprocess.grey)
         found = tried(architecture, architecture.build(classes, settings.dropout))
     if found.classes != classes or not returns_logits(found.spec):
         raise UserError(
@@ -234,13 +240,13 @@ def _new_network(
 def _frozen(architecture: Architecture, body: nn.Module) -> list[str]:
     """The parameters that a live module had frozen. All of them would only mean inference."""
     names = [name for name, _ in body.named_parameters()]
-    if not isinstance(architecture, FromModule) or architecture.frozen.issuperset(names):
+    if not isinstance(architecture, ModuleArchitecture) or architecture.frozen.issuperset(names):
         return []
     return [name for name in names if name in architecture.frozen]
 
 
 def _digest(architecture: Architecture) -> str:
-    if isinstance(architecture, FromModule):
+    if isinstance(architecture, ModuleArchitecture):
         return key(architecture.identity, sorted(architecture.frozen))
     return architecture.identity
 
@@ -253,7 +259,7 @@ def _check_own_code(recipe: TrainingPlan) -> None:
         body.eval()
         try:
             with torch.enable_grad():
-                logits = logits_in(body(probe_images(spec.preprocess)), spec.logits_at)
+                logits = select_logits(body(probe_images(spec.preprocess)), spec.logits_at)
             learns = logits.requires_grad
         except RuntimeError as error:
             learns, cause = False, str(error).strip().rstrip(".")
@@ -263,9 +269,9 @@ def _check_own_code(recipe: TrainingPlan) -> None:
                 "detached tensors, and compute the logits with torch layers after it. A finished "
                 "network needs only `register`."
             )
-    if isinstance(architecture, Live):
+    if isinstance(architecture, LiveArchitecture):
         structure = architecture.structure(spec.outputs)
-        if obstacle := obstacle_to_storing(structure, lambda each: probe_outputs(each, spec)):
+        if obstacle := why_unstorable(structure, lambda each: probe_outputs(each, spec)):
             raise UserError(
                 f"{spec.arch} cannot be stored, since {obstacle}, so the training would be lost "
                 "with this process. Remove that, or build the network with its own head in a "

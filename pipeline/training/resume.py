@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pipeline.data.references import stored_ref
-from pipeline.models.architectures import FromFile
-from pipeline.models.member_check import member_damage
+from pipeline.models.architectures.user import FileArchitecture
+from pipeline.models.members import member_damage
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, member_hashes
 from pipeline.training.checkpoints import has_unfinished_chain, has_weights
@@ -106,7 +106,7 @@ def _readings(recipe: TrainingPlan, given: Mapping[str, Any]) -> Iterator[Traini
         forms.append(recipe.unscaled(given))
     parents = member_hashes(recipe.start.parent) if recipe.start else [recipe.inputs["init"]]
     codes = [recipe.inputs["arch"]]
-    if isinstance(recipe.architecture, FromFile):
+    if isinstance(recipe.architecture, FileArchitecture):
         codes.append(recipe.architecture.code.modules_digest)
     if recipe.transfer and recipe.transfer.state_dict_digest:
         codes.append(recipe.transfer.state_dict_digest)

@@ -8,12 +8,22 @@ import torch
 from torch import nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.architectures import Architecture, FromFile, find_architecture
+from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures.user import (
+    FileArchitecture,
+    LiveArchitecture,
+    ModuleArchitecture,
+)
 from pipeline.models.checkpoints import Weights, is_weight, weights_digest, weights_of
-from pipeline.models.examination import Findings, InputError, examine
-from pipeline.models.hub_weights import in_checkpoint_format
-from pipeline.models.live import FromModule, Live
-from pipeline.models.members import load_network, located, member_spec, member_weights, of_head
+from pipeline.models.huggingface import in_checkpoint_format
+from pipeline.models.inspection import InputError, Inspection, inspect_network
+from pipeline.models.members import (
+    is_head_weight,
+    load_network,
+    member_spec,
+    member_weights,
+    stored_arch,
+)
 from pipeline.models.new_head import WithHead
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
@@ -54,7 +64,7 @@ class WarmStart:
                 f"{option('init')} needs members of one architecture whose outputs are all logits, "
                 f"and {run!r} has others. Register a run of the members to start from."
             )
-        architecture = find_architecture(located(files, run, first))
+        architecture = find_architecture(stored_arch(files, run, first))
         return cls(files, parent, first.design(), architecture)
 
     def weights(self, chain: int, scaled_output: bool) -> Weights:
@@ -84,7 +94,11 @@ class Transfer:
 
     @property
     def below_head(self) -> Weights:
-        return {name: value for name, value in self.weights.items() if not of_head(name, self.spec)}
+        return {
+            name: value
+            for name, value in self.weights.items()
+            if not is_head_weight(name, self.spec)
+        }
 
     @property
     def has_batch_norm(self) -> bool:
@@ -95,7 +109,7 @@ class Transfer:
         """The backbone that a run has already, whatever has become of its origin."""
         spec = member_spec(run.members[0])
         weights = member_weights(files, run.run, run.members[0])
-        architecture = find_architecture(located(files, run.run, spec))
+        architecture = find_architecture(stored_arch(files, run.run, spec))
         return cls(architecture, spec.design(), weights, run.config["inputs"]["arch"])
 
 
@@ -115,14 +129,14 @@ def transferred(
     else:
         donor = _with_own_weights(architecture, settings)
         preprocess = own_preprocess(settings, architecture, donor, data)
-    if isinstance(architecture, Live | FromFile):
+    if isinstance(architecture, LiveArchitecture | FileArchitecture):
         architecture = _reheaded(architecture, donor, preprocess, classes, progress)
         donor = architecture.pretrained()
     try:
         weights, found = _filled(architecture, donor, preprocess, classes)
     except InputError:
         # A transformer is built for one size.
-        resized = architecture.taking(preprocess.shape, preprocess.grey)
+        resized = architecture.for_input(preprocess.shape, preprocess.grey)
         if start or resized is architecture:
             raise
         architecture = resized
@@ -130,10 +144,12 @@ def transferred(
     _check_head(found, weights, settings)
     for note in found.notes:
         progress.note(note)
-    fixed = sorted(architecture.frozen) if isinstance(architecture, FromModule) else []
+    fixed = sorted(architecture.frozen) if isinstance(architecture, ModuleArchitecture) else []
 
     def digest(named: Weights) -> str:
-        below = {name: value for name, value in named.items() if not of_head(name, found.spec)}
+        below = {
+            name: value for name, value in named.items() if not is_head_weight(name, found.spec)
+        }
         return key(architecture.digest, weights_digest(below), [] if settings.frozen else fixed)
 
     stored = in_checkpoint_format(donor, weights)
@@ -142,7 +158,9 @@ def transferred(
 
 
 def _with_own_weights(architecture: Architecture, settings: TrainSettings) -> nn.Module:
-    if not (architecture.published or isinstance(architecture, FromModule | FromFile)):
+    if not (
+        architecture.published or isinstance(architecture, ModuleArchitecture | FileArchitecture)
+    ):
         asked = option("frozen" if settings.frozen else "pretrained", True)
         raise UserError(
             f"{asked} needs a network that comes with weights, and {architecture.name} has none. "
@@ -158,12 +176,12 @@ def _reheaded(
     preprocess: Preprocess,
     classes: int,
     progress: Progress,
-) -> FromModule:
+) -> ModuleArchitecture:
     """A user's network cannot be asked for other outputs, so its last layer is replaced."""
     name = architecture.name
     spec = NetworkSpec(arch=name, outputs=None, preprocess=preprocess)
-    found = examine(donor, spec, name, headless=True)
-    fixed = architecture.frozen if isinstance(architecture, FromModule) else set()
+    found = inspect_network(donor, spec, name, headless=True)
+    fixed = architecture.frozen if isinstance(architecture, ModuleArchitecture) else set()
     parameters = dict(donor.named_parameters())
     for each, parameter in parameters.items():
         parameter.requires_grad_(each not in fixed or fixed.issuperset(parameters))
@@ -176,7 +194,7 @@ def _reheaded(
         width = found.width if spec.embedding == "output" else found.classes
         donor = WithHead(donor, nn.Linear(width, classes), spec.logits_at)
         progress.note(f"The new head reads the {width} outputs of {name}, as its embedding.")
-    reheaded = FromModule(donor)
+    reheaded = ModuleArchitecture(donor)
     reheaded.name = name
     return reheaded
 
@@ -189,7 +207,7 @@ def _like(head: nn.Module, width: int, classes: int) -> nn.Module:
 
 def _filled(
     architecture: Architecture, donor: nn.Module, preprocess: Preprocess, classes: int
-) -> tuple[Weights, Findings]:
+) -> tuple[Weights, Inspection]:
     """The state dict of a network of that many classes, with the donor's weights but the head."""
     body, given = architecture.blank(classes), donor.state_dict()
     new = []
@@ -204,8 +222,8 @@ def _filled(
         n: each.contiguous().clone() for n, each in body.state_dict().items() if is_weight(each)
     }
     spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
-    found = examine(body, spec, architecture.name, classes=classes)
-    if lacking := [name for name in new if not of_head(name, found.spec)]:
+    found = inspect_network(body, spec, architecture.name, classes=classes)
+    if lacking := [name for name in new if not is_head_weight(name, found.spec)]:
         raise UserError(
             f"The weights of {architecture.name} don't fit it with {classes} classes at "
             f"{preprocess.size_text} px: {listed(lacking)}. Leave out {option('size')}, or give "
@@ -214,13 +232,13 @@ def _filled(
     return weights, found
 
 
-def _check_head(found: Findings, weights: Mapping[str, Any], settings: TrainSettings) -> None:
+def _check_head(found: Inspection, weights: Mapping[str, Any], settings: TrainSettings) -> None:
     spec = found.spec
     if not settings.frozen:
         if not returns_logits(spec):
             raise UserError(f"{spec.arch} must return logits. Remove its final softmax.")
         return
-    own = [name for name in weights if of_head(name, spec)]
+    own = [name for name in weights if is_head_weight(name, spec)]
     plain = {
         f"{h}.{part}" for h in (spec.head, spec.second_head) if h for part in ("weight", "bias")
     }

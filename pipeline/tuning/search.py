@@ -19,9 +19,8 @@ from pipeline.scores.declaration import InapplicableError, Perturbation, Score, 
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.scorer import OutputScorer
 from pipeline.scores.settings import ScoreSettings, Value
-from pipeline.scoring.custom import load_custom
+from pipeline.scoring.custom import candidates_of, defaults_of, load_custom
 from pipeline.scoring.custom_code import KeptFunction
-from pipeline.scoring.custom_forms import candidates_of, defaults_of
 from pipeline.scoring.member_scores import FIT_IMAGES, MemberScorer, read_perturbed, seeded_rows
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
 from pipeline.scoring.perturbation import Perturber

@@ -16,10 +16,10 @@ from PIL import Image
 from pipeline import Detector, Project
 from pipeline.data.prefetching import MANY_IMAGES
 from pipeline.device import CPU, Compute, has_bfloat16
-from pipeline.models.engines import choice
-from pipeline.models.engines.exported import exported
+from pipeline.models.engines import selection
+from pipeline.models.engines.graphs import export_program
 from pipeline.models.engines.onnx import to_onnx
-from pipeline.models.engines.plain import TorchEngine
+from pipeline.models.engines.selection import TorchEngine
 from pipeline.models.members import load_network
 from pipeline.models.network import probe_images
 from pipeline.scoring import forward
@@ -67,7 +67,7 @@ class Onnxruntime:
         files = Files(database)
         networks = [load_network(files, "run", m) for m in find_run(database, "run").members]
         self.preprocess = networks[0].spec.preprocess
-        programs = [exported(each, (probe_images(self.preprocess),)) for each in networks]
+        programs = [export_program(each, (probe_images(self.preprocess),)) for each in networks]
         models = [to_onnx(each, ["images"], ["logits", "features"]) for each in programs]
         self.cores = torch.get_num_threads()
         self._sessions = {n: [self._session(m, n) for m in models] for n in {1, self.cores}}
@@ -212,6 +212,6 @@ def bfloat16(folder):
         sides = [TorchEngine(network, Compute(CPU), reduced) for reduced in (False, True)]
         batches = [probe_images(network.spec.preprocess, each.batch_size) for each in sides]
         pairs = zip(sides, batches, strict=True)
-        exact, reduced = in_turns(*(partial(choice._pace, *each) for each in pairs))
+        exact, reduced = in_turns(*(partial(selection._pace, *each) for each in pairs))
         times = f"{1e3 * reduced:.2f} ms an image, in float32 {1e3 * exact:.2f}"
         print(f"    {times} => {exact / reduced:.2f} times as fast", flush=True)

@@ -160,7 +160,7 @@ def _forward_passes(clock, folder):
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
-    from pipeline.models.engines.choice import choose_engine
+    from pipeline.models.engines.selection import choose_engine
     from pipeline.models.network import Network, NetworkSpec, probe_images
     from pipeline.models.predictors import BackbonePredictor
     from pipeline.progress import Progress

@@ -195,7 +195,7 @@ def test_without_the_extra_or_the_network_it_says_how_to_get_the_weights(
     message = cli(*auto, code=2).err
     assert "hf download facebook/dinov2-small --local-dir FOLDER" in message
     assert "--arch" in message
-    monkeypatch.setattr("pipeline.models.hub_access.find_spec", lambda _: None)
+    monkeypatch.setattr("pipeline.models.huggingface.find_spec", lambda _: None)
     assert "pip install 'transformers" in cli(*auto, code=2).err
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from pipeline import Detector, Project, ResultWarning, UserError
 from pipeline.device import Compute
 from pipeline.expansion.laplace import LastLayer, Posterior
-from pipeline.models.engines.choice import choose_engine
+from pipeline.models.engines.selection import choose_engine
 from pipeline.models.members import load_network
 from store.db.files import Files
 from store.db.reader import find_run

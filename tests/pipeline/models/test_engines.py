@@ -6,12 +6,10 @@ import torch
 from torch import nn
 
 from pipeline import UserError
-from pipeline.models.engines import choice
-from pipeline.models.engines.exported import as_layers, exported, simplified
-from pipeline.models.engines.fusing import fused
-from pipeline.models.engines.onednn import FusedConv
+from pipeline.models.engines import selection
+from pipeline.models.engines.graphs import export_program, simplify_graph, to_layer_graph
+from pipeline.models.engines.kernels import FusedConv, WinogradConv, fuse_layers
 from pipeline.models.engines.onnx import Session, to_onnx
-from pipeline.models.engines.winograd import WinogradConv
 from store.db.files import Files
 from tests.samples import as_input, make_images, tiny_network
 
@@ -43,8 +41,8 @@ def rewritten(network):
     for value in network.parameters():
         value.add_(0.05 * torch.randn_like(value))
     images = as_input(IMAGES)
-    simple = simplified(exported(network, (images[:2].clone(),)).module())
-    fast = fused(as_layers(simple), 4)
+    simple = simplify_graph(export_program(network, (images[:2].clone(),)).module())
+    fast = fuse_layers(to_layer_graph(simple), 4)
     for batch in images.split([1, 4]):
         torch.testing.assert_close(fast(batch.clone())[0], network(batch), rtol=1e-4, atol=1e-4)
     return simple
@@ -108,7 +106,7 @@ def test_a_write_that_a_view_sees_is_not_rewritten():
 @pytest.fixture
 def race(project, monkeypatch):
     """A run whose trials onnxruntime wins, with the engines that were timed and that were used."""
-    timed, used, choose = [], [], choice.choose_engine
+    timed, used, choose = [], [], selection.choose_engine
 
     def pace(engine, images):
         timed.append(engine.form)
@@ -118,7 +116,7 @@ def race(project, monkeypatch):
         used.append(choose(*arguments))
         return used[-1]
 
-    monkeypatch.setattr(choice, "_pace", pace)
+    monkeypatch.setattr(selection, "_pace", pace)
     monkeypatch.setattr("pipeline.models.predictors.choose_engine", watched)
     return project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25), timed, used
 
@@ -134,12 +132,12 @@ def test_only_a_long_job_has_a_trial_and_its_result_is_kept(race, db, monkeypatc
         return used[-1].form, set(timed)
 
     assert scored(1) == ("fused", {"fused"})
-    monkeypatch.setattr(choice, "LONG_JOB", 0.01)
+    monkeypatch.setattr(selection, "LONG_JOB", 0.01)
     assert scored(2, engine="quick") == scored(3, 20) == ("fused", set())
     assert scored(4) == ("onnxruntime", {"fused", "exported", "onnxruntime"})
     assert scored(5) == scored(6, 20, engine="fastest") == ("onnxruntime", set())
     # Converting again would take longer than it saves.
-    [kept] = choice.engines_folder(Files(db), "run").glob("*.onnx")
+    [kept] = selection.engines_folder(Files(db), "run").glob("*.onnx")
     content = bytearray(kept.read_bytes())
     kept.unlink()
     assert scored(7) == ("fused", set())
@@ -153,8 +151,8 @@ def test_only_a_long_job_has_a_trial_and_its_result_is_kept(race, db, monkeypatc
 
 def test_an_engine_that_gives_other_results_is_not_tried(race, monkeypatch):
     run, timed, used = race
-    other = exported(nn.Flatten(), (as_input(IMAGES),))
-    monkeypatch.setattr(choice, "exported", lambda *_: other)
+    other = export_program(nn.Flatten(), (as_input(IMAGES),))
+    monkeypatch.setattr(selection, "export_program", lambda *_: other)
     run.score(id=IMAGES, engine="fastest", device="cpu")
     assert (used[-1].form, set(timed)) == ("fused", {"fused"})
 
@@ -210,6 +208,6 @@ class Squeezing(nn.Module):
 
 def test_onnxruntime_gets_no_single_image_from_a_larger_batch():
     images = torch.rand(18, 3, 64, 64)
-    session = Session(to_onnx(exported(Squeezing(), (images,)), ["images"], ["means"]))
+    session = Session(to_onnx(export_program(Squeezing(), (images,)), ["images"], ["means"]))
     for count in range(2, 19):
         torch.testing.assert_close(session(images[:count])[0], images[:count].mean((2, 3)))

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pipeline import Detector, UserError
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.hub_processor import as_preprocess
+from pipeline.models.huggingface import as_preprocess
 from tests.hub import need_hub, tiny_hub_model
 from tests.samples import make_images
 

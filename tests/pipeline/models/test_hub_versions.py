@@ -50,7 +50,9 @@ def test_a_run_stored_under_the_state_dicts_names_loads_and_grows(project, tmp_p
     save_model("vit", tmp_path / "model")
     settings = {"data": make_images(18), "arch": f"hf:{tmp_path}/model", "pretrained": True}
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.models.hub.store_in_checkpoint_format", lambda _: None)
+        patch.setattr(
+            "pipeline.models.architectures.hub.store_in_checkpoint_format", lambda _: None
+        )
         run = project.train("run", members=1, epochs=1, **settings)
         before = run.score(ood={"odd": IMAGES}).logits("odd")
     run = project.train("run", members=2, **settings).score(ood={"odd": IMAGES, "few": IMAGES[1:]})

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from pipeline import UserError
-from pipeline.models import live
+from pipeline.models import structure
+from pipeline.models.architectures import architecture_of
 from pipeline.models.members import load_network, member_files, member_head
 from store.db.files import Files
 from store.db.reader import find_run
@@ -222,7 +223,7 @@ def test_what_cannot_be_stored_works_here_and_is_explained_elsewhere(
     with pytest.warns(ResultWarning, match=cause):
         run = project.register("run", network, **PLAIN)
     assert_gives(project, network(IMAGES))
-    monkeypatch.setattr(live, "_IN_THIS_PROCESS", {})
+    monkeypatch.setattr(structure, "_IN_THIS_PROCESS", {})
     with pytest.raises(UserError, match="register the same modules"):
         run.score(id=data)
     with pytest.warns(ResultWarning, match=cause):
@@ -284,6 +285,6 @@ def test_a_function_as_an_architecture():
     def make(num_classes):
         return nn.Sequential(nn.Flatten(), nn.Linear(768, num_classes))
 
-    architecture = live.architecture_of(make)
+    architecture = architecture_of(make)
     assert architecture.build(5)(IMAGES).shape == (len(IMAGES), 5)
-    assert architecture.identity == live.architecture_of(make).identity
+    assert architecture.identity == architecture_of(make).identity

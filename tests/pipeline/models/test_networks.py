@@ -8,8 +8,8 @@ from torchvision import transforms
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.architectures import find_architecture
-from pipeline.models.engines.plain import TorchEngine
-from pipeline.models.examination import examine
+from pipeline.models.engines.selection import TorchEngine
+from pipeline.models.inspection import inspect_network
 from pipeline.models.members import count_parameters
 from pipeline.models.network import Network, Normalise
 from pipeline.models.spec import NetworkSpec
@@ -47,7 +47,7 @@ def network_of(body, **spec):
             layer.running_mean.normal_(0, 0.1)
             layer.running_var.uniform_(0.5, 2)
     given = NetworkSpec(arch="test", outputs=None, preprocess=PREPROCESS, **spec)
-    return Network(body.requires_grad_(False), examine(body, given, "test").spec)
+    return Network(body.requires_grad_(False), inspect_network(body, given, "test").spec)
 
 
 class Branching(nn.Sequential):

@@ -15,7 +15,7 @@ from torchvision import models
 
 from pipeline import UserError
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.examination import examine
+from pipeline.models.inspection import inspect_network
 from pipeline.models.network import Network, NetworkSpec
 from store.errors import ResultWarning
 from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, outputs_of
@@ -229,7 +229,7 @@ def test_a_backbone_is_no_classifier_but_has_an_embedding(project):
         with pytest.raises(UserError, match="no classifier head"):
             project.register("run", backbone, **PLAIN)
         spec = NetworkSpec(arch="backbone", outputs=None, preprocess=steps)
-        found = examine(backbone, spec, "It", headless=True)
+        found = inspect_network(backbone, spec, "It", headless=True)
         assert Network(backbone, found.spec)(IMAGES)[1].equal(backbone(IMAGES).flatten(1))
 
 

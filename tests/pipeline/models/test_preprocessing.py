@@ -12,7 +12,7 @@ from torch import nn
 
 from pipeline import Detector, UserError
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.libraries import timm_preprocess
+from pipeline.models.architectures.libraries import timm_preprocess
 from tests.pipeline.models.checking import assert_near
 
 CONFIG = {"input_size": (3, 32, 32), "mean": (0.2, 0.4, 0.6), "std": (0.3, 0.2, 0.1)}

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 from pipeline.models.architectures import find_architecture
-from pipeline.models.matching import load_strictly
+from pipeline.models.checkpoints import load_strictly
 from tests.samples import NETS, PREPROCESS, as_input, make_images, write_npz
 
 SQUEEZING = NETS.replace(".mean((2, 3))", ".mean((2, 3), keepdim=True).squeeze()")

@@ -63,7 +63,7 @@ def test_a_function_that_cannot_be_stored_says_so_and_works_here(run, db, monkey
     with pytest.warns(ResultWarning, match="cannot be stored"):
         run.score(id="id.npz", custom_score=first)
     np.testing.assert_array_equal(values(db, "id", "first"), run.logits("id")[0, :, 0])
-    monkeypatch.setattr("pipeline.models.live._IN_THIS_PROCESS", {})
+    monkeypatch.setattr("pipeline.models.structure._IN_THIS_PROCESS", {})
     with pytest.raises(UserError, match="Give it again"):
         run.score(ood="far.npy")
     run.rescore(drop_score="first").score(ood="far.npy")

@@ -120,7 +120,9 @@ def test_a_librarys_published_weights_are_the_backbone(project, monkeypatch, lib
     images, labels = make_images(12, size=32)
     for _ in range(20):  # BatchNorm statistics that suit the weights
         published(as_input(images))
-    monkeypatch.setattr(f"pipeline.models.libraries.{kind}.pretrained", lambda _: published)
+    monkeypatch.setattr(
+        f"pipeline.models.architectures.libraries.{kind}.pretrained", lambda _: published
+    )
     keywords = INPUT | {"size": 32, "members": 1}
     run = project.train("run", data=(images, labels), arch=arch, frozen=True, **keywords)
     run.score(id=255 - images, no_fit=True)

@@ -11,8 +11,8 @@ from torch import nn
 
 from pipeline.data.preprocess import REQUIRED
 from pipeline.models import builtin
-from pipeline.models.architectures import IMAGENET, Architecture
-from pipeline.models.hub_access import cause_of, gated_remedy
+from pipeline.models.architectures.base import IMAGENET, Architecture
+from pipeline.models.huggingface import first_line, gated_remedy
 from pipeline.settings import per_channel
 from store.errors import UserError, unknown
 from store.extras import install_line
@@ -32,7 +32,7 @@ class _Library(Architecture):
         self.family, self.grey = found[1], bool(found[4])
         self.shape = (int(found[2]), int(found[3])) if found[2] else None
 
-    def taking(self, shape: tuple[int, int] | None, grey: bool) -> Architecture:
+    def for_input(self, shape: tuple[int, int] | None, grey: bool) -> Architecture:
         name = self.family
         if shape := shape or self.shape:
             name += f"@{shape[0]}x{shape[1]}"
@@ -211,8 +211,8 @@ def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
 
 def _no_download(name: str, error: Exception, remedy: str) -> UserError:
     return UserError(
-        f"Could not get the weights of {name}: {cause_of(error)}. Check the connection. Without a "
-        f"network, {remedy}."
+        f"Could not get the weights of {name}: {first_line(error)}. Check the connection. "
+        f"Without a network, {remedy}."
     )
 
 
@@ -230,7 +230,7 @@ def _through_the_cache(repository: str) -> str:
     )
 
 
-def from_a_library(name: str) -> Architecture:
+def library_architecture(name: str) -> Architecture:
     """The architecture of that name."""
     if name.startswith("timm:"):
         return _Timm(name)

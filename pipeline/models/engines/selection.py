@@ -1,29 +1,144 @@
-"""Choosing a member's engine. A long job on the CPU tries them all, and the result is kept.
+"""The engines that run on torch."""
 
-All that is kept can be made again, so a damaged file counts as a missing one.
-"""
-
+import copy
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from pipeline.data.prefetching import prefetch
-from pipeline.device import Compute
-from pipeline.models.engines.exported import as_layers, exported, simplified
+from pipeline.device import Compute, in_bfloat16
+from pipeline.models.engines.base import (
+    Engine,
+    EquivalenceCheck,
+    batch_size_of,
+    check_images,
+    split_cores,
+)
+from pipeline.models.engines.graphs import (
+    export_program,
+    simplify_graph,
+    to_layer_graph,
+    trace_and_fold,
+)
+from pipeline.models.engines.kernels import (
+    WINOGRAD_MIN_BATCH,
+    fuse_layers,
+    has_winograd,
+    pack_linear_layers,
+    record_shapes,
+    worth_packing,
+)
 from pipeline.models.engines.onnx import OnnxEngine, has_onnx, to_onnx
-from pipeline.models.engines.plain import FusedEngine, TorchEngine
-from pipeline.models.engines.protocol import Engine, batch_size_of, sharing_cores
-from pipeline.models.network import Network, probe_images
+from pipeline.models.network import Network, probe_images, takes_channels_last
 from pipeline.progress import Progress
 from store.db.checksums import DamagedFileError, read_checked, read_json, write_checked, write_json
 from store.db.files import Files, delete, key
+from store.errors import UserError
 from store.records import Member
+from store.wording import option
+
+
+class FusedEngine:
+    """Runs a graph whose shapes are noted on fused layers, in float32 on the CPU."""
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        batch_size: int,
+        fixed: bool,
+        form: str,
+        layout: torch.memory_format,
+    ) -> None:
+        """Unless the batch size is `fixed`, it may grow to what Winograd's method needs."""
+        self.form, self._layout = form, layout
+        self._module = fuse_layers(graph, batch_size if fixed else _roomy(batch_size))
+        grows = has_winograd(self._module) and not fixed
+        self.batch_size = _roomy(batch_size) if grows else batch_size
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            logits, features = self._module(images.contiguous(memory_format=self._layout))
+        return logits.float(), features.float()
+
+
+def _roomy(batch_size: int) -> int:
+    return max(batch_size, WINOGRAD_MIN_BATCH)
+
+
+class TorchEngine:
+    """Is ready in a moment: the network as it is ("eager"), or its "folded" or "fused" graph."""
+
+    def __init__(self, network: Network, compute: Compute, bfloat16: bool = False) -> None:
+        device, preprocess = compute.device, network.spec.preprocess
+        self._device, self._bfloat16, self._compiled = device, bfloat16, compute.compiled
+        self.batch_size = batch_size_of(preprocess, compute)
+        channels_last = takes_channels_last(network.body, preprocess)
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        images = check_images(preprocess).contiguous(memory_format=self.layout)
+        self.check = EquivalenceCheck(network, images)
+        """What any other engine for this network must repeat."""
+
+        def traced_and_fused() -> FusedEngine:
+            graph = trace_and_fold(network)
+            record_shapes(graph, images)
+            return FusedEngine(
+                graph, self.batch_size, bool(compute.batch_size), "fused", self.layout
+            )
+
+        plain_cpu = device.type == "cpu" and not (bfloat16 or compute.compiled)
+        engine = self.check.try_rewrite(traced_and_fused) if plain_cpu else None
+        # A network's own Python code may not be safe in threads.
+        self.thread_safe = engine is not None
+        self._module: Any = engine
+        if engine:
+            self.form, self.batch_size = engine.form, engine.batch_size
+            return
+        graph = self.check.try_rewrite(lambda: trace_and_fold(network))
+        self.form = "eager" if graph is None else "folded"
+        module: nn.Module = network if graph is None else graph
+        if plain_cpu and worth_packing(module):
+            module = self.check.try_rewrite(lambda: pack_linear_layers(module)) or module
+        # Only a network that can be copied takes channels-last.
+        is_shared = module is network and channels_last
+        self._module = (copy.deepcopy(module) if is_shared else module).to(device)
+        if channels_last:
+            nn.utils.convert_conv2d_weight_memory_format(self._module, torch.channels_last)
+        if compute.compiled:
+            self._module.compile()
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        try:
+            with torch.no_grad(), in_bfloat16(self._device, self._bfloat16), self._freezing():
+                logits, features = self._module(images.contiguous(memory_format=self.layout))
+        except RuntimeError as error:
+            # What torch.compile's back ends raise comes wrapped, with this attribute.
+            cause = getattr(error, "inner_exception", None)
+            if cause is None:
+                raise
+            raise UserError(
+                f"torch.compile failed: {cause}. Leave out {option('compile', True)}, which "
+                "changes only the speed."
+            ) from error
+        return logits.float(), features.float()
+
+    def _freezing(self) -> AbstractContextManager[Any]:
+        """Weights become constants only if this is set while tracing; an option comes too late."""
+        if not self._compiled:
+            return nullcontext()
+        from torch._inductor import config
+
+        setting: AbstractContextManager[Any] = config.patch(freezing=True)
+        return setting
+
 
 LONG_JOB = 90
 """The seconds of one member's work from which a trial, of about 20, is likely to pay."""
@@ -53,7 +168,7 @@ def engines_folder(files: Files, run: str) -> Path:
     return files.run_folder(run) / "engines"
 
 
-def forget_other_members(files: Files, run: str, members: Sequence[Member]) -> None:
+def prune_onnx_cache(files: Files, run: str, members: Sequence[Member]) -> None:
     """Delete the ONNX forms of members that the run no longer has."""
     for path in list(engines_folder(files, run).glob("*.onnx")):
         if path.stem not in {each.digest for each in members}:
@@ -113,22 +228,22 @@ class _Others:
         """None where it cannot be made, or gives other outputs than the network."""
         if form not in self._made:
             # With scoring's share of the cores, since onnxruntime loads the model for each share.
-            with sharing_cores(thread_safe=True) as cores:
-                cores.take_share()
-                self._made[form] = self._check.faithful(self.makers[form])
+            with split_cores(thread_safe=True) as cores:
+                cores.set_threads()
+                self._made[form] = self._check.try_rewrite(self.makers[form])
         return self._made[form]
 
     def _simplified(self) -> fx.GraphModule:
-        return simplified(exported(self._network, self._images).module())
+        return simplify_graph(export_program(self._network, self._images).module())
 
     def _exported(self) -> Engine:
-        graph, fixed = as_layers(self._graph()), bool(self._compute.batch_size)
+        graph, fixed = to_layer_graph(self._graph()), bool(self._compute.batch_size)
         return FusedEngine(graph, self._batch_size, fixed, "exported", self._layout)
 
     def _onnx(self) -> Engine:
         with suppress(DamagedFileError):
             return OnnxEngine(bytes(read_checked(self.onnx_path)), self._batch_size)
-        program = exported(self._graph(), self._images)
+        program = export_program(self._graph(), self._images)
         content = to_onnx(program, ["images"], ["logits", "features"])
         write_checked(self.onnx_path, content)
         return OnnxEngine(content, self._batch_size)
@@ -177,10 +292,10 @@ def _rough_pace(engine: Engine, network: Network) -> float:
 
 def _pace(engine: Engine, images: Tensor) -> float:
     """The seconds an image, with the cores shared out as scoring does it."""
-    with sharing_cores(engine.thread_safe) as cores:
+    with split_cores(engine.thread_safe) as cores:
 
         def run(_: int) -> None:
-            cores.take_share()
+            cores.set_threads()
             engine(images.clone(memory_format=torch.channels_last))
 
         started = time.perf_counter()

@@ -1,48 +1,41 @@
 """Architectures from Python objects: a live module, a function that makes one, a stored one."""
 
 import hashlib
+import inspect
 import json
-import sys
-import uuid
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from pipeline.models.architectures import (
-    STRUCTURE,
-    Architecture,
-    built_by,
-    find_architecture,
-)
+from pipeline.models.architectures.base import Architecture
+from pipeline.models.architectures.libraries import timm_preprocess
 from pipeline.models.checkpoints import weights_digest, weights_of
-from pipeline.models.dependencies import files_read, modules_imported
-from pipeline.models.libraries import timm_preprocess
-from pipeline.models.structure import Structure, copy_of, structure_of, unwrapped
-from store.db.files import key, whole_file
-from store.errors import UserError, listed
-
-MAX_STRUCTURE = 1 << 30
-"""The bytes that a module may take besides its weights."""
-
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_IN_THIS_PROCESS: dict[str, Structure] = {}
-"""The structures that could not be stored, by their file's name."""
-
-Trial = Callable[[nn.Module], object]
+from pipeline.models.structure import (
+    _IN_THIS_PROCESS,
+    _PYTHON,
+    Structure,
+    copy_of,
+    structure_digest,
+    structure_of,
+    unwrapped,
+)
+from pipeline.models.user_code import UserFunction
+from store.db.files import key
+from store.errors import UserError
 
 
-class Live(Architecture):
+class LiveArchitecture(Architecture):
     """An architecture that a run keeps as a pickled structure, since no text names it."""
 
     def structure(self, outputs: int | None) -> Structure:
         raise NotImplementedError
 
 
-class FromModule(Live):
+class ModuleArchitecture(LiveArchitecture):
     """A module as it was when given. Every network that is built is a copy, with its weights."""
 
     def __init__(self, module: nn.Module, float32: bool = True) -> None:
@@ -69,7 +62,7 @@ class FromModule(Live):
 
     @cached_property
     def digest(self) -> str:
-        return _digest(self._structure)
+        return structure_digest(self._structure)
 
     @property
     def identity(self) -> str:
@@ -97,7 +90,7 @@ class FromModule(Live):
         return super().preprocess()
 
 
-class FromFunction(Live):
+class FunctionArchitecture(LiveArchitecture):
     """A class or a function that makes a network, of no argument or of `num_classes`."""
 
     def __init__(self, function: Callable[..., nn.Module]) -> None:
@@ -108,7 +101,7 @@ class FromFunction(Live):
     @cached_property
     def digest(self) -> str:
         # A function may need the number of outputs, and any will do to tell its versions apart.
-        return _digest(self.structure(2))
+        return structure_digest(self.structure(2))
 
     def structure(self, outputs: int | None) -> Structure:
         with torch.random.fork_rng([]):
@@ -120,11 +113,11 @@ class FromFunction(Live):
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         self.refuse_dropout(dropout)
         # A copy, since the function may return the caller's own module, or layers of it.
-        made = built_by(self._function, self._function, outputs, self.name)
+        made = _call_builder(self._function, self._function, outputs, self.name)
         return copy_of(unwrapped(made), float32=True)
 
 
-class FromStructure(Live):
+class PickledArchitecture(LiveArchitecture):
     """A structure in a run's folder."""
 
     def __init__(self, path: Path) -> None:
@@ -171,50 +164,43 @@ class FromStructure(Live):
             ) from error
 
 
-def architecture_of(given: str | nn.Module | Callable[..., nn.Module]) -> Architecture:
-    """The architecture of an ARCH, of a live module, or of a function that makes one."""
-    if isinstance(given, str):
-        return find_architecture(given)
-    if isinstance(given, nn.Module):
-        return FromModule(given)
-    if callable(given):
-        return FromFunction(given)
-    raise UserError(f"An architecture is a text, a torch.nn.Module or a function, not {given!r}.")
+class FileArchitecture(Architecture):
+    """FILE.py:FUNCTION. It is passed the number of outputs if it has a parameter for that."""
+
+    def __init__(self, name: str) -> None:
+        self.code = UserFunction.load(name)
+        super().__init__(f"{self.code.path}:{self.code.name}")
+
+    @property
+    def digest(self) -> str:
+        return self.code.digest
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        self.refuse_dropout(dropout)
+        return _call_builder(self.code, self.code.function, outputs, self.name)
+
+    def pretrained(self) -> nn.Module:
+        # The file is run again, since its function may return one network that it made earlier.
+        network, again = self.build(None), FileArchitecture(self.name).build(None)
+        pairs = zip(network.parameters(), again.parameters(), strict=True)
+        if not all(one.equal(other) for one, other in pairs):
+            raise UserError(f"{self.name} returns random weights. Give {self.name}=CHECKPOINT.")
+        return network
 
 
-def _digest(structure: Structure) -> str:
-    # What is held is not in the bytes, and may be all that tells two modules apart.
-    held = uuid.uuid4().hex if structure.held else None
-    return key(hashlib.sha256(structure.pickled).hexdigest(), held)
-
-
-def obstacle_to_storing(structure: Structure, trial: Trial) -> str | None:
-    """Why another process could not run a structure. `trial` runs a network once."""
-    if structure.held:
-        kinds = listed(sorted({type(each).__qualname__ for each in structure.held}))
-        return f"it holds what cannot be pickled ({kinds})"
-    if len(structure.pickled) > MAX_STRUCTURE:
-        return f"it refers to over {MAX_STRUCTURE >> 30} GiB of data besides its weights"
-    network = structure.build()
-    with modules_imported() as imported, files_read() as read:
-        trial(network)
-    if needed := imported | structure.imports:
-        return f"it imports {listed(sorted(needed))} while it runs, which is not installed"
-    return f"it reads {listed(sorted(read))} while it runs" if read else None
-
-
-def save_structure(structure: Structure, name: str, obstacle: str | None, path: Path) -> None:
-    """Write a structure. With an obstacle, write that, and keep the structure in this process."""
-    assert path.suffix == STRUCTURE
-    pickled = structure.pickled
-    if obstacle:
-        _IN_THIS_PROCESS[path.name], pickled = structure, b""
-    facts = {
-        "name": name,
-        "obstacle": obstacle,
-        # Bytecode belongs to one version of Python.
-        "python": _PYTHON if b"CodeType" in pickled else None,
-        "checksum": hashlib.sha256(pickled).hexdigest(),
-    }
-    with whole_file(path) as partial:
-        partial.write_bytes(json.dumps(facts).encode() + b"\n" + pickled)
+def _call_builder(
+    call: Callable[..., Any], function: Callable[..., Any], outputs: int | None, name: str
+) -> nn.Module:
+    """The network of a user's function, which `call` calls."""
+    parameters = inspect.signature(function).parameters
+    names = [each for each in ("num_classes", "n_classes", "classes") if each in parameters]
+    network = call(**({names[0]: outputs} if names and outputs else {}))
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{name} must return a torch.nn.Module, not {type(network)}.")
+    if any(map(nn.parameter.is_lazy, network.parameters())):
+        raise UserError(f"{name} has lazy layers. Give each its number of inputs.")
+    for layer in network.modules():
+        # weight_norm leaves a computed weight, which cannot be copied while it has a graph.
+        if isinstance(weight := vars(layer).get("weight"), Tensor):
+            layer.weight = weight.detach()
+    return network

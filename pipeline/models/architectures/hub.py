@@ -15,11 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.preprocess import REQUIRED
-from pipeline.models.architectures import HUB, IMAGENET, KEPT_CONFIG, Architecture
-from pipeline.models.hub_access import fetching, latest_revision, place_of, quietly
-from pipeline.models.hub_processor import processor_preprocess
-from pipeline.models.hub_weights import DERIVED, store_in_checkpoint_format
-from pipeline.models.libraries import timm_preprocess
+from pipeline.models.architectures.base import IMAGENET, Architecture
+from pipeline.models.architectures.libraries import timm_preprocess
+from pipeline.models.huggingface import (
+    CONFIG_SUFFIX,
+    DERIVED_BUFFER,
+    HUB,
+    explain_download_errors,
+    latest_revision,
+    model_location,
+    processor_preprocess,
+    quiet_transformers,
+    store_in_checkpoint_format,
+)
 from pipeline.models.new_head import WithHead
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
@@ -53,7 +61,7 @@ class Embedding(nn.Module):
         return states.mean((2, 3)) if states.ndim == 4 else states
 
 
-class FromConfig(Architecture):
+class ConfigArchitecture(Architecture):
     """The networks of a transformers config. A run keeps that, and needs the hub no more."""
 
     revision: str | None = None
@@ -66,10 +74,10 @@ class FromConfig(Architecture):
         self._classifies = any("ForImageClassification" in each for each in classes)
 
     @classmethod
-    def read(cls, path: Path) -> "FromConfig":
+    def read(cls, path: Path) -> "ConfigArchitecture":
         try:
             kept = json.loads(path.read_text(encoding="utf-8"))
-            if f"{key(kept['config'])}{KEPT_CONFIG}" != path.name:
+            if f"{key(kept['config'])}{CONFIG_SUFFIX}" != path.name:
                 raise ValueError("Its name is not its hash.")
             return cls(kept["name"], kept["config"], kept["width"])
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -91,13 +99,13 @@ class FromConfig(Architecture):
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         self.refuse_dropout(dropout)
-        with quietly(self.name):
+        with quiet_transformers(self.name):
             kind, config = self._kind_and_config(outputs)
             model = kind.from_config(config, trust_remote_code=False, dtype=torch.float32)
         return self._network(model, outputs)
 
     def blank(self, outputs: int | None) -> nn.Module:
-        with quietly(self.name):
+        with quiet_transformers(self.name):
             from transformers.initialization import no_init_weights
 
             with no_init_weights():
@@ -137,15 +145,18 @@ class FromConfig(Architecture):
         return WithHead(network, nn.Linear(self._width, outputs))
 
 
-class FromHub(FromConfig):
+class HubArchitecture(ConfigArchitecture):
     """A model with its weights, its image processor and its class names."""
 
     published = True
 
     def __init__(self, name: str) -> None:
-        self._place = place_of(name)
+        self._place = model_location(name)
         name = f"{HUB}{self._place}"
-        with quietly(name) as transformers, fetching(self._place, "config"):
+        with (
+            quiet_transformers(name) as transformers,
+            explain_download_errors(self._place, "config"),
+        ):
             self.revision = latest_revision(self._place)
             config, _ = transformers.PreTrainedConfig.get_config_dict(
                 self._place, revision=self.revision
@@ -159,7 +170,7 @@ class FromHub(FromConfig):
         self._labels = config.get("id2label") or {}
         counted = {"num_labels": len(self._labels)} if self._labels else {}
         super().__init__(name, config | counted)
-        with quietly(name):
+        with quiet_transformers(name):
             kind, _ = self._kind_and_config(None)
         if kind.__name__ in (config.get("auto_map") or {}):
             raise UserError(
@@ -169,7 +180,7 @@ class FromHub(FromConfig):
             )
 
     def pretrained(self) -> nn.Module:
-        with quietly(self.name), fetching(self._place, "weights"):
+        with quiet_transformers(self.name), explain_download_errors(self._place, "weights"):
             kind, config = self._kind_and_config(None)
             model, report = kind.from_pretrained(
                 self._place,
@@ -181,7 +192,7 @@ class FromHub(FromConfig):
                 output_loading_info=True,
             )
         network = self._network(model, None)
-        learned = {name for name in model.state_dict() if not name.endswith(DERIVED)}
+        learned = {name for name in model.state_dict() if not name.endswith(DERIVED_BUFFER)}
         if missing := sorted(learned.intersection(report["missing_keys"])):
             raise UserError(
                 f"{self.name} lacks weights that its config asks for, which would be random: "
