@@ -1,4 +1,4 @@
-"""Calibrating a run's score and saving the threshold. Its rank is in `store.stats.guarantee`."""
+"""Calibrating a run's score and saving the threshold. Its rank is in `store.stats.decisions`."""
 
 import re
 from collections.abc import Sequence
@@ -12,15 +12,15 @@ import numpy as np
 
 from pipeline.progress import Progress
 from pipeline.runs import owning
-from store.analysis.calibration import Calibration, find_threshold, measure_threshold
-from store.analysis.calibration_request import CalibrationSplit
-from store.analysis.calibration_warnings import overburdened
-from store.analysis.detection_score import resolve_score
+from store.analysis.calibration import (
+    Calibration,
+    classes_above_bound,
+    find_threshold,
+    measure_threshold,
+)
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
-from store.analysis.thresholds import save_threshold
-from store.db.checksums import DamagedFileError
-from store.db.files import Files
+from store.analysis.thresholds import CalibrationSplit, StoredScores, resolve_score, save_threshold
+from store.db.files import DamagedFileError, Files
 from store.db.publish import publish
 from store.db.reader import Store
 from store.errors import DetectorWarning, UserError
@@ -111,7 +111,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.promise}.")
     for warning in calibration.warnings:
         progress.warn(warning, DetectorWarning)
-    if not job.per_class and overburdened(threshold.promise, calibration.by_class):
+    if not job.per_class and classes_above_bound(threshold.promise, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration
 

@@ -6,14 +6,12 @@ from pathlib import Path
 
 from pipeline.progress import Progress
 from store.analysis.calibration import recalibrate_command
-from store.analysis.comparison import keep_paired_tests
+from store.analysis.comparison import cache_paired_tests
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import Threshold, saved_thresholds
-from store.db.checksums import DamagedFileError, read_json, write_json
-from store.db.files import Files, delete, key
+from store.db.files import DamagedFileError, Files, delete, key, read_json, write_json
 from store.db.publish import publish
-from store.db.reader import Store, find_run
-from store.db.recovery import set_aside_if_damaged
+from store.db.reader import Store, find_run, set_aside_if_damaged
 from store.db.writer import Writer
 from store.errors import StoreWarning, UserError, counted, listed
 from store.records import RunRecord
@@ -88,7 +86,7 @@ def publishing(files: Files, run: str) -> Iterator[Writer]:
     with publish(files.database) as writer:
         yield writer
         writer.finish()
-        keep_paired_tests(writer, run)
+        cache_paired_tests(writer, run)
     _delete_obsolete(files, run)
 
 

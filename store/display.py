@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from store.errors import counted
-from store.wording import SOURCE, option
+from store.records import RunRecord
+from store.wording import FILE, SOURCE, command, option
 
-if TYPE_CHECKING:  # the help needs this module, and none of the records
+if TYPE_CHECKING:
     from store.records import Dataset, ScoreInfo
+
 
 NO_FIT_DATA = "They are fitted on the training images."
 """Why a run without fit data has no feature scores."""
@@ -59,7 +61,7 @@ def with_remedy(reason: str) -> str:
     return reason
 
 
-def folded(datasets: Sequence["Dataset"]) -> list["Dataset"]:
+def collapse_corrupted(datasets: Sequence["Dataset"]) -> list["Dataset"]:
     """Datasets for a list, in which one entry stands for all the corrupted copies of `id`."""
     copies = [each for each in datasets if each.corruption]
     entry = [replace(each, dataset=counted(len(copies), "corrupted set")) for each in copies[:1]]
@@ -78,3 +80,18 @@ def average_info(of: "ScoreInfo") -> "ScoreInfo":
         label = label[0].lower() + label[1:]
     name = average_name(of.score)
     return replace(of, score=name, label=f"Average {label}", level="average", member_score=of.score)
+
+
+def add_data_command(run: RunRecord, *roles: str, overwrite: bool = False) -> str:
+    """The command that scores or imports datasets of some roles, or that replaces them."""
+    replacing = {"overwrite": overwrite or None}
+    if run.method == "imported-scores":
+        directions = run.config.get("higher", {})
+        distinct = set(directions.values())
+        higher = distinct.pop() if len(distinct) == 1 else directions or None
+        return command("import_scores", run.run, FILE, higher=higher, **replacing)
+    if run.method == "imported-logits":
+        return command(
+            "import_logits", run.run, **dict.fromkeys(roles or ["id"], FILE), **replacing
+        )
+    return command("score", run.run, **dict.fromkeys(roles, SOURCE), **replacing)

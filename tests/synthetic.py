@@ -8,7 +8,8 @@ import pyarrow as pa
 from PIL import Image
 from scipy import special
 
-from store.db import subsets, thumbnails
+from store.db import thumbnails
+from store.db.evaluation import ablation_subsets
 from store.db.files import SHARD, Files, key, shard_count
 from store.db.publish import publish
 from store.display import average_info
@@ -76,7 +77,7 @@ def dataset_of(database, run, name, role, logits, labels=None, group=None, pictu
     entropies = special.entr(probs).sum(-1)
     partial = {
         (score, subset): values
-        for subset in subsets.choose(members)[:-1]
+        for subset in ablation_subsets(members)[:-1]
         for score, values in joint_scores(
             probs[np.array(subset) - 1], entropies[np.array(subset) - 1]
         ).items()

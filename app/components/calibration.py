@@ -5,16 +5,33 @@ from weakref import WeakKeyDictionary
 import streamlit as st
 
 from app.components import database, output, pickers, selection, text
-from app.components.cached_scores import CachedScores
 from store.analysis.calibration import Calibration, find_threshold, measure_threshold
-from store.analysis.calibration_request import CalibrationSplit, calibrate_command, default_split
-from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import Threshold, saved_thresholds
+from store.analysis.thresholds import (
+    CalibrationSplit,
+    DetectionScore,
+    StoredScores,
+    Threshold,
+    calibrate_command,
+    check_scored,
+    default_split,
+    saved_thresholds,
+)
 from store.errors import UserError
 from store.records import Series
+from store.stats.metrics import Values
 from store.stats.promise import Promise
 from store.wording import Flags, command, speaking
+
+
+class CachedScores(StoredScores):
+    """Shares the page's scores."""
+
+    def scores(self, dataset: str) -> Values:
+        check_scored(self.run, self.detection, dataset)
+        found = self.run.values(self.detection.series, [dataset])
+        return found[dataset] if found else super().scores(dataset)
+
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
 _SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()

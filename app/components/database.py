@@ -51,7 +51,7 @@ def open_store(version: Version) -> Store:
 @st.cache_resource(max_entries=1, show_spinner=False)
 def _open(file: str, version: Version) -> tuple[Store, bool]:
     # The old version is not closed: it goes by itself, once no page is still reading it.
-    run_results.forget()
+    run_results.clear_score_cache()
     open_run.clear()
     store = Store.open(Path(file))
     return store, bool(store.run_names())

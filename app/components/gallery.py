@@ -9,7 +9,7 @@ import streamlit as st
 from app.components import output, selection, text
 from store.analysis import samples
 from store.analysis.run_results import RunResults
-from store.analysis.samples import Described, Detail, Hit, SampleList
+from store.analysis.samples import Detail, Hit, SampleInfo, SampleList
 from store.analysis.unlabelled import Neighbour, nearest_training_images
 from store.errors import UserError, counted
 from store.records import Series
@@ -118,7 +118,7 @@ def _picture(jpeg: bytes | None, source: str) -> str:
     return f'<img src="data:image/jpeg;base64,{data}" alt="{escape(source)}">'
 
 
-def _tile(row: Described, jpeg: bytes | None, flagged: bool, nearest: Sequence[Neighbour]) -> str:
+def _tile(row: SampleInfo, jpeg: bytes | None, flagged: bool, nearest: Sequence[Neighbour]) -> str:
     lines = [f"{row.hit.dataset} #{row.hit.sample}"]
     lines += [f"is {row.label}"] if row.label else []
     lines += [f"seen as {row.prediction}"] if row.prediction else []
@@ -145,7 +145,7 @@ def _open_chosen(run: RunResults, series: Series) -> None:
 @st.dialog("One image", width="large", on_dismiss=lambda: selection.put("sample"))
 def _detail(run: RunResults, hit: Hit) -> None:
     [row], [jpeg] = samples.describe(run, [hit], None), samples.pictures(run, [hit])
-    names, rows = _verdicts(run, samples.detail(run, hit.dataset, hit.sample))
+    names, rows = _detail_table(run, samples.detail(run, hit.dataset, hit.sample))
     left, right = st.columns([1, 4], gap="medium")
     with left:
         facts = [f"{hit.dataset} #{hit.sample}", *([f"is {row.label}"] if row.label else [])]
@@ -169,7 +169,7 @@ def _detail(run: RunResults, hit: Hit) -> None:
         )
 
 
-def _verdicts(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[object]]]:
+def _detail_table(run: RunResults, found: Detail) -> tuple[list[str], list[Sequence[object]]]:
     """The headings and rows of one sample's table. An average goes in its member score's row."""
     members = sorted(m for m in {*found.predictions, *(s.member for s in found.scores)} if m)
     rows: list[Sequence[object]] = []

@@ -7,8 +7,8 @@ from app.components import output
 from app.components.text import MISSING
 from store.analysis.summary import Cell, Column, Row, Summary
 from store.display import METRICS
-from store.figures import overview
-from store.figures.colours import BLUE, faded
+from store.figures.chart import BLUE, faded
+from store.figures.metrics import rows_by_metric
 
 HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
 _ON_ONE_LINE = 7
@@ -22,7 +22,7 @@ def fading_distance(metric: str) -> float:
 
 def best_first(summary: Summary, metric: str, single: bool) -> list[Row]:
     """The ensemble's rows or the single members', by their OOD mean; those without one last."""
-    return [row for row in overview.best_first(summary, metric) if row.single == single]
+    return [row for row in rows_by_metric(summary, metric) if row.single == single]
 
 
 def rows(summary: Summary) -> Iterator[Sequence[object]]:

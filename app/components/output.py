@@ -8,7 +8,7 @@ from typing import Any
 import streamlit as st
 
 from app.components.text import MISSING, plain
-from store.figures.canvas import WIDTH, Chart
+from store.figures.chart import WIDTH, Chart
 from store.spreadsheet import to_csv
 
 Row = Sequence[Any]

@@ -1,22 +1,27 @@
 """The choices that pages share: run, score, datasets and metric."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from app.components import selection
+from app.components import output, selection
 from app.components.database import open_run
 from app.components.text import plain, prose
-from store.analysis import gaps
-from store.analysis.run_results import RunResults
-from store.analysis.titles import score_title
+from store.analysis.requirements import missing_score_note, require_scores, unscored_members_warning
+from store.analysis.run_results import RunResults, score_title
+from store.analysis.samples import Box
 from store.db.reader import Store
 from store.display import METRICS
 from store.figures import joint
-from store.records import Series
-from store.stats.histograms import can_log, crowded
+from store.figures.chart import Chart
+from store.records import ID, Series
+from store.stats import decisions
+from store.stats.histograms import can_log, prefers_log_axis
 from store.stats.metrics import Values
 
 
@@ -51,7 +56,7 @@ def pick_series(
     run: RunResults, label: str = "Score", name: str = "score", default: str | None = None
 ) -> Series:
     """One score, and its member if it has any."""
-    gaps.require_scores(run)
+    require_scores(run)
     default = default and run.shown_as(default)
     score = selection.one(label, name, score_options(run, name), default, pin=True, width=250)
     if not run.members(score):
@@ -118,19 +123,126 @@ def pick_metric() -> str:
 def pick_log(values: Collection[Values]) -> bool:
     """Whether a score's axis is logarithmic; at first, if a linear one would be crowded."""
     possible = can_log(values)
-    default = possible and crowded(values)
+    default = possible and prefers_log_axis(values)
     return selection.toggle("Log score axis", "log_score", default, disabled=not possible)
 
 
 def note_gaps(run: RunResults, *series: Series) -> None:
     """Say where the results shown are of fewer members or datasets than the run has."""
-    if warning := gaps.members_behind(run):
+    if warning := unscored_members_warning(run):
         st.warning(prose(warning))
     for each in dict.fromkeys(series):
-        if note := gaps.datasets_lacking(run, each, run.named()):
+        if note := missing_score_note(run, each, run.named()):
             st.caption(plain(note))
 
 
 def advise(message: str) -> None:
     """Say why a part of the page is missing, and go on."""
     st.info(prose(message), icon=":material/info:")
+
+
+_LAST = "threshold.last"
+
+
+def pick_threshold(
+    run: RunResults, series: Series, values: Mapping[str, Values], ood: Sequence[str]
+) -> float:
+    """The threshold for a series. Recall is of the `ood` among `values`, pooled."""
+    ways = {"acceptance": "ID acceptance"} if ID in values else {}
+    ways |= {"recall": "OOD recall"} if ood else {}
+    way = selection.switch("Set the threshold by", "by", ways | {"value": "Value"})
+    owner = [run.name, series.score, str(series.member or "ensemble")]
+    if way == "acceptance":
+        threshold = decisions.threshold_accepting(
+            values[ID], _share("ID images to accept", "accept")
+        )
+    elif way == "recall":
+        pool = np.concatenate([values[name] for name in ood])
+        threshold = decisions.threshold_flagging(pool, _share("OOD images to flag", "recall"))
+    else:
+        threshold = _typed(owner, next(iter(values.values())))
+    if way != "value":
+        selection.keep("threshold")
+        selection.keep("threshold_of")
+    st.session_state[_LAST] = owner, threshold
+    return threshold
+
+
+def _share(label: str, name: str) -> float:
+    share = selection.number(name, 95.0, 0, 100)
+    with st.container(width="stretch", key=f"slider-{name}"):
+        st.slider(label, 0.0, 100.0, step=0.1, format="%g%%", **selection.bound(name, share, _tidy))
+    return share
+
+
+def _tidy(share: float) -> str:
+    """The slider's steps add up with rounding errors, and 95.00000001% is one more image."""
+    return f"{round(share, 6):g}"
+
+
+def _typed(owner: list[str], reference: Values) -> float:
+    """A value means something only for the score that it was typed for."""
+    last_owner, start = st.session_state.get(_LAST, (None, 0.0))
+    if last_owner != owner:
+        start = decisions.threshold_accepting(reference, 95)
+    if selection.get("threshold_of") not in ([], owner):
+        selection.keep("threshold")
+    threshold = selection.number("threshold", math.nan, -1e300, 1e300)
+    if math.isnan(threshold):
+        if selection.get("threshold"):
+            st.toast("The threshold must be a number, such as 0.25 or 1e-6.")
+        threshold = start
+    selection.keep("threshold", repr(threshold))
+    selection.keep("threshold_of", *owner)
+    # As text, since a number field would round it, and the last digits decide ties.
+    label = "Flag scores at or above"
+    st.text_input(label, width=240, **selection.bound("threshold", repr(threshold)))
+    return threshold
+
+
+def pick_box(
+    name: str, plane: Sequence[str], draw: Callable[[Box | None, Box | None], Chart]
+) -> Box | None:
+    """The chosen box. It holds only in its `plane`. `draw` takes the box and the zoomed view."""
+    zoom, owner = f"{name}_zoom", f"{name}_of"
+    if selection.get(owner) not in ([], list(plane)):
+        for each in (name, zoom, owner):
+            selection.keep(each)
+    box, view = _chosen(name), _chosen(zoom)
+    # Plotly keeps a selection of its own, which only a new chart is rid of.
+    version = f"-{hash((box or (), view or ()))}"
+
+    def record() -> None:
+        for drawn in st.session_state[f"chart-{name}{version}"]["selection"]["box"][-1:]:
+            selection.put(name, *sorted(drawn["x"]), *sorted(drawn["y"]))
+            selection.put(owner, *plane)
+
+    def zoom_in() -> None:
+        selection.put(zoom, *selection.get(name))
+        selection.put(name)
+
+    options = {"on_select": record, "selection_mode": "box", "config": {"displayModeBar": False}}
+    output.chart(_fixed(draw(box, view), view), name, version=version, **options)
+    with toolbar():
+        has_area = box is not None and box.left < box.right and box.bottom < box.top
+        st.button("Clear the box", disabled=not box, on_click=selection.put, args=(name,))
+        st.button("Zoom to the box", disabled=not has_area, on_click=zoom_in)
+        st.button("Zoom out", disabled=not view, on_click=selection.put, args=(zoom,))
+    return box
+
+
+def _fixed(chart: Chart, view: Box | None) -> Chart:
+    """The server never hears of a click on the legend or of Plotly's zoom, so both are off."""
+    layout = dict(chart.drawing["layout"])
+    layout["legend"] = layout["legend"] | {"itemclick": False, "itemdoubleclick": False}
+    for axis, ends in (("xaxis", slice(0, 2)), ("yaxis", slice(2, 4))):
+        layout[axis] = layout[axis] | {"fixedrange": True} | ({"range": view[ends]} if view else {})
+    return replace(chart, drawing=chart.drawing | {"layout": layout})
+
+
+def _chosen(name: str) -> Box | None:
+    try:
+        box = Box(*map(float, selection.get(name)))
+    except (TypeError, ValueError):
+        return None
+    return box if all(map(math.isfinite, box)) else None

@@ -4,11 +4,11 @@ import streamlit as st
 
 from app.components import output, pickers, selection, text
 from store.analysis.comparison import Candidate, Ranking, compare
-from store.analysis.gaps import require_detection
+from store.analysis.requirements import require_detection
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import counted
-from store.figures.ranking import differences
+from store.figures.metrics import difference_chart
 
 
 def show(store: Store) -> None:
@@ -39,7 +39,7 @@ def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
         ("Tied with it", str(len(ranking.tied) - 1), others),
         ("Cheapest of these", name(cheapest.candidate), _cost(cheapest.candidate)),
     )
-    output.chart(differences(ranking), f"differences{suffix}")
+    output.chart(difference_chart(ranking), f"differences{suffix}")
     if ranking.held_out:
         _held_out(ranking, suffix)
     _standings(ranking, fpr, suffix)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from store.analysis import curves, gaps
+from store.analysis import curves
+from store.analysis.requirements import missing_data_message, require_detection
 from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import UserError
-from store.figures import roc
+from store.figures.curves import CURVE_TITLES, detection_curve_chart
 from store.stats.curves import Kind
 
 _MOST_LINES = 120
@@ -26,10 +27,10 @@ def show(store: Store) -> None:
         datasets = pickers.pick_datasets(list(names), 3, width=340)
     for run in runs:
         if not ready:
-            gaps.require_detection(run)
+            require_detection(run)
         pickers.note_gaps(run)
     with pickers.toolbar():
-        kind: Kind = "roc" if selection.switch("Curve", "curve", roc.TITLES) == "roc" else "pr"
+        kind: Kind = "roc" if selection.switch("Curve", "curve", CURVE_TITLES) == "roc" else "pr"
         positive = pickers.pick_positive()
         log = selection.toggle("Log x axis", "log_rate")
         with_band = selection.toggle("Members' range", "band", True)
@@ -40,8 +41,8 @@ def show(store: Store) -> None:
         st.caption(text.plain(note))
     found = curves.detection_curves(chosen, datasets, kind, positive, with_band)
     if not found:
-        raise UserError(gaps.next_step(ready[0], "lacks these scores on these datasets"))
-    output.chart(roc.curve_chart(found, kind, positive, log), "curves")
+        raise UserError(missing_data_message(ready[0], "lacks these scores on these datasets"))
+    output.chart(detection_curve_chart(found, kind, positive, log), "curves")
     auroc, *others = (metric.label for metric in METRICS.values())
     rates = dict.fromkeys((auroc, "95% from", "95% to", *others), text.percent)
     output.titled_table(

@@ -3,8 +3,8 @@
 import streamlit as st
 
 from app.components import output, pickers, selection
-from store.analysis import gaps
-from store.analysis.id_predictions import IdPredictions
+from store.analysis.reliability import IdPredictions
+from store.analysis.requirements import missing_data_message, require_detection
 from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.errors import UserError
@@ -27,12 +27,12 @@ def show(store: Store) -> None:
         datasets = run.named("id", having=chosen) + others
     pickers.note_gaps(run, *chosen)
     if not datasets:
-        raise UserError(gaps.next_step(run, "has no dataset with these scores"))
+        raise UserError(missing_data_message(run, "has no dataset with these scores"))
     if view == "one":
         _one_score(run, chosen[0], datasets)
     else:
         _two_scores(run, chosen[0], chosen[1], datasets)
-    gaps.require_detection(run)
+    require_detection(run)
 
 
 def _one_score(run: RunResults, series: Series, datasets: list[str]) -> None:

@@ -5,14 +5,24 @@ from dataclasses import replace
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from store.analysis import ensembles, gaps
-from store.analysis.ensembles import Size
-from store.analysis.member_errors import MemberErrors, comparable
+from store.analysis import ensembles
+from store.analysis.ensembles import MemberErrors, Size, comparable_member_scores
+from store.analysis.requirements import require_detection, require_ensemble
 from store.analysis.run_results import RunResults
 from store.analysis.summary import Column, ood_columns
 from store.db.reader import Store
-from store.figures import ensemble_size
-from store.figures.error_overlap import ErrorKind, error_counts, pair_overlap
+from store.figures.ensembles import (
+    SIZE_HEADER,
+    ErrorKind,
+    default_size_scores,
+    error_counts,
+    gain_bars,
+    measured_sizes,
+    member_gain,
+    pair_overlap,
+    size_curves,
+    size_rows,
+)
 from store.records import ID
 
 
@@ -22,9 +32,9 @@ def show(store: Store) -> None:
     view = selection.tabs("ensemble", {"size": "How many members?", "why": "Why it helps"})
     with bar:
         run = pickers.pick_run(store)
-    gaps.require_detection(run)
+    require_detection(run)
     pickers.note_gaps(run)
-    gaps.require_ensemble(run)
+    require_ensemble(run)
     if view == "size":
         with bar:
             metric = pickers.pick_metric()
@@ -46,27 +56,27 @@ def _pick_column(run: RunResults) -> Column:
 
 
 def _sizes(run: RunResults, column: Column, metric: str) -> None:
-    sizes = ensemble_size.measured_sizes(run, column, metric)
-    default = list(dict.fromkeys([*selection.get("score"), *ensemble_size.default_scores(sizes)]))
+    sizes = measured_sizes(run, column, metric)
+    default = list(dict.fromkeys([*selection.get("score"), *default_size_scores(sizes)]))
     options = {score: run.labels[score] for score in sizes}
     shown = {each: sizes[each] for each in selection.several("Scores", "lines", options, default)}
     left, right = st.columns([3, 2], gap="large")
     with left:
-        output.chart(ensemble_size.size_curves(run, shown, metric, column), "sizes")
+        output.chart(size_curves(run, shown, metric, column), "sizes")
     with right:
-        gains = ensemble_size.gain_bars(run, shown, metric, column)
+        gains = gain_bars(run, shown, metric, column)
         output.chart(replace(gains, shares_legend=True), "gains")
 
     def cell(size: Size) -> str:
-        gain = ensemble_size.gain(size, metric)
+        gain = member_gain(size, metric)
         return f"{100 * size.mean:.2f}" + ("" if gain is None else f" ({gain:+.2f})")
 
     output.section(
         "Every ensemble score",
         "The mean in percent by number of members, with the last member's gain.",
         "all-sizes",
-        ensemble_size.HEADER,
-        lambda: ensemble_size.rows(sizes, metric),
+        SIZE_HEADER,
+        lambda: size_rows(sizes, metric),
     )
     counts = range(1, max(found[-1].size for found in sizes.values()) + 1)
     output.table(
@@ -81,7 +91,7 @@ def _sizes(run: RunResults, column: Column, metric: str) -> None:
 
 def _pick_members_score(run: RunResults) -> tuple[str, str]:
     """A member score and an OOD dataset, which two or more members have."""
-    usable = comparable(run)
+    usable = comparable_member_scores(run)
     options = {score: run.labels[score] for score in usable}
     carried = [run.member_score(score) for score in selection.get("score")]
     default = next((score for score in carried if score in options), "entropy")

@@ -13,8 +13,8 @@ from store.analysis.experiments import (
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import UserError
-from store.figures.canvas import Chart
-from store.figures.methods import method_bars, score_titles, uncertainty_parts
+from store.figures.chart import Chart
+from store.figures.metrics import method_bars, score_titles, uncertainty_parts
 from store.wording import Placeholder, command
 
 

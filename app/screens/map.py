@@ -3,11 +3,11 @@
 import streamlit as st
 
 from app.components import gallery, pickers, selection, text
-from app.components.box_picker import pick_box
-from store.analysis.feature_map import in_box, missing_from_map, stored_map
+from app.components.pickers import pick_box
+from store.analysis.samples import in_box, missing_from_map, stored_map
 from store.analysis.slices import slice_keys
 from store.db.reader import Store
-from store.figures.feature_map import feature_map
+from store.figures.joint import feature_map
 
 
 def show(store: Store) -> None:

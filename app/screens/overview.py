@@ -3,13 +3,13 @@
 import streamlit as st
 
 from app.components import heat_table, output, pickers, selection, text
-from store.analysis.gaps import require_metrics
+from store.analysis.requirements import require_metrics
 from store.analysis.run_results import RunResults, run_list
 from store.analysis.summary import Cell, Summary
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import counted
-from store.figures.overview import default_scores, metric_bars, row_title
+from store.figures.metrics import default_bar_scores, metric_bars, row_title
 from store.figures.training import quantities, training_curve
 from store.records import ID
 
@@ -85,7 +85,7 @@ def _figure_1(run: RunResults, fpr: str) -> None:
     summary, chosen = run.summary.without_repeats(), selection.get("bars")
     rows = [*summary.rows, *(row for row in run.summary.rows if row.score in chosen)]
     options = {row.score: row_title(row) for row in rows}
-    scores = selection.several("Scores", "bars", options, default_scores(summary))
+    scores = selection.several("Scores", "bars", options, default_bar_scores(summary))
     output.chart(metric_bars(run, scores, fpr), "bars")
 
 

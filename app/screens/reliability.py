@@ -4,15 +4,22 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from app.components import output, pickers, selection, text
-from app.components.threshold_picker import pick_threshold
-from store.analysis import corruptions, curves, selective
-from store.analysis.run_results import RunResults
+from app.components.pickers import pick_threshold
+from store.analysis import curves
+from store.analysis.reliability import (
+    by_severity,
+    default_selective_scores,
+    require_corruptions,
+    selective_curves,
+    selective_datasets,
+    selective_ranking,
+)
+from store.analysis.run_results import RunResults, score_title
 from store.analysis.summary import Cell
-from store.analysis.titles import score_title
 from store.db.reader import Store
 from store.display import SELECTIVE_METRICS
-from store.figures.corruptions import severity_curves
-from store.figures.risk_coverage import risk_coverage_by_score
+from store.figures.alarms import severity_curves
+from store.figures.curves import risk_coverage_by_score
 from store.records import ID
 
 
@@ -31,18 +38,18 @@ def show(store: Store) -> None:
 
 
 def _mistakes(run: RunResults, bar: DeltaGenerator) -> None:
-    names = {name: name for name in selective.selective_datasets(run)}
+    names = {name: name for name in selective_datasets(run)}
     with bar:
         dataset = selection.one("Labelled dataset", "labelled", names, width=180)
-        rows = selective.best_first(run, dataset)
+        rows = selective_ranking(run, dataset)
         options = {row.score: score_title(run, row.score) for row in rows}
-        default = selective.default_scores(run, dataset)
+        default = default_selective_scores(run, dataset)
         scores = selection.several("Scores", "curves_of", options, default)
         members = pickers.pick_members([run], scores)
     chosen = [series for _, series in curves.series_of([run], scores, members)]
     left, right = st.columns([4, 3], gap="large")
     with left:
-        found = selective.selective_curves(run, chosen, dataset)
+        found = selective_curves(run, chosen, dataset)
         output.chart(risk_coverage_by_score(run, found, dataset), "selective")
     with right:
         output.section(
@@ -75,11 +82,11 @@ def _shown(cell: Cell) -> str:
 
 
 def _corruptions(run: RunResults, bar: DeltaGenerator) -> None:
-    corruptions.require_corruptions(run)
+    require_corruptions(run)
     with bar:
         series = pickers.pick_series(run)
     with pickers.toolbar():
         threshold = pick_threshold(run, series, run.values(series, [ID]), [])
-    found = corruptions.by_severity(run, series, threshold)
+    found = by_severity(run, series, threshold)
     output.chart(severity_curves(run, series, found, threshold), "corruptions")
     st.caption("The Samples page shows the corrupted images, under *Worst false alarms*.")

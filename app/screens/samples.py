@@ -5,10 +5,9 @@ from functools import partial
 import streamlit as st
 
 from app.components import gallery, pickers, selection
-from app.components.box_picker import pick_box
-from app.components.threshold_picker import pick_threshold
+from app.components.pickers import pick_box, pick_threshold
 from store.analysis import samples
-from store.analysis.gaps import next_step
+from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.errors import UserError
@@ -61,7 +60,7 @@ def show(store: Store) -> None:
         reading = f"ID and OOD images by their distance from the threshold, {threshold!r}."
     if not pool:
         lack = f"has no {role.upper()} dataset with this score"
-        raise UserError(next_step(run, lack, role))
+        raise UserError(missing_data_message(run, lack, role))
     gallery.show(run, series, found, reading, (view, threshold, *pool))
 
 

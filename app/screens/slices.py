@@ -3,11 +3,11 @@
 import streamlit as st
 
 from app.components import output, pickers, selection, text
-from app.components.cached_scores import CachedScores
+from app.components.calibration import CachedScores
 from store.analysis import slices
-from store.analysis.detection_score import DetectionScore
+from store.analysis.thresholds import DetectionScore
 from store.db.reader import Store
-from store.figures.shares import slice_chart
+from store.figures.alarms import slice_chart
 from store.stats.decisions import Share
 
 _MOST_ROWS = 300

@@ -7,11 +7,11 @@ from pyarrow.types import is_floating
 
 from app.components import database, output, pickers, selection, text
 from store.analysis.run_results import RunResults
-from store.db import comments
 from store.db.reader import Store
+from store.db.schema import VIEW_COMMENTS
 from store.errors import UserError, counted
 from store.records import Series
-from store.sql import examples as sql_examples
+from store.sql.query import Field, example_queries, view_columns
 from store.sql.sandbox import Result, Sandbox
 from store.wording import Placeholder, command
 
@@ -25,8 +25,8 @@ def _sandbox() -> Sandbox:
 
 
 @lru_cache(maxsize=1)
-def _views(store: Store) -> dict[str, list[sql_examples.Field]]:
-    return sql_examples.views(store)
+def _views(store: Store) -> dict[str, list[Field]]:
+    return view_columns(store)
 
 
 def show(store: Store) -> None:
@@ -53,14 +53,14 @@ def _examples(run: RunResults) -> dict[str, str]:
     score = next((s for s in (*selection.get("score"), *run.ranked_scores) if s in run.labels), "")
     member = None if run.of_ensemble(score) else next(iter(run.members(score)), None)
     dataset = next(iter(run.named("ood")), "")
-    return sql_examples.examples(run.name, dataset, Series(score, member))
+    return example_queries(run.name, dataset, Series(score, member))
 
 
 def _schema(store: Store) -> None:
     views = _views(store)
     view = selection.one("Columns of", "view", {name: name for name in views}, "scores")
-    if view in comments.VIEWS:
-        st.caption(text.plain(comments.VIEWS[view]))
+    if view in VIEW_COMMENTS:
+        st.caption(text.plain(VIEW_COMMENTS[view]))
     output.table("schema", dict.fromkeys(("Column", "Type", "Meaning")), views[view], height=250)
 
 

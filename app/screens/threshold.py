@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import streamlit as st
 
 from app.components import calibration, output, pickers, selection, text
-from app.components.threshold_picker import pick_threshold
-from store.analysis.gaps import next_step
-from store.analysis.id_predictions import IdPredictions
+from app.components.pickers import pick_threshold
+from store.analysis.reliability import IdPredictions
+from store.analysis.requirements import missing_data_message
 from store.db.reader import Store
 from store.errors import UserError
+from store.figures.curves import risk_coverage
 from store.figures.distributions import Histograms
-from store.figures.risk_coverage import risk_coverage
 from store.records import ID
 from store.stats import decisions
 from store.stats.decisions import Selective, Share
@@ -40,7 +40,8 @@ def show(store: Store) -> None:
     pickers.note_gaps(run, series)
 
     flagged = {
-        name: decisions.flagged(each, threshold, run.groups(name)) for name, each in values.items()
+        name: decisions.flagged_share(each, threshold, run.groups(name))
+        for name, each in values.items()
     }
     on_id = IdPredictions(run, series) if ID in values else None
     selective, why_not = None, ""
@@ -52,7 +53,7 @@ def show(store: Store) -> None:
     for role, present in ((ID, ID in values), ("ood", bool(ood))):
         if not present:
             lack = f"has no {role.upper()} dataset with this score"
-            pickers.advise(next_step(run, lack, role))
+            pickers.advise(missing_data_message(run, lack, role))
 
     left, right = st.columns(2, gap="large")
     with left:
@@ -111,7 +112,7 @@ def _headlines(
     selective: Selective | None,
 ) -> None:
     tiles = [("Threshold", repr(threshold), "Scores at or above it are flagged")]
-    alarms, caught = flagged.get(ID), decisions.pooled(flagged[name] for name in ood)
+    alarms, caught = flagged.get(ID), decisions.pooled_share(flagged[name] for name in ood)
     if alarms:
         note = f"{alarms.part:,} false alarms in {alarms.whole:,}"
         tiles.append(("ID accepted", text.percent(1 - alarms.rate), note))

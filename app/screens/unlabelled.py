@@ -3,15 +3,14 @@
 import streamlit as st
 
 from app.components import gallery, output, pickers, selection, text
-from app.components.cached_scores import CachedScores
+from app.components.calibration import CachedScores
 from store.analysis import samples, unlabelled
-from store.analysis.calibration import limits_of
-from store.analysis.calibration_request import calibrate_command
-from store.analysis.detection_score import DetectionScore
+from store.analysis.calibration import sample_thresholds
+from store.analysis.thresholds import DetectionScore, calibrate_command
 from store.db.reader import Store
 from store.errors import counted
-from store.figures.shares import batch_chart
-from store.stats.guarantee import EXCESS_LEVEL
+from store.figures.alarms import batch_chart
+from store.stats.decisions import EXCESS_LEVEL
 from store.wording import command
 
 
@@ -44,7 +43,7 @@ def show(store: Store) -> None:
     )
     if len(batches) > 1:
         output.chart(batch_chart(run, threshold, batches), "batches")
-    values, limits = {batch: stored.scores(batch)}, limits_of(stored, threshold, batch)
+    values, limits = {batch: stored.scores(batch)}, sample_thresholds(stored, threshold, batch)
     flagged = samples.highest_flagged(values, limits)
     title = counted(len(flagged), "flagged file")
     gallery.download(run, series, flagged, title, "Their list, highest score first.", "flagged")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.tabular import Tabular
 from pipeline.reports import calibration as report
-from pipeline.reports.grid import Section
+from pipeline.reports.tables import Section
 from store.analysis.calibration import Calibration
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ class DataPlots(ReliabilityPlots):
         """
         from pipeline.api.plot_keywords import stored_scores
         from store.analysis import unlabelled
-        from store.figures.shares import batch_chart
+        from store.figures.alarms import batch_chart
 
         with self._runs([self._run.name]) as [run]:
             unlabelled.unlabelled_sets(run)
@@ -46,7 +46,7 @@ class DataPlots(ReliabilityPlots):
         """
         from pipeline.api.plot_keywords import stored_scores
         from store.analysis.slices import split_by
-        from store.figures.shares import slice_chart
+        from store.figures.alarms import slice_chart
 
         with self._runs([self._run.name]) as [run]:
             return slice_chart(run, split_by(stored_scores(run, score, member), by)).figure()
@@ -68,8 +68,8 @@ class DataPlots(ReliabilityPlots):
             dataset: Only these datasets.
         """
         from pipeline.api import plot_keywords as keywords
-        from store.analysis.feature_map import missing_from_map, stored_map
-        from store.figures.feature_map import feature_map
+        from store.analysis.samples import missing_from_map, stored_map
+        from store.figures.joint import feature_map
 
         if by and score:
             raise UserError(f"A map has one colouring. Give {option('by')} or {option('score')}.")

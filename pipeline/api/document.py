@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline.api.base import PathLike
 from pipeline.api.tabular import Tabular
 from pipeline.progress import Progress
-from pipeline.reports import markup, row_formats, terminal
-from pipeline.reports.grid import Section
 from pipeline.reports.output_files import write_figures, write_text
+from pipeline.reports.tables import Section, terminal_text, to_latex, to_markdown, write_csv
 from store.errors import ResultWarning, UserError, counted, unknown
 from store.wording import option
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from pipeline.reports.html import Menus
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 Table = tuple[Sequence[str], list[dict[str, Any]]]
 
@@ -101,18 +100,18 @@ class Document(Tabular):
         """
         match format:
             case Format.table:
-                return terminal.render(self._sections())
+                return terminal_text(self._sections())
             case Format.csv:
                 file, (columns, records) = io.StringIO(), self._table()
                 rows = (list(each.values()) for each in records)
-                row_formats.write_csv(file, columns, rows, spreadsheet=True)
+                write_csv(file, columns, rows, spreadsheet=True)
                 return file.getvalue()
             case Format.json:
                 return json.dumps(self._json(), indent=1) + "\n"
             case Format.markdown:
-                return markup.markdown(self._typeset_sections())
+                return to_markdown(self._typeset_sections())
             case Format.latex:
-                return markup.latex(self._typeset_sections())
+                return to_latex(self._typeset_sections())
             case Format.html:
                 from pipeline.reports import html
 
@@ -156,7 +155,7 @@ class Document(Tabular):
         Returns:
             The files' paths.
         """
-        from store.figures.files import CannotDrawError
+        from store.figures.chart import CannotDrawError
 
         place = Path(folder).expanduser()
         if not (figures := self._figures()):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.tabular import Tabular
 from pipeline.monitoring.drift import LEVEL, TESTS, DriftReport
-from pipeline.reports.grid import Grid, Number, Section, p_value
+from pipeline.reports.tables import Grid, Number, Section, p_value
 from store.errors import counted
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pipeline.api.project_plots import Plots
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
-    from store.figures.error_overlap import ErrorKind
+    from store.figures.ensembles import ErrorKind
 
 _ERRORS: "tuple[ErrorKind, ...]" = ("misses", "false_alarms")
 
@@ -32,7 +32,7 @@ class EnsemblePlots(Plots):
             metric: The metric to show.
         """
         from pipeline.api.plot_keywords import sizes
-        from store.figures.ensemble_size import size_curves
+        from store.figures.ensembles import size_curves
 
         with self._runs([self._run.name]) as [run]:
             found, column = sizes(run, score, dataset, metric)
@@ -43,7 +43,7 @@ class EnsemblePlots(Plots):
     ) -> "go.Figure":
         """What each added member brings. The arguments are those of `ensemble_size`."""
         from pipeline.api.plot_keywords import sizes
-        from store.figures.ensemble_size import gain_bars
+        from store.figures.ensembles import gain_bars
 
         with self._runs([self._run.name]) as [run]:
             found, column = sizes(run, score, dataset, metric)
@@ -66,15 +66,15 @@ class EnsemblePlots(Plots):
             pairs: Show the share of errors that each pair of members has in common instead.
         """
         from pipeline.api.plot_keywords import one_of
-        from store.analysis import gaps
-        from store.analysis.member_errors import MemberErrors, comparable
-        from store.figures.error_overlap import error_counts, pair_overlap
+        from store.analysis.ensembles import MemberErrors, comparable_member_scores
+        from store.analysis.requirements import require_detection, require_ensemble
+        from store.figures.ensembles import error_counts, pair_overlap
 
         kind = one_of("kind of errors", errors, _ERRORS)
         with self._runs([self._run.name]) as [run]:
-            gaps.require_detection(run)
-            gaps.require_ensemble(run)
-            known = comparable(run)
+            require_detection(run)
+            require_ensemble(run)
+            known = comparable_member_scores(run)
             default = "entropy" if "entropy" in known else next(iter(known))
             score = one_of("score of single members", score or default, known)
             dataset = one_of("OOD dataset", dataset or known[score][0], known[score])

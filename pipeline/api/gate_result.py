@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.tabular import Tabular
-from pipeline.reports.grid import Section
-from pipeline.reports.row_formats import as_grid
+from pipeline.reports.tables import Section, as_grid
 from store.analysis.gate import BoundCheck
 
 if TYPE_CHECKING:

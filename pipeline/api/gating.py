@@ -45,9 +45,9 @@ class Gating(RunBase):
             ```
         """
         from pipeline.api.gate_result import GateResult
-        from store.analysis.detection_score import resolve_score
         from store.analysis.gate import Bound, check_bounds
         from store.analysis.run_results import RunResults
+        from store.analysis.thresholds import resolve_score
 
         bounds = [Bound(*each, is_minimum=True) for each in _bounds(min)]
         bounds += [Bound(*each, is_minimum=False) for each in _bounds(max)]

@@ -6,19 +6,27 @@ from typing import TYPE_CHECKING, TypeVar
 from pipeline.api.keywords import Names, Numbers, member_numbers, names
 from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
-from store.analysis import curves, gaps
-from store.analysis.detection_score import DetectionScore
+from store.analysis import curves
+from store.analysis.requirements import (
+    missing_data_message,
+    missing_score_note,
+    require_detection,
+    require_ensemble,
+    require_scores,
+)
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
 from store.analysis.summary import Column, ood_columns
+from store.analysis.thresholds import DetectionScore, StoredScores
 from store.analysis.unlabelled import series_in_use
 from store.errors import DataWarning, UserError, listed, unknown
-from store.figures import ensemble_size, joint, roc
+from store.figures import joint
+from store.figures.curves import detection_curve_chart
+from store.figures.ensembles import Sizes, default_size_scores, measured_sizes
 from store.records import ID, Series
 from store.stats.curves import Kind, Positive
 
 if TYPE_CHECKING:
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 Name = TypeVar("Name", bound=str)
 _POSITIVES: tuple[Positive, ...] = ("id", "ood")
@@ -46,7 +54,7 @@ def warn(progress: Progress, *notes: str | None) -> None:
 
 def one_series(run: RunResults, score: str | None, member: int | None = None) -> Series:
     """A score, by default the best. Without a member it is the ensemble's, else the first's."""
-    gaps.require_scores(run)
+    require_scores(run)
     if score is None:
         suitable = [each for each in run.ranked_scores if member is None or run.members(each)]
         score = (suitable or run.ranked_scores)[0]
@@ -60,7 +68,7 @@ def one_series(run: RunResults, score: str | None, member: int | None = None) ->
 
 def stored_scores(run: RunResults, score: str | None, member: int | None = None) -> StoredScores:
     """A score for a threshold, by default the one that is in use."""
-    gaps.require_scores(run)
+    require_scores(run)
     series = one_series(run, score, member) if score or member else series_in_use(run)
     return ComputedScores(run, DetectionScore(*series))
 
@@ -79,10 +87,10 @@ def beside_id(run: RunResults, dataset: Names, progress: Progress, *series: Seri
     """ID and the named datasets, by default the OOD and shift sets, that have some series."""
     others = some_of("dataset", dataset, run.datasets, run.named("ood", "shift"))
     wanted = list(dict.fromkeys([*run.named("id"), *others]))
-    warn(progress, *(gaps.datasets_lacking(run, each, wanted) for each in series))
+    warn(progress, *(missing_score_note(run, each, wanted) for each in series))
     if found := [name for name in wanted if run.has(name, *series)]:
         return found
-    raise UserError(gaps.next_step(run, "has no such dataset with these scores", ID, "ood"))
+    raise UserError(missing_data_message(run, "has no such dataset with these scores", ID, "ood"))
 
 
 def score_pair(
@@ -107,17 +115,15 @@ def score_pair(
     return joint.ScorePair(run, across, up, beside_id(run, dataset, progress, across, up))
 
 
-def sizes(
-    run: RunResults, score: Names, dataset: str | None, metric: str
-) -> tuple[ensemble_size.Sizes, Column]:
+def sizes(run: RunResults, score: Names, dataset: str | None, metric: str) -> tuple[Sizes, Column]:
     """Some scores by ensemble size, on one OOD dataset or on a mean over several."""
-    gaps.require_detection(run)
-    gaps.require_ensemble(run)
+    require_detection(run)
+    require_ensemble(run)
     columns = ood_columns(list(run.datasets.values()))
     by_name = {column.name: column for column in columns}
     column = columns[0] if dataset is None else by_name[one_of("OOD dataset", dataset, by_name)]
-    found = ensemble_size.measured_sizes(run, column, metric)
-    scores = some_of("ensemble score", score, found, ensemble_size.default_scores(found))
+    found = measured_sizes(run, column, metric)
+    scores = some_of("ensemble score", score, found, default_size_scores(found))
     return {each: found[each] for each in scores}, column
 
 
@@ -134,7 +140,7 @@ def curve_chart(
 ) -> "Chart":
     """The ROC or precision-recall curves of some runs."""
     for run in runs:
-        gaps.require_detection(run)
+        require_detection(run)
     side, members = one_of("positive class", positive, _POSITIVES), member_numbers(member)
     known = dict.fromkeys(each for run in runs for each in run.labels)
     default = curves.default_scores(runs)
@@ -149,6 +155,6 @@ def curve_chart(
     chosen = curves.series_of(runs, scores, members)
     found = curves.detection_curves(chosen, datasets, kind, side, band)
     if not found:
-        raise UserError(gaps.next_step(runs[0], "lacks these scores on these datasets"))
+        raise UserError(missing_data_message(runs[0], "lacks these scores on these datasets"))
     warn(progress, curves.missing_curves(runs, chosen, datasets))
-    return roc.curve_chart(found, kind, side, log_x)
+    return detection_curve_chart(found, kind, side, log_x)

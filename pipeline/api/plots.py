@@ -71,9 +71,9 @@ class RunPlots(DataPlots):
             threshold: Mark this threshold.
         """
         from pipeline.api import plot_keywords as keywords
-        from store.analysis.gaps import datasets_lacking
-        from store.analysis.id_predictions import IdPredictions
-        from store.figures.risk_coverage import risk_coverage
+        from store.analysis.reliability import IdPredictions
+        from store.analysis.requirements import missing_score_note
+        from store.figures.curves import risk_coverage
 
         if not 0 <= prevalence <= 1:
             raise UserError(f"{option('prevalence', prevalence)} must be a fraction from 0 to 1.")
@@ -81,7 +81,7 @@ class RunPlots(DataPlots):
         with self._runs([self._run.name]) as [run]:
             series = keywords.one_series(run, score, member)
             ood = keywords.some_of("OOD dataset", dataset, run.named("ood"), run.named("ood"))
-            keywords.warn(self._progress, datasets_lacking(run, series, ood))
+            keywords.warn(self._progress, missing_score_note(run, series, ood))
             selective = IdPredictions(run, series).selective()
             scored = [name for name in ood if run.has(name, series)]
             return risk_coverage(run, series, selective, scored, prevalence, threshold).figure()
@@ -104,7 +104,7 @@ class RunPlots(DataPlots):
             log_y: A logarithmic share axis. Default: where one bin would flatten the rest.
         """
         from pipeline.api import plot_keywords as keywords
-        from store.analysis.id_predictions import IdPredictions
+        from store.analysis.reliability import IdPredictions
         from store.figures.distributions import CLASSES_AT_FIRST, Histograms
 
         if split is not None:
@@ -173,8 +173,8 @@ class RunPlots(DataPlots):
     def overview(self, score: Names = None, *, metric: str = "auroc") -> "go.Figure":
         """One metric of every score, or of some, with a dot for each OOD dataset."""
         from pipeline.api.plot_keywords import one_of, some_of
-        from store.analysis.gaps import require_metrics
-        from store.figures.overview import metric_dots
+        from store.analysis.requirements import require_metrics
+        from store.figures.metrics import metric_dots
 
         with self._runs([self._run.name]) as [run]:
             require_metrics(run)
@@ -186,13 +186,13 @@ class RunPlots(DataPlots):
     def bars(self, score: Names = None, *, metric: str = "fpr95_id_pos") -> "go.Figure":
         """One metric as bars for each OOD dataset. The default is Figure 1 of Xia & Bouganis."""
         from pipeline.api.plot_keywords import one_of, some_of
-        from store.analysis.gaps import require_metrics
-        from store.figures.overview import default_scores, metric_bars
+        from store.analysis.requirements import require_metrics
+        from store.figures.metrics import default_bar_scores, metric_bars
 
         with self._runs([self._run.name]) as [run]:
             require_metrics(run)
             known = dict.fromkeys(row.score for row in run.summary.rows)
-            scores = some_of("score", score, known, default_scores(run.summary))
+            scores = some_of("score", score, known, default_bar_scores(run.summary))
             return metric_bars(run, scores, one_of("metric", metric, METRICS)).figure()
 
     def ranking(

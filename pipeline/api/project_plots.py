@@ -32,18 +32,19 @@ class Plots(PlainArguments):
     @contextmanager
     def _runs(self, names: list[str]) -> "Iterator[list[RunResults]]":
         """Some runs, or all, with a warning for each whose members have not all scored."""
-        from store.analysis import gaps, run_results
+        from store.analysis import run_results
+        from store.analysis.requirements import unscored_members_warning
 
         try:
             with self._handle._open() as store:
                 runs = [run_results.RunResults(store, name) for name in names or store.run_names()]
                 if not runs:
                     raise UserError(f"{store.files.database} has no runs to plot.")
-                for warning in filter(None, map(gaps.members_behind, runs)):
+                for warning in filter(None, map(unscored_members_warning, runs)):
                     self._progress.warn(warning, DataWarning)
                 yield runs
         finally:
-            run_results.forget()
+            run_results.clear_score_cache()
 
 
 class ProjectPlots(Plots):
@@ -105,7 +106,7 @@ class ProjectPlots(Plots):
             ```
         """
         from pipeline.api.plot_keywords import one_of
-        from store.figures.methods import method_bars, score_titles
+        from store.figures.metrics import method_bars, score_titles
 
         one_of("metric", metric, METRICS)
         with self._handle._open() as store:
@@ -120,7 +121,7 @@ class ProjectPlots(Plots):
         Args:
             experiment: Its name. A store with only one needs none.
         """
-        from store.figures.methods import uncertainty_parts
+        from store.figures.metrics import uncertainty_parts
 
         with self._handle._open() as store:
             return uncertainty_parts(_experiment(store, experiment)).figure()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pipeline.api.base import ProjectBase
-from store.display import folded
+from store.display import collapse_corrupted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ class Querying(ProjectBase):
                     run.method,
                     len(run.members),
                     len(run.class_names),
-                    ", ".join(e.dataset for e in folded(store.datasets(run.run))),
+                    ", ".join(e.dataset for e in collapse_corrupted(store.datasets(run.run))),
                     run.created_at,
                 )
                 for run in store.runs()

@@ -105,7 +105,7 @@ class Reading(RunBase):
         return self._view("score_info", narrowing)
 
     def _view(self, view: str, narrowing: dict[str, Any]) -> "pd.DataFrame":
-        from store.db.frames import view_frame
+        from store.sql.query import view_frame
 
         with self._open() as store:
             return view_frame(store, view, self.name, narrowing)

@@ -28,14 +28,19 @@ class ReliabilityPlots(EnsemblePlots):
             member: Whose scores and predictions to use, for the scores of single members.
         """
         from pipeline.api import plot_keywords as keywords
-        from store.analysis import selective
-        from store.figures.risk_coverage import risk_coverage_by_score
+        from store.analysis.reliability import (
+            default_selective_scores,
+            selective_curves,
+            selective_datasets,
+            selective_ranking,
+        )
+        from store.figures.curves import risk_coverage_by_score
 
         with self._runs([self._run.name]) as [run]:
-            labelled = selective.selective_datasets(run)
+            labelled = selective_datasets(run)
             name = keywords.one_of("labelled dataset", dataset or labelled[0], labelled)
-            known = [row.score for row in selective.best_first(run, name)]
-            default = selective.default_scores(run, name)
+            known = [row.score for row in selective_ranking(run, name)]
+            default = default_selective_scores(run, name)
             if member is not None:
                 default = [each for each in known if run.members(each)][:3] or default
             scores = keywords.some_of("score", score, known, default)
@@ -44,7 +49,7 @@ class ReliabilityPlots(EnsemblePlots):
                 keywords.one_series(run, each, member if each in singles else None)
                 for each in scores
             ]
-            curves = selective.selective_curves(run, chosen, name)
+            curves = selective_curves(run, chosen, name)
             return risk_coverage_by_score(run, curves, name).figure()
 
     def corruptions(
@@ -58,16 +63,16 @@ class ReliabilityPlots(EnsemblePlots):
             threshold: Default: the lowest that accepts 95% of `id`.
         """
         from pipeline.api.plot_keywords import one_series
-        from store.analysis.corruptions import by_severity, require_corruptions
-        from store.figures.corruptions import severity_curves
-        from store.stats.decisions import accepting
+        from store.analysis.reliability import by_severity, require_corruptions
+        from store.figures.alarms import severity_curves
+        from store.stats.decisions import threshold_accepting
 
         check_threshold(threshold)
         with self._runs([self._run.name]) as [run]:
             require_corruptions(run)
             series = one_series(run, score, member)
             if threshold is None:
-                threshold = accepting(run.values(series, [ID])[ID], 95)
+                threshold = threshold_accepting(run.values(series, [ID])[ID], 95)
             found = by_severity(run, series, threshold)
             return severity_curves(run, series, found, threshold).figure()
 

@@ -35,7 +35,7 @@ def _slice_report(handle: Handle, wanted: Wanted, key: str) -> SliceReport:
     from pipeline.api.plot_keywords import stored_scores
     from store.analysis.run_results import RunResults
     from store.analysis.slices import split_by
-    from store.figures.shares import slice_chart
+    from store.figures.alarms import slice_chart
 
     if wanted.experiment or wanted.metrics:
         raise UserError(
@@ -109,7 +109,7 @@ def compare_runs(
     whole: bool = False,
 ) -> ComparisonReport:
     """The comparison of some runs, from the keywords of `compare`."""
-    from pipeline.reports.verdicts import of_ranking
+    from pipeline.reports.comparison import ranking_verdict
     from store.analysis.comparison import compare
     from store.analysis.run_results import RunResults
 
@@ -124,5 +124,5 @@ def compare_runs(
     with handle._open() as store:
         results = [RunResults(store, name) for name in runs]
         found = compare(results, names(dataset), names(score), None if everyone else members or [1])
-        verdicts = [of_ranking(ranking, results) for ranking in found.rankings]
+        verdicts = [ranking_verdict(ranking, results) for ranking in found.rankings]
     return ComparisonReport(found, verdicts, whole, handle._progress)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.document import Document, Table
 from pipeline.progress import Progress
-from pipeline.reports.grid import Section
+from pipeline.reports.tables import Section
 from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
 from store.errors import UserError
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from store.analysis.experiments import Experiment
     from store.analysis.run_results import RunResults
     from store.analysis.summary import Summary
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 _ON_SCREEN = (*HEADLINE, *SELECTIVE_METRICS)
 
@@ -62,16 +62,22 @@ class Report(Document):
         return replace(self, _version=version, _runs=runs, _experiments=experiments, _whole=whole)
 
     def _sections(self) -> list[Section]:
-        from pipeline.reports import brief
+        from pipeline.reports.summary import (
+            brief_experiment_section,
+            brief_run_section,
+            brief_runs_section,
+        )
 
         if self._whole:
             return self._whole_sections()
         summaries = [summary for summary, _ in self._runs]
         if len(summaries) > 1:
-            section = brief.of_runs(summaries, [each.name for each, _, _ in self._experiments])
+            section = brief_runs_section(summaries, [each.name for each, _, _ in self._experiments])
             return [replace(section, verdict=self._verdict_on(summaries))]
-        sections = [*map(brief.of_run, summaries)]
-        return self._judged(sections + [brief.of_experiment(e) for e, _, _ in self._experiments])
+        sections = [*map(brief_run_section, summaries)]
+        return self._judged(
+            sections + [brief_experiment_section(e) for e, _, _ in self._experiments]
+        )
 
     def _whole_sections(self) -> list[Section]:
         runs = [(summary.without_repeats(), metrics) for summary, metrics in self._runs]
@@ -83,7 +89,7 @@ class Report(Document):
     def _tables(
         self, runs: "Sequence[tuple[Summary, Sequence[str]]]", default: Sequence[str]
     ) -> list[Section]:
-        from pipeline.reports.sections import experiment_section, run_section
+        from pipeline.reports.summary import experiment_section, run_section
 
         return [run_section(summary, metrics or default) for summary, metrics in runs] + [
             experiment_section(experiment, metrics or HEADLINE, scores)
@@ -92,25 +98,27 @@ class Report(Document):
 
     def _judged(self, sections: list[Section]) -> list[Section]:
         """A section of each run and of each experiment, with its verdict."""
-        from pipeline.reports.verdicts import of_experiment
+        from pipeline.reports.comparison import experiment_verdict
         from store.analysis.experiments import TOTAL
 
         found = [self._verdict_on([summary]) for summary, _ in self._runs]
-        found += [of_experiment(e, (scores or [TOTAL])[0]) for e, _, scores in self._experiments]
+        found += [
+            experiment_verdict(e, (scores or [TOTAL])[0]) for e, _, scores in self._experiments
+        ]
         return [replace(each, verdict=lines) for each, lines in zip(sections, found, strict=True)]
 
     def _verdict_on(self, summaries: "list[Summary]") -> list[str]:
-        from pipeline.reports.verdicts import of_runs
+        from pipeline.reports.comparison import runs_verdict
 
         # The tables of a report stay true of their time, even where its store has changed or gone.
         with suppress(UserError), self._results([each for each in summaries if each.rows]) as runs:
-            return of_runs(runs, self._scores) if runs else []
+            return runs_verdict(runs, self._scores) if runs else []
         return ["The store has changed since this report was made, so it has no verdict."]
 
     @contextmanager
     def _results(self, summaries: "Sequence[Summary]") -> "Iterator[list[RunResults]]":
         """Every sample's scores, which charts and tests read and the report doesn't hold."""
-        from store.analysis.run_results import RunResults, forget
+        from store.analysis.run_results import RunResults, clear_score_cache
         from store.db.reader import Store
         from store.db.schema import file_version
 
@@ -122,10 +130,10 @@ class Report(Document):
             try:
                 yield runs
             finally:
-                forget()
+                clear_score_cache()
 
     def _json(self) -> dict[str, Any]:
-        from pipeline.reports.records import experiment_records, run_records
+        from pipeline.reports.summary import experiment_records, run_records
 
         of_runs = [
             record
@@ -140,7 +148,7 @@ class Report(Document):
         return {"runs": of_runs, "experiments": of_experiments, "notes": self.notes}
 
     def _table(self) -> Table:
-        from pipeline.reports.records import EXPERIMENT_COLUMNS, RUN_COLUMNS
+        from pipeline.reports.summary import EXPERIMENT_COLUMNS, RUN_COLUMNS
 
         if self._runs:
             return RUN_COLUMNS, self._json()["runs"]
@@ -213,12 +221,12 @@ class ComparisonReport(Document):
 
     def plot(self, ranking: int = 1) -> "go.Figure":
         """Each score's paired difference from the best, in one of the rankings."""
-        from store.figures.ranking import differences
+        from store.figures.metrics import difference_chart
 
         rankings = self._found.rankings
         if not 1 <= ranking <= len(rankings):
             raise UserError(f"There is no ranking {ranking}. They count from 1 to {len(rankings)}.")
-        return differences(rankings[ranking - 1]).figure()
+        return difference_chart(rankings[ranking - 1]).figure()
 
     def _sections(self) -> list[Section]:
         from pipeline.reports import comparison
@@ -246,6 +254,6 @@ class ComparisonReport(Document):
         return list(records[0]), records
 
     def _menus(self) -> "list[Menus]":
-        from store.figures.ranking import differences
+        from store.figures.metrics import difference_chart
 
-        return [{"Ranking": {"AUROC": differences(each)}} for each in self._found.rankings]
+        return [{"Ranking": {"AUROC": difference_chart(each)}} for each in self._found.rankings]

@@ -13,7 +13,7 @@ from pipeline.api.reading import Reading
 from pipeline.api.reporting import RunReporting
 from pipeline.api.scoring import Scoring
 from pipeline.api.tuning import Tuning
-from store.display import folded
+from store.display import collapse_corrupted
 from store.errors import UserError, counted, listed
 
 
@@ -62,7 +62,7 @@ class Run(
     def _summary(self) -> tuple[str, list[tuple[str, str, int]]]:
         try:
             with self._open() as store:
-                run, datasets = store.run(self.name), folded(store.datasets(self.name))
+                run, datasets = store.run(self.name), collapse_corrupted(store.datasets(self.name))
         except UserError:
             return f"Run {self.name!r}, which is not in the store", []
         members, classes = counted(len(run.members), "member"), len(run.class_names)

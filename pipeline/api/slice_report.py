@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.api.document import Document, Table
 from pipeline.progress import Progress
-from pipeline.reports.grid import Section
+from pipeline.reports.tables import Section
 
 if TYPE_CHECKING:
     from pipeline.reports.html import Menus
     from store.analysis.slices import Slices
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 
 @dataclass(frozen=True, repr=False)

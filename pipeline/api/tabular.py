@@ -3,8 +3,7 @@
 import shutil
 from abc import ABC, abstractmethod
 
-from pipeline.reports import terminal
-from pipeline.reports.grid import Section
+from pipeline.reports.tables import Section, terminal_text
 
 
 class Tabular(ABC):
@@ -16,7 +15,7 @@ class Tabular(ABC):
 
     def __repr__(self) -> str:
         width = shutil.get_terminal_size(fallback=(120, 24)).columns
-        return terminal.render(self._sections(), width).rstrip("\n")
+        return terminal_text(self._sections(), width).rstrip("\n")
 
     def _repr_html_(self) -> str:
         from pipeline.reports import html

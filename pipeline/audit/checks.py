@@ -30,15 +30,13 @@ from pipeline.scoring.training_images import (
     decode_digests,
     training_sets,
 )
-from store.analysis.image_sizes import original_sizes
-from store.db.checksums import is_intact
-from store.db.files import array_key
+from store.analysis.samples import original_sizes
+from store.db.files import array_key, is_intact
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 from store.records import ID, NO_LABEL, Dataset, Metrics, RunRecord
-from store.stats.groups import Groups
+from store.stats.groups import Groups, first_samples
 from store.stats.metrics import Sorted, detection_metrics
-from store.stats.sampling import first_samples
 from store.wording import SOURCE, command
 
 IMPORTED = "Imported results have no images."

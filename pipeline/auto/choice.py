@@ -15,9 +15,9 @@ from pipeline.scores.fit import Head
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.training.frozen import fit_head
-from store.stats.delong import LEVEL, Aurocs, Ranked, holm, paired_aurocs
 from store.stats.groups import Groups
 from store.stats.metrics import Values
+from store.stats.significance import LEVEL, Aurocs, Ranked, holm, paired_aurocs
 
 Mask = NDArray[np.bool_]
 

@@ -49,18 +49,16 @@ from pipeline.training.plan import TrainOptions, plan_training
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.analysis.calibration import Calibration, find_threshold
-from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import Threshold, saved_thresholds
+from store.analysis.thresholds import Threshold, resolve_score, saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, counted, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.decisions import Share
-from store.stats.groups import Groups
+from store.stats.groups import Groups, effective_size
 from store.stats.metrics import Values
 from store.stats.promise import Promise
-from store.stats.sampling import effective_size
 from store.wording import SOURCE, Placeholder, command, option
 
 _FEW_GROUPS = 10

@@ -24,8 +24,7 @@ from pipeline.scoring.outputs import FEATURES, Outputs, backbone_key
 from pipeline.scoring.repair import discard_damaged
 from store.db import thumbnails
 from store.db.array_files import load_array, save_array
-from store.db.checksums import DamagedFileError
-from store.db.files import SHARD, Files, array_key, delete, key, whole_file
+from store.db.files import SHARD, DamagedFileError, Files, array_key, delete, key, whole_file
 from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.groups import Groups
 

@@ -1,9 +1,8 @@
 """The bundle's README: what it promises, what that rests on, and how to run it."""
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
-from pipeline.reports.markup import markdown_text
-from store.stats.guarantee import per_class_terms
-from store.stats.promise import Promise
+from pipeline.reports.tables import markdown_text
+from store.stats.promise import Promise, per_class_guarantee_text
 from store.wording import Flags
 
 _ONNX_WEIGHTS = f"`{ONNX}` reads its weights from `{ONNX_WEIGHTS}`: keep the two together."
@@ -61,7 +60,7 @@ def _guarantee(manifest: Manifest) -> list[str]:
             for name, limit, each in classes
         ]
         blocks = [
-            markdown_text(per_class_terms(promise, len(classes) - len(sharing), sharing)),
+            markdown_text(per_class_guarantee_text(promise, len(classes) - len(sharing), sharing)),
             "\n".join(
                 ["| Predicted class | Threshold | Rank | Images |\n|---|--:|--:|--:|", *rows]
             ),

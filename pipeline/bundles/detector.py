@@ -32,8 +32,8 @@ from pipeline.models.engines.base import split_cores
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import make_thumbnails
 from store.errors import DataWarning, ResultWarning, UserError, listed
-from store.stats.guarantee import EXCESS_LEVEL, conformal_p_values, excess_p_value
-from store.stats.sampling import one_per_group
+from store.stats.decisions import EXCESS_LEVEL, conformal_p_values, excess_p_value
+from store.stats.groups import one_per_group
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -124,7 +124,7 @@ class Detections:
 
     def to_json(self) -> str:
         """The same rows as a JSON list of objects, at full precision."""
-        from pipeline.reports.row_formats import write_json
+        from pipeline.reports.tables import write_json
 
         file = io.StringIO()
         write_json(file, Verdict._fields, self.to_frame().itertuples(index=False))

@@ -15,7 +15,7 @@ from pipeline.models.engines.graphs import export_program, simplify_graph, to_la
 from pipeline.models.engines.kernels import WINOGRAD_MIN_BATCH, fuse_layers
 from pipeline.models.engines.onnx import Session, converted_to_onnx, has_onnx
 from store.errors import UserError
-from store.extras import install_line
+from store.wording import install_line
 
 if TYPE_CHECKING:
     import onnx_ir

@@ -54,15 +54,18 @@ from pipeline.versions import versions
 from store.analysis.calibration import (
     Rate,
     check_saved,
-    limits_of,
     measure_threshold,
     ranked_values,
+    sample_thresholds,
 )
-from store.analysis.calibration_request import calibrate_command
-from store.analysis.detection_score import resolve_score
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
-from store.analysis.thresholds import Threshold, saved_thresholds
+from store.analysis.thresholds import (
+    StoredScores,
+    Threshold,
+    calibrate_command,
+    resolve_score,
+    saved_thresholds,
+)
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import DetectorWarning, UserError, listed
@@ -137,7 +140,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         load_backbones(run.store.files, run.name, score.members, precision == "bfloat16")
     )
     reference = Reference(
-        run, saved.dataset, score, networks, values, limits_of(stored, saved, saved.dataset)
+        run, saved.dataset, score, networks, values, sample_thresholds(stored, saved, saved.dataset)
     )
     raised = _clear_of_ties(stored, score, saved)
     threshold, class_thresholds = raised.value, [each.value for each in raised.per_class] or None

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.bundles.manifest import CARD, MANIFEST, raw_manifest
-from store.db.files import delete, keep_access, sync
-from store.db.locks import locked
+from store.db.files import delete, keep_access, locked, sync
 from store.db.schema import file_version
 from store.errors import UserError, listed
 from store.wording import option

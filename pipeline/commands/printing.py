@@ -5,9 +5,15 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pipeline.reports import row_formats, terminal
-from pipeline.reports.grid import Section
-from pipeline.reports.row_formats import RowFormat
+from pipeline.reports.tables import (
+    RowFormat,
+    Section,
+    as_grid,
+    grid_lines,
+    terminal_text,
+    write_csv,
+    write_json,
+)
 
 __all__ = ["RowFormat", "write_rows", "write_sections"]
 
@@ -19,7 +25,7 @@ def _width() -> int | None:
 
 def write_sections(sections: Sequence[Section]) -> None:
     """Print titled tables with their notes."""
-    sys.stdout.write(terminal.render(sections, _width()))
+    sys.stdout.write(terminal_text(sections, _width()))
 
 
 def write_rows(
@@ -30,9 +36,9 @@ def write_rows(
 ) -> None:
     """CSV and JSON keep full precision. With `spreadsheet`, no CSV text reads as a formula."""
     if form is RowFormat.table:
-        lines = terminal.grid_lines(row_formats.as_grid(header, rows), _width())
+        lines = grid_lines(as_grid(header, rows), _width())
         sys.stdout.writelines(line + "\n" for line in lines)
     elif form is RowFormat.csv:
-        row_formats.write_csv(sys.stdout, header, rows, spreadsheet)
+        write_csv(sys.stdout, header, rows, spreadsheet)
     else:
-        row_formats.write_json(sys.stdout, header, rows)
+        write_json(sys.stdout, header, rows)

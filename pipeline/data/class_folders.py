@@ -13,6 +13,7 @@ _SPLIT_KIND = {"training": "train", "testing": "test", "validation": "val", "val
 _FILLER = re.compile("dataset|data|sets?|images?|imgs?|split|folder|dir|files|samples|[0-9]+")
 _SUGGESTS_A_SPLIT = re.compile(
     f"({_SPLIT.pattern}|learn|learning|fold|split|part|batch|subset|set|trn|tst)(set|data|[0-9]+|.)?"
+    f"({_SPLIT.pattern}|learn|learning|fold|split|part|batch|subset|set|trn|tst)(set|data|[0-9]+|.)?"
 )
 _CONTAINER = re.compile("images?|imgs?|jpegimages|jpgs?|pngs?|data|dataset|obj.*data|default")
 _NOT_A_CLASS = re.compile(

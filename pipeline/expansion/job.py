@@ -23,8 +23,7 @@ from pipeline.scoring.training_images import inherit_images, save_digests
 from pipeline.versions import versions
 from store.db import thumbnails
 from store.db.array_files import save_array
-from store.db.checksums import DamagedFileError
-from store.db.files import Files, delete, key
+from store.db.files import DamagedFileError, Files, delete, key
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, UserError, listed
 from store.records import Member, RunRecord

@@ -22,7 +22,7 @@ from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import DataWarning, TrainingWarning, UserError, listed
-from store.tuning import tuned_settings
+from store.records import tuned_settings
 from store.wording import command, option
 
 

@@ -38,8 +38,7 @@ from pipeline.scoring.repair import Repair, with_repair
 from pipeline.scoring.training_images import TRAINING, Digests, ImageSet, training_sets
 from pipeline.versions import versions
 from store.db.array_files import save_array
-from store.db.checksums import DamagedFileError, is_intact
-from store.db.files import SHARD, Files, array_key, key
+from store.db.files import SHARD, DamagedFileError, Files, array_key, is_intact, key
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Member, RunRecord

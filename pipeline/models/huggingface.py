@@ -19,8 +19,7 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from store.errors import UserError
-from store.extras import install_line
-from store.wording import option
+from store.wording import install_line, option
 
 
 def model_location(name: str) -> str:

@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import stored_features
-from store.analysis.calibration_request import CalibrationSplit
-from store.analysis.detection_score import resolve_score
-from store.analysis.gaps import next_step
-from store.analysis.next_steps import adding
+from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import CalibrationSplit, resolve_score
 from store.analysis.unlabelled import series_in_use, unlabelled_sets
+from store.display import add_data_command
 from store.errors import DataWarning, UserError, counted, unknown
 from store.records import CALIBRATION, ID
 from store.stats import two_sample
-from store.stats.delong import holm
-from store.stats.sampling import one_per_group
+from store.stats.groups import one_per_group
+from store.stats.significance import holm
 
 LEVEL = 0.01
 TESTS = ("scores", "classes", "features")
@@ -58,11 +57,11 @@ def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]
     """The three tests, or two where there are no features."""
     counts = [np.bincount(each.predictions, minlength=len(classes)) for each in (old, new)]
     outcomes = {
-        "scores": two_sample.of_values(old.scores, new.scores),
-        "classes": two_sample.of_counts(*counts),
+        "scores": two_sample.ks_test(old.scores, new.scores),
+        "classes": two_sample.chi_squared_test(*counts),
     }
     if old.features is not None and new.features is not None:
-        outcomes["features"] = two_sample.of_vectors(old.features, new.features)
+        outcomes["features"] = two_sample.mmd_test(old.features, new.features)
     corrected = holm(np.array([each.p_value for each in outcomes.values()])).tolist()
     p_values = dict(zip(outcomes, corrected, strict=True))
     words = {
@@ -129,14 +128,15 @@ def find_drift(
 
 def _reference(run: RunResults, progress: Progress) -> str:
     if CALIBRATION not in run.datasets and ID not in run.datasets:
-        raise UserError(next_step(run, "has no ID images to test against", CALIBRATION))
+        raise UserError(missing_data_message(run, "has no ID images to test against", CALIBRATION))
     name = CALIBRATION if CALIBRATION in run.datasets else ID
     if name == ID:
         progress.note("The run has no calibration set, so id stands in for it.")
     if not run.datasets[name].overlap_checked:
         raise UserError(
             f"{name} shares images with another set of the run, such as the training data, so new "
-            f"images would differ even without drift. Leave them out first: {adding(run.record)}"
+            "images would differ even without drift. Leave them out first: "
+            f"{add_data_command(run.record)}"
         )
     return name
 

@@ -11,9 +11,9 @@ from sklearn.preprocessing import normalize
 from pipeline.progress import Progress
 from pipeline.runs import owning
 from pipeline.scoring.outputs import stored_features
-from store.analysis.calibration_request import CalibrationSplit
-from store.analysis.gaps import require_scores
+from store.analysis.requirements import require_scores
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import CalibrationSplit
 from store.db.files import Files
 from store.db.publish import publish
 from store.db.reader import Store

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.reports.grid import Grid, Number, Section, percent
-from pipeline.reports.reliability import severity_grids
+from pipeline.reports.summary import severity_grids
+from pipeline.reports.tables import Grid, Number, Section, percent
 from store.analysis.calibration import Calibration
 from store.records import ID
 from store.stats.decisions import Share
-from store.stats.guarantee import per_class_terms
+from store.stats.promise import per_class_guarantee_text
 
 _SHARE = ("samples", "flagged", "rate", "low", "high")
 COLUMNS = {
@@ -28,7 +28,9 @@ def guarantee(found: Calibration) -> str:
         return f"It gives {threshold.promise}, on images drawn like those."
     named = zip(found.class_names, threshold.per_class, strict=True)
     sharing = [name for name, each in named if each.rank is None]
-    return per_class_terms(threshold.promise, len(threshold.per_class) - len(sharing), sharing)
+    return per_class_guarantee_text(
+        threshold.promise, len(threshold.per_class) - len(sharing), sharing
+    )
 
 
 def record(run: str, found: Calibration) -> dict[str, Any]:

@@ -4,26 +4,28 @@ from collections.abc import Sequence
 
 from pipeline.reports.html import Menus
 from pipeline.reports.output_files import file_stem
-from store.analysis.corruptions import by_severity
 from store.analysis.curves import detection_curves, series_of
-from store.analysis.ensembles import by_size
+from store.analysis.ensembles import metric_by_size
 from store.analysis.experiments import TOTAL, Experiment
-from store.analysis.run_results import RunResults
-from store.analysis.selective import best_first, selective_curves
+from store.analysis.reliability import by_severity, selective_curves, selective_ranking
+from store.analysis.run_results import RunResults, series_title
 from store.analysis.summary import Summary
-from store.analysis.titles import series_title
 from store.display import METRICS, SELECTIVE_METRICS
 from store.figures import joint
-from store.figures.canvas import Chart
-from store.figures.corruptions import severity_curves
+from store.figures.alarms import severity_curves
+from store.figures.chart import Chart
+from store.figures.curves import detection_curve_chart, risk_coverage_by_score
 from store.figures.distributions import Histograms
-from store.figures.ensemble_size import size_curves
-from store.figures.methods import method_bars, uncertainty_parts
-from store.figures.overview import default_scores, metric_bars, metric_dots
-from store.figures.risk_coverage import risk_coverage_by_score
-from store.figures.roc import curve_chart
+from store.figures.ensembles import size_curves
+from store.figures.metrics import (
+    default_bar_scores,
+    method_bars,
+    metric_bars,
+    metric_dots,
+    uncertainty_parts,
+)
 from store.records import ID, Series
-from store.stats.decisions import accepting
+from store.stats.decisions import threshold_accepting
 
 _AT_FIRST = 5
 """The lines that show until the reader clicks others in the legend."""
@@ -43,7 +45,9 @@ def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Men
 def _risk_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
     wanted, charts = {row.score for row in summary.selective}, {}
     for dataset in run.named("id", "shift"):
-        scores = dict.fromkeys(row.score for row in best_first(run, dataset) if row.score in wanted)
+        scores = dict.fromkeys(
+            row.score for row in selective_ranking(run, dataset) if row.score in wanted
+        )
         chosen = [series for _, series in series_of([run], list(scores)[:_MOST], [1])]
         if curves := selective_curves(run, chosen, dataset):
             charts[dataset] = risk_coverage_by_score(run, curves, dataset).showing_first(_AT_FIRST)
@@ -58,7 +62,7 @@ def _corruption_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
     scores = [score for score in run.ranked_scores if score in wanted or not wanted]
     charts = {}
     for _, series in series_of([run], scores[:_AT_FIRST], [1]):
-        threshold = accepting(run.values(series, [ID])[ID], 95)
+        threshold = threshold_accepting(run.values(series, [ID])[ID], 95)
         found = by_severity(run, series, threshold)
         charts[series_title(run, series)] = severity_curves(run, series, found, threshold)
     return charts
@@ -77,7 +81,7 @@ def _detection_charts(
     ensemble_scores = [row.score for row in rows if not row.single]
     sizes = {}
     for metric in metrics:
-        found = by_size(run, ood, metric)
+        found = metric_by_size(run, ood, metric)
         if shown := {s: found[s] for s in ensemble_scores if len(found.get(s, [])) > 1}:
             chart = size_curves(run, shown, metric, summary.columns[0])
             sizes[METRICS[metric].label] = chart.showing_first(_AT_FIRST)
@@ -85,7 +89,7 @@ def _detection_charts(
     return {
         "Scores by dataset": {METRICS[m].label: metric_dots(run, summary, m) for m in metrics},
         "ROC curves": {
-            name: curve_chart(own, "roc", "ood").showing_first(_AT_FIRST)
+            name: detection_curve_chart(own, "roc", "ood").showing_first(_AT_FIRST)
             for name in ood
             if (own := [curve for curve in curves if curve.dataset == name])
         },
@@ -117,18 +121,18 @@ def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> di
         return {}
     known = {row.score for row in summary.rows}
     metric = next((each for each in metrics if each in METRICS), "fpr95_id_pos")
-    bars, ood = default_scores(summary), run.named("ood")
+    bars, ood = default_bar_scores(summary), run.named("ood")
     best = [score for score in run.ranked_scores if score in known][:_AT_FIRST]
     curves = detection_curves(series_of([run], best, [1]), ood, "roc", "ood")
     figures = {
         "scores": metric_bars(run, bars, metric),
-        "roc": curve_chart(curves, "roc", "ood"),
+        "roc": detection_curve_chart(curves, "roc", "ood"),
     }
     if datasets := run.named("id", "ood", having=joint.FIGURE_2):
         pair = joint.ScorePair(run, *joint.FIGURE_2, datasets)
         figures["conditional-histograms"] = joint.conditional_histograms(pair)
         figures["joint-density"] = joint.joint_density(pair)
-    found = by_size(run, ood, metric)
+    found = metric_by_size(run, ood, metric)
     if sizes := {score: found[score] for score in bars if len(found.get(score, [])) > 1}:
         figures["ensemble-size"] = size_curves(run, sizes, metric, summary.columns[0])
     return {file_stem(run.name, name): chart for name, chart in figures.items()}

@@ -4,20 +4,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.reports.brief import ROWS
-from pipeline.reports.grid import Grid, Number, Section, p_value, percent, with_interval
-from pipeline.reports.verdicts import name_of, rest
-from store.analysis.comparison import Candidate, Comparison, Interval, Ranking
-from store.errors import listed
+from pipeline.reports.tables import (
+    BRIEF_ROWS,
+    Grid,
+    Number,
+    Section,
+    more_rows_note,
+    p_value,
+    percent,
+    with_interval,
+)
+from store.analysis.comparison import (
+    FEW_SAMPLES,
+    Candidate,
+    Comparison,
+    Interval,
+    Ranking,
+    compare,
+    is_quick,
+)
+from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
+from store.analysis.run_results import RunResults
+from store.analysis.summary import only_noise_notes
+from store.analysis.thresholds import DetectionScore, calibrate_command, saved_thresholds
+from store.errors import UserError, listed
+from store.records import ID
+from store.wording import command
 
 Record = dict[str, Any]
 
 
-def _who(candidate: Candidate) -> Record:
+def _candidate_record(candidate: Candidate) -> Record:
     return {"run": candidate.run, **candidate.series._asdict()}
 
 
-def _ends(name: str, estimate: Interval) -> Record:
+def _interval_record(name: str, estimate: Interval) -> Record:
     return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
 
 
@@ -26,14 +47,14 @@ def standing_records(ranking: Ranking) -> list[Record]:
     return [
         {
             "rank": rank,
-            **_who(each.candidate),
-            **_ends("auroc", each.auroc),
-            **_ends("difference", each.difference),
+            **_candidate_record(each.candidate),
+            **_interval_record("auroc", each.auroc),
+            **_interval_record("difference", each.difference),
             "p_value": each.p_value,
             "p_corrected": each.p_corrected,
             "tied": each.tied,
-            **_ends("fpr95_id_pos", each.fpr["fpr95_id_pos"]),
-            **_ends("fpr95_ood_pos", each.fpr["fpr95_ood_pos"]),
+            **_interval_record("fpr95_id_pos", each.fpr["fpr95_id_pos"]),
+            **_interval_record("fpr95_ood_pos", each.fpr["fpr95_ood_pos"]),
             "members": each.candidate.members,
             "seconds_per_image": each.candidate.seconds_per_image,
         }
@@ -49,7 +70,8 @@ def record(found: Comparison) -> Record:
             "datasets": ranking.datasets,
             "scores": standing_records(ranking),
             "held_out": [
-                vars(each) | {"chosen": _who(each.chosen), "best": _who(each.best)}
+                vars(each)
+                | {"chosen": _candidate_record(each.chosen), "best": _candidate_record(each.best)}
                 for each in ranking.held_out
             ],
         }
@@ -71,7 +93,7 @@ def _standings(ranking: Ranking, whole: bool) -> Grid:
     best = ranking.standings[0]
     rows: list[list[str | Number | None]] = [
         [
-            name_of(ranking, each.candidate),
+            candidate_name(ranking, each.candidate),
             "best" if each is best else "tied" if each.tied else "worse",
             with_interval(*each.auroc),
             None if each is best else with_interval(*each.difference),
@@ -80,7 +102,7 @@ def _standings(ranking: Ranking, whole: bool) -> Grid:
             Number(str(each.candidate.members)),
             _milliseconds(each.candidate.seconds_per_image),
         ]
-        for each in ranking.standings[: None if whole else ROWS]
+        for each in ranking.standings[: None if whole else BRIEF_ROWS]
     ]
     header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p"]
     caption = "Paired DeLong tests; only the p-values have Holm's correction."
@@ -94,7 +116,9 @@ def _standings(ranking: Ranking, whole: bool) -> Grid:
 
 def _brief(ranking: Ranking) -> Section:
     grid = _standings(ranking, whole=False)
-    return Section(_title(ranking), [grid], [rest(len(grid.rows), len(ranking.standings), "score")])
+    return Section(
+        _title(ranking), [grid], [more_rows_note(len(grid.rows), len(ranking.standings), "score")]
+    )
 
 
 def _whole(ranking: Ranking) -> Section:
@@ -103,9 +127,9 @@ def _whole(ranking: Ranking) -> Section:
         rows: list[list[str | Number | None]] = [
             [
                 each.dataset,
-                name_of(ranking, each.chosen),
+                candidate_name(ranking, each.chosen),
                 percent(each.auroc),
-                name_of(ranking, each.best),
+                candidate_name(ranking, each.best),
                 percent(each.best_auroc),
                 "yes" if each.held else "no",
             ]
@@ -122,3 +146,151 @@ def _title(ranking: Ranking) -> str:
 
 def _milliseconds(seconds: float | None) -> Number | None:
     return Number(f"{1000 * seconds:.3g}") if seconds else None
+
+
+_WEAK_SET, _HIGH_ERROR = 0.05, 0.3
+
+
+def runs_verdict(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]:
+    """The verdict on some runs that have metrics, or on some of their scores."""
+    names = [run.name for run in runs]
+    if not is_quick(runs, scores):
+        return untested_verdict(runs, scores, f"`{command('compare', *names[:8])}` tests its lead.")
+    try:
+        known = [score for score in scores if any(score in run.labels for run in runs)]
+        rankings = compare(runs, scores=known, with_fprs=False).rankings
+    except UserError as error:
+        return untested_verdict(runs, scores, f"Its lead cannot be tested. {error}")
+    if len(rankings) > 1:
+        cause = "These runs were scored on different images, so their means do not compare."
+        return untested_verdict(runs, scores, f"{cause} Next: `{command('report', names[0])}`.")
+    return ranking_verdict(rankings[0], runs)
+
+
+def untested_verdict(runs: Sequence[RunResults], scores: Sequence[str], why: str) -> list[str]:
+    """The highest mean in the stored metrics, and why no more is said."""
+    means = [
+        (row.cells[run.summary.columns[0]]["auroc"].value, row.score, run.name)
+        for run in runs
+        for row in (run.summary.of_scores(scores) if scores else run.summary.without_repeats()).rows
+        if run.summary.columns[0] in row.cells
+    ]
+    if not means:
+        return []
+    auroc, score, name = max(means, key=lambda each: each[0])
+    return [f"The highest mean AUROC is {auroc:.1%}, of {score} in {name}.", why]
+
+
+def candidate_name(ranking: Ranking, candidate: Candidate) -> str:
+    """A candidate as a table names it."""
+    score, member = candidate.series
+    title = f"{score}, member {member}" if member and not candidate.is_alone else score
+    return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
+
+
+def ranking_verdict(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
+    """The verdict on runs that saw the same samples."""
+    best, tied = ranking.standings[0], ranking.tied[1:]
+    run = next(each for each in runs if each.name == best.candidate.run)
+    lead = "Its lead is real: every other score is worse on these images, at the 5% level."
+    if len(ranking.standings) == 1:
+        lead = "No other score was compared with it."
+    elif tied:
+        names = [candidate_name(ranking, each.candidate) for each in tied]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        lead = f"Its lead may be chance. Tied with it: {'; '.join(names[:3])}{more}."
+        if ranking.cheapest is not best:
+            lead += (
+                f" The cheapest of these is {candidate_name(ranking, ranking.cheapest.candidate)}."
+            )
+    sets = ranking.datasets
+    where = f"on {sets[0]}" if len(sets) == 1 else f"over {len(sets)} OOD sets"
+    return [
+        f"Best: {candidate_name(ranking, best.candidate)}, with a mean AUROC of "
+        f"{best.auroc.value:.2%} "
+        f"{where}.",
+        lead,
+        f"Beware: {'; '.join(_caveats(ranking, run))}.",
+        f"Next: {_next_command(run, DetectionScore(*best.candidate.series))}",
+    ]
+
+
+def _caveats(ranking: Ranking, run: RunResults) -> list[str]:
+    best, metrics = ranking.standings[0], run.store.metrics(run.name)
+    # Paired runs may have the same images under other names.
+    own = [name for name in ranking.datasets if (name, best.candidate.series) in metrics]
+    aurocs = {name: metrics[name, best.candidate.series].auroc for name in own}
+    doubts = []
+    if only_noise_notes(run.datasets[name] for name in own):
+        doubts.append("only generated noise was tried")
+    if aurocs and min(aurocs.values()) < best.auroc.value - _WEAK_SET:
+        weakest = min(aurocs, key=aurocs.__getitem__)
+        doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
+    if failed := [each.dataset for each in ranking.held_out if not each.held]:
+        doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
+    if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
+        doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
+    errors = run.store.classification(run.name, ID)
+    if errors and errors[-1].error > _HIGH_ERROR:
+        doubts.append(f"the classifier gets {errors[-1].error:.0%} of id wrong")
+    return doubts or ["other kinds of OOD images may rank the scores otherwise"]
+
+
+def _next_command(run: RunResults, detection: DetectionScore) -> str:
+    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
+    if detection in saved and run.record.has_networks:
+        return command("export", run.name, "detector", **vars(detection))
+    if detection in saved:
+        return command("app")
+    return calibrate_command(run, detection)
+
+
+def experiment_verdict(experiment: Experiment, score: str) -> list[str]:
+    """The verdict on an experiment's methods, by one score's mean AUROC."""
+    from store.stats.significance import LEVEL
+
+    arms = ranked_arms(experiment, score)
+    if not arms:
+        return []
+    (best, estimate), others = arms[0], arms[1:]
+    lines = [
+        f"Best: {best.name}, with a mean AUROC of {estimate.mean:.1%} for "
+        f"{PARTS.get(score, score).lower()}."
+    ]
+    if others:
+        second, behind = others[0]
+        lead = f"Its lead of {100 * (estimate.mean - behind.mean):.1f} points over {second.name}"
+        p_value = _welch_p_value(estimate, len(best.runs), behind, len(second.runs))
+        if p_value is None:
+            lines.append(f"{lead} rests on one seed, so it may be chance: list more seeds.")
+        else:
+            real = "is beyond" if p_value < LEVEL else "is within"
+            lines.append(f"{lead} {real} the seeds' spread (Welch's p = {p_value:.2g}).")
+    accurate = [(arm.accuracy.mean, arm.name) for arm, _ in arms if arm.accuracy]
+    if best.accuracy and max(accurate)[0] > best.accuracy.mean + 0.01:
+        gap = 100 * (max(accurate)[0] - best.accuracy.mean)
+        lines.append(f"Beware: it is {gap:.1f} points less accurate than {max(accurate)[1]}.")
+    return [*lines, f"Next: {command('report', best.runs[0])}"]
+
+
+def ranked_arms(experiment: Experiment, score: str) -> list[tuple[Arm, Estimate]]:
+    """The arms that have a score on every OOD set, each with its mean AUROC, the best first."""
+    found = [
+        (arm, arm.metrics[score, mean, "auroc"])
+        for mean in experiment.columns[:1]
+        for arm in experiment.arms
+        if (score, mean, "auroc") in arm.metrics
+    ]
+    return sorted(found, key=lambda each: -each[1].mean)
+
+
+def _welch_p_value(one: Estimate, runs: int, other: Estimate, other_runs: int) -> float | None:
+    from scipy.special import stdtr
+
+    if one.error is None or other.error is None:
+        return None
+    a, b = one.error**2, other.error**2
+    if not a + b:
+        return float(one.mean == other.mean)
+    freedom = (a + b) ** 2 / (a**2 / (runs - 1) + b**2 / (other_runs - 1))
+    return float(2 * stdtr(freedom, -abs(one.mean - other.mean) / (a + b) ** 0.5))

@@ -10,12 +10,11 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from pipeline.progress import Progress
-from pipeline.reports.grid import Section
-from pipeline.reports.terminal import blocks
+from pipeline.reports.tables import Section, split_to_width
 from store.errors import visible
 
 if TYPE_CHECKING:
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 Menus = Mapping[str, Mapping[str, "Chart"]]
 """Charts by heading, then by their name in the menu under that heading."""
@@ -41,18 +40,23 @@ def page(parts: Sequence[tuple[Section, Menus]], progress: Progress) -> str:
     """
     from plotly.offline import get_plotlyjs
 
-    from store.figures import files
+    from store.figures.chart import CannotDrawError, render_files
 
     firsts = [next(iter(charts.values())) for _, menus in parts for charts in menus.values()]
     pictures, lack = [], ""
     try:
-        pictures = [b64encode(svg).decode() for svg in files.drawn([(e, "svg") for e in firsts])]
-    except files.CannotDrawError as error:
+        pictures = [b64encode(svg).decode() for svg in render_files([(e, "svg") for e in firsts])]
+    except CannotDrawError as error:
         lack = f"The figures of this report are interactive, and need scripts. {error}"
         progress.note(lack)
     script = re.sub(r"[^\x00-\x7f]", lambda sign: json.dumps(sign[0])[1:-1], get_plotlyjs())
     return _ascii(
-        "page.html", parts=parts, pictures=pictures, lack=lack, blocks=blocks, plotly=Markup(script)
+        "page.html",
+        parts=parts,
+        pictures=pictures,
+        lack=lack,
+        blocks=split_to_width,
+        plotly=Markup(script),
     )
 
 

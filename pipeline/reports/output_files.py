@@ -15,7 +15,7 @@ from store.errors import UserError
 from store.spreadsheet import to_csv
 
 if TYPE_CHECKING:
-    from store.figures.canvas import Chart
+    from store.figures.chart import Chart
 
 FIGURE_FORMATS = ("svg", "pdf")
 
@@ -86,10 +86,10 @@ def file_stem(owner: str, figure: str) -> str:
 
 def write_figures(charts: "Mapping[str, Chart]", folder: Path) -> list[Path]:
     """Each chart in each of `FIGURE_FORMATS`, and its numbers as CSV."""
-    from store.figures import files
+    from store.figures.chart import render_files
 
     wanted = {f"{stem}.{form}": (c, form) for stem, c in charts.items() for form in FIGURE_FORMATS}
-    contents = dict(zip(wanted, files.drawn(list(wanted.values())), strict=True))
+    contents = dict(zip(wanted, render_files(list(wanted.values())), strict=True))
     contents |= {f"{stem}.csv": to_csv(c.header, c.rows()).encode() for stem, c in charts.items()}
     write_files({folder / name: content for name, content in contents.items()})
     return [folder / name for name in sorted(contents)]

@@ -1,7 +1,6 @@
 """A score's slices as a table."""
 
-from pipeline.reports.grid import Grid, Number, Section, with_interval
-from pipeline.reports.verdicts import rest
+from pipeline.reports.tables import Grid, Number, Section, more_rows_note, with_interval
 from store.analysis.slices import Slice, Slices, worst_slices
 from store.stats.decisions import Share
 
@@ -23,7 +22,7 @@ def section(found: Slices, whole: bool) -> Section:
     header = ["Dataset", found.key, "Images", "Flagged", "AUROC", "Error"]
     notes = [found.threshold]
     if len(shown) < len(found.slices):
-        notes.append(rest(len(shown), len(found.slices), "slice"))
+        notes.append(more_rows_note(len(shown), len(found.slices), "slice"))
     score, member = found.series
     title = f"{found.run}: {score}{f', member {member},' if member else ''} by {found.key}"
     return Section(title, [Grid("", header, rows, caption)], notes, _verdict(found.slices))

@@ -16,8 +16,7 @@ from pipeline.models.kept_code import is_code_intact
 from pipeline.models.structure import STRUCTURE_SUFFIX, save_structure, structure_of, why_unstorable
 from pipeline.models.user_code import UserFunction, files_read
 from pipeline.scores.settings import CustomScore
-from store.db.checksums import DamagedFileError, read_json, write_json
-from store.db.files import key
+from store.db.files import DamagedFileError, key, read_json, write_json
 from store.errors import UserError
 from store.wording import option
 

@@ -13,9 +13,8 @@ from store.corruptions import split_source
 from store.db.files import Files, key
 from store.db.reader import Store
 from store.errors import UserError
-from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Metadata, Role, RunRecord
-from store.stats.sampling import Sampling
-from store.tuning import given_as
+from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Metadata, Role, RunRecord, given_as
+from store.stats.groups import Sampling
 from store.wording import NAME, SOURCE, option
 
 

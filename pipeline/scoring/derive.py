@@ -25,12 +25,26 @@ from pipeline.scoring.member_scores import (
     read_perturbed,
 )
 from pipeline.scoring.outputs import Outputs, by_backbone, member_key
-from store.analysis.summary import noise_notes
-from store.db import subsets
+from store.analysis.summary import _unstable_score_notes
 from store.db.array_files import ColumnFile, write_columns
-from store.db.checksums import DamagedFileError, is_intact, read_json, write_json
-from store.db.evaluation import average, read_rounding, rounding_path
-from store.db.files import Files, array_key, delete, key
+from store.db.evaluation import (
+    Subset,
+    SubsetScores,
+    ablation_subsets,
+    average,
+    read_rounding,
+    rounding_path,
+)
+from store.db.files import (
+    DamagedFileError,
+    Files,
+    array_key,
+    delete,
+    is_intact,
+    key,
+    read_json,
+    write_json,
+)
 from store.db.reader import Store
 from store.display import average_info, average_name
 from store.errors import DataWarning
@@ -95,7 +109,7 @@ class Derivation:
     def has_subsets(self, members: int) -> bool:
         """Whether the files that outlast publishing are whole."""
         try:
-            columns = subsets.SubsetScores(self.subsets, self.outputs.samples, members).columns
+            columns = SubsetScores(self.subsets, self.outputs.samples, members).columns
             columns.verify()
         except DamagedFileError:
             return False
@@ -183,7 +197,7 @@ class Derivation:
         ]
         owners = [*(member.member for member in members), None]
         tallies = [Tally(owner) for owner in owners]
-        chosen = subsets.choose(len(members), settings.nested_subsets)
+        chosen = ablation_subsets(len(members), settings.nested_subsets)
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
             for rows, arrays in self._chunks([(member, "logits") for member in members]):
                 logits = prepared(torch.stack(arrays), settings.temperature)
@@ -273,13 +287,13 @@ def _of_subsets(
     logits: Tensor,
     p: Tensor,
     own: dict[str, list[Values]],
-    chosen: list[subsets.Subset],
-) -> dict[subsets.Subset, dict[str, Values]]:
+    chosen: list[Subset],
+) -> dict[Subset, dict[str, Values]]:
     used = {name for score in scores for name in members_used(score)}
     of_members = {name: torch.from_numpy(np.stack(own[name])) for name in used}
     needs = {need for score in scores for need in score.needs}
     stacked = {n: v for n, v in {"logits": logits, "probabilities": p}.items() if n in needs}
-    sums: dict[subsets.Subset, Tensor] = {}
+    sums: dict[Subset, Tensor] = {}
     found = {}
     for subset in chosen:
         rows = [member - 1 for member in subset]
@@ -384,7 +398,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
 def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
     """Warn of a published run's scores that vary by chance, or only by rounding."""
     with Store.open(files.database) as store:
-        for note in noise_notes(run, store.metrics(run.run)):
+        for note in _unstable_score_notes(run, store.metrics(run.run)):
             progress.warn(note, DataWarning)
 
 

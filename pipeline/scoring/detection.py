@@ -18,8 +18,8 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.member_scores import MemberScorer, state_key
 from pipeline.scoring.outputs import Outputs, backbone_key, with_repair_hint
-from store.analysis.detection_score import DetectionScore, check_scored
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import DetectionScore, check_scored
 from store.db.files import SHARD
 from store.errors import UserError
 from store.records import Member

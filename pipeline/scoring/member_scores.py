@@ -22,10 +22,9 @@ from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.outputs import Array, Outputs, by_backbone
-from store.analysis.calibration_request import CalibrationSplit
+from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array
-from store.db.checksums import DamagedFileError
-from store.db.files import Files, array_key, key, whole_file
+from store.db.files import DamagedFileError, Files, array_key, key, whole_file
 from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.identity import scoring_identity

@@ -18,9 +18,8 @@ from pipeline.scoring.member_scores import fit_outputs, read_fit_labels, seeded_
 from pipeline.scoring.outputs import FEATURES, Outputs, make_thumbnails
 from pipeline.scoring.plan import ScoringPlan
 from store.db import thumbnails
-from store.db.checksums import is_intact
-from store.db.files import SHARD, Files
-from store.db.neighbours import Neighbours, neighbours_path, read_neighbours, write_neighbours
+from store.db.array_files import Neighbours, neighbours_path, read_neighbours, write_neighbours
+from store.db.files import SHARD, Files, is_intact
 from store.errors import UserError
 from store.records import NO_LABEL, Member
 from store.wording import SOURCE, option

@@ -20,12 +20,10 @@ from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Source
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
-from store.db.checksums import DamagedFileError
-from store.db.files import SHARD, Files, key, shard_count
+from store.db.files import SHARD, DamagedFileError, Files, key, shard_count
 from store.db.reader import Store
 from store.errors import UserError, counted, unknown
-from store.records import CALIBRATION, ID, Dataset, Member, RunRecord
-from store.tuning import given_as
+from store.records import CALIBRATION, ID, Dataset, Member, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
 Array = NDArray[Any]

@@ -27,8 +27,7 @@ from pipeline.scoring.training_images import (
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import CALIBRATION, ID, RunRecord
-from store.stats.groups import Groups
-from store.stats.sampling import Sampling, renumbered
+from store.stats.groups import Groups, Sampling, renumbered
 from store.wording import command, option
 
 _LEARNED = (TRAINING, OUTLIERS, TUNING)

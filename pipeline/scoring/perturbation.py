@@ -26,8 +26,7 @@ from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer
 from pipeline.scoring.member_scores import MemberScorer, fit_outputs, perturbed_paths, read_values
 from pipeline.scoring.outputs import Outputs
 from store.db.array_files import save_array
-from store.db.checksums import is_intact
-from store.db.files import Files
+from store.db.files import Files, is_intact
 from store.errors import UserError
 from store.records import Member, RunRecord
 from store.stats.metrics import Values

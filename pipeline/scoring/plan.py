@@ -38,8 +38,7 @@ from store.corruptions import Corruption
 from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.errors import DataWarning, StoreWarning, UserError, counted, listed
-from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord
-from store.tuning import given_as
+from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
 from store.wording import SOURCE, command, option
 
 

@@ -15,7 +15,7 @@ from pipeline.scoring.derive import Derivation, derive_all, recipe, score_info, 
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.repair import mark_rebuilt, with_published_scores
 from pipeline.scoring.training_images import ImageSet, record_training_sets
-from store.analysis.summary import sampling_notes
+from store.analysis.summary import _sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
@@ -145,7 +145,7 @@ def _publish(
             writer.put_dataset(run.run, update.record, rows, planned.sampling)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
-        notes = sampling_notes(writer, run, [each.record for each in updates])
+        notes = _sampling_notes(writer, run, [each.record for each in updates])
     for note in notes:
         progress.note(note)
     if updates:

@@ -45,9 +45,8 @@ from pipeline.scoring.training_images import (
 )
 from store.analysis.thresholds import saved_thresholds
 from store.db.array_files import save_array
-from store.db.checksums import DamagedFileError, is_intact
 from store.db.evaluation import read_rounding
-from store.db.files import Files, array_key, delete
+from store.db.files import DamagedFileError, Files, array_key, delete, is_intact
 from store.db.reader import Store
 from store.display import average_name
 from store.errors import StoreWarning, UserError, listed

@@ -25,8 +25,7 @@ from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs
 from store.db import thumbnails
 from store.db.array_files import load_array, save_array
-from store.db.checksums import DamagedFileError
-from store.db.files import Files, key, shard_count
+from store.db.files import DamagedFileError, Files, key, shard_count
 from store.db.reader import Store
 from store.db.writer import Writer
 from store.errors import UserError

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pipeline.models.checkpoints import Weights, read_checkpoint, save_weights, weights_digest
-from store.db.checksums import (
+from store.db.files import (
     is_intact,
     parsing,
     read_checked,

@@ -17,8 +17,7 @@ from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.training_images import TRAINING, Digests, ImageSet
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
-from store.records import Dataset, Member, RunRecord
-from store.tuning import given_as
+from store.records import Dataset, Member, RunRecord, given_as
 from store.wording import NAME, SOURCE, command, option
 
 MOST_IMAGES = FIT_IMAGES

@@ -3,28 +3,35 @@
 The rule for the threshold's rank is in `store.stats.promise`.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis import calibration_warnings as findings
-from store.analysis.calibration_request import CalibrationSplit
-from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
-from store.analysis.thresholds import ClassThreshold, Threshold
+from store.analysis.thresholds import CalibrationSplit, ClassThreshold, StoredScores, Threshold
 from store.corruptions import Corruption
-from store.db.evaluation import only_rounding
+from store.db.evaluation import is_constant_range
+from store.display import add_data_command
 from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
-from store.stats.decisions import Classes, Share, accepting, flagged, flagged_by_class, right_among
-from store.stats.groups import Groups
-from store.stats.guarantee import excess_p_value, just_above, neighbour_correlation
+from store.stats.decisions import (
+    Classes,
+    Share,
+    accuracy_among,
+    excess_p_value,
+    flagged_by_class,
+    flagged_share,
+    neighbour_correlation,
+    threshold_above_rank,
+    threshold_accepting,
+)
+from store.stats.groups import Groups, one_per_group
 from store.stats.metrics import Values
 from store.stats.promise import Promise
-from store.stats.sampling import one_per_group
 from store.wording import command, option
 
 Mask = NDArray[np.bool_]
@@ -85,7 +92,10 @@ def find_threshold(
     """
     run, dataset = stored.run, ID if split else CALIBRATION
     if dataset not in run.datasets:
-        raise UserError(f"The run {run.name!r} has no {dataset} dataset. {_remedy(run, dataset)}")
+        raise UserError(
+            f"The run {run.name!r} has no {dataset} dataset. "
+            f"{_missing_dataset_remedy(run, dataset)}"
+        )
     values, groups = stored.scores(dataset), run.groups(dataset)
     used = _split_mask(run, split) if split else np.ones(len(values), np.bool_)
     ranked = used & one_per_group(groups)
@@ -95,15 +105,19 @@ def find_threshold(
         rank = promise.rank(int((ranked & among).sum()))
         if rank is None:
             return None
-        value = just_above(values[ranked & among], rank)
+        value = threshold_above_rank(values[ranked & among], rank)
         if samples < used.sum():
             # One image stands for each group, so this keeps large groups from raising the rate.
-            value = max(value, accepting(values[used & among], 100 - 100 * promise.false_alarm))
+            value = max(
+                value, threshold_accepting(values[used & among], 100 - 100 * promise.false_alarm)
+            )
         return value, rank
 
     overall = of(True)
     if overall is None:
-        raise _too_few(promise, "the split" if split else dataset, samples, int(used.sum()))
+        raise _too_few_samples_error(
+            promise, "the split" if split else dataset, samples, int(used.sum())
+        )
     classes = []
     if per_class:
         predictions = stored.predictions(dataset)
@@ -130,14 +144,14 @@ def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
     if groups == 1:
         raise UserError(
             "All of id is one video or group of related images, so no part of it can test "
-            f"another. Give other images to `{adding(run.record, CALIBRATION)}`. "
+            f"another. Give other images to `{add_data_command(run.record, CALIBRATION)}`. "
             "If these images are independent, score them with ::together=none."
         )
     taken = min(max(1, split.samples * groups // total), groups - 1)
     return CalibrationSplit(taken, split.seed).mask(groups)[run.groups(ID)]
 
 
-def _too_few(promise: Promise, title: str, groups: int, images: int) -> UserError:
+def _too_few_samples_error(promise: Promise, title: str, groups: int, images: int) -> UserError:
     has = f"{groups:,}"
     if groups < images:
         has += f": its {images:,} images are copies, frames or groups of related images"
@@ -155,7 +169,7 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
     if not record.overlap_checked:
         raise UserError(
             f"{dataset} shares images with another set of the run, such as the training data, and "
-            f"no threshold may count them. Leave them out first: {adding(run.record)}"
+            f"no threshold may count them. Leave them out first: {add_data_command(run.record)}"
         )
     if _is_constant(stored, dataset):
         raise UserError(
@@ -166,8 +180,8 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
         _check_order(stored, dataset, values)
     if dataset == CALIBRATION and run.has(ID, threshold.detection.series):
         on_id, groups = stored.scores(ID), run.groups(ID)
-        if excess_of(threshold, on_id, groups) < _CONTRADICTION_LEVEL:
-            rate = flagged(on_id, threshold.value, groups).rate
+        if alarm_p_value(threshold, on_id, groups) < _CONTRADICTION_LEVEL:
+            rate = flagged_share(on_id, threshold.value, groups).rate
             raise UserError(
                 f"This threshold flags {rate:.1%} of id, which disproves {threshold.promise}. The "
                 "calibration images are unlike id, or the networks were trained on them. Give "
@@ -179,10 +193,10 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
 def _is_constant(stored: StoredScores, dataset: str) -> bool:
     run, series = stored.run, stored.detection.series
     values = stored.scores(dataset)
-    if not only_rounding(float(values.min()), float(values.max()), 0):
+    if not is_constant_range(float(values.min()), float(values.max()), 0):
         return run.is_constant(series)
     every = np.concatenate([values, *map(stored.scores, run.named("ood", having=[series]))])
-    return len(every) > 1 and only_rounding(float(every.min()), float(every.max()), 0)
+    return len(every) > 1 and is_constant_range(float(every.min()), float(every.max()), 0)
 
 
 def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
@@ -209,15 +223,15 @@ def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
         )
 
 
-def excess_of(threshold: Threshold, values: Values, groups: Groups) -> float:
+def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
     """The p-value of the alarms at the overall threshold if all were ID. A group counts once."""
     alarms = values[one_per_group(groups)] >= threshold.value
     alpha = threshold.promise.false_alarm
     return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
 
 
-def _remedy(run: RunResults, dataset: str) -> str:
-    remedy = f"Add held-out ID samples with `{adding(run.record, dataset)}`"
+def _missing_dataset_remedy(run: RunResults, dataset: str) -> str:
+    remedy = f"Add held-out ID samples with `{add_data_command(run.record, dataset)}`"
     if ID in run.datasets:
         remedy += (
             f", or add `{option('split', '50%')}` to calibrate on a seeded half of id and test on "
@@ -226,7 +240,7 @@ def _remedy(run: RunResults, dataset: str) -> str:
     return remedy + "."
 
 
-def used_for(stored: StoredScores, threshold: Threshold) -> Mask:
+def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
     """True for the samples of its dataset that a threshold was set on."""
     groups = stored.run.groups(threshold.dataset)
     if threshold.split_seed is None:
@@ -237,11 +251,13 @@ def used_for(stored: StoredScores, threshold: Threshold) -> Mask:
 
 def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
     """The independent scores that a threshold's rank is among, in ascending order."""
-    ranked = used_for(stored, threshold) & one_per_group(stored.run.groups(threshold.dataset))
+    ranked = calibration_mask(stored, threshold) & one_per_group(
+        stored.run.groups(threshold.dataset)
+    )
     return np.sort(stored.scores(threshold.dataset)[ranked])
 
 
-def split_of(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
+def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
     """The split that sets a threshold as a saved one was set; half, if it no longer fits."""
     if saved.split_seed is None:
         return None
@@ -253,14 +269,14 @@ def split_of(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
 def recalibrate_command(run: RunResults, saved: Threshold) -> str:
     """The command that sets a threshold as a saved one was set."""
     options = vars(saved.detection) | vars(saved.promise)
-    if split := split_of(run, saved):
+    if split := saved_split(run, saved):
         options |= {"split": split.samples, "seed": split.seed}
     return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
 
 
 def check_saved(stored: StoredScores, saved: Threshold) -> None:
     """Refuse a saved threshold whose guarantee does not hold on what the store has now."""
-    again = find_threshold(stored, saved.promise, split_of(stored.run, saved))
+    again = find_threshold(stored, saved.promise, saved_split(stored.run, saved))
     if again.samples != saved.samples or again.value > saved.value:
         raise UserError(
             f"This threshold counted related images of {saved.dataset!r} as independent, so its "
@@ -272,7 +288,7 @@ def measure_threshold(
     stored: StoredScores, threshold: Threshold, with_corrupted: bool = False
 ) -> Calibration:
     """What a threshold does to the ID test samples, and to each OOD and shift dataset."""
-    run, used = stored.run, used_for(stored, threshold)
+    run, used = stored.run, calibration_mask(stored, threshold)
     names = run.named("id", "ood", "shift")
     having = run.named("id", "ood", "shift", having=[threshold.detection.series])
 
@@ -281,15 +297,19 @@ def measure_threshold(
         return column[~used] if threshold.split_seed is not None and of_id else column
 
     def judged(dataset: str) -> tuple[Values, Values, Groups]:
-        columns = stored.scores(dataset), limits_of(stored, threshold, dataset), run.groups(dataset)
+        columns = (
+            stored.scores(dataset),
+            sample_thresholds(stored, threshold, dataset),
+            run.groups(dataset),
+        )
         values, limits, groups = (tested(dataset, each) for each in columns)
         return values, limits, groups
 
-    rates = [Rate(name, run.datasets[name].role, flagged(*judged(name))) for name in having]
+    rates = [Rate(name, run.datasets[name].role, flagged_share(*judged(name))) for name in having]
     caught = {name: share for name, role, share in rates if role == "ood"}
-    warnings = [*threshold.limits, *findings.little_caught(threshold, caught)]
+    warnings = [*threshold.limits, *_low_detection_warnings(threshold, caught)]
     ood = [stored.scores(name) for name in caught]
-    notes = findings.gain_from_more_images(threshold, stored.scores(threshold.dataset)[used], ood)
+    notes = _more_calibration_notes(threshold, stored.scores(threshold.dataset)[used], ood)
     if threshold.samples < used.sum():
         notes.append(
             f"Its {used.sum():,} images count as {threshold.samples:,}, since some are related. "
@@ -304,10 +324,10 @@ def measure_threshold(
         values, limits, groups = judged(labelled)
         by_class = flagged_by_class(values, tested(labelled, labels), limits, groups)
         by_class.pop(NO_LABEL, None)
-        warnings += findings.burdened_classes(run, threshold, by_class)
-        notes[:0] = findings.worst_class(run, labelled, by_class)
+        warnings += _class_false_alarm_warnings(run, threshold, by_class)
+        notes[:0] = _worst_class_notes(run, labelled, by_class)
     corrupted = {
-        corruption: Rate(name, "shift", flagged(*judged(name)))
+        corruption: Rate(name, "shift", flagged_share(*judged(name)))
         for name, corruption in run.corrupted.items()
         if with_corrupted
     }
@@ -338,15 +358,101 @@ def _errors(
     """One row, or none where a split has left no labelled sample."""
 
     def wrong(among: Mask) -> Share | None:
-        right = right_among(labels, predictions, among, groups)
+        right = accuracy_among(labels, predictions, among, groups)
         return right._replace(part=right.whole - right.part) if right else None
 
     overall = wrong(np.ones_like(accepted))
     return [AcceptedErrors(dataset, wrong(accepted), overall)] if overall else []
 
 
-def limits_of(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
+def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
     """The score from which each of a dataset's samples is flagged."""
     if not threshold.per_class:
         return np.full(stored.run.counts[dataset].counted, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
+
+
+_MIN_USEFUL_MARGIN = 0.1
+"""A useful detector flags this much more of an OOD set than it may of ID."""
+
+_MIN_GAIN = 0.05
+"""More calibration images are worth a word if they would catch this much more of the OOD sets."""
+
+
+def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -> Iterator[str]:
+    """The OOD datasets of which next to nothing is flagged."""
+    alpha = threshold.promise.false_alarm
+    missed = {
+        name: each
+        for name, each in caught.items()
+        if each.rate < min(1, alpha + _MIN_USEFUL_MARGIN)
+    }
+    shares = listed(f"{each.rate:.1%} of {name}" for name, each in missed.items())
+    if missed and len(missed) == len(caught):
+        yield (
+            f"This detector is of no use on the OOD data at hand: it catches only {shares}, where "
+            f"chance alone would catch {100 * alpha:.10g}%. Try another score or network."
+        )
+    elif missed:
+        yield f"This detector is of no use on some OOD data: it catches only {shares}."
+
+
+def _more_calibration_notes(
+    threshold: Threshold, calibration: Values, ood: Sequence[Values]
+) -> list[str]:
+    """What the threshold's margin of safety costs, where that is much."""
+    alpha, count = threshold.promise.false_alarm, threshold.samples
+    expected = (count - threshold.rank + 1) / (count + 1)
+    cause = (
+        f"More calibration images would help: with {count:,}, the threshold must aim at about "
+        f"{expected:.1%} false alarms to be sure of {100 * alpha:.10g}%."
+    )
+    if expected >= alpha:
+        return []
+    if not ood:
+        return [cause] if expected < alpha / 2 else []
+    ideal = threshold_accepting(calibration, 100 - 100 * alpha)
+    now, then = (
+        fmean((values >= limit).mean() for values in ood) for limit in (threshold.value, ideal)
+    )
+    if then - now < _MIN_GAIN:
+        return []
+    return [f"{cause} With many, it would catch about {then:.0%} of the OOD sets, not {now:.0%}."]
+
+
+def _worst_class_notes(run: RunResults, dataset: str, by_class: Mapping[int, Share]) -> list[str]:
+    """The true class with the most false alarms, if any has one. `by_class` has it first."""
+    return [
+        f"The class with the most false alarms in {dataset} is {_alarms_of(run, index, share)}."
+        for index, share in list(by_class.items())[:1]
+        if share.part
+    ]
+
+
+def _class_false_alarm_warnings(
+    run: RunResults, threshold: Threshold, by_class: Mapping[int, Share]
+) -> Iterator[str]:
+    """The true classes whose false alarms exceed the bound by more than chance."""
+    alpha = threshold.promise.false_alarm
+    if burdened := classes_above_bound(threshold.promise, by_class):
+        scope = "each predicted class" if threshold.per_class else "all classes together"
+        yield (
+            f"The bound of {100 * alpha:.10g}% is for {scope}, and some true classes have more "
+            f"false alarms: {listed(_alarms_of(run, each, by_class[each]) for each in burdened)}."
+        )
+
+
+def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
+    """The classes above the bound, by binomial tests at the 5% level over all of them."""
+    from scipy.special import betainc
+
+    def p_value(share: Share) -> float:
+        size = share.effective_size or share.whole
+        return float(betainc(share.rate * size, (1 - share.rate) * size + 1, promise.false_alarm))
+
+    level = 0.05 / max(1, len(by_class))
+    return [index for index, share in by_class.items() if share.part and p_value(share) < level]
+
+
+def _alarms_of(run: RunResults, index: int, share: Share) -> str:
+    return f"{run.class_name(index)} ({share.part:,} of {share.whole:,}, {share.rate:.1%})"

@@ -4,17 +4,206 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from store.analysis.generated_noise import noise_alone
-from store.analysis.next_steps import adding
-from store.analysis.paired_scores import PairedScores, kept_path
-from store.analysis.pairing import Pairing, pair_runs
-from store.analysis.run_results import RunResults, forget
-from store.db.files import delete
+from store.analysis.requirements import missing_data_message
+from store.analysis.run_results import RunResults, clear_score_cache
+from store.analysis.summary import only_noise_notes
+from store.db.files import DamagedFileError, Files, delete, key, parsing, read_json, write_json
 from store.db.reader import Store
+from store.display import add_data_command
 from store.errors import UserError, listed, unknown
-from store.records import ID, Series
+from store.records import ID, Metrics, Role, Series
+
+if TYPE_CHECKING:
+    from store.stats.significance import PairedTests, Ranked
+
+
+_NEEDED: tuple[Role, ...] = ("id", "ood")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Runs with the same ID samples, and the OOD datasets that all of them have."""
+
+    runs: list[RunResults]
+    datasets: dict[str, list[str]]
+    """Each run's own names for those datasets, in one order."""
+
+    @property
+    def names(self) -> list[str]:
+        """The datasets as the first run names them."""
+        return self.datasets[self.runs[0].name]
+
+
+def pair_runs(
+    runs: Sequence[RunResults], datasets: Sequence[str] = ()
+) -> tuple[list[Pairing], list[str]]:
+    """Groups of runs that pair on some `datasets`, or on any; and what kept others apart."""
+    ood_sets = _ood_sets(runs, datasets)
+    groups: list[list[RunResults]] = []
+    notes = []
+
+    def shared(group: list[RunResults]) -> list[str]:
+        first, *others = (ood_sets[run.name] for run in group)
+        return [key for key in first if all(key in other for other in others)]
+
+    for run in runs:
+        alike = [group for group in groups if _id_fingerprint(group[0]) == _id_fingerprint(run)]
+        if home := next((group for group in alike if shared([*group, run])), None):
+            home.append(run)
+            continue
+        if groups:
+            notes.append(_unpaired_note(run, (alike or groups)[0], bool(alike)))
+        groups.append([run])
+    pairings = []
+    for group in groups:
+        keys = shared(group)
+        names = {run.name: [ood_sets[run.name][key] for key in keys] for run in group}
+        pairings.append(Pairing(group, names))
+        for run in group:
+            for name in run.named("ood"):
+                key = run.datasets[name].fingerprint
+                if name in names[run.name] or (datasets and name not in datasets):
+                    continue
+                why = "not every run has scored the same samples"
+                if run.counts[name].groups < 2:
+                    why = "it is one group of related images, which gives no interval"
+                elif key in keys:
+                    why = f"it has the same samples as {ood_sets[run.name][key]!r}"
+                notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
+    return pairings, notes
+
+
+def _id_fingerprint(run: RunResults) -> str:
+    return run.datasets[ID].fingerprint
+
+
+def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each run, the names of its chosen OOD datasets by their fingerprints."""
+    for run in runs:
+        if ID not in run.datasets or not run.named("ood"):
+            missing = [role for role in _NEEDED if not run.named(role)]
+            lack = "needs an ID and an OOD dataset to be compared"
+            raise UserError(missing_data_message(run, lack, *missing))
+    every = [run.datasets[name] for run in runs for name in run.named("ood")]
+    known = dict.fromkeys(each.dataset for each in every)
+    for name in wanted:
+        if name not in known:
+            raise unknown("OOD dataset", name, known)
+    keys = {each.fingerprint for each in every if each.dataset in wanted}
+    if not wanted:
+        own = [(run.datasets[n], run.counts[n]) for run in runs for n in run.named("ood")]
+        keys = {
+            each.fingerprint for each, counts in own if counts.groups > 1 or counts.counted == 1
+        }
+        keys = keys or {each.fingerprint for each in every}
+    found: dict[str, dict[str, str]] = {run.name: {} for run in runs}
+    for run in runs:
+        for name in sorted(run.named("ood"), key=lambda name: name not in wanted):
+            if (key := run.datasets[name].fingerprint) in keys:
+                found[run.name].setdefault(key, name)
+        if not found[run.name]:
+            raise UserError(f"The run {run.name!r} has none of {listed(wanted)}. Leave it out.")
+    return found
+
+
+def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> str:
+    why = "their ID samples differ, or are in another order"
+    if same_id:
+        why = "they have no OOD dataset of the same samples"
+    remedy = "Score both on the same sources to pair them."
+    if any(each.record.method.startswith("imported") for each in (run, *others)):
+        why, remedy = "imported results don't show which images they came from", ""
+    return (
+        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. "
+        f"It is ranked apart, and no difference between them is tested. {remedy}"
+    ).strip()
+
+
+_VERSION = 1
+"""Of the file, and of the arithmetic behind it."""
+
+
+def _cache_path(files: Files, run: str) -> Path:
+    """Where a run keeps its paired tests."""
+    return files.run_folder(run) / "paired_tests.json"
+
+
+class PairedScores:
+    """Some series, each of a named run, on the datasets of a pairing. They are read on demand."""
+
+    def __init__(self, pairing: Pairing, chosen: Sequence[tuple[str, Series]]) -> None:
+        self._pairing, self._chosen = pairing, chosen
+        self._runs = {run.name: run for run in pairing.runs}
+        self._path = _cache_path(pairing.runs[0].store.files, pairing.runs[0].name)
+        stored = {run.name: run.store.metrics(run.name) for run in pairing.runs}
+        self.metrics: list[list[Metrics]] = [
+            [stored[run][name, series] for name in pairing.datasets[run]] for run, series in chosen
+        ]
+        """Each series' stored metrics on each OOD dataset."""
+
+    @cached_property
+    def ranked(self) -> "list[list[Ranked]]":
+        """Each series on the ID dataset, and then on each OOD dataset."""
+        import numpy as np
+
+        from store.stats.groups import effective_size
+        from store.stats.significance import Ranked
+
+        # A sample that one run leaves out is left out of all, to keep the tests paired.
+        rows: dict[tuple[str, str], Any] = {}
+        sizes = []
+        for names in zip(*map(self._datasets, self._runs), strict=True):
+            own = list(zip(self._runs.values(), names, strict=True))
+            shared = reduce(np.intersect1d, [run.samples(name) for run, name in own])
+            rows |= {(run.name, name): run.samples(name).searchsorted(shared) for run, name in own}
+            sizes.append(min(effective_size(run.groups(n)[rows[run.name, n]]) for run, n in own))
+        found = []
+        for run, series in self._chosen:
+            values = self._runs[run].values(series, self._datasets(run))
+            paired = [each[rows[run, name]] for name, each in values.items()]
+            found.append(list(map(Ranked, paired, sizes)))
+        return found
+
+    def tests(self) -> "PairedTests":
+        """The series in order of their mean AUROC, each tested against the best."""
+        return self._kept() or self._computed()
+
+    def keep(self) -> None:
+        """Write the tests beside the store, unless they are there."""
+        if not self._kept():
+            write_json(self._path, {"key": self._key(), "tests": self._computed()})
+
+    def _datasets(self, run: str) -> list[str]:
+        return [ID, *self._pairing.datasets[run]]
+
+    def _computed(self) -> "PairedTests":
+        from store.stats.significance import paired_aurocs, paired_tests
+
+        on_id, *on_ood = map(list, zip(*self.ranked, strict=True))
+        return paired_tests(*paired_aurocs(on_id, on_ood))
+
+    def _kept(self) -> "PairedTests | None":
+        with suppress(DamagedFileError, OSError), parsing(self._path):
+            kept = read_json(self._path)
+            if kept["key"] == self._key():
+                tests: PairedTests = kept["tests"]
+                return tests
+        return None
+
+    def _key(self) -> str:
+        """Changes with the samples, with how their scores were made, and with any one AUROC."""
+        datasets = [
+            (run.datasets[name].fingerprint, run.datasets[name].recipe)
+            for run in self._pairing.runs
+            for name in self._datasets(run.name)
+        ]
+        aurocs = [(m.auroc, m.auroc_low, m.auroc_high) for own in self.metrics for m in own]
+        return key(_VERSION, self._chosen, datasets, aurocs)
+
 
 FEW_SAMPLES = 50
 MOST_VALUES = 10_000_000
@@ -130,7 +319,7 @@ def compare(
         notes += left_out
         rankings.append(_rank(pairing, candidates, with_fprs))
         first = pairing.runs[0]
-        notes += noise_alone(first.datasets[name] for name in pairing.datasets[first.name])
+        notes += only_noise_notes(first.datasets[name] for name in pairing.datasets[first.name])
     if any(len(pairing.runs) > 1 for pairing in pairings):
         notes.append(
             "The tests are of these trained networks. They don't show that one way of training "
@@ -149,7 +338,7 @@ def is_quick(runs: Sequence[RunResults], scores: Sequence[str] = ()) -> bool:
     return values <= MOST_VALUES
 
 
-def keep_paired_tests(store: Store, name: str) -> None:
+def cache_paired_tests(store: Store, name: str) -> None:
     """Do the slow part of a run's own comparison now, so that its reports read no samples.
 
     That only saves time, so a folder that cannot be written to is no error.
@@ -162,9 +351,9 @@ def keep_paired_tests(store: Store, name: str) -> None:
                 candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
                 _paired(pairing, candidates).keep()
         except UserError:  # it cannot be compared yet, which its report will say
-            delete(kept_path(store.files, name))
+            delete(_cache_path(store.files, name))
         finally:
-            forget()
+            clear_score_cache()
 
 
 def _candidates(
@@ -174,8 +363,8 @@ def _candidates(
     candidates, notes = [], []
     for run in pairing.runs:
         names = [ID, *pairing.datasets[run.name]]
-        notes += _check(run, names)
-        wanted = _wanted(run, scores, members)
+        notes += _check_comparable(run, names)
+        wanted = _selected_series(run, scores, members)
         whole = [each for each in wanted if all(run.has(name, each) for name in names)]
         if not whole:
             raise UserError(
@@ -188,7 +377,7 @@ def _candidates(
     return candidates, notes
 
 
-def _check(run: RunResults, names: list[str]) -> list[str]:
+def _check_comparable(run: RunResults, names: list[str]) -> list[str]:
     notes = []
     smallest = min(names, key=lambda name: run.counts[name].groups)
     if (groups := run.counts[smallest].groups) < 2:
@@ -206,12 +395,14 @@ def _check(run: RunResults, names: list[str]) -> list[str]:
     if scored < members and run.record.method != "imported-scores":
         raise UserError(
             f"Only {scored} of the {members} members of {run.name!r} have been scored. "
-            f"`{adding(run.record)}` adds the others."
+            f"`{add_data_command(run.record)}` adds the others."
         )
     return notes
 
 
-def _wanted(run: RunResults, scores: Sequence[str], members: Sequence[int] | None) -> list[Series]:
+def _selected_series(
+    run: RunResults, scores: Sequence[str], members: Sequence[int] | None
+) -> list[Series]:
     found = [
         series
         for series in run.store.series(run.name)
@@ -273,7 +464,7 @@ def _rank(pairing: Pairing, candidates: list[Candidate], with_fprs: bool) -> Ran
 
 
 def _fprs(paired: PairedScores, index: int) -> dict[str, Interval]:
-    from store.stats.bootstrap import fpr_intervals
+    from store.stats.significance import fpr_intervals
 
     on_id, *on_ood = paired.ranked[index]
     return {

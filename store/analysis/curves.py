@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from store.analysis.run_results import RunResults
-from store.analysis.titles import series_title
+from store.analysis.run_results import RunResults, series_title
 from store.records import ID, Metrics, Series
-from store.stats.curves import Band, Kind, Points, Positive, Separation, band
+from store.stats.curves import Band, Kind, Points, Positive, SortedPair, band
+from store.stats.groups import effective_size
 from store.stats.metrics import Sorted, detection_metrics
-from store.stats.sampling import effective_size
 
 RunSeries = tuple[RunResults, Series]
 
@@ -21,7 +20,7 @@ class Curve:
     run: RunResults
     series: Series
     dataset: str
-    separation: Separation
+    separation: SortedPair
     points: Points
     marks: Points
     """Where 95% of ID is accepted, and where 95% of OOD is flagged."""
@@ -91,7 +90,7 @@ def detection_curves(
         id_scores = Sorted(values[ID], effective_size(run.groups(ID)))
         bands = _bands(run, series, scored, kind, positive) if with_bands else {}
         for dataset in scored:
-            both = Separation(
+            both = SortedPair(
                 id_scores, Sorted(values[dataset], effective_size(run.groups(dataset)))
             )
             points, marks = both.curve(kind, positive), both.at(both.thresholds_95, kind, positive)
@@ -110,7 +109,7 @@ def _bands(
     id_scores = {member: Sorted(each) for member, each in values[ID].items()}
     curves = {
         name: [
-            Separation(id_scores[member], Sorted(each)).curve(kind, positive)
+            SortedPair(id_scores[member], Sorted(each)).curve(kind, positive)
             for member, each in values[name].items()
             if member in id_scores
         ]

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
 from store.display import METRICS
-from store.errors import unknown
-from store.stats.decisions import accepting
+from store.errors import UserError, unknown
+from store.records import ID, Series
+from store.stats.decisions import threshold_accepting
 from store.stats.metrics import Values
 
 MARGIN = 0.01
@@ -30,7 +32,7 @@ class Size(NamedTuple):
     """The mean change from adding one member to a subset. None unless the subsets are nested."""
 
 
-def by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dict[str, list[Size]]:
+def metric_by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dict[str, list[Size]]:
     """Each ensemble score's metric by size. A subset counts with its mean over all `datasets`."""
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
@@ -85,9 +87,9 @@ def error_overlap(id_scores: Values, ood_scores: Values) -> tuple[Overlap, Overl
 
     The scores are shaped (members, samples).
     """
-    own = np.array([accepting(member, 95) for member in id_scores])[:, None]
+    own = np.array([threshold_accepting(member, 95) for member in id_scores])[:, None]
     id_average, ood_average = id_scores.mean(0), ood_scores.mean(0)
-    shared = accepting(id_average, 95)
+    shared = threshold_accepting(id_average, 95)
     return (
         _overlap(id_scores >= own, id_average >= shared),
         _overlap(ood_scores < own, ood_average < shared),
@@ -134,3 +136,34 @@ def jensen(id_scores: Values, ood_scores: Values) -> tuple[Jensen, Jensen]:
         return Jensen(-float(np.log(right).mean()), -float(np.log(right.mean(0)).mean()))
 
     return sides(0.5 - slope * (id_scores - middle)), sides(0.5 + slope * (ood_scores - middle))
+
+
+def _members(run: RunResults, score: str, dataset: str) -> list[int]:
+    """The members that have a score both on ID and on a dataset."""
+    own = {member: Series(score, member) for member in run.members(score)}
+    return [m for m, series in own.items() if run.has(ID, series) and run.has(dataset, series)]
+
+
+def comparable_member_scores(run: RunResults) -> dict[str, list[str]]:
+    """The member scores that two or more members have, each with the OOD datasets where they do."""
+    found = {
+        score: datasets
+        for score in run.labels
+        if (datasets := [name for name in run.named("ood") if len(_members(run, score, name)) > 1])
+    }
+    if not found:
+        lack = "has no score from two or more members on both ID and OOD data"
+        raise UserError(missing_data_message(run, lack))
+    return found
+
+
+class MemberErrors:
+    """The members' scores, shaped (members, samples), and how their errors overlap."""
+
+    def __init__(self, run: RunResults, score: str, dataset: str) -> None:
+        self.run, self.score, self.dataset = run, score, dataset
+        self.members = _members(run, score, dataset)
+        values = run.member_values(score, [ID, dataset])
+        self.on_id = np.array([values[ID][member] for member in self.members])
+        self.on_ood = np.array([values[dataset][member] for member in self.members])
+        self.false_alarms, self.misses = error_overlap(self.on_id, self.on_ood)

@@ -13,8 +13,7 @@ from store.db.schema import literal
 from store.display import METRICS, average_name
 from store.errors import UserError, listed, unknown
 from store.identity import scoring_settings, training_of_repeats
-from store.records import ID, Dataset, RunRecord, Series
-from store.tuning import tuned_settings
+from store.records import ID, Dataset, RunRecord, Series, tuned_settings
 from store.wording import FILE, command
 
 TOTAL = "ens_entropy"
@@ -67,7 +66,7 @@ class Experiment:
         return pick((each.mean for each in found if each), default=None)
 
 
-def over_repeats(values: Sequence[float]) -> Estimate:
+def mean_over_repeats(values: Sequence[float]) -> Estimate:
     """The mean, and the sample standard deviation over √n."""
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
     return Estimate(statistics.fmean(values), error)
@@ -103,7 +102,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     columns = ood_columns(list(datasets.values()))
     arms = []
     for (arm, method), own in runs.items():
-        groups = _repeats_of_one_another(store, own)
+        groups = _group_repeats(store, own)
         for group in groups:
             seeds = listed(store.run(run).config.get("seed", run) for run in group)
             title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
@@ -137,7 +136,7 @@ def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) 
             )
 
 
-def _repeats_of_one_another(store: Store, runs: list[str]) -> list[list[str]]:
+def _group_repeats(store: Store, runs: list[str]) -> list[list[str]]:
     """An arm's runs, apart where the file was changed and only some seeds were run again."""
     groups: list[tuple[dict[Any, Any], list[str]]] = []
     for run in runs:
@@ -197,19 +196,21 @@ def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Co
         if not all(cell in run for run in stored for cell in cells):
             continue
         for metric in METRICS:
-            metrics[score, column, metric] = over_repeats(
+            metrics[score, column, metric] = mean_over_repeats(
                 [statistics.fmean(getattr(run[cell], metric) for cell in cells) for run in stored]
             )
     chosen = f"run IN ({', '.join(map(literal, runs))}) AND member IS NULL"
     errors = store.rows(f"SELECT error FROM classification WHERE {chosen} AND dataset = '{ID}'")
     accuracy = (
-        over_repeats([1 - error for (error,) in errors]) if len(errors) == len(runs) else None
+        mean_over_repeats([1 - error for (error,) in errors]) if len(errors) == len(runs) else None
     )
     means = store.rows(
         "SELECT score, dataset, list(mean) FROM (SELECT score, dataset, run, avg(value) AS mean "
         f"FROM scores WHERE {chosen} AND score IN {tuple(PARTS)} GROUP BY ALL) GROUP BY ALL"
     )
     nats = {
-        (s, dataset): over_repeats(each) for s, dataset, each in means if len(each) == len(runs)
+        (s, dataset): mean_over_repeats(each)
+        for s, dataset, each in means
+        if len(each) == len(runs)
     }
     return Arm(name, method, runs, accuracy, metrics, nats)

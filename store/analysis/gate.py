@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from store.analysis.detection_score import DetectionScore, check_scored
-from store.analysis.next_steps import adding
 from store.analysis.run_results import RunResults
 from store.analysis.summary import OOD_MEAN
-from store.display import METRICS
+from store.analysis.thresholds import DetectionScore, check_scored
+from store.display import METRICS, add_data_command
 from store.errors import UserError, unknown
 from store.records import ID
 from store.wording import option
@@ -68,7 +67,7 @@ def check_bounds(
     if not stored:
         raise UserError(
             f"The run {run.name!r} has no metrics. They need an ID and an OOD dataset: "
-            f"`{adding(run.record, 'id', 'ood')}`."
+            f"`{add_data_command(run.record, 'id', 'ood')}`."
         )
     names = list(dict.fromkeys(datasets or ood_sets))
     for name in names:

@@ -66,7 +66,7 @@ class RunResults:
         return self._sampling(dataset)[1]
 
     def _sampling(self, dataset: str) -> "tuple[NDArray[np.int64], Groups]":
-        from store.stats.sampling import renumbered
+        from store.stats.groups import renumbered
 
         if dataset not in self._counted:
             sampling = self.store.sampling(self.name, dataset)
@@ -251,22 +251,22 @@ def score_families(store: Store) -> dict[str, str]:
     return {name: averages.get(name, name) for name in score_names(store)}
 
 
-def forget() -> None:
+def clear_score_cache() -> None:
     """Drop the scores kept in memory, and with them any hold on a replaced store."""
-    _held.cache_clear()
+    _score_cache.cache_clear()
 
 
 _Vectors = dict[str, dict[int | None, "Values"]]
 
 
 @lru_cache(maxsize=12)
-def _held(run: RunResults, where: str) -> _Vectors:
+def _score_cache(run: RunResults, where: str) -> _Vectors:
     """What has been read so far of one of the scores that were asked for last."""
     return {}
 
 
 def _read(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
-    held = _held(run, where)
+    held = _score_cache(run, where)
     if missing := [name for name in datasets if name not in held]:
         held.update(_query(run, missing, where))
     return held
@@ -301,3 +301,22 @@ def _in_order(found: Mapping[str, "NDArray[Any]"]) -> bool:
     sample, key, member = found["sample"], found["dataset_id"], found["member"]
     follows = (sample[1:] == sample[:-1] + 1) & (key[1:] == key[:-1]) & (member[1:] == member[:-1])
     return bool((sample[:1] == 0).all() and (follows | (sample[1:] == 0)).all())
+
+
+_IN_NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
+
+
+def score_title(run: RunResults, score: str) -> str:
+    """A score in words that also say whose it is."""
+    return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
+
+
+def series_title(run: RunResults, series: Series) -> str:
+    """A score in words, with its member."""
+    return run.labels[series.score] + (f", member {series.member}" if series.member else "")
+
+
+def axis_title(run: RunResults, series: Series) -> str:
+    """A score in words, with its unit."""
+    in_nats = series.score in _IN_NATS and run.record.method != "imported-scores"
+    return series_title(run, series) + (" (nats)" if in_nats else "")

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis.requirements import require_scores
 from store.analysis.run_results import RunResults
 from store.db import thumbnails
+from store.db.reader import Store
+from store.errors import UserError
 from store.records import Series
 from store.stats.metrics import Values
+from store.wording import command
 
 
 class Hit(NamedTuple):
@@ -98,7 +103,7 @@ def score_of(run: RunResults, series: Series, dataset: str, sample: int) -> floa
     return float(run.values(series, [dataset])[dataset][row])
 
 
-class Described(NamedTuple):
+class SampleInfo(NamedTuple):
     """A listed sample's origin, class and predicted class, where they are known."""
 
     hit: Hit
@@ -107,7 +112,7 @@ class Described(NamedTuple):
     prediction: str | None
 
 
-def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[Described]:
+def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[SampleInfo]:
     """The rows of a list, with the predictions of one member or of the ensemble."""
     if not hits:
         return []
@@ -126,7 +131,7 @@ def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[D
     for hit in hits:
         source, *classes = found[run.keys[hit.dataset], hit.sample]
         label, prediction = (None if each is None else run.class_name(each) for each in classes)
-        described.append(Described(hit, source, label, prediction))
+        described.append(SampleInfo(hit, source, label, prediction))
     return described
 
 
@@ -164,3 +169,61 @@ def detail(run: RunResults, dataset: str, sample: int) -> Detail:
         {member: (run.class_name(index), sure) for member, index, sure in predictions},
         {Series(score, member): value for score, member, value in scores},
     )
+
+
+def original_sizes(store: Store, run: str, dataset: str) -> NDArray[np.int32] | None:
+    """(samples, 2): each width and height. None for imported results."""
+    found = store.arrays(
+        "SELECT width, height FROM _store.samples_data "
+        f"WHERE dataset_id = {store.dataset_id(run, dataset)} AND width IS NOT NULL ORDER BY sample"
+    )
+    return np.stack([found["width"], found["height"]], axis=1) if len(found["width"]) else None
+
+
+class MapPoints(NamedTuple):
+    """Where some of a dataset's samples lie on the map."""
+
+    samples: NDArray[Any]
+    x: Values
+    y: Values
+    rows: NDArray[Any]
+    """Their indices among the samples that count."""
+
+
+@lru_cache(maxsize=1)
+def stored_map(run: RunResults) -> dict[str, MapPoints]:
+    """The places in each dataset that is on the map. There must be one."""
+    rows = run.store.arrays(
+        "SELECT dataset_id, sample, x::DOUBLE AS x, y::DOUBLE AS y FROM _store.map_data "
+        f"WHERE {run.among(run.datasets)}"
+    )
+    found = {}
+    for name in run.datasets:
+        own = np.flatnonzero(rows["dataset_id"] == run.keys[name])
+        if len(own := own[np.isin(rows["sample"][own], run.samples(name))]):
+            samples, x, y = (rows[column][own] for column in ("sample", "x", "y"))
+            found[name] = MapPoints(samples, x, y, run.samples(name).searchsorted(samples))
+    if found:
+        return found
+    if run.record.method.startswith("imported"):
+        raise UserError(f"The run {run.name} was imported, so it has no features to map.")
+    require_scores(run)
+    raise UserError(f"The run {run.name} has no map yet. Next: `{command('map', run.name)}`.")
+
+
+def missing_from_map(run: RunResults) -> str | None:
+    """A note, if datasets were added or changed after the map was made."""
+    if lacking := [name for name in run.named() if name not in stored_map(run)]:
+        return f"Not on the map: {', '.join(lacking)}. `{command('map', run.name)}` makes it anew."
+    return None
+
+
+def in_box(run: RunResults, series: Series, datasets: list[str], box: Box) -> SampleList:
+    """The mapped samples in a box, highest score first."""
+    values, keys = run.values(series, datasets), {}
+    for name, scores in values.items():
+        _, x, y, rows = stored_map(run)[name]
+        inside = rows[box.holds(x, y)]
+        keys[name] = np.full(len(scores), np.nan)
+        keys[name][inside] = -scores[inside]
+    return SampleList(values, keys)

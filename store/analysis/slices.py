@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.calibration import limits_of, used_for
-from store.analysis.gaps import labels_step, next_step
+from store.analysis.calibration import calibration_mask, sample_thresholds
+from store.analysis.requirements import missing_data_message, missing_labels_message
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
+from store.analysis.thresholds import StoredScores
 from store.analysis.unlabelled import saved_threshold
 from store.db.schema import literal
 from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
-from store.stats.decisions import Share, accepting, shares_by_class
+from store.stats.decisions import Share, shares_by_class, threshold_accepting
+from store.stats.groups import effective_size
 from store.stats.metrics import Sorted
 from store.stats.numbers import MISSING, MISSING_NUMBER, plain_numbers
-from store.stats.sampling import effective_size
-from store.stats.slices import slice_aurocs
+from store.stats.significance import slice_aurocs
 
 NO_VALUE, SEEN_AS = "(none)", "seen as "
 _MOST_NUMBERS, _RANGES = 20, 10
@@ -162,11 +162,13 @@ def split_by(stored: StoredScores, key: str) -> Slices:
         n for n in run.named("id", "shift", "ood", "unlabelled", having=[series]) if n in found
     ]
     if not run.has(ID, series):
-        raise UserError(next_step(run, "has no ID dataset with this score", ID))
+        raise UserError(missing_data_message(run, "has no ID dataset with this score", ID))
     if not datasets:
-        raise UserError(labels_step(run, f"has no {key!r} for the images with this score"))
+        raise UserError(
+            missing_labels_message(run, f"has no {key!r} for the images with this score")
+        )
     values = run.values(series, [ID, *datasets, *run.named("ood")])
-    saved, limit = saved_threshold(stored), accepting(values[ID], 95)
+    saved, limit = saved_threshold(stored), threshold_accepting(values[ID], 95)
     of_id = [Sorted(values[ID], effective_size(run.groups(ID)))]
     of_ood = [
         Sorted(values[name], effective_size(run.groups(name)))
@@ -176,8 +178,8 @@ def split_by(stored: StoredScores, key: str) -> Slices:
     for name in datasets:
         role, counts = run.datasets[name].role, np.ones(len(values[name]), np.bool_)
         if saved and name == saved.dataset:
-            counts = ~used_for(stored, saved)
-        alarms = values[name] >= (limits_of(stored, saved, name) if saved else limit)
+            counts = ~calibration_mask(stored, saved)
+        alarms = values[name] >= (sample_thresholds(stored, saved, name) if saved else limit)
         others = {"id": of_ood, "ood": of_id}.get(role, [])
         slices += _slices(run, series, name, found[name], counts, values[name], alarms, others)
     told = f"The threshold, {limit!r}, accepts 95% of id."

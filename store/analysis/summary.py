@@ -5,13 +5,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from store.analysis.generated_noise import noise_alone
-from store.analysis.next_steps import adding
 from store.db.reader import Store
-from store.display import METRICS, SELECTIVE_METRICS, with_remedy
+from store.display import METRICS, SELECTIVE_METRICS, add_data_command, with_remedy
 from store.errors import listed
-from store.records import Classification, Dataset, Metrics, RunRecord, ScoreInfo, Series
-from store.tuning import changed_since_tuning
+from store.records import (
+    Classification,
+    Dataset,
+    Metrics,
+    RunRecord,
+    ScoreInfo,
+    Series,
+    changed_since_tuning,
+)
 
 OOD_MEAN = "OOD mean"
 CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
@@ -127,7 +132,7 @@ class Summary:
         return (max if METRICS[metric].higher_is_better else min)(values, default=None)
 
 
-def over_members(values: Sequence[float]) -> Cell:
+def mean_over_members(values: Sequence[float]) -> Cell:
     """Mean ± 2 sample standard deviations; one value has no spread."""
     if len(values) == 1:
         return Cell(values[0])
@@ -170,9 +175,9 @@ def summarise(store: Store, run: str) -> Summary:
     accuracy = [
         row for each in datasets for row in _accuracy(each.dataset, errors.get(each.dataset, []))
     ]
-    notes = [*_notes(store, record, datasets), *noise_notes(record, metrics)]
+    notes = [*_notes(store, record, datasets), *_unstable_score_notes(record, metrics)]
     if rows:
-        notes += noise_alone(datasets)
+        notes += only_noise_notes(datasets)
     selective = _selective(store, run, datasets, groups)
     repeats = repeated_scores(record, store.score_info(run), labels)
     return Summary(record, datasets, columns, rows, accuracy, notes, selective, repeats)
@@ -209,14 +214,14 @@ def _selective(
             if all((dataset, *each) in stored for each in members):
                 columns = zip(*(stored[dataset, *each] for each in members), strict=True)
                 named = zip(SELECTIVE_METRICS, columns, strict=True)
-                cells = {name: over_members(each) for name, each in named if None not in each}
+                cells = {name: mean_over_members(each) for name, each in named if None not in each}
                 rows.append(SelectiveRow(dataset, score, single, cells))
     return rows
 
 
 def _cells(by_member: list[list[Metrics]]) -> dict[str, Cell]:
     cells = {
-        metric: over_members(
+        metric: mean_over_members(
             [statistics.fmean(getattr(each, metric) for each in member) for member in by_member]
         )
         for metric in METRICS
@@ -232,7 +237,9 @@ def _accuracy(dataset: str, found: list[Classification]) -> list[Accuracy]:
     for single in (True, False):
         if chosen := [each for each in found if (each.member is not None) == single]:
             values = {name: [getattr(c, name) for c in chosen] for name in CLASSIFICATION_METRICS}
-            cells = {name: over_members(each) for name, each in values.items() if None not in each}
+            cells = {
+                name: mean_over_members(each) for name, each in values.items() if None not in each
+            }
             rows.append(Accuracy(dataset, single, cells))
     return rows
 
@@ -242,7 +249,9 @@ def is_tie(auroc_low: float, auroc_high: float) -> bool:
     return auroc_low == auroc_high == 0.5
 
 
-def noise_notes(run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]) -> list[str]:
+def _unstable_score_notes(
+    run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]
+) -> list[str]:
     """What to say of scores that vary by chance, or only by rounding."""
     notes = []
     if varying := next((each for each in run.members if each.network.get("varies")), None):
@@ -258,7 +267,7 @@ def noise_notes(run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]) -
     return notes
 
 
-def sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
+def _sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
     """One line for each dataset of which some samples are left out or related."""
     counts, notes = store.sample_counts(run.run), []
     for each in datasets:
@@ -268,7 +277,7 @@ def sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) ->
         if not each.overlap_checked:
             notes.append(
                 f"{each.dataset!r} shares images with another set, and these results still count "
-                f"them. `{adding(run)}` leaves them out."
+                f"them. `{add_data_command(run)}` leaves them out."
             )
         if left_out:
             reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items())
@@ -287,13 +296,13 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     notes = []
     roles = {each.role for each in datasets}
     if missing := [role for role in ("id", "ood") if role not in roles]:
-        notes.append(f"No detection metrics yet: run `{adding(run, *missing)}`.")
+        notes.append(f"No detection metrics yet: run `{add_data_command(run, *missing)}`.")
     if behind := [each.members for each in datasets if each.members < len(run.members)]:
         notes.append(
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
-            f"`{adding(run)}` adds the others."
+            f"`{add_data_command(run)}` adds the others."
         )
-    notes += sampling_notes(store, run, datasets)
+    notes += _sampling_notes(store, run, datasets)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
         notes.append(f"Tuning used {listed(tuned_on)}, which no test table counts.")
     if changed := changed_since_tuning(run):
@@ -304,4 +313,19 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             reasons.setdefault(info.left_out, []).append(info.score)
     return notes + [
         f"Left out: {', '.join(names)}. {with_remedy(why)}" for why, names in reasons.items()
+    ]
+
+
+_NOISE = {f"builtin:{name}" for name in ("gaussian", "rademacher", "blobs", "noise")}
+
+
+def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
+    """A note, if all the OOD sets among those that rank the scores are generated noise."""
+    sources = {each.dataset: each.source for each in datasets if each.role == "ood"}
+    if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
+        return []
+    return [
+        f"Which score is best rests on generated noise alone ({listed(sources)}), and the winner "
+        "on noise is often poor on real images. Score real images of other classes before you "
+        "choose. Until then, take avg_fused, or avg_energy where the run lacks that."
     ]

@@ -1,16 +1,179 @@
 """The thresholds that `calibrate` saves: at most one for each detection score of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from store.analysis.detection_score import DetectionScore
+from store.analysis.run_results import RunResults
+from store.db.files import DamagedFileError
 from store.db.reader import Store
-from store.records import now
+from store.display import add_data_command, with_remedy
+from store.errors import UserError, listed, unknown
+from store.records import CALIBRATION, ID, Series, now
+from store.stats.decisions import Classes
+from store.stats.metrics import Values
 from store.stats.promise import Promise
+from store.wording import command, option
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from store.db.writer import Writer
+    from store.stats.metrics import Values
+
+
+@dataclass(frozen=True)
+class DetectionScore:
+    """A score of one member, of a subset of the members, or of them all."""
+
+    score: str
+    member: int | None = None
+    members: tuple[int, ...] | None = None
+
+    @property
+    def series(self) -> Series:
+        return Series(self.score, self.member)
+
+    @property
+    def owner(self) -> str:
+        """Whose score it is, in words."""
+        if self.members:
+            noun = "members" if len(self.members) > 1 else "member"
+            return f"{noun} {', '.join(map(str, self.members))}"
+        return f"member {self.member}" if self.member else "the ensemble"
+
+    def used(self, run: RunResults) -> list[int]:
+        """The members that must run."""
+        everyone = [each.member for each in run.record.members]
+        return [self.member] if self.member else list(self.members or everyone)
+
+
+def resolve_score(
+    run: RunResults, score: str, member: int | None = None, members: Sequence[int] = ()
+) -> DetectionScore:
+    """The one canonical form of a score and its members, if the run has that score."""
+    _check_score(run, score)
+    if member is not None and members:
+        raise UserError(
+            f"Give {option('member')} for one member or {option('members')} for a subset, not both."
+        )
+    count, singles = len(run.record.members), run.members(score)
+    asked = sorted(members) if member is None else [member]
+    if len(set(asked)) < len(asked):
+        raise UserError(
+            f"{option('members')} names a member twice: {listed(members, 20)}. Name each once."
+        )
+    if beyond := [each for each in asked if not 1 <= each <= count]:
+        raise UserError(f"{run.name!r} has no member {beyond[0]}. Name one from 1 to {count}.")
+    if singles and len(asked) == 1:
+        detection = DetectionScore(score, asked[0])
+    elif run.of_ensemble(score):
+        detection = DetectionScore(score, None, tuple(asked) if 0 < len(asked) < count else None)
+    elif count == 1:
+        detection = DetectionScore(score, singles[0])
+    else:
+        remedy = f"Name one with {option('member')} (1 to {count})"
+        if mean := run.average_of(score):
+            remedy += f", or take their mean with {option('score', mean)}"
+        raise UserError(f"{score!r} is a score of single members. {remedy}.")
+    return detection
+
+
+def _check_score(run: RunResults, score: str) -> None:
+    if not run.labels:
+        raise UserError(
+            f"The run {run.name!r} has no scores yet. `{add_data_command(run.record, 'id')}` "
+            "adds them."
+        )
+    if score not in run.labels:
+        info = run.info.get(run.averaged(score) or score)
+        if info and info.left_out:
+            reason = with_remedy(info.left_out)
+            raise UserError(f"{score!r} is among the scores left out of {run.name!r}. {reason}")
+        raise unknown("score", score, run.labels)
+
+
+def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> None:
+    """Refuse a dataset that some of the chosen members have yet to score."""
+    scored = run.datasets[dataset].members
+    if run.record.method != "imported-scores" and scored < max(detection.used(run)):
+        raise UserError(
+            f"Only {scored} of the {len(run.record.members)} members of {run.name!r} have scored "
+            f"{dataset!r}. `{add_data_command(run.record)}` adds the others."
+        )
+
+
+def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "Values | None":
+    """Every sample's score; None where only the logits could give a subset's."""
+    from store.db.evaluation import SubsetScores, average
+
+    check_scored(run, detection, dataset)
+    if detection.members is None:
+        return run.store.scores(run.name, dataset, *detection.series)
+    averaged = run.averaged(detection.score)
+    parts = [Series(averaged or "", member) for member in detection.members]
+    if averaged and run.has(dataset, *parts):
+        return average([run.store.scores(run.name, dataset, *part) for part in parts])
+    if averaged or run.record.method == "imported-scores":
+        raise UserError(
+            f"{detection.score!r} cannot be worked out for {detection.owner} alone. "
+            f"Drop {option('members')}."
+        )
+    stored = run.datasets[dataset]
+    if stored.subsets is None:
+        return None
+    try:
+        kept = SubsetScores(run.store.files.root / stored.subsets, stored.samples, stored.members)
+        return kept.get(detection.score, detection.members)
+    except DamagedFileError as error:
+        raise error.of_run(run.name) from error
+
+
+class StoredScores:
+    """One detection score of a run, as far as the store alone can give it."""
+
+    def __init__(self, run: RunResults, detection: DetectionScore) -> None:
+        self.run, self.detection = run, detection
+        self._scores: dict[str, Values] = {}
+
+    def scores(self, dataset: str) -> Values:
+        """The score of each sample that counts."""
+        return self.run.counted(dataset, self.all_scores(dataset))
+
+    def all_scores(self, dataset: str) -> Values:
+        """The score of every sample, also of those that are left out."""
+        if dataset not in self._scores:
+            found = stored_values(self.run, self.detection, dataset)
+            self._scores[dataset] = self.subset_scores(dataset) if found is None else found
+        return self._scores[dataset]
+
+    def predictions(self, dataset: str) -> Classes:
+        """The predicted class of each sample that counts."""
+        found = self.known_predictions(dataset)
+        if found is None or not 0 <= found.min() <= found.max() < len(self.run.record.class_names):
+            raise UserError(
+                f"Thresholds per class need each sample's predicted class, and {dataset!r} lacks "
+                f"that of {self.detection.owner}. Import it, or drop {option('per_class', True)}."
+            )
+        return found
+
+    def known_predictions(self, dataset: str) -> Classes | None:
+        """The same, or None where the score's owner has none."""
+        if self.detection.members is None:
+            return self.run.predictions(self.detection.member, dataset)
+        every = self.subset_predictions(dataset)
+        return None if every is None else self.run.counted(dataset, every)
+
+    def subset_scores(self, dataset: str) -> Values:
+        """The scores of a subset of the members that the store does not keep."""
+        line = command("calibrate", self.run.name, **vars(self.detection))
+        raise UserError(f"This threshold needs the members' logits, which only `{line}` reads.")
+
+    def subset_predictions(self, dataset: str) -> Classes | None:
+        """The predictions of a subset of the members."""
+        return None
 
 
 class ClassThreshold(NamedTuple):
@@ -51,13 +214,13 @@ class Threshold:
 
 def saved_thresholds(store: Store, run: str) -> list[Threshold]:
     """A run's thresholds, oldest first."""
-    return list(_by_row(store, run).values())
+    return list(_thresholds_by_rowid(store, run).values())
 
 
 def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshold | None:
     """Save a threshold, and return the one of the same score and members that it replaces."""
     detection, replaced = threshold.detection, None
-    for row, old in _by_row(writer, run).items():
+    for row, old in _thresholds_by_rowid(writer, run).items():
         if old.detection == detection:
             writer.remove_threshold(row)
             replaced = old
@@ -86,7 +249,7 @@ def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshol
     return replaced
 
 
-def _by_row(store: Store, run: str) -> dict[int, Threshold]:
+def _thresholds_by_rowid(store: Store, run: str) -> dict[int, Threshold]:
     of_run = f"JOIN _store.datasets_data USING (dataset_id) WHERE run_id = {store.run_id(run)}"
     classes: dict[DetectionScore, list[ClassThreshold]] = {}
     for score, member, members, *rest in store.rows(
@@ -108,3 +271,41 @@ def _by_row(store: Store, run: str) -> dict[int, Threshold]:
             detection, promise, dataset, value, rank, n, seed, at, own, tuple(limits or ())
         )
     return found
+
+
+class CalibrationSplit(NamedTuple):
+    """How many samples of `id` to calibrate on, and the seed that picks them."""
+
+    samples: int
+    seed: int = 0
+
+    def mask(self, total: int) -> "NDArray[np.bool_]":
+        """True for the picked samples."""
+        import numpy as np
+
+        # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
+        order = np.random.PCG64(self.seed).random_raw(total).argsort(kind="stable")
+        picked = np.zeros(total, np.bool_)
+        picked[order[: self.samples]] = True
+        return picked
+
+
+def default_split(run: RunResults) -> CalibrationSplit | None:
+    """Half of `id`, for a run that has no calibration dataset."""
+    if CALIBRATION in run.datasets or ID not in run.datasets:
+        return None
+    return CalibrationSplit(run.counts[ID].counted // 2)
+
+
+def calibrate_command(
+    run: RunResults, detection: DetectionScore, promise: Promise | None = None
+) -> str:
+    """The command that saves a threshold, or that first adds the images which it takes."""
+    split, needed = default_split(run), (promise or Promise()).samples_needed
+    counts = run.counts.get(ID if split else CALIBRATION)
+    if counts is None or counts.groups // (2 if split else 1) < needed:
+        return add_data_command(run.record, CALIBRATION, overwrite=CALIBRATION in run.datasets)
+    options: dict[str, Any] = vars(detection) | (vars(promise) if promise else {})
+    if split:
+        options |= {"split": split.samples, "seed": split.seed}
+    return command("calibrate", run.name, **options)

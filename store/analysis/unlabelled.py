@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from store.analysis.calibration import excess_of, find_threshold, limits_of
-from store.analysis.calibration_request import default_split
-from store.analysis.gaps import next_step
+from store.analysis.calibration import alarm_p_value, find_threshold, sample_thresholds
+from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
-from store.analysis.stored_scores import StoredScores
-from store.analysis.thresholds import Threshold, saved_thresholds
+from store.analysis.thresholds import StoredScores, Threshold, default_split, saved_thresholds
 from store.db import thumbnails
-from store.db.checksums import DamagedFileError
-from store.db.neighbours import neighbours_path, read_neighbours
+from store.db.array_files import neighbours_path, read_neighbours
+from store.db.files import DamagedFileError
 from store.errors import UserError
 from store.records import NO_LABEL, Series
-from store.stats.decisions import Share, flagged
+from store.stats.decisions import Share, flagged_share
 from store.stats.promise import Promise
 from store.wording import SOURCE, command
 
@@ -25,7 +23,7 @@ def unlabelled_sets(run: RunResults) -> list[str]:
         return names
     if run.record.method.startswith("imported"):
         raise UserError(f"The run {run.name} was imported, so it cannot score unlabelled images.")
-    raise UserError(next_step(run, "has no unlabelled images", "unlabelled"))
+    raise UserError(missing_data_message(run, "has no unlabelled images", "unlabelled"))
 
 
 def series_in_use(run: RunResults) -> Series:
@@ -73,8 +71,8 @@ def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms
     alpha, found = threshold.promise.false_alarm, []
     for name in unlabelled_sets(stored.run):
         values, groups = stored.scores(name), stored.run.groups(name)
-        alarms = flagged(values, limits_of(stored, threshold, name), groups)
-        p_value = excess_of(threshold, values, groups)
+        alarms = flagged_share(values, sample_thresholds(stored, threshold, name), groups)
+        p_value = alarm_p_value(threshold, values, groups)
         found.append(BatchAlarms(name, alarms, alpha * len(values), p_value))
     return found
 

@@ -5,23 +5,27 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from store.db.checksums import (
+from store.db.files import (
     DamagedFileError,
-    ending,
+    checksum_footer,
+    key,
     parsing,
     read_json,
-    split_ending,
+    split_footer,
     verified,
+    whole_file,
     write_checked,
     write_json,
 )
-from store.db.files import whole_file
+from store.records import RunRecord
 from store.stats.metrics import Values
 
 FLOATS = ("<f4", "<f8")
@@ -82,7 +86,7 @@ class ColumnWriter:
 
     def finish(self) -> None:
         self._file.seek(0, io.SEEK_END)
-        self._file.write(ending(self._checksums))
+        self._file.write(checksum_footer(self._checksums))
 
 
 @contextmanager
@@ -102,7 +106,7 @@ class ColumnFile:
         self._path = path
         self.names: list[Any] = read_json(path.with_suffix(".json"))
         with parsing(path):
-            content, self._checksums = split_ending(np.memmap(path, np.uint8, "r").data)
+            content, self._checksums = split_footer(np.memmap(path, np.uint8, "r").data)
             self.unverified: Values = _array_in(content, (len(self.names), samples), ("<f8",))
         if self._checksums is not None and len(self._checksums) != len(self.names):
             raise DamagedFileError(path)
@@ -121,3 +125,45 @@ class ColumnFile:
     def verify(self) -> None:
         for place in range(len(self.names)):
             self.values(place)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Rows of the fit data, shaped (samples, neighbours) with the nearest first."""
+
+    rows: NDArray[Any]
+    described: Mapping[int, tuple[str, int]]
+    """The name and the label of each row that is among them."""
+
+
+def neighbours_path(folder: Path, run: RunRecord) -> Path | None:
+    """Where a dataset's neighbours belong. None for a run without fit data or features."""
+    fit, first = run.scoring.get("fit"), run.members[0] if run.members else None
+    if not (fit and run.scoring.get("use_fit", True) and first):
+        return None
+    if first.network.get("head") is None:
+        return None
+    deciding = key(first.digest, fit["fingerprint"], fit["labels"], run.scoring.get("precision"))
+    return folder / f"neighbours-{deciding}.npy"
+
+
+def write_neighbours(path: Path, found: Neighbours) -> None:
+    """Keep them."""
+    write_json(path.with_suffix(".json"), [[row, *each] for row, each in found.described.items()])
+    save_array(path, found.rows.astype("<i4"))
+
+
+def read_neighbours(path: Path, samples: int) -> Neighbours:
+    """Raises `DamagedFileError` unless both files are whole."""
+    rows, names = load_array(path, (samples, None), ("<i4",)), path.with_suffix(".json")
+    with parsing(names):
+        status = names.stat()
+        return Neighbours(
+            rows, _described(names, (status.st_ino, status.st_ctime_ns, status.st_size))
+        )
+
+
+@lru_cache(maxsize=8)
+def _described(path: Path, version: object) -> Mapping[int, tuple[str, int]]:
+    """A page is drawn again and again, and this may name 50,000 images."""
+    return {row: (name, label) for row, name, label in read_json(path)}

@@ -1,20 +1,87 @@
 """The rows of the `metrics` and `ablation` views, computed from a store's scores."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from store.db import subsets
 from store.db.array_files import ColumnFile
-from store.db.checksums import parsing, read_json
+from store.db.files import DamagedFileError, parsing, read_json
 from store.db.reader import Store
-from store.db.subsets import Subset, SubsetScores
-from store.records import ID, Dataset, Metrics, Series
-from store.stats.metrics import Sorted, Values, detection_metrics
-from store.stats.sampling import effective_size
+from store.records import ID, NO_LABEL, Dataset, Metrics, Series
+from store.stats.groups import effective_size
+from store.stats.metrics import Sorted, Values, detection_metrics, selective_metrics
+
+Subset = tuple[int, ...]
+
+_ALL_UP_TO = 5
+_MOST_CHAINS = 16
+_SAMPLED = 10
+
+
+def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
+    """Every single member, subsets of each larger size, and last the whole ensemble.
+
+    Up to five members, those are all subsets. Runs of the first release are not `nested`.
+    """
+    everyone, generator = range(1, members + 1), random.Random(0)
+
+    def shuffled() -> list[int]:
+        # Only random() is promised to give the same stream in every Python release.
+        return sorted(everyone, key=lambda _: generator.random())
+
+    chains = _chains(shuffled()) if nested else []
+    chosen: list[Subset] = []
+    for size in everyone:
+        if size == 1 or members <= _ALL_UP_TO or math.comb(members, size) <= _SAMPLED:
+            chosen += itertools.combinations(everyone, size)
+            continue
+        sample = {tuple(sorted(chain[:size])) for chain in chains}
+        while not nested and len(sample) < _SAMPLED:
+            sample.add(tuple(sorted(shuffled()[:size])))
+        chosen += sorted(sample)
+    return chosen
+
+
+def _chains(order: list[int]) -> list[list[int]]:
+    """Orders in which to add the members: rotations of one, so that no size favours any."""
+    count = min(len(order), _MOST_CHAINS)
+    starts = [turn * len(order) // count for turn in range(count)]
+    return [order[start:] + order[:start] for start in starts]
+
+
+class SubsetScores:
+    """A dataset's per-sample scores by name and subset, each checked as it is read.
+
+    `path` is a (rows, samples) array, and the JSON beside it lists each row's score and subset.
+    """
+
+    def __init__(self, path: Path, samples: int, members: int) -> None:
+        self.columns = ColumnFile(path, samples)
+        names = path.with_suffix(".json")
+        with parsing(names):
+            rows = enumerate(self.columns.names)
+            self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
+        # All that can be asked of a list without a checksum: a score has all subsets of a size.
+        sizes = {(score, len(subset)) for score, subset in self._places}
+        expected = (
+            {(score, each) for each in chosen for score, size in sizes if len(each) == size}
+            for chosen in (ablation_subsets(members, nested)[:-1] for nested in (True, False))
+        )
+        if set(self._places) not in expected or len(self._places) != len(self.columns.names):
+            raise DamagedFileError(names)
+
+    def get(self, score: str, subset: Subset) -> Values | None:
+        """None for a subset that is not among the chosen ones."""
+        place = self._places.get((score, subset))
+        return None if place is None else self.columns.values(place)
+
 
 Row = dict[str, Any]
 
@@ -30,7 +97,7 @@ def read_rounding(subsets_path: Path) -> dict[Series, float]:
         return {Series(score, member): error for score, member, error in read_json(path)}
 
 
-def rounding_of(store: Store, dataset: Dataset) -> dict[Series, float]:
+def dataset_rounding(store: Store, dataset: Dataset) -> dict[Series, float]:
     """The same, or nothing for a dataset of imported scores or of store format 1."""
     if not dataset.subsets:
         return {}
@@ -38,7 +105,7 @@ def rounding_of(store: Store, dataset: Dataset) -> dict[Series, float]:
     return read_rounding(path) if ColumnFile(path, dataset.samples).has_checksums else {}
 
 
-def only_rounding(low: float, high: float, rounding: float) -> bool:
+def is_constant_range(low: float, high: float, rounding: float) -> bool:
     """Whether values in a range are ties, whose order would be a made-up result."""
     # Where nothing was measured, as for imported scores, a few last digits are rounding.
     single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
@@ -58,7 +125,7 @@ class _DatasetScores:
             for info in store.score_info(run)
             if info.level == "average"
         }
-        self.rounding = rounding_of(store, dataset)
+        self.rounding = dataset_rounding(store, dataset)
         self._of_subsets = None
         if dataset.subsets:
             path = store.files.root / dataset.subsets
@@ -94,7 +161,7 @@ def average(members: Sequence[Values]) -> Values:
     return total
 
 
-class _Reference:
+class _IdReference:
     """One series of the ID dataset, sorted once for all the OOD datasets."""
 
     def __init__(self, dataset: _DatasetScores, series: Series, values: Values) -> None:
@@ -105,7 +172,7 @@ class _Reference:
         both = self._sorted, Sorted(values, dataset.effective_size)
         low, high = min(each.values[0] for each in both), max(each.values[-1] for each in both)
         rounding = max(self._rounding, dataset.rounding.get(self._series, 0))
-        if only_rounding(float(low), float(high), rounding):
+        if is_constant_range(float(low), float(high), rounding):
             ties = (Sorted(np.zeros(len(each))) for each in both)
             return replace(detection_metrics(*ties), auroc_low=0.5, auroc_high=0.5)
         return detection_metrics(*both)
@@ -117,12 +184,12 @@ def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[
     others = [_DatasetScores(store, run, dataset) for dataset in ood_sets]
     # Imported scores have no stored subsets, which the choice would have to follow.
     nested = store.run(run).scoring.get("nested_subsets", id_set.dataset.subsets is None)
-    chosen = subsets.choose(id_set.dataset.members, nested)
+    chosen = ablation_subsets(id_set.dataset.members, nested)
     metrics: list[Row] = []
     ablation: list[Row] = []
     for series in id_set.series:
         sharing = [other for other in others if series in other.series]
-        reference = _Reference(id_set, series, id_set.values(series))
+        reference = _IdReference(id_set, series, id_set.values(series))
         for other in sharing:
             found = reference.metrics(other, other.values(series))
             metrics.append({"dataset_id": other.key, **series._asdict(), **vars(found)})
@@ -141,7 +208,7 @@ def _ablate(
     for subset in chosen:
         if (values := id_set.of_subset(score, subset)) is None:
             continue
-        reference = _Reference(id_set, Series(score), values)
+        reference = _IdReference(id_set, Series(score), values)
         for other in others:
             if (values := other.of_subset(score, subset)) is not None:
                 found = reference.metrics(other, values)
@@ -152,3 +219,25 @@ def _ablation_row(dataset: _DatasetScores, score: str, subset: Subset, found: Me
     row = {"dataset_id": dataset.key, "score": score, "members": list(subset), **vars(found)}
     del row["auroc_low"], row["auroc_high"]
     return row
+
+
+def selective_rows(
+    key: int,
+    labels: NDArray[Any],
+    predictions: Mapping[int | None, NDArray[Any]],
+    scores: Mapping[Series, Values],
+    rounding: Mapping[Series, float],
+) -> Iterator[Row]:
+    """A member's score is judged by that member's mistakes, and the ensemble's by its own."""
+    known = labels != NO_LABEL
+    if not known.any():
+        return
+    wrong = {owner: (found != labels)[known] for owner, found in predictions.items()}
+    for series, every in scores.items():
+        if series.member not in wrong:
+            continue
+        values = np.asarray(every if known.all() else every[known], np.float64)
+        if is_constant_range(float(values.min()), float(values.max()), rounding.get(series, 0)):
+            values = np.zeros(len(values))
+        aurc, error_auroc = selective_metrics(values, wrong[series.member])
+        yield {"dataset_id": key, **series._asdict(), "aurc": aurc, "error_auroc": error_auroc}

@@ -1,18 +1,22 @@
 """The folder beside the database: immutable files that are also the journal of finished work."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shlex
 import shutil
+import struct
+import threading
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from store.db.locks import locked
 from store.errors import UserError
+from store.wording import command
 
 SHARD = 1024
 """Samples in each file of logits, features or thumbnails."""
@@ -129,3 +133,116 @@ class Files:
                         "the store was left as it is. Replace the link with what it leads to. To "
                         f"keep the files on another disk, make {self.root.name} itself the link."
                     )
+
+
+_IN_THIS_PROCESS: dict[Path, threading.Lock] = {}
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold the lock of a file, calling `on_wait` first if another has it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    among_threads = _IN_THIS_PROCESS.setdefault(path, threading.Lock())
+    if among_threads.locked():
+        on_wait()
+    with among_threads, path.open("ab") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            on_wait()
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise OSError(
+                f"The file system of {path.parent} has no POSIX locks ({error.strerror}), so two "
+                "commands could damage the store. Keep it on another, or mount this one with locks"
+            ) from error
+        yield
+
+
+_MARK = b"\x00oodCRC\n"
+_FOOTER_END = struct.Struct(f"<I{len(_MARK)}s")
+
+
+class DamagedFileError(UserError):
+    """A file beside the database is cut, garbled or missing."""
+
+    def __init__(self, path: Path, remedy: str = "") -> None:
+        self.path = path
+        super().__init__(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}".strip())
+
+    def of_run(self, run: str) -> "DamagedFileError":
+        """The same error, with the command that rebuilds the files of that run."""
+        remedy = (
+            f"Keep the store's folder beside the database, or rebuild it: {command('score', run)}"
+        )
+        if self.path.exists():
+            remedy = f"Rebuild it: {command('score', run)}"
+        return DamagedFileError(self.path, remedy)
+
+
+def checksum_footer(checksums: Sequence[int]) -> bytes:
+    """What follows the content of a file whose parts have these CRC-32s."""
+    return struct.pack(f"<{len(checksums)}I", *checksums) + _FOOTER_END.pack(len(checksums), _MARK)
+
+
+def split_footer(whole: memoryview) -> tuple[memoryview, tuple[int, ...] | None]:
+    """A file's content, and its parts' checksums if it has any."""
+    if len(whole) < _FOOTER_END.size:
+        return whole, None
+    count, mark = _FOOTER_END.unpack(whole[-_FOOTER_END.size :])
+    length = len(whole) - _FOOTER_END.size - 4 * count
+    if mark != _MARK or length < 0:
+        return whole, None
+    return whole[:length], struct.unpack_from(f"<{count}I", whole, length)
+
+
+def verified(whole: memoryview, path: Path) -> memoryview:
+    """The content of a file of one part."""
+    content, checksums = split_footer(whole)
+    if checksums is not None and checksums != (zlib.crc32(content),):
+        raise DamagedFileError(path)
+    return content
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Take any failure to make sense of a file for damage."""
+    try:
+        yield
+    except (UserError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a parser of garbled bytes can raise almost anything
+        raise DamagedFileError(path) from error
+
+
+def is_intact(read: Callable[..., object], *arguments: Any) -> bool:
+    """Whether a reader of stored files finds them whole."""
+    try:
+        read(*arguments)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def write_checked(path: Path, content: bytes | memoryview) -> None:
+    """Write a file with its checksum, whole or not at all."""
+    with whole_file(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        file.write(checksum_footer([zlib.crc32(content)]))
+
+
+def read_checked(path: Path) -> memoryview:
+    """The content that `write_checked` wrote."""
+    with parsing(path):
+        return verified(memoryview(path.read_bytes()), path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write a small JSON file with its checksum."""
+    write_checked(path, json.dumps(value).encode())
+
+
+def read_json(path: Path) -> Any:
+    """Read a small JSON file."""
+    with parsing(path):
+        return json.loads(bytes(read_checked(path)))

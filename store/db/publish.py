@@ -13,8 +13,8 @@ from pathlib import Path
 import duckdb
 
 from store.db import schema
+from store.db.confinement import Setting, open_in_memory, open_writable
 from store.db.files import Files, delete, keep_access, sync
-from store.db.instances import Setting, open_in_memory, open_writable
 from store.db.migrations import migrate
 from store.db.writer import Writer
 
@@ -37,8 +37,8 @@ def publish(database: Path) -> Iterator[Writer]:
         draft = scratch / "draft.duckdb"
         exists = live.exists()
         if exists:
-            stack.enter_context(_copied(live, draft))
-        with _disk_errors(live), schema.naming_damage(live):
+            stack.enter_context(_locked_copy(live, draft))
+        with _disk_errors(live), schema.translating_errors(live):
             with open_writable(draft, **_WRITING) as connection:
                 schema.without_progress_bar(connection)
                 (migrate if exists else schema.create)(connection)
@@ -59,22 +59,22 @@ def publish(database: Path) -> Iterator[Writer]:
 
 
 @contextmanager
-def _copied(live: Path, draft: Path) -> Iterator[None]:
+def _locked_copy(live: Path, draft: Path) -> Iterator[None]:
     """Copy the live file, and keep read-write clients out of it until the block ends."""
     if live.with_name(live.name + ".wal").exists():
-        _fold_log(live)
+        _checkpoint_log(live)
     with live.open("rb") as source:
         try:
             fcntl.lockf(source, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
-            raise schema.held_open(live) from error
+            raise schema.file_in_use_error(live) from error
         # From this same descriptor: closing any other one on the file would drop the lock.
         with draft.open("wb") as target:
             shutil.copyfileobj(source, target, 1 << 22)
         yield
 
 
-def _fold_log(live: Path) -> None:
+def _checkpoint_log(live: Path) -> None:
     """Fold in a killed client's log: renaming over a file that has one makes it unopenable."""
     try:
         with open_writable(live) as connection:

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from duckdb import DuckDBPyConnection
 
-from store.db import comments, schema
+from store.db import schema
+from store.db.confinement import Instance
 from store.db.files import Files
-from store.db.instances import Instance
 from store.db.migrations import migrated_copy
+from store.db.schema import VIEW_COMMENTS
 from store.errors import UserError, unknown
 from store.records import (
     NO_LABEL,
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from store.stats.sampling import Sampling
+    from store.stats.groups import Sampling
 
 
 def _columns(record: type[Any]) -> str:
@@ -82,7 +84,7 @@ class Store:
         instance, found = schema.attach(readable)
         if found < schema.FORMAT:
             instance.close()
-            with schema.naming_damage(files.database):
+            with schema.translating_errors(files.database):
                 readable = migrated_copy(files.database, seen)
             instance, _ = schema.attach(readable)
         store = cls(instance.connection, files, fixed=True)
@@ -97,7 +99,9 @@ class Store:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
-        if error and (schema.shows_damage(error) or schema.shows_damage(error.__cause__)):
+        if error and (
+            schema.is_corruption_error(error) or schema.is_corruption_error(error.__cause__)
+        ):
             raise schema.DamagedStoreError(self.files.database) from error
 
     def cursor(self) -> DuckDBPyConnection:
@@ -112,7 +116,7 @@ class Store:
             cursor = self._idle.pop()
         except IndexError:
             cursor = self.cursor()
-        with ExitStack() as closing, schema.naming_damage(self.files.database):
+        with ExitStack() as closing, schema.translating_errors(self.files.database):
             yield closing.enter_context(cursor)
             if self._fixed:
                 closing.pop_all()
@@ -146,7 +150,7 @@ class Store:
             "SELECT view_name FROM duckdb_views() "
             "WHERE database_name = current_database() AND schema_name = '_store'"
         )
-        return [name for (name,) in rows if name in comments.VIEWS]
+        return [name for (name,) in rows if name in VIEW_COMMENTS]
 
     def run_names(self) -> list[str]:
         return list(self._keys)
@@ -266,7 +270,7 @@ class Store:
     def sources(self, run: str, dataset: str) -> Iterator[str]:
         """Where every sample came from, in sample order."""
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY sample"
-        with schema.naming_damage(self.files.database), self.cursor() as cursor:
+        with schema.translating_errors(self.files.database), self.cursor() as cursor:
             cursor.execute(f"SELECT source FROM _store.samples_data {where}")
             while rows := cursor.fetchmany(4096):
                 yield from (source for (source,) in rows)
@@ -292,7 +296,7 @@ class Store:
         """A dataset's groups, and the samples that are left out of its statistics."""
         import numpy as np
 
-        from store.stats.sampling import Sampling, renumbered
+        from store.stats.groups import Sampling, renumbered
 
         count = self.dataset(run, dataset).samples
         rows = self.rows(
@@ -378,3 +382,33 @@ def find_run(database: Path, run: str) -> RunRecord | None:
         return None
     with Store.open(database) as store:
         return store.run(run) if run in store.run_names() else None
+
+
+def set_aside_if_damaged(files: Files) -> Path | None:
+    """Rename a damaged database, and return its new path. Its folder stays, to be used again."""
+    live = files.database
+    if not live.exists() or _is_readable(live):
+        return None
+    with files.lock("publish"):
+        # Another command may have been first.
+        if not live.exists() or _is_readable(live):
+            return None
+        names = (f"{live.name}.damaged-{number}" for number in count(1))
+        aside = next(path for path in map(live.with_name, names) if not path.exists())
+        if (log := Path(f"{live}.wal")).exists():
+            log.rename(f"{aside}.wal")
+        return live.rename(aside)
+
+
+def _is_readable(database: Path) -> bool:
+    """DuckDB verifies a block when it reads it, so this reads every column of our tables."""
+    try:
+        with Store.open(database) as store:
+            for (table,) in store.rows(
+                "SELECT table_name FROM duckdb_tables() "
+                "WHERE database_name = current_database() AND schema_name = '_store'"
+            ):
+                store.rows(f'SELECT max(hash(COLUMNS(*))) FROM _store."{table}"')
+    except schema.DamagedStoreError:
+        return False
+    return True

@@ -9,17 +9,21 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from store.db import comments, vetting
+from store.db.confinement import (
+    Instance,
+    refuse_foreign_definitions,
+    refuse_linked_logs,
+    refuse_outside_paths,
+)
+from store.db.confinement import literal as literal
 from store.db.files import Files
-from store.db.instances import Instance
-from store.db.instances import literal as literal
 from store.errors import UserError
 from store.wording import option
 
 FORMAT = 3
 
 # DuckDB has no class of error for these.
-_SIGNS_OF_DAMAGE = ("Corrupt database file", "Could not read enough bytes")
+_CORRUPTION_MESSAGES = ("Corrupt database file", "Could not read enough bytes")
 
 _vetted: dict[Path, object] = {}
 
@@ -36,26 +40,28 @@ class DamagedStoreError(UserError):
         )
 
 
-def shows_damage(error: BaseException | None) -> bool:
+def is_corruption_error(error: BaseException | None) -> bool:
     """Whether an error is DuckDB's for a block that is cut or garbled."""
-    return isinstance(error, duckdb.Error) and any(each in str(error) for each in _SIGNS_OF_DAMAGE)
+    return isinstance(error, duckdb.Error) and any(
+        each in str(error) for each in _CORRUPTION_MESSAGES
+    )
 
 
-def breaks_confinement(error: duckdb.Error) -> bool:
+def is_confinement_error(error: duckdb.Error) -> bool:
     """Whether an error is DuckDB's for a file or a setting that the instance may not touch."""
     is_locked = "the configuration has been locked" in str(error)
     return is_locked or isinstance(error, duckdb.PermissionException)
 
 
 @contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
+def translating_errors(path: Path) -> Iterator[None]:
     """DuckDB verifies each block as it reads it, so any query may be the first to meet damage."""
     try:
         yield
     except duckdb.Error as error:
-        if shows_damage(error):
+        if is_corruption_error(error):
             raise DamagedStoreError(path) from error
-        if breaks_confinement(error):
+        if is_confinement_error(error):
             raise UserError(
                 f"{path} was changed by another program: one of its views or macros tries to reach "
                 "other files or settings, and was stopped. Restore it from a backup."
@@ -88,18 +94,18 @@ def create_views(connection: DuckDBPyConnection) -> None:
         "SELECT lower(table_name) FROM information_schema.tables "
         "WHERE table_catalog = current_database() AND table_schema = 'main'"
     ).fetchall()
-    places = {view: f"_store.{view}" if (view,) in taken else view for view in comments.VIEWS}
+    places = {view: f"_store.{view}" if (view,) in taken else view for view in VIEW_COMMENTS}
     connection.begin()  # each of some 150 statements would otherwise be flushed to the disk
     connection.execute(
         re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
     )
-    for view, meaning in comments.VIEWS.items():
+    for view, meaning in VIEW_COMMENTS.items():
         place = places[view]
         connection.execute(f"COMMENT ON VIEW {place} IS {literal(meaning)}")
         for column in connection.sql(f"FROM {place}").columns:
-            text = comments.COLUMNS.get(f"{view}.{column}") or comments.COLUMNS[column]
+            text = COLUMN_COMMENTS.get(f"{view}.{column}") or COLUMN_COMMENTS[column]
             connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
-    for macro, meaning in comments.MACROS.items():
+    for macro, meaning in MACRO_COMMENTS.items():
         connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
     connection.commit()
 
@@ -149,7 +155,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
         raise UserError(
             f"You may not read {path}. Change its permissions, or give another {option('db')}."
         )
-    vetting.refuse_linked_logs(path)
+    refuse_linked_logs(path)
     instance = start(path)
     connection = instance.connection
     try:
@@ -157,7 +163,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
         # Asked after attaching, so that it is of the version that was attached, or a later one.
         is_new = _vetted.get(path) != file_version(path) or Path(f"{path}.wal").exists()
         if is_new:
-            vetting.refuse_foreign_definitions(connection, path)
+            refuse_foreign_definitions(connection, path)
         [(version,)] = connection.execute("SELECT format FROM store._store.meta").fetchall()
         if version > FORMAT:
             raise UserError(
@@ -165,7 +171,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
                 "It was left untouched. Upgrade ood-pipeline."
             )
         if is_new:
-            vetting.refuse_outside_paths(connection, path)
+            refuse_outside_paths(connection, path)
         connection.execute("USE store")
     except UserError:
         instance.close()
@@ -173,20 +179,146 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
     except (duckdb.Error, ValueError, TypeError, KeyError, AttributeError) as error:
         instance.close()
         if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
-            raise held_open(path) from error
+            raise file_in_use_error(path) from error
         is_other_kind = "not a valid DuckDB" in str(error)
         # Only the folder beside it tells a damaged store from a user's other file.
-        if (shows_damage(error) or is_other_kind) and Files(path).root.is_dir():
+        if (is_corruption_error(error) or is_other_kind) and Files(path).root.is_dir():
             raise DamagedStoreError(path) from error
-        if shows_damage(error) or (isinstance(error, duckdb.IOException) and not is_other_kind):
+        if is_corruption_error(error) or (
+            isinstance(error, duckdb.IOException) and not is_other_kind
+        ):
             raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
         raise not_ours from error
     return instance, version
 
 
-def held_open(path: Path) -> UserError:
+def file_in_use_error(path: Path) -> UserError:
     """The error for a file that another program holds read-write."""
     return UserError(
         f"A DuckDB shell or connection has {path} open read-write. Close it, or open it "
         "read-only, and repeat this command: finished work is kept."
     )
+
+
+VIEW_COMMENTS = {
+    "runs": "One row a run: a named ensemble.",
+    "members": "One row a network of a run.",
+    "training": "One row an epoch of training.",
+    "datasets": "One row a scored dataset of a run.",
+    "corruptions": "The shift datasets that were made by corrupting the dataset named id.",
+    "samples": "One row an image of a dataset.",
+    "images": "Every image that a run has seen: its datasets, and the images that it learned from.",
+    "metadata": "What a manifest's other columns, and its subfolders, say of each image.",
+    "feature_map": "The places of some images on the map of the features.",
+    "skipped": "Unreadable files that were left out of a dataset.",
+    "predictions": "The predicted class of each sample, by each member and by the ensemble.",
+    "scores": "Every score of every sample, for each member and for the ensemble.",
+    "counted_scores": "The scores of the samples that are not left out, on which metrics rest.",
+    "classification": "Error and calibration on each labelled dataset.",
+    "selective": "How well each score finds the wrong predictions of each labelled dataset.",
+    "metrics": "How well each score tells each OOD dataset from the dataset named id.",
+    "ablation": "The metrics of each ensemble score over subsets of the members.",
+    "thresholds": "Thresholds saved by calibrate.",
+    "class_thresholds": "For a threshold that was saved per class, each predicted class's own.",
+    "score_info": "One row a score of a run: what it is, or why it is left out.",
+}
+
+MACRO_COMMENTS = {
+    "roc_points": "roc_points(of_run, of_dataset, of_score, of_member := NULL): the shares of id "
+    "and of an OOD dataset at or above each threshold.",
+    "threshold_counts": "threshold_counts(of_run, of_score, at_value, of_member := NULL): how "
+    "many samples of each dataset are at or above a threshold.",
+}
+
+# A key is a column's name, or VIEW.COLUMN where one view gives the name another meaning.
+COLUMN_COMMENTS = {
+    "run": "The run's name.",
+    "method": "ensemble, oe, bnn, bayes-oe, registered, imported-logits or imported-scores.",
+    "runs.members": "The number of members.",
+    "classes": "The number of classes; 0 where only scores were imported.",
+    "config": "The resolved settings, with seeds and library versions.",
+    "created_at": "When it was stored, in UTC.",
+    "class_names": "The class names; class index i is class_names[i + 1].",
+    "scoring": "The settings of the scores, such as the temperature and the fit data.",
+    "experiment": "The experiment that made the run, or NULL.",
+    "arm": "The experiment's method entry; runs of one arm differ only in their seed.",
+    "member": "Counts from 1; NULL for the ensemble.",
+    "members.member": "Counts from 1.",
+    "arch": "The architecture.",
+    "parameters": "The number of the network's parameters.",
+    "seed": "The seed of the chain that trained it.",
+    "chain": "One independent training, counted from 1. A sampler's chain gives several members.",
+    "epoch": "Counts from 1.",
+    "undef_bias": "The curation likelihood's c, where it was trained with one.",
+    "seconds_per_image": "The forward-pass time measured while scoring.",
+    "weights": "The safetensors file, relative to the folder beside the database.",
+    "network": "How to build the network, and its preprocessing.",
+    "loss": "The mean training loss of the epoch.",
+    "accuracy": "The accuracy on the epoch's augmented training batches.",
+    "validation_accuracy": "The accuracy on the validation images after the epoch, or NULL.",
+    "learning_rate": "The step size at the epoch's first step.",
+    "seconds": "How long the epoch took.",
+    "dataset": "The dataset's name.",
+    "thresholds.dataset": "The dataset that the threshold was set on.",
+    "role": "id, calibration, ood, shift, unlabelled, or validation: data that tuned the scores.",
+    "samples": "The number of samples.",
+    "classification.samples": "The number of labelled samples that are not left out.",
+    "thresholds.samples": "The number of independent samples: a group counts once.",
+    "ood_group": "A group such as near or far, or NULL.",
+    "datasets.members": "How many members scored it: fewer than the run's until it is rescored.",
+    "source": "Where it came from.",
+    "corruption": "noise, blur, jpeg, brightness, contrast or pixelation.",
+    "severity": "From 1, the mildest, to 5.",
+    "sample": "Counts from 0 in the source's order.",
+    "label": "The class index; NULL if unknown or OOD.",
+    "key": "A column's heading, or folder, folder_2, ... for the levels of subfolders.",
+    "metadata.value": "Its value, as text.",
+    "x": "Across the map, in no unit.",
+    "y": "Up the map, in no unit.",
+    "width": "The width in pixels before resizing.",
+    "height": "The height in pixels before resizing.",
+    "digest": "A hash of the decoded pixels: equal for equal pictures.",
+    "group_id": "The first sample of its group of related images, which count once in intervals.",
+    "group_name": "Its value in a group column such as patient_id, or its video; else NULL.",
+    "samples.left_out": "Why no metric or threshold counts it, or NULL.",
+    "images.left_out": "Why no metric or threshold counts it, or NULL.",
+    "image_set": "A dataset's name, or a title such as the training data.",
+    "images.role": "A dataset's role, or training, outliers or tuning.",
+    "reason": "Why it could not be read.",
+    "prediction": "The most probable class index; for the ensemble, by mean probability.",
+    "confidence": "The probability of the predicted class.",
+    "score": "The score's name.",
+    "value": "The score. Higher means more OOD.",
+    "error": "The share of wrong predictions.",
+    "top5_error": "The share whose label is not among the five most probable classes.",
+    "nll": "The mean negative log-likelihood, in nats.",
+    "brier": "The mean squared distance between the probabilities and the one-hot label.",
+    "ece": "The expected calibration error over 15 equal-width bins of confidence.",
+    "aurc": "The area under the risk-coverage curve: the mean error among the k lowest scores.",
+    "error_auroc": "The AUROC of wrong against right predictions; NULL without some of each.",
+    "auroc": "The area under the ROC curve; ties count half.",
+    "auroc_low": "The lower end of the AUROC's 95% DeLong interval.",
+    "auroc_high": "The upper end of the AUROC's 95% DeLong interval.",
+    "fpr95_id_pos": "The share of OOD accepted when 95% of ID is accepted (Xia & Bouganis).",
+    "fpr95_ood_pos": "The share of ID flagged when 95% of OOD is flagged (Wang & Aitchison).",
+    "aupr_in": "The average precision with ID as the positive class.",
+    "aupr_out": "The average precision with OOD as the positive class.",
+    "size": "The number of members in the subset.",
+    "ablation.members": "The members in the subset.",
+    "thresholds.members": "The subset of members behind an ensemble score; NULL for all.",
+    "threshold": "A sample is OOD when its score is at or above this.",
+    "rank": "The threshold lies just above the rank-th smallest calibration score.",
+    "false_alarm": "The guaranteed bound on the share of ID that is flagged.",
+    "thresholds.confidence": "The probability that the bound holds.",
+    "class": "The predicted class's index.",
+    "class_name": "The predicted class's name.",
+    "class_thresholds.members": "The subset of members behind an ensemble score; NULL for all.",
+    "class_thresholds.rank": "As in thresholds; NULL where the class has the overall threshold.",
+    "class_thresholds.samples": "The calibration samples that were predicted as this class.",
+    "score_info.label": "The score's name in words.",
+    "level": "member, average (of a member score) or ensemble.",
+    "member_score": "The member score that it averages or stands against, or NULL.",
+    "version": "The version of a built-in score's definition; NULL for the user's own.",
+    "left_out": "Why the run lacks the score, or NULL.",
+    "split_seed": "The seed of the split of id that served for calibration, or NULL.",
+}

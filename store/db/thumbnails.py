@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from store.db.checksums import DamagedFileError, parsing, split_ending, verified, write_checked
-from store.db.files import SHARD
+from store.db.files import SHARD, DamagedFileError, parsing, split_footer, verified, write_checked
 
 SCHEMA = pa.schema(
     [
@@ -73,7 +72,7 @@ def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
             with parsing(path):
                 status = path.stat()
                 _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
-                table = _table(split_ending(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
+                table = _table(split_footer(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
         except (DamagedFileError, PermissionError):
             continue
         found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}

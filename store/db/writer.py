@@ -11,10 +11,9 @@ from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
 from store.db import schema
-from store.db.evaluation import evaluate, rounding_of
+from store.db.evaluation import dataset_rounding, evaluate, selective_rows
 from store.db.files import Files
 from store.db.reader import Store
-from store.db.selective import selective_rows
 from store.errors import UserError
 from store.records import (
     ID,
@@ -27,15 +26,21 @@ from store.records import (
     ScoreInfo,
     Series,
 )
-from store.stats.groups import groups_of_names
-from store.stats.sampling import Sampling, first_samples
+from store.stats.groups import Sampling, first_samples, groups_of_names
 
 _RUN_TABLES = ("members", "epochs", "score_info", "learned", "runs")
 _DATASET_TABLES = (
     "predictions", "scores", "series", "classification", "selective", "metrics", "ablation",
     "sampling", "datasets",
 )  # fmt: skip
-_OUTLASTING_SCORES = ("thresholds", "class_thresholds", "samples", "skipped", "metadata", "map")
+_TABLES_KEPT_ON_RESCORE = (
+    "thresholds",
+    "class_thresholds",
+    "samples",
+    "skipped",
+    "metadata",
+    "map",
+)
 _FEW_BLOCKS = 256
 """64 MiB. In a smaller file, a checkpoint alone may leave a third of the blocks free."""
 _BATCH = 1 << 17
@@ -120,7 +125,7 @@ class Writer(Store):
         self._stream("scores", key, _score_batches(rows))
         if classification:
             labels = np.where(sampling.counted, self.labels(run, dataset.dataset), NO_LABEL)
-            rounding = rounding_of(self, dataset)
+            rounding = dataset_rounding(self, dataset)
             found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
             self.insert("selective", list(found))
 
@@ -167,7 +172,7 @@ class Writer(Store):
             where = f"dataset_id = {self.dataset_id(run, dataset)}"
             [(count,)] = self.rows(f"DELETE FROM _store.scores_data WHERE {where}")
             self._removed_scores += count
-            self._delete(_OUTLASTING_SCORES, where)
+            self._delete(_TABLES_KEPT_ON_RESCORE, where)
             self._clear_dataset(run, dataset)
 
     def worth_compacting(self) -> bool:

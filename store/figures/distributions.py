@@ -6,13 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from store.analysis.id_predictions import IdPredictions
-from store.analysis.run_results import RunResults
-from store.analysis.titles import axis_title
-from store.figures.canvas import Chart, Spec, axis, drawing, label, named_axis, percent_axis
-from store.figures.colours import DASHES, GREY, colours_of, faded
+from store.analysis.reliability import IdPredictions
+from store.analysis.run_results import RunResults, axis_title
+from store.figures.chart import (
+    DASHES,
+    GREY,
+    Chart,
+    Spec,
+    axis,
+    colours_of,
+    drawing,
+    escape_label,
+    faded,
+    named_axis,
+    percent_axis,
+)
 from store.records import ID, Series
-from store.stats.histograms import Bins, Counts, can_log, crowded
+from store.stats.histograms import Bins, Counts, can_log, prefers_log_axis
 from store.stats.metrics import Values
 
 CLASSES_AT_FIRST = 12
@@ -45,7 +55,7 @@ class Histograms:
         self._run, self._axis = run, axis_title(run, series)
         values = run.values(series, datasets)
         if log_x is None:
-            log_x = can_log(values.values()) and crowded(values.values())
+            log_x = can_log(values.values()) and prefers_log_axis(values.values())
         self.bins = Bins.over(values.values(), bins, log_x)
         self._overflows = any(each.min() < self.bins.low for each in values.values())
         colours = colours_of(run.store)
@@ -114,7 +124,7 @@ def _rows(groups: Sequence[Group], bins: Bins) -> Iterator[tuple[str, float, flo
 
 def _steps(group: Group, bins: Bins) -> Spec:
     """An outline with a flat top over each bin."""
-    name = label(group.name)
+    name = escape_label(group.name)
     return {
         "type": "scatter",
         "mode": "lines",

@@ -1,19 +1,32 @@
 """Two scores against each other: Figure 2 of Xia & Bouganis, and the plot to draw a box on."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.gaps import next_step
-from store.analysis.run_results import RunResults
-from store.analysis.samples import Box
-from store.analysis.titles import axis_title
-from store.errors import UserError
-from store.figures.canvas import Chart, Panels, Spec, axis, drawing, label
-from store.figures.colours import BLUE, GREY, colours_of, faded
-from store.records import ID, Series
+from store.analysis.requirements import missing_data_message
+from store.analysis.run_results import RunResults, axis_title
+from store.analysis.samples import Box, MapPoints, stored_map
+from store.analysis.slices import NO_VALUE, SEEN_AS, groupings
+from store.errors import UserError, counted
+from store.figures.chart import (
+    BLUE,
+    GREY,
+    PALETTE,
+    Chart,
+    Panels,
+    Spec,
+    axis,
+    colours_of,
+    drawing,
+    escape_label,
+    faded,
+    nth_colour,
+)
+from store.records import CLASS, ID, Series
 from store.stats import histograms
 from store.stats.histograms import Bins
 from store.stats.metrics import Values
@@ -72,7 +85,7 @@ class ScorePair:
 
     def __init__(self, run: RunResults, x: Series, y: Series, datasets: Sequence[str]) -> None:
         if not datasets:
-            raise UserError(next_step(run, "has no dataset with both of these scores"))
+            raise UserError(missing_data_message(run, "has no dataset with both of these scores"))
         self.run, self.x, self.y, self.datasets = run, x, y, datasets
         self.xs, self.ys = run.values(x, datasets), run.values(y, datasets)
         self.titles = axis_title(run, x), axis_title(run, y)
@@ -157,7 +170,7 @@ def joint_density(pair: ScorePair) -> Chart:
 
 def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool) -> list[Spec]:
     grid = plane.grid(shares) | {"type": "contour", "showscale": False, "hoverinfo": "skip"}
-    shared = {"name": label(name), "legendgroup": label(name)}
+    shared = {"name": escape_label(name), "legendgroup": escape_label(name)}
     line = {"color": colour, "width": 1.4}
     traces = [
         grid
@@ -211,17 +224,19 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
         size = 4 + 8 * np.log(counts) / np.log(max(20, counts.max()))
         marker = {"color": colours.dataset(name), "opacity": 0.6, "line": {"width": 0}}
         traces.append(
-            {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": y}
+            {"type": "scatter", "mode": "markers", "name": escape_label(name), "x": x, "y": y}
             | {"marker": marker | {"size": size.astype(np.float32)}}
             | {"customdata": counts.astype(np.int32)}
-            | {"hovertemplate": f"{label(name)}: %{{customdata:,}} images<extra></extra>"}
+            | {"hovertemplate": f"{escape_label(name)}: %{{customdata:,}} images<extra></extra>"}
         )
     x_axis, y_axis = plane.axes(0.02)
     return Chart(
         "Samples by two scores",
         pair.run.name,
         "A dot stands for all of a dataset's images near it, and is larger for more.",
-        drawing(traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **selecting(box)),
+        drawing(
+            traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **_box_select_layout(box)
+        ),
         ("dataset", *pair.titles, "samples"),
         lambda: [
             (name, *dot)
@@ -231,7 +246,7 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     )
 
 
-def selecting(box: Box | None) -> Spec:
+def _box_select_layout(box: Box | None) -> Spec:
     """The layout of a chart on which dragging draws a box, with the box that was drawn."""
     shapes = []
     if box:
@@ -239,3 +254,115 @@ def selecting(box: Box | None) -> Spec:
         look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
         shapes.append({"type": "rect"} | corners | look)
     return {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
+
+
+_OTHERS = "(others)"
+
+
+def feature_map(
+    run: RunResults, datasets: Sequence[str], colour: Series | str | None, box: Box | None = None
+) -> Chart:
+    """A dot for each mapped sample. `colour` is a score, a key, or None for the dataset."""
+    places = {name: stored_map(run)[name] for name in datasets}
+    if isinstance(colour, Series):
+        title, scores = axis_title(run, colour), run.values(colour, datasets)
+        places = {name: places[name] for name in scores}
+        shown: dict[str, NDArray[Any]] = {n: scores[n][each.rows] for n, each in places.items()}
+        traces, extra = _by_score(places, shown, title)
+    else:
+        title, shown = colour or "dataset", _texts(run, places, colour)
+        traces, extra = (
+            _by_text(run, places, shown, is_dataset=colour is None),
+            {"showlegend": True},
+        )
+    count = sum(len(each.rows) for each in places.values())
+    total = sum(run.counts[name].counted for name in places)
+    predicted = ""
+    if colour == CLASS and set(places) & set(run.named("unlabelled")):
+        predicted = " An unlabelled image has the colour of its predicted class."
+    blank = {"showticklabels": False, "showgrid": False}
+    axes = {"xaxis": axis("t-SNE 1", **blank), "yaxis": axis("t-SNE 2", **blank)}
+
+    def rows() -> Iterator[Sequence[object]]:
+        for name, each in places.items():
+            columns = (column.tolist() for column in (each.samples, each.x, each.y, shown[name]))
+            yield from ((name, *row) for row in zip(*columns, strict=True))
+
+    return Chart(
+        "Map of the features",
+        f"{run.name} · coloured by {title}",
+        f"{counted(count, 'image')} of {total:,}. Neighbours here are alike to the network; the "
+        "sizes of clusters and the gaps between them mean little." + predicted,
+        drawing(traces, 560, **axes, **extra, **_box_select_layout(box)),
+        ("dataset", "sample", "x", "y", "colour"),
+        rows,
+    )
+
+
+def _dots(name: str, places: MapPoints, among: Any, marker: Spec) -> Spec:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": places.x[among].astype(np.float32),
+        "y": places.y[among].astype(np.float32),
+        "customdata": places.samples[among],
+        "marker": {"size": 5, "opacity": 0.75, "line": {"width": 0}} | marker,
+        "hovertemplate": f"{escape_label(name)} #%{{customdata}}<extra></extra>",
+    }
+
+
+def _by_score(
+    places: dict[str, MapPoints], scores: dict[str, NDArray[Any]], title: str
+) -> tuple[list[Spec], Spec]:
+    traces = [
+        _dots(name, each, slice(None), {"color": scores[name], "coloraxis": "coloraxis"})
+        for name, each in places.items()
+    ]
+    # A few extreme scores would otherwise leave all the others one colour.
+    low, high = np.quantile(np.concatenate(list(scores.values())), [0.02, 0.98]).tolist()
+    bar = {"title": {"text": escape_label(title), "side": "right"}, "thickness": 12}
+    stops = [[0, PALETTE[0]], [0.5, GREY], [1, PALETTE[4]]]
+    scale = {"colorscale": stops, "cmin": low, "cmax": high, "colorbar": bar}
+    return traces, {"showlegend": False, "coloraxis": scale}
+
+
+def _texts(
+    run: RunResults, places: dict[str, MapPoints], key: str | None
+) -> dict[str, NDArray[Any]]:
+    found, texts = groupings(run, key) if key else {}, {}
+    for name, each in places.items():
+        if name in found:
+            names = found[name].names
+            if key == CLASS and run.datasets[name].role == "unlabelled":
+                names = [each.removeprefix(SEEN_AS) for each in names]
+            texts[name] = np.array(names, object)[found[name].of_sample[each.rows]]
+        else:
+            texts[name] = np.full(len(each.rows), NO_VALUE if key else name, object)
+    return texts
+
+
+def _by_text(
+    run: RunResults, places: dict[str, MapPoints], texts: dict[str, NDArray[Any]], is_dataset: bool
+) -> list[Spec]:
+    """The commonest values get a colour each, and the others share grey."""
+    every = np.concatenate(list(texts.values())).tolist()
+    if is_dataset:
+        colours = {name: colours_of(run.store).dataset(name) for name in places}
+    else:
+        counts = Counter(text for text in every if text != NO_VALUE)
+        commonest = sorted(text for text, _ in counts.most_common(len(PALETTE)))
+        colours = {text: nth_colour(place) for place, text in enumerate(commonest)}
+    colours = {NO_VALUE: GREY, _OTHERS: GREY} | colours
+    numbers = {text: number for number, text in enumerate(colours)}
+    groups = np.array([numbers.get(text, numbers[_OTHERS]) for text in every])
+    joined = MapPoints(*map(np.concatenate, zip(*places.values(), strict=True)))
+    owners = np.repeat(
+        list(map(escape_label, places)), [len(each.rows) for each in places.values()]
+    )
+    return [
+        _dots("", joined, among, {"color": colour})
+        | {"name": escape_label(text), "text": owners[among]}
+        | {"hovertemplate": "%{text} #%{customdata}<extra></extra>"}
+        for text, colour in colours.items()
+        if (among := groups == numbers[text]).any()
+    ]

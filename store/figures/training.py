@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 
-from store.figures.canvas import Chart, axis, drawing, percent_axis
-from store.figures.colours import nth
+from store.figures.chart import Chart, axis, drawing, nth_colour, percent_axis
 from store.records import Epoch
 
 _QUANTITIES = {
@@ -39,7 +38,7 @@ def training_curve(run: str, epochs: Sequence[Epoch], quantity: str) -> Chart:
             "name": f"Chain {chain}",
             "x": [each.epoch for each in found],
             "y": [getattr(each, quantity) for each in found],
-            "line": {"color": nth(chain - 1), "width": 1.8},
+            "line": {"color": nth_colour(chain - 1), "width": 1.8},
         }
         for chain, found in chains.items()
     ]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from store.db.instances import LOG_SUFFIXES
+from store.db.confinement import LOG_SUFFIXES
 from store.errors import UserError
 from store.spreadsheet import to_csv
 from store.sql import sandbox_worker

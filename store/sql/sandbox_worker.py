@@ -22,7 +22,7 @@ _PORTABLE = frozenset(
     "BOOLEAN TINYINT SMALLINT INTEGER BIGINT UTINYINT USMALLINT UINTEGER UBIGINT HUGEINT "  # noqa: SIM905
     "FLOAT DOUBLE DECIMAL VARCHAR".split()
 )
-_OF_A_PLACE = (
+_ERRORS_WITH_POSITION = (
     duckdb.ParserException,
     duckdb.BinderException,
     duckdb.CatalogException,
@@ -34,7 +34,7 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _confine(request: dict[str, Any]) -> None:
+def _limit_resources(request: dict[str, Any]) -> None:
     # DuckDB's own limit misses some allocations, so the system's stands behind it.
     memory = 2 * request["memory"] + (1 << 30)
     for kind, most in (
@@ -48,7 +48,7 @@ def _confine(request: dict[str, Any]) -> None:
     signal.alarm(int(request["seconds"]) + 5)
 
 
-def _answer(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> pa.Table:
+def _run_query(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> pa.Table:
     connection.execute(
         f"SET memory_limit = '{request['memory']}B'; "
         f"SET allowed_paths = [{', '.join(map(_literal, request['files']))}]; "
@@ -70,9 +70,11 @@ def _answer(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -> p
     return table
 
 
-def _located(connection: duckdb.DuckDBPyConnection, query: str, error: Exception) -> Exception:
+def _error_with_position(
+    connection: duckdb.DuckDBPyConnection, query: str, error: Exception
+) -> Exception:
     """The same error from the user's text alone, for which DuckDB gives the line and the place."""
-    if not isinstance(error, _OF_A_PLACE) or "single SELECT" in str(error):
+    if not isinstance(error, _ERRORS_WITH_POSITION) or "single SELECT" in str(error):
         return error
     try:
         [statement] = connection.extract_statements(query)
@@ -99,11 +101,11 @@ def main() -> int:
     if not (text := sys.stdin.buffer.read()):
         return 0
     request = json.loads(text)
-    _confine(request)
+    _limit_resources(request)
     try:
-        table = _answer(connection, request)
+        table = _run_query(connection, request)
     except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
-        message = str(_located(connection, request["query"], error)) or "Out of memory."
+        message = str(_error_with_position(connection, request["query"], error)) or "Out of memory."
         sys.stdout.buffer.write(message.encode(errors="replace")[:4000])
         return REFUSED
     with pa.ipc.new_stream(sys.stdout.buffer, table.schema) as stream:

@@ -33,7 +33,7 @@ class Band(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def spread_ranks(count: int) -> NDArray[np.int64]:
+def thinned_ranks(count: int) -> NDArray[np.int64]:
     """Positions among `count` sorted values: evenly spaced, and denser in both tails."""
     if count <= _EVEN + 2 * _IN_EACH_TAIL:
         return np.arange(count)
@@ -42,9 +42,9 @@ def spread_ranks(count: int) -> NDArray[np.int64]:
     return np.unique(ranks.round().astype(np.int64))
 
 
-def spread_thresholds(*datasets: Sorted) -> Values:
+def thinned_thresholds(*datasets: Sorted) -> Values:
     """Ascending thresholds that trace a curve over sorted scores, up to one that flags nothing."""
-    picked = np.concatenate([each.values[spread_ranks(len(each))] for each in datasets])
+    picked = np.concatenate([each.values[thinned_ranks(len(each))] for each in datasets])
     picked.sort()
     # Both ends of a tie are kept, since the curve crosses it in one straight jump.
     tied = np.append(picked[1:] == picked[:-1], True)
@@ -52,7 +52,7 @@ def spread_thresholds(*datasets: Sorted) -> Values:
 
 
 @dataclass(frozen=True)
-class Separation:
+class SortedPair:
     """One score on the ID samples and on one OOD dataset."""
 
     on_id: Sorted
@@ -64,7 +64,7 @@ class Separation:
         return np.array([np.nextafter(self.on_id.accept_95, np.inf), self.on_ood.flag_95])
 
     def curve(self, kind: Kind, positive: Positive) -> Points:
-        spread = spread_thresholds(self.on_id, self.on_ood)
+        spread = thinned_thresholds(self.on_id, self.on_ood)
         thresholds = np.union1d(spread, self.thresholds_95)
         points = self.at(thresholds[::-1] if positive == "ood" else thresholds, kind, positive)
         defined = ~np.isnan(points.y)
@@ -88,6 +88,6 @@ class Separation:
 def band(curves: Sequence[Points]) -> Band:
     """The range of some curves' heights, read off between their points."""
     every_x = np.unique(np.concatenate([curve.x for curve in curves]))
-    x = every_x[spread_ranks(len(every_x))]
+    x = every_x[thinned_ranks(len(every_x))]
     heights = np.array([np.interp(x, curve.x, curve.y) for curve in curves])
     return Band(x, heights.min(0), heights.max(0))

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.records import NO_LABEL
-from store.stats.curves import spread_thresholds
-from store.stats.groups import Groups
+from store.stats.curves import thinned_thresholds
+from store.stats.groups import Groups, effective_size, effective_sizes
 from store.stats.metrics import Z95, Sorted, Values
-from store.stats.sampling import effective_size, effective_sizes
 
 Classes = NDArray[np.int32]
 
@@ -45,31 +44,31 @@ class Share(NamedTuple):
         return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
-def _at_least(percent: float, count: int) -> int:
+def _count_for_percent(percent: float, count: int) -> int:
     # Through the decimal digits, since 0.95 * count can round upwards.
     return math.ceil(Fraction(str(percent)) * count / 100)
 
 
-def accepting(id_scores: Values, percent: float) -> float:
+def threshold_accepting(id_scores: Values, percent: float) -> float:
     """The lowest threshold that accepts at least `percent` of the ID samples."""
-    if (count := _at_least(percent, len(id_scores))) == 0:
+    if (count := _count_for_percent(percent, len(id_scores))) == 0:
         return float(id_scores.min())
     return float(np.nextafter(np.partition(id_scores, count - 1)[count - 1], np.inf))
 
 
-def flagging(ood: Values, percent: float) -> float:
+def threshold_flagging(ood: Values, percent: float) -> float:
     """The highest threshold that flags at least `percent` of the OOD samples."""
-    if (count := _at_least(percent, len(ood))) == 0:
+    if (count := _count_for_percent(percent, len(ood))) == 0:
         return float(np.nextafter(ood.max(), np.inf))
     return float(np.partition(ood, -count)[-count])
 
 
-def flagged(values: Values, threshold: float | Values, groups: Groups) -> Share:
+def flagged_share(values: Values, threshold: float | Values, groups: Groups) -> Share:
     """How many samples a threshold flags, which may be one for each sample."""
     return Share.of(values >= threshold, groups)
 
 
-def pooled(shares: Iterable[Share]) -> Share | None:
+def pooled_share(shares: Iterable[Share]) -> Share | None:
     """Several datasets as one, so that larger ones weigh more; None for no dataset."""
     found = list(shares)
     return Share(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
@@ -99,7 +98,7 @@ def flagged_by_class(
     return dict(sorted(shares.items(), key=lambda item: -item[1].rate))
 
 
-def right_among(
+def accuracy_among(
     classes: Classes, predictions: Classes, among: NDArray[np.bool_], groups: Groups
 ) -> Share | None:
     """The right predictions among some samples that have a label; None if there are none."""
@@ -144,7 +143,7 @@ class Selective:
     def curve(self, ood: Sorted | None = None, prevalence: float = 0.0) -> RiskCoverage:
         """The whole curve, thinned."""
         datasets = [self.every] if ood is None else [self.every, ood]
-        return self.at(spread_thresholds(*datasets), ood, prevalence)
+        return self.at(thinned_thresholds(*datasets), ood, prevalence)
 
     def at(
         self, thresholds: Values, ood: Sorted | None = None, prevalence: float = 0.0
@@ -158,3 +157,57 @@ class Selective:
             errors = (1 - prevalence) * errors + missed
         some = coverage > 0
         return RiskCoverage(coverage[some], errors[some] / coverage[some], thresholds[some])
+
+
+EXCESS_LEVEL = 0.01
+"""The p-value below which a batch has more flagged than the guarantee explains."""
+
+
+def threshold_above_rank(values: NDArray[np.float64], rank: int) -> float:
+    """The least threshold that accepts the rank-th smallest score, and all that tie with it."""
+    return float(np.nextafter(np.partition(values, rank - 1)[rank - 1], np.inf))
+
+
+def conformal_p_values(
+    scores: NDArray[np.float64], calibration: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """(1 + the calibration scores at or above each score) / (1 + all). Those must be sorted.
+
+    >>> conformal_p_values(np.array([0.0, 2.0, 9.0]), np.array([1.0, 2.0, 3.0])).tolist()
+    [1.0, 0.75, 0.25]
+    """
+    at_or_above = len(calibration) - calibration.searchsorted(scores, "left")
+    return (1 + at_or_above) / (1 + len(calibration))
+
+
+def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, samples: int) -> float:
+    """The chance of so many alarms or more in a batch that is all ID.
+
+    The binomial tail at α alone would blame a large batch for an unlucky calibration set, so this
+    is the larger of it and the beta-binomial tail, which averages over calibration sets.
+    """
+    from scipy.special import betainc, betaln
+
+    if flagged == 0:
+        return 1.0
+    at_bound = betainc(flagged, images - flagged + 1, false_alarm)
+    counts, above = np.arange(flagged, images + 1), samples - rank + 1
+    log_ways = -np.log1p(images) - betaln(counts + 1, images - counts + 1)
+    log_chances = betaln(counts + above, images - counts + rank) - betaln(above, rank)
+    return min(1.0, max(float(at_bound), float(np.exp(log_ways + log_chances).sum())))
+
+
+def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:
+    """The correlation of each sample's rank with the next one's, beyond what classes explain.
+
+    It is 0 for values that were sorted, whose order says nothing of how they were drawn.
+    """
+    if (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all():
+        return 0.0
+    _, place, ties = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - ties / 2)[place]
+    groups = np.zeros(len(values), np.int32) if classes is None else classes
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    ranks -= (np.bincount(group, ranks) / sizes)[group]
+    spread = float(ranks @ ranks)
+    return float(ranks[1:] @ ranks[:-1]) / spread if spread else 0.0

@@ -74,7 +74,7 @@ def can_log(vectors: Iterable[Values]) -> bool:
     return all(v.min() >= 0 for v in filled) and any(v.max() > 0 for v in filled)
 
 
-def crowded(vectors: Collection[Values]) -> bool:
+def prefers_log_axis(vectors: Collection[Values]) -> bool:
     """Whether the datasets pile up much more on a linear axis than on a logarithmic one."""
 
     def piling(bins: Bins) -> float:

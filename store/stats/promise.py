@@ -6,10 +6,11 @@ distribution. Ties make it conservative, never wrong.
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 
-from store.errors import UserError
+from store.errors import UserError, listed
 from store.wording import option
 
 _MOST_SAMPLES = 1 << 53
@@ -63,3 +64,25 @@ class Promise:
         from scipy.special import betainc
 
         return bool(betainc(samples - rank + 1, rank, self.false_alarm) >= self.confidence)
+
+
+def per_class_guarantee_text(promise: Promise, own: int, sharing: Sequence[str]) -> str:
+    """What is guaranteed where `own` classes have a threshold, and `sharing` the overall one."""
+    needed = f"fewer than {promise.samples_needed:,} calibration images"
+    if not own:
+        return (
+            f"Every class has {needed}, so all get the overall threshold: {listed(sharing, 20)}. "
+            f"It gives {promise} over all classes together, and no bound for any one class."
+        )
+    text = (
+        f"Each class with a threshold of its own ({own:,} of {own + len(sharing):,}) has, taken "
+        f"alone, {promise} among the ID images that are predicted as that class."
+    )
+    total = "The total over all classes is not promised at that confidence: it is at most"
+    if not sharing:
+        return f"{text} {total} {100 * promise.false_alarm:.10g}% if every class's bound holds."
+    return (
+        f"{text} These have {needed}, and get the overall threshold and no bound of their own: "
+        f"{listed(sharing, 20)}. {total} {min(100, 200 * promise.false_alarm):.10g}% if those "
+        "bounds and the overall threshold's all hold."
+    )

@@ -15,7 +15,7 @@ class Outcome(NamedTuple):
     p_value: float
 
 
-def of_values(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
+def ks_test(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
     """Kolmogorov and Smirnov's test, by the largest gap between the two distributions."""
     from scipy.stats import ks_2samp
 
@@ -23,16 +23,18 @@ def of_values(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
     return Outcome(float(found.statistic), float(found.pvalue))
 
 
-def of_counts(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcome:
+def chi_squared_test(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcome:
     """Pearson's χ² of two rows of counts. By permutation, so that rare classes may stay."""
     totals = (one + other)[one + other > 0]
     share = other.sum() / totals.sum()
     drawn = np.random.default_rng(0).multivariate_hypergeometric(totals, other.sum(), PERMUTATIONS)
     rows = np.vstack([other[one + other > 0], drawn])
-    return _among(((rows - share * totals) ** 2 / (share * (1 - share) * totals)).sum(1))
+    return _permutation_outcome(
+        ((rows - share * totals) ** 2 / (share * (1 - share) * totals)).sum(1)
+    )
 
 
-def of_vectors(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
+def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     """The squared maximum mean discrepancy (Gretton et al., 2012), by permutation.
 
     The kernel is Gaussian, as wide as the median distance between the samples.
@@ -49,10 +51,10 @@ def of_vectors(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     rows = np.vstack([weights, shuffled])
     # The weights add up to 0, so a constant changes nothing, and float32 keeps more digits.
     rows, kernel = rows.astype(np.float32), (kernel - kernel.mean()).astype(np.float32)
-    return _among(((rows @ kernel) * rows).sum(1, dtype=np.float64))
+    return _permutation_outcome(((rows @ kernel) * rows).sum(1, dtype=np.float64))
 
 
-def _among(statistics: NDArray[Any]) -> Outcome:
+def _permutation_outcome(statistics: NDArray[Any]) -> Outcome:
     """The first is the one observed, and counts as a permutation itself."""
     seen = float(statistics[0])
     return Outcome(seen, float((statistics >= seen - 1e-6 * abs(seen)).mean()))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from store.db.array_files import Neighbours, neighbours_path, write_neighbours
 from store.db.files import Files
-from store.db.neighbours import Neighbours, neighbours_path, write_neighbours
 from store.db.publish import publish
 from store.records import Member, RunRecord
 from tests import synthetic

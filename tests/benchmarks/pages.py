@@ -25,7 +25,7 @@ from app.components.database import open_run
 from store.analysis import run_results
 from store.db.publish import publish
 from store.records import Member, RunRecord, Series
-from store.sql import examples as sql_examples
+from store.sql.query import example_queries
 from tests import synthetic
 from tests.app.headless import draw
 from tests.benchmarks import monitored_store
@@ -91,7 +91,7 @@ def repeat_run(database):
 def cases(run, score):
     """By title: the page, its address, its baseline, and the scores that the baseline reads."""
     mean, mi = f"avg_{score}", "mutual_information"
-    query = sql_examples.examples(run, "", Series(mean))["Quantiles of a score in each dataset"]
+    query = example_queries(run, "", Series(mean))["Quantiles of a score in each dataset"]
     one = {"score": mean}
     return {
         "Overview": ("overview", {}, baseline.overview, None),
@@ -117,7 +117,7 @@ def page_seconds(database, title, run, new_run=False):
             address = address | {"score": f"avg_{score}"}
         else:
             module, address, *_ = cases(run, score)[title]
-        run_results.forget()
+        run_results.clear_score_cache()
         if new_run or module == "overview":
             open_run.clear()
         page = draw(database, module, run=run, **address)

@@ -16,8 +16,7 @@ import duckdb
 import numpy as np
 
 from pipeline import Detector
-from store.db import comments
-from store.db.schema import FORMAT
+from store.db.schema import FORMAT, VIEW_COMMENTS
 from tests import samples
 from tests.bundles import command, write_small_bundle
 from tests.synthetic import make_logits
@@ -33,7 +32,7 @@ def view_rows(database, columns=None):
     found = {}
     with duckdb.connect() as connection:
         connection.execute(f"ATTACH '{database}' AS s (READ_ONLY); USE s")
-        for view in columns or comments.VIEWS:
+        for view in columns or VIEW_COMMENTS:
             names = columns[view] if columns else connection.sql(f"FROM {view}").columns
             texts = ", ".join(f'"{name}"::VARCHAR' for name in names)
             rows = connection.execute(f"SELECT {texts} FROM {view} ORDER BY ALL").fetchall()

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration_request import CalibrationSplit, calibrate_command
-from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
-from store.db import subsets
+from store.analysis.thresholds import CalibrationSplit, DetectionScore, calibrate_command
+from store.db.evaluation import ablation_subsets
 from store.db.publish import publish
 from store.db.reader import Store
 from store.records import Member
@@ -75,7 +74,7 @@ def test_a_subset_is_calibrated_on_its_own_scores(cli, tmp_path):
     logits, _ = make_logits(6, 200, 4, 5, 0)
     np.save(tmp_path / "held.npy", logits)
     cli("import-logits", "run", "--calibration", tmp_path / "held.npy")
-    kept = subsets.choose(6)
+    kept = ablation_subsets(6)
     derived = next((1, n) for n in range(2, 7) if (1, n) not in kept)
     for score in ("avg_energy", "ens_entropy", "mutual_information"):
         for subset in (kept[7], derived):

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from pipeline import ResultWarning, UserError
 from store.analysis.calibration import find_threshold
-from store.analysis.detection_score import DetectionScore
+from store.analysis.thresholds import DetectionScore
 from store.stats.promise import Promise
 from tests.synthetic import add_run, make_logits
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from store.analysis import comparison
-from store.analysis.paired_scores import kept_path
+from store.analysis.comparison import _cache_path
 from store.analysis.run_results import RunResults
 from store.db.files import Files
 from tests.samples import ENVIRONMENT
@@ -33,7 +33,7 @@ def run(project):
 
 @pytest.fixture
 def path(db):
-    return kept_path(Files(db), "r")
+    return _cache_path(Files(db), "r")
 
 
 def computed_afresh(run, path):

@@ -13,8 +13,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from pipeline import Project, UserError
-from pipeline.reports.grid import Grid, Number
-from pipeline.reports.terminal import grid_lines
+from pipeline.reports.tables import Grid, Number, grid_lines
 from tests.samples import ENVIRONMENT
 from tests.synthetic import add_run
 

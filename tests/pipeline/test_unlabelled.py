@@ -13,7 +13,7 @@ from pipeline import Project, UserError
 from pipeline.monitoring.drift import Observed, compare_sets
 from store.analysis.run_results import RunResults
 from store.analysis.unlabelled import nearest_training_images
-from store.db.neighbours import neighbours_path
+from store.db.array_files import neighbours_path
 from store.db.reader import Store
 from store.stats import two_sample
 from tests import real
@@ -99,13 +99,11 @@ def test_each_test_keeps_its_level_and_sees_its_own_kind_of_change():
 
     def p_values(shift, mix):
         return [
-            two_sample.of_values(rng.normal(size=80), rng.normal(shift, size=40)).p_value,
-            two_sample.of_counts(
+            two_sample.ks_test(rng.normal(size=80), rng.normal(shift, size=40)).p_value,
+            two_sample.chi_squared_test(
                 rng.multinomial(80, [0.5, 0.49, 0.01]), rng.multinomial(40, mix)
             ).p_value,
-            two_sample.of_vectors(
-                rng.normal(size=(40, 4)), rng.normal(shift, size=(20, 4))
-            ).p_value,
+            two_sample.mmd_test(rng.normal(size=(40, 4)), rng.normal(shift, size=(20, 4))).p_value,
         ]
 
     clean = np.array([p_values(0, [0.5, 0.49, 0.01]) for _ in range(100)])

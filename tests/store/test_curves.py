@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from store.stats.curves import Separation, band
+from store.stats.curves import SortedPair, band
 from store.stats.metrics import Sorted
 
 
@@ -12,7 +12,7 @@ def scores(ids, oods, decimals, seed=0):
 
 
 def detector(inliers, outliers):
-    return Separation(Sorted(inliers), Sorted(outliers))
+    return SortedPair(Sorted(inliers), Sorted(outliers))
 
 
 def oracle_input(inliers, outliers, positive):

@@ -16,17 +16,17 @@ KNOWN = CLASSES >= 0
 
 @pytest.mark.parametrize("tenths", [1, 70, 500, 950, 999, 1000])
 def test_a_threshold_is_the_tightest_that_meets_its_share(tenths):
-    threshold = decisions.accepting(IDS, tenths / 10)
+    threshold = decisions.threshold_accepting(IDS, tenths / 10)
     assert (np.nextafter(threshold, -9) > IDS).sum() < tenths <= (threshold > IDS).sum()
-    threshold = decisions.flagging(IDS, tenths / 10)
+    threshold = decisions.threshold_flagging(IDS, tenths / 10)
     assert (threshold < IDS).sum() < tenths <= (threshold <= IDS).sum()
 
 
 def test_a_share_is_not_rounded_up_by_floating_point():
     values = np.arange(100.0)
-    assert (values >= decisions.accepting(values, 7.0)).sum() == 93
-    assert (values >= decisions.accepting(values, 0)).sum() == 100
-    assert (values >= decisions.flagging(values, 0)).sum() == 0
+    assert (values >= decisions.threshold_accepting(values, 7.0)).sum() == 93
+    assert (values >= decisions.threshold_accepting(values, 0)).sum() == 100
+    assert (values >= decisions.threshold_flagging(values, 0)).sum() == 0
 
 
 @pytest.mark.parametrize("share", [Share(0, 9), Share(9, 9), Share(50, 1000)])

@@ -5,8 +5,15 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from store.stats import bootstrap
-from store.stats.delong import Ranked, holm, paired_aurocs, placements
+from store.stats.significance import (
+    Ranked,
+    fpr_intervals,
+    holm,
+    id_positive,
+    ood_positive,
+    paired_aurocs,
+    placements,
+)
 
 
 def paired(inliers, outliers):
@@ -112,12 +119,12 @@ def test_the_bootstrap_has_the_distribution_of_plain_resampling():
         return np.quantile(rows, 0.95, 1, method="inverted_cdf", keepdims=True)
 
     plain = {
-        bootstrap.id_positive: [(each <= at_95(resampled)).mean(1) for each in others],
-        bootstrap.ood_positive: [(resampled >= -at_95(-each)).mean(1) for each in others],
+        id_positive: [(each <= at_95(resampled)).mean(1) for each in others],
+        ood_positive: [(resampled >= -at_95(-each)).mean(1) for each in others],
     }
     # Copies of each sample, which count once, change nothing.
     ids, *oods = (Ranked(each.repeat(3), len(each)) for each in (ids, *oods))
-    intervals = bootstrap.fpr_intervals(ids, oods).values()
+    intervals = fpr_intervals(ids, oods).values()
     for (method, rates), ends in zip(plain.items(), intervals, strict=True):
         ours, theirs = method(ids, oods, rng).round(9), np.mean(rates, 0).round(9)
         assert stats.ks_2samp(ours, theirs).pvalue > 0.01

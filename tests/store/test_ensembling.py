@@ -20,7 +20,7 @@ OODS = RNG.normal(2, 1, 150) + RNG.normal(0, 0.5, (3, 150))
 def test_sizes_are_over_subsets_of_the_mean_over_datasets(tmp_path):
     made = add_run(tmp_path / "s.duckdb", samples=80)
     with Store.open(tmp_path / "s.duckdb") as store:
-        found = ensembles.by_size(RunResults(store, "run"), ["near", "far"], "auroc")
+        found = ensembles.metric_by_size(RunResults(store, "run"), ["near", "far"], "auroc")
 
     def auroc(score, subset):
         values = {n: reference_scores(z[list(subset)])[Series(score)] for n, (z, _) in made.items()}

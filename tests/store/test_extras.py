@@ -4,7 +4,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
-from store.extras import install_line
+from store.wording import install_line
 
 
 def test_each_install_line_names_the_libraries_of_its_extra():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from store.analysis.calibration_request import CalibrationSplit
+from store.analysis.thresholds import CalibrationSplit
 from store.errors import UserError
-from store.stats.guarantee import EXCESS_LEVEL, excess_p_value, just_above
+from store.stats.decisions import EXCESS_LEVEL, excess_p_value, threshold_above_rank
 from store.stats.promise import Promise
 
 
@@ -36,7 +36,7 @@ def test_a_share_outside_0_and_1_is_refused(value):
 def kept(law, n, rank, trials=10_000):
     """The share of calibration sets whose threshold truly flags at most 5%."""
     scores = law.rvs((trials, n), random_state=np.random.default_rng(n)).astype(np.float64)
-    thresholds = np.array([just_above(row, rank) for row in scores])
+    thresholds = np.array([threshold_above_rank(row, rank) for row in scores])
     # P(score >= t), for discrete laws too.
     return (law.sf(np.nextafter(thresholds, -np.inf)) <= 0.05).mean()
 
@@ -59,7 +59,7 @@ def test_the_guarantee_holds_with_ties(law):
 
 def test_a_tie_at_the_threshold_is_accepted_whole():
     values = np.repeat([1.0, 2.0, 3.0], [10, 189, 1])
-    assert (values >= just_above(values, 196)).sum() == 1
+    assert (values >= threshold_above_rank(values, 196)).sum() == 1
 
 
 @pytest.mark.parametrize(("flagged", "images"), [(0, 5), (1, 1), (9, 100), (5300, 100_000)])

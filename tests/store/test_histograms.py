@@ -31,8 +31,8 @@ def test_log_bins_are_even_in_the_logarithm():
 
 
 def test_a_long_tail_crowds_a_linear_axis():
-    assert histograms.crowded([np.exp(2 * X)])
-    assert not histograms.crowded([X])
+    assert histograms.prefers_log_axis([np.exp(2 * X)])
+    assert not histograms.prefers_log_axis([X])
 
 
 def test_an_entropy_is_binned_up_to_ln_classes_unless_it_cannot_be_one():

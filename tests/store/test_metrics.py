@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from store.db import subsets
+from store.db.evaluation import ablation_subsets
 from store.stats.metrics import Sorted, detection_metrics
 
 
@@ -56,13 +56,13 @@ def test_metrics_equal_scikit_learn_and_their_definitions(scores):
 
 @pytest.mark.parametrize("members", [1, 2, 5])
 def test_small_ensembles_get_every_subset(members):
-    assert len(set(subsets.choose(members))) == 2**members - 1
+    assert len(set(ablation_subsets(members))) == 2**members - 1
 
 
 def test_large_ensembles_get_a_repeatable_sample_of_each_size():
-    chosen = subsets.choose(12)
+    chosen = ablation_subsets(12)
     sizes = np.bincount([len(subset) for subset in set(chosen)])
     assert sizes.tolist() == [0, *[12] * 11, 1]
     assert all(any(set(a) < set(b) for a in chosen if len(a) == len(b) - 1) for b in chosen[12:])
-    assert chosen == subsets.choose(12)
+    assert chosen == ablation_subsets(12)
     assert chosen[-1] == tuple(range(1, 13))

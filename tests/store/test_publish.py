@@ -14,7 +14,7 @@ import pytest
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import migrations, schema
-from store.db.locks import locked
+from store.db.files import locked
 from store.db.publish import publish
 from store.db.reader import Store
 from store.db.schema import file_version

@@ -7,7 +7,7 @@ from pyarrow import parquet
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import Series
-from store.sql import examples as sql_examples
+from store.sql.query import example_queries, view_columns
 from store.sql.sandbox import Limits, Sandbox
 from tests.synthetic import add_run, reference_scores
 
@@ -81,12 +81,12 @@ def test_an_endless_query_is_stopped(made):
 @pytest.mark.parametrize("series", [Series("avg_energy"), Series("msp", 2)])
 def test_every_example_has_rows(made, series):
     with Store.open(made[0]) as store:
-        examples = sql_examples.examples(RUN, "far", series)
+        examples = example_queries(RUN, "far", series)
         assert [title for title, query in examples.items() if not store.rows(query)] == []
 
 
 def test_the_catalogue_explains_the_public_views(made):
     with Store.open(made[0]) as store:
-        views = sql_examples.views(store)
+        views = view_columns(store)
     assert views["scores"][-1] == ("value", "DOUBLE", "The score. Higher means more OOD.")
     assert "scores_data" not in views

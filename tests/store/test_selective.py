@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from pipeline import Project, UserError
 from store.db.publish import publish
-from store.stats.selective import selective_metrics
+from store.stats.metrics import selective_metrics
 from tests.app.headless import draw, figures, table
 from tests.formats.write import FOLDER
 from tests.synthetic import add_run, dataset_of, make_logits, reference_scores

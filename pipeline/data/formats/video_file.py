@@ -17,7 +17,7 @@ from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.pixel_range import Extent, PixelRange
 from pipeline.data.source import Indices
 from store.errors import UserError
-from store.extras import install_line
+from store.wording import install_line
 
 HELD_BYTES = 128 * MIB
 """How much of decoded frames one reader, or one cache, holds at a time."""

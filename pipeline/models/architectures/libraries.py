@@ -15,7 +15,7 @@ from pipeline.models.architectures.base import IMAGENET, Architecture
 from pipeline.models.huggingface import first_line, gated_remedy
 from pipeline.settings import per_channel
 from store.errors import UserError, unknown
-from store.extras import install_line
+from store.wording import install_line
 
 RESCALING = ("googlenet", "inception_v3")
 """torchvision's networks whose published weights switch on a transform of the input."""

@@ -38,8 +38,16 @@ from pipeline.models.engines.kernels import (
 from pipeline.models.engines.onnx import OnnxEngine, has_onnx, to_onnx
 from pipeline.models.network import Network, probe_images, takes_channels_last
 from pipeline.progress import Progress
-from store.db.checksums import DamagedFileError, read_checked, read_json, write_checked, write_json
-from store.db.files import Files, delete, key
+from store.db.files import (
+    DamagedFileError,
+    Files,
+    delete,
+    key,
+    read_checked,
+    read_json,
+    write_checked,
+    write_json,
+)
 from store.errors import UserError
 from store.records import Member
 from store.wording import option

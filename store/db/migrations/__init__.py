@@ -9,7 +9,7 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
-from store.db.instances import open_writable
+from store.db.confinement import open_writable
 from store.db.migrations import format_2, format_3
 
 MIGRATIONS: dict[int, Callable[[DuckDBPyConnection], None]] = {

@@ -1,6 +1,12 @@
 """The migration from store format 1 to format 2."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
 from duckdb import DuckDBPyConnection
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _VIEWS_OF_FORMAT_1 = (
     "runs", "members", "training", "datasets", "samples", "skipped", "predictions", "scores",
@@ -69,12 +75,79 @@ DROP TABLE found;
 
 def upgrade(connection: DuckDBPyConnection) -> None:
     """Add the tables and columns of format 2, and fill those that follow from the scores."""
-    from store.db.selective import fill_selective  # only an older store pays for NumPy
-
     for view in _VIEWS_OF_FORMAT_1:
         connection.execute(f"DROP VIEW IF EXISTS {view}")
     for macro in ("roc_points", "threshold_counts"):
         connection.execute(f"DROP MACRO TABLE IF EXISTS {macro}")
     connection.execute(_TABLES_OF_FORMAT_2)
     connection.execute(_SCORE_INFO_OF_FORMAT_2)
-    fill_selective(connection)
+    _fill_selective(connection)
+
+
+def _fill_selective(connection: DuckDBPyConnection) -> None:
+    """Compute the `selective` rows, which format 1 did not store."""
+    import pyarrow as pa  # only an older store pays for this import, and for NumPy's
+
+    if rows := list(_selective_rows(connection)):
+        connection.register("incoming", pa.Table.from_pylist(rows))
+        connection.execute("INSERT INTO _store.selective_data BY NAME FROM incoming")
+        connection.unregister("incoming")
+
+
+def _selective_rows(connection: DuckDBPyConnection) -> Iterator[dict[str, Any]]:
+    for key, samples, names in connection.execute(
+        "SELECT dataset_id, samples, list(DISTINCT score) FROM _store.datasets_data "
+        "JOIN _store.series_data USING (dataset_id) "
+        "WHERE dataset_id IN (SELECT dataset_id FROM _store.classification_data) GROUP BY ALL"
+    ).fetchall():
+        own = f"WHERE dataset_id = {key}"
+        labelled = f"0, sample, coalesce(label, -1) FROM _store.samples_data {own}"
+        labels = _by_member(connection, labelled, samples)[None]
+        if not (known := labels != -1).any():
+            continue
+        predicted = f"coalesce(member, 0), sample, prediction FROM _store.predictions_data {own}"
+        predictions = _by_member(connection, predicted, samples)
+        for name in names:
+            quoted = name.replace("'", "''")
+            scored = f"coalesce(member, 0), sample, value FROM _store.scores_data {own}"
+            scores = _by_member(connection, f"{scored} AND score = '{quoted}'", samples)
+            for member, values in scores.items():
+                if member in predictions:
+                    wrong = (predictions[member] != labels)[known]
+                    row = {"dataset_id": key, "score": name, "member": member}
+                    yield row | _selective_metrics(values[known], wrong)
+
+
+def _by_member(
+    connection: DuckDBPyConnection, selection: str, samples: int
+) -> "dict[int | None, NDArray[Any]]":
+    """Return each member's vector from the columns member (0 for the ensemble), sample, value."""
+    import numpy as np
+
+    member, sample, value = map(
+        np.asarray, connection.execute(f"SELECT {selection}").fetchnumpy().values()
+    )
+    counts = np.bincount(member)
+    table = np.empty((len(counts), samples), value.dtype)
+    table[member, sample] = value
+    return {int(each) or None: table[each] for each in np.flatnonzero(counts)}
+
+
+def _selective_metrics(values: "NDArray[Any]", wrong: "NDArray[Any]") -> dict[str, float | None]:
+    """AURC and error AUROC as format 2 defined them: a frozen copy of that release's code."""
+    import numpy as np
+
+    low, high = float(values.min()), float(values.max())
+    single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
+    rounding = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
+    if high - low <= rounding:
+        values = np.zeros(len(values))
+    every, mistakes = np.sort(values), np.sort(values[wrong])
+    count, errors = len(every), len(mistakes)
+    if errors in (0, count):
+        return {"aurc": errors / count, "error_auroc": None}
+    below, up_to = every.searchsorted(mistakes, "left"), every.searchsorted(mistakes, "right")
+    costs = np.concatenate([[0.0], np.cumsum(np.cumsum(1 / np.arange(count, 0, -1))[::-1])])
+    aurc = min(1.0, float(((costs[up_to] - costs[below]) / (up_to - below)).sum()) / count)
+    twice_wins = int((below + up_to).sum()) - errors**2
+    return {"aurc": aurc, "error_auroc": twice_wins / (2 * errors * (count - errors))}

@@ -15,8 +15,8 @@ from pipeline import Detector
 from pipeline.bundles.program import Networks, Program, load_backbones, traced
 from pipeline.scores.registry import SCORES
 from pipeline.scoring.detection import DetectionScorer
-from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import DetectionScore
 from store.db.publish import publish
 from store.db.reader import Store
 from tests import samples

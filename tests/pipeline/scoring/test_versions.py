@@ -11,8 +11,8 @@ from pipeline.scores.fit import Head
 from pipeline.scores.registry import FIRST_RELEASE, SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scoring.detection import DetectionScorer, restored_scorer
-from store.analysis.detection_score import DetectionScore
 from store.analysis.run_results import RunResults
+from store.analysis.thresholds import DetectionScore
 from store.db.reader import Store
 from tests.formats.write import FOLDER
 from tests.samples import as_input, make_images, write_models, write_noise, write_npz

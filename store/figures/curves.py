@@ -3,21 +3,35 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+import numpy as np
+
 from store.analysis.curves import Curve
-from store.figures.canvas import (
+from store.analysis.reliability import SelectiveCurve
+from store.analysis.run_results import RunResults, series_title
+from store.figures.chart import (
+    BLUE,
+    DASHES,
+    GREY,
+    PALETTE,
     THRESHOLD_HOVER,
     Chart,
     Panels,
     Spec,
-    label,
+    colours_of,
+    drawing,
+    escape_label,
+    faded,
+    nth_colour,
     percent_axis,
     ribbon,
     threshold_trace,
 )
-from store.figures.colours import DASHES, GREY, PALETTE, colours_of, faded
+from store.records import Series
 from store.stats.curves import Kind, Positive
+from store.stats.decisions import Selective
+from store.stats.metrics import Sorted
 
-TITLES = {"roc": "ROC", "pr": "Precision-recall"}
+CURVE_TITLES = {"roc": "ROC", "pr": "Precision-recall"}
 _AXES = {
     ("roc", "ood"): ("ID flagged (false positive rate)", "OOD flagged (true positive rate)"),
     ("roc", "id"): ("OOD accepted (false positive rate)", "ID accepted (true positive rate)"),
@@ -27,7 +41,7 @@ _AXES = {
 _MARKS = {"95% of ID accepted": "circle", "95% of OOD flagged": "diamond"}
 
 
-def curve_chart(
+def detection_curve_chart(
     curves: Sequence[Curve], kind: Kind, positive: Positive, log_x: bool = False
 ) -> Chart:
     """A panel for each dataset, with the members' range behind each ensemble's line."""
@@ -41,7 +55,7 @@ def curve_chart(
     traces: list[Spec] = []
     listed: set[str] = set()
     for curve in curves:
-        name, (colour, dash) = label(curve.name), styles[curve.name]
+        name, (colour, dash) = escape_label(curve.name), styles[curve.name]
         shared = panels.of(datasets.index(curve.dataset)) | {"legendgroup": name}
         if curve.members:
             shown = curve.members.x > 0 if log_x else slice(None)
@@ -74,7 +88,7 @@ def curve_chart(
     if kind == "pr":
         reading += " Precision depends on the datasets' sizes."
     return Chart(
-        TITLES[kind],
+        CURVE_TITLES[kind],
         ", ".join(dict.fromkeys(curve.run.name for curve in curves)),
         reading,
         panels.drawing(behind + traces, *axes, showlegend=True),
@@ -108,3 +122,82 @@ def _rows(curves: Sequence[Curve]) -> Iterator[Sequence[object]]:
             for x, low, high in zip(*(column.tolist() for column in curve.members), strict=True):
                 yield curve.dataset, f"{curve.name}: lowest member", None, x, low
                 yield curve.dataset, f"{curve.name}: highest member", None, x, high
+
+
+_RISK_HOVER = f"{THRESHOLD_HOVER}<br>Accepted %{{x:.2%}}<br>Error %{{y:.2%}}<extra></extra>"
+
+
+def risk_coverage(
+    run: RunResults,
+    series: Series,
+    selective: Selective,
+    ood: Sequence[str],
+    prevalence: float,
+    threshold: float | None,
+) -> Chart:
+    """Error against coverage: on ID alone, and with a share of the pooled `ood` sets mixed in."""
+    inputs: list[tuple[str, str, Sorted | None]] = [("ID only", BLUE, None)]
+    if ood and prevalence:
+        pool = Sorted(np.concatenate(list(run.values(series, ood).values())))
+        inputs.append((f"With {100 * prevalence:g}% OOD", nth_colour(4), pool))
+    curves, traces = {}, []
+    for name, colour, mixed in inputs:
+        curves[name] = selective.curve(mixed, prevalence)
+        shared = {
+            "name": escape_label(name),
+            "legendgroup": escape_label(name),
+            "hovertemplate": _RISK_HOVER,
+        }
+        line = {"color": colour, "width": 2}
+        traces.append(threshold_trace(curves[name], "lines") | shared | {"line": line})
+        if threshold is not None:
+            point = selective.at(np.array([threshold]), mixed, prevalence)
+            look = {"marker": {"color": colour, "size": 11}, "showlegend": False}
+            traces.append(threshold_trace(point, "markers") | shared | look)
+    return Chart(
+        "Risk and coverage",
+        f"{run.name} · {series_title(run, series)}",
+        "Lower is better. An accepted OOD image is an error; dots mark the threshold.",
+        _risk_drawing(traces, 340),
+        ("inputs", "coverage", "risk", "threshold"),
+        lambda: [
+            (name, *point) for name, curve in curves.items() for point in np.array(curve).T.tolist()
+        ],
+    )
+
+
+def risk_coverage_by_score(
+    run: RunResults, curves: Sequence[SelectiveCurve], dataset: str
+) -> Chart:
+    """Several scores' curves on one labelled dataset, each named with its AURC."""
+    traces = []
+    for series, points, aurc in curves:
+        name = escape_label(f"{series_title(run, series)}: {aurc:.2%}")
+        dash = DASHES[1 + (series.member - 1) % (len(DASHES) - 1)] if series.member else DASHES[0]
+        line = {"color": colours_of(run.store).score(series.score), "width": 2, "dash": dash}
+        words = {
+            "name": name,
+            "legendgroup": name,
+            "hovertemplate": f"<b>{name}</b><br>{_RISK_HOVER}",
+        }
+        traces.append(threshold_trace(points, "lines") | words | {"line": line})
+    return Chart(
+        "Risk and coverage",
+        f"{run.name} · {dataset} · the legend gives the AURC",
+        "The lowest scores are accepted first. Lower is better; the legend gives the area, AURC.",
+        _risk_drawing(traces, 440),
+        ("score", "member", "coverage", "risk", "threshold"),
+        lambda: [
+            (*each.series, *point) for each in curves for point in np.array(each.points).T.tolist()
+        ],
+    )
+
+
+def _risk_drawing(traces: Sequence[Spec], height: int) -> Spec:
+    return drawing(
+        traces,
+        height,
+        showlegend=True,
+        xaxis=percent_axis("Images accepted (coverage)", range=[0, 1.02]),
+        yaxis=percent_axis("Error among the accepted (risk)", rangemode="tozero"),
+    )

@@ -1,16 +1,25 @@
 """What all figures share: the `Chart`, escaping, axes, panels and the layout."""
 
+import asyncio
 import html
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
+from store.analysis.run_results import dataset_names, score_families
+from store.db.reader import Store
 from store.display import METRICS
+from store.errors import UserError
+from store.records import CALIBRATION, ID
+from store.wording import install_line
 
 Spec = dict[str, Any]
 
@@ -72,7 +81,10 @@ class Chart:
         """What its layout gains when it stands alone: its title, and room for the whole legend."""
         layout = self.drawing["layout"]
         top = 100 if layout.get("annotations") else 80
-        title = {"text": label(self.title), "subtitle": {"text": label(_cut(self.subject))}}
+        title = {
+            "text": escape_label(self.title),
+            "subtitle": {"text": escape_label(_shorten(self.subject))},
+        }
         place = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 12, "t": 26}}
         own = {
             "title": title | place,
@@ -99,7 +111,7 @@ class Chart:
         return {"data": self.drawing["data"], "layout": self.drawing["layout"] | self.own_layout()}
 
 
-def _cut(text: str) -> str:
+def _shorten(text: str) -> str:
     return text if len(text) <= 130 else f"{text[:80]} … {text[-45:]}"
 
 
@@ -109,7 +121,7 @@ def metric_title(metric: str) -> str:
     return f"{about.label}: {'higher' if about.higher_is_better else 'lower'} is better"
 
 
-def label(text: str) -> str:
+def escape_label(text: str) -> str:
     """A user's name as Plotly text: no tag, no LaTeX and no hover placeholder."""
     return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
 
@@ -117,7 +129,11 @@ def label(text: str) -> str:
 def axis(title: str = "", **settings: Any) -> Spec:
     """An axis with a plain-text title."""
     look = {"showgrid": True, "gridcolor": GRID, "zeroline": False, "exponentformat": "e"}
-    return {"title": {"text": label(title), "standoff": 14}, "automargin": True} | look | settings
+    return (
+        {"title": {"text": escape_label(title), "standoff": 14}, "automargin": True}
+        | look
+        | settings
+    )
 
 
 def percent_axis(title: str, **settings: Any) -> Spec:
@@ -127,7 +143,10 @@ def percent_axis(title: str, **settings: Any) -> Spec:
 
 def named_axis(names: Sequence[str], title: str = "", **settings: Any) -> Spec:
     """An axis with a name at 0, 1, … Plotly would take a name such as 2024 for a number."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [label(name) for name in names]}
+    ticks = {
+        "tickvals": list(range(len(names))),
+        "ticktext": [escape_label(name) for name in names],
+    }
     return axis(title, **{"showgrid": False} | ticks | settings)
 
 
@@ -177,7 +196,7 @@ class Panels:
                 layout[f"xaxis{suffix}"]["matches"] = "x"
                 layout[f"yaxis{suffix}"]["matches"] = "y"
             titles.append(
-                {"text": f"<b>{label(title)}</b>", "x": sum(across) / 2, "y": top}
+                {"text": f"<b>{escape_label(title)}</b>", "x": sum(across) / 2, "y": top}
                 | {"xref": "paper", "yref": "paper", "xanchor": "center", "yanchor": "bottom"}
                 | {"showarrow": False, "font": {"size": 13}}
             )
@@ -206,3 +225,101 @@ def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:
     outline = {"type": "scatter", "x": across, "y": up, "mode": "lines"}
     look = {"fill": "toself", "fillcolor": fill, "line": {"width": 0}}
     return outline | look | {"hoverinfo": "skip", "showlegend": False}
+
+
+BLUE, GREY = "#2F86CE", "#8A8F98"
+
+# After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
+# on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
+_OTHERS = (
+    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
+    "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
+    "#3E7F8C", "#B3A2E8", "#C23B3B",
+)  # fmt: skip
+PALETTE = (BLUE, *_OTHERS)
+_FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
+
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+
+
+class Colours:
+    """A member score shares its colour with its average, and is drawn dashed or hatched."""
+
+    def __init__(self, datasets: Sequence[str], families: Mapping[str, str]) -> None:
+        """`families` gives an average's member score, and any other score itself."""
+        self._datasets = {name: nth_colour(place + 1) for place, name in enumerate(datasets)}
+        self._datasets |= {ID: BLUE, CALIBRATION: GREY}
+        places = {name: n for n, name in enumerate(dict.fromkeys([*_FIRST, *families.values()]))}
+        self._scores = {score: nth_colour(places[family]) for score, family in families.items()}
+
+    def dataset(self, name: str) -> str:
+        return self._datasets.get(name, GREY)
+
+    def score(self, name: str) -> str:
+        return self._scores.get(name, GREY)
+
+
+@lru_cache(maxsize=1)
+def colours_of(store: Store) -> Colours:
+    """The colours of a store's names. Names added later leave the earlier ones theirs."""
+    return Colours(dataset_names(store), score_families(store))
+
+
+def nth_colour(place: int) -> str:
+    """A colour for anything else that is counted from 0."""
+    return PALETTE[place % len(PALETTE)]
+
+
+def faded(colour: str, opacity: float) -> str:
+    """A #RRGGBB colour made translucent."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity:.2f})"
+
+
+_SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
+
+
+class CannotDrawError(UserError):
+    """Kaleido or its browser is missing, or does not work."""
+
+
+def render_files(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
+    """The contents of a file for each chart, in the format given with it."""
+    if not wanted:
+        return []
+    if find_spec("kaleido") is None:
+        raise CannotDrawError(f"Figures as files need Kaleido: run `{install_line('figures')}`.")
+    from kaleido.errors import ChromeNotFoundError
+
+    # On a thread of its own, since a notebook's is running an event loop already.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(asyncio.run, _draw(wanted)).result()
+        except ChromeNotFoundError as error:
+            raise CannotDrawError(
+                "Figures as files need Chrome or Chromium. Install one, or run kaleido_get_chrome."
+            ) from error
+        except Exception as error:  # the errors of Kaleido and its browser have no common base
+            cause = str(next(iter(error.args), "")).partition("\n")[0].rstrip(". ")
+            raise CannotDrawError(
+                "Figures as files need a Chrome that starts, and this one failed "
+                f"({cause or type(error).__name__}). Name another in $BROWSER_PATH."
+            ) from error
+
+
+async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
+    from kaleido import Kaleido
+
+    files = []
+    # MathJax would be fetched from the network.
+    kaleido = Kaleido(mathjax=False)
+    try:
+        await asyncio.wait_for(kaleido.open(), _SECONDS_TO_START)
+        for chart, form in wanted:
+            figure = chart.figure()
+            size = {"width": WIDTH, "height": figure.layout.height}
+            files.append(await kaleido.calc_fig(figure.to_dict(), opts={"format": form, **size}))
+    finally:
+        # Once cancelled, it kills a browser that does not answer.
+        await asyncio.wait_for(kaleido.close(), _SECONDS_TO_CLOSE)
+    return files

@@ -1,19 +1,18 @@
 """What a run lacks for a chart or a table, and the command that adds it."""
 
-from store.analysis.next_steps import adding
-from store.analysis.run_results import RunResults
-from store.analysis.titles import series_title
+from store.analysis.run_results import RunResults, series_title
+from store.display import add_data_command
 from store.errors import UserError
 from store.records import ID, Series
 from store.wording import NAME, SOURCE, Placeholder, command
 
 
-def next_step(run: RunResults, lack: str, *roles: str) -> str:
+def missing_data_message(run: RunResults, lack: str, *roles: str) -> str:
     """What a run lacks, and the command that scores or imports datasets of some roles."""
-    return f"The run {run.name} {lack}. Next: `{adding(run.record, *roles)}`."
+    return f"The run {run.name} {lack}. Next: `{add_data_command(run.record, *roles)}`."
 
 
-def labels_step(run: RunResults, lack: str) -> str:
+def missing_labels_message(run: RunResults, lack: str) -> str:
     """What a run lacks for want of labels or predictions, and how to add them."""
     if run.record.method.startswith("imported"):
         step = command("import_logits", NAME, id=Placeholder("FILE.npz"))
@@ -25,7 +24,7 @@ def labels_step(run: RunResults, lack: str) -> str:
 def require_scores(run: RunResults) -> None:
     """Refuse a run that has scored nothing."""
     if not run.labels:
-        raise UserError(next_step(run, "has no scores yet", ID, "ood"))
+        raise UserError(missing_data_message(run, "has no scores yet", ID, "ood"))
 
 
 def require_detection(run: RunResults) -> None:
@@ -33,14 +32,14 @@ def require_detection(run: RunResults) -> None:
     roles = {each.role for each in run.datasets.values()}
     if missing := [role for role in (ID, "ood") if role not in roles]:
         lack = f"has no {' and no '.join(role.upper() for role in missing)} dataset"
-        raise UserError(next_step(run, lack, *missing))
+        raise UserError(missing_data_message(run, lack, *missing))
 
 
 def require_metrics(run: RunResults) -> None:
     """Refuse a run that has no score on both ID and OOD data."""
     if not run.summary.rows:
         require_detection(run)
-        raise UserError(next_step(run, "has no score that ID and OOD datasets share"))
+        raise UserError(missing_data_message(run, "has no score that ID and OOD datasets share"))
 
 
 def require_ensemble(run: RunResults) -> None:
@@ -52,7 +51,7 @@ def require_ensemble(run: RunResults) -> None:
         )
 
 
-def members_behind(run: RunResults) -> str | None:
+def unscored_members_warning(run: RunResults) -> str | None:
     """A warning, if the results are of fewer members than the run has."""
     members = len(run.record.members)
     behind = {name: each.members for name, each in run.datasets.items() if each.members < members}
@@ -61,11 +60,11 @@ def members_behind(run: RunResults) -> str | None:
     counts = ", ".join(f"{name} by {n}" for name, n in behind.items() if name not in run.corrupted)
     return (
         f"Only some of the {members} members of {run.name} have scored: {counts}. "
-        f"`{adding(run.record)}` adds the others."
+        f"`{add_data_command(run.record)}` adds the others."
     )
 
 
-def datasets_lacking(run: RunResults, series: Series, among: list[str]) -> str | None:
+def missing_score_note(run: RunResults, series: Series, among: list[str]) -> str | None:
     """A note, if some datasets lack a score."""
     if lacking := [name for name in among if not run.has(name, series)]:
         return f"Left out, having no {series_title(run, series)}: {', '.join(lacking)}."

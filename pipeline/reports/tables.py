@@ -1,0 +1,286 @@
+"""A table ready to print, whatever the format."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any, TextIO
+
+from rich.cells import cell_len
+
+from store.errors import counted, visible
+from store.spreadsheet import safe_text
+from store.wording import option
+
+
+@dataclass(frozen=True)
+class Number:
+    """A number as text, with what follows its ± sign."""
+
+    value: str
+    spread: str | None = None
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows of names (plain text) and entries. None is an empty place."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Number | None]]
+    caption: str = ""
+
+    @property
+    def name_columns(self) -> list[bool]:
+        """For each column, whether it holds only names, and so is aligned left."""
+        return [all(isinstance(row[i], str) for row in self.rows) for i in range(len(self.header))]
+
+
+@dataclass(frozen=True)
+class Section:
+    """The tables of one run or experiment."""
+
+    title: str
+    grids: Sequence[Grid]
+    notes: Sequence[str] = field(default_factory=list)
+    verdict: Sequence[str] = ()
+    """What the tables come to, in a few sentences that go before them."""
+
+
+def percent(value: float, spread: float | None = None, best: bool = False) -> Number:
+    """A fraction as a percentage."""
+    return Number(f"{100 * value:.2f}", None if spread is None else f"{100 * spread:.2f}", best)
+
+
+def plain(value: float, spread: float | None = None) -> Number:
+    """A number to three decimals."""
+    return Number(f"{value:.3f}", None if spread is None else f"{spread:.3f}")
+
+
+def with_interval(value: float, low: float | None, high: float | None) -> Number:
+    """A fraction as a percentage, and its interval if it has one."""
+    ends = "" if low is None or high is None else f" [{100 * low:.2f}, {100 * high:.2f}]"
+    return Number(f"{100 * value:.2f}{ends}")
+
+
+def p_value(value: float) -> Number:
+    """A p-value to three decimals."""
+    return Number("<0.001" if value < 0.001 else f"{value:.3f}")
+
+
+_GAP = "  "
+
+
+def _text(cell: str | Number | None) -> str:
+    if not isinstance(cell, Number):
+        return "–" if cell is None else visible(cell)
+    spread = "" if cell.spread is None else f" ±{cell.spread}"
+    return cell.value + spread + ("*" if cell.best else "")
+
+
+def _column(name: str, cells: list[str | Number | None]) -> list[str]:
+    """A column's lines, all of one width; numbers line up at their decimal points."""
+    if all(isinstance(cell, str) for cell in cells):
+        lines = [visible(name), *(_text(cell) for cell in cells)]
+        width = max(map(cell_len, lines))
+        lines = [line + " " * (width - cell_len(line)) for line in lines]
+    else:
+        heads = [cell.value if isinstance(cell, Number) else _text(cell) for cell in cells]
+        tails = [_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
+        longest = max(map(len, tails))
+        lines = [visible(name), *(h + t.ljust(longest) for h, t in zip(heads, tails, strict=True))]
+        width = max(map(cell_len, lines))
+        lines = [" " * (width - cell_len(line)) + line for line in lines]
+    return [lines[0], "─" * width, *lines[1:]]
+
+
+def split_to_width(grid: Grid, width: int | None) -> list[Grid]:
+    """A table in parts of at most `width` characters, each of which repeats its leading names."""
+    return [
+        Grid("", [grid.header[i] for i in own], [[row[i] for i in own] for row in grid.rows])
+        for own in _column_blocks(grid, _columns(grid), width)
+    ]
+
+
+def _columns(grid: Grid) -> list[list[str]]:
+    return [_column(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)]
+
+
+def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
+    names = list(range(min(2, [*grid.name_columns, False].index(False))))
+    found = [list(names)]
+    for place in range(len(names), len(columns)):
+        needed = sum(len(columns[each][1]) + len(_GAP) for each in [*found[-1], place]) - len(_GAP)
+        if width and needed > width and len(found[-1]) > len(names):
+            found.append(list(names))
+        found[-1].append(place)
+    return found
+
+
+def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
+    """A table's lines. Past `width` it goes on in blocks."""
+    columns = _columns(grid)
+    for index, places in enumerate(_column_blocks(grid, columns, width)):
+        if index:
+            yield ""
+        lines = zip(*(columns[place] for place in places), strict=True)
+        yield from (_GAP.join(line).rstrip() for line in lines)
+
+
+def terminal_text(sections: Sequence[Section], width: int | None = None) -> str:
+    """Sections as plain text, with tables of at most `width` where their columns allow."""
+    lines = []
+    for section in sections:
+        title = visible(section.title)
+        lines += [title, "═" * cell_len(title), *map(visible, section.verdict), ""]
+        for grid in section.grids:
+            lines += [visible(text) for text in (grid.title, grid.caption) if text]
+            lines += [*grid_lines(grid, width), ""]
+        entries = [cell for grid in section.grids for row in grid.rows for cell in row]
+        if any(isinstance(cell, Number) and cell.best for cell in entries):
+            lines.append("* The best.")
+        lines += [*map(visible, section.notes), ""]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+_LATEX = {
+    **{sign: "\\" + sign for sign in "&%$#_{}"},
+    **{sign: "{" + sign + "}" for sign in "[]*"},  # after \\ they would be its options
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+def markdown_text(text: str) -> str:
+    """Text with every sign escaped that could start markup. One within a word cannot."""
+    return re.sub(r"[\\`*\[\]<>|$~&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
+
+
+def latex_text(text: str) -> str:
+    """Text with LaTeX's special characters spelled out."""
+    return "".join(_LATEX.get(character, character) for character in visible(text))
+
+
+def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
+    def shown(cell: str | Number | None) -> str:
+        if not isinstance(cell, Number):
+            return "-" if cell is None else text(cell)
+        value = bold % cell.value if cell.best else cell.value
+        return value if cell.spread is None else value + spread % cell.spread
+
+    return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
+
+
+def to_markdown(sections: Sequence[Section]) -> str:
+    """Sections as GitHub-flavoured Markdown, with the best values in bold."""
+    blocks = []
+    for section in sections:
+        blocks.append(f"## {markdown_text(section.title)}")
+        for grid in section.grids:
+            header, *rows = _markup_rows(grid, markdown_text, "**%s**", " ± %s")
+            rule = ["---" if name else "--:" for name in grid.name_columns]
+            blocks += [f"### {markdown_text(grid.title)}", markdown_text(grid.caption)]
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
+        blocks += map(markdown_text, section.notes)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def to_latex(sections: Sequence[Section]) -> str:
+    """Sections as booktabs tables, with the best values in bold."""
+    lines = [r"% Needs \usepackage{booktabs}"]
+    for section in sections:
+        lines += [f"% {latex_text(note)}" for note in section.notes]
+        for grid in section.grids:
+            rows = _markup_rows(grid, latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
+            header, *body = (" & ".join(row) + r" \\" for row in rows)
+            columns = "".join("l" if name else "r" for name in grid.name_columns)
+            caption = latex_text(f"{section.title}. {grid.title}. {grid.caption}".strip())
+            lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+            lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
+            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines) + "\n"
+
+
+class RowFormat(StrEnum):
+    """How to print rows."""
+
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
+    """A table for people, with numbers to six digits. Ties turn on all of a threshold's."""
+    forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
+    return Grid(title, header, [list(map(_shown, row, forms)) for row in rows])
+
+
+def write_csv(
+    file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]], spreadsheet: bool = False
+) -> None:
+    """CSV at full precision. With `spreadsheet`, no text reads as a formula."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(_csv(name, spreadsheet) for name in header)
+    writer.writerows([_csv(value, spreadsheet) for value in row] for row in rows)
+
+
+def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A list of objects, one a line, at full precision."""
+    names, opening = _unique_names(header), "["
+    for row in rows:
+        file.write(f"{opening}\n{json.dumps(_json(dict(zip(names, row, strict=True))))}")
+        opening = ","
+    file.write("[]\n" if opening == "[" else "\n]\n")
+
+
+def _shown(value: Any, form: str) -> str | Number | None:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal):
+        return Number(form.format(value) if isinstance(value, float) else str(value))
+    return None if value is None else str(value)
+
+
+def _csv(value: Any, spreadsheet: bool) -> Any:
+    if isinstance(value, bool | list | dict | tuple):
+        return json.dumps(_json(value), ensure_ascii=False)
+    return safe_text(value) if spreadsheet and isinstance(value, str) else value
+
+
+def _json(value: Any) -> Any:
+    """A value that strict JSON can hold: NaN and dates, for example, become text."""
+    if isinstance(value, dict):
+        return {str(name): _json(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json(each) for each in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _unique_names(header: Sequence[str]) -> list[str]:
+    """Column names as an object's keys, where a repeated one would lose a value."""
+    names: list[str] = []
+    for name in header:
+        forms = (f"{name}_{count}" if count else name for count in range(len(header)))
+        names.append(next(form for form in forms if form not in names))
+    return names
+
+
+def more_rows_note(shown: int, total: int, noun: str) -> str:
+    """Where to find what a short table leaves out."""
+    cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
+    return f"{cut}{option('all', True)} gives every table."
+
+
+BRIEF_ROWS = 15

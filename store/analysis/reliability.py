@@ -1,0 +1,172 @@
+"""One score on the ID samples, beside their classes and the predictions of the score's owner."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from store.analysis.requirements import missing_data_message, missing_labels_message, require_scores
+from store.analysis.run_results import RunResults
+from store.analysis.summary import SelectiveRow
+from store.corruptions import CORRUPTIONS
+from store.errors import UserError
+from store.records import ID, NO_LABEL, Series
+from store.stats.decisions import (
+    Classes,
+    RiskCoverage,
+    Selective,
+    Share,
+    accuracy_among,
+    flagged_share,
+)
+from store.stats.histograms import by_class
+from store.stats.metrics import Values
+from store.wording import SOURCE, command
+
+
+class IdPredictions:
+    """What needs labels or predictions that the run lacks raises a `UserError`."""
+
+    def __init__(self, run: RunResults, series: Series) -> None:
+        if not run.has(ID, series):
+            raise UserError(missing_data_message(run, "has no ID dataset with this score", ID))
+        self.run, self.series = run, series
+        self.values = run.values(series, [ID])[ID]
+        self.classes = run.classes()
+
+    @cached_property
+    def predictions(self) -> Classes | None:
+        return self.run.predictions(self.series.member)
+
+    def _both(self, purpose: str) -> tuple[Classes, Classes]:
+        if self.classes is None or self.predictions is None:
+            lack = f"lacks the ID labels or predictions for {purpose}"
+            raise UserError(missing_labels_message(self.run, lack))
+        return self.classes, self.predictions
+
+    def selective(self) -> Selective:
+        """The classifier that answers only where the score accepts."""
+        return Selective.of(self.values, *self._both("accuracy and risk"))
+
+    def right_and_wrong(self) -> dict[str, Values]:
+        """The scores of the right predictions, the wrong ones and those without a label."""
+        classes, predictions = self._both("this split")
+        known = classes != NO_LABEL
+        masks = {
+            "right": classes == predictions,
+            "wrong": known & (classes != predictions),
+            "no label": ~known,
+        }
+        return {f"id, {name} ({mask.sum():,})": self.values[mask] for name, mask in masks.items()}
+
+    @property
+    def class_or_prediction(self) -> Classes | None:
+        """Each sample's class, or its predicted class where none has a label."""
+        return self.predictions if self.classes is None else self.classes
+
+    def class_name(self, index: int) -> str:
+        return "(no label)" if index == NO_LABEL else self.run.class_name(index)
+
+    def by_class(self) -> dict[int, Values]:
+        """The scores of each class, the one with the highest mean first."""
+        if self.class_or_prediction is None:
+            raise UserError(missing_labels_message(self.run, "has no classes to split by"))
+        return by_class(self.values, self.class_or_prediction)
+
+
+class SelectiveCurve(NamedTuple):
+    """One series' curve, and the stored area under it."""
+
+    series: Series
+    points: RiskCoverage
+    aurc: float
+
+
+def selective_datasets(run: RunResults) -> list[str]:
+    """The datasets that have labels and predictions, the corrupted ones last. There must be one."""
+    require_scores(run)
+    names = list(dict.fromkeys(row.dataset for row in run.summary.selective))
+    if not names:
+        lack = "lacks the labels or predictions that show its mistakes"
+        raise UserError(missing_labels_message(run, lack))
+    return sorted(names, key=lambda name: name in run.corrupted)
+
+
+def selective_ranking(run: RunResults, dataset: str) -> list[SelectiveRow]:
+    """A dataset's rows: the ensemble's scores and then the members', each by their AURC."""
+    rows = [row for row in run.summary.without_repeats().selective if row.dataset == dataset]
+    return sorted(rows, key=lambda row: (row.single, row.cells["aurc"].value))
+
+
+def default_selective_scores(run: RunResults, dataset: str) -> list[str]:
+    """The best at finding mistakes, the best at finding OOD, and the usual baselines."""
+    known = [row.score for row in selective_ranking(run, dataset)]
+    usual = [run.shown_as("ens_msp"), "mutual_information"]
+    wanted = dict.fromkeys([known[0], run.ranked_scores[0], *usual])
+    return [score for score in wanted if score in known]
+
+
+def selective_curves(
+    run: RunResults, chosen: Sequence[Series], dataset: str
+) -> list[SelectiveCurve]:
+    """The curves of those series whose owners have predictions for the dataset."""
+    areas = {
+        Series(score, member): aurc
+        for score, member, aurc in run.store.rows(
+            f"SELECT score, member, aurc FROM _store.selective_data WHERE {run.among([dataset])}"
+        )
+    }
+    chosen = [each for each in chosen if each in areas]
+    curves = []
+    for series in chosen:
+        labels, predictions = run.classes(dataset), run.predictions(series.member, dataset)
+        assert labels is not None
+        assert predictions is not None
+        points = Selective.of(run.values(series, [dataset])[dataset], labels, predictions).curve()
+        curves.append(SelectiveCurve(series, points, areas[series]))
+    return curves
+
+
+class Step(NamedTuple):
+    """One dataset on the way from clean images, at severity 0, to the most corrupted."""
+
+    severity: int
+    dataset: str
+    flagged: Share
+    right: Share | None
+    """The right predictions among the labelled images. None without labels."""
+    right_if_accepted: Share | None
+
+
+def require_corruptions(run: RunResults) -> None:
+    """Refuse a run that has no corrupted copies of `id`, or no longer has `id`."""
+    if run.corrupted and ID in run.datasets:
+        return
+    if run.record.method.startswith("imported"):
+        raise UserError(f"The run {run.name} was imported, so it has no images to corrupt.")
+    has_images = ID in run.datasets and not run.datasets[ID].source.startswith("memory:")
+    step = command("score", run.name, id=None if has_images else SOURCE, corrupt="all")
+    lack = "ID dataset" if run.corrupted else "corrupted datasets"
+    raise UserError(f"The run {run.name} has no {lack}. Next: `{step}`.")
+
+
+def by_severity(run: RunResults, series: Series, threshold: float) -> dict[str, list[Step]]:
+    """The steps of each corruption, judged by the predictions of the series' owner."""
+    values, labels = run.values(series, [ID, *run.corrupted]), run.classes()
+
+    def step(severity: int, dataset: str) -> Step:
+        groups = run.groups(dataset)
+        alarms = flagged_share(values[dataset], threshold, groups)
+        predictions = run.predictions(series.member, dataset)
+        if labels is None or predictions is None:
+            return Step(severity, dataset, alarms, None, None)
+        right = accuracy_among(labels, predictions, np.ones(len(labels), np.bool_), groups)
+        if_accepted = accuracy_among(labels, predictions, values[dataset] < threshold, groups)
+        return Step(severity, dataset, alarms, right, if_accepted)
+
+    clean = step(0, ID)
+    found = {name: [clean] for name in CORRUPTIONS}
+    for dataset, (name, severity) in sorted(run.corrupted.items(), key=lambda item: item[1]):
+        found[name].append(step(severity, dataset))
+    return {name: steps for name, steps in found.items() if len(steps) > 1}
