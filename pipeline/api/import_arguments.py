@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.spec import split_named
-from pipeline.imports.inputs import Input, as_array
-from pipeline.imports.scores.job import HEADING, PARTS, Higher, same_name
-from pipeline.imports.scores.layout import HEADINGS
+from pipeline.imports.inputs import HEADING, PARTS, Higher, Input, as_array, same_name
+from pipeline.imports.score_tables import HEADINGS
 from store.errors import UserError, listed, unknown
 from store.records import CALIBRATION, ID, Role
 from store.stats.numbers import DecimalMark

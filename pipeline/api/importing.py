@@ -123,8 +123,8 @@ class Importing(ProjectBase):
             ```
         """
         from pipeline.api import import_arguments as parse
-        from pipeline.imports.scores.job import ScoreImport
-        from pipeline.imports.scores.publish import import_scores
+        from pipeline.imports.inputs import ScoreImport
+        from pipeline.imports.scores import import_scores
         from pipeline.runs import check_name
 
         if member is not None:
@@ -157,7 +157,7 @@ class Importing(ProjectBase):
 
 
 def _class_names(given: PathLike | Iterable[str] | None) -> list[str] | None:
-    from pipeline.data.tables.class_names import class_names_of
+    from pipeline.data.classes import class_names_of
 
     if given is None or (isinstance(given, str) and not given):
         return None

@@ -77,8 +77,8 @@ class Registering(ProjectBase):
             )
             ```
         """
+        from pipeline.data.classes import class_names_of
         from pipeline.data.normalisation import PLACEHOLDERS, unknown_settings
-        from pipeline.data.tables.class_names import class_names_of
         from pipeline.device import own_torch_settings
         from pipeline.models.members import member_spec
         from pipeline.models.registration import (

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from pipeline.audit.results import EXAMPLES, CheckResult, Status
 from pipeline.data.classes import Labels, match_labels
+from pipeline.data.formats.generated import GENERATED
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.reader import open_source
 from pipeline.data.references import IN_MEMORY, hid_originals
 from pipeline.data.source import Source
-from pipeline.data.source_types import BUILT_INS, SourceType
 from pipeline.data.spec import BUILT_IN, parse_source
 from pipeline.progress import Progress
 from pipeline.scoring import overlap
@@ -88,7 +87,7 @@ class Reopened:
             try:
                 spec = parse_source(text)
                 spec = replace(spec, options=replace(spec.options, download=False))
-                self._opened[text] = open_source(spec, skip_unreadable=True)
+                self._opened[text] = spec.open(skip_unreadable=True)
             except (UserError, OSError) as error:
                 self._opened[text] = str(error)
         return self._opened[text]
@@ -449,9 +448,9 @@ def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[C
 
 def _has_no_size(dataset: Dataset) -> bool:
     location = dataset.source.split("::")[0]
-    if BUILT_INS.get(location.removeprefix(BUILT_IN)) is not SourceType.GENERATED:
+    if location.removeprefix(BUILT_IN) not in GENERATED.built_ins:
         return False
-    return open_source(parse_source(location)).inputs(np.zeros(1, np.int64), (1, 1)) is not None
+    return parse_source(location).open().inputs(np.zeros(1, np.int64), (1, 1)) is not None
 
 
 def compare_sizes(

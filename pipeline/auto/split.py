@@ -13,9 +13,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data.classes import Labels
-from pipeline.data.references import DataRef, InMemory, OnDisk
+from pipeline.data.references import DataRef, InMemory
 from pipeline.data.related import Images, find_groups
 from pipeline.data.source import Indices, Source
+from pipeline.data.spec import SourceSpec
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
@@ -251,7 +252,7 @@ class SplitFiles:
         if isinstance(ref, InMemory):
             grouped = ref.with_groups(split.groups)
             return {part: grouped.subset(split.rows(part), part) for part in PARTS}
-        assert isinstance(ref, OnDisk)
+        assert isinstance(ref, SourceSpec)
         refs: dict[str, DataRef] = {}
         for part in PARTS:
             names: dict[int, list[str]] = {}

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pipeline.bundles.old_formats import upgraded_manifest
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.tables.text import read_json
+from pipeline.data.tables import read_json
 from store.errors import UserError, listed
 
 FORMAT = 3

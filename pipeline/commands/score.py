@@ -68,7 +68,7 @@ def score(
     **settings: Any,
 ) -> None:
     """Score images with every member. Run it again to add datasets, or to resume."""
-    from pipeline.data.source_types import SeparateSources
+    from pipeline.data.in_memory import SeparateSources
 
     with opened(db) as project:
         project[run].score(

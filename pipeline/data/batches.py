@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from pipeline.data import related
-from pipeline.data.colour_profiles import stored_values
+from pipeline.data.decoding import stored_values
 from pipeline.data.normalisation import check_shape
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess

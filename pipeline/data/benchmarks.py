@@ -6,13 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from pipeline.data.formats.folders import mixes_media
-from pipeline.data.formats.listings import open_listing
-from pipeline.data.formats.torchvision_sets import locate
-from pipeline.data.options import absolute
-from pipeline.data.source_types import NotFoundError, SourceType
+from pipeline.data.formats.folders import DIRECTORY, mixes_media
+from pipeline.data.options import NotFoundError, absolute
 from pipeline.data.spec import SourceSpec, parse_source
-from pipeline.data.toml_files import read_toml
+from pipeline.data.tables import read_toml
 from store.errors import UserError, unknown
 
 Role = Literal["id", "ood", "shift", "calibration", "fit"]
@@ -127,12 +124,13 @@ def _find(wanted: _Set, folder: Path) -> BenchmarkSet | Missing:
     for text in wanted.source:
         try:
             spec = parse_source(text, folder)
-            _check_present(spec)
+            if spec.format.check_files:
+                spec.format.check_files(spec.location, spec.options)
         except NotFoundError as error:
             places.append(str(error.path))
             continue
         is_last = text == wanted.source[-1]
-        if not is_last and spec.type is SourceType.FOLDER and _is_ambiguous(spec):
+        if not is_last and spec.format == DIRECTORY and _is_ambiguous(spec):
             continue
         options = replace(spec.options, group=wanted.group or spec.group)
         return BenchmarkSet(wanted.role, wanted.name, replace(spec, options=options))
@@ -141,11 +139,3 @@ def _find(wanted: _Set, folder: Path) -> BenchmarkSet | Missing:
 
 def _is_ambiguous(folder: SourceSpec) -> bool:
     return folder.options.media is None and mixes_media(Path(folder.location))
-
-
-def _check_present(spec: SourceSpec) -> None:
-    if spec.type is SourceType.TORCHVISION and not spec.options.download:
-        locate(str(spec.location), spec.options)
-    elif spec.type in (SourceType.LIST, SourceType.MANIFEST):
-        # OpenOOD's lists all come in one archive, so a list says nothing about its images.
-        open_listing(Path(spec.location), spec.options)

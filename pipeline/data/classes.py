@@ -1,15 +1,20 @@
 """Matching a source's labels to a run's classes: by name wherever both have names."""
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.class_folders import classes_may_lie_deeper, other_folders, split_names
-from pipeline.data.metadata import folder_key
+from pipeline.data.labels import whole_number
+from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.source import Source
+from pipeline.data.tables import NoHeaderError, read_json, read_lines, read_table, unquoted
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option
@@ -166,3 +171,180 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
             f"The run's are {listed(map(repr, classes), 10)}. {remedy}"
         )
     return _mapped(source.labels, {label: index[name] for label, name in present.items()})
+
+
+_SPLIT = re.compile(
+    "trainval|training|train|validation|validate|valid|val|testing|test|evaluation|eval|dev|"
+    "holdout|heldout|calibration"
+)
+_SPLIT_KIND = {"training": "train", "testing": "test", "validation": "val", "valid": "val"}
+_FILLER = re.compile("dataset|data|sets?|images?|imgs?|split|folder|dir|files|samples|[0-9]+")
+_SUGGESTS_A_SPLIT = re.compile(
+    f"({_SPLIT.pattern}|learn|learning|fold|split|part|batch|subset|set|trn|tst)(set|data|[0-9]+|.)?"
+)
+_CONTAINER = re.compile("images?|imgs?|jpegimages|jpgs?|pngs?|data|dataset|obj.*data|default")
+_NOT_A_CLASS = re.compile(
+    f"{_CONTAINER.pattern}|annotations?|groundtruth|thumbnails|previews|visuali[sz]ations|"
+    "unlabell?ed|unsorted|outputs?|results|predictions|augmented|duplicates|samples|examples"
+)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _is_split(name: str) -> bool:
+    """Whether a name says nothing but a split, as `Test Set` and `val2017` do."""
+    return _SPLIT.fullmatch(_FILLER.sub("", _letters(name))) is not None
+
+
+def split_names(names: Collection[str]) -> list[str]:
+    """The names that differ only in a split, such as `seg_train` and `seg_test`.
+
+    The classes `bullet_train` and `test_tube` differ in more than that.
+    """
+    by_rest: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        letters = _letters(name)
+        for word in _SPLIT.finditer(letters):
+            rest = _FILLER.sub("", letters[: word.start()] + letters[word.end() :])
+            by_rest[rest][name] = _SPLIT_KIND.get(word[0], word[0])
+    found = {name for kinds in by_rest.values() if len(set(kinds.values())) > 1 for name in kinds}
+    return [name for name in names if name in found]
+
+
+def wrapper_depth(paths: Sequence[str]) -> int:
+    """How many leading folders, such as YOLO's `images/`, hold every path and name no class."""
+    first, last = min(paths).split("/")[:-1], max(paths).split("/")[:-1]
+    for depth, (name, other) in enumerate(zip(first, last, strict=False)):
+        # A lone `train` with images in it may be the vehicle.
+        is_split = _is_split(name) and (name.lower() != "train" or len(first) > depth + 1)
+        if name != other or not (is_split or _CONTAINER.fullmatch(_letters(name))):
+            return depth
+    return min(len(first), len(last))
+
+
+def is_export_folder(name: str) -> bool:
+    """Whether tools give this name to a folder that is not a class."""
+    is_split = _is_split(name) and name.lower() not in ("train", "valid", "eval", "dev")
+    return is_split or _NOT_A_CLASS.fullmatch(_letters(name)) is not None
+
+
+def other_folders(subfolders: Mapping[str, Collection[str]]) -> list[str]:
+    """Those that are not classes: by name, or because they hold classes themselves.
+
+    `subfolders` has the names within each folder, with '' for images that lie directly in it.
+    """
+    return [
+        name
+        for name, inside in subfolders.items()
+        if is_export_folder(name)
+        or sum(each in subfolders for each in set(inside) - {name}) > 1
+        or (_names_a_split(name) and "" not in inside)
+    ]
+
+
+def _names_a_split(name: str) -> bool:
+    return any(_SPLIT.fullmatch(word) for word in re.split(r"[\W_0-9]+", name.lower()))
+
+
+def classes_may_lie_deeper(subfolders: Mapping[str, Collection[str]]) -> bool:
+    """Whether folders repeat the same subfolders, as `fold1/cat` and `fold2/cat` do.
+
+    `cat/day` and `dog/day` have that shape too, so the names or the counts must also suggest it.
+    """
+    nested = {name: set(inside) for name, inside in subfolders.items() if "" not in inside}
+    if not 2 <= len(nested) <= 20:
+        return False
+    shared = max((one & other for one, other in combinations(nested.values(), 2)), key=len)
+    if len(shared) < 2 or split_names(shared):
+        return False
+    if any(_SUGGESTS_A_SPLIT.fullmatch(_letters(name)) for name in nested):
+        return True
+    are_numbered = len({re.sub("[0-9]+", "", name) for name in shared} - {""}) == 1  # batch1, ...
+    return len(shared) > len(subfolders) and not are_numbered
+
+
+_MOST_LEVELS = 4
+
+
+def folder_key(level: int) -> str:
+    """The metadata key for a level of subfolders, counted from 0."""
+    return f"folder_{level + 1}" if level else "folder"
+
+
+def level_of(key: str | None) -> int | None:
+    """The level of subfolders that a key such as `folder_2` stands for, if it does."""
+    return next((level for level in range(_MOST_LEVELS) if folder_key(level) == key), None)
+
+
+def of_subfolders(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The keys `folder`, `folder_2`, … for the levels of subfolders that some paths lie in."""
+    levels = [path.split("/", _MOST_LEVELS)[:-1] for path in paths]
+    depth = max(map(len, levels), default=0)
+    return {
+        folder_key(level): [each[level] if level < len(each) else "" for each in levels]
+        for level in range(depth)
+    }
+
+
+ClassNames = str | os.PathLike[str] | Iterable[str]
+
+_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
+
+
+def class_names_of(given: ClassNames) -> list[str]:
+    """Distinct names in the outputs' order.
+
+    A file has a name on each line, a table's column, or a JSON list. Text is a file's path, or
+    names between commas.
+    """
+    if isinstance(given, str) and "," in given and given[0] != "@":
+        is_file = os.path.isfile(os.path.expanduser(given))  # noqa: PTH111, PTH113 (any length)
+        given = given if is_file else [name.strip() for name in given.split(",")]
+    if isinstance(given, str | os.PathLike):
+        path = Path(given.removeprefix("@") if isinstance(given, str) else given).expanduser()
+        readers = {".json": _json_names, ".csv": _table_names, ".tsv": _table_names}
+        given = readers.get(path.suffix.lower(), _listed_names)(path)
+        if not given:
+            raise UserError(f"{path} holds no class names. Write one on each line.")
+    if isinstance(given, Mapping | set | frozenset) or not isinstance(given, Iterable):
+        raise UserError(f"Give the class names as a list, in order, not as {type(given).__name__}.")
+    names = [unicodedata.normalize("NFC", str(name)) for name in given]  # as labels are
+    if repeated := [name for name, count in Counter(names).items() if count > 1 or not name]:
+        raise UserError(
+            f"Class names must be distinct and not empty: {listed(map(repr, repeated))}."
+        )
+    return names
+
+
+def _listed_names(path: Path) -> list[str]:
+    return [unquoted(line) for _, line in read_lines(path, MAX_CLASS_FILE_BYTES)]
+
+
+def _table_names(path: Path) -> list[str]:
+    """The column under a heading such as `name`. With no header, there must be only one."""
+    try:
+        table = read_table(path, _HEADINGS, class_columns=_HEADINGS, limit=MAX_CLASS_FILE_BYTES)
+    except NoHeaderError as error:
+        if any(re.search(r"[,;\t]|^sep=", re.sub('"[^"]*"', "", t)) for _, t in read_lines(path)):
+            raise UserError(
+                f"{path} has several columns. Put the heading `name` above the class names."
+            ) from error
+        return _listed_names(path)
+    columns = [table.texts(name) for name in table.find(*_HEADINGS)]
+    for cells in table.columns:
+        numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
+        first = min(numbers, default=0)
+        if sorted(numbers) == list(range(first, first + len(table))) != numbers:
+            raise UserError(
+                f"The classes in {path} are not in the order of their numbers. Sort them."
+            )
+    return next((cells for cells in columns if not all(map(str.isdecimal, cells))), columns[0])
+
+
+def _json_names(path: Path) -> list[str]:
+    names = read_json(path, MAX_CLASS_FILE_BYTES)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{path} must hold a list of class names, in order.")
+    return names

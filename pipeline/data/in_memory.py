@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.data.catalog import Catalog
 from pipeline.data.formats.arrays import ArrayImages, FloatRangeError
-from pipeline.data.formats.encoded import ImageBytes, ImageFiles
-from pipeline.data.formats.items import (
+from pipeline.data.formats.images import ImageBytes, ImageFiles
+from pipeline.data.labels import labels_from_array
+from pipeline.data.options import Options, parse_options
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.samples import (
+    SpooledImages,
     as_numpy,
     is_array,
     is_encoded,
@@ -21,13 +24,8 @@ from pipeline.data.formats.items import (
     label_array,
     samples_of,
 )
-from pipeline.data.formats.spooled import SpooledImages
-from pipeline.data.labels import labels_from_array
-from pipeline.data.metadata import of_columns
-from pipeline.data.options import Options, parse_options
-from pipeline.data.pixel_range import PixelRange
-from pipeline.data.reader import checked
-from pipeline.data.source import Source
+from pipeline.data.selection import checked
+from pipeline.data.source import Catalog, Source
 from store.errors import UserError, unknown
 from store.records import NO_LABEL
 from store.stats.groups import with_group
@@ -183,7 +181,7 @@ def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
                 layout = "nhw"
         return ArrayImages(values, name, layout, stated)
     if not isinstance(images, list | tuple):
-        from pipeline.data.formats.torch_datasets import open_dataset  # only this needs torch
+        from pipeline.data.torch_datasets import open_dataset  # only this needs torch
 
         return open_dataset(images, name, layout, stated, given.originals)
     if images and all(isinstance(each, str | os.PathLike) for each in images):
@@ -224,3 +222,92 @@ def _add_groups(catalog: Catalog, given: Given) -> None:
         )
     catalog.group_keys = keys
     catalog.origins = [with_group(catalog.origin(row), key) for row, key in enumerate(keys)]
+
+
+def of_columns(given: Any, images: int, name: str) -> dict[str, list[str]]:
+    """The columns of a DataFrame or of a dict, as text. A missing value is empty."""
+    import pandas as pd
+
+    if not isinstance(given, Mapping | pd.DataFrame):
+        raise UserError(f"The metadata of {name} must be a DataFrame, or a dict of columns.")
+    found = {}
+    for key, column in given.items():
+        values = column.tolist() if hasattr(column, "tolist") else column
+        if not isinstance(values, list | tuple | range) or len(values) != images:
+            raise UserError(
+                f"The metadata {key!r} of {name} must have a value for each of {images:,} images."
+            )
+        found[str(key)] = ["" if pd.isna(each) is True else str(each) for each in values]
+    return found
+
+
+def named_datasets(given: Any) -> list[tuple[str | None, Any]]:
+    """Each dataset in what a user gave, with its name if that is a dict of names."""
+    if isinstance(given, Mapping) and not _describes_one(given):
+        return [(str(name), each) for name, each in given.items()]
+    return [(None, each) for each in (given if _is_several(given) else [given])]
+
+
+def _describes_one(given: Mapping[Any, Any]) -> bool:
+    """Whether a dict is like `{"images": array, "range": "0-1"}`, and not one of names."""
+    return "images" in given and any(
+        (key in KEYS and isinstance(value, str)) or not _may_be_dataset(value)
+        for key, value in given.items()
+        if key != "images"
+    )
+
+
+def _may_be_dataset(value: Any) -> bool:
+    """Whether it may be images, and is neither an option nor labels."""
+    if is_array(value):
+        return bool(value.ndim >= 3)
+    if isinstance(value, Mapping):
+        return "images" in value
+    if isinstance(value, list | tuple):
+        return bool(value) and (is_image(value[0]) or _has_parts(value[0]))
+    return isinstance(value, str | os.PathLike) or is_image(value) or _has_parts(value)
+
+
+def _has_parts(value: Any) -> bool:
+    if isinstance(value, str | range) or hasattr(value, "iloc"):
+        return False
+    if is_array(value) or hasattr(value, "item"):
+        return bool(getattr(value, "ndim", 2) >= 2)
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _is_several(given: Any) -> bool:
+    if not isinstance(given, list | tuple) or is_pair(given):
+        return False
+    if isinstance(given, SeparateSources) or not given:
+        return True
+    if all(isinstance(each, str | os.PathLike) for each in given):
+        return len(given) == 1 or not all(map(_is_image_file, given))
+    return not all(map(_is_sample, given))
+
+
+def _is_image_file(text: str | os.PathLike[str]) -> bool:
+    """Whether it is a path to an image, and not a NAME=SOURCE."""
+    return is_image(text) and ("=" not in os.fspath(text) or os.path.lexists(text))
+
+
+def _is_sample(item: Any) -> bool:
+    """Whether it is one image, alone or with its label."""
+    if isinstance(item, Mapping):
+        return is_image(item) or ("images" not in item and any(map(_is_one_image, item.values())))
+    if isinstance(item, list | tuple):
+        has_scalar = any(isinstance(each, int | str) and not is_image(each) for each in item)
+        has_scalar = has_scalar or any(getattr(each, "ndim", None) == 0 for each in item)
+        return has_scalar and any(map(_is_one_image, item))
+    return _is_one_image(item)
+
+
+def _is_one_image(value: Any) -> bool:
+    if not is_array(value):
+        return is_image(value)
+    # Three axes with no colours at either end are a set of grey images.
+    return bool(value.ndim == 2 or (value.ndim == 3 and {1, 3, 4} & set(value.shape[::2])))
+
+
+class SeparateSources(list[str]):
+    """The values of a repeated flag. Each is a dataset, even where all are single image files."""

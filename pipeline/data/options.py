@@ -10,7 +10,6 @@ from typing import Any
 
 from pipeline.data.limits import MAX_SAMPLES
 from pipeline.data.pixel_range import PixelRange
-from pipeline.data.source_types import NotFoundError
 from store.errors import UserError
 
 
@@ -185,3 +184,11 @@ def parse_options(given: dict[str, str], location: str, base: Path | None = None
             raise UserError(f"Cannot use {name}={typed} for {location}. {error}.") from error
         values["range" if name == "bits" else name.replace("-", "_")] = value
     return Options(**values)
+
+
+class NotFoundError(UserError):
+    """A source is well written, but its files are not there."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(message)
+        self.path = path

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.data.colour_profiles import stored_values
+from pipeline.data.decoding import stored_values
 from pipeline.data.source import Pixels
 from pipeline.settings import per_channel
 from store.wording import option

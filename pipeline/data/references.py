@@ -4,16 +4,14 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
-from pipeline.data.corrupted import CorruptedRef
+from pipeline.data.corruptions import Corrupted
 from pipeline.data.in_memory import Given, describe, open_given
 from pipeline.data.pixel_range import PixelRange
-from pipeline.data.reader import open_source
 from pipeline.data.source import Indices, Source
 from pipeline.data.spec import SourceSpec, parse_source
-from store.corruptions import split_source
+from store.corruptions import Corruption, split_source
 from store.stats.groups import Groups
 
 IN_MEMORY = "memory:"
@@ -40,36 +38,6 @@ class DataRef(Protocol):
         self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
     ) -> Source:
         """Read and check them. `default_range` serves where they state no pixel range."""
-
-
-@dataclass(frozen=True)
-class OnDisk:
-    """The images that a SOURCE names."""
-
-    spec: SourceSpec
-    in_memory = False
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
-
-    @property
-    def group(self) -> str | None:
-        return self.spec.group
-
-    def open(
-        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
-    ) -> Source:
-        return open_source(self.spec, skip_unreadable=skip_unreadable, default_range=default_range)
-
-    def only(self, names: Path) -> "OnDisk":
-        """The samples that a JSON file names, in place of all else that chose among them."""
-        unset: dict[str, Any] = dict.fromkeys(("rows", "part", "classes", "exclude", "sample"))
-        options = replace(self.spec.options, only=names, **unset)
-        return OnDisk(replace(self.spec, options=options))
-
-    def __str__(self) -> str:
-        return str(self.spec)
 
 
 class InMemory:
@@ -120,12 +88,10 @@ def data_ref(
     (images, labels), a torch Dataset or DataLoader, or a dictionary with any of these as `images`
     (see `in_memory.describe`). The keywords are for such images.
     """
-    if isinstance(given, OnDisk | InMemory):
+    if isinstance(given, SourceSpec | InMemory):
         return given
-    if isinstance(given, SourceSpec):
-        return OnDisk(given)
     if isinstance(given, str | os.PathLike):
-        return OnDisk(parse_source(os.fspath(given)))
+        return parse_source(os.fspath(given))
     return InMemory(describe(given, name, layout, originals))
 
 
@@ -134,7 +100,7 @@ def stored_ref(text: str) -> DataRef | None:
     corruption, text = split_source(text)
     if text.startswith(IN_MEMORY):
         return None
-    ref = OnDisk(parse_source(text))
+    ref = parse_source(text)
     return CorruptedRef(ref, corruption) if corruption else ref
 
 
@@ -178,3 +144,26 @@ def source_text(ref: DataRef, source: Source) -> str:
     if source.extent and source.extent.needs_range:
         return f"{ref}::range={source.extent.read_as}"
     return str(ref)
+
+
+@dataclass(frozen=True)
+class CorruptedRef:
+    """The images behind a corrupted dataset's stored text."""
+
+    original: DataRef
+    corruption: Corruption
+    group = None
+    in_memory = False
+
+    @property
+    def name(self) -> str:
+        return self.corruption.dataset
+
+    def open(
+        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
+    ) -> Source:
+        source = self.original.open(skip_unreadable=skip_unreadable, default_range=default_range)
+        return Corrupted(source, self.corruption)
+
+    def __str__(self) -> str:
+        return self.corruption.source(str(self.original))

@@ -5,35 +5,49 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pipeline.data.options import OPTION_NAMES, Options, absolute, parse_options, typed_path
-from pipeline.data.source_types import (
-    BUILT_INS,
-    SPLITS,
+import numpy as np
+
+from pipeline.data.array_files import map_idx, map_npy
+from pipeline.data.formats import Format, all_formats
+from pipeline.data.formats.folders import DIRECTORY
+from pipeline.data.labels import Labelling, labels_from_array
+from pipeline.data.limits import MAX_LABEL_BYTES
+from pipeline.data.options import (
+    OPTION_NAMES,
     NotFoundError,
-    SourceType,
-    options_of,
-    type_of,
+    Options,
+    absolute,
+    parse_options,
+    typed_path,
 )
+from pipeline.data.pixel_range import PixelRange
+from pipeline.data.selection import checked
+from pipeline.data.source import Source
+from pipeline.data.tables import read_lines, unquoted
 from store.errors import UserError, unknown
 
 T = TypeVar("T")
 
 BUILT_IN = "builtin:"
 """The prefix that means the built-in set, whatever the working directory holds."""
+BUILT_INS = {name: each for each in all_formats() for name in each.built_ins}
+_BY_SUFFIX = {suffix: each for each in all_formats() for suffix in each.suffixes}
 
 
 @dataclass(frozen=True)
 class SourceSpec:
     """A checked SOURCE. Its text parses to an equal spec in any working directory."""
 
-    type: SourceType
+    format: Format
     location: Path | str
     """An absolute path, or the name of a built-in set."""
     options: Options
+
+    in_memory = False
 
     def __str__(self) -> str:
         prefix = "" if isinstance(self.location, Path) else BUILT_IN
@@ -48,9 +62,32 @@ class SourceSpec:
         """The name that a dataset gets when the user gives none."""
         if isinstance(self.location, str):
             return self.location
-        if self.type is SourceType.FOLDER:
+        if self.format == DIRECTORY:
             return self.location.name or "root"
         return Path(self.location.name.removesuffix(".gz")).stem
+
+    def open(
+        self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
+    ) -> Source:
+        """List the samples, select those that the options ask for, and check them.
+
+        With `skip_unreadable`, every image is decoded once and the unreadable ones are left out.
+        Otherwise only cheap checks run, and any fault raises. `default_range` applies if the
+        options give no pixel range.
+        """
+        pixel_range = self.options.range or (default_range and default_range.as_default())
+        catalog = self.format.open(self.location, replace(self.options, range=pixel_range))
+        if (labels := self.options.labels) is not None:
+            catalog.labels, catalog.classes = (
+                _read_labels(labels, len(catalog)) if isinstance(labels, Path) else (None, None)
+            )
+            catalog.labels_file = catalog.label_error = catalog.class_folder = None
+        return checked(catalog, self.name, str(self.location), self.options, skip_unreadable)
+
+    def only(self, names: Path) -> "SourceSpec":
+        """The samples that a JSON file names, replacing every other selection option."""
+        unset: dict[str, Any] = dict.fromkeys(("rows", "part", "classes", "exclude", "sample"))
+        return replace(self, options=replace(self.options, only=names, **unset))
 
 
 def parse_source(text: str, base: Path | None = None) -> SourceSpec:
@@ -61,20 +98,16 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
     typed = "::".join(pieces[:cut])
     given = _split_options(pieces[cut:], typed)
     location = _locate(typed, given, base)
-    kind = type_of(location) if isinstance(location, Path) else BUILT_INS[location]
+    kind = _format_of(location) if isinstance(location, Path) else BUILT_INS[location]
     for name in given:
-        if name not in options_of(kind):
+        if name not in kind.all_options:
             raise UserError(
-                f"The option {name}= does not apply to {typed}, which is {kind}. "
-                f"Its options are: {', '.join(options_of(kind))}."
+                f"The option {name}= does not apply to {typed}, which is {kind.description}. "
+                f"Its options are: {', '.join(kind.all_options)}."
             )
     options = parse_options(given, typed, base)
-    if kind is SourceType.TORCHVISION and options.split not in (splits := SPLITS[str(location)]):
-        # No default: either one would let training and test data be mixed up unnoticed.
-        raise UserError(
-            f"{location} needs a split. Write {location}::split=NAME with one of: "
-            f"{', '.join(splits)}."
-        )
+    if kind.check_options:
+        kind.check_options(location, options)
     if options.root and not options.download and not os.path.isdir(options.root):  # noqa: PTH112
         raise NotFoundError(
             options.root,
@@ -134,7 +167,7 @@ def _locate(typed: str, given: dict[str, str], base: Path | None) -> Path | str:
     exists = _exists(typed, base)
     if name and (typed.startswith(BUILT_IN) or not exists):
         return name
-    if name and not set(given) <= set(options_of(SourceType.FOLDER)):
+    if name and not set(given) <= set(DIRECTORY.all_options):
         return name  # as in `cifar10::root=cifar10`, which cannot mean the folder
     if name:
         raise UserError(
@@ -167,3 +200,30 @@ def _missing(typed: str, base: Path | None) -> UserError:
         parts.append(f"Did you mean {near[nearest[0]]!r}?")
     parts.append(f"The built-in sets are: {', '.join(BUILT_INS)}." if bare else "Check the path.")
     return NotFoundError(path, " ".join(parts))
+
+
+def _read_labels(path: Path, count: int) -> Labelling:
+    if path.suffix.lower() in (".txt", ".csv"):
+        values = np.array([unquoted(line) for _, line in read_lines(path)], np.dtypes.StringDType())
+    else:
+        values = (map_npy if path.suffix.lower() == ".npy" else map_idx)(path, MAX_LABEL_BYTES)
+    return labels_from_array(values, count, str(path))
+
+
+def _format_of(path: Path) -> Format:
+    """The format of an existing file or folder, by its name."""
+    if path.is_dir():
+        return DIRECTORY
+    if not path.is_file():
+        raise UserError(f"{path} is a broken link, a pipe or a device. Give a file or a folder.")
+    if found := _BY_SUFFIX.get(path.suffix.lower()):
+        return found
+    for each in all_formats():
+        if each.name_pattern and re.search(each.name_pattern, path.name.lower()):
+            return each
+    # Images and videos have too many suffixes to list.
+    suffixes = [suffix for suffix, each in _BY_SUFFIX.items() if len(each.suffixes) < 5]
+    raise UserError(
+        f"Cannot tell from its name what {path} holds. A source is a folder, an image, a video, "
+        f"or an {', '.join(suffixes)} or IDX (*-ubyte, *.idx) file. Unpack an archive first."
+    )

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from pipeline.data.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.classes import Labels
-from pipeline.data.formats.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.labels import labels_from_array, texts_of
 from pipeline.imports.arrays import check_finite, check_width, linear_head
 from pipeline.imports.inputs import MAX_CLASSES, Input, as_array

@@ -12,7 +12,7 @@ from pipeline.data.classes import (
     refuse_doubtful_labels,
     refuse_ood_marks,
 )
-from pipeline.data.corrupted import Corrupted, check_corruptible
+from pipeline.data.corruptions import Corrupted, check_corruptible
 from pipeline.data.normalisation import (
     check_inputs,
     summarise,

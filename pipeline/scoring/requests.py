@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from pipeline.data.benchmarks import find_benchmark
-from pipeline.data.containers import named_datasets
+from pipeline.data.in_memory import named_datasets
 from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import split_named
 from pipeline.device import Compute

@@ -156,7 +156,6 @@ def _forward_passes(clock, folder):
 
     from pipeline.data.batches import in_batches
     from pipeline.data.prefetching import cores
-    from pipeline.data.reader import open_source
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
@@ -183,7 +182,7 @@ def _forward_passes(clock, folder):
     ]
     size = load_size(engines, where)
     np.save(folder / "x.npy", np.random.default_rng(0).integers(0, 256, (size, 256, 256, 3), "u1"))
-    source = open_source(parse_source(str(folder / "x.npy")))
+    source = parse_source(str(folder / "x.npy")).open()
     work = [BatchRequest(source, *in_batches(0, size, size), engines)]
     count = max(2, min(cores(), 8))
     # In turns, and the best of each, since a shared machine's speed drifts.

@@ -3,7 +3,7 @@ import shutil
 import duckdb
 import pytest
 
-from pipeline.data.toml_files import read_toml
+from pipeline.data.tables import read_toml
 from pipeline.experiments import definition
 from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import with_underscores

@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.data.catalog import Catalog
-from pipeline.data.formats.array_files import map_idx, map_npy, map_npz, npz_keys
-from pipeline.data.formats.columns import group_column, group_keys
-from pipeline.data.labels import labels_from_array, texts_of
+from pipeline.data.array_files import map_idx, map_npy, map_npz, npz_keys
+from pipeline.data.formats import Format
+from pipeline.data.labels import group_column, group_keys, labels_from_array, texts_of
 from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
 from pipeline.data.pixel_range import (
@@ -26,7 +25,7 @@ from pipeline.data.pixel_range import (
     measure,
     to_uint8,
 )
-from pipeline.data.source import Indices, Pixels
+from pipeline.data.source import Catalog, Indices, Pixels
 from store.errors import UserError, listed, unknown
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
@@ -116,7 +115,7 @@ def check_opaque(values: NDArray[Any], pixel_range: PixelRange, where: object) -
         raise UserError(f"{where} has a fourth channel that is not opaque alpha. Save only RGB.")
 
 
-def open_npy(path: Path, options: Options) -> Catalog:
+def _open_npy(path: Path, options: Options) -> Catalog:
     """The images of an .npy file."""
     return ArrayImages(map_npy(path), path, options.layout, options.range)
 
@@ -137,7 +136,7 @@ def open_idx(path: Path, options: Options) -> Catalog:
     return catalog
 
 
-def open_npz(path: Path, options: Options) -> Catalog:
+def _open_npz(path: Path, options: Options) -> Catalog:
     """The images of an .npz archive, with its labels and class names."""
     keys = npz_keys(path)
     key = options.key or _first(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
@@ -233,3 +232,10 @@ def _only_layout(shape: tuple[int, ...], where: str) -> str:
             f"Add {' or '.join(f'::layout={name}' for name in fits)}."
         )
     return fits[0]
+
+
+NPY = Format("an .npy array", _open_npy, (".npy",), options=("layout",))
+NPZ = Format("an .npz archive", _open_npz, (".npz",), options=("layout", "key"))
+IDX = Format(
+    "an IDX file", open_idx, name_pattern=r"[-._](idx\d?|ubyte)(\.gz)?$", options=("layout",)
+)

@@ -1,23 +1,37 @@
 """Folders: which files count, in which order, and with which labels."""
 
+import posixpath
 import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.data.catalog import Catalog
-from pipeline.data.class_folders import is_export_folder, wrapper_depth
-from pipeline.data.formats.encoded import ImageFiles
-from pipeline.data.formats.folder_files import image_files, walk
-from pipeline.data.formats.folder_metadata import apply_metadata
-from pipeline.data.formats.masks import find_masks
+import numpy as np
+
+from pipeline.data.classes import (
+    folder_key,
+    is_export_folder,
+    level_of,
+    of_subfolders,
+    split_names,
+    wrapper_depth,
+)
+from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
+from pipeline.data.formats import Format
+from pipeline.data.formats.images import ImageFiles, image_files, walk
+from pipeline.data.formats.manifests import read_listing
+from pipeline.data.formats.parquet import ParquetImages, shards_of_split
 from pipeline.data.formats.video import VideoFrames
-from pipeline.data.labels import Labelling, labels_from_names
-from pipeline.data.metadata import level_of, of_subfolders
+from pipeline.data.labels import Labelling, LabelTexts, labels_from_names
+from pipeline.data.masks import find_masks
 from pipeline.data.options import Options
-from pipeline.data.source import ClassFolder
-from pipeline.data.source_types import IMAGE_SUFFIXES, suffix_of
+from pipeline.data.source import Catalog, ClassFolder
+from pipeline.data.tables import NoHeaderError
 from store.errors import UserError, counted, listed
-from store.stats.groups import VIDEO_SUFFIXES
+from store.records import NO_LABEL
+from store.stats.groups import FOLDER, NONE, VIDEO, VIDEO_SUFFIXES
 
 _OTHER_MEDIA = {**dict.fromkeys(VIDEO_SUFFIXES, "videos"), ".parquet": "parquet", ".arrow": "arrow"}
 _TABULAR = ("parquet", "arrow")
@@ -35,8 +49,6 @@ def open_folder(folder: Path, options: Options) -> Catalog:
     if media == "arrow":
         paths = _saved_shards(folder, paths)
     if media in _TABULAR:
-        from pipeline.data.formats.parquet import ParquetImages, shards_of_split
-
         return ParquetImages(folder, shards_of_split(folder, paths, options.split), options)
     if media == "images" and not options.keep_masks and (masks := find_masks(folder, paths)):
         paths = [path for path in paths if path not in masks]
@@ -127,3 +139,146 @@ def _labels(paths: list[str], entries: list[str], depth: int) -> Labelling:
 def _folder_at(path: str, depth: int) -> str:
     parts = path.split("/", depth + 1)
     return parts[depth] if len(parts) > depth + 1 else ""
+
+
+_METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
+_TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+_MOST_TRIED = 8
+
+
+def apply_metadata(
+    catalog: Catalog, folder: Path, paths: list[str], entries: list[str], options: Options
+) -> None:
+    """Give the images at `paths` the labels and groups of the metadata files among `entries`.
+
+    If class subfolders give other labels, the user has to choose.
+    """
+    files = [entry for entry in entries if _METADATA.fullmatch(entry)]
+    asked = options.column or options.label_column
+    has_classes = len(catalog.classes or ()) > 1
+    if not files:
+        if asked:
+            name = "column" if options.column else "label-column"
+            raise UserError(
+                f"{name}= is for parquet or a metadata file, but {folder} holds only images. "
+                "Drop it."
+            )
+        if options.labels is None and not has_classes:
+            catalog.label_notes = tuple(_other_tables(folder, paths, entries))[:1]
+        return
+    where = folder / files[0]
+    try:
+        found = _read(catalog, folder, paths, files, options)
+        labels, classes = found.labelling(where)
+    except UserError as error:
+        if asked or options.together not in (None, VIDEO, FOLDER, NONE):
+            raise
+        if isinstance(error, NoHeaderError):
+            catalog.notes += (f"{where} is not used, since it has no column of file names.",)
+        else:  # it may hold the labels, or groups such as patients
+            catalog.label_error = f"{error} Or move {where} out of the folder."
+        return
+    if asked or not has_classes:
+        catalog.label_notes, catalog.label_error = found.notes, found.error
+        if labels is not None:
+            catalog.labels, catalog.classes, catalog.class_folder = labels, classes, None
+            catalog.labels_file = None if asked else str(where)
+    elif labels is not None and catalog.class_folder and _differ(catalog, found):
+        catalog.label_error = (
+            f"The subfolders of {folder} and {files[0]} give different labels. Choose with "
+            f"::label-column={folder_key(catalog.class_folder.depth)} for the subfolders, or "
+            f"::label-column={found.column} for the table."
+        )
+
+
+def _key(path: str) -> str:
+    return unicodedata.normalize("NFC", posixpath.normpath(path))
+
+
+def _read(
+    catalog: Catalog, folder: Path, paths: list[str], files: list[str], options: Options
+) -> LabelTexts:
+    """The labels that the files give the paths. Their other columns go to the catalog."""
+    texts: dict[str, str] = {}
+    groups: dict[str, str | None] = {}
+    others: dict[str, dict[str, str]] = {}
+    classes, notes, column = set[tuple[str, ...] | None](), list[str](), None
+    error = None
+    for file in files:
+        path = folder / file
+        listing = read_listing(path, path.parent, options, every_split=True)
+        keys = [_key(posixpath.join(posixpath.dirname(file), each)) for each in listing.paths]
+        notes += listing.labels.notes
+        column = column or listing.labels.column
+        error = error or listing.labels.error
+        for name, cells in listing.metadata.items():
+            others.setdefault(name, {}).update(zip(keys, cells, strict=True))
+        if listing.groups is not None:
+            groups |= zip(keys, listing.groups, strict=True)
+            catalog.group_column = listing.group_column
+        if listing.labels.texts is not None:
+            classes.add(listing.labels.classes)
+            for key, text in zip(keys, listing.labels.texts, strict=True):
+                if texts.setdefault(key, text) != text:
+                    raise UserError(f"{path} gives {key} two labels. Keep one.")
+    keys = [_key(path) for path in paths]
+    columns = {name: [cells.get(key, "") for key in keys] for name, cells in others.items()}
+    catalog.metadata = {**catalog.metadata, **columns}
+    if groups:
+        catalog.group_keys = [groups.get(key) for key in keys]
+    if error or not texts:
+        return LabelTexts(notes=tuple(notes), error=error)
+    if unlisted := [key for key in keys if key not in texts]:
+        notes.append(
+            f"{folder / files[0]} has no row for {counted(len(unlisted), 'image')}, which have no "
+            f"label: {listed(unlisted)}."
+        )
+    if absent := sorted(set(texts) - set(keys)):
+        notes.append(
+            f"{folder / files[0]} names {counted(len(absent), 'image')} that the folder lacks: "
+            f"{listed(absent)}."
+        )
+    order = classes.pop() if len(classes) == 1 else None
+    return LabelTexts([texts.get(key, "") for key in keys], order, tuple(notes), column=column)
+
+
+def _differ(catalog: Catalog, found: LabelTexts) -> bool:
+    """Whether the table sorts the images otherwise than the class subfolders do."""
+    classes = catalog.classes or ()
+    if split_names(classes):
+        return False  # such subfolders are refused where labels are used
+    folders = np.asarray(catalog.labels).tolist()
+    pairs = {
+        (classes[label] if label != NO_LABEL else "", text)
+        for label, text in zip(folders, found.texts or (), strict=True)
+        if text
+    }
+    one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({text for _, text in pairs})
+    return not one_to_one or any(name != text and text in classes for name, text in pairs)
+
+
+def _other_tables(folder: Path, paths: list[str], entries: list[str]) -> Iterator[str]:
+    """A note for each table in or beside the folder that gives its images labels."""
+    tables = [folder / entry for entry in entries if entry.lower().endswith(_TABLES)][:_MOST_TRIED]
+    stems = (folder.name, f"{folder.name}_labels", "labels", "metadata")
+    beside = (folder.parent / f"{stem}{suffix}" for stem in stems for suffix in _TABLES[:3])
+    known = set(map(_key, paths))
+    for table in [*tables, *beside]:
+        with suppress(UserError, OSError):
+            if not table.is_file():
+                continue
+            listing = read_listing(table, folder, Options(), every_split=True)
+            has_labels = any(listing.labels.texts or ()) or listing.labels.notes
+            if has_labels and not known.isdisjoint(map(_key, listing.paths)):
+                yield (
+                    f"{table} seems to hold the labels of {folder}, which is read without them. "
+                    f"To use them, give {table}::root={folder} as the source. Else add "
+                    "::labels=none."
+                )
+
+
+DIRECTORY = Format(
+    "a folder",
+    open_folder,
+    options=("media", "every", "split", "column", "label-column", "keep-masks"),
+)

@@ -10,10 +10,10 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.data.catalog import Catalog
+from pipeline.data.formats import Format
 from pipeline.data.formats.arrays import ArrayImages
 from pipeline.data.options import Options
-from pipeline.data.source import Indices, Shape
+from pipeline.data.source import Catalog, Indices, Shape
 
 Floats = NDArray[np.float32]
 
@@ -70,7 +70,7 @@ _INPUTS: dict[str, Callable[[Generator, Shape], Floats]] = {
 _PICTURES = {"noise": _noise, "photo-patches": _photo_patch}
 
 
-class Generated(Catalog):
+class _GeneratedImages(Catalog):
     """A generated set. Sample i is the same whatever the count and the batch."""
 
     def __init__(self, name: str, options: Options) -> None:
@@ -108,7 +108,7 @@ class Generated(Catalog):
         return (np.random.default_rng([stream, index, self._seed]) for index in indices.tolist())
 
 
-def open_digits() -> Catalog:
+def _open_digits(name: str, options: Options) -> Catalog:
     """The 1,797 handwritten digits of scikit-learn, whose levels run from 0 to 16."""
     from sklearn.datasets import load_digits
 
@@ -117,3 +117,9 @@ def open_digits() -> Catalog:
     catalog.labels = digits.target.astype(np.int64)
     catalog.classes = tuple("0123456789")
     return catalog
+
+
+DIGITS = Format("the built-in digits", _open_digits, built_ins=("digits",))
+GENERATED = Format(
+    "a generated set", _GeneratedImages, built_ins=(*_INPUTS, *_PICTURES), options=("count",)
+)

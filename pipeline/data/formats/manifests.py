@@ -1,26 +1,42 @@
 """Manifests: tables in CSV, TSV, JSON Lines or Parquet with a row for each image file."""
 
 import json
-from collections.abc import Collection, Sequence
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from pipeline.data.formats.annotations import (
-    LABEL_STUDIO_COLUMNS,
-    PER_ANNOTATION,
-    labels_of_cells,
-    local_paths,
-    merge_annotations,
+from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
+from pipeline.data.formats import Format
+from pipeline.data.formats.images import ImageFiles, find_file, walk
+from pipeline.data.formats.parquet import read_records
+from pipeline.data.labels import (
+    LABEL_HEADINGS,
+    LabelTexts,
+    group_column,
+    group_keys,
+    labels_of_columns,
 )
-from pipeline.data.formats.columns import LabelTexts, group_column, group_keys, labels_of_columns
-from pipeline.data.labels import LABEL_HEADINGS
-from pipeline.data.limits import MAX_CELLS
-from pipeline.data.options import Options
-from pipeline.data.source_types import IMAGE_SUFFIXES, suffix_of
-from pipeline.data.tables.delimited import NoHeaderError, Table, heading, read_numbered, read_table
-from pipeline.data.tables.text import read_lines
+from pipeline.data.limits import MAX_CELLS, MAX_SAMPLES
+from pipeline.data.options import NotFoundError, Options
+from pipeline.data.source import Catalog
+from pipeline.data.tables import (
+    NoHeaderError,
+    Table,
+    cell_text,
+    heading,
+    read_lines,
+    read_numbered,
+    read_table,
+    unquoted,
+)
 from store.errors import UserError, counted, listed, unknown
 from store.records import Metadata
 
@@ -95,8 +111,6 @@ def _table(path: Path, options: Options) -> Table:
     if suffix == ".jsonl":
         return _of_records(path, {n: _json_record(path, n, line) for n, line in read_lines(path)})
     if suffix == ".parquet":
-        from pipeline.data.formats.shards import read_records  # only this pays for the import
-
         return _of_records(path, dict(enumerate(read_records(path), 1)))
     named = [name for name in (options.column, options.label_column) if name]
     read = partial(read_table, path, class_columns=named, is_value=is_image_name)
@@ -133,15 +147,6 @@ def _texts(values: list[Any]) -> list[str]:
         elif all(each.count(1) == 1 == len(each) - each.count(0) for each in values):
             values = [each.index(1) for each in values]
     return list(map(cell_text, values))
-
-
-def cell_text(value: Any) -> str:
-    """A typed value as a text table would hold it."""
-    if isinstance(value, bool):
-        value = int(value)
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value).strip()
 
 
 def _path_column(table: Table) -> str:
@@ -188,3 +193,255 @@ def _rows_of_split(table: Table, split: str | None) -> list[int]:
     if split is not None and split.lower() not in splits:
         raise unknown(f"split of {table.path}:", split, splits)
     return [row for row, cell in enumerate(cells) if split is None or cell == split.lower()]
+
+
+_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})"
+# Paths and class names both hold spaces, so the image's suffix is what ends the path.
+_ENTRY = re.compile(rf'(.+{_SUFFIX}(?:\s*")?)(?:[\s,;]+(.*))?', re.IGNORECASE)
+_NUMBERED = re.compile(r"(.+?)(?:[\s,;]+(-?[0-9]+))?")
+_ID_AND_NAME = re.compile(r"([^\s,;]+)[\s,;]+(.*)")
+_SEVERAL = re.compile(r"[\t;,]|^-?[0-9.]+\s+[-#0-9]")
+_MAX_LINE = 8192
+
+
+def _open_listing(path: Path, options: Options) -> Catalog:
+    """The images that a list file or a manifest names, in its order."""
+    root = options.root or path.parent
+    listing = read_listing(path, root, options)
+    first = listing.paths[0]
+    if not any(find_file(root, each) for each in listing.paths):
+        tried = "" if is_image_name(first) else ", with any image's extension"
+        raise NotFoundError(
+            root / first,
+            f"None of the files in {path} exists; the first would be {root / first}{tried}. "
+            "Add ::root=FOLDER with the folder in which its paths start.",
+        )
+    catalog = ImageFiles(root, listing.paths, path, options.range)
+    catalog.labels, catalog.classes = listing.labels.labelling(path)
+    catalog.label_notes, catalog.label_error = listing.labels.notes, listing.labels.error
+    catalog.notes = listing.notes
+    catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
+    catalog.metadata = listing.metadata
+    return catalog
+
+
+def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
+    """A list's or a manifest's entries, with paths as the files under `root` have them."""
+    files = _Files(root)
+    named = [name for name in (options.column, options.label_column) if name]
+    has_header = path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path)
+    if named and not has_header and all(map(str.isdecimal, named)):
+        listing = read_manifest(path, root, options, has_header=False)
+    elif has_header or named or options.split:
+        options = replace(options, split="all") if every_split else options
+        listing = read_manifest(path, root, options)
+    else:
+        listing = _read_list(path, files, options)
+    return replace(listing, paths=[files.path_of(name) for name in listing.paths])
+
+
+class _Files:
+    """Finds the image under a folder that a name without an extension stands for."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_stem: dict[str, dict[str, list[str]]] = {}
+
+    def exists(self, name: str) -> bool:
+        return find_file(self._root, self.path_of(name)) is not None
+
+    def path_of(self, typed: str) -> str:
+        name = re.sub(r"^(\./)+", "", typed.replace("\\", "/"))
+        if is_image_name(name) or find_file(self._root, name):
+            return name
+        folder, slash, stem = name.rpartition("/")
+        found = self._images_in(folder + slash).get(unicodedata.normalize("NFC", stem), [stem])
+        if len(found) > 1:
+            raise UserError(
+                f"The name {typed!r} has no extension, and fits {listed(sorted(found))} in "
+                f"{self._root / folder}. Add the extensions, or move the other files away."
+            )
+        return folder + slash + found[0]
+
+    def _images_in(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._by_stem:
+            try:
+                names = os.listdir(self._root / folder)  # noqa: PTH208 (only names are needed)
+            except (OSError, ValueError):
+                names = []
+            self._by_stem[folder] = {}
+            for name in filter(is_image_name, names):
+                stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
+                self._by_stem[folder].setdefault(stem, []).append(name)
+        return self._by_stem[folder]
+
+
+def _has_header(path: Path) -> bool:
+    """Whether a row above the first image names a column of paths, whatever the file's suffix."""
+    of_paths, of_ids = (set(map(heading, each)) for each in (PATH_HEADINGS, ID_HEADINGS))
+    names_ids = False
+    for _, line in islice(read_lines(path), 50):
+        cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
+        if any(map(is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
+            # Under `id,diagnosis`, the row `a.jpg,3` is a list's entry, and its label is read.
+            return names_ids and (len(cells) > 2 or not is_image_name(cells[0]))
+        if of_paths.intersection(map(heading, cells)):
+            # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
+            return len(cells) > 1
+        names_ids = names_ids or (len(cells) > 1 and not of_ids.isdisjoint(map(heading, cells)))
+    return names_ids
+
+
+def _read_list(path: Path, files: _Files, options: Options) -> Listing:
+    paths: list[str] = []
+    labels: list[str] = []
+    for number, line in read_lines(path):
+        if len(line) > _MAX_LINE or number > MAX_SAMPLES:
+            raise UserError(
+                f"{path} is past the limit of {MAX_SAMPLES:,} lines of {_MAX_LINE} characters. "
+                "Check that it is a list of images."
+            )
+        if line.count('"') == 2:
+            line = unquoted(line)  # a spreadsheet quoted the whole line
+        image = _ENTRY.fullmatch(line)
+        entry = image or _NUMBERED.fullmatch(line)
+        name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
+        cells = None if image or files.exists(name) else _ID_AND_NAME.fullmatch(line)
+        if cells and files.exists(unquoted(cells[1])):
+            name, label = unquoted(cells[1]), cells[2]
+        could_be_title = not paths and not image and not re.search(r"\.[a-zA-Z]{2,4}$", name)
+        if (could_be_title or line.startswith("#")) and not files.exists(name):
+            continue
+        if not name:
+            continue
+        if options.labels is None and _SEVERAL.search(re.sub(r'^"[^"]*"$', "", label)):
+            raise UserError(
+                f"{path}, line {number}, has more than a path and a label: {line!r}. Choose the "
+                "labels' column by its number, as in ::label-column=2, add a header with path and "
+                "label, or add ::labels=none."
+            )
+        paths.append(name)
+        labels.append(unquoted(label))
+    if not paths:
+        raise UserError(f"{path} names no image. Put a path on each line, then an optional label.")
+    return Listing(paths, LabelTexts(labels if options.labels is None else None))
+
+
+PER_ANNOTATION = ("annotation_id", "annotator", "xmin", "bbox", "bbox_x")
+"""Headings of tables with a row for each annotation or box, and so several for one image."""
+
+LABEL_STUDIO_COLUMNS = (
+    *("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"),
+)
+
+_SERVER_PATH = re.compile(
+    r"(?:https?://[^/]+)?/data/(?:upload/(?P<upload>.+)|local-files/?\?d=(?P<local>.+))|"
+    r"(?:s3|gs|azure-blob|https?)://[^/]+/(?P<remote>[^?]+).*"
+)
+
+
+def local_paths(names: Sequence[str], root: Path) -> list[str]:
+    """Replace Label Studio's server paths and storage URLs by the matching files under `root`."""
+    matches = filter(None, map(_SERVER_PATH.fullmatch, names))
+    on_server = {match[0]: match for match in matches if not find_file(root, match[0])}
+    if not on_server:
+        return list(names)
+    files = defaultdict(list)
+    for path in walk(root):
+        files[_as_uploaded(path)].append(path)
+    local: dict[str, str] = {}
+    owners: dict[str, str] = {}
+    for name, match in on_server.items():
+        stated = unquote(match[match.lastgroup or 0])
+        base = _as_uploaded(stated)
+        if match["upload"]:  # an upload loses its folder, and gains a random prefix
+            found = files[base] or files[re.sub("^[0-9a-f]{8}-", "", base)]
+        else:
+            found = [each for each in files[base] if _share_an_end(each, stated)]
+        if len(found) > 1:
+            raise UserError(
+                f"{name} fits {listed(sorted(found))} in {root}. Add ::root=FOLDER with a folder "
+                "that holds only one of them."
+            )
+        if found and owners.setdefault(found[0], name) != name:
+            raise UserError(
+                f"Both {owners[found[0]]} and {name} fit {root / found[0]}. Add ::root=FOLDER with "
+                "the images as the labelling tool stores them."
+            )
+        local[name] = found[0] if found else name
+    return [local.get(name, name) for name in names]
+
+
+def _as_uploaded(path: str) -> str:
+    """A file's name as Label Studio's upload form would store it."""
+    name = unicodedata.normalize("NFC", path.rpartition("/")[2])
+    return re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
+
+
+def _share_an_end(one: str, other: str) -> bool:
+    one, other = (unicodedata.normalize("NFC", f"/{each}") for each in (one, other))
+    return one.endswith(other) or other.endswith(one)
+
+
+def labels_of_cells(cells: Sequence[str], where: Path) -> LabelTexts:
+    """A column of labels, in which cells may be JSON such as `{"choices": ["cat"]}`."""
+    chosen: dict[str, str] = {}
+    for cell in dict.fromkeys(cells):
+        if not cell.startswith(("{", "[")):
+            continue
+        try:
+            classes = sorted(set(_classes_in(json.loads(cell))))
+        except (ValueError, RecursionError):
+            continue  # a name in brackets
+        if len(classes) > 1:
+            return _several_labels(where, "one image", classes)
+        chosen[cell] = "".join(classes)
+    return LabelTexts([chosen.get(cell, cell) for cell in cells])
+
+
+def _several_labels(where: Path, image: str, labels: Iterable[str]) -> LabelTexts:
+    return LabelTexts(
+        error=f"{where} gives {image} several labels: {listed(sorted(labels))}. Keep one for each "
+        "image, or add ::labels=none."
+    )
+
+
+def _classes_in(value: Any) -> list[str]:
+    if isinstance(value, list) and len(value) > 1 and all(each in (0, 1) for each in value):
+        return [str(index) for index, flag in enumerate(value) if flag]
+    if isinstance(value, list):
+        return [name for each in value for name in _classes_in(each)]
+    if not isinstance(value, dict):
+        return [] if value is None else [str(value)]
+    if "taxonomy" in value:
+        return [str(path[-1]) for path in value["taxonomy"] if isinstance(path, list) and path]
+    # Regions have their classes under `rectanglelabels`, `polygonlabels` and so on.
+    return _classes_in([value[key] for key in value if key.endswith(("choices", "labels"))])
+
+
+def merge_annotations(
+    paths: Sequence[str], labels: LabelTexts, where: Path
+) -> tuple[list[int], LabelTexts]:
+    """The first row of each image, and the label on which its rows agree."""
+    rows = defaultdict(list)
+    for row, path in enumerate(paths):
+        rows[path].append(row)
+    firsts = [own[0] for own in rows.values()]
+    if labels.texts is None:
+        return firsts, labels
+    given = {path: {labels.texts[row] for row in own} - {""} for path, own in rows.items()}
+    for path, texts in given.items():
+        if len(texts) > 1:
+            return firsts, _several_labels(where, path, texts)
+    return firsts, replace(labels, texts=["".join(each) for each in given.values()])
+
+
+MANIFEST = Format(
+    "a manifest",
+    _open_listing,
+    (".csv", ".tsv", ".jsonl"),
+    options=("root", "split", "column", "label-column"),
+    # OpenOOD's lists all come in one archive, so a list does not prove that its images exist.
+    check_files=_open_listing,
+)
+LIST_FILE = replace(MANIFEST, description="a list file", suffixes=(".txt", ".lst", ".list"))

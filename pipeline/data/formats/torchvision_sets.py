@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.catalog import Catalog
+from pipeline.data.formats import Format
 from pipeline.data.formats.arrays import ArrayImages, open_idx
-from pipeline.data.formats.encoded import ImageFiles
 from pipeline.data.formats.folders import open_folder
+from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_array, labels_from_names
-from pipeline.data.options import Options
-from pipeline.data.source_types import NotFoundError
-from pipeline.data.tables.text import read_lines
+from pipeline.data.options import NotFoundError, Options
+from pipeline.data.source import Catalog
+from pipeline.data.tables import read_lines
 from store.errors import UserError
 
 _DIGITS = tuple("0123456789")
@@ -35,17 +35,17 @@ _CLASS = {
 }
 
 
-def open_published(name: str, options: Options) -> Catalog:
+def _open_split(name: str, options: Options) -> Catalog:
     """One split of a named data set."""
     split = options.split or ""
     try:
-        found = locate(name, options)
+        found = _locate(name, options)
     except NotFoundError:
         if not options.download:
             raise
         with _failing(f"Cannot download {name}", "Check the network, or give a copy with ::root="):
             _torchvision(name, split, _root(options), small=True, download=True)
-        found = locate(name, options)
+        found = _locate(name, options)
     if name in ("mnist", "fashion-mnist"):
         # Read here, since torchvision insists on all four files, unpacked, in its own layout.
         catalog = open_idx(found, Options())
@@ -69,7 +69,7 @@ def open_published(name: str, options: Options) -> Catalog:
     return catalog
 
 
-def locate(name: str, options: Options) -> Path:
+def _locate(name: str, options: Options) -> Path:
     """The file or folder that holds a split, found without importing torchvision."""
     root, split = _root(options), options.split
     if name in ("mnist", "fashion-mnist"):
@@ -144,3 +144,35 @@ def _open_places(data: Any, images: Path) -> Catalog:
     labels = np.array([-1 if label is None else label for label in data.targets])
     catalog.labels, catalog.classes = labels_from_array(labels, len(catalog), str(images), classes)
     return catalog
+
+
+_SPLITS = {
+    **dict.fromkeys(("cifar10", "cifar100", "mnist", "fashion-mnist"), ("train", "test")),
+    "svhn": ("train", "test", "extra"),
+    "dtd": ("train", "val", "test", "all"),
+    "places365": ("train", "val", "test"),
+}
+
+
+def _check_split(name: str, options: Options) -> None:
+    # No default: either one would let training and test data be mixed up unnoticed.
+    if options.split not in _SPLITS[name]:
+        raise UserError(
+            f"{name} needs a split. Write {name}::split=NAME with one of: "
+            f"{', '.join(_SPLITS[name])}."
+        )
+
+
+def _check_present(name: str, options: Options) -> None:
+    if not options.download:
+        _locate(name, options)
+
+
+TORCHVISION = Format(
+    "a torchvision data set",
+    _open_split,
+    built_ins=tuple(_SPLITS),
+    options=("split", "root", "download"),
+    check_options=_check_split,
+    check_files=_check_present,
+)

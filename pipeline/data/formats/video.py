@@ -4,20 +4,208 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import groupby, islice
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image, fromarray
+from store.extras import install_line
 
-from pipeline.data.catalog import Catalog
-from pipeline.data.decoding import UnreadableError
-from pipeline.data.formats.video_file import Decoder, Survey, deep_values, is_deep, survey
-from pipeline.data.pixel_range import PixelRange, combined, for_declared_bits
+from pipeline.data.decoding import TOO_MANY_PIXELS, UnreadableError
+from pipeline.data.formats import Format
+from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
+from pipeline.data.options import Options
+from pipeline.data.pixel_range import Extent, PixelRange, combined, for_declared_bits
 from pipeline.data.prefetching import prefetch
-from pipeline.data.source import Indices
+from pipeline.data.source import Catalog, Indices
 from store.errors import UserError, listed
+from store.stats.groups import VIDEO_SUFFIXES
+
+HELD_BYTES = 128 * MIB
+"""How much of decoded frames one reader, or one cache, holds at a time."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What decoding a whole video showed."""
+
+    path: Path
+    digest: bytes
+    times: Indices
+    """Each frame's timestamp. They need not rise, and are 0 where the file has none."""
+    keyframes: Indices
+    """The frames at which decoding can start: none, if timestamps cannot tell frames apart."""
+    frames_held: int
+    """How many frames fit in `HELD_BYTES`."""
+    extents: tuple[Extent, ...]
+    """Of frames with over 8 bits."""
+
+
+def _av() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise UserError(f"Reading videos needs PyAV: run `{install_line('video')}`.") from error
+    return av
+
+
+def _open(path: Path) -> tuple[Any, Any]:
+    # A playlist under a video's name must not make FFmpeg reach the network.
+    options = {"protocol_whitelist": "file", "max_pixels": str(MAX_PIXELS)}
+    container = _av().open(str(path), options=options, metadata_errors="replace")
+    stream = container.streams.best("video")
+    if stream is None or stream.codec_context is None:
+        container.close()
+        raise UnreadableError("holds no video that can be decoded")
+    if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
+        container.close()
+        raise UnreadableError(TOO_MANY_PIXELS)
+    return container, stream
+
+
+def _bits(frame: Any) -> int:
+    return int(frame.format.components[0].bits)
+
+
+def is_deep(frame: Any) -> bool:
+    """Whether a frame holds whole numbers of over 8 bits."""
+    return 8 < _bits(frame) <= 16
+
+
+def deep_values(frame: Any) -> NDArray[np.uint16]:
+    """A deep frame's grey or RGB values, on the scale of its own number of bits."""
+    is_grey = len(frame.format.components) == 1
+    values: NDArray[np.uint16] = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
+    return (values >> (16 - _bits(frame))).astype(np.uint16)
+
+
+def _extent(frame: Any, stated: PixelRange | None) -> Extent:
+    own = PixelRange.of_bits(_bits(frame))
+    if stated is None and _bits(frame) < 16:
+        return Extent(own.low, own.high, own)  # a format of 10 or 12 bits states its range
+    values = deep_values(frame)
+    return Extent(float(values.min()), float(values.max()), stated or own)
+
+
+def survey(path: Path, stated: PixelRange | None) -> Survey:
+    """Decode a video once. Headers only estimate the number of frames, and hide damage."""
+    if not path.is_file():
+        raise UnreadableError("is missing, or is not a file")
+    try:
+        container, stream = _open(path)
+        times, keyframes, largest = [], [], 1
+        extents = set[Extent]()
+        with container:
+            for number, frame in enumerate(_sound_frames(container, stream)):
+                if number >= MAX_SAMPLES:
+                    raise UnreadableError(f"has more than the limit of {MAX_SAMPLES:,} frames")
+                times.append(frame.pts or 0)
+                if frame.key_frame:
+                    keyframes.append(number)
+                if is_deep(frame):
+                    extents.add(_extent(frame, stated))
+                largest = max(largest, sum(plane.buffer_size for plane in frame.planes))
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha1").digest()
+    except (_av().FFmpegError, OSError) as error:
+        raise UnreadableError(f"is not a video, or is damaged ({error.strerror})") from error
+    if not times:
+        raise UnreadableError("has no frames")
+    starts = np.array(keyframes if (np.diff(times) > 0).all() else [], np.int64)
+    held = max(1, HELD_BYTES // largest)
+    return Survey(path, digest, np.array(times, np.int64), starts, held, tuple(extents))
+
+
+def _sound_frames(container: Any, stream: Any) -> Iterator[Any]:
+    end = 0.0
+    for packet in container.demux():  # every stream, since the sound may outlast the pictures
+        if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+            end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index != stream.index:
+            continue
+        frames = packet.decode()
+        if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
+            raise UnreadableError(f"is truncated or damaged near {end:.1f} s")
+        yield from frames
+    stated = (container.duration or 0) / _av().time_base
+    if end and end < stated - max(0.25, 3 / float(stream.average_rate or 1)):
+        raise UnreadableError(f"is truncated: it ends at {end:.1f} s of {stated:.1f} s")
+
+
+class Decoder:
+    """Finds frames by number, cheaply when they are asked for roughly in order.
+
+    Threads take their batches slightly out of turn, so the wanted frames that the decoder passes
+    are kept for the thread that comes late. Not thread-safe itself.
+    """
+
+    def __init__(self, video: Survey, wanted: Indices) -> None:
+        self._video = video
+        self._wanted = np.zeros(len(video.times), bool)
+        self._wanted[wanted] = True
+        self._passed: OrderedDict[int, Any] = OrderedDict()
+        self._container: Any = None
+        self._stream: Any = None
+        self._frames: Iterator[Any] = iter(())
+        self._next = 0
+
+    def frame(self, number: int) -> Any:
+        """One frame, still in the video's own pixel format."""
+        if number in self._passed:
+            return self._passed.pop(number)
+        try:
+            return self._decode(number)
+        except (_av().FFmpegError, OSError) as error:
+            self._container = None
+            raise UnreadableError(f"cannot be decoded ({error.strerror})") from error
+
+    def _decode(self, number: int) -> Any:
+        keyframes = self._video.keyframes
+        before = int(np.searchsorted(keyframes, number, "right"))
+        start = int(keyframes[before - 1]) if before else 0
+        far = start - self._next > min(self._video.frames_held, 256)
+        if self._container is None or number < self._next or far:
+            self._restart(start)
+        for frame in self._frames:
+            current, self._next = self._next, self._next + 1
+            if (frame.pts or 0) != self._video.times[current]:
+                break
+            if current == number:
+                return frame
+            if self._wanted[current]:
+                self._passed[current] = frame
+                if len(self._passed) > self._video.frames_held:
+                    self._passed.popitem(last=False)
+        self._container = None
+        raise UnreadableError("changed while it was being read")
+
+    def _restart(self, start: int) -> None:
+        """Make frame `start` the next, or frame 0 where the format cannot seek exactly."""
+        if start:
+            if self._container is None:
+                self._rewind()
+            if (frames := self._seek(int(self._video.times[start]))) is not None:
+                self._frames, self._next = frames, start
+                return
+        self._rewind()
+
+    def _seek(self, time: int) -> Iterator[Any] | None:
+        with suppress(_av().FFmpegError):
+            self._container.seek(time, stream=self._stream)
+            frames = self._container.decode(self._stream)
+            first = next((frame for frame in frames if (frame.pts or 0) >= time), None)
+            if first is not None and first.pts == time and first.key_frame:
+                return chain([first], frames)
+        return None
+
+    def _rewind(self) -> None:
+        self._container, self._stream = _open(self._video.path)
+        self._frames, self._next = self._container.decode(self._stream), 0
+
 
 _OPEN_DECODERS = 3
 
@@ -87,7 +275,7 @@ class VideoFrames(Catalog):
             numbers = iter(self._numbers[list(run)].tolist())
             while some := list(islice(numbers, self._surveys[video].frames_held)):
                 # Colour conversion costs as much as decoding, so it stays outside the lock.
-                yield from (_upright(each, self._stated) for each in self._frames(video, some))
+                yield from (_to_picture(each, self._stated) for each in self._frames(video, some))
 
     def _frames(self, video: int, numbers: list[int]) -> list[Any]:
         with self._lock:
@@ -106,7 +294,7 @@ class VideoFrames(Catalog):
         return [found[number] for number in numbers]
 
 
-def _upright(frame: Any, stated: PixelRange | None) -> Image:
+def _to_picture(frame: Any, stated: PixelRange | None) -> Image:
     """Phones store frames as the sensor lay, with the angle to turn them by."""
     picture: Image
     if stated is not None and is_deep(frame):
@@ -114,3 +302,10 @@ def _upright(frame: Any, stated: PixelRange | None) -> Image:
     else:
         picture = frame.to_image()
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+
+def _open_video(path: Path, options: Options) -> Catalog:
+    return VideoFrames(path.parent, [path.name], options.every, options.range)
+
+
+VIDEO_FILE = Format("a video", _open_video, tuple(sorted(VIDEO_SUFFIXES)), options=("every",))

@@ -7,12 +7,11 @@ import struct
 import numpy as np
 from PIL import Image
 
-from pipeline.data.reader import open_source
 from pipeline.data.spec import parse_source
 
 
 def opened(text, **options):
-    return open_source(parse_source(str(text)), **options)
+    return parse_source(str(text)).open(**options)
 
 
 def everything(source):

@@ -1,7 +1,6 @@
 import pytest
 
 from pipeline.data.benchmarks import benchmark_names, find_benchmark
-from pipeline.data.reader import open_source
 from store.errors import UserError
 from tests.pipeline.data.making import save, shades
 
@@ -36,14 +35,12 @@ def test_openoods_layout(tmp_path):
     for name in ("tin", "svhn", "mnist"):
         (lists / f"test_{name}.txt").write_text(f"{name}/1.png -1\n")
     benchmark = find_benchmark("openood-cifar10", tmp_path)
-    assert [
-        (e.role, e.name, e.spec.group, shades(open_source(e.spec))) for e in benchmark.present
-    ] == [
+    assert [(e.role, e.name, e.spec.group, shades(e.spec.open())) for e in benchmark.present] == [
         ("id", "cifar10", None, [0]),
         ("ood", "tin", "near", [10]),
         ("ood", "svhn", "far", [20]),
     ]
-    assert open_source(benchmark.present[0].spec).labels.tolist() == [3]
+    assert benchmark.present[0].spec.open().labels.tolist() == [3]
     (mnist,) = (each for each in benchmark.missing if each.name == "mnist")
     assert mnist.looked_for.endswith("images_classic/mnist/1.png")
 
@@ -53,7 +50,7 @@ def test_a_users_own_suite(tmp_path):
     text = '[[sets]]\nname = "fog"\nrole = "shift"\nsource = ["fog.npz", "fog::classes=b"]\n'
     (tmp_path / "mine.toml").write_text(text, "utf-16")
     (entry,) = find_benchmark(str(tmp_path / "mine.toml"), tmp_path).present
-    assert (entry.role, shades(open_source(entry.spec))) == ("shift", [10])
+    assert (entry.role, shades(entry.spec.open())) == ("shift", [10])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +88,7 @@ def test_the_layout_that_xia_and_bouganis_publish(tmp_path):
     save(tmp_path, "colonoscopy/images/adenoma_01_NBI_0.jpg")
     (tmp_path / "colonoscopy/adenoma_01_NBI.mp4").write_bytes(b"")
     benchmark = find_benchmark("paper1", tmp_path)
-    sizes = {each.name: len(open_source(each.spec)) for each in benchmark.present}
+    sizes = {each.name: len(each.spec.open()) for each in benchmark.present}
     assert benchmark.missing == []
     assert sizes.pop("noise") == 10_000
     assert list(sizes.values()) == [1] * 9

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.data.tables.class_names import class_names_of
+from pipeline.data.classes import class_names_of
 from store.errors import UserError
 
 

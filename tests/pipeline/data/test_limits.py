@@ -24,7 +24,6 @@ MIB = 2**20
 CHILD = """
 import json, resource, sys
 import numpy, pyarrow.parquet
-from pipeline.data.reader import open_source
 from pipeline.data.spec import parse_source
 from store.errors import UserError
 
@@ -34,7 +33,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 results = {}
 for text in sys.argv[1:]:
     try:
-        source = open_source(parse_source(text))
+        source = parse_source(text).open()
         last = next(source.pictures(numpy.array([len(source) - 1])))
         results[text] = f"{len(source)} samples, the last of shade {last.getpixel((0, 0))[0]}"
     except (UserError, MemoryError) as error:

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
-from pipeline.data import related_search
+from pipeline.data import related
 from pipeline.data.batches import pixel_digest
 from pipeline.data.related import (
     SIGNATURE_BYTES,
@@ -187,8 +187,8 @@ def test_the_search_is_exact_in_small_sets_and_finds_close_pairs_in_large_ones()
     vectors = rng.normal(size=(3000, 32)).repeat(2, 0) + rng.normal(0, 0.1, (6000, 32))
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
     distances, rows = NearestNeighbors(n_neighbors=24).fit(vectors[:300]).kneighbors()
-    near = related_search.nearest(vectors[:300])
+    near = related.nearest(vectors[:300])
     np.testing.assert_allclose(near.distances, distances, atol=1e-4)
     assert (near.rows[:, 0] == rows[:, 0]).all()
-    assert (related_search.nearest(vectors).rows[:, 0] == np.arange(6000) ^ 1).mean() > 0.99
-    assert (related_search.nearest(vectors[:50], vectors).rows[:, 0] == np.arange(50)).all()
+    assert (related.nearest(vectors).rows[:, 0] == np.arange(6000) ^ 1).mean() > 0.99
+    assert (related.nearest(vectors[:50], vectors).rows[:, 0] == np.arange(50)).all()

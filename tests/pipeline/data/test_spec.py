@@ -140,7 +140,7 @@ def test_any_text_is_refused_or_reads_back(location, options):
 
 def test_heavy_libraries_wait_until_they_are_needed():
     code = (
-        "import sys, pipeline.data.reader, pipeline.data.benchmarks;"
+        "import sys, pipeline.data.spec, pipeline.data.benchmarks;"
         "print(sorted({'torch', 'torchvision', 'sklearn', 'scipy', 'av'} & set(sys.modules)))"
     )
     root = Path(__file__).parents[3]

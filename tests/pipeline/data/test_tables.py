@@ -6,8 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.tables.delimited import read_table
-from pipeline.data.tables.text import read_text
+from pipeline.data.tables import read_table, read_text
 from store.errors import UserError
 from store.stats.numbers import parse_numbers
 

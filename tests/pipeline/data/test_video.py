@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline.data.batches import in_batches
-from pipeline.data.formats import video_file
+from pipeline.data.formats import video
 from pipeline.data.prefetching import prefetch
 from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save, shades
@@ -38,7 +38,7 @@ def decoded(path):
     [("v.mp4", "libx264"), ("v.mkv", "libx264"), ("v.avi", "mpeg4"), ("v.mpg", "mpeg2video")],
 )
 def test_any_frame_in_any_order_equals_plain_decoding(tmp_path, monkeypatch, name, codec):
-    monkeypatch.setattr(video_file, "HELD_BYTES", 20_000)  # a few frames, so that it must seek
+    monkeypatch.setattr(video, "HELD_BYTES", 20_000)  # a few frames, so that it must seek
     source = opened(path := film(tmp_path / name, codec=codec))
     expected = decoded(path)
     assert len(source) == 60
@@ -49,9 +49,9 @@ def test_any_frame_in_any_order_equals_plain_decoding(tmp_path, monkeypatch, nam
 
 def test_threads_share_one_pass_over_the_video(tmp_path, monkeypatch):
     source = opened(path := film(tmp_path / "v.mp4"))
-    starts, restart = [], video_file.Decoder._restart
+    starts, restart = [], video.Decoder._restart
     monkeypatch.setattr(
-        video_file.Decoder, "_restart", lambda self, at: (starts.append(at), restart(self, at))
+        video.Decoder, "_restart", lambda self, at: (starts.append(at), restart(self, at))
     )
     batches = prefetch(lambda each: np.stack(list(source.pictures(each))), in_batches(0, 60, 7), 4)
     assert np.array_equal(np.concatenate(list(batches)), decoded(path))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.data.tables.delimited import read_headless, title_lines
+from pipeline.data.tables import read_headless, title_lines
 from tests.pipeline.imports.score_files import make_scores, stored
 
 SCORES = make_scores()

@@ -16,7 +16,7 @@ CHILD = """
 import json, resource, sys
 from pathlib import Path
 sys.modules["torch"] = None
-import pipeline.api.import_arguments, pipeline.imports.scores.publish
+import pipeline.api.import_arguments, pipeline.imports.scores
 from pipeline import Project, UserError
 
 status = dict(line.split(":") for line in open("/proc/self/status"))

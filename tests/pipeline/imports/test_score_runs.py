@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from pipeline.imports.scores.score_sets import ScoreSet
+from pipeline.imports.score_sets import ScoreSet
 from store.records import Series
 from tests.pipeline.imports.score_files import auroc, make_scores, stored, write_csv, write_wide
 

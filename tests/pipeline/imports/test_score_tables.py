@@ -5,9 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.imports.inputs import Input
-from pipeline.imports.scores.job import ScoreImport
-from pipeline.imports.scores.reading import read_inputs
+from pipeline.imports.inputs import Input, ScoreImport
+from pipeline.imports.score_files import read_inputs
 from pipeline.progress import Progress
 from tests.pipeline.imports.score_files import auroc, make_scores, stored, write_csv, write_wide
 

@@ -13,8 +13,7 @@ from torch.utils.data import TensorDataset
 
 from pipeline import Project, UserError
 from pipeline.data.batches import load_batch
-from pipeline.data.corrupted import Corrupted
-from pipeline.data.corruptions import corrupt
+from pipeline.data.corruptions import Corrupted, corrupt
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
 from store.corruptions import CORRUPTIONS, SEVERITIES, Corruption

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from pipeline import ResultWarning, UserError
-from pipeline.data.references import OnDisk
+from pipeline.data.spec import SourceSpec
 from pipeline.scoring.member_scores import seeded_rows
 from pipeline.tuning import job
 from store.db.reader import Store
@@ -29,14 +29,14 @@ def test_the_search_reads_no_test_or_calibration_set(full_run, db, tmp_path, mon
             for each in store.datasets("run")
             if each.dataset != "near"
         ]
-    search, opened, open_source = job._search, set(), OnDisk.open
+    search, opened, open_source = job._search, set(), SourceSpec.open
 
     def without_them(*arguments):
         with monkeypatch.context() as patch:
             for name in ("scores", "metrics", "predictions"):
                 patch.setattr(Store, name, None)
             patch.setattr(
-                OnDisk, "open", lambda ref, **k: opened.add(ref.name) or open_source(ref, **k)
+                SourceSpec, "open", lambda ref, **k: opened.add(ref.name) or open_source(ref, **k)
             )
             hidden = [folder.rename(tmp_path / folder.name) for folder in folders]
             found = search(*arguments)

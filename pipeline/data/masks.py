@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from pipeline.data.decoding import UnreadableError, decode
-from pipeline.data.formats.encoded import find_file
+from pipeline.data.formats.images import find_file
 
 T = TypeVar("T")
 

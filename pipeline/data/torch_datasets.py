@@ -1,25 +1,38 @@
 """Torch datasets and loaders, and other iterables: read once, in the same order every time."""
 
+import bisect
+import copy
+import os
+import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 from torch.utils import data
 
 from pipeline.data.batches import pixel_digest
-from pipeline.data.catalog import Catalog
 from pipeline.data.classes import Labels
-from pipeline.data.decoding import UnreadableError
-from pipeline.data.formats.items import Sample, as_numpy, is_array, samples_of
-from pipeline.data.formats.spooled import SpooledImages
-from pipeline.data.formats.torch_loaders import read_loader, sampled_indices, seeded
-from pipeline.data.formats.torch_originals import Originals, is_stored_as_given, place_of
+from pipeline.data.decoding import UnreadableError, decode
 from pipeline.data.labels import LABEL_HEADINGS
 from pipeline.data.limits import MAX_SAMPLES, MAX_STREAMED
 from pipeline.data.pixel_range import PixelRange
+from pipeline.data.samples import (
+    Sample,
+    SpooledImages,
+    as_numpy,
+    is_array,
+    is_image,
+    samples_of,
+    samples_of_batch,
+)
+from pipeline.data.source import Catalog
 from store.errors import UserError, listed
 
 _READ_AGAIN = 24
@@ -242,3 +255,224 @@ def _class_names(dataset: Any) -> tuple[str, ...] | None:
     # MNIST's "0 - zero" and so on only spell out the labels, and would match no run's classes.
     spelled = all(re.match(rf"{number} - ", each) for number, each in enumerate(names))
     return None if spelled else tuple(names)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch for a block, then restore them."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
+    """The indices that a map-style loader draws from, each once and unshuffled; and notes.
+
+    `drop_last` drops nothing, and a distributed sampler stands for the whole dataset.
+    """
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while type(sampler) is data.BatchSampler:
+        sampler = sampler.sampler
+    if any(getattr(sampler, ranks, 1) > 1 for ranks in ("num_replicas", "num_processes")):
+        return list(range(len(loader.dataset))), []
+    if isinstance(sampler, data.WeightedRandomSampler):
+        indices = sampler.weights.nonzero().flatten().tolist()
+        return indices, [_drawn_at_random(name, len(indices))]
+    if type(sampler) in (data.RandomSampler, data.SequentialSampler):
+        count = len(sampler.data_source)
+        is_draw = getattr(sampler, "replacement", False) or len(sampler) != count
+        return list(range(count)), [_drawn_at_random(name, count)] if is_draw else []
+    if isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
+        return list(_flat(sampler)), []
+    drawn, again = (_draw(sampler, loader.dataset, seed, name) for seed in (0, 1))
+    if set(drawn) != set(again):
+        raise UserError(
+            f"The sampler of {name} picks other samples each time, so its results could not be "
+            "repeated. Give the loader's dataset, or a Subset of it."
+        )
+    repeats = f"The sampler of {name} repeats samples. Each is taken once."
+    return sorted(set(drawn)), [repeats] if len(set(drawn)) < len(drawn) else []
+
+
+def _drawn_at_random(name: str, count: int) -> str:
+    return (
+        f"The sampler of {name} draws at random. Each of the {count:,} samples that it draws "
+        "from is taken once instead. Give a Subset to take fewer."
+    )
+
+
+def _flat(entries: Iterable[Any]) -> Iterator[Any]:
+    for entry in entries:
+        plain = entry.tolist() if hasattr(entry, "tolist") else entry
+        if isinstance(plain, list | range):
+            yield from _flat(plain)
+        else:
+            yield plain
+
+
+def _draw(sampler: Any, dataset: Any, seed: int, name: str) -> list[Any]:
+    """One epoch of a copy of the sampler, whose generator and counters are its own."""
+    if not isinstance(sampler, Iterator):
+        sampler = copy.deepcopy(sampler, {id(dataset): dataset})
+    limit = max(MAX_STREAMED, 10 * len(dataset)) if hasattr(dataset, "__len__") else MAX_STREAMED
+    with seeded(seed):
+        drawn = list(islice(_flat(sampler), limit + 1))
+    if len(drawn) > limit:
+        raise UserError(
+            f"The sampler of {name} is past the limit of {limit:,} draws, and may be endless. "
+            "Give the loader's dataset."
+        )
+    return drawn
+
+
+class _Uncollated(list[Any]):
+    """Items that torch cannot stack, such as Pillow images or images of several sizes."""
+
+
+def _collate(items: list[Any]) -> Any:
+    try:
+        return data.default_collate(items)
+    except (TypeError, RuntimeError):
+        return _Uncollated(items)
+
+
+def read_loader(loader: Any, indices: list[Any] | None, name: str) -> Iterator[Sample]:
+    """The samples at `indices`, or an iterable dataset's, by the loader's workers and collation."""
+    ours = copy.copy(loader)
+    # Through `vars`, since a DataLoader refuses these once it is made. A subclass keeps its ways.
+    vars(ours).update(
+        generator=None, drop_last=False, persistent_workers=False, pin_memory=False, in_order=True
+    )
+    vars(ours)["_iterator"] = None
+    batched = loader.batch_sampler is not None
+    by_field = loader.collate_fn is data.default_collate
+    if by_field:
+        ours.collate_fn = _collate
+    if indices is not None:
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 32
+        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+        takes_lists = isinstance(loader.sampler, data.BatchSampler)
+        vars(ours)["sampler"] = batches if takes_lists else indices
+        vars(ours)["batch_sampler"] = batches if batched else None
+    for batch in ours:
+        if isinstance(batch, _Uncollated):
+            for item in batch:
+                yield from samples_of(item, name)
+        elif batched:
+            yield from samples_of_batch(batch, name, by_field)
+        else:
+            yield from samples_of(batch, name)
+
+
+_FILE_LISTS = ("samples", "imgs", "_samples", "_image_files", "_images", "paths", "files")
+
+
+class Originals:
+    """Where some samples of a dataset come from."""
+
+    def __init__(self, dataset: Any, indices: Sequence[Any]) -> None:
+        self._places = [place_of(dataset, index) for index in indices]
+        self._parts = {id(part): part for part, _ in self._places}
+        self._files = {key: _files(part) for key, part in self._parts.items()}
+        are_numbers = all(isinstance(index, int) for _, index in self._places)
+        self._has_files = are_numbers and all(self._files.values())
+
+    def names(self) -> list[str] | None:
+        """Each sample's file: from the root if there is only one, as a folder names its own."""
+        if not self._has_files:
+            return None
+        roots = {_root(part) for part in self._parts.values()}
+        root = roots.pop() if len(roots) == 1 else None
+        paths = map(self._path, range(len(self._places)))
+        return [
+            (path.relative_to(root) if root and path.is_relative_to(root) else path).as_posix()
+            for path in paths
+        ]
+
+    def reader(self, stated: PixelRange | None) -> Callable[[int], Image.Image | None] | None:
+        """What gives a sample's picture before any transform, if all of them can be had."""
+        if self._has_files:
+            found = [self._found(row) for row in range(len(self._places))]
+            files = [path for path in found if path is not None]
+            return (lambda row: _decoded(files[row], stated)) if len(files) == len(found) else None
+        return self._stored if all(map(_holds_pixels, self._parts.values())) else None
+
+    def _path(self, row: int) -> Path:
+        part, index = self._places[row]
+        return Path(_first(self._files[id(part)][index]))
+
+    def _found(self, row: int) -> Path | None:
+        path, root = self._path(row), _root(self._places[row][0])
+        places = [path] if root is None else [root / path, path]
+        return next((each.absolute() for each in places if is_image(each) and each.is_file()), None)
+
+    def _stored(self, row: int) -> Image.Image:
+        part, index = self._places[row]
+        pixels = as_numpy(part.data[index])
+        if pixels.ndim == 3 and pixels.shape[2] != 3:  # SVHN and STL-10 have their channels first
+            pixels = pixels.transpose(1, 2, 0)
+        return Image.fromarray(pixels).convert("RGB")
+
+
+def is_stored_as_given(dataset: Any) -> bool:
+    """Whether a dataset is known to have no transform."""
+    if isinstance(dataset, data.Subset):
+        return is_stored_as_given(dataset.dataset)
+    if isinstance(dataset, data.ConcatDataset):
+        return all(map(is_stored_as_given, dataset.datasets))
+    return type(dataset) in (data.TensorDataset, list, tuple)
+
+
+def place_of(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset under any subsets and concatenations, and the sample's index in it."""
+    if isinstance(dataset, data.Subset):
+        return place_of(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, data.ConcatDataset):
+        index %= len(dataset)
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return place_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return dataset, index
+
+
+def _root(dataset: Any) -> Path | None:
+    root = getattr(dataset, "root", None)
+    return Path(root) if isinstance(root, str | os.PathLike) else None
+
+
+def _first(entry: Any) -> Any:
+    return entry[0] if isinstance(entry, tuple | list) else entry
+
+
+def _files(dataset: Any) -> list[Any]:
+    """The files of torchvision's datasets and their like, each alone or with its label."""
+    for attribute in _FILE_LISTS:
+        found = getattr(dataset, attribute, None)
+        if isinstance(found, list) and found and len(found) == len(dataset):
+            return found if isinstance(_first(found[0]), str | os.PathLike) else []
+    return []
+
+
+def _holds_pixels(dataset: Any) -> bool:
+    """Whether it is one of torchvision's sets that keep their images in `data`, as CIFAR does."""
+    pixels = getattr(dataset, "data", None)
+    if not (getattr(dataset.__getitem__, "__module__", None) or "").startswith("torchvision."):
+        return False
+    if pixels is None or not is_array(pixels) or len(pixels) != len(dataset):
+        return False
+    first = as_numpy(pixels[0])
+    return first.dtype == np.uint8 and (first.ndim == 2 or 3 in first.shape[::2])
+
+
+def _decoded(path: Path, stated: PixelRange | None) -> Image.Image | None:
+    try:
+        with path.open("rb") as file:
+            return decode(file, stated)
+    except (UnreadableError, OSError):
+        return None

@@ -4,11 +4,13 @@ import gzip
 import io
 import lzma
 import math
+import shutil
 import struct
+import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +20,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pipeline.data.limits import MIB, in_units
-from pipeline.data.spooling import check_room, spool
+from pipeline.data.limits import MAX_EXPANSION, MAX_UNPACKED_BYTES, MIB, SMALL_BYTES, in_units
 from store.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -157,3 +158,34 @@ def _blocks(stream: Any, size: int) -> Iterator[bytes]:
         yield block
     if stream.read(1):  # reaching the end also verifies the checksum
         raise ValueError("it holds more data than its header says")
+
+
+_MOVE = "Free some space there, or set TMPDIR to a larger disk."
+
+
+def check_room(path: Path | str, packed: int, size: int, remedy: str, written: int = 0) -> None:
+    """Refuse to unpack `packed` bytes to `size`, of which `written` are done, if it is too much."""
+    claim = f"{path} would unpack to {in_units(size)}"
+    if size > MAX_UNPACKED_BYTES:
+        raise UserError(f"{claim}, past the limit of {in_units(MAX_UNPACKED_BYTES)}. {remedy}")
+    if size > max(SMALL_BYTES, MAX_EXPANSION * packed):
+        raise UserError(f"{claim}, past the limit of {MAX_EXPANSION} times its size. {remedy}")
+    folder = tempfile.gettempdir()
+    if size - written > (free := shutil.disk_usage(folder).free):
+        raise UserError(f"{claim}, but {folder} has only {in_units(free)} free. {_MOVE}")
+
+
+def spool(blocks: Iterable[bytes], path: Path | str) -> NDArray[np.uint8]:
+    """The blocks of `path`, joined and mapped. The space is freed with the last view of them."""
+    with tempfile.TemporaryFile() as file:
+        for block in blocks:
+            try:
+                file.write(block)
+                file.flush()
+            except OSError as error:
+                raise UserError(
+                    f"Cannot unpack {path} into {tempfile.gettempdir()}: {error.strerror}. {_MOVE}"
+                ) from error
+        if not file.tell():
+            return np.empty(0, np.uint8)
+        return np.asarray(np.memmap(file, np.uint8, "r"))

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.classes import Labels
-from pipeline.imports.scores.columns import Values
+from pipeline.imports.score_tables import Values
 from store.db.evaluation import average
 from store.db.files import array_key, key
 from store.db.reader import Store

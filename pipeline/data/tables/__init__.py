@@ -1,3 +1,0 @@
-"""Text files and delimited tables, for sources and importers alike."""
-
-__all__: list[str] = []

@@ -1,3 +1,0 @@
-"""Scores that were computed elsewhere. Nothing here imports torch."""
-
-__all__: list[str] = []
