@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, fromarray
-from store.extras import install_line
 
 from pipeline.data.decoding import TOO_MANY_PIXELS, UnreadableError
 from pipeline.data.formats import Format
@@ -24,6 +23,7 @@ from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Catalog, Indices
 from store.errors import UserError, listed
 from store.stats.groups import VIDEO_SUFFIXES
+from store.wording import install_line
 
 HELD_BYTES = 128 * MIB
 """How much of decoded frames one reader, or one cache, holds at a time."""
