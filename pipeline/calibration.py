@@ -1,4 +1,4 @@
-"""Calibrating a run's score and saving the threshold. Its rank is in `store.stats.decisions`."""
+"""The `calibrate` job: choose a score's threshold and save it. See `store.stats.decisions`."""
 
 import re
 from collections.abc import Sequence
@@ -44,15 +44,15 @@ class CalibrationJob:
     member: int | None = None
     members: Sequence[int] = ()
     split: int | Fraction | None = None
-    """A count or a share of `id` to calibrate on."""
+    """The number or fraction of `id` samples to calibrate on."""
     seed: int = 0
     per_class: bool = False
     limits: Sequence[str] = ()
-    """What limits the detector, to be kept with the threshold and in its bundles."""
+    """Known limitations of the detector, stored with the threshold and in its bundles."""
 
 
 def split_size(given: int | float | str) -> int | Fraction:
-    """A count or a share, from 2000, 0.5, "2000" or "50%"."""
+    """Parse a count or a fraction, such as 2000, "2000", 0.5 or "50%"."""
     if isinstance(given, str):
         if re.fullmatch(r"[0-9]{1,12}", given):
             return int(given)
@@ -61,13 +61,13 @@ def split_size(given: int | float | str) -> int | Fraction:
     elif isinstance(given, Integral) and not isinstance(given, bool):
         return int(given)
     elif isinstance(given, Real) and 0 < float(given) < 1:
-        # Through the decimal digits, since 0.29 * 100 falls short of 29.
+        # Via the decimal string, since 0.29 * 100 < 29 in floating point.
         return Fraction(str(given))
     raise UserError(f"{option('split')} is a count or a share, such as 2000 or 50%; not {given!r}.")
 
 
 class ComputedScores(StoredScores):
-    """Also what needs the members' logits, and so torch."""
+    """`StoredScores` that can also compute a member subset's scores. Only that imports torch."""
 
     def subset_scores(self, dataset: str) -> Values:
         from pipeline.scores.registry import SCORES
@@ -78,12 +78,12 @@ class ComputedScores(StoredScores):
             raise UserError(
                 f"{score.label} needs at least {least} members. Name more with {option('members')}."
             )
-        return self._scorer.of_dataset(dataset)
+        return self._scorer.dataset_scores(dataset)
 
     def subset_predictions(self, dataset: str) -> Classes | None:
         if self.run.record.method == "imported-scores":
             return None
-        return self._scorer.predictions_of(dataset).astype(np.int32)
+        return self._scorer.dataset_predictions(dataset).astype(np.int32)
 
     @cached_property
     def _scorer(self) -> "DetectionScorer":
@@ -93,16 +93,16 @@ class ComputedScores(StoredScores):
 
 
 def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Calibration:
-    """Set, measure and save a threshold."""
+    """Find a threshold, measure its rates on the run's datasets, and save it."""
     with Store.open(files.database) as store:
         store.run_id(job.run)
     with owning(files, job.run, progress):
         try:
-            calibration = _calibrated(job, files)
+            calibration = _calibrate(job, files)
         except DamagedFileError:
             from pipeline.scoring.repair import with_repair  # imports torch, so only on demand
 
-            calibration = with_repair(files, job.run, progress, partial(_calibrated, job, files))
+            calibration = with_repair(files, job.run, progress, partial(_calibrate, job, files))
         threshold = calibration.threshold
         with publish(files.database) as writer:
             old = save_threshold(writer, job.run, threshold)
@@ -116,7 +116,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     return calibration
 
 
-def _calibrated(job: CalibrationJob, files: Files) -> Calibration:
+def _calibrate(job: CalibrationJob, files: Files) -> Calibration:
     with Store.open(files.database) as store:
         run = RunResults(store, job.run)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))

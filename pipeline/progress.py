@@ -1,4 +1,4 @@
-"""How the core tells of its work without printing. The command line supplies the bars."""
+"""The interface through which jobs report progress, notes and warnings instead of printing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,36 +7,36 @@ from store.errors import ResultWarning
 
 
 class Task:
-    """One stretch of work."""
+    """One progress bar."""
 
     def advance(self, steps: int = 1) -> None:
         """Count finished steps."""
 
     def status(self, text: str) -> None:
-        """Say where the work stands, such as an epoch's loss."""
+        """Show a short status, such as an epoch's loss."""
 
 
 class Progress:
-    """Takes news of the work and shows none of it."""
+    """A reporter that shows nothing. Each front end has a subclass that does."""
 
     @contextmanager
     def task(self, description: str, total: int, done: int = 0) -> Iterator[Task]:
-        """Work of `total` steps, of which `done` were finished earlier."""
+        """Start a task of `total` steps, of which `done` are already finished."""
         yield Task()
 
     def note(self, text: str) -> None:
-        """Something that the user will want to know."""
+        """Report an informational message."""
 
     def warn(self, text: str, category: type[ResultWarning]) -> None:
-        """Something worth knowing about a correct result. A wrong one is an error instead."""
+        """Warn about a result that is still correct. A wrong result must raise an error instead."""
 
     def stage(self, text: str) -> None:
-        """The start of one of a long job's main parts."""
+        """Announce one of the main stages of a long job."""
         self.note(text)
 
 
 class Outline(Progress):
-    """Passes on only the stages of the work, and its warnings."""
+    """A reporter that forwards only stages and warnings."""
 
     def __init__(self, shown: Progress) -> None:
         self._shown = shown

@@ -1,4 +1,4 @@
-"""What every command that makes, changes or removes a run shares."""
+"""Shared steps of the commands that change a run: naming, locking, publishing and removal."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -19,18 +19,17 @@ from store.wording import option
 
 MAX_NAME = 200
 MAX_MEMBERS = 999
-
 _OBSOLETE = "obsolete.json"
 
 
 def check_name(kind: str, name: str) -> None:
-    """Any printable text is a name."""
+    """Raise unless `name` is non-blank, printable and at most `MAX_NAME` characters long."""
     if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
         raise UserError(f"A {kind}'s name is 1 to {MAX_NAME} printable characters, not {name!r}.")
 
 
 def contents(files: Files, run: str) -> str:
-    """In words, all that replacing a run deletes."""
+    """Describe what replacing a run would delete, for a message."""
     with Store.open(files.database) as store:
         datasets = [repr(each.dataset) for each in store.datasets(run)]
         thresholds = saved_thresholds(store, run)
@@ -43,15 +42,33 @@ def contents(files: Files, run: str) -> str:
 
 
 def already_exists(files: Files, run: RunRecord, difference: str) -> UserError:
-    """The error for a command that would replace a run."""
+    """Return the error for a command that would replace a run without `overwrite`."""
     return UserError(
         f"The run {run.run!r} already exists, {difference}. Choose another name, or add "
         f"{option('overwrite', True)} to replace it, which deletes {contents(files, run.run)}."
     )
 
 
+def member_hashes(run: RunRecord) -> list[str]:
+    """Return the hash of all of a run's members, then of each shorter prefix of them."""
+    digests = [member.digest for member in run.members]
+    return [key(digests[:count]) for count in range(len(digests), 0, -1)]
+
+
+def stored_parent(files: Files, run: RunRecord) -> RunRecord | None:
+    """Return the run that this one was initialised from, unless that was removed or replaced."""
+    name = run.config.get("init")
+    parent = find_run(files.database, name) if name not in (None, run.run) else None
+    if parent and run.config["inputs"]["init"] in member_hashes(parent):
+        return parent
+    return None
+
+
+# Locking and publishing
+
+
 def replace_damaged_store(files: Files, overwrite: bool, progress: Progress) -> None:
-    """Let a command that makes a run start a new store, if it may overwrite a damaged one."""
+    """With `overwrite`, move a damaged database aside so that a new one is created."""
     if overwrite and (aside := set_aside_if_damaged(files)):
         progress.warn(
             f"{files.database} was damaged, and is set aside as {aside.name}. A new store starts "
@@ -62,7 +79,7 @@ def replace_damaged_store(files: Files, overwrite: bool, progress: Progress) -> 
 
 @contextmanager
 def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
-    """Be the only command that changes a run, and first finish any killed one's clean-up."""
+    """Lock a run for writing, and first finish the clean-up of any killed command."""
     waiting = f"Waiting for another command that is changing the run {run!r}."
     with files.own_run(run, lambda: progress.note(waiting)):
         _delete_obsolete(files, run)
@@ -70,15 +87,15 @@ def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
 
 
 def holding(files: Files, run: str, progress: Progress) -> AbstractContextManager[None]:
-    """Keep a run's files from changing while they are read. A protected store needs no lock."""
+    """Lock a run while its files are read. A write-protected store needs no lock."""
     return nullcontext() if files.protected else owning(files, run, progress)
 
 
 @contextmanager
 def publishing(files: Files, run: str) -> Iterator[Writer]:
-    """Publish changes to an owned run, and then delete the files that they made obsolete.
+    """Open a writer for a locked run. After the commit, delete the files that became obsolete.
 
-    Files that the store never pointed at stay: they are some killed command's finished work.
+    Files that the database never referenced are kept: a killed command can resume from them.
     """
     before = _in_use(files, run)
     if before:
@@ -90,8 +107,31 @@ def publishing(files: Files, run: str) -> Iterator[Writer]:
     _delete_obsolete(files, run)
 
 
+def warn_of_lost_thresholds(
+    files: Files, run: str, before: Sequence[Threshold], progress: Progress
+) -> None:
+    """Warn of thresholds in `before` that publishing dropped, and say how to set them again."""
+    if not before:
+        return
+    with Store.open(files.database) as store:
+        kept = {each.detection for each in saved_thresholds(store, run)}
+        lost = [each for each in before if each.detection not in kept]
+        possible = [e for e in lost if e.detection.series in store.series(run, e.dataset)]
+        results = RunResults(store, run)
+        lines = [f"  {recalibrate_command(results, each)}" for each in possible]
+    if lines:
+        them = "it" if len(lines) == 1 else "them"
+        cause = f"The scores behind {counted(len(lines), 'threshold')} changed. Set {them} again:"
+        progress.warn("\n".join([cause, *lines]), StoreWarning)
+    if gone := dict.fromkeys(each.detection.score for each in lost if each not in possible):
+        progress.warn(
+            f"The run no longer has {listed(gone)}, so their thresholds are dropped too.",
+            StoreWarning,
+        )
+
+
 def _in_use(files: Files, run: str) -> set[str]:
-    """The files and folders that the published version of a run points at."""
+    """Return the files and folders that the published run references."""
     record = find_run(files.database, run)
     if record is None:
         return set()
@@ -105,12 +145,12 @@ def _in_use(files: Files, run: str) -> set[str]:
 
 
 def _delete_obsolete(files: Files, run: str) -> None:
-    """Of the files that were in use before the last publishing, delete those that no longer are."""
+    """Delete the files that were in use before the last publishing, and no longer are."""
     folder = files.run_folder(run)
     if not (folder / _OBSOLETE).exists():
         return
     before: set[str] = set()
-    with suppress(DamagedFileError):  # which only leaves some files that nothing uses
+    with suppress(DamagedFileError):  # at worst, some unused files remain
         before = set(read_json(folder / _OBSOLETE))
     for path in [files.root / each for each in before - _in_use(files, run)]:
         if folder.resolve() in path.resolve().parents:
@@ -118,8 +158,11 @@ def _delete_obsolete(files: Files, run: str) -> None:
     delete(folder / _OBSOLETE)
 
 
+# Removal
+
+
 def remove_run(files: Files, run: str, progress: Progress) -> None:
-    """Remove a run. One that only has files, from a killed command, goes as well."""
+    """Remove a run's rows and files. It may have only files, left by a killed command."""
     if find_run(files.database, run) is None and not files.run_folder(run).exists():
         with Store.open(files.database) as store:
             store.run_id(run)
@@ -138,41 +181,3 @@ def remove_datasets(files: Files, run: str, datasets: Sequence[str], progress: P
     with owning(files, run, progress), publishing(files, run) as writer:
         for dataset in dict.fromkeys(datasets):
             writer.remove_dataset(run, dataset)
-
-
-def member_hashes(run: RunRecord) -> list[str]:
-    """The hash of a run's members, and then what that was each time the run had fewer."""
-    digests = [member.digest for member in run.members]
-    return [key(digests[:count]) for count in range(len(digests), 0, -1)]
-
-
-def stored_parent(files: Files, run: RunRecord) -> RunRecord | None:
-    """The run that this one started from, unless it has been removed or replaced since."""
-    name = run.config.get("init")
-    parent = find_run(files.database, name) if name not in (None, run.run) else None
-    if parent and run.config["inputs"]["init"] in member_hashes(parent):
-        return parent
-    return None
-
-
-def warn_of_lost_thresholds(
-    files: Files, run: str, before: Sequence[Threshold], progress: Progress
-) -> None:
-    """Warn of those of a run's thresholds that its last publishing dropped."""
-    if not before:
-        return
-    with Store.open(files.database) as store:
-        kept = {each.detection for each in saved_thresholds(store, run)}
-        lost = [each for each in before if each.detection not in kept]
-        possible = [e for e in lost if e.detection.series in store.series(run, e.dataset)]
-        results = RunResults(store, run)
-        lines = [f"  {recalibrate_command(results, each)}" for each in possible]
-    if lines:
-        them = "it" if len(lines) == 1 else "them"
-        cause = f"The scores behind {counted(len(lines), 'threshold')} changed. Set {them} again:"
-        progress.warn("\n".join([cause, *lines]), StoreWarning)
-    if gone := dict.fromkeys(each.detection.score for each in lost if each not in possible):
-        progress.warn(
-            f"The run no longer has {listed(gone)}, so their thresholds are dropped too.",
-            StoreWarning,
-        )

@@ -1,3 +1,3 @@
-"""Checks for faults in a run's data that make its results mean other than they seem."""
+"""The `audit` job: checks for faults in a run's data that make its results misleading."""
 
 __all__: list[str] = []

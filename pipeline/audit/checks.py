@@ -1,4 +1,8 @@
-"""Every set of images that a run has met, with all that can still be known of it."""
+"""The checks of `audit`: leaks, duplicates, changed sources, identical members and image sizes.
+
+Each check yields `CheckResult`s. To add one, write its function, name it in `CHECKS`, and call it
+in `audit_run`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -45,39 +49,98 @@ TRANSFORMED = (
     "resizing or other transform is unknown."
 )
 NOT_OPENED = "The sources were not opened."
+SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"
+SKIPPED, UNREADABLE, CHANGED = "skipped files", "unreadable now", "changed source"
+IDENTICAL = "identical members"
+_Pair = tuple[int, int]
+SIZES = "original size"
+_MIN_SIZE_AUROC = 0.8
+_MIN_SIZE_RATIO = 1.1
+"""Smaller differences leave no visible trace, though 33 pixels against 32 has an AUROC of 1."""
+
+CHECKS = (
+    *(SHARED, DUPLICATES, CONFLICTS),
+    *(SKIPPED, UNREADABLE, CHANGED),
+    *(IDENTICAL, SIZES),
+)
+
+
+def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
+    """Run all checks, read-only. Findings come first, then checks that could not run."""
+    run = store.run(name)
+    datasets = [each for each in store.datasets(name) if not each.corruption]  # copies of id
+    reopened = _Sources(run, open_sources, progress)
+    stored = [_dataset_set(store, run, dataset) for dataset in datasets]
+    learned = list(_training_sets(store, run, reopened))
+    results = list(_shared_images([*stored, *learned]))
+    for images in [*stored, *learned]:
+        results += _duplicates(images, run.class_names)
+        if images.is_stored or images.source:
+            results += _source_changes(images, reopened)
+    for images in stored:
+        skipped = [f"{origin} {why}" for origin, why in store.skipped(name, images.title)]
+        unknown = CheckResult(SKIPPED, Status.UNCHECKED, images.title, IMPORTED)
+        results.append(_skipped_files(images.title, skipped) if images.source else unknown)
+    if "skipped" in run.config:
+        results.append(_skipped_files("training", run.config["skipped"]))
+    if not learned:
+        detail = "The run doesn't know what it was trained on."
+        if run.has_networks:
+            line = command("score", name, id=None if datasets else SOURCE, fit=SOURCE)
+            detail += f" Give it with `{line}`."
+        results.append(CheckResult(SHARED, Status.UNCHECKED, "training data", detail))
+    if not datasets:
+        of_datasets = (
+            SHARED,
+            DUPLICATES,
+            SKIPPED,
+            UNREADABLE,
+        )
+        results += [
+            CheckResult(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
+            for check in (*of_datasets, CHANGED)
+        ]
+    results += _identical_members(store, run, datasets)
+    results += _size_gaps(store, name, datasets)
+    return sorted(
+        results, key=lambda each: (list(Status).index(each.status), CHECKS.index(each.check))
+    )
+
+
+# The sets of images
 
 
 @dataclass(frozen=True)
-class AuditedSet(ImageSet):
-    """A set of images as the run met it, with what only an audit asks of it."""
+class _AuditedSet(ImageSet):
+    """An `ImageSet` with the extra facts that an audit needs."""
 
     source: str | None = None
-    """The text of its SOURCE; None for imported results."""
+    """Its SOURCE string. None for imported results."""
 
     why_unknown: str = ""
     """Why its digests are not known."""
 
     groups: Groups | None = None
-    """Those that scoring found, unless its source stated any."""
+    """The groups that scoring found. None if the source gave its own."""
 
     is_stored: bool = False
-    """It is one of the run's datasets, so the store has its samples' names and labels."""
+    """Whether it is one of the run's datasets, whose sample names and labels are stored."""
 
     @property
     def is_transformed(self) -> bool:
-        """Whether its digests may differ from those of the same images in another set."""
+        """Whether it was hashed after a transform, so its digests may not match other sets'."""
         return hid_originals(self.source or "")
 
 
-class Reopened:
-    """A run's sources as they are now. Each is opened once, and never downloaded."""
+class _Sources:
+    """Opens a run's sources in their current state, each once, and never downloads them."""
 
     def __init__(self, run: RunRecord, enabled: bool, progress: Progress) -> None:
         self.run, self._progress, self.enabled = run, progress, enabled
         self._opened: dict[str, Source | str] = {}
 
     def open(self, text: str) -> Source | str:
-        """The source without its unreadable files, or why it cannot be opened."""
+        """Return the source without its unreadable files, or a message if it cannot be opened."""
         if text.startswith(IN_MEMORY):
             return WAS_IN_MEMORY
         if not self.enabled:
@@ -93,7 +156,7 @@ class Reopened:
         return self._opened[text]
 
     def labels(self, source: Source) -> Labels | None:
-        """Its labels as the run's classes, or None if it has others."""
+        """Return the labels as indices into the run's classes, or None if they don't match."""
         try:
             return match_labels(source, self.run.class_names, "")
         except UserError:
@@ -104,11 +167,11 @@ class Reopened:
         return decode_digests(source, preprocess, self._progress)
 
 
-def dataset_images(store: Store, run: RunRecord, dataset: Dataset) -> AuditedSet:
-    """One of the run's datasets."""
+def _dataset_set(store: Store, run: RunRecord, dataset: Dataset) -> _AuditedSet:
+    """Describe one of the run's datasets."""
     name, planned = dataset.dataset, stored_dataset(store, run.run, dataset)
     digests = store.digests(run.run, name)
-    return AuditedSet(
+    return _AuditedSet(
         name,
         dataset.role,
         dataset.fingerprint,
@@ -129,8 +192,8 @@ def _if_intact(outputs: Outputs | None) -> Outputs | None:
     return outputs if intact else None
 
 
-def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator[AuditedSet]:
-    """The training data, the fit data and the outliers, of the run and of its ancestors."""
+def _training_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[_AuditedSet]:
+    """Yield the training data, fit data and outliers of the run and of its ancestors."""
     known = run.config.get("fingerprints", {})
     texts = {known[name]: run.config[name] for name in ("data", "outliers") if name in known}
     if fit := run.scoring.get("fit"):
@@ -139,7 +202,7 @@ def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator
         if each.role == TUNING or not run.has_networks:  # tuning used a part of a dataset
             continue
         outputs, each = _if_intact(each.outputs), as_recorded(store, run.run, each)
-        images = AuditedSet(
+        images = _AuditedSet(
             each.title.removeprefix("the ").replace("outliers", "training outliers", 1),
             each.role,
             each.fingerprint,
@@ -150,11 +213,11 @@ def training_images(store: Store, run: RunRecord, sources: Reopened) -> Iterator
             source=texts.get(each.fingerprint),
             why_unknown="Its digests are not stored.",
         )
-        yield from _completed(images, sources) if images.source else [images]
+        yield from _with_source_data(images, sources) if images.source else [images]
 
 
-def _completed(images: AuditedSet, sources: Reopened) -> Sequence[AuditedSet]:
-    """The set with what its source adds. A changed source stands beside it, not for it."""
+def _with_source_data(images: _AuditedSet, sources: _Sources) -> Sequence[_AuditedSet]:
+    """Complete a set from its source. A source that has changed is added as a second set."""
     assert images.source is not None
     source = sources.open(images.source)
     if isinstance(source, str):
@@ -177,15 +240,15 @@ def _completed(images: AuditedSet, sources: Reopened) -> Sequence[AuditedSet]:
     ]
 
 
-SHARED, DUPLICATES, CONFLICTS = "shared images", "duplicates", "conflicting labels"
+# Leaks and duplicates
 
 
-def shared_images(image_sets: Sequence[AuditedSet]) -> Iterator[CheckResult]:
-    """Each pair of sets that shares images, and which sets could be compared at all."""
+def _shared_images(image_sets: Sequence[_AuditedSet]) -> Iterator[CheckResult]:
+    """Report each pair of sets that shares images, and which sets could not be compared."""
     compared: dict[str, None] = {}
     found = False
     for one, other in combinations(image_sets, 2):
-        # The fit data is meant to be training data, and a changed source mostly its old self.
+        # Overlap is expected between fit and training data, and between versions of a source.
         if one.role == other.role and one.role in (TRAINING, OUTLIERS):
             continue
         both = f"{one.title} and {other.title}"
@@ -222,8 +285,8 @@ def shared_images(image_sets: Sequence[AuditedSet]) -> Iterator[CheckResult]:
             )
 
 
-def duplicates(images: AuditedSet, classes: Sequence[str]) -> Iterator[CheckResult]:
-    """The repeats within a set, and those of them whose labels disagree."""
+def _duplicates(images: _AuditedSet, classes: Sequence[str]) -> Iterator[CheckResult]:
+    """Report duplicates within a set, and those whose labels disagree."""
     if images.digests is None:
         yield CheckResult(DUPLICATES, Status.UNCHECKED, images.title, images.why_unknown)
         return
@@ -242,13 +305,13 @@ def duplicates(images: AuditedSet, classes: Sequence[str]) -> Iterator[CheckResu
         examples=[f"{images.name(originals[at])} = {images.name(at)}" for at in repeats[:EXAMPLES]],
     )
     if images.labels is not None:
-        yield _conflicts(images, classes)
+        yield _label_conflicts(images, classes)
     elif images.role == TRAINING:
         detail = "Its labels are known only from its source, unchanged."
         yield CheckResult(CONFLICTS, Status.UNCHECKED, images.title, detail)
 
 
-def _conflicts(images: AuditedSet, classes: Sequence[str]) -> CheckResult:
+def _label_conflicts(images: _AuditedSet, classes: Sequence[str]) -> CheckResult:
     digests, labels = images.digests, images.labels
     assert digests is not None
     assert labels is not None
@@ -275,11 +338,11 @@ def _conflicts(images: AuditedSet, classes: Sequence[str]) -> CheckResult:
     )
 
 
-SKIPPED, UNREADABLE, CHANGED = "skipped files", "unreadable now", "changed source"
+# Sources
 
 
-def skipped_files(subject: str, skipped: Sequence[str]) -> CheckResult:
-    """The files that were left out as unreadable when the run met them."""
+def _skipped_files(subject: str, skipped: Sequence[str]) -> CheckResult:
+    """Report the files that were skipped as unreadable during scoring or training."""
     if not skipped:
         return CheckResult(SKIPPED, Status.CLEAN, subject, "No file was left out.", 0)
     detail = f"{counted(len(skipped), 'unreadable file')} left out."
@@ -288,8 +351,8 @@ def skipped_files(subject: str, skipped: Sequence[str]) -> CheckResult:
     )
 
 
-def source_now(images: AuditedSet, sources: Reopened) -> Iterator[CheckResult]:
-    """Whether every file of a set's source decodes today, and whether they are the same files."""
+def _source_changes(images: _AuditedSet, sources: _Sources) -> Iterator[CheckResult]:
+    """Report files of a source that are unreadable now, and whether the source has changed."""
     if images.source is not None and images.source.startswith(IN_MEMORY):
         for check in (UNREADABLE, CHANGED):
             yield CheckResult(check, Status.INAPPLICABLE, images.title, WAS_IN_MEMORY)
@@ -315,10 +378,10 @@ def source_now(images: AuditedSet, sources: Reopened) -> Iterator[CheckResult]:
         yield CheckResult(UNREADABLE, Status.FINDING, images.title, detail, count, None, examples)
     else:
         yield CheckResult(UNREADABLE, Status.CLEAN, images.title, "Every image can be read.", 0)
-    yield _change(images, source, sources)
+    yield _compare_source(images, source, sources)
 
 
-def _change(images: AuditedSet, source: Source, sources: Reopened) -> CheckResult:
+def _compare_source(images: _AuditedSet, source: Source, sources: _Sources) -> CheckResult:
     def finding(detail: str, examples: Sequence[str] = ()) -> CheckResult:
         if images.is_stored:
             detail += f" `{command('score', sources.run.run)}` brings it up to date."
@@ -344,15 +407,13 @@ def _change(images: AuditedSet, source: Source, sources: Reopened) -> CheckResul
     return CheckResult(CHANGED, Status.CLEAN, images.title, "It has the same images.")
 
 
-IDENTICAL = "identical members"
-
-Pair = tuple[int, int]
+# Members
 
 
-def identical_members(
+def _identical_members(
     store: Store, run: RunRecord, datasets: Sequence[Dataset]
 ) -> Iterator[CheckResult]:
-    """Members with one digest, and others whose every score agrees on some dataset."""
+    """Report members with the same digest, or with equal scores on a whole dataset."""
     if len(run.members) == 1:
         yield CheckResult(IDENTICAL, Status.INAPPLICABLE, "members", "The run has one member.")
         return
@@ -360,7 +421,7 @@ def identical_members(
     for member in run.members:
         by_digest.setdefault(member.digest or str(member.member), []).append(member.member)
     findings = [
-        _finding(twins, "They have the same weights, architecture and preprocessing.")
+        _identical_finding(twins, "They have the same weights, architecture and preprocessing.")
         for twins in by_digest.values()
         if len(twins) > 1
     ]
@@ -368,12 +429,12 @@ def identical_members(
     unknown = set() if run.has_networks else set(combinations(distinct, 2))
     where: dict[tuple[int, ...], list[str]] = {}
     for dataset in datasets:
-        compared, equal = _compare(store, run.run, dataset.dataset, distinct)
+        compared, equal = _compare_members(store, run.run, dataset.dataset, distinct)
         unknown -= compared
-        for twins in _groups(equal):
+        for twins in _equal_groups(equal):
             where.setdefault(twins, []).append(dataset.dataset)
     findings += [
-        _finding(twins, f"Their scores are equal on {listed(names, 10)}.")
+        _identical_finding(twins, f"Their scores are equal on {listed(names, 10)}.")
         for twins, names in where.items()
     ]
     yield from findings
@@ -385,20 +446,20 @@ def identical_members(
         yield CheckResult(IDENTICAL, Status.CLEAN, "members", f"All {len(run.members)} differ.", 0)
 
 
-def _finding(twins: Sequence[int], detail: str) -> CheckResult:
+def _identical_finding(twins: Sequence[int], detail: str) -> CheckResult:
     subject = f"members {', '.join(map(str, twins))}"
     return CheckResult(IDENTICAL, Status.FINDING, subject, detail, len(twins))
 
 
-def _compare(
+def _compare_members(
     store: Store, run: str, dataset: str, members: Sequence[int]
-) -> tuple[set[Pair], set[Pair]]:
-    """The pairs that share a score, and those of them that agree in all that they share."""
+) -> tuple[set[_Pair], set[_Pair]]:
+    """Return the pairs that share a score, and those among them whose shared scores are equal."""
     owners: dict[str, list[int]] = {}
     for score, member in store.series(run, dataset):
         if member is not None and member in members:
             owners.setdefault(score, []).append(member)
-    compared, different = set[Pair](), set[Pair]()
+    compared, different = set[_Pair](), set[_Pair]()
     for score, having in owners.items():
         # Most pairs differ in the first score, and the others are then never read.
         pairs = set(combinations(sorted(having), 2)) - different
@@ -409,7 +470,7 @@ def _compare(
     return compared, compared - different
 
 
-def _groups(equal: set[Pair]) -> list[tuple[int, ...]]:
+def _equal_groups(equal: set[_Pair]) -> list[tuple[int, ...]]:
     groups: dict[int, list[int]] = {}
     placed: set[int] = set()
     for one, other in sorted(equal):
@@ -419,15 +480,14 @@ def _groups(equal: set[Pair]) -> list[tuple[int, ...]]:
     return [tuple(group) for group in groups.values()]
 
 
-SIZES = "original size"
-
-LEAST_AUROC = 0.8
-LEAST_RATIO = 1.1
-"""33 pixels against 32 has an AUROC of 1, and leaves no trace to speak of."""
+# Original image sizes
 
 
-def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[CheckResult]:
-    """Each OOD set against the ID set."""
+def _size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[CheckResult]:
+    """Report OOD sets that original image size alone separates from the ID set.
+
+    Enlarging blurs and shrinking sharpens, so a detector may react to that instead of the content.
+    """
     ood_sets = [each for each in datasets if each.role == "ood"]
     if not ood_sets or datasets[0].role != ID:
         yield CheckResult(SIZES, Status.UNCHECKED, "datasets", "It needs a scored ID and OOD set.")
@@ -437,7 +497,7 @@ def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[C
         subject, sizes = f"{ID} and {dataset.dataset}", original_sizes(store, run, dataset.dataset)
         if id_sizes is None or sizes is None:
             yield CheckResult(SIZES, Status.UNCHECKED, subject, IMPORTED)
-        elif _has_no_size(dataset) or _has_no_size(datasets[0]):
+        elif _is_generated(dataset) or _is_generated(datasets[0]):
             detail = "Generated at the network's input size, and never resized."
             yield CheckResult(SIZES, Status.INAPPLICABLE, subject, detail)
         elif hid_originals(dataset.source) or hid_originals(datasets[0].source):
@@ -446,7 +506,7 @@ def size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[C
             yield compare_sizes(subject, id_sizes, sizes)
 
 
-def _has_no_size(dataset: Dataset) -> bool:
+def _is_generated(dataset: Dataset) -> bool:
     location = dataset.source.split("::")[0]
     if location.removeprefix(BUILT_IN) not in GENERATED.built_ins:
         return False
@@ -456,11 +516,11 @@ def _has_no_size(dataset: Dataset) -> bool:
 def compare_sizes(
     subject: str, id_sizes: NDArray[np.int32], ood_sizes: NDArray[np.int32]
 ) -> CheckResult:
-    """Whether two sets of widths and heights are told apart by size."""
-    # The short side is what sets the factor of the resizing.
+    """Test whether size separates two sets, given as arrays of (width, height)."""
+    # The short side determines the resize factor.
     ids, oods = (np.log(sizes.min(axis=1), dtype=np.float64) for sizes in (id_sizes, ood_sizes))
     centre = np.median(ids)
-    # The last finds a set that is partly smaller and partly larger.
+    # Three scores: larger, smaller, and further from the ID median in either direction.
     detectors = [(ids, oods), (-ids, -oods), (abs(ids - centre), abs(oods - centre))]
     found = [detection_metrics(Sorted(one), Sorted(other)) for one, other in detectors]
     best: Metrics = max(found, key=lambda metrics: metrics.auroc)
@@ -469,57 +529,8 @@ def compare_sizes(
         f"Size alone has an AUROC of {best.auroc:.1%}; the medians are {' and '.join(medians)}."
     )
     status = Status.CLEAN
-    if best.auroc >= LEAST_AUROC and np.median(abs(oods - centre)) >= np.log(LEAST_RATIO):
+    if best.auroc >= _MIN_SIZE_AUROC and np.median(abs(oods - centre)) >= np.log(_MIN_SIZE_RATIO):
         status = Status.FINDING
         if best.auroc_low <= 0.5:
             status, detail = Status.UNCHECKED, f"{detail} There are too few samples to tell."
     return CheckResult(SIZES, status, subject, detail, auroc=best.auroc)
-
-
-CHECKS = (
-    *(SHARED, DUPLICATES, CONFLICTS),
-    *(SKIPPED, UNREADABLE, CHANGED),
-    *(IDENTICAL, SIZES),
-)
-
-
-def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
-    """Every result: the findings first, then what could not be checked. Nothing is changed."""
-    run = store.run(name)
-    datasets = [each for each in store.datasets(name) if not each.corruption]  # copies of id
-    reopened = Reopened(run, open_sources, progress)
-    stored = [dataset_images(store, run, dataset) for dataset in datasets]
-    learned = list(training_images(store, run, reopened))
-    results = list(shared_images([*stored, *learned]))
-    for images in [*stored, *learned]:
-        results += duplicates(images, run.class_names)
-        if images.is_stored or images.source:
-            results += source_now(images, reopened)
-    for images in stored:
-        skipped = [f"{origin} {why}" for origin, why in store.skipped(name, images.title)]
-        unknown = CheckResult(SKIPPED, Status.UNCHECKED, images.title, IMPORTED)
-        results.append(skipped_files(images.title, skipped) if images.source else unknown)
-    if "skipped" in run.config:
-        results.append(skipped_files("training", run.config["skipped"]))
-    if not learned:
-        detail = "The run doesn't know what it was trained on."
-        if run.has_networks:
-            line = command("score", name, id=None if datasets else SOURCE, fit=SOURCE)
-            detail += f" Give it with `{line}`."
-        results.append(CheckResult(SHARED, Status.UNCHECKED, "training data", detail))
-    if not datasets:
-        of_datasets = (
-            SHARED,
-            DUPLICATES,
-            SKIPPED,
-            UNREADABLE,
-        )
-        results += [
-            CheckResult(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
-            for check in (*of_datasets, CHANGED)
-        ]
-    results += identical_members(store, run, datasets)
-    results += size_gaps(store, name, datasets)
-    return sorted(
-        results, key=lambda each: (list(Status).index(each.status), CHECKS.index(each.check))
-    )

@@ -1,4 +1,4 @@
-"""The result of one check."""
+"""The result of an audit check. Kept apart from `checks`, so that importing it is quick."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ EXAMPLES = 3
 
 
 class Status(StrEnum):
-    """A check that could not run is never clean."""
+    """The outcome of a check. One that could not run is UNCHECKED, never CLEAN."""
 
     FINDING = "finding"
     UNCHECKED = "not checked"

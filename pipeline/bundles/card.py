@@ -1,4 +1,4 @@
-"""The bundle's README: what it promises, what that rests on, and how to run it."""
+"""The README in a bundle: its guarantee, measured rates, limits and usage."""
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
 from pipeline.reports.tables import markdown_text
@@ -9,7 +9,7 @@ _ONNX_WEIGHTS = f"`{ONNX}` reads its weights from `{ONNX_WEIGHTS}`: keep the two
 
 
 def card(manifest: Manifest) -> str:
-    """The card as Markdown."""
+    """Return the README as Markdown."""
     members = ", ".join(f"{each.member} ({markdown_text(each.arch)})" for each in manifest.members)
     limit = repr(manifest.threshold)
     if manifest.class_thresholds:
@@ -114,10 +114,7 @@ def _rates(manifest: Manifest) -> str:
 
 
 def _usage(manifest: Manifest) -> str:
-    shapes = [
-        f"torch.zeros(1, {1 if each.grey else 3}, {each.shape[0]}, {each.shape[1]})"
-        for each in manifest.inputs
-    ]
+    shapes = [f"torch.zeros{(1, *shape)}" for shape in manifest.shapes]
     return (
         f'```python\nimport torch\n\ndetector = torch.export.load("{PROGRAM}").module()\n'
         f"prediction, score, ood = detector({', '.join(shapes)})\n```"

@@ -12,69 +12,29 @@ from pipeline.bundles.program import Networks, first_line, network_inputs
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.network import probe_images
-from pipeline.scoring.detection import DetectionScorer, Raw
+from pipeline.scoring.detection import DetectionScorer, MemberOutputs
 from store.analysis.run_results import RunResults
 from store.errors import UserError
 from store.stats.metrics import Values
 
+_IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 48, 12, 128
+_SYNTHETIC_IMAGES = 4
 
-class Rounding(NamedTuple):
-    """How far another batch size or runtime moves things."""
+
+class _Tolerance(NamedTuple):
+    """How much results may change with the batch size or the runtime."""
 
     outputs: float
-    """As a share of a network's largest output."""
+    """Relative to a network's largest output."""
     scores: float
-    """As a share of the spread of the ID scores."""
+    """Relative to the spread of the ID scores."""
 
 
-ROUNDING = {"float32": Rounding(1e-5, 1e-3), "bfloat16": Rounding(2**-8, 0.1)}
-
-_IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 48, 12, 128
-_MADE_UP = 4
-
-
-def clear_of_ties(
-    score: DetectionScorer, dataset: str, values: Values, among: Indices, threshold: float
-) -> float:
-    """A threshold, raised clear of rounding if several of some samples tie just below it.
-
-    Rounding can push one score over the threshold, which changes no rate that matters. But copies
-    of one image, such as blank frames, would all cross together and void the guarantee.
-    """
-    below = among[values[among] < threshold]
-    last = below[values[below].argmax()]
-    exact = score.stored(dataset, np.full(32, last))
-    # By float32's rounding, since within bfloat16's many ordinary scores would count as copies.
-    tied = np.count_nonzero(values[below] >= values[last] - _margin(score, exact, "float32"))
-    return threshold + _margin(score, exact, score.settings.precision) if tied > 1 else threshold
-
-
-def _margin(score: DetectionScorer, exact: Sequence[Raw], precision: str) -> float:
-    """The most that rounding these outputs moves their scores."""
-    share, generator = ROUNDING[precision].outputs, torch.Generator().manual_seed(0)
-
-    def rounded(rows: Tensor) -> Tensor:
-        largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
-        return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
-
-    moved: list[Raw] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
-    return float((score(moved)[1] - score(exact)[1]).abs().max())
-
-
-def within_rounding(found: Tensor, expected: Tensor, spread: float, precision: str) -> bool:
-    """Whether scores agree, relative to their size and to the `spread` of the ID scores."""
-    slack = ROUNDING[precision].scores * (spread + expected.abs() / 10)
-    return bool(((found - expected).abs() <= slack).all())
-
-
-def relative_difference(found: Tensor, expected: Tensor, spread: float) -> float:
-    """The largest difference, as a share of the scores' size or spread, whichever is larger."""
-    scale = expected.abs().clamp(min=max(spread, torch.finfo(torch.float64).tiny))
-    return float(((found - expected).abs() / scale).max())
+_TOLERANCES = {"float32": _Tolerance(1e-5, 1e-3), "bfloat16": _Tolerance(2**-8, 0.1)}
 
 
 class Reference:
-    """Images, and the predictions and scores that a program must give them."""
+    """Sample images with the predictions and scores that an exported program must reproduce."""
 
     def __init__(
         self,
@@ -87,7 +47,7 @@ class Reference:
     ) -> None:
         large = max(max(each.shape) for each in networks.inputs) >= _LARGE_SIDE
         half = (_LARGE_IMAGES if large else _IMAGES) // 2
-        # Those nearest their threshold, whose verdicts are the first to change, and all ranks.
+        # Half are nearest to the threshold, where verdicts flip first. Half span all ranks.
         ranks = np.linspace(0, len(values) - 1, half).astype(np.int64)
         rows = np.union1d(abs(values - limits).argsort()[:half], values.argsort()[ranks])
         samples = run.samples(dataset)[rows]
@@ -101,13 +61,13 @@ class Reference:
             self._images = network_inputs(source, samples, networks.inputs)
             return
         self.against = "outputs"
-        self._images = [probe_images(each, _MADE_UP) for each in networks.inputs]
+        self._images = [probe_images(each, _SYNTHETIC_IMAGES) for each in networks.inputs]
         self._predictions, self._scores = score(networks(*self._images))
 
     def check(
         self, file: str, program: Callable[..., Sequence[Tensor]], limits: Sequence[float]
     ) -> ExportCheck:
-        """Refuse a program that gives other results, for one image alone or for several.
+        """Raise unless a program reproduces the results, at several batch sizes including 1.
 
         `limits` has the threshold of each predicted class.
         """
@@ -124,17 +84,17 @@ class Reference:
         predictions, scores, verdicts = map(torch.cat, zip(*results, strict=True))
         what = "the stored scores" if self.against == "images" else "the run's networks"
         self._compare(file, scores, what)
-        # A prediction may turn on rounding where two classes tie, but not many can.
-        turned = int((predictions != self._predictions).sum())
+        # Rounding can flip a prediction where two classes tie, so a few flips are allowed.
+        flipped = int((predictions != self._predictions).sum())
         limit = torch.tensor(limits, dtype=torch.float64)[predictions]
-        # Where the scores are tiny, an error within the tolerance can still be a large one.
-        rounding = ROUNDING[self._precision]
+        # Check verdicts too: near a tiny threshold, an error within tolerance can still be large.
+        rounding = _TOLERANCES[self._precision]
         close = (
             10 * rounding.scores * limit.abs().clamp(max=self.spread)
             + rounding.outputs * limit.abs()
         )
         wrong = (verdicts != (self._scores >= limit)) & ((self._scores - limit).abs() > close)
-        if turned > count // 10 or wrong.any() or not verdicts.equal(scores >= limit):
+        if flipped > count // 10 or wrong.any() or not verdicts.equal(scores >= limit):
             raise UserError(
                 f"{file} gives other predictions or verdicts than {what}. Nothing was written. "
                 "Choose another score or other members."
@@ -155,6 +115,54 @@ class Reference:
                 "rounding, so the threshold would not hold. Nothing was written. If code or "
                 "libraries have changed since scoring, score and calibrate a new run."
             )
+
+
+def clear_of_ties(
+    score: DetectionScorer, dataset: str, values: Values, among: Indices, threshold: float
+) -> float:
+    """Return the threshold, raised by a rounding margin if several scores tie just below it.
+
+    If rounding pushes one score over the threshold, no rate changes much. But copies of one image,
+    such as blank frames, would all cross together and break the guarantee.
+    """
+    below = among[values[among] < threshold]
+    last = below[values[below].argmax()]
+    exact = score.stored(dataset, np.full(32, last))
+    # Find ties with float32's margin: bfloat16's is so wide that distinct images would tie.
+    tied = np.count_nonzero(
+        values[below] >= values[last] - _rounding_margin(score, exact, "float32")
+    )
+    return (
+        threshold + _rounding_margin(score, exact, score.settings.precision)
+        if tied > 1
+        else threshold
+    )
+
+
+def within_rounding(found: Tensor, expected: Tensor, spread: float, precision: str) -> bool:
+    """Return whether scores agree, relative to their size and the `spread` of the ID scores."""
+    slack = _TOLERANCES[precision].scores * (spread + expected.abs() / 10)
+    return bool(((found - expected).abs() <= slack).all())
+
+
+def relative_difference(found: Tensor, expected: Tensor, spread: float) -> float:
+    """Return the largest difference, relative to the larger of the score's size and `spread`."""
+    scale = expected.abs().clamp(min=max(spread, torch.finfo(torch.float64).tiny))
+    return float(((found - expected).abs() / scale).max())
+
+
+def _rounding_margin(
+    score: DetectionScorer, exact: Sequence[MemberOutputs], precision: str
+) -> float:
+    """Return the largest change in score that rounding errors in these outputs cause."""
+    share, generator = _TOLERANCES[precision].outputs, torch.Generator().manual_seed(0)
+
+    def rounded(rows: Tensor) -> Tensor:
+        largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
+        return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
+
+    moved: list[MemberOutputs] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
+    return float((score(moved)[1] - score(exact)[1]).abs().max())
 
 
 def _unchanged_source(run: RunResults, dataset: str) -> Source | None:

@@ -1,4 +1,8 @@
-"""`Detector`: an exported bundle, in Python."""
+"""`Detector`, which runs a bundle on new images, and its result types.
+
+`Verdicts` streams one result per image. The `detect` command prints that stream, and `Detector`
+collects it into `Detections`.
+"""
 
 import heapq
 import io
@@ -38,8 +42,13 @@ from store.stats.groups import one_per_group
 if TYPE_CHECKING:
     import pandas as pd
 
-
 _ROWS_SHOWN = 10
+_GALLERY_SIZE = 500
+_BatchParts = list[tuple[int, Indices]]
+"""One batch, as pairs of a source's index and the indices of some of its samples."""
+
+_Decoded = tuple[_BatchParts, list[list[NDArray[Any]]]]
+"""A batch, with each part's pixels for each of the program's inputs."""
 
 
 class Verdict(NamedTuple):
@@ -51,24 +60,24 @@ class Verdict(NamedTuple):
     score: float
     ood: bool
     input: str
-    """Which of the given sources it came from."""
+    """The source that the image came from."""
     confidence: float | None
     conformal_p: float | None
 
 
 PLAIN_COLUMNS = Verdict._fields[:-2]
-"""What `detect` prints unless it is asked for more."""
+"""The columns that `detect` prints without `--all`."""
 
 
 class Alarms(NamedTuple):
-    """How many images were flagged, and whether the guarantee explains that."""
+    """The number of flagged images, and a test of whether it exceeds the guarantee."""
 
     flagged: int
     images: int
     false_alarm: float
     p_value: float
     independent: int
-    """How many the test counts: one image of each video or group, and no copies."""
+    """The number of images in the test: one for each video or group, and no duplicates."""
 
     @property
     def excess(self) -> bool:
@@ -94,7 +103,7 @@ class Alarms(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Detections:
-    """One entry an image, in the order given."""
+    """The result of `Detector.detect`, with one entry for each image, in input order."""
 
     source: list[str]
     prediction: NDArray[np.int64]
@@ -102,28 +111,28 @@ class Detections:
     score: NDArray[np.float64]
     ood: NDArray[np.bool_]
     p_value: float
-    """The chance of so many alarms or more, if all the images were ID."""
+    """The probability of at least this many alarms if all images were in-distribution."""
     input: list[str]
-    """Which of the given sources each image came from."""
+    """The source that each image came from."""
     confidence: NDArray[np.float64] | None
     """The probability of the predicted class. None from a bundle of format 1."""
     conformal_p: NDArray[np.float64] | None
-    """The chance that an ID image scores as high or higher. None from a bundle of format 1."""
+    """The probability that an ID image scores at least as high. None from a bundle of format 1."""
     _alarms: Alarms
 
     @property
     def excess(self) -> bool:
-        """Whether more is flagged than the guarantee explains."""
+        """Whether significantly more images were flagged than the guarantee allows."""
         return self.p_value < EXCESS_LEVEL
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row an image, with a column for each of the lists and arrays above."""
+        """Return a DataFrame with one row for each image."""
         import pandas as pd
 
         return pd.DataFrame({name: getattr(self, name) for name in Verdict._fields})
 
     def to_json(self) -> str:
-        """The same rows as a JSON list of objects, at full precision."""
+        """Return the rows as a JSON list of objects, at full precision."""
         from pipeline.reports.tables import write_json
 
         file = io.StringIO()
@@ -146,19 +155,8 @@ class Detections:
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{summary}</p></div>'
 
 
-class _Warnings(Progress):
-    """Python's warnings, each time: a later frame in doubt must not pass for want of a repeat."""
-
-    def warn(self, text: str, category: type[ResultWarning]) -> None:
-        warnings.warn_explicit(text, category, "Detector", 0)
-
-    def note(self, text: str) -> None:
-        """A detector prints nothing, yet its caller must learn of files that were left out."""
-        self.warn(text, DataWarning)
-
-
 class Detector:
-    """An exported bundle, which needs no store.
+    """Classifies images and flags those that are out of distribution, using an exported bundle.
 
     Args:
         folder: The folder that `Run.export` wrote.
@@ -181,11 +179,13 @@ class Detector:
         except RuntimeError as error:
             raise UserError(f"The device is cpu, cuda or cuda:N; not {device!r}.") from error
         with torch_defaults(), torch.random.fork_rng([]):
-            self._bundle = open_bundle(Path(folder).expanduser(), where, _Warnings(), trust_code)
+            self._bundle = open_bundle(
+                Path(folder).expanduser(), where, _PythonWarnings(), trust_code
+            )
 
     @classmethod
     def _of(cls, bundle: Bundle) -> Self:
-        """The detector of a bundle that is loaded already."""
+        """Wrap a bundle that is already loaded."""
         detector = cls.__new__(cls)
         detector._bundle = bundle
         return detector
@@ -208,7 +208,7 @@ class Detector:
 
     @property
     def warnings(self) -> list[str]:
-        """What limits the detector. Loading the bundle issues each as a `DetectorWarning`."""
+        """The detector's known limitations. Loading issues each as a `DetectorWarning`."""
         return list(self._bundle.manifest.warnings)
 
     def detect(self, images: Any, *, layout: str | None = None) -> Detections:
@@ -217,9 +217,8 @@ class Detector:
         Args:
             images: A SOURCE, a Pillow image, an array or tensor of unnormalised RGB pixels, a
                 `Dataset` or `DataLoader`, or a list of these. Float tensors from a `Dataset` or
-                `DataLoader` are the network's input as they stand.
-            layout: Which axis of an array is which, such as `"nchw"`, where its shape leaves a
-                doubt.
+                `DataLoader` are passed to the network unchanged.
+            layout: The order of an array's axes, such as `"nchw"`, if its shape is ambiguous.
 
         Returns:
             Each image's predicted class, score and verdict.
@@ -229,7 +228,7 @@ class Detector:
             detector.detect(["a.jpg", "b.jpg"]).to_frame()
             ```
         """
-        verdicts = Verdicts(self._bundle, images, _Warnings(), layout=layout)
+        verdicts = Verdicts(self._bundle, images, _PythonWarnings(), layout=layout)
         with torch_defaults() if self._bundle.on_torch else nullcontext():
             return verdicts.collect()
 
@@ -242,24 +241,180 @@ class Detector:
         )
 
 
-class OpenedInput(NamedTuple):
-    """One of the things that a user gave, opened."""
+class Verdicts:
+    """A single-use iterator over the verdict of each image, in input order.
+
+    All sources are opened up front, so that errors come before the first verdict. Only a few
+    batches are decoded ahead.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        images: Any,
+        progress: Progress,
+        *,
+        layout: str | None = None,
+        skip_unreadable: bool = False,
+        batch_size: int | None = None,
+        gallery: bool = False,
+    ) -> None:
+        self._bundle, self._manifest = bundle, bundle.manifest
+        self._inputs = _open_inputs(images, self._manifest, progress, layout, skip_unreadable)
+        self._sources = [each.source for each in self._inputs]
+        self._batch_size = batch_size or default_batch_size(self._manifest, bundle.device)
+        self._keeps_gallery = gallery
+        self._images = self._alarms = 0
+        self._tested = [
+            None if each.groups is None else one_per_group(each.groups) for each in self._sources
+        ]
+        # The test for excess alarms counts one image of each group, and none twice.
+        self._digests: set[int] = set()
+        self._seen: Counter[int] = Counter()
+        self._flagged: Counter[int] = Counter()
+        self._above_overall = 0
+        self._gallery_heap: list[tuple[tuple[bool, float, int, int], Verdict]] = []
+
+    def __iter__(self) -> Iterator[Verdict]:
+        classes, limits = self._manifest.classes, self._manifest.thresholds
+        for parts, columns in self._computed():
+            samples = [(at, index) for at, own in parts for index in own.tolist()]
+            for (at, index), digest, prediction, score, *more in zip(
+                samples, *columns, strict=True
+            ):
+                name, origin = self._inputs[at].name, self._inputs[at].origin(index)
+                # Not `>=`, which would accept a score that is NaN.
+                ood = not score < limits[prediction]
+                self._images += 1
+                self._alarms += ood
+                tested = self._tested[at]
+                if (tested is None or tested[index]) and digest not in self._digests:
+                    self._digests.add(digest)
+                    self._seen[prediction] += 1
+                    self._flagged[prediction] += ood
+                    self._above_overall += not score < self._manifest.threshold
+                verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
+                if self._keeps_gallery:
+                    rank = ood, math.inf if math.isnan(score) else score, -at, -index
+                    full = len(self._gallery_heap) == _GALLERY_SIZE
+                    (heapq.heappushpop if full else heapq.heappush)(
+                        self._gallery_heap, (rank, verdict)
+                    )
+                yield verdict
+
+    def _computed(self) -> Iterator[tuple[_BatchParts, list[list[Any]]]]:
+        """Yield each batch with its result columns. On a CPU, batches may run one per core."""
+        images, batches = sum(map(len, self._sources)), _batches(self._sources, self._batch_size)
+        if images <= self._batch_size:
+            yield from (self._compute(self._decode(parts)) for parts in batches)
+            return
+        bundle, forkable = self._bundle, all(each.forkable for each in self._sources)
+        decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
+        enough = images >= self._batch_size * torch.get_num_threads()
+        side_by_side = enough and bundle.thread_safe and bundle.device.type == "cpu"
+        with closing(decoded), split_cores(side_by_side) as cores:
+
+            def compute(batch: _Decoded) -> tuple[_BatchParts, list[list[Any]]]:
+                cores.set_threads()
+                use_device(bundle.device)
+                return self._compute(batch)
+
+            yield from prefetch(compute, decoded, cores.workers)
+
+    def _decode(self, parts: _BatchParts) -> _Decoded:
+        inputs = self._manifest.inputs
+        return parts, [load_pixels(self._sources[at], own, inputs) for at, own in parts]
+
+    def _compute(self, batch: _Decoded) -> tuple[_BatchParts, list[list[Any]]]:
+        parts, pixels = batch
+        images = [
+            normalised([each[place] for each in pixels], preprocess, self._bundle.device)
+            for place, preprocess in enumerate(self._manifest.inputs)
+        ]
+        digests = [pixel_digest(image) for part in pixels for image in part[0]]
+        return parts, [digests, *self._columns(images)]
+
+    def _columns(self, images: list[Tensor]) -> list[list[Any]]:
+        """Return a batch's predictions, scores, confidences and conformal p-values."""
+        predictions, scores, confidences = (each.numpy() for each in self._bundle(*images))
+        if self._bundle.calibration is None:
+            return [predictions.tolist(), scores.tolist(), *[[None] * len(scores)] * 2]
+        p_values = conformal_p_values(scores, self._bundle.calibration)
+        return [each.tolist() for each in (predictions, scores, confidences, p_values)]
+
+    def gallery(self) -> str:
+        """Return an HTML page of the most anomalous images so far: flagged first, then by score."""
+        from pipeline.reports import html
+
+        preprocess, tiles = self._manifest.inputs[0], []
+        for (_, _, at, index), verdict in sorted(self._gallery_heap, reverse=True):
+            source = self._sources[-at]
+            [pixels] = load_pixels(source, np.array([-index]), [preprocess])
+            tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
+        return html.gallery(detector=self._manifest, alarms=self.alarms(), tiles=tiles)
+
+    def alarms(self) -> Alarms:
+        """Test the verdicts so far against the false-alarm guarantee."""
+        given, images = self._manifest.guarantee, self._seen.total()
+        alpha = given.false_alarm
+        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
+        of_classes = [
+            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
+            for index, each in enumerate(given.per_class or ())
+            if each.rank and self._seen[index]
+        ]
+        if of_classes:
+            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
+            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
+        return Alarms(self._alarms, self._images, alpha, p_value, images)
+
+    def collect(self) -> Detections:
+        """Consume the iterator, and return all verdicts as columns."""
+        found = list(self)
+        alarms, is_format_1 = self.alarms(), self._bundle.calibration is None
+        return Detections(
+            [each.source for each in found],
+            np.array([each.prediction for each in found], np.int64),
+            [each.class_name for each in found],
+            np.array([each.score for each in found], np.float64),
+            np.array([each.ood for each in found], np.bool_),
+            alarms.p_value,
+            [each.input for each in found],
+            None if is_format_1 else np.array([each.confidence for each in found], np.float64),
+            None if is_format_1 else np.array([each.conformal_p for each in found], np.float64),
+            alarms,
+        )
+
+
+class _PythonWarnings(Progress):
+    """Issues Python warnings, bypassing their deduplication so that every bad input is reported."""
+
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
+        warnings.warn_explicit(text, category, "Detector", 0)
+
+    def note(self, text: str) -> None:
+        """Warn instead of printing, so that the caller learns of skipped files."""
+        self.warn(text, DataWarning)
+
+
+class _Input(NamedTuple):
+    """One of the user's sources, opened."""
 
     name: str
     source: Source
     in_memory: bool
 
     def origin(self, index: int) -> str:
-        """Where a sample comes from. A lone image in memory needs no index."""
+        """Return a sample's name. A single image in memory gets no index."""
         return self.name if self.in_memory and len(self.source) == 1 else self.source.origin(index)
 
 
-def open_inputs(
+def _open_inputs(
     images: Any, manifest: Manifest, progress: Progress, layout: str | None, skip_unreadable: bool
-) -> list[OpenedInput]:
-    """Open a source, or each one in a list, by the bundle's pixel range."""
+) -> list[_Input]:
+    """Open and validate a source or a list of sources, with the bundle's pixel range."""
     named: list[tuple[str | None, Any]] = [(None, images)]
-    if isinstance(images, list | tuple) and all(map(_stands_alone, images)):
+    if isinstance(images, list | tuple) and all(map(_is_source, images)):
         named = [(f"images[{place}]", each) for place, each in enumerate(images)]
     references = [data_ref(each, name=name, layout=layout, originals=False) for name, each in named]
     pixel_range = PixelRange.parse(manifest.pixel_range) if manifest.pixel_range else None
@@ -281,172 +436,18 @@ def open_inputs(
             progress.warn(
                 f"{name} leaves out {len(source.skipped)} unreadable: {origins}.", DataWarning
             )
-        inputs.append(OpenedInput(name, source, reference.in_memory))
+        inputs.append(_Input(name, source, reference.in_memory))
     return inputs
 
 
-def _stands_alone(item: Any) -> bool:
-    """Whether an item of a list is a source, and not labels or an (image, label) pair."""
+def _is_source(item: Any) -> bool:
+    """Return whether a list item is a source, and not labels or an (image, label) pair."""
     return not isinstance(item, list | tuple | range) and getattr(item, "ndim", 2) >= 2
 
 
-IN_GALLERY = 500
-
-BatchParts = list[tuple[int, Indices]]
-"""One batch: the places of some sources in a list, each with some of its samples."""
-
-_Decoded = tuple[BatchParts, list[list[NDArray[Any]]]]
-"""A batch, with each part's pixels for each of the program's inputs."""
-
-
-class Verdicts:
-    """The verdict of each image in order, which can be read once.
-
-    Every source is opened at once, so that a fault is found before the first verdict. Only a few
-    batches are decoded ahead.
-    """
-
-    def __init__(
-        self,
-        bundle: Bundle,
-        images: Any,
-        progress: Progress,
-        *,
-        layout: str | None = None,
-        skip_unreadable: bool = False,
-        batch_size: int | None = None,
-        gallery: bool = False,
-    ) -> None:
-        self._bundle, self._manifest = bundle, bundle.manifest
-        self._inputs = open_inputs(images, self._manifest, progress, layout, skip_unreadable)
-        self._sources = [each.source for each in self._inputs]
-        self._batch_size = batch_size or default_batch_size(self._manifest, bundle.device)
-        self._keeps_strangest = gallery
-        self._images = self._alarms = 0
-        self._tested = [
-            None if each.groups is None else one_per_group(each.groups) for each in self._sources
-        ]
-        # The test for excess alarms counts one image of each group, and none twice.
-        self._digests: set[int] = set()
-        self._seen: Counter[int] = Counter()
-        self._flagged: Counter[int] = Counter()
-        self._above_overall = 0
-        self._strangest: list[tuple[tuple[bool, float, int, int], Verdict]] = []
-
-    def __iter__(self) -> Iterator[Verdict]:
-        classes, limits = self._manifest.classes, self._manifest.thresholds
-        for parts, columns in self._computed():
-            samples = [(at, index) for at, own in parts for index in own.tolist()]
-            for (at, index), digest, prediction, score, *more in zip(
-                samples, *columns, strict=True
-            ):
-                name, origin = self._inputs[at].name, self._inputs[at].origin(index)
-                # Not `>=`, which would accept a score that is NaN.
-                ood = not score < limits[prediction]
-                self._images += 1
-                self._alarms += ood
-                tested = self._tested[at]
-                if (tested is None or tested[index]) and digest not in self._digests:
-                    self._digests.add(digest)
-                    self._seen[prediction] += 1
-                    self._flagged[prediction] += ood
-                    self._above_overall += not score < self._manifest.threshold
-                verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
-                if self._keeps_strangest:
-                    rank = ood, math.inf if math.isnan(score) else score, -at, -index
-                    full = len(self._strangest) == IN_GALLERY
-                    (heapq.heappushpop if full else heapq.heappush)(
-                        self._strangest, (rank, verdict)
-                    )
-                yield verdict
-
-    def _computed(self) -> Iterator[tuple[BatchParts, list[list[Any]]]]:
-        """Each batch with its columns. Given enough batches, each core of a CPU takes its own."""
-        images, batches = sum(map(len, self._sources)), _batches(self._sources, self._batch_size)
-        if images <= self._batch_size:
-            yield from (self._compute(self._decode(parts)) for parts in batches)
-            return
-        bundle, forkable = self._bundle, all(each.forkable for each in self._sources)
-        decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
-        enough = images >= self._batch_size * torch.get_num_threads()
-        side_by_side = enough and bundle.thread_safe and bundle.device.type == "cpu"
-        with closing(decoded), split_cores(side_by_side) as cores:
-
-            def compute(batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
-                cores.set_threads()
-                use_device(bundle.device)
-                return self._compute(batch)
-
-            yield from prefetch(compute, decoded, cores.workers)
-
-    def _decode(self, parts: BatchParts) -> _Decoded:
-        inputs = self._manifest.inputs
-        return parts, [load_pixels(self._sources[at], own, inputs) for at, own in parts]
-
-    def _compute(self, batch: _Decoded) -> tuple[BatchParts, list[list[Any]]]:
-        parts, pixels = batch
-        images = [
-            normalised([each[place] for each in pixels], preprocess, self._bundle.device)
-            for place, preprocess in enumerate(self._manifest.inputs)
-        ]
-        digests = [pixel_digest(image) for part in pixels for image in part[0]]
-        return parts, [digests, *self._columns(images)]
-
-    def _columns(self, images: list[Tensor]) -> list[list[Any]]:
-        """A batch's predictions, scores, confidences and conformal p-values."""
-        predictions, scores, confidences = (each.numpy() for each in self._bundle(*images))
-        if self._bundle.calibration is None:
-            return [predictions.tolist(), scores.tolist(), *[[None] * len(scores)] * 2]
-        p_values = conformal_p_values(scores, self._bundle.calibration)
-        return [each.tolist() for each in (predictions, scores, confidences, p_values)]
-
-    def gallery(self) -> str:
-        """An HTML page of the strangest images so far: the flagged first, the highest first."""
-        from pipeline.reports import html
-
-        preprocess, tiles = self._manifest.inputs[0], []
-        for (_, _, at, index), verdict in sorted(self._strangest, reverse=True):
-            source = self._sources[-at]
-            [pixels] = load_pixels(source, np.array([-index]), [preprocess])
-            tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
-        return html.gallery(detector=self._manifest, alarms=self.alarms(), tiles=tiles)
-
-    def alarms(self) -> Alarms:
-        """The test of the verdicts so far against the guarantee."""
-        given, images = self._manifest.guarantee, self._seen.total()
-        alpha = given.false_alarm
-        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
-        of_classes = [
-            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
-            for index, each in enumerate(given.per_class or ())
-            if each.rank and self._seen[index]
-        ]
-        if of_classes:
-            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
-            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
-        return Alarms(self._alarms, self._images, alpha, p_value, images)
-
-    def collect(self) -> Detections:
-        """All the verdicts as columns."""
-        found = list(self)
-        alarms, is_old = self.alarms(), self._bundle.calibration is None
-        return Detections(
-            [each.source for each in found],
-            np.array([each.prediction for each in found], np.int64),
-            [each.class_name for each in found],
-            np.array([each.score for each in found], np.float64),
-            np.array([each.ood for each in found], np.bool_),
-            alarms.p_value,
-            [each.input for each in found],
-            None if is_old else np.array([each.confidence for each in found], np.float64),
-            None if is_old else np.array([each.conformal_p for each in found], np.float64),
-            alarms,
-        )
-
-
-def _batches(sources: Sequence[Source], size: int) -> Iterator[BatchParts]:
-    """Full batches, also where each source is a single file."""
-    parts: BatchParts = []
+def _batches(sources: Sequence[Source], size: int) -> Iterator[_BatchParts]:
+    """Yield full batches, which may span several sources."""
+    parts: _BatchParts = []
     room = size
     for place, source in enumerate(sources):
         start = 0

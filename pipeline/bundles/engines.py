@@ -1,4 +1,7 @@
-"""Running a bundle's program fast. Each way is checked, and else the program runs as it is."""
+"""Faster ways to run a bundle's program: a simplified torch graph, or ONNX on onnxruntime.
+
+Each is checked against the original program. ONNX needs the `onnx` extra.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,17 +23,21 @@ from store.wording import install_line
 if TYPE_CHECKING:
     import onnx_ir
 
+_OUTPUTS = ("prediction", "score", "ood")
+MOST_INLINE_BYTES = 3 << 29
+"""An ONNX file is at most 2 GiB, so weights of over 1.5 GiB go into a second file."""
+
 
 def default_batch_size(manifest: Manifest, device: torch.device) -> int:
-    """How many images the program gets at a time, unless the user says."""
+    """Return the batch size to use if the user gives none."""
     side = max(max(each.shape) for each in manifest.inputs)
     return max(batch_size_for(side, device), WINOGRAD_MIN_BATCH)
 
 
-def tuned(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> fx.GraphModule:
-    """The program without needless work, and on the CPU with fused layers.
+def optimised(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> fx.GraphModule:
+    """Return the program simplified and, on the CPU, with fused layers, if its results hold.
 
-    The file keeps the networks' own weights, so that a rebuild can read them from it.
+    This is done at load time, since a rebuild reads the unfused weights from the file.
     """
     check = EquivalenceCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
 
@@ -43,64 +50,32 @@ def tuned(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> 
     return best or check.try_rewrite(lambda: simplify_graph(program)) or program
 
 
-def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
-    """The bundle's ONNX file, giving predictions, scores and confidences.
-
-    oneDNN takes about 0.1 ms to start each layer, so this is the faster on single images.
-    """
-    import onnx
-
-    weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
-    model: Any = onnx.load(intact(folder, manifest, ONNX), load_external_data=weights is None)
-    # The prediction is the argmax of the probabilities.
-    [argmax] = [node for node in model.graph.node if OUTPUTS[0] in node.output]
-    probabilities = argmax.input[0]
-    model.graph.output.append(onnx.ValueInfoProto(name=probabilities))
-    session = Session(model.SerializeToString(), [*OUTPUTS[:2], probabilities], weights)
-
-    def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        predictions, scores, p = session(*images)
-        return predictions, scores, torch.from_numpy(p.numpy().max(-1))
-
-    return run
-
-
-OUTPUTS = ("prediction", "score", "ood")
-MOST_INLINE_BYTES = 3 << 29
-"""An ONNX file is at most 2 GiB, so weights of over 1.5 GiB go into a second file."""
+# ONNX
 
 
 class NoOnnxFormError(Exception):
-    """A detector cannot be run by onnxruntime. The text is a sentence that says why."""
+    """The detector cannot run on onnxruntime. The message is a sentence that says why."""
 
 
 def require_onnx() -> None:
-    """Refuse before any work if the extra is missing."""
+    """Raise if the `onnx` extra is not installed."""
     if not has_onnx():
         raise UserError(f"ONNX needs three packages: run `{install_line('onnx')}`.")
 
 
-def input_names(count: int) -> list[str]:
-    """The names of the program's inputs."""
-    return ["images"] if count == 1 else [f"images_{place}" for place in range(count)]
-
-
 def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> Runnable:
-    """Convert and write the program, and return the file running in onnxruntime.
-
-    Needless work is taken out where it can be.
-    """
+    """Simplify the program, write it as ONNX, and return the file loaded in onnxruntime."""
     module = program.module()
     try:
         if simple := EquivalenceCheck(module, *examples).try_rewrite(
             lambda: simplify_graph(module)
         ):
             program = export_program(simple, examples)
-        converted = converted_to_onnx(program, input_names(len(examples)), OUTPUTS)
+        converted = converted_to_onnx(program, _input_names(len(examples)), _OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error
-    weights = _write(converted.model, path)
-    session = Session(path.read_bytes(), OUTPUTS, weights)
+    weights = _write_onnx(converted.model, path)
+    session = Session(path.read_bytes(), _OUTPUTS, weights)
     try:
         session.started()
         keeps_nan = _keeps_nan(session, module, examples)
@@ -111,8 +86,35 @@ def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path
     return session
 
 
-def _write(model: "onnx_ir.Model", path: Path) -> Path | None:
-    """Write a model, and return the file of its weights if they need one."""
+def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
+    """Load the bundle's ONNX file as a function that returns predictions, scores, confidences.
+
+    It is faster than torch on single images, since oneDNN takes about 0.1 ms to start each layer.
+    """
+    import onnx
+
+    weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
+    model: Any = onnx.load(intact(folder, manifest, ONNX), load_external_data=weights is None)
+    # The prediction is the argmax of the probabilities.
+    [argmax] = [node for node in model.graph.node if _OUTPUTS[0] in node.output]
+    probabilities = argmax.input[0]
+    model.graph.output.append(onnx.ValueInfoProto(name=probabilities))
+    session = Session(model.SerializeToString(), [*_OUTPUTS[:2], probabilities], weights)
+
+    def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        predictions, scores, p = session(*images)
+        return predictions, scores, torch.from_numpy(p.numpy().max(-1))
+
+    return run
+
+
+def _input_names(count: int) -> list[str]:
+    """The names of the program's inputs."""
+    return ["images"] if count == 1 else [f"images_{place}" for place in range(count)]
+
+
+def _write_onnx(model: "onnx_ir.Model", path: Path) -> Path | None:
+    """Write a model, and return the path of its separate weights file if it needs one."""
     import onnx_ir
 
     tensors = [each.const_value for each in model.graph.initializers.values()]
@@ -122,5 +124,5 @@ def _write(model: "onnx_ir.Model", path: Path) -> Path | None:
 
 
 def _keeps_nan(session: Runnable, original: Runnable, examples: Sequence[Tensor]) -> bool:
-    """A fused ReLU or pooling can turn NaN, which is always flagged, into a sound-looking score."""
+    """Return whether NaN scores survive. A fused ReLU or pooling can hide them, and the alarm."""
     return session(*examples)[1].isnan().equal(original(*examples)[1].isnan())

@@ -1,4 +1,4 @@
-"""Writing a run's calibrated score as a bundle."""
+"""The `export` job: write a run's calibrated detector as a bundle, and verify it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ import torch
 from pipeline.bundles import manifest as names
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
-from pipeline.bundles.engines import NoOnnxFormError, require_onnx, save_onnx, tuned
+from pipeline.bundles.engines import NoOnnxFormError, optimised, require_onnx, save_onnx
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle, on_onnx
 from pipeline.bundles.manifest import (
@@ -28,13 +28,13 @@ from pipeline.bundles.program import (
     Networks,
     Program,
     code_in,
-    give_confidence,
     load_backbones,
     load_program,
+    output_confidence,
     save_program,
     traced,
 )
-from pipeline.bundles.rebuild import Rebuild, keep_parts, without_paths
+from pipeline.bundles.rebuild import Rebuild, save_parts, without_paths
 from pipeline.calibration import ComputedScores
 from pipeline.data.normalisation import (
     TensorSummary,
@@ -83,7 +83,7 @@ class ExportJob:
     member: int | None = None
     members: Sequence[int] = ()
     onnx: bool | None = None
-    """None writes it where the extra is installed and the detector has such a form."""
+    """None writes ONNX if the extra is installed and the detector can be converted."""
     overwrite: bool = False
 
 
@@ -98,8 +98,8 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
         run = RunResults(store, job.run)
         _check_run(run, bool(job.onnx))
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
-        bundle = _write(job, stored, _saved(stored), progress)
-    _tell(job, run, bundle.manifest, progress)
+        bundle = _write(job, stored, _saved_threshold(stored), progress)
+    _report(job, run, bundle.manifest, progress)
     return bundle
 
 
@@ -109,7 +109,7 @@ def _check_run(run: RunResults, onnx: bool) -> None:
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
         )
-    check_exportable_inputs(run)
+    _check_inputs(run)
     if onnx and run.record.scoring.get("precision") == "bfloat16":
         raise UserError(
             f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
@@ -118,7 +118,37 @@ def _check_run(run: RunResults, onnx: bool) -> None:
         )
 
 
-def _saved(stored: StoredScores) -> Threshold:
+def _check_inputs(run: RunResults) -> None:
+    """Raise if the bundle would preprocess images differently from the scored data."""
+    specs = [member_spec(member) for member in run.record.members]
+    preprocesses = [each.preprocess for each in specs]
+    if unknown := unknown_settings(preprocesses):
+        raise unknown_preprocessing("A bundle needs", unknown, run.name)
+    summaries = {each.fingerprint: each for each in specs[0].tensors}
+    sets: dict[str, tuple[str, TensorSummary | None]] = {
+        name: (each.role, summaries.get(each.fingerprint)) for name, each in run.datasets.items()
+    }
+    if fit := ScoreSettings.model_validate(run.record.scoring).active_fit:
+        sets["the fit data"] = ("fit", summaries.get(fit.fingerprint))
+    for name, (role, summary) in sets.items():
+        if summary is None:
+            continue
+        is_named = role not in (ID, CALIBRATION, "fit")
+        given = {"ood" if role == "validation" else role: {name: SOURCE} if is_named else SOURCE}
+        again = command("score", run.name, **given, overwrite=True)
+        remedy = f"Replace {name} with its files, and calibrate again: `{again}`"
+        for each in preprocesses:
+            if not summary.fits(each) and not (summary.is_noise and is_named):
+                raise UserError(f"{summary.mismatch(name, each)} {remedy}")
+        if summary.same_crop is False and name == (CALIBRATION if CALIBRATION in sets else ID):
+            raise UserError(
+                f"The transform of {name} was not shown to give the pixels that a bundle makes of "
+                f"the same files, so the threshold may not hold. The bundle's preprocessing is: "
+                f"{preprocesses[0].describe()} {remedy}"
+            )
+
+
+def _saved_threshold(stored: StoredScores) -> Threshold:
     run, detection = stored.run, stored.detection
     saved = {each.detection: each for each in saved_thresholds(run.store, run.name)}
     if detection not in saved:
@@ -174,8 +204,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
                 f"This detector cannot be saved without pickled objects or code: {found[:80]}. "
                 "Export networks whose weights are plain tensors."
             )
-        # The files are checked as their users will get them: read back from the disk.
-        loaded = tuned(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
+        # Check the files as users will get them, by reading them back from disk.
+        loaded = optimised(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
         checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
         if _wants_onnx(job, precision):
             try:
@@ -184,9 +214,9 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
             except NoOnnxFormError as error:
                 for name in (names.ONNX, names.ONNX_WEIGHTS):
                     (folder / name).unlink(missing_ok=True)
-                _without_onnx(job, error, progress)
+                _report_no_onnx(job, error, progress)
         run_folder, spread = run.store.files.run_folder(run.name), reference.spread
-        rebuild = keep_parts(folder, run_folder, networks, score, loaded, manifest, spread)
+        rebuild = save_parts(folder, run_folder, networks, score, loaded, manifest, spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
@@ -201,7 +231,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         if names.ONNX in manifest.files:
             return on_onnx(folder, manifest, calibration)
-    give_confidence(loaded)
+    output_confidence(loaded)
     return Bundle(manifest, loaded, CPU, calibration)
 
 
@@ -218,7 +248,7 @@ def _checked_onnx(session: Runnable, reference: Reference, manifest: Manifest) -
         raise NoOnnxFormError(f"onnxruntime does not repeat {names.PROGRAM}'s results.") from error
 
 
-def _without_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:
+def _report_no_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:
     problem = f"This detector has no ONNX form: {cause}"
     if job.onnx:
         raise UserError(
@@ -228,7 +258,7 @@ def _without_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) ->
 
 
 def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:
-    """What the manifest says of rebuilding."""
+    """Return the manifest's fields about rebuilding, and report if that is not possible."""
     if rebuild.parts:
         return {"rebuildable": True, "code": rebuild.parts.runs}
     progress.note(
@@ -239,7 +269,7 @@ def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:
 
 
 def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshold) -> Threshold:
-    """The overall threshold and those of the classes, as the bundle will use them."""
+    """Raise the overall and per-class thresholds above any ties. See `clear_of_ties`."""
     values, samples = stored.all_scores(saved.dataset), stored.run.samples(saved.dataset)
     cleared = partial(clear_of_ties, score, saved.dataset, values)
     overall = cleared(samples, saved.value)
@@ -253,7 +283,7 @@ def _clear_of_ties(stored: StoredScores, score: DetectionScorer, saved: Threshol
 
 
 def _pixel_range(run: RunResults, dataset: str) -> str | None:
-    """The range that the calibration images state, or else the run's."""
+    """Return the pixel range given with the calibration images, or else the run's."""
     if stated := stored_range(run.datasets[dataset].source):
         return str(stated)
     texts = [run.datasets[ID].source if ID in run.datasets else None, run.record.config.get("data")]
@@ -281,7 +311,7 @@ def _rate(rate: Rate) -> MeasuredRate:
     )
 
 
-def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progress) -> None:
+def _report(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progress) -> None:
     for warning in manifest.warnings:
         progress.warn(warning, DetectorWarning)
     if manifest.threshold != manifest.guarantee.threshold:
@@ -310,33 +340,3 @@ def _tell(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progres
             f"load {names.PROGRAM}, and with {option('trust_code', True)}: {listed(manifest.code)}."
         )
     progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")
-
-
-def check_exportable_inputs(run: RunResults) -> None:
-    """Refuse a run whose bundle would preprocess images otherwise than its scored data was."""
-    specs = [member_spec(member) for member in run.record.members]
-    preprocesses = [each.preprocess for each in specs]
-    if unknown := unknown_settings(preprocesses):
-        raise unknown_preprocessing("A bundle needs", unknown, run.name)
-    summaries = {each.fingerprint: each for each in specs[0].tensors}
-    sets: dict[str, tuple[str, TensorSummary | None]] = {
-        name: (each.role, summaries.get(each.fingerprint)) for name, each in run.datasets.items()
-    }
-    if fit := ScoreSettings.model_validate(run.record.scoring).active_fit:
-        sets["the fit data"] = ("fit", summaries.get(fit.fingerprint))
-    for name, (role, summary) in sets.items():
-        if summary is None:
-            continue
-        is_named = role not in (ID, CALIBRATION, "fit")
-        given = {"ood" if role == "validation" else role: {name: SOURCE} if is_named else SOURCE}
-        again = command("score", run.name, **given, overwrite=True)
-        remedy = f"Replace {name} with its files, and calibrate again: `{again}`"
-        for each in preprocesses:
-            if not summary.fits(each) and not (summary.is_noise and is_named):
-                raise UserError(f"{summary.mismatch(name, each)} {remedy}")
-        if summary.same_crop is False and name == (CALIBRATION if CALIBRATION in sets else ID):
-            raise UserError(
-                f"The transform of {name} was not shown to give the pixels that a bundle makes of "
-                f"the same files, so the threshold may not hold. The bundle's preprocessing is: "
-                f"{preprocesses[0].describe()} {remedy}"
-            )

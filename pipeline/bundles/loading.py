@@ -1,4 +1,4 @@
-"""Loading a bundle: its program where torch can run that, and else the same detector rebuilt."""
+"""Loading a bundle: on onnxruntime if possible, else its `.pt2`, else rebuilt from weights."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles import old_formats
-from pipeline.bundles.engines import on_onnxruntime, tuned
+from pipeline.bundles.engines import on_onnxruntime, optimised
 from pipeline.bundles.folder import read_whole
 from pipeline.bundles.manifest import (
     CALIBRATION_SCORES,
@@ -25,8 +25,8 @@ from pipeline.bundles.manifest import (
     raw_manifest,
     read_manifest,
 )
-from pipeline.bundles.program import first_line, give_confidence, load_program, refuse_code
-from pipeline.bundles.rebuild import Parts, Rebuild, rebuilt
+from pipeline.bundles.program import first_line, load_program, output_confidence, refuse_code
+from pipeline.bundles.rebuild import Parts, Rebuild, rebuild_program
 from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
 from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
@@ -45,21 +45,21 @@ class Bundle:
     program: Runnable
     device: torch.device
     calibration: NDArray[np.float64] | None
-    """The scores that the threshold was set on, in ascending order. Format 1 lacks them."""
+    """The calibration scores, in ascending order. None in format 1."""
     edits: Sequence[str] = ()
-    """Warnings of the edits that an older format allows."""
+    """Warnings about edits to `bundle.json`, which formats 1 and 2 allow."""
     rebuilt_because: str | None = None
-    """Why its program did not load, if it was rebuilt."""
+    """If the bundle was rebuilt, why its program failed to load."""
     on_torch: bool = True
-    """False where onnxruntime runs it, on which torch's settings have no effect."""
+    """False if it runs on onnxruntime, where torch's settings have no effect."""
 
     @property
     def thread_safe(self) -> bool:
-        """False where it was rebuilt, since a network's own Python may not be safe in threads."""
+        """False for a rebuilt bundle, since a network's Python code may not be thread-safe."""
         return self.rebuilt_because is None
 
     def __call__(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The predictions, the scores and the confidences of a batch, on the CPU."""
+        """Return a batch's predictions, scores and confidences, as CPU tensors."""
         if not self.on_torch:
             prediction, score, confidence = self.program(*images)
             return prediction, score, confidence
@@ -69,16 +69,10 @@ class Bundle:
         return prediction.cpu(), score.cpu(), confidence.cpu()
 
 
-def _calibration_scores(folder: Path, manifest: Manifest) -> NDArray[np.float64] | None:
-    if CALIBRATION_SCORES not in manifest.files:
-        return None
-    return np.asarray(np.load(intact(folder, manifest, CALIBRATION_SCORES)), np.float64)
-
-
 def open_bundle(
     folder: Path, device: torch.device, progress: Progress, trust_code: bool = False
 ) -> Bundle:
-    """Load and check a bundle, and warn of what limits it. Its own code runs only if trusted."""
+    """Load and verify a bundle, and issue its warnings. Its code runs only with `trust_code`."""
     if device.type == "mps":
         raise UserError("Scores are float64, which MPS lacks. Use the device cpu.")
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -99,12 +93,17 @@ def open_bundle(
     return bundle
 
 
+def on_onnx(folder: Path, manifest: Manifest, calibration: NDArray[np.float64] | None) -> Bundle:
+    """Load the bundle on onnxruntime, without checking its results."""
+    return Bundle(manifest, on_onnxruntime(folder, manifest), CPU, calibration, on_torch=False)
+
+
 def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
     manifest, edits = read_manifest(folder), []
     path, rebuild = intact(folder, manifest, PROGRAM), None
     if manifest.format > 1 or REBUILD in manifest.files:
         rebuild = Rebuild.read(folder, manifest)
-        edits = _checked_edits(folder, manifest, rebuild.exported)
+        edits = _edit_warnings(folder, manifest, rebuild.exported)
     parts, written_by = rebuild.parts if rebuild else None, manifest.versions.get("torch")
     try:
         if not trust_code:
@@ -113,16 +112,16 @@ def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
             return replace(quick, edits=edits)
         program = load_program(path, device)
         if rebuild is None:
-            edits = _checked_edits(folder, manifest, old_formats.exported_in_format_1(program))
-        fast = tuned(program, manifest, device)
-        give_confidence(fast)
+            edits = _edit_warnings(folder, manifest, old_formats.exported_in_format_1(program))
+        fast = optimised(program, manifest, device)
+        output_confidence(fast)
         bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
-        # Export has run this very file only on the CPU, and only in its own version of torch.
+        # The export checked this file only on the CPU, and only with its own version of torch.
         if parts and (device.type != "cpu" or written_by != metadata.version("torch")):
             parts.probe.check(bundle)
     except (UserError, Warning, OSError, MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # torch's reader has no error of its own for other versions
+    except Exception as error:  # torch has no specific exception for a version mismatch
         failure = (
             f"torch {torch.__version__} cannot load {path}, written by torch {written_by}, on "
             f"{device}: {first_line(error)}"
@@ -135,19 +134,20 @@ def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
                 f"{failure} Rebuilding it would run the bundle's own Python code: "
                 f"{listed(parts.runs)}. If you trust its author, add {option('trust_code', True)}."
             ) from error
-        bundle = _rebuilt(folder, manifest, parts, device, failure)
+        bundle = _rebuild(folder, manifest, parts, device, failure)
     return replace(bundle, edits=edits)
 
 
-def on_onnx(folder: Path, manifest: Manifest, calibration: NDArray[np.float64] | None) -> Bundle:
-    """The bundle whose ONNX file is run, unchecked."""
-    return Bundle(manifest, on_onnxruntime(folder, manifest), CPU, calibration, on_torch=False)
+def _calibration_scores(folder: Path, manifest: Manifest) -> NDArray[np.float64] | None:
+    if CALIBRATION_SCORES not in manifest.files:
+        return None
+    return np.asarray(np.load(intact(folder, manifest, CALIBRATION_SCORES)), np.float64)
 
 
 def _from_onnx(
     folder: Path, manifest: Manifest, parts: Parts | None, device: torch.device
 ) -> Bundle | None:
-    """The bundle on onnxruntime, if it has a file for that which repeats the program's results."""
+    """Load the bundle on onnxruntime. Returns None if that fails or gives other results."""
     if device.type != "cpu" or ONNX not in manifest.files or not has_onnx():
         return None
     calibration = _calibration_scores(folder, manifest)
@@ -155,28 +155,28 @@ def _from_onnx(
         bundle = on_onnx(folder, manifest, calibration)
         if parts:
             parts.probe.check(bundle)
-        else:  # no results were kept, but export has checked this file
+        else:  # there are no stored results, but the export checked this file
             bundle(*map(check_images, manifest.inputs))
-    except Exception:  # onnxruntime's have no common base, and the program serves as well
+    except Exception:  # onnxruntime's errors have no common base; fall back to torch
         return None
     return bundle
 
 
-def _checked_edits(folder: Path, manifest: Manifest, exported: old_formats.Json) -> list[str]:
+def _edit_warnings(folder: Path, manifest: Manifest, exported: old_formats.Json) -> list[str]:
     if manifest.format <= 2:
         return old_formats.edit_warnings(raw_manifest(folder) or {}, manifest.shapes, exported)
     manifest.refuse_edits(exported, folder)
     return []
 
 
-def _rebuilt(
+def _rebuild(
     folder: Path, manifest: Manifest, parts: Parts, device: torch.device, failure: str
 ) -> Bundle:
     for name in (TENSORS, *parts.code):
         intact(folder, manifest, name)
     calibration = _calibration_scores(folder, manifest)
     try:
-        program = rebuilt(folder.resolve(), parts, device)
+        program = rebuild_program(folder.resolve(), parts, device)
         bundle = Bundle(manifest, program, device, calibration, rebuilt_because=failure)
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code

@@ -1,4 +1,4 @@
-"""`bundle.json`: all that a bundle says of itself."""
+"""The schema of `bundle.json`, and the names and checksums of a bundle's files."""
 
 import hashlib
 from collections.abc import Mapping
@@ -23,15 +23,15 @@ CALIBRATION_SCORES = "calibration.npy"
 
 REMEDY = "Copy the bundle again, or export it again."
 
-Chance = Annotated[float, Field(gt=0, lt=1)]
+Probability = Annotated[float, Field(gt=0, lt=1)]
 Precision = Literal["float32", "bfloat16"]
 Shape = tuple[int, int, int]
 
-_FIXED = (
+_READ_ONLY_FIELDS = (
     "threshold", "class_thresholds", "inputs", "pixel_range", "score", "members", "precision",
     "guarantee",
 )  # fmt: skip
-"""The fields that the programs hold, or that the guarantee rests on. They cannot be edited."""
+"""These are built into the exported programs, or the guarantee depends on them."""
 
 
 def _pixel_range(text: str) -> str:
@@ -39,25 +39,25 @@ def _pixel_range(text: str) -> str:
 
 
 class Record(BaseModel):
-    """A part of a bundle's JSON files."""
+    """Base class of the models in a bundle's JSON files."""
 
     # Unknown fields are ignored, so that a later release can add some within a format.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class ClassGuarantee(Record):
-    """The grounds of one predicted class's threshold."""
+    """The rank and sample count behind one predicted class's threshold."""
 
     rank: Annotated[int, Field(ge=1)] | None
-    """None where the class has the overall threshold."""
+    """None if the class uses the overall threshold."""
     samples: Annotated[int, Field(ge=0)]
 
 
 class Guarantee(Record):
-    """What `calibrate` promised, and on what grounds."""
+    """The false-alarm guarantee, and the calibration data behind it."""
 
-    false_alarm: Chance
-    confidence: Chance
+    false_alarm: Probability
+    confidence: Probability
     threshold: float
     rank: Annotated[int, Field(ge=1)]
     samples: Annotated[int, Field(ge=1)]
@@ -72,11 +72,11 @@ class BundledMember(Record):
     member: int
     arch: str
     input: int
-    """Which of the program's inputs it takes, counted from 0."""
+    """The index of the program input that it takes."""
 
 
 class MeasuredRate(Record):
-    """How much of a stored dataset the calibrated threshold flags, with Wilson's 95% interval."""
+    """The share of a stored dataset that the threshold flags, with Wilson's 95% interval."""
 
     dataset: str
     role: str
@@ -87,19 +87,19 @@ class MeasuredRate(Record):
 
 
 class ExportCheck(Record):
-    """How one of the bundle's programs was checked when it was written."""
+    """The result of checking one exported file against the stored scores."""
 
     file: str
     against: Literal["images", "outputs"]
-    """Stored images and their scores, or else stored outputs and made-up images."""
+    """"images" if the calibration images were run; else stored outputs and synthetic images."""
     samples: int
     largest_difference: float
     relative_difference: float | None = None
-    """The largest difference as a share of the scores' size or spread. Format 1 lacks it."""
+    """The largest difference relative to the scores' size or spread. None in format 1."""
 
 
 class Manifest(Record):
-    """docs/detectors.md explains each field."""
+    """The contents of `bundle.json`. See docs/detectors.md."""
 
     kind: str = KIND
     format: Annotated[int, Field(ge=1)] = FORMAT
@@ -108,45 +108,49 @@ class Manifest(Record):
     score: str
     threshold: float
     class_thresholds: list[float] | None = None
-    """If given, the threshold for each predicted class. These then decide."""
+    """A threshold for each predicted class. If given, these replace `threshold`."""
     classes: list[str]
     inputs: Annotated[list[Preprocess], Field(min_length=1)]
     pixel_range: Annotated[str, AfterValidator(_pixel_range)] | None = None
     """The values of black and white in images of over 8 bits, such as `0-4095`."""
     members: list[BundledMember]
     precision: Precision = "float32"
-    """That of the networks' arithmetic."""
+    """The precision in which the networks run."""
     guarantee: Guarantee
     rates: list[MeasuredRate]
     warnings: list[str]
-    """What limits the detector. It is shown whenever the bundle is loaded."""
+    """The detector's known limitations, shown whenever the bundle is loaded."""
     checks: list[ExportCheck]
     versions: dict[str, str]
     rebuildable: bool = False
-    """Whether the detector can be put together again where the program will not load."""
+    """Whether the detector can be rebuilt from its weights if the program fails to load."""
     code: list[str] = Field(default_factory=list)
-    """The files of the user's code or pickled modules, which only a rebuild runs."""
+    """The files of user code or pickled modules. Only a rebuild runs them."""
     files: dict[str, str]
-    """The SHA-256 of each file but this one and the card."""
+    """The SHA-256 of each file, except for this one and the README."""
 
     @property
     def thresholds(self) -> list[float]:
-        """For each predicted class, the score from which an image is flagged."""
+        """The threshold that applies to each predicted class."""
         return self.class_thresholds or [self.threshold] * len(self.classes)
 
     @property
     def shapes(self) -> list[Shape]:
-        """For each of the program's inputs, the channels, height and width of one image."""
+        """The (channels, height, width) of each of the program's inputs."""
         return [(1 if each.grey else 3, *each.shape) for each in self.inputs]
 
     def as_exported(self) -> dict[str, Any]:
-        """The fields that `refuse_edits` compares with, to be kept in a checksummed file."""
-        return self.model_dump(mode="json", include={*_FIXED, "classes"})
+        """Return the fields that `refuse_edits` compares with, to store in a checksummed file."""
+        return self.model_dump(mode="json", include={*_READ_ONLY_FIELDS, "classes"})
 
     def refuse_edits(self, exported: Mapping[str, Any], folder: Path) -> None:
-        """Only the class names may differ from those that were exported."""
+        """Raise if a read-only field or the number of classes has changed since the export."""
         original = self.model_validate(self.model_dump(mode="json") | dict(exported))
-        edited = [repr(name) for name in _FIXED if getattr(self, name) != getattr(original, name)]
+        edited = [
+            repr(name)
+            for name in _READ_ONLY_FIELDS
+            if getattr(self, name) != getattr(original, name)
+        ]
         if len(self.classes) != len(original.classes):
             edited.append("the number of 'classes'")
         if edited:
@@ -158,13 +162,13 @@ class Manifest(Record):
 
 
 def file_digest(path: Path) -> str:
-    """A file's SHA-256."""
+    """Return a file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def intact(folder: Path, manifest: Manifest, name: str) -> Path:
-    """The path of one of a bundle's files, if it is still the file that was exported."""
+    """Return the path of a bundle's file, after verifying its checksum."""
     path = folder / name
     inside = folder.resolve() in path.parent.resolve().joinpath(path.name).parents
     if not inside or not path.is_file() or file_digest(path) != manifest.files.get(name):
@@ -173,7 +177,7 @@ def intact(folder: Path, manifest: Manifest, name: str) -> Path:
 
 
 def raw_manifest(folder: Path) -> dict[str, Any] | None:
-    """The manifest of a bundle of any format; None if the folder is no bundle."""
+    """Return the unvalidated `bundle.json` of any format, or None if the folder is no bundle."""
     try:
         found = read_json(folder / MANIFEST)
     except UserError:
@@ -182,7 +186,7 @@ def raw_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest of a bundle that this release can read."""
+    """Read and validate `bundle.json`, upgrading it if it has an earlier format."""
     if not (folder / MANIFEST).is_file():
         raise UserError(
             f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder that an export wrote."

@@ -1,6 +1,6 @@
-"""Reading bundles of formats 1 and 2, which give the verdicts that they always gave.
+"""Support for bundles of formats 1 and 2, which keep giving the same verdicts.
 
-Only the loader calls this module. The rest of the package sees today's `Manifest`.
+Only the loader uses this module. The rest of the package sees the current `Manifest`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _SIGNS_OF_A_VOID_GUARANTEE = (
     "the same for all images",
     "more than the guarantee explains",
 )
-"""Those releases warned, in these words, where today's refuses to calibrate or export."""
+"""Phrases of old warnings about faults that `calibrate` and `export` now treat as errors."""
 
 
 def _void(cause: str) -> str:
@@ -31,7 +31,7 @@ def _void(cause: str) -> str:
 
 
 def upgraded_manifest(found: Json) -> dict[str, Any]:
-    """An old `bundle.json` with the fields of today's. It keeps its `format` number."""
+    """Convert an old `bundle.json` to the current fields. It keeps its `format` number."""
     upgraded = dict(found)
     if isinstance(warnings := found.get("warnings"), list):
         upgraded["warnings"] = [
@@ -43,7 +43,7 @@ def upgraded_manifest(found: Json) -> dict[str, Any]:
 
 
 def exported_in_format_1(program: torch.fx.GraphModule) -> Json:
-    """What format 2 records under `exported`, as far as the program's graph shows it."""
+    """Recover from the program's graph what format 2 records under `exported`."""
     # The prediction is the first output: the argmax over the classes.
     prediction = program.graph.output_node().all_input_nodes[0]
     inputs = program.graph.find_nodes(op="placeholder")
@@ -55,9 +55,9 @@ def exported_in_format_1(program: torch.fx.GraphModule) -> Json:
 
 
 def edit_warnings(found: Json, shapes: Sequence[Sequence[int]], exported: Json) -> list[str]:
-    """Warnings for the edits that these formats allow: of thresholds and of preprocessing.
+    """Return warnings for edited thresholds or preprocessing, which these formats allow.
 
-    `found` is the `bundle.json`, whose inputs have these `shapes`. Other edits are refused.
+    Any other edit raises. `found` is the `bundle.json`, and `shapes` are those of its inputs.
     """
     if cause := next(_impossible_edits(found, shapes, exported), None):
         raise UserError(

@@ -1,4 +1,8 @@
-"""The module that a bundle holds: from preprocessed images to prediction, score and verdict."""
+"""`Program`, the module from preprocessed images to prediction, score and verdict.
+
+It is traced with `torch.export`, and saved as a `.pt2` file without Python code or paths.
+`refuse_code` verifies that before a file is loaded.
+"""
 
 import ast
 import io
@@ -31,17 +35,23 @@ from store.errors import UserError, visible
 from store.records import Member
 from store.wording import option
 
-Outputs = list[tuple[Tensor, Tensor]]
+NetworkOutputs = list[tuple[Tensor, Tensor]]
 """Each member's logits and features."""
 
-Scorer = Callable[[Outputs], tuple[Tensor, Tensor]]
-"""From the members' outputs to the predictions and the scores."""
+ScoreFunction = Callable[[NetworkOutputs], tuple[Tensor, Tensor]]
+"""Maps the members' outputs to the predictions and the scores."""
+
+_SOURCE_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
+
+
+# The module
 
 
 class Backbone(nn.Module):
-    """One network, and any further members with its features.
+    """One network, and any other members that share its features.
 
-    Those have a linear head each. Where there are no `heads`, they are the same network again.
+    Each other member is a linear head. If `heads` is empty, they are duplicates of the network.
     """
 
     def __init__(
@@ -54,16 +64,16 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.channels_last, self.mixed = network, channels_last, bfloat16
-        # Folding changes what bfloat16 rounds, so the network is folded as it was for scoring.
+        # Folding layers changes bfloat16's rounding, so fold exactly as scoring did.
         self.folded = fold_if_equivalent(network) if bfloat16 else None
         self.places = list(places)
-        """Where its members stand among the detector's: the network's own, then each head's."""
+        """Its members' indices in the detector: first the network's, then each head's."""
         self.weights = nn.ParameterList(weight.float().clone() for weight, _ in heads)
         self.biases = nn.ParameterList(bias.float().clone() for _, bias in heads)
 
-    def forward(self, images: Tensor) -> Outputs:
+    def forward(self, images: Tensor) -> NetworkOutputs:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        # A copy, since a network may write to its input.
+        # Copy, since a network may modify its input in place.
         images = images.clone(memory_format=layout)
         with in_bfloat16(images.device, self.mixed):
             logits, features = (self.folded or self.network)(images)
@@ -78,17 +88,17 @@ class Backbone(nn.Module):
 def load_backbones(
     files: Files, run: str, members: Sequence[Member], bfloat16: bool
 ) -> list[Backbone]:
-    """Stored members, grouped as scoring groups them. Weights that several share are held once."""
+    """Load stored members, grouped by backbone as in scoring. Shared weights are loaded once."""
     numbers = [member.member for member in members]
     bodies: dict[tuple[str, ...], nn.Module] = {}
     backbones = []
     for first, *others in by_backbone(members):
         network = load_network(files, run, first)
-        # Members that differ in their view or their masks name the same files.
+        # Members that differ only in augmentation or dropout masks have the same weight files.
         network.body = bodies.setdefault(tuple(member_files(first)), network.body)
         heads = [member_head(files, run, each) for each in others]
         places = [numbers.index(each.member) for each in (first, *others)]
-        # The layout only speeds up convolutions, so a transformer is spared the trial pass.
+        # channels_last only speeds up convolutions, so skip the trial pass for transformers.
         convolutions = sum(isinstance(each, nn.Conv2d) for each in network.modules())
         fast = convolutions > 1 and takes_channels_last(network.body, network.spec.preprocess)
         backbones.append(
@@ -111,16 +121,16 @@ class Networks(nn.Module):
         self.eval().requires_grad_(False)
 
     def examples(self) -> tuple[Tensor, ...]:
-        """A batch of made-up images for each input."""
+        """Return a batch of synthetic images for each input."""
         return tuple(check_images(each) for each in self.inputs)
 
     def input_places(self) -> list[int]:
-        """For each member, which of the inputs it takes."""
+        """Return the index of the input that each member takes."""
         pairs = zip(self.backbones, self._input_of, strict=True)
         found = {place: at for backbone, at in pairs for place in backbone.places}
         return [found[place] for place in range(len(found))]
 
-    def forward(self, *images: Tensor) -> Outputs:
+    def forward(self, *images: Tensor) -> NetworkOutputs:
         found: dict[int, tuple[Tensor, Tensor]] = {}
         for backbone, at in zip(self._registered, self._input_of, strict=True):
             found.update(zip(backbone.places, backbone(images[at]), strict=True))  # type: ignore[arg-type]
@@ -128,7 +138,7 @@ class Networks(nn.Module):
 
 
 class Program(nn.Module):
-    """The networks, the score and the thresholds."""
+    """The whole detector. Returns each image's predicted class, score and OOD verdict."""
 
     threshold: Tensor
     class_thresholds: Tensor | None
@@ -136,7 +146,7 @@ class Program(nn.Module):
     def __init__(
         self,
         networks: Networks,
-        score: Scorer,
+        score: ScoreFunction,
         threshold: float,
         class_thresholds: Sequence[float] | None = None,
     ) -> None:
@@ -157,9 +167,9 @@ class Program(nn.Module):
 
 
 def traced(program: Program) -> torch.export.ExportedProgram:
-    """The program for any batch size, with only the fitted state that its score reads.
+    """Trace the program with `torch.export`, for any batch size.
 
-    The score must have run before: it derives that state at its first use, which tracing cannot.
+    Call the score once first. It computes its fitted state on first use, which cannot be traced.
     """
     try:
         return export_program(program, program.networks.examples())
@@ -172,12 +182,15 @@ def traced(program: Program) -> torch.export.ExportedProgram:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of one of torch's long messages."""
+    """Return the first line of an exception's message, shortened and ending in a full stop."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".") + "."
 
 
+# Its inputs
+
+
 def network_inputs(source: Source, indices: Indices, inputs: Sequence[Preprocess]) -> list[Tensor]:
-    """Some samples as a normalised (N, C, H, W) batch for each preprocessing."""
+    """Load some samples as one normalised (N, C, H, W) batch for each preprocessing."""
     pixels = load_pixels(source, indices, inputs)
     return [normalised([own], each, CPU) for each, own in zip(inputs, pixels, strict=True)]
 
@@ -185,11 +198,11 @@ def network_inputs(source: Source, indices: Indices, inputs: Sequence[Preprocess
 def normalised(
     parts: Sequence[NDArray[Any]], preprocess: Preprocess, device: torch.device
 ) -> Tensor:
-    """The decoded pixels of a batch's parts, as a network's input on a device."""
-    normalise = _normalise(preprocess, device)
+    """Concatenate and normalise decoded pixels into a network's input on `device`."""
+    normalise = _normaliser(preprocess, device)
     if device.type != "cpu":
         return torch.cat([normalise(to_device(each, device)) for each in parts])
-    # With NumPy, since torch's threads would spin on afterwards, and hold up onnxruntime's.
+    # Use NumPy, since torch's threads keep spinning afterwards and slow down onnxruntime's.
     scale, shift = normalise.scale.numpy(), normalise.shift.numpy()
     inputs = [each if each.dtype.kind == "f" else each * scale + shift for each in parts]
     batch = np.ascontiguousarray(np.concatenate(inputs)[..., : normalise.channels])
@@ -197,43 +210,23 @@ def normalised(
 
 
 @cache
-def _normalise(preprocess: Preprocess, device: torch.device) -> Normalise:
+def _normaliser(preprocess: Preprocess, device: torch.device) -> Normalise:
     with CPU:  # whatever the caller's default device is
         return Normalise(preprocess).to(device)
 
 
-_ORIGINS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
-_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
-
-_LOADED_AS_CODE = re.compile(r"\.pt$|aotinductor/|(^|/)serialized_")
-"""The archive's entries that torch unpickles, or loads as native code."""
-
-_NAME, _PATH = r"[\w.+]*", r"[^\"'\\\n\r]*"
-_TEXTS = {
-    "target": r"(?!.*(custom_autograd|\.from_file|\.save))[\w.]*",
-    "as_operator": r"torch\.ops\.\w+\.\w+(\.(?!_)\w+)?",
-    "path_name": r"(weight|tensor)_\d+",
-    **dict.fromkeys(("parameter_name", "buffer_name", "tensor_constant_name", "fqn"), _PATH),
-    # Tuples of tensors. Other containers are restored by importing what they name.
-    **dict.fromkeys(
-        ("in_spec", "out_spec"),
-        r"""([][{}:, \d]|null|"(type|context|children_spec|null|\[]|builtins\.\w+)")*""",
-    ),
-}
-"""What the graph's texts may be, by their key; else `_NAME`. torch pastes them into Python."""
-_INERT = {"metadata", "as_string", "as_strings", "guards_code", "torch_version"}
-"""Keys whose texts are never run. Guards would be, but only with example inputs: a `.pt` entry."""
+# Its file
 
 
 def save_program(program: ExportedProgram, path: Path) -> None:
-    """Write the program, without its example inputs and its notes of the source files."""
+    """Save the program without its example inputs and stack traces."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
-                for name in _ORIGINS:
+                for name in _SOURCE_METADATA:
                     node.meta.pop(name, None)
     program.example_inputs = None
-    # Fitted state is often transposed or a slice, and torch would save all that it is a view of.
+    # Fitted state is often a view, and torch would save the whole of the underlying storage.
     for name, value in program.constants.items():
         if isinstance(value, torch.Tensor):
             program.constants[name] = value.clone(memory_format=torch.contiguous_format)
@@ -244,7 +237,7 @@ def save_program(program: ExportedProgram, path: Path) -> None:
 
 
 def load_program(path: Path, device: torch.device) -> torch.fx.GraphModule:
-    """The program as a module on a device. Call `refuse_code` first, unless it is trusted."""
+    """Load a `.pt2` file onto a device. Call `refuse_code` first, unless the file is trusted."""
     with path.open("rb") as file, warnings.catch_warnings():
         # Some releases of torch read the weights from a buffer that they then warn of.
         warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -259,10 +252,11 @@ def load_program(path: Path, device: torch.device) -> torch.fx.GraphModule:
     return module
 
 
-def give_confidence(module: torch.fx.GraphModule) -> None:
-    """Make the third output the predicted class's probability, in place of the verdict.
+def output_confidence(module: torch.fx.GraphModule) -> None:
+    """Replace the module's third output, the verdict, with the predicted class's probability.
 
-    The file's outputs are fixed for those who run it themselves. `Detector` gives its own verdicts.
+    The file's outputs are a public interface, so this is done after loading. `Detector` computes
+    the verdicts itself.
     """
     output = module.graph.output_node()
     prediction, score, _ = output.all_input_nodes
@@ -273,8 +267,39 @@ def give_confidence(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
+# Detecting code in the file
+
+
+_LOADED_AS_CODE = re.compile(r"\.pt$|aotinductor/|(^|/)serialized_")
+"""The archive's entries that torch unpickles, or loads as native code."""
+
+
+_NAME, _PATH = r"[\w.+]*", r"[^\"'\\\n\r]*"
+
+
+_ALLOWED_STRINGS = {
+    "target": r"(?!.*(custom_autograd|\.from_file|\.save))[\w.]*",
+    "as_operator": r"torch\.ops\.\w+\.\w+(\.(?!_)\w+)?",
+    "path_name": r"(weight|tensor)_\d+",
+    **dict.fromkeys(("parameter_name", "buffer_name", "tensor_constant_name", "fqn"), _PATH),
+    # Tuples of tensors. Other containers are restored by importing what they name.
+    **dict.fromkeys(
+        ("in_spec", "out_spec"),
+        r"""([][{}:, \d]|null|"(type|context|children_spec|null|\[]|builtins\.\w+)")*""",
+    ),
+}
+"""The allowed pattern of each string in the graph, by JSON key. The default is `_NAME`.
+
+torch pastes these strings into generated Python code.
+"""
+
+
+_INERT_KEYS = {"metadata", "as_string", "as_strings", "guards_code", "torch_version"}
+"""Keys whose strings never run. Guards run only with example inputs, a refused `.pt` entry."""
+
+
 def refuse_code(path: Path) -> None:
-    """Refuse a program that is more than tensors and tensor operations: loading would run it."""
+    """Raise if loading a `.pt2` file would unpickle objects or run code."""
     if found := next(code_in(path), None):
         raise UserError(
             f"{path} holds pickled objects or code, which loading it would run: "
@@ -283,35 +308,37 @@ def refuse_code(path: Path) -> None:
 
 
 def code_in(path: Path) -> Iterator[str]:
-    """The parts of a program's file that loading it would unpickle or run."""
+    """Yield the parts of a `.pt2` file that loading would unpickle or run."""
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
             name = entry.filename.lower()
             if entry.file_size and _LOADED_AS_CODE.search(name):
                 yield entry.filename
             elif name.endswith("_config.json") or "/models/" in name:
-                yield from _unsafe(json.loads(archive.read(entry)), "")
+                yield from _unsafe_parts(json.loads(archive.read(entry)), "")
 
 
-def _unsafe(value: Any, key: str) -> Iterator[str]:
-    """The parts of a JSON value, found under `key`, that could run code."""
+def _unsafe_parts(value: Any, key: str) -> Iterator[str]:
+    """Yield the strings in a JSON value, found under `key`, that could run code."""
     if isinstance(value, dict):
         for name, each in value.items():
-            if name not in _INERT or key == "config":  # whose keys are the weights' own names
-                yield from _unsafe(each, name)
+            if name not in _INERT_KEYS or key == "config":  # whose keys are the weights' own names
+                yield from _unsafe_parts(each, name)
     elif isinstance(value, list):
         for each in value:
-            yield from _unsafe(each, key)
+            yield from _unsafe_parts(each, key)
     elif key == "use_pickle" and value:
         yield "a pickled tensor"
     elif isinstance(value, str) and not (
-        _is_arithmetic(value) if key == "expr_str" else re.fullmatch(_TEXTS.get(key, _NAME), value)
+        _is_arithmetic(value)
+        if key == "expr_str"
+        else re.fullmatch(_ALLOWED_STRINGS.get(key, _NAME), value)
     ):
         yield value
 
 
 def _is_arithmetic(size: str) -> bool:
-    """Whether a symbolic size, which SymPy evaluates as Python, only calls SymPy's classes."""
+    """Return whether a symbolic size, which SymPy passes to eval, only calls SymPy's classes."""
     for node in ast.walk(ast.parse(size, mode="eval")):
         match node:
             case ast.Call(func=ast.Name()) | ast.keyword() | ast.Expression() | ast.Load():

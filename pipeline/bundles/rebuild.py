@@ -1,7 +1,8 @@
-"""The tensors that a rebuild needs. Large ones are read from the program's own file.
+"""Rebuilding a detector from its weights, for versions of torch that cannot load its `.pt2`.
 
-A `.pt2` is a zip whose entries hold tensors' raw bytes. Entries are matched here by their content,
-so nothing depends on how a version of torch names or describes them.
+The export stores the architectures, the weights and the score's fitted state. To save space, large
+tensors are read from the `.pt2`, which is a zip of raw tensor bytes. Its entries are matched by
+content, so nothing depends on how torch names or describes them.
 """
 
 import math
@@ -43,8 +44,8 @@ from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.db.files import delete
 from store.errors import UserError
 
-LARGE = 1 << 16
-"""The bytes from which a tensor is worth looking for in the program's file."""
+_LARGE_TENSOR_BYTES = 1 << 16
+"""Tensors of at least this size are looked for in the program's file."""
 
 
 class InProgram(Record):
@@ -55,51 +56,19 @@ class InProgram(Record):
     shape: list[int]
 
 
-def save_tensors(tensors: Mapping[str, Tensor], program: Path, path: Path) -> dict[str, InProgram]:
-    """Write to `path` the tensors that `program` lacks, and say where it holds the others."""
-    found, rest = {}, {}
-    with zipfile.ZipFile(program) as archive:
-        entries = defaultdict(list)
-        for entry in archive.infolist():
-            entries[entry.file_size, entry.CRC].append(entry.filename)
-        for name, given in tensors.items():
-            tensor = given.detach().clone(memory_format=torch.contiguous_format)
-            data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
-            candidates = entries[len(data), zlib.crc32(data)] if len(data) >= LARGE else []
-            if same := next((each for each in candidates if archive.read(each) == data), None):
-                dtype = str(tensor.dtype).removeprefix("torch.")
-                found[name] = InProgram(entry=same, dtype=dtype, shape=list(tensor.shape))
-            else:
-                rest[name] = tensor
-    # Through memory, so that a full disk is an OSError and the file gets the usual permissions.
-    path.write_bytes(safetensors.torch.save(rest))
-    return found
-
-
-def load_tensors(places: Mapping[str, InProgram], program: Path, path: Path) -> dict[str, Tensor]:
-    """What `save_tensors` was given."""
-    tensors = safetensors.torch.load(path.read_bytes())
-    if places:
-        with zipfile.ZipFile(program) as archive:
-            for name, place in places.items():
-                data, dtype = bytearray(archive.read(place.entry)), getattr(torch, place.dtype)
-                tensors[name] = torch.frombuffer(data, dtype=dtype).reshape(place.shape)
-    return tensors
-
-
 class Probe(Record):
-    """What the exported program made of two fixed patterns."""
+    """The exported program's results on two fixed images, which a loaded one must reproduce."""
 
     shapes: list[Shape]
     predictions: list[int]
     scores: list[float]
     spread: float
-    """Of the calibration scores, to which the tolerance is relative."""
+    """The spread of the calibration scores, which scales the tolerance."""
     precision: Precision = "float32"
 
     @classmethod
     def of(cls, program: Runnable, manifest: Manifest, spread: float) -> Self:
-        predictions, scores, *_ = program(*map(_patterns, manifest.shapes))
+        predictions, scores, *_ = program(*map(_probe_images, manifest.shapes))
         return cls(
             shapes=manifest.shapes,
             predictions=predictions.tolist(),
@@ -109,8 +78,8 @@ class Probe(Record):
         )
 
     def check(self, program: Runnable) -> None:
-        """Raise ValueError unless a program repeats the results."""
-        predictions, scores, *_ = program(*map(_patterns, self.shapes))
+        """Raise ValueError unless `program` reproduces the results."""
+        predictions, scores, *_ = program(*map(_probe_images, self.shapes))
         expected = torch.tensor(self.scores, dtype=torch.float64)
         if not within_rounding(scores, expected, self.spread, self.precision):
             share = relative_difference(scores, expected, self.spread)
@@ -119,16 +88,7 @@ class Probe(Record):
             raise ValueError("its predictions differ from the kept ones")
 
 
-def _patterns(shape: Shape) -> Tensor:
-    """Two images of waves. A formula, since torch's random streams may change too."""
-    channels, height, width = shape
-    phase = torch.arange(2.0 * channels, dtype=torch.float64).reshape(2, channels, 1, 1)
-    down, across = (torch.linspace(0, math.tau, n, dtype=torch.float64) for n in (height, width))
-    waves = (down[:, None] * (1 + phase) + phase).sin() * (2 * across - phase).cos()
-    return (waves + phase.cos()).float()
-
-
-class KeptBackbone(Record):
+class SavedBackbone(Record):
     """A `Backbone` without its tensors."""
 
     network: dict[str, Any]
@@ -138,11 +98,11 @@ class KeptBackbone(Record):
 
 
 class Parts(Record):
-    """All that a detector is built from."""
+    """Everything needed to rebuild a detector."""
 
-    backbones: list[KeptBackbone]
+    backbones: list[SavedBackbone]
     score: dict[str, Any]
-    """Its name, version, settings and fitted state, as `restored_scorer` takes them."""
+    """The score's name, version, settings and fitted state, for `restored_scorer`."""
     in_program: dict[str, InProgram]
     code: list[str]
     probe: Probe
@@ -150,7 +110,7 @@ class Parts(Record):
     @property
     def runs(self) -> list[str]:
         """The Python files and pickles that a rebuild runs. A model's config is only read."""
-        # Also by what would be loaded, since `code` is only the bundle's own word.
+        # `code` could be falsified, so also look at what would actually be loaded.
         archs = [each.network.get("code") or each.network["arch"] for each in self.backbones]
         loaded = [each for each in archs if is_reference(each) or each.endswith(STRUCTURE_SUFFIX)]
         if custom := self.score["custom"]:
@@ -159,13 +119,13 @@ class Parts(Record):
 
 
 class Rebuild(Record):
-    """`rebuild.json`."""
+    """The contents of `rebuild.json`."""
 
     exported: dict[str, Any]
-    """The manifest's fixed fields, by which an edit is noticed."""
+    """The manifest's read-only fields as they were exported, to detect edits."""
     parts: Parts | None = None
     obstacle: str | None = None
-    """Why there are no parts."""
+    """Why the detector cannot be rebuilt, if `parts` is None."""
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self:
@@ -176,12 +136,7 @@ class Rebuild(Record):
             raise UserError(f"{path} is damaged. {REMEDY}") from error
 
 
-def without_paths(text: str) -> str:
-    """An architecture's name, with any absolute path in it cut down to the file's name."""
-    return re.sub(r"(^|:)/.*/", r"\1", text)
-
-
-def keep_parts(
+def save_parts(
     folder: Path,
     run_folder: Path,
     networks: Networks,
@@ -190,16 +145,16 @@ def keep_parts(
     manifest: Manifest,
     spread: float,
 ) -> Rebuild:
-    """Write the parts beside the program, if the detector that they give agrees with it."""
+    """Write the parts beside the program, and keep them only if a trial rebuild matches it."""
     exported = manifest.as_exported()
     description, tensors = score.saved()
     specs = [each.network.spec for each in networks.backbones]
     custom = Path(description["custom"]["function"]) if description["custom"] else None
-    if obstacle := _obstacle(specs, custom):
+    if obstacle := _why_not_rebuildable(specs, custom):
         return Rebuild(exported=exported, obstacle=obstacle)
     code = {path for spec in specs for path in kept_files(spec, run_folder)}
     if custom:
-        code |= _files_of(custom, run_folder)
+        code |= _custom_score_files(custom, run_folder)
     for path in code:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run_folder / path, folder / path)
@@ -214,13 +169,13 @@ def keep_parts(
             update={"arch": without_paths(spec.arch), "code": spec.code}
         )
         backbones.append(
-            KeptBackbone(
+            SavedBackbone(
                 network=kept.model_dump(mode="json"),
                 places=backbone.places,
                 channels_last=backbone.channels_last,
             )
         )
-    in_program = save_tensors(tensors, folder / PROGRAM, folder / TENSORS)
+    in_program = _save_tensors(tensors, folder / PROGRAM, folder / TENSORS)
     try:
         parts = Parts(
             backbones=backbones,
@@ -229,9 +184,9 @@ def keep_parts(
             code=sorted(path.as_posix() for path in code),
             probe=Probe.of(program, manifest, spread),
         )
-        # Through JSON, as a rebuild will get them.
+        # Round-trip through JSON, as in a real rebuild.
         written = Parts.model_validate_json(parts.model_dump_json())
-        parts.probe.check(rebuilt(folder, written, torch.device("cpu")))
+        parts.probe.check(rebuild_program(folder, written, torch.device("cpu")))
     except (UserError, ValueError, RuntimeError) as error:
         for name in {TENSORS, *(path.parts[0] for path in code)}:
             delete(folder / name)
@@ -244,29 +199,9 @@ def keep_parts(
     return Rebuild(exported=exported, parts=parts)
 
 
-def _obstacle(specs: Sequence[NetworkSpec], custom: Path | None) -> str | None:
-    for spec in specs:
-        name = without_paths(spec.arch)
-        if spec.unstored:
-            return f"{name} runs only in the process that registered it"
-        if not spec.code and name != spec.arch:
-            return f"{name} needs files that the run could not keep"
-    if custom and custom.is_absolute():
-        return f"the score {custom.name} needs files that the run could not keep"
-    return None
-
-
-def _files_of(reference: Path, run_folder: Path) -> set[Path]:
-    """A kept function's one file, or else the folder of its FILE.py:FUNCTION."""
-    if (run_folder / reference).is_file():
-        return {reference}
-    found = (run_folder / reference).parent.rglob("*")
-    return {p.relative_to(run_folder) for p in found if p.is_file() and p.suffix != ".pyc"}
-
-
-def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
-    """The detector from its parts. This runs any code of the user's that the bundle holds."""
-    tensors = load_tensors(parts.in_program, folder / PROGRAM, folder / TENSORS)
+def rebuild_program(folder: Path, parts: Parts, device: torch.device) -> Runnable:
+    """Build the detector from its parts. This runs any user code in the bundle."""
+    tensors = _load_tensors(parts.in_program, folder / PROGRAM, folder / TENSORS)
     backbones = []
     for place, kept in enumerate(parts.backbones):
         prefix = f"network.{place}."
@@ -287,3 +222,71 @@ def rebuilt(folder: Path, parts: Parts, device: torch.device) -> Runnable:
         return *score(outputs), score.confidences(outputs)
 
     return run
+
+
+def without_paths(text: str) -> str:
+    """Reduce any absolute path in an architecture's name to the file name."""
+    return re.sub(r"(^|:)/.*/", r"\1", text)
+
+
+def _save_tensors(tensors: Mapping[str, Tensor], program: Path, path: Path) -> dict[str, InProgram]:
+    """Write the tensors that `program` lacks to `path`, and return where it has the others."""
+    found, rest = {}, {}
+    with zipfile.ZipFile(program) as archive:
+        entries = defaultdict(list)
+        for entry in archive.infolist():
+            entries[entry.file_size, entry.CRC].append(entry.filename)
+        for name, given in tensors.items():
+            tensor = given.detach().clone(memory_format=torch.contiguous_format)
+            data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+            candidates = (
+                entries[len(data), zlib.crc32(data)] if len(data) >= _LARGE_TENSOR_BYTES else []
+            )
+            if same := next((each for each in candidates if archive.read(each) == data), None):
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                found[name] = InProgram(entry=same, dtype=dtype, shape=list(tensor.shape))
+            else:
+                rest[name] = tensor
+    # Through memory, so that a full disk is an OSError and the file gets the usual permissions.
+    path.write_bytes(safetensors.torch.save(rest))
+    return found
+
+
+def _load_tensors(places: Mapping[str, InProgram], program: Path, path: Path) -> dict[str, Tensor]:
+    """Load the tensors that `_save_tensors` was given."""
+    tensors = safetensors.torch.load(path.read_bytes())
+    if places:
+        with zipfile.ZipFile(program) as archive:
+            for name, place in places.items():
+                data, dtype = bytearray(archive.read(place.entry)), getattr(torch, place.dtype)
+                tensors[name] = torch.frombuffer(data, dtype=dtype).reshape(place.shape)
+    return tensors
+
+
+def _probe_images(shape: Shape) -> Tensor:
+    """Return two wave patterns. They use no random numbers, which torch may change too."""
+    channels, height, width = shape
+    phase = torch.arange(2.0 * channels, dtype=torch.float64).reshape(2, channels, 1, 1)
+    down, across = (torch.linspace(0, math.tau, n, dtype=torch.float64) for n in (height, width))
+    waves = (down[:, None] * (1 + phase) + phase).sin() * (2 * across - phase).cos()
+    return (waves + phase.cos()).float()
+
+
+def _why_not_rebuildable(specs: Sequence[NetworkSpec], custom: Path | None) -> str | None:
+    for spec in specs:
+        name = without_paths(spec.arch)
+        if spec.unstored:
+            return f"{name} runs only in the process that registered it"
+        if not spec.code and name != spec.arch:
+            return f"{name} needs files that the run could not keep"
+    if custom and custom.is_absolute():
+        return f"the score {custom.name} needs files that the run could not keep"
+    return None
+
+
+def _custom_score_files(reference: Path, run_folder: Path) -> set[Path]:
+    """Return a custom score's single stored file, or else all files in its FILE.py's folder."""
+    if (run_folder / reference).is_file():
+        return {reference}
+    found = (run_folder / reference).parent.rglob("*")
+    return {p.relative_to(run_folder) for p in found if p.is_file() and p.suffix != ".pyc"}

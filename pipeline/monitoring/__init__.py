@@ -1,3 +1,3 @@
-"""Looking at new data: whether it has drifted, and where it lies among the features."""
+"""Monitoring of new data: drift tests and a 2-D map of the features."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Testing unlabelled sets against the calibration set, by scores, classes and features."""
+"""Drift tests: compare unlabelled sets with the calibration set by scores, classes and features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,38 +23,77 @@ from store.stats.significance import holm
 
 LEVEL = 0.01
 TESTS = ("scores", "classes", "features")
-MOST_VECTORS = 1000
-"""Of each set, in the test of the features."""
-_FEW = 30
+_MAX_FEATURE_ROWS = 1000
+"""The most images of each set that the feature test uses."""
+
+_FEW_IMAGES = 30
 
 
 class Observed(NamedTuple):
-    """What a run made of some independent images."""
+    """A run's scores, predictions and features for a set of independent images."""
 
     scores: NDArray[np.float64]
     predictions: NDArray[Any]
     features: NDArray[Any] | None
-    """Of at most `MOST_VECTORS` of them."""
+    """For a sample of at most `_MAX_FEATURE_ROWS` images."""
 
 
 @dataclass(frozen=True)
 class Drift:
-    """One set against the reference."""
+    """The result of testing one dataset against the reference set."""
 
     dataset: str
     samples: int
     p_values: dict[str, float]
     """By test, after Holm's correction."""
     moved: dict[str, str]
-    """In words, for each test that rejects."""
+    """A description of the change, for each test that rejects."""
 
     @property
     def p_value(self) -> float:
         return min(self.p_values.values())
 
 
+@dataclass(frozen=True)
+class DriftReport:
+    """The drift results of a run's unlabelled sets, in order."""
+
+    run: str
+    score: str
+    reference: str
+    found: list[Drift]
+
+
+def find_drift(
+    run: RunResults,
+    datasets: Sequence[str],
+    score: str | None,
+    member: int | None,
+    progress: Progress,
+) -> DriftReport:
+    """Test the named unlabelled sets for drift, or all of them if none is named."""
+    known = unlabelled_sets(run)
+    for name in datasets:
+        if name not in known:
+            raise unknown("unlabelled dataset", name, known)
+    usual = series_in_use(run)
+    if score is None and member is None:
+        score, member = usual
+    stored = ComputedScores(run, resolve_score(run, score or usual.score, member))
+    reference = _reference(run, progress)
+    old = _observed(stored, reference, progress)
+    if old.features is None:
+        progress.note("The network has no features, so only scores and classes are tested.")
+    found = [
+        compare_sets(name, old, _observed(stored, name, progress), run.record.class_names)
+        for name in known
+        if name in datasets or not datasets
+    ]
+    return DriftReport(run.name, stored.detection.score, reference, found)
+
+
 def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]) -> Drift:
-    """The three tests, or two where there are no features."""
+    """Run the two-sample tests on scores, classes and, if both sets have them, features."""
     counts = [np.bincount(each.predictions, minlength=len(classes)) for each in (old, new)]
     outcomes = {
         "scores": two_sample.ks_test(old.scores, new.scores),
@@ -88,44 +127,6 @@ def _classes_moved(old: NDArray[Any], new: NDArray[Any], classes: Sequence[str])
     return f"the predicted classes changed: {', '.join(changes)}"
 
 
-@dataclass(frozen=True)
-class DriftReport:
-    """The unlabelled sets of a run, in order."""
-
-    run: str
-    score: str
-    reference: str
-    found: list[Drift]
-
-
-def find_drift(
-    run: RunResults,
-    datasets: Sequence[str],
-    score: str | None,
-    member: int | None,
-    progress: Progress,
-) -> DriftReport:
-    """Test some unlabelled sets, or all."""
-    known = unlabelled_sets(run)
-    for name in datasets:
-        if name not in known:
-            raise unknown("unlabelled dataset", name, known)
-    usual = series_in_use(run)
-    if score is None and member is None:
-        score, member = usual
-    stored = ComputedScores(run, resolve_score(run, score or usual.score, member))
-    reference = _reference(run, progress)
-    old = _observed(stored, reference, progress)
-    if old.features is None:
-        progress.note("The network has no features, so only scores and classes are tested.")
-    found = [
-        compare_sets(name, old, _observed(stored, name, progress), run.record.class_names)
-        for name in known
-        if name in datasets or not datasets
-    ]
-    return DriftReport(run.name, stored.detection.score, reference, found)
-
-
 def _reference(run: RunResults, progress: Progress) -> str:
     if CALIBRATION not in run.datasets and ID not in run.datasets:
         raise UserError(missing_data_message(run, "has no ID images to test against", CALIBRATION))
@@ -146,7 +147,7 @@ def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Obser
     rows = np.flatnonzero(one_per_group(run.groups(dataset)))
     if len(rows) < run.counts[dataset].counted:
         progress.note(f"One image stands for each of the {len(rows):,} groups of {dataset!r}.")
-    if len(rows) < _FEW:
+    if len(rows) < _FEW_IMAGES:
         progress.warn(
             f"{dataset!r} has {counted(len(rows), 'independent image')}, so only a large drift "
             "would show.",
@@ -154,7 +155,7 @@ def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Obser
         )
     features, member = None, run.record.members[stored.detection.used(run)[0] - 1]
     if member.network.get("head") is not None:
-        some = run.samples(dataset)[rows[CalibrationSplit(MOST_VECTORS).mask(len(rows))]]
+        some = run.samples(dataset)[rows[CalibrationSplit(_MAX_FEATURE_ROWS).mask(len(rows))]]
         store = run.store
         features = stored_features(store, store.files, run.name, dataset, member.member, some)
     return Observed(stored.scores(dataset)[rows], stored.predictions(dataset)[rows], features)

@@ -1,4 +1,4 @@
-"""Laying a run's features out in two dimensions, by scikit-learn's t-SNE."""
+"""The `map` job: embed a run's features in two dimensions with scikit-learn's t-SNE."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from store.errors import UserError, counted
 from store.wording import command, option
 
 MOST_SAMPLES = 20_000
-_LEAST_SAMPLES, _AXES = 10, 50
+_MIN_SAMPLES, _PCA_COMPONENTS = 10, 50
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class MapJob:
 
 
 def map_run(job: MapJob, files: Files, progress: Progress) -> None:
-    """Map a seeded sample of every dataset, and replace the run's map by it."""
-    if not _LEAST_SAMPLES <= job.samples <= MOST_SAMPLES:
-        raise UserError(f"{option('samples')} is from {_LEAST_SAMPLES} to {MOST_SAMPLES:,}.")
+    """Embed a seeded sample of every dataset, and store it as the run's map."""
+    if not _MIN_SAMPLES <= job.samples <= MOST_SAMPLES:
+        raise UserError(f"{option('samples')} is from {_MIN_SAMPLES} to {MOST_SAMPLES:,}.")
     if not 0 <= job.seed < 2**32:
         raise UserError(f"{option('seed')} is from 0 to {2**32 - 1:,}.")
     with Store.open(files.database) as store:
@@ -49,18 +49,18 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
             sizes = {name: run.datasets[name].samples for name in run.named()}
             rows = {
                 name: np.flatnonzero(CalibrationSplit(count, job.seed).mask(sizes[name]))
-                for name, count in _shares(sizes, job.samples).items()
+                for name, count in _samples_per_dataset(sizes, job.samples).items()
                 if count
             }
             features = [
                 stored_features(store, files, job.run, n, job.member, rows[n]) for n in rows
             ]
         count = sum(map(len, features))
-        if count < _LEAST_SAMPLES:
-            raise UserError(f"A map takes {_LEAST_SAMPLES} images, and the run has {count}.")
+        if count < _MIN_SAMPLES:
+            raise UserError(f"A map takes {_MIN_SAMPLES} images, and the run has {count}.")
         progress.note(f"Mapping {counted(count, 'image')} of {sum(sizes.values()):,}.")
-        places = _laid_out(np.concatenate(features), job.seed)
-        parts = np.split(places, np.cumsum([len(each) for each in features])[:-1])
+        points = _tsne(np.concatenate(features), job.seed)
+        parts = np.split(points, np.cumsum([len(each) for each in features])[:-1])
         with publish(files.database) as writer:
             writer.put_map(
                 job.run,
@@ -72,8 +72,8 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
     progress.note(f"Stored the map. It has a page in the dashboard: {command('app')}")
 
 
-def _shares(sizes: Mapping[str, int], total: int) -> dict[str, int]:
-    """An equal number of each dataset. What a small one leaves over goes to the others."""
+def _samples_per_dataset(sizes: Mapping[str, int], total: int) -> dict[str, int]:
+    """Divide `total` equally among the datasets. What a small one cannot use goes to the others."""
     shares = {}
     for place, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
         shares[name] = min(sizes[name], total // (len(sizes) - place))
@@ -81,12 +81,12 @@ def _shares(sizes: Mapping[str, int], total: int) -> dict[str, int]:
     return {name: shares[name] for name in sizes}
 
 
-def _laid_out(features: np.ndarray, seed: int) -> np.ndarray:
+def _tsne(features: np.ndarray, seed: int) -> np.ndarray:
     vectors = normalize(features)
     if not np.ptp(vectors, axis=0).any():
         raise UserError("All images have the same features, so there is nothing to map.")
-    if min(vectors.shape) > _AXES:
-        vectors = PCA(_AXES, random_state=seed).fit_transform(vectors)
+    if min(vectors.shape) > _PCA_COMPONENTS:
+        vectors = PCA(_PCA_COMPONENTS, random_state=seed).fit_transform(vectors)
     perplexity = min(30, (len(vectors) - 1) / 3)
     start = "pca" if vectors.shape[1] > 1 else "random"
     tsne = TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=seed)

@@ -1,4 +1,4 @@
-"""A run's datasets as they are about to be published, and the checks against the stored ones."""
+"""`PlannedDataset`: a dataset as it will be published, and checks against the stored one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from store.wording import NAME, SOURCE, option
 
 @dataclass(frozen=True)
 class PlannedDataset:
-    """A dataset's description, before its scores are computed and published."""
+    """A dataset's description before its scores are computed."""
 
     name: str
     role: Role
@@ -30,16 +30,16 @@ class PlannedDataset:
     labels: Labels | None
     group: str | None = None
     origin: Callable[[int], str] | None = None
-    """Names each sample. None keeps the samples that the store has."""
+    """Returns a sample's name from its index. None keeps the stored sample rows."""
     skipped: Sequence[tuple[str, str]] = ()
     metadata: Metadata = field(default_factory=dict)
     known_sampling: Sampling | None = None
-    """Its groups and left-out samples, once these very images are stored or examined."""
+    """Its groups and left-out samples. None until these images have been decoded."""
 
     groups_stated: bool = False
     independent: bool = False
     overlap_checked: bool = True
-    """These three are as in `Dataset`."""
+    """See `Dataset` for these three flags."""
 
     @property
     def sampling(self) -> Sampling:
@@ -47,7 +47,7 @@ class PlannedDataset:
 
     @property
     def counted_labels(self) -> Labels | None:
-        """The labels from which its errors are measured: none for a sample that is left out."""
+        """The labels for classification metrics, with NO_LABEL for left-out samples."""
         if self.labels is None or not self.sampling.left_out:
             return self.labels
         return np.where(self.sampling.counted, self.labels, NO_LABEL)
@@ -63,7 +63,7 @@ class PlannedDataset:
 
 
 def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
-    """A published dataset, planned to keep its samples and their labels."""
+    """Return the plan for a published dataset that keeps its samples and labels."""
     labels = store.labels(run, dataset.dataset).astype(np.int64)
     return PlannedDataset(
         dataset.dataset,
@@ -83,7 +83,10 @@ def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
 def as_validation_if_tuned_on(
     run: RunRecord, dataset: PlannedDataset, progress: Progress
 ) -> PlannedDataset:
-    """The role goes with the images, whatever their name. `check_overlap` refuses them as ID."""
+    """Give an OOD or shift set the validation role if its images were used for tuning.
+
+    The match is by fingerprint, not by name. `check_overlap` rejects such images as ID data.
+    """
     tuned_on = ScoreSettings.model_validate(run.scoring).tuned_on
     if dataset.role not in ("ood", "shift") or dataset.fingerprint not in tuned_on:
         return dataset
@@ -94,9 +97,9 @@ def as_validation_if_tuned_on(
 def check_replacement(
     run: RunRecord, old: Dataset, new: PlannedDataset, follows_source: bool = True
 ) -> None:
-    """Refuse other data under a taken name. `new` has the role that it was given as.
+    """Raise if `new` has other data or another role than the stored dataset of its name.
 
-    With `follows_source`, data from the same place counts as the same, however it has changed.
+    With `follows_source`, data from the same source string counts as the same even if it changed.
     """
     same = old.fingerprint == new.fingerprint or (follows_source and old.source == new.source)
     same_role = given_as(run, old) == new.role

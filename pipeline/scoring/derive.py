@@ -1,4 +1,8 @@
-"""From a dataset's stored logits and features to its scores. No network runs here."""
+"""Step 3 of scoring: compute scores and classification metrics from stored logits and features.
+
+No network runs here. The results are files in a folder named by `recipe`, a hash of everything that
+they depend on.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,6 +26,7 @@ from pipeline.scoring.member_scores import (
     MemberScorer,
     ensemble_obstacle,
     ensemble_scores,
+    member_scorers,
     read_perturbed,
 )
 from pipeline.scoring.outputs import Outputs, by_backbone, member_key
@@ -62,21 +67,41 @@ from store.stats.metrics import Values
 
 _CHUNK_VALUES = 1 << 17
 _FITTED_ROWS = 256
+_ECE_BINS = 15
+_NOISE_ROWS = 16
+_EPSILON = torch.finfo(torch.float32).eps
+_NOISE_MARGIN = 32
+"""Scales one sample's typical rounding error to the range seen over many samples."""
+
+
+def recipe(run: RunRecord, labels: Labels | None) -> str:
+    """Hash everything that determines a dataset's scores, except for its images."""
+    settings = ScoreSettings.model_validate(run.scoring)
+    fit = settings.active_fit
+    labelled = labels is not None and (labels != NO_LABEL).any()
+    return key(
+        [member_key(member, settings.precision) for member in run.members],
+        scoring_identity(settings.model_dump(mode="json")),
+        fit and (fit.fingerprint, fit.labels),
+        # A constant that is part of every stored hash. Other scores enter through `versions`.
+        FIRST_MEMBER_SCORES,
+        array_key(labels) if labelled else None,
+    )
 
 
 @dataclass(frozen=True)
-class MemberFindings:
-    """What scoring one member found, by score."""
+class _MemberNotes:
+    """By score name: why it was left out, what fitting chose, and its values under noise."""
 
     left_out: dict[str, str]
     details: dict[str, str]
     disturbed: dict[str, list[float]]
-    """The first samples' values, from inputs that are off by a rounding error."""
+    """The first samples' scores after adding float32 rounding noise to the inputs."""
 
 
 @dataclass(frozen=True)
 class Derivation:
-    """One dataset's scores under one recipe. Each step leaves a file, and is done only once."""
+    """Computes one dataset's scores for one recipe. Each step writes a file, and runs once."""
 
     outputs: Outputs
     labels: Labels | None
@@ -92,22 +117,22 @@ class Derivation:
 
     @property
     def scratch(self) -> Path:
-        """What the database will hold, and so can go once it is published."""
+        """The folder of results that go into the database. It is deleted after publishing."""
         return self.folder / "pending"
 
-    def _of(self, member: Member) -> Path:
+    def _member_path(self, member: Member) -> Path:
         return self.scratch / f"member-{member.member}.npy"
 
-    def _findings(self, member: Member) -> MemberFindings:
-        return MemberFindings(**read_json(self._of(member).with_suffix(".findings")))
+    def _notes(self, member: Member) -> _MemberNotes:
+        return _MemberNotes(**read_json(self._member_path(member).with_suffix(".findings")))
 
     def _columns(self, path: Path) -> dict[str, Values]:
-        """Pending scores, which this command has written or else has checked."""
+        """Map a file of pending scores that this process has written or verified."""
         columns = ColumnFile(path, self.outputs.samples)
         return dict(zip(columns.names, columns.unverified, strict=True))
 
     def has_subsets(self, members: int) -> bool:
-        """Whether the files that outlast publishing are whole."""
+        """Return whether the member-subset files, which are kept after publishing, are intact."""
         try:
             columns = SubsetScores(self.subsets, self.outputs.samples, members).columns
             columns.verify()
@@ -116,14 +141,17 @@ class Derivation:
         return not columns.has_checksums or is_intact(read_rounding, self.subsets)
 
     def discard_damaged(self, members: Sequence[Member]) -> None:
-        """Check what a killed command left pending, so that only whole steps count as done."""
+        """Delete incomplete or damaged files that an interrupted job left behind."""
 
         def verify(columns: Path, notes: Path) -> None:
             ColumnFile(columns, self.outputs.samples).verify()
             read_json(notes)
 
         joint = self.scratch / "ensemble.npy"
-        steps = {self._of(each): self._of(each).with_suffix(".findings") for each in members}
+        steps = {
+            self._member_path(each): self._member_path(each).with_suffix(".findings")
+            for each in members
+        }
         for columns, notes in (steps | {joint: self.scratch / "classification.json"}).items():
             if not is_intact(verify, columns, notes):
                 delete(columns)
@@ -131,10 +159,10 @@ class Derivation:
             delete(joint)
 
     def has_member(self, member: Member) -> bool:
-        return self._of(member).exists()
+        return self._member_path(member).exists()
 
     def score_member(self, scorer: MemberScorer) -> None:
-        """Every score of one member that applies to it."""
+        """Compute and store all applicable scores of one member."""
         member, device = scorer.member, scorer.device
         left_out = {n: why for n, score in scorer.scores.items() if (why := scorer.obstacle(score))}
         wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
@@ -145,8 +173,8 @@ class Derivation:
             for score in wanted.values()
             for step in score.perturbations
         }
-        given = perturbed | self._of_same_features(scorer)
-        with write_columns(self._of(member), self.outputs.samples) as columns:
+        given = perturbed | self._shared_feature_scores(scorer)
+        with write_columns(self._member_path(member), self.outputs.samples) as columns:
             for rows, (logits, *features) in self._chunks(outputs, "fit" in needs, device):
                 known = {step: torch.tensor(v[rows], device=device) for step, v in given.items()}
                 batch, chunk = scorer.batch(logits, features[0] if features else None, known), {}
@@ -165,29 +193,29 @@ class Derivation:
             batch = scorer.batch(
                 logits.to(device), None if moved is None else moved.to(device), known
             )
-            findings = MemberFindings(
+            findings = _MemberNotes(
                 left_out,
                 {name: text for name, score in wanted.items() if (text := scorer.detail(score))},
                 {name: batch(score).tolist() for name, score in wanted.items()},
             )
-            write_json(self._of(member).with_suffix(".findings"), vars(findings))
+            write_json(self._member_path(member).with_suffix(".findings"), vars(findings))
 
-    def _of_same_features(self, scorer: MemberScorer) -> dict[Step, Values]:
-        """The scores of the features alone, if a member on the same backbone has them already."""
+    def _shared_feature_scores(self, scorer: MemberScorer) -> dict[Step, Values]:
+        """Return the feature-only scores already computed for a member on the same backbone."""
         if scorer.sibling is None:
             return {}
         return {
             scorer.scores[name]: values
-            for name, values in self._columns(self._of(scorer.sibling)).items()
+            for name, values in self._columns(self._member_path(scorer.sibling)).items()
             if not scorer.scores[name].needs & {"logits", "head", "member", "images"}
         }
 
     def score_ensemble(self, members: Sequence[Member], settings: ScoreSettings) -> None:
-        """The ensemble's scores, those of its subsets, the predictions, and their errors."""
+        """Compute ensemble and subset scores, predictions and classification metrics."""
         target, samples = self.scratch / "ensemble.npy", self.outputs.samples
         if target.exists() and rounding_path(self.subsets).exists():
             return
-        singles = [self._columns(self._of(member)) for member in members]
+        singles = [self._columns(self._member_path(member)) for member in members]
         shared = [name for name in singles[0] if all(name in each for each in singles)]
         left_out = self.left_out(members)
         scores = [
@@ -196,28 +224,30 @@ class Derivation:
             if not ensemble_obstacle(score, settings, left_out)
         ]
         owners = [*(member.member for member in members), None]
-        tallies = [Tally(owner) for owner in owners]
+        meters = [_ClassificationMeter(owner) for owner in owners]
         chosen = ablation_subsets(len(members), settings.nested_subsets)
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
             for rows, arrays in self._chunks([(member, "logits") for member in members]):
                 logits = prepared(torch.stack(arrays), settings.temperature)
                 p = logits.softmax(-1)
                 own = {name: [each[name][rows] for each in singles] for name in shared}
-                found = _of_subsets(scores, settings, logits, p, own, chosen)
+                found = _subset_scores(scores, settings, logits, p, own, chosen)
                 chunk = {average_name(name): average(values) for name, values in own.items()}
                 chunk |= found.pop(chosen[-1])
                 if not rows.start:
                     self._measure_rounding(members, scores, settings, arrays, own, chunk)
-                everyone = [*p, p.mean(0)]
-                for owner, probabilities in zip(owners, everyone, strict=True):
+                all_probabilities = [*p, p.mean(0)]
+                for owner, probabilities in zip(owners, all_probabilities, strict=True):
                     confidence, prediction = probabilities.max(-1)
                     chunk[f"prediction {owner}"] = prediction.numpy()
                     chunk[f"confidence {owner}"] = confidence.numpy()
                 whole.append(chunk)
                 parts.append({(n, s): v for s, values in found.items() for n, v in values.items()})
                 if self.labels is not None:
-                    _count(tallies, logits, everyone, torch.tensor(self.labels[rows]).long())
-            results = [asdict(result) for tally in tallies if (result := tally.result())]
+                    _update_meters(
+                        meters, logits, all_probabilities, torch.tensor(self.labels[rows]).long()
+                    )
+            results = [asdict(result) for meter in meters if (result := meter.result())]
             write_json(self.scratch / "classification.json", results)
 
     def _measure_rounding(
@@ -229,8 +259,8 @@ class Derivation:
         own: dict[str, list[Values]],
         joint: dict[str, Values],
     ) -> None:
-        """Keep how far each score of the first samples moves when its inputs are disturbed."""
-        findings = [self._findings(member).disturbed for member in members]
+        """Store how much each score changes under rounding noise, measured on the first rows."""
+        findings = [self._notes(member).disturbed for member in members]
         moved = {name: [np.array(each[name]) for each in findings] for name in own}
         rows: list[tuple[str, int | None, float]] = []
         for name, values in own.items():
@@ -240,21 +270,21 @@ class Derivation:
         disturbed = [_add_rounding_noise(*each)[0] for each in zip(members, logits, strict=True)]
         z = prepared(torch.stack(disturbed), settings.temperature)
         subset = tuple(range(1, len(members) + 1))
-        found = _of_subsets(scores, settings, z, z.softmax(-1), moved, [subset])[subset]
+        found = _subset_scores(scores, settings, z, z.softmax(-1), moved, [subset])[subset]
         rows += [(name, None, _rounding_range(joint[name], v)) for name, v in found.items()]
         write_json(rounding_path(self.subsets), rows)
 
     def left_out(self, members: Sequence[Member]) -> dict[str, str]:
-        """The member scores that some member lacks, with the first such member's reason."""
-        return {n: why for m in reversed(members) for n, why in self._findings(m).left_out.items()}
+        """Return the member scores that some member lacks, with the first such member's reason."""
+        return {n: why for m in reversed(members) for n, why in self._notes(m).left_out.items()}
 
     def details(self, members: Sequence[Member]) -> dict[str, str]:
-        """What fitting chose for some scores, for the first member."""
-        return self._findings(members[0]).details
+        """Return the parameters that fitting chose for the first member, as text by score."""
+        return self._notes(members[0]).details
 
     def rows(self, members: Sequence[Member]) -> DatasetRows:
-        """The finished results, mapped from their files, without the samples."""
-        singles = {member.member: self._columns(self._of(member)) for member in members}
+        """Return the finished results, memory-mapped, without the sample rows."""
+        singles = {member.member: self._columns(self._member_path(member)) for member in members}
         joint: dict[str, Any] = self._columns(self.scratch / "ensemble.npy")
         owners = [*singles, None]
         predictions = {owner: joint.pop(f"prediction {owner}") for owner in owners}
@@ -268,7 +298,7 @@ class Derivation:
     def _chunks(
         self, wanted: Sequence[tuple[Member, str]], fitted: bool = False, device: torch.device = CPU
     ) -> Iterator[tuple[slice, list[Tensor]]]:
-        """Rows of the outputs, on a device. For the CPU, few enough to stay in its cache."""
+        """Yield the outputs in chunks of rows on `device`. CPU chunks fit in its cache."""
         for shard in self.outputs.shards:
             start, stop = self.outputs.span(shard)
             arrays = [torch.from_numpy(self.outputs.read(m, shard, kind)) for m, kind in wanted]
@@ -281,55 +311,6 @@ class Derivation:
                 yield rows, [array[first : first + size] for array in arrays]
 
 
-def _of_subsets(
-    scores: list[Score],
-    settings: ScoreSettings,
-    logits: Tensor,
-    p: Tensor,
-    own: dict[str, list[Values]],
-    chosen: list[Subset],
-) -> dict[Subset, dict[str, Values]]:
-    used = {name for score in scores for name in members_used(score)}
-    of_members = {name: torch.from_numpy(np.stack(own[name])) for name in used}
-    needs = {need for score in scores for need in score.needs}
-    stacked = {n: v for n, v in {"logits": logits, "probabilities": p}.items() if n in needs}
-    sums: dict[Subset, Tensor] = {}
-    found = {}
-    for subset in chosen:
-        rows = [member - 1 for member in subset]
-        # Smaller subsets come first, so most sums are one addition away from an earlier one.
-        earlier = sums.get(subset[:-1])
-        sums[subset] = p[rows].sum(0) if earlier is None else earlier + p[rows[-1]]
-        inputs = {name: values[rows] for name, values in stacked.items()}
-        inputs["mean_probabilities"] = sums[subset] / len(rows)
-        scorer = EnsembleScorer(settings, inputs, {n: v[rows] for n, v in of_members.items()})
-        found[subset] = {s.name: scorer(s).numpy() for s in scores if len(rows) >= s.least_members}
-    return found
-
-
-def _count(tallies: "list[Tally]", logits: Tensor, everyone: list[Tensor], labels: Tensor) -> None:
-    at_label = labels.clamp(min=0).expand(len(logits), -1)[..., None]
-    log_p = logits.log_softmax(-1).gather(-1, at_label)[..., 0]
-    of_ensemble = log_p.logsumexp(0) - math.log(len(logits))
-    for tally, p, log_p_label in zip(tallies, everyone, [*log_p, of_ensemble], strict=True):
-        tally.add(p, log_p_label, labels)
-
-
-def recipe(run: RunRecord, labels: Labels | None) -> str:
-    """A hash of all that decides a dataset's scores, besides its images."""
-    settings = ScoreSettings.model_validate(run.scoring)
-    fit = settings.active_fit
-    labelled = labels is not None and (labels != NO_LABEL).any()
-    return key(
-        [member_key(member, settings.precision) for member in run.members],
-        scoring_identity(settings.model_dump(mode="json")),
-        fit and (fit.fingerprint, fit.labels),
-        # The first release hashed this list. A later run's scores are in its `versions`.
-        FIRST_MEMBER_SCORES,
-        array_key(labels) if labelled else None,
-    )
-
-
 def derive_all(
     files: Files,
     run: RunRecord,
@@ -338,7 +319,7 @@ def derive_all(
     progress: Progress,
     device: torch.device = CPU,
 ) -> None:
-    """Compute the scores of some datasets, shared out among the ranks."""
+    """Compute the scores of several datasets, dividing the work among the ranks."""
     if not derivations:
         return
     for derivation in ranks.split(derivations):
@@ -348,14 +329,11 @@ def derive_all(
     samples = sum(derivation.outputs.samples for derivation in derivations)
     steps = samples * sum(map(len, groups)) + sum(each.outputs.samples for each in mine)
     with progress.task("Computing scores", steps) as task:
-        # Backbone by backbone, so that only one's fitted state is in memory.
+        # One backbone at a time, to limit the fitted state in memory.
         for group in groups:
-            first = None
-            for member in group:
-                scorer = MemberScorer(files, run, member, first, device=device)
-                first = first or scorer
+            for scorer in member_scorers(files, run, group, device=device):
                 for derivation in derivations:
-                    if not derivation.has_member(member):
+                    if not derivation.has_member(scorer.member):
                         derivation.score_member(scorer)
                     task.advance(derivation.outputs.samples)
         ranks.barrier()
@@ -366,7 +344,7 @@ def derive_all(
 
 
 def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> list[ScoreInfo]:
-    """What each of a run's scores is, in display order. Notes what fitting chose."""
+    """Describe each of a run's scores, in display order, and report what fitting chose."""
     settings = ScoreSettings.model_validate(run.scoring)
     left_out, details = derivation.left_out(run.members), derivation.details(run.members)
     singles = []
@@ -396,25 +374,52 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
 
 
 def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
-    """Warn of a published run's scores that vary by chance, or only by rounding."""
+    """Warn of published scores that vary only by chance or by rounding."""
     with Store.open(files.database) as store:
         for note in _unstable_score_notes(run, store.metrics(run.run)):
             progress.warn(note, DataWarning)
 
 
-BINS = 15
+def _subset_scores(
+    scores: list[Score],
+    settings: ScoreSettings,
+    logits: Tensor,
+    p: Tensor,
+    own: dict[str, list[Values]],
+    chosen: list[Subset],
+) -> dict[Subset, dict[str, Values]]:
+    """Compute the ensemble scores of each subset of members, for one chunk of rows."""
+    used = {name for score in scores for name in members_used(score)}
+    of_members = {name: torch.from_numpy(np.stack(own[name])) for name in used}
+    needs = {need for score in scores for need in score.needs}
+    stacked = {n: v for n, v in {"logits": logits, "probabilities": p}.items() if n in needs}
+    sums: dict[Subset, Tensor] = {}
+    found = {}
+    for subset in chosen:
+        rows = [member - 1 for member in subset]
+        # Smaller subsets come first, so most sums take one addition to an earlier sum.
+        earlier = sums.get(subset[:-1])
+        sums[subset] = p[rows].sum(0) if earlier is None else earlier + p[rows[-1]]
+        inputs = {name: values[rows] for name, values in stacked.items()}
+        inputs["mean_probabilities"] = sums[subset] / len(rows)
+        scorer = EnsembleScorer(settings, inputs, {n: v[rows] for n, v in of_members.items()})
+        found[subset] = {s.name: scorer(s).numpy() for s in scores if len(rows) >= s.least_members}
+    return found
 
 
-class Tally:
-    """Running sums for one member, or for the ensemble."""
+# Classification metrics
+
+
+class _ClassificationMeter:
+    """Accumulates error, top-5 error, NLL, Brier score and ECE for a member or the ensemble."""
 
     def __init__(self, member: int | None) -> None:
         self._member, self._count = member, 0
         self._sums = torch.zeros(4, dtype=torch.float64)
-        self._overconfidence = torch.zeros(BINS, dtype=torch.float64)
+        self._overconfidence = torch.zeros(_ECE_BINS, dtype=torch.float64)
 
     def add(self, p: Tensor, log_p_label: Tensor, labels: Tensor) -> None:
-        """Count the labelled rows. The label's log-probability comes apart, as p may underflow."""
+        """Add the labelled rows. `log_p_label` is passed separately because p may underflow."""
         known = labels != NO_LABEL
         p, log_p_label, labels = p[known], log_p_label[known], labels[known]
         confidence, prediction = p.max(-1)
@@ -425,7 +430,7 @@ class Tally:
         brier = p.square().sum(-1) - 2 * p_label[:, 0] + 1
         self._count += len(labels)
         self._sums += torch.stack([1 - right, outside_top5, -log_p_label, brier]).sum(-1)
-        bins = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
+        bins = ((confidence * _ECE_BINS).ceil().long() - 1).clamp(0, _ECE_BINS - 1)
         self._overconfidence.index_add_(0, bins, confidence - right)
 
     def result(self) -> Classification | None:
@@ -436,35 +441,49 @@ class Tally:
         return Classification(self._member, self._count, error, top5_error, nll, brier, ece)
 
 
-_ROWS = 16
-_EPSILON = torch.finfo(torch.float32).eps
-_MARGIN = 32
-"""The range of many samples' errors, as a multiple of one sample's larger errors."""
+def _update_meters(
+    meters: list[_ClassificationMeter],
+    logits: Tensor,
+    all_probabilities: list[Tensor],
+    labels: Tensor,
+) -> None:
+    at_label = labels.clamp(min=0).expand(len(logits), -1)[..., None]
+    log_p = logits.log_softmax(-1).gather(-1, at_label)[..., 0]
+    of_ensemble = log_p.logsumexp(0) - math.log(len(logits))
+    for meter, p, log_p_label in zip(meters, all_probabilities, [*log_p, of_ensemble], strict=True):
+        meter.add(p, log_p_label, labels)
+
+
+# Sensitivity to rounding
 
 
 def _add_rounding_noise(
     member: Member, logits: Tensor, features: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """A member's first outputs as another order of float32 arithmetic might have given them."""
+    """Return a member's first outputs with noise the size of float32 rounding errors.
+
+    This measures how far rounding can move a score. The score's magnitude cannot tell: an MSP of
+    1e-20 is exact, while an energy of 1e-7 may be noise.
+    """
     generator = torch.Generator().manual_seed(member.member)
 
     def noise(*shape: int) -> Tensor:
         return _EPSILON * torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    z = logits[:_ROWS].double()
+    z = logits[:_NOISE_ROWS].double()
     sizes = z.abs().nan_to_num(posinf=0)
-    # A logit near 0 is a difference of larger numbers, and has their error, as does a whole row.
+    # A logit near 0 is a difference of larger terms, and inherits their error. So does a row.
     sizes = sizes.maximum(sizes.amax(-1, keepdim=True).clamp(max=1))
     z = z + sizes * noise(*z.shape) + sizes.gather(-1, z.argmax(-1, True)) * noise(len(z), 1)
     if features is None:
         return z, None
-    h = features[:_ROWS].double()
+    h = features[:_NOISE_ROWS].double()
     return z, h * (1 + noise(*h.shape))
 
 
-def _rounding_range(values: Values, of_disturbed: Values) -> float:
-    """The range within which a score's values may differ by rounding alone."""
+def _rounding_range(values: Values, noisy: Values) -> float:
+    """Return the range within which a score's values may differ by rounding alone."""
     with np.errstate(invalid="ignore"):
-        moves = np.abs(values[: len(of_disturbed)] - of_disturbed)
-    # Not the largest: a disturbance that changes a prediction makes some scores jump.
-    return _MARGIN * float(np.quantile(np.nan_to_num(moves, posinf=0), 0.9, method="lower"))
+        moves = np.abs(values[: len(noisy)] - noisy)
+    # A quantile, not the maximum: some scores jump when the noise flips a prediction.
+    return _NOISE_MARGIN * float(np.quantile(np.nan_to_num(moves, posinf=0), 0.9, method="lower"))

@@ -1,4 +1,9 @@
-"""The score that a detector uses, computed from its members' logits and features."""
+"""A detector's prediction and score, computed from its members' logits and features.
+
+`JointScorer` is the one implementation, used by calibration, by the exported program and by a
+rebuilt bundle. `DetectionScorer` creates it from a stored run, and records which fitted state it
+reads. `restored_scorer` creates it from that record, without a store.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +21,8 @@ from pipeline.scores.fit import Fit, Head
 from pipeline.scores.scorer import EnsembleScorer, OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.member_scores import MemberScorer, state_key
-from pipeline.scoring.outputs import Outputs, backbone_key, with_repair_hint
+from pipeline.scoring.member_scores import member_scorers, state_key
+from pipeline.scoring.outputs import Outputs, with_repair_hint
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import DetectionScore, check_scored
 from store.db.files import SHARD
@@ -25,20 +30,20 @@ from store.errors import UserError
 from store.records import Member
 from store.stats.metrics import Values
 
-Raw = tuple[Tensor, Tensor | None]
+MemberOutputs = tuple[Tensor, Tensor | None]
 """One member's logits and features."""
 
-_OF_THE_RUN = {"fit", "in_training", "custom", "tuned_on", "tuned", "nested_subsets"}
+_RUN_ONLY_SETTINGS = {"fit", "in_training", "custom", "tuned_on", "tuned", "nested_subsets"}
 
 
 class JointScorer:
-    """Some members' prediction, and their ensemble score or their mean of a member score."""
+    """Computes the members' joint prediction, and an ensemble score or a mean member score."""
 
     def __init__(self, name: str, scorers: Sequence[OutputScorer]) -> None:
         self._scorers, self._settings = scorers, scorers[0].settings
         self.score = scorers[0].scores.get(name) or self._settings.built_in[name]
 
-    def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
+    def __call__(self, outputs: Sequence[MemberOutputs]) -> tuple[Tensor, Tensor]:
         if self.score.perturbations:
             raise UserError(
                 f"The score {self.score.name!r} cannot be exported: it takes a gradient through "
@@ -54,19 +59,98 @@ class JointScorer:
         values, prediction = ensemble(self.score), ensemble.inputs["mean_probabilities"].argmax(-1)
         return prediction, values.mean(0) if self.score.level == "member" else values
 
-    def predictions(self, outputs: Sequence[Raw]) -> Tensor:
+    def predictions(self, outputs: Sequence[MemberOutputs]) -> Tensor:
         return self._probabilities(outputs).argmax(-1)
 
-    def confidences(self, outputs: Sequence[Raw]) -> Tensor:
+    def confidences(self, outputs: Sequence[MemberOutputs]) -> Tensor:
         return self._probabilities(outputs).amax(-1)
 
-    def _probabilities(self, outputs: Sequence[Raw]) -> Tensor:
+    def _probabilities(self, outputs: Sequence[MemberOutputs]) -> Tensor:
         ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], {})
         return ensemble.inputs["mean_probabilities"]
 
 
-class _Watched:
-    """Stands for an object, and notes the attributes that are read."""
+class DetectionScorer:
+    """The prediction and score of one member, a subset or the whole ensemble of a stored run.
+
+    It writes nothing: missing fitted state is computed in memory.
+    """
+
+    def __init__(self, run: RunResults, choice: DetectionScore) -> None:
+        self._run, name = run, run.averaged(choice.score) or choice.score
+        self._choice = choice
+        self.members = [each for each in run.record.members if each.member in choice.used(run)]
+        scorers = member_scorers(run.store.files, run.record, self.members, only=name)
+        self._scorers = [_RecordingScorer(each) for each in scorers]
+        self.settings = self._scorers[0].settings
+        self._joint = JointScorer(name, self._scorers)
+
+    def __call__(self, outputs: Sequence[MemberOutputs]) -> tuple[Tensor, Tensor]:
+        with with_repair_hint(self._run.record):  # the first call may read the fit data
+            return self._joint(outputs)
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return the description and tensors for `restored_scorer`. Call the scorer once first."""
+        return _serialise(self._joint.score.name, self._scorers)
+
+    def dataset_scores(self, dataset: str) -> Values:
+        """Compute the score of every sample from the stored outputs."""
+        return torch.cat([self(shard)[1] for shard in self._shards(dataset)]).numpy()
+
+    def dataset_predictions(self, dataset: str) -> NDArray[np.int64]:
+        """Compute the predicted class of every sample from the stored outputs."""
+        shards = self._shards(dataset)
+        return torch.cat([self._joint.predictions(shard) for shard in shards]).numpy()
+
+    def stored(self, dataset: str, samples: Indices) -> list[MemberOutputs]:
+        """Read each member's outputs for `samples`, which must be in ascending order."""
+        run, record = self._run.record, self._run.datasets[dataset]
+        check_scored(self._run, self._choice, dataset)
+        folder = self._run.store.files.root / (record.folder or "")
+        outputs = Outputs(folder, record.samples, self.settings.precision, len(run.class_names))
+
+        def read(member: Member, name: str) -> Tensor:
+            with with_repair_hint(run, record):
+                return torch.from_numpy(outputs.read_rows(member, samples, name))
+
+        features = "features" in self._joint.score.needs
+        return [
+            (read(each, "logits"), read(each, "features") if features else None)
+            for each in self.members
+        ]
+
+    def _shards(self, dataset: str) -> Iterator[list[MemberOutputs]]:
+        total = self._run.datasets[dataset].samples
+        for start in range(0, total, SHARD):
+            yield self.stored(dataset, np.arange(start, min(start + SHARD, total)))
+
+
+# Saving and restoring fitted state
+
+
+def restored_scorer(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], code_folder: Path
+) -> JointScorer:
+    """Restore a scorer from `DetectionScorer.saved`. Custom code is relative to `code_folder`."""
+    name, custom = description["score"], description["custom"]
+    settings = ScoreSettings.model_validate(
+        {**description["settings"], "custom": {name: custom} if custom else {}}
+    )
+    scorers = []
+    for saved in description["members"]:
+        read = {
+            part: {field: tensors[v] if isinstance(v, str) else v for field, v in values.items()}
+            for part, values in saved["state"].items()
+        }
+        member = Member(**{field: value for field, value in saved.items() if field != "state"})
+        scorers.append(_RestoredScorer(settings, member, read))
+        if custom:
+            scorers[-1].scores[name] = load_custom(name, settings.custom[name], code_folder)
+    return JointScorer(name, scorers)
+
+
+class _RecordingProxy:
+    """Forwards attribute reads to an object, and records the tensors and numbers read."""
 
     def __init__(self, target: object, read: dict[str, Any]) -> None:
         self._target, self._read = target, read
@@ -78,8 +162,8 @@ class _Watched:
         return value
 
 
-class RecordingScorer(OutputScorer):
-    """Another scorer, with a record of the fitted state that its scores have read."""
+class _RecordingScorer(OutputScorer):
+    """Wraps a scorer, and records the fitted state that its scores read."""
 
     def __init__(self, scorer: OutputScorer) -> None:
         super().__init__(scorer.settings, scorer.member)
@@ -88,7 +172,7 @@ class RecordingScorer(OutputScorer):
 
     @property
     def fit(self) -> Fit:
-        return cast(Fit, _Watched(self._scorer.fit, self.read.setdefault("fit", {})))
+        return cast(Fit, _RecordingProxy(self._scorer.fit, self.read.setdefault("fit", {})))
 
     @property
     def head(self) -> Head:
@@ -102,6 +186,8 @@ class RecordingScorer(OutputScorer):
 
 
 class _RestoredScorer(OutputScorer):
+    """A scorer whose fitted state comes from a `_RecordingScorer`'s record."""
+
     def __init__(
         self, settings: ScoreSettings, member: Member, read: Mapping[str, Mapping[str, Any]]
     ) -> None:
@@ -120,10 +206,10 @@ class _RestoredScorer(OutputScorer):
         return step.state(**self._read[state_key(step, self.settings)])
 
 
-def saved_scorer(
-    name: str, scorers: Sequence[RecordingScorer]
+def _serialise(
+    name: str, scorers: Sequence[_RecordingScorer]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A JSON description, and the tensors that it names. One that members share is given once."""
+    """Return a JSON description and the tensors that it names. Shared tensors appear once."""
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
 
@@ -137,7 +223,7 @@ def saved_scorer(
     settings = scorers[0].settings
     description = {
         "score": name,
-        "settings": settings.model_dump(mode="json", exclude=_OF_THE_RUN),
+        "settings": settings.model_dump(mode="json", exclude=_RUN_ONLY_SETTINGS),
         "custom": settings.custom[name].model_dump() if name in settings.custom else None,
         "members": [
             {
@@ -153,96 +239,3 @@ def saved_scorer(
         ],
     }
     return description, tensors
-
-
-def restored_scorer(
-    description: Mapping[str, Any], tensors: Mapping[str, Tensor], code_folder: Path
-) -> JointScorer:
-    """The scorer that was saved. A custom score's file is relative to `code_folder`."""
-    name, custom = description["score"], description["custom"]
-    settings = ScoreSettings.model_validate(
-        {**description["settings"], "custom": {name: custom} if custom else {}}
-    )
-    scorers = []
-    for saved in description["members"]:
-        read = {
-            part: {field: tensors[v] if isinstance(v, str) else v for field, v in values.items()}
-            for part, values in saved["state"].items()
-        }
-        member = Member(**{field: value for field, value in saved.items() if field != "state"})
-        scorers.append(_RestoredScorer(settings, member, read))
-        if custom:
-            scorers[-1].scores[name] = load_custom(name, settings.custom[name], code_folder)
-    return JointScorer(name, scorers)
-
-
-__all__ = ["DetectionScorer", "Raw"]
-
-
-class DetectionScorer:
-    """The prediction and the score of a member, of a subset or of the whole ensemble.
-
-    It writes nothing: fitted state that the store lacks is derived in memory.
-    """
-
-    def __init__(self, run: RunResults, choice: DetectionScore) -> None:
-        self._run, name = run, run.averaged(choice.score) or choice.score
-        self._choice = choice
-        self.members = [each for each in run.record.members if each.member in choice.used(run)]
-        firsts: dict[str, MemberScorer] = {}
-        self._scorers = []
-        for member in self.members:
-            backbone = backbone_key(member, "")
-            scorer = MemberScorer(
-                run.store.files, run.record, member, firsts.get(backbone), only=name
-            )
-            firsts.setdefault(backbone, scorer)
-            self._scorers.append(RecordingScorer(scorer))
-        self.settings = self._scorers[0].settings
-        self._joint = JointScorer(name, self._scorers)
-
-    def __call__(self, outputs: Sequence[Raw]) -> tuple[Tensor, Tensor]:
-        with with_repair_hint(self._run.record):  # which may have to fit
-            return self._joint(outputs)
-
-    def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The description and tensors for `restored_scorer`. Call the scorer once first."""
-        return saved_scorer(self._joint.score.name, self._scorers)
-
-    def of_dataset(self, dataset: str) -> Values:
-        """Every sample's score, from the stored outputs."""
-        return torch.cat([self(raw)[1] for raw in self._all_shards(dataset)]).numpy()
-
-    def predictions_of(self, dataset: str) -> NDArray[np.int64]:
-        """Every sample's predicted class, from the stored outputs."""
-        shards = self._all_shards(dataset)
-        return torch.cat([self._joint.predictions(raw) for raw in shards]).numpy()
-
-    def stored(self, dataset: str, samples: Indices) -> list[Raw]:
-        """Each member's stored outputs for some samples, given in ascending order."""
-        found = []
-        for shards in zip(*self._shards(dataset, samples), strict=True):
-            logits, features = zip(*shards, strict=True)
-            found.append((torch.cat(logits), None if features[0] is None else torch.cat(features)))
-        return found
-
-    def _all_shards(self, dataset: str) -> Iterator[list[Raw]]:
-        return self._shards(dataset, np.arange(self._run.datasets[dataset].samples))
-
-    def _shards(self, dataset: str, samples: Indices) -> Iterator[list[Raw]]:
-        run, record = self._run.record, self._run.datasets[dataset]
-        check_scored(self._run, self._choice, dataset)
-        folder = self._run.store.files.root / (record.folder or "")
-        outputs = Outputs(folder, record.samples, self.settings.precision, len(run.class_names))
-
-        def read(member: Member, shard: int, name: str) -> Tensor:
-            rows = samples[slice(*samples.searchsorted(outputs.span(shard)))] % SHARD
-            with with_repair_hint(run, record):
-                return torch.from_numpy(outputs.read(member, shard, name)[rows])
-
-        features = "features" in self._joint.score.needs
-        for shard in np.unique(samples // SHARD).tolist():
-            yield [
-                (read(each, shard, "logits"), read(each, shard, "features") if features else None)
-                for each in self.members
-            ]

@@ -1,4 +1,14 @@
-"""Scoring a run: checks first, then only the forward passes that it lacks, then the scores."""
+"""The `score` and `rescore` jobs.
+
+Scoring has four steps, each in its own module:
+
+1. `plan` opens and validates the sources.
+2. `forward` runs the networks, and stores their logits and features.
+3. `derive` computes the scores from those files.
+4. `publish` writes the results to the database.
+
+Each step skips work whose files exist, so an interrupted job resumes. `rescore` is steps 3 and 4.
+"""
 
 import os
 import shutil
@@ -20,7 +30,7 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
-from pipeline.scoring.neighbours import keep_neighbours
+from pipeline.scoring.neighbours import save_neighbours
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import Findings, check_overlap, find_sampling
 from pipeline.scoring.perturbation import perturb
@@ -43,18 +53,21 @@ from store.records import CALIBRATION, ID, Dataset, RunRecord
 from store.wording import FILE, RUN, SOURCE, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
-_CLEAR_GAIN = 0.15
-"""In accuracy, by which one order of the classes is shown to be the right one."""
+_MIN_ACCURACY_GAIN = 0.15
+"""The gain in accuracy that shows another class order to be the right one."""
+
+
+# Score
 
 
 def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progress) -> list[str]:
-    """Score and publish, and return the names of the datasets that changed."""
+    """Run a scoring job, and return the names of the datasets that changed."""
     check_requests(job.requests)
     with Store.open(files.database) as store:
         stored, has_datasets = store.run(job.run), bool(store.datasets(job.run))
     if job.is_bare and (stored.method == "imported-logits" or not has_datasets):
         with ranks.lock_run(files, job.run, progress):
-            _only_repair(files, job.run, has_datasets, ranks, progress)
+            _repair_only(files, job.run, has_datasets, ranks, progress)
         return []
     _check_has_networks(stored)
     with ranks.lock_run(files, job.run, progress):
@@ -62,12 +75,12 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
         _check_same_on_all_ranks(plan, ranks)
         check_overlap(job.run, plan.datasets, training_sets(files, plan.run))
         repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
-        repair.lost, unknown = ranks.broadcast(lambda: _check_files(job, plan, repair))
-        if unknown and _has_new_id_images(plan, files):
+        repair.lost, training_lost = ranks.broadcast(lambda: _repair_files(job, plan, repair))
+        if training_lost and _has_new_id_images(plan, files):
             repair.raise_lost()
 
         def work() -> list[str]:
-            return _score(plan, files, job.compute, ranks, progress)
+            return _execute(plan, files, job.compute, ranks, progress)
 
         changed = with_repair(files, job.run, progress, work, ranks.size, repair)
     if ranks.is_main and stored.method == "registered" and ID in changed:
@@ -78,60 +91,26 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
     return changed
 
 
-def _only_repair(
-    files: Files, run: str, has_datasets: bool, ranks: ProcessGroup, progress: Progress
-) -> None:
-    """Check a run that has no images to score."""
-    repair = Repair.of_stored(files, run, progress)
-
-    def check() -> tuple[list[str], bool]:
-        repair.code_and_weights()
-        repair.outputs()
-        repair.training_digests()
-        return repair.lost, repair.rebuilt
-
-    repair.lost, rebuilt = ranks.broadcast(check)
-    repair.raise_lost()
-    if not (has_datasets or rebuilt):
-        raise nothing_to_score()
-
-
-def _check_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> tuple[list[str], bool]:
-    """Repair what the job is about. Gives what is lost, and whether training images are."""
-    if job.is_bare:
-        repair.code_and_weights()
-        repair.outputs()
-    else:
-        repair.outputs(plan.sources, fit=plan.fit is not None)
-    lost = repair.training_digests()
-    return repair.lost, any(each.role == TRAINING for each in lost)
-
-
-def _has_new_id_images(plan: ScoringPlan, files: Files) -> bool:
-    """Whether the job adds images that a threshold could be set on."""
-    with Store.open(files.database) as store:
-        stored = {(each.dataset, each.fingerprint) for each in store.datasets(plan.run.run)}
-    return any(
-        each.role in (ID, CALIBRATION) and (each.name, each.fingerprint) not in stored
-        for each in plan.datasets
-    )
-
-
-def _score(
+def _execute(
     plan: ScoringPlan,
     files: Files,
     compute: Compute,
     ranks: ProcessGroup,
     progress: Progress,
 ) -> list[str]:
+    """Carry out a plan: forward, derive, publish. Returns the names of the changed datasets."""
     if ranks.is_main and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
     seconds = forward(files, plan.run, _passes(plan, files), compute, ranks, progress)
-    learned: list[ImageSet] = []  # only the first rank needs them, to publish
-    found = ranks.broadcast(lambda: _examine(plan, files, learned))
+
+    # Groups and overlap need the digests and features that the forward pass has just stored.
+    learned: list[ImageSet] = []  # filled only on the main rank, which publishes
+    found = ranks.broadcast(lambda: _check_decoded(plan, files, learned))
     datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
+
     perturb(files, plan.run, plan.datasets, plan.opened, compute, ranks, progress)
-    ranks.broadcast(lambda: keep_neighbours(files, plan, progress))
+    ranks.broadcast(lambda: save_neighbours(files, plan, progress))
+
     members = [
         replace(each, seconds_per_image=each.seconds_per_image or seconds.get(each.digest))
         for each in plan.run.members
@@ -142,8 +121,26 @@ def _score(
     )
 
 
-def _examine(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> dict[str, Findings]:
-    """Check the decoded images and their labels, and add the learned sets to `learned`."""
+def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
+    """List the forward passes: one for each dataset, and one for the fit data."""
+    passes = [
+        Pass(each.name, plan.sources.get(each.name), each.outputs(files, plan.run))
+        for each in plan.datasets
+    ]
+    settings = ScoreSettings.model_validate(plan.run.scoring)
+    if fit := settings.active_fit:
+        outputs = fit_outputs(files, fit, settings.precision)
+        source = plan.fit.source if plan.fit else None
+        # Thumbnails of fit images are made on demand, unless the images cannot be reopened.
+        passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
+    return passes
+
+
+def _check_decoded(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> dict[str, Findings]:
+    """Check the class order, and find each dataset's groups and overlap with other sets.
+
+    The run's training sets are appended to `learned`.
+    """
     for dataset in plan.datasets:
         if dataset.name in plan.sources and dataset.labels is not None:
             _check_class_order(plan.run, dataset.labels, dataset.outputs(files, plan.run))
@@ -157,14 +154,14 @@ def _examine(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> dict[s
 
 
 def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None:
-    """Refuse numbered classes if the network follows `ImageFolder`'s order: 0, 1, 10, 2."""
+    """Raise if the classes are numbered but the network uses `ImageFolder`'s order: 0, 1, 10, 2."""
     as_text = sorted(run.class_names)
     if run.method != "registered" or list(run.class_names) != numbered(len(as_text)):
         return
     predictions = outputs.predictions(run.members[0])
     right = int((predictions == labels).sum())
     right_as_text = int((np.array(as_text).astype(np.int64)[predictions] == labels).sum())
-    if right_as_text - right > max(2, _CLEAR_GAIN * len(labels)):
+    if right_as_text - right > max(2, _MIN_ACCURACY_GAIN * len(labels)):
         given = tuple(as_text) if len(as_text) <= 30 else FILE
         raise UserError(
             f"The network's outputs follow the class numbers sorted as text ({listed(as_text)}), "
@@ -184,7 +181,7 @@ def _check_has_networks(run: RunRecord) -> None:
 
 
 def _check_same_on_all_ranks(plan: ScoringPlan, ranks: ProcessGroup) -> None:
-    """The ranks deal out each dataset's samples, so each must see the whole of it."""
+    """Raise unless all ranks opened the same data, since they divide its shards among them."""
     mine = {repr(each.name): each.fingerprint for each in plan.datasets}
     if plan.fit:
         mine["the fit data"] = plan.fit.record.fingerprint
@@ -194,20 +191,6 @@ def _check_same_on_all_ranks(plan: ScoringPlan, ranks: ProcessGroup) -> None:
             f"The ranks have different images for {listed(sorted(differing))}. Give every rank "
             "the whole dataset, in the same order and without random transforms."
         )
-
-
-def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
-    passes = [
-        Pass(each.name, plan.sources.get(each.name), each.outputs(files, plan.run))
-        for each in plan.datasets
-    ]
-    settings = ScoreSettings.model_validate(plan.run.scoring)
-    if fit := settings.active_fit:
-        outputs = fit_outputs(files, fit, settings.precision)
-        source = plan.fit.source if plan.fit else None
-        # Pictures of training images are made when they are first shown, if they can be had then.
-        passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
-    return passes
 
 
 def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None:
@@ -222,9 +205,54 @@ def _warn_of_high_error_rate(files: Files, run: str, progress: Progress) -> None
         )
 
 
+def _repair_only(
+    files: Files, run: str, has_datasets: bool, ranks: ProcessGroup, progress: Progress
+) -> None:
+    """Verify and repair the files of a run that has no images to score."""
+    repair = Repair.of_stored(files, run, progress)
+
+    def check() -> tuple[list[str], bool]:
+        repair.code_and_weights()
+        repair.outputs()
+        repair.training_digests()
+        return repair.lost, repair.rebuilt
+
+    repair.lost, rebuilt = ranks.broadcast(check)
+    repair.raise_lost()
+    if not (has_datasets or rebuilt):
+        raise nothing_to_score()
+
+
+def _repair_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> tuple[list[str], bool]:
+    """Repair the files that the job needs.
+
+    Returns the messages for what cannot be rebuilt, and whether that includes training digests.
+    """
+    if job.is_bare:
+        repair.code_and_weights()
+        repair.outputs()
+    else:
+        repair.outputs(plan.sources, fit=plan.fit is not None)
+    lost = repair.training_digests()
+    return repair.lost, any(each.role == TRAINING for each in lost)
+
+
+def _has_new_id_images(plan: ScoringPlan, files: Files) -> bool:
+    """Return whether the job adds a new or changed `id` or `calibration` dataset."""
+    with Store.open(files.database) as store:
+        stored = {(each.dataset, each.fingerprint) for each in store.datasets(plan.run.run)}
+    return any(
+        each.role in (ID, CALIBRATION) and (each.name, each.fingerprint) not in stored
+        for each in plan.datasets
+    )
+
+
+# Rescore
+
+
 @dataclass(frozen=True)
 class RescoreJob:
-    """A request to change the scores of a run, or of a copy of it."""
+    """A request to recompute the scores of a run, or of a copy of it, with new settings."""
 
     run: str
     changes: Changes
@@ -234,24 +262,39 @@ class RescoreJob:
 
     @property
     def target(self) -> str:
-        """The run that changes."""
+        """The name of the run that is written."""
         return self.run if self.copy_as is None else self.copy_as
 
 
 def rescore_run(
     job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> list[str]:
-    """Apply the new settings, and return the names of the datasets that changed."""
+    """Recompute scores from stored outputs, and return the names of the datasets that changed."""
     name, target = job.run, job.target
     check_name("run", target)
     with Store.open(files.database) as store:
         store.run_id(name)
     with ExitStack() as stack:
-        # In one order, so that two commands that copy crosswise cannot wait for each other.
+        # Lock in sorted order, so that copying A to B and B to A at once cannot deadlock.
         for each in sorted({name, target}):
             stack.enter_context(ranks.lock_run(files, each, progress))
         work = partial(_rescore, job, files, ranks, progress)
         return with_repair(files, name, progress, work, ranks.size)
+
+
+def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
+    """Raise unless every member has stored logits for every dataset."""
+    if run.method == "imported-scores":
+        remedy = command("import_logits", RUN, id=FILE)
+        raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
+    if not datasets:
+        remedy = command("score", run.run, id=SOURCE)
+        raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
+    if lacking := [each.dataset for each in datasets if each.members < len(run.members)]:
+        raise UserError(
+            f"The run {run.run!r} lacks some members' logits of {listed(lacking)}. Compute them: "
+            f"{command('score', run.run)}"
+        )
 
 
 def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progress) -> list[str]:
@@ -266,7 +309,7 @@ def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progr
             learned = [replace(each, is_new=True) for each in recorded]
             if (taken := find_run(files.database, target)) and not job.overwrite:
                 raise already_exists(files, taken, f"with the method {taken.method}")
-            run = ranks.broadcast(partial(_copied, files, run, target))
+            run = ranks.broadcast(partial(_copy_run, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)
     run = replace(run, scoring=settings.model_dump(mode="json"))
@@ -275,32 +318,18 @@ def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progr
     )
 
 
-def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
-    """Refuse a run that lacks some member's stored logits."""
-    if run.method == "imported-scores":
-        remedy = command("import_logits", RUN, id=FILE)
-        raise UserError(f"The run {run.run!r} has scores but no logits. Import those: {remedy}")
-    if not datasets:
-        remedy = command("score", run.run, id=SOURCE)
-        raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
-    if lacking := [each.dataset for each in datasets if each.members < len(run.members)]:
-        raise UserError(
-            f"The run {run.run!r} lacks some members' logits of {listed(lacking)}. Compute them: "
-            f"{command('score', run.run)}"
-        )
-
-
 def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
+    """Add the stored sample names, skipped files and metadata, which a copy must write anew."""
     names = list(store.sources(run, dataset.name))
     skipped, metadata = store.skipped(run, dataset.name), store.metadata(run, dataset.name)
     return replace(dataset, origin=names.__getitem__, skipped=skipped, metadata=metadata)
 
 
-def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
-    """The run under another name, with links to its immutable files."""
+def _copy_run(files: Files, run: RunRecord, name: str) -> RunRecord:
+    """Hard-link a run's files under a new name, and return the record of the copy."""
     old, new = files.run_folder(run.run), files.run_folder(name)
     ignored = shutil.ignore_patterns("scores")
-    shutil.copytree(old, new, copy_function=_link, ignore=ignored, dirs_exist_ok=True)
+    shutil.copytree(old, new, copy_function=_link_or_copy, ignore=ignored, dirs_exist_ok=True)
 
     def moved(path: str) -> str:
         return files.relative(new / (files.root / path).relative_to(old))
@@ -318,8 +347,8 @@ def _copied(files: Files, run: RunRecord, name: str) -> RunRecord:
     return RunRecord(name, run.method, run.class_names, members, run.config, scoring)
 
 
-def _link(source: str, target: str) -> None:
-    """Link a file, or copy it. One that is there already may be damaged, and is replaced."""
+def _link_or_copy(source: str, target: str) -> None:
+    """Hard-link a file, or else copy it. An existing target may be damaged, so it is replaced."""
     if Path(target).exists() and Path(target).samefile(source):
         return
     if not Path(target).exists():

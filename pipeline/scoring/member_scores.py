@@ -1,8 +1,12 @@
-"""A stored member's scores, with their fitted state kept in the run's folder."""
+"""`MemberScorer`: the scores of a stored member, and the files that they are computed from.
+
+Those files are the fit data's outputs and labels, the member's head, the perturbation values and a
+cache of fitted state. A damaged cache file counts as missing.
+"""
 
 import errno
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +25,7 @@ from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.outputs import Array, Outputs, by_backbone
+from pipeline.scoring.outputs import Array, Outputs, backbone_key, by_backbone
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array
 from store.db.files import DamagedFileError, Files, array_key, key, whole_file
@@ -33,87 +37,19 @@ from store.stats.metrics import Values
 from store.wording import FILE, command, option
 
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
-
-
-def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
-    """The files of the members' outputs on the fit data."""
-    return Outputs(files.root / fit.folder, fit.samples, precision)
-
-
-def fit_labels_path(files: Files, fit: FitData) -> Path:
-    """Where the fit data's labels are kept, for fitting again without the source."""
-    return files.root / fit.folder / f"labels-{fit.labels}.npy"
-
-
-def read_fit_labels(files: Files, fit: FitData) -> Array:
-    """The fit data's labels, checked against the run's hash of them."""
-    path = fit_labels_path(files, fit)
-    labels = load_array(path, (fit.samples,), ("<i8", "<i4"))
-    if array_key(labels) != fit.labels:
-        raise DamagedFileError(path)
-    return labels
-
-
-def imported_head_path(files: Files, run: RunRecord, member: Member) -> Path:
-    """Where an imported member's `head_array` is kept."""
-    name = f"head-{run.scoring['imported_heads']}-{member.member}.npy"
-    return files.run_folder(run.run) / "weights" / name
-
-
-def head_array(head: Head) -> Array:
-    """The weight, with the bias as its last column."""
-    return torch.column_stack([head.weight, head.bias]).numpy()
-
-
-def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
-    """The last linear layer of a member whose logits are that layer's output."""
-    if member.has_network:
-        weights = member_head(files, run.run, member)
-        assert weights is not None
-        return Head(weights[0].double(), weights[1].double())
-    try:
-        array = load_array(imported_head_path(files, run, member), (None, None), ("<f8",))
-    except DamagedFileError as error:
-        role = "fit" if run.scoring.get("fit") else "id"
-        again = command("import_logits", run.run, **{role: FILE})
-        raise UserError(f"{error} Import a file with `weight` and `bias`: `{again}`.") from error
-    return Head(torch.tensor(array[:, :-1]), torch.tensor(array[:, -1]))
-
-
-def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
-    """The ensemble scores that a run with that many members has, or leaves out with a reason."""
-    return [
-        score
-        for name, score in settings.built_in.items()
-        if score.level == "ensemble"
-        and members >= score.least_members
-        and name not in settings.custom
-    ]
-
-
-def ensemble_obstacle(
-    score: Score, settings: ScoreSettings, left_out: Mapping[str, str]
-) -> str | None:
-    """Why an ensemble score can't be computed, given the member scores that are left out."""
-    if score.needs_raw_logits and settings.from_probabilities:
-        return _NO_RAW_LOGITS
-    for name in members_used(score):
-        if name in settings.custom:
-            return f"They need the built-in score {name!r}, whose name a custom score has."
-        if name in left_out:
-            return left_out[name]
-    return None
+FIT_IMAGES = 1000
+"""The number of fit images that are perturbed."""
 
 
 class MemberScorer(OutputScorer):
-    """The scores of one member of a stored run, the run's custom ones among them.
+    """Computes the built-in and custom scores of one member of a stored run.
 
     Args:
         files: The store's files.
         run: The run.
         member: Its member.
         sibling: The scorer of an earlier member on the same backbone, whose fit is then shared.
-        only: The one score that is wanted. No other custom one is loaded, and nothing written.
+        only: If given, no other custom score is loaded, and the cache is not written.
         device: Where to fit and to score. A run with custom scores, which may use NumPy, stays
             on the CPU.
     """
@@ -129,7 +65,12 @@ class MemberScorer(OutputScorer):
     ) -> None:
         settings = ScoreSettings.model_validate(run.scoring)
         super().__init__(settings, member, CPU if settings.custom else float64_device(device))
-        self._files, self._run, self._sibling, self._keep = files, run, sibling, only is None
+        self._files, self._run, self._sibling, self._writes_cache = (
+            files,
+            run,
+            sibling,
+            only is None,
+        )
         self.sibling = sibling.member if sibling else None
         for name, custom in self.settings.custom.items():
             self.scores.pop(name, None)
@@ -137,9 +78,9 @@ class MemberScorer(OutputScorer):
                 self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
 
     def obstacle(self, score: Score) -> str | None:
-        """Why a score can't be computed, if that is known without fitting it."""
+        """Return why a score cannot be computed, or None if nothing is known before fitting."""
         network, number = self.member.network, self.member.member
-        if not self.member.has_network and (reason := self._not_imported(score)):
+        if not self.member.has_network and (reason := self._missing_from_import(score)):
             return reason
         if score.needs & {"features", "head", "fit"}:
             if network["head"] is None:
@@ -152,8 +93,8 @@ class MemberScorer(OutputScorer):
             return _NO_RAW_LOGITS
         return None
 
-    def _not_imported(self, score: Score) -> str | None:
-        """What a score needs that an imported member lacks."""
+    def _missing_from_import(self, score: Score) -> str | None:
+        """Return why an imported member cannot have a score, or None."""
         network = self.member.network
         if "images" in score.needs:
             return "They need the images and the networks, which an imported run lacks."
@@ -166,7 +107,10 @@ class MemberScorer(OutputScorer):
         return None
 
     def _needs_raw_logits(self, score: Score) -> bool:
-        """Probabilities lose each row's offset. A custom score is tested for depending on it."""
+        """Return whether a score changes when a constant is added to a row of logits.
+
+        Imported probabilities have lost that offset. A custom score is tested on random logits.
+        """
         if score.name not in self.settings.custom:
             return score.needs_raw_logits
         generator = torch.Generator().manual_seed(0)
@@ -187,14 +131,14 @@ class MemberScorer(OutputScorer):
             return self._sibling.fit
         labels = self._fit_labels()
         path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
-        if (sums := read_tensors(path)) is None:
+        if (sums := _read_tensors(path)) is None:
             sums = self._fit_statistics(labels)
-            if self._keep:
-                keep_tensors(sums, path)
+            if self._writes_cache:
+                _write_tensors(sums, path)
         return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
 
     def fit_without(self, rows: Array) -> Fit:
-        """The fit without some of the fit samples, for validation on those. It is not cached."""
+        """Fit with `rows` held out, for validation on them. The result is not cached."""
         labels = self._fit_labels()
         kept = torch.ones_like(labels, dtype=torch.bool)
         kept[torch.tensor(rows)] = False
@@ -219,22 +163,22 @@ class MemberScorer(OutputScorer):
             outputs.of(self.member) if "head" in step.needs else outputs.of_backbone(self.member)
         )
         path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
-        if tensors := read_tensors(path):
-            # Copies, since arithmetic may round otherwise on memory that torch did not align.
+        if tensors := _read_tensors(path):
+            # Copy, since results can round differently on memory that torch did not align.
             return step.state(**{n: each.to(self.device, copy=True) for n, each in tensors.items()})
         state = super()._derive(step)
-        if self._keep:
-            keep_tensors(state._asdict(), path)
+        if self._writes_cache:
+            _write_tensors(state._asdict(), path)
         return state
 
     def _check_reproducible(self, score: Score) -> None:
-        """Each command fits a custom score again, and must get the same values."""
+        """Raise if refitting a custom score, as every command does, gives different values."""
         values = self.batch(*self._first_fit_rows(16))(score)
         identity = key(self._fit_key, score.name, scoring_identity(self._run.scoring))
         path = self._fit_outputs.of(self.member) / f"custom-{identity}.npz"
-        if (kept := read_tensors(path)) is None:
-            if self._keep:
-                keep_tensors({"values": values}, path)
+        if (kept := _read_tensors(path)) is None:
+            if self._writes_cache:
+                _write_tensors({"values": values}, path)
             return
         slack = 1e-4 * float(values.abs().nan_to_num(0, 0).max())
         if not torch.allclose(values, kept["values"], 0, slack, equal_nan=True):
@@ -281,14 +225,27 @@ class MemberScorer(OutputScorer):
         return fit_statistics(shards, labels, classes, self.settings.bank_size, rows)
 
 
-def fit_again(files: Files, run: RunRecord) -> None:
-    """Compute and cache any fitted state that the run lacks, by scoring some fit samples."""
+def member_scorers(
+    files: Files,
+    run: RunRecord,
+    members: Sequence[Member],
+    only: str | None = None,
+    device: torch.device = CPU,
+) -> Iterator[MemberScorer]:
+    """Yield a `MemberScorer` for each member. Members with the same backbone share one fit."""
+    firsts: dict[str, MemberScorer] = {}
+    for member in members:
+        backbone = backbone_key(member, "")
+        scorer = MemberScorer(files, run, member, firsts.get(backbone), only, device)
+        firsts.setdefault(backbone, scorer)
+        yield scorer
+
+
+def refit(files: Files, run: RunRecord) -> None:
+    """Recompute and cache any missing fitted state, by scoring two fit samples."""
     run = replace(run, scoring={**run.scoring, "custom": {}})
     for group in by_backbone(run.members):
-        first = None
-        for member in group:
-            scorer = MemberScorer(files, run, member, first)
-            first = first or scorer
+        for scorer in member_scorers(files, run, group):
             fitted = [
                 score
                 for score in scorer.scores.values()
@@ -302,8 +259,84 @@ def fit_again(files: Files, run: RunRecord) -> None:
                     batch(score)
 
 
+def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
+    """Return the run's ensemble scores that are defined for that many members."""
+    return [
+        score
+        for name, score in settings.built_in.items()
+        if score.level == "ensemble"
+        and members >= score.least_members
+        and name not in settings.custom
+    ]
+
+
+def ensemble_obstacle(
+    score: Score, settings: ScoreSettings, left_out: Mapping[str, str]
+) -> str | None:
+    """Return why an ensemble score cannot be computed, or None if it can."""
+    if score.needs_raw_logits and settings.from_probabilities:
+        return _NO_RAW_LOGITS
+    for name in members_used(score):
+        if name in settings.custom:
+            return f"They need the built-in score {name!r}, whose name a custom score has."
+        if name in left_out:
+            return left_out[name]
+    return None
+
+
+# Fit data and heads
+
+
+def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
+    """Return the members' output files for the fit data."""
+    return Outputs(files.root / fit.folder, fit.samples, precision)
+
+
+def fit_labels_path(files: Files, fit: FitData) -> Path:
+    """Return the path of the fit labels, which are stored so that refitting needs no source."""
+    return files.root / fit.folder / f"labels-{fit.labels}.npy"
+
+
+def read_fit_labels(files: Files, fit: FitData) -> Array:
+    """Read the fit labels, and verify them against the run's hash."""
+    path = fit_labels_path(files, fit)
+    labels = load_array(path, (fit.samples,), ("<i8", "<i4"))
+    if array_key(labels) != fit.labels:
+        raise DamagedFileError(path)
+    return labels
+
+
+def imported_head_path(files: Files, run: RunRecord, member: Member) -> Path:
+    """Return the path of an imported member's `head_array`."""
+    name = f"head-{run.scoring['imported_heads']}-{member.member}.npy"
+    return files.run_folder(run.run) / "weights" / name
+
+
+def head_array(head: Head) -> Array:
+    """Return a head's weight matrix with the bias appended as the last column."""
+    return torch.column_stack([head.weight, head.bias]).numpy()
+
+
+def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
+    """Load the last linear layer of a member whose logits are that layer's output."""
+    if member.has_network:
+        weights = member_head(files, run.run, member)
+        assert weights is not None
+        return Head(weights[0].double(), weights[1].double())
+    try:
+        array = load_array(imported_head_path(files, run, member), (None, None), ("<f8",))
+    except DamagedFileError as error:
+        role = "fit" if run.scoring.get("fit") else "id"
+        again = command("import_logits", run.run, **{role: FILE})
+        raise UserError(f"{error} Import a file with `weight` and `bias`: `{again}`.") from error
+    return Head(torch.tensor(array[:, :-1]), torch.tensor(array[:, -1]))
+
+
+# The cache of fitted state
+
+
 def state_key(step: Step, settings: ScoreSettings) -> str:
-    """The cache key of a step: a hash of its and its dependencies' versions and settings."""
+    """Hash the versions and settings of a step and its dependencies, as a cache key."""
     return key(
         [
             (
@@ -317,8 +350,13 @@ def state_key(step: Step, settings: ScoreSettings) -> str:
     )
 
 
-def read_tensors(path: Path) -> dict[str, Tensor] | None:
-    """The tensors of an .npz file, or None if it is absent or fails its checksums."""
+def damaged_state(fit_folder: Path) -> list[Path]:
+    """List the unreadable files of fitted state under a folder."""
+    return [path for path in fit_folder.glob("*/*.npz") if _read_tensors(path) is None]
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor] | None:
+    """Read an .npz file. Returns None if it is missing or fails its checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
@@ -329,13 +367,8 @@ def read_tensors(path: Path) -> dict[str, Tensor] | None:
         return None
 
 
-def damaged_state(fit_folder: Path) -> list[Path]:
-    """The unreadable files of fitted state under a folder."""
-    return [path for path in fit_folder.glob("*/*.npz") if read_tensors(path) is None]
-
-
-def keep_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write an .npz file, which keeps each tensor's layout. Does nothing in a read-only store."""
+def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write an .npz file, preserving memory layouts. Does nothing in a read-only store."""
     arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     try:
         with whole_file(path) as partial, partial.open("wb") as file:
@@ -345,19 +378,18 @@ def keep_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
             raise
 
 
-FIT_IMAGES = 1000
-"""How many of the fit images are perturbed."""
+# Perturbation values
 
 
 def seeded_rows(samples: int, most: int) -> Indices:
-    """Some rows, in order. A smaller choice is part of a larger one."""
+    """Return a seeded sample of at most `most` rows, sorted. Smaller samples nest in larger."""
     return np.flatnonzero(CalibrationSplit(most).mask(samples))
 
 
 def perturbed_paths(
     outputs: Outputs, member: Member, step: Perturbation, settings: ScoreSettings, of_fit: bool
 ) -> dict[Path, Indices]:
-    """The files of a dataset's values, or the one of the fit data's, each with its rows."""
+    """Map each file of a perturbation's values to its rows. The fit data has a single file."""
     folder, name = outputs.of(member), f"{step.name}-{state_key(step, settings)}.npy"
     if of_fit:
         return {folder / f"sample.{name}": seeded_rows(outputs.samples, FIT_IMAGES)}
@@ -365,7 +397,7 @@ def perturbed_paths(
 
 
 def read_values(path: Path, rows: Indices) -> Values:
-    """One of those files."""
+    """Read one file of a perturbation's values."""
     return load_array(path, (len(rows),), ("<f8",))
 
 
@@ -376,6 +408,6 @@ def read_perturbed(
     settings: ScoreSettings,
     of_fit: bool = False,
 ) -> Values:
-    """A perturbation's values on all of a dataset, or on the sample of the fit data."""
+    """Read a perturbation's values for a whole dataset, or for the sample of the fit data."""
     paths = perturbed_paths(outputs, member, step, settings, of_fit)
     return np.concatenate([read_values(*each) for each in paths.items()])

@@ -1,4 +1,7 @@
-"""Finding the training images that are nearest to each unlabelled one, in member 1's features."""
+"""The nearest training images of each unlabelled image, for the dashboard.
+
+Distances are between the first member's L2-normalised features.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -24,18 +27,18 @@ from store.errors import UserError
 from store.records import NO_LABEL, Member
 from store.wording import SOURCE, option
 
-NEIGHBOURS = 3
-MOST_SEARCHED = 50_000
-"""Of more fit images, a seeded sample is searched."""
+_NEIGHBOURS = 3
+_MAX_SEARCHED = 50_000
+"""With more fit images than this, a seeded sample is searched."""
 
 
-def keep_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None:
-    """Write what the run's unlabelled sets lack of their neighbours, and of those's pictures."""
+def save_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None:
+    """Store any missing neighbours of the unlabelled datasets, and thumbnails of them."""
     run, settings = plan.run, ScoreSettings.model_validate(plan.run.scoring)
     if (fit := settings.active_fit) is None:
         return
     member, training = run.members[0], fit_outputs(files, fit, settings.precision)
-    images = cache(lambda: plan.fit.source if plan.fit else _reopened(fit, progress))
+    images = cache(lambda: plan.fit.source if plan.fit else _reopen_fit_data(fit, progress))
     for dataset in plan.datasets:
         outputs = dataset.outputs(files, run)
         path = neighbours_path(outputs.folder, run)
@@ -50,23 +53,23 @@ def keep_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None
             }
             write_neighbours(path, Neighbours(rows, described))
         shown = np.unique(read_neighbours(path, dataset.samples).rows)
-        _keep_pictures(training, shown, member, images)
+        _save_thumbnails(training, shown, member, images)
 
 
 def _nearest(outputs: Outputs, training: Outputs, member: Member) -> Indices:
-    """By the distance between unit-norm features, as `knn` measures it."""
-    searched = seeded_rows(training.samples, MOST_SEARCHED)
+    """Return the rows of each sample's nearest fit images, by the distance that `knn` uses."""
+    searched = seeded_rows(training.samples, _MAX_SEARCHED)
     bank = unit(torch.from_numpy(training.read_rows(member, searched, FEATURES)).float())
     places = []
     for shard in outputs.shards:
         features = unit(torch.from_numpy(outputs.read(member, shard, FEATURES)).float())
-        count = min(NEIGHBOURS, len(bank))
+        count = min(_NEIGHBOURS, len(bank))
         places += [(part @ bank.T).topk(count).indices for part in features.split(256)]
     found: Indices = searched[torch.cat(places).numpy()]
     return found
 
 
-def _reopened(fit: FitData, progress: Progress) -> Source | None:
+def _reopen_fit_data(fit: FitData, progress: Progress) -> Source | None:
     try:
         if (ref := stored_ref(fit.source)) is None:
             return None
@@ -83,10 +86,10 @@ def _reopened(fit: FitData, progress: Progress) -> Source | None:
     return None
 
 
-def _keep_pictures(
+def _save_thumbnails(
     training: Outputs, rows: Indices, member: Member, images: Callable[[], Source | None]
 ) -> None:
-    """Fill in the thumbnails that the pass over the fit data left out."""
+    """Add the thumbnails of `rows`, which the forward pass over the fit data skips."""
     preprocess = member_spec(member).preprocess
     for shard in np.unique(rows // SHARD).tolist():
         table = training.read_pictures(shard)

@@ -1,6 +1,7 @@
-"""The files of a dataset's logits, features and other outputs: one file a shard.
+"""The stored logits, features and thumbnails of a set of images, one file per shard.
 
-Each member has a folder. Members that name a backbone share another, for their features.
+Each member has its own folder. Members with the same backbone share another for the features. This
+module does not import torch.
 """
 
 import io
@@ -27,73 +28,34 @@ from store.records import CALIBRATION, ID, Dataset, Member, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
 Array = NDArray[Any]
-
 LOGITS, FEATURES = "logits", "features"
-
-
-def member_key(member: Member, precision: str) -> str:
-    """What names a member's outputs. An imported member is known only by its number."""
-    return key(member.digest or member.member, precision)
-
-
-def backbone_key(member: Member, precision: str) -> str:
-    """What names a member's features. It is the same for members that share a backbone."""
-    backbone = member.network.get("backbone")
-    return key("backbone", backbone, precision) if backbone else member_key(member, precision)
-
-
-def by_backbone(members: Sequence[Member]) -> list[list[Member]]:
-    """The members in groups that have the same features, in order."""
-    groups: dict[str, list[Member]] = {}
-    for member in members:
-        groups.setdefault(backbone_key(member, ""), []).append(member)
-    return list(groups.values())
-
-
-def check_logits(logits: Array, member: int, first: int, dataset: str) -> None:
-    """Refuse NaN and +inf. −inf is a masked class, provided that some class is left."""
-    bad = ~np.isfinite(logits.max(-1))
-    if bad.any():
-        sample = int(bad.argmax())
-        found = "NaN" if np.isnan(logits[sample]).any() else "infinite"
-        raise UserError(
-            f"Member {member} has {found} logits for sample {first + sample} of {dataset}. "
-            "It has diverged or overflowed: leave it out, or compute it in float32."
-        )
-
-
-def check_features(features: Array, member: int, first: int, dataset: str) -> None:
-    """Refuse features that are not finite."""
-    finite = np.isfinite(features).all(-1)
-    if not finite.all():
-        raise UserError(
-            f"Member {member} has features that are not finite for sample "
-            f"{first + int(finite.argmin())} of {dataset}. Leave that member out."
-        )
+_THUMBNAIL_SIDE = 112
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the members made of one set of images."""
+    """Reads and writes the members' outputs for one set of images."""
 
     folder: Path
     samples: int
     precision: str
     classes: int | None = None
-    """How wide the logits must be, where that is known."""
+    """The expected width of the logits, if known."""
 
     @property
     def shards(self) -> range:
         return range(shard_count(self.samples))
 
     def span(self, shard: int) -> tuple[int, int]:
+        """Return the start and stop rows of a shard."""
         return shard * SHARD, min((shard + 1) * SHARD, self.samples)
 
     def of(self, member: Member) -> Path:
+        """Return the folder of a member's logits."""
         return self.folder / member_key(member, self.precision)
 
     def of_backbone(self, member: Member) -> Path:
-        """The folder of a member's features, and of what is fitted on them alone."""
+        """Return the folder of a member's features, and of state fitted on features alone."""
         return self.folder / backbone_key(member, self.precision)
 
     def _path(self, member: Member, shard: int, name: str) -> Path:
@@ -101,7 +63,7 @@ class Outputs:
         return folder / f"{shard:06d}.{name}.npy"
 
     def paths(self, member: Member, shard: int) -> dict[str, Path]:
-        """The files that a member has for a shard, by their output's name."""
+        """Return the paths of a member's files for a shard, by output name."""
         names = [LOGITS] if member.network.get("head") is None else [LOGITS, FEATURES]
         return {name: self._path(member, shard, name) for name in names}
 
@@ -109,11 +71,11 @@ class Outputs:
         return thumbnails.shard_path(self.folder, shard)
 
     def has(self, member: Member, shard: int) -> bool:
-        """Whether a member has finished a shard."""
+        """Return whether all of a member's files for a shard exist."""
         return all(path.exists() for path in self.paths(member, shard).values())
 
     def has_shared_features(self, member: Member, shard: int) -> bool:
-        """Whether a member's backbone has seen a shard, so that any head on it needs no images."""
+        """Return whether a shard's backbone features exist, so that a head needs no images."""
         return bool(member.network.get("backbone")) and self._path(member, shard, FEATURES).exists()
 
     def has_pictures(self, shard: int) -> bool:
@@ -123,7 +85,7 @@ class Outputs:
         return all(self.has(member, shard) for member in members for shard in self.shards)
 
     def to_run(self, members: Sequence[Member], shard: int) -> list[Member]:
-        """The members whose networks have yet to see a shard's images."""
+        """Return the members whose networks still have to process a shard."""
         return [
             member
             for member in members
@@ -131,7 +93,7 @@ class Outputs:
         ]
 
     def need_images(self, members: Sequence[Member]) -> bool:
-        """Whether something is missing that only the images can give."""
+        """Return whether any missing file can only be computed from the images."""
         return any(self.to_run(members, n) or not self.has_pictures(n) for n in self.shards)
 
     def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
@@ -140,25 +102,25 @@ class Outputs:
         self.write_pass(shard, [(member, name, array) for name, array in arrays.items()])
 
     def write_pass(self, shard: int, arrays: Sequence[tuple[Member, str, Array]]) -> None:
-        """Store a shard of the named outputs of one pass. Files that exist stay as they are."""
+        """Store one shard of (member, output name, array) triples. Existing files are kept."""
 
         def order(output: tuple[Member, str, Array]) -> tuple[bool, bool]:
             member, name, _ = output
             return name == FEATURES and bool(member.network.get("backbone")), name == LOGITS
 
-        # What marks the shard as finished goes last: shared features, and else the logits.
+        # The file that marks the shard as done is written last: shared features, or else logits.
         for member, name, array in sorted(arrays, key=order):
             if array.size and not self._path(member, shard, name).exists():
                 save_array(self._path(member, shard, name), array)
 
     def read(self, member: Member, shard: int, name: str) -> Array:
-        """One shard of a member's output of that name, such as "logits" or "features"."""
+        """Read one shard of a member's "logits" or "features"."""
         start, stop = self.span(shard)
         shape = stop - start, self.classes if name == LOGITS else None
         return load_array(self._path(member, shard, name), shape, FLOATS)
 
     def read_rows(self, member: Member, rows: NDArray[np.int64], name: str) -> Array:
-        """The same for some samples, given in ascending order."""
+        """Read some rows of a member's output. `rows` must be in ascending order."""
         shards = rows // SHARD
         return np.concatenate(
             [
@@ -168,14 +130,14 @@ class Outputs:
         )
 
     def predictions(self, member: Member) -> NDArray[np.int64]:
-        """A member's predicted class of every sample."""
+        """Return a member's predicted class for every sample."""
         return np.concatenate([self.read(member, shard, LOGITS).argmax(1) for shard in self.shards])
 
     def read_pictures(self, shard: int) -> Any:
         return thumbnails.read_shard(self.folder, shard, self.samples)
 
     def pictures(self) -> Iterator[Any]:
-        """Each shard's table of pixel digests and original sizes."""
+        """Yield each shard's table of pixel digests and original image sizes."""
         for shard in self.shards:
             yield self.read_pictures(shard).select(["digest", "width", "height"])
 
@@ -187,25 +149,69 @@ class Outputs:
         return not self.read_pictures(0)["signature"].null_count
 
     def signatures(self) -> Signatures:
-        """What related images are found by; zeros for an image that has none."""
+        """Return the signatures used to find near-duplicates; zeros where an image has none."""
         unknown = bytes(SIGNATURE_BYTES)
         columns = (self.read_pictures(shard)["signature"].to_pylist() for shard in self.shards)
         content = b"".join(each or unknown for column in columns for each in column)
         return np.frombuffer(content, np.uint8).reshape(self.samples, SIGNATURE_BYTES)
 
 
+def member_key(member: Member, precision: str) -> str:
+    """Return the folder name of a member's outputs. Imported members are keyed by number."""
+    return key(member.digest or member.member, precision)
+
+
+def backbone_key(member: Member, precision: str) -> str:
+    """Return the folder name of a member's features, the same for all members on a backbone."""
+    backbone = member.network.get("backbone")
+    return key("backbone", backbone, precision) if backbone else member_key(member, precision)
+
+
+def by_backbone(members: Sequence[Member]) -> list[list[Member]]:
+    """Group the members that have the same features, keeping their order."""
+    groups: dict[str, list[Member]] = {}
+    for member in members:
+        groups.setdefault(backbone_key(member, ""), []).append(member)
+    return list(groups.values())
+
+
+def check_logits(logits: Array, member: int, first: int, dataset: str) -> None:
+    """Raise on NaN or +inf. −inf masks a class, and is allowed unless all classes are masked."""
+    bad = ~np.isfinite(logits.max(-1))
+    if bad.any():
+        sample = int(bad.argmax())
+        found = "NaN" if np.isnan(logits[sample]).any() else "infinite"
+        raise UserError(
+            f"Member {member} has {found} logits for sample {first + sample} of {dataset}. "
+            "It has diverged or overflowed: leave it out, or compute it in float32."
+        )
+
+
+def check_features(features: Array, member: int, first: int, dataset: str) -> None:
+    """Raise if any feature is NaN or infinite."""
+    finite = np.isfinite(features).all(-1)
+    if not finite.all():
+        raise UserError(
+            f"Member {member} has features that are not finite for sample "
+            f"{first + int(finite.argmin())} of {dataset}. Leave that member out."
+        )
+
+
+# Whole datasets
+
+
 def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
-    """Every member's logits, shaped (members, samples, classes)."""
+    """Read a dataset's logits, shaped (members, samples, classes)."""
     record = store.run(run)
     return np.stack(
-        [_whole(store, files, record, each, LOGITS, dataset) for each in record.members]
+        [_read_dataset(store, files, record, each, LOGITS, dataset) for each in record.members]
     )
 
 
 def stored_features(
     store: Store, files: Files, run: str, dataset: str, member: int, rows: Array | None = None
 ) -> Array:
-    """One member's features, shaped (samples, width). `rows` are some samples, ascending."""
+    """Read one member's features, shaped (samples, width). `rows` must be in ascending order."""
     record = store.run(run)
     chosen = next((each for each in record.members if each.member == member), None)
     if chosen is None:
@@ -215,10 +221,10 @@ def stored_features(
         raise UserError(f"The run {run!r} was imported without features.")
     if chosen.network.get("head") is None:
         raise UserError(f"Member {member} has no linear layer whose input would be its features.")
-    return _whole(store, files, record, chosen, FEATURES, dataset, rows)
+    return _read_dataset(store, files, record, chosen, FEATURES, dataset, rows)
 
 
-def _whole(
+def _read_dataset(
     store: Store,
     files: Files,
     run: RunRecord,
@@ -246,8 +252,30 @@ def _whole(
         )
 
 
+# Error messages for damaged files
+
+
+@contextmanager
+def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator[None]:
+    """Add the command that repairs the file to any `DamagedFileError` raised in the block."""
+    try:
+        yield
+    except DamagedFileError as error:
+        if dataset and not run.has_networks:
+            remedy = f"Imported outputs cannot be rebuilt. {resupply_hint(run, dataset)}"
+            raise DamagedFileError(error.path, remedy) from error
+        if not run.has_networks and run.scoring.get("fit"):
+            line = command("import_logits", run.run, fit=FILE)
+            raise DamagedFileError(
+                error.path, f"Import the fit data again with `{line}`."
+            ) from error
+        if again := _in_memory_hint(run, dataset, error.path):
+            raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
+        raise error.of_run(run.run) from error
+
+
 def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
-    """The remedy for outputs that the store cannot rebuild by itself."""
+    """Return the commands that supply a dataset again or remove it, for an error message."""
     imported = not run.has_networks
     where: str = SOURCE
     if imported:
@@ -265,27 +293,8 @@ def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
     return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."
 
 
-@contextmanager
-def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator[None]:
-    """Have an error for one of a run's files say which command repairs it."""
-    try:
-        yield
-    except DamagedFileError as error:
-        if dataset and not run.has_networks:
-            remedy = f"Imported outputs cannot be rebuilt. {resupply_hint(run, dataset)}"
-            raise DamagedFileError(error.path, remedy) from error
-        if not run.has_networks and run.scoring.get("fit"):
-            line = command("import_logits", run.run, fit=FILE)
-            raise DamagedFileError(
-                error.path, f"Import the fit data again with `{line}`."
-            ) from error
-        if again := _of_memory(run, dataset, error.path):
-            raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
-        raise error.of_run(run.run) from error
-
-
-def _of_memory(run: RunRecord, dataset: Dataset | None, path: Path) -> str | None:
-    """The remedy for a file that only images can give again, if the store cannot open those."""
+def _in_memory_hint(run: RunRecord, dataset: Dataset | None, path: Path) -> str | None:
+    """Return the remedy for a file that needs images which were in memory, or else None."""
     if not path.name.endswith(".features.npy") and not path.name.startswith("labels-"):
         return None
     if dataset:
@@ -295,14 +304,14 @@ def _of_memory(run: RunRecord, dataset: Dataset | None, path: Path) -> str | Non
     return None
 
 
-THUMBNAIL_SIDE = 112
+# Thumbnails
 
 
 def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> list[bytes]:
-    """A JPEG of each image in a (N, H, W, C) batch that was loaded for `preprocess`."""
+    """Encode a JPEG thumbnail of each image in a (N, H, W, C) batch loaded for `preprocess`."""
     if pixels.dtype != np.uint8:
         if source.fixed_inputs is None:
-            levels = (pixels + 1) * 127.5  # generated sets show from −1 to 1
+            levels = (pixels + 1) * 127.5  # generated inputs are displayed from −1 to 1
         else:
             levels = preprocess.denormalise(pixels)
             if preprocess.grey:
@@ -316,9 +325,9 @@ def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> li
 def _jpeg(pixels: Array) -> bytes:
     picture, buffer = Image.fromarray(pixels), io.BytesIO()
     longest = max(picture.size)
-    small = longest <= THUMBNAIL_SIDE
+    small = longest <= _THUMBNAIL_SIDE
     if not small:
-        width, height = (max(1, side * THUMBNAIL_SIDE // longest) for side in picture.size)
+        width, height = (max(1, side * _THUMBNAIL_SIDE // longest) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.BOX)
     picture.save(buffer, "JPEG", quality=92 if small else 80, subsampling=0 if small else 2)
     return buffer.getvalue()

@@ -1,7 +1,7 @@
-"""The images that a run has seen: which are related, and which play two roles.
+"""Groups of related images within a dataset, and leaks between datasets.
 
-Related images of a dataset form a group, which counts once in intervals and guarantees. An image
-that is also in a set of a conflicting role is left out of its dataset's statistics.
+Related images form a group, which counts as one sample in intervals and guarantees. An image that
+is also in a set with a conflicting role is left out of its dataset's statistics.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,25 +37,24 @@ _CONFLICTS = {
     "ood": (*_LEARNED, CALIBRATION, ID),
     "shift": (TRAINING,),
 }
-"""For each role, the roles whose images it leaves out.
+"""For each role, the roles whose images are left out of it.
 
-Calibration keeps an image that is also OOD, which can only make its threshold safer.
+Calibration keeps an image that is also OOD, since that can only raise the threshold.
 """
+
 _IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
-"""Among these, edited copies and shared groups conflict too. An OOD set may be made of such."""
-_MOST_LEFT_OUT = 0.5
-_MOST_GROUPED_TOGETHER = 20_000
-"""Two sets with more images than this are searched for copies, but not for other shots."""
+"""Between these roles, edited copies and shared groups are leaks too.
 
+OOD sets are exempt, since they are often made by editing ID images.
+"""
 
-# The images that a run learned from
-
-
-# Groups and overlap
+_MAX_LEFT_OUT_SHARE = 0.5
+_MAX_JOINT_GROUPING = 20_000
+"""Two sets with more images in total are searched for copies, but not for shots of one scene."""
 
 
 class Findings(NamedTuple):
-    """The fields of a `PlannedDataset` that follow from its decoded images."""
+    """The fields of a `PlannedDataset` that are known only after decoding its images."""
 
     known_sampling: Sampling
     overlap_checked: bool
@@ -67,12 +66,12 @@ def check_overlap(
     learned: Sequence[ImageSet],
     imported: bool = False,
 ) -> None:
-    """Before any image is decoded: refuse the very same set in two conflicting roles."""
+    """Raise if one set has two conflicting roles. It compares fingerprints, without decoding."""
     sets = [ImageSet(repr(each.name), each.role, each.fingerprint) for each in datasets]
     for dataset, one in zip(datasets, sets, strict=True):
         for other in [*learned, *sets]:
             if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
-                raise _refusal(run, dataset, replace(other, imported=imported))
+                raise _overlap_error(run, dataset, replace(other, imported=imported))
 
 
 def find_sampling(
@@ -82,9 +81,9 @@ def find_sampling(
     sources: Mapping[str, Source],
     learned: Sequence[ImageSet],
 ) -> dict[str, Findings]:
-    """The groups and left-out samples of each dataset. `sources` are those just opened."""
+    """Find each dataset's groups and left-out samples. `sources` are those that the job opened."""
     originals = [each for each in datasets if not each.is_corrupted]
-    sets = {e.name: _of_dataset(store, run, e, sources.get(e.name)) for e in originals}
+    sets = {e.name: _dataset_images(store, run, e, sources.get(e.name)) for e in originals}
     found = {}
     for dataset in originals:
         own, source, sampling = sets[dataset.name], sources.get(dataset.name), dataset.sampling
@@ -94,29 +93,58 @@ def find_sampling(
             sampling = replace(sampling, groups=_groups(own, source), names=own.group_names or None)
         checked = dataset.overlap_checked or all(each.digests is not None for each in others)
         if not dataset.overlap_checked or any(each.is_new for each in [own, *others]):
-            # The network still has learned from earlier fit data, if that was replaced.
+            # If the fit data was replaced, the network was still trained on the earlier set.
             earlier = {n: why for n, why in sampling.left_out.items() if why.endswith(FIT_DATA)}
             earlier = {} if dataset.independent else earlier
             left_out = earlier | _left_out(run.run, dataset, own, others)
             sampling = replace(sampling, left_out=left_out)
         found[dataset.name] = Findings(sampling, checked)
-    # Corrupted copies follow id, if the run still has that.
+    # Corrupted copies take the sampling of id, if the run still has it.
     return {e.name: found.get(ID, Findings(e.sampling, True)) for e in datasets} | found
 
 
 def imported_sampling(
     run: str, dataset: PlannedDataset, own: ImageSet, sets: Sequence[ImageSet]
 ) -> Sampling:
-    """The groups and left-out samples of imported outputs, in which only exact copies show."""
+    """Like `find_sampling` for imported outputs, where only exact duplicates can be found."""
     assert own.digests is not None
     others = [each for each in sets if each.role in _CONFLICTS.get(dataset.role, ())]
     return Sampling(renumbered(own.digests.view(np.int64)), _left_out(run, dataset, own, others))
 
 
-def _of_dataset(
+def shared_images(
+    one: ImageSet, other: ImageSet, only_identical: bool = False
+) -> tuple[NDArray[np.int64], dict[int, str]]:
+    """Match the images of `one` in `other`.
+
+    Returns each image's row in `other` or -1, and the kind of each match by row in `one`.
+    """
+    if one.digests is None or other.digests is None:
+        return np.empty(0, np.int64), {}
+    kinds = [(f"also in {other.title}", _rows_in(one.digests, other.digests))]
+    if {one.role, other.role} <= _IN_DISTRIBUTION and not only_identical:
+        copies = related.find_copies(one.described, other.described)
+        kinds.append((f"copied from {other.title}", copies))
+        if one.group_names and other.group_names:
+            names = np.array(one.group_names)
+            rows = np.where(names == "", -1, _rows_in(names, np.array(other.group_names)))
+            kinds.append((f"in a group of {other.title}", rows))
+        if len(one.digests) + len(other.digests) <= _MAX_JOINT_GROUPING:
+            groups = related.find_groups(_concatenate(other.with_outputs(), one.with_outputs()))
+            theirs, ours = np.split(groups, [len(other.digests)])
+            kinds.append((f"related to an image of {other.title}", _rows_in(ours, theirs)))
+    matches, reasons = np.full(len(one.digests), -1), dict[int, str]()
+    for reason, rows in kinds:
+        new = np.flatnonzero((matches < 0) & (rows >= 0))
+        matches[new] = rows[new]
+        reasons |= dict.fromkeys(new.tolist(), reason)
+    return matches, reasons
+
+
+def _dataset_images(
     store: Store, run: RunRecord, dataset: PlannedDataset, source: Source | None
 ) -> ImageSet:
-    """A dataset's images. They are new unless the store has examined these very ones."""
+    """Return a dataset's `ImageSet`, marked as new unless the store has checked these images."""
     outputs, name = dataset.outputs(store.files, run), dataset.name
     decode = partial(cached_signatures, store.files, run, dataset.fingerprint, lambda: source)
     images = ImageSet(
@@ -152,70 +180,46 @@ def _groups(images: ImageSet, source: Source) -> Groups:
 def _left_out(
     run: str, dataset: PlannedDataset, own: ImageSet, others: Sequence[ImageSet]
 ) -> dict[int, str]:
-    """Why each of a dataset's samples that another set has is left out. Too many are refused."""
+    """Map each sample that is also in another set to the reason. Raises if there are too many."""
     left_out: dict[int, str] = {}
     for other in others:
         matches, reasons = shared_images(own, other, dataset.independent or own.imported)
         for sample, reason in reasons.items():
             left_out.setdefault(sample, reason)
-        if len(left_out) > _MOST_LEFT_OUT * dataset.samples:
+        if len(left_out) > _MAX_LEFT_OUT_SHARE * dataset.samples:
             sample, reason = next(iter(reasons.items()))
             example = f"{own.name(sample)} is {reason}, as {other.name(int(matches[sample]))}"
             extent = f", or largely so ({len(left_out):,} of {dataset.samples:,}: {example})"
-            raise _refusal(run, dataset, other, extent, in_doubt=not reason.startswith("also"))
+            raise _overlap_error(
+                run, dataset, other, extent, in_doubt=not reason.startswith("also")
+            )
     return left_out
 
 
-def shared_images(
-    one: ImageSet, other: ImageSet, only_identical: bool = False
-) -> tuple[NDArray[np.int64], dict[int, str]]:
-    """For each image of one set, its match in another or -1; and for each match, its kind."""
-    if one.digests is None or other.digests is None:
-        return np.empty(0, np.int64), {}
-    kinds = [(f"also in {other.title}", _rows_in(one.digests, other.digests))]
-    if {one.role, other.role} <= _IN_DISTRIBUTION and not only_identical:
-        copies = related.find_copies(one.described, other.described)
-        kinds.append((f"copied from {other.title}", copies))
-        if one.group_names and other.group_names:
-            names = np.array(one.group_names)
-            rows = np.where(names == "", -1, _rows_in(names, np.array(other.group_names)))
-            kinds.append((f"in a group of {other.title}", rows))
-        if len(one.digests) + len(other.digests) <= _MOST_GROUPED_TOGETHER:
-            groups = related.find_groups(_joined(other.with_outputs(), one.with_outputs()))
-            theirs, ours = np.split(groups, [len(other.digests)])
-            kinds.append((f"related to an image of {other.title}", _rows_in(ours, theirs)))
-    matches, reasons = np.full(len(one.digests), -1), dict[int, str]()
-    for reason, rows in kinds:
-        new = np.flatnonzero((matches < 0) & (rows >= 0))
-        matches[new] = rows[new]
-        reasons |= dict.fromkeys(new.tolist(), reason)
-    return matches, reasons
-
-
-def _joined(first: related.Images, second: related.Images) -> related.Images:
-    """Two sets as one, with the evidence that both have."""
+def _concatenate(first: related.Images, second: related.Images) -> related.Images:
+    """Concatenate two sets, keeping only the columns that both have."""
 
     def both(name: str) -> Any:
         columns = getattr(first, name), getattr(second, name)
         return None if any(each is None for each in columns) else np.concatenate(columns)
 
-    # Where the sets share a name, each has its own numbering, and names link nothing.
-    is_one_naming = (
+    # If a file name is in both sets, they are numbered separately, so names are no evidence.
+    names_are_distinct = (
         len(first.names) and len(second.names) and set(first.names).isdisjoint(second.names)
     )
-    names = [*first.names, *second.names] if is_one_naming else ()
+    names = [*first.names, *second.names] if names_are_distinct else ()
     arrays = ("digests", "signatures", "features", "labels", "predictions")
     return related.Images(names, **{name: both(name) for name in arrays})
 
 
 def _rows_in(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
-    """The first row of `among` that has each key, or -1."""
+    """Return the first row of `among` that equals each key, or -1."""
     distinct, first = np.unique(among, return_index=True)
     places = distinct.searchsorted(keys).clip(max=len(distinct) - 1)
     return np.where(distinct[places] == keys, first[places], -1)
 
 
-def _refusal(
+def _overlap_error(
     run: str, dataset: PlannedDataset, other: ImageSet, extent: str = "", in_doubt: bool = False
 ) -> UserError:
     remedy = (

@@ -1,4 +1,4 @@
-"""The pass with gradients: filling in the values of perturbations that a run still lacks."""
+"""The extra pass with input gradients, for scores that perturb the image, such as ODIN."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
@@ -34,7 +34,7 @@ from store.wording import option
 
 
 class Perturber:
-    """Perturbs images for one member. Its network runs as it is, in float32."""
+    """Computes perturbation values for one member, with its unoptimised float32 network."""
 
     thread_safe = False
 
@@ -57,7 +57,7 @@ class Perturber:
     def values(
         self, step: Perturbation, settings: ScoreSettings, source: Source, rows: Indices, task: Task
     ) -> Values:
-        """A perturbation's values on some images of a source."""
+        """Compute a perturbation's values for some rows of a source."""
         self._wanted, size, parts = (step, settings), self._batched.batch_size, []
         batches = (
             BatchRequest(source, rows[first : first + size], [self._batched])
@@ -85,12 +85,12 @@ class Perturber:
             ) from error
 
     def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        # A copy, since a network may write to its input.
+        # Copy, since a network may modify its input in place.
         logits, features = self._network(images.clone(memory_format=self._layout))
         return logits, features
 
 
-class _File(NamedTuple):
+class _ValueFile(NamedTuple):
     """One file of a perturbation's values."""
 
     member: Member
@@ -106,7 +106,9 @@ def _steps(score: Score, of_fit: bool) -> list[Perturbation]:
     return [each for step in fitted for each in step.perturbations]
 
 
-def _files(files: Files, run: RunRecord, outputs: Outputs, of_fit: bool) -> Iterator[_File]:
+def _value_files(
+    files: Files, run: RunRecord, outputs: Outputs, of_fit: bool
+) -> Iterator[_ValueFile]:
     settings = ScoreSettings.model_validate(run.scoring)
     scores = [score for score in settings.built_in.values() if score.perturbations]
     for score in scores:
@@ -115,12 +117,12 @@ def _files(files: Files, run: RunRecord, outputs: Outputs, of_fit: bool) -> Iter
                 continue
             for step in _steps(score, of_fit):
                 for each in perturbed_paths(outputs, member, step, settings, of_fit).items():
-                    yield _File(member, step, *each)
+                    yield _ValueFile(member, step, *each)
 
 
 def lacks_perturbed(files: Files, run: RunRecord, outputs: Outputs, of_fit: bool = False) -> bool:
-    """Whether some values are missing or damaged, which only the images can give."""
-    needed = _files(files, run, outputs, of_fit)
+    """Return whether any perturbation values are missing or damaged. They need the images."""
+    needed = _value_files(files, run, outputs, of_fit)
     return not all(is_intact(read_values, each.path, each.rows) for each in needed)
 
 
@@ -133,18 +135,18 @@ def perturb(
     ranks: ProcessGroup,
     progress: Progress,
 ) -> None:
-    """Write what is missing or damaged of those datasets, and that fit data, that are open."""
+    """Compute missing or damaged perturbation values, for the sets whose source is open."""
     settings = ScoreSettings.model_validate(run.scoring)
     opened = {source.fingerprint: source for source in sources}
     sets = [(each.fingerprint, each.outputs(files, run), False) for each in datasets]
     if fit := settings.active_fit:
         sets.append((fit.fingerprint, fit_outputs(files, fit, settings.precision), True))
-    # By path, since identical members, and datasets of the same images, share their files.
+    # Keyed by path, since identical members and identical datasets share files.
     needed = {
         each.path: (each, opened[fingerprint])
         for fingerprint, outputs, of_fit in sets
         if fingerprint in opened
-        for each in _files(files, run, outputs, of_fit)
+        for each in _value_files(files, run, outputs, of_fit)
     }
     if not needed:
         return

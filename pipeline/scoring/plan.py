@@ -1,4 +1,8 @@
-"""Matching a scoring job with the stored run: which datasets it will have, and from where."""
+"""Step 1 of scoring: open and validate the sources, and work out what the run will contain.
+
+No network runs here, so bad input fails early. A stored dataset is reopened only if a member still
+has to process it, or if the job checks everything for changes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -41,23 +45,168 @@ from store.errors import DataWarning, StoreWarning, UserError, counted, listed
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
 from store.wording import SOURCE, command, option
 
+_WITHOUT_LABELS = ("ood", "unlabelled")
+
+
+@dataclass(frozen=True)
+class ScoringPlan:
+    """The run and its datasets as they will be after the job."""
+
+    run: RunRecord
+    datasets: list[PlannedDataset]
+    sources: dict[str, Source]
+    """The sources that had to be opened, by dataset name."""
+    fit: "OpenFitData | None"
+    """The fit data, if it had to be opened."""
+
+    @property
+    def opened(self) -> list[Source]:
+        """All open sources, including the fit data."""
+        return [*self.sources.values(), *([self.fit.source] if self.fit else [])]
+
+
+def plan_scoring(job: ScoreJob, files: Files, progress: Progress) -> ScoringPlan:
+    """Open and validate everything that a job needs."""
+    return _Planner(job, files, progress).plan()
+
+
+def nothing_to_score() -> UserError:
+    """Return the error for a run that has no datasets and is given none."""
+    remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
+    return UserError(f"There is nothing to score. Give {remedy}.")
+
+
+def with_settings(run: RunRecord, **changes: object) -> RunRecord:
+    """Return a copy of the run with some score settings replaced."""
+    settings = ScoreSettings.model_validate(run.scoring).model_copy(update=changes)
+    return replace(run, scoring=settings.model_dump(mode="json"))
+
+
+# Opening sources
+
+
+class OpenSources:
+    """Opens and validates a job's sources, each once, and collects their input properties.
+
+    Args:
+        run: The run that the sources are for.
+        stored: The source strings that the run already has.
+        progress: Receives notes and warnings.
+        inliers: The source strings of its ID images, including new ones. Default: `stored`.
+    """
+
+    def __init__(
+        self,
+        run: RunRecord,
+        stored: Sequence[str | None],
+        progress: Progress,
+        inliers: Sequence[str | None] | None = None,
+    ) -> None:
+        specs = [member_spec(member) for member in run.members]
+        self._run, self._stored, self._progress = run.run, stored, progress
+        self._preprocesses = [each.preprocess for each in specs]
+        self._tensors = {each.fingerprint: each for each in specs[0].tensors}
+        self._range = RunRange(specs[0].pixel_range, stored if inliers is None else inliers)
+        self._opened: dict[tuple[str | int, bool], Source] = {}
+
+    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
+        """Open and validate a source. If it gives no pixel range, the run's is used."""
+        # In-memory data may share a string, so use id(). The job keeps the references alive.
+        which = id(ref) if ref.in_memory else str(ref), skip_unreadable
+        if which not in self._opened:
+            if str(ref) in self._stored and not self._preprocesses[0].strict_range:
+                source = ref.open(skip_unreadable=skip_unreadable)
+            else:
+                source = self._range.open(ref, skip_unreadable, is_id)
+            self._opened[which] = source
+            self._check(source)
+        return self._opened[which]
+
+    def open_dataset(self, ref: DataRef, skip_unreadable: bool, role: Role) -> Source:
+        """Open a source to be scored. Raises if it has random augmentation."""
+        source = self.open(ref, skip_unreadable, is_id=role in (ID, CALIBRATION))
+        if source.is_random:
+            raise UserError(
+                f"{source.name} gives other images each time it is read, so its scores are not "
+                "those of the images themselves. Remove the random augmentation from its "
+                "transform, or give its files as a SOURCE."
+            )
+        return source
+
+    def labels(self, source: Source, run: RunRecord) -> Labels | None:
+        """Like `run_labels`, but an auto-detected labels file that doesn't match is ignored."""
+        refuse_doubtful_labels(source)
+        try:
+            return run_labels(source, run)
+        except UserError as error:
+            if source.labels_file is None:
+                raise
+            self._progress.note(f"The labels in {source.labels_file} are not used. {error}")
+            return None
+
+    def require_preprocessing(self, who_needs: str) -> None:
+        """Raise if the run's preprocessing is unknown. `who_needs` starts the message."""
+        if unknown := unknown_settings(self._preprocesses):
+            raise unknown_preprocessing(who_needs, unknown, self._run)
+
+    def recorded(self, run: RunRecord, files: Files) -> RunRecord:
+        """Return the run updated with its sources' pixel range and tensor statistics."""
+        scores = ScoreSettings.model_validate(run.scoring).built_in
+        for name in (name for name, each in scores.items() if each.perturbations):
+            self.require_preprocessing(f"The score {name} perturbs pixels, and so needs")
+        facts = {"pixel_range": self._range.text, "tensors": tuple(self._tensors.values())}
+        members = []
+        for member, preprocess in zip(run.members, self._preprocesses, strict=True):
+            sized = with_preprocess(files, run.run, member, preprocess)
+            network = member_spec(sized).model_copy(update=facts).model_dump(mode="json")
+            members.append(replace(sized, network=network))
+        return replace(run, members=members)
+
+    def _check(self, source: Source) -> None:
+        if fixed := source.fixed_inputs:
+            self._preprocesses = [
+                with_overrides(each, {"size": fixed.shape}) if "size" in each.unknown else each
+                for each in self._preprocesses
+            ]
+        doubts = check_inputs(source, self._preprocesses, self._run)
+        for note in source.notes:
+            self._progress.note(note)
+        for warning in [*source.warnings, *doubts]:
+            self._progress.warn(warning, DataWarning)
+        if fixed and fixed.channels == 1 and not all(each.grey for each in self._preprocesses):
+            self._progress.note(f"The one channel of {source.name} is repeated to make three.")
+        if summary := summarise(source, self._preprocesses[0]):
+            self._tensors[summary.fingerprint] = summary
+
+
+def run_labels(source: Source, run: RunRecord) -> Labels | None:
+    """Return a source's labels as indices into the run's classes, or None if it has none."""
+    remedy = (
+        f"Leave them out (a SOURCE takes ::exclude=), register the run with {option('classes')} "
+        f"to name its classes, or add {option('ignore_labels', True)}."
+    )
+    return match_labels(source, run.class_names, remedy)
+
+
+# Fit data
+
 
 @dataclass(frozen=True)
 class OpenFitData:
-    """Fit data with its images at hand."""
+    """Fit data whose source is open."""
 
     record: FitData
     source: Source
     labels: Labels | None
-    """NO_LABEL marks a sample without one. None if no sample has one."""
+    """NO_LABEL marks an unlabelled sample. None if all samples are unlabelled."""
 
 
 def open_fit_data(
-    job: ScoreJob, run: RunRecord, files: Files, sources: "OpenSources", progress: Progress
+    job: ScoreJob, run: RunRecord, files: Files, sources: OpenSources, progress: Progress
 ) -> OpenFitData | None:
-    """The job's fit data, else the run's own. None where there is none, or no need to open it."""
+    """Open the job's fit data, or else the run's. Returns None if there is none or no need."""
     stored = ScoreSettings.model_validate(run.scoring).fit
-    ref = job.fit or _own_fit_data(job, run, files, progress)
+    ref = job.fit or _stored_fit_ref(job, run, files, progress)
     if ref is None:
         return None
     skip = job.skip_unreadable or bool(run.config.get("skipped") or (stored and stored.skipped))
@@ -85,7 +234,7 @@ def open_fit_data(
 def report_unlabelled(
     labels: Labels, origin: Callable[[int], str], run: RunRecord, progress: Progress
 ) -> None:
-    """Report the fit samples that have no label, each named by `origin`."""
+    """Report unlabelled fit samples, and warn of classes that have no labelled sample."""
     names = [origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
     progress.note(
         f"Scores that need labels, such as Mahalanobis, leave out "
@@ -100,10 +249,10 @@ def report_unlabelled(
         )
 
 
-def _own_fit_data(
+def _stored_fit_ref(
     job: ScoreJob, run: RunRecord, files: Files, progress: Progress
 ) -> DataRef | None:
-    """The run's fit or training data, if a member has yet to see it, or to look for changes."""
+    """Return a reference to the run's fit or training data, if the job has to open it."""
     settings = ScoreSettings.model_validate(run.scoring)
     fit = settings.fit
     outputs = fit and fit_outputs(files, fit, settings.precision)
@@ -126,43 +275,12 @@ def _own_fit_data(
     return None
 
 
-_WITHOUT_LABELS = ("ood", "unlabelled")
-
-
-@dataclass(frozen=True)
-class ScoringPlan:
-    """A run and its datasets as they will be once a job is done."""
-
-    run: RunRecord
-    datasets: list[PlannedDataset]
-    sources: dict[str, Source]
-    """The images of those datasets that had to be opened, by name."""
-    fit: OpenFitData | None
-    """The fit data, if it had to be opened."""
-
-    @property
-    def opened(self) -> list[Source]:
-        return [*self.sources.values(), *([self.fit.source] if self.fit else [])]
-
-
-def plan_scoring(job: ScoreJob, files: Files, progress: Progress) -> ScoringPlan:
-    """Open and check all that a job needs, before any network runs."""
-    return _Planner(job, files, progress).plan()
-
-
-def nothing_to_score() -> UserError:
-    """The error for a run that has no datasets, and is given none."""
-    remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
-    return UserError(f"There is nothing to score. Give {remedy}.")
-
-
-def with_settings(run: RunRecord, **changes: object) -> RunRecord:
-    """A run with some of its scores' settings replaced."""
-    settings = ScoreSettings.model_validate(run.scoring).model_copy(update=changes)
-    return replace(run, scoring=settings.model_dump(mode="json"))
+# Datasets
 
 
 class _Planner:
+    """Merges a job's requests into the stored run."""
+
     def __init__(self, job: ScoreJob, files: Files, progress: Progress) -> None:
         self._job, self._files, self._progress = job, files, progress
         self._sources: dict[str, Source] = {}
@@ -188,7 +306,7 @@ class _Planner:
         settings = job.changes.applied(files, self._run, self._progress)
         self._run = replace(self._run, scoring=settings.model_dump(mode="json"))
         if not job.ignore_labels:
-            self._name_classes()
+            self._adopt_class_names()
         for request in job.requests:
             self._add(request, job.skip_unreadable, job.ignore_labels)
         fit = None
@@ -200,14 +318,17 @@ class _Planner:
         copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
         for name, each in others.items():
             if each.corruption not in copies:
-                self._revisit(self._datasets[name])
+                self._reopen_if_needed(self._datasets[name])
         self._run = self._opened.recorded(self._run, files)
         if copies or job.corrupt:
-            self._corrupt(copies)
+            self._add_corrupted(copies)
         return ScoringPlan(self._run, list(self._datasets.values()), self._sources, fit)
 
-    def _name_classes(self) -> None:
-        """Before any labels are matched, since only one of the sources may have all classes."""
+    def _adopt_class_names(self) -> None:
+        """Take the class names from the sources.
+
+        This comes before any labels are matched, since only one source may have all the classes.
+        """
         job = self._job
         labelled = [each.where for each in job.requests if each.role not in _WITHOUT_LABELS]
         # Only a registered run can learn its names from its training data.
@@ -228,7 +349,7 @@ class _Planner:
             refuse_ood_marks(source)
             labels = None if ignore_labels else self._opened.labels(source, self._run)
         if request.role == "ood":
-            metadata = {**_own_classes(source), **metadata}
+            metadata = {**_class_metadata(source), **metadata}
         dataset = PlannedDataset(
             name, request.role, len(source), source_text(ref, source), source.fingerprint,
             labels, ref.group, source.origin, source.skipped, metadata,
@@ -246,10 +367,10 @@ class _Planner:
             )
 
     def _check_change(self, new: PlannedDataset, ref: DataRef) -> None:
-        """Refuse a dataset that would replace another unasked, and tell of any other change."""
+        """Raise if a stored dataset would be replaced without `overwrite`. Report other changes."""
         old = self._datasets[new.name]
         if not self._job.overwrite:
-            # Data in memory has no place of its own: equal texts say nothing about it.
+            # In-memory data has no path, so equal source strings do not imply the same data.
             stored = self._stored[new.name]
             check_replacement(self._run, stored, new, follows_source=not ref.in_memory)
         if old.fingerprint != new.fingerprint:
@@ -257,10 +378,10 @@ class _Planner:
         elif old.labels is not None and (new.labels is None or (old.labels != new.labels).any()):
             self._progress.note(f"The labels of {new.name!r} have changed.")
 
-    def _corrupt(self, stored: list[Corruption]) -> None:
-        """Plan the corrupted copies of `id`. Whenever it is opened, the stored ones follow it."""
+    def _add_corrupted(self, stored: list[Corruption]) -> None:
+        """Plan the corrupted copies of `id`. Stored copies are updated whenever `id` is opened."""
         new = [each for each in self._job.corrupt if each not in stored]
-        lacking = any(self._is_needed(self._datasets[each.dataset]) for each in stored)
+        lacking = any(self._needs_images(self._datasets[each.dataset]) for each in stored)
         if ID not in self._sources:
             if not (new or lacking):
                 return
@@ -307,34 +428,34 @@ class _Planner:
         role = given_as(self._run, self._stored[dataset.name])
         self._add(Request(dataset.name, role, ref), skip, dataset.labels is None)
 
-    def _is_needed(self, dataset: PlannedDataset) -> bool:
-        """Whether a member has yet to see a stored dataset's images."""
+    def _needs_images(self, dataset: PlannedDataset) -> bool:
+        """Return whether some member still has to process a stored dataset's images."""
         outputs, members = dataset.outputs(self._files, self._run), self._run.members
-        # Files that a published member has lost are a matter for the repair.
+        # Lost files of members that are already published are left to `Repair`.
         if outputs.precision == self._stored_precision:
             members = members[self._stored[dataset.name].members :]
         needed = any(outputs.to_run(members, shard) for shard in outputs.shards)
         return needed or lacks_perturbed(self._files, self._run, outputs)
 
-    def _revisit(self, dataset: PlannedDataset) -> None:
-        """Open a stored dataset's source if a member has yet to see it, or to look for changes."""
-        needed = self._is_needed(dataset)
+    def _reopen_if_needed(self, dataset: PlannedDataset) -> None:
+        """Reopen a stored dataset if a member needs its images, or to check it for changes."""
+        needed = self._needs_images(dataset)
         if (self._job.requests or self._job.corrupt) and not needed:
             return
         try:
             ref = stored_ref(dataset.source)
         except UserError as error:
             if needed:
-                raise self._images_needed(dataset, str(error)) from error
+                raise self._missing_images_error(dataset, str(error)) from error
             self._progress.warn(f"{dataset.name!r} keeps its scores. {error}", StoreWarning)
             return
         if ref is not None:
             self._reopen(dataset, ref)
         elif needed:
             cause = f"It was given in memory ({dataset.source}), and the store keeps no copy."
-            raise self._images_needed(dataset, cause)
+            raise self._missing_images_error(dataset, cause)
 
-    def _images_needed(self, dataset: PlannedDataset, cause: str) -> UserError:
+    def _missing_images_error(self, dataset: PlannedDataset, cause: str) -> UserError:
         role = given_as(self._run, self._stored[dataset.name])
         named = SOURCE if role in (ID, CALIBRATION) else {dataset.name: SOURCE}
         return UserError(
@@ -344,109 +465,9 @@ class _Planner:
         )
 
 
-def _own_classes(source: Source) -> Metadata:
-    """An OOD set's labels are not the run's classes, but its results can be split by them."""
+def _class_metadata(source: Source) -> Metadata:
+    """Return an OOD set's own class names as metadata, so that reports can slice by them."""
     if source.labels is None or (source.labels == NO_LABEL).all():
         return {}
     names = dict(enumerate(source.classes or ())) | {NO_LABEL: ""}
     return {CLASS: [names.get(label, str(label)) for label in source.labels.tolist()]}
-
-
-class OpenSources:
-    """The sources that a job has opened so far, and what they have shown of the run's inputs.
-
-    `stored` are the texts of the sources that the run has, and `inliers` those of its ID images,
-    with any that the job adds.
-    """
-
-    def __init__(
-        self,
-        run: RunRecord,
-        stored: Sequence[str | None],
-        progress: Progress,
-        inliers: Sequence[str | None] | None = None,
-    ) -> None:
-        specs = [member_spec(member) for member in run.members]
-        self._run, self._stored, self._progress = run.run, stored, progress
-        self._preprocesses = [each.preprocess for each in specs]
-        self._tensors = {each.fingerprint: each for each in specs[0].tensors}
-        self._range = RunRange(specs[0].pixel_range, stored if inliers is None else inliers)
-        self._opened: dict[tuple[str | int, bool], Source] = {}
-
-    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
-        """Open and check a source. One that states no pixel range gets the run's."""
-        # Different data in memory may have the same text. The job keeps those references alive.
-        which = id(ref) if ref.in_memory else str(ref), skip_unreadable
-        if which not in self._opened:
-            if str(ref) in self._stored and not self._preprocesses[0].strict_range:
-                source = ref.open(skip_unreadable=skip_unreadable)
-            else:
-                source = self._range.open(ref, skip_unreadable, is_id)
-            self._opened[which] = source
-            self._check(source)
-        return self._opened[which]
-
-    def open_dataset(self, ref: DataRef, skip_unreadable: bool, role: Role) -> Source:
-        """Open a source whose scores are reported or set a threshold."""
-        source = self.open(ref, skip_unreadable, is_id=role in (ID, CALIBRATION))
-        if source.is_random:
-            raise UserError(
-                f"{source.name} gives other images each time it is read, so its scores are not "
-                "those of the images themselves. Remove the random augmentation from its "
-                "transform, or give its files as a SOURCE."
-            )
-        return source
-
-    def labels(self, source: Source, run: RunRecord) -> Labels | None:
-        """As `run_labels`, but a table that nobody asked for is set aside if it doesn't fit."""
-        refuse_doubtful_labels(source)
-        try:
-            return run_labels(source, run)
-        except UserError as error:
-            if source.labels_file is None:
-                raise
-            self._progress.note(f"The labels in {source.labels_file} are not used. {error}")
-            return None
-
-    def require_preprocessing(self, who_needs: str) -> None:
-        """Refuse work that is defined on pixels, if the run's preprocessing is unknown."""
-        if unknown := unknown_settings(self._preprocesses):
-            raise unknown_preprocessing(who_needs, unknown, self._run)
-
-    def recorded(self, run: RunRecord, files: Files) -> RunRecord:
-        """The run with what its sources have shown: its pixel range, and its tensors' form."""
-        scores = ScoreSettings.model_validate(run.scoring).built_in
-        for name in (name for name, each in scores.items() if each.perturbations):
-            self.require_preprocessing(f"The score {name} perturbs pixels, and so needs")
-        facts = {"pixel_range": self._range.text, "tensors": tuple(self._tensors.values())}
-        members = []
-        for member, preprocess in zip(run.members, self._preprocesses, strict=True):
-            sized = with_preprocess(files, run.run, member, preprocess)
-            network = member_spec(sized).model_copy(update=facts).model_dump(mode="json")
-            members.append(replace(sized, network=network))
-        return replace(run, members=members)
-
-    def _check(self, source: Source) -> None:
-        if fixed := source.fixed_inputs:
-            self._preprocesses = [
-                with_overrides(each, {"size": fixed.shape}) if "size" in each.unknown else each
-                for each in self._preprocesses
-            ]
-        doubts = check_inputs(source, self._preprocesses, self._run)
-        for note in source.notes:
-            self._progress.note(note)
-        for warning in [*source.warnings, *doubts]:
-            self._progress.warn(warning, DataWarning)
-        if fixed and fixed.channels == 1 and not all(each.grey for each in self._preprocesses):
-            self._progress.note(f"The one channel of {source.name} is repeated to make three.")
-        if summary := summarise(source, self._preprocesses[0]):
-            self._tensors[summary.fingerprint] = summary
-
-
-def run_labels(source: Source, run: RunRecord) -> Labels | None:
-    """A source's labels as indices of the run's classes, if it has labels."""
-    remedy = (
-        f"Leave them out (a SOURCE takes ::exclude=), register the run with {option('classes')} "
-        f"to name its classes, or add {option('ignore_labels', True)}."
-    )
-    return match_labels(source, run.class_names, remedy)

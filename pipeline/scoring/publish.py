@@ -1,4 +1,4 @@
-"""Bringing a run's datasets up to date from their stored outputs, and publishing them."""
+"""Step 4 of scoring: write the datasets that changed to the database, in one transaction."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from store.wording import command
 
 @dataclass(frozen=True)
 class _Update:
-    """A planned dataset, with the row that will describe it and the files of its scores."""
+    """A planned dataset, with its database row and the files of its scores."""
 
     planned: PlannedDataset
     record: Dataset
@@ -43,34 +43,34 @@ def update_results(
     device: torch.device = CPU,
     learned: Sequence[ImageSet] | None = None,
 ) -> list[str]:
-    """Publish the run and those datasets that differ from the store's, and return their names.
+    """Derive and publish the datasets that differ from the stored ones, and return their names.
 
-    With `fresh`, the run is new, or replaces the one of its name. `learned` are the images that
-    it learned from, where the job has gathered them.
+    With `fresh`, the run is new or replaces the run of that name. `learned` are its training sets,
+    if the job has collected them.
     """
-    updates = {each.name: _update_of(each, files, run) for each in datasets}
+    updates = {each.name: _plan_update(each, files, run) for each in datasets}
     names = ranks.broadcast(
         lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
     )
     outdated = [updates[name] for name in names]
-    # Datasets of the same images and labels share their scores.
+    # Datasets with the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
     derive_all(files, run, list(derivations.values()), ranks, progress, device)
     if ranks.is_main:
         if outdated and device.type != "cpu":
-            # A GPU's scores differ from the CPU's by rounding, which is to cost no threshold.
+            # GPU and CPU scores differ by rounding, which must not invalidate a threshold later.
             mark_rebuilt(files, run.run)
         to_record = any(each.is_new and each.digests is not None for each in learned or ())
         if outdated or fresh or to_record or run != find_run(files.database, run.run):
             _publish(files, run, outdated, fresh, learned, progress)
-        # Of every dataset, since a command may have been killed just after it published.
+        # For all datasets, since an earlier job may have been killed right after publishing.
         for each in updates.values():
             delete(each.derivation.scratch)
     return names
 
 
 def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
-    """Say which datasets were published, and what to do next."""
+    """Report which datasets were published, and suggest the next command."""
     if changed:
         steps = f"`{command('report', run)}`, or `{command('app')}`"
         progress.note(f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}")
@@ -78,7 +78,7 @@ def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
         progress.note(f"The run {run!r} is up to date.")
 
 
-def _update_of(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update:
+def _plan_update(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update:
     outputs = planned.outputs(files, run)
     derivation = Derivation(outputs, planned.counted_labels, recipe(run, planned.counted_labels))
     record = Dataset(
@@ -100,7 +100,7 @@ def _update_of(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update
 
 
 def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
-    """Whether the store already has this very dataset, down to its samples' names."""
+    """Return whether the store has exactly this dataset, including its sample names."""
     planned = update.planned
     with Store.open(files.database) as store:
         if update.record not in store.datasets(run.run):
@@ -137,7 +137,7 @@ def _publish(
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)
             if planned.origin is not None:
-                samples = _samples(planned, update.derivation.outputs, run.has_networks)
+                samples = _sample_rows(planned, update.derivation.outputs, run.has_networks)
                 rows = replace(
                     rows, samples=samples, skipped=planned.skipped, metadata=planned.metadata
                 )
@@ -153,8 +153,10 @@ def _publish(
     warn_of_lost_thresholds(files, run.run, thresholds, progress)
 
 
-def _samples(planned: PlannedDataset, outputs: Outputs, pictures: bool) -> Iterator[pa.RecordBatch]:
-    """The rows that describe a dataset's samples, a shard at a time."""
+def _sample_rows(
+    planned: PlannedDataset, outputs: Outputs, pictures: bool
+) -> Iterator[pa.RecordBatch]:
+    """Yield a dataset's rows of the samples table, one shard at a time."""
     assert planned.origin is not None
     described = outputs.pictures()
     for shard in outputs.shards:

@@ -1,7 +1,10 @@
-"""Rebuilding those of a run's files that are missing or damaged.
+"""Rebuilding a run's missing or damaged files.
 
-Only files change, never the database: rebuilt outputs may differ from the first ones by rounding,
-and the published scores, with the thresholds that were set on them, stay as they are.
+A repair changes files only, never the database. Rebuilt outputs can differ from the originals by
+rounding, and any change to a score would invalidate its thresholds. So a repair leaves a marker
+file, and `with_published_scores` then keeps the published values.
+
+Commands that only read do not repair: `outputs.with_repair_hint` names the command that does.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -26,22 +29,22 @@ from pipeline.scoring.derive import Derivation, derive_all, recipe
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import (
     damaged_state,
-    fit_again,
     fit_labels_path,
     fit_outputs,
     read_fit_labels,
+    refit,
     stored_head,
 )
 from pipeline.scoring.outputs import Outputs, resupply_hint
 from pipeline.scoring.plan import run_labels
 from pipeline.scoring.training_images import (
     Digests,
-    Inherited,
+    TrainingInput,
     decode_digests,
-    images_learned_from,
     load_digests,
     save_digests,
     sources_of,
+    training_inputs,
 )
 from store.analysis.thresholds import saved_thresholds
 from store.db.array_files import save_array
@@ -53,17 +56,21 @@ from store.errors import StoreWarning, UserError, listed
 from store.records import Dataset, DatasetRows, RunRecord
 from store.wording import FILE, SOURCE, command, option
 
+Result = TypeVar("Result")
+_RELATIVE_TOLERANCE = 1e-5
+"""How much another batch size or processor changes a score, relative to its size and range."""
+
 
 class Repair:
-    """Checks of an owned run's files, by one process. Each rebuilds what it can, and says so.
+    """Verifies and rebuilds the files of a locked run, in a single process.
 
     Args:
         files: The store's files.
-        run: The run, with the settings that it is about to have.
-        datasets: Its datasets, likewise.
-        progress: Where the news goes.
+        run: The run, with the settings that it will have after the job.
+        datasets: Its datasets, as they will be after the job.
+        progress: Receives a note for each rebuilt file.
         compute: How networks run. Default: on the best device.
-        sources: Images that are open already.
+        sources: Sources that are already open.
     """
 
     def __init__(
@@ -85,11 +92,11 @@ class Repair:
         self._checked: set[str | None] = set()
         self.rebuilt = False
         self.lost: list[str] = []
-        """What could not be rebuilt, each with its remedy."""
+        """An error message, with its remedy, for each thing that could not be rebuilt."""
 
     @classmethod
     def of_stored(cls, files: Files, run: str, progress: Progress) -> Self:
-        """The repair of a run as it is published."""
+        """Create the repair of a run as it is published."""
         with Store.open(files.database) as store:
             datasets = [stored_dataset(store, run, each) for each in store.datasets(run)]
             return cls(files, store.run(run), datasets, progress)
@@ -103,7 +110,7 @@ class Repair:
             self._progress.warn(self.lost.pop(0), StoreWarning)
 
     def code_and_weights(self) -> None:
-        """Neither can be rebuilt, so damage is only named."""
+        """Verify the stored code and weights. They cannot be rebuilt, so damage goes to `lost`."""
         run, folder = self._run, self._files.run_folder(self._run.run)
         found = [
             member_damage(self._files, run.run, each) for each in run.members if each.has_network
@@ -117,25 +124,25 @@ class Repair:
             self.lost.append(str(error))
 
     def outputs(self, only: Collection[str] | None = None, fit: bool = True) -> None:
-        """The files of the fit data, and those of all datasets or of some."""
+        """Repair the outputs of the datasets in `only`, or of all, and of the fit data if `fit`."""
         with own_torch_settings():
             if fit and self._settings.active_fit and None not in self._checked:
                 self._checked.add(None)
-                self._fit_data(self._settings.active_fit)
+                self._repair_fit_data(self._settings.active_fit)
             for dataset in self._datasets:
                 if (only is None or dataset.name in only) and dataset.name not in self._checked:
                     self._checked.add(dataset.name)
-                    self._dataset(dataset)
+                    self._repair_dataset(dataset)
 
-    def training_digests(self) -> list[Inherited]:
-        """The digests of the images that the weights learned from. Returns those that are lost."""
+    def training_digests(self) -> list[TrainingInput]:
+        """Repair the digests of the training images, and return the sets that remain lost."""
         files, run, lost = self._files, self._run, []
-        for images in images_learned_from(files, run):
+        for images in training_inputs(files, run):
             if load_digests(files, run.run, images.fingerprint) is not None:
                 continue
             reopen = partial(self._open, fingerprint=images.fingerprint, skip=True)
             try:
-                digests = digests_again(files, run, images, reopen, self._progress)
+                digests = _recompute_digests(files, run, images, reopen, self._progress)
             except UserError as error:
                 lost.append(images)
                 self.lost.append(str(error))
@@ -143,18 +150,18 @@ class Repair:
             save_digests(files, run.run, images.fingerprint, digests)
             # A warm start of store format 1 never had its own copy of its parent's.
             if images.run == run.run or "ancestors" in run.config or images.digests is None:
-                self._say("digests", images.title)
+                self._report_rebuilt("digests", images.title)
         return lost
 
-    def _dataset(self, dataset: PlannedDataset) -> None:
+    def _repair_dataset(self, dataset: PlannedDataset) -> None:
         run, title, stored = self._run, repr(dataset.name), self._stored.get(dataset.name)
         if stored and stored.fingerprint != dataset.fingerprint:
             stored = None
         outputs = dataset.outputs(self._files, run)
         remedy = resupply_hint(run, stored) if stored else ""
         skip = dataset.name in self._had_skipped
-        with self._trying(f"Outputs of {title} in {outputs.folder}", remedy):
-            self._fill(
+        with self._recording_failure(f"Outputs of {title} in {outputs.folder}", remedy):
+            self._rebuild_outputs(
                 Pass(dataset.name, None, outputs),
                 title,
                 stored.members if stored else 0,
@@ -168,13 +175,13 @@ class Repair:
             and stored.recipe == derivation.recipe
             and not derivation.has_subsets(stored.members)
         ):
-            with self._trying(f"The scores of member subsets of {title}"):
+            with self._recording_failure(f"The scores of member subsets of {title}"):
                 delete(derivation.folder)
                 derive_all(self._files, run, [derivation], ProcessGroup(), self._progress)
                 delete(derivation.scratch)
-                self._say("scores of member subsets", title)
+                self._report_rebuilt("scores of member subsets", title)
 
-    def _fit_data(self, fit: FitData) -> None:
+    def _repair_fit_data(self, fit: FitData) -> None:
         files, run, title = self._files, self._run, "the fit data"
         outputs, before = fit_outputs(files, fit, self._settings.precision), self._before.active_fit
         is_stored = before is not None and before.fingerprint == fit.fingerprint
@@ -191,34 +198,38 @@ class Repair:
         )
         if not run.has_networks:
             remedy = f"Import them again with `{command('import_logits', run.run, fit=FILE)}`."
-        with self._trying(f"Files of {title} in {outputs.folder}", remedy):
-            self._fill(Pass(title, None, outputs, thumbnails=False), title, members, source)
+        with self._recording_failure(f"Files of {title} in {outputs.folder}", remedy):
+            self._rebuild_outputs(
+                Pass(title, None, outputs, thumbnails=False), title, members, source
+            )
             if before == fit and fit.labels and not is_intact(read_fit_labels, files, fit):
                 labels = run_labels(source(), run)
                 if labels is None or array_key(labels) != fit.labels:
                     raise UserError(f"The labels of {fit.source} have changed.")
                 save_array(fit_labels_path(files, fit), labels)
-                self._say("labels", title)
+                self._report_rebuilt("labels", title)
         damaged = damaged_state(outputs.folder)
         for path in damaged:
             path.unlink()
         if damaged and before == fit and members == len(run.members):
-            with self._trying("The fitted state"):
-                fit_again(files, run)
+            with self._recording_failure("The fitted state"):
+                refit(files, run)
                 mark_rebuilt(files, run.run)
-                self._say("fitted state", "the feature scores")
+                self._report_rebuilt("fitted state", "the feature scores")
 
-    def _fill(self, target: Pass, title: str, members: int, source: Callable[[], Source]) -> None:
-        """Rebuild a set's outputs. Those of its first `members` are published, so must exist."""
+    def _rebuild_outputs(
+        self, target: Pass, title: str, members: int, source: Callable[[], Source]
+    ) -> None:
+        """Rebuild damaged outputs. Those of the first `members` are published, so must exist."""
         run, outputs = self._run, target.outputs
         if self._before.precision != self._settings.precision:
             members = 0
-        faults = _faults(outputs, run, members)
+        faults = _damaged_files(outputs, run, members)
         if not faults:
             return
         if not run.has_networks:
             raise UserError("They were imported.")
-        # Nothing is deleted before its replacement is sure to be at hand.
+        # Open the images first, so that nothing is deleted unless it can be rebuilt.
         images = source() if any(needs for _, needs in faults.values()) else None
         for path in faults:
             path.unlink(missing_ok=True)
@@ -226,7 +237,7 @@ class Repair:
         compute = self._compute or Compute(choose_device("auto", self._progress))
         passes = [Pass(target.name, images, outputs, target.thumbnails)]
         forward(self._files, run, passes, compute, ProcessGroup(), self._progress)
-        self._say(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)
+        self._report_rebuilt(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)
 
     def _open(self, text: str, fingerprint: str, skip: bool) -> Source:
         if fingerprint not in self._sources:
@@ -239,29 +250,60 @@ class Repair:
         return self._sources[fingerprint]
 
     @contextmanager
-    def _trying(self, what: str, remedy: str = "") -> Iterator[None]:
+    def _recording_failure(self, what: str, remedy: str = "") -> Iterator[None]:
         try:
             yield
         except UserError as error:
-            # What rests on something lost is rebuilt once that is.
+            # A file that depends on one already reported needs no message of its own.
             if not (self.lost and isinstance(error, DamagedFileError)):
                 text = f"{what}: missing or damaged, and cannot be rebuilt. {error} {remedy}"
                 self.lost.append(text.strip())
 
-    def _say(self, what: str, title: str) -> None:
+    def _report_rebuilt(self, what: str, title: str) -> None:
         self.rebuilt = True
         self._progress.note(f"Rebuilt missing or damaged files: the {what} of {title}.")
 
 
+def with_repair(
+    files: Files,
+    run: str,
+    progress: Progress,
+    work: Callable[[], Result],
+    ranks: int = 1,
+    repair: Repair | None = None,
+) -> Result:
+    """Call `work` on a locked run. If it hits a damaged file, repair the run and retry once.
+
+    `repair` defaults to that of the run as it is published.
+    """
+    try:
+        return work()
+    except DamagedFileError as error:
+        if ranks > 1:  # the other ranks are in mid-job, and cannot restart
+            raise error.of_run(run) from error
+
+    repair = repair or Repair.of_stored(files, run, progress)
+    repair.outputs()
+    try:
+        result = work()
+    except DamagedFileError as error:
+        repair.raise_lost()
+        raise error.of_run(run) from error
+    repair.warn_of_lost()
+    return result
+
+
 def discard_damaged(files: Files, run: RunRecord, outputs: Outputs) -> None:
-    """Delete the damaged files of some outputs, ahead of a forward pass over their images."""
-    for path in _faults(outputs, run, published=0):
+    """Delete damaged output files, so that the next forward pass rewrites them."""
+    for path in _damaged_files(outputs, run, published=0):
         mark_rebuilt(files, run.run)
         path.unlink()
 
 
-def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tuple[str, bool]]:
-    """Each file that is lost, with its kind and whether only the images can give it again."""
+def _damaged_files(
+    outputs: Outputs, run: RunRecord, published: int
+) -> dict[Path, tuple[str, bool]]:
+    """Map each missing or damaged file to its kind and whether rebuilding needs the images."""
     found: dict[Path, tuple[str, bool]] = {}
     seen = set()
     for shard in outputs.shards:
@@ -279,46 +321,14 @@ def _faults(outputs: Outputs, run: RunRecord, published: int) -> dict[Path, tupl
     return found
 
 
-Result = TypeVar("Result")
-
-
-def with_repair(
-    files: Files,
-    run: str,
-    progress: Progress,
-    work: Callable[[], Result],
-    ranks: int = 1,
-    repair: "Repair | None" = None,
-) -> Result:
-    """Do some work on an owned run. If it meets damage, repair the run and do it again.
-
-    The default `repair` is that of the run as it is published.
-    """
-    try:
-        return work()
-    except DamagedFileError as error:
-        if ranks > 1:  # the others are elsewhere, and cannot start again
-            raise error.of_run(run) from error
-
-    repair = repair or Repair.of_stored(files, run, progress)
-    repair.outputs()
-    try:
-        result = work()
-    except DamagedFileError as error:
-        repair.raise_lost()
-        raise error.of_run(run) from error
-    repair.warn_of_lost()
-    return result
-
-
-def digests_again(
+def _recompute_digests(
     files: Files,
     run: RunRecord,
-    images: Inherited,
+    images: TrainingInput,
     open_source: Callable[[str], Source],
     progress: Progress,
 ) -> Digests:
-    """From another copy in the store, or else from any run's source of these very images."""
+    """Take the digests from another copy in the store, or hash any source of the same images."""
     if images.digests is not None:
         return images.digests
     cause = "No run of the store has those images."
@@ -336,23 +346,18 @@ def digests_again(
     )
 
 
-_RELATIVE = 1e-5
-"""How far another batch size or processor moves a score, as a share of its size and its range."""
-
-
-def _marker(files: Files, run: str) -> Path:
-    return files.run_folder(run) / "rebuilt"
+# Keeping thresholds valid after a repair
 
 
 def mark_rebuilt(files: Files, run: str) -> None:
-    """Remember that a run's files may no longer give its published scores bit for bit."""
+    """Record that a run's files may no longer reproduce its published scores bit for bit."""
     _marker(files, run).touch()
 
 
 def with_published_scores(
     store: Store, run: RunRecord, dataset: Dataset, rows: DatasetRows
 ) -> DatasetRows:
-    """New rows, with the published values where a threshold rests on them and they round alike."""
+    """Keep a score's published values if a threshold uses them and the new ones are close."""
     name, title = run.run, dataset.dataset
     if not _marker(store.files, name).exists():
         return rows
@@ -361,19 +366,23 @@ def with_published_scores(
         return rows
     assert dataset.subsets is not None
     rounding, scores = read_rounding(store.files.root / dataset.subsets), dict(rows.scores)
-    moved = _of_another_version(store, run)
+    moved = _scores_changing_version(store, run)
     for series in set(store.series(name, title)) & scores.keys():
         is_used = any(series == e.series or series.member in (e.members or ()) for e in saved)
         if is_used and series.score not in moved:
             old = store.scores(name, title, *series)
-            slack = max(_RELATIVE * float(np.ptp(old)), rounding.get(series, 0))
-            if np.allclose(scores[series], old, _RELATIVE, slack):
+            slack = max(_RELATIVE_TOLERANCE * float(np.ptp(old)), rounding.get(series, 0))
+            if np.allclose(scores[series], old, _RELATIVE_TOLERANCE, slack):
                 scores[series] = old
     return replace(rows, scores=scores)
 
 
-def _of_another_version(store: Store, run: RunRecord) -> set[str]:
-    """The scores that the run is about to move. However little they change, none stays behind."""
+def _marker(files: Files, run: str) -> Path:
+    return files.run_folder(run) / "rebuilt"
+
+
+def _scores_changing_version(store: Store, run: RunRecord) -> set[str]:
+    """Return the scores whose version is changing. Their old values are never kept."""
     versions = {n: s.version for n, s in ScoreSettings.model_validate(run.scoring).built_in.items()}
     versions |= {average_name(name): version for name, version in versions.items()}
     published = [each for each in store.score_info(run.run) if each.version]

@@ -1,4 +1,4 @@
-"""What a user asks to have scored, and how a run's scores are to change."""
+"""The inputs of a scoring job: which datasets to add, and how to change the score settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,22 +36,101 @@ from store.records import CALIBRATION, ID, Role, RunRecord
 from store.wording import NAME, SOURCE, Placeholder, command, option
 
 Where = TypeVar("Where")
+ALL = "all"
+_NEEDS_IMAGES = "gradients through the network, and so the images, which `rescore` does not read"
+
+
+# Jobs
 
 
 @dataclass(frozen=True)
 class Request(Generic[Where]):
-    """A dataset to add to a run."""
+    """A dataset to add to a run: its name, its role and where its data is."""
 
     name: str
     role: Role
     where: Where
 
 
-def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
-    """Requests from what the user gave for each role, which may be None.
+@dataclass(frozen=True)
+class Changes:
+    """Changes to a run's score settings and to its set of scores."""
 
-    The ID and calibration sets are one dataset each. Other roles take a dict of names, a list, or
-    one dataset, and their texts may be NAME=SOURCE.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """New values by name. None resets a setting to its default."""
+    custom: CustomScores = None
+    dropped: Sequence[str] = ()
+    newest: bool = False
+    """Whether to upgrade to the newest versions of the built-in scores."""
+    added: Sequence[str] = ()
+    """The optional built-in scores to add."""
+    custom_settings: CustomSettings = None
+
+    def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoreSettings:
+        """Return the run's settings with these changes applied."""
+        stored = (
+            ScoreSettings.model_validate(run.scoring) if run.scoring else ScoreSettings.newest()
+        )
+        current = (stored.upgraded() if self.newest else stored).having(self.added)
+        for name, value in self.settings.items():
+            if value is not None and name in SETTINGS and name not in current.declared:
+                _refuse_optional_setting(name)
+                raise UserError(
+                    f"{option(name)} belongs to a score that is newer than the run {run.run!r}. "
+                    f"`{command('rescore', run.run)}` adds it."
+                )
+        current = ScoreSettings.parse({**current.model_dump(), **self.settings})
+        optional = [name for name, score in current.built_in.items() if score.optional]
+        for name in self.dropped:
+            if name not in (*current.custom, *optional):
+                raise unknown("custom or optional score", name, [*current.custom, *optional])
+        folder = files.run_folder(run.run)
+        own = {name: each for name, each in current.custom.items() if name not in self.dropped}
+        new = add_custom_scores(
+            self.custom, cache(lambda: _sample_head(files, run)), folder, progress
+        )
+        own = with_custom_settings(
+            merge_custom_scores(own, new, progress), self.custom_settings, folder
+        )
+        current = current.having(dropped=[n for n in self.dropped if n not in current.custom])
+        current = _without_shadowed_scores(
+            stored, current.model_copy(update={"custom": own}), self.added, progress
+        )
+        _report_changed_scores(stored, current, progress)
+        return current
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    """A request to score datasets. With none, it updates those that the run already has."""
+
+    run: str
+    requests: Sequence[Request[DataRef]]
+    compute: Compute
+    fit: DataRef | None = None
+    changes: Changes = field(default_factory=Changes)
+    overwrite: bool = False
+    skip_unreadable: bool = False
+    ignore_labels: bool = False
+    corrupt: Sequence[Corruption] = ()
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the job adds and changes nothing. Such a job verifies all of the run's files."""
+        return not (self.requests or self.corrupt or self.fit or self.changes)
+
+
+# Datasets
+
+
+def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
+    """Turn the user's arguments for each role into requests. None is ignored.
+
+    `id` and `calibration` take one dataset each. The other roles take one dataset, a list, or a
+    dict by name, and a string may be NAME=SOURCE.
     """
     requests = []
     for role, data in given.items():
@@ -64,19 +143,10 @@ def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
     return requests
 
 
-def _request(role: Role, name: str | None, data: Any) -> Request[DataRef]:
-    if name is None and isinstance(data, str):
-        name, ref = split_named(data, data_ref)
-    else:
-        # A shifted set is meant to be other images, also where a transform makes it of ID files.
-        ref = data_ref(data, originals=role != "shift")
-    return Request(ref.name if name is None else name, role, ref)
-
-
 def benchmark_requests(
     name: str, folder: Path, progress: Progress
 ) -> tuple[list[Request[DataRef]], DataRef | None]:
-    """Those of a benchmark's datasets that are in the folder, and its fit data if that is."""
+    """Return requests for the benchmark's datasets in `folder`, and its fit data if present."""
     benchmark = find_benchmark(name, folder)
     for missing in benchmark.missing:
         progress.warn(str(missing), DataWarning)
@@ -93,7 +163,7 @@ def benchmark_requests(
 
 
 def check_requests(requests: Sequence[Request[Any]]) -> None:
-    """Each dataset needs a name of its own."""
+    """Raise if a dataset's name is invalid, reserved or used twice."""
     names = [request.name for request in requests]
     for request in requests:
         check_name("dataset", request.name)
@@ -107,119 +177,20 @@ def check_requests(requests: Sequence[Request[Any]]) -> None:
             raise UserError(f"Two datasets are named {request.name!r}. Name them with {renamed}.")
 
 
-@dataclass(frozen=True)
-class Changes:
-    """Changes to the settings of a run's scores."""
-
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    custom: CustomScores = None
-    dropped: Sequence[str] = ()
-    newest: bool = False
-    """Whether the run moves to the newest scores."""
-    added: Sequence[str] = ()
-    """Optional built-in scores."""
-    custom_settings: CustomSettings = None
-
-    def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoreSettings:
-        return changed_settings(
-            files, run, progress, self.settings, self.custom, self.dropped, self.newest,
-            self.added, self.custom_settings,
-        )  # fmt: skip
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
+def _request(role: Role, name: str | None, data: Any) -> Request[DataRef]:
+    if name is None and isinstance(data, str):
+        name, ref = split_named(data, data_ref)
+    else:
+        # A shift set counts as new images, even if a transform derives it from the ID files.
+        ref = data_ref(data, originals=role != "shift")
+    return Request(ref.name if name is None else name, role, ref)
 
 
-@dataclass(frozen=True)
-class ScoreJob:
-    """A request to score. Without datasets, it brings the run's own up to date."""
-
-    run: str
-    requests: Sequence[Request[DataRef]]
-    compute: Compute
-    fit: DataRef | None = None
-    changes: Changes = field(default_factory=Changes)
-    overwrite: bool = False
-    skip_unreadable: bool = False
-    ignore_labels: bool = False
-    corrupt: Sequence[Corruption] = ()
-
-    @property
-    def is_bare(self) -> bool:
-        """Whether it asks for nothing new, and so for a check of everything."""
-        return not (self.requests or self.corrupt or self.fit or self.changes)
-
-
-def changed_settings(
-    files: Files,
-    run: RunRecord,
-    progress: Progress,
-    settings: Mapping[str, Any] | None = None,
-    custom: CustomScores = None,
-    dropped: Sequence[str] = (),
-    newest: bool = False,
-    added: Sequence[str] = (),
-    custom_settings: CustomSettings = None,
-) -> ScoreSettings:
-    """A run's settings after some changes. It keeps its scores and their versions, unless `newest`.
-
-    A setting that is None goes back to its default.
-    """
-    stored = ScoreSettings.model_validate(run.scoring) if run.scoring else ScoreSettings.newest()
-    current = (stored.upgraded() if newest else stored).having(added)
-    for name, value in (settings or {}).items():
-        if value is not None and name in SETTINGS and name not in current.declared:
-            check_has_score(name)
-            raise UserError(
-                f"{option(name)} belongs to a score that is newer than the run {run.run!r}. "
-                f"`{command('rescore', run.run)}` adds it."
-            )
-    current = ScoreSettings.parse({**current.model_dump(), **(settings or {})})
-    optional = [name for name, score in current.built_in.items() if score.optional]
-    for name in dropped:
-        if name not in (*current.custom, *optional):
-            raise unknown("custom or optional score", name, [*current.custom, *optional])
-    folder = files.run_folder(run.run)
-    own = {name: each for name, each in current.custom.items() if name not in dropped}
-    new = add_custom_scores(custom, cache(lambda: _trial_head(files, run)), folder, progress)
-    own = with_custom_settings(merge_custom_scores(own, new, progress), custom_settings, folder)
-    current = current.having(dropped=[n for n in dropped if n not in current.custom])
-    current = yielding_to_custom(
-        stored, current.model_copy(update={"custom": own}), added, progress
-    )
-    _note_versions(stored, current, progress)
-    return current
-
-
-def _trial_head(files: Files, run: RunRecord) -> Head:
-    """The first member's last layer, or else a made-up one with the run's number of classes."""
-    if run.members[0].network.get("head_gives_logits"):
-        return stored_head(files, run, run.members[0])
-    weight = torch.eye(len(run.class_names), 8, dtype=torch.float64)
-    return Head(weight, weight[:, 0])
-
-
-def _note_versions(old: ScoreSettings, new: ScoreSettings, progress: Progress) -> None:
-    before = old.built_in
-    if moved := [n for n, score in new.built_in.items() if before.get(n, score) is not score]:
-        progress.note(f"These scores move to their newest versions: {listed(moved, 20)}.")
-    if added := [name for name in new.built_in if name not in before and name not in new.custom]:
-        progress.note(f"These scores are new to the run: {listed(added, 20)}.")
-    for name in new.custom:
-        if name in new.built_in and not (name in old.custom and name in before):
-            progress.note(
-                f"{name!r} is also a built-in score's name. In this run it stays the custom score, "
-                "and no built-in score takes its values. Give it another name to have both."
-            )
-
-
-ALL = "all"
-
-_NEEDS_IMAGES = "gradients through the network, and so the images, which `rescore` does not read"
+# Scores and their settings
 
 
 def optional_names(given: Sequence[str]) -> list[str]:
-    """The optional scores among some names. Every run has the others anyway."""
+    """Return the optional scores in `given`, expanding "all". Default scores are ignored."""
     names: list[str] = []
     for each in given:
         name = each.removeprefix(average_name(""))
@@ -235,7 +206,10 @@ def optional_names(given: Sequence[str]) -> list[str]:
 def from_stored_outputs(
     run: RunRecord, asked: Sequence[str], settings: Mapping[str, Any], progress: Progress
 ) -> list[str]:
-    """The same for a job without images. Asking for all passes over those that need them."""
+    """Like `optional_names`, for `rescore`, which has no images.
+
+    Raises if a score or setting that needs the images is named. "all" skips such scores.
+    """
 
     def remedy(names: str | list[str], **changed: Any) -> str:
         if not run.has_networks:
@@ -257,8 +231,8 @@ def from_stored_outputs(
     return [name for name in names if name not in passed]
 
 
-def check_has_score(setting: str) -> None:
-    """Refuse the setting of an optional score, which the run is known to lack."""
+def _refuse_optional_setting(setting: str) -> None:
+    """Raise if `setting` belongs to an optional score. Call it only if the run lacks the score."""
     for name, score in OPTIONAL_SCORES.items():
         if setting in settings_of([score]):
             raise UserError(
@@ -267,10 +241,10 @@ def check_has_score(setting: str) -> None:
             )
 
 
-def yielding_to_custom(
+def _without_shadowed_scores(
     old: ScoreSettings, new: ScoreSettings, added: Sequence[str], progress: Progress
 ) -> ScoreSettings:
-    """Without the optional scores whose names the user's own scores have."""
+    """Drop the optional built-in scores that have the same name as a custom score."""
     taken = [name for name in new.custom if name in OPTIONAL_SCORES]
     for name in taken:
         if name in added or name not in old.custom:
@@ -279,3 +253,25 @@ def yielding_to_custom(
                 "Give it another name to have both."
             )
     return new.having(dropped=taken)
+
+
+def _sample_head(files: Files, run: RunRecord) -> Head:
+    """Return a head to validate custom scores with: the first member's, or else a dummy."""
+    if run.members[0].network.get("head_gives_logits"):
+        return stored_head(files, run, run.members[0])
+    weight = torch.eye(len(run.class_names), 8, dtype=torch.float64)
+    return Head(weight, weight[:, 0])
+
+
+def _report_changed_scores(old: ScoreSettings, new: ScoreSettings, progress: Progress) -> None:
+    before = old.built_in
+    if moved := [n for n, score in new.built_in.items() if before.get(n, score) is not score]:
+        progress.note(f"These scores move to their newest versions: {listed(moved, 20)}.")
+    if added := [name for name in new.built_in if name not in before and name not in new.custom]:
+        progress.note(f"These scores are new to the run: {listed(added, 20)}.")
+    for name in new.custom:
+        if name in new.built_in and not (name in old.custom and name in before):
+            progress.note(
+                f"{name!r} is also a built-in score's name. In this run it stays the custom score, "
+                "and no built-in score takes its values. Give it another name to have both."
+            )
