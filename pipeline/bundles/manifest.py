@@ -99,7 +99,7 @@ class ExportCheck(Record):
 
 
 class Manifest(Record):
-    """The contents of `bundle.json`. See docs/detectors.md."""
+    """The contents of `bundle.json`."""
 
     kind: str = KIND
     format: Annotated[int, Field(ge=1)] = FORMAT
