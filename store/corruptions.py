@@ -1,4 +1,4 @@
-"""The names of the corrupted copies of `id`, and how the store marks them."""
+"""The kinds and severities of corruption, and the names of the corrupted copies of `id`."""
 
 import re
 from collections.abc import Sequence
@@ -14,31 +14,31 @@ CORRUPTIONS = {
     "contrast": "Contrast",
     "pixelation": "Pixelation",
 }
-"""Each corruption's name, and that name in a title."""
+"""Display label of each corruption, by name."""
 SEVERITIES = (1, 2, 3, 4, 5)
 
-# The view `corruptions` reads the same text.
+# The SQL view `corruptions` parses the same format.
 _SOURCE = re.compile(rf"corrupt:({'|'.join(CORRUPTIONS)}):([1-5]):(.*)", re.DOTALL)
 
 
 class Corruption(NamedTuple):
-    """One way to degrade images, at one severity."""
+    """One kind of image corruption at one severity."""
 
     name: str
     severity: int
 
     @property
     def dataset(self) -> str:
-        """The name of the dataset that it makes from `id`."""
+        """Name of the corrupted copy of `id`, such as "id-blur-3"."""
         return f"id-{self.name}-{self.severity}"
 
     def source(self, original: str) -> str:
-        """That dataset's stored text, from the text of the images that it is made from."""
+        """Return the SOURCE string of the corrupted copy of the SOURCE `original`."""
         return f"corrupt:{self.name}:{self.severity}:{original}"
 
 
 def corruptions_named(names: Sequence[str]) -> list[Corruption]:
-    """Every severity of some corruptions, or of `all`."""
+    """Expand corruption names, or "all", to every severity of each."""
     for name in names:
         if name not in (*CORRUPTIONS, "all"):
             raise unknown("corruption", name, [*CORRUPTIONS, "all"])
@@ -47,7 +47,7 @@ def corruptions_named(names: Sequence[str]) -> list[Corruption]:
 
 
 def split_source(text: str) -> tuple[Corruption | None, str]:
-    """The corruption that a stored text names, if any, and the text of the original images."""
+    """Split a stored SOURCE into its corruption (None if it has none) and the original SOURCE."""
     if found := _SOURCE.fullmatch(text):
         return Corruption(found[1], int(found[2])), found[3]
     return None, text

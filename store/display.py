@@ -1,4 +1,4 @@
-"""Scores and metrics in words, for reports and pages."""
+"""User-facing text that reports and pages share: labels of metrics and scores, and remedies."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 
 NO_FIT_DATA = "They are fitted on the training images."
-"""Why a run without fit data has no feature scores."""
+"""The stored reason why a run without fit data has no feature scores."""
 
 
 class Metric(NamedTuple):
-    """How to name and read a metric."""
+    """A metric's display label, direction and one-sentence definition."""
 
     label: str
     higher_is_better: bool
@@ -41,7 +41,7 @@ METRICS = {
 }
 
 HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
-"""The metrics that tables for people show unless others are named."""
+"""The metrics that reports show by default."""
 
 SELECTIVE_METRICS = {
     "aurc": Metric(
@@ -51,30 +51,30 @@ SELECTIVE_METRICS = {
         "Error AUROC", True, "Error AUROC is the chance that a mistake scores above a right answer."
     ),
 }
-"""How well a score finds the classifier's mistakes on a labelled dataset."""
+"""Metrics of misclassification detection on a labelled dataset."""
 
 
 def with_remedy(reason: str) -> str:
-    """Why scores are left out, as it is stored, with what to do about it in the user's terms."""
+    """Append a remedy, if there is one, to the stored reason why a score was left out."""
     if reason == NO_FIT_DATA:
         return f"{reason.removesuffix('.')}: give {option('fit', SOURCE)} to `score`."
     return reason
 
 
 def collapse_corrupted(datasets: Sequence["Dataset"]) -> list["Dataset"]:
-    """Datasets for a list, in which one entry stands for all the corrupted copies of `id`."""
+    """Replace the corrupted copies of `id` with one entry, such as "30 corrupted sets"."""
     copies = [each for each in datasets if each.corruption]
     entry = [replace(each, dataset=counted(len(copies), "corrupted set")) for each in copies[:1]]
     return [each for each in datasets if not each.corruption] + entry
 
 
 def average_name(score: str) -> str:
-    """The name of a member score's mean over the members."""
+    """Return the name of a member score's mean over the members."""
     return f"avg_{score}"
 
 
 def average_info(of: "ScoreInfo") -> "ScoreInfo":
-    """What a member score's average is, with a label such as "Average energy"."""
+    """Return the `ScoreInfo` of a member score's average, such as "Average energy"."""
     label = of.label
     if label[1:].islower() and not label.startswith("Mahalanobis"):
         label = label[0].lower() + label[1:]
@@ -83,7 +83,10 @@ def average_info(of: "ScoreInfo") -> "ScoreInfo":
 
 
 def add_data_command(run: RunRecord, *roles: str, overwrite: bool = False) -> str:
-    """The command that scores or imports datasets of some roles, or that replaces them."""
+    """Return the command that adds datasets of these roles to a run.
+
+    That is `score`, or the matching import command for an imported run.
+    """
     replacing = {"overwrite": overwrite or None}
     if run.method == "imported-scores":
         directions = run.config.get("higher", {})

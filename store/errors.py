@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can mend, and the wording of messages."""
+"""The package's error and warning classes, and small functions for building messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -33,12 +33,12 @@ class PerformanceWarning(ResultWarning):
 
 
 def visible(text: str) -> str:
-    """Text on one line, with nothing in it that would steer a terminal."""
+    """Escape newlines and control characters, so that text is safe to print on one line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> UserError:
-    """The error for a name that doesn't exist, with its nearest match and the choices."""
+    """Build the error for an unknown name, with the closest match and the valid choices."""
     choices = list(known)
     parts = [f"Unknown {kind} {name!r}."]
     folded = {choice.casefold(): choice for choice in choices}
@@ -50,12 +50,12 @@ def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> Use
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """Join the first `most` items with commas, as in "a, b and 3 more"."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + more
 
 
 def counted(count: int, noun: str) -> str:
-    """A number with its noun."""
+    """Format a count with its noun, as in "1 image" or "1,200 images"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,4 +1,4 @@
-"""The values that go into the store and come out of it."""
+"""Typed records that are written to the store and read from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ ID = "id"
 CALIBRATION = "calibration"
 NO_LABEL = -1
 CLASS = "class"
-"""The key that splits results by class."""
+"""The slice key that splits results by class."""
 
 Metadata = Mapping[str, Sequence[str]]
-"""By key, a text for each sample. An empty one is no value."""
+"""For each metadata key, one string per sample. An empty string means missing."""
 
 
 def now() -> datetime:
-    """The time in UTC, without a zone, as the store keeps it."""
+    """Return the current UTC time as the store keeps it: naive, in whole seconds."""
     return datetime.now(UTC).replace(tzinfo=None, microsecond=0)
 
 
 class Series(NamedTuple):
-    """One value for each sample: a member's score, or the ensemble's (`member` None)."""
+    """Identifies one vector of per-sample scores. `member` is None for an ensemble score."""
 
     score: str
     member: int | None = None
@@ -63,7 +63,7 @@ class Member:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A named ensemble."""
+    """A run: a named ensemble with its training and scoring settings."""
 
     run: str
     method: str
@@ -83,7 +83,7 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Epoch:
-    """What one epoch of one chain measured."""
+    """Training statistics of one epoch of one chain."""
 
     chain: int
     epoch: int
@@ -97,16 +97,16 @@ class Epoch:
 
 @dataclass(frozen=True)
 class ScoreInfo:
-    """What one of a run's scores is, and why it is left out of the run, if it is."""
+    """Description of one of a run's scores. `left_out` says why it was not computed."""
 
     score: str
     label: str
     left_out: str | None = None
     level: Level = "member"
     member_score: str | None = None
-    """The member score that an average is of, or that an ensemble score stands against."""
+    """The member score that this averages, or its single-member counterpart."""
     version: int | None = None
-    """Of a built-in score's definition. None for a custom or an imported score."""
+    """Version of a built-in score's definition. None for a custom or an imported score."""
 
 
 @dataclass(frozen=True)
@@ -121,37 +121,37 @@ class Dataset:
     fingerprint: str
     """A hash of the samples' content and order. Equal fingerprints mean the same samples."""
     recipe: str = ""
-    """A hash of all else that decides its rows: labels, members and the scores' settings."""
+    """A hash of the other inputs of its results: labels, members and score settings."""
     ood_group: str | None = None
     folder: str | None = None
-    """Its logits, features and thumbnails, relative to the folder beside the database."""
+    """Folder of its logits, features and thumbnails, relative to `Files.root`."""
     subsets: str | None = None
-    """The file of its per-sample scores for subsets of the members, relative likewise."""
+    """File of its per-sample scores for member subsets, relative to `Files.root`."""
 
     groups_stated: bool = False
     """Whether its source gave groups, such as videos or a column of patients."""
 
     independent: bool = False
-    """Whether its source said that no other samples are related, as ::together=none does."""
+    """Whether its source declared the other samples independent (::together=none)."""
 
     overlap_checked: bool = True
-    """False where it shares images with another role, and they are not left out yet."""
+    """False if it shares images with a dataset of another role and still counts them."""
 
     @property
     def corruption(self) -> Corruption | None:
-        """What made it from `id`, if it is a corrupted copy."""
+        """The corruption applied, if this is a corrupted copy of `id`."""
         return split_source(self.source)[0] if self.role == "shift" else None
 
 
 class SampleCounts(NamedTuple):
-    """How much of a dataset counts in its statistics."""
+    """How many samples and independent groups of a dataset count in its statistics."""
 
     counted: int
     groups: int
-    """Among the counted samples. An image that is related to no other is a group of its own."""
+    """Number of groups among the counted samples. An unrelated image is its own group."""
 
     left_out: dict[str, int]
-    """How many samples are left out, by the reason."""
+    """Number of excluded samples, by reason."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Classification:
 
 @dataclass(frozen=True)
 class Metrics:
-    """How well one score tells an OOD dataset from the ID one. All are fractions."""
+    """OOD detection metrics of one score on one OOD dataset, all as fractions."""
 
     auroc: float
     auroc_low: float
@@ -182,7 +182,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class DatasetRows:
-    """The per-sample results of a dataset. The arrays may be mapped files."""
+    """The per-sample results of a dataset. The arrays may be memory-mapped."""
 
     samples: "Iterable[pa.RecordBatch] | None"
     """In sample order: `source`, and where known `label`, `digest`, `width` and `height`.
@@ -198,7 +198,7 @@ class DatasetRows:
 
 
 def given_as(run: RunRecord, dataset: Dataset) -> Role:
-    """The option that takes a stored dataset. Only tuning makes validation data."""
+    """Return the role that the user gave a dataset, before tuning made it validation data."""
     if dataset.role != "validation":
         return dataset.role
     role: Role = run.scoring["tuned_on"][dataset.fingerprint]["role"]
@@ -206,15 +206,15 @@ def given_as(run: RunRecord, dataset: Dataset) -> Role:
 
 
 def tuned_settings(run: RunRecord) -> dict[str, Any]:
-    """The built-in scores' settings that still have the value that tuning chose."""
-    return {name: value for name, value in _chosen(run).items() if run.scoring[name] == value}
+    """Return the built-in scores' settings that still have their tuned value."""
+    return {name: value for name, value in _tuned_values(run).items() if run.scoring[name] == value}
 
 
 def changed_since_tuning(run: RunRecord) -> list[str]:
-    """The tuned settings that have been given another value."""
-    return [name for name, value in _chosen(run).items() if run.scoring[name] != value]
+    """Return the names of the tuned settings that were changed afterwards."""
+    return [name for name, value in _tuned_values(run).items() if run.scoring[name] != value]
 
 
-def _chosen(run: RunRecord) -> dict[str, Any]:
+def _tuned_values(run: RunRecord) -> dict[str, Any]:
     by_score = run.scoring.get("tuned", {}).values()
     return {name: v for each in by_score for name, v in each.items() if name in run.scoring}

@@ -1,4 +1,4 @@
-"""Tables as files that a spreadsheet opens without running any of their text."""
+"""CSV output that is safe from formula injection when a spreadsheet opens it."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 def safe_text(text: str) -> str:
-    """Text that a spreadsheet shows and never evaluates: a would-be formula gets a leading `'`.
+    """Prefix `'` to text that a spreadsheet would evaluate as a formula.
 
     For text only: a negative number must be written as it is.
     """
@@ -17,7 +17,7 @@ def safe_text(text: str) -> str:
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """CSV with numbers at full precision, nothing for None, and all text made safe."""
+    """Format rows as CSV, with numbers at full precision, None as empty, and text made safe."""
     file = io.StringIO()
     writer = csv.writer(file)
     writer.writerow(map(safe_text, header))

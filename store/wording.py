@@ -1,4 +1,4 @@
-"""How a message names an option or a command, in the terms of the front end that is speaking.
+"""Formatting of options and commands in messages, as CLI flags or as Python keywords.
 
 The core writes `option("overwrite", True)`. A shell user reads `--overwrite`, and a Python user
 `overwrite=True`. Call these when the message is made, never at import, and store none of it.
@@ -27,7 +27,7 @@ SOURCE, FILE, NAME, RUN = map(Placeholder, ("SOURCE", "FILE", "NAME", "RUN"))
 
 
 class Wording(Protocol):
-    """One front end's way to spell what a user types. Names are Python's, such as `knn_k`."""
+    """How one front end spells options and commands. Names are Python's, such as `knn_k`."""
 
     def option(self, name: str, value: Any) -> str: ...
 
@@ -35,9 +35,9 @@ class Wording(Protocol):
 
 
 class Keywords:
-    """The terms of `Project` and `Run`."""
+    """Python spelling: keywords and methods of `Project` and `Run`."""
 
-    _OF_A_RUN = frozenset({
+    _RUN_METHODS = frozenset({
         "audit", "calibrate", "drift", "expand", "export", "gate", "map", "remove", "rescore",
         "score", "tune",
     })  # fmt: skip
@@ -47,7 +47,7 @@ class Keywords:
 
     def command(self, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
         owner, values = "project", [self._value(each) for each in arguments]
-        if name in self._OF_A_RUN:
+        if name in self._RUN_METHODS:
             owner = f"project[{values.pop(0)}]" if values else "run"
         values += [self.option(*each) for each in options.items()]
         return f"{owner}.{name}({', '.join(values)})"
@@ -58,7 +58,7 @@ class Keywords:
 
 @dataclass(frozen=True)
 class Flags:
-    """The terms of the shell. Whole commands name `database`, so that they work as printed."""
+    """CLI spelling. Whole commands include `--db`, so that they work as printed."""
 
     database: Path | None = None
 
@@ -92,38 +92,38 @@ class Flags:
         return value if isinstance(value, Placeholder) else shlex.quote(str(value))
 
 
-_SPEAKING: ContextVar[Wording | None] = ContextVar("wording", default=None)
+_ACTIVE_WORDING: ContextVar[Wording | None] = ContextVar("wording", default=None)
 
 
 @contextmanager
 def speaking(wording: Wording) -> Iterator[None]:
-    """Word the messages of this block for one front end. Outside any, they are Python's."""
-    token = _SPEAKING.set(wording)
+    """Use `wording` for the messages built inside this block. The default is `Keywords`."""
+    token = _ACTIVE_WORDING.set(wording)
     try:
         yield
     finally:
-        _SPEAKING.reset(token)
+        _ACTIVE_WORDING.reset(token)
 
 
 def option(name: str, value: Any = None) -> str:
-    """A flag or a keyword, with a value if one is given.
+    """Format an option as a flag or a keyword, with its value if one is given.
 
     In the shell a list repeats the flag, a tuple is joined by commas, and a dict gives NAME=VALUE.
 
     >>> option("split", "50%")
     "split='50%'"
     """
-    return (_SPEAKING.get() or Keywords()).option(name, value)
+    return (_ACTIVE_WORDING.get() or Keywords()).option(name, value)
 
 
 def command(name: str, /, *arguments: Any, **options: Any) -> str:
-    """A command line or a method call. Options that are None are left out.
+    """Format a command line or a method call. Options that are None are omitted.
 
     >>> command("score", "pets", id=SOURCE)
     "project['pets'].score(id=SOURCE)"
     """
     given = {key: value for key, value in options.items() if value is not None}
-    return (_SPEAKING.get() or Keywords()).command(name, arguments, given)
+    return (_ACTIVE_WORDING.get() or Keywords()).command(name, arguments, given)
 
 
 EXTRAS = {
@@ -133,11 +133,11 @@ EXTRAS = {
     "hf": ["transformers>=5.4"],
     "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.6"],
 }
-"""As in pyproject.toml. They are repeated here, since a source tree has no package metadata."""
+"""The optional dependencies, copied from pyproject.toml: a source tree has no metadata."""
 
 
 def install_line(extra: str) -> str:
-    """The pip command for an extra. It names the libraries, since this package is on no index.
+    """Return the pip command for an extra. It names the libraries: this package is on no index.
 
     >>> install_line("hf")
     "pip install 'transformers>=5.4'"

@@ -25,7 +25,7 @@ from store.wording import Flags, command, speaking
 
 
 class CachedScores(StoredScores):
-    """Shares the page's scores."""
+    """`StoredScores` that reads through the run's cache, which the rest of the page shares."""
 
     def scores(self, dataset: str) -> Values:
         check_scored(self.run, self.detection, dataset)
@@ -64,7 +64,7 @@ def _pick_share(label: str, name: str, default: float) -> float:
 def _calibrated(
     run: RunResults, detection: DetectionScore, promise: Promise, split: CalibrationSplit | None
 ) -> Calibration:
-    """The last answer is kept, since the page's slider has no part in it."""
+    """Calibrate, caching the last result: moving the page's slider does not change it."""
     asked, last = (detection, promise, split), _LAST.get(run)
     if last is None or last[0] != asked:
         stored = CachedScores(run, detection)

@@ -27,12 +27,12 @@ def path() -> Path:
 
 
 def current_version() -> Version:
-    """What tells this version of the file from any other."""
+    """Return a value that changes whenever the store is published."""
     return schema.file_version(path())
 
 
 def open_store(version: Version) -> Store:
-    """The store, shared by all visitors. One without runs is a `UserError`."""
+    """Return the store, which all visitors share. Raises `UserError` if it has no runs."""
     if not path().exists() and not Files(path()).root.exists():
         raise UserError(
             f"There is no store at {path()}. Make one with `{command('demo', db=path())}`, and it "

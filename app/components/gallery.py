@@ -1,4 +1,4 @@
-"""A list of samples as pictures, a page at a time, and one sample in full."""
+"""A paged gallery of samples, and the dialog with one sample's details."""
 
 import base64
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,15 +28,15 @@ def show(
     also: Series | None = None,
     is_flagged: Callable[[Hit], bool] = lambda _: False,
 ) -> None:
-    """Draw a list. When `which` list it is changes, it starts again from its first page.
+    """Draw a gallery. It returns to its first page when the identifier `which` changes.
 
-    The download has the score `also` too.
+    `also` adds a second score to the download.
     """
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:
         selection.keep("page")
     st.session_state[_LISTED] = listed
-    reading += " Click one to see what each member made of it."
+    reading += " Click one to see each member's prediction and scores."
     download(run, series, found, counted(len(found), "image"), reading, "samples", also)
     pages = max(1, -(-len(found) // _ON_A_PAGE))
     page = int(selection.number("page", 1, 1, pages))
@@ -71,7 +71,7 @@ def download(
     name: str,
     also: Series | None = None,
 ) -> None:
-    """A heading, with a button for a list as NAME.csv."""
+    """Draw a heading with a button that downloads the list as NAME.csv."""
 
     def rows() -> Iterator[Sequence[object]]:
         for hit, *facts in samples.describe(run, found.hits(run), series.member):

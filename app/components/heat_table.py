@@ -12,11 +12,11 @@ from store.figures.metrics import rows_by_metric
 
 HEADER = ("score", "of", "dataset", "metric", "value", "two_std", "interval_low", "interval_high")
 _ON_ONE_LINE = 7
-"""With more columns, a laptop has no room for an interval beside its value."""
+"""With more columns than this, intervals go below their values to fit a laptop's screen."""
 
 
 def fading_distance(metric: str) -> float:
-    """How far behind its column's best a cell loses all colour. FPRs spread more than areas."""
+    """Return the gap to a column's best at which a cell has no colour. FPRs spread more."""
     return 0.1 if METRICS[metric].higher_is_better else 0.3
 
 

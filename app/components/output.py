@@ -46,7 +46,7 @@ def section(
 
 
 def chart(found: Chart, name: str, *, version: str = "", **options: Any) -> None:
-    """A chart under its heading, with buttons that save it. A new `version` starts it afresh."""
+    """Draw a chart with its heading and download buttons. A new `version` resets its state."""
     layout = html.escape(json.dumps(found.own_layout() | {"width": WIDTH}))
     forms = "".join(f'<button value="{each}">{each.upper()}</button>' for each in ("svg", "png"))
     buttons = f'<div class="ood-save" data-chart="{name}" data-layout="{layout}">{forms}</div>'
@@ -64,7 +64,7 @@ def table(
     rows: Iterable[Row],
     height: int | None = None,
 ) -> None:
-    """A table of plain text. `columns` gives each heading's format; None is for words."""
+    """Draw a table. `columns` maps each heading to a formatter, or to None for a text column."""
     formats = list(columns.values())
 
     def cell(tag: str, text: str, form: Formatter | None) -> str:

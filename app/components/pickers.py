@@ -1,4 +1,4 @@
-"""The choices that pages share: run, score, datasets and metric."""
+"""Widgets that pages share: pickers for runs, scores, datasets, metrics, thresholds and boxes."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -31,20 +31,20 @@ def toolbar() -> DeltaGenerator:
 
 
 def pick_run(store: Store) -> RunResults:
-    """One run; at first, the oldest."""
+    """Let the user pick a run. The default is the oldest."""
     names = {name: name for name in store.run_names()}
     return open_run(store, selection.one("Run", "run", names, pin=True, width=170))
 
 
 def pick_runs(store: Store) -> list[RunResults]:
-    """One or more runs. The first is the one that other pages show."""
+    """Let the user pick one or more runs. Other pages show the first of them."""
     names = {name: name for name in store.run_names()}
     chosen = selection.several("Runs", "run", names, list(names)[:1], pin=True, width=240)
     return [open_run(store, name) for name in chosen]
 
 
 def score_options(run: RunResults, name: str = "score") -> dict[str, str]:
-    """A run's scores in words, the best first. One that repeats another is there if chosen."""
+    """Return the labels of a run's scores, best first. Duplicates appear only if selected."""
     return {
         score: score_title(run, score)
         for score in run.ranked_scores
@@ -55,7 +55,7 @@ def score_options(run: RunResults, name: str = "score") -> dict[str, str]:
 def pick_series(
     run: RunResults, label: str = "Score", name: str = "score", default: str | None = None
 ) -> Series:
-    """One score, and its member if it has any."""
+    """Let the user pick a score, and a member if it is a member score."""
     require_scores(run)
     default = default and run.shown_as(default)
     score = selection.one(label, name, score_options(run, name), default, pin=True, width=250)
@@ -69,7 +69,7 @@ def pick_series(
 
 
 def pick_members(runs: Sequence[RunResults], scores: Sequence[str]) -> list[int]:
-    """Some of the members that have these scores, if any has; at first, the first."""
+    """Let the user pick members, if these scores have any. The default is the first."""
     numbers = sorted({m for run in runs for score in scores for m in run.members(score)})
     if not numbers:
         return []
@@ -78,7 +78,7 @@ def pick_members(runs: Sequence[RunResults], scores: Sequence[str]) -> list[int]
 
 
 def pick_pair(run: RunResults) -> tuple[Series, Series]:
-    """Two scores to plot against each other; at first, those of Xia & Bouganis's Figure 2."""
+    """Let the user pick two scores to plot. The default is Xia & Bouganis's Figure 2."""
     x = pick_series(run, "Across", "x", joint.FIGURE_2[0].score)
     return x, pick_series(run, "Up", "y", joint.default_y(run, x.score))
 
@@ -90,7 +90,7 @@ def pick_datasets(
     width: int | None = None,
     also: Iterable[str] = (),
 ) -> list[str]:
-    """Some of `names` or `also`; until the visitor chooses, the first `most` names, or all."""
+    """Let the user pick among `names` and `also`. The default is the first `most` of `names`."""
     default, names = names[:most], [*names, *also]
     if not names:
         return []
@@ -103,32 +103,32 @@ def pick_datasets(
 
 
 def pick_positive() -> Literal["id", "ood"]:
-    """Which class counts as positive, and so which paper's FPR@95 is meant."""
+    """Let the user pick the positive class, which decides the FPR@95 convention."""
     options = {"id": "ID positive", "ood": "OOD positive"}
     return "id" if selection.switch("FPR convention", "positive", options) == "id" else "ood"
 
 
 def pick_fpr() -> str:
-    """The name of FPR@95 in the chosen convention."""
+    """Let the user pick the FPR@95 convention, and return that metric's name."""
     return f"fpr95_{pick_positive()}_pos"
 
 
 def pick_metric() -> str:
-    """The name of a metric, with the FPR convention beside it."""
+    """Let the user pick a metric and the FPR@95 convention, and return the metric's name."""
     options = {"auroc": "AUROC", "fpr95": "FPR@95", "aupr_in": "AUPR in", "aupr_out": "AUPR out"}
     metric, fpr = selection.switch("Metric", "metric", options), pick_fpr()
     return metric if metric in METRICS else fpr
 
 
 def pick_log(values: Collection[Values]) -> bool:
-    """Whether a score's axis is logarithmic; at first, if a linear one would be crowded."""
+    """Let the user toggle a log score axis. It starts on if a linear axis would be crowded."""
     possible = can_log(values)
     default = possible and prefers_log_axis(values)
     return selection.toggle("Log score axis", "log_score", default, disabled=not possible)
 
 
 def note_gaps(run: RunResults, *series: Series) -> None:
-    """Say where the results shown are of fewer members or datasets than the run has."""
+    """Warn if the results shown cover fewer members or datasets than the run has."""
     if warning := unscored_members_warning(run):
         st.warning(prose(warning))
     for each in dict.fromkeys(series):
@@ -137,7 +137,7 @@ def note_gaps(run: RunResults, *series: Series) -> None:
 
 
 def advise(message: str) -> None:
-    """Say why a part of the page is missing, and go on."""
+    """Show an info box that explains why part of the page is missing."""
     st.info(prose(message), icon=":material/info:")
 
 
@@ -147,7 +147,7 @@ _LAST = "threshold.last"
 def pick_threshold(
     run: RunResults, series: Series, values: Mapping[str, Values], ood: Sequence[str]
 ) -> float:
-    """The threshold for a series. Recall is of the `ood` among `values`, pooled."""
+    """Let the user set a threshold by ID acceptance, by pooled OOD recall, or by value."""
     ways = {"acceptance": "ID acceptance"} if ID in values else {}
     ways |= {"recall": "OOD recall"} if ood else {}
     way = selection.switch("Set the threshold by", "by", ways | {"value": "Value"})
@@ -176,12 +176,12 @@ def _share(label: str, name: str) -> float:
 
 
 def _tidy(share: float) -> str:
-    """The slider's steps add up with rounding errors, and 95.00000001% is one more image."""
+    """Round away the slider's floating-point error: 95.00000001% would be one more image."""
     return f"{round(share, 6):g}"
 
 
 def _typed(owner: list[str], reference: Values) -> float:
-    """A value means something only for the score that it was typed for."""
+    """Show a text field for the threshold. Its value resets when the run or score changes."""
     last_owner, start = st.session_state.get(_LAST, (None, 0.0))
     if last_owner != owner:
         start = decisions.threshold_accepting(reference, 95)
@@ -203,13 +203,17 @@ def _typed(owner: list[str], reference: Values) -> float:
 def pick_box(
     name: str, plane: Sequence[str], draw: Callable[[Box | None, Box | None], Chart]
 ) -> Box | None:
-    """The chosen box. It holds only in its `plane`. `draw` takes the box and the zoomed view."""
+    """Draw a chart on which the user can drag a box, and return the box.
+
+    `draw(box, view)` builds the chart. The box is cleared when `plane`, which identifies the axes,
+    changes.
+    """
     zoom, owner = f"{name}_zoom", f"{name}_of"
     if selection.get(owner) not in ([], list(plane)):
         for each in (name, zoom, owner):
             selection.keep(each)
-    box, view = _chosen(name), _chosen(zoom)
-    # Plotly keeps a selection of its own, which only a new chart is rid of.
+    box, view = _selected_box(name), _selected_box(zoom)
+    # Plotly keeps its own selection, and only a new widget key clears it.
     version = f"-{hash((box or (), view or ()))}"
 
     def record() -> None:
@@ -232,7 +236,7 @@ def pick_box(
 
 
 def _fixed(chart: Chart, view: Box | None) -> Chart:
-    """The server never hears of a click on the legend or of Plotly's zoom, so both are off."""
+    """Disable legend clicks and Plotly's zoom, since the server is not told about either."""
     layout = dict(chart.drawing["layout"])
     layout["legend"] = layout["legend"] | {"itemclick": False, "itemdoubleclick": False}
     for axis, ends in (("xaxis", slice(0, 2)), ("yaxis", slice(2, 4))):
@@ -240,7 +244,7 @@ def _fixed(chart: Chart, view: Box | None) -> Chart:
     return replace(chart, drawing=chart.drawing | {"layout": layout})
 
 
-def _chosen(name: str) -> Box | None:
+def _selected_box(name: str) -> Box | None:
     try:
         box = Box(*map(float, selection.get(name)))
     except (TypeError, ValueError):

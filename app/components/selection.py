@@ -1,4 +1,4 @@
-"""What the visitor has chosen. It carries across pages, and lives in the address.
+"""The user's choices, which persist across pages and are mirrored in the URL.
 
 Streamlit's own binding to the address forgets a widget's value on a page that lacks the widget,
 so the choices are kept here, as lists of text by name, and each widget is set from them.
@@ -29,7 +29,7 @@ def _address() -> dict[str, list[str]]:
 
 
 def read_address() -> None:
-    """Take over the choices of a link, or of a step through the browser's history."""
+    """Load the choices from the URL, after a link or the browser's back button."""
     address, st.session_state[_REPLACED] = _address(), []
     # A click may bring an address that the browser has not yet had time to update.
     clicked = st.session_state.pop(_CHANGED, False)
@@ -38,7 +38,7 @@ def read_address() -> None:
 
 
 def write_address() -> None:
-    """Make the address reproduce this view."""
+    """Write the choices to the URL, so that it reproduces this view."""
     chosen = dict(_chosen())
     if _WRITTEN not in st.session_state:
         # Streamlit would add to the browser's history, and browser.js is not there yet to stop it.
@@ -52,7 +52,7 @@ def write_address() -> None:
 
 
 def replaced() -> list[str]:
-    """A sentence for each choice that the page could not follow."""
+    """Return a message for each choice that was invalid on this page and was replaced."""
     return list(st.session_state[_REPLACED])
 
 
@@ -66,7 +66,7 @@ def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Seq
 
 
 def get(name: str) -> list[str]:
-    """The values chosen under a name. They come from the address, so they may be anything."""
+    """Return the values chosen under a name. They come from the URL, so validate them."""
     return _chosen().get(name, [])
 
 
@@ -158,7 +158,7 @@ def several(
     pin: bool = False,
     width: int | None = None,
 ) -> list[str]:
-    """A list of any values. While it is empty the default holds, and a `placeholder` names it."""
+    """A multiselect. While it is empty, `default` applies and `placeholder` describes it."""
     chosen = [each for each in dict.fromkeys(get(name)) if each in options]
     fallback = [each for each in default if each in options]
     _note_replaced(label, name, options, chosen or fallback)

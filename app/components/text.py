@@ -13,13 +13,13 @@ MISSING = "–"
 
 
 def plain(text: str) -> str:
-    """Markdown that reads as `text`, on one line."""
+    """Escape text so that Streamlit's Markdown shows it literally, on one line."""
     joined = _STILL_MARKUP.sub(rf"\1{_WORD_JOINER}", " ".join(text.split()))
     return _PUNCTUATION.sub(r"\\\g<0>", joined)
 
 
 def prose(message: str) -> str:
-    """Markdown for a message whose only markup is `code`."""
+    """Escape a message for Markdown, keeping its `code` spans."""
     return "".join(
         _code(part[1:-1]) if place % 2 else re.sub(r"\S+", lambda word: _word(word[0]), part)
         for place, part in enumerate(_CODE.split(message))
@@ -27,13 +27,13 @@ def prose(message: str) -> str:
 
 
 def _word(text: str) -> str:
-    """A flag is code, which can be copied: as text it would hold an invisible joiner."""
+    """Escape a word. A flag becomes code, since escaped text would copy with a hidden character."""
     flag = re.fullmatch(r"(--[a-z][a-z-]*)([,.:;]?)", text)
     return f"`{flag[1]}`{flag[2]}" if flag else plain(text)
 
 
 def _code(text: str) -> str:
-    """A code span, fenced by more backticks than it holds in a row."""
+    """Wrap text in a code span, with enough backticks to enclose those inside it."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"
 

@@ -1,4 +1,4 @@
-"""The pictures behind the numbers."""
+"""Image galleries: the worst false alarms and misses, and the images near the threshold."""
 
 from functools import partial
 

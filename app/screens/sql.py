@@ -65,7 +65,7 @@ def _schema(store: Store) -> None:
 
 
 def _follow() -> None:
-    """An example is kept by its title, so that its text follows the run and the score."""
+    """Remember an example by its title, so that its text follows the run and the score."""
     if title := st.session_state["example"]:
         selection.put("example", title)
         selection.put("query")
@@ -78,7 +78,7 @@ def _retry() -> None:
 
 
 def _answer(store: Store, query: str) -> Result | UserError:
-    """The last answer is kept, so that browsing the schema doesn't run a slow query again."""
+    """Run a query, caching the last result so that browsing the schema does not rerun it."""
     asked = query, database.current_version()
     if st.session_state.get(_LAST, (None,))[0] != asked:
         try:

@@ -79,7 +79,7 @@ def show(store: Store) -> None:
         with right:
             _by_class(on_id, threshold)
     st.caption(
-        "A threshold tuned on these images flatters them: "
+        "Results are optimistic for a threshold tuned on these images: "
         f"`{command('calibrate')}` sets one that holds on new data."
     )
     calibration.show(run, series)
@@ -141,7 +141,7 @@ def _by_class(on_id: IdPredictions, threshold: float) -> None:
     kind = "predicted ID class" if on_id.classes is None else "ID class"
     output.titled_table(
         f"False alarms by {kind}",
-        "The classes that pay most for this threshold come first.",
+        "The classes with the highest false-alarm rate come first.",
         "by-class",
         {"Class": None} | _COUNTS,
         [(on_id.class_name(index), *_counts(share)) for index, share in shares.items()],

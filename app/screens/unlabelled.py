@@ -1,4 +1,4 @@
-"""Which of the new images are strange, and whether there are more of them than expected."""
+"""The most OOD-looking unlabelled images, and whether there are more alarms than expected."""
 
 import streamlit as st
 

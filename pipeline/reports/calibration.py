@@ -1,4 +1,4 @@
-"""A calibration for people and for programs."""
+"""The output of `calibrate`, as tables and as a JSON record."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _CLASSES_SHOWN = 20
 
 
 def guarantee(found: Calibration) -> str:
-    """What is promised, in words."""
+    """Describe the threshold's guarantee in a sentence or two."""
     threshold = found.threshold
     if not threshold.per_class:
         return f"It gives {threshold.promise}, on images drawn like those."
@@ -34,7 +34,7 @@ def guarantee(found: Calibration) -> str:
 
 
 def record(run: str, found: Calibration) -> dict[str, Any]:
-    """One object, with rates as fractions."""
+    """Return the calibration as one JSON object, with rates as fractions."""
     threshold = found.threshold
     return {
         "run": run,
@@ -59,7 +59,7 @@ def _class_name(found: Calibration, index: int) -> str:
 
 
 def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
-    """The rows under each of `COLUMNS`."""
+    """Return the rows of each table in `COLUMNS`."""
 
     def values(share: Share) -> tuple[float, ...]:
         return share.whole, share.part, share.rate, *share.interval
@@ -81,7 +81,7 @@ def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
 
 
 def error_rows(found: Calibration) -> list[tuple[Any, ...]]:
-    """The rows under `ERROR_COLUMNS`."""
+    """Return the error on accepted images as rows, with the columns `ERROR_COLUMNS`."""
     return [
         (name, kept.whole, kept.part, kept.rate, *kept.interval, overall.rate)
         if kept
@@ -91,7 +91,7 @@ def error_rows(found: Calibration) -> list[tuple[Any, ...]]:
 
 
 def section(run: str, found: Calibration) -> Section:
-    """The threshold, and tables of what it flags."""
+    """Build the tables of what the threshold flags, with the threshold in the notes."""
     threshold, detection = found.threshold, found.threshold.detection
     rows = [[name, role, *_cells(share)] for name, role, share in found.rates]
     caption = "Only OOD should be flagged. The intervals are Wilson's."

@@ -1,4 +1,4 @@
-"""Which charts the HTML report shows. Their size doesn't grow with the samples."""
+"""The charts of the HTML report and `report --figures`. Their size does not grow with the data."""
 
 from collections.abc import Sequence
 
@@ -28,13 +28,13 @@ from store.records import ID, Series
 from store.stats.decisions import threshold_accepting
 
 _AT_FIRST = 5
-"""The lines that show until the reader clicks others in the legend."""
+"""Number of lines that are visible until the reader clicks others in the legend."""
 _MOST = 12
-"""The scores in a chart of risk and coverage, whose legend lies above it."""
+"""Maximum number of scores in a risk-coverage chart."""
 
 
 def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Menus:
-    """The charts of the scores that a summary has."""
+    """Build the HTML report's charts for the scores in `summary`."""
     menus = _detection_charts(run, summary, [each for each in metrics if each in METRICS])
     if any(each in SELECTIVE_METRICS for each in metrics):
         menus["Risk and coverage"] = _risk_charts(run, summary)
@@ -55,7 +55,7 @@ def _risk_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
 
 
 def _corruption_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
-    """For the best few scores only, since each is read for up to 30 datasets."""
+    """Chart only the best few scores, since each is read for up to 30 datasets."""
     if not (run.corrupted and ID in run.datasets):
         return {}
     wanted = {row.score for row in summary.rows} | {row.score for row in summary.selective}

@@ -1,4 +1,8 @@
-"""A comparison for people and for programs."""
+"""The output of `compare`, and the verdicts that open a report.
+
+A verdict is a few sentences: the best score, whether its lead is significant, caveats, and the next
+command to run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +47,7 @@ def _interval_record(name: str, estimate: Interval) -> Record:
 
 
 def standing_records(ranking: Ranking) -> list[Record]:
-    """One record a candidate, best first, with rates as fractions."""
+    """Return one record per candidate, best first, with rates as fractions."""
     return [
         {
             "rank": rank,
@@ -63,7 +67,7 @@ def standing_records(ranking: Ranking) -> list[Record]:
 
 
 def record(found: Comparison) -> Record:
-    """The whole comparison as one object."""
+    """Return the whole comparison as one JSON object."""
     rankings = [
         {
             "runs": ranking.runs,
@@ -152,7 +156,7 @@ _WEAK_SET, _HIGH_ERROR = 0.05, 0.3
 
 
 def runs_verdict(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]:
-    """The verdict on some runs that have metrics, or on some of their scores."""
+    """Return the verdict on some runs, limited to `scores` if any are given."""
     names = [run.name for run in runs]
     if not is_quick(runs, scores):
         return untested_verdict(runs, scores, f"`{command('compare', *names[:8])}` tests its lead.")
@@ -168,7 +172,7 @@ def runs_verdict(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]
 
 
 def untested_verdict(runs: Sequence[RunResults], scores: Sequence[str], why: str) -> list[str]:
-    """The highest mean in the stored metrics, and why no more is said."""
+    """Return a verdict without significance tests: the highest mean AUROC, followed by `why`."""
     means = [
         (row.cells[run.summary.columns[0]]["auroc"].value, row.score, run.name)
         for run in runs
@@ -182,14 +186,14 @@ def untested_verdict(runs: Sequence[RunResults], scores: Sequence[str], why: str
 
 
 def candidate_name(ranking: Ranking, candidate: Candidate) -> str:
-    """A candidate as a table names it."""
+    """Return a candidate's name in a table: its score, with its member and run if needed."""
     score, member = candidate.series
     title = f"{score}, member {member}" if member and not candidate.is_alone else score
     return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
 
 
 def ranking_verdict(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
-    """The verdict on runs that saw the same samples."""
+    """Return the verdict on a ranking of runs that scored the same samples."""
     best, tied = ranking.standings[0], ranking.tied[1:]
     run = next(each for each in runs if each.name == best.candidate.run)
     lead = "Its lead is real: every other score is worse on these images, at the 5% level."
@@ -246,7 +250,7 @@ def _next_command(run: RunResults, detection: DetectionScore) -> str:
 
 
 def experiment_verdict(experiment: Experiment, score: str) -> list[str]:
-    """The verdict on an experiment's methods, by one score's mean AUROC."""
+    """Return the verdict on an experiment's methods, by one score's mean AUROC."""
     from store.stats.significance import LEVEL
 
     arms = ranked_arms(experiment, score)

@@ -1,4 +1,4 @@
-"""The files that a user asks for, such as reports and figures: written whole or not at all."""
+"""Atomic writing of the files that a user asks for, such as reports and figures."""
 
 import errno
 import os
@@ -45,7 +45,7 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 
 def _stream(path: Path) -> int | Path | None:
-    """What to open, if the path is a descriptor of this process or is no regular file."""
+    """Return what to open if the path is a file descriptor, pipe or device, and else None."""
     try:
         path.stat()
     except FileNotFoundError:
@@ -59,7 +59,7 @@ def _stream(path: Path) -> int | Path | None:
 
 
 def _new_draft(target: Path, cleanup: ExitStack) -> Path:
-    """An empty file beside the target, which only those may read who may read the target."""
+    """Create an empty temporary file beside the target, with the target's permissions."""
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -79,13 +79,13 @@ def write_text(path: str | os.PathLike[str], text: str) -> Path:
 
 
 def file_stem(owner: str, figure: str) -> str:
-    """A name of a run's figure that is safe in a path, and that no other run's can have."""
+    """Return a figure's file name, made safe for paths and unique to the run."""
     safe = re.sub(r"[^a-z0-9_]+", "-", owner.lower()).strip("-")[:60]
     return f"{safe}-{figure}" if safe == owner else f"{safe or 'run'}-{key(owner)[:6]}-{figure}"
 
 
 def write_figures(charts: "Mapping[str, Chart]", folder: Path) -> list[Path]:
-    """Each chart in each of `FIGURE_FORMATS`, and its numbers as CSV."""
+    """Write each chart in each of `FIGURE_FORMATS`, and its data as CSV."""
     from store.figures.chart import render_files
 
     wanted = {f"{stem}.{form}": (c, form) for stem, c in charts.items() for form in FIGURE_FORMATS}

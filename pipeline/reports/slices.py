@@ -8,7 +8,7 @@ _ROWS = 20
 
 
 def section(found: Slices, whole: bool) -> Section:
-    """The worst slices, or with `whole` all."""
+    """Build the table of the worst slices, or of all slices with `whole`."""
     shown = found.slices if whole else worst_slices(found.slices, _ROWS)
     rows: list[list[str | Number | None]] = [
         [

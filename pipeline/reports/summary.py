@@ -1,4 +1,9 @@
-"""A run as Table 1 of Xia & Bouganis, and an experiment as Table 1 of Wang & Aitchison."""
+"""The tables of `report`, for runs and for experiments: full, brief, and as records.
+
+A run's full tables follow Table 1 of Xia & Bouganis, and an experiment's follow Table 1 of Wang &
+Aitchison. Brief tables fit one screen. Records are for CSV and JSON: one per number, as fractions
+at full precision.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -38,7 +43,7 @@ def _title(metric: str) -> str:
 
 
 def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
-    """Tables of the metrics, with scores as rows, and of error and calibration."""
+    """Build a run's full tables: each metric by score and dataset, then error and calibration."""
     run, grids = summary.run, []
     for metric in [each for each in metrics if each in METRICS and summary.rows]:
         best = {column: summary.best(column, metric) for column in summary.columns}
@@ -88,7 +93,7 @@ def _accuracy(name: str, cell: Cell | None) -> Number | None:
 def experiment_section(
     experiment: Experiment, metrics: Sequence[str], scores: Sequence[str] = ()
 ) -> Section:
-    """Tables with the methods as columns: of total uncertainty and its parts, or of `scores`."""
+    """Build an experiment's full tables, with methods as columns. `scores` defaults to entropy."""
     arms, names = experiment.arms, [arm.name for arm in experiment.arms]
 
     def entries(score: str, column: Column, metric: str) -> list[Number | None]:
@@ -152,7 +157,7 @@ def _error(summary: Summary) -> float | None:
 
 
 def brief_run_section(summary: Summary) -> Section:
-    """A run's best scores, each with the dataset on which it is weakest."""
+    """Build a table of a run's best scores, each with the dataset on which it is weakest."""
     ranked, rows = _best_first(summary), []
     for row in ranked[:BRIEF_ROWS]:
         aurocs = {c.name: cells["auroc"].value for c, cells in row.cells.items() if not c.is_mean}
@@ -167,7 +172,7 @@ def brief_run_section(summary: Summary) -> Section:
 
 
 def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str]) -> Section:
-    """Each run's best score. Runs without metrics come last."""
+    """Build a table of each run's best score. Runs without metrics come last."""
     found: list[tuple[float, Cells]] = []
     for summary in summaries:
         error, members = _error(summary), Number(str(len(summary.run.members)))
@@ -192,7 +197,7 @@ def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str])
 
 
 def brief_experiment_section(experiment: Experiment) -> Section:
-    """An experiment's methods, by total uncertainty."""
+    """Build a table of an experiment's methods, ranked by the AUROC of total uncertainty."""
     arms, rows = ranked_arms(experiment, TOTAL), []
     for arm, _ in arms[:BRIEF_ROWS]:
         estimates = [arm.metrics[TOTAL, experiment.columns[0], metric] for metric in HEADLINE]
@@ -205,7 +210,7 @@ def brief_experiment_section(experiment: Experiment) -> Section:
 
 
 def selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
-    """Some of `SELECTIVE_METRICS` on `id` and the user's shift sets, if they have labels."""
+    """Build the misclassification detection table for `id` and shift sets, if they have labels."""
     roles = {each.dataset: each.role for each in summary.datasets if not each.corruption}
     found = [row for row in summary.selective if roles.get(row.dataset) in (ID, "shift")]
     if not (found and metrics):
@@ -242,7 +247,7 @@ def corrupted_error_grids(summary: Summary) -> list[Grid]:
 def severity_grids(
     title: str, rates: Mapping[Corruption, float], clean: float | None
 ) -> list[Grid]:
-    """A row for each corruption and a column for each severity; no table without rates."""
+    """Build a table of rates by corruption and severity, or none if there are no rates."""
     rows: list[list[str | Number | None]] = []
     for name, label in CORRUPTIONS.items():
         own = [rates.get(Corruption(name, severity)) for severity in SEVERITIES]
@@ -265,7 +270,7 @@ EXPERIMENT_COLUMNS = (
 
 
 def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
-    """The numbers of a run's tables."""
+    """Yield one record for each number in a run's tables."""
     of_ood = [name for name in metrics if name in METRICS]
     best = {(c, metric): summary.best(c, metric) for c in summary.columns for metric in of_ood}
     rows: list[tuple[Any, ...]] = [
@@ -294,7 +299,7 @@ def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
 def experiment_records(
     experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
 ) -> Iterator[Record]:
-    """The numbers of an experiment's tables, for every ensemble score unless some are named."""
+    """Yield one record for each number in an experiment's tables. `scores` defaults to all."""
     for arm in experiment.arms:
         rows: list[tuple[Any, ...]] = [
             (score, column.name, metric, each, each.mean == experiment.best(score, column, metric))

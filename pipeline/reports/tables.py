@@ -1,4 +1,9 @@
-"""A table ready to print, whatever the format."""
+"""The table model (`Section`, `Grid`, `Number`) and its renderers.
+
+Sections render as terminal text, Markdown and LaTeX here, and as HTML in `pipeline.reports.html`.
+Plain rows stream as CSV or JSON. The terminal renderer is our own: Rich's `Table` would fold or
+crop a wide table's cells, and takes seconds for 10,000 rows.
+"""
 
 import csv
 import json
@@ -19,7 +24,7 @@ from store.wording import option
 
 @dataclass(frozen=True)
 class Number:
-    """A number as text, with what follows its ± sign."""
+    """A formatted number, with an optional ± spread and a mark for the best value."""
 
     value: str
     spread: str | None = None
@@ -28,7 +33,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows of names (plain text) and entries. None is an empty place."""
+    """A table. Cells are plain text, a `Number`, or None for a missing value."""
 
     title: str
     header: Sequence[str]
@@ -37,39 +42,39 @@ class Grid:
 
     @property
     def name_columns(self) -> list[bool]:
-        """For each column, whether it holds only names, and so is aligned left."""
+        """For each column, whether it holds only text, and so is aligned left."""
         return [all(isinstance(row[i], str) for row in self.rows) for i in range(len(self.header))]
 
 
 @dataclass(frozen=True)
 class Section:
-    """The tables of one run or experiment."""
+    """A titled group of tables, with notes below them."""
 
     title: str
     grids: Sequence[Grid]
     notes: Sequence[str] = field(default_factory=list)
     verdict: Sequence[str] = ()
-    """What the tables come to, in a few sentences that go before them."""
+    """A few sentences of conclusion, shown before the tables."""
 
 
 def percent(value: float, spread: float | None = None, best: bool = False) -> Number:
-    """A fraction as a percentage."""
+    """Format a fraction as a percentage."""
     return Number(f"{100 * value:.2f}", None if spread is None else f"{100 * spread:.2f}", best)
 
 
 def plain(value: float, spread: float | None = None) -> Number:
-    """A number to three decimals."""
+    """Format a number to three decimals."""
     return Number(f"{value:.3f}", None if spread is None else f"{spread:.3f}")
 
 
 def with_interval(value: float, low: float | None, high: float | None) -> Number:
-    """A fraction as a percentage, and its interval if it has one."""
+    """Format a fraction as a percentage, with its interval if it has one."""
     ends = "" if low is None or high is None else f" [{100 * low:.2f}, {100 * high:.2f}]"
     return Number(f"{100 * value:.2f}{ends}")
 
 
 def p_value(value: float) -> Number:
-    """A p-value to three decimals."""
+    """Format a p-value to three decimals."""
     return Number("<0.001" if value < 0.001 else f"{value:.3f}")
 
 
@@ -100,7 +105,7 @@ def _column(name: str, cells: list[str | Number | None]) -> list[str]:
 
 
 def split_to_width(grid: Grid, width: int | None) -> list[Grid]:
-    """A table in parts of at most `width` characters, each of which repeats its leading names."""
+    """Split a table into blocks of at most `width` characters, repeating its name columns."""
     return [
         Grid("", [grid.header[i] for i in own], [[row[i] for i in own] for row in grid.rows])
         for own in _column_blocks(grid, _columns(grid), width)
@@ -123,7 +128,7 @@ def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> l
 
 
 def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
-    """A table's lines. Past `width` it goes on in blocks."""
+    """Yield a table's lines. Columns that exceed `width` continue in a block below."""
     columns = _columns(grid)
     for index, places in enumerate(_column_blocks(grid, columns, width)):
         if index:
@@ -133,7 +138,7 @@ def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
 
 
 def terminal_text(sections: Sequence[Section], width: int | None = None) -> str:
-    """Sections as plain text, with tables of at most `width` where their columns allow."""
+    """Render sections as plain text. Wide tables wrap at `width`, and nothing is cut off."""
     lines = []
     for section in sections:
         title = visible(section.title)
@@ -162,12 +167,12 @@ _LATEX = {
 
 
 def markdown_text(text: str) -> str:
-    """Text with every sign escaped that could start markup. One within a word cannot."""
+    """Escape the characters that could start Markdown markup."""
     return re.sub(r"[\\`*\[\]<>|$~&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
 
 
 def latex_text(text: str) -> str:
-    """Text with LaTeX's special characters spelled out."""
+    """Escape LaTeX's special characters."""
     return "".join(_LATEX.get(character, character) for character in visible(text))
 
 
@@ -182,7 +187,7 @@ def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str)
 
 
 def to_markdown(sections: Sequence[Section]) -> str:
-    """Sections as GitHub-flavoured Markdown, with the best values in bold."""
+    """Render sections as GitHub-flavoured Markdown, with the best values in bold."""
     blocks = []
     for section in sections:
         blocks.append(f"## {markdown_text(section.title)}")
@@ -196,7 +201,7 @@ def to_markdown(sections: Sequence[Section]) -> str:
 
 
 def to_latex(sections: Sequence[Section]) -> str:
-    """Sections as booktabs tables, with the best values in bold."""
+    """Render sections as booktabs tables, with the best values in bold."""
     lines = [r"% Needs \usepackage{booktabs}"]
     for section in sections:
         lines += [f"% {latex_text(note)}" for note in section.notes]
@@ -220,7 +225,7 @@ class RowFormat(StrEnum):
 
 
 def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
-    """A table for people, with numbers to six digits. Ties turn on all of a threshold's."""
+    """Build a table from plain rows. Floats get six digits, but thresholds keep all of theirs."""
     forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
     return Grid(title, header, [list(map(_shown, row, forms)) for row in rows])
 
@@ -228,14 +233,14 @@ def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "
 def write_csv(
     file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]], spreadsheet: bool = False
 ) -> None:
-    """CSV at full precision. With `spreadsheet`, no text reads as a formula."""
+    """Write rows as CSV at full precision. `spreadsheet` escapes text that looks like a formula."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(_csv(name, spreadsheet) for name in header)
     writer.writerows([_csv(value, spreadsheet) for value in row] for row in rows)
 
 
 def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A list of objects, one a line, at full precision."""
+    """Write rows as a JSON list with one object per line, at full precision."""
     names, opening = _unique_names(header), "["
     for row in rows:
         file.write(f"{opening}\n{json.dumps(_json(dict(zip(names, row, strict=True))))}")
@@ -258,7 +263,7 @@ def _csv(value: Any, spreadsheet: bool) -> Any:
 
 
 def _json(value: Any) -> Any:
-    """A value that strict JSON can hold: NaN and dates, for example, become text."""
+    """Convert a value for strict JSON: NaN and dates, for example, become text."""
     if isinstance(value, dict):
         return {str(name): _json(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -269,7 +274,7 @@ def _json(value: Any) -> Any:
 
 
 def _unique_names(header: Sequence[str]) -> list[str]:
-    """Column names as an object's keys, where a repeated one would lose a value."""
+    """Add suffixes to repeated column names, so that they can be the keys of an object."""
     names: list[str] = []
     for name in header:
         forms = (f"{name}_{count}" if count else name for count in range(len(header)))
@@ -278,7 +283,7 @@ def _unique_names(header: Sequence[str]) -> list[str]:
 
 
 def more_rows_note(shown: int, total: int, noun: str) -> str:
-    """Where to find what a short table leaves out."""
+    """Return the note under a brief table that says how to get the full tables."""
     cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
     return f"{cut}{option('all', True)} gives every table."
 

@@ -1,6 +1,7 @@
-"""Setting a threshold that keeps a promise, and measuring what it does to the other datasets.
+"""Calibration of a threshold with a false-alarm guarantee, and evaluation of it on other data.
 
-The rule for the threshold's rank is in `store.stats.promise`.
+`find_threshold` sets it by the rank rule of `store.stats.promise`, and `measure_threshold`
+evaluates it. Bundles keep the warnings and notes, so those name no flag or keyword.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,11 +39,11 @@ Mask = NDArray[np.bool_]
 
 
 _CONTRADICTION_LEVEL = 0.001
-"""The p-value below which the false alarms in `id` disprove a guarantee."""
+"""Significance level at which the false alarms on `id` reject a guarantee."""
 
 
 class Rate(NamedTuple):
-    """How much of a dataset a threshold flags."""
+    """The share of a dataset that a threshold flags."""
 
     dataset: str
     role: Role
@@ -50,32 +51,32 @@ class Rate(NamedTuple):
 
 
 class AcceptedErrors(NamedTuple):
-    """The wrong predictions among a dataset's labelled samples."""
+    """The classification error on a dataset's labelled samples, with and without a threshold."""
 
     dataset: str
     accepted: Share | None
-    """Among those that a threshold accepts. None if it accepts none."""
+    """The error on the accepted samples. None if none is accepted."""
     overall: Share
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A threshold, and what it does to samples that had no part in it. Its texts name no option."""
+    """A threshold, and its results on data that was not used to set it."""
 
     threshold: Threshold
     rates: list[Rate]
     warnings: list[str]
-    """What limits the detector. A bundle keeps them."""
+    """Weaknesses of the detector. A bundle keeps them."""
 
     notes: list[str] = field(default_factory=list)
     """The class with the most false alarms, and what more calibration images would gain."""
     by_class: dict[int, Share] = field(default_factory=dict)
     """The false alarms of each true class, the most flagged first. Empty without labels."""
     by_class_dataset: str | None = None
-    """Where those were counted: `id`, or for want of its labels the calibration samples."""
+    """The dataset behind `by_class`: `id`, or the calibration data if `id` has no labels."""
     class_names: tuple[str, ...] = ()
     errors: list[AcceptedErrors] = field(default_factory=list)
-    """Of those datasets in `rates` and `corrupted` that have labels and predictions."""
+    """One entry for each dataset in `rates` and `corrupted` with labels and predictions."""
     corrupted: dict[Corruption, Rate] = field(default_factory=dict)
     """The rates of the corrupted copies of `id`, which `rates` leaves out."""
 
@@ -86,9 +87,10 @@ def find_threshold(
     split: CalibrationSplit | None = None,
     per_class: bool = False,
 ) -> Threshold:
-    """The threshold from the `calibration` dataset or from a split of `id`.
+    """Calibrate a threshold on the `calibration` dataset, or on a split of `id`.
 
-    A group of related images counts as one sample. Raises where the promise cannot be kept.
+    A group of related images counts as one sample. Raises `UserError` if the data cannot support
+    the guarantee.
     """
     run, dataset = stored.run, ID if split else CALIBRATION
     if dataset not in run.datasets:
@@ -101,7 +103,7 @@ def find_threshold(
     ranked = used & one_per_group(groups)
     samples = int(ranked.sum())
 
-    def of(among: Mask | bool) -> tuple[float, int] | None:
+    def threshold_among(among: Mask | bool) -> tuple[float, int] | None:
         rank = promise.rank(int((ranked & among).sum()))
         if rank is None:
             return None
@@ -113,7 +115,7 @@ def find_threshold(
             )
         return value, rank
 
-    overall = of(True)
+    overall = threshold_among(True)
     if overall is None:
         raise _too_few_samples_error(
             promise, "the split" if split else dataset, samples, int(used.sum())
@@ -123,7 +125,7 @@ def find_threshold(
         predictions = stored.predictions(dataset)
         for index in range(len(run.record.class_names)):
             among = predictions == index
-            value, rank = of(among) or (overall[0], None)
+            value, rank = threshold_among(among) or (overall[0], None)
             classes.append(ClassThreshold(value, rank, int((ranked & among).sum())))
     seed = split.seed if split else None
     threshold = Threshold(
@@ -134,7 +136,7 @@ def find_threshold(
 
 
 def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
-    """True for the split's share of the groups of `id`, so that each stays on one side."""
+    """Return a mask of the calibration samples of `id`. No group is split across both sides."""
     total, groups, _ = run.counts[ID]
     if not 0 < split.samples < total:
         raise UserError(
@@ -224,7 +226,7 @@ def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
 
 
 def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
-    """The p-value of the alarms at the overall threshold if all were ID. A group counts once."""
+    """Return the p-value of the number of alarms, if all samples were ID. A group counts once."""
     alarms = values[one_per_group(groups)] >= threshold.value
     alpha = threshold.promise.false_alarm
     return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
@@ -241,7 +243,7 @@ def _missing_dataset_remedy(run: RunResults, dataset: str) -> str:
 
 
 def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
-    """True for the samples of its dataset that a threshold was set on."""
+    """Return a mask of the samples that a threshold was calibrated on, within its dataset."""
     groups = stored.run.groups(threshold.dataset)
     if threshold.split_seed is None:
         return np.ones(len(groups), np.bool_)
@@ -250,7 +252,7 @@ def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
 
 
 def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
-    """The independent scores that a threshold's rank is among, in ascending order."""
+    """Return a threshold's calibration scores, one per group, in ascending order."""
     ranked = calibration_mask(stored, threshold) & one_per_group(
         stored.run.groups(threshold.dataset)
     )
@@ -258,7 +260,7 @@ def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
 
 
 def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
-    """The split that sets a threshold as a saved one was set; half, if it no longer fits."""
+    """Reconstruct a saved threshold's split. Falls back to half if the dataset is now too small."""
     if saved.split_seed is None:
         return None
     counted, groups, _ = run.counts[saved.dataset]
@@ -267,7 +269,7 @@ def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
 
 
 def recalibrate_command(run: RunResults, saved: Threshold) -> str:
-    """The command that sets a threshold as a saved one was set."""
+    """Return the command that calibrates a saved threshold again, with the same settings."""
     options = vars(saved.detection) | vars(saved.promise)
     if split := saved_split(run, saved):
         options |= {"split": split.samples, "seed": split.seed}
@@ -275,7 +277,7 @@ def recalibrate_command(run: RunResults, saved: Threshold) -> str:
 
 
 def check_saved(stored: StoredScores, saved: Threshold) -> None:
-    """Refuse a saved threshold whose guarantee does not hold on what the store has now."""
+    """Raise `UserError` if a saved threshold's guarantee does not hold on the current data."""
     again = find_threshold(stored, saved.promise, saved_split(stored.run, saved))
     if again.samples != saved.samples or again.value > saved.value:
         raise UserError(
@@ -287,25 +289,28 @@ def check_saved(stored: StoredScores, saved: Threshold) -> None:
 def measure_threshold(
     stored: StoredScores, threshold: Threshold, with_corrupted: bool = False
 ) -> Calibration:
-    """What a threshold does to the ID test samples, and to each OOD and shift dataset."""
+    """Evaluate a threshold on the ID test samples, and on each OOD and shift dataset."""
     run, used = stored.run, calibration_mask(stored, threshold)
     names = run.named("id", "ood", "shift")
     having = run.named("id", "ood", "shift", having=[threshold.detection.series])
 
-    def tested(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
+    def held_out(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
         of_id = dataset == ID or dataset in run.corrupted
         return column[~used] if threshold.split_seed is not None and of_id else column
 
-    def judged(dataset: str) -> tuple[Values, Values, Groups]:
+    def held_out_columns(dataset: str) -> tuple[Values, Values, Groups]:
         columns = (
             stored.scores(dataset),
             sample_thresholds(stored, threshold, dataset),
             run.groups(dataset),
         )
-        values, limits, groups = (tested(dataset, each) for each in columns)
+        values, limits, groups = (held_out(dataset, each) for each in columns)
         return values, limits, groups
 
-    rates = [Rate(name, run.datasets[name].role, flagged_share(*judged(name))) for name in having]
+    rates = [
+        Rate(name, run.datasets[name].role, flagged_share(*held_out_columns(name)))
+        for name in having
+    ]
     caught = {name: share for name, role, share in rates if role == "ood"}
     warnings = [*threshold.limits, *_low_detection_warnings(threshold, caught)]
     ood = [stored.scores(name) for name in caught]
@@ -321,13 +326,13 @@ def measure_threshold(
     of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
     labelled = next((name for name in of_id if run.classes(name) is not None), None)
     if labelled and (labels := run.classes(labelled)) is not None:
-        values, limits, groups = judged(labelled)
-        by_class = flagged_by_class(values, tested(labelled, labels), limits, groups)
+        values, limits, groups = held_out_columns(labelled)
+        by_class = flagged_by_class(values, held_out(labelled, labels), limits, groups)
         by_class.pop(NO_LABEL, None)
         warnings += _class_false_alarm_warnings(run, threshold, by_class)
         notes[:0] = _worst_class_notes(run, labelled, by_class)
     corrupted = {
-        corruption: Rate(name, "shift", flagged_share(*judged(name)))
+        corruption: Rate(name, "shift", flagged_share(*held_out_columns(name)))
         for name, corruption in run.corrupted.items()
         if with_corrupted
     }
@@ -343,8 +348,8 @@ def measure_threshold(
             )
             break
         if predictions is not None:
-            values, limits, groups = judged(name)
-            known, predictions = tested(name, known), tested(name, predictions)
+            values, limits, groups = held_out_columns(name)
+            known, predictions = held_out(name, known), held_out(name, predictions)
             errors += _errors(name, known, predictions, values < limits, groups)
     classes = tuple(run.record.class_names)
     return Calibration(
@@ -355,7 +360,7 @@ def measure_threshold(
 def _errors(
     dataset: str, labels: Classes, predictions: Classes, accepted: Mask, groups: Groups
 ) -> list[AcceptedErrors]:
-    """One row, or none where a split has left no labelled sample."""
+    """Return the error with and without the threshold, or nothing if no sample has a label."""
 
     def wrong(among: Mask) -> Share | None:
         right = accuracy_among(labels, predictions, among, groups)
@@ -366,21 +371,21 @@ def _errors(
 
 
 def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
-    """The score from which each of a dataset's samples is flagged."""
+    """Return the threshold for each sample of a dataset. They differ if it is per class."""
     if not threshold.per_class:
         return np.full(stored.run.counts[dataset].counted, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
 
 
 _MIN_USEFUL_MARGIN = 0.1
-"""A useful detector flags this much more of an OOD set than it may of ID."""
+"""A useful detector's OOD recall exceeds its false-alarm bound by at least this."""
 
 _MIN_GAIN = 0.05
-"""More calibration images are worth a word if they would catch this much more of the OOD sets."""
+"""Suggest more calibration images if they would raise OOD recall by at least this."""
 
 
 def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -> Iterator[str]:
-    """The OOD datasets of which next to nothing is flagged."""
+    """Warn about OOD datasets on which the detector is barely better than chance."""
     alpha = threshold.promise.false_alarm
     missed = {
         name: each
@@ -400,7 +405,7 @@ def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -
 def _more_calibration_notes(
     threshold: Threshold, calibration: Values, ood: Sequence[Values]
 ) -> list[str]:
-    """What the threshold's margin of safety costs, where that is much."""
+    """Return a note if more calibration images would catch noticeably more OOD."""
     alpha, count = threshold.promise.false_alarm, threshold.samples
     expected = (count - threshold.rank + 1) / (count + 1)
     cause = (
@@ -421,7 +426,7 @@ def _more_calibration_notes(
 
 
 def _worst_class_notes(run: RunResults, dataset: str, by_class: Mapping[int, Share]) -> list[str]:
-    """The true class with the most false alarms, if any has one. `by_class` has it first."""
+    """Return a note on the class with the most false alarms, which is first in `by_class`."""
     return [
         f"The class with the most false alarms in {dataset} is {_alarms_of(run, index, share)}."
         for index, share in list(by_class.items())[:1]
@@ -432,7 +437,7 @@ def _worst_class_notes(run: RunResults, dataset: str, by_class: Mapping[int, Sha
 def _class_false_alarm_warnings(
     run: RunResults, threshold: Threshold, by_class: Mapping[int, Share]
 ) -> Iterator[str]:
-    """The true classes whose false alarms exceed the bound by more than chance."""
+    """Warn about true classes whose false alarms significantly exceed the bound."""
     alpha = threshold.promise.false_alarm
     if burdened := classes_above_bound(threshold.promise, by_class):
         scope = "each predicted class" if threshold.per_class else "all classes together"
@@ -443,7 +448,7 @@ def _class_false_alarm_warnings(
 
 
 def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
-    """The classes above the bound, by binomial tests at the 5% level over all of them."""
+    """Return the classes above the bound, by binomial tests at 5% with Bonferroni's correction."""
     from scipy.special import betainc
 
     def p_value(share: Share) -> float:

@@ -1,4 +1,11 @@
-"""Ranking scores within and across runs, with what the samples can and cannot tell apart."""
+"""Ranking of scores within and across runs, with paired significance tests.
+
+`compare` groups the runs that scored the same samples (`Pairing`), tests their scores against each
+other (`PairedScores`), and returns a `Ranking` for each group.
+
+The tests of a single run are cached in a file, so that `report` reads no samples and need not
+import NumPy, which would add a quarter to its time. A damaged or stale cache is ignored.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -30,7 +37,7 @@ class Pairing:
 
     runs: list[RunResults]
     datasets: dict[str, list[str]]
-    """Each run's own names for those datasets, in one order."""
+    """Each run's own names for those datasets, in matching order."""
 
     @property
     def names(self) -> list[str]:
@@ -41,7 +48,7 @@ class Pairing:
 def pair_runs(
     runs: Sequence[RunResults], datasets: Sequence[str] = ()
 ) -> tuple[list[Pairing], list[str]]:
-    """Groups of runs that pair on some `datasets`, or on any; and what kept others apart."""
+    """Group the runs that scored the same samples. Also return notes on what was not paired."""
     ood_sets = _ood_sets(runs, datasets)
     groups: list[list[RunResults]] = []
     notes = []
@@ -124,16 +131,16 @@ def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> 
 
 
 _VERSION = 1
-"""Of the file, and of the arithmetic behind it."""
+"""Version of the cache file. Raise it when the layout or the statistics change."""
 
 
 def _cache_path(files: Files, run: str) -> Path:
-    """Where a run keeps its paired tests."""
+    """Return the path of a run's cached paired tests."""
     return files.run_folder(run) / "paired_tests.json"
 
 
 class PairedScores:
-    """Some series, each of a named run, on the datasets of a pairing. They are read on demand."""
+    """The (run, series) pairs to compare on the datasets of a `Pairing`, loaded lazily."""
 
     def __init__(self, pairing: Pairing, chosen: Sequence[tuple[str, Series]]) -> None:
         self._pairing, self._chosen = pairing, chosen
@@ -147,7 +154,7 @@ class PairedScores:
 
     @cached_property
     def ranked(self) -> "list[list[Ranked]]":
-        """Each series on the ID dataset, and then on each OOD dataset."""
+        """Each series' sorted scores: on the ID dataset, then on each OOD dataset."""
         import numpy as np
 
         from store.stats.groups import effective_size
@@ -169,12 +176,12 @@ class PairedScores:
         return found
 
     def tests(self) -> "PairedTests":
-        """The series in order of their mean AUROC, each tested against the best."""
-        return self._kept() or self._computed()
+        """Rank the series by mean AUROC and test each against the best. Uses the cache."""
+        return self._cached() or self._computed()
 
-    def keep(self) -> None:
-        """Write the tests beside the store, unless they are there."""
-        if not self._kept():
+    def save(self) -> None:
+        """Write the tests to the cache file, unless it is up to date."""
+        if not self._cached():
             write_json(self._path, {"key": self._key(), "tests": self._computed()})
 
     def _datasets(self, run: str) -> list[str]:
@@ -186,7 +193,7 @@ class PairedScores:
         on_id, *on_ood = map(list, zip(*self.ranked, strict=True))
         return paired_tests(*paired_aurocs(on_id, on_ood))
 
-    def _kept(self) -> "PairedTests | None":
+    def _cached(self) -> "PairedTests | None":
         with suppress(DamagedFileError, OSError), parsing(self._path):
             kept = read_json(self._path)
             if kept["key"] == self._key():
@@ -195,7 +202,7 @@ class PairedScores:
         return None
 
     def _key(self) -> str:
-        """Changes with the samples, with how their scores were made, and with any one AUROC."""
+        """Return the cache key: a hash of the samples, the score settings and the AUROCs."""
         datasets = [
             (run.datasets[name].fingerprint, run.datasets[name].recipe)
             for run in self._pairing.runs
@@ -207,7 +214,7 @@ class PairedScores:
 
 FEW_SAMPLES = 50
 MOST_VALUES = 10_000_000
-"""Of all candidates together. A report with more leaves the paired tests to `compare`."""
+"""Above this many score values in total, `report` leaves the paired tests to `compare`."""
 
 _FIRST_MEMBER = (1,)
 
@@ -222,21 +229,21 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A score that could be shipped, and what it costs."""
+    """A score in a ranking, with its inference cost."""
 
     run: str
     series: Series
     label: str
     members: int
     seconds_per_image: float | None
-    """The members' measured forward passes, without the score's own arithmetic."""
+    """Measured forward-pass time of its members, without computing the score."""
     is_alone: bool = False
-    """Whether its run has no other member."""
+    """Whether its run has only one member."""
 
 
 @dataclass(frozen=True)
 class Standing:
-    """One candidate's means over the OOD datasets, and its paired difference from the best."""
+    """A row of a ranking: a candidate's mean metrics, and its paired difference from the best."""
 
     candidate: Candidate
     auroc: Interval
@@ -249,7 +256,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """How the candidate that is best on the other OOD datasets does on this one."""
+    """Leave-one-dataset-out check: how the best score on the other OOD sets does on this one."""
 
     dataset: str
     chosen: Candidate
@@ -270,7 +277,7 @@ class Ranking:
     held_out: list[HeldOut]
 
     def title(self, candidate: Candidate) -> str:
-        """A candidate in words, with its member, and with its run if there are several."""
+        """Return a candidate's label, with its member, and its run if there are several."""
         member = candidate.series.member
         title = f"{candidate.label}, member {member}" if member else candidate.label
         return f"{candidate.run}: {title}" if len(self.runs) > 1 else title
@@ -281,7 +288,7 @@ class Ranking:
 
     @property
     def cheapest(self) -> Standing:
-        """Of those tied with the best, the fastest; by members where a time is missing."""
+        """The fastest candidate tied with the best; without timings, the smallest."""
         timed = all(each.candidate.seconds_per_image for each in self.tied)
         return min(
             self.tied,
@@ -339,7 +346,7 @@ def is_quick(runs: Sequence[RunResults], scores: Sequence[str] = ()) -> bool:
 
 
 def cache_paired_tests(store: Store, name: str) -> None:
-    """Do the slow part of a run's own comparison now, so that its reports read no samples.
+    """Precompute and cache a run's paired tests, so that its reports read no samples.
 
     That only saves time, so a folder that cannot be written to is no error.
     """
@@ -349,7 +356,7 @@ def cache_paired_tests(store: Store, name: str) -> None:
             if is_quick([run]):
                 [pairing], _ = pair_runs([run])
                 candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
-                _paired(pairing, candidates).keep()
+                _paired(pairing, candidates).save()
         except UserError:  # it cannot be compared yet, which its report will say
             delete(_cache_path(store.files, name))
         finally:
@@ -359,7 +366,7 @@ def cache_paired_tests(store: Store, name: str) -> None:
 def _candidates(
     pairing: Pairing, scores: Sequence[str], members: Sequence[int] | None
 ) -> tuple[list[Candidate], list[str]]:
-    """Those that every dataset has, and notes on the rest."""
+    """Return the selected scores that every dataset has, and notes on those left out."""
     candidates, notes = [], []
     for run in pairing.runs:
         names = [ID, *pairing.datasets[run.name]]

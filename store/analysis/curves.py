@@ -14,7 +14,7 @@ RunSeries = tuple[RunResults, Series]
 
 @dataclass(frozen=True)
 class Curve:
-    """One score of one run on one OOD dataset."""
+    """The ROC or precision-recall curve of one run's score on one OOD dataset."""
 
     name: str
     run: RunResults
@@ -23,7 +23,7 @@ class Curve:
     separation: SortedPair
     points: Points
     marks: Points
-    """Where 95% of ID is accepted, and where 95% of OOD is flagged."""
+    """The two operating points: 95% of ID accepted, and 95% of OOD flagged."""
     members: Band | None
     """For an ensemble's score, the range of its single members' curves."""
 
@@ -32,7 +32,7 @@ class Curve:
 
 
 def default_scores(runs: Sequence[RunResults]) -> list[str]:
-    """The first run's best score, ensemble entropy and mutual information, where they exist."""
+    """Return the first run's best score, ensemble entropy and mutual information, if present."""
     known = [score for run in runs for score in run.ranked_scores]
     wanted = dict.fromkeys([*known[:1], runs[0].shown_as("ens_entropy"), "mutual_information"])
     return [score for score in wanted if score in known]
@@ -41,7 +41,7 @@ def default_scores(runs: Sequence[RunResults]) -> list[str]:
 def series_of(
     runs: Sequence[RunResults], scores: Sequence[str], members: Sequence[int]
 ) -> list[RunSeries]:
-    """Each score of each run: the ensemble's, and those of `members`, as far as they exist."""
+    """List each run's existing series of these scores: the ensemble's and those of `members`."""
     found = []
     for score in scores:
         for run in runs:
@@ -65,7 +65,7 @@ def _scored(run: RunResults, series: Series, datasets: Sequence[str]) -> list[st
 def missing_curves(
     runs: Sequence[RunResults], chosen: Sequence[RunSeries], datasets: Sequence[str]
 ) -> str | None:
-    """A note, if some of these curves cannot be drawn, or some run has none."""
+    """Return a note on the requested curves that have no data, if there are any."""
     having = {run.name for run, _ in chosen}
     absent = [f"any of these scores of {run.name}" for run in runs if run.name not in having]
     for name, (run, series) in zip(_names(chosen), chosen, strict=True):
@@ -81,7 +81,7 @@ def detection_curves(
     positive: Positive,
     with_bands: bool = False,
 ) -> list[Curve]:
-    """The curves that exist, in the order of `datasets`."""
+    """Compute the requested curves that have data, in the order of `datasets`."""
     curves = []
     for name, (run, series) in zip(_names(chosen), chosen, strict=True):
         if not (scored := _scored(run, series, datasets)):

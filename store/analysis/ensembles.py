@@ -1,4 +1,4 @@
-"""What more members bring, and why: the size ablation, and Xia & Bouganis's section 4.1."""
+"""Ensemble analysis: the size ablation, and how members' errors overlap (Xia & Bouganis, 4.1)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ MARGIN = 0.01
 
 
 class Size(NamedTuple):
-    """A metric over the measured subsets of one size."""
+    """A metric's mean and range over the member subsets of one size."""
 
     size: int
     subsets: int
@@ -33,7 +33,7 @@ class Size(NamedTuple):
 
 
 def metric_by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dict[str, list[Size]]:
-    """Each ensemble score's metric by size. A subset counts with its mean over all `datasets`."""
+    """Return each ensemble score's metric by ensemble size, averaged over `datasets`."""
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
     measured: dict[str, dict[int, dict[frozenset[int], float]]] = {}
@@ -48,7 +48,7 @@ def metric_by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dic
 def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]:
     sizes = []
     for size, values in sorted(measured.items()):
-        # Members differ more than sizes do, so a subset is compared only with its own parts.
+        # Members differ more than sizes do, so a subset is compared only with its own subsets.
         smaller = measured.get(size - 1, {})
         changes = [
             [value - smaller[part] for part in smaller if part < subset]
@@ -62,14 +62,14 @@ def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]
 
 @dataclass(frozen=True)
 class Overlap:
-    """How far members make one kind of error on the same samples."""
+    """How much the members' false alarms, or their misses, fall on the same samples."""
 
     by_count: NDArray[np.int64]
     """How many samples exactly 0, 1, … M members get wrong."""
     if_independent: Values
     """The counts to expect if the members erred at their own rates, independently."""
     jaccard: Values
-    """For each pair, the samples that both get wrong over those that either does; else NaN."""
+    """Jaccard index of each pair of members' errors. NaN if neither makes any."""
     member_rate: float
     """The mean of the members' error rates."""
     average_rate: float
@@ -83,7 +83,7 @@ class Overlap:
 
 
 def error_overlap(id_scores: Values, ood_scores: Values) -> tuple[Overlap, Overlap]:
-    """The false alarms and the misses, with each detector set to accept 95% of ID.
+    """Return the overlap of false alarms and of misses, with each detector accepting 95% of ID.
 
     The scores are shaped (members, samples).
     """
@@ -112,14 +112,14 @@ def _overlap(wrong: NDArray[np.bool_], average_wrong: NDArray[np.bool_]) -> Over
 
 
 class Jensen(NamedTuple):
-    """The two sides of Eq. 6, as means over samples, in nats."""
+    """The two sides of Eq. 6: the members' mean NLL and the ensemble's NLL, in nats."""
 
     members: float
     ensemble: float
 
     @property
     def gap(self) -> float:
-        # Never negative but by rounding.
+        # Only rounding error could make it negative.
         return max(0.0, self.members - self.ensemble)
 
 
@@ -145,7 +145,7 @@ def _members(run: RunResults, score: str, dataset: str) -> list[int]:
 
 
 def comparable_member_scores(run: RunResults) -> dict[str, list[str]]:
-    """The member scores that two or more members have, each with the OOD datasets where they do."""
+    """Map each member score to the OOD datasets on which at least two members have it."""
     found = {
         score: datasets
         for score in run.labels

@@ -41,14 +41,14 @@ class Arm:
     runs: list[str]
     accuracy: Estimate | None
     metrics: dict[tuple[str, Column, str], Estimate]
-    """By score, column and metric; absent unless every run has it, and has tuned it or none has."""
+    """By score, column and metric. Absent if a run lacks it, or only some runs tuned it."""
     nats: dict[tuple[str, str], Estimate]
     """The mean of each part of the uncertainty over a dataset, by score and dataset."""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """All that a report says of one experiment."""
+    """The results of an experiment, by method."""
 
     name: str
     columns: list[Column]
@@ -56,7 +56,7 @@ class Experiment:
     arms: list[Arm]
 
     def estimates(self, arm: Arm, score: str, metric: str) -> dict[int, Estimate]:
-        """An arm's values, by the place of their column."""
+        """Return an arm's estimates, by column index."""
         found = (arm.metrics.get((score, column, metric)) for column in self.columns)
         return {place: each for place, each in enumerate(found) if each}
 
@@ -67,7 +67,7 @@ class Experiment:
 
 
 def mean_over_repeats(values: Sequence[float]) -> Estimate:
-    """The mean, and the sample standard deviation over √n."""
+    """Return the mean and its standard error."""
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
     return Estimate(statistics.fmean(values), error)
 
@@ -85,7 +85,7 @@ def experiment_names(store: Store) -> list[str]:
 
 
 def summarise_experiment(store: Store, name: str) -> Experiment:
-    """Gather the stored metrics of an experiment's runs."""
+    """Build an `Experiment` from the stored metrics of its runs."""
     runs: dict[tuple[str, str], list[str]] = {}
     for experiment, arm, method, run in _scored_runs(store):
         if experiment == name:
@@ -111,7 +111,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
 
 
 def _counted_datasets(store: Store, run: RunRecord) -> list[Dataset]:
-    """Without corrupted copies, and without those that the experiment's file does not name."""
+    """Return a run's datasets, except corrupted copies and those not in the experiment's file."""
     unlisted = run.config.get("unlisted", [])
     return [e for e in store.datasets(run.run) if not e.corruption and e.dataset not in unlisted]
 
@@ -137,7 +137,7 @@ def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) 
 
 
 def _group_repeats(store: Store, runs: list[str]) -> list[list[str]]:
-    """An arm's runs, apart where the file was changed and only some seeds were run again."""
+    """Group an arm's runs by their settings, which differ if only some seeds were rerun."""
     groups: list[tuple[dict[Any, Any], list[str]]] = []
     for run in runs:
         facts = _shared_by_repeats(store, store.run(run))
@@ -152,7 +152,7 @@ def _group_repeats(store: Store, runs: list[str]) -> list[list[str]]:
 
 
 def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
-    """What two runs must agree on, wherever both have it, to be pooled."""
+    """Return the settings and data that two runs must share to be pooled as repeats."""
     facts: dict[Any, Any] = {
         "training": training_of_repeats(run.config),
         "parent's arm": run.config.get("init", "").rpartition("/")[0],
@@ -175,7 +175,7 @@ def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
 
 
 def _partly_tuned(runs: list[RunRecord]) -> set[str]:
-    """The scores with a setting that differs among runs, not all of which tuned it."""
+    """Return the scores with a setting that differs between runs because only some tuned it."""
     in_all = set.intersection(*(set(tuned_settings(run)) for run in runs))
     return {
         average_name(score)

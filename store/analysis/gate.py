@@ -1,4 +1,4 @@
-"""Holding a run's metrics against bounds. A check that cannot be made is an error, not a pass."""
+"""Pass/fail checks of a run's metrics against bounds. An impossible check raises an error."""
 
 import statistics
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}
 
 @dataclass(frozen=True)
 class Bound:
-    """The worst value of a metric that passes."""
+    """A minimum or a maximum for one metric."""
 
     metric: str
     value: float
@@ -40,7 +40,7 @@ class Bound:
 
 
 class BoundCheck(NamedTuple):
-    """A bound, and the value that one dataset has."""
+    """The result of checking one bound on one dataset."""
 
     dataset: str
     bound: Bound
@@ -59,7 +59,7 @@ def check_bounds(
     datasets: Sequence[str] = (),
     mean: bool = False,
 ) -> list[BoundCheck]:
-    """Each bound on each OOD dataset, or on their mean; `error` is that on `id`."""
+    """Check each bound on each OOD dataset, or on their mean. `error` is checked on `id`."""
     if not bounds:
         least, most = option("min", {"auroc": 0.9}), option("max", {"fpr95_id_pos": 0.4})
         raise UserError(f"Give a bound, such as {least} or {most}.")

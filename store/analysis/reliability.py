@@ -1,4 +1,4 @@
-"""One score on the ID samples, beside their classes and the predictions of the score's owner."""
+"""How scores relate to the classifier's mistakes: on ID data, and as images are corrupted."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,7 +26,10 @@ from store.wording import SOURCE, command
 
 
 class IdPredictions:
-    """What needs labels or predictions that the run lacks raises a `UserError`."""
+    """One score on the ID samples, with their labels and the matching predictions.
+
+    Methods raise `UserError` if the run lacks the labels or predictions that they need.
+    """
 
     def __init__(self, run: RunResults, series: Series) -> None:
         if not run.has(ID, series):
@@ -39,19 +42,19 @@ class IdPredictions:
     def predictions(self) -> Classes | None:
         return self.run.predictions(self.series.member)
 
-    def _both(self, purpose: str) -> tuple[Classes, Classes]:
+    def _labels_and_predictions(self, purpose: str) -> tuple[Classes, Classes]:
         if self.classes is None or self.predictions is None:
             lack = f"lacks the ID labels or predictions for {purpose}"
             raise UserError(missing_labels_message(self.run, lack))
         return self.classes, self.predictions
 
     def selective(self) -> Selective:
-        """The classifier that answers only where the score accepts."""
-        return Selective.of(self.values, *self._both("accuracy and risk"))
+        """Return the selective classifier that rejects samples by this score."""
+        return Selective.of(self.values, *self._labels_and_predictions("accuracy and risk"))
 
     def right_and_wrong(self) -> dict[str, Values]:
-        """The scores of the right predictions, the wrong ones and those without a label."""
-        classes, predictions = self._both("this split")
+        """Split the scores into right predictions, wrong ones, and unlabelled samples."""
+        classes, predictions = self._labels_and_predictions("this split")
         known = classes != NO_LABEL
         masks = {
             "right": classes == predictions,
@@ -62,7 +65,7 @@ class IdPredictions:
 
     @property
     def class_or_prediction(self) -> Classes | None:
-        """Each sample's class, or its predicted class where none has a label."""
+        """The labels, or the predictions if the dataset has no labels."""
         return self.predictions if self.classes is None else self.classes
 
     def class_name(self, index: int) -> str:
@@ -76,7 +79,7 @@ class IdPredictions:
 
 
 class SelectiveCurve(NamedTuple):
-    """One series' curve, and the stored area under it."""
+    """One series' risk-coverage curve and its stored AURC."""
 
     series: Series
     points: RiskCoverage
@@ -84,7 +87,7 @@ class SelectiveCurve(NamedTuple):
 
 
 def selective_datasets(run: RunResults) -> list[str]:
-    """The datasets that have labels and predictions, the corrupted ones last. There must be one."""
+    """List the datasets with labels and predictions, corrupted ones last. Raises if none."""
     require_scores(run)
     names = list(dict.fromkeys(row.dataset for row in run.summary.selective))
     if not names:
@@ -94,13 +97,13 @@ def selective_datasets(run: RunResults) -> list[str]:
 
 
 def selective_ranking(run: RunResults, dataset: str) -> list[SelectiveRow]:
-    """A dataset's rows: the ensemble's scores and then the members', each by their AURC."""
+    """Return a dataset's rows: the ensemble's scores, then the members', each by AURC."""
     rows = [row for row in run.summary.without_repeats().selective if row.dataset == dataset]
     return sorted(rows, key=lambda row: (row.single, row.cells["aurc"].value))
 
 
 def default_selective_scores(run: RunResults, dataset: str) -> list[str]:
-    """The best at finding mistakes, the best at finding OOD, and the usual baselines."""
+    """Return the best scores at finding mistakes and at finding OOD, and the usual baselines."""
     known = [row.score for row in selective_ranking(run, dataset)]
     usual = [run.shown_as("ens_msp"), "mutual_information"]
     wanted = dict.fromkeys([known[0], run.ranked_scores[0], *usual])
@@ -110,7 +113,7 @@ def default_selective_scores(run: RunResults, dataset: str) -> list[str]:
 def selective_curves(
     run: RunResults, chosen: Sequence[Series], dataset: str
 ) -> list[SelectiveCurve]:
-    """The curves of those series whose owners have predictions for the dataset."""
+    """Compute the risk-coverage curve of each series that has predictions on the dataset."""
     areas = {
         Series(score, member): aurc
         for score, member, aurc in run.store.rows(
@@ -129,18 +132,18 @@ def selective_curves(
 
 
 class Step(NamedTuple):
-    """One dataset on the way from clean images, at severity 0, to the most corrupted."""
+    """Results at one severity of a corruption. Severity 0 is the clean `id` dataset."""
 
     severity: int
     dataset: str
     flagged: Share
     right: Share | None
-    """The right predictions among the labelled images. None without labels."""
+    """Accuracy on the labelled images. None without labels."""
     right_if_accepted: Share | None
 
 
 def require_corruptions(run: RunResults) -> None:
-    """Refuse a run that has no corrupted copies of `id`, or no longer has `id`."""
+    """Raise `UserError` unless the run has `id` and corrupted copies of it."""
     if run.corrupted and ID in run.datasets:
         return
     if run.record.method.startswith("imported"):
@@ -152,7 +155,7 @@ def require_corruptions(run: RunResults) -> None:
 
 
 def by_severity(run: RunResults, series: Series, threshold: float) -> dict[str, list[Step]]:
-    """The steps of each corruption, judged by the predictions of the series' owner."""
+    """Return accuracy and false alarms at each severity, for each corruption."""
     values, labels = run.values(series, [ID, *run.corrupted]), run.classes()
 
     def step(severity: int, dataset: str) -> Step:

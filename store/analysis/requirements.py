@@ -1,4 +1,4 @@
-"""What a run lacks for a chart or a table, and the command that adds it."""
+"""Checks that a run has the data for a chart or table. Errors name the command that adds it."""
 
 from store.analysis.run_results import RunResults, series_title
 from store.display import add_data_command
@@ -8,12 +8,12 @@ from store.wording import NAME, SOURCE, Placeholder, command
 
 
 def missing_data_message(run: RunResults, lack: str, *roles: str) -> str:
-    """What a run lacks, and the command that scores or imports datasets of some roles."""
+    """Return "The run NAME {lack}", with the command that adds datasets of these roles."""
     return f"The run {run.name} {lack}. Next: `{add_data_command(run.record, *roles)}`."
 
 
 def missing_labels_message(run: RunResults, lack: str) -> str:
-    """What a run lacks for want of labels or predictions, and how to add them."""
+    """Return "The run NAME {lack}", with the command that adds labelled ID data."""
     if run.record.method.startswith("imported"):
         step = command("import_logits", NAME, id=Placeholder("FILE.npz"))
         return f"The run {run.name} {lack}. Next: `{step}`, with `labels` in the file."
@@ -22,13 +22,13 @@ def missing_labels_message(run: RunResults, lack: str) -> str:
 
 
 def require_scores(run: RunResults) -> None:
-    """Refuse a run that has scored nothing."""
+    """Raise `UserError` if the run has no scores."""
     if not run.labels:
         raise UserError(missing_data_message(run, "has no scores yet", ID, "ood"))
 
 
 def require_detection(run: RunResults) -> None:
-    """Refuse a run that lacks an ID or an OOD dataset."""
+    """Raise `UserError` unless the run has an ID and an OOD dataset."""
     roles = {each.role for each in run.datasets.values()}
     if missing := [role for role in (ID, "ood") if role not in roles]:
         lack = f"has no {' and no '.join(role.upper() for role in missing)} dataset"
@@ -36,14 +36,14 @@ def require_detection(run: RunResults) -> None:
 
 
 def require_metrics(run: RunResults) -> None:
-    """Refuse a run that has no score on both ID and OOD data."""
+    """Raise `UserError` unless some score exists on both ID and OOD data."""
     if not run.summary.rows:
         require_detection(run)
         raise UserError(missing_data_message(run, "has no score that ID and OOD datasets share"))
 
 
 def require_ensemble(run: RunResults) -> None:
-    """Refuse a run of one member."""
+    """Raise `UserError` unless the run has at least two members."""
     if len(run.record.members) < 2:
         raise UserError(
             f"The run {run.name} has no second member to compare with. Next: "
@@ -52,7 +52,7 @@ def require_ensemble(run: RunResults) -> None:
 
 
 def unscored_members_warning(run: RunResults) -> str | None:
-    """A warning, if the results are of fewer members than the run has."""
+    """Return a warning if some members have not scored every dataset yet."""
     members = len(run.record.members)
     behind = {name: each.members for name, each in run.datasets.items() if each.members < members}
     if not behind or run.record.method == "imported-scores":
@@ -65,7 +65,7 @@ def unscored_members_warning(run: RunResults) -> str | None:
 
 
 def missing_score_note(run: RunResults, series: Series, among: list[str]) -> str | None:
-    """A note, if some datasets lack a score."""
+    """Return a note that names the datasets that lack a score, if any do."""
     if lacking := [name for name in among if not run.has(name, series)]:
         return f"Left out, having no {series_title(run, series)}: {', '.join(lacking)}."
     return None

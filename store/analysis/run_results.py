@@ -1,4 +1,4 @@
-"""One run's per-sample results, read a score at a time across datasets."""
+"""`RunResults`, the cached view of one run that every analysis starts from."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 
 class RunResults:
-    """What a run holds, listed once, and its scores. Threads may share it.
+    """A run's datasets, scores and per-sample results, with caching. Thread-safe.
 
-    Its per-sample arrays hold only the samples that count. `samples` gives their numbers.
+    Per-sample arrays omit the samples that are excluded from statistics. `samples` gives the
+    indices of those that remain.
     """
 
     def __init__(self, store: Store, name: str) -> None:
@@ -30,7 +31,7 @@ class RunResults:
         self.corrupted = {n: e.corruption for n, e in self.datasets.items() if e.corruption}
         """The corrupted copies of `id`, which are shown only where they are asked for."""
         self.info = {each.score: each for each in store.score_info(name)}
-        """What each score is, those that are left out too."""
+        """Each score's description, including the scores that were left out."""
         self.labels = store.score_labels(name)
         """The display name of each score that has values, in display order."""
         self.keys: dict[str, int] = {}
@@ -58,11 +59,11 @@ class RunResults:
         return self.store.sample_counts(self.name)
 
     def samples(self, dataset: str) -> "NDArray[np.int64]":
-        """The numbers of the samples that count, ascending."""
+        """Return the indices of the counted samples, ascending."""
         return self._sampling(dataset)[0]
 
     def groups(self, dataset: str) -> "Groups":
-        """The group of each sample that counts, numbered from 0."""
+        """Return the group index of each counted sample."""
         return self._sampling(dataset)[1]
 
     def _sampling(self, dataset: str) -> "tuple[NDArray[np.int64], Groups]":
@@ -78,12 +79,12 @@ class RunResults:
         return self._counted[dataset]
 
     def counted(self, dataset: str, column: "NDArray[Any]") -> "NDArray[Any]":
-        """Of a value for each sample of a dataset, those of the samples that count."""
+        """Drop the excluded samples from an array with one value per sample."""
         return column[self.samples(dataset)] if self.counts[dataset].left_out else column
 
     @cached_property
     def ranked_scores(self) -> list[str]:
-        """Every score, the ensemble's first, each kind by its mean AUROC. `repeats` come last."""
+        """All scores: the ensemble's, then the members', each by mean AUROC. `repeats` are last."""
         rows = self.store.rows(
             "SELECT score, count(DISTINCT dataset_id), avg(auroc) FROM _store.metrics_data "
             f"WHERE {self.among(self.datasets)} GROUP BY score"
@@ -97,14 +98,15 @@ class RunResults:
 
     @cached_property
     def repeats(self) -> dict[str, str]:
-        """The scores of an ensemble of one, each with the score of its member that it repeats."""
+        """In a one-member run, maps each ensemble score to the member score that it equals."""
         return repeated_scores(self.record, self.info.values(), self.labels)
 
     def shown_as(self, score: str) -> str:
-        """The name under which a score's values are shown, unless the user names another."""
+        """Return the score to show in place of one of `repeats`, or else the score itself."""
         return self.repeats.get(score, score)
 
     def of_ensemble(self, score: str) -> bool:
+        """Whether the ensemble as a whole has this score."""
         return None in self._members.get(score, ())
 
     def members(self, score: str) -> list[int]:
@@ -112,7 +114,7 @@ class RunResults:
         return sorted(each for each in self._members.get(score, ()) if each is not None)
 
     def member_score(self, score: str) -> str | None:
-        """The single-member score that an ensemble score stands against, if the run has it."""
+        """Return a score's single-member counterpart, if the run has it."""
         if self.members(score):
             return score
         name = self.info[score].member_score if score in self.info else None
@@ -123,7 +125,7 @@ class RunResults:
         return self.info[score].level
 
     def averaged(self, score: str) -> str | None:
-        """The member score that a score is the average of, if it is an average."""
+        """Return the member score behind an average: "energy" for "avg_energy". Else None."""
         info = self.info.get(score)
         return info.member_score if info and info.level == "average" else None
 
@@ -144,10 +146,11 @@ class RunResults:
         return {Series(score, member) for score, member, low, high in rows if is_tie(low, high)}
 
     def has(self, dataset: str, *series: Series) -> bool:
+        """Whether a dataset has all of these series."""
         return dataset in self._series and self._series[dataset].issuperset(series)
 
     def named(self, *roles: Role, having: Iterable[Series] = ()) -> list[str]:
-        """The datasets of some roles, or of any, that have some series and are not corrupted."""
+        """List the datasets with these roles (default: any) and series, without corrupted ones."""
         needed = list(having)
         return [
             name
@@ -158,7 +161,7 @@ class RunResults:
         ]
 
     def among(self, datasets: Iterable[str]) -> str:
-        """The SQL condition for the rows of some datasets."""
+        """Return a SQL condition that selects the rows of these datasets."""
         keys = sorted(self.keys[name] for name in datasets)
         if not keys:
             return "false"
@@ -169,7 +172,7 @@ class RunResults:
         return f"{within} AND dataset_id IN ({', '.join(map(str, keys))})"
 
     def values(self, series: Series, datasets: Iterable[str]) -> dict[str, "Values"]:
-        """One series in sample order, for those of the datasets that have it. Read-only."""
+        """Return a series' read-only values in sample order, for each dataset that has it."""
         import numpy as np
 
         names = tuple(name for name in datasets if self.has(name, series))
@@ -215,7 +218,7 @@ class RunResults:
 
 
 def run_list(store: Store) -> list[tuple[str, str, str | None, str, int, int, int]]:
-    """Each run's name, method, architectures, time, and counts of members, classes and datasets."""
+    """List each run's name, method, architectures, date, and member, class and dataset counts."""
     return store.rows(
         "SELECT run, method, archs, strftime(created_at, '%Y-%m-%d %H:%M'), coalesce(members, 0), "
         "len(class_names), (SELECT count(*) FROM _store.datasets_data d WHERE d.run_id = r.run_id) "
@@ -244,7 +247,7 @@ def score_names(store: Store) -> list[str]:
 
 
 def score_families(store: Store) -> dict[str, str]:
-    """Every score in the store, oldest first, with its member score if it is an average."""
+    """Map every score, oldest first, to the member score that it averages, or else to itself."""
     averages = dict(
         store.rows("SELECT score, member_score FROM _store.score_info_data WHERE level = 'average'")
     )
@@ -252,7 +255,7 @@ def score_families(store: Store) -> dict[str, str]:
 
 
 def clear_score_cache() -> None:
-    """Drop the scores kept in memory, and with them any hold on a replaced store."""
+    """Drop the cached scores, and with them any reference to a replaced store."""
     _score_cache.cache_clear()
 
 
@@ -261,7 +264,7 @@ _Vectors = dict[str, dict[int | None, "Values"]]
 
 @lru_cache(maxsize=12)
 def _score_cache(run: RunResults, where: str) -> _Vectors:
-    """What has been read so far of one of the scores that were asked for last."""
+    """Return the mutable cache for one run and score. Only the most recent few are kept."""
     return {}
 
 
@@ -273,7 +276,7 @@ def _read(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
 
 
 def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
-    """One query for many vectors, which costs little more than a query for one."""
+    """Load many score vectors in one query, which costs little more than loading one."""
     import numpy as np
 
     found = run.store.arrays(
@@ -297,7 +300,7 @@ def _query(run: RunResults, datasets: Sequence[str], where: str) -> _Vectors:
 
 
 def _in_order(found: Mapping[str, "NDArray[Any]"]) -> bool:
-    """Whether each vector's rows came together and in order, as they are stored."""
+    """Whether each vector's rows are contiguous and in sample order."""
     sample, key, member = found["sample"], found["dataset_id"], found["member"]
     follows = (sample[1:] == sample[:-1] + 1) & (key[1:] == key[:-1]) & (member[1:] == member[:-1])
     return bool((sample[:1] == 0).all() and (follows | (sample[1:] == 0)).all())
@@ -307,16 +310,16 @@ _IN_NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
 
 
 def score_title(run: RunResults, score: str) -> str:
-    """A score in words that also say whose it is."""
+    """Return a score's label, with "(single)" for a member score."""
     return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
 
 
 def series_title(run: RunResults, series: Series) -> str:
-    """A score in words, with its member."""
+    """Return a score's label, with the member's number for a member score."""
     return run.labels[series.score] + (f", member {series.member}" if series.member else "")
 
 
 def axis_title(run: RunResults, series: Series) -> str:
-    """A score in words, with its unit."""
+    """Return `series_title`, with the unit if the score has one."""
     in_nats = series.score in _IN_NATS and run.record.method != "imported-scores"
     return series_title(run, series) + (" (nats)" if in_nats else "")

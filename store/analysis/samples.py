@@ -1,4 +1,4 @@
-"""Lists of single samples, and all that the store knows of one."""
+"""Individual samples: sorted lists of them, their details, and their places on the feature map."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from store.wording import command
 
 
 class Hit(NamedTuple):
-    """A sample, with the score that put it on a list."""
+    """An entry of a sample list: the dataset, the sample's index and its score."""
 
     dataset: str
     sample: int
@@ -35,12 +35,12 @@ class Box(NamedTuple):
     top: float
 
     def holds(self, x: Values, y: Values) -> NDArray[np.bool_]:
-        """True for the points inside."""
+        """Return a mask of the points inside."""
         return (x >= self.left) & (x <= self.right) & (y >= self.bottom) & (y <= self.top)
 
 
 class SampleList:
-    """Some samples in order of a key, lowest first. Ties keep the order of datasets and samples."""
+    """Samples sorted lazily by a key, lowest first. Ties keep dataset and sample order."""
 
     def __init__(self, values: Mapping[str, Values], keys: Mapping[str, Values]) -> None:
         """A NaN among `keys` leaves that sample out."""
@@ -54,7 +54,7 @@ class SampleList:
         return len(self._places)
 
     def hits(self, run: RunResults, start: int = 0, stop: int | None = None) -> list[Hit]:
-        """A stretch of the list. Only the samples up to its end are sorted."""
+        """Return the entries from `start` to `stop`. Only the first `stop` samples are sorted."""
         stop = len(self) if stop is None else min(stop, len(self))
         if stop <= start:
             return []
@@ -104,7 +104,7 @@ def score_of(run: RunResults, series: Series, dataset: str, sample: int) -> floa
 
 
 class SampleInfo(NamedTuple):
-    """A listed sample's origin, class and predicted class, where they are known."""
+    """A listed sample with its source name, label and predicted class."""
 
     hit: Hit
     source: str
@@ -113,7 +113,7 @@ class SampleInfo(NamedTuple):
 
 
 def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[SampleInfo]:
-    """The rows of a list, with the predictions of one member or of the ensemble."""
+    """Look up each sample's source and label, and the prediction of a member or the ensemble."""
     if not hits:
         return []
     where = run.among({hit.dataset for hit in hits})
@@ -136,7 +136,7 @@ def describe(run: RunResults, hits: Sequence[Hit], member: int | None) -> list[S
 
 
 def pictures(run: RunResults, hits: Sequence[Hit]) -> list[bytes | None]:
-    """Each sample's JPEG, or None where the folder beside the database has no whole file of it."""
+    """Return each sample's thumbnail JPEG, or None if it is missing or damaged."""
     found: dict[tuple[str, int], bytes | None] = {}
     for name in {hit.dataset for hit in hits}:
         if folder := run.datasets[name].folder:
@@ -150,7 +150,7 @@ def pictures(run: RunResults, hits: Sequence[Hit]) -> list[bytes | None]:
 
 @dataclass(frozen=True)
 class Detail:
-    """What every member, and the ensemble (None), made of one sample."""
+    """One sample's predictions and scores, for each member and for the ensemble (None)."""
 
     predictions: dict[int | None, tuple[str, float | None]]
     """The predicted class and its probability."""
@@ -172,7 +172,7 @@ def detail(run: RunResults, dataset: str, sample: int) -> Detail:
 
 
 def original_sizes(store: Store, run: str, dataset: str) -> NDArray[np.int32] | None:
-    """(samples, 2): each width and height. None for imported results."""
+    """Return each image's (width, height) before resizing, or None for imported results."""
     found = store.arrays(
         "SELECT width, height FROM _store.samples_data "
         f"WHERE dataset_id = {store.dataset_id(run, dataset)} AND width IS NOT NULL ORDER BY sample"
@@ -181,18 +181,18 @@ def original_sizes(store: Store, run: str, dataset: str) -> NDArray[np.int32] | 
 
 
 class MapPoints(NamedTuple):
-    """Where some of a dataset's samples lie on the map."""
+    """The feature map coordinates of some of a dataset's samples."""
 
     samples: NDArray[Any]
     x: Values
     y: Values
     rows: NDArray[Any]
-    """Their indices among the samples that count."""
+    """Their indices among the counted samples."""
 
 
 @lru_cache(maxsize=1)
 def stored_map(run: RunResults) -> dict[str, MapPoints]:
-    """The places in each dataset that is on the map. There must be one."""
+    """Load the feature map, by dataset. Raises `UserError` if the run has none."""
     rows = run.store.arrays(
         "SELECT dataset_id, sample, x::DOUBLE AS x, y::DOUBLE AS y FROM _store.map_data "
         f"WHERE {run.among(run.datasets)}"
@@ -212,7 +212,7 @@ def stored_map(run: RunResults) -> dict[str, MapPoints]:
 
 
 def missing_from_map(run: RunResults) -> str | None:
-    """A note, if datasets were added or changed after the map was made."""
+    """Return a note if datasets were added or changed after the map was made."""
     if lacking := [name for name in run.named() if name not in stored_map(run)]:
         return f"Not on the map: {', '.join(lacking)}. `{command('map', run.name)}` makes it anew."
     return None

@@ -28,15 +28,15 @@ _MOST_NUMBERS, _RANGES = 20, 10
 
 
 class Grouping(NamedTuple):
-    """A dataset's samples in groups."""
+    """The assignment of a dataset's samples to slices."""
 
     names: list[str]
     of_sample: NDArray[np.int64]
-    """Each sample's place in `names`."""
+    """Each sample's index into `names`."""
 
 
 def slice_keys(run: RunResults) -> list[str]:
-    """All that a run's results can be split by."""
+    """List the keys that a run's results can be split by: the class and each metadata key."""
     return list(dict.fromkeys([CLASS, *_keys(run)]))
 
 
@@ -48,9 +48,9 @@ def _keys(run: RunResults) -> list[str]:
 
 @lru_cache(maxsize=2)
 def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
-    """The groups of each dataset that has a key. Many different numbers are put into ranges.
+    """Assign the samples of each dataset to slices by `key`. Many distinct numbers are binned.
 
-    A class is the true one. An unlabelled set has only the predicted one.
+    The key `class` means the true class, or the predicted class for an unlabelled dataset.
     """
     if key not in slice_keys(run):
         raise unknown("key", key, slice_keys(run))
@@ -131,31 +131,31 @@ def _numeric_order(name: str) -> tuple[bool, float, str]:
 
 
 class Slice(NamedTuple):
-    """The samples of one dataset that share a value."""
+    """The results on those samples of one dataset that share a value."""
 
     dataset: str
     role: Role
     value: str
     flagged: Share
     auroc: tuple[float, float | None, float | None] | None
-    """With its 95% interval. A part of `id` has its mean against all of each OOD set."""
+    """(value, low, high). For a slice of `id`, the mean over the OOD datasets."""
     wrong: Share | None
 
 
 @dataclass(frozen=True)
 class Slices:
-    """One score's slices: those to be accepted, then OOD, then unlabelled; each the worst first."""
+    """One score's slices: ID and shift, then OOD, then unlabelled, each with the worst first."""
 
     run: str
     key: str
     series: Series
     threshold: str
-    """Which threshold flags, as a sentence."""
+    """A sentence that says which threshold was used."""
     slices: list[Slice]
 
 
 def split_by(stored: StoredScores, key: str) -> Slices:
-    """Split at the score's saved threshold, or else at the one that accepts 95% of `id`."""
+    """Evaluate each slice at the score's saved threshold, or else at 95% ID acceptance."""
     run, series = stored.run, stored.detection.series
     found = groupings(run, key)
     datasets = [
@@ -233,7 +233,7 @@ def _worst_first(each: Slice) -> tuple[int, float, float]:
 
 
 def worst_slices(slices: Sequence[Slice], most: int) -> list[Slice]:
-    """At most that many, shared between the ID, the OOD and the unlabelled ones."""
+    """Return at most `most` slices, divided evenly between ID, OOD and unlabelled ones."""
     kinds: dict[str, list[Slice]] = {}
     for each in slices:
         kinds.setdefault("id" if each.role == "shift" else each.role, []).append(each)
@@ -249,7 +249,7 @@ HEADER = (
 
 
 def slice_row(each: Slice) -> tuple[object, ...]:
-    """A slice under `HEADER`, with rates as fractions."""
+    """Return a slice as a row with the columns `HEADER`. Rates are fractions."""
     flagged, wrong, absent = each.flagged, each.wrong, (None, None, None)
     return (
         *(each.dataset, each.role, each.value, flagged.whole, flagged.part, flagged.rate),

@@ -1,4 +1,4 @@
-"""Xia & Bouganis's Table 1 as data: the source of the report's and the dashboard's numbers."""
+"""A run's results table (Xia & Bouganis, Table 1), which the report and the dashboard show."""
 
 import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
 
 @dataclass(frozen=True)
 class Cell:
-    """A value. Over single members it is their mean, and `spread` two sample deviations."""
+    """A metric value. For a member score, the members' mean and 2 standard deviations."""
 
     value: float
     spread: float | None = None
@@ -43,7 +43,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Row:
-    """One score. A column is absent from `cells` if any of its datasets lacks the score."""
+    """One score's metrics. `single` is True for a member score, and False for the ensemble's.
+
+    A column is absent from `cells` if any of its datasets lacks the score.
+    """
 
     score: str
     label: str
@@ -62,18 +65,18 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class SelectiveRow:
-    """How well one score finds the mistakes on one labelled dataset."""
+    """One score's misclassification detection metrics on one labelled dataset."""
 
     dataset: str
     score: str
     single: bool
     cells: dict[str, Cell]
-    """`error_auroc` is absent where some predictions are not a mix of right and wrong."""
+    """`error_auroc` is absent if the predictions are all right or all wrong."""
 
 
 @dataclass(frozen=True)
 class Summary:
-    """All that a report says of one run."""
+    """The tables and notes that a report shows for one run."""
 
     run: RunRecord
     datasets: list[Dataset]
@@ -83,10 +86,10 @@ class Summary:
     notes: list[str]
     selective: list[SelectiveRow]
     repeats: Collection[str] = ()
-    """The scores of an ensemble of one, which only repeat its member's."""
+    """In a one-member run, the ensemble scores that duplicate the member's."""
 
     def without_repeats(self) -> "Summary":
-        """The same for people to read, with each number once."""
+        """Return a copy without the duplicate rows of a one-member run."""
         if not self.repeats:
             return self
         return replace(
@@ -103,7 +106,7 @@ class Summary:
         return [row for row in self.accuracy if row.dataset not in corrupted]
 
     def of_scores(self, scores: Sequence[str]) -> "Summary":
-        """The same, with only some scores' rows."""
+        """Return a copy with only the rows of these scores."""
         return replace(
             self,
             rows=[row for row in self.rows if row.score in scores],
@@ -112,7 +115,7 @@ class Summary:
         )
 
     def is_best(self, row: SelectiveRow, metric: str) -> bool:
-        """Whether no score finds a dataset's mistakes better."""
+        """Whether this row has the best value of a metric on its dataset."""
         return row.cells[metric].value == self._best_selective[row.dataset, metric]
 
     @cached_property
@@ -133,7 +136,7 @@ class Summary:
 
 
 def mean_over_members(values: Sequence[float]) -> Cell:
-    """Mean ± 2 sample standard deviations; one value has no spread."""
+    """Return the mean ± 2 sample standard deviations. A single value has no spread."""
     if len(values) == 1:
         return Cell(values[0])
     mean = statistics.fmean(values)
@@ -142,7 +145,7 @@ def mean_over_members(values: Sequence[float]) -> Cell:
 
 
 def ood_columns(datasets: Sequence[Dataset]) -> list[Column]:
-    """The OOD mean, the mean of each group, then each OOD dataset."""
+    """Return the table's columns: the OOD mean, each OOD group's mean, then each OOD dataset."""
     ood_sets = [each for each in datasets if each.role == "ood"]
     if not ood_sets:
         return []
@@ -154,7 +157,7 @@ def ood_columns(datasets: Sequence[Dataset]) -> list[Column]:
 
 
 def summarise(store: Store, run: str) -> Summary:
-    """Gather a run's stored metrics into the table."""
+    """Build a run's `Summary` from its stored metrics."""
     record, datasets, metrics = store.run(run), store.datasets(run), store.metrics(run)
     columns = ood_columns(datasets) if metrics else []
     labels = store.score_labels(run)
@@ -186,7 +189,7 @@ def summarise(store: Store, run: str) -> Summary:
 def repeated_scores(
     run: RunRecord, info: Iterable[ScoreInfo], present: Collection[str]
 ) -> dict[str, str]:
-    """In a run of one member, each ensemble score with the member's score that it equals."""
+    """In a one-member run, map each ensemble score to the member score that it equals."""
     if len(run.members) != 1 or run.method == "imported-scores":
         return {}
     return {
@@ -199,7 +202,7 @@ def repeated_scores(
 def _selective(
     store: Store, run: str, datasets: list[Dataset], groups: Mapping[tuple[bool, str], list[Series]]
 ) -> list[SelectiveRow]:
-    """A row of single members needs all of them, as in the other tables."""
+    """Build the `SelectiveRow`s. A member score gets a row only if every member has it."""
     stored = {
         (dataset, score, member): values
         for dataset, score, member, *values in store.rows(
@@ -245,14 +248,14 @@ def _accuracy(dataset: str, found: list[Classification]) -> list[Accuracy]:
 
 
 def is_tie(auroc_low: float, auroc_high: float) -> bool:
-    """Whether an AUROC's interval is that of a constant score, the only one with no width at ½."""
+    """Whether an AUROC interval marks a constant score, which is stored as exactly [0.5, 0.5]."""
     return auroc_low == auroc_high == 0.5
 
 
 def _unstable_score_notes(
     run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]
 ) -> list[str]:
-    """What to say of scores that vary by chance, or only by rounding."""
+    """Return notes on scores that are non-deterministic, or constant up to rounding."""
     notes = []
     if varying := next((each for each in run.members if each.network.get("varies")), None):
         cause = varying.network["varies"]
@@ -268,7 +271,7 @@ def _unstable_score_notes(
 
 
 def _sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
-    """One line for each dataset of which some samples are left out or related."""
+    """Return notes on datasets with excluded or related samples."""
     counts, notes = store.sample_counts(run.run), []
     for each in datasets:
         if each.corruption:  # it follows id
@@ -320,7 +323,7 @@ _NOISE = {f"builtin:{name}" for name in ("gaussian", "rademacher", "blobs", "noi
 
 
 def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
-    """A note, if all the OOD sets among those that rank the scores are generated noise."""
+    """Return a note if every OOD dataset is generated noise, and else an empty list."""
     sources = {each.dataset: each.source for each in datasets if each.role == "ood"}
     if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
         return []

@@ -1,4 +1,9 @@
-"""The thresholds that `calibrate` saves: at most one for each detection score of a run."""
+"""Saved thresholds, and the score that each applies to.
+
+`DetectionScore` names a score and its members, and `StoredScores` loads its values. A run has at
+most one saved `Threshold` per detection score. Computing one is in `store.analysis.calibration`;
+this module stays free of NumPy, since `report` imports it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,7 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DetectionScore:
-    """A score of one member, of a subset of the members, or of them all."""
+    """The score that a detector uses: of one member, a subset of members, or the ensemble."""
 
     score: str
     member: int | None = None
@@ -38,14 +43,14 @@ class DetectionScore:
 
     @property
     def owner(self) -> str:
-        """Whose score it is, in words."""
+        """Its members as text: "member 2", "members 1, 3" or "the ensemble"."""
         if self.members:
             noun = "members" if len(self.members) > 1 else "member"
             return f"{noun} {', '.join(map(str, self.members))}"
         return f"member {self.member}" if self.member else "the ensemble"
 
     def used(self, run: RunResults) -> list[int]:
-        """The members that must run."""
+        """Return the members that are needed to compute the score."""
         everyone = [each.member for each in run.record.members]
         return [self.member] if self.member else list(self.members or everyone)
 
@@ -53,7 +58,7 @@ class DetectionScore:
 def resolve_score(
     run: RunResults, score: str, member: int | None = None, members: Sequence[int] = ()
 ) -> DetectionScore:
-    """The one canonical form of a score and its members, if the run has that score."""
+    """Validate a user's choice of score and members, and return its canonical form."""
     _check_score(run, score)
     if member is not None and members:
         raise UserError(
@@ -96,7 +101,7 @@ def _check_score(run: RunResults, score: str) -> None:
 
 
 def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> None:
-    """Refuse a dataset that some of the chosen members have yet to score."""
+    """Raise `UserError` if some of the needed members have not scored the dataset yet."""
     scored = run.datasets[dataset].members
     if run.record.method != "imported-scores" and scored < max(detection.used(run)):
         raise UserError(
@@ -106,7 +111,7 @@ def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> No
 
 
 def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "Values | None":
-    """Every sample's score; None where only the logits could give a subset's."""
+    """Return every sample's score, or None if a subset's must be computed from the logits."""
     from store.db.evaluation import SubsetScores, average
 
     check_scored(run, detection, dataset)
@@ -132,25 +137,28 @@ def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "
 
 
 class StoredScores:
-    """One detection score of a run, as far as the store alone can give it."""
+    """Loads one detection score, and the matching predictions, from the store.
+
+    A subclass with access to the logits overrides `subset_scores` and `subset_predictions`.
+    """
 
     def __init__(self, run: RunResults, detection: DetectionScore) -> None:
         self.run, self.detection = run, detection
         self._scores: dict[str, Values] = {}
 
     def scores(self, dataset: str) -> Values:
-        """The score of each sample that counts."""
+        """Return the score of each counted sample."""
         return self.run.counted(dataset, self.all_scores(dataset))
 
     def all_scores(self, dataset: str) -> Values:
-        """The score of every sample, also of those that are left out."""
+        """Return the score of every sample, including the excluded ones."""
         if dataset not in self._scores:
             found = stored_values(self.run, self.detection, dataset)
             self._scores[dataset] = self.subset_scores(dataset) if found is None else found
         return self._scores[dataset]
 
     def predictions(self, dataset: str) -> Classes:
-        """The predicted class of each sample that counts."""
+        """Return each counted sample's predicted class. Raises `UserError` without them."""
         found = self.known_predictions(dataset)
         if found is None or not 0 <= found.min() <= found.max() < len(self.run.record.class_names):
             raise UserError(
@@ -160,19 +168,19 @@ class StoredScores:
         return found
 
     def known_predictions(self, dataset: str) -> Classes | None:
-        """The same, or None where the score's owner has none."""
+        """Return each counted sample's predicted class, or None if there are none."""
         if self.detection.members is None:
             return self.run.predictions(self.detection.member, dataset)
         every = self.subset_predictions(dataset)
         return None if every is None else self.run.counted(dataset, every)
 
     def subset_scores(self, dataset: str) -> Values:
-        """The scores of a subset of the members that the store does not keep."""
+        """Compute the scores of a member subset that the store does not hold."""
         line = command("calibrate", self.run.name, **vars(self.detection))
         raise UserError(f"This threshold needs the members' logits, which only `{line}` reads.")
 
     def subset_predictions(self, dataset: str) -> Classes | None:
-        """The predictions of a subset of the members."""
+        """Compute the predictions of a member subset, or return None if that is impossible."""
         return None
 
 
@@ -187,7 +195,7 @@ class ClassThreshold(NamedTuple):
 
 @dataclass(frozen=True)
 class Threshold:
-    """A threshold, and how it was set."""
+    """A calibrated threshold, with its guarantee and the data that it was set on."""
 
     detection: DetectionScore
     promise: Promise
@@ -195,19 +203,19 @@ class Threshold:
     value: float
     rank: int
     samples: int
-    """The independent samples that `rank` is among. A group counts once."""
+    """Number of independent calibration samples. A group counts once."""
     split_seed: int | None = None
-    """Where only some of the dataset served, the seed that picked them."""
+    """Seed of the split, if only part of the dataset was used for calibration."""
     created_at: datetime = field(default_factory=now)
     per_class: tuple[ClassThreshold, ...] = ()
-    """One for each class, if it was set per class. These then decide, and not `value`."""
+    """Per-class thresholds, if any. They then apply instead of `value`."""
 
     limits: tuple[str, ...] = ()
-    """What the job that set it knew to limit the detector, beyond what the scores show."""
+    """Warnings from the job that set it, which the scores alone would not reveal."""
 
     @property
     def origin(self) -> str:
-        """The samples that it was set on, in words."""
+        """The calibration data as text, such as "500 samples of calibration"."""
         part = "" if self.split_seed is None else f", split off with seed {self.split_seed}"
         return f"{self.samples:,} samples of {self.dataset}{part}"
 
@@ -280,7 +288,7 @@ class CalibrationSplit(NamedTuple):
     seed: int = 0
 
     def mask(self, total: int) -> "NDArray[np.bool_]":
-        """True for the picked samples."""
+        """Return a mask of the calibration samples among `total` samples."""
         import numpy as np
 
         # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
@@ -291,7 +299,7 @@ class CalibrationSplit(NamedTuple):
 
 
 def default_split(run: RunResults) -> CalibrationSplit | None:
-    """Half of `id`, for a run that has no calibration dataset."""
+    """Return a split of half of `id` if the run has no calibration dataset, and else None."""
     if CALIBRATION in run.datasets or ID not in run.datasets:
         return None
     return CalibrationSplit(run.counts[ID].counted // 2)
@@ -300,7 +308,7 @@ def default_split(run: RunResults) -> CalibrationSplit | None:
 def calibrate_command(
     run: RunResults, detection: DetectionScore, promise: Promise | None = None
 ) -> str:
-    """The command that saves a threshold, or that first adds the images which it takes."""
+    """Return the command that saves a threshold, or that adds the data which it needs first."""
     split, needed = default_split(run), (promise or Promise()).samples_needed
     counts = run.counts.get(ID if split else CALIBRATION)
     if counts is None or counts.groups // (2 if split else 1) < needed:

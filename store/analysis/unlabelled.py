@@ -18,7 +18,7 @@ from store.wording import SOURCE, command
 
 
 def unlabelled_sets(run: RunResults) -> list[str]:
-    """A run's unlabelled sets, in the order in which they were added. There must be one."""
+    """List a run's unlabelled datasets, oldest first. Raises `UserError` if it has none."""
     if names := run.named("unlabelled"):
         return names
     if run.record.method.startswith("imported"):
@@ -27,7 +27,7 @@ def unlabelled_sets(run: RunResults) -> list[str]:
 
 
 def series_in_use(run: RunResults) -> Series:
-    """The score that was calibrated last, or else the one that serves best without OOD data."""
+    """Return the most recently calibrated score, or else a default that needs no OOD data."""
     saved = [each.detection for each in saved_thresholds(run.store, run.name)]
     if whole := [each.series for each in saved if each.members is None]:
         return whole[-1]
@@ -37,7 +37,7 @@ def series_in_use(run: RunResults) -> Series:
 
 
 def saved_threshold(stored: StoredScores) -> Threshold | None:
-    """The threshold that `calibrate` saved for a score, or for the score that repeats it."""
+    """Return the saved threshold of a score, or of its duplicate in a one-member run."""
     run = stored.run
     for each in reversed(saved_thresholds(run.store, run.name)):
         repeats = run.repeats and run.shown_as(each.detection.score) == run.shown_as(
@@ -49,25 +49,25 @@ def saved_threshold(stored: StoredScores) -> Threshold | None:
 
 
 def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
-    """A score's saved threshold, or else the one that `calibrate` would save. True if saved."""
+    """Return a score's saved threshold and True, or else a default calibration and False."""
     if saved := saved_threshold(stored):
         return saved, True
     return find_threshold(stored, Promise(), default_split(stored.run)), False
 
 
 class BatchAlarms(NamedTuple):
-    """One unlabelled set at a threshold."""
+    """The alarms on one unlabelled dataset, and how many were expected."""
 
     dataset: str
     flagged: Share
     expected: float
     """The most false alarms to expect, if all of it were ID."""
     p_value: float
-    """The chance of so many alarms at the overall threshold, if all of it were ID."""
+    """Probability of at least this many alarms at the overall threshold, if all were ID."""
 
 
 def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms]:
-    """Each unlabelled set, in order."""
+    """Count the alarms on each unlabelled dataset, oldest first."""
     alpha, found = threshold.promise.false_alarm, []
     for name in unlabelled_sets(stored.run):
         values, groups = stored.scores(name), stored.run.groups(name)
@@ -88,7 +88,7 @@ class Neighbour(NamedTuple):
 def nearest_training_images(
     run: RunResults, dataset: str, samples: Sequence[int]
 ) -> list[list[Neighbour]]:
-    """Those of some samples of an unlabelled set, the nearest first."""
+    """Return the nearest training images of some unlabelled samples, nearest first."""
     record, root = run.datasets[dataset], run.store.files.root
     path = neighbours_path(root / (record.folder or ""), run.record)
     if path is None:

@@ -1,4 +1,4 @@
-"""The store's .npy files, which are checked as they are read."""
+"""Checksummed .npy files: plain arrays, columns of scores, and nearest training images."""
 
 import io
 import math
@@ -33,7 +33,7 @@ _MOST_HEADER_BYTES = 4096
 
 
 def save_array(path: Path, array: NDArray[Any]) -> None:
-    """Write a .npy file with its checksum, whole or not at all."""
+    """Write a .npy file atomically, with a checksum footer."""
     # Through memory, since NumPy's own writer hides that the disk is full.
     buffer = io.BytesIO()
     np.save(buffer, array, allow_pickle=False)
@@ -41,7 +41,7 @@ def save_array(path: Path, array: NDArray[Any]) -> None:
 
 
 def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]) -> NDArray[Any]:
-    """The array of a file, which must have that shape (None is any length) and one of the types."""
+    """Read a .npy file and verify its checksum, shape (None is any length) and dtype."""
     with parsing(path):
         return _array_in(verified(np.fromfile(path, np.uint8).data, path), shape, types)
 
@@ -60,7 +60,7 @@ def _array_in(
 
 
 class ColumnWriter:
-    """Fills a (names, samples) float64 .npy file from left to right."""
+    """Writes a (names, samples) float64 .npy file, one chunk of samples at a time."""
 
     def __init__(self, file: BinaryIO, samples: int) -> None:
         self._file, self._samples = file, samples
@@ -69,7 +69,7 @@ class ColumnWriter:
         self._checksums: list[int] = []
 
     def append(self, chunk: Mapping[Any, Values]) -> None:
-        """The next samples' values. Every chunk has the same names."""
+        """Append the next samples' values. Every chunk must have the same names."""
         if not self._origin:
             self.names, self._checksums = list(chunk), [0] * len(chunk)
             shape = (len(chunk), self._samples)
@@ -100,7 +100,7 @@ def write_columns(path: Path, samples: int) -> Iterator[ColumnWriter]:
 
 
 class ColumnFile:
-    """A mapped file of columns. Each has its own checksum, so one is read without the others."""
+    """A memory-mapped file of columns. Each has its own checksum, so it can be read alone."""
 
     def __init__(self, path: Path, samples: int) -> None:
         self._path = path
@@ -116,7 +116,7 @@ class ColumnFile:
         return self._checksums is not None
 
     def values(self, place: int) -> Values:
-        """The values of the name at that place in `names`."""
+        """Read and verify the column for `names[place]`."""
         values: Values = self.unverified[place]
         if self._checksums and zlib.crc32(values.data) != self._checksums[place]:
             raise DamagedFileError(self._path)
@@ -129,15 +129,15 @@ class ColumnFile:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Rows of the fit data, shaped (samples, neighbours) with the nearest first."""
+    """Each sample's nearest training images: row indices into the fit data, nearest first."""
 
     rows: NDArray[Any]
     described: Mapping[int, tuple[str, int]]
-    """The name and the label of each row that is among them."""
+    """The source name and label of each index that occurs in `rows`."""
 
 
 def neighbours_path(folder: Path, run: RunRecord) -> Path | None:
-    """Where a dataset's neighbours belong. None for a run without fit data or features."""
+    """Return the path of a dataset's neighbours file, or None without fit data or features."""
     fit, first = run.scoring.get("fit"), run.members[0] if run.members else None
     if not (fit and run.scoring.get("use_fit", True) and first):
         return None
@@ -148,13 +148,13 @@ def neighbours_path(folder: Path, run: RunRecord) -> Path | None:
 
 
 def write_neighbours(path: Path, found: Neighbours) -> None:
-    """Keep them."""
+    """Save the indices as .npy, and their names and labels as JSON beside it."""
     write_json(path.with_suffix(".json"), [[row, *each] for row, each in found.described.items()])
     save_array(path, found.rows.astype("<i4"))
 
 
 def read_neighbours(path: Path, samples: int) -> Neighbours:
-    """Raises `DamagedFileError` unless both files are whole."""
+    """Load what `write_neighbours` saved. Raises `DamagedFileError` if a file is damaged."""
     rows, names = load_array(path, (samples, None), ("<i4",)), path.with_suffix(".json")
     with parsing(names):
         status = names.stat()
@@ -165,5 +165,5 @@ def read_neighbours(path: Path, samples: int) -> Neighbours:
 
 @lru_cache(maxsize=8)
 def _described(path: Path, version: object) -> Mapping[int, tuple[str, int]]:
-    """A page is drawn again and again, and this may name 50,000 images."""
+    """Read the names, cached because each page redraw needs them and there may be 50,000."""
     return {row: (name, label) for row, name, label in read_json(path)}

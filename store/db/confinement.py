@@ -1,7 +1,9 @@
-"""DuckDB instances that can reach a store's file and nothing else.
+"""Safe opening of untrusted stores: confined DuckDB instances, and checks of a store's content.
 
-A database holds views and macros, which run with the rights of whoever queries it. A store may
-come from someone else, so every instance is confined before it opens one.
+A database holds views and macros, which run with the rights of whoever queries it. So every
+instance is confined to the store's own file before it opens one. The `refuse_*` checks cover the
+rest: definitions that would change what our own queries mean, and stored paths that Python would
+follow out of the store's folder.
 """
 
 import atexit
@@ -37,21 +39,21 @@ _CONFINED: dict[str, Setting] = {
     "lock_configuration": True,
 }
 LOG_SUFFIXES = (".wal", ".wal.checkpoint", ".wal.recovery")
-"""Those of the files that DuckDB keeps beside a database."""
+"""Suffixes of the write-ahead log files that DuckDB keeps beside a database."""
 
 _MOST_IDLE = 2
 _idle: dict[Path, DuckDBPyConnection] = {}
 
 
 def open_writable(database: Path, **settings: Setting) -> DuckDBPyConnection:
-    """A read-write connection that is confined to one database."""
+    """Open a read-write connection that is confined to one database."""
     return duckdb.connect(database, config=_SETTINGS | settings | _CONFINED)
 
 
 def open_in_memory(
     files: Iterable[Path | str], folders: Iterable[Path | str] = (), spill: Path | None = None
 ) -> DuckDBPyConnection:
-    """An empty instance that is confined to some files and folders, and to `spill` for its own."""
+    """Start an empty instance that can reach only `files`, `folders` and its `spill` folder."""
     connection = duckdb.connect(config=_SETTINGS | {"temp_directory": os.fspath(spill or "")})
     paths = [f"{file}{suffix}" for file in files for suffix in ("", *LOG_SUFFIXES)]
     return connection.execute(
@@ -62,7 +64,7 @@ def open_in_memory(
 
 
 def literal(text: object) -> str:
-    """Text as a SQL string literal, for the few statements that take no parameters."""
+    """Quote text as a SQL string literal."""
     return "'" + str(text).replace("'", "''") + "'"
 
 
@@ -71,21 +73,21 @@ def _list(texts: Iterable[object]) -> str:
 
 
 class Instance:
-    """An instance for one reader, who attaches a file as `store`.
+    """A pooled, confined DuckDB instance, to which one reader attaches a file as `store`.
 
     Starting one takes three times as long as attaching does, and a command opens its store many
     times. So it is kept between uses, with nothing attached: it holds no file and no lock.
     """
 
     def __init__(self, database: Path, own: DuckDBPyConnection | None = None) -> None:
-        """`own` is an instance to use instead, and only once, as for a user's SQL."""
+        """Take an instance from the pool, or use `own`, which is not pooled afterwards."""
         self._database, self.reusable = database, own is None
         self._root = own or _idle.pop(database, None) or open_in_memory([database])
         self.connection = self._root.cursor()
         self._open = True
 
     def close(self) -> None:
-        """Close the connection with all its cursors, and let go of the file."""
+        """Close the connection and its cursors, and detach the file."""
         if not self._open:
             return
         self._open = False

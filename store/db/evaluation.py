@@ -1,4 +1,4 @@
-"""The rows of the `metrics` and `ablation` views, computed from a store's scores."""
+"""Computes the rows of the `metrics`, `ablation` and `selective` views from stored scores."""
 
 import itertools
 import math
@@ -26,9 +26,11 @@ _SAMPLED = 10
 
 
 def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
-    """Every single member, subsets of each larger size, and last the whole ensemble.
+    """Choose the member subsets for the ensemble-size ablation, smallest first.
 
-    Up to five members, those are all subsets. Runs of the first release are not `nested`.
+    Up to five members, these are all subsets; beyond that, a seeded sample of each size. The last
+    is the whole ensemble. With `nested`, each sampled subset extends a smaller one. Some stored
+    runs were sampled without it.
     """
     everyone, generator = range(1, members + 1), random.Random(0)
 
@@ -50,14 +52,14 @@ def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
 
 
 def _chains(order: list[int]) -> list[list[int]]:
-    """Orders in which to add the members: rotations of one, so that no size favours any."""
+    """Return orders in which to add members: rotations of `order`, so that none is favoured."""
     count = min(len(order), _MOST_CHAINS)
     starts = [turn * len(order) // count for turn in range(count)]
     return [order[start:] + order[:start] for start in starts]
 
 
 class SubsetScores:
-    """A dataset's per-sample scores by name and subset, each checked as it is read.
+    """A dataset's stored per-sample scores for member subsets, verified as they are read.
 
     `path` is a (rows, samples) array, and the JSON beside it lists each row's score and subset.
     """
@@ -68,7 +70,7 @@ class SubsetScores:
         with parsing(names):
             rows = enumerate(self.columns.names)
             self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
-        # All that can be asked of a list without a checksum: a score has all subsets of a size.
+        # The list may lack a checksum, so check that each score has all subsets of a size.
         sizes = {(score, len(subset)) for score, subset in self._places}
         expected = (
             {(score, each) for each in chosen for score, size in sizes if len(each) == size}
@@ -78,7 +80,7 @@ class SubsetScores:
             raise DamagedFileError(names)
 
     def get(self, score: str, subset: Subset) -> Values | None:
-        """None for a subset that is not among the chosen ones."""
+        """Return a score's values for a subset, or None if that subset was not stored."""
         place = self._places.get((score, subset))
         return None if place is None else self.columns.values(place)
 
@@ -87,18 +89,18 @@ Row = dict[str, Any]
 
 
 def rounding_path(subsets_path: Path) -> Path:
-    """The JSON list of [score, member, how far rounding alone can move it] of a dataset."""
+    """Return the path of a dataset's JSON list of [score, member, rounding error]."""
     return subsets_path.with_name("rounding.json")
 
 
 def read_rounding(subsets_path: Path) -> dict[Series, float]:
-    """How far rounding alone can move each series of a dataset."""
+    """Read each series' rounding error: how far floating-point noise alone can move it."""
     with parsing(path := rounding_path(subsets_path)):
         return {Series(score, member): error for score, member, error in read_json(path)}
 
 
 def dataset_rounding(store: Store, dataset: Dataset) -> dict[Series, float]:
-    """The same, or nothing for a dataset of imported scores or of store format 1."""
+    """Return each series' rounding error. Empty for imported scores and store format 1."""
     if not dataset.subsets:
         return {}
     path = store.files.root / dataset.subsets
@@ -106,7 +108,7 @@ def dataset_rounding(store: Store, dataset: Dataset) -> dict[Series, float]:
 
 
 def is_constant_range(low: float, high: float, rounding: float) -> bool:
-    """Whether values in a range are ties, whose order would be a made-up result."""
+    """Whether values from `low` to `high` differ only by rounding error, and so are ties."""
     # Where nothing was measured, as for imported scores, a few last digits are rounding.
     single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
     digits = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
@@ -114,7 +116,7 @@ def is_constant_range(low: float, high: float, rounding: float) -> bool:
 
 
 class _DatasetScores:
-    """The scores of a dataset's counted samples. One score's members are in memory at a time."""
+    """Loads the scores of a dataset's counted samples, caching one score at a time."""
 
     def __init__(self, store: Store, run: str, dataset: Dataset) -> None:
         self._store, self._run, self.dataset = store, run, dataset
@@ -143,7 +145,7 @@ class _DatasetScores:
         return self._held[series]
 
     def of_subset(self, score: str, subset: Subset) -> Values | None:
-        """An ensemble score over only some members, where that is known."""
+        """Return an ensemble score for a subset of the members, or None if it is unavailable."""
         averaged = self._averaged.get(score)
         parts = [Series(averaged, member) for member in subset] if averaged else []
         if not parts or not set(parts) <= set(self.series):
@@ -153,7 +155,7 @@ class _DatasetScores:
 
 
 def average(members: Sequence[Values]) -> Values:
-    """The mean of the members' scores, added in order."""
+    """Return the mean of the members' scores, summed in order so that it is reproducible."""
     total = members[0].copy()
     for values in members[1:]:
         total += values
@@ -179,7 +181,7 @@ class _IdReference:
 
 
 def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[Row], list[Row]]:
-    """The metric rows and the ablation rows of some OOD datasets against the run's `id`."""
+    """Compute the `metrics` and `ablation` rows of some OOD datasets against the run's `id`."""
     id_set = _DatasetScores(store, run, store.dataset(run, ID))
     others = [_DatasetScores(store, run, dataset) for dataset in ood_sets]
     # Imported scores have no stored subsets, which the choice would have to follow.
@@ -228,7 +230,11 @@ def selective_rows(
     scores: Mapping[Series, Values],
     rounding: Mapping[Series, float],
 ) -> Iterator[Row]:
-    """A member's score is judged by that member's mistakes, and the ensemble's by its own."""
+    """Compute a dataset's `selective` rows.
+
+    A member's score is evaluated on that member's mistakes, and an ensemble score on the
+    ensemble's.
+    """
     known = labels != NO_LABEL
     if not known.any():
         return

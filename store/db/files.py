@@ -1,4 +1,13 @@
-"""The folder beside the database: immutable files that are also the journal of finished work."""
+"""The folder beside the database: its paths, atomic writes, locks and checksums.
+
+Files in it are immutable and named by a hash of their inputs, so they also record which work is
+finished.
+
+Each file ends in a footer: one CRC-32 per part (most files have one part), the number of parts, and
+a marker. Being inside the file, the footer is written atomically with it and survives links and
+copies. NumPy ignores it. Files of store format 1 have no footer, and their readers check size and
+header instead.
+"""
 
 import fcntl
 import hashlib
@@ -25,7 +34,7 @@ _PARTIAL = ".partial"
 
 
 def key(*parts: object) -> str:
-    """A short, stable hash of JSON values. Users' names reach paths only through this."""
+    """Return a short, stable hash of JSON values. Users' names reach paths only through this."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
@@ -35,7 +44,7 @@ def array_key(array: Any) -> str:
 
 
 def shard_count(samples: int) -> int:
-    """How many shards hold that many samples."""
+    """Return the number of shards needed for that many samples."""
     return -(-samples // SHARD)
 
 
@@ -50,7 +59,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """A temporary path that becomes `path` when the block ends, so none sees half a file."""
+    """Write a file atomically: yield a temporary path, and rename it to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}{_PARTIAL}")
     try:
@@ -62,7 +71,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def keep_access(live: Path, draft: Path) -> None:
-    """Give the new version the old one's owner, group, mode and ACL, as far as this user may."""
+    """Copy the owner, group, mode and ACL of `live` to `draft`, as far as permitted."""
     status = live.stat()
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(PermissionError):
@@ -90,12 +99,12 @@ class Files:
         return self.root / "runs" / key(run)
 
     def relative(self, path: Path) -> str:
-        """A path as the database keeps it, so that the store can be moved."""
+        """Return a path relative to the folder. The database stores these, so a store can move."""
         return path.relative_to(self.root).as_posix()
 
     @property
     def protected(self) -> Path | None:
-        """What keeps this user from changing the store: its file, or a folder. None if nothing."""
+        """The write-protected file or folder that prevents changes to the store, if any."""
         for path in (self.database, self.database.parent, self.root):
             # The mode is asked as well, since the superuser may write anything.
             if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
@@ -104,7 +113,7 @@ class Files:
 
     @contextmanager
     def lock(self, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Hold a named lock, in order to change the store."""
+        """Hold a named lock for changing the store. Raises if the store is write-protected."""
         if path := self.protected:
             raise UserError(
                 f"{path} is write-protected, so the store was left as it is. Make it writable "
@@ -116,14 +125,14 @@ class Files:
 
     @contextmanager
     def own_run(self, run: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Be the only command that changes a run, and sweep up after any that was killed."""
+        """Lock a run for writing, and delete the partial files that a killed command left."""
         with self.lock(key(run), on_wait):
             for partial in list(self.run_folder(run).rglob(f"*{_PARTIAL}")):
                 delete(partial)
             yield
 
     def _refuse_linked_folders(self) -> None:
-        """Writing or deleting under a link would change files outside the store's folder."""
+        """Reject symlinks that would let a write or a delete escape the store's folder."""
         for folder, names, files in os.walk(self.root):
             locks = [name for name in files if name.endswith(".lock")]
             for path in (Path(folder, name) for name in (*names, *locks)):
@@ -140,7 +149,12 @@ _IN_THIS_PROCESS: dict[Path, threading.Lock] = {}
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold the lock of a file, calling `on_wait` first if another has it."""
+    """Hold an exclusive lock on a file. `on_wait` is called first if the lock is taken.
+
+    This is a POSIX record lock: the system releases it when the process dies, and cluster file
+    systems honour it across machines, which many do not for `flock`. It belongs to the whole
+    process, so threads take a `threading.Lock` first.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     among_threads = _IN_THIS_PROCESS.setdefault(path, threading.Lock())
     if among_threads.locked():
@@ -164,14 +178,14 @@ _FOOTER_END = struct.Struct(f"<I{len(_MARK)}s")
 
 
 class DamagedFileError(UserError):
-    """A file beside the database is cut, garbled or missing."""
+    """A file beside the database is truncated, corrupt or missing."""
 
     def __init__(self, path: Path, remedy: str = "") -> None:
         self.path = path
         super().__init__(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}".strip())
 
     def of_run(self, run: str) -> "DamagedFileError":
-        """The same error, with the command that rebuilds the files of that run."""
+        """Return this error with the command that rebuilds the run's files as its remedy."""
         remedy = (
             f"Keep the store's folder beside the database, or rebuild it: {command('score', run)}"
         )
@@ -181,12 +195,12 @@ class DamagedFileError(UserError):
 
 
 def checksum_footer(checksums: Sequence[int]) -> bytes:
-    """What follows the content of a file whose parts have these CRC-32s."""
+    """Build the footer for a file whose parts have these CRC-32s."""
     return struct.pack(f"<{len(checksums)}I", *checksums) + _FOOTER_END.pack(len(checksums), _MARK)
 
 
 def split_footer(whole: memoryview) -> tuple[memoryview, tuple[int, ...] | None]:
-    """A file's content, and its parts' checksums if it has any."""
+    """Split a file into its content and its checksums, which are None if it has no footer."""
     if len(whole) < _FOOTER_END.size:
         return whole, None
     count, mark = _FOOTER_END.unpack(whole[-_FOOTER_END.size :])
@@ -197,7 +211,7 @@ def split_footer(whole: memoryview) -> tuple[memoryview, tuple[int, ...] | None]
 
 
 def verified(whole: memoryview, path: Path) -> memoryview:
-    """The content of a file of one part."""
+    """Verify the checksum of a one-part file, and return its content."""
     content, checksums = split_footer(whole)
     if checksums is not None and checksums != (zlib.crc32(content),):
         raise DamagedFileError(path)
@@ -206,7 +220,7 @@ def verified(whole: memoryview, path: Path) -> memoryview:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Take any failure to make sense of a file for damage."""
+    """Turn any failure to parse the file inside this block into a `DamagedFileError`."""
     try:
         yield
     except (UserError, PermissionError, MemoryError):
@@ -216,7 +230,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def is_intact(read: Callable[..., object], *arguments: Any) -> bool:
-    """Whether a reader of stored files finds them whole."""
+    """Whether `read(*arguments)` succeeds without a `DamagedFileError`."""
     try:
         read(*arguments)
     except DamagedFileError:
@@ -225,14 +239,14 @@ def is_intact(read: Callable[..., object], *arguments: Any) -> bool:
 
 
 def write_checked(path: Path, content: bytes | memoryview) -> None:
-    """Write a file with its checksum, whole or not at all."""
+    """Write a file atomically, with a checksum footer."""
     with whole_file(path) as partial, partial.open("wb") as file:
         file.write(content)
         file.write(checksum_footer([zlib.crc32(content)]))
 
 
 def read_checked(path: Path) -> memoryview:
-    """The content that `write_checked` wrote."""
+    """Read and verify a file that `write_checked` wrote."""
     with parsing(path):
         return verified(memoryview(path.read_bytes()), path)
 

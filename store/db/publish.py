@@ -45,7 +45,7 @@ def publish(database: Path) -> Iterator[Writer]:
                 writer = Writer(connection, files)
                 yield writer
                 writer.finish()
-                # Closing would swallow a failure to fold in the log, and lose the edits in it.
+                # Closing would hide a failed checkpoint, and the edits would be lost.
                 connection.execute("CHECKPOINT")
                 compact = writer.worth_compacting()
             if compact:
@@ -75,7 +75,7 @@ def _locked_copy(live: Path, draft: Path) -> Iterator[None]:
 
 
 def _checkpoint_log(live: Path) -> None:
-    """Fold in a killed client's log: renaming over a file that has one makes it unopenable."""
+    """Apply the log that a killed client left: a file renamed over it could not be opened."""
     try:
         with open_writable(live) as connection:
             connection.execute("CHECKPOINT")
@@ -88,7 +88,7 @@ def _checkpoint_log(live: Path) -> None:
 
 
 def _compacted(draft: Path) -> Path:
-    """A fresh copy, the user's own tables included: DuckDB never shrinks a file in place."""
+    """Copy the database, with users' own tables, to reclaim space: DuckDB never shrinks a file."""
     compact = draft.with_name("compact.duckdb")
     try:
         with open_in_memory([draft, compact], spill=draft.with_name("spill")) as connection:
@@ -100,7 +100,7 @@ def _compacted(draft: Path) -> Path:
     except duckdb.Error:
         # A full disk, or a user's object that won't copy, must not stop a removal.
         return draft
-    # Now, since a removal that is killed after publishing is not repeated, and would leave it.
+    # Delete it now: if this process is killed after publishing, nothing would clean it up.
     draft.unlink()
     return compact
 

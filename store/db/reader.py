@@ -48,14 +48,14 @@ def _is_member(member: int | None) -> str:
 
 
 class Store:
-    """Typed queries over one version of a store. Threads may share it.
+    """Typed queries over one version of a store. Thread-safe.
 
     Names are looked up in Python and only integer keys and quoted literals reach the SQL:
     binding a parameter makes DuckDB import pandas, which would double a report's time.
     """
 
     def __init__(self, connection: DuckDBPyConnection, files: Files, fixed: bool = False) -> None:
-        """A `fixed` store never changes, so it reuses its cursors."""
+        """Wrap a connection. A `fixed` store is read-only, and so can reuse its cursors."""
         self._connection = connection
         self._instance: Instance | None = None
         self._fixed = fixed
@@ -105,13 +105,13 @@ class Store:
             raise schema.DamagedStoreError(self.files.database) from error
 
     def cursor(self) -> DuckDBPyConnection:
-        """A cursor for one thread: a shared connection mixes up concurrent results."""
+        """Return a new cursor for one thread: a shared connection mixes up concurrent results."""
         cursor = schema.without_progress_bar(self._connection.cursor())
         return cursor.execute(f'USE "{self._catalog}"')
 
     @contextmanager
     def _borrowed(self) -> Iterator[DuckDBPyConnection]:
-        """A cursor for one query. Making one takes as long as a small query does."""
+        """Borrow a cursor from the pool: creating one takes as long as a small query."""
         try:
             cursor = self._idle.pop()
         except IndexError:
@@ -132,7 +132,7 @@ class Store:
 
     @cached_property
     def _keys(self) -> dict[str, tuple[int, dict[str, int]]]:
-        """Each run's key, and those of its datasets."""
+        """Each run's run_id, and the dataset_id of each of its datasets."""
         keys: dict[str, tuple[int, dict[str, int]]] = {}
         for run, run_id, dataset, dataset_id in self.rows(
             "SELECT run, run_id, dataset, dataset_id FROM _store.runs_data "
@@ -145,7 +145,7 @@ class Store:
 
     @cached_property
     def displaced_views(self) -> list[str]:
-        """The public views that lie in `_store`, since a user's table had their name first."""
+        """The public views that are in `_store` because a user's table already had their name."""
         rows = self.rows(
             "SELECT view_name FROM duckdb_views() "
             "WHERE database_name = current_database() AND schema_name = '_store'"
@@ -187,7 +187,7 @@ class Store:
         return RunRecord(run, method, classes, members, config, scoring, *rest)
 
     def _relocated(self, source: str) -> str:
-        """A stored SOURCE whose `only=` file, if it lay in the store, is where the store is now."""
+        """Update a SOURCE whose `only=` file is inside the store, in case the store has moved."""
         found = re.search(r"::only=(.*/(runs/\w+/split/[\w-]+\.json))(?=::|$)", source)
         if found and (moved := self.files.root / found[2]).exists():
             return source.replace(found[1], str(moved))
@@ -237,7 +237,7 @@ class Store:
         return [ScoreInfo(*row) for row in rows]
 
     def score_labels(self, run: str) -> dict[str, str]:
-        """Each of the run's scores in words, in display order."""
+        """Return the display label of each of the run's scores, in display order."""
         known = {info.score: info.label for info in self.score_info(run)}
         return {score: known.get(score, score) for score, _ in self.series(run)}
 
@@ -268,7 +268,7 @@ class Store:
         return self._vector("samples", f"coalesce(label, {NO_LABEL})", run, dataset)
 
     def sources(self, run: str, dataset: str) -> Iterator[str]:
-        """Where every sample came from, in sample order."""
+        """Yield each sample's source name, such as its file path, in sample order."""
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)} ORDER BY sample"
         with schema.translating_errors(self.files.database), self.cursor() as cursor:
             cursor.execute(f"SELECT source FROM _store.samples_data {where}")
@@ -276,7 +276,7 @@ class Store:
                 yield from (source for (source,) in rows)
 
     def metadata(self, run: str, dataset: str) -> dict[str, list[str]]:
-        """By key, every sample's value, which is empty where it has none."""
+        """Return each metadata key's value for every sample, with "" where it is missing."""
         count = self.dataset(run, dataset).samples
         found: dict[str, list[str]] = {}
         for key, sample, value in self.rows(
@@ -312,7 +312,7 @@ class Store:
         return Sampling(renumbered(groups), left_out, names if any(names) else None)
 
     def sample_counts(self, run: str) -> dict[str, SampleCounts]:
-        """How many samples of each dataset count, and in how many groups."""
+        """Return each dataset's number of counted samples, groups and excluded samples."""
         found = {
             each.dataset: SampleCounts(each.samples, each.samples, {})
             for each in self.datasets(run)
@@ -329,7 +329,7 @@ class Store:
         return found
 
     def learned(self, run: str, role: str, fingerprint: str) -> "dict[str, NDArray[Any]]":
-        """The digest, source and group_name of each image of a set that a run learned from."""
+        """Return the digest, source and group_name of each image that a run trained or tuned on."""
         return self.arrays(
             "SELECT digest, coalesce(source, '') AS source, coalesce(group_name, '') AS group_name "
             f"FROM _store.learned_data WHERE run_id = {self.run_id(run)} "
@@ -361,7 +361,7 @@ class Store:
         return self.classifications(run).get(dataset, [])
 
     def classifications(self, run: str) -> dict[str, list[Classification]]:
-        """By labelled dataset, each member's errors and then the ensemble's."""
+        """Return each labelled dataset's errors: the members', then the ensemble's."""
         found: dict[str, list[Classification]] = {}
         for dataset, *values in self.rows(
             f"SELECT dataset, {_columns(Classification)} FROM _store.classification_data "
@@ -377,7 +377,7 @@ class Store:
 
 
 def find_run(database: Path, run: str) -> RunRecord | None:
-    """A run, or None if it or the whole store doesn't exist yet."""
+    """Return a run, or None if the run or the store does not exist yet."""
     if not Files(database).database.exists():
         return None
     with Store.open(database) as store:
@@ -401,7 +401,7 @@ def set_aside_if_damaged(files: Files) -> Path | None:
 
 
 def _is_readable(database: Path) -> bool:
-    """DuckDB verifies a block when it reads it, so this reads every column of our tables."""
+    """Read every column of our tables, since DuckDB verifies a block only when it reads it."""
     try:
         with Store.open(database) as store:
             for (table,) in store.rows(

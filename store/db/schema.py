@@ -1,4 +1,8 @@
-"""Creating a store and its views, and recognising one."""
+"""The store's schema: creating it, documenting its views, and attaching an existing store.
+
+The tables are in schema.sql and the public views in views.sql. The descriptions below are stored as
+SQL COMMENTs, for any client to show.
+"""
 
 import os
 import re
@@ -29,7 +33,7 @@ _vetted: dict[Path, object] = {}
 
 
 class DamagedStoreError(UserError):
-    """The database file is cut or garbled."""
+    """The database file is truncated or corrupt."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(
@@ -41,21 +45,24 @@ class DamagedStoreError(UserError):
 
 
 def is_corruption_error(error: BaseException | None) -> bool:
-    """Whether an error is DuckDB's for a block that is cut or garbled."""
+    """Whether DuckDB raised this error for a truncated or corrupt block."""
     return isinstance(error, duckdb.Error) and any(
         each in str(error) for each in _CORRUPTION_MESSAGES
     )
 
 
 def is_confinement_error(error: duckdb.Error) -> bool:
-    """Whether an error is DuckDB's for a file or a setting that the instance may not touch."""
+    """Whether DuckDB raised this error for access to a forbidden file or setting."""
     is_locked = "the configuration has been locked" in str(error)
     return is_locked or isinstance(error, duckdb.PermissionException)
 
 
 @contextmanager
 def translating_errors(path: Path) -> Iterator[None]:
-    """DuckDB verifies each block as it reads it, so any query may be the first to meet damage."""
+    """Turn DuckDB's corruption and permission errors into a `UserError` about the store.
+
+    DuckDB verifies each block as it reads it, so any query may be the first to find damage.
+    """
     try:
         yield
     except duckdb.Error as error:
@@ -70,7 +77,7 @@ def translating_errors(path: Path) -> Iterator[None]:
 
 
 def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
-    """The connection, which an interactive Python would give a progress bar of DuckDB's own."""
+    """Turn off the progress bar that DuckDB shows in interactive Python."""
     # A notebook without ipywidgets has none, and refuses even to switch it off.
     with suppress(duckdb.InvalidInputException):
         connection.execute("SET enable_progress_bar = false")
@@ -82,14 +89,14 @@ def _sql(name: str) -> str:
 
 
 def create(connection: DuckDBPyConnection) -> None:
-    """Lay out the current format in an empty database."""
+    """Create the current format's tables and views in an empty database."""
     connection.execute(_sql("schema.sql"))
     connection.execute(f"INSERT INTO _store.meta VALUES ({FORMAT})")
     create_views(connection)
 
 
 def create_views(connection: DuckDBPyConnection) -> None:
-    """Make the public views and macros. Where a user's table has a view's name, it keeps it."""
+    """Create the public views and macros. A view whose name a user's table has goes in `_store`."""
     taken = connection.execute(
         "SELECT lower(table_name) FROM information_schema.tables "
         "WHERE table_catalog = current_database() AND table_schema = 'main'"
@@ -111,7 +118,7 @@ def create_views(connection: DuckDBPyConnection) -> None:
 
 
 def attach(path: Path, start: Callable[[Path], Instance] = Instance) -> tuple[Instance, int]:
-    """The store at `path`, attached read-only, and its format. Other files are refused.
+    """Attach a store read-only, and return the instance and the format. Refuses other files.
 
     `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
     that path lives in the process, so the file is attached to an in-memory database.
@@ -132,7 +139,7 @@ def attach(path: Path, start: Callable[[Path], Instance] = Instance) -> tuple[In
 
 
 def file_version(path: Path) -> tuple[int, int, int] | None:
-    """A value that changes whenever the store is published; None if there is no file."""
+    """Return a value that changes whenever the store is published, or None without a file."""
     try:
         status = path.stat()
     except OSError:
@@ -141,7 +148,7 @@ def file_version(path: Path) -> tuple[int, int, int] | None:
 
 
 def remember_as_vetted(path: Path, version: object) -> None:
-    """Spare this version of a store the checks, which take longer than opening it does."""
+    """Skip the safety checks for this version of a store: they take longer than opening it."""
     _vetted[path] = version
 
 
@@ -193,7 +200,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
 
 
 def file_in_use_error(path: Path) -> UserError:
-    """The error for a file that another program holds read-write."""
+    """Build the error for a file that another program has open read-write."""
     return UserError(
         f"A DuckDB shell or connection has {path} open read-write. Close it, or open it "
         "read-only, and repeat this command: finished work is kept."

@@ -17,16 +17,16 @@ SCHEMA = pa.schema(
         ("signature", pa.binary()),
     ]
 )
-"""`signature` is what related images are found by. A file may lack that column."""
+"""`signature` is used to find near-duplicate images. Older files lack that column."""
 
 
 def shard_path(folder: Path, shard: int) -> Path:
-    """The Arrow file that describes the pictures of one shard of a dataset's folder."""
+    """Return the path of the Arrow file with one shard's thumbnails."""
     return folder / "pictures" / f"{shard:06d}.arrow"
 
 
 def write_shard(folder: Path, shard: int, table: pa.Table) -> None:
-    """Keep one shard's pictures; `table` follows `SCHEMA`."""
+    """Save one shard's thumbnails. `table` follows `SCHEMA`."""
     buffer = pa.BufferOutputStream()
     with pa.ipc.new_file(buffer, SCHEMA) as file:
         file.write_table(table)
@@ -34,7 +34,7 @@ def write_shard(folder: Path, shard: int, table: pa.Table) -> None:
 
 
 def read_shard(folder: Path, shard: int, samples: int) -> pa.Table:
-    """One shard's pictures, of a dataset with that many samples."""
+    """Read one shard's thumbnails. `samples` is the size of the whole dataset."""
     path = shard_path(folder, shard)
     with parsing(path):
         return _table(verified(_mapped(path), path), path, min(SHARD, samples - shard * SHARD))
@@ -58,12 +58,12 @@ def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
 
 @lru_cache(maxsize=4096)
 def _verify_once(path: Path, version: object) -> None:
-    """A page shows a few pictures from each of many shards, and is drawn again and again."""
+    """Verify a shard's checksum, cached because each page redraw reads from many shards."""
     verified(_mapped(path), path)
 
 
 def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
-    """The JPEG of some samples of a dataset that has `of`; None where the file is not whole."""
+    """Return the JPEGs of some samples, with None for damaged files. `of` is the dataset's size."""
     places = [divmod(int(sample), SHARD) for sample in samples]
     found: dict[tuple[int, int], bytes | None] = {}
     for shard in {shard for shard, _ in places}:

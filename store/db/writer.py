@@ -1,4 +1,4 @@
-"""Changing the private copy of a store that `publish` is about to put in place."""
+"""Writing to a store. `publish` provides a `Writer` on a private copy of the database."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,7 +51,7 @@ _SAME_THRESHOLD = " AND ".join(
 
 
 class Writer(Store):
-    """Edits of a store. Metrics follow from them by themselves, in `finish`."""
+    """Edits a store. `finish` then computes the metrics that the edits made necessary."""
 
     def __init__(self, connection: DuckDBPyConnection, files: Files) -> None:
         super().__init__(connection, files)
@@ -68,7 +68,7 @@ class Writer(Store):
     def put_run(self, run: RunRecord, epochs: Sequence[Epoch] | None = None) -> None:
         """Add a run, or update one while keeping its datasets (and its epochs, unless given)."""
         exists = run.run in self.run_names()
-        run_id = self.run_id(run.run) if exists else self._next("runs", "run_id")
+        run_id = self.run_id(run.run) if exists else self._next_id("runs", "run_id")
         self._delete(("runs", "members"), f"run_id = {run_id}")
         row = vars(run) | {"config": json.dumps(run.config), "scoring": json.dumps(run.scoring)}
         del row["members"]
@@ -87,11 +87,11 @@ class Writer(Store):
     def put_dataset(
         self, run: str, dataset: Dataset, rows: DatasetRows, sampling: Sampling | None = None
     ) -> None:
-        """Add a dataset, or replace the one of its name.
+        """Add a dataset, or replace the one with the same name.
 
-        Without `sampling`, all samples count, in the groups that their names show.
+        Without `sampling`, all samples count, and groups are inferred from their names.
         """
-        _check(dataset, rows)
+        _check_rows(dataset, rows)
         if sampling is None:
             assert rows.samples is not None
             rows = replace(rows, samples=(batches := list(rows.samples)))
@@ -106,7 +106,7 @@ class Writer(Store):
                 self._delete(["map"], f"dataset_id = {key}")
             self._clear_dataset(run, dataset.dataset)
         else:
-            key = self._next("datasets", "dataset_id")
+            key = self._next_id("datasets", "dataset_id")
         self._changed_runs.add(run)
         owner = {"dataset_id": key}
         self.insert("datasets", [asdict(dataset) | owner | {"run_id": self.run_id(run)}])
@@ -118,7 +118,7 @@ class Writer(Store):
         if rows.samples is not None:
             self._delete(("samples", "skipped", "metadata"), f"dataset_id = {key}")
             self._stream("metadata", key, _metadata_batches(rows.metadata))
-            self._stream("samples", key, _numbered(rows.samples, dataset.samples))
+            self._stream("samples", key, _with_sample_index(rows.samples, dataset.samples))
             self.insert("skipped", [owner | {"source": s, "reason": r} for s, r in rows.skipped])
         self._stream("sampling", key, _sampling_batches(sampling))
         self._stream("predictions", key, _prediction_batches(rows))
@@ -132,14 +132,14 @@ class Writer(Store):
     def put_learned(
         self, run: str, image_set: str, role: str, fingerprint: str, images: pa.Table
     ) -> None:
-        """Record a set that a run learned from, with the columns digest, source and group_name."""
+        """Record images that a run trained or tuned on: their digest, source and group_name."""
         texts = {"image_set": image_set, "role": role, "fingerprint": fingerprint}
         own = "".join(f"{schema.literal(text)} AS {name}, " for name, text in texts.items())
         numbered = images.append_column("sample", pa.array(np.arange(len(images))))
         self._append("learned", numbered, f"{self.run_id(run)} AS run_id, {own}*")
 
     def keep_learned(self, run: str, sets: Sequence[tuple[str, str]]) -> None:
-        """Forget the sets that a run learned from, except those of these roles and fingerprints."""
+        """Delete a run's records from `put_learned`, except these (role, fingerprint) pairs."""
         kept = "".join(f" AND role || fingerprint <> {schema.literal(a + b)}" for a, b in sets)
         self._delete(["learned"], f"run_id = {self.run_id(run)}{kept}")
 
@@ -213,7 +213,7 @@ class Writer(Store):
     def _drop_outdated_thresholds(
         self, run: str, dataset: str, rows: DatasetRows, sampling: Sampling
     ) -> None:
-        """A threshold holds only for the very samples, scores and predictions that set it."""
+        """Delete the thresholds whose calibration samples, scores or predictions are changing."""
 
         def same_scores(series: Series) -> bool:
             return np.array_equal(self.scores(run, dataset, *series), rows.scores[series])
@@ -243,7 +243,7 @@ class Writer(Store):
             if not holds or (per_class and not all(map(same_predictions, members or [member]))):
                 self.remove_threshold(row)
 
-    def _next(self, table: str, column: str) -> int:
+    def _next_id(self, table: str, column: str) -> int:
         return int(
             self.rows(f"SELECT coalesce(max({column}), 0) + 1 FROM _store.{table}_data")[0][0]
         )
@@ -275,7 +275,7 @@ class Writer(Store):
             )
 
 
-def _check(dataset: Dataset, rows: DatasetRows) -> None:
+def _check_rows(dataset: Dataset, rows: DatasetRows) -> None:
     for values in (*rows.scores.values(), *rows.predictions.values()):
         if values.shape != (dataset.samples,):
             raise ValueError(f"{dataset.dataset!r} has {dataset.samples} samples: {values.shape}")
@@ -288,7 +288,9 @@ def _check(dataset: Dataset, rows: DatasetRows) -> None:
             )
 
 
-def _numbered(batches: Iterable[pa.RecordBatch], expected: int) -> Iterator[pa.RecordBatch]:
+def _with_sample_index(
+    batches: Iterable[pa.RecordBatch], expected: int
+) -> Iterator[pa.RecordBatch]:
     start = 0
     for batch in batches:
         yield batch.append_column("sample", pa.array(np.arange(start, start + len(batch))))

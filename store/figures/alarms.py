@@ -1,4 +1,4 @@
-"""Shares with their intervals: the alarms of each unlabelled batch, and of each slice."""
+"""Charts of alarm rates: by unlabelled batch, by slice, and by corruption severity."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -38,7 +38,7 @@ def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
 
 
 def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAlarms]) -> Chart:
-    """The share flagged of each unlabelled set, in order, over the most that is expected."""
+    """Plot each unlabelled dataset's flagged share, against the guaranteed bound."""
     shares, alpha = [each.flagged for each in batches], threshold.promise.false_alarm
     seen = {
         "type": "scatter",
@@ -80,7 +80,7 @@ def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAl
 
 
 def slice_chart(run: RunResults, found: Slices) -> Chart:
-    """A row for each of the worst slices, with its share flagged."""
+    """Plot the flagged share of the worst slices, with 95% intervals."""
     shown, traces = worst_slices(found.slices, _MOST_SLICES), []
     for dataset in dict.fromkeys(each.dataset for each in shown):
         own = {y: each.flagged for y, each in enumerate(shown) if each.dataset == dataset}
@@ -122,7 +122,7 @@ _HOVER = "severity %{x}<br>%{y:.2%}: %{customdata[0]:,} of %{customdata[1]:,}<ex
 def severity_curves(
     run: RunResults, series: Series, found: Mapping[str, Sequence[Step]], threshold: float
 ) -> Chart:
-    """A line for each corruption, in a panel for each share. Without labels, only false alarms."""
+    """Plot accuracy and false alarms by severity, with a line for each corruption."""
     every = [step for steps in found.values() for step in steps]
     shown = {title: share for title, share in _SHARES.items() if any(map(share, every))}
     panels, traces = Panels(list(shown), len(shown), 300), []

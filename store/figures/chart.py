@@ -1,4 +1,4 @@
-"""What all figures share: the `Chart`, escaping, axes, panels and the layout."""
+"""What all figures share: the `Chart` class, axes and panels, colours, and export to files."""
 
 import asyncio
 import html
@@ -34,26 +34,26 @@ _LEGEND_LINE, _LEGEND_ON_TOP = 20, 8
 
 @dataclass(frozen=True)
 class Chart:
-    """A drawing with its words and its numbers. All of its words are plain text."""
+    """A Plotly figure with its captions and its data. The captions are plain text."""
 
     title: str
     subject: str
-    """The run, score or dataset that it is of. A page's pickers say this; a figure must."""
+    """The subtitle: which run, score or dataset it shows. The dashboard omits it."""
     reading: str
     """A sentence or two on how to read it."""
     drawing: Spec
     header: Sequence[str]
     rows: Callable[[], Iterable[Sequence[object]]]
-    """Its numbers under `header`, worked out only when asked for."""
+    """Returns the data, with the columns `header`. It is called only for a download."""
     shares_legend: bool = False
-    """On a page it stands beside another chart that has the same legend."""
+    """Hide the legend in the dashboard, where the chart beside it has the same one."""
 
     def figure(self) -> go.Figure:
-        """A figure that stands on its own, for a notebook or a file."""
+        """Return a standalone figure, for a notebook or a file."""
         return go.Figure(self._titled()).update_layout(template="plotly_white")
 
     def embedded(self) -> go.Figure:
-        """A figure for a page that writes the title above it, and gives it a theme."""
+        """Return a figure without title or theme, for a dashboard page that supplies both."""
         layout = self.drawing["layout"]
         if self.shares_legend:
             layout = layout | {"showlegend": False}
@@ -63,11 +63,11 @@ class Chart:
         return go.Figure({"data": self.drawing["data"], "layout": layout}, _validate=False)
 
     def json(self) -> str:
-        """The figure with its title and no theme, for a script in an HTML file."""
+        """Return the titled figure as JSON, without a theme, for the HTML report."""
         return str(go.Figure(self._titled(), _validate=False).to_json(validate=False))
 
     def showing_first(self, count: int) -> "Chart":
-        """The chart with its later legend groups hidden until the reader clicks them."""
+        """Return a copy in which only the first `count` legend groups start out visible."""
         traces = self.drawing["data"]
         groups = dict.fromkeys(each["legendgroup"] for each in traces if "legendgroup" in each)
         hidden = list(groups)[count:]
@@ -78,7 +78,7 @@ class Chart:
         return replace(self, drawing=self.drawing | {"data": shown})
 
     def own_layout(self) -> Spec:
-        """What its layout gains when it stands alone: its title, and room for the whole legend."""
+        """Return the extra layout of a standalone figure: the title, and room for the legend."""
         layout = self.drawing["layout"]
         top = 100 if layout.get("annotations") else 80
         title = {
@@ -103,7 +103,7 @@ class Chart:
         return sum("name" in each and each.get("showlegend", True) for each in self.drawing["data"])
 
     def _legend_beside(self, height: int) -> Spec:
-        """Plotly scrolls a legend that outgrows the figure, and so hides some of its entries."""
+        """Put the legend at the side, with enough height that Plotly does not scroll it."""
         needed = _LEGEND_LINE * self._legend_entries + 2 * _TOP + _BOTTOM
         return {"legend": {"tracegroupgap": 0}, "height": max(height, needed)}
 
@@ -116,13 +116,13 @@ def _shorten(text: str) -> str:
 
 
 def metric_title(metric: str) -> str:
-    """A metric in words, with its direction."""
+    """Return a metric's label with its direction, such as "AUROC: higher is better"."""
     about = METRICS[metric]
     return f"{about.label}: {'higher' if about.higher_is_better else 'lower'} is better"
 
 
 def escape_label(text: str) -> str:
-    """A user's name as Plotly text: no tag, no LaTeX and no hover placeholder."""
+    """Escape a user's text, so that Plotly reads no HTML, LaTeX or hover placeholder in it."""
     return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
 
 
@@ -142,7 +142,7 @@ def percent_axis(title: str, **settings: Any) -> Spec:
 
 
 def named_axis(names: Sequence[str], title: str = "", **settings: Any) -> Spec:
-    """An axis with a name at 0, 1, … Plotly would take a name such as 2024 for a number."""
+    """A categorical axis with names at 0, 1, … Plotly's own would read "2024" as a number."""
     ticks = {
         "tickvals": list(range(len(names))),
         "ticktext": [escape_label(name) for name in names],
@@ -151,7 +151,7 @@ def named_axis(names: Sequence[str], title: str = "", **settings: Any) -> Spec:
 
 
 def drawing(traces: Sequence[Spec], height: int = 380, **layout: Any) -> Spec:
-    """Plotly's description of a figure, with its legend on top and no theme."""
+    """Build a Plotly figure dictionary, with the legend on top and no theme."""
     shared = {
         "height": height,
         "margin": {"l": 10, "r": 16, "t": 36, "b": _BOTTOM},
@@ -163,7 +163,7 @@ def drawing(traces: Sequence[Spec], height: int = 380, **layout: Any) -> Spec:
 
 
 class Panels:
-    """A grid of plots with the same axes, each under a title."""
+    """A grid of titled subplots that share their axes."""
 
     def __init__(self, titles: Sequence[str], across: int, panel_height: int) -> None:
         self._titles = titles
@@ -210,14 +210,14 @@ def _suffix(place: int) -> str:
 
 
 def threshold_trace(points: Sequence[NDArray[np.float64]], mode: str) -> Spec:
-    """Points given as x, y and the threshold that gives each, which is kept for hovering."""
+    """Build a scatter trace from (x, y, threshold) arrays. The threshold shows on hover."""
     x, y, threshold = points
     place = {"x": x.astype(np.float32), "y": y.astype(np.float32)}
     return {"type": "scatter", "mode": mode, "customdata": threshold} | place
 
 
 def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:
-    """A filled range, to go behind a line."""
+    """Build a shaded band between `low` and `high`, to draw behind a line."""
     across, up = (
         np.concatenate([there, np.flip(back)], dtype=np.float32)
         for there, back in ((x, x), (high, low))
@@ -243,10 +243,13 @@ DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
 
 class Colours:
-    """A member score shares its colour with its average, and is drawn dashed or hatched."""
+    """One colour for each dataset and score, the same on every page and in both themes.
+
+    A member score shares its colour with its average, and is drawn dashed or hatched.
+    """
 
     def __init__(self, datasets: Sequence[str], families: Mapping[str, str]) -> None:
-        """`families` gives an average's member score, and any other score itself."""
+        """`families` maps each average to its member score, and any other score to itself."""
         self._datasets = {name: nth_colour(place + 1) for place, name in enumerate(datasets)}
         self._datasets |= {ID: BLUE, CALIBRATION: GREY}
         places = {name: n for n, name in enumerate(dict.fromkeys([*_FIRST, *families.values()]))}
@@ -261,12 +264,12 @@ class Colours:
 
 @lru_cache(maxsize=1)
 def colours_of(store: Store) -> Colours:
-    """The colours of a store's names. Names added later leave the earlier ones theirs."""
+    """Return a store's colours. Adding runs or datasets does not change existing colours."""
     return Colours(dataset_names(store), score_families(store))
 
 
 def nth_colour(place: int) -> str:
-    """A colour for anything else that is counted from 0."""
+    """Return the palette's colour at an index, wrapping around."""
     return PALETTE[place % len(PALETTE)]
 
 
@@ -284,7 +287,7 @@ class CannotDrawError(UserError):
 
 
 def render_files(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
-    """The contents of a file for each chart, in the format given with it."""
+    """Render each (chart, format) to SVG, PDF or PNG bytes, with Kaleido and headless Chrome."""
     if not wanted:
         return []
     if find_spec("kaleido") is None:

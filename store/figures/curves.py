@@ -1,4 +1,4 @@
-"""ROC curves, and the precision-recall curves that are drawn the same way."""
+"""Charts of ROC, precision-recall and risk-coverage curves."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -44,7 +44,7 @@ _MARKS = {"95% of ID accepted": "circle", "95% of OOD flagged": "diamond"}
 def detection_curve_chart(
     curves: Sequence[Curve], kind: Kind, positive: Positive, log_x: bool = False
 ) -> Chart:
-    """A panel for each dataset, with the members' range behind each ensemble's line."""
+    """Plot ROC or precision-recall curves, with a panel for each dataset."""
     datasets = list(dict.fromkeys(curve.dataset for curve in curves))
     panels = Panels(datasets, 3, 330 if len(datasets) <= 3 else 260)
     x_title, y_title = _AXES[kind, positive]
@@ -98,9 +98,9 @@ def detection_curve_chart(
 
 
 def _styles(curves: Sequence[Curve]) -> dict[str, tuple[str, str]]:
-    """A colour and dashes of its own for each line. An ensemble's takes the solid one first.
+    """Assign each line a distinct (colour, dash). Ensemble scores get the solid lines first.
 
-    A line has its score's colour as long as that has dashes left.
+    A line keeps its score's colour until that colour runs out of dash styles.
     """
     styles: dict[str, tuple[str, str]] = {}
     wanted = {
@@ -135,7 +135,7 @@ def risk_coverage(
     prevalence: float,
     threshold: float | None,
 ) -> Chart:
-    """Error against coverage: on ID alone, and with a share of the pooled `ood` sets mixed in."""
+    """Plot error against coverage: on ID alone, and mixed with OOD at some `prevalence`."""
     inputs: list[tuple[str, str, Sorted | None]] = [("ID only", BLUE, None)]
     if ood and prevalence:
         pool = Sorted(np.concatenate(list(run.values(series, ood).values())))
@@ -169,7 +169,7 @@ def risk_coverage(
 def risk_coverage_by_score(
     run: RunResults, curves: Sequence[SelectiveCurve], dataset: str
 ) -> Chart:
-    """Several scores' curves on one labelled dataset, each named with its AURC."""
+    """Plot several scores' risk-coverage curves on one labelled dataset."""
     traces = []
     for series, points, aurc in curves:
         name = escape_label(f"{series_title(run, series)}: {aurc:.2%}")

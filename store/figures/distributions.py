@@ -30,7 +30,7 @@ _OVERLAP = "The less ID and OOD overlap, the better the score."
 
 
 class Group(NamedTuple):
-    """The counts of a dataset, or of a part of one. It has at least one sample."""
+    """The histogram of a dataset, or of a part of one. It has at least one sample."""
 
     name: str
     colour: str
@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
 
 class Histograms:
-    """One score's counts in shared bins, for those of some datasets that have it.
+    """Histograms of one score on several datasets, with shared bins.
 
     With `log_x` None, the score's axis is logarithmic where a linear one would be crowded.
     """
@@ -76,7 +76,7 @@ class Histograms:
         parts: Mapping[str, Values] | None = None,
         threshold: float | None = None,
     ) -> Chart:
-        """All on one axis, each scaled to its own size. `parts` of the ID scores replace ID."""
+        """Plot the normalised histograms on one axis. `parts` replaces `id` with its subsets."""
         groups = self._split(parts, DASHES[::2]) if parts else self._groups
         log_y = self.spiked if log_y is None else log_y
         drawn = _overlaid(groups, self.bins, self._axis, log_y, threshold)
@@ -87,7 +87,7 @@ class Histograms:
         return self._chart("Where the threshold cuts", reading, drawn, groups)
 
     def by_class(self, on_id: IdPredictions, classes: Mapping[int, Values]) -> Chart:
-        """A row for each of some ID classes, then one for each other dataset."""
+        """Ridge plot with a row for each ID class, then a row for each other dataset."""
         kind = "id predicted" if on_id.classes is None else "id"
         names = [on_id.class_name(index) for index in classes]
         parts = {
@@ -186,7 +186,7 @@ def _flagged_side(bins: Bins, threshold: float) -> Spec:
 
 
 def _ridges(groups: Sequence[Group], bins: Bins, title: str) -> Spec:
-    """A row for each group, the first on top, each scaled to its own peak."""
+    """Build a ridge plot with the first group on top. Each row is scaled to its own peak."""
     traces = []
     for floor, group in enumerate(reversed(groups)):
         heights = floor + 0.9 * (group.counts / group.counts.max()).repeat(2)

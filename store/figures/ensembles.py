@@ -1,4 +1,4 @@
-"""What more members bring."""
+"""Charts of ensemble size, and of how the members' errors overlap."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -52,13 +52,13 @@ def default_size_scores(sizes: Sizes) -> list[str]:
 
 
 def member_gain(size: Size, metric: str) -> float | None:
-    """The improvement that a size's last member brought, in percentage points."""
+    """Return the improvement from adding the last member, in percentage points."""
     sign = 100 if METRICS[metric].higher_is_better else -100
     return None if size.change is None else sign * size.change
 
 
 def size_rows(sizes: Sizes, metric: str) -> list[Sequence[object]]:
-    """The numbers of both charts, under `SIZE_HEADER`."""
+    """Return the data of `size_curves` and `gain_bars`, with the columns `SIZE_HEADER`."""
     return [
         (
             score,
@@ -76,7 +76,7 @@ def size_rows(sizes: Sizes, metric: str) -> list[Sequence[object]]:
 
 
 def size_curves(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Chart:
-    """Each score's mean over the subsets of a size, in front of their range."""
+    """Plot each score's metric by ensemble size, with the range over subsets as a band."""
     behind, traces = [], []
     hover = "%{y:.2%}, from %{customdata[0]:.2%} to %{customdata[1]:.2%} over %{customdata[2]}"
     for place, (score, found) in enumerate(sizes.items()):
@@ -105,7 +105,7 @@ def size_curves(run: RunResults, sizes: Sizes, metric: str, column: Column) -> C
 
 
 def gain_bars(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Chart:
-    """What each added member brings to each score."""
+    """Bar chart of each score's improvement from each added member."""
     colours = colours_of(run.store)
     traces = [
         {
@@ -140,7 +140,7 @@ ErrorKind = Literal["misses", "false_alarms"]
 
 
 def _of_kind(errors: MemberErrors, kind: ErrorKind) -> tuple[Overlap, str, str]:
-    """One kind of error, its title and its dataset's colour."""
+    """Return the `Overlap`, the title and the colour for one kind of error."""
     colours = colours_of(errors.run.store)
     if kind == "misses":
         return errors.misses, f"Misses on {errors.dataset}", colours.dataset(errors.dataset)
@@ -152,7 +152,7 @@ def _subject(errors: MemberErrors) -> str:
 
 
 def error_counts(errors: MemberErrors, kind: ErrorKind) -> Chart:
-    """How many samples 1, 2, … M members get wrong, beside what independence would give."""
+    """Bar chart of how many samples 1, 2, … M members get wrong, against independent errors."""
     overlap, title, colour = _of_kind(errors, kind)
     x = list(range(1, len(overlap.by_count)))
     bars = (
@@ -179,7 +179,7 @@ def error_counts(errors: MemberErrors, kind: ErrorKind) -> Chart:
 
 
 def pair_overlap(errors: MemberErrors, kind: ErrorKind) -> Chart:
-    """The share of two members' errors that they have in common."""
+    """Heat map of the Jaccard index of each pair of members' errors."""
     overlap, title, colour = _of_kind(errors, kind)
     members = errors.members
     names = [str(member) for member in members]

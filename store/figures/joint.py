@@ -1,4 +1,4 @@
-"""Two scores against each other: Figure 2 of Xia & Bouganis, and the plot to draw a box on."""
+"""Two-dimensional charts: one score against another, and the map of the features."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,11 +34,11 @@ from store.stats.metrics import Values
 FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
 _MASSES = (0.95, 0.75, 0.5)
 _FEW = 10
-"""A column of fewer images has shares that are large by chance."""
+"""Columns with fewer images than this are greyed out, since their shares are noisy."""
 
 
 def default_y(run: RunResults, x: str) -> str | None:
-    """The score to plot against `x`: that of the paper's figure, where the run has it."""
+    """Return the default score to plot against `x`: mutual information, if the run has it."""
     others = (FIGURE_2[1].score, run.shown_as("avg_energy"), *run.ranked_scores)
     return next((each for each in others if each in run.labels and each != x), None)
 
@@ -65,14 +65,14 @@ class Plane(NamedTuple):
         return "dataset", *ends, value
 
     def rows(self, grids: Mapping[str, NDArray[Any]]) -> Iterator[tuple[object, ...]]:
-        """The cells of some grids, under `header`."""
+        """Yield the cells of each dataset's grid as rows, with the columns of `header`."""
         x, y = self.x.edges.tolist(), self.y.edges.tolist()
         for name, grid in grids.items():
             for (row, column), value in np.ndenumerate(grid):
                 yield name, x[column], x[column + 1], y[row], y[row + 1], value.item()
 
     def grid(self, z: NDArray[Any]) -> Spec:
-        """A trace's cells, by a start and a step: Plotly takes much longer over arrays."""
+        """Describe a grid by its origin and step, which Plotly handles much faster than arrays."""
         spec: Spec = {"z": z.astype(np.float32)}
         for name, bins in (("x", self.x), ("y", self.y)):
             step = (bins.high - bins.low) / bins.count
@@ -101,7 +101,7 @@ class ScorePair:
 
 
 def conditional_histograms(pair: ScorePair) -> Chart:
-    """A panel for each dataset: the distribution of y within each bin of x."""
+    """Plot the distribution of y within each bin of x (Xia & Bouganis, Figure 2)."""
     plane = pair.plane(10, 20)
     counts = {
         name: histograms.joint_counts(pair.xs[name], pair.ys[name], plane.x, plane.y)
@@ -135,7 +135,10 @@ def conditional_histograms(pair: ScorePair) -> Chart:
 
 
 def joint_density(pair: ScorePair) -> Chart:
-    """Contours of ID against each other dataset. The paper's pair gets lines of constant x + y."""
+    """Plot density contours of ID against each other dataset.
+
+    For average entropy and mutual information, lines of constant ensemble entropy are added.
+    """
     plane, colours = pair.plane(64, 48), colours_of(pair.run.store)
     densities = {
         name: histograms.density(pair.xs[name], pair.ys[name], plane.x, plane.y)
@@ -199,7 +202,7 @@ def _sum_lines(plane: Plane) -> Spec:
 
 
 def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) -> Chart:
-    """A dot for each cluster of samples, larger for more. A `view` is clustered anew."""
+    """Scatter plot in which nearby samples merge into larger dots. `view` zooms to a box."""
     xs, ys = pair.xs, pair.ys
     if view:
         within = {name: view.holds(xs[name], ys[name]) for name in pair.datasets}
@@ -247,7 +250,7 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
 
 
 def _box_select_layout(box: Box | None) -> Spec:
-    """The layout of a chart on which dragging draws a box, with the box that was drawn."""
+    """Return the layout that lets the user drag a box, and shows the current `box`."""
     shapes = []
     if box:
         corners = dict(zip(("x0", "x1", "y0", "y1"), box, strict=True))
@@ -262,7 +265,7 @@ _OTHERS = "(others)"
 def feature_map(
     run: RunResults, datasets: Sequence[str], colour: Series | str | None, box: Box | None = None
 ) -> Chart:
-    """A dot for each mapped sample. `colour` is a score, a key, or None for the dataset."""
+    """Plot the t-SNE map. `colour` is a score, a slice key, or None to colour by dataset."""
     places = {name: stored_map(run)[name] for name in datasets}
     if isinstance(colour, Series):
         title, scores = axis_title(run, colour), run.values(colour, datasets)

@@ -1,4 +1,4 @@
-"""One metric of each score on each OOD dataset: as dots, and as Figure 1 of Xia & Bouganis."""
+"""Charts that compare metrics: of a run's scores, of a ranking, and of an experiment's methods."""
 
 from collections.abc import Sequence
 
@@ -32,12 +32,12 @@ _SYMBOLS = ("circle", "square", "triangle-up", "cross", "x", "star", "triangle-d
 
 
 def row_title(row: Row) -> str:
-    """A row's score in words that also say whose it is."""
+    """Return a row's label, with "(single)" for a member score."""
     return row.label + (" (single)" if row.single else "")
 
 
 def rows_by_metric(summary: Summary, metric: str) -> list[Row]:
-    """The rows by their OOD mean; those without one last."""
+    """Sort the rows by their OOD mean of a metric, best first. Rows without one are last."""
     mean, sign = summary.columns[0], -1 if METRICS[metric].higher_is_better else 1
     return sorted(
         summary.rows,
@@ -46,7 +46,7 @@ def rows_by_metric(summary: Summary, metric: str) -> list[Row]:
 
 
 def default_bar_scores(summary: Summary) -> list[str]:
-    """The scores of the paper's figure, or the first five where the run has none of them."""
+    """Return the scores of Xia & Bouganis's Figure 1, or else the run's first five."""
     known = list(dict.fromkeys(row.score for row in summary.rows))
     return [score for score in _FIGURE_1 if score in known] or known[:5]
 
@@ -60,7 +60,7 @@ def _metric_rows(rows: Sequence[Row], metric: str) -> list[Sequence[object]]:
 
 
 def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
-    """A row for each score, the best on top, with a dot for each dataset."""
+    """Dot plot of one metric: a row for each score, best on top, and a dot for each dataset."""
     rows, mean = rows_by_metric(summary, metric), summary.columns[0]
     markers = {mean: {"color": GREY, "symbol": "diamond", "size": 11}}
     for place, column in enumerate(each for each in summary.columns if not each.is_mean):
@@ -94,7 +94,7 @@ def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
 
 
 def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
-    """A group of bars for each dataset. Single members are hatched, with their spread."""
+    """Bar chart of one metric by dataset (Xia & Bouganis, Figure 1). Member scores are hatched."""
     columns = run.summary.columns
     rows = [row for score in scores for row in run.summary.rows if row.score == score]
     traces = []
@@ -139,7 +139,7 @@ _MOST_DIFFERENCES = 15
 
 
 def difference_chart(ranking: Ranking) -> Chart:
-    """A dot and an interval for each of the leaders, the best on top. Tied ones are filled."""
+    """Plot each leading score's AUROC difference from the best. Tied scores are filled dots."""
     standings = ranking.standings[:_MOST_DIFFERENCES]
     names = [ranking.title(each.candidate) for each in standings]
     traces = []
@@ -185,7 +185,7 @@ def difference_chart(ranking: Ranking) -> Chart:
 
 
 def score_titles(store: Store, experiment: Experiment) -> dict[str, str]:
-    """The scores that an experiment has metrics of, in words: the parts of uncertainty first."""
+    """Return the labels of an experiment's scores, with the parts of uncertainty first."""
     titles = PARTS | store.score_labels(experiment.arms[0].runs[0]) | PARTS
     scored = {score for arm in experiment.arms for score, _, _ in arm.metrics}
     if not scored:
@@ -197,7 +197,7 @@ def score_titles(store: Store, experiment: Experiment) -> dict[str, str]:
 
 
 def method_bars(experiment: Experiment, score: str, metric: str, score_title: str = "") -> Chart:
-    """A group of bars for each dataset, with one standard error as the whisker."""
+    """Bar chart of each method's metric by dataset, with one standard error as the whisker."""
     traces = []
     for place, arm in enumerate(experiment.arms):
         found, name = experiment.estimates(arm, score, metric), escape_label(arm.name)
@@ -231,7 +231,7 @@ def method_bars(experiment: Experiment, score: str, metric: str, score_title: st
 
 
 def uncertainty_parts(experiment: Experiment) -> Chart:
-    """A panel for each method, in which a dataset's two parts add up to its total uncertainty."""
+    """Stacked bars of aleatoric and epistemic uncertainty, with a panel for each method."""
     arms, datasets = experiment.arms, experiment.datasets
     panels = Panels([arm.name for arm in arms], 3, 60 + 22 * len(datasets))
     parts = [score for score in PARTS if score != TOTAL]

@@ -16,7 +16,7 @@ _QUANTITIES = {
 
 
 def quantities(epochs: Sequence[Epoch]) -> list[str]:
-    """The fields of `Epoch` that a training recorded."""
+    """List the fields of `Epoch` that this training recorded."""
     recorded = [
         name for name in _QUANTITIES if any(getattr(each, name) is not None for each in epochs)
     ]

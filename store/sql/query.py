@@ -1,6 +1,7 @@
-"""Running the user's own SQL, which reaches the store and the files that it names.
+"""Read-only SQL for users: ad-hoc queries, views as DataFrames, and example queries.
 
-The store's own views get no further, since they may be someone else's.
+A query can reach the store and the files that its own text names, and nothing else. That also
+confines the store's views, which may come from an untrusted source.
 """
 
 import glob
@@ -29,13 +30,13 @@ if TYPE_CHECKING:
 Rows = Iterator[tuple[Any, ...]]
 
 _NAME = re.compile(r"""'((?:[^']|'')+)'|"([^"]+)"|(\w+(?:\.\w+)+)|''""")
-"""What may be a file's name: a string, a quoted name, or a bare one such as labels.csv."""
+"""Matches possible file names: a string, a quoted identifier, or a bare labels.csv."""
 _PATTERN = re.compile(r"[*?[].*\.\w+$")
 
 
 @contextmanager
 def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
-    """A read-only query's column names, and its rows as they come."""
+    """Run a read-only query. Yield its column names and an iterator over its rows."""
     with _executed(store, query) as cursor:
         names = [column[0] for column in cursor.description or ()]
         batches = iter(lambda: cursor.fetchmany(4096), [])
@@ -45,7 +46,7 @@ def run_query(store: Store, query: str) -> Iterator[tuple[list[str], Rows]]:
 
 
 def query_frame(store: Store, query: str) -> "pd.DataFrame":
-    """A read-only query's whole result."""
+    """Run a read-only query and return the result as a DataFrame."""
     with _executed(store, query) as cursor:
         return cursor.df()
 
@@ -80,7 +81,7 @@ def _executed(store: Store, query: str) -> Iterator[duckdb.DuckDBPyConnection]:
 
 
 def _paths_named_in(query: str) -> tuple[list[str], list[str]]:
-    """The files that a query may read or write, and the new folders that it may write."""
+    """Return the files that a query may read or write, and the new folders that it may create."""
     names = {"".join(each).replace("''", "'") for each in _NAME.findall(query)} - {""}
     files, folders = list(names), []
     for name in names:
@@ -110,7 +111,10 @@ _SORTED_BY = (
 
 
 def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) -> "pd.DataFrame":
-    """The rows whose columns have the given values: one value or several, with None for NULL."""
+    """Return one run's rows of a public view as a DataFrame.
+
+    `narrowing` filters by column. Each value is a single value or a list, and None matches NULL.
+    """
     store.run_id(run)
     place = f"_store.{view}" if view in store.displaced_views else view
     conditions = [f"run = {schema.literal(run)}"]
@@ -120,7 +124,7 @@ def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) 
         for column, given in narrowing.items():
             if column not in columns:
                 raise unknown(f"column of {view}", column, columns)
-            wanted = _wanted(column, given)
+            wanted = _filter_values(column, given)
             _check_known(store, run, column, wanted)
             tests = [f'"{column}" IS NOT DISTINCT FROM ?'] * len(wanted)
             conditions.append(f"({' OR '.join(tests) or 'false'})")
@@ -133,7 +137,7 @@ def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) 
             raise UserError(f"Cannot narrow {view} by {dict(narrowing)}: {error}") from error
 
 
-def _wanted(column: str, given: Any) -> list[Any]:
+def _filter_values(column: str, given: Any) -> list[Any]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
     values = list(given) if several else [given]
     values = [each.item() if isinstance(each, np.generic) else each for each in values]
@@ -143,7 +147,7 @@ def _wanted(column: str, given: Any) -> list[Any]:
 
 
 def _check_known(store: Store, run: str, column: str, wanted: list[Any]) -> None:
-    """A misspelt name would otherwise give an empty table, and a mean of NaN."""
+    """Reject unknown datasets, scores and members, which would silently give an empty table."""
     for value in wanted:
         if column == "dataset":
             store.dataset_id(run, str(value))
@@ -169,7 +173,7 @@ class Field(NamedTuple):
 
 
 def view_columns(store: Store) -> dict[str, list[Field]]:
-    """The columns of each public view, and of each table that the user added."""
+    """Return the columns of each public view, and of each table that the user added."""
     found: dict[str, list[Field]] = {}
     for view, name, kind, meaning in store.rows(
         "SELECT table_name, column_name, data_type, comment FROM duckdb_columns() "
@@ -181,7 +185,7 @@ def view_columns(store: Store) -> dict[str, list[Field]]:
 
 
 def example_queries(run: str, dataset: str, series: Series) -> dict[str, str]:
-    """Queries by title, about one run, one of its OOD datasets and one of its scores."""
+    """Return example queries by title, for one run, OOD dataset and score."""
     of_run, of_dataset, score = map(schema.literal, (run, dataset, series.score))
     member = "member IS NULL" if series.member is None else f"member = {series.member}"
     of_member = "" if series.member is None else f", of_member := {series.member}"

@@ -24,7 +24,7 @@ from store.wording import Placeholder, command
 
 @dataclass(frozen=True)
 class Limits:
-    """What one query may take."""
+    """Resource limits of one query."""
 
     rows: int = 200_000
     result_bytes: int = 64 << 20
@@ -40,7 +40,7 @@ class Result:
     truncated: bool
 
     def head(self, rows: int) -> pa.Table:
-        """The first rows, for a browser: numbers that it would show wrongly become text."""
+        """Return the first rows for display. Numbers that JavaScript would round become text."""
         table = self.table.slice(0, rows)
         for place, column in enumerate(table.columns):
             name, is_list = table.column_names[place], pa.types.is_list(column.type)
@@ -66,7 +66,7 @@ class Result:
 
 
 class Sandbox:
-    """Runs each query in a fresh process, and keeps the next one started. Threads may share it."""
+    """Runs each query in a fresh process, and starts the next one early. Thread-safe."""
 
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
@@ -75,7 +75,7 @@ class Sandbox:
         self._running = threading.BoundedSemaphore(2)
 
     def run(self, database: Path, query: str) -> Result:
-        """The result of one SELECT. Anything else, or too much, is a `UserError`."""
+        """Run one SELECT. Other statements, and exceeded limits, raise `UserError`."""
         limits = self.limits
         request = {
             "database": os.fspath(database),
@@ -107,7 +107,7 @@ class Sandbox:
         return Result(table.slice(0, limits.rows), table.num_rows > limits.rows)
 
     def close(self) -> None:
-        """End the waiting process."""
+        """Kill the spare process."""
         with self._lock:
             spare, self._spare = self._spare, None
         if spare:

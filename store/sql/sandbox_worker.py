@@ -35,7 +35,7 @@ def _literal(text: str) -> str:
 
 
 def _limit_resources(request: dict[str, Any]) -> None:
-    # DuckDB's own limit misses some allocations, so the system's stands behind it.
+    # DuckDB's own limit misses some allocations, so an OS limit backs it up.
     memory = 2 * request["memory"] + (1 << 30)
     for kind, most in (
         (resource.RLIMIT_DATA, memory),
@@ -73,7 +73,7 @@ def _run_query(connection: duckdb.DuckDBPyConnection, request: dict[str, Any]) -
 def _error_with_position(
     connection: duckdb.DuckDBPyConnection, query: str, error: Exception
 ) -> Exception:
-    """The same error from the user's text alone, for which DuckDB gives the line and the place."""
+    """Rerun the unwrapped query, so that DuckDB's error points at the user's own line."""
     if not isinstance(error, _ERRORS_WITH_POSITION) or "single SELECT" in str(error):
         return error
     try:

@@ -1,4 +1,4 @@
-"""ROC and precision-recall curves. Every point counts all samples; only the points are thinned."""
+"""ROC and precision-recall curves, computed from all samples and thinned for plotting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Points(NamedTuple):
 
 
 class Band(NamedTuple):
-    """The lowest and the highest of several curves."""
+    """The pointwise minimum and maximum of several curves."""
 
     x: Values
     low: Values
@@ -34,7 +34,7 @@ class Band(NamedTuple):
 
 @lru_cache(maxsize=64)
 def thinned_ranks(count: int) -> NDArray[np.int64]:
-    """Positions among `count` sorted values: evenly spaced, and denser in both tails."""
+    """Pick indices into `count` sorted values: evenly spaced, and denser in both tails."""
     if count <= _EVEN + 2 * _IN_EACH_TAIL:
         return np.arange(count)
     tail = np.geomspace(1, count / 10, _IN_EACH_TAIL)
@@ -43,7 +43,7 @@ def thinned_ranks(count: int) -> NDArray[np.int64]:
 
 
 def thinned_thresholds(*datasets: Sorted) -> Values:
-    """Ascending thresholds that trace a curve over sorted scores, up to one that flags nothing."""
+    """Pick ascending thresholds that trace a curve. The last one flags nothing."""
     picked = np.concatenate([each.values[thinned_ranks(len(each))] for each in datasets])
     picked.sort()
     # Both ends of a tie are kept, since the curve crosses it in one straight jump.
@@ -53,7 +53,7 @@ def thinned_thresholds(*datasets: Sorted) -> Values:
 
 @dataclass(frozen=True)
 class SortedPair:
-    """One score on the ID samples and on one OOD dataset."""
+    """One score's sorted values on the ID dataset and on one OOD dataset."""
 
     on_id: Sorted
     on_ood: Sorted
@@ -64,6 +64,7 @@ class SortedPair:
         return np.array([np.nextafter(self.on_id.accept_95, np.inf), self.on_ood.flag_95])
 
     def curve(self, kind: Kind, positive: Positive) -> Points:
+        """Return the thinned ROC or precision-recall curve."""
         spread = thinned_thresholds(self.on_id, self.on_ood)
         thresholds = np.union1d(spread, self.thresholds_95)
         points = self.at(thresholds[::-1] if positive == "ood" else thresholds, kind, positive)
@@ -71,7 +72,7 @@ class SortedPair:
         return Points(*(column[defined] for column in points))
 
     def at(self, thresholds: Values, kind: Kind, positive: Positive) -> Points:
-        """False against true positive rate, or recall against precision (NaN if undefined)."""
+        """Return (FPR, TPR) or (recall, precision) at each threshold. Precision may be NaN."""
         ids, oods = len(self.on_id), len(self.on_ood)
         ids_accepted = self.on_id.values.searchsorted(thresholds)
         oods_accepted = self.on_ood.values.searchsorted(thresholds)
@@ -86,7 +87,7 @@ class SortedPair:
 
 
 def band(curves: Sequence[Points]) -> Band:
-    """The range of some curves' heights, read off between their points."""
+    """Return the pointwise range of several curves, interpolating linearly."""
     every_x = np.unique(np.concatenate([curve.x for curve in curves]))
     x = every_x[thinned_ranks(len(every_x))]
     heights = np.array([np.interp(x, curve.x, curve.y) for curve in curves])

@@ -1,4 +1,7 @@
-"""What a threshold does. A sample is flagged as OOD when its score is at or above it."""
+"""Thresholds and what follows from them: flag rates, risk and coverage, and p-values.
+
+A sample is flagged as OOD when its score is at or above the threshold.
+"""
 
 import math
 from collections.abc import Iterable
@@ -18,16 +21,16 @@ Classes = NDArray[np.int32]
 
 
 class Share(NamedTuple):
-    """Some samples out of at least one."""
+    """A proportion: `part` out of `whole` samples, where `whole` is at least 1."""
 
     part: int
     whole: int
     effective_size: float | None = None
-    """How many independent samples the interval counts. None is `whole`."""
+    """Effective sample size for the interval. None means `whole`."""
 
     @classmethod
     def of(cls, hits: NDArray[np.bool_], groups: Groups) -> "Share":
-        """The true values among some samples, whose groups count once in the interval."""
+        """Count the true values in `hits`. Each group counts once in the interval."""
         size = effective_size(groups)
         return cls(int(np.count_nonzero(hits)), len(hits), None if size == len(hits) else size)
 
@@ -50,26 +53,26 @@ def _count_for_percent(percent: float, count: int) -> int:
 
 
 def threshold_accepting(id_scores: Values, percent: float) -> float:
-    """The lowest threshold that accepts at least `percent` of the ID samples."""
+    """Return the lowest threshold that accepts at least `percent` of the ID samples."""
     if (count := _count_for_percent(percent, len(id_scores))) == 0:
         return float(id_scores.min())
     return float(np.nextafter(np.partition(id_scores, count - 1)[count - 1], np.inf))
 
 
 def threshold_flagging(ood: Values, percent: float) -> float:
-    """The highest threshold that flags at least `percent` of the OOD samples."""
+    """Return the highest threshold that flags at least `percent` of the OOD samples."""
     if (count := _count_for_percent(percent, len(ood))) == 0:
         return float(np.nextafter(ood.max(), np.inf))
     return float(np.partition(ood, -count)[-count])
 
 
 def flagged_share(values: Values, threshold: float | Values, groups: Groups) -> Share:
-    """How many samples a threshold flags, which may be one for each sample."""
+    """Return the share of samples flagged. `threshold` is a scalar or one value per sample."""
     return Share.of(values >= threshold, groups)
 
 
 def pooled_share(shares: Iterable[Share]) -> Share | None:
-    """Several datasets as one, so that larger ones weigh more; None for no dataset."""
+    """Pool several shares, weighting each by its size. None if there are none."""
     found = list(shares)
     return Share(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
 
@@ -77,7 +80,7 @@ def pooled_share(shares: Iterable[Share]) -> Share | None:
 def shares_by_class(
     hits: NDArray[np.bool_], classes: NDArray[Any], groups: Groups
 ) -> dict[int, Share]:
-    """The share of true values in each class, in the order of the classes."""
+    """Return the share of true values in each class, in class order."""
     found, inverse, totals = np.unique(classes, return_inverse=True, return_counts=True)
     parts, sizes = (
         np.bincount(inverse[hits], minlength=len(found)),
@@ -93,7 +96,7 @@ def shares_by_class(
 def flagged_by_class(
     values: Values, classes: Classes, threshold: float | Values, groups: Groups
 ) -> dict[int, Share]:
-    """How many of each class are flagged, the most flagged first. `NO_LABEL` counts as a class."""
+    """Return each class's flagged share, highest first. `NO_LABEL` counts as a class."""
     shares = shares_by_class(values >= threshold, classes, groups)
     return dict(sorted(shares.items(), key=lambda item: -item[1].rate))
 
@@ -101,20 +104,20 @@ def flagged_by_class(
 def accuracy_among(
     classes: Classes, predictions: Classes, among: NDArray[np.bool_], groups: Groups
 ) -> Share | None:
-    """The right predictions among some samples that have a label; None if there are none."""
+    """Return the accuracy on the labelled samples in the mask `among`, or None if empty."""
     counted = among & (classes != NO_LABEL)
     return Share.of((classes == predictions)[counted], groups[counted]) if counted.any() else None
 
 
 def precision(recall: float, false_alarm: float, prevalence: float) -> float | None:
-    """The share of flagged inputs that are OOD, if `prevalence` of all are; None if none is."""
+    """Return the share of flagged inputs that are OOD, or None if nothing is flagged."""
     hits = prevalence * recall
     alarms = hits + (1 - prevalence) * false_alarm
     return hits / alarms if alarms else None
 
 
 class RiskCoverage(NamedTuple):
-    """At each threshold that accepts anything: the share accepted, and the error among those."""
+    """A risk-coverage curve: the share accepted and its error rate at each threshold."""
 
     coverage: Values
     risk: Values
@@ -123,7 +126,7 @@ class RiskCoverage(NamedTuple):
 
 @dataclass(frozen=True)
 class Selective:
-    """A classifier that answers only for the labelled samples that a score accepts."""
+    """A selective classifier, which predicts only for the samples below a threshold."""
 
     every: Sorted
     wrong: Values
@@ -135,20 +138,20 @@ class Selective:
         return cls(Sorted(values[known]), np.sort(values[known & (classes != predictions)]))
 
     def right(self, threshold: float = math.inf) -> Share | None:
-        """The right predictions among the accepted samples; None if none is accepted."""
+        """Return the accuracy on the accepted samples, or None if none is accepted."""
         accepted = int(self.every.values.searchsorted(threshold))
         wrong = int(self.wrong.searchsorted(threshold))
         return Share(accepted - wrong, accepted) if accepted else None
 
     def curve(self, ood: Sorted | None = None, prevalence: float = 0.0) -> RiskCoverage:
-        """The whole curve, thinned."""
+        """Return the risk-coverage curve, thinned for plotting."""
         datasets = [self.every] if ood is None else [self.every, ood]
         return self.at(thinned_thresholds(*datasets), ood, prevalence)
 
     def at(
         self, thresholds: Values, ood: Sorted | None = None, prevalence: float = 0.0
     ) -> RiskCoverage:
-        """Points of the curve. With `ood` mixed in, each accepted one is an error."""
+        """Evaluate the curve at some thresholds. Accepted `ood` samples count as errors."""
         coverage = self.every.values.searchsorted(thresholds) / len(self.every)
         errors = self.wrong.searchsorted(thresholds) / len(self.every)
         if ood is not None:
@@ -160,18 +163,18 @@ class Selective:
 
 
 EXCESS_LEVEL = 0.01
-"""The p-value below which a batch has more flagged than the guarantee explains."""
+"""Significance level of the test for more alarms than the guarantee allows."""
 
 
 def threshold_above_rank(values: NDArray[np.float64], rank: int) -> float:
-    """The least threshold that accepts the rank-th smallest score, and all that tie with it."""
+    """Return the lowest threshold that accepts the rank-th smallest score and its ties."""
     return float(np.nextafter(np.partition(values, rank - 1)[rank - 1], np.inf))
 
 
 def conformal_p_values(
     scores: NDArray[np.float64], calibration: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """(1 + the calibration scores at or above each score) / (1 + all). Those must be sorted.
+    """Return (1 + calibration scores at or above each score) / (1 + n). Sort `calibration` first.
 
     >>> conformal_p_values(np.array([0.0, 2.0, 9.0]), np.array([1.0, 2.0, 3.0])).tolist()
     [1.0, 0.75, 0.25]
@@ -181,7 +184,7 @@ def conformal_p_values(
 
 
 def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, samples: int) -> float:
-    """The chance of so many alarms or more in a batch that is all ID.
+    """Return the probability of at least `flagged` alarms in a batch that is all ID.
 
     The binomial tail at α alone would blame a large batch for an unlucky calibration set, so this
     is the larger of it and the beta-binomial tail, which averages over calibration sets.
@@ -198,9 +201,9 @@ def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, sam
 
 
 def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:
-    """The correlation of each sample's rank with the next one's, beyond what classes explain.
+    """Return the lag-1 autocorrelation of the scores' ranks, after removing class means.
 
-    It is 0 for values that were sorted, whose order says nothing of how they were drawn.
+    Sorted values give 0, since their order says nothing about how they were sampled.
     """
     if (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all():
         return 0.0

@@ -1,4 +1,8 @@
-"""Which samples depend on each other, such as the frames of one video."""
+"""Groups of dependent samples, such as a video's frames, and the effective sample size.
+
+Intervals, tests and guarantees count each group once. `Sampling` holds a dataset's groups and the
+samples that are excluded from its statistics.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +16,7 @@ _VIDEO_TYPES = "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv mts m2ts 3gp"
 VIDEO_SUFFIXES = frozenset(f".{word}" for word in _VIDEO_TYPES.split())
 
 Groups = NDArray[np.int64]
-"""A number for each sample, counted from 0. Samples with the same number belong together."""
+"""A group index for each sample, counted from 0."""
 
 VIDEO, FOLDER, NONE = "video", "folder", "none"
 """The values of `together=` that are not the name of a column."""
@@ -33,7 +37,7 @@ _LAST_NUMBER = re.compile(r"(.*?)[0-9]+\.\w+")
 
 
 def with_group(origin: str, group: object) -> str:
-    """The name of a sample in memory, in which the store keeps its group."""
+    """Append a group to the name of an in-memory sample, which is how the store keeps it."""
     return f"{origin} (group {group})"
 
 
@@ -43,7 +47,10 @@ def is_video_frame(name: str) -> bool:
 
 
 def numbered_groups(keys: Sequence[object]) -> Groups | None:
-    """Groups from a key for each sample, where None stands alone. None if no two share one."""
+    """Turn one key per sample into group indices. Return None if no two samples share a key.
+
+    A sample whose key is None is its own group.
+    """
     numbers: dict[object, int] = {}
     groups = [
         numbers.setdefault((row,) if key is None else str(key), len(numbers))
@@ -53,10 +60,10 @@ def numbered_groups(keys: Sequence[object]) -> Groups | None:
 
 
 def groups_of_names(names: Sequence[str], together: str | None = None) -> Groups | None:
-    """The groups that the samples' names show, or None if all stand alone.
+    """Infer groups from file names. Return None if all samples are independent.
 
-    Unless told, only names that plainly are frames count. Under `together=video`, so do any that
-    differ just in their last number.
+    By default only names that are clearly video frames are grouped. With `together="video"`, so are
+    names that differ only in their last number.
     """
     if together == NONE:
         return None
@@ -66,7 +73,7 @@ def groups_of_names(names: Sequence[str], together: str | None = None) -> Groups
     hint = re.compile("" if together else rf"(?i)frame|vid|clip|seq|group|{_SUFFIX}")
     keys = []
     for name in names:
-        # The hint spares a million plain names the slower patterns.
+        # The cheap hint skips the slow patterns for most names.
         matches = (pattern.fullmatch(name) for pattern in (patterns if hint.search(name) else ()))
         keys.append(next((match[1] for match in matches if match), None))
     return numbered_groups(keys)
@@ -74,31 +81,31 @@ def groups_of_names(names: Sequence[str], together: str | None = None) -> Groups
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """The groups of a dataset's samples, and the samples that are left out of its statistics."""
+    """A dataset's groups, and the samples that are excluded from its statistics."""
 
     groups: Groups
     """Each sample's group. Related images, such as copies or a video's frames, share one."""
 
     left_out: Mapping[int, str] = field(default_factory=dict)
-    """By sample, why it does not count, such as "also in the training data"."""
+    """Reason for exclusion by sample index, such as "also in the training data"."""
 
     names: Sequence[str] | None = None
     """Each sample's value in a group column such as `patient_id`, or '' for none."""
 
     @classmethod
     def independent(cls, samples: int) -> "Sampling":
-        """Every sample counts, and is a group of its own."""
+        """Return a sampling in which every sample counts and is its own group."""
         return cls(np.arange(samples))
 
     @property
     def counted(self) -> NDArray[np.bool_]:
-        """True for the samples that are not left out."""
+        """Mask of the samples that are not excluded."""
         counted = np.ones(len(self.groups), np.bool_)
         counted[list(self.left_out)] = False
         return counted
 
     def counts_like(self, other: "Sampling") -> bool:
-        """Whether both give the same statistics."""
+        """Whether both have the same groups and exclusions, and so give the same statistics."""
         return self.left_out.keys() == other.left_out.keys() and np.array_equal(
             first_samples(self.groups), first_samples(other.groups)
         )
@@ -111,12 +118,12 @@ def first_samples(groups: NDArray[Any]) -> Groups:
 
 
 def renumbered(groups: Groups) -> Groups:
-    """The same groups, numbered from 0 in the order in which they first occur."""
+    """Renumber groups from 0, in order of first occurrence."""
     return np.unique(first_samples(groups), return_inverse=True)[1]
 
 
 def effective_size(groups: Groups) -> float:
-    """Kish's effective sample size, if the samples of a group add nothing to one another.
+    """Kish's effective sample size, assuming perfect correlation within each group.
 
     It is the number of groups where they are equally large, and less where a few dominate.
 
@@ -128,7 +135,7 @@ def effective_size(groups: Groups) -> float:
 
 
 def effective_sizes(groups: Groups, parts: NDArray[np.int64]) -> NDArray[np.float64]:
-    """`effective_size` of each part of a dataset. Parts count from 0, and none is empty."""
+    """Return `effective_size` for each part of a dataset. Parts count from 0; none is empty."""
     totals, count = np.bincount(parts), int(groups.max(initial=0)) + 1
     if np.bincount(groups).max(initial=0) <= 1:
         return totals.astype(np.float64)
@@ -137,7 +144,7 @@ def effective_sizes(groups: Groups, parts: NDArray[np.int64]) -> NDArray[np.floa
 
 
 def one_per_group(groups: Groups) -> NDArray[np.bool_]:
-    """True for one sample of each group, picked by a fixed seed and blind to the scores."""
+    """Return a mask of one random sample per group. The seed is fixed and scores play no part."""
     # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
     order = np.random.PCG64(0).random_raw(len(groups)).argsort(kind="stable")
     picked = np.zeros(len(order), np.bool_)

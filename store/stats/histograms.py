@@ -1,4 +1,4 @@
-"""Binned scores, in one dimension and in two. No sample is ever left out of the bins."""
+"""Histograms and densities of scores, in one and two dimensions. Every sample is counted."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -19,7 +19,7 @@ _MOST_DECADES = 12
 
 @dataclass(frozen=True)
 class Bins:
-    """Equal bins, on a linear or a logarithmic axis. The end bins take whatever lies beyond."""
+    """Equal-width bins on a linear or log axis. Values out of range go into the end bins."""
 
     low: float
     high: float
@@ -28,7 +28,7 @@ class Bins:
 
     @classmethod
     def over(cls, vectors: Iterable[Values], count: int, log: bool = False) -> "Bins":
-        """Bins that span all values. They are logarithmic only if `can_log` allows it."""
+        """Return bins that span all values. `log` is honoured only if `can_log` allows it."""
         filled = [values for values in vectors if len(values)]
         low, high = min(float(v.min()) for v in filled), max(float(v.max()) for v in filled)
         if log and can_log(filled):
@@ -49,12 +49,12 @@ class Bins:
         return np.sqrt(left) * np.sqrt(right) if self.log else (left + right) / 2
 
     def shifted(self, fraction: float) -> "Bins":
-        """Linear bins of the same width that start a fraction of a bin earlier, and one more."""
+        """Return linear bins of the same width, shifted left by `fraction` of a bin, plus one."""
         width = (self.high - self.low) / self.count
         return Bins(self.low - fraction * width, self.high + (1 - fraction) * width, self.count + 1)
 
     def index(self, values: Values) -> Counts:
-        """Each value's bin, which includes its left edge."""
+        """Return each value's bin index. A bin includes its left edge."""
         if self.log:
             return self.edges[1:-1].searchsorted(values, "right")
         # Arithmetic is several times faster than a search, and is then corrected for rounding.
@@ -75,7 +75,7 @@ def can_log(vectors: Iterable[Values]) -> bool:
 
 
 def prefers_log_axis(vectors: Collection[Values]) -> bool:
-    """Whether the datasets pile up much more on a linear axis than on a logarithmic one."""
+    """Whether the scores spread out much better on a log axis than on a linear one."""
 
     def piling(bins: Bins) -> float:
         # This only picks an axis, so a few hundred samples of each dataset do.
@@ -86,7 +86,7 @@ def prefers_log_axis(vectors: Collection[Values]) -> bool:
 
 
 def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) -> Bins:
-    """Bins over a score's values; for an entropy, over [0, ln classes] (Xia & Bouganis)."""
+    """Return bins over a score's values, or over [0, ln classes] for an entropy."""
     found = Bins.over(vectors, count)
     most = math.log(max(classes, 1))
     if score in ENTROPIES and classes > 1 and found.low >= -1e-9 and found.high <= most + 1e-9:
@@ -95,14 +95,14 @@ def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) 
 
 
 def joint_counts(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Counts:
-    """Counts shaped (y bins, x bins)."""
+    """Return the 2D histogram, shaped (y bins, x bins)."""
     cells = y_bins.index(y) * x_bins.count + x_bins.index(x)
     counts = np.bincount(cells, minlength=x_bins.count * y_bins.count)
     return counts.reshape(y_bins.count, x_bins.count)
 
 
 class Clusters(NamedTuple):
-    """For each cell that has samples, their mean position and their number."""
+    """The mean position and the sample count of each non-empty grid cell."""
 
     x: Values
     y: Values
@@ -110,7 +110,7 @@ class Clusters(NamedTuple):
 
 
 def clusters(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Clusters:
-    """A scatter plot of bounded size, in which a lone sample keeps its exact place."""
+    """Merge the points in each grid cell, to bound the size of a scatter plot."""
     cells = y_bins.index(y) * x_bins.count + x_bins.index(x)
     counts = np.bincount(cells)
     some = counts > 0
@@ -119,14 +119,14 @@ def clusters(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Clusters:
 
 
 def conditional(counts: Counts) -> Values:
-    """The distribution of y in each bin of x: each column sums to 1, or is NaN if it is empty."""
+    """Normalise each column of a 2D histogram to sum to 1. Empty columns become NaN."""
     with np.errstate(invalid="ignore"):
         shares: Values = counts / counts.sum(0)
     return shares
 
 
 def density(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Values:
-    """Each cell's share under a Gaussian kernel of Scott's width, reflected at the borders."""
+    """Gaussian kernel density estimate on a grid, with Scott's bandwidth and reflected borders."""
     from scipy.ndimage import gaussian_filter
 
     widths = [
@@ -138,13 +138,13 @@ def density(x: Values, y: Values, x_bins: Bins, y_bins: Bins) -> Values:
 
 
 def enclosing_levels(shares: Values, masses: Sequence[float]) -> list[float]:
-    """For each mass, the height of the contour that encloses that much of a density."""
+    """Return the contour level that encloses each probability mass of a density."""
     falling = np.sort(shares, axis=None)[::-1]
     return [float(falling.take(i, mode="clip")) for i in falling.cumsum().searchsorted(masses)]
 
 
 def by_class(values: Values, classes: NDArray[np.int32]) -> dict[int, Values]:
-    """The values of each class that has any, the class with the highest mean first."""
+    """Split values by class, ordered by descending mean."""
     order = np.argsort(classes, kind="stable")
     found, starts = np.unique(classes[order], return_index=True)
     parts = dict(zip(found.tolist(), np.split(values[order], starts[1:]), strict=True))

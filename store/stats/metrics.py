@@ -1,4 +1,4 @@
-"""Detection metrics, from scores that are sorted once. Higher means more OOD."""
+"""OOD detection and selective classification metrics. A higher score means more OOD."""
 
 import math
 from functools import cached_property, lru_cache
@@ -14,9 +14,9 @@ Z95 = 1.959963984540054
 
 
 class Sorted:
-    """One dataset's scores in ascending order, to be compared with many others.
+    """One dataset's scores, sorted once so that they can be compared with many others.
 
-    Intervals count them as `effective_size` independent samples. The default is all of them.
+    Intervals treat them as `effective_size` independent samples, by default all of them.
     """
 
     def __init__(self, scores: ArrayLike, effective_size: float | None = None) -> None:
@@ -63,7 +63,7 @@ def _count_95(count: int) -> int:
 
 
 def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
-    """AUROC with its DeLong interval, both FPR conventions, and both average precisions."""
+    """Compute AUROC with its DeLong interval, both FPR@95 conventions, and both AUPRs."""
     ids, oods = on_id.values, on_ood.values
     n, m = len(ids), len(oods)
 
@@ -96,7 +96,10 @@ def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
 def _merged(
     first: NDArray[np.float64], second: NDArray[np.float64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each value of two sorted arrays, how many of the other precede it; `first` wins ties."""
+    """For each value of two sorted arrays, count the other's values before it.
+
+    In a tie, the value from `first` comes first.
+    """
     # A stable sort merges the two runs in one pass, which beats a search for each value.
     of_first = np.concatenate([first, second]).argsort(kind="stable") < len(first)
     return (
@@ -113,10 +116,10 @@ def _variance(counts: NDArray[np.int64]) -> float:
 def selective_metrics(
     values: NDArray[np.float64], wrong: NDArray[np.bool_]
 ) -> tuple[float, float | None]:
-    """The AURC, and the AUROC of wrong against right predictions, which needs some of each.
+    """Return the AURC (Geifman et al., 2019) and the AUROC of wrong against right predictions.
 
-    The AURC is the mean over k = 1…n of the error rate among the k lowest scores. Tied samples
-    count at their mean error, which is the mean over all their orders.
+    The AURC is the mean over k = 1…n of the error rate among the k lowest scores, averaged over all
+    orders of tied samples. The AUROC is None if all predictions are right or all are wrong.
     """
     every, mistakes = np.sort(values), np.sort(values[wrong])
     count, errors = len(every), len(mistakes)
@@ -132,6 +135,6 @@ def selective_metrics(
 
 @lru_cache(maxsize=2)
 def _summed_costs(count: int) -> NDArray[np.float64]:
-    """A mistake at place p adds 1/k to the k-th error rate for each k ≥ p. Summed over p."""
+    """Cumulative cost by rank: a mistake at rank p adds 1/k to the k-th error rate for k ≥ p."""
     costs = np.cumsum(1 / np.arange(count, 0, -1))[::-1]
     return np.concatenate([[0.0], np.cumsum(costs)])

@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them in any locale, refused where they can be read two ways."""
+"""Parsing of numbers in any locale, such as 1.234,5. Ambiguous numbers are refused."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ MISSING = frozenset({"", "n/a", "#n/a", "nan", "<na>"})
 """Cells that stand for a missing value, in lower case."""
 
 MISSING_NUMBER = MISSING | {"na", "n.a.", "null", "none", "?", "-", "--", "\N{EM DASH}"}
-"""The same in a column of numbers. Among names, the additional ones may be real values."""
+"""Missing values in a numeric column. In a text column the extra ones may be real values."""
 
 _SPACERS = " '’\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _OTHER = {".": ",", ",": "."}
@@ -29,7 +29,7 @@ _GRAMMAR = {
     for mark, other in _OTHER.items()
 }
 _TO_PYTHON = {mark: str.maketrans(mark, ".", other + _SPACERS) for mark, other in _OTHER.items()}
-_TWO_WAYS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:[eE][-+]?[0-9]+)?")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:[eE][-+]?[0-9]+)?")
 _NOT_PLAIN = re.compile(r"[^-+0-9.eE]")
 
 
@@ -44,10 +44,10 @@ def parse_numbers(
     decimal: DecimalMark | None = None,
     doubt_points: bool = False,
 ) -> NDArray[np.float64]:
-    """One column's finite numbers. `place(row)` starts a message about a cell.
+    """Parse a column of finite numbers. `place(row)` names a cell in error messages.
 
-    The column shares one decimal mark: `decimal`, else the one that some cell proves. Where no
-    cell does, 1,234 is refused, and so is 1.234 with `doubt_points`.
+    The whole column uses one decimal mark: `decimal`, or else the one that an unambiguous cell
+    shows. If no cell shows it, 1,234 is refused, and so is 1.234 with `doubt_points`.
     """
     values = None
     if decimal != "," and not doubt_points and not _NOT_PLAIN.search("".join(texts)):
@@ -55,7 +55,7 @@ def parse_numbers(
             values = np.array(texts, np.float64)
     if values is None:
         cells = [text.replace("\N{MINUS SIGN}", "-") for text in texts]
-        mark = decimal or _proven_mark(cells, place, doubt_points)
+        mark = decimal or _infer_decimal_mark(cells, place, doubt_points)
         for row, cell in enumerate(cells):
             if not _GRAMMAR[mark].fullmatch(cell):
                 style = f" with the decimal mark {mark!r}" if is_number(cell) else ""
@@ -83,7 +83,7 @@ def plain_numbers(texts: Iterable[str]) -> dict[str, str | None]:
     decimal = {mark for text, mark in proofs.items() if mark in text}
     thousands = {_OTHER[mark] for text, mark in proofs.items() if _OTHER[mark] in text}
     in_doubt = {
-        text: "," if "," in text else "." for text in fitting if _TWO_WAYS.fullmatch(cells[text])
+        text: "," if "," in text else "." for text in fitting if _AMBIGUOUS.fullmatch(cells[text])
     }
     plain: dict[str, str | None] = {}
     for text, marks in fitting.items():
@@ -98,16 +98,16 @@ def plain_numbers(texts: Iterable[str]) -> dict[str, str | None]:
 
 
 def _fitting_marks(cell: str) -> list[str]:
-    """The decimal marks under which a cell is a number."""
+    """Return the decimal marks under which a cell parses as a number."""
     return [mark for mark, rule in _GRAMMAR.items() if rule.fullmatch(cell)]
 
 
-def _proven_mark(cells: list[str], place: Callable[[int], str], doubt_points: bool) -> str:
+def _infer_decimal_mark(cells: list[str], place: Callable[[int], str], doubt_points: bool) -> str:
     proofs = (fits[0] for cell in cells if len(fits := _fitting_marks(cell)) == 1)
     mark = next(proofs, None if doubt_points else ".")
     for row, cell in enumerate(cells):
         # Next to 0,5 the cell 1.234 may be a thousand, or a number that escaped conversion.
-        if _TWO_WAYS.fullmatch(cell) and (mark is None or mark not in cell):
+        if _AMBIGUOUS.fullmatch(cell) and (mark is None or mark not in cell):
             raise UserError(
                 f"{place(row)}: {cell!r} may be a fraction or a number in the thousands. "
                 "Save the column with four or more decimals and no thousands separator."

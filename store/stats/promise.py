@@ -1,4 +1,4 @@
-"""The threshold's rank: the arithmetic of "at most α false alarms, with confidence γ".
+"""The false-alarm guarantee, "at most α false alarms with confidence γ", and its rank rule.
 
 It assumes only that the calibration samples and later ID samples are independent draws from one
 distribution. Ties make it conservative, never wrong.
@@ -18,7 +18,10 @@ _MOST_SAMPLES = 1 << 53
 
 @dataclass(frozen=True)
 class Promise:
-    """At most `false_alarm` of ID is flagged, for `confidence` of all calibration sets."""
+    """A guarantee that at most `false_alarm` of ID is flagged, with probability `confidence`.
+
+    The probability is over the draw of the calibration set.
+    """
 
     false_alarm: float = 0.05
     confidence: float = 0.95
@@ -46,11 +49,11 @@ class Promise:
 
     @property
     def samples_needed(self) -> int:
-        """The fewest calibration samples that have a rank."""
+        """The minimum number of calibration samples for this guarantee."""
         return bisect_left(range(1, _MOST_SAMPLES), True, key=lambda n: self._holds(n, n)) + 1
 
     def kept_by(self, samples: int) -> "Promise":
-        """This promise, or with too few samples for it the confidence that their highest gives."""
+        """Return this guarantee, with its confidence lowered if `samples` is too few for it."""
         if self.rank(samples) is not None:
             return self
         # Rounded down to three digits, and clear of an exact tie that rounding could break.
@@ -67,7 +70,10 @@ class Promise:
 
 
 def per_class_guarantee_text(promise: Promise, own: int, sharing: Sequence[str]) -> str:
-    """What is guaranteed where `own` classes have a threshold, and `sharing` the overall one."""
+    """Describe the guarantee of per-class thresholds.
+
+    `own` classes have their own threshold, and the classes in `sharing` use the overall one.
+    """
     needed = f"fewer than {promise.samples_needed:,} calibration images"
     if not own:
         return (

@@ -1,4 +1,8 @@
-"""Paired comparison of AUROCs on the same samples (DeLong et al., 1988), and Holm's correction."""
+"""Confidence intervals and significance tests for comparing scores on the same samples.
+
+AUROCs use DeLong's method (DeLong et al., 1988), with Holm's correction for multiple comparisons.
+FPR@95 uses the percentile bootstrap.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,13 +17,13 @@ from store.stats.groups import Groups, effective_sizes
 from store.stats.metrics import Z95, Sorted, Values
 
 LEVEL = 0.05
-"""The chance that a comparison calls any two equally good scores different."""
+"""Family-wise significance level: the chance of calling any two equal scores different."""
 
 
 class Ranked:
-    """One dataset's scores in ascending order, and the sample that each belongs to.
+    """One dataset's sorted scores, with the permutation that sorted them.
 
-    Tests count them as `effective_size` independent samples. The default is all of them.
+    Tests treat them as `effective_size` independent samples, by default all of them.
     """
 
     def __init__(self, scores: Values, effective_size: float | None = None) -> None:
@@ -28,14 +32,14 @@ class Ranked:
         self.values: Values = scores[self.order]
 
     def by_sample(self, of_values: Values) -> Values:
-        """Numbers that belong to the sorted values, in the samples' order."""
+        """Put values that are in sorted order back into sample order."""
         found = np.empty(len(self.values))
         found[self.order] = of_values
         return found
 
 
 def placements(one: Ranked, other: Ranked) -> tuple[Values, Values]:
-    """For each sample of two datasets, the share of the other that scores below it.
+    """DeLong's placement values: for each sample, the share of the other dataset below it.
 
     Ties count half. Searching takes most of the time, so one search serves both datasets.
     """
@@ -43,7 +47,7 @@ def placements(one: Ranked, other: Ranked) -> tuple[Values, Values]:
     not_above = below.copy()
     tied = other.values.take(below, mode="clip") == one.values
     not_above[tied] = other.values.searchsorted(one.values[tied], "right")
-    # The other's value in place j is above those of ours that have at most j not above them.
+    # other[j] exceeds exactly those of our values whose `not_above` is at most j.
     size = len(other.values)
     passed = np.bincount(np.concatenate([below, not_above]), minlength=size)[:size].cumsum()
     return (
@@ -61,7 +65,7 @@ class Aurocs:
 
     @property
     def best(self) -> int:
-        """The first of the highest. Equal AUROCs may differ in their last bits."""
+        """Index of the highest AUROC. The first wins ties, up to rounding error."""
         return int(self.values.round(12).argmax())
 
     def interval(self, index: int) -> tuple[float, float]:
@@ -70,7 +74,7 @@ class Aurocs:
         return max(0.0, value - float(margin)), min(1.0, value + float(margin))
 
     def difference(self, one: int, other: int) -> tuple[float, float, float]:
-        """One AUROC less another, and the ends of its 95% interval, without any correction."""
+        """Return the difference of two AUROCs and its uncorrected 95% interval."""
         value, margin = float(self._differences[one, other]), Z95 * float(self._errors[one, other])
         return value, value - margin, value + margin
 
@@ -87,7 +91,7 @@ class Aurocs:
 
     @cached_property
     def p_values(self) -> Values:
-        """For every two scores, the two-sided p-value of their AUROCs being equal."""
+        """Matrix of two-sided p-values for the hypothesis that two AUROCs are equal."""
         with np.errstate(divide="ignore", invalid="ignore"):
             z = np.where(self._differences == 0, 0.0, abs(self._differences) / self._errors)
         # Not SciPy's, whose import would take longer than all the rest of a report.
@@ -106,7 +110,7 @@ class Aurocs:
         return corrected
 
     def tied(self, index: int) -> bool:
-        """Whether these samples fail to show a score worse than the best."""
+        """Whether a score is not significantly worse than the best."""
         return bool(self.corrected[index, self.best] >= LEVEL)
 
 
@@ -121,7 +125,7 @@ def holm(p_values: Values) -> Values:
 def paired_aurocs(
     on_id: list[Ranked], on_ood: Iterable[list[Ranked]]
 ) -> tuple[Aurocs, list[Aurocs]]:
-    """The AUROCs' unweighted mean over some OOD datasets, and the AUROCs on each.
+    """Return the AUROCs' unweighted mean over the OOD datasets, and the AUROCs on each.
 
     Each list has one entry a score. The datasets are independent, but all are measured against
     the same ID samples, so the ID placements are averaged before their covariance is taken.
@@ -146,7 +150,7 @@ def _covariance_of_mean(placements: Values, dataset: Ranked) -> Values:
 
 
 class RankedScore(TypedDict):
-    """One score's mean AUROC and its difference from the best, each with its interval's ends."""
+    """One score's mean AUROC and its difference from the best, each as [value, low, high]."""
 
     index: int
     auroc: list[float]
@@ -157,7 +161,7 @@ class RankedScore(TypedDict):
 
 
 class LeaveOneOut(TypedDict):
-    """On one dataset: the score that is best on the others, and the dataset's own best."""
+    """For one held-out OOD dataset: the best score on the others, and its own best score."""
 
     chosen: int
     auroc: float
@@ -167,7 +171,7 @@ class LeaveOneOut(TypedDict):
 
 
 class PairedTests(TypedDict):
-    """The scores, best first, and each dataset in turn left out, if there are several."""
+    """The ranking, best first, and the leave-one-dataset-out check. It is stored as JSON."""
 
     places: list[RankedScore]
     left_out: list[LeaveOneOut]
@@ -210,7 +214,13 @@ REPLICATES = 4000
 
 
 def fpr_intervals(on_id: Ranked, on_ood: Sequence[Ranked]) -> dict[str, tuple[float, float]]:
-    """The 95% interval of each FPR's mean over some OOD datasets."""
+    """Return the 95% bootstrap interval of each FPR@95, averaged over the OOD datasets.
+
+    No array is resampled. FPR@95 depends on a resample only through one order statistic and some
+    counts. The k-th smallest of n draws lies at a Beta(k, n − k + 1) quantile of the sorted scores,
+    and the counts are binomial. So each replicate has the bootstrap's exact distribution, at a cost
+    that does not grow with n.
+    """
     rng = np.random.default_rng(0)
     replicates = {
         "fpr95_id_pos": id_positive(on_id, on_ood, rng),
@@ -224,7 +234,7 @@ def fpr_intervals(on_id: Ranked, on_ood: Sequence[Ranked]) -> dict[str, tuple[fl
 
 
 def id_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator) -> Values:
-    """Replicates of the mean `fpr95_id_pos`. One resample of ID sets the threshold for all."""
+    """Draw replicates of the mean `fpr95_id_pos`. All OOD sets share each ID resample."""
     thresholds = _at_95(on_id.values, _resample_size(on_id), rng)
     rates = [
         rng.binomial(
@@ -237,7 +247,7 @@ def id_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generato
 
 
 def ood_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator) -> Values:
-    """Replicates of the mean `fpr95_ood_pos`. One resample of ID meets every set's threshold."""
+    """Draw replicates of the mean `fpr95_ood_pos`. All OOD sets share each ID resample."""
     count, draws = len(on_id.values), _resample_size(on_id)
     thresholds = np.sort(
         [_at_95(each.values[::-1], _resample_size(each), rng) for each in on_ood], 0
@@ -253,14 +263,14 @@ def _resample_size(dataset: Ranked) -> int:
 
 
 def _at_95(ordered: Values, draws: int, rng: np.random.Generator) -> Values:
-    """In each resample, the first value by which 95% of it is reached."""
+    """Draw the 95th percentile of each bootstrap resample of `ordered`."""
     rank = (95 * draws + 99) // 100
     places = len(ordered) * rng.beta(rank, draws - rank + 1, REPLICATES)
     return ordered.take(places.astype(np.int64), mode="clip")
 
 
 class SliceAurocs(NamedTuple):
-    """One entry a slice. A slice of one sample or group has NaN for its interval."""
+    """Each slice's AUROC and interval. The interval is NaN for a slice of one group."""
 
     auroc: Values
     low: Values
@@ -274,7 +284,10 @@ def slice_aurocs(
     others: Sequence[Sorted],
     is_ood: bool,
 ) -> SliceAurocs:
-    """Each slice's mean AUROC against the `others`. Slices count from 0, and none is empty."""
+    """Compute each slice's mean AUROC against `others`, with DeLong's interval.
+
+    `slices` has each sample's slice index. Indices count from 0, and no slice is empty.
+    """
     effective = effective_sizes(groups, slices)
     order = np.lexsort((values, slices))
     values, slices = values[order], slices[order]

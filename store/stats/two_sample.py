@@ -1,4 +1,4 @@
-"""Tests of whether two sets of samples come from one distribution. Those that draw are seeded."""
+"""Two-sample tests, for detecting drift. The permutation tests are seeded."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,14 @@ PERMUTATIONS = 1999
 
 
 class Outcome(NamedTuple):
-    """A test's statistic, and the chance of one as large if the two sets are alike."""
+    """A test statistic and its p-value."""
 
     statistic: float
     p_value: float
 
 
 def ks_test(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
-    """Kolmogorov and Smirnov's test, by the largest gap between the two distributions."""
+    """Kolmogorov-Smirnov test of two samples of scalars."""
     from scipy.stats import ks_2samp
 
     found = ks_2samp(one, other)
@@ -24,7 +24,7 @@ def ks_test(one: NDArray[np.float64], other: NDArray[np.float64]) -> Outcome:
 
 
 def chi_squared_test(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcome:
-    """Pearson's χ² of two rows of counts. By permutation, so that rare classes may stay."""
+    """Pearson's χ² test of two rows of counts. It permutes, so small counts are fine."""
     totals = (one + other)[one + other > 0]
     share = other.sum() / totals.sum()
     drawn = np.random.default_rng(0).multivariate_hypergeometric(totals, other.sum(), PERMUTATIONS)
@@ -35,7 +35,7 @@ def chi_squared_test(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcom
 
 
 def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
-    """The squared maximum mean discrepancy (Gretton et al., 2012), by permutation.
+    """Permutation test of the squared maximum mean discrepancy (Gretton et al., 2012).
 
     The kernel is Gaussian, as wide as the median distance between the samples.
     """
@@ -55,6 +55,6 @@ def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
 
 
 def _permutation_outcome(statistics: NDArray[Any]) -> Outcome:
-    """The first is the one observed, and counts as a permutation itself."""
+    """Compute a permutation p-value. `statistics[0]` is the observed statistic."""
     seen = float(statistics[0])
     return Outcome(seen, float((statistics >= seen - 1e-6 * abs(seen)).mean()))
