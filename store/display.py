@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 NO_FIT_DATA = "They are fitted on the training images."
 """The stored reason why a run without fit data has no feature scores."""
 
+HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
+"""The metrics that reports show by default."""
+
 
 class Metric(NamedTuple):
     """A metric's display label, direction and one-sentence definition."""
@@ -39,9 +42,6 @@ METRICS = {
     "aupr_in": Metric("AUPR in", True, "Average precision with ID as the positive class."),
     "aupr_out": Metric("AUPR out", True, "Average precision with OOD as the positive class."),
 }
-
-HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
-"""The metrics that reports show by default."""
 
 SELECTIVE_METRICS = {
     "aurc": Metric(

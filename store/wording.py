@@ -13,6 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+EXTRAS = {
+    "timm": ["timm>=1.0.15"],
+    "video": ["av>=17.1"],
+    "figures": ["kaleido>=1.1"],
+    "hf": ["transformers>=5.4"],
+    "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.6"],
+}
+"""The optional dependencies, copied from pyproject.toml: a source tree has no metadata."""
+
 
 class Placeholder(str):
     """A word that the user replaces, such as SOURCE. It is never quoted."""
@@ -124,16 +133,6 @@ def command(name: str, /, *arguments: Any, **options: Any) -> str:
     """
     given = {key: value for key, value in options.items() if value is not None}
     return (_ACTIVE_WORDING.get() or Keywords()).command(name, arguments, given)
-
-
-EXTRAS = {
-    "timm": ["timm>=1.0.15"],
-    "video": ["av>=17.1"],
-    "figures": ["kaleido>=1.1"],
-    "hf": ["transformers>=5.4"],
-    "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.6"],
-}
-"""The optional dependencies, copied from pyproject.toml: a source tree has no metadata."""
 
 
 def install_line(extra: str) -> str:

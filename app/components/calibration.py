@@ -23,6 +23,9 @@ from store.stats.metrics import Values
 from store.stats.promise import Promise
 from store.wording import Flags, command, speaking
 
+_LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
+_SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
+
 
 class CachedScores(StoredScores):
     """`StoredScores` that reads through the run's cache, which the rest of the page shares."""
@@ -31,10 +34,6 @@ class CachedScores(StoredScores):
         check_scored(self.run, self.detection, dataset)
         found = self.run.values(self.detection.series, [dataset])
         return found[dataset] if found else super().scores(dataset)
-
-
-_LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
-_SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
 
 
 def show(run: RunResults, series: Series) -> None:

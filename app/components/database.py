@@ -17,6 +17,7 @@ from store.wording import FILE, command
 Version = tuple[int, int, int] | None
 
 _ARGUMENTS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+
 _ARGUMENTS.add_argument("--db", nargs="?")
 
 
@@ -48,6 +49,13 @@ def open_store(version: Version) -> Store:
     return store
 
 
+# An entry holds its store, so no other store can take that id while it is cached.
+@st.cache_resource(max_entries=32, show_spinner=False, hash_funcs={Store: id})
+def open_run(store: Store, name: str) -> RunResults:
+    """A run of this version of the store."""
+    return RunResults(store, name)
+
+
 @st.cache_resource(max_entries=1, show_spinner=False)
 def _open(file: str, version: Version) -> tuple[Store, bool]:
     # The old version is not closed: it goes by itself, once no page is still reading it.
@@ -55,10 +63,3 @@ def _open(file: str, version: Version) -> tuple[Store, bool]:
     open_run.clear()
     store = Store.open(Path(file))
     return store, bool(store.run_names())
-
-
-# An entry holds its store, so no other store can take that id while it is cached.
-@st.cache_resource(max_entries=32, show_spinner=False, hash_funcs={Store: id})
-def open_run(store: Store, name: str) -> RunResults:
-    """A run of this version of the store."""
-    return RunResults(store, name)

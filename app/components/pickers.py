@@ -24,6 +24,8 @@ from store.stats import decisions
 from store.stats.histograms import can_log, prefers_log_axis
 from store.stats.metrics import Values
 
+_LAST = "threshold.last"
+
 
 def toolbar() -> DeltaGenerator:
     """A row for pickers, which wraps on a narrow screen."""
@@ -141,9 +143,6 @@ def advise(message: str) -> None:
     st.info(prose(message), icon=":material/info:")
 
 
-_LAST = "threshold.last"
-
-
 def pick_threshold(
     run: RunResults, series: Series, values: Mapping[str, Values], ood: Sequence[str]
 ) -> float:
@@ -165,38 +164,6 @@ def pick_threshold(
         selection.keep("threshold")
         selection.keep("threshold_of")
     st.session_state[_LAST] = owner, threshold
-    return threshold
-
-
-def _share(label: str, name: str) -> float:
-    share = selection.number(name, 95.0, 0, 100)
-    with st.container(width="stretch", key=f"slider-{name}"):
-        st.slider(label, 0.0, 100.0, step=0.1, format="%g%%", **selection.bound(name, share, _tidy))
-    return share
-
-
-def _tidy(share: float) -> str:
-    """Round away the slider's floating-point error: 95.00000001% would be one more image."""
-    return f"{round(share, 6):g}"
-
-
-def _typed(owner: list[str], reference: Values) -> float:
-    """Show a text field for the threshold. Its value resets when the run or score changes."""
-    last_owner, start = st.session_state.get(_LAST, (None, 0.0))
-    if last_owner != owner:
-        start = decisions.threshold_accepting(reference, 95)
-    if selection.get("threshold_of") not in ([], owner):
-        selection.keep("threshold")
-    threshold = selection.number("threshold", math.nan, -1e300, 1e300)
-    if math.isnan(threshold):
-        if selection.get("threshold"):
-            st.toast("The threshold must be a number, such as 0.25 or 1e-6.")
-        threshold = start
-    selection.keep("threshold", repr(threshold))
-    selection.keep("threshold_of", *owner)
-    # As text, since a number field would round it, and the last digits decide ties.
-    label = "Flag scores at or above"
-    st.text_input(label, width=240, **selection.bound("threshold", repr(threshold)))
     return threshold
 
 
@@ -233,6 +200,38 @@ def pick_box(
         st.button("Zoom to the box", disabled=not has_area, on_click=zoom_in)
         st.button("Zoom out", disabled=not view, on_click=selection.put, args=(zoom,))
     return box
+
+
+def _share(label: str, name: str) -> float:
+    share = selection.number(name, 95.0, 0, 100)
+    with st.container(width="stretch", key=f"slider-{name}"):
+        st.slider(label, 0.0, 100.0, step=0.1, format="%g%%", **selection.bound(name, share, _tidy))
+    return share
+
+
+def _tidy(share: float) -> str:
+    """Round away the slider's floating-point error: 95.00000001% would be one more image."""
+    return f"{round(share, 6):g}"
+
+
+def _typed(owner: list[str], reference: Values) -> float:
+    """Show a text field for the threshold. Its value resets when the run or score changes."""
+    last_owner, start = st.session_state.get(_LAST, (None, 0.0))
+    if last_owner != owner:
+        start = decisions.threshold_accepting(reference, 95)
+    if selection.get("threshold_of") not in ([], owner):
+        selection.keep("threshold")
+    threshold = selection.number("threshold", math.nan, -1e300, 1e300)
+    if math.isnan(threshold):
+        if selection.get("threshold"):
+            st.toast("The threshold must be a number, such as 0.25 or 1e-6.")
+        threshold = start
+    selection.keep("threshold", repr(threshold))
+    selection.keep("threshold_of", *owner)
+    # As text, since a number field would round it, and the last digits decide ties.
+    label = "Flag scores at or above"
+    st.text_input(label, width=240, **selection.bound("threshold", repr(threshold)))
+    return threshold
 
 
 def _fixed(chart: Chart, view: Box | None) -> Chart:

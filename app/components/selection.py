@@ -19,15 +19,6 @@ _REPLACED = "selection.replaced"
 _LONGEST_LABEL = 110
 
 
-def _chosen() -> dict[str, list[str]]:
-    chosen: dict[str, list[str]] = st.session_state.setdefault(_CHOSEN, {})
-    return chosen
-
-
-def _address() -> dict[str, list[str]]:
-    return {name: st.query_params.get_all(name) for name in st.query_params}
-
-
 def read_address() -> None:
     """Load the choices from the URL, after a link or the browser's back button."""
     address, st.session_state[_REPLACED] = _address(), []
@@ -54,15 +45,6 @@ def write_address() -> None:
 def replaced() -> list[str]:
     """Return a message for each choice that was invalid on this page and was replaced."""
     return list(st.session_state[_REPLACED])
-
-
-def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
-    # A member score has no ensemble, which the list of members shows well enough.
-    if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
-        instead = listed(options[each] for each in shown) or "none"
-        st.session_state[_REPLACED].append(
-            f"{label}: there is no {listed(map(repr, gone))} here, so this shows {instead}."
-        )
 
 
 def get(name: str) -> list[str]:
@@ -96,31 +78,11 @@ def bound(name: str, value: object, encode: Callable[[Any], Any] = str) -> dict[
     return {"key": key, "on_change": record}
 
 
-def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
-    valid = [each for each in (*get(name), default) if each in options]
-    return valid[0] if valid and valid[0] is not None else next(iter(options))
-
-
 def distinct(options: Mapping[str, str]) -> Callable[[str], str]:
     """Each value's label, made unique: widgets tell options apart by their labels."""
     labels = {value: _searchable(label) for value, label in options.items()}
     uses = Counter(labels.values())
     return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in labels.items()}.__getitem__
-
-
-def _searchable(label: str) -> str:
-    """A label whose end shows, and which is found when typed without its accents."""
-    if len(label) > _LONGEST_LABEL:
-        label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
-    bare = "".join(c for c in unicodedata.normalize("NFD", label) if not unicodedata.combining(c))
-    label, bare = (unicodedata.normalize("NFC", each) for each in (label, bare))
-    return label if bare == label else f"{label} ({bare})"
-
-
-def width_for(options: Mapping[str, str], least: int) -> int:
-    """The pixels in which a list shows its longest label whole."""
-    longest = max(map(len, map(distinct(options), options)), default=0)
-    return min(max(least, 60 + 7 * longest), 1000)
 
 
 def one(
@@ -142,7 +104,7 @@ def one(
         list(options),
         format_func=distinct(options),
         filter_mode="contains",
-        width=width_for(options, width),
+        width=_width_for(options, width),
         **bound(name, value),
     )
     return value
@@ -172,7 +134,7 @@ def several(
         format_func=distinct(options),
         placeholder=placeholder or ", ".join(options[each] for each in fallback),
         filter_mode="contains",
-        width=width_for(options, width) if width else "stretch",
+        width=_width_for(options, width) if width else "stretch",
         wrap=True,
         **bound(name, chosen or ([] if emptied else fallback)),
     )
@@ -210,3 +172,41 @@ def number(name: str, default: float, low: float, high: float) -> float:
     except (IndexError, ValueError):
         return default
     return value if low <= value <= high else default
+
+
+def _chosen() -> dict[str, list[str]]:
+    chosen: dict[str, list[str]] = st.session_state.setdefault(_CHOSEN, {})
+    return chosen
+
+
+def _address() -> dict[str, list[str]]:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
+
+
+def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
+    # A member score has no ensemble, which the list of members shows well enough.
+    if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
+        instead = listed(options[each] for each in shown) or "none"
+        st.session_state[_REPLACED].append(
+            f"{label}: there is no {listed(map(repr, gone))} here, so this shows {instead}."
+        )
+
+
+def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
+    valid = [each for each in (*get(name), default) if each in options]
+    return valid[0] if valid and valid[0] is not None else next(iter(options))
+
+
+def _searchable(label: str) -> str:
+    """A label whose end shows, and which is found when typed without its accents."""
+    if len(label) > _LONGEST_LABEL:
+        label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
+    bare = "".join(c for c in unicodedata.normalize("NFD", label) if not unicodedata.combining(c))
+    label, bare = (unicodedata.normalize("NFC", each) for each in (label, bare))
+    return label if bare == label else f"{label} ({bare})"
+
+
+def _width_for(options: Mapping[str, str], least: int) -> int:
+    """The pixels in which a list shows its longest label whole."""
+    longest = max(map(len, map(distinct(options), options)), default=0)
+    return min(max(least, 60 + 7 * longest), 1000)

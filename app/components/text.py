@@ -26,18 +26,6 @@ def prose(message: str) -> str:
     )
 
 
-def _word(text: str) -> str:
-    """Escape a word. A flag becomes code, since escaped text would copy with a hidden character."""
-    flag = re.fullmatch(r"(--[a-z][a-z-]*)([,.:;]?)", text)
-    return f"`{flag[1]}`{flag[2]}" if flag else plain(text)
-
-
-def _code(text: str) -> str:
-    """Wrap text in a code span, with enough backticks to enclose those inside it."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"
-
-
 def percent(share: float | None, digits: int = 2) -> str:
     """A fraction as a percentage."""
     return MISSING if share is None else f"{share:.{digits}%}"
@@ -51,3 +39,15 @@ def count(number: int) -> str:
 def value(score: float) -> str:
     """A score of any size, to five digits."""
     return f"{score:.5g}"
+
+
+def _word(text: str) -> str:
+    """Escape a word. A flag becomes code, since escaped text would copy with a hidden character."""
+    flag = re.fullmatch(r"(--[a-z][a-z-]*)([,.:;]?)", text)
+    return f"`{flag[1]}`{flag[2]}" if flag else plain(text)
+
+
+def _code(text: str) -> str:
+    """Wrap text in a code span, with enough backticks to enclose those inside it."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"

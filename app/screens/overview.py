@@ -1,15 +1,20 @@
 """Which score works: the report's table, Figure 1 of Xia & Bouganis, and the runs."""
 
+from collections.abc import Iterator, Sequence
+from html import escape
+
 import streamlit as st
 
-from app.components import heat_table, output, pickers, selection, text
+from app.components import output, pickers, selection, text
+from app.components.text import MISSING
 from store.analysis.requirements import require_metrics
 from store.analysis.run_results import RunResults, run_list
-from store.analysis.summary import Cell, Summary
+from store.analysis.summary import Cell, Column, Row, Summary
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import counted
-from store.figures.metrics import default_bar_scores, metric_bars, row_title
+from store.figures.chart import BLUE, faded
+from store.figures.metrics import default_bar_scores, metric_bars, row_title, rows_by_metric
 from store.figures.training import quantities, training_curve
 from store.records import ID
 
@@ -21,6 +26,20 @@ _ACCURACY = {
     "brier": "Brier score",
     "ece": "Calibration error (ECE)",
 }
+
+
+_HEAT_TABLE_HEADER = (
+    "score",
+    "of",
+    "dataset",
+    "metric",
+    "value",
+    "two_std",
+    "interval_low",
+    "interval_high",
+)
+_ON_ONE_LINE = 7
+"""With more columns than this, intervals go below their values to fit a laptop's screen."""
 
 
 def show(store: Store) -> None:
@@ -55,7 +74,7 @@ def show(store: Store) -> None:
 def _headlines(summary: Summary, metric: str) -> None:
     mean, tiles = summary.columns[0], []
     for single, title in ((False, "Best ensemble score"), (True, "Best single-member score")):
-        for row in heat_table.best_first(summary, metric, single)[:1]:
+        for row in _ranked_rows(summary, metric, single)[:1]:
             if mean in row.cells:
                 share = text.percent(row.cells[mean][metric].value)
                 tiles.append((title, row.label, f"{share} {METRICS[metric].label}, OOD mean"))
@@ -73,12 +92,12 @@ def _table(summary: Summary, metric: str) -> None:
     name, higher, meaning = METRICS[metric]
     brackets = "Brackets are 95% intervals; " if metric == "auroc" else ""
     reading = (
-        f"{meaning} Colour fades over the {100 * heat_table.fading_distance(metric):.0f} points "
+        f"{meaning} Colour fades over the {100 * _fading_distance(metric):.0f} points "
         f"behind a column's best. {brackets}± is two standard deviations over members."
     )
     title = text.plain(f"{name}, in percent: {'higher' if higher else 'lower'} is better")
-    output.section(title, reading, "metrics", heat_table.HEADER, lambda: heat_table.rows(summary))
-    heat_table.show(summary, metric)
+    output.section(title, reading, "metrics", _HEAT_TABLE_HEADER, lambda: _heat_table_rows(summary))
+    _heat_table(summary, metric)
 
 
 def _figure_1(run: RunResults, fpr: str) -> None:
@@ -157,3 +176,60 @@ def _runs(store: Store, run: RunResults) -> None:
     with right:
         st.markdown(f"**Settings of {name}**")
         st.json({"config": run.record.config, "scoring": run.record.scoring}, expanded=2)
+
+
+def _fading_distance(metric: str) -> float:
+    """Return the gap to a column's best at which a cell has no colour. FPRs spread more."""
+    return 0.1 if METRICS[metric].higher_is_better else 0.3
+
+
+def _ranked_rows(summary: Summary, metric: str, single: bool) -> list[Row]:
+    """The ensemble's rows or the single members', by their OOD mean; those without one last."""
+    return [row for row in rows_by_metric(summary, metric) if row.single == single]
+
+
+def _heat_table_rows(summary: Summary) -> Iterator[Sequence[object]]:
+    """Every metric of the table, under `_HEAT_TABLE_HEADER`."""
+    for row in summary.rows:
+        owner = "single members" if row.single else "ensemble"
+        for column, cells in row.cells.items():
+            for metric, cell in cells.items():
+                ends = cell.interval or (None, None)
+                yield row.score, owner, column.name, metric, cell.value, cell.spread, *ends
+
+
+def _heat_table(summary: Summary, metric: str) -> None:
+    """Draw the ensemble's scores, then the single members'."""
+    columns = summary.columns
+    best = {column: summary.best(column, metric) for column in columns}
+    first = next(column for column in columns if not column.is_mean)
+
+    gap = "<br>" if len(columns) > _ON_ONE_LINE else " "
+
+    def cell(row: Row, column: Column) -> str:
+        classes = "first-dataset" if column is first else ""
+        if column not in row.cells or (top := best[column]) is None:
+            return f'<td class="{classes}">{MISSING}</td>'
+        found = row.cells[column][metric]
+        closeness = max(0.0, 1 - abs(found.value - top) / _fading_distance(metric))
+        classes += " best" if found.value == top else ""
+        return (
+            f'<td class="{classes}" style="background:{faded(BLUE, 0.55 * closeness**2)}">'
+            f"<span>{100 * found.value:.2f}</span>{gap}{_uncertainty(found)}</td>"
+        )
+
+    head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)
+    body = ""
+    for single, title in ((False, "Ensemble"), (True, "Single members")):
+        if block := _ranked_rows(summary, metric, single):
+            body += f"<tr><th class=words>{title}</th>{head}</tr>"
+        for row in block:
+            name = f'<td class="words" title="{escape(row.score)}">{escape(row.label)}</td>'
+            body += f"<tr>{name}{''.join(cell(row, column) for column in columns)}</tr>"
+    output.html_table("metrics", body)
+
+
+def _uncertainty(cell: Cell) -> str:
+    if cell.interval:
+        return f"<small>[{100 * cell.interval[0]:.2f}, {100 * cell.interval[1]:.2f}]</small>"
+    return "" if cell.spread is None else f"<small>± {100 * cell.spread:.2f}</small>"

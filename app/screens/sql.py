@@ -19,16 +19,6 @@ _ROWS_SHOWN = 1000
 _LAST = "sql.last"
 
 
-@st.cache_resource(show_spinner=False, on_release=Sandbox.close)
-def _sandbox() -> Sandbox:
-    return Sandbox()
-
-
-@lru_cache(maxsize=1)
-def _views(store: Store) -> dict[str, list[Field]]:
-    return view_columns(store)
-
-
 def show(store: Store) -> None:
     """Draw the page."""
     editor, schema = st.columns([5, 3], gap="large")
@@ -47,6 +37,16 @@ def show(store: Store) -> None:
         _schema(store)
     if query.strip():
         _show(_answer(store, query))
+
+
+@st.cache_resource(show_spinner=False, on_release=Sandbox.close)
+def _sandbox() -> Sandbox:
+    return Sandbox()
+
+
+@lru_cache(maxsize=1)
+def _views(store: Store) -> dict[str, list[Field]]:
+    return view_columns(store)
 
 
 def _examples(run: RunResults) -> dict[str, str]:

@@ -54,10 +54,6 @@ def record(run: str, found: Calibration) -> dict[str, Any]:
     }
 
 
-def _class_name(found: Calibration, index: int) -> str:
-    return found.class_names[index] if index < len(found.class_names) else f"class {index}"
-
-
 def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
     """Return the rows of each table in `COLUMNS`."""
 
@@ -109,6 +105,10 @@ def section(run: str, found: Calibration) -> Section:
         notes.append(f"The row of id counts only its other samples{copies}.")
     title = f"{run}: {detection.score} of {detection.owner}"
     return Section(title, [grid for grid in grids if grid.rows], notes + found.notes)
+
+
+def _class_name(found: Calibration, index: int) -> str:
+    return found.class_names[index] if index < len(found.class_names) else f"class {index}"
 
 
 def _cells(share: Share) -> list[str | Number | None]:

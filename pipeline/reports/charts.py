@@ -42,6 +42,58 @@ def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Men
     return {heading: charts for heading, charts in menus.items() if charts}
 
 
+def experiment_charts(
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
+) -> Menus:
+    """The methods side by side, by total uncertainty unless `scores` names others."""
+    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
+    return {
+        f"Methods by dataset: {score}": {
+            METRICS[metric].label: method_bars(experiment, score, metric) for metric in metrics
+        }
+        for score in scores or [TOTAL]
+        if score in known
+    }
+
+
+def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> dict[str, Chart]:
+    """The figures of Xia & Bouganis that a run can give, and its ROC curves, by file name."""
+    if not summary.rows:
+        return {}
+    known = {row.score for row in summary.rows}
+    metric = next((each for each in metrics if each in METRICS), "fpr95_id_pos")
+    bars, ood = default_bar_scores(summary), run.named("ood")
+    best = [score for score in run.ranked_scores if score in known][:_AT_FIRST]
+    curves = detection_curves(series_of([run], best, [1]), ood, "roc", "ood")
+    figures = {
+        "scores": metric_bars(run, bars, metric),
+        "roc": detection_curve_chart(curves, "roc", "ood"),
+    }
+    if datasets := run.named("id", "ood", having=joint.FIGURE_2):
+        pair = joint.ScorePair(run, *joint.FIGURE_2, datasets)
+        figures["conditional-histograms"] = joint.conditional_histograms(pair)
+        figures["joint-density"] = joint.joint_density(pair)
+    found = metric_by_size(run, ood, metric)
+    if sizes := {score: found[score] for score in bars if len(found.get(score, [])) > 1}:
+        figures["ensemble-size"] = size_curves(run, sizes, metric, summary.columns[0])
+    return {file_stem(run.name, name): chart for name, chart in figures.items()}
+
+
+def experiment_figures(
+    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
+) -> dict[str, Chart]:
+    """The comparison of Wang & Aitchison as figures, by file name."""
+    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
+    figures = {
+        file_stem(score, metric): method_bars(experiment, score, metric)
+        for score in scores or [TOTAL]
+        for metric in metrics or ("auroc", "fpr95_ood_pos")
+        if score in known
+    }
+    figures["uncertainty"] = uncertainty_parts(experiment)
+    return {file_stem(experiment.name, f"methods-{name}"): each for name, each in figures.items()}
+
+
 def _risk_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
     wanted, charts = {row.score for row in summary.selective}, {}
     for dataset in run.named("id", "shift"):
@@ -99,55 +151,3 @@ def _detection_charts(
         },
         "Ensemble size": sizes,
     }
-
-
-def experiment_charts(
-    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
-) -> Menus:
-    """The methods side by side, by total uncertainty unless `scores` names others."""
-    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
-    return {
-        f"Methods by dataset: {score}": {
-            METRICS[metric].label: method_bars(experiment, score, metric) for metric in metrics
-        }
-        for score in scores or [TOTAL]
-        if score in known
-    }
-
-
-def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> dict[str, Chart]:
-    """The figures of Xia & Bouganis that a run can give, and its ROC curves, by file name."""
-    if not summary.rows:
-        return {}
-    known = {row.score for row in summary.rows}
-    metric = next((each for each in metrics if each in METRICS), "fpr95_id_pos")
-    bars, ood = default_bar_scores(summary), run.named("ood")
-    best = [score for score in run.ranked_scores if score in known][:_AT_FIRST]
-    curves = detection_curves(series_of([run], best, [1]), ood, "roc", "ood")
-    figures = {
-        "scores": metric_bars(run, bars, metric),
-        "roc": detection_curve_chart(curves, "roc", "ood"),
-    }
-    if datasets := run.named("id", "ood", having=joint.FIGURE_2):
-        pair = joint.ScorePair(run, *joint.FIGURE_2, datasets)
-        figures["conditional-histograms"] = joint.conditional_histograms(pair)
-        figures["joint-density"] = joint.joint_density(pair)
-    found = metric_by_size(run, ood, metric)
-    if sizes := {score: found[score] for score in bars if len(found.get(score, [])) > 1}:
-        figures["ensemble-size"] = size_curves(run, sizes, metric, summary.columns[0])
-    return {file_stem(run.name, name): chart for name, chart in figures.items()}
-
-
-def experiment_figures(
-    experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
-) -> dict[str, Chart]:
-    """The comparison of Wang & Aitchison as figures, by file name."""
-    known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
-    figures = {
-        file_stem(score, metric): method_bars(experiment, score, metric)
-        for score in scores or [TOTAL]
-        for metric in metrics or ("auroc", "fpr95_ood_pos")
-        if score in known
-    }
-    figures["uncertainty"] = uncertainty_parts(experiment)
-    return {file_stem(experiment.name, f"methods-{name}"): each for name, each in figures.items()}

@@ -38,32 +38,7 @@ from store.wording import command
 Record = dict[str, Any]
 
 
-def _candidate_record(candidate: Candidate) -> Record:
-    return {"run": candidate.run, **candidate.series._asdict()}
-
-
-def _interval_record(name: str, estimate: Interval) -> Record:
-    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-
-
-def standing_records(ranking: Ranking) -> list[Record]:
-    """Return one record per candidate, best first, with rates as fractions."""
-    return [
-        {
-            "rank": rank,
-            **_candidate_record(each.candidate),
-            **_interval_record("auroc", each.auroc),
-            **_interval_record("difference", each.difference),
-            "p_value": each.p_value,
-            "p_corrected": each.p_corrected,
-            "tied": each.tied,
-            **_interval_record("fpr95_id_pos", each.fpr["fpr95_id_pos"]),
-            **_interval_record("fpr95_ood_pos", each.fpr["fpr95_ood_pos"]),
-            "members": each.candidate.members,
-            "seconds_per_image": each.candidate.seconds_per_image,
-        }
-        for rank, each in enumerate(ranking.standings, 1)
-    ]
+_WEAK_SET, _HIGH_ERROR = 0.05, 0.3
 
 
 def record(found: Comparison) -> Record:
@@ -72,7 +47,7 @@ def record(found: Comparison) -> Record:
         {
             "runs": ranking.runs,
             "datasets": ranking.datasets,
-            "scores": standing_records(ranking),
+            "scores": _standing_records(ranking),
             "held_out": [
                 vars(each)
                 | {"chosen": _candidate_record(each.chosen), "best": _candidate_record(each.best)}
@@ -93,103 +68,22 @@ def sections(found: Comparison, verdicts: Sequence[Sequence[str]], whole: bool) 
     return [*first, replace(last, notes=[*last.notes, *found.notes])]
 
 
-def _standings(ranking: Ranking, whole: bool) -> Grid:
-    best = ranking.standings[0]
-    rows: list[list[str | Number | None]] = [
-        [
-            candidate_name(ranking, each.candidate),
-            "best" if each is best else "tied" if each.tied else "worse",
-            with_interval(*each.auroc),
-            None if each is best else with_interval(*each.difference),
-            None if each is best else p_value(each.p_corrected),
-            *(with_interval(*fpr) for fpr in each.fpr.values() if whole),
-            Number(str(each.candidate.members)),
-            _milliseconds(each.candidate.seconds_per_image),
-        ]
-        for each in ranking.standings[: None if whole else BRIEF_ROWS]
-    ]
-    header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p"]
-    caption = "Paired DeLong tests; only the p-values have Holm's correction."
-    return Grid(
-        f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
-        [*header, *(best.fpr if whole else ()), "Members", "ms an image"],
-        rows,
-        f"{caption} FPRs: bootstrap." if whole else caption,
-    )
-
-
-def _brief(ranking: Ranking) -> Section:
-    grid = _standings(ranking, whole=False)
-    return Section(
-        _title(ranking), [grid], [more_rows_note(len(grid.rows), len(ranking.standings), "score")]
-    )
-
-
-def _whole(ranking: Ranking) -> Section:
-    grids = [_standings(ranking, whole=True)]
-    if ranking.held_out:
-        rows: list[list[str | Number | None]] = [
-            [
-                each.dataset,
-                candidate_name(ranking, each.chosen),
-                percent(each.auroc),
-                candidate_name(ranking, each.best),
-                percent(each.best_auroc),
-                "yes" if each.held else "no",
-            ]
-            for each in ranking.held_out
-        ]
-        header = ["Left out", "Best on the others", "Its AUROC", "Best here", "Its AUROC", "Tied"]
-        grids.append(Grid("Would the choice have held on a new OOD set?", header, rows))
-    return Section(_title(ranking), grids)
-
-
-def _title(ranking: Ranking) -> str:
-    return f"Comparison: {', '.join(ranking.runs)}"
-
-
-def _milliseconds(seconds: float | None) -> Number | None:
-    return Number(f"{1000 * seconds:.3g}") if seconds else None
-
-
-_WEAK_SET, _HIGH_ERROR = 0.05, 0.3
-
-
 def runs_verdict(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]:
     """Return the verdict on some runs, limited to `scores` if any are given."""
     names = [run.name for run in runs]
     if not is_quick(runs, scores):
-        return untested_verdict(runs, scores, f"`{command('compare', *names[:8])}` tests its lead.")
+        return _untested_verdict(
+            runs, scores, f"`{command('compare', *names[:8])}` tests its lead."
+        )
     try:
         known = [score for score in scores if any(score in run.labels for run in runs)]
         rankings = compare(runs, scores=known, with_fprs=False).rankings
     except UserError as error:
-        return untested_verdict(runs, scores, f"Its lead cannot be tested. {error}")
+        return _untested_verdict(runs, scores, f"Its lead cannot be tested. {error}")
     if len(rankings) > 1:
         cause = "These runs were scored on different images, so their means do not compare."
-        return untested_verdict(runs, scores, f"{cause} Next: `{command('report', names[0])}`.")
+        return _untested_verdict(runs, scores, f"{cause} Next: `{command('report', names[0])}`.")
     return ranking_verdict(rankings[0], runs)
-
-
-def untested_verdict(runs: Sequence[RunResults], scores: Sequence[str], why: str) -> list[str]:
-    """Return a verdict without significance tests: the highest mean AUROC, followed by `why`."""
-    means = [
-        (row.cells[run.summary.columns[0]]["auroc"].value, row.score, run.name)
-        for run in runs
-        for row in (run.summary.of_scores(scores) if scores else run.summary.without_repeats()).rows
-        if run.summary.columns[0] in row.cells
-    ]
-    if not means:
-        return []
-    auroc, score, name = max(means, key=lambda each: each[0])
-    return [f"The highest mean AUROC is {auroc:.1%}, of {score} in {name}.", why]
-
-
-def candidate_name(ranking: Ranking, candidate: Candidate) -> str:
-    """Return a candidate's name in a table: its score, with its member and run if needed."""
-    score, member = candidate.series
-    title = f"{score}, member {member}" if member and not candidate.is_alone else score
-    return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
 
 
 def ranking_verdict(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
@@ -200,53 +94,23 @@ def ranking_verdict(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
     if len(ranking.standings) == 1:
         lead = "No other score was compared with it."
     elif tied:
-        names = [candidate_name(ranking, each.candidate) for each in tied]
+        names = [_candidate_name(ranking, each.candidate) for each in tied]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         lead = f"Its lead may be chance. Tied with it: {'; '.join(names[:3])}{more}."
         if ranking.cheapest is not best:
             lead += (
-                f" The cheapest of these is {candidate_name(ranking, ranking.cheapest.candidate)}."
+                f" The cheapest of these is {_candidate_name(ranking, ranking.cheapest.candidate)}."
             )
     sets = ranking.datasets
     where = f"on {sets[0]}" if len(sets) == 1 else f"over {len(sets)} OOD sets"
     return [
-        f"Best: {candidate_name(ranking, best.candidate)}, with a mean AUROC of "
+        f"Best: {_candidate_name(ranking, best.candidate)}, with a mean AUROC of "
         f"{best.auroc.value:.2%} "
         f"{where}.",
         lead,
         f"Beware: {'; '.join(_caveats(ranking, run))}.",
         f"Next: {_next_command(run, DetectionScore(*best.candidate.series))}",
     ]
-
-
-def _caveats(ranking: Ranking, run: RunResults) -> list[str]:
-    best, metrics = ranking.standings[0], run.store.metrics(run.name)
-    # Paired runs may have the same images under other names.
-    own = [name for name in ranking.datasets if (name, best.candidate.series) in metrics]
-    aurocs = {name: metrics[name, best.candidate.series].auroc for name in own}
-    doubts = []
-    if only_noise_notes(run.datasets[name] for name in own):
-        doubts.append("only generated noise was tried")
-    if aurocs and min(aurocs.values()) < best.auroc.value - _WEAK_SET:
-        weakest = min(aurocs, key=aurocs.__getitem__)
-        doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
-    if failed := [each.dataset for each in ranking.held_out if not each.held]:
-        doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
-    if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
-        doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
-    errors = run.store.classification(run.name, ID)
-    if errors and errors[-1].error > _HIGH_ERROR:
-        doubts.append(f"the classifier gets {errors[-1].error:.0%} of id wrong")
-    return doubts or ["other kinds of OOD images may rank the scores otherwise"]
-
-
-def _next_command(run: RunResults, detection: DetectionScore) -> str:
-    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
-    if detection in saved and run.record.has_networks:
-        return command("export", run.name, "detector", **vars(detection))
-    if detection in saved:
-        return command("app")
-    return calibrate_command(run, detection)
 
 
 def experiment_verdict(experiment: Experiment, score: str) -> list[str]:
@@ -286,6 +150,144 @@ def ranked_arms(experiment: Experiment, score: str) -> list[tuple[Arm, Estimate]
         if (score, mean, "auroc") in arm.metrics
     ]
     return sorted(found, key=lambda each: -each[1].mean)
+
+
+def _candidate_record(candidate: Candidate) -> Record:
+    return {"run": candidate.run, **candidate.series._asdict()}
+
+
+def _interval_record(name: str, estimate: Interval) -> Record:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def _standing_records(ranking: Ranking) -> list[Record]:
+    """Return one record per candidate, best first, with rates as fractions."""
+    return [
+        {
+            "rank": rank,
+            **_candidate_record(each.candidate),
+            **_interval_record("auroc", each.auroc),
+            **_interval_record("difference", each.difference),
+            "p_value": each.p_value,
+            "p_corrected": each.p_corrected,
+            "tied": each.tied,
+            **_interval_record("fpr95_id_pos", each.fpr["fpr95_id_pos"]),
+            **_interval_record("fpr95_ood_pos", each.fpr["fpr95_ood_pos"]),
+            "members": each.candidate.members,
+            "seconds_per_image": each.candidate.seconds_per_image,
+        }
+        for rank, each in enumerate(ranking.standings, 1)
+    ]
+
+
+def _standings(ranking: Ranking, whole: bool) -> Grid:
+    best = ranking.standings[0]
+    rows: list[list[str | Number | None]] = [
+        [
+            _candidate_name(ranking, each.candidate),
+            "best" if each is best else "tied" if each.tied else "worse",
+            with_interval(*each.auroc),
+            None if each is best else with_interval(*each.difference),
+            None if each is best else p_value(each.p_corrected),
+            *(with_interval(*fpr) for fpr in each.fpr.values() if whole),
+            Number(str(each.candidate.members)),
+            _milliseconds(each.candidate.seconds_per_image),
+        ]
+        for each in ranking.standings[: None if whole else BRIEF_ROWS]
+    ]
+    header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p"]
+    caption = "Paired DeLong tests; only the p-values have Holm's correction."
+    return Grid(
+        f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
+        [*header, *(best.fpr if whole else ()), "Members", "ms an image"],
+        rows,
+        f"{caption} FPRs: bootstrap." if whole else caption,
+    )
+
+
+def _brief(ranking: Ranking) -> Section:
+    grid = _standings(ranking, whole=False)
+    return Section(
+        _title(ranking), [grid], [more_rows_note(len(grid.rows), len(ranking.standings), "score")]
+    )
+
+
+def _whole(ranking: Ranking) -> Section:
+    grids = [_standings(ranking, whole=True)]
+    if ranking.held_out:
+        rows: list[list[str | Number | None]] = [
+            [
+                each.dataset,
+                _candidate_name(ranking, each.chosen),
+                percent(each.auroc),
+                _candidate_name(ranking, each.best),
+                percent(each.best_auroc),
+                "yes" if each.held else "no",
+            ]
+            for each in ranking.held_out
+        ]
+        header = ["Left out", "Best on the others", "Its AUROC", "Best here", "Its AUROC", "Tied"]
+        grids.append(Grid("Would the choice have held on a new OOD set?", header, rows))
+    return Section(_title(ranking), grids)
+
+
+def _title(ranking: Ranking) -> str:
+    return f"Comparison: {', '.join(ranking.runs)}"
+
+
+def _milliseconds(seconds: float | None) -> Number | None:
+    return Number(f"{1000 * seconds:.3g}") if seconds else None
+
+
+def _untested_verdict(runs: Sequence[RunResults], scores: Sequence[str], why: str) -> list[str]:
+    """Return a verdict without significance tests: the highest mean AUROC, followed by `why`."""
+    means = [
+        (row.cells[run.summary.columns[0]]["auroc"].value, row.score, run.name)
+        for run in runs
+        for row in (run.summary.of_scores(scores) if scores else run.summary.without_repeats()).rows
+        if run.summary.columns[0] in row.cells
+    ]
+    if not means:
+        return []
+    auroc, score, name = max(means, key=lambda each: each[0])
+    return [f"The highest mean AUROC is {auroc:.1%}, of {score} in {name}.", why]
+
+
+def _candidate_name(ranking: Ranking, candidate: Candidate) -> str:
+    """Return a candidate's name in a table: its score, with its member and run if needed."""
+    score, member = candidate.series
+    title = f"{score}, member {member}" if member and not candidate.is_alone else score
+    return f"{candidate.run}: {title}" if len(ranking.runs) > 1 else title
+
+
+def _caveats(ranking: Ranking, run: RunResults) -> list[str]:
+    best, metrics = ranking.standings[0], run.store.metrics(run.name)
+    # Paired runs may have the same images under other names.
+    own = [name for name in ranking.datasets if (name, best.candidate.series) in metrics]
+    aurocs = {name: metrics[name, best.candidate.series].auroc for name in own}
+    doubts = []
+    if only_noise_notes(run.datasets[name] for name in own):
+        doubts.append("only generated noise was tried")
+    if aurocs and min(aurocs.values()) < best.auroc.value - _WEAK_SET:
+        weakest = min(aurocs, key=aurocs.__getitem__)
+        doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
+    if failed := [each.dataset for each in ranking.held_out if not each.held]:
+        doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
+    if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
+        doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
+    errors = run.store.classification(run.name, ID)
+    if errors and errors[-1].error > _HIGH_ERROR:
+        doubts.append(f"the classifier gets {errors[-1].error:.0%} of id wrong")
+    return doubts or ["other kinds of OOD images may rank the scores otherwise"]
+
+
+def _next_command(run: RunResults, detection: DetectionScore) -> str:
+    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
+    if detection in saved and run.record.has_networks:
+        return command("export", run.name, "detector", **vars(detection))
+    if detection in saved:
+        return command("app")
+    return calibrate_command(run, detection)
 
 
 def _welch_p_value(one: Estimate, runs: int, other: Estimate, other_runs: int) -> float | None:

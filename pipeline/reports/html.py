@@ -16,6 +16,7 @@ from store.errors import visible
 if TYPE_CHECKING:
     from store.figures.chart import Chart
 
+
 Menus = Mapping[str, Mapping[str, "Chart"]]
 """Charts by heading, then by their name in the menu under that heading."""
 
@@ -60,11 +61,11 @@ def page(parts: Sequence[tuple[Section, Menus]], progress: Progress) -> str:
     )
 
 
-def _ascii(template: str, **values: object) -> str:
-    text = _TEMPLATES.get_template(template).render(**values)
-    return text.encode("ascii", "xmlcharrefreplace").decode()
-
-
 def gallery(**values: object) -> str:
     """A page of images with their verdicts, without scripts."""
     return _ascii("gallery.html", base64=lambda data: b64encode(data).decode(), **values)
+
+
+def _ascii(template: str, **values: object) -> str:
+    text = _TEMPLATES.get_template(template).render(**values)
+    return text.encode("ascii", "xmlcharrefreplace").decode()

@@ -17,7 +17,8 @@ from store.spreadsheet import to_csv
 if TYPE_CHECKING:
     from store.figures.chart import Chart
 
-FIGURE_FORMATS = ("svg", "pdf")
+
+_FIGURE_FORMATS = ("svg", "pdf")
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
@@ -42,6 +43,30 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
                 draft.replace(path.resolve())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> Path:
+    """Write a UTF-8 file, and return its path."""
+    file = Path(path).expanduser()
+    write_files({file: text.encode()})
+    return file
+
+
+def file_stem(owner: str, figure: str) -> str:
+    """Return a figure's file name, made safe for paths and unique to the run."""
+    safe = re.sub(r"[^a-z0-9_]+", "-", owner.lower()).strip("-")[:60]
+    return f"{safe}-{figure}" if safe == owner else f"{safe or 'run'}-{key(owner)[:6]}-{figure}"
+
+
+def write_figures(charts: "Mapping[str, Chart]", folder: Path) -> list[Path]:
+    """Write each chart in each of `_FIGURE_FORMATS`, and its data as CSV."""
+    from store.figures.chart import render_files
+
+    wanted = {f"{stem}.{form}": (c, form) for stem, c in charts.items() for form in _FIGURE_FORMATS}
+    contents = dict(zip(wanted, render_files(list(wanted.values())), strict=True))
+    contents |= {f"{stem}.csv": to_csv(c.header, c.rows()).encode() for stem, c in charts.items()}
+    write_files({folder / name: content for name, content in contents.items()})
+    return [folder / name for name in sorted(contents)]
 
 
 def _stream(path: Path) -> int | Path | None:
@@ -69,27 +94,3 @@ def _new_draft(target: Path, cleanup: ExitStack) -> Path:
     if target.exists():
         keep_access(target, draft)
     return draft
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> Path:
-    """Write a UTF-8 file, and return its path."""
-    file = Path(path).expanduser()
-    write_files({file: text.encode()})
-    return file
-
-
-def file_stem(owner: str, figure: str) -> str:
-    """Return a figure's file name, made safe for paths and unique to the run."""
-    safe = re.sub(r"[^a-z0-9_]+", "-", owner.lower()).strip("-")[:60]
-    return f"{safe}-{figure}" if safe == owner else f"{safe or 'run'}-{key(owner)[:6]}-{figure}"
-
-
-def write_figures(charts: "Mapping[str, Chart]", folder: Path) -> list[Path]:
-    """Write each chart in each of `FIGURE_FORMATS`, and its data as CSV."""
-    from store.figures.chart import render_files
-
-    wanted = {f"{stem}.{form}": (c, form) for stem, c in charts.items() for form in FIGURE_FORMATS}
-    contents = dict(zip(wanted, render_files(list(wanted.values())), strict=True))
-    contents |= {f"{stem}.csv": to_csv(c.header, c.rows()).encode() for stem, c in charts.items()}
-    write_files({folder / name: content for name, content in contents.items()})
-    return [folder / name for name in sorted(contents)]

@@ -35,11 +35,20 @@ _ACCURACY = {
 }
 
 
-def _title(metric: str) -> str:
-    about = METRICS[metric]
-    return (
-        f"{about.label} ({metric}), %; {'higher' if about.higher_is_better else 'lower'} is better"
-    )
+_HEADINGS = ("AUROC", *HEADLINE[1:])
+_MEANS = "Means over the OOD sets, in %. A higher AUROC is better, and a lower FPR."
+
+Cells = list[str | Number | None]
+
+
+Record = dict[str, Any]
+
+RUN_COLUMNS = (
+    "run", "model", "score", "dataset", "metric", "value", "two_std", "low", "high", "best",
+)  # fmt: skip
+EXPERIMENT_COLUMNS = (
+    "experiment", "arm", "repeats", "score", "dataset", "metric", "value", "standard_error", "best",
+)  # fmt: skip
 
 
 def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
@@ -57,7 +66,7 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
             rows.append([_kind(row.single), row.score, *entries])
         header = ["Model", "Score", *(column.name for column in summary.columns)]
         grids.append(Grid(_title(metric), header, rows, METRICS[metric].meaning))
-    grids += selective_grids(summary, [each for each in metrics if each in SELECTIVE_METRICS])
+    grids += _selective_grids(summary, [each for each in metrics if each in SELECTIVE_METRICS])
     if accuracy := summary.uncorrupted_accuracy:
         rows = [
             [
@@ -68,26 +77,11 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
             for each in accuracy
         ]
         grids.append(Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY.values()], rows))
-    grids += corrupted_error_grids(summary)
+    grids += _corrupted_error_grids(summary)
     notes = list(summary.notes)
     if grids and len(run.members) > 1:
         notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")
-    return Section(run_title(summary), grids, notes)
-
-
-def run_title(summary: Summary) -> str:
-    """A run's name, method and size."""
-    run = summary.run
-    return f"{run.run}: {run.method}, {counted(len(run.members), 'member')}"
-
-
-def _kind(single: bool) -> str:
-    return "Single" if single else "Ensemble"
-
-
-def _accuracy(name: str, cell: Cell | None) -> Number | None:
-    shown = percent if "%" in _ACCURACY[name] else plain
-    return shown(cell.value, cell.spread) if cell else None
+    return Section(_run_title(summary), grids, notes)
 
 
 def experiment_section(
@@ -135,27 +129,6 @@ def experiment_section(
     return Section(f"Experiment {experiment.name}", grids, notes)
 
 
-_HEADINGS = ("AUROC", *HEADLINE[1:])
-_MEANS = "Means over the OOD sets, in %. A higher AUROC is better, and a lower FPR."
-
-Cells = list[str | Number | None]
-
-
-def _best_first(summary: Summary) -> list[Row]:
-    rows = [row for row in summary.without_repeats().rows if summary.columns[0] in row.cells]
-    return sorted(rows, key=lambda row: -row.cells[summary.columns[0]]["auroc"].value)
-
-
-def _means(summary: Summary, row: Row) -> Cells:
-    cells = row.cells[summary.columns[0]]
-    return [percent(cells[metric].value, cells[metric].spread) for metric in HEADLINE]
-
-
-def _error(summary: Summary) -> float | None:
-    errors = (each for each in summary.accuracy if each.dataset == ID and not each.single)
-    return next((each.cells["error"].value for each in errors), None)
-
-
 def brief_run_section(summary: Summary) -> Section:
     """Build a table of a run's best scores, each with the dataset on which it is weakest."""
     ranked, rows = _best_first(summary), []
@@ -168,7 +141,7 @@ def brief_run_section(summary: Summary) -> Section:
         notes.append("± is two standard deviations over single members.")
     notes = [" ".join([*notes, more_rows_note(len(rows), len(ranked), "score")]), *summary.notes]
     grid = Grid("", ["Score", *_HEADINGS, "Weakest on", "AUROC there"], rows, _MEANS)
-    return Section(run_title(summary), [grid] if rows else [], notes)
+    return Section(_run_title(summary), [grid] if rows else [], notes)
 
 
 def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str]) -> Section:
@@ -209,41 +182,6 @@ def brief_experiment_section(experiment: Experiment) -> Section:
     return Section(f"Experiment {experiment.name}", [grid] if rows else [], notes)
 
 
-def selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
-    """Build the misclassification detection table for `id` and shift sets, if they have labels."""
-    roles = {each.dataset: each.role for each in summary.datasets if not each.corruption}
-    found = [row for row in summary.selective if roles.get(row.dataset) in (ID, "shift")]
-    if not (found and metrics):
-        return []
-    columns = [(name, m) for name in dict.fromkeys(row.dataset for row in found) for m in metrics]
-    entries: dict[tuple[bool, str], dict[tuple[str, str], Number]] = {}
-    for row in found:
-        entries.setdefault((row.single, row.score), {}).update(
-            ((row.dataset, metric), percent(cell.value, cell.spread, summary.is_best(row, metric)))
-            for metric, cell in row.cells.items()
-        )
-    rows: list[list[str | Number | None]] = [
-        ["Single" if single else "Ensemble", score, *map(own.get, columns)]
-        for (single, score), own in entries.items()
-    ]
-    header = [f"{SELECTIVE_METRICS[metric].label}, {name}" for name, metric in columns]
-    caption = " ".join(SELECTIVE_METRICS[metric].meaning for metric in metrics)
-    return [
-        Grid("Finding the classifier's mistakes, %", ["Model", "Score", *header], rows, caption)
-    ]
-
-
-def corrupted_error_grids(summary: Summary) -> list[Grid]:
-    """The ensemble's error on the corrupted copies of `id`, if there are any with labels."""
-    errors = {row.dataset: row.cells["error"].value for row in summary.accuracy if not row.single}
-    found = {
-        each.corruption: errors[each.dataset]
-        for each in summary.datasets
-        if each.corruption and each.dataset in errors
-    }
-    return severity_grids("The ensemble's error on corrupted id, %", found, errors.get(ID))
-
-
 def severity_grids(
     title: str, rates: Mapping[Corruption, float], clean: float | None
 ) -> list[Grid]:
@@ -257,16 +195,6 @@ def severity_grids(
             )
     header = ["Corruption", "Clean", *(f"Severity {severity}" for severity in SEVERITIES)]
     return [Grid(title, header, rows)] if rows else []
-
-
-Record = dict[str, Any]
-
-RUN_COLUMNS = (
-    "run", "model", "score", "dataset", "metric", "value", "two_std", "low", "high", "best",
-)  # fmt: skip
-EXPERIMENT_COLUMNS = (
-    "experiment", "arm", "repeats", "score", "dataset", "metric", "value", "standard_error", "best",
-)  # fmt: skip
 
 
 def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
@@ -311,3 +239,75 @@ def experiment_records(
         for *where, each, best in rows:
             values = (experiment.name, arm.name, len(arm.runs), *where, each.mean, each.error, best)
             yield dict(zip(EXPERIMENT_COLUMNS, values, strict=True))
+
+
+def _title(metric: str) -> str:
+    about = METRICS[metric]
+    return (
+        f"{about.label} ({metric}), %; {'higher' if about.higher_is_better else 'lower'} is better"
+    )
+
+
+def _run_title(summary: Summary) -> str:
+    """A run's name, method and size."""
+    run = summary.run
+    return f"{run.run}: {run.method}, {counted(len(run.members), 'member')}"
+
+
+def _kind(single: bool) -> str:
+    return "Single" if single else "Ensemble"
+
+
+def _accuracy(name: str, cell: Cell | None) -> Number | None:
+    shown = percent if "%" in _ACCURACY[name] else plain
+    return shown(cell.value, cell.spread) if cell else None
+
+
+def _best_first(summary: Summary) -> list[Row]:
+    rows = [row for row in summary.without_repeats().rows if summary.columns[0] in row.cells]
+    return sorted(rows, key=lambda row: -row.cells[summary.columns[0]]["auroc"].value)
+
+
+def _means(summary: Summary, row: Row) -> Cells:
+    cells = row.cells[summary.columns[0]]
+    return [percent(cells[metric].value, cells[metric].spread) for metric in HEADLINE]
+
+
+def _error(summary: Summary) -> float | None:
+    errors = (each for each in summary.accuracy if each.dataset == ID and not each.single)
+    return next((each.cells["error"].value for each in errors), None)
+
+
+def _selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
+    """Build the misclassification detection table for `id` and shift sets, if they have labels."""
+    roles = {each.dataset: each.role for each in summary.datasets if not each.corruption}
+    found = [row for row in summary.selective if roles.get(row.dataset) in (ID, "shift")]
+    if not (found and metrics):
+        return []
+    columns = [(name, m) for name in dict.fromkeys(row.dataset for row in found) for m in metrics]
+    entries: dict[tuple[bool, str], dict[tuple[str, str], Number]] = {}
+    for row in found:
+        entries.setdefault((row.single, row.score), {}).update(
+            ((row.dataset, metric), percent(cell.value, cell.spread, summary.is_best(row, metric)))
+            for metric, cell in row.cells.items()
+        )
+    rows: list[list[str | Number | None]] = [
+        ["Single" if single else "Ensemble", score, *map(own.get, columns)]
+        for (single, score), own in entries.items()
+    ]
+    header = [f"{SELECTIVE_METRICS[metric].label}, {name}" for name, metric in columns]
+    caption = " ".join(SELECTIVE_METRICS[metric].meaning for metric in metrics)
+    return [
+        Grid("Finding the classifier's mistakes, %", ["Model", "Score", *header], rows, caption)
+    ]
+
+
+def _corrupted_error_grids(summary: Summary) -> list[Grid]:
+    """The ensemble's error on the corrupted copies of `id`, if there are any with labels."""
+    errors = {row.dataset: row.cells["error"].value for row in summary.accuracy if not row.single}
+    found = {
+        each.corruption: errors[each.dataset]
+        for each in summary.datasets
+        if each.corruption and each.dataset in errors
+    }
+    return severity_grids("The ensemble's error on corrupted id, %", found, errors.get(ID))

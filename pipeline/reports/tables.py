@@ -21,6 +21,24 @@ from store.errors import counted, visible
 from store.spreadsheet import safe_text
 from store.wording import option
 
+_GAP = "  "
+
+
+_LATEX = {
+    **{sign: "\\" + sign for sign in "&%$#_{}"},
+    **{sign: "{" + sign + "}" for sign in "[]*"},  # after \\ they would be its options
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+BRIEF_ROWS = 15
+
 
 @dataclass(frozen=True)
 class Number:
@@ -78,53 +96,12 @@ def p_value(value: float) -> Number:
     return Number("<0.001" if value < 0.001 else f"{value:.3f}")
 
 
-_GAP = "  "
-
-
-def _text(cell: str | Number | None) -> str:
-    if not isinstance(cell, Number):
-        return "–" if cell is None else visible(cell)
-    spread = "" if cell.spread is None else f" ±{cell.spread}"
-    return cell.value + spread + ("*" if cell.best else "")
-
-
-def _column(name: str, cells: list[str | Number | None]) -> list[str]:
-    """A column's lines, all of one width; numbers line up at their decimal points."""
-    if all(isinstance(cell, str) for cell in cells):
-        lines = [visible(name), *(_text(cell) for cell in cells)]
-        width = max(map(cell_len, lines))
-        lines = [line + " " * (width - cell_len(line)) for line in lines]
-    else:
-        heads = [cell.value if isinstance(cell, Number) else _text(cell) for cell in cells]
-        tails = [_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
-        longest = max(map(len, tails))
-        lines = [visible(name), *(h + t.ljust(longest) for h, t in zip(heads, tails, strict=True))]
-        width = max(map(cell_len, lines))
-        lines = [" " * (width - cell_len(line)) + line for line in lines]
-    return [lines[0], "─" * width, *lines[1:]]
-
-
 def split_to_width(grid: Grid, width: int | None) -> list[Grid]:
     """Split a table into blocks of at most `width` characters, repeating its name columns."""
     return [
         Grid("", [grid.header[i] for i in own], [[row[i] for i in own] for row in grid.rows])
         for own in _column_blocks(grid, _columns(grid), width)
     ]
-
-
-def _columns(grid: Grid) -> list[list[str]]:
-    return [_column(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)]
-
-
-def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
-    names = list(range(min(2, [*grid.name_columns, False].index(False))))
-    found = [list(names)]
-    for place in range(len(names), len(columns)):
-        needed = sum(len(columns[each][1]) + len(_GAP) for each in [*found[-1], place]) - len(_GAP)
-        if width and needed > width and len(found[-1]) > len(names):
-            found.append(list(names))
-        found[-1].append(place)
-    return found
 
 
 def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
@@ -153,37 +130,9 @@ def terminal_text(sections: Sequence[Section], width: int | None = None) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-_LATEX = {
-    **{sign: "\\" + sign for sign in "&%$#_{}"},
-    **{sign: "{" + sign + "}" for sign in "[]*"},  # after \\ they would be its options
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
-
-
 def markdown_text(text: str) -> str:
     """Escape the characters that could start Markdown markup."""
     return re.sub(r"[\\`*\[\]<>|$~&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
-
-
-def latex_text(text: str) -> str:
-    """Escape LaTeX's special characters."""
-    return "".join(_LATEX.get(character, character) for character in visible(text))
-
-
-def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
-    def shown(cell: str | Number | None) -> str:
-        if not isinstance(cell, Number):
-            return "-" if cell is None else text(cell)
-        value = bold % cell.value if cell.best else cell.value
-        return value if cell.spread is None else value + spread % cell.spread
-
-    return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
 
 
 def to_markdown(sections: Sequence[Section]) -> str:
@@ -204,12 +153,12 @@ def to_latex(sections: Sequence[Section]) -> str:
     """Render sections as booktabs tables, with the best values in bold."""
     lines = [r"% Needs \usepackage{booktabs}"]
     for section in sections:
-        lines += [f"% {latex_text(note)}" for note in section.notes]
+        lines += [f"% {_latex_text(note)}" for note in section.notes]
         for grid in section.grids:
-            rows = _markup_rows(grid, latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
+            rows = _markup_rows(grid, _latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
             header, *body = (" & ".join(row) + r" \\" for row in rows)
             columns = "".join("l" if name else "r" for name in grid.name_columns)
-            caption = latex_text(f"{section.title}. {grid.title}. {grid.caption}".strip())
+            caption = _latex_text(f"{section.title}. {grid.title}. {grid.caption}".strip())
             lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
             lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
             lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
@@ -248,6 +197,65 @@ def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]
     file.write("[]\n" if opening == "[" else "\n]\n")
 
 
+def more_rows_note(shown: int, total: int, noun: str) -> str:
+    """Return the note under a brief table that says how to get the full tables."""
+    cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
+    return f"{cut}{option('all', True)} gives every table."
+
+
+def _text(cell: str | Number | None) -> str:
+    if not isinstance(cell, Number):
+        return "–" if cell is None else visible(cell)
+    spread = "" if cell.spread is None else f" ±{cell.spread}"
+    return cell.value + spread + ("*" if cell.best else "")
+
+
+def _column(name: str, cells: list[str | Number | None]) -> list[str]:
+    """A column's lines, all of one width; numbers line up at their decimal points."""
+    if all(isinstance(cell, str) for cell in cells):
+        lines = [visible(name), *(_text(cell) for cell in cells)]
+        width = max(map(cell_len, lines))
+        lines = [line + " " * (width - cell_len(line)) for line in lines]
+    else:
+        heads = [cell.value if isinstance(cell, Number) else _text(cell) for cell in cells]
+        tails = [_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
+        longest = max(map(len, tails))
+        lines = [visible(name), *(h + t.ljust(longest) for h, t in zip(heads, tails, strict=True))]
+        width = max(map(cell_len, lines))
+        lines = [" " * (width - cell_len(line)) + line for line in lines]
+    return [lines[0], "─" * width, *lines[1:]]
+
+
+def _columns(grid: Grid) -> list[list[str]]:
+    return [_column(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)]
+
+
+def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
+    names = list(range(min(2, [*grid.name_columns, False].index(False))))
+    found = [list(names)]
+    for place in range(len(names), len(columns)):
+        needed = sum(len(columns[each][1]) + len(_GAP) for each in [*found[-1], place]) - len(_GAP)
+        if width and needed > width and len(found[-1]) > len(names):
+            found.append(list(names))
+        found[-1].append(place)
+    return found
+
+
+def _latex_text(text: str) -> str:
+    """Escape LaTeX's special characters."""
+    return "".join(_LATEX.get(character, character) for character in visible(text))
+
+
+def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
+    def shown(cell: str | Number | None) -> str:
+        if not isinstance(cell, Number):
+            return "-" if cell is None else text(cell)
+        value = bold % cell.value if cell.best else cell.value
+        return value if cell.spread is None else value + spread % cell.spread
+
+    return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
+
+
 def _shown(value: Any, form: str) -> str | Number | None:
     if isinstance(value, bool):
         return str(value).lower()
@@ -280,12 +288,3 @@ def _unique_names(header: Sequence[str]) -> list[str]:
         forms = (f"{name}_{count}" if count else name for count in range(len(header)))
         names.append(next(form for form in forms if form not in names))
     return names
-
-
-def more_rows_note(shown: int, total: int, noun: str) -> str:
-    """Return the note under a brief table that says how to get the full tables."""
-    cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
-    return f"{cut}{option('all', True)} gives every table."
-
-
-BRIEF_ROWS = 15

@@ -30,7 +30,7 @@ from pipeline.scoring.member_scores import (
     read_perturbed,
 )
 from pipeline.scoring.outputs import Outputs, by_backbone, member_key
-from store.analysis.summary import _unstable_score_notes
+from store.analysis.summary import unstable_score_notes
 from store.db.array_files import ColumnFile, write_columns
 from store.db.evaluation import (
     Subset,
@@ -376,7 +376,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
 def warn_of_noise(files: Files, run: RunRecord, progress: Progress) -> None:
     """Warn of published scores that vary only by chance or by rounding."""
     with Store.open(files.database) as store:
-        for note in _unstable_score_notes(run, store.metrics(run.run)):
+        for note in unstable_score_notes(run, store.metrics(run.run)):
             progress.warn(note, DataWarning)
 
 

@@ -42,6 +42,13 @@ _CONTRADICTION_LEVEL = 0.001
 """Significance level at which the false alarms on `id` reject a guarantee."""
 
 
+_MIN_USEFUL_MARGIN = 0.1
+"""A useful detector's OOD recall exceeds its false-alarm bound by at least this."""
+
+_MIN_GAIN = 0.05
+"""Suggest more calibration images if they would raise OOD recall by at least this."""
+
+
 class Rate(NamedTuple):
     """The share of a dataset that a threshold flags."""
 
@@ -135,6 +142,138 @@ def find_threshold(
     return threshold
 
 
+def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
+    """Return the p-value of the number of alarms, if all samples were ID. A group counts once."""
+    alarms = values[one_per_group(groups)] >= threshold.value
+    alpha = threshold.promise.false_alarm
+    return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
+
+
+def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
+    """Return a mask of the samples that a threshold was calibrated on, within its dataset."""
+    groups = stored.run.groups(threshold.dataset)
+    if threshold.split_seed is None:
+        return np.ones(len(groups), np.bool_)
+    split = CalibrationSplit(threshold.samples, threshold.split_seed)
+    return split.mask(stored.run.counts[threshold.dataset].groups)[groups]
+
+
+def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
+    """Return a threshold's calibration scores, one per group, in ascending order."""
+    ranked = calibration_mask(stored, threshold) & one_per_group(
+        stored.run.groups(threshold.dataset)
+    )
+    return np.sort(stored.scores(threshold.dataset)[ranked])
+
+
+def recalibrate_command(run: RunResults, saved: Threshold) -> str:
+    """Return the command that calibrates a saved threshold again, with the same settings."""
+    options = vars(saved.detection) | vars(saved.promise)
+    if split := _saved_split(run, saved):
+        options |= {"split": split.samples, "seed": split.seed}
+    return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
+
+
+def check_saved(stored: StoredScores, saved: Threshold) -> None:
+    """Raise `UserError` if a saved threshold's guarantee does not hold on the current data."""
+    again = find_threshold(stored, saved.promise, _saved_split(stored.run, saved))
+    if again.samples != saved.samples or again.value > saved.value:
+        raise UserError(
+            f"This threshold counted related images of {saved.dataset!r} as independent, so its "
+            f"guarantee does not hold. Set it again: {recalibrate_command(stored.run, saved)}"
+        )
+
+
+def measure_threshold(
+    stored: StoredScores, threshold: Threshold, with_corrupted: bool = False
+) -> Calibration:
+    """Evaluate a threshold on the ID test samples, and on each OOD and shift dataset."""
+    run, used = stored.run, calibration_mask(stored, threshold)
+    names = run.named("id", "ood", "shift")
+    having = run.named("id", "ood", "shift", having=[threshold.detection.series])
+
+    def held_out(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
+        of_id = dataset == ID or dataset in run.corrupted
+        return column[~used] if threshold.split_seed is not None and of_id else column
+
+    def held_out_columns(dataset: str) -> tuple[Values, Values, Groups]:
+        columns = (
+            stored.scores(dataset),
+            sample_thresholds(stored, threshold, dataset),
+            run.groups(dataset),
+        )
+        values, limits, groups = (held_out(dataset, each) for each in columns)
+        return values, limits, groups
+
+    rates = [
+        Rate(name, run.datasets[name].role, flagged_share(*held_out_columns(name)))
+        for name in having
+    ]
+    caught = {name: share for name, role, share in rates if role == "ood"}
+    warnings = [*threshold.limits, *_low_detection_warnings(threshold, caught)]
+    ood = [stored.scores(name) for name in caught]
+    notes = _more_calibration_notes(threshold, stored.scores(threshold.dataset)[used], ood)
+    if threshold.samples < used.sum():
+        notes.append(
+            f"Its {used.sum():,} images count as {threshold.samples:,}, since some are related. "
+            "The bound is over new groups, such as videos, and not within each one."
+        )
+    if lacking := [name for name in names if name not in having]:
+        notes.append(f"Not measured, since they lack this score: {listed(lacking)}.")
+    by_class: dict[int, Share] = {}
+    of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
+    labelled = next((name for name in of_id if run.classes(name) is not None), None)
+    if labelled and (labels := run.classes(labelled)) is not None:
+        values, limits, groups = held_out_columns(labelled)
+        by_class = flagged_by_class(values, held_out(labelled, labels), limits, groups)
+        by_class.pop(NO_LABEL, None)
+        warnings += _class_false_alarm_warnings(run, threshold, by_class)
+        notes[:0] = _worst_class_notes(run, labelled, by_class)
+    corrupted = {
+        corruption: Rate(name, "shift", flagged_share(*held_out_columns(name)))
+        for name, corruption in run.corrupted.items()
+        if with_corrupted
+    }
+    errors = []
+    for name, role, _ in [*rates, *corrupted.values()]:
+        if role == "ood" or (known := run.classes(name)) is None:
+            continue
+        try:
+            predictions = stored.known_predictions(name)
+        except UserError:  # a subset's predictions need files that its threshold may not
+            notes.append(
+                "The error on accepted images is left out: these members' outputs are lost."
+            )
+            break
+        if predictions is not None:
+            values, limits, groups = held_out_columns(name)
+            known, predictions = held_out(name, known), held_out(name, predictions)
+            errors += _errors(name, known, predictions, values < limits, groups)
+    classes = tuple(run.record.class_names)
+    return Calibration(
+        threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted
+    )
+
+
+def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
+    """Return the threshold for each sample of a dataset. They differ if it is per class."""
+    if not threshold.per_class:
+        return np.full(stored.run.counts[dataset].counted, threshold.value)
+    return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
+
+
+def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
+    """Return the classes above the bound, by binomial tests at 5% with Bonferroni's correction."""
+    from scipy.special import betainc
+
+    def p_value(share: Share) -> float:
+        size = share.effective_size or share.whole
+        return float(betainc(share.rate * size, (1 - share.rate) * size + 1, promise.false_alarm))
+
+    level = 0.05 / max(1, len(by_class))
+    return [index for index, share in by_class.items() if share.part and p_value(share) < level]
+
+
 def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
     """Return a mask of the calibration samples of `id`. No group is split across both sides."""
     total, groups, _ = run.counts[ID]
@@ -225,13 +364,6 @@ def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
         )
 
 
-def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
-    """Return the p-value of the number of alarms, if all samples were ID. A group counts once."""
-    alarms = values[one_per_group(groups)] >= threshold.value
-    alpha = threshold.promise.false_alarm
-    return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
-
-
 def _missing_dataset_remedy(run: RunResults, dataset: str) -> str:
     remedy = f"Add held-out ID samples with `{add_data_command(run.record, dataset)}`"
     if ID in run.datasets:
@@ -242,119 +374,13 @@ def _missing_dataset_remedy(run: RunResults, dataset: str) -> str:
     return remedy + "."
 
 
-def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
-    """Return a mask of the samples that a threshold was calibrated on, within its dataset."""
-    groups = stored.run.groups(threshold.dataset)
-    if threshold.split_seed is None:
-        return np.ones(len(groups), np.bool_)
-    split = CalibrationSplit(threshold.samples, threshold.split_seed)
-    return split.mask(stored.run.counts[threshold.dataset].groups)[groups]
-
-
-def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
-    """Return a threshold's calibration scores, one per group, in ascending order."""
-    ranked = calibration_mask(stored, threshold) & one_per_group(
-        stored.run.groups(threshold.dataset)
-    )
-    return np.sort(stored.scores(threshold.dataset)[ranked])
-
-
-def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
+def _saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
     """Reconstruct a saved threshold's split. Falls back to half if the dataset is now too small."""
     if saved.split_seed is None:
         return None
     counted, groups, _ = run.counts[saved.dataset]
     samples = -(-saved.samples * counted // groups) if saved.samples < groups else counted // 2
     return CalibrationSplit(samples, saved.split_seed)
-
-
-def recalibrate_command(run: RunResults, saved: Threshold) -> str:
-    """Return the command that calibrates a saved threshold again, with the same settings."""
-    options = vars(saved.detection) | vars(saved.promise)
-    if split := saved_split(run, saved):
-        options |= {"split": split.samples, "seed": split.seed}
-    return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
-
-
-def check_saved(stored: StoredScores, saved: Threshold) -> None:
-    """Raise `UserError` if a saved threshold's guarantee does not hold on the current data."""
-    again = find_threshold(stored, saved.promise, saved_split(stored.run, saved))
-    if again.samples != saved.samples or again.value > saved.value:
-        raise UserError(
-            f"This threshold counted related images of {saved.dataset!r} as independent, so its "
-            f"guarantee does not hold. Set it again: {recalibrate_command(stored.run, saved)}"
-        )
-
-
-def measure_threshold(
-    stored: StoredScores, threshold: Threshold, with_corrupted: bool = False
-) -> Calibration:
-    """Evaluate a threshold on the ID test samples, and on each OOD and shift dataset."""
-    run, used = stored.run, calibration_mask(stored, threshold)
-    names = run.named("id", "ood", "shift")
-    having = run.named("id", "ood", "shift", having=[threshold.detection.series])
-
-    def held_out(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
-        of_id = dataset == ID or dataset in run.corrupted
-        return column[~used] if threshold.split_seed is not None and of_id else column
-
-    def held_out_columns(dataset: str) -> tuple[Values, Values, Groups]:
-        columns = (
-            stored.scores(dataset),
-            sample_thresholds(stored, threshold, dataset),
-            run.groups(dataset),
-        )
-        values, limits, groups = (held_out(dataset, each) for each in columns)
-        return values, limits, groups
-
-    rates = [
-        Rate(name, run.datasets[name].role, flagged_share(*held_out_columns(name)))
-        for name in having
-    ]
-    caught = {name: share for name, role, share in rates if role == "ood"}
-    warnings = [*threshold.limits, *_low_detection_warnings(threshold, caught)]
-    ood = [stored.scores(name) for name in caught]
-    notes = _more_calibration_notes(threshold, stored.scores(threshold.dataset)[used], ood)
-    if threshold.samples < used.sum():
-        notes.append(
-            f"Its {used.sum():,} images count as {threshold.samples:,}, since some are related. "
-            "The bound is over new groups, such as videos, and not within each one."
-        )
-    if lacking := [name for name in names if name not in having]:
-        notes.append(f"Not measured, since they lack this score: {listed(lacking)}.")
-    by_class: dict[int, Share] = {}
-    of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
-    labelled = next((name for name in of_id if run.classes(name) is not None), None)
-    if labelled and (labels := run.classes(labelled)) is not None:
-        values, limits, groups = held_out_columns(labelled)
-        by_class = flagged_by_class(values, held_out(labelled, labels), limits, groups)
-        by_class.pop(NO_LABEL, None)
-        warnings += _class_false_alarm_warnings(run, threshold, by_class)
-        notes[:0] = _worst_class_notes(run, labelled, by_class)
-    corrupted = {
-        corruption: Rate(name, "shift", flagged_share(*held_out_columns(name)))
-        for name, corruption in run.corrupted.items()
-        if with_corrupted
-    }
-    errors = []
-    for name, role, _ in [*rates, *corrupted.values()]:
-        if role == "ood" or (known := run.classes(name)) is None:
-            continue
-        try:
-            predictions = stored.known_predictions(name)
-        except UserError:  # a subset's predictions need files that its threshold may not
-            notes.append(
-                "The error on accepted images is left out: these members' outputs are lost."
-            )
-            break
-        if predictions is not None:
-            values, limits, groups = held_out_columns(name)
-            known, predictions = held_out(name, known), held_out(name, predictions)
-            errors += _errors(name, known, predictions, values < limits, groups)
-    classes = tuple(run.record.class_names)
-    return Calibration(
-        threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted
-    )
 
 
 def _errors(
@@ -368,20 +394,6 @@ def _errors(
 
     overall = wrong(np.ones_like(accepted))
     return [AcceptedErrors(dataset, wrong(accepted), overall)] if overall else []
-
-
-def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) -> Values:
-    """Return the threshold for each sample of a dataset. They differ if it is per class."""
-    if not threshold.per_class:
-        return np.full(stored.run.counts[dataset].counted, threshold.value)
-    return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
-
-
-_MIN_USEFUL_MARGIN = 0.1
-"""A useful detector's OOD recall exceeds its false-alarm bound by at least this."""
-
-_MIN_GAIN = 0.05
-"""Suggest more calibration images if they would raise OOD recall by at least this."""
 
 
 def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -> Iterator[str]:
@@ -445,18 +457,6 @@ def _class_false_alarm_warnings(
             f"The bound of {100 * alpha:.10g}% is for {scope}, and some true classes have more "
             f"false alarms: {listed(_alarms_of(run, each, by_class[each]) for each in burdened)}."
         )
-
-
-def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
-    """Return the classes above the bound, by binomial tests at 5% with Bonferroni's correction."""
-    from scipy.special import betainc
-
-    def p_value(share: Share) -> float:
-        size = share.effective_size or share.whole
-        return float(betainc(share.rate * size, (1 - share.rate) * size + 1, promise.false_alarm))
-
-    level = 0.05 / max(1, len(by_class))
-    return [index for index, share in by_class.items() if share.part and p_value(share) < level]
 
 
 def _alarms_of(run: RunResults, index: int, share: Share) -> str:

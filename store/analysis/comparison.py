@@ -31,6 +31,17 @@ if TYPE_CHECKING:
 _NEEDED: tuple[Role, ...] = ("id", "ood")
 
 
+_VERSION = 1
+"""Version of the cache file. Raise it when the layout or the statistics change."""
+
+
+FEW_SAMPLES = 50
+MOST_VALUES = 10_000_000
+"""Above this many score values in total, `report` leaves the paired tests to `compare`."""
+
+_FIRST_MEMBER = (1,)
+
+
 @dataclass(frozen=True)
 class Pairing:
     """Runs with the same ID samples, and the OOD datasets that all of them have."""
@@ -43,100 +54,6 @@ class Pairing:
     def names(self) -> list[str]:
         """The datasets as the first run names them."""
         return self.datasets[self.runs[0].name]
-
-
-def pair_runs(
-    runs: Sequence[RunResults], datasets: Sequence[str] = ()
-) -> tuple[list[Pairing], list[str]]:
-    """Group the runs that scored the same samples. Also return notes on what was not paired."""
-    ood_sets = _ood_sets(runs, datasets)
-    groups: list[list[RunResults]] = []
-    notes = []
-
-    def shared(group: list[RunResults]) -> list[str]:
-        first, *others = (ood_sets[run.name] for run in group)
-        return [key for key in first if all(key in other for other in others)]
-
-    for run in runs:
-        alike = [group for group in groups if _id_fingerprint(group[0]) == _id_fingerprint(run)]
-        if home := next((group for group in alike if shared([*group, run])), None):
-            home.append(run)
-            continue
-        if groups:
-            notes.append(_unpaired_note(run, (alike or groups)[0], bool(alike)))
-        groups.append([run])
-    pairings = []
-    for group in groups:
-        keys = shared(group)
-        names = {run.name: [ood_sets[run.name][key] for key in keys] for run in group}
-        pairings.append(Pairing(group, names))
-        for run in group:
-            for name in run.named("ood"):
-                key = run.datasets[name].fingerprint
-                if name in names[run.name] or (datasets and name not in datasets):
-                    continue
-                why = "not every run has scored the same samples"
-                if run.counts[name].groups < 2:
-                    why = "it is one group of related images, which gives no interval"
-                elif key in keys:
-                    why = f"it has the same samples as {ood_sets[run.name][key]!r}"
-                notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
-    return pairings, notes
-
-
-def _id_fingerprint(run: RunResults) -> str:
-    return run.datasets[ID].fingerprint
-
-
-def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
-    """For each run, the names of its chosen OOD datasets by their fingerprints."""
-    for run in runs:
-        if ID not in run.datasets or not run.named("ood"):
-            missing = [role for role in _NEEDED if not run.named(role)]
-            lack = "needs an ID and an OOD dataset to be compared"
-            raise UserError(missing_data_message(run, lack, *missing))
-    every = [run.datasets[name] for run in runs for name in run.named("ood")]
-    known = dict.fromkeys(each.dataset for each in every)
-    for name in wanted:
-        if name not in known:
-            raise unknown("OOD dataset", name, known)
-    keys = {each.fingerprint for each in every if each.dataset in wanted}
-    if not wanted:
-        own = [(run.datasets[n], run.counts[n]) for run in runs for n in run.named("ood")]
-        keys = {
-            each.fingerprint for each, counts in own if counts.groups > 1 or counts.counted == 1
-        }
-        keys = keys or {each.fingerprint for each in every}
-    found: dict[str, dict[str, str]] = {run.name: {} for run in runs}
-    for run in runs:
-        for name in sorted(run.named("ood"), key=lambda name: name not in wanted):
-            if (key := run.datasets[name].fingerprint) in keys:
-                found[run.name].setdefault(key, name)
-        if not found[run.name]:
-            raise UserError(f"The run {run.name!r} has none of {listed(wanted)}. Leave it out.")
-    return found
-
-
-def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> str:
-    why = "their ID samples differ, or are in another order"
-    if same_id:
-        why = "they have no OOD dataset of the same samples"
-    remedy = "Score both on the same sources to pair them."
-    if any(each.record.method.startswith("imported") for each in (run, *others)):
-        why, remedy = "imported results don't show which images they came from", ""
-    return (
-        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. "
-        f"It is ranked apart, and no difference between them is tested. {remedy}"
-    ).strip()
-
-
-_VERSION = 1
-"""Version of the cache file. Raise it when the layout or the statistics change."""
-
-
-def _cache_path(files: Files, run: str) -> Path:
-    """Return the path of a run's cached paired tests."""
-    return files.run_folder(run) / "paired_tests.json"
 
 
 class PairedScores:
@@ -210,13 +127,6 @@ class PairedScores:
         ]
         aurocs = [(m.auroc, m.auroc_low, m.auroc_high) for own in self.metrics for m in own]
         return key(_VERSION, self._chosen, datasets, aurocs)
-
-
-FEW_SAMPLES = 50
-MOST_VALUES = 10_000_000
-"""Above this many score values in total, `report` leaves the paired tests to `compare`."""
-
-_FIRST_MEMBER = (1,)
 
 
 class Interval(NamedTuple):
@@ -312,7 +222,7 @@ def compare(
     with_fprs: bool = True,
 ) -> Comparison:
     """Rank the ensembles' scores and those of some `members` (None for all) by mean AUROC."""
-    pairings, notes = pair_runs(runs, datasets)
+    pairings, notes = _pair_runs(runs, datasets)
     known = dict.fromkeys(score for run in runs for score in run.labels)
     for score in scores:
         if score not in known:
@@ -354,13 +264,103 @@ def cache_paired_tests(store: Store, name: str) -> None:
     with suppress(OSError):
         try:
             if is_quick([run]):
-                [pairing], _ = pair_runs([run])
+                [pairing], _ = _pair_runs([run])
                 candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
                 _paired(pairing, candidates).save()
         except UserError:  # it cannot be compared yet, which its report will say
             delete(_cache_path(store.files, name))
         finally:
             clear_score_cache()
+
+
+def _pair_runs(
+    runs: Sequence[RunResults], datasets: Sequence[str] = ()
+) -> tuple[list[Pairing], list[str]]:
+    """Group the runs that scored the same samples. Also return notes on what was not paired."""
+    ood_sets = _ood_sets(runs, datasets)
+    groups: list[list[RunResults]] = []
+    notes = []
+
+    def shared(group: list[RunResults]) -> list[str]:
+        first, *others = (ood_sets[run.name] for run in group)
+        return [key for key in first if all(key in other for other in others)]
+
+    for run in runs:
+        alike = [group for group in groups if _id_fingerprint(group[0]) == _id_fingerprint(run)]
+        if home := next((group for group in alike if shared([*group, run])), None):
+            home.append(run)
+            continue
+        if groups:
+            notes.append(_unpaired_note(run, (alike or groups)[0], bool(alike)))
+        groups.append([run])
+    pairings = []
+    for group in groups:
+        keys = shared(group)
+        names = {run.name: [ood_sets[run.name][key] for key in keys] for run in group}
+        pairings.append(Pairing(group, names))
+        for run in group:
+            for name in run.named("ood"):
+                key = run.datasets[name].fingerprint
+                if name in names[run.name] or (datasets and name not in datasets):
+                    continue
+                why = "not every run has scored the same samples"
+                if run.counts[name].groups < 2:
+                    why = "it is one group of related images, which gives no interval"
+                elif key in keys:
+                    why = f"it has the same samples as {ood_sets[run.name][key]!r}"
+                notes.append(f"Left out: {name!r} of {run.name!r}, since {why}.")
+    return pairings, notes
+
+
+def _id_fingerprint(run: RunResults) -> str:
+    return run.datasets[ID].fingerprint
+
+
+def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each run, the names of its chosen OOD datasets by their fingerprints."""
+    for run in runs:
+        if ID not in run.datasets or not run.named("ood"):
+            missing = [role for role in _NEEDED if not run.named(role)]
+            lack = "needs an ID and an OOD dataset to be compared"
+            raise UserError(missing_data_message(run, lack, *missing))
+    every = [run.datasets[name] for run in runs for name in run.named("ood")]
+    known = dict.fromkeys(each.dataset for each in every)
+    for name in wanted:
+        if name not in known:
+            raise unknown("OOD dataset", name, known)
+    keys = {each.fingerprint for each in every if each.dataset in wanted}
+    if not wanted:
+        own = [(run.datasets[n], run.counts[n]) for run in runs for n in run.named("ood")]
+        keys = {
+            each.fingerprint for each, counts in own if counts.groups > 1 or counts.counted == 1
+        }
+        keys = keys or {each.fingerprint for each in every}
+    found: dict[str, dict[str, str]] = {run.name: {} for run in runs}
+    for run in runs:
+        for name in sorted(run.named("ood"), key=lambda name: name not in wanted):
+            if (key := run.datasets[name].fingerprint) in keys:
+                found[run.name].setdefault(key, name)
+        if not found[run.name]:
+            raise UserError(f"The run {run.name!r} has none of {listed(wanted)}. Leave it out.")
+    return found
+
+
+def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> str:
+    why = "their ID samples differ, or are in another order"
+    if same_id:
+        why = "they have no OOD dataset of the same samples"
+    remedy = "Score both on the same sources to pair them."
+    if any(each.record.method.startswith("imported") for each in (run, *others)):
+        why, remedy = "imported results don't show which images they came from", ""
+    return (
+        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. "
+        f"It is ranked apart, and no difference between them is tested. {remedy}"
+    ).strip()
+
+
+def _cache_path(files: Files, run: str) -> Path:
+    """Return the path of a run's cached paired tests."""
+    return files.run_folder(run) / "paired_tests.json"
 
 
 def _candidates(

@@ -51,17 +51,6 @@ def series_of(
     return found
 
 
-def _names(chosen: Sequence[RunSeries]) -> list[str]:
-    if len({run.name for run, _ in chosen}) > 1:
-        return [f"{run.name}: {series_title(run, series)}" for run, series in chosen]
-    return [series_title(run, series) for run, series in chosen]
-
-
-def _scored(run: RunResults, series: Series, datasets: Sequence[str]) -> list[str]:
-    known = run.named("ood", having=[series]) if run.has(ID, series) else []
-    return [name for name in datasets if name in known]
-
-
 def missing_curves(
     runs: Sequence[RunResults], chosen: Sequence[RunSeries], datasets: Sequence[str]
 ) -> str | None:
@@ -97,6 +86,17 @@ def detection_curves(
             members = bands.get(dataset)
             curves.append(Curve(name, run, series, dataset, both, points, marks, members))
     return sorted(curves, key=lambda curve: datasets.index(curve.dataset))
+
+
+def _names(chosen: Sequence[RunSeries]) -> list[str]:
+    if len({run.name for run, _ in chosen}) > 1:
+        return [f"{run.name}: {series_title(run, series)}" for run, series in chosen]
+    return [series_title(run, series) for run, series in chosen]
+
+
+def _scored(run: RunResults, series: Series, datasets: Sequence[str]) -> list[str]:
+    known = run.named("ood", having=[series]) if run.has(ID, series) else []
+    return [name for name in datasets if name in known]
 
 
 def _bands(

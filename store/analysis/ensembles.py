@@ -45,21 +45,6 @@ def metric_by_size(run: RunResults, datasets: Sequence[str], metric: str) -> dic
     return {score: _sizes(measured[score]) for score in run.ranked_scores if score in measured}
 
 
-def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]:
-    sizes = []
-    for size, values in sorted(measured.items()):
-        # Members differ more than sizes do, so a subset is compared only with its own subsets.
-        smaller = measured.get(size - 1, {})
-        changes = [
-            [value - smaller[part] for part in smaller if part < subset]
-            for subset, value in values.items()
-        ]
-        change = fmean(map(fmean, changes)) if all(changes) else None
-        own = values.values()
-        sizes.append(Size(size, len(own), fmean(own), min(own), max(own), change))
-    return sizes
-
-
 @dataclass(frozen=True)
 class Overlap:
     """How much the members' false alarms, or their misses, fall on the same samples."""
@@ -96,21 +81,6 @@ def error_overlap(id_scores: Values, ood_scores: Values) -> tuple[Overlap, Overl
     )
 
 
-def _overlap(wrong: NDArray[np.bool_], average_wrong: NDArray[np.bool_]) -> Overlap:
-    members, samples = wrong.shape
-    counts = wrong.sum(0)
-    ones = wrong[:, counts > 0].astype(np.float64)
-    both = ones @ ones.T
-    each = both.diagonal()
-    expected = np.array([float(samples)])
-    for rate in each / samples:
-        expected = np.convolve(expected, [1 - rate, rate])
-    with np.errstate(invalid="ignore"):
-        jaccard = both / (each[:, None] + each - both)
-    by_count = np.bincount(counts, minlength=members + 1)
-    return Overlap(by_count, expected, jaccard, float(wrong.mean()), float(average_wrong.mean()))
-
-
 class Jensen(NamedTuple):
     """The two sides of Eq. 6: the members' mean NLL and the ensemble's NLL, in nats."""
 
@@ -138,12 +108,6 @@ def jensen(id_scores: Values, ood_scores: Values) -> tuple[Jensen, Jensen]:
     return sides(0.5 - slope * (id_scores - middle)), sides(0.5 + slope * (ood_scores - middle))
 
 
-def _members(run: RunResults, score: str, dataset: str) -> list[int]:
-    """The members that have a score both on ID and on a dataset."""
-    own = {member: Series(score, member) for member in run.members(score)}
-    return [m for m, series in own.items() if run.has(ID, series) and run.has(dataset, series)]
-
-
 def comparable_member_scores(run: RunResults) -> dict[str, list[str]]:
     """Map each member score to the OOD datasets on which at least two members have it."""
     found = {
@@ -167,3 +131,39 @@ class MemberErrors:
         self.on_id = np.array([values[ID][member] for member in self.members])
         self.on_ood = np.array([values[dataset][member] for member in self.members])
         self.false_alarms, self.misses = error_overlap(self.on_id, self.on_ood)
+
+
+def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]:
+    sizes = []
+    for size, values in sorted(measured.items()):
+        # Members differ more than sizes do, so a subset is compared only with its own subsets.
+        smaller = measured.get(size - 1, {})
+        changes = [
+            [value - smaller[part] for part in smaller if part < subset]
+            for subset, value in values.items()
+        ]
+        change = fmean(map(fmean, changes)) if all(changes) else None
+        own = values.values()
+        sizes.append(Size(size, len(own), fmean(own), min(own), max(own), change))
+    return sizes
+
+
+def _overlap(wrong: NDArray[np.bool_], average_wrong: NDArray[np.bool_]) -> Overlap:
+    members, samples = wrong.shape
+    counts = wrong.sum(0)
+    ones = wrong[:, counts > 0].astype(np.float64)
+    both = ones @ ones.T
+    each = both.diagonal()
+    expected = np.array([float(samples)])
+    for rate in each / samples:
+        expected = np.convolve(expected, [1 - rate, rate])
+    with np.errstate(invalid="ignore"):
+        jaccard = both / (each[:, None] + each - both)
+    by_count = np.bincount(counts, minlength=members + 1)
+    return Overlap(by_count, expected, jaccard, float(wrong.mean()), float(average_wrong.mean()))
+
+
+def _members(run: RunResults, score: str, dataset: str) -> list[int]:
+    """The members that have a score both on ID and on a dataset."""
+    own = {member: Series(score, member) for member in run.members(score)}
+    return [m for m, series in own.items() if run.has(ID, series) and run.has(dataset, series)]

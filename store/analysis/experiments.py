@@ -7,9 +7,9 @@ from itertools import product
 from typing import Any
 
 from store.analysis.summary import Column, ood_columns
+from store.db.confinement import literal
 from store.db.files import key
 from store.db.reader import Store
-from store.db.schema import literal
 from store.display import METRICS, average_name
 from store.errors import UserError, listed, unknown
 from store.identity import scoring_settings, training_of_repeats
@@ -66,19 +66,6 @@ class Experiment:
         return pick((each.mean for each in found if each), default=None)
 
 
-def mean_over_repeats(values: Sequence[float]) -> Estimate:
-    """Return the mean and its standard error."""
-    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
-    return Estimate(statistics.fmean(values), error)
-
-
-def _scored_runs(store: Store) -> list[tuple[str, str, str, str]]:
-    return store.rows(
-        "SELECT experiment, arm, method, run FROM _store.runs_data r WHERE experiment IS NOT NULL "
-        "AND EXISTS (FROM _store.datasets_data d WHERE d.run_id = r.run_id) ORDER BY run_id"
-    )
-
-
 def experiment_names(store: Store) -> list[str]:
     """The experiments that have a scored run."""
     return list(dict.fromkeys(row[0] for row in _scored_runs(store)))
@@ -108,6 +95,19 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
             title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
             arms.append(_arm(store, title, method, group, columns))
     return Experiment(name, columns, list(datasets), arms)
+
+
+def _mean_over_repeats(values: Sequence[float]) -> Estimate:
+    """Return the mean and its standard error."""
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
+    return Estimate(statistics.fmean(values), error)
+
+
+def _scored_runs(store: Store) -> list[tuple[str, str, str, str]]:
+    return store.rows(
+        "SELECT experiment, arm, method, run FROM _store.runs_data r WHERE experiment IS NOT NULL "
+        "AND EXISTS (FROM _store.datasets_data d WHERE d.run_id = r.run_id) ORDER BY run_id"
+    )
 
 
 def _counted_datasets(store: Store, run: RunRecord) -> list[Dataset]:
@@ -196,20 +196,20 @@ def _arm(store: Store, name: str, method: str, runs: list[str], columns: list[Co
         if not all(cell in run for run in stored for cell in cells):
             continue
         for metric in METRICS:
-            metrics[score, column, metric] = mean_over_repeats(
+            metrics[score, column, metric] = _mean_over_repeats(
                 [statistics.fmean(getattr(run[cell], metric) for cell in cells) for run in stored]
             )
     chosen = f"run IN ({', '.join(map(literal, runs))}) AND member IS NULL"
     errors = store.rows(f"SELECT error FROM classification WHERE {chosen} AND dataset = '{ID}'")
     accuracy = (
-        mean_over_repeats([1 - error for (error,) in errors]) if len(errors) == len(runs) else None
+        _mean_over_repeats([1 - error for (error,) in errors]) if len(errors) == len(runs) else None
     )
     means = store.rows(
         "SELECT score, dataset, list(mean) FROM (SELECT score, dataset, run, avg(value) AS mean "
         f"FROM scores WHERE {chosen} AND score IN {tuple(PARTS)} GROUP BY ALL) GROUP BY ALL"
     )
     nats = {
-        (s, dataset): mean_over_repeats(each)
+        (s, dataset): _mean_over_repeats(each)
         for s, dataset, each in means
         if len(each) == len(runs)
     }

@@ -13,8 +13,8 @@ from store.errors import UserError, unknown
 from store.records import ID
 from store.wording import option
 
-HIGHER_IS_BETTER = {name: each.higher_is_better for name, each in METRICS.items()}
-HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}
+_HIGHER_IS_BETTER = {name: each.higher_is_better for name, each in METRICS.items()}
+_HIGHER_IS_BETTER |= {"auroc_low": True, "error": False}
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Bound:
     is_minimum: bool
 
     def __post_init__(self) -> None:
-        if self.metric not in HIGHER_IS_BETTER:
-            raise unknown("metric", self.metric, HIGHER_IS_BETTER)
-        if self.is_minimum != HIGHER_IS_BETTER[self.metric]:
+        if self.metric not in _HIGHER_IS_BETTER:
+            raise unknown("metric", self.metric, _HIGHER_IS_BETTER)
+        if self.is_minimum != _HIGHER_IS_BETTER[self.metric]:
             better, side = ("Lower", "max") if self.is_minimum else ("Higher", "min")
             raise UserError(f"{better} is better for {self.metric}. Bound it with {option(side)}.")
         if not 0 <= self.value <= 1:

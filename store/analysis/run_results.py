@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from store.analysis.summary import Summary, is_tie, repeated_scores, summarise
-from store.db import schema
+from store.db.confinement import literal
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Level, Role, SampleCounts, Series
 
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
     from store.stats.groups import Groups
     from store.stats.metrics import Values
+
+
+_Vectors = dict[str, dict[int | None, "Values"]]
+
+
+_IN_NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
 
 
 class RunResults:
@@ -177,7 +183,7 @@ class RunResults:
 
         names = tuple(name for name in datasets if self.has(name, series))
         member = "IS NULL" if series.member is None else f"= {series.member}"
-        found = _read(self, names, f"score = {schema.literal(series.score)} AND member {member}")
+        found = _read(self, names, f"score = {literal(series.score)} AND member {member}")
         values = {name: found[name][series.member] for name in names}
         if self.is_constant(series):
             # As in its stored metrics, so that no curve or test ranks the rounding errors.
@@ -189,7 +195,7 @@ class RunResults:
     def member_values(self, score: str, datasets: Iterable[str]) -> dict[str, dict[int, "Values"]]:
         """Each member's values of a score, by dataset."""
         names = tuple(datasets)
-        found = _read(self, names, f"score = {schema.literal(score)} AND member IS NOT NULL")
+        found = _read(self, names, f"score = {literal(score)} AND member IS NOT NULL")
         return {
             name: {m: found[name][m] for m in self.members(score) if m in found[name]}
             for name in names
@@ -259,7 +265,20 @@ def clear_score_cache() -> None:
     _score_cache.cache_clear()
 
 
-_Vectors = dict[str, dict[int | None, "Values"]]
+def score_title(run: RunResults, score: str) -> str:
+    """Return a score's label, with "(single)" for a member score."""
+    return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
+
+
+def series_title(run: RunResults, series: Series) -> str:
+    """Return a score's label, with the member's number for a member score."""
+    return run.labels[series.score] + (f", member {series.member}" if series.member else "")
+
+
+def axis_title(run: RunResults, series: Series) -> str:
+    """Return `series_title`, with the unit if the score has one."""
+    in_nats = series.score in _IN_NATS and run.record.method != "imported-scores"
+    return series_title(run, series) + (" (nats)" if in_nats else "")
 
 
 @lru_cache(maxsize=12)
@@ -304,22 +323,3 @@ def _in_order(found: Mapping[str, "NDArray[Any]"]) -> bool:
     sample, key, member = found["sample"], found["dataset_id"], found["member"]
     follows = (sample[1:] == sample[:-1] + 1) & (key[1:] == key[:-1]) & (member[1:] == member[:-1])
     return bool((sample[:1] == 0).all() and (follows | (sample[1:] == 0)).all())
-
-
-_IN_NATS = ("entropy", "avg_entropy", "ens_entropy", "mutual_information")
-
-
-def score_title(run: RunResults, score: str) -> str:
-    """Return a score's label, with "(single)" for a member score."""
-    return run.labels[score] + ("" if run.of_ensemble(score) else " (single)")
-
-
-def series_title(run: RunResults, series: Series) -> str:
-    """Return a score's label, with the member's number for a member score."""
-    return run.labels[series.score] + (f", member {series.member}" if series.member else "")
-
-
-def axis_title(run: RunResults, series: Series) -> str:
-    """Return `series_title`, with the unit if the score has one."""
-    in_nats = series.score in _IN_NATS and run.record.method != "imported-scores"
-    return series_title(run, series) + (" (nats)" if in_nats else "")

@@ -14,7 +14,7 @@ from store.analysis.requirements import missing_data_message, missing_labels_mes
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import StoredScores
 from store.analysis.unlabelled import saved_threshold
-from store.db.schema import literal
+from store.db.confinement import literal
 from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
 from store.stats.decisions import Share, shares_by_class, threshold_accepting
@@ -25,6 +25,12 @@ from store.stats.significance import slice_aurocs
 
 NO_VALUE, SEEN_AS = "(none)", "seen as "
 _MOST_NUMBERS, _RANGES = 20, 10
+
+
+HEADER = (
+    *("dataset", "role", "value", "samples", "flagged", "flagged_rate", "flagged_low"),
+    *("flagged_high", "auroc", "auroc_low", "auroc_high", "error", "error_low", "error_high"),
+)
 
 
 class Grouping(NamedTuple):
@@ -38,12 +44,6 @@ class Grouping(NamedTuple):
 def slice_keys(run: RunResults) -> list[str]:
     """List the keys that a run's results can be split by: the class and each metadata key."""
     return list(dict.fromkeys([CLASS, *_keys(run)]))
-
-
-@lru_cache(maxsize=1)
-def _keys(run: RunResults) -> list[str]:
-    query = f"SELECT DISTINCT key FROM _store.metadata_data WHERE {run.among(run.datasets)}"
-    return sorted(key for (key,) in run.store.rows(query))
 
 
 @lru_cache(maxsize=2)
@@ -73,61 +73,6 @@ def groupings(run: RunResults, key: str) -> dict[str, Grouping]:
             places[rows["sample"][own]] = renumbered[rows["place"][own]]
             found[dataset] = Grouping(names, run.counted(dataset, places))
     return found
-
-
-def _classes(run: RunResults, dataset: str) -> Grouping | None:
-    names = list(run.record.class_names)
-    if run.datasets[dataset].role == "unlabelled":
-        classes, names = run.predictions(None, dataset), [SEEN_AS + name for name in names]
-    else:
-        classes = run.classes(dataset)
-    if classes is None:
-        return None
-    names += map(run.class_name, range(len(names), int(classes.max()) + 1))
-    places = np.where(classes == NO_LABEL, len(names), classes).astype(np.int64)
-    return Grouping([*names, NO_VALUE], places)
-
-
-def _slice_names(texts: list[str], where: str) -> list[str]:
-    """The slice of each distinct value. Numbers are read in any locale, and many are binned."""
-    plain = plain_numbers(texts)
-    gaps = {text: NO_VALUE for text in texts if text.lower() in MISSING_NUMBER}
-    if 2 * len(plain) <= len(texts) - len(gaps):
-        return [NO_VALUE if text.lower() in MISSING else text for text in texts]
-    names = gaps | {text: number for text, number in plain.items() if number}
-    ambiguous = [text for text, number in plain.items() if number is None]
-    # If all are like 2.685, both readings sort alike.
-    if ambiguous and (len(ambiguous) < len(plain) or len({"," in text for text in plain}) > 1):
-        raise UserError(
-            f"In {where}, {ambiguous[0]!r} may be a fraction or a number in the thousands. Save "
-            "that column with no thousands separator, and fractions with four or more decimals. "
-            "Then score the dataset again."
-        )
-    if len(plain) > _MOST_NUMBERS:
-        names |= _ranges(plain, ambiguous)
-    return [names.get(text, text) for text in texts]
-
-
-def _ranges(plain: dict[str, str | None], ambiguous: list[str]) -> dict[str, str]:
-    """Bin numbers into ranges that hold equally many distinct values."""
-    values = [
-        float(number or text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-        for text, number in plain.items()
-    ]
-    shown = ambiguous or [repr(value).removesuffix(".0") for value in values]
-    _, firsts, ranks = np.unique(values, return_index=True, return_inverse=True)
-    names: list[str] = []
-    for part in np.array_split(firsts, min(_RANGES, len(firsts))):
-        names += [f"{shown[part[0]]} to {shown[part[-1]]}"] * len(part)
-    return {text: names[rank] for text, rank in zip(plain, ranks.tolist(), strict=True)}
-
-
-def _numeric_order(name: str) -> tuple[bool, float, str]:
-    """Numbers and ranges by value, then other names, then `NO_VALUE`."""
-    try:
-        return False, float(name.partition(" to ")[0].replace(",", ".")), name
-    except ValueError:
-        return name == NO_VALUE, math.inf, name
 
 
 class Slice(NamedTuple):
@@ -190,6 +135,88 @@ def split_by(stored: StoredScores, key: str) -> Slices:
     return Slices(run.name, key, series, told, sorted(slices, key=_worst_first))
 
 
+def worst_slices(slices: Sequence[Slice], most: int) -> list[Slice]:
+    """Return at most `most` slices, divided evenly between ID, OOD and unlabelled ones."""
+    kinds: dict[str, list[Slice]] = {}
+    for each in slices:
+        kinds.setdefault("id" if each.role == "shift" else each.role, []).append(each)
+    if len(slices) <= most:
+        return list(slices)
+    return [each for own in kinds.values() for each in own[: most // len(kinds)]]
+
+
+def slice_row(each: Slice) -> tuple[object, ...]:
+    """Return a slice as a row with the columns `HEADER`. Rates are fractions."""
+    flagged, wrong, absent = each.flagged, each.wrong, (None, None, None)
+    return (
+        *(each.dataset, each.role, each.value, flagged.whole, flagged.part, flagged.rate),
+        *flagged.interval,
+        *(each.auroc or absent),
+        *((wrong.rate, *wrong.interval) if wrong else absent),
+    )
+
+
+@lru_cache(maxsize=1)
+def _keys(run: RunResults) -> list[str]:
+    query = f"SELECT DISTINCT key FROM _store.metadata_data WHERE {run.among(run.datasets)}"
+    return sorted(key for (key,) in run.store.rows(query))
+
+
+def _classes(run: RunResults, dataset: str) -> Grouping | None:
+    names = list(run.record.class_names)
+    if run.datasets[dataset].role == "unlabelled":
+        classes, names = run.predictions(None, dataset), [SEEN_AS + name for name in names]
+    else:
+        classes = run.classes(dataset)
+    if classes is None:
+        return None
+    names += map(run.class_name, range(len(names), int(classes.max()) + 1))
+    places = np.where(classes == NO_LABEL, len(names), classes).astype(np.int64)
+    return Grouping([*names, NO_VALUE], places)
+
+
+def _slice_names(texts: list[str], where: str) -> list[str]:
+    """The slice of each distinct value. Numbers are read in any locale, and many are binned."""
+    plain = plain_numbers(texts)
+    gaps = {text: NO_VALUE for text in texts if text.lower() in MISSING_NUMBER}
+    if 2 * len(plain) <= len(texts) - len(gaps):
+        return [NO_VALUE if text.lower() in MISSING else text for text in texts]
+    names = gaps | {text: number for text, number in plain.items() if number}
+    ambiguous = [text for text, number in plain.items() if number is None]
+    # If all are like 2.685, both readings sort alike.
+    if ambiguous and (len(ambiguous) < len(plain) or len({"," in text for text in plain}) > 1):
+        raise UserError(
+            f"In {where}, {ambiguous[0]!r} may be a fraction or a number in the thousands. Save "
+            "that column with no thousands separator, and fractions with four or more decimals. "
+            "Then score the dataset again."
+        )
+    if len(plain) > _MOST_NUMBERS:
+        names |= _ranges(plain, ambiguous)
+    return [names.get(text, text) for text in texts]
+
+
+def _ranges(plain: dict[str, str | None], ambiguous: list[str]) -> dict[str, str]:
+    """Bin numbers into ranges that hold equally many distinct values."""
+    values = [
+        float(number or text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        for text, number in plain.items()
+    ]
+    shown = ambiguous or [repr(value).removesuffix(".0") for value in values]
+    _, firsts, ranks = np.unique(values, return_index=True, return_inverse=True)
+    names: list[str] = []
+    for part in np.array_split(firsts, min(_RANGES, len(firsts))):
+        names += [f"{shown[part[0]]} to {shown[part[-1]]}"] * len(part)
+    return {text: names[rank] for text, rank in zip(plain, ranks.tolist(), strict=True)}
+
+
+def _numeric_order(name: str) -> tuple[bool, float, str]:
+    """Numbers and ranges by value, then other names, then `NO_VALUE`."""
+    try:
+        return False, float(name.partition(" to ")[0].replace(",", ".")), name
+    except ValueError:
+        return name == NO_VALUE, math.inf, name
+
+
 def _slices(
     run: RunResults,
     series: Series,
@@ -230,30 +257,3 @@ def _worst_first(each: Slice) -> tuple[int, float, float]:
     if each.role == "ood":
         return 1, auroc, each.flagged.rate
     return 2 if each.role == "unlabelled" else 0, -each.flagged.rate, auroc
-
-
-def worst_slices(slices: Sequence[Slice], most: int) -> list[Slice]:
-    """Return at most `most` slices, divided evenly between ID, OOD and unlabelled ones."""
-    kinds: dict[str, list[Slice]] = {}
-    for each in slices:
-        kinds.setdefault("id" if each.role == "shift" else each.role, []).append(each)
-    if len(slices) <= most:
-        return list(slices)
-    return [each for own in kinds.values() for each in own[: most // len(kinds)]]
-
-
-HEADER = (
-    *("dataset", "role", "value", "samples", "flagged", "flagged_rate", "flagged_low"),
-    *("flagged_high", "auroc", "auroc_low", "auroc_high", "error", "error_low", "error_high"),
-)
-
-
-def slice_row(each: Slice) -> tuple[object, ...]:
-    """Return a slice as a row with the columns `HEADER`. Rates are fractions."""
-    flagged, wrong, absent = each.flagged, each.wrong, (None, None, None)
-    return (
-        *(each.dataset, each.role, each.value, flagged.whole, flagged.part, flagged.rate),
-        *flagged.interval,
-        *(each.auroc or absent),
-        *((wrong.rate, *wrong.interval) if wrong else absent),
-    )

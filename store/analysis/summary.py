@@ -19,7 +19,10 @@ from store.records import (
 )
 
 OOD_MEAN = "OOD mean"
-CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
+_CLASSIFICATION_METRICS = ("error", "top5_error", "nll", "brier", "ece")
+
+
+_NOISE = {f"builtin:{name}" for name in ("gaussian", "rademacher", "blobs", "noise")}
 
 
 @dataclass(frozen=True)
@@ -135,15 +138,6 @@ class Summary:
         return (max if METRICS[metric].higher_is_better else min)(values, default=None)
 
 
-def mean_over_members(values: Sequence[float]) -> Cell:
-    """Return the mean ± 2 sample standard deviations. A single value has no spread."""
-    if len(values) == 1:
-        return Cell(values[0])
-    mean = statistics.fmean(values)
-    variance = sum((value - mean) ** 2 for value in values) / (len(values) - 1)
-    return Cell(mean, 2 * variance**0.5)
-
-
 def ood_columns(datasets: Sequence[Dataset]) -> list[Column]:
     """Return the table's columns: the OOD mean, each OOD group's mean, then each OOD dataset."""
     ood_sets = [each for each in datasets if each.role == "ood"]
@@ -178,7 +172,7 @@ def summarise(store: Store, run: str) -> Summary:
     accuracy = [
         row for each in datasets for row in _accuracy(each.dataset, errors.get(each.dataset, []))
     ]
-    notes = [*_notes(store, record, datasets), *_unstable_score_notes(record, metrics)]
+    notes = [*_notes(store, record, datasets), *unstable_score_notes(record, metrics)]
     if rows:
         notes += only_noise_notes(datasets)
     selective = _selective(store, run, datasets, groups)
@@ -199,6 +193,50 @@ def repeated_scores(
     }
 
 
+def is_tie(auroc_low: float, auroc_high: float) -> bool:
+    """Whether an AUROC interval marks a constant score, which is stored as exactly [0.5, 0.5]."""
+    return auroc_low == auroc_high == 0.5
+
+
+def unstable_score_notes(
+    run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]
+) -> list[str]:
+    """Return notes on scores that are non-deterministic, or constant up to rounding."""
+    notes = []
+    if varying := next((each for each in run.members if each.network.get("varies")), None):
+        cause = varying.network["varies"]
+        notes.append(f"Member {varying.member} gives one image varying scores, since {cause}.")
+    if tied := [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]:
+        scores = dict.fromkeys(series.score for _, series in tied)
+        datasets = dict.fromkeys(dataset for dataset, _ in tied)
+        notes.append(
+            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such "
+            "values tell nothing apart, and count as ties (AUROC 50%)."
+        )
+    return notes
+
+
+def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
+    """Return a note if every OOD dataset is generated noise, and else an empty list."""
+    sources = {each.dataset: each.source for each in datasets if each.role == "ood"}
+    if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
+        return []
+    return [
+        f"Which score is best rests on generated noise alone ({listed(sources)}), and the winner "
+        "on noise is often poor on real images. Score real images of other classes before you "
+        "choose. Until then, take avg_fused, or avg_energy where the run lacks that."
+    ]
+
+
+def _mean_over_members(values: Sequence[float]) -> Cell:
+    """Return the mean ± 2 sample standard deviations. A single value has no spread."""
+    if len(values) == 1:
+        return Cell(values[0])
+    mean = statistics.fmean(values)
+    variance = sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+    return Cell(mean, 2 * variance**0.5)
+
+
 def _selective(
     store: Store, run: str, datasets: list[Dataset], groups: Mapping[tuple[bool, str], list[Series]]
 ) -> list[SelectiveRow]:
@@ -217,14 +255,14 @@ def _selective(
             if all((dataset, *each) in stored for each in members):
                 columns = zip(*(stored[dataset, *each] for each in members), strict=True)
                 named = zip(SELECTIVE_METRICS, columns, strict=True)
-                cells = {name: mean_over_members(each) for name, each in named if None not in each}
+                cells = {name: _mean_over_members(each) for name, each in named if None not in each}
                 rows.append(SelectiveRow(dataset, score, single, cells))
     return rows
 
 
 def _cells(by_member: list[list[Metrics]]) -> dict[str, Cell]:
     cells = {
-        metric: mean_over_members(
+        metric: _mean_over_members(
             [statistics.fmean(getattr(each, metric) for each in member) for member in by_member]
         )
         for metric in METRICS
@@ -239,35 +277,12 @@ def _accuracy(dataset: str, found: list[Classification]) -> list[Accuracy]:
     rows = []
     for single in (True, False):
         if chosen := [each for each in found if (each.member is not None) == single]:
-            values = {name: [getattr(c, name) for c in chosen] for name in CLASSIFICATION_METRICS}
+            values = {name: [getattr(c, name) for c in chosen] for name in _CLASSIFICATION_METRICS}
             cells = {
-                name: mean_over_members(each) for name, each in values.items() if None not in each
+                name: _mean_over_members(each) for name, each in values.items() if None not in each
             }
             rows.append(Accuracy(dataset, single, cells))
     return rows
-
-
-def is_tie(auroc_low: float, auroc_high: float) -> bool:
-    """Whether an AUROC interval marks a constant score, which is stored as exactly [0.5, 0.5]."""
-    return auroc_low == auroc_high == 0.5
-
-
-def _unstable_score_notes(
-    run: RunRecord, metrics: Mapping[tuple[str, Series], Metrics]
-) -> list[str]:
-    """Return notes on scores that are non-deterministic, or constant up to rounding."""
-    notes = []
-    if varying := next((each for each in run.members if each.network.get("varies")), None):
-        cause = varying.network["varies"]
-        notes.append(f"Member {varying.member} gives one image varying scores, since {cause}.")
-    if tied := [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]:
-        scores = dict.fromkeys(series.score for _, series in tied)
-        datasets = dict.fromkeys(dataset for dataset, _ in tied)
-        notes.append(
-            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such "
-            "values tell nothing apart, and count as ties (AUROC 50%)."
-        )
-    return notes
 
 
 def _sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
@@ -316,19 +331,4 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             reasons.setdefault(info.left_out, []).append(info.score)
     return notes + [
         f"Left out: {', '.join(names)}. {with_remedy(why)}" for why, names in reasons.items()
-    ]
-
-
-_NOISE = {f"builtin:{name}" for name in ("gaussian", "rademacher", "blobs", "noise")}
-
-
-def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
-    """Return a note if every OOD dataset is generated noise, and else an empty list."""
-    sources = {each.dataset: each.source for each in datasets if each.role == "ood"}
-    if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
-        return []
-    return [
-        f"Which score is best rests on generated noise alone ({listed(sources)}), and the winner "
-        "on noise is often poor on real images. Score real images of other classes before you "
-        "choose. Until then, take avg_fused, or avg_energy where the run lacks that."
     ]

@@ -16,8 +16,6 @@ from store.db.reader import Store
 from store.display import add_data_command, with_remedy
 from store.errors import UserError, listed, unknown
 from store.records import CALIBRATION, ID, Series, now
-from store.stats.decisions import Classes
-from store.stats.metrics import Values
 from store.stats.promise import Promise
 from store.wording import command, option
 
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from store.db.writer import Writer
+    from store.stats.decisions import Classes
     from store.stats.metrics import Values
 
 
@@ -86,20 +85,6 @@ def resolve_score(
     return detection
 
 
-def _check_score(run: RunResults, score: str) -> None:
-    if not run.labels:
-        raise UserError(
-            f"The run {run.name!r} has no scores yet. `{add_data_command(run.record, 'id')}` "
-            "adds them."
-        )
-    if score not in run.labels:
-        info = run.info.get(run.averaged(score) or score)
-        if info and info.left_out:
-            reason = with_remedy(info.left_out)
-            raise UserError(f"{score!r} is among the scores left out of {run.name!r}. {reason}")
-        raise unknown("score", score, run.labels)
-
-
 def check_scored(run: RunResults, detection: DetectionScore, dataset: str) -> None:
     """Raise `UserError` if some of the needed members have not scored the dataset yet."""
     scored = run.datasets[dataset].members
@@ -146,18 +131,18 @@ class StoredScores:
         self.run, self.detection = run, detection
         self._scores: dict[str, Values] = {}
 
-    def scores(self, dataset: str) -> Values:
+    def scores(self, dataset: str) -> "Values":
         """Return the score of each counted sample."""
         return self.run.counted(dataset, self.all_scores(dataset))
 
-    def all_scores(self, dataset: str) -> Values:
+    def all_scores(self, dataset: str) -> "Values":
         """Return the score of every sample, including the excluded ones."""
         if dataset not in self._scores:
             found = stored_values(self.run, self.detection, dataset)
             self._scores[dataset] = self.subset_scores(dataset) if found is None else found
         return self._scores[dataset]
 
-    def predictions(self, dataset: str) -> Classes:
+    def predictions(self, dataset: str) -> "Classes":
         """Return each counted sample's predicted class. Raises `UserError` without them."""
         found = self.known_predictions(dataset)
         if found is None or not 0 <= found.min() <= found.max() < len(self.run.record.class_names):
@@ -167,19 +152,19 @@ class StoredScores:
             )
         return found
 
-    def known_predictions(self, dataset: str) -> Classes | None:
+    def known_predictions(self, dataset: str) -> "Classes | None":
         """Return each counted sample's predicted class, or None if there are none."""
         if self.detection.members is None:
             return self.run.predictions(self.detection.member, dataset)
         every = self.subset_predictions(dataset)
         return None if every is None else self.run.counted(dataset, every)
 
-    def subset_scores(self, dataset: str) -> Values:
+    def subset_scores(self, dataset: str) -> "Values":
         """Compute the scores of a member subset that the store does not hold."""
         line = command("calibrate", self.run.name, **vars(self.detection))
         raise UserError(f"This threshold needs the members' logits, which only `{line}` reads.")
 
-    def subset_predictions(self, dataset: str) -> Classes | None:
+    def subset_predictions(self, dataset: str) -> "Classes | None":
         """Compute the predictions of a member subset, or return None if that is impossible."""
         return None
 
@@ -257,30 +242,6 @@ def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshol
     return replaced
 
 
-def _thresholds_by_rowid(store: Store, run: str) -> dict[int, Threshold]:
-    of_run = f"JOIN _store.datasets_data USING (dataset_id) WHERE run_id = {store.run_id(run)}"
-    classes: dict[DetectionScore, list[ClassThreshold]] = {}
-    for score, member, members, *rest in store.rows(
-        "SELECT score, member, t.members, threshold, rank, t.samples "
-        f"FROM _store.class_thresholds_data t {of_run} ORDER BY class"
-    ):
-        detection = DetectionScore(score, member, members and tuple(members))
-        classes.setdefault(detection, []).append(ClassThreshold(*rest))
-    found = {}
-    for row, score, member, members, alpha, gamma, dataset, *overall, limits in store.rows(
-        "SELECT t.rowid, score, member, t.members, false_alarm, confidence, dataset, threshold, "
-        f"rank, t.samples, split_seed, created_at, limits FROM _store.thresholds_data t "
-        f"{of_run} ORDER BY created_at, 1"
-    ):
-        detection = DetectionScore(score, member, members and tuple(members))
-        value, rank, n, seed, at = overall
-        promise, own = Promise(alpha, gamma), tuple(classes.get(detection, ()))
-        found[row] = Threshold(
-            detection, promise, dataset, value, rank, n, seed, at, own, tuple(limits or ())
-        )
-    return found
-
-
 class CalibrationSplit(NamedTuple):
     """How many samples of `id` to calibrate on, and the seed that picks them."""
 
@@ -317,3 +278,41 @@ def calibrate_command(
     if split:
         options |= {"split": split.samples, "seed": split.seed}
     return command("calibrate", run.name, **options)
+
+
+def _check_score(run: RunResults, score: str) -> None:
+    if not run.labels:
+        raise UserError(
+            f"The run {run.name!r} has no scores yet. `{add_data_command(run.record, 'id')}` "
+            "adds them."
+        )
+    if score not in run.labels:
+        info = run.info.get(run.averaged(score) or score)
+        if info and info.left_out:
+            reason = with_remedy(info.left_out)
+            raise UserError(f"{score!r} is among the scores left out of {run.name!r}. {reason}")
+        raise unknown("score", score, run.labels)
+
+
+def _thresholds_by_rowid(store: Store, run: str) -> dict[int, Threshold]:
+    of_run = f"JOIN _store.datasets_data USING (dataset_id) WHERE run_id = {store.run_id(run)}"
+    classes: dict[DetectionScore, list[ClassThreshold]] = {}
+    for score, member, members, *rest in store.rows(
+        "SELECT score, member, t.members, threshold, rank, t.samples "
+        f"FROM _store.class_thresholds_data t {of_run} ORDER BY class"
+    ):
+        detection = DetectionScore(score, member, members and tuple(members))
+        classes.setdefault(detection, []).append(ClassThreshold(*rest))
+    found = {}
+    for row, score, member, members, alpha, gamma, dataset, *overall, limits in store.rows(
+        "SELECT t.rowid, score, member, t.members, false_alarm, confidence, dataset, threshold, "
+        f"rank, t.samples, split_seed, created_at, limits FROM _store.thresholds_data t "
+        f"{of_run} ORDER BY created_at, 1"
+    ):
+        detection = DetectionScore(score, member, members and tuple(members))
+        value, rank, n, seed, at = overall
+        promise, own = Promise(alpha, gamma), tuple(classes.get(detection, ()))
+        found[row] = Threshold(
+            detection, promise, dataset, value, rank, n, seed, at, own, tuple(limits or ())
+        )
+    return found

@@ -46,19 +46,6 @@ def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]
         return _array_in(verified(np.fromfile(path, np.uint8).data, path), shape, types)
 
 
-def _array_in(
-    content: memoryview, expected: tuple[int | None, ...], types: tuple[str, ...]
-) -> NDArray[Any]:
-    start = io.BytesIO(content[:_MOST_HEADER_BYTES])
-    np.lib.format.read_magic(start)
-    shape, by_columns, dtype = np.lib.format.read_array_header_1_0(start)
-    values = content[start.tell() :]
-    fits = all(want in (None, found) for want, found in zip(expected, shape, strict=True))
-    if not fits or dtype.str not in types or len(values) != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"{len(values)} bytes of {dtype} shaped {shape}, for {expected}")
-    return np.frombuffer(values, dtype).reshape(shape, order="F" if by_columns else "C")
-
-
 class ColumnWriter:
     """Writes a (names, samples) float64 .npy file, one chunk of samples at a time."""
 
@@ -161,6 +148,19 @@ def read_neighbours(path: Path, samples: int) -> Neighbours:
         return Neighbours(
             rows, _described(names, (status.st_ino, status.st_ctime_ns, status.st_size))
         )
+
+
+def _array_in(
+    content: memoryview, expected: tuple[int | None, ...], types: tuple[str, ...]
+) -> NDArray[Any]:
+    start = io.BytesIO(content[:_MOST_HEADER_BYTES])
+    np.lib.format.read_magic(start)
+    shape, by_columns, dtype = np.lib.format.read_array_header_1_0(start)
+    values = content[start.tell() :]
+    fits = all(want in (None, found) for want, found in zip(expected, shape, strict=True))
+    if not fits or dtype.str not in types or len(values) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{len(values)} bytes of {dtype} shaped {shape}, for {expected}")
+    return np.frombuffer(values, dtype).reshape(shape, order="F" if by_columns else "C")
 
 
 @lru_cache(maxsize=8)

@@ -45,6 +45,26 @@ _MOST_IDLE = 2
 _idle: dict[Path, DuckDBPyConnection] = {}
 
 
+# Run before `USE store`, while the store's own macros cannot stand in for these functions.
+_FOREIGN_DEFINITIONS = """
+SELECT 'the view _store.' || view_name FROM duckdb_views()
+WHERE database_name = 'store' AND lower(schema_name) = '_store'
+  AND regexp_full_match(lower(view_name), 'meta|.*_data')
+UNION ALL
+SELECT 'an expression in _store.' || table_name FROM duckdb_tables()
+WHERE database_name = 'store' AND lower(schema_name) = '_store'
+  AND regexp_matches(sql, 'GENERATED ALWAYS|CHECK ?\\(')
+UNION ALL
+SELECT 'the trigger ' || trigger_name FROM duckdb_triggers()
+WHERE database_name = 'store' AND lower(schema_name) = '_store'
+UNION ALL
+SELECT 'the macro ' || lower(function_name) || ', which hides a built-in function'
+FROM duckdb_functions() WHERE database_name = 'system' OR lower(schema_name) IN ('main', '_store')
+GROUP BY lower(function_name), function_type LIKE 'table%'
+HAVING bool_or(database_name = 'store') AND bool_or(database_name = 'system')
+"""
+
+
 def open_writable(database: Path, **settings: Setting) -> DuckDBPyConnection:
     """Open a read-write connection that is confined to one database."""
     return duckdb.connect(database, config=_SETTINGS | settings | _CONFINED)
@@ -66,10 +86,6 @@ def open_in_memory(
 def literal(text: object) -> str:
     """Quote text as a SQL string literal."""
     return "'" + str(text).replace("'", "''") + "'"
-
-
-def _list(texts: Iterable[object]) -> str:
-    return f"[{', '.join(map(literal, texts))}]"
 
 
 class Instance:
@@ -111,26 +127,6 @@ os.register_at_fork(before=_close_idle)
 atexit.register(_close_idle)
 
 
-# Run before `USE store`, while the store's own macros cannot stand in for these functions.
-_FOREIGN_DEFINITIONS = """
-SELECT 'the view _store.' || view_name FROM duckdb_views()
-WHERE database_name = 'store' AND lower(schema_name) = '_store'
-  AND regexp_full_match(lower(view_name), 'meta|.*_data')
-UNION ALL
-SELECT 'an expression in _store.' || table_name FROM duckdb_tables()
-WHERE database_name = 'store' AND lower(schema_name) = '_store'
-  AND regexp_matches(sql, 'GENERATED ALWAYS|CHECK ?\\(')
-UNION ALL
-SELECT 'the trigger ' || trigger_name FROM duckdb_triggers()
-WHERE database_name = 'store' AND lower(schema_name) = '_store'
-UNION ALL
-SELECT 'the macro ' || lower(function_name) || ', which hides a built-in function'
-FROM duckdb_functions() WHERE database_name = 'system' OR lower(schema_name) IN ('main', '_store')
-GROUP BY lower(function_name), function_type LIKE 'table%'
-HAVING bool_or(database_name = 'store') AND bool_or(database_name = 'system')
-"""
-
-
 def refuse_foreign_definitions(connection: DuckDBPyConnection, database: Path) -> None:
     """The private tables must be plain tables, and built-in functions must be DuckDB's own."""
     if found := connection.execute(_FOREIGN_DEFINITIONS).fetchall():
@@ -152,6 +148,17 @@ def refuse_outside_paths(connection: DuckDBPyConnection, database: Path) -> None
             )
 
 
+def refuse_linked_logs(database: Path) -> None:
+    """DuckDB would read, cut or overwrite the file that a link in its log's place leads to."""
+    for suffix in LOG_SUFFIXES:
+        if (log := Path(f"{database}{suffix}")).is_symlink():
+            raise UserError(f"{log} is a symbolic link, where DuckDB keeps its log. Delete it.")
+
+
+def _list(texts: Iterable[object]) -> str:
+    return f"[{', '.join(map(literal, texts))}]"
+
+
 def _path_values(connection: DuckDBPyConnection) -> Iterator[Any]:
     def rows(columns: str, table: str) -> list[tuple[Any, ...]]:
         return connection.execute(f"SELECT {columns} FROM store._store.{table}_data").fetchall()
@@ -169,10 +176,3 @@ def _path_values(connection: DuckDBPyConnection) -> Iterator[Any]:
             # A score whose files could not be copied is named by its absolute path.
             if not PurePath(custom["function"]).is_absolute():
                 yield custom["function"]
-
-
-def refuse_linked_logs(database: Path) -> None:
-    """DuckDB would read, cut or overwrite the file that a link in its log's place leads to."""
-    for suffix in LOG_SUFFIXES:
-        if (log := Path(f"{database}{suffix}")).is_symlink():
-            raise UserError(f"{log} is a symbolic link, where DuckDB keeps its log. Delete it.")

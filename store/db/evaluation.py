@@ -25,6 +25,9 @@ _MOST_CHAINS = 16
 _SAMPLED = 10
 
 
+Row = dict[str, Any]
+
+
 def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
     """Choose the member subsets for the ensemble-size ablation, smallest first.
 
@@ -49,13 +52,6 @@ def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
             sample.add(tuple(sorted(shuffled()[:size])))
         chosen += sorted(sample)
     return chosen
-
-
-def _chains(order: list[int]) -> list[list[int]]:
-    """Return orders in which to add members: rotations of `order`, so that none is favoured."""
-    count = min(len(order), _MOST_CHAINS)
-    starts = [turn * len(order) // count for turn in range(count)]
-    return [order[start:] + order[:start] for start in starts]
 
 
 class SubsetScores:
@@ -83,9 +79,6 @@ class SubsetScores:
         """Return a score's values for a subset, or None if that subset was not stored."""
         place = self._places.get((score, subset))
         return None if place is None else self.columns.values(place)
-
-
-Row = dict[str, Any]
 
 
 def rounding_path(subsets_path: Path) -> Path:
@@ -204,25 +197,6 @@ def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[
     return metrics, ablation
 
 
-def _ablate(
-    id_set: _DatasetScores, others: list[_DatasetScores], score: str, chosen: list[Subset]
-) -> Iterator[Row]:
-    for subset in chosen:
-        if (values := id_set.of_subset(score, subset)) is None:
-            continue
-        reference = _IdReference(id_set, Series(score), values)
-        for other in others:
-            if (values := other.of_subset(score, subset)) is not None:
-                found = reference.metrics(other, values)
-                yield _ablation_row(other, score, subset, found)
-
-
-def _ablation_row(dataset: _DatasetScores, score: str, subset: Subset, found: Metrics) -> Row:
-    row = {"dataset_id": dataset.key, "score": score, "members": list(subset), **vars(found)}
-    del row["auroc_low"], row["auroc_high"]
-    return row
-
-
 def selective_rows(
     key: int,
     labels: NDArray[Any],
@@ -247,3 +221,29 @@ def selective_rows(
             values = np.zeros(len(values))
         aurc, error_auroc = selective_metrics(values, wrong[series.member])
         yield {"dataset_id": key, **series._asdict(), "aurc": aurc, "error_auroc": error_auroc}
+
+
+def _chains(order: list[int]) -> list[list[int]]:
+    """Return orders in which to add members: rotations of `order`, so that none is favoured."""
+    count = min(len(order), _MOST_CHAINS)
+    starts = [turn * len(order) // count for turn in range(count)]
+    return [order[start:] + order[:start] for start in starts]
+
+
+def _ablate(
+    id_set: _DatasetScores, others: list[_DatasetScores], score: str, chosen: list[Subset]
+) -> Iterator[Row]:
+    for subset in chosen:
+        if (values := id_set.of_subset(score, subset)) is None:
+            continue
+        reference = _IdReference(id_set, Series(score), values)
+        for other in others:
+            if (values := other.of_subset(score, subset)) is not None:
+                found = reference.metrics(other, values)
+                yield _ablation_row(other, score, subset, found)
+
+
+def _ablation_row(dataset: _DatasetScores, score: str, subset: Subset, found: Metrics) -> Row:
+    row = {"dataset_id": dataset.key, "score": score, "members": list(subset), **vars(found)}
+    del row["auroc_low"], row["auroc_high"]
+    return row

@@ -33,6 +33,13 @@ SHARD = 1024
 _PARTIAL = ".partial"
 
 
+_IN_THIS_PROCESS: dict[Path, threading.Lock] = {}
+
+
+_MARK = b"\x00oodCRC\n"
+_FOOTER_END = struct.Struct(f"<I{len(_MARK)}s")
+
+
 def key(*parts: object) -> str:
     """Return a short, stable hash of JSON values. Users' names reach paths only through this."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
@@ -144,9 +151,6 @@ class Files:
                     )
 
 
-_IN_THIS_PROCESS: dict[Path, threading.Lock] = {}
-
-
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Hold an exclusive lock on a file. `on_wait` is called first if the lock is taken.
@@ -171,10 +175,6 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
                 "commands could damage the store. Keep it on another, or mount this one with locks"
             ) from error
         yield
-
-
-_MARK = b"\x00oodCRC\n"
-_FOOTER_END = struct.Struct(f"<I{len(_MARK)}s")
 
 
 class DamagedFileError(UserError):

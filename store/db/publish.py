@@ -13,7 +13,7 @@ from pathlib import Path
 import duckdb
 
 from store.db import schema
-from store.db.confinement import Setting, open_in_memory, open_writable
+from store.db.confinement import Setting, literal, open_in_memory, open_writable
 from store.db.files import Files, delete, keep_access, sync
 from store.db.migrations import migrate
 from store.db.writer import Writer
@@ -93,8 +93,8 @@ def _compacted(draft: Path) -> Path:
     try:
         with open_in_memory([draft, compact], spill=draft.with_name("spill")) as connection:
             schema.without_progress_bar(connection).execute(
-                f"ATTACH {schema.literal(draft)} AS draft (READ_ONLY); "
-                f"ATTACH {schema.literal(compact)} AS compact; "
+                f"ATTACH {literal(draft)} AS draft (READ_ONLY); "
+                f"ATTACH {literal(compact)} AS compact; "
                 "COPY FROM DATABASE draft TO compact; CHECKPOINT compact"
             )
     except duckdb.Error:

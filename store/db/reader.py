@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
-from store.db.confinement import Instance
+from store.db.confinement import Instance, literal
 from store.db.files import Files
 from store.db.migrations import migrated_copy
 from store.db.schema import VIEW_COMMENTS
@@ -37,14 +37,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from store.stats.groups import Sampling
-
-
-def _columns(record: type[Any]) -> str:
-    return ", ".join(field.name for field in fields(record))
-
-
-def _is_member(member: int | None) -> str:
-    return "member IS NULL" if member is None else f"member = {int(member)}"
 
 
 class Store:
@@ -245,7 +237,7 @@ class Store:
         self, run: str, dataset: str, score: str, member: int | None = None
     ) -> "NDArray[np.float64]":
         """One score of every sample, in sample order."""
-        where = f"score = {schema.literal(score)} AND {_is_member(member)}"
+        where = f"score = {literal(score)} AND {_is_member(member)}"
         values = self._vector("scores", "value", run, dataset, where)
         if not len(values):
             members = [each for name, each in self.series(run, dataset) if name == score]
@@ -333,7 +325,7 @@ class Store:
         return self.arrays(
             "SELECT digest, coalesce(source, '') AS source, coalesce(group_name, '') AS group_name "
             f"FROM _store.learned_data WHERE run_id = {self.run_id(run)} "
-            f"AND role = {schema.literal(role)} AND fingerprint = {schema.literal(fingerprint)} "
+            f"AND role = {literal(role)} AND fingerprint = {literal(fingerprint)} "
             "ORDER BY sample"
         )
 
@@ -398,6 +390,14 @@ def set_aside_if_damaged(files: Files) -> Path | None:
         if (log := Path(f"{live}.wal")).exists():
             log.rename(f"{aside}.wal")
         return live.rename(aside)
+
+
+def _columns(record: type[Any]) -> str:
+    return ", ".join(field.name for field in fields(record))
+
+
+def _is_member(member: int | None) -> str:
+    return "member IS NULL" if member is None else f"member = {int(member)}"
 
 
 def _is_readable(database: Path) -> bool:

@@ -15,11 +15,11 @@ from duckdb import DuckDBPyConnection
 
 from store.db.confinement import (
     Instance,
+    literal,
     refuse_foreign_definitions,
     refuse_linked_logs,
     refuse_outside_paths,
 )
-from store.db.confinement import literal as literal
 from store.db.files import Files
 from store.errors import UserError
 from store.wording import option
@@ -30,181 +30,6 @@ FORMAT = 3
 _CORRUPTION_MESSAGES = ("Corrupt database file", "Could not read enough bytes")
 
 _vetted: dict[Path, object] = {}
-
-
-class DamagedStoreError(UserError):
-    """The database file is truncated or corrupt."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is damaged, and cannot be rebuilt. Restore it from a backup. Or make its runs "
-            f"again: repeat the first command or call with {option('overwrite', True)}, which sets "
-            f"this file aside as {path.name}.damaged-N and starts a new store. Keep the folder "
-            "beside it, whose finished training and logits are used again."
-        )
-
-
-def is_corruption_error(error: BaseException | None) -> bool:
-    """Whether DuckDB raised this error for a truncated or corrupt block."""
-    return isinstance(error, duckdb.Error) and any(
-        each in str(error) for each in _CORRUPTION_MESSAGES
-    )
-
-
-def is_confinement_error(error: duckdb.Error) -> bool:
-    """Whether DuckDB raised this error for access to a forbidden file or setting."""
-    is_locked = "the configuration has been locked" in str(error)
-    return is_locked or isinstance(error, duckdb.PermissionException)
-
-
-@contextmanager
-def translating_errors(path: Path) -> Iterator[None]:
-    """Turn DuckDB's corruption and permission errors into a `UserError` about the store.
-
-    DuckDB verifies each block as it reads it, so any query may be the first to find damage.
-    """
-    try:
-        yield
-    except duckdb.Error as error:
-        if is_corruption_error(error):
-            raise DamagedStoreError(path) from error
-        if is_confinement_error(error):
-            raise UserError(
-                f"{path} was changed by another program: one of its views or macros tries to reach "
-                "other files or settings, and was stopped. Restore it from a backup."
-            ) from error
-        raise
-
-
-def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
-    """Turn off the progress bar that DuckDB shows in interactive Python."""
-    # A notebook without ipywidgets has none, and refuses even to switch it off.
-    with suppress(duckdb.InvalidInputException):
-        connection.execute("SET enable_progress_bar = false")
-    return connection
-
-
-def _sql(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
-
-
-def create(connection: DuckDBPyConnection) -> None:
-    """Create the current format's tables and views in an empty database."""
-    connection.execute(_sql("schema.sql"))
-    connection.execute(f"INSERT INTO _store.meta VALUES ({FORMAT})")
-    create_views(connection)
-
-
-def create_views(connection: DuckDBPyConnection) -> None:
-    """Create the public views and macros. A view whose name a user's table has goes in `_store`."""
-    taken = connection.execute(
-        "SELECT lower(table_name) FROM information_schema.tables "
-        "WHERE table_catalog = current_database() AND table_schema = 'main'"
-    ).fetchall()
-    places = {view: f"_store.{view}" if (view,) in taken else view for view in VIEW_COMMENTS}
-    connection.begin()  # each of some 150 statements would otherwise be flushed to the disk
-    connection.execute(
-        re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
-    )
-    for view, meaning in VIEW_COMMENTS.items():
-        place = places[view]
-        connection.execute(f"COMMENT ON VIEW {place} IS {literal(meaning)}")
-        for column in connection.sql(f"FROM {place}").columns:
-            text = COLUMN_COMMENTS.get(f"{view}.{column}") or COLUMN_COMMENTS[column]
-            connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
-    for macro, meaning in MACRO_COMMENTS.items():
-        connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
-    connection.commit()
-
-
-def attach(path: Path, start: Callable[[Path], Instance] = Instance) -> tuple[Instance, int]:
-    """Attach a store read-only, and return the instance and the format. Refuses other files.
-
-    `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
-    that path lives in the process, so the file is attached to an in-memory database.
-    """
-    # If a writer publishes while DuckDB opens the file, it can read parts of both versions.
-    while True:
-        before = file_version(path)
-        try:
-            instance, version = _attach_once(path, start)
-        except UserError:
-            if file_version(path) == before:
-                raise
-            continue
-        if file_version(path) == before:
-            remember_as_vetted(path, before)
-            return instance, version
-        instance.close()
-
-
-def file_version(path: Path) -> tuple[int, int, int] | None:
-    """Return a value that changes whenever the store is published, or None without a file."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
-def remember_as_vetted(path: Path, version: object) -> None:
-    """Skip the safety checks for this version of a store: they take longer than opening it."""
-    _vetted[path] = version
-
-
-def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instance, int]:
-    not_ours = UserError(
-        f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
-    )
-    if not path.is_file():
-        raise not_ours
-    if not os.access(path, os.R_OK):
-        raise UserError(
-            f"You may not read {path}. Change its permissions, or give another {option('db')}."
-        )
-    refuse_linked_logs(path)
-    instance = start(path)
-    connection = instance.connection
-    try:
-        connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb)")
-        # Asked after attaching, so that it is of the version that was attached, or a later one.
-        is_new = _vetted.get(path) != file_version(path) or Path(f"{path}.wal").exists()
-        if is_new:
-            refuse_foreign_definitions(connection, path)
-        [(version,)] = connection.execute("SELECT format FROM store._store.meta").fetchall()
-        if version > FORMAT:
-            raise UserError(
-                f"{path} has format {version}, and this release reads up to format {FORMAT}. "
-                "It was left untouched. Upgrade ood-pipeline."
-            )
-        if is_new:
-            refuse_outside_paths(connection, path)
-        connection.execute("USE store")
-    except UserError:
-        instance.close()
-        raise
-    except (duckdb.Error, ValueError, TypeError, KeyError, AttributeError) as error:
-        instance.close()
-        if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
-            raise file_in_use_error(path) from error
-        is_other_kind = "not a valid DuckDB" in str(error)
-        # Only the folder beside it tells a damaged store from a user's other file.
-        if (is_corruption_error(error) or is_other_kind) and Files(path).root.is_dir():
-            raise DamagedStoreError(path) from error
-        if is_corruption_error(error) or (
-            isinstance(error, duckdb.IOException) and not is_other_kind
-        ):
-            raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
-        raise not_ours from error
-    return instance, version
-
-
-def file_in_use_error(path: Path) -> UserError:
-    """Build the error for a file that another program has open read-write."""
-    return UserError(
-        f"A DuckDB shell or connection has {path} open read-write. Close it, or open it "
-        "read-only, and repeat this command: finished work is kept."
-    )
 
 
 VIEW_COMMENTS = {
@@ -230,7 +55,7 @@ VIEW_COMMENTS = {
     "score_info": "One row a score of a run: what it is, or why it is left out.",
 }
 
-MACRO_COMMENTS = {
+_MACRO_COMMENTS = {
     "roc_points": "roc_points(of_run, of_dataset, of_score, of_member := NULL): the shares of id "
     "and of an OOD dataset at or above each threshold.",
     "threshold_counts": "threshold_counts(of_run, of_score, at_value, of_member := NULL): how "
@@ -238,7 +63,7 @@ MACRO_COMMENTS = {
 }
 
 # A key is a column's name, or VIEW.COLUMN where one view gives the name another meaning.
-COLUMN_COMMENTS = {
+_COLUMN_COMMENTS = {
     "run": "The run's name.",
     "method": "ensemble, oe, bnn, bayes-oe, registered, imported-logits or imported-scores.",
     "runs.members": "The number of members.",
@@ -329,3 +154,178 @@ COLUMN_COMMENTS = {
     "left_out": "Why the run lacks the score, or NULL.",
     "split_seed": "The seed of the split of id that served for calibration, or NULL.",
 }
+
+
+class DamagedStoreError(UserError):
+    """The database file is truncated or corrupt."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is damaged, and cannot be rebuilt. Restore it from a backup. Or make its runs "
+            f"again: repeat the first command or call with {option('overwrite', True)}, which sets "
+            f"this file aside as {path.name}.damaged-N and starts a new store. Keep the folder "
+            "beside it, whose finished training and logits are used again."
+        )
+
+
+def is_corruption_error(error: BaseException | None) -> bool:
+    """Whether DuckDB raised this error for a truncated or corrupt block."""
+    return isinstance(error, duckdb.Error) and any(
+        each in str(error) for each in _CORRUPTION_MESSAGES
+    )
+
+
+def is_confinement_error(error: duckdb.Error) -> bool:
+    """Whether DuckDB raised this error for access to a forbidden file or setting."""
+    is_locked = "the configuration has been locked" in str(error)
+    return is_locked or isinstance(error, duckdb.PermissionException)
+
+
+@contextmanager
+def translating_errors(path: Path) -> Iterator[None]:
+    """Turn DuckDB's corruption and permission errors into a `UserError` about the store.
+
+    DuckDB verifies each block as it reads it, so any query may be the first to find damage.
+    """
+    try:
+        yield
+    except duckdb.Error as error:
+        if is_corruption_error(error):
+            raise DamagedStoreError(path) from error
+        if is_confinement_error(error):
+            raise UserError(
+                f"{path} was changed by another program: one of its views or macros tries to reach "
+                "other files or settings, and was stopped. Restore it from a backup."
+            ) from error
+        raise
+
+
+def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
+    """Turn off the progress bar that DuckDB shows in interactive Python."""
+    # A notebook without ipywidgets has none, and refuses even to switch it off.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def create(connection: DuckDBPyConnection) -> None:
+    """Create the current format's tables and views in an empty database."""
+    connection.execute(_sql("schema.sql"))
+    connection.execute(f"INSERT INTO _store.meta VALUES ({FORMAT})")
+    create_views(connection)
+
+
+def create_views(connection: DuckDBPyConnection) -> None:
+    """Create the public views and macros. A view whose name a user's table has goes in `_store`."""
+    taken = connection.execute(
+        "SELECT lower(table_name) FROM information_schema.tables "
+        "WHERE table_catalog = current_database() AND table_schema = 'main'"
+    ).fetchall()
+    places = {view: f"_store.{view}" if (view,) in taken else view for view in VIEW_COMMENTS}
+    connection.begin()  # each of some 150 statements would otherwise be flushed to the disk
+    connection.execute(
+        re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
+    )
+    for view, meaning in VIEW_COMMENTS.items():
+        place = places[view]
+        connection.execute(f"COMMENT ON VIEW {place} IS {literal(meaning)}")
+        for column in connection.sql(f"FROM {place}").columns:
+            text = _COLUMN_COMMENTS.get(f"{view}.{column}") or _COLUMN_COMMENTS[column]
+            connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
+    for macro, meaning in _MACRO_COMMENTS.items():
+        connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
+    connection.commit()
+
+
+def attach(path: Path, start: Callable[[Path], Instance] = Instance) -> tuple[Instance, int]:
+    """Attach a store read-only, and return the instance and the format. Refuses other files.
+
+    `duckdb.connect(path)` would keep serving a replaced file for as long as any connection to
+    that path lives in the process, so the file is attached to an in-memory database.
+    """
+    # If a writer publishes while DuckDB opens the file, it can read parts of both versions.
+    while True:
+        before = file_version(path)
+        try:
+            instance, version = _attach_once(path, start)
+        except UserError:
+            if file_version(path) == before:
+                raise
+            continue
+        if file_version(path) == before:
+            remember_as_vetted(path, before)
+            return instance, version
+        instance.close()
+
+
+def file_version(path: Path) -> tuple[int, int, int] | None:
+    """Return a value that changes whenever the store is published, or None without a file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def remember_as_vetted(path: Path, version: object) -> None:
+    """Skip the safety checks for this version of a store: they take longer than opening it."""
+    _vetted[path] = version
+
+
+def file_in_use_error(path: Path) -> UserError:
+    """Build the error for a file that another program has open read-write."""
+    return UserError(
+        f"A DuckDB shell or connection has {path} open read-write. Close it, or open it "
+        "read-only, and repeat this command: finished work is kept."
+    )
+
+
+def _sql(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instance, int]:
+    not_ours = UserError(
+        f"{path} is not an ood-pipeline store, and was left untouched. Give another {option('db')}."
+    )
+    if not path.is_file():
+        raise not_ours
+    if not os.access(path, os.R_OK):
+        raise UserError(
+            f"You may not read {path}. Change its permissions, or give another {option('db')}."
+        )
+    refuse_linked_logs(path)
+    instance = start(path)
+    connection = instance.connection
+    try:
+        connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb)")
+        # Asked after attaching, so that it is of the version that was attached, or a later one.
+        is_new = _vetted.get(path) != file_version(path) or Path(f"{path}.wal").exists()
+        if is_new:
+            refuse_foreign_definitions(connection, path)
+        [(version,)] = connection.execute("SELECT format FROM store._store.meta").fetchall()
+        if version > FORMAT:
+            raise UserError(
+                f"{path} has format {version}, and this release reads up to format {FORMAT}. "
+                "It was left untouched. Upgrade ood-pipeline."
+            )
+        if is_new:
+            refuse_outside_paths(connection, path)
+        connection.execute("USE store")
+    except UserError:
+        instance.close()
+        raise
+    except (duckdb.Error, ValueError, TypeError, KeyError, AttributeError) as error:
+        instance.close()
+        if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
+            raise file_in_use_error(path) from error
+        is_other_kind = "not a valid DuckDB" in str(error)
+        # Only the folder beside it tells a damaged store from a user's other file.
+        if (is_corruption_error(error) or is_other_kind) and Files(path).root.is_dir():
+            raise DamagedStoreError(path) from error
+        if is_corruption_error(error) or (
+            isinstance(error, duckdb.IOException) and not is_other_kind
+        ):
+            raise UserError(f"Cannot open {path}; it was left untouched. {error}") from error
+        raise not_ours from error
+    return instance, version

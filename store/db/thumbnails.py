@@ -40,6 +40,23 @@ def read_shard(folder: Path, shard: int, samples: int) -> pa.Table:
         return _table(verified(_mapped(path), path), path, min(SHARD, samples - shard * SHARD))
 
 
+def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
+    """Return the JPEGs of some samples, with None for damaged files. `of` is the dataset's size."""
+    places = [divmod(int(sample), SHARD) for sample in samples]
+    found: dict[tuple[int, int], bytes | None] = {}
+    for shard in {shard for shard, _ in places}:
+        path = shard_path(folder, shard)
+        try:
+            with parsing(path):
+                status = path.stat()
+                _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
+                table = _table(split_footer(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
+        except (DamagedFileError, PermissionError):
+            continue
+        found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}
+    return [found.get(place) for place in places]
+
+
 def _mapped(path: Path) -> memoryview:
     with pa.memory_map(str(path)) as file:
         return memoryview(file.read_buffer())
@@ -60,20 +77,3 @@ def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
 def _verify_once(path: Path, version: object) -> None:
     """Verify a shard's checksum, cached because each page redraw reads from many shards."""
     verified(_mapped(path), path)
-
-
-def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
-    """Return the JPEGs of some samples, with None for damaged files. `of` is the dataset's size."""
-    places = [divmod(int(sample), SHARD) for sample in samples]
-    found: dict[tuple[int, int], bytes | None] = {}
-    for shard in {shard for shard, _ in places}:
-        path = shard_path(folder, shard)
-        try:
-            with parsing(path):
-                status = path.stat()
-                _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
-                table = _table(split_footer(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
-        except (DamagedFileError, PermissionError):
-            continue
-        found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}
-    return [found.get(place) for place in places]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
-from store.db import schema
+from store.db.confinement import literal
 from store.db.evaluation import dataset_rounding, evaluate, selective_rows
 from store.db.files import Files
 from store.db.reader import Store
@@ -134,13 +134,13 @@ class Writer(Store):
     ) -> None:
         """Record images that a run trained or tuned on: their digest, source and group_name."""
         texts = {"image_set": image_set, "role": role, "fingerprint": fingerprint}
-        own = "".join(f"{schema.literal(text)} AS {name}, " for name, text in texts.items())
+        own = "".join(f"{literal(text)} AS {name}, " for name, text in texts.items())
         numbered = images.append_column("sample", pa.array(np.arange(len(images))))
         self._append("learned", numbered, f"{self.run_id(run)} AS run_id, {own}*")
 
     def keep_learned(self, run: str, sets: Sequence[tuple[str, str]]) -> None:
         """Delete a run's records from `put_learned`, except these (role, fingerprint) pairs."""
-        kept = "".join(f" AND role || fingerprint <> {schema.literal(a + b)}" for a, b in sets)
+        kept = "".join(f" AND role || fingerprint <> {literal(a + b)}" for a, b in sets)
         self._delete(["learned"], f"run_id = {self.run_id(run)}{kept}")
 
     def put_map(self, run: str, places: Mapping[str, Mapping[str, NDArray[Any]]]) -> None:

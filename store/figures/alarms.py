@@ -28,13 +28,13 @@ from store.stats.decisions import Share
 _MOST_SLICES = 24
 
 
-def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
-    return {
-        "array": [each.interval[1] - each.rate for each in shares],
-        "arrayminus": [each.rate - each.interval[0] for each in shares],
-        "color": colour,
-        "thickness": 1.2,
-    }
+_SHARES: dict[str, Callable[[Step], Share | None]] = {
+    "Accuracy": lambda step: step.right,
+    "False alarms": lambda step: step.flagged,
+    "Accuracy on the accepted": lambda step: step.right_if_accepted,
+}
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down")
+_HOVER = "severity %{x}<br>%{y:.2%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>"
 
 
 def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAlarms]) -> Chart:
@@ -110,15 +110,6 @@ def slice_chart(run: RunResults, found: Slices) -> Chart:
     )
 
 
-_SHARES: dict[str, Callable[[Step], Share | None]] = {
-    "Accuracy": lambda step: step.right,
-    "False alarms": lambda step: step.flagged,
-    "Accuracy on the accepted": lambda step: step.right_if_accepted,
-}
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down")
-_HOVER = "severity %{x}<br>%{y:.2%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>"
-
-
 def severity_curves(
     run: RunResults, series: Series, found: Mapping[str, Sequence[Step]], threshold: float
 ) -> Chart:
@@ -146,6 +137,15 @@ def severity_curves(
             for step in steps
         ],
     )
+
+
+def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
+    return {
+        "array": [each.interval[1] - each.rate for each in shares],
+        "arrayminus": [each.rate - each.interval[0] for each in shares],
+        "color": colour,
+        "thickness": 1.2,
+    }
 
 
 def _rate(share: Share | None) -> float | None:

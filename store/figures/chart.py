@@ -23,13 +23,31 @@ from store.wording import install_line
 
 Spec = dict[str, Any]
 
-GRID = "rgba(136,136,136,0.18)"
+_GRID = "rgba(136,136,136,0.18)"
 THRESHOLD_HOVER = "Threshold %{customdata:.17~g}"
 """With every digit, since a rounded threshold gives other counts where scores tie."""
 WIDTH = 1000
 """Of a figure in a file, in pixels."""
 _TOP, _BOTTOM, _BETWEEN = 64, 50, 84
 _LEGEND_LINE, _LEGEND_ON_TOP = 20, 8
+
+
+BLUE, GREY = "#2F86CE", "#8A8F98"
+
+# After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
+# on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
+_OTHERS = (
+    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
+    "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
+    "#3E7F8C", "#B3A2E8", "#C23B3B",
+)  # fmt: skip
+PALETTE = (BLUE, *_OTHERS)
+_FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
+
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+
+
+_SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
 
 @dataclass(frozen=True)
@@ -111,10 +129,6 @@ class Chart:
         return {"data": self.drawing["data"], "layout": self.drawing["layout"] | self.own_layout()}
 
 
-def _shorten(text: str) -> str:
-    return text if len(text) <= 130 else f"{text[:80]} … {text[-45:]}"
-
-
 def metric_title(metric: str) -> str:
     """Return a metric's label with its direction, such as "AUROC: higher is better"."""
     about = METRICS[metric]
@@ -128,7 +142,7 @@ def escape_label(text: str) -> str:
 
 def axis(title: str = "", **settings: Any) -> Spec:
     """An axis with a plain-text title."""
-    look = {"showgrid": True, "gridcolor": GRID, "zeroline": False, "exponentformat": "e"}
+    look = {"showgrid": True, "gridcolor": _GRID, "zeroline": False, "exponentformat": "e"}
     return (
         {"title": {"text": escape_label(title), "standoff": 14}, "automargin": True}
         | look
@@ -205,10 +219,6 @@ class Panels:
         return drawing(traces, inner + above + _BOTTOM, annotations=titles, margin=margin, **layout)
 
 
-def _suffix(place: int) -> str:
-    return str(place + 1) if place else ""
-
-
 def threshold_trace(points: Sequence[NDArray[np.float64]], mode: str) -> Spec:
     """Build a scatter trace from (x, y, threshold) arrays. The threshold shows on hover."""
     x, y, threshold = points
@@ -225,21 +235,6 @@ def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:
     outline = {"type": "scatter", "x": across, "y": up, "mode": "lines"}
     look = {"fill": "toself", "fillcolor": fill, "line": {"width": 0}}
     return outline | look | {"hoverinfo": "skip", "showlegend": False}
-
-
-BLUE, GREY = "#2F86CE", "#8A8F98"
-
-# After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
-# on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
-_OTHERS = (
-    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
-    "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
-    "#3E7F8C", "#B3A2E8", "#C23B3B",
-)  # fmt: skip
-PALETTE = (BLUE, *_OTHERS)
-_FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
-
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
 
 class Colours:
@@ -277,9 +272,6 @@ def faded(colour: str, opacity: float) -> str:
     """A #RRGGBB colour made translucent."""
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},{opacity:.2f})"
-
-
-_SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
 
 class CannotDrawError(UserError):
@@ -326,3 +318,11 @@ async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
         # Once cancelled, it kills a browser that does not answer.
         await asyncio.wait_for(kaleido.close(), _SECONDS_TO_CLOSE)
     return files
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 130 else f"{text[:80]} … {text[-45:]}"
+
+
+def _suffix(place: int) -> str:
+    return str(place + 1) if place else ""

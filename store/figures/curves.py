@@ -41,6 +41,9 @@ _AXES = {
 _MARKS = {"95% of ID accepted": "circle", "95% of OOD flagged": "diamond"}
 
 
+_RISK_HOVER = f"{THRESHOLD_HOVER}<br>Accepted %{{x:.2%}}<br>Error %{{y:.2%}}<extra></extra>"
+
+
 def detection_curve_chart(
     curves: Sequence[Curve], kind: Kind, positive: Positive, log_x: bool = False
 ) -> Chart:
@@ -95,36 +98,6 @@ def detection_curve_chart(
         ("dataset", "detector", "threshold", x_title, y_title),
         lambda: _rows(curves),
     )
-
-
-def _styles(curves: Sequence[Curve]) -> dict[str, tuple[str, str]]:
-    """Assign each line a distinct (colour, dash). Ensemble scores get the solid lines first.
-
-    A line keeps its score's colour until that colour runs out of dash styles.
-    """
-    styles: dict[str, tuple[str, str]] = {}
-    wanted = {
-        curve.name: colours_of(curve.run.store).score(curve.series.score)
-        for curve in sorted(curves, key=lambda curve: curve.series.member is not None)
-    }
-    spare = sorted(PALETTE, key=lambda colour: colour in wanted.values())
-    for name, colour in wanted.items():
-        free = (each for each in product([colour, *spare], DASHES) if each not in styles.values())
-        styles[name] = next(free, (GREY, DASHES[0]))
-    return styles
-
-
-def _rows(curves: Sequence[Curve]) -> Iterator[Sequence[object]]:
-    for curve in curves:
-        for x, y, threshold in zip(*(column.tolist() for column in curve.points), strict=True):
-            yield curve.dataset, curve.name, threshold, x, y
-        if curve.members:
-            for x, low, high in zip(*(column.tolist() for column in curve.members), strict=True):
-                yield curve.dataset, f"{curve.name}: lowest member", None, x, low
-                yield curve.dataset, f"{curve.name}: highest member", None, x, high
-
-
-_RISK_HOVER = f"{THRESHOLD_HOVER}<br>Accepted %{{x:.2%}}<br>Error %{{y:.2%}}<extra></extra>"
 
 
 def risk_coverage(
@@ -191,6 +164,33 @@ def risk_coverage_by_score(
             (*each.series, *point) for each in curves for point in np.array(each.points).T.tolist()
         ],
     )
+
+
+def _styles(curves: Sequence[Curve]) -> dict[str, tuple[str, str]]:
+    """Assign each line a distinct (colour, dash). Ensemble scores get the solid lines first.
+
+    A line keeps its score's colour until that colour runs out of dash styles.
+    """
+    styles: dict[str, tuple[str, str]] = {}
+    wanted = {
+        curve.name: colours_of(curve.run.store).score(curve.series.score)
+        for curve in sorted(curves, key=lambda curve: curve.series.member is not None)
+    }
+    spare = sorted(PALETTE, key=lambda colour: colour in wanted.values())
+    for name, colour in wanted.items():
+        free = (each for each in product([colour, *spare], DASHES) if each not in styles.values())
+        styles[name] = next(free, (GREY, DASHES[0]))
+    return styles
+
+
+def _rows(curves: Sequence[Curve]) -> Iterator[Sequence[object]]:
+    for curve in curves:
+        for x, y, threshold in zip(*(column.tolist() for column in curve.points), strict=True):
+            yield curve.dataset, curve.name, threshold, x, y
+        if curve.members:
+            for x, low, high in zip(*(column.tolist() for column in curve.members), strict=True):
+                yield curve.dataset, f"{curve.name}: lowest member", None, x, low
+                yield curve.dataset, f"{curve.name}: highest member", None, x, high
 
 
 def _risk_drawing(traces: Sequence[Spec], height: int) -> Spec:

@@ -35,6 +35,9 @@ _AT_FIRST = ("ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
 
 
+ErrorKind = Literal["misses", "false_alarms"]
+
+
 def measured_sizes(run: RunResults, column: Column, metric: str) -> Sizes:
     """The ensemble scores that were measured at two or more sizes, the best first."""
     found = metric_by_size(run, column.datasets, metric)
@@ -136,21 +139,6 @@ def gain_bars(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Cha
     )
 
 
-ErrorKind = Literal["misses", "false_alarms"]
-
-
-def _of_kind(errors: MemberErrors, kind: ErrorKind) -> tuple[Overlap, str, str]:
-    """Return the `Overlap`, the title and the colour for one kind of error."""
-    colours = colours_of(errors.run.store)
-    if kind == "misses":
-        return errors.misses, f"Misses on {errors.dataset}", colours.dataset(errors.dataset)
-    return errors.false_alarms, f"False alarms on {ID}", colours.dataset(ID)
-
-
-def _subject(errors: MemberErrors) -> str:
-    return f"{errors.run.name} · {errors.run.labels[errors.score]}, accepting 95% of ID"
-
-
 def error_counts(errors: MemberErrors, kind: ErrorKind) -> Chart:
     """Bar chart of how many samples 1, 2, … M members get wrong, against independent errors."""
     overlap, title, colour = _of_kind(errors, kind)
@@ -210,3 +198,15 @@ def pair_overlap(errors: MemberErrors, kind: ErrorKind) -> Chart:
             for (a, b), share in np.ndenumerate(overlap.jaccard)
         ],
     )
+
+
+def _of_kind(errors: MemberErrors, kind: ErrorKind) -> tuple[Overlap, str, str]:
+    """Return the `Overlap`, the title and the colour for one kind of error."""
+    colours = colours_of(errors.run.store)
+    if kind == "misses":
+        return errors.misses, f"Misses on {errors.dataset}", colours.dataset(errors.dataset)
+    return errors.false_alarms, f"False alarms on {ID}", colours.dataset(ID)
+
+
+def _subject(errors: MemberErrors) -> str:
+    return f"{errors.run.name} · {errors.run.labels[errors.score]}, accepting 95% of ID"

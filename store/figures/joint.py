@@ -37,6 +37,9 @@ _FEW = 10
 """Columns with fewer images than this are greyed out, since their shares are noisy."""
 
 
+_OTHERS = "(others)"
+
+
 def default_y(run: RunResults, x: str) -> str | None:
     """Return the default score to plot against `x`: mutual information, if the run has it."""
     others = (FIGURE_2[1].score, run.shown_as("avg_energy"), *run.ranked_scores)
@@ -171,36 +174,6 @@ def joint_density(pair: ScorePair) -> Chart:
     )
 
 
-def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool) -> list[Spec]:
-    grid = plane.grid(shares) | {"type": "contour", "showscale": False, "hoverinfo": "skip"}
-    shared = {"name": escape_label(name), "legendgroup": escape_label(name)}
-    line = {"color": colour, "width": 1.4}
-    traces = [
-        grid
-        | shared
-        | {"contours": {"type": "constraint", "operation": "<", "value": level}, "line": line}
-        | {"fillcolor": faded(colour, 0.13), "showlegend": False}
-        for level in histograms.enclosing_levels(shares, _MASSES)
-    ]
-    key = {"type": "scatter", "x": [None], "y": [None], "mode": "lines", "line": line}
-    return [*traces, key | shared | {"showlegend": listed}]
-
-
-def _sum_lines(plane: Plane) -> Spec:
-    x, y = (np.array([bins.low, bins.high]) for bins in (plane.x, plane.y))
-    return {
-        "type": "contour",
-        "name": "Constant ensemble entropy (nats)",
-        "x": x,
-        "y": y,
-        "z": x + y[:, None],
-        "ncontours": 10,
-        "contours": {"coloring": "none", "showlabels": True, "labelfont": {"color": GREY}},
-        "line": {"color": faded(GREY, 0.7), "width": 1, "dash": "dot", "smoothing": 0},
-        "hoverinfo": "skip",
-    }
-
-
 def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) -> Chart:
     """Scatter plot in which nearby samples merge into larger dots. `view` zooms to a box."""
     xs, ys = pair.xs, pair.ys
@@ -249,19 +222,6 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     )
 
 
-def _box_select_layout(box: Box | None) -> Spec:
-    """Return the layout that lets the user drag a box, and shows the current `box`."""
-    shapes = []
-    if box:
-        corners = dict(zip(("x0", "x1", "y0", "y1"), box, strict=True))
-        look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
-        shapes.append({"type": "rect"} | corners | look)
-    return {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
-
-
-_OTHERS = "(others)"
-
-
 def feature_map(
     run: RunResults, datasets: Sequence[str], colour: Series | str | None, box: Box | None = None
 ) -> Chart:
@@ -300,6 +260,46 @@ def feature_map(
         ("dataset", "sample", "x", "y", "colour"),
         rows,
     )
+
+
+def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool) -> list[Spec]:
+    grid = plane.grid(shares) | {"type": "contour", "showscale": False, "hoverinfo": "skip"}
+    shared = {"name": escape_label(name), "legendgroup": escape_label(name)}
+    line = {"color": colour, "width": 1.4}
+    traces = [
+        grid
+        | shared
+        | {"contours": {"type": "constraint", "operation": "<", "value": level}, "line": line}
+        | {"fillcolor": faded(colour, 0.13), "showlegend": False}
+        for level in histograms.enclosing_levels(shares, _MASSES)
+    ]
+    key = {"type": "scatter", "x": [None], "y": [None], "mode": "lines", "line": line}
+    return [*traces, key | shared | {"showlegend": listed}]
+
+
+def _sum_lines(plane: Plane) -> Spec:
+    x, y = (np.array([bins.low, bins.high]) for bins in (plane.x, plane.y))
+    return {
+        "type": "contour",
+        "name": "Constant ensemble entropy (nats)",
+        "x": x,
+        "y": y,
+        "z": x + y[:, None],
+        "ncontours": 10,
+        "contours": {"coloring": "none", "showlabels": True, "labelfont": {"color": GREY}},
+        "line": {"color": faded(GREY, 0.7), "width": 1, "dash": "dot", "smoothing": 0},
+        "hoverinfo": "skip",
+    }
+
+
+def _box_select_layout(box: Box | None) -> Spec:
+    """Return the layout that lets the user drag a box, and shows the current `box`."""
+    shapes = []
+    if box:
+        corners = dict(zip(("x0", "x1", "y0", "y1"), box, strict=True))
+        look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
+        shapes.append({"type": "rect"} | corners | look)
+    return {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
 
 
 def _dots(name: str, places: MapPoints, among: Any, marker: Spec) -> Spec:

@@ -31,6 +31,9 @@ _FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg
 _SYMBOLS = ("circle", "square", "triangle-up", "cross", "x", "star", "triangle-down")
 
 
+_MOST_DIFFERENCES = 15
+
+
 def row_title(row: Row) -> str:
     """Return a row's label, with "(single)" for a member score."""
     return row.label + (" (single)" if row.single else "")
@@ -49,14 +52,6 @@ def default_bar_scores(summary: Summary) -> list[str]:
     """Return the scores of Xia & Bouganis's Figure 1, or else the run's first five."""
     known = list(dict.fromkeys(row.score for row in summary.rows))
     return [score for score in _FIGURE_1 if score in known] or known[:5]
-
-
-def _metric_rows(rows: Sequence[Row], metric: str) -> list[Sequence[object]]:
-    return [
-        (row.score, column.name, cells[metric].value, cells[metric].spread)
-        for row in rows
-        for column, cells in row.cells.items()
-    ]
 
 
 def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
@@ -133,9 +128,6 @@ def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
         ("score", "dataset", metric, "two_std"),
         lambda: _metric_rows(rows, metric),
     )
-
-
-_MOST_DIFFERENCES = 15
 
 
 def difference_chart(ranking: Ranking) -> Chart:
@@ -265,3 +257,11 @@ def uncertainty_parts(experiment: Experiment) -> Chart:
             for where, each in arm.nats.items()
         ],
     )
+
+
+def _metric_rows(rows: Sequence[Row], metric: str) -> list[Sequence[object]]:
+    return [
+        (row.score, column.name, cells[metric].value, cells[metric].spread)
+        for row in rows
+        for column, cells in row.cells.items()
+    ]

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import duckdb
-import numpy as np
 
 from store.db import schema
-from store.db.confinement import Instance, open_in_memory
+from store.db.confinement import Instance, literal, open_in_memory
 from store.db.reader import Store
 from store.errors import UserError, unknown
 from store.records import Series
@@ -32,6 +31,20 @@ Rows = Iterator[tuple[Any, ...]]
 _NAME = re.compile(r"""'((?:[^']|'')+)'|"([^"]+)"|(\w+(?:\.\w+)+)|''""")
 """Matches possible file names: a string, a quoted identifier, or a bare labels.csv."""
 _PATTERN = re.compile(r"[*?[].*\.\w+$")
+
+
+_SORTED_BY = (
+    "dataset",
+    "score",
+    "size",
+    "members",
+    "member",
+    "chain",
+    "epoch",
+    "class",
+    "sample",
+    "key",
+)
 
 
 @contextmanager
@@ -49,6 +62,98 @@ def query_frame(store: Store, query: str) -> "pd.DataFrame":
     """Run a read-only query and return the result as a DataFrame."""
     with _executed(store, query) as cursor:
         return cursor.df()
+
+
+def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) -> "pd.DataFrame":
+    """Return one run's rows of a public view as a DataFrame.
+
+    `narrowing` filters by column. Each value is a single value or a list, and None matches NULL.
+    """
+    store.run_id(run)
+    place = f"_store.{view}" if view in store.displaced_views else view
+    conditions = [f"run = {literal(run)}"]
+    with schema.translating_errors(store.files.database), store.cursor() as cursor:
+        columns = cursor.sql(f"FROM {place}").columns
+        values: list[Any] = []
+        for column, given in narrowing.items():
+            if column not in columns:
+                raise unknown(f"column of {view}", column, columns)
+            wanted = _filter_values(column, given)
+            _check_known(store, run, column, wanted)
+            tests = [f'"{column}" IS NOT DISTINCT FROM ?'] * len(wanted)
+            conditions.append(f"({' OR '.join(tests) or 'false'})")
+            values += wanted
+        order = ", ".join(f'"{name}"' for name in _SORTED_BY if name in columns) or "run"
+        query = f"FROM {place} WHERE {' AND '.join(conditions)} ORDER BY {order}"
+        try:
+            return cursor.execute(query, values).df()
+        except (duckdb.ConversionException, duckdb.BinderException) as error:
+            raise UserError(f"Cannot narrow {view} by {dict(narrowing)}: {error}") from error
+
+
+class Field(NamedTuple):
+    """A column of a view."""
+
+    name: str
+    kind: str
+    meaning: str
+
+
+def view_columns(store: Store) -> dict[str, list[Field]]:
+    """Return the columns of each public view, and of each table that the user added."""
+    found: dict[str, list[Field]] = {}
+    for view, name, kind, meaning in store.rows(
+        "SELECT table_name, column_name, data_type, comment FROM duckdb_columns() "
+        "WHERE database_name = current_database() AND schema_name = 'main' AND NOT internal "
+        "ORDER BY table_name, column_index"
+    ):
+        found.setdefault(view, []).append(Field(name, kind, meaning or ""))
+    return found
+
+
+def example_queries(run: str, dataset: str, series: Series) -> dict[str, str]:
+    """Return example queries by title, for one run, OOD dataset and score."""
+    of_run, of_dataset, score = map(literal, (run, dataset, series.score))
+    member = "member IS NULL" if series.member is None else f"member = {series.member}"
+    of_member = "" if series.member is None else f", of_member := {series.member}"
+    return {
+        "Scores ranked by mean AUROC": f"""\
+SELECT score, member IS NULL AS ensemble, avg(auroc) AS auroc,
+       avg(fpr95_id_pos) AS fpr95_id_pos, avg(fpr95_ood_pos) AS fpr95_ood_pos
+FROM metrics
+WHERE run = {of_run}
+GROUP BY ALL
+ORDER BY auroc DESC""",
+        "Quantiles of a score in each dataset": f"""\
+SELECT dataset, count(*) AS samples, quantile_cont(value, 0.05) AS q05,
+       median(value) AS median, quantile_cont(value, 0.95) AS q95
+FROM counted_scores
+WHERE run = {of_run} AND score = {score} AND {member}
+GROUP BY dataset
+ORDER BY median""",
+        "The most OOD-looking ID images": f"""\
+SELECT sample, source, label, value
+FROM scores JOIN samples USING (run, dataset, sample)
+WHERE run = {of_run} AND dataset = 'id' AND score = {score} AND {member}
+ORDER BY value DESC
+LIMIT 50""",
+        "Images that the members disagree on": f"""\
+SELECT dataset, sample, count(DISTINCT prediction) AS classes,
+       list(prediction ORDER BY member) AS predictions
+FROM predictions
+WHERE run = {of_run} AND member IS NOT NULL
+GROUP BY dataset, sample
+ORDER BY classes DESC, dataset, sample
+LIMIT 50""",
+        "AUROC by ensemble size": f"""\
+SELECT score, size, avg(auroc) AS mean, min(auroc) AS lowest, max(auroc) AS highest
+FROM ablation
+WHERE run = {of_run} AND dataset = {of_dataset}
+GROUP BY score, size
+ORDER BY score, size""",
+        "A whole ROC curve": f"FROM roc_points({of_run}, {of_dataset}, {score}{of_member})",
+        "Counts at a threshold": f"FROM threshold_counts({of_run}, {score}, 0.5{of_member})",
+    }
 
 
 @contextmanager
@@ -96,48 +201,9 @@ def _paths_named_in(query: str) -> tuple[list[str], list[str]]:
     return files, folders
 
 
-_SORTED_BY = (
-    "dataset",
-    "score",
-    "size",
-    "members",
-    "member",
-    "chain",
-    "epoch",
-    "class",
-    "sample",
-    "key",
-)
-
-
-def view_frame(store: Store, view: str, run: str, narrowing: Mapping[str, Any]) -> "pd.DataFrame":
-    """Return one run's rows of a public view as a DataFrame.
-
-    `narrowing` filters by column. Each value is a single value or a list, and None matches NULL.
-    """
-    store.run_id(run)
-    place = f"_store.{view}" if view in store.displaced_views else view
-    conditions = [f"run = {schema.literal(run)}"]
-    with schema.translating_errors(store.files.database), store.cursor() as cursor:
-        columns = cursor.sql(f"FROM {place}").columns
-        values: list[Any] = []
-        for column, given in narrowing.items():
-            if column not in columns:
-                raise unknown(f"column of {view}", column, columns)
-            wanted = _filter_values(column, given)
-            _check_known(store, run, column, wanted)
-            tests = [f'"{column}" IS NOT DISTINCT FROM ?'] * len(wanted)
-            conditions.append(f"({' OR '.join(tests) or 'false'})")
-            values += wanted
-        order = ", ".join(f'"{name}"' for name in _SORTED_BY if name in columns) or "run"
-        query = f"FROM {place} WHERE {' AND '.join(conditions)} ORDER BY {order}"
-        try:
-            return cursor.execute(query, values).df()
-        except (duckdb.ConversionException, duckdb.BinderException) as error:
-            raise UserError(f"Cannot narrow {view} by {dict(narrowing)}: {error}") from error
-
-
 def _filter_values(column: str, given: Any) -> list[Any]:
+    import numpy as np  # not at the top, to keep the `sql` command's start quick
+
     several = isinstance(given, Iterable) and not isinstance(given, str)
     values = list(given) if several else [given]
     values = [each.item() if isinstance(each, np.generic) else each for each in values]
@@ -162,68 +228,3 @@ def _check_known(store: Store, run: str, column: str, wanted: list[Any]) -> None
                     f"{run!r} has no member {value!r}. Name one from 1 to {count}, or None for "
                     "the ensemble."
                 )
-
-
-class Field(NamedTuple):
-    """A column of a view."""
-
-    name: str
-    kind: str
-    meaning: str
-
-
-def view_columns(store: Store) -> dict[str, list[Field]]:
-    """Return the columns of each public view, and of each table that the user added."""
-    found: dict[str, list[Field]] = {}
-    for view, name, kind, meaning in store.rows(
-        "SELECT table_name, column_name, data_type, comment FROM duckdb_columns() "
-        "WHERE database_name = current_database() AND schema_name = 'main' AND NOT internal "
-        "ORDER BY table_name, column_index"
-    ):
-        found.setdefault(view, []).append(Field(name, kind, meaning or ""))
-    return found
-
-
-def example_queries(run: str, dataset: str, series: Series) -> dict[str, str]:
-    """Return example queries by title, for one run, OOD dataset and score."""
-    of_run, of_dataset, score = map(schema.literal, (run, dataset, series.score))
-    member = "member IS NULL" if series.member is None else f"member = {series.member}"
-    of_member = "" if series.member is None else f", of_member := {series.member}"
-    return {
-        "Scores ranked by mean AUROC": f"""\
-SELECT score, member IS NULL AS ensemble, avg(auroc) AS auroc,
-       avg(fpr95_id_pos) AS fpr95_id_pos, avg(fpr95_ood_pos) AS fpr95_ood_pos
-FROM metrics
-WHERE run = {of_run}
-GROUP BY ALL
-ORDER BY auroc DESC""",
-        "Quantiles of a score in each dataset": f"""\
-SELECT dataset, count(*) AS samples, quantile_cont(value, 0.05) AS q05,
-       median(value) AS median, quantile_cont(value, 0.95) AS q95
-FROM counted_scores
-WHERE run = {of_run} AND score = {score} AND {member}
-GROUP BY dataset
-ORDER BY median""",
-        "The most OOD-looking ID images": f"""\
-SELECT sample, source, label, value
-FROM scores JOIN samples USING (run, dataset, sample)
-WHERE run = {of_run} AND dataset = 'id' AND score = {score} AND {member}
-ORDER BY value DESC
-LIMIT 50""",
-        "Images that the members disagree on": f"""\
-SELECT dataset, sample, count(DISTINCT prediction) AS classes,
-       list(prediction ORDER BY member) AS predictions
-FROM predictions
-WHERE run = {of_run} AND member IS NOT NULL
-GROUP BY dataset, sample
-ORDER BY classes DESC, dataset, sample
-LIMIT 50""",
-        "AUROC by ensemble size": f"""\
-SELECT score, size, avg(auroc) AS mean, min(auroc) AS lowest, max(auroc) AS highest
-FROM ablation
-WHERE run = {of_run} AND dataset = {of_dataset}
-GROUP BY score, size
-ORDER BY score, size""",
-        "A whole ROC curve": f"FROM roc_points({of_run}, {of_dataset}, {score}{of_member})",
-        "Counts at a threshold": f"FROM threshold_counts({of_run}, {score}, 0.5{of_member})",
-    }

@@ -32,19 +32,9 @@ class Band(NamedTuple):
     high: Values
 
 
-@lru_cache(maxsize=64)
-def thinned_ranks(count: int) -> NDArray[np.int64]:
-    """Pick indices into `count` sorted values: evenly spaced, and denser in both tails."""
-    if count <= _EVEN + 2 * _IN_EACH_TAIL:
-        return np.arange(count)
-    tail = np.geomspace(1, count / 10, _IN_EACH_TAIL)
-    ranks = np.concatenate([np.linspace(0, count - 1, _EVEN), tail, count - 1 - tail])
-    return np.unique(ranks.round().astype(np.int64))
-
-
 def thinned_thresholds(*datasets: Sorted) -> Values:
     """Pick ascending thresholds that trace a curve. The last one flags nothing."""
-    picked = np.concatenate([each.values[thinned_ranks(len(each))] for each in datasets])
+    picked = np.concatenate([each.values[_thinned_ranks(len(each))] for each in datasets])
     picked.sort()
     # Both ends of a tie are kept, since the curve crosses it in one straight jump.
     tied = np.append(picked[1:] == picked[:-1], True)
@@ -89,6 +79,16 @@ class SortedPair:
 def band(curves: Sequence[Points]) -> Band:
     """Return the pointwise range of several curves, interpolating linearly."""
     every_x = np.unique(np.concatenate([curve.x for curve in curves]))
-    x = every_x[thinned_ranks(len(every_x))]
+    x = every_x[_thinned_ranks(len(every_x))]
     heights = np.array([np.interp(x, curve.x, curve.y) for curve in curves])
     return Band(x, heights.min(0), heights.max(0))
+
+
+@lru_cache(maxsize=64)
+def _thinned_ranks(count: int) -> NDArray[np.int64]:
+    """Pick indices into `count` sorted values: evenly spaced, and denser in both tails."""
+    if count <= _EVEN + 2 * _IN_EACH_TAIL:
+        return np.arange(count)
+    tail = np.geomspace(1, count / 10, _IN_EACH_TAIL)
+    ranks = np.concatenate([np.linspace(0, count - 1, _EVEN), tail, count - 1 - tail])
+    return np.unique(ranks.round().astype(np.int64))

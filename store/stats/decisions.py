@@ -20,6 +20,10 @@ from store.stats.metrics import Z95, Sorted, Values
 Classes = NDArray[np.int32]
 
 
+EXCESS_LEVEL = 0.01
+"""Significance level of the test for more alarms than the guarantee allows."""
+
+
 class Share(NamedTuple):
     """A proportion: `part` out of `whole` samples, where `whole` is at least 1."""
 
@@ -45,11 +49,6 @@ class Share(NamedTuple):
         centre = (rate * n + z2 / 2) / (n + z2)
         margin = Z95 * math.sqrt(rate * (1 - rate) * n + z2 / 4) / (n + z2)
         return max(0.0, centre - margin), min(1.0, centre + margin)
-
-
-def _count_for_percent(percent: float, count: int) -> int:
-    # Through the decimal digits, since 0.95 * count can round upwards.
-    return math.ceil(Fraction(str(percent)) * count / 100)
 
 
 def threshold_accepting(id_scores: Values, percent: float) -> float:
@@ -162,10 +161,6 @@ class Selective:
         return RiskCoverage(coverage[some], errors[some] / coverage[some], thresholds[some])
 
 
-EXCESS_LEVEL = 0.01
-"""Significance level of the test for more alarms than the guarantee allows."""
-
-
 def threshold_above_rank(values: NDArray[np.float64], rank: int) -> float:
     """Return the lowest threshold that accepts the rank-th smallest score and its ties."""
     return float(np.nextafter(np.partition(values, rank - 1)[rank - 1], np.inf))
@@ -214,3 +209,8 @@ def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32
     ranks -= (np.bincount(group, ranks) / sizes)[group]
     spread = float(ranks @ ranks)
     return float(ranks[1:] @ ranks[:-1]) / spread if spread else 0.0
+
+
+def _count_for_percent(percent: float, count: int) -> int:
+    # Through the decimal digits, since 0.95 * count can round upwards.
+    return math.ceil(Fraction(str(percent)) * count / 100)

@@ -41,11 +41,6 @@ def with_group(origin: str, group: object) -> str:
     return f"{origin} (group {group})"
 
 
-def is_video_frame(name: str) -> bool:
-    """Whether a sample's name is that of a frame in a video file."""
-    return _FRAME_NAMES[0].fullmatch(name) is not None
-
-
 def numbered_groups(keys: Sequence[object]) -> Groups | None:
     """Turn one key per sample into group indices. Return None if no two samples share a key.
 

@@ -13,7 +13,7 @@ from store.stats.metrics import Values
 
 Counts = NDArray[np.int64]
 
-ENTROPIES = ("entropy", "avg_entropy", "ens_entropy")
+_ENTROPIES = ("entropy", "avg_entropy", "ens_entropy")
 _MOST_DECADES = 12
 
 
@@ -89,7 +89,7 @@ def score_bins(score: str, classes: int, vectors: Sequence[Values], count: int) 
     """Return bins over a score's values, or over [0, ln classes] for an entropy."""
     found = Bins.over(vectors, count)
     most = math.log(max(classes, 1))
-    if score in ENTROPIES and classes > 1 and found.low >= -1e-9 and found.high <= most + 1e-9:
+    if score in _ENTROPIES and classes > 1 and found.low >= -1e-9 and found.high <= most + 1e-9:
         return Bins(0.0, most, count)
     return found
 

@@ -58,10 +58,6 @@ class Sorted:
         return float(self.values[len(self) - _count_95(len(self))])
 
 
-def _count_95(count: int) -> int:
-    return (95 * count + 99) // 100  # in integers, since 0.95 * count can round upwards
-
-
 def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     """Compute AUROC with its DeLong interval, both FPR@95 conventions, and both AUPRs."""
     ids, oods = on_id.values, on_ood.values
@@ -93,26 +89,6 @@ def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     )
 
 
-def _merged(
-    first: NDArray[np.float64], second: NDArray[np.float64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each value of two sorted arrays, count the other's values before it.
-
-    In a tie, the value from `first` comes first.
-    """
-    # A stable sort merges the two runs in one pass, which beats a search for each value.
-    of_first = np.concatenate([first, second]).argsort(kind="stable") < len(first)
-    return (
-        np.flatnonzero(of_first) - np.arange(len(first)),
-        np.flatnonzero(~of_first) - np.arange(len(second)),
-    )
-
-
-def _variance(counts: NDArray[np.int64]) -> float:
-    centred = counts - int(counts.sum()) / len(counts)
-    return float(np.einsum("i,i", centred, centred)) / len(counts)
-
-
 def selective_metrics(
     values: NDArray[np.float64], wrong: NDArray[np.bool_]
 ) -> tuple[float, float | None]:
@@ -131,6 +107,30 @@ def selective_metrics(
         return errors / count, None
     twice_wins = int((below + up_to).sum()) - errors**2
     return aurc, twice_wins / (2 * errors * (count - errors))
+
+
+def _count_95(count: int) -> int:
+    return (95 * count + 99) // 100  # in integers, since 0.95 * count can round upwards
+
+
+def _merged(
+    first: NDArray[np.float64], second: NDArray[np.float64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each value of two sorted arrays, count the other's values before it.
+
+    In a tie, the value from `first` comes first.
+    """
+    # A stable sort merges the two runs in one pass, which beats a search for each value.
+    of_first = np.concatenate([first, second]).argsort(kind="stable") < len(first)
+    return (
+        np.flatnonzero(of_first) - np.arange(len(first)),
+        np.flatnonzero(~of_first) - np.arange(len(second)),
+    )
+
+
+def _variance(counts: NDArray[np.int64]) -> float:
+    centred = counts - int(counts.sum()) / len(counts)
+    return float(np.einsum("i,i", centred, centred)) / len(counts)
 
 
 @lru_cache(maxsize=2)

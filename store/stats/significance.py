@@ -20,6 +20,9 @@ LEVEL = 0.05
 """Family-wise significance level: the chance of calling any two equal scores different."""
 
 
+_REPLICATES = 4000
+
+
 class Ranked:
     """One dataset's sorted scores, with the permutation that sorted them.
 
@@ -145,10 +148,6 @@ def paired_aurocs(
     return Aurocs(np.mean([found.values for found in each], 0), covariance), each
 
 
-def _covariance_of_mean(placements: Values, dataset: Ranked) -> Values:
-    return np.atleast_2d(np.cov(placements, bias=True)) / (dataset.effective_size - 1)
-
-
 class RankedScore(TypedDict):
     """One score's mean AUROC and its difference from the best, each as [value, low, high]."""
 
@@ -193,26 +192,6 @@ def paired_tests(mean: Aurocs, by_dataset: list[Aurocs]) -> PairedTests:
     return PairedTests(places=places, left_out=_leave_one_out(by_dataset))
 
 
-def _leave_one_out(by_dataset: list[Aurocs]) -> list[LeaveOneOut]:
-    rows = []
-    for own in by_dataset:
-        if others := [each.values for each in by_dataset if each is not own]:
-            chosen = int(np.mean(others, 0).round(12).argmax())
-            rows.append(
-                LeaveOneOut(
-                    chosen=chosen,
-                    auroc=float(own.values[chosen]),
-                    best=own.best,
-                    best_auroc=float(own.values[own.best]),
-                    held=own.tied(chosen),
-                )
-            )
-    return rows
-
-
-REPLICATES = 4000
-
-
 def fpr_intervals(on_id: Ranked, on_ood: Sequence[Ranked]) -> dict[str, tuple[float, float]]:
     """Return the 95% bootstrap interval of each FPR@95, averaged over the OOD datasets.
 
@@ -255,18 +234,6 @@ def ood_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generat
     between = np.diff(on_id.values.searchsorted(thresholds, "left"), prepend=0, append=count)
     accepted = rng.multinomial(draws, between / count).cumsum(1)[:, :-1]
     return np.asarray(1 - accepted.mean(1) / draws)
-
-
-def _resample_size(dataset: Ranked) -> int:
-    """The size of a resample."""
-    return round(dataset.effective_size)
-
-
-def _at_95(ordered: Values, draws: int, rng: np.random.Generator) -> Values:
-    """Draw the 95th percentile of each bootstrap resample of `ordered`."""
-    rank = (95 * draws + 99) // 100
-    places = len(ordered) * rng.beta(rank, draws - rank + 1, REPLICATES)
-    return ordered.take(places.astype(np.int64), mode="clip")
 
 
 class SliceAurocs(NamedTuple):
@@ -318,3 +285,36 @@ def slice_aurocs(
     margin = Z95 * np.sqrt((own + of_others / len(others) ** 2).clip(0))
     auroc = 1 - auroc if is_ood else auroc
     return SliceAurocs(auroc, (auroc - margin).clip(0, 1), (auroc + margin).clip(0, 1))
+
+
+def _covariance_of_mean(placements: Values, dataset: Ranked) -> Values:
+    return np.atleast_2d(np.cov(placements, bias=True)) / (dataset.effective_size - 1)
+
+
+def _leave_one_out(by_dataset: list[Aurocs]) -> list[LeaveOneOut]:
+    rows = []
+    for own in by_dataset:
+        if others := [each.values for each in by_dataset if each is not own]:
+            chosen = int(np.mean(others, 0).round(12).argmax())
+            rows.append(
+                LeaveOneOut(
+                    chosen=chosen,
+                    auroc=float(own.values[chosen]),
+                    best=own.best,
+                    best_auroc=float(own.values[own.best]),
+                    held=own.tied(chosen),
+                )
+            )
+    return rows
+
+
+def _resample_size(dataset: Ranked) -> int:
+    """The size of a resample."""
+    return round(dataset.effective_size)
+
+
+def _at_95(ordered: Values, draws: int, rng: np.random.Generator) -> Values:
+    """Draw the 95th percentile of each bootstrap resample of `ordered`."""
+    rank = (95 * draws + 99) // 100
+    places = len(ordered) * rng.beta(rank, draws - rank + 1, _REPLICATES)
+    return ordered.take(places.astype(np.int64), mode="clip")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PERMUTATIONS = 1999
+_PERMUTATIONS = 1999
 
 
 class Outcome(NamedTuple):
@@ -27,7 +27,7 @@ def chi_squared_test(one: NDArray[np.int64], other: NDArray[np.int64]) -> Outcom
     """Pearson's χ² test of two rows of counts. It permutes, so small counts are fine."""
     totals = (one + other)[one + other > 0]
     share = other.sum() / totals.sum()
-    drawn = np.random.default_rng(0).multivariate_hypergeometric(totals, other.sum(), PERMUTATIONS)
+    drawn = np.random.default_rng(0).multivariate_hypergeometric(totals, other.sum(), _PERMUTATIONS)
     rows = np.vstack([other[one + other > 0], drawn])
     return _permutation_outcome(
         ((rows - share * totals) ** 2 / (share * (1 - share) * totals)).sum(1)
@@ -47,7 +47,7 @@ def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     width = np.median(distances[:: max(1, len(both) // 200)]) or distances.max() or 1.0
     kernel = np.exp(-distances / width)
     weights = np.r_[np.full(len(one), 1 / len(one)), np.full(len(other), -1 / len(other))]
-    shuffled = np.random.default_rng(0).permuted(np.tile(weights, (PERMUTATIONS, 1)), axis=1)
+    shuffled = np.random.default_rng(0).permuted(np.tile(weights, (_PERMUTATIONS, 1)), axis=1)
     rows = np.vstack([weights, shuffled])
     # The weights add up to 0, so a constant changes nothing, and float32 keeps more digits.
     rows, kernel = rows.astype(np.float32), (kernel - kernel.mean()).astype(np.float32)
