@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pipeline.bundles.manifest import ExportCheck
 from pipeline.bundles.program import Networks, first_line, network_inputs
-from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.network import probe_images
+from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.detection import DetectionScorer, MemberOutputs
 from store.analysis.run_results import RunResults
 from store.errors import UserError
@@ -168,8 +168,6 @@ def _rounding_margin(
 def _unchanged_source(run: RunResults, dataset: str) -> Source | None:
     record, skip = run.datasets[dataset], bool(run.store.skipped(run.name, dataset))
     try:
-        reference = stored_ref(record.source)
-        source = reference.open(skip_unreadable=skip) if reference else None
+        return open_unchanged(record.source, record.fingerprint, skip)
     except (UserError, OSError):
         return None
-    return source if source and source.fingerprint == record.fingerprint else None

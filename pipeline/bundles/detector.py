@@ -263,17 +263,12 @@ class Verdicts:
         self._inputs = _open_inputs(images, self._manifest, progress, layout, skip_unreadable)
         self._sources = [each.source for each in self._inputs]
         self._batch_size = batch_size or default_batch_size(self._manifest, bundle.device)
-        self._keeps_gallery = gallery
-        self._images = self._alarms = 0
+        self._counter = _AlarmCounter(self._manifest)
+        self._gallery = _Gallery() if gallery else None
+        # For each source, the samples that represent their group in the test for excess alarms.
         self._tested = [
             None if each.groups is None else one_per_group(each.groups) for each in self._sources
         ]
-        # The test for excess alarms counts one image of each group, and none twice.
-        self._digests: set[int] = set()
-        self._seen: Counter[int] = Counter()
-        self._flagged: Counter[int] = Counter()
-        self._above_overall = 0
-        self._gallery_heap: list[tuple[tuple[bool, float, int, int], Verdict]] = []
 
     def __iter__(self) -> Iterator[Verdict]:
         classes, limits = self._manifest.classes, self._manifest.thresholds
@@ -285,21 +280,11 @@ class Verdicts:
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
                 ood = not score < limits[prediction]
-                self._images += 1
-                self._alarms += ood
-                tested = self._tested[at]
-                if (tested is None or tested[index]) and digest not in self._digests:
-                    self._digests.add(digest)
-                    self._seen[prediction] += 1
-                    self._flagged[prediction] += ood
-                    self._above_overall += not score < self._manifest.threshold
                 verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
-                if self._keeps_gallery:
-                    rank = ood, math.inf if math.isnan(score) else score, -at, -index
-                    full = len(self._gallery_heap) == _GALLERY_SIZE
-                    (heapq.heappushpop if full else heapq.heappush)(
-                        self._gallery_heap, (rank, verdict)
-                    )
+                tested = self._tested[at]
+                self._counter.add(verdict, digest, tested is None or tested[index])
+                if self._gallery:
+                    self._gallery.add(verdict, at, index)
                 yield verdict
 
     def _computed(self) -> Iterator[tuple[_BatchParts, list[list[Any]]]]:
@@ -347,26 +332,15 @@ class Verdicts:
         from pipeline.reports import html
 
         preprocess, tiles = self._manifest.inputs[0], []
-        for (_, _, at, index), verdict in sorted(self._gallery_heap, reverse=True):
-            source = self._sources[-at]
-            [pixels] = load_pixels(source, np.array([-index]), [preprocess])
+        for verdict, at, index in self._gallery.ranked() if self._gallery else ():
+            source = self._sources[at]
+            [pixels] = load_pixels(source, np.array([index]), [preprocess])
             tiles.append((verdict, *make_thumbnails(pixels, source, preprocess)))
         return html.gallery(detector=self._manifest, alarms=self.alarms(), tiles=tiles)
 
     def alarms(self) -> Alarms:
         """Test the verdicts so far against the false-alarm guarantee."""
-        given, images = self._manifest.guarantee, self._seen.total()
-        alpha = given.false_alarm
-        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
-        of_classes = [
-            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
-            for index, each in enumerate(given.per_class or ())
-            if each.rank and self._seen[index]
-        ]
-        if of_classes:
-            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
-            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
-        return Alarms(self._alarms, self._images, alpha, p_value, images)
+        return self._counter.result()
 
     def collect(self) -> Detections:
         """Consume the iterator, and return all verdicts as columns."""
@@ -384,6 +358,60 @@ class Verdicts:
             None if is_format_1 else np.array([each.conformal_p for each in found], np.float64),
             alarms,
         )
+
+
+class _AlarmCounter:
+    """Counts alarms, and tests them against the guarantee."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._images = self._alarms = 0
+        # The remaining counts are of independent images only. The two counters are by class.
+        self._digests: set[int] = set()
+        self._seen: Counter[int] = Counter()
+        self._flagged: Counter[int] = Counter()
+        self._above_overall = 0
+
+    def add(self, verdict: Verdict, digest: int, represents_group: bool) -> None:
+        """Count a verdict. The test takes one image of each group, and no duplicates."""
+        self._images += 1
+        self._alarms += verdict.ood
+        if represents_group and digest not in self._digests:
+            self._digests.add(digest)
+            self._seen[verdict.prediction] += 1
+            self._flagged[verdict.prediction] += verdict.ood
+            self._above_overall += not verdict.score < self._manifest.threshold
+
+    def result(self) -> Alarms:
+        given, images = self._manifest.guarantee, self._seen.total()
+        alpha = given.false_alarm
+        p_value = excess_p_value(self._above_overall, images, alpha, given.rank, given.samples)
+        of_classes = [
+            excess_p_value(self._flagged[index], self._seen[index], alpha, each.rank, each.samples)
+            for index, each in enumerate(given.per_class or ())
+            if each.rank and self._seen[index]
+        ]
+        if of_classes:
+            # Bonferroni: half of the level for the overall threshold, and half for the classes'.
+            p_value = min(1.0, 2 * p_value, 2 * len(of_classes) * min(of_classes))
+        return Alarms(self._alarms, self._images, alpha, p_value, images)
+
+
+class _Gallery:
+    """Keeps the most anomalous verdicts: flagged first, then by score, then in input order."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[tuple[bool, float, int, int], Verdict]] = []
+
+    def add(self, verdict: Verdict, source: int, sample: int) -> None:
+        score = math.inf if math.isnan(verdict.score) else verdict.score
+        push = heapq.heappushpop if len(self._heap) == _GALLERY_SIZE else heapq.heappush
+        push(self._heap, ((verdict.ood, score, -source, -sample), verdict))
+
+    def ranked(self) -> list[tuple[Verdict, int, int]]:
+        """Return the verdicts in order, each with the indices of its source and sample."""
+        ranked = sorted(self._heap, reverse=True)
+        return [(verdict, -source, -sample) for (_, _, source, sample), verdict in ranked]
 
 
 class _PythonWarnings(Progress):

@@ -163,6 +163,7 @@ def _saved_threshold(stored: StoredScores) -> Threshold:
 
 
 def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Progress) -> Bundle:
+    """Trace the detector, write and verify its files, and return it loaded."""
     run, measured = stored.run, measure_threshold(stored, saved)
     score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
     precision = score.settings.precision
@@ -172,31 +173,9 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
     reference = Reference(
         run, saved.dataset, score, networks, values, sample_thresholds(stored, saved, saved.dataset)
     )
-    raised = _clear_of_ties(stored, score, saved)
-    threshold, class_thresholds = raised.value, [each.value for each in raised.per_class] or None
-    manifest = Manifest(
-        created_at=now(),
-        run=run.name,
-        score=saved.detection.score,
-        threshold=threshold,
-        class_thresholds=class_thresholds,
-        classes=list(run.record.class_names),
-        inputs=networks.inputs,
-        pixel_range=_pixel_range(run, saved.dataset),
-        members=[
-            BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
-            for each, place in zip(score.members, networks.input_places(), strict=True)
-        ],
-        precision=precision,
-        guarantee=_guarantee(saved),
-        rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
-        warnings=measured.warnings,
-        checks=[],
-        versions=versions(),
-        files={},
-    )
+    manifest = _draft_manifest(stored, saved, score, networks, measured.warnings)
     calibration = ranked_values(stored, saved)
-    exported = traced(Program(networks, score, threshold, class_thresholds))
+    exported = traced(Program(networks, score, manifest.threshold, manifest.class_thresholds))
     with whole_folder(job.folder, job.overwrite) as folder:
         save_program(exported, folder / names.PROGRAM)
         if found := next(code_in(folder / names.PROGRAM), None):
@@ -233,6 +212,38 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
             return on_onnx(folder, manifest, calibration)
     output_confidence(loaded)
     return Bundle(manifest, loaded, CPU, calibration)
+
+
+def _draft_manifest(
+    stored: StoredScores,
+    saved: Threshold,
+    score: DetectionScorer,
+    networks: Networks,
+    warnings: list[str],
+) -> Manifest:
+    """Return the manifest without the fields that depend on the written files."""
+    run, raised = stored.run, _clear_of_ties(stored, score, saved)
+    return Manifest(
+        created_at=now(),
+        run=run.name,
+        score=saved.detection.score,
+        threshold=raised.value,
+        class_thresholds=[each.value for each in raised.per_class] or None,
+        classes=list(run.record.class_names),
+        inputs=networks.inputs,
+        pixel_range=_pixel_range(run, saved.dataset),
+        members=[
+            BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
+            for each, place in zip(score.members, networks.input_places(), strict=True)
+        ],
+        precision=score.settings.precision,
+        guarantee=_guarantee(saved),
+        rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
+        warnings=warnings,
+        checks=[],
+        versions=versions(),
+        files={},
+    )
 
 
 def _wants_onnx(job: ExportJob, precision: str) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pipeline.data.classes import Labels
+from pipeline.data.references import stored_ref
+from pipeline.data.source import Source
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Outputs
@@ -78,6 +80,14 @@ def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
         independent=dataset.independent,
         overlap_checked=dataset.overlap_checked,
     )
+
+
+def open_unchanged(text: str, fingerprint: str, skip_unreadable: bool = False) -> Source | None:
+    """Reopen a stored source. Returns None if it was in memory, or its images have changed."""
+    if (ref := stored_ref(text)) is None:
+        return None
+    source = ref.open(skip_unreadable=skip_unreadable)
+    return source if source.fingerprint == fingerprint else None
 
 
 def as_validation_if_tuned_on(

@@ -35,7 +35,7 @@ from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import Findings, check_overlap, find_sampling
 from pipeline.scoring.perturbation import perturb
 from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring
-from pipeline.scoring.publish import update_results
+from pipeline.scoring.publish import derive_results, publish_results
 from pipeline.scoring.repair import Repair, with_repair
 from pipeline.scoring.requests import Changes, ScoreJob, check_requests
 from pipeline.scoring.training_images import (
@@ -116,9 +116,8 @@ def _execute(
         for each in plan.run.members
     ]
     run = replace(plan.run, members=members)
-    return update_results(
-        files, run, datasets, ranks, progress, device=compute.device, learned=learned
-    )
+    results = derive_results(files, run, datasets, ranks, progress, device=compute.device)
+    return publish_results(files, results, ranks, progress, learned)
 
 
 def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
@@ -313,9 +312,8 @@ def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progr
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     settings = job.changes.applied(files, run, progress)
     run = replace(run, scoring=settings.model_dump(mode="json"))
-    return update_results(
-        files, run, datasets, ranks, progress, target != name, job.device, learned
-    )
+    results = derive_results(files, run, datasets, ranks, progress, target != name, job.device)
+    return publish_results(files, results, ranks, progress, learned)
 
 
 def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:

@@ -1,4 +1,7 @@
-"""Step 4 of scoring: write the datasets that changed to the database, in one transaction."""
+"""Step 4 of scoring: write the datasets that changed to the database, in one transaction.
+
+`derive_results` first compares the plan with the store, so that only those datasets are derived.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +36,19 @@ class _Update:
     derivation: Derivation
 
 
-def update_results(
+@dataclass(frozen=True)
+class DerivedResults:
+    """A run's datasets with their scores computed, ready to publish."""
+
+    run: RunRecord
+    updates: list[_Update]
+    outdated: list[_Update]
+    """Those of `updates` that differ from the stored datasets."""
+    fresh: bool
+    """Whether the run is new, or replaces the run of that name."""
+
+
+def derive_results(
     files: Files,
     run: RunRecord,
     datasets: Sequence[PlannedDataset],
@@ -41,13 +56,8 @@ def update_results(
     progress: Progress,
     fresh: bool = False,
     device: torch.device = CPU,
-    learned: Sequence[ImageSet] | None = None,
-) -> list[str]:
-    """Derive and publish the datasets that differ from the stored ones, and return their names.
-
-    With `fresh`, the run is new or replaces the run of that name. `learned` are its training sets,
-    if the job has collected them.
-    """
+) -> DerivedResults:
+    """Compute the scores of the datasets that differ from the stored ones, or of all if `fresh`."""
     updates = {each.name: _plan_update(each, files, run) for each in datasets}
     names = ranks.broadcast(
         lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
@@ -56,17 +66,45 @@ def update_results(
     # Datasets with the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
     derive_all(files, run, list(derivations.values()), ranks, progress, device)
+    if ranks.is_main and outdated and device.type != "cpu":
+        # GPU and CPU scores differ by rounding, which must not invalidate a threshold later.
+        mark_rebuilt(files, run.run)
+    return DerivedResults(run, list(updates.values()), outdated, fresh)
+
+
+def publish_results(
+    files: Files,
+    results: DerivedResults,
+    ranks: ProcessGroup,
+    progress: Progress,
+    learned: Sequence[ImageSet] | None = None,
+) -> list[str]:
+    """Write whatever changed to the database, and return the names of the changed datasets.
+
+    `learned` are the run's training sets, if the job has collected them.
+    """
+    run, outdated = results.run, results.outdated
     if ranks.is_main:
-        if outdated and device.type != "cpu":
-            # GPU and CPU scores differ by rounding, which must not invalidate a threshold later.
-            mark_rebuilt(files, run.run)
         to_record = any(each.is_new and each.digests is not None for each in learned or ())
-        if outdated or fresh or to_record or run != find_run(files.database, run.run):
-            _publish(files, run, outdated, fresh, learned, progress)
+        if outdated or results.fresh or to_record or run != find_run(files.database, run.run):
+            _publish(files, run, outdated, results.fresh, learned, progress)
         # For all datasets, since an earlier job may have been killed right after publishing.
-        for each in updates.values():
+        for each in results.updates:
             delete(each.derivation.scratch)
-    return names
+    return [each.planned.name for each in outdated]
+
+
+def update_results(
+    files: Files,
+    run: RunRecord,
+    datasets: Sequence[PlannedDataset],
+    ranks: ProcessGroup,
+    progress: Progress,
+    fresh: bool = False,
+) -> list[str]:
+    """`derive_results` on the CPU, then `publish_results`."""
+    results = derive_results(files, run, datasets, ranks, progress, fresh)
+    return publish_results(files, results, ranks, progress)
 
 
 def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:

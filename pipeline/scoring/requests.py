@@ -84,20 +84,22 @@ class Changes:
         for name in self.dropped:
             if name not in (*current.custom, *optional):
                 raise unknown("custom or optional score", name, [*current.custom, *optional])
-        folder = files.run_folder(run.run)
-        own = {name: each for name, each in current.custom.items() if name not in self.dropped}
-        new = add_custom_scores(
-            self.custom, cache(lambda: _sample_head(files, run)), folder, progress
-        )
-        own = with_custom_settings(
-            merge_custom_scores(own, new, progress), self.custom_settings, folder
-        )
+        custom = self._custom_scores(current, files, run, progress)
         current = current.having(dropped=[n for n in self.dropped if n not in current.custom])
-        current = _without_shadowed_scores(
-            stored, current.model_copy(update={"custom": own}), self.added, progress
-        )
+        current = current.model_copy(update={"custom": custom})
+        current = _without_shadowed_scores(stored, current, self.added, progress)
         _report_changed_scores(stored, current, progress)
         return current
+
+    def _custom_scores(
+        self, current: ScoreSettings, files: Files, run: RunRecord, progress: Progress
+    ) -> Mapping[str, Any]:
+        """Return the run's custom scores after dropping, adding and configuring some."""
+        folder, head = files.run_folder(run.run), cache(lambda: _sample_head(files, run))
+        kept = {name: each for name, each in current.custom.items() if name not in self.dropped}
+        added = add_custom_scores(self.custom, head, folder, progress)
+        merged = merge_custom_scores(kept, added, progress)
+        return with_custom_settings(merged, self.custom_settings, folder)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

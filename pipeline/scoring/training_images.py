@@ -20,12 +20,12 @@ from pipeline.data import related
 from pipeline.data.batches import decoded_ahead, in_batches, load_batch
 from pipeline.data.classes import Labels
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.references import stored_ref
 from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from pipeline.runs import stored_parent
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs
 from store.db import thumbnails
@@ -195,7 +195,7 @@ def _find_source(files: Files, fingerprint: str, opened: Source | None) -> Sourc
         return opened
     for text in sources_of(files, fingerprint):
         with suppress(UserError):
-            if (ref := stored_ref(text)) and (source := ref.open()).fingerprint == fingerprint:
+            if (source := open_unchanged(text, fingerprint)) is not None:
                 return source
     return None
 
