@@ -90,7 +90,7 @@ def _rebuilding(manifest: Manifest) -> str:
         return f"This bundle cannot be rebuilt, so it needs a torch that loads `{PROGRAM}`."
     text = (
         f"Where torch cannot load `{PROGRAM}`, `Detector` rebuilds it from the architecture, the "
-        "weights and the fitted state, checks it against kept results, and says so."
+        "weights and the fitted state, checks it against stored results, and says so."
     )
     if manifest.code:
         text += (
@@ -125,12 +125,12 @@ def _check(check: ExportCheck) -> str:
     runtime = " in onnxruntime" if check.file == ONNX else ""
     if check.against == "images":
         return (
-            f"`{check.file}`{runtime} repeated the stored scores of {check.samples} images to "
+            f"`{check.file}`{runtime} reproduced the stored scores of {check.samples} images to "
             f"within a relative {check.relative_difference:.1e}."
         )
     return (
         f"The images were in memory, gone or changed, so preprocessing was not checked. The score "
-        f"was repeated from the stored outputs of {check.samples} images, and `{check.file}`"
-        f"{runtime} matched the run's networks on made-up images to within "
+        f"was reproduced from the stored outputs of {check.samples} images, and `{check.file}`"
+        f"{runtime} matched the run's networks on synthetic images to within "
         f"a relative {check.relative_difference:.1e}."
     )

@@ -452,8 +452,8 @@ def _open_inputs(
         name = os.fspath(given) if isinstance(given, str | os.PathLike) else reference.name
         if source.is_random:
             raise UserError(
-                f"{name} gives other images each time it is read, so the guarantee does not cover "
-                "its verdicts. Remove the random augmentation from its transform."
+                f"{name} gives different images each time it is read, so the guarantee does not "
+                "cover its verdicts. Remove the random augmentation from its transform."
             )
         for note in source.notes:
             progress.note(note)

@@ -256,7 +256,7 @@ def _checked_onnx(session: Runnable, reference: Reference, manifest: Manifest) -
     try:
         return reference.check(names.ONNX, session, manifest.thresholds)
     except UserError as error:
-        raise NoOnnxFormError(f"onnxruntime does not repeat {names.PROGRAM}'s results.") from error
+        raise NoOnnxFormError(f"onnxruntime and {names.PROGRAM} give different results.") from error
 
 
 def _report_no_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:

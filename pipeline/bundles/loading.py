@@ -84,8 +84,8 @@ def open_bundle(
         progress.warn(warning, DetectorWarning)
     if bundle.rebuilt_because:
         progress.warn(
-            f"{bundle.rebuilt_because} It was rebuilt from its weights, and repeats the results "
-            "that it kept.",
+            f"{bundle.rebuilt_because} It was rebuilt from its weights, and reproduces the results "
+            "stored in the bundle.",
             PerformanceWarning,
         )
     if bundle.manifest.precision == "bfloat16":

@@ -106,7 +106,7 @@ def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]
     words = {
         "scores": _scores_moved(old.scores, new.scores),
         "classes": _classes_moved(counts[0], counts[1], classes),
-        "features": "the features are distributed otherwise",
+        "features": "the distribution of the features changed",
     }
     moved = {test: words[test] for test, p_value in p_values.items() if p_value < LEVEL}
     return Drift(name, len(new.scores), p_values, moved)
@@ -132,7 +132,7 @@ def _reference(run: RunResults, progress: Progress) -> str:
         raise UserError(missing_data_message(run, "has no ID images to test against", CALIBRATION))
     name = CALIBRATION if CALIBRATION in run.datasets else ID
     if name == ID:
-        progress.note("The run has no calibration set, so id stands in for it.")
+        progress.note("The run has no calibration set, so id is the reference.")
     if not run.datasets[name].overlap_checked:
         raise UserError(
             f"{name} shares images with another set of the run, such as the training data, so new "
@@ -146,7 +146,7 @@ def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Obser
     run = stored.run
     rows = np.flatnonzero(one_per_group(run.groups(dataset)))
     if len(rows) < run.counts[dataset].counted:
-        progress.note(f"One image stands for each of the {len(rows):,} groups of {dataset!r}.")
+        progress.note(f"Using one image from each of the {len(rows):,} groups of {dataset!r}.")
     if len(rows) < _FEW_IMAGES:
         progress.warn(
             f"{dataset!r} has {counted(len(rows), 'independent image')}, so only a large drift "

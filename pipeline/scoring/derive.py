@@ -353,7 +353,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
             continue
         label = score.label
         if name in details and name not in left_out:
-            progress.note(f"To suit the fit data, {name} uses {details[name]}.")
+            progress.note(f"Based on the fit data, {name} uses {details[name]}.")
             label = f"{label} ({details[name]})"
         singles.append(ScoreInfo(name, label, left_out.get(name), version=score.version))
     for name in settings.custom:

@@ -270,7 +270,7 @@ def _find_missing(
         outputs = passes[target].outputs
         for shard in outputs.shards:
             lacking = [place for place, group in enumerate(groups) if outputs.to_run(group, shard)]
-            if not lacking and not outputs.has_pictures(shard):
+            if not lacking and not outputs.has_thumbnails(shard):
                 lacking = [0]
             if lacking and passes[target].source is not None:
                 shards.append(_MissingShard(target, shard, lacking))
@@ -351,7 +351,7 @@ def _run_heads(
 
 
 def _write_thumbnails(outputs: Outputs, shard: int, parts: list[BatchResult]) -> None:
-    if not outputs.has_pictures(shard):
+    if not outputs.has_thumbnails(shard):
         sizes = np.concatenate([part.batch.sizes for part in parts])
         digests = np.concatenate([part.batch.digests for part in parts])
         jpegs = [jpeg for part in parts for jpeg in part.jpegs]

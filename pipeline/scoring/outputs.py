@@ -67,7 +67,7 @@ class Outputs:
         names = [LOGITS] if member.network.get("head") is None else [LOGITS, FEATURES]
         return {name: self._path(member, shard, name) for name in names}
 
-    def pictures_path(self, shard: int) -> Path:
+    def thumbnails_path(self, shard: int) -> Path:
         return thumbnails.shard_path(self.folder, shard)
 
     def has(self, member: Member, shard: int) -> bool:
@@ -78,8 +78,8 @@ class Outputs:
         """Return whether a shard's backbone features exist, so that a head needs no images."""
         return bool(member.network.get("backbone")) and self._path(member, shard, FEATURES).exists()
 
-    def has_pictures(self, shard: int) -> bool:
-        return self.pictures_path(shard).exists()
+    def has_thumbnails(self, shard: int) -> bool:
+        return self.thumbnails_path(shard).exists()
 
     def complete(self, members: Sequence[Member]) -> bool:
         return all(self.has(member, shard) for member in members for shard in self.shards)
@@ -94,7 +94,7 @@ class Outputs:
 
     def need_images(self, members: Sequence[Member]) -> bool:
         """Return whether any missing file can only be computed from the images."""
-        return any(self.to_run(members, n) or not self.has_pictures(n) for n in self.shards)
+        return any(self.to_run(members, n) or not self.has_thumbnails(n) for n in self.shards)
 
     def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
         """Store a shard of one member's logits, and of its features if it has any."""

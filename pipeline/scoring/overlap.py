@@ -232,7 +232,7 @@ def _overlap_error(
     elif in_doubt:
         remedy = (
             "Split the images so that related ones stay together: `auto` does, and so does ::part= "
-            "with a column of groups or ::together=folder. If they are in truth unrelated, give "
+            "with a column of groups or ::together=folder. If they really are unrelated, give "
             f"their groups different names, or score {dataset.name!r} with ::together=none."
         )
     sentences = [

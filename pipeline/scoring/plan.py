@@ -127,8 +127,8 @@ class OpenSources:
         source = self.open(ref, skip_unreadable, is_id=role in (ID, CALIBRATION))
         if source.is_random:
             raise UserError(
-                f"{source.name} gives other images each time it is read, so its scores are not "
-                "those of the images themselves. Remove the random augmentation from its "
+                f"{source.name} gives different images each time it is read, so its scores "
+                "would be random. Remove the random augmentation from its "
                 "transform, or give its files as a SOURCE."
             )
         return source
@@ -339,7 +339,7 @@ class _Planner:
             names = adopted_names(source, self._run)
             if names != self._run.class_names:
                 self._run = replace(self._run, class_names=names)
-                self._progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
+                self._progress.note(f"The output classes are assumed to be: {listed(names, 10)}.")
 
     def _add(self, request: Request[DataRef], skip_unreadable: bool, ignore_labels: bool) -> None:
         name, ref = request.name, request.where
@@ -391,11 +391,11 @@ class _Planner:
         self._opened.require_preprocessing("Corruptions need")
         check_corruptible(images, preprocesses)
         if stored and ID in self._stored and original.fingerprint != self._stored[ID].fingerprint:
-            self._progress.note(f"So are its {counted(len(stored), 'corrupted set')}.")
+            self._progress.note(f"Also rescoring {counted(len(stored), 'corrupted set')} of id.")
         for corruption in [*stored, *new]:
             name, source = corruption.dataset, Corrupted(images, corruption)
             if name in self._sources:
-                remedy = f"Name yours otherwise than {option('corrupt', corruption.name)} does."
+                remedy = f"Rename yours, since {option('corrupt', corruption.name)} uses that name."
                 raise UserError(f"Two datasets are named {name!r}. {remedy}")
             dataset = replace(
                 original, name=name, role="shift", source=corruption.source(original.source),

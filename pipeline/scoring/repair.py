@@ -307,9 +307,9 @@ def _damaged_files(
     found: dict[Path, tuple[str, bool]] = {}
     seen = set()
     for shard in outputs.shards:
-        path = outputs.pictures_path(shard)
-        has_pictures = run.has_networks and (published or path.exists())
-        if has_pictures and not is_intact(outputs.read_pictures, shard):
+        path = outputs.thumbnails_path(shard)
+        has_thumbnails = run.has_networks and (published or path.exists())
+        if has_thumbnails and not is_intact(outputs.read_pictures, shard):
             found[path] = "thumbnails", True
         for member in run.members:
             for name, path in outputs.paths(member, shard).items():
