@@ -1,4 +1,8 @@
-"""Mapping the arrays in .npy, .npz and IDX files, with headers checked before any data is read."""
+"""Memory-mapping .npy, .npz and IDX files, so that memory does not grow with the data.
+
+Headers are checked before any data is read. Compressed data is first unpacked into an anonymous
+temporary file.
+"""
 
 import gzip
 import io
@@ -25,11 +29,12 @@ from store.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NPY_HEADER_BYTES = 2**14
-_UNPACK = "Save it uncompressed (numpy.save, or gunzip), which has no such limit."
-_DAMAGE = (
+_UNCOMPRESSED_REMEDY = "Save it uncompressed (numpy.save, or gunzip), which has no such limit."
+_READ_ERRORS = (
     *(OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, tokenize.TokenError),
 )
+_DISK_REMEDY = "Free some space there, or set TMPDIR to a larger disk."
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class _Header:
 
 
 def map_npy(path: Path, limit: int | None = None) -> NDArray[Any]:
-    """The array in an .npy file, of at most `limit` bytes."""
+    """Memory-map an .npy file. Raises if the array is larger than `limit` bytes."""
     with _reading(path, "an .npy file"), path.open("rb") as file:
         header = _npy_header(file.read(_NPY_HEADER_BYTES), str(path))
         _check_size(header, path.stat().st_size, limit, str(path))
@@ -62,7 +67,7 @@ def npz_keys(path: Path) -> list[str]:
 
 
 def map_npz(path: Path, key: str, limit: int | None = None) -> NDArray[Any]:
-    """One array of an .npz archive, of at most `limit` bytes."""
+    """Memory-map one array of an .npz archive. Raises if it is larger than `limit` bytes."""
     with _reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive:
         info, where = archive.getinfo(f"{key}.npy"), f"{key!r} in {path}"
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -73,13 +78,13 @@ def map_npz(path: Path, key: str, limit: int | None = None) -> NDArray[Any]:
             _check_size(header, info.file_size, limit, where)
             if info.compress_type == zipfile.ZIP_STORED:
                 return _map(path, header, _data_offset(path, info))
-            check_room(path, path.stat().st_size, header.size, _UNPACK)
+            check_room(path, path.stat().st_size, header.size, _UNCOMPRESSED_REMEDY)
             member.seek(header.length)
             return header.view(spool(_blocks(member, header.size), path))
 
 
 def map_idx(path: Path, limit: int | None = None) -> NDArray[Any]:
-    """The array in an IDX file (MNIST's format), gzipped or not, of at most `limit` bytes."""
+    """Memory-map an IDX file (MNIST's format), gzipped or not, of at most `limit` bytes."""
     with _reading(path, "an IDX file"), path.open("rb") as raw:
         # Browsers unpack downloads without renaming them, so the suffix proves nothing.
         packed = raw.peek(2).startswith(b"\x1f\x8b")
@@ -92,15 +97,47 @@ def map_idx(path: Path, limit: int | None = None) -> NDArray[Any]:
         _check_size(header, None if packed else path.stat().st_size, limit, str(path))
         if not packed:
             return _map(path, header, 0)
-        check_room(path, path.stat().st_size, header.size, _UNPACK)
+        check_room(path, path.stat().st_size, header.size, _UNCOMPRESSED_REMEDY)
         return header.view(spool(_blocks(file, header.size), path))
+
+
+def spool(blocks: Iterable[bytes], path: Path | str) -> NDArray[np.uint8]:
+    """Write blocks to a temporary file and memory-map it. It is deleted with the last view."""
+    with tempfile.TemporaryFile() as file:
+        for block in blocks:
+            try:
+                file.write(block)
+                file.flush()
+            except OSError as error:
+                raise UserError(
+                    f"Cannot unpack {path} into {tempfile.gettempdir()}: {error.strerror}. "
+                    f"{_DISK_REMEDY}"
+                ) from error
+        if not file.tell():
+            return np.empty(0, np.uint8)
+        return np.asarray(np.memmap(file, np.uint8, "r"))
+
+
+def check_room(path: Path | str, packed: int, size: int, remedy: str, written: int = 0) -> None:
+    """Raise if unpacking `packed` bytes to `size` would exceed a limit or the free disk space.
+
+    `written` bytes are already on disk.
+    """
+    claim = f"{path} would unpack to {in_units(size)}"
+    if size > MAX_UNPACKED_BYTES:
+        raise UserError(f"{claim}, past the limit of {in_units(MAX_UNPACKED_BYTES)}. {remedy}")
+    if size > max(SMALL_BYTES, MAX_EXPANSION * packed):
+        raise UserError(f"{claim}, past the limit of {MAX_EXPANSION} times its size. {remedy}")
+    folder = tempfile.gettempdir()
+    if size - written > (free := shutil.disk_usage(folder).free):
+        raise UserError(f"{claim}, but {folder} has only {in_units(free)} free. {_DISK_REMEDY}")
 
 
 @contextmanager
 def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise UserError(
             f"Cannot read {path} as {kind}: {error}. If it is cut short or damaged, copy it again."
         ) from error
@@ -142,7 +179,7 @@ def _map(path: Path, header: _Header, start: int) -> NDArray[Any]:
 
 
 def _data_offset(path: Path, info: zipfile.ZipInfo) -> int:
-    """Where a member starts: after its local header, whose length the directory doesn't give."""
+    """The offset of a zip member's data. Only its local header gives that header's length."""
     with path.open("rb") as file:
         file.seek(info.header_offset + 26)
         name, extra = struct.unpack("<HH", file.read(4))
@@ -158,34 +195,3 @@ def _blocks(stream: Any, size: int) -> Iterator[bytes]:
         yield block
     if stream.read(1):  # reaching the end also verifies the checksum
         raise ValueError("it holds more data than its header says")
-
-
-_MOVE = "Free some space there, or set TMPDIR to a larger disk."
-
-
-def check_room(path: Path | str, packed: int, size: int, remedy: str, written: int = 0) -> None:
-    """Refuse to unpack `packed` bytes to `size`, of which `written` are done, if it is too much."""
-    claim = f"{path} would unpack to {in_units(size)}"
-    if size > MAX_UNPACKED_BYTES:
-        raise UserError(f"{claim}, past the limit of {in_units(MAX_UNPACKED_BYTES)}. {remedy}")
-    if size > max(SMALL_BYTES, MAX_EXPANSION * packed):
-        raise UserError(f"{claim}, past the limit of {MAX_EXPANSION} times its size. {remedy}")
-    folder = tempfile.gettempdir()
-    if size - written > (free := shutil.disk_usage(folder).free):
-        raise UserError(f"{claim}, but {folder} has only {in_units(free)} free. {_MOVE}")
-
-
-def spool(blocks: Iterable[bytes], path: Path | str) -> NDArray[np.uint8]:
-    """The blocks of `path`, joined and mapped. The space is freed with the last view of them."""
-    with tempfile.TemporaryFile() as file:
-        for block in blocks:
-            try:
-                file.write(block)
-                file.flush()
-            except OSError as error:
-                raise UserError(
-                    f"Cannot unpack {path} into {tempfile.gettempdir()}: {error.strerror}. {_MOVE}"
-                ) from error
-        if not file.tell():
-            return np.empty(0, np.uint8)
-        return np.asarray(np.memmap(file, np.uint8, "r"))

@@ -1,4 +1,4 @@
-"""Decoding batches: each image once for all members."""
+"""Decoding samples into batches. Each image is decoded once and shared by all members."""
 
 import hashlib
 from abc import abstractmethod
@@ -23,49 +23,49 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Batch:
-    """Decoded samples."""
+    """The decoded pixels of some samples, with their hashes and original sizes."""
 
     pixels: list[NDArray[Any]]
-    """(N, H, W, 3) for each preprocessing: uint8, or float32 that skips normalisation."""
+    """One (N, H, W, 3) array for each preprocessing: uint8, or already normalised float32."""
     digests: NDArray[np.uint64]
     sizes: NDArray[np.int32]
     """(N, 2): the width and height before resizing."""
 
     signatures: related.Signatures | None = None
-    """What related images are found by, where asked for. Generated images have none."""
+    """Thumbnails for finding near-duplicates, if requested. Generated images have none."""
 
 
 class DerivedSource(Source):
-    """Images that are made from another source's, once those are cropped for a network."""
+    """A source computed from another source's images after resizing and cropping."""
 
     @abstractmethod
     def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
-        """What `load_batch` gives for it."""
+        """Compute the batch that `load_batch` returns for this source."""
 
 
 def pixel_digest(pixels: NDArray[Any]) -> int:
-    """64 bits that tell one picture from another, whatever file format held it."""
+    """A 64-bit hash of pixel values, independent of the file format."""
     digest = hashlib.sha1(str(pixels.shape).encode(), usedforsecurity=False)
     digest.update(np.ascontiguousarray(pixels).data)
     return int.from_bytes(digest.digest()[:8], "little")
 
 
 def _picture_digest(picture: Image) -> int:
-    """Of the values before any colour profile, so that runs agree on it whatever they apply."""
+    """Hash the values before colour conversion, so that runs with and without it agree."""
     return pixel_digest(np.asarray(stored_values(picture)))
 
 
 def load_batch(
     source: Source, indices: Indices, preprocesses: Sequence[Preprocess], signed: bool = False
 ) -> Batch:
-    """Decode some samples once, and crop them for each distinct geometry.
+    """Decode some samples once, and resize and crop them for each preprocessing.
 
-    The digests and sizes are those from before a torch dataset's transform, where they can be had.
-    So are the signatures, which it computes if `signed`.
+    For a torch dataset, the digests, sizes and signatures describe the images before its transform,
+    where those are available.
     """
     if isinstance(source, DerivedSource):
         return source.batch(indices, preprocesses)
-    batch = _cropped(source, indices, preprocesses, signed=signed)
+    batch = _decode_batch(source, indices, preprocesses, signed=signed)
     if source.original is not None:
         for row, picture in enumerate(map(source.original, indices.tolist())):
             if picture is not None:
@@ -79,13 +79,13 @@ def load_batch(
 def load_pixels(
     source: Source, indices: Indices, preprocesses: Sequence[Preprocess]
 ) -> list[NDArray[Any]]:
-    """The pixels of `load_batch` alone, which saves hashing each whole picture."""
+    """Like `load_batch(...).pixels`, but faster because the images are not hashed."""
     if isinstance(source, DerivedSource):
         return source.batch(indices, preprocesses).pixels
-    return _cropped(source, indices, preprocesses, hashed=False).pixels
+    return _decode_batch(source, indices, preprocesses, hashed=False).pixels
 
 
-def _cropped(
+def _decode_batch(
     source: Source,
     indices: Indices,
     preprocesses: Sequence[Preprocess],
@@ -99,17 +99,19 @@ def _cropped(
     if made:
         inputs = [made[preprocess.shape] for preprocess in preprocesses]
         if not hashed:
-            return _whole(inputs, None)
+            return _uncropped_batch(inputs, None)
         if source.fixed_inputs is None:
-            return _whole(inputs, inputs[0])
-        batch = _whole(inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]])
+            return _uncropped_batch(inputs, inputs[0])
+        batch = _uncropped_batch(
+            inputs, [_denormalised(each, preprocesses[0]) for each in inputs[0]]
+        )
         if not signed:
             return batch
         levels = np.nan_to_num(preprocesses[0].denormalise(inputs[0])).round().clip(0, 255)
         return replace(batch, signatures=related.signatures(levels.astype(np.uint8)))
     array = source.array(indices)
     if array is not None and all(each.keeps(array.shape[1:3]) for each in distinct.values()):
-        batch = _whole([array] * len(preprocesses), array if hashed else None)
+        batch = _uncropped_batch([array] * len(preprocesses), array if hashed else None)
         return replace(batch, signatures=related.signatures(array)) if signed else batch
 
     crops = {
@@ -132,13 +134,14 @@ def _cropped(
 
 
 def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:
-    """The 8-bit pixels that were normalised to `inputs`, if any: a copy in a file has those."""
+    """Recover the 8-bit pixels behind `inputs` if possible, so they hash like the same file."""
     values = preprocess.denormalise(inputs)
     pixels = np.rint(values).clip(0, 255)
     return pixels.astype(np.uint8) if np.abs(values - pixels).max() < 0.05 else inputs
 
 
-def _whole(pixels: list[NDArray[Any]], hashed: Iterable[NDArray[Any]] | None) -> Batch:
+def _uncropped_batch(pixels: list[NDArray[Any]], hashed: Iterable[NDArray[Any]] | None) -> Batch:
+    """A batch of arrays that already have the network's input size."""
     count, height, width, _ = pixels[0].shape
     digests = np.zeros(count, np.uint64)
     if hashed is not None:
@@ -147,7 +150,7 @@ def _whole(pixels: list[NDArray[Any]], hashed: Iterable[NDArray[Any]] | None) ->
 
 
 def in_batches(start: int, stop: int, size: int) -> Iterator[Indices]:
-    """The indices from `start` up to `stop`, `size` at a time."""
+    """Split the indices from `start` to `stop` into arrays of at most `size`."""
     for first in range(start, stop, size):
         yield np.arange(first, min(first + size, stop), dtype=np.int64)
 
@@ -155,5 +158,5 @@ def in_batches(start: int, stop: int, size: int) -> Iterator[Indices]:
 def decoded_ahead(
     work: Callable[[Job], Result], jobs: Iterable[Job], source: Source
 ) -> Generator[Result, None, None]:
-    """`map(work, jobs)` for work that decodes all of a source, with the cores working ahead."""
+    """`map(work, jobs)` with prefetching, in processes if `source` is large and fork-safe."""
     return prefetch_in_processes(work, jobs, source.forkable and len(source) >= MANY_IMAGES)

@@ -1,4 +1,4 @@
-"""Benchmarks as data: which sets a benchmark has, and which of them a data folder holds."""
+"""Benchmark definitions in TOML, and finding their datasets in a data folder."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ _BUNDLED = Path(__file__).with_name("benchmark_files")
 
 @dataclass(frozen=True)
 class BenchmarkSet:
-    """A set that is there to be scored."""
+    """A dataset of the benchmark that was found in the data folder."""
 
     role: Role
     name: str
@@ -28,7 +28,7 @@ class BenchmarkSet:
 
 @dataclass(frozen=True)
 class Missing:
-    """A set that the data folder lacks."""
+    """A dataset of the benchmark that was not found, and where to get it."""
 
     role: Role
     name: str
@@ -42,7 +42,7 @@ class Missing:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A benchmark, matched against a data folder."""
+    """A benchmark's datasets, split into those that were found and those that are missing."""
 
     name: str
     description: str
@@ -60,7 +60,7 @@ class _Set(BaseModel):
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
         Field(min_length=1),
     ]
-    """SOURCE texts, of which the first that exists and is not ambiguous is taken."""
+    """Alternative SOURCE texts. The first that exists and is unambiguous is used."""
     group: str | None = Field(None, min_length=1)
     comes_from: str = ""
 
@@ -78,7 +78,7 @@ def benchmark_names() -> list[str]:
 
 
 def find_benchmark(name_or_toml: str, folder: Path) -> Benchmark:
-    """Look in `folder` for each set of a bundled benchmark, or of the user's TOML file."""
+    """Look in `folder` for each dataset of a bundled benchmark or of the user's TOML file."""
     if name_or_toml in benchmark_names():
         path = _BUNDLED / f"{name_or_toml}.toml"
     elif name_or_toml.lower().endswith(".toml"):

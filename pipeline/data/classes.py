@@ -1,4 +1,8 @@
-"""Matching a source's labels to a run's classes: by name wherever both have names."""
+"""Class names: choosing a run's classes, and matching a source's labels to them by name.
+
+Also the rules that tell class folders from split folders such as `training_set`, and the reader of
+class-name files.
+"""
 
 import os
 import re
@@ -20,35 +24,38 @@ from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option
 
 Labels = NDArray[np.int64]
+_SPLIT = re.compile(
+    "trainval|training|train|validation|validate|valid|val|testing|test|evaluation|eval|dev|"
+    "holdout|heldout|calibration"
+)
+_SPLIT_KIND = {"training": "train", "testing": "test", "validation": "val", "valid": "val"}
+_FILLER = re.compile("dataset|data|sets?|images?|imgs?|split|folder|dir|files|samples|[0-9]+")
+_SUGGESTS_A_SPLIT = re.compile(
+    f"({_SPLIT.pattern}|learn|learning|fold|split|part|batch|subset|set|trn|tst)(set|data|[0-9]+|.)?"
+)
+_CONTAINER = re.compile("images?|imgs?|jpegimages|jpgs?|pngs?|data|dataset|obj.*data|default")
+_NOT_A_CLASS = re.compile(
+    f"{_CONTAINER.pattern}|annotations?|groundtruth|thumbnails|previews|visuali[sz]ations|"
+    "unlabell?ed|unsorted|outputs?|results|predictions|augmented|duplicates|samples|examples"
+)
+_MAX_FOLDER_LEVELS = 4
+ClassNames = str | os.PathLike[str] | Iterable[str]
+_NAME_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
 
 
-def numbered(count: int) -> list[str]:
-    """The class names of a run that knows only how many classes it has."""
-    return [str(index) for index in range(count)]
-
-
-def _present(source: Source) -> dict[int, str]:
-    """The name of each label that occurs."""
-    assert source.labels is not None
-    found = np.unique(source.labels[source.labels != NO_LABEL]).tolist()
-    return {label: source.classes[label] if source.classes else str(label) for label in found}
-
-
-def _mapped(labels: Labels, mapping: dict[int, int]) -> Labels:
-    found, places = np.unique(labels, return_inverse=True)
-    return np.array([mapping.get(label, NO_LABEL) for label in found.tolist()], np.int64)[places]
+# A run's classes
 
 
 def training_classes(source: Source) -> list[str]:
-    """The classes of a new run: those that have samples, in the source's order."""
+    """The class names for a new run: those that have samples, in the source's order."""
     refuse_doubtful_labels(source)
     if source.labels is None or (source.labels == NO_LABEL).all():
         remedy = "Put each class in a subfolder, or give a source with labels."
         raise UserError(
             f"{source.name} has no labels to train on. {' '.join(source.label_notes) or remedy}"
         )
-    _refuse_other_folders(source)
-    names = list(_present(source).values())
+    _check_class_folders(source)
+    names = list(_present_classes(source).values())
     if len(names) < 2:
         remedy = "Training needs two."
         if source.class_folder and any(map(any, _subfolders(source).values())):
@@ -60,13 +67,13 @@ def training_classes(source: Source) -> list[str]:
 
 
 def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
-    """A run whose classes were never named takes the names of a source with just as many."""
+    """The run's class names, or the source's if the run has none and the counts agree."""
     names = list(source.classes or ())
     unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))
     if not unnamed or all(map(str.isdecimal, names)):
         return run.class_names
     refuse_doubtful_labels(source)
-    _refuse_other_folders(source)
+    _check_class_folders(source)
     natural = sorted(names, key=_natural_key)
     if names == sorted(names) != natural:
         moved = [name for name, other in zip(names, natural, strict=True) if name != other]
@@ -85,29 +92,43 @@ def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
     return names
 
 
-def _natural_key(name: str) -> list[str | int]:
-    """As timm sorts class folders: without case, and numbers by value."""
-    parts = re.split("([0-9]+)", name.lower())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
-
-
-def refuse_ood_marks(source: Source) -> None:
-    """Raise if a source that should be in-distribution marks some of its images as OOD."""
-    if source.ood_marks:
+def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels | None:
+    """Convert the source's labels to indices into `classes`. None if it has no labels."""
+    refuse_doubtful_labels(source)
+    if source.labels is None:
+        return None
+    if source.classes is not None and list(source.classes) == list(classes):
+        return source.labels
+    present = _present_classes(source)
+    index = {name: position for position, name in enumerate(classes)}
+    if all(name.isdecimal() for name in classes):
+        # Numbers name the same class however they are padded.
+        by_number = {int(name): position for name, position in index.items()}
+        numbers = [name for name in present.values() if name.isdecimal() and name not in index]
+        index |= {name: by_number[int(name)] for name in numbers if int(name) in by_number}
+    elif source.classes is None:
+        index = {name: position for position, name in enumerate(numbered(len(classes)))}
+    if unknown_names := [name for name in present.values() if name not in index]:
         raise UserError(
-            f"{source.name} has a negative label in {counted(source.ood_marks, 'row')}, as OpenOOD "
-            "marks OOD images. Leave those out: a SOURCE takes ::exclude=-1, and ::classes=-1 "
-            "selects them as an OOD set. If they are in-distribution images of unknown class, "
-            "leave their labels empty (None or NaN in Python)."
+            f"{source.name} has classes that the run lacks: {listed(map(repr, unknown_names))}. "
+            f"The run's are {listed(map(repr, classes), 10)}. {remedy}"
         )
+    return _remap_labels(source.labels, {label: index[name] for label, name in present.items()})
+
+
+def numbered(count: int) -> list[str]:
+    """The placeholder class names "0", "1", ... of a run whose classes have no names."""
+    return [str(index) for index in range(count)]
 
 
 def refuse_doubtful_labels(source: Source) -> None:
-    """Raise for labels that would give a wrong result under any run's classes."""
+    """Raise if the labels are ambiguous, mark OOD images, or name splits and not classes."""
     if source.label_error:
         raise UserError(source.label_error)
     refuse_ood_marks(source)
-    if splits := split_names(_present(source).values() if source.labels is not None else ()):
+    if splits := split_names(
+        _present_classes(source).values() if source.labels is not None else ()
+    ):
         remedy = "Give the folder of one of them"
         if folder := source.class_folder:
             remedy += f", such as {folder.path / splits[-1]}"
@@ -119,8 +140,37 @@ def refuse_doubtful_labels(source: Source) -> None:
         )
 
 
+def refuse_ood_marks(source: Source) -> None:
+    """Raise if an in-distribution source has negative labels, which mark OOD images."""
+    if source.ood_marks:
+        raise UserError(
+            f"{source.name} has a negative label in {counted(source.ood_marks, 'row')}, as OpenOOD "
+            "marks OOD images. Leave those out: a SOURCE takes ::exclude=-1, and ::classes=-1 "
+            "selects them as an OOD set. If they are in-distribution images of unknown class, "
+            "leave their labels empty (None or NaN in Python)."
+        )
+
+
+def _present_classes(source: Source) -> dict[int, str]:
+    """Map each label that occurs in the source to its class name."""
+    assert source.labels is not None
+    found = np.unique(source.labels[source.labels != NO_LABEL]).tolist()
+    return {label: source.classes[label] if source.classes else str(label) for label in found}
+
+
+def _remap_labels(labels: Labels, mapping: dict[int, int]) -> Labels:
+    found, places = np.unique(labels, return_inverse=True)
+    return np.array([mapping.get(label, NO_LABEL) for label in found.tolist()], np.int64)[places]
+
+
+def _natural_key(name: str) -> list[str | int]:
+    """The sort key that timm uses for class folders: ignore case, compare numbers by value."""
+    parts = re.split("([0-9]+)", name.lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
 def _subfolders(source: Source) -> dict[str, set[str]]:
-    """The subfolders within each class folder, with '' for images that lie directly in it."""
+    """Map each class folder to its subfolders, with '' for images directly in it."""
     assert source.class_folder is not None
     depth, found = source.class_folder.depth, defaultdict(set)
     for path in map(source.origin, range(len(source))):
@@ -129,19 +179,19 @@ def _subfolders(source: Source) -> dict[str, set[str]]:
     return found
 
 
-def _refuse_other_folders(source: Source) -> None:
-    """Check the subfolders that are about to become a run's classes."""
+def _check_class_folders(source: Source) -> None:
+    """Raise if some of the subfolders that would become classes don't look like classes."""
     if source.class_folder is None:
         return
     (folder, depth), subfolders = source.class_folder, _subfolders(source)
     keep = f"::label-column={folder_key(depth)}"
-    if classes_may_lie_deeper(subfolders):
+    if _classes_may_be_deeper(subfolders):
         raise UserError(
             f"The folders {listed(subfolders)} of {folder} hold subfolders of the same "
             "names, so they may be splits and not classes. If the subfolders are the classes, add "
             f"::label-column={folder_key(depth + 1)}. Otherwise add {keep}."
         )
-    if len(subfolders) > 1 and (others := other_folders(subfolders)):
+    if len(subfolders) > 1 and (others := _non_class_folders(subfolders)):
         raise UserError(
             f"In {folder}, {listed(map(repr, others))} does not seem to be a class. Leave it out "
             f"with ::exclude={','.join(others)}, or give the subfolder that holds the classes. If "
@@ -149,63 +199,37 @@ def _refuse_other_folders(source: Source) -> None:
         )
 
 
-def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels | None:
-    """The source's labels as indices into a run's classes."""
-    refuse_doubtful_labels(source)
-    if source.labels is None:
-        return None
-    if source.classes is not None and list(source.classes) == list(classes):
-        return source.labels
-    present = _present(source)
-    index = {name: position for position, name in enumerate(classes)}
-    if all(name.isdecimal() for name in classes):
-        # Numbers name the same class however they are padded.
-        by_number = {int(name): position for name, position in index.items()}
-        numbers = [name for name in present.values() if name.isdecimal() and name not in index]
-        index |= {name: by_number[int(name)] for name in numbers if int(name) in by_number}
-    elif source.classes is None:
-        index = {name: position for position, name in enumerate(numbered(len(classes)))}
-    if strangers := [name for name in present.values() if name not in index]:
-        raise UserError(
-            f"{source.name} has classes that the run lacks: {listed(map(repr, strangers))}. "
-            f"The run's are {listed(map(repr, classes), 10)}. {remedy}"
-        )
-    return _mapped(source.labels, {label: index[name] for label, name in present.items()})
+# Folder names
 
 
-_SPLIT = re.compile(
-    "trainval|training|train|validation|validate|valid|val|testing|test|evaluation|eval|dev|"
-    "holdout|heldout|calibration"
-)
-_SPLIT_KIND = {"training": "train", "testing": "test", "validation": "val", "valid": "val"}
-_FILLER = re.compile("dataset|data|sets?|images?|imgs?|split|folder|dir|files|samples|[0-9]+")
-_SUGGESTS_A_SPLIT = re.compile(
-    f"({_SPLIT.pattern}|learn|learning|fold|split|part|batch|subset|set|trn|tst)(set|data|[0-9]+|.)?"
-)
-_CONTAINER = re.compile("images?|imgs?|jpegimages|jpgs?|pngs?|data|dataset|obj.*data|default")
-_NOT_A_CLASS = re.compile(
-    f"{_CONTAINER.pattern}|annotations?|groundtruth|thumbnails|previews|visuali[sz]ations|"
-    "unlabell?ed|unsorted|outputs?|results|predictions|augmented|duplicates|samples|examples"
-)
+def folder_key(level: int) -> str:
+    """The metadata key for a level of subfolders, counted from 0."""
+    return f"folder_{level + 1}" if level else "folder"
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
+def folder_level(key: str | None) -> int | None:
+    """The inverse of `folder_key`, or None if `key` is not such a key."""
+    return next((level for level in range(_MAX_FOLDER_LEVELS) if folder_key(level) == key), None)
 
 
-def _is_split(name: str) -> bool:
-    """Whether a name says nothing but a split, as `Test Set` and `val2017` do."""
-    return _SPLIT.fullmatch(_FILLER.sub("", _letters(name))) is not None
+def subfolder_metadata(paths: Sequence[str]) -> dict[str, list[str]]:
+    """Metadata columns `folder`, `folder_2`, ... with each path's subfolder at that level."""
+    levels = [path.split("/", _MAX_FOLDER_LEVELS)[:-1] for path in paths]
+    depth = max(map(len, levels), default=0)
+    return {
+        folder_key(level): [each[level] if level < len(each) else "" for each in levels]
+        for level in range(depth)
+    }
 
 
 def split_names(names: Collection[str]) -> list[str]:
-    """The names that differ only in a split, such as `seg_train` and `seg_test`.
+    """The names that differ only in a split word, such as `seg_train` and `seg_test`.
 
-    The classes `bullet_train` and `test_tube` differ in more than that.
+    The classes `bullet_train` and `test_tube` differ in more than that, so they are not returned.
     """
     by_rest: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        letters = _letters(name)
+        letters = _plain_name(name)
         for word in _SPLIT.finditer(letters):
             rest = _FILLER.sub("", letters[: word.start()] + letters[word.end() :])
             by_rest[rest][name] = _SPLIT_KIND.get(word[0], word[0])
@@ -214,42 +238,51 @@ def split_names(names: Collection[str]) -> list[str]:
 
 
 def wrapper_depth(paths: Sequence[str]) -> int:
-    """How many leading folders, such as YOLO's `images/`, hold every path and name no class."""
+    """Count the leading folders, such as YOLO's `images/`, that contain every path."""
     first, last = min(paths).split("/")[:-1], max(paths).split("/")[:-1]
     for depth, (name, other) in enumerate(zip(first, last, strict=False)):
         # A lone `train` with images in it may be the vehicle.
         is_split = _is_split(name) and (name.lower() != "train" or len(first) > depth + 1)
-        if name != other or not (is_split or _CONTAINER.fullmatch(_letters(name))):
+        if name != other or not (is_split or _CONTAINER.fullmatch(_plain_name(name))):
             return depth
     return min(len(first), len(last))
 
 
-def is_export_folder(name: str) -> bool:
-    """Whether tools give this name to a folder that is not a class."""
+def is_non_class_name(name: str) -> bool:
+    """Whether a folder name, such as `annotations` or `test`, is unlikely to be a class."""
     is_split = _is_split(name) and name.lower() not in ("train", "valid", "eval", "dev")
-    return is_split or _NOT_A_CLASS.fullmatch(_letters(name)) is not None
+    return is_split or _NOT_A_CLASS.fullmatch(_plain_name(name)) is not None
 
 
-def other_folders(subfolders: Mapping[str, Collection[str]]) -> list[str]:
-    """Those that are not classes: by name, or because they hold classes themselves.
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
 
-    `subfolders` has the names within each folder, with '' for images that lie directly in it.
+
+def _is_split(name: str) -> bool:
+    """Whether a name is only that of a split, such as `Test Set` or `val2017`."""
+    return _SPLIT.fullmatch(_FILLER.sub("", _plain_name(name))) is not None
+
+
+def _non_class_folders(subfolders: Mapping[str, Collection[str]]) -> list[str]:
+    """The folders that are not classes, by their name or because they contain the classes.
+
+    `subfolders` is the result of `_subfolders`.
     """
     return [
         name
         for name, inside in subfolders.items()
-        if is_export_folder(name)
+        if is_non_class_name(name)
         or sum(each in subfolders for each in set(inside) - {name}) > 1
-        or (_names_a_split(name) and "" not in inside)
+        or (_has_split_word(name) and "" not in inside)
     ]
 
 
-def _names_a_split(name: str) -> bool:
+def _has_split_word(name: str) -> bool:
     return any(_SPLIT.fullmatch(word) for word in re.split(r"[\W_0-9]+", name.lower()))
 
 
-def classes_may_lie_deeper(subfolders: Mapping[str, Collection[str]]) -> bool:
-    """Whether folders repeat the same subfolders, as `fold1/cat` and `fold2/cat` do.
+def _classes_may_be_deeper(subfolders: Mapping[str, Collection[str]]) -> bool:
+    """Whether the folders repeat the same subfolders, as `fold1/cat` and `fold2/cat` do.
 
     `cat/day` and `dog/day` have that shape too, so the names or the counts must also suggest it.
     """
@@ -259,45 +292,19 @@ def classes_may_lie_deeper(subfolders: Mapping[str, Collection[str]]) -> bool:
     shared = max((one & other for one, other in combinations(nested.values(), 2)), key=len)
     if len(shared) < 2 or split_names(shared):
         return False
-    if any(_SUGGESTS_A_SPLIT.fullmatch(_letters(name)) for name in nested):
+    if any(_SUGGESTS_A_SPLIT.fullmatch(_plain_name(name)) for name in nested):
         return True
     are_numbered = len({re.sub("[0-9]+", "", name) for name in shared} - {""}) == 1  # batch1, ...
     return len(shared) > len(subfolders) and not are_numbered
 
 
-_MOST_LEVELS = 4
-
-
-def folder_key(level: int) -> str:
-    """The metadata key for a level of subfolders, counted from 0."""
-    return f"folder_{level + 1}" if level else "folder"
-
-
-def level_of(key: str | None) -> int | None:
-    """The level of subfolders that a key such as `folder_2` stands for, if it does."""
-    return next((level for level in range(_MOST_LEVELS) if folder_key(level) == key), None)
-
-
-def of_subfolders(paths: Sequence[str]) -> dict[str, list[str]]:
-    """The keys `folder`, `folder_2`, … for the levels of subfolders that some paths lie in."""
-    levels = [path.split("/", _MOST_LEVELS)[:-1] for path in paths]
-    depth = max(map(len, levels), default=0)
-    return {
-        folder_key(level): [each[level] if level < len(each) else "" for each in levels]
-        for level in range(depth)
-    }
-
-
-ClassNames = str | os.PathLike[str] | Iterable[str]
-
-_HEADINGS = ("name", "class_name", "label_name", "class", "classes", "label", "category")
+# Class-name files
 
 
 def class_names_of(given: ClassNames) -> list[str]:
-    """Distinct names in the outputs' order.
+    """Read distinct class names, in output order, from a list, a file or comma-separated text.
 
-    A file has a name on each line, a table's column, or a JSON list. Text is a file's path, or
-    names between commas.
+    A file has one name on each line, a column of names, or a JSON list.
     """
     if isinstance(given, str) and "," in given and given[0] != "@":
         is_file = os.path.isfile(os.path.expanduser(given))  # noqa: PTH111, PTH113 (any length)
@@ -323,16 +330,18 @@ def _listed_names(path: Path) -> list[str]:
 
 
 def _table_names(path: Path) -> list[str]:
-    """The column under a heading such as `name`. With no header, there must be only one."""
+    """Read the column under a heading such as `name`, or the only column if there is no header."""
     try:
-        table = read_table(path, _HEADINGS, class_columns=_HEADINGS, limit=MAX_CLASS_FILE_BYTES)
+        table = read_table(
+            path, _NAME_HEADINGS, class_columns=_NAME_HEADINGS, limit=MAX_CLASS_FILE_BYTES
+        )
     except NoHeaderError as error:
         if any(re.search(r"[,;\t]|^sep=", re.sub('"[^"]*"', "", t)) for _, t in read_lines(path)):
             raise UserError(
                 f"{path} has several columns. Put the heading `name` above the class names."
             ) from error
         return _listed_names(path)
-    columns = [table.texts(name) for name in table.find(*_HEADINGS)]
+    columns = [table.texts(name) for name in table.find(*_NAME_HEADINGS)]
     for cells in table.columns:
         numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
         first = min(numbers, default=0)

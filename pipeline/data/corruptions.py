@@ -1,7 +1,7 @@
-"""Six ways to degrade an image, of the kinds in Hendrycks & Dietterich (2019).
+"""Image corruptions for simulating covariate shift, after Hendrycks & Dietterich (2019).
 
-The strengths are this project's own, so results do not compare with theirs. They apply to the
-pixels that a network sees, after resizing and cropping.
+The strengths are this project's own, so results are not comparable with theirs. Corruptions are
+applied batch by batch after resizing and cropping, and the images are never stored.
 """
 
 import io
@@ -23,6 +23,102 @@ from store.wording import option
 
 VERSION = 1
 """Part of a corrupted set's fingerprint. Raise it when any pixel changes."""
+_OVERSHOOT = 0.25 * 255
+"""How far bicubic resizing of a float tensor may take it beyond black and white."""
+_CHECKED_IMAGES = 64
+
+
+class Corrupted(DerivedSource):
+    """A corrupted view of a source. Each image's noise is seeded by its pixels, not its index."""
+
+    def __init__(self, original: Source, corruption: Corruption) -> None:
+        self._original, self._corruption = original, corruption
+        self.name, self.skipped = corruption.dataset, original.skipped
+        self.labels, self.classes = original.labels, original.classes
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    @property
+    def fingerprint(self) -> str:
+        return key(self._original.fingerprint, *self._corruption, VERSION)
+
+    @property
+    def groups(self) -> NDArray[np.int64] | None:
+        return self._original.groups
+
+    def origin(self, index: int) -> str:
+        return self._original.origin(index)
+
+    def subset(self, indices: Indices) -> Source:
+        return Corrupted(self._original.subset(indices), self._corruption)
+
+    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
+        """Corrupt the images at their original size. Networks get those of `batch` instead."""
+        for pixels in map(np.asarray, self._original.pictures(indices)):
+            yield Image.fromarray(corrupt(pixels, self._corruption, pixel_digest(pixels)))
+
+    def previews(self, indices: Indices) -> Iterator[Image.Image]:
+        return self.pictures(indices)
+
+    def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+        clean = load_batch(self._original, indices, preprocesses)
+        seeds = clean.digests.tolist()
+        made = {
+            preprocess: self._corrupt_batch(
+                _as_uint8(self._original, each, preprocess), preprocess, seeds
+            )
+            for preprocess, each in dict(zip(preprocesses, clean.pixels, strict=True)).items()
+        }
+        digests = clean.digests ^ np.uint64(int(key(*self._corruption)[:16], 16))
+        return Batch([made[each] for each in preprocesses], digests, clean.sizes)
+
+    def _corrupt_batch(self, images: Pixels, preprocess: Preprocess, seeds: list[int]) -> Pixels:
+        degraded = np.empty(images.shape, np.uint8)
+        for row, (image, seed) in enumerate(zip(images, seeds, strict=True)):
+            if preprocess.grey:
+                degraded[row] = corrupt(image[..., 0], self._corruption, seed)[..., None]
+            else:
+                in_rgb = corrupt(preprocess.as_rgb(image), self._corruption, seed)
+                degraded[row] = preprocess.as_rgb(in_rgb)
+        return degraded
+
+
+def check_corruptible(source: Source, preprocesses: Sequence[Preprocess]) -> None:
+    """Raise if the source's images cannot be converted to 8-bit pixels."""
+    batch = load_batch(source, np.arange(min(len(source), _CHECKED_IMAGES)), preprocesses)
+    for preprocess, inputs in zip(preprocesses, batch.pixels, strict=True):
+        _as_uint8(source, inputs, preprocess)
+
+
+def corrupt(pixels: Pixels, corruption: Corruption, seed: int) -> Pixels:
+    """Corrupt one image, shaped (height, width, 3) or, if grey, (height, width)."""
+    change, strengths = _STRENGTHS[corruption.name]
+    return change(pixels, strengths[corruption.severity - 1], seed)
+
+
+def _as_uint8(source: Source, inputs: NDArray[Any], preprocess: Preprocess) -> Pixels:
+    """Convert a batch to 8-bit pixels, undoing the run's normalisation of float tensors."""
+    if inputs.dtype == np.uint8:
+        return inputs
+    if source.fixed_inputs is None:
+        raise UserError(
+            f"{source.name} is generated as network inputs, so it has no pixels to corrupt. Give "
+            f"images as {option('id')}."
+        )
+    levels = preprocess.denormalise(inputs)
+    levels = levels[..., [0, 0, 0]] if preprocess.grey else levels
+    if levels.min() < -_OVERSHOOT or levels.max() > 255 + _OVERSHOOT:
+        raise UserError(
+            f"The float tensors of {source.name} cannot be corrupted: with the run's mean and std "
+            f"taken off, they run from {levels.min() / 255:.3g} to {levels.max() / 255:.3g}, and "
+            f"not from 0 to 1. Give Pillow images or uint8, or make the run with the "
+            f"{option('mean')} and {option('std')} that normalised them."
+        )
+    return np.rint(levels).clip(0, 255).astype(np.uint8)
+
+
+# The corruptions
 
 
 def _rounded(levels: NDArray[np.floating]) -> Pixels:
@@ -30,7 +126,7 @@ def _rounded(levels: NDArray[np.floating]) -> Pixels:
 
 
 def _scale(pixels: Pixels) -> float:
-    """What a length at 32 pixels is multiplied by. In full proportion, little would be left."""
+    """The factor for lengths that are defined at 32 px. Linear scaling would destroy too much."""
     return math.sqrt(min(pixels.shape[:2]) / 32)
 
 
@@ -75,96 +171,3 @@ _STRENGTHS: dict[str, tuple[Callable[[Pixels, float, int], Pixels], tuple[float,
     "contrast": (_contrast, (0.7, 0.5, 0.35, 0.2, 0.1)),
     "pixelation": (_pixelation, (0.15, 0.35, 0.6, 1, 1.65)),
 }
-
-
-def corrupt(pixels: Pixels, corruption: Corruption, seed: int) -> Pixels:
-    """A degraded copy of one image, shaped (height, width, 3) or, if grey, (height, width)."""
-    change, strengths = _STRENGTHS[corruption.name]
-    return change(pixels, strengths[corruption.severity - 1], seed)
-
-
-_OVERSHOOT = 0.25 * 255
-"""How far bicubic resizing of a float tensor may take it beyond black and white."""
-_CHECKED = 64
-
-
-class Corrupted(DerivedSource):
-    """A source's images, degraded. Each is seeded by its own pixels, and not by its place."""
-
-    def __init__(self, original: Source, corruption: Corruption) -> None:
-        self._original, self._corruption = original, corruption
-        self.name, self.skipped = corruption.dataset, original.skipped
-        self.labels, self.classes = original.labels, original.classes
-
-    def __len__(self) -> int:
-        return len(self._original)
-
-    @property
-    def fingerprint(self) -> str:
-        return key(self._original.fingerprint, *self._corruption, VERSION)
-
-    @property
-    def groups(self) -> NDArray[np.int64] | None:
-        return self._original.groups
-
-    def origin(self, index: int) -> str:
-        return self._original.origin(index)
-
-    def subset(self, indices: Indices) -> Source:
-        return Corrupted(self._original.subset(indices), self._corruption)
-
-    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
-        """Degraded at their own size, which is what a network sees only if it takes that size."""
-        for pixels in map(np.asarray, self._original.pictures(indices)):
-            yield Image.fromarray(corrupt(pixels, self._corruption, pixel_digest(pixels)))
-
-    def previews(self, indices: Indices) -> Iterator[Image.Image]:
-        return self.pictures(indices)
-
-    def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
-        clean = load_batch(self._original, indices, preprocesses)
-        seeds = clean.digests.tolist()
-        made = {
-            preprocess: self._degraded(_pixels(self._original, each, preprocess), preprocess, seeds)
-            for preprocess, each in dict(zip(preprocesses, clean.pixels, strict=True)).items()
-        }
-        digests = clean.digests ^ np.uint64(int(key(*self._corruption)[:16], 16))
-        return Batch([made[each] for each in preprocesses], digests, clean.sizes)
-
-    def _degraded(self, images: Pixels, preprocess: Preprocess, seeds: list[int]) -> Pixels:
-        degraded = np.empty(images.shape, np.uint8)
-        for row, (image, seed) in enumerate(zip(images, seeds, strict=True)):
-            if preprocess.grey:
-                degraded[row] = corrupt(image[..., 0], self._corruption, seed)[..., None]
-            else:
-                in_rgb = corrupt(preprocess.as_rgb(image), self._corruption, seed)
-                degraded[row] = preprocess.as_rgb(in_rgb)
-        return degraded
-
-
-def check_corruptible(source: Source, preprocesses: Sequence[Preprocess]) -> None:
-    """Refuse a source whose pixels are unknown."""
-    batch = load_batch(source, np.arange(min(len(source), _CHECKED)), preprocesses)
-    for preprocess, inputs in zip(preprocesses, batch.pixels, strict=True):
-        _pixels(source, inputs, preprocess)
-
-
-def _pixels(source: Source, inputs: NDArray[Any], preprocess: Preprocess) -> Pixels:
-    """A batch as 8-bit pixels. Float tensors have the run's normalisation taken off."""
-    if inputs.dtype == np.uint8:
-        return inputs
-    if source.fixed_inputs is None:
-        raise UserError(
-            f"{source.name} is generated as network inputs, so it has no pixels to corrupt. Give "
-            f"images as {option('id')}."
-        )
-    levels = preprocess.denormalise(inputs)
-    levels = levels[..., [0, 0, 0]] if preprocess.grey else levels
-    if levels.min() < -_OVERSHOOT or levels.max() > 255 + _OVERSHOOT:
-        raise UserError(
-            f"The float tensors of {source.name} cannot be corrupted: with the run's mean and std "
-            f"taken off, they run from {levels.min() / 255:.3g} to {levels.max() / 255:.3g}, and "
-            f"not from 0 to 1. Give Pillow images or uint8, or make the run with the "
-            f"{option('mean')} and {option('std')} that normalised them."
-        )
-    return np.rint(levels).clip(0, 255).astype(np.uint8)

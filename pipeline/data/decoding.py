@@ -1,4 +1,4 @@
-"""From an image file's bytes to an upright 8-bit sRGB picture."""
+"""Decoding image files into upright 8-bit sRGB images, with NumPy and Pillow alone."""
 
 import hashlib
 import io
@@ -19,7 +19,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, Unidentif
 from pipeline.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MIB, in_units
 from pipeline.data.pixel_range import WORD, Extent, PixelRange, for_declared_bits, measure
 
-_STORED = "stored_values"
+_STORED_VALUES = "stored_values"
 _GREY_MODES = ("1", "L", "LA")
 _SRGB_PRIMARIES = ((0.64, 0.33), (0.30, 0.60), (0.15, 0.06))
 _D65 = (0.3127, 0.3290)
@@ -29,90 +29,11 @@ _WIDE_PRIMARIES = {
     12: ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060)),  # Display P3
 }
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
-_ROWS = 256
-
-
-def to_srgb(picture: Image.Image, info: Mapping[str, Any]) -> Image.Image | None:
-    """An 8-bit picture converted by the profile in `info`, or None if that changes nothing.
-
-    A profile that is damaged, or is for another colour space, is ignored, as viewers ignore it.
-    """
-    mode = "L" if picture.mode in _GREY_MODES else "CMYK" if picture.mode == "CMYK" else "RGB"
-    profile, nclx = info.get("icc_profile"), info.get("nclx_profile") or {}
-    converted = None
-    if profile and isinstance(profile, bytes) and picture.mode != "LAB":
-        if transform := _icc_transform(profile, mode):
-            converted = transform.apply(_opaque(picture, mode))
-    elif primaries := _WIDE_PRIMARIES.get(nclx.get("color_primaries", 1)):
-        converted = _from_primaries(_opaque(picture, "RGB"), primaries)
-    if converted is not None and picture.has_transparency_data:
-        converted.putalpha(picture.convert("RGBA").getchannel("A"))
-    return converted
-
-
-def is_hdr(info: Mapping[str, Any]) -> bool:
-    """Whether a picture has a PQ or HLG curve, which has no single sRGB form."""
-    return (info.get("nclx_profile") or {}).get("transfer_characteristics") in _HDR_TRANSFERS
-
-
-def with_stored_values(converted: Image.Image, stored: Image.Image) -> Image.Image:
-    """Attach the picture from before the conversion to sRGB, for `stored_values`."""
-    converted.info[_STORED] = stored
-    return converted
-
-
-def stored_values(picture: Image.Image) -> Image.Image:
-    """A decoded picture without its profile applied. Pixel digests are of these values."""
-    stored: Image.Image = picture.info.get(_STORED, picture)
-    return stored
-
-
-def _opaque(picture: Image.Image, mode: str) -> Image.Image:
-    if picture.has_transparency_data:
-        picture = picture.convert("RGBA")
-    return picture if picture.mode == mode else picture.convert(mode)
-
-
-@lru_cache(maxsize=32)
-def _icc_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for an unusable profile, and for the many profiles that describe sRGB itself."""
-    try:
-        transform = ImageCms.buildTransform(
-            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"
-        )
-    except ImageCms.PyCMSError:
-        return None
-    levels = np.arange(0, 256, 17, dtype=np.uint8)
-    cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(64, 64, 3)
-    probe = Image.fromarray(cube).convert(mode)
-    change = np.asarray(transform.apply(probe), np.int16) - np.asarray(probe.convert("RGB"))
-    return transform if np.abs(change).mean() > 0.25 else None
-
-
-def _from_primaries(picture: Image.Image, primaries: Any) -> Image.Image:
-    """Convert from other primaries, with sRGB's white point and transfer curve."""
-    matrix = np.linalg.solve(_rgb_to_xyz(_SRGB_PRIMARIES), _rgb_to_xyz(primaries))
-    levels = np.arange(256) / 255
-    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
-    pixels = np.array(picture)
-    for start in range(0, len(pixels), _ROWS):
-        light = (linear[pixels[start : start + _ROWS]] @ matrix.T).clip(0, 1)
-        encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-        pixels[start : start + _ROWS] = np.rint(255 * encoded)
-    return Image.fromarray(pixels)
-
-
-def _rgb_to_xyz(primaries: Any) -> NDArray[np.float64]:
-    *columns, white = (np.array([x / y, 1, (1 - x - y) / y]) for x, y in (*primaries, _D65))
-    matrix: NDArray[np.float64] = np.stack(columns, 1)
-    return matrix * np.linalg.solve(matrix, white)
-
-
+_ROWS_PER_BLOCK = 256
 # Our own limit is lower, so this warning could only come just before a refusal.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Faults in metadata don't affect the pixels.
 warnings.filterwarnings("ignore", "(Possibly )?corrupt EXIF|Metadata Warning", module="PIL")
-
 Image.init()
 pillow_heif.register_heif_opener()
 # Not all of Pillow's formats: it would hand PostScript to Ghostscript, whatever the file's suffix.
@@ -141,8 +62,7 @@ _SUFFIXES = {
     "ICO": "ico",
 }
 READABLE_SUFFIXES = frozenset(f".{each}" for words in _SUFFIXES.values() for each in words.split())
-"""The lower-case suffixes of the formats that `decode` reads. It goes by a file's content."""
-
+"""The suffixes of the formats that `decode` reads. It detects a format by content."""
 _FORMATS = [name for name in _SUFFIXES if name in Image.OPEN]
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -154,42 +74,45 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_LEAST_PREVIEW = (256, 256)
+_MIN_PREVIEW_SIZE = (256, 256)
 TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"
-
 Decoded = tuple[Image.Image, Extent | None]
-"""An RGB picture, and the extent of its original values if they had over 8 bits."""
+"""An RGB image, and the min and max of its original values if they had over 8 bits."""
 
 
 class UnreadableError(Exception):
-    """A sample that cannot be used. The text completes a sentence that starts with its name."""
+    """An unreadable sample. The message is meant to follow its name, as in "is empty"."""
 
 
 def decode(file: IO[bytes], stated: PixelRange | None = None, reduced: bool = False) -> Image.Image:
-    """The picture as a viewer shows it: upright, in sRGB, and on white where transparent.
+    """Decode an image as a viewer shows it: upright, in sRGB, and over white where transparent.
 
-    Its `info["exif"]` holds the file's EXIF data, if any, with the orientation reset.
-    If `reduced`, a large JPEG is decoded at down to an eighth of its size, which is far quicker.
+    `stated` is the pixel range for data of over 8 bits. With `reduced`, a large JPEG is decoded at
+    down to an eighth of its size, which is much faster. The result's `info["exif"]` holds the
+    file's EXIF data, if any, with the orientation reset.
     """
     with _as_unreadable():
         picture = _open(file)
         if reduced:
-            picture.draft(None, _LEAST_PREVIEW)
+            picture.draft(None, _MIN_PREVIEW_SIZE)
         if stated is not None and _has_16_bit_colour(picture):
-            return _deep_colour(file, stated)[0]
+            return _decode_16_bit_colour(file, stated)[0]
         return _upright_rgb(picture, stated)[0]
 
 
-def examine(file: IO[bytes], fully: bool, stated: PixelRange | None) -> tuple[bytes, Extent | None]:
-    """The digest of a file that shows no fault, and the extent of values of over 8 bits.
+def check_file(
+    file: IO[bytes], fully: bool, stated: PixelRange | None
+) -> tuple[bytes, Extent | None]:
+    """Check an image file, and return its SHA-1 and, if it has over 8 bits, its value range.
 
-    It is decoded only if it has such values, if asked to, or in doubt.
+    The pixels are decoded only if `fully`, for data of over 8 bits, or if the file may be
+    truncated.
     """
     with _as_unreadable():
         picture, extent = _open(file), None
         if _has_16_bit_colour(picture):
-            extent = _deep_colour(file, stated)[1]
-        elif fully or picture.mode[0] in "IF" or not _ends_well(file, picture.format):
+            extent = _decode_16_bit_colour(file, stated)[1]
+        elif fully or picture.mode[0] in "IF" or not _has_end_marker(file, picture.format):
             extent = _upright_rgb(_open(file), stated)[1]
         file.seek(0)
         digest = hashlib.sha1(usedforsecurity=False)
@@ -199,18 +122,31 @@ def examine(file: IO[bytes], fully: bool, stated: PixelRange | None) -> tuple[by
 
 
 def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
-    """A Pillow image, which is left as it is, or a file's bytes, read as a file would be."""
+    """Like `decode`, for a file's bytes or a Pillow image. The image is not modified."""
     with _as_unreadable():
         if isinstance(given, Image.Image):
             return _to_8_bit_srgb(_upright(given).copy(), 16, stated)
         file = io.BytesIO(given)
         if _has_16_bit_colour(picture := _open(file)):
-            return _deep_colour(file, stated)
+            return _decode_16_bit_colour(file, stated)
         return _upright_rgb(picture, stated)
+
+
+def stored_values(picture: Image.Image) -> Image.Image:
+    """A decoded image before colour conversion. Pixel digests are computed from it."""
+    stored: Image.Image = picture.info.get(_STORED_VALUES, picture)
+    return stored
+
+
+def with_stored_values(converted: Image.Image, stored: Image.Image) -> Image.Image:
+    """Attach the image from before colour conversion, for `stored_values` to return."""
+    converted.info[_STORED_VALUES] = stored
+    return converted
 
 
 @contextmanager
 def _as_unreadable() -> Iterator[None]:
+    """Convert Pillow's errors to `UnreadableError`."""
     try:
         yield
     except (UnreadableError, MemoryError):
@@ -236,7 +172,8 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     return picture
 
 
-def _ends_well(file: IO[bytes], kind: str | None) -> bool:
+def _has_end_marker(file: IO[bytes], kind: str | None) -> bool:
+    """Whether the file is known to be complete without decoding it."""
     if kind == "WEBP":
         return True  # opening one walks all its chunks
     marker = _END_MARKERS.get(kind or "")
@@ -267,11 +204,11 @@ def _to_8_bit_srgb(picture: Image.Image, bits: int, stated: PixelRange | None) -
         except ValueError as error:
             raise UnreadableError(f"{error}, and no ::range= is given") from error
         picture = Image.fromarray(extent.read_as.to_uint8(values))
-    return _in_srgb(picture, info), extent
+    return _to_srgb(picture, info), extent
 
 
 def _upright(picture: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` would write every EXIF tag anew, and fail on a mistyped one."""
+    """Apply the EXIF orientation. Unlike `ImageOps.exif_transpose`, it tolerates bad tags."""
     # Users' model files often switch this on for the whole process, and it pads with grey.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     picture.load()
@@ -281,11 +218,11 @@ def _upright(picture: Image.Image) -> Image.Image:
     return picture if turn is None else picture.transpose(turn)
 
 
-def _in_srgb(picture: Image.Image, info: dict[Any, Any]) -> Image.Image:
-    """An 8-bit picture of any mode as opaque sRGB. Of its file's `info`, only EXIF is kept."""
-    if is_hdr(info):
+def _to_srgb(picture: Image.Image, info: dict[Any, Any]) -> Image.Image:
+    """Convert an 8-bit image of any mode to opaque sRGB. Only the EXIF data of `info` is kept."""
+    if _is_hdr(info):
         raise UnreadableError("is an HDR image (PQ or HLG), which must be exported as SDR first")
-    converted, stored = to_srgb(picture, info), _on_white(picture)
+    converted, stored = _convert_profile(picture, info), _on_white(picture)
     result = stored if converted is None else _on_white(converted)
     result.info = {"exif": info["exif"]} if "exif" in info else {}
     pillow_heif.set_orientation(result.info)  # which edits the bytes in place, for any format
@@ -300,7 +237,7 @@ def _on_white(picture: Image.Image) -> Image.Image:
 
 
 def _raw_mode(tile: Any) -> str:
-    """How Pillow unpacks a part of a file, such as `RGB;16B`."""
+    """Pillow's raw mode for one tile of a file, such as `RGB;16B`."""
     return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
 
 
@@ -310,8 +247,11 @@ def _has_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
     return bool(picture.tile and re.fullmatch("RGB[AX]?;16[BLN]", _raw_mode(picture.tile[0])))
 
 
-def _deep_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
-    """Pillow keeps only the high byte of 16-bit colour. In the other byte order, it is the low."""
+def _decode_16_bit_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
+    """Decode 16-bit RGB, of which Pillow keeps only the high byte.
+
+    Decoding a second time in the opposite byte order gives the low byte.
+    """
     swapped = _open(file)
     for place, tile in enumerate(swapped.tile):
         mode = _raw_mode(tile)
@@ -324,7 +264,77 @@ def _deep_colour(file: IO[bytes], stated: PixelRange | None) -> Decoded:
     values = pixels[..., :3].astype(np.uint16) << 8 | low[..., :3]
     extent = measure(values.dtype, [values], stated, WORD)
     pixels[..., :3] = extent.read_as.to_uint8(values)
-    return _in_srgb(Image.fromarray(pixels), picture.info), extent
+    return _to_srgb(Image.fromarray(pixels), picture.info), extent
+
+
+# Colour profiles
+
+
+def _convert_profile(picture: Image.Image, info: Mapping[str, Any]) -> Image.Image | None:
+    """Convert an 8-bit image to sRGB by the ICC or nclx profile in `info`. None if unchanged.
+
+    Like image viewers, it ignores a profile that is damaged or is for another colour space.
+    """
+    mode = "L" if picture.mode in _GREY_MODES else "CMYK" if picture.mode == "CMYK" else "RGB"
+    profile, nclx = info.get("icc_profile"), info.get("nclx_profile") or {}
+    converted = None
+    if profile and isinstance(profile, bytes) and picture.mode != "LAB":
+        if transform := _icc_transform(profile, mode):
+            converted = transform.apply(_without_alpha(picture, mode))
+    elif primaries := _WIDE_PRIMARIES.get(nclx.get("color_primaries", 1)):
+        converted = _from_primaries(_without_alpha(picture, "RGB"), primaries)
+    if converted is not None and picture.has_transparency_data:
+        converted.putalpha(picture.convert("RGBA").getchannel("A"))
+    return converted
+
+
+def _is_hdr(info: Mapping[str, Any]) -> bool:
+    """Whether an image has a PQ or HLG transfer curve, which has no unique sRGB form."""
+    return (info.get("nclx_profile") or {}).get("transfer_characteristics") in _HDR_TRANSFERS
+
+
+def _without_alpha(picture: Image.Image, mode: str) -> Image.Image:
+    if picture.has_transparency_data:
+        picture = picture.convert("RGBA")
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+@lru_cache(maxsize=32)
+def _icc_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """The transform to sRGB. None if the profile is unusable or is already sRGB."""
+    try:
+        transform = ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"
+        )
+    except ImageCms.PyCMSError:
+        return None
+    levels = np.arange(0, 256, 17, dtype=np.uint8)
+    cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(64, 64, 3)
+    probe = Image.fromarray(cube).convert(mode)
+    change = np.asarray(transform.apply(probe), np.int16) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).mean() > 0.25 else None
+
+
+def _from_primaries(picture: Image.Image, primaries: Any) -> Image.Image:
+    """Convert from other primaries, with sRGB's white point and transfer curve."""
+    matrix = np.linalg.solve(_rgb_to_xyz(_SRGB_PRIMARIES), _rgb_to_xyz(primaries))
+    levels = np.arange(256) / 255
+    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    pixels = np.array(picture)
+    for start in range(0, len(pixels), _ROWS_PER_BLOCK):
+        light = (linear[pixels[start : start + _ROWS_PER_BLOCK]] @ matrix.T).clip(0, 1)
+        encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+        pixels[start : start + _ROWS_PER_BLOCK] = np.rint(255 * encoded)
+    return Image.fromarray(pixels)
+
+
+def _rgb_to_xyz(primaries: Any) -> NDArray[np.float64]:
+    *columns, white = (np.array([x / y, 1, (1 - x - y) / y]) for x, y in (*primaries, _D65))
+    matrix: NDArray[np.float64] = np.stack(columns, 1)
+    return matrix * np.linalg.solve(matrix, white)
+
+
+# File names
 
 
 def _suffixes(words: str) -> frozenset[str]:
@@ -344,8 +354,9 @@ _UNREADABLE = {
     ".jxl": "a JPEG XL image",
 }
 
+
 IMAGE_SUFFIXES = READABLE_SUFFIXES | frozenset(_UNREADABLE)
-"""Unreadable formats are included, so that their files are refused by name and not overlooked."""
+"""Includes unsupported formats, so that their files are reported and not silently skipped."""
 
 
 def suffix_of(name: str) -> str:
@@ -355,5 +366,5 @@ def suffix_of(name: str) -> str:
 
 
 def unreadable_format(name: str) -> str | None:
-    """What a file is, such as "a DICOM file", if its suffix is of a format that is not decoded."""
+    """Describe an unsupported format, such as "a DICOM file", by a file's suffix. Else None."""
     return _UNREADABLE.get(suffix_of(name))

@@ -1,4 +1,4 @@
-"""Opening the images that a Python caller holds: arrays, lists, datasets and loaders."""
+"""Images passed from Python: arrays, tensors, lists, datasets and loaders."""
 
 import os
 import re
@@ -24,19 +24,19 @@ from pipeline.data.samples import (
     label_array,
     samples_of,
 )
-from pipeline.data.selection import checked
+from pipeline.data.selection import select_and_check
 from pipeline.data.source import Catalog, Source
 from store.errors import UserError, unknown
 from store.records import NO_LABEL
 from store.stats.groups import with_group
 
 _OPTIONS = ("range", "bits", "layout", "group", "part", "rows", "sample", "seed")
-KEYS = ("images", "labels", "classes", "groups", "metadata", "name", "originals", *_OPTIONS)
+_KEYS = ("images", "labels", "classes", "groups", "metadata", "name", "originals", *_OPTIONS)
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
-    """Images in memory, and what the caller said of them."""
+class MemorySpec:
+    """In-memory images with their labels and options: the counterpart of a `SourceSpec`."""
 
     images: Any
     name: str
@@ -46,55 +46,87 @@ class Given:
     groups: Any = None
     metadata: Any = None
     originals: bool = True
-    """Whether a torch dataset's samples are known by their pictures before its transform."""
+    """Whether to identify a torch dataset's samples by their images before its transform."""
 
 
-def describe(given: Any, name: str | None, layout: str | None, originals: bool = True) -> Given:
-    """Check what can be checked without reading.
+def parse_in_memory(
+    given: Any, name: str | None, layout: str | None, originals: bool = True
+) -> MemorySpec:
+    """Validate in-memory images and their options, without reading the images.
 
-    A dictionary holds `images`, and may hold `labels` ("none" ignores a dataset's own), `classes`
-    (the labels' names), `groups` (a key for each image), `metadata` (a table), `name`, `originals`
-    ("none" where a dataset's transform makes other images of its files), and options of a SOURCE.
+    A dict holds `images`, and optionally `labels` ("none" ignores a dataset's own), `classes` (the
+    labels' names), `groups` (a key for each image), `metadata` (a table), `name`, `originals`
+    ("none" if a dataset's transform turns its files into other images), and options of a SOURCE.
     """
-    if is_pair(given):
+    if _is_pair(given):
         given = {"images": given[0], "labels": given[1]}
-    told = dict(given) if isinstance(given, Mapping) else {"images": given}
-    for key in told:
-        if key not in KEYS:
-            raise unknown("key of a dictionary of images:", str(key), KEYS)
-    images = told.get("images")
+    entries = dict(given) if isinstance(given, Mapping) else {"images": given}
+    for key in entries:
+        if key not in _KEYS:
+            raise unknown("key of a dictionary of images:", str(key), _KEYS)
+    images = entries.get("images")
     if is_encoded(images):
         images = [images]
-    name = str(told.get("name") or name or _default_name(images))
+    name = str(entries.get("name") or name or _default_name(images))
     if isinstance(images, str | os.PathLike):
         raise UserError(
             f"A dictionary describes images in memory. Give {os.fspath(images)!r} as a text "
             "with its options, as in 'photos::part=0-80%'."
         )
-    if told.get("originals", "none") != "none":
-        raise UserError(f"originals takes only 'none', not {told['originals']!r}.")
+    if entries.get("originals", "none") != "none":
+        raise UserError(f"originals takes only 'none', not {entries['originals']!r}.")
     readable = isinstance(images, Iterable | Image.Image) or hasattr(images, "__getitem__")
     if not readable or isinstance(images, Mapping | set) or hasattr(images, "iloc"):
         raise UserError(
             f"Images cannot be read from {name}, which is a {type(images).__name__}. Give a path, "
             "an array, a Pillow image, a list of these, or a torch Dataset or DataLoader."
         )
-    told.setdefault("layout", layout)
-    texts = {key: _text(told[key]) for key in _OPTIONS if told.get(key) is not None}
-    options, labels = parse_options(texts, name), told.get("labels")
+    entries.setdefault("layout", layout)
+    texts = {key: _option_text(entries[key]) for key in _OPTIONS if entries.get(key) is not None}
+    options, labels = parse_options(texts, name), entries.get("labels")
     if isinstance(labels, str) and labels == "none":
         options, labels = replace(options, labels="none"), None
-    originals = originals and "originals" not in told
-    classes, groups, metadata = map(told.get, ("classes", "groups", "metadata"))
-    return Given(images, name, options, labels, classes, groups, metadata, originals)
+    originals = originals and "originals" not in entries
+    classes, groups, metadata = map(entries.get, ("classes", "groups", "metadata"))
+    return MemorySpec(images, name, options, labels, classes, groups, metadata, originals)
 
 
-def _text(value: Any) -> str:
+def open_in_memory(
+    given: MemorySpec, skip_unreadable: bool, default_range: PixelRange | None
+) -> Source:
+    """Read and check the images. An iterable is consumed."""
+    options = given.options
+    try:
+        catalog = _list_samples(
+            given, options.range or (default_range and default_range.as_default())
+        )
+        _add_labels(catalog, given)
+        if given.groups is not None:
+            _add_groups(catalog, given)
+            options = replace(options, together="groups")
+        if given.metadata is not None:
+            catalog.metadata = _metadata_columns(given.metadata, len(catalog), given.name)
+        source = select_and_check(catalog, given.name, given.name, options, skip_unreadable)
+    except FloatRangeError as error:
+        raise UserError(
+            f"{error.cause}. If they are already normalised for the network, wrap them in a "
+            "torch.utils.data.TensorDataset, with any labels. Else give uint8 pixels, or state the "
+            "values of black and white, as in dict(images=..., range='0-4095')."
+        ) from error
+    except UserError as error:
+        raise UserError(_with_python_remedies(str(error))) from error
+    source.notes = tuple(map(_with_python_remedies, source.notes))
+    source.warnings = tuple(map(_with_python_remedies, source.warnings))
+    source.in_memory = True
+    return source
+
+
+def _option_text(value: Any) -> str:
     return "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-def is_pair(given: Any) -> bool:
-    """Whether it is (images, labels), and not two images or two samples."""
+def _is_pair(given: Any) -> bool:
+    """Whether `given` is (images, labels), and not two images or two samples."""
     if not isinstance(given, tuple | list) or len(given) != 2:
         return False
     images, labels = given
@@ -103,7 +135,7 @@ def is_pair(given: Any) -> bool:
         return bool(labels.ndim == 1 or one_hot)
     if is_image(images) and not is_array(images):
         return False
-    if isinstance(images, tuple) and is_pair(images):
+    if isinstance(images, tuple) and _is_pair(images):
         return False
     if isinstance(images, str | os.PathLike | Mapping):
         return False
@@ -129,43 +161,17 @@ def _default_name(images: Any) -> str:
     return type(images).__name__
 
 
-def open_given(given: Given, skip_unreadable: bool, default_range: PixelRange | None) -> Source:
-    """Read the images, once."""
-    options = given.options
-    try:
-        catalog = _catalog(given, options.range or (default_range and default_range.as_default()))
-        _add_labels(catalog, given)
-        if given.groups is not None:
-            _add_groups(catalog, given)
-            options = replace(options, together="groups")
-        if given.metadata is not None:
-            catalog.metadata = of_columns(given.metadata, len(catalog), given.name)
-        source = checked(catalog, given.name, given.name, options, skip_unreadable)
-    except FloatRangeError as error:
-        raise UserError(
-            f"{error.cause}. If they are already normalised for the network, wrap them in a "
-            "torch.utils.data.TensorDataset, with any labels. Else give uint8 pixels, or state the "
-            "values of black and white, as in dict(images=..., range='0-4095')."
-        ) from error
-    except UserError as error:
-        raise UserError(in_python(str(error))) from error
-    source.notes = tuple(map(in_python, source.notes))
-    source.warnings = tuple(map(in_python, source.warnings))
-    source.in_memory = True
-    return source
-
-
-def in_python(message: str) -> str:
-    """A message whose remedies are options of a SOURCE, with each as a dictionary's entry."""
+def _with_python_remedies(message: str) -> str:
+    """Rewrite each `::option=value` in a message as `dict(images=..., option=value)`."""
 
     def entry(match: re.Match[str]) -> str:
         value = match[2] if match[2].isdecimal() else repr(match[2] or ...)
         return f"dict(images=..., {match[1]}={value.replace('Ellipsis', '...')})"
 
-    return re.sub(rf"::({'|'.join(KEYS)})=([\w%-]*)", entry, message)
+    return re.sub(rf"::({'|'.join(_KEYS)})=([\w%-]*)", entry, message)
 
 
-def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
+def _list_samples(given: MemorySpec, stated: PixelRange | None) -> Catalog:
     images, name, layout = given.images, given.name, given.options.layout
     if isinstance(images, Image.Image):
         images = [images]
@@ -192,7 +198,7 @@ def _catalog(given: Given, stated: PixelRange | None) -> Catalog:
     return SpooledImages(samples, name, layout, stated, floats_are_inputs=False)
 
 
-def _add_labels(catalog: Catalog, given: Given) -> None:
+def _add_labels(catalog: Catalog, given: MemorySpec) -> None:
     classes = None if given.classes is None else [str(each) for each in given.classes]
     if given.options.labels is not None:
         catalog.labels = catalog.classes = None
@@ -211,7 +217,7 @@ def _add_labels(catalog: Catalog, given: Given) -> None:
     catalog.label_notes, catalog.label_error = (), None
 
 
-def _add_groups(catalog: Catalog, given: Given) -> None:
+def _add_groups(catalog: Catalog, given: MemorySpec) -> None:
     keys = [
         None if key in (None, "") or key != key else key
         for key in label_array(given.groups).tolist()
@@ -224,8 +230,8 @@ def _add_groups(catalog: Catalog, given: Given) -> None:
     catalog.origins = [with_group(catalog.origin(row), key) for row, key in enumerate(keys)]
 
 
-def of_columns(given: Any, images: int, name: str) -> dict[str, list[str]]:
-    """The columns of a DataFrame or of a dict, as text. A missing value is empty."""
+def _metadata_columns(given: Any, images: int, name: str) -> dict[str, list[str]]:
+    """The columns of a DataFrame or a dict as text, with '' for missing values."""
     import pandas as pd
 
     if not isinstance(given, Mapping | pd.DataFrame):
@@ -241,34 +247,41 @@ def of_columns(given: Any, images: int, name: str) -> dict[str, list[str]]:
     return found
 
 
+# One dataset or several
+
+
+class SeparateSources(list[str]):
+    """The values of a repeated flag. Each is one dataset, even if all are single image files."""
+
+
 def named_datasets(given: Any) -> list[tuple[str | None, Any]]:
-    """Each dataset in what a user gave, with its name if that is a dict of names."""
-    if isinstance(given, Mapping) and not _describes_one(given):
+    """Split an argument such as `ood=` into (name, dataset) pairs. Only a dict gives names."""
+    if isinstance(given, Mapping) and not _is_one_dataset(given):
         return [(str(name), each) for name, each in given.items()]
     return [(None, each) for each in (given if _is_several(given) else [given])]
 
 
-def _describes_one(given: Mapping[Any, Any]) -> bool:
-    """Whether a dict is like `{"images": array, "range": "0-1"}`, and not one of names."""
+def _is_one_dataset(given: Mapping[Any, Any]) -> bool:
+    """Whether a dict is like `{"images": array, "range": "0-1"}`, and not name -> dataset."""
     return "images" in given and any(
-        (key in KEYS and isinstance(value, str)) or not _may_be_dataset(value)
+        (key in _KEYS and isinstance(value, str)) or not _may_be_dataset(value)
         for key, value in given.items()
         if key != "images"
     )
 
 
 def _may_be_dataset(value: Any) -> bool:
-    """Whether it may be images, and is neither an option nor labels."""
+    """Whether a value may be images, as opposed to an option or labels."""
     if is_array(value):
         return bool(value.ndim >= 3)
     if isinstance(value, Mapping):
         return "images" in value
     if isinstance(value, list | tuple):
-        return bool(value) and (is_image(value[0]) or _has_parts(value[0]))
-    return isinstance(value, str | os.PathLike) or is_image(value) or _has_parts(value)
+        return bool(value) and (is_image(value[0]) or _is_collection(value[0]))
+    return isinstance(value, str | os.PathLike) or is_image(value) or _is_collection(value)
 
 
-def _has_parts(value: Any) -> bool:
+def _is_collection(value: Any) -> bool:
     if isinstance(value, str | range) or hasattr(value, "iloc"):
         return False
     if is_array(value) or hasattr(value, "item"):
@@ -277,7 +290,8 @@ def _has_parts(value: Any) -> bool:
 
 
 def _is_several(given: Any) -> bool:
-    if not isinstance(given, list | tuple) or is_pair(given):
+    """Whether a list or tuple holds several datasets, and not the samples of one."""
+    if not isinstance(given, list | tuple) or _is_pair(given):
         return False
     if isinstance(given, SeparateSources) or not given:
         return True
@@ -287,12 +301,12 @@ def _is_several(given: Any) -> bool:
 
 
 def _is_image_file(text: str | os.PathLike[str]) -> bool:
-    """Whether it is a path to an image, and not a NAME=SOURCE."""
+    """Whether `text` is the path of an image, and not a NAME=SOURCE."""
     return is_image(text) and ("=" not in os.fspath(text) or os.path.lexists(text))
 
 
 def _is_sample(item: Any) -> bool:
-    """Whether it is one image, alone or with its label."""
+    """Whether `item` is a single image, alone or with its label."""
     if isinstance(item, Mapping):
         return is_image(item) or ("images" not in item and any(map(_is_one_image, item.values())))
     if isinstance(item, list | tuple):
@@ -307,7 +321,3 @@ def _is_one_image(value: Any) -> bool:
         return is_image(value)
     # Three axes with no colours at either end are a set of grey images.
     return bool(value.ndim == 2 or (value.ndim == 3 and {1, 3, 4} & set(value.shape[::2])))
-
-
-class SeparateSources(list[str]):
-    """The values of a repeated flag. Each is a dataset, even where all are single image files."""

@@ -1,4 +1,4 @@
-"""Labels as files hold them, turned into class indices and names."""
+"""Parsing labels from text, arrays and table columns into class indices and class names."""
 
 import re
 import unicodedata
@@ -16,25 +16,27 @@ from store.stats.groups import FOLDER, NONE, VIDEO
 from store.stats.numbers import MISSING, MISSING_NUMBER, is_number
 
 Labelling = tuple[NDArray[np.int64] | None, tuple[str, ...] | None]
-
+"""Class indices and class names. Either is None if absent."""
 LABEL_HEADINGS = (
     *("label", "labels", "class", "class_name", "class_id", "label_name", "label_id"),
     *("fine_label", "category", "target"),
 )
-"""The names under which a table's column of labels is found without being asked for."""
-
+"""Column names that are recognised as labels by default."""
 OOD_MARK = NO_LABEL - 1
-"""Stands for a negative label, with which OpenOOD marks OOD images. A gap is `NO_LABEL`."""
-
+"""Replaces any negative label, OpenOOD's mark for OOD images. A missing label is `NO_LABEL`."""
 # Spreadsheets and pandas write whole numbers as 3.0 or 3,00 once a column has a gap. Three zeros
 # are left out: 1.000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
 _SCIENTIFIC = re.compile(r"-?[0-9](?:[.,][0-9]+)?[eE][-+][0-9]{2}")  # as numpy.savetxt writes
-_SPOILT_NUMBER = re.compile(r"[0-9]|^#.|^-?inf(inity)?$", re.IGNORECASE)
+_MALFORMED_NUMBER = re.compile(r"[0-9]|^#.|^-?inf(inity)?$", re.IGNORECASE)
+_VIDEOS = ("video", "clip", "sequence")
+_SUBJECTS = ("patient", "subject", "lesion", "study")
+_NOT_LABELS = {"split", "fold", "kfold", "width", "height", "frame", "id", "index", "idx", ""}
+_BOOLEANS = {"true": 1, "false": 0, "yes": 1, "no": 0, "": 0}
 
 
 def whole_number(text: str) -> int | None:
-    """The number that a label's text stands for, or None for a name."""
+    """Parse a label's text as an integer. None if it is a name."""
     plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     if _SCIENTIFIC.fullmatch(plain) and (value := float(plain.replace(",", "."))).is_integer():
         return int(value) if abs(value) < 2**53 else None
@@ -43,7 +45,7 @@ def whole_number(text: str) -> int | None:
 
 
 def labels_from_names(names: Sequence[str]) -> Labelling:
-    """Indices into the sorted names. An empty name is no label."""
+    """Encode names as indices into the sorted distinct names. '' becomes `NO_LABEL`."""
     composed = {name: unicodedata.normalize("NFC", name) for name in set(names) if name}
     if not composed:
         return None, None
@@ -54,16 +56,16 @@ def labels_from_names(names: Sequence[str]) -> Labelling:
 
 
 def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
-    """Bare numbers where every label is one, else names. Empty is no label."""
+    """Parse labels as integers if all are, and otherwise as names. '' becomes `NO_LABEL`."""
     distinct = {text for text in set(texts) if text.lower() not in MISSING}
     numbers = {text: number for text in distinct if (number := whole_number(text)) is not None}
     names = sorted(distinct - set(numbers))
     if numbers and all(name.lower() in MISSING_NUMBER for name in names):
         names = []
-    spoilt = [name for name in names if _SPOILT_NUMBER.search(name)]
-    if spoilt and (all(map(is_number, names)) or len(numbers) > len(names)):
+    malformed = [name for name in names if _MALFORMED_NUMBER.search(name)]
+    if malformed and (all(map(is_number, names)) or len(numbers) > len(names)):
         raise UserError(
-            f"{where} has the label {spoilt[0]!r}, which is neither a name nor plainly a whole "
+            f"{where} has the label {malformed[0]!r}, which is neither a name nor plainly a whole "
             "number. Write class numbers as digits only, or add ::labels=none."
         )
     if names:
@@ -80,7 +82,7 @@ def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
 def labels_from_array(
     values: NDArray[Any], count: int, where: str, classes: Sequence[str] | None = None
 ) -> Labelling:
-    """Labels from whole numbers, names or one-hot rows, one for each of `count` images."""
+    """Parse `count` labels from an array of integers, names or one-hot rows."""
     if values.ndim == 2 and values.shape in ((count, 1), (1, count)):
         values = values.ravel()
     elif values.ndim == 2 and values.dtype.kind in "biuf" and _is_one_hot(values):
@@ -91,7 +93,7 @@ def labels_from_array(
             "Give one label for each image, or add ::labels=none."
         )
     if values.dtype.kind in "UST":
-        return _named(texts_of(values), where, classes)
+        return _labels_from_strings(texts_of(values), where, classes)
     gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(count, bool)
     values = np.where(gaps, 0, values) if gaps.any() else values
     if values.dtype.kind not in "biuf" or not _all_whole(values):
@@ -112,7 +114,7 @@ def labels_from_array(
 
 
 def texts_of(values: NDArray[Any]) -> list[str]:
-    """An array's entries as text."""
+    """An array's entries as a flat list of strings."""
     return [
         value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
         for value in values.ravel().tolist()
@@ -131,12 +133,12 @@ def _check_spelling(names: list[str], where: str) -> None:
             )
 
 
-def _named(texts: list[str], where: str, classes: Sequence[str] | None) -> Labelling:
+def _labels_from_strings(texts: list[str], where: str, classes: Sequence[str] | None) -> Labelling:
     if classes is None:
         return labels_from_texts(texts, where)
     index = {"": NO_LABEL} | {name: number for number, name in enumerate(classes)}
-    if strangers := sorted(set(texts) - set(index)):
-        raise UserError(f"{where} has the label {strangers[0]!r}. Add it to its class names.")
+    if unknown_names := sorted(set(texts) - set(index)):
+        raise UserError(f"{where} has the label {unknown_names[0]!r}. Add it to its class names.")
     return np.array([index[text] for text in texts], np.int64), tuple(classes)
 
 
@@ -149,26 +151,24 @@ def _all_whole(values: NDArray[Any]) -> bool:
     return bool(((np.abs(wide) < 2**53) & (wide == np.rint(wide))).all())
 
 
-_VIDEOS = ("video", "clip", "sequence")
-_SUBJECTS = ("patient", "subject", "lesion", "study")
-_NOT_LABELS = {"split", "fold", "kfold", "width", "height", "frame", "id", "index", "idx", ""}
-_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0, "": 0}
+# Label and group columns of tables
 
 
 @dataclass(frozen=True)
 class LabelTexts:
-    """A label for each row, as text, where empty is none."""
+    """A table's labels before parsing: one string for each row, with '' for no label."""
 
     texts: Sequence[str] | None = None
     classes: tuple[str, ...] | None = None
-    """In the order of their columns, if each has one."""
+    """The class names in column order, if the table has one column for each class."""
     notes: tuple[str, ...] = ()
     error: str | None = None
-    """Why there are no texts though the table has labels. See `Source.label_error`."""
+    """Why the table's labels cannot be used. It becomes `Source.label_error`."""
     column: str | None = None
-    """The value of `label-column=` that asks for these labels."""
+    """The value of `label-column=` that selects these labels."""
 
     def labelling(self, where: object) -> Labelling:
+        """Parse the texts into class indices and names."""
         if self.texts is None:
             return None, None
         if self.classes is None:
@@ -178,7 +178,7 @@ class LabelTexts:
 
 
 def group_column(headings: Sequence[str], together: str | None, where: object) -> str | None:
-    """The column that `together=` names, or else one such as `video_id` or `patient`."""
+    """The column that `together=` names, or by default one such as `video_id` or `patient`."""
     by_heading = {heading(name): name for name in headings}
     if together in (FOLDER, NONE):
         return None
@@ -192,23 +192,23 @@ def group_column(headings: Sequence[str], together: str | None, where: object) -
 
 
 def group_keys(cells: Sequence[str]) -> list[str | None]:
-    """A group column's cells, with None for a gap: rows marked NA are not one patient."""
+    """A group column's cells, with None where missing: rows marked NA are not one patient."""
     return [None if cell.lower() in MISSING_NUMBER else cell for cell in cells]
 
 
 def labels_of_columns(
     columns: Mapping[str, Sequence[str]], asked: str | None, where: object
 ) -> LabelTexts:
-    """Labels from one column for each class, or a note if some column may hold them.
+    """Read labels from one-hot columns, or return a note if another column may hold labels.
 
-    `asked` names those columns, between commas.
+    `asked` is a comma-separated list of the one-hot columns, or None to detect them.
     """
     if asked is not None:
         names = [name.strip() for name in asked.split(",")]
         for name in names:
             if name not in columns:
                 raise unknown(f"column of {where}:", name, columns)
-            if _flags(columns[name]) is None:
+            if _as_flags(columns[name]) is None:
                 raise UserError(f"The column {name!r} of {where} holds more than 0 and 1.")
         found = _labels_from_one_hot({name: columns[name] for name in names}, where)
         if found.texts is None:
@@ -220,7 +220,7 @@ def labels_of_columns(
         for name, cells in columns.items()
         if heading(name) not in _NOT_LABELS and name != grouping and any(cells)
     }
-    flags = {name: cells for name, cells in columns.items() if _flags(cells) is not None}
+    flags = {name: cells for name, cells in columns.items() if _as_flags(cells) is not None}
     flags = {name: cells for name, cells in flags.items() if name in others}
     if len(flags) > 1:
         return _labels_from_one_hot(flags, where)
@@ -235,11 +235,11 @@ def labels_of_columns(
     return LabelTexts()
 
 
-def _flags(cells: Iterable[str]) -> dict[str, int] | None:
-    """The 0 or 1 that each distinct cell stands for, unless some cell is neither."""
+def _as_flags(cells: Iterable[str]) -> dict[str, int] | None:
+    """Map each distinct cell to 0 or 1. None if some cell is neither."""
     found = {}
     for cell in set(cells):
-        value = _TRUTHS.get(cell.lower(), whole_number(cell))
+        value = _BOOLEANS.get(cell.lower(), whole_number(cell))
         if value is None or value not in (0, 1):
             return None
         found[cell] = value
@@ -248,7 +248,7 @@ def _flags(cells: Iterable[str]) -> dict[str, int] | None:
 
 def _labels_from_one_hot(columns: Mapping[str, Sequence[str]], where: object) -> LabelTexts:
     names = tuple(columns)
-    values = [(_flags(cells) or {}, cells) for cells in columns.values()]
+    values = [(_as_flags(cells) or {}, cells) for cells in columns.values()]
     marks = np.array([[meaning[cell] for cell in cells] for meaning, cells in values], np.uint8)
     counts = marks.sum(axis=0)
     if several := int((counts > 1).sum()):

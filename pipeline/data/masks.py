@@ -1,4 +1,4 @@
-"""Find the segmentation masks, thumbnails and other derived images among a folder's photos.
+"""Detecting segmentation masks, thumbnails and other derived images in an image folder.
 
 A name alone is not enough, since `mask` and `label` are also classes. A file is a mask if its name
 suggests one and its pixels look more like a mask than those of the other files.
@@ -19,7 +19,6 @@ from pipeline.data.decoding import UnreadableError, decode
 from pipeline.data.formats.images import find_file
 
 T = TypeVar("T")
-
 _MASK_WORDS = (
     "mask|label|seg|segmentation|segmap|gt|gtfine|gtcoarse|ground ?truth|anno|annot|annotation|"
     "trimap|matte|superpixel|manual|target"
@@ -29,40 +28,27 @@ _ANY_WORD = re.compile(f"{_MASK_WORDS}|{_DERIVED_WORDS}".replace(" ?", ".?"))
 _MARKER = re.compile(rf"\b({_MASK_WORDS}|{_DERIVED_WORDS})s?\b")
 _NEVER_PHOTOS = re.compile(rf"({_DERIVED_WORDS}|annotation|ground ?truth|segmentation)s?")
 _ROLE = re.compile(rf"{_MARKER.pattern}|\b(image|img|sat|rgb|raw|input|photo)\b| ")
-
-_SAMPLED = 12
-"""The files of one naming pattern that are decoded to judge them all."""
-
+_SAMPLED_FILES = 12
+"""How many files of one naming pattern are decoded to decide for all of them."""
 _PHOTO, _BLACK_AND_WHITE, _FEW_COLOURS, _FEW_COLOURS_ON_BLACK = range(4)
 
 
-class _Look(NamedTuple):
-    likeness: int
-    """How much an image looks like a mask, from `_PHOTO` to `_FEW_COLOURS_ON_BLACK`."""
-    aspect: float
-
-
-def words_of(name: str) -> str:
-    """A name as lower-case words between spaces.
-
-    >>> words_of("SegmentationClass_2012b")
-    'segmentation class 2012 b'
-    """
-    return " ".join(
-        re.findall(r"[0-9]+|[^\W0-9_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
-    ).lower()
-
-
 def find_masks(folder: Path, paths: Sequence[str]) -> set[str]:
-    """Those of a folder's image files that annotate or were derived from the others."""
+    """The image files among `paths` that are masks of, or derived from, the others."""
     finder = _MaskFinder(folder)
     masks = set(finder.by_name(paths))
     return masks | set(finder.by_shared_stem([path for path in paths if path not in masks]))
 
 
+class _Appearance(NamedTuple):
+    likeness: int
+    """How much an image looks like a mask, from `_PHOTO` to `_FEW_COLOURS_ON_BLACK`."""
+    aspect: float
+
+
 class _MaskFinder:
     def __init__(self, folder: Path) -> None:
-        self._look = cache(lambda path: _look_at(folder, path))
+        self._appearance_of = cache(lambda path: _appearance(folder, path))
 
     def by_name(self, paths: Sequence[str]) -> Iterator[str]:
         """Files such as `x_mask.png`, and those in folders such as `ground_truth`."""
@@ -73,16 +59,16 @@ class _MaskFinder:
         photos = min(groups, key=lambda marker: (typical[marker], bool(marker)))
         keys = cache(lambda: set(map(_pair_key, groups[photos])))
         for marker, files in groups.items():
-            is_derived, looks_it = (
+            is_derived, looks_like_mask = (
                 _NEVER_PHOTOS.fullmatch(marker),
                 typical[marker] > typical[photos],
             )
-            if marker in ("", photos) or not (is_derived or looks_it):
+            if marker in ("", photos) or not (is_derived or looks_like_mask):
                 continue
-            paired = _mostly([_pair_key(path) in keys() for path in _sample(files)])
-            # Classes pair up too where files are numbered, but one class is no match for the rest.
+            paired = _majority([_pair_key(path) in keys() for path in _sample(files)])
+            # Numbered files of two classes also pair up, but masks come about one for each photo.
             one_each = len(files) >= 0.75 * len(groups[photos]) or "thumbnail" in marker
-            by_pixels = looks_it and (paired or typical[marker] == _FEW_COLOURS_ON_BLACK)
+            by_pixels = looks_like_mask and (paired or typical[marker] == _FEW_COLOURS_ON_BLACK)
             if by_pixels or (is_derived and paired and one_each):
                 yield from files
 
@@ -102,63 +88,74 @@ class _MaskFinder:
             if all(verdicts):
                 yield from (path for path, _ in pairs)
             elif any(verdicts):
-                usual = _mostly(verdicts)
+                usual = _majority(verdicts)
                 yield from (path for path, other in pairs if self._is_mask_of(path, other, usual))
 
     def _typical(self, paths: Sequence[str]) -> int:
-        return median_low(self._look(path).likeness for path in _sample(paths))
+        return median_low(self._appearance_of(path).likeness for path in _sample(paths))
 
     def _is_mask_of(self, path: str, other: str, usual: bool = False) -> bool:
-        """Where such files are `usual`ly masks, a blank photo does not save its mask."""
-        mask, photo = self._look(path), self._look(other)
+        """Whether `path` is the mask of `other`. If `usual`, that holds for a blank photo too."""
+        mask, photo = self._appearance_of(path), self._appearance_of(other)
         to_beat = _PHOTO if usual else photo.likeness
         return mask.likeness > to_beat and abs(mask.aspect - photo.aspect) < 0.02 * photo.aspect
 
 
+def _words_of(name: str) -> str:
+    """A name as lower-case words between spaces.
+
+    >>> _words_of("SegmentationClass_2012b")
+    'segmentation class 2012 b'
+    """
+    return " ".join(
+        re.findall(r"[0-9]+|[^\W0-9_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
+    ).lower()
+
+
 def _by_marker(paths: Sequence[str]) -> dict[str, list[str]]:
-    """The paths, by the word in their name or else the nearest folder that suggests a mask."""
+    """Group paths by the mask word in their name, or else in their nearest folder that has one."""
 
     @cache
     def of_folder(folder: str) -> str:
-        names = (words_of(name) for name in reversed(folder.split("/")) if _has_word(name))
+        names = (_words_of(name) for name in reversed(folder.split("/")) if _has_word(name))
         return next(filter(_MARKER.search, names), "")
 
     groups = defaultdict(list)
     for path in paths:
         folder, _, name = path.rpartition("/")
-        words = _MARKER.findall(words_of(name)) if _has_word(name) else []
+        words = _MARKER.findall(_words_of(name)) if _has_word(name) else []
         groups[words[-1] if words else of_folder(folder)].append(path)
     return groups
 
 
 def _has_word(name: str) -> bool:
-    """A quick test that spares most names the slower splitting into words."""
+    """A quick filter, so that most names need not be split into words."""
     return _ANY_WORD.search(name.lower()) is not None
 
 
 def _pair_key(path: str) -> str:
-    """What `img_7.jpg` and `masks/mask_7.png` have in common."""
+    """The key that matches an image to its mask: equal for `img_7.jpg` and `masks/mask_7.png`."""
     name = path.rpartition("/")[2]
-    return _ROLE.sub("", words_of(name.partition(".")[0]))
+    return _ROLE.sub("", _words_of(name.partition(".")[0]))
 
 
 def _sample(items: Sequence[T]) -> Sequence[T]:
-    return items[:: -(-len(items) // _SAMPLED)]
+    return items[:: -(-len(items) // _SAMPLED_FILES)]
 
 
-def _mostly(verdicts: Sequence[bool]) -> bool:
+def _majority(verdicts: Sequence[bool]) -> bool:
     return 2 * sum(verdicts) > len(verdicts)
 
 
-def _look_at(folder: Path, name: str) -> _Look:
-    """An unreadable file counts as a photo, so that it stays and is reported."""
+def _appearance(folder: Path, name: str) -> _Appearance:
+    """Decode a file and rate it. An unreadable one counts as a photo, so that it is reported."""
     if (path := find_file(folder, name)) is None:
-        return _Look(_PHOTO, 0)
+        return _Appearance(_PHOTO, 0)
     try:
         with path.open("rb") as file:
             picture = decode(file, reduced=True)
     except (UnreadableError, OSError):
-        return _Look(_PHOTO, 0)
+        return _Appearance(_PHOTO, 0)
     rows = np.asarray(picture)[:: max(1, picture.height // 64)]
     colours = rows.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
     count = len(np.unique(colours))
@@ -168,4 +165,4 @@ def _look_at(folder: Path, name: str) -> _Look:
         likeness = _FEW_COLOURS_ON_BLACK if black.any() else _FEW_COLOURS if count > 1 else _PHOTO
     else:  # JPEG compression blurs a mask's two values
         likeness = _BLACK_AND_WHITE if (black | white).mean() >= 0.9 else _PHOTO
-    return _Look(likeness, picture.width / picture.height)
+    return _Appearance(likeness, picture.width / picture.height)

@@ -1,4 +1,4 @@
-"""The options of a SOURCE: each value is checked once, and prints back as it parses."""
+"""The `::option=value` options of a SOURCE: parsing them, and formatting them back to text."""
 
 import os
 import re
@@ -13,25 +13,17 @@ from pipeline.data.pixel_range import PixelRange
 from store.errors import UserError
 
 
-def typed_path(text: str, base: Path | None = None) -> Path:
-    """A typed path from `base`. A leading ~ is a home folder, unless a file has that very name."""
-    path = base / text if base else Path(text)
-    if text.startswith("~") and not os.path.lexists(path):
-        return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for ~nobody)
-    return path
+class NotFoundError(UserError):
+    """A SOURCE is valid, but its files do not exist."""
 
-
-def absolute(text: str, base: Path | None = None) -> Path:
-    """A typed path made absolute. A final link keeps its name, whose suffix tells the kind."""
-    path = typed_path(text, base).absolute()
-    if path.name in ("", ".."):
-        return Path(os.path.realpath(path))
-    return Path(os.path.realpath(path.parent)) / path.name
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 @dataclass(frozen=True)
 class Part:
-    """A slice of the samples, in samples or in percent."""
+    """A range of samples, as counts or percentages: the value of `part=` or `rows=`."""
 
     start: Decimal
     stop: Decimal | None
@@ -42,14 +34,17 @@ class Part:
         return f"{self.start:f}-{stop}{'%' if self.percent else ''}"
 
     def bounds(self, total: int) -> tuple[int, int]:
-        """The slice's ends. Neighbouring parts round their shared end alike."""
+        """The start and stop among `total` samples. Adjacent parts round their shared end alike."""
         scale = Decimal(total) / 100 if self.percent else 1
         return int(self.start * scale), total if self.stop is None else int(self.stop * scale)
 
 
 @dataclass(frozen=True)
 class Options:
-    """What follows the location. None means that the option was not given."""
+    """The parsed options of a SOURCE. None means that an option was not given.
+
+    The order of the fields is that of the stored text, so add new ones at the end.
+    """
 
     split: str | None = None
     root: Path | None = None
@@ -73,7 +68,7 @@ class Options:
     range: PixelRange | None = None
     """From `range=` or `bits=`."""
     together: str | None = None
-    """What makes samples dependent: "video", "folder", "none" or the name of a column."""
+    """How samples are grouped: "video", "folder", "none" or the name of a column."""
     only: Path | None = None
     """A JSON list of the names of the samples to keep."""
     keep_masks: bool = False
@@ -91,7 +86,43 @@ class Options:
             yield f"{name}={'yes' if value is True else value}"
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
+def parse_options(given: dict[str, str], location: str, base: Path | None = None) -> Options:
+    """Parse the values of known options. Relative paths start at `base`."""
+    if "bits" in given and "range" in given:
+        raise UserError(f"Both bits= and range= are given for {location}. Give one of them.")
+    values = {}
+    for name, typed in given.items():
+        text = typed.strip()
+        try:
+            if not text:
+                raise ValueError(f"Give a value, as in ::{name}=VALUE")
+            value = _PARSERS[name](text) if name in _PARSERS else _PATH_PARSERS[name](text, base)
+        except ValueError as error:
+            raise UserError(f"Cannot use {name}={typed} for {location}. {error}.") from error
+        values["range" if name == "bits" else name.replace("-", "_")] = value
+    return Options(**values)
+
+
+def typed_path(text: str, base: Path | None = None) -> Path:
+    """Resolve a path typed by the user against `base`. `~` is expanded unless it names a file."""
+    path = base / text if base else Path(text)
+    if text.startswith("~") and not os.path.lexists(path):
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for ~nobody)
+    return path
+
+
+def absolute(text: str, base: Path | None = None) -> Path:
+    """Make a typed path absolute. A final symlink is kept, since its suffix gives the format."""
+    path = typed_path(text, base).absolute()
+    if path.name in ("", ".."):
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent)) / path.name
+
+
+# Parsers of values, which raise ValueError with a remedy
+
+
+def _integer_parser(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,20}", text) or not least <= int(text) <= most:
             raise ValueError(f"Give a whole number from {least} to {most}")
@@ -100,7 +131,7 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
+def _choice_parser(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
             raise ValueError(f"Choose from: {', '.join(choices)}")
@@ -109,11 +140,11 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _switch(text: str) -> bool:
-    return _one_of("yes", "no", "true", "false")(text) in ("yes", "true")
+def _parse_switch(text: str) -> bool:
+    return _choice_parser("yes", "no", "true", "false")(text) in ("yes", "true")
 
 
-def _part(text: str) -> Part:
+def _parse_part(text: str) -> Part:
     number = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)?"
     match = re.fullmatch(rf"{number}(%?)-{number}(%?)", text)
     if not match or not (match[1] or match[3]):
@@ -129,66 +160,45 @@ def _part(text: str) -> Part:
     return Part(start.normalize(), None if stop is None else stop.normalize(), percent)
 
 
-def _file(text: str, base: Path | None) -> Path:
+def _parse_file(text: str, base: Path | None) -> Path:
     path = absolute(text, base)
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
         raise NotFoundError(path, f"There is no file {path}. Check the path.")
     return path
 
 
-def _classes(text: str, base: Path | None) -> tuple[str, ...] | Path:
+def _parse_classes(text: str, base: Path | None) -> tuple[str, ...] | Path:
     if text.startswith("@"):
-        return _file(text[1:], base)
+        return _parse_file(text[1:], base)
     names = tuple(name.strip() for name in text.split(","))
     if not all(names):
         raise ValueError("Give names or numbers between commas, a range such as 0-5, or @FILE")
     return names
 
 
-_PLAIN: dict[str, Callable[[str], Any]] = {
-    "sample": _whole(1, MAX_SAMPLES),
-    "count": _whole(1, MAX_SAMPLES),
-    "every": _whole(1, MAX_SAMPLES),
-    "seed": _whole(0, 2**63 - 1),
-    "part": _part,
-    "rows": _part,
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "sample": _integer_parser(1, MAX_SAMPLES),
+    "count": _integer_parser(1, MAX_SAMPLES),
+    "every": _integer_parser(1, MAX_SAMPLES),
+    "seed": _integer_parser(0, 2**63 - 1),
+    "part": _parse_part,
+    "rows": _parse_part,
     "range": PixelRange.parse,
-    "bits": lambda text: PixelRange.of_bits(_whole(1, 32)(text)),
-    **dict.fromkeys(("download", "keep-masks", "cut-groups"), _switch),
-    "layout": _one_of("nhwc", "nchw", "nhw", "hwc", "chw"),
-    "media": _one_of("images", "videos", "parquet", "arrow"),
+    "bits": lambda text: PixelRange.of_bits(_integer_parser(1, 32)(text)),
+    **dict.fromkeys(("download", "keep-masks", "cut-groups"), _parse_switch),
+    "layout": _choice_parser("nhwc", "nchw", "nhw", "hwc", "chw"),
+    "media": _choice_parser("images", "videos", "parquet", "arrow"),
     **dict.fromkeys(("group", "split", "key", "column", "label-column", "together"), str),
 }
-_WITH_PATHS: dict[str, Callable[[str, Path | None], Any]] = {
-    "classes": _classes,
-    "exclude": _classes,
+
+
+_PATH_PARSERS: dict[str, Callable[[str, Path | None], Any]] = {
+    "classes": _parse_classes,
+    "exclude": _parse_classes,
     "root": absolute,
-    "only": _file,
-    "labels": lambda text, base: "none" if text.lower() == "none" else _file(text, base),
+    "only": _parse_file,
+    "labels": lambda text, base: "none" if text.lower() == "none" else _parse_file(text, base),
 }
-OPTION_NAMES = (*_WITH_PATHS, *_PLAIN)
 
 
-def parse_options(given: dict[str, str], location: str, base: Path | None = None) -> Options:
-    """Check the values of known options. Relative paths start at `base`."""
-    if "bits" in given and "range" in given:
-        raise UserError(f"Both bits= and range= are given for {location}. Give one of them.")
-    values = {}
-    for name, typed in given.items():
-        text = typed.strip()
-        try:
-            if not text:
-                raise ValueError(f"Give a value, as in ::{name}=VALUE")
-            value = _PLAIN[name](text) if name in _PLAIN else _WITH_PATHS[name](text, base)
-        except ValueError as error:
-            raise UserError(f"Cannot use {name}={typed} for {location}. {error}.") from error
-        values["range" if name == "bits" else name.replace("-", "_")] = value
-    return Options(**values)
-
-
-class NotFoundError(UserError):
-    """A source is well written, but its files are not there."""
-
-    def __init__(self, path: Path, message: str) -> None:
-        super().__init__(message)
-        self.path = path
+OPTION_NAMES = (*_PATH_PARSERS, *_PARSERS)

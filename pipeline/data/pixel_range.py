@@ -1,4 +1,4 @@
-"""Turning pixel values of any number type into 8 bits, by a stated or an inferred range."""
+"""Converting pixel values of any dtype to 8 bits, by a given or inferred range."""
 
 import math
 import re
@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDING = 1e-3
-"""How far past a range's end floating-point arithmetic may leave a value, as a share of it."""
+"""The tolerance for floating-point error at the ends of a range, as a fraction of it."""
 
 _DARKEST = 16
-"""Fractions that never reach this are scaled data, not pictures that are all but black."""
+"""Non-integer values that stay below this are scaled data, not nearly black 0-255 images."""
 
 _NUMBER = r"(-?[0-9]{1,12}(?:\.[0-9]{1,20})?(?:e-?[0-9]{1,2})?)"
 
-_MOST_UNUSED = 2**14
-"""16-bit data whose values all stay under this may be of a sensor with fewer bits."""
+_14_BITS = 2**14
+"""16-bit data that stays below this may come from a sensor with fewer bits."""
 
 
 class NoRangeError(ValueError):
-    """Finite values that fit none of the usual ranges."""
+    """The values are finite but fit none of the usual ranges."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PixelRange:
     low: float
     high: float
     inherited: bool = field(default=False, compare=False)
-    """It is the run's or the bundle's range, and the source at hand states none."""
+    """Whether it comes from the run or bundle, because the source gives no range."""
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.high - self.low) and self.low < self.high):
@@ -53,11 +53,11 @@ class PixelRange:
         return cls(0, 2**bits - 1)
 
     def as_default(self) -> "PixelRange":
-        """The same range, for sources that state none of their own."""
+        """The same range, marked as `inherited`."""
         return replace(self, inherited=True)
 
     def to_uint8(self, values: NDArray[Any]) -> NDArray[np.uint8]:
-        """The 8-bit form. Values outside the range become black or white."""
+        """Scale values to 8 bits, clipping those outside the range."""
         span = self.high - self.low
         if span > 255:
             # Equal bins, so that 12 or 16 bits keep exactly their 8 highest.
@@ -73,47 +73,47 @@ _USUAL = (UNIT, BYTE, WORD)
 
 
 class Extent(NamedTuple):
-    """The values of some images of over 8 bits, and the range that they are read by."""
+    """The min and max of images with over 8 bits, and the range used to convert them."""
 
     low: float
     high: float
     read_as: PixelRange
     own: PixelRange | None = None
-    """The range that they would be read by if none were stated or inherited, if one fits."""
+    """The range inferred from the data alone, if any fits."""
     dtype: np.dtype[Any] = np.dtype(np.uint16)
     whole: bool = True
-    """False where dark floats have fractions."""
+    """False if the values are floats below `_DARKEST` and not all are integers."""
     widened: bool = False
-    """They are dark 8-bit values, multiplied by 257."""
+    """Whether the values are dark 8-bit values multiplied by 257."""
     mixed: bool = False
-    """Some float files are read as 0 to 1, and others as 0 to 255."""
+    """Whether some float files are read as 0 to 1, and others as 0 to 255."""
 
     @property
     def is_16_bit(self) -> bool:
-        """Pillow holds some 16-bit formats, such as PGM, in 32-bit integers."""
+        """Whether the data has 16 bits. Pillow holds some such formats, such as PGM, in int32."""
         return self.dtype == np.uint16 or self.own == WORD
 
     @property
     def needs_range(self) -> bool:
-        """Whether only the run's range makes these images read as they do."""
+        """Whether the images would be read differently without the run's range."""
         return self.read_as.inherited and self.read_as != self.own
 
     @property
     def lasting_range(self) -> PixelRange | None:
-        """The inferred range, if it settles how a run's later images of this type are read."""
+        """The inferred range, if it is certain enough to become the run's range."""
         is_open = self.dtype.kind == "f" or self.is_16_bit
         is_plain = self.high > 0 and not (self.mixed or self.has_unused_bits)
         return self.read_as if is_open and is_plain and self.read_as in _USUAL else None
 
     @property
     def has_unused_bits(self) -> bool:
-        """Whether 16-bit values may be dark, or may be those of a sensor with fewer bits."""
+        """Whether 16-bit values could be either dark or from a sensor with fewer bits."""
         is_word = self.is_16_bit and self.read_as in (BYTE, WORD)
-        return is_word and 0 < self.high < _MOST_UNUSED and not self.widened
+        return is_word and 0 < self.high < _14_BITS and not self.widened
 
 
-def combined(extents: Iterable[Extent]) -> Extent | None:
-    """The extent of a source, from those of its images of over 8 bits."""
+def combine_extents(extents: Iterable[Extent]) -> Extent | None:
+    """Combine the extents of single images into that of their source."""
     found = list(extents)
     if not found:
         return None
@@ -127,7 +127,7 @@ def combined(extents: Iterable[Extent]) -> Extent | None:
 
 
 def for_declared_bits(pixel_range: PixelRange | None) -> PixelRange | None:
-    """The range for a format that declares 10 or 12 bits, which a run's usual one is not for."""
+    """The range to use for a 10- or 12-bit format. It ignores a run's 0-1, 8- or 16-bit range."""
     is_usual = pixel_range and pixel_range.inherited and pixel_range in _USUAL
     return None if is_usual else pixel_range
 
@@ -138,7 +138,7 @@ def is_8_bit(dtype: np.dtype[Any]) -> bool:
 
 
 def to_uint8(values: NDArray[Any], pixel_range: PixelRange) -> NDArray[np.uint8]:
-    """Values of any type as 8-bit pixels."""
+    """Convert values of any dtype to 8-bit pixels. uint8 is returned unchanged."""
     if values.dtype == np.uint8:
         return np.asarray(values)
     return (UNIT if values.dtype.kind == "b" else pixel_range).to_uint8(values)
@@ -150,9 +150,9 @@ def measure(
     stated: PixelRange | None,
     declared: PixelRange | None = None,
 ) -> Extent:
-    """One range for all the values in `chunks`. A ValueError says why none fits.
+    """Find the extent of all values in `chunks`, or raise ValueError if no range fits them.
 
-    It is the `stated` one, else the one that the file's format has `declared`, else inferred.
+    The range is the `stated` one, else the one that the file format has `declared`, else inferred.
     """
     if dtype.kind not in "iuf":
         raise ValueError(f"holds {dtype} values, not pixels")
@@ -164,8 +164,8 @@ def measure(
         low, high = min(low, least), max(high, most)
         if whole and dtype.kind == "f" and high < _DARKEST:
             whole = bool((chunk == np.rint(chunk)).all())
-        widened = widened and high < _MOST_UNUSED and not (chunk % 257).any()
-    own = declared or _inferred(dtype, low, high, whole)
+        widened = widened and high < _14_BITS and not (chunk % 257).any()
+    own = declared or _infer_range(dtype, low, high, whole)
     if declared not in (None, WORD):
         stated = for_declared_bits(stated)
     elif stated and stated.inherited and stated.high <= 1 and dtype.kind != "f" and own:
@@ -177,7 +177,7 @@ def measure(
     return Extent(low, high, read_as, own, dtype.newbyteorder("="), whole, widened)
 
 
-def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> PixelRange | None:
+def _infer_range(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> PixelRange | None:
     if low >= -_ROUNDING:
         if dtype.kind == "f" and high <= 1 + _ROUNDING:
             return UNIT
@@ -189,7 +189,7 @@ def _inferred(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> Pix
 
 
 def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
-    """Why a source that states no pixel range may be read wrongly, with the remedy."""
+    """A message with a remedy if a source without `range=` may be read wrongly, else None."""
 
     def add(key: str, value: object) -> str:
         if in_memory:
@@ -227,7 +227,7 @@ def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
 
 
 def clipping_warnings(where: object, extent: Extent | None, stated: PixelRange | None) -> list[str]:
-    """A warning if the range that a source states makes its images black, or clips them."""
+    """Warn if a source's `range=` makes its images black, or clips them."""
     if extent is None or stated is None or stated.inherited:
         return []
     span = stated.high - stated.low

@@ -1,4 +1,4 @@
-"""From a picture to a network's input: resize, centre crop or pad, normalise."""
+"""Preprocessing for a network: resize, centre crop or pad, and the mean and std."""
 
 import numbers
 import re
@@ -19,7 +19,6 @@ from pydantic import (
 )
 
 from pipeline.data.decoding import stored_values
-from pipeline.data.source import Pixels
 from pipeline.settings import per_channel
 from store.wording import option
 
@@ -33,7 +32,7 @@ Sides = int | tuple[int, int]
 """The side of a square, or a height and a width."""
 
 REQUIRED = ("size", "mean", "std")
-"""The settings that pictures cannot be preprocessed without, and that have no safe default."""
+"""The settings that have no safe default."""
 
 DECODING = {"srgb": True, "strict_range": True}
 """The decoding settings of a new run."""
@@ -42,7 +41,7 @@ _ALWAYS_WRITTEN = ("size", "resize", "mean", "std", "interpolation", "squash", "
 
 
 def parse_sides(value: Any) -> Sides:
-    """Sides from a number, a pair, or text such as 16x32. A square is always one number."""
+    """Parse a size from a number, a pair, or text such as 16x32. A square becomes one number."""
     if isinstance(value, str):
         parts = re.split(r"\s*[xX×,]\s*", value.strip("[]() "))
         value = [int(part) if part.isdecimal() else None for part in parts]
@@ -56,12 +55,12 @@ def parse_sides(value: Any) -> Sides:
 
 
 def sides_text(sides: Sides) -> str:
-    """Sides as a user types them."""
+    """Format a size as a user types it: 32 or 16x32."""
     return str(sides) if isinstance(sides, int) else f"{sides[0]}x{sides[1]}"
 
 
 def as_shape(sides: Sides) -> tuple[int, int]:
-    """The height and the width."""
+    """A size as (height, width)."""
     return (sides, sides) if isinstance(sides, int) else sides
 
 
@@ -93,15 +92,15 @@ class Preprocess(BaseModel):
     srgb: bool = False
     """Convert a picture that has a colour profile to sRGB, instead of ignoring the profile."""
     strict_range: bool = False
-    """Refuse images of over 8 bits whose pixel range is in doubt, instead of taking a guess."""
+    """Raise, instead of guessing, if the pixel range of images with over 8 bits is unclear."""
     unknown: tuple[Literal["size", "mean", "std"], ...] = ()
-    """Settings that nothing stated. They hold placeholders, and only tensors can be scored."""
+    """Settings that were never given. They hold placeholders, so only tensors can be scored."""
 
     _three_channels = field_validator("mean", "std", mode="before")(per_channel)
     _sides = field_validator("size", "resize", mode="before")(parse_sides)
 
     @model_validator(mode="after")
-    def _crop_fits(self) -> Self:
+    def _check_crop_fits(self) -> Self:
         sides = zip(as_shape(self.resize), self.shape, strict=True)
         if self.padding is None and any(side < crop for side, crop in sides):
             raise ValueError(
@@ -110,7 +109,7 @@ class Preprocess(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _of_unit_pixels(self) -> Self:
+    def _check_unit_scale(self) -> Self:
         if max(map(abs, (*self.mean, *self.std))) > 2:
             raise ValueError(
                 f"{option('mean')} and {option('std')} are for pixels from 0 to 1. "
@@ -120,7 +119,7 @@ class Preprocess(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Optional steps are written only where set, so that adding one changes no digest."""
+        """Omit optional steps at their defaults, so that adding a field changes no stored hash."""
         return {
             name: value
             for name, value in dump(self).items()
@@ -140,7 +139,7 @@ class Preprocess(BaseModel):
 
     @property
     def geometry(self) -> tuple[Any, ...]:
-        """What `crop` depends on: members that agree on it share their pixels."""
+        """The settings that affect `crop`. Members with equal geometry share their pixels."""
         others = ("mean", "std", "strict_range", "unknown")
         return tuple(value for name, value in self if name not in others)
 
@@ -149,26 +148,26 @@ class Preprocess(BaseModel):
         return shape == self.shape == as_shape(self.resize) and not (self.grey or self.bgr)
 
     def as_rgb(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        """(..., 3) values in the network's channel order, as red, green, blue."""
+        """Reorder (..., 3) values from the network's channel order to RGB."""
         return pixels[..., ::-1] if self.bgr else pixels
 
     def denormalise(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The RGB values, from 0 to 255, that give these (..., 3) network inputs."""
+        """Convert (..., 3) network inputs back to RGB values from 0 to 255."""
         scaled = inputs * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
         return self.as_rgb(scaled * 255)
 
     def in_colour_space(self, picture: Image.Image) -> Image.Image:
-        """A decoded picture in sRGB, or as it is stored if colour profiles are ignored."""
+        """The image in sRGB, or with its stored values if colour profiles are ignored."""
         return picture if self.srgb else stored_values(picture)
 
     def in_channels(self, picture: Image.Image) -> Image.Image:
-        """An RGB picture with the network's channels."""
+        """Convert an RGB image to grey or BGR, if the network takes that."""
         if self.grey:
             return picture.convert("L")
         return Image.merge("RGB", picture.split()[::-1]) if self.bgr else picture
 
-    def crop(self, picture: Image.Image) -> Pixels:
-        """(height, width, 3) pixels, equal to torchvision's `Resize` and `CenterCrop`."""
+    def crop(self, picture: Image.Image) -> NDArray[np.uint8]:
+        """Resize and crop to (height, width, 3), like torchvision's `Resize` and `CenterCrop`."""
         picture = self.in_channels(self.in_colour_space(picture))
         (high, wide), (rows, columns) = self._resized(picture.height, picture.width), self.shape
         top, left = self._margin(high - rows), self._margin(wide - columns)
@@ -206,7 +205,7 @@ class Preprocess(BaseModel):
         return excess // 2 if self.floor_margins else round(excess / 2)
 
     def describe(self) -> str:
-        """All the steps as instructions, for someone who has to repeat them."""
+        """Describe the steps in prose, for someone who has to reimplement them."""
         (high, wide), (height, width) = as_shape(self.resize), self.shape
         if self.squash:
             resize = f"to {high} px high and {wide} px wide,"

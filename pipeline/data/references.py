@@ -1,4 +1,7 @@
-"""What a job holds of its images: where they are, or the caller's own object, not yet read."""
+"""References to images that are not yet opened, and their stored text form.
+
+Jobs hold a `DataRef`: a `SourceSpec` for files, or an `InMemory` for the caller's objects.
+"""
 
 import os
 import re
@@ -7,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pipeline.data.corruptions import Corrupted
-from pipeline.data.in_memory import Given, describe, open_given
+from pipeline.data.in_memory import MemorySpec, open_in_memory, parse_in_memory
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.source import Indices, Source
 from pipeline.data.spec import SourceSpec, parse_source
@@ -15,37 +18,53 @@ from store.corruptions import Corruption, split_source
 from store.stats.groups import Groups
 
 IN_MEMORY = "memory:"
-"""How the text of images in memory starts. Others start with `/`, `builtin:` or `corrupt:`."""
-
+"""The prefix of the stored text of in-memory images. Others have `/`, `builtin:` or `corrupt:`."""
 _HIDDEN = "originals=unknown"
 
 
 class DataRef(Protocol):
-    """Images that can be opened. `str()` gives the text that the store keeps of them."""
+    """A reference to images that can be opened. `str()` gives the text that is stored."""
 
     @property
     def name(self) -> str:
-        """The name that a dataset gets when the user gives none."""
+        """The default dataset name."""
 
     @property
-    def group(self) -> str | None: ...
+    def group(self) -> str | None:
+        """The value of `group=`, such as "near" or "far"."""
 
     @property
     def in_memory(self) -> bool:
-        """Whether only this process has them, so that their text cannot be opened again."""
+        """Whether the images exist only in this process, so the stored text cannot be reopened."""
 
     def open(
         self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
     ) -> Source:
-        """Read and check them. `default_range` serves where they state no pixel range."""
+        """Read and check the images. `default_range` applies if they give no pixel range."""
+
+
+def data_ref(
+    given: Any, *, name: str | None = None, layout: str | None = None, originals: bool = True
+) -> DataRef:
+    """Make a reference from a SOURCE text, a path, or in-memory images. Nothing is read yet.
+
+    In-memory images are an array or tensor, a Pillow image, a list of images or paths, a pair
+    (images, labels), a torch Dataset or DataLoader, or a dict with any of these as `images` (see
+    `parse_in_memory`). The keywords apply only to them.
+    """
+    if isinstance(given, SourceSpec | InMemory):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return parse_source(os.fspath(given))
+    return InMemory(parse_in_memory(given, name, layout, originals))
 
 
 class InMemory:
-    """The caller's own images. They are read once, however often they are opened."""
+    """A reference to the caller's own images. They are read once, however often it is opened."""
 
     in_memory = True
 
-    def __init__(self, given: Given, opened: Source | None = None) -> None:
+    def __init__(self, given: MemorySpec, opened: Source | None = None) -> None:
         self._given, self._opened = given, opened
 
     @property
@@ -60,16 +79,16 @@ class InMemory:
         self, *, skip_unreadable: bool = False, default_range: PixelRange | None = None
     ) -> Source:
         if self._opened is None:
-            self._opened = open_given(self._given, skip_unreadable, default_range)
+            self._opened = open_in_memory(self._given, skip_unreadable, default_range)
         return self._opened
 
     def subset(self, indices: Indices, title: str) -> "InMemory":
-        """Some of the samples, under a name that ends in `title`."""
+        """A reference to some of the samples, with `title` appended to the name."""
         given = replace(self._given, name=f"{self.name} ({title})")
         return InMemory(given, self.open().subset(indices))
 
     def with_groups(self, groups: Groups) -> "InMemory":
-        """The same samples, in these groups and independent otherwise."""
+        """The same samples with these groups. No further groups are searched for."""
         return InMemory(self._given, self.open().with_groups(groups))
 
     def __str__(self) -> str:
@@ -79,76 +98,9 @@ class InMemory:
         return "::".join(parts)
 
 
-def data_ref(
-    given: Any, *, name: str | None = None, layout: str | None = None, originals: bool = True
-) -> DataRef:
-    """A reference to a SOURCE's text or path, or to images in memory. Nothing is read yet.
-
-    In memory they may be an array or tensor, a Pillow image, a list of images or paths, a pair
-    (images, labels), a torch Dataset or DataLoader, or a dictionary with any of these as `images`
-    (see `in_memory.describe`). The keywords are for such images.
-    """
-    if isinstance(given, SourceSpec | InMemory):
-        return given
-    if isinstance(given, str | os.PathLike):
-        return parse_source(os.fspath(given))
-    return InMemory(describe(given, name, layout, originals))
-
-
-def stored_ref(text: str) -> DataRef | None:
-    """The images behind a stored text; None if they were in memory. Raises if they are gone."""
-    corruption, text = split_source(text)
-    if text.startswith(IN_MEMORY):
-        return None
-    ref = parse_source(text)
-    return CorruptedRef(ref, corruption) if corruption else ref
-
-
-def hid_originals(text: str) -> bool:
-    """Whether a stored text is of samples that may have been transformed, from unknown pictures."""
-    return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
-
-
-def _stored_option(text: str, name: str) -> str | None:
-    found = re.findall(rf"::{name}=(.+?)(?=::|$)", text)
-    return found[-1] if found else None
-
-
-def stored_range(text: str) -> PixelRange | None:
-    """The pixel range that a stored text states. Its files need not exist."""
-    stated = _stored_option(text, "range")
-    return None if stated is None else PixelRange.parse(stated)
-
-
-class RunRange:
-    """A run's one pixel range: `recorded`, stated in one of its ID `texts`, or first inferred."""
-
-    def __init__(self, recorded: str | None, texts: Iterable[str | None]) -> None:
-        stated = filter(None, (stored_range(text) for text in texts if text))
-        self._range = PixelRange.parse(recorded) if recorded else next(stated, None)
-
-    @property
-    def text(self) -> str | None:
-        return None if self._range is None else str(self._range)
-
-    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
-        """Open a source, by this range unless it states its own. ID images can set the range."""
-        source = ref.open(skip_unreadable=skip_unreadable, default_range=self._range)
-        if self._range is None and is_id and source.extent:
-            self._range = source.extent.lasting_range
-        return source
-
-
-def source_text(ref: DataRef, source: Source) -> str:
-    """The text to store of an opened source, which opens it again as it was read."""
-    if source.extent and source.extent.needs_range:
-        return f"{ref}::range={source.extent.read_as}"
-    return str(ref)
-
-
 @dataclass(frozen=True)
 class CorruptedRef:
-    """The images behind a corrupted dataset's stored text."""
+    """A reference to a corrupted view of other images."""
 
     original: DataRef
     corruption: Corruption
@@ -167,3 +119,57 @@ class CorruptedRef:
 
     def __str__(self) -> str:
         return self.corruption.source(str(self.original))
+
+
+# Stored texts
+
+
+def source_text(ref: DataRef, source: Source) -> str:
+    """The text to store for an opened source, so that it reopens with the same pixel range."""
+    if source.extent and source.extent.needs_range:
+        return f"{ref}::range={source.extent.read_as}"
+    return str(ref)
+
+
+def stored_ref(text: str) -> DataRef | None:
+    """Parse a stored text. None if the images were in memory. Raises if the files are gone."""
+    corruption, text = split_source(text)
+    if text.startswith(IN_MEMORY):
+        return None
+    ref = parse_source(text)
+    return CorruptedRef(ref, corruption) if corruption else ref
+
+
+def hid_originals(text: str) -> bool:
+    """Whether a stored text is of a dataset whose images before the transform were unavailable."""
+    return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
+
+
+def stored_range(text: str) -> PixelRange | None:
+    """The `range=` in a stored text, if any. Its files need not exist."""
+    stated = _stored_option(text, "range")
+    return None if stated is None else PixelRange.parse(stated)
+
+
+def _stored_option(text: str, name: str) -> str | None:
+    found = re.findall(rf"::{name}=(.+?)(?=::|$)", text)
+    return found[-1] if found else None
+
+
+class RunRange:
+    """A run's pixel range: `recorded`, else given in its ID `texts`, else the first inferred."""
+
+    def __init__(self, recorded: str | None, texts: Iterable[str | None]) -> None:
+        stated = filter(None, (stored_range(text) for text in texts if text))
+        self._range = PixelRange.parse(recorded) if recorded else next(stated, None)
+
+    @property
+    def text(self) -> str | None:
+        return None if self._range is None else str(self._range)
+
+    def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
+        """Open a source with this range as its default. An ID source sets the range if unset."""
+        source = ref.open(skip_unreadable=skip_unreadable, default_range=self._range)
+        if self._range is None and is_id and source.extent:
+            self._range = source.extent.lasting_range
+        return source

@@ -1,7 +1,7 @@
-"""Finding images that are not independent: copies of one photo, and shots of one scene.
+"""Finding near-duplicates: copies of one photo, and several shots of one scene.
 
-Every test is relative to the other images of the set. Two images are related if they are much
-closer to each other than to the rest, so distinct photos that all look alike stay apart.
+Every test is relative to the rest of the set. Two images are related if they are much closer to
+each other than to the others, so distinct photos that all look alike are not grouped.
 """
 
 import re
@@ -25,129 +25,20 @@ from store.records import NO_LABEL
 from store.stats.groups import Groups
 
 Vectors = NDArray[np.float32]
-
 NEIGHBOURS = 24
-
 _EXACT_UP_TO = 5000
 """Among more vectors the search is approximate: an inverted file (IVF) index, as in FAISS."""
 _CELL_SIZE, _PROBES = 400, 4
 _SEARCH_BLOCK = 1024
-
-
-@dataclass(frozen=True, eq=False)
-class Neighbours:
-    """Each query's nearest vectors, the nearest first. Both arrays are (queries, neighbours)."""
-
-    rows: NDArray[np.int32]
-    distances: Vectors
-    """Euclidean. Infinite where an approximate search found too few."""
-
-
-def whitened(vectors: Vectors, noise: float) -> Vectors:
-    """Decorrelate vectors and scale them to length 1, in place.
-
-    What most of them share then counts little, and what sets one apart counts much. The
-    covariance is regularised the more, the fewer vectors there are. A coordinate whose standard
-    deviation is below `noise` is not amplified further.
-    """
-    sample = vectors[:: -(-len(vectors) // 20_000)].astype(np.float64)
-    # Shrunk towards zero, or two copies on their own would become opposites.
-    mean = sample.sum(0) / (len(sample) + 10)
-    sample -= mean
-    spread = np.sqrt((sample**2).mean(0) + noise**2)
-    sample /= spread
-    variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
-    ridge = 0.02 + 2 * sample.shape[1] / len(sample)
-    transform = (axes / np.sqrt(variances + ridge) / spread[:, None]).astype(np.float32)
-    for start in range(0, len(vectors), _SEARCH_BLOCK):
-        block = (vectors[start : start + _SEARCH_BLOCK] - mean.astype(np.float32)) @ transform
-        vectors[start : start + _SEARCH_BLOCK] = _unit(block)
-    return vectors
-
-
-def nearest(queries: Vectors, among: Vectors | None = None) -> Neighbours:
-    """The `NEIGHBOURS` nearest of `among`, or of the other queries, or all if there are fewer."""
-    base = queries if among is None else among
-    count = min(NEIGHBOURS, len(base) - (among is None))
-    rows = np.zeros((len(queries), count), np.int32)
-    cosines = np.full((len(queries), count), -np.inf, np.float32)
-    for asking, members in _cells(queries, base):
-        vectors = base[members].T
-        for start in range(0, len(asking), _SEARCH_BLOCK):
-            at = asking[start : start + _SEARCH_BLOCK]
-            found = queries[at] @ vectors
-            if among is None:
-                _, here, there = np.intersect1d(at, members, True, return_indices=True)
-                found[here, there] = -np.inf
-            found = np.hstack([cosines[at], found])
-            best = _largest(found, count)
-            cosines[at] = np.take_along_axis(found, best, 1)
-            kept = np.take_along_axis(rows[at], np.minimum(best, count - 1), 1)
-            rows[at] = np.where(best < count, kept, members[np.maximum(best - count, 0)])
-    order = (-cosines).argsort(1, kind="stable")
-    distances = np.sqrt(np.maximum(2 - 2 * np.take_along_axis(cosines, order, 1), 0))
-    return Neighbours(np.take_along_axis(rows, order, 1), distances)
-
-
-def _cells(queries: Vectors, base: Vectors) -> Iterator[tuple[Indices, Indices]]:
-    """Rows of queries, and the rows of `base` to compare them with."""
-    if len(base) <= _EXACT_UP_TO:
-        yield np.arange(len(queries)), np.arange(len(base))
-        return
-    centres = _k_means(base[:: _CELL_SIZE // 20], len(base) // _CELL_SIZE)
-    probed = _nearest_centres(queries, centres, _PROBES)
-    homes = probed[:, :1] if queries is base else _nearest_centres(base, centres, 1)
-    by_cell = (_rows_by_cell(cells, len(centres)) for cells in (probed, homes))
-    for asking, members in zip(*by_cell, strict=True):
-        if len(members):
-            # A huge cell holds nearly equal vectors, of which a sample will do.
-            yield asking, members[:: -(-len(members) // _EXACT_UP_TO)]
-
-
-def _k_means(sample: Vectors, count: int) -> Vectors:
-    centres = sample[:: len(sample) // count][:count].copy()
-    for _ in range(3):
-        np.add.at(centres, _nearest_centres(sample, centres, 1)[:, 0], sample)
-        centres = _unit(centres)
-    return centres
-
-
-def _nearest_centres(vectors: Vectors, centres: Vectors, count: int) -> Indices:
-    found = np.empty((len(vectors), count), np.int64)
-    for start in range(0, len(vectors), _SEARCH_BLOCK):
-        cosines = vectors[start : start + _SEARCH_BLOCK] @ centres.T
-        for rank in range(count):
-            found[start : start + _SEARCH_BLOCK, rank] = best = cosines.argmax(1)
-            cosines[np.arange(len(best)), best] = -np.inf
-    return found
-
-
-def _rows_by_cell(cells: Indices, count: int) -> list[Indices]:
-    ends = np.bincount(cells.ravel(), minlength=count).cumsum()
-    return np.split(cells.ravel().argsort(kind="stable") // cells.shape[1], ends[:-1])
-
-
-def _largest(values: Vectors, count: int) -> Indices:
-    return values.argpartition(-count, axis=1)[:, -count:]
-
-
-def _unit(vectors: Vectors) -> Vectors:
-    units: Vectors = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)
-    return units
-
-
 Signatures = NDArray[np.uint8]
-"""(N, SIGNATURE_BYTES). A row of zeros stands for an image of which nothing is known."""
-
+"""(N, SIGNATURE_BYTES). A row of zeros means that the image has no signature."""
 Links = NDArray[np.int64]
 """(2, M): pairs of rows that are related."""
-
 _SIDE = 16
 _RECORD = np.dtype(
     [("grey", "u1", (_SIDE, _SIDE)), ("colour", "u1", 3), ("camera", "<u4"), ("second", "<u4")]
 )
 SIGNATURE_BYTES = _RECORD.itemsize
-
 _LARGEST_SIDE = 128
 """Pillow reduces larger pictures to this size first, since it does so faster than NumPy."""
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -158,22 +49,19 @@ _SINE = np.sin(np.pi * (np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE)
 _CENTRE = np.outer(_SINE, _SINE)
 """A window that discounts the borders, which change most between crops and shots."""
 _WHOLE = np.ones_like(_CENTRE)
-_LEAST_CONTRAST = 2.0
+_MIN_CONTRAST = 2.0
 """The standard deviation, in grey levels, below which a thumbnail shows no pattern to compare."""
-
 _COPY_NOISE, _SHOT_NOISE = 0.03, 0.005
-"""How far a coefficient of a unit spectrum is trusted. Shots differ from look-alikes in less."""
-
+"""The noise level assumed for a DCT coefficient when searching for copies, and for shots."""
 _COPY_CORRELATION = 0.98
 _COPY_RATIO = 0.3
 """A copy is closer than this share of the distance to the last of the `NEIGHBOURS`."""
 _COPY_DISTANCE = 0.15
-"""Or closer than this, as a photo may have more copies than that. Unrelated images are at 1.4."""
+"""Or closer than this, in case all the neighbours are copies. Unrelated images are at 1.4."""
 _STILL_CORRELATION, _STILL_DISTANCE = 0.998, 0.45
-"""Any number of images that agree so well are one still scene, unless they are most of a class."""
-
+"""Any number of images this similar are one static scene, unless they are most of a class."""
 _STRICT, _LIKELY, _LOOSE = 0.55, 0.7, 0.85
-"""A cluster is isolated if its links are shorter than such a share of any link that leaves it."""
+"""A cluster is isolated if its links are shorter than this fraction of any link that leaves it."""
 _COMMON = 0.3
 """The loose ratio replaces the strict one if this share of the images is in likely clusters."""
 _CHANCE = 0.002
@@ -181,25 +69,22 @@ _CHANCE = 0.002
 _AS_ISOLATED = 0.7
 """Features also cluster by kind of object. So a cluster of features replaces the clusters inside
 it only if its log ratio is at least this share of theirs."""
-_LEAST_DIMENSION = 6
+_MIN_DIMENSION = 6
 """Features of a lower intrinsic dimension cannot identify a photo: they are close by chance."""
-
 _BURST_SECONDS, _SERIES_SECONDS = 2, 15
-_LEAST_SETS = 15
-"""It takes this many sets of files to show that a way of naming them means something."""
-
+_MIN_SETS = 15
+"""A file naming scheme is trusted only if it gives at least this many sets."""
 _BLOCK = 2048
-
 _ROBOFLOW = re.compile(r"([^/]*/)?([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")
-_MOST_AUGMENTED = 50
-"""More files than this are different photos that had one name, such as image.jpg."""
+_MAX_AUGMENTED = 50
+"""If more files share a Roboflow name, it is a generic one such as image.jpg."""
 _NUMBER = re.compile(r"[0-9]+")
 _WORD = re.compile(r"[^\W_]+")
 
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """What is known of some images, with one row for each."""
+    """The data used to compare images, with one row for each image."""
 
     names: Sequence[str]
     """Paths as `Source.origin` gives them, or an empty sequence if they are unknown."""
@@ -207,15 +92,15 @@ class Images:
     signatures: Signatures
     features: NDArray[Any] | None = None
     labels: NDArray[Any] | None = None
-    """True classes. They keep a whole class from counting as one scene."""
+    """True classes. They prevent a whole class from being grouped as one scene."""
     groups: Groups | None = None
     """The groups that the source states, which are always kept together."""
     predictions: NDArray[Any] | None = None
-    """Predicted classes, which do the same where there are no labels. Copies may differ in them."""
+    """Predicted classes, used instead if there are no labels. Copies may differ in them."""
 
 
 def signature(picture: Image.Image) -> NDArray[np.uint8]:
-    """The signature of an RGB picture: a grey thumbnail, the mean colour, EXIF camera and time."""
+    """Summarise an RGB image: a 16x16 grey thumbnail, the mean colour, EXIF camera and time."""
     record = _thumbnails(_reduced(picture)[None])
     if "exif" in picture.info:
         record["camera"], record["second"] = _camera_and_time(picture)
@@ -230,30 +115,30 @@ def signatures(pixels: Pixels) -> Signatures:
 
 
 def find_groups(images: Images) -> Groups:
-    """A number for each image that related images share, from 0 in order of first occurrence."""
+    """Group related images. Returns a group number for each, in order of first occurrence."""
     count = len(images.digests)
-    same_photo = [_same_key(images.digests), _same_key(roboflow_photos(images.names))]
-    stated = [] if images.groups is None else [_same_key(images.groups)]
+    same_photo = [_link_equal(images.digests), _link_equal(roboflow_photos(images.names))]
+    stated = [] if images.groups is None else [_link_equal(images.groups)]
     # One row for each distinct image, so that repeats don't fill the lists of neighbours.
     rows = np.sort(np.unique(images.digests, return_index=True)[1])
-    found = [rows[links] for links in _related(images, rows)] if len(rows) > 1 else []
-    return _components(count, [*same_photo, *stated, *found])
+    found = [rows[links] for links in _find_links(images, rows)] if len(rows) > 1 else []
+    return _connected_components(count, [*same_photo, *stated, *found])
 
 
 def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
     """For each of `images`, the row of `among` that is the same photo, or -1.
 
-    A copy is identical, resized, recompressed, mirrored or turned by right angles, or has the name
-    that Roboflow gives to augmented copies. Other shots of the same scene are no copies.
+    A copy is identical, resized, recompressed, mirrored or rotated by right angles, or has the name
+    that Roboflow gives to augmented copies. Other shots of the same scene are not copies.
     """
     count = len(among.digests)
     copies = np.full(len(images.digests), -1, np.int64)
     records = _records(np.concatenate([among.signatures, images.signatures]))
     patterned = np.flatnonzero(_has_pattern(records))
     if 0 < (known := int(np.searchsorted(patterned, count))) < len(patterned):
-        vectors = whitened(_turn_invariant(_spectra(records[patterned])), _COPY_NOISE)
+        vectors = whitened(_flip_invariant(_spectra(records[patterned])), _COPY_NOISE)
         near = nearest(vectors[known:], vectors[:known])
-        one, other = _copies(near, records[patterned[known:]], records[patterned[:known]])
+        one, other = _copy_links(near, records[patterned[known:]], records[patterned[:known]])
         copies[patterned[known:][one] - count] = patterned[other]
 
     keys = [np.concatenate([among.digests, images.digests])]
@@ -322,11 +207,11 @@ def _blockwise(function: Callable[[NDArray[Any]], NDArray[Any]], rows: NDArray[A
 
 def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
     contrast: Vectors = _blockwise(lambda grey: grey.std((1, 2), np.float32), records["grey"])
-    return contrast >= _LEAST_CONTRAST
+    return contrast >= _MIN_CONTRAST
 
 
 def _spectra(records: NDArray[np.void], window: Vectors = _CENTRE) -> Vectors:
-    """Each thumbnail's DCT, without its mean and of length 1: free of exposure and contrast."""
+    """Each thumbnail's DCT, centred and L2-normalised to remove exposure and contrast."""
 
     def spectrum(grey: Pixels) -> Vectors:
         mean = (grey * window).sum((1, 2), keepdims=True) / window.sum()
@@ -338,8 +223,8 @@ def _spectra(records: NDArray[np.void], window: Vectors = _CENTRE) -> Vectors:
     return spectra
 
 
-def _turn_invariant(spectra: Vectors) -> Vectors:
-    """What mirroring (which flips signs of the DCT) and transposing leave unchanged."""
+def _flip_invariant(spectra: Vectors) -> Vectors:
+    """DCT features that are invariant to mirroring (which flips signs) and to transposing."""
     upper = np.triu(np.ones((_FREQUENCIES, _FREQUENCIES), bool))
 
     def invariant(block: Vectors) -> Vectors:
@@ -357,11 +242,115 @@ def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool
     return same
 
 
-# Evidence from pixels and features
+# Nearest-neighbour search, in about linear time and memory
 
 
-def _related(images: Images, rows: Indices) -> Iterator[Links]:
-    """Links between some of the images, by their places in `rows`."""
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """Each query's nearest vectors, the nearest first. Both arrays are (queries, neighbours)."""
+
+    rows: NDArray[np.int32]
+    distances: Vectors
+    """Euclidean. Infinite where an approximate search found too few."""
+
+
+def whitened(vectors: Vectors, noise: float) -> Vectors:
+    """Whiten and L2-normalise vectors in place, so that what most of them share counts little.
+
+    The covariance is regularised more strongly when there are few vectors. A coordinate whose
+    standard deviation is below `noise` is not amplified further.
+    """
+    sample = vectors[:: -(-len(vectors) // 20_000)].astype(np.float64)
+    # Shrunk towards zero, or two copies on their own would become opposites.
+    mean = sample.sum(0) / (len(sample) + 10)
+    sample -= mean
+    spread = np.sqrt((sample**2).mean(0) + noise**2)
+    sample /= spread
+    variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
+    ridge = 0.02 + 2 * sample.shape[1] / len(sample)
+    transform = (axes / np.sqrt(variances + ridge) / spread[:, None]).astype(np.float32)
+    for start in range(0, len(vectors), _SEARCH_BLOCK):
+        block = (vectors[start : start + _SEARCH_BLOCK] - mean.astype(np.float32)) @ transform
+        vectors[start : start + _SEARCH_BLOCK] = _unit(block)
+    return vectors
+
+
+def nearest(queries: Vectors, among: Vectors | None = None) -> Neighbours:
+    """Find each query's `NEIGHBOURS` nearest unit vectors in `among`, or in the other queries."""
+    base = queries if among is None else among
+    count = min(NEIGHBOURS, len(base) - (among is None))
+    rows = np.zeros((len(queries), count), np.int32)
+    cosines = np.full((len(queries), count), -np.inf, np.float32)
+    for asking, members in _search_cells(queries, base):
+        vectors = base[members].T
+        for start in range(0, len(asking), _SEARCH_BLOCK):
+            at = asking[start : start + _SEARCH_BLOCK]
+            found = queries[at] @ vectors
+            if among is None:
+                _, here, there = np.intersect1d(at, members, True, return_indices=True)
+                found[here, there] = -np.inf
+            found = np.hstack([cosines[at], found])
+            best = _largest(found, count)
+            cosines[at] = np.take_along_axis(found, best, 1)
+            kept = np.take_along_axis(rows[at], np.minimum(best, count - 1), 1)
+            rows[at] = np.where(best < count, kept, members[np.maximum(best - count, 0)])
+    order = (-cosines).argsort(1, kind="stable")
+    distances = np.sqrt(np.maximum(2 - 2 * np.take_along_axis(cosines, order, 1), 0))
+    return Neighbours(np.take_along_axis(rows, order, 1), distances)
+
+
+def _search_cells(queries: Vectors, base: Vectors) -> Iterator[tuple[Indices, Indices]]:
+    """Yield the rows of some queries, and the rows of `base` to compare them with."""
+    if len(base) <= _EXACT_UP_TO:
+        yield np.arange(len(queries)), np.arange(len(base))
+        return
+    centres = _k_means(base[:: _CELL_SIZE // 20], len(base) // _CELL_SIZE)
+    probed = _nearest_centres(queries, centres, _PROBES)
+    homes = probed[:, :1] if queries is base else _nearest_centres(base, centres, 1)
+    by_cell = (_rows_by_cell(cells, len(centres)) for cells in (probed, homes))
+    for asking, members in zip(*by_cell, strict=True):
+        if len(members):
+            # A huge cell holds nearly equal vectors, of which a sample will do.
+            yield asking, members[:: -(-len(members) // _EXACT_UP_TO)]
+
+
+def _k_means(sample: Vectors, count: int) -> Vectors:
+    centres = sample[:: len(sample) // count][:count].copy()
+    for _ in range(3):
+        np.add.at(centres, _nearest_centres(sample, centres, 1)[:, 0], sample)
+        centres = _unit(centres)
+    return centres
+
+
+def _nearest_centres(vectors: Vectors, centres: Vectors, count: int) -> Indices:
+    found = np.empty((len(vectors), count), np.int64)
+    for start in range(0, len(vectors), _SEARCH_BLOCK):
+        cosines = vectors[start : start + _SEARCH_BLOCK] @ centres.T
+        for rank in range(count):
+            found[start : start + _SEARCH_BLOCK, rank] = best = cosines.argmax(1)
+            cosines[np.arange(len(best)), best] = -np.inf
+    return found
+
+
+def _rows_by_cell(cells: Indices, count: int) -> list[Indices]:
+    ends = np.bincount(cells.ravel(), minlength=count).cumsum()
+    return np.split(cells.ravel().argsort(kind="stable") // cells.shape[1], ends[:-1])
+
+
+def _largest(values: Vectors, count: int) -> Indices:
+    return values.argpartition(-count, axis=1)[:, -count:]
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    units: Vectors = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)
+    return units
+
+
+# Links from pixels and features
+
+
+def _find_links(images: Images, rows: Indices) -> Iterator[Links]:
+    """Yield links between related images, as positions in `rows`."""
     records = _records(images.signatures[rows])
     stated = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
     is_predicted = images.predictions is not None and (stated == NO_LABEL).all()
@@ -369,50 +358,52 @@ def _related(images: Images, rows: Indices) -> Iterator[Links]:
     searches: list[tuple[Indices, Neighbours]] = []
     if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
         shown = records[patterned]
-        turned = nearest(whitened(_turn_invariant(_spectra(shown)), _COPY_NOISE))
-        yield patterned[_copies(turned, shown, shown)]
-        still = _matching(turned, _STILL_DISTANCE, _STILL_CORRELATION, shown, shown)
-        scenes = _components(len(shown), [still])
-        yield patterned[_same_key(scenes)[:, _class_shares(scenes, labels[patterned]) <= 0.5]]
+        turned = nearest(whitened(_flip_invariant(_spectra(shown)), _COPY_NOISE))
+        yield patterned[_copy_links(turned, shown, shown)]
+        still = _matching_links(turned, _STILL_DISTANCE, _STILL_CORRELATION, shown, shown)
+        scenes = _connected_components(len(shown), [still])
+        yield patterned[_link_equal(scenes)[:, _class_shares(scenes, labels[patterned]) <= 0.5]]
         upright = nearest(whitened(_spectra(shown).reshape(len(shown), -1), _SHOT_NOISE))
         for near in (turned, upright):
             yield patterned[_isolated_clusters(near, labels[patterned])]
             searches.append((patterned, near))
     if images.features is not None:
         near = nearest(_feature_vectors(images.features, rows))
-        if _intrinsic_dimension(near) >= _LEAST_DIMENSION:
+        if _intrinsic_dimension(near) >= _MIN_DIMENSION:
             yield _isolated_clusters(near, labels, _AS_ISOLATED)
             searches.append((np.arange(len(rows)), near))
 
     if not searches:
         return
 
-    bursts = _series(records, _BURST_SECONDS)
-    schemes = [_series(records, _SERIES_SECONDS)]
+    bursts = _time_series(records, _BURST_SECONDS)
+    schemes = [_time_series(records, _SERIES_SECONDS)]
     if len(images.names):
         schemes += _name_schemes([images.names[row] for row in rows.tolist()], stated)
     for searched, near in searches:
         yield searched[_similar_in_burst(near, bursts[searched])]
     for sets in schemes:
         small, shares = _is_small(sets, labels), _class_shares(sets, labels)
-        if any(_predicts(near, sets[at], small[at], shares[at]) for at, near in searches):
-            yield _same_key(sets)[:, small]
+        if any(
+            _sets_match_neighbours(near, sets[at], small[at], shares[at]) for at, near in searches
+        ):
+            yield _link_equal(sets)[:, small]
 
 
-def _copies(near: Neighbours, queries: NDArray[np.void], among: NDArray[np.void]) -> Links:
+def _copy_links(near: Neighbours, queries: NDArray[np.void], among: NDArray[np.void]) -> Links:
     background = near.distances[:, -1:] if near.rows.shape[1] == NEIGHBOURS else 2**0.5
     reach = np.maximum(_COPY_RATIO * np.minimum(background, 2**0.5), _COPY_DISTANCE)
-    return _matching(near, reach, _COPY_CORRELATION, queries, among)
+    return _matching_links(near, reach, _COPY_CORRELATION, queries, among)
 
 
-def _matching(
+def _matching_links(
     near: Neighbours,
     reach: Vectors | float,
     correlation: float,
     queries: NDArray[np.void],
     among: NDArray[np.void],
 ) -> Links:
-    """The neighbours within reach whose thumbnail is the query's, in one of eight orientations."""
+    """Link to neighbours within `reach` whose thumbnail matches in one of 8 orientations."""
     one, rank = np.nonzero(near.distances < reach)
     signs = np.stack([np.ones(_FREQUENCIES), (-1.0) ** np.arange(_FREQUENCIES)], dtype=np.float32)
 
@@ -429,7 +420,7 @@ def _matching(
 
 
 def _feature_vectors(features: NDArray[Any], rows: Indices) -> Vectors:
-    """Centred features of length 1. Wide ones are randomly projected, which keeps distances."""
+    """Centre and L2-normalise features. Wide ones are first reduced by a random projection."""
     width = features.shape[1]
     projection = np.eye(width, dtype=np.float32) if width <= 384 else _random_signs(width, 256)
     vectors: Vectors = _blockwise(lambda at: features[at].astype(np.float32) @ projection, rows)
@@ -444,21 +435,21 @@ def _random_signs(*shape: int) -> Vectors:
 
 
 def _intrinsic_dimension(near: Neighbours) -> float:
-    """The d for which twice as many neighbours lie within 2^(1/d) times the distance."""
+    """Estimate d such that twice as many neighbours lie within 2^(1/d) times the distance."""
     inner, outer = near.distances[:, [near.rows.shape[1] // 2 - 1, -1]].T
     growth = np.median(np.log2(np.minimum(outer, 2) + 1e-3) - np.log2(np.minimum(inner, 2) + 1e-3))
     return 1 / float(growth) if growth > 0 else 0
 
 
 def _isolated_clusters(near: Neighbours, labels: NDArray[Any], as_isolated: float = 0) -> Links:
-    """Links within the single-linkage clusters that lie far from all other images.
+    """Links within the single-linkage clusters that are far from all other images.
 
-    Where such clusters are common, a set evidently holds several shots of each scene, and less
-    evidence will do for the rest.
+    If such clusters are common, the set evidently has several shots of each scene, and a looser
+    threshold is used.
     """
     count = len(labels)
     # In d dimensions, two images are isolated at the ratio r by chance with probability r^d.
-    strict = min(_STRICT, _CHANCE ** (1 / max(_intrinsic_dimension(near), _LEAST_DIMENSION)))
+    strict = min(_STRICT, _CHANCE ** (1 / max(_intrinsic_dimension(near), _MIN_DIMENSION)))
     found = {limit: (np.arange(count), np.zeros(count)) for limit in (strict, _LIKELY, _LOOSE)}
     for clusters, ratios in _single_linkage(near, labels):
         first, sizes = _first_rows(clusters), np.bincount(clusters)
@@ -468,15 +459,16 @@ def _isolated_clusters(near: Neighbours, labels: NDArray[Any], as_isolated: floa
             taken = (ratios < limit) & (strength >= as_isolated * inner)
             firsts[taken], strengths[taken] = first[taken], np.maximum(strength, inner)[taken]
     is_common = (found[_LIKELY][1] > 0).mean() >= _COMMON
-    return _same_key(found[_LOOSE if is_common else strict][0])
+    return _link_equal(found[_LOOSE if is_common else strict][0])
 
 
 def _single_linkage(
     near: Neighbours, labels: NDArray[Any]
 ) -> Iterator[tuple[Groups, NDArray[np.float64]]]:
-    """The clusters at rising link lengths, and that length over the shortest link out of each.
+    """Yield cluster numbers and isolation ratios for each image, at increasing link lengths.
 
-    Both have a value for each image. The ratio is infinite unless the cluster `_is_small`.
+    The ratio is the link length over the shortest link out of the cluster. It is infinite unless
+    the cluster `_is_small`.
     """
     count = len(labels)
     # Nothing is known of links beyond the last neighbour.
@@ -485,7 +477,7 @@ def _single_linkage(
     links, lengths = np.stack([one, near.rows[one, rank]]), near.distances[one, rank]
     levels = np.geomspace(0.02, 1.05, 48)
     for length in levels[np.isin(np.arange(len(levels)), levels.searchsorted(lengths))]:
-        clusters = _components(count, [links[:, lengths <= length]])
+        clusters = _connected_components(count, [links[:, lengths <= length]])
         members = np.flatnonzero(_is_small(clusters, labels))
         leaving = clusters[near.rows[members]] != clusters[members, None]
         exits = np.where(leaving, near.distances[members], horizon[members, None]).min(1)
@@ -496,7 +488,7 @@ def _single_linkage(
 
 
 def _is_small(sets: Groups, labels: NDArray[Any]) -> NDArray[np.bool_]:
-    """True in the sets of several images that are too small to be a class or a kind of image."""
+    """For each image, whether its set has several images but is too small to be a class."""
     sizes = np.bincount(sets)[sets]
     most = min(NEIGHBOURS, max(2, len(sets) // 5))
     small: NDArray[np.bool_] = (sizes > 1) & (sizes <= most) & (_class_shares(sets, labels) <= 0.5)
@@ -504,24 +496,24 @@ def _is_small(sets: Groups, labels: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _class_shares(sets: Groups, labels: NDArray[Any]) -> NDArray[Any]:
-    """The share of its class that each image's set takes, summed if the set spans classes."""
+    """For each image, the fraction of a class that its set covers, summed over classes."""
     _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
     return np.bincount(sets, 1 / class_sizes[classes])[sets].round(6)
 
 
-# Evidence from names and EXIF
+# Links from file names and EXIF times
 
 
 def roboflow_photos(names: Sequence[str]) -> Indices:
-    """A number that files named NAME.rf.HASH.jpg share if NAME and their folder's name agree."""
+    """Number the files so that NAME.rf.HASH.jpg with equal NAME and folder share a number."""
     matches = (_ROBOFLOW.search(name) if ".rf." in name else None for name in names)
-    keys = _numbered(match.groups() if match else row for row, match in enumerate(matches))
-    is_generic = np.bincount(keys)[keys] > _MOST_AUGMENTED
+    keys = _number_keys(match.groups() if match else row for row, match in enumerate(matches))
+    is_generic = np.bincount(keys)[keys] > _MAX_AUGMENTED
     return np.where(is_generic, -1 - np.arange(len(keys)), keys)
 
 
 def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
-    """Sets of files of one class whose names share a part, for each part that may name a photo.
+    """Candidate groupings of a class's files, one for each part of a name that may be an ID.
 
     Examples are leaf7_flip.jpg, aug2_leaf7.jpg, rotated/leaf7.jpg and leaf7/2.jpg.
     """
@@ -540,11 +532,11 @@ def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
     if not any(stem for _, stem in files):
         return []
     _, classes = np.unique(labels, return_inverse=True)
-    keys = (_numbered(str(part(*file)) for file in files) for part in parts)
+    keys = (_number_keys(str(part(*file)) for file in files) for part in parts)
     return [np.unique(key * len(names) + classes, return_inverse=True)[1] for key in keys]
 
 
-def _series(records: NDArray[np.void], seconds: int) -> Groups:
+def _time_series(records: NDArray[np.void], seconds: int) -> Groups:
     """Sets of photos that one camera took with at most `seconds` from one to the next."""
     times = records["camera"].astype(np.int64) << 32 | records["second"]
     order = times.argsort(kind="stable")
@@ -556,7 +548,7 @@ def _series(records: NDArray[np.void], seconds: int) -> Groups:
 
 
 def _similar_in_burst(near: Neighbours, bursts: Groups) -> Links:
-    """The photos of a short burst that also are among each other's nearest neighbours."""
+    """Link the photos of a short burst that are also among each other's nearest neighbours."""
     sizes = np.bincount(bursts)[bursts]
     rows = np.flatnonzero((sizes > 1) & (sizes <= NEIGHBOURS))
     same = bursts[near.rows[rows]] == bursts[rows, None]
@@ -564,15 +556,15 @@ def _similar_in_burst(near: Neighbours, bursts: Groups) -> Links:
     return np.stack([rows[one], near.rows[rows[one], rank]])
 
 
-def _predicts(
+def _sets_match_neighbours(
     near: Neighbours, sets: Groups, small: NDArray[np.bool_], shares: NDArray[Any]
 ) -> bool:
-    """Whether most images of the small sets have one of their own set among their neighbours.
+    """Whether most images of the small sets have a member of their own set as a neighbour.
 
-    So few neighbours count that one image in ten would pass by chance, given the `shares` of their
-    class that the sets take.
+    The number of neighbours is chosen so that one image in ten would pass by chance, given the
+    `shares` of their class that the sets cover.
     """
-    if len(np.unique(sets[small])) < _LEAST_SETS:
+    if len(np.unique(sets[small])) < _MIN_SETS:
         return False
     counted = np.arange(near.rows.shape[1]) < 0.1 / shares[small, None]
     return bool(((sets[near.rows[small]] == sets[small, None]) & counted).any(1).mean() > 0.5)
@@ -581,7 +573,7 @@ def _predicts(
 # Sets and links
 
 
-def _numbered(keys: Iterable[Hashable]) -> Groups:
+def _number_keys(keys: Iterable[Hashable]) -> Groups:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
@@ -592,12 +584,13 @@ def _first_rows(keys: NDArray[Any]) -> Indices:
     return first[places]
 
 
-def _same_key(keys: NDArray[Any]) -> Links:
+def _link_equal(keys: NDArray[Any]) -> Links:
+    """Link each row to the first row with the same key."""
     return np.stack([np.arange(len(keys)), _first_rows(keys)])
 
 
-def _components(count: int, links: Sequence[Links]) -> Groups:
-    """The sets that chains of links join, numbered in order of first occurrence."""
+def _connected_components(count: int, links: Sequence[Links]) -> Groups:
+    """Number the connected components of the links, in order of first occurrence."""
     one, other = np.concatenate(links, axis=1)
     graph = coo_array((np.ones(len(one), bool), (one, other)), shape=(count, count))
     components: Groups = connected_components(graph, directed=False)[1].astype(np.int64)

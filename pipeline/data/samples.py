@@ -1,4 +1,8 @@
-"""Finding the image and the label in a dataset's item, or in a loader's batch."""
+"""Samples from Python iterables: finding each item's image and label, and buffering them.
+
+An iterable can be read only once and in order, so `SpooledImages` copies its images to a temporary
+file. That gives random access without holding them in memory.
+"""
 
 import hashlib
 import math
@@ -21,36 +25,56 @@ from pipeline.data.decoding import (
     stored_values,
     with_stored_values,
 )
-from pipeline.data.formats.arrays import as_nhwc, check_opaque, measured
+from pipeline.data.formats.arrays import as_nhwc, check_opaque, measure_array
 from pipeline.data.labels import LABEL_HEADINGS, labels_from_array
 from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
 from pipeline.data.normalisation import pixel_levels
-from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combined, is_8_bit, to_uint8
+from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combine_extents, is_8_bit, to_uint8
 from pipeline.data.source import Catalog, Channel, FixedInputs, Indices, Pixels, Shape
 from store.errors import UserError, listed
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs", "data")
 _LABEL_KEYS = (*LABEL_HEADINGS, "targets", "y", "cls")
+_SAMPLED_PIXELS = 1 << 19
+"""How many pixels of float tensors are sampled to infer their normalisation."""
 
 
 class Sample(NamedTuple):
-    """One image and its label, each as the dataset gave it."""
+    """One image and its label, in the types that the dataset returned."""
 
     image: Any
     label: Any = None
     unused: tuple[str, ...] = ()
-    """The other keys of a dictionary in which no label was found."""
+    """The other keys of a dict item that has no label."""
     later: tuple[Any, ...] = ()
-    """The fields after `label` of a longer tuple, of which one may be the true label."""
+    """The remaining fields of a longer tuple. One of them may be the real label."""
+
+
+def samples_of(item: Any, where: str) -> Iterator[Sample]:
+    """Yield the sample in a dataset's item, or several if the item is a whole batch."""
+    sample = _parse_item(item, where)
+    if is_array(sample.image) and sample.image.ndim == 4:
+        yield from _split_batch(sample, where)
+    else:
+        yield sample
+
+
+def samples_of_batch(batch: Any, where: str, by_field: bool) -> Iterator[Sample]:
+    """Yield the samples of a loader's batch. Unless `by_field`, it may be a list of items."""
+    if not by_field and isinstance(batch, list | tuple) and _is_list_of_items(batch):
+        for item in batch:
+            yield from samples_of(item, where)
+    elif batch is not None:
+        yield from _split_batch(_parse_item(batch, where), where, by_field)
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a NumPy array or a tensor, told without importing torch."""
+    """Whether `value` is a NumPy array or a tensor. It does not import torch."""
     return isinstance(value, np.ndarray) or (hasattr(value, "detach") and hasattr(value, "ndim"))
 
 
 def as_numpy(value: Any) -> NDArray[Any]:
-    """An array, or a tensor on any device, as an array."""
+    """Convert an array, or a tensor on any device, to a NumPy array."""
     if not hasattr(value, "detach"):
         return np.asarray(value)
     if str(value.dtype) == "torch.bfloat16":
@@ -59,14 +83,14 @@ def as_numpy(value: Any) -> NDArray[Any]:
 
 
 def is_encoded(value: Any) -> bool:
-    """Whether it is an image file's bytes, or an open file."""
+    """Whether `value` is the bytes of a file, or an open file."""
     return isinstance(value, bytes | bytearray | memoryview) or (
         hasattr(value, "read") and hasattr(value, "close")
     )
 
 
 def is_image(value: Any) -> bool:
-    """Whether it may be an image: pixels, a file's bytes or a file's name."""
+    """Whether `value` may be an image: pixels, a file's bytes or an image's path."""
     if isinstance(value, str | os.PathLike):
         return PurePath(value).suffix.lower() in IMAGE_SUFFIXES
     if isinstance(value, Mapping):
@@ -77,7 +101,7 @@ def is_image(value: Any) -> bool:
 
 
 def label_array(labels: Iterable[Any]) -> NDArray[Any]:
-    """Labels of any Python, NumPy or torch type as one array. None is no label."""
+    """Convert labels of any Python, NumPy or torch type to one array. None means no label."""
     if is_array(labels) and (values := as_numpy(labels)).dtype != object:
         return values
     plain = [each.tolist() if hasattr(each, "tolist") else each for each in labels]
@@ -88,10 +112,13 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
         return np.full(len(plain), None)
 
 
-def label_fields(fields: list[list[Any]], numbers: Sequence[Any]) -> list[list[Any]]:
-    """Those of the items' fields that may be their labels, the likeliest first, and at least one.
+# Parsing items and batches
 
-    `numbers` are the samples' indices, which a dataset often gives beside the label.
+
+def _label_fields(fields: list[list[Any]], numbers: Sequence[Any]) -> list[list[Any]]:
+    """The item fields that may be the label, most likely first. At least one is returned.
+
+    `numbers` are the samples' indices, which datasets often return with the label.
     """
     if len(fields) == 1:
         return fields
@@ -106,25 +133,7 @@ def _may_be_label(value: Any) -> bool:
     return value.is_integer() if isinstance(value, float) else not is_image(value)
 
 
-def samples_of(item: Any, where: str) -> Iterator[Sample]:
-    """The sample that an item is, or those of an item that is a whole batch."""
-    sample = _fields(item, where)
-    if is_array(sample.image) and sample.image.ndim == 4:
-        yield from _rows(sample, where)
-    else:
-        yield sample
-
-
-def samples_of_batch(batch: Any, where: str, by_field: bool) -> Iterator[Sample]:
-    """The samples of a batch. Unless it is known to be `by_field`, it may be a list of items."""
-    if not by_field and isinstance(batch, list | tuple) and _holds_items(batch):
-        for item in batch:
-            yield from samples_of(item, where)
-    elif batch is not None:
-        yield from _rows(_fields(batch, where), where, by_field)
-
-
-def _holds_items(batch: list[Any] | tuple[Any, ...]) -> bool:
+def _is_list_of_items(batch: list[Any] | tuple[Any, ...]) -> bool:
     if all(isinstance(each, list | tuple) for each in batch):
         # Each item has an image. Of the fields (images, labels), only one does.
         return all(any(map(is_image, each)) for each in batch)
@@ -139,30 +148,30 @@ def _holds_images(field: Any) -> bool:
     return is_image(field[0] if isinstance(field, list | tuple) and field else field)
 
 
-def _is_name(field: Any) -> bool:
-    """Whether a field holds file names, which stand for images only if nothing holds pixels."""
+def _is_file_name(field: Any) -> bool:
+    """Whether a field holds file names. They are used as images only if no field has pixels."""
     first = field[0] if isinstance(field, list | tuple) and field else field
     return isinstance(first, str | os.PathLike)
 
 
-def _fields(item: Any, where: str) -> Sample:
+def _parse_item(item: Any, where: str) -> Sample:
     if is_image(item) or isinstance(item, str | os.PathLike):
         return Sample(item)
     if isinstance(item, Mapping):
-        return _named_fields({str(key).lower(): value for key, value in item.items()}, where)
+        return _parse_dict({str(key).lower(): value for key, value in item.items()}, where)
     if hasattr(item, "_asdict"):
         item = tuple(item)
     if isinstance(item, list | tuple) and any(map(_holds_images, item)):
         places = [place for place, field in enumerate(item) if _holds_images(field)]
-        place = min(places, key=lambda place: _is_name(item[place]))
+        place = min(places, key=lambda place: _is_file_name(item[place]))
         if len(item) == 2 and all(map(is_array, item)) and item[0].ndim == 2 < item[1].ndim:
             place = 1  # a batch whose one-hot labels come first
         others = [field for other, field in enumerate(item) if other != place]
-        labels = [field for field in others if not (_is_name(field) and _holds_images(field))]
+        labels = [field for field in others if not (_is_file_name(field) and _holds_images(field))]
         label, *later = [_label_in(field) for field in labels or others[:1]] or [None]
         return Sample(item[place], label, later=tuple(later))
     if hasattr(item, "__dict__") and not is_array(item) and vars(item):
-        return _fields(vars(item), where)  # such as a dataclass
+        return _parse_item(vars(item), where)  # such as a dataclass
     raise UserError(
         f"{where} gives a {type(item).__name__} with no image in it. Give images of two or three "
         "axes, (image, label) pairs, or dictionaries with the keys 'image' and 'label'."
@@ -175,9 +184,9 @@ def _label_in(field: Any) -> Any:
     return field
 
 
-def _named_fields(item: dict[str, Any], where: str) -> Sample:
+def _parse_dict(item: dict[str, Any], where: str) -> Sample:
     images = [key for key, value in item.items() if _holds_images(value)]
-    best = [key for key in images if not _is_name(item[key])] or images
+    best = [key for key in images if not _is_file_name(item[key])] or images
     key = next((key for key in _IMAGE_KEYS if key in best), None)
     if key is None and len(best) != 1:
         raise UserError(
@@ -190,9 +199,9 @@ def _named_fields(item: dict[str, Any], where: str) -> Sample:
     return Sample(item[key], item[label])
 
 
-def _rows(batch: Sample, where: str, by_field: bool = False) -> Iterator[Sample]:
+def _split_batch(batch: Sample, where: str, by_field: bool = False) -> Iterator[Sample]:
     images = as_numpy(batch.image) if is_array(batch.image) else batch.image
-    columns = [_column(field, len(images), by_field) for field in (batch.label, *batch.later)]
+    columns = [_batch_field(field, len(images), by_field) for field in (batch.label, *batch.later)]
     found = [each for each in columns if each is not None]
     if not found:
         raise UserError(
@@ -203,8 +212,8 @@ def _rows(batch: Sample, where: str, by_field: bool = False) -> Iterator[Sample]
         yield Sample(image, label, batch.unused, tuple(later))
 
 
-def _column(field: Any, count: int, by_field: bool) -> Any:
-    """A batch's field with a value for each of its images, or None if it has no such values."""
+def _batch_field(field: Any, count: int, by_field: bool) -> Any:
+    """A batch's field as one value for each image, or None if it has another length."""
     values = as_numpy(field) if is_array(field) else field
     if values is None or isinstance(values, Mapping):
         return [values] * count
@@ -214,12 +223,11 @@ def _column(field: Any, count: int, by_field: bool) -> Any:
     return values if is_sized and len(values) == count else None
 
 
-_PIXELS_LOOKED_AT = 1 << 19
-"""Of float tensors, to tell how they were normalised."""
+# Buffering
 
 
 class _Record(NamedTuple):
-    """Where an image lies in the file."""
+    """The position and layout of one image in the temporary file."""
 
     start: int
     shape: tuple[int, ...]
@@ -229,11 +237,11 @@ class _Record(NamedTuple):
     """The item's fields that may be its label."""
     fault: str = ""
     has_profile: bool = False
-    """The picture's stored values are followed by its form in sRGB."""
+    """Whether the stored values are followed by a copy converted to sRGB."""
 
 
 class SpooledImages(Catalog):
-    """Samples of any sizes and types, read once."""
+    """Samples of any size and dtype, read once from an iterable into a temporary file."""
 
     def __init__(
         self,
@@ -251,7 +259,7 @@ class SpooledImages(Catalog):
         self._records: list[_Record] = []
         self._extents: list[Extent] = []
         self._unused: tuple[str, ...] = ()
-        self._bytes = spool(self._blocks(samples), name)
+        self._bytes = spool(self._write_records(samples), name)
         if not self._records:
             raise UserError(f"{name} has no images. If it is an iterator, it may be used up.")
         self._ranges: dict[np.dtype[Any], PixelRange] = {}
@@ -273,7 +281,7 @@ class SpooledImages(Catalog):
     def digest_of(self, sample: Sample) -> int:
         """The hash that a sample would have among `digests`."""
         try:
-            return pixel_digest(self._forms(sample.image)[0])
+            return pixel_digest(self._to_arrays(sample.image)[0])
         except UnreadableError:
             return 0
 
@@ -332,12 +340,15 @@ class SpooledImages(Catalog):
         pixels = to_uint8(values[..., :3], self._ranges.get(values.dtype, BYTE))
         return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)
 
-    def _blocks(self, samples: Iterable[Sample]) -> Iterator[bytes]:
+    def _write_records(self, samples: Iterable[Sample]) -> Iterator[bytes]:
         end = checked = 0
         for sample in samples:
-            labels, self._unused = tuple(map(_small, (sample.label, *sample.later))), sample.unused
+            labels, self._unused = (
+                tuple(map(_plain_label, (sample.label, *sample.later))),
+                sample.unused,
+            )
             try:
-                values, *converted = self._forms(sample.image)
+                values, *converted = self._to_arrays(sample.image)
             except UnreadableError as error:
                 self._records.append(_Record(end, (), np.dtype("u1"), 0, labels, str(error)))
                 continue
@@ -350,8 +361,8 @@ class SpooledImages(Catalog):
                 checked = end
             yield from (each.tobytes() for each in (values, *converted))
 
-    def _forms(self, image: Any) -> list[NDArray[Any]]:
-        """An image's (H, W, C) values, and then those in sRGB if it has another colour profile."""
+    def _to_arrays(self, image: Any) -> list[NDArray[Any]]:
+        """An image as an (H, W, C) array, plus an sRGB one if it has another colour profile."""
         if isinstance(image, UnreadableError):
             raise image
         if isinstance(image, Mapping):
@@ -399,7 +410,7 @@ class SpooledImages(Catalog):
             lows, highs = np.minimum(lows, lines.min(0)), np.maximum(highs, lines.max(0))
             if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
                 raise UserError(f"{self.origin(row)} holds NaN or infinite values. Mend it.")
-        step = max(1, len(rows) * height * width // _PIXELS_LOOKED_AT)
+        step = max(1, len(rows) * height * width // _SAMPLED_PIXELS)
         some = np.stack([self._values(row) for row in rows[::step]])
         by_channel = [
             Channel(
@@ -410,7 +421,7 @@ class SpooledImages(Catalog):
             for n in range(channels)
         ]
         fixed = FixedInputs((height, width), tuple(by_channel))
-        # Only pictures for people to look at are made by this range.
+        # This range is used only for thumbnails and previews.
         white = fixed.high if fixed.high > fixed.low else fixed.low + 1
         self._ranges[np.dtype(np.float32)] = PixelRange(fixed.low, white)
         return fixed
@@ -418,17 +429,17 @@ class SpooledImages(Catalog):
     def _find_ranges(self, dtypes: set[np.dtype[Any]]) -> None:
         for dtype in sorted((each for each in dtypes if not is_8_bit(each)), key=str):
             chunks = (values[None] for values in self._readable() if values.dtype == dtype)
-            extent = measured(dtype, chunks, self._stated, self._name)
+            extent = measure_array(dtype, chunks, self._stated, self._name)
             self._ranges[dtype] = extent.read_as
             self._extents.append(extent)
-        self.extent = combined(self._extents)
+        self.extent = combine_extents(self._extents)
         for values in self._readable():
             if values.shape[2] == 4:
                 check_opaque(values, self._ranges.get(values.dtype, BYTE), self._name)
 
     def _read_labels(self) -> None:
         fields = [list(each) for each in zip_longest(*(each.labels for each in self._records))]
-        given, *rivals = label_fields(fields, self.numbers)
+        given, *others = _label_fields(fields, self.numbers)
         if all(isinstance(each, str) and is_image(each) for each in given):
             self.origins = given  # (image, file name)
         elif any(each is not None for each in given):
@@ -436,10 +447,10 @@ class SpooledImages(Catalog):
                 self.labels, self.classes = labels_from_array(
                     label_array(given), len(given), self._name
                 )
-                if rivals:
+                if others:
                     self.label_error = (
                         f"The items of {self._name} have several fields that may be the label: one "
-                        f"starts {given[:5]}, and another {rivals[0][:5]}. Give (image, label) "
+                        f"starts {given[:5]}, and another {others[0][:5]}. Give (image, label) "
                         "pairs, or state the labels with dict(images=..., labels=...)."
                     )
             except UserError as error:
@@ -451,8 +462,8 @@ class SpooledImages(Catalog):
             )
 
 
-def _small(label: Any) -> Any:
-    """A label as a plain value. One that cannot be a class, such as a mask, is not held."""
+def _plain_label(label: Any) -> Any:
+    """Convert a label to a Python value. One that cannot be a class, such as a mask, is inf."""
     if isinstance(label, os.PathLike):
         return os.fspath(label)
     if label is None or isinstance(label, int | float | str):

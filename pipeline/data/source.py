@@ -1,4 +1,8 @@
-"""What every source of images offers, whatever its format."""
+"""The two interfaces to a set of images.
+
+A format implements `Catalog`, which lists every sample at a location. The rest of the pipeline
+reads a `Source`: the samples that were selected from a catalog and checked.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +27,7 @@ Shape = tuple[int, int]
 
 @dataclass(frozen=True)
 class Channel:
-    """The values in one channel of some float tensors."""
+    """The min and max of one channel of a dataset's float tensors."""
 
     low: float
     high: float
@@ -33,7 +37,7 @@ class Channel:
 
 @dataclass(frozen=True)
 class FixedInputs:
-    """What is known of float tensors that are the network's input as they stand."""
+    """The shape and value ranges of float tensors that go to the network without preprocessing."""
 
     shape: Shape
     by_channel: tuple[Channel, ...]
@@ -52,18 +56,18 @@ class FixedInputs:
 
 
 class ClassFolder(NamedTuple):
-    """The folder that holds a source's class folders."""
+    """The folder whose subfolders are a source's classes."""
 
     path: Path
     depth: int
-    """How many wrappers, such as `images/`, come before the class in a sample's name."""
+    """How many wrapper folders, such as `images/`, precede the class in a sample's name."""
 
 
 class Source(ABC):
     """An ordered, non-empty set of images. Several threads may read it at once."""
 
     name: str
-    """The name that a dataset gets when the user gives none."""
+    """The default dataset name."""
 
     labels: NDArray[np.int64] | None = None
     """A class index for each sample (`NO_LABEL` where unknown), or None for no labels."""
@@ -72,55 +76,55 @@ class Source(ABC):
     """The names that `labels` index, or None where the labels are bare numbers."""
 
     skipped: tuple[tuple[str, str], ...] = ()
-    """The origin and the reason of each unreadable image that was left out."""
+    """(name, reason) for each unreadable image that was left out."""
 
     notes: tuple[str, ...] = ()
-    """One line for each thing that was left out or chosen. Jobs pass each to `Progress.note`."""
+    """Messages on what was left out or assumed. Jobs pass each to `Progress.note`."""
 
     warnings: tuple[str, ...] = ()
-    """What limits the data. Jobs pass each to `Progress.warn`, as a `DataWarning`."""
+    """Problems with the data. Jobs pass each to `Progress.warn`, as a `DataWarning`."""
 
     independent = False
-    """Whether the user stated, with `::together=none`, that no samples are related."""
+    """Whether `groups` is complete, as with `::together=none`, so no others are searched for."""
 
     extent: Extent | None = None
-    """Set where it has values of over 8 bits, and states no pixel range for them."""
+    """The min and max of images with over 8 bits, if the source gives no `range=`."""
 
     in_memory = False
-    """Whether it is the caller's own object, whose options are the keys of a dictionary."""
+    """Whether it was passed as a Python object, so that remedies must be worded as dict keys."""
 
     fixed_inputs: FixedInputs | None = None
-    """Set where the samples are a torch dataset's float tensors."""
+    """Set if the samples are a torch dataset's float tensors."""
 
     original: Callable[[int], Image | None] | None = None
-    """Gives a sample's picture before a torch dataset's transform, where the dataset shows it."""
+    """Returns a sample's image before a torch dataset's transform, if that is available."""
 
     hides_originals = False
-    """Whether the samples may have been transformed, from pictures that cannot be had."""
+    """Whether the samples may have been transformed and the originals are unavailable."""
 
     is_random = False
-    """Whether a torch dataset gave other images at a second reading, as random transforms do."""
+    """Whether a torch dataset gave different images when read twice (random augmentation)."""
 
     forkable = False
-    """Whether a forked process can read it, since that takes only Pillow and NumPy."""
+    """Whether a forked process can read it, because it needs only Pillow and NumPy."""
 
     label_error: str | None = None
-    """Why the labels are in doubt. It is raised only by jobs that use them."""
+    """Why the labels cannot be trusted. Only jobs that use labels raise it."""
 
     label_notes: tuple[str, ...] = ()
-    """Those of the `notes` that say why labels are missing."""
+    """The `notes` that explain why labels are missing."""
 
     ood_marks = 0
-    """How many samples have a negative label, beside others that have a class."""
+    """How many samples have a negative (OOD) label, in a source that also has class labels."""
 
     class_folder: ClassFolder | None = None
-    """Set where subfolders were taken as the classes by default."""
+    """Set if the classes were taken from subfolders by default."""
 
     group_column: str | None = None
     """The table column that `group_names` come from."""
 
     labels_file: str | None = None
-    """The table among a folder's images that gave the labels, though nobody asked for it."""
+    """The metadata file that gave a folder's labels, if it was used by default."""
 
     @property
     def input_shape(self) -> tuple[int, int, int] | None:
@@ -130,7 +134,7 @@ class Source(ABC):
 
     @property
     def groups(self) -> NDArray[np.int64] | None:
-        """A number for each sample, shared by dependent ones such as a video's frames."""
+        """A group number for each sample. Dependent ones, such as a video's frames, share it."""
         return None
 
     @property
@@ -143,7 +147,7 @@ class Source(ABC):
 
     @property
     def metadata(self) -> Metadata:
-        """What a table's other columns, or subfolders, say of the samples."""
+        """Other columns that describe the samples, from a table or from subfolder names."""
         return {}
 
     @abstractmethod
@@ -152,30 +156,30 @@ class Source(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """A hex digest of the images' content and order: not of paths, times or labels."""
+        """A hash of the images' content and order. Paths, times and labels don't affect it."""
 
     @abstractmethod
     def origin(self, index: int) -> str:
-        """Where a sample comes from, as the `source` column shows it."""
+        """A sample's name, as the `source` column shows it."""
 
     @abstractmethod
     def pictures(self, indices: Indices) -> Iterator[Image]:
-        """The samples as upright 8-bit RGB pictures at their own size, decoded one at a time."""
+        """Decode samples one at a time, as upright 8-bit RGB images at their original size."""
 
     @abstractmethod
     def previews(self, indices: Indices) -> Iterator[Image]:
-        """The same pictures, but perhaps reduced, where that is quicker to decode."""
+        """Like `pictures`, but possibly downscaled where that is faster to decode."""
 
     @abstractmethod
     def subset(self, indices: Indices) -> "Source":
-        """Some of the samples, which are not checked again."""
+        """A source of some of the samples. They are not checked again."""
 
     def with_groups(self, groups: NDArray[np.int64]) -> "Source":
-        """The same samples, in these groups and independent otherwise."""
+        """The same samples with these groups. No further groups are searched for."""
         raise NotImplementedError
 
     def array(self, indices: Indices) -> Pixels | None:
-        """The same pictures as one (N, H, W, 3) array, from sources that hold them that way."""
+        """The images as one (N, H, W, 3) array if the source stores them so, else None."""
         return None
 
     def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
@@ -184,30 +188,34 @@ class Source(ABC):
 
 
 def printable(name: str) -> str:
-    """A file's name with its bytes that are not UTF-8 spelled out, so that it can be stored."""
+    """Escape the bytes of a file name that are not UTF-8, so that it can be stored."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 class Catalog(ABC):
-    """The samples at a location. Members that `Source` also has mean the same here."""
+    """Every sample at a location, listed but not yet checked. Each format implements it.
+
+    A subclass needs `__len__`, `origin`, `pictures` and `digest`. Attributes and methods that
+    `Source` also has mean the same here.
+    """
 
     labels: NDArray[np.int64] | None = None
-    """Unlike a source's, these tell `OOD_MARK` from `NO_LABEL`."""
+    """Unlike `Source.labels`, these distinguish `OOD_MARK` from `NO_LABEL`."""
 
     classes: tuple[str, ...] | None = None
 
     skipped: tuple[tuple[str, str], ...] = ()
-    """Unreadable files whose samples could not even be counted, with the reasons."""
+    """(name, reason) for each unreadable file whose samples could not even be counted."""
 
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    """Both are complete once `check` has run."""
+    """Notes and warnings are complete only after `check` has run."""
 
     label_notes: tuple[str, ...] = ()
     """Notes on labels that seem to be there and were not read."""
 
     origins: Sequence[str] | None = None
-    """Better names for the samples than `origin` gives."""
+    """Sample names that override `origin`."""
 
     fixed_inputs: FixedInputs | None = None
     original: Callable[[int], Image | None] | None = None
@@ -219,7 +227,7 @@ class Catalog(ABC):
     labels_file: str | None = None
 
     extent: Extent | None = None
-    """Of the checked samples that have over 8 bits, if any do."""
+    """The min and max of the checked samples that have over 8 bits, if any do."""
 
     metadata: Metadata = MappingProxyType({})
 
@@ -228,7 +236,7 @@ class Catalog(ABC):
     """Each sample's value in a column such as `video_id`, or the one that `together=` names."""
 
     listed_groups: Groups | None = None
-    """The complete groups that an `only=` file lists. They replace all others."""
+    """The groups listed in an `only=` file. They replace all others."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -241,7 +249,7 @@ class Catalog(ABC):
         return self.origin(index) if self.origins is None else self.origins[index]
 
     def groups(self, indices: Indices, together: str | None) -> Groups | None:
-        """Which of these samples belong together, by a column or else by their names."""
+        """Group numbers for these samples, from a column or else from their names."""
         if self.listed_groups is not None:
             return numbered_groups(self.listed_groups[indices].tolist())
         if self.group_keys is not None:
@@ -259,10 +267,10 @@ class Catalog(ABC):
 
     @abstractmethod
     def digest(self, indices: Indices) -> str:
-        """The fingerprint of samples that passed `check`."""
+        """Hash the content of samples that passed `check`. It becomes `Source.fingerprint`."""
 
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
-        """The reason for each unreadable sample: from cheap signs, or from decoding them all."""
+        """Map each unreadable sample to the reason. Unless `decode`, only cheap checks run."""
         return {}
 
     def previews(self, indices: Indices) -> Iterator[Image]:

@@ -1,4 +1,4 @@
-"""The text of a SOURCE, `LOCATION[::option=value]...`, parsed without reading any image."""
+"""`SourceSpec`: a parsed SOURCE, `LOCATION[::option=value]...`. Parsing reads no image."""
 
 import difflib
 import os
@@ -25,7 +25,7 @@ from pipeline.data.options import (
     typed_path,
 )
 from pipeline.data.pixel_range import PixelRange
-from pipeline.data.selection import checked
+from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
 from pipeline.data.tables import read_lines, unquoted
 from store.errors import UserError, unknown
@@ -33,14 +33,14 @@ from store.errors import UserError, unknown
 T = TypeVar("T")
 
 BUILT_IN = "builtin:"
-"""The prefix that means the built-in set, whatever the working directory holds."""
+"""The prefix that selects a built-in set even if a file of that name exists."""
 BUILT_INS = {name: each for each in all_formats() for name in each.built_ins}
 _BY_SUFFIX = {suffix: each for each in all_formats() for suffix in each.suffixes}
 
 
 @dataclass(frozen=True)
 class SourceSpec:
-    """A checked SOURCE. Its text parses to an equal spec in any working directory."""
+    """A parsed SOURCE, ready to open. Its `str` parses to an equal spec in any directory."""
 
     format: Format
     location: Path | str
@@ -59,7 +59,7 @@ class SourceSpec:
 
     @property
     def name(self) -> str:
-        """The name that a dataset gets when the user gives none."""
+        """The default dataset name."""
         if isinstance(self.location, str):
             return self.location
         if self.format == DIRECTORY:
@@ -82,7 +82,9 @@ class SourceSpec:
                 _read_labels(labels, len(catalog)) if isinstance(labels, Path) else (None, None)
             )
             catalog.labels_file = catalog.label_error = catalog.class_folder = None
-        return checked(catalog, self.name, str(self.location), self.options, skip_unreadable)
+        return select_and_check(
+            catalog, self.name, str(self.location), self.options, skip_unreadable
+        )
 
     def only(self, names: Path) -> "SourceSpec":
         """The samples that a JSON file names, replacing every other selection option."""
@@ -98,22 +100,22 @@ def parse_source(text: str, base: Path | None = None) -> SourceSpec:
     typed = "::".join(pieces[:cut])
     given = _split_options(pieces[cut:], typed)
     location = _locate(typed, given, base)
-    kind = _format_of(location) if isinstance(location, Path) else BUILT_INS[location]
+    format_ = _format_of(location) if isinstance(location, Path) else BUILT_INS[location]
     for name in given:
-        if name not in kind.all_options:
+        if name not in format_.all_options:
             raise UserError(
-                f"The option {name}= does not apply to {typed}, which is {kind.description}. "
-                f"Its options are: {', '.join(kind.all_options)}."
+                f"The option {name}= does not apply to {typed}, which is {format_.description}. "
+                f"Its options are: {', '.join(format_.all_options)}."
             )
     options = parse_options(given, typed, base)
-    if kind.check_options:
-        kind.check_options(location, options)
+    if format_.check_options:
+        format_.check_options(location, options)
     if options.root and not options.download and not os.path.isdir(options.root):  # noqa: PTH112
         raise NotFoundError(
             options.root,
             f"There is no folder {options.root}, the root= of {typed}. Check the path.",
         )
-    return SourceSpec(kind, location, options)
+    return SourceSpec(format_, location, options)
 
 
 def split_named(text: str, parse: Callable[[str], T]) -> tuple[str | None, T]:
@@ -141,7 +143,7 @@ def _exists(text: str, base: Path | None) -> bool:
 
 
 def _existing_depth(text: str) -> int:
-    """How many of a missing path's folders exist: the measure of a reading's plausibility."""
+    """Count the parent folders of a missing path that exist, to rank the ways to split a text."""
     return sum(_exists(str(parent), None) for parent in Path(text).parents if parent.name)
 
 
@@ -163,7 +165,8 @@ def _split_options(pieces: list[str], location: str) -> dict[str, str]:
 
 
 def _locate(typed: str, given: dict[str, str], base: Path | None) -> Path | str:
-    name = _built_in(typed.removeprefix(BUILT_IN))
+    """Resolve a location to an absolute path or to the name of a built-in set."""
+    name = _built_in_name(typed.removeprefix(BUILT_IN))
     exists = _exists(typed, base)
     if name and (typed.startswith(BUILT_IN) or not exists):
         return name
@@ -178,16 +181,16 @@ def _locate(typed: str, given: dict[str, str], base: Path | None) -> Path | str:
         return absolute(typed, base)
     if typed.startswith(BUILT_IN):
         raise unknown("built-in set", typed.removeprefix(BUILT_IN), BUILT_INS)
-    raise _missing(typed, base)
+    raise _not_found_error(typed, base)
 
 
-def _built_in(typed: str) -> str | None:
-    """The built-in that a name such as `CIFAR-10` or `FashionMNIST` stands for."""
+def _built_in_name(typed: str) -> str | None:
+    """The built-in set that a name such as `CIFAR-10` or `FashionMNIST` refers to, if any."""
     plain = re.sub("[-_]", "", typed.lower())
     return next((name for name in BUILT_INS if name.replace("-", "") == plain), None)
 
 
-def _missing(typed: str, base: Path | None) -> UserError:
+def _not_found_error(typed: str, base: Path | None) -> UserError:
     if not typed.strip() or "\0" in typed:
         return UserError("The source has no location. Give a file, a folder or a built-in set.")
     path = absolute(typed, base)
@@ -203,6 +206,7 @@ def _missing(typed: str, base: Path | None) -> UserError:
 
 
 def _read_labels(path: Path, count: int) -> Labelling:
+    """Read the file of a `labels=` option."""
     if path.suffix.lower() in (".txt", ".csv"):
         values = np.array([unquoted(line) for _, line in read_lines(path)], np.dtypes.StringDType())
     else:

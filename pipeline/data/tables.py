@@ -1,4 +1,8 @@
-"""Text files, as editors and spreadsheets save them."""
+"""The reader of text files and delimited tables, as editors and spreadsheets save them.
+
+Manifests, lists, class-name files and score tables all go through it. It detects the encoding, the
+delimiter and the header row, and keeps line numbers for error messages.
+"""
 
 import csv
 import json
@@ -19,9 +23,19 @@ from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB, in_units
 from store.errors import UserError, listed, unknown
 from store.stats.numbers import DecimalMark, is_number, parse_numbers
 
+# Where the header has one cell, the first wins: a tab leaves decimal commas whole.
+_DELIMITERS = "\t;,|"
+_HEADER_WITHIN = 50
+_END = "\0"  # a sentinel line: `read_text` refuses files that contain it
+_SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+
+
+# Text files
+
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """A file's text, with no byte order mark and with every line ending as a newline."""
+    """Read a text file in any common encoding, with no BOM and with newlines normalised."""
     try:
         size = path.stat().st_size if path.is_file() else limit  # a pipe states no size
         with path.open("rb") as file:
@@ -42,7 +56,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
-    """The value of a JSON file that a user may have written or edited."""
+    """Read a JSON file that a user may have written or edited."""
     text = read_text(path, limit)
     try:
         return json.loads(text)
@@ -50,54 +64,46 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}. Correct it.") from error
 
 
-def lines_of(text: str) -> Iterator[str]:
-    """Each line with its newline. `StringIO` would copy the text at four bytes a character."""
-    return (match[0] for match in re.finditer(r".*\n|.+", text))
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file that a user wrote."""
+    try:
+        return tomllib.loads(read_text(path, MIB))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "
+            "backslashes needs 'single quotes'."
+        ) from error
 
 
 def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[int, str]]:
-    """The numbered lines that hold something, less the padding that spreadsheets add."""
-    for number, line in enumerate(lines_of(read_text(path, limit)), 1):
-        if (kept := unpadded(line)) and kept != '""':
+    """Yield (line number, text) for each non-empty line, without trailing empty cells."""
+    for number, line in enumerate(_lines_of(read_text(path, limit)), 1):
+        if (kept := _unpadded(line)) and kept != '""':
             yield number, kept
 
 
-def unpadded(line: str) -> str:
-    """A line without empty cells at its end, and the byte order mark that joining files leaves."""
-    return line.strip().lstrip("\ufeff").rstrip(",;\t ")
-
-
 def unquoted(text: str) -> str:
-    """A value without the double quotes that a spreadsheet put around it."""
+    """Remove the double quotes that a spreadsheet put around a value."""
     quoted = len(text) > 1 and text[0] == text[-1] == '"'
     return text[1:-1].replace('""', '"').strip() if quoted else text
 
 
-# Where the header has one cell, the first wins: a tab leaves decimal commas whole.
-_DELIMITERS = "\t;,|"
-_HEADER_WITHIN = 50
-_END = "\0"  # read_text lets none through
-_SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+def _lines_of(text: str) -> Iterator[str]:
+    """Yield each line with its newline. `StringIO` would copy the text at 4 bytes a character."""
+    return (match[0] for match in re.finditer(r".*\n|.+", text))
 
 
-class NoHeaderError(UserError):
-    """No row near the top of a table holds a heading that the caller knows."""
+def _unpadded(line: str) -> str:
+    """Strip trailing empty cells, and the BOM that concatenating files leaves in a line."""
+    return line.strip().lstrip("\ufeff").rstrip(",;\t ")
 
 
-def heading(text: str) -> str:
-    """The form in which headings are compared: `File Name`, `file_name` and `filename` agree."""
-    return re.sub(r"[\W_]+", "", text.casefold())
-
-
-def names_classes(name: str) -> bool:
-    """Whether a heading seems to stand above labels or predictions."""
-    return bool(re.search(r"label|class|categor|target|pred|tru(e|th)|^(gt|y)$", heading(name)))
+# Tables
 
 
 @dataclass(frozen=True)
 class Table:
-    """The cells under a header, as text with no surrounding spaces."""
+    """A table's header and columns, with each cell as stripped text."""
 
     path: Path
     delimiter: str
@@ -110,7 +116,7 @@ class Table:
         return len(self.lines)
 
     def find(self, *names: str) -> list[str]:
-        """The headings that match any of the names, in the order of the names."""
+        """The column names that match any of `names`, in the order of `names`."""
         return [each for name in names for each in self.header if heading(each) == heading(name)]
 
     def texts(self, name: str) -> list[str]:
@@ -123,7 +129,7 @@ class Table:
         return self.columns[self.header.index(matches[0])]
 
     def numbers(self, name: str, decimal: DecimalMark | None = None) -> NDArray[np.float64]:
-        """The finite numbers of one column, with a decimal point or a decimal comma."""
+        """Parse one column as finite numbers, with a decimal point or a decimal comma."""
         return parse_numbers(
             self.texts(name),
             lambda row: f"{self.path}, line {self.lines[row]}, column {name!r}",
@@ -131,6 +137,10 @@ class Table:
             # Semicolons come from the locales in which 1.234 is a thousand.
             doubt_points=self.delimiter == ";",
         )
+
+
+class NoHeaderError(UserError):
+    """No row near the top of a table has one of the expected column names."""
 
 
 def read_table(
@@ -141,43 +151,45 @@ def read_table(
     is_value: Callable[[str], bool] | None = None,
     limit: int = MAX_TEXT_BYTES,
 ) -> Table:
-    """Read a table. `known` lists headings, of which the header must hold at least one.
+    """Read a table with a header, which must have at least one of the `known` names, if any.
 
-    The header is the early row with the most known headings, then with the most words. Rows
-    above it are titles, and blank rows and repeats of the header are dropped. A last row that
-    sums up the others is refused; `class_columns` are unusual headings under which a word such
-    as `average` is a class. The header lies above any row with a cell that `is_value` accepts.
+    The header is the row near the top with the most known names, then with the most words. It must
+    come before any row with a cell that `is_value` accepts. Title rows, blank rows and repeats of
+    the header are dropped. A final row of totals is refused, except in `class_columns`, where a
+    word such as `average` is a class name.
     """
     text = read_text(path, limit)
     delimiters = _DELIMITERS
     if stated := _SEP_LINE.match(text):
         delimiters, text = stated[1], text[stated.end() :]
     delimiter, header_line, header = _find_header(path, text, delimiters, known, is_value)
-    return _table(path, text, delimiter, header, header_line, class_columns)
+    return _parse_rows(path, text, delimiter, header, header_line, class_columns)
 
 
 def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
-    """Read a table with numbers and no header. Its columns are named column1, column2 and so on.
+    """Read a table of numbers with no header, naming its columns column1, column2 and so on.
 
-    A lone column is named `value`. Spaces may part the cells, as `numpy.savetxt` has it.
+    A single column is named `value`. Cells may be separated by spaces, as `numpy.savetxt` does.
     """
     titles = title_lines(path)
     text = "\n" * titles + read_text(path).split("\n", titles)[-1]
     top = [unquoted(line) for n, line in islice(read_lines(path), _HEADER_WITHIN) if n > titles]
     # A lone 0 on top is pandas' heading for an unnamed column, and 1,5 may be two columns.
     if top and is_number(top[0]) and top[0] != "0" and (decimal or "," not in "".join(top)):
-        return _table(path, "\n".join(map(unpadded, text.split("\n"))), "\t", ["value"], 0, ())
+        return _parse_rows(
+            path, "\n".join(map(_unpadded, text.split("\n"))), "\t", ["value"], 0, ()
+        )
     for delimiter in "" if all(map(is_number, top)) else "\t;|, ":
         with suppress(csv.Error):
             first, *below = [cells for _, cells in islice(_rows(text, delimiter), 2)] or [[]]
-            if len(first) > 1 and not _may_be_numbered(first, below[0] if below else []):
+            if len(first) > 1 and not _may_be_numeric_header(first, below[0] if below else []):
                 header = [f"column{at}" for at in range(1, len(first) + 1)]
-                return _table(path, text, delimiter, header, 0, header)
+                return _parse_rows(path, text, delimiter, header, 0, header)
     raise NoHeaderError(f"{path} has no header row. Add a row that names the columns.")
 
 
 def read_numbered(path: Path, is_value: Callable[[str], bool]) -> Table:
-    """Read a table that has no header. Its columns are named 1, 2 and so on.
+    """Read a manifest with no header, naming its columns 1, 2 and so on.
 
     It starts at the first row of several cells of which `is_value` accepts one, if there is one.
     """
@@ -192,19 +204,19 @@ def read_numbered(path: Path, is_value: Callable[[str], bool]) -> Table:
         raise UserError(f"{path} has only one column. Drop ::column= and ::label-column=.")
     _, _, start, delimiter = min(starts)
     width = 0
-    with suppress(csv.Error):  # `_table` names the line
+    with suppress(csv.Error):  # `_parse_rows` names the line
         for line, cells in islice(_rows(text, delimiter), start + _HEADER_WITHIN):
             width = max(width, len(cells) * (line >= start))
             if width and delimiter == " ":
                 break  # a longer row has a space in its path, and is refused
     header = [str(number) for number in range(1, width + 1)]
-    return _table(path, text, delimiter, header, start - 1, header)
+    return _parse_rows(path, text, delimiter, header, start - 1, header)
 
 
 def title_lines(path: Path) -> int:
-    """How many lines on top are a title, where rows of values follow it with no header.
+    """Count the title lines above a table that has no header. 0 for any other table.
 
-    A line of one cell cannot be the header of several columns.
+    A line with one cell cannot be the header of several columns.
     """
 
     def is_title(line: str) -> bool:
@@ -223,15 +235,67 @@ def title_lines(path: Path) -> int:
     return 0
 
 
-def _may_be_numbered(first: list[str], second: list[str]) -> bool:
-    """Whether a first row may be headings such as 0, 1, 2, which pandas gives unnamed columns."""
+def heading(text: str) -> str:
+    """Normalise a column name, so that `File Name`, `file_name` and `filename` are equal."""
+    return re.sub(r"[\W_]+", "", text.casefold())
+
+
+def is_class_heading(name: str) -> bool:
+    """Whether a column name suggests labels or predictions."""
+    return bool(re.search(r"label|class|categor|target|pred|tru(e|th)|^(gt|y)$", heading(name)))
+
+
+def cell_text(value: Any) -> str:
+    """Format a JSON or Parquet value as it would appear in a CSV cell."""
+    if isinstance(value, bool):
+        value = int(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value).strip()
+
+
+def _find_header(
+    path: Path,
+    text: str,
+    delimiters: str,
+    known: Collection[str],
+    is_value: Callable[[str], bool] | None,
+) -> tuple[str, int, list[str]]:
+    """Return the delimiter, the header's line number and its cells."""
+    wanted = set(map(heading, known)) - {""}
+    candidates = []
+    for order, delimiter in enumerate(delimiters):
+        with suppress(csv.Error):  # under the wrong delimiter, quotes fall anywhere
+            for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
+                if is_value and len(cells) > 1 and any(map(is_value, cells)):
+                    candidates.append(((0, 0, -line, -order), (delimiter, line, cells)))
+                    break
+                # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
+                whole = [cell for cell in cells if cell and cell[0] not in delimiters]
+                hits = len(wanted.intersection(map(heading, whole)))
+                words = sum(not is_number(cell) for cell in whole)
+                candidates.append(((hits, words, -line, -order), (delimiter, line, cells)))
+    if not candidates:
+        raise UserError(f"{path} holds no table. Check that it is the right file.")
+    (hits, words, _, _), best = max(candidates)
+    if not (hits if wanted else words):
+        names = f" with one of: {listed(known, 8)}" if wanted else ""
+        raise NoHeaderError(
+            f"{path} has no header row{names}. Its fullest row is: {listed(best[2])[:200]}. "
+            "Add a row that names the columns."
+        )
+    return best
+
+
+def _may_be_numeric_header(first: list[str], second: list[str]) -> bool:
+    """Whether a first row may be the header 0, 1, 2, ... that pandas gives unnamed columns."""
     numbers = [cell for cell in first if is_number(cell)]
     under = [low for high, low in zip(first, second, strict=False) if is_number(high)]
     above_fractions = all(map(str.isdecimal, numbers)) and not any(map(str.isdecimal, under))
     return above_fractions or numbers == [str(at) for at in range(len(numbers))]
 
 
-def _table(
+def _parse_rows(
     path: Path,
     text: str,
     delimiter: str,
@@ -282,15 +346,15 @@ def _summary_word(table: Table, class_columns: Collection[str]) -> str | None:
         if any(cells.count(cells[-1]) == 1 and heading(cells[-1]) not in _SUMMARIES | {"all", ""}
                for cells in texts):  # fmt: skip
             continue  # the row names a sample of its own
-        of_classes = names_classes(name) or name in table.find(*class_columns)
+        of_classes = is_class_heading(name) or name in table.find(*class_columns)
         has_gap = any(not cells[-1] and all(cells[:-1]) for cells in others)
-        if has_gap or not (texts or of_classes) or any(map(_sums_up, others)):
+        if has_gap or not (texts or of_classes) or any(map(_last_is_total, others)):
             return word
     return None
 
 
-def _sums_up(cells: list[str]) -> bool:
-    """Whether the last of some fractions is the sum or the mean of the others."""
+def _last_is_total(cells: list[str]) -> bool:
+    """Whether the last cell of a column of non-integers is the sum or the mean of the others."""
     try:
         values = parse_numbers(cells, str)
     except UserError:
@@ -301,10 +365,10 @@ def _sums_up(cells: list[str]) -> bool:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, without its trailing empty cells."""
+    """Yield (line number, cells) for each non-blank row, without trailing empty cells."""
     # An unclosed quote would swallow the rows below it, and with them this last line. csv's strict
     # mode notices that too, but it also refuses a space after a closing quote.
-    lines = chain(lines_of(text), [_END])
+    lines = chain(_lines_of(text), [_END])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         if row == [_END]:
@@ -316,55 +380,3 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             cells.pop()
         if cells:
             yield reader.line_num, cells
-
-
-def _find_header(
-    path: Path,
-    text: str,
-    delimiters: str,
-    known: Collection[str],
-    is_value: Callable[[str], bool] | None,
-) -> tuple[str, int, list[str]]:
-    wanted = set(map(heading, known)) - {""}
-    candidates = []
-    for order, delimiter in enumerate(delimiters):
-        with suppress(csv.Error):  # under the wrong delimiter, quotes fall anywhere
-            for line, cells in islice(_rows(text[: 2**20], delimiter), _HEADER_WITHIN):
-                if is_value and len(cells) > 1 and any(map(is_value, cells)):
-                    candidates.append(((0, 0, -line, -order), (delimiter, line, cells)))
-                    break
-                # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
-                whole = [cell for cell in cells if cell and cell[0] not in delimiters]
-                hits = len(wanted.intersection(map(heading, whole)))
-                words = sum(not is_number(cell) for cell in whole)
-                candidates.append(((hits, words, -line, -order), (delimiter, line, cells)))
-    if not candidates:
-        raise UserError(f"{path} holds no table. Check that it is the right file.")
-    (hits, words, _, _), best = max(candidates)
-    if not (hits if wanted else words):
-        names = f" with one of: {listed(known, 8)}" if wanted else ""
-        raise NoHeaderError(
-            f"{path} has no header row{names}. Its fullest row is: {listed(best[2])[:200]}. "
-            "Add a row that names the columns."
-        )
-    return best
-
-
-def cell_text(value: Any) -> str:
-    """A typed value as a text table would hold it."""
-    if isinstance(value, bool):
-        value = int(value)
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value).strip()
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file's contents."""
-    try:
-        return tomllib.loads(read_text(path, MIB))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "
-            "backslashes needs 'single quotes'."
-        ) from error

@@ -1,4 +1,4 @@
-"""Torch datasets and loaders, and other iterables: read once, in the same order every time."""
+"""Reading torch datasets, loaders and other iterables once, in a reproducible order."""
 
 import bisect
 import copy
@@ -35,19 +35,19 @@ from pipeline.data.samples import (
 from pipeline.data.source import Catalog
 from store.errors import UserError, listed
 
-_READ_AGAIN = 24
-"""Samples that are read a second time. A random flip passes unnoticed once in 2²⁴ sets."""
-
-_MOST_REPEATS = 100
-"""A stream with no length that gives its samples this often on average is taken to cycle."""
+_REREAD_SAMPLES = 24
+"""Samples read twice to detect random augmentation. A random flip is missed once in 2²⁴ sets."""
+_MAX_REPEATS = 100
+"""A stream without a length is assumed to cycle if it repeats its samples this often on average."""
+_FILE_LISTS = ("samples", "imgs", "_samples", "_image_files", "_images", "paths", "files")
 
 
 def open_dataset(
     given: Any, name: str, layout: str | None, stated: PixelRange | None, originals: bool
 ) -> Catalog:
-    """The samples of a dataset, a loader or another iterable. Float tensors are network inputs.
+    """Read a dataset, a loader or another iterable. Float tensors are taken as network inputs.
 
-    With `originals`, a sample is known by its picture from before the dataset's transform.
+    With `originals`, samples are identified by their images before the dataset's transform.
     """
     is_loader = isinstance(given, data.DataLoader)
     dataset = given.dataset if is_loader else given
@@ -57,51 +57,51 @@ def open_dataset(
         if len(dataset) > MAX_SAMPLES:
             raise UserError(f"{name} is past the limit of {MAX_SAMPLES:,} samples. Give a Subset.")
         indices, notes = (
-            sampled_indices(given, name) if is_loader else (list(range(len(dataset))), [])
+            _sampled_indices(given, name) if is_loader else (list(range(len(dataset))), [])
         )
 
     def samples() -> Iterator[Sample]:
         if is_loader:
-            return read_loader(given, indices, name)
+            return _read_loader(given, indices, name)
         if indices is None:
             return (sample for item in dataset for sample in samples_of(item, name))
         return _read_items(dataset, indices, name)
 
     whole, numbers = _without_subsets(dataset, indices or [])
-    with seeded(0):
-        read = samples() if indices is not None else _bounded(samples(), dataset, name)
+    with _seeded(0):
+        read = samples() if indices is not None else _limit_stream(samples(), dataset, name)
         catalog = SpooledImages(read, name, layout, stated, floats_are_inputs=True, numbers=numbers)
-    with seeded(1):
-        again = [] if isinstance(given, Iterator) else list(islice(samples(), _READ_AGAIN))
+    with _seeded(1):
+        again = [] if isinstance(given, Iterator) else list(islice(samples(), _REREAD_SAMPLES))
     first = catalog.digests
     second = [catalog.digest_of(sample) for sample in again]
     if second != first[: len(second)]:
         if indices is not None or not set(second) <= set(first):
             catalog.is_random = True
             notes.append(f"{name} has random augmentation. It is read once, with a fixed seed.")
-        if indices is None:  # it shuffles itself, and only the content gives a lasting order
+        if indices is None:  # it shuffles itself, so sort by content for a stable order
             catalog.keep(sorted(range(len(first)), key=first.__getitem__))
     if indices is None and is_loader:
-        notes += _drop_workers_repeats(catalog, given.num_workers, name)
+        notes += _drop_worker_duplicates(catalog, given.num_workers, name)
     catalog.notes += tuple(notes)
     if len(numbers) != len(catalog):
         numbers = []  # it is a stream, its items are batches, or the collation left some out
-    shown = _labels_as_stored(catalog.labels, whole, numbers)
-    in_doubt = is_loader and numbers and not shown
+    match_targets = _labels_match_targets(catalog.labels, whole, numbers)
+    in_doubt = is_loader and numbers and not match_targets
     if in_doubt and indices and not _keeps_order(given, indices, catalog, name):
         numbers = []
     if catalog.labels is not None and catalog.classes is None:
         if isinstance(whole, data.ConcatDataset):
             _merge_classes(catalog, whole, numbers, name)
-        elif names := _names_of_labels(whole, shown):
+        elif names := _names_of_labels(whole, match_targets):
             catalog.classes = names if catalog.labels.max() < len(names) else None
     if numbers:
-        found = Originals(whole, numbers)
+        found = _Originals(whole, numbers)
         catalog.origins = catalog.origins or found.names()
         catalog.original = found.reader(stated) if originals else None
     elif indices and catalog.origins is None:
         catalog.origins = [f"{name} as read[{row}]" for row in range(len(catalog))]
-    is_plain = is_stored_as_given(whole) and catalog.fixed_inputs is None
+    is_plain = _has_no_transform(whole) and catalog.fixed_inputs is None
     catalog.hides_originals = catalog.original is None and not is_plain
     return catalog
 
@@ -121,8 +121,8 @@ def _read_items(dataset: Any, indices: list[Any], name: str) -> Iterator[Sample]
             yield from samples_of(item, name)
 
 
-def _bounded(samples: Iterator[Sample], dataset: Any, name: str) -> Iterator[Sample]:
-    """The samples of a stream, which is refused if it seems to have no end."""
+def _limit_stream(samples: Iterator[Sample], dataset: Any, name: str) -> Iterator[Sample]:
+    """Yield the samples of a stream, and raise if it seems to be endless."""
     try:
         stated = len(dataset)
     except (TypeError, NotImplementedError):
@@ -135,7 +135,7 @@ def _bounded(samples: Iterator[Sample], dataset: Any, name: str) -> Iterator[Sam
             distinct.add(
                 hash(sample.image.tobytes()) if hasattr(sample.image, "tobytes") else count
             )
-        cycles = count > max(10_000, stated, _MOST_REPEATS * len(distinct))
+        cycles = count > max(10_000, stated, _MAX_REPEATS * len(distinct))
         if cycles or count > limit:
             cause = "repeats its images" if cycles else f"is past the limit of {limit:,} samples"
             raise UserError(
@@ -145,8 +145,8 @@ def _bounded(samples: Iterator[Sample], dataset: Any, name: str) -> Iterator[Sam
         yield sample
 
 
-def _drop_workers_repeats(catalog: SpooledImages, workers: int, name: str) -> list[str]:
-    """Every worker runs the whole of an iterable dataset that does not share itself out."""
+def _drop_worker_duplicates(catalog: SpooledImages, workers: int, name: str) -> list[str]:
+    """Drop the copies made when each worker runs the whole of an unsharded `IterableDataset`."""
     digests = catalog.digests
     counts = Counter(digests)
     if workers < 2 or any(count % workers for count in counts.values()):
@@ -161,7 +161,7 @@ def _drop_workers_repeats(catalog: SpooledImages, workers: int, name: str) -> li
 
 
 def _without_subsets(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
-    """The dataset under any subsets, and the same samples' indices in that."""
+    """Unwrap any `Subset`s. Returns the inner dataset, and the samples' indices in it."""
     while isinstance(dataset, data.Subset):
         indices = [int(dataset.indices[index]) for index in indices]
         dataset = dataset.dataset
@@ -169,18 +169,21 @@ def _without_subsets(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
 
 
 def _keeps_order(loader: Any, indices: list[Any], catalog: SpooledImages, name: str) -> bool:
-    """Whether a loader's collation leaves the samples of a batch in their order."""
+    """Whether a loader's `collate_fn` keeps the order of the samples in a batch."""
     if loader.collate_fn in (data.default_collate, data.default_convert):
         return True
-    count = min(loader.batch_size or _READ_AGAIN, len(indices))
-    with seeded(1):
-        turned = list(read_loader(loader, [*indices[1:count], indices[0]], name))
+    count = min(loader.batch_size or _REREAD_SAMPLES, len(indices))
+    with _seeded(1):
+        turned = list(_read_loader(loader, [*indices[1:count], indices[0]], name))
     first, *rest = catalog.digests[:count]
     return list(map(catalog.digest_of, turned)) == [*rest, first]
 
 
-def _labels_as_stored(labels: Labels | None, dataset: Any, numbers: list[Any]) -> bool | None:
-    """Whether the labels are the dataset's `targets` at those indices. None if it can't be told."""
+# Class names
+
+
+def _labels_match_targets(labels: Labels | None, dataset: Any, numbers: list[Any]) -> bool | None:
+    """Whether the labels equal the dataset's `targets` at these indices. None if unknown."""
     targets: Any = getattr(dataset, "targets", None)
     if labels is None or not numbers or not hasattr(targets, "__len__"):
         return None
@@ -190,14 +193,14 @@ def _labels_as_stored(labels: Labels | None, dataset: Any, numbers: list[Any]) -
     )
 
 
-def _names_of_labels(dataset: Any, as_stored: bool | None) -> tuple[str, ...] | None:
+def _names_of_labels(dataset: Any, match_targets: bool | None) -> tuple[str, ...] | None:
     """A dataset's class names, unless it renumbers its labels."""
-    is_plain = as_stored is None and getattr(dataset, "target_transform", None) is None
-    return _class_names(dataset) if as_stored or is_plain else None
+    is_plain = match_targets is None and getattr(dataset, "target_transform", None) is None
+    return _class_names(dataset) if match_targets or is_plain else None
 
 
 def _parts(dataset: Any) -> list[Any]:
-    """The datasets under any subsets and concatenations."""
+    """The datasets inside any `Subset`s and `ConcatDataset`s."""
     if isinstance(dataset, data.Subset):
         return _parts(dataset.dataset)
     if isinstance(dataset, data.ConcatDataset):
@@ -211,12 +214,12 @@ def _merge_classes(catalog: Catalog, whole: Any, numbers: list[Any], name: str) 
     assert labels is not None
     rows, indices = defaultdict(list), defaultdict(list)
     for row, number in enumerate(numbers):
-        part, index = place_of(whole, number)
+        part, index = _resolve_index(whole, number)
         rows[id(part)].append(row)
         indices[id(part)].append(index)
     parts = {id(part): part for part in _parts(whole) if id(part) in rows or not numbers}
     names = {
-        key: _names_of_labels(part, _labels_as_stored(labels[rows[key]], part, indices[key]))
+        key: _names_of_labels(part, _labels_match_targets(labels[rows[key]], part, indices[key]))
         for key, part in parts.items()
     }
     if not (named := list(dict.fromkeys(filter(None, names.values())))):
@@ -257,8 +260,11 @@ def _class_names(dataset: Any) -> tuple[str, ...] | None:
     return None if spelled else tuple(names)
 
 
+# Loaders and samplers
+
+
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def _seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and torch for a block, then restore them."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
@@ -272,10 +278,10 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy)  # noqa: NPY002
 
 
-def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
-    """The indices that a map-style loader draws from, each once and unshuffled; and notes.
+def _sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
+    """The indices that a map-style loader draws from, each once and unshuffled, and any notes.
 
-    `drop_last` drops nothing, and a distributed sampler stands for the whole dataset.
+    `drop_last` is ignored, and a distributed sampler is taken as the whole dataset.
     """
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while type(sampler) is data.BatchSampler:
@@ -284,11 +290,11 @@ def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
         return list(range(len(loader.dataset))), []
     if isinstance(sampler, data.WeightedRandomSampler):
         indices = sampler.weights.nonzero().flatten().tolist()
-        return indices, [_drawn_at_random(name, len(indices))]
+        return indices, [_random_sampler_note(name, len(indices))]
     if type(sampler) in (data.RandomSampler, data.SequentialSampler):
         count = len(sampler.data_source)
         is_draw = getattr(sampler, "replacement", False) or len(sampler) != count
-        return list(range(count)), [_drawn_at_random(name, count)] if is_draw else []
+        return list(range(count)), [_random_sampler_note(name, count)] if is_draw else []
     if isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
         return list(_flat(sampler)), []
     drawn, again = (_draw(sampler, loader.dataset, seed, name) for seed in (0, 1))
@@ -301,7 +307,7 @@ def sampled_indices(loader: Any, name: str) -> tuple[list[Any], list[str]]:
     return sorted(set(drawn)), [repeats] if len(set(drawn)) < len(drawn) else []
 
 
-def _drawn_at_random(name: str, count: int) -> str:
+def _random_sampler_note(name: str, count: int) -> str:
     return (
         f"The sampler of {name} draws at random. Each of the {count:,} samples that it draws "
         "from is taken once instead. Give a Subset to take fewer."
@@ -318,11 +324,11 @@ def _flat(entries: Iterable[Any]) -> Iterator[Any]:
 
 
 def _draw(sampler: Any, dataset: Any, seed: int, name: str) -> list[Any]:
-    """One epoch of a copy of the sampler, whose generator and counters are its own."""
+    """Draw one epoch from a copy of the sampler, so that the original's state is unchanged."""
     if not isinstance(sampler, Iterator):
         sampler = copy.deepcopy(sampler, {id(dataset): dataset})
     limit = max(MAX_STREAMED, 10 * len(dataset)) if hasattr(dataset, "__len__") else MAX_STREAMED
-    with seeded(seed):
+    with _seeded(seed):
         drawn = list(islice(_flat(sampler), limit + 1))
     if len(drawn) > limit:
         raise UserError(
@@ -343,10 +349,13 @@ def _collate(items: list[Any]) -> Any:
         return _Uncollated(items)
 
 
-def read_loader(loader: Any, indices: list[Any] | None, name: str) -> Iterator[Sample]:
-    """The samples at `indices`, or an iterable dataset's, by the loader's workers and collation."""
+def _read_loader(loader: Any, indices: list[Any] | None, name: str) -> Iterator[Sample]:
+    """Yield samples through a copy of the loader, with its workers and `collate_fn`.
+
+    `indices` is None for an iterable dataset.
+    """
     ours = copy.copy(loader)
-    # Through `vars`, since a DataLoader refuses these once it is made. A subclass keeps its ways.
+    # DataLoader forbids setting these after `__init__`. A copy keeps a subclass's overrides.
     vars(ours).update(
         generator=None, drop_last=False, persistent_workers=False, pin_memory=False, in_order=True
     )
@@ -371,21 +380,21 @@ def read_loader(loader: Any, indices: list[Any] | None, name: str) -> Iterator[S
             yield from samples_of(batch, name)
 
 
-_FILE_LISTS = ("samples", "imgs", "_samples", "_image_files", "_images", "paths", "files")
+# Images before the transform
 
 
-class Originals:
-    """Where some samples of a dataset come from."""
+class _Originals:
+    """Access to a dataset's files or pixel array, bypassing its subsets and transforms."""
 
     def __init__(self, dataset: Any, indices: Sequence[Any]) -> None:
-        self._places = [place_of(dataset, index) for index in indices]
+        self._places = [_resolve_index(dataset, index) for index in indices]
         self._parts = {id(part): part for part, _ in self._places}
         self._files = {key: _files(part) for key, part in self._parts.items()}
         are_numbers = all(isinstance(index, int) for _, index in self._places)
         self._has_files = are_numbers and all(self._files.values())
 
     def names(self) -> list[str] | None:
-        """Each sample's file: from the root if there is only one, as a folder names its own."""
+        """Each sample's path, relative to the dataset's root if there is only one root."""
         if not self._has_files:
             return None
         roots = {_root(part) for part in self._parts.values()}
@@ -397,11 +406,13 @@ class Originals:
         ]
 
     def reader(self, stated: PixelRange | None) -> Callable[[int], Image.Image | None] | None:
-        """What gives a sample's picture before any transform, if all of them can be had."""
+        """A function from a row to its untransformed image. None if any image is unavailable."""
         if self._has_files:
             found = [self._found(row) for row in range(len(self._places))]
             files = [path for path in found if path is not None]
-            return (lambda row: _decoded(files[row], stated)) if len(files) == len(found) else None
+            return (
+                (lambda row: _try_decode(files[row], stated)) if len(files) == len(found) else None
+            )
         return self._stored if all(map(_holds_pixels, self._parts.values())) else None
 
     def _path(self, row: int) -> Path:
@@ -421,23 +432,23 @@ class Originals:
         return Image.fromarray(pixels).convert("RGB")
 
 
-def is_stored_as_given(dataset: Any) -> bool:
+def _has_no_transform(dataset: Any) -> bool:
     """Whether a dataset is known to have no transform."""
     if isinstance(dataset, data.Subset):
-        return is_stored_as_given(dataset.dataset)
+        return _has_no_transform(dataset.dataset)
     if isinstance(dataset, data.ConcatDataset):
-        return all(map(is_stored_as_given, dataset.datasets))
+        return all(map(_has_no_transform, dataset.datasets))
     return type(dataset) in (data.TensorDataset, list, tuple)
 
 
-def place_of(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """The dataset under any subsets and concatenations, and the sample's index in it."""
+def _resolve_index(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Unwrap `Subset`s and `ConcatDataset`s. Returns the inner dataset and the index in it."""
     if isinstance(dataset, data.Subset):
-        return place_of(dataset.dataset, int(dataset.indices[index]))
+        return _resolve_index(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, data.ConcatDataset):
         index %= len(dataset)
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return place_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return _resolve_index(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     return dataset, index
 
 
@@ -451,7 +462,7 @@ def _first(entry: Any) -> Any:
 
 
 def _files(dataset: Any) -> list[Any]:
-    """The files of torchvision's datasets and their like, each alone or with its label."""
+    """The file list of a torchvision-style dataset: paths or (path, label). Empty if none."""
     for attribute in _FILE_LISTS:
         found = getattr(dataset, attribute, None)
         if isinstance(found, list) and found and len(found) == len(dataset):
@@ -460,7 +471,7 @@ def _files(dataset: Any) -> list[Any]:
 
 
 def _holds_pixels(dataset: Any) -> bool:
-    """Whether it is one of torchvision's sets that keep their images in `data`, as CIFAR does."""
+    """Whether it is a torchvision dataset that keeps its images in `data`, as CIFAR does."""
     pixels = getattr(dataset, "data", None)
     if not (getattr(dataset.__getitem__, "__module__", None) or "").startswith("torchvision."):
         return False
@@ -470,7 +481,7 @@ def _holds_pixels(dataset: Any) -> bool:
     return first.dtype == np.uint8 and (first.ndim == 2 or 3 in first.shape[::2])
 
 
-def _decoded(path: Path, stated: PixelRange | None) -> Image.Image | None:
+def _try_decode(path: Path, stated: PixelRange | None) -> Image.Image | None:
     try:
         with path.open("rb") as file:
             return decode(file, stated)

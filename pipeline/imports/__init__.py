@@ -1,3 +1,3 @@
-"""Results that were computed elsewhere."""
+"""Importing logits, features (`logits`) and scores (`scores`) that were computed elsewhere."""
 
 __all__: list[str] = []

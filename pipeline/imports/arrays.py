@@ -1,4 +1,4 @@
-"""Checks of logits, features and linear heads that the user gives as arrays."""
+"""Validating logits, features and linear heads that the user gives as arrays."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _TOLERANCE = 0.03
 
 
 def check_finite(rows: Array, what: str, first: int = 0) -> None:
-    """Refuse NaN, infinity and values beyond float32, in rows that are numbered from `first`."""
+    """Raise for NaN, infinity or values beyond float32. Messages number the rows from `first`."""
     fine = (np.abs(rows) <= np.finfo(np.float32).max).reshape(len(rows), -1).all(-1)
     if not fine.all():
         row = int(fine.argmin())
@@ -29,7 +29,7 @@ def check_finite(rows: Array, what: str, first: int = 0) -> None:
 
 
 def check_width(width: int, what: str) -> None:
-    """Refuse more features than can be fitted."""
+    """Raise if the feature dimension is too large to fit scores on."""
     if not 1 <= width <= MAX_FEATURES:
         raise UserError(
             f"There are {width:,} columns in {what}, and the limit is 1 to {MAX_FEATURES:,}. Give "
@@ -38,7 +38,7 @@ def check_width(width: int, what: str) -> None:
 
 
 def linear_head(weight: Array, bias: Array | None, width: int | None, where: str) -> Head:
-    """A copy of a linear layer's parameters. `width` is that of the features, where known."""
+    """Validate and copy a linear layer's parameters. `width` is the feature dimension, if known."""
     if bias is None:
         raise UserError(f"{where} has `weight` but no `bias`. For a layer without one, give 0.")
     shaped = weight.ndim == 2 and len(weight) >= 2 and width in (None, weight.shape[1])
@@ -59,7 +59,7 @@ def linear_head(weight: Array, bias: Array | None, width: int | None, where: str
 
 
 def check_head(head: Head, features: Array, logits: Array, what: str, raw: bool = True) -> None:
-    """Refuse a head that does not map the first features to their logits.
+    """Raise unless the head maps the first rows of `features` to their `logits`.
 
     Unless the logits are `raw`, only their softmax is compared.
     """

@@ -1,4 +1,4 @@
-"""What both importers take: files, or arrays and tables that are in memory."""
+"""The inputs of an import, and the options of a score import. Nothing here imports torch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,13 @@ from store.stats.numbers import DecimalMark
 from store.wording import NAME, Placeholder, option
 
 MAX_CLASSES = 100_000
+Higher = Literal["ood", "id"]
+HEADING = Placeholder("HEADING")
+PARTS = (
+    *("dataset", "role", "is-ood", "is-id", "ood-if-negative"),
+    *("sample", "source", "member", "label", "prediction", "score", "value"),
+)
+"""The meanings that a column can have in a score table, other than being a score."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +39,17 @@ class Input:
 
     @property
     def dataset(self) -> str:
-        """The name of its dataset, if it holds only one."""
+        """The dataset name to use if the input holds a single dataset."""
         return self.name or (self.path.stem if self.path else self.role or "data")
 
     def __str__(self) -> str:
-        """How messages and the store name it."""
+        """The input's name in messages and in the store."""
         text = str(self.path or f"<{self.dataset}>")
         return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def as_array(values: Any, where: object) -> NDArray[Any]:
-    """An array of a tensor on any device, a pandas column, or a list of numbers or arrays."""
+    """Convert a tensor on any device, a pandas column or a list to a NumPy array."""
     if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
         values = [as_array(each, where) for each in values]
     elif hasattr(values, "detach"):
@@ -55,33 +62,23 @@ def as_array(values: Any, where: object) -> NDArray[Any]:
         raise UserError(f"The parts of {where} differ in shape. Give one array.") from error
 
 
-Higher = Literal["ood", "id"]
-
-HEADING = Placeholder("HEADING")
-PARTS = (
-    *("dataset", "role", "is-ood", "is-id", "ood-if-negative"),
-    *("sample", "source", "member", "label", "prediction", "score", "value"),
-)
-"""The parts that a column can play, other than being a score."""
-
-
 @dataclass(frozen=True)
 class ScoreImport:
-    """Scores to import, and how to read them."""
+    """A request to import scores, with the options for reading them."""
 
     run: str
     inputs: Sequence[Input]
     higher: Mapping[str | None, Higher] = field(default_factory=dict)
-    """What a higher value means: by score, and under None for all the others."""
+    """What a higher value means, by score name. The key None gives the default."""
     scores: Mapping[str, str] = field(default_factory=dict)
-    """The only scores to take, as the files name them, each with its name in the store."""
+    """If not empty, the only scores to import: name in the files -> name in the store."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The heading that plays each part; empty where none does."""
+    """The column name for each of `PARTS`. '' means that there is no such column."""
     ignored: Sequence[str] = ()
     member: str | None = None
     decimal: DecimalMark | None = None
     roles: Mapping[str, Role] = field(default_factory=dict)
-    """By the name that a dataset has in the files."""
+    """Roles by dataset name, as the files spell it."""
     skipped: Sequence[str] = ()
     classes: Sequence[str] | None = None
     overwrite: bool = False
@@ -93,13 +90,13 @@ class ScoreImport:
         return found if self.scores[written] == written else self.scores[written]
 
     def only_name(self, usual: str) -> str:
-        """The name for a file's one unnamed score, which a lone entry of `scores` gives too."""
+        """The stored name of a file's single unnamed score: `usual`, or the one in `scores`."""
         if (name := self.stored_name(usual)) is None and len(self.scores) > 1:
             raise UserError(f"Name the one score of a file with {option('score', {NAME: usual})}.")
         return name or next(iter(self.scores.values()))
 
     def direction(self, *names: str) -> Higher | None:
-        """What was stated for a score that goes by these names. An average follows its members."""
+        """The `higher` setting of a score with any of these names. `avg_X` follows `X`."""
         averages = {average_name(name): way for name, way in self.higher.items() if name}
         for stated in (self.higher, averages):
             for name in names:
@@ -109,12 +106,12 @@ class ScoreImport:
 
 
 def same_name(name: str, among: Collection[str | None]) -> str | None:
-    """The name itself, or else one that differs from it only in case and punctuation."""
+    """Find `name` in `among`, ignoring case and punctuation if there is no exact match."""
     if name in among:
         return name
     return next((each for each in among if each and heading(each) == heading(name) != ""), None)
 
 
 def column_option(part: str, column: str = HEADING) -> str:
-    """How the user says which column plays a part. The empty text says that none does."""
+    """Format the option that assigns a column to a part, for use in a message."""
     return option("column", {part: column})

@@ -25,21 +25,21 @@ from store.wording import option
 
 _KNOWN_ARRAYS = (LOGITS, FEATURES, "labels", "classes", "weight", "bias")
 
-LazyArrays = Mapping[str, Callable[[], Array]]
+_LazyArrays = Mapping[str, Callable[[], Array]]
 
 
 @dataclass(frozen=True)
-class Checked:
-    """Logits or features shaped (members, samples, columns), memory-mapped where possible."""
+class CheckedArray:
+    """Validated logits or features, shaped (members, samples, columns), and their hash."""
 
     values: Array
     digest: str
     kind: str | None = None
-    """For logits that are in fact "probabilities" or "log-probabilities", which of the two."""
+    """"probabilities" or "log-probabilities" if the values are not raw logits."""
 
     def rows(self, member: int, start: int, stop: int) -> Array:
         """Some rows of a member (counted from 1). Probabilities are converted to their logs."""
-        rows = _widened(self.values[member - 1, start:stop])
+        rows = _as_float(self.values[member - 1, start:stop])
         if self.kind != "probabilities":
             return rows
         # A probability that underflowed to 0 becomes the smallest one that its type can hold.
@@ -49,17 +49,17 @@ class Checked:
 
 @dataclass(frozen=True)
 class OutputFile:
-    """One imported file. A dataset has logits, and fit data has features."""
+    """The validated contents of one input. A dataset needs logits, and fit data features."""
 
     where: str
-    logits: Checked | None
-    features: Checked | None
+    logits: CheckedArray | None
+    features: CheckedArray | None
     heads: list[Head] | None
     labels: Labels | None
     classes: tuple[str, ...] | None
 
     @property
-    def arrays(self) -> list[Checked]:
+    def arrays(self) -> list[CheckedArray]:
         return [each for each in (self.logits, self.features) if each]
 
     @property
@@ -79,9 +79,10 @@ class OutputFile:
 def read_outputs(
     given: Input, required: str, class_names: Sequence[str] | None, progress: Progress
 ) -> OutputFile:
-    """Read named arrays, or a bare array of the `required` kind: LOGITS or FEATURES.
+    """Read a file or dict of named arrays, or a bare array of the `required` kind.
 
-    `class_names` serve for labels that are names, in a file without `classes`.
+    `required` is LOGITS or FEATURES. `class_names` decode string labels if the input has no
+    `classes` array.
     """
     arrays, where = _arrays(given, required), str(given)
     if required not in arrays:
@@ -109,8 +110,8 @@ def read_outputs(
     return OutputFile(where, logits, features, heads, labels, names)
 
 
-def _arrays(given: Input, bare: str) -> LazyArrays:
-    """The input's arrays by name, each read only if it is called."""
+def _arrays(given: Input, bare: str) -> _LazyArrays:
+    """A loader for each of the input's arrays, by name."""
     if given.path is None:
         named = given.data if isinstance(given.data, Mapping) else {bare: given.data}
         return {name: partial(as_array, v, given) for name, v in named.items() if v is not None}
@@ -120,7 +121,7 @@ def _arrays(given: Input, bare: str) -> LazyArrays:
     return {name: partial(map_npz, given.path, name) for name in npz_keys(given.path)}
 
 
-def _widened(rows: Array) -> Array:
+def _as_float(rows: Array) -> Array:
     return np.array(rows, np.float32 if rows.dtype.itemsize <= 4 else np.float64, order="C")
 
 
@@ -137,10 +138,10 @@ def _shards(values: Array) -> Iterator[tuple[int, int, Array]]:
     """Each shard's member number, first sample and rows."""
     for member, own in enumerate(values, start=1):
         for start in range(0, len(own), SHARD):
-            yield member, start, _widened(own[start : start + SHARD])
+            yield member, start, _as_float(own[start : start + SHARD])
 
 
-def _logits(values: Array, where: str) -> Checked:
+def _logits(values: Array, where: str) -> CheckedArray:
     values = _members_first(values, "Logits", "classes", where)
     members, _, classes = values.shape
     if members > MAX_MEMBERS or not 2 <= classes <= MAX_CLASSES:
@@ -162,17 +163,17 @@ def _logits(values: Array, where: str) -> Checked:
         raise UserError(
             f"Some members in {where} have probabilities, and some logits. Save logits."
         )
-    return Checked(values, digest.hexdigest()[:32], of_members.pop())
+    return CheckedArray(values, digest.hexdigest()[:32], of_members.pop())
 
 
-def _features(values: Array, where: str) -> Checked:
+def _features(values: Array, where: str) -> CheckedArray:
     values = _members_first(values, "Features", "width", where)
     check_width(values.shape[2], f"the features of {where}")
     digest = hashlib.sha256(f"features {values.shape}".encode())
     for member, start, rows in _shards(values):
         check_finite(rows, f"member {member}'s features in {where}", start)
         digest.update(rows.data)
-    return Checked(values, digest.hexdigest()[:32])
+    return CheckedArray(values, digest.hexdigest()[:32])
 
 
 def _labels(found: Array, samples: int, names: Sequence[str] | None, where: str) -> Labels | None:
@@ -200,7 +201,7 @@ def _labels(found: Array, samples: int, names: Sequence[str] | None, where: str)
     return labels
 
 
-def _heads(arrays: LazyArrays, features: Checked | None, where: str) -> list[Head]:
+def _heads(arrays: _LazyArrays, features: CheckedArray | None, where: str) -> list[Head]:
     if features is None:
         raise UserError(f"{where} has `weight` but no `features`. Add them, or leave it out.")
     members, _, width = features.values.shape

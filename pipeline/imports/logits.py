@@ -1,4 +1,4 @@
-"""Making a run of logits and features that were computed elsewhere."""
+"""`import-logits`: creating or extending a run from logits and features computed elsewhere."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,8 +46,8 @@ from store.wording import FILE, NAME, command, option
 
 METHOD = "imported-logits"
 
-_LEAST_WORDS = 4
-"""Different images may share a row of outputs with fewer distinct non-zero 16-bit words."""
+_MIN_DISTINCT_WORDS = 4
+"""Rows with fewer distinct non-zero 16-bit words may be equal by chance, so never match."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class LogitImport:
 
 
 @dataclass(frozen=True)
-class _Given:
-    """The checked contents of a request's files."""
+class _InputFiles:
+    """The validated contents of a request's inputs."""
 
     datasets: dict[str, OutputFile]
     fit: OutputFile | None
@@ -84,25 +84,28 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
     check_name("run", name)
     _check_names(job.inputs)
     replace_damaged_store(files, job.overwrite, progress)
-    existing, stored = _stored(files, name)
+    existing, stored = _stored_run(files, name)
     if not job.inputs and not (job.fit and existing):
         raise UserError(f"There is nothing to import. Give {option('id')} and {option('ood')}.")
-    given = _read(job, existing, stored, progress)
+    given = _read_inputs(job, existing, stored, progress)
     wanted = _new_run(job, given, existing)
-    new = {each.dataset: _planned(each, given.datasets[each.dataset]) for each in job.inputs}
+    new = {
+        each.dataset: _planned_dataset(each, given.datasets[each.dataset]) for each in job.inputs
+    }
     check_overlap(name, list(new.values()), [], imported=True)
     _warn_of_identical_members(given.files[0], progress)
 
     with ranks.lock_run(files, name, progress):
-        existing, stored = _stored(files, name)
-        run = _joined(job, files, existing, stored, wanted)
+        existing, stored = _stored_run(files, name)
+        run = _run_to_update(job, files, existing, stored, wanted)
         if fresh := run is wanted:
             stored = []
         run = _with_fit(job, files, _with_head(run, given.heads), given.fit, progress)
         datasets = _datasets(job, files, run, stored, new, progress)
         _check_heads(files, run, given, datasets)
         check_overlap(name, datasets, training_sets(files, run), imported=True)
-        if _width(run) or not run.scoring["from_probabilities"]:  # which saturate, and so repeat
+        # Probabilities saturate, so different images can have equal rows.
+        if _feature_width(run) or not run.scoring["from_probabilities"]:
             datasets = _with_sampling(files, run, given, datasets)
         _write_all(files, run, given, new, stored, progress)
 
@@ -117,14 +120,14 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         return with_repair(files, name, progress, update, repair=repair)
 
 
-def _stored(files: Files, name: str) -> tuple[RunRecord | None, list[Dataset]]:
+def _stored_run(files: Files, name: str) -> tuple[RunRecord | None, list[Dataset]]:
     if (run := find_run(files.database, name)) is None:
         return None, []
     with Store.open(files.database) as store:
         return run, store.datasets(name)
 
 
-def _width(run: RunRecord) -> int | None:
+def _feature_width(run: RunRecord) -> int | None:
     """The width of an imported run's features, or None if it has none."""
     width: int | None = run.members[0].network.get("width") if run.members else None
     return width
@@ -149,9 +152,9 @@ def _check_names(inputs: Sequence[Input]) -> None:
             )
 
 
-def _read(
+def _read_inputs(
     job: LogitImport, existing: RunRecord | None, stored: list[Dataset], progress: Progress
-) -> _Given:
+) -> _InputFiles:
     names = job.classes or (None if job.overwrite else _class_names(existing))
     read = {}
     for each in job.inputs:
@@ -161,16 +164,21 @@ def _read(
     fit = read_outputs(job.fit, FEATURES, names, progress) if job.fit else None
     replaces_all = job.overwrite and all(each.dataset in read for each in stored)
     is_joining = existing and existing.method == METHOD and not (replaces_all or fit)
-    if existing and is_joining and not _width(existing) and any(e.features for e in read.values()):
+    if (
+        existing
+        and is_joining
+        and not _feature_width(existing)
+        and any(e.features for e in read.values())
+    ):
         progress.note(
             f"The run {job.run!r} has no features, so these are not used. To use them, import all "
             f"of its datasets with features in one command, with {option('overwrite', True)}."
         )
         read = {name: replace(file, features=None, heads=None) for name, file in read.items()}
-    return _Given(read, fit)
+    return _InputFiles(read, fit)
 
 
-def _planned(given: Input, file: OutputFile) -> PlannedDataset:
+def _planned_dataset(given: Input, file: OutputFile) -> PlannedDataset:
     assert given.role is not None
     name = given.path.name if given.path else file.where
     return PlannedDataset(
@@ -183,20 +191,22 @@ def _warn_of_identical_members(file: OutputFile, progress: Progress) -> None:
     if file.logits is None:
         return
     values = file.logits.values
-    twins = [
+    identical = [
         f"{one + 1} and {other + 1}"
         for one, other in combinations(range(len(values)), 2)
         if (values[one][0] == values[other][0]).all() and np.array_equal(values[one], values[other])
     ]
-    if twins:
-        progress.warn(f"Members {listed(twins)} of {file.where} are identical.", TrainingWarning)
+    if identical:
+        progress.warn(
+            f"Members {listed(identical)} of {file.where} are identical.", TrainingWarning
+        )
 
 
-# The run that the files make, or join
+# Creating the run, or extending a stored one
 
 
-def _new_run(job: LogitImport, given: _Given, existing: RunRecord | None) -> RunRecord:
-    """The run that these files describe. Fit data alone takes the rest from the existing run."""
+def _new_run(job: LogitImport, given: _InputFiles, existing: RunRecord | None) -> RunRecord:
+    """Build the run record for these files. With fit data alone, `existing` supplies the rest."""
     first = given.files[0]
     if given.datasets:
         assert first.logits
@@ -265,14 +275,14 @@ def _check_kind(file: OutputFile, probabilities: bool) -> None:
         )
 
 
-def _joined(
+def _run_to_update(
     job: LogitImport, files: Files, old: RunRecord | None, stored: list[Dataset], new: RunRecord
 ) -> RunRecord:
-    """The existing run if the files fit it; else `new` itself, if that may take its place."""
+    """The existing run if the files are compatible with it, or `new` if it may be overwritten."""
     if old is None:
         return new
     difference = _difference(old, new)
-    if difference is None and _width(old) == _width(new):
+    if difference is None and _feature_width(old) == _feature_width(new):
         return old if _class_names(old) else replace(old, class_names=new.class_names)
     names = [each.dataset for each in job.inputs]
     others = [each.dataset for each in stored if each.dataset not in names]
@@ -280,7 +290,11 @@ def _joined(
     may_replace = old.method == METHOD and (ID in names if difference else names and not others)
     if may_replace and job.overwrite:
         return new
-    width = f"with features of width {_width(old)}" if _width(old) else "without features"
+    width = (
+        f"with features of width {_feature_width(old)}"
+        if _feature_width(old)
+        else "without features"
+    )
     remedy = f"first delete it with `{command('remove', old.run)}`"
     if may_replace:
         remedy = f"add {option('overwrite', True)} to replace it"
@@ -291,7 +305,7 @@ def _joined(
 
 
 def _difference(old: RunRecord, new: RunRecord) -> str | None:
-    """Why the new logits cannot join the existing run."""
+    """Why the new logits are incompatible with the existing run, or None."""
     classes = len(old.class_names)
     if old.method != METHOD:
         return f"with the method {old.method}"
@@ -356,9 +370,9 @@ def _with_fit(
 
 
 def _check_heads(
-    files: Files, run: RunRecord, given: _Given, datasets: list[PlannedDataset]
+    files: Files, run: RunRecord, given: _InputFiles, datasets: list[PlannedDataset]
 ) -> None:
-    """Refuse outputs that the run's last layers, given now or earlier, did not produce."""
+    """Raise if the run's last layers, given now or earlier, don't reproduce the logits."""
     if not run.members[0].network.get("head_gives_logits"):
         return
     heads = given.heads or [stored_head(files, run, member) for member in run.members]
@@ -376,16 +390,16 @@ def _check_heads(
                 check_head(head, h, z, f"The stored logits of {dataset.name!r}", raw)
 
 
-# Samples that occur twice
+# Duplicate samples
 
 
 def _with_sampling(
-    files: Files, run: RunRecord, given: _Given, datasets: list[PlannedDataset]
+    files: Files, run: RunRecord, given: _InputFiles, datasets: list[PlannedDataset]
 ) -> list[PlannedDataset]:
-    """Group identical samples, and leave out those that a set of a conflicting role has too."""
+    """Group identical samples, and leave out those that also occur in a conflicting role."""
     in_files = {file.fingerprint: file for file in given.files}
 
-    kind = FEATURES if _width(run) else LOGITS
+    kind = FEATURES if _feature_width(run) else LOGITS
 
     def described(title: str, role: str, fingerprint: str, outputs: Outputs) -> ImageSet:
         file, digests = in_files.get(fingerprint), None
@@ -395,7 +409,7 @@ def _with_sampling(
             for n in outputs.shards
         )
         with suppress(DamagedFileError):  # which the repair reports
-            digests = _digests(shards, fingerprint)
+            digests = _row_digests(shards, fingerprint)
         return ImageSet(title, role, fingerprint, digests, is_new=file is not None, imported=True)
 
     sets = [described(repr(e.name), e.role, e.fingerprint, e.outputs(files, run)) for e in datasets]
@@ -413,8 +427,8 @@ def _with_sampling(
     return checked
 
 
-def _digests(shards: Iterable[Array], fingerprint: str) -> Digests:
-    """A hash of each sample's outputs, which stands in for that of its pixels."""
+def _row_digests(shards: Iterable[Array], fingerprint: str) -> Digests:
+    """Hash each sample's outputs. Imported runs have no pixels to hash."""
     hashes: list[bytes] = []
     for shard in shards:
         rows = shard.astype(np.float32)
@@ -423,7 +437,7 @@ def _digests(shards: Iterable[Array], fingerprint: str) -> Digests:
         for row, count in zip(rows, distinct, strict=True):
             unique = f"{fingerprint} {len(hashes)}".encode()
             hashes.append(
-                hashlib.sha256(row.data if count >= _LEAST_WORDS else unique).digest()[:8]
+                hashlib.sha256(row.data if count >= _MIN_DISTINCT_WORDS else unique).digest()[:8]
             )
     return np.frombuffer(b"".join(hashes), np.uint64)
 
@@ -434,33 +448,36 @@ def _digests(shards: Iterable[Array], fingerprint: str) -> Digests:
 def _write_all(
     files: Files,
     run: RunRecord,
-    given: _Given,
+    given: _InputFiles,
     new: Mapping[str, PlannedDataset],
     stored: list[Dataset],
     progress: Progress,
 ) -> None:
     published = {each.fingerprint for each in stored}
     for name, file in given.datasets.items():
-        if _write(file, new[name].outputs(files, run), run) and file.fingerprint in published:
+        if (
+            _write_shards(file, new[name].outputs(files, run), run)
+            and file.fingerprint in published
+        ):
             progress.note(f"Rebuilt missing or damaged files: the outputs of {name!r}.")
     for member, head in zip(run.members, given.heads or (), strict=False):
         save_array(imported_head_path(files, run, member), head_array(head))
     if given.fit and (fit := ScoreSettings.model_validate(run.scoring).fit):
-        _write(given.fit, fit_outputs(files, fit, "float32"), run)
+        _write_shards(given.fit, fit_outputs(files, fit, "float32"), run)
         if given.fit.labels is not None:
             save_array(fit_labels_path(files, fit), given.fit.labels)
 
 
-def _write(file: OutputFile, outputs: Outputs, run: RunRecord) -> bool:
+def _write_shards(file: OutputFile, outputs: Outputs, run: RunRecord) -> bool:
     """Store the shards that are missing or damaged, and return whether there were any."""
-    lacking = [
+    missing = [
         (member, shard, name, path)
         for member in run.members
         for shard in outputs.shards
         for name, path in outputs.paths(member, shard).items()
         if not is_intact(outputs.read, member, shard, name)
     ]
-    for member, shard, name, path in lacking:
+    for member, shard, name, path in missing:
         start, stop = outputs.span(shard)
         if name == FEATURES and file.features:
             rows = file.features.rows(member.member, start, stop).astype(np.float32)
@@ -469,4 +486,4 @@ def _write(file: OutputFile, outputs: Outputs, run: RunRecord) -> bool:
         else:  # fit data without logits, which no built-in score is fitted on
             rows = np.full((stop - start, len(run.class_names)), np.nan, np.float32)
         save_array(path, rows)
-    return bool(lacking)
+    return bool(missing)

@@ -1,4 +1,4 @@
-"""One dataset's imported scores: joining more to them, and the rows that the store gets."""
+"""`ScoreSet`: one dataset's imported scores, which can be merged and converted to stored rows."""
 
 import hashlib
 import json
@@ -24,18 +24,18 @@ _POSITION = re.compile(r"(.*#)?-?[0-9]+")
 _BATCH = 1 << 16
 
 
-class OtherSamplesError(Exception):
-    """Two files' samples are not the same. The text says how they differ."""
+class SampleMismatchError(Exception):
+    """Two files don't have the same samples. The message says how they differ."""
 
 
 def describe(series: Series) -> str:
-    """A series in words."""
+    """Name a (score, member) series in a message."""
     return repr(series.score) + (f" of member {series.member}" if series.member else "")
 
 
 @dataclass(frozen=True)
 class ScoreSet:
-    """A dataset as its files gave it, without the averages that follow from it."""
+    """One dataset's imported scores, without the averages that are derived from them."""
 
     name: str
     role: Role
@@ -47,6 +47,7 @@ class ScoreSet:
 
     @classmethod
     def stored(cls, store: Store, run: str, dataset: Dataset) -> Self:
+        """Read a dataset back from the store."""
         name, series = dataset.dataset, store.series(run, dataset.dataset)
         derived = {Series(average_name(score)) for score, member in series if member}
         scores = {each: store.scores(run, name, *each) for each in series if each not in derived}
@@ -68,16 +69,16 @@ class ScoreSet:
         return len(next(iter(self.scores.values())))
 
     def in_order_of(self, other: "ScoreSet") -> "ScoreSet":
-        """These samples in the other's order: by name where both have names, else as they are."""
+        """Reorder the samples to match `other`: by name if both have names, else unchanged."""
         if self.samples != other.samples:
-            raise OtherSamplesError(f"{other.samples} samples there and {self.samples} here")
+            raise SampleMismatchError(f"{other.samples} samples there and {self.samples} here")
         result = self
         if self.names and other.names and self.names != other.names:
             index = {name: sample for sample, name in enumerate(self.names)}
-            if strangers := sorted(index.keys() ^ set(other.names)):
-                raise OtherSamplesError(f"only one of them has {listed(strangers, 3)}")
+            if unmatched := sorted(index.keys() ^ set(other.names)):
+                raise SampleMismatchError(f"only one of them has {listed(unmatched, 3)}")
             if len(index) < self.samples:
-                raise OtherSamplesError("their names repeat, and come in another order")
+                raise SampleMismatchError("their names repeat, and come in another order")
             order = np.array([index[name] for name in other.names])
             result = replace(
                 self,
@@ -89,20 +90,20 @@ class ScoreSet:
         if (mine := result.labels) is not None and (theirs := other.labels) is not None:
             differs = (mine != theirs) & (mine != NO_LABEL) & (theirs != NO_LABEL)
             if differs.any():
-                raise OtherSamplesError(f"sample {differs.argmax()} has another label")
+                raise SampleMismatchError(f"sample {differs.argmax()} has another label")
         return result
 
-    def clashes(self, other: "ScoreSet") -> list[Series]:
-        """The series that both have, with other values."""
+    def conflicts(self, other: "ScoreSet") -> list[Series]:
+        """The series that both sets have, with different values."""
         shared = [series for series in self.scores if series in other.scores]
         return [
             each for each in shared if not np.array_equal(self.scores[each], other.scores[each])
         ]
 
-    def displaces(self, series: Series) -> bool:
-        """Whether overwriting with this set ends a stored series.
+    def overwrites(self, series: Series) -> bool:
+        """Whether importing this set with `overwrite` removes a stored series.
 
-        A score that turns from the whole run's into a member's, or back, leaves nothing behind.
+        That includes a score that changes from ensemble-level to member-level, or back.
         """
         score, member = series
         if member is not None:
@@ -111,7 +112,7 @@ class ScoreSet:
         return series in self.scores or any(score in (s, average_name(s)) for s in of_members)
 
     def joined(self, new: "ScoreSet") -> "ScoreSet":
-        """With the series of a set that is in the same order. Where both have one, `new` wins."""
+        """Merge with a set in the same sample order. `new` wins where both have a series."""
         known = [labels for labels in (self.labels, new.labels) if labels is not None]
         return replace(
             self,
@@ -131,9 +132,9 @@ class ScoreSet:
         return {score: sorted(members) for score, members in found.items()}
 
     def with_averages(self, members: int) -> dict[Series, Values]:
-        """Every series. A score gets its average once it has all of the run's members.
+        """All series, plus the average of each score that has all of the run's members.
 
-        An average over fewer could be over other members than the ID set's.
+        An average over fewer might cover other members than that of the ID set.
         """
         of_members = self.members()
         scores = {
@@ -155,7 +156,7 @@ class ScoreSet:
 
     @property
     def fingerprint(self) -> str:
-        """Equal in two runs only if the files prove the same samples in the same order."""
+        """A hash that two runs share only if they provably have the same samples in order."""
         names = self.names or ()
         digest = hashlib.sha256()
         # Row numbers would match between any two sets of one size.
@@ -168,7 +169,7 @@ class ScoreSet:
         return digest.hexdigest()[:32]
 
     def to_store(self, members: int) -> tuple[Dataset, DatasetRows]:
-        """Its record and its rows. The record differs whenever the rows do."""
+        """The dataset's record and rows. The record changes whenever the rows do."""
         scores = self.with_averages(members)
         recipe = key(
             sorted(f"{series} {array_key(values)}" for series, values in scores.items()),

@@ -1,4 +1,4 @@
-"""Text tables, Parquet files, DataFrames and vectors, all as one table of Arrow columns."""
+"""Tables of scores: loading them as Arrow columns, and working out what each column means."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.labels import LABEL_HEADINGS, whole_number
 from pipeline.data.limits import GIB, MAX_CELLS, in_units
-from pipeline.data.tables import Table, heading, names_classes
+from pipeline.data.tables import Table, heading, is_class_heading
 from pipeline.imports.inputs import HEADING, ScoreImport, as_array, column_option, same_name
 from pipeline.progress import Progress
 from store.errors import UserError, listed, unknown
@@ -24,34 +24,59 @@ from store.wording import FILE, RUN, command, option
 
 Values = NDArray[np.float64]
 Rows = NDArray[np.int64]
-
 MAX_PARQUET_BYTES = GIB
-"""Unpacked, of the columns that can be read."""
-
+"""The limit on the uncompressed size of the columns that are read."""
 VALUE = "value"
 """The name of a score that has no heading."""
-
-# Wider than what parses, so that a spoilt score is refused and not passed over as text.
-_MEANT_AS_NUMBER = re.compile(
+# Wider than what parses, so that a malformed score is refused and not ignored as text.
+_LOOKS_NUMERIC = re.compile(
     r"(tensor)?[-+−–('=\[$€£ ]*([.,]?\d[-+\d.,eE%'’\s]*[)\]$€£-]*|nan|inf(inity)?|∞)|#.+", re.I
 )
+HEADINGS = {
+    "dataset": ("dataset", "dataset_name", "set", "split"),
+    "role": ("role",),
+    "is-ood": ("is_ood", "ood", "is_outlier", "outlier", "ood_label"),
+    "is-id": ("is_id", "is_ind", "is_inlier", "inlier", "in_distribution"),
+    "sample": ("sample", "sample_id", "sample_index", "image_id", "id", "index", "idx"),
+    "source": ("source", "path", "file", "filename", "filepath", "image", "image_path"),
+    "member": ("member",),
+    "label": (*LABEL_HEADINGS, "true_label", "y_true", "gt", "ground_truth"),
+    "prediction": ("prediction", "pred", "predicted", "y_pred", "pred_label", "predicted_label"),
+}
+"""The column names that are recognised by default for each part."""
+_SCORE_NAME_HEADINGS = ("score", "score_name", "method", "detector")
+# These also occur as cell values, so they don't identify the header row.
+_ALSO_VALUES = {"id", "ood", "outlier", "inlier", "in_distribution"}
+_SCORE_WORDS = (
+    *("score", "value", "conf", "confidence", "uncertainty", "distance"),
+    *("msp", "entropy", "energy", "max_logit", "knn", "mahalanobis"),
+)
+_BOOKKEEPING = re.compile(
+    r"(unnamed\d*|indexlevel\d*|level\d|row|rownumber|no|nr|width|height|digest|createdat)?"
+    r"|time|timestamp|date|datetime|seconds"
+)
+_GROUPING = {"run", "model", "seed", "fold", "epoch", "arch", "checkpoint", "method", "detector"}
+_GROUPING |= {"split", "set", "network", "temperature", "experiment"}
+
+
+# Loading
 
 
 @dataclass(frozen=True)
 class Cells:
-    """A column as text: each row's index into the distinct texts. A gap is the empty text."""
+    """A categorical column: `codes` index into the distinct `texts`. A missing value is ''."""
 
     codes: Rows
     texts: Sequence[str]
 
     @classmethod
     def of(cls, values: Any) -> Self:
-        """The cells of an Arrow column."""
+        """Encode an Arrow column."""
         values = values.cast(pa.float64()) if pa.types.is_floating(values.type) else values
         coded = values.dictionary_encode().combine_chunks()
-        texts = [*map(_text, coded.dictionary.to_pylist()), ""]
+        texts = [*map(_cell_text, coded.dictionary.to_pylist()), ""]
         codes = coded.indices.cast(pa.int64()).fill_null(len(texts) - 1).to_numpy()
-        return cls(codes, texts).respelled(texts).take(np.arange(len(codes)))
+        return cls(codes, texts).map_texts(texts).take(np.arange(len(codes)))
 
     def at(self, row: int) -> str:
         return self.texts[int(self.codes[row])]
@@ -60,12 +85,12 @@ class Cells:
         return int((self.codes == self.texts.index(text)).argmax())
 
     def take(self, rows: Rows) -> Self:
-        """Some rows, with only the texts that they use."""
+        """Select rows, and drop the texts that they don't use."""
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         return type(self)(codes, [self.texts[code] for code in used.tolist()])
 
-    def respelled(self, texts: Iterable[str]) -> Self:
-        """With another text for each distinct one. Those that become equal are merged."""
+    def map_texts(self, texts: Iterable[str]) -> Self:
+        """Replace each distinct text, and merge those that become equal."""
         index: dict[str, int] = {}
         codes = np.fromiter((index.setdefault(text, len(index)) for text in texts), np.int64)
         return type(self)(codes[self.codes], list(index))
@@ -74,25 +99,19 @@ class Cells:
         return [self.texts[code] for code in self.codes.tolist()]
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    # macOS splits the accents in file names, and other systems compose them.
-    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
-
-
 @dataclass(frozen=True)
 class Columns:
-    """A table whose columns are addressed by position."""
+    """A table from a text file, a Parquet file or memory, with columns addressed by position."""
 
     where: str
     data: pa.Table
     headless: bool = False
     lines: Sequence[int] = ()
-    """Each row's line, in a text file."""
+    """Each row's line number, if the table is from a text file."""
     doubt_points: bool = False
+    """Whether a point may be a thousands separator, as in semicolon-separated files."""
     unread: Sequence[str] = ()
-    """The headings of binary and nested columns."""
+    """The names of binary and nested columns, which are not loaded."""
 
     @classmethod
     def of_text(cls, table: Table, headless: bool = False) -> Self:
@@ -113,7 +132,7 @@ class Columns:
         return Cells.of(self.data[column])
 
     def numbers(self, column: int, decimal: DecimalMark | None) -> Values:
-        """A column's finite numbers."""
+        """Parse a column as finite numbers."""
         values = self.data[column]
         if not _is_numeric(values.type):
             texts = values.to_pylist() if self.lines else self.cells(column).tolist()
@@ -128,7 +147,7 @@ class Columns:
         return numbers
 
     def content(self, column: int) -> Literal["empty", "text", "whole numbers", "numbers"]:
-        """What most of a column's cells are."""
+        """Classify a column by what most of its cells hold."""
         values = self.data[column].drop_null()
         if _is_numeric(values.type) and len(values):
             finite = values.filter(np.isfinite(values.to_numpy())).to_numpy()
@@ -137,7 +156,7 @@ class Columns:
         if not (filled := [text for text in texts if text]):
             return "empty"
         tried = filled[:: max(1, len(filled) // 1000)]
-        numeric = [text for text in tried if _MEANT_AS_NUMBER.fullmatch(text)]
+        numeric = [text for text in tried if _LOOKS_NUMERIC.fullmatch(text)]
         if 2 * len(numeric) < len(tried):
             return "text"
         fractional = (is_number(text) and whole_number(text) is None for text in filled)
@@ -145,26 +164,8 @@ class Columns:
         return "whole numbers" if whole else "numbers"
 
 
-def _is_numeric(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
-
-
-def as_vector(values: NDArray[Any], where: str) -> Values:
-    """An array of one number for each sample, in double precision."""
-    if values.dtype.kind not in "fiu" or values.ndim == 0 or values.size != max(values.shape):
-        raise UserError(
-            f"{where} holds {values.dtype} shaped {values.shape}, not one number a sample. "
-            f"For logits, use `{command('import_logits', RUN, id=FILE)}`."
-        )
-    if not 0 < values.size <= MAX_CELLS:
-        raise UserError(
-            f"{where} has {values.size:,} values. It needs one, and the limit is {MAX_CELLS:,}."
-        )
-    return np.array(values, np.float64).ravel()
-
-
 def from_memory(data: Any, where: str) -> Columns:
-    """A DataFrame, an Arrow table, a dict of columns, or one vector of scores."""
+    """Load a DataFrame, an Arrow table, a dict of columns, or one vector of scores."""
     if isinstance(data, Mapping):
         arrays = {str(name): as_array(column, where).squeeze() for name, column in data.items()}
         data = {name: list(a) if a.ndim > 1 else np.atleast_1d(a) for name, a in arrays.items()}
@@ -181,7 +182,7 @@ def from_memory(data: Any, where: str) -> Columns:
 
 
 def read_parquet(path: Path) -> Columns:
-    """The plain columns of a Parquet file."""
+    """Load a Parquet file, except for its binary and nested columns."""
     try:
         with pq.ParquetFile(path) as file:
             metadata = file.metadata
@@ -204,8 +205,33 @@ def read_parquet(path: Path) -> Columns:
     return Columns(str(path), data, unread=unread)
 
 
+def as_vector(values: NDArray[Any], where: str) -> Values:
+    """Validate an array with one number for each sample, and return it as 1-D float64."""
+    if values.dtype.kind not in "fiu" or values.ndim == 0 or values.size != max(values.shape):
+        raise UserError(
+            f"{where} holds {values.dtype} shaped {values.shape}, not one number a sample. "
+            f"For logits, use `{command('import_logits', RUN, id=FILE)}`."
+        )
+    if not 0 < values.size <= MAX_CELLS:
+        raise UserError(
+            f"{where} has {values.size:,} values. It needs one, and the limit is {MAX_CELLS:,}."
+        )
+    return np.array(values, np.float64).ravel()
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    # macOS splits the accents in file names, and other systems compose them.
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+
+
+def _is_numeric(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
 def _plain_columns(where: str, schema: pa.Schema, rows: int) -> tuple[list[str], list[str]]:
-    """The columns to read, and the others: pictures and embeddings may lie beside the scores."""
+    """Split the column names into scalar ones and others, such as images and embeddings."""
     unread = [
         each.name
         for each in schema
@@ -221,56 +247,35 @@ def _plain_columns(where: str, schema: pa.Schema, rows: int) -> tuple[list[str],
     return names, unread
 
 
-HEADINGS = {
-    "dataset": ("dataset", "dataset_name", "set", "split"),
-    "role": ("role",),
-    "is-ood": ("is_ood", "ood", "is_outlier", "outlier", "ood_label"),
-    "is-id": ("is_id", "is_ind", "is_inlier", "inlier", "in_distribution"),
-    "sample": ("sample", "sample_id", "sample_index", "image_id", "id", "index", "idx"),
-    "source": ("source", "path", "file", "filename", "filepath", "image", "image_path"),
-    "member": ("member",),
-    "label": (*LABEL_HEADINGS, "true_label", "y_true", "gt", "ground_truth"),
-    "prediction": ("prediction", "pred", "predicted", "y_pred", "pred_label", "predicted_label"),
-}
-_NAMING_SCORES = ("score", "score_name", "method", "detector")
-# Cells hold these words too, so they prove no header.
-_ALSO_CELLS = {"id", "ood", "outlier", "inlier", "in_distribution"}
-
-_SCORE_WORDS = (
-    *("score", "value", "conf", "confidence", "uncertainty", "distance"),
-    *("msp", "entropy", "energy", "max_logit", "knn", "mahalanobis"),
-)
-_BOOKKEEPING = re.compile(
-    r"(unnamed\d*|indexlevel\d*|level\d|row|rownumber|no|nr|width|height|digest|createdat)?"
-    r"|time|timestamp|date|datetime|seconds"
-)
-_GROUPING = {"run", "model", "seed", "fold", "epoch", "arch", "checkpoint", "method", "detector"}
-_GROUPING |= {"split", "set", "network", "temperature", "experiment"}
+# The meaning of the columns
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A table's columns, by position."""
+    """The meaning of a table's columns, by position."""
 
     table: Columns
     parts: Mapping[str, int]
-    """In a long table, these include `score` and `value`."""
+    """The column of each part. In a long table, these include `score` and `value`."""
     scores: Sequence[int]
-    """The columns that are each a score, in a wide table."""
+    """The score columns of a wide table."""
     grouping: Sequence[int] = ()
-    """Those, such as `seed`, that must not vary within a dataset, or results would be pooled."""
+    """Columns such as `seed` that must be constant in a dataset, or results would be pooled."""
     unnamed: bool = False
-    """The table has one score, and no heading for it."""
+    """Whether the table has a single score with no column name."""
 
 
 def known_headings(job: ScoreImport) -> tuple[list[str], list[str]]:
-    """The headings that show a row to be the header: those of parts, and those of scores."""
-    parts = [name for names in HEADINGS.values() for name in names if name not in _ALSO_CELLS]
-    return [*parts, *_NAMING_SCORES, "value", *job.columns.values()], [*_SCORE_WORDS, *job.scores]
+    """The column names that identify a header row: those of parts, and those of scores."""
+    parts = [name for names in HEADINGS.values() for name in names if name not in _ALSO_VALUES]
+    return [*parts, *_SCORE_NAME_HEADINGS, "value", *job.columns.values()], [
+        *_SCORE_WORDS,
+        *job.scores,
+    ]
 
 
 def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
-    """Find what each column is for."""
+    """Work out the meaning of each column, from the options, its name and its content."""
     header = table.header
     if numeric := [name for name in header if is_number(name) and not name.isdecimal()]:
         raise UserError(
@@ -279,15 +284,15 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
         )
     if table.headless and len(header) == 1:
         return Layout(table, {}, [0], unnamed=True)
-    parts = {part: _find(table, name) for part, name in job.columns.items() if name}
+    parts = {part: _find_column(table, name) for part, name in job.columns.items() if name}
     # A column that marks OOD rows by a negative label is still the label.
     taken = [at for part, at in parts.items() if part != "ood-if-negative"]
     free = [at for at, name in enumerate(header) if same_name(name, job.ignored) is None]
     free = [at for at in free if at not in taken]
     for part, names in (HEADINGS | _long_form(table, job, free)).items():
         is_long = part in ("score", "value")
-        open_ = [at for at in free if is_long or same_name(header[at], job.scores) is None]
-        if part not in job.columns and (at := _first(table, names, open_)) is not None:
+        candidates = [at for at in free if is_long or same_name(header[at], job.scores) is None]
+        if part not in job.columns and (at := _first_column(table, names, candidates)) is not None:
             parts[part] = at
     free = [at for at in free if at not in parts.values()]
     if ("score" in parts) != ("value" in parts):
@@ -297,11 +302,11 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
             f"{option('score', HEADING)} for a wide table."
         )
     if table.headless and "value" not in parts:
-        return _by_content(table, job, parts, free, progress)
+        return _layout_without_header(table, job, parts, free, progress)
     scores = [] if "value" in parts else _score_columns(table, job, free)
     grouping = [at for at in free if at not in scores and heading(header[at]) in _GROUPING]
     rest = [header[at] for at in free if at not in scores and at not in grouping]
-    labels = [name for name in [*rest, *table.unread] if names_classes(name)]
+    labels = [name for name in [*rest, *table.unread] if is_class_heading(name)]
     if labels and "label" not in parts and "label" not in job.columns:
         remedy = column_option("label", labels[0]) if labels[0] in rest else "one label a row"
         progress.note(f"{labels[0]!r} of {table.where} is not used. For labels, give {remedy}.")
@@ -312,10 +317,10 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
     return Layout(table, parts, scores, grouping)
 
 
-def _by_content(
+def _layout_without_header(
     table: Columns, job: ScoreImport, parts: dict[str, int], free: list[int], progress: Progress
 ) -> Layout:
-    """With no header, scores are the fractions that vary, and settings those that hardly do."""
+    """Take non-integer columns as scores if they vary, and as settings if they hardly do."""
     header, texts = table.header, {at: table.cells(at).texts for at in free}
     fractions = [at for at in free if table.content(at) == "numbers"]
     most = max((len(texts[at]) for at in fractions), default=0)
@@ -350,25 +355,27 @@ def _by_content(
 
 
 def _long_form(table: Columns, job: ScoreImport, free: list[int]) -> dict[str, tuple[str, ...]]:
-    """The headings for the names and the values of scores, if the table is a long one."""
+    """The candidate column names for `score` and `value`. Empty for a wide table."""
     header = table.header
-    texts = [at for at in free if same_name(header[at], _NAMING_SCORES)]
+    texts = [at for at in free if same_name(header[at], _SCORE_NAME_HEADINGS)]
     texts = [at for at in texts if table.content(at) == "text"]
-    named = job.columns.get("score", _first(table, _NAMING_SCORES, texts) is not None)
-    value = _first(table, ("value", "score"), [at for at in free if at not in texts])
+    named = job.columns.get("score", _first_column(table, _SCORE_NAME_HEADINGS, texts) is not None)
+    value = _first_column(table, ("value", "score"), [at for at in free if at not in texts])
     if not named or not job.columns.get("value", value is not None):
         return {}
-    ordered = tuple(name for name in _NAMING_SCORES if _first(table, [name], texts) is not None)
+    ordered = tuple(
+        name for name in _SCORE_NAME_HEADINGS if _first_column(table, [name], texts) is not None
+    )
     return {"score": ordered, "value": () if value is None else (header[value],)}
 
 
-def _find(table: Columns, name: str) -> int:
-    if (found := _first(table, [name], range(len(table.header)))) is None:
+def _find_column(table: Columns, name: str) -> int:
+    if (found := _first_column(table, [name], range(len(table.header)))) is None:
         raise unknown(f"column of {table.where}:", name, filter(None, table.header))
     return found
 
 
-def _first(table: Columns, names: Sequence[str], among: Sequence[int]) -> int | None:
+def _first_column(table: Columns, names: Sequence[str], among: Sequence[int]) -> int | None:
     for name in names:
         found = [at for at in among if same_name(table.header[at], [name])]
         if len(found) > 1:

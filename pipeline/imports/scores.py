@@ -1,4 +1,4 @@
-"""Turning the labels and predictions of score files into one run's class indices."""
+"""`import-scores`: creating or extending a run from scores that were computed elsewhere."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from pipeline.data.classes import Labels
 from pipeline.data.labels import labels_from_texts, whole_number
 from pipeline.imports.inputs import HEADING, MAX_CLASSES, Higher, ScoreImport, column_option
 from pipeline.imports.score_files import FileDataset, member_name, read_inputs
-from pipeline.imports.score_sets import OtherSamplesError, ScoreSet, describe
+from pipeline.imports.score_sets import SampleMismatchError, ScoreSet, describe
 from pipeline.imports.score_tables import Cells
 from pipeline.progress import Progress
 from pipeline.runs import (
@@ -42,9 +42,128 @@ from store.records import (
 )
 from store.wording import FILE, NAME, command, option
 
+_RESERVED: dict[str, Role] = {ID: "id", CALIBRATION: "calibration"}
+_ID_LIKE_NAME = re.compile(
+    r"(train|training|val|valid|validation|test|dev|calib|in|ind|inliers?)"
+    r"|(.*[\W_])?(cs)?id([\W_].*)?|.*[\W_]train|in[\W_]?dist.*",
+    re.IGNORECASE,
+)
+_MAX_CHANGED_PREDICTIONS = 0.2
+"""Methods such as ReAct and ASH change a few of the same network's predictions."""
+METHOD = "imported-scores"
 
-class Classes:
-    """A run's class names. Unless the user gave them, they grow as files name more."""
+
+def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[str]:
+    """Add datasets and scores to an imported run, or make one. Returns the changed datasets."""
+    check_name("run", job.run)
+    replace_damaged_store(files, job.overwrite, progress)
+    _existing_run(files, job.run)
+    read = read_inputs(job, progress)
+    with owning(files, job.run, progress):
+        old, datasets, sets = _existing_run(files, job.run), list[Dataset](), {}
+        if old:
+            with Store.open(files.database) as store:
+                datasets = store.datasets(job.run)
+                sets = {d.dataset: ScoreSet.stored(store, job.run, d) for d in datasets}
+        merge = _Merge(job, old or RunRecord(job.run, METHOD, [], []), sets, read, progress)
+        run = merge.run()
+        _refuse_copies(list(merge.sets.values()), merge.imported)
+        ready = [each.to_store(len(run.members)) for each in merge.sets.values()]
+        changed = [(dataset, rows) for dataset, rows in ready if dataset not in datasets]
+        if not changed and run == old:
+            return []
+        with publishing(files, job.run) as writer:
+            writer.put_run(run)
+            thresholds = saved_thresholds(writer, job.run)
+            for dataset, rows in changed:
+                writer.put_dataset(job.run, dataset, rows)
+            series = [each for _, rows in ready for each in rows.scores]
+            writer.put_score_info(job.run, list(_score_info(series, run.config["higher"])))
+        with Store.open(files.database) as store:
+            metrics = store.metrics(job.run)
+    merge.report()
+    if ID not in merge.sets:
+        progress.note(
+            f"The run has no ID set yet, and so no metrics. Import one with {option('id')}."
+        )
+    for warning in _missing_score_warnings(list(merge.sets.values()), len(run.members)):
+        progress.warn(warning, DataWarning)
+    if inverted := _worse_than_chance(metrics, merge.imported):
+        progress.warn(
+            f"The AUROC of {listed(inverted)} is under 50% on every OOD set. If {option('higher')}"
+            f" or {option('id')} was wrong, import again with {option('overwrite', True)}.",
+            DataWarning,
+        )
+    warn_of_lost_thresholds(files, job.run, thresholds, progress)
+    return [dataset.dataset for dataset, _ in changed]
+
+
+def _existing_run(files: Files, name: str) -> RunRecord | None:
+    run = find_run(files.database, name)
+    if run is not None and run.method != METHOD:
+        raise UserError(
+            f"The run {name!r} has the method {run.method}, and computes its own scores. Import "
+            f"these under another name, or first drop it with `{command('remove', name)}`."
+        )
+    return run
+
+
+def _score_info(series: Sequence[Series], higher: Mapping[str, Higher]) -> Iterator[ScoreInfo]:
+    """Describe each imported score by its own name, even if a built-in score has that name."""
+    labels = {s: f"{s} (negated)" if way == "id" else s for s, way in higher.items()}
+    members = {score: ScoreInfo(score, labels[score]) for score, member in series if member}
+    known = {info.score: info for info in map(average_info, members.values())} | members
+    against = {f"ens_{score}": score for score in members}
+    for score in dict.fromkeys(score for score, _ in series):
+        yield known.get(score) or ScoreInfo(
+            score, labels[score], None, "ensemble", against.get(score)
+        )
+
+
+def _missing_score_warnings(sets: Sequence[ScoreSet], members: int) -> Iterator[str]:
+    """Yield a warning for each missing score that prevents a metric or an average."""
+    id_set = next((each for each in sets if each.role == ID), None)
+    short: dict[str, list[str]] = {}
+    for each in sets:
+        for score, present in each.members().items():
+            if len(present) < members:
+                short.setdefault(score, []).append(each.name)
+        if id_set and each.role == "ood" and (lone := each.scores.keys() ^ id_set.scores.keys()):
+            words = listed(sorted(map(describe, lone)))
+            yield f"{each.name!r} has no metrics for {words}: it or 'id' lacks them."
+    for score, names in short.items():
+        yield f"{score!r} has no average on {listed(names)} until all {members} members have it."
+
+
+def _refuse_copies(sets: Sequence[ScoreSet], imported: Collection[str]) -> None:
+    """Raise if datasets with different roles have identical, non-constant values of a score."""
+    for one, other in combinations(sets, 2):
+        if one.samples != other.samples or one.role == other.role:
+            continue
+        same = (one.scores.keys() & other.scores.keys()) - set(one.conflicts(other))
+        if copied := [s for s in same if s.score in imported and len(np.unique(one.scores[s])) > 2]:
+            raise UserError(
+                f"{one.name!r} ({one.source}) and {other.name!r} ({other.source}) have the very "
+                f"same values of {describe(copied[0])}, so they seem to be the same images. Check "
+                "which file is which, and leave one out."
+            )
+
+
+def _worse_than_chance(
+    metrics: Mapping[tuple[str, Series], Metrics], among: Collection[str]
+) -> list[str]:
+    """The scores that do worse than chance on every OOD set."""
+    best: dict[str, float] = {}
+    for (_, series), found in metrics.items():
+        best[series.score] = max(best.get(series.score, 0.0), found.auroc)
+    return [repr(score) for score, auroc in best.items() if auroc < 0.5 and score in among]
+
+
+# Merging with the stored run
+
+
+class _ClassNames:
+    """A run's class names. Unless the user gave them, new ones are added as files use them."""
 
     def __init__(self, names: Sequence[str], given: bool, has_numbers: bool) -> None:
         self.names, self.given = list(names), given
@@ -52,7 +171,7 @@ class Classes:
         """Whether some file gave classes as bare numbers."""
 
     def indices(self, cells: Cells, part: str, where: str) -> Labels | None:
-        """The classes of a `label` or `prediction` column, or None if it is all gaps."""
+        """Convert a `label` or `prediction` column to class indices. None if it is empty."""
         drop = f"drop them with {column_option(part, '')}"
         try:
             found, names = labels_from_texts(cells.texts, where)
@@ -98,108 +217,8 @@ class Classes:
         return [index[name] for name in names]
 
 
-_RESERVED: dict[str, Role] = {ID: "id", CALIBRATION: "calibration"}
-_OF_KNOWN_CLASSES = re.compile(
-    r"(train|training|val|valid|validation|test|dev|calib|in|ind|inliers?)"
-    r"|(.*[\W_])?(cs)?id([\W_].*)?|.*[\W_]train|in[\W_]?dist.*",
-    re.IGNORECASE,
-)
-
-
-def dataset_name(each: FileDataset) -> str:
-    """The name in the store of a dataset that has its role."""
-    return each.role if each.role in (ID, CALIBRATION) else each.name
-
-
-def with_roles(
-    datasets: Sequence[FileDataset],
-    job: ScoreImport,
-    known: Mapping[str, Role],
-    id_scores: Collection[str],
-) -> list[FileDataset]:
-    """The datasets that are not skipped, each with its role.
-
-    `known` has the roles of earlier imports, by the names in their files, and `id_scores` the
-    scores of the stored ID set.
-    """
-    names = list(dict.fromkeys(each.name for each in datasets))
-    for name in [*job.roles, *job.skipped]:
-        if name not in names:
-            raise unknown("dataset in the files:", name, names)
-    datasets = [each for each in datasets if each.name not in job.skipped]
-    if not datasets:
-        raise UserError(f"{option('skip')} leaves nothing to import. Skip fewer datasets.")
-    stated = [job.roles.get(d.name) or d.role or _RESERVED.get(d.name.lower()) for d in datasets]
-    roles = {**known, **{d.name: role for d, role in zip(datasets, stated, strict=True) if role}}
-    inside = list({d.name: d for d in datasets if d.marked_ood is False and d.name not in roles})
-    if len(inside) == 1 and ID not in roles.values():
-        roles[inside.pop()] = "id"
-    if inside:
-        raise UserError(
-            f"The files mark {listed(map(repr, inside))} as of known classes, and a run has one ID "
-            f"set. Name it with {option('id', NAME)}, and give each other one {_other_roles()}."
-        )
-    datasets = [
-        replace(d, role=role or roles.get(d.name) or ("ood" if d.marked_ood else None))
-        for d, role in zip(datasets, stated, strict=True)
-    ]
-    of_id = {*id_scores, *(score for d in datasets if d.role == ID for score, _ in d.scores)}
-    _check_rest_are_ood([each for each in datasets if each.role is None], of_id)
-    datasets = [replace(each, role=each.role or "ood") for each in datasets]
-    _check(datasets)
-    return datasets
-
-
-def _check_rest_are_ood(rest: Sequence[FileDataset], id_scores: set[str]) -> None:
-    """A dataset of no stated role is OOD only beside an ID set that has some score of it."""
-    alone = {d.name: d for d in rest if not id_scores & {score for score, _ in d.scores}}
-    if alone:
-        first = next(iter(alone.values()))
-        scores = listed(dict.fromkeys(repr(score) for score, _ in first.scores))
-        raise UserError(
-            f"Nothing says which rows are ID for {scores} in {first.where}. The datasets without a "
-            f"role are {listed(map(repr, alone), 12)}. Name the ID one with {option('id', NAME)}"
-            f" or {option('id', FILE)}. If a column marks the rows, add {column_option('dataset')},"
-            f" {column_option('is-ood')} or {column_option('ood-if-negative')}."
-        )
-    if doubtful := {each.name for each in rest if _OF_KNOWN_CLASSES.fullmatch(each.name)}:
-        raise UserError(
-            f"By name, {listed(map(repr, sorted(doubtful)))} may be of known classes, and would "
-            f"count as OOD. Give each {_other_roles()}."
-        )
-
-
-def _other_roles() -> str:
-    return f"{listed(map(option, ('ood', 'shift', 'calibration')))} or {option('skip', NAME)}"
-
-
-def _check(datasets: Sequence[FileDataset]) -> None:
-    roles: dict[str, Role | None] = {}
-    renamed = option("ood", {NAME: FILE})
-    for each in datasets:
-        name = dataset_name(each)
-        check_name("dataset", name)
-        if name in _RESERVED and each.role != name:
-            raise UserError(
-                f"The name {name!r} is the {name} set's. Give {each.where} another: {renamed}."
-            )
-        if roles.setdefault(name, each.role) != each.role:
-            raise UserError(
-                f"{name!r} is both {roles[name]} and {each.role}. Name them apart: {renamed}."
-            )
-        if each.marked_ood and each.role != "ood":
-            raise UserError(
-                f"{each.where} marks {each.name!r} as OOD, so it cannot be the {each.role} set. "
-                "Name the right dataset, or mend the marks."
-            )
-
-
-_MOST_OTHER_PREDICTIONS = 0.2
-"""Methods such as ReAct and ASH change a few of the same network's predictions."""
-
-
-class Merge:
-    """The run as it should stand: its stored datasets, joined with the files'."""
+class _Merge:
+    """The result of merging newly read datasets into a run's stored ones."""
 
     def __init__(
         self,
@@ -213,7 +232,7 @@ class Merge:
         self._roles: dict[str, Role] = {name: each.role for name, each in stored.items()}
         self._aliases = {n: d for n, d in old.config.get("aliases", {}).items() if d in stored}
         id_scores = {score for score, _ in stored[ID].scores} if ID in stored else set()
-        self._read = with_roles(read, job, self._roles | self._aliases, id_scores)
+        self._read = _assign_roles(read, job, self._roles | self._aliases, id_scores)
         self._members = self._numbered_members()
         self._classes = self._known_classes()
         self._notes: list[str] = []
@@ -239,7 +258,7 @@ class Merge:
             )
         return {name: number for number, name in enumerate([*known, *new], start=1)}
 
-    def _known_classes(self) -> Classes:
+    def _known_classes(self) -> _ClassNames:
         names, given, config = list(self._old.class_names), self._job.classes, self._old.config
         if given is not None and names and list(given) != names:
             raise UserError(
@@ -247,7 +266,7 @@ class Merge:
                 f"Leave out {option('classes')}, or import under another name."
             )
         fixed = given is not None or config.get("classes_given", False)
-        return Classes(given or names, fixed, config.get("class_numbers", False))
+        return _ClassNames(given or names, fixed, config.get("class_numbers", False))
 
     def _as_set(self, given: FileDataset) -> ScoreSet:
         assert given.role is not None
@@ -270,7 +289,7 @@ class Merge:
             if found is not None:
                 predictions[self._number(member)] = found
         scores = {Series(s, self._number(m)): values for (s, m), values in given.scores.items()}
-        name = dataset_name(given)
+        name = _stored_name(given)
         return ScoreSet(name, given.role, given.where, scores, given.names, labels, predictions)
 
     def _number(self, member: str | None) -> int | None:
@@ -285,13 +304,15 @@ class Merge:
         if old.role != new.role and not replacing:
             raise UserError(f"{both}, as {old.role} and as {new.role}. Rename it, or {remedy}.")
         if replacing:
-            old = replace(old, scores={s: v for s, v in old.scores.items() if not new.displaces(s)})
+            old = replace(
+                old, scores={s: v for s, v in old.scores.items() if not new.overwrites(s)}
+            )
             if not old.scores:
                 return new
         try:
             new = new.in_order_of(old)
-        except OtherSamplesError as why:
-            lost = listed((describe(each) for each in old.scores if not new.displaces(each)), 100)
+        except SampleMismatchError as why:
+            lost = listed((describe(each) for each in old.scores if not new.overwrites(each)), 100)
             if not replacing:
                 remedy += f", which also deletes its {lost}" if stored and lost else ""
                 raise UserError(
@@ -300,11 +321,11 @@ class Merge:
             text = f"{new.name!r} has other samples now, and so loses {lost}."
             self._progress.warn(text, StoreWarning)
             return new
-        if clashes := old.clashes(new):
+        if conflicts := old.conflicts(new):
             raise UserError(
-                f"{both}, with other values for {listed(map(describe, clashes))}. Tell them apart "
-                f"with {renamed}, {option('score', {NAME: HEADING})} or {option('member', NAME)}, "
-                f"or {remedy}."
+                f"{both}, with other values for {listed(map(describe, conflicts))}. Tell them "
+                f"apart with {renamed}, {option('score', {NAME: HEADING})} or "
+                f"{option('member', NAME)}, or {remedy}."
             )
         if not (old.names and new.names) and new.scores.keys() - old.scores.keys():
             self._notes.append("Files without sample names are matched by the order of their rows.")
@@ -313,7 +334,7 @@ class Merge:
             share = max(
                 ((old.predictions[m] != new.predictions[m]).mean() for m in shared), default=0
             )
-            if share > _MOST_OTHER_PREDICTIONS:
+            if share > _MAX_CHANGED_PREDICTIONS:
                 raise UserError(
                     f"{both}, and {share:.0%} of the predictions differ, as for another network or "
                     "another order of rows. Import each network under its own run name."
@@ -326,7 +347,7 @@ class Merge:
         return old.joined(new)
 
     def _directions(self, new: Mapping[str, ScoreSet]) -> dict[str, Higher]:
-        """One direction a score: with ID negated and OOD not, any score would look perfect."""
+        """Check that each score has one direction. Negating only ID would make any look perfect."""
         kept = {
             series.score
             for name, each in self.sets.items()
@@ -345,7 +366,7 @@ class Merge:
         return higher
 
     def _check_kinds(self) -> None:
-        """A score is of members or of the whole run, never both."""
+        """Raise if a score is both member-level and ensemble-level."""
         every = {series for each in self.sets.values() for series in each.scores}
         if mixed := sorted({score for score, m in every if m and Series(score) in every}):
             raise UserError(
@@ -355,7 +376,8 @@ class Merge:
             )
 
     def run(self) -> RunRecord:
-        renamed = {p.name: p.role for p in self._read if dataset_name(p) != p.name}
+        """The updated run record."""
+        renamed = {p.name: p.role for p in self._read if _stored_name(p) != p.name}
         named = {given.name for given in self._read}
         config = {
             "versions": self._old.config.get("versions") or versions(),
@@ -368,8 +390,8 @@ class Merge:
         members = [Member(number) for number in self._members.values()] or [Member(1)]
         return replace(self._old, class_names=self._classes.names, members=members, config=config)
 
-    def tell(self) -> None:
-        """Say how the files were understood."""
+    def report(self) -> None:
+        """Tell the user how the files were interpreted."""
         by_role: dict[str, dict[str, None]] = {}
         for given in self._read:
             by_role.setdefault(str(given.role), {})[f"{given.name} ({given.samples:,})"] = None
@@ -383,108 +405,92 @@ class Merge:
             self._progress.note(note)
 
 
-METHOD = "imported-scores"
+# Roles
 
 
-def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[str]:
-    """Add datasets and scores to an imported run, or make one. Returns the changed datasets."""
-    check_name("run", job.run)
-    replace_damaged_store(files, job.overwrite, progress)
-    _existing(files, job.run)
-    read = read_inputs(job, progress)
-    with owning(files, job.run, progress):
-        old, datasets, sets = _existing(files, job.run), list[Dataset](), {}
-        if old:
-            with Store.open(files.database) as store:
-                datasets = store.datasets(job.run)
-                sets = {d.dataset: ScoreSet.stored(store, job.run, d) for d in datasets}
-        merge = Merge(job, old or RunRecord(job.run, METHOD, [], []), sets, read, progress)
-        run = merge.run()
-        _refuse_copies(list(merge.sets.values()), merge.imported)
-        ready = [each.to_store(len(run.members)) for each in merge.sets.values()]
-        changed = [(dataset, rows) for dataset, rows in ready if dataset not in datasets]
-        if not changed and run == old:
-            return []
-        with publishing(files, job.run) as writer:
-            writer.put_run(run)
-            thresholds = saved_thresholds(writer, job.run)
-            for dataset, rows in changed:
-                writer.put_dataset(job.run, dataset, rows)
-            series = [each for _, rows in ready for each in rows.scores]
-            writer.put_score_info(job.run, list(_score_info(series, run.config["higher"])))
-        with Store.open(files.database) as store:
-            metrics = store.metrics(job.run)
-    merge.tell()
-    if ID not in merge.sets:
-        progress.note(
-            f"The run has no ID set yet, and so no metrics. Import one with {option('id')}."
-        )
-    for warning in _gaps(list(merge.sets.values()), len(run.members)):
-        progress.warn(warning, DataWarning)
-    if backwards := _backwards(metrics, merge.imported):
-        progress.warn(
-            f"The AUROC of {listed(backwards)} is under 50% on every OOD set. If {option('higher')}"
-            f" or {option('id')} was wrong, import again with {option('overwrite', True)}.",
-            DataWarning,
-        )
-    warn_of_lost_thresholds(files, job.run, thresholds, progress)
-    return [dataset.dataset for dataset, _ in changed]
+def _stored_name(each: FileDataset) -> str:
+    """A dataset's name in the store. ID and calibration sets are named after their role."""
+    return each.role if each.role in (ID, CALIBRATION) else each.name
 
 
-def _existing(files: Files, name: str) -> RunRecord | None:
-    run = find_run(files.database, name)
-    if run is not None and run.method != METHOD:
+def _assign_roles(
+    datasets: Sequence[FileDataset],
+    job: ScoreImport,
+    known: Mapping[str, Role],
+    id_scores: Collection[str],
+) -> list[FileDataset]:
+    """Drop skipped datasets and give each other one its role, never inferring it from scores.
+
+    `known` has the roles of earlier imports, by the names in their files, and `id_scores` the
+    scores of the stored ID set.
+    """
+    names = list(dict.fromkeys(each.name for each in datasets))
+    for name in [*job.roles, *job.skipped]:
+        if name not in names:
+            raise unknown("dataset in the files:", name, names)
+    datasets = [each for each in datasets if each.name not in job.skipped]
+    if not datasets:
+        raise UserError(f"{option('skip')} leaves nothing to import. Skip fewer datasets.")
+    stated = [job.roles.get(d.name) or d.role or _RESERVED.get(d.name.lower()) for d in datasets]
+    roles = {**known, **{d.name: role for d, role in zip(datasets, stated, strict=True) if role}}
+    inside = list({d.name: d for d in datasets if d.marked_ood is False and d.name not in roles})
+    if len(inside) == 1 and ID not in roles.values():
+        roles[inside.pop()] = "id"
+    if inside:
         raise UserError(
-            f"The run {name!r} has the method {run.method}, and computes its own scores. Import "
-            f"these under another name, or first drop it with `{command('remove', name)}`."
+            f"The files mark {listed(map(repr, inside))} as of known classes, and a run has one ID "
+            f"set. Name it with {option('id', NAME)}, and give each other one {_role_options()}."
         )
-    return run
+    datasets = [
+        replace(d, role=role or roles.get(d.name) or ("ood" if d.marked_ood else None))
+        for d, role in zip(datasets, stated, strict=True)
+    ]
+    of_id = {*id_scores, *(score for d in datasets if d.role == ID for score, _ in d.scores)}
+    _check_rest_are_ood([each for each in datasets if each.role is None], of_id)
+    datasets = [replace(each, role=each.role or "ood") for each in datasets]
+    _check_roles(datasets)
+    return datasets
 
 
-def _score_info(series: Sequence[Series], higher: Mapping[str, Higher]) -> Iterator[ScoreInfo]:
-    """An imported score goes by its own name, whatever a built-in of that name means."""
-    labels = {s: f"{s} (negated)" if way == "id" else s for s, way in higher.items()}
-    members = {score: ScoreInfo(score, labels[score]) for score, member in series if member}
-    known = {info.score: info for info in map(average_info, members.values())} | members
-    against = {f"ens_{score}": score for score in members}
-    for score in dict.fromkeys(score for score, _ in series):
-        yield known.get(score) or ScoreInfo(
-            score, labels[score], None, "ensemble", against.get(score)
+def _check_rest_are_ood(rest: Sequence[FileDataset], id_scores: set[str]) -> None:
+    """Raise unless it is safe to treat the datasets without a role as OOD."""
+    alone = {d.name: d for d in rest if not id_scores & {score for score, _ in d.scores}}
+    if alone:
+        first = next(iter(alone.values()))
+        scores = listed(dict.fromkeys(repr(score) for score, _ in first.scores))
+        raise UserError(
+            f"Nothing says which rows are ID for {scores} in {first.where}. The datasets without a "
+            f"role are {listed(map(repr, alone), 12)}. Name the ID one with {option('id', NAME)}"
+            f" or {option('id', FILE)}. If a column marks the rows, add {column_option('dataset')},"
+            f" {column_option('is-ood')} or {column_option('ood-if-negative')}."
+        )
+    if doubtful := {each.name for each in rest if _ID_LIKE_NAME.fullmatch(each.name)}:
+        raise UserError(
+            f"By name, {listed(map(repr, sorted(doubtful)))} may be of known classes, and would "
+            f"count as OOD. Give each {_role_options()}."
         )
 
 
-def _gaps(sets: Sequence[ScoreSet], members: int) -> Iterator[str]:
-    """Gaps that leave metrics out."""
-    id_set = next((each for each in sets if each.role == ID), None)
-    short: dict[str, list[str]] = {}
-    for each in sets:
-        for score, present in each.members().items():
-            if len(present) < members:
-                short.setdefault(score, []).append(each.name)
-        if id_set and each.role == "ood" and (lone := each.scores.keys() ^ id_set.scores.keys()):
-            words = listed(sorted(map(describe, lone)))
-            yield f"{each.name!r} has no metrics for {words}: it or 'id' lacks them."
-    for score, names in short.items():
-        yield f"{score!r} has no average on {listed(names)} until all {members} members have it."
+def _role_options() -> str:
+    return f"{listed(map(option, ('ood', 'shift', 'calibration')))} or {option('skip', NAME)}"
 
 
-def _refuse_copies(sets: Sequence[ScoreSet], imported: Collection[str]) -> None:
-    """Two datasets with the same values of a score, other than a constant, are the same images."""
-    for one, other in combinations(sets, 2):
-        if one.samples != other.samples or one.role == other.role:
-            continue
-        same = (one.scores.keys() & other.scores.keys()) - set(one.clashes(other))
-        if copied := [s for s in same if s.score in imported and len(np.unique(one.scores[s])) > 2]:
+def _check_roles(datasets: Sequence[FileDataset]) -> None:
+    roles: dict[str, Role | None] = {}
+    renamed = option("ood", {NAME: FILE})
+    for each in datasets:
+        name = _stored_name(each)
+        check_name("dataset", name)
+        if name in _RESERVED and each.role != name:
             raise UserError(
-                f"{one.name!r} ({one.source}) and {other.name!r} ({other.source}) have the very "
-                f"same values of {describe(copied[0])}, so they seem to be the same images. Check "
-                "which file is which, and leave one out."
+                f"The name {name!r} is the {name} set's. Give {each.where} another: {renamed}."
             )
-
-
-def _backwards(metrics: Mapping[tuple[str, Series], Metrics], among: Collection[str]) -> list[str]:
-    """The scores that do worse than chance on every OOD set."""
-    best: dict[str, float] = {}
-    for (_, series), found in metrics.items():
-        best[series.score] = max(best.get(series.score, 0.0), found.auroc)
-    return [repr(score) for score, auroc in best.items() if auroc < 0.5 and score in among]
+        if roles.setdefault(name, each.role) != each.role:
+            raise UserError(
+                f"{name!r} is both {roles[name]} and {each.role}. Name them apart: {renamed}."
+            )
+        if each.marked_ood and each.role != "ood":
+            raise UserError(
+                f"{each.where} marks {each.name!r} as OOD, so it cannot be the {each.role} set. "
+                "Name the right dataset, or mend the marks."
+            )

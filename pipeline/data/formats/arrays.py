@@ -1,4 +1,4 @@
-"""Images that lie in one array: its layout, its range of values, and its labels."""
+"""Images stored in one array: .npy, .npz and IDX files."""
 
 import hashlib
 import math
@@ -39,7 +39,7 @@ _RANGE_REMEDY = (
 
 
 class FloatRangeError(UserError):
-    """Floats that fit no pixel range, as normalised ones don't."""
+    """Float values fit no pixel range, typically because they are already normalised."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}. {_RANGE_REMEDY}")
@@ -47,7 +47,7 @@ class FloatRangeError(UserError):
 
 
 class ArrayImages(Catalog):
-    """The images of an array, converted a batch at a time."""
+    """The images of an array, converted to 8-bit RGB one batch at a time."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class ArrayImages(Catalog):
         self._rows = max(1, _CHUNK_VALUES // math.prod(self._values.shape[1:]))
         if not is_8_bit(values.dtype):
             # The whole array decides the range, so that every part of it is scaled alike.
-            self.extent = measured(values.dtype, self._chunks(), stated, where)
+            self.extent = measure_array(values.dtype, self._chunks(), stated, where)
         self._range = self.extent.read_as if self.extent else BYTE
         if self._values.shape[3] == 4:
             for chunk in self._chunks():
@@ -97,103 +97,8 @@ class ArrayImages(Catalog):
             yield self._values[start : start + self._rows]
 
 
-def measured(
-    dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]], stated: PixelRange | None, where: object
-) -> Extent:
-    """`pixel_range.measure`, with an error that names the images and the remedies."""
-    try:
-        return measure(dtype, chunks, stated)
-    except ValueError as error:
-        if dtype.kind == "f" and isinstance(error, NoRangeError):
-            raise FloatRangeError(f"{where} {error}") from error
-        raise UserError(f"{where} {error}. {_RANGE_REMEDY}") from error
-
-
-def check_opaque(values: NDArray[Any], pixel_range: PixelRange, where: object) -> None:
-    """Refuse a fourth channel that holds anything."""
-    if to_uint8(values[..., 3], pixel_range).min() < 255:
-        raise UserError(f"{where} has a fourth channel that is not opaque alpha. Save only RGB.")
-
-
-def _open_npy(path: Path, options: Options) -> Catalog:
-    """The images of an .npy file."""
-    return ArrayImages(map_npy(path), path, options.layout, options.range)
-
-
-def open_idx(path: Path, options: Options) -> Catalog:
-    """The images of an IDX file, labelled by the sibling that is named as MNIST's are."""
-    values = map_idx(path)
-    layout = options.layout or ("nhw" if values.ndim == 3 else None)
-    catalog = ArrayImages(values, path, layout, options.range)
-    plain = path.name.removesuffix(".gz")
-    if options.labels is None and "images" in plain:
-        name = re.sub(r"idx\d", "idx1", plain.replace("images", "labels"))
-        for sibling in (path.with_name(name), path.with_name(f"{name}.gz")):
-            if sibling.is_file():
-                labels = map_idx(sibling, MAX_LABEL_BYTES)
-                catalog.labels, _ = labels_from_array(labels, len(catalog), str(sibling))
-                break
-    return catalog
-
-
-def _open_npz(path: Path, options: Options) -> Catalog:
-    """The images of an .npz archive, with its labels and class names."""
-    keys = npz_keys(path)
-    key = options.key or _first(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
-    if key is None:
-        raise UserError(
-            f"{path} has no array named 'images'; it holds: {listed(keys, 20) or 'nothing'}. "
-            "Choose one with ::key=NAME."
-        )
-    if key not in keys:
-        raise unknown(f"array of {path}:", key, keys)
-    label_key = None if options.labels is not None else _first(keys, _label_keys(key))
-    labels = map_npz(path, label_key, MAX_LABEL_BYTES) if label_key else None
-    values = map_npz(path, key)
-    one_each = values.ndim == 3 and labels is not None and labels.shape == values.shape[:1]
-    catalog = ArrayImages(
-        values, path, options.layout or ("nhw" if one_each else None), options.range
-    )
-    if labels is not None:
-        class_key = _first(keys, _CLASS_KEYS)
-        names = map_npz(path, class_key, MIB * 16) if class_key else None
-        catalog.labels, catalog.classes = labels_from_array(
-            labels, len(catalog), str(path), None if names is None else texts_of(names)
-        )
-    elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
-        catalog.label_notes = (
-            f"{path} is read without labels, since no array is named 'labels'. They may be in: "
-            f"{listed(others)}. Save them under that name, or add ::labels=none.",
-        )
-    if grouping := group_column([each for each in keys if each != key], options.together, path):
-        groups = map_npz(path, grouping, MAX_LABEL_BYTES)
-        if groups.size == len(catalog):
-            catalog.group_column, catalog.group_keys = grouping, group_keys(texts_of(groups))
-    return catalog
-
-
-def _is_label_key(name: str, image_key: str) -> bool:
-    """Whether an array's name suggests the labels of the only array of images."""
-    looks_it = re.search("label|target|categor|^(gt|ys?|arr_1)$", name.lower())
-    return bool(looks_it) and image_key.lower() in (*_IMAGE_KEYS, "arr_0")
-
-
-def _label_keys(key: str) -> tuple[str, ...]:
-    """Where the labels of `key` may be: `y_test` for `x_test`, `val_labels` for `val_images`."""
-    if key.lower() in _IMAGE_KEYS:
-        return _LABEL_KEYS
-    word = re.compile(rf"(?<![a-z])({'|'.join(_IMAGE_KEYS)})(?![a-z])")
-    if not word.search(key.lower()):
-        return _LABEL_KEYS
-    return tuple(word.sub(label, key.lower(), count=1) for label in _LABEL_KEYS)
-
-
-def _first(keys: list[str], wanted: tuple[str, ...]) -> str | None:
-    return next((key for name in wanted for key in keys if key.lower() == name), None)
-
-
 def as_nhwc(values: NDArray[Any], layout: str | None, where: str) -> NDArray[Any]:
-    """A view of images as (N, H, W, C). Without a layout, the shape must fit only one."""
+    """View images as (N, H, W, C). Without a `layout`, the shape must fit exactly one."""
     shape = values.shape
     if values.ndim not in (3, 4) or not all(shape):
         raise UserError(
@@ -218,6 +123,24 @@ def as_nhwc(values: NDArray[Any], layout: str | None, where: str) -> NDArray[Any
     return values
 
 
+def measure_array(
+    dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]], stated: PixelRange | None, where: object
+) -> Extent:
+    """Like `pixel_range.measure`, but raises a `UserError` with a remedy."""
+    try:
+        return measure(dtype, chunks, stated)
+    except ValueError as error:
+        if dtype.kind == "f" and isinstance(error, NoRangeError):
+            raise FloatRangeError(f"{where} {error}") from error
+        raise UserError(f"{where} {error}. {_RANGE_REMEDY}") from error
+
+
+def check_opaque(values: NDArray[Any], pixel_range: PixelRange, where: object) -> None:
+    """Raise unless the fourth channel is fully opaque alpha."""
+    if to_uint8(values[..., 3], pixel_range).min() < 255:
+        raise UserError(f"{where} has a fourth channel that is not opaque alpha. Save only RGB.")
+
+
 def _only_layout(shape: tuple[int, ...], where: str) -> str:
     if len(shape) == 4:
         channels = {"nhwc": shape[3], "nchw": shape[1]}
@@ -234,8 +157,92 @@ def _only_layout(shape: tuple[int, ...], where: str) -> str:
     return fits[0]
 
 
+# Array files
+
+
+def open_idx(path: Path, options: Options) -> Catalog:
+    """Open an IDX file, with labels from a sibling file that is named as in MNIST."""
+    values = map_idx(path)
+    layout = options.layout or ("nhw" if values.ndim == 3 else None)
+    catalog = ArrayImages(values, path, layout, options.range)
+    plain = path.name.removesuffix(".gz")
+    if options.labels is None and "images" in plain:
+        name = re.sub(r"idx\d", "idx1", plain.replace("images", "labels"))
+        for sibling in (path.with_name(name), path.with_name(f"{name}.gz")):
+            if sibling.is_file():
+                labels = map_idx(sibling, MAX_LABEL_BYTES)
+                catalog.labels, _ = labels_from_array(labels, len(catalog), str(sibling))
+                break
+    return catalog
+
+
+def _open_npy(path: Path, options: Options) -> Catalog:
+    """The images of an .npy file."""
+    return ArrayImages(map_npy(path), path, options.layout, options.range)
+
+
+def _open_npz(path: Path, options: Options) -> Catalog:
+    """Open an .npz archive, with its labels, class names and groups."""
+    keys = npz_keys(path)
+    key = options.key or _first_key(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
+    if key is None:
+        raise UserError(
+            f"{path} has no array named 'images'; it holds: {listed(keys, 20) or 'nothing'}. "
+            "Choose one with ::key=NAME."
+        )
+    if key not in keys:
+        raise unknown(f"array of {path}:", key, keys)
+    label_key = None if options.labels is not None else _first_key(keys, _label_keys(key))
+    labels = map_npz(path, label_key, MAX_LABEL_BYTES) if label_key else None
+    values = map_npz(path, key)
+    one_label_each = values.ndim == 3 and labels is not None and labels.shape == values.shape[:1]
+    catalog = ArrayImages(
+        values, path, options.layout or ("nhw" if one_label_each else None), options.range
+    )
+    if labels is not None:
+        class_key = _first_key(keys, _CLASS_KEYS)
+        names = map_npz(path, class_key, MIB * 16) if class_key else None
+        catalog.labels, catalog.classes = labels_from_array(
+            labels, len(catalog), str(path), None if names is None else texts_of(names)
+        )
+    elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
+        catalog.label_notes = (
+            f"{path} is read without labels, since no array is named 'labels'. They may be in: "
+            f"{listed(others)}. Save them under that name, or add ::labels=none.",
+        )
+    if grouping := group_column([each for each in keys if each != key], options.together, path):
+        groups = map_npz(path, grouping, MAX_LABEL_BYTES)
+        if groups.size == len(catalog):
+            catalog.group_column, catalog.group_keys = grouping, group_keys(texts_of(groups))
+    return catalog
+
+
+def _is_label_key(name: str, image_key: str) -> bool:
+    """Whether an array's name suggests the labels of the only array of images."""
+    looks_like_labels = re.search("label|target|categor|^(gt|ys?|arr_1)$", name.lower())
+    return bool(looks_like_labels) and image_key.lower() in (*_IMAGE_KEYS, "arr_0")
+
+
+def _label_keys(key: str) -> tuple[str, ...]:
+    """Likely names for the labels of the array `key`, such as `y_test` for `x_test`."""
+    if key.lower() in _IMAGE_KEYS:
+        return _LABEL_KEYS
+    word = re.compile(rf"(?<![a-z])({'|'.join(_IMAGE_KEYS)})(?![a-z])")
+    if not word.search(key.lower()):
+        return _LABEL_KEYS
+    return tuple(word.sub(label, key.lower(), count=1) for label in _LABEL_KEYS)
+
+
+def _first_key(keys: list[str], wanted: tuple[str, ...]) -> str | None:
+    return next((key for name in wanted for key in keys if key.lower() == name), None)
+
+
 NPY = Format("an .npy array", _open_npy, (".npy",), options=("layout",))
+
+
 NPZ = Format("an .npz archive", _open_npz, (".npz",), options=("layout", "key"))
+
+
 IDX = Format(
     "an IDX file", open_idx, name_pattern=r"[-._](idx\d?|ubyte)(\.gz)?$", options=("layout",)
 )

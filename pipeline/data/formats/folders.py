@@ -1,4 +1,4 @@
-"""Folders: which files count, in which order, and with which labels."""
+"""Folders of images, videos or Parquet shards, labelled by subfolders or a metadata file."""
 
 import posixpath
 import re
@@ -12,10 +12,10 @@ import numpy as np
 
 from pipeline.data.classes import (
     folder_key,
-    is_export_folder,
-    level_of,
-    of_subfolders,
+    folder_level,
+    is_non_class_name,
     split_names,
+    subfolder_metadata,
     wrapper_depth,
 )
 from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
@@ -35,10 +35,13 @@ from store.stats.groups import FOLDER, NONE, VIDEO, VIDEO_SUFFIXES
 
 _OTHER_MEDIA = {**dict.fromkeys(VIDEO_SUFFIXES, "videos"), ".parquet": "parquet", ".arrow": "arrow"}
 _TABULAR = ("parquet", "arrow")
+_METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
+_TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+_MAX_TABLES_TRIED = 8
 
 
 def open_folder(folder: Path, options: Options) -> Catalog:
-    """The images, video frames or Parquet or Arrow rows under a folder, sorted by relative path."""
+    """List the images, video frames or table rows under a folder, sorted by relative path."""
     entries = sorted(walk(folder))
     found: dict[str, list[str]] = {}
     for path in entries:
@@ -56,19 +59,19 @@ def open_folder(folder: Path, options: Options) -> Catalog:
             f"Left out {counted(len(masks), 'file')} of {folder} (masks or thumbnails): "
             f"{listed(sorted(masks), 3)}. To keep them, add ::keep-masks=yes."
         )
-    level = level_of(options.label_column)
+    level = folder_level(options.label_column)
     depth = wrapper_depth(paths) if level is None else level
-    labels, classes = _labels(paths, entries, depth)
+    labels, classes = _subfolder_labels(paths, entries, depth)
     if labels is None and level is not None:
         raise UserError(f"{folder} has no subfolders at level {level + 1}. Drop label-column=.")
     catalog: Catalog
     if media == "videos":
         catalog = VideoFrames(folder, paths, options.every, options.range)
         labels = None if labels is None else labels[catalog.videos]
-        catalog.metadata = of_subfolders([paths[video] for video in catalog.videos])
+        catalog.metadata = subfolder_metadata([paths[video] for video in catalog.videos])
     else:
         catalog = ImageFiles(folder, paths, stated=options.range)
-        catalog.metadata = of_subfolders(paths)
+        catalog.metadata = subfolder_metadata(paths)
     catalog.labels, catalog.classes = labels, classes
     catalog.notes += tuple(notes)
     if level is None:
@@ -76,7 +79,7 @@ def open_folder(folder: Path, options: Options) -> Catalog:
     else:  # a metadata file may still give groups, but no labels
         options = replace(options, labels="none", label_column=None)
     if media == "images":
-        apply_metadata(catalog, folder, paths, entries, options)
+        _apply_metadata_files(catalog, folder, paths, entries, options)
     return catalog
 
 
@@ -87,7 +90,7 @@ def mixes_media(folder: Path) -> bool:
 
 
 def _saved_shards(folder: Path, paths: list[str]) -> list[str]:
-    """Arrow files less those that `map` and `filter` cache beside them. Each must be there."""
+    """Drop the cache files of Hugging Face's `map` and `filter`. Raise if a shard is missing."""
     kept = [path for path in paths if not Path(path).name.startswith("cache-")] or paths
     for path in kept:
         if match := re.fullmatch(r"(.*)-[0-9]{5}-of-([0-9]{5})\.arrow", path):
@@ -98,6 +101,7 @@ def _saved_shards(folder: Path, paths: list[str]) -> list[str]:
 
 
 def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -> str:
+    """Decide whether a folder is read as images, videos, Parquet or Arrow."""
     # A Parquet file among pictures is their metadata, as in the Hugging Face hub's image folders.
     present: list[str] = [media for media in ("images", "videos") if media in found]
     present = present or [media for media in _TABULAR if media in found][:1]
@@ -112,7 +116,7 @@ def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -
             f"{folder} holds no {media}. Check the path; for an array, a list or a manifest, "
             "give the file itself. Convert drawings and documents to PNG or JPEG."
         )
-    column = options.label_column if level_of(options.label_column) is None else None
+    column = options.label_column if folder_level(options.label_column) is None else None
     for name, value, needs in (
         ("every", options.every, ("videos",)),
         ("split", options.split, _TABULAR),
@@ -124,14 +128,14 @@ def _choose_media(folder: Path, found: dict[str, list[str]], options: Options) -
     return media
 
 
-def _labels(paths: list[str], entries: list[str], depth: int) -> Labelling:
-    """The subfolders at one depth name the classes. A file outside them has no label."""
+def _subfolder_labels(paths: list[str], entries: list[str], depth: int) -> Labelling:
+    """Label each path by its subfolder at `depth`. A file above that depth has no label."""
     names = [_folder_at(path, depth) for path in paths]
     if not any(names):
         return None, None
     # An empty class folder keeps its place, or every later class would move down by one.
     empty = [each for each in entries if each.endswith("/") and each.count("/") == depth + 1]
-    unused = [name for each in empty if not is_export_folder(name := _folder_at(each, depth))]
+    unused = [name for each in empty if not is_non_class_name(name := _folder_at(each, depth))]
     labels, classes = labels_from_names(names + unused)
     return None if labels is None else labels[: len(paths)], classes
 
@@ -141,17 +145,15 @@ def _folder_at(path: str, depth: int) -> str:
     return parts[depth] if len(parts) > depth + 1 else ""
 
 
-_METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
-_TABLES = (".csv", ".tsv", ".jsonl", ".txt")
-_MOST_TRIED = 8
+# Metadata files
 
 
-def apply_metadata(
+def _apply_metadata_files(
     catalog: Catalog, folder: Path, paths: list[str], entries: list[str], options: Options
 ) -> None:
-    """Give the images at `paths` the labels and groups of the metadata files among `entries`.
+    """Add labels and groups from files such as `metadata.csv`, as Hugging Face uses them.
 
-    If class subfolders give other labels, the user has to choose.
+    If the class subfolders give other labels, the user has to choose.
     """
     files = [entry for entry in entries if _METADATA.fullmatch(entry)]
     asked = options.column or options.label_column
@@ -164,11 +166,11 @@ def apply_metadata(
                 "Drop it."
             )
         if options.labels is None and not has_classes:
-            catalog.label_notes = tuple(_other_tables(folder, paths, entries))[:1]
+            catalog.label_notes = tuple(_unused_table_notes(folder, paths, entries))[:1]
         return
     where = folder / files[0]
     try:
-        found = _read(catalog, folder, paths, files, options)
+        found = _read_metadata_files(catalog, folder, paths, files, options)
         labels, classes = found.labelling(where)
     except UserError as error:
         if asked or options.together not in (None, VIDEO, FOLDER, NONE):
@@ -183,7 +185,7 @@ def apply_metadata(
         if labels is not None:
             catalog.labels, catalog.classes, catalog.class_folder = labels, classes, None
             catalog.labels_file = None if asked else str(where)
-    elif labels is not None and catalog.class_folder and _differ(catalog, found):
+    elif labels is not None and catalog.class_folder and _labels_disagree(catalog, found):
         catalog.label_error = (
             f"The subfolders of {folder} and {files[0]} give different labels. Choose with "
             f"::label-column={folder_key(catalog.class_folder.depth)} for the subfolders, or "
@@ -191,14 +193,14 @@ def apply_metadata(
         )
 
 
-def _key(path: str) -> str:
+def _normalised_path(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path))
 
 
-def _read(
+def _read_metadata_files(
     catalog: Catalog, folder: Path, paths: list[str], files: list[str], options: Options
 ) -> LabelTexts:
-    """The labels that the files give the paths. Their other columns go to the catalog."""
+    """Return the labels that `files` give to `paths`, and add other columns to the catalog."""
     texts: dict[str, str] = {}
     groups: dict[str, str | None] = {}
     others: dict[str, dict[str, str]] = {}
@@ -207,7 +209,10 @@ def _read(
     for file in files:
         path = folder / file
         listing = read_listing(path, path.parent, options, every_split=True)
-        keys = [_key(posixpath.join(posixpath.dirname(file), each)) for each in listing.paths]
+        keys = [
+            _normalised_path(posixpath.join(posixpath.dirname(file), each))
+            for each in listing.paths
+        ]
         notes += listing.labels.notes
         column = column or listing.labels.column
         error = error or listing.labels.error
@@ -221,7 +226,7 @@ def _read(
             for key, text in zip(keys, listing.labels.texts, strict=True):
                 if texts.setdefault(key, text) != text:
                     raise UserError(f"{path} gives {key} two labels. Keep one.")
-    keys = [_key(path) for path in paths]
+    keys = [_normalised_path(path) for path in paths]
     columns = {name: [cells.get(key, "") for key in keys] for name, cells in others.items()}
     catalog.metadata = {**catalog.metadata, **columns}
     if groups:
@@ -242,8 +247,8 @@ def _read(
     return LabelTexts([texts.get(key, "") for key in keys], order, tuple(notes), column=column)
 
 
-def _differ(catalog: Catalog, found: LabelTexts) -> bool:
-    """Whether the table sorts the images otherwise than the class subfolders do."""
+def _labels_disagree(catalog: Catalog, found: LabelTexts) -> bool:
+    """Whether the table and the class subfolders assign the images to different classes."""
     classes = catalog.classes or ()
     if split_names(classes):
         return False  # such subfolders are refused where labels are used
@@ -257,19 +262,21 @@ def _differ(catalog: Catalog, found: LabelTexts) -> bool:
     return not one_to_one or any(name != text and text in classes for name, text in pairs)
 
 
-def _other_tables(folder: Path, paths: list[str], entries: list[str]) -> Iterator[str]:
-    """A note for each table in or beside the folder that gives its images labels."""
-    tables = [folder / entry for entry in entries if entry.lower().endswith(_TABLES)][:_MOST_TRIED]
+def _unused_table_notes(folder: Path, paths: list[str], entries: list[str]) -> Iterator[str]:
+    """Yield a note for each table in or beside the folder that seems to label its images."""
+    tables = [folder / entry for entry in entries if entry.lower().endswith(_TABLES)][
+        :_MAX_TABLES_TRIED
+    ]
     stems = (folder.name, f"{folder.name}_labels", "labels", "metadata")
     beside = (folder.parent / f"{stem}{suffix}" for stem in stems for suffix in _TABLES[:3])
-    known = set(map(_key, paths))
+    known = set(map(_normalised_path, paths))
     for table in [*tables, *beside]:
         with suppress(UserError, OSError):
             if not table.is_file():
                 continue
             listing = read_listing(table, folder, Options(), every_split=True)
             has_labels = any(listing.labels.texts or ()) or listing.labels.notes
-            if has_labels and not known.isdisjoint(map(_key, listing.paths)):
+            if has_labels and not known.isdisjoint(map(_normalised_path, listing.paths)):
                 yield (
                     f"{table} seems to hold the labels of {folder}, which is read without them. "
                     f"To use them, give {table}::root={folder} as the source. Else add "

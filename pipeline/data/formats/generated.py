@@ -1,4 +1,4 @@
-"""Built-in sets that need no download. Each generated sample has a seed of its own."""
+"""Built-in sets that need no download: synthetic noise, photo patches and digits."""
 
 import hashlib
 import zlib
@@ -18,7 +18,7 @@ from pipeline.data.source import Catalog, Indices, Shape
 Floats = NDArray[np.float32]
 
 _VERSION = 1
-"""Part of the fingerprint: raise it when a recipe changes, so that stored scores are redone."""
+"""Part of the fingerprint. Raise it when a generator changes, so that stored scores are redone."""
 
 
 def _gaussian(rng: Generator, shape: Shape) -> Floats:
@@ -71,7 +71,7 @@ _PICTURES = {"noise": _noise, "photo-patches": _photo_patch}
 
 
 class _GeneratedImages(Catalog):
-    """A generated set. Sample i is the same whatever the count and the batch."""
+    """A synthetic set. Each sample has its own seed, so it is the same for any count or batch."""
 
     def __init__(self, name: str, options: Options) -> None:
         self._name, self._seed = name, options.seed

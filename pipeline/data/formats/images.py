@@ -1,4 +1,4 @@
-"""Samples that are encoded images, each in a file or a cell of its own."""
+"""Encoded images such as JPEG and PNG, in files or bytes, and finding them under a folder."""
 
 import errno
 import hashlib
@@ -18,41 +18,38 @@ from PIL.Image import Image
 from pipeline.data.decoding import (
     IMAGE_SUFFIXES,
     UnreadableError,
+    check_file,
     decode,
-    examine,
     suffix_of,
     unreadable_format,
 )
 from pipeline.data.formats import Format
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import Extent, PixelRange, combined
+from pipeline.data.pixel_range import Extent, PixelRange, combine_extents
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.source import Catalog, Indices
 from store.errors import UserError, counted, listed
 from store.wording import option
 
 T = TypeVar("T")
-
-_JOB = 64
-
-
-def skip_remedy() -> str:
-    """What to do about unreadable files."""
-    skip = option("skip_unreadable", True)
-    return f"Mend or remove such files, or pass {skip} to leave them out."
-
-
-def find_file(root: Path, name: str) -> Path | None:
-    """The regular file of that name, with its accents composed (Windows) or split (macOS)."""
-    for spelling in (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))):
-        # Opening a pipe would block for good.
-        if os.path.isfile(path := root / spelling):  # noqa: PTH113 (pathlib's raises on long names)
-            return path
-    return None
+_FILES_PER_JOB = 64
+_SYSTEM_FILES = {
+    *("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"),
+    "system volume information",
+}
+_SIDECARS = re.compile(r"\.(txt|xml|jsonl?|csv|tsv|ya?ml|md|html|np[yz]|mat|pt|py|xmp|cat)")
+"""Sidecar files, of which there may be one for each image. They are not opened."""
+_DRAWINGS = (".svg", ".svgz", ".eps", ".ico")
+_BACKUPS = re.compile(r"\.(thm|bak|old|orig|tmp|part|crdownload|.*~)")
+_MAGIC_BYTES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0|"
+    rb"....ftyp(hei[cx]|mif1|avif)|\0\0\0\x0cjP  |.{128}DICM",
+    re.DOTALL,
+)
 
 
 class EncodedImages(Catalog):
-    """Checks, hashes and decodes images, wherever their bytes lie."""
+    """A catalog that checks, hashes and decodes encoded images. Subclasses supply the bytes."""
 
     def __init__(self, where: Path | str, stated: PixelRange | None) -> None:
         self._where, self._stated = where, stated
@@ -61,7 +58,7 @@ class EncodedImages(Catalog):
 
     @abstractmethod
     def open(self, index: int) -> IO[bytes]:
-        """One sample's encoded bytes."""
+        """Open one sample's encoded bytes."""
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
         return self._decoded(indices, reduced=False)
@@ -81,9 +78,12 @@ class EncodedImages(Catalog):
 
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
         def work(some: Indices) -> list[tuple[bytes, Extent | None] | str]:
-            return [self._examined(index, decode) for index in some.tolist()]
+            return [self._check_one(index, decode) for index in some.tolist()]
 
-        parts = [indices[start : start + _JOB] for start in range(0, len(indices), _JOB)]
+        parts = [
+            indices[start : start + _FILES_PER_JOB]
+            for start in range(0, len(indices), _FILES_PER_JOB)
+        ]
         found = prefetch_in_processes(work, parts, len(indices) >= MANY_IMAGES)
         reasons = {}
         for index, result in zip(indices.tolist(), chain.from_iterable(found), strict=True):
@@ -93,13 +93,13 @@ class EncodedImages(Catalog):
             self._digests[index] = np.frombuffer(result[0], np.uint8)
             if result[1] is not None:
                 self._extents[index] = result[1]
-        self.extent = combined(self._extents.values())
+        self.extent = combine_extents(self._extents.values())
         return reasons
 
-    def _examined(self, index: int, decode: bool) -> tuple[bytes, Extent | None] | str:
-        """A file's digest and extent, or else its fault."""
+    def _check_one(self, index: int, decode: bool) -> tuple[bytes, Extent | None] | str:
+        """A file's hash and extent, or the reason why it is unreadable."""
         try:
-            return self._read(index, lambda file: examine(file, decode, self._stated))
+            return self._read(index, lambda file: check_file(file, decode, self._stated))
         except UnreadableError as error:
             return str(error)
 
@@ -148,10 +148,10 @@ class ImageFiles(EncodedImages):
 
 
 class ImageBytes(EncodedImages):
-    """Encoded images that the caller holds, as bytes or as open files."""
+    """Encoded images passed from Python, as bytes or as open files."""
 
     def __init__(self, images: Sequence[Any], name: str, stated: PixelRange | None) -> None:
-        self._name, self._contents = name, [_content(each, name) for each in images]
+        self._name, self._contents = name, [_read_bytes(each, name) for each in images]
         super().__init__(name, stated)
 
     def __len__(self) -> int:
@@ -164,8 +164,14 @@ class ImageBytes(EncodedImages):
         return io.BytesIO(self._contents[index])
 
 
-def _content(image: Any, name: str) -> bytes:
-    """All of a file, wherever it stands, as Pillow reads one. It is left open, and as it stood."""
+def skip_remedy() -> str:
+    """The remedy to append to a message about unreadable files."""
+    skip = option("skip_unreadable", True)
+    return f"Mend or remove such files, or pass {skip} to leave them out."
+
+
+def _read_bytes(image: Any, name: str) -> bytes:
+    """Read a whole file object from its start, and restore its position."""
     if not hasattr(image, "read"):
         return bytes(image)
     if isinstance(image, io.TextIOBase) or getattr(image, "closed", False):
@@ -179,24 +185,23 @@ def _content(image: Any, name: str) -> bytes:
     return content
 
 
-_LITTER = {
-    *("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"),
-    "system volume information",
-}
-_NEVER_IMAGES = re.compile(r"\.(txt|xml|jsonl?|csv|tsv|ya?ml|md|html|np[yz]|mat|pt|py|xmp|cat)")
-"""Sidecar files, of which there may be one for each image. They are not opened."""
+# Finding image files
 
-_DRAWINGS = (".svg", ".svgz", ".eps", ".ico")
-_BACKUPS = re.compile(r"\.(thm|bak|old|orig|tmp|part|crdownload|.*~)")
-_SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0|"
-    rb"....ftyp(hei[cx]|mif1|avif)|\0\0\0\x0cjP  |.{128}DICM",
-    re.DOTALL,
-)
+
+def find_file(root: Path, name: str) -> Path | None:
+    """Find a regular file by name, trying both Unicode forms (NFC and macOS's NFD)."""
+    for spelling in (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))):
+        # Opening a pipe would block forever.
+        if os.path.isfile(path := root / spelling):  # noqa: PTH113 (pathlib's raises on long names)
+            return path
+    return None
 
 
 def walk(top: Path) -> Iterator[str]:
-    """Every visible file, and `folder/` if it is empty. Links that lead back up are ignored."""
+    """Yield the relative path of every visible file, and `folder/` for an empty folder.
+
+    Symlinks are followed, unless they form a cycle.
+    """
     # Each folder comes with its real path, and those of the folders whose links led to it.
     pending: list[tuple[str, str, tuple[str, ...]]] = [("", os.path.realpath(top), ())]
     while pending:
@@ -221,10 +226,44 @@ def walk(top: Path) -> Iterator[str]:
                     pending.append((f"{prefix}{entry.name}/", target, (*trail, real)))
 
 
+def image_files(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Select the files that are images by suffix or content. Also returns notes on the rest.
+
+    Images in an unsupported format are kept so that they are reported, unless a readable image has
+    the same name, as when a camera saves both RAW and JPEG.
+    """
+    images, not_photos = [], []
+    for path in files:
+        suffix = suffix_of(path)
+        if suffix in _DRAWINGS:
+            not_photos.append(path)
+        elif suffix in IMAGE_SUFFIXES:
+            images.append(path)
+        elif not _SIDECARS.fullmatch(suffix) and _starts_as_image(folder, path):
+            (not_photos if _BACKUPS.fullmatch(suffix) else images).append(path)
+    duplicates = set(filter(unreadable_format, images))
+    if duplicates:
+        readable = {_stem(path) for path in images if path not in duplicates}
+        duplicates = {path for path in duplicates if _stem(path) in readable}
+    notes = [
+        f"Left out {counted(len(paths), 'file')} of {folder} ({what}): {listed(sorted(paths), 3)}."
+        for paths, what in (
+            (not_photos, "vector drawings, icons or backups"),
+            (duplicates, "unreadable, beside a readable image of the same name"),
+        )
+        if paths
+    ]
+    return [path for path in images if path not in duplicates], notes
+
+
 def _entries(real: str, top: Path, prefix: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(real) as scan:
-            return [e for e in scan if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+            return [
+                e
+                for e in scan
+                if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_FILES
+            ]
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             raise UserError(
@@ -236,36 +275,6 @@ def _entries(real: str, top: Path, prefix: str) -> list[os.DirEntry[str]]:
         ) from error
 
 
-def image_files(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The files that are images by suffix or by content, and notes on those that are left out.
-
-    Images in a format that cannot be read are kept, to be refused by name, unless a readable one
-    has the same name, as when a camera saves RAW and JPEG.
-    """
-    images, not_photos = [], []
-    for path in files:
-        suffix = suffix_of(path)
-        if suffix in _DRAWINGS:
-            not_photos.append(path)
-        elif suffix in IMAGE_SUFFIXES:
-            images.append(path)
-        elif not _NEVER_IMAGES.fullmatch(suffix) and _starts_as_image(folder, path):
-            (not_photos if _BACKUPS.fullmatch(suffix) else images).append(path)
-    twins = set(filter(unreadable_format, images))
-    if twins:
-        readable = {_stem(path) for path in images if path not in twins}
-        twins = {path for path in twins if _stem(path) in readable}
-    notes = [
-        f"Left out {counted(len(paths), 'file')} of {folder} ({what}): {listed(sorted(paths), 3)}."
-        for paths, what in (
-            (not_photos, "vector drawings, icons or backups"),
-            (twins, "unreadable, beside a readable image of the same name"),
-        )
-        if paths
-    ]
-    return [path for path in images if path not in twins], notes
-
-
 def _stem(path: str) -> str:
     return path[: len(path) - len(suffix_of(path))]
 
@@ -275,9 +284,12 @@ def _starts_as_image(folder: Path, name: str) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            return _SIGNATURE.match(file.read(132)) is not None
+            return _MAGIC_BYTES.match(file.read(132)) is not None
     except OSError:
         return False
+
+
+# A single image file as a source
 
 
 def _open_image(path: Path, options: Options) -> Catalog:

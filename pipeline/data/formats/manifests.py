@@ -1,4 +1,7 @@
-"""Manifests: tables in CSV, TSV, JSON Lines or Parquet with a row for each image file."""
+"""Files that list images: manifests (CSV, TSV, JSON Lines) and lists (`path [label]` lines).
+
+Label Studio's exports are manifests too, with server paths and several rows for one image.
+"""
 
 import json
 import os
@@ -40,17 +43,33 @@ from pipeline.data.tables import (
 from store.errors import UserError, counted, listed, unknown
 from store.records import Metadata
 
-PATH_HEADINGS = (
+_PATH_HEADINGS = (
     *("path", "filepath", "image_path", "img_path", "relative_path", "file", "filename"),
     *("image_file", "image_name", "image", "img", "source"),
 )
-ID_HEADINGS = ("image_id", "img_id", "file_id", "id_code", "isic_id", "id", "name")
-"""Headings of file names that tend to lack their extension."""
+_ID_HEADINGS = ("image_id", "img_id", "file_id", "id_code", "isic_id", "id", "name")
+"""Names of columns whose file names often lack an extension."""
+_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})"
+# Paths and class names both hold spaces, so the image's suffix is what ends the path.
+_ENTRY = re.compile(rf'(.+{_SUFFIX}(?:\s*")?)(?:[\s,;]+(.*))?', re.IGNORECASE)
+_NUMBERED = re.compile(r"(.+?)(?:[\s,;]+(-?[0-9]+))?")
+_ID_AND_NAME = re.compile(r"([^\s,;]+)[\s,;]+(.*)")
+_SEVERAL_CELLS = re.compile(r"[\t;,]|^-?[0-9.]+\s+[-#0-9]")
+_MAX_LINE = 8192
+_ANNOTATION_HEADINGS = ("annotation_id", "annotator", "xmin", "bbox", "bbox_x")
+"""Columns that show a table to have one row for each annotation or box, and not each image."""
+_LABEL_STUDIO_COLUMNS = (
+    *("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"),
+)
+_SERVER_PATH = re.compile(
+    r"(?:https?://[^/]+)?/data/(?:upload/(?P<upload>.+)|local-files/?\?d=(?P<local>.+))|"
+    r"(?:s3|gs|azure-blob|https?)://[^/]+/(?P<remote>[^?]+).*"
+)
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The files that a list or a manifest names, and what it says of each."""
+    """The image paths in a list or manifest, with their labels, groups and metadata."""
 
     paths: list[str]
     labels: LabelTexts = field(default_factory=LabelTexts)
@@ -61,20 +80,146 @@ class Listing:
     notes: tuple[str, ...] = ()
 
 
-def is_image_name(text: str) -> bool:
+def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
+    """Read a list or a manifest, and resolve its names to the files under `root`."""
+    files = _FileFinder(root)
+    named = [name for name in (options.column, options.label_column) if name]
+    has_header = path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path)
+    if named and not has_header and all(map(str.isdecimal, named)):
+        listing = _read_manifest(path, root, options, has_header=False)
+    elif has_header or named or options.split:
+        options = replace(options, split="all") if every_split else options
+        listing = _read_manifest(path, root, options)
+    else:
+        listing = _read_list(path, files, options)
+    return replace(listing, paths=[files.path_of(name) for name in listing.paths])
+
+
+def _open_listing(path: Path, options: Options) -> Catalog:
+    """The images that a list file or a manifest names, in its order."""
+    root = options.root or path.parent
+    listing = read_listing(path, root, options)
+    first = listing.paths[0]
+    if not any(find_file(root, each) for each in listing.paths):
+        tried = "" if _is_image_name(first) else ", with any image's extension"
+        raise NotFoundError(
+            root / first,
+            f"None of the files in {path} exists; the first would be {root / first}{tried}. "
+            "Add ::root=FOLDER with the folder in which its paths start.",
+        )
+    catalog = ImageFiles(root, listing.paths, path, options.range)
+    catalog.labels, catalog.classes = listing.labels.labelling(path)
+    catalog.label_notes, catalog.label_error = listing.labels.notes, listing.labels.error
+    catalog.notes = listing.notes
+    catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
+    catalog.metadata = listing.metadata
+    return catalog
+
+
+def _is_image_name(text: str) -> bool:
     """Whether a cell ends in an image's extension."""
     return suffix_of(text.strip(' "')) in IMAGE_SUFFIXES
 
 
-def read_manifest(path: Path, root: Path, options: Options, has_header: bool = True) -> Listing:
-    """The rows of the chosen split, one for each image where the table has one an annotation."""
-    table = _table(path, options) if has_header else read_numbered(path, is_image_name)
+class _FileFinder:
+    """Resolves names, which may lack their extension, to the image files under a folder."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_stem: dict[str, dict[str, list[str]]] = {}
+
+    def exists(self, name: str) -> bool:
+        return find_file(self._root, self.path_of(name)) is not None
+
+    def path_of(self, typed: str) -> str:
+        name = re.sub(r"^(\./)+", "", typed.replace("\\", "/"))
+        if _is_image_name(name) or find_file(self._root, name):
+            return name
+        folder, slash, stem = name.rpartition("/")
+        found = self._images_in(folder + slash).get(unicodedata.normalize("NFC", stem), [stem])
+        if len(found) > 1:
+            raise UserError(
+                f"The name {typed!r} has no extension, and fits {listed(sorted(found))} in "
+                f"{self._root / folder}. Add the extensions, or move the other files away."
+            )
+        return folder + slash + found[0]
+
+    def _images_in(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._by_stem:
+            try:
+                names = os.listdir(self._root / folder)  # noqa: PTH208 (only names are needed)
+            except (OSError, ValueError):
+                names = []
+            self._by_stem[folder] = {}
+            for name in filter(_is_image_name, names):
+                stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
+                self._by_stem[folder].setdefault(stem, []).append(name)
+        return self._by_stem[folder]
+
+
+def _has_header(path: Path) -> bool:
+    """Whether a row above the first image names a column of paths, whatever the file's suffix."""
+    of_paths, of_ids = (set(map(heading, each)) for each in (_PATH_HEADINGS, _ID_HEADINGS))
+    names_ids = False
+    for _, line in islice(read_lines(path), 50):
+        cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
+        if any(map(_is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
+            # Under `id,diagnosis`, the row `a.jpg,3` is a list's entry, and its label is read.
+            return names_ids and (len(cells) > 2 or not _is_image_name(cells[0]))
+        if of_paths.intersection(map(heading, cells)):
+            # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
+            return len(cells) > 1
+        names_ids = names_ids or (len(cells) > 1 and not of_ids.isdisjoint(map(heading, cells)))
+    return names_ids
+
+
+def _read_list(path: Path, files: _FileFinder, options: Options) -> Listing:
+    paths: list[str] = []
+    labels: list[str] = []
+    for number, line in read_lines(path):
+        if len(line) > _MAX_LINE or number > MAX_SAMPLES:
+            raise UserError(
+                f"{path} is past the limit of {MAX_SAMPLES:,} lines of {_MAX_LINE} characters. "
+                "Check that it is a list of images."
+            )
+        if line.count('"') == 2:
+            line = unquoted(line)  # a spreadsheet quoted the whole line
+        image = _ENTRY.fullmatch(line)
+        entry = image or _NUMBERED.fullmatch(line)
+        name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
+        cells = None if image or files.exists(name) else _ID_AND_NAME.fullmatch(line)
+        if cells and files.exists(unquoted(cells[1])):
+            name, label = unquoted(cells[1]), cells[2]
+        could_be_title = not paths and not image and not re.search(r"\.[a-zA-Z]{2,4}$", name)
+        if (could_be_title or line.startswith("#")) and not files.exists(name):
+            continue
+        if not name:
+            continue
+        if options.labels is None and _SEVERAL_CELLS.search(re.sub(r'^"[^"]*"$', "", label)):
+            raise UserError(
+                f"{path}, line {number}, has more than a path and a label: {line!r}. Choose the "
+                "labels' column by its number, as in ::label-column=2, add a header with path and "
+                "label, or add ::labels=none."
+            )
+        paths.append(name)
+        labels.append(unquoted(label))
+    if not paths:
+        raise UserError(f"{path} names no image. Put a path on each line, then an optional label.")
+    return Listing(paths, LabelTexts(labels if options.labels is None else None))
+
+
+# Manifests
+
+
+def _read_manifest(path: Path, root: Path, options: Options, has_header: bool = True) -> Listing:
+    """Read the rows of the chosen split. Several annotations of one image become one row."""
+    table = _read_any_table(path, options) if has_header else read_numbered(path, _is_image_name)
     column = options.column or _path_column(table)
     if "" in (names := table.texts(column)):
         line = table.lines[names.index("")]
         raise UserError(f"{path}, line {line}, has no path. Fill it in, or remove the row.")
     rows = _rows_of_split(table, options.split)
-    paths = local_paths([names[row] for row in rows], root)
+    paths = _local_paths([names[row] for row in rows], root)
     columns = zip(table.header, table.columns, strict=True)
     others = {name: [cells[row] for row in rows] for name, cells in columns if cells is not names}
     labels, of_labels, notes = LabelTexts(), [], []
@@ -82,7 +227,7 @@ def read_manifest(path: Path, root: Path, options: Options, has_header: bool = T
         asked = options.label_column or _label_column(table, others)
         if asked and (table.find(asked) or "," not in asked):
             cells, of_labels = table.texts(asked), table.find(asked)
-            labels = replace(labels_of_cells([cells[row] for row in rows], path), column=asked)
+            labels = replace(_parse_label_cells([cells[row] for row in rows], path), column=asked)
         else:
             labels = labels_of_columns(others, asked, path)
             of_labels = list(labels.classes or ())
@@ -93,8 +238,8 @@ def read_manifest(path: Path, root: Path, options: Options, has_header: bool = T
     if paths != [names[row] for row in rows]:
         notes.append(f"The server paths in {path} are matched by name to the files in {root}.")
     kept: Sequence[int] = range(len(rows))
-    if table.find(*PER_ANNOTATION) and len(set(paths)) < len(paths):
-        kept, labels = merge_annotations(paths, labels, path)
+    if table.find(*_ANNOTATION_HEADINGS) and len(set(paths)) < len(paths):
+        kept, labels = _merge_annotations(paths, labels, path)
         notes.append(f"The {len(rows):,} rows of {path} are of {counted(len(kept), 'image')}.")
     others = {name: [cells[row] for row in kept] for name, cells in others.items()}
     metadata = {name: cells for name, cells in others.items() if name and name not in of_labels}
@@ -106,18 +251,20 @@ def read_manifest(path: Path, root: Path, options: Options, has_header: bool = T
     return listing
 
 
-def _table(path: Path, options: Options) -> Table:
+def _read_any_table(path: Path, options: Options) -> Table:
     suffix = path.suffix.lower()
     if suffix == ".jsonl":
-        return _of_records(path, {n: _json_record(path, n, line) for n, line in read_lines(path)})
+        return _table_from_records(
+            path, {n: _json_record(path, n, line) for n, line in read_lines(path)}
+        )
     if suffix == ".parquet":
-        return _of_records(path, dict(enumerate(read_records(path), 1)))
+        return _table_from_records(path, dict(enumerate(read_records(path), 1)))
     named = [name for name in (options.column, options.label_column) if name]
-    read = partial(read_table, path, class_columns=named, is_value=is_image_name)
+    read = partial(read_table, path, class_columns=named, is_value=_is_image_name)
     try:
-        return read([*named, *PATH_HEADINGS, *LABEL_HEADINGS])
+        return read([*named, *_PATH_HEADINGS, *LABEL_HEADINGS])
     except NoHeaderError:  # ids come second, since a title row may well say "name"
-        return read([*named, *PATH_HEADINGS, *ID_HEADINGS])
+        return read([*named, *_PATH_HEADINGS, *_ID_HEADINGS])
 
 
 def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -130,17 +277,19 @@ def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
     return record
 
 
-def _of_records(path: Path, records: dict[int, dict[str, Any]]) -> Table:
-    """A table of the records on each line."""
+def _table_from_records(path: Path, records: dict[int, dict[str, Any]]) -> Table:
+    """Build a table from dicts, which are keyed by line number."""
     header = tuple(dict.fromkeys(key for record in records.values() for key in record))
     if not 0 < len(header) * len(records) <= MAX_CELLS:
         raise UserError(f"{path} is empty, or past the limit of {MAX_CELLS:,} cells.")
-    columns = tuple(_texts([record.get(key) for record in records.values()]) for key in header)
+    columns = tuple(
+        _column_texts([record.get(key) for record in records.values()]) for key in header
+    )
     return Table(path, ",", header, columns, list(records))
 
 
-def _texts(values: list[Any]) -> list[str]:
-    """A column as text. Lists that all hold one label, or all are one-hot, become that label."""
+def _column_texts(values: list[Any]) -> list[str]:
+    """Convert a column to text. One-element lists and one-hot lists become plain labels."""
     if all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
         if len(values[0]) == 1:
             values = [each[0] for each in values]
@@ -150,14 +299,14 @@ def _texts(values: list[Any]) -> list[str]:
 
 
 def _path_column(table: Table) -> str:
-    named = table.find(*PATH_HEADINGS)
+    named = table.find(*_PATH_HEADINGS)
     with_images = [
         name
         for name, cells in zip(table.header, table.columns, strict=True)
-        if any(map(is_image_name, cells[:100]))
+        if any(map(_is_image_name, cells[:100]))
     ]
     found = [name for name in named if name in with_images] or with_images or named
-    found = found or table.find(*ID_HEADINGS, "1")[:1]
+    found = found or table.find(*_ID_HEADINGS, "1")[:1]
     if len(found) == 1 or (found and heading(found[0]) == "path"):
         return found[0]
     raise UserError(
@@ -170,7 +319,7 @@ def _label_column(table: Table, others: Collection[str]) -> str | None:
     found = table.find(*LABEL_HEADINGS) or table.find("choice", "choices")
     if not found and table.find("annotation_id") and table.find("annotator"):
         # Label Studio names the column after the project's control tag, which may be anything.
-        tags = set(others) - set(table.find(*LABEL_STUDIO_COLUMNS))
+        tags = set(others) - set(table.find(*_LABEL_STUDIO_COLUMNS))
         return tags.pop() if len(tags) == 1 else None
     if len(found) > 1 and heading(found[0]) != "label":
         raise UserError(
@@ -195,152 +344,10 @@ def _rows_of_split(table: Table, split: str | None) -> list[int]:
     return [row for row, cell in enumerate(cells) if split is None or cell == split.lower()]
 
 
-_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})"
-# Paths and class names both hold spaces, so the image's suffix is what ends the path.
-_ENTRY = re.compile(rf'(.+{_SUFFIX}(?:\s*")?)(?:[\s,;]+(.*))?', re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+?)(?:[\s,;]+(-?[0-9]+))?")
-_ID_AND_NAME = re.compile(r"([^\s,;]+)[\s,;]+(.*)")
-_SEVERAL = re.compile(r"[\t;,]|^-?[0-9.]+\s+[-#0-9]")
-_MAX_LINE = 8192
+# Exports of annotation tools
 
 
-def _open_listing(path: Path, options: Options) -> Catalog:
-    """The images that a list file or a manifest names, in its order."""
-    root = options.root or path.parent
-    listing = read_listing(path, root, options)
-    first = listing.paths[0]
-    if not any(find_file(root, each) for each in listing.paths):
-        tried = "" if is_image_name(first) else ", with any image's extension"
-        raise NotFoundError(
-            root / first,
-            f"None of the files in {path} exists; the first would be {root / first}{tried}. "
-            "Add ::root=FOLDER with the folder in which its paths start.",
-        )
-    catalog = ImageFiles(root, listing.paths, path, options.range)
-    catalog.labels, catalog.classes = listing.labels.labelling(path)
-    catalog.label_notes, catalog.label_error = listing.labels.notes, listing.labels.error
-    catalog.notes = listing.notes
-    catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
-    catalog.metadata = listing.metadata
-    return catalog
-
-
-def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
-    """A list's or a manifest's entries, with paths as the files under `root` have them."""
-    files = _Files(root)
-    named = [name for name in (options.column, options.label_column) if name]
-    has_header = path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path)
-    if named and not has_header and all(map(str.isdecimal, named)):
-        listing = read_manifest(path, root, options, has_header=False)
-    elif has_header or named or options.split:
-        options = replace(options, split="all") if every_split else options
-        listing = read_manifest(path, root, options)
-    else:
-        listing = _read_list(path, files, options)
-    return replace(listing, paths=[files.path_of(name) for name in listing.paths])
-
-
-class _Files:
-    """Finds the image under a folder that a name without an extension stands for."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._by_stem: dict[str, dict[str, list[str]]] = {}
-
-    def exists(self, name: str) -> bool:
-        return find_file(self._root, self.path_of(name)) is not None
-
-    def path_of(self, typed: str) -> str:
-        name = re.sub(r"^(\./)+", "", typed.replace("\\", "/"))
-        if is_image_name(name) or find_file(self._root, name):
-            return name
-        folder, slash, stem = name.rpartition("/")
-        found = self._images_in(folder + slash).get(unicodedata.normalize("NFC", stem), [stem])
-        if len(found) > 1:
-            raise UserError(
-                f"The name {typed!r} has no extension, and fits {listed(sorted(found))} in "
-                f"{self._root / folder}. Add the extensions, or move the other files away."
-            )
-        return folder + slash + found[0]
-
-    def _images_in(self, folder: str) -> dict[str, list[str]]:
-        if folder not in self._by_stem:
-            try:
-                names = os.listdir(self._root / folder)  # noqa: PTH208 (only names are needed)
-            except (OSError, ValueError):
-                names = []
-            self._by_stem[folder] = {}
-            for name in filter(is_image_name, names):
-                stem = unicodedata.normalize("NFC", name.rpartition(".")[0])
-                self._by_stem[folder].setdefault(stem, []).append(name)
-        return self._by_stem[folder]
-
-
-def _has_header(path: Path) -> bool:
-    """Whether a row above the first image names a column of paths, whatever the file's suffix."""
-    of_paths, of_ids = (set(map(heading, each)) for each in (PATH_HEADINGS, ID_HEADINGS))
-    names_ids = False
-    for _, line in islice(read_lines(path), 50):
-        cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
-        if any(map(is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
-            # Under `id,diagnosis`, the row `a.jpg,3` is a list's entry, and its label is read.
-            return names_ids and (len(cells) > 2 or not is_image_name(cells[0]))
-        if of_paths.intersection(map(heading, cells)):
-            # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
-            return len(cells) > 1
-        names_ids = names_ids or (len(cells) > 1 and not of_ids.isdisjoint(map(heading, cells)))
-    return names_ids
-
-
-def _read_list(path: Path, files: _Files, options: Options) -> Listing:
-    paths: list[str] = []
-    labels: list[str] = []
-    for number, line in read_lines(path):
-        if len(line) > _MAX_LINE or number > MAX_SAMPLES:
-            raise UserError(
-                f"{path} is past the limit of {MAX_SAMPLES:,} lines of {_MAX_LINE} characters. "
-                "Check that it is a list of images."
-            )
-        if line.count('"') == 2:
-            line = unquoted(line)  # a spreadsheet quoted the whole line
-        image = _ENTRY.fullmatch(line)
-        entry = image or _NUMBERED.fullmatch(line)
-        name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
-        cells = None if image or files.exists(name) else _ID_AND_NAME.fullmatch(line)
-        if cells and files.exists(unquoted(cells[1])):
-            name, label = unquoted(cells[1]), cells[2]
-        could_be_title = not paths and not image and not re.search(r"\.[a-zA-Z]{2,4}$", name)
-        if (could_be_title or line.startswith("#")) and not files.exists(name):
-            continue
-        if not name:
-            continue
-        if options.labels is None and _SEVERAL.search(re.sub(r'^"[^"]*"$', "", label)):
-            raise UserError(
-                f"{path}, line {number}, has more than a path and a label: {line!r}. Choose the "
-                "labels' column by its number, as in ::label-column=2, add a header with path and "
-                "label, or add ::labels=none."
-            )
-        paths.append(name)
-        labels.append(unquoted(label))
-    if not paths:
-        raise UserError(f"{path} names no image. Put a path on each line, then an optional label.")
-    return Listing(paths, LabelTexts(labels if options.labels is None else None))
-
-
-PER_ANNOTATION = ("annotation_id", "annotator", "xmin", "bbox", "bbox_x")
-"""Headings of tables with a row for each annotation or box, and so several for one image."""
-
-LABEL_STUDIO_COLUMNS = (
-    *("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"),
-)
-
-_SERVER_PATH = re.compile(
-    r"(?:https?://[^/]+)?/data/(?:upload/(?P<upload>.+)|local-files/?\?d=(?P<local>.+))|"
-    r"(?:s3|gs|azure-blob|https?)://[^/]+/(?P<remote>[^?]+).*"
-)
-
-
-def local_paths(names: Sequence[str], root: Path) -> list[str]:
+def _local_paths(names: Sequence[str], root: Path) -> list[str]:
     """Replace Label Studio's server paths and storage URLs by the matching files under `root`."""
     matches = filter(None, map(_SERVER_PATH.fullmatch, names))
     on_server = {match[0]: match for match in matches if not find_file(root, match[0])}
@@ -357,7 +364,7 @@ def local_paths(names: Sequence[str], root: Path) -> list[str]:
         if match["upload"]:  # an upload loses its folder, and gains a random prefix
             found = files[base] or files[re.sub("^[0-9a-f]{8}-", "", base)]
         else:
-            found = [each for each in files[base] if _share_an_end(each, stated)]
+            found = [each for each in files[base] if _is_path_suffix(each, stated)]
         if len(found) > 1:
             raise UserError(
                 f"{name} fits {listed(sorted(found))} in {root}. Add ::root=FOLDER with a folder "
@@ -373,18 +380,18 @@ def local_paths(names: Sequence[str], root: Path) -> list[str]:
 
 
 def _as_uploaded(path: str) -> str:
-    """A file's name as Label Studio's upload form would store it."""
+    """A file's name after Label Studio's upload form has sanitised it."""
     name = unicodedata.normalize("NFC", path.rpartition("/")[2])
     return re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
 
 
-def _share_an_end(one: str, other: str) -> bool:
+def _is_path_suffix(one: str, other: str) -> bool:
     one, other = (unicodedata.normalize("NFC", f"/{each}") for each in (one, other))
     return one.endswith(other) or other.endswith(one)
 
 
-def labels_of_cells(cells: Sequence[str], where: Path) -> LabelTexts:
-    """A column of labels, in which cells may be JSON such as `{"choices": ["cat"]}`."""
+def _parse_label_cells(cells: Sequence[str], where: Path) -> LabelTexts:
+    """Read a column of labels, whose cells may be JSON such as `{"choices": ["cat"]}`."""
     chosen: dict[str, str] = {}
     for cell in dict.fromkeys(cells):
         if not cell.startswith(("{", "[")):
@@ -394,12 +401,12 @@ def labels_of_cells(cells: Sequence[str], where: Path) -> LabelTexts:
         except (ValueError, RecursionError):
             continue  # a name in brackets
         if len(classes) > 1:
-            return _several_labels(where, "one image", classes)
+            return _several_labels_error(where, "one image", classes)
         chosen[cell] = "".join(classes)
     return LabelTexts([chosen.get(cell, cell) for cell in cells])
 
 
-def _several_labels(where: Path, image: str, labels: Iterable[str]) -> LabelTexts:
+def _several_labels_error(where: Path, image: str, labels: Iterable[str]) -> LabelTexts:
     return LabelTexts(
         error=f"{where} gives {image} several labels: {listed(sorted(labels))}. Keep one for each "
         "image, or add ::labels=none."
@@ -419,10 +426,10 @@ def _classes_in(value: Any) -> list[str]:
     return _classes_in([value[key] for key in value if key.endswith(("choices", "labels"))])
 
 
-def merge_annotations(
+def _merge_annotations(
     paths: Sequence[str], labels: LabelTexts, where: Path
 ) -> tuple[list[int], LabelTexts]:
-    """The first row of each image, and the label on which its rows agree."""
+    """Return the first row of each image, and its label. All its rows must agree on the label."""
     rows = defaultdict(list)
     for row, path in enumerate(paths):
         rows[path].append(row)
@@ -432,7 +439,7 @@ def merge_annotations(
     given = {path: {labels.texts[row] for row in own} - {""} for path, own in rows.items()}
     for path, texts in given.items():
         if len(texts) > 1:
-            return firsts, _several_labels(where, path, texts)
+            return firsts, _several_labels_error(where, path, texts)
     return firsts, replace(labels, texts=["".join(each) for each in given.values()])
 
 
@@ -444,4 +451,6 @@ MANIFEST = Format(
     # OpenOOD's lists all come in one archive, so a list does not prove that its images exist.
     check_files=_open_listing,
 )
+
+
 LIST_FILE = replace(MANIFEST, description="a list file", suffixes=(".txt", ".lst", ".list"))

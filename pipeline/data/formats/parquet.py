@@ -1,4 +1,4 @@
-"""Parquet and Arrow files with encoded images, as Hugging Face's hub and library hold them."""
+"""Parquet and Arrow files of encoded images, as Hugging Face `datasets` stores them."""
 
 import io
 import json
@@ -41,25 +41,7 @@ from store.errors import UserError, listed, unknown
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val)(?![a-z])")
 _SHARD = re.compile(r"([^/]+)-[0-9]+-of-[0-9]+[^/]*$")
 _SAVED_SPLIT = re.compile(r"([^/]+)/data-[0-9]+-of-[0-9]+\.arrow$")
-_NARROW = "Narrow it with ::sample= or ::part=, or unpack the images into a folder."
-
-
-def shards_of_split(folder: Path, paths: list[str], split: str | None) -> list[str]:
-    """The files of one split, which the hub names `test-00000-of-00002` or `test/0000`."""
-    splits: dict[str, list[str]] = {}
-    for path in paths:
-        match = _SAVED_SPLIT.search(path) or _SHARD.search(path) or _SPLIT_WORD.search(path.lower())
-        splits.setdefault(match[1] if match else "other", []).append(path)
-    if split == "all" or (split is None and len(splits) == 1):
-        return paths
-    if split is None:
-        raise UserError(
-            f"{folder} holds the splits {listed(splits)}. "
-            "Choose one with ::split=NAME, or add ::split=all."
-        )
-    if split not in splits:
-        raise unknown(f"split of {folder}:", split, splits)
-    return splits[split]
+_SIZE_REMEDY = "Narrow it with ::sample= or ::part=, or unpack the images into a folder."
 
 
 class ParquetImages(EncodedImages):
@@ -74,7 +56,7 @@ class ParquetImages(EncodedImages):
         self._columns: list[str] = []
         counts = []
         for name in names:
-            with open_shard(root / name) as shard:
+            with _open_shard(root / name) as shard:
                 schema = shard.schema
                 self._columns.append(_image_column(schema, options.column, root / name))
                 counts.append(shard.rows)
@@ -119,13 +101,13 @@ class ParquetImages(EncodedImages):
             end += len(data)
             if end > checked + SMALL_BYTES:
                 # Headers don't bound this: a dictionary stores a repeated image only once.
-                check_room(self._where, packed, end, _NARROW, written=end)
+                check_room(self._where, packed, end, _SIZE_REMEDY, written=end)
                 checked = end
             yield data
 
     def _cells(self, wanted: Any) -> Iterator[tuple[int, bytes]]:
         for name, column, start in zip(self._names, self._columns, self._starts, strict=False):
-            with open_shard(self._root / name) as shard:
+            with _open_shard(self._root / name) as shard:
                 own = wanted[start : start + shard.rows]
                 for first, cells in shard.slices(column, own):
                     for row in np.flatnonzero(own[first : first + len(cells)]).tolist():
@@ -136,7 +118,7 @@ class ParquetImages(EncodedImages):
     def _texts(self, column: str) -> list[str]:
         texts: list[str] = []
         for name in self._names:
-            with open_shard(self._root / name) as shard:
+            with _open_shard(self._root / name) as shard:
                 has_it = column in shard.schema.names
                 cells = shard.column(column).to_pylist() if has_it else [None] * shard.rows
                 texts += map(cell_text, cells)
@@ -147,7 +129,7 @@ class ParquetImages(EncodedImages):
         parts, namings = [], set()
         shards = [] if several else self._names
         for name in shards:
-            with open_shard(self._root / name) as shard:
+            with _open_shard(self._root / name) as shard:
                 column = _label_column(shard.schema, asked, self._root / name)
                 namings.add((column, _class_names(shard.schema, column)))
                 if column is not None:
@@ -164,6 +146,32 @@ class ParquetImages(EncodedImages):
         found = labels_of_columns({name: self._texts(name) for name in plain}, asked, self._where)
         self.label_notes = found.notes
         return found.labelling(self._where)
+
+
+def shards_of_split(folder: Path, paths: list[str], split: str | None) -> list[str]:
+    """Select one split's files, which the hub names like `test-00000-of-00002` or `test/0000`."""
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        match = _SAVED_SPLIT.search(path) or _SHARD.search(path) or _SPLIT_WORD.search(path.lower())
+        splits.setdefault(match[1] if match else "other", []).append(path)
+    if split == "all" or (split is None and len(splits) == 1):
+        return paths
+    if split is None:
+        raise UserError(
+            f"{folder} holds the splits {listed(splits)}. "
+            "Choose one with ::split=NAME, or add ::split=all."
+        )
+    if split not in splits:
+        raise unknown(f"split of {folder}:", split, splits)
+    return splits[split]
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """Read a small table as one dict for each row."""
+    with _open_shard(path) as shard:
+        if shard.rows * len(shard.schema.names) > MAX_CELLS:
+            raise UserError(f"{path} is past the limit of {MAX_CELLS:,} cells. Split it.")
+        return list(pa.table({n: shard.column(n) for n in shard.schema.names}).to_pylist())
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -211,8 +219,11 @@ def _label_values(column: Any) -> Any:
     return column.to_numpy()  # gaps come out as NaN, which is no label
 
 
-class Shard(Protocol):
-    """An open file."""
+# Reading one file
+
+
+class _Shard(Protocol):
+    """An open Parquet or Arrow file."""
 
     schema: Any
     rows: int
@@ -221,10 +232,10 @@ class Shard(Protocol):
         """A whole column."""
 
     def slices(self, name: str, wanted: NDArray[np.bool_]) -> Iterator[tuple[int, Any]]:
-        """Pieces of a column that cover the wanted rows, each after its first row's number."""
+        """Yield (first row, values) for chunks of a column that cover the wanted rows."""
 
 
-class _Parquet:
+class _ParquetShard:
     def __init__(self, file: Any) -> None:
         self._file, self.schema, self.rows = file, file.schema_arrow, file.metadata.num_rows
 
@@ -241,7 +252,7 @@ class _Parquet:
                     first += len(batch)
 
 
-class _Arrow:
+class _ArrowShard:
     def __init__(self, mapped: Any) -> None:
         is_stream = mapped.read(6) != b"ARROW1"
         mapped.seek(0)
@@ -257,30 +268,22 @@ class _Arrow:
 
 
 @contextmanager
-def open_shard(path: Path) -> Iterator[Shard]:
-    """A file for the length of a block, in which faults of reading it become a UserError."""
+def _open_shard(path: Path) -> Iterator[_Shard]:
+    """Open a file. Read errors inside the `with` block become a `UserError`."""
     is_arrow = path.suffix.lower() == ".arrow"
     try:
         if is_arrow:
             with pa.memory_map(str(path)) as mapped:
-                yield _Arrow(mapped)
+                yield _ArrowShard(mapped)
         else:
             with pq.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
                 _check_sizes(file.metadata, path)
-                yield _Parquet(file)
+                yield _ParquetShard(file)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise UserError(
             f"Cannot read {path} as {'Arrow' if is_arrow else 'Parquet'}: {error} If it is cut "
             "short, or only a Git LFS pointer, fetch it again."
         ) from error
-
-
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """The rows of a small table."""
-    with open_shard(path) as shard:
-        if shard.rows * len(shard.schema.names) > MAX_CELLS:
-            raise UserError(f"{path} is past the limit of {MAX_CELLS:,} cells. Split it.")
-        return list(pa.table({n: shard.column(n) for n in shard.schema.names}).to_pylist())
 
 
 def _check_sizes(metadata: Any, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The data sets that torchvision knows by name, from a local copy or downloaded."""
+"""Standard datasets by name, such as CIFAR-10 and SVHN, in torchvision's layout."""
 
 import os
 import tarfile
@@ -33,10 +33,16 @@ _CLASS = {
     "fashion-mnist": "FashionMNIST",
     "places365": "Places365",
 }
+_SPLITS = {
+    **dict.fromkeys(("cifar10", "cifar100", "mnist", "fashion-mnist"), ("train", "test")),
+    "svhn": ("train", "test", "extra"),
+    "dtd": ("train", "val", "test", "all"),
+    "places365": ("train", "val", "test"),
+}
 
 
 def _open_split(name: str, options: Options) -> Catalog:
-    """One split of a named data set."""
+    """Open one split of a dataset, downloading it first if needed and allowed."""
     split = options.split or ""
     try:
         found = _locate(name, options)
@@ -70,7 +76,7 @@ def _open_split(name: str, options: Options) -> Catalog:
 
 
 def _locate(name: str, options: Options) -> Path:
-    """The file or folder that holds a split, found without importing torchvision."""
+    """Find the file or folder of a split, without importing torchvision."""
     root, split = _root(options), options.split
     if name in ("mnist", "fashion-mnist"):
         file = f"{'train' if split == 'train' else 't10k'}-images-idx3-ubyte"
@@ -144,14 +150,6 @@ def _open_places(data: Any, images: Path) -> Catalog:
     labels = np.array([-1 if label is None else label for label in data.targets])
     catalog.labels, catalog.classes = labels_from_array(labels, len(catalog), str(images), classes)
     return catalog
-
-
-_SPLITS = {
-    **dict.fromkeys(("cifar10", "cifar100", "mnist", "fashion-mnist"), ("train", "test")),
-    "svhn": ("train", "test", "extra"),
-    "dtd": ("train", "val", "test", "all"),
-    "places365": ("train", "val", "test"),
-}
 
 
 def _check_split(name: str, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""The frames of videos, as samples."""
+"""Videos, read with PyAV. Each frame is a sample."""
 
 import hashlib
 import threading
@@ -18,7 +18,7 @@ from pipeline.data.decoding import TOO_MANY_PIXELS, UnreadableError
 from pipeline.data.formats import Format
 from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import Extent, PixelRange, combined, for_declared_bits
+from pipeline.data.pixel_range import Extent, PixelRange, combine_extents, for_declared_bits
 from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Catalog, Indices
 from store.errors import UserError, listed
@@ -26,23 +26,123 @@ from store.stats.groups import VIDEO_SUFFIXES
 from store.wording import install_line
 
 HELD_BYTES = 128 * MIB
-"""How much of decoded frames one reader, or one cache, holds at a time."""
+"""The most memory that one reader or one cache uses for decoded frames."""
+_MAX_OPEN_DECODERS = 3
+
+
+class VideoFrames(Catalog):
+    """Every `every`-th frame of each video, from its first."""
+
+    videos: Indices
+    """For each sample, the position of its video in `paths`."""
+
+    forkable = False
+
+    def __init__(
+        self, root: Path, paths: list[str], every: int | None, stated: PixelRange | None
+    ) -> None:
+        stated = for_declared_bits(stated)
+
+        def attempt(path: str) -> _VideoIndex | str:
+            try:
+                return _index_video(root / path, stated)
+            except UnreadableError as error:
+                return str(error)
+
+        results = list(prefetch(attempt, paths))
+        self._root, self._paths, self._stated = root, paths, stated
+        self._indexes = {i: each for i, each in enumerate(results) if isinstance(each, _VideoIndex)}
+        self.skipped = tuple(
+            (path, why) for path, why in zip(paths, results, strict=True) if isinstance(why, str)
+        )
+        if not self._indexes:
+            named = listed(f"{path} {why}" for path, why in self.skipped)
+            raise UserError(f"In {root}, {named}. Copy or encode it again.")
+        self.extent = combine_extents(
+            one for each in self._indexes.values() for one in each.extents
+        )
+        numbers = [np.arange(0, len(each.times), every or 1) for each in self._indexes.values()]
+        self.videos = np.repeat(list(self._indexes), [len(each) for each in numbers])
+        self._numbers = np.concatenate(numbers)
+        self._chosen: Indices = np.arange(len(self))
+        # One decoder serves all threads. With one each, every thread would decode every frame.
+        self._decoders: OrderedDict[int, Decoder] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def origin(self, index: int) -> str:
+        return f"{self._paths[self.videos[index]]}[{self._numbers[index]}]"
+
+    def group_names(self, indices: Indices) -> list[str]:
+        # Not the path: train/1.mp4 and test/1.mp4 are both "1.mp4" within their own sources.
+        names = {video: f"video {each.digest.hex()[:12]}" for video, each in self._indexes.items()}
+        return [names[video] for video in self.videos[indices].tolist()]
+
+    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
+        self._chosen = indices  # indexing has already decoded every frame
+        return {}
+
+    def digest(self, indices: Indices) -> str:
+        digest = hashlib.sha1(self._numbers[indices].tobytes(), usedforsecurity=False)
+        for video, count in zip(*np.unique(self.videos[indices], return_counts=True), strict=True):
+            digest.update(self._indexes[video].digest + int(count).to_bytes(8))
+        if self._stated is not None and self.extent:
+            digest.update(str(self._stated).encode())
+        return digest.hexdigest()
+
+    def pictures(self, indices: Indices) -> Iterator[Image]:
+        for video, run in groupby(indices.tolist(), lambda index: int(self.videos[index])):
+            numbers = iter(self._numbers[list(run)].tolist())
+            while some := list(islice(numbers, self._indexes[video].frames_held)):
+                # Colour conversion costs as much as decoding, so it stays outside the lock.
+                yield from (_to_picture(each, self._stated) for each in self._frames(video, some))
+
+    def _frames(self, video: int, numbers: list[int]) -> list[Any]:
+        with self._lock:
+            if video not in self._decoders:
+                wanted = self._numbers[self._chosen[self.videos[self._chosen] == video]]
+                self._decoders[video] = Decoder(self._indexes[video], wanted)
+                if len(self._decoders) > _MAX_OPEN_DECODERS:
+                    self._decoders.popitem(last=False)
+            self._decoders.move_to_end(video)
+            try:
+                found = {n: self._decoders[video].frame(n) for n in sorted(set(numbers))}
+            except UnreadableError as error:
+                raise UserError(
+                    f"{self._root / self._paths[video]} {error}. Check the file and start again."
+                ) from error
+        return [found[number] for number in numbers]
+
+
+def _to_picture(frame: Any, stated: PixelRange | None) -> Image:
+    """Convert a frame to an RGB image, and apply the rotation that phones record."""
+    picture: Image
+    if stated is not None and _is_high_depth(frame):
+        picture = fromarray(stated.to_uint8(_high_depth_values(frame))).convert("RGB")
+    else:
+        picture = frame.to_image()
+    return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+
+# Decoding one file
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What decoding a whole video showed."""
+class _VideoIndex:
+    """A video's hash, frame timestamps and keyframes, found by decoding all of it."""
 
     path: Path
     digest: bytes
     times: Indices
     """Each frame's timestamp. They need not rise, and are 0 where the file has none."""
     keyframes: Indices
-    """The frames at which decoding can start: none, if timestamps cannot tell frames apart."""
+    """The frames at which decoding can start. Empty if timestamps don't identify frames."""
     frames_held: int
     """How many frames fit in `HELD_BYTES`."""
     extents: tuple[Extent, ...]
-    """Of frames with over 8 bits."""
+    """The value ranges of frames with over 8 bits."""
 
 
 def _av() -> Any:
@@ -71,13 +171,13 @@ def _bits(frame: Any) -> int:
     return int(frame.format.components[0].bits)
 
 
-def is_deep(frame: Any) -> bool:
-    """Whether a frame holds whole numbers of over 8 bits."""
+def _is_high_depth(frame: Any) -> bool:
+    """Whether a frame has 9 to 16 bits for each channel."""
     return 8 < _bits(frame) <= 16
 
 
-def deep_values(frame: Any) -> NDArray[np.uint16]:
-    """A deep frame's grey or RGB values, on the scale of its own number of bits."""
+def _high_depth_values(frame: Any) -> NDArray[np.uint16]:
+    """The grey or RGB values of a frame with over 8 bits, at its own bit depth."""
     is_grey = len(frame.format.components) == 1
     values: NDArray[np.uint16] = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
     return (values >> (16 - _bits(frame))).astype(np.uint16)
@@ -87,12 +187,12 @@ def _extent(frame: Any, stated: PixelRange | None) -> Extent:
     own = PixelRange.of_bits(_bits(frame))
     if stated is None and _bits(frame) < 16:
         return Extent(own.low, own.high, own)  # a format of 10 or 12 bits states its range
-    values = deep_values(frame)
+    values = _high_depth_values(frame)
     return Extent(float(values.min()), float(values.max()), stated or own)
 
 
-def survey(path: Path, stated: PixelRange | None) -> Survey:
-    """Decode a video once. Headers only estimate the number of frames, and hide damage."""
+def _index_video(path: Path, stated: PixelRange | None) -> _VideoIndex:
+    """Decode a whole video to index it. Headers only estimate the frame count, and hide damage."""
     if not path.is_file():
         raise UnreadableError("is missing, or is not a file")
     try:
@@ -100,13 +200,13 @@ def survey(path: Path, stated: PixelRange | None) -> Survey:
         times, keyframes, largest = [], [], 1
         extents = set[Extent]()
         with container:
-            for number, frame in enumerate(_sound_frames(container, stream)):
+            for number, frame in enumerate(_checked_frames(container, stream)):
                 if number >= MAX_SAMPLES:
                     raise UnreadableError(f"has more than the limit of {MAX_SAMPLES:,} frames")
                 times.append(frame.pts or 0)
                 if frame.key_frame:
                     keyframes.append(number)
-                if is_deep(frame):
+                if _is_high_depth(frame):
                     extents.add(_extent(frame, stated))
                 largest = max(largest, sum(plane.buffer_size for plane in frame.planes))
         with path.open("rb") as file:
@@ -117,10 +217,11 @@ def survey(path: Path, stated: PixelRange | None) -> Survey:
         raise UnreadableError("has no frames")
     starts = np.array(keyframes if (np.diff(times) > 0).all() else [], np.int64)
     held = max(1, HELD_BYTES // largest)
-    return Survey(path, digest, np.array(times, np.int64), starts, held, tuple(extents))
+    return _VideoIndex(path, digest, np.array(times, np.int64), starts, held, tuple(extents))
 
 
-def _sound_frames(container: Any, stream: Any) -> Iterator[Any]:
+def _checked_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Yield every frame, and raise if the video is damaged or truncated."""
     end = 0.0
     for packet in container.demux():  # every stream, since the sound may outlast the pictures
         if (time := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -137,17 +238,17 @@ def _sound_frames(container: Any, stream: Any) -> Iterator[Any]:
 
 
 class Decoder:
-    """Finds frames by number, cheaply when they are asked for roughly in order.
+    """Random access to a video's frames, which is fast if they are requested roughly in order.
 
-    Threads take their batches slightly out of turn, so the wanted frames that the decoder passes
-    are kept for the thread that comes late. Not thread-safe itself.
+    Threads request their batches slightly out of order, so wanted frames that are passed on the way
+    are cached. It is not thread-safe.
     """
 
-    def __init__(self, video: Survey, wanted: Indices) -> None:
+    def __init__(self, video: _VideoIndex, wanted: Indices) -> None:
         self._video = video
         self._wanted = np.zeros(len(video.times), bool)
         self._wanted[wanted] = True
-        self._passed: OrderedDict[int, Any] = OrderedDict()
+        self._cache: OrderedDict[int, Any] = OrderedDict()
         self._container: Any = None
         self._stream: Any = None
         self._frames: Iterator[Any] = iter(())
@@ -155,8 +256,8 @@ class Decoder:
 
     def frame(self, number: int) -> Any:
         """One frame, still in the video's own pixel format."""
-        if number in self._passed:
-            return self._passed.pop(number)
+        if number in self._cache:
+            return self._cache.pop(number)
         try:
             return self._decode(number)
         except (_av().FFmpegError, OSError) as error:
@@ -177,9 +278,9 @@ class Decoder:
             if current == number:
                 return frame
             if self._wanted[current]:
-                self._passed[current] = frame
-                if len(self._passed) > self._video.frames_held:
-                    self._passed.popitem(last=False)
+                self._cache[current] = frame
+                if len(self._cache) > self._video.frames_held:
+                    self._cache.popitem(last=False)
         self._container = None
         raise UnreadableError("changed while it was being read")
 
@@ -205,103 +306,6 @@ class Decoder:
     def _rewind(self) -> None:
         self._container, self._stream = _open(self._video.path)
         self._frames, self._next = self._container.decode(self._stream), 0
-
-
-_OPEN_DECODERS = 3
-
-
-class VideoFrames(Catalog):
-    """Every `every`-th frame of each video, from its first."""
-
-    videos: Indices
-    """For each sample, the position of its video in `paths`."""
-
-    forkable = False
-
-    def __init__(
-        self, root: Path, paths: list[str], every: int | None, stated: PixelRange | None
-    ) -> None:
-        stated = for_declared_bits(stated)
-
-        def attempt(path: str) -> Survey | str:
-            try:
-                return survey(root / path, stated)
-            except UnreadableError as error:
-                return str(error)
-
-        results = list(prefetch(attempt, paths))
-        self._root, self._paths, self._stated = root, paths, stated
-        self._surveys = {i: each for i, each in enumerate(results) if isinstance(each, Survey)}
-        self.skipped = tuple(
-            (path, why) for path, why in zip(paths, results, strict=True) if isinstance(why, str)
-        )
-        if not self._surveys:
-            named = listed(f"{path} {why}" for path, why in self.skipped)
-            raise UserError(f"In {root}, {named}. Copy or encode it again.")
-        self.extent = combined(one for each in self._surveys.values() for one in each.extents)
-        numbers = [np.arange(0, len(each.times), every or 1) for each in self._surveys.values()]
-        self.videos = np.repeat(list(self._surveys), [len(each) for each in numbers])
-        self._numbers = np.concatenate(numbers)
-        self._chosen: Indices = np.arange(len(self))
-        # One decoder serves all threads. With one each, every thread would decode every frame.
-        self._decoders: OrderedDict[int, Decoder] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def origin(self, index: int) -> str:
-        return f"{self._paths[self.videos[index]]}[{self._numbers[index]}]"
-
-    def group_names(self, indices: Indices) -> list[str]:
-        # Not the path: train/1.mp4 and test/1.mp4 are both "1.mp4" within their own sources.
-        names = {video: f"video {each.digest.hex()[:12]}" for video, each in self._surveys.items()}
-        return [names[video] for video in self.videos[indices].tolist()]
-
-    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
-        self._chosen = indices  # the survey has decoded them all already
-        return {}
-
-    def digest(self, indices: Indices) -> str:
-        digest = hashlib.sha1(self._numbers[indices].tobytes(), usedforsecurity=False)
-        for video, count in zip(*np.unique(self.videos[indices], return_counts=True), strict=True):
-            digest.update(self._surveys[video].digest + int(count).to_bytes(8))
-        if self._stated is not None and self.extent:
-            digest.update(str(self._stated).encode())
-        return digest.hexdigest()
-
-    def pictures(self, indices: Indices) -> Iterator[Image]:
-        for video, run in groupby(indices.tolist(), lambda index: int(self.videos[index])):
-            numbers = iter(self._numbers[list(run)].tolist())
-            while some := list(islice(numbers, self._surveys[video].frames_held)):
-                # Colour conversion costs as much as decoding, so it stays outside the lock.
-                yield from (_to_picture(each, self._stated) for each in self._frames(video, some))
-
-    def _frames(self, video: int, numbers: list[int]) -> list[Any]:
-        with self._lock:
-            if video not in self._decoders:
-                wanted = self._numbers[self._chosen[self.videos[self._chosen] == video]]
-                self._decoders[video] = Decoder(self._surveys[video], wanted)
-                if len(self._decoders) > _OPEN_DECODERS:
-                    self._decoders.popitem(last=False)
-            self._decoders.move_to_end(video)
-            try:
-                found = {n: self._decoders[video].frame(n) for n in sorted(set(numbers))}
-            except UnreadableError as error:
-                raise UserError(
-                    f"{self._root / self._paths[video]} {error}. Check the file and start again."
-                ) from error
-        return [found[number] for number in numbers]
-
-
-def _to_picture(frame: Any, stated: PixelRange | None) -> Image:
-    """Phones store frames as the sensor lay, with the angle to turn them by."""
-    picture: Image
-    if stated is not None and is_deep(frame):
-        picture = fromarray(stated.to_uint8(deep_values(frame))).convert("RGB")
-    else:
-        picture = frame.to_image()
-    return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
 def _open_video(path: Path, options: Options) -> Catalog:
