@@ -27,6 +27,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/signatures.py]
             inherited_members: true
             show_bases: false
             show_source: false

@@ -22,21 +22,16 @@ class Settings(BaseModel):
                 raise unknown("setting", name, cls.model_fields)
         return validated(cls, values)
 
-    @classmethod
-    def among(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a command's flags that are settings of this group, and that the user gave."""
-        return given(**{name: flags.get(name) for name in cls.model_fields})
-
 
 def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
-    """A model made from values, with pydantic's complaints turned into one plain message."""
+    """Validate values as a model, and turn pydantic's errors into one `UserError`."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise UserError(" ".join(map(_complaint, error.errors()))) from error
+        raise UserError(" ".join(map(_message, error.errors()))) from error
 
 
-def _complaint(error: Mapping[str, Any]) -> str:
+def _message(error: Mapping[str, Any]) -> str:
     text = str(error["msg"]).removeprefix("Value error, ").rstrip(".")
     if not error["loc"]:
         return f"{text}."
@@ -50,17 +45,12 @@ def _complaint(error: Mapping[str, Any]) -> str:
 
 
 def with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A table's settings, whether their keys are spelled as flags (batch-size) or as fields."""
+    """Respell keys such as `batch-size` as field names."""
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def given(**flags: Any) -> dict[str, Any]:
-    """The flags that the user set."""
-    return {name: value for name, value in flags.items() if value not in (None, [], ())}
-
-
 def per_channel(value: Any) -> Any:
-    """Three values from "R,G,B" or from a list; a single value serves for all three."""
+    """Parse "R,G,B" or a list into three values. A single value is repeated."""
     if isinstance(value, str):
         value = [part.strip() for part in value.strip("[]() ").split(",")]
     elif isinstance(value, int | float):

@@ -1,7 +1,7 @@
-"""What identifies a run's settings. Every comparison of two runs' settings starts here.
+"""Which keys of a run's `config` and `scoring` are hashed, and compared between runs.
 
-A run's `config` and its `scoring` hold its settings, and beside them what was found while it ran.
-The two tables below say what each key counts for. A key that they don't list counts for all.
+Both dicts mix settings with facts recorded during the run. The two tables below say what each key
+is used for. A key that they don't list is used for everything, so a new setting needs no entry.
 Hashes of these identities are stored, so a key's entry must not change once it is released.
 """
 
@@ -10,52 +10,52 @@ from enum import Flag, auto
 from typing import Any
 
 
-class Counts(Flag):
-    """What a key of a run's `config` or `scoring` counts for."""
+class _Use(Flag):
+    """What a key of a run's `config` or `scoring` is used for."""
 
     NOTHING = 0
     SETTING = auto()
     """The user sets it, and an experiment's file can."""
     RESULT = auto()
-    """Its value is hashed into what identifies a chain's weights, or a dataset's scores."""
+    """It goes into the hash of a chain's weights, or of a dataset's scores."""
     POOLING = auto()
-    """Runs that differ in it are no repeats of one another."""
+    """Runs that differ in it are not pooled as repeats of one another."""
     ALL = SETTING | RESULT | POOLING
 
 
 _CONFIG = {
-    "members": Counts.SETTING | Counts.POOLING,
-    "chains": Counts.SETTING | Counts.POOLING,
-    "seed": Counts.SETTING | Counts.RESULT,
-    # These say where something lies. Its hash under `inputs` counts in their place.
-    "data": Counts.SETTING,
-    "outliers": Counts.SETTING,
-    "arch": Counts.SETTING,
-    "init": Counts.SETTING,
-    "inputs": Counts.NOTHING,
-    "validation": Counts.SETTING,
-    "penalty": Counts.NOTHING,
-    "fingerprints": Counts.POOLING,
-    "bfloat16": Counts.POOLING,
-    "samples": Counts.POOLING,
-    "skipped": Counts.POOLING,
-    "named_classes": Counts.POOLING,
-    "ancestors": Counts.NOTHING,
-    "seeds": Counts.NOTHING,
-    "unlisted": Counts.NOTHING,
-    "versions": Counts.NOTHING,
-    "device": Counts.NOTHING,
+    "members": _Use.SETTING | _Use.POOLING,
+    "chains": _Use.SETTING | _Use.POOLING,
+    "seed": _Use.SETTING | _Use.RESULT,
+    # These are locations. The content's hash, under `inputs`, is used instead.
+    "data": _Use.SETTING,
+    "outliers": _Use.SETTING,
+    "arch": _Use.SETTING,
+    "init": _Use.SETTING,
+    "inputs": _Use.NOTHING,
+    "validation": _Use.SETTING,
+    "penalty": _Use.NOTHING,
+    "fingerprints": _Use.POOLING,
+    "bfloat16": _Use.POOLING,
+    "samples": _Use.POOLING,
+    "skipped": _Use.POOLING,
+    "named_classes": _Use.POOLING,
+    "ancestors": _Use.NOTHING,
+    "seeds": _Use.NOTHING,
+    "unlisted": _Use.NOTHING,
+    "versions": _Use.NOTHING,
+    "device": _Use.NOTHING,
 }
 _SCORING = {
-    "use_fit": Counts.SETTING | Counts.POOLING,
-    "custom": Counts.RESULT | Counts.POOLING,
-    "from_probabilities": Counts.RESULT | Counts.POOLING,
-    "versions": Counts.RESULT | Counts.POOLING,
-    "nested_subsets": Counts.RESULT,
-    "fit": Counts.NOTHING,
-    "in_training": Counts.NOTHING,
-    "tuned_on": Counts.NOTHING,
-    "tuned": Counts.NOTHING,
+    "use_fit": _Use.SETTING | _Use.POOLING,
+    "custom": _Use.RESULT | _Use.POOLING,
+    "from_probabilities": _Use.RESULT | _Use.POOLING,
+    "versions": _Use.RESULT | _Use.POOLING,
+    "nested_subsets": _Use.RESULT,
+    "fit": _Use.NOTHING,
+    "in_training": _Use.NOTHING,
+    "tuned_on": _Use.NOTHING,
+    "tuned": _Use.NOTHING,
 }
 
 ADDED_LATER = {
@@ -68,14 +68,15 @@ ADDED_LATER = {
 }
 """Training settings that older runs lack, with the value that those runs were trained with.
 
-At that value a setting is left out of every identity, which therefore stays what it was.
+Runs record them even at that value, so it is dropped before hashing. This table is closed: a newer
+setting is not recorded at its default.
 """
 
 
-def _counting(
-    values: Mapping[str, Any], table: Mapping[str, Counts], purpose: Counts
+def _keys_for(
+    values: Mapping[str, Any], table: Mapping[str, _Use], purpose: _Use
 ) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if purpose in table.get(name, Counts.ALL)}
+    return {name: value for name, value in values.items() if purpose in table.get(name, _Use.ALL)}
 
 
 def _without_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,32 +86,32 @@ def _without_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def training_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in a trained run's config."""
-    return _counting(config, _CONFIG, Counts.SETTING)
+    """Return the settings in a trained run's config, without the recorded facts."""
+    return _keys_for(config, _CONFIG, _Use.SETTING)
 
 
 def training_identity(config: Mapping[str, Any]) -> dict[str, Any]:
-    """All that decides a chain's weights: neither how many chains there are nor where files lie."""
-    settings = _counting(_without_later_defaults(config), _CONFIG, Counts.RESULT)
+    """Return all that decides a chain's weights: not the number of chains, nor file paths."""
+    settings = _keys_for(_without_later_defaults(config), _CONFIG, _Use.RESULT)
     return settings | dict(config.get("inputs", {}))
 
 
 def training_of_repeats(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What the repeats of a training share. Each has a seed, and a warm start, of its own."""
+    """Return what repeats of a training must share. Their seeds and `init` runs may differ."""
     inputs = {name: value for name, value in config.get("inputs", {}).items() if name != "init"}
-    return _counting(_without_later_defaults(config), _CONFIG, Counts.POOLING) | inputs
+    return _keys_for(_without_later_defaults(config), _CONFIG, _Use.POOLING) | inputs
 
 
 def scoring_settings(scoring: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a run's scores, without what was found of its images."""
-    return _counting(scoring, _SCORING, Counts.POOLING)
+    """Return the settings of a run's scores, without the facts recorded about its images."""
+    return _keys_for(scoring, _SCORING, _Use.POOLING)
 
 
 def scoring_identity(scoring: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that go into the hash of a dataset's scores."""
-    return _counting(scoring, _SCORING, Counts.RESULT)
+    """Return the settings that go into the hash of a dataset's scores."""
+    return _keys_for(scoring, _SCORING, _Use.RESULT)
 
 
 def scoring_in_files(scoring: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that an experiment's file can hold: plain values that the user chooses."""
-    return _counting(scoring, _SCORING, Counts.SETTING)
+    """Return the scoring settings that an experiment's file can set."""
+    return _keys_for(scoring, _SCORING, _Use.SETTING)

@@ -1,4 +1,4 @@
-"""What `Project.auto` returns."""
+"""The result of `Project.auto`."""
 
 import html
 import shutil
@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.api.calibration_result import CalibrationResult
+from pipeline.api.results import CalibrationResult
+from pipeline.api.run import Run
 from pipeline.auto.job import NEXT, Line, Outcome
 from store.errors import UserError, visible
 from store.wording import Placeholder, command
@@ -16,7 +17,6 @@ from store.wording import Placeholder, command
 if TYPE_CHECKING:
     import pandas as pd
 
-    from pipeline.api.run import Run
     from pipeline.bundles.detector import Detector
 
 _INDENT, _WIDEST = 11, 100
@@ -24,19 +24,19 @@ _INDENT, _WIDEST = 11, 100
 
 @dataclass(frozen=True, repr=False, eq=False)
 class AutoResult:
-    """A calibrated detector, and how far to trust it. It shows as one screen."""
+    """Result of `Project.auto`: a calibrated detector. It displays as a one-screen summary."""
 
-    run: "Run"
-    """The run, which is an ordinary one."""
+    run: Run
+    """The run that was trained. It can be used like any other."""
     warnings: list[str]
-    """What limits the detector, and what the audit found."""
+    """The detector's limitations, and the audit's findings."""
     _outcome: Outcome
     _lines: list[Line]
     _bundle: Path | None
 
     @property
     def accuracy(self) -> float:
-        """On the test images, as a fraction."""
+        """Classification accuracy on the test images, as a fraction."""
         return self._outcome.accuracy.rate
 
     @property
@@ -51,7 +51,7 @@ class AutoResult:
 
     @property
     def threshold(self) -> float:
-        """A score at or above it is flagged."""
+        """The threshold. Images with a score at or above it are flagged."""
         return self._outcome.calibration.threshold.value
 
     @property
@@ -61,7 +61,7 @@ class AutoResult:
 
     @property
     def caught(self) -> float | None:
-        """The share of unseen classes that should be flagged. None if none could be held out."""
+        """Estimated detection rate on unseen classes. None if no class could be held out."""
         shares = self._outcome.caught
         return None if shares is None else float(shares.mean())
 

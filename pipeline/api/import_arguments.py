@@ -1,13 +1,17 @@
-"""The importers' arguments, from Python's values or the flags' text, as typed values."""
+"""Parses the arguments of `import_logits` and `import_scores`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.api.arguments import PathLike
+from pipeline.api.project_requests import ImportLogitsRequest, ImportScoresRequest
+from pipeline.data.classes import class_names_of
 from pipeline.data.spec import split_named
-from pipeline.imports.inputs import HEADING, PARTS, Higher, Input, as_array, same_name
+from pipeline.imports.inputs import HEADING, PARTS, Higher, Input, ScoreImport, as_array, same_name
 from pipeline.imports.score_tables import HEADINGS
+from pipeline.runs import check_name
 from store.errors import UserError, listed, unknown
 from store.records import CALIBRATION, ID, Role
 from store.stats.numbers import DecimalMark
@@ -18,8 +22,48 @@ _MEANINGS: dict[str, Higher] = {"ood": "ood", "id": "id"}
 _DECIMAL_MARKS: dict[str, DecimalMark] = {"point": ".", "comma": ",", ".": ".", ",": ","}
 
 
-def several(given: Any) -> list[Any]:
-    """The values of an argument that takes one or a list."""
+def score_import(request: ImportScoresRequest) -> ScoreImport:
+    """Parse the request for `import_scores` into a job."""
+    member = None if request.member is None else str(request.member)
+    if member is not None:
+        check_name("member", member)
+    columns = _column_parts(request.column)
+    inputs, roles = _score_inputs(request.files, roles_of(request), columns)
+    return ScoreImport(
+        request.run,
+        inputs,
+        higher=_directions(request.higher),
+        scores=_score_names(request.score),
+        columns=columns,
+        ignored=list(map(str, _several(request.ignore))),
+        member=member,
+        decimal=_decimal_mark(request.decimal),
+        roles=roles,
+        skipped=list(map(str, _several(request.skip))),
+        classes=class_names(request.classes),
+        overwrite=request.overwrite,
+    )
+
+
+def roles_of(request: ImportLogitsRequest | ImportScoresRequest) -> dict[Role, Any]:
+    """Return what was given for each dataset role."""
+    return {
+        "id": request.id,
+        "calibration": request.calibration,
+        "ood": request.ood,
+        "shift": request.shift,
+    }
+
+
+def class_names(given: PathLike | Iterable[str] | None) -> list[str] | None:
+    """Parse `classes`. An empty string counts as not given."""
+    if given is None or (isinstance(given, str) and not given):
+        return None
+    return class_names_of(given)
+
+
+def _several(given: Any) -> list[Any]:
+    """Return one value or several as a list."""
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple | set) else [given]
@@ -43,14 +87,14 @@ def _logit_file(text: Any) -> Path:
 
 
 def logit_inputs(roles: Mapping[Role, Any]) -> Iterator[Input]:
-    """Each dataset of logits. A list of arrays is one dataset's members."""
+    """Yield each dataset of logits. A list of arrays is one dataset, with an array per member."""
     for role, given in roles.items():
         named: list[tuple[str | None, Any]]
         if role in (ID, CALIBRATION):
             named = [(role, given)] if given is not None else []
         elif isinstance(given, Mapping) and "logits" not in given:
             named = [(str(name), data) for name, data in given.items()]
-        elif all(map(_is_path, texts := several(given))):
+        elif all(map(_is_path, texts := _several(given))):
             named = [
                 split_named(t, _logit_file) if isinstance(t, str) else (None, t) for t in texts
             ]
@@ -61,17 +105,17 @@ def logit_inputs(roles: Mapping[Role, Any]) -> Iterator[Input]:
 
 
 def fit_input(given: Any) -> Input | None:
-    """The training features for `import_logits`, if any were given."""
+    """Return the training features for `import_logits`, if any were given."""
     if given is None:
         return None
     return Input(_logit_file(given) if _is_path(given) else given, "fit")
 
 
-def score_inputs(
+def _score_inputs(
     files: Any, roles: Mapping[Role, Any], columns: Mapping[str, str]
 ) -> tuple[list[Input], dict[str, Role]]:
-    """The inputs, and the roles by name. A role takes data, or a dataset's name in `files`."""
-    whole = isinstance(files, Mapping) and _marks_datasets(files, columns)
+    """Return the inputs, and the role of each dataset that is named. A role takes either."""
+    whole = isinstance(files, Mapping) and _is_one_table(files, columns)
     inputs = [Input(files)] if whole else list(_inputs(files, None))
     by_name: dict[str, Role] = {}
     for role, given in roles.items():
@@ -96,15 +140,15 @@ def score_inputs(
 
 
 def _items(given: Any) -> list[Any]:
-    """Like `several`, but a list of numbers is one vector."""
-    items = several(given)
+    """Like `_several`, but a list of numbers is one vector."""
+    items = _several(given)
     first = items[0] if items else ""
     is_number = isinstance(first, int | float) or getattr(first, "ndim", None) == 0
     return [items] if is_number and not isinstance(first, str) else items
 
 
-def _marks_datasets(data: Mapping[Any, Any], columns: Mapping[str, str]) -> bool:
-    """Whether a dict is one table, since a column of it tells datasets apart."""
+def _is_one_table(data: Mapping[Any, Any], columns: Mapping[str, str]) -> bool:
+    """Whether a dict is a single table: one of its columns says which dataset a row is of."""
     marks = [name for part in ("dataset", "role", "is-ood", "is-id") for name in HEADINGS[part]]
     for key, column in data.items():
         if _is_path(column) or isinstance(column, Mapping) or hasattr(column, "columns"):
@@ -152,8 +196,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _pairs(given: Any, from_right: bool = False) -> Iterator[tuple[str | None, str]]:
-    """Names and values from dicts and from `[NAME=]VALUE` texts."""
-    for item in several(given):
+    """Yield (name, value) pairs from dicts and from `[NAME=]VALUE` strings."""
+    for item in _several(given):
         if isinstance(item, Mapping):
             yield from ((name, "" if value is None else str(value)) for name, value in item.items())
         elif "=" in (text := str(item))[1:]:
@@ -163,8 +207,8 @@ def _pairs(given: Any, from_right: bool = False) -> Iterator[tuple[str | None, s
             yield None, text
 
 
-def directions(given: Any) -> dict[str | None, Higher]:
-    """What a higher value means: by score, and under None for the others."""
+def _directions(given: Any) -> dict[str | None, Higher]:
+    """Parse `higher` into a direction per score. The key None stands for all other scores."""
     found: dict[str | None, Higher] = {}
     for score, word in _pairs(given, from_right=True):
         if (meaning := _MEANINGS.get(word.lower())) is None:
@@ -176,8 +220,8 @@ def directions(given: Any) -> dict[str | None, Higher]:
     return found
 
 
-def score_names(given: Any) -> dict[str, str]:
-    """The name in the store for each heading that is wanted."""
+def _score_names(given: Any) -> dict[str, str]:
+    """Parse `score` into a map from column heading to score name."""
     pairs = dict.fromkeys((written, name or written) for name, written in _pairs(given))
     names = dict(pairs.keys())
     if len(set(names.values())) < len(pairs):
@@ -185,8 +229,8 @@ def score_names(given: Any) -> dict[str, str]:
     return names
 
 
-def column_parts(given: Any) -> dict[str, str]:
-    """The heading that plays each part."""
+def _column_parts(given: Any) -> dict[str, str]:
+    """Parse `column` into a map from part, such as `dataset`, to column heading."""
     found: dict[str, str] = {}
     for typed, column in _pairs(given):
         if typed is None:
@@ -199,8 +243,8 @@ def column_parts(given: Any) -> dict[str, str]:
     return found
 
 
-def decimal_mark(given: str | None) -> DecimalMark | None:
-    """The mark that a word stands for."""
+def _decimal_mark(given: str | None) -> DecimalMark | None:
+    """Parse `decimal` into a decimal mark."""
     if given is not None and given not in _DECIMAL_MARKS:
         raise UserError(f"{option('decimal')} is point or comma, not {given!r}.")
     return None if given is None else _DECIMAL_MARKS[given]

@@ -1,4 +1,4 @@
-"""Progress, notes and warnings as a terminal, a log or a notebook shows them."""
+"""Progress bars, notes and warnings for a terminal, a log or a notebook."""
 
 import contextlib
 import html
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def say(text: str) -> None:
-    """Write text to stderr, with nothing in it that would steer a terminal."""
+    """Write a line to stderr, with control characters escaped."""
     sys.stderr.write("\n".join(map(visible, text.split("\n"))) + "\n")
     sys.stderr.flush()
 
@@ -41,7 +41,7 @@ class _Bar(Task):
 
 
 class _Lines(Task):
-    """What a bar shows, as occasional lines for a log."""
+    """Progress as occasional lines, for a log."""
 
     every_seconds = 30.0
 
@@ -102,7 +102,7 @@ class _NotebookBar(_Lines):
 
 
 class Quiet(Progress):
-    """Python's warnings, and nothing else."""
+    """Issues Python warnings, and shows no progress or notes."""
 
     def warn(self, text: str, category: type[ResultWarning]) -> None:
         if _first_rank():
@@ -110,7 +110,7 @@ class Quiet(Progress):
 
 
 def _depth_of_caller() -> int:
-    """The stack level of the user's own line, to which a warning belongs."""
+    """Return the `stacklevel` that attributes a warning to the user's own code."""
     ours = os.fspath(Path(__file__).parents[1]) + os.sep
     frame, depth = sys._getframe(1), 1
     while frame.f_back and (
@@ -168,7 +168,7 @@ def in_notebook() -> bool:
 
 
 def python_progress(quiet: bool) -> Progress:
-    """The display that suits where Python is running."""
+    """Choose the progress display for a notebook or a terminal."""
     if quiet:
         return Quiet()
     return Notebook() if in_notebook() else Terminal()

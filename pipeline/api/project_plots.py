@@ -1,54 +1,33 @@
 """`project.plot`: the charts of several runs, and of an experiment."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.api.base import Handle
-from pipeline.api.keywords import Names, Numbers, Runs, run_names
-from pipeline.api.plain_values import PlainArguments
+from pipeline.api.arguments import Names, Numbers, plain_arguments
+from pipeline.api.database import open_store
+from pipeline.api.plots import list_of_charts
+from pipeline.api.run import Runs, run_names
+from pipeline.progress import Progress
 from store.display import METRICS
-from store.errors import DataWarning, UserError, listed
+from store.errors import UserError, listed
 from store.wording import FILE, command
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
     from store.analysis.experiments import Experiment
-    from store.analysis.run_results import RunResults
     from store.db.reader import Store
 
 
-class Plots(PlainArguments):
-    """Methods that each return a Plotly figure with its title, axes and legend."""
+@plain_arguments
+class ProjectPlots:
+    """The charts of several runs or of an experiment. Those of one run are in `Run.plot`."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._progress = handle, handle._progress
+    def __init__(self, database: Path, progress: Progress) -> None:
+        self._database, self._progress = database, progress
 
     def __repr__(self) -> str:
-        charts = sorted(name for name in dir(self) if not name.startswith("_"))
-        return f"Plotly figures: {', '.join(f'{name}()' for name in charts)}"
-
-    @contextmanager
-    def _runs(self, names: list[str]) -> "Iterator[list[RunResults]]":
-        """Some runs, or all, with a warning for each whose members have not all scored."""
-        from store.analysis import run_results
-        from store.analysis.requirements import unscored_members_warning
-
-        try:
-            with self._handle._open() as store:
-                runs = [run_results.RunResults(store, name) for name in names or store.run_names()]
-                if not runs:
-                    raise UserError(f"{store.files.database} has no runs to plot.")
-                for warning in filter(None, map(unscored_members_warning, runs)):
-                    self._progress.warn(warning, DataWarning)
-                yield runs
-        finally:
-            run_results.clear_score_cache()
-
-
-class ProjectPlots(Plots):
-    """The charts of several runs or of an experiment. Those of one run are in `Run.plot`."""
+        return list_of_charts(self)
 
     def roc(
         self,
@@ -67,9 +46,9 @@ class ProjectPlots(Plots):
             project.plot.roc("resnets", "tuned", score="avg_energy")
             ```
         """
-        from pipeline.api.plot_keywords import curve_chart
+        from pipeline.api.plot_selection import curve_chart, open_runs
 
-        with self._runs(run_names(self._handle, runs)) as found:
+        with open_runs(self._database, self._progress, run_names(self._database, runs)) as found:
             chosen = score, dataset, member, positive, log_x, band
             return curve_chart(found, "roc", *chosen, self._progress).figure()
 
@@ -84,9 +63,9 @@ class ProjectPlots(Plots):
         band: bool = False,
     ) -> "go.Figure":
         """Precision-recall curves of some runs. The arguments are those of `roc`."""
-        from pipeline.api.plot_keywords import curve_chart
+        from pipeline.api.plot_selection import curve_chart, open_runs
 
-        with self._runs(run_names(self._handle, runs)) as found:
+        with open_runs(self._database, self._progress, run_names(self._database, runs)) as found:
             chosen = score, dataset, member, positive, log_x, band
             return curve_chart(found, "pr", *chosen, self._progress).figure()
 
@@ -96,7 +75,7 @@ class ProjectPlots(Plots):
         """An experiment's methods side by side, with standard errors over its repeats.
 
         Args:
-            experiment: Its name. A store with only one needs none.
+            experiment: The experiment's name. Optional if the store has only one.
             score: An ensemble score. Default: total uncertainty, `ens_entropy`.
             metric: `auroc`, `fpr95_id_pos`, `fpr95_ood_pos`, `aupr_in` or `aupr_out`.
 
@@ -105,11 +84,11 @@ class ProjectPlots(Plots):
             project.plot.methods("demo", metric="fpr95_ood_pos")
             ```
         """
-        from pipeline.api.plot_keywords import one_of
+        from pipeline.api.plot_selection import one_of
         from store.figures.metrics import method_bars, score_titles
 
         one_of("metric", metric, METRICS)
-        with self._handle._open() as store:
+        with open_store(self._database) as store:
             found = _experiment(store, experiment)
             titles = score_titles(store, found)
         score = one_of("score", score or next(iter(titles)), titles)
@@ -119,11 +98,11 @@ class ProjectPlots(Plots):
         """Each method's total uncertainty on each dataset, split into aleatoric and epistemic.
 
         Args:
-            experiment: Its name. A store with only one needs none.
+            experiment: The experiment's name. Optional if the store has only one.
         """
         from store.figures.metrics import uncertainty_parts
 
-        with self._handle._open() as store:
+        with open_store(self._database) as store:
             return uncertainty_parts(_experiment(store, experiment)).figure()
 
 

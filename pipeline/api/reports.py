@@ -1,16 +1,25 @@
-"""What `report` and `compare` return."""
+"""The results of `report` and `compare`, and the functions that build them."""
 
-from collections.abc import Iterator, Sequence
+import io
+import json
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.api.document import Document, Table
+from pipeline.api.arguments import PathLike, member_numbers, names
+from pipeline.api.database import open_store
+from pipeline.api.results import Tabular
+from pipeline.api.run_requests import CompareRequest, ReportRequest
 from pipeline.progress import Progress
-from pipeline.reports.tables import Section
+from pipeline.reports.output_files import write_figures, write_text
+from pipeline.reports.tables import Section, terminal_text, to_latex, to_markdown, write_csv
 from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
-from store.errors import UserError
+from store.errors import ResultWarning, UserError, counted, unknown
+from store.wording import option
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,23 +29,172 @@ if TYPE_CHECKING:
     from store.analysis.comparison import Comparison
     from store.analysis.experiments import Experiment
     from store.analysis.run_results import RunResults
+    from store.analysis.slices import Slices
     from store.analysis.summary import Summary
     from store.figures.chart import Chart
 
+Table = tuple[Sequence[str], list[dict[str, Any]]]
+
+
 _ON_SCREEN = (*HEADLINE, *SELECTIVE_METRICS)
+
+
+class Format(StrEnum):
+    """The output formats of a report."""
+
+    table = "table"
+    csv = "csv"
+    json = "json"
+    markdown = "markdown"
+    latex = "latex"
+    html = "html"
+
+
+_SUFFIXES = {
+    ".txt": Format.table,
+    ".csv": Format.csv,
+    ".json": Format.json,
+    ".md": Format.markdown,
+    ".tex": Format.latex,
+    ".html": Format.html,
+}
+
+
+class Document(Tabular):
+    """A result that can be converted to a DataFrame, to text in each format, and to figures."""
+
+    _progress: Progress
+
+    @abstractmethod
+    def _table(self) -> Table:
+        """The columns and the records of the CSV."""
+
+    @abstractmethod
+    def _json(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def _menus(self) -> "list[Menus]":
+        """The charts of each section."""
+
+    @abstractmethod
+    def _figures(self) -> "dict[str, Chart]":
+        """The charts for a paper, by file name."""
+
+    @abstractmethod
+    def _whole_sections(self) -> list[Section]:
+        """All tables. `_sections` may return only as many as fit on a screen."""
+
+    def _typeset_sections(self) -> list[Section]:
+        """The tables for Markdown and LaTeX. Users' documents include them, so keep them stable."""
+        return self._whole_sections()
+
+    @property
+    def verdict(self) -> list[str]:
+        """The conclusion: the best score, whether its lead is significant, caveats, next step."""
+        return [line for section in self._sections() for line in section.verdict]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the CSV's columns as a DataFrame. Rates are fractions, at full precision."""
+        import pandas as pd
+
+        columns, records = self._table()
+        return pd.DataFrame(records, columns=list(columns))
+
+    def render(self, format: str = "table") -> str:  # noqa: A002
+        """Return the text that the command line prints.
+
+        Args:
+            format: `table`, `csv`, `json`, `markdown`, `latex` or `html`. The last is a whole
+                page with interactive charts, which needs no network.
+
+        Example:
+            ```python
+            print(run.report(metric="auroc").render("latex"))
+            ```
+        """
+        match format:
+            case Format.table:
+                return terminal_text(self._sections())
+            case Format.csv:
+                file, (columns, records) = io.StringIO(), self._table()
+                rows = (list(each.values()) for each in records)
+                write_csv(file, columns, rows, spreadsheet=True)
+                return file.getvalue()
+            case Format.json:
+                return json.dumps(self._json(), indent=1) + "\n"
+            case Format.markdown:
+                return to_markdown(self._typeset_sections())
+            case Format.latex:
+                return to_latex(self._typeset_sections())
+            case Format.html:
+                from pipeline.reports import html
+
+                parts = list(zip(self._whole_sections(), self._menus(), strict=True))
+                return html.page(parts, self._progress)
+        raise unknown("format", format, [each.value for each in Format])
+
+    def save(self, path: PathLike, format: str | None = None) -> Path:  # noqa: A002
+        """Write a UTF-8 file, replacing any of that name.
+
+        Args:
+            path: The file. Its folder is created if necessary.
+            format: As for `render`. Default: by the suffix, one of `.txt`, `.csv`, `.json`,
+                `.md`, `.tex` and `.html`.
+
+        Returns:
+            The file's path.
+
+        Example:
+            ```python
+            run.report().save("results/report.html")
+            ```
+        """
+        file = Path(path).expanduser()
+        form = format or _SUFFIXES.get(file.suffix.lower())
+        if form is None:
+            raise UserError(
+                f"The name {file.name!r} gives no format. End it with one of "
+                f"{', '.join(_SUFFIXES)}, or give {option('format', 'csv')}, for example."
+            )
+        return write_text(file, self.render(form))
+
+    def save_figures(self, folder: PathLike) -> list[Path]:
+        """Write the figures as SVG and PDF, with their numbers as CSV. It needs Kaleido.
+
+        Without Kaleido it warns, and writes an interactive `report.html` there instead.
+
+        Args:
+            folder: Created if necessary. Files of the same names in it are replaced.
+
+        Returns:
+            The files' paths.
+        """
+        from store.figures.chart import CannotDrawError
+
+        place = Path(folder).expanduser()
+        if not (figures := self._figures()):
+            raise UserError("There is nothing to draw yet: figures need ID and OOD scores.")
+        try:
+            written = write_figures(figures, place)
+        except CannotDrawError as error:
+            page = self.save(place / "report.html")
+            self._progress.warn(f"{error} Only the interactive {page} was written.", ResultWarning)
+            return [page]
+        self._progress.note(f"Wrote {counted(len(figures), 'figure')} into {place}.")
+        return written
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Document):
     """Each score's metrics on each OOD dataset, for some runs and experiments.
 
-    It shows as a verdict and tables, and `first + second` joins two. A CSV or a DataFrame holds
-    one kind of record: that of the runs if there are any, else that of the experiments.
+    It displays as a verdict and tables, and `first + second` joins two reports. Its CSV and its
+    DataFrame hold the runs' rows if there are any runs, and otherwise the experiments' rows.
     """
 
     _database: Path
     _version: object
-    """That of the store's file before it was read. None if the parts are of several."""
+    """The version of the store's file before it was read. None if joined reports differ in it."""
     _runs: "tuple[tuple[Summary, Sequence[str]], ...]"
     """Each run's summary, and the metrics that were asked for."""
     _experiments: "tuple[tuple[Experiment, Sequence[str], Sequence[str]], ...]"
@@ -48,7 +206,7 @@ class Report(Document):
 
     @property
     def notes(self) -> dict[str, list[str]]:
-        """What each run's results lack, by the run's name."""
+        """Notes on missing results, by run name."""
         return {summary.run.run: summary.notes for summary, _ in self._runs}
 
     def __add__(self, other: "Report") -> "Report":
@@ -75,13 +233,13 @@ class Report(Document):
             section = brief_runs_section(summaries, [each.name for each, _, _ in self._experiments])
             return [replace(section, verdict=self._verdict_on(summaries))]
         sections = [*map(brief_run_section, summaries)]
-        return self._judged(
+        return self._with_verdicts(
             sections + [brief_experiment_section(e) for e, _, _ in self._experiments]
         )
 
     def _whole_sections(self) -> list[Section]:
         runs = [(summary.without_repeats(), metrics) for summary, metrics in self._runs]
-        return self._judged(self._tables(runs, _ON_SCREEN))
+        return self._with_verdicts(self._tables(runs, _ON_SCREEN))
 
     def _typeset_sections(self) -> list[Section]:
         return self._tables(self._runs, HEADLINE)
@@ -96,8 +254,8 @@ class Report(Document):
             for experiment, metrics, scores in self._experiments
         ]
 
-    def _judged(self, sections: list[Section]) -> list[Section]:
-        """A section of each run and of each experiment, with its verdict."""
+    def _with_verdicts(self, sections: list[Section]) -> list[Section]:
+        """Add its verdict to the section of each run and each experiment."""
         from pipeline.reports.comparison import experiment_verdict
         from store.analysis.experiments import TOTAL
 
@@ -110,19 +268,18 @@ class Report(Document):
     def _verdict_on(self, summaries: "list[Summary]") -> list[str]:
         from pipeline.reports.comparison import runs_verdict
 
-        # The tables of a report stay true of their time, even where its store has changed or gone.
+        # The report must still display its tables after the store has changed or been deleted.
         with suppress(UserError), self._results([each for each in summaries if each.rows]) as runs:
             return runs_verdict(runs, self._scores) if runs else []
         return ["The store has changed since this report was made, so it has no verdict."]
 
     @contextmanager
     def _results(self, summaries: "Sequence[Summary]") -> "Iterator[list[RunResults]]":
-        """Every sample's scores, which charts and tests read and the report doesn't hold."""
+        """Reopen the runs: charts and tests need per-sample scores, which a report doesn't keep."""
         from store.analysis.run_results import RunResults, clear_score_cache
-        from store.db.reader import Store
         from store.db.schema import file_version
 
-        with Store.open(self._database) as store:
+        with open_store(self._database) as store:
             runs = [RunResults(store, each.run.run) for each in summaries]
             if file_version(self._database) != self._version:
                 for run, summary in zip(runs, summaries, strict=True):
@@ -190,9 +347,9 @@ def _check_unchanged(run: "RunResults", earlier: "Summary") -> None:
 
 @dataclass(frozen=True, repr=False)
 class ComparisonReport(Document):
-    """Scores ranked by mean AUROC, with paired tests against the best. It shows as tables.
+    """Scores ranked by mean AUROC, with paired tests against the best. It displays as tables.
 
-    Runs that did not see the same samples are ranked apart: the DataFrame's `ranking` column
+    Runs that did not score the same samples are ranked separately: the DataFrame's `ranking` column
     counts those groups from 1.
     """
 
@@ -203,11 +360,11 @@ class ComparisonReport(Document):
 
     @property
     def notes(self) -> list[str]:
-        """What was left out or ranked apart, and what to distrust."""
+        """Notes on what was left out or ranked separately, and other caveats."""
         return self._found.notes
 
     def held_out(self) -> "pd.DataFrame":
-        """For each OOD dataset, how the score that is best on the others does on it."""
+        """Leave-one-out check: on each OOD dataset, evaluate the score that is best on the rest."""
         import pandas as pd
 
         return pd.json_normalize(
@@ -220,7 +377,7 @@ class ComparisonReport(Document):
         )
 
     def plot(self, ranking: int = 1) -> "go.Figure":
-        """Each score's paired difference from the best, in one of the rankings."""
+        """Plot each score's paired difference from the best, in one of the rankings."""
         from store.figures.metrics import difference_chart
 
         rankings = self._found.rankings
@@ -257,3 +414,165 @@ class ComparisonReport(Document):
         from store.figures.metrics import difference_chart
 
         return [{"Ranking": {"AUROC": difference_chart(each)}} for each in self._found.rankings]
+
+
+@dataclass(frozen=True, repr=False)
+class SliceReport(Document):
+    """Alarms, AUROC and error for each value of a key, with 95% intervals, the worst first."""
+
+    _found: "tuple[tuple[Slices, Chart], ...]"
+    _whole: bool
+    _progress: Progress
+
+    def _sections(self) -> list[Section]:
+        from pipeline.reports.slices import section
+
+        return [section(each, self._whole) for each, _ in self._found]
+
+    def _whole_sections(self) -> list[Section]:
+        from pipeline.reports.slices import section
+
+        return [section(each, whole=True) for each, _ in self._found]
+
+    def _table(self) -> Table:
+        from store.analysis.slices import HEADER, slice_row
+
+        columns = ("run", "score", "member", "key", *HEADER)
+        rows = [
+            (found.run, *found.series, found.key, *slice_row(each))
+            for found, _ in self._found
+            for each in found.slices
+        ]
+        return columns, [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def _json(self) -> dict[str, Any]:
+        return {"slices": self._table()[1]}
+
+    def _menus(self) -> "list[Menus]":
+        return [{"Slices": {"Alarms": chart}} for _, chart in self._found]
+
+    def _figures(self) -> "dict[str, Chart]":
+        from pipeline.reports.output_files import file_stem
+
+        return {
+            file_stem(each.run, file_stem(each.series.score, file_stem(each.key, "slices"))): chart
+            for each, chart in self._found
+        }
+
+
+def make_report(
+    database: Path,
+    progress: Progress,
+    request: ReportRequest,
+    runs: list[str],
+    experiment: str | None = None,
+) -> Report | SliceReport:
+    """Build the report that a request asks for, and save its figures if it names a folder."""
+    found: Report | SliceReport
+    if request.by is None:
+        found = metrics_report(database, progress, request, runs, experiment)
+    elif experiment or names(request.metric):
+        raise UserError(
+            f"{option('by')} splits a run's alarms, AUROC and error. Leave out "
+            f"{option('experiment')} and {option('metric')}."
+        )
+    else:
+        found = _slice_report(database, progress, request, runs, request.by)
+    if request.figures is not None:
+        found.save_figures(request.figures)
+    return found
+
+
+def _slice_report(
+    database: Path, progress: Progress, request: ReportRequest, runs: list[str], key: str
+) -> SliceReport:
+    from pipeline.api.plot_selection import stored_scores
+    from store.analysis.run_results import RunResults
+    from store.analysis.slices import split_by
+    from store.figures.alarms import slice_chart
+
+    found = []
+    with open_store(database) as store:
+        for name in runs or store.run_names():
+            run = RunResults(store, name)
+            for score in names(request.score) or [""]:
+                slices = split_by(stored_scores(run, score or None), key)
+                found.append((slices, slice_chart(run, slices)))
+    return SliceReport(tuple(found), request.all, progress)
+
+
+def metrics_report(
+    database: Path,
+    progress: Progress,
+    request: ReportRequest,
+    runs: list[str],
+    experiment: str | None = None,
+) -> Report:
+    """Build the report of some runs, of an experiment, or by default of the whole store."""
+    from store.analysis.experiments import experiment_names, summarise_experiment
+    from store.analysis.summary import summarise
+    from store.db.schema import file_version
+
+    metrics, scores = names(request.metric), names(request.score)
+    for name in metrics:
+        if name not in METRICS | SELECTIVE_METRICS:
+            raise unknown("metric", name, METRICS | SELECTIVE_METRICS)
+        if experiment and name in SELECTIVE_METRICS:
+            raise UserError(f"An experiment's tables have no {name}. Report its runs instead.")
+    of_ood = [name for name in metrics if name in METRICS]
+    if experiment and runs:
+        raise UserError(f"Give runs or {option('experiment', experiment)}, not both.")
+    version = file_version(database)
+    with open_store(database) as store:
+        if not store.run_names():
+            raise UserError(
+                f"{store.files.database} has no runs. Make one with `auto`, `train`, `register` "
+                "or `demo`."
+            )
+        named = [experiment] if experiment else []
+        if not runs and not experiment:
+            runs = store.run_names()
+            named = experiment_names(store) if of_ood or not metrics else []
+        summaries = [summarise(store, name) for name in runs]
+        experiments = [summarise_experiment(store, name) for name in named]
+    if scores:
+        known = [row.score for summary in summaries for row in summary.rows]
+        known += [row.score for summary in summaries for row in summary.selective]
+        known += [at[0] for each in experiments for arm in each.arms for at in arm.metrics]
+        for name in scores:
+            if name not in known:
+                raise unknown("score", name, dict.fromkeys(known))
+        summaries = [summary.of_scores(scores) for summary in summaries]
+    return Report(
+        database,
+        version,
+        tuple((summary, metrics) for summary in summaries),
+        tuple((each, of_ood, scores) for each in experiments),
+        scores,
+        request.all or bool(metrics or scores),
+        progress,
+    )
+
+
+def compare_runs(
+    database: Path, progress: Progress, request: CompareRequest, runs: list[str]
+) -> ComparisonReport:
+    """Rank the scores of some runs."""
+    from pipeline.reports.comparison import ranking_verdict
+    from store.analysis.comparison import compare
+    from store.analysis.run_results import RunResults
+
+    members = member_numbers(request.member)
+    if members and request.all_members:
+        raise UserError(
+            f"{option('member', members)} and {option('all_members', True)} contradict each "
+            "other. Give one."
+        )
+    if not runs:
+        raise UserError("Name one run to compare its scores, or several.")
+    with open_store(database) as store:
+        results = [RunResults(store, name) for name in runs]
+        ranked_alone = None if request.all_members else members or [1]
+        found = compare(results, names(request.dataset), names(request.score), ranked_alone)
+        verdicts = [ranking_verdict(ranking, results) for ranking in found.rankings]
+    return ComparisonReport(found, verdicts, request.all, progress)

@@ -1,3 +1,3 @@
-"""One file a command. Heavy imports stay inside the functions, so that --help is quick."""
+"""The commands of the CLI. They parse flags, call `Project` or `Run`, and print the result."""
 
 __all__: list[str] = []

@@ -1,19 +1,12 @@
 """The registry of built-in scores and their settings. It imports neither torch nor pydantic."""
 
-import functools
 import importlib
-import inspect
 import pkgutil
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable
 
 import pipeline.scores
 from pipeline.scores.declaration import Score, Setting
-from store.errors import UserError, unknown
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from store.errors import UserError
 
 _NOT_SCORES = ("registry", "scorer", "settings")
 
@@ -90,41 +83,3 @@ SCORES = {name: score for name, score in ALL_SCORES.items() if not score.optiona
 OPTIONAL_SCORES = {name: score for name, score in ALL_SCORES.items() if score.optional}
 
 SETTINGS = settings_of(ALL_SCORES.values())
-
-
-def with_settings(
-    function: Callable[Arguments, Result], annotation: Callable[[Setting], Any]
-) -> Callable[Arguments, Result]:
-    """Replace `**settings` in a signature by a keyword for each setting. None is not passed on."""
-    signature = inspect.signature(function)
-    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-    added = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation(setting)
-        )
-        for name, setting in SETTINGS.items()
-    ]
-    signature = signature.replace(parameters=[*own, *added])
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Result:
-        for name in keywords:
-            if name not in signature.parameters:
-                raise unknown("keyword", name, [n for n in signature.parameters if n != "self"])
-        given = {n: v for n, v in keywords.items() if n not in SETTINGS or v is not None}
-        return function(*arguments, **given)
-
-    call.__signature__ = signature  # type: ignore[attr-defined]
-    call.__annotations__ = {
-        each.name: each.annotation for each in (*own, *added) if each.annotation is not each.empty
-    }
-    return call
-
-
-def with_score_keywords(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Give a method a keyword for each setting, and list them where its docstring has Args."""
-    result = with_settings(method, lambda setting: setting.kind | None)
-    lines = "".join(f"\n    {name}: {setting.help}" for name, setting in SETTINGS.items())
-    text = re.sub(r"\n    \*\*settings:.*(\n        .*)*", "", inspect.getdoc(method) or "")
-    result.__doc__ = re.sub(r"Args:(\n    .*)*", lambda found: found[0] + lines, text, count=1)
-    return result

@@ -20,7 +20,8 @@ from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
 from pipeline.settings import validated
-from pipeline.training.settings import Augment, TrainSettings
+from pipeline.training.hyperparameters import Augment
+from pipeline.training.settings import TrainSettings
 from store.errors import DataWarning, UserError
 from store.records import NO_LABEL, RunRecord
 from store.wording import option

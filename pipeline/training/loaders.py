@@ -23,7 +23,7 @@ from pipeline.data.source import Indices, Pixels, Source
 from pipeline.device import to_device
 from pipeline.progress import Progress
 from pipeline.scoring.training_images import Digests
-from pipeline.training.settings import Augment
+from pipeline.training.hyperparameters import Augment
 
 RESIDENT_BYTES = 2 << 30
 """Decoded training sets up to this size live on the device; larger ones in a temporary file."""

@@ -17,6 +17,7 @@ from pipeline.runs import already_exists, member_hashes
 from pipeline.training.checkpoints import has_unfinished_chain, has_weights
 from pipeline.training.loop import mixed_precision
 from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
+from pipeline.training.settings import NEWER_DEFAULTS
 from pipeline.versions import versions
 from store.db.files import Files, key
 from store.db.reader import find_run
@@ -142,7 +143,7 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
         if old.get(name) != new.get(name):
             return f"trained with {option(name, name in old)}"
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-        shown = ADDED_LATER | old
+        shown = ADDED_LATER | NEWER_DEFAULTS | old
         stored = [
             f"other {name}" if name in config["inputs"] else f"{name} = {shown.get(name)}"
             for name in changed

@@ -1,12 +1,13 @@
-"""The settings of a training, with the defaults of each method."""
+"""The resolved settings of a training: validation, each method's defaults, presets, TOML files."""
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, create_model, field_validator
 
 from pipeline.data.preprocess import Sides, parse_sides
 from pipeline.data.spec import parse_source
@@ -14,16 +15,13 @@ from pipeline.data.tables import read_toml
 from pipeline.models.huggingface import HUB
 from pipeline.models.user_code import is_reference
 from pipeline.settings import Settings, per_channel, with_underscores
+from pipeline.training.hyperparameters import Hyperparameters
 from store.errors import UserError, unknown
 from store.wording import SOURCE, option
 
-Method = Literal["ensemble", "oe", "bnn", "bayes-oe"]
-Augment = Literal["none", "crop", "flip-crop", "resized-crop"]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
 
-MAX_MEMBERS = 999
 IMAGE_SETTINGS = ("data", "outliers", "validation")
 """The settings that name a set of images."""
 PRESETS = Path(__file__).with_name("presets")
@@ -39,20 +37,36 @@ _FINE_TUNING = {"learning_rate": 0.001, "epochs": 10}
 _PRETRAINED = {"epochs": 10, "batch_size": 16, "optimiser": "adamw"}
 _ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01}
 
-_OF_MOMENTUM = {"momentum", "nesterov"}
-_OF_SGD = _OF_MOMENTUM | {"optimiser", "schedule", "milestones"}
-_OF_STEPS = _OF_SGD | {
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "weight_decay",
-    "augment",
-    "dropout",
+_ALWAYS_RECORDED = (
+    "data", "method", "arch", "members", "epochs", "seed", "init", "pretrained", "frozen",
+    "validation", "size", "resize", "squash", "mean", "std", "augment", "dropout", "precision",
+    "optimiser", "batch_size", "learning_rate", "weight_decay", "momentum", "nesterov", "schedule",
+    "milestones", "outliers", "outlier_batch_size", "outlier_weight", "outlier_jitter", "chains",
+    "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature", "annotators",
+    "undef_bias", "undef_bias_rate", "scaled_output",
+)  # fmt: skip
+"""Never add to this list. Stored hashes depend on it."""
+
+NEWER_DEFAULTS = {
+    field.name: field.default
+    for field in fields(Hyperparameters)
+    if field.name not in _ALWAYS_RECORDED
 }
-_OF_OUTLIERS = {"outliers", "outlier_batch_size", "outlier_weight", "outlier_jitter"}
-_OF_SAMPLERS = {"chains", "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature"}
-_OF_CURATION = {"annotators", "undef_bias", "undef_bias_rate", "scaled_output"}
-_NOT_OF = {
+"""The defaults of all other settings. A run records such a setting only if it has another value,
+so runs from before the setting existed keep their identity."""
+
+
+def _group(name: str) -> set[str]:
+    return {each.name for each in fields(Hyperparameters) if get_args(each.type)[1].group == name}
+
+
+_OF_MOMENTUM = _group("momentum")
+_OF_SGD = _OF_MOMENTUM | _group("sgd") | {"milestones"}
+_OF_STEPS = _OF_SGD | _group("steps")
+_OF_OUTLIERS = _group("outliers") | {"outliers"}
+_OF_SAMPLERS = _group("sampler")
+_OF_CURATION = _group("curation")
+_UNUSED_BY = {
     "ensemble": _OF_OUTLIERS | _OF_SAMPLERS | _OF_CURATION,
     "oe": _OF_SAMPLERS | _OF_CURATION,
     "bnn": _OF_SGD | _OF_OUTLIERS | _OF_CURATION,
@@ -60,58 +74,46 @@ _NOT_OF = {
 }
 
 
-class TrainSettings(Settings):
-    """Everything that decides a training's result. docs/training.md explains each field."""
+def _validated_field(declared: Any) -> Any:
+    """Translate a field of `Hyperparameters` into pydantic's terms."""
+    kind, flag = get_args(declared.type)
+    bounds = {"gt": flag.gt, "ge": flag.ge, "lt": flag.lt, "le": flag.le}
+    return kind, Field(declared.default, strict=True if kind is int else None, **bounds)
+
+
+if TYPE_CHECKING:
+
+    class _ValidatedHyperparameters(Settings, Hyperparameters): ...
+
+else:
+    _ValidatedHyperparameters = create_model(
+        "_ValidatedHyperparameters",
+        __base__=Settings,
+        **{each.name: _validated_field(each) for each in fields(Hyperparameters)},
+    )
+
+
+class TrainSettings(_ValidatedHyperparameters):
+    """Everything that decides a training's result.
+
+    That is every field of `Hyperparameters`, and the stored form of the settings below, which
+    `train` also accepts as Python objects or as strings to parse.
+    """
 
     data: str
-    method: Method = "ensemble"
-    arch: str = "cnn"
-    members: Annotated[Count, Field(le=MAX_MEMBERS)] = 5
-    epochs: Count = 20
-    seed: Annotated[int, Field(ge=0, lt=2**40, strict=True)] = 0
-    init: str | None = None
-    pretrained: bool = False
-    frozen: bool = False
+    outliers: str | None = None
     validation: str | None = None
-
+    arch: str = "cnn"
+    init: str | None = None
     size: Sides | None = None
     resize: Sides | None = None
-    squash: bool = False
     mean: tuple[float, float, float] | None = None
     std: tuple[Positive, Positive, Positive] | None = None
-    augment: Augment | None = None
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    precision: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
-
-    optimiser: Literal["sgd", "adamw"] = "sgd"
-    batch_size: Annotated[Count, Field(ge=2)] = 128
-    learning_rate: Positive = 0.1
-    weight_decay: NonNegative = 5e-4
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    nesterov: bool = True
-    schedule: Literal["cosine", "steps"] = "cosine"
     milestones: tuple[Count, ...] = ()
-
-    outliers: str | None = None
-    outlier_batch_size: Count = 128
-    outlier_weight: NonNegative = 0.0
-    outlier_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
-
-    chains: Annotated[Count, Field(le=MAX_MEMBERS)] = 1
-    cycles: Count = 1
-    samples_per_cycle: Count = 1
-    noise_epochs: Count = 1
-    friction: Annotated[float, Field(gt=0, le=1)] = 0.9
-    temperature: NonNegative = 0.0
-
-    annotators: Annotated[Count, Field(ge=2, le=1000)] = 10
-    undef_bias: float = 0.0
-    undef_bias_rate: NonNegative = 1.0
-    scaled_output: bool = False
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:
-        """Settings with the method's defaults, and those that follow from others, filled in."""
+        """Validate the given settings, and fill in the method's defaults and the derived ones."""
         plain = cls.parse(given)
         defaults = _METHOD_DEFAULTS.get(plain.method, {})
         if plain.init is not None and not plain.samples_posterior:
@@ -219,23 +221,25 @@ class TrainSettings(Settings):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The text of each set of images that this method learns from, by its setting."""
+        """The SOURCE of each dataset that this method trains on, by setting name."""
         return self.model_dump(include={"data", "outliers"} - self.idle, exclude_none=True)
 
     @property
     def idle(self) -> set[str]:
         """The settings that this method doesn't use."""
         if self.frozen:
-            return _NOT_OF[self.method] | _OF_STEPS
-        return _NOT_OF[self.method] | (_OF_MOMENTUM if self.optimiser == "adamw" else set())
+            return _UNUSED_BY[self.method] | _OF_STEPS
+        return _UNUSED_BY[self.method] | (_OF_MOMENTUM if self.optimiser == "adamw" else set())
 
     def in_effect(self) -> dict[str, Any]:
-        """The settings that this method uses, as JSON values."""
-        return self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
+        """Return the settings that the run records: those that its method uses, as JSON values."""
+        used = self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
+        changed = [name for name, usual in NEWER_DEFAULTS.items() if getattr(self, name) != usual]
+        return {name: used[name] for name in (*_ALWAYS_RECORDED, *changed) if name in used}
 
 
 def preset(name: str) -> dict[str, Any]:
-    """The settings of a shipped preset."""
+    """Return the settings of a built-in preset."""
     known = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
     if name not in known:
         raise unknown("preset", name, known)
@@ -243,16 +247,16 @@ def preset(name: str) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file. Its relative paths start at its own folder."""
+    """Read settings from a TOML file. Relative paths in it start at the file's folder."""
     return anchored(with_underscores(read_toml(path)), path.resolve().parent)
 
 
 def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings with their relative paths starting at `folder`, where they exist there."""
+    """Resolve the settings' relative paths against `folder`, if they exist there."""
     result = dict(settings)
     for name in IMAGE_SETTINGS:
         if isinstance(text := result.get(name), str):
-            # Otherwise it stays as typed: a flag may yet override it, or it is found from here.
+            # If not found, keep it: a flag may override it, or it may be in the working folder.
             with suppress(UserError):
                 result[name] = str(parse_source(text, folder))
     arch = str(result.get("arch", ""))
@@ -264,7 +268,7 @@ def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings in rising priority, above the preset that the last of them names."""
+    """Merge settings, later ones winning, on top of the preset that they name."""
     merged = {name: value for layer in layers for name, value in layer.items()}
     name = merged.pop("preset", None)
     return (preset(str(name)) if name is not None else {}) | merged

@@ -6,16 +6,12 @@ import sys
 
 import pytest
 
-from pipeline.commands import dashboard
-from store.errors import UserError
+from tests import samples
 from tests.app.server import ROOT, STREAMLIT, first_visit, free_port, listens, serving
 
 # Linux answers on all of 127/8, so a server on every interface would answer here too.
 ELSEWHERE = "127.0.0.2"
-COMMAND = [
-    sys.executable, "-P", "-c",
-    "import typer; from pipeline.commands.dashboard import app; typer.run(app)",
-]  # fmt: skip
+COMMAND = [*samples.COMMAND, "app"]
 
 
 @pytest.fixture
@@ -60,13 +56,12 @@ def test_it_can_be_told_otherwise(folder):
         assert "ood-pipeline demo" in first_visit(address)[1]
 
 
-def test_mistakes_are_refused_before_the_server_starts(tmp_path, monkeypatch):
+def test_mistakes_are_refused_before_the_server_starts(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("os.execv", lambda *_: pytest.fail("The server started."))
     (tmp_path / "notes.txt").write_text("notes")
-    with pytest.raises(UserError, match="not an ood-pipeline store"):
-        dashboard.launch(tmp_path / "notes.txt")
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="--port"):
-        dashboard.launch(tmp_path / "absent.duckdb", port=taken.getsockname()[1])
+    assert "not an ood-pipeline store" in cli("app", "--db", tmp_path / "notes.txt", code=2).err
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in cli("app", "--port", taken.getsockname()[1], code=2).err
 
 
 def test_the_scripts_folder_hides_no_module():

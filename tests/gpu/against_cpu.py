@@ -109,7 +109,7 @@ def test_a_threshold_outlasts_scoring_again_on_the_cpu(twins):
     run = twins[1].rescore(as_="again", drop_score=["odin", "adascale"], device=DEVICE)
     run.calibrate("avg_mahalanobis")
     run.rescore(knn_k=2, device="cpu")
-    assert len(run._project.sql("FROM thresholds WHERE run = 'again'")) == 1
+    assert len(Project(run._files.database).sql("FROM thresholds WHERE run = 'again'")) == 1
 
 
 @pytest.mark.parametrize("by", ["dropout", "laplace", "views"])

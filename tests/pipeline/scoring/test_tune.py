@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from pipeline import ResultWarning, UserError
+from pipeline import Project, ResultWarning, UserError
 from pipeline.data.spec import SourceSpec
 from pipeline.scoring.member_scores import seeded_rows
 from pipeline.tuning import job
@@ -51,7 +51,7 @@ def test_the_search_reads_no_test_or_calibration_set(full_run, db, tmp_path, mon
     tunable = {"knn", "vim", "react", "scale", "nci", "odin", "ash", "dice", "nnguide", "adascale"}
     assert set(trials["score"]) == tunable & set(full_run.metrics()["score"])
     assert len(set(trials["score"])) >= 9
-    [scoring] = full_run._project.sql("SELECT scoring FROM runs")["scoring"]
+    [scoring] = Project(full_run._files.database).sql("SELECT scoring FROM runs")["scoring"]
     for _, tried in trials.groupby("score"):
         [chosen] = tried[tried["chosen"]].itertuples()
         assert chosen.auroc == tried["auroc"].max()

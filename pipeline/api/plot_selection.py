@@ -1,9 +1,12 @@
-"""The keywords of `run.plot` and `project.plot`: their checks, and their defaults."""
+"""Checks and defaults for what a chart shows: its runs, scores, members and datasets."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from pipeline.api.keywords import Names, Numbers, member_numbers, names
+from pipeline.api.arguments import Names, Numbers, member_numbers, names
+from pipeline.api.database import open_store
 from pipeline.calibration import ComputedScores
 from pipeline.progress import Progress
 from store.analysis import curves
@@ -13,8 +16,9 @@ from store.analysis.requirements import (
     require_detection,
     require_ensemble,
     require_scores,
+    unscored_members_warning,
 )
-from store.analysis.run_results import RunResults
+from store.analysis.run_results import RunResults, clear_score_cache
 from store.analysis.summary import Column, ood_columns
 from store.analysis.thresholds import DetectionScore, StoredScores
 from store.analysis.unlabelled import series_in_use
@@ -32,8 +36,23 @@ Name = TypeVar("Name", bound=str)
 _POSITIVES: tuple[Positive, ...] = ("id", "ood")
 
 
+@contextmanager
+def open_runs(database: Path, progress: Progress, wanted: list[str]) -> Iterator[list[RunResults]]:
+    """Open the named runs, or all. Warn about each in which some members have not been scored."""
+    try:
+        with open_store(database) as store:
+            runs = [RunResults(store, name) for name in wanted or store.run_names()]
+            if not runs:
+                raise UserError(f"{store.files.database} has no runs to plot.")
+            for warning in filter(None, map(unscored_members_warning, runs)):
+                progress.warn(warning, DataWarning)
+            yield runs
+    finally:
+        clear_score_cache()
+
+
 def one_of(kind: str, given: str, known: Collection[Name]) -> Name:
-    """A name, if it is among the known ones."""
+    """Return the given name, or raise `UserError` if it is unknown."""
     for name in known:
         if name == given:
             return name
@@ -41,19 +60,19 @@ def one_of(kind: str, given: str, known: Collection[Name]) -> Name:
 
 
 def some_of(kind: str, given: Names, known: Collection[str], default: Sequence[str]) -> list[str]:
-    """Some known names, each once."""
+    """Return the given names without repeats, or else the default. Unknown names are errors."""
     return [one_of(kind, name, known) for name in dict.fromkeys(names(given))] or list(default)
 
 
 def warn(progress: Progress, *notes: str | None) -> None:
-    """Pass on the notes that there are."""
+    """Issue each distinct, non-empty note as a warning."""
     for note in dict.fromkeys(notes):
         if note:
             progress.warn(note, DataWarning)
 
 
 def one_series(run: RunResults, score: str | None, member: int | None = None) -> Series:
-    """A score, by default the best. Without a member it is the ensemble's, else the first's."""
+    """Select a score (default: the best) of a member (default: the ensemble, else the first)."""
     require_scores(run)
     if score is None:
         suitable = [each for each in run.ranked_scores if member is None or run.members(each)]
@@ -67,7 +86,7 @@ def one_series(run: RunResults, score: str | None, member: int | None = None) ->
 
 
 def stored_scores(run: RunResults, score: str | None, member: int | None = None) -> StoredScores:
-    """A score for a threshold, by default the one that is in use."""
+    """Select a score to apply a threshold to. Default: the one calibrated last."""
     require_scores(run)
     series = one_series(run, score, member) if score or member else series_in_use(run)
     return ComputedScores(run, DetectionScore(*series))
@@ -84,7 +103,7 @@ def _check_members(runs: Sequence[RunResults], scores: list[str], members: list[
 
 
 def beside_id(run: RunResults, dataset: Names, progress: Progress, *series: Series) -> list[str]:
-    """ID and the named datasets, by default the OOD and shift sets, that have some series."""
+    """Select `id` and the named datasets (default: OOD and shift) that have these scores."""
     others = some_of("dataset", dataset, run.datasets, run.named("ood", "shift"))
     wanted = list(dict.fromkeys([*run.named("id"), *others]))
     warn(progress, *(missing_score_note(run, each, wanted) for each in series))
@@ -101,7 +120,7 @@ def score_pair(
     member: int | None,
     progress: Progress,
 ) -> joint.ScorePair:
-    """Two scores. `member` goes with whichever of them single members have."""
+    """Select two scores. `member` applies to whichever of them is a score of single members."""
     if x is None and joint.FIGURE_2[0].score in run.labels:
         x = joint.FIGURE_2[0].score
     across = one_series(run, x)
@@ -116,7 +135,7 @@ def score_pair(
 
 
 def sizes(run: RunResults, score: Names, dataset: str | None, metric: str) -> tuple[Sizes, Column]:
-    """Some scores by ensemble size, on one OOD dataset or on a mean over several."""
+    """Return a metric by ensemble size, on one OOD dataset or averaged over several."""
     require_detection(run)
     require_ensemble(run)
     columns = ood_columns(list(run.datasets.values()))
@@ -138,7 +157,7 @@ def curve_chart(
     band: bool,
     progress: Progress,
 ) -> "Chart":
-    """The ROC or precision-recall curves of some runs."""
+    """Draw the ROC or precision-recall curves of some runs."""
     for run in runs:
         require_detection(run)
     side, members = one_of("positive class", positive, _POSITIVES), member_numbers(member)

@@ -1,0 +1,79 @@
+"""Printing: results go to stdout, and progress, notes and warnings to stderr."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from pipeline.api.progress import Terminal
+from pipeline.api.reports import Document, Format
+from pipeline.reports.tables import (
+    RowFormat,
+    Section,
+    as_grid,
+    grid_lines,
+    terminal_text,
+    write_csv,
+    write_json,
+)
+from store.errors import ResultWarning
+
+
+class Console(Terminal):
+    """Terminal progress that prints warnings as plain lines."""
+
+    def warn(self, text: str, category: type[ResultWarning]) -> None:
+        self.note(f"Warning: {text}")
+
+
+def write_document(document: Document, form: str = Format.table) -> None:
+    """Print a report or a comparison."""
+    if form == Format.table:
+        write_sections(document._sections())
+    else:
+        sys.stdout.write(document.render(form))
+
+
+def write_sections(sections: Sequence[Section]) -> None:
+    """Print titled tables with their notes."""
+    sys.stdout.write(terminal_text(sections, _width()))
+
+
+def write_rows(
+    header: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    form: RowFormat,
+    spreadsheet: bool = False,
+) -> None:
+    """Print rows. CSV and JSON keep full precision, and `spreadsheet` escapes formulas in CSV."""
+    if form is RowFormat.table:
+        lines = grid_lines(as_grid(header, rows), _width())
+        sys.stdout.writelines(line + "\n" for line in lines)
+    elif form is RowFormat.csv:
+        write_csv(sys.stdout, header, rows, spreadsheet)
+    else:
+        write_json(sys.stdout, header, rows)
+
+
+@contextmanager
+def ignoring_closed_pipe(stream: TextIO | None = None) -> Iterator[None]:
+    """Leave the block quietly if the reader of a stream (default: stdout) exits, as `head` does.
+
+    It is for commands whose exit status is their result.
+    """
+    stream = stream or sys.stdout
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would then fail with a status of its own.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, stream.fileno())
+        os.close(nowhere)
+
+
+def _width() -> int | None:
+    """The terminal's width, or None if stdout is a file or a pipe."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
