@@ -4,7 +4,7 @@ A field of a request dataclass, such as
 
     false_alarm: Annotated[float, Flag("Maximum false-alarm rate.")] = 0.05
 
-becomes the flag `--false-alarm`, the keyword `false_alarm=`, and the help of both. This module
+becomes a command-line flag and a keyword of that name, and the help of both. This module
 imports neither Typer nor pydantic, so that declarations cost nothing at start-up.
 """
 
@@ -17,13 +17,13 @@ class Flag:
     """A command-line flag, and the keyword of the same name."""
 
     help: str
-    """Shown by `--help` and in the docstring. It must make sense on its own."""
+    """Shown in the command's help and in the docstring. It must make sense on its own."""
     _: KW_ONLY
     python: str = ""
     """More help for the docstring only, such as the Python objects that are accepted."""
     metavar: str | None = None
     panel: str | None = None
-    """The heading under which `--help` lists it."""
+    """The heading under which the command's help lists it."""
     cli: Any = None
     """Its command-line type, if not the field's own bool, int or float, nor a string.
 
@@ -33,7 +33,7 @@ class Flag:
     max: int | None = None
     """Bounds that the command line checks while parsing."""
     negatable: bool = False
-    """Add `--no-NAME` to a switch that is off by default. All other switches have it."""
+    """Add a negated form to a switch that is off by default. All other switches have it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

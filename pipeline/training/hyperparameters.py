@@ -15,7 +15,7 @@ Augment = Literal["none", "crop", "flip-crop", "resized-crop"]
 
 MAX_MEMBERS = 999
 
-# The panels of `train --help`.
+# The headings in the command's help.
 IMAGES, OPTIMISER, OUTLIERS, SAMPLER = "Images", "Optimiser", "Outliers", "Sampler"
 
 
