@@ -1,3 +1,3 @@
-"""From labelled images to a calibrated detector, out of the ordinary jobs."""
+"""From labelled images to a calibrated detector, by chaining the other jobs."""
 
 __all__: list[str] = []

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.audit.checks import DUPLICATES, SHARED, audit_run
 from pipeline.audit.results import Status
-from pipeline.auto.choice import Choice, Pool, choose_score
+from pipeline.auto.choice import Choice, LabelledFeatures, choose_score
 from pipeline.auto.split import (
     LEFT_OUT,
     PARTS,
@@ -61,10 +61,12 @@ from store.stats.metrics import Values
 from store.stats.promise import Promise
 from store.wording import SOURCE, Placeholder, command, option
 
-_FEW_GROUPS = 10
+_MIN_CLASS_SIZE = 10
 """A class with fewer independent images is too small to learn."""
-_WEAK = 0.5
+_WEAK_DETECTION_RATE = 0.5
 """A detector that is expected to flag less than this share of unseen classes is weak."""
+
+WARNING, NEXT = "Warning", "Next"
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ class AutoJob:
 
     run: str
     data: DataRef
-    wanted: TrainOptions
-    """What is asked of the training, but for its images."""
+    options: TrainOptions
+    """The training options, without the images."""
     promise: Promise
     compute: Compute
     export: Path | None = None
@@ -83,7 +85,7 @@ class AutoJob:
 
 @dataclass(frozen=True)
 class Outcome:
-    """All that the job found."""
+    """The results of an `auto` job."""
 
     arch: str
     labels: Labels
@@ -96,8 +98,8 @@ class Outcome:
     warnings: list[str]
 
 
-class _Collecting(Progress):
-    """Passes each note and warning on once, and keeps the warnings for the end."""
+class _DeduplicatingProgress(Progress):
+    """Forwards each distinct note and warning once, and collects the warnings for the summary."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -120,45 +122,45 @@ class _Collecting(Progress):
             self._progress.warn(text, category)
 
 
-def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, shown: Progress) -> Outcome:
-    """Do whatever steps the run lacks. Whatever can be refused is, before the store changes."""
-    progress = _Collecting(shown)
+def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Progress) -> Outcome:
+    """Run the steps that are still missing. Bad input is refused before the store changes."""
+    progress = _DeduplicatingProgress(outer_progress)
     check_name("run", job.run)
-    seed = TrainSettings.parse({**job.wanted.settings, "data": ""}).seed
+    seed = TrainSettings.parse({**job.options.settings, "data": ""}).seed
     replace_damaged_store(files, job.overwrite, progress)
     resumed = None if job.overwrite else find_run(files.database, job.run)
     if resumed and not resumed.config.get("frozen"):
-        raise _must_be_replaced(job, files, "exists, and was made in another way")
+        raise _overwrite_error(job, files, "exists, and was made in another way")
     _check_export(job, files, _thresholds(job, files))
-    source = job.data.open(skip_unreadable=job.wanted.skip_unreadable)
+    source = job.data.open(skip_unreadable=job.options.skip_unreadable)
     classes = training_classes(source)
     labels = match_labels(source, classes, "")
     assert labels is not None
     if resumed is None:
-        job = replace(job, wanted=_for_a_new_run(job.wanted))
+        job = replace(job, options=_with_default_backbone(job.options))
 
-    kept = SplitFiles(files, job.run, source, labels, seed)
+    split_files = SplitFiles(files, job.run, source, labels, seed)
     with ranks.lock_run(files, job.run, progress):
-        split, backbone = _split(job, kept, resumed, ranks, progress)
-        parts = kept.part_refs(job.data, split)
-        ranks.broadcast(lambda: kept.share_features(backbone, split, TRAINING))
+        split, backbone = _split(job, split_files, resumed, ranks, progress)
+        parts = split_files.part_refs(job.data, split)
+        ranks.broadcast(lambda: split_files.copy_features(backbone, split, TRAINING))
     _report_data(source, labels, progress)
-    wanted = _training_on(job.wanted, parts[TRAINING])
-    training = TrainJob(job.run, wanted, TrainCompute(job.compute.device), job.overwrite)
+    options = _frozen_training(job.options, parts[TRAINING])
+    training = TrainJob(job.run, options, TrainCompute(job.compute.device), job.overwrite)
     train_run(training, files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
-        # Only now, since replacing a run deletes the files of its datasets.
+        # This must follow training, since replacing a run deletes the files of its datasets.
         if ranks.is_main:
-            kept.share_features(backbone, split, ID)
-            kept.share_features(backbone, split, CALIBRATION)
-            kept.delete_outputs()
-    score_run(_scoring(job, parts), files, ranks, progress)
-    return ranks.broadcast(lambda: _finish(job, labels, split, seed, files, progress))
+            split_files.copy_features(backbone, split, ID)
+            split_files.copy_features(backbone, split, CALIBRATION)
+            split_files.delete_outputs()
+    score_run(_score_job(job, parts), files, ranks, progress)
+    return ranks.broadcast(lambda: _calibrate_and_export(job, labels, split, seed, files, progress))
 
 
-def _for_a_new_run(wanted: TrainOptions) -> TrainOptions:
-    """The whole image, and the default backbone unless one is given."""
-    if "arch" not in wanted.settings:
+def _with_default_backbone(options: TrainOptions) -> TrainOptions:
+    """Fill in the defaults of a new run: the suggested backbone, and no centre crop."""
+    if "arch" not in options.settings:
         try:
             find_architecture(SUGGESTED_BACKBONE)
         except UserError as error:
@@ -166,37 +168,39 @@ def _for_a_new_run(wanted: TrainOptions) -> TrainOptions:
                 f"{error} That is the default backbone: {option('arch')} takes a copy of it, or "
                 "another."
             ) from error
-    return replace(wanted, settings={"arch": SUGGESTED_BACKBONE, "squash": True, **wanted.settings})
+    return replace(
+        options, settings={"arch": SUGGESTED_BACKBONE, "squash": True, **options.settings}
+    )
 
 
-def _training_on(wanted: TrainOptions, data: DataRef) -> TrainOptions:
-    settings = {**wanted.settings, "data": str(data), "frozen": True}
-    return replace(wanted, settings=settings, images={"data": data})
+def _frozen_training(options: TrainOptions, data: DataRef) -> TrainOptions:
+    settings = {**options.settings, "data": str(data), "frozen": True}
+    return replace(options, settings=settings, images={"data": data})
 
 
-def _scoring(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
+def _score_job(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
     requests = [
         Request(ID, "id", parts[ID]),
         Request(CALIBRATION, "calibration", parts[CALIBRATION]),
     ]
-    skip = job.wanted.skip_unreadable
+    skip = job.options.skip_unreadable
     return ScoreJob(job.run, requests, job.compute, overwrite=job.overwrite, skip_unreadable=skip)
 
 
 def _split(
     job: AutoJob,
-    kept: SplitFiles,
+    split_files: SplitFiles,
     resumed: RunRecord | None,
     ranks: ProcessGroup,
     progress: Progress,
 ) -> tuple[Split, Member]:
-    """A split that can keep the promise, and the backbone whose features it rests on."""
-    source, labels, needed = kept.source, kept.labels, job.promise.samples_needed
+    """Make or reload a split with enough calibration groups, and return it with the backbone."""
+    source, labels, needed = split_files.source, split_files.labels, job.promise.samples_needed
 
     def new_split(found: Groups) -> Split:
-        split = split_images(labels, source.groups, found, kept.seed, needed)
+        split = split_images(labels, source.groups, found, split_files.seed, needed)
         if split.group_count(CALIBRATION) < needed or not split.group_count(ID):
-            raise _too_few(job, kept, split)
+            raise _too_few_images_error(job, split_files, split)
         return split
 
     if resumed is None:
@@ -204,49 +208,55 @@ def _split(
         if source.groups is not None:
             new_split(alone)  # refuses a few long videos before the backbone sees them
         labelled = Split(np.where(labels == NO_LABEL, LEFT_OUT, PARTS.index(TRAINING)), alone)
-        data = kept.part_refs(job.data, labelled)[TRAINING] if NO_LABEL in labels else job.data
-        transfer = plan_training(_training_on(job.wanted, data), kept.files, progress).transfer
-        assert transfer is not None
-        network = transfer.architecture, transfer.spec, transfer.weights
-        backbone = ranks.broadcast(lambda: save_member(kept.files, job.run, *network))
-        split = new_split(kept.found_groups(backbone, job.compute, ranks, progress))
-        ranks.broadcast(lambda: kept.save(split))
+        data = (
+            split_files.part_refs(job.data, labelled)[TRAINING] if NO_LABEL in labels else job.data
+        )
+        pretrained = plan_training(
+            _frozen_training(job.options, data), split_files.files, progress
+        ).pretrained
+        assert pretrained is not None
+        network = pretrained.architecture, pretrained.spec, pretrained.weights
+        backbone = ranks.broadcast(lambda: save_member(split_files.files, job.run, *network))
+        split = new_split(split_files.found_groups(backbone, job.compute, ranks, progress))
+        ranks.broadcast(lambda: split_files.save(split))
         return split, backbone
 
-    if (parts := ranks.broadcast(kept.saved_parts)) is None:
-        raise _must_be_replaced(job, kept.files, "was made of other images or with another seed")
-    found = kept.found_groups(resumed.members[0], job.compute, ranks, progress)
+    if (parts := ranks.broadcast(split_files.saved_parts)) is None:
+        raise _overwrite_error(
+            job, split_files.files, "was made of other images or with another seed"
+        )
+    found = split_files.found_groups(resumed.members[0], job.compute, ranks, progress)
     split = Split(parts, joined_groups(source.groups, found))
     if split.separates(found):
         cause = "has related images in different parts of its split, so its results are too good"
-        raise _must_be_replaced(job, kept.files, cause)
+        raise _overwrite_error(job, split_files.files, cause)
     if (count := split.group_count(CALIBRATION)) < needed:
-        anew = split_images(labels, source.groups, found, kept.seed, needed)
+        anew = split_images(labels, source.groups, found, split_files.seed, needed)
         if anew.group_count(CALIBRATION) < needed:
-            raise _too_few(job, kept, split)
+            raise _too_few_images_error(job, split_files, split)
         raise UserError(
             f"{_shortfall(job.promise, count)} Or split the images anew with "
-            f"{option('overwrite', True)}{_losses(job, kept.files)}."
+            f"{option('overwrite', True)}{_deletion_clause(job, split_files.files)}."
         )
     return split, resumed.members[0]
 
 
-def _too_few(job: AutoJob, kept: SplitFiles, split: Split) -> UserError:
-    labels, count = kept.labels[kept.labels != NO_LABEL], split.group_count()
-    text = f"{kept.source.name} has too few independent images: {count:,}."
+def _too_few_images_error(job: AutoJob, split_files: SplitFiles, split: Split) -> UserError:
+    labels, count = split_files.labels[split_files.labels != NO_LABEL], split.group_count()
+    text = f"{split_files.source.name} has too few independent images: {count:,}."
     if count < len(labels):
         text = f"{text[:-1]}, since related ones among its {len(labels):,} count once."
     if split.group_count(CALIBRATION) and split.group_count(ID):
         text += f" {_shortfall(job.promise, split.group_count(CALIBRATION))}"
     more = groups_needed(len(np.unique(labels)), job.promise.samples_needed) - count
     text += f" For {job.promise}, add {counted(max(more, 1), 'more image')}."
-    if count < len(labels) and not kept.source.independent:
+    if count < len(labels) and not split_files.source.independent:
         text += " If the images are in truth independent, add ::together=none to the source."
     return UserError(text)
 
 
 def _shortfall(promise: Promise, count: int) -> str:
-    """The promises that a calibration set of `count` groups can keep instead."""
+    """Say which weaker guarantees `count` calibration groups are enough for."""
     choices = [option("confidence", promise.kept_by(count).confidence)]
     rate = math.ceil(-1000 * math.expm1(math.log1p(-promise.confidence) / count) + 1e-6) / 1000
     choices += [option("false_alarm", rate)] if rate < 1 else []
@@ -256,15 +266,15 @@ def _shortfall(promise: Promise, count: int) -> str:
     )
 
 
-def _must_be_replaced(job: AutoJob, files: Files, cause: str) -> UserError:
+def _overwrite_error(job: AutoJob, files: Files, cause: str) -> UserError:
     return UserError(
         f"The run {job.run!r} {cause}. Choose another name, or replace it with "
-        f"{option('overwrite', True)}{_losses(job, files)}."
+        f"{option('overwrite', True)}{_deletion_clause(job, files)}."
     )
 
 
-def _losses(job: AutoJob, files: Files, verb: str = "deletes") -> str:
-    """A clause that names what training the run anew deletes."""
+def _deletion_clause(job: AutoJob, files: Files, verb: str = "deletes") -> str:
+    """Return the end of a sentence that says what overwriting the run would delete."""
     exists = find_run(files.database, job.run) is not None
     return f", which {verb} {contents(files, job.run)}" if exists else ""
 
@@ -277,14 +287,14 @@ def _thresholds(job: AutoJob, files: Files) -> list[Threshold]:
 
 
 def _check_export(job: AutoJob, files: Files, thresholds: Sequence[Threshold]) -> None:
-    """Refuse a folder that cannot be written, unless it has one of these thresholds already."""
+    """Refuse an export folder that cannot be written, unless it already has this detector."""
     if job.export is None:
         return
     if not job.overwrite and any(_is_exported(job, each) for each in thresholds):
         return
     check_target(job.export, overwrite=True)
     if not job.overwrite and raw_manifest(job.export) is not None:
-        losses = _losses(job, files, "may also replace the run, and then deletes")
+        losses = _deletion_clause(job, files, "may also replace the run, and then deletes")
         raise UserError(
             f"{job.export} is a bundle already, with another detector or threshold. Name another "
             f"folder, or replace it with {option('overwrite', True)}{losses}."
@@ -292,7 +302,7 @@ def _check_export(job: AutoJob, files: Files, thresholds: Sequence[Threshold]) -
 
 
 def _is_exported(job: AutoJob, threshold: Threshold) -> bool:
-    """Whether the job's folder holds the detector of a threshold that keeps its promise, whole."""
+    """Whether the export folder has an undamaged bundle with this threshold and guarantee."""
     assert job.export is not None
     try:
         manifest = read_manifest(job.export)
@@ -321,8 +331,13 @@ def _report_data(source: Source, labels: Labels, progress: Progress) -> None:
         progress.warn(warning, DataWarning)
 
 
-def _finish(
-    job: AutoJob, labels: Labels, split: Split, seed: int, files: Files, progress: _Collecting
+def _calibrate_and_export(
+    job: AutoJob,
+    labels: Labels,
+    split: Split,
+    seed: int,
+    files: Files,
+    progress: _DeduplicatingProgress,
 ) -> Outcome:
     with holding(files, job.run, progress), Store.open(files.database) as store:
         run = RunResults(store, job.run)
@@ -334,7 +349,7 @@ def _finish(
     _check_export(job, files, [threshold])
     mean_false_alarms = 1 - threshold.rank / (threshold.samples + 1)
     caught = choice.trial.caught(choice.score, mean_false_alarms) if choice.trial else None
-    limits = _limits(run.record.class_names, labels, split, caught)
+    limits = _known_limits(run.record.class_names, labels, split, caught)
     asked = CalibrationJob(job.run, score, job.promise, limits=limits)
     calibration = calibrate_run(asked, files, progress)
     for each in results:
@@ -352,12 +367,12 @@ def _finish(
     return Outcome(arch, labels, split, accuracy, choice, caught, calibration, progress.warnings)
 
 
-def _limits(
+def _known_limits(
     classes: Sequence[str], labels: Labels, split: Split, caught: Values | None
 ) -> list[str]:
-    """What the detector's users should know. It goes into bundles, so it names no option."""
+    """Return warnings for the detector's users. They go into bundles, so they name no option."""
     limits = []
-    if caught is not None and caught.mean() < _WEAK:
+    if caught is not None and caught.mean() < _WEAK_DETECTION_RATE:
         limits.append(
             "Most OOD images will pass if they are as close to the known classes as these are to "
             f"one another: about {caught.mean():.0%} of a held-out class was flagged. More images, "
@@ -365,40 +380,37 @@ def _limits(
         )
     pairs = np.unique(np.stack([labels, split.groups])[:, labels != NO_LABEL], axis=1)
     counts = zip(classes, np.bincount(pairs[0]), strict=True)
-    if small := [f"{name} ({count})" for name, count in counts if count < _FEW_GROUPS]:
+    if small := [f"{name} ({count})" for name, count in counts if count < _MIN_CLASS_SIZE]:
         limits.append(
-            f"These classes have under {_FEW_GROUPS} independent images, so new ones of theirs may "
-            f"often be flagged: {listed(small, 10)}."
+            f"These classes have under {_MIN_CLASS_SIZE} independent images, so new ones of "
+            f"theirs may often be flagged: {listed(small, 10)}."
         )
     return limits
 
 
 def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: Progress) -> Choice:
-    """From the training images alone, so that the threshold and the test owe it nothing."""
+    """Choose the score on the training images only, so that calibration and test stay unbiased."""
     settings = ScoreSettings.model_validate(run.record.scoring)
     assert settings.fit is not None
     outputs = fit_outputs(run.store.files, settings.fit, settings.precision)
     shards = [outputs.read(run.record.members[0], shard, FEATURES) for shard in outputs.shards]
     rows = split.rows(TRAINING)
-    pool = Pool(np.concatenate(shards), labels[rows], split.groups[rows])
+    pool = LabelledFeatures(np.concatenate(shards), labels[rows], split.groups[rows])
     scores = [
         name for name in settings.built_in if run.members(name) and name not in settings.custom
     ]
     return choose_score(pool, scores, run.record.config["penalty"], settings, seed, progress)
 
 
-WARNING, NEXT = "Warning", "Next"
-
-
 class Line(NamedTuple):
-    """One topic of the screen. The text of `NEXT` is a command."""
+    """One line of the summary. The text of a `NEXT` line is a command."""
 
     topic: str
     text: str
 
 
 def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
-    """What was made, how far to trust it, and what to do next."""
+    """Return the final summary: what was made, how far to trust it, and what to do next."""
     threshold = outcome.calibration.threshold
     score = threshold.detection.score
     alarms = next(each.flagged for each in outcome.calibration.rates if each.dataset == ID)
@@ -409,22 +421,22 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
     if outcome.choice.trial is None:
         steps.append(command("score", job.run, ood=SOURCE))
     return [
-        Line("Images", _images(outcome)),
-        Line("Accuracy", f"{_share(outcome.accuracy)}, with {outcome.arch}."),
+        Line("Images", _describe_images(outcome)),
+        Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}."),
         Line("Score", f"{score}. {outcome.choice.reason}"),
         Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
         Line(
             "Guarantee",
             f"{str(threshold.promise).capitalize()}, on images drawn like these. It flags "
-            f"{_share(alarms)}.",
+            f"{_with_interval(alarms)}.",
         ),
-        Line("Catches", _catches(outcome)),
+        Line("Catches", _describe_detection(outcome)),
         *(Line(WARNING, each) for each in outcome.warnings),
         *(Line(NEXT, each) for each in steps),
     ]
 
 
-def _images(outcome: Outcome) -> str:
+def _describe_images(outcome: Outcome) -> str:
     split, labelled = outcome.split, outcome.labels != NO_LABEL
     training, calibration, test = (len(split.rows(part)) for part in PARTS)
     text = (
@@ -438,12 +450,12 @@ def _images(outcome: Outcome) -> str:
     return text
 
 
-def _share(share: Share) -> str:
+def _with_interval(share: Share) -> str:
     low, high = share.interval
     return f"{share.rate:.1%} of the test images (95% interval {low:.1%} to {high:.1%})"
 
 
-def _catches(outcome: Outcome) -> str:
+def _describe_detection(outcome: Outcome) -> str:
     trial, shares = outcome.choice.trial, outcome.caught
     rates = [each for each in outcome.calibration.rates if each.role == "ood"]
     measured = listed(f"{each.flagged.rate:.0%} of {each.dataset}" for each in rates)

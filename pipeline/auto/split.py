@@ -32,9 +32,10 @@ from store.stats.groups import Groups
 TRAINING = "training"
 PARTS = (TRAINING, CALIBRATION, ID)
 LEFT_OUT = -1
+_PRECISION = "float32"
 
-_CALIBRATION_SHARE, _MOST_CALIBRATION_SHARE, _TEST_SHARE = 0.25, 0.4, 0.15
-_PLENTY = 5000
+_CALIBRATION_SHARE, _MAX_CALIBRATION_SHARE, _TEST_SHARE = 0.25, 0.4, 0.15
+_MAX_HELD_OUT = 5000
 """A held-out part gains next to nothing from more groups than this."""
 
 
@@ -43,14 +44,14 @@ class Split:
     """The part and the group of each image of a source."""
 
     parts: NDArray[np.int64]
-    """Each image's place in `PARTS`, or `LEFT_OUT`."""
+    """Each image's index in `PARTS`, or `LEFT_OUT`."""
     groups: Groups
 
     def rows(self, part: str) -> Indices:
         return np.flatnonzero(self.parts == PARTS.index(part))
 
     def group_count(self, part: str | None = None) -> int:
-        """The groups of one part, or of all."""
+        """Count the groups in one part, or in all."""
         rows = np.flatnonzero(self.parts != LEFT_OUT) if part is None else self.rows(part)
         return len(np.unique(self.groups[rows]))
 
@@ -61,33 +62,33 @@ class Split:
 
 
 def held_out_sizes(groups: int, classes: int, needed: int) -> tuple[int, int]:
-    """How many groups calibrate, and how many test. Each class keeps one to train on.
+    """Return the numbers of calibration and test groups. Each class keeps one for training.
 
-    Calibration takes more than its share to come nearer to `needed`.
+    Calibration takes more than its usual share if that brings it closer to `needed`.
     """
-    test = min(max(1, int(_TEST_SHARE * groups)), _PLENTY, max(1, (groups - classes) // 3))
-    most = min(max(1, int(_MOST_CALIBRATION_SHARE * groups)), groups - classes - test)
-    usual = min(int(_CALIBRATION_SHARE * groups), _PLENTY)
+    test = min(max(1, int(_TEST_SHARE * groups)), _MAX_HELD_OUT, max(1, (groups - classes) // 3))
+    most = min(max(1, int(_MAX_CALIBRATION_SHARE * groups)), groups - classes - test)
+    usual = min(int(_CALIBRATION_SHARE * groups), _MAX_HELD_OUT)
     return min(max(usual, needed), most), test
 
 
 def groups_needed(classes: int, needed: int) -> int:
-    """The fewest groups of which `needed` calibrate."""
-    counts = range(math.ceil(needed / _MOST_CALIBRATION_SHARE) + 2 * classes + 4)
+    """Return the smallest number of groups whose split has `needed` calibration groups."""
+    counts = range(math.ceil(needed / _MAX_CALIBRATION_SHARE) + 2 * classes + 4)
     return bisect_left(counts, needed, key=lambda count: held_out_sizes(count, classes, needed)[0])
 
 
 def shuffled_by_class(groups: Groups, labels: Labels, seed: int) -> tuple[Indices, Labels]:
-    """The groups and their labels, in a seeded order whose every stretch is stratified.
+    """Shuffle the groups so that any slice is stratified, and return them with their labels.
 
-    A group of several classes counts for that of its first image.
+    A group with several classes has the label of its first image.
     """
     numbers, first = np.unique(groups, return_index=True)
     _, classes, sizes = np.unique(labels[first], return_inverse=True, return_counts=True)
     # A bit generator's raw stream, unlike `permutation`, is the same in every NumPy release.
     raw = np.random.PCG64(seed).random_raw(len(numbers) + len(sizes))
-    lots, offsets = np.split(raw / 2.0**64, [len(numbers)])
-    ranks = np.lexsort((lots, classes)).argsort() - (sizes.cumsum() - sizes)[classes]
+    sort_keys, offsets = np.split(raw / 2.0**64, [len(numbers)])
+    ranks = np.lexsort((sort_keys, classes)).argsort() - (sizes.cumsum() - sizes)[classes]
     order = ((ranks + offsets[classes]) / sizes[classes]).argsort(kind="stable")
     return numbers[order], labels[first][order]
 
@@ -95,13 +96,13 @@ def shuffled_by_class(groups: Groups, labels: Labels, seed: int) -> tuple[Indice
 def split_images(
     labels: Labels, stated: Groups | None, found: Groups, seed: int, needed: int
 ) -> Split:
-    """Split the labelled images, with `needed` groups to calibrate on if there are enough.
+    """Split the labelled images, with `needed` calibration groups if there are enough.
 
     Args:
         labels: Images without one are left out.
         stated: The groups that the source states, such as videos.
-        found: The groups that the images show. They don't merge stated groups, or one title frame
-            would join all videos. Instead, calibration and test leave out such repeats.
+        found: Groups detected from the pixels and features. They don't merge stated groups, or
+            one title frame would join all videos. Calibration and test drop such repeats instead.
         seed: Decides the split.
         needed: With too few groups, calibration gets as many as it can, which may be none.
     """
@@ -114,7 +115,7 @@ def split_images(
     first_of_class = by_place[np.unique(labels[by_place], return_index=True)[1]]
     free = order[~np.isin(order, groups[first_of_class])][::-1]
 
-    # A whole group may be left out as a repeat, and calibration then takes all that it may.
+    # If dropping repeats leaves calibration too few groups, try again with its largest share.
     for wanted in (needed, len(order)):
         calibration, test = held_out_sizes(len(order), len(order) - len(free), wanted)
         part_of_group = np.zeros(len(places), np.int64)
@@ -129,7 +130,7 @@ def split_images(
 
 
 def joined_groups(stated: Groups | None, found: Groups) -> Groups:
-    """Each image's stated group if others share that, and else its found one."""
+    """Return each image's stated group if that has other images, and else its detected group."""
     keys = found
     if stated is not None:
         keys = np.where(np.bincount(stated)[stated] > 1, -1 - stated, found)
@@ -140,7 +141,7 @@ def joined_groups(stated: Groups | None, found: Groups) -> Groups:
 
 
 def _repeats(parts: NDArray[np.int64], groups: Groups, found: Groups) -> Indices:
-    """The held-out images that are related to one of another group, in an earlier part or row."""
+    """Return the held-out images that resemble one of another group in an earlier part or row."""
     rows = parts.argsort(kind="stable")[(parts == LEFT_OUT).sum() :]
     _, first, places = np.unique(found[rows], return_index=True, return_inverse=True)
     is_repeat = groups[rows] != groups[rows[first]][places]
@@ -148,12 +149,13 @@ def _repeats(parts: NDArray[np.int64], groups: Groups, found: Groups) -> Indices
     return repeats
 
 
-_PRECISION = "float32"
-
-
 @dataclass(frozen=True, eq=False)
 class SplitFiles:
-    """What a run's folder keeps of the split of one source."""
+    """The files in which a run keeps its split.
+
+    Grouping needs the features of every image before there is a split. They are computed once, and
+    then copied to where training and scoring look for each part's features.
+    """
 
     files: Files
     run: str
@@ -172,12 +174,12 @@ class SplitFiles:
 
     @property
     def _outputs(self) -> Outputs:
-        """Those of the whole source, which last only until each part has its own."""
+        """The features of the whole source, which are deleted once each part has its copy."""
         folder = self._folder / "outputs" / key(self.source.fingerprint)
         return Outputs(folder, len(self.source), _PRECISION)
 
     def saved_parts(self) -> Indices | None:
-        """Each image's part, if these very images were split before with this seed."""
+        """Return each image's part, if the same images were split before with this seed."""
         with suppress(DamagedFileError):
             saved = load_array(
                 self._folder / f"{self._key}.npy", (None, len(self.source)), ("<i8",)
@@ -192,7 +194,7 @@ class SplitFiles:
     def found_groups(
         self, backbone: Member, compute: Compute, ranks: ProcessGroup, progress: Progress
     ) -> Groups:
-        """The groups that the images show. The backbone runs unless they were found before."""
+        """Detect groups of related images, running the backbone unless the result is saved."""
         name = key(self._key, backbone_key(backbone, _PRECISION), self.source.independent)
         path = self._folder / f"{name}.groups.npy"
 
@@ -207,10 +209,10 @@ class SplitFiles:
 
         if (groups := ranks.broadcast(saved)) is not None:
             return groups
-        alone = RunRecord(self.run, "ensemble", [], [backbone])
-        ranks.broadcast(partial(discard_damaged, self.files, alone, self._outputs))
+        backbone_run = RunRecord(self.run, "ensemble", [], [backbone])
+        ranks.broadcast(partial(discard_damaged, self.files, backbone_run, self._outputs))
         whole = Pass(self.source.name, self.source, self._outputs)
-        forward(self.files, alone, [whole], compute, ranks, progress)
+        forward(self.files, backbone_run, [whole], compute, ranks, progress)
         return ranks.broadcast(find)
 
     def _find_groups(self, backbone: Member) -> Groups:
@@ -222,8 +224,8 @@ class SplitFiles:
         images = Images(names, outputs.digests(), outputs.signatures(), features, self.labels)
         return find_groups(images)
 
-    def share_features(self, backbone: Member, split: Split, part: str) -> None:
-        """Copy a part's features and pictures to where `train` or `score` would compute them."""
+    def copy_features(self, backbone: Member, split: Split, part: str) -> None:
+        """Copy a part's features and thumbnails to where `train` or `score` will find them."""
         whole, rows = self._outputs, split.rows(part)
         if not whole.complete([backbone]):
             return
@@ -248,7 +250,7 @@ class SplitFiles:
         delete(self._outputs.folder.parent)
 
     def part_refs(self, ref: DataRef, split: Split) -> dict[str, DataRef]:
-        """Each part's images and groups. Any command can open those that are on disk."""
+        """Return each part as a source with its groups, which later commands can reopen."""
         if isinstance(ref, InMemory):
             grouped = ref.with_groups(split.groups)
             return {part: grouped.subset(split.rows(part), part) for part in PARTS}

@@ -1,3 +1,3 @@
-"""Making an ensemble of one network: by dropout, a Laplace posterior, or views of the image."""
+"""Making an ensemble from one network, by MC dropout, a Laplace posterior or test-time views."""
 
 __all__: list[str] = []

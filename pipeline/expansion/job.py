@@ -1,4 +1,4 @@
-"""Making a run of several members from a run of one. The new run has all its files to itself."""
+"""The `expand` job: make a self-contained run of several members from a run of one."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from pipeline.data.classes import adopted_names
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
-from pipeline.expansion.members import LaplaceMembers, Parent, VariedMembers
+from pipeline.expansion.members import DropoutOrViewMembers, LaplaceMembers, Parent
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
 from pipeline.models.members import member_damage, save_member
 from pipeline.progress import Progress
@@ -29,8 +29,8 @@ from store.errors import StoreWarning, UserError, listed
 from store.records import Member, RunRecord
 from store.wording import SOURCE, command, option
 
-_INHERITED = ("data", "outliers", "fingerprints", "skipped", "named_classes")
-"""What the parent's config says of the images that the weights learned from."""
+_INHERITED_CONFIG = ("data", "outliers", "fingerprints", "skipped", "named_classes")
+"""The entries of the parent's config that describe its training images."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class ExpandJob:
 
 
 @dataclass(frozen=True)
-class Fitting:
-    """The fit data, with its images or else with the parent's files of it."""
+class _FitSource:
+    """The new run's fit data: open images, or else the parent's stored outputs for them."""
 
     record: FitData
     class_names: list[str]
@@ -57,46 +57,50 @@ class Fitting:
 
 
 def expand_run(job: ExpandJob, files: Files, progress: Progress) -> None:
-    """Publish the new run. Repeating the job adds members, and writes lost weights again."""
+    """Create the new run. Repeating the job adds members, and restores damaged weights."""
     check_name("run", job.new)
     if job.new == job.run:
         raise UserError(f"The run {job.run!r} stays as it is. Give the new run another name.")
     with Store.open(files.database) as store:
         store.run_id(job.run)
     with ExitStack() as stack:
-        # In one order, so that two commands cannot wait for each other.
+        # Locking in a fixed order prevents a deadlock between two commands.
         for name in sorted((job.run, job.new)):
             stack.enter_context(owning(files, name, progress))
         _Expansion(job, files, progress).run()
     with Store.open(files.database) as store:
-        fit = SOURCE if needs_fit_images(files, store.run(job.new)) else None
+        fit = SOURCE if _needs_fit_images(files, store.run(job.new)) else None
     if fit:
         progress.note("The new members have yet to see the fit data, which cannot be opened again.")
     progress.note(f"Next: {command('score', job.new, id=SOURCE, ood=SOURCE, fit=fit)}")
 
 
 class _Expansion:
-    """One job. Making it does every check that needs no file written."""
+    """One `expand` job. The constructor does all checks that need no file to be written."""
 
     def __init__(self, job: ExpandJob, files: Files, progress: Progress) -> None:
         self._job, self._files, self._progress = job, files, progress
         with Store.open(files.database) as store:
             self._parent = parent = Parent.of(files, store.run(job.run))
         self._precision = ScoreSettings.model_validate(parent.run.scoring).precision
-        self._existing = find_run(files.database, job.new)
-        self._grown = None if job.overwrite else self._existing
-        self._kept = list(self._grown.members) if self._grown else []
-        self._count = job.settings.members or len(self._kept) or DEFAULT_MEMBERS
-        if self._grown and self._grown.method != job.settings.by:
-            raise already_exists(self._files, self._grown, f"with the method {self._grown.method}")
-        if self._grown and self._count < len(self._kept):
-            raise already_exists(self._files, self._grown, f"with {len(self._kept)} members")
+        self._stored = find_run(files.database, job.new)
+        self._continued = None if job.overwrite else self._stored
+        self._existing_members = list(self._continued.members) if self._continued else []
+        self._count = job.settings.members or len(self._existing_members) or DEFAULT_MEMBERS
+        if self._continued and self._continued.method != job.settings.by:
+            raise already_exists(
+                self._files, self._continued, f"with the method {self._continued.method}"
+            )
+        if self._continued and self._count < len(self._existing_members):
+            raise already_exists(
+                self._files, self._continued, f"with {len(self._existing_members)} members"
+            )
         is_laplace = job.settings.by == "laplace"
-        self._maker: LaplaceMembers | VariedMembers
+        self._maker: LaplaceMembers | DropoutOrViewMembers
         if is_laplace:
             self._maker = LaplaceMembers(parent, job.settings.seed, files, job.new)
         else:
-            self._maker = VariedMembers(parent, job.settings, self._count)
+            self._maker = DropoutOrViewMembers(parent, job.settings, self._count)
         fit_job = ScoreJob(
             job.new,
             [],
@@ -105,17 +109,17 @@ class _Expansion:
             skip_unreadable=job.skip_unreadable,
             ignore_labels=job.ignore_labels,
         )
-        self._fitting = choose_fitting(fit_job, parent, is_laplace, files, progress)
+        self._fit_source = _choose_fit_source(fit_job, parent, is_laplace, files, progress)
         self._identity = job.settings.model_dump(exclude={"members"}) | {
             "dropout": self._maker.spec.dropout,
             "parent": member_hashes(parent.run)[0],
-            "fit": self._fitting and self._fitting.record.fingerprint,
+            "fit": self._fit_source and self._fit_source.record.fingerprint,
         }
         if not (is_laplace or job.fit):
             self._identity["fit"] = None
-        if self._grown and self._grown.config.get("expansion") != self._identity:
+        if self._continued and self._continued.config.get("expansion") != self._identity:
             raise already_exists(
-                self._files, self._grown, "from another network, settings or fit data"
+                self._files, self._continued, "from another network, settings or fit data"
             )
 
     def run(self) -> None:
@@ -128,19 +132,21 @@ class _Expansion:
             undef_bias=parent.member.undef_bias,
             annotators=parent.member.annotators,
         )
-        numbers = [each.member for each in self._kept if member_damage(files, job.new, each)]
-        numbers += range(len(self._kept) + 1, self._count + 1)
+        numbers = [
+            each.member for each in self._existing_members if member_damage(files, job.new, each)
+        ]
+        numbers += range(len(self._existing_members) + 1, self._count + 1)
         if not numbers:
             self._progress.note(f"The run {job.new!r} has its {self._count} members.")
             return
         config = self._config(ancestors)
         if isinstance(maker, LaplaceMembers):
             config["prior_precision"] = self._fit_posterior(maker, base, config)
-        members = self._members(base, numbers)
-        if isinstance(maker, VariedMembers) and self._fitting and not self._grown:
-            keep_fit_files(files, self._fitting, parent)
-            if self._fitting.opened:
-                self._forward(self._fitting, members)
+        members = self._make_members(base, numbers)
+        if isinstance(maker, DropoutOrViewMembers) and self._fit_source and not self._continued:
+            _save_fit_files(files, self._fit_source, parent)
+            if self._fit_source.opened:
+                self._forward(self._fit_source, members)
         self._publish(members, config)
         maker.report(self._progress)
         if reason := base.network.get("unstored"):
@@ -152,34 +158,34 @@ class _Expansion:
 
     def _config(self, ancestors: list[dict[str, str]]) -> dict[str, Any]:
         theirs = self._parent.run.config
-        return {name: theirs[name] for name in _INHERITED if name in theirs} | {
+        return {name: theirs[name] for name in _INHERITED_CONFIG if name in theirs} | {
             "parent": self._job.run,
             "expansion": self._identity,
             "ancestors": ancestors,
             "versions": versions(),
         }
 
-    def _outputs(self, fitting: Fitting) -> Outputs:
-        return fit_outputs(self._files, fitting.record, self._precision)
+    def _outputs(self, fit_source: _FitSource) -> Outputs:
+        return fit_outputs(self._files, fit_source.record, self._precision)
 
-    def _forward(self, fitting: Fitting, members: list[Member]) -> None:
-        assert fitting.opened is not None
+    def _forward(self, fit_source: _FitSource, members: list[Member]) -> None:
+        assert fit_source.opened is not None
         job = self._job
-        run = RunRecord(job.new, job.settings.by, fitting.class_names, members)
-        target = Pass("the fit data", fitting.opened.source, self._outputs(fitting), False)
+        run = RunRecord(job.new, job.settings.by, fit_source.class_names, members)
+        target = Pass("the fit data", fit_source.opened.source, self._outputs(fit_source), False)
         forward(self._files, run, [target], job.compute, ProcessGroup(), self._progress)
 
     def _fit_posterior(self, maker: LaplaceMembers, base: Member, config: dict[str, Any]) -> float:
-        """The features stay where scoring looks for them, so no image is run twice."""
-        files, new, fitting = self._files, self._job.new, self._fitting
-        assert fitting is not None
-        outputs, fingerprint = self._outputs(fitting), fitting.record.fingerprint
-        keep_fit_files(files, fitting, self._parent, base)
-        if fitting.opened:
-            self._forward(fitting, [base])
+        """Fit the Laplace posterior, storing the features where scoring will reuse them."""
+        files, new, fit_source = self._files, self._job.new, self._fit_source
+        assert fit_source is not None
+        outputs, fingerprint = self._outputs(fit_source), fit_source.record.fingerprint
+        _save_fit_files(files, fit_source, self._parent, base)
+        if fit_source.opened:
+            self._forward(fit_source, [base])
             delete(outputs.of(base))
         try:
-            # The members have learned from these images, whatever fit data the run gets later.
+            # These now count as training images, even if the run later gets other fit data.
             if all(each["fingerprint"] != fingerprint for each in config["ancestors"]):
                 save_digests(files, new, fingerprint, outputs.digests())
                 config["ancestors"] += [{"run": new, "setting": "fit", "fingerprint": fingerprint}]
@@ -188,12 +194,12 @@ class _Expansion:
             delete(error.path)
             raise DamagedFileError(error.path, "Repeat the command, which rebuilds it.") from error
 
-    def _members(self, base: Member, numbers: list[int]) -> list[Member]:
-        members = list(self._kept)
+    def _make_members(self, base: Member, numbers: list[int]) -> list[Member]:
+        members = list(self._existing_members)
         with self._progress.task(f"Members of {self._job.new}", len(numbers)) as task:
             for number in numbers:
                 member = replace(self._maker.member(base, number), member=number)
-                if number > len(self._kept):
+                if number > len(self._existing_members):
                     members.append(member)
                 elif member.digest != members[number - 1].digest:
                     raise UserError(
@@ -206,32 +212,35 @@ class _Expansion:
         return members
 
     def _publish(self, members: list[Member], config: dict[str, Any]) -> None:
-        job, fitting = self._job, self._fitting
-        if self._grown:
-            run = replace(self._grown, members=members)
+        job, fit_source = self._job, self._fit_source
+        if self._continued:
+            run = replace(self._continued, members=members)
         else:
-            names = fitting.class_names if fitting else self._parent.run.class_names
+            names = fit_source.class_names if fit_source else self._parent.run.class_names
             scoring = ScoreSettings.newest(
-                precision=self._precision, fit=fitting and fitting.record
+                precision=self._precision, fit=fit_source and fit_source.record
             )
             run = RunRecord(
                 job.new, job.settings.by, names, members, config, scoring.model_dump(mode="json")
             )
-        if run != self._existing:
+        if run != self._stored:
             with publishing(self._files, job.new) as writer:
-                if self._existing and job.overwrite:
+                if self._stored and job.overwrite:
                     writer.remove_run(job.new)
                 writer.put_run(run)
 
 
-def choose_fitting(
+def _choose_fit_source(
     job: ScoreJob, parent: Parent, needed: bool, files: Files, progress: Progress
-) -> Fitting | None:
-    """None where nothing needs it yet: scoring then fits on any training data by itself."""
+) -> _FitSource | None:
+    """Choose the given fit data, else the parent's fit data, else its training images.
+
+    Returns None if only the last are left and they are not `needed`: scoring finds them later.
+    """
     run, stored = parent.run, ScoreSettings.model_validate(parent.run.scoring).active_fit
     if job.fit is None and stored:
         folder = files.relative(files.run_folder(job.run) / "fit" / key(stored.fingerprint))
-        return Fitting(stored.model_copy(update={"folder": folder}), list(run.class_names))
+        return _FitSource(stored.model_copy(update={"folder": folder}), list(run.class_names))
     if job.fit is None and not needed:
         return None
     ref = job.fit or _training_data(parent)
@@ -248,7 +257,7 @@ def choose_fitting(
     job = replace(job, fit=ref, skip_unreadable=skip)
     opened = open_fit_data(job, new, files, sources, progress)
     assert opened is not None
-    return Fitting(opened.record, list(run.class_names), opened)
+    return _FitSource(opened.record, list(run.class_names), opened)
 
 
 def _training_data(parent: Parent) -> DataRef:
@@ -266,8 +275,8 @@ def _training_data(parent: Parent) -> DataRef:
     )
 
 
-def needs_fit_images(files: Files, run: RunRecord) -> bool:
-    """Whether scoring must be given the fit data, since a member lacks it and it is not at hand."""
+def _needs_fit_images(files: Files, run: RunRecord) -> bool:
+    """Whether a member has no outputs for the fit data, and its images cannot be reopened."""
     settings = ScoreSettings.model_validate(run.scoring)
     if (fit := settings.active_fit) is None:
         return False
@@ -280,14 +289,14 @@ def needs_fit_images(files: Files, run: RunRecord) -> bool:
         return True
 
 
-def keep_fit_files(
-    files: Files, fitting: Fitting, parent: Parent, backbone: Member | None = None
+def _save_fit_files(
+    files: Files, fit_source: _FitSource, parent: Parent, backbone: Member | None = None
 ) -> None:
-    """Keep the labels. Lacking images, copy the parent's digests, and features for `backbone`."""
-    fit = fitting.record
-    if fitting.opened:
-        if fitting.opened.labels is not None:
-            save_array(fit_labels_path(files, fit), fitting.opened.labels)
+    """Save the fit labels. Without images, copy the parent's hashes and features instead."""
+    fit = fit_source.record
+    if fit_source.opened:
+        if fit_source.opened.labels is not None:
+            save_array(fit_labels_path(files, fit), fit_source.opened.labels)
         return
     settings = ScoreSettings.model_validate(parent.run.scoring)
     assert settings.fit is not None

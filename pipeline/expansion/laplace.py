@@ -15,7 +15,7 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-_PRECISIONS = (1e-12, 1e12)
+_PRECISION_RANGE = (1e-12, 1e12)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class LastLayer:
     weight: Tensor
     bias: Tensor | None
     to_classes: Tensor
-    """The identity, unless one output stands for two classes."""
+    """The identity matrix, unless a single logit represents two classes."""
 
     def logits(self, features: Tensor) -> Tensor:
         outputs = torch.nn.functional.linear(features, self.weight, self.bias)
@@ -34,7 +34,7 @@ class LastLayer:
 
 @dataclass(frozen=True)
 class Factor:
-    """A symmetric matrix as its eigenvalues, and its eigenvectors in columns."""
+    """The eigendecomposition of a Kronecker factor, with the eigenvectors in columns."""
 
     values: Tensor
     vectors: Tensor
@@ -46,7 +46,7 @@ class Factor:
 
 
 class Posterior:
-    """The posterior of a layer, from one pass over the features of its training images."""
+    """A layer's Laplace posterior, fitted in one pass over the training images' features."""
 
     def __init__(self, layer: LastLayer, shards: Iterable[Tensor]) -> None:
         classes, width, samples = len(layer.to_classes), layer.weight.shape[1], 0
@@ -64,46 +64,46 @@ class Posterior:
         self.prior_precision = self._best_precision()
 
     def _best_precision(self) -> float:
-        """The δ that maximises the marginal likelihood.
+        """Return the prior precision δ that maximises the marginal likelihood.
 
         For curvatures λ and trained parameters θ, its derivative has the sign of
         Σ λ/(λ + δ) − δ‖θ‖², which falls as δ grows, and so has one root.
         """
         weight, bias = self.layer.weight, self.layer.bias
         curvatures = self.outputs.values.outer(self.inputs.values).flatten()
-        size = float(weight.square().sum())
+        squared_norm = float(weight.square().sum())
         if bias is not None:
             curvatures = torch.cat([curvatures, self.outputs.values])
-            size += float(bias.square().sum())
+            squared_norm += float(bias.square().sum())
 
         def slope(log_precision: float) -> float:
             precision = math.exp(log_precision)
-            return float((curvatures / (curvatures + precision)).sum()) - precision * size
+            return float((curvatures / (curvatures + precision)).sum()) - precision * squared_norm
 
-        low, high = map(math.log, _PRECISIONS)
+        low, high = map(math.log, _PRECISION_RANGE)
         if slope(low) <= 0:
-            return _PRECISIONS[0]
-        return _PRECISIONS[1] if slope(high) >= 0 else math.exp(brentq(slope, low, high))
+            return _PRECISION_RANGE[0]
+        return _PRECISION_RANGE[1] if slope(high) >= 0 else math.exp(brentq(slope, low, high))
 
-    def draw(self, generator: np.random.Generator) -> LastLayer:
-        """One layer from the posterior, but for a shift of all logits alike.
+    def sample(self, generator: np.random.Generator) -> LastLayer:
+        """Sample a layer, leaving out the component that shifts all logits equally.
 
-        No data bears on that shift, and it changes no probability. Drawn from the prior, it would
-        only be noise in the scores of the logits' size, such as energy.
+        The data does not constrain that shift, and it changes no probability. Sampled from the
+        prior, it would only add noise to scores such as energy.
         """
         layer, left, right = self.layer, self.outputs.vectors, self.inputs.vectors
         noise = torch.from_numpy(generator.standard_normal(tuple(layer.weight.shape)))
         precisions = self.outputs.values.outer(self.inputs.values) + self.prior_precision
-        # The symmetric root, which is the same whichever eigenvectors a library picks.
+        # The symmetric square root does not depend on which eigenvectors the library returns.
         step = left @ ((left.T @ noise @ right) / precisions.sqrt()) @ right.T
-        weight, bias = layer.weight + _centred(step), layer.bias
+        weight, bias = layer.weight + _centre(step), layer.bias
         if bias is not None:
             noise = torch.from_numpy(generator.standard_normal(len(bias)))
             step = left @ ((left.T @ noise) / (self.outputs.values + self.prior_precision).sqrt())
-            bias = bias + _centred(step)
+            bias = bias + _centre(step)
         return LastLayer(weight, bias, layer.to_classes)
 
 
-def _centred(step: Tensor) -> Tensor:
-    """A single output is a difference of logits already."""
+def _centre(step: Tensor) -> Tensor:
+    """Subtract the mean over the outputs. A single logit is already a difference of two."""
     return step - step.mean(0) if len(step) > 1 else step

@@ -1,4 +1,8 @@
-"""The one network that a run is expanded from."""
+"""The three ways to make members from one network.
+
+Laplace members differ in their last layer. The others have the parent's weights, and each its own
+fixed dropout masks (Gal & Ghahramani, 2016) or its own view of the image.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +13,8 @@ from torch import Tensor, nn
 
 from pipeline.expansion.laplace import LastLayer, Posterior
 from pipeline.expansion.settings import ExpandSettings
-from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures import find_architecture
+from pipeline.models.architectures.base import Architecture
 from pipeline.models.checkpoints import Weights, weights_of
 from pipeline.models.inspection import nondeterminism_error
 from pipeline.models.kept_code import build_with_weights
@@ -40,10 +45,18 @@ from store.errors import TrainingWarning, UserError
 from store.records import Member, RunRecord
 from store.wording import RUN, SOURCE, Placeholder, command, option
 
+_MAX_CHANGED = 0.1
+"""Warn if Laplace members change more than this fraction of the predictions on the fit data."""
+_STOCHASTIC_DEPTH = ("DropPath", "StochasticDepth")
+_SHIFT = 16
+"""A view shifts the image by its side over this number: 2 px of 32, and 14 px of 224."""
+# Opposite shifts follow one another, so that any even number of views is balanced.
+_DIRECTIONS = ((1, 1), (-1, -1), (-1, 1), (1, -1), (0, 1), (0, -1), (1, 0), (-1, 0))
+
 
 @dataclass(frozen=True)
 class Parent:
-    """A stored run of one member, whose files have been checked."""
+    """The one-member run that is being expanded, with its network loaded and checked."""
 
     run: RunRecord
     architecture: Architecture
@@ -78,18 +91,14 @@ class Parent:
         return self.run.members[0]
 
 
-_MOST_CHANGED = 0.1
-"""The share of the fit data's predictions that the members may change without a warning."""
-
-
 class LaplaceMembers:
-    """Makes the members, having checked that the network allows it. `fit` comes first."""
+    """Makes members by sampling the last layer's Laplace posterior. Call `fit` first."""
 
     def __init__(self, parent: Parent, seed: int, files: Files, run: str) -> None:
-        _check(parent)
+        _check_laplace_applies(parent)
         self._parent, self._seed, self._files, self._run = parent, seed, files, run
         self.spec = parent.spec
-        """That of the network whose weights are to be kept."""
+        """The spec under which the shared weights are saved."""
         self._names = f"{self.spec.head}.weight", f"{self.spec.head}.bias"
         weight, bias = parent.weights[self._names[0]], parent.weights.get(self._names[1])
         identity = torch.eye(len(weight), dtype=torch.float64)
@@ -101,7 +110,7 @@ class LaplaceMembers:
             None if bias is None else bias[rows].double(),
             to_classes[:, rows],
         )
-        self._drawn: list[torch.Tensor] = []
+        self._predictions: list[torch.Tensor] = []
 
     def fit(self, outputs: Outputs, base: Member) -> float:
         """Fit the posterior on the backbone's stored features, and return the prior's precision."""
@@ -111,9 +120,9 @@ class LaplaceMembers:
         return self._posterior.prior_precision
 
     def member(self, base: Member, number: int) -> Member:
-        """The member of that number: a file of its head, on the files of `base`."""
-        layer = self._posterior.draw(np.random.default_rng([self._seed, number]))
-        self._drawn.append(layer.logits(self._examples).argmax(-1))
+        """Sample and save the head of member `number`, which shares the backbone of `base`."""
+        layer = self._posterior.sample(np.random.default_rng([self._seed, number]))
+        self._predictions.append(layer.logits(self._examples).argmax(-1))
         weights = dict(self._parent.weights)
         for name, values in zip(self._names, (layer.weight, layer.bias), strict=True):
             if values is not None:
@@ -122,15 +131,15 @@ class LaplaceMembers:
         return save_head(self._files, self._run, self._parent.architecture, base, weights)
 
     def report(self, progress: Progress) -> None:
-        """Say what the members are, and warn if they are far from the network."""
+        """Describe the members, and warn if they disagree much with the parent."""
         progress.note(
             f"Each member has its own draw of {self.spec.head}, from a posterior on "
             f"{self._samples:,} images with a prior precision of "
             f"{self._posterior.prior_precision:.3g}."
         )
         own = self._layer.logits(self._examples).argmax(-1)
-        changed = float((torch.stack(self._drawn) != own).double().mean())
-        if changed > _MOST_CHANGED:
+        changed = float((torch.stack(self._predictions) != own).double().mean())
+        if changed > _MAX_CHANGED:
             progress.warn(
                 f"The posterior is so wide that a member changes {changed:.0%} of the network's "
                 f"predictions on the fit data. More training images in {option('fit', SOURCE)} "
@@ -139,7 +148,7 @@ class LaplaceMembers:
             )
 
 
-def _check(parent: Parent) -> None:
+def _check_laplace_applies(parent: Parent) -> None:
     spec, views = parent.spec, option("by", "views")
     if spec.varies:
         raise nondeterminism_error(f"The network of {parent.name!r}", spec.varies)
@@ -163,13 +172,13 @@ def _check(parent: Parent) -> None:
         )
 
 
-class VariedMembers:
-    """Makes the members, having checked that the network allows it."""
+class DropoutOrViewMembers:
+    """Makes members that share the parent's weights, and differ in dropout masks or view."""
 
     def __init__(self, parent: Parent, settings: ExpandSettings, count: int) -> None:
         self._parent, self._seed = parent, settings.seed
         self.spec = parent.spec
-        """That of the network whose weights are to be kept."""
+        """The spec under which the shared weights are saved."""
         if settings.by == "dropout":
             # A run trained here is otherwise rebuilt without the dropout that it was trained with.
             rate = settings.dropout or parent.run.config.get("dropout", 0.0)
@@ -177,11 +186,11 @@ class VariedMembers:
         self._body = build_with_weights(parent.architecture, self.spec, parent.weights)
         plain = Network(self._body, self.spec)
         if settings.by == "dropout":
-            self._sites, self._views = dropout_sites(plain, parent.name), []
+            self._sites, self._views = _dropout_sites(plain, parent.name), []
         else:
             self._sites = ()
-            self._views = views_of(self.spec.preprocess.shape, count, settings.mirror)
-        self._facts = self._examined(plain)
+            self._views = _choose_views(self.spec.preprocess.shape, count, settings.mirror)
+        self._spec_updates = self._check_members(plain)
 
     def _variation(self, number: int) -> dict[str, object]:
         if self._sites:
@@ -189,25 +198,25 @@ class VariedMembers:
         return {"view": self._views[number - 1]}
 
     @torch.no_grad()
-    def _examined(self, plain: Network) -> dict[str, object]:
-        """What holds of the members, and may not have held of the network."""
+    def _check_members(self, plain: Network) -> dict[str, object]:
+        """Check that members are deterministic and differ, and return the changes to their spec."""
         images = probe_images(self.spec.preprocess, 4)
         varied = Network(self._body, self.spec.model_copy(update=self._variation(1)))
         (logits, features), (again, _) = varied(images[:3].clone()), varied(images[[3, 1]])
-        # Fixed masks mend a network that leaves its dropout on.
+        # Fixed masks make a network deterministic even if it leaves dropout on in eval mode.
         if self.spec.varies and not (self._sites and is_close(again[1], logits[1], 1e-5)):
             raise nondeterminism_error(f"The network of {self._parent.name!r}", self.spec.varies)
         if self._sites and logits.equal(plain(images[:3].clone())[0]):
-            raise no_dropout(plain, self._parent.name)
-        # A mask may lie inside a head of several layers.
+            raise _no_dropout_error(plain, self._parent.name)
+        # A mask inside the head can make the logits no longer a linear function of the features.
         head = varied.head_weights()
         is_affine = head is not None and is_close(features.float() @ head[0].T + head[1], logits)
         return {"varies": None, "head_gives_logits": is_affine}
 
     def member(self, base: Member, number: int) -> Member:
-        """The member of that number, on the files of `base`."""
+        """Return member `number`, which shares the weight files of `base`."""
         architecture, weights = self._parent.architecture, self._parent.weights
-        spec = member_spec(base).model_copy(update=self._variation(number) | self._facts)
+        spec = member_spec(base).model_copy(update=self._variation(number) | self._spec_updates)
         facts: dict[str, object] = {"backbone": backbone_digest(architecture, spec, weights)}
         if spec.probe:
             facts["probe"] = probe_outputs(self._body, spec)
@@ -215,7 +224,7 @@ class VariedMembers:
         return replace(base, digest=member_digest(architecture, spec, weights), network=network)
 
     def report(self, progress: Progress) -> None:
-        """Say what the members are."""
+        """Describe the members, and warn if the dropout rate is not that of the training."""
         if self._sites:
             rates = ", ".join(f"{rate:g}" for rate in sorted({each.rate for each in self._sites}))
             places = f"{len(self._sites)} place{'s' if len(self._sites) > 1 else ''}"
@@ -236,35 +245,32 @@ class VariedMembers:
             )
 
 
-_STOCHASTIC_DEPTH = ("DropPath", "StochasticDepth")
-
-
-def dropout_sites(network: Network, run: str) -> tuple[DropoutSite, ...]:
-    """A site for each call of dropout, or the error that says why there is none."""
-    few, more = _calls(network, 2), _calls(network, 3)
+def _dropout_sites(network: Network, run: str) -> tuple[DropoutSite, ...]:
+    """Return the mask shape and rate of each dropout call in a forward pass."""
+    few, more = _dropout_calls(network, 2), _dropout_calls(network, 3)
     if not few:
-        raise no_dropout(network, run)
+        raise _no_dropout_error(network, run)
     if len(few) != len(more):
         raise UserError(
             f"The network of {run!r} calls dropout more often for more images, so no masks can "
-            f"be fixed. {_other_ways()}"
+            f"be fixed. {_suggest_other_methods()}"
         )
-    return tuple(map(_site, few, more))
+    return tuple(map(_dropout_site, few, more))
 
 
-def _calls(network: Network, images: int) -> list[DropoutCall]:
+def _dropout_calls(network: Network, images: int) -> list[DropoutCall]:
     calls = []
 
-    def note(call: DropoutCall) -> Tensor:
+    def record(call: DropoutCall) -> Tensor:
         calls.append(call._replace(values=call.values.to("meta")))
         return call.values
 
-    with torch.no_grad(), ReplacingDropout(note):
+    with torch.no_grad(), ReplacingDropout(record):
         network(probe_images(network.spec.preprocess, images))
     return calls
 
 
-def _site(call: DropoutCall, other: DropoutCall) -> DropoutSite:
+def _dropout_site(call: DropoutCall, other: DropoutCall) -> DropoutSite:
     # The axis that grows with the batch need not be the first, and may also hold windows.
     sides = zip(call.values.shape, other.values.shape, strict=True)
     shape = [side if side == same else 1 for side, same in sides]
@@ -273,8 +279,8 @@ def _site(call: DropoutCall, other: DropoutCall) -> DropoutSite:
     return DropoutSite(shape=tuple(shape), rate=call.rate, alpha=call.alpha)
 
 
-def no_dropout(network: Network, run: str) -> UserError:
-    """The error for a network whose logits no dropout reaches, with what it has instead."""
+def _no_dropout_error(network: Network, run: str) -> UserError:
+    """Return the error for a network whose logits no dropout affects, with the likely cause."""
     layers: list[nn.Module] = list(network.body.modules())
     rates = [layer.p for layer in layers if isinstance(layer, DROPOUT_LAYERS)]
     parts = [f"The network of {run!r} has no dropout that reaches its logits."]
@@ -289,22 +295,15 @@ def no_dropout(network: Network, run: str) -> UserError:
     if network.spec.arch.startswith(("cnn", "wrn-", "timm:")) and not network.spec.code:
         rate = option("dropout", Placeholder("RATE"))
         parts.append(f"A checkpoint keeps no rate: if it was trained with one, give {rate}.")
-    return UserError(" ".join([*parts, _other_ways()]))
+    return UserError(" ".join([*parts, _suggest_other_methods()]))
 
 
-def _other_ways() -> str:
+def _suggest_other_methods() -> str:
     return f"{option('by', 'laplace')} and {option('by', 'views')} need no dropout."
 
 
-_SHIFT = 16
-"""A view moves the image by this fraction of its side: 2 px of 32, and 14 px of 224."""
-
-# Opposite shifts follow one another, so that any even number of views is balanced.
-_DIRECTIONS = ((1, 1), (-1, -1), (-1, 1), (1, -1), (0, 1), (0, -1), (1, 0), (-1, 0))
-
-
-def views_of(shape: tuple[int, int], count: int, mirror: bool) -> list[View]:
-    """The image, its mirror, and then shifted ones, of which every second is mirrored."""
+def _choose_views(shape: tuple[int, int], count: int, mirror: bool) -> list[View]:
+    """Return the image, its mirror, and then shifted views, of which every second is mirrored."""
     down, right = (max(1, side // _SHIFT) for side in shape)
     views = [View(), View(mirror=True)] if mirror else [View()]
     for turn in range(2 if mirror else 1):

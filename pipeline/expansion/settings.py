@@ -1,4 +1,4 @@
-"""The settings of an expansion."""
+"""The settings of `expand`."""
 
 from typing import Annotated, Literal, Self
 
@@ -21,13 +21,13 @@ class ExpandSettings(Settings):
     mirror: bool = True
 
     @model_validator(mode="after")
-    def _each_has_an_effect(self) -> Self:
-        idle = {
+    def _refuse_unused(self) -> Self:
+        unused = {
             option("dropout"): self.dropout is not None and self.by != "dropout",
             option("mirror", False): not self.mirror and self.by != "views",
             option("seed"): self.seed != 0 and self.by == "views",
         }
-        for setting, is_idle in idle.items():
-            if is_idle:
+        for setting, is_unused in unused.items():
+            if is_unused:
                 raise ValueError(f"{setting} does nothing with {option('by', self.by)}")
         return self

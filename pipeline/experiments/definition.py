@@ -1,8 +1,8 @@
-"""An experiment's TOML file, read into the jobs that it stands for."""
+"""Reading and checking an experiment's TOML file."""
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,10 +24,9 @@ from store.records import Role
 from store.wording import option
 
 SHIPPED = Path(__file__).with_name("files")
-_EARLIER_ARMS = Path(__file__).with_name("earlier_arms.toml")
 
 
-class _Datasets(Settings):
+class _DatasetsTable(Settings):
     benchmark: str | None = None
     id: str | None = None
     calibration: str | None = None
@@ -35,7 +34,7 @@ class _Datasets(Settings):
     shift: dict[str, str] = Field(default_factory=dict)
 
 
-class _File(Settings):
+class _ExperimentFile(Settings):
     name: str
     seeds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] = (0,)
     train: dict[str, Any] = Field(default_factory=dict)
@@ -46,13 +45,11 @@ class _File(Settings):
 
 @dataclass(frozen=True)
 class Repeat:
-    """One arm at one seed: a run."""
+    """One run of an experiment: an arm (a set of training settings) with one seed."""
 
     run: str
     arm: str
     settings: Mapping[str, Any]
-    earlier: tuple[Mapping[str, Any], ...] = ()
-    """Its other settings in earlier releases, if it is shipped."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +62,11 @@ class Definition:
     scores: Mapping[str, Any]
     missing: list[Missing]
     added: list[str]
-    """The optional scores."""
+    """The optional scores that `with` adds."""
 
 
 def find_definition(name: str) -> Path:
-    """A file of the user's, or a shipped one by its name."""
+    """Return the path of a user's file, or of the shipped experiment with that name."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
     path = Path(name).expanduser()
     if not path.is_file() and name not in shipped:
@@ -80,82 +77,76 @@ def find_definition(name: str) -> Path:
 def read_definition(
     path: Path, data_root: Path | None, seeds: list[int] | None = None
 ) -> Definition:
-    """Relative paths start at `data_root`: by default the file's folder, or the working one."""
+    """Read an experiment's file.
+
+    Relative paths start at `data_root`. That defaults to the file's folder, or for a shipped file
+    to the working folder.
+    """
     shipped = path.parent == SHIPPED
     root = (data_root or (Path() if shipped else path.parent)).resolve()
     if not root.is_dir():
         raise UserError(f"There is no folder {root}. Check {option('data_root')}.")
     contents = read_toml(path)
     try:
-        file = _File.parse({"name": path.stem} | contents | ({"seeds": seeds} if seeds else {}))
-        requests, missing = _requests(_Datasets.parse(file.datasets), root)
-        scores, added = _scores(with_underscores(file.scores))
+        file = _ExperimentFile.parse(
+            {"name": path.stem} | contents | ({"seeds": seeds} if seeds else {})
+        )
+        requests, missing = _dataset_requests(_DatasetsTable.parse(file.datasets), root)
+        scores, added = _score_settings(with_underscores(file.scores))
         repeats = list(_repeats(file, root))
-        if shipped:
-            repeats = _with_earlier(repeats, file, root)
         return Definition(file.name, repeats, requests, scores, missing, added)
     except UserError as error:
         raise UserError(f"In {path.name}, with data under {root}: {error}") from error
 
 
-def _scores(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The settings under [scores], and the optional scores that its `with` adds."""
+def _score_settings(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the settings under [scores], and the optional scores that its `with` adds."""
     wanted = table.pop("with", [])
     added = optional_names(list(map(str, wanted if isinstance(wanted, list) else [wanted])))
     # Every setting is given, so that a line deleted from the file goes back to its default.
     defaults = scoring_in_files(ScoreSettings.defaults()) | {"use_fit": False}
-    lacking = {s: name for name, each in OPTIONAL_SCORES.items() for s in settings_of([each])}
+    owners = {s: name for name, each in OPTIONAL_SCORES.items() for s in settings_of([each])}
     declared = ScoreSettings.newest().having(added).declared
     for name in table:
         if name not in defaults:
             raise unknown("setting", name, [*defaults, "with"], "[scores] takes no files.")
-        if name in lacking and name not in declared:
+        if name in owners and name not in declared:
             raise UserError(
-                f"{name} belongs to the optional score {lacking[name]!r}. Under [scores], set "
-                f"with = {json.dumps([*added, lacking[name]])}."
+                f"{name} belongs to the optional score {owners[name]!r}. Under [scores], set "
+                f"with = {json.dumps([*added, owners[name]])}."
             )
     ScoreSettings.parse(defaults | table)
     return defaults | table, added
 
 
-def _repeats(file: _File, root: Path) -> Iterator[Repeat]:
-    """Seed by seed, so that a partly run experiment already compares all arms."""
+def _repeats(file: _ExperimentFile, root: Path) -> Iterator[Repeat]:
+    """Yield the runs seed by seed, so that an unfinished experiment already compares all arms."""
     if len(set(file.seeds)) < len(file.seeds):
         raise UserError("A seed is listed twice, which would shrink the standard errors.")
     for seed in file.seeds:
-        earlier: dict[str, str] = {}
+        run_of_arm: dict[str, str] = {}
         for arm, table in file.arms.items():
             shared, own = with_underscores(file.train), with_underscores(table)
             settings = anchored(layered(shared, own), root)
             if "seed" in shared | own:
                 raise UserError("List the seeds under `seeds`, at the top of the file.")
             if (start := settings.get("init")) in list(file.arms):
-                if start not in earlier:
+                if start not in run_of_arm:
                     raise UserError(f"The arm {arm!r} starts from {start!r}. Put it after that.")
-                settings["init"] = earlier[start]
+                settings["init"] = run_of_arm[start]
             # Shared settings, such as the outliers, need not apply to every method.
             resolved = TrainSettings.resolve(settings)
             settings = {n: v for n, v in settings.items() if n not in resolved.idle or n in own}
             for name in resolved.sources:
                 settings[name] = str(parse_source(settings[name], root))
-            run = earlier[arm] = f"{file.name}/{arm}/{seed}"
+            run = run_of_arm[arm] = f"{file.name}/{arm}/{seed}"
             check_name("run", run)
             yield Repeat(run, arm, settings | {"seed": seed})
 
 
-def _with_earlier(repeats: list[Repeat], file: _File, root: Path) -> list[Repeat]:
-    """A user's own file changes only when they change it, but a shipped one with a release."""
-    for release in read_toml(_EARLIER_ARMS).values():
-        arms = release.get(file.name, {})
-        earlier = _repeats(file.model_copy(update={"arms": file.arms | arms}), root)
-        repeats = [
-            replace(now, earlier=(*now.earlier, then.settings)) if now.arm in arms else now
-            for now, then in zip(repeats, earlier, strict=True)
-        ]
-    return repeats
-
-
-def _requests(wanted: _Datasets, root: Path) -> tuple[list[Request[DataRef]], list[Missing]]:
+def _dataset_requests(
+    wanted: _DatasetsTable, root: Path
+) -> tuple[list[Request[DataRef]], list[Missing]]:
     texts: list[tuple[str, Role, str | None]] = [
         ("id", "id", wanted.id),
         ("calibration", "calibration", wanted.calibration),

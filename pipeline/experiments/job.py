@@ -1,7 +1,6 @@
-"""Training and scoring every run of an experiment. Finished work is never redone."""
+"""The `experiment` job: train and score every run that is still missing."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from pipeline.data.classes import match_labels
@@ -17,7 +16,6 @@ from pipeline.training.data import open_training_data
 from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import DivergedError, TrainCompute
 from pipeline.training.plan import TrainOptions
-from pipeline.training.resume import was_begun_as
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
@@ -39,11 +37,11 @@ class ExperimentJob:
 def run_experiment(
     job: ExperimentJob, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> None:
-    """Go through the runs in order, publishing each as it is trained and as it is scored."""
+    """Train and score the runs in order, storing each as it finishes."""
     definition = job.definition
     for missing in definition.missing:
         progress.warn(str(missing), DataWarning)
-    _check(definition, job.skip_unreadable)
+    _check_data_and_networks(definition, job.skip_unreadable)
     failed: dict[str, str] = {}
     for number, repeat in enumerate(definition.repeats, start=1):
         progress.stage(f"Run {number} of {len(definition.repeats)}: {repeat.run}")
@@ -53,7 +51,7 @@ def run_experiment(
         try:
             _train(job, repeat, files, ranks, progress)
         except DivergedError as error:
-            # It would diverge again at the next try, and keep the later runs from ever starting.
+            # Carry on: a retry would diverge again, and the later runs would never start.
             failed[repeat.run] = str(error)
             progress.warn(str(error), TrainingWarning)
             continue
@@ -63,7 +61,9 @@ def run_experiment(
             repeat.run,
             definition.requests,
             job.compute,
-            changes=Changes(_settings(job, repeat.run, files, progress), added=definition.added),
+            changes=Changes(
+                _score_settings(job, repeat.run, files, progress), added=definition.added
+            ),
             overwrite=job.overwrite,
             skip_unreadable=job.skip_unreadable,
         )
@@ -77,19 +77,9 @@ def run_experiment(
 def _train(
     job: ExperimentJob, repeat: Repeat, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> None:
-    wanted = TrainOptions(repeat.settings, skip_unreadable=job.skip_unreadable)
-    for settings in repeat.earlier:
-        earlier = replace(wanted, settings=settings)
-        if not job.overwrite and ranks.broadcast(partial(was_begun_as, earlier, repeat.run, files)):
-            wanted = earlier
-            progress.note(
-                f"{repeat.run} keeps the settings of the release that began it. "
-                f"{option('overwrite', True)} replaces it and its results with today's."
-            )
-            break
     training = TrainJob(
         repeat.run,
-        wanted,
+        TrainOptions(repeat.settings, skip_unreadable=job.skip_unreadable),
         TrainCompute(job.compute.device, job.compute.compiled),
         job.overwrite,
         job.definition.name,
@@ -98,8 +88,10 @@ def _train(
     train_run(training, files, ranks, progress)
 
 
-def _settings(job: ExperimentJob, run: str, files: Files, progress: Progress) -> dict[str, Any]:
-    """The file's settings of the scores. A tuned one yields only to a stated one, on request."""
+def _score_settings(
+    job: ExperimentJob, run: str, files: Files, progress: Progress
+) -> dict[str, Any]:
+    """Return the file's score settings. Tuned values win, unless the job overwrites them."""
     with Store.open(files.database) as store:
         tuned = tuned_settings(store.run(run))
     settings = job.definition.scores
@@ -115,8 +107,8 @@ def _settings(job: ExperimentJob, run: str, files: Files, progress: Progress) ->
     return {**settings, **tuned}
 
 
-def _check(definition: Definition, skip_unreadable: bool) -> None:
-    """A fault in a test set or a later arm should show now, not after days of training."""
+def _check_data_and_networks(definition: Definition, skip_unreadable: bool) -> None:
+    """Open all sources and architectures, so that an error shows before days of training."""
     tests = [(e.role, e.where.open(skip_unreadable=skip_unreadable)) for e in definition.requests]
     arms = [TrainSettings.resolve(each.settings) for each in definition.repeats]
     fresh = [settings for settings in arms if settings.init is None]

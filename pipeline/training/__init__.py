@@ -1,3 +1,17 @@
-"""The training loop and its methods."""
+"""Training a run's members.
+
+A training method is an objective plus an optimiser or sampler, and all methods share one loop. A
+chain is one network's pass through that loop. It gives one member under SGD, and several under a
+sampler.
+
+- `job`: the entry point, `train_run`, which trains the members that a run lacks and stores them.
+- `loop`: the training loop.
+- `objectives`: the losses.
+- `optimisers`: SGD, AdamW, the SGHMC sampler, and their schedule.
+- `settings`, `plan`: what the user sets, and its resolution against the data and the network.
+- `data`, `loaders`: opening the images, and making augmented batches of them.
+- `transfer`, `frozen`: starting from trained weights, and fitting linear heads on them.
+- `checkpoints`, `resume`: a chain's files, and matching a request with an existing run.
+"""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""A chain's finished work on disk, from which a killed training goes on."""
+"""A chain's checkpoints, from which an interrupted training resumes."""
 
 import io
 from collections.abc import Iterable
@@ -24,17 +24,21 @@ from store.records import Epoch
 
 
 def has_unfinished_chain(folder: Path) -> bool:
-    """Whether a training's folder holds a chain that has saved an epoch, but not its last."""
+    """Whether a training's folder holds a chain that was interrupted after saving an epoch."""
     return any(folder.glob("chain-*/state.pt"))
 
 
 def has_weights(folder: Path) -> bool:
-    """Whether a training's folder holds any draw."""
+    """Whether a training's folder holds any snapshot."""
     return any(folder.glob("chain-*/*.safetensors"))
 
 
-class ChainJournal:
-    """The folder of one chain: its draws, and either its last state or its whole history."""
+class ChainCheckpoints:
+    """The folder of one chain.
+
+    It holds the snapshots of the weights that can become members. While the chain trains, it also
+    holds the model and optimiser state of the last epoch, which the history replaces at the end.
+    """
 
     def __init__(self, folder: Path, chain: int) -> None:
         self.chain = chain
@@ -43,61 +47,63 @@ class ChainJournal:
         self._history = self._folder / "history.json"
 
     def weights(self, epoch: int) -> Path:
+        """Return the path of an epoch's snapshot."""
         return self._folder / f"epoch-{epoch:04d}.safetensors"
 
-    def save_draw(self, weights: Weights, epoch: int) -> None:
-        """Write a draw. Its hash lies beside it, since safetensors allows no ending."""
+    def save_snapshot(self, weights: Weights, epoch: int) -> None:
+        """Write a snapshot, with its hash in a second file, as safetensors allows no trailer."""
         write_json(self.weights(epoch).with_suffix(".json"), weights_digest(weights))
         save_weights(weights, self.weights(epoch))
 
-    def has_draw(self, epoch: int) -> bool:
-        """Whether a draw is on disk, and whole. Those of store format 1 have no hash."""
-        known = self.weights(epoch).with_suffix(".json")
+    def has_snapshot(self, epoch: int) -> bool:
+        """Whether a snapshot exists and is undamaged. Those of store format 1 have no hash."""
+        digest_file = self.weights(epoch).with_suffix(".json")
         try:
             found = weights_digest(read_checkpoint(self.weights(epoch)))
-            return not known.exists() or read_json(known) == found
+            return not digest_file.exists() or read_json(digest_file) == found
         except UserError:
             return False
 
-    def is_whole(self, draws: Iterable[int]) -> bool:
-        """Whether its history or state can be read, and so can those draws that it has reached."""
+    def is_intact(self, snapshot_epochs: Iterable[int]) -> bool:
+        """Whether the history is readable, and so are the snapshots that it has reached."""
         if not is_intact(self.history):
             return False
         reached = len(self.history())
-        return all(self.has_draw(epoch) for epoch in draws if epoch <= reached)
+        return all(self.has_snapshot(epoch) for epoch in snapshot_epochs if epoch <= reached)
 
     @property
     def finished(self) -> bool:
         return self._history.exists()
 
     def history(self) -> list[Epoch]:
-        """The epochs that are safely on disk."""
+        """Return the epochs that have been saved."""
         if self.finished:
             with parsing(self._history):
                 return [Epoch(**row) for row in read_json(self._history)]
         if not self._state.exists():
             return []
-        return [Epoch(**row) for row in self._saved()["history"]]
+        return [Epoch(**row) for row in self._read_state()["history"]]
 
-    def _saved(self) -> Any:
+    def _read_state(self) -> Any:
         with parsing(self._state):
             content = io.BytesIO(read_checked(self._state))
             return torch.load(content, map_location="cpu", weights_only=True)
 
-    def restore(self, learner: nn.Module, optimiser: Optimizer) -> list[Epoch]:
-        """Go back to the end of the last saved epoch, if there is one."""
+    def restore(self, model: nn.Module, optimiser: Optimizer) -> list[Epoch]:
+        """Load the last saved state, if any, and return the epochs up to it."""
         if not self._state.exists():
             return []
-        saved = self._saved()
-        if saved["learner"].keys() != learner.state_dict().keys():
-            return []  # its library has renamed the parameters, which the optimiser's state follows
-        learner.load_state_dict(saved["learner"])
+        saved = self._read_state()
+        if saved["learner"].keys() != model.state_dict().keys():
+            return []  # a library upgrade has renamed the parameters, so the state is unusable
+        model.load_state_dict(saved["learner"])
         optimiser.load_state_dict(saved["optimiser"])
         return [Epoch(**row) for row in saved["history"]]
 
-    def save(self, learner: nn.Module, optimiser: Optimizer, history: list[Epoch]) -> None:
+    def save(self, model: nn.Module, optimiser: Optimizer, history: list[Epoch]) -> None:
+        """Save the state from which the next epoch resumes."""
         state = {
-            "learner": learner.state_dict(),
+            "learner": model.state_dict(),
             "optimiser": optimiser.state_dict(),
             "history": [asdict(epoch) for epoch in history],
         }
@@ -107,15 +113,16 @@ class ChainJournal:
         write_checked(self._state, buffer.getbuffer())
 
     def finish(self, history: list[Epoch]) -> None:
+        """Save the complete history, which marks the chain as finished."""
         write_json(self._history, [asdict(epoch) for epoch in history])
-        self.tidy()
+        self.drop_state_if_finished()
 
-    def tidy(self) -> None:
-        """A finished chain needs no state to go on from."""
+    def drop_state_if_finished(self) -> None:
+        """Delete the state of a finished chain, which will not resume."""
         if self.finished:
             self._state.unlink(missing_ok=True)
 
-    def forget(self) -> None:
-        """Have the chain trained again, since something that is wanted from it is lost."""
+    def reset(self) -> None:
+        """Discard the chain's progress, so that it is trained again."""
         self._state.unlink(missing_ok=True)
         self._history.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A training's images: opened, with their labels matched to the run's classes."""
+"""Opening a training's images, and choosing their preprocessing and augmentation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pipeline.data.normalisation import check_inputs, summarise
 from pipeline.data.preprocess import DECODING, Preprocess, Sides, parse_sides
 from pipeline.data.references import DataRef, RunRange, stored_ref
 from pipeline.data.source import Indices, Source
-from pipeline.models.architectures import Architecture
+from pipeline.models.architectures.base import Architecture
 from pipeline.models.members import member_spec
 from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
@@ -26,10 +26,12 @@ from store.errors import DataWarning, UserError
 from store.records import NO_LABEL, RunRecord
 from store.wording import option
 
+_UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+
 
 @dataclass(frozen=True)
-class Validation:
-    """Labelled images that a training is measured on, and does not learn from."""
+class ValidationData:
+    """Labelled images on which accuracy is measured, but which are not trained on."""
 
     ref: DataRef
     source: Source
@@ -38,14 +40,14 @@ class Validation:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """The images that a training reads."""
+    """A training's open sources, and their labels as indices into `classes`."""
 
     refs: Mapping[str, DataRef]
     sources: Mapping[str, Source]
-    """Like `refs`, by the setting that names them."""
+    """Both are keyed by setting: `data`, and `outliers` if the method uses them."""
     classes: Sequence[str]
     labels: Labels
-    validation: Validation | None = None
+    validation: ValidationData | None = None
     pixel_range: str | None = None
 
     @property
@@ -56,6 +58,11 @@ class TrainingData:
     def outliers(self) -> Source | None:
         return self.sources.get("outliers")
 
+    @property
+    def all_sources(self) -> list[Source]:
+        """The training sources, and the validation source if there is one."""
+        return [*self.sources.values(), *([self.validation.source] if self.validation else [])]
+
 
 def open_training_data(
     settings: TrainSettings,
@@ -64,8 +71,11 @@ def open_training_data(
     skip_unreadable: bool = False,
     recorded_range: str | None = None,
 ) -> TrainingData:
-    """Open each source that the method uses: the `given` one, else the one its setting names."""
-    refs = {name: given.get(name) or _named(name, text) for name, text in settings.sources.items()}
+    """Open the method's sources: those in `given`, else those that the settings name."""
+    refs = {
+        name: given.get(name) or _stored_source(name, text)
+        for name, text in settings.sources.items()
+    }
     pixel_range = RunRange(recorded_range, [str(refs["data"])])
     sources = {
         name: pixel_range.open(ref, skip_unreadable, is_id=name == "data")
@@ -80,23 +90,115 @@ def open_training_data(
     classes = training_classes(data)
     if parent:
         classes = list(adopted_names(data, parent))
-    labels = _labels(data, classes, "A warm start keeps its run's classes.")
+    labels = _required_labels(data, classes, "A warm start keeps its run's classes.")
     validation = None
     if settings.validation is not None:
-        ref = given.get("validation") or _named("validation", settings.validation)
+        ref = given.get("validation") or _stored_source("validation", settings.validation)
         source = pixel_range.open(ref, skip_unreadable)
         if source.fingerprint == data.fingerprint:
             raise UserError(
                 f"{option('validation')} are the same images as {option('data')}. Give others: "
                 "SOURCE::part=0-80% and SOURCE::part=80-100% split a source."
             )
-        validation = Validation(
-            ref, source, _labels(source, classes, "Leave them out with ::exclude=.")
+        validation = ValidationData(
+            ref, source, _required_labels(source, classes, "Leave them out with ::exclude=.")
         )
     return TrainingData(refs, sources, classes, labels, validation, pixel_range.text)
 
 
-def _labels(source: Source, classes: Sequence[str], remedy: str) -> Labels:
+def preprocess_from_scratch(
+    settings: TrainSettings,
+    architecture: Architecture,
+    grey: bool,
+    data: TrainingData,
+) -> Preprocess:
+    """Choose the preprocessing of a network that has no trained weights.
+
+    The user's settings come first, then what is measured on the images, then the architecture's
+    defaults.
+    """
+    default, source = architecture.preprocess(), data.labelled
+    size = settings.size or _native_size(source, architecture) or default["size"]
+    resize = settings.resize or (default["resize"] if size == default["size"] else size)
+    if source.input_shape and not settings.resize:
+        resize = size
+    fields = default | DECODING | {"size": size, "resize": resize, "grey": grey, "unknown": ()}
+    if settings.squash:
+        fields |= {"squash": True, "resize": size}
+    given = settings.model_dump(include={"mean", "std"}, exclude_none=True)
+    if given.keys() == {"mean", "std"}:
+        return validated(Preprocess, fields | given)
+    if source.input_shape:
+        return _preprocess_for_tensors(validated(Preprocess, fields), given, data)
+    fields |= _channel_statistics(source, validated(Preprocess, fields))
+    preprocess = validated(Preprocess, fields | given)
+    if data.outliers and data.outliers.input_shape:
+        raise _mixed_normalisation_error()
+    return preprocess
+
+
+def preprocess_of_pretrained(
+    settings: TrainSettings,
+    architecture: Architecture,
+    pretrained: nn.Module,
+    data: TrainingData,
+) -> Preprocess:
+    """Return the preprocessing of pretrained weights, with the user's settings applied."""
+    given = settings.model_dump(include={"size", "resize", "mean", "std"}, exclude_none=True)
+    if tensors := data.labelled.input_shape:
+        given.setdefault("size", parse_sides(tensors[:2]))
+    preprocess = trained_preprocess(architecture, pretrained, True, given)
+    whole = {"squash": True, "resize": preprocess.size}
+    return with_overrides(preprocess, whole) if settings.squash else preprocess
+
+
+def spec_for_data(
+    spec: NetworkSpec,
+    data: TrainingData,
+    stored: RunRecord | None,
+    parent: str | None,
+    progress: Progress,
+) -> NetworkSpec:
+    """Check that the images suit the network, and record their range and normalisation.
+
+    A `stored` run that gets more members keeps its own preprocessing and decoding.
+    """
+    preprocess = spec.preprocess
+    if stored and (own := member_spec(stored.members[0]).preprocess).shape == preprocess.shape:
+        preprocess = own
+    for source in data.all_sources:
+        for warning in check_inputs(source, [preprocess], stored.run if stored else parent):
+            progress.warn(warning, DataWarning)
+    summary = summarise(data.labelled, preprocess)
+    facts = {"pixel_range": data.pixel_range, "tensors": (summary,) if summary else ()}
+    return spec.model_copy(update=facts | {"preprocess": preprocess})
+
+
+def choose_augment(
+    settings: TrainSettings, data: TrainingData, preprocess: Preprocess, progress: Progress
+) -> Augment:
+    """Choose the augmentation. Float tensors have had the caller's own, and by default get none."""
+    if settings.frozen:
+        return "none"
+    if not any(source.input_shape for source in data.sources.values()):
+        # Crops down to 8% of the area pay only over a long training.
+        shifts_suffice = settings.pretrained or max(preprocess.shape) <= 64
+        return settings.augment or ("flip-crop" if shifts_suffice else "resized-crop")
+    shifts = option("augment", "flip-crop")
+    if settings.augment == "resized-crop":
+        raise UserError(
+            f"Float tensors are never resized, as resized-crop would. Use {shifts}, or give Pillow "
+            "images."
+        )
+    if settings.augment is None:
+        progress.note(
+            "Float tensors are read once and not augmented, so a random transform of yours acts "
+            f"only once. {shifts} shifts and flips them anew in each epoch."
+        )
+    return settings.augment or "none"
+
+
+def _required_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels:
     labels = match_labels(source, classes, remedy)
     if labels is None:
         raise UserError(f"{source.name} has no labels. Put each class in a subfolder.")
@@ -106,7 +208,7 @@ def _labels(source: Source, classes: Sequence[str], remedy: str) -> Labels:
     return labels
 
 
-def _named(setting: str, text: str) -> DataRef:
+def _stored_source(setting: str, text: str) -> DataRef:
     if (ref := stored_ref(text)) is None:
         raise UserError(
             f"The run was trained on images in memory, of which the store keeps no copy. Give the "
@@ -115,76 +217,8 @@ def _named(setting: str, text: str) -> DataRef:
     return ref
 
 
-_UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
-
-
-def new_preprocess(
-    settings: TrainSettings,
-    architecture: Architecture,
-    grey: bool,
-    data: TrainingData,
-) -> Preprocess:
-    """The given settings, above what the images show, above the architecture's usual ones."""
-    usual, source = architecture.preprocess(), data.labelled
-    size = settings.size or _native_size(source, architecture) or usual["size"]
-    resize = settings.resize or (usual["resize"] if size == usual["size"] else size)
-    if source.input_shape and not settings.resize:
-        resize = size
-    fields = usual | DECODING | {"size": size, "resize": resize, "grey": grey, "unknown": ()}
-    if settings.squash:
-        fields |= {"squash": True, "resize": size}
-    given = settings.model_dump(include={"mean", "std"}, exclude_none=True)
-    if given.keys() == {"mean", "std"}:
-        return validated(Preprocess, fields | given)
-    if source.input_shape:
-        return _of_tensors(validated(Preprocess, fields), given, data)
-    fields |= _statistics(source, validated(Preprocess, fields))
-    preprocess = validated(Preprocess, fields | given)
-    if data.outliers and data.outliers.input_shape:
-        raise _normalised_apart()
-    return preprocess
-
-
-def own_preprocess(
-    settings: TrainSettings,
-    architecture: Architecture,
-    donor: nn.Module,
-    data: TrainingData,
-) -> Preprocess:
-    """The given settings, above the preprocessing that a network's weights were trained with."""
-    given = settings.model_dump(include={"size", "resize", "mean", "std"}, exclude_none=True)
-    if tensors := data.labelled.input_shape:
-        given.setdefault("size", parse_sides(tensors[:2]))
-    preprocess = trained_preprocess(architecture, donor, True, given)
-    whole = {"squash": True, "resize": preprocess.size}
-    return with_overrides(preprocess, whole) if settings.squash else preprocess
-
-
-def fitted_to_data(
-    spec: NetworkSpec,
-    data: TrainingData,
-    stored: RunRecord | None,
-    parent: str | None,
-    progress: Progress,
-) -> NetworkSpec:
-    """Check a training's images against its network, and record their range and normalisation.
-
-    A `stored` run that is trained further keeps its preprocessing, with its decoding.
-    """
-    preprocess = spec.preprocess
-    if stored and (own := member_spec(stored.members[0]).preprocess).shape == preprocess.shape:
-        preprocess = own
-    held_out = [data.validation.source] if data.validation else []
-    for source in [*data.sources.values(), *held_out]:
-        for warning in check_inputs(source, [preprocess], stored.run if stored else parent):
-            progress.warn(warning, DataWarning)
-    summary = summarise(data.labelled, preprocess)
-    facts = {"pixel_range": data.pixel_range, "tensors": (summary,) if summary else ()}
-    return spec.model_copy(update=facts | {"preprocess": preprocess})
-
-
 def _native_size(data: Source, architecture: Architecture) -> Sides | None:
-    """Float tensors keep their size, and so do small square arrays in a built-in network."""
+    """Return the size of float tensors, or of small square arrays for a built-in network."""
     if data.input_shape:
         return parse_sides(data.input_shape[:2])
     array = data.array(np.zeros(1, np.int64))
@@ -193,8 +227,8 @@ def _native_size(data: Source, architecture: Architecture) -> Sides | None:
     return None
 
 
-def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
-    """Each channel's mean and deviation over up to 2,000 evenly spaced images."""
+def _channel_statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
+    """Measure each channel's mean and std on up to 2,000 evenly spaced images."""
     chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
 
     def moments(part: Indices) -> NDArray[np.float64]:
@@ -209,49 +243,27 @@ def _statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
     return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
 
 
-def _of_tensors(usual: Preprocess, given: dict[str, Any], data: TrainingData) -> Preprocess:
-    """The mean and std behind float tensors are unknown, unless these are pixels from 0 to 1."""
+def _preprocess_for_tensors(
+    default: Preprocess, given: dict[str, Any], data: TrainingData
+) -> Preprocess:
+    """Treat float tensors in [0, 1] as unnormalised. For others, mean and std are unknown."""
     tensors = data.labelled.fixed_inputs
     if tensors is not None and tensors.low >= 0 and tensors.high <= 1:
-        usual, summary = with_overrides(usual, _UNNORMALISED), summarise(data.labelled, usual)
-        if summary and summary.fits(usual):
-            return with_overrides(usual, given)
-    if data.outliers and _holds_pictures(data.outliers, usual):
-        raise _normalised_apart()
-    return with_overrides(usual.model_copy(update={"unknown": ("mean", "std")}), given)
+        default, summary = with_overrides(default, _UNNORMALISED), summarise(data.labelled, default)
+        if summary and summary.fits(default):
+            return with_overrides(default, given)
+    if data.outliers and _holds_pictures(data.outliers, default):
+        raise _mixed_normalisation_error()
+    return with_overrides(default.model_copy(update={"unknown": ("mean", "std")}), given)
 
 
 def _holds_pictures(source: Source, preprocess: Preprocess) -> bool:
     return load_pixels(source, np.zeros(1, np.int64), [preprocess])[0].dtype == np.uint8
 
 
-def _normalised_apart() -> UserError:
+def _mixed_normalisation_error() -> UserError:
     return UserError(
         f"Of {option('data')} and {option('outliers')}, one holds normalised floats and the other "
         "pictures, so the network could tell them apart by their normalisation. Give the "
         f"{option('mean')} and {option('std')} of your transform."
     )
-
-
-def choose_augment(
-    settings: TrainSettings, data: TrainingData, preprocess: Preprocess, progress: Progress
-) -> Augment:
-    """Float tensors have been through the caller's transform, and get no more unless asked."""
-    if settings.frozen:
-        return "none"
-    if not any(source.input_shape for source in data.sources.values()):
-        # Crops down to 8% of the area pay only over a long training.
-        is_mild = settings.pretrained or max(preprocess.shape) <= 64
-        return settings.augment or ("flip-crop" if is_mild else "resized-crop")
-    shifts = option("augment", "flip-crop")
-    if settings.augment == "resized-crop":
-        raise UserError(
-            f"Float tensors are never resized, as resized-crop would. Use {shifts}, or give Pillow "
-            "images."
-        )
-    if settings.augment is None:
-        progress.note(
-            "Float tensors are read once and not augmented, so a random transform of yours acts "
-            f"only once. {shifts} shifts and flips them anew in each epoch."
-        )
-    return settings.augment or "none"

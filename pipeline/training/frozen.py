@@ -1,4 +1,9 @@
-"""Training only heads. The backbone runs in scoring's forward pass, which keeps its features."""
+"""Linear probing: an ensemble of logistic-regression heads on a frozen backbone.
+
+The backbone runs through scoring's forward pass, which stores its features for reuse. A head
+minimises Σ wᵢ · cross-entropyᵢ + penalty · ‖W‖²/2. The features are centred and divided by one
+common scale, which keeps their geometry.
+"""
 
 import time
 from collections.abc import Sequence
@@ -26,7 +31,7 @@ from pipeline.scoring.repair import discard_damaged
 from pipeline.scoring.training_images import save_digests
 from pipeline.training.loop import TrainCompute
 from pipeline.training.plan import TrainingPlan
-from pipeline.training.transfer import Transfer
+from pipeline.training.transfer import PretrainedNetwork
 from store.db.array_files import save_array
 from store.db.files import Files, array_key, delete, key
 from store.errors import UserError
@@ -34,16 +39,132 @@ from store.records import Epoch, Member, RunRecord
 
 Array = NDArray[Any]
 
+MAX_FEATURE_BYTES = 4 << 30
+"""The limit on the training features, since heads are fitted in memory."""
+
 _PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
-_USUAL_PENALTY = 0.01
+_DEFAULT_PENALTY = 0.01
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1000
-"""Further folds would not change the choice of the penalty."""
-_FEWEST_FEATURES = 64
+"""Cross-validation stops adding folds at this many samples: more would not change the choice."""
+_MIN_FEATURES = 64
 
 
-class FittedHead(NamedTuple):
-    """A head whose logits are features · weightᵀ + bias."""
+@dataclass(frozen=True)
+class BackboneFeatures:
+    """A backbone's stored features of the training and validation images."""
+
+    backbone: Member
+    """A member that has the backbone. Its head does not matter."""
+    training: Outputs
+    validation: Outputs | None
+    scoring: dict[str, Any]
+    """The score settings for a new run, with which scoring reuses these features."""
+
+
+def compute_features(
+    run: str,
+    plan: TrainingPlan,
+    existing: RunRecord | None,
+    compute: TrainCompute,
+    files: Files,
+    ranks: ProcessGroup,
+    progress: Progress,
+) -> BackboneFeatures:
+    """Run the backbone on the images whose features are not stored yet."""
+    pretrained, data = plan.pretrained, plan.data
+    assert pretrained is not None
+    row = pretrained.weights[f"{plan.spec.head}.weight"][0]
+    if len(data.labelled) * row.nbytes > MAX_FEATURE_BYTES:
+        raise UserError(
+            f"The features of {len(data.labelled):,} images would take over "
+            f"{MAX_FEATURE_BYTES >> 30} GiB of memory. Train on a sample: SOURCE::sample=N."
+        )
+
+    def backbone_member() -> Member:
+        if existing:
+            return existing.members[0]
+        return save_member(files, run, pretrained.architecture, pretrained.spec, pretrained.weights)
+
+    backbone = ranks.broadcast(backbone_member)
+    precision = "bfloat16" if plan.settings.precision == "bfloat16" else "float32"
+    fit = FitData(
+        source=str(data.refs["data"]),
+        fingerprint=data.labelled.fingerprint,
+        samples=len(data.labelled),
+        labels=array_key(data.labels),
+        folder=files.relative(files.run_folder(run) / "fit" / key(data.labelled.fingerprint)),
+        skipped=len(data.labelled.skipped),
+    )
+    training, validation = fit_outputs(files, fit, precision), None
+    passes = [Pass("the training data", data.labelled, training, thumbnails=False)]
+    if data.validation:
+        source = data.validation.source
+        # Scoring reuses this folder if the images later become one of the run's datasets.
+        folder = files.run_folder(run) / "data" / key(source.fingerprint)
+        validation = Outputs(folder, len(source), precision)
+        passes.append(Pass("the validation data", source, validation))
+    backbone_run = RunRecord(run, plan.settings.method, data.classes, [backbone])
+    pass_compute = Compute(compute.device, compiled=compute.compile)
+    for each in passes:
+        ranks.broadcast(partial(discard_damaged, files, backbone_run, each.outputs))
+    forward(files, backbone_run, passes, pass_compute, ranks, progress)
+    if ranks.is_main:
+        save_array(fit_labels_path(files, fit), data.labels)
+        save_digests(files, run, fit.fingerprint, training.digests())
+        if existing is None:
+            for each in passes:
+                delete(each.outputs.of(backbone))
+    scoring = ScoreSettings.newest(precision=precision, fit=fit).model_dump(mode="json")
+    return BackboneFeatures(backbone, training, validation, scoring)
+
+
+def fit_heads(
+    run: str,
+    plan: TrainingPlan,
+    features: BackboneFeatures,
+    validation_rows: Indices | None,
+    numbers: Sequence[int],
+    penalty: float | None,
+    files: Files,
+    progress: Progress,
+) -> tuple[list[Member], list[Epoch], float]:
+    """Fit and save the members with those `numbers`.
+
+    Returns the members, their losses and accuracies, and the L2 penalty, which is cross-validated
+    unless it is given.
+    """
+    pretrained, data, backbone = plan.pretrained, plan.data, features.backbone
+    assert pretrained is not None
+    inputs = _read_features(features.training, backbone)
+    held_out = (
+        _read_features(features.validation, backbone)[validation_rows]
+        if features.validation
+        else None
+    )
+    members, epochs = [], []
+    with progress.task(f"Heads of {run}", len(numbers)) as task:
+        penalty = penalty or choose_penalty(inputs, data.labels, data.labelled.groups)
+        for number in numbers:
+            started, seed = time.perf_counter(), plan.seed(number)
+            head = fit_head(inputs, data.labels, penalty, None if number == 1 else seed)
+            loss, accuracy = head.loss(inputs, data.labels), head.accuracy(inputs, data.labels)
+            epoch = Epoch(number, 1, loss, accuracy, 0.0, time.perf_counter() - started)
+            if data.validation and held_out is not None:
+                validation_accuracy = head.accuracy(
+                    held_out, data.validation.labels[validation_rows]
+                )
+                epoch = replace(epoch, validation_accuracy=validation_accuracy)
+            weights = _with_head(pretrained, head)
+            member = save_head(files, run, pretrained.architecture, backbone, weights)
+            members.append(replace(member, member=number, seed=seed, chain=number, epoch=1))
+            epochs.append(epoch)
+            task.advance()
+    return members, epochs, penalty
+
+
+class LinearHead(NamedTuple):
+    """A linear classifier, whose logits are features · weightᵀ + bias."""
 
     weight: NDArray[np.float32]
     bias: NDArray[np.float32]
@@ -61,43 +182,43 @@ class FittedHead(NamedTuple):
 
 
 def choose_penalty(features: Array, labels: Array, groups: Array | None = None) -> float:
-    """The penalty with the least cross-entropy on held-out folds.
+    """Choose the L2 penalty with the lowest cross-validated cross-entropy.
 
     Args:
         features: (samples, width).
         labels: Class indices from 0.
         groups: A number for each sample. Those that share one are held out together.
     """
-    inputs, _, _ = _standardised(features)
-    classes, folds = int(labels.max()) + 1, _folds(labels, groups)
+    inputs, _, _ = _standardise(features)
+    classes, folds = int(labels.max()) + 1, _assign_folds(labels, groups)
     splits: list[tuple[Array, Array]] = []
     for fold in range(_FOLDS):
         kept = folds != fold
-        # Nothing could predict a class that is held out whole.
+        # A class that is missing from the training folds cannot be predicted.
         held = ~kept & np.isin(labels, labels[kept])
         if held.any() and sum(each.sum() for _, each in splits) < _ENOUGH_HELD_OUT:
             splits.append((kept, held))
     if not splits:
-        return _USUAL_PENALTY
+        return _DEFAULT_PENALTY
     solutions = [np.zeros((classes, inputs.shape[1])) for _ in splits]
-    best, least = _USUAL_PENALTY, np.inf
+    best, best_loss = _DEFAULT_PENALTY, np.inf
     for penalty in _PENALTIES:
         loss = 0.0
-        for place, (kept, held) in enumerate(splits):
+        for index, (kept, held) in enumerate(splits):
             weights = np.ones(kept.sum())
-            solutions[place] = _solve(
-                inputs[kept], labels[kept], weights, penalty, solutions[place]
+            solutions[index] = _solve(
+                inputs[kept], labels[kept], weights, penalty, solutions[index]
             )
-            log_p = log_softmax(inputs[held] @ solutions[place].T, 1)
+            log_p = log_softmax(inputs[held] @ solutions[index].T, 1)
             loss -= log_p[np.arange(len(log_p)), labels[held]].sum()
-        if loss >= least:
+        if loss >= best_loss:
             break
-        best, least = penalty, loss
+        best, best_loss = penalty, loss
     return best
 
 
-def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = None) -> FittedHead:
-    """The best head, or with a seed one of many that differ from it.
+def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = None) -> LinearHead:
+    """Fit a logistic-regression head. With a seed, fit a randomised one for an ensemble.
 
     A seeded head weighs each class's samples by a Bayesian bootstrap (Rubin, 1981), and reads a
     random half of the features (Ho, 1998), but no fewer than 64. The seeds 2k and 2k + 1 read
@@ -115,17 +236,31 @@ def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = 
         weights = np.random.default_rng(seed).exponential(size=len(labels))
         weights *= np.bincount(labels)[labels] / np.bincount(labels, weights)[labels]
         order = np.random.default_rng([seed // 2, width]).permutation(width)
-        read = (order[::-1] if seed % 2 else order)[: max(_FEWEST_FEATURES, (width + 1) // 2)]
-    inputs, mean, scale = _standardised(features[:, read])
+        read = (order[::-1] if seed % 2 else order)[: max(_MIN_FEATURES, (width + 1) // 2)]
+    inputs, mean, scale = _standardise(features[:, read])
     solution = _solve(inputs, labels, weights, penalty, np.zeros((classes, len(read) + 1)))
     weight = np.zeros((classes, width))
     weight[:, read] = solution[:, :-1] / scale
     bias = solution[:, -1] - weight[:, read] @ mean
-    return FittedHead(weight.astype(np.float32), bias.astype(np.float32))
+    return LinearHead(weight.astype(np.float32), bias.astype(np.float32))
 
 
-def _standardised(features: Array) -> tuple[Array, Array, float]:
-    """Centred features of mean square length 1 with a column of ones, their mean and scale."""
+def _read_features(outputs: Outputs, backbone: Member) -> NDArray[Any]:
+    return np.concatenate([outputs.read(backbone, shard, FEATURES) for shard in outputs.shards])
+
+
+def _with_head(pretrained: PretrainedNetwork, head: LinearHead) -> Weights:
+    """Return the network's weights with this head, in both heads of a distilled network."""
+    weights = dict(pretrained.weights)
+    for layer in filter(None, [pretrained.spec.head, pretrained.spec.second_head]):
+        for part, values in head._asdict().items():
+            name = f"{layer}.{part}"
+            weights[name] = torch.tensor(values).reshape(weights[name].shape)
+    return weights
+
+
+def _standardise(features: Array) -> tuple[Array, Array, float]:
+    """Centre, scale to a mean squared norm of 1, and append ones. Also return mean and scale."""
     mean = features.mean(0, dtype=np.float64)
     inputs = np.ones((len(features), features.shape[1] + 1), np.float32)
     centred = np.subtract(features, mean, out=inputs[:, :-1], casting="same_kind")
@@ -134,8 +269,8 @@ def _standardised(features: Array) -> tuple[Array, Array, float]:
     return inputs, mean, scale
 
 
-def _folds(labels: Array, groups: Array | None) -> Array:
-    """Each sample's fold. Groups are dealt out class by class, so that the folds are balanced."""
+def _assign_folds(labels: Array, groups: Array | None) -> Array:
+    """Return each sample's fold, stratified by class and keeping each group together."""
     groups = np.arange(len(labels)) if groups is None else groups
     _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
     folds = np.empty(len(first), np.int64)
@@ -144,7 +279,7 @@ def _folds(labels: Array, groups: Array | None) -> Array:
 
 
 def _solve(inputs: Array, labels: Array, weights: Array, penalty: float, start: Array) -> Array:
-    """L-BFGS from `start`. The last column is the bias, which has no penalty."""
+    """Minimise the loss by L-BFGS from `start`. The last column is the unpenalised bias."""
     rows, shares = np.arange(len(labels)), weights / weights.sum()
     decay = np.append(np.full(start.shape[1] - 1, penalty / len(labels)), 0)
 
@@ -161,126 +296,3 @@ def _solve(inputs: Array, labels: Array, weights: Array, penalty: float, start: 
         objective, start.ravel(), jac=True, method="L-BFGS-B", options=options
     ).x
     return found.reshape(start.shape)
-
-
-MAX_FEATURE_BYTES = 4 << 30
-"""Of the training images' features, which are fitted in memory."""
-
-
-@dataclass(frozen=True)
-class Features:
-    """What a backbone made of a training's images."""
-
-    backbone: Member
-    """A member with any head on it."""
-    training: Outputs
-    validation: Outputs | None
-    scoring: dict[str, Any]
-    """A new run's settings, under which scoring finds these features."""
-
-
-def compute_features(
-    run: str,
-    recipe: TrainingPlan,
-    grown: RunRecord | None,
-    compute: TrainCompute,
-    files: Files,
-    ranks: ProcessGroup,
-    progress: Progress,
-) -> Features:
-    """Run the backbone over those of the images that it has yet to see."""
-    transfer, data = recipe.transfer, recipe.data
-    assert transfer is not None
-    row = transfer.weights[f"{recipe.spec.head}.weight"][0]
-    if len(data.labelled) * row.nbytes > MAX_FEATURE_BYTES:
-        raise UserError(
-            f"The features of {len(data.labelled):,} images would take over "
-            f"{MAX_FEATURE_BYTES >> 30} GiB of memory. Train on a sample: SOURCE::sample=N."
-        )
-
-    def kept() -> Member:
-        if grown:
-            return grown.members[0]
-        return save_member(files, run, transfer.architecture, transfer.spec, transfer.weights)
-
-    backbone = ranks.broadcast(kept)
-    precision = "bfloat16" if recipe.settings.precision == "bfloat16" else "float32"
-    fit = FitData(
-        source=str(data.refs["data"]),
-        fingerprint=data.labelled.fingerprint,
-        samples=len(data.labelled),
-        labels=array_key(data.labels),
-        folder=files.relative(files.run_folder(run) / "fit" / key(data.labelled.fingerprint)),
-        skipped=len(data.labelled.skipped),
-    )
-    training, validation = fit_outputs(files, fit, precision), None
-    passes = [Pass("the training data", data.labelled, training, thumbnails=False)]
-    if data.validation:
-        source = data.validation.source
-        # Where scoring looks, should these images become one of the run's datasets.
-        folder = files.run_folder(run) / "data" / key(source.fingerprint)
-        validation = Outputs(folder, len(source), precision)
-        passes.append(Pass("the validation data", source, validation))
-    alone = RunRecord(run, recipe.settings.method, data.classes, [backbone])
-    how = Compute(compute.device, compiled=compute.compile)
-    for each in passes:
-        ranks.broadcast(partial(discard_damaged, files, alone, each.outputs))
-    forward(files, alone, passes, how, ranks, progress)
-    if ranks.is_main:
-        save_array(fit_labels_path(files, fit), data.labels)
-        save_digests(files, run, fit.fingerprint, training.digests())
-        if grown is None:
-            for each in passes:
-                delete(each.outputs.of(backbone))
-    scoring = ScoreSettings.newest(precision=precision, fit=fit).model_dump(mode="json")
-    return Features(backbone, training, validation, scoring)
-
-
-def fit_heads(
-    run: str,
-    recipe: TrainingPlan,
-    features: Features,
-    validation_rows: Indices | None,
-    numbers: Sequence[int],
-    penalty: float | None,
-    files: Files,
-    progress: Progress,
-) -> tuple[list[Member], list[Epoch], float]:
-    """The members of those numbers, what each measured, and the penalty, chosen unless given."""
-    transfer, data, backbone = recipe.transfer, recipe.data, features.backbone
-    assert transfer is not None
-    inputs = _whole(features.training, backbone)
-    held_out = (
-        _whole(features.validation, backbone)[validation_rows] if features.validation else None
-    )
-    members, epochs = [], []
-    with progress.task(f"Heads of {run}", len(numbers)) as task:
-        penalty = penalty or choose_penalty(inputs, data.labels, data.labelled.groups)
-        for number in numbers:
-            started, seed = time.perf_counter(), recipe.seed(number)
-            head = fit_head(inputs, data.labels, penalty, None if number == 1 else seed)
-            loss, accuracy = head.loss(inputs, data.labels), head.accuracy(inputs, data.labels)
-            epoch = Epoch(number, 1, loss, accuracy, 0.0, time.perf_counter() - started)
-            if data.validation and held_out is not None:
-                right = head.accuracy(held_out, data.validation.labels[validation_rows])
-                epoch = replace(epoch, validation_accuracy=right)
-            weights = _with_head(transfer, head)
-            member = save_head(files, run, transfer.architecture, backbone, weights)
-            members.append(replace(member, member=number, seed=seed, chain=number, epoch=1))
-            epochs.append(epoch)
-            task.advance()
-    return members, epochs, penalty
-
-
-def _whole(outputs: Outputs, backbone: Member) -> NDArray[Any]:
-    return np.concatenate([outputs.read(backbone, shard, FEATURES) for shard in outputs.shards])
-
-
-def _with_head(transfer: Transfer, head: FittedHead) -> Weights:
-    """A distilled network averages two heads, and gets this one for both."""
-    weights = dict(transfer.weights)
-    for layer in filter(None, [transfer.spec.head, transfer.spec.second_head]):
-        for part, values in head._asdict().items():
-            name = f"{layer}.{part}"
-            weights[name] = torch.tensor(values).reshape(weights[name].shape)
-    return weights

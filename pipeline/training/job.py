@@ -1,4 +1,4 @@
-"""Training a run: matching the request with the store, and making the members that it lacks."""
+"""The `train` job: match the request with the store, train the missing members, and save them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.source import Indices
-from pipeline.distributed import ProcessGroup
+from pipeline.device import out_of_memory, warn_of_slow_bfloat16
+from pipeline.distributed import ProcessGroup, Subgroup
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.members import member_damage, member_spec, save_member
 from pipeline.progress import Progress
@@ -24,17 +25,18 @@ from pipeline.scoring.training_images import (
     save_digests,
     training_sets,
 )
-from pipeline.training.checkpoints import ChainJournal
+from pipeline.training.checkpoints import ChainCheckpoints
 from pipeline.training.frozen import compute_features, fit_heads
-from pipeline.training.loop import Course, DivergedError, TrainCompute, plan_course, train_chains
-from pipeline.training.optimisers import Draw, Schedule
+from pipeline.training.loaders import Loaders, make_loaders
+from pipeline.training.loop import DivergedError, TrainCompute, Trainer, uses_bfloat16
+from pipeline.training.optimisers import Schedule, Snapshot
 from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
 from pipeline.training.resume import (
-    as_begun,
-    config_of,
+    conflict_error,
     difference_from,
-    refusal,
-    stored_settings,
+    inherited_settings,
+    make_config,
+    plan_to_resume,
     training_folder,
 )
 from pipeline.training.settings import TrainSettings, layered
@@ -45,146 +47,330 @@ from store.errors import TrainingWarning, UserError, counted, listed
 from store.records import Epoch, Member, RunRecord
 from store.wording import SOURCE, command, option
 
+_MIN_STEPS_FROM_SCRATCH, _MIN_STEPS_FROM_WEIGHTS = 300, 50
+"""With fewer steps than these, networks seldom fit their training images."""
+_SMALL_BATCH = 32
+_MIN_TRAINING_ACCURACY = 0.8
+
 
 @dataclass(frozen=True)
 class TrainJob:
-    """A request to train."""
+    """A request to train a run."""
 
     run: str
-    wanted: TrainOptions
+    options: TrainOptions
     compute: TrainCompute
     overwrite: bool = False
     experiment: str | None = None
     arm: str | None = None
 
 
+def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progress) -> RunRecord:
+    """Train the members that the run lacks, store it, and return its record."""
+    check_name("run", job.run)
+    asked = layered(job.options.settings)
+    replace_damaged_store(files, job.overwrite, progress)
+    stored = find_run(files.database, job.run)
+    # An experiment inherits nothing, so that a line deleted from its file counts as a change.
+    inherited = {} if job.overwrite or job.experiment else inherited_settings(stored, asked)
+    if inherited and "data" not in job.options.settings and asked.get("data", "").startswith("./"):
+        del asked["data"]  # a preset's path is only a default, and the run has its own
+    given = inherited | asked
+    options = replace(job.options, settings=given)
+    plan = plan_training(options, files, progress, stored if inherited else None)
+    _note_unused(plan.settings, asked, progress)
+
+    with ranks.lock_run(files, job.run, progress):
+        # Another command may have changed the run while we waited for the lock.
+        stored = ranks.broadcast(lambda: find_run(files.database, job.run))
+        # An experiment overwrites only the runs whose settings have changed.
+        replacing = job.overwrite and not job.experiment
+        plan = plan_to_resume(plan, given, files, job.run, stored, replacing)
+        config = make_config(plan, job.compute.device)
+        difference = stored and difference_from(stored, config, files)
+        if stored and difference and not job.overwrite:
+            raise conflict_error(files, stored, difference, inherited.keys() - asked.keys())
+        continued, replaced = (None, stored) if difference else (stored, None)
+        training = _Training(job, plan, config, continued, replaced, files, ranks, progress)
+        run, errors = training.run(asked_to_validate="validation" in asked)
+    if run is None or errors:
+        saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
+        raise DivergedError(" ".join([*errors, saved or "The store is unchanged."]))
+    return run
+
+
 @dataclass(frozen=True)
-class Work:
-    """A job, matched with the store."""
+class _Training:
+    """The steps of a job, once its run is locked. Only the main rank runs what is broadcast."""
 
     job: TrainJob
-    files: Files
-    recipe: TrainingPlan
+    plan: TrainingPlan
     config: Mapping[str, Any]
-    grown: RunRecord | None
-    """The stored run, if this is its own training."""
+    continued: RunRecord | None
+    """The stored run, if it has these settings and is to get more members."""
     replaced: RunRecord | None
-    """The stored run, if it is another."""
+    """The stored run, if it has other settings and is to be overwritten."""
+    files: Files
+    ranks: ProcessGroup
+    progress: Progress
 
     @property
-    def members(self) -> list[Member]:
-        """Those that the run has already."""
-        return list(self.grown.members) if self.grown else []
+    def _existing_members(self) -> list[Member]:
+        return list(self.continued.members) if self.continued else []
 
+    def run(self, asked_to_validate: bool) -> tuple[RunRecord | None, list[str]]:
+        """Return the run, or None if nothing was stored, and the errors of diverged chains."""
+        existing = [Snapshot(each.chain or 0, each.epoch or 0) for each in self._existing_members]
+        snapshots = Schedule(self.plan.settings).members(existing)
+        new = snapshots[len(existing) :]
+        if self.continued and not new:
+            return self._already_trained(self.continued, asked_to_validate), []
+        _report_start(self.plan, self.progress)
+        if self.plan.settings.frozen:
+            return self._train_heads([each.chain for each in new]), []
+        return self._train_networks(snapshots, new)
 
-def keep_images(work: Work, course: Course | None, progress: Progress) -> dict[str, Any]:
-    """Keep the digests of all that the weights will have seen. Returns what the config adds."""
-    run, files, recipe = work.job.run, work.files, work.recipe
-    for name, source in recipe.data.sources.items():
-        if course and (digests := course.streams[name].feed.digests) is not None:
-            save_digests(files, run, source.fingerprint, digests)
-        else:
-            ensure_digests(files, run, source, recipe.spec.preprocess, progress)
-    if recipe.settings.init is None:
-        return {}
-    known = work.grown.config.get("ancestors", []) if work.grown else []
-    found = inherit_images(files, recipe.start.parent, run) if recipe.start else []
-    return {"ancestors": known + [each for each in found if each not in known]}
+    def _already_trained(self, run: RunRecord, asked_to_validate: bool) -> RunRecord:
+        """Say that no member is missing, and add the run to the job's experiment, if any."""
+        job, members = self.job, counted(len(run.members), "member")
+        self.progress.note(f"The run {job.run!r} already has its {members}.")
+        if asked_to_validate and self.config["validation"] != run.config.get("validation"):
+            self.progress.note(
+                f"{option('validation')} is measured while members train, and none do. For "
+                f"their accuracy now: {command('score', job.run, id=SOURCE)}"
+            )
 
+        def finish() -> RunRecord:
+            self._record_training_images()  # restores their hashes if those were lost
+            if not job.experiment or (run.experiment, run.arm) == (job.experiment, job.arm):
+                return run
+            joined = replace(run, experiment=job.experiment, arm=job.arm)
+            with publishing(self.files, job.run) as writer:
+                writer.put_run(joined)
+            return joined
 
-def validation_rows(work: Work, digests: Digests, progress: Progress) -> Indices:
-    """The validation images, of these digests, that the network has not been trained on."""
-    run, files, recipe = work.job.run, work.files, work.recipe
-    seen = [load_digests(files, run, each.fingerprint) for each in recipe.data.sources.values()]
-    if recipe.start:
-        inherited = training_sets(files, recipe.start.parent)
-        seen += [each.digests for each in inherited if each.role != TUNING]
-    trained_on = np.isin(digests, np.concatenate([each for each in seen if each is not None]))
-    shared = int(trained_on.sum())
-    if shared > len(digests) / 2:
-        raise UserError(
-            f"{shared:,} of the {len(digests):,} images of {option('validation')} are training "
-            "images, so their accuracy would be too high. Give others: SOURCE::part=0-80% and "
-            "SOURCE::part=80-100% split a source."
+        return self.ranks.broadcast(finish)
+
+    def _train_heads(self, numbers: list[int]) -> RunRecord:
+        """Run the frozen backbone on all ranks, and fit the heads on the main one."""
+        job, plan, files, progress = self.job, self.plan, self.files, self.progress
+        features = compute_features(
+            job.run, plan, self.continued, job.compute, files, self.ranks, progress
         )
-    if shared:
-        progress.note(f"Validation leaves out {counted(shared, 'training image')}.")
-    return np.flatnonzero(~trained_on)
 
+        def finish() -> RunRecord:
+            extra = self._record_training_images()
+            validation = features.validation
+            rows = self._validation_rows(validation.digests()) if validation else None
+            penalty = self.continued.config["penalty"] if self.continued else None
+            members, epochs, extra["penalty"] = fit_heads(
+                job.run, plan, features, rows, numbers, penalty, files, progress
+            )
+            _report_end(plan, {epoch.chain: [epoch] for epoch in epochs}, progress)
+            members, epochs = self._existing_members + members, self._stored_epochs() + epochs
+            return self._publish(members, epochs, extra, features.scoring)
 
-def publish(
-    work: Work,
-    members: list[Member],
-    epochs: list[Epoch],
-    facts: Mapping[str, Any],
-    scoring: Mapping[str, Any] | None = None,
-) -> RunRecord:
-    """Store the run. `facts` go into its config, and `scoring` serves a new run."""
-    job, grown = work.job, work.grown
-    config = {**work.config, **facts, "seeds": [member.seed for member in members]}
-    method, classes = work.recipe.settings.method, work.recipe.data.classes
-    run = RunRecord(
-        job.run, method, classes, members, config, scoring or {}, job.experiment, job.arm
-    )
-    if grown:
-        if "unlisted" in grown.config:
-            config["unlisted"] = grown.config["unlisted"]
-        run = replace(grown, members=members, config=config)
-        run = replace(run, experiment=job.experiment or run.experiment, arm=job.arm or run.arm)
-    with publishing(work.files, job.run) as writer:
-        if grown is None and job.run in writer.run_names():
-            writer.remove_run(job.run)
-        writer.put_run(run, epochs)
-        sources = list(work.recipe.data.sources.values())
-        record_training_sets(writer, job.run, completed_training_sets(writer, run, sources))
-    return run
+        return self.ranks.broadcast(finish)
 
+    def _train_networks(
+        self, snapshots: list[Snapshot], new: list[Snapshot]
+    ) -> tuple[RunRecord | None, list[str]]:
+        """Share the unfinished chains among the ranks, and store the `new` snapshots as members."""
+        plan, ranks, compute = self.plan, self.ranks, self.job.compute
+        folder = training_folder(self.files, self.job.run, plan)
+        chains = {each.chain: ChainCheckpoints(folder, each.chain) for each in snapshots}
+        unfinished = ranks.broadcast(lambda: self._unfinished_chains(chains, new))
+        loaders, rows, errors = None, None, []
+        if unfinished:
+            loaders = make_loaders(
+                plan, compute.device, compute.cache_decoded, folder, self.progress
+            )
+        extra = ranks.broadcast(lambda: self._record_training_images(loaders))
+        if loaders and loaders.validation:
+            digests = loaders.validation.digests
+            rows = ranks.broadcast(lambda: self._validation_rows(digests))
+        mine, subgroup = ranks.assign_chains(unfinished, compute.device)
+        if loaders:
+            errors = self._train_chains([chains[each] for each in mine], loaders, rows, subgroup)
+        errors = list(dict.fromkeys(error for each in ranks.all_gather(errors) for error in each))
 
-def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progress) -> RunRecord:
-    """Train what the run lacks, and publish it."""
-    check_name("run", job.run)
-    asked = layered(job.wanted.settings)
-    replace_damaged_store(files, job.overwrite, progress)
-    seen = find_run(files.database, job.run)
-    # An experiment's file is the whole truth: a line deleted from it must count as a change.
-    inherited = {} if job.overwrite or job.experiment else stored_settings(seen, asked)
-    if inherited and "data" not in job.wanted.settings and asked.get("data", "").startswith("./"):
-        del asked["data"]  # a preset's path only says where the data usually lies
-    given = inherited | asked
-    fresh = plan_training(
-        replace(job.wanted, settings=given), files, progress, seen if inherited else None
-    )
-    _note_unused(fresh.settings, asked, progress)
-    with ranks.lock_run(files, job.run, progress):
-        existing = ranks.broadcast(lambda: find_run(files.database, job.run))
-        # An experiment overwrites only the runs whose settings have changed.
-        replaced = job.overwrite and not job.experiment
-        recipe = as_begun(fresh, given, files, job.run, existing, replaced)
-        config = config_of(recipe, job.compute.device)
-        difference = existing and difference_from(existing, config, files)
-        if existing and difference and not job.overwrite:
-            raise refusal(files, existing, difference, inherited.keys() - asked.keys())
-        grown = None if difference else existing
-        work = Work(job, files, recipe, config, grown, existing if difference else None)
-        kept = [Draw(each.chain or 0, each.epoch or 0) for each in grown.members] if grown else []
-        draws = Schedule(recipe.settings).members(kept)
-        if grown and draws == kept:
-            progress.note(f"The run {job.run!r} already has its {counted(len(kept), 'member')}.")
-            if "validation" in asked and config["validation"] != grown.config.get("validation"):
-                progress.note(
-                    f"{option('validation')} is measured while members train, and none do. For "
-                    f"their accuracy now: {command('score', job.run, id=SOURCE)}"
+        def finish() -> RunRecord | None:
+            histories = self._histories(chains, new)
+            _report_end(plan, {chain: histories[chain] for chain in unfinished}, self.progress)
+            saved = [each for each in new if chains[each.chain].weights(each.epoch).exists()]
+            if not saved or (errors and self.replaced):
+                return None
+            epochs = [epoch for history in histories.values() for epoch in history]
+            return self._publish(self._save_members(saved, chains, histories), epochs, extra)
+
+        return ranks.broadcast(finish), errors
+
+    def _unfinished_chains(
+        self, chains: Mapping[int, ChainCheckpoints], new: list[Snapshot]
+    ) -> list[int]:
+        """Return the chains that must train to give the `new` snapshots. Damaged ones restart."""
+        # Snapshots of store format 1 have no hash, so only their members' digests show damage.
+        for member in self.replaced.members if self.replaced else []:
+            checkpoints = chains.get(member.chain or 0)
+            is_unhashed = checkpoints and not member_spec(member).checksum
+            if checkpoints and is_unhashed and member_damage(self.files, self.job.run, member):
+                checkpoints.reset()
+        needed = sorted({each.chain for each in new})
+        for chain in needed:
+            chains[chain].drop_state_if_finished()
+            if not chains[chain].is_intact(each.epoch for each in new if each.chain == chain):
+                self.progress.note(
+                    f"Files of chain {chain} are missing or damaged, so it starts again."
                 )
-            # Which writes lost digests of the training images again.
-            ranks.broadcast(lambda: keep_images(work, None, progress))
-            return ranks.broadcast(lambda: _joined(grown, job, files))
-        advise_before(recipe, progress)
-        train = _train_heads if recipe.settings.frozen else train_networks
-        run, faults = train(work, draws, ranks, progress)
-    if run is None or faults:
-        saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
-        raise DivergedError(" ".join([*faults, saved or "The store is unchanged."]))
-    return run
+                chains[chain].reset()
+        return [chain for chain in needed if not chains[chain].finished]
+
+    def _train_chains(
+        self,
+        chains: list[ChainCheckpoints],
+        loaders: Loaders,
+        validation_rows: Indices | None,
+        subgroup: Subgroup,
+    ) -> list[str]:
+        """Train this rank's chains in turn, and return the errors of those that diverged."""
+        settings, compute = self.plan.settings, self.job.compute
+        if uses_bfloat16(settings, compute.device):
+            warn_of_slow_bfloat16(compute.device, self.progress)
+        sizes = [each.batch_size for each in loaders.training.values()]
+        if sizes[0] < 2 * subgroup.size or min(sizes) < subgroup.size:
+            raise UserError(
+                f"Batches of {min(sizes)} are too small to share among {subgroup.size} ranks."
+            )
+        kind = "Chain" if settings.samples_posterior else "Member"
+        errors = []
+        for checkpoints in chains:
+            try:
+                Trainer(self.plan, loaders, validation_rows, checkpoints, compute, subgroup).train(
+                    f"{kind} {checkpoints.chain} of {self.job.run}", self.progress
+                )
+            except DivergedError as error:
+                errors.append(str(error))
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
+                raise UserError(
+                    f"A batch of {settings.batch_size} doesn't fit on {compute.device}. Lower "
+                    f"{option('batch_size')}, or share each batch among more GPUs with torchrun."
+                ) from error
+        return errors
+
+    def _record_training_images(self, loaders: Loaders | None = None) -> dict[str, Any]:
+        """Save the hashes of all images that the weights learn from, the parent's included.
+
+        Scoring uses them to keep training images out of test and calibration sets. Returns the
+        entries to add to the run's config.
+        """
+        run, files, plan = self.job.run, self.files, self.plan
+        for name, source in plan.data.sources.items():
+            if loaders and (digests := loaders.training[name].loader.digests) is not None:
+                save_digests(files, run, source.fingerprint, digests)
+            else:
+                ensure_digests(files, run, source, plan.spec.preprocess, self.progress)
+        if plan.settings.init is None:
+            return {}
+        known = self.continued.config.get("ancestors", []) if self.continued else []
+        found = inherit_images(files, plan.warm_start.parent, run) if plan.warm_start else []
+        return {"ancestors": known + [each for each in found if each not in known]}
+
+    def _validation_rows(self, digests: Digests) -> Indices:
+        """Return the validation images, given by their hashes, that are not training images."""
+        run, files, plan = self.job.run, self.files, self.plan
+        seen = [load_digests(files, run, each.fingerprint) for each in plan.data.sources.values()]
+        if plan.warm_start:
+            inherited = training_sets(files, plan.warm_start.parent)
+            seen += [each.digests for each in inherited if each.role != TUNING]
+        trained_on = np.isin(digests, np.concatenate([each for each in seen if each is not None]))
+        shared = int(trained_on.sum())
+        if shared > len(digests) / 2:
+            raise UserError(
+                f"{shared:,} of the {len(digests):,} images of {option('validation')} are training "
+                "images, so their accuracy would be too high. Give others: SOURCE::part=0-80% and "
+                "SOURCE::part=80-100% split a source."
+            )
+        if shared:
+            self.progress.note(f"Validation leaves out {counted(shared, 'training image')}.")
+        return np.flatnonzero(~trained_on)
+
+    def _stored_epochs(self) -> list[Epoch]:
+        if self.continued is None:
+            return []
+        with Store.open(self.files.database) as store:
+            return store.epochs(self.job.run)
+
+    def _histories(
+        self, chains: Mapping[int, ChainCheckpoints], new: list[Snapshot]
+    ) -> dict[int, list[Epoch]]:
+        """Return each chain's epochs: from the store, unless the chain gives a new member."""
+        stored, giving_members = self._stored_epochs(), {each.chain for each in new}
+        histories = {}
+        for chain in sorted(chains):
+            epochs = [each for each in stored if each.chain == chain]
+            is_current = epochs and chain not in giving_members
+            histories[chain] = epochs if is_current else chains[chain].history()
+        return histories
+
+    def _save_members(
+        self,
+        snapshots: list[Snapshot],
+        chains: Mapping[int, ChainCheckpoints],
+        histories: Mapping[int, list[Epoch]],
+    ) -> list[Member]:
+        """Save each snapshot as a member, and return all of the run's members."""
+        plan, members = self.plan, self._existing_members
+        settings, spec = plan.settings, plan.spec
+        if members:
+            # New members must give the same kind of features as the existing ones.
+            spec = member_spec(members[0]).model_copy(update={"arch": spec.arch})
+        for chain, epoch in snapshots:
+            path = chains[chain].weights(epoch)
+            weights = read_checkpoint(path)
+            member = save_member(
+                self.files, self.job.run, plan.architecture, spec, weights, members, path
+            )
+            members.append(
+                replace(
+                    member,
+                    seed=plan.seed(chain),
+                    chain=chain,
+                    epoch=epoch,
+                    undef_bias=histories[chain][epoch - 1].undef_bias,
+                    annotators=settings.annotators if settings.method == "bayes-oe" else None,
+                )
+            )
+        return members
+
+    def _publish(
+        self,
+        members: list[Member],
+        epochs: list[Epoch],
+        extra_config: Mapping[str, Any],
+        scoring: Mapping[str, Any] | None = None,
+    ) -> RunRecord:
+        """Write the run to the store. Only a new run takes the score settings `scoring`."""
+        job, plan, continued = self.job, self.plan, self.continued
+        config = {**self.config, **extra_config, "seeds": [member.seed for member in members]}
+        if continued:
+            if "unlisted" in continued.config:
+                config["unlisted"] = continued.config["unlisted"]
+            experiment, arm = job.experiment or continued.experiment, job.arm or continued.arm
+            run = replace(continued, members=members, config=config, experiment=experiment, arm=arm)
+        else:
+            method, classes = plan.settings.method, plan.data.classes
+            run = RunRecord(
+                job.run, method, classes, members, config, scoring or {}, job.experiment, job.arm
+            )
+        with publishing(self.files, job.run) as writer:
+            if continued is None and job.run in writer.run_names():
+                writer.remove_run(job.run)
+            writer.put_run(run, epochs)
+            sources = list(plan.data.sources.values())
+            record_training_sets(writer, job.run, completed_training_sets(writer, run, sources))
+        return run
 
 
 def _note_unused(settings: TrainSettings, asked: Mapping[str, Any], progress: Progress) -> None:
@@ -193,163 +379,14 @@ def _note_unused(settings: TrainSettings, asked: Mapping[str, Any], progress: Pr
         progress.note(f"{who} doesn't use {listed(unused, 20)}.")
 
 
-def _joined(run: RunRecord, job: TrainJob, files: Files) -> RunRecord:
-    """A finished run, counted among the experiment's if it was trained on its own before."""
-    if job.experiment and (run.experiment, run.arm) != (job.experiment, job.arm):
-        run = replace(run, experiment=job.experiment, arm=job.arm)
-        with publishing(files, job.run) as writer:
-            writer.put_run(run)
-    return run
-
-
-def _train_heads(
-    work: Work, draws: list[Draw], ranks: ProcessGroup, progress: Progress
-) -> tuple[RunRecord | None, list[str]]:
-    """The ranks share the backbone's pass, and the first fits the heads."""
-    job, files, recipe, grown = work.job, work.files, work.recipe, work.grown
-    features = compute_features(job.run, recipe, grown, job.compute, files, ranks, progress)
-
-    def finish() -> RunRecord:
-        facts = keep_images(work, None, progress)
-        digests = features.validation.digests() if features.validation else None
-        rows = None if digests is None else validation_rows(work, digests, progress)
-        numbers = [draw.chain for draw in draws[len(work.members) :]]
-        penalty = grown.config["penalty"] if grown else None
-        members, epochs, facts["penalty"] = fit_heads(
-            job.run, recipe, features, rows, numbers, penalty, files, progress
-        )
-        advise_after(recipe, {epoch.chain: [epoch] for epoch in epochs}, progress)
-        if grown:
-            with Store.open(files.database) as store:
-                epochs = store.epochs(job.run) + epochs
-        return publish(work, work.members + members, epochs, facts, features.scoring)
-
-    return ranks.broadcast(finish), []
-
-
-def train_networks(
-    work: Work, draws: list[Draw], ranks: ProcessGroup, progress: Progress
-) -> tuple[RunRecord | None, list[str]]:
-    """The run, if it has gained members, and the messages of the chains that diverged."""
-    job, files, recipe = work.job, work.files, work.recipe
-    new, folder = draws[len(work.members) :], training_folder(files, job.run, recipe)
-    journals = {draw.chain: ChainJournal(folder, draw.chain) for draw in draws}
-    if replaced := work.replaced:
-        ranks.broadcast(lambda: _forget_damaged(files, replaced, journals))
-    unfinished = ranks.broadcast(lambda: _unfinished(journals, new, progress))
-    course = plan_course(recipe, job.compute, folder, progress) if unfinished else None
-    facts = ranks.broadcast(lambda: keep_images(work, course, progress))
-    if course and (validator := course.validator):
-        digests = validator.feed.digests
-        assert digests is not None
-        rows = ranks.broadcast(lambda: validation_rows(work, digests, progress))
-        course = replace(course, validator=replace(validator, rows=rows))
-    chains, subgroup = ranks.assign_chains(unfinished, job.compute.device)
-    mine = [journals[chain] for chain in chains]
-    faults = train_chains(job.run, recipe, course, mine, subgroup, progress) if course else []
-    faults = list(dict.fromkeys(fault for each in ranks.all_gather(faults) for fault in each))
-
-    def finish() -> RunRecord | None:
-        histories = _histories(files, work.grown, journals, new)
-        advise_after(recipe, {chain: histories[chain] for chain in unfinished}, progress)
-        made = [draw for draw in new if journals[draw.chain].weights(draw.epoch).exists()]
-        if not made or (faults and work.replaced):
-            return None
-        members = _members_of(work, made, journals, histories)
-        epochs = [epoch for history in histories.values() for epoch in history]
-        return publish(work, members, epochs, facts)
-
-    return ranks.broadcast(finish), faults
-
-
-def _forget_damaged(files: Files, run: RunRecord, journals: Mapping[int, ChainJournal]) -> None:
-    """Draws of store format 1 have no hash, so only their members' digests show damage."""
-    for member in run.members:
-        journal = journals.get(member.chain or 0)
-        if journal and not member_spec(member).checksum and member_damage(files, run.run, member):
-            journal.forget()
-
-
-def _unfinished(
-    journals: Mapping[int, ChainJournal], draws: list[Draw], progress: Progress
-) -> list[int]:
-    """The chains that have yet to give these draws. A damaged one starts again."""
-    chains = sorted({draw.chain for draw in draws})
-    for chain in chains:
-        journal = journals[chain]
-        journal.tidy()
-        if not journal.is_whole(draw.epoch for draw in draws if draw.chain == chain):
-            progress.note(f"Files of chain {chain} are missing or damaged, so it starts again.")
-            journal.forget()
-    return [chain for chain in chains if not journals[chain].finished]
-
-
-def _histories(
-    files: Files, grown: RunRecord | None, journals: Mapping[int, ChainJournal], new: list[Draw]
-) -> dict[int, list[Epoch]]:
-    """Each chain's epochs. Those of a chain that gives no new member are in the store."""
-    stored: list[Epoch] = []
-    if grown:
-        with Store.open(files.database) as store:
-            stored = store.epochs(grown.run)
-    giving = {draw.chain for draw in new}
-    known = {chain: [each for each in stored if each.chain == chain] for chain in sorted(journals)}
-    return {
-        chain: epochs if epochs and chain not in giving else journals[chain].history()
-        for chain, epochs in known.items()
-    }
-
-
-def _members_of(
-    work: Work,
-    draws: list[Draw],
-    journals: Mapping[int, ChainJournal],
-    histories: Mapping[int, list[Epoch]],
-) -> list[Member]:
-    """The run's members, and one more for each draw."""
-    recipe, members = work.recipe, work.members
-    settings, spec = recipe.settings, recipe.spec
-    if members:
-        # New members must give the same kind of features as those that the run has.
-        spec = member_spec(members[0]).model_copy(update={"arch": spec.arch})
-    for chain, epoch in draws:
-        path = journals[chain].weights(epoch)
-        member = save_member(
-            work.files,
-            work.job.run,
-            recipe.architecture,
-            spec,
-            read_checkpoint(path),
-            members,
-            path,
-        )
-        members.append(
-            replace(
-                member,
-                seed=recipe.seed(chain),
-                chain=chain,
-                epoch=epoch,
-                undef_bias=histories[chain][epoch - 1].undef_bias,
-                annotators=settings.annotators if settings.method == "bayes-oe" else None,
-            )
-        )
-    return members
-
-
-_STEPS_FROM_SCRATCH, _STEPS_FROM_WEIGHTS = 300, 50
-"""Below these, networks seldom fit their training images."""
-_SMALL_BATCH = 32
-_FITTED = 0.8
-
-
-def advise_before(recipe: TrainingPlan, progress: Progress) -> None:
-    """Say what the training starts from and in which form, and warn if it is too short."""
-    settings = recipe.settings
+def _report_start(plan: TrainingPlan, progress: Progress) -> None:
+    """Say what the training starts from, and warn if it has too few steps."""
+    settings = plan.settings
     if settings.frozen:
-        if recipe.start and len(recipe.start.parent.members) > 1:
+        if plan.warm_start and len(plan.warm_start.parent.members) > 1:
             progress.note(f"The backbone is that of member 1 of {settings.init!r}.")
         return
-    if recipe.architecture.published and not (settings.pretrained or settings.init):
+    if plan.architecture.published and not (settings.pretrained or settings.init):
         progress.note(
             f"{settings.arch} starts from random weights: its published ones are not used. "
             f"{option('pretrained', True)} fine-tunes those, and {option('frozen', True)} trains "
@@ -362,14 +399,14 @@ def advise_before(recipe: TrainingPlan, progress: Progress) -> None:
             f"bayes-oe trains in the unscaled form: a temperature of 1/{settings.annotators} is "
             "untempered."
         )
-    _warn_of_few_steps(recipe, progress)
+    _warn_of_few_steps(plan, progress)
 
 
-def _warn_of_few_steps(recipe: TrainingPlan, progress: Progress) -> None:
-    settings, samples = recipe.settings, len(recipe.data.labelled)
+def _warn_of_few_steps(plan: TrainingPlan, progress: Progress) -> None:
+    settings, samples = plan.settings, len(plan.data.labelled)
     batch = min(settings.batch_size, samples)
     steps = settings.epochs * (samples // batch)
-    enough = _STEPS_FROM_WEIGHTS if recipe.starts_trained else _STEPS_FROM_SCRATCH
+    enough = _MIN_STEPS_FROM_WEIGHTS if plan.starts_trained else _MIN_STEPS_FROM_SCRATCH
     if steps >= enough:
         return
     smaller = min(batch, _SMALL_BATCH)
@@ -380,17 +417,17 @@ def _warn_of_few_steps(recipe: TrainingPlan, progress: Progress) -> None:
         f"of {samples:,} images in batches of {batch}), and a network seldom fits in under "
         f"{enough}. Train with {remedy}, under another name."
     )
-    if not recipe.starts_trained:
+    if not plan.starts_trained:
         backbone = f"{option('arch', SUGGESTED_BACKBONE)} and {option('frozen', True)}"
         warning += f" For a few photos, {backbone} usually do far better."
     progress.warn(warning, TrainingWarning)
 
 
-def advise_after(
-    recipe: TrainingPlan, histories: Mapping[int, Sequence[Epoch]], progress: Progress
+def _report_end(
+    plan: TrainingPlan, histories: Mapping[int, Sequence[Epoch]], progress: Progress
 ) -> None:
-    """Report the validation accuracy, and warn of chains that end far from fitting."""
-    settings = recipe.settings
+    """Report the validation accuracy, and warn of chains that underfit their training images."""
+    settings = plan.settings
     kind = "chain" if settings.samples_posterior else "member"
     last = {chain: history[-1] for chain, history in histories.items() if history}
     validated = {
@@ -400,12 +437,14 @@ def advise_after(
         found = listed((f"{value:.1%} ({kind} {c})" for c, value in validated.items()), 10)
         progress.note(f"Validation accuracy at the end: {found}.")
     # A first epoch's accuracy is mostly that of the untrained network.
-    ends = {c: e.accuracy for c, e in last.items() if e.epoch > 1 or settings.frozen}
-    # Always naming the commonest class is guessing too, however accurate.
-    commonest = np.bincount(recipe.data.labels).max() / len(recipe.data.labels)
+    accuracies = {c: e.accuracy for c, e in last.items() if e.epoch > 1 or settings.frozen}
+    # The baseline is a classifier that always predicts the commonest class.
+    commonest = np.bincount(plan.data.labels).max() / len(plan.data.labels)
     chance = commonest + 0.15 * min(commonest, 1 - commonest)
-    guessing = [c for c, value in ends.items() if value < chance]
-    unfitted = [c for c, value in ends.items() if value < _FITTED and c not in guessing]
+    guessing = [c for c, value in accuracies.items() if value < chance]
+    unfitted = [
+        c for c, value in accuracies.items() if value < _MIN_TRAINING_ACCURACY and c not in guessing
+    ]
     slower = f"Lower {option('learning_rate')}, or train for longer."
     longer = f"Raise {option('epochs')} from {settings.epochs}, or take a larger {option('arch')}."
     if settings.frozen:
@@ -419,8 +458,9 @@ def advise_after(
             TrainingWarning,
         )
     if unfitted:
+        worst = min(accuracies[chain] for chain in unfitted)
         progress.warn(
             f"Training ends far from fitting for {kind} {listed(unfitted)}, with up to "
-            f"{1 - min(ends[c] for c in unfitted):.0%} error on the training images. {longer}",
+            f"{1 - worst:.0%} error on the training images. {longer}",
             TrainingWarning,
         )

@@ -1,4 +1,8 @@
-"""The losses. Each takes the logits of a batch's labelled images, and those of its outliers."""
+"""The training losses.
+
+Each is a module that takes the logits of a batch's labelled images, their labels, and the logits of
+its outliers. To add one, write it here and return it from `make_objective`.
+"""
 
 import math
 
@@ -10,6 +14,21 @@ from pipeline.models.checkpoints import Weights
 from pipeline.models.network import probe_images, select_logits
 from pipeline.models.spec import NetworkSpec
 from pipeline.scores.curation import curated_log_likelihood
+from pipeline.training.settings import TrainSettings
+
+
+def make_objective(settings: TrainSettings) -> nn.Module:
+    """Return the loss of the training method."""
+    if settings.method == "oe":
+        return OutlierExposure(settings.outlier_weight)
+    if settings.method == "bayes-oe":
+        return Curation(
+            settings.annotators,
+            settings.outlier_weight,
+            settings.undef_bias,
+            settings.scaled_output,
+        )
+    return CrossEntropy()
 
 
 class CrossEntropy(nn.Module):
@@ -32,11 +51,16 @@ class OutlierExposure(nn.Module):
 
 
 class Curation(nn.Module):
-    """Minus Eq. 10 of Wang & Aitchison (2021), with c learned.
+    """The negative curation log-likelihood (Wang & Aitchison, 2021, Eq. 10), with its bias c.
 
-    With `scaled_output` the network gives u = S·z, and a temperature of 1 is untempered.
-    Otherwise it gives z, and the loss is divided by S, since at c = 0 its labelled term is S times
-    the cross-entropy. A temperature of 1/S is then untempered.
+    Its labelled term is a softmax over S·z, for S annotators. A network that outputs z has logits S
+    times smaller than usual, and underfits at the usual weight decay. So there are two forms:
+
+    - With `scaled_output`, the network outputs u = S·z and trains like any classifier. A
+      temperature of 1 is untempered. The last layer is divided by S on saving, so that stored
+      members always output z.
+    - Otherwise it outputs z, and the loss is divided by S, since at c = 0 the labelled term is
+      S times the cross-entropy. A temperature of 1/S is untempered.
     """
 
     def __init__(self, annotators: int, weight: float, bias: float, scaled_output: bool) -> None:
@@ -53,35 +77,36 @@ class Curation(nn.Module):
         return loss if self.scaled_output else loss / self.annotators
 
 
-def with_head_times(weights: Weights, head: str | None, factor: float) -> Weights:
-    """The weights of the network whose linear `head` gives `factor` times its output."""
+def returns_logits(spec: NetworkSpec) -> bool:
+    """Whether the network itself returns one logit for each class, as the losses need."""
+    changed = spec.keep or spec.ends_in_softmax or spec.activation or spec.one_logit
+    return not changed and spec.embedding != "output"
+
+
+def scale_head(weights: Weights, head: str | None, factor: float) -> Weights:
+    """Return the weights with the linear layer `head` multiplied by `factor`."""
     prefix = f"{head}." if head else ""
     names = {f"{prefix}weight", f"{prefix}bias"} & weights.keys()
     return weights | {name: weights[name] * factor for name in names}
 
 
 def head_scales_logits(body: nn.Module, spec: NetworkSpec) -> bool:
-    """Whether `with_head_times` scales this network's logits, as it doesn't a cosine head's."""
+    """Whether `scale_head` scales the logits of this network. A cosine head ignores it."""
     body.eval()
     outputs = []
     with torch.no_grad():
-        # Both factors are exact, so the weights end as they were.
+        # Powers of two are exact, so the second factor restores the weights.
         for factor in (0.5, 2.0):
-            body.load_state_dict(with_head_times(body.state_dict(), spec.head, factor))
+            body.load_state_dict(scale_head(body.state_dict(), spec.head, factor))
             outputs.append(select_logits(body(probe_images(spec.preprocess)), spec.logits_at))
     after, before = outputs
     return spec.head_gives_logits and torch.allclose(after, before / 2, rtol=1e-4, atol=0)
 
 
-def starting_bias(annotators: int, classes: int) -> float:
-    """The c at which a uniform prediction is undefined at odds of about 40 to 1.
+def initial_undef_bias(annotators: int, classes: int) -> float:
+    """Return the bias c at which a uniform prediction is "undefined" at odds of about 40 to 1.
 
-    At c = 0 those odds are about C^(S − 1), and every image of a new network is undefined.
+    At c = 0 those odds are about C^(S − 1) for C classes, so an untrained network would call every
+    image undefined.
     """
     return round(math.log(40) - (annotators - 1) * math.log(classes), 1)
-
-
-def returns_logits(spec: NetworkSpec) -> bool:
-    """Whether the network itself returns one logit for each class, as the objectives need."""
-    changed = spec.keep or spec.ends_in_softmax or spec.activation or spec.one_logit
-    return not changed and spec.embedding != "output"

@@ -1,14 +1,53 @@
-"""Stochastic-gradient MCMC as a torch optimiser."""
+"""The optimisers, the SGHMC sampler, and the schedule of learning rate and temperature."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from pipeline.training.settings import TrainSettings
+
+_WARM_UP = 0.1
+"""The fraction of the epochs over which AdamW's learning rate rises."""
+_NEW_HEAD_RATE = 10.0
+"""A new head's learning rate, as a multiple of that of the pretrained layers."""
+
+
+def make_optimiser(
+    body: nn.Module,
+    objective: nn.Module,
+    settings: TrainSettings,
+    data_size: int,
+    noise: torch.Generator,
+    head: str | None = None,
+) -> Optimizer:
+    """Return the optimiser or sampler of the training method.
+
+    Each parameter group has a `rate`, by which the loop multiplies the scheduled learning rate.
+    """
+    by_rate: dict[float, list[nn.Parameter]] = {}
+    for name, param in body.named_parameters():
+        is_new = settings.pretrained and name.startswith(f"{head}.")
+        if param.requires_grad:
+            by_rate.setdefault(_NEW_HEAD_RATE if is_new else 1.0, []).append(param)
+    groups = [
+        {"params": weights, "rate": rate, "weight_decay": settings.weight_decay}
+        for rate, weights in by_rate.items()
+    ]
+    if of_loss := list(objective.parameters()):
+        # The curation bias has a flat prior: weight decay would pull it to 0, which is much worse.
+        groups.append({"params": of_loss, "rate": settings.undef_bias_rate, "weight_decay": 0.0})
+    if settings.samples_posterior:
+        return SGHMC(groups, settings.learning_rate, data_size, settings.friction, generator=noise)
+    if settings.optimiser == "adamw":
+        return torch.optim.AdamW(groups, settings.learning_rate, foreach=True)
+    nesterov = settings.nesterov and settings.momentum > 0
+    return torch.optim.SGD(
+        groups, settings.learning_rate, settings.momentum, nesterov=nesterov, foreach=True
+    )
 
 
 class SGHMC(Optimizer):
@@ -50,10 +89,10 @@ class SGHMC(Optimizer):
                 loss = closure()
         for group in self.param_groups:
             if params := [param for param in group["params"] if param.grad is not None]:
-                self._move(params, group)
+                self._update(params, group)
         return loss
 
-    def _move(self, params: list[Any], group: dict[str, Any]) -> None:
+    def _update(self, params: list[Any], group: dict[str, Any]) -> None:
         for param in params:
             if "velocity" not in self.state[param]:
                 self.state[param]["velocity"] = torch.zeros_like(param)
@@ -64,77 +103,78 @@ class SGHMC(Optimizer):
         if group["weight_decay"]:
             torch._foreach_add_(velocities, params, alpha=-lr * group["weight_decay"])
         if group["temperature"]:
-            spread = math.sqrt(2 * lr * friction * group["temperature"] / group["data_size"])
-            torch._foreach_add_(velocities, self._noise(velocities), alpha=spread)
+            std = math.sqrt(2 * lr * friction * group["temperature"] / group["data_size"])
+            torch._foreach_add_(velocities, self._noise(velocities), alpha=std)
         torch._foreach_add_(params, velocities)
 
     def _noise(self, like: list[Tensor]) -> list[Tensor]:
-        """One draw for all tensors, laid out as each of them is, which the fused add needs."""
+        """Sample Gaussian noise in one call, with the strides that the fused add needs."""
         sizes = [each.numel() for each in like]
         flat = like[0].new_empty(sum(sizes)).normal_(generator=self.generator)
         pairs = zip(flat.split(sizes), like, strict=True)
         return [part.as_strided(each.shape, each.stride()) for part, each in pairs]
 
 
-_WARM_UP = 0.1
-"""The share of a training over which AdamW's step size rises."""
-
-
-class Draw(NamedTuple):
-    """The weights of a chain at the end of an epoch. Both count from 1."""
+class Snapshot(NamedTuple):
+    """Identifies the weights of a chain at the end of an epoch. Both count from 1."""
 
     chain: int
     epoch: int
 
 
 class Schedule:
-    """One cosine or stepped descent for SGD; cosine cycles for a sampler (Zhang et al., 2020)."""
+    """The learning rate and temperature of each epoch, and the epochs that become members.
+
+    SGD and AdamW follow one cosine or stepped decay. A sampler follows cosine cycles (Zhang et al.,
+    2020).
+    """
 
     def __init__(self, settings: TrainSettings) -> None:
         self._settings = settings
         sampling = settings.samples_posterior
         cycles = settings.cycles if sampling else 1
-        self._ends = [settings.epochs * cycle // cycles for cycle in range(cycles + 1)]
+        self._cycle_ends = [settings.epochs * cycle // cycles for cycle in range(cycles + 1)]
         self._per_cycle = settings.samples_per_cycle if sampling else 1
         self._chains = settings.chains if sampling else settings.members
 
     def _cycle(self, epoch: int) -> tuple[int, int]:
-        """The last epoch before this one's cycle, and the last in it."""
-        end = next(index for index, last in enumerate(self._ends) if epoch <= last)
-        return self._ends[end - 1], self._ends[end]
+        """Return the last epoch of the previous cycle, and the last of this epoch's cycle."""
+        end = next(index for index, last in enumerate(self._cycle_ends) if epoch <= last)
+        return self._cycle_ends[end - 1], self._cycle_ends[end]
 
-    def learning_rate(self, epoch: int, through: float) -> float:
-        """The step size at a fraction of the way through an epoch."""
+    def learning_rate(self, epoch: int, fraction: float) -> float:
+        """Return the learning rate at a fraction of the way through an epoch."""
         first = self._settings.learning_rate
         if self._settings.optimiser == "adamw" and not self._settings.samples_posterior:
-            risen = (epoch - 1 + through) / (_WARM_UP * self._settings.epochs)
+            risen = (epoch - 1 + fraction) / (_WARM_UP * self._settings.epochs)
             first *= min(1, max(0.1, risen))
         if not self._settings.samples_posterior and self._settings.schedule == "steps":
             return first * 0.1 ** sum(epoch > milestone for milestone in self._settings.milestones)
         before, last = self._cycle(epoch)
         return (
-            first / 2 * (1 + math.cos(math.pi * (epoch - 1 - before + through) / (last - before)))
+            first / 2 * (1 + math.cos(math.pi * (epoch - 1 - before + fraction) / (last - before)))
         )
 
     def temperature(self, epoch: int) -> float:
-        """0 while a cycle explores, and the sampler's temperature in its last epochs."""
+        """Return the sampler's temperature in the last epochs of a cycle, and 0 before them."""
         noisy = self._cycle(epoch)[1] - epoch < self._settings.noise_epochs
         return self._settings.temperature if noisy else 0.0
 
-    def gives_draw(self, epoch: int) -> bool:
+    def saves_snapshot(self, epoch: int) -> bool:
+        """Whether the weights at the end of this epoch can become a member."""
         return self._cycle(epoch)[1] - epoch < self._per_cycle
 
-    def members(self, kept: Sequence[Draw] = ()) -> list[Draw]:
-        """The draws that make the members: those already `kept`, then new ones in order of time.
+    def members(self, existing: Sequence[Snapshot] = ()) -> list[Snapshot]:
+        """Return the snapshots that become members: the `existing` ones, then new ones in order.
 
-        Where fewer are wanted than there are, they spread over chains and cycles, which differ
-        more than neighbouring epochs do, and the latest come first.
+        If there are more snapshots than members, the latest are taken, spread over chains and
+        cycles, since those differ more than neighbouring epochs do.
         """
         ranked = [
-            Draw(chain, end - back)
+            Snapshot(chain, end - back)
             for back in range(self._per_cycle)
-            for end in reversed(self._ends[1:])
+            for end in reversed(self._cycle_ends[1:])
             for chain in range(1, self._chains + 1)
         ]
-        new = [draw for draw in ranked if draw not in kept]
-        return [*kept, *sorted(new[: self._settings.members - len(kept)])]
+        new = [snapshot for snapshot in ranked if snapshot not in existing]
+        return [*existing, *sorted(new[: self._settings.members - len(existing)])]

@@ -1,4 +1,4 @@
-"""From settings to all that a training needs, checked before any long work starts."""
+"""Resolving a user's options into a checked plan, before any long work starts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from pipeline.data.references import DataRef, source_text
-from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures import find_architecture
+from pipeline.models.architectures.base import Architecture
 from pipeline.models.architectures.user import (
     FileArchitecture,
     LiveArchitecture,
@@ -25,206 +26,220 @@ from pipeline.runs import member_hashes
 from pipeline.training.data import (
     TrainingData,
     choose_augment,
-    fitted_to_data,
-    new_preprocess,
     open_training_data,
+    preprocess_from_scratch,
+    spec_for_data,
 )
-from pipeline.training.objectives import head_scales_logits, returns_logits, starting_bias
+from pipeline.training.objectives import head_scales_logits, initial_undef_bias, returns_logits
 from pipeline.training.settings import TrainSettings
-from pipeline.training.transfer import Transfer, WarmStart, transferred
+from pipeline.training.transfer import PretrainedNetwork, WarmStart, load_pretrained
 from store.db.files import Files, key
 from store.errors import DataWarning, UserError, listed
 from store.identity import training_identity
 from store.records import RunRecord
 from store.wording import SOURCE, option
 
-_OF_THE_NETWORK = ("arch", "size", "resize", "mean", "std")
-_FINE_TUNING_RATE, _RATE_WITH_BATCH_NORM = 3e-5, 1e-4
-"""AdamW's step sizes for published weights. Transformers forget theirs at the larger one."""
+_NETWORK_SETTINGS = ("arch", "size", "resize", "mean", "std")
+_FINE_TUNING_RATE, _FINE_TUNING_RATE_WITH_BATCH_NORM = 3e-5, 1e-4
+"""AdamW's learning rates for pretrained weights. The larger one makes transformers forget."""
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """What a user asks of a training."""
+    """The training options as the user gave them, without defaults."""
 
     settings: Mapping[str, Any]
-    """Those that were given, and perhaps a `preset`. For an object below, its text."""
+    """Only those that were given, perhaps with a `preset`. A Python object appears as its label."""
     images: Mapping[str, DataRef] = field(default_factory=dict)
-    """The caller's own objects, by the setting that they stand for."""
+    """Images given as Python objects, by setting."""
     architecture: Architecture | None = None
     skip_unreadable: bool = False
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """A training, fully resolved."""
+    """Everything that a training needs: complete settings, open data and a checked network."""
 
     settings: TrainSettings
     data: TrainingData
     architecture: Architecture
     spec: NetworkSpec
-    start: WarmStart | None
+    warm_start: WarmStart | None
     inputs: Mapping[str, str | None]
-    """Hashes of what the settings only point at."""
-    transfer: Transfer | None = None
+    """Hashes of the contents of `data`, `outliers`, `arch` and `init`."""
+    pretrained: PretrainedNetwork | None = None
 
     @property
     def starts_trained(self) -> bool:
-        """Whether a chain starts from weights that have learned something."""
+        """Whether the chains start from trained weights rather than random ones."""
         return bool(
-            self.start or self.transfer or isinstance(self.architecture, ModuleArchitecture)
+            self.warm_start or self.pretrained or isinstance(self.architecture, ModuleArchitecture)
         )
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides a chain's weights."""
+        """The settings and input hashes that determine a chain's weights."""
         return training_identity(self.settings.in_effect() | {"inputs": self.inputs})
 
     def seed(self, chain: int) -> int:
-        """Chains 1, 2, … of seed 0 get the seeds 1, 2, …, and no two runs' seeds share a chain."""
+        """Return a chain's seed. Runs with different seeds share no chain's seed."""
         return 1000 * self.settings.seed + chain
 
-    def body(self, chain: int) -> nn.Module:
-        """A chain's network before its first step."""
+    def initial_network(self, chain: int) -> nn.Module:
+        """Build a chain's network with its initial weights."""
         torch.manual_seed(self.seed(chain))
         body = self.architecture.build(self.spec.outputs, self.settings.dropout)
-        for name in _frozen(self.architecture, body):
+        for name in _frozen_parameters(self.architecture, body):
             body.get_parameter(name).requires_grad_(False)
-        if self.transfer:
-            load_strictly(body, weights_of(body) | self.transfer.below_head, self.spec.arch)
-        elif self.start:
-            weights = self.start.weights(chain, self.settings.scaled_output)
+        if self.pretrained:
+            load_strictly(body, weights_of(body) | self.pretrained.backbone_weights, self.spec.arch)
+        elif self.warm_start:
+            weights = self.warm_start.weights(chain, self.settings.scaled_output)
             load_strictly(body, weights, self.spec.arch)
         return body
 
     def unscaled(self, given: Mapping[str, Any]) -> "TrainingPlan":
-        """The same training of bayes-oe on z, with that form's defaults."""
-        names = [*_OF_THE_NETWORK, "augment", *self.settings.sources]
+        """Return this bayes-oe plan without `scaled_output`, and with the defaults for that."""
+        names = [*_NETWORK_SETTINGS, "augment", *self.settings.sources]
         resolved = {name: getattr(self.settings, name) for name in names}
         settings = TrainSettings.resolve({**given, "scaled_output": False})
         return replace(self, settings=settings.model_copy(update=resolved))
 
 
 def plan_training(
-    wanted: TrainOptions, files: Files, progress: Progress, stored: RunRecord | None = None
+    options: TrainOptions, files: Files, progress: Progress, stored: RunRecord | None = None
 ) -> TrainingPlan:
-    """Open the data, fill in the settings that depend on it, and try the network.
+    """Open the data, check the network, and fill in the settings that depend on them.
 
-    A `stored` run that is to get more heads lends its backbone.
+    If `stored` is a frozen run that is to get more heads, its own backbone is reused.
     """
-    given = wanted.settings
+    given = options.settings
     if "data" not in given:
         raise UserError(f"Give the training images with {option('data', SOURCE)}.")
     settings = TrainSettings.resolve(given)
-    start, transfer, parent_hash = None, None, None
-    if stored and _has_the_backbone(stored, wanted, settings, files):
-        transfer, parent_hash = (
-            Transfer.of_frozen_run(files, stored),
-            stored.config["inputs"]["init"],
-        )
+
+    warm_start, pretrained, parent_hash = None, None, None
+    if stored and _can_reuse_backbone(stored, options, settings, files):
+        pretrained = PretrainedNetwork.of_frozen_run(files, stored)
+        parent_hash = stored.config["inputs"]["init"]
     elif settings.init is not None:
-        start = WarmStart.of(files, settings.init, settings.frozen)
-        parent_hash = member_hashes(start.parent)[0]
-    architecture = transfer.architecture if transfer else _architecture(wanted, settings, start)
-    # New heads may have other classes than the parent.
-    parent = start.parent if start and not settings.frozen else None
-    pixel_range = start.spec.pixel_range if start else None
-    data = open_training_data(settings, wanted.images, parent, wanted.skip_unreadable, pixel_range)
+        warm_start = WarmStart.of(files, settings.init, settings.frozen)
+        parent_hash = member_hashes(warm_start.parent)[0]
+    architecture = (
+        pretrained.architecture if pretrained else _architecture(options, settings, warm_start)
+    )
+
+    # Heads on a frozen backbone need not have the parent's classes.
+    parent = warm_start.parent if warm_start and not settings.frozen else None
+    pixel_range = warm_start.spec.pixel_range if warm_start else None
+    data = open_training_data(
+        settings, options.images, parent, options.skip_unreadable, pixel_range
+    )
+
     if settings.frozen or settings.pretrained:
-        transfer = transfer or transferred(settings, architecture, start, data, progress)
-        architecture, spec = transfer.architecture, transfer.spec
-    elif start:
-        spec = start.spec
+        if pretrained is None:
+            pretrained = load_pretrained(settings, architecture, warm_start, data, progress)
+        architecture, spec = pretrained.architecture, pretrained.spec
+    elif warm_start:
+        spec = warm_start.spec
     else:
         architecture, spec = _new_network(settings, architecture, data, progress)
     if spec.varies:
         raise nondeterminism_error(spec.arch, spec.varies)
-    held_out = [data.validation.source] if data.validation else []
-    for source in [*data.sources.values(), *held_out]:
+    for source in data.all_sources:
         for note in source.notes:
             progress.note(note)
         for warning in source.warnings:
             progress.warn(warning, DataWarning)
 
-    found = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_OF_THE_NETWORK))}
-    for name in _OF_THE_NETWORK:
-        if start and name in given and getattr(settings, name) != found[name]:
-            raise UserError(f"A warm start keeps its run's {name}, {found[name]}. Leave it out.")
-    if start and settings.squash and not spec.preprocess.squash:
-        raise UserError(f"A warm start keeps its run's crop. Leave out {option('squash', True)}.")
-    spec = fitted_to_data(spec, data, stored, settings.init, progress)
-    found["augment"] = choose_augment(settings, data, spec.preprocess, progress)
-    found |= {name: source_text(ref, data.sources[name]) for name, ref in data.refs.items()}
+    resolved = {"arch": spec.arch, **spec.preprocess.model_dump(include=set(_NETWORK_SETTINGS))}
+    if warm_start:
+        _check_keeps_network(settings, given, resolved, spec)
+    spec = spec_for_data(spec, data, stored, settings.init, progress)
+    resolved["augment"] = choose_augment(settings, data, spec.preprocess, progress)
+    resolved |= {name: source_text(ref, data.sources[name]) for name, ref in data.refs.items()}
     if data.validation:
-        found["validation"] = str(data.validation.ref)
-    if transfer and "learning_rate" not in given:
-        found["learning_rate"] = _fine_tuning_rate(settings, transfer)
+        resolved["validation"] = str(data.validation.ref)
+    if pretrained and "learning_rate" not in given:
+        resolved["learning_rate"] = _fine_tuning_rate(settings, pretrained)
     if settings.scaled_output and "undef_bias" not in given:
-        found["undef_bias"] = starting_bias(settings.annotators, len(data.classes))
+        resolved["undef_bias"] = initial_undef_bias(settings.annotators, len(data.classes))
+    settings = settings.model_copy(update=resolved)
+
     inputs = {
         "data": key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
         "outliers": data.outliers.fingerprint if data.outliers else None,
-        "arch": transfer.digest if transfer else _digest(architecture),
+        "arch": pretrained.digest if pretrained else _architecture_digest(architecture),
         "init": parent_hash,
     }
-    settings = settings.model_copy(update=found)
-    recipe = TrainingPlan(settings, data, architecture, spec, start, inputs, transfer)
+    plan = TrainingPlan(settings, data, architecture, spec, warm_start, inputs, pretrained)
     if isinstance(architecture, LiveArchitecture | FileArchitecture):
-        _check_own_code(recipe)
-    return _in_a_form_that_fits(recipe, given, progress)
+        _check_user_network(plan)
+    return _unscaled_if_necessary(plan, given, progress)
 
 
-def _has_the_backbone(
-    run: RunRecord, wanted: TrainOptions, settings: TrainSettings, files: Files
+def _check_keeps_network(
+    settings: TrainSettings, given: Mapping[str, Any], parent: Mapping[str, Any], spec: NetworkSpec
+) -> None:
+    """Refuse settings that contradict the architecture or preprocessing of a warm start."""
+    for name in _NETWORK_SETTINGS:
+        if name in given and getattr(settings, name) != parent[name]:
+            raise UserError(f"A warm start keeps its run's {name}, {parent[name]}. Leave it out.")
+    if settings.squash and not spec.preprocess.squash:
+        raise UserError(f"A warm start keeps its run's crop. Leave out {option('squash', True)}.")
+
+
+def _can_reuse_backbone(
+    run: RunRecord, options: TrainOptions, settings: TrainSettings, files: Files
 ) -> bool:
-    """Whether a run's heads are on the very backbone that is asked for, by the same names."""
-    if not (settings.frozen and run.config.get("frozen")) or wanted.architecture:
+    """Whether a frozen run has an undamaged backbone with the requested name and preprocessing."""
+    if not (settings.frozen and run.config.get("frozen")) or options.architecture:
         return False
-    asked, names = settings.in_effect(), [*_OF_THE_NETWORK, "init"]
-    is_asked_for = all(asked.get(name) == run.config.get(name) for name in names)
-    is_asked_for &= settings.squash == run.config.get("squash", False)
-    return is_asked_for and not member_damage(files, run.run, run.members[0])
+    asked, names = settings.in_effect(), [*_NETWORK_SETTINGS, "init"]
+    is_same = all(asked.get(name) == run.config.get(name) for name in names)
+    is_same &= settings.squash == run.config.get("squash", False)
+    return is_same and not member_damage(files, run.run, run.members[0])
 
 
-def _fine_tuning_rate(settings: TrainSettings, transfer: Transfer) -> float:
+def _fine_tuning_rate(settings: TrainSettings, pretrained: PretrainedNetwork) -> float:
     if settings.optimiser == "sgd":
         return 0.001
-    return _RATE_WITH_BATCH_NORM if transfer.has_batch_norm else _FINE_TUNING_RATE
+    return _FINE_TUNING_RATE_WITH_BATCH_NORM if pretrained.has_batch_norm else _FINE_TUNING_RATE
 
 
 def _architecture(
-    wanted: TrainOptions, settings: TrainSettings, start: WarmStart | None
+    options: TrainOptions, settings: TrainSettings, warm_start: WarmStart | None
 ) -> Architecture:
-    if start and wanted.architecture:
+    if warm_start and options.architecture:
         raise UserError(f"A warm start keeps its run's network. Leave {option('arch')} out.")
-    if start:
-        return start.architecture
-    if wanted.architecture is None and settings.arch.startswith("module:"):
+    if warm_start:
+        return warm_start.architecture
+    if options.architecture is None and settings.arch.startswith("module:"):
         raise UserError(
             f"The run was trained from {settings.arch}, a Python object. In Python, give the same "
             f"one again, with {option('arch')}."
         )
-    return wanted.architecture or find_architecture(settings.arch)
+    return options.architecture or find_architecture(settings.arch)
 
 
 def _new_network(
     settings: TrainSettings, architecture: Architecture, data: TrainingData, progress: Progress
 ) -> tuple[Architecture, NetworkSpec]:
-    """The architecture as built for these images, and what trying it showed."""
+    """Build and inspect an untrained network for these images."""
     classes = len(data.classes)
     body = architecture.build(classes, settings.dropout)
-    preprocess = new_preprocess(settings, architecture, takes_grey(body), data)
+    preprocess = preprocess_from_scratch(settings, architecture, takes_grey(body), data)
 
-    def tried(architecture: Architecture, body: nn.Module) -> Inspection:
+    def inspect(architecture: Architecture, body: nn.Module) -> Inspection:
         spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
         return inspect_network(body, spec, architecture.name, classes=classes)
 
     try:
-        found = tried(architecture, body)
+        found = inspect(architecture, body)
     except InputError:
         # A transformer is built for one size.
         architecture = architecture.for_input(preprocess.shape, preprocess.grey)
-        found = tried(architecture, architecture.build(classes, settings.dropout))
+        found = inspect(architecture, architecture.build(classes, settings.dropout))
     if found.classes != classes or not returns_logits(found.spec):
         raise UserError(
             f"{architecture.name} must return logits for the data's {classes} classes. Give it "
@@ -232,30 +247,30 @@ def _new_network(
         )
     for note in found.notes:
         progress.note(note)
-    if frozen := _frozen(architecture, body):
+    if frozen := _frozen_parameters(architecture, body):
         progress.note(f"These stay frozen, as in the module that was given: {listed(frozen)}.")
     return architecture, found.spec
 
 
-def _frozen(architecture: Architecture, body: nn.Module) -> list[str]:
-    """The parameters that a live module had frozen. All of them would only mean inference."""
+def _frozen_parameters(architecture: Architecture, body: nn.Module) -> list[str]:
+    """Return the parameters that the user's module had frozen, unless all were (for inference)."""
     names = [name for name, _ in body.named_parameters()]
     if not isinstance(architecture, ModuleArchitecture) or architecture.frozen.issuperset(names):
         return []
     return [name for name in names if name in architecture.frozen]
 
 
-def _digest(architecture: Architecture) -> str:
+def _architecture_digest(architecture: Architecture) -> str:
     if isinstance(architecture, ModuleArchitecture):
         return key(architecture.identity, sorted(architecture.frozen))
     return architecture.identity
 
 
-def _check_own_code(recipe: TrainingPlan) -> None:
+def _check_user_network(plan: TrainingPlan) -> None:
     """Refuse a user's network that cannot learn, or that no other process could load again."""
-    architecture, spec = recipe.architecture, recipe.spec
-    if not recipe.settings.frozen:
-        body, cause = recipe.body(1), "no gradient reaches its parameters"
+    architecture, spec = plan.architecture, plan.spec
+    if not plan.settings.frozen:
+        body, cause = plan.initial_network(1), "no gradient reaches its parameters"
         body.eval()
         try:
             with torch.enable_grad():
@@ -280,17 +295,17 @@ def _check_own_code(recipe: TrainingPlan) -> None:
             )
 
 
-def _in_a_form_that_fits(
-    recipe: TrainingPlan, given: Mapping[str, Any], progress: Progress
+def _unscaled_if_necessary(
+    plan: TrainingPlan, given: Mapping[str, Any], progress: Progress
 ) -> TrainingPlan:
-    """The scaled form stores z by dividing the last layer, which must be linear for that."""
-    if not recipe.settings.scaled_output or head_scales_logits(recipe.body(1), recipe.spec):
-        return recipe
+    """Fall back to unscaled bayes-oe if the last layer is not linear, and so cannot be rescaled."""
+    if not plan.settings.scaled_output or head_scales_logits(plan.initial_network(1), plan.spec):
+        return plan
     cause = (
         f"{option('scaled_output', True)} needs a network that ends in a plain linear layer, and "
-        f"{recipe.spec.arch} doesn't."
+        f"{plan.spec.arch} doesn't."
     )
     if "scaled_output" in given:
         raise UserError(f"{cause} Use {option('scaled_output', False)}.")
     progress.note(f"{cause} It is trained unscaled.")
-    return recipe.unscaled(given)
+    return plan.unscaled(given)

@@ -1,4 +1,4 @@
-"""What a trained run's config records, and whether a new training is that run's own."""
+"""Matching a training request with an existing run, to resume it, grow it or refuse."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -12,128 +12,89 @@ import torch
 from pipeline.data.references import stored_ref
 from pipeline.models.architectures.user import FileArchitecture
 from pipeline.models.members import member_damage
-from pipeline.progress import Progress
 from pipeline.runs import already_exists, member_hashes
 from pipeline.training.checkpoints import has_unfinished_chain, has_weights
-from pipeline.training.loop import mixed_precision
-from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
+from pipeline.training.loop import uses_bfloat16
+from pipeline.training.plan import TrainingPlan
 from pipeline.training.settings import NEWER_DEFAULTS
 from pipeline.versions import versions
 from store.db.files import Files, key
-from store.db.reader import find_run
 from store.errors import UserError, listed
 from store.identity import ADDED_LATER, training_identity, training_settings
 from store.records import RunRecord
 from store.wording import option
 
-_MAIN = ("method", "arch", "members", "epochs", "data")
+_MAIN_SETTINGS = ("method", "arch", "members", "epochs", "data")
 
 
-def stored_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Training a run again starts from its own settings, so that `members` alone grows it."""
+def inherited_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored run's settings, so that giving only `members` is enough to grow it."""
     if not run or "inputs" not in run.config or given.get("method", run.method) != run.method:
         return {}
     settings = training_settings(run.config)
     if run.method == "bayes-oe":
-        settings.setdefault("scaled_output", ADDED_LATER["scaled_output"])
-    # It is no part of the training, which therefore goes on without it where it is gone.
+        settings.setdefault("scaled_output", False)  # runs of store format 1 don't record it
+    # Validation does not affect the weights, so the training goes on if its images are gone.
     if text := settings.pop("validation", None):
         with suppress(UserError):
             if stored_ref(text):
                 settings["validation"] = text
+    # Drop what would contradict the request, so that the error is about the existing run instead.
     if given.get("frozen") and not settings.get("frozen"):
-        # Else it would contradict the request, which is to be refused for the run that exists.
         settings.pop("pretrained", None)
     elif given.get("pretrained") and "frozen" not in given:
         settings.pop("frozen", None)
     return settings
 
 
-def training_folder(files: Files, run: str, recipe: TrainingPlan) -> Path:
-    """Where a training's chains lie. Its name is the hash of all that decides their weights."""
-    return files.run_folder(run) / "training" / key(recipe.identity)
+def training_folder(files: Files, run: str, plan: TrainingPlan) -> Path:
+    """Return the folder of a plan's checkpoints, which is named by the hash of its identity."""
+    return files.run_folder(run) / "training" / key(plan.identity)
 
 
-def as_begun(
-    recipe: TrainingPlan,
+def plan_to_resume(
+    plan: TrainingPlan,
     given: Mapping[str, Any],
     files: Files,
     run: str,
     stored: RunRecord | None,
-    replaced: bool,
+    replacing: bool,
 ) -> TrainingPlan:
-    """The recipe that the same request stood for when the run was begun.
+    """Return the equivalent plan under which the run was started, or `plan` if there is none.
 
-    A stored run that is being `replaced` has no say, unless it is today's recipe anyway.
+    A stored run that we are `replacing` counts only if it matches `plan` itself.
     """
-    return _begun(recipe, given, files, run, stored, replaced) or recipe
-
-
-def was_begun_as(wanted: TrainOptions, run: str, files: Files) -> bool:
-    """Whether the store holds this very training under that name, finished or not."""
-    if not files.run_folder(run).exists():
-        return False
-    recipe, stored = plan_training(wanted, files, Progress()), find_run(files.database, run)
-    return _begun(recipe, wanted.settings, files, run, stored, replaced=False) is not None
-
-
-def _begun(
-    recipe: TrainingPlan,
-    given: Mapping[str, Any],
-    files: Files,
-    run: str,
-    stored: RunRecord | None,
-    replaced: bool,
-) -> TrainingPlan | None:
-    readings = list(_readings(recipe, given))
-    for each in readings[:1] if replaced else readings:
+    candidates = list(_equivalent_plans(plan, given))
+    for each in candidates[:1] if replacing else candidates:
         if stored and training_identity(stored.config) == each.identity:
             return each
-    for each in readings:
+    for each in candidates:
         folder = training_folder(files, run, each)
-        # Beside a stored run, finished weights may be the remains of one that it replaced.
+        # Beside a stored run, finished weights may be left over from a run that it replaced.
         if has_unfinished_chain(folder) or (stored is None and has_weights(folder)):
             return each
-    return None
+    return plan
 
 
-def _readings(recipe: TrainingPlan, given: Mapping[str, Any]) -> Iterator[TrainingPlan]:
-    """Today's recipe, and then what the same request may have stood for earlier.
-
-    bayes-oe was unscaled, the parent had fewer members, or the network was hashed otherwise.
-    """
-    forms = [recipe]
-    if recipe.settings.scaled_output and "scaled_output" not in given:
-        forms.append(recipe.unscaled(given))
-    parents = member_hashes(recipe.start.parent) if recipe.start else [recipe.inputs["init"]]
-    codes = [recipe.inputs["arch"]]
-    if isinstance(recipe.architecture, FileArchitecture):
-        codes.append(recipe.architecture.code.modules_digest)
-    if recipe.transfer and recipe.transfer.state_dict_digest:
-        codes.append(recipe.transfer.state_dict_digest)
-    for form, parent, code in product(forms, parents, codes):
-        yield replace(form, inputs={**form.inputs, "init": parent, "arch": code})
-
-
-def config_of(recipe: TrainingPlan, device: torch.device) -> dict[str, Any]:
-    """The settings in effect, and the facts of the data and the machine."""
-    sources = recipe.data.sources
-    parent = recipe.start.parent if recipe.start and not recipe.settings.frozen else None
+def make_config(plan: TrainingPlan, device: torch.device) -> dict[str, Any]:
+    """Return the run's `config`: the settings in effect, and facts about the data and machine."""
+    sources = plan.data.sources
+    parent = plan.warm_start.parent if plan.warm_start and not plan.settings.frozen else None
     inherits_names = parent and parent.config.get("named_classes")
-    return recipe.settings.in_effect() | {
-        "inputs": dict(recipe.inputs),
+    return plan.settings.in_effect() | {
+        "inputs": dict(plan.inputs),
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
         "versions": versions(),
         "device": device.type,
-        "bfloat16": mixed_precision(recipe.settings, device),
-        "samples": len(recipe.data.labelled),
-        "named_classes": recipe.data.labelled.classes is not None or bool(inherits_names),
+        "bfloat16": uses_bfloat16(plan.settings, device),
+        "samples": len(plan.data.labelled),
+        "named_classes": plan.data.labelled.classes is not None or bool(inherits_names),
         "skipped": [origin for source in sources.values() for origin, _ in source.skipped],
     }
 
 
 def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> str | None:
-    """Why an existing run is not this very training, perhaps with fewer members."""
+    """Say how an existing run differs from `config`, or return None if it can be continued."""
     if run.method != config["method"]:
         return f"with the method {run.method}"
     if any(member_damage(files, run.run, member) for member in run.members):
@@ -152,8 +113,31 @@ def difference_from(run: RunRecord, config: Mapping[str, Any], files: Files) -> 
     return f"with {len(run.members)} members" if config["members"] < len(run.members) else None
 
 
-def refusal(files: Files, run: RunRecord, difference: str, inherited: Collection[str]) -> UserError:
-    """The error for other settings. Its remedy, overwriting, drops the `inherited` ones too."""
-    reset = listed(f"{name} = {run.config[name]}" for name in _MAIN if name in inherited)
+def conflict_error(
+    files: Files, run: RunRecord, difference: str, inherited: Collection[str]
+) -> UserError:
+    """Return the error for a run with other settings. Overwriting would reset `inherited` ones."""
+    reset = listed(f"{name} = {run.config[name]}" for name in _MAIN_SETTINGS if name in inherited)
     caution = f" That keeps none of its settings, such as {reset}." if reset else ""
     return UserError(f"{already_exists(files, run, difference)}{caution}")
+
+
+def _equivalent_plans(plan: TrainingPlan, given: Mapping[str, Any]) -> Iterator[TrainingPlan]:
+    """Yield `plan`, and then the other plans under which the same request may have started.
+
+    bayes-oe may have started unscaled, the parent may have had fewer members, and the network may
+    be stored under another of its hashes.
+    """
+    forms = [plan]
+    if plan.settings.scaled_output and "scaled_output" not in given:
+        forms.append(plan.unscaled(given))
+    parent_hashes = (
+        member_hashes(plan.warm_start.parent) if plan.warm_start else [plan.inputs["init"]]
+    )
+    arch_hashes = [plan.inputs["arch"]]
+    if isinstance(plan.architecture, FileArchitecture):
+        arch_hashes.append(plan.architecture.code.modules_digest)
+    if plan.pretrained and plan.pretrained.state_dict_digest:
+        arch_hashes.append(plan.pretrained.state_dict_digest)
+    for form, parent, arch_hash in product(forms, parent_hashes, arch_hashes):
+        yield replace(form, inputs={**form.inputs, "init": parent, "arch": arch_hash})

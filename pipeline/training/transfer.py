@@ -1,4 +1,4 @@
-"""A network that has learned from other images, with a new head for the classes at hand."""
+"""Starting from trained weights: another run's members, or a pretrained network with a new head."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from pipeline.data.preprocess import Preprocess
-from pipeline.models.architectures import Architecture, find_architecture
+from pipeline.models.architectures import find_architecture
+from pipeline.models.architectures.base import Architecture
 from pipeline.models.architectures.user import (
     FileArchitecture,
     LiveArchitecture,
@@ -27,8 +28,8 @@ from pipeline.models.members import (
 from pipeline.models.new_head import WithHead
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
-from pipeline.training.data import TrainingData, own_preprocess
-from pipeline.training.objectives import returns_logits, with_head_times
+from pipeline.training.data import TrainingData, preprocess_of_pretrained
+from pipeline.training.objectives import returns_logits, scale_head
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files, key
 from store.db.reader import Store
@@ -36,14 +37,12 @@ from store.errors import UserError, listed
 from store.records import RunRecord
 from store.wording import option
 
-
-def _design(spec: NetworkSpec) -> NetworkSpec:
-    return spec.design().model_copy(update={"code": spec.code, "revision": None})
+SUGGESTED_BACKBONE = "hf:facebook/dinov2-small"
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """A parent whose members can be trained further as one architecture."""
+    """The parent run whose members a training starts from (the setting `init`)."""
 
     files: Files
     parent: RunRecord
@@ -52,13 +51,13 @@ class WarmStart:
 
     @classmethod
     def of(cls, files: Files, run: str, backbone_only: bool = False) -> Self:
-        """With `backbone_only`, only the first member counts, and its head does not."""
+        """Load and check the parent. With `backbone_only`, only member 1's backbone matters."""
         with Store.open(files.database) as store:
             parent = store.run(run)
         load_network(files, run, parent.members[0])
         specs = [member_spec(member) for member in parent.members]
         first = specs[0]
-        alike = all(_design(each) == _design(first) for each in specs)
+        alike = all(_comparable_spec(each) == _comparable_spec(first) for each in specs)
         if not (backbone_only or (alike and returns_logits(first))):
             raise UserError(
                 f"{option('init')} needs members of one architecture whose outputs are all logits, "
@@ -68,32 +67,29 @@ class WarmStart:
         return cls(files, parent, first.design(), architecture)
 
     def weights(self, chain: int, scaled_output: bool) -> Weights:
-        """Where a chain starts. Chains beyond the parent's members go through them again."""
+        """Return a chain's initial weights. The chains cycle through the parent's members."""
         member = self.parent.members[(chain - 1) % len(self.parent.members)]
         weights = weights_of(load_network(self.files, self.parent.run, member).body)
-        # An ordinary classifier's logits are of the size of u. Those of bayes-oe are z = u/S.
+        # A stored bayes-oe member outputs z = u/S. Any other classifier's logits serve as u.
         if scaled_output and member.annotators:
-            return with_head_times(weights, self.spec.head, member.annotators)
+            return scale_head(weights, self.spec.head, member.annotators)
         return weights
 
 
-SUGGESTED_BACKBONE = "hf:facebook/dinov2-small"
-
-
 @dataclass(frozen=True)
-class Transfer:
-    """Where a fine-tuning starts, or what heads are fitted on."""
+class PretrainedNetwork:
+    """A pretrained backbone with a new head, to fine-tune or to fit linear heads on."""
 
     architecture: Architecture
     spec: NetworkSpec
     weights: Weights
-    """All of them, though the head's have learned nothing."""
+    """The whole state dict. The head's entries are untrained."""
     digest: str
     state_dict_digest: str | None = None
-    """The digest with the state dict's own names, which some stored runs have in its place."""
+    """The digest before conversion to the checkpoint's names. Some stored runs have this one."""
 
     @property
-    def below_head(self) -> Weights:
+    def backbone_weights(self) -> Weights:
         return {
             name: value
             for name, value in self.weights.items()
@@ -106,58 +102,62 @@ class Transfer:
 
     @classmethod
     def of_frozen_run(cls, files: Files, run: RunRecord) -> Self:
-        """The backbone that a run has already, whatever has become of its origin."""
+        """Load a frozen run's own copy of its backbone, which needs no access to the original."""
         spec = member_spec(run.members[0])
         weights = member_weights(files, run.run, run.members[0])
         architecture = find_architecture(stored_arch(files, run.run, spec))
         return cls(architecture, spec.design(), weights, run.config["inputs"]["arch"])
 
 
-def transferred(
+def load_pretrained(
     settings: TrainSettings,
     architecture: Architecture,
-    start: WarmStart | None,
+    warm_start: WarmStart | None,
     data: TrainingData,
     progress: Progress,
-) -> Transfer:
-    """The architecture's own weights, or those of the parent's first member, under a new head."""
+) -> PretrainedNetwork:
+    """Put a new head on the architecture's weights, or on those of the parent's first member."""
     torch.manual_seed(0)
     classes = len(data.classes)
-    if start:
-        donor = load_network(start.files, start.parent.run, start.parent.members[0]).body
-        preprocess = start.spec.preprocess
+    if warm_start:
+        original = load_network(
+            warm_start.files, warm_start.parent.run, warm_start.parent.members[0]
+        ).body
+        preprocess = warm_start.spec.preprocess
     else:
-        donor = _with_own_weights(architecture, settings)
-        preprocess = own_preprocess(settings, architecture, donor, data)
+        original = _published_network(architecture, settings)
+        preprocess = preprocess_of_pretrained(settings, architecture, original, data)
     if isinstance(architecture, LiveArchitecture | FileArchitecture):
-        architecture = _reheaded(architecture, donor, preprocess, classes, progress)
-        donor = architecture.pretrained()
+        architecture = _replace_head(architecture, original, preprocess, classes, progress)
+        original = architecture.pretrained()
     try:
-        weights, found = _filled(architecture, donor, preprocess, classes)
+        weights, found = _copy_backbone(architecture, original, preprocess, classes)
     except InputError:
         # A transformer is built for one size.
         resized = architecture.for_input(preprocess.shape, preprocess.grey)
-        if start or resized is architecture:
+        if warm_start or resized is architecture:
             raise
         architecture = resized
-        weights, found = _filled(architecture, architecture.pretrained(), preprocess, classes)
+        weights, found = _copy_backbone(
+            architecture, architecture.pretrained(), preprocess, classes
+        )
     _check_head(found, weights, settings)
     for note in found.notes:
         progress.note(note)
-    fixed = sorted(architecture.frozen) if isinstance(architecture, ModuleArchitecture) else []
+    frozen = sorted(architecture.frozen) if isinstance(architecture, ModuleArchitecture) else []
 
     def digest(named: Weights) -> str:
         below = {
             name: value for name, value in named.items() if not is_head_weight(name, found.spec)
         }
-        return key(architecture.digest, weights_digest(below), [] if settings.frozen else fixed)
+        return key(architecture.digest, weights_digest(below), [] if settings.frozen else frozen)
 
-    stored = in_checkpoint_format(donor, weights)
-    former = None if stored.keys() == weights.keys() else digest(weights)
-    return Transfer(architecture, found.spec, stored, digest(stored), former)
+    stored = in_checkpoint_format(original, weights)
+    state_dict_digest = None if stored.keys() == weights.keys() else digest(weights)
+    return PretrainedNetwork(architecture, found.spec, stored, digest(stored), state_dict_digest)
 
 
-def _with_own_weights(architecture: Architecture, settings: TrainSettings) -> nn.Module:
+def _published_network(architecture: Architecture, settings: TrainSettings) -> nn.Module:
     if not (
         architecture.published or isinstance(architecture, ModuleArchitecture | FileArchitecture)
     ):
@@ -170,52 +170,54 @@ def _with_own_weights(architecture: Architecture, settings: TrainSettings) -> nn
     return architecture.pretrained()
 
 
-def _reheaded(
+def _replace_head(
     architecture: Architecture,
-    donor: nn.Module,
+    original: nn.Module,
     preprocess: Preprocess,
     classes: int,
     progress: Progress,
 ) -> ModuleArchitecture:
-    """A user's network cannot be asked for other outputs, so its last layer is replaced."""
+    """Replace the last layer of a user's network, which cannot be rebuilt with other classes."""
     name = architecture.name
     spec = NetworkSpec(arch=name, outputs=None, preprocess=preprocess)
-    found = inspect_network(donor, spec, name, headless=True)
-    fixed = architecture.frozen if isinstance(architecture, ModuleArchitecture) else set()
-    parameters = dict(donor.named_parameters())
+    found = inspect_network(original, spec, name, headless=True)
+    frozen = architecture.frozen if isinstance(architecture, ModuleArchitecture) else set()
+    parameters = dict(original.named_parameters())
     for each, parameter in parameters.items():
-        parameter.requires_grad_(each not in fixed or fixed.issuperset(parameters))
+        parameter.requires_grad_(each not in frozen or frozen.issuperset(parameters))
     spec, heads = found.spec, [each for each in (found.spec.head, found.spec.second_head) if each]
     if spec.head_gives_logits:
         for head in heads:
-            donor.set_submodule(head, _like(donor.get_submodule(head), found.width, classes))
+            original.set_submodule(
+                head, _new_head_like(original.get_submodule(head), found.width, classes)
+            )
         progress.note(f"The new head takes the place of {listed(heads)} in {name}.")
     else:
         width = found.width if spec.embedding == "output" else found.classes
-        donor = WithHead(donor, nn.Linear(width, classes), spec.logits_at)
+        original = WithHead(original, nn.Linear(width, classes), spec.logits_at)
         progress.note(f"The new head reads the {width} outputs of {name}, as its embedding.")
-    reheaded = ModuleArchitecture(donor)
-    reheaded.name = name
-    return reheaded
+    with_new_head = ModuleArchitecture(original)
+    with_new_head.name = name
+    return with_new_head
 
 
-def _like(head: nn.Module, width: int, classes: int) -> nn.Module:
+def _new_head_like(head: nn.Module, width: int, classes: int) -> nn.Module:
     if isinstance(head, nn.Conv2d):
         return nn.Conv2d(head.in_channels, classes, head.weight.shape[2:])  # type: ignore[arg-type]
     return nn.Linear(getattr(head, "in_features", width), classes)
 
 
-def _filled(
-    architecture: Architecture, donor: nn.Module, preprocess: Preprocess, classes: int
+def _copy_backbone(
+    architecture: Architecture, original: nn.Module, preprocess: Preprocess, classes: int
 ) -> tuple[Weights, Inspection]:
-    """The state dict of a network of that many classes, with the donor's weights but the head."""
-    body, given = architecture.blank(classes), donor.state_dict()
+    """Build the network for `classes`, and copy in all of the original's weights but the head."""
+    body, given = architecture.blank(classes), original.state_dict()
     new = []
     for name, value in body.state_dict().items():
         if name in given and given[name].shape == value.shape:
             value.copy_(given[name])
         else:
-            # Not zeros, since the head is found by its outputs.
+            # Not zeros, since inspection finds the head by matching its outputs.
             value.normal_(0, 0.02)
             new.append(name)
     weights = {
@@ -223,10 +225,10 @@ def _filled(
     }
     spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
     found = inspect_network(body, spec, architecture.name, classes=classes)
-    if lacking := [name for name in new if not is_head_weight(name, found.spec)]:
+    if missing := [name for name in new if not is_head_weight(name, found.spec)]:
         raise UserError(
             f"The weights of {architecture.name} don't fit it with {classes} classes at "
-            f"{preprocess.size_text} px: {listed(lacking)}. Leave out {option('size')}, or give "
+            f"{preprocess.size_text} px: {listed(missing)}. Leave out {option('size')}, or give "
             "another network."
         )
     return weights, found
@@ -248,3 +250,8 @@ def _check_head(found: Inspection, weights: Mapping[str, Any], settings: TrainSe
             f"{spec.arch} doesn't. Fine-tune it with {option('pretrained', True)}, or in Python "
             "give it as a module without its head."
         )
+
+
+def _comparable_spec(spec: NetworkSpec) -> NetworkSpec:
+    """Return the part of a spec that members must share to count as one architecture."""
+    return spec.design().model_copy(update={"code": spec.code, "revision": None})

@@ -1,3 +1,3 @@
-"""Searching the scores' settings on validation data."""
+"""Tuning the scores' hyperparameters on validation data."""
 
 __all__: list[str] = []

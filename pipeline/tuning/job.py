@@ -1,4 +1,4 @@
-"""Tuning a run: choosing each score's settings, and retiring the sets that chose them."""
+"""The `tune` job: grid-search each score's settings, and take the sets used out of the tests."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import with_repair
 from pipeline.scoring.requests import Changes, ScoreJob
 from pipeline.scoring.training_images import save_tuning_digests
-from pipeline.tuning.search import Trial, measure, needs_images, plan_trials
-from pipeline.tuning.validation import Validation, choose_validation
+from pipeline.tuning.search import Trial, evaluate_trials, needs_images, plan_trials
+from pipeline.tuning.validation import ValidationSets, choose_validation
 from store.db.files import Files
 from store.db.reader import Store
 from store.display import average_name, with_remedy
@@ -38,24 +38,24 @@ class TuneJob:
     ood: Sequence[str] = ()
     id: str | None = None
     scores: Sequence[str] = ()
-    """Default: all that have candidates."""
+    """The scores to tune. By default, all that have candidate settings."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """One score's trials that could be measured, and its settings before and after."""
+    """The result for one score: its current settings, and each measurable trial's AUROC."""
 
     before: Trial
     aurocs: dict[Trial, float]
 
     @property
     def best(self) -> Trial:
-        """Of equals the first, so a setting changes only for a gain."""
+        """The trial with the highest AUROC. The current settings come first, and so win ties."""
         return max(self.aurocs, key=self.aurocs.__getitem__)
 
 
 def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
-    """Search, and score every dataset at the settings that won."""
+    """Search for the best settings, and score every dataset again with them."""
     with Store.open(files.database) as store:
         store.run_id(job.run)
     with owning(files, job.run, progress):
@@ -67,7 +67,7 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
         )
         winners = [each.best for each in searches if each.best is not each.before]
         stored = [each for each in winners if not needs_images(each)]
-        run = _with_record(run, data, searches)
+        run = _record_tuning(run, data, searches)
         with_repair(files, job.run, progress, lambda: _apply(files, run, data, stored, progress))
     if changes := {n: v for each in winners if needs_images(each) for n, v in each.values.items()}:
         again = ScoreJob(job.run, [], job.compute, changes=Changes(changes))
@@ -76,22 +76,26 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
 
 
 def _plan(job: TuneJob, files: Files, progress: Progress) -> dict[str, list[Trial]]:
-    """The trials whose result every dataset can then be scored at."""
+    """Return the trials by score, for the scores that can be recomputed on every dataset."""
     with Store.open(files.database) as store:
         run = store.run(job.run)
         check_outputs(run, store.datasets(job.run))
-        return _if_images(_wanted(job, files, run), lambda: _open_all(store, job.run), progress)
+        return _drop_if_images_missing(
+            _requested_trials(job, files, run), lambda: _open_all_datasets(store, job.run), progress
+        )
 
 
 def _search(
     job: TuneJob, planned: dict[str, list[Trial]], files: Files, progress: Progress
-) -> tuple[RunRecord, Validation, list[Search]]:
+) -> tuple[RunRecord, ValidationSets, list[Search]]:
     with Store.open(files.database) as store:
         run = store.run(job.run)
         data = choose_validation(store, run, job.ood, job.id, progress)
-    planned = _if_images(planned, lambda: [each.images() for each in data.sets], progress)
+    planned = _drop_if_images_missing(
+        planned, lambda: [each.images() for each in data.sets], progress
+    )
     trials = [trial for each in planned.values() for trial in each]
-    aurocs = measure(files, run, trials, data, job.compute, progress)
+    aurocs = evaluate_trials(files, run, trials, data, job.compute, progress)
     searches = [
         Search(each[0], {trial: aurocs[trial] for trial in each if trial in aurocs})
         for each in planned.values()
@@ -106,8 +110,8 @@ def _search(
     return run, data, [each for each in searches if each.aurocs]
 
 
-def _wanted(job: TuneJob, files: Files, run: RunRecord) -> dict[str, list[Trial]]:
-    """The trials of the scores that were asked for, and that the run can compute."""
+def _requested_trials(job: TuneJob, files: Files, run: RunRecord) -> dict[str, list[Trial]]:
+    """Return the trials of the requested scores that the run can compute."""
     planned = plan_trials(ScoreSettings.model_validate(run.scoring), files.run_folder(run.run))
     asked = [name.removeprefix(average_name("")) for name in job.scores]
     scorers = [MemberScorer(files, run, member, only="") for member in run.members]
@@ -123,10 +127,10 @@ def _wanted(job: TuneJob, files: Files, run: RunRecord) -> dict[str, list[Trial]
     return wanted
 
 
-def _if_images(
+def _drop_if_images_missing(
     planned: dict[str, list[Trial]], open_images: Callable[[], object], progress: Progress
 ) -> dict[str, list[Trial]]:
-    """Without the scores whose trials take images, unless those can be opened."""
+    """Drop the scores whose trials need images, with a warning, if `open_images` fails."""
     if needing := [name for name, trials in planned.items() if needs_images(trials[0])]:
         try:
             open_images()
@@ -138,15 +142,15 @@ def _if_images(
     return planned
 
 
-def _open_all(store: Store, run: str) -> None:
+def _open_all_datasets(store: Store, run: str) -> None:
     for each in store.datasets(run):
         if (ref := stored_ref(each.source)) is None:
             raise UserError(f"Those of {each.dataset} were in memory.")
         ref.open(skip_unreadable=bool(store.skipped(run, each.dataset)))
 
 
-def _with_record(run: RunRecord, data: Validation, searches: list[Search]) -> RunRecord:
-    """The run with a record of the sets that were used, and of what they chose."""
+def _record_tuning(run: RunRecord, data: ValidationSets, searches: list[Search]) -> RunRecord:
+    """Return the run with a record of the validation sets and the chosen settings."""
     settings = ScoreSettings.model_validate(run.scoring)
     used = {
         each.fingerprint: TunedOn(name=name, role="ood")
@@ -165,9 +169,9 @@ def _with_record(run: RunRecord, data: Validation, searches: list[Search]) -> Ru
 
 
 def _apply(
-    files: Files, run: RunRecord, data: Validation, winners: list[Trial], progress: Progress
+    files: Files, run: RunRecord, data: ValidationSets, winners: list[Trial], progress: Progress
 ) -> None:
-    """Publish the new roles together with the settings, so that no table ever has only those."""
+    """Store the new settings and mark the sets as validation data, in one atomic update."""
     settings = ScoreSettings.model_validate(run.scoring)
     changes: dict[str, Any] = {"custom": dict(settings.custom)}
     for trial in winners:
@@ -178,7 +182,7 @@ def _apply(
             changes |= trial.values
     used = [*data.ood_names, *([data.id_name] if data.id_name else [])]
     for each in data.sets:
-        if each.digests is not None and not each.of_fit:
+        if each.digests is not None and not each.is_fit_data:
             save_tuning_digests(files, run.run, each.fingerprint, each.digests[each.rows])
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
@@ -189,7 +193,7 @@ def _apply(
         f"Tuned on {listed(sizes, 20)}, against {counted(len(data.inliers.rows), 'image')} of "
         f"{data.inliers.title}. No test table or mean counts {listed(used, 20)} any more."
     )
-    if data.inliers.of_fit:
+    if data.inliers.is_fit_data:
         progress.note(
             "Those fit images were left out of the trials' fitting, but a network is surer of "
             f"images that it was trained on. {option('id')} takes held-out ones."

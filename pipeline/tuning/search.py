@@ -1,4 +1,4 @@
-"""Measuring trials: the mean AUROC of the members' averaged score on the validation sets."""
+"""Grid search over a score's settings, by the mean AUROC of its average over the members."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,30 +24,31 @@ from pipeline.scoring.custom_code import KeptFunction
 from pipeline.scoring.member_scores import FIT_IMAGES, MemberScorer, read_perturbed, seeded_rows
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
 from pipeline.scoring.perturbation import Perturber
-from pipeline.tuning.validation import Validation, ValidationSet
+from pipeline.tuning.validation import ValidationSet, ValidationSets
 from store.db.files import Files
 from store.errors import UserError
 from store.records import Member, RunRecord
 from store.stats.metrics import Sorted, detection_metrics
 
-MOST_TRIALS = 1000
-"""For one score."""
+MAX_TRIALS = 1000
+"""The limit on the size of one score's grid."""
+_BATCH_SIZE = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One score at some values of its settings."""
+    """One point of a score's grid of settings."""
 
     score: Score
     values: dict[str, Value | None]
-    """None where the score chooses by itself."""
+    """By setting. None leaves the choice to the score."""
     settings: ScoreSettings
 
 
 def plan_trials(settings: ScoreSettings, run_folder: Path) -> dict[str, list[Trial]]:
-    """For each score that has candidates, every combination. The first is what the run has.
+    """Return the grid of each score that has candidate settings, starting with the current ones.
 
-    A setting that several scores have is tuned for the first, and the others follow.
+    A setting that several scores share is tuned for the first of them.
     """
     trials = {}
     taken: set[str] = set()
@@ -60,55 +61,52 @@ def plan_trials(settings: ScoreSettings, run_folder: Path) -> dict[str, list[Tri
         }
         if own and score.level == "member" and name not in settings.custom:
             taken |= own.keys()
-            now = {setting: getattr(settings, setting) for setting in own}
+            current = {setting: getattr(settings, setting) for setting in own}
             trials[name] = [
                 Trial(score, values, settings.model_copy(update=values))
-                for values in _combinations(name, now, own)
+                for values in _combinations(name, current, own)
             ]
     for name, custom in settings.custom.items():
         code = KeptFunction(name, custom, run_folder).function
         if candidates := candidates_of(name, code):
-            now = {
+            current = {
                 setting: (defaults_of(code) | custom.settings)[setting] for setting in candidates
             }
             trials[name] = []
-            for values in _combinations(name, now, candidates):
+            for values in _combinations(name, current, candidates):
                 changed = custom.model_copy(update={"settings": custom.settings | values})
                 trials[name].append(Trial(load_custom(name, changed, run_folder), values, settings))
     return trials
 
 
 def _combinations(
-    score: str, now: dict[str, Any], candidates: dict[str, list[Any]]
+    score: str, current: dict[str, Any], candidates: dict[str, list[Any]]
 ) -> list[dict[str, Any]]:
-    if (count := math.prod(map(len, candidates.values()))) > MOST_TRIALS:
+    if (count := math.prod(map(len, candidates.values()))) > MAX_TRIALS:
         raise UserError(
             f"The candidates of {score!r} make {count:,} combinations, and tuning tries at most "
-            f"{MOST_TRIALS:,}. List fewer."
+            f"{MAX_TRIALS:,}. List fewer."
         )
     grid = [dict(zip(candidates, values, strict=True)) for values in product(*candidates.values())]
-    return [now, *(values for values in grid if values != now)]
-
-
-_ROWS = 256
+    return [current, *(values for values in grid if values != current)]
 
 
 def needs_images(trial: Trial) -> bool:
-    """Whether its settings change a perturbation, so that stored values do not serve."""
+    """Whether a trial changes how images are perturbed, so that stored outputs are not enough."""
     return any(step.settings for step in trial.score.perturbations)
 
 
-def measure(
+def evaluate_trials(
     files: Files,
     run: RunRecord,
     trials: Sequence[Trial],
-    data: Validation,
+    data: ValidationSets,
     compute: Compute,
     progress: Progress,
 ) -> dict[Trial, float]:
-    """The AUROC of each trial that is defined for every member, with the OOD sets' mean."""
+    """Return each trial's AUROC, averaged over the OOD sets, if it is defined for every member."""
     totals = {trial: [np.zeros(len(each.rows)) for each in data.sets] for trial in trials}
-    images = _Images(files, run.run, data, compute)
+    images = _PerturbedImages(files, run.run, data, compute)
     with progress.task("Trying settings", len(trials) * len(run.members)) as task:
         for group in by_backbone(run.members):
             fit = _fit_without(files, run, group[0], data.inliers)
@@ -119,7 +117,7 @@ def measure(
                     if trial in totals:
                         try:
                             for total, values in zip(
-                                totals[trial], outputs.scored(trial, fit), strict=True
+                                totals[trial], outputs.scores(trial, fit), strict=True
                             ):
                                 total += values.numpy()
                         except InapplicableError:
@@ -135,36 +133,36 @@ def measure(
 def _fit_without(
     files: Files, run: RunRecord, member: Member, held_out: ValidationSet
 ) -> Callable[[], Fit]:
-    """A backbone's fit, at its first use. Fit images that stand for new ones have no part in it."""
+    """Return a lazy fit of the member's backbone, without fit images held out for validation."""
 
     @cache
     def fit() -> Fit:
         stored = MemberScorer(files, run, member, only="")
-        return stored.fit_without(held_out.rows) if held_out.of_fit else stored.fit
+        return stored.fit_without(held_out.rows) if held_out.is_fit_data else stored.fit
 
     return fit
 
 
-class _Images:
-    """The validation images, opened at their first use, and one member's network at a time."""
+class _PerturbedImages:
+    """Runs perturbed validation images through the network, loading one member at a time."""
 
-    def __init__(self, files: Files, run: str, data: Validation, compute: Compute) -> None:
+    def __init__(self, files: Files, run: str, data: ValidationSets, compute: Compute) -> None:
         self._files, self._run, self._data, self._compute = files, run, data, compute
-        self._source = cache(lambda place: data.sets[place].images())
+        self._source = cache(lambda set_index: data.sets[set_index].images())
         self._perturbers: dict[int, Perturber] = {}
 
-    def perturbed(self, member: Member, step: Perturbation, trial: Trial, place: int) -> Tensor:
+    def perturbed(self, member: Member, step: Perturbation, trial: Trial, set_index: int) -> Tensor:
         if member.member not in self._perturbers:
             self._perturbers.clear()
             perturber = Perturber(self._files, self._run, member, self._compute)
             self._perturbers[member.member] = perturber
-        source, rows = self._source(place), self._data.sets[place].rows
+        source, rows = self._source(set_index), self._data.sets[set_index].rows
         perturber = self._perturbers[member.member]
         return torch.from_numpy(perturber.values(step, trial.settings, source, rows, Task()))
 
 
 class _TrialScorer(OutputScorer):
-    """A stored member's scores at a trial's settings. It keeps nothing."""
+    """Computes a stored member's scores with a trial's settings, and saves nothing."""
 
     def __init__(self, trial: Trial, stored: MemberScorer, fit: Callable[[], Fit]) -> None:
         super().__init__(trial.settings, stored.member)
@@ -185,7 +183,9 @@ class _TrialScorer(OutputScorer):
 class _MemberOutputs:
     """One member's outputs on the validation sets."""
 
-    def __init__(self, stored: MemberScorer, data: Validation, images: _Images) -> None:
+    def __init__(
+        self, stored: MemberScorer, data: ValidationSets, images: _PerturbedImages
+    ) -> None:
         self._stored, self._sets, self._images = stored, data.sets, images
 
     @cached_property
@@ -196,30 +196,32 @@ class _MemberOutputs:
     def _features(self) -> list[Tensor]:
         return [each.read(self._stored.member, FEATURES) for each in self._sets]
 
-    def scored(self, trial: Trial, fit: Callable[[], Fit]) -> list[Tensor]:
-        """A trial's values on each set."""
+    def scores(self, trial: Trial, fit: Callable[[], Fit]) -> list[Tensor]:
+        """Return the trial's scores on each validation set."""
         scorer, score = _TrialScorer(trial, self._stored, fit), trial.score
-        # A candidate that fitting replaces, such as a k above the bank's size, was not tried.
+        # Skip a value that fitting overrides, such as a k above the number of fit images.
         if None not in trial.values.values() and scorer.detail(score):
             raise InapplicableError
         found = []
-        for place, logits in enumerate(self._logits):
-            features = self._features[place] if "features" in score.needs else None
-            perturbed = {step: self._perturbed(step, trial, place) for step in score.perturbations}
+        for set_index, logits in enumerate(self._logits):
+            features = self._features[set_index] if "features" in score.needs else None
+            perturbed = {
+                step: self._perturbed(step, trial, set_index) for step in score.perturbations
+            }
             parts = []
-            for rows in torch.arange(len(logits)).split(_ROWS):
+            for rows in torch.arange(len(logits)).split(_BATCH_SIZE):
                 known: dict[Step, Tensor] = {step: v[rows] for step, v in perturbed.items()}
                 own = None if features is None else features[rows]
                 parts.append(scorer.batch(logits[rows], own, known)(score))
             found.append(torch.cat(parts))
         return found
 
-    def _perturbed(self, step: Perturbation, trial: Trial, place: int) -> Tensor:
-        member, data = self._stored.member, self._sets[place]
+    def _perturbed(self, step: Perturbation, trial: Trial, set_index: int) -> Tensor:
+        member, data = self._stored.member, self._sets[set_index]
         if needs_images(trial):
-            return self._images.perturbed(member, step, trial, place)
-        values = read_perturbed(data.outputs, member, step, trial.settings, data.of_fit)
+            return self._images.perturbed(member, step, trial, set_index)
+        values = read_perturbed(data.outputs, member, step, trial.settings, data.is_fit_data)
         rows = data.rows
-        if data.of_fit:
+        if data.is_fit_data:
             rows = seeded_rows(data.outputs.samples, FIT_IMAGES).searchsorted(rows)
         return torch.from_numpy(values[rows])

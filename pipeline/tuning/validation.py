@@ -1,4 +1,4 @@
-"""The images that tuning may look at: none that tests the run, and none that sets a threshold."""
+"""Choosing the validation images, which must not overlap the test or calibration images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,11 +20,11 @@ from store.errors import UserError, counted, listed
 from store.records import Dataset, Member, RunRecord, given_as
 from store.wording import NAME, SOURCE, command, option
 
-MOST_IMAGES = FIT_IMAGES
-"""Of each set. Held-out fit images are then among those that were perturbed."""
+MAX_IMAGES = FIT_IMAGES
+"""The limit for each set. With it, held-out fit images all have stored perturbed outputs."""
 
-_LEAST_IMAGES = 5
-_HELD_OUT_SHARE = 5
+_MIN_IMAGES = 5
+_HOLD_OUT_ONE_IN = 5
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class ValidationSet:
     fingerprint: str
     skips_unreadable: bool
     digests: Digests | None
-    """Of all its images. Imported logits have none."""
-    of_fit: bool = False
+    """The hashes of all images of the source. Imported logits have none."""
+    is_fit_data: bool = False
 
     def read(self, member: Member, name: str) -> Tensor:
-        """A member's logits or features of these rows."""
+        """Read a member's logits or features for these rows."""
         return torch.from_numpy(self.outputs.read_rows(member, self.rows, name))
 
     def images(self) -> Source:
-        """The source that the rows are of. Raises if it cannot be had as it was scored."""
+        """Reopen the source, or raise UserError if it is gone or has changed since scoring."""
         if (ref := stored_ref(self.source)) is None:
             raise UserError(f"The images of {self.title} were in memory.")
         source = ref.open(skip_unreadable=self.skips_unreadable)
@@ -56,8 +56,8 @@ class ValidationSet:
 
 
 @dataclass(frozen=True)
-class Validation:
-    """One ID set and some OOD sets, and the names of the run's datasets among them."""
+class ValidationSets:
+    """The ID set and the OOD sets to tune on, with the names of their datasets."""
 
     inliers: ValidationSet
     outliers: list[ValidationSet]
@@ -71,15 +71,15 @@ class Validation:
 
 def choose_validation(
     store: Store, run: RunRecord, ood: Sequence[str], id_name: str | None, progress: Progress
-) -> Validation:
-    """The named datasets, or else those of the last tuning. ID images default to fit images."""
+) -> ValidationSets:
+    """Take the named datasets, else those of the last tuning. ID images default to fit images."""
     datasets = {each.dataset: each for each in store.datasets(run.run)}
     settings = ScoreSettings.model_validate(run.scoring)
     earlier = [name for name, each in datasets.items() if each.role == "validation"]
     named = {datasets[name].fingerprint: name for name in earlier}
     used = [named[fingerprint] for fingerprint in settings.tuned_on if fingerprint in named]
-    of_id = [name for name in used if given_as(run, datasets[name]) == "shift"]
-    names = list(dict.fromkeys(ood)) or [name for name in used if name not in of_id]
+    used_as_id = [name for name in used if given_as(run, datasets[name]) == "shift"]
+    names = list(dict.fromkeys(ood)) or [name for name in used if name not in used_as_id]
     if not names:
         known = listed(name for name, each in datasets.items() if each.role == "ood") or "none"
         raise UserError(
@@ -89,12 +89,12 @@ def choose_validation(
     for name in names:
         if given_as(run, store.dataset(run.run, name)) != "ood":
             raise UserError(f"{name!r} is not an OOD set, which {option('ood')} takes.")
-    id_name = id_name or (of_id[-1] if of_id else None)
+    id_name = id_name or (used_as_id[-1] if used_as_id else None)
     if id_name is None:
-        inliers = _held_out_fit(store, run, settings)
+        inliers = _from_fit_data(store, run, settings)
     else:
         _check_inliers(run, store.dataset(run.run, id_name))
-        inliers = _of_dataset(store, run, datasets[id_name])
+        inliers = _from_dataset(store, run, datasets[id_name])
     has_digests = run.has_networks
     tests = [
         ImageSet(name, e.role, e.fingerprint, store.digests(run.run, name) if has_digests else None)
@@ -106,14 +106,15 @@ def choose_validation(
         outputs = fit_outputs(store.files, fit, settings.precision)
         digests = outputs.digests() if has_digests else None
         fitted = [ImageSet("the fit data", TRAINING, fit.fingerprint, digests)]
-    sets = [inliers, *(_of_dataset(store, run, datasets[name]) for name in names)]
+    sets = [inliers, *(_from_dataset(store, run, datasets[name]) for name in names)]
     inliers, *outliers = (
-        _apart(each, tests if each.of_fit else tests + fitted, progress) for each in sets
+        _without_overlap(each, tests if each.is_fit_data else tests + fitted, progress)
+        for each in sets
     )
-    return Validation(inliers, outliers, id_name, names)
+    return ValidationSets(inliers, outliers, id_name, names)
 
 
-def _giving_inliers(run: RunRecord) -> str:
+def _how_to_add_inliers(run: RunRecord) -> str:
     method = "score" if run.has_networks else "import_logits"
     scoring = command(method, run.run, shift={"held-out": SOURCE})
     return f"Add other ID images with `{scoring}`, and tune with {option('id', 'held-out')}."
@@ -126,15 +127,15 @@ def _check_inliers(run: RunRecord, dataset: Dataset) -> None:
             "id": "tests the run, and would flatter settings that were tuned on it",
             "calibration": "sets thresholds, whose guarantee fails for a score tuned on it",
         }.get(dataset.role, "is not known to hold ID images")
-        raise UserError(f"{dataset.dataset!r} {why}. {_giving_inliers(run)}")
+        raise UserError(f"{dataset.dataset!r} {why}. {_how_to_add_inliers(run)}")
 
 
-def _of_dataset(store: Store, run: RunRecord, dataset: Dataset) -> ValidationSet:
+def _from_dataset(store: Store, run: RunRecord, dataset: Dataset) -> ValidationSet:
     outputs = stored_dataset(store, run.run, dataset).outputs(store.files, run)
     return ValidationSet(
         repr(dataset.dataset),
         outputs,
-        seeded_rows(dataset.samples, MOST_IMAGES),
+        seeded_rows(dataset.samples, MAX_IMAGES),
         dataset.source,
         dataset.fingerprint,
         bool(store.skipped(run.run, dataset.dataset)),
@@ -142,22 +143,24 @@ def _of_dataset(store: Store, run: RunRecord, dataset: Dataset) -> ValidationSet
     )
 
 
-def _held_out_fit(store: Store, run: RunRecord, settings: ScoreSettings) -> ValidationSet:
+def _from_fit_data(store: Store, run: RunRecord, settings: ScoreSettings) -> ValidationSet:
     if (fit := settings.active_fit) is None:
         raise UserError(
             "Tuning needs ID images that neither test the run nor set its thresholds, and the run "
-            f"has no fit data to take them from. {_giving_inliers(run)}"
+            f"has no fit data to take them from. {_how_to_add_inliers(run)}"
         )
     outputs = fit_outputs(store.files, fit, settings.precision)
-    rows = seeded_rows(fit.samples, min(MOST_IMAGES, fit.samples // _HELD_OUT_SHARE))
+    rows = seeded_rows(fit.samples, min(MAX_IMAGES, fit.samples // _HOLD_OUT_ONE_IN))
     return ValidationSet(
         "the fit data", outputs, rows, fit.source, fit.fingerprint, bool(fit.skipped),
-        outputs.digests() if run.has_networks else None, of_fit=True,
+        outputs.digests() if run.has_networks else None, is_fit_data=True,
     )  # fmt: skip
 
 
-def _apart(given: ValidationSet, others: list[ImageSet], progress: Progress) -> ValidationSet:
-    """Without the images that a test, calibration or fit set has too, going by their hashes."""
+def _without_overlap(
+    given: ValidationSet, others: list[ImageSet], progress: Progress
+) -> ValidationSet:
+    """Drop the images whose hashes are also in a test, calibration or fit set."""
     rows = given.rows
     sharing: list[str] = []
     for other in others:
@@ -167,10 +170,10 @@ def _apart(given: ValidationSet, others: list[ImageSet], progress: Progress) -> 
         if shared.any():
             rows, sharing = rows[~shared], [*sharing, other.title]
     also = f"{counted(len(given.rows) - len(rows), 'image')} that {listed(sharing)} has too"
-    if len(rows) < _LEAST_IMAGES:
+    if len(rows) < _MIN_IMAGES:
         without = f", without {also}" if sharing else ""
         raise UserError(
-            f"Tuning takes at least {_LEAST_IMAGES} images of each set, and {given.title} gives "
+            f"Tuning takes at least {_MIN_IMAGES} images of each set, and {given.title} gives "
             f"{len(rows)}{without}. Give more, or other ones."
         )
     if sharing:

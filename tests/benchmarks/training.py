@@ -87,7 +87,8 @@ def _steps(_):
     from pipeline.device import choose_device
     from pipeline.models.architectures import find_architecture
     from pipeline.progress import Progress
-    from pipeline.training.loop import Learner, make_optimiser, mixed_precision
+    from pipeline.training.loop import NetworkWithLoss, uses_bfloat16
+    from pipeline.training.optimisers import make_optimiser
     from pipeline.training.settings import TrainSettings
 
     where, steps = choose_device("auto", Progress()), {}
@@ -97,18 +98,20 @@ def _steps(_):
         settings = TrainSettings.resolve({"data": "", "outliers": "", "method": method})
         body = find_architecture("wrn-40-2").build(10).to(memory_format=torch.channels_last)
         preprocess = Preprocess(size=32, resize=32, mean=0.5, std=0.25)
-        learner = Learner(body, preprocess, settings, mixed_precision(settings, where)).to(where)
-        optimiser = make_optimiser(learner, settings, 50_000, torch.Generator(where))
+        model = NetworkWithLoss(body, preprocess, settings, uses_bfloat16(settings, where)).to(
+            where
+        )
+        optimiser = make_optimiser(body, model.objective, settings, 50_000, torch.Generator(where))
         for group in optimiser.param_groups:
             group.update(lr=0.01, temperature=0.1)
-        steps[method] = learner, optimiser, labels[:32] if method == "bayes-oe" else labels, []
+        steps[method] = model, optimiser, labels[:32] if method == "bayes-oe" else labels, []
     for _ in range(11):
-        for learner, optimiser, known, seconds in steps.values():
+        for model, optimiser, known, seconds in steps.values():
             started = time.perf_counter()
             optimiser.zero_grad()
-            learner(known, pixels)[0].backward()
+            model(known, pixels)[0].backward()
             optimiser.step()
-            next(learner.parameters()).flatten()[0].item()
+            next(model.parameters()).flatten()[0].item()
             seconds.append(time.perf_counter() - started)
     return {method: statistics.median(step[-1][2:]) for method, step in steps.items()}
 

@@ -4,7 +4,6 @@ import duckdb
 import pytest
 
 from pipeline.data.tables import read_toml
-from pipeline.experiments import definition
 from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import with_underscores
 from pipeline.training.settings import TrainSettings, layered
@@ -97,33 +96,6 @@ def test_tuned_runs_keep_their_settings_and_are_pooled_where_they_are_alike(cli,
     assert first.metrics().equals(tuned)
     assert "in place of the tuned" in cli("experiment", file, "--seed", 0, "--overwrite").err
     assert "tuning chose: ash_percentile" in " ".join(cli("report", first.name).out.split())
-
-
-def test_a_shipped_arm_keeps_the_settings_that_it_was_begun_with(
-    cli, file, query, monkeypatch, interrupted
-):
-    old = '[arms.curated]\nmethod = "bayes-oe"\nlearning_rate = 0.01\nepochs = 3\n'
-    new, old = f"{old}scaled_output = true", f"{old}scaled_output = false\n"
-    earlier = file.with_name("earlier.txt")
-    older = old.replace("0.01", "0.02")
-    earlier.write_text(older.replace("arms.", "1.mine.") + old.replace("arms.", "2.mine."))
-    head, _, tail = FILE.partition('[arms.plain]\n\n[arms.tuned]\nmethod = "oe"\ninit = "plain"')
-    file.write_text(head + old + tail)
-    cli("experiment", file, "--seed", 0)
-    with interrupted("epoch 2/3"):
-        cli("experiment", file, "--seed", 1, code=130)
-
-    file.write_text(f"{head}{new}{tail}")
-    monkeypatch.setattr(definition, "SHIPPED", file.parent)
-    monkeypatch.setattr(definition, "_EARLIER_ARMS", earlier)
-    again = ("experiment", "mine", "--data-root", file.parent, "--seed", 0, "--seed", 1)
-    said = cli(*again, "--seed", 2).err
-    assert said.count("keeps the settings of the release that began it") == 2
-    assert said.count("epoch 1/3") == 1
-    forms = "SELECT config->>'scaled_output' FROM runs ORDER BY run"
-    assert query(forms) == [("false",), ("false",), ("true",)]
-    cli(*again, "--overwrite")
-    assert query(forms) == [("true",)] * 3
 
 
 def arms_of(db):

@@ -19,7 +19,7 @@ from sklearn.metrics import roc_auc_score
 
 from pipeline import Project
 from pipeline.auto import job
-from pipeline.auto.choice import Pool, choose_score
+from pipeline.auto.choice import LabelledFeatures, choose_score
 from pipeline.progress import Progress
 from pipeline.scores.declaration import InapplicableError
 from pipeline.scores.fit import Head
@@ -200,7 +200,9 @@ def one_choice(work, source, test, seed, count):
     features, labels = stored(work, source)
     classes = draw(seed, count)
     rows = first_of_each(labels, classes, 60)
-    pool = Pool(features[rows], classes.searchsorted(labels[rows]), np.arange(len(rows)))
+    pool = LabelledFeatures(
+        features[rows], classes.searchsorted(labels[rows]), np.arange(len(rows))
+    )
     features, labels = stored(work, test)
     if test == source:
         features, labels = np.delete(features, rows, 0), np.delete(labels, rows)

@@ -4,7 +4,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from pipeline.auto import choice
-from pipeline.auto.choice import Pool, Round, Trial
+from pipeline.auto.choice import HoldOutResult, LabelledFeatures, Round
 from pipeline.progress import Progress
 from pipeline.scores.settings import ScoreSettings
 
@@ -16,7 +16,7 @@ def clusters(classes, each, frames=1):
     labels = np.arange(classes * each) % classes
     features = rng.normal(size=(classes, 16))[labels] * 2 + rng.normal(size=(len(labels), 16))
     units = np.arange(len(labels)).repeat(frames)
-    return Pool(features[units].astype(np.float32), labels[units], units)
+    return LabelledFeatures(features[units].astype(np.float32), labels[units], units)
 
 
 def choose(pool):
@@ -30,7 +30,7 @@ def made_up(gaps, images):
         Round(rng.normal(size=(2, images)), {label: rng.normal(size=(images, 2)).T + np.c_[gap]})
         for label, gap in enumerate(np.array(gaps, float))
     ]
-    return Trial(["knn", "fused"], rounds)
+    return HoldOutResult(["knn", "fused"], rounds)
 
 
 def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch):
@@ -44,8 +44,8 @@ def test_a_round_is_fitted_without_its_strangers_and_its_test_images(monkeypatch
 
         monkeypatch.setattr(choice, name, watched)
 
-    watching("_fitted", 0, fitted)
-    watching("_values", 2, tested)
+    watching("_fit_scorer", 0, fitted)
+    watching("_score_values", 2, tested)
     trial = choose(pool).trial
     assert sorted(trial.classes) == list(range(7))
     assert trial.scores == ["energy", "knn", "fused"]

@@ -184,7 +184,7 @@ SCENES = {
     ),
     "experiment": Scene(["experiment study.toml"], ["experiment study.toml"]),
     "killed training": Scene(
-        [f"killed at pipeline.training.checkpoints.ChainJournal.finish: {_LONG_TRAIN}"],
+        [f"killed at pipeline.training.checkpoints.ChainCheckpoints.finish: {_LONG_TRAIN}"],
         [(_LONG_TRAIN, "score r --id leaky.npy --no-fit")],
     ),
     "killed before publishing": Scene(

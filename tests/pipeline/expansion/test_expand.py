@@ -125,7 +125,7 @@ def test_laplace_members_are_draws_on_one_backbone(store):
     fit, features = (network.features(samples.as_input(each)).double() for each in (FIT, IMAGES))
     layer = LastLayer(network.fc.weight.double(), network.fc.bias.double(), torch.eye(3).double())
     posterior = Posterior(layer, [fit])
-    draws = [posterior.draw(np.random.default_rng([0, member])) for member in (1, 2, 3)]
+    draws = [posterior.sample(np.random.default_rng([0, member])) for member in (1, 2, 3)]
     expected = torch.stack([each.logits(features) for each in draws])
     np.testing.assert_allclose(store["laplace"].logits("id"), expected, atol=1e-4)
     folder = Files(store.db).run_folder("laplace")

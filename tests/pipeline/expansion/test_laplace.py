@@ -37,7 +37,7 @@ class UnitNoise:
 
 def logit_covariances(posterior, features):
     """Exactly those of the draws: (samples, classes, classes)."""
-    draws = [posterior.draw(UnitNoise(place)) for place in range(CLASSES * (WIDTH + 1))]
+    draws = [posterior.sample(UnitNoise(place)) for place in range(CLASSES * (WIDTH + 1))]
     steps = torch.stack([each.logits(features) for each in draws])
     steps -= posterior.layer.logits(features)
     return torch.einsum("dni,dnj->nij", steps, steps)
@@ -97,7 +97,7 @@ def test_the_predictive_agrees_with_laplace_torch(case):
     torch.manual_seed(0)
     expected = theirs(others, pred_type="glm", link_approx="mc", n_samples=100_000)
     generator = np.random.default_rng(0)
-    found = torch.stack([ours.draw(generator).logits(others).softmax(-1) for _ in range(4000)])
+    found = torch.stack([ours.sample(generator).logits(others).softmax(-1) for _ in range(4000)])
     np.testing.assert_allclose(found.mean(0), expected, atol=0.015)
     assert (layer.logits(others).softmax(-1) - expected).abs().max() > 0.05
 
@@ -108,4 +108,4 @@ def test_one_logit_has_the_curvature_of_logistic_regression(case):
     posterior = Posterior(LastLayer(layer.weight[:1], None, halves), [features])
     p = (features @ layer.weight[0]).sigmoid()
     assert float(posterior.outputs.values) == pytest.approx(float((p * (1 - p)).sum()))
-    assert not posterior.draw(np.random.default_rng(0)).weight.equal(layer.weight[:1])
+    assert not posterior.sample(np.random.default_rng(0)).weight.equal(layer.weight[:1])

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from pipeline import UserError
-from pipeline.training.loaders import enhanced, jittered
+from pipeline.training.loaders import enhance, jitter
 from tests.samples import make_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (400, 6, 9, 3), np.uint8)
@@ -13,7 +13,7 @@ DICE = np.random.default_rng(1).random((400, 4))
 
 def test_each_factor_scales_its_distance():
     factors = np.random.default_rng(2).uniform(0, 4, (20, 3))
-    found = enhanced(torch.tensor(IMAGES[:20]).double(), torch.tensor(factors))
+    found = enhance(torch.tensor(IMAGES[:20]).double(), torch.tensor(factors))
     for ours, image, own in zip(found, IMAGES.astype(float), factors, strict=False):
         blurred = ndimage.uniform_filter(image, (3, 3, 1), mode="nearest")
         image = blurred + own[0] * (image - blurred)
@@ -25,16 +25,16 @@ def test_each_factor_scales_its_distance():
 @pytest.mark.parametrize("share", [0, 0.25, 1])
 def test_a_share_is_changed_whatever_the_batch(share):
     pixels = torch.tensor(IMAGES)
-    found = jittered(pixels, DICE, share)
+    found = jitter(pixels, DICE, share)
     assert pixels.equal(torch.tensor(IMAGES))
     assert (found != pixels).flatten(1).any(1).float().mean() == pytest.approx(share, abs=0.05)
-    assert jittered(pixels[1::2], DICE[1::2], share).equal(found[1::2])
+    assert jitter(pixels[1::2], DICE[1::2], share).equal(found[1::2])
 
 
 def test_pixels_are_clipped_and_network_inputs_are_not():
-    inputs = jittered(torch.tensor(IMAGES).float(), DICE, 1)
+    inputs = jitter(torch.tensor(IMAGES).float(), DICE, 1)
     assert inputs.min() < 0 < 255 < inputs.max()
-    assert jittered(torch.tensor(IMAGES), DICE, 1).equal(inputs.round().clamp(0, 255).byte())
+    assert jitter(torch.tensor(IMAGES), DICE, 1).equal(inputs.round().clamp(0, 255).byte())
 
 
 @pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from pipeline.training.optimisers import SGHMC, Draw, Schedule
+from pipeline.training.optimisers import SGHMC, Schedule, Snapshot
 from pipeline.training.settings import TrainSettings, layered
 
 
@@ -70,7 +70,7 @@ def test_paper_1s_schedule():
     found = schedule(preset="paper1-resnet50")
     rates = [found.learning_rate(epoch, 0.5) for epoch in (1, 30, 31, 60, 61, 90)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
-    assert found.members() == [Draw(chain, 90) for chain in range(1, 6)]
+    assert found.members() == [Snapshot(chain, 90) for chain in range(1, 6)]
 
 
 def test_few_samples_spread_over_chains_and_cycles_and_more_keep_their_numbers():

@@ -9,7 +9,6 @@ from pipeline.data.references import data_ref
 from pipeline.distributed import Subgroup
 from pipeline.progress import Progress
 from pipeline.training import loaders
-from pipeline.training.loop import Stream
 from tests.samples import as_input, make_images, write_npz
 
 CPU, PREPROCESS = torch.device("cpu"), Preprocess(size=16, resize=16, mean=0, std=1)
@@ -21,7 +20,9 @@ def source(tmp_path):
 
 
 def steps(count=6, subgroup=None):
-    return Stream(None, 60, 20).steps(count, np.random.default_rng(0), subgroup or Subgroup())
+    return loaders.ShuffledBatches(None, 60, 20).steps(
+        count, np.random.default_rng(0), subgroup or Subgroup()
+    )
 
 
 @pytest.mark.parametrize("resident_bytes", [2**30, 0])
@@ -29,9 +30,9 @@ def test_each_image_is_a_padded_crop_of_its_own_and_perhaps_flipped(
     source, tmp_path, monkeypatch, resident_bytes
 ):
     monkeypatch.setattr(loaders, "RESIDENT_BYTES", resident_bytes)
-    feed = loaders.CropFeed(source, PREPROCESS, "flip-crop", CPU, tmp_path, Progress())
+    loader = loaders.ShiftLoader(source, PREPROCESS, "flip-crop", CPU, tmp_path, Progress())
     padded, seen = np.pad(make_images(60)[0], [(0, 0), (2, 2), (2, 2), (0, 0)]), set()
-    for step, batch in zip(steps(30), feed.batches(steps(30)), strict=True):
+    for step, batch in zip(steps(30), loader.batches(steps(30)), strict=True):
         for index, image in zip(step.indices, batch.numpy(), strict=True):
             [way] = [
                 (top, left, flip)
@@ -48,7 +49,9 @@ def test_oblong_float_tensors_are_padded_with_black_as_their_pictures_are(tmp_pa
     pixels = make_images(60)[0][:, :8]
     preprocess = Preprocess(size=(8, 16), resize=(8, 16), mean=0.5, std=0.25)
     pictures, floats = (
-        loaders.CropFeed(data_ref(each).open(), preprocess, "flip-crop", CPU, tmp_path, Progress())
+        loaders.ShiftLoader(
+            data_ref(each).open(), preprocess, "flip-crop", CPU, tmp_path, Progress()
+        )
         for each in (pixels, torch.utils.data.TensorDataset(as_input(pixels)))
     )
     expected = as_input(torch.cat([*pictures.batches(steps())])).permute(0, 2, 3, 1)
@@ -67,7 +70,8 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
     image = torch.empty(1, *size[::-1])
     theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
     boxes = [
-        loaders.random_box(*size, dice) for dice in np.random.default_rng(0).random((1500, 22))
+        loaders.random_box(*size, uniforms)
+        for uniforms in np.random.default_rng(0).random((1500, 22))
     ]
     ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
     for one, other in zip(np.transpose(ours), np.transpose(theirs), strict=True):
@@ -76,6 +80,6 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
 
 def test_the_decoded_cache_changes_no_pixel(source, tmp_path):
     plain, cached = (
-        loaders.ResizedCropFeed(source, PREPROCESS, CPU, at) for at in (None, tmp_path)
+        loaders.ResizedCropLoader(source, PREPROCESS, CPU, at) for at in (None, tmp_path)
     )
     assert torch.cat([*plain.batches(steps())]).equal(torch.cat([*cached.batches(steps())]))
