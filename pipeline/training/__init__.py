@@ -8,7 +8,8 @@ sampler.
 - `loop`: the training loop.
 - `objectives`: the losses.
 - `optimisers`: SGD, AdamW, the SGHMC sampler, and their schedule.
-- `settings`, `plan`: what the user sets, and its resolution against the data and the network.
+- `hyperparameters`, `settings`: what the user can set, and each method's defaults.
+- `plan`: the settings resolved against the data and the network.
 - `data`, `loaders`: opening the images, and making augmented batches of them.
 - `transfer`, `frozen`: starting from trained weights, and fitting linear heads on them.
 - `checkpoints`, `resume`: a chain's files, and matching a request with an existing run.
