@@ -21,7 +21,7 @@ from pipeline.models.checkpoints import (
     weights_of,
 )
 from pipeline.models.huggingface import CONFIG_SUFFIX
-from pipeline.models.kept_code import build_with_weights, is_code_intact, keep_code
+from pipeline.models.kept_code import build_with_weights, is_code_intact, keep_network_code
 from pipeline.models.network import Network, class_rows, is_close, probe_outputs
 from pipeline.models.spec import NetworkSpec
 from store.db.files import Files, key
@@ -47,7 +47,7 @@ def save_member(
     folder, spec = files.run_folder(run), spec.design()
     body = build_with_weights(architecture, spec, weights)
     # First, since running the code shows which files it reads, and they count in its digest.
-    spec = keep_code(architecture, spec, body, weights, folder)
+    spec = keep_network_code(architecture, spec, body, weights, folder)
     digest = member_digest(architecture, spec, weights)
     backbone = backbone_digest(architecture, spec, weights)
     twin = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
@@ -272,7 +272,7 @@ def load_network(files: Files, run: str, member: Member) -> Network:
     is_checked = spec.checksum and (spec.code or not isinstance(architecture, FileArchitecture))
     if not (is_checked or isinstance(architecture, LiveArchitecture)):
         if isinstance(architecture, FileArchitecture):
-            with architecture.code.watched():
+            with architecture.code.recording_reads():
                 probe_outputs(network.body, spec)
         if not matches_member(member, architecture, weights):
             raise UserError(

@@ -27,7 +27,7 @@ from pipeline.models.checkpoints import (
 )
 from pipeline.models.fingerprint import fingerprint
 from pipeline.models.inspection import InputError, Inspection, inspect_network, nondeterminism_error
-from pipeline.models.kept_code import build_with_weights, restore_code
+from pipeline.models.kept_code import build_with_weights, restore_network_code
 from pipeline.models.members import (
     load_network,
     matches_member,
@@ -234,7 +234,7 @@ def _size_of(name: str, found: Any, usual: Any, architecture: Architecture) -> S
 def _check_repeatable(
     architecture: FileArchitecture, body: nn.Module, spec: NetworkSpec, weights: Weights
 ) -> None:
-    with architecture.code.watched():
+    with architecture.code.recording_reads():
         probe = probe_outputs(body, spec)
     if not spec.varies and not is_close(
         probe_outputs(build_with_weights(architecture, spec, weights), spec), probe
@@ -487,7 +487,7 @@ def _confirmed(
                 "was trained with another, register a new run with its size, mean and std."
             )
         restore_weights(files, run.run, member, candidate.weights)
-        restore_code(candidate.architecture, member_spec(member), files.run_folder(run.run))
+        restore_network_code(candidate.architecture, member_spec(member), files.run_folder(run.run))
     return _with_stated(run, [each.model.preprocess for each in candidates], files)
 
 

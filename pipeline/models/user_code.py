@@ -1,6 +1,7 @@
-"""Functions from the user's own files, loaded without putting their folder on `sys.path`.
+"""Load a function from a user's FILE.py, track the files that it uses, and copy them.
 
-That folder may hold a `store.py` or a `pipeline.py`, which must never shadow a package.
+The file's folder is never put on `sys.path`: it may hold a `store.py` or a `pipeline.py`, which
+must not shadow our packages. Modules beside the file are imported by a temporary finder instead.
 """
 
 import builtins
@@ -22,141 +23,27 @@ from typing import Any
 from store.db.files import key, whole_file
 from store.errors import UserError, unknown
 
-OWN_PACKAGES = ("pipeline", "store")
+_OWN_PACKAGES = ("pipeline", "store")
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
 _READS: ContextVar[tuple[set[str], ...]] = ContextVar("reads", default=())
 
 
-def is_installed_file(path: str) -> bool:
-    """Whether a file is part of Python, of an installed package or of this one."""
-    ours = [str(Path(__file__).parents[2] / name) for name in OWN_PACKAGES]
-    file = Path(path)
-    return bool({"site-packages", "dist-packages"} & set(file.parts)) or any(
-        file.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *ours)
-    )
-
-
-def is_installed(module: str) -> bool:
-    """Whether any process of this environment can import a module that this one has imported."""
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names or package in OWN_PACKAGES:
-        return True
-    found = getattr(sys.modules.get(package), "__dict__", {})
-    places = [found["__file__"]] if found.get("__file__") else list(found.get("__path__", ()))
-    return any(map(is_installed_file, places))
-
-
-@cache
-def _start_watching() -> None:
-    """Python cannot remove an audit hook, so one serves the whole process."""
-
-    def record(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (watchers := _READS.get()):
-            path, _, flags = arguments
-            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
-                for paths in watchers:
-                    paths.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100 (keeps links)
-
-    sys.addaudithook(record)
-
-
-@contextmanager
-def files_read() -> Iterator[set[Path]]:
-    """The data files that the block opens for reading. The set is filled when the block ends."""
-    _start_watching()
-    opened: set[str] = set()
-    files: set[Path] = set()
-    token = _READS.set((*_READS.get(), opened))
-    try:
-        yield files
-    finally:
-        _READS.reset(token)
-        files.update(Path(path) for path in opened if _is_users_data(path))
-
-
-def _is_users_data(path: str) -> bool:
-    file, home = Path(path), Path.home()
-    # Libraries keep their downloads and settings in hidden folders such as ~/.cache.
-    if file.is_relative_to(home) and str(file.relative_to(home)).startswith("."):
-        return False
-    if file.suffix in (".py", ".pyc") or path.startswith(_SYSTEM) or is_installed_file(path):
-        return False
-    return file.is_file()
-
-
-@contextmanager
-def modules_imported() -> Iterator[set[str]]:
-    """The modules that the block imports and that are not installed."""
-    names: set[str] = set()
-    original = builtins.__import__
-
-    def recording(name: str, *arguments: Any, **options: Any) -> Any:
-        module = original(name, *arguments, **options)
-        if not is_installed(module.__name__):
-            names.add(module.__name__)
-        return module
-
-    builtins.__import__ = recording
-    try:
-        yield names
-    finally:
-        builtins.__import__ = original
-
-
-MAX_DATA = 64 << 20
-"""The bytes of data files that are copied with a user's code."""
+_MAX_DATA_BYTES = 64 << 20
+"""Size limit for the data files that are copied with a user's code."""
 
 _MANIFEST = "kept-data.json"
-"""The hash of each data file that the code read, with the names of its copies beside the code."""
+"""File beside a copy that maps the hash of each data file to the names of its copies."""
 
 
 def is_reference(text: str) -> bool:
-    """Whether text has the form FILE.py:FUNCTION, or is a FILE.py that lacks its function."""
+    """Whether `text` has the form FILE.py:FUNCTION, or just FILE.py."""
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
-
-
-class _Siblings:
-    """Imports the modules that lie beside the user's file, unless they are installed too."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.found: set[str] = set()
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> ModuleSpec | None:
-        spec = None if path else PathFinder.find_spec(name, [str(self.folder)])
-        if spec is None or name in OWN_PACKAGES or name in sys.stdlib_module_names:
-            return None
-        specs = (each.find_spec(name, None) for each in sys.meta_path if each is not self)
-        if other := next(filter(None, specs), None):
-            places = (
-                [other.origin] if other.origin else list(other.submodule_search_locations or ())
-            )
-            if any(map(is_installed_file, places)) or (other.origin and not spec.origin):
-                return None
-        self.found.add(name)
-        if spec.origin and spec.origin.endswith(".py"):
-            spec.loader = _FromSource(name, spec.origin)
-        return spec
-
-
-class _FromSource(SourceFileLoader):
-    """Ignores cached bytecode, which outlives an edit made within the same second."""
-
-    def get_code(self, fullname: str) -> Any:
-        return compile(Path(self.path).read_bytes(), self.path, "exec")
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass
 class UserFunction:
-    """A function in a user's file, and the files that loading and calling it have used."""
+    """A function loaded from a user's file, with a record of the files that it has used."""
 
     path: Path
     name: str
@@ -164,11 +51,11 @@ class UserFunction:
     files: set[Path] = field(init=False)
     """Its own file, and the modules beside it that it imported."""
     data: dict[Path, str] = field(init=False, default_factory=dict)
-    """The other files that it read, with a hash of each."""
+    """The data files that it has read, with the hash of each."""
 
     @classmethod
     def load(cls, reference: str) -> "UserFunction":
-        """The function named by FILE.py:FUNCTION."""
+        """Load the function named by FILE.py:FUNCTION."""
         if reference.endswith(".py"):
             raise UserError(f"Name a function in {reference}, as in {reference}:FUNCTION.")
         path, _, name = reference.rpartition(":")
@@ -179,13 +66,13 @@ class UserFunction:
             raise UserError(f"There is no file {self.path}. Check the path.")
         self.files = {self.path}
         self._texts = {self.path: self.path.read_bytes()}
-        self._kept_data = self._manifest()
-        self._beside = {
+        self._kept_data = self._read_manifest()
+        self._sibling_names = {
             name
             for name in {each.partition(".")[0] for each in list(sys.modules)} - {"__main__"}
             if os.path.exists(self.path.parent / f"{name}.py")  # noqa: PTH110 (any name)
             or os.path.isdir(self.path.parent / name)  # noqa: PTH112
-            if not is_installed(name) and _Siblings(self.path.parent).find_spec(name)
+            if not is_installed(name) and _SiblingFinder(self.path.parent).find_spec(name)
         }
         spec = importlib.util.spec_from_file_location(f"user_{key(str(self.path))}", self.path)
         assert spec is not None
@@ -199,11 +86,15 @@ class UserFunction:
         self.function = public[self.name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._running(f"{self.path.name}:{self.name}"):
-            return self.function(*args, **kwargs)
+        return self.run(lambda: self.function(*args, **kwargs))
 
-    def _manifest(self) -> set[str] | None:
-        """For a kept copy, the hash of each data file that the original read."""
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Call `work` with this file's sibling modules importable and its reads recorded."""
+        with self._running(f"{self.path.name}:{self.name}"):
+            return work()
+
+    def _read_manifest(self) -> set[str] | None:
+        """If this is a copy, return the hashes of the data files that the original read."""
         path = self.path.with_name(_MANIFEST)
         try:
             return set(json.loads(path.read_bytes())) if path.is_file() else None
@@ -211,32 +102,32 @@ class UserFunction:
             raise UserError(f"{path} is damaged. Give {self.path.name} again.") from error
 
     def sources(self) -> dict[str, bytes]:
-        """The text of each module as it was run, by its path from the main file's folder."""
+        """Return each module's source as it was run, by path from the main file's folder."""
         folder = self.path.parent
         return {f.relative_to(folder).as_posix(): self._texts[f] for f in sorted(self.files)}
 
     @property
     def modules_digest(self) -> str:
-        """A hash of the code alone, which is what store format 1 recorded."""
-        return key(self.name, {name: text.hex() for name, text in self.sources().items()})
+        """Hash of the source code alone. Store format 1 recorded this one."""
+        return _modules_digest(self.name, self.sources())
 
     @property
     def digest(self) -> str:
-        """A hash of the code, and of the data files that it has read so far."""
-        data = self._data_hashes()
-        return key(self.modules_digest, data) if data else self.modules_digest
+        """Hash of the source code and of the data files that it has read so far."""
+        return _full_digest(self.modules_digest, self._data_hashes())
 
     def _data_hashes(self) -> list[str]:
         return sorted({*self.data.values(), *(self._kept_data or ())})
 
     @property
     def too_much_data(self) -> bool:
-        return sum(path.stat().st_size for path in self.data if path.is_file()) > MAX_DATA
+        return sum(path.stat().st_size for path in self.data if path.is_file()) > _MAX_DATA_BYTES
 
     def copy_to(self, folder: Path) -> str:
-        """Copy the code and the data beside it under `folder`, and return the copy's reference.
+        """Copy the code and its data files into `folder`, and return the copy's FILE.py:FUNCTION.
 
-        The copy refuses to run if it reads a file elsewhere that has changed since.
+        Data files outside the code's folder are only hashed: the copy refuses to run if they
+        change.
         """
         target, home = folder / self.digest, self.path.parent
         contents = self.sources()
@@ -254,12 +145,12 @@ class UserFunction:
         return f"{target / self.path.name}:{self.name}"
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Count the files that the block reads as this code's, such as in a network's forward."""
+    def recording_reads(self) -> Iterator[None]:
+        """Add the files that the block reads to `data`, for example during a forward pass."""
         with files_read() as read:
             yield
         for path in read - self.data.keys():
-            checksum = _checksum(path)
+            checksum = file_checksum(path)
             if self._kept_data is not None and checksum not in self._kept_data:
                 raise UserError(
                     f"{self.path.name} reads {path}, which has changed since the run took "
@@ -269,22 +160,23 @@ class UserFunction:
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:
-        siblings = _Siblings(self.path.parent)
-        # The caller may have imported the same files, or other versions of them.
-        hidden = {name: sys.modules[name] for name in _imported(self._beside)}
+        """Context for running the user's code: sibling imports work, and errors become UserError."""
+        siblings = _SiblingFinder(self.path.parent)
+        # Hide the caller's own imports of these files, which may be other versions.
+        hidden = {name: sys.modules[name] for name in _imported_modules(self._sibling_names)}
         for name in hidden:
             del sys.modules[name]
         sys.meta_path.insert(0, siblings)
         try:
-            with self.watched():
+            with self.recording_reads():
                 try:
                     yield
                 except (Exception, SystemExit) as error:
                     raise UserError(f"{what} raised {type(error).__name__}: {error}") from error
         finally:
             sys.meta_path.remove(siblings)
-            # Forgotten again, since another member's folder may have modules of the same names.
-            for name in _imported(siblings.found):
+            # Unload them, since another member's folder may have modules with the same names.
+            for name in _imported_modules(siblings.found):
                 file = getattr(sys.modules.pop(name), "__file__", None)
                 if file and Path(file).is_relative_to(self.path.parent):
                     self.files.add(Path(file))
@@ -292,23 +184,14 @@ class UserFunction:
             sys.modules.update(hidden)
 
 
-def _imported(packages: Collection[str]) -> list[str]:
-    """The modules of some packages that this process has imported."""
-    if not packages:
-        return []  # the usual case, which is spared a pass over thousands of modules
-    return [name for name in list(sys.modules) if name.partition(".")[0] in packages]
-
-
 def is_copy_intact(reference: Path) -> bool:
-    """Check a kept FILE.py:FUNCTION without running it. Its folder's name is its digest."""
+    """Check a copied FILE.py:FUNCTION against its folder's name (its digest), without running it."""
     folder, function = reference.parent, reference.name.rpartition(":")[2]
-    manifest = folder / "kept-data.json"
+    manifest = folder / _MANIFEST
     try:
         copies = dict(json.loads(manifest.read_bytes())) if manifest.exists() else {}
         for checksum, names in copies.items():
-            if any(
-                hashlib.sha256((folder / n).read_bytes()).hexdigest() != checksum for n in names
-            ):
+            if any(file_checksum(folder / name) != checksum for name in names):
                 return False
     except (ValueError, TypeError, FileNotFoundError):
         return False
@@ -319,8 +202,141 @@ def is_copy_intact(reference: Path) -> bool:
     imported = {
         name: text for name, text in texts.items() if hashlib.sha256(text).hexdigest() not in copies
     }
-    for modules in (texts, imported):
-        digest = key(function, {name: text.hex() for name, text in modules.items()})
-        if (key(digest, data_hashes) if data_hashes else digest) == folder.name:
-            return True
-    return False
+    return any(
+        _full_digest(_modules_digest(function, modules), data_hashes) == folder.name
+        for modules in (texts, imported)
+    )
+
+
+def file_checksum(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_installed(module: str) -> bool:
+    """Whether an imported module is installed, so that other processes can import it too."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names or package in _OWN_PACKAGES:
+        return True
+    found = getattr(sys.modules.get(package), "__dict__", {})
+    places = [found["__file__"]] if found.get("__file__") else list(found.get("__path__", ()))
+    return any(map(_is_installed_file, places))
+
+
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Collect the data files that the block opens for reading. The set is filled on exit."""
+    _install_audit_hook()
+    opened: set[str] = set()
+    files: set[Path] = set()
+    token = _READS.set((*_READS.get(), opened))
+    try:
+        yield files
+    finally:
+        _READS.reset(token)
+        files.update(Path(path) for path in opened if _is_data_file(path))
+
+
+@contextmanager
+def modules_imported() -> Iterator[set[str]]:
+    """Collect the names of the modules that the block imports and that are not installed."""
+    names: set[str] = set()
+    original = builtins.__import__
+
+    def recording(name: str, *arguments: Any, **options: Any) -> Any:
+        module = original(name, *arguments, **options)
+        if not is_installed(module.__name__):
+            names.add(module.__name__)
+        return module
+
+    builtins.__import__ = recording
+    try:
+        yield names
+    finally:
+        builtins.__import__ = original
+
+
+def _is_installed_file(path: str) -> bool:
+    """Whether a file is part of Python, of an installed package or of this one."""
+    ours = [str(Path(__file__).parents[2] / name) for name in _OWN_PACKAGES]
+    file = Path(path)
+    return bool({"site-packages", "dist-packages"} & set(file.parts)) or any(
+        file.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *ours)
+    )
+
+
+@cache
+def _install_audit_hook() -> None:
+    """Install the hook behind `files_read`, once: Python cannot remove an audit hook."""
+
+    def record(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (watchers := _READS.get()):
+            path, _, flags = arguments
+            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+                for paths in watchers:
+                    paths.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100 (keeps links)
+
+    sys.addaudithook(record)
+
+
+def _is_data_file(path: str) -> bool:
+    file, home = Path(path), Path.home()
+    # Libraries keep their downloads and settings in hidden folders such as ~/.cache.
+    if file.is_relative_to(home) and str(file.relative_to(home)).startswith("."):
+        return False
+    if (
+        file.suffix in (".py", ".pyc")
+        or path.startswith(_SYSTEM_FOLDERS)
+        or _is_installed_file(path)
+    ):
+        return False
+    return file.is_file()
+
+
+class _SiblingFinder:
+    """Import finder for the modules beside the user's file. Installed modules take priority."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.found: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        spec = None if path else PathFinder.find_spec(name, [str(self.folder)])
+        if spec is None or name in _OWN_PACKAGES or name in sys.stdlib_module_names:
+            return None
+        specs = (each.find_spec(name, None) for each in sys.meta_path if each is not self)
+        if other := next(filter(None, specs), None):
+            places = (
+                [other.origin] if other.origin else list(other.submodule_search_locations or ())
+            )
+            if any(map(_is_installed_file, places)) or (other.origin and not spec.origin):
+                return None
+        self.found.add(name)
+        if spec.origin and spec.origin.endswith(".py"):
+            spec.loader = _UncachedLoader(name, spec.origin)
+        return spec
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Loader that ignores cached bytecode, which is stale after an edit in the same second."""
+
+    def get_code(self, fullname: str) -> Any:
+        return compile(Path(self.path).read_bytes(), self.path, "exec")
+
+
+def _imported_modules(packages: Collection[str]) -> list[str]:
+    """Return the names in `sys.modules` that belong to these top-level packages."""
+    if not packages:
+        return []  # the usual case: skip scanning thousands of modules
+    return [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+
+
+def _modules_digest(function: str, sources: dict[str, bytes]) -> str:
+    return key(function, {name: text.hex() for name, text in sources.items()})
+
+
+def _full_digest(modules_digest: str, data_hashes: list[str]) -> str:
+    return key(modules_digest, data_hashes) if data_hashes else modules_digest

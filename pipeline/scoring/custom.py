@@ -31,7 +31,7 @@ from pipeline.scoring.custom_code import (
     KeptFunction,
     keep_callable,
     keep_file,
-    run_as,
+    run_in_context,
     signature_of,
 )
 from store.display import average_name
@@ -296,7 +296,9 @@ def _trial(name: str, is_fitted: bool, head: Head) -> Callable[[Function], bool]
     scorer = FeatureScorer(features, torch.arange(rows) % len(head.bias), head)
 
     def trial(version: Function) -> bool:
-        score = _declared(name, _function_of(version), partial(run_as, version), {}, is_fitted)
+        score = _declared(
+            name, _function_of(version), partial(run_in_context, version), {}, is_fitted
+        )
         # Real inputs may fare better, and a true fault is reported when they don't.
         with suppress(UserError):
             scorer.batch(head(features[:8]), features[:8])(score)

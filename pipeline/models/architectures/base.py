@@ -1,4 +1,4 @@
-"""The interface of an architecture."""
+"""The base class of all architectures."""
 
 from typing import Any
 
@@ -11,36 +11,36 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 class Architecture:
-    """A family of networks that differ in their number of outputs."""
+    """Builds networks of one design, with any number of outputs."""
 
     small = False
-    """Made for small images, and takes any size."""
+    """Whether it is designed for small images and accepts any size."""
     published = False
-    """Its makers offer weights, whose preprocessing is known."""
+    """Whether pretrained weights with known preprocessing are available."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @property
     def digest(self) -> str:
-        """What tells its code from that of other architectures."""
+        """Identifies the architecture's code. It is part of each member's digest."""
         return self.name
 
     @property
     def identity(self) -> str:
-        """What decides the networks that `build` gives, besides the seed."""
+        """Identifies everything that determines the result of `build`, except the seed."""
         return self.digest
 
     @property
     def class_names(self) -> list[str] | None:
-        """Those of its own weights' outputs, if it knows them."""
+        """The class names of the pretrained weights, if known."""
         return None
 
     def check_own_head(self) -> None:
-        """Raise if the head that it comes with is known not to pick one class for each image."""
+        """Raise if the pretrained head is known not to be a single-label classifier."""
 
     def for_input(self, shape: tuple[int, int] | None, grey: bool) -> "Architecture":
-        """The same family built for other inputs, as far as it can be."""
+        """Return a variant for another image shape or for grey images, or `self` if none."""
         return self
 
     def refuse_dropout(self, dropout: float) -> None:
@@ -48,20 +48,20 @@ class Architecture:
             raise UserError(f"{self.name} has no dropout setting. Set dropout to 0.")
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
-        """A network with new weights; of its usual number of outputs, if none is given."""
+        """Build a newly initialised network. `outputs=None` means the default number."""
         raise NotImplementedError
 
     def blank(self, outputs: int | None) -> nn.Module:
-        """A network whose weights are all about to be replaced, and so may be anything."""
+        """Build a network to load weights into. It may skip initialisation."""
         return self.build(outputs)
 
     def pretrained(self) -> nn.Module:
-        """The network with the weights that come with it."""
+        """Build the network with its pretrained weights."""
         raise UserError(f"{self.name} has no weights of its own. Give {self.name}=CHECKPOINT.")
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        """The usual preprocessing, as the fields of a `Preprocess`.
+        """Return the default preprocessing, as fields of a `Preprocess`.
 
-        Its `unknown` lists the settings that cannot be assumed for weights that are trained.
+        The field `unknown` lists the settings that are mere placeholders for trained weights.
         """
         return {"size": 32, "resize": 32, **IMAGENET, "unknown": REQUIRED}

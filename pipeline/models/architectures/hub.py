@@ -1,6 +1,6 @@
-"""hf:NAME: a Hugging Face model, by its name on the hub or in a folder.
+"""Hugging Face architectures: hf:NAME on the hub, or hf:FOLDER.
 
-Only classes that ship with transformers are built, so no code that comes with a model is run.
+Only classes that ship with transformers are built. Code that comes with a model is never run.
 """
 
 import copy
@@ -33,43 +33,24 @@ from store.db.files import key, whole_file
 from store.errors import UserError, listed
 from store.wording import RUN, SOURCE, command, option
 
-_LEFT_OUT = (
+_IGNORED_CONFIG_KEYS = (
     *("id2label", "label2id", "transformers_version"),
-    # These change what is returned, and not its values.
+    # These change the form of the output, not its values.
     *("return_dict", "torchscript", "output_attentions", "output_hidden_states"),
     # These may name remote code.
     *("auto_map", "attn_implementation", "experts_implementation"),
 )
 
 
-class Embedding(nn.Module):
-    """A headless model's pooled output, else its class token, else the mean of its positions."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        # Such a pooler is a layer of some task, and most backbones come without its weights.
-        if hasattr(getattr(model, "pooler", None), "dense"):
-            model.register_module("pooler", None)
-        self.model = model
-        self._has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(images)
-        states: Tensor = output.get("pooler_output", output["last_hidden_state"])
-        if states.ndim == 3:
-            return states[:, 0] if self._has_class_token else states.mean(1)
-        return states.mean((2, 3)) if states.ndim == 4 else states
-
-
 class ConfigArchitecture(Architecture):
-    """The networks of a transformers config. A run keeps that, and needs the hub no more."""
+    """An architecture defined by a transformers config, which a run stores to work offline."""
 
     revision: str | None = None
     """The commit of the hub's repository that is being read."""
 
     def __init__(self, name: str, config: dict[str, Any], width: int | None = None) -> None:
         super().__init__(name)
-        self._config, self._width = _of_the_network(config), width
+        self._config, self._width = _network_config(config), width
         classes = config.get("architectures") or []
         self._classifies = any("ForImageClassification" in each for each in classes)
 
@@ -87,7 +68,7 @@ class ConfigArchitecture(Architecture):
             ) from error
 
     def save(self, path: Path) -> None:
-        # Without the folder's place, since bundles get this file.
+        # Strip the local path, since this file is copied into bundles.
         name = re.sub(r":/.*/", ":", self.name)
         kept = {"name": name, "config": self._config, "width": self._width}
         with whole_file(path) as partial:
@@ -100,8 +81,8 @@ class ConfigArchitecture(Architecture):
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         self.refuse_dropout(dropout)
         with quiet_transformers(self.name):
-            kind, config = self._kind_and_config(outputs)
-            model = kind.from_config(config, trust_remote_code=False, dtype=torch.float32)
+            auto_class, config = self._auto_class_and_config(outputs)
+            model = auto_class.from_config(config, trust_remote_code=False, dtype=torch.float32)
         return self._network(model, outputs)
 
     def blank(self, outputs: int | None) -> nn.Module:
@@ -111,7 +92,7 @@ class ConfigArchitecture(Architecture):
             with no_init_weights():
                 return self.build(outputs)
 
-    def _kind_and_config(self, outputs: int | None) -> tuple[Any, Any]:
+    def _auto_class_and_config(self, outputs: int | None) -> tuple[Any, Any]:
         import transformers
 
         family = self._config.get("model_type", "")
@@ -146,7 +127,7 @@ class ConfigArchitecture(Architecture):
 
 
 class HubArchitecture(ConfigArchitecture):
-    """A model with its weights, its image processor and its class names."""
+    """A model on the hub or in a folder, with its weights, image processor and class names."""
 
     published = True
 
@@ -171,8 +152,8 @@ class HubArchitecture(ConfigArchitecture):
         counted = {"num_labels": len(self._labels)} if self._labels else {}
         super().__init__(name, config | counted)
         with quiet_transformers(name):
-            kind, _ = self._kind_and_config(None)
-        if kind.__name__ in (config.get("auto_map") or {}):
+            auto_class, _ = self._auto_class_and_config(None)
+        if auto_class.__name__ in (config.get("auto_map") or {}):
             raise UserError(
                 f"{name} is defined by code that comes with it, which is never run, and "
                 "transformers' own class may compute something else. If you trust that code, load "
@@ -181,8 +162,8 @@ class HubArchitecture(ConfigArchitecture):
 
     def pretrained(self) -> nn.Module:
         with quiet_transformers(self.name), explain_download_errors(self._place, "weights"):
-            kind, config = self._kind_and_config(None)
-            model, report = kind.from_pretrained(
+            auto_class, config = self._auto_class_and_config(None)
+            model, report = auto_class.from_pretrained(
                 self._place,
                 config=config,
                 revision=self.revision,
@@ -223,7 +204,7 @@ class HubArchitecture(ConfigArchitecture):
 
     @property
     def class_names(self) -> list[str] | None:
-        """A name that several classes have is followed by the number of each."""
+        """The labels in the config. Duplicate labels get their index appended."""
         names = [str(self._labels.get(str(n), n)) for n in range(len(self._labels))]
         if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
             return None
@@ -231,9 +212,29 @@ class HubArchitecture(ConfigArchitecture):
         return [name if counts[name] == 1 else f"{name} ({n})" for n, name in enumerate(names)]
 
 
-def _of_the_network(config: dict[str, Any]) -> dict[str, Any]:
+class Embedding(nn.Module):
+    """Returns a backbone's pooled output, else its class token, else its mean over positions."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # A dense pooler is task-specific, and most backbones come without its weights.
+        if hasattr(getattr(model, "pooler", None), "dense"):
+            model.register_module("pooler", None)
+        self.model = model
+        self._has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(images)
+        states: Tensor = output.get("pooler_output", output["last_hidden_state"])
+        if states.ndim == 3:
+            return states[:, 0] if self._has_class_token else states.mean(1)
+        return states.mean((2, 3)) if states.ndim == 4 else states
+
+
+def _network_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config without the keys that have no effect on the computation."""
     return {
-        name: _of_the_network(value) if isinstance(value, dict) else value
+        name: _network_config(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if not name.startswith("_") and name not in _LEFT_OUT
+        if not name.startswith("_") and name not in _IGNORED_CONFIG_KEYS
     }

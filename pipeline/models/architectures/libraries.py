@@ -1,4 +1,4 @@
-"""Architectures that a name stands for: the built-in ones, torchvision's and timm's."""
+"""Architectures chosen by name: built-in, torchvision and timm."""
 
 import math
 import re
@@ -17,12 +17,69 @@ from pipeline.settings import per_channel
 from store.errors import UserError, unknown
 from store.wording import install_line
 
-RESCALING = ("googlenet", "inception_v3")
-"""torchvision's networks whose published weights switch on a transform of the input."""
+_RESCALING = ("googlenet", "inception_v3")
+"""torchvision networks that rescale their input when loaded with pretrained weights."""
+
+
+def library_architecture(name: str) -> Architecture:
+    """Return the built-in, torchvision or timm architecture with that name."""
+    if name.startswith("timm:"):
+        return _Timm(name)
+    family = name.partition("@")[0]
+    if family in ("cnn", "resnet18-32") or re.fullmatch(r"wrn-\d{1,9}-\d{1,9}", family):
+        return _Builtin(name)
+    from torchvision import models
+
+    known = models.list_models(module=models)
+    if family not in known:
+        remedy = "Other forms are wrn-DEPTH-WIDTH, timm:NAME, hf:NAME and FILE.py:FUNCTION."
+        raise unknown("architecture", name, ["cnn", "resnet18-32", "wrn-40-2", *known], remedy)
+    return _Torchvision(name)
+
+
+def torchvision_preprocess(weights: Any) -> dict[str, Any]:
+    """Return the `Preprocess` fields for a torchvision weights enum."""
+    steps = weights.transforms()
+    return {
+        "size": steps.crop_size[0],
+        "resize": steps.resize_size[0],
+        "mean": steps.mean,
+        "std": steps.std,
+        "interpolation": steps.interpolation.value,
+    }
+
+
+def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `Preprocess` fields for a timm `pretrained_cfg`."""
+    from timm.data import config as data
+
+    timm_data: Any = data
+    config = timm_data.resolve_data_config(
+        pretrained_cfg=dict(pretrained) or {"input_size": (3, 224, 224)}
+    )
+    _, *shape = config["input_size"]
+    resize = [math.floor(side / config["crop_pct"]) for side in shape]
+    mode, padding = config["crop_mode"], None
+    if mode == "border":
+        padding = tuple(round(255 * each) for each in per_channel(list(config["mean"])))
+    elif config["crop_pct"] > 1:
+        padding = (0, 0, 0)
+    return {
+        "size": shape[0] if shape[0] == shape[1] else tuple(shape),
+        "resize": resize[0] if shape[0] == shape[1] else tuple(resize),
+        "mean": config["mean"],
+        "std": config["std"],
+        "interpolation": config["interpolation"],
+        "squash": mode == "squash",
+        "letterbox": mode == "border",
+        "round_sides": mode == "center" and resize[0] != resize[1],
+        "padding": padding,
+        "unknown": () if pretrained else REQUIRED,
+    }
 
 
 class _Library(Architecture):
-    """NAME, or NAME@HEIGHTxWIDTH and NAME@grey for a network that is built for other inputs."""
+    """A named architecture. The suffixes @HEIGHTxWIDTH and @grey adapt it to other inputs."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -38,24 +95,27 @@ class _Library(Architecture):
             name += f"@{shape[0]}x{shape[1]}"
         return type(self)(f"{name}@grey" if grey or self.grey else name)
 
-    def _for_grey(self, network: nn.Module) -> nn.Module:
+    def _adapt_to_grey(self, network: nn.Module) -> nn.Module:
         if self.grey:
             first = next(each for each in network.modules() if isinstance(each, nn.Conv2d))
             first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, True))
         return network
 
-    def _sized(self, usual: dict[str, Any]) -> dict[str, Any]:
-        if self.shape is None or self.shape in (usual["size"], (usual["size"], usual["size"])):
-            return usual
+    def _adapt_size(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        if self.shape is None or self.shape in (
+            defaults["size"],
+            (defaults["size"], defaults["size"]),
+        ):
+            return defaults
         size = self.shape[0] if self.shape[0] == self.shape[1] else self.shape
-        return usual | {"size": size, "resize": size}
+        return defaults | {"size": size, "resize": size}
 
 
 class _Builtin(_Library):
     small = True
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
-        return self._for_grey(self._create(outputs or 10, dropout))
+        return self._adapt_to_grey(self._create(outputs or 10, dropout))
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         return super().preprocess() | {"unknown": ("mean", "std")}
@@ -82,7 +142,7 @@ class _Torchvision(_Library):
         from torchvision import models
 
         network: nn.Module = models.get_model(self.family, **options)
-        return self._for_grey(network)
+        return self._adapt_to_grey(network)
 
     def _weights(self) -> Any:
         from torchvision import models
@@ -91,9 +151,9 @@ class _Torchvision(_Library):
 
     def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
         self.refuse_dropout(dropout)
-        # Their auxiliary heads never reach the logits.
+        # GoogLeNet and Inception are built without auxiliary heads, which the logits don't use.
         options: dict[str, Any] = {}
-        if self.family in RESCALING:
+        if self.family in _RESCALING:
             options = {"init_weights": True, "aux_logits": False}
         if self.shape and self.family.startswith("vit_"):
             options["image_size"] = self.shape[0]
@@ -102,12 +162,12 @@ class _Torchvision(_Library):
         return self._create(num_classes=outputs or 1000, **options)
 
     def pretrained(self) -> nn.Module:
-        if self.family in RESCALING:
+        if self.family in _RESCALING:
             raise UserError(f"Use timm's pretrained {self.name}, or give {self.name}=CHECKPOINT.")
         try:
             return self._create(weights=self._weights())
         except OSError as error:
-            raise _no_download(self.name, error, _by_hand(self._weights().url)) from error
+            raise _download_error(self.name, error, _url_remedy(self._weights().url)) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         if pretrained:
@@ -115,19 +175,7 @@ class _Torchvision(_Library):
         size, resize = (299, 342) if self.family == "inception_v3" else (224, 256)
         has_one_size = self.shape or self.family.startswith(("vit_", "maxvit_"))
         unknown = ("mean", "std") if has_one_size else REQUIRED
-        return self._sized({"size": size, "resize": resize, **IMAGENET, "unknown": unknown})
-
-
-def torchvision_preprocess(weights: Any) -> dict[str, Any]:
-    """The preprocessing of one of torchvision's published weights."""
-    steps = weights.transforms()
-    return {
-        "size": steps.crop_size[0],
-        "resize": steps.resize_size[0],
-        "mean": steps.mean,
-        "std": steps.std,
-        "interpolation": steps.interpolation.value,
-    }
+        return self._adapt_size({"size": size, "resize": resize, **IMAGENET, "unknown": unknown})
 
 
 class _Timm(_Library):
@@ -171,76 +219,31 @@ class _Timm(_Library):
             repository = self._config.hf_hub_id
             if repository and (gated := gated_remedy(repository, error)):
                 raise UserError(f"Could not get the weights of {self.name}. {gated}") from error
-            remedy = _through_the_cache(repository) if repository else _by_hand(self._config.url)
-            raise _no_download(self.name, error, remedy) from error
+            remedy = _hub_cache_remedy(repository) if repository else _url_remedy(self._config.url)
+            raise _download_error(self.name, error, remedy) from error
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
-        usual = self._sized(timm_preprocess(self._config.to_dict() if self._config else {}))
+        defaults = self._adapt_size(timm_preprocess(self._config.to_dict() if self._config else {}))
         # A tag, as in resnet50.a1_in1k, names one config. A bare name says nothing of a checkpoint.
-        return usual if pretrained or "." in self._model else usual | {"unknown": REQUIRED}
+        return defaults if pretrained or "." in self._model else defaults | {"unknown": REQUIRED}
 
 
-def timm_preprocess(pretrained: Mapping[str, Any]) -> dict[str, Any]:
-    """The preprocessing that one of timm's `pretrained_cfg` describes."""
-    from timm.data import config as data
-
-    timm_data: Any = data
-    config = timm_data.resolve_data_config(
-        pretrained_cfg=dict(pretrained) or {"input_size": (3, 224, 224)}
-    )
-    _, *shape = config["input_size"]
-    resize = [math.floor(side / config["crop_pct"]) for side in shape]
-    mode, padding = config["crop_mode"], None
-    if mode == "border":
-        padding = tuple(round(255 * each) for each in per_channel(list(config["mean"])))
-    elif config["crop_pct"] > 1:
-        padding = (0, 0, 0)
-    return {
-        "size": shape[0] if shape[0] == shape[1] else tuple(shape),
-        "resize": resize[0] if shape[0] == shape[1] else tuple(resize),
-        "mean": config["mean"],
-        "std": config["std"],
-        "interpolation": config["interpolation"],
-        "squash": mode == "squash",
-        "letterbox": mode == "border",
-        "round_sides": mode == "center" and resize[0] != resize[1],
-        "padding": padding,
-        "unknown": () if pretrained else REQUIRED,
-    }
-
-
-def _no_download(name: str, error: Exception, remedy: str) -> UserError:
+def _download_error(name: str, error: Exception, remedy: str) -> UserError:
     return UserError(
         f"Could not get the weights of {name}: {first_line(error)}. Check the connection. "
         f"Without a network, {remedy}."
     )
 
 
-def _by_hand(url: str) -> str:
+def _url_remedy(url: str) -> str:
     folder = Path(torch.hub.get_dir(), "checkpoints")
     return f"download {url} on a machine that has one, and copy it into {folder}"
 
 
-def _through_the_cache(repository: str) -> str:
+def _hub_cache_remedy(repository: str) -> str:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return (
         f"run `hf download {repository} --cache-dir FOLDER` on a machine that has one, and copy "
         f"what that folder holds into {HF_HUB_CACHE}"
     )
-
-
-def library_architecture(name: str) -> Architecture:
-    """The architecture of that name."""
-    if name.startswith("timm:"):
-        return _Timm(name)
-    family = name.partition("@")[0]
-    if family in ("cnn", "resnet18-32") or re.fullmatch(r"wrn-\d{1,9}-\d{1,9}", family):
-        return _Builtin(name)
-    from torchvision import models
-
-    known = models.list_models(module=models)
-    if family not in known:
-        remedy = "Other forms are wrn-DEPTH-WIDTH, timm:NAME, hf:NAME and FILE.py:FUNCTION."
-        raise unknown("architecture", name, ["cnn", "resnet18-32", "wrn-40-2", *known], remedy)
-    return _Torchvision(name)

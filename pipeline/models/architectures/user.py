@@ -1,8 +1,6 @@
-"""Architectures from Python objects: a live module, a function that makes one, a stored one."""
+"""Architectures defined by the user's own code: a FILE.py, a live module or a function."""
 
-import hashlib
 import inspect
-import json
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +13,9 @@ from pipeline.models.architectures.base import Architecture
 from pipeline.models.architectures.libraries import timm_preprocess
 from pipeline.models.checkpoints import weights_digest, weights_of
 from pipeline.models.structure import (
-    _IN_THIS_PROCESS,
-    _PYTHON,
     Structure,
     copy_of,
+    load_structure,
     structure_digest,
     structure_of,
     unwrapped,
@@ -28,15 +25,39 @@ from store.db.files import key
 from store.errors import UserError
 
 
+class FileArchitecture(Architecture):
+    """A FILE.py:FUNCTION that returns a network. It may take `num_classes`."""
+
+    def __init__(self, name: str) -> None:
+        self.code = UserFunction.load(name)
+        super().__init__(f"{self.code.path}:{self.code.name}")
+
+    @property
+    def digest(self) -> str:
+        return self.code.digest
+
+    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
+        self.refuse_dropout(dropout)
+        return _call_builder(self.code, self.code.function, outputs, self.name)
+
+    def pretrained(self) -> nn.Module:
+        # Load the file again, since its function may return the same cached network each time.
+        network, again = self.build(None), FileArchitecture(self.name).build(None)
+        pairs = zip(network.parameters(), again.parameters(), strict=True)
+        if not all(one.equal(other) for one, other in pairs):
+            raise UserError(f"{self.name} returns random weights. Give {self.name}=CHECKPOINT.")
+        return network
+
+
 class LiveArchitecture(Architecture):
-    """An architecture that a run keeps as a pickled structure, since no text names it."""
+    """An architecture given as a Python object, which a run stores as a pickled `Structure`."""
 
     def structure(self, outputs: int | None) -> Structure:
         raise NotImplementedError
 
 
 class ModuleArchitecture(LiveArchitecture):
-    """A module as it was when given. Every network that is built is a copy, with its weights."""
+    """A snapshot of a live module. `build` returns copies of it, weights included."""
 
     def __init__(self, module: nn.Module, float32: bool = True) -> None:
         module = unwrapped(module)
@@ -58,7 +79,7 @@ class ModuleArchitecture(LiveArchitecture):
         self._module.requires_grad_(True)
         self._structure = structure_of(self._module)
         self.frozen = {n for n, each in module.named_parameters() if not each.requires_grad}
-        """The parameters that took no gradient in the module that was given."""
+        """Names of the parameters with `requires_grad=False` in the original module."""
 
     @cached_property
     def digest(self) -> str:
@@ -91,7 +112,7 @@ class ModuleArchitecture(LiveArchitecture):
 
 
 class FunctionArchitecture(LiveArchitecture):
-    """A class or a function that makes a network, of no argument or of `num_classes`."""
+    """A class or function that returns a network. It may take `num_classes`."""
 
     def __init__(self, function: Callable[..., nn.Module]) -> None:
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
@@ -100,7 +121,7 @@ class FunctionArchitecture(LiveArchitecture):
 
     @cached_property
     def digest(self) -> str:
-        # A function may need the number of outputs, and any will do to tell its versions apart.
+        # The function may require a number of outputs. Any fixed number will do for the hash.
         return structure_digest(self.structure(2))
 
     def structure(self, outputs: int | None) -> Structure:
@@ -118,33 +139,12 @@ class FunctionArchitecture(LiveArchitecture):
 
 
 class PickledArchitecture(LiveArchitecture):
-    """A structure in a run's folder."""
+    """A live module read back from a run's folder."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise UserError(f"The stored module {path} is missing. Register it again.")
-        header, _, pickled = path.read_bytes().partition(b"\n")
-        try:
-            facts = json.loads(header)
-            super().__init__(facts["name"])
-            obstacle, python, checksum = facts["obstacle"], facts["python"], facts["checksum"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"The stored module {path} is damaged. Register it again.") from error
+        name, self._structure = load_structure(path)
+        super().__init__(name)
         self._path = path
-        if obstacle and path.name not in _IN_THIS_PROCESS:
-            raise UserError(
-                f"{self.name} could not be stored, since {obstacle}, so only the process that "
-                "gave it can run it. In Python, register the same modules under the same name "
-                "again: the run keeps its results."
-            )
-        if checksum != hashlib.sha256(pickled).hexdigest():
-            raise UserError(f"The stored module {path} is damaged. Register it again.")
-        if python not in (None, _PYTHON):
-            raise UserError(
-                f"{self.name} was stored as code of Python {python}, and this is {_PYTHON}. Use "
-                f"Python {python}, or register it again."
-            )
-        self._structure = _IN_THIS_PROCESS[path.name] if obstacle else Structure(pickled)
 
     @property
     def digest(self) -> str:
@@ -164,34 +164,10 @@ class PickledArchitecture(LiveArchitecture):
             ) from error
 
 
-class FileArchitecture(Architecture):
-    """FILE.py:FUNCTION. It is passed the number of outputs if it has a parameter for that."""
-
-    def __init__(self, name: str) -> None:
-        self.code = UserFunction.load(name)
-        super().__init__(f"{self.code.path}:{self.code.name}")
-
-    @property
-    def digest(self) -> str:
-        return self.code.digest
-
-    def build(self, outputs: int | None, dropout: float = 0.0) -> nn.Module:
-        self.refuse_dropout(dropout)
-        return _call_builder(self.code, self.code.function, outputs, self.name)
-
-    def pretrained(self) -> nn.Module:
-        # The file is run again, since its function may return one network that it made earlier.
-        network, again = self.build(None), FileArchitecture(self.name).build(None)
-        pairs = zip(network.parameters(), again.parameters(), strict=True)
-        if not all(one.equal(other) for one, other in pairs):
-            raise UserError(f"{self.name} returns random weights. Give {self.name}=CHECKPOINT.")
-        return network
-
-
 def _call_builder(
     call: Callable[..., Any], function: Callable[..., Any], outputs: int | None, name: str
 ) -> nn.Module:
-    """The network of a user's function, which `call` calls."""
+    """Call a user's `function` through `call`, and validate the network that it returns."""
     parameters = inspect.signature(function).parameters
     names = [each for each in ("num_classes", "n_classes", "classes") if each in parameters]
     network = call(**({names[0]: outputs} if names and outputs else {}))
