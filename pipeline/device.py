@@ -1,4 +1,4 @@
-"""Choosing the device, setting up the process to use it well, and undoing that afterwards."""
+"""Choose the device, configure torch for a job, and restore the settings afterwards."""
 
 import ctypes
 import os
@@ -25,7 +25,7 @@ ENGINES = ("auto", "quick", "fastest")
 
 _GPU_FILES = Path("/dev")
 _LONG_PASS = 120
-"""The seconds of forward passes from which a faster precision is worth a word."""
+"""After this many seconds of forward passes, we suggest a faster precision."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Compute:
 
 
 def choose_device(name: str, progress: Progress) -> torch.device:
-    """CUDA, else MPS, else the CPU. The GPU is the current one, or under torchrun this rank's.
+    """Resolve a device name, and tune the process for it until `own_torch_settings` exits.
 
-    `cuda:N` names another. It also tunes the process for the device, which `own_torch_settings`
-    undoes.
+    `auto` means CUDA, else MPS, else the CPU. `cuda` means the current GPU, or under torchrun this
+    rank's.
     """
     number = None
     if numbered := re.fullmatch(r"(cpu|cuda|mps):([0-9]{1,4})", name):
@@ -89,7 +89,7 @@ def choose_device(name: str, progress: Progress) -> torch.device:
 
 
 def unusable_gpu() -> str | None:
-    """Why torch finds no CUDA device, if the machine has an NVIDIA GPU that is not hidden."""
+    """If the machine has a visible NVIDIA GPU, return why torch cannot use it."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not any(_GPU_FILES.glob("nvidia[0-9]*")):
         return None
@@ -103,25 +103,25 @@ def unusable_gpu() -> str | None:
 
 
 def use_threads(count: int) -> None:
-    """Set torch's threads only if they differ, since that makes oneDNN prepare each layer anew."""
+    """Set torch's thread count, but only if it differs: setting it clears oneDNN's caches."""
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
 
 
 def use_device(device: torch.device) -> None:
-    """Make it this thread's current device, which a new thread's is not."""
+    """Make `device` the calling thread's current GPU. New threads do not inherit it."""
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Where scores are computed: on the device, unless that is MPS, which lacks float64."""
+    """Return the device for computing scores: the same, or the CPU for MPS, which lacks float64."""
     return CPU if device.type == "mps" else device
 
 
 @contextmanager
 def own_torch_settings() -> Iterator[None]:
-    """`torch_defaults` for a whole job. It also puts back the random state and the GPU in use."""
+    """`torch_defaults` for a whole job. It also restores the random state and the current GPU."""
     with torch_defaults(), ExitStack() as undo:
         undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
@@ -136,9 +136,9 @@ def own_torch_settings() -> Iterator[None]:
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """Compute under torch's defaults, whatever the caller has set, and then put all of it back.
+    """Run the block with torch's default settings, and restore the caller's afterwards.
 
-    The caller's number of threads and its GPU are used. Several threads may be in it at once.
+    The caller's thread count and GPU still apply. Several threads may use this at once.
     """
     with _FLOAT32.held(), ExitStack() as undo:
         undo.callback(use_threads, torch.get_num_threads())
@@ -149,13 +149,13 @@ def torch_defaults() -> Iterator[None]:
         for kind in ("cpu", "cuda", "mps"):
             if torch.is_autocast_enabled(kind):
                 undo.enter_context(torch.autocast(kind, enabled=False))
-        with _naming_out_of_memory():
+        with _explain_out_of_memory():
             yield
 
 
 @contextmanager
-def _naming_out_of_memory() -> Iterator[None]:
-    """For allocations that no smaller batch would avoid, such as those of the weights."""
+def _explain_out_of_memory() -> Iterator[None]:
+    """Turn an out-of-memory error that no smaller batch can avoid into a UserError."""
     try:
         yield
     except RuntimeError as error:
@@ -176,7 +176,7 @@ def without_tf32() -> AbstractContextManager[None]:
 
 
 class _ProcessSetting:
-    """A setting of the whole process: the first thread to need it makes it, the last undoes it."""
+    """A reference-counted global setting: the first thread applies it, and the last undoes it."""
 
     def __init__(self, make: Callable[[ExitStack], None]) -> None:
         self._make, self._undo = make, ExitStack()
@@ -261,7 +261,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def warn_of_slow_bfloat16(device: torch.device, progress: Progress) -> None:
-    """Say so where a CPU would emulate bfloat16."""
+    """Warn if the CPU would have to emulate bfloat16."""
     if device.type == "cpu" and not has_bfloat16(device):
         progress.warn(
             "This CPU lacks bfloat16 instructions: float32 would be far faster.", PerformanceWarning
@@ -278,21 +278,21 @@ def suggest_bfloat16(device: torch.device, seconds: float, progress: Progress) -
 
 
 def in_bfloat16(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
-    """A block in which matrix products and convolutions are in bfloat16, if `enabled`."""
+    """Return a bfloat16 autocast context, or a null context if not `enabled`."""
     return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
 
 
 def out_of_memory(error: RuntimeError) -> bool:
-    """Whether the device ran out of memory. MPS says so only in words."""
+    """Whether an error means that the device ran out of memory. MPS has no class for it."""
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
-    """An array as a tensor on the CPU. For CUDA it is in pinned memory, which copies faster."""
+    """Convert an array to a CPU tensor, in pinned memory if it is bound for CUDA."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """An array on the device; on CUDA without waiting for the copy."""
+    """Copy an array to the device, asynchronously on CUDA."""
     return pinned(array, device).to(device, non_blocking=device.type == "cuda")

@@ -1,4 +1,4 @@
-"""The versions that a result was made with."""
+"""The software versions that are recorded with a result."""
 
 import platform
 from contextlib import suppress
@@ -8,7 +8,7 @@ _PACKAGES = ("ood-pipeline", "torch", "torchvision", "numpy", "pillow", "duckdb"
 
 
 def versions() -> dict[str, str]:
-    """Python's version, and that of each installed package that can move a number."""
+    """Return the versions of Python and of the installed packages that can affect results."""
     found = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -1,3 +1,3 @@
-"""Architectures, checkpoints and networks ready to run."""
+"""Build, register, store and run the networks that are the members of a run."""
 
 __all__: list[str] = []

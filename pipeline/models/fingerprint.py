@@ -1,7 +1,7 @@
-"""A hash by which to know a live module again, in any process: its code and its settings.
+"""A hash of a live module's code and settings, to recognise it when it is registered again.
 
-Settings are what decides its outputs besides the state dict: attributes such as a temperature,
-buffers that are not persistent, and the globals, closures and defaults of its own code.
+Settings are whatever determines its outputs besides the state dict: attributes such as a
+temperature, non-persistent buffers, and the globals, closures and defaults of the user's code.
 """
 
 import argparse
@@ -18,18 +18,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.network import Network, NetworkSpec, probe_images
+from pipeline.models.network import Network, probe_images
+from pipeline.models.spec import NetworkSpec
 from pipeline.models.user_code import is_installed
 from store.db.files import key
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules", "_buffers", "_parameters"}
-_BAGS = (argparse.Namespace, types.SimpleNamespace)
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_buffers", "_parameters"}
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
 def fingerprint(code: str, body: nn.Module, spec: NetworkSpec) -> str:
-    """The hash of a module's `code` and settings. It runs `body`, which must be a copy.
+    """Hash a module's `code` digest and its settings. This runs `body`, so pass a copy.
 
-    What a forward pass changes, such as a cached activation or a count of calls, is no setting.
+    State that changes between forward passes, such as a cached activation, is ignored.
     """
     states = []
     for images in probe_images(spec.preprocess, 4).split(2):
@@ -47,7 +48,7 @@ def _unchanged(one: Any, other: Any) -> Any:
 
 
 class _Describer:
-    """Values as nested dicts of texts."""
+    """Converts an object graph to nested dicts of strings."""
 
     def __init__(self, body: nn.Module) -> None:
         weights = body.state_dict(keep_vars=True).values()
@@ -56,7 +57,7 @@ class _Describer:
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, str):
-            return None if os.sep in value else value  # where it was loaded from
+            return None if os.sep in value else value  # ignore paths
         if isinstance(value, numbers.Number | np.generic | Enum | torch.dtype | slice | range):
             return str(value)
         if isinstance(value, tuple | set | frozenset):
@@ -66,35 +67,35 @@ class _Describer:
             return None
         if isinstance(value, Tensor | np.ndarray):
             return _array_digest(value)
-        if isinstance(value, type | types.FunctionType) and not _is_own(value):
+        if isinstance(value, type | types.FunctionType) and not _is_user_code(value):
             return value.__qualname__
         if isinstance(value, types.BuiltinFunctionType):
             return value.__name__
-        if (parts := _parts(value)) is None:
+        if (parts := _children(value)) is None:
             return None
         self._seen[id(value)] = value
         return {name: self.describe(parts[name]) for name in sorted(parts)}
 
 
-def _is_own(code: Any) -> bool:
+def _is_user_code(code: Any) -> bool:
     return not is_installed(code.__module__ or "__main__")
 
 
-def _parts(value: Any) -> dict[str, Any] | None:
-    """What a value holds. Other libraries' objects, such as loggers, are not looked into."""
+def _children(value: Any) -> dict[str, Any] | None:
+    """Return a value's contents by name, or None for other libraries' objects, such as loggers."""
     if isinstance(value, list):
         return {str(place): each for place, each in enumerate(value)}
     if isinstance(value, dict):
         return {_key_text(name): each for name, each in value.items()}
     if isinstance(value, nn.Module):
-        own = {name: each for name, each in vars(value).items() if name not in _OF_EVERY_MODULE}
+        own = {name: each for name, each in vars(value).items() if name not in _MODULE_INTERNALS}
         hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
         return own | {"__class__": type(value), "__hooks__": hooks}
     if isinstance(value, type):
         own = {n: each for n, each in vars(value).items() if n == "__call__" or n[:2] != "__"}
         return own | {"__bases__": value.__bases__}
     if isinstance(value, types.FunctionType):
-        return _of_function(value)
+        return _function_state(value)
     if isinstance(value, functools.partial):
         return {"function": value.func, "arguments": value.args, "keywords": value.keywords}
     if isinstance(value, types.MethodType | staticmethod | classmethod):
@@ -102,8 +103,8 @@ def _parts(value: Any) -> dict[str, Any] | None:
     if isinstance(value, property):
         return {"function": value.fget}
     kind = type(value)
-    is_bag = dataclasses.is_dataclass(value) or isinstance(value, _BAGS)
-    if is_bag or kind.__name__.endswith("Config") or _is_own(kind):
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, _NAMESPACES)
+    if is_record or kind.__name__.endswith("Config") or _is_user_code(kind):
         return {**getattr(value, "__dict__", {}), "__class__": kind}
     return None
 
@@ -112,7 +113,7 @@ def _key_text(name: Any) -> str:
     return str(name) if isinstance(name, str | numbers.Number | tuple) else type(name).__name__
 
 
-def _of_function(function: types.FunctionType) -> dict[str, Any]:
+def _function_state(function: types.FunctionType) -> dict[str, Any]:
     names = _names_used(function.__code__)
     found = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

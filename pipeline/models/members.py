@@ -1,4 +1,4 @@
-"""Keeping a member in a run's folder, and getting its network back."""
+"""Save members in a run's folder, load them, and verify their files."""
 
 import contextlib
 from collections.abc import Sequence
@@ -39,19 +39,19 @@ def save_member(
     others: Sequence[Member] = (),
     saved: Path | None = None,
 ) -> Member:
-    """Keep a network's weights and code in a run's folder, as the member that follows `others`.
+    """Save a network's weights and code in a run's folder, as the next member after `others`.
 
-    Where one of them has the same backbone, only the head is written. `saved` is a file in the
-    run's folder that holds all the weights already, and serves otherwise.
+    If one of `others` has the same backbone, only the head is written. Otherwise `saved`, if given,
+    is an existing file in the run's folder with all the weights, and nothing is written.
     """
     folder, spec = files.run_folder(run), spec.design()
     body = build_with_weights(architecture, spec, weights)
-    # First, since running the code shows which files it reads, and they count in its digest.
+    # This comes first: it runs the code, and the files that this reads go into the digest.
     spec = keep_network_code(architecture, spec, body, weights, folder)
     digest = member_digest(architecture, spec, weights)
     backbone = backbone_digest(architecture, spec, weights)
-    twin = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
-    shared = None if twin is None else twin.network.get("shared", twin.weights)
+    sibling = next((m for m in others if backbone and m.network.get("backbone") == backbone), None)
+    shared = None if sibling is None else sibling.network.get("shared", sibling.weights)
     head = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     if shared:
         saved = folder / "weights" / f"{digest}.head.safetensors"
@@ -59,8 +59,8 @@ def save_member(
     elif saved is None:
         saved = folder / "weights" / f"{digest}.safetensors"
         save_weights(weights, saved)
-    facts = {"backbone": backbone, "shared": shared, "checksum": weights_digest(weights)}
-    spec = spec.model_copy(update=facts | {"head_checksum": weights_digest(head)})
+    fields = {"backbone": backbone, "shared": shared, "checksum": weights_digest(weights)}
+    spec = spec.model_copy(update=fields | {"head_checksum": weights_digest(head)})
     return Member(
         member=len(others) + 1,
         arch=spec.arch,
@@ -74,22 +74,101 @@ def save_member(
 def save_head(
     files: Files, run: str, architecture: Architecture, sibling: Member, weights: Weights
 ) -> Member:
-    """Keep the head of a network whose other weights are a stored member's, unchecked."""
+    """Save a member that differs from `sibling` only in its head. The caller guarantees that."""
     spec, checksum = member_spec(sibling), weights_digest(weights)
     digest = key(architecture.digest, spec.hashed(), checksum)
     saved = files.run_folder(run) / "weights" / f"{digest}.head.safetensors"
     head = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     save_weights(head, saved)
-    facts: dict[str, object] = {"shared": spec.shared or sibling.weights, "checksum": checksum}
-    facts["head_checksum"] = weights_digest(head)
+    fields: dict[str, object] = {"shared": spec.shared or sibling.weights, "checksum": checksum}
+    fields["head_checksum"] = weights_digest(head)
     if spec.probe:
-        facts["probe"] = probe_outputs(build_with_weights(architecture, spec, weights), spec)
-    network = spec.model_copy(update=facts).model_dump(mode="json")
+        fields["probe"] = probe_outputs(build_with_weights(architecture, spec, weights), spec)
+    network = spec.model_copy(update=fields).model_dump(mode="json")
     return replace(sibling, digest=digest, weights=files.relative(saved), network=network)
 
 
+def load_network(files: Files, run: str, member: Member) -> Network:
+    """Load a member on the CPU, in eval mode. Raise if its weights or code have changed."""
+    weights, spec = member_weights(files, run, member), member_spec(member)
+    _check_code(files, run, member)
+    architecture, network = _build(spec, files.run_folder(run), weights)
+    # The digest is the only check that members of store format 1 have.
+    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FileArchitecture))
+    if not (is_checked or isinstance(architecture, LiveArchitecture)):
+        if isinstance(architecture, FileArchitecture):
+            with architecture.code.recording_reads():
+                probe_outputs(network.body, spec)
+        if not matches_member(member, architecture, weights):
+            raise UserError(
+                f"Member {member.member} of {run!r} is not the network that was stored: "
+                f"{stored_arch(files, run, spec)} or {files.root / str(member.weights)} has "
+                f"changed. {_remake_advice()}"
+            )
+    return network
+
+
+def build_network(spec: NetworkSpec, folder: Path, weights: Weights) -> Network:
+    """Build a network on the CPU, in eval mode. `folder` holds the files from `kept_files`."""
+    return _build(spec, folder, weights)[1]
+
+
+def member_spec(member: Member) -> NetworkSpec:
+    """Parse a stored member's spec."""
+    return NetworkSpec.model_validate(member.network)
+
+
+def member_weights(files: Files, run: str, member: Member) -> Weights:
+    """Read a member's weights and verify their checksum."""
+    if member.weights is None:
+        raise UserError(f"The run {run!r} was imported, and has no networks. Register them first.")
+    weights: Weights = {}
+    paths = [files.root / each for each in member_files(member)]
+    for path in paths:
+        if not path.is_file():
+            raise UserError(
+                f"The weights of member {member.member} of {run!r} are missing: {path}. "
+                f"Keep the folder {files.root.name} beside the database. {_restore_advice(member)}"
+            )
+        try:
+            weights |= read_checkpoint(path)
+        except UserError as error:
+            raise _damaged_error(run, member, str(path)) from error
+    if member.network.get("checksum") and member.network["checksum"] != weights_digest(weights):
+        raise _damaged_error(run, member, " or ".join(map(str, paths)))
+    return weights
+
+
+def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor] | None:
+    """Return (w, b) with logits = features · wᵀ + b, if possible without building the network."""
+    spec = member_spec(member)
+    if not spec.head_gives_logits:
+        return None
+    if spec.second_head is None and member.weights:
+        # If the file cannot be read, load_network reports it below.
+        with contextlib.suppress(OSError, safetensors.SafetensorError):
+            with safetensors.safe_open(files.root / member.weights, "pt") as file:
+                own = {n: file.get_tensor(n) for n in file.keys() if is_head_weight(n, spec)}  # noqa: SIM118
+            is_whole = spec.head_checksum in (None, weights_digest(own))
+            weight, bias = own.pop(f"{spec.head}.weight", None), own.pop(f"{spec.head}.bias", None)
+            if is_whole and weight is not None and not own:
+                bias = torch.zeros(len(weight)) if bias is None else bias
+                return class_rows(weight.flatten(1).float(), bias.float(), spec)
+    return load_network(files, run, member).head_weights()
+
+
+def member_files(member: Member) -> list[str]:
+    """List a member's weight files, relative to the store's folder. Later ones override."""
+    return [path for path in (member.network.get("shared"), member.weights) if path]
+
+
+def stored_arch(files: Files, run: str, spec: NetworkSpec) -> str:
+    """Return a member's ARCH, pointing to the run's own copy of the code if it has one."""
+    return str(files.run_folder(run) / spec.code) if spec.code else spec.arch
+
+
 def with_preprocess(files: Files, run: str, member: Member, preprocess: Preprocess) -> Member:
-    """A member with `unknown` settings filled in. It keeps its digest, and so its outputs."""
+    """Fill in `unknown` preprocessing. The digest stays the same, so stored outputs stay valid."""
     spec = member_spec(member)
     if preprocess == spec.preprocess:
         return member
@@ -116,12 +195,24 @@ def with_preprocess(files: Files, run: str, member: Member, preprocess: Preproce
 
 
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:
-    """A hash of all that decides a member's outputs."""
+    """Hash everything that determines a member's outputs."""
     return key(architecture.digest, spec.hashed(), weights_digest(weights))
 
 
+def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str | None:
+    """Hash all that determines the features. None if the backbone cannot be shared."""
+    if not spec.head_gives_logits or spec.varies:
+        return None
+    fields = {"preprocess", "head", "second_head", "embedding", "view", "masks"}
+    feature_fields = spec.model_dump(include=fields)
+    backbone_weights = {
+        name: value for name, value in weights.items() if not is_head_weight(name, spec)
+    }
+    return key(architecture.digest, feature_fields, weights_digest(backbone_weights))
+
+
 def matches_member(member: Member, architecture: Architecture, weights: Weights) -> bool:
-    """Whether a stored member was made of this architecture and these weights."""
+    """Whether a stored member has this architecture and these weights."""
     spec, checksum = member_spec(member).hashed(), weights_digest(weights)
     codes = [architecture.digest]
     if isinstance(architecture, FileArchitecture):
@@ -129,165 +220,21 @@ def matches_member(member: Member, architecture: Architecture, weights: Weights)
     return any(key(code, spec, checksum) == member.digest for code in codes)
 
 
-def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str | None:
-    """A hash of all that decides the features, if the logits follow from them and the head."""
-    if not spec.head_gives_logits or spec.varies:
-        return None
-    fields = {"preprocess", "head", "second_head", "embedding", "view", "masks"}
-    deciding = spec.model_dump(include=fields)
-    below = {name: value for name, value in weights.items() if not is_head_weight(name, spec)}
-    return key(architecture.digest, deciding, weights_digest(below))
-
-
 def is_head_weight(name: str, spec: NetworkSpec) -> bool:
-    """Whether a weight of that name is the head's."""
+    """Whether the weight with that name belongs to the head."""
     return any(head and name.startswith(f"{head}.") for head in (spec.head, spec.second_head))
 
 
 def count_parameters(body: nn.Module) -> int:
-    """The number of a network's parameters."""
+    """Count a network's parameters."""
     return sum(parameter.numel() for parameter in body.parameters())
 
 
-def member_spec(member: Member) -> NetworkSpec:
-    """How a stored member is built and fed."""
-    return NetworkSpec.model_validate(member.network)
-
-
-def member_files(member: Member) -> list[str]:
-    """The files of a member's weights, relative to the store's folder. Later ones override."""
-    return [path for path in (member.network.get("shared"), member.weights) if path]
-
-
-def member_weights(files: Files, run: str, member: Member) -> Weights:
-    """A stored member's weights."""
-    if member.weights is None:
-        raise UserError(f"The run {run!r} was imported, and has no networks. Register them first.")
-    weights: Weights = {}
-    paths = [files.root / each for each in member_files(member)]
-    for path in paths:
-        if not path.is_file():
-            raise UserError(
-                f"The weights of member {member.member} of {run!r} are missing: {path}. "
-                f"Keep the folder {files.root.name} beside the database. {_restore(member)}"
-            )
-        try:
-            weights |= read_checkpoint(path)
-        except UserError as error:
-            raise _damaged(run, member, str(path)) from error
-    if member.network.get("checksum") and member.network["checksum"] != weights_digest(weights):
-        raise _damaged(run, member, " or ".join(map(str, paths)))
-    return weights
-
-
-def restore_weights(files: Files, run: str, member: Member, weights: Weights) -> None:
-    """Write a member's own file again if it is lost or damaged. `weights` must be the member's."""
-    assert member.weights is not None
-    with contextlib.suppress(UserError):
-        if weights_digest(member_weights(files, run, member)) == weights_digest(weights):
-            return
-    if (spec := member_spec(member)).shared:
-        weights = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
-    save_weights(weights, files.root / member.weights)
-
-
-def _remake() -> str:
-    return f"Restore a backup, or make the run again with {_overwriting()}."
-
-
-def _overwriting() -> str:
-    return f"{option('overwrite', True)}, which deletes the run's datasets and thresholds"
-
-
-def _damaged(run: str, member: Member, path: str) -> UserError:
-    return UserError(
-        f"The weights of member {member.member} of {run!r} are damaged: {path}. {_restore(member)}"
-    )
-
-
-def _restore(member: Member) -> str:
-    """The remedy for what a run cannot rebuild."""
-    if member.chain is None:
-        made_by = member.network.get("made_by", "register")
-        return f"Restore a backup, or repeat its `{made_by}`, which writes them again."
-    return f"Restore a backup, or repeat its `train` with {_overwriting()}."
-
-
-def _check_code(files: Files, run: str, member: Member) -> None:
-    """Refuse a member whose kept code is lost or damaged, without running it."""
-    code, folder = member_spec(member).code, files.run_folder(run)
-    if code and not is_code_intact(folder, code):
-        raise UserError(
-            f"The kept files of the code of member {member.member} of {run!r} are missing or "
-            f"damaged: {folder / code}. {_restore(member)}"
-        )
-
-
-def member_head(files: Files, run: str, member: Member) -> tuple[Tensor, Tensor] | None:
-    """The w and b for which logits = features · wᵀ + b, mostly without building the network."""
-    spec = member_spec(member)
-    if not spec.head_gives_logits:
-        return None
-    if spec.second_head is None and member.weights:
-        # A file that cannot be read is named by load_network.
-        with contextlib.suppress(OSError, safetensors.SafetensorError):
-            with safetensors.safe_open(files.root / member.weights, "pt") as file:
-                own = {n: file.get_tensor(n) for n in file.keys() if is_head_weight(n, spec)}  # noqa: SIM118
-            is_whole = spec.head_checksum in (None, weights_digest(own))
-            weight, bias = own.pop(f"{spec.head}.weight", None), own.pop(f"{spec.head}.bias", None)
-            if is_whole and weight is not None and not own:
-                bias = torch.zeros(len(weight)) if bias is None else bias
-                return class_rows(weight.flatten(1).float(), bias.float(), spec)
-    return load_network(files, run, member).head_weights()
-
-
-def stored_arch(files: Files, run: str, spec: NetworkSpec) -> str:
-    """A stored member's ARCH, pointing at the run's own copy where it has one."""
-    return str(files.run_folder(run) / spec.code) if spec.code else spec.arch
-
-
-def build_network(spec: NetworkSpec, folder: Path, weights: Weights) -> Network:
-    """A network on the CPU, in eval mode. `folder` holds the files that `kept_files` lists."""
-    return _built(spec, folder, weights)[1]
-
-
-def _built(spec: NetworkSpec, folder: Path, weights: Weights) -> tuple[Architecture, Network]:
-    with torch.random.fork_rng([]):
-        architecture = find_architecture(str(folder / spec.code) if spec.code else spec.arch)
-        body = build_with_weights(architecture, spec, weights)
-    if spec.probe and not is_close(probe_outputs(body, spec), spec.probe):
-        raise UserError(
-            f"{spec.arch} no longer gives the outputs that it gave when it was stored, so it or "
-            f"something that it uses has changed. Undo the change. {_remake()}"
-        )
-    return architecture, Network(body, spec)
-
-
-def load_network(files: Files, run: str, member: Member) -> Network:
-    """A stored member on the CPU, in eval mode. It is the one that was stored, or is refused."""
-    weights, spec = member_weights(files, run, member), member_spec(member)
-    _check_code(files, run, member)
-    architecture, network = _built(spec, files.run_folder(run), weights)
-    # The digest is the only check that members of store format 1 have.
-    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FileArchitecture))
-    if not (is_checked or isinstance(architecture, LiveArchitecture)):
-        if isinstance(architecture, FileArchitecture):
-            with architecture.code.recording_reads():
-                probe_outputs(network.body, spec)
-        if not matches_member(member, architecture, weights):
-            raise UserError(
-                f"Member {member.member} of {run!r} is not the network that was stored: "
-                f"{stored_arch(files, run, spec)} or {files.root / str(member.weights)} has "
-                f"changed. {_remake()}"
-            )
-    return network
-
-
 def member_damage(files: Files, run: str, member: Member) -> str | None:
-    """What is wrong with a member's files, with the remedy. None if nothing is."""
+    """Return an error message if a member's weights or code are damaged, else None."""
     spec = member_spec(member)
     try:
-        # Only the network's digest can tell for a member of store format 1.
+        # Members of store format 1 have no checksum, and must be built to be checked.
         if spec.checksum and (not spec.code or is_code_intact(files.run_folder(run), spec.code)):
             member_weights(files, run, member)
         else:
@@ -297,11 +244,67 @@ def member_damage(files: Files, run: str, member: Member) -> str | None:
     return None
 
 
+def restore_weights(files: Files, run: str, member: Member, weights: Weights) -> None:
+    """Rewrite a member's weight file if it is lost or damaged. `weights` must be the member's."""
+    assert member.weights is not None
+    with contextlib.suppress(UserError):
+        if weights_digest(member_weights(files, run, member)) == weights_digest(weights):
+            return
+    if (spec := member_spec(member)).shared:
+        weights = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
+    save_weights(weights, files.root / member.weights)
+
+
 def with_stored_names(files: Files, run: str, member: Member, weights: Weights) -> Weights:
-    """An hf: member's stored weights if they are these under other names, and else these."""
+    """Return an hf: member's stored weights if `weights` differ only in names, else `weights`."""
     spec, checksum = member_spec(member), weights_digest(weights)
     if spec.checksum != checksum and (spec.code or "").endswith(CONFIG_SUFFIX):
         with suppress(UserError):
             if weights_digest(weights_of(load_network(files, run, member).body)) == checksum:
                 return member_weights(files, run, member)
     return weights
+
+
+def _remake_advice() -> str:
+    return f"Restore a backup, or make the run again with {_overwrite_advice()}."
+
+
+def _overwrite_advice() -> str:
+    return f"{option('overwrite', True)}, which deletes the run's datasets and thresholds"
+
+
+def _damaged_error(run: str, member: Member, path: str) -> UserError:
+    return UserError(
+        f"The weights of member {member.member} of {run!r} are damaged: {path}. "
+        f"{_restore_advice(member)}"
+    )
+
+
+def _restore_advice(member: Member) -> str:
+    """Say how to get back a member's lost files."""
+    if member.chain is None:
+        made_by = member.network.get("made_by", "register")
+        return f"Restore a backup, or repeat its `{made_by}`, which writes them again."
+    return f"Restore a backup, or repeat its `train` with {_overwrite_advice()}."
+
+
+def _check_code(files: Files, run: str, member: Member) -> None:
+    """Refuse a member whose kept code is lost or damaged, without running it."""
+    code, folder = member_spec(member).code, files.run_folder(run)
+    if code and not is_code_intact(folder, code):
+        raise UserError(
+            f"The kept files of the code of member {member.member} of {run!r} are missing or "
+            f"damaged: {folder / code}. {_restore_advice(member)}"
+        )
+
+
+def _build(spec: NetworkSpec, folder: Path, weights: Weights) -> tuple[Architecture, Network]:
+    with torch.random.fork_rng([]):
+        architecture = find_architecture(str(folder / spec.code) if spec.code else spec.arch)
+        body = build_with_weights(architecture, spec, weights)
+    if spec.probe and not is_close(probe_outputs(body, spec), spec.probe):
+        raise UserError(
+            f"{spec.arch} no longer gives the outputs that it gave when it was stored, so it or "
+            f"something that it uses has changed. Undo the change. {_remake_advice()}"
+        )
+    return architecture, Network(body, spec)

@@ -1,4 +1,4 @@
-"""A backbone with a head of our own. Stored structures name this class."""
+"""A backbone with a new head. Stored pickles name `WithHead`: never move or rename it."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from pipeline.models.network import as_rows, select_logits
 
 
 class WithHead(nn.Module):
-    """A head on the embedding that a backbone returns, under the keys `at` if it has any."""
+    """Applies `head` to a backbone's embedding. `at` is the embedding's path in the output."""
 
     def __init__(
         self, backbone: nn.Module, head: nn.Module, at: Sequence[str | int] | None = None

@@ -1,4 +1,4 @@
-"""Predictors: one pass over a batch of images gives named outputs of one member or of several."""
+"""Predictors: compute the outputs of one or more members in a single forward pass."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -16,15 +16,15 @@ from store.records import Member
 
 
 class Output(NamedTuple):
-    """What one tensor of a pass holds. Every member has "logits"; "features" may be shared."""
+    """Identifies one output tensor of a predictor: "logits" or "features"."""
 
     name: str
     member: int | None = None
-    """Its member's place among those of the pass. None: it is the same for all of them."""
+    """The member's index within the predictor, or None if all its members share the tensor."""
 
 
 class Predictor(Protocol):
-    """Members that are computed together. Batching, decoding and storing are done for it."""
+    """Members that are computed together. The caller does the decoding, batching and storing."""
 
     @property
     def preprocess(self) -> Preprocess: ...
@@ -37,14 +37,14 @@ class Predictor(Protocol):
     def batch_size(self) -> int: ...
 
     def __call__(self, images: Tensor) -> dict[Output, Tensor]:
-        """Outputs with one row an image, from (N, C, H, W) network inputs on the device.
+        """Map (N, C, H, W) inputs on the device to outputs with one row for each image.
 
-        A row depends on its own image alone. The predictor may write to `images`.
+        Each row depends only on its own image. The predictor may overwrite `images`.
         """
 
 
 class LinearHead(nn.Module):
-    """A member's last layer by itself: from its backbone's features to its logits."""
+    """A member's last layer on its own, which maps features to logits."""
 
     weight: Tensor
     bias: Tensor
@@ -53,7 +53,7 @@ class LinearHead(nn.Module):
         super().__init__()
         weights = member_head(files, run, member)
         assert weights is not None, "only members with a linear head name a backbone"
-        # Copies, which let the rest of the network's weights go.
+        # Clone, so that the rest of the network's weights can be freed.
         self.register_buffer("weight", weights[0].float().clone())
         self.register_buffer("bias", weights[1].float().clone())
 
@@ -62,7 +62,7 @@ class LinearHead(nn.Module):
 
 
 class BackbonePredictor:
-    """One network, and any further members that are other heads on its features."""
+    """Runs one network, and applies the heads of other members to its features."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class BackbonePredictor:
 def load_predictor(
     work: Workload, others: Sequence[Member], compute: Compute, bfloat16: bool
 ) -> Predictor:
-    """The predictor of a stored member, and of any `others` that share its backbone."""
+    """Load the predictor for a stored member and the `others` that share its backbone."""
     network = load_network(work.files, work.run, work.member)
     if cause := network.spec.varies:
         raise nondeterminism_error(f"Member {work.member.member} of {work.run!r}", cause)

@@ -1,4 +1,4 @@
-"""The preprocessing of a trained network: what the user gives, over what its library states."""
+"""A trained network's preprocessing, from the user's options and its library's defaults."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -22,33 +22,35 @@ from store.errors import UserError
 def trained_preprocess(
     architecture: Architecture, body: nn.Module, pretrained: bool, given: Mapping[str, Any]
 ) -> Preprocess:
-    """The preprocessing of `body`, which has its weights. What nothing states is `unknown`.
+    """Return the preprocessing for the trained `body`. Settings with no source are `unknown`.
 
-    `pretrained` says that the weights are those that come with the architecture.
+    `pretrained` means that the weights are the architecture's own, not a checkpoint's.
     """
-    usual: dict[str, Any] = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
-    is_incomplete = any(name not in given for name in usual.get("unknown", ()))
+    defaults: dict[str, Any] = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
+    is_incomplete = any(name not in given for name in defaults.get("unknown", ()))
     if is_incomplete and isinstance(architecture, FileArchitecture | LiveArchitecture):
-        usual = _of_wrapped_network(body, given) or usual
-    return with_overrides(validated(Preprocess, usual | DECODING), given)
+        defaults = _wrapped_network_preprocess(body, given) or defaults
+    return with_overrides(validated(Preprocess, defaults | DECODING), given)
 
 
-def with_overrides(usual: Preprocess, given: Mapping[str, Any]) -> Preprocess:
-    """A preprocessing with some settings replaced. `resize` follows a new `size`."""
-    fields = usual.model_dump() | dict(given)
+def with_overrides(defaults: Preprocess, given: Mapping[str, Any]) -> Preprocess:
+    """Return a preprocessing with some settings replaced. `resize` follows a new `size`."""
+    fields = defaults.model_dump() | dict(given)
     is_new = "size" in given and (
-        "size" in usual.unknown or parse_sides(given["size"]) != usual.size
+        "size" in defaults.unknown or parse_sides(given["size"]) != defaults.size
     )
     if is_new and "resize" not in given:
         fields["resize"] = given["size"]
-    fields["unknown"] = [name for name in REQUIRED if name in usual.unknown and name not in given]
+    fields["unknown"] = [
+        name for name in REQUIRED if name in defaults.unknown and name not in given
+    ]
     return validated(Preprocess, fields)
 
 
-def _of_wrapped_network(body: nn.Module, given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What a library states for its network in `body`, if that gets the images unchanged.
+def _wrapped_network_preprocess(body: nn.Module, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the preprocessing of a library network inside `body`, if it gets the input unchanged.
 
-    A wrapper that normalises or resizes by itself needs other inputs, which nothing states.
+    A wrapper that normalises or resizes the images itself needs a preprocessing that we can't know.
     """
     found = list(_library_networks(body, ""))
     if not found or any(fields != found[0][1] for _, fields in found):
@@ -56,19 +58,19 @@ def _of_wrapped_network(body: nn.Module, given: Mapping[str, Any]) -> dict[str, 
     fields = found[0][1] | {"grey": takes_grey(body)}
     preprocess = with_overrides(validated(Preprocess, fields), given)
     names = [name for name, _ in found]
-    return fields if names == [""] or _all_get_the_input(body, names, preprocess) else None
+    return fields if names == [""] or _all_receive_raw_input(body, names, preprocess) else None
 
 
 def _library_networks(module: nn.Module, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The outermost submodules whose library states their preprocessing."""
-    if fields := _stated_by_library(module):
+    """Yield the outermost submodules whose library knows their preprocessing."""
+    if fields := _library_preprocess(module):
         yield name, fields
         return
     for child_name, child in module.named_children():
         yield from _library_networks(child, f"{name}.{child_name}".lstrip("."))
 
 
-def _stated_by_library(module: nn.Module) -> dict[str, Any] | None:
+def _library_preprocess(module: nn.Module) -> dict[str, Any] | None:
     # Not getattr: a wrapper may forward unknown attributes to the network inside it.
     own = vars(module)
     library = type(module).__module__.partition(".")[0]
@@ -79,11 +81,11 @@ def _stated_by_library(module: nn.Module) -> dict[str, Any] | None:
         place = str(Path(place).resolve()) if Path(place).is_dir() else place
         with suppress(UserError):  # the user is then asked for the preprocessing
             return processor_preprocess(place, place)
-    return _of_torchvision_weights(module) if library == "torchvision" else None
+    return _cached_torchvision_preprocess(module) if library == "torchvision" else None
 
 
-def _of_torchvision_weights(module: nn.Module) -> dict[str, Any] | None:
-    """A torchvision network doesn't name its weights, so they are looked for in torch's cache."""
+def _cached_torchvision_preprocess(module: nn.Module) -> dict[str, Any] | None:
+    """Identify a torchvision network's weights in torch's cache, and return their preprocessing."""
     from torchvision import models
 
     name, first = next(module.named_parameters(), ("", None))
@@ -98,7 +100,7 @@ def _of_torchvision_weights(module: nn.Module) -> dict[str, Any] | None:
     return None
 
 
-def _all_get_the_input(body: nn.Module, names: list[str], preprocess: Preprocess) -> bool:
+def _all_receive_raw_input(body: nn.Module, names: list[str], preprocess: Preprocess) -> bool:
     """Whether the first tensor that each of these submodules sees is the network's input."""
     body, images = copy_of(body).eval(), probe_images(preprocess)
     first: dict[str, bool] = {}
@@ -112,6 +114,6 @@ def _all_get_the_input(body: nn.Module, names: list[str], preprocess: Preprocess
             # Its layers too, since a wrapper may call `forward_features` and not the module.
             for layer in body.get_submodule(name).modules():
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-        with suppress(Exception):  # the examination that follows reports it
+        with suppress(Exception):  # the inspection that follows reports it
             body(images.clone())
     return bool(first) and all(first.values())

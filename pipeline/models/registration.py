@@ -1,4 +1,4 @@
-"""Making a run of networks that the user already has."""
+"""The `register` job: make a run from networks that the user has already trained."""
 
 import math
 import re
@@ -16,11 +16,11 @@ from pipeline.data.preprocess import DECODING, Preprocess, Sides, as_shape, side
 from pipeline.models.architectures import Architecture, find_architecture
 from pipeline.models.architectures.user import FileArchitecture, ModuleArchitecture
 from pipeline.models.checkpoints import (
-    Match,
+    LoadReport,
     Weights,
     choose_part,
     load_checkpoint,
-    parts_for,
+    matching_parts,
     read_state_dicts,
     weights_digest,
     weights_of,
@@ -50,13 +50,13 @@ from store.errors import StoreWarning, TrainingWarning, UserError, listed
 from store.records import Member, RunRecord
 from store.wording import RUN, SOURCE, command, option
 
-_MARKER = 1237
-"""A number of outputs that no other side of a weight has."""
+_MARKER_OUTPUTS = 1237
+"""An unusual number of outputs, which reveals the weights that depend on that number."""
 
 
 @dataclass(frozen=True)
 class Model:
-    """One member, as the user gave it."""
+    """One network to register, with the options that the user gave for it."""
 
     network: str | nn.Module
     """An ARCH, or a live module."""
@@ -68,7 +68,7 @@ class Model:
     logits: str | None = None
     """Where the logits are in the network's output."""
     weights: str | None = None
-    """Which of the checkpoint's sets of weights to take."""
+    """Which of the checkpoint's state dicts to use."""
 
     @property
     def text(self) -> str:
@@ -77,55 +77,150 @@ class Model:
         return f"{self.network}={self.checkpoint}" if self.checkpoint else self.network
 
 
+@dataclass(frozen=True)
+class RegisterJob:
+    """A request to make a run from trained networks."""
+
+    run: str
+    models: Sequence[Model]
+    class_names: Sequence[str] | None = None
+    overwrite: bool = False
+
+
 def split_model(text: str) -> tuple[str, Path | None]:
-    """ARCH[=CHECKPOINT]. Paths may hold `=`, but the name of a function or a network never does."""
+    """Split ARCH[=CHECKPOINT]. Paths may contain `=`, but function and network names never do."""
     found = re.fullmatch(r"(.*?\.py:\w+)(?:=(.*))?", text, re.DOTALL)
     arch, checkpoint = found.groups() if found else (*text.split("=", 1), None)[:2]
     return str(arch), None if checkpoint is None else Path(checkpoint).expanduser()
 
 
+def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecord:
+    """Check every model, copy its weights and code beside the store, and publish the run."""
+    check_name("run", job.run)
+    replace_damaged_store(files, job.overwrite, progress)
+    find_run(files.database, job.run)
+    count = len(job.class_names) if job.class_names else None
+    candidates = [_prepare(model, n, count) for n, model in enumerate(job.models, start=1)]
+    classes = _class_names(candidates, job.class_names)
+    for number, each in enumerate(candidates, start=1):
+        # A single network can still be expanded by dropout.
+        if each.spec.varies and len(candidates) > 1:
+            raise nondeterminism_error(f"Member {number}", each.spec.varies)
+        for note in each.notes:
+            progress.note(note)
+        for warning in each.inspection.warnings:
+            progress.warn(warning, TrainingWarning)
+    for warning in _duplicate_warnings(candidates):
+        progress.warn(warning, TrainingWarning)
+    with owning(files, job.run, progress):
+        existing = find_run(files.database, job.run)
+        extended = None if job.overwrite else existing
+        members = _restore_existing(extended, candidates, job, files, progress) if extended else []
+        for each in candidates[len(members) :]:
+            spec = _with_run_inputs(each.spec, members)
+            kept = save_member(files, job.run, each.architecture, spec, each.weights, members)
+            if isinstance(each.architecture, ModuleArchitecture):
+                code = _fingerprint(each, spec.preprocess)
+                kept = replace(kept, network={**kept.network, "fingerprint": code})
+            members.append(kept)
+        is_named = job.class_names or any(each.class_names for each in candidates)
+        config: dict[str, Any] = {
+            "models": [model.text for model in job.models],
+            "versions": versions(),
+            "named_classes": bool(is_named or (extended and extended.config.get("named_classes"))),
+        }
+        run = RunRecord(job.run, "registered", classes, members, config)
+        if extended and members == list(extended.members):
+            run = extended
+        else:
+            run = replace(extended, members=members, config=config) if extended else run
+            with publishing(files, job.run) as writer:
+                if existing is not None and job.overwrite:
+                    writer.remove_run(job.run)
+                writer.put_run(run)
+    _report(run, candidates, progress)
+    return run
+
+
+def state_preprocessing(
+    name: str, given: Mapping[str, Any], files: Files, progress: Progress
+) -> RunRecord:
+    """Fill in the unknown preprocessing of a run's members. The run keeps its results."""
+    with Store.open(files.database) as store:
+        store.run_id(name)
+    with owning(files, name, progress):
+        with Store.open(files.database) as store:
+            run = store.run(name)
+        if not run.has_networks:
+            raise UserError(
+                f"The run {name!r} was imported, and has no networks to preprocess for."
+            )
+        current = [member_spec(member).preprocess for member in run.members]
+        has_unknown = any(each.unknown for each in current)
+        if not all(
+            _can_set_preprocess(each, given) for each in current if each.unknown or not has_unknown
+        ):
+            raise UserError(
+                f"The run {name!r} has another preprocessing, which its results may depend on. "
+                f"Give {option('model')} too, and another name for the run."
+            )
+        members = _fill_in_preprocess(run, [given] * len(current), files)
+        if members != list(run.members):
+            run = replace(run, members=members)
+            with publishing(files, name) as writer:
+                writer.put_run(run)
+    for text in dict.fromkeys(_input_text(member_spec(each).preprocess) for each in members):
+        progress.note(f"Input: {text}")
+    return run
+
+
 @dataclass(frozen=True)
-class MemberCandidate:
-    """A network that is ready to be kept as a member."""
+class _Candidate:
+    """A loaded and inspected network, ready to be saved as a member."""
 
     model: Model
     architecture: Architecture
     weights: Weights
-    findings: Inspection
-    match: Match | None
+    inspection: Inspection
+    loaded: LoadReport | None
     notes: tuple[str, ...]
 
     @property
     def spec(self) -> NetworkSpec:
-        return self.findings.spec
+        return self.inspection.spec
 
     @property
     def class_names(self) -> list[str] | None:
-        """The names that come with its weights."""
+        """The class names that come with its pretrained weights."""
         names = None if self.model.checkpoint else self.architecture.class_names
         if names is None or self.spec.one_logit:
             return None
         return names if self.spec.keep is None else [names[each] for each in self.spec.keep]
 
 
-def prepare(model: Model, number: int, classes: int | None) -> MemberCandidate:
-    """Build a model, load its weights, and try it. `classes` is their number, if it is known."""
+# Loading and inspecting one model
+
+
+def _prepare(model: Model, number: int, classes: int | None) -> _Candidate:
+    """Build, load and inspect a model, retrying with another dtype or size if its input fails."""
     if model.weights and model.checkpoint is None:
         raise UserError(f"{option('weights')} chooses in a checkpoint, and {model.text} has none.")
     if isinstance(model.network, nn.Module):
         try:
-            return _tried(model, ModuleArchitecture(model.network), None, number, classes)
+            return _load_and_inspect(
+                model, ModuleArchitecture(model.network), None, number, classes
+            )
         except InputError:
-            if not _has_other_floats(model.network):
+            if not _has_non_float32(model.network):
                 raise
             # Its forward casts the images to the type of its weights.
-            return _tried(
+            return _load_and_inspect(
                 model, ModuleArchitecture(model.network, float32=False), None, number, classes
             )
     states = read_state_dicts(model.checkpoint) if model.checkpoint else None
     architecture = find_architecture(model.network)
     try:
-        return _tried(model, architecture, states, number, classes)
+        return _load_and_inspect(model, architecture, states, number, classes)
     except InputError as error:
         # Transformers are built for one size, even where their weights would fit another.
         size = model.preprocess.get("size")
@@ -133,25 +228,25 @@ def prepare(model: Model, number: int, classes: int | None) -> MemberCandidate:
         if resized is architecture:
             raise
         try:
-            return _tried(model, resized, states, number, classes)
+            return _load_and_inspect(model, resized, states, number, classes)
         except UserError:
             raise error from None
 
 
-def _has_other_floats(module: nn.Module) -> bool:
+def _has_non_float32(module: nn.Module) -> bool:
     return any(
         each.is_floating_point() and each.element_size() != 4 for each in module.parameters()
     )
 
 
-def _tried(
+def _load_and_inspect(
     model: Model,
     architecture: Architecture,
     states: Mapping[str, Weights] | None,
     number: int,
     classes: int | None,
-) -> MemberCandidate:
-    outputs, match = None, None
+) -> _Candidate:
+    outputs, loaded = None, None
     if states is None:
         architecture.check_own_head()
         body = architecture.pretrained()
@@ -159,15 +254,15 @@ def _tried(
             # torchvision builds a ViT for the size of its default weights only along with them.
             architecture = architecture.for_input(as_shape(vars(body)["image_size"]), grey=False)
     else:
-        architecture, outputs = _fitted(architecture, states, model)
+        architecture, outputs = _fit_to_checkpoint(architecture, states, model)
         body = architecture.build(outputs)
         what = f"{model.checkpoint}, as {architecture.name},"
-        match = load_checkpoint(body, states, what, model.weights)
-    # Before it runs, since a layer that ignores eval mode changes its statistics.
+        loaded = load_checkpoint(body, states, what, model.weights)
+    # Copy the weights before it runs, since a layer that ignores eval mode changes its statistics.
     weights = weights_of(body)
     preprocess = trained_preprocess(architecture, body, states is None, model.preprocess)
 
-    def examined(grey: bool) -> Inspection:
+    def inspect_as(grey: bool) -> Inspection:
         spec = NetworkSpec(
             arch=architecture.name,
             outputs=outputs,
@@ -179,45 +274,55 @@ def _tried(
         return inspect_network(body, spec, what, classes=classes, logits=model.logits)
 
     try:
-        findings = examined(preprocess.grey)
+        inspection = inspect_as(preprocess.grey)
     except InputError as error:
         try:
-            findings = examined(not preprocess.grey)
+            inspection = inspect_as(not preprocess.grey)
         except InputError:
             raise error from None
     if isinstance(architecture, FileArchitecture):
-        _check_repeatable(architecture, body, findings.spec, weights)
+        _check_repeatable(architecture, body, inspection.spec, weights)
     if states is None and architecture.published:
         _refuse_clip_embedding(architecture.name, body)
-    notes = (*_left_out(match, model), *findings.notes, *_timm_defaults(architecture, preprocess))
-    return MemberCandidate(model, architecture, weights, findings, match, notes)
+    notes = (
+        *_skipped_weights_notes(loaded, model),
+        *inspection.notes,
+        *_timm_defaults_notes(architecture, preprocess),
+    )
+    return _Candidate(model, architecture, weights, inspection, loaded, notes)
 
 
-def _fitted(
+def _fit_to_checkpoint(
     architecture: Architecture, states: Mapping[str, Weights], model: Model
 ) -> tuple[Architecture, int | None]:
-    """The architecture for the inputs that the weights take, and the number of their outputs."""
+    """Adapt an architecture to a checkpoint's input size and channels, and count its outputs."""
     try:
-        network = architecture.blank(_MARKER)
+        network = architecture.blank(_MARKER_OUTPUTS)
     except UserError:
         return architecture, None
-    weights = choose_part(parts_for(network, states), model.weights, str(model.checkpoint)).weights
+    weights = choose_part(
+        matching_parts(network, states), model.weights, str(model.checkpoint)
+    ).weights
     outputs, grey, shape = None, False, None
     for name, usual in network.state_dict().items():
         found = weights.get(name)
         if found is None or found.shape == usual.shape or found.ndim != usual.ndim:
             continue
-        if len(usual) == _MARKER:
+        if len(usual) == _MARKER_OUTPUTS:
             outputs = outputs or len(found)
         elif usual.ndim == 4 and (usual.shape[1], found.shape[1]) == (3, 1):
             grey = True
-        elif size := model.preprocess.get("size") or _size_of(name, found, usual, architecture):
+        elif size := model.preprocess.get("size") or _size_from_position_embedding(
+            name, found, usual, architecture
+        ):
             shape = as_shape(size)
     return architecture.for_input(shape, grey) if shape or grey else architecture, outputs
 
 
-def _size_of(name: str, found: Any, usual: Any, architecture: Architecture) -> Sides | None:
-    """The side of the square images that a transformer's position embedding was made for."""
+def _size_from_position_embedding(
+    name: str, found: Any, usual: Any, architecture: Architecture
+) -> Sides | None:
+    """Infer the side of a transformer's square input from its position embedding."""
     size = architecture.preprocess()["size"]
     if "pos_embed" not in name or found.ndim != 3 or not isinstance(size, int):
         return None
@@ -257,8 +362,8 @@ def _refuse_clip_embedding(name: str, body: nn.Module) -> None:
         )
 
 
-def _timm_defaults(architecture: Architecture, preprocess: Preprocess) -> list[str]:
-    """A note with the values that a checkpoint has if it was trained with timm's own config."""
+def _timm_defaults_notes(architecture: Architecture, preprocess: Preprocess) -> list[str]:
+    """Suggest timm's default preprocessing for a checkpoint whose own is unknown."""
     if not (preprocess.unknown and architecture.name.startswith("timm:")):
         return []
     usual = Preprocess.model_validate(architecture.preprocess())
@@ -267,125 +372,42 @@ def _timm_defaults(architecture: Architecture, preprocess: Preprocess) -> list[s
     return [f"If it was trained with the config of {architecture.name}, give {' '.join(flags)}"]
 
 
-def _left_out(match: Match | None, model: Model) -> list[str]:
-    """A note on a checkpoint's other sets of weights. Unexplained weights are refused."""
-    if match is None or model.weights is not None:
+def _skipped_weights_notes(loaded: LoadReport | None, model: Model) -> list[str]:
+    """Mention a checkpoint's other state dicts. Raise if it has unexplained weights."""
+    if loaded is None or model.weights is not None:
         return []
-    if match.strangers:
+    if loaded.unexplained:
         raise UserError(
-            f"{model.checkpoint} has weights beside {match.part.prefix}* that are not the "
-            f"network's: {listed(match.strangers)}. If they take part in its predictions, give an "
-            f"architecture that has them. If not, add {option('weights', match.part.name)}"
+            f"{model.checkpoint} has weights beside {loaded.part.prefix}* that are not the "
+            f"network's: {listed(loaded.unexplained)}. If they take part in its predictions, give "
+            f"an architecture that has them. If not, add {option('weights', loaded.part.name)}"
         )
-    if not match.alternatives:
+    if not loaded.alternatives:
         return []
-    other = match.alternatives[0]
+    other = loaded.alternatives[0]
     kind = "averaged (EMA or SWA) weights" if other.is_averaged else "other weights"
     return [
-        f"{model.checkpoint} also holds {kind}: {listed(p.name for p in match.alternatives)}. "
-        f"Those under {match.part.name!r} are taken; {option('weights', other.name)} takes "
+        f"{model.checkpoint} also holds {kind}: {listed(p.name for p in loaded.alternatives)}. "
+        f"Those under {loaded.part.name!r} are taken; {option('weights', other.name)} takes "
         "the others."
     ]
 
 
-@dataclass(frozen=True)
-class RegisterJob:
-    """The networks to make a run of."""
-
-    run: str
-    models: Sequence[Model]
-    class_names: Sequence[str] | None = None
-    overwrite: bool = False
+# Checking the models against each other and against an existing run
 
 
-def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecord:
-    """Check every model, copy its weights and code beside the store, and publish the run."""
-    check_name("run", job.run)
-    replace_damaged_store(files, job.overwrite, progress)
-    find_run(files.database, job.run)
-    count = len(job.class_names) if job.class_names else None
-    candidates = [prepare(model, n, count) for n, model in enumerate(job.models, start=1)]
-    classes = _class_names(candidates, job.class_names)
-    for number, each in enumerate(candidates, start=1):
-        # A single network can still be expanded by dropout.
-        if each.spec.varies and len(candidates) > 1:
-            raise nondeterminism_error(f"Member {number}", each.spec.varies)
-        for note in each.notes:
-            progress.note(note)
-        for doubt in each.findings.doubts:
-            progress.warn(doubt, TrainingWarning)
-    for twins in _twins(candidates):
-        progress.warn(twins, TrainingWarning)
-    with owning(files, job.run, progress):
-        existing = find_run(files.database, job.run)
-        grown = None if job.overwrite else existing
-        members = _confirmed(grown, candidates, job, files, progress) if grown else []
-        for each in candidates[len(members) :]:
-            spec = _joining(each.spec, members)
-            kept = save_member(files, job.run, each.architecture, spec, each.weights, members)
-            if isinstance(each.architecture, ModuleArchitecture):
-                code = _fingerprint(each, spec.preprocess)
-                kept = replace(kept, network={**kept.network, "fingerprint": code})
-            members.append(kept)
-        is_named = job.class_names or any(each.class_names for each in candidates)
-        config: dict[str, Any] = {
-            "models": [model.text for model in job.models],
-            "versions": versions(),
-            "named_classes": bool(is_named or (grown and grown.config.get("named_classes"))),
-        }
-        run = RunRecord(job.run, "registered", classes, members, config)
-        if grown and members == list(grown.members):
-            run = grown
-        else:
-            run = replace(grown, members=members, config=config) if grown else run
-            with publishing(files, job.run) as writer:
-                if existing is not None and job.overwrite:
-                    writer.remove_run(job.run)
-                writer.put_run(run)
-    _report(run, candidates, progress)
-    return run
-
-
-def state_preprocessing(
-    name: str, given: Mapping[str, Any], files: Files, progress: Progress
-) -> RunRecord:
-    """Fill in the preprocessing that a run's members lack. The run keeps its results."""
-    with Store.open(files.database) as store:
-        store.run_id(name)
-    with owning(files, name, progress):
-        with Store.open(files.database) as store:
-            run = store.run(name)
-        if not run.has_networks:
-            raise UserError(
-                f"The run {name!r} was imported, and has no networks to preprocess for."
-            )
-        steps = [member_spec(member).preprocess for member in run.members]
-        is_open = any(each.unknown for each in steps)
-        if not all(_allows(each, given) for each in steps if each.unknown or not is_open):
-            raise UserError(
-                f"The run {name!r} has another preprocessing, which its results may depend on. "
-                f"Give {option('model')} too, and another name for the run."
-            )
-        members = _with_stated(run, [given] * len(steps), files)
-        if members != list(run.members):
-            run = replace(run, members=members)
-            with publishing(files, name) as writer:
-                writer.put_run(run)
-    for text in dict.fromkeys(_input_text(member_spec(each).preprocess) for each in members):
-        progress.note(f"Input: {text}")
-    return run
-
-
-def _allows(stored: Preprocess, given: Mapping[str, Any]) -> bool:
-    """Whether the given settings repeat the stored ones, or no result depends on those."""
+def _can_set_preprocess(stored: Preprocess, given: Mapping[str, Any]) -> bool:
+    """Whether the given settings equal the stored ones, or change only what no result used."""
     new = with_overrides(stored, given)
     if stored.unknown:
         return "size" in stored.unknown or new.size == stored.size
     return new == stored
 
 
-def _with_stated(run: RunRecord, given: Sequence[Mapping[str, Any]], files: Files) -> list[Member]:
-    """The run's members with unknown settings filled in, if the scored tensors agree with them."""
+def _fill_in_preprocess(
+    run: RunRecord, given: Sequence[Mapping[str, Any]], files: Files
+) -> list[Member]:
+    """Fill in the members' unknown preprocessing. Raise if the scored tensors contradict it."""
     with Store.open(files.database) as store:
         names = {each.fingerprint: each.dataset for each in store.datasets(run.run)}
     if fit := run.scoring.get("fit"):
@@ -421,18 +443,18 @@ def _with_stated(run: RunRecord, given: Sequence[Mapping[str, Any]], files: File
     return members
 
 
-def _joining(spec: NetworkSpec, members: Sequence[Member]) -> NetworkSpec:
-    """A new member's spec, with what the run's other members have recorded of its inputs."""
+def _with_run_inputs(spec: NetworkSpec, members: Sequence[Member]) -> NetworkSpec:
+    """Copy the run's pixel range and tensor statistics into a new member's spec."""
     if not members:
         return spec
     first = member_spec(members[0])
     return spec.model_copy(update={"pixel_range": first.pixel_range, "tensors": first.tensors})
 
 
-def _class_names(candidates: Sequence[MemberCandidate], names: Sequence[str] | None) -> list[str]:
-    counts = [each.findings.classes for each in candidates]
+def _class_names(candidates: Sequence[_Candidate], names: Sequence[str] | None) -> list[str]:
+    counts = [each.inspection.classes for each in candidates]
     if len(set(counts)) > 1:
-        found = listed((f"{c.model.text} has {c.findings.classes}" for c in candidates), 10)
+        found = listed((f"{c.model.text} has {c.inspection.classes}" for c in candidates), 10)
         raise UserError(
             f"The members differ in their number of classes: {found}. Use {option('outputs')}."
         )
@@ -449,7 +471,7 @@ def _class_names(candidates: Sequence[MemberCandidate], names: Sequence[str] | N
     return list(names or next(iter(own.values()), numbered(counts[0])))
 
 
-def _twins(candidates: Sequence[MemberCandidate]) -> list[str]:
+def _duplicate_warnings(candidates: Sequence[_Candidate]) -> list[str]:
     digests = [member_digest(each.architecture, each.spec, each.weights) for each in candidates]
     return [
         f"Members {first} and {number} are identical, and add no diversity."
@@ -458,21 +480,21 @@ def _twins(candidates: Sequence[MemberCandidate]) -> list[str]:
     ]
 
 
-def _confirmed(
+def _restore_existing(
     run: RunRecord,
-    candidates: Sequence[MemberCandidate],
+    candidates: Sequence[_Candidate],
     job: RegisterJob,
     files: Files,
     progress: Progress,
 ) -> list[Member]:
-    """The members of a run that the job repeats or adds to, with any lost files restored."""
+    """Check that the job starts with the run's members, restore lost files, and return them."""
     pairs = [
         (member, replace(each, weights=with_stored_names(files, run.run, member, each.weights)))
         for member, each in zip(run.members, candidates, strict=False)
     ]
     renamed = job.class_names is not None and list(run.class_names) != list(job.class_names)
-    is_start = run.method == "registered" and len(pairs) == len(run.members)
-    if renamed or not is_start or not all(_is_same(*pair, run, files) for pair in pairs):
+    is_prefix = run.method == "registered" and len(pairs) == len(run.members)
+    if renamed or not is_prefix or not all(_is_same_member(*pair, run, files) for pair in pairs):
         raise already_exists(files, run, "with other members, preprocessing or classes")
     for member, candidate in pairs:
         stored, new = member_spec(member).hashed(), candidate.spec.hashed()
@@ -488,11 +510,11 @@ def _confirmed(
             )
         restore_weights(files, run.run, member, candidate.weights)
         restore_network_code(candidate.architecture, member_spec(member), files.run_folder(run.run))
-    return _with_stated(run, [each.model.preprocess for each in candidates], files)
+    return _fill_in_preprocess(run, [each.model.preprocess for each in candidates], files)
 
 
-def _is_same(member: Member, candidate: MemberCandidate, run: RunRecord, files: Files) -> bool:
-    """Whether the user gave what they gave before, however it was understood then."""
+def _is_same_member(member: Member, candidate: _Candidate, run: RunRecord, files: Files) -> bool:
+    """Whether the user gave the same model as before, even if we now inspect it differently."""
     stored, new, architecture = member_spec(member), candidate.spec, candidate.architecture
     if not _has_same_preprocess(stored.preprocess, candidate):
         return False
@@ -505,7 +527,7 @@ def _is_same(member: Member, candidate: MemberCandidate, run: RunRecord, files: 
         return False
     if not isinstance(architecture, ModuleArchitecture):
         return matches_member(member, architecture, candidate.weights)
-    # A module's pickle also holds what doesn't matter, such as activations that it has cached.
+    # Pickles can't be compared: they also hold irrelevant state, such as cached activations.
     if stored.checksum != weights_digest(candidate.weights):
         return False
     if stored.fingerprint != _fingerprint(candidate, stored.hashed_preprocess or stored.preprocess):
@@ -517,7 +539,7 @@ def _is_same(member: Member, candidate: MemberCandidate, run: RunRecord, files: 
         return False
     try:
         kept = load_network(files, run.run, member)
-    except UserError:  # its files are lost or were never stored, which registering mends
+    except UserError:  # its files are lost or were never stored, and registering restores them
         return True
     with torch.no_grad():
         images = probe_images(stored.preprocess, 4)
@@ -527,15 +549,15 @@ def _is_same(member: Member, candidate: MemberCandidate, run: RunRecord, files: 
         )
 
 
-def _has_same_preprocess(stored: Preprocess, candidate: MemberCandidate) -> bool:
-    """Defaults count only where they are known, and the run was made with the same decoding."""
+def _has_same_preprocess(stored: Preprocess, candidate: _Candidate) -> bool:
+    """Compare all settings if both are complete and decode alike, else only the given ones."""
     new = candidate.spec.preprocess
     if stored.unknown or new.unknown or stored.model_dump(include=set(DECODING)) != DECODING:
-        return _allows(stored, candidate.model.preprocess)
+        return _can_set_preprocess(stored, candidate.model.preprocess)
     return stored == new
 
 
-def _fingerprint(candidate: MemberCandidate, preprocess: Preprocess) -> str:
+def _fingerprint(candidate: _Candidate, preprocess: Preprocess) -> str:
     architecture = candidate.architecture
     spec = candidate.spec.model_copy(update={"preprocess": preprocess})
     assert isinstance(architecture, ModuleArchitecture)
@@ -543,10 +565,13 @@ def _fingerprint(candidate: MemberCandidate, preprocess: Preprocess) -> str:
     return fingerprint(architecture.structure(None).fingerprint, body, spec)
 
 
-def _report(run: RunRecord, candidates: Sequence[MemberCandidate], progress: Progress) -> None:
+# Telling the user what was found
+
+
+def _report(run: RunRecord, candidates: Sequence[_Candidate], progress: Progress) -> None:
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for member, candidate in zip(run.members, candidates, strict=True):
-        alike[_understanding(candidate, member_spec(member).preprocess)].append(member.member)
+        alike[_summary(candidate, member_spec(member).preprocess)].append(member.member)
         if reason := member.network.get("unstored"):
             progress.warn(
                 f"Member {member.member} cannot be stored, since {reason}. The run works in this "
@@ -559,14 +584,14 @@ def _report(run: RunRecord, candidates: Sequence[MemberCandidate], progress: Pro
         progress.note(f"{who} {listed(numbers, 20)}: {text}")
 
 
-def _understanding(candidate: MemberCandidate, steps: Preprocess) -> str:
-    """What was understood of a network, a line for each topic."""
-    spec, findings = candidate.spec, candidate.findings
-    logits = [f"{findings.classes:,} classes"]
+def _summary(candidate: _Candidate, preprocess: Preprocess) -> str:
+    """Describe a member's logits, features, input and weights, one line each."""
+    spec, inspection = candidate.spec, candidate.inspection
+    logits = [f"{inspection.classes:,} classes"]
     if spec.logits_at:
         logits.append(f"from the output {'.'.join(map(str, spec.logits_at))}")
-    if findings.bypassed:
-        logits.append(f"taken before the final {findings.bypassed}")
+    if inspection.bypassed:
+        logits.append(f"taken before the final {inspection.bypassed}")
     if spec.one_logit:
         logits.append("from one logit, which is high for the second class")
     layers = " and ".join(filter(None, [spec.head, spec.second_head]))
@@ -575,39 +600,43 @@ def _understanding(candidate: MemberCandidate, steps: Preprocess) -> str:
         "product": "the vector that is compared with",
         "timm": "the pre-logits of",
     }
-    features = f"{findings.width} wide, {origin.get(spec.embedding, 'the input of')} {layers}"
+    features = f"{inspection.width} wide, {origin.get(spec.embedding, 'the input of')} {layers}"
     lines = {
         "logits": ", ".join(logits),
         "features": features if spec.head else "none",
-        "input": _input_text(steps),
-        "weights": _weights_taken(candidate),
+        "input": _input_text(preprocess),
+        "weights": _weights_text(candidate),
     }
     return "\n".join([spec.arch, *(f"  {topic:9}{text}" for topic, text in lines.items())])
 
 
-def _input_text(steps: Preprocess) -> str:
-    how = "squashed" if steps.squash else "letterboxed" if steps.letterbox else "resized"
-    colours = " grey" if steps.grey else " BGR" if steps.bgr else ""
-    channels = 1 if steps.grey else 3
+def _input_text(preprocess: Preprocess) -> str:
+    how = "squashed" if preprocess.squash else "letterboxed" if preprocess.letterbox else "resized"
+    colours = " grey" if preprocess.grey else " BGR" if preprocess.bgr else ""
+    channels = 1 if preprocess.grey else 3
     parts = {
-        "size": f"{steps.size_text} px{colours}, {how} to {sides_text(steps.resize)} "
-        f"({steps.interpolation})",
-        "mean": f"mean {','.join(f'{each:g}' for each in steps.mean[:channels])}",
-        "std": f"std {','.join(f'{each:g}' for each in steps.std[:channels])}",
+        "size": f"{preprocess.size_text} px{colours}, {how} to {sides_text(preprocess.resize)} "
+        f"({preprocess.interpolation})",
+        "mean": f"mean {','.join(f'{each:g}' for each in preprocess.mean[:channels])}",
+        "std": f"std {','.join(f'{each:g}' for each in preprocess.std[:channels])}",
     }
-    texts = [text for name, text in parts.items() if name not in steps.unknown]
-    if steps.unknown:
-        texts.append(f"float tensors only, until its {listed(steps.unknown)} are given")
+    texts = [text for name, text in parts.items() if name not in preprocess.unknown]
+    if preprocess.unknown:
+        texts.append(f"float tensors only, until its {listed(preprocess.unknown)} are given")
     return ", ".join(texts)
 
 
-def _weights_taken(candidate: MemberCandidate) -> str:
-    match = candidate.match
-    if match is None:
+def _weights_text(candidate: _Candidate) -> str:
+    loaded = candidate.loaded
+    if loaded is None:
         is_live = isinstance(candidate.architecture, ModuleArchitecture)
         return "a copy of the module's, as they are now" if is_live else "those that it comes with"
     text = "the checkpoint's"
-    if match.part.name != ".":
-        text += f", under {match.part.name}"
-    left = [*(part.name for part in match.alternatives), *match.of_training, *match.strangers]
+    if loaded.part.name != ".":
+        text += f", under {loaded.part.name}"
+    left = [
+        *(part.name for part in loaded.alternatives),
+        *loaded.training_only,
+        *loaded.unexplained,
+    ]
     return f"{text}; left out: {listed(left)}" if left else text

@@ -1,4 +1,4 @@
-"""What the store keeps of a member besides its weights."""
+"""`NetworkSpec`: the stored description of a member, without its weights."""
 
 from typing import Any, Literal, Self
 
@@ -14,9 +14,9 @@ _ALWAYS_WRITTEN = frozenset(
     {"arch", "code", "outputs", "preprocess", "keep", "head", "head_gives_logits"}
     | {"ends_in_softmax"}
 )
-"""The fields of store format 1. Later ones are written only where set, so that digests last."""
+"""The original fields. Later ones are written only when set, so that digests stay the same."""
 
-_OF_STORAGE = (
+_STORAGE_FIELDS = (
     "code",
     "backbone",
     "shared",
@@ -28,7 +28,7 @@ _OF_STORAGE = (
     "made_by",
     "hashed_preprocess",
 )
-_NOT_HASHED = ("arch", "revision", "varies", "pixel_range", "tensors", *_OF_STORAGE)
+_NOT_HASHED = ("arch", "revision", "varies", "pixel_range", "tensors", *_STORAGE_FIELDS)
 
 
 class _Frozen(BaseModel):
@@ -36,7 +36,7 @@ class _Frozen(BaseModel):
 
 
 class View(_Frozen):
-    """A network's input, moved by some pixels and then perhaps mirrored."""
+    """A fixed shift of the input image in pixels, optionally followed by a horizontal flip."""
 
     down: int = 0
     right: int = 0
@@ -47,24 +47,24 @@ class DropoutSite(_Frozen):
     """One call of dropout in a network's forward pass."""
 
     shape: tuple[int, ...]
-    """The mask's, which is 1 along the batch."""
+    """The shape of the mask, with a batch dimension of 1."""
     rate: float
     alpha: bool = False
 
 
 class Masks(_Frozen):
-    """A seeded mask for each call of dropout, in their order."""
+    """Seeded dropout masks, one for each dropout call, in call order."""
 
     seed: tuple[int, ...]
     sites: tuple[DropoutSite, ...]
 
 
 class NetworkSpec(_Frozen):
-    """How to rebuild a member around its weights. The store keeps it as JSON."""
+    """Everything needed to rebuild a member, given its weights. Stored as JSON."""
 
     arch: str
     code: str | None = None
-    """The store's copy of a FILE.py:FUNCTION or of a live module, relative to the run's folder."""
+    """The path of the kept code or config, relative to the run's folder (see `kept_code`)."""
     revision: str | None = None
     """The commit of the Hugging Face repository that the network was downloaded from."""
     outputs: int | None
@@ -73,56 +73,61 @@ class NetworkSpec(_Frozen):
     hashed_preprocess: Preprocess | None = None
     """The preprocessing in the member's digest, if `unknown` settings were filled in later."""
     pixel_range: str | None = None
-    """The run's values of black and white in images of over 8 bits, such as `0-4095`."""
+    """The black and white levels of images with over 8 bits, such as `0-4095`."""
     tensors: tuple[TensorSummary, ...] = ()
-    """The torch datasets that the run has seen, which a bundle's preprocessing must agree with."""
+    """Statistics of the run's tensor datasets. A bundle's preprocessing must match them."""
     keep: tuple[int, ...] | None = None
-    """The outputs that count, where not all do."""
+    """The indices of the outputs to use, or None for all."""
 
     logits_at: tuple[str | int, ...] | None = None
-    """The keys that lead to the logits, where they are neither first nor named `logits`."""
+    """The path to the logits in the output. None means the key `logits`, else the first item."""
     one_logit: bool = False
-    """The network gives one logit z for two classes, which counts as (-z/2, z/2)."""
+    """The network has one logit z for two classes, which we expand to (-z/2, z/2)."""
     ends_in_softmax: bool = False
-    """The network ends in a softmax, its log or a sigmoid, so the head's output serves instead."""
+    """The network ends in softmax, log-softmax or sigmoid; the logits are the head's output."""
     activation: Activation | None = None
-    """Likewise, where the head's output does not serve: the logits are this function's input."""
+    """A final activation that doesn't directly follow the head; the logits are its input."""
 
     head: str | None = None
-    """The layer that turns the embedding into logits. Without one there are no features."""
+    """The name of the layer that maps features to logits. Without it there are no features."""
     second_head: str | None = None
     """The layer whose output a distilled network averages with the head's."""
     embedding: Embedding = "input"
-    """What the features are: the head's `input`; its `mean` over positions, calls and both heads;
-    the `joined` inputs of two heads of different widths; the vector of the last matrix `product`,
-    where `head` names a bare parameter; what `timm` calls the pre-logits; or the `output` of a
-    backbone, which has no logits."""
+    """Where the features come from.
+
+    - `input`: the head's input.
+    - `mean`: the head's input, averaged over positions, calls and both heads.
+    - `joined`: the concatenated inputs of two heads of different widths.
+    - `product`: the first operand of the last matrix product; `head` then names a parameter.
+    - `timm`: timm's pre-logits.
+    - `output`: the output of a backbone, which has no logits.
+    """
     head_gives_logits: bool = False
     """The logits are an affine function of the features."""
     varies: str | None = None
-    """Why one image may get different outputs, if it may."""
+    """Why the network is not deterministic, or None if it is."""
 
     view: View | None = None
     masks: Masks | None = None
     dropout: float = 0.0
-    """The rate to build the architecture with, which matters only to `masks`."""
+    """The dropout rate to build the architecture with. It matters only with `masks`."""
 
     backbone: str | None = None
-    """A hash of all that decides the features. Members that agree on it differ only in the head."""
+    """Hash of all that determines the features. Members that share it differ only in the head."""
     shared: str | None = None
-    """The file, relative to the store's folder, with the weights that the member's own lacks."""
+    """The file with the shared backbone's weights, relative to the store's folder."""
     checksum: str | None = None
     """A hash of the weights."""
     head_checksum: str | None = None
-    """A hash of the head's weights, which are also read alone."""
+    """A hash of the head's weights, which can be loaded on their own."""
     fingerprint: str | None = None
     """A hash of a registered live module's code and settings."""
     probe: tuple[float, ...] | None = None
-    """Some outputs for fixed images, which show whether a user's code still does what it did."""
+    """The result of `probe_outputs`, which detects changes in what a user's code computes."""
     unstored: str | None = None
-    """Why a live module runs only in the process that gave it."""
+    """Why a live module could not be stored, and so runs only in its original process."""
     made_by: str | None = None
-    """The command that writes the member's files again, if neither `register` nor `train`."""
+    """The command that restores the member's files, if it is not `register` or `train`."""
 
     @model_serializer(mode="wrap")
     def _without_later_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -134,10 +139,10 @@ class NetworkSpec(_Frozen):
         }
 
     def design(self) -> Self:
-        """The spec without what belongs to one member's weights and files."""
-        return self.model_copy(update=dict.fromkeys(_OF_STORAGE))
+        """Return a copy without the fields that describe one member's weights and files."""
+        return self.model_copy(update=dict.fromkeys(_STORAGE_FIELDS))
 
     def hashed(self) -> dict[str, Any]:
-        """What goes into a member's digest."""
+        """Return the fields that go into a member's digest."""
         first = self.model_copy(update={"preprocess": self.hashed_preprocess or self.preprocess})
         return first.model_dump(exclude=set(_NOT_HASHED))

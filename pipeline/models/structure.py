@@ -50,7 +50,7 @@ _MAX_BYTES = 1 << 30
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-_IN_THIS_PROCESS: dict[str, Structure] = {}
+_IN_THIS_PROCESS: dict[str, "Structure"] = {}
 """Structures that could not be written to disk, by file name."""
 
 
@@ -109,7 +109,7 @@ def why_unstorable(structure: Structure, trial: Callable[[nn.Module], object]) -
         kinds = listed(sorted({type(each).__qualname__ for each in structure.held}))
         return f"it holds what cannot be pickled ({kinds})"
     if len(structure.pickled) > _MAX_BYTES:
-        return f"it refers to over {MAX_STRUCTURE >> 30} GiB of data besides its weights"
+        return f"it refers to over {_MAX_BYTES >> 30} GiB of data besides its weights"
     network = structure.build()
     with modules_imported() as imported, files_read() as read:
         trial(network)

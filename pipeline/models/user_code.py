@@ -146,7 +146,7 @@ class UserFunction:
 
     @contextmanager
     def recording_reads(self) -> Iterator[None]:
-        """Add the files that the block reads to `data`, for example during a forward pass."""
+        """Add the files that the block reads to `data`."""
         with files_read() as read:
             yield
         for path in read - self.data.keys():
@@ -160,7 +160,7 @@ class UserFunction:
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:
-        """Context for running the user's code: sibling imports work, and errors become UserError."""
+        """Run the user's code: sibling imports work, and errors become UserError."""
         siblings = _SiblingFinder(self.path.parent)
         # Hide the caller's own imports of these files, which may be other versions.
         hidden = {name: sys.modules[name] for name in _imported_modules(self._sibling_names)}
@@ -185,7 +185,7 @@ class UserFunction:
 
 
 def is_copy_intact(reference: Path) -> bool:
-    """Check a copied FILE.py:FUNCTION against its folder's name (its digest), without running it."""
+    """Check a copied FILE.py:FUNCTION against its digest, which is its folder's name."""
     folder, function = reference.parent, reference.name.rpartition(":")[2]
     manifest = folder / _MANIFEST
     try:

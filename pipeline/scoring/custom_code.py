@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.models.architectures.user import PickledArchitecture
 from pipeline.models.kept_code import PinnedFiles, is_code_intact, keep_source, keep_structure
 from pipeline.models.structure import (
     STRUCTURE_SUFFIX,
+    load_structure,
     structure_digest,
     structure_of,
     why_unstorable,
@@ -67,8 +67,9 @@ class KeptFunction:
         path = run_folder / custom.function
         if path.suffix == STRUCTURE_SUFFIX:
             try:
-                self._code = self.function = _function_in(PickledArchitecture(path).build(None))
-            except UserError as error:
+                _, structure = load_structure(path)
+                self._code = self.function = _function_in(structure.build())
+            except Exception as error:  # unpickling runs the user's own code
                 raise self._error("is a Python function that this process cannot load") from error
             return
         try:

@@ -212,6 +212,6 @@ def bfloat16(folder):
         sides = [TorchEngine(network, Compute(CPU), reduced) for reduced in (False, True)]
         batches = [probe_images(network.spec.preprocess, each.batch_size) for each in sides]
         pairs = zip(sides, batches, strict=True)
-        exact, reduced = in_turns(*(partial(selection._pace, *each) for each in pairs))
+        exact, reduced = in_turns(*(partial(selection._seconds_per_image, *each) for each in pairs))
         times = f"{1e3 * reduced:.2f} ms an image, in float32 {1e3 * exact:.2f}"
         print(f"    {times} => {exact / reduced:.2f} times as fast", flush=True)

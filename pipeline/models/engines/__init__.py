@@ -1,3 +1,3 @@
-"""Engines: ways to run one network fast on a device, each checked against the network itself."""
+"""Engines: fast ways to run a network, each verified against the original network."""
 
 __all__: list[str] = []

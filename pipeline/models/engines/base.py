@@ -1,4 +1,4 @@
-"""What an engine offers, and the batches and threads that suit one."""
+"""The `Engine` interface, its correctness check, and default batch sizes and thread counts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute, use_threads
 from pipeline.models.network import Normalise, probe_images
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 class Engine(Protocol):
@@ -19,7 +19,7 @@ class Engine(Protocol):
 
     @property
     def form(self) -> str:
-        """A word for what runs, such as "eager"."""
+        """The engine's name, such as "eager"."""
 
     @property
     def thread_safe(self) -> bool:
@@ -27,17 +27,14 @@ class Engine(Protocol):
 
     @property
     def batch_size(self) -> int:
-        """How many images it is tuned to take at a time."""
+        """The batch size that it is tuned for."""
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Float32 logits and features of (N, C, H, W) network inputs, all on the device.
-
-        It may write to `images`.
-        """
+        """Map (N, C, H, W) inputs to float32 (logits, features). It may overwrite `images`."""
 
 
 def batch_size_for(size: float, device: torch.device) -> int:
-    """Activations that fit the CPU's cache, or enough images of that side to fill a GPU."""
+    """Return a batch size for images of that side, to fit the CPU's cache or to fill a GPU."""
     pixels = round(size**2)
     if device.type == "cpu":
         return max(4, min(256, 64 * 32 * 32 // pixels))
@@ -45,27 +42,27 @@ def batch_size_for(size: float, device: torch.device) -> int:
 
 
 def batch_size_of(preprocess: Preprocess, compute: Compute) -> int:
-    """The batch size that was asked for, else one to suit these images and the device."""
+    """Return the user's batch size, or else the default for these images and this device."""
     height, width = preprocess.shape
     return compute.batch_size or batch_size_for((height * width) ** 0.5, compute.device)
 
 
 class Cores(NamedTuple):
-    """How many threads compute batches, and how many of torch's threads each one has."""
+    """A split of the CPU: the number of worker threads, and of torch threads for each."""
 
     workers: int
     threads: int
 
     def set_threads(self) -> None:
-        """To be called on each of the workers."""
+        """Set the calling worker's number of torch threads."""
         use_threads(self.threads)
 
 
 @contextmanager
 def split_cores(thread_safe: bool) -> Iterator[Cores]:
-    """Where engines allow it, each core takes whole batches, which beats splitting every layer."""
+    """Give each core whole batches if `thread_safe`, which is faster than splitting each layer."""
     threads = torch.get_num_threads()
-    workers = min(threads, _MOST_WORKERS) if thread_safe else 1
+    workers = min(threads, _MAX_WORKERS) if thread_safe else 1
     try:
         yield Cores(workers, threads // workers)
     finally:
@@ -76,13 +73,13 @@ Runnable = Callable[..., Sequence[Tensor]]
 Rewritten = TypeVar("Rewritten", bound=Runnable)
 
 _TOLERANCE = 1e-4
-"""As a share of an output's largest value."""
+"""Relative to an output's largest value."""
 
 
 def check_images(preprocess: Preprocess) -> Tensor:
-    """A smooth image, a black one, and one whose inputs are all 0.
+    """Return inputs for `EquivalenceCheck`: a smooth image, a black one and an all-zero one.
 
-    The blank ones are where a network's own scaling is likely to divide by 0.
+    The blank ones expose a division by zero in a network's own scaling.
     """
     images = probe_images(preprocess, 3)
     black = torch.zeros(1, *preprocess.shape, 3, dtype=torch.uint8)
@@ -92,10 +89,10 @@ def check_images(preprocess: Preprocess) -> Tensor:
 
 
 class EquivalenceCheck:
-    """What a network makes of its `check_images`, which any rewrite of it must repeat.
+    """Records a network's outputs on test images, to verify rewritten versions of it.
 
-    A network that gives NaN for one of them is never rewritten, since a fused ReLU would turn that
-    into 0, and so into a score that looks sound.
+    If the network gives NaN for one of them, every rewrite is rejected: a fused ReLU would turn the
+    NaN into 0, and so into a plausible score.
     """
 
     def __init__(self, original: Runnable, *images: Tensor) -> None:
@@ -103,7 +100,7 @@ class EquivalenceCheck:
         self._expected = self._outputs(original)
 
     def try_rewrite(self, rewrite: Callable[[], Rewritten]) -> Rewritten | None:
-        """The rewritten network, if it can be made and agrees with the original to rounding."""
+        """Return `rewrite()` if it succeeds and matches the original to rounding, else None."""
         try:
             with torch.no_grad():
                 rewritten = rewrite()

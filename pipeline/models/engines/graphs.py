@@ -1,4 +1,11 @@
-"""Small edits of, and questions about, a network's `torch.fx` graph."""
+"""Turn a network into a `torch.fx` graph and optimise it. There are two routes:
+
+- `trace_and_fold` uses symbolic tracing. It is instant, but fails on some networks.
+- `export_program`, `simplify_graph` and `to_layer_graph` use `torch.export`. That takes seconds,
+  but works on more networks and exposes every ATen operator.
+
+Callers verify the result with `EquivalenceCheck`.
+"""
 
 import copy
 from operator import attrgetter
@@ -10,102 +17,34 @@ from torch.export import ExportedProgram
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_conv_bn_weights
 
 from pipeline.models.engines.base import EquivalenceCheck, check_images
-from pipeline.models.network import DROPOUT_LAYERS, Network, select_logits
+from pipeline.models.network import DROPOUT_LAYERS, Network, class_columns, select_logits
 from pipeline.models.spec import NetworkSpec
 
 Shape = tuple[int | str, ...]
-"""A size that depends on the batch's is a number of the traced batch, or else a formula."""
-
-
-def layer_of(module: fx.GraphModule, node: fx.Node) -> Any:
-    """The layer that a node calls, if it calls one. A layer with hooks may do anything: None."""
-    if node.op != "call_module":
-        return None
-    layer = module.get_submodule(str(node.target))
-    return None if layer._forward_pre_hooks or layer._forward_hooks else layer
-
-
-def set_layer(module: fx.GraphModule, node: fx.Node, layer: nn.Module) -> None:
-    """Give one call its own layer, since others may share the old one."""
-    node.op, node.target = "call_module", f"rewritten_{node.name}"
-    module.add_module(node.target, layer)
-
-
-def bypass(node: fx.Node, replacement: fx.Node) -> None:
-    """Remove a node, whose users get another's value."""
-    node.replace_all_uses_with(replacement)
-    node.graph.erase_node(node)
-
-
-def shape_of(node: Any) -> Shape:
-    """The shape of a node's value, as it was noted. Empty where that is no tensor."""
-    return tuple(node.meta.get("shape", ())) if isinstance(node, fx.Node) else ()
-
-
-def only_user(node: fx.Node) -> fx.Node | None:
-    """The one node that takes this one's value, if there is just one."""
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def recompile(module: fx.GraphModule) -> fx.GraphModule:
-    """An edited graph, ready to run."""
-    module.delete_all_unused_submodules()
-    module.graph.lint()
-    module.recompile()
-    return module
+"""A batch-dependent size is the traced number or, in an exported graph, a formula."""
 
 
 _EXPOSING_MEMORY = ("numpy", "tolist", "data_ptr", "storage", "untyped_storage")
 
 
-class _Body(nn.Module):
-    """Calls a network with its images alone, so that its other arguments keep their defaults."""
+aten = torch.ops.aten
 
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.body, self._logits_at = copy.deepcopy(network.body), network.spec.logits_at
-        self.variation = copy.deepcopy(network.variation)
-
-    def forward(self, images: Tensor) -> Any:
-        output = self.variation.run(self.body, images) if self.variation else self.body(images)
-        return select_logits(output, self._logits_at)
-
-
-class _Proxy(fx.Proxy):
-    """Stands for a tensor while tracing, and cannot be handed to native code.
-
-    A plain proxy has every attribute, so NumPy or ctypes read it as a buffer and crash.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in _EXPOSING_MEMORY:
-            raise AttributeError(f"A traced tensor has no {name}")
-        return _Attribute(self, name)
+_ON_EACH_TOKEN = (
+    aten.linear.default,
+    aten.layer_norm.default,
+    aten.gelu.default,
+    aten.relu.default,
+    aten.silu.default,
+    aten.add.Tensor,
+    aten.mul.Tensor,
+)
 
 
-class _Attribute(_Proxy, fx.proxy.Attribute):
-    """A traced tensor's attribute, such as its `data`."""
-
-
-class _Tracer(fx.Tracer):
-    """Keeps the head as one call, whose input is the features. Masks take dropout's place."""
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__()
-        self._head, self._masked = f"body.{spec.head}", spec.masks is not None
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if self._masked and isinstance(m, DROPOUT_LAYERS):
-            return False
-        whole = isinstance(m, nn.Linear) or module_qualified_name == self._head
-        return whole or super().is_leaf_module(m, module_qualified_name)
+_FUNCTIONS = {aten.relu.default: torch.relu, aten.add.Tensor: torch.add}
 
 
 def trace_and_fold(network: Network) -> fx.GraphModule:
-    """The network as a graph with each BatchNorm after a convolution folded into it."""
+    """Trace a network, and fold each BatchNorm into the convolution before it."""
     root = _Body(network)
     module = fx.GraphModule(root, _Tracer(network.spec).trace(root)).eval()
     graph = module.graph
@@ -128,15 +67,127 @@ def trace_and_fold(network: Network) -> fx.GraphModule:
 
 
 def fold_if_equivalent(network: Network) -> fx.GraphModule | None:
-    """The folded graph, if there is one that gives the network's outputs."""
+    """Return `trace_and_fold(network)` if it reproduces the network's outputs, else None."""
     check = EquivalenceCheck(network, check_images(network.spec.preprocess))
     return check.try_rewrite(lambda: trace_and_fold(network))
+
+
+def export_program(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram:
+    """Export a module with `torch.export`, with a dynamic batch size."""
+    shapes = torch.export.ShapesCollection()
+    batch = torch.export.Dim("batch", min=1)
+    for each in examples:
+        shapes[each] = {0: batch}
+    return torch.export.export(module, examples, dynamic_shapes=shapes)
+
+
+def simplify_graph(program: fx.GraphModule) -> fx.GraphModule:
+    """Return a simplified copy of an exported program's module, with shapes recorded."""
+    module = _copy_graph(program)
+    _simplify_in_place(module)
+    return _without_unused(module)
+
+
+def to_layer_graph(simple: fx.GraphModule) -> fx.GraphModule:
+    """Return a copy of a simplified graph that calls `nn` layers instead of ATen operators."""
+    module = _copy_graph(simple)
+    for node in module.graph.nodes:
+        if node.target in _FUNCTIONS:
+            node.target = _FUNCTIONS[node.target]
+        elif node.target in _LAYERS and (layer := _layer_for(module, node)):
+            node.args, node.kwargs = node.args[:1], {}
+            set_layer(module, node, layer)
+    return _without_unused(module)
+
+
+def layer_of(module: fx.GraphModule, node: fx.Node) -> Any:
+    """Return the layer that a node calls. None if it calls none, or the layer has hooks."""
+    if node.op != "call_module":
+        return None
+    layer = module.get_submodule(str(node.target))
+    return None if layer._forward_pre_hooks or layer._forward_hooks else layer
+
+
+def set_layer(module: fx.GraphModule, node: fx.Node, layer: nn.Module) -> None:
+    """Make a node call a new layer. Other nodes that share the old layer are unaffected."""
+    node.op, node.target = "call_module", f"rewritten_{node.name}"
+    module.add_module(node.target, layer)
+
+
+def bypass(node: fx.Node, replacement: fx.Node) -> None:
+    """Remove a node, and connect its users to `replacement`."""
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def shape_of(node: Any) -> Shape:
+    """Return the recorded shape of a node's value, or () if it is not a tensor."""
+    return tuple(node.meta.get("shape", ())) if isinstance(node, fx.Node) else ()
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    """Return the node's consumer if it has exactly one."""
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def recompile(module: fx.GraphModule) -> fx.GraphModule:
+    """Clean up and recompile an edited graph."""
+    module.delete_all_unused_submodules()
+    module.graph.lint()
+    module.recompile()
+    return module
+
+
+class _Body(nn.Module):
+    """Calls a network with its images alone, so that its other arguments keep their defaults."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.body, self._logits_at = copy.deepcopy(network.body), network.spec.logits_at
+        self.variation = copy.deepcopy(network.variation)
+
+    def forward(self, images: Tensor) -> Any:
+        output = self.variation.run(self.body, images) if self.variation else self.body(images)
+        return select_logits(output, self._logits_at)
+
+
+class _Proxy(fx.Proxy):
+    """A tracing proxy that cannot be passed to native code.
+
+    A plain proxy has every attribute, so NumPy or ctypes read it as a buffer and crash.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in _EXPOSING_MEMORY:
+            raise AttributeError(f"A traced tensor has no {name}")
+        return _Attribute(self, name)
+
+
+class _Attribute(_Proxy, fx.proxy.Attribute):
+    """A traced tensor's attribute, such as its `data`."""
+
+
+class _Tracer(fx.Tracer):
+    """Keeps the head as one node, whose input is the features. Traces into masked dropout."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        self._head, self._masked = f"body.{spec.head}", spec.masks is not None
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if self._masked and isinstance(m, DROPOUT_LAYERS):
+            return False
+        whole = isinstance(m, nn.Linear) or module_qualified_name == self._head
+        return whole or super().is_leaf_module(m, module_qualified_name)
 
 
 def _logits_and_features(
     module: fx.GraphModule, result: Any, spec: NetworkSpec
 ) -> tuple[fx.Node, fx.Node]:
-    """Nodes for what `Network` makes of its body's result, in the usual cases."""
+    """Add nodes that compute `Network`'s logits and features, for the common kinds of head."""
     tracer = fx.proxy.GraphAppendingTracer(module.graph)
 
     def traced(node: Any) -> Any:
@@ -151,53 +202,36 @@ def _logits_and_features(
         over_pixels = spec.embedding == "mean" and isinstance(layer_of(module, head), nn.Conv2d)
         features = given.flatten(2).mean(2) if over_pixels else given.flatten(1)
         logits = traced(head) if spec.ends_in_softmax else logits
-    logits = logits.flatten(1)
-    if spec.one_logit:
-        logits = torch.cat([-logits / 2, logits / 2], 1)
-    if spec.keep is not None:
-        logits = logits[:, list(spec.keep)]
+    logits = class_columns(logits.flatten(1), spec)
     return logits.node, features.node
 
 
-aten = torch.ops.aten
-
-_ON_EACH_TOKEN = (
-    aten.linear.default,
-    aten.layer_norm.default,
-    aten.gelu.default,
-    aten.relu.default,
-    aten.silu.default,
-    aten.add.Tensor,
-    aten.mul.Tensor,
-)
-
-
-def simplify(module: fx.GraphModule) -> None:
-    """Edit the graph, and note its shapes. Raises ValueError where it writes to shared memory."""
+def _simplify_in_place(module: fx.GraphModule) -> None:
+    """Apply all simplifications and record shapes. Raises ValueError on writes to shared memory."""
     for node in list(module.graph.nodes):
         sizes = node.meta["val"].shape if isinstance(node.meta.get("val"), Tensor) else ()
         node.meta["shape"] = tuple(each if isinstance(each, int) else str(each) for each in sizes)
-        _drop_if_idle(node)
+        _remove_no_op(node)
     for node in module.graph.nodes:
-        _write_anew(node)
+        _make_out_of_place(node)
     for node in list(module.graph.nodes):
-        _compute_if_constant(module, node)
+        _fold_constant(module, node)
     for node in reversed(list(module.graph.nodes)):
-        _select_first(node)
+        _select_token_early(node)
     for node in list(module.graph.nodes):
-        _permute_last(module, node)
-        _scale_weights(module, node)
+        _delay_permute(module, node)
+        _fold_scale(module, node)
         _fold_batch_norm(module, node)
         _convolve_shortcut(module, node)
 
 
-def constant(module: fx.GraphModule, node: Any) -> Any:
-    """The stored value that a node stands for, or None."""
+def _constant_value(module: fx.GraphModule, node: Any) -> Any:
+    """Return the tensor that a `get_attr` node refers to, or None for any other node."""
     is_stored = isinstance(node, fx.Node) and node.op == "get_attr"
     return attrgetter(node.target)(module) if is_stored else None
 
 
-def _stored(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
+def _add_constant(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
     name = f"constant_{len(module._buffers)}"
     module.register_buffer(name, value.detach())
     with module.graph.inserting_before(before):
@@ -206,22 +240,22 @@ def _stored(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
     return node
 
 
-def _call(before: fx.Node, shape: Any, target: Any, *arguments: Any) -> fx.Node:
+def _add_call(before: fx.Node, shape: Any, target: Any, *arguments: Any) -> fx.Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, arguments)
     node.meta["shape"] = tuple(shape)
     return node
 
 
-def _drop_if_idle(node: fx.Node) -> None:
-    """Checks of the inputs, and operators that give their input back."""
+def _remove_no_op(node: fx.Node) -> None:
+    """Remove input assertions, and operators that return their input unchanged."""
     if node.target in (aten._assert_tensor_metadata.default, "_guards_fn"):
         node.graph.erase_node(node)
-    elif _changes_nothing(node):
+    elif _is_identity(node):
         bypass(node, node.all_input_nodes[0])
 
 
-def _changes_nothing(node: Any) -> bool:
+def _is_identity(node: Any) -> bool:
     if node.target in (aten.dropout.default, aten.dropout_.default):
         return not node.args[2]
     if node.target == aten.slice.Tensor:
@@ -231,7 +265,7 @@ def _changes_nothing(node: Any) -> bool:
     return False
 
 
-def _write_anew(node: fx.Node) -> None:
+def _make_out_of_place(node: fx.Node) -> None:
     """Turn an operator such as `add_` into `add`, so that nodes can be moved and merged."""
     schema = getattr(node.target, "_schema", None)
     if schema is None or not schema.is_mutable:
@@ -245,18 +279,20 @@ def _write_anew(node: fx.Node) -> None:
     node.target = getattr(getattr(aten, name[:-1]), schema.overload_name or "default")
 
 
-def _compute_if_constant(module: fx.GraphModule, node: fx.Node) -> None:
-    """Such as position embeddings, which a transformer resizes in every pass."""
+def _fold_constant(module: fx.GraphModule, node: fx.Node) -> None:
+    """Precompute an operator with constant inputs, such as a position embedding's resize."""
     tags = getattr(node.target, "tags", None)
     if tags is None or torch.Tag.nondeterministic_seeded in tags:
         return
     if all(each.op == "get_attr" for each in node.all_input_nodes):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: constant(module, each))
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), lambda each: _constant_value(module, each)
+        )
         if isinstance(value := node.target(*args, **kwargs), Tensor):  # type: ignore[operator]
-            bypass(node, _stored(module, value, node))
+            bypass(node, _add_constant(module, value, node))
 
 
-def _select_first(node: fx.Node) -> None:
+def _select_token_early(node: fx.Node) -> None:
     """Where one token of (N, tokens, width) is all that is used, compute only that one.
 
     A transformer reads its class token, so most of its last block is never needed.
@@ -276,15 +312,15 @@ def _select_first(node: fx.Node) -> None:
     if any(shape_of(each)[:2] != shape[:2] or len(shape_of(each)) != 3 for each in of_tokens):
         return
     for each in of_tokens:
-        one = _call(node, shape_of(each)[::2], aten.select.int, each, *users[0].args[1:])
+        one = _add_call(node, shape_of(each)[::2], aten.select.int, each, *users[0].args[1:])
         node.replace_input_with(each, one)
     node.meta["shape"] = shape[::2]
     for each in users:
         bypass(each, node)
 
 
-def _permute_last(module: fx.GraphModule, node: fx.Node) -> None:
-    """Move a sum or product ahead of a `permute`, next to the linear layer that can take it in."""
+def _delay_permute(module: fx.GraphModule, node: fx.Node) -> None:
+    """Move a sum or product before a `permute`, so that it can fuse with the linear layer."""
     if node.target not in (aten.add.Tensor, aten.mul.Tensor) or node.kwargs:
         return
     if len(node.all_input_nodes) != 2:
@@ -298,30 +334,32 @@ def _permute_last(module: fx.GraphModule, node: fx.Node) -> None:
     if source.target != aten.linear.default or not fits:
         return
     back = sorted(range(len(order)), key=lambda axis: order[axis] % len(order))
-    if (value := constant(module, other)) is not None:
-        moved = _stored(module, value.permute(back), node)
+    if (value := _constant_value(module, other)) is not None:
+        moved = _add_constant(module, value.permute(back), node)
     else:
-        moved = _call(node, [shape_of(other)[n] for n in back], aten.permute.default, other, back)
-    inner = _call(node, shape_of(source), node.target, source, moved)
+        moved = _add_call(
+            node, [shape_of(other)[n] for n in back], aten.permute.default, other, back
+        )
+    inner = _add_call(node, shape_of(source), node.target, source, moved)
     node.target, node.args = aten.permute.default, (inner, order)
     module.graph.erase_node(permute)
-    _scale_weights(module, inner)
+    _fold_scale(module, inner)
 
 
-def _scale_weights(module: fx.GraphModule, node: fx.Node) -> None:
+def _fold_scale(module: fx.GraphModule, node: fx.Node) -> None:
     """Fold a constant factor for each output of a linear layer into its weights."""
     if node.target != aten.mul.Tensor or len(node.all_input_nodes) != 2:
         return
-    linear, factor = node.all_input_nodes[0], constant(module, node.args[1])
+    linear, factor = node.all_input_nodes[0], _constant_value(module, node.args[1])
     if linear.target != aten.linear.default or factor is None or not only_user(linear):
         return
-    weight, bias = (constant(module, each) for each in (*linear.args, None)[1:3])
+    weight, bias = (_constant_value(module, each) for each in (*linear.args, None)[1:3])
     if weight is None or bias is None or shape_of(node) != shape_of(linear):
         return
     if factor.numel() != len(weight) or factor.shape[-1:] != bias.shape:
         return
     scaled = weight * factor.reshape(-1, 1), bias * factor.flatten()
-    linear.args = (linear.args[0], *(_stored(module, each, linear) for each in scaled))
+    linear.args = (linear.args[0], *(_add_constant(module, each, linear) for each in scaled))
     bypass(node, linear)
 
 
@@ -334,12 +372,16 @@ def _fold_batch_norm(module: fx.GraphModule, node: fx.Node) -> None:
     if training or conv.target != aten.conv2d.default or not only_user(conv) or conv.kwargs:
         return
     parts = (*(*conv.args, None)[1:3], mean, variance, scale, shift)
-    values = [constant(module, each) for each in parts]
+    values = [_constant_value(module, each) for each in parts]
     if any(part is not None and value is None for part, value in zip(parts, values, strict=True)):
         return
     assert isinstance(epsilon, float)
     merged = fuse_conv_bn_weights(*values[:4], epsilon, *values[4:])  # type: ignore[call-arg]
-    conv.args = (conv.args[0], *(_stored(module, each, conv) for each in merged), *conv.args[3:])
+    conv.args = (
+        conv.args[0],
+        *(_add_constant(module, each, conv) for each in merged),
+        *conv.args[3:],
+    )
     bypass(node, conv)
 
 
@@ -365,42 +407,11 @@ def _convolve_shortcut(module: fx.GraphModule, node: Any) -> None:
         weight = torch.nn.functional.pad(identity, (0, 0, *margins[4:]))[:, :, None, None]
         stride = [strides.get(2, 1), strides.get(3, 1)]
         node.target = aten.conv2d.default
-        node.args = (source, _stored(module, weight, node), None, stride)
+        node.args = (source, _add_constant(module, weight, node), None, stride)
 
 
-_FUNCTIONS = {aten.relu.default: torch.relu, aten.add.Tensor: torch.add}
-
-
-def export_program(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram:
-    """The program of a module that takes batches of images, for any batch size."""
-    shapes = torch.export.ShapesCollection()
-    batch = torch.export.Dim("batch", min=1)
-    for each in examples:
-        shapes[each] = {0: batch}
-    return torch.export.export(module, examples, dynamic_shapes=shapes)
-
-
-def simplify_graph(program: fx.GraphModule) -> fx.GraphModule:
-    """A copy of a program's module without needless work, and with its shapes noted."""
-    module = _copy(program)
-    simplify(module)
-    return _without_unused(module)
-
-
-def to_layer_graph(simple: fx.GraphModule) -> fx.GraphModule:
-    """A copy of a simplified module that calls layers, where their weights are constant."""
-    module = _copy(simple)
-    for node in module.graph.nodes:
-        if node.target in _FUNCTIONS:
-            node.target = _FUNCTIONS[node.target]
-        elif node.target in _LAYERS and (layer := _layer(module, node)):
-            node.args, node.kwargs = node.args[:1], {}
-            set_layer(module, node, layer)
-    return _without_unused(module)
-
-
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    """It shares the tensors, and takes and gives them flat."""
+def _copy_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """Copy a graph, sharing its tensors. The copy takes and returns flat tuples."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     return fx.GraphModule(module, graph).eval()
@@ -408,11 +419,11 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
 
 def _without_unused(module: fx.GraphModule) -> fx.GraphModule:
     module.graph.eliminate_dead_code()
-    return recompile(_copy(module))
+    return recompile(_copy_graph(module))
 
 
-def _layer(module: fx.GraphModule, node: fx.Node) -> nn.Module | None:
-    """The layer that does what an operator does, if all but its input is constant."""
+def _layer_for(module: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+    """Return the layer equivalent to an operator, if all its other arguments are constant."""
     target: Any = node.target
     if any(each.op != "get_attr" for each in node.all_input_nodes[1:]):
         return None
@@ -420,7 +431,9 @@ def _layer(module: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     if given.pop(names[0]) in given.values():
         return None
-    tensors = {name: constant(module, v) for name, v in given.items() if isinstance(v, fx.Node)}
+    tensors = {
+        name: _constant_value(module, v) for name, v in given.items() if isinstance(v, fx.Node)
+    }
     layer = _LAYERS[target](given | tensors)
     for name in ("weight", "bias"):
         value = nn.Parameter(tensors[name], requires_grad=False) if name in tensors else None
@@ -428,7 +441,7 @@ def _layer(module: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     return layer
 
 
-def _conv(given: dict[str, Any]) -> nn.Module:
+def _make_conv(given: dict[str, Any]) -> nn.Module:
     outputs, inputs, *kernel = given["weight"].shape
     groups = given.get("groups", 1)
     geometry: Any = {n: tuple(given[n]) for n in ("stride", "padding", "dilation") if n in given}
@@ -436,17 +449,17 @@ def _conv(given: dict[str, Any]) -> nn.Module:
     return nn.Conv2d(inputs * groups, outputs, size, groups=groups, device="meta", **geometry)
 
 
-def _linear(given: dict[str, Any]) -> nn.Module:
+def _make_linear(given: dict[str, Any]) -> nn.Module:
     outputs, inputs = given["weight"].shape
     return nn.Linear(inputs, outputs, device="meta")
 
 
-def _layer_norm(given: dict[str, Any]) -> nn.Module:
+def _make_layer_norm(given: dict[str, Any]) -> nn.Module:
     return nn.LayerNorm(given["normalized_shape"], given.get("eps", 1e-5), device="meta")
 
 
 _LAYERS = {
-    aten.conv2d.default: _conv,
-    aten.linear.default: _linear,
-    aten.layer_norm.default: _layer_norm,
+    aten.conv2d.default: _make_conv,
+    aten.linear.default: _make_linear,
+    aten.layer_norm.default: _make_layer_norm,
 }

@@ -1,4 +1,8 @@
-"""Float32 layers on oneDNN, with packed weights, and an add and a ReLU in the same pass."""
+"""Fast float32 layers for the CPU (oneDNN and Winograd), and the passes that swap them in.
+
+These are the rewrites that `torch.compile` makes with freezing, without its minute of compiling for
+each member or its need for a C++ compiler. Callers verify the result with `EquivalenceCheck`.
+"""
 
 import copy
 import math
@@ -20,19 +24,95 @@ from pipeline.models.engines.graphs import (
     shape_of,
 )
 
-LARGE_LINEAR = 1 << 15
-"""The weights from which a linear layer is worth packing."""
+_MIN_LINEAR_WEIGHTS = 1 << 15
+"""Smaller linear layers are not worth packing."""
 
 
-class FusedLayer(nn.Module):
-    """Called with its input, and perhaps with what is added to its result before any ReLU."""
+WINOGRAD_MIN_BATCH = 8
+"""From this many images of 224 px, the last stage of a ResNet has enough tiles."""
+
+_WINOGRAD_MIN_CHANNELS = 128
+"""Below this, the transforms cost what the products save."""
+_WINOGRAD_MIN_TILES = 32
+"""Fewer don't pay for reading weights that are four times as large."""
+
+_WINOGRAD_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
+"""Where the polynomials are evaluated, besides infinity. These round less than 0, ±1 and ±2."""
+
+
+_MIN_PACKED_LAYERS = 4
+"""With fewer large linear layers, they are all in the head and take almost no time."""
+
+
+def fuse_layers(graph: fx.GraphModule, batch_size: int) -> fx.GraphModule:
+    """Return a copy of a graph with fused layers for that batch size. It needs recorded shapes."""
+    module = fx.GraphModule(graph, copy.deepcopy(graph.graph)).eval()
+    for node in list(module.graph.nodes):
+        layer = layer_of(module, node)
+        if not _can_fuse(layer, node):
+            continue
+        sizes = [size for size in shape_of(node.args[0])[1:] if isinstance(size, int)]
+        shape = [batch_size, *sizes]
+        if (add := only_user(node)) and (added := _other_summand(add, node)):
+            # The other summand may be computed later, so the layer moves to the addition.
+            add.prepend(node)
+            node.args = (node.args[0], added)
+            bypass(add, node)
+        after = only_user(node)
+        relu = after is not None and _is_relu(module, after)
+        if after and relu:
+            bypass(after, node)
+        if isinstance(layer, nn.Linear):
+            set_layer(module, node, _FusedLinear(layer, relu))
+        elif _suits_winograd(layer, tuple(shape)):
+            set_layer(module, node, WinogradConv(layer, relu))
+        else:
+            set_layer(module, node, FusedConv(layer, relu))
+    for node in module.graph.nodes:
+        if isinstance(layer := layer_of(module, node), _FusedLayer) and len(node.args) == 2:
+            layer.in_place = _can_overwrite(module, node.args[1], node)
+    return recompile(module)
+
+
+def record_shapes(module: fx.GraphModule, images: Tensor) -> None:
+    """Record each node's shape in a traced graph, by running it on two of the images."""
+    ShapeProp(module).propagate(images[:2].clone())
+    for node in module.graph.nodes:
+        node.meta["shape"] = tuple(getattr(node.meta.get("tensor_meta"), "shape", ()))
+
+
+def has_winograd(module: nn.Module) -> bool:
+    """Whether any layer uses Winograd's method."""
+    return any(isinstance(each, WinogradConv) for each in module.modules())
+
+
+def worth_packing(network: nn.Module) -> bool:
+    """Whether the network has enough large linear layers to gain, as transformers do."""
+    return (
+        torch.backends.mkldnn.is_available() and len(_large_layers(network)) >= _MIN_PACKED_LAYERS
+    )
+
+
+def pack_linear_layers(network: nn.Module) -> nn.Module:
+    """Return a copy whose large linear layers run on oneDNN. This needs no tracing."""
+    # Tensors are shared: inference changes none, and those that are packed cannot be copied.
+    owned = [value for layer in network.modules() for value in vars(layer).values()]
+    tensors = [*network.parameters(), *(each for each in owned if isinstance(each, Tensor))]
+    module = copy.deepcopy(network, {id(each): each for each in tensors})
+    for layer in _large_layers(module):
+        layer.__class__ = _PackedLinear
+    return module
+
+
+class _FusedLayer(nn.Module):
+    """Computes `layer(x) + added`, then an optional ReLU, in one pass. `added` is optional."""
 
     in_place = False
-    """Whether the sum may overwrite what is added, which saves a pass over new memory."""
+    """Whether the result may overwrite `added`, which saves a pass over new memory."""
 
 
-class FusedConv(FusedLayer):
-    """A convolution."""
+class FusedConv(_FusedLayer):
+    """A convolution on oneDNN, with packed weights."""
 
     def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
         super().__init__()
@@ -64,7 +144,7 @@ class FusedConv(FusedLayer):
         return convolve.binary(x, added, *layer, *fuse_layers)
 
 
-class FusedLinear(FusedConv):
+class _FusedLinear(FusedConv):
     """A linear layer as a 1×1 convolution over one row of pixels.
 
     That is oneDNN's fastest product with packed weights: with AVX2, its own linear layer is a
@@ -86,43 +166,38 @@ def _as_pixels(rows: Tensor) -> Tensor:
     return rows.contiguous().view(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
 
 
-WINOGRAD_MIN_BATCH = 8
-"""From this many images of 224 px, the last stage of a ResNet has enough tiles."""
-
-_LEAST_CHANNELS = 128
-"""Below this, the transforms cost what the products save."""
-_LEAST_TILES = 32
-"""Fewer don't pay for reading weights that are four times as large."""
-
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-"""Where the polynomials are evaluated, besides infinity. These round less than 0, ±1 and ±2."""
-
-
-def _evaluation(terms: int) -> Tensor:
-    """From the coefficients of a polynomial to its values at the points."""
-    rows = [[point**power for power in range(terms)] for point in _POINTS]
+def _vandermonde(terms: int) -> Tensor:
+    """Return the matrix that maps a polynomial's coefficients to its values at the points."""
+    rows = [[point**power for power in range(terms)] for point in _WINOGRAD_POINTS]
     return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
 
 
-def suits_winograd(conv: nn.Conv2d, input_shape: Shape) -> bool:
-    """Whether it is faster for batches of that shape, which is known only for AVX2."""
+def _suits_winograd(conv: nn.Conv2d, input_shape: Shape) -> bool:
+    """Whether Winograd's method is faster for this input. That is established only for AVX2."""
     if torch.backends.cpu.get_cpu_capability() != "AVX2":
         return False
     images, channels, height, width = map(int, input_shape)
     plain = conv.stride == conv.dilation == conv.padding == (1, 1) and conv.groups == 1
     tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
-    wide = min(channels, conv.out_channels) >= _LEAST_CHANNELS
-    return conv.kernel_size == (3, 3) and plain and wide and tiles >= _LEAST_TILES
+    wide = min(channels, conv.out_channels) >= _WINOGRAD_MIN_CHANNELS
+    return conv.kernel_size == (3, 3) and plain and wide and tiles >= _WINOGRAD_MIN_TILES
 
 
-class WinogradConv(FusedLayer):
-    """A 3×3 convolution with stride 1 and padding 1."""
+class WinogradConv(_FusedLayer):
+    """A 3×3 convolution (stride 1, padding 1) by Winograd's F(4×4, 3×3).
+
+    Each 6×6 tile d of the input gives 4×4 outputs as Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A (Lavin & Gray, 2016),
+    with a quarter of the multiplications. Summed over the channels, these are 36 matrix products.
+    """
 
     def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
         super().__init__()
-        a, g = _evaluation(4).T.contiguous(), _evaluation(3)
-        b = torch.linalg.inv(_evaluation(6)).T.contiguous()
-        self._of_input, self._of_output = torch.kron(b, b).float(), torch.kron(a, a).float()
+        a, g = _vandermonde(4).T.contiguous(), _vandermonde(3)
+        b = torch.linalg.inv(_vandermonde(6)).T.contiguous()
+        self._input_transform, self._output_transform = (
+            torch.kron(b, b).float(),
+            torch.kron(a, a).float(),
+        )
         taps = conv.weight.detach().double().permute(2, 3, 1, 0).reshape(9, -1)
         self._weight = (torch.kron(g, g) @ taps).float().view(36, conv.in_channels, -1)
         self._bias = torch.zeros(conv.out_channels) if conv.bias is None else conv.bias.detach()
@@ -134,9 +209,11 @@ class WinogradConv(FusedLayer):
         margins = (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height)
         padded = nn.functional.pad(x.permute(0, 2, 3, 1), margins)
         tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
-        transformed = (self._of_input @ tiles.reshape(36, -1)).view(36, -1, channels)
+        transformed = (self._input_transform @ tiles.reshape(36, -1)).view(36, -1, channels)
         products = torch.bmm(transformed, self._weight)
-        outputs = (self._of_output @ products.view(36, -1)).view(4, 4, images, down, across, -1)
+        outputs = (self._output_transform @ products.view(36, -1)).view(
+            4, 4, images, down, across, -1
+        )
         whole = x.new_empty(images, down, 4, across, 4, len(self._bias))
         torch.add(outputs.permute(2, 3, 0, 4, 1, 5), self._bias, out=whole)
         result = whole.view(images, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
@@ -146,17 +223,13 @@ class WinogradConv(FusedLayer):
         return result.relu_() if self._relu else result
 
 
-_SEVERAL = 4
-"""A network with fewer such layers has them in its head, where they take no time."""
-
-
 class _PackedLinear(nn.Linear):
-    """Still a linear layer, for the networks that read its weight or hook into it."""
+    """A packed layer that is still an `nn.Linear`, for networks that read or hook it."""
 
     @cached_property
     def _packed(self) -> Any:
-        # The method, since a layer would become a submodule.
-        return FusedLinear(self, relu=False).forward
+        # Keep the bound method: the layer itself would be registered as a submodule.
+        return _FusedLinear(self, relu=False).forward
 
     def forward(self, x: Tensor) -> Any:
         return self._packed(x)
@@ -168,67 +241,9 @@ def _large_layers(network: nn.Module) -> list[nn.Linear]:
         layer
         for layer in network.modules()
         if type(layer) is nn.Linear
-        and layer.in_features * layer.out_features >= LARGE_LINEAR
+        and layer.in_features * layer.out_features >= _MIN_LINEAR_WEIGHTS
         and not layer._forward_pre_hooks
     ]
-
-
-def worth_packing(network: nn.Module) -> bool:
-    """Whether large linear layers are a network's body, and not only its head."""
-    return torch.backends.mkldnn.is_available() and len(_large_layers(network)) >= _SEVERAL
-
-
-def pack_linear_layers(network: nn.Module) -> nn.Module:
-    """A copy for float32 inference on the CPU. The caller checks it against the original."""
-    # Tensors are shared: inference changes none, and those that are packed cannot be copied.
-    owned = [value for layer in network.modules() for value in vars(layer).values()]
-    tensors = [*network.parameters(), *(each for each in owned if isinstance(each, Tensor))]
-    module = copy.deepcopy(network, {id(each): each for each in tensors})
-    for layer in _large_layers(module):
-        layer.__class__ = _PackedLinear
-    return module
-
-
-def record_shapes(module: fx.GraphModule, images: Tensor) -> None:
-    """Run a traced graph, which knows no shapes, on two of the images."""
-    ShapeProp(module).propagate(images[:2].clone())
-    for node in module.graph.nodes:
-        node.meta["shape"] = tuple(getattr(node.meta.get("tensor_meta"), "shape", ()))
-
-
-def fuse_layers(graph: fx.GraphModule, batch_size: int) -> fx.GraphModule:
-    """A copy of a graph whose shapes are noted, tuned for batches of that size."""
-    module = fx.GraphModule(graph, copy.deepcopy(graph.graph)).eval()
-    for node in list(module.graph.nodes):
-        layer = layer_of(module, node)
-        if not _can_fuse(layer, node):
-            continue
-        sizes = [size for size in shape_of(node.args[0])[1:] if isinstance(size, int)]
-        shape = [batch_size, *sizes]
-        if (add := only_user(node)) and (added := _other_summand(add, node)):
-            # The other summand may be computed later, so the layer moves to the addition.
-            add.prepend(node)
-            node.args = (node.args[0], added)
-            bypass(add, node)
-        after = only_user(node)
-        relu = after is not None and _is_relu(module, after)
-        if after and relu:
-            bypass(after, node)
-        if isinstance(layer, nn.Linear):
-            set_layer(module, node, FusedLinear(layer, relu))
-        elif suits_winograd(layer, tuple(shape)):
-            set_layer(module, node, WinogradConv(layer, relu))
-        else:
-            set_layer(module, node, FusedConv(layer, relu))
-    for node in module.graph.nodes:
-        if isinstance(layer := layer_of(module, node), FusedLayer) and len(node.args) == 2:
-            layer.in_place = _spent(module, node.args[1], node)
-    return recompile(module)
-
-
-def has_winograd(module: nn.Module) -> bool:
-    """Whether any layer suited it."""
-    return any(isinstance(each, WinogradConv) for each in module.modules())
 
 
 def _can_fuse(layer: nn.Module | None, node: fx.Node) -> bool:
@@ -238,14 +253,14 @@ def _can_fuse(layer: nn.Module | None, node: fx.Node) -> bool:
     if layer.weight.dtype != torch.float32:
         return False
     if isinstance(layer, nn.Linear):
-        # One row an image is too little work to gain.
-        return layer.weight.numel() >= LARGE_LINEAR and len(shape_of(node.args[0])) > 2
+        # With only one row for each image, there is too little work to gain anything.
+        return layer.weight.numel() >= _MIN_LINEAR_WEIGHTS and len(shape_of(node.args[0])) > 2
     return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
-def _spent(module: fx.GraphModule, added: fx.Node, node: fx.Node) -> bool:
-    """Whether nothing needs `added` after `node`. Only some layers are known to make no views."""
-    makes_new = (FusedLayer, nn.LayerNorm)
+def _can_overwrite(module: fx.GraphModule, added: fx.Node, node: fx.Node) -> bool:
+    """Whether `added` is unused after `node`, and certainly has no views."""
+    makes_new = (_FusedLayer, nn.LayerNorm)
     return added is not node.args[0] and all(
         isinstance(layer_of(module, each), makes_new) and each <= node
         for each in (added, *added.users)

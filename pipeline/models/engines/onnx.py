@@ -1,4 +1,4 @@
-"""Networks on onnxruntime, which needs the `onnx` extra."""
+"""Convert networks to ONNX and run them on onnxruntime. This needs the `onnx` extra."""
 
 import ctypes
 import logging
@@ -19,31 +19,31 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 _PIXELS = 32 * 32 * 32
-"""It is fastest on about this many pixels at a time, or else on one image."""
+"""onnxruntime is fastest on about this many pixels at a time, or on one larger image."""
 
-# By default onnxruntime reports its use to its makers. It reads this as it is first imported.
+# onnxruntime sends telemetry by default. It reads this variable when first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def has_onnx() -> bool:
-    """Whether the extra is installed."""
+    """Whether the `onnx` extra is installed."""
     return all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
 
 
 def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
-    """An ONNX file's content."""
+    """Convert a program to a serialised ONNX model."""
     return bytes(converted_to_onnx(program, inputs, outputs).model_proto.SerializeToString())
 
 
 def converted_to_onnx(
     program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
 ) -> "torch.onnx.ONNXProgram":
-    """The program in ONNX, without its notes of its source files."""
+    """Convert a program to ONNX, without metadata such as source paths."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they are of torch's own internals
+        warnings.simplefilter("ignore")  # they concern torch's internals
         converted = torch.onnx.export(
             program,
             input_names=inputs,
@@ -57,7 +57,7 @@ def converted_to_onnx(
 
 
 def _logsumexp(values: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
-    """Step by step, since onnxruntime's own underflows in a row that starts with −inf."""
+    """Spell out logsumexp, since onnxruntime's own underflows in a row that starts with −inf."""
     from onnxscript import opset18
 
     op: Any = opset18
@@ -85,7 +85,7 @@ class Session:
         session, names = self.started()
         # NumPy copies, since torch's threads would spin on afterwards, and hold up onnxruntime's.
         arrays = [np.ascontiguousarray(each.numpy()) for each in images]
-        # No smaller part is left over, since `squeeze()` would drop a single image's batch axis.
+        # Split evenly with no small remainder: `squeeze()` would drop a lone image's batch axis.
         count = len(arrays[0]) // max(1, _PIXELS // math.prod(arrays[0].shape[2:]))
 
         def run(inputs: Sequence[NDArray[Any]]) -> Any:
@@ -97,7 +97,7 @@ class Session:
         return tuple(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
 
     def started(self) -> tuple[Any, list[str]]:
-        """onnxruntime's session for this number of threads, and the names of its inputs."""
+        """Return onnxruntime's session for the current thread count, and its input names."""
         import onnxruntime
 
         with self._lock:
@@ -115,11 +115,8 @@ class Session:
                 self._by_threads[threads] = session, [each.name for each in session.get_inputs()]
             return self._by_threads[threads]
 
-    def abandon(self) -> None:
-        """In a forked process, start afresh.
-
-        The inherited sessions are never freed, since they would wait for the parent's threads.
-        """
+    def reset_after_fork(self) -> None:
+        """Leak the inherited sessions, since freeing them would wait for the parent's threads."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._by_threads))
         self._by_threads, self._lock = {}, threading.Lock()
 
@@ -129,14 +126,14 @@ _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for session in _SESSIONS:
-        session.abandon()
+        session.reset_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 class OnnxEngine:
-    """Runs a network's ONNX form, in float32 on the CPU."""
+    """Runs a network's ONNX model, in float32 on the CPU."""
 
     form, thread_safe = "onnxruntime", True
 

@@ -1,4 +1,8 @@
-"""The engines that run on torch."""
+"""The torch engines, and the choice of the fastest engine for a member.
+
+A long job on the CPU benchmarks all engines, and caches the timings and any ONNX model in the run's
+folder. A damaged cache file is treated as missing.
+"""
 
 import copy
 import time
@@ -52,38 +56,34 @@ from store.errors import UserError
 from store.records import Member
 from store.wording import option
 
-
-class FusedEngine:
-    """Runs a graph whose shapes are noted on fused layers, in float32 on the CPU."""
-
-    thread_safe = True
-
-    def __init__(
-        self,
-        graph: fx.GraphModule,
-        batch_size: int,
-        fixed: bool,
-        form: str,
-        layout: torch.memory_format,
-    ) -> None:
-        """Unless the batch size is `fixed`, it may grow to what Winograd's method needs."""
-        self.form, self._layout = form, layout
-        self._module = fuse_layers(graph, batch_size if fixed else _roomy(batch_size))
-        grows = has_winograd(self._module) and not fixed
-        self.batch_size = _roomy(batch_size) if grows else batch_size
-
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            logits, features = self._module(images.contiguous(memory_format=self._layout))
-        return logits.float(), features.float()
+LONG_JOB = 90
+"""A benchmark takes about 20 seconds, and is worth it from this many seconds of work."""
+_FEW_IMAGES = 256
+_ROUNDS = 3
+_MIN_GAIN = 0.02
+"""A smaller relative gain is treated as noise."""
 
 
-def _roomy(batch_size: int) -> int:
-    return max(batch_size, WINOGRAD_MIN_BATCH)
+@dataclass(frozen=True)
+class Workload:
+    """The member that needs an engine, and the number of images that it will process."""
+
+    files: Files
+    run: str
+    member: Member
+    images: int
+    progress: Progress
+
+    @property
+    def folder(self) -> Path:
+        return engines_folder(self.files, self.run)
 
 
 class TorchEngine:
-    """Is ready in a moment: the network as it is ("eager"), or its "folded" or "fused" graph."""
+    """The default engine, which needs no set-up time.
+
+    It runs the first form that works: a "fused" graph (CPU only), a "folded" one, or "eager".
+    """
 
     def __init__(self, network: Network, compute: Compute, bfloat16: bool = False) -> None:
         device, preprocess = compute.device, network.spec.preprocess
@@ -93,12 +93,12 @@ class TorchEngine:
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         images = check_images(preprocess).contiguous(memory_format=self.layout)
         self.check = EquivalenceCheck(network, images)
-        """What any other engine for this network must repeat."""
+        """Verifies any other engine for this network."""
 
-        def traced_and_fused() -> FusedEngine:
+        def traced_and_fused() -> _FusedEngine:
             graph = trace_and_fold(network)
             record_shapes(graph, images)
-            return FusedEngine(
+            return _FusedEngine(
                 graph, self.batch_size, bool(compute.batch_size), "fused", self.layout
             )
 
@@ -139,7 +139,7 @@ class TorchEngine:
         return logits.float(), features.float()
 
     def _freezing(self) -> AbstractContextManager[Any]:
-        """Weights become constants only if this is set while tracing; an option comes too late."""
+        """Let `torch.compile` treat weights as constants. This must be set while it traces."""
         if not self._compiled:
             return nullcontext()
         from torch._inductor import config
@@ -148,69 +148,77 @@ class TorchEngine:
         return setting
 
 
-LONG_JOB = 90
-"""The seconds of one member's work from which a trial, of about 20, is likely to pay."""
-_FEW_IMAGES = 256
-_ROUNDS = 3
-_NOISE = 0.02
-"""A smaller gain counts as none."""
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The member that an engine is for, and how many images it is to see."""
-
-    files: Files
-    run: str
-    member: Member
-    images: int
-    progress: Progress
-
-    @property
-    def folder(self) -> Path:
-        return engines_folder(self.files, self.run)
+def choose_engine(
+    network: Network, compute: Compute, bfloat16: bool = False, work: Workload | None = None
+) -> Engine:
+    """Return the verified engine that will finish the work soonest, counting its set-up time."""
+    quick = TorchEngine(network, compute, bfloat16)
+    plain_cpu = compute.device.type == "cpu" and not (bfloat16 or compute.compiled)
+    if work is None or not plain_cpu or compute.engine == "quick":
+        return quick
+    wants_fastest = compute.engine == "fastest"
+    if work.images < _FEW_IMAGES and not wants_fastest:
+        return quick
+    exported, path = _ExportedEngines(network, compute, quick, work), _benchmark_path(work, quick)
+    try:
+        timings = read_json(path)
+    except DamagedFileError:
+        if not wants_fastest and work.images * _rough_seconds_per_image(quick, network) < LONG_JOB:
+            return quick
+        timings = _benchmark(quick, exported, network, work)
+        write_json(path, timings)
+    best = timings["best"]
+    gain = work.images * (timings["paces"][quick.form] - timings["paces"][best])
+    if best == quick.form or not (
+        wants_fastest or exported.is_ready(best) or gain > timings["set_up"][best]
+    ):
+        return quick
+    return exported.engine(best) or quick
 
 
 def engines_folder(files: Files, run: str) -> Path:
-    """Where a run keeps its trials' results, and its members' ONNX forms."""
+    """Return the folder of a run's cached engine timings and ONNX models."""
     return files.run_folder(run) / "engines"
 
 
 def prune_onnx_cache(files: Files, run: str, members: Sequence[Member]) -> None:
-    """Delete the ONNX forms of members that the run no longer has."""
+    """Delete the cached ONNX models of members that are no longer in the run."""
     for path in list(engines_folder(files, run).glob("*.onnx")):
         if path.stem not in {each.digest for each in members}:
             delete(path)
 
 
-def choose_engine(
-    network: Network, compute: Compute, bfloat16: bool = False, work: Workload | None = None
-) -> Engine:
-    """The engine that will finish the work first, of those that give this network's outputs."""
-    quick = TorchEngine(network, compute, bfloat16)
-    plain_cpu = compute.device.type == "cpu" and not (bfloat16 or compute.compiled)
-    if work is None or not plain_cpu or compute.engine == "quick":
-        return quick
-    insists = compute.engine == "fastest"
-    if work.images < _FEW_IMAGES and not insists:
-        return quick
-    others, path = _Others(network, compute, quick, work), _trial_path(work, quick)
-    try:
-        trial = read_json(path)
-    except DamagedFileError:
-        if not insists and work.images * _rough_pace(quick, network) < LONG_JOB:
-            return quick
-        trial = _trial(quick, others, network, work)
-        write_json(path, trial)
-    best = trial["best"]
-    gain = work.images * (trial["paces"][quick.form] - trial["paces"][best])
-    if best == quick.form or not (insists or others.is_ready(best) or gain > trial["set_up"][best]):
-        return quick
-    return others.engine(best) or quick
+class _FusedEngine:
+    """Runs a graph with recorded shapes on fused layers, in float32 on the CPU."""
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        batch_size: int,
+        fixed: bool,
+        form: str,
+        layout: torch.memory_format,
+    ) -> None:
+        """Unless the batch size is `fixed`, it may grow to what Winograd's method needs."""
+        self.form, self._layout = form, layout
+        self._module = fuse_layers(graph, batch_size if fixed else _winograd_batch_size(batch_size))
+        grows = has_winograd(self._module) and not fixed
+        self.batch_size = _winograd_batch_size(batch_size) if grows else batch_size
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            logits, features = self._module(images.contiguous(memory_format=self._layout))
+        return logits.float(), features.float()
 
 
-class _Others:
-    """The engines that start from `torch.export`, each made at most once."""
+def _winograd_batch_size(batch_size: int) -> int:
+    return max(batch_size, WINOGRAD_MIN_BATCH)
+
+
+class _ExportedEngines:
+    """The engines based on `torch.export`, each built on first use."""
 
     def __init__(
         self, network: Network, compute: Compute, quick: TorchEngine, work: Workload
@@ -229,11 +237,11 @@ class _Others:
             self.makers["onnxruntime"] = self._onnx
 
     def is_ready(self, form: str) -> bool:
-        """Whether it costs next to nothing to have."""
+        """Whether the engine is already built or cached."""
         return form in self._made or (form == "onnxruntime" and self.onnx_path.exists())
 
     def engine(self, form: str) -> Engine | None:
-        """None where it cannot be made, or gives other outputs than the network."""
+        """Return the engine, or None if it can't be built or gives different outputs."""
         if form not in self._made:
             # With scoring's share of the cores, since onnxruntime loads the model for each share.
             with split_cores(thread_safe=True) as cores:
@@ -246,7 +254,7 @@ class _Others:
 
     def _exported(self) -> Engine:
         graph, fixed = to_layer_graph(self._graph()), bool(self._compute.batch_size)
-        return FusedEngine(graph, self._batch_size, fixed, "exported", self._layout)
+        return _FusedEngine(graph, self._batch_size, fixed, "exported", self._layout)
 
     def _onnx(self) -> Engine:
         with suppress(DamagedFileError):
@@ -257,49 +265,51 @@ class _Others:
         return OnnxEngine(content, self._batch_size)
 
 
-def _trial_path(work: Workload, quick: TorchEngine) -> Path:
-    """Members of one design share a trial, as long as the machine and the libraries last."""
+def _benchmark_path(work: Workload, quick: TorchEngine) -> Path:
+    """Return the cache file, which is specific to the architecture, machine and libraries."""
     member = work.member
     design = [member.arch, member.parameters, member.network["preprocess"], quick.form]
     machine = [dict(torch.cpu.get_capabilities()), torch.get_num_threads(), quick.batch_size]
     return work.folder / f"trial-{key(design, machine, torch.__version__, has_onnx())}.json"
 
 
-def _trial(quick: Engine, others: _Others, network: Network, work: Workload) -> dict[str, object]:
-    """Each engine's seconds an image, its seconds of set-up, and the best one."""
+def _benchmark(
+    quick: Engine, exported: _ExportedEngines, network: Network, work: Workload
+) -> dict[str, object]:
+    """Measure each engine's seconds per image and set-up time, and pick the best."""
     engines, set_up = [quick], {quick.form: 0.0}
-    with work.progress.task("Trying engines", len(others.makers) + _ROUNDS) as task:
-        for form in others.makers:
+    with work.progress.task("Trying engines", len(exported.makers) + _ROUNDS) as task:
+        for form in exported.makers:
             started = time.perf_counter()
-            if engine := others.engine(form):
+            if engine := exported.engine(form):
                 engines.append(engine)
                 set_up[form] = time.perf_counter() - started
             task.advance()
-        # In turns, and the best of each, since a shared machine's speed drifts.
+        # Alternate and keep the best time of each, since a shared machine's speed drifts.
         paces = dict.fromkeys(set_up, float("inf"))
         for _ in range(_ROUNDS):
             for engine in engines:
                 images = probe_images(network.spec.preprocess, engine.batch_size)
-                paces[engine.form] = min(paces[engine.form], _pace(engine, images))
+                paces[engine.form] = min(paces[engine.form], _seconds_per_image(engine, images))
             task.advance()
     best = min(paces, key=paces.__getitem__)
-    if paces[best] > (1 - _NOISE) * paces[quick.form]:
+    if paces[best] > (1 - _MIN_GAIN) * paces[quick.form]:
         best = quick.form
     if best != "onnxruntime":
-        delete(others.onnx_path)
+        delete(exported.onnx_path)
     if best != quick.form:
         times = paces[quick.form] / paces[best]
         work.progress.note(f"The engine {best!r} is {times:.2f} times as fast here, and is used.")
     return {"best": best, "paces": paces, "set_up": set_up}
 
 
-def _rough_pace(engine: Engine, network: Network) -> float:
-    """From as few images as its check has already warmed it up for."""
-    return _pace(engine, probe_images(network.spec.preprocess, 3))
+def _rough_seconds_per_image(engine: Engine, network: Network) -> float:
+    """Time three images, a shape for which the equivalence check has already warmed it up."""
+    return _seconds_per_image(engine, probe_images(network.spec.preprocess, 3))
 
 
-def _pace(engine: Engine, images: Tensor) -> float:
-    """The seconds an image, with the cores shared out as scoring does it."""
+def _seconds_per_image(engine: Engine, images: Tensor) -> float:
+    """Time an engine with the cores split as in scoring."""
     with split_cores(engine.thread_safe) as cores:
 
         def run(_: int) -> None:

@@ -116,7 +116,7 @@ def race(project, monkeypatch):
         used.append(choose(*arguments))
         return used[-1]
 
-    monkeypatch.setattr(selection, "_pace", pace)
+    monkeypatch.setattr(selection, "_seconds_per_image", pace)
     monkeypatch.setattr("pipeline.models.predictors.choose_engine", watched)
     return project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25), timed, used
 
