@@ -16,7 +16,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from store.db.checksums import DamagedFileError, read_json, write_json
 from torch import nn
 
 from pipeline.models.architectures import Architecture
@@ -26,10 +25,7 @@ from pipeline.models.architectures.user import (
     LiveArchitecture,
     PickledArchitecture,
 )
-from pipeline.models.checkpoints import (
-    Weights,
-    load_strictly,
-)
+from pipeline.models.checkpoints import Weights, load_strictly
 from pipeline.models.huggingface import CONFIG_SUFFIX
 from pipeline.models.network import is_close, probe_outputs
 from pipeline.models.spec import NetworkSpec
@@ -42,7 +38,7 @@ from pipeline.models.structure import (
     why_unstorable,
 )
 from pipeline.models.user_code import UserFunction, file_checksum, is_copy_intact
-from store.db.files import delete, key
+from store.db.files import DamagedFileError, delete, key, read_json, write_json
 from store.errors import UserError
 
 _FOLDER = "code"

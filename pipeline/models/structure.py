@@ -28,11 +28,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.user_code import (
-    files_read,
-    is_installed,
-    modules_imported,
-)
+from pipeline.models.user_code import files_read, is_installed, modules_imported
 from store.db.files import key, whole_file
 from store.errors import UserError, listed
 

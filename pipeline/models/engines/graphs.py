@@ -202,8 +202,8 @@ def _logits_and_features(
         over_pixels = spec.embedding == "mean" and isinstance(layer_of(module, head), nn.Conv2d)
         features = given.flatten(2).mean(2) if over_pixels else given.flatten(1)
         logits = traced(head) if spec.ends_in_softmax else logits
-    logits = class_columns(logits.flatten(1), spec)
-    return logits.node, features.node
+    columns: Any = class_columns(logits.flatten(1), spec)
+    return columns.node, features.node
 
 
 def _simplify_in_place(module: fx.GraphModule) -> None:
