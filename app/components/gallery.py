@@ -15,7 +15,7 @@ from store.errors import UserError, counted
 from store.records import Series
 from store.wording import command
 
-_ON_A_PAGE = 20
+_PAGE_SIZE = 20
 _LISTED = "gallery.listed"
 
 
@@ -38,9 +38,9 @@ def show(
     st.session_state[_LISTED] = listed
     reading += " Click one to see each member's prediction and scores."
     download(run, series, found, counted(len(found), "image"), reading, "samples", also)
-    pages = max(1, -(-len(found) // _ON_A_PAGE))
+    pages = max(1, -(-len(found) // _PAGE_SIZE))
     page = int(selection.number("page", 1, 1, pages))
-    hits = found.hits(run, (page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
+    hits = found.hits(run, (page - 1) * _PAGE_SIZE, page * _PAGE_SIZE)
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
     if not all(jpegs):
         st.caption(text.prose(_why_no_pictures(run, any(jpegs))))

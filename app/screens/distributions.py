@@ -9,7 +9,7 @@ from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.errors import UserError
 from store.figures import joint
-from store.figures.distributions import CLASSES_AT_FIRST, Histograms
+from store.figures.distributions import DEFAULT_CLASS_COUNT, Histograms
 from store.records import ID, Series
 from store.stats.metrics import Values
 
@@ -60,9 +60,11 @@ def _one_score(run: RunResults, series: Series, datasets: list[str]) -> None:
 def _pick_classes(on_id: IdPredictions) -> dict[int, Values]:
     parts = on_id.by_class()
     names = {str(index): on_id.class_name(index) for index in parts}
-    many = len(names) > CLASSES_AT_FIRST
-    hint = f"The {CLASSES_AT_FIRST} of {len(names)} with the highest mean score" if many else "All"
-    first = list(names)[:CLASSES_AT_FIRST]
+    many = len(names) > DEFAULT_CLASS_COUNT
+    hint = (
+        f"The {DEFAULT_CLASS_COUNT} of {len(names)} with the highest mean score" if many else "All"
+    )
+    first = list(names)[:DEFAULT_CLASS_COUNT]
     chosen = selection.several("Classes", "class", names, first, placeholder=hint)
     return {index: parts[index] for index in map(int, chosen)}
 

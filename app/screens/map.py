@@ -4,7 +4,7 @@ import streamlit as st
 
 from app.components import gallery, pickers, selection, text
 from app.components.pickers import pick_box
-from store.analysis.samples import in_box, missing_from_map, stored_map
+from store.analysis.samples import in_map_box, missing_from_map, stored_map
 from store.analysis.slices import slice_keys
 from store.db.reader import Store
 from store.figures.joint import feature_map
@@ -28,5 +28,5 @@ def show(store: Store) -> None:
     if box is None:
         st.caption("Drag a box to see the images in it.")
         return
-    found = in_box(run, series, datasets, box)
+    found = in_map_box(run, series, datasets, box)
     gallery.show(run, series, found, "In the box, highest score first.", (box, *datasets))

@@ -56,7 +56,7 @@ def show(store: Store) -> None:
         reading = f"OOD images that score below {threshold!r}, lowest first."
     else:
         pool, role = {name: values[name] for name in values if name in (ID, *ood)}, ID
-        found = samples.nearest(pool, threshold)
+        found = samples.nearest_threshold(pool, threshold)
         reading = f"ID and OOD images by their distance from the threshold, {threshold!r}."
     if not pool:
         lack = f"has no {role.upper()} dataset with this score"
@@ -73,5 +73,5 @@ def _in_a_box(run: RunResults, x: Series, y: Series, datasets: list[str]) -> Non
         st.caption("Drag a box to see the images in it.")
         return
     reading = "Across from {:.4g} to {:.4g}, up from {:.4g} to {:.4g}; rightmost first."
-    found = samples.inside(pair.xs, pair.ys, box)
+    found = samples.in_score_box(pair.xs, pair.ys, box)
     gallery.show(run, x, found, reading.format(*box), (box, *datasets), also=y)

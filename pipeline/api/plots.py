@@ -125,7 +125,7 @@ class RunPlots:
         """
         from pipeline.api import plot_selection as select
         from store.analysis.reliability import IdPredictions
-        from store.figures.distributions import CLASSES_AT_FIRST, Histograms
+        from store.figures.distributions import DEFAULT_CLASS_COUNT, Histograms
 
         if split is not None:
             select.one_of("split", split, ("correctness", "class"))
@@ -145,7 +145,7 @@ class RunPlots:
             on_id = IdPredictions(run, series)
             every = on_id.by_class()
             names = [on_id.class_name(index) for index in every]
-            wanted = select.some_of("class", classes, names, names[:CLASSES_AT_FIRST])
+            wanted = select.some_of("class", classes, names, names[:DEFAULT_CLASS_COUNT])
             rows = {i: values for i, values in every.items() if on_id.class_name(i) in wanted}
             return found.by_class(on_id, rows).figure()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.reports.summary import severity_grids
-from pipeline.reports.tables import Grid, Number, Section, percent
+from pipeline.reports.tables import Cells, Grid, Number, Section, percent
 from store.analysis.calibration import Calibration
 from store.records import ID
 from store.stats.decisions import Share
@@ -111,14 +111,14 @@ def _class_name(found: Calibration, index: int) -> str:
     return found.class_names[index] if index < len(found.class_names) else f"class {index}"
 
 
-def _cells(share: Share) -> list[str | Number | None]:
+def _cells(share: Share) -> Cells:
     counts = [Number(str(share.whole)), Number(str(share.part))]
     return [*counts, *map(percent, (share.rate, *share.interval))]
 
 
 def _error_grid(found: Calibration) -> Grid:
     shown = {rate.dataset for rate in found.rates}
-    rows: list[list[str | Number | None]] = [
+    rows: list[Cells] = [
         [name, Number(str(accepted)), Number(str(wrong))]
         + [None if rate is None else percent(rate) for rate in rates]
         for name, accepted, wrong, *rates in error_rows(found)
@@ -139,11 +139,11 @@ def _corruption_grids(found: Calibration) -> list[Grid]:
 
 
 def _class_grids(found: Calibration) -> list[Grid]:
-    def grid(title: str, header: Sequence[str], rows: list[list[str | Number | None]]) -> Grid:
+    def grid(title: str, header: Sequence[str], rows: list[Cells]) -> Grid:
         cut = f"The first {_CLASSES_SHOWN} of {len(rows):,}." if len(rows) > _CLASSES_SHOWN else ""
         return Grid(title, header, rows[:_CLASSES_SHOWN], cut)
 
-    limits: list[list[str | Number | None]] = [
+    limits: list[Cells] = [
         [name, Number(repr(value)), Number(str(rank or "overall")), Number(str(samples))]
         for name, (value, rank, samples) in zip(
             found.class_names, found.threshold.per_class, strict=True

@@ -27,9 +27,9 @@ from store.figures.metrics import (
 from store.records import ID, Series
 from store.stats.decisions import threshold_accepting
 
-_AT_FIRST = 5
+_VISIBLE_LINES = 5
 """Number of lines that are visible until the reader clicks others in the legend."""
-_MOST = 12
+_MAX_RISK_CURVES = 12
 """Maximum number of scores in a risk-coverage chart."""
 
 
@@ -63,7 +63,7 @@ def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> di
     known = {row.score for row in summary.rows}
     metric = next((each for each in metrics if each in METRICS), "fpr95_id_pos")
     bars, ood = default_bar_scores(summary), run.named("ood")
-    best = [score for score in run.ranked_scores if score in known][:_AT_FIRST]
+    best = [score for score in run.ranked_scores if score in known][:_VISIBLE_LINES]
     curves = detection_curves(series_of([run], best, [1]), ood, "roc", "ood")
     figures = {
         "scores": metric_bars(run, bars, metric),
@@ -100,9 +100,11 @@ def _risk_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
         scores = dict.fromkeys(
             row.score for row in selective_ranking(run, dataset) if row.score in wanted
         )
-        chosen = [series for _, series in series_of([run], list(scores)[:_MOST], [1])]
+        chosen = [series for _, series in series_of([run], list(scores)[:_MAX_RISK_CURVES], [1])]
         if curves := selective_curves(run, chosen, dataset):
-            charts[dataset] = risk_coverage_by_score(run, curves, dataset).showing_first(_AT_FIRST)
+            charts[dataset] = risk_coverage_by_score(run, curves, dataset).showing_first(
+                _VISIBLE_LINES
+            )
     return charts
 
 
@@ -113,7 +115,7 @@ def _corruption_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
     wanted = {row.score for row in summary.rows} | {row.score for row in summary.selective}
     scores = [score for score in run.ranked_scores if score in wanted or not wanted]
     charts = {}
-    for _, series in series_of([run], scores[:_AT_FIRST], [1]):
+    for _, series in series_of([run], scores[:_VISIBLE_LINES], [1]):
         threshold = threshold_accepting(run.values(series, [ID])[ID], 95)
         found = by_severity(run, series, threshold)
         charts[series_title(run, series)] = severity_curves(run, series, found, threshold)
@@ -136,12 +138,12 @@ def _detection_charts(
         found = metric_by_size(run, ood, metric)
         if shown := {s: found[s] for s in ensemble_scores if len(found.get(s, [])) > 1}:
             chart = size_curves(run, shown, metric, summary.columns[0])
-            sizes[METRICS[metric].label] = chart.showing_first(_AT_FIRST)
+            sizes[METRICS[metric].label] = chart.showing_first(_VISIBLE_LINES)
     datasets = [ID, *ood, *run.named("shift")]
     return {
         "Scores by dataset": {METRICS[m].label: metric_dots(run, summary, m) for m in metrics},
         "ROC curves": {
-            name: detection_curve_chart(own, "roc", "ood").showing_first(_AT_FIRST)
+            name: detection_curve_chart(own, "roc", "ood").showing_first(_VISIBLE_LINES)
             for name in ood
             if (own := [curve for curve in curves if curve.dataset == name])
         },

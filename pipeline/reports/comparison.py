@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.reports.tables import (
     BRIEF_ROWS,
+    Cells,
     Grid,
     Number,
     Section,
@@ -62,7 +63,7 @@ def record(found: Comparison) -> Record:
 def sections(found: Comparison, verdicts: Sequence[Sequence[str]], whole: bool) -> list[Section]:
     """A section for each group of paired runs: the best few scores, or with `whole` all tables."""
     *first, last = (
-        replace(_whole(ranking) if whole else _brief(ranking), verdict=verdict)
+        replace(_full_section(ranking) if whole else _brief_section(ranking), verdict=verdict)
         for ranking, verdict in zip(found.rankings, verdicts, strict=True)
     )
     return [*first, replace(last, notes=[*last.notes, *found.notes])]
@@ -180,9 +181,9 @@ def _standing_records(ranking: Ranking) -> list[Record]:
     ]
 
 
-def _standings(ranking: Ranking, whole: bool) -> Grid:
+def _standings_grid(ranking: Ranking, whole: bool) -> Grid:
     best = ranking.standings[0]
-    rows: list[list[str | Number | None]] = [
+    rows: list[Cells] = [
         [
             _candidate_name(ranking, each.candidate),
             "best" if each is best else "tied" if each.tied else "worse",
@@ -205,17 +206,17 @@ def _standings(ranking: Ranking, whole: bool) -> Grid:
     )
 
 
-def _brief(ranking: Ranking) -> Section:
-    grid = _standings(ranking, whole=False)
+def _brief_section(ranking: Ranking) -> Section:
+    grid = _standings_grid(ranking, whole=False)
     return Section(
         _title(ranking), [grid], [more_rows_note(len(grid.rows), len(ranking.standings), "score")]
     )
 
 
-def _whole(ranking: Ranking) -> Section:
-    grids = [_standings(ranking, whole=True)]
+def _full_section(ranking: Ranking) -> Section:
+    grids = [_standings_grid(ranking, whole=True)]
     if ranking.held_out:
-        rows: list[list[str | Number | None]] = [
+        rows: list[Cells] = [
             [
                 each.dataset,
                 _candidate_name(ranking, each.chosen),

@@ -1,6 +1,6 @@
 """A score's slices as a table."""
 
-from pipeline.reports.tables import Grid, Number, Section, more_rows_note, with_interval
+from pipeline.reports.tables import Cells, Grid, Number, Section, more_rows_note, with_interval
 from store.analysis.slices import Slice, Slices, worst_slices
 from store.stats.decisions import Share
 
@@ -10,7 +10,7 @@ _ROWS = 20
 def section(found: Slices, whole: bool) -> Section:
     """Build the table of the worst slices, or of all slices with `whole`."""
     shown = found.slices if whole else worst_slices(found.slices, _ROWS)
-    rows: list[list[str | Number | None]] = [
+    rows: list[Cells] = [
         [
             *(each.dataset, each.value, Number(f"{each.flagged.whole:,}"), _share(each.flagged)),
             with_interval(*each.auroc) if each.auroc else None,

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.reports.comparison import ranked_arms
 from pipeline.reports.tables import (
     BRIEF_ROWS,
+    Cells,
     Grid,
     Number,
     Section,
@@ -26,7 +27,7 @@ from store.errors import counted
 from store.records import ID
 from store.wording import command
 
-_ACCURACY = {
+_ACCURACY_HEADINGS = {
     "error": "Error, %",
     "top5_error": "Top-5 error, %",
     "nll": "NLL",
@@ -35,10 +36,8 @@ _ACCURACY = {
 }
 
 
-_HEADINGS = ("AUROC", *HEADLINE[1:])
-_MEANS = "Means over the OOD sets, in %. A higher AUROC is better, and a lower FPR."
-
-Cells = list[str | Number | None]
+_BRIEF_HEADINGS = ("AUROC", *HEADLINE[1:])
+_MEANS_CAPTION = "Means over the OOD sets, in %. A higher AUROC is better, and a lower FPR."
 
 
 Record = dict[str, Any]
@@ -56,27 +55,29 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
     run, grids = summary.run, []
     for metric in [each for each in metrics if each in METRICS and summary.rows]:
         best = {column: summary.best(column, metric) for column in summary.columns}
-        rows: list[list[str | Number | None]] = []
+        rows: list[Cells] = []
         for row in summary.rows:
             cells = [row.cells.get(column, {}).get(metric) for column in summary.columns]
             entries = [
                 percent(cell.value, cell.spread, cell.value == best[column]) if cell else None
                 for column, cell in zip(summary.columns, cells, strict=True)
             ]
-            rows.append([_kind(row.single), row.score, *entries])
+            rows.append([_model_name(row.single), row.score, *entries])
         header = ["Model", "Score", *(column.name for column in summary.columns)]
-        grids.append(Grid(_title(metric), header, rows, METRICS[metric].meaning))
+        grids.append(Grid(_metric_title(metric), header, rows, METRICS[metric].meaning))
     grids += _selective_grids(summary, [each for each in metrics if each in SELECTIVE_METRICS])
     if accuracy := summary.uncorrupted_accuracy:
         rows = [
             [
-                _kind(each.single),
+                _model_name(each.single),
                 each.dataset,
-                *(_accuracy(n, each.cells.get(n)) for n in _ACCURACY),
+                *(_accuracy_cell(n, each.cells.get(n)) for n in _ACCURACY_HEADINGS),
             ]
             for each in accuracy
         ]
-        grids.append(Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY.values()], rows))
+        grids.append(
+            Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY_HEADINGS.values()], rows)
+        )
     grids += _corrupted_error_grids(summary)
     notes = list(summary.notes)
     if grids and len(run.members) > 1:
@@ -101,7 +102,7 @@ def experiment_section(
 
     grids = [
         Grid(
-            f"{PARTS.get(score, score)}: {_title(metric)}",
+            f"{PARTS.get(score, score)}: {_metric_title(metric)}",
             ["Dataset", *names],
             [[column.name, *entries(score, column, metric)] for column in experiment.columns],
             METRICS[metric].meaning,
@@ -109,14 +110,14 @@ def experiment_section(
         for score in scores or [TOTAL]
         for metric in metrics
     ]
-    parts: list[list[str | Number | None]] = [
+    parts: list[Cells] = [
         [METRICS[metric].label, f"{label} ({score})", *entries(score, column, metric)]
         for metric in metrics
         for column in experiment.columns[:1]
         for score, label in PARTS.items()
     ]
     grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
-    nats: list[list[str | Number | None]] = [
+    nats: list[Cells] = [
         [dataset, label, *means(score, dataset)]
         for dataset in experiment.datasets
         for score, label in PARTS.items()
@@ -135,12 +136,12 @@ def brief_run_section(summary: Summary) -> Section:
     for row in ranked[:BRIEF_ROWS]:
         aurocs = {c.name: cells["auroc"].value for c, cells in row.cells.items() if not c.is_mean}
         weakest = min(aurocs, key=aurocs.__getitem__)
-        rows.append([row.score, *_means(summary, row), weakest, percent(aurocs[weakest])])
-    notes = [] if (error := _error(summary)) is None else [f"The error on id is {error:.2%}."]
+        rows.append([row.score, *_mean_cells(summary, row), weakest, percent(aurocs[weakest])])
+    notes = [] if (error := _id_error(summary)) is None else [f"The error on id is {error:.2%}."]
     if len(summary.run.members) > 1 and any(row.single for row in ranked[:BRIEF_ROWS]):
         notes.append("± is two standard deviations over single members.")
     notes = [" ".join([*notes, more_rows_note(len(rows), len(ranked), "score")]), *summary.notes]
-    grid = Grid("", ["Score", *_HEADINGS, "Weakest on", "AUROC there"], rows, _MEANS)
+    grid = Grid("", ["Score", *_BRIEF_HEADINGS, "Weakest on", "AUROC there"], rows, _MEANS_CAPTION)
     return Section(_run_title(summary), [grid] if rows else [], notes)
 
 
@@ -148,17 +149,19 @@ def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str])
     """Build a table of each run's best score. Runs without metrics come last."""
     found: list[tuple[float, Cells]] = []
     for summary in summaries:
-        error, members = _error(summary), Number(str(len(summary.run.members)))
+        error, members = _id_error(summary), Number(str(len(summary.run.members)))
         auroc = -1.0
         cells: Cells = ["–", None, None, None]
         if ranked := _best_first(summary):
             auroc = ranked[0].cells[summary.columns[0]]["auroc"].value
-            cells = [ranked[0].score, *_means(summary, ranked[0])]
+            cells = [ranked[0].score, *_mean_cells(summary, ranked[0])]
         found.append(
             (auroc, [summary.run.run, *cells, None if error is None else percent(error), members])
         )
     rows = [cells for _, cells in sorted(found, key=lambda each: -each[0])[:BRIEF_ROWS]]
-    grid = Grid("", ["Run", "Best score", *_HEADINGS, "Error on id", "Members"], rows, _MEANS)
+    grid = Grid(
+        "", ["Run", "Best score", *_BRIEF_HEADINGS, "Error on id", "Members"], rows, _MEANS_CAPTION
+    )
     notes = [
         f"{more_rows_note(len(rows), len(found), 'run')} One run's scores: "
         f"{command('report', rows[0][0])}"
@@ -176,8 +179,8 @@ def brief_experiment_section(experiment: Experiment) -> Section:
         estimates = [arm.metrics[TOTAL, experiment.columns[0], metric] for metric in HEADLINE]
         cells = [percent(e.mean, e.error) if e else None for e in (*estimates, arm.accuracy)]
         rows.append([arm.name, *cells, Number(str(len(arm.runs)))])
-    caption = f"Total uncertainty. {_MEANS} ± is the standard error over the seeds."
-    grid = Grid("", ["Method", *_HEADINGS, "Accuracy", "Seeds"], rows, caption)
+    caption = f"Total uncertainty. {_MEANS_CAPTION} ± is the standard error over the seeds."
+    grid = Grid("", ["Method", *_BRIEF_HEADINGS, "Accuracy", "Seeds"], rows, caption)
     notes = [more_rows_note(len(rows), len(experiment.arms), "method")]
     return Section(f"Experiment {experiment.name}", [grid] if rows else [], notes)
 
@@ -186,7 +189,7 @@ def severity_grids(
     title: str, rates: Mapping[Corruption, float], clean: float | None
 ) -> list[Grid]:
     """Build a table of rates by corruption and severity, or none if there are no rates."""
-    rows: list[list[str | Number | None]] = []
+    rows: list[Cells] = []
     for name, label in CORRUPTIONS.items():
         own = [rates.get(Corruption(name, severity)) for severity in SEVERITIES]
         if any(rate is not None for rate in own):
@@ -241,7 +244,7 @@ def experiment_records(
             yield dict(zip(EXPERIMENT_COLUMNS, values, strict=True))
 
 
-def _title(metric: str) -> str:
+def _metric_title(metric: str) -> str:
     about = METRICS[metric]
     return (
         f"{about.label} ({metric}), %; {'higher' if about.higher_is_better else 'lower'} is better"
@@ -254,12 +257,12 @@ def _run_title(summary: Summary) -> str:
     return f"{run.run}: {run.method}, {counted(len(run.members), 'member')}"
 
 
-def _kind(single: bool) -> str:
+def _model_name(single: bool) -> str:
     return "Single" if single else "Ensemble"
 
 
-def _accuracy(name: str, cell: Cell | None) -> Number | None:
-    shown = percent if "%" in _ACCURACY[name] else plain
+def _accuracy_cell(name: str, cell: Cell | None) -> Number | None:
+    shown = percent if "%" in _ACCURACY_HEADINGS[name] else plain
     return shown(cell.value, cell.spread) if cell else None
 
 
@@ -268,12 +271,12 @@ def _best_first(summary: Summary) -> list[Row]:
     return sorted(rows, key=lambda row: -row.cells[summary.columns[0]]["auroc"].value)
 
 
-def _means(summary: Summary, row: Row) -> Cells:
+def _mean_cells(summary: Summary, row: Row) -> Cells:
     cells = row.cells[summary.columns[0]]
     return [percent(cells[metric].value, cells[metric].spread) for metric in HEADLINE]
 
 
-def _error(summary: Summary) -> float | None:
+def _id_error(summary: Summary) -> float | None:
     errors = (each for each in summary.accuracy if each.dataset == ID and not each.single)
     return next((each.cells["error"].value for each in errors), None)
 
@@ -291,7 +294,7 @@ def _selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
             ((row.dataset, metric), percent(cell.value, cell.spread, summary.is_best(row, metric)))
             for metric, cell in row.cells.items()
         )
-    rows: list[list[str | Number | None]] = [
+    rows: list[Cells] = [
         ["Single" if single else "Ensemble", score, *map(own.get, columns)]
         for (single, score), own in entries.items()
     ]

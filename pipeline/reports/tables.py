@@ -24,7 +24,7 @@ from store.wording import option
 _GAP = "  "
 
 
-_LATEX = {
+_LATEX_ESCAPES = {
     **{sign: "\\" + sign for sign in "&%$#_{}"},
     **{sign: "{" + sign + "}" for sign in "[]*"},  # after \\ they would be its options
     "\\": r"\textbackslash{}",
@@ -47,6 +47,10 @@ class Number:
     value: str
     spread: str | None = None
     best: bool = False
+
+
+Cells = list[str | Number | None]
+"""One row of a table. None is a missing value."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,7 @@ class RowFormat(StrEnum):
 def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
     """Build a table from plain rows. Floats get six digits, but thresholds keep all of theirs."""
     forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
-    return Grid(title, header, [list(map(_shown, row, forms)) for row in rows])
+    return Grid(title, header, [list(map(_table_cell, row, forms)) for row in rows])
 
 
 def write_csv(
@@ -184,15 +188,15 @@ def write_csv(
 ) -> None:
     """Write rows as CSV at full precision. `spreadsheet` escapes text that looks like a formula."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(_csv(name, spreadsheet) for name in header)
-    writer.writerows([_csv(value, spreadsheet) for value in row] for row in rows)
+    writer.writerow(_csv_value(name, spreadsheet) for name in header)
+    writer.writerows([_csv_value(value, spreadsheet) for value in row] for row in rows)
 
 
 def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write rows as a JSON list with one object per line, at full precision."""
     names, opening = _unique_names(header), "["
     for row in rows:
-        file.write(f"{opening}\n{json.dumps(_json(dict(zip(names, row, strict=True))))}")
+        file.write(f"{opening}\n{json.dumps(_json_value(dict(zip(names, row, strict=True))))}")
         opening = ","
     file.write("[]\n" if opening == "[" else "\n]\n")
 
@@ -203,22 +207,22 @@ def more_rows_note(shown: int, total: int, noun: str) -> str:
     return f"{cut}{option('all', True)} gives every table."
 
 
-def _text(cell: str | Number | None) -> str:
+def _cell_text(cell: str | Number | None) -> str:
     if not isinstance(cell, Number):
         return "–" if cell is None else visible(cell)
     spread = "" if cell.spread is None else f" ±{cell.spread}"
     return cell.value + spread + ("*" if cell.best else "")
 
 
-def _column(name: str, cells: list[str | Number | None]) -> list[str]:
+def _column_lines(name: str, cells: list[str | Number | None]) -> list[str]:
     """A column's lines, all of one width; numbers line up at their decimal points."""
     if all(isinstance(cell, str) for cell in cells):
-        lines = [visible(name), *(_text(cell) for cell in cells)]
+        lines = [visible(name), *(_cell_text(cell) for cell in cells)]
         width = max(map(cell_len, lines))
         lines = [line + " " * (width - cell_len(line)) for line in lines]
     else:
-        heads = [cell.value if isinstance(cell, Number) else _text(cell) for cell in cells]
-        tails = [_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
+        heads = [cell.value if isinstance(cell, Number) else _cell_text(cell) for cell in cells]
+        tails = [_cell_text(cell)[len(head) :] for cell, head in zip(cells, heads, strict=True)]
         longest = max(map(len, tails))
         lines = [visible(name), *(h + t.ljust(longest) for h, t in zip(heads, tails, strict=True))]
         width = max(map(cell_len, lines))
@@ -227,7 +231,9 @@ def _column(name: str, cells: list[str | Number | None]) -> list[str]:
 
 
 def _columns(grid: Grid) -> list[list[str]]:
-    return [_column(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)]
+    return [
+        _column_lines(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)
+    ]
 
 
 def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
@@ -243,7 +249,7 @@ def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> l
 
 def _latex_text(text: str) -> str:
     """Escape LaTeX's special characters."""
-    return "".join(_LATEX.get(character, character) for character in visible(text))
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in visible(text))
 
 
 def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
@@ -256,7 +262,7 @@ def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str)
     return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
 
 
-def _shown(value: Any, form: str) -> str | Number | None:
+def _table_cell(value: Any, form: str) -> str | Number | None:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal):
@@ -264,18 +270,18 @@ def _shown(value: Any, form: str) -> str | Number | None:
     return None if value is None else str(value)
 
 
-def _csv(value: Any, spreadsheet: bool) -> Any:
+def _csv_value(value: Any, spreadsheet: bool) -> Any:
     if isinstance(value, bool | list | dict | tuple):
-        return json.dumps(_json(value), ensure_ascii=False)
+        return json.dumps(_json_value(value), ensure_ascii=False)
     return safe_text(value) if spreadsheet and isinstance(value, str) else value
 
 
-def _json(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     """Convert a value for strict JSON: NaN and dates, for example, become text."""
     if isinstance(value, dict):
-        return {str(name): _json(each) for name, each in value.items()}
+        return {str(name): _json_value(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(each) for each in value]
+        return [_json_value(each) for each in value]
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else str(value)
     return value if value is None or isinstance(value, str | int) else str(value)

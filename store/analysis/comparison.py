@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from store.stats.significance import PairedTests, Ranked
 
 
-_NEEDED: tuple[Role, ...] = ("id", "ood")
+_REQUIRED_ROLES: tuple[Role, ...] = ("id", "ood")
 
 
-_VERSION = 1
+_CACHE_VERSION = 1
 """Version of the cache file. Raise it when the layout or the statistics change."""
 
 
@@ -126,7 +126,7 @@ class PairedScores:
             for name in self._datasets(run.name)
         ]
         aurocs = [(m.auroc, m.auroc_low, m.auroc_high) for own in self.metrics for m in own]
-        return key(_VERSION, self._chosen, datasets, aurocs)
+        return key(_CACHE_VERSION, self._chosen, datasets, aurocs)
 
 
 class Interval(NamedTuple):
@@ -320,7 +320,7 @@ def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, di
     """For each run, the names of its chosen OOD datasets by their fingerprints."""
     for run in runs:
         if ID not in run.datasets or not run.named("ood"):
-            missing = [role for role in _NEEDED if not run.named(role)]
+            missing = [role for role in _REQUIRED_ROLES if not run.named(role)]
             lack = "needs an ID and an OOD dataset to be compared"
             raise UserError(missing_data_message(run, lack, *missing))
     every = [run.datasets[name] for run in runs for name in run.named("ood")]

@@ -84,12 +84,12 @@ def lowest_accepted(values: Mapping[str, Values], threshold: float) -> SampleLis
     return SampleList(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})
 
 
-def nearest(values: Mapping[str, Values], threshold: float) -> SampleList:
+def nearest_threshold(values: Mapping[str, Values], threshold: float) -> SampleList:
     """All samples, those nearest the threshold first."""
     return SampleList(values, {name: np.abs(each - threshold) for name, each in values.items()})
 
 
-def inside(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
+def in_score_box(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
     """The samples in a box, highest x first."""
     return SampleList(x, {n: np.where(box.holds(v, y[n]), -v, np.nan) for n, v in x.items()})
 
@@ -218,7 +218,7 @@ def missing_from_map(run: RunResults) -> str | None:
     return None
 
 
-def in_box(run: RunResults, series: Series, datasets: list[str], box: Box) -> SampleList:
+def in_map_box(run: RunResults, series: Series, datasets: list[str], box: Box) -> SampleList:
     """The mapped samples in a box, highest score first."""
     values, keys = run.values(series, datasets), {}
     for name, scores in values.items():

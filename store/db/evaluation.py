@@ -20,9 +20,9 @@ from store.stats.metrics import Sorted, Values, detection_metrics, selective_met
 
 Subset = tuple[int, ...]
 
-_ALL_UP_TO = 5
+_MAX_EXHAUSTIVE_MEMBERS = 5
 _MOST_CHAINS = 16
-_SAMPLED = 10
+_SUBSETS_PER_SIZE = 10
 
 
 Row = dict[str, Any]
@@ -44,11 +44,15 @@ def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
     chains = _chains(shuffled()) if nested else []
     chosen: list[Subset] = []
     for size in everyone:
-        if size == 1 or members <= _ALL_UP_TO or math.comb(members, size) <= _SAMPLED:
+        if (
+            size == 1
+            or members <= _MAX_EXHAUSTIVE_MEMBERS
+            or math.comb(members, size) <= _SUBSETS_PER_SIZE
+        ):
             chosen += itertools.combinations(everyone, size)
             continue
         sample = {tuple(sorted(chain[:size])) for chain in chains}
-        while not nested and len(sample) < _SAMPLED:
+        while not nested and len(sample) < _SUBSETS_PER_SIZE:
             sample.add(tuple(sorted(shuffled()[:size])))
         chosen += sorted(sample)
     return chosen

@@ -33,7 +33,7 @@ SHARD = 1024
 _PARTIAL = ".partial"
 
 
-_IN_THIS_PROCESS: dict[Path, threading.Lock] = {}
+_THREAD_LOCKS: dict[Path, threading.Lock] = {}
 
 
 _MARK = b"\x00oodCRC\n"
@@ -160,7 +160,7 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     process, so threads take a `threading.Lock` first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    among_threads = _IN_THIS_PROCESS.setdefault(path, threading.Lock())
+    among_threads = _THREAD_LOCKS.setdefault(path, threading.Lock())
     if among_threads.locked():
         on_wait()
     with among_threads, path.open("ab") as file:

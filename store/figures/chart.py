@@ -23,7 +23,7 @@ from store.wording import install_line
 
 Spec = dict[str, Any]
 
-_GRID = "rgba(136,136,136,0.18)"
+_GRID_COLOUR = "rgba(136,136,136,0.18)"
 THRESHOLD_HOVER = "Threshold %{customdata:.17~g}"
 """With every digit, since a rounded threshold gives other counts where scores tie."""
 WIDTH = 1000
@@ -36,13 +36,13 @@ BLUE, GREY = "#2F86CE", "#8A8F98"
 
 # After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
 # on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
-_OTHERS = (
+_OTHER_COLOURS = (
     "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
     "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
     "#3E7F8C", "#B3A2E8", "#C23B3B",
 )  # fmt: skip
-PALETTE = (BLUE, *_OTHERS)
-_FIRST = ("ens_entropy", "entropy", "energy", "mutual_information")
+PALETTE = (BLUE, *_OTHER_COLOURS)
+_FIRST_SCORES = ("ens_entropy", "entropy", "energy", "mutual_information")
 
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
@@ -142,7 +142,7 @@ def escape_label(text: str) -> str:
 
 def axis(title: str = "", **settings: Any) -> Spec:
     """An axis with a plain-text title."""
-    look = {"showgrid": True, "gridcolor": _GRID, "zeroline": False, "exponentformat": "e"}
+    look = {"showgrid": True, "gridcolor": _GRID_COLOUR, "zeroline": False, "exponentformat": "e"}
     return (
         {"title": {"text": escape_label(title), "standoff": 14}, "automargin": True}
         | look
@@ -247,7 +247,9 @@ class Colours:
         """`families` maps each average to its member score, and any other score to itself."""
         self._datasets = {name: nth_colour(place + 1) for place, name in enumerate(datasets)}
         self._datasets |= {ID: BLUE, CALIBRATION: GREY}
-        places = {name: n for n, name in enumerate(dict.fromkeys([*_FIRST, *families.values()]))}
+        places = {
+            name: n for n, name in enumerate(dict.fromkeys([*_FIRST_SCORES, *families.values()]))
+        }
         self._scores = {score: nth_colour(places[family]) for score, family in families.items()}
 
     def dataset(self, name: str) -> str:

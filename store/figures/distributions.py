@@ -25,7 +25,7 @@ from store.records import ID, Series
 from store.stats.histograms import Bins, Counts, can_log, prefers_log_axis
 from store.stats.metrics import Values
 
-CLASSES_AT_FIRST = 12
+DEFAULT_CLASS_COUNT = 12
 _OVERLAP = "The less ID and OOD overlap, the better the score."
 
 

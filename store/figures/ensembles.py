@@ -31,7 +31,7 @@ from store.wording import command
 Sizes = Mapping[str, Sequence[Size]]
 
 SIZE_HEADER = ("score", "metric", "members", "subsets", "mean", "lowest", "highest", "gain_points")
-_AT_FIRST = ("ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
+_DEFAULT_SCORES = ("ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
 
 
@@ -51,7 +51,9 @@ def measured_sizes(run: RunResults, column: Column, metric: str) -> Sizes:
 
 def default_size_scores(sizes: Sizes) -> list[str]:
     """The best score, and those that Xia & Bouganis compare."""
-    return [score for score in dict.fromkeys([next(iter(sizes)), *_AT_FIRST]) if score in sizes]
+    return [
+        score for score in dict.fromkeys([next(iter(sizes)), *_DEFAULT_SCORES]) if score in sizes
+    ]
 
 
 def member_gain(size: Size, metric: str) -> float | None:

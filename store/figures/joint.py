@@ -33,7 +33,7 @@ from store.stats.metrics import Values
 
 FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
 _MASSES = (0.95, 0.75, 0.5)
-_FEW = 10
+_MIN_COUNT = 10
 """Columns with fewer images than this are greyed out, since their shares are noisy."""
 
 
@@ -115,7 +115,7 @@ def conditional_histograms(pair: ScorePair) -> Chart:
     faint = {"colorscale": [[0, faded(GREY, 0.03)], [1, faded(GREY, 0.35)]], "showscale": False}
     traces = []
     for place, each in enumerate(counts.values()):
-        shares, is_thin = histograms.conditional(each), each.sum(0) < _FEW
+        shares, is_thin = histograms.conditional(each), each.sum(0) < _MIN_COUNT
         shared = {"type": "heatmap", "customdata": each.astype(np.int32), "xgap": 1}
         shared |= {"hovertemplate": hover, "hoverongaps": False} | panels.of(place)
         traces += [
@@ -129,8 +129,9 @@ def conditional_histograms(pair: ScorePair) -> Chart:
     return Chart(
         "Does the second score add anything to the first?",
         pair.run.name,
-        f"Each column adds up to 100%, and is grey with under {_FEW} images. If a column looks the "
-        "same for ID and OOD, the vertical score adds nothing there (Xia & Bouganis, Figure 2).",
+        f"Each column adds up to 100%, and is grey with under {_MIN_COUNT} images. If a column "
+        "looks the same for ID and OOD, the vertical score adds nothing there "
+        "(Xia & Bouganis, Figure 2).",
         panels.drawing(traces, *plane.axes(showgrid=False), coloraxis=colour),
         plane.header("samples"),
         lambda: plane.rows(counts),
@@ -231,11 +232,11 @@ def feature_map(
         title, scores = axis_title(run, colour), run.values(colour, datasets)
         places = {name: places[name] for name in scores}
         shown: dict[str, NDArray[Any]] = {n: scores[n][each.rows] for n, each in places.items()}
-        traces, extra = _by_score(places, shown, title)
+        traces, extra = _score_traces(places, shown, title)
     else:
-        title, shown = colour or "dataset", _texts(run, places, colour)
+        title, shown = colour or "dataset", _categories(run, places, colour)
         traces, extra = (
-            _by_text(run, places, shown, is_dataset=colour is None),
+            _category_traces(run, places, shown, is_dataset=colour is None),
             {"showlegend": True},
         )
     count = sum(len(each.rows) for each in places.values())
@@ -314,7 +315,7 @@ def _dots(name: str, places: MapPoints, among: Any, marker: Spec) -> Spec:
     }
 
 
-def _by_score(
+def _score_traces(
     places: dict[str, MapPoints], scores: dict[str, NDArray[Any]], title: str
 ) -> tuple[list[Spec], Spec]:
     traces = [
@@ -329,7 +330,7 @@ def _by_score(
     return traces, {"showlegend": False, "coloraxis": scale}
 
 
-def _texts(
+def _categories(
     run: RunResults, places: dict[str, MapPoints], key: str | None
 ) -> dict[str, NDArray[Any]]:
     found, texts = groupings(run, key) if key else {}, {}
@@ -344,7 +345,7 @@ def _texts(
     return texts
 
 
-def _by_text(
+def _category_traces(
     run: RunResults, places: dict[str, MapPoints], texts: dict[str, NDArray[Any]], is_dataset: bool
 ) -> list[Spec]:
     """The commonest values get a colour each, and the others share grey."""

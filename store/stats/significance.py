@@ -202,8 +202,8 @@ def fpr_intervals(on_id: Ranked, on_ood: Sequence[Ranked]) -> dict[str, tuple[fl
     """
     rng = np.random.default_rng(0)
     replicates = {
-        "fpr95_id_pos": id_positive(on_id, on_ood, rng),
-        "fpr95_ood_pos": ood_positive(on_id, on_ood, rng),
+        "fpr95_id_pos": bootstrap_id_positive(on_id, on_ood, rng),
+        "fpr95_ood_pos": bootstrap_ood_positive(on_id, on_ood, rng),
     }
     return {
         metric: (float(low), float(high))
@@ -212,7 +212,9 @@ def fpr_intervals(on_id: Ranked, on_ood: Sequence[Ranked]) -> dict[str, tuple[fl
     }
 
 
-def id_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator) -> Values:
+def bootstrap_id_positive(
+    on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator
+) -> Values:
     """Draw replicates of the mean `fpr95_id_pos`. All OOD sets share each ID resample."""
     thresholds = _at_95(on_id.values, _resample_size(on_id), rng)
     rates = [
@@ -225,7 +227,9 @@ def id_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generato
     return np.asarray(np.mean(rates, 0))
 
 
-def ood_positive(on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator) -> Values:
+def bootstrap_ood_positive(
+    on_id: Ranked, on_ood: Sequence[Ranked], rng: np.random.Generator
+) -> Values:
     """Draw replicates of the mean `fpr95_ood_pos`. All OOD sets share each ID resample."""
     count, draws = len(on_id.values), _resample_size(on_id)
     thresholds = np.sort(

@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 
 from store.stats.significance import (
     Ranked,
+    bootstrap_id_positive,
+    bootstrap_ood_positive,
     fpr_intervals,
     holm,
-    id_positive,
-    ood_positive,
     paired_aurocs,
     placements,
 )
@@ -119,8 +119,8 @@ def test_the_bootstrap_has_the_distribution_of_plain_resampling():
         return np.quantile(rows, 0.95, 1, method="inverted_cdf", keepdims=True)
 
     plain = {
-        id_positive: [(each <= at_95(resampled)).mean(1) for each in others],
-        ood_positive: [(resampled >= -at_95(-each)).mean(1) for each in others],
+        bootstrap_id_positive: [(each <= at_95(resampled)).mean(1) for each in others],
+        bootstrap_ood_positive: [(resampled >= -at_95(-each)).mean(1) for each in others],
     }
     # Copies of each sample, which count once, change nothing.
     ids, *oods = (Ranked(each.repeat(3), len(each)) for each in (ids, *oods))

@@ -23,7 +23,7 @@ EVERY = [Hit(name, i, value) for name, each in VALUES.items() for i, value in en
     [
         (samples.highest_flagged, lambda v: v >= 0.2, lambda v: -v),
         (samples.lowest_accepted, lambda v: v < 0.2, lambda v: v),
-        (samples.nearest, lambda v: True, lambda v: abs(v - 0.2)),
+        (samples.nearest_threshold, lambda v: True, lambda v: abs(v - 0.2)),
     ],
 )
 def test_pages_of_a_ranking_join_up_despite_ties(rank, keep, key):
@@ -37,7 +37,7 @@ def test_pages_of_a_ranking_join_up_despite_ties(rank, keep, key):
 
 def test_a_box_includes_its_borders():
     squares = {name: each**2 for name, each in VALUES.items()}
-    found = samples.inside(VALUES, squares, Box(-0.5, 3, 0.25, 1)).hits(RUN)
+    found = samples.in_score_box(VALUES, squares, Box(-0.5, 3, 0.25, 1)).hits(RUN)
     assert set(found) == {hit for hit in EVERY if hit.value == -0.5 or 0.5 <= hit.value <= 1}
 
 
