@@ -96,7 +96,7 @@ def _rebuilding(manifest: Manifest) -> str:
         text += (
             " **This bundle holds its author's own code or pickled modules, which a rebuild "
             f"runs:** {', '.join(map(markdown_text, manifest.code))}. It does so only with "
-            "`--trust-code` (`trust_code=True`)."
+            f"`{Flags().option('trust_code', True)}` (`trust_code=True`)."
         )
     return text
 

@@ -66,7 +66,7 @@ class Verdict(NamedTuple):
 
 
 PLAIN_COLUMNS = Verdict._fields[:-2]
-"""The columns that `detect` prints without `--all`."""
+"""The columns that `detect` prints by default."""
 
 
 class Alarms(NamedTuple):
