@@ -1,6 +1,6 @@
 """From two networks and DataLoaders in a training script to a detector. It downloads nothing.
 
-The networks learn the digits 0 to 5. The digits 6 to 9 are the strangers that they should flag.
+The networks learn the digits 0 to 5. The digits 6 to 9 are the OOD data that they should flag.
 """
 
 import torch
@@ -18,11 +18,11 @@ known = labels < 6
 train, calibration, test = random_split(
     TensorDataset(images[known], labels[known]), [0.5, 0.25, 0.25]
 )
-strangers = TensorDataset(images[~known])
+unseen = TensorDataset(images[~known])
 
 
 def trained_network() -> nn.Module:
-    """An ordinary training loop, of which the project knows nothing."""
+    """Train a network with an ordinary PyTorch loop."""
     network = nn.Sequential(
         nn.Conv2d(1, 16, 3),
         nn.ReLU(),
@@ -43,11 +43,11 @@ def trained_network() -> nn.Module:
 project = Project("digits.duckdb")
 networks = [trained_network(), trained_network()]
 run = project.register("digits", networks, size=8, mean=0, std=1, overwrite=True)
-run.score(id=DataLoader(test, 64), ood={"6 to 9": strangers}, fit=train, calibration=calibration)
+run.score(id=DataLoader(test, 64), ood={"6 to 9": unseen}, fit=train, calibration=calibration)
 
 print(run.metrics(member=None).nlargest(5, "auroc")[["score", "auroc", "fpr95_id_pos"]])
 run.plot.roc().write_html("roc.html")
 
 print(run.calibrate("avg_fused", false_alarm=0.05))
 detector = run.export("detector", "avg_fused", overwrite=True)
-print(f"Strangers flagged: {detector.detect(strangers).ood.mean():.0%}")
+print(f"Strangers flagged: {detector.detect(unseen).ood.mean():.0%}")

@@ -17,6 +17,7 @@ from pipeline import Project, Run, UserError
 from pipeline.api.plots import RunPlots
 from pipeline.api.project_plots import ProjectPlots
 from pipeline.cli import cli as typer_app
+from pipeline.scores.registry import SETTINGS
 from store.wording import SOURCE, Flags, command, option, speaking
 from tests import samples
 from tests.synthetic import add_run
@@ -144,3 +145,38 @@ def test_the_commands_that_only_read_need_no_heavy_library(db):
     variables = samples.ENVIRONMENT | {"OOD_DB": str(db)}
     done = subprocess.run([sys.executable, "-P", "-c", script], env=variables, capture_output=True)
     assert done.stderr == b"set()\n"
+
+
+@pytest.mark.parametrize("method", [Project.report, Project.compare, Run.score, Run.rescore])
+def test_an_init_written_for_type_checkers_has_the_requests_fields(method):
+    tree = ast.parse(inspect.getsource(method.request))
+    [stub] = [node.args for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    defaults = map(ast.literal_eval, stub.kw_defaults)
+    written = {each.arg: default for each, default in zip(stub.kwonlyargs, defaults, strict=True)}
+    assert written == {
+        name: each.default
+        for name, each in inspect.signature(method).parameters.items()
+        if each.kind is each.KEYWORD_ONLY and name not in SETTINGS
+    }
+
+
+def test_the_docstring_and_the_flag_share_their_help():
+    [flag] = [each for each in COMMANDS["train"].params if each.opts == ["--outlier-weight"]]
+    assert "Args:\n    run: " in Project.train.__doc__
+    assert f"\n    outlier_weight: {flag.help}\n" in Project.train.__doc__
+
+
+def test_a_newer_training_setting_is_recorded_only_when_it_is_changed(monkeypatch):
+    from pipeline.training import settings
+
+    # Treat `dropout` as if it had just been added.
+    earlier = [name for name in settings._ALWAYS_RECORDED if name != "dropout"]
+    monkeypatch.setattr(settings, "_ALWAYS_RECORDED", earlier)
+    monkeypatch.setattr(settings, "NEWER_DEFAULTS", {"dropout": 0.0})
+    usual, stated, changed = (
+        settings.TrainSettings.resolve({"data": "digits"} | given).in_effect()
+        for given in ({}, {"dropout": 0}, {"dropout": 0.5})
+    )
+    assert "dropout" not in usual
+    assert stated == usual
+    assert changed == usual | {"dropout": 0.5}

@@ -28,12 +28,12 @@ from store.errors import DataWarning, UserError, counted, listed, unknown
 from store.records import NO_LABEL, Member
 
 _BATCH = 256
-_LEAST_ROWS = 8
+_MIN_ROWS = 8
 """Fewer rows of logits may look like probabilities by chance."""
 
 
-class _Annotation(Settings):
-    """The settings of `undef_logit`, which a stored member has from its training."""
+class _UndefSettings(Settings):
+    """The settings of `undef_logit`. In a stored run they come from the member's training."""
 
     annotators: int | None = Field(None, ge=2, le=10_000)
     undef_bias: float | list[float] | None = None
@@ -97,16 +97,16 @@ class Scorer:
         self._score = score = _find(name)
         self._is_ensemble = score.level == "ensemble" or name != score.name
         _check_setting_names(score, settings)
-        own = {key: v for key, v in settings.items() if key in _Annotation.model_fields}
+        own = {key: v for key, v in settings.items() if key in _UndefSettings.model_fields}
         others = {key: v for key, v in settings.items() if key not in own}
-        self._annotation = _Annotation.parse(own)
+        self._annotation = _UndefSettings.parse(own)
         self._settings = ScoreSettings.newest(**others, versions=[score.name])
         self._fitted: list[_Fitted] = []
         self._scorers: list[OutputScorer] = []
 
     @staticmethod
     def names() -> list[str]:
-        """The scores that are offered. Each score of one member also has the form `avg_NAME`."""
+        """List the available scores. Each score of one member also has the form `avg_NAME`."""
         return [name for name, score in ALL_SCORES.items() if not score.perturbations]
 
     def fit(
@@ -217,7 +217,7 @@ class Scorer:
         return f"fit({', '.join(f'{name}=...' for name in names)})"
 
     def _by_member(self, **given: Any) -> list[dict[str, Array]]:
-        """Each member's arrays by name. A score of one member has one member."""
+        """Split the inputs into one dict of arrays per member. Only ensembles have several."""
         split: dict[str, list[Array]] = {}
         for name, values in given.items():
             if values is None:
@@ -292,7 +292,7 @@ class Scorer:
             warnings.warn(text, DataWarning, stacklevel=3)
 
     def _select(self, outputs: _Outputs, fitted: _Fitted) -> _Outputs:
-        """Only the array that is scored: the logits or the features."""
+        """Keep only the array that the score uses: the logits or the features."""
         logits, features = outputs.logits, outputs.features
         takes_logits = fitted.on_logits or "features" not in self._score.needs
         if takes_logits and logits is not None:
@@ -310,7 +310,7 @@ class Scorer:
         return _Outputs(features=features)
 
     def _check_raw(self, logits: Array) -> None:
-        if len(logits) < _LEAST_ROWS:
+        if len(logits) < _MIN_ROWS:
             return
         kind = normalised_kind(_tensor(logits[:1024]))
         if kind == "probabilities" or (kind and self._score.needs_raw_logits):
@@ -358,7 +358,7 @@ def _check_setting_names(score: Score, given: Mapping[str, Any]) -> None:
     if "fit" not in score.needs:
         del known["bank_size"]
     if "member" in score.needs:
-        known |= dict.fromkeys(_Annotation.model_fields)
+        known |= dict.fromkeys(_UndefSettings.model_fields)
     for name in given:
         if name not in known:
             raise unknown(f"setting of {score.name}:", name, known)

@@ -1,4 +1,4 @@
-"""Ctrl-C without a traceback, whatever it interrupts."""
+"""Handles Ctrl-C without a traceback."""
 
 import os
 import signal
@@ -15,8 +15,8 @@ INTERRUPTED = 130
 def quiet_interrupts() -> Iterator[None]:
     """The first Ctrl-C unwinds the command and exits 130. A second one ends it at once.
 
-    Libraries turn a KeyboardInterrupt into errors of their own, or drop it in a finaliser, so it
-    is the signal that counts and not the exception.
+    Libraries turn a KeyboardInterrupt into errors of their own, or drop it in a finaliser, so this
+    watches for the signal itself.
     """
     earlier, earlier_hook = signal.getsignal(signal.SIGINT), sys.unraisablehook
     if earlier is signal.SIG_IGN or threading.current_thread() is not threading.main_thread():
