@@ -1,4 +1,4 @@
-"""The charts of the HTML report and `report --figures`. Their size does not grow with the data."""
+"""The charts of the HTML report and of saved figures. Their size does not grow with the data."""
 
 from collections.abc import Sequence
 
