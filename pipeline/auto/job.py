@@ -395,11 +395,11 @@ def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: 
     outputs = fit_outputs(run.store.files, settings.fit, settings.precision)
     shards = [outputs.read(run.record.members[0], shard, FEATURES) for shard in outputs.shards]
     rows = split.rows(TRAINING)
-    pool = LabelledFeatures(np.concatenate(shards), labels[rows], split.groups[rows])
+    features = LabelledFeatures(np.concatenate(shards), labels[rows], split.groups[rows])
     scores = [
         name for name in settings.built_in if run.members(name) and name not in settings.custom
     ]
-    return choose_score(pool, scores, run.record.config["penalty"], settings, seed, progress)
+    return choose_score(features, scores, run.record.config["penalty"], settings, seed, progress)
 
 
 class Line(NamedTuple):

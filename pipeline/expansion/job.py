@@ -203,8 +203,8 @@ class _Expansion:
                     members.append(member)
                 elif member.digest != members[number - 1].digest:
                     raise UserError(
-                        f"Member {number} of {self._job.new!r} is damaged, and rounds otherwise "
-                        "when made again here. Restore a backup, or add "
+                        f"Member {number} of {self._job.new!r} is damaged, and rebuilding it here "
+                        "gives slightly different weights. Restore a backup, or add "
                         f"{option('overwrite', True)}, which replaces "
                         f"{contents(self._files, self._job.new)}."
                     )

@@ -195,8 +195,8 @@ def _apply(
     )
     if data.inliers.is_fit_data:
         progress.note(
-            "Those fit images were left out of the trials' fitting, but a network is surer of "
-            f"images that it was trained on. {option('id')} takes held-out ones."
+            "Those fit images were left out of the trials' fitting, but a network is more "
+            f"confident on its training images. {option('id')} takes held-out ones."
         )
     if not any(each.role == "ood" for each in datasets):
         progress.warn(
