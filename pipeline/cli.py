@@ -29,12 +29,18 @@ def _application(*names: str) -> typer.Typer:
     return application(*(COMMANDS[name] for name in names))
 
 
+def _application_for(words: list[str]) -> typer.Typer:
+    """Build only what a command line needs, since building every flag slows start-up."""
+    if words in ([], ["--help"]):
+        return application(*COMMANDS.values(), with_flags=False)
+    return _application(words[0]) if words[0] in COMMANDS else _application(*COMMANDS)
+
+
 def main() -> None:
     """Run the command line. A user's mistake or an OS error exits with 2, without a traceback."""
-    named = [word for word in sys.argv[1:2] if word in COMMANDS]
     try:
         with quiet_interrupts(), speaking(Flags()):
-            _application(*(named or COMMANDS))()
+            _application_for(sys.argv[1:])()
     except UserError as error:
         say(f"Error: {error}")
         sys.exit(2)

@@ -78,8 +78,8 @@ class Command:
         return run
 
 
-def application(*commands: Command) -> typer.Typer:
-    """Return a Typer application with these commands."""
+def application(*commands: Command, with_flags: bool = True) -> typer.Typer:
+    """Return a Typer application with these commands. Without flags, it can only list them."""
     app = typer.Typer(
         callback=lambda: None,  # Without one, a lone command would lose its name.
         cls=_TyperGroup,
@@ -96,7 +96,7 @@ def application(*commands: Command) -> typer.Typer:
             help=command.help,
             rich_help_panel=command.panel,
             context_settings=command.context_settings,
-        )(command.callback())
+        )(command.callback() if with_flags else lambda: None)
     return app
 
 
