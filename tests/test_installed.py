@@ -66,7 +66,7 @@ def test_the_example_script_runs_from_it(installed, tmp_path, query):
 
 def test_the_first_example_of_the_readme_runs_from_it(installed, tmp_path):
     need_hub("facebook/dinov2-small")
-    images, labels = make_images(30, size=32)
+    images, labels = make_images(150, size=32)
     write_folder(tmp_path / "photos", images, [f"{'abc'[c]}/{n}.png" for n, c in enumerate(labels)])
     stripes = np.tile(np.uint8([0, 0, 255, 255]), (32, 8))
     write_folder(tmp_path / "new-photos", [images[0], stripes], ["known.png", "stripes.png"])

@@ -169,7 +169,9 @@ def test_published_models_give_the_logits_of_transformers(project, real_data, na
     everything = os.environ.get("OOD_ALL_PHOTOS")
     paths = sorted((real_data / "photos").rglob("*.jpg"))[:: 1 if everything else 22]
     pictures = [Image.open(path).convert("RGB") for path in paths]
-    run = project.register("run", f"hf:{name}").score(id=paths, ignore_labels=True)
+    for picture in pictures:
+        picture.info.pop("icc_profile", None)  # which we would apply, and transformers ignores
+    run = project.register("run", f"hf:{name}").score(id=pictures)
     model = transformers.AutoModelForImageClassification.from_pretrained(name, use_kernels=False)
     differences = {}
     for backend in ("pil", "torchvision") if everything else ("pil",):

@@ -38,7 +38,7 @@ def test_a_network_that_squeezes_scores_a_last_batch_of_one(cli, query, tmp_path
 def test_a_normalised_head_gives_its_real_weights_to_feature_scores(cli, query, tmp_path, norm):
     register(cli, tmp_path, NETS.replace(LINEAR, f"nn.utils.{norm}({LINEAR})"))
     data = write_npz(tmp_path / "id.npz")
-    cli("score", "run", "--id", data, "--fit", data, "--react-percentile", 99.9999)
+    cli("score", "run", "--unlabelled", f"id2={data}", "--fit", data, "--react-percentile", 99.9999)
     np.testing.assert_allclose(stored(query, "react"), stored(query, "energy"), rtol=1e-3)
 
 

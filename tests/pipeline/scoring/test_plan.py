@@ -59,7 +59,7 @@ def test_numbers_that_are_names_are_not_renamed(cli, db):
 def test_a_high_error_points_at_the_order_of_the_classes(cli, tmp_path, query):
     cli("register", "run", *write_models(tmp_path, 1, classes=12)[1])
     numbered = folder_of(tmp_path / "numbered", 24, [str(number) for number in range(12)])
-    assert "sorts numbers as text" in cli("score", "run", "--id", numbered).err
+    assert "--classes in the order of the outputs" in cli("score", "run", "--id", numbered).err
 
 
 def test_a_changed_fit_folder_is_noticed(registered, cli, query, tmp_path):
