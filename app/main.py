@@ -23,7 +23,7 @@ PAGES = [
 
 
 def _find_packages() -> None:
-    """Use the packages beside this file: in a bare clone, and where the user has an app.py."""
+    """Prepend the project root to `sys.path` if `app` or `store` is missing or shadowed."""
     root = Path(__file__).resolve().parents[1]
     for package in ("app", "store"):
         spec = find_spec(package)

@@ -49,16 +49,16 @@ def open_store(version: Version) -> Store:
     return store
 
 
-# An entry holds its store, so no other store can take that id while it is cached.
+# Hashing by id() is safe: each cache entry keeps its store alive, so the id is not reused.
 @st.cache_resource(max_entries=32, show_spinner=False, hash_funcs={Store: id})
 def open_run(store: Store, name: str) -> RunResults:
-    """A run of this version of the store."""
+    """Return a run's `RunResults`, cached for this snapshot of the store."""
     return RunResults(store, name)
 
 
 @st.cache_resource(max_entries=1, show_spinner=False)
 def _open(file: str, version: Version) -> tuple[Store, bool]:
-    # The old version is not closed: it goes by itself, once no page is still reading it.
+    # Don't close the old store: pages may still be reading it. Garbage collection closes it.
     run_results.clear_score_cache()
     open_run.clear()
     store = Store.open(Path(file))

@@ -86,7 +86,7 @@ def download(
 
 
 def _nearest(run: RunResults, hits: Sequence[Hit]) -> dict[Hit, list[Neighbour]]:
-    """The nearest training images of those samples that are unlabelled."""
+    """Return the nearest training images of each hit that is in an unlabelled dataset."""
     found: dict[Hit, list[Neighbour]] = {}
     try:
         for name in run.named("unlabelled"):

@@ -1,4 +1,4 @@
-"""The frame around every page."""
+"""Page routing, and the layout and error handling that all pages share."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,10 +23,10 @@ _ICON = (
 
 
 def navigate(pages: Sequence[tuple[str, str]]) -> None:
-    """Show the menu and the page that the address names. The first page is the home."""
+    """Draw the menu and run the page that the URL selects. The first page is the default."""
     st.set_page_config(layout="wide", page_icon=_ICON)
     home = st.Page(partial(show_page, *pages[0]), title=pages[0][1], url_path="home", default=True)
-    # Streamlit gives the home no path, so it is there a second time, under its name.
+    # Streamlit's default page has no URL path, so it is added again, hidden, with one.
     menu = [
         st.Page(
             partial(show_page, module, title),

@@ -22,7 +22,7 @@ _LONGEST_LABEL = 110
 def read_address() -> None:
     """Load the choices from the URL, after a link or the browser's back button."""
     address, st.session_state[_REPLACED] = _address(), []
-    # A click may bring an address that the browser has not yet had time to update.
+    # After a widget change the browser's URL may be stale, so ignore it.
     clicked = st.session_state.pop(_CHANGED, False)
     if address and not clicked and address != st.session_state.get(_WRITTEN):
         st.session_state[_CHOSEN] = address
@@ -67,7 +67,10 @@ def put(name: str, *values: object) -> None:
 
 
 def bound(name: str, value: object, encode: Callable[[Any], Any] = str) -> dict[str, Any]:
-    """The arguments that make a widget show `value`, and record its changes under `name`."""
+    """Set a widget's state to `value`, and return its `key` and `on_change` arguments.
+
+    The callback records changes under `name`.
+    """
     key = f"pick-{name}"
 
     def record() -> None:
@@ -79,7 +82,7 @@ def bound(name: str, value: object, encode: Callable[[Any], Any] = str) -> dict[
 
 
 def distinct(options: Mapping[str, str]) -> Callable[[str], str]:
-    """Each value's label, made unique: widgets tell options apart by their labels."""
+    """Return a `format_func` with unique labels, since widgets identify options by label."""
     labels = {value: _searchable(label) for value, label in options.items()}
     uses = Counter(labels.values())
     return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in labels.items()}.__getitem__
@@ -94,7 +97,7 @@ def one(
     pin: bool = False,
     width: int = 220,
 ) -> str:
-    """A drop-down list of values and their labels. `pin` puts even a default into the address."""
+    """Draw a selectbox, and return its value. `pin` writes even the default to the URL."""
     value = _first(name, options, default)
     _note_replaced(label, name, options, [value])
     if pin and value not in get(name):
@@ -142,7 +145,7 @@ def several(
 
 
 def switch(label: str, name: str, options: Mapping[str, str], default: str | None = None) -> str:
-    """A row of buttons, one of them pressed. Their labels are Markdown."""
+    """Draw a segmented control, and return the selected value. Labels are Markdown."""
     value = _first(name, options, default)
     st.segmented_control(
         label, list(options), format_func=options.__getitem__, required=True, **bound(name, value)
@@ -151,7 +154,7 @@ def switch(label: str, name: str, options: Mapping[str, str], default: str | Non
 
 
 def tabs(name: str, options: Mapping[str, str]) -> str:
-    """Tabs above the rest of the page, which draws only what the open one needs."""
+    """Draw a tab bar, and return the selected tab, so that the caller draws only that one."""
     value = _first(name, options, None)
     values = {label: each for each, label in options.items()}
     st.tabs(list(values), **bound(name, options[value], values.__getitem__))
@@ -159,14 +162,14 @@ def tabs(name: str, options: Mapping[str, str]) -> str:
 
 
 def toggle(label: str, name: str, default: bool = False, *, disabled: bool = False) -> bool:
-    """An on-off switch. A disabled one is off."""
+    """Draw a toggle, and return its state. A disabled toggle returns False."""
     value = not disabled and (get(name)[0] == "1" if get(name) else default)
     st.toggle(label, disabled=disabled, **bound(name, value, int))
     return value
 
 
 def number(name: str, default: float, low: float, high: float) -> float:
-    """The number chosen under a name, if it is one and lies in a range."""
+    """Return the number stored under `name`, or `default` if it is invalid or out of range."""
     try:
         value = float(get(name)[0])
     except (IndexError, ValueError):
@@ -184,7 +187,7 @@ def _address() -> dict[str, list[str]]:
 
 
 def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
-    # A member score has no ensemble, which the list of members shows well enough.
+    # Don't warn about "ensemble": the member picker shows that member scores lack it.
     if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
         instead = listed(options[each] for each in shown) or "none"
         st.session_state[_REPLACED].append(
@@ -198,7 +201,7 @@ def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
 
 
 def _searchable(label: str) -> str:
-    """A label whose end shows, and which is found when typed without its accents."""
+    """Shorten a long label in the middle, and append an unaccented form for searching."""
     if len(label) > _LONGEST_LABEL:
         label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
     bare = "".join(c for c in unicodedata.normalize("NFD", label) if not unicodedata.combining(c))
@@ -207,6 +210,6 @@ def _searchable(label: str) -> str:
 
 
 def _width_for(options: Mapping[str, str], least: int) -> int:
-    """The pixels in which a list shows its longest label whole."""
+    """Return the width in pixels that fits the longest label, between `least` and 1000."""
     longest = max(map(len, map(distinct(options), options)), default=0)
     return min(max(least, 60 + 7 * longest), 1000)

@@ -1,4 +1,4 @@
-"""Users' names as Markdown that shows them unchanged, and numbers as text."""
+"""Markdown escaping and number formatting."""
 
 import re
 
@@ -32,12 +32,12 @@ def percent(share: float | None, digits: int = 2) -> str:
 
 
 def count(number: int) -> str:
-    """A count, with its thousands marked."""
+    """Format an integer with thousands separators."""
     return f"{number:,}"
 
 
 def value(score: float) -> str:
-    """A score of any size, to five digits."""
+    """Format a score to five significant digits."""
     return f"{score:.5g}"
 
 

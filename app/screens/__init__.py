@@ -1,1 +1,1 @@
-"""One module a page: it picks, asks `store`, and draws."""
+"""The dashboard's pages, one module each. A page reads the selection, queries `store` and draws."""

@@ -1,4 +1,4 @@
-"""Which score wins, which are tied with it, and what each costs."""
+"""Compare page: scores ranked by AUROC, with significance tests and inference cost."""
 
 import streamlit as st
 

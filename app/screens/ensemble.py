@@ -1,4 +1,4 @@
-"""How many members are worth their cost, and why an ensemble helps at all."""
+"""Ensemble page: metrics by ensemble size, and the overlap of the members' errors."""
 
 from dataclasses import replace
 
@@ -90,7 +90,7 @@ def _sizes(run: RunResults, column: Column, metric: str) -> None:
 
 
 def _pick_members_score(run: RunResults) -> tuple[str, str]:
-    """A member score and an OOD dataset, which two or more members have."""
+    """Let the user pick a member score and an OOD dataset that at least two members have."""
     usable = comparable_member_scores(run)
     options = {score: run.labels[score] for score in usable}
     carried = [run.member_score(score) for score in selection.get("score")]

@@ -1,4 +1,4 @@
-"""Which score works: the report's table, Figure 1 of Xia & Bouganis, and the runs."""
+"""Overview page: the metrics table, bar chart (Xia & Bouganis, Figure 1) and list of runs."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -184,12 +184,12 @@ def _fading_distance(metric: str) -> float:
 
 
 def _ranked_rows(summary: Summary, metric: str, single: bool) -> list[Row]:
-    """The ensemble's rows or the single members', by their OOD mean; those without one last."""
+    """Return the single-member rows if `single`, else the ensemble's, best OOD mean first."""
     return [row for row in rows_by_metric(summary, metric) if row.single == single]
 
 
 def _heat_table_rows(summary: Summary) -> Iterator[Sequence[object]]:
-    """Every metric of the table, under `_HEAT_TABLE_HEADER`."""
+    """Yield the table's rows for download, with the columns of `_HEAT_TABLE_HEADER`."""
     for row in summary.rows:
         owner = "single members" if row.single else "ensemble"
         for column, cells in row.cells.items():

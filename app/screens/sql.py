@@ -31,7 +31,7 @@ def show(store: Store) -> None:
             st.session_state["example"] = title if query == examples[title] else None
             st.selectbox("Example", list(examples), index=None, key="example", on_change=_follow)
         st.text_area("One SELECT, in DuckDB's SQL", height=210, **selection.bound("query", query))
-        # Leaving the editor is what sends its text, and pressing a button does that.
+        # The text area submits when it loses focus, which clicking this button causes.
         st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_retry)
     with schema:
         _schema(store)
@@ -65,14 +65,14 @@ def _schema(store: Store) -> None:
 
 
 def _follow() -> None:
-    """Remember an example by its title, so that its text follows the run and the score."""
+    """Select an example by title, so that its SQL updates when the run or score changes."""
     if title := st.session_state["example"]:
         selection.put("example", title)
         selection.put("query")
 
 
 def _retry() -> None:
-    # A query that failed may have met only a busy machine, so it is tried again.
+    # Drop a cached error, since it may have been a timeout on a busy machine.
     if isinstance(st.session_state.get(_LAST, (None, None))[1], UserError):
         del st.session_state[_LAST]
 

@@ -264,7 +264,7 @@ def _load_tensors(places: Mapping[str, InProgram], program: Path, path: Path) ->
 
 
 def _probe_images(shape: Shape) -> Tensor:
-    """Return two wave patterns. They use no random numbers, which torch may change too."""
+    """Return two fixed test images. They are sinusoids, since torch's RNG varies by version."""
     channels, height, width = shape
     phase = torch.arange(2.0 * channels, dtype=torch.float64).reshape(2, channels, 1, 1)
     down, across = (torch.linspace(0, math.tau, n, dtype=torch.float64) for n in (height, width))

@@ -135,7 +135,7 @@ def inspect_network(
 
 
 def nondeterminism_error(what: str, cause: str) -> UserError:
-    """Return the error for a network whose outputs depend on chance or on the batch."""
+    """Return the error for a network whose outputs are random or batch-dependent."""
     remedy = "Make it deterministic in eval mode, and give it again."
     if "dropout" in cause:
         remedy = (

@@ -198,7 +198,7 @@ def _keep_network_file(
     probe: tuple[float, ...],
     run_folder: Path,
 ) -> str | None:
-    """Copy a network's FILE.py, provided that the copy is self-contained and gives `probe`."""
+    """Copy a network's FILE.py if the copy is self-contained and reproduces the `probe` outputs."""
     code, folder = architecture.code, run_folder / _FOLDER
     if code.too_much_data:
         return None

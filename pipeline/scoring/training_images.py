@@ -81,7 +81,7 @@ class ImageSet:
 
     @cached_property
     def described(self) -> related.Images:
-        """The names, digests, signatures and labels that the search for copies takes."""
+        """The names, digests, signatures and labels, as input for near-duplicate detection."""
         assert self.digests is not None
         signatures = None
         if self.outputs and self.outputs.has_signatures:

@@ -177,7 +177,7 @@ def spec_for_data(
 def choose_augment(
     settings: TrainSettings, data: TrainingData, preprocess: Preprocess, progress: Progress
 ) -> Augment:
-    """Choose the augmentation. Float tensors have had the caller's own, and by default get none."""
+    """Choose the augmentation. Float tensors are already transformed, so by default get none."""
     if settings.frozen:
         return "none"
     if not any(source.input_shape for source in data.sources.values()):

@@ -263,7 +263,10 @@ def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) 
 
 
 def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
-    """Return the classes above the bound, by binomial tests at 5% with Bonferroni's correction."""
+    """Return the classes whose false-alarm rate is significantly above the guaranteed rate.
+
+    Uses one-sided binomial tests at the 5% level, with Bonferroni's correction.
+    """
     from scipy.special import betainc
 
     def p_value(share: Share) -> float:
@@ -341,7 +344,7 @@ def _is_constant(stored: StoredScores, dataset: str) -> bool:
 
 
 def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
-    """Refuse samples whose scores resemble their neighbours', as those of frames and bursts do."""
+    """Raise if scores are autocorrelated in sample order, as those of video frames are."""
     run = stored.run
     # Classes differ in their scores, and files are often sorted by class.
     classes = run.classes(dataset)

@@ -198,7 +198,7 @@ class Ranking:
 
     @property
     def cheapest(self) -> Standing:
-        """The fastest candidate tied with the best; without timings, the smallest."""
+        """The fastest candidate tied with the best or, without timings, the fewest members."""
         timed = all(each.candidate.seconds_per_image for each in self.tied)
         return min(
             self.tied,

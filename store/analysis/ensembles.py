@@ -82,7 +82,7 @@ def error_overlap(id_scores: Values, ood_scores: Values) -> tuple[Overlap, Overl
 
 
 class Jensen(NamedTuple):
-    """The two sides of Eq. 6: the members' mean NLL and the ensemble's NLL, in nats."""
+    """The members' mean NLL and the ensemble's NLL, in nats (Xia & Bouganis, Eq. 6)."""
 
     members: float
     ensemble: float

@@ -186,7 +186,7 @@ class RunResults:
         found = _read(self, names, f"score = {literal(series.score)} AND member {member}")
         values = {name: found[name][series.member] for name in names}
         if self.is_constant(series):
-            # As in its stored metrics, so that no curve or test ranks the rounding errors.
+            # Make the values exactly equal, as the stored metrics do, so rounding isn't ranked.
             value = self.store.scores(self.name, ID, *series)[0]
             compared = self.named("id", "ood", having=[series])
             values |= {n: np.full(len(v), value) for n, v in values.items() if n in compared}

@@ -122,13 +122,13 @@ def _close_idle(keep: int = 0) -> None:
             root.close()
 
 
-# A forked process would have the instance without its threads.
+# Close pooled instances before a fork, since the child would not inherit their threads.
 os.register_at_fork(before=_close_idle)
 atexit.register(_close_idle)
 
 
 def refuse_foreign_definitions(connection: DuckDBPyConnection, database: Path) -> None:
-    """The private tables must be plain tables, and built-in functions must be DuckDB's own."""
+    """Raise unless the private tables are plain tables and no macro shadows a built-in."""
     if found := connection.execute(_FOREIGN_DEFINITIONS).fetchall():
         raise UserError(
             f"{database} was changed by another program, and is not opened: it has "
@@ -138,7 +138,7 @@ def refuse_foreign_definitions(connection: DuckDBPyConnection, database: Path) -
 
 
 def refuse_outside_paths(connection: DuckDBPyConnection, database: Path) -> None:
-    """Every stored path, and every value that becomes part of one, must stay in the folder."""
+    """Raise if a stored path, or a value used in one, is absolute or contains ".."."""
     for value in _path_values(connection):
         path = PurePath(str(value))
         if path.is_absolute() or ".." in path.parts:
@@ -149,7 +149,7 @@ def refuse_outside_paths(connection: DuckDBPyConnection, database: Path) -> None
 
 
 def refuse_linked_logs(database: Path) -> None:
-    """DuckDB would read, cut or overwrite the file that a link in its log's place leads to."""
+    """Raise if a write-ahead log is a symlink, since DuckDB could overwrite its target."""
     for suffix in LOG_SUFFIXES:
         if (log := Path(f"{database}{suffix}")).is_symlink():
             raise UserError(f"{log} is a symbolic link, where DuckDB keeps its log. Delete it.")

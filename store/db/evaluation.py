@@ -106,7 +106,7 @@ def dataset_rounding(store: Store, dataset: Dataset) -> dict[Series, float]:
 
 def is_constant_range(low: float, high: float, rounding: float) -> bool:
     """Whether values from `low` to `high` differ only by rounding error, and so are ties."""
-    # Where nothing was measured, as for imported scores, a few last digits are rounding.
+    # Allow at least 4 machine epsilons, since imported scores have no measured rounding error.
     single = all(abs(end) < 1e38 and float(np.float32(end)) == end for end in (low, high))
     digits = 4 * float(np.finfo(np.float32 if single else np.float64).eps) * max(-low, high)
     return high - low <= max(rounding, digits)

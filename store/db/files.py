@@ -113,7 +113,7 @@ class Files:
     def protected(self) -> Path | None:
         """The write-protected file or folder that prevents changes to the store, if any."""
         for path in (self.database, self.database.parent, self.root):
-            # The mode is asked as well, since the superuser may write anything.
+            # Check the mode bits too, since `os.access` always lets root write.
             if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
                 return path
         return None

@@ -68,14 +68,14 @@ def _locked_copy(live: Path, draft: Path) -> Iterator[None]:
             fcntl.lockf(source, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
             raise schema.file_in_use_error(live) from error
-        # From this same descriptor: closing any other one on the file would drop the lock.
+        # Copy from this descriptor: closing any other one on the file would release the lock.
         with draft.open("wb") as target:
             shutil.copyfileobj(source, target, 1 << 22)
         yield
 
 
 def _checkpoint_log(live: Path) -> None:
-    """Apply the log that a killed client left: a file renamed over it could not be opened."""
+    """Checkpoint a killed client's write-ahead log, which would make the new file unopenable."""
     try:
         with open_writable(live) as connection:
             connection.execute("CHECKPOINT")

@@ -382,7 +382,7 @@ def set_aside_if_damaged(files: Files) -> Path | None:
     if not live.exists() or _is_readable(live):
         return None
     with files.lock("publish"):
-        # Another command may have been first.
+        # Check again under the lock: another process may have renamed it already.
         if not live.exists() or _is_readable(live):
             return None
         names = (f"{live.name}.damaged-{number}" for number in count(1))

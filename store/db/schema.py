@@ -26,7 +26,7 @@ from store.wording import option
 
 FORMAT = 3
 
-# DuckDB has no class of error for these.
+# DuckDB has no exception class for corruption, so these messages identify it.
 _CORRUPTION_MESSAGES = ("Corrupt database file", "Could not read enough bytes")
 
 _vetted: dict[Path, object] = {}
@@ -202,7 +202,7 @@ def translating_errors(path: Path) -> Iterator[None]:
 
 def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
     """Turn off the progress bar that DuckDB shows in interactive Python."""
-    # A notebook without ipywidgets has none, and refuses even to switch it off.
+    # In a notebook without ipywidgets, even disabling the progress bar raises.
     with suppress(duckdb.InvalidInputException):
         connection.execute("SET enable_progress_bar = false")
     return connection
@@ -299,7 +299,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
     connection = instance.connection
     try:
         connection.execute(f"ATTACH {literal(path)} AS store (READ_ONLY, TYPE duckdb)")
-        # Asked after attaching, so that it is of the version that was attached, or a later one.
+        # Read the version after attaching, so that it is never older than the attached file.
         is_new = _vetted.get(path) != file_version(path) or Path(f"{path}.wal").exists()
         if is_new:
             refuse_foreign_definitions(connection, path)
@@ -320,7 +320,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
         if isinstance(error, duckdb.ResourceInUseException) or "Could not set lock" in str(error):
             raise file_in_use_error(path) from error
         is_other_kind = "not a valid DuckDB" in str(error)
-        # Only the folder beside it tells a damaged store from a user's other file.
+        # An invalid file counts as a damaged store only if its NAME.files folder exists.
         if (is_corruption_error(error) or is_other_kind) and Files(path).root.is_dir():
             raise DamagedStoreError(path) from error
         if is_corruption_error(error) or (

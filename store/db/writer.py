@@ -110,7 +110,7 @@ class Writer(Store):
         self._changed_runs.add(run)
         owner = {"dataset_id": key}
         self.insert("datasets", [asdict(dataset) | owner | {"run_id": self.run_id(run)}])
-        # Data that tuned the scores is in no test table.
+        # Validation data was used for tuning, so its accuracy is not reported.
         classification = () if dataset.role == "validation" else rows.classification
         self.insert("classification", [asdict(each) | owner for each in classification])
         series = [owner | each._asdict() | {"position": i} for i, each in enumerate(rows.scores)]
@@ -257,7 +257,7 @@ class Writer(Store):
         vars(self).pop("_keys", None)
 
     def _stream(self, table: str, key: int, batches: Iterable[pa.RecordBatch]) -> None:
-        """Insert a few batches at a time, in order: memory stays flat and zone maps tight."""
+        """Insert batches in ordered chunks, to bound memory and let DuckDB skip row groups."""
         held: list[pa.RecordBatch] = []
         for batch in batches:
             held.append(batch)

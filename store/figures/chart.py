@@ -77,7 +77,7 @@ class Chart:
             layout = layout | {"showlegend": False}
         elif self._legend_entries > _LEGEND_ON_TOP:
             layout = layout | self._legend_beside(layout["height"])
-        # Validation takes longer than all the statistics of a page, so `figure` alone does it.
+        # Skip Plotly's validation, which is slow. Only `figure` validates.
         return go.Figure({"data": self.drawing["data"], "layout": layout}, _validate=False)
 
     def json(self) -> str:
@@ -186,14 +186,14 @@ class Panels:
         self._height = panel_height
 
     def of(self, place: int) -> Spec:
-        """The settings that put a trace into a panel."""
+        """Return the `xaxis` and `yaxis` keys that assign a trace to the subplot at `place`."""
         return {"xaxis": f"x{_suffix(place)}", "yaxis": f"y{_suffix(place)}"}
 
     def drawing(self, traces: Sequence[Spec], x: Spec, y: Spec, **layout: Any) -> Spec:
         inner = self._rows * (self._height + _BETWEEN) - _BETWEEN
         gap = 0.045
         width = (1 + gap) / self._across
-        # Names would run into the panel on their left.
+        # Hide category labels on inner panels, where they would overlap the panel to the left.
         inside = {"title": {"text": ""}, "showticklabels": "ticktext" not in y}
         titles = []
         for place, title in enumerate(self._titles):
@@ -288,7 +288,7 @@ def render_files(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
         raise CannotDrawError(f"Figures as files need Kaleido: run `{install_line('figures')}`.")
     from kaleido.errors import ChromeNotFoundError
 
-    # On a thread of its own, since a notebook's is running an event loop already.
+    # Use a new thread, since `asyncio.run` fails inside a notebook's running event loop.
     with ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(asyncio.run, _draw(wanted)).result()

@@ -123,7 +123,7 @@ def _rows(groups: Sequence[Group], bins: Bins) -> Iterator[tuple[str, float, flo
 
 
 def _steps(group: Group, bins: Bins) -> Spec:
-    """An outline with a flat top over each bin."""
+    """Build the trace of a step histogram, without its y values."""
     name = escape_label(group.name)
     return {
         "type": "scatter",
@@ -141,7 +141,7 @@ def _score_axis(title: str, bins: Bins) -> Spec:
 
 
 def _log_scale(bins: Bins) -> Spec:
-    """Over a few decades, ticks at 1, 2 and 5: Plotly's own at every digit run into each other."""
+    """Return a log axis. Short ranges get ticks at 1, 2 and 5, since Plotly's would overlap."""
     scale: Spec = {"type": "log", "tickformat": ".6~g"}
     low, high = math.log10(bins.low), math.log10(bins.high)
     if 1 <= high - low <= 3.5:

@@ -20,13 +20,13 @@ def quantities(epochs: Sequence[Epoch]) -> list[str]:
     recorded = [
         name for name in _QUANTITIES if any(getattr(each, name) is not None for each in epochs)
     ]
-    # Heads on a frozen backbone are solved for, without steps.
+    # Linear probes are fitted by L-BFGS, so they have no learning rate to plot.
     has_steps = any(each.learning_rate for each in epochs)
     return [name for name in recorded if has_steps or name != "learning_rate"]
 
 
 def training_curve(run: str, epochs: Sequence[Epoch], quantity: str) -> Chart:
-    """One quantity over the epochs, with a line for each chain."""
+    """Plot a quantity, such as the loss, against the epoch, with a line for each chain."""
     chains: dict[int, list[Epoch]] = {}
     for epoch in epochs:
         if getattr(epoch, quantity) is not None:

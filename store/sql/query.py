@@ -196,7 +196,7 @@ def _paths_named_in(query: str) -> tuple[list[str], list[str]]:
         elif not os.path.lexists(path):
             folders.append(name)
         elif (file := Path(path)).is_file():
-            # COPY replaces a file by way of this one.
+            # DuckDB's COPY writes to this temporary file when it overwrites an existing one.
             files.append(str(file.with_name(f"tmp_{file.name}")))
     return files, folders
 

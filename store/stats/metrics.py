@@ -63,7 +63,7 @@ def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     ids, oods = on_id.values, on_ood.values
     n, m = len(ids), len(oods)
 
-    # For each OOD sample the ID samples below it, and the reverse; then the same with ties.
+    # Count the ID scores below each OOD score, and vice versa, with and without ties.
     id_below, ood_not_above = _merged(oods, ids)
     id_not_above, ood_below = id_below, ood_not_above
     if (ids.take(id_below, mode="clip") == oods).any():

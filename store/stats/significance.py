@@ -313,7 +313,7 @@ def _leave_one_out(by_dataset: list[Aurocs]) -> list[LeaveOneOut]:
 
 
 def _resample_size(dataset: Ranked) -> int:
-    """The size of a resample."""
+    """Return the size of a bootstrap resample: the effective sample size, rounded."""
     return round(dataset.effective_size)
 
 

@@ -43,7 +43,7 @@ def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     both -= both.mean(0)
     norms = (both**2).sum(1)
     distances = (norms[:, None] + norms - 2 * both @ both.T).clip(0)
-    # Every few rows give the median as well as all would.
+    # A subsample of the rows is enough for the median heuristic.
     width = np.median(distances[:: max(1, len(both) // 200)]) or distances.max() or 1.0
     kernel = np.exp(-distances / width)
     weights = np.r_[np.full(len(one), 1 / len(one)), np.full(len(other), -1 / len(other))]

@@ -304,7 +304,7 @@ def _benchmark(
 
 
 def _rough_seconds_per_image(engine: Engine, network: Network) -> float:
-    """Time three images, a shape for which the equivalence check has already warmed it up."""
+    """Time a batch of three images. The equivalence check has already warmed up that shape."""
     return _seconds_per_image(engine, probe_images(network.spec.preprocess, 3))
 
 

@@ -31,7 +31,7 @@ def migrate(connection: DuckDBPyConnection) -> None:
 
 
 def migrated_copy(database: Path, version: object) -> Path:
-    """An older store in the current format. One copy serves while the file has that `version`."""
+    """Return the path of a temporary migrated copy of a store, cached per file `version`."""
     return Path(_copy(database, version).name, "migrated.duckdb")
 
 

@@ -65,7 +65,7 @@ def upgrade(connection: DuckDBPyConnection) -> None:
 
 
 def _drop_views(connection: DuckDBPyConnection) -> None:
-    """A view whose name a user's table had first lies in `_store`."""
+    """Drop format 2's views and macros. A view is in `_store` if a user's table took its name."""
     views = connection.execute(
         "SELECT schema_name, view_name FROM duckdb_views() "
         "WHERE database_name = current_database() AND schema_name IN ('main', '_store')"
@@ -79,14 +79,14 @@ def _drop_views(connection: DuckDBPyConnection) -> None:
 
 
 def _store_groups(connection: DuckDBPyConnection) -> None:
-    """Format 2 worked groups out anew each time, from a group column or from the samples' names."""
+    """Store each sample's group, which format 2 derived on read from metadata or file names."""
     query = "SELECT dataset_id FROM _store.thresholds_data WHERE split_seed IS NOT NULL"
     splits = connection.execute(query).fetchall()
     query = "SELECT dataset_id, source FROM _store.datasets_data"
     for dataset, source in connection.execute(query).fetchall():
         together = [None, *re.findall(r"::together=(.+?)(?=::|$)", source)][-1]
         column = _group_column(connection, dataset, together)
-        # A saved split is of the groups as they were, so its dataset gains no others here.
+        # Don't group duplicates in a dataset with a saved split, since the split would change.
         digest = "NULL" if (dataset,) in splits else "digest"
         name, key = ("value", "value") if column else ("NULL", _by_name(together))
         [(grouped,)] = connection.execute(
@@ -129,7 +129,7 @@ def _group_column(connection: DuckDBPyConnection, dataset: int, together: str | 
 
 
 def _by_name(together: str | None) -> str:
-    """The SQL for the key that the samples of a group have in their `source`, or NULL."""
+    """Return a SQL expression that extracts a sample's group key from its `source`, or NULL."""
     if together == "none":
         return "NULL"
     if together == "folder":
@@ -144,7 +144,10 @@ def _by_name(together: str | None) -> str:
 
 
 def _mark_overlap(connection: DuckDBPyConnection) -> None:
-    """Their stored metrics stay. The next `score` leaves the shared images out."""
+    """Set `overlap_checked` to false for datasets with leaked images, and true for the rest.
+
+    Stored metrics are unchanged. The next `score` excludes the leaked images.
+    """
     sharing = {dataset for (dataset,) in connection.execute(_OVERLAP).fetchall()}
     for dataset, name, role, scoring in connection.execute(
         "SELECT dataset_id, dataset, role, scoring FROM _store.datasets_data "
@@ -161,7 +164,10 @@ def _mark_overlap(connection: DuckDBPyConnection) -> None:
 
 
 def _keep_parts(connection: DuckDBPyConnection) -> None:
-    """Format 2's `::part=` cut through groups. Old sources keep their samples by saying so."""
+    """Append `::cut-groups=yes` to grouped `::part=` sources, so they select the same samples.
+
+    Format 2 ignored groups when it split a source.
+    """
     query = (
         "SELECT dataset_id, source, groups_stated OR dataset_id IN (SELECT dataset_id FROM "
         "_store.samples_data WHERE sample = 0 AND source LIKE '%.rf.%') FROM _store.datasets_data"
@@ -190,7 +196,7 @@ def _keep_parts(connection: DuckDBPyConnection) -> None:
 
 
 def _move_normalisation_flags(connection: DuckDBPyConnection) -> None:
-    """Format 2 marked tensors of another normalisation in their source's text. Members do now."""
+    """Move the `::normalisation=other` flag from in-memory sources to the members' specs."""
     runs = connection.execute("SELECT run_id, scoring FROM _store.runs_data").fetchall()
     for run_id, text in runs:
         scoring = json.loads(text)
@@ -224,7 +230,11 @@ def _is_flagged(source: str) -> bool:
 def _mark_members(
     connection: DuckDBPyConnection, run_id: int, fingerprints: list[str], saw_pixels: bool
 ) -> None:
-    """If no result depends on the run's mean and std, they become unknown, and can be stated."""
+    """Record in each member's spec the tensor datasets that contradict its normalisation.
+
+    Unless `saw_pixels`, no result depends on mean and std, so they are marked as unknown and the
+    user can set them later.
+    """
     rows = connection.execute(
         "SELECT member, network FROM _store.members_data WHERE run_id = ?", [run_id]
     ).fetchall()
