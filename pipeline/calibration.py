@@ -67,7 +67,10 @@ def split_size(given: int | float | str) -> int | Fraction:
 
 
 class ComputedScores(StoredScores):
-    """`StoredScores` that can also compute a member subset's scores. Only that imports torch."""
+    """`StoredScores` that can also compute the scores of a subset of members.
+
+    It imports torch only when it computes them.
+    """
 
     def subset_scores(self, dataset: str) -> Values:
         from pipeline.scores.registry import SCORES

@@ -9,7 +9,7 @@ class UserError(Exception):
 
 
 class ResultWarning(UserWarning):
-    """Base class of this package's warnings: the result is right, and this is worth knowing."""
+    """Base class of this package's warnings. The result is valid, but has a caveat."""
 
 
 class DataWarning(ResultWarning):
@@ -21,7 +21,7 @@ class TrainingWarning(ResultWarning):
 
 
 class DetectorWarning(ResultWarning):
-    """A detector keeps its false-alarm guarantee, but is limited, as when it catches little."""
+    """A detector meets its false-alarm guarantee but has a weakness, such as low OOD recall."""
 
 
 class StoreWarning(ResultWarning):

@@ -56,7 +56,7 @@ _Pair = tuple[int, int]
 SIZES = "original size"
 _MIN_SIZE_AUROC = 0.8
 _MIN_SIZE_RATIO = 1.1
-"""Smaller differences leave no visible trace, though 33 pixels against 32 has an AUROC of 1."""
+"""Smaller size ratios are not reported: 33 px against 32 has an AUROC of 1, but looks the same."""
 
 CHECKS = (
     *(SHARED, DUPLICATES, CONFLICTS),
@@ -68,7 +68,8 @@ CHECKS = (
 def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -> list[CheckResult]:
     """Run all checks, read-only. Findings come first, then checks that could not run."""
     run = store.run(name)
-    datasets = [each for each in store.datasets(name) if not each.corruption]  # copies of id
+    # Corrupted datasets are skipped, since they are derived from `id`.
+    datasets = [each for each in store.datasets(name) if not each.corruption]
     reopened = _Sources(run, open_sources, progress)
     stored = [_dataset_set(store, run, dataset) for dataset in datasets]
     learned = list(_training_sets(store, run, reopened))
@@ -118,7 +119,7 @@ class _AuditedSet(ImageSet):
     """Its SOURCE string. None for imported results."""
 
     why_unknown: str = ""
-    """Why its digests are not known."""
+    """The reason why its image hashes are unavailable, if they are."""
 
     groups: Groups | None = None
     """The groups that scoring found. None if the source gave its own."""
@@ -199,7 +200,8 @@ def _training_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[
     if fit := run.scoring.get("fit"):
         texts.setdefault(fit["fingerprint"], fit["source"])
     for each in training_sets(store.files, run):
-        if each.role == TUNING or not run.has_networks:  # tuning used a part of a dataset
+        # Tuning sets are skipped, since each is part of a dataset that is audited already.
+        if each.role == TUNING or not run.has_networks:
             continue
         outputs, each = _if_intact(each.outputs), as_recorded(store, run.run, each)
         images = _AuditedSet(

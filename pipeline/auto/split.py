@@ -36,7 +36,7 @@ _PRECISION = "float32"
 
 _CALIBRATION_SHARE, _MAX_CALIBRATION_SHARE, _TEST_SHARE = 0.25, 0.4, 0.15
 _MAX_HELD_OUT = 5000
-"""A held-out part gains next to nothing from more groups than this."""
+"""The most groups in the test split, and in the calibration split unless it needs more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +141,10 @@ def joined_groups(stated: Groups | None, found: Groups) -> Groups:
 
 
 def _repeats(parts: NDArray[np.int64], groups: Groups, found: Groups) -> Indices:
-    """Return the held-out images that resemble one of another group in an earlier part or row."""
+    """Return the calibration and test images that are near-duplicates of another group's image.
+
+    The first occurrence, by split and then by index, is not returned.
+    """
     rows = parts.argsort(kind="stable")[(parts == LEFT_OUT).sum() :]
     _, first, places = np.unique(found[rows], return_index=True, return_inverse=True)
     is_repeat = groups[rows] != groups[rows[first]][places]

@@ -76,7 +76,8 @@ class Reference:
         try:
             batches = zip(*(images.split(sizes) for images in self._images), strict=True)
             results = [program(*batch) for batch in batches]
-        except Exception as error:  # whatever the runtime makes of the user's network
+        except Exception as error:
+            # The runtime may raise anything on the user's network.
             raise UserError(
                 f"{file} fails on batches of {sizes} images: {first_line(error)} Nothing was "
                 "written. Does a network assume a batch size, as `squeeze()` does?"

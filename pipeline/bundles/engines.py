@@ -124,5 +124,8 @@ def _write_onnx(model: "onnx_ir.Model", path: Path) -> Path | None:
 
 
 def _keeps_nan(session: Runnable, original: Runnable, examples: Sequence[Tensor]) -> bool:
-    """Return whether NaN scores survive. A fused ReLU or pooling can hide them, and the alarm."""
+    """Return whether the ONNX model gives NaN scores for the same images as the original.
+
+    A NaN score is flagged as OOD, but a fused ReLU or pooling layer can turn it into a number.
+    """
     return session(*examples)[1].isnan().equal(original(*examples)[1].isnan())

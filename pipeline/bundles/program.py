@@ -322,7 +322,8 @@ def _unsafe_parts(value: Any, key: str) -> Iterator[str]:
     """Yield the strings in a JSON value, found under `key`, that could run code."""
     if isinstance(value, dict):
         for name, each in value.items():
-            if name not in _INERT_KEYS or key == "config":  # whose keys are the weights' own names
+            # Under "config" the keys are parameter names, so none of them is exempt.
+            if name not in _INERT_KEYS or key == "config":
                 yield from _unsafe_parts(each, name)
     elif isinstance(value, list):
         for each in value:

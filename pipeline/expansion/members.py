@@ -49,7 +49,7 @@ _MAX_CHANGED = 0.1
 """Warn if Laplace members change more than this fraction of the predictions on the fit data."""
 _STOCHASTIC_DEPTH = ("DropPath", "StochasticDepth")
 _SHIFT = 16
-"""A view shifts the image by its side over this number: 2 px of 32, and 14 px of 224."""
+"""Test-time augmentation shifts by the image size divided by this: 2 px of 32, 14 px of 224."""
 # Opposite shifts follow one another, so that any even number of views is balanced.
 _DIRECTIONS = ((1, 1), (-1, -1), (-1, 1), (1, -1), (0, 1), (0, -1), (1, 0), (-1, 0))
 
@@ -103,7 +103,7 @@ class LaplaceMembers:
         weight, bias = parent.weights[self._names[0]], parent.weights.get(self._names[1])
         identity = torch.eye(len(weight), dtype=torch.float64)
         to_classes, _ = class_rows(identity, identity[0], self.spec)
-        # Outputs that the run leaves out have no part in the posterior.
+        # Leave out of the posterior any network output that maps to none of the run's classes.
         self._rows = rows = to_classes.any(0)
         self._layer = LastLayer(
             weight.flatten(1)[rows].double(),

@@ -45,7 +45,7 @@ def run_charts(run: RunResults, summary: Summary, metrics: Sequence[str]) -> Men
 def experiment_charts(
     experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
 ) -> Menus:
-    """The methods side by side, by total uncertainty unless `scores` names others."""
+    """Build bar charts that compare the methods, for `scores` or else for total uncertainty."""
     known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
     return {
         f"Methods by dataset: {score}": {
@@ -57,7 +57,7 @@ def experiment_charts(
 
 
 def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> dict[str, Chart]:
-    """The figures of Xia & Bouganis that a run can give, and its ROC curves, by file name."""
+    """Build a run's ROC curves and the Xia & Bouganis figures it has data for, by file name."""
     if not summary.rows:
         return {}
     known = {row.score for row in summary.rows}
@@ -82,7 +82,7 @@ def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> di
 def experiment_figures(
     experiment: Experiment, metrics: Sequence[str], scores: Sequence[str]
 ) -> dict[str, Chart]:
-    """The comparison of Wang & Aitchison as figures, by file name."""
+    """Build the figures that compare methods as in Wang & Aitchison, keyed by file name."""
     known = {score for arm in experiment.arms for score, _, _ in arm.metrics}
     figures = {
         file_stem(score, metric): method_bars(experiment, score, metric)

@@ -143,7 +143,7 @@ def experiment_verdict(experiment: Experiment, score: str) -> list[str]:
 
 
 def ranked_arms(experiment: Experiment, score: str) -> list[tuple[Arm, Estimate]]:
-    """The arms that have a score on every OOD set, each with its mean AUROC, the best first."""
+    """Rank the arms (methods) by mean AUROC, omitting any that lack the score on an OOD set."""
     found = [
         (arm, arm.metrics[score, mean, "auroc"])
         for mean in experiment.columns[:1]

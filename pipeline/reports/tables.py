@@ -26,7 +26,8 @@ _GAP = "  "
 
 _LATEX_ESCAPES = {
     **{sign: "\\" + sign for sign in "&%$#_{}"},
-    **{sign: "{" + sign + "}" for sign in "[]*"},  # after \\ they would be its options
+    # Braces stop LaTeX from reading these as arguments of a preceding line break.
+    **{sign: "{" + sign + "}" for sign in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",

@@ -472,7 +472,8 @@ def _add_rounding_noise(
 
     z = logits[:_NOISE_ROWS].double()
     sizes = z.abs().nan_to_num(posinf=0)
-    # A logit near 0 is a difference of larger terms, and inherits their error. So does a row.
+    # A logit near 0 is a difference of larger terms and inherits their rounding error, so its noise
+    # has a floor. Each row also gets one shared offset, scaled by its top logit.
     sizes = sizes.maximum(sizes.amax(-1, keepdim=True).clamp(max=1))
     z = z + sizes * noise(*z.shape) + sizes.gather(-1, z.argmax(-1, True)) * noise(len(z), 1)
     if features is None:

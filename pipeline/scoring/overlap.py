@@ -99,7 +99,7 @@ def find_sampling(
             left_out = earlier | _left_out(run.run, dataset, own, others)
             sampling = replace(sampling, left_out=left_out)
         found[dataset.name] = Findings(sampling, checked)
-    # Corrupted copies take the sampling of id, if the run still has it.
+    # Corrupted copies of `id` reuse its groups and excluded samples, if the run still has it.
     return {e.name: found.get(ID, Findings(e.sampling, True)) for e in datasets} | found
 
 
@@ -244,7 +244,8 @@ def _overlap_error(
         sentences.append(f"With id alone, `calibrate` takes {option('split', '50%')}.")
     elif other.role == TRAINING and not other.imported:
         sentences.append(f"{option('unlabelled')} scores any images, and computes no metrics.")
-    if dataset.known_sampling:  # it is stored
+    # Only a dataset that is already in the store can be removed.
+    if dataset.known_sampling:
         dropping = command("remove", run, dataset=dataset.name)
         sentences.append(f"To drop {dataset.name!r} from the run: {dropping}")
     return UserError(" ".join(sentences))

@@ -148,7 +148,8 @@ class Repair:
                 self.lost.append(str(error))
                 continue
             save_digests(files, run.run, images.fingerprint, digests)
-            # A warm start of store format 1 never had its own copy of its parent's.
+            # In store format 1, a warm-started run had no copy of its parent's image hashes, so
+            # creating that copy is not reported as a repair.
             if images.run == run.run or "ancestors" in run.config or images.digests is None:
                 self._report_rebuilt("digests", images.title)
         return lost

@@ -43,7 +43,7 @@ TRAINING, OUTLIERS, TUNING = "training", "outliers", "tuning"
 FIT_DATA = "the fit data"
 _MAX_FEATURE_BYTES = 1 << 29
 
-"""A dataset with more features than this is grouped without them."""
+"""If a dataset's features exceed this many bytes, they are not used to find related images."""
 
 
 # Sets of images
@@ -363,7 +363,8 @@ def cached_signatures(
     def describe(indices: Indices) -> Signatures | None:
         return load_batch(source, indices, [preprocess], signed=True).signatures
 
-    if describe(np.zeros(1, np.int64)) is None:  # generated images
+    # Generated images have no signatures.
+    if describe(np.zeros(1, np.int64)) is None:
         return None
     parts = decoded_ahead(describe, in_batches(0, len(source), 64), source)
     save_array(path, signatures := np.concatenate([each for each in parts if each is not None]))

@@ -65,7 +65,7 @@ class ChainCheckpoints:
             return False
 
     def is_intact(self, snapshot_epochs: Iterable[int]) -> bool:
-        """Whether the history is readable, and so are the snapshots that it has reached."""
+        """Whether the history and the snapshots of all completed epochs are undamaged."""
         if not is_intact(self.history):
             return False
         reached = len(self.history())

@@ -181,7 +181,7 @@ def choose_augment(
     if settings.frozen:
         return "none"
     if not any(source.input_shape for source in data.sources.values()):
-        # Crops down to 8% of the area pay only over a long training.
+        # `RandomResizedCrop`, which keeps as little as 8% of the area, only helps long trainings.
         shifts_suffice = settings.pretrained or max(preprocess.shape) <= 64
         return settings.augment or ("flip-crop" if shifts_suffice else "resized-crop")
     shifts = option("augment", "flip-crop")

@@ -71,7 +71,8 @@ def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progre
     asked = layered(job.options.settings)
     replace_damaged_store(files, job.overwrite, progress)
     stored = find_run(files.database, job.run)
-    # An experiment inherits nothing, so that a line deleted from its file counts as a change.
+    # An experiment does not reuse the stored run's settings, so that a line deleted from its file
+    # counts as a change.
     inherited = {} if job.overwrite or job.experiment else inherited_settings(stored, asked)
     if inherited and "data" not in job.options.settings and asked.get("data", "").startswith("./"):
         del asked["data"]  # a preset's path is only a default, and the run has its own
@@ -101,7 +102,10 @@ def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progre
 
 @dataclass(frozen=True)
 class _Training:
-    """The steps of a job, once its run is locked. Only the main rank runs what is broadcast."""
+    """The steps of a `train` job on a locked run.
+
+    A step whose result is broadcast runs only on the main rank.
+    """
 
     job: TrainJob
     plan: TrainingPlan
@@ -305,7 +309,10 @@ class _Training:
     def _histories(
         self, chains: Mapping[int, ChainCheckpoints], new: list[Snapshot]
     ) -> dict[int, list[Epoch]]:
-        """Return each chain's epochs: from the store, unless the chain gives a new member."""
+        """Return each chain's training history.
+
+        It comes from the store if it is there and the chain adds no member, else from checkpoints.
+        """
         stored, giving_members = self._stored_epochs(), {each.chain for each in new}
         histories = {}
         for chain in sorted(chains):

@@ -39,7 +39,7 @@ RESIDENT_BYTES = 2 << 30
 _UNIFORMS = 23
 """Random numbers for each image: a flip, a position, and ten tries at a crop's area and ratio."""
 _JITTER_UNIFORMS = 4
-"""Of those, the last ones: whether to jitter the image, and its three factors."""
+"""How many of the last `_UNIFORMS` are for jitter: one to apply it or not, and three factors."""
 _JITTER_LOW = np.array([1 / 2, 1 / 4, 1 / 2])
 _JITTER_HIGH = np.array([8, 4, 2])
 """The ranges of the log-uniform factors of sharpness, saturation and contrast."""
@@ -73,7 +73,8 @@ class ShuffledBatches:
     def batches(self, steps: Sequence[BatchSpec]) -> Iterator[Tensor]:
         """Yield the augmented pixels of each step."""
         for step, pixels in zip(steps, self.loader.batches(steps), strict=True):
-            # A resized crop reads these same numbers only after eight failed tries.
+            # Jitter shares these random numbers with the resized crop, which reads them only after
+            # eight failed attempts.
             yield jitter(pixels, step.uniforms[:, -_JITTER_UNIFORMS:], self.jitter_fraction)
 
 

@@ -157,7 +157,8 @@ class Trainer:
 
         state = self._model.state_dict().values()
         if not torch.stack([value.isfinite().all() for value in state]).all():
-            totals[0] = math.nan  # which the reduction passes on to every rank
+            # The all-reduce spreads this NaN, so every rank sees the divergence.
+            totals[0] = math.nan
         if subgroup.size > 1:
             dist.all_reduce(totals, group=subgroup.group)
         total_loss, total_correct = totals.tolist()
@@ -246,7 +247,10 @@ class NetworkWithLoss(nn.Module):
         return as_rows(select_logits(output, self.logits_at)).float()
 
     def train(self, mode: bool = True) -> Self:
-        """Set the mode, leaving pretrained BatchNorm in eval: small batches would spoil it."""
+        """Set train or eval mode. Frozen BatchNorm layers always stay in eval mode.
+
+        Small batches would degrade their pretrained running statistics.
+        """
         super().train(mode)
         if self._freezes_batch_norm:
             for layer in self.body.modules():

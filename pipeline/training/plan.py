@@ -41,7 +41,7 @@ from store.wording import SOURCE, option
 
 _NETWORK_SETTINGS = ("arch", "size", "resize", "mean", "std")
 _FINE_TUNING_RATE, _FINE_TUNING_RATE_WITH_BATCH_NORM = 3e-5, 1e-4
-"""AdamW's learning rates for pretrained weights. The larger one makes transformers forget."""
+"""AdamW's fine-tuning learning rates. The larger causes catastrophic forgetting in transformers."""
 
 
 @dataclass(frozen=True)
@@ -237,7 +237,7 @@ def _new_network(
     try:
         found = inspect(architecture, body)
     except InputError:
-        # A transformer is built for one size.
+        # A transformer has a fixed input size, so rebuild it for these images.
         architecture = architecture.for_input(preprocess.shape, preprocess.grey)
         found = inspect(architecture, architecture.build(classes, settings.dropout))
     if found.classes != classes or not returns_logits(found.spec):

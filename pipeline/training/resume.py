@@ -70,7 +70,8 @@ def plan_to_resume(
             return each
     for each in candidates:
         folder = training_folder(files, run, each)
-        # Beside a stored run, finished weights may be left over from a run that it replaced.
+        # If the run is in the store, finished weights may belong to an older run that it replaced,
+        # so only an unfinished chain counts.
         if has_unfinished_chain(folder) or (stored is None and has_weights(folder)):
             return each
     return plan

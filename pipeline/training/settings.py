@@ -45,7 +45,7 @@ _ALWAYS_RECORDED = (
     "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature", "annotators",
     "undef_bias", "undef_bias_rate", "scaled_output",
 )  # fmt: skip
-"""Never add to this list. Stored hashes depend on it."""
+"""The settings that a run records even at their defaults. Never add one: hashes depend on it."""
 
 NEWER_DEFAULTS = {
     field.name: field.default
@@ -124,7 +124,7 @@ class TrainSettings(_ValidatedHyperparameters):
             defaults = defaults | _ADAMW
         plain._check_start()
         if plain.frozen:
-            # A head is fitted in one go, on weights that were learned before.
+            # Linear probing fits the head in one step, on a backbone that is already trained.
             given = {**given, "epochs": 1, "pretrained": plain.init is None}
         if plain.method == "bayes-oe" and given.get("scaled_output", True):
             defaults = defaults | _SCALED_OUTPUT

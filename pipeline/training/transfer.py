@@ -70,7 +70,8 @@ class WarmStart:
         """Return a chain's initial weights. The chains cycle through the parent's members."""
         member = self.parent.members[(chain - 1) % len(self.parent.members)]
         weights = weights_of(load_network(self.files, self.parent.run, member).body)
-        # A stored bayes-oe member outputs z = u/S. Any other classifier's logits serve as u.
+        # With `scaled_output` the network outputs S times the logits (see `Curation`). A stored
+        # bayes-oe member was divided by S, so undo that. Other classifiers are used unchanged.
         if scaled_output and member.annotators:
             return scale_head(weights, self.spec.head, member.annotators)
         return weights
@@ -133,7 +134,7 @@ def load_pretrained(
     try:
         weights, found = _copy_backbone(architecture, original, preprocess, classes)
     except InputError:
-        # A transformer is built for one size.
+        # A transformer has a fixed input size, so try again with one built for these images.
         resized = architecture.for_input(preprocess.shape, preprocess.grey)
         if warm_start or resized is architecture:
             raise

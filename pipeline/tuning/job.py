@@ -1,4 +1,7 @@
-"""The `tune` job: grid-search each score's settings, and take the sets used out of the tests."""
+"""The `tune` job: grid-search the scores' settings on validation sets.
+
+The sets used are marked as validation data, which excludes them from the test metrics.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

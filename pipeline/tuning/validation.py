@@ -21,7 +21,10 @@ from store.records import Dataset, Member, RunRecord, given_as
 from store.wording import NAME, SOURCE, command, option
 
 MAX_IMAGES = FIT_IMAGES
-"""The limit for each set. With it, held-out fit images all have stored perturbed outputs."""
+"""The most images in a validation set.
+
+It equals `FIT_IMAGES`, so every held-out fit image has stored perturbed outputs.
+"""
 
 _MIN_IMAGES = 5
 _HOLD_OUT_ONE_IN = 5

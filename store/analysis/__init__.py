@@ -1,3 +1,3 @@
-"""Questions about stored runs: summaries, comparisons, thresholds and the gate."""
+"""Analysis of stored runs: summaries, comparisons, thresholds and pass/fail checks."""
 
 __all__: list[str] = []

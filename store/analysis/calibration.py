@@ -240,7 +240,8 @@ def measure_threshold(
             continue
         try:
             predictions = stored.known_predictions(name)
-        except UserError:  # a subset's predictions need files that its threshold may not
+        except UserError:
+            # Predictions of a member subset need output files that its scores may not need.
             notes.append(
                 "The error on accepted images is left out: these members' outputs are lost."
             )
@@ -352,7 +353,7 @@ def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
         classes = run.predictions(stored.detection.member, dataset)
     rows = one_per_group(run.groups(dataset))
     correlation = neighbour_correlation(values[rows], None if classes is None else classes[rows])
-    # Among independent samples it has a standard deviation of 1/√n.
+    # For independent samples, the autocorrelation has a standard deviation of 1/√n.
     if correlation > max(0.3, 5 / rows.sum() ** 0.5):
         remedy = "Import one sample of each scene, or shuffle them if they are merely sorted."
         if run.record.has_networks:

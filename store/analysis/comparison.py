@@ -267,7 +267,8 @@ def cache_paired_tests(store: Store, name: str) -> None:
                 [pairing], _ = _pair_runs([run])
                 candidates, _ = _candidates(pairing, (), _FIRST_MEMBER)
                 _paired(pairing, candidates).save()
-        except UserError:  # it cannot be compared yet, which its report will say
+        except UserError:
+            # The run cannot be compared yet. Its report will say why.
             delete(_cache_path(store.files, name))
         finally:
             clear_score_cache()

@@ -136,7 +136,8 @@ class MemberErrors:
 def _sizes(measured: Mapping[int, Mapping[frozenset[int], float]]) -> list[Size]:
     sizes = []
     for size, values in sorted(measured.items()):
-        # Members differ more than sizes do, so a subset is compared only with its own subsets.
+        # The choice of members matters more than their number, so each subset is compared only with
+        # the smaller subsets that it contains.
         smaller = measured.get(size - 1, {})
         changes = [
             [value - smaller[part] for part in smaller if part < subset]

@@ -127,7 +127,7 @@ class RunResults:
         return name if name and self.members(name) else None
 
     def level(self, score: str) -> Level:
-        """Whether a score is of single members, their average, or the ensemble's own."""
+        """Return a score's level: per member, averaged over members, or of the whole ensemble."""
         return self.info[score].level
 
     def averaged(self, score: str) -> str | None:

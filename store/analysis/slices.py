@@ -176,14 +176,15 @@ def _classes(run: RunResults, dataset: str) -> Grouping | None:
 
 
 def _slice_names(texts: list[str], where: str) -> list[str]:
-    """The slice of each distinct value. Numbers are read in any locale, and many are binned."""
+    """Return each distinct value's slice name. Numbers are binned if there are many of them."""
     plain = plain_numbers(texts)
     gaps = {text: NO_VALUE for text in texts if text.lower() in MISSING_NUMBER}
     if 2 * len(plain) <= len(texts) - len(gaps):
         return [NO_VALUE if text.lower() in MISSING else text for text in texts]
     names = gaps | {text: number for text, number in plain.items() if number}
     ambiguous = [text for text, number in plain.items() if number is None]
-    # If all are like 2.685, both readings sort alike.
+    # 2.685 may be a decimal or a thousands number. If all values have that form, they sort the same
+    # either way, so it is no error.
     if ambiguous and (len(ambiguous) < len(plain) or len({"," in text for text in plain}) > 1):
         raise UserError(
             f"In {where}, {ambiguous[0]!r} may be a fraction or a number in the thousands. Save "

@@ -289,7 +289,8 @@ def _sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -
     """Return notes on datasets with excluded or related samples."""
     counts, notes = store.sample_counts(run.run), []
     for each in datasets:
-        if each.corruption:  # it follows id
+        # A corrupted copy has the groups and exclusions of `id`, so it needs no note.
+        if each.corruption:
             continue
         counted, groups, left_out = counts[each.dataset]
         if not each.overlap_checked:

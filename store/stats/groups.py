@@ -68,7 +68,7 @@ def groups_of_names(names: Sequence[str], together: str | None = None) -> Groups
     hint = re.compile("" if together else rf"(?i)frame|vid|clip|seq|group|{_SUFFIX}")
     keys = []
     for name in names:
-        # The cheap hint skips the slow patterns for most names.
+        # A cheap keyword search first, so that most names skip the slow patterns.
         matches = (pattern.fullmatch(name) for pattern in (patterns if hint.search(name) else ()))
         keys.append(next((match[1] for match in matches if match), None))
     return numbered_groups(keys)

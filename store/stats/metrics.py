@@ -99,7 +99,7 @@ def selective_metrics(
     """
     every, mistakes = np.sort(values), np.sort(values[wrong])
     count, errors = len(every), len(mistakes)
-    # Each mistake is equally likely at any place from `below` + 1 to `up_to`.
+    # Average over tie orders: a mistake is equally likely at each rank in (`below`, `up_to`].
     below, up_to = every.searchsorted(mistakes, "left"), every.searchsorted(mistakes, "right")
     costs = _summed_costs(count)
     aurc = min(1.0, float(((costs[up_to] - costs[below]) / (up_to - below)).sum()) / count)

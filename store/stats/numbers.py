@@ -51,7 +51,8 @@ def parse_numbers(
     """
     values = None
     if decimal != "," and not doubt_points and not _NOT_PLAIN.search("".join(texts)):
-        with suppress(ValueError):  # the slow path names the cell
+        # On failure, the slower parser below reports which cell is invalid.
+        with suppress(ValueError):
             values = np.array(texts, np.float64)
     if values is None:
         cells = [text.replace("\N{MINUS SIGN}", "-") for text in texts]
@@ -106,7 +107,7 @@ def _infer_decimal_mark(cells: list[str], place: Callable[[int], str], doubt_poi
     proofs = (fits[0] for cell in cells if len(fits := _fitting_marks(cell)) == 1)
     mark = next(proofs, None if doubt_points else ".")
     for row, cell in enumerate(cells):
-        # Next to 0,5 the cell 1.234 may be a thousand, or a number that escaped conversion.
+        # In a column with decimal commas, 1.234 may mean 1234 or an unconverted decimal.
         if _AMBIGUOUS.fullmatch(cell) and (mark is None or mark not in cell):
             raise UserError(
                 f"{place(row)}: {cell!r} may be a fraction or a number in the thousands. "

@@ -56,7 +56,8 @@ class Promise:
         """Return this guarantee, with its confidence lowered if `samples` is too few for it."""
         if self.rank(samples) is not None:
             return self
-        # Rounded down to three digits, and clear of an exact tie that rounding could break.
+        # Round down to three digits. The factor just below 1 avoids landing exactly on the limit,
+        # where floating-point error could make the guarantee fail.
         exact = -math.expm1(samples * math.log1p(-self.false_alarm)) * (1 - 1e-12)
         rounded = Context(prec=3, rounding=ROUND_DOWN).create_decimal(exact)
         return Promise(self.false_alarm, float(rounded))

@@ -49,7 +49,8 @@ def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     weights = np.r_[np.full(len(one), 1 / len(one)), np.full(len(other), -1 / len(other))]
     shuffled = np.random.default_rng(0).permuted(np.tile(weights, (_PERMUTATIONS, 1)), axis=1)
     rows = np.vstack([weights, shuffled])
-    # The weights add up to 0, so a constant changes nothing, and float32 keeps more digits.
+    # The weights sum to 0, so centring the kernel leaves the statistic unchanged, and reduces
+    # float32 rounding error.
     rows, kernel = rows.astype(np.float32), (kernel - kernel.mean()).astype(np.float32)
     return _permutation_outcome(((rows @ kernel) * rows).sum(1, dtype=np.float64))
 
