@@ -121,7 +121,7 @@ def float64_device(device: torch.device) -> torch.device:
 
 @contextmanager
 def own_torch_settings() -> Iterator[None]:
-    """`torch_defaults` for a whole job. It also restores the random state and the current GPU."""
+    """Apply `torch_defaults` for a job, then also restore the RNG state and the current GPU."""
     with torch_defaults(), ExitStack() as undo:
         undo.callback(_ALLOCATOR.keep_freed_memory, _ALLOCATOR.keeps_freed_memory)
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
@@ -207,7 +207,7 @@ def _exact_cudnn(undo: ExitStack) -> None:
 def _default_float32(undo: ExitStack) -> None:
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     torch.set_default_dtype(torch.float32)
-    # From the top down, since a level shows its parent's value until it is given one of its own.
+    # Reset parents first: a backend inherits its parent's precision unless it sets its own.
     backends: Any = torch.backends
     for parent in (backends, backends.cudnn):
         if parent.fp32_precision != "none":

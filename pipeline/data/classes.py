@@ -67,7 +67,10 @@ def training_classes(source: Source) -> list[str]:
 
 
 def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
-    """The run's class names, or the source's if the run has none and the counts agree."""
+    """Return the run's class names, or the source's if the run's are only placeholders.
+
+    The source must have as many classes as the run for its names to be used.
+    """
     names = list(source.classes or ())
     unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))
     if not unnamed or all(map(str.isdecimal, names)):
@@ -102,7 +105,7 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
     present = _present_classes(source)
     index = {name: position for position, name in enumerate(classes)}
     if all(name.isdecimal() for name in classes):
-        # Numbers name the same class however they are padded.
+        # Match numeric names by value, so that "007" and "7" are the same class.
         by_number = {int(name): position for name, position in index.items()}
         numbers = [name for name in present.values() if name.isdecimal() and name not in index]
         index |= {name: by_number[int(name)] for name in numbers if int(name) in by_number}
@@ -241,7 +244,7 @@ def wrapper_depth(paths: Sequence[str]) -> int:
     """Count the leading folders, such as YOLO's `images/`, that contain every path."""
     first, last = min(paths).split("/")[:-1], max(paths).split("/")[:-1]
     for depth, (name, other) in enumerate(zip(first, last, strict=False)):
-        # A lone `train` with images in it may be the vehicle.
+        # A `train` folder that directly holds the images may be a class (the vehicle).
         is_split = _is_split(name) and (name.lower() != "train" or len(first) > depth + 1)
         if name != other or not (is_split or _CONTAINER.fullmatch(_plain_name(name))):
             return depth
@@ -317,7 +320,7 @@ def class_names_of(given: ClassNames) -> list[str]:
             raise UserError(f"{path} holds no class names. Write one on each line.")
     if isinstance(given, Mapping | set | frozenset) or not isinstance(given, Iterable):
         raise UserError(f"Give the class names as a list, in order, not as {type(given).__name__}.")
-    names = [unicodedata.normalize("NFC", str(name)) for name in given]  # as labels are
+    names = [unicodedata.normalize("NFC", str(name)) for name in given]  # labels are NFC too
     if repeated := [name for name, count in Counter(names).items() if count > 1 or not name]:
         raise UserError(
             f"Class names must be distinct and not empty: {listed(map(repr, repeated))}."

@@ -30,7 +30,7 @@ _WIDE_PRIMARIES = {
 }
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
 _ROWS_PER_BLOCK = 256
-# Our own limit is lower, so this warning could only come just before a refusal.
+# We enforce a lower pixel limit ourselves, so Pillow's warning is redundant.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Faults in metadata don't affect the pixels.
 warnings.filterwarnings("ignore", "(Possibly )?corrupt EXIF|Metadata Warning", module="PIL")
@@ -175,7 +175,7 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
 def _has_end_marker(file: IO[bytes], kind: str | None) -> bool:
     """Whether the file is known to be complete without decoding it."""
     if kind == "WEBP":
-        return True  # opening one walks all its chunks
+        return True  # opening a WebP file already reads all its chunks
     marker = _END_MARKERS.get(kind or "")
     if marker is None:
         return False
@@ -225,7 +225,7 @@ def _to_srgb(picture: Image.Image, info: dict[Any, Any]) -> Image.Image:
     converted, stored = _convert_profile(picture, info), _on_white(picture)
     result = stored if converted is None else _on_white(converted)
     result.info = {"exif": info["exif"]} if "exif" in info else {}
-    pillow_heif.set_orientation(result.info)  # which edits the bytes in place, for any format
+    pillow_heif.set_orientation(result.info)  # resets the EXIF orientation in any format
     return result if converted is None else with_stored_values(result, stored)
 
 

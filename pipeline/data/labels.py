@@ -124,7 +124,7 @@ def texts_of(values: NDArray[Any]) -> list[str]:
 def _check_spelling(names: list[str], where: str) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        # Single letters are spared: in sets of characters, a and A are two classes.
+        # Single letters are exempt: in character datasets, a and A are different classes.
         name = unicodedata.normalize("NFC", name)
         other = seen.setdefault(unicodedata.normalize("NFKC", name).lower().rstrip("."), name)
         if other != name and len(name) > 1:

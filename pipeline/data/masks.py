@@ -95,7 +95,10 @@ class _MaskFinder:
         return median_low(self._appearance_of(path).likeness for path in _sample(paths))
 
     def _is_mask_of(self, path: str, other: str, usual: bool = False) -> bool:
-        """Whether `path` is the mask of `other`. If `usual`, that holds for a blank photo too."""
+        """Whether `path` has the aspect ratio of `other` and looks more like a mask.
+
+        With `usual`, it need only look more like a mask than a typical photo does.
+        """
         mask, photo = self._appearance_of(path), self._appearance_of(other)
         to_beat = _PHOTO if usual else photo.likeness
         return mask.likeness > to_beat and abs(mask.aspect - photo.aspect) < 0.02 * photo.aspect

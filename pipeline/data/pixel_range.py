@@ -127,7 +127,10 @@ def combine_extents(extents: Iterable[Extent]) -> Extent | None:
 
 
 def for_declared_bits(pixel_range: PixelRange | None) -> PixelRange | None:
-    """The range to use for a 10- or 12-bit format. It ignores a run's 0-1, 8- or 16-bit range."""
+    """Return the range for 10- or 12-bit data, or None to use the format's own.
+
+    A standard range (0-1, 8-bit or 16-bit) that was only inherited from the run is ignored.
+    """
     is_usual = pixel_range and pixel_range.inherited and pixel_range in _USUAL
     return None if is_usual else pixel_range
 

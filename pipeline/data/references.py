@@ -141,7 +141,7 @@ def stored_ref(text: str) -> DataRef | None:
 
 
 def hid_originals(text: str) -> bool:
-    """Whether a stored text is of a dataset whose images before the transform were unavailable."""
+    """Whether a stored reference is to a dataset whose untransformed images were unavailable."""
     return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
 
 
@@ -157,7 +157,11 @@ def _stored_option(text: str, name: str) -> str | None:
 
 
 class RunRange:
-    """A run's pixel range: `recorded`, else given in its ID `texts`, else the first inferred."""
+    """Tracks a run's default pixel range while its sources are opened.
+
+    The range is `recorded` if given, else the first `range=` in the stored references `texts`, else
+    the first range inferred from an ID source.
+    """
 
     def __init__(self, recorded: str | None, texts: Iterable[str | None]) -> None:
         stated = filter(None, (stored_range(text) for text in texts if text))

@@ -55,9 +55,9 @@ _COPY_NOISE, _SHOT_NOISE = 0.03, 0.005
 """The noise level assumed for a DCT coefficient when searching for copies, and for shots."""
 _COPY_CORRELATION = 0.98
 _COPY_RATIO = 0.3
-"""A copy is closer than this share of the distance to the last of the `NEIGHBOURS`."""
+"""Candidate copies are closer than this fraction of the distance to the farthest neighbour."""
 _COPY_DISTANCE = 0.15
-"""Or closer than this, in case all the neighbours are copies. Unrelated images are at 1.4."""
+"""Anything closer than this is also a candidate copy. Unrelated images are about 1.4 apart."""
 _STILL_CORRELATION, _STILL_DISTANCE = 0.998, 0.45
 """Any number of images this similar are one static scene, unless they are most of a class."""
 _STRICT, _LIKELY, _LOOSE = 0.55, 0.7, 0.85
@@ -261,7 +261,7 @@ def whitened(vectors: Vectors, noise: float) -> Vectors:
     standard deviation is below `noise` is not amplified further.
     """
     sample = vectors[:: -(-len(vectors) // 20_000)].astype(np.float64)
-    # Shrunk towards zero, or two copies on their own would become opposites.
+    # Shrink the mean towards zero: centring a set of just two copies would make them opposites.
     mean = sample.sum(0) / (len(sample) + 10)
     sample -= mean
     spread = np.sqrt((sample**2).mean(0) + noise**2)

@@ -125,7 +125,7 @@ def _label_fields(fields: list[list[Any]], numbers: Sequence[Any]) -> list[list[
     whole = [field for field in fields if all(map(_may_be_label, field))] or fields[:1]
     counting = (list(numbers), list(range(len(whole[0]))))
     likely = [field for field in whole if field not in counting] or whole[:1]
-    # Labels repeat, and identifiers don't.
+    # Put fields with repeated values first: a field of unique values is probably an ID.
     return sorted(likely, key=lambda field: len(set(field)) == len(field))
 
 
@@ -135,7 +135,7 @@ def _may_be_label(value: Any) -> bool:
 
 def _is_list_of_items(batch: list[Any] | tuple[Any, ...]) -> bool:
     if all(isinstance(each, list | tuple) for each in batch):
-        # Each item has an image. Of the fields (images, labels), only one does.
+        # In a list of items, every entry holds an image. In (images, labels), only one does.
         return all(any(map(is_image, each)) for each in batch)
     if all(map(is_array, batch)):
         return {each.ndim for each in batch} in ({2}, {3})
@@ -299,7 +299,7 @@ class SpooledImages(Catalog):
     def digest(self, indices: Indices) -> str:
         # As for an array, so that the same images have one fingerprint in both forms.
         digest, shape = hashlib.sha1(usedforsecurity=False), None
-        if self.original is not None:  # which changes the samples' stored digests
+        if self.original is not None:  # the per-sample digests depend on the originals
             digest.update(b"originals")
         for row in indices.tolist():
             values = self._values(row) if self.fixed_inputs else self._pixels(row)

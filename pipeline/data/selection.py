@@ -287,7 +287,7 @@ def _is_stacked(catalog: Catalog, where: str) -> bool:
 
 def _repeats_after(catalog: Catalog, period: int) -> bool:
     """Whether each of the first images is most similar to the one `period` rows later."""
-    # With few probes, classes that take turns would pass for repeated images.
+    # With too few probe images, cyclically ordered classes would look like repeats.
     if (probes := min(period, _MAX_PROBES)) < _MIN_PROBES:
         return False
     blocks = [catalog.array(np.arange(first, first + probes)) for first in (0, period)]

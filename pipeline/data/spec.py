@@ -123,7 +123,7 @@ def split_named(text: str, parse: Callable[[str], T]) -> tuple[str | None, T]:
     readings: list[tuple[str | None, str]] = [(None, text)]
     for sign in re.finditer("=", text):
         name = text[: sign.start()]
-        # An option's own sign never ends a name: `mnsit::root=data` would score the folder `data`.
+        # Never split at an option's `=`, or the typo `mnsit::root=data` would open `data`.
         if name and not re.search(r"::\s*[\w-]+\s*$", name):
             readings.append((name, text[sign.end() :]))
     failures = []

@@ -23,7 +23,7 @@ from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB, in_units
 from store.errors import UserError, listed, unknown
 from store.stats.numbers import DecimalMark, is_number, parse_numbers
 
-# Where the header has one cell, the first wins: a tab leaves decimal commas whole.
+# In order of priority. Tab is first so that a single column is not split at decimal commas.
 _DELIMITERS = "\t;,|"
 _HEADER_WITHIN = 50
 _END = "\0"  # a sentinel line: `read_text` refuses files that contain it
@@ -174,7 +174,7 @@ def read_headless(path: Path, decimal: DecimalMark | None = None) -> Table:
     titles = title_lines(path)
     text = "\n" * titles + read_text(path).split("\n", titles)[-1]
     top = [unquoted(line) for n, line in islice(read_lines(path), _HEADER_WITHIN) if n > titles]
-    # A lone 0 on top is pandas' heading for an unnamed column, and 1,5 may be two columns.
+    # One column, unless it starts with 0 (pandas' default header) or commas may be delimiters.
     if top and is_number(top[0]) and top[0] != "0" and (decimal or "," not in "".join(top)):
         return _parse_rows(
             path, "\n".join(map(_unpadded, text.split("\n"))), "\t", ["value"], 0, ()
@@ -270,7 +270,7 @@ def _find_header(
                 if is_value and len(cells) > 1 and any(map(is_value, cells)):
                     candidates.append(((0, 0, -line, -order), (delimiter, line, cells)))
                     break
-                # Under a tab, pandas' `,energy` would pass for the one heading `energy`.
+                # Ignore cells that start with another delimiter, such as `,energy` split by tabs.
                 whole = [cell for cell in cells if cell and cell[0] not in delimiters]
                 hits = len(wanted.intersection(map(heading, whole)))
                 words = sum(not is_number(cell) for cell in whole)

@@ -49,7 +49,7 @@ class CheckedArray:
 
 @dataclass(frozen=True)
 class OutputFile:
-    """The validated contents of one input. A dataset needs logits, and fit data features."""
+    """The validated contents of one input. Datasets need logits; fit data needs features."""
 
     where: str
     logits: CheckedArray | None
@@ -177,7 +177,7 @@ def _features(values: Array, where: str) -> CheckedArray:
 
 
 def _labels(found: Array, samples: int, names: Sequence[str] | None, where: str) -> Labels | None:
-    found = found.astype(str) if found.dtype == object else found  # pandas' text
+    found = found.astype(str) if found.dtype == object else found  # as from pandas strings
     if found.shape[:1] != (samples,) and found.size != samples:
         raise UserError(
             f"{where} has labels shaped {found.shape} for {samples} samples. The outputs' axes "

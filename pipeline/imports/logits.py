@@ -286,7 +286,7 @@ def _run_to_update(
         return old if _class_names(old) else replace(old, class_names=new.class_names)
     names = [each.dataset for each in job.inputs]
     others = [each.dataset for each in stored if each.dataset not in names]
-    # Overwriting also replaces single datasets, so a wrong file must not cost the whole run.
+    # `overwrite` is also used for single datasets, so limit when it may replace the whole run.
     may_replace = old.method == METHOD and (ID in names if difference else names and not others)
     if may_replace and job.overwrite:
         return new
@@ -329,8 +329,8 @@ def _datasets(
     planned = {}
     for old in stored:
         if old.dataset in new and not job.overwrite:
-            # The store may hold the only copy of imported outputs, so even their own file does
-            # not replace them unasked.
+            # The store may hold the only copy of imported outputs, so replacing them needs
+            # `overwrite`, even if the new outputs come from the same path.
             check_replacement(run, old, new[old.dataset], follows_source=False)
         with Store.open(files.database) as store:
             planned[old.dataset] = stored_dataset(store, run.run, old)
@@ -385,7 +385,7 @@ def _check_heads(
                 check_head(head, h, z, f"The logits of {file.where}", not file.logits.kind)
         for dataset in [each for each in datasets if given.heads and each.origin is None]:
             outputs = dataset.outputs(files, run)
-            with suppress(DamagedFileError):  # which the repair reports
+            with suppress(DamagedFileError):  # damage is reported by the repair step
                 h, z = (outputs.read(member, 0, name) for name in (FEATURES, LOGITS))
                 check_head(head, h, z, f"The stored logits of {dataset.name!r}", raw)
 
@@ -408,7 +408,7 @@ def _with_sampling(
             array.rows(1, *outputs.span(n)) if array else outputs.read(run.members[0], n, kind)
             for n in outputs.shards
         )
-        with suppress(DamagedFileError):  # which the repair reports
+        with suppress(DamagedFileError):  # damage is reported by the repair step
             digests = _row_digests(shards, fingerprint)
         return ImageSet(title, role, fingerprint, digests, is_new=file is not None, imported=True)
 
@@ -483,7 +483,7 @@ def _write_shards(file: OutputFile, outputs: Outputs, run: RunRecord) -> bool:
             rows = file.features.rows(member.member, start, stop).astype(np.float32)
         elif file.logits:
             rows = file.logits.rows(member.member, start, stop)
-        else:  # fit data without logits, which no built-in score is fitted on
+        else:  # fit data without logits: store NaN, since no built-in score reads them
             rows = np.full((stop - start, len(run.class_names)), np.nan, np.float32)
         save_array(path, rows)
     return bool(missing)

@@ -152,7 +152,7 @@ def _header_is_a_sample(table: Table) -> bool:
         return any(map(is_number, re.split(r"[\s;|,]", header[0])))
     if any(re.fullmatch("nan|-?inf", h) or (is_number(h) and not h.isdecimal()) for h in header):
         return True
-    # Whole numbers may be headings, unless a path or a value from below stands beside them.
+    # An integer may be a column name, unless the row also has a file name or a data value.
     return any(map(str.isdecimal, header)) and any(
         name in cells or re.search(r"\.\w+$", name)
         for name, cells in zip(header, table.columns, strict=True)
@@ -193,7 +193,7 @@ def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileData
             f"{file} mixes {negative.sum()} OOD samples (label -1) with {(~negative).sum()} "
             "labelled ones. Save each dataset in a file of its own."
         )
-    # The evaluator of MOS fills both with floating zeros, which would read as no errors at all.
+    # OpenOOD's MOS evaluator fills `pred` and `label` with 0.0, which would give 100% accuracy.
     if "pred" in arrays and mapped["pred"].dtype.kind == "f" and not arrays["pred"].any():
         arrays = {key: values for key, values in arrays.items() if key == _CONF or values.any()}
     score, conf = job.only_name(_CONF), arrays.pop(_CONF)
@@ -391,7 +391,7 @@ class _TableReader:
         if not self._numbered:
             return self._cells["sample"].take(series[0]).tolist()
         numbers = self._keys[series[0]]
-        # A count from 0 or 1 says no more than the order does.
+        # Consecutive numbers from 0 or 1 are only row numbers, so they are not kept as names.
         is_count = numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
         return None if is_count else [str(number) for number in numbers.tolist()]
 

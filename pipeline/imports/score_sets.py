@@ -143,7 +143,7 @@ class ScoreSet:
         for score, present in of_members.items():
             name = Series(average_name(score))
             if len(present) == members:
-                with np.errstate(over="ignore"):  # the writer names an overflow
+                with np.errstate(over="ignore"):  # overflow is reported when writing
                     scores[name] = average([scores[Series(score, each)] for each in present])
             given = self.scores.get(name)
             if given is not None and not (name in scores and _close(given, scores[name])):
@@ -206,5 +206,5 @@ def _unnamed(source: str, sample: int) -> str:
 
 
 def _close(given: Values, computed: Values) -> bool:
-    """Equal but for the rounding of a spreadsheet."""
+    """Whether the values agree to 0.1% of the largest, which allows for spreadsheet rounding."""
     return bool(np.allclose(given, computed, 0, 1e-3 * np.abs(computed).max()))

@@ -49,7 +49,7 @@ _ID_LIKE_NAME = re.compile(
     re.IGNORECASE,
 )
 _MAX_CHANGED_PREDICTIONS = 0.2
-"""Methods such as ReAct and ASH change a few of the same network's predictions."""
+"""The fraction of predictions that may differ for one network, as ReAct and ASH change a few."""
 METHOD = "imported-scores"
 
 
@@ -247,7 +247,7 @@ class _Merge:
         self._check_kinds()
 
     def _numbered_members(self) -> dict[str, int]:
-        """Members are numbered from 1 in the order of their names, after the run's own."""
+        """Map member names to numbers from 1: the run's members first, then new ones sorted."""
         known: list[str] = self._old.config.get("member_names", [])
         found = {member_name(m) for given in self._read for _, m in given.scores if m} - {""}
         new = sorted(found - set(known), key=lambda name: (whole_number(name) or 0, name))
@@ -347,7 +347,10 @@ class _Merge:
         return old.joined(new)
 
     def _directions(self, new: Mapping[str, ScoreSet]) -> dict[str, Higher]:
-        """Check that each score has one direction. Negating only ID would make any look perfect."""
+        """Return each score's `higher` setting, and raise if it differs between datasets.
+
+        Negating a score for the ID set alone could make any score look perfect.
+        """
         kept = {
             series.score
             for name, each in self.sets.items()

@@ -74,7 +74,7 @@ def resnet18_32(classes: int) -> nn.Module:
 
 @fx.wrap
 def _pool_to_4(x: Tensor) -> Tensor:
-    # MPS pools only sizes that divide evenly, and images of 28 px arrive here at 7.
+    # Adaptive pooling on MPS needs a size divisible by 4, but 28 px images are 7×7 here.
     uneven = x.device.type == "mps" and x.shape[-1] % 4
     return adaptive_avg_pool2d(x.cpu(), 4).to(x.device) if uneven else adaptive_avg_pool2d(x, 4)
 

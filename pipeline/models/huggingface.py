@@ -203,7 +203,7 @@ def as_preprocess(processor: Any, name: str) -> dict[str, Any]:
 
 def store_in_checkpoint_format(model: nn.Module) -> None:
     """Flag a model, and so its copies, for conversion by `in_checkpoint_format`."""
-    # Without the conversions of the file that it was loaded from, its names are the usual ones.
+    # Clear the source file's weight conversions, so that the standard names are saved.
     vars(model).update({_FORMAT_FLAG: True, "_weight_conversions": None})
 
 
@@ -242,7 +242,7 @@ def _candidate_geometries(processor: Any, shape: tuple[int, int]) -> Iterator[di
     size = dict(getattr(processor, "size", None) or {})
     stated = size.get("shortest_edge") or (size.get("height"), size.get("width"))
     resizes = [shape, stated]
-    # ConvNeXt's and LeViT's state the crop, and resize to a little more.
+    # ConvNeXt and LeViT processors give the crop size, and first resize to a larger one.
     share = getattr(processor, "crop_pct", None) or 224 / 256
     resizes.append(tuple(int(side / share) for side in shape))
     interpolation = _INTERPOLATIONS.get(getattr(processor, "resample", 2), "bilinear")

@@ -175,7 +175,7 @@ def with_preprocess(files: Files, run: str, member: Member, preprocess: Preproce
     first = spec.hashed_preprocess or spec.preprocess
     new = spec.model_copy(update={"preprocess": preprocess, "hashed_preprocess": first})
     if preprocess.geometry != spec.preprocess.geometry and "size" not in spec.preprocess.unknown:
-        # A dataset's transform was compared with the earlier crop.
+        # The crop has changed, so earlier matches with a dataset's transform no longer hold.
         tensors = [
             each.model_copy(update={"same_crop": False}) if each.same_crop else each
             for each in spec.tensors

@@ -103,7 +103,7 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
     candidates = [_prepare(model, n, count) for n, model in enumerate(job.models, start=1)]
     classes = _class_names(candidates, job.class_names)
     for number, each in enumerate(candidates, start=1):
-        # A single network can still be expanded by dropout.
+        # A single nondeterministic network is allowed, since `expand` can fix its dropout masks.
         if each.spec.varies and len(candidates) > 1:
             raise nondeterminism_error(f"Member {number}", each.spec.varies)
         for note in each.notes:
@@ -251,7 +251,7 @@ def _load_and_inspect(
         architecture.check_own_head()
         body = architecture.pretrained()
         if getattr(body, "image_size", 224) != 224:
-            # torchvision builds a ViT for the size of its default weights only along with them.
+            # The pretrained ViT has a non-default input size, which rebuilding it must use too.
             architecture = architecture.for_input(as_shape(vars(body)["image_size"]), grey=False)
     else:
         architecture, outputs = _fit_to_checkpoint(architecture, states, model)

@@ -52,7 +52,7 @@ def activation_shift(images: Tensor, network: Forward) -> Tensor:
 
 
 class FitShifts(NamedTuple):
-    """Q′ of a sample of the fit images."""
+    """The `activation_shift` values (Q′) of a sample of the fit images."""
 
     values: Tensor
 

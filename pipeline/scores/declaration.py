@@ -1,7 +1,10 @@
-"""How a score is declared. Flags, keywords, labels, bundles and the docs' table follow from it.
+"""Classes and decorators for declaring a score.
 
-A score's function asks for its inputs by naming its parameters: those in `INPUTS`, the names of
-its settings, and the keys of `uses`. It returns one float64 value a sample; higher means more OOD.
+Command-line flags, keyword arguments, labels, bundles and the table in the docs are generated from
+the declarations.
+
+A score function receives its inputs by parameter name: those in `INPUTS`, the names of its
+settings, and the keys of `uses`. It returns one float64 value per sample; higher means more OOD.
 """
 
 import inspect
@@ -23,7 +26,7 @@ INPUTS = {
     "fitted": ("fit", "head"),
     "perturbation": ("images", "network", "std"),
 }
-"""What a function can ask for. An ensemble's logits and probabilities have the members first."""
+"""The inputs available to each kind of function. Ensemble tensors have the member axis first."""
 
 
 class InapplicableError(Exception):
@@ -32,7 +35,7 @@ class InapplicableError(Exception):
 
 @dataclass(frozen=True)
 class Setting:
-    """A number that a user can set: a flag, a keyword and a TOML key."""
+    """A score's hyperparameter, exposed as a flag, a keyword argument and a TOML key."""
 
     name: str
     kind: type[int] | type[float]
@@ -40,7 +43,7 @@ class Setting:
     """None where the score chooses the value from its fit data."""
     meaning: str
     bounds: Mapping[str, float] = field(default_factory=dict)
-    """Any of gt, ge, lt and le."""
+    """Limits on the value, as keywords of pydantic's `Field`: gt, ge, lt and le."""
     candidates: Sequence[float] = ()
     """The values that tuning tries."""
 
@@ -53,15 +56,15 @@ class Setting:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
-    """A function, and where each of its arguments comes from."""
+    """A node in a score's dependency graph: a function and the sources of its arguments."""
 
     name: str
     function: Callable[..., Any]
     version: int = 1
-    """Raise it whenever the values change. Bundles key fitted state on the name and version."""
+    """Increment it when the results change. Bundles key fitted state on the name and version."""
     settings: Sequence[Setting] = ()
     uses: Mapping[str, "Step"] = field(default_factory=dict)
-    """The parameters that get fitted state, or another score's values."""
+    """Maps a parameter's name to the step whose result is passed as that argument."""
     constants: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -75,7 +78,7 @@ class Step:
 
     @cached_property
     def needs(self) -> set[str]:
-        """The inputs that it and its dependencies take."""
+        """The names in `INPUTS` that this step or any of its dependencies requires."""
         inputs = {name for names in INPUTS.values() for name in names}
         named = {name for step in self.steps for name in step.parameters if name in inputs}
         if any(isinstance(step, Fitted) and step.perturbations for step in self.steps):
@@ -84,7 +87,7 @@ class Step:
 
     @cached_property
     def perturbations(self) -> list["Perturbation"]:
-        """Those of its steps that run the network."""
+        """The `Perturbation` steps among this step and its dependencies."""
         return list(dict.fromkeys(step for step in self.steps if isinstance(step, Perturbation)))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -93,9 +96,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Perturbation(Step):
-    """A value for each image that needs gradients through the network, and so the image itself.
+    """A step that computes a value per image from input gradients, as ODIN does.
 
-    A score that uses it gets the current batch's values. Fitted state gets those of fit images.
+    A score that uses it receives the values for the current batch. A `Fitted` step receives the
+    values for a sample of the fit images.
     """
 
 
@@ -121,11 +125,11 @@ class Score(Step):
     definition: str = ""
     paper: str = ""
     position: float = math.inf
-    """Its place in tables. Scores without one come last, by name."""
+    """The sort key for tables. Scores without one come last, by name."""
     optional: bool = False
-    """A run has it only on request."""
+    """Whether the score is computed only when the user asks for it."""
     needs_raw_logits: bool = False
-    """It is meaningless on log-probabilities."""
+    """Whether the score needs raw logits, and is meaningless on log-probabilities."""
     works_on_logits: bool = False
     """It uses features only as `head(features)`, so `Scorer` also accepts logits alone."""
     labels_index_head: bool = False
@@ -137,25 +141,29 @@ class Score(Step):
     """The member score that an ensemble score is compared with."""
 
     def earlier(self, version: int, **differences: Any) -> "Score":
-        """An earlier version, for the stored runs and bundles that were scored with it."""
+        """Return a copy that defines an earlier version, which old runs and bundles still use."""
         return replace(self, version=version, **differences)
 
 
 def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:
-    """Declare a score of one member, named after its function. `avg_NAME` comes with it."""
+    """Decorator that declares a per-member score. Its ensemble mean is added as `avg_NAME`."""
     return lambda f: Score(name=f.__name__, function=f, level="member", **declared)
 
 
 def ensemble_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:
-    """Declare a score of several members. It gets a member score as (members, samples)."""
+    """Decorator that declares an ensemble score. Member scores arrive as (members, samples)."""
     return lambda f: Score(name=f.__name__, function=f, level="ensemble", **declared)
 
 
 def perturbation(**declared: Any) -> Callable[[Callable[..., Any]], Perturbation]:
-    """Declare a step on normalised `images`. `std` is that of the normalisation, as (C, 1, 1)."""
+    """Decorator that declares a `Perturbation`.
+
+    The function can take the normalised `images`, the `network`, and the normalisation's `std`,
+    shaped (C, 1, 1).
+    """
     return lambda f: Perturbation(name=f.__name__, function=f, **declared)
 
 
 def fitted(state: Callable[..., Any], **declared: Any) -> Callable[[Callable[..., Any]], Fitted]:
-    """Declare the function that derives some fitted state, of the class `state`."""
+    """Decorator that declares a `Fitted` step. The function returns an instance of `state`."""
     return lambda f: Fitted(name=f.__name__, function=f, state=state, **declared)

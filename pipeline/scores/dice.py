@@ -31,7 +31,7 @@ class SparseHead(NamedTuple):
 
 @fitted(SparseHead, settings=[PERCENTILE], stored=False)
 def sparse_head(fit: Fit, head: Head, dice_percentile: float) -> SparseHead:
-    """A weight's contribution is its product with its feature's training mean."""
+    """Zero the weights whose contribution (weight × mean feature) is not above the percentile."""
     import numpy as np
 
     contributions = head.weight * fit.mean

@@ -1,4 +1,7 @@
-"""Statistics of a member's training features, computed by streaming over them."""
+"""Statistics of a member's training features, computed by streaming over them.
+
+The *bank* is a seeded random subsample of the features, kept for scores such as kNN.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 AMPLE = 10
-"""With fewer fit samples than this for each feature, scores correct for the small sample."""
+"""Below this many fit samples per feature dimension, scores apply small-sample corrections."""
 
 FOLDS = 5
 
@@ -72,7 +75,7 @@ def _sums(
 def _gather(
     shards: Iterable[tuple[Tensor, Tensor]], samples: int, classes: int, bank_size: int
 ) -> dict[str, Tensor]:
-    """Sums, and a seeded sample (the bank), of (features, labels) shards."""
+    """Accumulate `_sums` over (features, labels) shards, and subsample the feature bank."""
     import torch
 
     chosen = _bank_rows(samples, bank_size)
@@ -134,7 +137,7 @@ class Moments:
         self.squares = squares / counts.sum()
 
     def about(self, origin: Tensor) -> Tensor:
-        """The mean of (h − origin)(h − origin)ᵀ."""
+        """Return the second moment about `origin`: the mean of (h − origin)(h − origin)ᵀ."""
         offset = self.mean - origin
         return self.squares - self.mean.outer(self.mean) + offset.outer(offset)
 
@@ -163,7 +166,7 @@ class Fit:
 
     @classmethod
     def gathered(cls, sums: Mapping[str, Tensor], labels: Tensor | None) -> Fit:
-        """From the result of `fit_statistics`, and the labels of the samples that it used."""
+        """Create a `Fit` from the result of `fit_statistics` and the labels of its samples."""
         if labels is None or (labels < 0).all():
             return cls(sums, None)
         if (labels >= 0).all():
@@ -173,7 +176,7 @@ class Fit:
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor | None, classes: int, bank_size: int) -> Fit:
-        """From features in memory. A negative label marks a sample that has none."""
+        """Create a `Fit` from features in memory. A negative label means unlabelled."""
         labels = (features.new_full((len(features),), -1) if labels is None else labels).long()
         shards = features.detach().float().split(1024)
         return cls.gathered(fit_statistics(lambda: shards, labels, classes, bank_size), labels)
@@ -210,7 +213,10 @@ class Fit:
         return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
 
     def without(self, rows: Tensor) -> Fit:
-        """The fit without some rows of the bank. It takes as much memory as this one."""
+        """Return a copy that excludes these rows of the bank, for cross-validation.
+
+        The copy takes as much memory as the original.
+        """
         import torch
 
         labels, classes = self.bank_labels, self.bank_classes

@@ -49,7 +49,10 @@ def _chunks(fit: Fit) -> list[Tensor]:
 
 @fitted(Scale, uses={"classes": mahalanobis_norm.uses["classes"]})
 def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
-    """Cross-validated on scarce data, where in-sample distances are far too small."""
+    """Estimate the mean and std of `mahalanobis_norm` on the fit data.
+
+    With few samples it uses cross-validation, since in-sample distances are far too small.
+    """
     fit = fit.labelled
     if not fit.scarce:
         return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
@@ -58,7 +61,7 @@ def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
 
 def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
     rest = fit.without(rows)
-    # A class's only image would be measured against the other classes.
+    # Skip held-out samples whose class has no samples left in the other folds.
     known = rows[rest.unit.counts[fit.bank_classes[rows]] > 0]
     if not len(known):
         return []
@@ -67,7 +70,10 @@ def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
 
 @fitted(Scale, settings=[ALPHA])
 def alignment_scale(fit: Fit, head: Head, nci_alpha: float) -> Scale:
-    """In sample, since NCI estimates only a mean from the fit data."""
+    """Estimate the mean and std of `nci` on the fit data.
+
+    It needs no cross-validation, since NCI estimates only a mean from that data.
+    """
     return _scale_of([nci(h, fit, head, nci_alpha) for h in _chunks(fit)])
 
 

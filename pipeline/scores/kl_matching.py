@@ -14,18 +14,18 @@ if TYPE_CHECKING:
 
 
 _MOST_CLASSES = 5000
-"""Its table of every pair of classes then takes 200 MB."""
+"""The limit on classes, at which the (classes, classes) table of templates takes 200 MB."""
 
 
 class Templates(NamedTuple):
-    """For each class that is ever predicted, the log of the mean p of the bank's images."""
+    """The log of the mean softmax output for each predicted class, over the feature bank."""
 
     logs: Tensor
 
 
 @fitted(Templates)
 def templates(fit: Fit, head: Head) -> Templates:
-    """The images are grouped by their predicted class, so it needs no labels."""
+    """Average the softmax outputs of the feature bank by predicted class. It needs no labels."""
     classes = len(head.bias)
     if classes > _MOST_CLASSES:
         raise InapplicableError(f"It supports at most {_MOST_CLASSES:,} classes.")

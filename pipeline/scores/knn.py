@@ -32,7 +32,11 @@ K = Setting(
 
 
 class Neighbours(NamedTuple):
-    """The unit-norm bank b, padded to whole groups, and −‖b‖²/2 (−inf for the padding)."""
+    """The kNN search index.
+
+    `bank` holds the L2-normalised features b, padded to a multiple of `_GROUP` rows. `offsets`
+    holds −‖b‖²/2 for each row, and −inf for the padding.
+    """
 
     bank: Tensor
     offsets: Tensor
@@ -51,7 +55,7 @@ def neighbours(fit: Fit, knn_k: int | None) -> Neighbours:
 
 
 def _default_k(fit: Fit) -> int:
-    """A k so small that a sample's neighbours can all be of its own class."""
+    """Return `DEFAULT_K`, or a quarter of the smallest class's size if that class is small."""
     smallest = len(fit.bank) // fit.classes
     if fit.has_labels:
         # Unlabelled samples are assumed to have the labelled ones' class proportions.
@@ -90,7 +94,11 @@ knn_1 = knn.earlier(
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:
-    """Each row's k-th largest column. The top k lie in the k groups with the largest maxima."""
+    """Return the column index of each row's k-th largest value.
+
+    For speed, wide rows are split into groups, and only the k groups with the largest maxima are
+    searched.
+    """
     import torch
 
     groups = values.shape[1] // _GROUP

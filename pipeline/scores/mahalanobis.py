@@ -27,7 +27,7 @@ class Gaussians(NamedTuple):
     def nearest(self, features: Tensor) -> Tensor:
         """Each row's squared Mahalanobis distance to the nearest mean."""
         z = (features - self.centre) @ self.whitening
-        # As products, since squaring would copy the means of all classes.
+        # Squared norms by matmul, since `square()` would copy the means of all classes.
         squares = (self.means[:, None] @ self.means[:, :, None]).flatten()
         closest = (z @ self.means.T - squares / 2).argmax(-1)
         return (z - self.means[closest]).square().sum(-1)
@@ -35,7 +35,7 @@ class Gaussians(NamedTuple):
 
 @fitted(Gaussians)
 def class_gaussians(fit: Fit, norm: bool = False, shrink: bool = True) -> Gaussians:
-    """One Gaussian for each class that has samples. With `norm`, of unit-norm features."""
+    """Fit a Gaussian per class, with a shared covariance. `norm` L2-normalises the features."""
     fit = fit.labelled
     moments = fit.unit if norm else fit.raw
     means, within = _by_class(moments)

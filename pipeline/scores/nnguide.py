@@ -24,14 +24,14 @@ K = Setting(
 
 
 class Guides(NamedTuple):
-    """The unit-norm bank, each row times the LSE of its logits, in float32."""
+    """The L2-normalised feature bank in float32, each row scaled by its logits' logsumexp."""
 
     bank: Tensor
 
 
 @fitted(Guides, stored=False)
 def guides(fit: Fit, head: Head) -> Guides:
-    """Confident training images count for more."""
+    """Weight each normalised training feature by its confidence, the logsumexp of its logits."""
     import torch
 
     confidence = torch.cat([head(h.double()).logsumexp(-1) for h in fit.bank.split(1024)])

@@ -23,7 +23,7 @@ PERCENTILE = Setting(
 
 
 class Clipping(NamedTuple):
-    """A percentile of all activations in the bank."""
+    """ReAct's clipping threshold: a percentile of all activations in the feature bank."""
 
     ceiling: Tensor
 

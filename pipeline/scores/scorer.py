@@ -31,7 +31,7 @@ _NO_IMAGES = "It needs the images and the network."
 
 
 def prepared(logits: Tensor, temperature: float) -> Tensor:
-    """Logits as scores take them: float64, divided by the temperature, with −inf made finite."""
+    """Convert logits to float64, clamp −inf to a finite value, and divide by the temperature."""
     return logits.double().clamp(min=_FLOOR) / temperature
 
 
@@ -67,7 +67,7 @@ class OutputScorer:
         return self._given_head
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
-        """A perturbation's values on a sample of the fit data."""
+        """Return a perturbation's values on fit images. Raises unless a subclass provides them."""
         raise InapplicableError(_NO_IMAGES)
 
     def batch(
@@ -76,9 +76,9 @@ class OutputScorer:
         features: Tensor | None,
         known: Mapping[Step, Tensor] | None = None,
     ) -> Callable[[Score], Tensor]:
-        """A function from a score to its values on these outputs. It computes each score once.
+        """Return a function that computes any score on this batch, and caches the results.
 
-        `known` has values that were computed earlier, and must include those of perturbations.
+        `known` holds precomputed values, and must include those of any perturbation that is used.
         All tensors are on the scorer's device.
         """
         inputs = {}
@@ -170,7 +170,7 @@ class FeatureScorer(OutputScorer):
         return Fit.of(self._features, self._labels, len(self.head.bias), self.settings.bank_size)
 
     def __call__(self, name: str, features: Tensor) -> Tensor:
-        """One score of some features. Raises InapplicableError where it is not defined."""
+        """Compute the named score from features. Raises InapplicableError if it is undefined."""
         if name not in self.scores:
             raise unknown("member score", name, self.scores)
         chunks = features.detach().double().split(256)
@@ -199,7 +199,7 @@ class EnsembleScorer:
     def of_logits(
         cls, settings: ScoreSettings, logits: Sequence[Tensor], of_members: Mapping[str, Tensor]
     ) -> Self:
-        """From each member's raw logits."""
+        """Create a scorer from the raw logits of each member."""
         z = prepared(torch.stack(list(logits)), settings.temperature)
         p = z.softmax(-1)
         inputs = {"logits": z, "probabilities": p, "mean_probabilities": p.mean(0)}
@@ -222,7 +222,7 @@ class EnsembleScorer:
 def perturbed(
     step: Perturbation, settings: ScoreSettings, images: Tensor, network: Forward, std: Tensor
 ) -> Tensor:
-    """A perturbation's values for a batch of network inputs, on the CPU in float64."""
+    """Run a perturbation on a batch of network inputs. Returns float64 values on the CPU."""
     inputs = {"images": images, "network": network, "std": std}
     arguments = {name: inputs[name] for name in step.parameters if name in inputs}
     with torch.no_grad():
@@ -231,7 +231,10 @@ def perturbed(
 
 
 def members_used(score: Score) -> list[str]:
-    """The member scores whose values an ensemble score is given."""
+    """Return the names of the member scores that `score` is computed from.
+
+    Dependencies on other ensemble scores are followed. A member score returns its own name.
+    """
     if score.level == "member":
         return [score.name]
     used = [each for each in score.uses.values() if isinstance(each, Score)]

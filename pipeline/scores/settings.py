@@ -42,7 +42,7 @@ class TunedOn(Settings):
 
     name: str
     role: Literal["ood", "shift"]
-    """The role that it had before. A shift set gave the ID images."""
+    """The dataset's role before tuning. A shift set supplied the ID images for tuning."""
 
 
 class CustomScore(Settings):
@@ -52,7 +52,7 @@ class CustomScore(Settings):
     """FILE.py:FUNCTION, or the file of a stored callable, relative to the run's folder."""
     digest: str
     settings: dict[str, Value] = Field(default_factory=dict)
-    """Those of its own settings that were given or tuned."""
+    """The values of the score's settings that the user gave or that tuning chose."""
     fitted: bool = False
     """Whether its `fit` method is called."""
 
@@ -95,16 +95,16 @@ class ScoreSettings(_Declared):
     imported_heads: str | None = None
     """A hash of the last layers' weights, in a run of imported features that has them."""
     versions: dict[str, int] | None = None
-    """The run's built-in scores. None stands for those of the first release."""
+    """The version of each built-in score in the run. None means `FIRST_RELEASE`."""
     tuned_on: dict[str, TunedOn] = Field(default_factory=dict)
-    """By fingerprint, the latest last. A dataset that is removed stays here."""
+    """The datasets used for tuning, by fingerprint, oldest first. Removed ones stay listed."""
     tuned: dict[str, dict[str, Value | None]] = Field(default_factory=dict)
     """For each built-in score that has any, the values that tuning chose for its settings."""
     nested_subsets: bool = False
     """Whether the ablation's subsets contain one another. In the first release they did not."""
 
     def model_post_init(self, context: Any) -> None:
-        # A default belongs to a version, so it is known only now.
+        # Defaults depend on the score versions, so they are filled in after validation.
         for name, setting in self.declared.items():
             if getattr(self, name) is None:
                 vars(self)[name] = setting.default
@@ -120,7 +120,7 @@ class ScoreSettings(_Declared):
 
     @classmethod
     def newest(cls, **values: Any) -> Self:
-        """The default scores, and any optional ones in `versions`, at their newest versions."""
+        """Create settings with the newest default scores, plus optional ones in `versions`."""
         names = [*SCORES, *(n for n in values.get("versions") or () if n in OPTIONAL_SCORES)]
         versions = {name: ALL_SCORES[name].version for name in names}
         return cls.parse(values | {"versions": versions, "nested_subsets": True})
@@ -131,32 +131,32 @@ class ScoreSettings(_Declared):
         return dict.fromkeys(SETTINGS) | {"precision": "float32", "use_fit": True}
 
     def upgraded(self) -> Self:
-        """With the newest scores. A setting that was at its default takes the new default."""
+        """Return a copy with the newest score versions. Settings at a default take the new one."""
         unset = {
             name for name, each in self.declared.items() if getattr(self, name) == each.default
         }
         return self.newest(**self.model_dump(exclude=unset))
 
     def having(self, added: Iterable[str] = (), dropped: Iterable[str] = ()) -> Self:
-        """With optional scores added or dropped. The others keep their versions."""
+        """Return a copy with optional scores added or dropped. The others keep their versions."""
         before = FIRST_RELEASE if self.versions is None else self.versions
         versions = before | {n: OPTIONAL_SCORES[n].version for n in added if n not in before}
         for name in dropped:
             versions.pop(name, None)
         if versions == before:
             return self
-        # Through a second dump, which leaves out the settings of the scores that went.
+        # Dump and parse a second time, to discard the settings of the dropped scores.
         return self.parse(self.parse(self.model_dump() | {"versions": versions}).model_dump())
 
     @property
     def built_in(self) -> dict[str, Score]:
-        """The run's built-in scores at its versions, also those whose name a custom one has."""
+        """The run's built-in scores by name, including any that a custom score overrides."""
         versions = FIRST_RELEASE if self.versions is None else self.versions
         return in_order(find_score(name, version) for name, version in versions.items())
 
     @property
     def declared(self) -> dict[str, Setting]:
-        """The settings that the run's scores have."""
+        """The `Setting` declarations of the run's built-in scores, by name."""
         return settings_of(self.built_in.values())
 
     @property

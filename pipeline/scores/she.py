@@ -20,7 +20,7 @@ class Patterns(NamedTuple):
 
 @fitted(Patterns)
 def class_patterns(fit: Fit, head: Head) -> Patterns:
-    """The patterns that the Hopfield network stores."""
+    """Compute each class's mean feature over its correctly classified samples in the bank."""
     fit = fit.labelled
     sums, counts = head.weight.new_zeros(head.weight.shape), head.bias.new_zeros(len(head.bias))
     for h, labels in zip(fit.bank.split(1024), fit.bank_classes.long().split(1024), strict=True):

@@ -39,5 +39,5 @@ def ens_undef_logit(log_odds: Tensor) -> Tensor:
 
 
 def _log_sigmoid(x: Tensor) -> Tensor:
-    """Spelled out, since ONNX takes the log of the sigmoid, which is −inf far from 0."""
+    """A stable `logsigmoid`. ONNX would compute log(sigmoid(x)), which underflows to −inf."""
     return x.clamp(max=0) - (-x.abs()).exp().log1p()

@@ -48,7 +48,11 @@ def residual_space(
     in_sample: bool = False,
     cutoff: float | None = None,
 ) -> ResidualSpace:
-    """α is the mean top logit over the mean residual, cross-validated on scarce data."""
+    """Fit ViM's residual subspace and its scale α.
+
+    α is the mean top logit divided by the mean residual norm. With few samples, the residual norm
+    is cross-validated.
+    """
     import torch
 
     width = fit.width

@@ -251,7 +251,7 @@ def _labels_disagree(catalog: Catalog, found: LabelTexts) -> bool:
     """Whether the table and the class subfolders assign the images to different classes."""
     classes = catalog.classes or ()
     if split_names(classes):
-        return False  # such subfolders are refused where labels are used
+        return False  # split folders such as train/ and test/ raise later, if labels are used
     folders = np.asarray(catalog.labels).tolist()
     pairs = {
         (classes[label] if label != NO_LABEL else "", text)

@@ -32,7 +32,10 @@ def _rademacher(rng: Generator, shape: Shape) -> Floats:
 
 
 def _blobs(rng: Generator, shape: Shape) -> Floats:
-    """Bernoulli(0.7), blurred with σ = 1.5 across channels too, zeroed under 0.75, as 2x − 1."""
+    """Generate random blobs in [−1, 1].
+
+    Bernoulli(0.7) noise is blurred with σ = 1.5, across channels too. Values under 0.75 become 0.
+    """
     from scipy.ndimage import gaussian_filter
 
     dots = (rng.random((*shape, 3), np.float32) < 0.7).astype(np.float32)
@@ -41,7 +44,11 @@ def _blobs(rng: Generator, shape: Shape) -> Floats:
 
 
 def _noise(rng: Generator) -> Image.Image:
-    """Xia and Bouganis (2022), A.1: N(0.5, σ²) with σ = z², of a random size, enlarged to 256."""
+    """Generate a Gaussian noise image, as in Xia and Bouganis (2022), A.1.
+
+    Pixels are N(0.5, σ²), with σ the square of a standard normal draw. The image has a random size,
+    and is then resized to 256×256.
+    """
     sigma, side = rng.standard_normal() ** 2, int(rng.integers(2, 257))
     values = 0.5 + sigma * rng.standard_normal((side, side, 3), np.float32)
     picture = Image.fromarray(np.rint(255 * values.clip(0, 1)).astype(np.uint8))

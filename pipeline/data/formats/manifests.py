@@ -164,7 +164,7 @@ def _has_header(path: Path) -> bool:
     for _, line in islice(read_lines(path), 50):
         cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
         if any(map(_is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
-            # Under `id,diagnosis`, the row `a.jpg,3` is a list's entry, and its label is read.
+            # Two columns such as `a.jpg,3` under `id,diagnosis` are read as a list file.
             return names_ids and (len(cells) > 2 or not _is_image_name(cells[0]))
         if of_paths.intersection(map(heading, cells)):
             # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
@@ -263,7 +263,7 @@ def _read_any_table(path: Path, options: Options) -> Table:
     read = partial(read_table, path, class_columns=named, is_value=_is_image_name)
     try:
         return read([*named, *_PATH_HEADINGS, *LABEL_HEADINGS])
-    except NoHeaderError:  # ids come second, since a title row may well say "name"
+    except NoHeaderError:  # try ID headings last, since a title row may contain "name"
         return read([*named, *_PATH_HEADINGS, *_ID_HEADINGS])
 
 

@@ -186,7 +186,7 @@ def _high_depth_values(frame: Any) -> NDArray[np.uint16]:
 def _extent(frame: Any, stated: PixelRange | None) -> Extent:
     own = PixelRange.of_bits(_bits(frame))
     if stated is None and _bits(frame) < 16:
-        return Extent(own.low, own.high, own)  # a format of 10 or 12 bits states its range
+        return Extent(own.low, own.high, own)  # 10- or 12-bit video uses its full range
     values = _high_depth_values(frame)
     return Extent(float(values.min()), float(values.max()), stated or own)
 

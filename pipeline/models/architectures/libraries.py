@@ -224,7 +224,7 @@ class _Timm(_Library):
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         defaults = self._adapt_size(timm_preprocess(self._config.to_dict() if self._config else {}))
-        # A tag, as in resnet50.a1_in1k, names one config. A bare name says nothing of a checkpoint.
+        # A checkpoint's preprocessing is known only if the name has a tag, as in resnet50.a1_in1k.
         return defaults if pretrained or "." in self._model else defaults | {"unknown": REQUIRED}
 
 

@@ -29,15 +29,15 @@ _MIN_LINEAR_WEIGHTS = 1 << 15
 
 
 WINOGRAD_MIN_BATCH = 8
-"""From this many images of 224 px, the last stage of a ResNet has enough tiles."""
+"""The batch size at which a ResNet's last stage has enough Winograd tiles, at 224 px."""
 
 _WINOGRAD_MIN_CHANNELS = 128
-"""Below this, the transforms cost what the products save."""
+"""With fewer channels, Winograd's transforms cost more time than the method saves."""
 _WINOGRAD_MIN_TILES = 32
-"""Fewer don't pay for reading weights that are four times as large."""
+"""With fewer tiles, reading Winograd's 4× larger weights costs more than the method saves."""
 
 _WINOGRAD_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-"""Where the polynomials are evaluated, besides infinity. These round less than 0, ±1 and ±2."""
+"""Winograd's interpolation points, besides infinity. They give less error than 0, ±1 and ±2."""
 
 
 _MIN_PACKED_LAYERS = 4

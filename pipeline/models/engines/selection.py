@@ -128,7 +128,7 @@ class TorchEngine:
             with torch.no_grad(), in_bfloat16(self._device, self._bfloat16), self._freezing():
                 logits, features = self._module(images.contiguous(memory_format=self.layout))
         except RuntimeError as error:
-            # What torch.compile's back ends raise comes wrapped, with this attribute.
+            # torch.compile wraps a backend's error, and exposes it as `inner_exception`.
             cause = getattr(error, "inner_exception", None)
             if cause is None:
                 raise
@@ -243,7 +243,7 @@ class _ExportedEngines:
     def engine(self, form: str) -> Engine | None:
         """Return the engine, or None if it can't be built or gives different outputs."""
         if form not in self._made:
-            # With scoring's share of the cores, since onnxruntime loads the model for each share.
+            # Use scoring's thread count, since onnxruntime reloads the model for each count.
             with split_cores(thread_safe=True) as cores:
                 cores.set_threads()
                 self._made[form] = self._check.try_rewrite(self.makers[form])
