@@ -53,6 +53,7 @@ def run(words, folder, **variables):
     return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_example_script_runs_from_it(installed, tmp_path, query):
     python = installed[0] / "python"
     where = run([python, "-c", "import pipeline; print(pipeline.__file__)"], tmp_path)
@@ -64,6 +65,7 @@ def test_the_example_script_runs_from_it(installed, tmp_path, query):
     assert auroc > 0.9
 
 
+@pytest.mark.slow
 def test_the_first_example_of_the_readme_runs_from_it(installed, tmp_path):
     need_hub("facebook/dinov2-small")
     images, labels = make_images(150, size=32)

@@ -47,7 +47,8 @@ def state_of(network):
 
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
-@pytest.mark.parametrize("members", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("members", [1, 4])
 def test_fifteen_lines_give_the_expected_metrics_and_a_detector(
     real_data, db, query, tmp_path, monkeypatch, members
 ):

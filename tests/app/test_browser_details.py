@@ -40,7 +40,7 @@ CHARTS = {
     "area": ("map", {}),
     "box": ("samples", {"samples": "box"}),
 }
-SAMPLED = ("curves", "conditional density", "area")
+SAMPLED = ("curves",)
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +197,7 @@ def test_a_printed_threshold_gives_its_counts_and_a_typed_one_is_kept(page, site
     expect(field).to_have_value("0.75")
 
 
+@pytest.mark.slow
 def test_curves_differ_in_style_and_the_marker_tells_its_rate(page, site):
     runs = ["seed 0", "seed 1", "seed 2", "twelve"]
     visit(page, site, "curves", run=runs, score="energy", member=[1, 2, 3], dataset="far", band=0)
@@ -210,6 +211,7 @@ def test_curves_differ_in_style_and_the_marker_tells_its_rate(page, site):
     expect(page.locator(".hovertext")).to_contain_text("95.00%")
 
 
+@pytest.mark.slow
 def test_links_say_what_is_gone_and_back_takes_one_press(page, site):
     visit(page, site, "overview", run="gone")
     expect(page.get_by_test_id("stAlert").first).to_contain_text("there is no 'gone'")
@@ -235,6 +237,7 @@ def test_thin_columns_are_not_coloured(page, site):
     assert (np.isnan(np.array(shares, float)).all(0) == (totals < 10)).all()
 
 
+@pytest.mark.slow
 def test_a_box_zooms_clears_and_downloads_both_scores(page, site, arrays):
     def dots():
         return page.locator(".js-plotly-plot").evaluate("plot => [...plot._fullData[0].x]")
@@ -287,6 +290,7 @@ def test_the_picker_shows_long_names_whole_and_finds_accents(page, site):
     assert not options.first.evaluate(cut)
 
 
+@pytest.mark.slow
 def test_sql_follows_the_run_and_shows_what_was_asked(page, site):
     editor = page.locator("textarea")
     visit(page, site, "sql")

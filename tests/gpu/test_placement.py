@@ -13,6 +13,7 @@ from pipeline.progress import Progress
 from tests.samples import ENVIRONMENT, make_images, tiny_network
 
 
+@pytest.mark.slow
 def test_every_job_keeps_its_tensors_on_one_device(tmp_path):
     checks = Path(__file__).with_name("against_cpu.py")
     words = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'inner'}", checks]

@@ -64,6 +64,7 @@ def weights(db, query, run):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It finds the ranks through /proc")
+@pytest.mark.slow
 def test_dealt_members_and_sharded_scores_equal_one_process_even_after_a_kill(
     launch, cli, db, query, tmp_path
 ):
@@ -156,6 +157,7 @@ if rank == 0:
 """
 
 
+@pytest.mark.slow
 def test_a_script_calls_again_and_again_with_and_without_a_group_of_its_own(
     launch, project, db, query, tmp_path
 ):

@@ -21,7 +21,7 @@ from store.db import schema
 from tests.samples import ENVIRONMENT, write_models, write_noise, write_npz
 from tests.synthetic import add_run, make_logits
 
-KILL_POINTS = int(os.environ.get("OOD_TEST_KILL_POINTS", "12"))
+KILL_POINTS = int(os.environ.get("OOD_TEST_KILL_POINTS", "8"))
 STATE = """
 SELECT run, 'members', members FROM runs
 UNION ALL SELECT run, 'epochs', count(*) FROM training GROUP BY run

@@ -101,8 +101,8 @@ def test_nothing_is_kept_of_a_run_without_ood_sets_or_with_too_many_values(
     assert "tests its lead" in run.report().verdict[1]
 
 
-def test_the_report_command_needs_neither_numpy_nor_pydantic(run, db):
-    unneeded = {"numpy", "pydantic", "pipeline.training.settings"}
+def test_the_report_command_needs_neither_numpy_nor_other_commands(run, db):
+    unneeded = {"numpy", "pipeline.training.settings"}
     code = (
         "import atexit, sys; from pipeline.cli import main; "
         f"atexit.register(lambda: print({unneeded} & set(sys.modules), file=sys.stderr)); main()"

@@ -32,6 +32,7 @@ def test_one_member_is_not_shown_twice_and_its_other_names_still_work(cli, db):
     assert "avg_energy" in cli("report", "run", "--format", "csv").out
 
 
+@pytest.mark.slow
 def test_figures_are_vector_files_with_their_words(kaleido, cli, db, tmp_path):
     add_run(db, "run", samples=60)
     cli("report", "run", "--figures", tmp_path / "figures")

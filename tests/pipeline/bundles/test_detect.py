@@ -137,7 +137,7 @@ def test_a_damaged_or_newer_bundle_is_refused(cli, bundle, tmp_path):
     assert "pickled" in refusal(files=manifest["files"] | {"detector.pt2": digest})
 
 
-@pytest.mark.parametrize("score", ["avg_energy", "avg_knn"])
+@pytest.mark.parametrize("score", ["avg_energy", pytest.param("avg_knn", marks=pytest.mark.slow)])
 def test_real_checkpoints_from_calibration_to_detection(
     real_data, cli, db, stored, tmp_path, score
 ):

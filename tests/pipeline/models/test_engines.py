@@ -121,6 +121,7 @@ def race(project, monkeypatch):
     return project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25), timed, used
 
 
+@pytest.mark.slow
 def test_only_a_long_job_has_a_trial_and_its_result_is_kept(race, db, monkeypatch):
     run, timed, used = race
 

@@ -103,7 +103,7 @@ def test_the_sets_follow_a_changed_file_and_lost_outputs_are_rebuilt(run, cli, t
     cli("score", "run", "--corrupt", "blur", "--overwrite")
     assert "up to date" in cli("score", "run", "--corrupt", "blur").err
     write_npz(path, 9, seed=5)
-    assert "its 5 corrupted sets" in cli("score", "run").err
+    assert "5 corrupted sets of id" in cli("score", "run").err
     assert run.datasets().samples.tolist() == [9] * 6
     logits = run.logits("id-blur-3")
     with run._open() as store:

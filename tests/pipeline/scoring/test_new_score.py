@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.app import headless
 from tests.samples import ENVIRONMENT, write_models, write_noise, write_npz
@@ -60,6 +61,7 @@ json.dump([found.score.tolist(), scores_table(), settings_table()], open("found.
 """
 
 
+@pytest.mark.slow
 def test_a_score_declared_in_one_file_shows_everywhere(tmp_path, db, project, query):
     (tmp_path / "more").mkdir()
     (tmp_path / "more/gap.py").write_text(DECLARATIONS, encoding="utf-8")

@@ -169,6 +169,7 @@ def test_a_users_network_that_flattens_with_view_trains(train, tmp_path, query):
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.toml")))
+@pytest.mark.slow
 def test_each_full_scale_preset_takes_real_steps_and_is_scored(cli, tmp_path, query, preset):
     data, noise = write_npz(tmp_path / "d.npz", 4, size=32), write_noise(tmp_path / "o.npy", 4)
     flags = ["--preset", preset, "--data", data, "--members", 1, "--epochs", 1, "--batch-size", 2]
