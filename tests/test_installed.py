@@ -94,6 +94,7 @@ def test_a_users_module_that_shadows_ours_is_named(installed, tmp_path, name):
     assert (command.returncode, advice in command.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_dashboard_run_from_it(installed, tmp_path, query):
     (scripts, site), work = installed, tmp_path
     for name in PACKAGES:

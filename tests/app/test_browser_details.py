@@ -145,6 +145,7 @@ def test_the_unlabelled_page_lists_the_flagged_files(page, site, query):
     expect(page.locator(".ood-neighbours img")).to_have_count(3)
 
 
+@pytest.mark.slow
 def test_slices_and_the_map(page, site, query):
     visit(page, site, "slices")
     choose(page, "key", "camera")
@@ -173,6 +174,7 @@ def test_an_experiment_with_several_seeds(page, site, arrays):
     expect(row(page, "experiment", "far").last).to_contain_text(expected)
 
 
+@pytest.mark.slow
 def test_the_last_gain_of_twelve_members_is_over_their_own_subsets(page, site, arrays):
     made = arrays["twelve"]
     without = [{n: (np.delete(made[n][0], m, 0),) for n in made} for m in range(12)]
@@ -182,6 +184,7 @@ def test_the_last_gain_of_twelve_members_is_over_their_own_subsets(page, site, a
     expect(row(page, "all-sizes", "Average energy").last).to_have_text(f"{whole:.2f} ({gain:+.2f})")
 
 
+@pytest.mark.slow
 def test_a_printed_threshold_gives_its_counts_and_a_typed_one_is_kept(page, site):
     visit(page, site, "threshold", run="tied", accept=90)
     printed = float(tile(page, "Threshold").inner_text())
@@ -227,6 +230,7 @@ def test_links_say_what_is_gone_and_back_takes_one_press(page, site):
         settle(page)
 
 
+@pytest.mark.slow
 def test_thin_columns_are_not_coloured(page, site):
     visit(page, site, "distributions", distributions="two", run="seed 0")
     shares, counts = page.locator(".js-plotly-plot").first.evaluate(

@@ -110,6 +110,7 @@ def test_a_full_run_gives_valid_charts_and_downloads(made, downloads, view):
         ("gaps", {"sizes": "import-logits"}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_with_gaps_says_what_to_run_next(awkward, downloads, run, expected):
     said = {view: advice(visit(awkward, view, run=run)) for view in CHARTS}
     assert {view: said[view] for view in expected if expected[view] not in said[view]} == {}

@@ -71,6 +71,7 @@ def test_arms_times_seeds_run_once_and_only_changed_ones_again(cli, file, db, qu
 
 
 @pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
+@pytest.mark.slow
 def test_tuned_runs_keep_their_settings_and_are_pooled_where_they_are_alike(cli, file, project, db):
     text = FILE.replace('[arms.tuned]\nmethod = "oe"\ninit = "plain"', "")
     text = text.replace("ood = {", 'ood = { near = "near.npz",')
@@ -103,6 +104,7 @@ def arms_of(db):
         return [arm.runs for arm in summarise_experiment(store, "mine").arms]
 
 
+@pytest.mark.slow
 def test_seeds_of_an_edited_network_are_not_pooled(project, file, db):
     code = file.with_name("nets.py")
     code.write_text(NETS)

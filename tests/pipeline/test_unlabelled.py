@@ -149,6 +149,7 @@ def test_drift_of_real_images(cifar):
     assert drifted(old, Observed(*map(np.concatenate, mixed)))
 
 
+@pytest.mark.slow
 def test_clean_draws_of_real_images_seldom_drift(cifar):
     rng, everything = np.random.default_rng(0), cifar[0]["id"]
     draws = (np.split(rng.permutation(3000)[:600], 2) for _ in range(200))

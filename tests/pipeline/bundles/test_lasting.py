@@ -168,6 +168,7 @@ def heads_on_one_backbone(count):
 
 
 @pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
+@pytest.mark.slow
 def test_live_heads_on_loaders_per_class(project, tmp_path, other_torch):
     nets, images = heads_on_one_backbone(3), samples.make_images(300)[0]
     inputs = samples.as_input(images)

@@ -53,6 +53,7 @@ def test_it_is_the_default_where_the_extra_is_installed_whatever_its_size(
     assert not list(tmp_path.glob("b/*onnx*"))
 
 
+@pytest.mark.slow
 def test_a_score_that_onnx_lacks_runs_on_torch(cli, own_store, db, stored, tmp_path):
     code = tmp_path / "mine.py"
     code.write_text("def odd(logits):\n    return logits.abs().sum(-1).digamma()\n")
@@ -122,6 +123,7 @@ sys.exit(os.wait()[1] != 0)
 """
 
 
+@pytest.mark.slow
 def test_a_detector_works_under_any_default_device_and_after_a_fork(bundle):
     environment = {name: value for name, value in os.environ.items() if "ORT_" not in name}
     command = [sys.executable, "-c", FORKING, bundle]

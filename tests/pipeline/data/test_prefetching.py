@@ -74,6 +74,7 @@ def test_workers_end_with_a_killed_parent():
     assert rest == b""
 
 
+@pytest.mark.slow
 def test_a_large_folder_scores_as_on_threads_and_a_bad_file_is_named(
     project, tmp_path, monkeypatch
 ):

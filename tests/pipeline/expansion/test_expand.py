@@ -85,6 +85,7 @@ def test_a_score_depends_on_neither_batch_nor_order(store, by):
 
 
 @pytest.mark.parametrize("by", WAYS)
+@pytest.mark.slow
 def test_a_bundle_repeats_the_scores(copied, tmp_path, by):
     run = copied[by]
     run.calibrate("avg_fused", split="50%", false_alarm=0.2)

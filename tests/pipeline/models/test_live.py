@@ -83,6 +83,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.slow
 def test_wrappers_and_precisions(project, kind):
     plain = tiny_network(0).bfloat16().float()
     given = WRAPPERS[kind](copy.deepcopy(plain))
@@ -180,6 +181,7 @@ class Edited(nn.Module):
         return self.inner.fc(self.clip(self.last).clamp(max=limit))
 
 
+@pytest.mark.slow
 def test_an_edited_setting_makes_another_module(project, monkeypatch):
     project.register("run", Edited(), **PLAIN)
     (used := Edited().eval())(IMAGES)

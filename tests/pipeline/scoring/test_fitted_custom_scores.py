@@ -18,6 +18,7 @@ def centroids(network, features, power):
     return cdist(features, means, "minkowski", p=power).min(1) ** power
 
 
+@pytest.mark.slow
 def test_a_class_in_a_file_is_fitted_for_each_member_and_exported(
     every_score, full_run, cli, tmp_path
 ):

@@ -37,6 +37,7 @@ def through_trunks():
         yield counts
 
 
+@pytest.mark.slow
 def test_heads_share_a_pass_and_a_later_one_needs_no_images(
     project, cli, query, tmp_path, through_trunks
 ):

@@ -86,6 +86,7 @@ def test_init_takes_a_run_and_settings_take_natural_values(project, config, tmp_
         Project(tmp_path / "other.duckdb").train("child", data=data, init=parent)
 
 
+@pytest.mark.slow
 def test_a_live_module_is_the_start_and_stays_as_it_was(project, cli, weights, tmp_path):
     data, network = write_npz(tmp_path / "train.npz"), tiny_network(0)
     before = {name: value.clone() for name, value in network.state_dict().items()}

@@ -79,6 +79,7 @@ def test_the_backbone_sees_each_image_once(cli, db, query, project, seen, tmp_pa
     assert json.loads(query("SELECT config FROM runs")[0][0])["frozen"]
 
 
+@pytest.mark.slow
 def test_growing_gives_the_heads_of_one_training_and_overwriting_keeps_features(
     project, weights, seen
 ):
@@ -107,6 +108,7 @@ def test_a_headless_module_in_bfloat16_is_scored_in_bfloat16(project, query, see
 
 
 @pytest.mark.parametrize("library", ["timm", "headless timm", "torchvision"])
+@pytest.mark.slow
 def test_a_librarys_published_weights_are_the_backbone(project, monkeypatch, library):
     import timm
     from torchvision import models

@@ -50,6 +50,7 @@ def test_every_method_learns_and_resumes_to_the_same_weights(
     assert query("SELECT error FROM classification WHERE member IS NULL")[0][0] < 0.1
 
 
+@pytest.mark.slow
 def test_more_members_train_and_score_only_the_new_ones(train, cli, weights, query, tmp_path):
     train("grown", "--members", 2)
     test, noise = write_npz(tmp_path / "test.npz", seed=1), write_noise(tmp_path / "noise.npy")
