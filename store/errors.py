@@ -1,6 +1,7 @@
 """The package's error and warning classes, and small functions for building messages."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -35,6 +36,11 @@ class PerformanceWarning(ResultWarning):
 def visible(text: str) -> str:
     """Escape newlines and control characters, so that text is safe to print on one line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    """Break text into lines at spaces only, so that names and flags stay whole."""
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
 
 
 def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> UserError:

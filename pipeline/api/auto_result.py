@@ -2,7 +2,6 @@
 
 import html
 import shutil
-import textwrap
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from pipeline.api.results import CalibrationResult
 from pipeline.api.run import Run
 from pipeline.auto.job import NEXT, Line, Outcome
-from store.errors import UserError, visible
+from store.errors import UserError, visible, wrapped
 from store.wording import Placeholder, command
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ class AutoResult:
         lines = [self._title, "═" * len(self._title), ""]
         for topic, text in self._lines:
             # A command stays on one line, so that it can be copied.
-            first, *rest = [visible(text)] if topic == NEXT else _wrapped(visible(text), width)
+            first, *rest = [visible(text)] if topic == NEXT else wrapped(visible(text), width)
             lines += [topic.ljust(_INDENT) + first, *(" " * _INDENT + each for each in rest)]
         return "\n".join(lines)
 
@@ -110,7 +109,3 @@ class AutoResult:
             f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self._title)}</b>'
             f'<table style="max-width:60em;table-layout:auto">{"".join(rows)}</table></div>'
         )
-
-
-def _wrapped(text: str, width: int) -> list[str]:
-    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)

@@ -22,7 +22,6 @@ from pipeline.bundles.manifest import (
     Guarantee,
     Manifest,
     MeasuredRate,
-    file_digest,
 )
 from pipeline.bundles.program import (
     Networks,
@@ -66,7 +65,7 @@ from store.analysis.thresholds import (
     resolve_score,
     saved_thresholds,
 )
-from store.db.files import Files
+from store.db.files import Files, file_checksum
 from store.db.reader import Store
 from store.errors import DetectorWarning, UserError, listed
 from store.records import CALIBRATION, ID, now
@@ -199,7 +198,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
-            path.relative_to(folder).as_posix(): file_digest(path)
+            path.relative_to(folder).as_posix(): file_checksum(path)
             for path in sorted(folder.rglob("*"))
             if path.is_file()
         }

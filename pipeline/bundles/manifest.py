@@ -1,6 +1,5 @@
 """The schema of `bundle.json`, and the names and checksums of a bundle's files."""
 
-import hashlib
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +11,7 @@ from pipeline.bundles.old_formats import upgraded_manifest
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.tables import read_json
+from store.db.files import file_checksum
 from store.errors import UserError, listed
 
 FORMAT = 3
@@ -161,17 +161,11 @@ class Manifest(Record):
             )
 
 
-def file_digest(path: Path) -> str:
-    """Return a file's SHA-256."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def intact(folder: Path, manifest: Manifest, name: str) -> Path:
     """Return the path of a bundle's file, after verifying its checksum."""
     path = folder / name
     inside = folder.resolve() in path.parent.resolve().joinpath(path.name).parents
-    if not inside or not path.is_file() or file_digest(path) != manifest.files.get(name):
+    if not inside or not path.is_file() or file_checksum(path) != manifest.files.get(name):
         raise UserError(f"{path} is missing, or is not the file that was exported. {REMEDY}")
     return path
 

@@ -7,7 +7,6 @@ here as `**arguments`. Only the flags that shape the output are declared here.
 import json
 import os
 import sys
-import textwrap
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -33,7 +32,7 @@ from pipeline.commands.output import (
 )
 from pipeline.reports.tables import RowFormat
 from store import wording
-from store.errors import counted
+from store.errors import counted, wrapped
 
 if TYPE_CHECKING:
     from pipeline.audit.results import CheckResult
@@ -334,11 +333,7 @@ def _audit_rows(results: "Sequence[CheckResult]") -> list[list[str]]:
         subjects.setdefault(alike, []).append(each.subject)
     rows: list[list[str]] = []
     for (status, check, detail, *examples), names in subjects.items():
-        lines = _wrapped("; ".join(names), 30)
-        details = _wrapped(detail, 60) + [f"  {example}" for example in examples]
+        lines = wrapped("; ".join(names), 30)
+        details = wrapped(detail, 60) + [f"  {example}" for example in examples]
         rows += map(list, zip_longest([status], [check], lines, details, fillvalue=""))
     return rows
-
-
-def _wrapped(text: str, width: int) -> list[str]:
-    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)

@@ -37,8 +37,8 @@ from pipeline.models.structure import (
     structure_of,
     why_unstorable,
 )
-from pipeline.models.user_code import UserFunction, file_checksum, is_copy_intact
-from store.db.files import DamagedFileError, delete, key, read_json, write_json
+from pipeline.models.user_code import UserFunction, is_copy_intact
+from store.db.files import DamagedFileError, delete, file_checksum, key, read_json, write_json
 from store.errors import UserError
 
 _FOLDER = "code"

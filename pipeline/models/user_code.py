@@ -20,7 +20,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from store.db.files import key, whole_file
+from store.db.files import file_checksum, key, whole_file
 from store.errors import UserError, unknown
 
 _OWN_PACKAGES = ("pipeline", "store")
@@ -206,12 +206,6 @@ def is_copy_intact(reference: Path) -> bool:
         _full_digest(_modules_digest(function, modules), data_hashes) == folder.name
         for modules in (texts, imported)
     )
-
-
-def file_checksum(path: Path) -> str:
-    """Return the SHA-256 of a file's content."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_installed(module: str) -> bool:

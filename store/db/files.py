@@ -45,6 +45,12 @@ def key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def file_checksum(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def array_key(array: Any) -> str:
     """A short hash of an array's values."""
     return hashlib.sha256(array.tobytes()).hexdigest()[:20]
