@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipeline.progress import Progress
-from pipeline.runs import owning
+from pipeline.runs import lock_run
 from store.analysis.calibration import (
     Calibration,
     classes_above_bound,
@@ -99,7 +99,7 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
     """Find a threshold, measure its rates on the run's datasets, and save it."""
     with Store.open(files.database) as store:
         store.run_id(job.run)
-    with owning(files, job.run, progress):
+    with lock_run(files, job.run, progress):
         try:
             calibration = _calibrate(job, files)
         except DamagedFileError:

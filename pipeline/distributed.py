@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from pipeline.progress import Progress
-from pipeline.runs import owning
+from pipeline.runs import lock_run
 from store.db.files import Files
 from store.errors import UserError
 
@@ -98,7 +98,7 @@ class ProcessGroup:
         """Lock a run against other commands until all ranks have left the block."""
         with ExitStack() as stack:
             if self.is_main:
-                stack.enter_context(owning(files, run, progress))
+                stack.enter_context(lock_run(files, run, progress))
             self.barrier()
             yield
             self.barrier()

@@ -28,7 +28,7 @@ def check_name(kind: str, name: str) -> None:
         raise UserError(f"A {kind}'s name is 1 to {MAX_NAME} printable characters, not {name!r}.")
 
 
-def contents(files: Files, run: str) -> str:
+def describe_contents(files: Files, run: str) -> str:
     """Describe what replacing a run would delete, for a message."""
     with Store.open(files.database) as store:
         datasets = [repr(each.dataset) for each in store.datasets(run)]
@@ -45,7 +45,8 @@ def already_exists(files: Files, run: RunRecord, difference: str) -> UserError:
     """Return the error for a command that would replace a run without `overwrite`."""
     return UserError(
         f"The run {run.run!r} already exists, {difference}. Choose another name, or add "
-        f"{option('overwrite', True)} to replace it, which deletes {contents(files, run.run)}."
+        f"{option('overwrite', True)} to replace it, which deletes "
+        f"{describe_contents(files, run.run)}."
     )
 
 
@@ -78,17 +79,17 @@ def replace_damaged_store(files: Files, overwrite: bool, progress: Progress) -> 
 
 
 @contextmanager
-def owning(files: Files, run: str, progress: Progress) -> Iterator[None]:
+def lock_run(files: Files, run: str, progress: Progress) -> Iterator[None]:
     """Lock a run for writing, and first finish the clean-up of any killed command."""
     waiting = f"Waiting for another command that is changing the run {run!r}."
-    with files.own_run(run, lambda: progress.note(waiting)):
+    with files.lock_run(run, lambda: progress.note(waiting)):
         _delete_obsolete(files, run)
         yield
 
 
-def holding(files: Files, run: str, progress: Progress) -> AbstractContextManager[None]:
+def lock_run_to_read(files: Files, run: str, progress: Progress) -> AbstractContextManager[None]:
     """Lock a run while its files are read. A write-protected store needs no lock."""
-    return nullcontext() if files.protected else owning(files, run, progress)
+    return nullcontext() if files.protected else lock_run(files, run, progress)
 
 
 @contextmanager
@@ -166,7 +167,7 @@ def remove_run(files: Files, run: str, progress: Progress) -> None:
     if find_run(files.database, run) is None and not files.run_folder(run).exists():
         with Store.open(files.database) as store:
             store.run_id(run)
-    with owning(files, run, progress):
+    with lock_run(files, run, progress):
         # The rows go first, so that the store never points at files that are gone.
         if find_run(files.database, run) is not None:
             with publish(files.database) as writer:
@@ -178,6 +179,6 @@ def remove_datasets(files: Files, run: str, datasets: Sequence[str], progress: P
     """Remove some datasets of a run."""
     with Store.open(files.database) as store:
         store.run_id(run)
-    with owning(files, run, progress), publishing(files, run) as writer:
+    with lock_run(files, run, progress), publishing(files, run) as writer:
         for dataset in dict.fromkeys(datasets):
             writer.remove_dataset(run, dataset)

@@ -189,7 +189,7 @@ def _dataset_set(store: Store, run: RunRecord, dataset: Dataset) -> _AuditedSet:
 
 
 def _if_intact(outputs: Outputs | None) -> Outputs | None:
-    intact = outputs and all(is_intact(outputs.read_pictures, each) for each in outputs.shards)
+    intact = outputs and all(is_intact(outputs.read_thumbnails, each) for each in outputs.shards)
     return outputs if intact else None
 
 

@@ -37,7 +37,7 @@ from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
 from pipeline.models.members import save_member
 from pipeline.progress import Progress, Task
-from pipeline.runs import check_name, contents, holding, replace_damaged_store
+from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.job import score_run
 from pipeline.scoring.member_scores import fit_outputs
@@ -276,7 +276,7 @@ def _overwrite_error(job: AutoJob, files: Files, cause: str) -> UserError:
 def _deletion_clause(job: AutoJob, files: Files, verb: str = "deletes") -> str:
     """Return the end of a sentence that says what overwriting the run would delete."""
     exists = find_run(files.database, job.run) is not None
-    return f", which {verb} {contents(files, job.run)}" if exists else ""
+    return f", which {verb} {describe_contents(files, job.run)}" if exists else ""
 
 
 def _thresholds(job: AutoJob, files: Files) -> list[Threshold]:
@@ -339,7 +339,7 @@ def _calibrate_and_export(
     files: Files,
     progress: _DeduplicatingProgress,
 ) -> Outcome:
-    with holding(files, job.run, progress), Store.open(files.database) as store:
+    with lock_run_to_read(files, job.run, progress), Store.open(files.database) as store:
         run = RunResults(store, job.run)
         choice = _choose(run, labels, split, seed, progress)
         score = run.average_of(choice.score) or choice.score

@@ -25,7 +25,7 @@ from pipeline.scoring.outputs import FEATURES, Outputs, backbone_key
 from pipeline.scoring.repair import discard_damaged
 from store.db import thumbnails
 from store.db.array_files import load_array, save_array
-from store.db.files import SHARD, DamagedFileError, Files, array_key, delete, key, whole_file
+from store.db.files import SHARD, DamagedFileError, Files, array_key, atomic_write, delete, key
 from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.groups import Groups
 
@@ -241,7 +241,7 @@ class SplitFiles:
         for shard in outputs.shards:
             at = rows[slice(*outputs.span(shard))]
             pictures = pa.concat_tables(
-                whole.read_pictures(each).take(at[at // SHARD == each] % SHARD)
+                whole.read_thumbnails(each).take(at[at // SHARD == each] % SHARD)
                 for each in np.unique(at // SHARD).tolist()
             )
             thumbnails.write_shard(folder, shard, pictures.combine_chunks())
@@ -265,7 +265,7 @@ class SplitFiles:
                 names.setdefault(int(split.groups[row]), []).append(self.source.origin(row))
             groups = list(names.values())
             path = self._folder / f"{part}-{key(groups)}.json"
-            with whole_file(path) as unfinished:
+            with atomic_write(path) as unfinished:
                 unfinished.write_text(json.dumps(groups, indent=0), encoding="utf-8")
             refs[part] = ref.only(path)
         return refs

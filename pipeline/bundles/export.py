@@ -46,7 +46,7 @@ from pipeline.models.engines.base import Runnable
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
-from pipeline.runs import holding
+from pipeline.runs import lock_run_to_read
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
@@ -93,7 +93,11 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
         require_onnx()
     with Store.open(files.database) as store:
         store.run_id(job.run)
-    with holding(files, job.run, progress), Store.open(files.database) as store, torch.no_grad():
+    with (
+        lock_run_to_read(files, job.run, progress),
+        Store.open(files.database) as store,
+        torch.no_grad(),
+    ):
         run = RunResults(store, job.run)
         _check_run(run, bool(job.onnx))
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))

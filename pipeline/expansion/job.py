@@ -12,7 +12,14 @@ from pipeline.expansion.members import DropoutOrViewMembers, LaplaceMembers, Par
 from pipeline.expansion.settings import DEFAULT_MEMBERS, ExpandSettings
 from pipeline.models.members import member_damage, save_member
 from pipeline.progress import Progress
-from pipeline.runs import already_exists, check_name, contents, member_hashes, owning, publishing
+from pipeline.runs import (
+    already_exists,
+    check_name,
+    describe_contents,
+    lock_run,
+    member_hashes,
+    publishing,
+)
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
@@ -66,7 +73,7 @@ def expand_run(job: ExpandJob, files: Files, progress: Progress) -> None:
     with ExitStack() as stack:
         # Locking in a fixed order prevents a deadlock between two commands.
         for name in sorted((job.run, job.new)):
-            stack.enter_context(owning(files, name, progress))
+            stack.enter_context(lock_run(files, name, progress))
         _Expansion(job, files, progress).run()
     with Store.open(files.database) as store:
         fit = SOURCE if _needs_fit_images(files, store.run(job.new)) else None
@@ -183,7 +190,7 @@ class _Expansion:
         _save_fit_files(files, fit_source, self._parent, base)
         if fit_source.opened:
             self._forward(fit_source, [base])
-            delete(outputs.of(base))
+            delete(outputs.member_folder(base))
         try:
             # These now count as training images, even if the run later gets other fit data.
             if all(each["fingerprint"] != fingerprint for each in config["ancestors"]):
@@ -206,7 +213,7 @@ class _Expansion:
                         f"Member {number} of {self._job.new!r} is damaged, and rebuilding it here "
                         "gives slightly different weights. Restore a backup, or add "
                         f"{option('overwrite', True)}, which replaces "
-                        f"{contents(self._files, self._job.new)}."
+                        f"{describe_contents(self._files, self._job.new)}."
                     )
                 task.advance()
         return members
@@ -281,7 +288,7 @@ def _needs_fit_images(files: Files, run: RunRecord) -> bool:
     if (fit := settings.active_fit) is None:
         return False
     outputs = fit_outputs(files, fit, settings.precision)
-    if all(outputs.of_backbone(member).exists() for member in run.members):
+    if all(outputs.backbone_folder(member).exists() for member in run.members):
         return False
     try:
         return stored_ref(fit.source) is None
@@ -305,7 +312,7 @@ def _save_fit_files(
         if fit.labels:
             save_array(fit_labels_path(files, fit), read_fit_labels(files, settings.fit))
         for shard in theirs.shards:
-            thumbnails.write_shard(ours.folder, shard, theirs.read_pictures(shard))
+            thumbnails.write_shard(ours.folder, shard, theirs.read_thumbnails(shard))
             if backbone:
                 features = theirs.read(parent.member, shard, FEATURES)
                 ours.write_pass(shard, [(backbone, FEATURES, features)])

@@ -9,7 +9,7 @@ from pipeline.distributed import ProcessGroup
 from pipeline.experiments.definition import Definition, Repeat
 from pipeline.models.architectures import find_architecture
 from pipeline.progress import Progress
-from pipeline.runs import owning, publishing
+from pipeline.runs import lock_run, publishing
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import Changes, ScoreJob
 from pipeline.training.data import open_training_data
@@ -124,7 +124,7 @@ def _check_data_and_networks(definition: Definition, skip_unreadable: bool) -> N
 def _record_unlisted(definition: Definition, name: str, files: Files, progress: Progress) -> None:
     """Keep the run's datasets that the file does not name out of the experiment's table."""
     named = {each.name for each in definition.requests} | {e.name for e in definition.missing}
-    with owning(files, name, progress):
+    with lock_run(files, name, progress):
         with Store.open(files.database) as store:
             run, datasets = store.run(name), store.datasets(name)
         tests = [e.dataset for e in datasets if e.role != "validation" and not e.corruption]

@@ -14,7 +14,7 @@ from pipeline.imports.arrays import check_head
 from pipeline.imports.inputs import Input
 from pipeline.imports.logit_files import OutputFile, read_outputs
 from pipeline.progress import Progress
-from pipeline.runs import check_name, contents, replace_damaged_store
+from pipeline.runs import check_name, describe_contents, replace_damaged_store
 from pipeline.scores.fit import Head
 from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.datasets import (
@@ -300,7 +300,8 @@ def _run_to_update(
         remedy = f"add {option('overwrite', True)} to replace it"
     raise UserError(
         f"These outputs don't fit the run {old.run!r}, which already exists {difference or width}. "
-        f"Check the files, choose another name, or {remedy}, with {contents(files, old.run)}."
+        f"Check the files, choose another name, or {remedy}, with "
+        f"{describe_contents(files, old.run)}."
     )
 
 

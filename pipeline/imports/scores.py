@@ -17,7 +17,7 @@ from pipeline.progress import Progress
 from pipeline.runs import (
     MAX_MEMBERS,
     check_name,
-    owning,
+    lock_run,
     publishing,
     replace_damaged_store,
     warn_of_lost_thresholds,
@@ -59,7 +59,7 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
     replace_damaged_store(files, job.overwrite, progress)
     _existing_run(files, job.run)
     read = read_inputs(job, progress)
-    with owning(files, job.run, progress):
+    with lock_run(files, job.run, progress):
         old, datasets, sets = _existing_run(files, job.run), list[Dataset](), {}
         if old:
             with Store.open(files.database) as store:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.huggingface import in_checkpoint_format, with_installed_names
-from store.db.files import whole_file
+from store.db.files import atomic_write
 from store.errors import UserError, listed, unknown
 
 Weights = dict[str, Tensor]
@@ -97,7 +97,7 @@ def weights_digest(weights: Weights) -> str:
 
 def save_weights(weights: Weights, path: Path) -> None:
     """Write a safetensors file atomically."""
-    with whole_file(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(safetensors.torch.save(weights))
 
 

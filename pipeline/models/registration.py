@@ -42,7 +42,7 @@ from pipeline.models.network import Network, is_close, probe_images, probe_outpu
 from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
-from pipeline.runs import already_exists, check_name, owning, publishing, replace_damaged_store
+from pipeline.runs import already_exists, check_name, lock_run, publishing, replace_damaged_store
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import Store, find_run
@@ -112,7 +112,7 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
             progress.warn(warning, TrainingWarning)
     for warning in _duplicate_warnings(candidates):
         progress.warn(warning, TrainingWarning)
-    with owning(files, job.run, progress):
+    with lock_run(files, job.run, progress):
         existing = find_run(files.database, job.run)
         extended = None if job.overwrite else existing
         members = _restore_existing(extended, candidates, job, files, progress) if extended else []
@@ -148,7 +148,7 @@ def state_preprocessing(
     """Fill in the unknown preprocessing of a run's members. The run keeps its results."""
     with Store.open(files.database) as store:
         store.run_id(name)
-    with owning(files, name, progress):
+    with lock_run(files, name, progress):
         with Store.open(files.database) as store:
             run = store.run(name)
         if not run.has_networks:

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.user_code import files_read, is_installed, modules_imported
-from store.db.files import key, whole_file
+from store.db.files import atomic_write, key
 from store.errors import UserError, listed
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -131,7 +131,7 @@ def save_structure(structure: Structure, name: str, obstacle: str | None, path: 
         "python": _PYTHON if b"CodeType" in pickled else None,
         "checksum": hashlib.sha256(pickled).hexdigest(),
     }
-    with whole_file(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(json.dumps(header).encode() + b"\n" + pickled)
 
 

@@ -20,7 +20,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from store.db.files import file_checksum, key, whole_file
+from store.db.files import atomic_write, file_checksum, key
 from store.errors import UserError, unknown
 
 _OWN_PACKAGES = ("pipeline", "store")
@@ -140,7 +140,7 @@ class UserFunction:
         if copies:
             contents[_MANIFEST] = json.dumps(copies).encode()
         for name, text in contents.items():
-            with whole_file(target / name) as partial:
+            with atomic_write(target / name) as partial:
                 partial.write_bytes(text)
         return f"{target / self.path.name}:{self.name}"
 

@@ -9,7 +9,7 @@ from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
 from pipeline.progress import Progress
-from pipeline.runs import owning
+from pipeline.runs import lock_run
 from pipeline.scoring.outputs import stored_features
 from store.analysis.requirements import require_scores
 from store.analysis.run_results import RunResults
@@ -42,7 +42,7 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
         raise UserError(f"{option('seed')} is from 0 to {2**32 - 1:,}.")
     with Store.open(files.database) as store:
         store.run_id(job.run)
-    with owning(files, job.run, progress):
+    with lock_run(files, job.run, progress):
         with Store.open(files.database) as store:
             run = RunResults(store, job.run)
             require_scores(run)

@@ -24,10 +24,10 @@ from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.member_scores import (
     MemberScorer,
-    ensemble_obstacle,
     ensemble_scores,
     member_scorers,
     read_perturbed,
+    why_ensemble_unavailable,
 )
 from pipeline.scoring.outputs import Outputs, by_backbone, member_key
 from store.analysis.summary import unstable_score_notes
@@ -164,7 +164,9 @@ class Derivation:
     def score_member(self, scorer: MemberScorer) -> None:
         """Compute and store all applicable scores of one member."""
         member, device = scorer.member, scorer.device
-        left_out = {n: why for n, score in scorer.scores.items() if (why := scorer.obstacle(score))}
+        left_out = {
+            n: why for n, score in scorer.scores.items() if (why := scorer.why_unavailable(score))
+        }
         wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
         needs = {need for score in wanted.values() for need in score.needs}
         outputs = [(member, kind) for kind in ("logits", "features") if kind in needs | {"logits"}]
@@ -221,7 +223,7 @@ class Derivation:
         scores = [
             score
             for score in ensemble_scores(settings, len(members))
-            if not ensemble_obstacle(score, settings, left_out)
+            if not why_ensemble_unavailable(score, settings, left_out)
         ]
         owners = [*(member.member for member in members), None]
         meters = [_ClassificationMeter(owner) for owner in owners]
@@ -363,7 +365,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
         ScoreInfo(
             score.name,
             score.label,
-            ensemble_obstacle(score, settings, left_out),
+            why_ensemble_unavailable(score, settings, left_out),
             "ensemble",
             None if score.counterpart in settings.custom else score.counterpart,
             score.version,

@@ -269,7 +269,9 @@ def _find_missing(
     for target in {each.outputs.folder: target for target, each in opened_last}.values():
         outputs = passes[target].outputs
         for shard in outputs.shards:
-            lacking = [place for place, group in enumerate(groups) if outputs.to_run(group, shard)]
+            lacking = [
+                place for place, group in enumerate(groups) if outputs.members_to_run(group, shard)
+            ]
             if not lacking and not outputs.has_thumbnails(shard):
                 lacking = [0]
             if lacking and passes[target].source is not None:

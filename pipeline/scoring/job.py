@@ -46,7 +46,7 @@ from pipeline.scoring.training_images import (
     training_sets,
 )
 from store.db.array_files import save_array
-from store.db.files import Files, whole_file
+from store.db.files import Files, atomic_write
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, UserError, listed
 from store.records import CALIBRATION, ID, Dataset, RunRecord
@@ -353,7 +353,7 @@ def _link_or_copy(source: str, target: str) -> None:
         with suppress(OSError):
             os.link(source, target)
             return
-    with whole_file(Path(target)) as copy:
+    with atomic_write(Path(target)) as copy:
         try:
             os.link(source, copy)
         except OSError:

@@ -28,7 +28,7 @@ from pipeline.scoring.custom import load_custom
 from pipeline.scoring.outputs import Array, Outputs, backbone_key, by_backbone
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array
-from store.db.files import DamagedFileError, Files, array_key, key, whole_file
+from store.db.files import DamagedFileError, Files, array_key, atomic_write, key
 from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.identity import scoring_identity
@@ -77,7 +77,7 @@ class MemberScorer(OutputScorer):
             if only in (None, name):
                 self.scores[name] = load_custom(name, custom, files.run_folder(run.run))
 
-    def obstacle(self, score: Score) -> str | None:
+    def why_unavailable(self, score: Score) -> str | None:
         """Return why a score cannot be computed, or None if nothing is known before fitting."""
         network, number = self.member.network, self.member.member
         if not self.member.has_network and (reason := self._missing_from_import(score)):
@@ -130,7 +130,7 @@ class MemberScorer(OutputScorer):
         if self._sibling:
             return self._sibling.fit
         labels = self._fit_labels()
-        path = self._fit_outputs.of_backbone(self.member) / f"fit-{self._fit_key}.npz"
+        path = self._fit_outputs.backbone_folder(self.member) / f"fit-{self._fit_key}.npz"
         if (sums := _read_tensors(path)) is None:
             sums = self._fit_statistics(labels)
             if self._writes_cache:
@@ -160,7 +160,9 @@ class MemberScorer(OutputScorer):
             return super()._derive(step)
         outputs = self._fit_outputs
         folder = (
-            outputs.of(self.member) if "head" in step.needs else outputs.of_backbone(self.member)
+            outputs.member_folder(self.member)
+            if "head" in step.needs
+            else outputs.backbone_folder(self.member)
         )
         path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
         if tensors := _read_tensors(path):
@@ -175,7 +177,7 @@ class MemberScorer(OutputScorer):
         """Raise if refitting a custom score, as every command does, gives different values."""
         values = self.batch(*self._first_fit_rows(16))(score)
         identity = key(self._fit_key, score.name, scoring_identity(self._run.scoring))
-        path = self._fit_outputs.of(self.member) / f"custom-{identity}.npz"
+        path = self._fit_outputs.member_folder(self.member) / f"custom-{identity}.npz"
         if (kept := _read_tensors(path)) is None:
             if self._writes_cache:
                 _write_tensors({"values": values}, path)
@@ -249,7 +251,8 @@ def refit(files: Files, run: RunRecord) -> None:
             fitted = [
                 score
                 for score in scorer.scores.values()
-                if "fit" in score.needs and not (score.perturbations or scorer.obstacle(score))
+                if "fit" in score.needs
+                and not (score.perturbations or scorer.why_unavailable(score))
             ]
             if not fitted:
                 continue
@@ -270,7 +273,7 @@ def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
     ]
 
 
-def ensemble_obstacle(
+def why_ensemble_unavailable(
     score: Score, settings: ScoreSettings, left_out: Mapping[str, str]
 ) -> str | None:
     """Return why an ensemble score cannot be computed, or None if it can."""
@@ -371,7 +374,7 @@ def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     """Write an .npz file, preserving memory layouts. Does nothing in a read-only store."""
     arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     try:
-        with whole_file(path) as partial, partial.open("wb") as file:
+        with atomic_write(path) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
@@ -390,7 +393,7 @@ def perturbed_paths(
     outputs: Outputs, member: Member, step: Perturbation, settings: ScoreSettings, of_fit: bool
 ) -> dict[Path, Indices]:
     """Map each file of a perturbation's values to its rows. The fit data has a single file."""
-    folder, name = outputs.of(member), f"{step.name}-{state_key(step, settings)}.npy"
+    folder, name = outputs.member_folder(member), f"{step.name}-{state_key(step, settings)}.npy"
     if of_fit:
         return {folder / f"sample.{name}": seeded_rows(outputs.samples, FIT_IMAGES)}
     return {folder / f"{n:06d}.{name}": np.arange(*outputs.span(n)) for n in outputs.shards}

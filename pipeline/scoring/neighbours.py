@@ -92,7 +92,7 @@ def _save_thumbnails(
     """Add the thumbnails of `rows`, which the forward pass over the fit data skips."""
     preprocess = member_spec(member).preprocess
     for shard in np.unique(rows // SHARD).tolist():
-        table = training.read_pictures(shard)
+        table = training.read_thumbnails(shard)
         jpegs = table["jpeg"].to_pylist()
         lacking = [row for row in rows[rows // SHARD == shard].tolist() if not jpegs[row % SHARD]]
         if not lacking or (source := images()) is None:

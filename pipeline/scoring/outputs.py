@@ -50,16 +50,16 @@ class Outputs:
         """Return the start and stop rows of a shard."""
         return shard * SHARD, min((shard + 1) * SHARD, self.samples)
 
-    def of(self, member: Member) -> Path:
+    def member_folder(self, member: Member) -> Path:
         """Return the folder of a member's logits."""
         return self.folder / member_key(member, self.precision)
 
-    def of_backbone(self, member: Member) -> Path:
+    def backbone_folder(self, member: Member) -> Path:
         """Return the folder of a member's features, and of state fitted on features alone."""
         return self.folder / backbone_key(member, self.precision)
 
     def _path(self, member: Member, shard: int, name: str) -> Path:
-        folder = self.of_backbone(member) if name == FEATURES else self.of(member)
+        folder = self.backbone_folder(member) if name == FEATURES else self.member_folder(member)
         return folder / f"{shard:06d}.{name}.npy"
 
     def paths(self, member: Member, shard: int) -> dict[str, Path]:
@@ -84,7 +84,7 @@ class Outputs:
     def complete(self, members: Sequence[Member]) -> bool:
         return all(self.has(member, shard) for member in members for shard in self.shards)
 
-    def to_run(self, members: Sequence[Member], shard: int) -> list[Member]:
+    def members_to_run(self, members: Sequence[Member], shard: int) -> list[Member]:
         """Return the members whose networks still have to process a shard."""
         return [
             member
@@ -94,7 +94,9 @@ class Outputs:
 
     def need_images(self, members: Sequence[Member]) -> bool:
         """Return whether any missing file can only be computed from the images."""
-        return any(self.to_run(members, n) or not self.has_thumbnails(n) for n in self.shards)
+        return any(
+            self.members_to_run(members, n) or not self.has_thumbnails(n) for n in self.shards
+        )
 
     def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
         """Store a shard of one member's logits, and of its features if it has any."""
@@ -133,25 +135,25 @@ class Outputs:
         """Return a member's predicted class for every sample."""
         return np.concatenate([self.read(member, shard, LOGITS).argmax(1) for shard in self.shards])
 
-    def read_pictures(self, shard: int) -> Any:
+    def read_thumbnails(self, shard: int) -> Any:
         return thumbnails.read_shard(self.folder, shard, self.samples)
 
     def pictures(self) -> Iterator[Any]:
         """Yield each shard's table of pixel digests and original image sizes."""
         for shard in self.shards:
-            yield self.read_pictures(shard).select(["digest", "width", "height"])
+            yield self.read_thumbnails(shard).select(["digest", "width", "height"])
 
     def digests(self) -> NDArray[np.uint64]:
         return np.concatenate([table["digest"].to_numpy().copy() for table in self.pictures()])
 
     @property
     def has_signatures(self) -> bool:
-        return not self.read_pictures(0)["signature"].null_count
+        return not self.read_thumbnails(0)["signature"].null_count
 
     def signatures(self) -> Signatures:
         """Return the signatures used to find near-duplicates; zeros where an image has none."""
         unknown = bytes(SIGNATURE_BYTES)
-        columns = (self.read_pictures(shard)["signature"].to_pylist() for shard in self.shards)
+        columns = (self.read_thumbnails(shard)["signature"].to_pylist() for shard in self.shards)
         content = b"".join(each or unknown for column in columns for each in column)
         return np.frombuffer(content, np.uint8).reshape(self.samples, SIGNATURE_BYTES)
 

@@ -113,7 +113,7 @@ def _value_files(
     scores = [score for score in settings.built_in.values() if score.perturbations]
     for score in scores:
         for member in run.members:
-            if MemberScorer(files, run, member, only=score.name).obstacle(score):
+            if MemberScorer(files, run, member, only=score.name).why_unavailable(score):
                 continue
             for step in _steps(score, of_fit):
                 for each in perturbed_paths(outputs, member, step, settings, of_fit).items():

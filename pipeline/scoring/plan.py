@@ -270,7 +270,7 @@ def _stored_fit_ref(
     remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
     if not outputs:
         progress.warn(f"The feature scores need the training data. {cause} {remedy}", DataWarning)
-    elif to_perturb or not all(outputs.of_backbone(member).exists() for member in run.members):
+    elif to_perturb or not all(outputs.backbone_folder(member).exists() for member in run.members):
         raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
     return None
 
@@ -434,7 +434,7 @@ class _Planner:
         # Lost files of members that are already published are left to `Repair`.
         if outputs.precision == self._stored_precision:
             members = members[self._stored[dataset.name].members :]
-        needed = any(outputs.to_run(members, shard) for shard in outputs.shards)
+        needed = any(outputs.members_to_run(members, shard) for shard in outputs.shards)
         return needed or lacks_perturbed(self._files, self._run, outputs)
 
     def _reopen_if_needed(self, dataset: PlannedDataset) -> None:

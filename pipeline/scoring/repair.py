@@ -310,7 +310,7 @@ def _damaged_files(
     for shard in outputs.shards:
         path = outputs.thumbnails_path(shard)
         has_thumbnails = run.has_networks and (published or path.exists())
-        if has_thumbnails and not is_intact(outputs.read_pictures, shard):
+        if has_thumbnails and not is_intact(outputs.read_thumbnails, shard):
             found[path] = "thumbnails", True
         for member in run.members:
             for name, path in outputs.paths(member, shard).items():

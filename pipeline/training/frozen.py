@@ -114,7 +114,7 @@ def compute_features(
         save_digests(files, run, fit.fingerprint, training.digests())
         if existing is None:
             for each in passes:
-                delete(each.outputs.of(backbone))
+                delete(each.outputs.member_folder(backbone))
     scoring = ScoreSettings.newest(precision=precision, fit=fit).model_dump(mode="json")
     return BackboneFeatures(backbone, training, validation, scoring)
 

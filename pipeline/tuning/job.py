@@ -11,7 +11,7 @@ from pipeline.data.references import stored_ref
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.runs import owning
+from pipeline.runs import lock_run
 from pipeline.scores.registry import settings_of
 from pipeline.scores.settings import ScoreSettings, TunedOn
 from pipeline.scoring.datasets import stored_dataset
@@ -61,7 +61,7 @@ def tune_run(job: TuneJob, files: Files, progress: Progress) -> list[Search]:
     """Search for the best settings, and score every dataset again with them."""
     with Store.open(files.database) as store:
         store.run_id(job.run)
-    with owning(files, job.run, progress):
+    with lock_run(files, job.run, progress):
         run, data, searches = with_repair(
             files,
             job.run,
@@ -122,7 +122,9 @@ def _requested_trials(job: TuneJob, files: Files, run: RunRecord) -> dict[str, l
     for name in asked or planned:
         if name not in planned:
             raise unknown("score with settings to tune", name, planned)
-        why = next(filter(None, (each.obstacle(planned[name][0].score) for each in scorers)), None)
+        why = next(
+            filter(None, (each.why_unavailable(planned[name][0].score) for each in scorers)), None
+        )
         if why is None:
             wanted[name] = planned[name]
         elif asked:

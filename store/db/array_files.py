@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from store.db.files import (
     DamagedFileError,
+    atomic_write,
     checksum_footer,
     key,
     parsing,
     read_json,
     split_footer,
     verified,
-    whole_file,
     write_checked,
     write_json,
 )
@@ -79,7 +79,7 @@ class ColumnWriter:
 @contextmanager
 def write_columns(path: Path, samples: int) -> Iterator[ColumnWriter]:
     """Write a file of columns, and beside it the JSON list of their names."""
-    with whole_file(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         writer = ColumnWriter(file, samples)
         yield writer
         writer.finish()

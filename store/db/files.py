@@ -71,7 +71,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, and rename it to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}{_PARTIAL}")
@@ -137,7 +137,7 @@ class Files:
             yield
 
     @contextmanager
-    def own_run(self, run: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def lock_run(self, run: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Lock a run for writing, and delete the partial files that a killed command left."""
         with self.lock(key(run), on_wait):
             for partial in list(self.run_folder(run).rglob(f"*{_PARTIAL}")):
@@ -246,7 +246,7 @@ def is_intact(read: Callable[..., object], *arguments: Any) -> bool:
 
 def write_checked(path: Path, content: bytes | memoryview) -> None:
     """Write a file atomically, with a checksum footer."""
-    with whole_file(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.write(content)
         file.write(checksum_footer([zlib.crc32(content)]))
 

@@ -29,7 +29,7 @@ from pipeline.models.huggingface import (
     store_in_checkpoint_format,
 )
 from pipeline.models.new_head import WithHead
-from store.db.files import key, whole_file
+from store.db.files import atomic_write, key
 from store.errors import UserError, listed
 from store.wording import RUN, SOURCE, command, option
 
@@ -71,7 +71,7 @@ class ConfigArchitecture(Architecture):
         # Strip the local path, since this file is copied into bundles.
         name = re.sub(r":/.*/", ":", self.name)
         kept = {"name": name, "config": self._config, "width": self._width}
-        with whole_file(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_text(json.dumps(kept, indent=1), encoding="utf-8")
 
     @property
