@@ -20,8 +20,9 @@ lint: .venv/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# --clean, because Zensical's cache does not see changes to the code that pages are generated from.
 docs: .venv/.installed-test
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 # The longer checks, which CI leaves out.
 test-crashes: .venv/.installed-test

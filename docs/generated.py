@@ -1,4 +1,4 @@
-"""A MkDocs hook that fills in the parts of the manual that the code decides."""
+"""Macros that generate the references of commands, views and scores from the code."""
 
 import html
 import sys
@@ -41,6 +41,26 @@ def _row(parameter: Any, context: Any) -> str:
         if parameter.default is not None and not parameter.is_flag:
             meaning += f" Default: {parameter.default}."
     return f"| <code>{_cell(form)}</code> | {_cell(meaning)} |"
+
+
+def views() -> str:
+    """A section for each SQL view, from the comments that a new store gets."""
+    import duckdb
+
+    from store.db import schema
+
+    lines = []
+    with duckdb.connect() as connection:
+        schema.create(connection)
+        for view, meaning in sorted(schema.VIEW_COMMENTS.items()):
+            columns = connection.execute(
+                "SELECT column_name, comment FROM duckdb_columns() "
+                "WHERE schema_name = 'main' AND table_name = ? ORDER BY column_index",
+                [view],
+            ).fetchall()
+            rows = [(f"`{name}`", _cell(comment)) for name, comment in columns]
+            lines += [f"## {view}", "", meaning, "", _table(("Column", "Meaning"), rows), ""]
+    return "\n".join(lines)
 
 
 def scores_table() -> str:
@@ -88,14 +108,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     )
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
-    """Put each generated part in the place of its comment."""
-    parts = {
-        "<!-- commands -->": commands,
-        "<!-- scores -->": scores_table,
-        "<!-- score settings -->": settings_table,
-    }
-    for comment, part in parts.items():
-        if comment in markdown:
-            markdown = markdown.replace(comment, part())
-    return markdown
+def define_env(env: Any) -> None:
+    """Register the macros. Zensical calls this function."""
+    for macro in (commands, views, scores_table, settings_table):
+        env.macro(macro)
