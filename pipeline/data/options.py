@@ -74,6 +74,8 @@ class Options:
     keep_masks: bool = False
     cut_groups: bool = False
     """Whether `part` shuffles single samples, even where they form groups."""
+    mark: str | None = None
+    """Which images of a marks file to take: "ood" or "normal"."""
 
     def texts(self) -> Iterator[str]:
         """`name=value` for each option that differs from its default, in a fixed order."""
@@ -187,6 +189,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "bits": lambda text: PixelRange.of_bits(_integer_parser(1, 32)(text)),
     **dict.fromkeys(("download", "keep-masks", "cut-groups"), _parse_switch),
     "layout": _choice_parser("nhwc", "nchw", "nhw", "hwc", "chw"),
+    "mark": _choice_parser("ood", "normal"),
     "media": _choice_parser("images", "videos", "parquet", "arrow"),
     **dict.fromkeys(("group", "split", "key", "column", "label-column", "together"), str),
 }
