@@ -52,6 +52,17 @@ class Promise:
         """The minimum number of calibration samples for this guarantee."""
         return bisect_left(range(1, _MOST_SAMPLES), True, key=lambda n: self._holds(n, n)) + 1
 
+    def efficient_size(self, most: int) -> int:
+        """Return the calibration size, up to `most`, whose threshold flags the most images.
+
+        The threshold passes over one more calibration sample at certain sizes (59, 93, 124, ...
+        by default), and gets stricter between them. Too few for the guarantee are all used.
+        """
+        if (rank := self.rank(most)) is None:
+            return most
+        sizes = range(most - rank + 1, most + 1)
+        return sizes[bisect_left(sizes, True, key=lambda n: self._holds(n - (most - rank), n))]
+
     def kept_by(self, samples: int) -> "Promise":
         """Return this guarantee, with its confidence lowered if `samples` is too few for it."""
         if self.rank(samples) is not None:
