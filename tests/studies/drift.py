@@ -1,4 +1,4 @@
-"""The figures of docs/monitoring.md: `OOD_TEST_DATA=FOLDER python -m tests.studies.drift STORE`."""
+"""Drift in docs/results.md: `OOD_TEST_DATA=FOLDER python -m tests.studies.drift STORE`."""
 
 import os
 import sys

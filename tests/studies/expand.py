@@ -1,4 +1,4 @@
-"""Members from one network against a real ensemble, as Markdown tables for docs/expand.md.
+"""Members from one network against a real ensemble, as Markdown tables for docs/results.md.
 
 OOD_TEST_DATA=FOLDER python -m tests.studies.expand resnet|wrn STORE [--id N] [--ood N]
 
