@@ -1,7 +1,7 @@
-"""Image sources: parsing a SOURCE, listing and selecting samples, and decoding batches.
+"""Images, from where the user keeps them to batches of pixels.
 
-A SOURCE text becomes a `SourceSpec` (`spec`). Its `Format` (`formats`) lists the samples in a
-`Catalog`, `selection` turns that into a `Source`, and `batches` decodes it into `Batch`es.
+`spec` parses a SOURCE, one of `formats` (or `in_memory`) lists its samples as a `Source`,
+`selection` narrows and checks that, and `batches` decodes it into `Batch`es.
 """
 
 __all__: list[str] = []

@@ -31,6 +31,8 @@ _CHECKED_IMAGES = 64
 class Corrupted(DerivedSource):
     """A corrupted view of a source. Each image's noise is seeded by its pixels, not its index."""
 
+    forkable = False
+
     def __init__(self, original: Source, corruption: Corruption) -> None:
         self._original, self._corruption = original, corruption
         self.name, self.skipped = corruption.dataset, original.skipped
@@ -39,9 +41,11 @@ class Corrupted(DerivedSource):
     def __len__(self) -> int:
         return len(self._original)
 
-    @property
-    def fingerprint(self) -> str:
-        return key(self._original.fingerprint, *self._corruption, VERSION)
+    def digest(self, indices: Indices) -> str:
+        # All the samples reuse the original's cached hash, which up to 30 corruptions share.
+        is_all = np.array_equal(indices, np.arange(len(self)))
+        clean = self._original.fingerprint if is_all else self._original.digest(indices)
+        return key(clean, *self._corruption, VERSION)
 
     @property
     def groups(self) -> NDArray[np.int64] | None:
@@ -57,9 +61,6 @@ class Corrupted(DerivedSource):
         """Corrupt the images at their original size. Networks get those of `batch` instead."""
         for pixels in map(np.asarray, self._original.pictures(indices)):
             yield Image.fromarray(corrupt(pixels, self._corruption, pixel_digest(pixels)))
-
-    def previews(self, indices: Indices) -> Iterator[Image.Image]:
-        return self.pictures(indices)
 
     def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
         clean = load_batch(self._original, indices, preprocesses)

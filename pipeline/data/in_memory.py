@@ -25,7 +25,7 @@ from pipeline.data.samples import (
     samples_of,
 )
 from pipeline.data.selection import select_and_check
-from pipeline.data.source import Catalog, Source
+from pipeline.data.source import Source
 from store.errors import UserError, unknown
 from store.records import NO_LABEL
 from store.stats.groups import with_group
@@ -97,16 +97,16 @@ def open_in_memory(
     """Read and check the images. An iterable is consumed."""
     options = given.options
     try:
-        catalog = _list_samples(
+        whole = _list_samples(
             given, options.range or (default_range and default_range.as_default())
         )
-        _add_labels(catalog, given)
+        _add_labels(whole, given)
         if given.groups is not None:
-            _add_groups(catalog, given)
+            _add_groups(whole, given)
             options = replace(options, together="groups")
         if given.metadata is not None:
-            catalog.metadata = _metadata_columns(given.metadata, len(catalog), given.name)
-        source = select_and_check(catalog, given.name, given.name, options, skip_unreadable)
+            whole.metadata = _metadata_columns(given.metadata, len(whole), given.name)
+        source = select_and_check(whole, given.name, given.name, options, skip_unreadable)
     except FloatRangeError as error:
         raise UserError(
             f"{error.cause}. If they are already normalised for the network, wrap them in a "
@@ -171,7 +171,7 @@ def _with_python_remedies(message: str) -> str:
     return re.sub(rf"::({'|'.join(_KEYS)})=([\w%-]*)", entry, message)
 
 
-def _list_samples(given: MemorySpec, stated: PixelRange | None) -> Catalog:
+def _list_samples(given: MemorySpec, stated: PixelRange | None) -> Source:
     images, name, layout = given.images, given.name, given.options.layout
     if isinstance(images, Image.Image):
         images = [images]
@@ -198,36 +198,32 @@ def _list_samples(given: MemorySpec, stated: PixelRange | None) -> Catalog:
     return SpooledImages(samples, name, layout, stated, floats_are_inputs=False)
 
 
-def _add_labels(catalog: Catalog, given: MemorySpec) -> None:
+def _add_labels(whole: Source, given: MemorySpec) -> None:
     classes = None if given.classes is None else [str(each) for each in given.classes]
     if given.options.labels is not None:
-        catalog.labels = catalog.classes = None
+        whole.labels = whole.classes = None
     elif given.labels is not None:
         values = label_array(given.labels)
-        catalog.labels, catalog.classes = labels_from_array(
-            values, len(catalog), given.name, classes
-        )
-    elif classes is not None and catalog.labels is not None:
-        values = np.where(catalog.labels == NO_LABEL, np.nan, catalog.labels)
-        catalog.labels, catalog.classes = labels_from_array(
-            values, len(catalog), given.name, classes
-        )
+        whole.labels, whole.classes = labels_from_array(values, len(whole), given.name, classes)
+    elif classes is not None and whole.labels is not None:
+        values = np.where(whole.labels == NO_LABEL, np.nan, whole.labels)
+        whole.labels, whole.classes = labels_from_array(values, len(whole), given.name, classes)
     else:
         return
-    catalog.label_notes, catalog.label_error = (), None
+    whole.label_notes, whole.label_error = (), None
 
 
-def _add_groups(catalog: Catalog, given: MemorySpec) -> None:
+def _add_groups(whole: Source, given: MemorySpec) -> None:
     keys = [
         None if key in (None, "") or key != key else key
         for key in label_array(given.groups).tolist()
     ]
-    if len(keys) != len(catalog):
+    if len(keys) != len(whole):
         raise UserError(
-            f"{given.name} has {len(catalog):,} images and {len(keys):,} groups. Give one for each."
+            f"{given.name} has {len(whole):,} images and {len(keys):,} groups. Give one for each."
         )
-    catalog.group_keys = keys
-    catalog.origins = [with_group(catalog.origin(row), key) for row, key in enumerate(keys)]
+    whole.group_keys = keys
+    whole.origins = [with_group(whole.origin(row), key) for row, key in enumerate(keys)]
 
 
 def _metadata_columns(given: Any, images: int, name: str) -> dict[str, list[str]]:

@@ -5,15 +5,19 @@ Jobs hold a `DataRef`: a `SourceSpec` for files, or an `InMemory` for the caller
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
+from pipeline.data.classes import Labels
+from pipeline.data.concatenation import Concatenation
 from pipeline.data.corruptions import Corrupted
 from pipeline.data.in_memory import MemorySpec, open_in_memory, parse_in_memory
+from pipeline.data.options import Options
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.source import Indices, Source
-from pipeline.data.spec import SourceSpec, parse_source
+from pipeline.data.spec import SourceSpec, parse_source, save_concatenation
 from store.corruptions import Corruption, split_source
 from store.stats.groups import Groups
 
@@ -121,6 +125,23 @@ class CorruptedRef:
         return self.corruption.source(str(self.original))
 
 
+def concatenate(
+    refs: Sequence[DataRef], labels: Labels, classes: Sequence[str], folder: Path
+) -> DataRef:
+    """Join sources in order, with `labels` (indices into `classes`) in place of their own.
+
+    Unless a part is in memory, a file in `folder` describes the result, so that it can be reopened.
+    """
+    on_disk = [ref for ref in refs if isinstance(ref, SourceSpec)]
+    if len(on_disk) == len(refs):
+        return save_concatenation(on_disk, labels.tolist(), list(classes), folder)
+    run_range = RunRange(None, map(str, refs))
+    options = Options(range=run_range.range)
+    source = Concatenation([run_range.open(ref, False) for ref in refs], labels.tolist(), classes)
+    source.name = refs[0].name
+    return InMemory(MemorySpec(None, source.name, options), source)
+
+
 # Stored texts
 
 
@@ -165,15 +186,15 @@ class RunRange:
 
     def __init__(self, recorded: str | None, texts: Iterable[str | None]) -> None:
         stated = filter(None, (stored_range(text) for text in texts if text))
-        self._range = PixelRange.parse(recorded) if recorded else next(stated, None)
+        self.range = PixelRange.parse(recorded) if recorded else next(stated, None)
 
     @property
     def text(self) -> str | None:
-        return None if self._range is None else str(self._range)
+        return None if self.range is None else str(self.range)
 
     def open(self, ref: DataRef, skip_unreadable: bool, is_id: bool = True) -> Source:
         """Open a source with this range as its default. An ID source sets the range if unset."""
-        source = ref.open(skip_unreadable=skip_unreadable, default_range=self._range)
-        if self._range is None and is_id and source.extent:
-            self._range = source.extent.lasting_range
+        source = ref.open(skip_unreadable=skip_unreadable, default_range=self.range)
+        if self.range is None and is_id and source.extent:
+            self.range = source.extent.lasting_range
         return source

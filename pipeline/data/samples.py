@@ -30,7 +30,7 @@ from pipeline.data.labels import LABEL_HEADINGS, labels_from_array
 from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
 from pipeline.data.normalisation import pixel_levels
 from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combine_extents, is_8_bit, to_uint8
-from pipeline.data.source import Catalog, Channel, FixedInputs, Indices, Pixels, Shape
+from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape, Source
 from store.errors import UserError, listed
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs", "data")
@@ -240,7 +240,7 @@ class _Record(NamedTuple):
     """Whether the stored values are followed by a copy converted to sRGB."""
 
 
-class SpooledImages(Catalog):
+class SpooledImages(Source):
     """Samples of any size and dtype, read once from an iterable into a temporary file."""
 
     def __init__(

@@ -1,26 +1,23 @@
-"""From a `Catalog` to a `Source`: select the requested samples, then check them."""
+"""Selecting the samples that a SOURCE's options ask for, and checking that they are readable."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Container, Iterator
-from copy import copy
-from functools import cached_property
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from pipeline.data.formats.images import skip_remedy
 from pipeline.data.labels import OOD_MARK
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.pixel_range import clipping_warnings
-from pipeline.data.source import Catalog, Indices, Pixels, Shape, Source, printable
+from pipeline.data.source import Indices, Source, printable
 from pipeline.data.tables import read_json, read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
-from store.records import NO_LABEL, Metadata
+from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups, numbered_groups
 
 _NUMBERS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
@@ -30,21 +27,22 @@ _HEADINGS = ("class", "classes", "label", "labels", "name", "names")
 
 
 def select_and_check(
-    catalog: Catalog, name: str, where: str, options: Options, skip_unreadable: bool
+    whole: Source, name: str, where: str, options: Options, skip_unreadable: bool
 ) -> Source:
-    """Select samples from a catalog and check that they are readable.
+    """Select samples of a whole source and check that they are readable.
 
     Selecting first means that a small sample of a large folder reads only its own files, and that a
     split does not depend on which files are readable.
     """
-    if options.together not in (None, VIDEO, FOLDER, NONE) and catalog.group_keys is None:
+    if options.together not in (None, VIDEO, FOLDER, NONE) and whole.group_keys is None:
         raise UserError(
             f"{where} has no column {options.together!r} with a value for each image. Choose "
             "::together=video, ::together=folder or ::together=none."
         )
-    chosen = _select(catalog, options, where)
-    faults = catalog.check(chosen, decode=skip_unreadable)
-    skipped = (*catalog.skipped, *((catalog.name_of(i), why) for i, why in faults.items()))
+    whole.together = options.together
+    chosen = _select(whole, options, where)
+    faults = whole.check(chosen, decode=skip_unreadable)
+    skipped = (*whole.skipped, *((whole.name_of(i), why) for i, why in faults.items()))
     if faults:
         chosen = chosen[~np.isin(chosen, list(faults))]
     named = listed(f"{printable(origin)} {why}" for origin, why in skipped)
@@ -52,127 +50,60 @@ def select_and_check(
         raise UserError(f"No image of {where} can be read: {named}. Mend or replace the files.")
     if skipped and not skip_unreadable:
         raise UserError(f"In {where}, {named}. {skip_remedy()}")
-    if options.range is not None and catalog.extent is None:
-        catalog.notes += (f"{where} has only 8-bit images, which no pixel range applies to.",)
-    catalog.warnings += tuple(clipping_warnings(where, catalog.extent, options.range))
-    source = _Selection(printable(name), catalog, chosen, skipped, options.together)
-    source.extent = catalog.extent if options.range is None else None
+    if options.range is not None and whole.extent is None:
+        whole.notes += (f"{where} has only 8-bit images, which no pixel range applies to.",)
+    whole.warnings += tuple(clipping_warnings(where, whole.extent, options.range))
+    source = whole.subset(chosen)
+    source.name, source.skipped = name, skipped
+    source.notes += whole.label_notes
+    source.extent = whole.extent if options.range is None else None
+    if source.labels is not None:
+        source.ood_marks = int((source.labels == OOD_MARK).sum())
+        source.labels = np.maximum(source.labels, NO_LABEL)
+    _escape_texts(source)
     return source
 
 
-class _Selection(Source):
-    """The selected samples of a catalog, renumbered from 0."""
+def _escape_texts(source: Source) -> None:
+    """Make `printable` all the texts that may come from file names."""
 
-    def __init__(
-        self,
-        name: str,
-        catalog: Catalog,
-        chosen: Indices,
-        skipped: tuple[tuple[str, str], ...],
-        together: str | None,
-    ) -> None:
-        self._catalog, self._chosen = catalog, chosen
-        self.name, self._together = name, together
-        self.independent = together == NONE or catalog.listed_groups is not None
-        self.label_notes = tuple(map(printable, catalog.label_notes))
-        self.notes = (*map(printable, catalog.notes), *self.label_notes)
-        self.warnings = tuple(map(printable, catalog.warnings))
-        self.fixed_inputs, self.labels_file = catalog.fixed_inputs, catalog.labels_file
-        self.label_error, self.class_folder = catalog.label_error, catalog.class_folder
-        self.group_column = catalog.group_column
-        self.hides_originals, self.is_random = catalog.hides_originals, catalog.is_random
-        self.forkable = catalog.forkable and catalog.original is None
-        if (original := catalog.original) is not None:
-            self.original = lambda index: original(int(chosen[index]))
-        if catalog.labels is not None:
-            self.labels = np.maximum(catalog.labels[chosen], NO_LABEL)
-            self.ood_marks = int((catalog.labels[chosen] == OOD_MARK).sum())
-        self.classes = None if catalog.classes is None else tuple(map(printable, catalog.classes))
-        self.skipped = tuple((printable(origin), why) for origin, why in skipped)
+    def escaped(texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(printable, texts))
 
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    @cached_property
-    def _digest(self) -> str:
-        return self._catalog.digest(self._chosen)
-
-    @property
-    def fingerprint(self) -> str:
-        return self._digest
-
-    @property
-    def groups(self) -> Groups | None:
-        return self._catalog.groups(self._chosen, self._together)
-
-    @property
-    def group_names(self) -> list[str] | None:
-        return None if self._together == NONE else self._catalog.group_names(self._chosen)
-
-    @property
-    def metadata(self) -> Metadata:
-        rows = self._chosen.tolist()
-        chosen = {
-            printable(key): [printable(texts[row]) for row in rows]
-            for key, texts in self._catalog.metadata.items()
-        }
-        return {key: texts for key, texts in chosen.items() if any(texts)}
-
-    def origin(self, index: int) -> str:
-        return printable(self._catalog.name_of(int(self._chosen[index])))
-
-    def pictures(self, indices: Indices) -> Iterator[Image]:
-        return self._catalog.pictures(self._chosen[indices])
-
-    def previews(self, indices: Indices) -> Iterator[Image]:
-        return self._catalog.previews(self._chosen[indices])
-
-    def subset(self, indices: Indices) -> Source:
-        part = _Selection(self.name, self._catalog, self._chosen[indices], (), self._together)
-        part.extent, part.in_memory = self.extent, self.in_memory
-        return part
-
-    def with_groups(self, groups: Groups) -> Source:
-        catalog = copy(self._catalog)
-        catalog.listed_groups = np.full(len(catalog), -1, np.int64)
-        catalog.listed_groups[self._chosen] = groups
-        grouped = copy(self)
-        grouped._catalog, grouped.independent = catalog, True
-        return grouped
-
-    def array(self, indices: Indices) -> Pixels | None:
-        return self._catalog.array(self._chosen[indices])
-
-    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
-        return self._catalog.inputs(self._chosen[indices], shape)
+    source.name = printable(source.name)
+    source.notes, source.warnings = escaped(source.notes), escaped(source.warnings)
+    source.label_notes = escaped(source.label_notes)
+    source.classes = source.classes and escaped(source.classes)
+    source.skipped = tuple((printable(origin), why) for origin, why in source.skipped)
+    source.metadata = {printable(k): list(escaped(texts)) for k, texts in source.metadata.items()}
 
 
 # Selection options
 
 
-def _select(catalog: Catalog, options: Options, where: str) -> Indices:
+def _select(whole: Source, options: Options, where: str) -> Indices:
     """Apply `only`, `rows`, `part`, `classes`, `exclude` and `sample`, in that order.
 
-    Returns indices in the catalog's order, and adds notes to the catalog. `part` comes before the
+    Returns indices in the source's order, and adds notes to the source. `part` comes before the
     class filters so that two parts share no sample even when they keep different classes.
     """
-    chosen = np.arange(len(catalog), dtype=np.int64)
+    chosen = np.arange(len(whole), dtype=np.int64)
     if options.only is not None:
-        chosen = _rows_named_in(catalog, options.only, where)
+        chosen = _rows_named_in(whole, options.only, where)
     if options.rows is not None:
         chosen = chosen[slice(*_bounds("rows", options.rows, len(chosen), where))]
     shuffled = options.part is not None or options.sample is not None
     if options.part is not None:
-        chosen = _part(catalog, chosen, options.part, options, where)
+        chosen = _part(whole, chosen, options.part, options, where)
     elif shuffled:
         chosen = chosen[_permutation(len(chosen), options.seed)]
     for wanted, invert in ((options.classes, False), (options.exclude, True)):
         if wanted is None:
             continue
-        if catalog.labels is None:
+        if whole.labels is None:
             raise UserError(f"{where} has no labels. Drop classes= and exclude=, or add labels.")
-        numbers = _label_numbers(wanted, catalog.labels, catalog.classes, where)
-        chosen = chosen[np.isin(catalog.labels[chosen], numbers, invert=invert)]
+        numbers = _label_numbers(wanted, whole.labels, whole.classes, where)
+        chosen = chosen[np.isin(whole.labels[chosen], numbers, invert=invert)]
     if not len(chosen):
         raise UserError(f"No sample of {where} is left. Widen classes=, exclude= or part=.")
     if options.sample is not None and options.sample > len(chosen):
@@ -183,27 +114,27 @@ def _select(catalog: Catalog, options: Options, where: str) -> Indices:
     return np.sort(chosen[: options.sample]) if shuffled else chosen
 
 
-def _rows_named_in(catalog: Catalog, path: Path, where: str) -> Indices:
+def _rows_named_in(whole: Source, path: Path, where: str) -> Indices:
     """The samples named in an `only=` file. A repeated name counts as often as it is listed.
 
-    If the file has nested lists, they become the catalog's `listed_groups`.
+    If the file has nested lists, they become the source's `listed_groups`.
     """
     entries = _read_names(path)
     groups = [[each] if isinstance(each, str) else each for each in entries]
     wanted, rows = Counter(_nfc(name) for group in groups for name in group), []
     if any(isinstance(each, list) for each in entries):
         numbers = {_nfc(name): n for n, group in enumerate(groups) for name in group}
-        names = (_nfc(printable(catalog.name_of(row))) for row in range(len(catalog)))
-        catalog.listed_groups = np.array([numbers.get(name, -1) for name in names], np.int64)
-    for row in range(len(catalog)):
-        if wanted[name := _nfc(printable(catalog.name_of(row)))]:
+        names = (_nfc(whole.name_of(row)) for row in range(len(whole)))
+        whole.listed_groups = np.array([numbers.get(name, -1) for name in names], np.int64)
+    for row in range(len(whole)):
+        if wanted[name := _nfc(whole.name_of(row))]:
             wanted[name] -= 1
             rows.append(row)
     if not rows:
         raise UserError(f"{where} has none of the samples that {path} names. Check both paths.")
-    unreadable = Counter(_nfc(printable(name)) for name, _ in catalog.skipped)
+    unreadable = Counter(_nfc(printable(name)) for name, _ in whole.skipped)
     if gone := list(wanted - unreadable):
-        catalog.notes += (
+        whole.notes += (
             f"{where} lacks {counted(len(gone), 'sample')} that {path} names: {listed(gone)}.",
         )
     return np.array(rows, np.int64)
@@ -229,31 +160,31 @@ def _bounds(name: str, part: Part, total: int, where: str) -> tuple[int, int]:
     return start, stop
 
 
-def _groups(catalog: Catalog, rows: Indices, together: str | None) -> Groups | None:
-    """The catalog's groups, or else the sets of augmented copies in a Roboflow export."""
-    groups = catalog.groups(rows, together)
-    if groups is not None or together is not None or ".rf." not in catalog.name_of(int(rows[0])):
+def _groups(source: Source) -> Groups | None:
+    """The source's groups, or else the sets of augmented copies in a Roboflow export."""
+    groups = source.groups
+    if groups is not None or source.together is not None or ".rf." not in source.origin(0):
         return groups
     from pipeline.data.related import roboflow_photos  # SciPy is slow to import
 
-    return numbered_groups(roboflow_photos(list(map(catalog.name_of, rows.tolist()))).tolist())
+    return numbered_groups(roboflow_photos(list(map(source.origin, range(len(source))))).tolist())
 
 
-def _part(catalog: Catalog, rows: Indices, part: Part, options: Options, where: str) -> Indices:
+def _part(whole: Source, rows: Indices, part: Part, options: Options, where: str) -> Indices:
     """Take a slice of a seeded shuffle of the rows, keeping each group together."""
     start, stop = _bounds("part", part, len(rows), where)
     order = _permutation(len(rows), options.seed)
     if options.cut_groups or stop - start == len(rows):
         return rows[order[start:stop]]
-    if (groups := _groups(catalog, rows, options.together)) is None:
-        if options.rows is None and options.together is None and _is_stacked(catalog, where):
+    if (groups := _groups(whole.subset(rows))) is None:
+        if options.rows is None and options.together is None and _is_stacked(whole, where):
             raise UserError(
                 f"{where} holds several versions of the same images, one block after another, so "
                 "shuffled parts of it would share images. Take consecutive rows with "
                 f"::rows={part}, or add ::cut-groups=yes."
             )
         if not part.percent and Path(where).suffix.lower() in _ARRAY_FILES:
-            catalog.notes += (
+            whole.notes += (
                 f"part={part} is a random part of {where}. For consecutive rows, write "
                 f"::rows={part}.",
             )
@@ -270,27 +201,27 @@ def _part(catalog: Catalog, rows: Indices, part: Part, options: Options, where: 
             f"whole. Widen it, or take consecutive samples with ::rows={part}."
         )
     if options.together is None:
-        catalog.notes += (
-            f"part={part} keeps each {catalog.group_column or VIDEO} of {where} whole, and so has "
+        whole.notes += (
+            f"part={part} keeps each {whole.group_column or VIDEO} of {where} whole, and so has "
             f"{counted(int(taken.sum()), 'sample')}.",
         )
     return rows[order[taken[order]]]
 
 
-def _is_stacked(catalog: Catalog, where: str) -> bool:
+def _is_stacked(whole: Source, where: str) -> bool:
     """Whether an array file repeats its images in blocks, as CIFAR-10-C does for each severity."""
-    total = len(catalog)
+    total = len(whole)
     periods = (total // blocks for blocks in range(2, 11) if total % blocks == 0)
     is_array = Path(where).suffix.lower() in _ARRAY_FILES
-    return is_array and any(_repeats_after(catalog, period) for period in periods)
+    return is_array and any(_repeats_after(whole, period) for period in periods)
 
 
-def _repeats_after(catalog: Catalog, period: int) -> bool:
+def _repeats_after(whole: Source, period: int) -> bool:
     """Whether each of the first images is most similar to the one `period` rows later."""
     # With too few probe images, cyclically ordered classes would look like repeats.
     if (probes := min(period, _MAX_PROBES)) < _MIN_PROBES:
         return False
-    blocks = [catalog.array(np.arange(first, first + probes)) for first in (0, period)]
+    blocks = [whole.array(np.arange(first, first + probes)) for first in (0, period)]
     flat = [each.reshape(probes, -1) for each in blocks if each is not None]
     if not flat:
         return False

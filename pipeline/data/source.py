@@ -1,12 +1,14 @@
-"""The two interfaces to a set of images.
+"""`Source`: an ordered set of images with their labels, groups and metadata.
 
-A format implements `Catalog`, which lists every sample at a location. The rest of the pipeline
-reads a `Source`: the samples that were selected from a catalog and checked.
+Each format implements it for all the samples at a location. Jobs read a `Subset` of those, which
+`selection.select_and_check` returns.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from PIL.Image import Image
 
 from pipeline.data.pixel_range import Extent
 from store.records import Metadata
-from store.stats.groups import Groups, groups_of_names, numbered_groups
+from store.stats.groups import NONE, Groups, groups_of_names, numbered_groups
 
 Indices = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
@@ -64,16 +66,80 @@ class ClassFolder(NamedTuple):
 
 
 class Source(ABC):
-    """An ordered, non-empty set of images. Several threads may read it at once."""
+    """An ordered, non-empty set of images. Several threads may read it at once.
 
-    name: str
+    A subclass implements `__len__`, `origin`, `pictures` and `digest`, and sets the attributes that
+    apply to it.
+    """
+
+    name: str = ""
     """The default dataset name."""
 
+    # One value for each sample
+
     labels: NDArray[np.int64] | None = None
-    """A class index for each sample (`NO_LABEL` where unknown), or None for no labels."""
+    """Class indices, with `NO_LABEL` where unknown. Before selection, also `OOD_MARK`."""
+
+    metadata: Metadata = MappingProxyType({})
+    """Other columns that describe the samples, from a table or from subfolder names."""
+
+    group_keys: Sequence[object] | None = None
+    """The values of `group_column`, such as `video_id`."""
+
+    listed_groups: Groups | None = None
+    """Groups that replace all others, as from an `only=` file."""
+
+    origins: Sequence[str] | None = None
+    """Sample names that replace those of `origin` in subsets."""
+
+    original: Callable[[int], Image | None] | None = None
+    """Returns a sample's image before a torch dataset's transform, if that is available."""
+
+    # Labels
 
     classes: tuple[str, ...] | None = None
     """The names that `labels` index, or None where the labels are bare numbers."""
+
+    class_folder: ClassFolder | None = None
+    """Set if the classes were taken from subfolders by default."""
+
+    labels_file: str | None = None
+    """The metadata file that gave a folder's labels, if it was used by default."""
+
+    label_error: str | None = None
+    """Why the labels cannot be trusted. Only jobs that use labels raise it."""
+
+    label_notes: tuple[str, ...] = ()
+    """Notes on labels that seem to be there and were not read. Selection adds them to `notes`."""
+
+    ood_marks: int = 0
+    """How many selected samples have a negative (OOD) label among class labels."""
+
+    # Groups
+
+    group_column: str | None = None
+
+    together: str | None = None
+    """The value of `together=`."""
+
+    # Pixels
+
+    extent: Extent | None = None
+    """The min and max of checked images with over 8 bits. Selection clears it under `range=`."""
+
+    fixed_inputs: FixedInputs | None = None
+    """Set if the samples are a torch dataset's float tensors."""
+
+    hides_originals: bool = False
+    """Whether the samples may have been transformed and the originals are unavailable."""
+
+    is_random: bool = False
+    """Whether a torch dataset gave different images when read twice (random augmentation)."""
+
+    forkable: bool = True
+    """Whether a forked process can read it, because it needs only Pillow and NumPy."""
+
+    # Messages
 
     skipped: tuple[tuple[str, str], ...] = ()
     """(name, reason) for each unreadable image that was left out."""
@@ -84,79 +150,11 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()
     """Problems with the data. Jobs pass each to `Progress.warn`, as a `DataWarning`."""
 
-    independent = False
-    """Whether `groups` is complete, as with `::together=none`, so no others are searched for."""
-
-    extent: Extent | None = None
-    """The min and max of images with over 8 bits, if the source gives no `range=`."""
-
-    in_memory = False
+    in_memory: bool = False
     """Whether it was passed as a Python object, so that remedies must be worded as dict keys."""
-
-    fixed_inputs: FixedInputs | None = None
-    """Set if the samples are a torch dataset's float tensors."""
-
-    original: Callable[[int], Image | None] | None = None
-    """Returns a sample's image before a torch dataset's transform, if that is available."""
-
-    hides_originals = False
-    """Whether the samples may have been transformed and the originals are unavailable."""
-
-    is_random = False
-    """Whether a torch dataset gave different images when read twice (random augmentation)."""
-
-    forkable = False
-    """Whether a forked process can read it, because it needs only Pillow and NumPy."""
-
-    label_error: str | None = None
-    """Why the labels cannot be trusted. Only jobs that use labels raise it."""
-
-    label_notes: tuple[str, ...] = ()
-    """The `notes` that explain why labels are missing."""
-
-    ood_marks = 0
-    """How many samples have a negative (OOD) label, in a source that also has class labels."""
-
-    class_folder: ClassFolder | None = None
-    """Set if the classes were taken from subfolders by default."""
-
-    group_column: str | None = None
-    """The table column that `group_names` come from."""
-
-    labels_file: str | None = None
-    """The metadata file that gave a folder's labels, if it was used by default."""
-
-    @property
-    def input_shape(self) -> tuple[int, int, int] | None:
-        """The height, width and channels of `fixed_inputs`."""
-        fixed = self.fixed_inputs
-        return None if fixed is None else (*fixed.shape, fixed.channels)
-
-    @property
-    def groups(self) -> NDArray[np.int64] | None:
-        """A group number for each sample. Dependent ones, such as a video's frames, share it."""
-        return None
-
-    @property
-    def group_names(self) -> Sequence[str] | None:
-        """Each sample's group key ('' for none), which can be compared between sources.
-
-        It is the value of a group column such as `patient_id`, or a digest of the sample's video.
-        """
-        return None
-
-    @property
-    def metadata(self) -> Metadata:
-        """Other columns that describe the samples, from a table or from subfolder names."""
-        return {}
 
     @abstractmethod
     def __len__(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """A hash of the images' content and order. Paths, times and labels don't affect it."""
 
     @abstractmethod
     def origin(self, index: int) -> str:
@@ -167,16 +165,16 @@ class Source(ABC):
         """Decode samples one at a time, as upright 8-bit RGB images at their original size."""
 
     @abstractmethod
+    def digest(self, indices: Indices) -> str:
+        """Hash the content and order of checked samples, but not their paths, times or labels."""
+
+    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
+        """Map each unreadable sample to the reason. Unless `decode`, only cheap checks run."""
+        return {}
+
     def previews(self, indices: Indices) -> Iterator[Image]:
         """Like `pictures`, but possibly downscaled where that is faster to decode."""
-
-    @abstractmethod
-    def subset(self, indices: Indices) -> "Source":
-        """A source of some of the samples. They are not checked again."""
-
-    def with_groups(self, groups: NDArray[np.int64]) -> "Source":
-        """The same samples with these groups. No further groups are searched for."""
-        raise NotImplementedError
+        return self.pictures(indices)
 
     def array(self, indices: Indices) -> Pixels | None:
         """The images as one (N, H, W, 3) array if the source stores them so, else None."""
@@ -186,98 +184,100 @@ class Source(ABC):
         """(N, H, W, 3) network inputs that skip preprocessing: generated sets and float tensors."""
         return None
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """The `digest` of all the samples."""
+        return self.digest(np.arange(len(self)))
+
+    @property
+    def input_shape(self) -> tuple[int, int, int] | None:
+        """The height, width and channels of `fixed_inputs`."""
+        fixed = self.fixed_inputs
+        return None if fixed is None else (*fixed.shape, fixed.channels)
+
+    @property
+    def groups(self) -> Groups | None:
+        """A group number for each sample. Dependent ones, such as a video's frames, share it."""
+        if self.listed_groups is not None:
+            return numbered_groups(self.listed_groups.tolist())
+        if self.group_keys is not None:
+            return numbered_groups(self.group_keys)
+        return groups_of_names(list(map(self.origin, range(len(self)))), self.together)
+
+    @property
+    def group_names(self) -> Sequence[str] | None:
+        """Each sample's group key ('' for none), which can be compared between sources."""
+        if self.group_keys is None:
+            return None
+        return ["" if key is None else printable(str(key)) for key in self.group_keys]
+
+    @property
+    def independent(self) -> bool:
+        """Whether `groups` is complete, so that no others are searched for."""
+        return self.together == NONE or self.listed_groups is not None
+
+    def name_of(self, index: int) -> str:
+        """The `origin` that a sample has in a subset."""
+        return printable(self.origin(index) if self.origins is None else self.origins[index])
+
+    def subset(self, indices: Indices) -> "Source":
+        """A source of some of the samples. They are not checked again."""
+        return Subset(self, indices)
+
+    def with_groups(self, groups: Groups) -> "Source":
+        """The same samples with these groups. No further groups are searched for."""
+        grouped = copy(self)
+        grouped.listed_groups = groups
+        return grouped
+
+
+class Subset(Source):
+    """Some samples of another source, renumbered from 0."""
+
+    def __init__(self, whole: Source, indices: Indices) -> None:
+        for attribute in Source.__annotations__:
+            setattr(self, attribute, getattr(whole, attribute))
+        self._whole, self._indices = whole, indices
+        self.skipped, self.origins = (), None
+        rows = indices.tolist()
+        columns = {key: [texts[row] for row in rows] for key, texts in whole.metadata.items()}
+        self.metadata = {key: texts for key, texts in columns.items() if any(texts)}
+        if whole.labels is not None:
+            self.labels = whole.labels[indices]
+        if whole.group_keys is not None:
+            self.group_keys = [whole.group_keys[row] for row in rows]
+        if whole.listed_groups is not None:
+            self.listed_groups = whole.listed_groups[indices]
+        if (original := whole.original) is not None:
+            self.original, self.forkable = lambda index: original(rows[index]), False
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def origin(self, index: int) -> str:
+        return self._whole.name_of(int(self._indices[index]))
+
+    def pictures(self, indices: Indices) -> Iterator[Image]:
+        return self._whole.pictures(self._indices[indices])
+
+    def digest(self, indices: Indices) -> str:
+        return self._whole.digest(self._indices[indices])
+
+    def previews(self, indices: Indices) -> Iterator[Image]:
+        return self._whole.previews(self._indices[indices])
+
+    def array(self, indices: Indices) -> Pixels | None:
+        return self._whole.array(self._indices[indices])
+
+    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
+        return self._whole.inputs(self._indices[indices], shape)
+
+    @property
+    def group_names(self) -> list[str] | None:
+        names = None if self.together == NONE else self._whole.group_names
+        return None if names is None else [names[row] for row in self._indices.tolist()]
+
 
 def printable(name: str) -> str:
     """Escape the bytes of a file name that are not UTF-8, so that it can be stored."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-class Catalog(ABC):
-    """Every sample at a location, listed but not yet checked. Each format implements it.
-
-    A subclass needs `__len__`, `origin`, `pictures` and `digest`. Attributes and methods that
-    `Source` also has mean the same here.
-    """
-
-    labels: NDArray[np.int64] | None = None
-    """Unlike `Source.labels`, these distinguish `OOD_MARK` from `NO_LABEL`."""
-
-    classes: tuple[str, ...] | None = None
-
-    skipped: tuple[tuple[str, str], ...] = ()
-    """(name, reason) for each unreadable file whose samples could not even be counted."""
-
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    """Notes and warnings are complete only after `check` has run."""
-
-    label_notes: tuple[str, ...] = ()
-    """Notes on labels that seem to be there and were not read."""
-
-    origins: Sequence[str] | None = None
-    """Sample names that override `origin`."""
-
-    fixed_inputs: FixedInputs | None = None
-    original: Callable[[int], Image | None] | None = None
-    hides_originals = False
-    is_random = False
-    forkable = True
-    label_error: str | None = None
-    class_folder: ClassFolder | None = None
-    labels_file: str | None = None
-
-    extent: Extent | None = None
-    """The min and max of the checked samples that have over 8 bits, if any do."""
-
-    metadata: Metadata = MappingProxyType({})
-
-    group_column: str | None = None
-    group_keys: Sequence[object] | None = None
-    """Each sample's value in a column such as `video_id`, or the one that `together=` names."""
-
-    listed_groups: Groups | None = None
-    """The groups listed in an `only=` file. They replace all others."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def origin(self, index: int) -> str: ...
-
-    def name_of(self, index: int) -> str:
-        """A sample's name in the `source` column and in messages."""
-        return self.origin(index) if self.origins is None else self.origins[index]
-
-    def groups(self, indices: Indices, together: str | None) -> Groups | None:
-        """Group numbers for these samples, from a column or else from their names."""
-        if self.listed_groups is not None:
-            return numbered_groups(self.listed_groups[indices].tolist())
-        if self.group_keys is not None:
-            return numbered_groups([self.group_keys[index] for index in indices.tolist()])
-        return groups_of_names([self.name_of(index) for index in indices.tolist()], together)
-
-    def group_names(self, indices: Indices) -> list[str] | None:
-        if self.group_keys is None:
-            return None
-        keys = (self.group_keys[index] for index in indices.tolist())
-        return ["" if key is None else printable(str(key)) for key in keys]
-
-    @abstractmethod
-    def pictures(self, indices: Indices) -> Iterator[Image]: ...
-
-    @abstractmethod
-    def digest(self, indices: Indices) -> str:
-        """Hash the content of samples that passed `check`. It becomes `Source.fingerprint`."""
-
-    def check(self, indices: Indices, decode: bool) -> dict[int, str]:
-        """Map each unreadable sample to the reason. Unless `decode`, only cheap checks run."""
-        return {}
-
-    def previews(self, indices: Indices) -> Iterator[Image]:
-        return self.pictures(indices)
-
-    def array(self, indices: Indices) -> Pixels | None:
-        return None
-
-    def inputs(self, indices: Indices, shape: Shape) -> NDArray[np.float32] | None:
-        return None

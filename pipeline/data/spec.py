@@ -1,9 +1,10 @@
 """`SourceSpec`: a parsed SOURCE, `LOCATION[::option=value]...`. Parsing reads no image."""
 
 import difflib
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.data.array_files import map_idx, map_npy
+from pipeline.data.concatenation import Concatenation
 from pipeline.data.formats import Format, all_formats
 from pipeline.data.formats.folders import DIRECTORY
 from pipeline.data.labels import Labelling, labels_from_array
@@ -27,7 +29,8 @@ from pipeline.data.options import (
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
-from pipeline.data.tables import read_lines, unquoted
+from pipeline.data.tables import read_json, read_lines, unquoted
+from store.db.files import atomic_write, key
 from store.errors import UserError, unknown
 
 T = TypeVar("T")
@@ -76,15 +79,13 @@ class SourceSpec:
         options give no pixel range.
         """
         pixel_range = self.options.range or (default_range and default_range.as_default())
-        catalog = self.format.open(self.location, replace(self.options, range=pixel_range))
+        whole = self.format.open(self.location, replace(self.options, range=pixel_range))
         if (labels := self.options.labels) is not None:
-            catalog.labels, catalog.classes = (
-                _read_labels(labels, len(catalog)) if isinstance(labels, Path) else (None, None)
+            whole.labels, whole.classes = (
+                _read_labels(labels, len(whole)) if isinstance(labels, Path) else (None, None)
             )
-            catalog.labels_file = catalog.label_error = catalog.class_folder = None
-        return select_and_check(
-            catalog, self.name, str(self.location), self.options, skip_unreadable
-        )
+            whole.labels_file = whole.label_error = whole.class_folder = None
+        return select_and_check(whole, self.name, str(self.location), self.options, skip_unreadable)
 
     def only(self, names: Path) -> "SourceSpec":
         """The samples that a JSON file names, replacing every other selection option."""
@@ -220,6 +221,8 @@ def _format_of(path: Path) -> Format:
         return DIRECTORY
     if not path.is_file():
         raise UserError(f"{path} is a broken link, a pipe or a device. Give a file or a folder.")
+    if path.suffix in _CONCATENATION.suffixes:
+        return _CONCATENATION
     if found := _BY_SUFFIX.get(path.suffix.lower()):
         return found
     for each in all_formats():
@@ -231,3 +234,33 @@ def _format_of(path: Path) -> Format:
         f"Cannot tell from its name what {path} holds. A source is a folder, an image, a video, "
         f"or an {', '.join(suffixes)} or IDX (*-ubyte, *.idx) file. Unpack an archive first."
     )
+
+
+# Several sources as one
+
+
+def save_concatenation(
+    parts: Sequence[SourceSpec], labels: Sequence[int], classes: Sequence[str], folder: Path
+) -> SourceSpec:
+    """Describe a `Concatenation` in a file in `folder`, and return that file as a SOURCE."""
+    # Relative paths keep working after the folder has moved.
+    texts = [str(part).replace(f"::only={folder}{os.sep}", "::only=") for part in parts]
+    content = {"parts": texts, "labels": labels, "classes": classes}
+    path = folder / f"combined-{key(content)}{_CONCATENATION.suffixes[0]}"
+    with atomic_write(path) as unfinished:
+        unfinished.write_text(json.dumps(content), encoding="utf-8")
+    stated = next((part.options.range for part in parts if part.options.range), None)
+    return SourceSpec(_CONCATENATION, path, Options(range=stated))
+
+
+def _open_concatenation(path: Path, options: Options) -> Source:
+    saved, parts = read_json(path), []
+    for text in saved["parts"]:
+        part = parse_source(text, path.parent)
+        if part.options.range == options.range:  # so that the whole is checked against it, once
+            part = replace(part, options=replace(part.options, range=None))
+        parts.append(part.open(default_range=options.range))
+    return Concatenation(parts, saved["labels"], saved["classes"])
+
+
+_CONCATENATION = Format("several sources", _open_concatenation, (".sources",))

@@ -32,7 +32,7 @@ from pipeline.data.samples import (
     samples_of,
     samples_of_batch,
 )
-from pipeline.data.source import Catalog
+from pipeline.data.source import Source
 from store.errors import UserError, listed
 
 _REREAD_SAMPLES = 24
@@ -44,7 +44,7 @@ _FILE_LISTS = ("samples", "imgs", "_samples", "_image_files", "_images", "paths"
 
 def open_dataset(
     given: Any, name: str, layout: str | None, stated: PixelRange | None, originals: bool
-) -> Catalog:
+) -> Source:
     """Read a dataset, a loader or another iterable. Float tensors are taken as network inputs.
 
     With `originals`, samples are identified by their images before the dataset's transform.
@@ -70,40 +70,40 @@ def open_dataset(
     whole, numbers = _without_subsets(dataset, indices or [])
     with _seeded(0):
         read = samples() if indices is not None else _limit_stream(samples(), dataset, name)
-        catalog = SpooledImages(read, name, layout, stated, floats_are_inputs=True, numbers=numbers)
+        source = SpooledImages(read, name, layout, stated, floats_are_inputs=True, numbers=numbers)
     with _seeded(1):
         again = [] if isinstance(given, Iterator) else list(islice(samples(), _REREAD_SAMPLES))
-    first = catalog.digests
-    second = [catalog.digest_of(sample) for sample in again]
+    first = source.digests
+    second = [source.digest_of(sample) for sample in again]
     if second != first[: len(second)]:
         if indices is not None or not set(second) <= set(first):
-            catalog.is_random = True
+            source.is_random = True
             notes.append(f"{name} has random augmentation. It is read once, with a fixed seed.")
         if indices is None:  # it shuffles itself, so sort by content for a stable order
-            catalog.keep(sorted(range(len(first)), key=first.__getitem__))
+            source.keep(sorted(range(len(first)), key=first.__getitem__))
     if indices is None and is_loader:
-        notes += _drop_worker_duplicates(catalog, given.num_workers, name)
-    catalog.notes += tuple(notes)
-    if len(numbers) != len(catalog):
+        notes += _drop_worker_duplicates(source, given.num_workers, name)
+    source.notes += tuple(notes)
+    if len(numbers) != len(source):
         numbers = []  # it is a stream, its items are batches, or the collation left some out
-    match_targets = _labels_match_targets(catalog.labels, whole, numbers)
+    match_targets = _labels_match_targets(source.labels, whole, numbers)
     in_doubt = is_loader and numbers and not match_targets
-    if in_doubt and indices and not _keeps_order(given, indices, catalog, name):
+    if in_doubt and indices and not _keeps_order(given, indices, source, name):
         numbers = []
-    if catalog.labels is not None and catalog.classes is None:
+    if source.labels is not None and source.classes is None:
         if isinstance(whole, data.ConcatDataset):
-            _merge_classes(catalog, whole, numbers, name)
+            _merge_classes(source, whole, numbers, name)
         elif names := _names_of_labels(whole, match_targets):
-            catalog.classes = names if catalog.labels.max() < len(names) else None
+            source.classes = names if source.labels.max() < len(names) else None
     if numbers:
         found = _Originals(whole, numbers)
-        catalog.origins = catalog.origins or found.names()
-        catalog.original = found.reader(stated) if originals else None
-    elif indices and catalog.origins is None:
-        catalog.origins = [f"{name} as read[{row}]" for row in range(len(catalog))]
-    is_plain = _has_no_transform(whole) and catalog.fixed_inputs is None
-    catalog.hides_originals = catalog.original is None and not is_plain
-    return catalog
+        source.origins = source.origins or found.names()
+        source.original = found.reader(stated) if originals else None
+    elif indices and source.origins is None:
+        source.origins = [f"{name} as read[{row}]" for row in range(len(source))]
+    is_plain = _has_no_transform(whole) and source.fixed_inputs is None
+    source.hides_originals = source.original is None and not is_plain
+    return source
 
 
 def _is_map_style(dataset: Any) -> bool:
@@ -145,9 +145,9 @@ def _limit_stream(samples: Iterator[Sample], dataset: Any, name: str) -> Iterato
         yield sample
 
 
-def _drop_worker_duplicates(catalog: SpooledImages, workers: int, name: str) -> list[str]:
+def _drop_worker_duplicates(source: SpooledImages, workers: int, name: str) -> list[str]:
     """Drop the copies made when each worker runs the whole of an unsharded `IterableDataset`."""
-    digests = catalog.digests
+    digests = source.digests
     counts = Counter(digests)
     if workers < 2 or any(count % workers for count in counts.values()):
         return []
@@ -156,7 +156,7 @@ def _drop_worker_duplicates(catalog: SpooledImages, workers: int, name: str) -> 
         if counts[digest]:
             counts[digest] -= workers
             rows.append(row)
-    catalog.keep(rows)
+    source.keep(rows)
     return [f"Each of the {workers} workers of {name} gave every sample. Each is taken once."]
 
 
@@ -168,15 +168,15 @@ def _without_subsets(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
     return dataset, indices
 
 
-def _keeps_order(loader: Any, indices: list[Any], catalog: SpooledImages, name: str) -> bool:
+def _keeps_order(loader: Any, indices: list[Any], source: SpooledImages, name: str) -> bool:
     """Whether a loader's `collate_fn` keeps the order of the samples in a batch."""
     if loader.collate_fn in (data.default_collate, data.default_convert):
         return True
     count = min(loader.batch_size or _REREAD_SAMPLES, len(indices))
     with _seeded(1):
         turned = list(_read_loader(loader, [*indices[1:count], indices[0]], name))
-    first, *rest = catalog.digests[:count]
-    return list(map(catalog.digest_of, turned)) == [*rest, first]
+    first, *rest = source.digests[:count]
+    return list(map(source.digest_of, turned)) == [*rest, first]
 
 
 # Class names
@@ -208,9 +208,9 @@ def _parts(dataset: Any) -> list[Any]:
     return [dataset]
 
 
-def _merge_classes(catalog: Catalog, whole: Any, numbers: list[Any], name: str) -> None:
+def _merge_classes(source: Source, whole: Any, numbers: list[Any], name: str) -> None:
     """Renumber a ConcatDataset's labels by class name, since each part counts its own from 0."""
-    labels = catalog.labels
+    labels = source.labels
     assert labels is not None
     rows, indices = defaultdict(list), defaultdict(list)
     for row, number in enumerate(numbers):
@@ -229,16 +229,16 @@ def _merge_classes(catalog: Catalog, whole: Any, numbers: list[Any], name: str) 
         return  # the caller has renumbered the others to fit, as with a `target_transform`
     fit = all(labels[rows[key] or ...].max() < len(own) for key, own in names.items() if own)
     if unnamed or not fit or (len(named) > 1 and not numbers):
-        catalog.label_error = (
+        source.label_error = (
             f"The parts of {name} may number their classes differently, and not all its labels "
             f"can be traced to class names such as {listed(named[0], 3)}. Give each part its own "
             "`classes` and use the default collate_fn. If the numbers agree, name them with "
             "dict(images=..., classes=[...])."
         )
         return
-    catalog.classes = named[0] if len(named) == 1 else tuple(sorted(set().union(*named)))
+    source.classes = named[0] if len(named) == 1 else tuple(sorted(set().union(*named)))
     if len(named) > 1:
-        position = {each: index for index, each in enumerate(catalog.classes)}
+        position = {each: index for index, each in enumerate(source.classes)}
         for key, own in names.items():
             labelled = np.array(rows[key])[labels[rows[key]] >= 0]
             labels[labelled] = np.array([position[each] for each in own or ()])[labels[labelled]]

@@ -1,6 +1,6 @@
 """Source formats, one in each file of this package.
 
-To add a format, write a module here with a `Catalog` that lists and decodes its samples, and a
+To add a format, write a module here with a `Source` that lists and decodes its samples, and a
 module-level `Format` that declares it. Nothing else needs to change: `all_formats` finds it.
 """
 
@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from pipeline.data.options import Options
-from pipeline.data.source import Catalog
+from pipeline.data.source import Source
 
 _OF_ALL = ("classes", "exclude", "sample", "part", "seed", "group", "labels", "rows", "only")
 _OF_FILES = ("range", "bits", "together", "cut-groups")
@@ -27,7 +27,7 @@ class Format:
 
     description: str
     """Its name in messages, such as "an .npy array"."""
-    open: Callable[[Any, Options], Catalog]
+    open: Callable[[Any, Options], Source]
     """Lists the samples at a location."""
     suffixes: tuple[str, ...] = ()
     """The extensions of its files, in lower case and with the dot."""

@@ -25,7 +25,7 @@ from pipeline.data.pixel_range import (
     measure,
     to_uint8,
 )
-from pipeline.data.source import Catalog, Indices, Pixels
+from pipeline.data.source import Indices, Pixels, Source
 from store.errors import UserError, listed, unknown
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
@@ -46,7 +46,7 @@ class FloatRangeError(UserError):
         self.cause = cause
 
 
-class ArrayImages(Catalog):
+class ArrayImages(Source):
     """The images of an array, converted to 8-bit RGB one batch at a time."""
 
     def __init__(
@@ -160,28 +160,28 @@ def _only_layout(shape: tuple[int, ...], where: str) -> str:
 # Array files
 
 
-def open_idx(path: Path, options: Options) -> Catalog:
+def open_idx(path: Path, options: Options) -> Source:
     """Open an IDX file, with labels from a sibling file that is named as in MNIST."""
     values = map_idx(path)
     layout = options.layout or ("nhw" if values.ndim == 3 else None)
-    catalog = ArrayImages(values, path, layout, options.range)
+    source = ArrayImages(values, path, layout, options.range)
     plain = path.name.removesuffix(".gz")
     if options.labels is None and "images" in plain:
         name = re.sub(r"idx\d", "idx1", plain.replace("images", "labels"))
         for sibling in (path.with_name(name), path.with_name(f"{name}.gz")):
             if sibling.is_file():
                 labels = map_idx(sibling, MAX_LABEL_BYTES)
-                catalog.labels, _ = labels_from_array(labels, len(catalog), str(sibling))
+                source.labels, _ = labels_from_array(labels, len(source), str(sibling))
                 break
-    return catalog
+    return source
 
 
-def _open_npy(path: Path, options: Options) -> Catalog:
+def _open_npy(path: Path, options: Options) -> Source:
     """The images of an .npy file."""
     return ArrayImages(map_npy(path), path, options.layout, options.range)
 
 
-def _open_npz(path: Path, options: Options) -> Catalog:
+def _open_npz(path: Path, options: Options) -> Source:
     """Open an .npz archive, with its labels, class names and groups."""
     keys = npz_keys(path)
     key = options.key or _first_key(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
@@ -196,25 +196,25 @@ def _open_npz(path: Path, options: Options) -> Catalog:
     labels = map_npz(path, label_key, MAX_LABEL_BYTES) if label_key else None
     values = map_npz(path, key)
     one_label_each = values.ndim == 3 and labels is not None and labels.shape == values.shape[:1]
-    catalog = ArrayImages(
+    source = ArrayImages(
         values, path, options.layout or ("nhw" if one_label_each else None), options.range
     )
     if labels is not None:
         class_key = _first_key(keys, _CLASS_KEYS)
         names = map_npz(path, class_key, MIB * 16) if class_key else None
-        catalog.labels, catalog.classes = labels_from_array(
-            labels, len(catalog), str(path), None if names is None else texts_of(names)
+        source.labels, source.classes = labels_from_array(
+            labels, len(source), str(path), None if names is None else texts_of(names)
         )
     elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
-        catalog.label_notes = (
+        source.label_notes = (
             f"{path} is read without labels, since no array is named 'labels'. They may be in: "
             f"{listed(others)}. Save them under that name, or add ::labels=none.",
         )
     if grouping := group_column([each for each in keys if each != key], options.together, path):
         groups = map_npz(path, grouping, MAX_LABEL_BYTES)
-        if groups.size == len(catalog):
-            catalog.group_column, catalog.group_keys = grouping, group_keys(texts_of(groups))
-    return catalog
+        if groups.size == len(source):
+            source.group_column, source.group_keys = grouping, group_keys(texts_of(groups))
+    return source
 
 
 def _is_label_key(name: str, image_key: str) -> bool:

@@ -27,7 +27,7 @@ from pipeline.data.formats.video import VideoFrames
 from pipeline.data.labels import Labelling, LabelTexts, labels_from_names
 from pipeline.data.masks import find_masks
 from pipeline.data.options import Options
-from pipeline.data.source import Catalog, ClassFolder
+from pipeline.data.source import ClassFolder, Source
 from pipeline.data.tables import NoHeaderError
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL
@@ -40,7 +40,7 @@ _TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 _MAX_TABLES_TRIED = 8
 
 
-def open_folder(folder: Path, options: Options) -> Catalog:
+def open_folder(folder: Path, options: Options) -> Source:
     """List the images, video frames or table rows under a folder, sorted by relative path."""
     entries = sorted(walk(folder))
     found: dict[str, list[str]] = {}
@@ -64,23 +64,23 @@ def open_folder(folder: Path, options: Options) -> Catalog:
     labels, classes = _subfolder_labels(paths, entries, depth)
     if labels is None and level is not None:
         raise UserError(f"{folder} has no subfolders at level {level + 1}. Drop label-column=.")
-    catalog: Catalog
+    source: Source
     if media == "videos":
-        catalog = VideoFrames(folder, paths, options.every, options.range)
-        labels = None if labels is None else labels[catalog.videos]
-        catalog.metadata = subfolder_metadata([paths[video] for video in catalog.videos])
+        source = VideoFrames(folder, paths, options.every, options.range)
+        labels = None if labels is None else labels[source.videos]
+        source.metadata = subfolder_metadata([paths[video] for video in source.videos])
     else:
-        catalog = ImageFiles(folder, paths, stated=options.range)
-        catalog.metadata = subfolder_metadata(paths)
-    catalog.labels, catalog.classes = labels, classes
-    catalog.notes += tuple(notes)
+        source = ImageFiles(folder, paths, stated=options.range)
+        source.metadata = subfolder_metadata(paths)
+    source.labels, source.classes = labels, classes
+    source.notes += tuple(notes)
     if level is None:
-        catalog.class_folder = ClassFolder(folder.joinpath(*paths[0].split("/")[:depth]), depth)
+        source.class_folder = ClassFolder(folder.joinpath(*paths[0].split("/")[:depth]), depth)
     else:  # a metadata file may still give groups, but no labels
         options = replace(options, labels="none", label_column=None)
     if media == "images":
-        _apply_metadata_files(catalog, folder, paths, entries, options)
-    return catalog
+        _apply_metadata_files(source, folder, paths, entries, options)
+    return source
 
 
 def mixes_media(folder: Path) -> bool:
@@ -149,7 +149,7 @@ def _folder_at(path: str, depth: int) -> str:
 
 
 def _apply_metadata_files(
-    catalog: Catalog, folder: Path, paths: list[str], entries: list[str], options: Options
+    source: Source, folder: Path, paths: list[str], entries: list[str], options: Options
 ) -> None:
     """Add labels and groups from files such as `metadata.csv`, as Hugging Face uses them.
 
@@ -157,7 +157,7 @@ def _apply_metadata_files(
     """
     files = [entry for entry in entries if _METADATA.fullmatch(entry)]
     asked = options.column or options.label_column
-    has_classes = len(catalog.classes or ()) > 1
+    has_classes = len(source.classes or ()) > 1
     if not files:
         if asked:
             name = "column" if options.column else "label-column"
@@ -166,29 +166,29 @@ def _apply_metadata_files(
                 "Drop it."
             )
         if options.labels is None and not has_classes:
-            catalog.label_notes = tuple(_unused_table_notes(folder, paths, entries))[:1]
+            source.label_notes = tuple(_unused_table_notes(folder, paths, entries))[:1]
         return
     where = folder / files[0]
     try:
-        found = _read_metadata_files(catalog, folder, paths, files, options)
+        found = _read_metadata_files(source, folder, paths, files, options)
         labels, classes = found.labelling(where)
     except UserError as error:
         if asked or options.together not in (None, VIDEO, FOLDER, NONE):
             raise
         if isinstance(error, NoHeaderError):
-            catalog.notes += (f"{where} is not used, since it has no column of file names.",)
+            source.notes += (f"{where} is not used, since it has no column of file names.",)
         else:  # it may hold the labels, or groups such as patients
-            catalog.label_error = f"{error} Or move {where} out of the folder."
+            source.label_error = f"{error} Or move {where} out of the folder."
         return
     if asked or not has_classes:
-        catalog.label_notes, catalog.label_error = found.notes, found.error
+        source.label_notes, source.label_error = found.notes, found.error
         if labels is not None:
-            catalog.labels, catalog.classes, catalog.class_folder = labels, classes, None
-            catalog.labels_file = None if asked else str(where)
-    elif labels is not None and catalog.class_folder and _labels_disagree(catalog, found):
-        catalog.label_error = (
+            source.labels, source.classes, source.class_folder = labels, classes, None
+            source.labels_file = None if asked else str(where)
+    elif labels is not None and source.class_folder and _labels_disagree(source, found):
+        source.label_error = (
             f"The subfolders of {folder} and {files[0]} give different labels. Choose with "
-            f"::label-column={folder_key(catalog.class_folder.depth)} for the subfolders, or "
+            f"::label-column={folder_key(source.class_folder.depth)} for the subfolders, or "
             f"::label-column={found.column} for the table."
         )
 
@@ -198,9 +198,9 @@ def _normalised_path(path: str) -> str:
 
 
 def _read_metadata_files(
-    catalog: Catalog, folder: Path, paths: list[str], files: list[str], options: Options
+    source: Source, folder: Path, paths: list[str], files: list[str], options: Options
 ) -> LabelTexts:
-    """Return the labels that `files` give to `paths`, and add other columns to the catalog."""
+    """Return the labels that `files` give to `paths`, and add other columns to the source."""
     texts: dict[str, str] = {}
     groups: dict[str, str | None] = {}
     others: dict[str, dict[str, str]] = {}
@@ -220,7 +220,7 @@ def _read_metadata_files(
             others.setdefault(name, {}).update(zip(keys, cells, strict=True))
         if listing.groups is not None:
             groups |= zip(keys, listing.groups, strict=True)
-            catalog.group_column = listing.group_column
+            source.group_column = listing.group_column
         if listing.labels.texts is not None:
             classes.add(listing.labels.classes)
             for key, text in zip(keys, listing.labels.texts, strict=True):
@@ -228,9 +228,9 @@ def _read_metadata_files(
                     raise UserError(f"{path} gives {key} two labels. Keep one.")
     keys = [_normalised_path(path) for path in paths]
     columns = {name: [cells.get(key, "") for key in keys] for name, cells in others.items()}
-    catalog.metadata = {**catalog.metadata, **columns}
+    source.metadata = {**source.metadata, **columns}
     if groups:
-        catalog.group_keys = [groups.get(key) for key in keys]
+        source.group_keys = [groups.get(key) for key in keys]
     if error or not texts:
         return LabelTexts(notes=tuple(notes), error=error)
     if unlisted := [key for key in keys if key not in texts]:
@@ -247,12 +247,12 @@ def _read_metadata_files(
     return LabelTexts([texts.get(key, "") for key in keys], order, tuple(notes), column=column)
 
 
-def _labels_disagree(catalog: Catalog, found: LabelTexts) -> bool:
+def _labels_disagree(source: Source, found: LabelTexts) -> bool:
     """Whether the table and the class subfolders assign the images to different classes."""
-    classes = catalog.classes or ()
+    classes = source.classes or ()
     if split_names(classes):
         return False  # split folders such as train/ and test/ raise later, if labels are used
-    folders = np.asarray(catalog.labels).tolist()
+    folders = np.asarray(source.labels).tolist()
     pairs = {
         (classes[label] if label != NO_LABEL else "", text)
         for label, text in zip(folders, found.texts or (), strict=True)

@@ -13,7 +13,7 @@ from PIL import Image
 from pipeline.data.formats import Format
 from pipeline.data.formats.arrays import ArrayImages
 from pipeline.data.options import Options
-from pipeline.data.source import Catalog, Indices, Shape
+from pipeline.data.source import Indices, Shape, Source
 
 Floats = NDArray[np.float32]
 
@@ -77,7 +77,7 @@ _INPUTS: dict[str, Callable[[Generator, Shape], Floats]] = {
 _PICTURES = {"noise": _noise, "photo-patches": _photo_patch}
 
 
-class _GeneratedImages(Catalog):
+class _GeneratedImages(Source):
     """A synthetic set. Each sample has its own seed, so it is the same for any count or batch."""
 
     def __init__(self, name: str, options: Options) -> None:
@@ -115,15 +115,15 @@ class _GeneratedImages(Catalog):
         return (np.random.default_rng([stream, index, self._seed]) for index in indices.tolist())
 
 
-def _open_digits(name: str, options: Options) -> Catalog:
+def _open_digits(name: str, options: Options) -> Source:
     """The 1,797 handwritten digits of scikit-learn, whose levels run from 0 to 16."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    catalog = ArrayImages(np.rint(digits.images * 255 / 16).astype(np.uint8), "digits", "nhw")
-    catalog.labels = digits.target.astype(np.int64)
-    catalog.classes = tuple("0123456789")
-    return catalog
+    source = ArrayImages(np.rint(digits.images * 255 / 16).astype(np.uint8), "digits", "nhw")
+    source.labels = digits.target.astype(np.int64)
+    source.classes = tuple("0123456789")
+    return source
 
 
 DIGITS = Format("the built-in digits", _open_digits, built_ins=("digits",))

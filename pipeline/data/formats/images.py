@@ -27,7 +27,7 @@ from pipeline.data.formats import Format
 from pipeline.data.options import Options
 from pipeline.data.pixel_range import Extent, PixelRange, combine_extents
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
-from pipeline.data.source import Catalog, Indices
+from pipeline.data.source import Indices, Source
 from store.errors import UserError, counted, listed
 from store.wording import option
 
@@ -48,8 +48,8 @@ _MAGIC_BYTES = re.compile(
 )
 
 
-class EncodedImages(Catalog):
-    """A catalog that checks, hashes and decodes encoded images. Subclasses supply the bytes."""
+class EncodedImages(Source):
+    """A source that checks, hashes and decodes encoded images. Subclasses supply the bytes."""
 
     def __init__(self, where: Path | str, stated: PixelRange | None) -> None:
         self._where, self._stated = where, stated
@@ -292,7 +292,7 @@ def _starts_as_image(folder: Path, name: str) -> bool:
 # A single image file as a source
 
 
-def _open_image(path: Path, options: Options) -> Catalog:
+def _open_image(path: Path, options: Options) -> Source:
     return ImageFiles(path.parent, [path.name], stated=options.range)
 
 

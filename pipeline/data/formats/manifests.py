@@ -29,7 +29,7 @@ from pipeline.data.labels import (
 )
 from pipeline.data.limits import MAX_CELLS, MAX_SAMPLES
 from pipeline.data.options import NotFoundError, Options
-from pipeline.data.source import Catalog
+from pipeline.data.source import Source
 from pipeline.data.tables import (
     NoHeaderError,
     Table,
@@ -95,7 +95,7 @@ def read_listing(path: Path, root: Path, options: Options, every_split: bool = F
     return replace(listing, paths=[files.path_of(name) for name in listing.paths])
 
 
-def _open_listing(path: Path, options: Options) -> Catalog:
+def _open_listing(path: Path, options: Options) -> Source:
     """The images that a list file or a manifest names, in its order."""
     root = options.root or path.parent
     listing = read_listing(path, root, options)
@@ -107,13 +107,13 @@ def _open_listing(path: Path, options: Options) -> Catalog:
             f"None of the files in {path} exists; the first would be {root / first}{tried}. "
             "Add ::root=FOLDER with the folder in which its paths start.",
         )
-    catalog = ImageFiles(root, listing.paths, path, options.range)
-    catalog.labels, catalog.classes = listing.labels.labelling(path)
-    catalog.label_notes, catalog.label_error = listing.labels.notes, listing.labels.error
-    catalog.notes = listing.notes
-    catalog.group_column, catalog.group_keys = listing.group_column, listing.groups
-    catalog.metadata = listing.metadata
-    return catalog
+    source = ImageFiles(root, listing.paths, path, options.range)
+    source.labels, source.classes = listing.labels.labelling(path)
+    source.label_notes, source.label_error = listing.labels.notes, listing.labels.error
+    source.notes = listing.notes
+    source.group_column, source.group_keys = listing.group_column, listing.groups
+    source.metadata = listing.metadata
+    return source
 
 
 def _is_image_name(text: str) -> bool:

@@ -34,7 +34,7 @@ from pipeline.data.limits import (
     in_units,
 )
 from pipeline.data.options import Options
-from pipeline.data.source import Catalog, Indices
+from pipeline.data.source import Indices, Source
 from pipeline.data.tables import cell_text, heading
 from store.errors import UserError, listed, unknown
 
@@ -296,7 +296,7 @@ def _check_sizes(metadata: Any, path: Path) -> None:
             )
 
 
-def _open_file(path: Path, options: Options) -> Catalog:
+def _open_file(path: Path, options: Options) -> Source:
     return ParquetImages(path.parent, [path.name], options)
 
 

@@ -15,7 +15,7 @@ from pipeline.data.formats.folders import open_folder
 from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_array, labels_from_names
 from pipeline.data.options import NotFoundError, Options
-from pipeline.data.source import Catalog
+from pipeline.data.source import Source
 from pipeline.data.tables import read_lines
 from store.errors import UserError
 
@@ -41,7 +41,7 @@ _SPLITS = {
 }
 
 
-def _open_split(name: str, options: Options) -> Catalog:
+def _open_split(name: str, options: Options) -> Source:
     """Open one split of a dataset, downloading it first if needed and allowed."""
     split = options.split or ""
     try:
@@ -54,11 +54,11 @@ def _open_split(name: str, options: Options) -> Catalog:
         found = _locate(name, options)
     if name in ("mnist", "fashion-mnist"):
         # Read here, since torchvision insists on all four files, unpacked, in its own layout.
-        catalog = open_idx(found, Options())
-        catalog.classes = (
-            None if catalog.labels is None else _DIGITS if name == "mnist" else _GARMENTS
+        source = open_idx(found, Options())
+        source.classes = (
+            None if source.labels is None else _DIGITS if name == "mnist" else _GARMENTS
         )
-        return catalog
+        return source
     if name == "dtd":
         return _open_dtd(found, split)
     with _failing(f"Cannot read {name} in {found.parent}", "Delete it and add ::download=yes"):
@@ -68,11 +68,11 @@ def _open_split(name: str, options: Options) -> Catalog:
     layout, labels, classes = (
         ("nchw", data.labels, _DIGITS) if name == "svhn" else ("nhwc", data.targets, data.classes)
     )
-    catalog = ArrayImages(data.data, f"{name}-{split}", layout)
-    catalog.labels, catalog.classes = labels_from_array(
-        np.asarray(labels), len(catalog), name, classes
+    source = ArrayImages(data.data, f"{name}-{split}", layout)
+    source.labels, source.classes = labels_from_array(
+        np.asarray(labels), len(source), name, classes
     )
-    return catalog
+    return source
 
 
 def _locate(name: str, options: Options) -> Path:
@@ -132,24 +132,24 @@ def _failing(what: str, remedy: str) -> Iterator[None]:
         raise UserError(f"{what}: {cause}. {remedy}.") from error
 
 
-def _open_dtd(images: Path, split: str) -> Catalog:
+def _open_dtd(images: Path, split: str) -> Source:
     if split == "all":
         return open_folder(images, Options())
     paths = [line for _, line in read_lines(images.parent / "labels" / f"{split}1.txt")]
-    catalog = ImageFiles(images, paths)
-    catalog.labels, catalog.classes = labels_from_names([path.split("/")[0] for path in paths])
-    return catalog
+    source = ImageFiles(images, paths)
+    source.labels, source.classes = labels_from_names([path.split("/")[0] for path in paths])
+    return source
 
 
-def _open_places(data: Any, images: Path) -> Catalog:
-    catalog = ImageFiles(
+def _open_places(data: Any, images: Path) -> Source:
+    source = ImageFiles(
         images, [Path(path).relative_to(images).as_posix() for path, _ in data.imgs]
     )
     # `data.classes` is sorted by name, which need not be the order that the labels index.
     classes = sorted(data.class_to_idx, key=data.class_to_idx.get)
     labels = np.array([-1 if label is None else label for label in data.targets])
-    catalog.labels, catalog.classes = labels_from_array(labels, len(catalog), str(images), classes)
-    return catalog
+    source.labels, source.classes = labels_from_array(labels, len(source), str(images), classes)
+    return source
 
 
 def _check_split(name: str, options: Options) -> None:

@@ -20,7 +20,7 @@ from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
 from pipeline.data.pixel_range import Extent, PixelRange, combine_extents, for_declared_bits
 from pipeline.data.prefetching import prefetch
-from pipeline.data.source import Catalog, Indices
+from pipeline.data.source import Indices, Source
 from store.errors import UserError, listed
 from store.stats.groups import VIDEO_SUFFIXES
 from store.wording import install_line
@@ -30,7 +30,7 @@ HELD_BYTES = 128 * MIB
 _MAX_OPEN_DECODERS = 3
 
 
-class VideoFrames(Catalog):
+class VideoFrames(Source):
     """Every `every`-th frame of each video, from its first."""
 
     videos: Indices
@@ -75,10 +75,11 @@ class VideoFrames(Catalog):
     def origin(self, index: int) -> str:
         return f"{self._paths[self.videos[index]]}[{self._numbers[index]}]"
 
-    def group_names(self, indices: Indices) -> list[str]:
+    @property
+    def group_names(self) -> list[str]:
         # Not the path: train/1.mp4 and test/1.mp4 are both "1.mp4" within their own sources.
         names = {video: f"video {each.digest.hex()[:12]}" for video, each in self._indexes.items()}
-        return [names[video] for video in self.videos[indices].tolist()]
+        return [names[video] for video in self.videos.tolist()]
 
     def check(self, indices: Indices, decode: bool) -> dict[int, str]:
         self._chosen = indices  # indexing has already decoded every frame
@@ -308,7 +309,7 @@ class Decoder:
         self._frames, self._next = self._container.decode(self._stream), 0
 
 
-def _open_video(path: Path, options: Options) -> Catalog:
+def _open_video(path: Path, options: Options) -> Source:
     return VideoFrames(path.parent, [path.name], options.every, options.range)
 
 
