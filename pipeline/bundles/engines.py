@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, Manifest, intact
 from pipeline.bundles.program import first_line
 from pipeline.models.engines.base import EquivalenceCheck, Runnable, batch_size_for, check_images
-from pipeline.models.engines.graphs import export_program, simplify_graph, to_layer_graph
+from pipeline.models.engines.graphs import fold_program
 from pipeline.models.engines.kernels import WINOGRAD_MIN_BATCH, fuse_layers
 from pipeline.models.engines.onnx import Session, converted_to_onnx, has_onnx
 from store.errors import UserError
@@ -35,19 +35,17 @@ def default_batch_size(manifest: Manifest, device: torch.device) -> int:
 
 
 def optimised(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> fx.GraphModule:
-    """Return the program simplified and, on the CPU, with fused layers, if its results hold.
+    """Return the program with fused (CPU) or folded layers, if that gives the same results.
 
     This is done at load time, since a rebuild reads the unfused weights from the file.
     """
     check = EquivalenceCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
 
-    def with_fused_layers() -> fx.GraphModule:
-        return fuse_layers(
-            to_layer_graph(simplify_graph(program)), default_batch_size(manifest, device)
-        )
+    def fused() -> fx.GraphModule:
+        return fuse_layers(fold_program(program), default_batch_size(manifest, device))
 
-    best = check.try_rewrite(with_fused_layers) if device.type == "cpu" else None
-    return best or check.try_rewrite(lambda: simplify_graph(program)) or program
+    best = check.try_rewrite(fused) if device.type == "cpu" else None
+    return best or check.try_rewrite(lambda: fold_program(program)) or program
 
 
 # ONNX
@@ -64,13 +62,9 @@ def require_onnx() -> None:
 
 
 def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> Runnable:
-    """Simplify the program, write it as ONNX, and return the file loaded in onnxruntime."""
+    """Write the program as ONNX, and return the file loaded in onnxruntime."""
     module = program.module()
     try:
-        if simple := EquivalenceCheck(module, *examples).try_rewrite(
-            lambda: simplify_graph(module)
-        ):
-            program = export_program(simple, examples)
         converted = converted_to_onnx(program, _input_names(len(examples)), _OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error

@@ -26,7 +26,8 @@ from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
 from pipeline.device import CPU, in_bfloat16, to_device
 from pipeline.models.engines.base import check_images
-from pipeline.models.engines.graphs import export_program, fold_if_equivalent
+from pipeline.models.engines.graphs import export_program
+from pipeline.models.engines.pytorch import TorchEngine
 from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network, Normalise, takes_channels_last
 from pipeline.scoring.outputs import by_backbone
@@ -65,7 +66,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.network, self.channels_last, self.mixed = network, channels_last, bfloat16
         # Folding layers changes bfloat16's rounding, so fold exactly as scoring did.
-        self.folded = fold_if_equivalent(network) if bfloat16 else None
+        self.folded = TorchEngine(network, True).module if bfloat16 else None
         self.places = list(places)
         """Its members' indices in the detector: first the network's, then each head's."""
         self.weights = nn.ParameterList(weight.float().clone() for weight, _ in heads)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.engines.base import Engine
-from pipeline.models.engines.selection import Workload, choose_engine
+from pipeline.models.engines.selection import choose_engine
 from pipeline.models.inspection import nondeterminism_error
 from pipeline.models.members import load_network, member_head
+from pipeline.progress import Progress
 from store.db.files import Files
 from store.records import Member
 
@@ -39,7 +40,7 @@ class Predictor(Protocol):
     def __call__(self, images: Tensor) -> dict[Output, Tensor]:
         """Map (N, C, H, W) inputs on the device to outputs with one row for each image.
 
-        Each row depends only on its own image. The predictor may overwrite `images`.
+        Each row depends only on its own image. The predictor must not modify `images`.
         """
 
 
@@ -49,46 +50,59 @@ class LinearHead(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, files: Files, run: str, member: Member) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        weights = member_head(files, run, member)
-        assert weights is not None, "only members with a linear head name a backbone"
         # Clone, so that the rest of the network's weights can be freed.
-        self.register_buffer("weight", weights[0].float().clone())
-        self.register_buffer("bias", weights[1].float().clone())
+        self.register_buffer("weight", weight.float().clone())
+        self.register_buffer("bias", bias.float().clone())
 
     def forward(self, features: Tensor) -> Tensor:
         return nn.functional.linear(features, self.weight, self.bias)
 
 
-class BackbonePredictor:
-    """Runs one network, and applies the heads of other members to its features."""
+class Backbone(nn.Module):
+    """Runs one network, and applies the heads of other members to its features.
+
+    It is the `Predictor` of scoring, and a part of each exported detector.
+    """
 
     def __init__(
-        self,
-        preprocess: Preprocess,
-        engine: Engine,
-        other_heads: Sequence[LinearHead] = (),
+        self, preprocess: Preprocess, engine: Engine, other_heads: Sequence[LinearHead] = ()
     ) -> None:
+        super().__init__()
         self.preprocess, self.thread_safe = preprocess, engine.thread_safe
         self.batch_size = engine.batch_size
-        self._engine, self._other_heads = engine, other_heads
+        self.engine, self.other_heads = engine, nn.ModuleList(other_heads)
 
-    def __call__(self, images: Tensor) -> dict[Output, Tensor]:
-        logits, features = self._engine(images)
+    def forward(self, images: Tensor) -> dict[Output, Tensor]:
+        logits, features = self.engine(images)
         outputs = {Output("features"): features, Output("logits", 0): logits}
-        for place, head in enumerate(self._other_heads, start=1):
+        for place, head in enumerate(self.other_heads, start=1):
             outputs[Output("logits", place)] = head(features)
         return outputs
 
 
+def load_head(files: Files, run: str, member: Member) -> LinearHead:
+    """Load the head of a member that shares its backbone."""
+    weights = member_head(files, run, member)
+    assert weights is not None, "only members with a linear head name a backbone"
+    return LinearHead(*weights)
+
+
 def load_predictor(
-    work: Workload, others: Sequence[Member], compute: Compute, bfloat16: bool
+    files: Files,
+    run: str,
+    members: Sequence[Member],
+    compute: Compute,
+    bfloat16: bool,
+    images: int,
+    progress: Progress,
 ) -> Predictor:
-    """Load the predictor for a stored member and the `others` that share its backbone."""
-    network = load_network(work.files, work.run, work.member)
+    """Load the members of one backbone, to run on that many images."""
+    first, *others = members
+    network = load_network(files, run, first)
     if cause := network.spec.varies:
-        raise nondeterminism_error(f"Member {work.member.member} of {work.run!r}", cause)
-    heads = [LinearHead(work.files, work.run, each).to(compute.device) for each in others]
-    engine = choose_engine(network, compute, bfloat16, work)
-    return BackbonePredictor(network.spec.preprocess, engine, heads)
+        raise nondeterminism_error(f"Member {first.member} of {run!r}", cause)
+    heads = [load_head(files, run, each).to(compute.device) for each in others]
+    engine = choose_engine(network, compute, bfloat16, images, progress)
+    return Backbone(network.spec.preprocess, engine, heads)

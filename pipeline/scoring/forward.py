@@ -32,9 +32,8 @@ from pipeline.device import (
 )
 from pipeline.distributed import ProcessGroup
 from pipeline.models.engines.base import split_cores
-from pipeline.models.engines.selection import Workload, prune_onnx_cache
 from pipeline.models.network import Normalise
-from pipeline.models.predictors import LinearHead, Output, Predictor, load_predictor
+from pipeline.models.predictors import Output, Predictor, load_head, load_predictor
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import (
     FEATURES,
@@ -82,8 +81,6 @@ def forward(
         distinct.setdefault(member.digest, member)
     groups = by_backbone(list(distinct.values()))
     shards, heads = ranks.broadcast(lambda: _find_missing(groups, passes))
-    if ranks.is_main:
-        prune_onnx_cache(files, run.run, run.members)
     timing, total = _Timing(), _Timing()
     if mine := ranks.split(shards):
         _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
@@ -132,10 +129,8 @@ class BatchedPredictor:
             # A network that calls squeeze() loses the batch axis of a single image.
             outputs = self._predict(torch.cat([pixels, pixels]))
             return {output: rows[:1] for output, rows in outputs.items()}
-        if pixels.is_floating_point():
-            # Predictors share this tensor, and a network may modify its input in place.
-            pixels = pixels.clone()
-        return self.predictor(self._normalise(pixels))
+        with torch.no_grad():
+            return self.predictor(self._normalise(pixels))
 
 
 @dataclass(frozen=True)
@@ -305,9 +300,7 @@ def _run_networks(
         images.update(dict.fromkeys(each.backbones, stop - start))
     predictors = {}
     for place, count in sorted(images.items()):
-        first, *others = groups[place]
-        work = Workload(files, run, first, count, progress)
-        predictor = load_predictor(work, others, compute, bfloat16)
+        predictor = load_predictor(files, run, groups[place], compute, bfloat16, count, progress)
         predictors[place] = BatchedPredictor(predictor, compute.device)
     size, started = load_size(list(predictors.values()), compute.device), time.perf_counter()
 
@@ -343,7 +336,7 @@ def _run_heads(
 ) -> None:
     """Compute missing logits by applying linear heads to stored features."""
     members = {each.member.member: each.member for each in missing}
-    heads = {number: LinearHead(files, run, each) for number, each in members.items()}
+    heads = {number: load_head(files, run, each) for number, each in members.items()}
     for target, shard, member in missing:
         started = time.perf_counter()
         features = torch.from_numpy(passes[target].outputs.read(member, shard, FEATURES))

@@ -16,10 +16,10 @@ from PIL import Image
 from pipeline import Detector, Project
 from pipeline.data.prefetching import MANY_IMAGES
 from pipeline.device import CPU, Compute, has_bfloat16
-from pipeline.models.engines import selection
 from pipeline.models.engines.graphs import export_program
 from pipeline.models.engines.onnx import to_onnx
-from pipeline.models.engines.selection import TorchEngine
+from pipeline.models.engines.pytorch import fastest_torch_engine
+from pipeline.models.engines.selection import seconds_per_image
 from pipeline.models.members import load_network
 from pipeline.models.network import probe_images
 from pipeline.scoring import forward
@@ -119,10 +119,10 @@ def _scoring(run, peer, count, few):
     """Marginal time: that of a larger job less that of a small one, with the engines set up."""
     load, loaded = forward.load_predictor, {}
 
-    def once(work, *arguments):
-        if work.member.digest not in loaded:
-            loaded[work.member.digest] = load(work, *arguments)
-        return loaded[work.member.digest]
+    def once(files, name, members, *arguments):
+        if members[0].digest not in loaded:
+            loaded[members[0].digest] = load(files, name, members, *arguments)
+        return loaded[members[0].digest]
 
     side = peer.preprocess.resize
     pixels = _images(count + few, (side, side), seed=1)
@@ -144,7 +144,7 @@ def _scoring(run, peer, count, few):
         )
     found, expected = np.load(run._files.root / "logits.npy"), peer.logits(inputs[:4], peer.cores)
     np.testing.assert_allclose(found[:, :4], expected, 0, 1e-4 * np.abs(expected).max())
-    form = next(iter(loaded.values()))._engine.form
+    form = next(iter(loaded.values())).engine.form
     _row(f"`score`, on {form}", ours / count, theirs / count, f"{way[0]} threads, batch {way[1]}")
 
 
@@ -209,9 +209,9 @@ def bfloat16(folder):
     print("  forward passes of the last member, the median of five turns")
     for _, _, database in _runs(folder):
         network = load_network(Files(database), "run", find_run(database, "run").members[-1])
-        sides = [TorchEngine(network, Compute(CPU), reduced) for reduced in (False, True)]
+        sides = [fastest_torch_engine(network, Compute(CPU), reduced) for reduced in (False, True)]
         batches = [probe_images(network.spec.preprocess, each.batch_size) for each in sides]
         pairs = zip(sides, batches, strict=True)
-        exact, reduced = in_turns(*(partial(selection._seconds_per_image, *each) for each in pairs))
+        exact, reduced = in_turns(*(partial(seconds_per_image, *each) for each in pairs))
         times = f"{1e3 * reduced:.2f} ms an image, in float32 {1e3 * exact:.2f}"
         print(f"    {times} => {exact / reduced:.2f} times as fast", flush=True)

@@ -159,9 +159,9 @@ def _forward_passes(clock, folder):
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
-    from pipeline.models.engines.selection import choose_engine
+    from pipeline.models.engines.pytorch import fastest_torch_engine
     from pipeline.models.network import Network, NetworkSpec, probe_images
-    from pipeline.models.predictors import BackbonePredictor
+    from pipeline.models.predictors import Backbone
     from pipeline.progress import Progress
     from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
 
@@ -177,7 +177,7 @@ def _forward_passes(clock, folder):
         networks[0](probe_images(spec.preprocess, 1))
     compute = Compute(where)
     engines = [
-        BatchedPredictor(BackbonePredictor(spec.preprocess, choose_engine(each, compute)), where)
+        BatchedPredictor(Backbone(spec.preprocess, fastest_torch_engine(each, compute)), where)
         for each in networks
     ]
     size = load_size(engines, where)

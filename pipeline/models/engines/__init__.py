@@ -1,3 +1,7 @@
-"""Engines: fast ways to run a network, each verified against the original network."""
+"""The two engines that run a network: torch (`pytorch`) and onnxruntime (`onnx`).
+
+`selection` chooses between them. `graphs` and `kernels` speed up torch. Each optimisation must gain
+10% on a common job: see docs/performance.md.
+"""
 
 __all__: list[str] = []

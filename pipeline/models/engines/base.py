@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute, use_threads
@@ -14,23 +14,19 @@ from pipeline.models.network import Normalise, probe_images
 _MAX_WORKERS = 8
 
 
-class Engine(Protocol):
+class Engine(nn.Module):
     """Runs one network."""
 
-    @property
-    def form(self) -> str:
-        """The engine's name, such as "eager"."""
+    form: str
+    """How it runs the network: "eager", "folded" or "fused" on torch, or "onnxruntime"."""
+    thread_safe: bool
+    """Whether several threads may call it at once."""
+    batch_size: int
+    """The batch size that it is tuned for."""
 
-    @property
-    def thread_safe(self) -> bool:
-        """Whether several threads may call it at once."""
-
-    @property
-    def batch_size(self) -> int:
-        """The batch size that it is tuned for."""
-
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (N, C, H, W) inputs to float32 (logits, features). It may overwrite `images`."""
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (N, C, H, W) inputs to float32 (logits, features), without modifying them."""
+        raise NotImplementedError
 
 
 def batch_size_for(size: float, device: torch.device) -> int:

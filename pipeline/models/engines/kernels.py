@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.passes.shape_prop import ShapeProp
 
 from pipeline.models.engines.graphs import (
     Shape,
@@ -27,7 +26,6 @@ from pipeline.models.engines.graphs import (
 _MIN_LINEAR_WEIGHTS = 1 << 15
 """Smaller linear layers are not worth packing."""
 
-
 WINOGRAD_MIN_BATCH = 8
 """The batch size at which a ResNet's last stage has enough Winograd tiles, at 224 px."""
 
@@ -38,7 +36,6 @@ _WINOGRAD_MIN_TILES = 32
 
 _WINOGRAD_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 """Winograd's interpolation points, besides infinity. They give less error than 0, ±1 and ±2."""
-
 
 _MIN_PACKED_LAYERS = 4
 """With fewer large linear layers, they are all in the head and take almost no time."""
@@ -72,13 +69,6 @@ def fuse_layers(graph: fx.GraphModule, batch_size: int) -> fx.GraphModule:
         if isinstance(layer := layer_of(module, node), _FusedLayer) and len(node.args) == 2:
             layer.in_place = _can_overwrite(module, node.args[1], node)
     return recompile(module)
-
-
-def record_shapes(module: fx.GraphModule, images: Tensor) -> None:
-    """Record each node's shape in a traced graph, by running it on two of the images."""
-    ShapeProp(module).propagate(images[:2].clone())
-    for node in module.graph.nodes:
-        node.meta["shape"] = tuple(getattr(node.meta.get("tensor_meta"), "shape", ()))
 
 
 def has_winograd(module: nn.Module) -> bool:
@@ -138,10 +128,10 @@ class FusedConv(_FusedLayer):
         layer = (self._weight_for(x), self._bias, *self._geometry)
         if added is None:
             return convolve.default(x, *layer, "relu" if self._relu else "none", [], "")
-        fuse_layers: tuple[Any, ...] = ("add", None, "relu" if self._relu else None, [], "")
+        fused: tuple[Any, ...] = ("add", None, "relu" if self._relu else None, [], "")
         if self.in_place:
-            return torch.ops.mkldnn._convolution_pointwise_.binary(added, x, *layer, *fuse_layers)
-        return convolve.binary(x, added, *layer, *fuse_layers)
+            return torch.ops.mkldnn._convolution_pointwise_.binary(added, x, *layer, *fused)
+        return convolve.binary(x, added, *layer, *fused)
 
 
 class _FusedLinear(FusedConv):

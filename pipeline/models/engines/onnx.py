@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from pipeline.models.engines.base import Engine
+from pipeline.models.engines.graphs import export_program
+
 _PIXELS = 32 * 32 * 32
 """onnxruntime is fastest on about this many pixels at a time, or on one larger image."""
 
@@ -132,14 +135,16 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class OnnxEngine:
-    """Runs a network's ONNX model, in float32 on the CPU."""
+class OnnxEngine(Engine):
+    """Converts a network to ONNX, which takes seconds, and runs it in float32 on the CPU."""
 
     form, thread_safe = "onnxruntime", True
 
-    def __init__(self, content: bytes, batch_size: int) -> None:
+    def __init__(self, network: Engine, example: Tensor, batch_size: int) -> None:
+        super().__init__()
+        content = to_onnx(export_program(network, (example,)), ["images"], ["logits", "features"])
         self._session, self.batch_size = Session(content), batch_size
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits, features = self._session(images)
-        return logits.float(), features.float()
+        return logits, features

@@ -13,7 +13,7 @@ from torch.nn import functional
 from pipeline import Detector, Project, ResultWarning, UserError
 from pipeline.device import Compute
 from pipeline.expansion.laplace import LastLayer, Posterior
-from pipeline.models.engines.selection import choose_engine
+from pipeline.models.engines.pytorch import fastest_torch_engine
 from pipeline.models.members import load_network
 from store.db.files import Files
 from store.db.reader import find_run
@@ -137,7 +137,7 @@ def test_laplace_members_are_draws_on_one_backbone(store):
 def test_varied_members_run_on_the_fast_engine(store, by):
     plain = networks(store, "laplace")[0]
     forms = {
-        choose_engine(each, Compute(torch.device("cpu"))).form
+        fastest_torch_engine(each, Compute(torch.device("cpu"))).form
         for each in (plain, networks(store, by)[2])
     }
     assert forms in ({"fused"}, {"folded"})

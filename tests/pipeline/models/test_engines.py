@@ -1,4 +1,4 @@
-"""The engines that start from torch.export, and the choice among them, against plain networks."""
+"""The engines and the choice between them, against plain networks."""
 
 import numpy as np
 import pytest
@@ -7,15 +7,13 @@ from torch import nn
 
 from pipeline import UserError
 from pipeline.models.engines import selection
-from pipeline.models.engines.graphs import export_program, simplify_graph, to_layer_graph
+from pipeline.models.engines.graphs import export_program, fold_program
 from pipeline.models.engines.kernels import FusedConv, WinogradConv, fuse_layers
 from pipeline.models.engines.onnx import Session, to_onnx
-from store.db.files import Files
 from tests.samples import as_input, make_images, tiny_network
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="No oneDNN")
 
-aten = torch.ops.aten
 IMAGES = make_images(5)[0]
 
 
@@ -34,60 +32,25 @@ def test_winograd_equals_the_convolution(seed):
     torch.testing.assert_close(fusing(x, added), (exact + added).relu(), rtol=0, atol=1e-5)
 
 
-def rewritten(network):
-    """The simplified graph of a network with seeded weights, once its fused form is checked."""
+def fused_program(network):
+    """The exported and fused form of a network with seeded weights, once it is checked."""
     torch.manual_seed(0)
     network.eval().requires_grad_(False)
-    for value in network.parameters():
-        value.add_(0.05 * torch.randn_like(value))
-    images = as_input(IMAGES)
-    simple = simplify_graph(export_program(network, (images[:2].clone(),)).module())
-    fast = fuse_layers(to_layer_graph(simple), 4)
+    for value in network.state_dict().values():
+        value.add_((0.05 * torch.rand(value.shape)).to(value.dtype))
+    images = as_input(IMAGES).contiguous(memory_format=torch.channels_last)
+    fast = fuse_layers(fold_program(export_program(network, (images[:2].clone(),)).module()), 4)
     for batch in images.split([1, 4]):
         torch.testing.assert_close(fast(batch.clone())[0], network(batch), rtol=1e-4, atol=1e-4)
-    return simple
+    return fast
 
 
-def calls(graph, target):
-    return graph.graph.find_nodes(op="call_function", target=target)
+def test_an_exported_residual_block_becomes_fused_convolutions():
+    from torchvision.models.resnet import BasicBlock
 
-
-@pytest.mark.parametrize(("pool", "on_one_token"), [("token", 4), ("avg", 1)])
-def test_a_transformer_computes_only_the_tokens_that_it_reads(pool, on_one_token):
-    from timm.models import VisionTransformer
-
-    sizes = {"embed_dim": 192, "depth": 2, "num_heads": 2, "init_values": 0.5}
-    simple = rewritten(VisionTransformer(16, 8, num_classes=3, global_pool=pool, **sizes))
-    ranks = [len(each.meta["shape"]) for each in calls(simple, aten.linear.default)]
-    assert ranks.count(2) == on_one_token
-    assert not calls(simple, aten.mul.Tensor)
-
-
-def test_convnexts_scales_go_into_its_weights():
-    from timm.models import ConvNeXt
-
-    stages = {
-        "depths": (2, 1, 1, 1),
-        "dims": (96, 8, 8, 8),
-        "output_stride": 8,
-        "ls_init_value": 0.5,
-    }
-    assert not calls(rewritten(ConvNeXt(num_classes=3, **stages)), aten.mul.Tensor)
-
-
-class Shortcut(nn.Module):
-    def __init__(self, first, filling):
-        super().__init__()
-        self.first, self.filling = first, filling
-
-    def forward(self, x):
-        some = x[:, :, self.first :: 2, ::3]
-        return nn.functional.pad(some, (0, 0, 0, 0, 1, 2), value=self.filling).flatten(1)
-
-
-@pytest.mark.parametrize(("first", "filling", "left"), [(0, 0.0, 0), (1, None, 0), (0, 1.0, 1)])
-def test_a_shortcut_that_adds_empty_channels_becomes_a_convolution(first, filling, left):
-    assert len(calls(rewritten(Shortcut(first, filling)), aten.pad.default)) == left
+    fast = fused_program(nn.Sequential(nn.Conv2d(3, 8, 1), BasicBlock(8, 8)))
+    assert [type(each) for each in fast.children()] == [FusedConv] * 3
+    assert {node.op for node in fast.graph.nodes} == {"placeholder", "call_module", "output"}
 
 
 class Aliasing(nn.Module):
@@ -100,62 +63,48 @@ class Aliasing(nn.Module):
 
 def test_a_write_that_a_view_sees_is_not_rewritten():
     with pytest.raises(ValueError, match="may be shared"):
-        rewritten(Aliasing())
+        fused_program(Aliasing())
 
 
 @pytest.fixture
-def race(project, monkeypatch):
-    """A run whose trials onnxruntime wins, with the engines that were timed and that were used."""
-    timed, used, choose = [], [], selection.choose_engine
+def uses_onnxruntime(cli, project, tmp_path, monkeypatch):
+    """Score new images, check their logits, and tell whether onnxruntime computed them."""
+    run = project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25)
 
-    def pace(engine, images):
-        timed.append(engine.form)
-        return 1e-4 if engine.form == "onnxruntime" else 2e-4
+    def score(seed, count, *flags, onnx_seconds=1e-4):
+        def pace(engine, images):
+            return onnx_seconds if engine.form == "onnxruntime" else 2e-4
 
-    def watched(*arguments):
-        used.append(choose(*arguments))
-        return used[-1]
+        monkeypatch.setattr(selection, "seconds_per_image", pace)
+        images = make_images(count, seed)[0]
+        np.save(tmp_path / f"{seed}.npy", images)
+        said = cli("score", "run", "--shift", tmp_path / f"{seed}.npy", "--device", "cpu", *flags)
+        expected = tiny_network(0)(as_input(images))
+        np.testing.assert_allclose(run.logits(str(seed))[0], expected, atol=1e-5)
+        return "onnxruntime is 2.00 times as fast" in said.err
 
-    monkeypatch.setattr(selection, "_seconds_per_image", pace)
-    monkeypatch.setattr("pipeline.models.predictors.choose_engine", watched)
-    return project.register("run", tiny_network(0), size=16, mean=0.5, std=0.25), timed, used
+    return score
 
 
 @pytest.mark.slow
-def test_only_a_long_job_has_a_trial_and_its_result_is_kept(race, db, monkeypatch):
-    run, timed, used = race
-
-    def scored(seed, count=300, **keywords):
-        timed.clear()
-        images = make_images(count, seed)[0]
-        found = run.score(shift={str(seed): images}, device="cpu", **keywords).logits(str(seed))
-        np.testing.assert_allclose(found[0], tiny_network(0)(as_input(images)), atol=1e-5)
-        return used[-1].form, set(timed)
-
-    assert scored(1) == ("fused", {"fused"})
+def test_onnxruntime_runs_a_long_job_if_it_is_faster(uses_onnxruntime, project, monkeypatch):
+    assert not uses_onnxruntime(1, 300)
     monkeypatch.setattr(selection, "LONG_JOB", 0.01)
-    assert scored(2, engine="quick") == scored(3, 20) == ("fused", set())
-    assert scored(4) == ("onnxruntime", {"fused", "exported", "onnxruntime"})
-    assert scored(5) == scored(6, 20, engine="fastest") == ("onnxruntime", set())
-    # Converting again would take longer than it saves.
-    [kept] = selection.engines_folder(Files(db), "run").glob("*.onnx")
-    content = bytearray(kept.read_bytes())
-    kept.unlink()
-    assert scored(7) == ("fused", set())
-    content[len(content) // 2] ^= 1
-    kept.write_bytes(content)
-    assert scored(8) == ("onnxruntime", set())
-    assert kept.read_bytes() != content
+    assert not uses_onnxruntime(2, 300, "--engine", "quick")
+    assert not uses_onnxruntime(3, 20)
+    assert uses_onnxruntime(4, 300)
+    assert uses_onnxruntime(5, 20, "--engine", "fastest")
+    assert not uses_onnxruntime(6, 300, onnx_seconds=3e-4)
     with pytest.raises(UserError, match="Did you mean 'fastest'"):
-        run.score(engine="fast")
+        project["run"].score(engine="fast")
 
 
-def test_an_engine_that_gives_other_results_is_not_tried(race, monkeypatch):
-    run, timed, used = race
-    other = export_program(nn.Flatten(), (as_input(IMAGES),))
-    monkeypatch.setattr(selection, "export_program", lambda *_: other)
-    run.score(id=IMAGES, engine="fastest", device="cpu")
-    assert (used[-1].form, set(timed)) == ("fused", {"fused"})
+def test_an_engine_that_gives_other_results_is_not_used(uses_onnxruntime, monkeypatch):
+    def zeros(images):
+        return torch.zeros(len(images), 3), torch.zeros(len(images), 8)
+
+    monkeypatch.setattr(selection, "OnnxEngine", lambda *_: zeros)
+    assert not uses_onnxruntime(1, 5, "--engine", "fastest")
 
 
 @pytest.mark.parametrize("groups", [1, 4, 64])

@@ -8,7 +8,7 @@ from torchvision import transforms
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.architectures import find_architecture
-from pipeline.models.engines.selection import TorchEngine
+from pipeline.models.engines.pytorch import fastest_torch_engine
 from pipeline.models.inspection import inspect_network
 from pipeline.models.members import count_parameters
 from pipeline.models.network import Network, Normalise
@@ -105,7 +105,7 @@ def test_the_tuned_network_equals_the_plain_one_at_any_batch_size(name):
     build, form = BODIES[name]
     network = network_of(build())
     expected, (weight, bias) = network.body(IMAGES), network.head_weights()
-    tuned = TorchEngine(network, Compute(CPU, 4))
+    tuned = fastest_torch_engine(network, Compute(CPU, 4))
     assert tuned.form == form or not torch.backends.mkldnn.is_available()
     for batch_size in (1, 4):
         outputs = [tuned(batch.clone()) for batch in IMAGES.split(batch_size)]
@@ -123,7 +123,7 @@ class OtherWhenTraced(nn.Module):
 
 def test_a_rewrite_that_changes_the_result_is_not_used():
     body = nn.Sequential(OtherWhenTraced(), tiny_network(0))
-    tuned = TorchEngine(network_of(body), Compute(CPU))
+    tuned = fastest_torch_engine(network_of(body), Compute(CPU))
     assert tuned.form == "eager"
     torch.testing.assert_close(tuned(IMAGES.clone())[0], body(IMAGES))
 
@@ -132,13 +132,13 @@ def test_a_rewrite_that_changes_the_result_is_not_used():
 def test_a_final_softmax_is_looked_behind(last):
     body = tiny_network(0)
     network = network_of(nn.Sequential(body, last), keep=(2, 0))
-    logits, _ = TorchEngine(network, Compute(CPU))(IMAGES.clone())
+    logits, _ = fastest_torch_engine(network, Compute(CPU))(IMAGES.clone())
     torch.testing.assert_close(logits, body(IMAGES)[:, [2, 0]])
 
 
 def test_a_single_logit_keeps_the_fast_path():
     body = convolutional(*pooling(), nn.Linear(4, 1))
-    tuned = TorchEngine(network_of(body), Compute(CPU))
+    tuned = fastest_torch_engine(network_of(body), Compute(CPU))
     assert tuned.form != "eager"
     torch.testing.assert_close(tuned(IMAGES.clone())[0].softmax(-1)[:, 1:], body(IMAGES).sigmoid())
 
@@ -148,7 +148,7 @@ def test_large_linear_layers_run_on_onednn_even_where_tracing_fails():
     wide = [each for _ in range(4) for each in (nn.Linear(256, 256), nn.GELU())]
     first = [*convolutional(*pooling()), nn.Linear(4, 256)]
     body = Branching(*first, *wide, nn.Linear(256, 5))
-    tuned = TorchEngine(network_of(body), Compute(CPU))
+    tuned = fastest_torch_engine(network_of(body), Compute(CPU))
     with torch.profiler.profile() as profile:
         logits, _ = tuned(IMAGES.clone())
     calls = [each for each in profile.events() if each.name == "mkldnn::_convolution_pointwise"]
