@@ -39,7 +39,7 @@ def _row(parameter: Any, context: Any) -> str:
         if parameter.multiple:
             form += " ..."
         if parameter.default is not None and not parameter.is_flag:
-            meaning += f" Default: {parameter.default}."
+            meaning += f" Default: `{parameter.default}`."
     return f"| <code>{_cell(form)}</code> | {_cell(meaning)} |"
 
 

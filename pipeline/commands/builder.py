@@ -110,6 +110,8 @@ def _typer_parameter(request: Any, parameter: Parameter, flag: Flag) -> Paramete
         info = typer.Argument(show_default=False, **shared)
     else:
         name = parameter.name.rstrip("_").replace("_", "-")
+        if not flag.metavar and kind in (str, list[str], list[int]):  # Typer shows `<list[str]>`.
+            shared["metavar"] = name.upper()
         has_negation = kind is bool and (default is not False or flag.negatable)
         info = typer.Option(
             f"--{name}/--no-{name}" if has_negation else f"--{name}",

@@ -42,7 +42,7 @@ COMMANDS: dict[str, Command] = {}
 TABLE_ROWS = 10_000
 """The most rows that `sql` prints as a table."""
 
-_MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Ship a detector", "Look after the store"
+_MAKE, _READ, _SHIP, _KEEP = "Make runs", "Read results", "Deploy a detector", "Manage the store"
 _FORMAT = typer.Option("--format", help="Output format.")
 
 _RunName = Annotated[str, typer.Argument(metavar="RUN", help="Name of the run.")]

@@ -82,7 +82,7 @@ def runs_verdict(runs: Sequence[RunResults], scores: Sequence[str]) -> list[str]
     except UserError as error:
         return _untested_verdict(runs, scores, f"Its lead cannot be tested. {error}")
     if len(rankings) > 1:
-        cause = "These runs were scored on different images, so their means do not compare."
+        cause = "These runs were scored on different images, so their means cannot be compared."
         return _untested_verdict(runs, scores, f"{cause} Next: `{command('report', names[0])}`.")
     return ranking_verdict(rankings[0], runs)
 
@@ -91,7 +91,7 @@ def ranking_verdict(ranking: Ranking, runs: Sequence[RunResults]) -> list[str]:
     """Return the verdict on a ranking of runs that scored the same samples."""
     best, tied = ranking.standings[0], ranking.tied[1:]
     run = next(each for each in runs if each.name == best.candidate.run)
-    lead = "Its lead is real: every other score is worse on these images, at the 5% level."
+    lead = "Its lead is significant: every other score is worse on these images, at the 5% level."
     if len(ranking.standings) == 1:
         lead = "No other score was compared with it."
     elif tied:
@@ -131,7 +131,7 @@ def experiment_verdict(experiment: Experiment, score: str) -> list[str]:
         lead = f"Its lead of {100 * (estimate.mean - behind.mean):.1f} points over {second.name}"
         p_value = _welch_p_value(estimate, len(best.runs), behind, len(second.runs))
         if p_value is None:
-            lines.append(f"{lead} rests on one seed, so it may be chance: list more seeds.")
+            lines.append(f"{lead} rests on one seed, so it may be chance. Add more seeds.")
         else:
             real = "is beyond" if p_value < LEVEL else "is within"
             lines.append(f"{lead} {real} the seeds' spread (Welch's p = {p_value:.2g}).")
@@ -196,11 +196,11 @@ def _standings_grid(ranking: Ranking, whole: bool) -> Grid:
         ]
         for each in ranking.standings[: None if whole else BRIEF_ROWS]
     ]
-    header = ["Score", "Verdict", "AUROC", "Less the best", "Corrected p"]
+    header = ["Score", "Verdict", "AUROC", "Gap to best", "Corrected p"]
     caption = "Paired DeLong tests; only the p-values have Holm's correction."
     return Grid(
         f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
-        [*header, *(best.fpr if whole else ()), "Members", "ms an image"],
+        [*header, *(best.fpr if whole else ()), "Members", "ms per image"],
         rows,
         f"{caption} FPRs: bootstrap." if whole else caption,
     )
@@ -228,7 +228,7 @@ def _full_section(ranking: Ranking) -> Section:
             for each in ranking.held_out
         ]
         header = ["Left out", "Best on the others", "Its AUROC", "Best here", "Its AUROC", "Tied"]
-        grids.append(Grid("Would the choice have held on a new OOD set?", header, rows))
+        grids.append(Grid("Does the best score generalise to a held-out OOD set?", header, rows))
     return Section(_title(ranking), grids)
 
 
@@ -273,12 +273,12 @@ def _caveats(ranking: Ranking, run: RunResults) -> list[str]:
         weakest = min(aurocs, key=aurocs.__getitem__)
         doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
     if failed := [each.dataset for each in ranking.held_out if not each.held]:
-        doubts.append(f"the best on the other sets was not the best on {listed(failed, 3)}")
+        doubts.append(f"the score that won on the other OOD sets was beaten on {listed(failed, 3)}")
     if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
         doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
     errors = run.store.classification(run.name, ID)
     if errors and errors[-1].error > _HIGH_ERROR:
-        doubts.append(f"the classifier gets {errors[-1].error:.0%} of id wrong")
+        doubts.append(f"the classifier's error on id is {errors[-1].error:.0%}")
     return doubts or ["other kinds of OOD images may rank the scores otherwise"]
 
 

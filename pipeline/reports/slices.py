@@ -18,7 +18,10 @@ def section(found: Slices, whole: bool) -> Section:
         ]
         for each in shown
     ]
-    caption = "In %, with 95% intervals. ID, then OOD, then unlabelled; the worst of each first."
+    caption = (
+        "In %, with 95% intervals. ID slices come first, then OOD, then unlabelled, each sorted "
+        "worst first."
+    )
     header = ["Dataset", found.key, "Images", "Flagged", "AUROC", "Error"]
     notes = [found.threshold]
     if len(shown) < len(found.slices):

@@ -116,7 +116,8 @@ def experiment_section(
         for column in experiment.columns[:1]
         for score, label in PARTS.items()
     ]
-    grids.append(Grid("Each part as a detector: OOD mean, %", ["Metric", "Part", *names], parts))
+    title = "Each part of the uncertainty as a score: OOD mean, %"
+    grids.append(Grid(title, ["Metric", "Part", *names], parts))
     nats: list[Cells] = [
         [dataset, label, *means(score, dataset)]
         for dataset in experiment.datasets

@@ -239,8 +239,8 @@ def compare(
         notes += only_noise_notes(first.datasets[name] for name in pairing.datasets[first.name])
     if any(len(pairing.runs) > 1 for pairing in pairings):
         notes.append(
-            "The tests are of these trained networks. They don't show that one way of training "
-            "beats another, which takes repeated runs."
+            "The tests compare these particular networks. To compare training methods, run an "
+            "experiment with several seeds."
         )
     return Comparison(rankings, notes)
 
@@ -354,8 +354,8 @@ def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> 
     if any(each.record.method.startswith("imported") for each in (run, *others)):
         why, remedy = "imported results don't show which images they came from", ""
     return (
-        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. "
-        f"It is ranked apart, and no difference between them is tested. {remedy}"
+        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. It "
+        f"is ranked separately, and no difference between them is tested. {remedy}"
     ).strip()
 
 
@@ -391,8 +391,8 @@ def _check_comparable(run: RunResults, names: list[str]) -> list[str]:
     if (groups := run.counts[smallest].groups) < 2:
         what = "sample" if run.counts[smallest].counted == 1 else "group of related images"
         raise UserError(
-            f"{smallest!r} of {run.name!r} has one {what}, which gives no interval. "
-            "Score more, or compare on other datasets."
+            f"{smallest!r} of {run.name!r} has one {what}, which gives no interval. Score more "
+            "images, or compare on other datasets."
         )
     if groups < FEW_SAMPLES:
         notes.append(

@@ -89,7 +89,8 @@ def check_bounds(
         if mean:
             if bound.metric == "auroc_low":
                 raise UserError(
-                    f"auroc_low belongs to one dataset. Bound it without {option('mean', True)}."
+                    "auroc_low cannot be averaged over datasets. Bound it without "
+                    f"{option('mean', True)}."
                 )
             values = {OOD_MEAN: statistics.fmean(values.values())}
         checks += [BoundCheck(name, bound, value) for name, value in values.items()]
@@ -100,4 +101,7 @@ def _error(run: RunResults, detection: DetectionScore) -> float:
     for each in run.store.classification(run.name, ID):
         if each.member == detection.member:
             return each.error
-    raise UserError(f"The run {run.name!r} has no error to bound. Score an id that has labels.")
+    raise UserError(
+        f"The run {run.name!r} has no classification error to check. Score an ID test set that "
+        "has labels."
+    )

@@ -91,7 +91,7 @@ def selective_datasets(run: RunResults) -> list[str]:
     require_scores(run)
     names = list(dict.fromkeys(row.dataset for row in run.summary.selective))
     if not names:
-        lack = "lacks the labels or predictions that show its mistakes"
+        lack = "lacks the labels or predictions needed to find its mistakes"
         raise UserError(missing_labels_message(run, lack))
     return sorted(names, key=lambda name: name in run.corrupted)
 

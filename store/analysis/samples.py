@@ -214,7 +214,9 @@ def stored_map(run: RunResults) -> dict[str, MapPoints]:
 def missing_from_map(run: RunResults) -> str | None:
     """Return a note if datasets were added or changed after the map was made."""
     if lacking := [name for name in run.named() if name not in stored_map(run)]:
-        return f"Not on the map: {', '.join(lacking)}. `{command('map', run.name)}` makes it anew."
+        return (
+            f"Not on the map: {', '.join(lacking)}. `{command('map', run.name)}` rebuilds the map."
+        )
     return None
 
 

@@ -131,7 +131,7 @@ def split_by(stored: StoredScores, key: str) -> Slices:
     if saved:
         which = "The saved thresholds per class were" if saved.per_class else "The saved threshold,"
         value = "" if saved.per_class else f" {saved.value!r}, was"
-        told = f"{which}{value} set on {saved.origin}, which no slice counts."
+        told = f"{which}{value} set on {saved.origin}, which the slices leave out."
     return Slices(run.name, key, series, told, sorted(slices, key=_worst_first))
 
 

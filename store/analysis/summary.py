@@ -205,13 +205,15 @@ def unstable_score_notes(
     notes = []
     if varying := next((each for each in run.members if each.network.get("varies")), None):
         cause = varying.network["varies"]
-        notes.append(f"Member {varying.member} gives one image varying scores, since {cause}.")
+        notes.append(
+            f"Member {varying.member} does not always give an image the same score, since {cause}."
+        )
     if tied := [at for at, each in metrics.items() if is_tie(each.auroc_low, each.auroc_high)]:
         scores = dict.fromkeys(series.score for _, series in tied)
         datasets = dict.fromkeys(dataset for dataset, _ in tied)
         notes.append(
-            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. Such "
-            "values tell nothing apart, and count as ties (AUROC 50%)."
+            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. These "
+            "scores cannot separate ID from OOD, and count as ties (AUROC 50%)."
         )
     return notes
 
@@ -222,9 +224,9 @@ def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
     if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
         return []
     return [
-        f"Which score is best rests on generated noise alone ({listed(sources)}), and the winner "
-        "on noise is often poor on real images. Score real images of other classes before you "
-        "choose. Until then, take avg_fused, or avg_energy where the run lacks that."
+        f"The ranking of the scores rests on generated noise alone ({listed(sources)}), and the "
+        "winner on noise is often poor on real images. Score real images of other classes before "
+        "you choose. Until then, take avg_fused, or avg_energy where the run lacks that."
     ]
 
 
@@ -323,9 +325,9 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
         )
     notes += _sampling_notes(store, run, datasets)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
-        notes.append(f"Tuning used {listed(tuned_on)}, which no test table counts.")
+        notes.append(f"Tuning used {listed(tuned_on)}, which the test results leave out.")
     if changed := changed_since_tuning(run):
-        notes.append(f"No longer at the value that tuning chose: {listed(changed, 20)}.")
+        notes.append(f"These settings have changed since tuning: {listed(changed, 20)}.")
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):
         if info.left_out and info.level != "average":

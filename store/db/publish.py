@@ -81,9 +81,9 @@ def _checkpoint_log(live: Path) -> None:
             connection.execute("CHECKPOINT")
     except duckdb.IOException as error:
         raise OSError(
-            f"{live}.wal holds another client's unsaved changes, and they cannot be folded in "
-            "while the file is open. Close the programs that use it and repeat this command: "
-            f"finished work is kept. {error}"
+            f"{live}.wal holds another client's unsaved changes, and they cannot be merged while "
+            "the file is open. Close the programs that use it and repeat this command: finished "
+            f"work is kept. {error}"
         ) from error
 
 

@@ -62,8 +62,8 @@ def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAl
     return Chart(
         "Alarms in each batch",
         f"{run.name} · {series_title(run, threshold.detection.series)}",
-        "In the order in which they were scored, with 95% intervals. Data can drift without any "
-        "more alarms.",
+        "Batches are in the order of scoring, with 95% intervals. Data can drift even if the "
+        "alarm rate does not rise.",
         drawing(
             [seen, expected],
             280,

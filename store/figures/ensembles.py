@@ -122,9 +122,11 @@ def gain_bars(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Cha
         | {"hovertemplate": f"{escape_label(run.labels[score])}: %{{y:+.2f}} points<extra></extra>"}
         for score, found in sizes.items()
     ]
-    reading = "Above zero, the added member helped. Each subset is compared with its own parts."
+    reading = (
+        "Above zero, the added member helped. Each subset is compared with its own smaller subsets."
+    )
     if any(each.change is None for found in sizes.values() for each in found[1:]):
-        reading += f" Some sizes have none: {command('rescore', run.name)} measures them."
+        reading += f" Some sizes have no gain stored: {command('rescore', run.name)} measures them."
     return Chart(
         "Each member's gain",
         f"{run.name} · {METRICS[metric].label} · {column.name}",
@@ -158,7 +160,7 @@ def error_counts(errors: MemberErrors, kind: ErrorKind) -> Chart:
     return Chart(
         title,
         _subject(errors),
-        "Errors to the left are the ones that averaging can outvote.",
+        "Errors on the left are made by few members, so averaging can correct them.",
         drawing(traces, 300, xaxis=members_wrong, yaxis=axis("Images")),
         ("members_wrong", "samples", "if_independent"),
         lambda: [
@@ -190,9 +192,10 @@ def pair_overlap(errors: MemberErrors, kind: ErrorKind) -> Chart:
     }
     across, down = named_axis(names, "Member"), named_axis(names, "Member", autorange="reversed")
     return Chart(
-        "In common, pair by pair",
+        "Errors shared by each pair of members",
         f"{title} · {_subject(errors)}",
-        "Errors of both, over errors of either.",
+        "Images that both members get wrong, as a share of those that either gets wrong (Jaccard "
+        "index).",
         drawing([trace], 300, xaxis=across, yaxis=down),
         ("member", "other_member", "jaccard"),
         lambda: [

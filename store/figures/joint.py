@@ -164,7 +164,7 @@ def joint_density(pair: ScorePair) -> Chart:
     masses = ", ".join(f"{mass:.0%}" for mass in reversed(_MASSES))
     reading = f"The contours enclose {masses} of each dataset's smoothed density."
     if sums:
-        reading += " A threshold on ensemble entropy cuts along a dotted line."
+        reading += " Ensemble entropy is constant along each dotted line."
     return Chart(
         "Joint density",
         pair.run.name,
@@ -210,7 +210,7 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     return Chart(
         "Samples by two scores",
         pair.run.name,
-        "A dot stands for all of a dataset's images near it, and is larger for more.",
+        "Nearby images of a dataset are merged into one dot. Larger dots hold more images.",
         drawing(
             traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **_box_select_layout(box)
         ),
@@ -255,8 +255,8 @@ def feature_map(
     return Chart(
         "Map of the features",
         f"{run.name} · coloured by {title}",
-        f"{counted(count, 'image')} of {total:,}. Neighbours here are alike to the network; the "
-        "sizes of clusters and the gaps between them mean little." + predicted,
+        f"{counted(count, 'image')} of {total:,}. Nearby images have similar features. The sizes "
+        "of clusters and the gaps between them mean little." + predicted,
         drawing(traces, 560, **axes, **extra, **_box_select_layout(box)),
         ("dataset", "sample", "x", "y", "colour"),
         rows,

@@ -154,13 +154,13 @@ def difference_chart(ranking: Ranking) -> Chart:
                 "hovertemplate": "%{text}: %{x:.2f} points<extra></extra>",
             }
         )
-    across = axis("Mean AUROC less the best's, percentage points", zeroline=True)
+    across = axis("Difference from the best mean AUROC, percentage points", zeroline=True)
     part = f": the first {_MOST_DIFFERENCES}" if len(ranking.standings) > _MOST_DIFFERENCES else ""
     return Chart(
         f"Distance from the best{part}",
         f"{', '.join(ranking.runs)} · means over {listed(ranking.datasets)}",
-        "Bars are paired 95% intervals. The verdict also allows for how many pairs were compared, "
-        "so a tied score's bar may miss zero.",
+        "Bars are paired 95% intervals. The verdict also allows for how many pairs were "
+        "compared, so a tied score's bar may not reach zero.",
         drawing(
             traces,
             110 + 24 * max(len(names), 4),

@@ -100,8 +100,8 @@ class Sandbox:
             raise UserError(_explained(output.decode(errors="replace")))
         if worker.returncode:
             raise UserError(
-                "The query's process ended without an answer, most likely for want of memory. "
-                + _remedy()
+                "The query's process ended without an answer, most likely because it ran out of "
+                "memory. " + _remedy()
             )
         table = pa.ipc.open_stream(output).read_all()
         return Result(table.slice(0, limits.rows), table.num_rows > limits.rows)

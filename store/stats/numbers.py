@@ -61,11 +61,13 @@ def parse_numbers(
             if not _GRAMMAR[mark].fullmatch(cell):
                 style = f" with the decimal mark {mark!r}" if is_number(cell) else ""
                 fault = f"{cell!r} is not a number{style}" if cell else "the cell is empty"
-                raise UserError(f"{place(row)}: {fault}. Mend it, or remove the row.")
+                raise UserError(f"{place(row)}: {fault}. Correct it, or remove the row.")
         values = np.array([cell.translate(_TO_PYTHON[mark]) for cell in cells], np.float64)
     if not (finite := np.isfinite(values)).all():
         row = int(finite.argmin())
-        raise UserError(f"{place(row)}: {texts[row]!r} is too large. Mend it, or remove the row.")
+        raise UserError(
+            f"{place(row)}: {texts[row]!r} is too large. Correct it, or remove the row."
+        )
     return values
 
 

@@ -33,7 +33,7 @@ class Promise:
         ):
             if not 0 < value < 1:
                 raise UserError(
-                    f"{option(name)} is above 0 and below 1, such as {example}; not {value:g}."
+                    f"{option(name)} must be above 0 and below 1, such as {example}; not {value:g}."
                 )
 
     def __str__(self) -> str:
@@ -96,7 +96,7 @@ def per_class_guarantee_text(promise: Promise, own: int, sharing: Sequence[str])
         f"Each class with a threshold of its own ({own:,} of {own + len(sharing):,}) has, taken "
         f"alone, {promise} among the ID images that are predicted as that class."
     )
-    total = "The total over all classes is not promised at that confidence: it is at most"
+    total = "The total over all classes is not guaranteed at that confidence: it is at most"
     if not sharing:
         return f"{text} {total} {100 * promise.false_alarm:.10g}% if every class's bound holds."
     return (

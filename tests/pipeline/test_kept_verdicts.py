@@ -46,7 +46,7 @@ def test_a_report_reads_no_samples(run, monkeypatch):
     auroc = roc_auc_score(np.arange(400) >= 200, np.r_[ID, NEAR + 0.05])
     best, lead, *_ = run.report().verdict
     assert best == f"Best: b, with a mean AUROC of {auroc:.2%} on near."
-    assert lead.startswith("Its lead is real")
+    assert lead.startswith("Its lead is significant")
 
 
 @pytest.mark.parametrize("change", ["none", "added", "removed"])
@@ -109,5 +109,5 @@ def test_the_report_command_needs_neither_numpy_nor_other_commands(run, db):
     )
     arguments = [sys.executable, "-c", code, "report", "--db", db]
     done = subprocess.run(arguments, env=ENVIRONMENT, capture_output=True, text=True, check=True)
-    assert "Its lead is real" in done.stdout
+    assert "Its lead is significant" in done.stdout
     assert done.stderr == "set()\n"
