@@ -47,7 +47,7 @@ def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
 
 def _cost(candidate: Candidate) -> str:
     members, seconds = candidate.members, candidate.seconds_per_image
-    time = f", {1000 * seconds:.3g} ms an image" if seconds else ""
+    time = f", {1000 * seconds:.3g} ms per image" if seconds else ""
     return f"{counted(members, 'member')}{time}"
 
 
@@ -62,7 +62,7 @@ def _standings(ranking: Ranking, fpr: str, suffix: str) -> None:
         | dict.fromkeys(("AUROC", "AUROC from", "AUROC to"), text.percent)
         | {"Corrected p": lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"}
         | dict.fromkeys((METRICS[fpr].label, "FPR from", "FPR to"), text.percent)
-        | {"Members": text.count, "ms an image": "{:.3g}".format},
+        | {"Members": text.count, "ms per image": "{:.3g}".format},
         [
             (
                 name(each.candidate),

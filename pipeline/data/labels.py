@@ -107,8 +107,8 @@ def labels_from_array(
         return None, None
     if classes is not None and labels.max() >= len(classes):
         raise UserError(
-            f"{where} has the label {labels.max()} but only {len(classes)} class names. "
-            "Labels count from 0; mend them or the names."
+            f"{where} has the label {labels.max()} but only {len(classes)} class names. Labels "
+            "count from 0; correct them or the names."
         )
     return labels, None if classes is None else tuple(classes)
 

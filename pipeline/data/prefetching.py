@@ -104,9 +104,9 @@ def prefetch_in_processes(
                 yield pickle.loads(content, buffers=_read_buffers(slot, sizes))
         except BrokenProcessPool as error:
             raise UserError(
-                "A process that decodes images has died, perhaps for want of memory. Finished work "
-                f"is kept. Set the environment variable {WORKERS_VARIABLE} below {workers}; "
-                "0 decodes without processes."
+                "A process that decodes images has died, perhaps because it ran out of memory. "
+                f"Finished work is kept. Set the environment variable {WORKERS_VARIABLE} below "
+                f"{workers}; 0 decodes without processes."
             ) from error
 
 

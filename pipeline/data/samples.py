@@ -409,7 +409,7 @@ class SpooledImages(Source):
             lines = self._values(row).reshape(height, -1)
             lows, highs = np.minimum(lows, lines.min(0)), np.maximum(highs, lines.max(0))
             if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
-                raise UserError(f"{self.origin(row)} holds NaN or infinite values. Mend it.")
+                raise UserError(f"{self.origin(row)} holds NaN or infinite values. Replace them.")
         step = max(1, len(rows) * height * width // _SAMPLED_PIXELS)
         some = np.stack([self._values(row) for row in rows[::step]])
         by_channel = [

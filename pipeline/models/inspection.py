@@ -96,7 +96,7 @@ def inspect_network(
     images = probe_images(spec.preprocess, _IMAGES + 1)
     trace = _trace_or_explain(body, images[:_IMAGES], spec, what)
     if spec.head is not None and all(call.name != spec.head for call in trace.calls):
-        raise UserError(f"{spec.head} of {what} doesn't get the images. Mend {option('head')}.")
+        raise UserError(f"{spec.head} of {what} doesn't get the images. Correct {option('head')}.")
     outputs = _candidate_outputs(trace, what)
     heads = {keys: _find_head(body, trace, rows, spec.head) for keys, rows in outputs.items()}
     keys = _choose_logits(outputs, heads, None if spec.keep else classes, logits, what)
@@ -125,7 +125,7 @@ def inspect_network(
         raise UserError(f"{what} returns values from 0 to 1, not logits. Remove its final sigmoid.")
     count = max(2, rows.shape[1])
     if spec.keep and max(spec.keep) >= count:
-        raise UserError(f"{what} has {count} outputs, counted from 0. Mend {option('outputs')}.")
+        raise UserError(f"{what} has {count} outputs, counted from 0. Correct {option('outputs')}.")
     spec = spec.model_copy(update=head.spec_fields | {"one_logit": rows.shape[1] == 1})
     spec, width, warnings = _verify_spec(body, spec, images, trace, what)
     notes = _head_notes(head, width, what)

@@ -167,7 +167,7 @@ class ImageBytes(EncodedImages):
 def skip_remedy() -> str:
     """The remedy to append to a message about unreadable files."""
     skip = option("skip_unreadable", True)
-    return f"Mend or remove such files, or pass {skip} to leave them out."
+    return f"Repair or remove such files, or pass {skip} to leave them out."
 
 
 def _read_bytes(image: Any, name: str) -> bytes:
