@@ -58,9 +58,9 @@ def member_hashes(run: RunRecord) -> list[str]:
 
 def stored_parent(files: Files, run: RunRecord) -> RunRecord | None:
     """Return the run that this one was initialised from, unless that was removed or replaced."""
-    name = run.config.get("init")
-    parent = find_run(files.database, name) if name not in (None, run.run) else None
-    if parent and run.config["inputs"]["init"] in member_hashes(parent):
+    name = run.settings.init
+    parent = find_run(files.database, name) if name and name != run.run else None
+    if parent and run.findings.inputs and run.findings.inputs.init in member_hashes(parent):
         return parent
     return None
 
@@ -140,7 +140,9 @@ def _in_use(files: Files, run: str) -> set[str]:
         datasets = store.datasets(run)
     paths = [member.weights for member in record.members]
     paths += [member.network.get("shared") for member in record.members]
-    paths += [each.folder for each in datasets] + [(record.scoring.get("fit") or {}).get("folder")]
+    paths += [each.folder for each in datasets] + [
+        fit.folder if (fit := record.fitting.fit) else None
+    ]
     paths += [Path(each.subsets).parent.as_posix() for each in datasets if each.subsets]
     return {path for path in paths if path}
 

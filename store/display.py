@@ -89,7 +89,7 @@ def add_data_command(run: RunRecord, *roles: str, overwrite: bool = False) -> st
     """
     replacing = {"overwrite": overwrite or None}
     if run.method == "imported-scores":
-        directions = run.config.get("higher", {})
+        directions = dict(run.settings.higher)
         distinct = set(directions.values())
         higher = distinct.pop() if len(distinct) == 1 else directions or None
         return command("import_scores", run.run, FILE, higher=higher, **replacing)

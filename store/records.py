@@ -1,11 +1,13 @@
 """Typed records that are written to the store and read from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from store import run_config
 from store.corruptions import Corruption, split_source
+from store.run_config import FitData, Fitting, RunFindings, RunSettings, ScoringSettings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-Role = Literal["id", "calibration", "ood", "shift", "validation", "unlabelled"]
+Role = run_config.Role
 Level = Literal["member", "average", "ensemble"]
 ID = "id"
 CALIBRATION = "calibration"
@@ -69,8 +71,11 @@ class RunRecord:
     method: str
     class_names: Sequence[str]
     members: Sequence[Member]
-    config: Mapping[str, Any] = field(default_factory=dict)
-    scoring: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    settings: RunSettings = field(default_factory=RunSettings)
+    findings: RunFindings = field(default_factory=RunFindings)
+    scoring: ScoringSettings = field(default_factory=ScoringSettings)
+    fitting: Fitting = field(default_factory=Fitting)
     experiment: str | None = None
     arm: str | None = None
     created_at: datetime = field(default_factory=now)
@@ -79,6 +84,14 @@ class RunRecord:
     def has_networks(self) -> bool:
         """False for imported results."""
         return any(each.has_network for each in self.members)
+
+    @property
+    def active_fit(self) -> FitData | None:
+        """The fit data, unless the user has turned its use off."""
+        return self.fitting.fit if self.scoring.use_fit else None
+
+    def with_fit(self, fit: FitData | None) -> "RunRecord":
+        return replace(self, fitting=replace(self.fitting, fit=fit))
 
 
 @dataclass(frozen=True)
@@ -201,20 +214,20 @@ def given_as(run: RunRecord, dataset: Dataset) -> Role:
     """Return the role that the user gave a dataset, before tuning made it validation data."""
     if dataset.role != "validation":
         return dataset.role
-    role: Role = run.scoring["tuned_on"][dataset.fingerprint]["role"]
-    return role
+    return run.fitting.tuned_on[dataset.fingerprint].role
 
 
 def tuned_settings(run: RunRecord) -> dict[str, Any]:
     """Return the built-in scores' settings that still have their tuned value."""
-    return {name: value for name, value in _tuned_values(run).items() if run.scoring[name] == value}
+    values = run.scoring.values
+    return {name: value for name, value in _tuned_values(run).items() if values[name] == value}
 
 
 def changed_since_tuning(run: RunRecord) -> list[str]:
     """Return the names of the tuned settings that were changed afterwards."""
-    return [name for name, value in _tuned_values(run).items() if run.scoring[name] != value]
+    return [name for name, value in _tuned_values(run).items() if run.scoring.values[name] != value]
 
 
 def _tuned_values(run: RunRecord) -> dict[str, Any]:
-    by_score = run.scoring.get("tuned", {}).values()
-    return {name: v for each in by_score for name, v in each.items() if name in run.scoring}
+    by_score = run.fitting.tuned.values()
+    return {name: v for each in by_score for name, v in each.items() if name in run.scoring.values}

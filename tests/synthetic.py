@@ -132,7 +132,6 @@ def add_run(
     made = {}
     with publish(database) as writer:
         numbers = range(1, members + 1)
-        fields.setdefault("scoring", {"nested_subsets": True})
         record = RunRecord(
             run, fields.pop("method", "ensemble"), [f"class {c}" for c in range(classes)],
             [Member(m, "cnn", seed=m, chain=m, seconds_per_image=1e-3) for m in numbers], **fields,

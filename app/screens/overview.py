@@ -17,6 +17,7 @@ from store.figures.chart import BLUE, faded
 from store.figures.metrics import default_bar_scores, metric_bars, row_title, rows_by_metric
 from store.figures.training import quantities, training_curve
 from store.records import ID
+from store.run_config import to_json
 
 _FPRS = {"ID": "fpr95_id_pos", "OOD": "fpr95_ood_pos"}
 _ACCURACY = {
@@ -175,7 +176,9 @@ def _runs(store: Store, run: RunResults) -> None:
         )
     with right:
         st.markdown(f"**Settings of {name}**")
-        st.json({"config": run.record.config, "scoring": run.record.scoring}, expanded=2)
+        config = to_json(run.record.settings, run.record.findings)
+        scoring = to_json(run.record.scoring, run.record.fitting)
+        st.json({"config": config, "scoring": scoring}, expanded=2)
 
 
 def _fading_distance(metric: str) -> float:

@@ -190,7 +190,7 @@ class Project:
             f"The run {run!r} has {counted(len(trained.members), 'member')}. Next: {step}"
         )
         in_memory = "data" in options.images and options.images["data"].in_memory
-        if in_memory and not trained.scoring.get("fit"):
+        if in_memory and not trained.fitting.fit:
             self._progress.note(
                 f"For the feature scores, give the training data again there, as {option('fit')}."
             )

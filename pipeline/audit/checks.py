@@ -82,8 +82,8 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
         skipped = [f"{origin} {why}" for origin, why in store.skipped(name, images.title)]
         unknown = CheckResult(SKIPPED, Status.UNCHECKED, images.title, IMPORTED)
         results.append(_skipped_files(images.title, skipped) if images.source else unknown)
-    if "skipped" in run.config:
-        results.append(_skipped_files("training", run.config["skipped"]))
+    if run.findings.fingerprints:
+        results.append(_skipped_files("training", run.findings.skipped))
     if not learned:
         detail = "The run doesn't know what it was trained on."
         if run.has_networks:
@@ -195,10 +195,10 @@ def _if_intact(outputs: Outputs | None) -> Outputs | None:
 
 def _training_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[_AuditedSet]:
     """Yield the training data, fit data and outliers of the run and of its ancestors."""
-    known = run.config.get("fingerprints", {})
-    texts = {known[name]: run.config[name] for name in ("data", "outliers") if name in known}
-    if fit := run.scoring.get("fit"):
-        texts.setdefault(fit["fingerprint"], fit["source"])
+    known = run.findings.fingerprints
+    texts = {known[name]: source for name, source in run.settings.sources.items()}
+    if fit := run.fitting.fit:
+        texts.setdefault(fit.fingerprint, fit.source)
     for each in training_sets(store.files, run):
         # Tuning sets are skipped, since each is part of a dataset that is audited already.
         if each.role == TUNING or not run.has_networks:

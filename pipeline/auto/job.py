@@ -129,7 +129,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
     seed = TrainSettings.parse({**job.options.settings, "data": ""}).seed
     replace_damaged_store(files, job.overwrite, progress)
     resumed = None if job.overwrite else find_run(files.database, job.run)
-    if resumed and not resumed.config.get("frozen"):
+    if resumed and not resumed.settings.hyperparameters.get("frozen"):
         raise _overwrite_error(job, files, "exists, and was made in another way")
     _check_export(job, files, _thresholds(job, files))
     source = job.data.open(skip_unreadable=job.options.skip_unreadable)
@@ -363,7 +363,7 @@ def _calibrate_and_export(
         export_run(export, files, progress)
     right = round((1 - tested.error) * tested.samples)
     accuracy = Share(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
-    arch = str(run.record.config["arch"])
+    arch = str(run.record.settings.arch)
     return Outcome(arch, labels, split, accuracy, choice, caught, calibration, progress.warnings)
 
 
@@ -390,16 +390,18 @@ def _known_limits(
 
 def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: Progress) -> Choice:
     """Choose the score on the training images only, so that calibration and test stay unbiased."""
-    settings = ScoreSettings.model_validate(run.record.scoring)
-    assert settings.fit is not None
-    outputs = fit_outputs(run.store.files, settings.fit, settings.precision)
+    settings = ScoreSettings.of(run.record.scoring)
+    fit, penalty = run.record.fitting.fit, run.record.findings.penalty
+    assert fit is not None
+    assert penalty is not None
+    outputs = fit_outputs(run.store.files, fit, settings.precision)
     shards = [outputs.read(run.record.members[0], shard, FEATURES) for shard in outputs.shards]
     rows = split.rows(TRAINING)
     features = LabelledFeatures(np.concatenate(shards), labels[rows], split.groups[rows])
     scores = [
         name for name in settings.built_in if run.members(name) and name not in settings.custom
     ]
-    return choose_score(features, scores, run.record.config["penalty"], settings, seed, progress)
+    return choose_score(features, scores, penalty, settings, seed, progress)
 
 
 class Line(NamedTuple):

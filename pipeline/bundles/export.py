@@ -47,7 +47,6 @@ from pipeline.models.engines.onnx import has_onnx
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.runs import lock_run_to_read
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
 from store.analysis.calibration import (
@@ -113,7 +112,7 @@ def _check_run(run: RunResults, onnx: bool) -> None:
             "checkpoints as another run, then score and calibrate that."
         )
     _check_inputs(run)
-    if onnx and run.record.scoring.get("precision") == "bfloat16":
+    if onnx and run.record.scoring.precision == "bfloat16":
         raise UserError(
             f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
             f"Give {option('onnx', False)}, or run "
@@ -131,7 +130,7 @@ def _check_inputs(run: RunResults) -> None:
     sets: dict[str, tuple[str, TensorSummary | None]] = {
         name: (each.role, summaries.get(each.fingerprint)) for name, each in run.datasets.items()
     }
-    if fit := ScoreSettings.model_validate(run.record.scoring).active_fit:
+    if fit := run.record.active_fit:
         sets["the fit data"] = ("fit", summaries.get(fit.fingerprint))
     for name, (role, summary) in sets.items():
         if summary is None:
@@ -300,7 +299,7 @@ def _pixel_range(run: RunResults, dataset: str) -> str | None:
     """Return the pixel range given with the calibration images, or else the run's."""
     if stated := stored_range(run.datasets[dataset].source):
         return str(stated)
-    texts = [run.datasets[ID].source if ID in run.datasets else None, run.record.config.get("data")]
+    texts = [run.datasets[ID].source if ID in run.datasets else None, run.record.settings.data]
     return RunRange(run.record.members[0].network.get("pixel_range"), texts).text
 
 

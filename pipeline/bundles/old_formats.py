@@ -8,6 +8,11 @@ from typing import Any
 
 import torch
 
+from pipeline.scores.declaration import Step
+from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.member_scores import state_key
+from store.db.files import key
+from store.db.migrations.run_config_3 import with_score_settings
 from store.errors import UserError, listed
 from store.stats.promise import Promise
 
@@ -21,6 +26,13 @@ _SIGNS_OF_A_VOID_GUARANTEE = (
     "more than the guarantee explains",
 )
 """Phrases of old warnings about faults that `calibrate` and `export` now treat as errors."""
+
+_NEW_SETTINGS = ("small_sample_correction", "vim_cutoff")
+_WITHOUT_CORRECTION = {
+    "class_gaussians": {"shrink": False},
+    "overall_gaussian": {"shrink": False},
+    "residual_space": {"in_sample": True},
+}
 
 
 def _void(cause: str) -> str:
@@ -40,6 +52,30 @@ def upgraded_manifest(found: Json) -> dict[str, Any]:
             if not text.startswith("This bundle may need torch")
         ]
     return upgraded
+
+
+def upgraded_score(saved: Json) -> dict[str, Any]:
+    """Convert the settings of the score in an old `rebuild.json`, and its fitted state's keys."""
+    values = with_score_settings(saved["settings"])
+    settings = ScoreSettings.model_validate(values)
+    steps = [step for score in settings.built_in.values() for step in score.steps]
+    keys = {_state_key_of_format_2(step, values): state_key(step, settings) for step in steps}
+    members = [
+        each | {"state": {keys.get(name, name): state for name, state in each["state"].items()}}
+        for each in saved["members"]
+    ]
+    return {**saved, "settings": values, "members": members}
+
+
+def _state_key_of_format_2(step: Step, values: Json) -> str:
+    parts = []
+    for each in step.steps:
+        constants = dict(each.constants)
+        if not values["small_sample_correction"]:
+            constants |= _WITHOUT_CORRECTION.get(each.name, {})
+        own = {s.name: values[s.name] for s in each.settings if s.name not in _NEW_SETTINGS}
+        parts.append((each.name, each.version, constants, own))
+    return key(parts)
 
 
 def exported_in_format_1(program: torch.fx.GraphModule) -> Json:

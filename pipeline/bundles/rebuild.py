@@ -32,6 +32,7 @@ from pipeline.bundles.manifest import (
     Shape,
     intact,
 )
+from pipeline.bundles.old_formats import upgraded_score
 from pipeline.bundles.program import Backbone, Networks, first_line
 from pipeline.models.engines.base import Runnable
 from pipeline.models.huggingface import CONFIG_SUFFIX, in_checkpoint_format
@@ -131,9 +132,13 @@ class Rebuild(Record):
     def read(cls, folder: Path, manifest: Manifest) -> Self:
         path = intact(folder, manifest, REBUILD)
         try:
-            return cls.model_validate_json(path.read_bytes())
+            found = cls.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise UserError(f"{path} is damaged. {REMEDY}") from error
+        if found.parts and manifest.format == 2:
+            parts = found.parts.model_copy(update={"score": upgraded_score(found.parts.score)})
+            return found.model_copy(update={"parts": parts})
+        return found
 
 
 def save_parts(

@@ -72,7 +72,7 @@ def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
     The source must have as many classes as the run for its names to be used.
     """
     names = list(source.classes or ())
-    unnamed = not run.config.get("named_classes") and list(run.class_names) == numbered(len(names))
+    unnamed = not run.findings.named_classes and list(run.class_names) == numbered(len(names))
     if not unnamed or all(map(str.isdecimal, names)):
         return run.class_names
     refuse_doubtful_labels(source)

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 from pipeline.data.classes import adopted_names
 from pipeline.data.references import DataRef, stored_ref
@@ -20,7 +19,7 @@ from pipeline.runs import (
     member_hashes,
     publishing,
 )
-from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs, with_repair_hint
@@ -34,10 +33,8 @@ from store.db.files import DamagedFileError, Files, delete, key
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, UserError, listed
 from store.records import Member, RunRecord
+from store.run_config import Ancestor, FitData, Fitting, RunFindings, RunSettings, ScoringSettings
 from store.wording import SOURCE, command, option
-
-_INHERITED_CONFIG = ("data", "outliers", "fingerprints", "skipped", "named_classes")
-"""The entries of the parent's config that describe its training images."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class _Expansion:
         self._job, self._files, self._progress = job, files, progress
         with Store.open(files.database) as store:
             self._parent = parent = Parent.of(files, store.run(job.run))
-        self._precision = ScoreSettings.model_validate(parent.run.scoring).precision
+        self._precision = parent.run.scoring.precision
         self._stored = find_run(files.database, job.new)
         self._continued = None if job.overwrite else self._stored
         self._existing_members = list(self._continued.members) if self._continued else []
@@ -124,7 +121,7 @@ class _Expansion:
         }
         if not (is_laplace or job.fit):
             self._identity["fit"] = None
-        if self._continued and self._continued.config.get("expansion") != self._identity:
+        if self._continued and self._continued.settings.expansion != self._identity:
             raise already_exists(
                 self._files, self._continued, "from another network, settings or fit data"
             )
@@ -146,15 +143,15 @@ class _Expansion:
         if not numbers:
             self._progress.note(f"The run {job.new!r} has its {self._count} members.")
             return
-        config = self._config(ancestors)
+        findings = self._findings(ancestors)
         if isinstance(maker, LaplaceMembers):
-            config["prior_precision"] = self._fit_posterior(maker, base, config)
+            findings = self._fit_posterior(maker, base, findings)
         members = self._make_members(base, numbers)
         if isinstance(maker, DropoutOrViewMembers) and self._fit_source and not self._continued:
             _save_fit_files(files, self._fit_source, parent)
             if self._fit_source.opened:
                 self._forward(self._fit_source, members)
-        self._publish(members, config)
+        self._publish(members, findings)
         maker.report(self._progress)
         if reason := base.network.get("unstored"):
             self._progress.warn(
@@ -163,14 +160,16 @@ class _Expansion:
                 StoreWarning,
             )
 
-    def _config(self, ancestors: list[dict[str, str]]) -> dict[str, Any]:
-        theirs = self._parent.run.config
-        return {name: theirs[name] for name in _INHERITED_CONFIG if name in theirs} | {
-            "parent": self._job.run,
-            "expansion": self._identity,
-            "ancestors": ancestors,
-            "versions": versions(),
-        }
+    def _findings(self, ancestors: tuple[Ancestor, ...]) -> RunFindings:
+        """Return the new run's findings, with the parent's about its training images."""
+        theirs = self._parent.run.findings
+        return RunFindings(
+            versions=versions(),
+            named_classes=theirs.named_classes,
+            fingerprints=theirs.fingerprints,
+            ancestors=ancestors,
+            skipped=theirs.skipped,
+        )
 
     def _outputs(self, fit_source: _FitSource) -> Outputs:
         return fit_outputs(self._files, fit_source.record, self._precision)
@@ -182,7 +181,9 @@ class _Expansion:
         target = Pass("the fit data", fit_source.opened.source, self._outputs(fit_source), False)
         forward(self._files, run, [target], job.compute, ProcessGroup(), self._progress)
 
-    def _fit_posterior(self, maker: LaplaceMembers, base: Member, config: dict[str, Any]) -> float:
+    def _fit_posterior(
+        self, maker: LaplaceMembers, base: Member, findings: RunFindings
+    ) -> RunFindings:
         """Fit the Laplace posterior, storing the features where scoring will reuse them."""
         files, new, fit_source = self._files, self._job.new, self._fit_source
         assert fit_source is not None
@@ -192,11 +193,12 @@ class _Expansion:
             self._forward(fit_source, [base])
             delete(outputs.member_folder(base))
         try:
+            ancestors = findings.ancestors
             # These now count as training images, even if the run later gets other fit data.
-            if all(each["fingerprint"] != fingerprint for each in config["ancestors"]):
+            if all(each.fingerprint != fingerprint for each in ancestors):
                 save_digests(files, new, fingerprint, outputs.digests())
-                config["ancestors"] += [{"run": new, "setting": "fit", "fingerprint": fingerprint}]
-            return maker.fit(outputs, base)
+                ancestors += (Ancestor(new, "fit", fingerprint),)
+            return replace(findings, ancestors=ancestors, prior_precision=maker.fit(outputs, base))
         except DamagedFileError as error:
             delete(error.path)
             raise DamagedFileError(error.path, "Repeat the command, which rebuilds it.") from error
@@ -218,17 +220,27 @@ class _Expansion:
                 task.advance()
         return members
 
-    def _publish(self, members: list[Member], config: dict[str, Any]) -> None:
+    def _publish(self, members: list[Member], findings: RunFindings) -> None:
         job, fit_source = self._job, self._fit_source
         if self._continued:
             run = replace(self._continued, members=members)
         else:
             names = fit_source.class_names if fit_source else self._parent.run.class_names
-            scoring = ScoreSettings.newest(
-                precision=self._precision, fit=fit_source and fit_source.record
-            )
+            theirs = self._parent.run.settings
             run = RunRecord(
-                job.new, job.settings.by, names, members, config, scoring.model_dump(mode="json")
+                job.new,
+                job.settings.by,
+                names,
+                members,
+                settings=RunSettings(
+                    data=theirs.data,
+                    outliers=theirs.outliers,
+                    parent=job.run,
+                    expansion=self._identity,
+                ),
+                findings=findings,
+                scoring=ScoreSettings.newest(precision=self._precision).stored(),
+                fitting=Fitting(fit=fit_source.record if fit_source else None),
             )
         if run != self._stored:
             with publishing(self._files, job.new) as writer:
@@ -244,23 +256,23 @@ def _choose_fit_source(
 
     Returns None if only the last are left and they are not `needed`: scoring finds them later.
     """
-    run, stored = parent.run, ScoreSettings.model_validate(parent.run.scoring).active_fit
+    run, stored = parent.run, parent.run.active_fit
     if job.fit is None and stored:
         folder = files.relative(files.run_folder(job.run) / "fit" / key(stored.fingerprint))
-        return _FitSource(stored.model_copy(update={"folder": folder}), list(run.class_names))
+        return _FitSource(replace(stored, folder=folder), list(run.class_names))
     if job.fit is None and not needed:
         return None
     ref = job.fit or _training_data(parent)
-    skip = job.skip_unreadable or bool(run.config.get("skipped"))
-    known = [run.config.get("data"), stored.source if stored else None]
+    skip = job.skip_unreadable or bool(run.findings.skipped)
+    known = [run.settings.data, stored.source if stored else None]
     sources = OpenSources(run, known, progress)
     source = sources.open(ref, skip)
-    if job.fit is None and source.fingerprint != run.config["fingerprints"]["data"]:
+    if job.fit is None and source.fingerprint != run.findings.fingerprints["data"]:
         progress.note(f"{ref} has changed since the training, and is used as it is now.")
     if not job.ignore_labels and (names := adopted_names(source, run)) != run.class_names:
         progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
         run = replace(run, class_names=names)
-    new = replace(run, run=job.run, scoring={})
+    new = replace(run, run=job.run, scoring=ScoringSettings(), fitting=Fitting())
     job = replace(job, fit=ref, skip_unreadable=skip)
     opened = open_fit_data(job, new, files, sources, progress)
     assert opened is not None
@@ -268,7 +280,7 @@ def _choose_fit_source(
 
 
 def _training_data(parent: Parent) -> DataRef:
-    text, cause = parent.run.config.get("data"), "It has no fit data."
+    text, cause = parent.run.settings.data, "It has no fit data."
     try:
         if text and (ref := stored_ref(text)):
             return ref
@@ -284,10 +296,9 @@ def _training_data(parent: Parent) -> DataRef:
 
 def _needs_fit_images(files: Files, run: RunRecord) -> bool:
     """Whether a member has no outputs for the fit data, and its images cannot be reopened."""
-    settings = ScoreSettings.model_validate(run.scoring)
-    if (fit := settings.active_fit) is None:
+    if (fit := run.active_fit) is None:
         return False
-    outputs = fit_outputs(files, fit, settings.precision)
+    outputs = fit_outputs(files, fit, run.scoring.precision)
     if all(outputs.backbone_folder(member).exists() for member in run.members):
         return False
     try:
@@ -305,12 +316,12 @@ def _save_fit_files(
         if fit_source.opened.labels is not None:
             save_array(fit_labels_path(files, fit), fit_source.opened.labels)
         return
-    settings = ScoreSettings.model_validate(parent.run.scoring)
-    assert settings.fit is not None
-    theirs, ours = (fit_outputs(files, each, settings.precision) for each in (settings.fit, fit))
+    original, precision = parent.run.fitting.fit, parent.run.scoring.precision
+    assert original is not None
+    theirs, ours = (fit_outputs(files, each, precision) for each in (original, fit))
     with with_repair_hint(parent.run):
         if fit.labels:
-            save_array(fit_labels_path(files, fit), read_fit_labels(files, settings.fit))
+            save_array(fit_labels_path(files, fit), read_fit_labels(files, original))
         for shard in theirs.shards:
             thumbnails.write_shard(ours.folder, shard, theirs.read_thumbnails(shard))
             if backbone:

@@ -181,7 +181,7 @@ class DropoutOrViewMembers:
         """The spec under which the shared weights are saved."""
         if settings.by == "dropout":
             # A run trained here is otherwise rebuilt without the dropout that it was trained with.
-            rate = settings.dropout or parent.run.config.get("dropout", 0.0)
+            rate = settings.dropout or parent.run.settings.hyperparameters.get("dropout", 0.0)
             self.spec = self.spec.model_copy(update={"dropout": rate})
         self._body = build_with_weights(parent.architecture, self.spec, parent.weights)
         plain = Network(self._body, self.spec)
@@ -229,7 +229,7 @@ class DropoutOrViewMembers:
             rates = ", ".join(f"{rate:g}" for rate in sorted({each.rate for each in self._sites}))
             places = f"{len(self._sites)} place{'s' if len(self._sites) > 1 else ''}"
             progress.note(f"Each member has its own dropout masks in {places}, at {rates}.")
-            trained = self._parent.run.config.get("dropout", self.spec.dropout)
+            trained = self._parent.run.settings.hyperparameters.get("dropout", self.spec.dropout)
             if trained != self.spec.dropout:
                 progress.warn(
                     f"{self._parent.name!r} was trained with a dropout of {trained:g}, so its "

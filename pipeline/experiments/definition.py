@@ -13,13 +13,12 @@ from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import parse_source
 from pipeline.data.tables import read_toml
 from pipeline.runs import check_name
-from pipeline.scores.registry import OPTIONAL_SCORES, settings_of
+from pipeline.scores.registry import OPTIONAL_SCORES, SETTINGS, settings_of
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.requests import Request, check_requests, optional_names
 from pipeline.settings import Settings, with_underscores
 from pipeline.training.settings import TrainSettings, anchored, layered
 from store.errors import UserError, unknown
-from store.identity import scoring_in_files
 from store.records import Role
 from store.wording import option
 
@@ -104,7 +103,7 @@ def _score_settings(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     wanted = table.pop("with", [])
     added = optional_names(list(map(str, wanted if isinstance(wanted, list) else [wanted])))
     # Every setting is given, so that a line deleted from the file goes back to its default.
-    defaults = scoring_in_files(ScoreSettings.defaults()) | {"use_fit": False}
+    defaults = dict.fromkeys(SETTINGS) | {"precision": "float32", "use_fit": False}
     owners = {s: name for name, each in OPTIONAL_SCORES.items() for s in settings_of([each])}
     declared = ScoreSettings.newest().having(added).declared
     for name in table:
@@ -115,7 +114,7 @@ def _score_settings(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
                 f"{name} belongs to the optional score {owners[name]!r}. Under [scores], set "
                 f"with = {json.dumps([*added, owners[name]])}."
             )
-    ScoreSettings.parse(defaults | table)
+    ScoreSettings.newest(**defaults | table)
     return defaults | table, added
 
 

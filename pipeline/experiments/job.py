@@ -128,10 +128,10 @@ def _record_unlisted(definition: Definition, name: str, files: Files, progress: 
         with Store.open(files.database) as store:
             run, datasets = store.run(name), store.datasets(name)
         tests = [e.dataset for e in datasets if e.role != "validation" and not e.corruption]
-        unlisted = [each for each in tests if each not in named]
-        if unlisted != run.config.get("unlisted", []):
+        unlisted = tuple(each for each in tests if each not in named)
+        if unlisted != run.findings.unlisted:
             with publishing(files, name) as writer:
-                writer.put_run(replace(run, config={**run.config, "unlisted": unlisted}))
+                writer.put_run(replace(run, findings=replace(run.findings, unlisted=unlisted)))
     if unlisted:
         progress.note(
             f"The table leaves out {listed(map(repr, unlisted))} of {name}, which the file "

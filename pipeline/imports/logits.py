@@ -16,7 +16,7 @@ from pipeline.imports.logit_files import OutputFile, read_outputs
 from pipeline.progress import Progress
 from pipeline.runs import check_name, describe_contents, replace_damaged_store
 from pipeline.scores.fit import Head
-from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
     as_validation_if_tuned_on,
@@ -32,7 +32,7 @@ from pipeline.scoring.member_scores import (
 )
 from pipeline.scoring.outputs import FEATURES, LOGITS, Array, Outputs
 from pipeline.scoring.overlap import check_overlap, imported_sampling
-from pipeline.scoring.plan import report_unlabelled, with_settings
+from pipeline.scoring.plan import report_unlabelled
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import Repair, with_repair
 from pipeline.scoring.training_images import TRAINING, Digests, ImageSet, training_sets
@@ -42,6 +42,7 @@ from store.db.files import SHARD, DamagedFileError, Files, array_key, is_intact,
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Member, RunRecord
+from store.run_config import FitData, RunFindings
 from store.wording import FILE, NAME, command, option
 
 METHOD = "imported-logits"
@@ -105,7 +106,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         _check_heads(files, run, given, datasets)
         check_overlap(name, datasets, training_sets(files, run), imported=True)
         # Probabilities saturate, so different images can have equal rows.
-        if _feature_width(run) or not run.scoring["from_probabilities"]:
+        if _feature_width(run) or not run.scoring.from_probabilities:
             datasets = _with_sampling(files, run, given, datasets)
         _write_all(files, run, given, new, stored, progress)
 
@@ -214,7 +215,7 @@ def _new_run(job: LogitImport, given: _InputFiles, existing: RunRecord | None) -
     else:
         assert existing
         classes = len(existing.class_names)
-        probabilities = bool(existing.scoring.get("from_probabilities"))
+        probabilities = existing.scoring.from_probabilities
     names = job.classes or next((file.classes for file in given.files if file.classes), None)
     if names is not None and len(names) != classes:
         raise UserError(f"There are {len(names)} class names, and {classes} logits a sample.")
@@ -231,8 +232,8 @@ def _new_run(job: LogitImport, given: _InputFiles, existing: RunRecord | None) -
         METHOD,
         list(names or numbered(classes)),
         [Member(number, network=network) for number in range(1, first.members + 1)],
-        {"versions": versions()},
-        ScoreSettings.newest(from_probabilities=probabilities).model_dump(mode="json"),
+        findings=RunFindings(versions=versions()),
+        scoring=ScoreSettings.newest(from_probabilities=probabilities).stored(),
     )
 
 
@@ -312,8 +313,8 @@ def _difference(old: RunRecord, new: RunRecord) -> str | None:
         return f"with the method {old.method}"
     if (len(old.members), classes) != (len(new.members), len(new.class_names)):
         return f"with {len(old.members)} members and {classes} classes"
-    if old.scoring["from_probabilities"] != new.scoring["from_probabilities"]:
-        return f"made of {'probabilities' if old.scoring['from_probabilities'] else 'logits'}"
+    if old.scoring.from_probabilities != new.scoring.from_probabilities:
+        return f"made of {'probabilities' if old.scoring.from_probabilities else 'logits'}"
     names = [_class_names(old), _class_names(new)]
     return "with other class names" if all(names) and names[0] != names[1] else None
 
@@ -344,7 +345,7 @@ def _with_head(run: RunRecord, heads: list[Head] | None) -> RunRecord:
         return run
     members = [replace(m, network={**m.network, "head_gives_logits": True}) for m in run.members]
     digest = key([array_key(head_array(each)) for each in heads])
-    return with_settings(replace(run, members=members), imported_heads=digest)
+    return replace(run, members=members, fitting=replace(run.fitting, imported_heads=digest))
 
 
 def _with_fit(
@@ -359,7 +360,7 @@ def _with_fit(
         labels=None if file.labels is None else array_key(file.labels),
         folder=files.relative(files.run_folder(run.run) / "fit" / key(file.fingerprint)),
     )
-    old = ScoreSettings.model_validate(run.scoring).fit
+    old = run.fitting.fit
     if old and (old.fingerprint, old.labels) != (fit.fingerprint, fit.labels) and not job.overwrite:
         raise UserError(
             f"The run already has other fit data, from {old.source}. Add "
@@ -367,7 +368,7 @@ def _with_fit(
         )
     if file.labels is not None and (file.labels == NO_LABEL).any():
         report_unlabelled(file.labels, "row {}".format, run, progress)
-    return with_settings(run, fit=fit)
+    return run.with_fit(fit)
 
 
 def _check_heads(
@@ -377,7 +378,7 @@ def _check_heads(
     if not run.members[0].network.get("head_gives_logits"):
         return
     heads = given.heads or [stored_head(files, run, member) for member in run.members]
-    raw = not run.scoring["from_probabilities"]
+    raw = not run.scoring.from_probabilities
     for member, head in zip(run.members, heads, strict=True):
         number = member.member
         for file in given.files:
@@ -414,7 +415,7 @@ def _with_sampling(
         return ImageSet(title, role, fingerprint, digests, is_new=file is not None, imported=True)
 
     sets = [described(repr(e.name), e.role, e.fingerprint, e.outputs(files, run)) for e in datasets]
-    if fit := ScoreSettings.model_validate(run.scoring).fit:
+    if fit := run.fitting.fit:
         outputs = fit_outputs(files, fit, "float32")
         sets.append(described("the fit data", TRAINING, fit.fingerprint, outputs))
     checked = []
@@ -463,7 +464,7 @@ def _write_all(
             progress.note(f"Rebuilt missing or damaged files: the outputs of {name!r}.")
     for member, head in zip(run.members, given.heads or (), strict=False):
         save_array(imported_head_path(files, run, member), head_array(head))
-    if given.fit and (fit := ScoreSettings.model_validate(run.scoring).fit):
+    if given.fit and (fit := run.fitting.fit):
         _write_shards(given.fit, fit_outputs(files, fit, "float32"), run)
         if given.fit.labels is not None:
             save_array(fit_labels_path(files, fit), given.fit.labels)

@@ -40,6 +40,7 @@ from store.records import (
     ScoreInfo,
     Series,
 )
+from store.run_config import RunFindings, RunSettings
 from store.wording import FILE, NAME, command, option
 
 _RESERVED: dict[str, Role] = {ID: "id", CALIBRATION: "calibration"}
@@ -78,7 +79,7 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
             for dataset, rows in changed:
                 writer.put_dataset(job.run, dataset, rows)
             series = [each for _, rows in ready for each in rows.scores]
-            writer.put_score_info(job.run, list(_score_info(series, run.config["higher"])))
+            writer.put_score_info(job.run, list(_score_info(series, run.settings.higher)))
         with Store.open(files.database) as store:
             metrics = store.metrics(job.run)
     merge.report()
@@ -230,7 +231,7 @@ class _Merge:
     ) -> None:
         self._job, self._old, self._progress = job, old, progress
         self._roles: dict[str, Role] = {name: each.role for name, each in stored.items()}
-        self._aliases = {n: d for n, d in old.config.get("aliases", {}).items() if d in stored}
+        self._aliases = {n: d for n, d in old.findings.aliases.items() if d in stored}
         id_scores = {score for score, _ in stored[ID].scores} if ID in stored else set()
         self._read = _assign_roles(read, job, self._roles | self._aliases, id_scores)
         self._members = self._numbered_members()
@@ -248,7 +249,7 @@ class _Merge:
 
     def _numbered_members(self) -> dict[str, int]:
         """Map member names to numbers from 1: the run's members first, then new ones sorted."""
-        known: list[str] = self._old.config.get("member_names", [])
+        known = self._old.findings.member_names
         found = {member_name(m) for given in self._read for _, m in given.scores if m} - {""}
         new = sorted(found - set(known), key=lambda name: (whole_number(name) or 0, name))
         if len(known) + len(new) > MAX_MEMBERS:
@@ -259,14 +260,14 @@ class _Merge:
         return {name: number for number, name in enumerate([*known, *new], start=1)}
 
     def _known_classes(self) -> _ClassNames:
-        names, given, config = list(self._old.class_names), self._job.classes, self._old.config
+        names, given, found = list(self._old.class_names), self._job.classes, self._old.findings
         if given is not None and names and list(given) != names:
             raise UserError(
                 f"The run {self._job.run!r} has the classes {listed(names, 10)}, in that order. "
                 f"Leave out {option('classes')}, or import under another name."
             )
-        fixed = given is not None or config.get("classes_given", False)
-        return _ClassNames(given or names, fixed, config.get("class_numbers", False))
+        fixed = given is not None or found.classes_given
+        return _ClassNames(given or names, fixed, found.class_numbers)
 
     def _as_set(self, given: FileDataset) -> ScoreSet:
         assert given.role is not None
@@ -357,7 +358,7 @@ class _Merge:
             for series in each.scores
             if name not in new or series not in new[name].scores
         }
-        higher = {s: way for s, way in self._old.config.get("higher", {}).items() if s in kept}
+        higher = {s: way for s, way in self._old.settings.higher.items() if s in kept}
         for given in self._read:
             for score in dict.fromkeys(score for score, _ in given.scores):
                 if higher.setdefault(score, given.higher[score]) != given.higher[score]:
@@ -380,18 +381,23 @@ class _Merge:
 
     def run(self) -> RunRecord:
         """The updated run record."""
-        renamed = {p.name: p.role for p in self._read if _stored_name(p) != p.name}
+        renamed = {p.name: p.role for p in self._read if p.role and _stored_name(p) != p.name}
         named = {given.name for given in self._read}
-        config = {
-            "versions": self._old.config.get("versions") or versions(),
-            "higher": self._higher,
-            "aliases": {n: d for n, d in self._aliases.items() if n not in named} | renamed,
-            "member_names": list(self._members),
-            "classes_given": self._classes.given,
-            "class_numbers": self._classes.has_numbers,
-        }
+        findings = RunFindings(
+            versions=self._old.findings.versions or versions(),
+            aliases={n: d for n, d in self._aliases.items() if n not in named} | renamed,
+            member_names=tuple(self._members),
+            classes_given=self._classes.given,
+            class_numbers=self._classes.has_numbers,
+        )
         members = [Member(number) for number in self._members.values()] or [Member(1)]
-        return replace(self._old, class_names=self._classes.names, members=members, config=config)
+        return replace(
+            self._old,
+            class_names=self._classes.names,
+            members=members,
+            settings=RunSettings(higher=self._higher),
+            findings=findings,
+        )
 
     def report(self) -> None:
         """Tell the user how the files were interpreted."""

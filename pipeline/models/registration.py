@@ -48,6 +48,7 @@ from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, TrainingWarning, UserError, listed
 from store.records import Member, RunRecord
+from store.run_config import RunFindings, RunSettings
 from store.wording import RUN, SOURCE, command, option
 
 _MARKER_OUTPUTS = 1237
@@ -123,17 +124,13 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
                 code = _fingerprint(each, spec.preprocess)
                 kept = replace(kept, network={**kept.network, "fingerprint": code})
             members.append(kept)
-        is_named = job.class_names or any(each.class_names for each in candidates)
-        config: dict[str, Any] = {
-            "models": [model.text for model in job.models],
-            "versions": versions(),
-            "named_classes": bool(is_named or (extended and extended.config.get("named_classes"))),
-        }
-        run = RunRecord(job.run, "registered", classes, members, config)
-        if extended and members == list(extended.members):
-            run = extended
-        else:
-            run = replace(extended, members=members, config=config) if extended else run
+        was_named = extended and extended.findings.named_classes
+        is_named = was_named or job.class_names or any(each.class_names for each in candidates)
+        settings = RunSettings(models=tuple(model.text for model in job.models))
+        findings = RunFindings(versions=versions(), named_classes=bool(is_named))
+        run = extended or RunRecord(job.run, "registered", classes, members)
+        if not (extended and members == list(extended.members)):
+            run = replace(run, members=members, settings=settings, findings=findings)
             with publishing(files, job.run) as writer:
                 if existing is not None and job.overwrite:
                     writer.remove_run(job.run)
@@ -410,9 +407,9 @@ def _fill_in_preprocess(
     """Fill in the members' unknown preprocessing. Raise if the scored tensors contradict it."""
     with Store.open(files.database) as store:
         names = {each.fingerprint: each.dataset for each in store.datasets(run.run)}
-    if fit := run.scoring.get("fit"):
-        names[fit["fingerprint"]] = "the fit data"
-    names[run.config.get("fingerprints", {}).get("data", "")] = "the training data"
+    if fit := run.fitting.fit:
+        names[fit.fingerprint] = "the fit data"
+    names[run.findings.fingerprints.get("data", "")] = "the training data"
     members = []
     for member, settings in zip(run.members, given, strict=False):
         spec = member_spec(member)

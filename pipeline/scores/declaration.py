@@ -38,7 +38,7 @@ class Setting:
     """A score's hyperparameter, exposed as a flag, a keyword argument and a TOML key."""
 
     name: str
-    kind: type[int] | type[float]
+    kind: type[int] | type[float] | type[bool]
     default: float | None
     """None where the score chooses the value from its fit data."""
     meaning: str
@@ -49,9 +49,9 @@ class Setting:
 
     @property
     def help(self) -> str:
-        return (
-            self.meaning if self.default is None else f"{self.meaning} Default {self.default:,g}."
-        )
+        if self.default is None or self.kind is bool:
+            return self.meaning
+        return f"{self.meaning} Default {self.default:,g}."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,7 +118,7 @@ class Fitted(Step):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Score(Step):
-    """One version of a score, of a single member or of an ensemble."""
+    """A score, of a single member or of an ensemble."""
 
     level: Literal["member", "ensemble"]
     label: str
@@ -139,10 +139,6 @@ class Score(Step):
     least_members: int = 1
     counterpart: str | None = None
     """The member score that an ensemble score is compared with."""
-
-    def earlier(self, version: int, **differences: Any) -> "Score":
-        """Return a copy that defines an earlier version, which old runs and bundles still use."""
-        return replace(self, version=version, **differences)
 
 
 def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:

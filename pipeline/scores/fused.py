@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.scores.declaration import InapplicableError, fitted, member_score
 from pipeline.scores.fit import unit
-from pipeline.scores.mahalanobis import Gaussians, class_gaussians, mahalanobis_norm
+from pipeline.scores.mahalanobis import CORRECTION, Gaussians, class_gaussians, mahalanobis_norm
 from pipeline.scores.nci import ALPHA, nci
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def _chunks(fit: Fit) -> list[Tensor]:
     return list(rows.double().split(256))
 
 
-@fitted(Scale, uses={"classes": mahalanobis_norm.uses["classes"]})
-def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
+@fitted(Scale, settings=[CORRECTION], uses={"classes": mahalanobis_norm.uses["classes"]})
+def distance_scale(fit: Fit, classes: Gaussians, small_sample_correction: bool) -> Scale:
     """Estimate the mean and std of `mahalanobis_norm` on the fit data.
 
     With few samples it uses cross-validation, since in-sample distances are far too small.
@@ -56,16 +56,17 @@ def distance_scale(fit: Fit, classes: Gaussians) -> Scale:
     fit = fit.labelled
     if not fit.scarce:
         return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
-    return _scale_of([each for rows in fit.folds() for each in _left_out_distances(fit, rows)])
+    folds = (_left_out_distances(fit, rows, small_sample_correction) for rows in fit.folds())
+    return _scale_of([each for fold in folds for each in fold])
 
 
-def _left_out_distances(fit: Fit, rows: Tensor) -> list[Tensor]:
+def _left_out_distances(fit: Fit, rows: Tensor, shrink: bool) -> list[Tensor]:
     rest = fit.without(rows)
     # Skip held-out samples whose class has no samples left in the other folds.
     known = rows[rest.unit.counts[fit.bank_classes[rows]] > 0]
     if not len(known):
         return []
-    return [class_gaussians(rest, norm=True).nearest(unit(fit.bank[known].double()))]
+    return [class_gaussians(rest, shrink, norm=True).nearest(unit(fit.bank[known].double()))]
 
 
 @fitted(Scale, settings=[ALPHA])

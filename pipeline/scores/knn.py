@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.scores.declaration import Setting, fitted, member_score
@@ -84,13 +83,6 @@ def knn(features: Tensor, neighbours: Neighbours) -> Tensor:
     nearness = offsets.addmm(h.float(), bank.T)
     # The search runs in float32; the distance that is reported is exact.
     return length(h - bank[_kth_largest(nearness, k)])
-
-
-knn_1 = knn.earlier(
-    1,
-    uses={"neighbours": replace(neighbours, settings=[replace(K, default=DEFAULT_K)])},
-    detail=None,
-)
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:

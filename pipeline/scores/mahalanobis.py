@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.scores.declaration import InapplicableError, fitted, member_score
+from pipeline.scores.declaration import InapplicableError, Setting, fitted, member_score
 from pipeline.scores.fit import AMPLE, Moments, unit
 
 if TYPE_CHECKING:
@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 
 RIDGE = 1e-8
 """Added to each covariance's diagonal, as a share of the features' mean variance."""
+
+CORRECTION = Setting(
+    "small_sample_correction",
+    bool,
+    True,
+    "With few fit images, shrink the covariance of Mahalanobis and RMDS, and cross-validate ViM's "
+    "scale. On by default; the papers do neither.",
+)
 
 
 class Gaussians(NamedTuple):
@@ -33,24 +41,24 @@ class Gaussians(NamedTuple):
         return (z - self.means[closest]).square().sum(-1)
 
 
-@fitted(Gaussians)
-def class_gaussians(fit: Fit, norm: bool = False, shrink: bool = True) -> Gaussians:
+@fitted(Gaussians, settings=[CORRECTION])
+def class_gaussians(fit: Fit, small_sample_correction: bool, norm: bool = False) -> Gaussians:
     """Fit a Gaussian per class, with a shared covariance. `norm` L2-normalises the features."""
     fit = fit.labelled
     moments = fit.unit if norm else fit.raw
     means, within = _by_class(moments)
-    if shrink and fit.scarce:
+    if small_sample_correction and fit.scarce:
         within = _shrunk(within, fit, norm)
     return _whitened(means, within, moments)
 
 
-@fitted(Gaussians)
-def overall_gaussian(fit: Fit, norm: bool = False, shrink: bool = True) -> Gaussians:
+@fitted(Gaussians, settings=[CORRECTION])
+def overall_gaussian(fit: Fit, small_sample_correction: bool, norm: bool = False) -> Gaussians:
     """One Gaussian for all the samples that `class_gaussians` uses."""
     fit = fit.labelled
     moments = fit.unit if norm else fit.raw
     total = moments.about(moments.mean)
-    if shrink and fit.scarce:
+    if small_sample_correction and fit.scarce:
         # Only the part within classes is shrunk, so that it still cancels in RMDS.
         within = _by_class(moments)[1]
         total = total - within + _shrunk(within, fit, norm)
@@ -151,14 +159,3 @@ def rmds(features: Tensor, to_class: Tensor, overall: Gaussians) -> Tensor:
 def rmds_norm(features: Tensor, to_class: Tensor, overall: Gaussians) -> Tensor:
     """The same on L2-normalised features."""
     return to_class - overall.nearest(unit(features))
-
-
-# Version 1 has no shrinkage.
-_classes = class_gaussians.given(shrink=False)
-mahalanobis_1 = mahalanobis.earlier(1, uses={"classes": _classes})
-mahalanobis_norm_1 = mahalanobis_norm.earlier(1, uses={"classes": _classes.given(norm=True)})
-_overall = overall_gaussian.given(shrink=False)
-rmds_1 = rmds.earlier(1, uses={"to_class": mahalanobis_1, "overall": _overall})
-rmds_norm_1 = rmds_norm.earlier(
-    1, uses={"to_class": mahalanobis_norm_1, "overall": _overall.given(norm=True)}
-)

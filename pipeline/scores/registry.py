@@ -6,18 +6,8 @@ from collections.abc import Iterable
 
 import pipeline.scores
 from pipeline.scores.declaration import Score, Setting
-from store.errors import UserError
 
 _NOT_SCORES = ("registry", "scorer", "settings")
-
-FIRST_MEMBER_SCORES = (
-    "msp", "entropy", "energy", "max_logit", "gen", "undef_logit", "knn", "mahalanobis",
-    "mahalanobis_norm", "rmds", "rmds_norm", "vim", "react", "scale", "fdbd", "nci",
-)  # fmt: skip
-FIRST_RELEASE = dict.fromkeys(
-    (*FIRST_MEMBER_SCORES, "ens_msp", "ens_entropy", "mutual_information", "ens_undef_logit"), 1
-)
-"""The scores of a run that records no versions. This never changes."""
 
 _COMMON_SETTINGS = (
     Setting(
@@ -37,22 +27,20 @@ _COMMON_SETTINGS = (
 )
 
 
-def _discover() -> dict[tuple[str, int], Score]:
-    found: dict[tuple[str, int], Score] = {}
+def _discover() -> Iterable[Score]:
+    found: dict[str, Score] = {}
     for module in pkgutil.iter_modules(pipeline.scores.__path__):
         if module.name in _NOT_SCORES:
             continue
         for each in vars(importlib.import_module(f"pipeline.scores.{module.name}")).values():
-            if not isinstance(each, Score):
-                continue
-            if found.setdefault((each.name, each.version), each) is not each:
-                raise TypeError(f"Version {each.version} of {each.name!r} is declared twice.")
-    return found
+            if isinstance(each, Score) and found.setdefault(each.name, each) is not each:
+                raise TypeError(f"The score {each.name!r} is declared twice.")
+    return found.values()
 
 
-def in_order(scores: Iterable[Score]) -> dict[str, Score]:
-    """Scores by name in display order, member scores first. The newest version wins."""
-    ordered = sorted(scores, key=lambda s: (s.level != "member", s.position, s.name, s.version))
+def _in_order(scores: Iterable[Score]) -> dict[str, Score]:
+    """Scores by name in display order, member scores first."""
+    ordered = sorted(scores, key=lambda s: (s.level != "member", s.position, s.name))
     return {score.name: score for score in ordered}
 
 
@@ -62,20 +50,7 @@ def settings_of(scores: Iterable[Score]) -> dict[str, Setting]:
     return {setting.name: setting for setting in (*_COMMON_SETTINGS, *own)}
 
 
-def find_score(name: str, version: int) -> Score:
-    """One version of a built-in score."""
-    if (name, version) not in _DECLARED:
-        raise UserError(
-            f"The run has version {version} of the score {name!r}, which this release lacks. "
-            "Upgrade ood-pipeline."
-        )
-    return _DECLARED[name, version]
-
-
-_DECLARED = _discover()
-
-ALL_SCORES = in_order(_DECLARED.values())
-"""The newest version of each score."""
+ALL_SCORES = _in_order(_discover())
 
 SCORES = {name: score for name, score in ALL_SCORES.items() if not score.optional}
 """The scores that every new run has."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.scores.declaration import InapplicableError, Setting, fitted, member_score
 from pipeline.scores.fit import length
+from pipeline.scores.mahalanobis import CORRECTION
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,11 +24,15 @@ DIMENSION = Setting(
     candidates=(8, 16, 32, 64, 128, 256, 512, 1000),
 )
 
-_CUTOFF = 1e-5
-"""W⁺ ignores singular values below this share of the largest.
-
-The rows of a logistic regression's W sum to zero, so its last singular value is float32 rounding.
-"""
+# The rows of a logistic regression's W sum to zero, so its last singular value is float32 rounding.
+CUTOFF = Setting(
+    "vim_cutoff",
+    float,
+    1e-5,
+    "ViM's pseudo-inverse of the last layer ignores singular values below this share of the "
+    "largest. 0 ignores only float64 rounding.",
+    {"ge": 0, "lt": 1},
+)
 
 _MOST_ROWS = 4096
 """The rows of the head that are factorised at once, which takes three times their memory."""
@@ -40,13 +45,13 @@ class ResidualSpace(NamedTuple):
     axes: Tensor
 
 
-@fitted(ResidualSpace, settings=[DIMENSION])
+@fitted(ResidualSpace, settings=[DIMENSION, CUTOFF, CORRECTION])
 def residual_space(
     fit: Fit,
     head: Head,
     vim_dimension: int | None,
-    in_sample: bool = False,
-    cutoff: float | None = None,
+    vim_cutoff: float,
+    small_sample_correction: bool,
 ) -> ResidualSpace:
     """Fit ViM's residual subspace and its scale α.
 
@@ -57,10 +62,12 @@ def residual_space(
 
     width = fit.width
     default = 1000 if width >= 2048 else 512 if width >= 768 else width // 2
-    dimension = vim_dimension or (default if in_sample else min(default, fit.samples // 2))
+    if small_sample_correction:
+        default = min(default, fit.samples // 2)
+    dimension = vim_dimension or default
     if dimension >= width:
         raise InapplicableError(f"The setting vim_dimension must be below the {width} features.")
-    origin = _origin(head, cutoff)
+    origin = _origin(head, vim_cutoff)
     variances, axes = torch.linalg.eigh(fit.raw.about(origin))
     if variances[: width - dimension].sum() <= 1e-12 * variances.sum() or fit.samples < 2:
         raise InapplicableError(
@@ -72,7 +79,7 @@ def residual_space(
     top = sum(float(head(h.double()).amax(-1).sum()) for h in chunks)
     if top <= 0:
         raise InapplicableError("The mean top logit on the fit data is not positive.")
-    if in_sample or not fit.scarce:
+    if not (small_sample_correction and fit.scarce):
         residual = _summed_residual(fit.bank, origin, axes)
     else:
         residual = 0.0
@@ -83,7 +90,7 @@ def residual_space(
     return ResidualSpace(origin, axes * (top / residual))
 
 
-def _origin(head: Head, cutoff: float | None) -> Tensor:
+def _origin(head: Head, cutoff: float) -> Tensor:
     """−W⁺b. A tall [W b] is first reduced to R of its QR factorisation, with the same solution."""
     import torch
 
@@ -108,14 +115,9 @@ def _summed_residual(features: Tensor, origin: Tensor, axes: Tensor) -> float:
     definition="α‖the part of h + W⁺b outside the principal space‖ − LSE(z)",
     paper="Wang et al., 2022",
     version=3,
-    uses={"space": residual_space.given(cutoff=_CUTOFF)},
+    uses={"space": residual_space},
     position=12,
 )
 def vim(features: Tensor, head: Head, space: ResidualSpace) -> Tensor:
     """The scaled residual is the logit of a virtual OOD class."""
     return length((features - space.origin) @ space.axes) - head(features).logsumexp(-1)
-
-
-# Version 2 has no such cutoff, and version 1 no small-sample correction either.
-vim_2 = vim.earlier(2, uses={"space": residual_space})
-vim_1 = vim.earlier(1, uses={"space": residual_space.given(in_sample=True)})

@@ -12,7 +12,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -27,9 +27,10 @@ from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.declaration import INPUTS, Fitted, Score
 from pipeline.scores.fit import Fit, Head
-from pipeline.scores.registry import FIRST_RELEASE
+from pipeline.scores.knn import DEFAULT_K
+from pipeline.scores.registry import SCORES
 from pipeline.scores.scorer import FeatureScorer
-from pipeline.scores.settings import CustomScore, ScoreSettings, Value
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom_code import (
     Function,
     KeptFunction,
@@ -40,6 +41,7 @@ from pipeline.scoring.custom_code import (
 )
 from store.display import average_name
 from store.errors import StoreWarning, UserError, listed, unknown
+from store.run_config import CustomScore, Value
 from store.wording import NAME, Placeholder, option
 
 _FIT_INPUTS = ("features", "labels", "head")
@@ -80,7 +82,7 @@ def add_custom_scores(
             kept = keep_file(code, trial, run_folder)
         else:
             kept, obstacle = keep_callable(name, code, trial, run_folder)
-        added[name] = kept.model_copy(update={"fitted": is_fitted})
+        added[name] = replace(kept, fitted=is_fitted)
         if obstacle:
             progress.warn(
                 f"The score {name!r} cannot be stored, since {obstacle}. It works in this process; "
@@ -103,7 +105,7 @@ def merge_custom_scores(
     scores = {**old, **added}
     for name in added.keys() & old.keys():
         if old[name].digest == added[name].digest:
-            scores[name] = added[name].model_copy(update={"settings": old[name].settings})
+            scores[name] = replace(added[name], settings=old[name].settings)
         elif old[name].settings:
             progress.note(
                 f"The score {name!r} has changed, so these go back to its defaults: "
@@ -126,7 +128,7 @@ def with_custom_settings(
             raise unknown("custom score", name, changed)
         code = KeptFunction(name, changed[name], run_folder).function
         values = changed[name].settings | {setting: _parse_setting(name, code, setting, text)}
-        changed[name] = changed[name].model_copy(update={"settings": values})
+        changed[name] = replace(changed[name], settings=values)
     return changed
 
 
@@ -171,8 +173,7 @@ def _parse_score(given: Any, name: str | None = None) -> tuple[str, Function]:
     else:
         raise UserError(f"A custom score is a function or FILE.py:FUNCTION, not {given!r}.")
     check_name("score", name)
-    # Names of built-ins that were added later are allowed, so that users' scripts still work.
-    if name in FIRST_RELEASE or name.startswith(average_name("")):
+    if name in SCORES or name.startswith(average_name("")):
         raise UserError(f"The name {name!r} is a built-in score's. {_naming_hint(code)}")
     function = _function_of(code)
     parameters = _call_signature(function).parameters
@@ -305,7 +306,7 @@ def _validated_score(
     def function(**inputs: Any) -> Tensor:
         nonlocal checked
         if "settings" in inputs:
-            inputs["settings"] = _with_default_values(inputs["settings"])
+            inputs["settings"] = _with_fixed_k(inputs["settings"])
         values = call(inputs, slice(None))
         if not checked and len(values) > 2:
             checked = True
@@ -452,11 +453,9 @@ def _set_signature(function: Function, names: Sequence[str]) -> None:
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
 
 
-def _with_default_values(settings: ScoreSettings) -> ScoreSettings:
-    """Replace settings that built-in scores choose automatically (None) with their defaults."""
-    first = ScoreSettings()
-    unset = {n: getattr(first, n) for n in first.declared if getattr(settings, n) is None}
-    return settings.model_copy(update=unset)
+def _with_fixed_k(settings: ScoreSettings) -> ScoreSettings:
+    """Give a custom score kNN's usual k, where kNN itself would choose one from the fit data."""
+    return settings.model_copy(update={"knn_k": settings.knn_k or DEFAULT_K})
 
 
 def _setting_pairs(given: CustomSettings) -> list[tuple[str, Any]]:

@@ -16,8 +16,8 @@ from pipeline.models.structure import (
     why_unstorable,
 )
 from pipeline.models.user_code import UserFunction, files_read
-from pipeline.scores.settings import CustomScore
 from store.errors import UserError
+from store.run_config import CustomScore
 from store.wording import option
 
 Function = Callable[..., Any]

@@ -9,7 +9,6 @@ from pipeline.data.classes import Labels
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.progress import Progress
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import Outputs
 from store.corruptions import split_source
 from store.db.files import Files, key
@@ -60,8 +59,7 @@ class PlannedDataset:
 
     def outputs(self, files: Files, run: RunRecord) -> Outputs:
         folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
-        precision = ScoreSettings.model_validate(run.scoring).precision
-        return Outputs(folder, self.samples, precision, len(run.class_names))
+        return Outputs(folder, self.samples, run.scoring.precision, len(run.class_names))
 
 
 def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
@@ -97,8 +95,7 @@ def as_validation_if_tuned_on(
 
     The match is by fingerprint, not by name. `check_overlap` rejects such images as ID data.
     """
-    tuned_on = ScoreSettings.model_validate(run.scoring).tuned_on
-    if dataset.role not in ("ood", "shift") or dataset.fingerprint not in tuned_on:
+    if dataset.role not in ("ood", "shift") or dataset.fingerprint not in run.fitting.tuned_on:
         return dataset
     progress.note(f"{dataset.name!r} has tuned the scores, so it stays validation data.")
     return replace(dataset, role="validation")

@@ -6,7 +6,7 @@ they depend on.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,16 @@ from pipeline.device import CPU
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.scores.declaration import InapplicableError, Score, Step
-from pipeline.scores.registry import ALL_SCORES, FIRST_MEMBER_SCORES
+from pipeline.scores.registry import ALL_SCORES
 from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
+from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.member_scores import (
     MemberScorer,
     ensemble_scores,
     member_scorers,
     read_perturbed,
+    scoring_key,
     why_ensemble_unavailable,
 )
 from pipeline.scoring.outputs import Outputs, by_backbone, member_key
@@ -53,7 +55,6 @@ from store.db.files import (
 from store.db.reader import Store
 from store.display import average_info, average_name
 from store.errors import DataWarning
-from store.identity import scoring_identity
 from store.records import (
     NO_LABEL,
     Classification,
@@ -76,17 +77,30 @@ _NOISE_MARGIN = 32
 
 def recipe(run: RunRecord, labels: Labels | None) -> str:
     """Hash everything that determines a dataset's scores, except for its images."""
-    settings = ScoreSettings.model_validate(run.scoring)
-    fit = settings.active_fit
     labelled = labels is not None and (labels != NO_LABEL).any()
-    return key(
-        [member_key(member, settings.precision) for member in run.members],
-        scoring_identity(settings.model_dump(mode="json")),
-        fit and (fit.fingerprint, fit.labels),
-        # A constant that is part of every stored hash. Other scores enter through `versions`.
-        FIRST_MEMBER_SCORES,
-        array_key(labels) if labelled else None,
+    members = [member_key(member, run.scoring.precision) for member in run.members]
+    return key(members, scoring_key(run), array_key(labels) if labelled else None)
+
+
+def derivation_of(
+    files: Files, run: RunRecord, dataset: PlannedDataset, store: Store | None
+) -> "Derivation":
+    """Return a dataset's derivation. If the store has the same scores, it keeps their folder.
+
+    Both recipes are computed now, so a stored one is only a name, and `recipe` is free to change.
+    """
+    name = recipe(run, dataset.counted_labels)
+    stored = (
+        {(each.dataset, each.fingerprint): each for each in store.datasets(run.run)}
+        if store
+        else {}
     )
+    if store and (old := stored.get((dataset.name, dataset.fingerprint))):
+        before = store.run(run.run)
+        before = replace(before, members=before.members[: old.members])
+        if recipe(before, stored_dataset(store, run.run, old).counted_labels) == name:
+            name = old.recipe
+    return Derivation(dataset.outputs(files, run), dataset.counted_labels, name)
 
 
 @dataclass(frozen=True)
@@ -131,10 +145,10 @@ class Derivation:
         columns = ColumnFile(path, self.outputs.samples)
         return dict(zip(columns.names, columns.unverified, strict=True))
 
-    def has_subsets(self, members: int) -> bool:
+    def has_subsets(self) -> bool:
         """Return whether the member-subset files, which are kept after publishing, are intact."""
         try:
-            columns = SubsetScores(self.subsets, self.outputs.samples, members).columns
+            columns = SubsetScores(self.subsets, self.outputs.samples).columns
             columns.verify()
         except DamagedFileError:
             return False
@@ -155,7 +169,7 @@ class Derivation:
         for columns, notes in (steps | {joint: self.scratch / "classification.json"}).items():
             if not is_intact(verify, columns, notes):
                 delete(columns)
-        if joint.exists() and not self.has_subsets(len(members)):
+        if joint.exists() and not self.has_subsets():
             delete(joint)
 
     def has_member(self, member: Member) -> bool:
@@ -212,8 +226,9 @@ class Derivation:
             if not scorer.scores[name].needs & {"logits", "head", "member", "images"}
         }
 
-    def score_ensemble(self, members: Sequence[Member], settings: ScoreSettings) -> None:
+    def score_ensemble(self, run: RunRecord) -> None:
         """Compute ensemble and subset scores, predictions and classification metrics."""
+        members, settings = run.members, ScoreSettings.of(run.scoring)
         target, samples = self.scratch / "ensemble.npy", self.outputs.samples
         if target.exists() and rounding_path(self.subsets).exists():
             return
@@ -227,7 +242,7 @@ class Derivation:
         ]
         owners = [*(member.member for member in members), None]
         meters = [_ClassificationMeter(owner) for owner in owners]
-        chosen = ablation_subsets(len(members), settings.nested_subsets)
+        chosen = ablation_subsets(len(members), run.scoring.subsets)
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
             for rows, arrays in self._chunks([(member, "logits") for member in members]):
                 logits = prepared(torch.stack(arrays), settings.temperature)
@@ -340,14 +355,14 @@ def derive_all(
                     task.advance(derivation.outputs.samples)
         ranks.barrier()
         for derivation in mine:
-            derivation.score_ensemble(run.members, ScoreSettings.model_validate(run.scoring))
+            derivation.score_ensemble(run)
             task.advance(derivation.outputs.samples)
     ranks.barrier()
 
 
 def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> list[ScoreInfo]:
     """Describe each of a run's scores, in display order, and report what fitting chose."""
-    settings = ScoreSettings.model_validate(run.scoring)
+    settings = ScoreSettings.of(run.scoring)
     left_out, details = derivation.left_out(run.members), derivation.details(run.members)
     singles = []
     for name, score in settings.built_in.items():

@@ -6,6 +6,7 @@ reads. `restored_scorer` creates it from that record, without a store.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -32,8 +33,6 @@ from store.stats.metrics import Values
 
 MemberOutputs = tuple[Tensor, Tensor | None]
 """One member's logits and features."""
-
-_RUN_ONLY_SETTINGS = {"fit", "in_training", "custom", "tuned_on", "tuned", "nested_subsets"}
 
 
 class JointScorer:
@@ -223,8 +222,8 @@ def _serialise(
     settings = scorers[0].settings
     description = {
         "score": name,
-        "settings": settings.model_dump(mode="json", exclude=_RUN_ONLY_SETTINGS),
-        "custom": settings.custom[name].model_dump() if name in settings.custom else None,
+        "settings": settings.model_dump(mode="json", exclude={"custom"}, exclude_none=True),
+        "custom": asdict(settings.custom[name]) if name in settings.custom else None,
         "members": [
             {
                 "member": scorer.member.member,

@@ -26,7 +26,6 @@ from pipeline.device import CPU, Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
@@ -49,7 +48,7 @@ from store.db.array_files import save_array
 from store.db.files import Files, atomic_write
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, UserError, listed
-from store.records import CALIBRATION, ID, Dataset, RunRecord
+from store.records import CALIBRATION, ID, Dataset, RunRecord, now
 from store.wording import FILE, RUN, SOURCE, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
@@ -126,9 +125,8 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
         Pass(each.name, plan.sources.get(each.name), each.outputs(files, plan.run))
         for each in plan.datasets
     ]
-    settings = ScoreSettings.model_validate(plan.run.scoring)
-    if fit := settings.active_fit:
-        outputs = fit_outputs(files, fit, settings.precision)
+    if fit := plan.run.active_fit:
+        outputs = fit_outputs(files, fit, plan.run.scoring.precision)
         source = plan.fit.source if plan.fit else None
         # Thumbnails of fit images are made on demand, unless the images cannot be reopened.
         passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
@@ -144,8 +142,7 @@ def _check_decoded(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> 
         if dataset.name in plan.sources and dataset.labels is not None:
             _check_class_order(plan.run, dataset.labels, dataset.outputs(files, plan.run))
     if plan.fit and plan.fit.labels is not None:
-        precision = ScoreSettings.model_validate(plan.run.scoring).precision
-        outputs = fit_outputs(files, plan.fit.record, precision)
+        outputs = fit_outputs(files, plan.fit.record, plan.run.scoring.precision)
         _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
         learned += completed_training_sets(store, plan.run, [plan.fit.source] if plan.fit else [])
@@ -310,8 +307,7 @@ def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progr
                 raise already_exists(files, taken, f"with the method {taken.method}")
             run = ranks.broadcast(partial(_copy_run, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
-    settings = job.changes.applied(files, run, progress)
-    run = replace(run, scoring=settings.model_dump(mode="json"))
+    run = replace(run, scoring=job.changes.applied(files, run, progress))
     results = derive_results(files, run, datasets, ranks, progress, target != name, job.device)
     return publish_results(files, results, ranks, progress, learned)
 
@@ -339,10 +335,9 @@ def _copy_run(files: Files, run: RunRecord, name: str) -> RunRecord:
             network["shared"] = moved(shared)
         weights = member.weights and moved(member.weights)
         members.append(replace(member, weights=weights, network=network))
-    scoring = dict(run.scoring)
-    if fit := scoring.get("fit"):
-        scoring["fit"] = fit | {"folder": moved(fit["folder"])}
-    return RunRecord(name, run.method, run.class_names, members, run.config, scoring)
+    if fit := run.fitting.fit:
+        run = run.with_fit(replace(fit, folder=moved(fit.folder)))
+    return replace(run, run=name, members=members, experiment=None, arm=None, created_at=now())
 
 
 def _link_or_copy(source: str, target: str) -> None:

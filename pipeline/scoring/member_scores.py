@@ -8,7 +8,7 @@ import errno
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from pipeline.models.members import member_head
 from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score, Step
 from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import OutputScorer, members_used
-from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.outputs import Array, Outputs, backbone_key, by_backbone
 from store.analysis.thresholds import CalibrationSplit
@@ -31,8 +31,8 @@ from store.db.array_files import load_array
 from store.db.files import DamagedFileError, Files, array_key, atomic_write, key
 from store.display import NO_FIT_DATA
 from store.errors import UserError
-from store.identity import scoring_identity
 from store.records import NO_LABEL, Member, RunRecord
+from store.run_config import FitData
 from store.stats.metrics import Values
 from store.wording import FILE, command, option
 
@@ -63,7 +63,7 @@ class MemberScorer(OutputScorer):
         only: str | None = None,
         device: torch.device = CPU,
     ) -> None:
-        settings = ScoreSettings.model_validate(run.scoring)
+        settings = ScoreSettings.of(run.scoring)
         super().__init__(settings, member, CPU if settings.custom else float64_device(device))
         self._files, self._run, self._sibling, self._writes_cache = (
             files,
@@ -85,7 +85,7 @@ class MemberScorer(OutputScorer):
         if score.needs & {"features", "head", "fit"}:
             if network["head"] is None:
                 return f"Member {number} has no layer whose input is surely its embedding."
-            if "fit" in score.needs and self.settings.active_fit is None:
+            if "fit" in score.needs and self._run.active_fit is None:
                 return NO_FIT_DATA
             if "head" in score.needs and not network["head_gives_logits"]:
                 return f"The logits of member {number} are not its linear layer's output."
@@ -100,7 +100,7 @@ class MemberScorer(OutputScorer):
             return "They need the images and the networks, which an imported run lacks."
         if score.needs & {"features", "head", "fit"} and not network:
             return "They need features, and only logits were imported."
-        if "fit" in score.needs and self.settings.active_fit is None:
+        if "fit" in score.needs and self._run.active_fit is None:
             return "They are fitted on training features, and no fit data was imported."
         if "head" in score.needs and not network["head_gives_logits"]:
             return "They need the last layer's weight and bias, which were not imported."
@@ -156,7 +156,7 @@ class MemberScorer(OutputScorer):
                 return self._states[step]
         if self._sibling and not step.needs & {"head", "images"}:
             return self._sibling.state(step)
-        if not step.stored or self.settings.active_fit is None:
+        if not step.stored or self._run.active_fit is None:
             return super()._derive(step)
         outputs = self._fit_outputs
         folder = (
@@ -176,7 +176,7 @@ class MemberScorer(OutputScorer):
     def _check_reproducible(self, score: Score) -> None:
         """Raise if refitting a custom score, as every command does, gives different values."""
         values = self.batch(*self._first_fit_rows(16))(score)
-        identity = key(self._fit_key, score.name, scoring_identity(self._run.scoring))
+        identity = key(self._fit_key, score.name, scoring_key(self._run))
         path = self._fit_outputs.member_folder(self.member) / f"custom-{identity}.npz"
         if (kept := _read_tensors(path)) is None:
             if self._writes_cache:
@@ -199,8 +199,8 @@ class MemberScorer(OutputScorer):
 
     @property
     def _fit_data(self) -> FitData:
-        assert self.settings.fit is not None
-        return self.settings.fit
+        assert self._run.fitting.fit is not None
+        return self._run.fitting.fit
 
     @property
     def _fit_outputs(self) -> Outputs:
@@ -208,7 +208,7 @@ class MemberScorer(OutputScorer):
 
     @property
     def _fit_key(self) -> str:
-        fit, heads = self._fit_data, self.settings.imported_heads
+        fit, heads = self._fit_data, self._run.fitting.imported_heads
         return key(fit.labels, min(self.settings.bank_size, fit.samples)) + (heads or "")
 
     def _fit_labels(self) -> Tensor:
@@ -245,7 +245,7 @@ def member_scorers(
 
 def refit(files: Files, run: RunRecord) -> None:
     """Recompute and cache any missing fitted state, by scoring two fit samples."""
-    run = replace(run, scoring={**run.scoring, "custom": {}})
+    run = replace(run, scoring=replace(run.scoring, custom={}))
     for group in by_backbone(run.members):
         for scorer in member_scorers(files, run, group):
             fitted = [
@@ -311,7 +311,7 @@ def read_fit_labels(files: Files, fit: FitData) -> Array:
 
 def imported_head_path(files: Files, run: RunRecord, member: Member) -> Path:
     """Return the path of an imported member's `head_array`."""
-    name = f"head-{run.scoring['imported_heads']}-{member.member}.npy"
+    name = f"head-{run.fitting.imported_heads}-{member.member}.npy"
     return files.run_folder(run.run) / "weights" / name
 
 
@@ -329,13 +329,19 @@ def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
     try:
         array = load_array(imported_head_path(files, run, member), (None, None), ("<f8",))
     except DamagedFileError as error:
-        role = "fit" if run.scoring.get("fit") else "id"
+        role = "fit" if run.fitting.fit else "id"
         again = command("import_logits", run.run, **{role: FILE})
         raise UserError(f"{error} Import a file with `weight` and `bias`: `{again}`.") from error
     return Head(torch.tensor(array[:, :-1]), torch.tensor(array[:, -1]))
 
 
 # The cache of fitted state
+
+
+def scoring_key(run: RunRecord) -> str:
+    """Hash the settings and the fit data that determine a run's scores."""
+    fit, scoring = run.active_fit, replace(run.scoring, use_fit=True, pinned={})
+    return key(asdict(scoring), fit and (fit.fingerprint, fit.labels), run.fitting.imported_heads)
 
 
 def state_key(step: Step, settings: ScoreSettings) -> str:

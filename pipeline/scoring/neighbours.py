@@ -16,7 +16,6 @@ from pipeline.data.source import Indices, Source
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
 from pipeline.scores.fit import unit
-from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.member_scores import fit_outputs, read_fit_labels, seeded_rows
 from pipeline.scoring.outputs import FEATURES, Outputs, make_thumbnails
 from pipeline.scoring.plan import ScoringPlan
@@ -25,6 +24,7 @@ from store.db.array_files import Neighbours, neighbours_path, read_neighbours, w
 from store.db.files import SHARD, Files, is_intact
 from store.errors import UserError
 from store.records import NO_LABEL, Member
+from store.run_config import FitData
 from store.wording import SOURCE, option
 
 _NEIGHBOURS = 3
@@ -34,10 +34,10 @@ _MAX_SEARCHED = 50_000
 
 def save_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None:
     """Store any missing neighbours of the unlabelled datasets, and thumbnails of them."""
-    run, settings = plan.run, ScoreSettings.model_validate(plan.run.scoring)
-    if (fit := settings.active_fit) is None:
+    run = plan.run
+    if (fit := run.active_fit) is None:
         return
-    member, training = run.members[0], fit_outputs(files, fit, settings.precision)
+    member, training = run.members[0], fit_outputs(files, fit, run.scoring.precision)
     images = cache(lambda: plan.fit.source if plan.fit else _reopen_fit_data(fit, progress))
     for dataset in plan.datasets:
         outputs = dataset.outputs(files, run)

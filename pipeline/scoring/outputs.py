@@ -241,7 +241,7 @@ def _read_dataset(
     dataset = datasets[name]
     if dataset.folder is None:
         raise UserError(f"Only the scores of {name!r} were imported, not its logits.")
-    precision = run.scoring.get("precision", "float32")
+    precision = run.scoring.precision
     outputs = Outputs(files.root / dataset.folder, dataset.samples, precision, len(run.class_names))
     if member.member > dataset.members and not outputs.complete([member]):
         raise UserError(
@@ -266,7 +266,7 @@ def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator
         if dataset and not run.has_networks:
             remedy = f"Imported outputs cannot be rebuilt. {resupply_hint(run, dataset)}"
             raise DamagedFileError(error.path, remedy) from error
-        if not run.has_networks and run.scoring.get("fit"):
+        if not run.has_networks and run.fitting.fit:
             line = command("import_logits", run.run, fit=FILE)
             raise DamagedFileError(
                 error.path, f"Import the fit data again with `{line}`."
@@ -287,7 +287,7 @@ def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
     if dataset.corruption:
         given = {"id": SOURCE}
     if imported:
-        probabilities = run.scoring.get("from_probabilities") or None
+        probabilities = run.scoring.from_probabilities or None
         line = command("import_logits", run.run, **given, probabilities=probabilities)
         first = f"Import them again with `{line}`"
     else:
@@ -301,7 +301,7 @@ def _in_memory_hint(run: RunRecord, dataset: Dataset | None, path: Path) -> str 
         return None
     if dataset:
         return resupply_hint(run, dataset) if dataset.source.startswith(IN_MEMORY) else None
-    if (fit := run.scoring.get("fit")) and fit["source"].startswith(IN_MEMORY):
+    if (fit := run.fitting.fit) and fit.source.startswith(IN_MEMORY):
         return f"Give them again with `{command('score', run.run, fit=SOURCE)}`."
     return None
 

@@ -109,7 +109,7 @@ def _steps(score: Score, of_fit: bool) -> list[Perturbation]:
 def _value_files(
     files: Files, run: RunRecord, outputs: Outputs, of_fit: bool
 ) -> Iterator[_ValueFile]:
-    settings = ScoreSettings.model_validate(run.scoring)
+    settings = ScoreSettings.of(run.scoring)
     scores = [score for score in settings.built_in.values() if score.perturbations]
     for score in scores:
         for member in run.members:
@@ -136,10 +136,10 @@ def perturb(
     progress: Progress,
 ) -> None:
     """Compute missing or damaged perturbation values, for the sets whose source is open."""
-    settings = ScoreSettings.model_validate(run.scoring)
+    settings = ScoreSettings.of(run.scoring)
     opened = {source.fingerprint: source for source in sources}
     sets = [(each.fingerprint, each.outputs(files, run), False) for each in datasets]
-    if fit := settings.active_fit:
+    if fit := run.active_fit:
         sets.append((fit.fingerprint, fit_outputs(files, fit, settings.precision), True))
     # Keyed by path, since identical members and identical datasets share files.
     needed = {

@@ -28,7 +28,7 @@ from pipeline.data.source import Source
 from pipeline.models.members import member_spec, with_preprocess
 from pipeline.models.preprocessing import with_overrides
 from pipeline.progress import Progress
-from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
     as_validation_if_tuned_on,
@@ -43,6 +43,7 @@ from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.errors import DataWarning, StoreWarning, UserError, counted, listed
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
+from store.run_config import FitData
 from store.wording import SOURCE, command, option
 
 _WITHOUT_LABELS = ("ood", "unlabelled")
@@ -74,12 +75,6 @@ def nothing_to_score() -> UserError:
     """Return the error for a run that has no datasets and is given none."""
     remedy = f"{option('id', SOURCE)} and {option('ood', SOURCE)}"
     return UserError(f"There is nothing to score. Give {remedy}.")
-
-
-def with_settings(run: RunRecord, **changes: object) -> RunRecord:
-    """Return a copy of the run with some score settings replaced."""
-    settings = ScoreSettings.model_validate(run.scoring).model_copy(update=changes)
-    return replace(run, scoring=settings.model_dump(mode="json"))
 
 
 # Opening sources
@@ -151,7 +146,7 @@ class OpenSources:
 
     def recorded(self, run: RunRecord, files: Files) -> RunRecord:
         """Return the run updated with its sources' pixel range and tensor statistics."""
-        scores = ScoreSettings.model_validate(run.scoring).built_in
+        scores = ScoreSettings.of(run.scoring).built_in
         for name in (name for name, each in scores.items() if each.perturbations):
             self.require_preprocessing(f"The score {name} perturbs pixels, and so needs")
         facts = {"pixel_range": self._range.text, "tensors": tuple(self._tensors.values())}
@@ -205,13 +200,13 @@ def open_fit_data(
     job: ScoreJob, run: RunRecord, files: Files, sources: OpenSources, progress: Progress
 ) -> OpenFitData | None:
     """Open the job's fit data, or else the run's. Returns None if there is none or no need."""
-    stored = ScoreSettings.model_validate(run.scoring).fit
+    stored = run.fitting.fit
     ref = job.fit or _stored_fit_ref(job, run, files, progress)
     if ref is None:
         return None
-    skip = job.skip_unreadable or bool(run.config.get("skipped") or (stored and stored.skipped))
+    skip = job.skip_unreadable or bool(run.findings.skipped or (stored and stored.skipped))
     source = sources.open(ref, skip)
-    known = stored.fingerprint if stored else run.config.get("fingerprints", {}).get("data")
+    known = stored.fingerprint if stored else run.findings.fingerprints.get("data")
     if job.fit is None and known not in (None, source.fingerprint):
         progress.note(f"{ref} has changed. Feature scores are fitted on it as it is now.")
     ignore_labels = job.ignore_labels if job.fit else bool(stored and not stored.labels)
@@ -253,12 +248,11 @@ def _stored_fit_ref(
     job: ScoreJob, run: RunRecord, files: Files, progress: Progress
 ) -> DataRef | None:
     """Return a reference to the run's fit or training data, if the job has to open it."""
-    settings = ScoreSettings.model_validate(run.scoring)
-    fit = settings.fit
-    outputs = fit and fit_outputs(files, fit, settings.precision)
+    fit = run.fitting.fit
+    outputs = fit and fit_outputs(files, fit, run.scoring.precision)
     to_perturb = outputs and lacks_perturbed(files, run, outputs, of_fit=True)
     needed = not outputs or outputs.need_images(run.members) or to_perturb
-    text = fit.source if fit else run.config.get("data")
+    text = fit.source if fit else run.settings.data
     if text is None or (job.requests and not needed):
         return None
     try:
@@ -291,8 +285,8 @@ class _Planner:
                 name: stored_dataset(store, job.run, each) for name, each in self._stored.items()
             }
             self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
-        self._stored_precision = ScoreSettings.model_validate(self._run.scoring).precision
-        texts = [self._run.config.get("data"), (self._run.scoring.get("fit") or {}).get("source")]
+        self._stored_precision, fit = self._run.scoring.precision, self._run.fitting.fit
+        texts = [self._run.settings.data, fit.source if fit else None]
         stored = [*texts, *(each.source for each in self._stored.values())]
         texts += [each.source for each in self._stored.values() if each.role in (ID, CALIBRATION)]
         given = [job.fit, *(each.where for each in job.requests if each.role in (ID, CALIBRATION))]
@@ -304,7 +298,7 @@ class _Planner:
         if not job.requests and not self._stored:
             raise nothing_to_score()
         settings = job.changes.applied(files, self._run, self._progress)
-        self._run = replace(self._run, scoring=settings.model_dump(mode="json"))
+        self._run = replace(self._run, scoring=settings)
         if not job.ignore_labels:
             self._adopt_class_names()
         for request in job.requests:
@@ -313,7 +307,7 @@ class _Planner:
         if settings.use_fit:
             fit = open_fit_data(job, self._run, files, self._opened, self._progress)
         if fit:
-            self._run = with_settings(self._run, fit=fit.record)
+            self._run = self._run.with_fit(fit.record)
         others = {name: each for name, each in self._stored.items() if name not in self._sources}
         copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
         for name, each in others.items():

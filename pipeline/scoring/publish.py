@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.runs import publishing, warn_of_lost_thresholds
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.derive import Derivation, derive_all, recipe, score_info, warn_of_noise
+from pipeline.scoring.derive import Derivation, derivation_of, derive_all, score_info, warn_of_noise
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.repair import mark_rebuilt, with_published_scores
 from pipeline.scoring.training_images import ImageSet, record_training_sets
@@ -58,7 +59,8 @@ def derive_results(
     device: torch.device = CPU,
 ) -> DerivedResults:
     """Compute the scores of the datasets that differ from the stored ones, or of all if `fresh`."""
-    updates = {each.name: _plan_update(each, files, run) for each in datasets}
+    with nullcontext() if fresh else Store.open(files.database) as store:
+        updates = {each.name: _plan_update(each, files, run, store) for each in datasets}
     names = ranks.broadcast(
         lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
     )
@@ -116,9 +118,10 @@ def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
         progress.note(f"The run {run!r} is up to date.")
 
 
-def _plan_update(planned: PlannedDataset, files: Files, run: RunRecord) -> _Update:
-    outputs = planned.outputs(files, run)
-    derivation = Derivation(outputs, planned.counted_labels, recipe(run, planned.counted_labels))
+def _plan_update(
+    planned: PlannedDataset, files: Files, run: RunRecord, store: Store | None
+) -> _Update:
+    derivation = derivation_of(files, run, planned, store)
     record = Dataset(
         dataset=planned.name,
         role=planned.role,
@@ -128,7 +131,7 @@ def _plan_update(planned: PlannedDataset, files: Files, run: RunRecord) -> _Upda
         fingerprint=planned.fingerprint,
         recipe=derivation.recipe,
         ood_group=planned.group,
-        folder=files.relative(outputs.folder),
+        folder=files.relative(derivation.outputs.folder),
         subsets=files.relative(derivation.subsets),
         groups_stated=planned.groups_stated,
         independent=planned.independent,

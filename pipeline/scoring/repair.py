@@ -22,10 +22,9 @@ from pipeline.device import Compute, choose_device, own_torch_settings
 from pipeline.distributed import ProcessGroup
 from pipeline.models.members import member_damage, member_spec
 from pipeline.progress import Progress
-from pipeline.scores.settings import FitData, ScoreSettings
 from pipeline.scoring.custom_code import custom_damage
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
-from pipeline.scoring.derive import Derivation, derive_all, recipe
+from pipeline.scoring.derive import derivation_of, derive_all
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import (
     damaged_state,
@@ -51,9 +50,9 @@ from store.db.array_files import save_array
 from store.db.evaluation import read_rounding
 from store.db.files import DamagedFileError, Files, array_key, delete, is_intact
 from store.db.reader import Store
-from store.display import average_name
 from store.errors import StoreWarning, UserError, listed
 from store.records import Dataset, DatasetRows, RunRecord
+from store.run_config import FitData
 from store.wording import FILE, SOURCE, command, option
 
 Result = TypeVar("Result")
@@ -84,9 +83,8 @@ class Repair:
     ) -> None:
         self._files, self._run, self._datasets, self._progress = files, run, datasets, progress
         self._compute, self._sources = compute, {each.fingerprint: each for each in sources}
-        self._settings = ScoreSettings.model_validate(run.scoring)
         with Store.open(files.database) as store:
-            self._before = ScoreSettings.model_validate(store.run(run.run).scoring)
+            self._before = store.run(run.run)
             self._stored = {each.dataset: each for each in store.datasets(run.run)}
             self._had_skipped = {name for name in self._stored if store.skipped(run.run, name)}
         self._checked: set[str | None] = set()
@@ -115,10 +113,10 @@ class Repair:
         found = [
             member_damage(self._files, run.run, each) for each in run.members if each.has_network
         ]
-        found += [custom_damage(name, each, folder) for name, each in self._settings.custom.items()]
+        found += [custom_damage(name, each, folder) for name, each in run.scoring.custom.items()]
         self.lost += [each for each in found if each]
         try:
-            for member in run.members if self._settings.imported_heads else ():
+            for member in run.members if run.fitting.imported_heads else ():
                 stored_head(self._files, run, member)
         except UserError as error:
             self.lost.append(str(error))
@@ -126,9 +124,9 @@ class Repair:
     def outputs(self, only: Collection[str] | None = None, fit: bool = True) -> None:
         """Repair the outputs of the datasets in `only`, or of all, and of the fit data if `fit`."""
         with own_torch_settings():
-            if fit and self._settings.active_fit and None not in self._checked:
+            if fit and self._run.active_fit and None not in self._checked:
                 self._checked.add(None)
-                self._repair_fit_data(self._settings.active_fit)
+                self._repair_fit_data(self._run.active_fit)
             for dataset in self._datasets:
                 if (only is None or dataset.name in only) and dataset.name not in self._checked:
                     self._checked.add(dataset.name)
@@ -148,10 +146,7 @@ class Repair:
                 self.lost.append(str(error))
                 continue
             save_digests(files, run.run, images.fingerprint, digests)
-            # In store format 1, a warm-started run had no copy of its parent's image hashes, so
-            # creating that copy is not reported as a repair.
-            if images.run == run.run or "ancestors" in run.config or images.digests is None:
-                self._report_rebuilt("digests", images.title)
+            self._report_rebuilt("digests", images.title)
         return lost
 
     def _repair_dataset(self, dataset: PlannedDataset) -> None:
@@ -168,14 +163,9 @@ class Repair:
                 stored.members if stored else 0,
                 lambda: self._open(dataset.source, dataset.fingerprint, skip),
             )
-        derivation = Derivation(
-            outputs, dataset.counted_labels, recipe(run, dataset.counted_labels)
-        )
-        if (
-            stored
-            and stored.recipe == derivation.recipe
-            and not derivation.has_subsets(stored.members)
-        ):
+        with Store.open(self._files.database) as store:
+            derivation = derivation_of(self._files, run, dataset, store)
+        if stored and stored.recipe == derivation.recipe and not derivation.has_subsets():
             with self._recording_failure(f"The scores of member subsets of {title}"):
                 delete(derivation.folder)
                 derive_all(self._files, run, [derivation], ProcessGroup(), self._progress)
@@ -184,7 +174,10 @@ class Repair:
 
     def _repair_fit_data(self, fit: FitData) -> None:
         files, run, title = self._files, self._run, "the fit data"
-        outputs, before = fit_outputs(files, fit, self._settings.precision), self._before.active_fit
+        outputs, before = (
+            fit_outputs(files, fit, self._run.scoring.precision),
+            self._before.active_fit,
+        )
         is_stored = before is not None and before.fingerprint == fit.fingerprint
         members = max((each.members for each in self._stored.values() if is_stored), default=0)
 
@@ -223,7 +216,7 @@ class Repair:
     ) -> None:
         """Rebuild damaged outputs. Those of the first `members` are published, so must exist."""
         run, outputs = self._run, target.outputs
-        if self._before.precision != self._settings.precision:
+        if self._before.scoring.precision != self._run.scoring.precision:
             members = 0
         faults = _damaged_files(outputs, run, members)
         if not faults:
@@ -367,10 +360,9 @@ def with_published_scores(
         return rows
     assert dataset.subsets is not None
     rounding, scores = read_rounding(store.files.root / dataset.subsets), dict(rows.scores)
-    moved = _scores_changing_version(store, run)
     for series in set(store.series(name, title)) & scores.keys():
         is_used = any(series == e.series or series.member in (e.members or ()) for e in saved)
-        if is_used and series.score not in moved:
+        if is_used:
             old = store.scores(name, title, *series)
             slack = max(_RELATIVE_TOLERANCE * float(np.ptp(old)), rounding.get(series, 0))
             if np.allclose(scores[series], old, _RELATIVE_TOLERANCE, slack):
@@ -380,11 +372,3 @@ def with_published_scores(
 
 def _marker(files: Files, run: str) -> Path:
     return files.run_folder(run) / "rebuilt"
-
-
-def _scores_changing_version(store: Store, run: RunRecord) -> set[str]:
-    """Return the scores whose version is changing. Their old values are never kept."""
-    versions = {n: s.version for n, s in ScoreSettings.model_validate(run.scoring).built_in.items()}
-    versions |= {average_name(name): version for name, version in versions.items()}
-    published = [each for each in store.score_info(run.run) if each.version]
-    return {each.score for each in published if each.version != versions.get(each.score)}

@@ -1,7 +1,7 @@
 """The inputs of a scoring job: which datasets to add, and how to change the score settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -33,6 +33,7 @@ from store.db.files import Files
 from store.display import average_name
 from store.errors import DataWarning, UserError, listed, unknown
 from store.records import CALIBRATION, ID, Role, RunRecord
+from store.run_config import ScoringSettings
 from store.wording import NAME, SOURCE, Placeholder, command, option
 
 Where = TypeVar("Where")
@@ -61,17 +62,15 @@ class Changes:
     custom: CustomScores = None
     dropped: Sequence[str] = ()
     newest: bool = False
-    """Whether to upgrade to the newest versions of the built-in scores."""
+    """Whether to add new built-in scores, and to reset the settings that a migration pinned."""
     added: Sequence[str] = ()
     """The optional built-in scores to add."""
     custom_settings: CustomSettings = None
 
-    def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoreSettings:
+    def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoringSettings:
         """Return the run's settings with these changes applied."""
-        stored = (
-            ScoreSettings.model_validate(run.scoring) if run.scoring else ScoreSettings.newest()
-        )
-        current = (stored.upgraded() if self.newest else stored).having(self.added)
+        stored = run.scoring
+        current = ScoreSettings.of(stored, self.newest).having(self.added)
         for name, value in self.settings.items():
             if value is not None and name in SETTINGS and name not in current.declared:
                 _refuse_optional_setting(name)
@@ -79,7 +78,7 @@ class Changes:
                     f"{option(name)} belongs to a score that is newer than the run {run.run!r}. "
                     f"`{command('rescore', run.run)}` adds it."
                 )
-        current = ScoreSettings.parse({**current.model_dump(), **self.settings})
+        current = ScoreSettings.parse({**dict(current), **self.settings})
         optional = [name for name, score in current.built_in.items() if score.optional]
         for name in self.dropped:
             if name not in (*current.custom, *optional):
@@ -88,8 +87,14 @@ class Changes:
         current = current.having(dropped=[n for n in self.dropped if n not in current.custom])
         current = current.model_copy(update={"custom": custom})
         current = _without_shadowed_scores(stored, current, self.added, progress)
-        _report_changed_scores(stored, current, progress)
-        return current
+        new = current.stored()
+        if not self.newest:
+            pinned = {n: v for n, v in stored.pinned.items() if self.settings.get(n) is None}
+            # An experiment resets every setting that its file leaves out, but keeps pinned ones.
+            kept = {name: stored.values[name] for name in pinned if name in self.settings}
+            new = replace(new, values={**new.values, **kept}, pinned=pinned, subsets=stored.subsets)
+        _report_changed_scores(stored, new, progress)
+        return new
 
     def _custom_scores(
         self, current: ScoreSettings, files: Files, run: RunRecord, progress: Progress
@@ -244,7 +249,7 @@ def _refuse_optional_setting(setting: str) -> None:
 
 
 def _without_shadowed_scores(
-    old: ScoreSettings, new: ScoreSettings, added: Sequence[str], progress: Progress
+    old: ScoringSettings, new: ScoreSettings, added: Sequence[str], progress: Progress
 ) -> ScoreSettings:
     """Drop the optional built-in scores that have the same name as a custom score."""
     taken = [name for name in new.custom if name in OPTIONAL_SCORES]
@@ -265,14 +270,20 @@ def _sample_head(files: Files, run: RunRecord) -> Head:
     return Head(weight, weight[:, 0])
 
 
-def _report_changed_scores(old: ScoreSettings, new: ScoreSettings, progress: Progress) -> None:
-    before = old.built_in
-    if moved := [n for n, score in new.built_in.items() if before.get(n, score) is not score]:
+def _report_changed_scores(old: ScoringSettings, new: ScoringSettings, progress: Progress) -> None:
+    before = old.versions or SCORES
+    if moved := [
+        n for n, version in old.versions.items() if new.versions.get(n, version) != version
+    ]:
         progress.note(f"These scores move to their newest versions: {listed(moved, 20)}.")
-    if added := [name for name in new.built_in if name not in before and name not in new.custom]:
+    if reset := [
+        name for name, value in old.pinned.items() if value == old.values[name] != new.values[name]
+    ]:
+        progress.note(f"These settings no longer keep an earlier release's value: {listed(reset)}.")
+    if added := [name for name in new.versions if name not in before and name not in new.custom]:
         progress.note(f"These scores are new to the run: {listed(added, 20)}.")
     for name in new.custom:
-        if name in new.built_in and not (name in old.custom and name in before):
+        if name in new.versions and not (name in old.custom and name in before):
             progress.note(
                 f"{name!r} is also a built-in score's name. In this run it stays the custom score, "
                 "and no built-in score takes its values. Give it another name to have both."

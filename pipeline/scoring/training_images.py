@@ -24,7 +24,6 @@ from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
 from pipeline.runs import stored_parent
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.member_scores import fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs
@@ -35,6 +34,7 @@ from store.db.reader import Store
 from store.db.writer import Writer
 from store.errors import UserError
 from store.records import Member, RunRecord
+from store.run_config import Ancestor
 from store.wording import command
 
 Digests = NDArray[np.uint64]
@@ -111,18 +111,18 @@ class ImageSet:
 
 def training_sets(files: Files, run: RunRecord) -> list[ImageSet]:
     """Return the sets that trained, fitted or tuned a run or its ancestors, with stored digests."""
-    settings, sets = ScoreSettings.model_validate(run.scoring), dict[tuple[str, str], ImageSet]()
+    sets: dict[tuple[str, str], ImageSet] = {}
     for each in training_inputs(files, run):
         title = each.title.removesuffix(f" of {run.run!r}")
         sets[each.role, each.fingerprint] = ImageSet(
             title, each.role, each.fingerprint, each.digests
         )
-    if fit := settings.fit:
+    if fit := run.fitting.fit:
         fitted = sets.get((TRAINING, fit.fingerprint)) or ImageSet(
             FIT_DATA, TRAINING, fit.fingerprint
         )
-        if settings.use_fit and run.has_networks:
-            fitted = replace(fitted, outputs=fit_outputs(files, fit, settings.precision))
+        if run.scoring.use_fit and run.has_networks:
+            fitted = replace(fitted, outputs=fit_outputs(files, fit, run.scoring.precision))
         sets[TRAINING, fit.fingerprint] = fitted
     tuning = [
         ImageSet(
@@ -131,7 +131,7 @@ def training_sets(files: Files, run: RunRecord) -> list[ImageSet]:
             fingerprint,
             load_digests(files, run.run, TUNING + fingerprint),
         )
-        for fingerprint, each in settings.tuned_on.items()
+        for fingerprint, each in run.fitting.tuned_on.items()
     ]
     return [*sets.values(), *tuning]
 
@@ -141,7 +141,7 @@ def completed_training_sets(
 ) -> list[ImageSet]:
     """Like `training_sets`, completed from the database, the sources and the stored outputs."""
     files, sources, found = store.files, {each.fingerprint: each for each in opened}, []
-    fit = ScoreSettings.model_validate(run.scoring).active_fit
+    fit = run.active_fit
     for images in training_sets(files, run):
         images = as_recorded(store, run.run, images)
         if images.digests is None and images.outputs:
@@ -234,16 +234,16 @@ def sources_of(files: Files, fingerprint: str) -> list[str]:
     found = []
     for run in runs:
         found += [
-            run.config[n]
-            for n, known in _training_fingerprints(run).items()
+            run.settings.sources[n]
+            for n, known in run.findings.fingerprints.items()
             if known == fingerprint
         ]
-        if (fit := run.scoring.get("fit")) and fit["fingerprint"] == fingerprint:
-            found.append(fit["source"])
+        if (fit := run.fitting.fit) and fit.fingerprint == fingerprint:
+            found.append(fit.source)
     return list(dict.fromkeys(found))
 
 
-def inherit_images(files: Files, parent: RunRecord, child: str) -> list[dict[str, str]]:
+def inherit_images(files: Files, parent: RunRecord, child: str) -> tuple[Ancestor, ...]:
     """Copy the digests of everything the parent has seen, and return the child's `ancestors`."""
     seen = _all_inputs(files, parent)
     for each in seen:
@@ -253,19 +253,14 @@ def inherit_images(files: Files, parent: RunRecord, child: str) -> list[dict[str
                 f"those images. Rebuild them: {command('score', parent.run)}"
             )
         save_digests(files, child, each.fingerprint, each.digests)
-    return [{"run": e.run, "setting": e.setting, "fingerprint": e.fingerprint} for e in seen]
-
-
-def _training_fingerprints(run: RunRecord) -> dict[str, str]:
-    known = run.config.get("fingerprints", {})
-    return {setting: known[setting] for setting in ("data", "outliers") if setting in known}
+    return tuple(Ancestor(each.run, each.setting, each.fingerprint) for each in seen)
 
 
 def _own_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
     own = []
-    for setting, fingerprint in _training_fingerprints(run).items():
+    for setting, fingerprint in run.findings.fingerprints.items():
         digests = load_digests(files, run.run, fingerprint)
-        if digests is None and (run.scoring.get("fit") or {}).get("fingerprint") == fingerprint:
+        if digests is None and run.fitting.fit and run.fitting.fit.fingerprint == fingerprint:
             digests = _fit_digests(files, run)
         own.append(TrainingInput(run.run, setting, fingerprint, digests))
     return own
@@ -273,7 +268,7 @@ def _own_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
 
 def _inherited_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
     """Return the inputs of a run's ancestors that are not also its own."""
-    own = _training_fingerprints(run).items()
+    own = run.findings.fingerprints.items()
     return [
         each for each in _ancestor_inputs(files, run) if (each.setting, each.fingerprint) not in own
     ]
@@ -282,19 +277,19 @@ def _inherited_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
 def _all_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
     own = _own_inputs(files, run)
     # For a network trained elsewhere, the fit data is the only known training data.
-    if not own and (fit := run.scoring.get("fit")):
-        own.append(TrainingInput(run.run, "fit", fit["fingerprint"], _fit_digests(files, run)))
+    if not own and (fit := run.fitting.fit):
+        own.append(TrainingInput(run.run, "fit", fit.fingerprint, _fit_digests(files, run)))
     return own + _ancestor_inputs(files, run)
 
 
 def _ancestor_inputs(files: Files, run: RunRecord) -> list[TrainingInput]:
     found = {
-        (each["setting"], each["fingerprint"]): TrainingInput(
-            **each, digests=load_digests(files, run.run, each["fingerprint"])
+        (each.setting, each.fingerprint): TrainingInput(
+            **vars(each), digests=load_digests(files, run.run, each.fingerprint)
         )
-        for each in run.config.get("ancestors", [])
+        for each in run.findings.ancestors
     }
-    # Older warm starts have no list, and a registered parent may have got its fit data since.
+    # A registered parent may have got its fit data since.
     if parent := stored_parent(files, run):
         for each in _all_inputs(files, parent):
             known = found.get((each.setting, each.fingerprint), each)
@@ -373,9 +368,9 @@ def cached_signatures(
 
 def _fit_digests(files: Files, run: RunRecord) -> Digests | None:
     """Read the digests of the run's fit data. Returns None if it has none, or they are damaged."""
-    if not (fit := run.scoring.get("fit")):
+    if not (fit := run.fitting.fit):
         return None
-    folder, samples = files.root / fit["folder"], fit["samples"]
+    folder, samples = files.root / fit.folder, fit.samples
     tables = (thumbnails.read_shard(folder, n, samples) for n in range(shard_count(samples)))
     try:
         return np.concatenate([table["digest"].to_numpy().copy() for table in tables])

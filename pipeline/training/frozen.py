@@ -23,7 +23,7 @@ from pipeline.distributed import ProcessGroup
 from pipeline.models.checkpoints import Weights
 from pipeline.models.members import save_head, save_member
 from pipeline.progress import Progress
-from pipeline.scores.settings import FitData, ScoreSettings
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import FEATURES, Outputs
@@ -36,6 +36,7 @@ from store.db.array_files import save_array
 from store.db.files import Files, array_key, delete, key
 from store.errors import UserError
 from store.records import Epoch, Member, RunRecord
+from store.run_config import FitData, ScoringSettings
 
 Array = NDArray[Any]
 
@@ -58,8 +59,9 @@ class BackboneFeatures:
     """A member that has the backbone. Its head does not matter."""
     training: Outputs
     validation: Outputs | None
-    scoring: dict[str, Any]
-    """The score settings for a new run, with which scoring reuses these features."""
+    scoring: ScoringSettings
+    fit: FitData
+    """With these two in a new run's record, scoring reuses the features."""
 
 
 def compute_features(
@@ -115,8 +117,8 @@ def compute_features(
         if existing is None:
             for each in passes:
                 delete(each.outputs.member_folder(backbone))
-    scoring = ScoreSettings.newest(precision=precision, fit=fit).model_dump(mode="json")
-    return BackboneFeatures(backbone, training, validation, scoring)
+    scoring = ScoreSettings.newest(precision=precision).stored()
+    return BackboneFeatures(backbone, training, validation, scoring, fit)
 
 
 def fit_heads(

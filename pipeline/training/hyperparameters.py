@@ -2,7 +2,7 @@
 
 To add one, add a field here and read it from `TrainSettings`. Its flag, keyword, TOML key, help
 and validation follow. Its default must reproduce training without it, and must never change: a
-run at the default doesn't record the setting, which is how earlier runs keep their hashes.
+stored run that lacks the setting is taken to have that value.
 """
 
 from dataclasses import dataclass

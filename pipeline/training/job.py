@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from pipeline.scoring.training_images import (
     training_sets,
 )
 from pipeline.training.checkpoints import ChainCheckpoints
-from pipeline.training.frozen import compute_features, fit_heads
+from pipeline.training.frozen import BackboneFeatures, compute_features, fit_heads
 from pipeline.training.loaders import Loaders, make_loaders
 from pipeline.training.loop import DivergedError, TrainCompute, Trainer, uses_bfloat16
 from pipeline.training.optimisers import Schedule, Snapshot
@@ -34,10 +35,9 @@ from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
 from pipeline.training.resume import (
     conflict_error,
     difference_from,
+    find_training,
+    findings_of,
     inherited_settings,
-    make_config,
-    plan_to_resume,
-    training_folder,
 )
 from pipeline.training.settings import TrainSettings, layered
 from pipeline.training.transfer import SUGGESTED_BACKBONE
@@ -45,6 +45,7 @@ from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, counted, listed
 from store.records import Epoch, Member, RunRecord
+from store.run_config import RunFindings
 from store.wording import SOURCE, command, option
 
 _MIN_STEPS_FROM_SCRATCH, _MIN_STEPS_FROM_WEIGHTS = 300, 50
@@ -86,13 +87,13 @@ def train_run(job: TrainJob, files: Files, ranks: ProcessGroup, progress: Progre
         stored = ranks.broadcast(lambda: find_run(files.database, job.run))
         # An experiment overwrites only the runs whose settings have changed.
         replacing = job.overwrite and not job.experiment
-        plan = plan_to_resume(plan, given, files, job.run, stored, replacing)
-        config = make_config(plan, job.compute.device)
-        difference = stored and difference_from(stored, config, files)
+        plan, folder = find_training(plan, files, job.run, stored, replacing)
+        difference = stored and difference_from(stored, plan, files)
         if stored and difference and not job.overwrite:
-            raise conflict_error(files, stored, difference, inherited.keys() - asked.keys())
+            unasked = {name: value for name, value in inherited.items() if name not in asked}
+            raise conflict_error(files, stored, difference, unasked)
         continued, replaced = (None, stored) if difference else (stored, None)
-        training = _Training(job, plan, config, continued, replaced, files, ranks, progress)
+        training = _Training(job, plan, folder, continued, replaced, files, ranks, progress)
         run, errors = training.run(asked_to_validate="validation" in asked)
     if run is None or errors:
         saved = f"The {len(run.members)} finished members are kept in {run.run!r}." if run else ""
@@ -109,7 +110,8 @@ class _Training:
 
     job: TrainJob
     plan: TrainingPlan
-    config: Mapping[str, Any]
+    folder: Path
+    """That of the chains' checkpoints."""
     continued: RunRecord | None
     """The stored run, if it has these settings and is to get more members."""
     replaced: RunRecord | None
@@ -138,14 +140,14 @@ class _Training:
         """Say that no member is missing, and add the run to the job's experiment, if any."""
         job, members = self.job, counted(len(run.members), "member")
         self.progress.note(f"The run {job.run!r} already has its {members}.")
-        if asked_to_validate and self.config["validation"] != run.config.get("validation"):
+        if asked_to_validate and self.plan.settings.validation != run.settings.validation:
             self.progress.note(
                 f"{option('validation')} is measured while members train, and none do. For "
                 f"their accuracy now: {command('score', job.run, id=SOURCE)}"
             )
 
         def finish() -> RunRecord:
-            self._record_training_images()  # restores their hashes if those were lost
+            self._findings()  # restores the hashes of the training images, if those were lost
             if not job.experiment or (run.experiment, run.arm) == (job.experiment, job.arm):
                 return run
             joined = replace(run, experiment=job.experiment, arm=job.arm)
@@ -163,16 +165,16 @@ class _Training:
         )
 
         def finish() -> RunRecord:
-            extra = self._record_training_images()
+            findings = self._findings()
             validation = features.validation
             rows = self._validation_rows(validation.digests()) if validation else None
-            penalty = self.continued.config["penalty"] if self.continued else None
-            members, epochs, extra["penalty"] = fit_heads(
+            penalty = self.continued.findings.penalty if self.continued else None
+            members, epochs, penalty = fit_heads(
                 job.run, plan, features, rows, numbers, penalty, files, progress
             )
             _report_end(plan, {epoch.chain: [epoch] for epoch in epochs}, progress)
             members, epochs = self._existing_members + members, self._stored_epochs() + epochs
-            return self._publish(members, epochs, extra, features.scoring)
+            return self._publish(members, epochs, replace(findings, penalty=penalty), features)
 
         return self.ranks.broadcast(finish)
 
@@ -181,15 +183,14 @@ class _Training:
     ) -> tuple[RunRecord | None, list[str]]:
         """Share the unfinished chains among the ranks, and store the `new` snapshots as members."""
         plan, ranks, compute = self.plan, self.ranks, self.job.compute
-        folder = training_folder(self.files, self.job.run, plan)
-        chains = {each.chain: ChainCheckpoints(folder, each.chain) for each in snapshots}
+        chains = {each.chain: ChainCheckpoints(self.folder, each.chain) for each in snapshots}
         unfinished = ranks.broadcast(lambda: self._unfinished_chains(chains, new))
         loaders, rows, errors = None, None, []
         if unfinished:
             loaders = make_loaders(
-                plan, compute.device, compute.cache_decoded, folder, self.progress
+                plan, compute.device, compute.cache_decoded, self.folder, self.progress
             )
-        extra = ranks.broadcast(lambda: self._record_training_images(loaders))
+        findings = ranks.broadcast(lambda: self._findings(loaders))
         if loaders and loaders.validation:
             digests = loaders.validation.digests
             rows = ranks.broadcast(lambda: self._validation_rows(digests))
@@ -205,7 +206,7 @@ class _Training:
             if not saved or (errors and self.replaced):
                 return None
             epochs = [epoch for history in histories.values() for epoch in history]
-            return self._publish(self._save_members(saved, chains, histories), epochs, extra)
+            return self._publish(self._save_members(saved, chains, histories), epochs, findings)
 
         return ranks.broadcast(finish), errors
 
@@ -263,23 +264,26 @@ class _Training:
                 ) from error
         return errors
 
-    def _record_training_images(self, loaders: Loaders | None = None) -> dict[str, Any]:
-        """Save the hashes of all images that the weights learn from, the parent's included.
+    def _findings(self, loaders: Loaders | None = None) -> RunFindings:
+        """Return the run's findings, after recording the images that they refer to."""
+        self._record_training_images(loaders)
+        parent = self.plan.warm_start.parent if self.plan.warm_start else None
+        before = self.continued.findings if self.continued else RunFindings()
+        inherited = inherit_images(self.files, parent, self.job.run) if parent else ()
+        return replace(
+            findings_of(self.plan, self.job.compute.device),
+            ancestors=tuple(dict.fromkeys(before.ancestors + inherited)),
+            unlisted=before.unlisted,
+        )
 
-        Scoring uses them to keep training images out of test and calibration sets. Returns the
-        entries to add to the run's config.
-        """
+    def _record_training_images(self, loaders: Loaders | None = None) -> None:
+        """Save the hashes of the training images, which scoring keeps out of its datasets."""
         run, files, plan = self.job.run, self.files, self.plan
         for name, source in plan.data.sources.items():
             if loaders and (digests := loaders.training[name].loader.digests) is not None:
                 save_digests(files, run, source.fingerprint, digests)
             else:
                 ensure_digests(files, run, source, plan.spec.preprocess, self.progress)
-        if plan.settings.init is None:
-            return {}
-        known = self.continued.config.get("ancestors", []) if self.continued else []
-        found = inherit_images(files, plan.warm_start.parent, run) if plan.warm_start else []
-        return {"ancestors": known + [each for each in found if each not in known]}
 
     def _validation_rows(self, digests: Digests) -> Indices:
         """Return the validation images, given by their hashes, that are not training images."""
@@ -355,22 +359,22 @@ class _Training:
         self,
         members: list[Member],
         epochs: list[Epoch],
-        extra_config: Mapping[str, Any],
-        scoring: Mapping[str, Any] | None = None,
+        findings: RunFindings,
+        features: BackboneFeatures | None = None,
     ) -> RunRecord:
-        """Write the run to the store. Only a new run takes the score settings `scoring`."""
+        """Write the run to the store. A new frozen run takes `features` as its fit data."""
         job, plan, continued = self.job, self.plan, self.continued
-        config = {**self.config, **extra_config, "seeds": [member.seed for member in members]}
-        if continued:
-            if "unlisted" in continued.config:
-                config["unlisted"] = continued.config["unlisted"]
-            experiment, arm = job.experiment or continued.experiment, job.arm or continued.arm
-            run = replace(continued, members=members, config=config, experiment=experiment, arm=arm)
-        else:
-            method, classes = plan.settings.method, plan.data.classes
-            run = RunRecord(
-                job.run, method, classes, members, config, scoring or {}, job.experiment, job.arm
-            )
+        run = continued or RunRecord(job.run, plan.settings.method, plan.data.classes, members)
+        if features and not continued:
+            run = replace(run, scoring=features.scoring).with_fit(features.fit)
+        run = replace(
+            run,
+            members=members,
+            settings=replace(plan.settings.stored(), auto=run.settings.auto),
+            findings=replace(findings, seeds=tuple(member.seed for member in members)),
+            experiment=job.experiment or run.experiment,
+            arm=job.arm or run.arm,
+        )
         with publishing(self.files, job.run) as writer:
             if continued is None and job.run in writer.run_names():
                 writer.remove_run(job.run)

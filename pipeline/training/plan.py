@@ -35,8 +35,8 @@ from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import PretrainedNetwork, WarmStart, load_pretrained
 from store.db.files import Files, key
 from store.errors import DataWarning, UserError, listed
-from store.identity import training_identity
 from store.records import RunRecord
+from store.run_config import InputHashes
 from store.wording import SOURCE, option
 
 _NETWORK_SETTINGS = ("arch", "size", "resize", "mean", "std")
@@ -65,8 +65,7 @@ class TrainingPlan:
     architecture: Architecture
     spec: NetworkSpec
     warm_start: WarmStart | None
-    inputs: Mapping[str, str | None]
-    """Hashes of the contents of `data`, `outliers`, `arch` and `init`."""
+    inputs: InputHashes
     pretrained: PretrainedNetwork | None = None
 
     @property
@@ -79,7 +78,7 @@ class TrainingPlan:
     @property
     def identity(self) -> dict[str, Any]:
         """The settings and input hashes that determine a chain's weights."""
-        return training_identity(self.settings.in_effect() | {"inputs": self.inputs})
+        return self.settings.deciding | vars(self.inputs)
 
     def seed(self, chain: int) -> int:
         """Return a chain's seed. Runs with different seeds share no chain's seed."""
@@ -98,13 +97,6 @@ class TrainingPlan:
             load_strictly(body, weights, self.spec.arch)
         return body
 
-    def unscaled(self, given: Mapping[str, Any]) -> "TrainingPlan":
-        """Return this bayes-oe plan without `scaled_output`, and with the defaults for that."""
-        names = [*_NETWORK_SETTINGS, "augment", *self.settings.sources]
-        resolved = {name: getattr(self.settings, name) for name in names}
-        settings = TrainSettings.resolve({**given, "scaled_output": False})
-        return replace(self, settings=settings.model_copy(update=resolved))
-
 
 def plan_training(
     options: TrainOptions, files: Files, progress: Progress, stored: RunRecord | None = None
@@ -119,9 +111,9 @@ def plan_training(
     settings = TrainSettings.resolve(given)
 
     warm_start, pretrained, parent_hash = None, None, None
-    if stored and _can_reuse_backbone(stored, options, settings, files):
+    if stored and stored.findings.inputs and _can_reuse_backbone(stored, options, settings, files):
         pretrained = PretrainedNetwork.of_frozen_run(files, stored)
-        parent_hash = stored.config["inputs"]["init"]
+        parent_hash = stored.findings.inputs.init
     elif settings.init is not None:
         warm_start = WarmStart.of(files, settings.init, settings.frozen)
         parent_hash = member_hashes(warm_start.parent)[0]
@@ -166,12 +158,12 @@ def plan_training(
         resolved["undef_bias"] = initial_undef_bias(settings.annotators, len(data.classes))
     settings = settings.model_copy(update=resolved)
 
-    inputs = {
-        "data": key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
-        "outliers": data.outliers.fingerprint if data.outliers else None,
-        "arch": pretrained.digest if pretrained else _architecture_digest(architecture),
-        "init": parent_hash,
-    }
+    inputs = InputHashes(
+        data=key(data.labelled.fingerprint, data.labels.tolist(), list(data.classes)),
+        outliers=data.outliers.fingerprint if data.outliers else None,
+        arch=pretrained.digest if pretrained else _architecture_digest(architecture),
+        init=parent_hash,
+    )
     plan = TrainingPlan(settings, data, architecture, spec, warm_start, inputs, pretrained)
     if isinstance(architecture, LiveArchitecture | FileArchitecture):
         _check_user_network(plan)
@@ -193,11 +185,11 @@ def _can_reuse_backbone(
     run: RunRecord, options: TrainOptions, settings: TrainSettings, files: Files
 ) -> bool:
     """Whether a frozen run has an undamaged backbone with the requested name and preprocessing."""
-    if not (settings.frozen and run.config.get("frozen")) or options.architecture:
+    stored = TrainSettings.of(run.settings)
+    if not (settings.frozen and stored.frozen) or options.architecture:
         return False
-    asked, names = settings.in_effect(), [*_NETWORK_SETTINGS, "init"]
-    is_same = all(asked.get(name) == run.config.get(name) for name in names)
-    is_same &= settings.squash == run.config.get("squash", False)
+    names = [*_NETWORK_SETTINGS, "init", "squash"]
+    is_same = all(getattr(settings, name) == getattr(stored, name) for name in names)
     return is_same and not member_damage(files, run.run, run.members[0])
 
 
@@ -308,4 +300,7 @@ def _unscaled_if_necessary(
     if "scaled_output" in given:
         raise UserError(f"{cause} Use {option('scaled_output', False)}.")
     progress.note(f"{cause} It is trained unscaled.")
-    return plan.unscaled(given)
+    names = [*_NETWORK_SETTINGS, "augment", *plan.settings.sources]
+    resolved = {name: getattr(plan.settings, name) for name in names}
+    settings = TrainSettings.resolve({**given, "scaled_output": False})
+    return replace(plan, settings=settings.model_copy(update=resolved))

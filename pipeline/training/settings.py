@@ -17,6 +17,7 @@ from pipeline.models.user_code import is_reference
 from pipeline.settings import Settings, per_channel, with_underscores
 from pipeline.training.hyperparameters import Hyperparameters
 from store.errors import UserError, unknown
+from store.run_config import RunSettings, config_from_json
 from store.wording import SOURCE, option
 
 Count = Annotated[int, Field(ge=1, strict=True)]
@@ -36,24 +37,6 @@ _SCALED_OUTPUT = {"scaled_output": True, "learning_rate": 0.1, "friction": 0.1, 
 _FINE_TUNING = {"learning_rate": 0.001, "epochs": 10}
 _PRETRAINED = {"epochs": 10, "batch_size": 16, "optimiser": "adamw"}
 _ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01}
-
-_ALWAYS_RECORDED = (
-    "data", "method", "arch", "members", "epochs", "seed", "init", "pretrained", "frozen",
-    "validation", "size", "resize", "squash", "mean", "std", "augment", "dropout", "precision",
-    "optimiser", "batch_size", "learning_rate", "weight_decay", "momentum", "nesterov", "schedule",
-    "milestones", "outliers", "outlier_batch_size", "outlier_weight", "outlier_jitter", "chains",
-    "cycles", "samples_per_cycle", "noise_epochs", "friction", "temperature", "annotators",
-    "undef_bias", "undef_bias_rate", "scaled_output",
-)  # fmt: skip
-"""The settings that a run records even at their defaults. Never add one: hashes depend on it."""
-
-NEWER_DEFAULTS = {
-    field.name: field.default
-    for field in fields(Hyperparameters)
-    if field.name not in _ALWAYS_RECORDED
-}
-"""The defaults of all other settings. A run records such a setting only if it has another value,
-so runs from before the setting existed keep their identity."""
 
 
 def _group(name: str) -> set[str]:
@@ -231,11 +214,39 @@ class TrainSettings(_ValidatedHyperparameters):
             return _UNUSED_BY[self.method] | _OF_STEPS
         return _UNUSED_BY[self.method] | (_OF_MOMENTUM if self.optimiser == "adamw" else set())
 
+    @classmethod
+    def of(cls, stored: RunSettings) -> Self:
+        """Return a trained run's settings. Any that it lacks have their declared default."""
+        typed = {
+            name: v
+            for name, v in vars(stored).items()
+            if name in cls.model_fields and v is not None
+        }
+        return cls.parse({**stored.hyperparameters, **typed})
+
     def in_effect(self) -> dict[str, Any]:
-        """Return the settings that the run records: those that its method uses, as JSON values."""
-        used = self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
-        changed = [name for name, usual in NEWER_DEFAULTS.items() if getattr(self, name) != usual]
-        return {name: used[name] for name in (*_ALWAYS_RECORDED, *changed) if name in used}
+        """Return the settings that the method uses, as JSON values."""
+        return self.model_dump(mode="json", exclude=self.idle, exclude_none=True)
+
+    def stored(self) -> RunSettings:
+        """Return the run's record of the settings in effect."""
+        return config_from_json(self.in_effect())[0]
+
+    @property
+    def at_default(self) -> tuple[str, ...]:
+        """The hyperparameters in effect that have their declared default."""
+        declared = type(self).model_fields
+        used = self.stored().hyperparameters
+        return tuple(name for name in used if getattr(self, name) == declared[name].default)
+
+    @property
+    def deciding(self) -> dict[str, Any]:
+        """The values that decide a chain's weights, apart from its inputs.
+
+        Defaults are left out, so that declaring a new setting changes no hash.
+        """
+        used, at_default = self.stored().hyperparameters, self.at_default
+        return {name: v for name, v in used.items() if name not in at_default} | {"seed": self.seed}
 
 
 def preset(name: str) -> dict[str, Any]:

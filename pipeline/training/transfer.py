@@ -87,7 +87,7 @@ class PretrainedNetwork:
     """The whole state dict. The head's entries are untrained."""
     digest: str
     state_dict_digest: str | None = None
-    """The digest before conversion to the checkpoint's names. Some stored runs have this one."""
+    """The digest of the same weights under their names in memory, if transformers renames them."""
 
     @property
     def backbone_weights(self) -> Weights:
@@ -107,7 +107,8 @@ class PretrainedNetwork:
         spec = member_spec(run.members[0])
         weights = member_weights(files, run.run, run.members[0])
         architecture = find_architecture(stored_arch(files, run.run, spec))
-        return cls(architecture, spec.design(), weights, run.config["inputs"]["arch"])
+        assert run.findings.inputs is not None
+        return cls(architecture, spec.design(), weights, run.findings.inputs.arch)
 
 
 def load_pretrained(

@@ -13,11 +13,10 @@ from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.runs import lock_run
 from pipeline.scores.registry import settings_of
-from pipeline.scores.settings import ScoreSettings, TunedOn
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.job import check_outputs, score_run
 from pipeline.scoring.member_scores import MemberScorer
-from pipeline.scoring.plan import with_settings
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import with_repair
 from pipeline.scoring.requests import Changes, ScoreJob
@@ -29,6 +28,7 @@ from store.db.reader import Store
 from store.display import average_name, with_remedy
 from store.errors import DataWarning, UserError, counted, listed, unknown
 from store.records import RunRecord
+from store.run_config import TunedOn
 from store.wording import SOURCE, command, option
 
 
@@ -115,7 +115,7 @@ def _search(
 
 def _requested_trials(job: TuneJob, files: Files, run: RunRecord) -> dict[str, list[Trial]]:
     """Return the trials of the requested scores that the run can compute."""
-    planned = plan_trials(ScoreSettings.model_validate(run.scoring), files.run_folder(run.run))
+    planned = plan_trials(ScoreSettings.of(run.scoring), files.run_folder(run.run))
     asked = [name.removeprefix(average_name("")) for name in job.scores]
     scorers = [MemberScorer(files, run, member, only="") for member in run.members]
     wanted = {}
@@ -156,35 +156,35 @@ def _open_all_datasets(store: Store, run: str) -> None:
 
 def _record_tuning(run: RunRecord, data: ValidationSets, searches: list[Search]) -> RunRecord:
     """Return the run with a record of the validation sets and the chosen settings."""
-    settings = ScoreSettings.model_validate(run.scoring)
+    settings = ScoreSettings.of(run.scoring)
     used = {
         each.fingerprint: TunedOn(name=name, role="ood")
         for name, each in zip(data.ood_names, data.outliers, strict=True)
     }
     if data.id_name:
         used[data.inliers.fingerprint] = TunedOn(name=data.id_name, role="shift")
-    earlier = {at: each for at, each in settings.tuned_on.items() if at not in used}
+    earlier = {at: each for at, each in run.fitting.tuned_on.items() if at not in used}
     built_in = [each.best for each in searches if each.best.score.name not in settings.custom]
     chosen = {name: value for trial in built_in for name, value in trial.values.items()}
-    tuned = dict(settings.tuned)
+    tuned = dict(run.fitting.tuned)
     for name, score in settings.built_in.items():
         if own := {each: chosen[each] for each in settings_of([score]) if each in chosen}:
-            tuned[name] = tuned.get(name, {}) | own
-    return with_settings(run, tuned_on=earlier | used, tuned=tuned)
+            tuned[name] = {**tuned.get(name, {}), **own}
+    return replace(run, fitting=replace(run.fitting, tuned_on=earlier | used, tuned=tuned))
 
 
 def _apply(
     files: Files, run: RunRecord, data: ValidationSets, winners: list[Trial], progress: Progress
 ) -> None:
     """Store the new settings and mark the sets as validation data, in one atomic update."""
-    settings = ScoreSettings.model_validate(run.scoring)
-    changes: dict[str, Any] = {"custom": dict(settings.custom)}
+    values, custom = dict(run.scoring.values), dict(run.scoring.custom)
     for trial in winners:
-        if custom := settings.custom.get(trial.score.name):
-            values = {"settings": custom.settings | trial.values}
-            changes["custom"][trial.score.name] = custom.model_copy(update=values)
+        if own := custom.get(trial.score.name):
+            chosen: dict[str, Any] = own.settings | trial.values
+            custom[trial.score.name] = replace(own, settings=chosen)
         else:
-            changes |= trial.values
+            values |= trial.values
+    run = replace(run, scoring=replace(run.scoring, values=values, custom=custom))
     used = [*data.ood_names, *([data.id_name] if data.id_name else [])]
     for each in data.sets:
         if each.digests is not None and not each.is_fit_data:
@@ -192,7 +192,7 @@ def _apply(
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]
-    update_results(files, with_settings(run, **changes), datasets, ProcessGroup(), progress)
+    update_results(files, run, datasets, ProcessGroup(), progress)
     sizes = (f"{counted(len(each.rows), 'image')} of {each.title}" for each in data.outliers)
     progress.note(
         f"Tuned on {listed(sizes, 20)}, against {counted(len(data.inliers.rows), 'image')} of "

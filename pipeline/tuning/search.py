@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
@@ -18,7 +18,7 @@ from pipeline.progress import Progress, Task
 from pipeline.scores.declaration import InapplicableError, Perturbation, Score, Step
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.scorer import OutputScorer
-from pipeline.scores.settings import ScoreSettings, Value
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import candidates_of, defaults_of, load_custom
 from pipeline.scoring.custom_code import KeptFunction
 from pipeline.scoring.member_scores import FIT_IMAGES, MemberScorer, read_perturbed, seeded_rows
@@ -28,6 +28,7 @@ from pipeline.tuning.validation import ValidationSet, ValidationSets
 from store.db.files import Files
 from store.errors import UserError
 from store.records import Member, RunRecord
+from store.run_config import Value
 from store.stats.metrics import Sorted, detection_metrics
 
 MAX_TRIALS = 1000
@@ -74,7 +75,7 @@ def plan_trials(settings: ScoreSettings, run_folder: Path) -> dict[str, list[Tri
             }
             trials[name] = []
             for values in _combinations(name, current, candidates):
-                changed = custom.model_copy(update={"settings": custom.settings | values})
+                changed = replace(custom, settings=custom.settings | values)
                 trials[name].append(Trial(load_custom(name, changed, run_folder), values, settings))
     return trials
 

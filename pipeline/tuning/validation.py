@@ -10,7 +10,6 @@ from torch import Tensor
 from pipeline.data.references import stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.progress import Progress
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.member_scores import FIT_IMAGES, fit_outputs, seeded_rows
 from pipeline.scoring.outputs import Outputs
@@ -77,10 +76,9 @@ def choose_validation(
 ) -> ValidationSets:
     """Take the named datasets, else those of the last tuning. ID images default to fit images."""
     datasets = {each.dataset: each for each in store.datasets(run.run)}
-    settings = ScoreSettings.model_validate(run.scoring)
     earlier = [name for name, each in datasets.items() if each.role == "validation"]
     named = {datasets[name].fingerprint: name for name in earlier}
-    used = [named[fingerprint] for fingerprint in settings.tuned_on if fingerprint in named]
+    used = [named[fingerprint] for fingerprint in run.fitting.tuned_on if fingerprint in named]
     used_as_id = [name for name in used if given_as(run, datasets[name]) == "shift"]
     names = list(dict.fromkeys(ood)) or [name for name in used if name not in used_as_id]
     if not names:
@@ -94,7 +92,7 @@ def choose_validation(
             raise UserError(f"{name!r} is not an OOD set, which {option('ood')} takes.")
     id_name = id_name or (used_as_id[-1] if used_as_id else None)
     if id_name is None:
-        inliers = _from_fit_data(store, run, settings)
+        inliers = _from_fit_data(store, run)
     else:
         _check_inliers(run, store.dataset(run.run, id_name))
         inliers = _from_dataset(store, run, datasets[id_name])
@@ -105,8 +103,8 @@ def choose_validation(
         if name not in (*names, *earlier, id_name)
     ]
     fitted = []
-    if fit := settings.active_fit:
-        outputs = fit_outputs(store.files, fit, settings.precision)
+    if fit := run.active_fit:
+        outputs = fit_outputs(store.files, fit, run.scoring.precision)
         digests = outputs.digests() if has_digests else None
         fitted = [ImageSet("the fit data", TRAINING, fit.fingerprint, digests)]
     sets = [inliers, *(_from_dataset(store, run, datasets[name]) for name in names)]
@@ -146,13 +144,13 @@ def _from_dataset(store: Store, run: RunRecord, dataset: Dataset) -> ValidationS
     )
 
 
-def _from_fit_data(store: Store, run: RunRecord, settings: ScoreSettings) -> ValidationSet:
-    if (fit := settings.active_fit) is None:
+def _from_fit_data(store: Store, run: RunRecord) -> ValidationSet:
+    if (fit := run.active_fit) is None:
         raise UserError(
             "Tuning needs ID images that neither test the run nor set its thresholds, and the run "
             f"has no fit data to take them from. {_how_to_add_inliers(run)}"
         )
-    outputs = fit_outputs(store.files, fit, settings.precision)
+    outputs = fit_outputs(store.files, fit, run.scoring.precision)
     rows = seeded_rows(fit.samples, min(MAX_IMAGES, fit.samples // _HOLD_OUT_ONE_IN))
     return ValidationSet(
         "the fit data", outputs, rows, fit.source, fit.fingerprint, bool(fit.skipped),

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -12,7 +12,6 @@ from store.db.files import key
 from store.db.reader import Store
 from store.display import METRICS, average_name
 from store.errors import UserError, listed, unknown
-from store.identity import scoring_settings, training_of_repeats
 from store.records import ID, Dataset, RunRecord, Series, tuned_settings
 from store.wording import FILE, command
 
@@ -91,7 +90,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     for (arm, method), own in runs.items():
         groups = _group_repeats(store, own)
         for group in groups:
-            seeds = listed(store.run(run).config.get("seed", run) for run in group)
+            seeds = listed(store.run(run).settings.seed for run in group)
             title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
             arms.append(_arm(store, title, method, group, columns))
     return Experiment(name, columns, list(datasets), arms)
@@ -112,7 +111,7 @@ def _scored_runs(store: Store) -> list[tuple[str, str, str, str]]:
 
 def _counted_datasets(store: Store, run: RunRecord) -> list[Dataset]:
     """Return a run's datasets, except corrupted copies and those not in the experiment's file."""
-    unlisted = run.config.get("unlisted", [])
+    unlisted = run.findings.unlisted
     return [e for e in store.datasets(run.run) if not e.corruption and e.dataset not in unlisted]
 
 
@@ -126,7 +125,7 @@ def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) 
         )
     first: dict[tuple[Any, str], tuple[RunRecord, Dataset]] = {}
     for run, dataset in stored:
-        other, theirs = first.setdefault((run.config.get("seed"), dataset.dataset), (run, dataset))
+        other, theirs = first.setdefault((run.settings.seed, dataset.dataset), (run, dataset))
         if theirs.fingerprint != dataset.fingerprint:
             again = command("experiment", FILE, overwrite=theirs.source != dataset.source or None)
             raise UserError(
@@ -154,24 +153,34 @@ def _group_repeats(store: Store, runs: list[str]) -> list[list[str]]:
 def _shared_by_repeats(store: Store, run: RunRecord) -> dict[Any, Any]:
     """Return the settings and data that two runs must share to be pooled as repeats."""
     facts: dict[Any, Any] = {
-        "training": training_of_repeats(run.config),
-        "parent's arm": run.config.get("init", "").rpartition("/")[0],
+        "training": _training_of_repeats(run),
+        "parent's arm": (run.settings.init or "").rpartition("/")[0],
     }
     ancestor, seen = run, {run.run}
-    while (name := ancestor.config.get("init")) in store.run_names() and name not in seen:
-        started_from, ancestor = ancestor.config["inputs"]["init"], store.run(name)
+    while (name := ancestor.settings.init) and name in store.run_names() and name not in seen:
+        inputs, ancestor = ancestor.findings.inputs, store.run(name)
         digests = [member.digest for member in ancestor.members]
-        if all(key(digests[: count + 1]) != started_from for count in range(len(digests))):
+        if not inputs or all(key(digests[: n + 1]) != inputs.init for n in range(len(digests))):
             facts["ancestor", len(seen)] = "replaced since"
             break
-        facts["ancestor", len(seen)] = training_of_repeats(ancestor.config)
+        facts["ancestor", len(seen)] = _training_of_repeats(ancestor)
         seen.add(name)
-    # Versions are compared score by score below, since older runs have them only there.
-    settings, apart = scoring_settings(run.scoring), {"versions", *tuned_settings(run)}
-    facts |= {("scoring", name): value for name, value in settings.items() if name not in apart}
-    versions = store.rows(f"SELECT score, version FROM score_info WHERE run = {literal(run.run)}")
-    facts |= {("version", score): version for score, version in versions}
+    # A score or a setting that only some runs have does not keep them apart.
+    scoring, tuned = run.scoring, tuned_settings(run)
+    facts["scoring"] = replace(scoring, versions={}, values={}, pinned={}, subsets=())
+    facts |= {("setting", name): v for name, v in scoring.values.items() if name not in tuned}
+    facts |= {("version", score): version for score, version in scoring.versions.items()}
     return facts | {("dataset", e.dataset): e.fingerprint for e in _counted_datasets(store, run)}
+
+
+def _training_of_repeats(run: RunRecord) -> tuple[object, ...]:
+    """Return what repeats of a training must share. Their seeds and `init` runs may differ."""
+    settings, found = run.settings, run.findings
+    return (
+        {name: v for name, v in settings.hyperparameters.items() if name not in found.at_default},
+        (settings.members, settings.chains, found.bfloat16),
+        found.inputs and replace(found.inputs, init=None),
+    )
 
 
 def _partly_tuned(runs: list[RunRecord]) -> set[str]:
@@ -180,9 +189,9 @@ def _partly_tuned(runs: list[RunRecord]) -> set[str]:
     return {
         average_name(score)
         for run in runs
-        for score, settings in run.scoring.get("tuned", {}).items()
+        for score, settings in run.fitting.tuned.items()
         for name in settings.keys() - in_all
-        if len({each.scoring.get(name) for each in runs}) > 1
+        if len({each.scoring.values.get(name) for each in runs}) > 1
     }
 
 

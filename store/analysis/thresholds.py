@@ -115,7 +115,7 @@ def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "
     if stored.subsets is None:
         return None
     try:
-        kept = SubsetScores(run.store.files.root / stored.subsets, stored.samples, stored.members)
+        kept = SubsetScores(run.store.files.root / stored.subsets, stored.samples)
         return kept.get(detection.score, detection.members)
     except DamagedFileError as error:
         raise error.of_run(run.name) from error

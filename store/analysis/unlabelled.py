@@ -102,8 +102,9 @@ def nearest_training_images(
         raise UserError(
             f"The nearest training images are missing. `{command('score', run.name)}` finds them."
         ) from error
-    fit, rows = run.record.scoring["fit"], found.rows[list(samples)]
-    jpegs = thumbnails.read(root / fit["folder"], rows.flat, fit["samples"])
+    fit, rows = run.record.fitting.fit, found.rows[list(samples)]
+    assert fit is not None
+    jpegs = thumbnails.read(root / fit.folder, rows.flat, fit.samples)
     pictures = dict(zip(rows.ravel().tolist(), jpegs, strict=True))
 
     def neighbour(row: int) -> Neighbour:

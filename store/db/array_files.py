@@ -125,12 +125,12 @@ class Neighbours:
 
 def neighbours_path(folder: Path, run: RunRecord) -> Path | None:
     """Return the path of a dataset's neighbours file, or None without fit data or features."""
-    fit, first = run.scoring.get("fit"), run.members[0] if run.members else None
-    if not (fit and run.scoring.get("use_fit", True) and first):
+    fit, first = run.active_fit, run.members[0] if run.members else None
+    if not (fit and first):
         return None
     if first.network.get("head") is None:
         return None
-    deciding = key(first.digest, fit["fingerprint"], fit["labels"], run.scoring.get("precision"))
+    deciding = key(first.digest, fit.fingerprint, fit.labels, run.scoring.precision)
     return folder / f"neighbours-{deciding}.npy"
 
 

@@ -170,7 +170,8 @@ def _path_values(connection: DuckDBPyConnection) -> Iterator[Any]:
         yield from (weights, digest, *map(network.get, ("code", "shared", "backbone")))
     for (text,) in rows("scoring", "runs"):
         scoring = json.loads(text)
-        yield from map((scoring.get("fit") or {}).get, ("folder", "labels"))
+        for fit in (scoring.get("fit"), *scoring.get("outliers", ()), *scoring.get("inliers", ())):
+            yield from map((fit or {}).get, ("folder", "labels"))
         for custom in (scoring.get("custom") or {}).values():
             yield custom.get("digest")
             # A score whose files could not be copied is named by its absolute path.

@@ -28,20 +28,18 @@ _SUBSETS_PER_SIZE = 10
 Row = dict[str, Any]
 
 
-def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
+def ablation_subsets(members: int, stated: Sequence[Subset] = ()) -> list[Subset]:
     """Choose the member subsets for the ensemble-size ablation, smallest first.
 
     Up to five members, these are all subsets; beyond that, a seeded sample of each size. The last
-    is the whole ensemble. With `nested`, each sampled subset extends a smaller one. Some stored
-    runs were sampled without it.
+    is the whole ensemble. Each sampled subset extends a smaller one. A run's `stated` subsets
+    are used instead, until it gets more members.
     """
+    if stated and len(stated[-1]) == members:
+        return list(stated)
     everyone, generator = range(1, members + 1), random.Random(0)
-
-    def shuffled() -> list[int]:
-        # Only random() is promised to give the same stream in every Python release.
-        return sorted(everyone, key=lambda _: generator.random())
-
-    chains = _chains(shuffled()) if nested else []
+    # Only random() is promised to give the same stream in every Python release.
+    chains = _chains(sorted(everyone, key=lambda _: generator.random()))
     chosen: list[Subset] = []
     for size in everyone:
         if (
@@ -51,10 +49,7 @@ def ablation_subsets(members: int, nested: bool = True) -> list[Subset]:
         ):
             chosen += itertools.combinations(everyone, size)
             continue
-        sample = {tuple(sorted(chain[:size])) for chain in chains}
-        while not nested and len(sample) < _SUBSETS_PER_SIZE:
-            sample.add(tuple(sorted(shuffled()[:size])))
-        chosen += sorted(sample)
+        chosen += sorted({tuple(sorted(chain[:size])) for chain in chains})
     return chosen
 
 
@@ -64,19 +59,13 @@ class SubsetScores:
     `path` is a (rows, samples) array, and the JSON beside it lists each row's score and subset.
     """
 
-    def __init__(self, path: Path, samples: int, members: int) -> None:
+    def __init__(self, path: Path, samples: int) -> None:
         self.columns = ColumnFile(path, samples)
         names = path.with_suffix(".json")
         with parsing(names):
             rows = enumerate(self.columns.names)
             self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
-        # The list may lack a checksum, so check that each score has all subsets of a size.
-        sizes = {(score, len(subset)) for score, subset in self._places}
-        expected = (
-            {(score, each) for each in chosen for score, size in sizes if len(each) == size}
-            for chosen in (ablation_subsets(members, nested)[:-1] for nested in (True, False))
-        )
-        if set(self._places) not in expected or len(self._places) != len(self.columns.names):
+        if len(self._places) != len(self.columns.names):
             raise DamagedFileError(names)
 
     def get(self, score: str, subset: Subset) -> Values | None:
@@ -128,7 +117,7 @@ class _DatasetScores:
         self._of_subsets = None
         if dataset.subsets:
             path = store.files.root / dataset.subsets
-            self._of_subsets = SubsetScores(path, dataset.samples, dataset.members)
+            self._of_subsets = SubsetScores(path, dataset.samples)
         self._held: dict[Series, Values] = {}
         sampling = store.sampling(run, dataset.dataset)
         self._counted = sampling.counted if sampling.left_out else slice(None)
@@ -181,9 +170,7 @@ def evaluate(store: Store, run: str, ood_sets: Sequence[Dataset]) -> tuple[list[
     """Compute the `metrics` and `ablation` rows of some OOD datasets against the run's `id`."""
     id_set = _DatasetScores(store, run, store.dataset(run, ID))
     others = [_DatasetScores(store, run, dataset) for dataset in ood_sets]
-    # Imported scores have no stored subsets, which the choice would have to follow.
-    nested = store.run(run).scoring.get("nested_subsets", id_set.dataset.subsets is None)
-    chosen = ablation_subsets(id_set.dataset.members, nested)
+    chosen = ablation_subsets(id_set.dataset.members, store.run(run).scoring.subsets)
     metrics: list[Row] = []
     ablation: list[Row] = []
     for series in id_set.series:

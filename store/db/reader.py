@@ -30,6 +30,7 @@ from store.records import (
     ScoreInfo,
     Series,
 )
+from store.run_config import config_from_json, scoring_from_json
 from store.wording import command, option
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ class Store:
 
     def run(self, run: str) -> RunRecord:
         where = f"WHERE run_id = {self.run_id(run)}"
-        [(method, classes, config, scoring, *rest)] = self.rows(
+        [(method, classes, config, scoring, experiment, arm, created_at)] = self.rows(
             "SELECT method, class_names, config, scoring, experiment, arm, created_at "
             f"FROM _store.runs_data {where}"
         )
@@ -172,11 +173,17 @@ class Store:
         ):
             values = dict(zip(names, row, strict=True))
             members.append(Member(**values | {"network": json.loads(values["network"])}))
-        config, scoring = json.loads(config), json.loads(scoring)
-        for owner, name in ((config, "data"), (scoring.get("fit") or {}, "source")):
-            if owner.get(name):
-                owner[name] = self._relocated(owner[name])
-        return RunRecord(run, method, classes, members, config, scoring, *rest)
+        settings, findings = config_from_json(json.loads(config))
+        scoring_settings, fitting = scoring_from_json(json.loads(scoring))
+        if settings.data:
+            settings = replace(settings, data=self._relocated(settings.data))
+        if fit := fitting.fit:
+            fitting = replace(fitting, fit=replace(fit, source=self._relocated(fit.source)))
+        return RunRecord(
+            run, method, classes, members, settings=settings, findings=findings,
+            scoring=scoring_settings, fitting=fitting, experiment=experiment, arm=arm,
+            created_at=created_at,
+        )  # fmt: skip
 
     def _relocated(self, source: str) -> str:
         """Update a SOURCE whose `only=` file is inside the store, in case the store has moved."""

@@ -26,6 +26,7 @@ from store.records import (
     ScoreInfo,
     Series,
 )
+from store.run_config import to_json
 from store.stats.groups import Sampling, first_samples, groups_of_names
 
 _RUN_TABLES = ("members", "epochs", "score_info", "learned", "runs")
@@ -70,10 +71,19 @@ class Writer(Store):
         exists = run.run in self.run_names()
         run_id = self.run_id(run.run) if exists else self._next_id("runs", "run_id")
         self._delete(("runs", "members"), f"run_id = {run_id}")
-        row = vars(run) | {"config": json.dumps(run.config), "scoring": json.dumps(run.scoring)}
-        del row["members"]
+        row = {
+            "run_id": run_id,
+            "run": run.run,
+            "method": run.method,
+            "class_names": list(run.class_names),
+            "config": json.dumps(to_json(run.settings, run.findings)),
+            "scoring": json.dumps(to_json(run.scoring, run.fitting)),
+            "experiment": run.experiment,
+            "arm": run.arm,
+            "created_at": run.created_at,
+        }
         members = [vars(each) | {"network": json.dumps(each.network)} for each in run.members]
-        self.insert("runs", [row | {"run_id": run_id, "class_names": list(run.class_names)}])
+        self.insert("runs", [row])
         self.insert("members", [member | {"run_id": run_id} for member in members])
         if epochs is not None:
             self._delete(["epochs"], f"run_id = {run_id}")

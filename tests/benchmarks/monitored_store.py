@@ -9,6 +9,7 @@ from store.db.array_files import Neighbours, neighbours_path, write_neighbours
 from store.db.files import Files
 from store.db.publish import publish
 from store.records import Member, RunRecord
+from store.run_config import FitData
 from tests import synthetic
 
 MEMBERS, CLASSES, MAPPED = 5, 200, 5000
@@ -38,18 +39,18 @@ def build(database, run="run 0"):
         cameras = [f"camera {each}" for each in rng.integers(50, size=count)]
         made.append((dataset, replace(rows, metadata={"camera": cameras})))
     # The pictures of id stand in for those of the training images.
-    fit = {"fingerprint": "f", "labels": "l", "folder": made[0][0].folder, "samples": SETS["id"][2]}
+    fit = FitData("train", "f", SETS["id"][2], "l", made[0][0].folder)
     members = [Member(m + 1, network={"head": "fc"}) for m in range(MEMBERS)]
     classes = [f"class {each}" for each in range(CLASSES)]
-    record = RunRecord(run, "ensemble", classes, members, scoring={"fit": fit})
-    described = {row: (f"train/{row}.png", row % CLASSES) for row in range(fit["samples"])}
+    record = RunRecord(run, "ensemble", classes, members).with_fit(fit)
+    described = {row: (f"train/{row}.png", row % CLASSES) for row in range(fit.samples)}
     with publish(database) as writer:
         writer.put_run(record)
         writer.put_score_info(run, synthetic.SCORE_INFO)
         for dataset, rows in made:
             writer.put_dataset(run, dataset, rows)
             path = neighbours_path(Files(Path(database)).root / dataset.folder, record)
-            nearest = rng.integers(fit["samples"], size=(dataset.samples, 3))
+            nearest = rng.integers(fit.samples, size=(dataset.samples, 3))
             write_neighbours(path, Neighbours(nearest, described))
         count = MAPPED // len(SETS)
         places = {

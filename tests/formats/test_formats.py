@@ -44,7 +44,19 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
         pass
     assert all(view["rows"] for view in expected["views"].values())
     columns = {name: view["columns"] for name, view in expected["views"].items()}
-    assert view_rows(db, columns) == expected["views"]
+    found = view_rows(db, columns)
+    for old, new in zip(
+        expected["views"].pop("runs")["rows"], found.pop("runs")["rows"], strict=True
+    ):
+        for column, before, after in zip(columns["runs"], old, new, strict=True):
+            if column not in ("config", "scoring"):
+                assert after == before
+                continue
+            # The migration adds the settings that the run left implicit.
+            rewritten = ("in_training", "nested_subsets", "versions") if column == "scoring" else ()
+            kept = {name: v for name, v in json.loads(before).items() if name not in rewritten}
+            assert json.loads(after).items() >= kept.items()
+    assert found == expected["views"]
 
 
 def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, query, tmp_path):
@@ -59,6 +71,27 @@ def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, que
         "SELECT value FROM scores WHERE dataset = 'new' AND score = 'avg_knn' ORDER BY sample"
     )
     assert [value for (value,) in rows] == pytest.approx(expected["verdicts"]["score"], abs=1e-5)
+
+
+def test_a_run_is_up_to_date_and_grows_without_training_again(expected, cli, query, tmp_path):
+    thresholds = query("FROM thresholds")
+    [(source,)] = query("SELECT source FROM datasets WHERE run = 'trained' AND dataset = 'id'")
+    assert "Stored again in" in cli("score", "trained", "--shift", f"again={source}").err
+    assert query("FROM thresholds") == thresholds
+    same = "SELECT value FROM scores WHERE run = 'trained' AND dataset = ? ORDER BY score, member, sample"
+    again, stored = ([value for (value,) in query(same, name)] for name in ("again", "id"))
+    assert again == pytest.approx(stored, rel=1e-4, abs=1e-6)
+
+    (tmp_path / "nets.py").write_bytes(
+        next(tmp_path.glob("*.files/*/*/code/*/nets.py")).read_bytes()
+    )
+    network = ["--arch", f"{tmp_path}/nets.py:Tiny"]
+    assert "already has its 2 members" in cli("train", "trained", *network).err
+    [folder] = tmp_path.glob("*.files/runs/*/training/*")
+    written = {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
+    cli("train", "trained", *network, "--members", 3, "--chains", 2)
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    assert list(folder.parent.iterdir()) == [folder]
 
 
 def test_the_bundle_gives_its_verdicts(expected, tmp_path):

@@ -127,8 +127,9 @@ def test_other_forms_and_score_versions_are_not_pooled(project, file, db):
     project.experiment(file)
     form = "config = json_merge_patch(config, json_object('scaled_output', {}))"
     assert groups_after("runs_data", form.format("true")) == 2
-    assert groups_after("runs_data", form.format("false")) == 1
-    assert groups_after("score_info_data", "version = 99") == 2
+    assert groups_after("runs_data", form.format("NULL")) == 1
+    version = """scoring = json_merge_patch(scoring, '{"versions": {"vim": 99}}')"""
+    assert groups_after("runs_data", version) == 2
 
 
 def test_what_is_deleted_from_the_file_leaves_the_table(cli, file, query, db):

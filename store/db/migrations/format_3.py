@@ -6,6 +6,8 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
+from store.db.migrations import run_config_3
+
 _VIEWS_OF_FORMAT_2 = (
     "runs", "members", "training", "datasets", "corruptions", "samples", "metadata", "feature_map",
     "skipped", "predictions", "scores", "classification", "selective", "metrics", "ablation",
@@ -62,6 +64,7 @@ def upgrade(connection: DuckDBPyConnection) -> None:
     _mark_overlap(connection)
     _keep_parts(connection)
     _move_normalisation_flags(connection)
+    run_config_3.upgrade(connection)
 
 
 def _drop_views(connection: DuckDBPyConnection) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import tarfile
-from types import SimpleNamespace
 
 import duckdb
 import numpy as np
@@ -12,6 +11,7 @@ from pipeline.data.classes import adopted_names, numbered
 from pipeline.data.references import data_ref
 from store.db.publish import publish
 from store.errors import UserError
+from store.records import RunRecord
 from store.stats.groups import groups_of_names
 from tests.formats.write import FOLDER
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save
@@ -28,14 +28,14 @@ from tests.pipeline.data.making import opened, origins, pixels, random_pixels, s
 )
 def test_classes_that_timm_sorts_otherwise(tmp_path, names, in_doubt):
     source = opened(save(tmp_path, *(f"{name}/a.png" for name in names)))
-    run = SimpleNamespace(run="r", config={}, class_names=numbered(3))
+    run = RunRecord("r", "registered", numbered(3), [])
     if in_doubt:
         with pytest.raises(UserError, match=in_doubt) as refusal:
             adopted_names(source, run)
         assert f"classes={tuple(names)} for timm" in str(refusal.value)
     else:
         assert adopted_names(source, run) == (numbered(3) if names[0] == "1" else names)
-    assert adopted_names(source, SimpleNamespace(config={}, class_names=names)) == names
+    assert adopted_names(source, RunRecord("r", "registered", names, [])) == names
 
 
 def test_rows_are_consecutive_and_part_refuses_stacked_copies(tmp_path):

@@ -26,8 +26,8 @@ WEIGHT, BIAS = CENTRES - CENTRES.mean(0), RNG.normal(size=4)
 
 
 def scorer(train=TRAIN, labels=LABELS, weight=WEIGHT, labelled=True, first=False, **changes):
-    """With `first`, the scores are those of the first release."""
-    settings = (ScoreSettings if first else ScoreSettings.newest)(**{"knn_k": 7} | changes)
+    """With `first`, the scores have no small-sample correction."""
+    settings = ScoreSettings.newest(**{"knn_k": 7, "small_sample_correction": not first} | changes)
     head = Head(torch.tensor(weight), torch.tensor(np.resize(BIAS, len(weight))))
     classes = torch.tensor(labels) if labelled else None
     fitted = FeatureScorer(torch.tensor(train), classes, head, settings)
@@ -137,9 +137,9 @@ def test_a_score_that_does_not_apply_says_why(name, changes, reason):
         scorer(**changes)[0](name)
 
 
-def test_on_ample_data_the_versions_agree_to_the_last_bit():
+def test_on_ample_data_the_correction_changes_no_bit():
     old, new = scorer(first=True, knn_k=None)[0], scorer(knn_k=None)[0]
-    for name in set(NAMES) & set(ScoreSettings().built_in):
+    for name in NAMES:
         np.testing.assert_array_equal(old(name), new(name), err_msg=name)
 
 

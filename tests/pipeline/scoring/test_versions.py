@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pipeline.scores.fit import Head
-from pipeline.scores.registry import FIRST_RELEASE, SCORES
+from pipeline.scores.registry import SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.analysis.run_results import RunResults
@@ -44,25 +44,25 @@ def test_a_released_run_keeps_its_scores_until_it_is_rescored(released, cli, que
     cli("score", "trained", "--shift", f"new={source}")
     assert query(recipes) == before
     assert query("FROM thresholds") == thresholds != []
-    assert dict(query(VERSIONS, "trained")) == FIRST_RELEASE | {"spread": None}
+    assert "fused" not in dict(query(VERSIONS, "trained"))
     with Store.open(db) as store:
         for series in store.series("trained"):
             old, new = (store.scores("trained", name, *series) for name in ("id", "new"))
             np.testing.assert_allclose(new, old, rtol=1e-6, atol=1e-9, err_msg=str(series))
-    assert "newest versions" in cli("rescore", "trained").err
+    assert "no longer keep an earlier release" in cli("rescore", "trained").err
     newest = {name: score.version for name, score in SCORES.items()}
     assert dict(query(VERSIONS, "trained")) == newest | {"spread": None}
     [(scoring,)] = query("SELECT scoring FROM _store.runs_data WHERE run = 'trained'")
     assert json.loads(scoring)["knn_k"] == 3
 
 
-def test_a_custom_score_keeps_a_name_that_a_built_in_takes(released, cli, query, tmp_path):
-    (tmp_path / "mine.py").write_text("def fused(logits):\n    return -logits.amax(-1)\n")
-    done = cli("rescore", "logits", "--custom-score", "mine.py:fused")
+def test_a_custom_score_keeps_an_optional_scores_name(released, cli, query, tmp_path):
+    (tmp_path / "mine.py").write_text("def she(logits):\n    return -logits.amax(-1)\n")
+    done = cli("rescore", "logits", "--custom-score", "mine.py:she")
     assert "stays the custom score" in done.err
     own = VALUES.replace("WHERE", "WHERE run = 'logits' AND")
-    assert query(own, "far", "avg_fused") == query(own, "far", "avg_max_logit") != []
-    assert dict(query(VERSIONS, "logits"))["fused"] is None
+    assert query(own, "far", "avg_she") == query(own, "far", "avg_max_logit") != []
+    assert dict(query(VERSIONS, "logits"))["she"] is None
 
 
 def test_the_k_that_was_used_is_said(small, cli, query):

@@ -3,8 +3,6 @@ import json
 import pytest
 import torch
 
-from store.db.files import key
-from store.identity import training_identity
 from tests.samples import NETS
 
 BRIEF = ["--members", 1, "--epochs", 1]
@@ -58,21 +56,10 @@ def test_a_head_that_cannot_be_divided_is_refused_or_trained_unscaled(train, con
     assert (config("run")["scaled_output"], config("run")["temperature"]) == (False, 0.1)
 
 
-def test_a_run_begun_unscaled_resumes_and_grows_so(train, cli, config, interrupted):
-    """As a command does that was begun before there was a scaled form."""
-    with interrupted("epoch 2/"):
-        train("run", "--members", 1, "--no-scaled-output", method="bayes-oe", code=130)
-    assert "resumes after epoch 2" in train("run", "--members", 1, method="bayes-oe").err
+def test_an_unscaled_run_grows_so(train, cli, config):
+    train("run", "--members", 1, "--no-scaled-output", method="bayes-oe")
     cli("train", "run", "--members", 2, "--chains", 2)
     assert (config("run")["scaled_output"], config("run")["seeds"]) == (False, [1, 2])
     assert "trained with --no-scaled-output" in cli("train", "run", "--scaled-output", code=2).err
     train("run", *BRIEF, "--overwrite", method="bayes-oe")
     assert config("run")["scaled_output"]
-
-
-def test_an_unscaled_run_has_the_identity_that_it_had_before_the_setting_existed():
-    inputs = {"data": "d", "outliers": "o", "arch": "cnn", "init": None}
-    config = {"method": "bayes-oe", "data": "/a", "members": 4, "seed": 0, "inputs": inputs}
-    before = key({"method": "bayes-oe", "seed": 0} | inputs)
-    assert key(training_identity(config | {"scaled_output": False})) == before
-    assert key(training_identity(config | {"scaled_output": True})) != before
