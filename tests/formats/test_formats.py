@@ -78,8 +78,10 @@ def test_a_run_is_up_to_date_and_grows_without_training_again(expected, cli, que
     [(source,)] = query("SELECT source FROM datasets WHERE run = 'trained' AND dataset = 'id'")
     assert "Stored again in" in cli("score", "trained", "--shift", f"again={source}").err
     assert query("FROM thresholds") == thresholds
-    same = "SELECT value FROM scores WHERE run = 'trained' AND dataset = ? ORDER BY score, member, sample"
-    again, stored = ([value for (value,) in query(same, name)] for name in ("again", "id"))
+    same = "SELECT value FROM scores WHERE dataset = ? AND run = ? ORDER BY score, member, sample"
+    again, stored = (
+        [value for (value,) in query(same, name, "trained")] for name in ("again", "id")
+    )
     assert again == pytest.approx(stored, rel=1e-4, abs=1e-6)
 
     (tmp_path / "nets.py").write_bytes(
