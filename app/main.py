@@ -16,6 +16,7 @@ PAGES = [
     ("reliability", "Reliability"),
     ("slices", "Slices"),
     ("unlabelled", "Unlabelled"),
+    ("review", "Review"),
     ("map", "Map"),
     ("samples", "Samples"),
     ("sql", "SQL"),

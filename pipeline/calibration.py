@@ -20,6 +20,7 @@ from store.analysis.calibration import (
 )
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import CalibrationSplit, StoredScores, resolve_score, save_threshold
+from store.analysis.updates import new_site_advice
 from store.db.files import DamagedFileError, Files
 from store.db.publish import publish
 from store.db.reader import Store
@@ -109,11 +110,15 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         threshold = calibration.threshold
         with publish(files.database) as writer:
             old = save_threshold(writer, job.run, threshold)
+    for warning in calibration.warnings:
+        progress.warn(warning, DetectorWarning)
+    if calibration.mismatch:
+        with Store.open(files.database) as store:
+            advice, *steps = new_site_advice(RunResults(store, job.run))
+        progress.note("\n  ".join([f"Are they normal images of a new kind? {advice}", *steps]))
     if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
         kind = "the thresholds per class and " if old.per_class else ""
         progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.promise}.")
-    for warning in calibration.warnings:
-        progress.warn(warning, DetectorWarning)
     if not job.per_class and classes_above_bound(threshold.promise, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration

@@ -75,6 +75,9 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
     split = default_split(run)
     found = _calibrated(run, detection, promise, split)
     threshold = found.threshold
+    warnings = iter(found.warnings)
+    if found.mismatch:
+        st.warning(text.plain(next(warnings)))
     reading = f"Just above rank {threshold.rank:,} of {threshold.origin}."
     if split:
         reading += " The run has no calibration dataset; the row of id counts only the rest."
@@ -90,7 +93,7 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
         if accepted:
             errors = f"{text.percent(accepted.rate)}, against {text.percent(overall.rate)} on all"
             st.caption(text.plain(f"The error on the accepted images of {dataset} is {errors}."))
-    for warning in found.warnings:
+    for warning in warnings:
         st.caption(f":material/warning: {text.plain(warning)}")
     for note in found.notes:
         st.caption(text.plain(note))

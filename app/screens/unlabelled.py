@@ -5,7 +5,7 @@ import streamlit as st
 from app.components import gallery, output, pickers, selection, text
 from app.components.calibration import CachedScores
 from store.analysis import samples, unlabelled
-from store.analysis.calibration import sample_thresholds
+from store.analysis.calibration import verdicts
 from store.analysis.thresholds import DetectionScore, calibrate_command
 from store.db.reader import Store
 from store.errors import counted
@@ -43,15 +43,18 @@ def show(store: Store) -> None:
     )
     if len(batches) > 1:
         output.chart(batch_chart(run, threshold, batches), "batches")
-    values, limits = {batch: stored.scores(batch)}, sample_thresholds(stored, threshold, batch)
-    flagged = samples.highest_flagged(values, limits)
+    judged = verdicts(stored, threshold, batch)
+    values = {batch: judged.scores}
+    flagged = samples.highest_flagged(values, judged.thresholds)
     title = counted(len(flagged), "flagged file")
-    gallery.download(run, series, flagged, title, "Their list, highest score first.", "flagged")
+    gallery.download(
+        run, series, flagged, title, "Highest score first. Mark them on the Review page.", "flagged"
+    )
     gallery.show(
         run,
         series,
         samples.highest(values),
         "The strangest first, each above its nearest training images.",
         batch,
-        is_flagged=lambda hit: hit.value >= limits[hit.sample],
+        is_flagged=lambda hit: judged.flags(hit.sample),
     )

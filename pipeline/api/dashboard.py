@@ -81,7 +81,8 @@ def server_command(
         )
     if host not in (None, *_LOOPBACK):
         progress.warn(
-            f"The dashboard has no login: whoever can reach {host} can read the whole store.",
+            f"The dashboard has no login: whoever can reach {host} can read the whole store, "
+            "see the originals of its unlabelled images, and mark them.",
             StoreWarning,
         )
     # -P keeps the working directory, and any app.py or store.py in it, off the import path.

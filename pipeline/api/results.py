@@ -138,6 +138,11 @@ class DriftResult(Tabular):
         moved = (each for each in found if each.moved)
         return [first, *(f"In {e.dataset}, {'; '.join(e.moved.values())}." for e in moved)]
 
+    @property
+    def advice(self) -> list[str]:
+        """What to do about the drift, as sentences and commands. Empty if there is none."""
+        return list(self._report.advice)
+
     def to_frame(self) -> "pd.DataFrame":
         """Return one row per dataset: `drifted`, `p_value`, each test's p-value, and `moved`."""
         import pandas as pd
@@ -174,7 +179,7 @@ class DriftResult(Tabular):
         header = ["Dataset", "Verdict", "Images", f"Scores ({report.score})", "Classes", "Features"]
         caption = f"p-values with Holm's correction within each set. Drift is one below {LEVEL}."
         title = f"{report.run}: drift from {report.reference}"
-        return [Section(title, [Grid("", header, table, caption)], verdict=self.verdict)]
+        return [Section(title, [Grid("", header, table, caption)], self.advice, self.verdict)]
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from numpy.typing import NDArray
 
+    from pipeline.api.review import Review
     from pipeline.bundles.detector import Detector
     from pipeline.scoring.requests import ScoreJob
     from store.db.reader import Store
@@ -286,6 +287,27 @@ class Run:
         if request.fail_on_drift and result.drifted:
             raise UserError(" ".join(result.verdict))
         return result
+
+    def review(self, dataset: str | None = None, *, near: int = 20) -> "Review":
+        """List what the saved detector flags in an unlabelled set, to mark it and learn from it.
+
+        Args:
+            dataset: The unlabelled set. Default: the newest.
+            near: How many images just under the threshold to list as well.
+
+        Returns:
+            The images, with methods that mark them. Its `outliers` and `inliers` are SOURCEs.
+
+        Example:
+            ```python
+            review = run.review("monday")
+            review.mark_ood(["0412.jpg", "0977.jpg"])
+            run.score(outliers=review.outliers)
+            ```
+        """
+        from pipeline.api.review import Review
+
+        return Review(self._files.database, self.name, dataset, near)
 
     @takes(MapRequest)
     def map(self, request: MapRequest) -> "Run":

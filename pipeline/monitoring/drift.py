@@ -14,6 +14,7 @@ from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import CalibrationSplit, resolve_score
 from store.analysis.unlabelled import series_in_use, unlabelled_sets
+from store.analysis.updates import new_site_advice
 from store.display import add_data_command
 from store.errors import DataWarning, UserError, counted, unknown
 from store.records import CALIBRATION, ID
@@ -62,6 +63,8 @@ class DriftReport:
     score: str
     reference: str
     found: list[Drift]
+    advice: list[str]
+    """What to do about the drift, if there is any. Each command is a line of its own."""
 
 
 def find_drift(
@@ -89,7 +92,19 @@ def find_drift(
         for name in known
         if name in datasets or not datasets
     ]
-    return DriftReport(run.name, stored.detection.score, reference, found)
+    advice = _advice(run) if any(each.moved for each in found) else []
+    return DriftReport(run.name, stored.detection.score, reference, found, advice)
+
+
+def _advice(run: RunResults) -> list[str]:
+    how, *steps = new_site_advice(run)
+    return [
+        "Don't recalibrate on the new images: that ends the alarms, but not the classifier's "
+        "mistakes on them.",
+        "If they are OOD, mark them on the dashboard's Review page.",
+        f"If they are normal, as from a new site or camera, the run must learn them. {how}",
+        *(f"  {each}" for each in steps),
+    ]
 
 
 def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]) -> Drift:

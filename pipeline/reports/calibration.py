@@ -104,7 +104,8 @@ def section(run: str, found: Calibration) -> Section:
         copies = ", as do its corrupted copies" if found.corrupted else ""
         notes.append(f"The row of id counts only its other samples{copies}.")
     title = f"{run}: {detection.score} of {detection.owner}"
-    return Section(title, [grid for grid in grids if grid.rows], notes + found.notes)
+    verdict = [found.mismatch.finding] if found.mismatch else []
+    return Section(title, [grid for grid in grids if grid.rows], notes + found.notes, verdict)
 
 
 def _class_name(found: Calibration, index: int) -> str:

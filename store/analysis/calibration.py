@@ -31,7 +31,7 @@ from store.stats.decisions import (
     threshold_accepting,
 )
 from store.stats.groups import Groups, one_per_group
-from store.stats.metrics import Values
+from store.stats.metrics import Sorted, Values, detection_metrics
 from store.stats.promise import Promise
 from store.wording import command, option
 
@@ -39,7 +39,7 @@ Mask = NDArray[np.bool_]
 
 
 _CONTRADICTION_LEVEL = 0.001
-"""Significance level at which the false alarms on `id` reject a guarantee."""
+"""Significance level of the tests that compare `id` with the calibration set."""
 
 
 _MIN_USEFUL_MARGIN = 0.1
@@ -47,6 +47,20 @@ _MIN_USEFUL_MARGIN = 0.1
 
 _MIN_GAIN = 0.05
 """Suggest more calibration images if they would raise OOD recall by at least this."""
+
+
+_MIN_ERROR_GAP, _LARGE_ERROR_GAP = 0.05, 0.1
+"""An error is far worse if it is higher by the second, or by the first and at least double."""
+
+_MIN_SHIFT_AUROC = 0.6
+"""Calibration scores are materially higher than those of `id` from this AUROC between them."""
+
+
+class Mismatch(NamedTuple):
+    """Evidence that the calibration images are harder than those of `id`, as sentences."""
+
+    finding: str
+    consequence: str
 
 
 class Rate(NamedTuple):
@@ -86,6 +100,8 @@ class Calibration:
     """One entry for each dataset in `rates` and `corrupted` with labels and predictions."""
     corrupted: dict[Corruption, Rate] = field(default_factory=dict)
     """The rates of the corrupted copies of `id`, which `rates` leaves out."""
+    mismatch: Mismatch | None = None
+    """If there is one, it is also the first of `warnings`."""
 
 
 def find_threshold(
@@ -197,11 +213,8 @@ def measure_threshold(
         return column[~used] if threshold.split_seed is not None and of_id else column
 
     def held_out_columns(dataset: str) -> tuple[Values, Values, Groups]:
-        columns = (
-            stored.scores(dataset),
-            sample_thresholds(stored, threshold, dataset),
-            run.groups(dataset),
-        )
+        found = verdicts(stored, threshold, dataset)
+        columns = found.scores, found.thresholds, run.groups(dataset)
         values, limits, groups = (held_out(dataset, each) for each in columns)
         return values, limits, groups
 
@@ -211,6 +224,10 @@ def measure_threshold(
     ]
     caught = {name: share for name, role, share in rates if role == "ood"}
     warnings = [*threshold.limits, *_low_detection_warnings(threshold, caught)]
+    mismatch = None
+    if threshold.dataset == CALIBRATION and ID in having:
+        mismatch = _worse_classification(stored) or _higher_scores(stored)
+        warnings[:0] = [" ".join(mismatch)] if mismatch else []
     ood = [stored.scores(name) for name in caught]
     notes = _more_calibration_notes(threshold, stored.scores(threshold.dataset)[used], ood)
     if threshold.samples < used.sum():
@@ -252,7 +269,7 @@ def measure_threshold(
             errors += _errors(name, known, predictions, values < limits, groups)
     classes = tuple(run.record.class_names)
     return Calibration(
-        threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted
+        threshold, rates, warnings, notes, by_class, labelled, classes, errors, corrupted, mismatch
     )
 
 
@@ -261,6 +278,29 @@ def sample_thresholds(stored: StoredScores, threshold: Threshold, dataset: str) 
     if not threshold.per_class:
         return np.full(stored.run.counts[dataset].counted, threshold.value)
     return np.array([each.value for each in threshold.per_class])[stored.predictions(dataset)]
+
+
+class Verdicts(NamedTuple):
+    """A detector's verdicts on the counted samples of a dataset, as its bundle would give them."""
+
+    samples: NDArray[np.int64]
+    scores: Values
+    thresholds: Values
+    """For each sample, the threshold that applies to it."""
+
+    @property
+    def flagged(self) -> Mask:
+        return self.scores >= self.thresholds
+
+    def flags(self, sample: int) -> bool:
+        """Whether the sample with this number is flagged."""
+        return bool(self.flagged[self.samples.searchsorted(sample)])
+
+
+def verdicts(stored: StoredScores, threshold: Threshold, dataset: str) -> Verdicts:
+    """Apply a threshold to a dataset. If it is per class, each prediction has its own."""
+    limits = sample_thresholds(stored, threshold, dataset)
+    return Verdicts(stored.run.samples(dataset), stored.scores(dataset), limits)
 
 
 def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
@@ -398,6 +438,58 @@ def _errors(
 
     overall = wrong(np.ones_like(accepted))
     return [AcceptedErrors(dataset, wrong(accepted), overall)] if overall else []
+
+
+def _worse_classification(stored: StoredScores) -> Mismatch | None:
+    """Test whether the error on the calibration set is far above that on `id` (Fisher's test)."""
+    run, rates, table = stored.run, [], []
+    for name in (CALIBRATION, ID):
+        # Not a subset's own predictions, which only the members' logits would give.
+        labels, predictions = run.classes(name), run.predictions(stored.detection.member, name)
+        if labels is None or predictions is None:
+            return None
+        labelled = labels != NO_LABEL
+        wrong = (labels != predictions)[labelled]
+        independent = wrong[one_per_group(run.groups(name)[labelled])]
+        rates.append(float(wrong.mean()))
+        table.append([int(independent.sum()), int((~independent).sum())])
+    here, there = rates
+    if here - there < min(max(there, _MIN_ERROR_GAP), _LARGE_ERROR_GAP):
+        return None
+    from scipy.stats import fisher_exact
+
+    if fisher_exact(table, alternative="greater").pvalue >= _CONTRADICTION_LEVEL:
+        return None
+    return Mismatch(
+        f"The classifier gets {here:.0%} of the calibration images wrong, against {there:.0%} of "
+        "the test images.",
+        "This threshold accepts images like them, so their mistakes will raise no alarm. If they "
+        "come from a new site or camera, train on such images rather than recalibrating.",
+    )
+
+
+def _higher_scores(stored: StoredScores) -> Mismatch | None:
+    """Test whether the calibration set scores higher than `id` (Mann-Whitney), without labels."""
+    run = stored.run
+    here, there = (stored.scores(n)[one_per_group(run.groups(n))] for n in (CALIBRATION, ID))
+    auroc = detection_metrics(Sorted(there), Sorted(here)).auroc
+    if auroc < _MIN_SHIFT_AUROC:
+        return None
+    from scipy.stats import mannwhitneyu
+
+    if mannwhitneyu(here, there, alternative="greater").pvalue >= _CONTRADICTION_LEVEL:
+        return None
+    consequence = "This threshold accepts images like them, and so catches less."
+    if run.classes(CALIBRATION) is None and run.record.class_names:
+        consequence += (
+            " They have no labels, so the classifier may be getting many of them wrong unnoticed. "
+            "Label some to find out."
+        )
+    return Mismatch(
+        f"The calibration images look more OOD than the test images (AUROC {auroc:.0%}, where "
+        "alike sets give 50%).",
+        consequence,
+    )
 
 
 def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -> Iterator[str]:

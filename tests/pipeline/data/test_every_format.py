@@ -83,6 +83,17 @@ def video(root):
     return root / "x.avi", IMAGES, None
 
 
+def marks(root):
+    inbox = write_folder(root / "inbox", IMAGES, NAMES)
+    run = Project(root / "marked.duckdb").register("run", NETWORK, size=16, mean=0.5, std=0.25)
+    run.score(calibration=random_pixels(59, 16, 16, 3) // 2, unlabelled=inbox)
+    run.calibrate("avg_energy")
+    review = run.review()
+    for name, label in zip(NAMES, LABELS, strict=True):
+        review.mark_normal(name, label)
+    return review.inliers[0], IMAGES, LABELS
+
+
 def mnist(root):
     return f"mnist::split=test::root={root}", *idx(root)[1:]
 
@@ -98,7 +109,7 @@ def generated(root):
 
 
 FILES = [image, list_file, csv, jsonl, npy, npz, idx, parquet, video]
-WRITERS = [*FILES, folder, mnist, digits, generated]
+WRITERS = [*FILES, folder, marks, mnist, digits, generated]
 
 
 NETWORK = tiny_network(0)

@@ -1,0 +1,133 @@
+"""Reviewed images: those of a marks file that are marked as OOD, or those marked as normal.
+
+A mark belongs to an image's pixels. The image is read from the copy beside the marks, else from the
+source in which it was marked, else from any other source in which the store has since scored it.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from PIL.Image import Image
+
+from pipeline.data.decoding import stored_values
+from pipeline.data.formats import Format
+from pipeline.data.formats.images import ImageFiles
+from pipeline.data.labels import labels_from_names
+from pipeline.data.options import Options
+from pipeline.data.source import Catalog, Indices, printable
+from store.db.marks import SUFFIX, Mark, MarksFile, Place, scored_places
+from store.db.originals import pixel_digest
+from store.db.reader import Store
+from store.errors import UserError, counted, listed
+
+_Found = dict[int, tuple[Catalog, int]]
+"""A catalog and a row in it, by pixel digest."""
+
+
+class MarkedImages(Catalog):
+    """Marked images, each read from the catalog in which it was found."""
+
+    def __init__(self, marks: Mapping[int, Mark], found: _Found) -> None:
+        self._digests = sorted(found, key=lambda digest: (_name(marks[digest]), digest))
+        self._marks = [marks[digest] for digest in self._digests]
+        self._rows = [found[digest] for digest in self._digests]
+        self.labels, self.classes = labels_from_names([each.label or "" for each in self._marks])
+        self.forkable = all(catalog.forkable for catalog, _ in self._rows)
+        if any(each.group for each in self._marks):
+            self.group_keys = [each.group for each in self._marks]
+
+    def __len__(self) -> int:
+        return len(self._marks)
+
+    def origin(self, index: int) -> str:
+        return _name(self._marks[index])
+
+    def pictures(self, indices: Indices) -> Iterator[Image]:
+        wanted = (self._rows[index] for index in indices.tolist())
+        for catalog, own in groupby(wanted, lambda each: each[0]):
+            yield from catalog.pictures(np.array([row for _, row in own], np.int64))
+
+    def digest(self, indices: Indices) -> str:
+        digests = np.array(self._digests, "<u8")[indices]
+        return hashlib.sha1(digests.tobytes(), usedforsecurity=False).hexdigest()
+
+
+def _name(mark: Mark) -> str:
+    return f"{mark.dataset}/{mark.name}"
+
+
+def _check_options(path: Path, options: Options) -> None:
+    if options.mark is None:
+        raise UserError(f"Choose the images of {path} with ::mark=ood or ::mark=normal.")
+
+
+def _open_marks(path: Path, options: Options) -> Catalog:
+    file = MarksFile(path)
+    marks = {digest: mark for digest, mark in file.read().items() if mark.verdict == options.mark}
+    if not marks:
+        raise UserError(
+            f"{path} has no image with mark={options.mark}. Mark some, or drop this source."
+        )
+    found = _find(file, marks)
+    lost = [_name(mark) for digest, mark in marks.items() if digest not in found]
+    cause = (
+        f"gone, changed or passed from Python: {listed(lost)}. Scoring the same images from "
+        "files, as an unlabelled set, brings them back."
+    )
+    if not found:
+        raise UserError(f"All images of {path} with mark={options.mark} were {cause}")
+    catalog = MarkedImages(marks, found)
+    if lost:
+        catalog.notes = (f"Left out {counted(len(lost), 'image')} of {path}, {cause}",)
+    return catalog
+
+
+def _find(file: MarksFile, marks: Mapping[int, Mark]) -> _Found:
+    """Find as many of the marked images as possible, trying the cheapest places first."""
+    copies = [file.copy_path(digest).name for digest in marks]
+    found = _decoded(ImageFiles(file.copies, copies), range(len(copies)))
+    missing = marks.keys() - found.keys()
+    found = _found_at(Place(marks[each].source, marks[each].name) for each in missing) | found
+    if (missing := marks.keys() - found.keys()) and file.database.is_file():
+        with Store.open(file.database) as store:
+            places = scored_places(store, missing).values()
+        found = _found_at(place for each in places for place in each) | found
+    return {digest: row for digest, row in found.items() if digest in marks}
+
+
+def _found_at(places: Iterable[Place]) -> _Found:
+    """Return the images that are at these places now. Sources that are gone are passed over."""
+    from pipeline.data.spec import parse_source  # which lists this module when it is imported
+
+    found: _Found = {}
+    for source, own in groupby(sorted(places), lambda place: place.source):
+        names = {place.name for place in own}
+        with suppress(UserError):
+            spec = parse_source(source)
+            if spec.format is not MARKS:
+                catalog = spec.format.open(spec.location, replace(spec.options, download=False))
+                rows = [n for n in range(len(catalog)) if printable(catalog.name_of(n)) in names]
+                found |= _decoded(catalog, rows)
+    return found
+
+
+def _decoded(catalog: Catalog, rows: Iterable[int]) -> _Found:
+    """Key the readable images among some rows by their pixel digests."""
+    chosen = np.fromiter(rows, np.int64)
+    chosen = chosen[~np.isin(chosen, list(catalog.check(chosen, decode=True)))]
+    digests = (pixel_digest(np.asarray(stored_values(each))) for each in catalog.pictures(chosen))
+    return {digest: (catalog, row) for digest, row in zip(digests, chosen.tolist(), strict=True)}
+
+
+MARKS = Format(
+    "a file of review marks",
+    _open_marks,
+    (SUFFIX,),
+    options=("mark",),
+    check_options=_check_options,
+)
