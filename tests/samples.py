@@ -66,7 +66,8 @@ def tiny_network(seed, classes=3):
     """The network of NETS with seeded weights and BatchNorm statistics, in eval mode."""
     import torch
 
-    names = {}
+    # As in a notebook. Without a name, each pickling would search every imported module for it.
+    names = {"__name__": "__main__"}
     exec(NETS, names)
     torch.manual_seed(seed)
     network = names["Tiny"](classes).eval().requires_grad_(False)
