@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from pipeline import UserError
 from pipeline.audit.checks import compare_sizes
-from store.errors import UserError
 from tests.samples import make_images, write_folder, write_models, write_noise, write_npz
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from store.errors import UserError
+from pipeline import UserError
 from store.sql.sandbox import Limits, Sandbox
 from store.wording import Flags, speaking
 from tests import samples

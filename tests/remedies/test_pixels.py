@@ -23,7 +23,7 @@ from tests.samples import (
     write_npz,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::store.errors.ResultWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
 PLAIN = {"size": 16, "mean": 0.5, "std": 0.25}
 STATED = {"SIZE": 16, "MEAN": 0.5, "STD": 0.25}

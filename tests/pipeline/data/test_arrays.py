@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from store.errors import UserError
+from pipeline import UserError
 from tests.pipeline.data.making import everything, opened, pixels, random_pixels, save_idx
 
 RGB = random_pixels(5, 6, 7, 3)

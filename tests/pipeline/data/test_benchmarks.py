@@ -1,7 +1,7 @@
 import pytest
 
+from pipeline import UserError
 from pipeline.data.benchmarks import benchmark_names, find_benchmark
-from store.errors import UserError
 from tests.pipeline.data.making import save, shades
 
 GENERATED = ["gaussian", "rademacher", "blobs"]

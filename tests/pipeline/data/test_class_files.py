@@ -2,8 +2,8 @@
 
 import pytest
 
+from pipeline import UserError
 from pipeline.data.classes import class_names_of
-from store.errors import UserError
 
 
 @pytest.mark.parametrize(

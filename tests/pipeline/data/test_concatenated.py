@@ -6,9 +6,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import PILToTensor
 
+from pipeline import UserError
 from pipeline.data.classes import match_labels
 from pipeline.data.references import data_ref
-from store.errors import UserError
 from tests.pipeline.data.making import plain, shades
 
 CLASSES = ["hen", "cat", "fox", "dog"]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from pipeline import UserError
 from pipeline.data.references import concatenate, data_ref, stored_ref
-from store.errors import UserError
 from tests.pipeline.data.making import origins, save, shades
 
 LABELS = np.array([1, 0, 1, 0])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from store.errors import UserError
+from pipeline import UserError
 from tests.pipeline.data.making import encode, opened, origins, pixels, random_pixels, save
 
 RGB = random_pixels(12, 20, 3)

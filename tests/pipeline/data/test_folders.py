@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pipeline import UserError
 from pipeline.data.classes import match_labels, training_classes
-from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, pixels, plain, random_pixels, save, shades
 
 

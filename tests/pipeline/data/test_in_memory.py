@@ -11,12 +11,12 @@ from PIL import Image
 from torch.utils import data
 from torchvision import datasets, transforms
 
+from pipeline import UserError
 from pipeline.data.batches import load_batch
 from pipeline.data.in_memory import SeparateSources, named_datasets
 from pipeline.data.normalisation import check_inputs, summarise
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref, stored_range, stored_ref
-from store.errors import UserError
 from tests.pipeline.data.making import everything, opened, origins, pixels, random_pixels, save
 from tests.samples import write_folder
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline import UserError
 from pipeline.data.classes import training_classes
-from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, plain, random_pixels, save, shades
 
 NAMES = ["a.png", "b.1.jpg", "c.png"]

@@ -25,7 +25,7 @@ CHILD = """
 import json, resource, sys
 import numpy, pyarrow.parquet
 from pipeline.data.spec import parse_source
-from store.errors import UserError
+from pipeline import UserError
 
 status = dict(line.split(":") for line in open("/proc/self/status"))
 cap = int(status["VmData"].split()[0]) * 1024 + 96 * 2**20

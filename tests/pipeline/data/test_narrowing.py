@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from store.errors import UserError
+from pipeline import UserError
 from tests.pipeline.data.making import opened, origins, save, shades
 
 NAMES = ("ant", "bee", "café", "dog, big", "eel")

@@ -7,10 +7,10 @@ import duckdb
 import numpy as np
 import pytest
 
+from pipeline import UserError
 from pipeline.data.classes import adopted_names, numbered
 from pipeline.data.references import data_ref
 from store.db.publish import publish
-from store.errors import UserError
 from store.records import RunRecord
 from store.stats.groups import groups_of_names
 from tests.formats.write import FOLDER

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from store.errors import UserError
+from pipeline import UserError
 from tests.pipeline.data.making import opened, origins, plain, save, shades
 
 

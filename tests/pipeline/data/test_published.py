@@ -9,7 +9,7 @@ import pytest
 from scipy.io import savemat
 from torchvision import datasets
 
-from store.errors import UserError
+from pipeline import UserError
 from tests.pipeline.data.making import (
     opened,
     origins,

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from pipeline import UserError
 from pipeline.data.options import OPTION_NAMES
 from pipeline.data.spec import parse_source, split_named
-from store.errors import UserError
 
 parse_named = partial(split_named, parse=parse_source)
 quick = settings(

@@ -3,10 +3,10 @@ import sys
 import numpy as np
 import pytest
 
+from pipeline import UserError
 from pipeline.data.batches import in_batches
 from pipeline.data.formats import video
 from pipeline.data.prefetching import prefetch
-from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save, shades
 
 av = pytest.importorskip("av", reason="the video extra is not installed")

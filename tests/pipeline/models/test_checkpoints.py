@@ -58,7 +58,7 @@ def test_averaged_weights_are_named_and_can_be_chosen(project, register, name, c
         register(weights="best")
 
 
-@pytest.mark.filterwarnings("error::store.errors.ResultWarning")
+@pytest.mark.filterwarnings("error::pipeline.ResultWarning")
 @pytest.mark.parametrize(
     "form",
     [

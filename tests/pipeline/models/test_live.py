@@ -12,13 +12,12 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline import UserError
+from pipeline import ResultWarning, UserError
 from pipeline.models import structure
 from pipeline.models.architectures import architecture_of
 from pipeline.models.members import load_network, member_files, member_head
 from store.db.files import Files
 from store.db.reader import find_run
-from store.errors import ResultWarning
 from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, members_of, outputs_of
 from tests.samples import COMMAND, ENVIRONMENT, NETS, as_input, make_images, tiny_network, write_npz
 

@@ -13,11 +13,10 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 from torchvision import models
 
-from pipeline import UserError
+from pipeline import ResultWarning, UserError
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.inspection import inspect_network
 from pipeline.models.network import Network, NetworkSpec
-from store.errors import ResultWarning
 from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, outputs_of
 from tests.samples import as_input, make_images, write_npz
 
@@ -102,7 +101,7 @@ CERTAIN = {
 }
 
 
-@pytest.mark.filterwarnings("error::store.errors.ResultWarning")
+@pytest.mark.filterwarnings("error::pipeline.ResultWarning")
 @pytest.mark.parametrize("kind", CERTAIN)
 def test_the_logits_and_the_embedding_are_found(project, kind):
     returned, logits = CERTAIN[kind]

@@ -131,7 +131,7 @@ def test_transformers_wrapper_of_timm(project, hf, tmp_path):
     assert_near(logits_of(project, f"hf:{tmp_path}/tuned", "saved"), expected)
 
 
-@pytest.mark.filterwarnings("ignore::store.errors.ResultWarning")
+@pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 def test_swapped_channels_reach_the_bundle(project, hf, tmp_path):
     model, processor = resnet(hf), hf.MobileViTImageProcessorPil(size=20, crop_size=16)
     model.save_pretrained(tmp_path / "model")

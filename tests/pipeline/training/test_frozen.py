@@ -7,9 +7,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from pipeline import UserError
+from pipeline import ResultWarning, UserError
 from pipeline.training.frozen import choose_penalty, fit_head
-from store.errors import ResultWarning
 from tests.samples import as_input, make_images, tiny_network, write_models, write_npz
 
 INPUT = {"size": 16, "mean": 0.5, "std": 0.25}
