@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from store.analysis.calibration import alarm_p_value, find_threshold, sample_thresholds
+from store.analysis.calibration import alarm_p_value, find_threshold, verdicts
 from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import StoredScores, Threshold, default_split, saved_thresholds
@@ -12,7 +12,7 @@ from store.db.array_files import neighbours_path, read_neighbours
 from store.db.files import DamagedFileError
 from store.errors import UserError
 from store.records import NO_LABEL, Series
-from store.stats.decisions import Share, flagged_share
+from store.stats.decisions import Share
 from store.stats.promise import Promise
 from store.wording import SOURCE, command
 
@@ -70,10 +70,10 @@ def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms
     """Count the alarms on each unlabelled dataset, oldest first."""
     alpha, found = threshold.promise.false_alarm, []
     for name in unlabelled_sets(stored.run):
-        values, groups = stored.scores(name), stored.run.groups(name)
-        alarms = flagged_share(values, sample_thresholds(stored, threshold, name), groups)
-        p_value = alarm_p_value(threshold, values, groups)
-        found.append(BatchAlarms(name, alarms, alpha * len(values), p_value))
+        judged, groups = verdicts(stored, threshold, name), stored.run.groups(name)
+        alarms = Share.of(judged.flagged, groups)
+        p_value = alarm_p_value(threshold, judged.scores, groups)
+        found.append(BatchAlarms(name, alarms, alpha * alarms.whole, p_value))
     return found
 
 

@@ -89,7 +89,7 @@ def learning_step(run: RunResults) -> Step:
     if file.source("ood") not in outliers:
         cause = f"Mark some images as OOD first. Only `auto` uses normal marks, and {run.name} was"
         raise UserError(" ".join([*notes, f"{cause} not made by it."]))
-    fit = None if run.record.scoring.get("fit") else SOURCE
+    fit = None if run.record.active_fit else SOURCE
     promise = next((each.promise for each in saved_thresholds(run.store, run.name)[::-1]), None)
     calibrating = calibrate_command(run, DetectionScore(_FEW_SHOT), promise)
     exporting = command("export", run.name, Placeholder("FOLDER"), score=_FEW_SHOT)
@@ -114,7 +114,7 @@ def new_site_advice(run: RunResults) -> list[str]:
         return ["Label them, add them to the data, and make a new detector:", _first_auto(run)]
     name = _next_run_name(run)
     # A registered network may be one that cannot be trained, but its head can be fitted anew.
-    frozen = run.record.method == "registered" or run.record.config.get("frozen")
+    frozen = run.record.method == "registered" or run.record.settings.hyperparameters.get("frozen")
     members = None if frozen else len(run.record.members)
     return [
         "Label them, add some to each of the training, test and calibration images, and then:",
@@ -151,8 +151,10 @@ def _first_auto(run: RunResults, outliers: Sequence[str] = (), inliers: Sequence
 
 def _learned_sources(run: RunResults) -> tuple[list[str], list[str]]:
     """Return the SOURCEs of the outliers and of the inliers that a run has learned from."""
-    made = _auto_settings(run)
-    return (made.outliers, made.inliers) if made else ([], [])
+    outliers = [each.source for each in run.record.fitting.outliers]
+    if made := _auto_settings(run):
+        return list(dict.fromkeys(made.outliers + outliers)), made.inliers
+    return outliers, []
 
 
 def _marks_in(source: str, sibling: MarksFile) -> MarksFile | None:
