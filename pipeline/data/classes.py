@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pipeline.data.labels import whole_number
 from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.source import Source
-from pipeline.data.tables import NoHeaderError, read_json, read_lines, read_table, unquoted
+from pipeline.data.tables import CsvFile, read_json, read_lines, read_text
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option
@@ -329,23 +329,21 @@ def class_names_of(given: ClassNames) -> list[str]:
 
 
 def _listed_names(path: Path) -> list[str]:
-    return [unquoted(line) for _, line in read_lines(path, MAX_CLASS_FILE_BYTES)]
+    return [line for _, line in read_lines(path, MAX_CLASS_FILE_BYTES)]
 
 
 def _table_names(path: Path) -> list[str]:
     """Read the column under a heading such as `name`, or the only column if there is no header."""
-    try:
-        table = read_table(
-            path, _NAME_HEADINGS, class_columns=_NAME_HEADINGS, limit=MAX_CLASS_FILE_BYTES
-        )
-    except NoHeaderError as error:
-        if any(re.search(r"[,;\t]|^sep=", re.sub('"[^"]*"', "", t)) for _, t in read_lines(path)):
+    file = CsvFile(path, MAX_CLASS_FILE_BYTES)
+    if (header := file.find_header(_NAME_HEADINGS)) is None:
+        if re.search(r"[,;\t] *[^\s,;]|^sep=", re.sub('"[^"]*"', "x", read_text(path))):
             raise UserError(
                 f"{path} has several columns. Put the heading `name` above the class names."
-            ) from error
+            )
         return _listed_names(path)
+    table = file.read(header, _NAME_HEADINGS)
     columns = [table.texts(name) for name in table.find(*_NAME_HEADINGS)]
-    for cells in table.columns:
+    for cells in map(table.texts, range(len(table.header))):
         numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
         first = min(numbers, default=0)
         if sorted(numbers) == list(range(first, first + len(table))) != numbers:

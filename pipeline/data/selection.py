@@ -15,7 +15,7 @@ from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.pixel_range import clipping_warnings
 from pipeline.data.source import Indices, Source, printable
-from pipeline.data.tables import read_json, read_lines, unquoted
+from pipeline.data.tables import read_json, read_lines
 from store.errors import UserError, counted, listed, unknown
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups, numbered_groups
@@ -291,8 +291,7 @@ def _nfc(name: str) -> str:
 
 def _read_class_file(path: Path, known: Container[str]) -> tuple[str, ...]:
     names: list[str] = []
-    for _, line in read_lines(path, MAX_CLASS_FILE_BYTES):
-        name = line if _nfc(line) in known else unquoted(line)
+    for _, name in read_lines(path, MAX_CLASS_FILE_BYTES):
         is_note = name.startswith("#") or (not names and name.lower() in _HEADINGS)
         if _nfc(name) in known or not is_note:
             names.append(name)

@@ -29,7 +29,7 @@ from pipeline.data.options import (
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
-from pipeline.data.tables import read_json, read_lines, unquoted
+from pipeline.data.tables import read_json, read_lines
 from store.db.files import atomic_write, key
 from store.errors import UserError, unknown
 
@@ -209,7 +209,7 @@ def _not_found_error(typed: str, base: Path | None) -> UserError:
 def _read_labels(path: Path, count: int) -> Labelling:
     """Read the file of a `labels=` option."""
     if path.suffix.lower() in (".txt", ".csv"):
-        values = np.array([unquoted(line) for _, line in read_lines(path)], np.dtypes.StringDType())
+        values = np.array([line for _, line in read_lines(path)], np.dtypes.StringDType())
     else:
         values = (map_npy if path.suffix.lower() == ".npy" else map_idx)(path, MAX_LABEL_BYTES)
     return labels_from_array(values, count, str(path))

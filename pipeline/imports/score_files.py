@@ -1,10 +1,8 @@
 """Reading the inputs of `import-scores`: wide and long tables, and OpenOOD's files."""
 
-import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,32 +10,23 @@ from numpy.typing import NDArray
 
 from pipeline.data.array_files import map_npy, map_npz, npz_keys
 from pipeline.data.labels import whole_number
-from pipeline.data.tables import (
-    NoHeaderError,
-    Table,
-    read_headless,
-    read_table,
-    title_lines,
-)
+from pipeline.data.tables import Categorical, Table
 from pipeline.imports.inputs import HEADING, Higher, Input, ScoreImport, column_option, same_name
 from pipeline.imports.score_tables import (
     VALUE,
-    Cells,
-    Columns,
     Layout,
     Rows,
     Values,
     as_vector,
     find_layout,
     from_memory,
-    known_headings,
+    read_csv,
     read_parquet,
 )
 from pipeline.progress import Progress
 from pipeline.runs import check_name
 from store.errors import UserError, listed, unknown
 from store.records import ID, Role
-from store.stats.numbers import is_number
 from store.wording import FILE, NAME, Placeholder, command, option
 
 MAX_DATASETS = 1_000
@@ -67,8 +56,8 @@ class FileDataset:
     higher: Mapping[str, Higher] = field(default_factory=dict)
     """What a higher value of each score meant in the file."""
     names: Sequence[str] | None = None
-    labels: Cells | None = None
-    predictions: Mapping[str | None, Cells] = field(default_factory=dict)
+    labels: Categorical | None = None
+    predictions: Mapping[str | None, Categorical] = field(default_factory=dict)
 
     @property
     def samples(self) -> int:
@@ -89,7 +78,7 @@ def read_inputs(job: ScoreImport, progress: Progress) -> list[FileDataset]:
                     f"{option('higher')}; scores that point the other way go in a table."
                 )
         else:
-            table = _TableReader(file, find_layout(_read_columns(file, job), job, progress), job)
+            table = _TableReader(file, find_layout(_load_table(file, job), job, progress), job)
             new = list(table.datasets())
             found += table.found
         datasets += new
@@ -116,7 +105,7 @@ def member_name(text: str) -> str:
     return str(number) if number is not None else "" if text.lower() in _NO_MEMBER else text
 
 
-def _read_columns(file: Input, job: ScoreImport) -> Columns:
+def _load_table(file: Input, job: ScoreImport) -> Table:
     if (path := file.path) is None:
         return from_memory(file.data, str(file))
     with path.open("rb") as opened:
@@ -127,37 +116,7 @@ def _read_columns(file: Input, job: ScoreImport) -> Columns:
         return from_memory(map_npy(path), str(path))
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path} is a workbook. Save its sheet of scores as CSV.")
-    return _read_text(path, job)
-
-
-def _read_text(path: Path, job: ScoreImport) -> Columns:
-    """Read a text table, finding its header by known column names and else by its words."""
-    if title_lines(path):
-        return Columns.of_text(read_headless(path, job.decimal), headless=True)
-    classes = [job.columns[part] for part in ("label", "prediction") if job.columns.get(part)]
-    for known in (*known_headings(job), ()):
-        try:
-            table = read_table(path, known, class_columns=classes)
-        except NoHeaderError:
-            continue
-        if known or not _header_is_a_sample(table):
-            return Columns.of_text(table)
-    return Columns.of_text(read_headless(path, job.decimal), headless=True)
-
-
-def _header_is_a_sample(table: Table) -> bool:
-    """Whether the row that was taken for a header is in fact data."""
-    header = table.header
-    if len(header) == 1 and not is_number(table.columns[0][0]):  # the rows were never split
-        return any(map(is_number, re.split(r"[\s;|,]", header[0])))
-    if any(re.fullmatch("nan|-?inf", h) or (is_number(h) and not h.isdecimal()) for h in header):
-        return True
-    # An integer may be a column name, unless the row also has a file name or a data value.
-    return any(map(str.isdecimal, header)) and any(
-        name in cells or re.search(r"\.\w+$", name)
-        for name, cells in zip(header, table.columns, strict=True)
-        if name and not name.isdecimal()
-    )
+    return read_csv(path, job)
 
 
 def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileDataset:
@@ -197,7 +156,7 @@ def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileData
     if "pred" in arrays and mapped["pred"].dtype.kind == "f" and not arrays["pred"].any():
         arrays = {key: values for key, values in arrays.items() if key == _CONF or values.any()}
     score, conf = job.only_name(_CONF), arrays.pop(_CONF)
-    cells = {key: Cells.of(pa.chunked_array([values])) for key, values in arrays.items()}
+    cells = {key: Categorical.of(pa.chunked_array([values])) for key, values in arrays.items()}
     return FileDataset(
         str(file),
         file.dataset,
@@ -225,7 +184,7 @@ class _TableReader:
         self._file, self._layout, self._job = file, layout, job
         self._table = table = layout.table
         named = ("sample", "source", "member", "label", "prediction", "score")
-        cells = {part: table.cells(at) for part, at in layout.parts.items() if part in named}
+        cells = {part: table.categorical(at) for part, at in layout.parts.items() if part in named}
         for part in ("sample", "source", "label", "prediction"):
             if part in cells and not any(cells[part].texts):
                 del cells[part]
@@ -235,12 +194,12 @@ class _TableReader:
             _check_names(table, layout.parts["score"], cells["score"])
         if "member" in cells and job.member is not None:
             raise UserError(f"{file} has a column of members. Leave out {option('member')}.")
-        constant = Cells(np.zeros(len(table.data), np.int64), [job.member or ""])
+        constant = Categorical(np.zeros(len(table), np.int64), [job.member or ""])
         members = cells.get("member", constant)
         cells["member"] = members.map_texts(map(member_name, members.texts))
         self._cells = cells
         self._keys, self._numbered = self._read_keys()
-        self._grouping = {at: table.cells(at) for at in layout.grouping}
+        self._grouping = {at: table.categorical(at) for at in layout.grouping}
         self._wide = {table.header[at]: at for at in layout.scores}
         self.found = list(cells["score"].texts if "score" in cells else self._wide)
         """The scores as the file names them."""
@@ -369,7 +328,7 @@ class _TableReader:
         words = " and ".join(f"the {part} {text!r}" for part, text in found.items() if text)
         return f" for {words}" if words else ""
 
-    def _per_sample(self, part: str, series: list[Rows]) -> Cells | None:
+    def _per_sample(self, part: str, series: list[Rows]) -> Categorical | None:
         """One value for each sample from a column on which all rows of a sample must agree."""
         if (cells := self._cells.get(part)) is None:
             return None
@@ -403,14 +362,14 @@ def _group_rows(rows: Rows, codes: Rows) -> list[Rows]:
     return sorted(parts, key=lambda part: int(part[0]))
 
 
-def _check_filled(table: Columns, column: int, cells: Cells) -> None:
+def _check_filled(table: Table, column: int, cells: Categorical) -> None:
     """Raise if a column has an empty cell."""
     if "" in cells.texts:
         place = table.place(cells.first_row(""), column)
         raise UserError(f"{place}: the cell is empty. Fill it in every row.")
 
 
-def _check_names(table: Columns, column: int, cells: Cells) -> None:
+def _check_names(table: Table, column: int, cells: Categorical) -> None:
     """Raise for an empty cell, or for two spellings of one name, which would split its rows."""
     _check_filled(table, column, cells)
     seen: dict[str, str] = {}
@@ -429,7 +388,7 @@ def _split_datasets(file: Input, layout: Layout) -> Iterator[tuple[FileDataset, 
     table, parts, given = layout.table, layout.parts, file.name
     is_ood, roles = _is_ood(layout), _roles(layout)
     if "dataset" in parts:
-        names = table.cells(parts["dataset"])
+        names = table.categorical(parts["dataset"])
         if len(names.texts) > MAX_DATASETS:
             raise UserError(
                 f"The column {table.header[parts['dataset']]!r} of {file} names more than the "
@@ -439,15 +398,15 @@ def _split_datasets(file: Input, layout: Layout) -> Iterator[tuple[FileDataset, 
     elif roles is not None and len(roles.texts) > 1:
         names = roles
     elif is_ood is not None and is_ood.any() and not is_ood.all():
-        names, given = Cells(is_ood.astype(np.int64), [ID, given or "ood"]), None
+        names, given = Categorical(is_ood.astype(np.int64), [ID, given or "ood"]), None
     else:
-        names = Cells(np.zeros(len(table.data), np.int64), [file.dataset])
+        names = Categorical(np.zeros(len(table), np.int64), [file.dataset])
     if len(names.texts) > 1 and (given or file.role):
         raise UserError(
             f"{file} holds the datasets {listed(names.texts)}, so it takes no one name or role. "
             f"Give it alone, and name its ID set with {option('id', NAME)}."
         )
-    for rows in _group_rows(np.arange(len(table.data)), names.codes):
+    for rows in _group_rows(np.arange(len(table)), names.codes):
         name = given or names.at(rows[0])
         for marks in (is_ood, roles.codes if roles else None):
             if marks is not None and (differs := marks[rows] != marks[rows[0]]).any():
@@ -461,10 +420,10 @@ def _split_datasets(file: Input, layout: Layout) -> Iterator[tuple[FileDataset, 
         yield FileDataset(str(file), name, role, marked), rows
 
 
-def _roles(layout: Layout) -> Cells | None:
+def _roles(layout: Layout) -> Categorical | None:
     if (column := layout.parts.get("role")) is None:
         return None
-    cells = layout.table.cells(column)
+    cells = layout.table.categorical(column)
     cells = cells.map_texts(text.lower() for text in cells.texts)
     if invalid := [text for text in cells.texts if text not in _ROLES]:
         raise UserError(
@@ -478,7 +437,7 @@ def _is_ood(layout: Layout) -> NDArray[np.bool] | None:
     """Whether each row is marked as OOD."""
     table, found = layout.table, None
     for part in sorted(layout.parts.keys() & {"ood-if-negative", "is-ood", "is-id"}, reverse=True):
-        cells = table.cells(column := layout.parts[part])
+        cells = table.categorical(column := layout.parts[part])
         _check_filled(table, column, cells)
         meanings = [_means_ood(part, text) for text in cells.texts]
         if None in meanings:

@@ -1,12 +1,10 @@
-"""Tables of scores: loading them as Arrow columns, and working out what each column means."""
+"""Tables of scores: loading them from a file or memory, and working out what each column means."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +13,11 @@ from numpy.typing import NDArray
 
 from pipeline.data.labels import LABEL_HEADINGS, whole_number
 from pipeline.data.limits import GIB, MAX_CELLS, in_units
-from pipeline.data.tables import Table, heading, is_class_heading
+from pipeline.data.tables import CsvFile, Table, heading, is_class_heading
 from pipeline.imports.inputs import HEADING, ScoreImport, as_array, column_option, same_name
 from pipeline.progress import Progress
-from store.errors import UserError, listed, unknown
-from store.stats.numbers import DecimalMark, is_number, parse_numbers
+from store.errors import UserError, listed
+from store.stats.numbers import is_number, looks_numeric
 from store.wording import FILE, RUN, command, option
 
 Values = NDArray[np.float64]
@@ -28,10 +26,6 @@ MAX_PARQUET_BYTES = GIB
 """The limit on the uncompressed size of the columns that are read."""
 VALUE = "value"
 """The name of a score that has no heading."""
-# Wider than what parses, so that a malformed score is refused and not ignored as text.
-_LOOKS_NUMERIC = re.compile(
-    r"(tensor)?[-+−–('=\[$€£ ]*([.,]?\d[-+\d.,eE%'’\s]*[)\]$€£-]*|nan|inf(inity)?|∞)|#.+", re.I
-)
 HEADINGS = {
     "dataset": ("dataset", "dataset_name", "set", "split"),
     "role": ("role",),
@@ -62,115 +56,13 @@ _GROUPING |= {"split", "set", "network", "temperature", "experiment"}
 # Loading
 
 
-@dataclass(frozen=True)
-class Cells:
-    """A categorical column: `codes` index into the distinct `texts`. A missing value is ''."""
-
-    codes: Rows
-    texts: Sequence[str]
-
-    @classmethod
-    def of(cls, values: Any) -> Self:
-        """Encode an Arrow column."""
-        values = values.cast(pa.float64()) if pa.types.is_floating(values.type) else values
-        coded = values.dictionary_encode().combine_chunks()
-        texts = [*map(_cell_text, coded.dictionary.to_pylist()), ""]
-        codes = coded.indices.cast(pa.int64()).fill_null(len(texts) - 1).to_numpy()
-        return cls(codes, texts).map_texts(texts).take(np.arange(len(codes)))
-
-    def at(self, row: int) -> str:
-        return self.texts[int(self.codes[row])]
-
-    def first_row(self, text: str) -> int:
-        return int((self.codes == self.texts.index(text)).argmax())
-
-    def take(self, rows: Rows) -> Self:
-        """Select rows, and drop the texts that they don't use."""
-        used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return type(self)(codes, [self.texts[code] for code in used.tolist()])
-
-    def map_texts(self, texts: Iterable[str]) -> Self:
-        """Replace each distinct text, and merge those that become equal."""
-        index: dict[str, int] = {}
-        codes = np.fromiter((index.setdefault(text, len(index)) for text in texts), np.int64)
-        return type(self)(codes[self.codes], list(index))
-
-    def tolist(self) -> list[str]:
-        return [self.texts[code] for code in self.codes.tolist()]
-
-
-@dataclass(frozen=True)
-class Columns:
-    """A table from a text file, a Parquet file or memory, with columns addressed by position."""
-
-    where: str
-    data: pa.Table
-    headless: bool = False
-    lines: Sequence[int] = ()
-    """Each row's line number, if the table is from a text file."""
-    doubt_points: bool = False
-    """Whether a point may be a thousands separator, as in semicolon-separated files."""
-    unread: Sequence[str] = ()
-    """The names of binary and nested columns, which are not loaded."""
-
-    @classmethod
-    def of_text(cls, table: Table, headless: bool = False) -> Self:
-        data = pa.table([pa.array(cells, pa.string()) for cells in table.columns], table.header)
-        return cls(str(table.path), data, headless, table.lines, table.delimiter == ";")
-
-    @cached_property
-    def header(self) -> list[str]:
-        return list(self.data.column_names)
-
-    def line(self, row: int) -> str:
-        return f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-
-    def place(self, row: int, column: int) -> str:
-        return f"{self.where}, {self.line(row)}, column {self.header[column]!r}"
-
-    def cells(self, column: int) -> Cells:
-        return Cells.of(self.data[column])
-
-    def numbers(self, column: int, decimal: DecimalMark | None) -> Values:
-        """Parse a column as finite numbers."""
-        values = self.data[column]
-        if not _is_numeric(values.type):
-            texts = values.to_pylist() if self.lines else self.cells(column).tolist()
-            return parse_numbers(
-                texts, lambda row: self.place(row, column), decimal, self.doubt_points
-            )
-        numbers: Values = values.to_numpy().astype(np.float64)
-        if not (finite := np.isfinite(numbers)).all():
-            row = int(finite.argmin())
-            fault = f"{numbers[row]} is not finite" if values[row].is_valid else "the cell is empty"
-            raise UserError(f"{self.place(row, column)}: {fault}. Mend it, or remove the row.")
-        return numbers
-
-    def content(self, column: int) -> Literal["empty", "text", "whole numbers", "numbers"]:
-        """Classify a column by what most of its cells hold."""
-        values = self.data[column].drop_null()
-        if _is_numeric(values.type) and len(values):
-            finite = values.filter(np.isfinite(values.to_numpy())).to_numpy()
-            return "whole numbers" if len(finite) and not (finite % 1).any() else "numbers"
-        texts = values.to_pylist() if self.lines else self.cells(column).texts
-        if not (filled := [text for text in texts if text]):
-            return "empty"
-        tried = filled[:: max(1, len(filled) // 1000)]
-        numeric = [text for text in tried if _LOOKS_NUMERIC.fullmatch(text)]
-        if 2 * len(numeric) < len(tried):
-            return "text"
-        fractional = (is_number(text) and whole_number(text) is None for text in filled)
-        whole = any(whole_number(text) is not None for text in numeric) and not any(fractional)
-        return "whole numbers" if whole else "numbers"
-
-
-def from_memory(data: Any, where: str) -> Columns:
+def from_memory(data: Any, where: str) -> Table:
     """Load a DataFrame, an Arrow table, a dict of columns, or one vector of scores."""
     if isinstance(data, Mapping):
         arrays = {str(name): as_array(column, where).squeeze() for name, column in data.items()}
         data = {name: list(a) if a.ndim > 1 else np.atleast_1d(a) for name, a in arrays.items()}
     elif not hasattr(data, "columns"):
-        return Columns(where, pa.table({VALUE: as_vector(as_array(data, where), where)}), True)
+        return Table(where, pa.table({VALUE: as_vector(as_array(data, where), where)}), False)
     try:
         table = pa.table(data).unify_dictionaries()
     except (pa.ArrowException, ValueError, TypeError) as error:
@@ -178,10 +70,22 @@ def from_memory(data: Any, where: str) -> Columns:
             f"{where} is no table: {error}. Give columns of one length, each of one type."
         ) from error
     _, unread = _plain_columns(where, table.schema, len(table))
-    return Columns(where, table.drop_columns(unread), unread=unread)
+    return Table(where, table.drop_columns(unread), unread=unread)
 
 
-def read_parquet(path: Path) -> Columns:
+def read_csv(path: Path, job: ScoreImport) -> Table:
+    """Load a text table. Its header is found by known column names, and else by its position."""
+    file = CsvFile(path)
+    parts = [name for names in HEADINGS.values() for name in names if name not in _ALSO_VALUES]
+    header = (
+        file.find_header([*parts, *_SCORE_NAME_HEADINGS, "value", *job.columns.values()])
+        or file.find_header([*_SCORE_WORDS, *job.scores])
+        or file.guess_header(job.decimal)
+    )
+    return file.read(header, [job.columns[p] for p in ("label", "prediction") if p in job.columns])
+
+
+def read_parquet(path: Path) -> Table:
     """Load a Parquet file, except for its binary and nested columns."""
     try:
         with pq.ParquetFile(path) as file:
@@ -202,7 +106,7 @@ def read_parquet(path: Path) -> Columns:
         raise UserError(
             f"Cannot read {path} as Parquet: {error} If it is cut short, copy it again."
         ) from error
-    return Columns(str(path), data, unread=unread)
+    return Table(str(path), data, unread=unread)
 
 
 def as_vector(values: NDArray[Any], where: str) -> Values:
@@ -217,17 +121,6 @@ def as_vector(values: NDArray[Any], where: str) -> Values:
             f"{where} has {values.size:,} values. It needs one, and the limit is {MAX_CELLS:,}."
         )
     return np.array(values, np.float64).ravel()
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    # macOS splits the accents in file names, and other systems compose them.
-    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
-
-
-def _is_numeric(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _plain_columns(where: str, schema: pa.Schema, rows: int) -> tuple[list[str], list[str]]:
@@ -254,27 +147,18 @@ def _plain_columns(where: str, schema: pa.Schema, rows: int) -> tuple[list[str],
 class Layout:
     """The meaning of a table's columns, by position."""
 
-    table: Columns
+    table: Table
     parts: Mapping[str, int]
     """The column of each part. In a long table, these include `score` and `value`."""
     scores: Sequence[int]
     """The score columns of a wide table."""
     grouping: Sequence[int] = ()
-    """Columns such as `seed` that must be constant in a dataset, or results would be pooled."""
+    """Table such as `seed` that must be constant in a dataset, or results would be pooled."""
     unnamed: bool = False
     """Whether the table has a single score with no column name."""
 
 
-def known_headings(job: ScoreImport) -> tuple[list[str], list[str]]:
-    """The column names that identify a header row: those of parts, and those of scores."""
-    parts = [name for names in HEADINGS.values() for name in names if name not in _ALSO_VALUES]
-    return [*parts, *_SCORE_NAME_HEADINGS, "value", *job.columns.values()], [
-        *_SCORE_WORDS,
-        *job.scores,
-    ]
-
-
-def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
+def find_layout(table: Table, job: ScoreImport, progress: Progress) -> Layout:
     """Work out the meaning of each column, from the options, its name and its content."""
     header = table.header
     if numeric := [name for name in header if is_number(name) and not name.isdecimal()]:
@@ -282,9 +166,9 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
             f"{table.where} has the number {numeric[0]} where a heading should be. Add a row that "
             "names the columns, such as dataset,score."
         )
-    if table.headless and len(header) == 1:
+    if not table.has_header and len(header) == 1:
         return Layout(table, {}, [0], unnamed=True)
-    parts = {part: _find_column(table, name) for part, name in job.columns.items() if name}
+    parts = {part: table.position(name) for part, name in job.columns.items() if name}
     # A column that marks OOD rows by a negative label is still the label.
     taken = [at for part, at in parts.items() if part != "ood-if-negative"]
     free = [at for at, name in enumerate(header) if same_name(name, job.ignored) is None]
@@ -301,7 +185,7 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
             f"{option('column', {'score': HEADING, 'value': HEADING})}, or "
             f"{option('score', HEADING)} for a wide table."
         )
-    if table.headless and "value" not in parts:
+    if not table.has_header and "value" not in parts:
         return _layout_without_header(table, job, parts, free, progress)
     scores = [] if "value" in parts else _score_columns(table, job, free)
     grouping = [at for at in free if at not in scores and heading(header[at]) in _GROUPING]
@@ -318,11 +202,11 @@ def find_layout(table: Columns, job: ScoreImport, progress: Progress) -> Layout:
 
 
 def _layout_without_header(
-    table: Columns, job: ScoreImport, parts: dict[str, int], free: list[int], progress: Progress
+    table: Table, job: ScoreImport, parts: dict[str, int], free: list[int], progress: Progress
 ) -> Layout:
     """Take non-integer columns as scores if they vary, and as settings if they hardly do."""
-    header, texts = table.header, {at: table.cells(at).texts for at in free}
-    fractions = [at for at in free if table.content(at) == "numbers"]
+    header, texts = table.header, {at: table.categorical(at).texts for at in free}
+    fractions = [at for at in free if _content(table, at) == "numbers"]
     most = max((len(texts[at]) for at in fractions), default=0)
     settings = [at for at in fractions if len(texts[at]) <= max(1, most // 4)]
     named = [at for at in free if same_name(header[at], job.scores)]
@@ -354,11 +238,11 @@ def _layout_without_header(
     return Layout(table, parts, scores, grouping, unnamed=len(scores) == 1 and not named)
 
 
-def _long_form(table: Columns, job: ScoreImport, free: list[int]) -> dict[str, tuple[str, ...]]:
+def _long_form(table: Table, job: ScoreImport, free: list[int]) -> dict[str, tuple[str, ...]]:
     """The candidate column names for `score` and `value`. Empty for a wide table."""
     header = table.header
     texts = [at for at in free if same_name(header[at], _SCORE_NAME_HEADINGS)]
-    texts = [at for at in texts if table.content(at) == "text"]
+    texts = [at for at in texts if _content(table, at) == "text"]
     named = job.columns.get("score", _first_column(table, _SCORE_NAME_HEADINGS, texts) is not None)
     value = _first_column(table, ("value", "score"), [at for at in free if at not in texts])
     if not named or not job.columns.get("value", value is not None):
@@ -369,13 +253,7 @@ def _long_form(table: Columns, job: ScoreImport, free: list[int]) -> dict[str, t
     return {"score": ordered, "value": () if value is None else (header[value],)}
 
 
-def _find_column(table: Columns, name: str) -> int:
-    if (found := _first_column(table, [name], range(len(table.header)))) is None:
-        raise unknown(f"column of {table.where}:", name, filter(None, table.header))
-    return found
-
-
-def _first_column(table: Columns, names: Sequence[str], among: Sequence[int]) -> int | None:
+def _first_column(table: Table, names: Sequence[str], among: Sequence[int]) -> int | None:
     for name in names:
         found = [at for at in among if same_name(table.header[at], [name])]
         if len(found) > 1:
@@ -385,7 +263,7 @@ def _first_column(table: Columns, names: Sequence[str], among: Sequence[int]) ->
     return None
 
 
-def _score_columns(table: Columns, job: ScoreImport, free: list[int]) -> list[int]:
+def _score_columns(table: Table, job: ScoreImport, free: list[int]) -> list[int]:
     header = table.header
     if job.scores:
         chosen = [at for at in free if job.stored_name(header[at]) is not None]
@@ -402,13 +280,13 @@ def _score_columns(table: Columns, job: ScoreImport, free: list[int]) -> list[in
     return chosen
 
 
-def _is_score(table: Columns, column: int, job: ScoreImport) -> bool:
+def _is_score(table: Table, column: int, job: ScoreImport) -> bool:
     name = table.header[column]
     if same_name(name, [*job.higher, *_SCORE_WORDS]) or heading(name).endswith("score"):
         return True
     if heading(name) in _GROUPING:
         return False
-    content = table.content(column)
+    content = _content(table, column)
     if not name and content == "numbers":
         raise UserError(f"Column {column + 1} of {table.where} has numbers and no name. Name it.")
     if _BOOKKEEPING.fullmatch(heading(name)):
@@ -420,3 +298,19 @@ def _is_score(table: Columns, column: int, job: ScoreImport) -> bool:
             f"{column_option('label', name)}, or name the scores with {option('score', HEADING)}."
         )
     return content == "numbers"
+
+
+def _content(table: Table, column: int) -> Literal["empty", "text", "whole numbers", "numbers"]:
+    """Classify a column by what most of its cells hold."""
+    if table.is_numeric(column) and len(values := table.data[column].drop_null().to_numpy()):
+        finite = values[np.isfinite(values)]
+        return "whole numbers" if len(finite) and not (finite % 1).any() else "numbers"
+    if not (filled := list(filter(None, table.texts(column)))):
+        return "empty"
+    tried = filled[:: max(1, len(filled) // 1000)]
+    numeric = list(filter(looks_numeric, tried))
+    if 2 * len(numeric) < len(tried):
+        return "text"
+    fractional = (is_number(text) and whole_number(text) is None for text in filled)
+    whole = any(whole_number(text) is not None for text in numeric) and not any(fractional)
+    return "whole numbers" if whole else "numbers"

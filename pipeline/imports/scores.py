@@ -9,10 +9,10 @@ import numpy as np
 
 from pipeline.data.classes import Labels
 from pipeline.data.labels import labels_from_texts, whole_number
+from pipeline.data.tables import Categorical
 from pipeline.imports.inputs import HEADING, MAX_CLASSES, Higher, ScoreImport, column_option
 from pipeline.imports.score_files import FileDataset, member_name, read_inputs
 from pipeline.imports.score_sets import SampleMismatchError, ScoreSet, describe
-from pipeline.imports.score_tables import Cells
 from pipeline.progress import Progress
 from pipeline.runs import (
     MAX_MEMBERS,
@@ -171,7 +171,7 @@ class _ClassNames:
         self.has_numbers = has_numbers
         """Whether some file gave classes as bare numbers."""
 
-    def indices(self, cells: Cells, part: str, where: str) -> Labels | None:
+    def indices(self, cells: Categorical, part: str, where: str) -> Labels | None:
         """Convert a `label` or `prediction` column to class indices. None if it is empty."""
         drop = f"drop them with {column_option(part, '')}"
         try:

@@ -30,12 +30,22 @@ _GRAMMAR = {
 }
 _TO_PYTHON = {mark: str.maketrans(mark, ".", other + _SPACERS) for mark, other in _OTHER.items()}
 _AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:[eE][-+]?[0-9]+)?")
+_NUMBER_LIKE = re.compile(
+    r"(tensor)?[-+−–('=\[$€£ ]*([.,]?\d[-+\d.,eE%'’\s]*[)\]$€£-]*|nan|inf(inity)?|∞)"
+    r"|(?-i:#[#A-Z/0]{3,}[!?]?)",
+    re.IGNORECASE,
+)
 _NOT_PLAIN = re.compile(r"[^-+0-9.eE]")
 
 
 def is_number(text: str) -> bool:
     """Whether the text is a number with either decimal mark."""
     return bool(_fitting_marks(text))
+
+
+def looks_numeric(text: str) -> bool:
+    """Whether the text is meant as a number, even if malformed, as `(1.5)` and `#DIV/0!` are."""
+    return _NUMBER_LIKE.fullmatch(normalize("NFKC", text)) is not None
 
 
 def parse_numbers(

@@ -28,7 +28,6 @@ from pipeline.data.labels import Labelling, LabelTexts, labels_from_names
 from pipeline.data.masks import find_masks
 from pipeline.data.options import Options
 from pipeline.data.source import ClassFolder, Source
-from pipeline.data.tables import NoHeaderError
 from store.errors import UserError, counted, listed
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, VIDEO_SUFFIXES
@@ -175,10 +174,8 @@ def _apply_metadata_files(
     except UserError as error:
         if asked or options.together not in (None, VIDEO, FOLDER, NONE):
             raise
-        if isinstance(error, NoHeaderError):
-            source.notes += (f"{where} is not used, since it has no column of file names.",)
-        else:  # it may hold the labels, or groups such as patients
-            source.label_error = f"{error} Or move {where} out of the folder."
+        # The file may hold the labels, or groups such as patients.
+        source.label_error = f"{error} Or move {where} out of the folder."
         return
     if asked or not has_classes:
         source.label_notes, source.label_error = found.notes, found.error

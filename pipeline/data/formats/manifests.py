@@ -10,11 +10,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+import pyarrow as pa
 
 from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
 from pipeline.data.formats import Format
@@ -31,13 +31,11 @@ from pipeline.data.limits import MAX_CELLS, MAX_SAMPLES
 from pipeline.data.options import NotFoundError, Options
 from pipeline.data.source import Source
 from pipeline.data.tables import (
-    NoHeaderError,
+    CsvFile,
     Table,
     cell_text,
     heading,
     read_lines,
-    read_numbered,
-    read_table,
     unquoted,
 )
 from store.errors import UserError, counted, listed, unknown
@@ -83,15 +81,13 @@ class Listing:
 def read_listing(path: Path, root: Path, options: Options, every_split: bool = False) -> Listing:
     """Read a list or a manifest, and resolve its names to the files under `root`."""
     files = _FileFinder(root)
-    named = [name for name in (options.column, options.label_column) if name]
-    has_header = path.suffix.lower() in (".jsonl", ".parquet") or _has_header(path)
-    if named and not has_header and all(map(str.isdecimal, named)):
-        listing = _read_manifest(path, root, options, has_header=False)
-    elif has_header or named or options.split:
-        options = replace(options, split="all") if every_split else options
-        listing = _read_manifest(path, root, options)
-    else:
+    table = _read_table(path, options)
+    if table is None:
         listing = _read_list(path, files, options)
+    else:
+        listing = _read_manifest(
+            table, root, replace(options, split="all") if every_split else options
+        )
     return replace(listing, paths=[files.path_of(name) for name in listing.paths])
 
 
@@ -157,22 +153,6 @@ class _FileFinder:
         return self._by_stem[folder]
 
 
-def _has_header(path: Path) -> bool:
-    """Whether a row above the first image names a column of paths, whatever the file's suffix."""
-    of_paths, of_ids = (set(map(heading, each)) for each in (_PATH_HEADINGS, _ID_HEADINGS))
-    names_ids = False
-    for _, line in islice(read_lines(path), 50):
-        cells = re.split(r"[\t;,|]", line[:_MAX_LINE])
-        if any(map(_is_image_name, cells)) or _ENTRY.fullmatch(line[:_MAX_LINE]):
-            # Two columns such as `a.jpg,3` under `id,diagnosis` are read as a list file.
-            return names_ids and (len(cells) > 2 or not _is_image_name(cells[0]))
-        if of_paths.intersection(map(heading, cells)):
-            # `path` alone above `a.jpg 3` is a list's heading, which is skipped as a title.
-            return len(cells) > 1
-        names_ids = names_ids or (len(cells) > 1 and not of_ids.isdisjoint(map(heading, cells)))
-    return names_ids
-
-
 def _read_list(path: Path, files: _FileFinder, options: Options) -> Listing:
     paths: list[str] = []
     labels: list[str] = []
@@ -182,8 +162,6 @@ def _read_list(path: Path, files: _FileFinder, options: Options) -> Listing:
                 f"{path} is past the limit of {MAX_SAMPLES:,} lines of {_MAX_LINE} characters. "
                 "Check that it is a list of images."
             )
-        if line.count('"') == 2:
-            line = unquoted(line)  # a spreadsheet quoted the whole line
         image = _ENTRY.fullmatch(line)
         entry = image or _NUMBERED.fullmatch(line)
         name, label = (unquoted(entry[1]), entry[2] or "") if entry else ("", "")
@@ -211,17 +189,51 @@ def _read_list(path: Path, files: _FileFinder, options: Options) -> Listing:
 # Manifests
 
 
-def _read_manifest(path: Path, root: Path, options: Options, has_header: bool = True) -> Listing:
+def _read_table(path: Path, options: Options) -> Table | None:
+    """Read a manifest. None if the file is a list, whatever its suffix."""
+    if path.suffix.lower() == ".jsonl":
+        records = {n: _json_record(path, n, line) for n, line in read_lines(path)}
+        return _table_from_records(path, records)
+    if path.suffix.lower() == ".parquet":
+        return _table_from_records(path, dict(enumerate(read_records(path), 1)))
+    file = CsvFile(path)
+    named = [name for name in (options.column, options.label_column) if name]
+    words = [name for name in named if not name.isdecimal()]
+    # ID headings come last, since a title row may contain "name".
+    header = file.find_header([*words, *_PATH_HEADINGS, *LABEL_HEADINGS], _is_entry)
+    header = header or file.find_header(_ID_HEADINGS, _is_entry)
+    if named and not words and (header is None or len(header.names) == 1):
+        header = file.numbered_header(_is_image_name)
+    if named or options.split:
+        if header is None:
+            raise UserError(
+                f"{path} has no header row with one of: {listed([*words, *_PATH_HEADINGS], 8)}. "
+                "Add a row that names the columns."
+            )
+        return file.read(header, named)
+    # `path` above `a.jpg 3`, and `id,diagnosis` above `a.jpg,3`, are only the titles of lists.
+    if header is None or len(header.names) == 1:
+        return None
+    table = file.read(header)
+    is_list = len(table.header) == 2 and _is_image_name(table.texts(0)[0])
+    return None if is_list and not table.find(*_PATH_HEADINGS, *LABEL_HEADINGS) else table
+
+
+def _is_entry(cell: str) -> bool:
+    return _ENTRY.fullmatch(cell[:_MAX_LINE]) is not None
+
+
+def _read_manifest(table: Table, root: Path, options: Options) -> Listing:
     """Read the rows of the chosen split. Several annotations of one image become one row."""
-    table = _read_any_table(path, options) if has_header else read_numbered(path, _is_image_name)
-    column = options.column or _path_column(table)
-    if "" in (names := table.texts(column)):
-        line = table.lines[names.index("")]
-        raise UserError(f"{path}, line {line}, has no path. Fill it in, or remove the row.")
+    path = table.where
+    of_paths = table.position(options.column or _path_column(table))
+    if "" in (names := table.texts(of_paths)):
+        line = table.line(names.index(""))
+        raise UserError(f"{path}, {line}, has no path. Fill it in, or remove the row.")
     rows = _rows_of_split(table, options.split)
     paths = _local_paths([names[row] for row in rows], root)
-    columns = zip(table.header, table.columns, strict=True)
-    others = {name: [cells[row] for row in rows] for name, cells in columns if cells is not names}
+    columns = ((name, table.texts(at)) for at, name in enumerate(table.header) if at != of_paths)
+    others = {name: [cells[row] for row in rows] for name, cells in columns}
     labels, of_labels, notes = LabelTexts(), [], []
     if options.labels is None:
         asked = options.label_column or _label_column(table, others)
@@ -231,7 +243,7 @@ def _read_manifest(path: Path, root: Path, options: Options, has_header: bool = 
         else:
             labels = labels_of_columns(others, asked, path)
             of_labels = list(labels.classes or ())
-        if asked and not has_header:
+        if asked and not table.has_header:
             notes.append(
                 f"{path} has no header. The labels are its column {asked}, counting from 1."
             )
@@ -251,22 +263,6 @@ def _read_manifest(path: Path, root: Path, options: Options, has_header: bool = 
     return listing
 
 
-def _read_any_table(path: Path, options: Options) -> Table:
-    suffix = path.suffix.lower()
-    if suffix == ".jsonl":
-        return _table_from_records(
-            path, {n: _json_record(path, n, line) for n, line in read_lines(path)}
-        )
-    if suffix == ".parquet":
-        return _table_from_records(path, dict(enumerate(read_records(path), 1)))
-    named = [name for name in (options.column, options.label_column) if name]
-    read = partial(read_table, path, class_columns=named, is_value=_is_image_name)
-    try:
-        return read([*named, *_PATH_HEADINGS, *LABEL_HEADINGS])
-    except NoHeaderError:  # try ID headings last, since a title row may contain "name"
-        return read([*named, *_PATH_HEADINGS, *_ID_HEADINGS])
-
-
 def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
@@ -282,10 +278,8 @@ def _table_from_records(path: Path, records: dict[int, dict[str, Any]]) -> Table
     header = tuple(dict.fromkeys(key for record in records.values() for key in record))
     if not 0 < len(header) * len(records) <= MAX_CELLS:
         raise UserError(f"{path} is empty, or past the limit of {MAX_CELLS:,} cells.")
-    columns = tuple(
-        _column_texts([record.get(key) for record in records.values()]) for key in header
-    )
-    return Table(path, ",", header, columns, list(records))
+    columns = {key: _column_texts([each.get(key) for each in records.values()]) for key in header}
+    return Table(str(path), pa.table(columns), lines=list(records))
 
 
 def _column_texts(values: list[Any]) -> list[str]:
@@ -302,15 +296,15 @@ def _path_column(table: Table) -> str:
     named = table.find(*_PATH_HEADINGS)
     with_images = [
         name
-        for name, cells in zip(table.header, table.columns, strict=True)
-        if any(map(_is_image_name, cells[:100]))
+        for name, cells in zip(table.header, table.data.columns, strict=True)
+        if any(map(_is_image_name, cells[:100].to_pylist()))
     ]
     found = [name for name in named if name in with_images] or with_images or named
     found = found or table.find(*_ID_HEADINGS, "1")[:1]
     if len(found) == 1 or (found and heading(found[0]) == "path"):
         return found[0]
     raise UserError(
-        f"Cannot tell which column of {table.path} holds the paths: "
+        f"Cannot tell which column of {table.where} holds the paths: "
         f"{listed(found or table.header, 20)}. Choose one with ::column=NAME."
     )
 
@@ -323,7 +317,7 @@ def _label_column(table: Table, others: Collection[str]) -> str | None:
         return tags.pop() if len(tags) == 1 else None
     if len(found) > 1 and heading(found[0]) != "label":
         raise UserError(
-            f"Several columns of {table.path} could hold the labels: {listed(found)}. "
+            f"Several columns of {table.where} could hold the labels: {listed(found)}. "
             "Choose one with ::label-column=NAME, or add ::labels=none."
         )
     return next(iter(found), None)
@@ -336,11 +330,11 @@ def _rows_of_split(table: Table, split: str | None) -> list[int]:
     splits = sorted(set(cells))
     if split is None and len(splits) > 1:
         raise UserError(
-            f"{table.path} mixes the splits {listed(splits)}. "
+            f"{table.where} mixes the splits {listed(splits)}. "
             "Choose one with ::split=NAME, or add ::split=all."
         )
     if split is not None and split.lower() not in splits:
-        raise unknown(f"split of {table.path}:", split, splits)
+        raise unknown(f"split of {table.where}:", split, splits)
     return [row for row, cell in enumerate(cells) if split is None or cell == split.lower()]
 
 
@@ -390,7 +384,7 @@ def _is_path_suffix(one: str, other: str) -> bool:
     return one.endswith(other) or other.endswith(one)
 
 
-def _parse_label_cells(cells: Sequence[str], where: Path) -> LabelTexts:
+def _parse_label_cells(cells: Sequence[str], where: str) -> LabelTexts:
     """Read a column of labels, whose cells may be JSON such as `{"choices": ["cat"]}`."""
     chosen: dict[str, str] = {}
     for cell in dict.fromkeys(cells):
@@ -406,7 +400,7 @@ def _parse_label_cells(cells: Sequence[str], where: Path) -> LabelTexts:
     return LabelTexts([chosen.get(cell, cell) for cell in cells])
 
 
-def _several_labels_error(where: Path, image: str, labels: Iterable[str]) -> LabelTexts:
+def _several_labels_error(where: str, image: str, labels: Iterable[str]) -> LabelTexts:
     return LabelTexts(
         error=f"{where} gives {image} several labels: {listed(sorted(labels))}. Keep one for each "
         "image, or add ::labels=none."
@@ -427,7 +421,7 @@ def _classes_in(value: Any) -> list[str]:
 
 
 def _merge_annotations(
-    paths: Sequence[str], labels: LabelTexts, where: Path
+    paths: Sequence[str], labels: LabelTexts, where: str
 ) -> tuple[list[int], LabelTexts]:
     """Return the first row of each image, and its label. All its rows must agree on the label."""
     rows = defaultdict(list)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.tables import read_table, read_text
+from pipeline.data.tables import CsvFile, read_text
 from store.errors import UserError
 from store.stats.numbers import parse_numbers
 
@@ -21,7 +21,8 @@ quick = settings(
 
 def table_of(folder, text, known=("score",)):
     (folder / "t.csv").write_bytes(text.encode())
-    return read_table(folder / "t.csv", known)
+    file = CsvFile(folder / "t.csv")
+    return file.read(file.find_header(known) or file.guess_header())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -68,12 +69,14 @@ def test_one_column_of_decimal_commas(tmp_path):
         ("n;score\na;1.234\nb;7", "'1.234' may be"),
         ("n;score\na;0,5\n\nb;1.234", "line 4.*'1.234' may be"),
         ("n;score\na;0,5\nb;0.5", "not a number with the decimal mark ','"),
-        ("n,score\na,0,5", "3 cells under a header of 2"),
+        ("n,score\na,0,5", "line 2, has more cells than the header's 2"),
         ("n,score\na,1\nb", "line 3.*empty"),
         ("n,score\na,nan", "'nan' is not a number"),
         ("n,score\na,1_0", "'1_0' is not a number"),
         ("n,score\na,1e999", "too large"),
-        ('score,n\n1,"a\n2,b\n', "never closed"),
+        ('score,n\n1,"a\n2,b\n', "Close every quote"),
+        ('n,score\n"a\nb",1\nc,x', "line 4, column 'score'"),
+        ("n,score\n" + "a,1\n" * 60 + "a,0,5", "Expected 2 fields in line 62, saw 3"),
         ("SCORE,Score \n1,2", "2 columns"),
         ("n,score\na,1\nb,2\nTotal:,3", "line 4, looks like a summary"),
         ("n,score\n", "no rows"),
@@ -108,7 +111,8 @@ cells = st.text("ab1 ,;\t|\"'\né", min_size=1, max_size=6).map(lambda text: f"x
 def test_what_csv_writes_is_read_back(tmp_path, rows, delimiter):
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter).writerows([("name", "score"), *rows])
-    assert list(zip(*table_of(tmp_path, file.getvalue()).columns, strict=True)) == rows
+    table = table_of(tmp_path, file.getvalue())
+    assert list(zip(table.texts("name"), table.texts("score"), strict=True)) == rows
 
 
 @quick

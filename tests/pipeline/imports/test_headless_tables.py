@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.data.tables import read_headless, title_lines
+from pipeline.data.tables import CsvFile
 from tests.pipeline.imports.score_files import make_scores, stored
 
 SCORES = make_scores()
@@ -42,7 +42,7 @@ def test_the_varying_column_is_the_score_and_no_row_is_lost(cli, query, tmp_path
 def test_a_title_is_not_taken_for_the_header(tmp_path, title, delimiter):
     rows = [["1000", "0.0014", value] for value in ("0.25", "-1.5")]
     (path := tmp_path / "id.csv").write_text(title + "\n".join(map(delimiter.join, rows)))
-    table = read_headless(path)
+    table = (file := CsvFile(path)).read(file.guess_header())
     assert (table.texts("column3"), table.lines[0]) == (["0.25", "-1.5"], title.count("\n") + 1)
 
 
@@ -51,7 +51,13 @@ def test_a_title_is_not_taken_for_the_header(tmp_path, title, delimiter):
 )
 def test_a_header_is_not_taken_for_a_title(tmp_path, text):
     (tmp_path / "id.csv").write_text(text)
-    assert title_lines(tmp_path / "id.csv") == 0
+    assert CsvFile(tmp_path / "id.csv").guess_header().in_file
+
+
+@pytest.mark.parametrize("first", ["−1.5", "１．５", "(1.5)", "#N/A"])
+def test_an_oddly_written_first_number_is_not_taken_for_the_header(tmp_path, first):
+    (tmp_path / "id.csv").write_bytes(f"{first}\n0.5\n2.5\n".encode())
+    assert not CsvFile(tmp_path / "id.csv").guess_header().in_file
 
 
 def test_a_column_that_names_the_id_set_names_the_datasets(cli, query, tmp_path):
