@@ -19,25 +19,25 @@ from pipeline.data.formats import Format
 from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_names
 from pipeline.data.options import Options
-from pipeline.data.source import Catalog, Indices, printable
+from pipeline.data.source import Indices, Source
 from store.db.marks import SUFFIX, Mark, MarksFile, Place, scored_places
 from store.db.originals import pixel_digest
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 
-_Found = dict[int, tuple[Catalog, int]]
-"""A catalog and a row in it, by pixel digest."""
+_Found = dict[int, tuple[Source, int]]
+"""A source and a row in it, by pixel digest."""
 
 
-class MarkedImages(Catalog):
-    """Marked images, each read from the catalog in which it was found."""
+class MarkedImages(Source):
+    """Marked images, each read from the source in which it was found."""
 
     def __init__(self, marks: Mapping[int, Mark], found: _Found) -> None:
         self._digests = sorted(found, key=lambda digest: (_name(marks[digest]), digest))
         self._marks = [marks[digest] for digest in self._digests]
         self._rows = [found[digest] for digest in self._digests]
         self.labels, self.classes = labels_from_names([each.label or "" for each in self._marks])
-        self.forkable = all(catalog.forkable for catalog, _ in self._rows)
+        self.forkable = all(source.forkable for source, _ in self._rows)
         if any(each.group for each in self._marks):
             self.group_keys = [each.group for each in self._marks]
 
@@ -49,8 +49,8 @@ class MarkedImages(Catalog):
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
         wanted = (self._rows[index] for index in indices.tolist())
-        for catalog, own in groupby(wanted, lambda each: each[0]):
-            yield from catalog.pictures(np.array([row for _, row in own], np.int64))
+        for source, own in groupby(wanted, lambda each: each[0]):
+            yield from source.pictures(np.array([row for _, row in own], np.int64))
 
     def digest(self, indices: Indices) -> str:
         digests = np.array(self._digests, "<u8")[indices]
@@ -66,7 +66,7 @@ def _check_options(path: Path, options: Options) -> None:
         raise UserError(f"Choose the images of {path} with ::mark=ood or ::mark=normal.")
 
 
-def _open_marks(path: Path, options: Options) -> Catalog:
+def _open_marks(path: Path, options: Options) -> Source:
     file = MarksFile(path)
     marks = {digest: mark for digest, mark in file.read().items() if mark.verdict == options.mark}
     if not marks:
@@ -81,10 +81,10 @@ def _open_marks(path: Path, options: Options) -> Catalog:
     )
     if not found:
         raise UserError(f"All images of {path} with mark={options.mark} were {cause}")
-    catalog = MarkedImages(marks, found)
+    source = MarkedImages(marks, found)
     if lost:
-        catalog.notes = (f"Left out {counted(len(lost), 'image')} of {path}, {cause}",)
-    return catalog
+        source.notes = (f"Left out {counted(len(lost), 'image')} of {path}, {cause}",)
+    return source
 
 
 def _find(file: MarksFile, marks: Mapping[int, Mark]) -> _Found:
@@ -105,23 +105,23 @@ def _found_at(places: Iterable[Place]) -> _Found:
     from pipeline.data.spec import parse_source  # which lists this module when it is imported
 
     found: _Found = {}
-    for source, own in groupby(sorted(places), lambda place: place.source):
+    for text, own in groupby(sorted(places), lambda place: place.source):
         names = {place.name for place in own}
         with suppress(UserError):
-            spec = parse_source(source)
+            spec = parse_source(text)
             if spec.format is not MARKS:
-                catalog = spec.format.open(spec.location, replace(spec.options, download=False))
-                rows = [n for n in range(len(catalog)) if printable(catalog.name_of(n)) in names]
-                found |= _decoded(catalog, rows)
+                source = spec.format.open(spec.location, replace(spec.options, download=False))
+                rows = [n for n in range(len(source)) if source.name_of(n) in names]
+                found |= _decoded(source, rows)
     return found
 
 
-def _decoded(catalog: Catalog, rows: Iterable[int]) -> _Found:
+def _decoded(source: Source, rows: Iterable[int]) -> _Found:
     """Key the readable images among some rows by their pixel digests."""
     chosen = np.fromiter(rows, np.int64)
-    chosen = chosen[~np.isin(chosen, list(catalog.check(chosen, decode=True)))]
-    digests = (pixel_digest(np.asarray(stored_values(each))) for each in catalog.pictures(chosen))
-    return {digest: (catalog, row) for digest, row in zip(digests, chosen.tolist(), strict=True)}
+    chosen = chosen[~np.isin(chosen, list(source.check(chosen, decode=True)))]
+    digests = (pixel_digest(np.asarray(stored_values(each))) for each in source.pictures(chosen))
+    return {digest: (source, row) for digest, row in zip(digests, chosen.tolist(), strict=True)}
 
 
 MARKS = Format(
