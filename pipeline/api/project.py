@@ -133,7 +133,7 @@ class Project:
 
     @takes(DemoRequest)
     def demo(self, request: DemoRequest) -> Report:
-        """Train all four methods on scikit-learn's digits, and score them. It downloads nothing.
+        """Train and score a small example on scikit-learn's digits, with no download.
 
         Returns:
             The ensemble's best scores, and the four methods side by side.

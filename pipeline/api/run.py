@@ -230,7 +230,7 @@ class Run:
 
     @takes(AuditRequest)
     def audit(self, request: AuditRequest) -> "pd.DataFrame":
-        """Check for leaks between splits, duplicates, bad files, twin members and size shortcuts.
+        """Check a run for data leaks, duplicates, bad files, identical members and size bias.
 
         It changes nothing and runs no network.
 

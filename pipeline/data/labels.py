@@ -65,8 +65,8 @@ def labels_from_texts(texts: Sequence[str], where: str) -> Labelling:
     malformed = [name for name in names if _MALFORMED_NUMBER.search(name)]
     if malformed and (all(map(is_number, names)) or len(numbers) > len(names)):
         raise UserError(
-            f"{where} has the label {malformed[0]!r}, which is neither a name nor plainly a whole "
-            "number. Write class numbers as digits only, or add ::labels=none."
+            f"{where} has the label {malformed[0]!r}, which is neither a name nor a plain "
+            "integer. Write class numbers as digits only, or add ::labels=none."
         )
     if names:
         _check_spelling(names, where)

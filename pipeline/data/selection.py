@@ -47,7 +47,7 @@ def select_and_check(
         chosen = chosen[~np.isin(chosen, list(faults))]
     named = listed(f"{printable(origin)} {why}" for origin, why in skipped)
     if not len(chosen):
-        raise UserError(f"No image of {where} can be read: {named}. Mend or replace the files.")
+        raise UserError(f"No image of {where} can be read: {named}. Repair or replace the files.")
     if skipped and not skip_unreadable:
         raise UserError(f"In {where}, {named}. {skip_remedy()}")
     if options.range is not None and whole.extent is None:
@@ -146,7 +146,7 @@ def _read_names(path: Path) -> list[str | list[str]]:
     if not isinstance(names, list) or not all(
         isinstance(name, str) for each in names for name in (each if type(each) is list else [each])
     ):
-        raise UserError(f"{path} holds something else than names. {remedy}")
+        raise UserError(f"{path} holds something other than names. {remedy}")
     return names
 
 

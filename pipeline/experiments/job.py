@@ -101,7 +101,7 @@ def _score_settings(
         tuned = {name: value for name, value in tuned.items() if name not in stated}
     elif stated:
         progress.note(
-            f"{run} keeps its tuned {listed(stated, 20)}, which the file sets otherwise. "
+            f"{run} keeps its tuned {listed(stated, 20)}, for which the file has other values. "
             f"{option('overwrite', True)} takes the file's."
         )
     return {**settings, **tuned}

@@ -141,8 +141,9 @@ def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileData
         )
         if bad.any():
             raise UserError(
-                f"{file} has {values[bad.argmax()]} in {key!r} for sample {bad.argmax()}, which is "
-                f"no {'finite score' if key == _CONF else 'class'}. Mend it, or remove the sample."
+                f"{file} has {values[bad.argmax()]} in {key!r} for sample {bad.argmax()}, which "
+                f"is no {'finite score' if key == _CONF else 'class'}. Correct it, or remove the "
+                "sample."
             )
     if "label" not in keys and (unused := [key for key in keys if key not in mapped]):
         progress.note(f"Of {file}, {listed(unused)} is not used. Labels go under 'label'.")
@@ -338,7 +339,7 @@ class _TableReader:
                 raise UserError(
                     f"{self._table.where} gives one sample the {part} {cells.at(one)!r} on "
                     f"{self._table.line(one)} and {cells.at(other)!r} on "
-                    f"{self._table.line(other)}. Mend it, or add {column_option(part, '')}."
+                    f"{self._table.line(other)}. Correct it, or add {column_option(part, '')}."
                 )
         return cells.take(series[0])
 
@@ -411,9 +412,9 @@ def _split_datasets(file: Input, layout: Layout) -> Iterator[tuple[FileDataset, 
         for marks in (is_ood, roles.codes if roles else None):
             if marks is not None and (differs := marks[rows] != marks[rows[0]]).any():
                 raise UserError(
-                    f"{file} marks the dataset {name!r} in one way on {table.line(rows[0])} and in "
-                    f"another on {table.line(rows[differs.argmax()])}. Mend the mark, or add "
-                    f"{column_option('dataset', '')} to split the rows by their marks alone."
+                    f"{file} marks the dataset {name!r} in one way on {table.line(rows[0])} and "
+                    f"in another on {table.line(rows[differs.argmax()])}. Correct the mark, or "
+                    f"add {column_option('dataset', '')} to split the rows by their marks alone."
                 )
         role = file.role or (_ROLES[roles.at(rows[0])] if roles else None)
         marked = None if is_ood is None else bool(is_ood[rows[0]])
@@ -428,7 +429,7 @@ def _roles(layout: Layout) -> Categorical | None:
     if invalid := [text for text in cells.texts if text not in _ROLES]:
         raise UserError(
             f"{layout.table.place(cells.first_row(invalid[0]), column)}: {invalid[0]!r} is not "
-            f"one of {listed(_ROLES)}. Mend it, or add {column_option('role', '')}."
+            f"one of {listed(_ROLES)}. Correct it, or add {column_option('role', '')}."
         )
     return cells
 
@@ -444,14 +445,16 @@ def _is_ood(layout: Layout) -> NDArray[np.bool] | None:
             text = cells.texts[meanings.index(None)]
             expected = "a whole number" if part == "ood-if-negative" else "true or false, 1 or 0"
             raise UserError(
-                f"{table.place(cells.first_row(text), column)}: {text!r} is not {expected}. Mend "
-                f"it, or if the column is a score, name it with {option('score', HEADING)}."
+                f"{table.place(cells.first_row(text), column)}: {text!r} is not {expected}. "
+                "Correct it, or if the column is a score, name it with "
+                f"{option('score', HEADING)}."
             )
         marks = np.array(meanings, bool)[cells.codes]
         if found is not None and (differs := marks != found).any():
             raise UserError(
                 f"{table.where}, {table.line(int(differs.argmax()))}, is marked as both ID and "
-                f"OOD. Mend it, or leave one of the columns out with {option('ignore', HEADING)}."
+                "OOD. Correct it, or leave one of the columns out with "
+                f"{option('ignore', HEADING)}."
             )
         found = marks
     return found

@@ -194,7 +194,7 @@ class _ClassNames:
         if found.max() >= most:
             raise UserError(
                 f"{where} has the {part} {found.max()}, past the last of {most:,} classes. "
-                f"Classes count from 0: mend them, or {drop}."
+                f"Classes count from 0: correct them, or {drop}."
             )
         return found[cells.codes]
 
@@ -364,8 +364,8 @@ class _Merge:
                 if higher.setdefault(score, given.higher[score]) != given.higher[score]:
                     raise UserError(
                         f"{score!r} was imported with {option('higher', higher[score])}, and "
-                        f"{given.where} would join it the other way. Mend that, or import every "
-                        f"dataset again with {option('overwrite', True)}."
+                        f"{given.where} would join it the other way. Correct that, or import "
+                        f"every dataset again with {option('overwrite', True)}."
                     )
         return higher
 
@@ -501,5 +501,5 @@ def _check_roles(datasets: Sequence[FileDataset]) -> None:
         if each.marked_ood and each.role != "ood":
             raise UserError(
                 f"{each.where} marks {each.name!r} as OOD, so it cannot be the {each.role} set. "
-                "Name the right dataset, or mend the marks."
+                "Name the right dataset, or correct the marks."
             )

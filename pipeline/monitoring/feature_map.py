@@ -57,7 +57,7 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
             ]
         count = sum(map(len, features))
         if count < _MIN_SAMPLES:
-            raise UserError(f"A map takes {_MIN_SAMPLES} images, and the run has {count}.")
+            raise UserError(f"A map needs {_MIN_SAMPLES} images, and the run has {count}.")
         progress.note(f"Mapping {counted(count, 'image')} of {sum(sizes.values()):,}.")
         points = _tsne(np.concatenate(features), job.seed)
         parts = np.split(points, np.cumsum([len(each) for each in features])[:-1])

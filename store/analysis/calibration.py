@@ -328,9 +328,10 @@ def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
         )
     if groups == 1:
         raise UserError(
-            "All of id is one video or group of related images, so no part of it can test "
-            f"another. Give other images to `{add_data_command(run.record, CALIBRATION)}`. "
-            "If these images are independent, score them with ::together=none."
+            "All of id is one video or group of related images, so it cannot be split into "
+            "independent calibration and test parts. Give other images to "
+            f"`{add_data_command(run.record, CALIBRATION)}`. If these images are independent, "
+            "score them with ::together=none."
         )
     taken = min(max(1, split.samples * groups // total), groups - 1)
     return CalibrationSplit(taken, split.seed).mask(groups)[run.groups(ID)]
@@ -343,7 +344,8 @@ def _too_few_samples_error(promise: Promise, title: str, groups: int, images: in
     lower = option("confidence", promise.kept_by(groups).confidence)
     return UserError(
         f"It takes at least {promise.samples_needed:,} independent calibration samples to promise "
-        f"{promise}, and {title} has {has}. Give more, or add `{lower}`, which these can keep."
+        f"{promise}, and {title} has {has}. Give more, or add `{lower}`, which these samples are "
+        "enough for."
     )
 
 
@@ -358,8 +360,8 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
         )
     if _is_constant(stored, dataset):
         raise UserError(
-            f"{threshold.detection.score} is the same for all images, to rounding, so no threshold "
-            "tells them apart. Choose another score."
+            f"{threshold.detection.score} is the same for all images, to rounding, so no "
+            "threshold can separate them. Choose another score."
         )
     if not (record.groups_stated or record.independent):
         _check_order(stored, dataset, values)

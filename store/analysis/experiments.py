@@ -120,8 +120,8 @@ def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) 
     if behind := dict.fromkeys(run.run for run, e in stored if e.members < len(run.members)):
         commands = " and ".join(f"`{command('score', run)}`" for run in behind)
         raise UserError(
-            f"The results of {listed(behind)} are from before it got more members, so they cannot "
-            f"stand for their method in {experiment!r}. Update them with {commands}."
+            f"The results of {listed(behind)} were computed before members were added, so they do "
+            f"not represent their method in {experiment!r}. Update them with {commands}."
         )
     first: dict[tuple[Any, str], tuple[RunRecord, Dataset]] = {}
     for run, dataset in stored:

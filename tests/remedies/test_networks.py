@@ -127,7 +127,7 @@ def test_a_stale_experiment_is_refused_until_it_is_scored_again(cli, follow, que
     follow(cli("report", "--experiment", "mine", code=2).err, FILE=experiment())
     cli("train", "mine/plain/0", "--members", 2)
     said = cli("report", "--experiment", "mine", code=2).err
-    assert "before it got more members" in said
+    assert "before members were added" in said
     follow(said)
     assert query("SELECT DISTINCT members FROM datasets WHERE run = 'mine/plain/0'") == [(2,)]
     cli("report", "--experiment", "mine")

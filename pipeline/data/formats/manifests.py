@@ -267,7 +267,7 @@ def _json_record(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}, line {number}, is not valid JSON. Mend that line.") from error
+        raise UserError(f"{path}, line {number}, is not valid JSON. Correct that line.") from error
     if not isinstance(record, dict):
         raise UserError(f"{path}, line {number}, is not a JSON object. Put one on each line.")
     return record
