@@ -44,6 +44,20 @@ class Tabular(ABC):
         return tables(self._sections())
 
 
+class RecordsResult(Tabular):
+    """A result with one record for each thing that it reports on."""
+
+    @abstractmethod
+    def _records(self) -> Records: ...
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the rows of the CSV as a DataFrame, at full precision."""
+        import pandas as pd
+
+        columns, rows = self._records()
+        return pd.DataFrame(rows, columns=list(columns))
+
+
 @dataclass(frozen=True, repr=False)
 class CalibrationResult(Tabular):
     """Result of `Run.calibrate`: the threshold, its guarantee, and its rates on each dataset."""
@@ -117,8 +131,11 @@ class CalibrationResult(Tabular):
 
 
 @dataclass(frozen=True, repr=False)
-class DriftResult(Tabular):
-    """Result of `Run.drift`: a test of each unlabelled dataset, in the order of scoring."""
+class DriftResult(RecordsResult):
+    """Result of `Run.drift`: a test of each unlabelled dataset, in the order of scoring.
+
+    `to_frame` has a row per dataset: `drifted`, `p_value`, each test's p-value, and `moved`.
+    """
 
     _report: "DriftReport"
 
@@ -142,13 +159,6 @@ class DriftResult(Tabular):
     def advice(self) -> list[str]:
         """What to do about the drift, as sentences and commands. Empty if there is none."""
         return list(self._report.advice)
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per dataset: `drifted`, `p_value`, each test's p-value, and `moved`."""
-        import pandas as pd
-
-        columns, rows = self._records()
-        return pd.DataFrame(rows, columns=list(columns))
 
     def _records(self) -> Records:
         from pipeline.monitoring.drift import TESTS
@@ -183,8 +193,11 @@ class DriftResult(Tabular):
 
 
 @dataclass(frozen=True, repr=False)
-class GateResult(Tabular):
-    """Result of `Run.gate`. It is truthy only if every check passed."""
+class GateResult(RecordsResult):
+    """Result of `Run.gate`. It is truthy only if every check passed.
+
+    `to_frame` has a row per check: `dataset`, `metric`, `value`, `must_be`, `bound`, `passed`.
+    """
 
     checks: "tuple[BoundCheck, ...]"
 
@@ -198,13 +211,6 @@ class GateResult(Tabular):
         """How many checks failed, or else passed, as a sentence."""
         failed, count = sum(not check.passed for check in self.checks), len(self.checks)
         return f"{'Failed' if failed else 'Passed'} {failed or count} of {count} checks."
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per check: `dataset`, `metric`, `value`, `must_be`, `bound`, `passed`."""
-        import pandas as pd
-
-        columns, rows = self._records()
-        return pd.DataFrame(rows, columns=list(columns))
 
     def __bool__(self) -> bool:
         return self.passed

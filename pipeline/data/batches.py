@@ -1,6 +1,5 @@
 """Decoding samples into batches. Each image is decoded once and shared by all members."""
 
-import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from pipeline.data.normalisation import check_shape
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
+from store.db.originals import pixel_digest
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -41,13 +41,6 @@ class DerivedSource(Source):
     @abstractmethod
     def batch(self, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
         """Compute the batch that `load_batch` returns for this source."""
-
-
-def pixel_digest(pixels: NDArray[Any]) -> int:
-    """A 64-bit hash of pixel values, independent of the file format."""
-    digest = hashlib.sha1(str(pixels.shape).encode(), usedforsecurity=False)
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8], "little")
 
 
 def _picture_digest(picture: Image) -> int:

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from pipeline.data.batches import Batch, DerivedSource, load_batch, pixel_digest
+from pipeline.data.batches import Batch, DerivedSource, load_batch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
 from store.corruptions import Corruption
 from store.db.files import key
+from store.db.originals import pixel_digest
 from store.errors import UserError
 from store.wording import option
 

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.data.array_files import check_room, spool
-from pipeline.data.batches import pixel_digest
 from pipeline.data.decoding import (
     IMAGE_SUFFIXES,
     UnreadableError,
@@ -31,6 +30,7 @@ from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
 from pipeline.data.normalisation import pixel_levels
 from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combine_extents, is_8_bit, to_uint8
 from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape, Source
+from store.db.originals import pixel_digest
 from store.errors import UserError, listed
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs", "data")

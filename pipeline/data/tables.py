@@ -357,7 +357,8 @@ class CsvFile:
             ) from error
         frame.index += 1
         if len(frame) < lines:  # some quoted cells span several lines
-            frame.index += sum(frame[at].str.count("\n") for at in frame).cumsum().to_numpy(int)
+            breaks = frame.apply(lambda column: column.str.count("\n"))
+            frame.index += breaks.to_numpy(int).sum(axis=1).cumsum()
         return frame.apply(lambda column: column.str.strip())
 
     def _split_top(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -17,7 +17,6 @@ import torch
 from PIL import Image
 from torch.utils import data
 
-from pipeline.data.batches import pixel_digest
 from pipeline.data.classes import Labels
 from pipeline.data.decoding import UnreadableError, decode
 from pipeline.data.labels import LABEL_HEADINGS
@@ -33,6 +32,7 @@ from pipeline.data.samples import (
     samples_of_batch,
 )
 from pipeline.data.source import Source
+from store.db.originals import pixel_digest
 from store.errors import UserError, listed
 
 _REREAD_SAMPLES = 24

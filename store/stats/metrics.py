@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -58,34 +59,68 @@ class Sorted:
         return float(self.values[len(self) - _count_95(len(self))])
 
 
+class Ranks(NamedTuple):
+    """For each of a dataset's sorted scores, how many scores of another dataset lie below it."""
+
+    below: NDArray[np.int64]
+    not_above: NDArray[np.int64]
+    """With ties."""
+    among: int
+    """The size of the other dataset."""
+
+    @property
+    def placements(self) -> Values:
+        """DeLong's placement values: the share of the other dataset below, with ties as half."""
+        return (self.below + self.not_above) / (2 * self.among)
+
+
+def mutual_ranks(one: Values, other: Values) -> tuple[Ranks, Ranks]:
+    """Rank each of two sorted arrays among the other."""
+    below, other_not_above = _merged(one, other)
+    not_above, other_below = below, other_not_above
+    if (other.take(below, mode="clip") == one).any():
+        other_below, not_above = _merged(other, one)
+    return Ranks(below, not_above, len(other)), Ranks(other_below, other_not_above, len(one))
+
+
+def delong_covariance(placements: Values, effective_size: float) -> Values:
+    """One dataset's part of the covariance of AUROCs, from a row of placements for each score.
+
+    The ID and the OOD dataset's parts add up to the whole (DeLong et al., 1988).
+    """
+    centred = placements - placements.mean(axis=1, keepdims=True)
+    return centred @ centred.T / (placements.shape[1] * (effective_size - 1))
+
+
+def auroc_interval(auroc: ArrayLike, variance: ArrayLike) -> tuple[Values, Values]:
+    """The normal 95% interval of one AUROC or of an array of them, clipped to [0, 1]."""
+    margin = Z95 * np.sqrt(np.maximum(variance, 0))
+    return np.subtract(auroc, margin).clip(0, 1), np.add(auroc, margin).clip(0, 1)
+
+
 def detection_metrics(on_id: Sorted, on_ood: Sorted) -> Metrics:
     """Compute AUROC with its DeLong interval, both FPR@95 conventions, and both AUPRs."""
     ids, oods = on_id.values, on_ood.values
     n, m = len(ids), len(oods)
-
-    # Count the ID scores below each OOD score, and vice versa, with and without ties.
-    id_below, ood_not_above = _merged(oods, ids)
-    id_not_above, ood_below = id_below, ood_not_above
-    if (ids.take(id_below, mode="clip") == oods).any():
-        ood_below, id_not_above = _merged(ids, oods)
-
-    twice_ood_ranks = id_below + id_not_above
-    auroc = int(twice_ood_ranks.sum()) / (2 * n * m)
-    margin = 1.0
+    of_ood, of_id = mutual_ranks(oods, ids)
+    auroc = int(of_ood.below.sum() + of_ood.not_above.sum()) / (2 * n * m)
+    variance = math.inf
     if on_id.effective_size > 1 and on_ood.effective_size > 1:
-        from_ood = _variance(twice_ood_ranks) / (4 * n * n * (on_ood.effective_size - 1))
-        from_id = _variance(ood_below + ood_not_above) / (4 * m * m * (on_id.effective_size - 1))
-        margin = Z95 * math.sqrt(from_ood + from_id)
+        variance = (
+            delong_covariance(of_ood.placements[None], on_ood.effective_size)
+            + delong_covariance(of_id.placements[None], on_id.effective_size)
+        ).item()
+    low, high = auroc_interval(auroc, variance)
 
     accepted, flagged = on_id.at_or_below, on_ood.at_or_above
     return Metrics(
         auroc=auroc,
-        auroc_low=max(0.0, auroc - margin),
-        auroc_high=min(1.0, auroc + margin),
+        auroc_low=float(low),
+        auroc_high=float(high),
         fpr95_id_pos=int(oods.searchsorted(on_id.accept_95, "right")) / m,
         fpr95_ood_pos=(n - int(ids.searchsorted(on_ood.flag_95, "left"))) / n,
-        aupr_in=float((accepted / (accepted + ood_not_above)).sum()) / n,
-        aupr_out=float((flagged / (flagged + (n - id_below))).sum()) / m,
+        aupr_in=float((accepted / (accepted + of_id.not_above)).sum()) / n,
+        aupr_out=float((flagged / (flagged + (n - of_ood.below))).sum()) / m,
     )
 
 
@@ -126,11 +161,6 @@ def _merged(
         np.flatnonzero(of_first) - np.arange(len(first)),
         np.flatnonzero(~of_first) - np.arange(len(second)),
     )
-
-
-def _variance(counts: NDArray[np.int64]) -> float:
-    centred = counts - int(counts.sum()) / len(counts)
-    return float(np.einsum("i,i", centred, centred)) / len(counts)
 
 
 @lru_cache(maxsize=2)

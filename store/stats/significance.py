@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.stats.groups import Groups, effective_sizes
-from store.stats.metrics import Z95, Sorted, Values
+from store.stats.metrics import Z95, Sorted, Values, auroc_interval, delong_covariance, mutual_ranks
 
 LEVEL = 0.05
 """Family-wise significance level: the chance of calling any two equal scores different."""
@@ -42,21 +42,9 @@ class Ranked:
 
 
 def placements(one: Ranked, other: Ranked) -> tuple[Values, Values]:
-    """DeLong's placement values: for each sample, the share of the other dataset below it.
-
-    Ties count half. Searching takes most of the time, so one search serves both datasets.
-    """
-    below = other.values.searchsorted(one.values)
-    not_above = below.copy()
-    tied = other.values.take(below, mode="clip") == one.values
-    not_above[tied] = other.values.searchsorted(one.values[tied], "right")
-    # other[j] exceeds exactly those of our values whose `not_above` is at most j.
-    size = len(other.values)
-    passed = np.bincount(np.concatenate([below, not_above]), minlength=size)[:size].cumsum()
-    return (
-        one.by_sample((below + not_above) / (2 * size)),
-        other.by_sample(passed / (2 * len(one.values))),
-    )
+    """Each dataset's `Ranks.placements` among the other, in the order of its samples."""
+    of_one, of_other = mutual_ranks(one.values, other.values)
+    return one.by_sample(of_one.placements), other.by_sample(of_other.placements)
 
 
 @dataclass(frozen=True)
@@ -73,8 +61,8 @@ class Aurocs:
 
     def interval(self, index: int) -> tuple[float, float]:
         """One AUROC's 95% interval."""
-        value, margin = float(self.values[index]), Z95 * self.covariance[index, index] ** 0.5
-        return max(0.0, value - float(margin)), min(1.0, value + float(margin))
+        low, high = auroc_interval(self.values[index], self.covariance[index, index])
+        return float(low), float(high)
 
     def difference(self, one: int, other: int) -> tuple[float, float, float]:
         """Return the difference of two AUROCs and its uncorrected 95% interval."""
@@ -133,18 +121,16 @@ def paired_aurocs(
     Each list has one entry a score. The datasets are independent, but all are measured against
     the same ID samples, so the ID placements are averaged before their covariance is taken.
     """
-    each, from_on_ood = [], []
+    each, from_on_ood, id_size = [], [], on_id[0].effective_size
     of_on_id = np.zeros((len(on_id), len(on_id[0].values)))
     for dataset in on_ood:
         pairs = [placements(ood, ids) for ids, ood in zip(on_id, dataset, strict=True)]
         # One minus `beating` is DeLong's ID placement, which has the same covariance.
         beaten, beating = (np.array(side) for side in zip(*pairs, strict=True))
         of_on_id += beating
-        from_on_ood.append(_covariance_of_mean(beaten, dataset[0]))
-        each.append(
-            Aurocs(beaten.mean(1), from_on_ood[-1] + _covariance_of_mean(beating, on_id[0]))
-        )
-    covariance = (np.sum(from_on_ood, 0) + _covariance_of_mean(of_on_id, on_id[0])) / len(each) ** 2
+        from_on_ood.append(delong_covariance(beaten, dataset[0].effective_size))
+        each.append(Aurocs(beaten.mean(1), from_on_ood[-1] + delong_covariance(beating, id_size)))
+    covariance = (np.sum(from_on_ood, 0) + delong_covariance(of_on_id, id_size)) / len(each) ** 2
     return Aurocs(np.mean([found.values for found in each], 0), covariance), each
 
 
@@ -258,6 +244,8 @@ def slice_aurocs(
     """Compute each slice's mean AUROC against `others`, with DeLong's interval.
 
     `slices` has each sample's slice index. Indices count from 0, and no slice is empty.
+    The variances are those of `delong_covariance`, summed in closed form for all slices at once:
+    ranking `others` among each of thousands of slices would be slow.
     """
     effective = effective_sizes(groups, slices)
     order = np.lexsort((values, slices))
@@ -286,13 +274,8 @@ def slice_aurocs(
         of_others += (squares - means(above + equal / 2) ** 2) / max(1, other.effective_size - 1)
     auroc = means(placements)
     own = means((placements - auroc[slices]) ** 2) / np.where(effective > 1, effective - 1, np.nan)
-    margin = Z95 * np.sqrt((own + of_others / len(others) ** 2).clip(0))
     auroc = 1 - auroc if is_ood else auroc
-    return SliceAurocs(auroc, (auroc - margin).clip(0, 1), (auroc + margin).clip(0, 1))
-
-
-def _covariance_of_mean(placements: Values, dataset: Ranked) -> Values:
-    return np.atleast_2d(np.cov(placements, bias=True)) / (dataset.effective_size - 1)
+    return SliceAurocs(auroc, *auroc_interval(auroc, own + of_others / len(others) ** 2))
 
 
 def _leave_one_out(by_dataset: list[Aurocs]) -> list[LeaveOneOut]:

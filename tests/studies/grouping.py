@@ -17,8 +17,8 @@ import pandas as pd
 from PIL import Image, ImageEnhance, ImageOps
 from sklearn.metrics.cluster import pair_confusion_matrix
 
-from pipeline.data.batches import pixel_digest
 from pipeline.data.related import Images, find_groups, signature, signatures
+from store.db.originals import pixel_digest
 
 DATA = Path(os.environ.get("OOD_TEST_DATA", "."))
 

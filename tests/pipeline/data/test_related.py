@@ -8,7 +8,6 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
 from pipeline.data import related
-from pipeline.data.batches import pixel_digest
 from pipeline.data.related import (
     SIGNATURE_BYTES,
     Images,
@@ -17,6 +16,7 @@ from pipeline.data.related import (
     signature,
     signatures,
 )
+from store.db.originals import pixel_digest
 
 
 def scenes(count, seed=0):
