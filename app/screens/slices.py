@@ -8,7 +8,7 @@ from store.analysis import slices
 from store.analysis.thresholds import DetectionScore
 from store.db.reader import Store
 from store.figures.alarms import slice_chart
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 
 _MOST_ROWS = 300
 
@@ -43,7 +43,7 @@ def show(store: Store) -> None:
     )
 
 
-def _share(share: Share) -> str:
+def _share(share: Proportion) -> str:
     return _estimate(share.rate, *share.interval)
 
 

@@ -14,7 +14,7 @@ from store.figures.curves import risk_coverage
 from store.figures.distributions import Histograms
 from store.records import ID
 from store.stats import decisions
-from store.stats.decisions import Selective, Share
+from store.stats.decisions import Proportion, Selective
 from store.wording import command
 
 _COUNTS: dict[str, output.Formatter | None] = {
@@ -100,13 +100,13 @@ def _pick_prevalence() -> float:
     return share / 100
 
 
-def _counts(share: Share) -> tuple[int, int, float, float, float]:
+def _counts(share: Proportion) -> tuple[int, int, float, float, float]:
     return share.whole, share.part, share.rate, *share.interval
 
 
 def _headlines(
     threshold: float,
-    flagged: Mapping[str, Share],
+    flagged: Mapping[str, Proportion],
     ood: Sequence[str],
     prevalence: float,
     selective: Selective | None,

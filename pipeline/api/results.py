@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.reports.tables import Grid, Number, Section, as_grid, p_value, terminal_text
+from pipeline.reports.tables import Number, ReportTable, Section, as_table, p_value, terminal_text
 from store.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -189,7 +189,9 @@ class DriftResult(RecordsResult):
         header = ["Dataset", "Verdict", "Images", f"Scores ({report.score})", "Classes", "Features"]
         caption = f"p-values with Holm's correction within each set. Drift is one below {LEVEL}."
         title = f"{report.run}: drift from {report.reference}"
-        return [Section(title, [Grid("", header, table, caption)], self.advice, self.verdict)]
+        return [
+            Section(title, [ReportTable("", header, table, caption)], self.advice, self.verdict)
+        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -216,7 +218,7 @@ class GateResult(RecordsResult):
         return self.passed
 
     def _sections(self) -> list[Section]:
-        return [Section(self.summary, [as_grid(*self._records())])]
+        return [Section(self.summary, [as_table(*self._records())])]
 
     def _records(self) -> Records:
         columns = ("dataset", "metric", "value", "must_be", "bound", "passed")
@@ -261,7 +263,7 @@ class TuningResult(Tabular):
         return frame.astype({"auroc_before": float, "auroc_after": float})
 
     def _sections(self) -> list[Section]:
-        return [Section(f"Tuning of {self.run}", [as_grid(*self._records())], [_TUNING_NOTE])]
+        return [Section(f"Tuning of {self.run}", [as_table(*self._records())], [_TUNING_NOTE])]
 
     def _records(self) -> Records:
         columns = ("score", "setting", "before", "after", "auroc_before", "auroc_after")

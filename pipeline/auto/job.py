@@ -55,7 +55,7 @@ from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, counted, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
 from store.stats.metrics import Values
 from store.stats.promise import Promise
@@ -90,7 +90,7 @@ class Outcome:
     arch: str
     labels: Labels
     split: Split
-    accuracy: Share
+    accuracy: Proportion
     choice: Choice
     caught: Values | None
     """The share of each held-out class that is flagged. None if none could be held out."""
@@ -362,7 +362,7 @@ def _calibrate_and_export(
         export = ExportJob(job.run, job.export, score, overwrite=job.overwrite)
         export_run(export, files, progress)
     right = round((1 - tested.error) * tested.samples)
-    accuracy = Share(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
+    accuracy = Proportion(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
     arch = str(run.record.settings.arch)
     return Outcome(arch, labels, split, accuracy, choice, caught, calibration, progress.warnings)
 
@@ -452,7 +452,7 @@ def _describe_images(outcome: Outcome) -> str:
     return text
 
 
-def _with_interval(share: Share) -> str:
+def _with_interval(share: Proportion) -> str:
     low, high = share.interval
     return f"{share.rate:.1%} of the test images (95% interval {low:.1%} to {high:.1%})"
 

@@ -12,8 +12,8 @@ from pipeline.api.reports import Document, Format
 from pipeline.reports.tables import (
     RowFormat,
     Section,
-    as_grid,
-    grid_lines,
+    as_table,
+    table_lines,
     terminal_text,
     write_csv,
     write_json,
@@ -49,7 +49,7 @@ def write_rows(
 ) -> None:
     """Print rows. CSV and JSON keep full precision, and `spreadsheet` escapes formulas in CSV."""
     if form is RowFormat.table:
-        lines = grid_lines(as_grid(header, rows), _width())
+        lines = table_lines(as_table(header, rows), _width())
         sys.stdout.writelines(line + "\n" for line in lines)
     elif form is RowFormat.csv:
         write_csv(sys.stdout, header, rows, spreadsheet)

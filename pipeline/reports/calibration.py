@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.reports.summary import severity_grids
-from pipeline.reports.tables import Cells, Grid, Number, Section, percent
+from pipeline.reports.summary import severity_tables
+from pipeline.reports.tables import Cells, Number, ReportTable, Section, percent
 from store.analysis.calibration import Calibration
 from store.records import ID
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 from store.stats.promise import per_class_guarantee_text
 
 _SHARE = ("samples", "flagged", "rate", "low", "high")
@@ -57,7 +57,7 @@ def record(run: str, found: Calibration) -> dict[str, Any]:
 def tables(found: Calibration) -> dict[str, list[tuple[Any, ...]]]:
     """Return the rows of each table in `COLUMNS`."""
 
-    def values(share: Share) -> tuple[float, ...]:
+    def values(share: Proportion) -> tuple[float, ...]:
         return share.whole, share.part, share.rate, *share.interval
 
     return {
@@ -91,11 +91,11 @@ def section(run: str, found: Calibration) -> Section:
     threshold, detection = found.threshold, found.threshold.detection
     rows = [[name, role, *_cells(share)] for name, role, share in found.rates]
     caption = "Only OOD should be flagged. The intervals are Wilson's."
-    grids = [Grid("", ["Dataset", "Role", *_SHARE_HEADER], rows, caption)]
-    grids += [_error_grid(found), *_corruption_grids(found)]
+    tables = [ReportTable("", ["Dataset", "Role", *_SHARE_HEADER], rows, caption)]
+    tables += [_error_table(found), *_corruption_tables(found)]
     name = "Threshold"
     if threshold.per_class:
-        name, grids = "Overall threshold", grids + _class_grids(found)
+        name, tables = "Overall threshold", tables + _class_tables(found)
     notes = [
         f"{name} {threshold.value!r}: just above rank {threshold.rank:,} of {threshold.origin}.",
         guarantee(found),
@@ -105,19 +105,19 @@ def section(run: str, found: Calibration) -> Section:
         notes.append(f"The row of id counts only its other samples{copies}.")
     title = f"{run}: {detection.score} of {detection.owner}"
     verdict = [found.mismatch.finding] if found.mismatch else []
-    return Section(title, [grid for grid in grids if grid.rows], notes + found.notes, verdict)
+    return Section(title, [table for table in tables if table.rows], notes + found.notes, verdict)
 
 
 def _class_name(found: Calibration, index: int) -> str:
     return found.class_names[index] if index < len(found.class_names) else f"class {index}"
 
 
-def _cells(share: Share) -> Cells:
+def _cells(share: Proportion) -> Cells:
     counts = [Number(str(share.whole)), Number(str(share.part))]
     return [*counts, *map(percent, (share.rate, *share.interval))]
 
 
-def _error_grid(found: Calibration) -> Grid:
+def _error_table(found: Calibration) -> ReportTable:
     shown = {rate.dataset for rate in found.rates}
     rows: list[Cells] = [
         [name, Number(str(accepted)), Number(str(wrong))]
@@ -126,23 +126,25 @@ def _error_grid(found: Calibration) -> Grid:
         if name in shown
     ]
     header = ["Dataset", "Accepted", "Wrong", "Error, %", "95% from", "95% to", "No threshold, %"]
-    return Grid("The classifier's error on the labelled images that are accepted", header, rows)
+    return ReportTable(
+        "The classifier's error on the labelled images that are accepted", header, rows
+    )
 
 
-def _corruption_grids(found: Calibration) -> list[Grid]:
+def _corruption_tables(found: Calibration) -> list[ReportTable]:
     alarms = {each.dataset: each.flagged.rate for each in [*found.rates, *found.corrupted.values()]}
     errors = {each.dataset: each.accepted.rate for each in found.errors if each.accepted}
-    grids = []
+    tables = []
     for title, rates in (("False alarms", alarms), ("Error among the accepted", errors)):
         own = {each: rates[each.dataset] for each in found.corrupted if each.dataset in rates}
-        grids += severity_grids(f"{title} in corrupted id, %", own, rates.get(ID))
-    return grids
+        tables += severity_tables(f"{title} in corrupted id, %", own, rates.get(ID))
+    return tables
 
 
-def _class_grids(found: Calibration) -> list[Grid]:
-    def grid(title: str, header: Sequence[str], rows: list[Cells]) -> Grid:
+def _class_tables(found: Calibration) -> list[ReportTable]:
+    def table(title: str, header: Sequence[str], rows: list[Cells]) -> ReportTable:
         cut = f"The first {_CLASSES_SHOWN} of {len(rows):,}." if len(rows) > _CLASSES_SHOWN else ""
-        return Grid(title, header, rows[:_CLASSES_SHOWN], cut)
+        return ReportTable(title, header, rows[:_CLASSES_SHOWN], cut)
 
     limits: list[Cells] = [
         [name, Number(repr(value)), Number(str(rank or "overall")), Number(str(samples))]
@@ -152,8 +154,8 @@ def _class_grids(found: Calibration) -> list[Grid]:
     ]
     alarms = [[_class_name(found, each), *_cells(share)] for each, share in found.by_class.items()]
     return [
-        grid("Thresholds by predicted class", ["Class", "Threshold", "Rank", "Samples"], limits),
-        grid(
+        table("Thresholds by predicted class", ["Class", "Threshold", "Rank", "Samples"], limits),
+        table(
             f"False alarms in {found.by_class_dataset} by true class",
             ["Class", *_SHARE_HEADER],
             alarms,

@@ -11,8 +11,8 @@ from typing import Any
 from pipeline.reports.tables import (
     BRIEF_ROWS,
     Cells,
-    Grid,
     Number,
+    ReportTable,
     Section,
     more_rows_note,
     p_value,
@@ -181,7 +181,7 @@ def _standing_records(ranking: Ranking) -> list[Record]:
     ]
 
 
-def _standings_grid(ranking: Ranking, whole: bool) -> Grid:
+def _standings_table(ranking: Ranking, whole: bool) -> ReportTable:
     best = ranking.standings[0]
     rows: list[Cells] = [
         [
@@ -198,7 +198,7 @@ def _standings_grid(ranking: Ranking, whole: bool) -> Grid:
     ]
     header = ["Score", "Verdict", "AUROC", "Gap to best", "Corrected p"]
     caption = "Paired DeLong tests; only the p-values have Holm's correction."
-    return Grid(
+    return ReportTable(
         f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
         [*header, *(best.fpr if whole else ()), "Members", "ms per image"],
         rows,
@@ -207,14 +207,14 @@ def _standings_grid(ranking: Ranking, whole: bool) -> Grid:
 
 
 def _brief_section(ranking: Ranking) -> Section:
-    grid = _standings_grid(ranking, whole=False)
+    table = _standings_table(ranking, whole=False)
     return Section(
-        _title(ranking), [grid], [more_rows_note(len(grid.rows), len(ranking.standings), "score")]
+        _title(ranking), [table], [more_rows_note(len(table.rows), len(ranking.standings), "score")]
     )
 
 
 def _full_section(ranking: Ranking) -> Section:
-    grids = [_standings_grid(ranking, whole=True)]
+    tables = [_standings_table(ranking, whole=True)]
     if ranking.held_out:
         rows: list[Cells] = [
             [
@@ -228,8 +228,10 @@ def _full_section(ranking: Ranking) -> Section:
             for each in ranking.held_out
         ]
         header = ["Left out", "Best on the others", "Its AUROC", "Best here", "Its AUROC", "Tied"]
-        grids.append(Grid("Does the best score generalise to a held-out OOD set?", header, rows))
-    return Section(_title(ranking), grids)
+        tables.append(
+            ReportTable("Does the best score generalise to a held-out OOD set?", header, rows)
+        )
+    return Section(_title(ranking), tables)
 
 
 def _title(ranking: Ranking) -> str:

@@ -1,8 +1,15 @@
 """A score's slices as a table."""
 
-from pipeline.reports.tables import Cells, Grid, Number, Section, more_rows_note, with_interval
+from pipeline.reports.tables import (
+    Cells,
+    Number,
+    ReportTable,
+    Section,
+    more_rows_note,
+    with_interval,
+)
 from store.analysis.slices import Slice, Slices, worst_slices
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 
 _ROWS = 20
 
@@ -28,10 +35,10 @@ def section(found: Slices, whole: bool) -> Section:
         notes.append(more_rows_note(len(shown), len(found.slices), "slice"))
     score, member = found.series
     title = f"{found.run}: {score}{f', member {member},' if member else ''} by {found.key}"
-    return Section(title, [Grid("", header, rows, caption)], notes, _verdict(found.slices))
+    return Section(title, [ReportTable("", header, rows, caption)], notes, _verdict(found.slices))
 
 
-def _share(share: Share) -> Number:
+def _share(share: Proportion) -> Number:
     return with_interval(share.rate, *share.interval)
 
 

@@ -12,8 +12,8 @@ from pipeline.reports.comparison import ranked_arms
 from pipeline.reports.tables import (
     BRIEF_ROWS,
     Cells,
-    Grid,
     Number,
+    ReportTable,
     Section,
     more_rows_note,
     percent,
@@ -52,7 +52,7 @@ EXPERIMENT_COLUMNS = (
 
 def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
     """Build a run's full tables: each metric by score and dataset, then error and calibration."""
-    run, grids = summary.run, []
+    run, tables = summary.run, []
     for metric in [each for each in metrics if each in METRICS and summary.rows]:
         best = {column: summary.best(column, metric) for column in summary.columns}
         rows: list[Cells] = []
@@ -64,8 +64,8 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
             ]
             rows.append([_model_name(row.single), row.score, *entries])
         header = ["Model", "Score", *(column.name for column in summary.columns)]
-        grids.append(Grid(_metric_title(metric), header, rows, METRICS[metric].meaning))
-    grids += _selective_grids(summary, [each for each in metrics if each in SELECTIVE_METRICS])
+        tables.append(ReportTable(_metric_title(metric), header, rows, METRICS[metric].meaning))
+    tables += _selective_tables(summary, [each for each in metrics if each in SELECTIVE_METRICS])
     if accuracy := summary.uncorrupted_accuracy:
         rows = [
             [
@@ -75,14 +75,16 @@ def run_section(summary: Summary, metrics: Sequence[str]) -> Section:
             ]
             for each in accuracy
         ]
-        grids.append(
-            Grid("Error and calibration", ["Model", "Dataset", *_ACCURACY_HEADINGS.values()], rows)
+        tables.append(
+            ReportTable(
+                "Error and calibration", ["Model", "Dataset", *_ACCURACY_HEADINGS.values()], rows
+            )
         )
-    grids += _corrupted_error_grids(summary)
+    tables += _corrupted_error_tables(summary)
     notes = list(summary.notes)
-    if grids and len(run.members) > 1:
+    if tables and len(run.members) > 1:
         notes.insert(0, "Single: the mean ± 2 standard deviations over the members.")
-    return Section(_run_title(summary), grids, notes)
+    return Section(_run_title(summary), tables, notes)
 
 
 def experiment_section(
@@ -100,8 +102,8 @@ def experiment_section(
         found = [arm.nats.get((score, dataset)) for arm in arms]
         return [plain(each.mean, each.error) if each else None for each in found]
 
-    grids = [
-        Grid(
+    tables = [
+        ReportTable(
             f"{PARTS.get(score, score)}: {_metric_title(metric)}",
             ["Dataset", *names],
             [[column.name, *entries(score, column, metric)] for column in experiment.columns],
@@ -117,18 +119,20 @@ def experiment_section(
         for score, label in PARTS.items()
     ]
     title = "Each part of the uncertainty as a score: OOD mean, %"
-    grids.append(Grid(title, ["Metric", "Part", *names], parts))
+    tables.append(ReportTable(title, ["Metric", "Part", *names], parts))
     nats: list[Cells] = [
         [dataset, label, *means(score, dataset)]
         for dataset in experiment.datasets
         for score, label in PARTS.items()
     ]
-    grids.append(Grid("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
+    tables.append(ReportTable("Mean uncertainty, nats", ["Dataset", "Part", *names], nats))
     accuracy = [percent(a.accuracy.mean, a.accuracy.error) if a.accuracy else None for a in arms]
     repeats = [Number(str(len(arm.runs))) for arm in arms]
-    grids.append(Grid("Runs", ["", *names], [["Accuracy, %", *accuracy], ["Repeats", *repeats]]))
+    tables.append(
+        ReportTable("Runs", ["", *names], [["Accuracy, %", *accuracy], ["Repeats", *repeats]])
+    )
     notes = ["The mean ± standard error over the repeats. One network has no epistemic part."]
-    return Section(f"Experiment {experiment.name}", grids, notes)
+    return Section(f"Experiment {experiment.name}", tables, notes)
 
 
 def brief_run_section(summary: Summary) -> Section:
@@ -142,8 +146,10 @@ def brief_run_section(summary: Summary) -> Section:
     if len(summary.run.members) > 1 and any(row.single for row in ranked[:BRIEF_ROWS]):
         notes.append("± is two standard deviations over single members.")
     notes = [" ".join([*notes, more_rows_note(len(rows), len(ranked), "score")]), *summary.notes]
-    grid = Grid("", ["Score", *_BRIEF_HEADINGS, "Weakest on", "AUROC there"], rows, _MEANS_CAPTION)
-    return Section(_run_title(summary), [grid] if rows else [], notes)
+    table = ReportTable(
+        "", ["Score", *_BRIEF_HEADINGS, "Weakest on", "AUROC there"], rows, _MEANS_CAPTION
+    )
+    return Section(_run_title(summary), [table] if rows else [], notes)
 
 
 def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str]) -> Section:
@@ -160,7 +166,7 @@ def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str])
             (auroc, [summary.run.run, *cells, None if error is None else percent(error), members])
         )
     rows = [cells for _, cells in sorted(found, key=lambda each: -each[0])[:BRIEF_ROWS]]
-    grid = Grid(
+    table = ReportTable(
         "", ["Run", "Best score", *_BRIEF_HEADINGS, "Error on id", "Members"], rows, _MEANS_CAPTION
     )
     notes = [
@@ -170,7 +176,7 @@ def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str])
     notes += [
         f"Methods over seeds: {command('report', experiment=name)}" for name in experiments[:3]
     ]
-    return Section(counted(len(found), "run"), [grid], notes)
+    return Section(counted(len(found), "run"), [table], notes)
 
 
 def brief_experiment_section(experiment: Experiment) -> Section:
@@ -181,14 +187,14 @@ def brief_experiment_section(experiment: Experiment) -> Section:
         cells = [percent(e.mean, e.error) if e else None for e in (*estimates, arm.accuracy)]
         rows.append([arm.name, *cells, Number(str(len(arm.runs)))])
     caption = f"Total uncertainty. {_MEANS_CAPTION} ± is the standard error over the seeds."
-    grid = Grid("", ["Method", *_BRIEF_HEADINGS, "Accuracy", "Seeds"], rows, caption)
+    table = ReportTable("", ["Method", *_BRIEF_HEADINGS, "Accuracy", "Seeds"], rows, caption)
     notes = [more_rows_note(len(rows), len(experiment.arms), "method")]
-    return Section(f"Experiment {experiment.name}", [grid] if rows else [], notes)
+    return Section(f"Experiment {experiment.name}", [table] if rows else [], notes)
 
 
-def severity_grids(
+def severity_tables(
     title: str, rates: Mapping[Corruption, float], clean: float | None
-) -> list[Grid]:
+) -> list[ReportTable]:
     """Build a table of rates by corruption and severity, or none if there are no rates."""
     rows: list[Cells] = []
     for name, label in CORRUPTIONS.items():
@@ -198,7 +204,7 @@ def severity_grids(
                 [label, *(None if rate is None else percent(rate) for rate in [clean, *own])]
             )
     header = ["Corruption", "Clean", *(f"Severity {severity}" for severity in SEVERITIES)]
-    return [Grid(title, header, rows)] if rows else []
+    return [ReportTable(title, header, rows)] if rows else []
 
 
 def run_records(summary: Summary, metrics: Sequence[str]) -> Iterator[Record]:
@@ -282,7 +288,7 @@ def _id_error(summary: Summary) -> float | None:
     return next((each.cells["error"].value for each in errors), None)
 
 
-def _selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
+def _selective_tables(summary: Summary, metrics: Sequence[str]) -> list[ReportTable]:
     """Build the misclassification detection table for `id` and shift sets, if they have labels."""
     roles = {each.dataset: each.role for each in summary.datasets if not each.corruption}
     found = [row for row in summary.selective if roles.get(row.dataset) in (ID, "shift")]
@@ -302,11 +308,13 @@ def _selective_grids(summary: Summary, metrics: Sequence[str]) -> list[Grid]:
     header = [f"{SELECTIVE_METRICS[metric].label}, {name}" for name, metric in columns]
     caption = " ".join(SELECTIVE_METRICS[metric].meaning for metric in metrics)
     return [
-        Grid("Finding the classifier's mistakes, %", ["Model", "Score", *header], rows, caption)
+        ReportTable(
+            "Finding the classifier's mistakes, %", ["Model", "Score", *header], rows, caption
+        )
     ]
 
 
-def _corrupted_error_grids(summary: Summary) -> list[Grid]:
+def _corrupted_error_tables(summary: Summary) -> list[ReportTable]:
     """The ensemble's error on the corrupted copies of `id`, if there are any with labels."""
     errors = {row.dataset: row.cells["error"].value for row in summary.accuracy if not row.single}
     found = {
@@ -314,4 +322,4 @@ def _corrupted_error_grids(summary: Summary) -> list[Grid]:
         for each in summary.datasets
         if each.corruption and each.dataset in errors
     }
-    return severity_grids("The ensemble's error on corrupted id, %", found, errors.get(ID))
+    return severity_tables("The ensemble's error on corrupted id, %", found, errors.get(ID))

@@ -1,4 +1,4 @@
-"""The table model (`Section`, `Grid`, `Number`) and its renderers.
+"""The table model (`Section`, `ReportTable`, `Number`) and its renderers.
 
 Sections render as terminal text, Markdown and LaTeX here, and as HTML in `pipeline.reports.html`.
 Plain rows stream as CSV or JSON. The terminal renderer is our own: Rich's `Table` would fold or
@@ -55,7 +55,7 @@ Cells = list[str | Number | None]
 
 
 @dataclass(frozen=True)
-class Grid:
+class ReportTable:
     """A table. Cells are plain text, a `Number`, or None for a missing value."""
 
     title: str
@@ -74,7 +74,7 @@ class Section:
     """A titled group of tables, with notes below them."""
 
     title: str
-    grids: Sequence[Grid]
+    tables: Sequence[ReportTable]
     notes: Sequence[str] = field(default_factory=list)
     verdict: Sequence[str] = ()
     """A few sentences of conclusion, shown before the tables."""
@@ -101,18 +101,20 @@ def p_value(value: float) -> Number:
     return Number("<0.001" if value < 0.001 else f"{value:.3f}")
 
 
-def split_to_width(grid: Grid, width: int | None) -> list[Grid]:
+def split_to_width(table: ReportTable, width: int | None) -> list[ReportTable]:
     """Split a table into blocks of at most `width` characters, repeating its name columns."""
     return [
-        Grid("", [grid.header[i] for i in own], [[row[i] for i in own] for row in grid.rows])
-        for own in _column_blocks(grid, _columns(grid), width)
+        ReportTable(
+            "", [table.header[i] for i in own], [[row[i] for i in own] for row in table.rows]
+        )
+        for own in _column_blocks(table, _columns(table), width)
     ]
 
 
-def grid_lines(grid: Grid, width: int | None = None) -> Iterator[str]:
+def table_lines(table: ReportTable, width: int | None = None) -> Iterator[str]:
     """Yield a table's lines. Columns that exceed `width` continue in a block below."""
-    columns = _columns(grid)
-    for index, places in enumerate(_column_blocks(grid, columns, width)):
+    columns = _columns(table)
+    for index, places in enumerate(_column_blocks(table, columns, width)):
         if index:
             yield ""
         lines = zip(*(columns[place] for place in places), strict=True)
@@ -125,10 +127,10 @@ def terminal_text(sections: Sequence[Section], width: int | None = None) -> str:
     for section in sections:
         title = visible(section.title)
         lines += [title, "═" * cell_len(title), *map(visible, section.verdict), ""]
-        for grid in section.grids:
-            lines += [visible(text) for text in (grid.title, grid.caption) if text]
-            lines += [*grid_lines(grid, width), ""]
-        entries = [cell for grid in section.grids for row in grid.rows for cell in row]
+        for table in section.tables:
+            lines += [visible(text) for text in (table.title, table.caption) if text]
+            lines += [*table_lines(table, width), ""]
+        entries = [cell for table in section.tables for row in table.rows for cell in row]
         if any(isinstance(cell, Number) and cell.best for cell in entries):
             lines.append("* The best.")
         lines += [*map(visible, section.notes), ""]
@@ -145,10 +147,10 @@ def to_markdown(sections: Sequence[Section]) -> str:
     blocks = []
     for section in sections:
         blocks.append(f"## {markdown_text(section.title)}")
-        for grid in section.grids:
-            header, *rows = _markup_rows(grid, markdown_text, "**%s**", " ± %s")
-            rule = ["---" if name else "--:" for name in grid.name_columns]
-            blocks += [f"### {markdown_text(grid.title)}", markdown_text(grid.caption)]
+        for table in section.tables:
+            header, *rows = _markup_rows(table, markdown_text, "**%s**", " ± %s")
+            rule = ["---" if name else "--:" for name in table.name_columns]
+            blocks += [f"### {markdown_text(table.title)}", markdown_text(table.caption)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
         blocks += map(markdown_text, section.notes)
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -159,11 +161,11 @@ def to_latex(sections: Sequence[Section]) -> str:
     lines = [r"% Needs \usepackage{booktabs}"]
     for section in sections:
         lines += [f"% {_latex_text(note)}" for note in section.notes]
-        for grid in section.grids:
-            rows = _markup_rows(grid, _latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
+        for table in section.tables:
+            rows = _markup_rows(table, _latex_text, r"\textbf{%s}", r" {\scriptsize$\pm$%s}")
             header, *body = (" & ".join(row) + r" \\" for row in rows)
-            columns = "".join("l" if name else "r" for name in grid.name_columns)
-            caption = _latex_text(f"{section.title}. {grid.title}. {grid.caption}".strip())
+            columns = "".join("l" if name else "r" for name in table.name_columns)
+            caption = _latex_text(f"{section.title}. {table.title}. {table.caption}".strip())
             lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
             lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
             lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
@@ -178,10 +180,10 @@ class RowFormat(StrEnum):
     json = "json"
 
 
-def as_grid(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> Grid:
+def as_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> ReportTable:
     """Build a table from plain rows. Floats get six digits, but thresholds keep all of theirs."""
     forms = ["{}" if name == "threshold" else "{:.6g}" for name in header]
-    return Grid(title, header, [list(map(_table_cell, row, forms)) for row in rows])
+    return ReportTable(title, header, [list(map(_table_cell, row, forms)) for row in rows])
 
 
 def write_csv(
@@ -231,14 +233,16 @@ def _column_lines(name: str, cells: list[str | Number | None]) -> list[str]:
     return [lines[0], "─" * width, *lines[1:]]
 
 
-def _columns(grid: Grid) -> list[list[str]]:
+def _columns(table: ReportTable) -> list[list[str]]:
     return [
-        _column_lines(name, [row[i] for row in grid.rows]) for i, name in enumerate(grid.header)
+        _column_lines(name, [row[i] for row in table.rows]) for i, name in enumerate(table.header)
     ]
 
 
-def _column_blocks(grid: Grid, columns: list[list[str]], width: int | None) -> list[list[int]]:
-    names = list(range(min(2, [*grid.name_columns, False].index(False))))
+def _column_blocks(
+    table: ReportTable, columns: list[list[str]], width: int | None
+) -> list[list[int]]:
+    names = list(range(min(2, [*table.name_columns, False].index(False))))
     found = [list(names)]
     for place in range(len(names), len(columns)):
         needed = sum(len(columns[each][1]) + len(_GAP) for each in [*found[-1], place]) - len(_GAP)
@@ -253,14 +257,16 @@ def _latex_text(text: str) -> str:
     return "".join(_LATEX_ESCAPES.get(character, character) for character in visible(text))
 
 
-def _markup_rows(grid: Grid, text: Callable[[str], str], bold: str, spread: str) -> list[list[str]]:
+def _markup_rows(
+    table: ReportTable, text: Callable[[str], str], bold: str, spread: str
+) -> list[list[str]]:
     def shown(cell: str | Number | None) -> str:
         if not isinstance(cell, Number):
             return "-" if cell is None else text(cell)
         value = bold % cell.value if cell.best else cell.value
         return value if cell.spread is None else value + spread % cell.spread
 
-    return [[shown(cell) for cell in row] for row in [grid.header, *grid.rows]]
+    return [[shown(cell) for cell in row] for row in [table.header, *table.rows]]
 
 
 def _table_cell(value: Any, form: str) -> str | Number | None:

@@ -21,7 +21,7 @@ from store.errors import UserError, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import (
     Classes,
-    Share,
+    Proportion,
     accuracy_among,
     excess_p_value,
     flagged_by_class,
@@ -68,16 +68,16 @@ class Rate(NamedTuple):
 
     dataset: str
     role: Role
-    flagged: Share
+    flagged: Proportion
 
 
 class AcceptedErrors(NamedTuple):
     """The classification error on a dataset's labelled samples, with and without a threshold."""
 
     dataset: str
-    accepted: Share | None
+    accepted: Proportion | None
     """The error on the accepted samples. None if none is accepted."""
-    overall: Share
+    overall: Proportion
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Calibration:
 
     notes: list[str] = field(default_factory=list)
     """The class with the most false alarms, and what more calibration images would gain."""
-    by_class: dict[int, Share] = field(default_factory=dict)
+    by_class: dict[int, Proportion] = field(default_factory=dict)
     """The false alarms of each true class, the most flagged first. Empty without labels."""
     by_class_dataset: str | None = None
     """The dataset behind `by_class`: `id`, or the calibration data if `id` has no labels."""
@@ -237,7 +237,7 @@ def measure_threshold(
         )
     if lacking := [name for name in names if name not in having]:
         notes.append(f"Not measured, since they lack this score: {listed(lacking)}.")
-    by_class: dict[int, Share] = {}
+    by_class: dict[int, Proportion] = {}
     of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
     labelled = next((name for name in of_id if run.classes(name) is not None), None)
     if labelled and (labels := run.classes(labelled)) is not None:
@@ -303,14 +303,14 @@ def verdicts(stored: StoredScores, threshold: Threshold, dataset: str) -> Verdic
     return Verdicts(stored.run.samples(dataset), stored.scores(dataset), limits)
 
 
-def classes_above_bound(promise: Promise, by_class: Mapping[int, Share]) -> list[int]:
+def classes_above_bound(promise: Promise, by_class: Mapping[int, Proportion]) -> list[int]:
     """Return the classes whose false-alarm rate is significantly above the guaranteed rate.
 
     Uses one-sided binomial tests at the 5% level, with Bonferroni's correction.
     """
     from scipy.special import betainc
 
-    def p_value(share: Share) -> float:
+    def p_value(share: Proportion) -> float:
         size = share.effective_size or share.whole
         return float(betainc(share.rate * size, (1 - share.rate) * size + 1, promise.false_alarm))
 
@@ -434,7 +434,7 @@ def _errors(
 ) -> list[AcceptedErrors]:
     """Return the error with and without the threshold, or nothing if no sample has a label."""
 
-    def wrong(among: Mask) -> Share | None:
+    def wrong(among: Mask) -> Proportion | None:
         right = accuracy_among(labels, predictions, among, groups)
         return right._replace(part=right.whole - right.part) if right else None
 
@@ -494,7 +494,9 @@ def _higher_scores(stored: StoredScores) -> Mismatch | None:
     )
 
 
-def _low_detection_warnings(threshold: Threshold, caught: Mapping[str, Share]) -> Iterator[str]:
+def _low_detection_warnings(
+    threshold: Threshold, caught: Mapping[str, Proportion]
+) -> Iterator[str]:
     """Warn about OOD datasets on which the detector is barely better than chance."""
     alpha = threshold.promise.false_alarm
     missed = {
@@ -535,7 +537,9 @@ def _more_calibration_notes(
     return [f"{cause} With many, it would catch about {then:.0%} of the OOD sets, not {now:.0%}."]
 
 
-def _worst_class_notes(run: RunResults, dataset: str, by_class: Mapping[int, Share]) -> list[str]:
+def _worst_class_notes(
+    run: RunResults, dataset: str, by_class: Mapping[int, Proportion]
+) -> list[str]:
     """Return a note on the class with the most false alarms, which is first in `by_class`."""
     return [
         f"The class with the most false alarms in {dataset} is {_alarms_of(run, index, share)}."
@@ -545,7 +549,7 @@ def _worst_class_notes(run: RunResults, dataset: str, by_class: Mapping[int, Sha
 
 
 def _class_false_alarm_warnings(
-    run: RunResults, threshold: Threshold, by_class: Mapping[int, Share]
+    run: RunResults, threshold: Threshold, by_class: Mapping[int, Proportion]
 ) -> Iterator[str]:
     """Warn about true classes whose false alarms significantly exceed the bound."""
     alpha = threshold.promise.false_alarm
@@ -557,5 +561,5 @@ def _class_false_alarm_warnings(
         )
 
 
-def _alarms_of(run: RunResults, index: int, share: Share) -> str:
+def _alarms_of(run: RunResults, index: int, share: Proportion) -> str:
     return f"{run.class_name(index)} ({share.part:,} of {share.whole:,}, {share.rate:.1%})"

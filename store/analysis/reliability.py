@@ -14,9 +14,9 @@ from store.errors import UserError
 from store.records import ID, NO_LABEL, Series
 from store.stats.decisions import (
     Classes,
+    Proportion,
     RiskCoverage,
     Selective,
-    Share,
     accuracy_among,
     flagged_share,
 )
@@ -136,10 +136,10 @@ class Step(NamedTuple):
 
     severity: int
     dataset: str
-    flagged: Share
-    right: Share | None
+    flagged: Proportion
+    right: Proportion | None
     """Accuracy on the labelled images. None without labels."""
-    right_if_accepted: Share | None
+    right_if_accepted: Proportion | None
 
 
 def require_corruptions(run: RunResults) -> None:

@@ -17,7 +17,7 @@ from store.analysis.unlabelled import saved_threshold
 from store.db.confinement import literal
 from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
-from store.stats.decisions import Share, shares_by_class, threshold_accepting
+from store.stats.decisions import Proportion, shares_by_class, threshold_accepting
 from store.stats.groups import effective_size
 from store.stats.metrics import Sorted
 from store.stats.numbers import MISSING, MISSING_NUMBER, plain_numbers
@@ -81,10 +81,10 @@ class Slice(NamedTuple):
     dataset: str
     role: Role
     value: str
-    flagged: Share
+    flagged: Proportion
     auroc: tuple[float, float | None, float | None] | None
     """(value, low, high). For a slice of `id`, the mean over the OOD datasets."""
-    wrong: Share | None
+    wrong: Proportion | None
 
 
 @dataclass(frozen=True)
@@ -233,10 +233,10 @@ def _slices(
 
     groups = run.groups(dataset)
 
-    def shares(hits: NDArray[np.bool_], among: NDArray[np.bool_]) -> dict[int, Share]:
+    def shares(hits: NDArray[np.bool_], among: NDArray[np.bool_]) -> dict[int, Proportion]:
         return shares_by_class(hits[among], grouping.of_sample[among], groups[among])
 
-    wrong: dict[int, Share] = {}
+    wrong: dict[int, Proportion] = {}
     labels = None if role == "ood" else run.classes(dataset)
     if labels is not None and (seen := run.predictions(series.member, dataset)) is not None:
         wrong = shares(labels != seen, counts & (labels != NO_LABEL))

@@ -12,7 +12,7 @@ from store.db.array_files import neighbours_path, read_neighbours
 from store.db.files import DamagedFileError
 from store.errors import UserError
 from store.records import NO_LABEL, Series
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 from store.stats.promise import Promise
 from store.wording import SOURCE, command
 
@@ -59,7 +59,7 @@ class BatchAlarms(NamedTuple):
     """The alarms on one unlabelled dataset, and how many were expected."""
 
     dataset: str
-    flagged: Share
+    flagged: Proportion
     expected: float
     """The most false alarms to expect, if all of it were ID."""
     p_value: float
@@ -71,7 +71,7 @@ def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms
     alpha, found = threshold.promise.false_alarm, []
     for name in unlabelled_sets(stored.run):
         judged, groups = verdicts(stored, threshold, name), stored.run.groups(name)
-        alarms = Share.of(judged.flagged, groups)
+        alarms = Proportion.of(judged.flagged, groups)
         p_value = alarm_p_value(threshold, judged.scores, groups)
         found.append(BatchAlarms(name, alarms, alpha * alarms.whole, p_value))
     return found

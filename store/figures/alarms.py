@@ -23,12 +23,12 @@ from store.figures.chart import (
     percent_axis,
 )
 from store.records import Series
-from store.stats.decisions import Share
+from store.stats.decisions import Proportion
 
 _MOST_SLICES = 24
 
 
-_SHARES: dict[str, Callable[[Step], Share | None]] = {
+_SHARES: dict[str, Callable[[Step], Proportion | None]] = {
     "Accuracy": lambda step: step.right,
     "False alarms": lambda step: step.flagged,
     "Accuracy on the accepted": lambda step: step.right_if_accepted,
@@ -139,7 +139,7 @@ def severity_curves(
     )
 
 
-def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
+def _whiskers(shares: Sequence[Proportion], colour: str) -> Spec:
     return {
         "array": [each.interval[1] - each.rate for each in shares],
         "arrayminus": [each.rate - each.interval[0] for each in shares],
@@ -148,11 +148,11 @@ def _whiskers(shares: Sequence[Share], colour: str) -> Spec:
     }
 
 
-def _rate(share: Share | None) -> float | None:
+def _rate(share: Proportion | None) -> float | None:
     return share.rate if share else None
 
 
-def _line(name: str, points: Mapping[int, Share]) -> Spec:
+def _line(name: str, points: Mapping[int, Proportion]) -> Spec:
     title, place = CORRUPTIONS[name], list(CORRUPTIONS).index(name)
     return {
         "type": "scatter",

@@ -24,7 +24,7 @@ EXCESS_LEVEL = 0.01
 """Significance level of the test for more alarms than the guarantee allows."""
 
 
-class Share(NamedTuple):
+class Proportion(NamedTuple):
     """A proportion: `part` out of `whole` samples, where `whole` is at least 1."""
 
     part: int
@@ -33,7 +33,7 @@ class Share(NamedTuple):
     """Effective sample size for the interval. None means `whole`."""
 
     @classmethod
-    def of(cls, hits: NDArray[np.bool_], groups: Groups) -> "Share":
+    def of(cls, hits: NDArray[np.bool_], groups: Groups) -> "Proportion":
         """Count the true values in `hits`. Each group counts once in the interval."""
         size = effective_size(groups)
         return cls(int(np.count_nonzero(hits)), len(hits), None if size == len(hits) else size)
@@ -65,20 +65,20 @@ def threshold_flagging(ood: Values, percent: float) -> float:
     return float(np.partition(ood, -count)[-count])
 
 
-def flagged_share(values: Values, threshold: float | Values, groups: Groups) -> Share:
+def flagged_share(values: Values, threshold: float | Values, groups: Groups) -> Proportion:
     """Return the share of samples flagged. `threshold` is a scalar or one value per sample."""
-    return Share.of(values >= threshold, groups)
+    return Proportion.of(values >= threshold, groups)
 
 
-def pooled_share(shares: Iterable[Share]) -> Share | None:
+def pooled_share(shares: Iterable[Proportion]) -> Proportion | None:
     """Pool several shares, weighting each by its size. None if there are none."""
     found = list(shares)
-    return Share(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
+    return Proportion(sum(s.part for s in found), sum(s.whole for s in found)) if found else None
 
 
 def shares_by_class(
     hits: NDArray[np.bool_], classes: NDArray[Any], groups: Groups
-) -> dict[int, Share]:
+) -> dict[int, Proportion]:
     """Return the share of true values in each class, in class order."""
     found, inverse, totals = np.unique(classes, return_inverse=True, return_counts=True)
     parts, sizes = (
@@ -87,14 +87,14 @@ def shares_by_class(
     )
     columns = (each.tolist() for each in (found, parts, totals, sizes))
     return {
-        name: Share(part, whole, None if size == whole else size)
+        name: Proportion(part, whole, None if size == whole else size)
         for name, part, whole, size in zip(*columns, strict=True)
     }
 
 
 def flagged_by_class(
     values: Values, classes: Classes, threshold: float | Values, groups: Groups
-) -> dict[int, Share]:
+) -> dict[int, Proportion]:
     """Return each class's flagged share, highest first. `NO_LABEL` counts as a class."""
     shares = shares_by_class(values >= threshold, classes, groups)
     return dict(sorted(shares.items(), key=lambda item: -item[1].rate))
@@ -102,10 +102,12 @@ def flagged_by_class(
 
 def accuracy_among(
     classes: Classes, predictions: Classes, among: NDArray[np.bool_], groups: Groups
-) -> Share | None:
+) -> Proportion | None:
     """Return the accuracy on the labelled samples in the mask `among`, or None if empty."""
     counted = among & (classes != NO_LABEL)
-    return Share.of((classes == predictions)[counted], groups[counted]) if counted.any() else None
+    return (
+        Proportion.of((classes == predictions)[counted], groups[counted]) if counted.any() else None
+    )
 
 
 def precision(recall: float, false_alarm: float, prevalence: float) -> float | None:
@@ -136,11 +138,11 @@ class Selective:
         known = classes != NO_LABEL
         return cls(Sorted(values[known]), np.sort(values[known & (classes != predictions)]))
 
-    def right(self, threshold: float = math.inf) -> Share | None:
+    def right(self, threshold: float = math.inf) -> Proportion | None:
         """Return the accuracy on the accepted samples, or None if none is accepted."""
         accepted = int(self.every.values.searchsorted(threshold))
         wrong = int(self.wrong.searchsorted(threshold))
-        return Share(accepted - wrong, accepted) if accepted else None
+        return Proportion(accepted - wrong, accepted) if accepted else None
 
     def curve(self, ood: Sorted | None = None, prevalence: float = 0.0) -> RiskCoverage:
         """Return the risk-coverage curve, thinned for plotting."""

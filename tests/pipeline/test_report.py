@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from pipeline import Project, UserError
-from pipeline.reports.tables import Grid, Number, grid_lines
+from pipeline.reports.tables import Number, ReportTable, table_lines
 from tests.samples import ENVIRONMENT
 from tests.synthetic import add_run
 
@@ -159,8 +159,10 @@ def test_a_report_refuses_what_it_cannot_give(tmp_path):
 
 
 def test_a_wide_table_goes_on_below_with_nothing_cut_off():
-    grid = Grid("", ["Score", *"abcdef"], [["名前", *(Number(f"{n}.00000") for n in range(6))]])
-    lines = list(grid_lines(grid, 30))
+    table = ReportTable(
+        "", ["Score", *"abcdef"], [["名前", *(Number(f"{n}.00000") for n in range(6))]]
+    )
+    lines = list(table_lines(table, 30))
     assert max(map(len, lines)) <= 30
     assert re.findall(r"\d\.00000", "".join(lines)) == [f"{n}.00000" for n in range(6)]
     assert sum(line.startswith("名前") for line in lines) == 3

@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn import metrics
 
 from store.stats import decisions
-from store.stats.decisions import Selective, Share
+from store.stats.decisions import Proportion, Selective
 from store.stats.metrics import Sorted
 
 RNG = np.random.default_rng(0)
@@ -29,19 +29,19 @@ def test_a_share_is_not_rounded_up_by_floating_point():
     assert (values >= decisions.threshold_flagging(values, 0)).sum() == 0
 
 
-@pytest.mark.parametrize("share", [Share(0, 9), Share(9, 9), Share(50, 1000)])
+@pytest.mark.parametrize("share", [Proportion(0, 9), Proportion(9, 9), Proportion(50, 1000)])
 def test_the_interval_is_wilsons(share):
     expected = stats.binomtest(share.part, share.whole).proportion_ci(method="wilson")
     assert share.interval == pytest.approx(expected)
     hits = np.arange(share.whole) < share.part
-    copies = Share.of(hits.repeat(7), np.arange(share.whole).repeat(7))
+    copies = Proportion.of(hits.repeat(7), np.arange(share.whole).repeat(7))
     assert copies.interval == pytest.approx(expected)
 
 
 def test_counts_by_class():
     found = decisions.flagged_by_class(IDS, CLASSES, 0.5, np.arange(len(IDS)))
     parts = {c: IDS[c == CLASSES] for c in range(-1, 4)}
-    assert found == {c: Share((part >= 0.5).sum(), len(part)) for c, part in parts.items()}
+    assert found == {c: Proportion((part >= 0.5).sum(), len(part)) for c, part in parts.items()}
 
 
 def test_precision_is_that_of_a_reweighted_sample():
