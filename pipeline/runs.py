@@ -140,9 +140,7 @@ def _in_use(files: Files, run: str) -> set[str]:
         datasets = store.datasets(run)
     paths = [member.weights for member in record.members]
     paths += [member.network.get("shared") for member in record.members]
-    paths += [each.folder for each in datasets] + [
-        fit.folder if (fit := record.fitting.fit) else None
-    ]
+    paths += [each.folder for each in datasets] + [each.data.folder for each in record.fit_sets]
     paths += [Path(each.subsets).parent.as_posix() for each in datasets if each.subsets]
     return {path for path in paths if path}
 

@@ -19,6 +19,10 @@ Role = run_config.Role
 Level = Literal["member", "average", "ensemble"]
 ID = "id"
 CALIBRATION = "calibration"
+TRAINING, OUTLIERS, REVIEWED, TUNING = "training", "outliers", "reviewed", "tuning"
+"""The roles of the sets that a run learns from. OUTLIERS train it, and REVIEWED ones fit scores."""
+UsedFor = Literal["weights", "parent", "scores"]
+FIT_DATA = "the fit data"
 NO_LABEL = -1
 CLASS = "class"
 """The slice key that splits results by class."""
@@ -63,6 +67,29 @@ class Member:
         return bool(self.network) and not self.network.get("imported")
 
 
+class FitSet(NamedTuple):
+    """Images that a run's scores are fitted on, and whose outputs it therefore keeps."""
+
+    title: str
+    role: str
+    option: str
+    """The argument of `score` that gives them."""
+    data: FitData
+
+
+class SeenSet(NamedTuple):
+    """A set of images that a run has learned from."""
+
+    title: str
+    role: str
+    fingerprint: str
+    used_for: UsedFor
+    """Whether it trained the run's weights or a parent's, or fitted or tuned its scores."""
+    source: str | None
+    checked: bool
+    """Whether the run's datasets have been compared with it."""
+
+
 @dataclass(frozen=True)
 class RunRecord:
     """A run: a named ensemble with its training and scoring settings."""
@@ -89,6 +116,17 @@ class RunRecord:
     def active_fit(self) -> FitData | None:
         """The fit data, unless the user has turned its use off."""
         return self.fitting.fit if self.scoring.use_fit else None
+
+    @property
+    def fit_sets(self) -> list[FitSet]:
+        """The fit data and the reviewed images. Repair, clean-up and leak checks cover them all."""
+        fitting = self.fitting
+        kinds = [
+            (FIT_DATA, TRAINING, "fit", [fitting.fit] if fitting.fit else []),
+            ("the reviewed outliers", REVIEWED, "outliers", fitting.outliers),
+            ("the reviewed inliers", TRAINING, "inliers", fitting.inliers),
+        ]
+        return [FitSet(title, role, option, e) for title, role, option, sets in kinds for e in sets]
 
     def with_fit(self, fit: FitData | None) -> "RunRecord":
         return replace(self, fitting=replace(self.fitting, fit=fit))

@@ -64,16 +64,6 @@ class InputHashes:
     init: str | None
 
 
-@dataclass(frozen=True)
-class Ancestor:
-    """A set of images that a run's weights learned from in another run."""
-
-    run: str
-    setting: str
-    """`data`, `outliers` or `fit`."""
-    fingerprint: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunFindings:
     """What was found while a run was made."""
@@ -87,7 +77,6 @@ class RunFindings:
     inputs: InputHashes | None = None
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """The fingerprint of each of `RunSettings.sources`."""
-    ancestors: tuple[Ancestor, ...] = ()
     samples: int | None = None
     skipped: tuple[str, ...] = ()
     """The unreadable training files."""

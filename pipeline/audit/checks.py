@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from pipeline.audit.results import EXAMPLES, CheckResult, Status
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.formats.generated import GENERATED
-from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import IN_MEMORY, hid_originals
 from pipeline.data.source import Source
 from pipeline.data.spec import BUILT_IN, parse_source
@@ -23,21 +22,12 @@ from pipeline.progress import Progress
 from pipeline.scoring import overlap
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.training_images import (
-    OUTLIERS,
-    TRAINING,
-    TUNING,
-    Digests,
-    ImageSet,
-    as_recorded,
-    decode_digests,
-    training_sets,
-)
+from pipeline.scoring.seen_images import ImageSet, seen_sets
 from store.analysis.samples import original_sizes
 from store.db.files import array_key, is_intact
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
-from store.records import ID, NO_LABEL, Dataset, Metrics, RunRecord
+from store.records import ID, NO_LABEL, OUTLIERS, TRAINING, TUNING, Dataset, Metrics, RunRecord
 from store.stats.groups import Groups, first_samples
 from store.stats.metrics import Sorted, detection_metrics
 from store.wording import SOURCE, command
@@ -72,9 +62,9 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
     datasets = [each for each in store.datasets(name) if not each.corruption]
     reopened = _Sources(run, open_sources, progress)
     stored = [_dataset_set(store, run, dataset) for dataset in datasets]
-    learned = list(_training_sets(store, run, reopened))
-    results = list(_shared_images([*stored, *learned]))
-    for images in [*stored, *learned]:
+    seen = list(_seen_sets(store, run, reopened))
+    results = list(_shared_images([*stored, *seen]))
+    for images in [*stored, *seen]:
         results += _duplicates(images, run.class_names)
         if images.is_stored or images.source:
             results += _source_changes(images, reopened)
@@ -84,22 +74,16 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
         results.append(_skipped_files(images.title, skipped) if images.source else unknown)
     if run.findings.fingerprints:
         results.append(_skipped_files("training", run.findings.skipped))
-    if not learned:
+    if not seen:
         detail = "The run doesn't know what it was trained on."
         if run.has_networks:
             line = command("score", name, id=None if datasets else SOURCE, fit=SOURCE)
             detail += f" Give it with `{line}`."
         results.append(CheckResult(SHARED, Status.UNCHECKED, "training data", detail))
     if not datasets:
-        of_datasets = (
-            SHARED,
-            DUPLICATES,
-            SKIPPED,
-            UNREADABLE,
-        )
         results += [
             CheckResult(check, Status.UNCHECKED, "datasets", "The run has scored nothing yet.")
-            for check in (*of_datasets, CHANGED)
+            for check in (SHARED, DUPLICATES, SKIPPED, UNREADABLE, CHANGED)
         ]
     results += _identical_members(store, run, datasets)
     results += _size_gaps(store, name, datasets)
@@ -113,10 +97,7 @@ def audit_run(store: Store, name: str, open_sources: bool, progress: Progress) -
 
 @dataclass(frozen=True)
 class _AuditedSet(ImageSet):
-    """An `ImageSet` with the extra facts that an audit needs."""
-
-    source: str | None = None
-    """Its SOURCE string. None for imported results."""
+    """An `ImageSet` with what an audit needs. Its `source` is None unless that is checked."""
 
     why_unknown: str = ""
     """The reason why its image hashes are unavailable, if they are."""
@@ -163,10 +144,6 @@ class _Sources:
         except UserError:
             return None
 
-    def digests(self, source: Source) -> Digests:
-        preprocess = Preprocess.model_validate(self.run.members[0].network["preprocess"])
-        return decode_digests(source, preprocess, self._progress)
-
 
 def _dataset_set(store: Store, run: RunRecord, dataset: Dataset) -> _AuditedSet:
     """Describe one of the run's datasets."""
@@ -179,7 +156,7 @@ def _dataset_set(store: Store, run: RunRecord, dataset: Dataset) -> _AuditedSet:
         digests if len(digests) else None,
         list(store.sources(run.run, name)),
         planned.sampling.names or (),
-        _if_intact(planned.outputs(store.files, run)) if run.has_networks else None,
+        outputs=_if_intact(planned.outputs(store.files, run)) if run.has_networks else None,
         source=dataset.source if run.has_networks else None,
         why_unknown=IMPORTED,
         labels=planned.labels,
@@ -193,53 +170,29 @@ def _if_intact(outputs: Outputs | None) -> Outputs | None:
     return outputs if intact else None
 
 
-def _training_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[_AuditedSet]:
+def _seen_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[_AuditedSet]:
     """Yield the training data, fit data and outliers of the run and of its ancestors."""
-    known = run.findings.fingerprints
-    texts = {known[name]: source for name, source in run.settings.sources.items()}
-    if fit := run.fitting.fit:
-        texts.setdefault(fit.fingerprint, fit.source)
-    for each in training_sets(store.files, run):
+    for each in seen_sets(store, run) if run.has_networks else ():
         # Tuning sets are skipped, since each is part of a dataset that is audited already.
-        if each.role == TUNING or not run.has_networks:
+        if each.role == TUNING:
             continue
-        outputs, each = _if_intact(each.outputs), as_recorded(store, run.run, each)
+        outputs = _if_intact(each.outputs)
         images = _AuditedSet(
-            each.title.removeprefix("the ").replace("outliers", "training outliers", 1),
+            each.title.replace("the outliers", "training outliers").removeprefix("the "),
             each.role,
             each.fingerprint,
             outputs.digests() if each.digests is None and outputs else each.digests,
             each.names,
             each.group_names,
-            outputs,
-            source=texts.get(each.fingerprint),
-            why_unknown="Its digests are not stored.",
+            each.source if each.used_for != "parent" or each.outputs else None,
+            outputs=outputs,
+            why_unknown=f"Its digests are not stored. `{command('score', run.run)}` computes them.",
         )
-        yield from _with_source_data(images, sources) if images.source else [images]
-
-
-def _with_source_data(images: _AuditedSet, sources: _Sources) -> Sequence[_AuditedSet]:
-    """Complete a set from its source. A source that has changed is added as a second set."""
-    assert images.source is not None
-    source = sources.open(images.source)
-    if isinstance(source, str):
-        return [replace(images, why_unknown=f"Its digests are not stored. {source}")]
-    same = source.fingerprint == images.fingerprint
-    if not same and images.digests is not None:
-        return [images]
-    now = replace(
-        images,
-        digests=sources.digests(source) if images.digests is None else images.digests,
-        labels=sources.labels(source) if images.role == TRAINING else None,
-        names=list(map(source.origin, range(len(source)))),
-        outputs=images.outputs if same else None,
-    )
-    if same:
-        return [now]
-    return [
-        replace(images, why_unknown="Its digests are not stored, and its source has changed."),
-        replace(now, title=f"{images.title} as now", fingerprint=source.fingerprint, source=None),
-    ]
+        source = sources.open(images.source) if images.source else None
+        if isinstance(source, Source) and source.fingerprint == each.fingerprint:
+            labels = sources.labels(source) if each.role == TRAINING else None
+            images = replace(images, names=each.with_names(source).names, labels=labels)
+        yield images
 
 
 # Leaks and duplicates
@@ -250,7 +203,7 @@ def _shared_images(image_sets: Sequence[_AuditedSet]) -> Iterator[CheckResult]:
     compared: dict[str, None] = {}
     found = False
     for one, other in combinations(image_sets, 2):
-        # Overlap is expected between fit and training data, and between versions of a source.
+        # Overlap is expected between fit and training data, and with a parent's.
         if one.role == other.role and one.role in (TRAINING, OUTLIERS):
             continue
         both = f"{one.title} and {other.title}"

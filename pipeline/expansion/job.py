@@ -25,15 +25,15 @@ from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fi
 from pipeline.scoring.outputs import FEATURES, Outputs, with_repair_hint
 from pipeline.scoring.plan import OpenFitData, OpenSources, open_fit_data
 from pipeline.scoring.requests import ScoreJob
-from pipeline.scoring.training_images import inherit_images, save_digests
+from pipeline.scoring.seen_images import ImageSet, distinct, inherited_sets, record_seen
 from pipeline.versions import versions
 from store.db import thumbnails
 from store.db.array_files import save_array
 from store.db.files import DamagedFileError, Files, delete, key
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, UserError, listed
-from store.records import Member, RunRecord
-from store.run_config import Ancestor, FitData, Fitting, RunFindings, RunSettings, ScoringSettings
+from store.records import FIT_DATA, TRAINING, Member, RunRecord
+from store.run_config import FitData, Fitting, RunFindings, RunSettings, ScoringSettings
 from store.wording import SOURCE, command, option
 
 
@@ -128,7 +128,7 @@ class _Expansion:
 
     def run(self) -> None:
         job, files, parent, maker = self._job, self._files, self._parent, self._maker
-        ancestors = inherit_images(files, parent.run, job.new)
+        seen = inherited_sets(files, parent.run)
         base = save_member(files, job.new, parent.architecture, maker.spec, parent.weights)
         base = replace(
             base,
@@ -143,15 +143,17 @@ class _Expansion:
         if not numbers:
             self._progress.note(f"The run {job.new!r} has its {self._count} members.")
             return
-        findings = self._findings(ancestors)
+        findings = self._findings()
         if isinstance(maker, LaplaceMembers):
-            findings = self._fit_posterior(maker, base, findings)
+            precision, fitted_on = self._fit_posterior(maker, base)
+            findings = replace(findings, prior_precision=precision)
+            seen = distinct([*seen, fitted_on])
         members = self._make_members(base, numbers)
         if isinstance(maker, DropoutOrViewMembers) and self._fit_source and not self._continued:
             _save_fit_files(files, self._fit_source, parent)
             if self._fit_source.opened:
                 self._forward(self._fit_source, members)
-        self._publish(members, findings)
+        self._publish(members, findings, seen)
         maker.report(self._progress)
         if reason := base.network.get("unstored"):
             self._progress.warn(
@@ -160,14 +162,13 @@ class _Expansion:
                 StoreWarning,
             )
 
-    def _findings(self, ancestors: tuple[Ancestor, ...]) -> RunFindings:
+    def _findings(self) -> RunFindings:
         """Return the new run's findings, with the parent's about its training images."""
         theirs = self._parent.run.findings
         return RunFindings(
             versions=versions(),
             named_classes=theirs.named_classes,
             fingerprints=theirs.fingerprints,
-            ancestors=ancestors,
             skipped=theirs.skipped,
         )
 
@@ -181,24 +182,22 @@ class _Expansion:
         target = Pass("the fit data", fit_source.opened.source, self._outputs(fit_source), False)
         forward(self._files, run, [target], job.compute, ProcessGroup(), self._progress)
 
-    def _fit_posterior(
-        self, maker: LaplaceMembers, base: Member, findings: RunFindings
-    ) -> RunFindings:
-        """Fit the Laplace posterior, storing the features where scoring will reuse them."""
-        files, new, fit_source = self._files, self._job.new, self._fit_source
+    def _fit_posterior(self, maker: LaplaceMembers, base: Member) -> tuple[float, ImageSet]:
+        """Fit the Laplace posterior, and return its prior precision and the images that it used.
+
+        Their features are stored where scoring will reuse them.
+        """
+        files, fit_source = self._files, self._fit_source
         assert fit_source is not None
-        outputs, fingerprint = self._outputs(fit_source), fit_source.record.fingerprint
+        outputs, fit = self._outputs(fit_source), fit_source.record
         _save_fit_files(files, fit_source, self._parent, base)
         if fit_source.opened:
             self._forward(fit_source, [base])
             delete(outputs.member_folder(base))
         try:
-            ancestors = findings.ancestors
             # These now count as training images, even if the run later gets other fit data.
-            if all(each.fingerprint != fingerprint for each in ancestors):
-                save_digests(files, new, fingerprint, outputs.digests())
-                ancestors += (Ancestor(new, "fit", fingerprint),)
-            return replace(findings, ancestors=ancestors, prior_precision=maker.fit(outputs, base))
+            images = ImageSet(FIT_DATA, TRAINING, fit.fingerprint, outputs.digests())
+            return maker.fit(outputs, base), replace(images, source=fit.source, used_for="weights")
         except DamagedFileError as error:
             delete(error.path)
             raise DamagedFileError(error.path, "Repeat the command, which rebuilds it.") from error
@@ -220,7 +219,7 @@ class _Expansion:
                 task.advance()
         return members
 
-    def _publish(self, members: list[Member], findings: RunFindings) -> None:
+    def _publish(self, members: list[Member], findings: RunFindings, seen: list[ImageSet]) -> None:
         job, fit_source = self._job, self._fit_source
         if self._continued:
             run = replace(self._continued, members=members)
@@ -247,6 +246,8 @@ class _Expansion:
                 if self._stored and job.overwrite:
                     writer.remove_run(job.new)
                 writer.put_run(run)
+                if not self._continued:
+                    record_seen(writer, job.new, seen)
 
 
 def _choose_fit_source(

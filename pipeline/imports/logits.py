@@ -35,13 +35,13 @@ from pipeline.scoring.overlap import check_overlap, imported_sampling
 from pipeline.scoring.plan import report_unlabelled
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import Repair, with_repair
-from pipeline.scoring.training_images import TRAINING, Digests, ImageSet, training_sets
+from pipeline.scoring.seen_images import Digests, ImageSet, scoring_sets
 from pipeline.versions import versions
 from store.db.array_files import save_array
 from store.db.files import SHARD, DamagedFileError, Files, array_key, is_intact, key
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, listed
-from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Member, RunRecord
+from store.records import CALIBRATION, ID, NO_LABEL, TRAINING, Dataset, Member, RunRecord
 from store.run_config import FitData, RunFindings
 from store.wording import FILE, NAME, command, option
 
@@ -104,7 +104,7 @@ def import_logits(job: LogitImport, files: Files, progress: Progress) -> list[st
         run = _with_fit(job, files, _with_head(run, given.heads), given.fit, progress)
         datasets = _datasets(job, files, run, stored, new, progress)
         _check_heads(files, run, given, datasets)
-        check_overlap(name, datasets, training_sets(files, run), imported=True)
+        check_overlap(name, datasets, scoring_sets(files, run), imported=True)
         # Probabilities saturate, so different images can have equal rows.
         if _feature_width(run) or not run.scoring.from_probabilities:
             datasets = _with_sampling(files, run, given, datasets)

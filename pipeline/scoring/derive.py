@@ -43,7 +43,6 @@ from store.db.evaluation import (
     rounding_path,
 )
 from store.db.files import (
-    DamagedFileError,
     Files,
     array_key,
     delete,
@@ -145,14 +144,10 @@ class Derivation:
         columns = ColumnFile(path, self.outputs.samples)
         return dict(zip(columns.names, columns.unverified, strict=True))
 
-    def has_subsets(self) -> bool:
-        """Return whether the member-subset files, which are kept after publishing, are intact."""
-        try:
-            columns = SubsetScores(self.subsets, self.outputs.samples).columns
-            columns.verify()
-        except DamagedFileError:
-            return False
-        return not columns.has_checksums or is_intact(read_rounding, self.subsets)
+    def verify_subsets(self) -> None:
+        """Verify the files that are kept after publishing."""
+        SubsetScores(self.subsets, self.outputs.samples).columns.verify()
+        read_rounding(self.subsets)
 
     def discard_damaged(self, members: Sequence[Member]) -> None:
         """Delete incomplete or damaged files that an interrupted job left behind."""
@@ -169,7 +164,7 @@ class Derivation:
         for columns, notes in (steps | {joint: self.scratch / "classification.json"}).items():
             if not is_intact(verify, columns, notes):
                 delete(columns)
-        if joint.exists() and not self.has_subsets():
+        if joint.exists() and not is_intact(self.verify_subsets):
             delete(joint)
 
     def has_member(self, member: Member) -> bool:

@@ -37,18 +37,13 @@ from pipeline.scoring.plan import ScoringPlan, nothing_to_score, plan_scoring
 from pipeline.scoring.publish import derive_results, publish_results
 from pipeline.scoring.repair import Repair, with_repair
 from pipeline.scoring.requests import Changes, ScoreJob, check_requests
-from pipeline.scoring.training_images import (
-    TRAINING,
-    ImageSet,
-    as_recorded,
-    completed_training_sets,
-    training_sets,
-)
+from pipeline.scoring.seen_images import ImageSet, completed_sets, seen_sets
 from store.db.array_files import save_array
 from store.db.files import Files, atomic_write
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, UserError, listed
-from store.records import CALIBRATION, ID, Dataset, RunRecord, now
+from store.records import ID, Dataset, RunRecord, now
+from store.run_config import FitData
 from store.wording import FILE, RUN, SOURCE, command, option
 
 _SUSPICIOUS_ERROR_RATE = 0.5
@@ -72,11 +67,10 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
     with ranks.lock_run(files, job.run, progress):
         plan = plan_scoring(job, files, progress)
         _check_same_on_all_ranks(plan, ranks)
-        check_overlap(job.run, plan.datasets, training_sets(files, plan.run))
+        with Store.open(files.database) as store:
+            check_overlap(job.run, plan.datasets, seen_sets(store, plan.run))
         repair = Repair(files, plan.run, plan.datasets, progress, job.compute, plan.opened)
-        repair.lost, training_lost = ranks.broadcast(lambda: _repair_files(job, plan, repair))
-        if training_lost and _has_new_id_images(plan, files):
-            repair.raise_lost()
+        repair.lost = ranks.broadcast(lambda: _repair_files(job, plan, repair))
 
         def work() -> list[str]:
             return _execute(plan, files, job.compute, ranks, progress)
@@ -103,8 +97,8 @@ def _execute(
     seconds = forward(files, plan.run, _passes(plan, files), compute, ranks, progress)
 
     # Groups and overlap need the digests and features that the forward pass has just stored.
-    learned: list[ImageSet] = []  # filled only on the main rank, which publishes
-    found = ranks.broadcast(lambda: _check_decoded(plan, files, learned))
+    seen: list[ImageSet] = []  # filled only on the main rank, which publishes
+    found = ranks.broadcast(lambda: _check_decoded(plan, files, seen, progress))
     datasets = [replace(each, **found[each.name]._asdict()) for each in plan.datasets]
 
     perturb(files, plan.run, plan.datasets, plan.opened, compute, ranks, progress)
@@ -116,7 +110,7 @@ def _execute(
     ]
     run = replace(plan.run, members=members)
     results = derive_results(files, run, datasets, ranks, progress, device=compute.device)
-    return publish_results(files, results, ranks, progress, learned)
+    return publish_results(files, results, ranks, progress, seen)
 
 
 def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
@@ -133,10 +127,12 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
     return passes
 
 
-def _check_decoded(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> dict[str, Findings]:
+def _check_decoded(
+    plan: ScoringPlan, files: Files, seen: list[ImageSet], progress: Progress
+) -> dict[str, Findings]:
     """Check the class order, and find each dataset's groups and overlap with other sets.
 
-    The run's training sets are appended to `learned`.
+    If the sets that the run has learned from have changed, they are appended to `seen`.
     """
     for dataset in plan.datasets:
         if dataset.name in plan.sources and dataset.labels is not None:
@@ -145,8 +141,10 @@ def _check_decoded(plan: ScoringPlan, files: Files, learned: list[ImageSet]) -> 
         outputs = fit_outputs(files, plan.fit.record, plan.run.scoring.precision)
         _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
-        learned += completed_training_sets(store, plan.run, [plan.fit.source] if plan.fit else [])
-        return find_sampling(store, plan.run, plan.datasets, plan.sources, learned)
+        sets = completed_sets(store, plan.run, [plan.fit.source] if plan.fit else [], progress)
+        if any(each.is_new for each in sets) or len(sets) != len(store.seen_sets(plan.run.run)):
+            seen += [replace(each, is_new=False) for each in sets]
+        return find_sampling(store, plan.run, plan.datasets, plan.sources, sets)
 
 
 def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None:
@@ -210,7 +208,6 @@ def _repair_only(
     def check() -> tuple[list[str], bool]:
         repair.code_and_weights()
         repair.outputs()
-        repair.training_digests()
         return repair.lost, repair.rebuilt
 
     repair.lost, rebuilt = ranks.broadcast(check)
@@ -219,28 +216,14 @@ def _repair_only(
         raise nothing_to_score()
 
 
-def _repair_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> tuple[list[str], bool]:
-    """Repair the files that the job needs.
-
-    Returns the messages for what cannot be rebuilt, and whether that includes training digests.
-    """
+def _repair_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> list[str]:
+    """Repair the files that the job needs. Returns the messages for what cannot be rebuilt."""
     if job.is_bare:
         repair.code_and_weights()
         repair.outputs()
     else:
         repair.outputs(plan.sources, fit=plan.fit is not None)
-    lost = repair.training_digests()
-    return repair.lost, any(each.role == TRAINING for each in lost)
-
-
-def _has_new_id_images(plan: ScoringPlan, files: Files) -> bool:
-    """Return whether the job adds a new or changed `id` or `calibration` dataset."""
-    with Store.open(files.database) as store:
-        stored = {(each.dataset, each.fingerprint) for each in store.datasets(plan.run.run)}
-    return any(
-        each.role in (ID, CALIBRATION) and (each.name, each.fingerprint) not in stored
-        for each in plan.datasets
-    )
+    return repair.lost
 
 
 # Rescore
@@ -299,17 +282,16 @@ def _rescore(job: RescoreJob, files: Files, ranks: ProcessGroup, progress: Progr
         run = store.run(name)
         check_outputs(run, store.datasets(name))
         datasets = [stored_dataset(store, name, each) for each in store.datasets(name)]
-        learned = None
+        seen = []
         if target != name:
-            recorded = (as_recorded(store, name, each) for each in training_sets(files, run))
-            learned = [replace(each, is_new=True) for each in recorded]
+            seen = seen_sets(store, run)
             if (taken := find_run(files.database, target)) and not job.overwrite:
                 raise already_exists(files, taken, f"with the method {taken.method}")
             run = ranks.broadcast(partial(_copy_run, files, run, target))
             datasets = [_with_samples(store, name, dataset) for dataset in datasets]
     run = replace(run, scoring=job.changes.applied(files, run, progress))
     results = derive_results(files, run, datasets, ranks, progress, target != name, job.device)
-    return publish_results(files, results, ranks, progress, learned)
+    return publish_results(files, results, ranks, progress, seen)
 
 
 def _with_samples(store: Store, run: str, dataset: PlannedDataset) -> PlannedDataset:
@@ -335,8 +317,17 @@ def _copy_run(files: Files, run: RunRecord, name: str) -> RunRecord:
             network["shared"] = moved(shared)
         weights = member.weights and moved(member.weights)
         members.append(replace(member, weights=weights, network=network))
-    if fit := run.fitting.fit:
-        run = run.with_fit(replace(fit, folder=moved(fit.folder)))
+
+    def moved_set(images: FitData) -> FitData:
+        return replace(images, folder=moved(images.folder))
+
+    fitting = replace(
+        run.fitting,
+        fit=run.fitting.fit and moved_set(run.fitting.fit),
+        outliers=tuple(map(moved_set, run.fitting.outliers)),
+        inliers=tuple(map(moved_set, run.fitting.inliers)),
+    )
+    run = replace(run, fitting=fitting)
     return replace(run, run=name, members=members, experiment=None, arm=None, created_at=now())
 
 

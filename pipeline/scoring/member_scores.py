@@ -4,12 +4,9 @@ Those files are the fit data's outputs and labels, the member's head, the pertur
 cache of fitted state. A damaged cache file counts as missing.
 """
 
-import errno
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +17,15 @@ from torch import Tensor
 from pipeline.data.source import Indices
 from pipeline.device import CPU, float64_device
 from pipeline.models.members import member_head
-from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation, Score, Step
+from pipeline.scores.declaration import Fitted, Perturbation, Score, Step
 from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.outputs import Array, Outputs, backbone_key, by_backbone
+from pipeline.scoring.outputs import Array, Outputs, backbone_key
 from store.analysis.thresholds import CalibrationSplit
-from store.db.array_files import load_array
-from store.db.files import DamagedFileError, Files, array_key, atomic_write, key
+from store.db.array_files import load_array, load_arrays, save_arrays
+from store.db.files import DamagedFileError, Files, array_key, cached, key
 from store.display import NO_FIT_DATA
 from store.errors import UserError
 from store.records import NO_LABEL, Member, RunRecord
@@ -131,10 +128,7 @@ class MemberScorer(OutputScorer):
             return self._sibling.fit
         labels = self._fit_labels()
         path = self._fit_outputs.backbone_folder(self.member) / f"fit-{self._fit_key}.npz"
-        if (sums := _read_tensors(path)) is None:
-            sums = self._fit_statistics(labels)
-            if self._writes_cache:
-                _write_tensors(sums, path)
+        sums = self._cached(path, partial(self._fit_statistics, labels))
         return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
 
     def fit_without(self, rows: Array) -> Fit:
@@ -165,23 +159,20 @@ class MemberScorer(OutputScorer):
             else outputs.backbone_folder(self.member)
         )
         path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
-        if tensors := _read_tensors(path):
-            # Copy, since results can round differently on memory that torch did not align.
-            return step.state(**{n: each.to(self.device, copy=True) for n, each in tensors.items()})
-        state = super()._derive(step)
-        if self._writes_cache:
-            _write_tensors(state._asdict(), path)
-        return state
+        derive = super()._derive
+        tensors = self._cached(path, lambda: derive(step)._asdict())
+        # Copy, since results can round differently on memory that torch did not align.
+        return step.state(**{n: each.to(self.device, copy=True) for n, each in tensors.items()})
+
+    def _cached(self, path: Path, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        return cached(path, _read_tensors, compute, _write_tensors if self._writes_cache else None)
 
     def _check_reproducible(self, score: Score) -> None:
         """Raise if refitting a custom score, as every command does, gives different values."""
         values = self.batch(*self._first_fit_rows(16))(score)
         identity = key(self._fit_key, score.name, scoring_key(self._run))
         path = self._fit_outputs.member_folder(self.member) / f"custom-{identity}.npz"
-        if (kept := _read_tensors(path)) is None:
-            if self._writes_cache:
-                _write_tensors({"values": values}, path)
-            return
+        kept = self._cached(path, lambda: {"values": values})
         slack = 1e-4 * float(values.abs().nan_to_num(0, 0).max())
         if not torch.allclose(values, kept["values"], 0, slack, equal_nan=True):
             raise UserError(
@@ -241,25 +232,6 @@ def member_scorers(
         scorer = MemberScorer(files, run, member, firsts.get(backbone), only, device)
         firsts.setdefault(backbone, scorer)
         yield scorer
-
-
-def refit(files: Files, run: RunRecord) -> None:
-    """Recompute and cache any missing fitted state, by scoring two fit samples."""
-    run = replace(run, scoring=replace(run.scoring, custom={}))
-    for group in by_backbone(run.members):
-        for scorer in member_scorers(files, run, group):
-            fitted = [
-                score
-                for score in scorer.scores.values()
-                if "fit" in score.needs
-                and not (score.perturbations or scorer.why_unavailable(score))
-            ]
-            if not fitted:
-                continue
-            batch = scorer.batch(*scorer._first_fit_rows(2))
-            for score in fitted:
-                with suppress(InapplicableError):
-                    batch(score)
 
 
 def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
@@ -359,32 +331,12 @@ def state_key(step: Step, settings: ScoreSettings) -> str:
     )
 
 
-def damaged_state(fit_folder: Path) -> list[Path]:
-    """List the unreadable files of fitted state under a folder."""
-    return [path for path in fit_folder.glob("*/*.npz") if _read_tensors(path) is None]
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in load_arrays(path).items()}
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor] | None:
-    """Read an .npz file. Returns None if it is missing or fails its checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                return None
-        with np.load(path) as arrays:
-            return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
-    except Exception:  # a damaged archive can raise almost anything
-        return None
-
-
-def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write an .npz file, preserving memory layouts. Does nothing in a read-only store."""
-    arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-    try:
-        with atomic_write(path) as partial, partial.open("wb") as file:
-            np.savez(file, **arrays)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    save_arrays(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
 
 # Perturbation values

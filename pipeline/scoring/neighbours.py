@@ -4,7 +4,7 @@ Distances are between the first member's L2-normalised features.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from pipeline.scoring.outputs import FEATURES, Outputs, make_thumbnails
 from pipeline.scoring.plan import ScoringPlan
 from store.db import thumbnails
 from store.db.array_files import Neighbours, neighbours_path, read_neighbours, write_neighbours
-from store.db.files import SHARD, Files, is_intact
+from store.db.files import SHARD, Files, cached
 from store.errors import UserError
 from store.records import NO_LABEL, Member
 from store.run_config import FitData
@@ -39,21 +39,22 @@ def save_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None
         return
     member, training = run.members[0], fit_outputs(files, fit, run.scoring.precision)
     images = cache(lambda: plan.fit.source if plan.fit else _reopen_fit_data(fit, progress))
+
+    def search(outputs: Outputs) -> Neighbours:
+        rows, source = _nearest(outputs, training, member), images()
+        labels = read_fit_labels(files, fit) if fit.labels else np.full(fit.samples, NO_LABEL)
+        described = {
+            row: (source.origin(row) if source else f"fit image {row}", int(labels[row]))
+            for row in np.unique(rows).tolist()
+        }
+        return Neighbours(rows, described)
+
     for dataset in plan.datasets:
         outputs = dataset.outputs(files, run)
-        path = neighbours_path(outputs.folder, run)
-        if dataset.role != "unlabelled" or path is None:
-            continue
-        if not is_intact(read_neighbours, path, dataset.samples):
-            rows, source = _nearest(outputs, training, member), images()
-            labels = read_fit_labels(files, fit) if fit.labels else np.full(fit.samples, NO_LABEL)
-            described = {
-                row: (source.origin(row) if source else f"fit image {row}", int(labels[row]))
-                for row in np.unique(rows).tolist()
-            }
-            write_neighbours(path, Neighbours(rows, described))
-        shown = np.unique(read_neighbours(path, dataset.samples).rows)
-        _save_thumbnails(training, shown, member, images)
+        if dataset.role == "unlabelled" and (path := neighbours_path(outputs.folder, run)):
+            read = partial(read_neighbours, samples=dataset.samples)
+            found = cached(path, read, partial(search, outputs), write_neighbours)
+            _save_thumbnails(training, np.unique(found.rows), member, images)
 
 
 def _nearest(outputs: Outputs, training: Outputs, member: Member) -> Indices:

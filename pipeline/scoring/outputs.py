@@ -5,11 +5,12 @@ module does not import torch.
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,15 +22,23 @@ from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Source
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
-from store.db.files import SHARD, DamagedFileError, Files, key, shard_count
+from store.db.files import SHARD, DamagedFileError, Files, is_intact, key, shard_count
 from store.db.reader import Store
 from store.errors import UserError, counted, unknown
-from store.records import CALIBRATION, ID, Dataset, Member, RunRecord, given_as
+from store.records import CALIBRATION, ID, Dataset, FitSet, Member, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
 Array = NDArray[Any]
 LOGITS, FEATURES = "logits", "features"
 _THUMBNAIL_SIDE = 112
+
+
+class DamagedOutput(NamedTuple):
+    """A missing or damaged file of logits, features or thumbnails."""
+
+    path: Path
+    kind: str
+    needs_images: bool
 
 
 @dataclass(frozen=True)
@@ -98,10 +107,22 @@ class Outputs:
             self.members_to_run(members, n) or not self.has_thumbnails(n) for n in self.shards
         )
 
-    def write(self, member: Member, shard: int, logits: Array, features: Array | None) -> None:
-        """Store a shard of one member's logits, and of its features if it has any."""
-        arrays = {LOGITS: logits} if features is None else {LOGITS: logits, FEATURES: features}
-        self.write_pass(shard, [(member, name, array) for name, array in arrays.items()])
+    def damaged(self, run: RunRecord, published: int = 0) -> list[DamagedOutput]:
+        """Verify the files that exist, and all those of the first `published` members."""
+        reads: dict[DamagedOutput, Callable[[], object]] = {}
+        for shard in self.shards:
+            path = self.thumbnails_path(shard)
+            if run.has_networks and (published or path.exists()):
+                reads[DamagedOutput(path, "thumbnails", True)] = partial(
+                    self.read_thumbnails, shard
+                )
+            for member in run.members:
+                for name, path in self.paths(member, shard).items():
+                    if member.member <= published or path.exists():
+                        from_features = name == LOGITS and member.network.get("backbone")
+                        file = DamagedOutput(path, name, not (from_features and run.has_networks))
+                        reads[file] = partial(self.read, member, shard, name)
+        return [file for file, read in reads.items() if not is_intact(read)]
 
     def write_pass(self, shard: int, arrays: Sequence[tuple[Member, str, Array]]) -> None:
         """Store one shard of (member, output name, array) triples. Existing files are kept."""
@@ -136,15 +157,13 @@ class Outputs:
         return np.concatenate([self.read(member, shard, LOGITS).argmax(1) for shard in self.shards])
 
     def read_thumbnails(self, shard: int) -> Any:
+        """Read one shard's table of digests, original sizes, JPEGs and signatures."""
         return thumbnails.read_shard(self.folder, shard, self.samples)
 
-    def pictures(self) -> Iterator[Any]:
-        """Yield each shard's table of pixel digests and original image sizes."""
-        for shard in self.shards:
-            yield self.read_thumbnails(shard).select(["digest", "width", "height"])
-
     def digests(self) -> NDArray[np.uint64]:
-        return np.concatenate([table["digest"].to_numpy().copy() for table in self.pictures()])
+        """Return the hash of every image's pixels."""
+        tables = map(self.read_thumbnails, self.shards)
+        return np.concatenate([table["digest"].to_numpy().copy() for table in tables])
 
     @property
     def has_signatures(self) -> bool:
@@ -263,22 +282,27 @@ def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator
     try:
         yield
     except DamagedFileError as error:
-        if dataset and not run.has_networks:
-            remedy = f"Imported outputs cannot be rebuilt. {resupply_hint(run, dataset)}"
-            raise DamagedFileError(error.path, remedy) from error
-        if not run.has_networks and run.fitting.fit:
-            line = command("import_logits", run.run, fit=FILE)
-            raise DamagedFileError(
-                error.path, f"Import the fit data again with `{line}`."
-            ) from error
-        if again := _in_memory_hint(run, dataset, error.path):
-            raise DamagedFileError(error.path, f"Its images were in memory. {again}") from error
-        raise error.of_run(run.run) from error
+        fit_sets = (e for e in run.fit_sets if e.data.folder in error.path.as_posix())
+        if (images := dataset or next(fit_sets, None)) and not run.has_networks:
+            cause = "Imported outputs cannot be rebuilt."
+        elif images and _needs_images_from_memory(images, error.path):
+            cause = "Its images were in memory."
+        else:
+            raise error.of_run(run.run) from error
+        raise DamagedFileError(error.path, f"{cause} {resupply_hint(run, images)}") from error
 
 
-def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
-    """Return the commands that supply a dataset again or remove it, for an error message."""
+def resupply_hint(run: RunRecord, dataset: Dataset | FitSet) -> str:
+    """Return the commands that supply a set of images again or drop it, for an error message."""
     imported = not run.has_networks
+    if isinstance(dataset, FitSet):
+        if imported:
+            return f"Import them again with `{command('import_logits', run.run, fit=FILE)}`."
+        again = command("score", run.run, **{dataset.option: SOURCE})
+        return (
+            f"Give its images again with `{again}`, or do without the feature scores: "
+            f"`{command('score', run.run, no_fit=True)}`."
+        )
     where: str = SOURCE
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
@@ -295,15 +319,10 @@ def resupply_hint(run: RunRecord, dataset: Dataset) -> str:
     return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."
 
 
-def _in_memory_hint(run: RunRecord, dataset: Dataset | None, path: Path) -> str | None:
-    """Return the remedy for a file that needs images which were in memory, or else None."""
-    if not path.name.endswith(".features.npy") and not path.name.startswith("labels-"):
-        return None
-    if dataset:
-        return resupply_hint(run, dataset) if dataset.source.startswith(IN_MEMORY) else None
-    if (fit := run.fitting.fit) and fit.source.startswith(IN_MEMORY):
-        return f"Give them again with `{command('score', run.run, fit=SOURCE)}`."
-    return None
+def _needs_images_from_memory(images: Dataset | FitSet, path: Path) -> bool:
+    source = images.data.source if isinstance(images, FitSet) else images.source
+    needs_images = path.name.endswith(f".{FEATURES}.npy") or path.name.startswith("labels-")
+    return needs_images and source.startswith(IN_MEMORY)
 
 
 # Thumbnails

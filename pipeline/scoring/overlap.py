@@ -7,6 +7,7 @@ is also in a set with a conflicting role is left out of its dataset's statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,27 +16,19 @@ from numpy.typing import NDArray
 from pipeline.data import related
 from pipeline.data.source import Source
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.training_images import (
-    FIT_DATA,
-    OUTLIERS,
-    TRAINING,
-    TUNING,
-    ImageSet,
-    cached_signatures,
-    with_names,
-)
+from pipeline.scoring.seen_images import ImageSet, cached_signatures, unknown_images
 from store.db.reader import Store
-from store.errors import UserError
-from store.records import CALIBRATION, ID, RunRecord
+from store.errors import UserError, counted
+from store.records import CALIBRATION, FIT_DATA, ID, OUTLIERS, REVIEWED, TRAINING, TUNING, RunRecord
 from store.stats.groups import Groups, Sampling, renumbered
 from store.wording import command, option
 
-_LEARNED = (TRAINING, OUTLIERS, TUNING)
+_LEARNED = (TRAINING, OUTLIERS, REVIEWED, TUNING)
 _CONFLICTS = {
     CALIBRATION: _LEARNED,
     ID: (*_LEARNED, CALIBRATION, "ood"),
     "ood": (*_LEARNED, CALIBRATION, ID),
-    "shift": (TRAINING,),
+    "shift": (TRAINING, REVIEWED),
 }
 """For each role, the roles whose images are left out of it.
 
@@ -45,7 +38,8 @@ Calibration keeps an image that is also OOD, since that can only raise the thres
 _IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
 """Between these roles, edited copies and shared groups are leaks too.
 
-OOD sets are exempt, since they are often made by editing ID images.
+So they are between reviewed outliers and any dataset. Other pairs are exempt, since OOD and shift
+sets are often made by editing ID images.
 """
 
 _MAX_LEFT_OUT_SHARE = 0.5
@@ -63,13 +57,13 @@ class Findings(NamedTuple):
 def check_overlap(
     run: str,
     datasets: Sequence[PlannedDataset],
-    learned: Sequence[ImageSet],
+    seen: Sequence[ImageSet],
     imported: bool = False,
 ) -> None:
     """Raise if one set has two conflicting roles. It compares fingerprints, without decoding."""
     sets = [ImageSet(repr(each.name), each.role, each.fingerprint) for each in datasets]
     for dataset, one in zip(datasets, sets, strict=True):
-        for other in [*learned, *sets]:
+        for other in [*seen, *sets]:
             if other.role in _CONFLICTS.get(one.role, ()) and one.fingerprint == other.fingerprint:
                 raise _overlap_error(run, dataset, replace(other, imported=imported))
 
@@ -79,16 +73,19 @@ def find_sampling(
     run: RunRecord,
     datasets: Sequence[PlannedDataset],
     sources: Mapping[str, Source],
-    learned: Sequence[ImageSet],
+    seen: Sequence[ImageSet],
 ) -> dict[str, Findings]:
     """Find each dataset's groups and left-out samples. `sources` are those that the job opened."""
     originals = [each for each in datasets if not each.is_corrupted]
     sets = {e.name: _dataset_images(store, run, e, sources.get(e.name)) for e in originals}
+    _check_reviewed([*seen, *sets.values()])
     found = {}
     for dataset in originals:
         own, source, sampling = sets[dataset.name], sources.get(dataset.name), dataset.sampling
         conflicts = _CONFLICTS.get(dataset.role, ())
-        others = [each for each in [*learned, *sets.values()] if each.role in conflicts]
+        others = [each for each in [*seen, *sets.values()] if each.role in conflicts]
+        if dataset.known_sampling is None and dataset.role in _IN_DISTRIBUTION:
+            _check_known(run.run, others)
         if source is not None and own.is_new:
             sampling = replace(sampling, groups=_groups(own, source), names=own.group_names or None)
         checked = dataset.overlap_checked or all(each.digests is not None for each in others)
@@ -122,7 +119,8 @@ def shared_images(
     if one.digests is None or other.digests is None:
         return np.empty(0, np.int64), {}
     kinds = [(f"also in {other.title}", _rows_in(one.digests, other.digests))]
-    if {one.role, other.role} <= _IN_DISTRIBUTION and not only_identical:
+    roles = {one.role, other.role}
+    if (roles <= _IN_DISTRIBUTION or REVIEWED in roles) and not only_identical:
         copies = related.find_copies(one.described, other.described)
         kinds.append((f"copied from {other.title}", copies))
         if one.group_names and other.group_names:
@@ -168,7 +166,29 @@ def _dataset_images(
             group_names=dataset.known_sampling.names or (),
             is_new=source is not None and not (is_same and outputs.has_signatures),
         )
-    return images if source is None else with_names(images, source)
+    return images if source is None else images.with_names(source)
+
+
+def _check_known(run: str, sets: Sequence[ImageSet]) -> None:
+    """Raise if the images that trained the weights are unknown, since a leak would be too."""
+    for each in sets:
+        if each.digests is None and each.role == TRAINING and each.used_for != "scores":
+            raise UserError(unknown_images(run, each))
+
+
+def _check_reviewed(sets: Sequence[ImageSet]) -> None:
+    """Raise if a reviewed outlier is identical to an image that is given as in-distribution."""
+    for outliers, other in product(sets, sets):
+        is_new = outliers.is_new or other.is_new
+        if outliers.role == REVIEWED and other.role in _IN_DISTRIBUTION and is_new:
+            matches, reasons = shared_images(outliers, other, only_identical=True)
+            if reasons:
+                first = min(reasons)
+                raise UserError(
+                    f"{outliers.title.capitalize()} share {counted(len(reasons), 'image')} with "
+                    f"{other.title}, whose images are normal: {outliers.name(first)} is "
+                    f"{other.name(int(matches[first]))}. Remove each from the wrong set."
+                )
 
 
 def _groups(images: ImageSet, source: Source) -> Groups:

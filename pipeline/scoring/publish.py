@@ -18,7 +18,7 @@ from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation, derivation_of, derive_all, score_info, warn_of_noise
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.repair import mark_rebuilt, with_published_scores
-from pipeline.scoring.training_images import ImageSet, record_training_sets
+from pipeline.scoring.seen_images import ImageSet, record_seen
 from store.analysis.summary import _sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
@@ -79,17 +79,16 @@ def publish_results(
     results: DerivedResults,
     ranks: ProcessGroup,
     progress: Progress,
-    learned: Sequence[ImageSet] | None = None,
+    seen: Sequence[ImageSet] = (),
 ) -> list[str]:
     """Write whatever changed to the database, and return the names of the changed datasets.
 
-    `learned` are the run's training sets, if the job has collected them.
+    `seen`, if any, replace the sets that the run has learned from.
     """
     run, outdated = results.run, results.outdated
     if ranks.is_main:
-        to_record = any(each.is_new and each.digests is not None for each in learned or ())
-        if outdated or results.fresh or to_record or run != find_run(files.database, run.run):
-            _publish(files, run, outdated, results.fresh, learned, progress)
+        if outdated or results.fresh or seen or run != find_run(files.database, run.run):
+            _publish(files, run, outdated, results.fresh, seen, progress)
         # For all datasets, since an earlier job may have been killed right after publishing.
         for each in results.updates:
             delete(each.derivation.scratch)
@@ -103,10 +102,11 @@ def update_results(
     ranks: ProcessGroup,
     progress: Progress,
     fresh: bool = False,
+    seen: Sequence[ImageSet] = (),
 ) -> list[str]:
     """`derive_results` on the CPU, then `publish_results`."""
     results = derive_results(files, run, datasets, ranks, progress, fresh)
-    return publish_results(files, results, ranks, progress)
+    return publish_results(files, results, ranks, progress, seen)
 
 
 def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
@@ -165,15 +165,15 @@ def _publish(
     run: RunRecord,
     updates: list[_Update],
     fresh: bool,
-    learned: Sequence[ImageSet] | None,
+    seen: Sequence[ImageSet],
     progress: Progress,
 ) -> None:
     with publishing(files, run.run) as writer:
         if fresh and run.run in writer.run_names():
             writer.remove_run(run.run)
         writer.put_run(run)
-        if learned is not None:
-            record_training_sets(writer, run.run, learned)
+        if seen:
+            record_seen(writer, run.run, seen)
         thresholds = saved_thresholds(writer, run.run)
         for update in updates:
             planned, rows = update.planned, update.derivation.rows(run.members)
@@ -195,18 +195,17 @@ def _publish(
 
 
 def _sample_rows(
-    planned: PlannedDataset, outputs: Outputs, pictures: bool
+    planned: PlannedDataset, outputs: Outputs, has_images: bool
 ) -> Iterator[pa.RecordBatch]:
     """Yield a dataset's rows of the samples table, one shard at a time."""
     assert planned.origin is not None
-    described = outputs.pictures()
     for shard in outputs.shards:
         start, stop = outputs.span(shard)
         columns = {"source": pa.array(map(planned.origin, range(start, stop)), pa.string())}
         if planned.labels is not None:
             labels = planned.labels[start:stop]
             columns["label"] = pa.array(labels, mask=labels == NO_LABEL)
-        if pictures:
-            table = next(described)
+        if has_images:
+            table = outputs.read_thumbnails(shard).select(["digest", "width", "height"])
             columns |= {name: table[name].combine_chunks() for name in table.column_names}
         yield pa.record_batch(columns)

@@ -1,4 +1,4 @@
-"""Rebuilding a run's missing or damaged files.
+"""Recomputing the missing or damaged files that need a run's images or networks.
 
 A repair changes files only, never the database. Rebuilt outputs can differ from the originals by
 rounding, and any change to a score would invalidate its thresholds. So a repair leaves a marker
@@ -20,40 +20,27 @@ from pipeline.data.references import stored_ref
 from pipeline.data.source import Source
 from pipeline.device import Compute, choose_device, own_torch_settings
 from pipeline.distributed import ProcessGroup
-from pipeline.models.members import member_damage, member_spec
+from pipeline.models.members import member_damage
 from pipeline.progress import Progress
 from pipeline.scoring.custom_code import custom_damage
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.derive import derivation_of, derive_all
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import (
-    damaged_state,
     fit_labels_path,
     fit_outputs,
     read_fit_labels,
-    refit,
     stored_head,
 )
 from pipeline.scoring.outputs import Outputs, resupply_hint
 from pipeline.scoring.plan import run_labels
-from pipeline.scoring.training_images import (
-    Digests,
-    TrainingInput,
-    decode_digests,
-    load_digests,
-    save_digests,
-    sources_of,
-    training_inputs,
-)
 from store.analysis.thresholds import saved_thresholds
 from store.db.array_files import save_array
 from store.db.evaluation import read_rounding
 from store.db.files import DamagedFileError, Files, array_key, delete, is_intact
 from store.db.reader import Store
 from store.errors import StoreWarning, UserError, listed
-from store.records import Dataset, DatasetRows, RunRecord
-from store.run_config import FitData
-from store.wording import FILE, SOURCE, command, option
+from store.records import Dataset, DatasetRows, FitSet, RunRecord
 
 Result = TypeVar("Result")
 _RELATIVE_TOLERANCE = 1e-5
@@ -122,118 +109,77 @@ class Repair:
             self.lost.append(str(error))
 
     def outputs(self, only: Collection[str] | None = None, fit: bool = True) -> None:
-        """Repair the outputs of the datasets in `only`, or of all, and of the fit data if `fit`."""
+        """Repair the outputs of the datasets in `only`, or of all, and of the fit sets if `fit`."""
         with own_torch_settings():
-            if fit and self._run.active_fit and None not in self._checked:
+            if fit and self._run.scoring.use_fit and None not in self._checked:
                 self._checked.add(None)
-                self._repair_fit_data(self._run.active_fit)
+                for each in self._run.fit_sets:
+                    self._repair_fit_set(each)
             for dataset in self._datasets:
                 if (only is None or dataset.name in only) and dataset.name not in self._checked:
                     self._checked.add(dataset.name)
                     self._repair_dataset(dataset)
-
-    def training_digests(self) -> list[TrainingInput]:
-        """Repair the digests of the training images, and return the sets that remain lost."""
-        files, run, lost = self._files, self._run, []
-        for images in training_inputs(files, run):
-            if load_digests(files, run.run, images.fingerprint) is not None:
-                continue
-            reopen = partial(self._open, fingerprint=images.fingerprint, skip=True)
-            try:
-                digests = _recompute_digests(files, run, images, reopen, self._progress)
-            except UserError as error:
-                lost.append(images)
-                self.lost.append(str(error))
-                continue
-            save_digests(files, run.run, images.fingerprint, digests)
-            self._report_rebuilt("digests", images.title)
-        return lost
 
     def _repair_dataset(self, dataset: PlannedDataset) -> None:
         run, title, stored = self._run, repr(dataset.name), self._stored.get(dataset.name)
         if stored and stored.fingerprint != dataset.fingerprint:
             stored = None
         outputs = dataset.outputs(self._files, run)
-        remedy = resupply_hint(run, stored) if stored else ""
         skip = dataset.name in self._had_skipped
-        with self._recording_failure(f"Outputs of {title} in {outputs.folder}", remedy):
-            self._rebuild_outputs(
-                Pass(dataset.name, None, outputs),
-                title,
-                stored.members if stored else 0,
-                lambda: self._open(dataset.source, dataset.fingerprint, skip),
-            )
+        reopen = partial(self._open, dataset.source, dataset.fingerprint, skip)
+        published, remedy = (stored.members, resupply_hint(run, stored)) if stored else (0, "")
+        self._repair_outputs(Pass(dataset.name, None, outputs), title, published, reopen, remedy)
+
         with Store.open(self._files.database) as store:
             derivation = derivation_of(self._files, run, dataset, store)
-        if stored and stored.recipe == derivation.recipe and not derivation.has_subsets():
-            with self._recording_failure(f"The scores of member subsets of {title}"):
+        is_published = stored and stored.recipe == derivation.recipe
+        if is_published and not is_intact(derivation.verify_subsets):
+            with self._rebuilding(f"the scores of member subsets of {title}", derivation.folder):
                 delete(derivation.folder)
                 derive_all(self._files, run, [derivation], ProcessGroup(), self._progress)
                 delete(derivation.scratch)
-                self._report_rebuilt("scores of member subsets", title)
 
-    def _repair_fit_data(self, fit: FitData) -> None:
-        files, run, title = self._files, self._run, "the fit data"
-        outputs, before = (
-            fit_outputs(files, fit, self._run.scoring.precision),
-            self._before.active_fit,
-        )
-        is_stored = before is not None and before.fingerprint == fit.fingerprint
-        members = max((each.members for each in self._stored.values() if is_stored), default=0)
+    def _repair_fit_set(self, images: FitSet) -> None:
+        files, run, title, fit = self._files, self._run, images.title, images.data
+        before = [each.data for each in self._before.fit_sets if self._before.scoring.use_fit]
+        published = 0
+        if any(each.fingerprint == fit.fingerprint for each in before):
+            published = max((each.members for each in self._stored.values()), default=0)
+        outputs, remedy = fit_outputs(files, fit, run.scoring.precision), resupply_hint(run, images)
+        reopen = partial(self._open, fit.source, fit.fingerprint, bool(fit.skipped))
+        target = Pass(title, None, outputs, thumbnails=False)
+        self._repair_outputs(target, title, published, reopen, remedy)
 
-        def source() -> Source:
-            if not run.has_networks:
-                raise UserError("They were imported.")
-            return self._open(fit.source, fit.fingerprint, bool(fit.skipped))
-
-        remedy = (
-            f"Give its images again with `{command('score', run.run, fit=SOURCE)}`, or do without "
-            f"the feature scores: `{command('score', run.run, no_fit=True)}`."
-        )
-        if not run.has_networks:
-            remedy = f"Import them again with `{command('import_logits', run.run, fit=FILE)}`."
-        with self._recording_failure(f"Files of {title} in {outputs.folder}", remedy):
-            self._rebuild_outputs(
-                Pass(title, None, outputs, thumbnails=False), title, members, source
-            )
-            if before == fit and fit.labels and not is_intact(read_fit_labels, files, fit):
-                labels = run_labels(source(), run)
+        if fit in before and fit.labels and not is_intact(read_fit_labels, files, fit):
+            with self._rebuilding(f"the labels of {title}", outputs.folder, remedy):
+                labels = run_labels(reopen(), run)
                 if labels is None or array_key(labels) != fit.labels:
                     raise UserError(f"The labels of {fit.source} have changed.")
                 save_array(fit_labels_path(files, fit), labels)
-                self._report_rebuilt("labels", title)
-        damaged = damaged_state(outputs.folder)
-        for path in damaged:
-            path.unlink()
-        if damaged and before == fit and members == len(run.members):
-            with self._recording_failure("The fitted state"):
-                refit(files, run)
-                mark_rebuilt(files, run.run)
-                self._report_rebuilt("fitted state", "the feature scores")
 
-    def _rebuild_outputs(
-        self, target: Pass, title: str, members: int, source: Callable[[], Source]
+    def _repair_outputs(
+        self, target: Pass, title: str, published: int, reopen: Callable[[], Source], remedy: str
     ) -> None:
-        """Rebuild damaged outputs. Those of the first `members` are published, so must exist."""
+        """Rebuild damaged outputs. Those of the first `published` members must also exist."""
         run, outputs = self._run, target.outputs
-        if self._before.scoring.precision != self._run.scoring.precision:
-            members = 0
-        faults = _damaged_files(outputs, run, members)
-        if not faults:
+        if self._before.scoring.precision != run.scoring.precision:
+            published = 0
+        if not (damaged := outputs.damaged(run, published)):
             return
-        if not run.has_networks:
-            raise UserError("They were imported.")
-        # Open the images first, so that nothing is deleted unless it can be rebuilt.
-        images = source() if any(needs for _, needs in faults.values()) else None
-        for path in faults:
-            path.unlink(missing_ok=True)
-        mark_rebuilt(self._files, run.run)
-        compute = self._compute or Compute(choose_device("auto", self._progress))
-        passes = [Pass(target.name, images, outputs, target.thumbnails)]
-        forward(self._files, run, passes, compute, ProcessGroup(), self._progress)
-        self._report_rebuilt(listed(dict.fromkeys(kind for kind, _ in faults.values())), title)
+        kinds = listed(dict.fromkeys(each.kind for each in damaged))
+        with self._rebuilding(f"the {kinds} of {title}", outputs.folder, remedy):
+            # Open the images first, so that nothing is deleted unless it can be rebuilt.
+            source = reopen() if any(each.needs_images for each in damaged) else None
+            mark_rebuilt(self._files, run.run)
+            for each in damaged:
+                delete(each.path)
+            compute = self._compute or Compute(choose_device("auto", self._progress))
+            passes = [replace(target, source=source)]
+            forward(self._files, run, passes, compute, ProcessGroup(), self._progress)
 
     def _open(self, text: str, fingerprint: str, skip: bool) -> Source:
+        if not self._run.has_networks:
+            raise UserError("They were imported.")
         if fingerprint not in self._sources:
             if (ref := stored_ref(text)) is None:
                 raise UserError("The images were given in memory, and the store keeps no copy.")
@@ -244,18 +190,18 @@ class Repair:
         return self._sources[fingerprint]
 
     @contextmanager
-    def _recording_failure(self, what: str, remedy: str = "") -> Iterator[None]:
+    def _rebuilding(self, what: str, folder: Path, remedy: str = "") -> Iterator[None]:
+        """Report that the block has rebuilt `what`. If it raises, add the cause to `lost`."""
         try:
             yield
         except UserError as error:
             # A file that depends on one already reported needs no message of its own.
             if not (self.lost and isinstance(error, DamagedFileError)):
-                text = f"{what}: missing or damaged, and cannot be rebuilt. {error} {remedy}"
-                self.lost.append(text.strip())
-
-    def _report_rebuilt(self, what: str, title: str) -> None:
-        self.rebuilt = True
-        self._progress.note(f"Rebuilt missing or damaged files: the {what} of {title}.")
+                cause = f"Missing or damaged files in {folder} cannot be rebuilt: {what}."
+                self.lost.append(f"{cause} {error} {remedy}".strip())
+        else:
+            self.rebuilt = True
+            self._progress.note(f"Rebuilt missing or damaged files: {what}.")
 
 
 def with_repair(
@@ -289,55 +235,9 @@ def with_repair(
 
 def discard_damaged(files: Files, run: RunRecord, outputs: Outputs) -> None:
     """Delete damaged output files, so that the next forward pass rewrites them."""
-    for path in _damaged_files(outputs, run, published=0):
+    for each in outputs.damaged(run):
         mark_rebuilt(files, run.run)
-        path.unlink()
-
-
-def _damaged_files(
-    outputs: Outputs, run: RunRecord, published: int
-) -> dict[Path, tuple[str, bool]]:
-    """Map each missing or damaged file to its kind and whether rebuilding needs the images."""
-    found: dict[Path, tuple[str, bool]] = {}
-    seen = set()
-    for shard in outputs.shards:
-        path = outputs.thumbnails_path(shard)
-        has_thumbnails = run.has_networks and (published or path.exists())
-        if has_thumbnails and not is_intact(outputs.read_thumbnails, shard):
-            found[path] = "thumbnails", True
-        for member in run.members:
-            for name, path in outputs.paths(member, shard).items():
-                expected = member.member <= published or path.exists()
-                if expected and path not in seen:
-                    seen.add(path)
-                    if not is_intact(outputs.read, member, shard, name):
-                        found[path] = name, name != "logits" or not member.network.get("backbone")
-    return found
-
-
-def _recompute_digests(
-    files: Files,
-    run: RunRecord,
-    images: TrainingInput,
-    open_source: Callable[[str], Source],
-    progress: Progress,
-) -> Digests:
-    """Take the digests from another copy in the store, or hash any source of the same images."""
-    if images.digests is not None:
-        return images.digests
-    cause = "No run of the store has those images."
-    for text in sources_of(files, images.fingerprint):
-        try:
-            source = open_source(text)
-        except UserError as error:
-            cause = str(error)
-            continue
-        return decode_digests(source, member_spec(run.members[0]).preprocess, progress)
-    raise UserError(
-        f"The digests of {images.title} are missing or damaged, so no new images can be checked "
-        f"against it. {cause} Put the images back, or repeat the `train` of {run.run!r}, with "
-        f"{option('overwrite', True)} if they have changed."
-    )
+        delete(each.path)
 
 
 # Keeping thresholds valid after a repair

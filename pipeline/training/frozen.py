@@ -28,7 +28,6 @@ from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
 from pipeline.scoring.outputs import FEATURES, Outputs
 from pipeline.scoring.repair import discard_damaged
-from pipeline.scoring.training_images import save_digests
 from pipeline.training.loop import TrainCompute
 from pipeline.training.plan import TrainingPlan
 from pipeline.training.transfer import PretrainedNetwork
@@ -113,7 +112,6 @@ def compute_features(
     forward(files, backbone_run, passes, pass_compute, ranks, progress)
     if ranks.is_main:
         save_array(fit_labels_path(files, fit), data.labels)
-        save_digests(files, run, fit.fingerprint, training.digests())
         if existing is None:
             for each in passes:
                 delete(each.outputs.member_folder(backbone))

@@ -15,16 +15,15 @@ from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.members import member_damage, member_spec, save_member
 from pipeline.progress import Progress
 from pipeline.runs import check_name, publishing, replace_damaged_store
-from pipeline.scoring.training_images import (
-    TUNING,
+from pipeline.scoring.seen_images import (
     Digests,
-    completed_training_sets,
-    ensure_digests,
-    inherit_images,
-    load_digests,
-    record_training_sets,
-    save_digests,
-    training_sets,
+    ImageSet,
+    decode_digests,
+    distinct,
+    inherited_sets,
+    record_seen,
+    seen_sets,
+    training_set,
 )
 from pipeline.training.checkpoints import ChainCheckpoints
 from pipeline.training.frozen import BackboneFeatures, compute_features, fit_heads
@@ -45,7 +44,6 @@ from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, counted, listed
 from store.records import Epoch, Member, RunRecord
-from store.run_config import RunFindings
 from store.wording import SOURCE, command, option
 
 _MIN_STEPS_FROM_SCRATCH, _MIN_STEPS_FROM_WEIGHTS = 300, 50
@@ -147,12 +145,14 @@ class _Training:
             )
 
         def finish() -> RunRecord:
-            self._findings()  # restores the hashes of the training images, if those were lost
-            if not job.experiment or (run.experiment, run.arm) == (job.experiment, job.arm):
-                return run
-            joined = replace(run, experiment=job.experiment, arm=job.arm)
-            with publishing(self.files, job.run) as writer:
-                writer.put_run(joined)
+            joined = replace(run, experiment=job.experiment, arm=job.arm) if job.experiment else run
+            known = self._seen_before()
+            is_lost = any(each.digests is None and each.used_for == "weights" for each in known)
+            if joined != run or is_lost:
+                seen = self._seen_sets({}) if is_lost else known
+                with publishing(self.files, job.run) as writer:
+                    writer.put_run(joined)
+                    record_seen(writer, job.run, seen)
             return joined
 
         return self.ranks.broadcast(finish)
@@ -165,16 +165,16 @@ class _Training:
         )
 
         def finish() -> RunRecord:
-            findings = self._findings()
+            seen = self._seen_sets({"data": features.training.digests()})
             validation = features.validation
-            rows = self._validation_rows(validation.digests()) if validation else None
+            rows = self._validation_rows(validation.digests(), seen) if validation else None
             penalty = self.continued.findings.penalty if self.continued else None
             members, epochs, penalty = fit_heads(
                 job.run, plan, features, rows, numbers, penalty, files, progress
             )
             _report_end(plan, {epoch.chain: [epoch] for epoch in epochs}, progress)
             members, epochs = self._existing_members + members, self._stored_epochs() + epochs
-            return self._publish(members, epochs, replace(findings, penalty=penalty), features)
+            return self._publish(members, epochs, seen, features, penalty)
 
         return self.ranks.broadcast(finish)
 
@@ -190,10 +190,11 @@ class _Training:
             loaders = make_loaders(
                 plan, compute.device, compute.cache_decoded, self.folder, self.progress
             )
-        findings = ranks.broadcast(lambda: self._findings(loaders))
+        decoded = {n: e.loader.digests for n, e in loaders.training.items()} if loaders else {}
+        seen = ranks.broadcast(lambda: self._seen_sets(decoded))
         if loaders and loaders.validation:
             digests = loaders.validation.digests
-            rows = ranks.broadcast(lambda: self._validation_rows(digests))
+            rows = ranks.broadcast(lambda: self._validation_rows(digests, seen))
         mine, subgroup = ranks.assign_chains(unfinished, compute.device)
         if loaders:
             errors = self._train_chains([chains[each] for each in mine], loaders, rows, subgroup)
@@ -206,7 +207,7 @@ class _Training:
             if not saved or (errors and self.replaced):
                 return None
             epochs = [epoch for history in histories.values() for epoch in history]
-            return self._publish(self._save_members(saved, chains, histories), epochs, findings)
+            return self._publish(self._save_members(saved, chains, histories), epochs, seen)
 
         return ranks.broadcast(finish), errors
 
@@ -264,35 +265,28 @@ class _Training:
                 ) from error
         return errors
 
-    def _findings(self, loaders: Loaders | None = None) -> RunFindings:
-        """Return the run's findings, after recording the images that they refer to."""
-        self._record_training_images(loaders)
-        parent = self.plan.warm_start.parent if self.plan.warm_start else None
-        before = self.continued.findings if self.continued else RunFindings()
-        inherited = inherit_images(self.files, parent, self.job.run) if parent else ()
-        return replace(
-            findings_of(self.plan, self.job.compute.device),
-            ancestors=tuple(dict.fromkeys(before.ancestors + inherited)),
-            unlisted=before.unlisted,
-        )
+    def _seen_before(self) -> list[ImageSet]:
+        if self.continued is None:
+            return []
+        with Store.open(self.files.database) as store:
+            return seen_sets(store, self.continued)
 
-    def _record_training_images(self, loaders: Loaders | None = None) -> None:
-        """Save the hashes of the training images, which scoring keeps out of its datasets."""
-        run, files, plan = self.job.run, self.files, self.plan
-        for name, source in plan.data.sources.items():
-            if loaders and (digests := loaders.training[name].loader.digests) is not None:
-                save_digests(files, run, source.fingerprint, digests)
-            else:
-                ensure_digests(files, run, source, plan.spec.preprocess, self.progress)
+    def _seen_sets(self, decoded: Mapping[str, Digests | None]) -> list[ImageSet]:
+        """Return all that the run learns from. `decoded` has any digests at hand, by setting."""
+        plan, before, own = self.plan, self._seen_before(), []
+        known = {each.fingerprint: each.digests for each in before if each.used_for == "weights"}
+        for setting, text in plan.settings.stored().sources.items():
+            source, digests = plan.data.sources[setting], decoded.get(setting)
+            if digests is None and (digests := known.get(source.fingerprint)) is None:
+                digests = decode_digests(source, plan.spec.preprocess, self.progress)
+            own.append(training_set(setting, source, text, digests))
+        inherited = inherited_sets(self.files, plan.warm_start.parent) if plan.warm_start else []
+        return distinct([*own, *inherited, *before])
 
-    def _validation_rows(self, digests: Digests) -> Indices:
+    def _validation_rows(self, digests: Digests, seen: list[ImageSet]) -> Indices:
         """Return the validation images, given by their hashes, that are not training images."""
-        run, files, plan = self.job.run, self.files, self.plan
-        seen = [load_digests(files, run, each.fingerprint) for each in plan.data.sources.values()]
-        if plan.warm_start:
-            inherited = training_sets(files, plan.warm_start.parent)
-            seen += [each.digests for each in inherited if each.role != TUNING]
-        trained_on = np.isin(digests, np.concatenate([each for each in seen if each is not None]))
+        known = [each.digests for each in seen if each.used_for != "scores"]
+        trained_on = np.isin(digests, np.concatenate([each for each in known if each is not None]))
         shared = int(trained_on.sum())
         if shared > len(digests) / 2:
             raise UserError(
@@ -359,8 +353,9 @@ class _Training:
         self,
         members: list[Member],
         epochs: list[Epoch],
-        findings: RunFindings,
+        seen: list[ImageSet],
         features: BackboneFeatures | None = None,
+        penalty: float | None = None,
     ) -> RunRecord:
         """Write the run to the store. A new frozen run takes `features` as its fit data."""
         job, plan, continued = self.job, self.plan, self.continued
@@ -371,7 +366,12 @@ class _Training:
             run,
             members=members,
             settings=replace(plan.settings.stored(), auto=run.settings.auto),
-            findings=replace(findings, seeds=tuple(member.seed for member in members)),
+            findings=replace(
+                findings_of(plan, job.compute.device),
+                seeds=tuple(member.seed for member in members),
+                penalty=penalty,
+                unlisted=run.findings.unlisted,
+            ),
             experiment=job.experiment or run.experiment,
             arm=job.arm or run.arm,
         )
@@ -379,8 +379,7 @@ class _Training:
             if continued is None and job.run in writer.run_names():
                 writer.remove_run(job.run)
             writer.put_run(run, epochs)
-            sources = list(plan.data.sources.values())
-            record_training_sets(writer, job.run, completed_training_sets(writer, run, sources))
+            record_seen(writer, job.run, seen)
         return run
 
 

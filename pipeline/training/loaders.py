@@ -28,7 +28,7 @@ from pipeline.data.source import Indices, Pixels, Source
 from pipeline.device import to_device
 from pipeline.distributed import Subgroup
 from pipeline.progress import Progress
-from pipeline.scoring.training_images import Digests
+from pipeline.scoring.seen_images import Digests
 from pipeline.training.hyperparameters import Augment
 from pipeline.training.plan import TrainingPlan
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from pipeline.data.references import stored_ref
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
@@ -20,14 +22,14 @@ from pipeline.scoring.member_scores import MemberScorer
 from pipeline.scoring.publish import update_results
 from pipeline.scoring.repair import with_repair
 from pipeline.scoring.requests import Changes, ScoreJob
-from pipeline.scoring.training_images import save_tuning_digests
+from pipeline.scoring.seen_images import ImageSet, seen_sets
 from pipeline.tuning.search import Trial, evaluate_trials, needs_images, plan_trials
 from pipeline.tuning.validation import ValidationSets, choose_validation
 from store.db.files import Files
 from store.db.reader import Store
 from store.display import average_name, with_remedy
 from store.errors import DataWarning, UserError, counted, listed, unknown
-from store.records import RunRecord
+from store.records import TUNING, RunRecord
 from store.run_config import TunedOn
 from store.wording import SOURCE, command, option
 
@@ -186,13 +188,13 @@ def _apply(
             values |= trial.values
     run = replace(run, scoring=replace(run.scoring, values=values, custom=custom))
     used = [*data.ood_names, *([data.id_name] if data.id_name else [])]
-    for each in data.sets:
-        if each.digests is not None and not each.is_fit_data:
-            save_tuning_digests(files, run.run, each.fingerprint, each.digests[each.rows])
     with Store.open(files.database) as store:
         before = [stored_dataset(store, run.run, each) for each in store.datasets(run.run)]
+        seen = [
+            _with_tuning_images(each, data) for each in seen_sets(store, run) if run.has_networks
+        ]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]
-    update_results(files, run, datasets, ProcessGroup(), progress)
+    update_results(files, run, datasets, ProcessGroup(), progress, seen=seen)
     sizes = (f"{counted(len(each.rows), 'image')} of {each.title}" for each in data.outliers)
     progress.note(
         f"Tuned on {listed(sizes, 20)}, against {counted(len(data.inliers.rows), 'image')} of "
@@ -208,3 +210,14 @@ def _apply(
             f"No OOD set is left to test on: `{command('score', run.run, ood=SOURCE)}`.",
             DataWarning,
         )
+
+
+def _with_tuning_images(images: ImageSet, data: ValidationSets) -> ImageSet:
+    """Add the images that this tuning has used to those that a set gave to earlier ones."""
+    for each in data.sets:
+        if images.key == (TUNING, each.fingerprint) and each.digests is not None:
+            digests = each.digests[each.rows]
+            if images.digests is not None:
+                digests = np.union1d(images.digests, digests)
+            return replace(images, digests=digests, is_new=True)
+    return images

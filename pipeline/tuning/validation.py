@@ -13,7 +13,7 @@ from pipeline.progress import Progress
 from pipeline.scoring.datasets import stored_dataset
 from pipeline.scoring.member_scores import FIT_IMAGES, fit_outputs, seeded_rows
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.training_images import TRAINING, Digests, ImageSet
+from pipeline.scoring.seen_images import Digests, ImageSet
 from store.db.reader import Store
 from store.errors import UserError, counted, listed
 from store.records import Dataset, Member, RunRecord, given_as
@@ -103,10 +103,10 @@ def choose_validation(
         if name not in (*names, *earlier, id_name)
     ]
     fitted = []
-    if fit := run.active_fit:
+    for title, role, _, fit in run.fit_sets if run.scoring.use_fit else ():
         outputs = fit_outputs(store.files, fit, run.scoring.precision)
         digests = outputs.digests() if has_digests else None
-        fitted = [ImageSet("the fit data", TRAINING, fit.fingerprint, digests)]
+        fitted.append(ImageSet(title, role, fit.fingerprint, digests))
     sets = [inliers, *(_from_dataset(store, run, datasets[name]) for name in names)]
     inliers, *outliers = (
         _without_overlap(each, tests if each.is_fit_data else tests + fitted, progress)

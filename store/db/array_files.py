@@ -1,4 +1,4 @@
-"""Checksummed .npy files: plain arrays, columns of scores, and nearest training images."""
+"""Checksummed NumPy files: plain arrays, columns of scores, and nearest training images."""
 
 import io
 import math
@@ -19,9 +19,9 @@ from store.db.files import (
     checksum_footer,
     key,
     parsing,
+    read_checked,
     read_json,
-    split_footer,
-    verified,
+    read_unverified,
     write_checked,
     write_json,
 )
@@ -43,7 +43,21 @@ def save_array(path: Path, array: NDArray[Any]) -> None:
 def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]) -> NDArray[Any]:
     """Read a .npy file and verify its checksum, shape (None is any length) and dtype."""
     with parsing(path):
-        return _array_in(verified(np.fromfile(path, np.uint8).data, path), shape, types)
+        return _array_in(read_checked(path, _writable_bytes), shape, types)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write a .npz file atomically, with a checksum footer."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    write_checked(path, buffer.getbuffer())
+
+
+def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """Verify and read a .npz file."""
+    read_checked(path, _mapped)
+    with parsing(path), np.load(path) as arrays:
+        return dict(arrays)
 
 
 class ColumnWriter:
@@ -93,19 +107,15 @@ class ColumnFile:
         self._path = path
         self.names: list[Any] = read_json(path.with_suffix(".json"))
         with parsing(path):
-            content, self._checksums = split_footer(np.memmap(path, np.uint8, "r").data)
+            content, self._checksums = read_unverified(path, _mapped)
             self.unverified: Values = _array_in(content, (len(self.names), samples), ("<f8",))
-        if self._checksums is not None and len(self._checksums) != len(self.names):
+        if len(self._checksums) != len(self.names):
             raise DamagedFileError(path)
-
-    @property
-    def has_checksums(self) -> bool:
-        return self._checksums is not None
 
     def values(self, place: int) -> Values:
         """Read and verify the column for `names[place]`."""
         values: Values = self.unverified[place]
-        if self._checksums and zlib.crc32(values.data) != self._checksums[place]:
+        if zlib.crc32(values.data) != self._checksums[place]:
             raise DamagedFileError(self._path)
         return values
 
@@ -148,6 +158,14 @@ def read_neighbours(path: Path, samples: int) -> Neighbours:
         return Neighbours(
             rows, _described(names, (status.st_ino, status.st_ctime_ns, status.st_size))
         )
+
+
+def _writable_bytes(path: Path) -> memoryview:
+    return np.fromfile(path, np.uint8).data
+
+
+def _mapped(path: Path) -> memoryview:
+    return np.memmap(path, np.uint8, "r").data
 
 
 def _array_in(

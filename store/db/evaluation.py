@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.db.array_files import ColumnFile
-from store.db.files import DamagedFileError, parsing, read_json
+from store.db.files import parsing, read_json
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Dataset, Metrics, Series
 from store.stats.groups import effective_size
@@ -61,12 +61,9 @@ class SubsetScores:
 
     def __init__(self, path: Path, samples: int) -> None:
         self.columns = ColumnFile(path, samples)
-        names = path.with_suffix(".json")
-        with parsing(names):
+        with parsing(path.with_suffix(".json")):
             rows = enumerate(self.columns.names)
             self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
-        if len(self._places) != len(self.columns.names):
-            raise DamagedFileError(names)
 
     def get(self, score: str, subset: Subset) -> Values | None:
         """Return a score's values for a subset, or None if that subset was not stored."""
@@ -79,18 +76,12 @@ def rounding_path(subsets_path: Path) -> Path:
     return subsets_path.with_name("rounding.json")
 
 
-def read_rounding(subsets_path: Path) -> dict[Series, float]:
-    """Read each series' rounding error: how far floating-point noise alone can move it."""
+def read_rounding(subsets_path: Path | None) -> dict[Series, float]:
+    """Read how far floating-point noise alone can move each series. Imported scores have none."""
+    if subsets_path is None:
+        return {}
     with parsing(path := rounding_path(subsets_path)):
         return {Series(score, member): error for score, member, error in read_json(path)}
-
-
-def dataset_rounding(store: Store, dataset: Dataset) -> dict[Series, float]:
-    """Return each series' rounding error. Empty for imported scores and store format 1."""
-    if not dataset.subsets:
-        return {}
-    path = store.files.root / dataset.subsets
-    return read_rounding(path) if ColumnFile(path, dataset.samples).has_checksums else {}
 
 
 def is_constant_range(low: float, high: float, rounding: float) -> bool:
@@ -113,11 +104,9 @@ class _DatasetScores:
             for info in store.score_info(run)
             if info.level == "average"
         }
-        self.rounding = dataset_rounding(store, dataset)
-        self._of_subsets = None
-        if dataset.subsets:
-            path = store.files.root / dataset.subsets
-            self._of_subsets = SubsetScores(path, dataset.samples)
+        path = store.files.root / dataset.subsets if dataset.subsets else None
+        self.rounding = read_rounding(path)
+        self._of_subsets = SubsetScores(path, dataset.samples) if path else None
         self._held: dict[Series, Values] = {}
         sampling = store.sampling(run, dataset.dataset)
         self._counted = sampling.counted if sampling.left_out else slice(None)

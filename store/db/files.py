@@ -3,12 +3,16 @@
 Files in it are immutable and named by a hash of their inputs, so they also record which work is
 finished.
 
+Derived files are a cache. `read_checked` verifies a file on every read, and raises
+`DamagedFileError` if it is missing or damaged. `cached` then recomputes it. A file that needs the
+images or the networks is recomputed by `pipeline.scoring.repair` instead.
+
 Each file ends in a footer: one CRC-32 per part (most files have one part), the number of parts, and
 a marker. Being inside the file, the footer is written atomically with it and survives links and
-copies. NumPy ignores it. Files of store format 1 have no footer, and their readers check size and
-header instead.
+copies. NumPy ignores it.
 """
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -22,7 +26,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from store.errors import UserError
 from store.wording import command
@@ -30,12 +34,9 @@ from store.wording import command
 SHARD = 1024
 """Samples in each file of logits, features or thumbnails."""
 
+Value = TypeVar("Value")
 _PARTIAL = ".partial"
-
-
 _THREAD_LOCKS: dict[Path, threading.Lock] = {}
-
-
 _MARK = b"\x00oodCRC\n"
 _FOOTER_END = struct.Struct(f"<I{len(_MARK)}s")
 
@@ -183,6 +184,9 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
         yield
 
 
+# The cache of derived files
+
+
 class DamagedFileError(UserError):
     """A file beside the database is truncated, corrupt or missing."""
 
@@ -198,30 +202,6 @@ class DamagedFileError(UserError):
         if self.path.exists():
             remedy = f"Rebuild it: {command('score', run)}"
         return DamagedFileError(self.path, remedy)
-
-
-def checksum_footer(checksums: Sequence[int]) -> bytes:
-    """Build the footer for a file whose parts have these CRC-32s."""
-    return struct.pack(f"<{len(checksums)}I", *checksums) + _FOOTER_END.pack(len(checksums), _MARK)
-
-
-def split_footer(whole: memoryview) -> tuple[memoryview, tuple[int, ...] | None]:
-    """Split a file into its content and its checksums, which are None if it has no footer."""
-    if len(whole) < _FOOTER_END.size:
-        return whole, None
-    count, mark = _FOOTER_END.unpack(whole[-_FOOTER_END.size :])
-    length = len(whole) - _FOOTER_END.size - 4 * count
-    if mark != _MARK or length < 0:
-        return whole, None
-    return whole[:length], struct.unpack_from(f"<{count}I", whole, length)
-
-
-def verified(whole: memoryview, path: Path) -> memoryview:
-    """Verify the checksum of a one-part file, and return its content."""
-    content, checksums = split_footer(whole)
-    if checksums is not None and checksums != (zlib.crc32(content),):
-        raise DamagedFileError(path)
-    return content
 
 
 @contextmanager
@@ -244,6 +224,33 @@ def is_intact(read: Callable[..., object], *arguments: Any) -> bool:
     return True
 
 
+def cached(
+    path: Path,
+    read: Callable[[Path], Value],
+    compute: Callable[[], Value],
+    write: Callable[[Path, Any], None] | None,
+) -> Value:
+    """Read a derived file. If it is missing or damaged, compute its value and write it again.
+
+    Nothing is written if `write` or the value is None, or the store is read-only.
+    """
+    with suppress(DamagedFileError):
+        return read(path)
+    value = compute()
+    try:
+        if write and value is not None:
+            write(path, value)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+    return value
+
+
+def checksum_footer(checksums: Sequence[int]) -> bytes:
+    """Build the footer for a file whose parts have these CRC-32s."""
+    return struct.pack(f"<{len(checksums)}I", *checksums) + _FOOTER_END.pack(len(checksums), _MARK)
+
+
 def write_checked(path: Path, content: bytes | memoryview) -> None:
     """Write a file atomically, with a checksum footer."""
     with atomic_write(path) as partial, partial.open("wb") as file:
@@ -251,10 +258,31 @@ def write_checked(path: Path, content: bytes | memoryview) -> None:
         file.write(checksum_footer([zlib.crc32(content)]))
 
 
-def read_checked(path: Path) -> memoryview:
-    """Read and verify a file that `write_checked` wrote."""
+def _file_bytes(path: Path) -> memoryview:
+    return memoryview(path.read_bytes())
+
+
+def read_checked(path: Path, load: Callable[[Path], memoryview] = _file_bytes) -> memoryview:
+    """Read and verify a file that `write_checked` wrote. `load` may memory-map it instead."""
+    content, checksums = read_unverified(path, load)
+    if checksums != (zlib.crc32(content),):
+        raise DamagedFileError(path)
+    return content
+
+
+def read_unverified(
+    path: Path, load: Callable[[Path], memoryview]
+) -> tuple[memoryview, tuple[int, ...]]:
+    """Return a file's content and its parts' checksums, for a reader that verifies only some."""
     with parsing(path):
-        return verified(memoryview(path.read_bytes()), path)
+        whole = load(path) if path.exists() else memoryview(b"")
+        if whole[-len(_MARK) :] != _MARK:
+            from store.db.migrations import old_files  # which imports DuckDB
+
+            return old_files.content_and_checksums(path)
+        count, _ = _FOOTER_END.unpack(whole[-_FOOTER_END.size :])
+        footer = 4 * count + _FOOTER_END.size
+        return whole[:-footer], struct.unpack(f"<{count}I", whole[-footer : -_FOOTER_END.size])
 
 
 def write_json(path: Path, value: Any) -> None:

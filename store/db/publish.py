@@ -41,7 +41,10 @@ def publish(database: Path) -> Iterator[Writer]:
         with _disk_errors(live), schema.translating_errors(live):
             with open_writable(draft, **_WRITING) as connection:
                 schema.without_progress_bar(connection)
-                (migrate if exists else schema.create)(connection)
+                if exists:
+                    migrate(connection, files.root)
+                else:
+                    schema.create(connection)
                 writer = Writer(connection, files)
                 yield writer
                 writer.finish()

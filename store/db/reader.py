@@ -28,6 +28,7 @@ from store.records import (
     RunRecord,
     SampleCounts,
     ScoreInfo,
+    SeenSet,
     Series,
 )
 from store.run_config import config_from_json, scoring_from_json
@@ -78,7 +79,7 @@ class Store:
         if found < schema.FORMAT:
             instance.close()
             with schema.translating_errors(files.database):
-                readable = migrated_copy(files.database, seen)
+                readable = migrated_copy(files.database, files.root, seen)
             instance, _ = schema.attach(readable)
         store = cls(instance.connection, files, fixed=True)
         store.attached, store._instance = readable, instance
@@ -327,12 +328,21 @@ class Store:
             found[dataset] = SampleCounts(counted, independent - samples + groups, left_out)
         return found
 
-    def learned(self, run: str, role: str, fingerprint: str) -> "dict[str, NDArray[Any]]":
-        """Return the digest, source and group_name of each image that a run trained or tuned on."""
+    def seen_sets(self, run: str) -> list[SeenSet]:
+        """Return the sets of images that a run has learned from."""
+        rows = self.rows(
+            f"SELECT {', '.join(SeenSet._fields)} FROM _store.seen_sets_data "
+            f"WHERE run_id = {self.run_id(run)} ORDER BY rowid"
+        )
+        sets = map(SeenSet._make, rows)
+        return [each._replace(source=each.source and self._relocated(each.source)) for each in sets]
+
+    def seen_images(self, run: str, seen: SeenSet) -> "dict[str, NDArray[Any]]":
+        """Return the digest, source and group_name of a set's images. Empty if they are unknown."""
         return self.arrays(
             "SELECT digest, coalesce(source, '') AS source, coalesce(group_name, '') AS group_name "
-            f"FROM _store.learned_data WHERE run_id = {self.run_id(run)} "
-            f"AND role = {literal(role)} AND fingerprint = {literal(fingerprint)} "
+            f"FROM _store.seen_images_data WHERE run_id = {self.run_id(run)} "
+            f"AND role = {literal(seen.role)} AND fingerprint = {literal(seen.fingerprint)} "
             "ORDER BY sample"
         )
 

@@ -20,7 +20,6 @@ from store.db.confinement import (
     refuse_linked_logs,
     refuse_outside_paths,
 )
-from store.db.files import Files
 from store.errors import UserError
 from store.wording import option
 
@@ -115,7 +114,7 @@ _COLUMN_COMMENTS = {
     "samples.left_out": "Why no metric or threshold counts it, or NULL.",
     "images.left_out": "Why no metric or threshold counts it, or NULL.",
     "image_set": "A dataset's name, or a title such as the training data.",
-    "images.role": "A dataset's role, or training, outliers or tuning.",
+    "images.role": "A dataset's role, or training, outliers, reviewed or tuning.",
     "reason": "Why it could not be read.",
     "prediction": "The most probable class index; for the ensemble, by mean probability.",
     "confidence": "The probability of the predicted class.",
@@ -321,7 +320,7 @@ def _attach_once(path: Path, start: Callable[[Path], Instance]) -> tuple[Instanc
             raise file_in_use_error(path) from error
         is_other_kind = "not a valid DuckDB" in str(error)
         # An invalid file counts as a damaged store only if its NAME.files folder exists.
-        if (is_corruption_error(error) or is_other_kind) and Files(path).root.is_dir():
+        if (is_corruption_error(error) or is_other_kind) and Path(f"{path}.files").is_dir():
             raise DamagedStoreError(path) from error
         if is_corruption_error(error) or (
             isinstance(error, duckdb.IOException) and not is_other_kind

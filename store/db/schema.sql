@@ -45,11 +45,14 @@ CREATE TABLE _store.sampling_data (
     dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, group_id INTEGER NOT NULL,
     group_name VARCHAR, left_out VARCHAR
 );
--- The images that a run learned from: training and fit data, outliers, and the sets that tuned it.
-CREATE TABLE _store.learned_data (
-    run_id INTEGER NOT NULL, image_set VARCHAR NOT NULL, role VARCHAR NOT NULL,
-    fingerprint VARCHAR NOT NULL, sample INTEGER NOT NULL, source VARCHAR, digest UBIGINT NOT NULL,
-    group_name VARCHAR
+-- What a run learned from: training and fit data, outliers, and the sets that tuned it. See SeenSet.
+CREATE TABLE _store.seen_sets_data (
+    run_id INTEGER NOT NULL, title VARCHAR NOT NULL, role VARCHAR NOT NULL,
+    fingerprint VARCHAR NOT NULL, used_for VARCHAR NOT NULL, source VARCHAR, checked BOOLEAN NOT NULL
+);
+CREATE TABLE _store.seen_images_data (
+    run_id INTEGER NOT NULL, role VARCHAR NOT NULL, fingerprint VARCHAR NOT NULL,
+    sample INTEGER NOT NULL, source VARCHAR, digest UBIGINT NOT NULL, group_name VARCHAR
 );
 CREATE TABLE _store.skipped_data (dataset_id INTEGER NOT NULL, source VARCHAR NOT NULL, reason VARCHAR NOT NULL);
 

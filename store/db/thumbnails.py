@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from store.db.files import SHARD, DamagedFileError, parsing, split_footer, verified, write_checked
+from store.db.files import (
+    SHARD,
+    DamagedFileError,
+    parsing,
+    read_checked,
+    read_unverified,
+    write_checked,
+)
+from store.db.migrations import old_files
 
 SCHEMA = pa.schema(
     [
@@ -17,7 +25,7 @@ SCHEMA = pa.schema(
         ("signature", pa.binary()),
     ]
 )
-"""`signature` is used to find near-duplicate images. Older files lack that column."""
+"""`signature` is used to find near-duplicate images. It is null where it is unknown."""
 
 
 def shard_path(folder: Path, shard: int) -> Path:
@@ -37,7 +45,7 @@ def read_shard(folder: Path, shard: int, samples: int) -> pa.Table:
     """Read one shard's thumbnails. `samples` is the size of the whole dataset."""
     path = shard_path(folder, shard)
     with parsing(path):
-        return _table(verified(_mapped(path), path), path, min(SHARD, samples - shard * SHARD))
+        return _table(read_checked(path, _mapped), path, min(SHARD, samples - shard * SHARD))
 
 
 def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
@@ -50,7 +58,8 @@ def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
             with parsing(path):
                 status = path.stat()
                 _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
-                table = _table(split_footer(_mapped(path))[0], path, min(SHARD, of - shard * SHARD))
+                content, _ = read_unverified(path, _mapped)
+                table = _table(content, path, min(SHARD, of - shard * SHARD))
         except (DamagedFileError, PermissionError):
             continue
         found |= {at: table["jpeg"][at[1]].as_py() for at in places if at[0] == shard}
@@ -64,10 +73,10 @@ def _mapped(path: Path) -> memoryview:
 
 def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
     table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
-    # Without a checksum, a garbled offset could otherwise crash the process.
+    # A bad offset would crash the process, and a store from someone else may have one.
     table.validate(full=True)
-    if "signature" not in table.column_names:
-        table = table.append_column("signature", pa.nulls(len(table), pa.binary()))
+    if table.schema != SCHEMA:
+        table = old_files.with_signatures(table)
     if table.schema != SCHEMA or len(table) != rows or table["digest"].null_count:
         raise DamagedFileError(path)
     return table
@@ -76,4 +85,4 @@ def _table(content: memoryview, path: Path, rows: int) -> pa.Table:
 @lru_cache(maxsize=4096)
 def _verify_once(path: Path, version: object) -> None:
     """Verify a shard's checksum, cached because each page redraw reads from many shards."""
-    verified(_mapped(path), path)
+    read_checked(path, _mapped)

@@ -34,8 +34,8 @@ SELECT run, dataset AS image_set, role, sample, s.source, digest, coalesce(group
 FROM _store.samples_data s JOIN _store.datasets_data USING (dataset_id) JOIN _store.runs_data USING (run_id)
 LEFT JOIN _store.sampling_data USING (dataset_id, sample)
 UNION ALL
-SELECT run, image_set, role, sample, source, digest, NULL, group_name, NULL
-FROM _store.learned_data JOIN _store.runs_data USING (run_id);
+SELECT run, title, role, sample, i.source, digest, NULL, group_name, NULL
+FROM _store.seen_images_data i JOIN _store.seen_sets_data USING (run_id, role, fingerprint) JOIN _store.runs_data USING (run_id);
 
 CREATE VIEW counted_scores AS
 SELECT run, dataset, sample, member, score, value FROM _store.scores_data JOIN _store.named USING (dataset_id)

@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
 from store.db.confinement import literal
-from store.db.evaluation import dataset_rounding, evaluate, selective_rows
+from store.db.evaluation import evaluate, read_rounding, selective_rows
 from store.db.files import Files
 from store.db.reader import Store
 from store.errors import UserError
@@ -24,12 +24,14 @@ from store.records import (
     Metadata,
     RunRecord,
     ScoreInfo,
+    SeenSet,
     Series,
 )
 from store.run_config import to_json
 from store.stats.groups import Sampling, first_samples, groups_of_names
 
-_RUN_TABLES = ("members", "epochs", "score_info", "learned", "runs")
+_SEEN_TABLES = ("seen_sets", "seen_images")
+_RUN_TABLES = ("members", "epochs", "score_info", *_SEEN_TABLES, "runs")
 _DATASET_TABLES = (
     "predictions", "scores", "series", "classification", "selective", "metrics", "ablation",
     "sampling", "datasets",
@@ -135,23 +137,21 @@ class Writer(Store):
         self._stream("scores", key, _score_batches(rows))
         if classification:
             labels = np.where(sampling.counted, self.labels(run, dataset.dataset), NO_LABEL)
-            rounding = dataset_rounding(self, dataset)
+            rounding = read_rounding(self.files.root / dataset.subsets if dataset.subsets else None)
             found = selective_rows(key, labels, rows.predictions, rows.scores, rounding)
             self.insert("selective", list(found))
 
-    def put_learned(
-        self, run: str, image_set: str, role: str, fingerprint: str, images: pa.Table
-    ) -> None:
-        """Record images that a run trained or tuned on: their digest, source and group_name."""
-        texts = {"image_set": image_set, "role": role, "fingerprint": fingerprint}
-        own = "".join(f"{literal(text)} AS {name}, " for name, text in texts.items())
-        numbered = images.append_column("sample", pa.array(np.arange(len(images))))
-        self._append("learned", numbered, f"{self.run_id(run)} AS run_id, {own}*")
+    def put_seen(self, run: str, seen: SeenSet, images: pa.Table | None) -> None:
+        """Add a set that a run has learned from, with its images' digest, source and group_name."""
+        run_id = self.run_id(run)
+        self.insert("seen_sets", [seen._asdict() | {"run_id": run_id}])
+        if images is not None:
+            numbered = images.append_column("sample", pa.array(np.arange(len(images))))
+            owner = f"{literal(seen.role)} AS role, {literal(seen.fingerprint)} AS fingerprint"
+            self._append("seen_images", numbered, f"{run_id} AS run_id, {owner}, *")
 
-    def keep_learned(self, run: str, sets: Sequence[tuple[str, str]]) -> None:
-        """Delete a run's records from `put_learned`, except these (role, fingerprint) pairs."""
-        kept = "".join(f" AND role || fingerprint <> {literal(a + b)}" for a, b in sets)
-        self._delete(["learned"], f"run_id = {self.run_id(run)}{kept}")
+    def remove_seen(self, run: str) -> None:
+        self._delete(_SEEN_TABLES, f"run_id = {self.run_id(run)}")
 
     def put_map(self, run: str, places: Mapping[str, Mapping[str, NDArray[Any]]]) -> None:
         """Replace a run's map. `places` has the columns sample, x and y of some datasets."""

@@ -116,7 +116,7 @@ def test_an_older_format_is_migrated_by_writers_and_only_on_a_copy_by_readers(db
     put(db, "old")
     before, step = db.read_bytes(), "UPDATE _store.runs_data SET run = run || '!'"
     monkeypatch.setattr(schema, "create_views", lambda _: None)
-    monkeypatch.setitem(migrations.MIGRATIONS, schema.FORMAT, lambda c: c.execute(step))
+    monkeypatch.setitem(migrations.MIGRATIONS, schema.FORMAT, lambda c, _: c.execute(step))
     monkeypatch.setattr(schema, "FORMAT", schema.FORMAT + 1)
     assert names(db) == ["old!"]
     assert db.read_bytes() == before

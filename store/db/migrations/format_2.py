@@ -1,6 +1,7 @@
 """The migration from store format 1 to format 2."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from duckdb import DuckDBPyConnection
@@ -73,7 +74,7 @@ DROP TABLE found;
 """
 
 
-def upgrade(connection: DuckDBPyConnection) -> None:
+def upgrade(connection: DuckDBPyConnection, _root: Path) -> None:
     """Add the tables and columns of format 2, and fill those that follow from the scores."""
     for view in _VIEWS_OF_FORMAT_1:
         connection.execute(f"DROP VIEW IF EXISTS {view}")

@@ -2,11 +2,12 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from store.db.migrations import run_config_3
+from store.db.migrations import run_config_3, seen_images
 
 _VIEWS_OF_FORMAT_2 = (
     "runs", "members", "training", "datasets", "corruptions", "samples", "metadata", "feature_map",
@@ -23,11 +24,6 @@ ALTER TABLE _store.thresholds_data ADD COLUMN limits VARCHAR[];
 CREATE TABLE _store.sampling_data (
     dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, group_id INTEGER NOT NULL,
     group_name VARCHAR, left_out VARCHAR
-);
-CREATE TABLE _store.learned_data (
-    run_id INTEGER NOT NULL, image_set VARCHAR NOT NULL, role VARCHAR NOT NULL,
-    fingerprint VARCHAR NOT NULL, sample INTEGER NOT NULL, source VARCHAR, digest UBIGINT NOT NULL,
-    group_name VARCHAR
 );
 """
 
@@ -56,7 +52,7 @@ WHERE one.role <> other.role AND one.role <> 'calibration'
 """
 
 
-def upgrade(connection: DuckDBPyConnection) -> None:
+def upgrade(connection: DuckDBPyConnection, root: Path) -> None:
     """Add the tables and columns of format 3, and state what format 2 left implicit."""
     _drop_views(connection)
     connection.execute(_TABLES)
@@ -64,6 +60,7 @@ def upgrade(connection: DuckDBPyConnection) -> None:
     _mark_overlap(connection)
     _keep_parts(connection)
     _move_normalisation_flags(connection)
+    seen_images.fill(connection, root)
     run_config_3.upgrade(connection)
 
 

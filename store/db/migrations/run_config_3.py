@@ -71,6 +71,7 @@ def former_training_key(identity: Mapping[str, Any], at_default: Collection[str]
 
 
 def _config(config: Json) -> Json:
+    config.pop("ancestors", None)  # which `seen_images` has put in a table
     if "inputs" not in config:  # it was not trained here
         return config
     if config["method"] == "bayes-oe":

@@ -23,7 +23,7 @@ KINDS = {
     "fit labels": r"fit/\w+/labels-\w+\.npy",
     "fitted sums": r"fit/\w+/\w+/fit-\w+\.(npz|safetensors)",
     "fitted state": r"fit/\w+/\w+/(?!fit-)[\w-]+\.npz",
-    "training digests": r"seen/\w+\.npy",
+    "signatures": r"seen/\w+\.npy",
     "weights": r"weights/\w+\.safetensors",
     "head": r"weights/\w+\.head\.safetensors",
     "trained weights": r"training/\w+/chain-\d+/epoch-\d+\.safetensors",
@@ -46,7 +46,7 @@ KINDS = {
 
 REBUILT = {
     *("logits", "features", "thumbnails", "subsets' scores", "subsets' names", "rounding"),
-    *("fit logits", "fit features", "fit digests", "fit labels", "training digests"),
+    *("fit logits", "fit features", "fit digests", "fit labels"),
 }
 """The kinds that a bare `score` must notice and write again."""
 
