@@ -23,6 +23,8 @@ Subset = tuple[int, ...]
 _MAX_EXHAUSTIVE_MEMBERS = 5
 _MOST_CHAINS = 16
 _SUBSETS_PER_SIZE = 10
+_FEW_VALUES = 1 << 18
+"""Up to here, one query for all of a dataset's scores is faster than one for each series."""
 
 
 Row = dict[str, Any]
@@ -93,7 +95,7 @@ def is_constant_range(low: float, high: float, rounding: float) -> bool:
 
 
 class _DatasetScores:
-    """Loads the scores of a dataset's counted samples, caching one score at a time."""
+    """Loads the scores of a dataset's counted samples: one score at a time, if they are many."""
 
     def __init__(self, store: Store, run: str, dataset: Dataset) -> None:
         self._store, self._run, self.dataset = store, run, dataset
@@ -111,6 +113,9 @@ class _DatasetScores:
         sampling = store.sampling(run, dataset.dataset)
         self._counted = sampling.counted if sampling.left_out else slice(None)
         self.effective_size = effective_size(sampling.groups[self._counted])
+        if len(self.series) * dataset.samples <= _FEW_VALUES:
+            every = store.all_scores(run, dataset.dataset)[:, self._counted]
+            self._held = dict(zip(self.series, every, strict=True))
 
     def values(self, series: Series) -> Values:
         if series not in self._held:

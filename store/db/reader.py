@@ -48,11 +48,9 @@ class Store:
     binding a parameter makes DuckDB import pandas, which would double a report's time.
     """
 
-    def __init__(self, connection: DuckDBPyConnection, files: Files, fixed: bool = False) -> None:
-        """Wrap a connection. A `fixed` store is read-only, and so can reuse its cursors."""
+    def __init__(self, connection: DuckDBPyConnection, files: Files) -> None:
         self._connection = connection
         self._instance: Instance | None = None
-        self._fixed = fixed
         self._idle: list[DuckDBPyConnection] = []
         self.files = files
         self.attached = files.database
@@ -81,7 +79,7 @@ class Store:
             with schema.translating_errors(files.database):
                 readable = migrated_copy(files.database, files.root, seen)
             instance, _ = schema.attach(readable)
-        store = cls(instance.connection, files, fixed=True)
+        store = cls(instance.connection, files)
         store.attached, store._instance = readable, instance
         return store
 
@@ -112,9 +110,8 @@ class Store:
             cursor = self.cursor()
         with ExitStack() as closing, schema.translating_errors(self.files.database):
             yield closing.enter_context(cursor)
-            if self._fixed:
-                closing.pop_all()
-                self._idle.append(cursor)
+            closing.pop_all()
+            self._idle.append(cursor)
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         with self._borrowed() as cursor:
@@ -258,6 +255,16 @@ class Store:
                 f"or take their average, 'avg_{score}'."
             )
         return values
+
+    def all_scores(self, run: str, dataset: str) -> "NDArray[np.float64]":
+        """Every score of a dataset: a row for each of its `series`, a column for each sample."""
+        values = self.arrays(
+            "SELECT value FROM _store.scores_data v JOIN _store.series_data s "
+            "ON v.dataset_id = s.dataset_id AND v.score = s.score "
+            "AND v.member IS NOT DISTINCT FROM s.member "
+            f"WHERE v.dataset_id = {self.dataset_id(run, dataset)} ORDER BY position, sample"
+        )["value"]
+        return values.reshape(-1, self.dataset(run, dataset).samples)
 
     def predictions(self, run: str, dataset: str, member: int | None = None) -> "NDArray[np.int32]":
         """The predicted class of every sample; empty where only scores were imported."""

@@ -278,11 +278,12 @@ class Writer(Store):
             self._append(table, pa.Table.from_batches(held), f"{key} AS dataset_id, *")
 
     def _append(self, table: str, rows: pa.Table, columns: str = "*") -> None:
-        with self.cursor() as cursor:
+        with self._borrowed() as cursor:
             cursor.register("incoming", rows)
             cursor.execute(
                 f"INSERT INTO _store.{table}_data BY NAME SELECT {columns} FROM incoming"
             )
+            cursor.unregister("incoming")
 
 
 def _check_rows(dataset: Dataset, rows: DatasetRows) -> None:
