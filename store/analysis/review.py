@@ -198,7 +198,7 @@ def _normal_digests(run: RunResults, dataset: str) -> set[int]:
     rows = run.store.rows(
         f"SELECT digest FROM _store.samples_data WHERE {run.among([dataset])} INTERSECT ("
         f"SELECT digest FROM _store.samples_data WHERE {run.among(run.named('id', 'calibration'))} "
-        "UNION ALL SELECT digest FROM _store.learned_data "
+        "UNION ALL SELECT digest FROM _store.seen_images_data "
         f"WHERE run_id = {run.store.run_id(run.name)} AND role = 'training')"
     )
     return {digest for (digest,) in rows}
