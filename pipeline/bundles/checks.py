@@ -1,6 +1,6 @@
 """Check that the exported model reproduces the stored calibration scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from pipeline.bundles.manifest import ExportCheck
-from pipeline.bundles.program import Networks, first_line, network_inputs
+from pipeline.bundles.module import DetectorModule, normalised
+from pipeline.bundles.program import first_line
+from pipeline.data.batches import load_pixels
 from pipeline.data.source import Indices, Source
+from pipeline.device import CPU
+from pipeline.models.engines.base import Runnable
 from pipeline.models.network import probe_images
 from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.detection import DetectionScorer, MemberOutputs
@@ -41,11 +45,11 @@ class Reference:
         run: RunResults,
         dataset: str,
         score: DetectionScorer,
-        networks: Networks,
+        module: DetectorModule,
         values: Values,
         limits: Values,
     ) -> None:
-        large = max(max(each.shape) for each in networks.inputs) >= _LARGE_SIDE
+        large = max(max(each.shape) for each in module.inputs) >= _LARGE_SIDE
         half = (_LARGE_IMAGES if large else _IMAGES) // 2
         # Half are nearest to the threshold, where verdicts flip first. Half span all ranks.
         ranks = np.linspace(0, len(values) - 1, half).astype(np.int64)
@@ -58,15 +62,14 @@ class Reference:
         self._compare("The score's code", derived, "the stored scores")
         self.against: Literal["images", "outputs"] = "images"
         if source := _unchanged_source(run, dataset):
-            self._images = network_inputs(source, samples, networks.inputs)
+            pixels = zip(load_pixels(source, samples, module.inputs), module.inputs, strict=True)
+            self._images = [normalised([own], each, CPU) for own, each in pixels]
             return
         self.against = "outputs"
-        self._images = [probe_images(each, _SYNTHETIC_IMAGES) for each in networks.inputs]
-        self._predictions, self._scores = score(networks(*self._images))
+        self._images = [probe_images(each, _SYNTHETIC_IMAGES) for each in module.inputs]
+        self._predictions, self._scores, _ = module(*self._images)
 
-    def check(
-        self, file: str, program: Callable[..., Sequence[Tensor]], limits: Sequence[float]
-    ) -> ExportCheck:
+    def check(self, file: str, program: Runnable, limits: Sequence[float]) -> ExportCheck:
         """Raise unless a program reproduces the results, at several batch sizes including 1.
 
         `limits` has the threshold of each predicted class.

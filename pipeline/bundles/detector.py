@@ -21,10 +21,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.bundles.engines import default_batch_size
 from pipeline.bundles.loading import Bundle, open_bundle
 from pipeline.bundles.manifest import Manifest
-from pipeline.bundles.program import normalised
+from pipeline.bundles.module import normalised
+from pipeline.bundles.program import default_batch_size
 from pipeline.data.batches import load_pixels, pixel_digest
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.pixel_range import PixelRange

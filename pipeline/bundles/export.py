@@ -12,7 +12,6 @@ import torch
 from pipeline.bundles import manifest as names
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
-from pipeline.bundles.engines import NoOnnxFormError, optimised, require_onnx, save_onnx
 from pipeline.bundles.folder import check_target, whole_folder
 from pipeline.bundles.loading import Bundle, on_onnx
 from pipeline.bundles.manifest import (
@@ -23,12 +22,12 @@ from pipeline.bundles.manifest import (
     Manifest,
     MeasuredRate,
 )
+from pipeline.bundles.module import DetectorModule, load_groups
+from pipeline.bundles.onnx_model import NoOnnxFormError, require_onnx, save_onnx
 from pipeline.bundles.program import (
-    Networks,
-    Program,
     code_in,
-    load_backbones,
     load_program,
+    optimised,
     output_confidence,
     save_program,
     traced,
@@ -168,16 +167,15 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
     """Trace the detector, write and verify its files, and return it loaded."""
     run, measured = stored.run, measure_threshold(stored, saved)
     score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
-    precision = score.settings.precision
-    networks = Networks(
-        load_backbones(run.store.files, run.name, score.members, precision == "bfloat16")
+    raised, precision = _clear_of_ties(stored, score, saved), score.settings.precision
+    groups = load_groups(run.store.files, run.name, score.members)
+    manifest = _draft_manifest(stored, saved, raised, score, measured.warnings)
+    module = DetectorModule(
+        groups, score.joint, manifest.threshold, manifest.class_thresholds, precision == "bfloat16"
     )
-    reference = Reference(
-        run, saved.dataset, score, networks, values, sample_thresholds(stored, saved, saved.dataset)
-    )
-    manifest = _draft_manifest(stored, saved, score, networks, measured.warnings)
-    calibration = ranked_values(stored, saved)
-    exported = traced(Program(networks, score, manifest.threshold, manifest.class_thresholds))
+    limits = sample_thresholds(stored, saved, saved.dataset)
+    reference = Reference(run, saved.dataset, score, module, values, limits)
+    calibration, exported = ranked_values(stored, saved), traced(module)
     with whole_folder(job.folder, job.overwrite) as folder:
         save_program(exported, folder / names.PROGRAM)
         if found := next(code_in(folder / names.PROGRAM), None):
@@ -190,14 +188,14 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
         if _wants_onnx(job, precision):
             try:
-                session = save_onnx(exported, networks.examples(), folder / names.ONNX)
+                session = save_onnx(exported, manifest.inputs, folder / names.ONNX)
                 checks.append(_checked_onnx(session, reference, manifest))
             except NoOnnxFormError as error:
                 for name in (names.ONNX, names.ONNX_WEIGHTS):
                     (folder / name).unlink(missing_ok=True)
                 _report_no_onnx(job, error, progress)
         run_folder, spread = run.store.files.run_folder(run.name), reference.spread
-        rebuild = save_parts(folder, run_folder, networks, score, loaded, manifest, spread)
+        rebuild = save_parts(folder, run_folder, groups, score, loaded, manifest, spread)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
@@ -219,12 +217,13 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
 def _draft_manifest(
     stored: StoredScores,
     saved: Threshold,
+    raised: Threshold,
     score: DetectionScorer,
-    networks: Networks,
     warnings: list[str],
 ) -> Manifest:
     """Return the manifest without the fields that depend on the written files."""
-    run, raised = stored.run, _clear_of_ties(stored, score, saved)
+    run, steps = stored.run, [member_spec(each).preprocess for each in score.members]
+    inputs = list(dict.fromkeys(steps))
     return Manifest(
         created_at=now(),
         run=run.name,
@@ -232,11 +231,11 @@ def _draft_manifest(
         threshold=raised.value,
         class_thresholds=[each.value for each in raised.per_class] or None,
         classes=list(run.record.class_names),
-        inputs=networks.inputs,
+        inputs=inputs,
         pixel_range=_pixel_range(run, saved.dataset),
         members=[
             BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
-            for each, place in zip(score.members, networks.input_places(), strict=True)
+            for each, place in zip(score.members, map(inputs.index, steps), strict=True)
         ],
         precision=score.settings.precision,
         guarantee=_guarantee(saved),

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.bundles import old_formats
-from pipeline.bundles.engines import on_onnxruntime, optimised
 from pipeline.bundles.folder import read_whole
 from pipeline.bundles.manifest import (
     CALIBRATION_SCORES,
@@ -25,8 +24,15 @@ from pipeline.bundles.manifest import (
     raw_manifest,
     read_manifest,
 )
-from pipeline.bundles.program import first_line, load_program, output_confidence, refuse_code
-from pipeline.bundles.rebuild import Parts, Rebuild, rebuild_program
+from pipeline.bundles.onnx_model import on_onnxruntime
+from pipeline.bundles.program import (
+    first_line,
+    load_program,
+    optimised,
+    output_confidence,
+    refuse_code,
+)
+from pipeline.bundles.rebuild import Parts, Rebuild, rebuild_module
 from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf32
 from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
@@ -176,8 +182,8 @@ def _rebuild(
         intact(folder, manifest, name)
     calibration = _calibration_scores(folder, manifest)
     try:
-        program = rebuild_program(folder.resolve(), parts, device)
-        bundle = Bundle(manifest, program, device, calibration, rebuilt_because=failure)
+        module = rebuild_module(folder.resolve(), parts, manifest).to(device)
+        bundle = Bundle(manifest, module.predict, device, calibration, rebuilt_because=failure)
         parts.probe.check(bundle)
     except Exception as error:  # building runs other libraries' and the user's own code
         raise UserError(f"{failure} Rebuilding it failed: {first_line(error)} {_REMEDY}") from error

@@ -32,12 +32,14 @@ from pipeline.bundles.manifest import (
     Shape,
     intact,
 )
+from pipeline.bundles.module import DetectorModule, MemberGroup
 from pipeline.bundles.old_formats import upgraded_score
-from pipeline.bundles.program import Backbone, Networks, first_line
+from pipeline.bundles.program import first_line
 from pipeline.models.engines.base import Runnable
 from pipeline.models.huggingface import CONFIG_SUFFIX, in_checkpoint_format
 from pipeline.models.kept_code import kept_files
 from pipeline.models.members import build_network
+from pipeline.models.predictors import LinearHead
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.structure import STRUCTURE_SUFFIX
 from pipeline.models.user_code import is_reference
@@ -90,12 +92,11 @@ class Probe(Record):
 
 
 class SavedBackbone(Record):
-    """A `Backbone` without its tensors."""
+    """A `MemberGroup` without its tensors."""
 
     network: dict[str, Any]
     """Its `NetworkSpec`, whose `code` is relative to the bundle's folder."""
     places: list[int]
-    channels_last: bool
 
 
 class Parts(Record):
@@ -144,7 +145,7 @@ class Rebuild(Record):
 def save_parts(
     folder: Path,
     run_folder: Path,
-    networks: Networks,
+    groups: Sequence[MemberGroup],
     score: DetectionScorer,
     program: Runnable,
     manifest: Manifest,
@@ -153,7 +154,7 @@ def save_parts(
     """Write the parts beside the program, and keep them only if a trial rebuild matches it."""
     exported = manifest.as_exported()
     description, tensors = score.saved()
-    specs = [each.network.spec for each in networks.backbones]
+    specs = [each.network.spec for each in groups]
     custom = Path(description["custom"]["function"]) if description["custom"] else None
     if obstacle := _why_not_rebuildable(specs, custom):
         return Rebuild(exported=exported, obstacle=obstacle)
@@ -164,22 +165,16 @@ def save_parts(
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run_folder / path, folder / path)
     backbones = []
-    for place, (backbone, spec) in enumerate(zip(networks.backbones, specs, strict=True)):
-        body = backbone.network.body
-        weights = in_checkpoint_format(body, body.state_dict())
+    for place, (network, heads, places) in enumerate(groups):
+        weights = in_checkpoint_format(network.body, network.body.state_dict())
         tensors |= {f"network.{place}.{name}": value for name, value in weights.items()}
-        for head, (weight, bias) in enumerate(zip(backbone.weights, backbone.biases, strict=True)):
-            tensors |= {f"head.{place}.{head}.weight": weight, f"head.{place}.{head}.bias": bias}
+        for index, head in enumerate(heads):
+            tensors |= head.state_dict(prefix=f"head.{place}.{index}.")
+        spec = network.spec
         kept = spec.design().model_copy(
             update={"arch": without_paths(spec.arch), "code": spec.code}
         )
-        backbones.append(
-            SavedBackbone(
-                network=kept.model_dump(mode="json"),
-                places=backbone.places,
-                channels_last=backbone.channels_last,
-            )
-        )
+        backbones.append(SavedBackbone(network=kept.model_dump(mode="json"), places=list(places)))
     in_program = _save_tensors(tensors, folder / PROGRAM, folder / TENSORS)
     try:
         parts = Parts(
@@ -191,7 +186,7 @@ def save_parts(
         )
         # Round-trip through JSON, as in a real rebuild.
         written = Parts.model_validate_json(parts.model_dump_json())
-        parts.probe.check(rebuild_program(folder, written, torch.device("cpu")))
+        parts.probe.check(rebuild_module(folder, written, manifest))
     except (UserError, ValueError, RuntimeError) as error:
         for name in {TENSORS, *(path.parts[0] for path in code)}:
             delete(folder / name)
@@ -204,29 +199,23 @@ def save_parts(
     return Rebuild(exported=exported, parts=parts)
 
 
-def rebuild_program(folder: Path, parts: Parts, device: torch.device) -> Runnable:
-    """Build the detector from its parts. This runs any user code in the bundle."""
+def rebuild_module(folder: Path, parts: Parts, manifest: Manifest) -> DetectorModule:
+    """Build the detector from its parts, on the CPU. This runs any user code in the bundle."""
     tensors = _load_tensors(parts.in_program, folder / PROGRAM, folder / TENSORS)
-    backbones = []
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {n.removeprefix(prefix): v for n, v in tensors.items() if n.startswith(prefix)}
+
+    groups = []
     for place, kept in enumerate(parts.backbones):
-        prefix = f"network.{place}."
-        weights = {n.removeprefix(prefix): v for n, v in tensors.items() if n.startswith(prefix)}
-        network = build_network(NetworkSpec.model_validate(kept.network), folder, weights)
-        heads = [
-            (tensors[f"head.{place}.{head}.weight"], tensors[f"head.{place}.{head}.bias"])
-            for head in range(len(kept.places) - 1)
-            if f"head.{place}.{head}.weight" in tensors
-        ]
-        bfloat16 = parts.probe.precision == "bfloat16"
-        backbones.append(Backbone(network, heads, kept.places, kept.channels_last, bfloat16))
-    networks, score = Networks(backbones).to(device), restored_scorer(parts.score, tensors, folder)
-
-    def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # Scores are computed on the CPU, as they were for the threshold.
-        outputs = [(logits.cpu(), features.cpu()) for logits, features in networks(*images)]
-        return *score(outputs), score.confidences(outputs)
-
-    return run
+        spec = NetworkSpec.model_validate(kept.network)
+        network = build_network(spec, folder, under(f"network.{place}."))
+        saved_heads = (under(f"head.{place}.{index}.") for index in range(len(kept.places) - 1))
+        heads = [LinearHead(**each) for each in saved_heads if each]
+        groups.append(MemberGroup(network, heads, kept.places))
+    scorer = restored_scorer(parts.score, tensors, folder)
+    bfloat16 = manifest.precision == "bfloat16"
+    return DetectorModule(groups, scorer, manifest.threshold, manifest.class_thresholds, bfloat16)
 
 
 def without_paths(text: str) -> str:

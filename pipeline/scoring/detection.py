@@ -1,8 +1,8 @@
 """A detector's prediction and score, computed from its members' logits and features.
 
-`JointScorer` is the one implementation, used by calibration, by the exported program and by a
-rebuilt bundle. `DetectionScorer` creates it from a stored run, and records which fitted state it
-reads. `restored_scorer` creates it from that record, without a store.
+`JointScorer` is the one implementation, used by calibration and by `DetectorModule`.
+`DetectionScorer` creates it from a stored run, and records which fitted state it reads.
+`restored_scorer` creates it from that record, without a store.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,15 +82,15 @@ class DetectionScorer:
         scorers = member_scorers(run.store.files, run.record, self.members, only=name)
         self._scorers = [_RecordingScorer(each) for each in scorers]
         self.settings = self._scorers[0].settings
-        self._joint = JointScorer(name, self._scorers)
+        self.joint = JointScorer(name, self._scorers)
 
     def __call__(self, outputs: Sequence[MemberOutputs]) -> tuple[Tensor, Tensor]:
         with with_repair_hint(self._run.record):  # the first call may read the fit data
-            return self._joint(outputs)
+            return self.joint(outputs)
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the description and tensors for `restored_scorer`. Call the scorer once first."""
-        return _serialise(self._joint.score.name, self._scorers)
+        return _serialise(self.joint.score.name, self._scorers)
 
     def dataset_scores(self, dataset: str) -> Values:
         """Compute the score of every sample from the stored outputs."""
@@ -99,7 +99,7 @@ class DetectionScorer:
     def dataset_predictions(self, dataset: str) -> NDArray[np.int64]:
         """Compute the predicted class of every sample from the stored outputs."""
         shards = self._shards(dataset)
-        return torch.cat([self._joint.predictions(shard) for shard in shards]).numpy()
+        return torch.cat([self.joint.predictions(shard) for shard in shards]).numpy()
 
     def stored(self, dataset: str, samples: Indices) -> list[MemberOutputs]:
         """Read each member's outputs for `samples`, which must be in ascending order."""
@@ -112,7 +112,7 @@ class DetectionScorer:
             with with_repair_hint(run, record):
                 return torch.from_numpy(outputs.read_rows(member, samples, name))
 
-        features = "features" in self._joint.score.needs
+        features = "features" in self.joint.score.needs
         return [
             (read(each, "logits"), read(each, "features") if features else None)
             for each in self.members

@@ -33,7 +33,7 @@ class TorchEngine(Engine):
         channels_last = takes_channels_last(network.body, preprocess)
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.module: nn.Module = network
-        self.form, self.bfloat16 = "eager", bfloat16
+        self.form, self._in_bfloat16 = "eager", bfloat16
         # A network's own Python code may not be safe in threads.
         self.thread_safe, self.batch_size = False, batch_size_of(preprocess, Compute(CPU))
         # Folding changes bfloat16's rounding, so scoring and bundles must both do it.
@@ -43,7 +43,7 @@ class TorchEngine(Engine):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # Copy, since a network may modify its input in place.
         images = images.clone(memory_format=self.layout)
-        with in_bfloat16(images.device, self.bfloat16):
+        with in_bfloat16(images.device, self._in_bfloat16):
             logits, features = self.module(images)
         return logits.float(), features.float()
 

@@ -165,7 +165,9 @@ def test_onnxruntime_serves_while_its_file_is_whole(bundle, stored, tmp_path, mo
         on_onnxruntime = Detector(folder).detect(images)
     with (folder / "detector.onnx").open("ab") as file:
         file.write(b"damage")
-    monkeypatch.setattr("pipeline.bundles.engines.Session", lambda *_: pytest.fail("It was used"))
+    monkeypatch.setattr(
+        "pipeline.bundles.onnx_model.Session", lambda *_: pytest.fail("It was used")
+    )
     on_torch = Detector(folder).detect(images)
     for found in (on_onnxruntime, on_torch):
         assert found.score == pytest.approx(stored("id"), abs=1e-5)

@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 
 from pipeline import Detector
-from pipeline.bundles.program import Networks, Program, load_backbones, traced
+from pipeline.bundles.module import DetectorModule, load_groups
+from pipeline.bundles.program import traced
 from pipeline.scores.registry import SCORES
 from pipeline.scoring.detection import DetectionScorer
 from store.analysis.run_results import RunResults
@@ -87,8 +88,8 @@ def test_every_score_traces_for_any_batch_size(small_store, stored, score):
     with Store.open(small_store) as store, torch.no_grad():
         chosen = DetectionScorer(RunResults(store, RUN), choice)
         chosen(chosen.stored("id", np.arange(3)))
-        networks = Networks(load_backbones(store.files, RUN, chosen.members, bfloat16=False))
-        exported = traced(Program(networks, chosen, 0.0))
+        groups = load_groups(store.files, RUN, chosen.members)
+        exported = traced(DetectorModule(groups, chosen.joint, 0.0))
     images = samples.as_input(np.load(small_store.with_name("id.npz"))["images"])
     program = exported.module()
     found = torch.cat([program(batch)[1] for batch in images.split([1, 89])])

@@ -37,7 +37,7 @@ def test_it_is_the_default_where_the_extra_is_installed_whatever_its_size(
     project, own_store, stored, passes, tmp_path, monkeypatch
 ):
     project[RUN].calibrate("avg_energy")
-    monkeypatch.setattr("pipeline.bundles.engines.MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("pipeline.bundles.onnx_model.MOST_INLINE_BYTES", 1000)
     returned = project[RUN].export(tmp_path / "b", "avg_energy")
     assert (tmp_path / "b/detector.onnx.data").stat().st_size > 1000
     images = samples.as_input(np.load(own_store / "id.npz")["images"]).contiguous().numpy()

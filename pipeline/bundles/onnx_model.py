@@ -1,21 +1,17 @@
-"""Faster ways to run a bundle's program: a simplified torch graph, or ONNX on onnxruntime.
-
-Each is checked against the original program. ONNX needs the `onnx` extra.
-"""
+"""A bundle's ONNX file: writing it, and running it on onnxruntime. It needs the `onnx` extra."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, Manifest, intact
 from pipeline.bundles.program import first_line
-from pipeline.models.engines.base import EquivalenceCheck, Runnable, batch_size_for, check_images
-from pipeline.models.engines.graphs import fold_program
-from pipeline.models.engines.kernels import WINOGRAD_MIN_BATCH, fuse_layers
+from pipeline.data.preprocess import Preprocess
+from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import Session, converted_to_onnx, has_onnx
 from store.errors import UserError
 from store.wording import install_line
@@ -28,29 +24,6 @@ MOST_INLINE_BYTES = 3 << 29
 """An ONNX file is at most 2 GiB, so weights of over 1.5 GiB go into a second file."""
 
 
-def default_batch_size(manifest: Manifest, device: torch.device) -> int:
-    """Return the batch size to use if the user gives none."""
-    side = max(max(each.shape) for each in manifest.inputs)
-    return max(batch_size_for(side, device), WINOGRAD_MIN_BATCH)
-
-
-def optimised(program: fx.GraphModule, manifest: Manifest, device: torch.device) -> fx.GraphModule:
-    """Return the program with fused (CPU) or folded layers, if that gives the same results.
-
-    This is done at load time, since a rebuild reads the unfused weights from the file.
-    """
-    check = EquivalenceCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
-
-    def fused() -> fx.GraphModule:
-        return fuse_layers(fold_program(program), default_batch_size(manifest, device))
-
-    best = check.try_rewrite(fused) if device.type == "cpu" else None
-    return best or check.try_rewrite(lambda: fold_program(program)) or program
-
-
-# ONNX
-
-
 class NoOnnxFormError(Exception):
     """The detector cannot run on onnxruntime. The message is a sentence that says why."""
 
@@ -61,18 +34,17 @@ def require_onnx() -> None:
         raise UserError(f"ONNX needs three packages: run `{install_line('onnx')}`.")
 
 
-def save_onnx(program: ExportedProgram, examples: tuple[Tensor, ...], path: Path) -> Runnable:
+def save_onnx(program: ExportedProgram, inputs: Sequence[Preprocess], path: Path) -> Runnable:
     """Write the program as ONNX, and return the file loaded in onnxruntime."""
-    module = program.module()
     try:
-        converted = converted_to_onnx(program, _input_names(len(examples)), _OUTPUTS)
+        converted = converted_to_onnx(program, _input_names(len(inputs)), _OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error
     weights = _write_onnx(converted.model, path)
     session = Session(path.read_bytes(), _OUTPUTS, weights)
     try:
         session.started()
-        keeps_nan = _keeps_nan(session, module, examples)
+        keeps_nan = _keeps_nan(session, program.module(), list(map(check_images, inputs)))
     except Exception as error:  # its exceptions have no common base
         raise NoOnnxFormError(f"onnxruntime cannot run it: {first_line(error)}") from error
     if not keeps_nan:

@@ -1,0 +1,126 @@
+"""`DetectorModule`: the whole detector as one `nn.Module`, from network inputs to verdicts.
+
+It is made of the parts that scoring runs: a `Backbone` for each network, and the scorers. The
+export traces it into the `.pt2` and ONNX files, and a rebuilt bundle runs it as it is.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pipeline.data.preprocess import Preprocess
+from pipeline.device import CPU, to_device
+from pipeline.models.engines.pytorch import TorchEngine
+from pipeline.models.members import load_network, member_files, member_head
+from pipeline.models.network import Network, Normalise
+from pipeline.models.predictors import Backbone, LinearHead, Output
+from pipeline.scoring.detection import JointScorer
+from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
+from store.db.files import Files
+from store.records import Member
+
+
+class MemberGroup(NamedTuple):
+    """One network, and any other members that share its features."""
+
+    network: Network
+    heads: Sequence[LinearHead]
+    """The other members. If there are no heads, they are duplicates of the network."""
+    places: Sequence[int]
+    """The members' indices in the detector, starting with the network's."""
+
+
+class DetectorModule(nn.Module):
+    """Returns each image's predicted class, score and OOD verdict.
+
+    It takes one normalised (N, C, H, W) float32 batch for each of `inputs`.
+    """
+
+    threshold: Tensor
+    class_thresholds: Tensor | None
+
+    def __init__(
+        self,
+        groups: Sequence[MemberGroup],
+        scorer: JointScorer,
+        threshold: float,
+        class_thresholds: Sequence[float] | None = None,
+        bfloat16: bool = False,
+    ) -> None:
+        super().__init__()
+        self.groups, self.scorer = groups, scorer
+        self.backbones = nn.ModuleList(
+            Backbone(network.spec.preprocess, TorchEngine(network, bfloat16), heads)
+            for network, heads, _ in groups
+        )
+        # These run as folded copies. A rebuild reads the original weights from the `.pt2`.
+        self.unfolded = nn.ModuleList(each.network for each in groups if bfloat16)
+        self.inputs = list(dict.fromkeys(each.network.spec.preprocess for each in groups))
+        # Tensors, since a Python number would reach ONNX rounded to float32.
+        limits = torch.tensor(class_thresholds, dtype=torch.float64) if class_thresholds else None
+        self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
+        self.register_buffer("class_thresholds", limits)
+        self.eval().requires_grad_(False)
+
+    def forward(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        prediction, score = self.scorer(self.member_outputs(*images))
+        limits = self.class_thresholds
+        limit = self.threshold if limits is None else limits[prediction]
+        # Not `>=`, which would accept a score that is NaN.
+        return prediction, score, ~(score < limit)
+
+    def predict(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the predictions, scores and confidences, with the networks on any device."""
+        # The scorer's fitted state stays on the CPU.
+        outputs = [(z.cpu(), h.cpu()) for z, h in self.member_outputs(*images)]
+        return *self.scorer(outputs), self.scorer.confidences(outputs)
+
+    def member_outputs(self, *images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return each member's logits and features."""
+        found = {}
+        for group, backbone in zip(self.groups, self.backbones, strict=True):
+            outputs = backbone(images[self.inputs.index(group.network.spec.preprocess)])
+            for index, place in enumerate(group.places):
+                logits = outputs[Output(LOGITS, index if group.heads else 0)]
+                found[place] = logits, outputs[Output(FEATURES)]
+        return [found[place] for place in sorted(found)]
+
+
+def load_groups(files: Files, run: str, members: Sequence[Member]) -> list[MemberGroup]:
+    """Load stored members, grouped by backbone as in scoring. Shared weights are loaded once."""
+    numbers = [member.member for member in members]
+    bodies: dict[tuple[str, ...], nn.Module] = {}
+    groups = []
+    for first, *others in by_backbone(members):
+        network = load_network(files, run, first)
+        # Members that differ only in augmentation or dropout masks have the same weight files.
+        network.body = bodies.setdefault(tuple(member_files(first)), network.body)
+        heads = [LinearHead(*head) for each in others if (head := member_head(files, run, each))]
+        places = [numbers.index(each.member) for each in (first, *others)]
+        groups.append(MemberGroup(network, heads, places))
+    return groups
+
+
+def normalised(
+    parts: Sequence[NDArray[Any]], preprocess: Preprocess, device: torch.device
+) -> Tensor:
+    """Concatenate and normalise decoded pixels into a network's input on `device`."""
+    normalise = _normaliser(preprocess, device)
+    if device.type != "cpu":
+        return torch.cat([normalise(to_device(each, device)) for each in parts])
+    # Use NumPy, since torch's threads keep spinning afterwards and slow down onnxruntime's.
+    scale, shift = normalise.scale.numpy(), normalise.shift.numpy()
+    inputs = [each if each.dtype.kind == "f" else each * scale + shift for each in parts]
+    batch = np.ascontiguousarray(np.concatenate(inputs)[..., : normalise.channels])
+    return torch.from_numpy(batch.transpose(0, 3, 1, 2))
+
+
+@cache
+def _normaliser(preprocess: Preprocess, device: torch.device) -> Normalise:
+    with CPU:  # whatever the caller's default device is
+        return Normalise(preprocess).to(device)
