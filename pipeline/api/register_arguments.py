@@ -10,7 +10,7 @@ from torch import nn
 
 from pipeline.api.project_requests import RegisterRequest
 from pipeline.data.preprocess import parse_sides
-from pipeline.models.registration import Model, split_model
+from pipeline.models.candidates import Model, split_model
 from store.errors import UserError
 from store.wording import option
 

@@ -25,7 +25,7 @@ from pipeline.bundles.loading import Bundle, open_bundle
 from pipeline.bundles.manifest import Manifest
 from pipeline.bundles.module import normalised
 from pipeline.bundles.program import default_batch_size
-from pipeline.data.batches import load_pixels, pixel_digest
+from pipeline.data.batches import load_pixels
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
@@ -35,6 +35,7 @@ from pipeline.device import torch_defaults, use_device
 from pipeline.models.engines.base import split_cores
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import make_thumbnails
+from store.db.originals import pixel_digest
 from store.errors import DataWarning, ResultWarning, UserError, listed
 from store.stats.decisions import EXCESS_LEVEL, conformal_p_values, excess_p_value
 from store.stats.groups import one_per_group
