@@ -24,12 +24,13 @@ from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, read_fit_labels
 from pipeline.scoring.outputs import FEATURES, Outputs, with_repair_hint
 from pipeline.scoring.plan import OpenFitData, OpenSources, open_fit_data
+from pipeline.scoring.repair import discard_damaged
 from pipeline.scoring.requests import ScoreJob
 from pipeline.scoring.seen_images import ImageSet, distinct, inherited_sets, record_seen
 from pipeline.versions import versions
 from store.db import thumbnails
 from store.db.array_files import save_array
-from store.db.files import DamagedFileError, Files, delete, key
+from store.db.files import Files, delete, key
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, UserError, listed
 from store.records import FIT_DATA, TRAINING, Member, RunRecord
@@ -128,7 +129,7 @@ class _Expansion:
 
     def run(self) -> None:
         job, files, parent, maker = self._job, self._files, self._parent, self._maker
-        seen = inherited_sets(files, parent.run)
+        seen = inherited_sets(files, parent.run, self._progress)
         base = save_member(files, job.new, parent.architecture, maker.spec, parent.weights)
         base = replace(
             base,
@@ -190,17 +191,15 @@ class _Expansion:
         files, fit_source = self._files, self._fit_source
         assert fit_source is not None
         outputs, fit = self._outputs(fit_source), fit_source.record
+        run = replace(self._parent.run, run=self._job.new, members=[base])
+        discard_damaged(files, run, outputs)
         _save_fit_files(files, fit_source, self._parent, base)
         if fit_source.opened:
             self._forward(fit_source, [base])
             delete(outputs.member_folder(base))
-        try:
-            # These now count as training images, even if the run later gets other fit data.
-            images = ImageSet(FIT_DATA, TRAINING, fit.fingerprint, outputs.digests())
-            return maker.fit(outputs, base), replace(images, source=fit.source, used_for="weights")
-        except DamagedFileError as error:
-            delete(error.path)
-            raise DamagedFileError(error.path, "Repeat the command, which rebuilds it.") from error
+        # These now count as training images, even if the run later gets other fit data.
+        images = ImageSet(FIT_DATA, TRAINING, fit.fingerprint, outputs.digests())
+        return maker.fit(outputs, base), replace(images, source=fit.source, used_for="weights")
 
     def _make_members(self, base: Member, numbers: list[int]) -> list[Member]:
         members = list(self._existing_members)

@@ -36,10 +36,9 @@ Calibration keeps an image that is also OOD, since that can only raise the thres
 """
 
 _IN_DISTRIBUTION = {TRAINING, CALIBRATION, ID}
-"""Between these roles, edited copies and shared groups are leaks too.
+"""Between these roles, and for reviewed outliers, edited copies and shared groups are leaks too.
 
-So they are between reviewed outliers and any dataset. Other pairs are exempt, since OOD and shift
-sets are often made by editing ID images.
+Other pairs are exempt, since OOD and shift sets are often made by editing ID images.
 """
 
 _MAX_LEFT_OUT_SHARE = 0.5

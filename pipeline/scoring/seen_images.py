@@ -32,7 +32,7 @@ from store.db.reader import Store
 from store.db.writer import Writer
 from store.errors import StoreWarning, UserError
 from store.records import OUTLIERS, TRAINING, TUNING, Member, RunRecord, SeenSet, UsedFor
-from store.wording import command, option
+from store.wording import option
 
 Digests = NDArray[np.uint64]
 _TRAINING_SETS = {"data": ("the training data", TRAINING), "outliers": ("the outliers", OUTLIERS)}
@@ -194,16 +194,14 @@ def training_set(setting: str, source: Source, text: str, digests: Digests) -> I
     return images.with_names(source)
 
 
-def inherited_sets(files: Files, parent: RunRecord) -> list[ImageSet]:
+def inherited_sets(files: Files, parent: RunRecord, progress: Progress) -> list[ImageSet]:
     """Return the sets that a new run inherits with a parent's weights."""
     with Store.open(files.database) as store, with_repair_hint(parent):
         sets = [_with_digests(each) for each in _passed_on(store, parent)]
-    if lost := [each.title for each in sets if each.digests is None]:
-        raise UserError(
-            f"The digests of {lost[0]} are missing, and a warm start must know those images. "
-            f"Rebuild them: {command('score', parent.run)}"
-        )
-    return [replace(each, outputs=None) for each in sets]
+    sets = [_with_source(each, None, files, parent, progress) for each in sets]
+    if lost := [each for each in sets if each.digests is None]:
+        raise UserError(unknown_images(parent.run, lost[0]))
+    return [replace(each, outputs=None, decode_signatures=None) for each in sets]
 
 
 def _passed_on(store: Store, parent: RunRecord) -> list[ImageSet]:

@@ -280,7 +280,9 @@ class _Training:
             if digests is None and (digests := known.get(source.fingerprint)) is None:
                 digests = decode_digests(source, plan.spec.preprocess, self.progress)
             own.append(training_set(setting, source, text, digests))
-        inherited = inherited_sets(self.files, plan.warm_start.parent) if plan.warm_start else []
+        inherited = []
+        if plan.warm_start:
+            inherited = inherited_sets(self.files, plan.warm_start.parent, self.progress)
         return distinct([*own, *inherited, *before])
 
     def _validation_rows(self, digests: Digests, seen: list[ImageSet]) -> Indices:

@@ -48,9 +48,11 @@ def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write a .npz file atomically, with a checksum footer."""
-    buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
-    write_checked(path, buffer.getbuffer())
+    # Not through memory, since fitted state can be large.
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)
+        file.flush()
+        file.write(checksum_footer([zlib.crc32(_mapped(partial))]))
 
 
 def load_arrays(path: Path) -> dict[str, NDArray[Any]]:

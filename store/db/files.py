@@ -279,7 +279,7 @@ def read_unverified(
         if whole[-len(_MARK) :] != _MARK:
             from store.db.migrations import old_files  # which imports DuckDB
 
-            return old_files.content_and_checksums(path)
+            return old_files.content_and_checksums(path, whole)
         count, _ = _FOOTER_END.unpack(whole[-_FOOTER_END.size :])
         footer = 4 * count + _FOOTER_END.size
         return whole[:-footer], struct.unpack(f"<{count}I", whole[-footer : -_FOOTER_END.size])

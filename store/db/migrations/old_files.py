@@ -17,15 +17,17 @@ _FOOTER_MARK = b"\x00oodCRC\n"
 _SUFFIXES_OF_FORMAT_1 = (".npy", ".arrow", ".json", ".pt")
 
 
-def content_and_checksums(path: Path) -> tuple[memoryview, tuple[int, ...]]:
-    """Read a file that has no checksum footer. Raises unless an earlier format explains that.
+def content_and_checksums(path: Path, content: memoryview) -> tuple[memoryview, tuple[int, ...]]:
+    """Upgrade a file that is missing or has no footer. Raises unless an old format explains that.
 
     Format 1 had no checksums, so only its files' parsers can notice damage.
     """
-    content = memoryview(bytearray(_read(path)))
+    if not path.exists():
+        content = memoryview(_missing_content(path))
     if path.suffix == ".npz":  # format 2 relied on the archive's own checksums
-        if zipfile.ZipFile(path).testzip():
-            raise ValueError("A member of the archive is damaged.")
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("A member of the archive is damaged.")
     elif path.suffix not in _SUFFIXES_OF_FORMAT_1:
         raise ValueError("The footer is missing.")
     parts = _rows(content) if path.name == "subsets.npy" else [content]
@@ -39,14 +41,14 @@ def with_signatures(thumbnails: "pa.Table") -> "pa.Table":
     return thumbnails.append_column("signature", pa.nulls(len(thumbnails), pa.binary()))
 
 
-def _read(path: Path) -> bytes:
+def _missing_content(path: Path) -> bytes:
     # Format 1 did not measure the scores' rounding errors.
-    if path.name == "rounding.json" and not path.exists():
+    if path.name == "rounding.json":
         with path.with_name("subsets.npy").open("rb") as subsets:
             subsets.seek(-len(_FOOTER_MARK), io.SEEK_END)
             if subsets.read() != _FOOTER_MARK:
                 return b"[]"
-    return path.read_bytes()
+    raise FileNotFoundError(path)
 
 
 def _rows(content: memoryview) -> list[memoryview]:
