@@ -148,7 +148,7 @@ def in_batches(start: int, stop: int, size: int) -> Iterator[Indices]:
         yield np.arange(first, min(first + size, stop), dtype=np.int64)
 
 
-def decoded_ahead(
+def prefetch_from(
     work: Callable[[Job], Result], jobs: Iterable[Job], source: Source
 ) -> Generator[Result, None, None]:
     """`map(work, jobs)` with prefetching, in processes if `source` is large and fork-safe."""

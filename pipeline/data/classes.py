@@ -66,7 +66,7 @@ def training_classes(source: Source) -> list[str]:
     return names
 
 
-def adopted_names(source: Source, run: RunRecord) -> Sequence[str]:
+def resolve_class_names(source: Source, run: RunRecord) -> Sequence[str]:
     """Return the run's class names, or the source's if the run's are only placeholders.
 
     The source must have as many classes as the run for its names to be used.

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from pipeline.data.classes import adopted_names
+from pipeline.data.classes import resolve_class_names
 from pipeline.data.references import DataRef, stored_ref
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
@@ -269,7 +269,7 @@ def _choose_fit_source(
     source = sources.open(ref, skip)
     if job.fit is None and source.fingerprint != run.findings.fingerprints["data"]:
         progress.note(f"{ref} has changed since the training, and is used as it is now.")
-    if not job.ignore_labels and (names := adopted_names(source, run)) != run.class_names:
+    if not job.ignore_labels and (names := resolve_class_names(source, run)) != run.class_names:
         progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
         run = replace(run, class_names=names)
     new = replace(run, run=job.run, scoring=ScoringSettings(), fitting=Fitting())

@@ -11,10 +11,10 @@ import numpy as np
 
 from pipeline.data.classes import (
     Labels,
-    adopted_names,
     match_labels,
     refuse_doubtful_labels,
     refuse_ood_marks,
+    resolve_class_names,
 )
 from pipeline.data.corruptions import Corrupted, check_corruptible
 from pipeline.data.normalisation import (
@@ -330,7 +330,7 @@ class _Planner:
             labelled.insert(0, job.fit)
         for ref in labelled:
             source = self._opened.open(ref, job.skip_unreadable)
-            names = adopted_names(source, self._run)
+            names = resolve_class_names(source, self._run)
             if names != self._run.class_names:
                 self._run = replace(self._run, class_names=names)
                 self._progress.note(f"The output classes are assumed to be: {listed(names, 10)}.")

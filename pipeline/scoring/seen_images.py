@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data import related
-from pipeline.data.batches import decoded_ahead, in_batches, load_batch
+from pipeline.data.batches import in_batches, load_batch, prefetch_from
 from pipeline.data.classes import Labels
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.related import SIGNATURE_BYTES, Signatures
@@ -293,7 +293,7 @@ def decode_digests(source: Source, preprocess: Preprocess, progress: Progress) -
 
     batches, parts = in_batches(0, len(source), 64), []
     with progress.task(f"Hashing {source.name}", len(source)) as task:
-        for part in decoded_ahead(digests, batches, source):
+        for part in prefetch_from(digests, batches, source):
             parts.append(part)
             task.advance(len(part))
     return np.concatenate(parts)
@@ -314,7 +314,7 @@ def cached_signatures(
 
         if signatures(np.zeros(1, np.int64)) is None:  # generated images have none
             return None
-        parts = decoded_ahead(signatures, in_batches(0, len(source), 64), source)
+        parts = prefetch_from(signatures, in_batches(0, len(source), 64), source)
         return np.concatenate([each for each in parts if each is not None])
 
     path = files.run_folder(run.run) / "seen" / f"{key('signatures', fingerprint)}.npy"

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from pipeline.data.batches import decoded_ahead, in_batches, load_pixels
-from pipeline.data.classes import Labels, adopted_names, match_labels, training_classes
+from pipeline.data.batches import in_batches, load_pixels, prefetch_from
+from pipeline.data.classes import Labels, match_labels, resolve_class_names, training_classes
 from pipeline.data.normalisation import check_inputs, summarise
 from pipeline.data.preprocess import DECODING, Preprocess, Sides, parse_sides
 from pipeline.data.references import DataRef, RunRange, stored_ref
@@ -89,7 +89,7 @@ def open_training_data(
         )
     classes = training_classes(data)
     if parent:
-        classes = list(adopted_names(data, parent))
+        classes = list(resolve_class_names(data, parent))
     labels = _required_labels(data, classes, "A warm start keeps its run's classes.")
     validation = None
     if settings.validation is not None:
@@ -237,7 +237,7 @@ def _channel_statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
         channels = np.ascontiguousarray(pixels.reshape(-1, 3).T) / 255
         return np.array([len(part) * each.mean(1) for each in (channels, np.square(channels))])
 
-    parts = decoded_ahead(moments, in_batches(0, len(chosen), 16), data)
+    parts = prefetch_from(moments, in_batches(0, len(chosen), 16), data)
     mean, square = np.sum(list(parts), 0) / len(chosen)
     std = np.sqrt(np.maximum(square - mean**2, 1e-4))
     return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}

@@ -21,7 +21,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
-from pipeline.data.batches import Batch, decoded_ahead, in_batches, load_batch, load_pixels
+from pipeline.data.batches import Batch, in_batches, load_batch, load_pixels, prefetch_from
 from pipeline.data.prefetching import prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
@@ -182,7 +182,7 @@ def _decode_all(
         return indices, load_batch(source, indices, [preprocess])
 
     def decoded_batches() -> Iterator[NDArray[Any]]:
-        for indices, batch in decoded_ahead(load, in_batches(0, len(source), 256), source):
+        for indices, batch in prefetch_from(load, in_batches(0, len(source), 256), source):
             digests[indices] = batch.digests
             yield batch.pixels[0]
 
@@ -225,7 +225,7 @@ class ResizedCropLoader:
         loaded = (
             prefetch(self._load, steps)
             if self._cache
-            else decoded_ahead(self._load, steps, self._source)
+            else prefetch_from(self._load, steps, self._source)
         )
         for pixels in loaded:
             yield to_device(pixels, self._device)

@@ -184,8 +184,9 @@ class Store:
         )  # fmt: skip
 
     def _relocated(self, source: str) -> str:
-        """Update a SOURCE whose `only=` file is inside the store, in case the store has moved."""
+        """Update a SOURCE that names a file inside the store, in case the store has moved."""
         found = re.search(r"::only=(.*/(runs/\w+/split/[\w-]+\.json))(?=::|$)", source)
+        found = found or re.match(r"(.*/(runs/\w+/split/[\w-]+\.sources))(?=::|$)", source)
         if found and (moved := self.files.root / found[2]).exists():
             return source.replace(found[1], str(moved))
         return source

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline import UserError
-from pipeline.data.classes import adopted_names, numbered
+from pipeline.data.classes import numbered, resolve_class_names
 from pipeline.data.references import data_ref
 from store.db.publish import publish
 from store.records import RunRecord
@@ -31,11 +31,11 @@ def test_classes_that_timm_sorts_otherwise(tmp_path, names, in_doubt):
     run = RunRecord("r", "registered", numbered(3), [])
     if in_doubt:
         with pytest.raises(UserError, match=in_doubt) as refusal:
-            adopted_names(source, run)
+            resolve_class_names(source, run)
         assert f"classes={tuple(names)} for timm" in str(refusal.value)
     else:
-        assert adopted_names(source, run) == (numbered(3) if names[0] == "1" else names)
-    assert adopted_names(source, RunRecord("r", "registered", names, [])) == names
+        assert resolve_class_names(source, run) == (numbered(3) if names[0] == "1" else names)
+    assert resolve_class_names(source, RunRecord("r", "registered", names, [])) == names
 
 
 def test_rows_are_consecutive_and_part_refuses_stacked_copies(tmp_path):
