@@ -31,7 +31,7 @@ def show(store: Store) -> None:
         run = pickers.pick_run(store)
         names = unlabelled_sets(run)
         batch = selection.one("Batch", "batch", {name: name for name in names}, names[-1])
-        queue = _open_queue(run, batch)
+        queue, _ = _open_queue(run, batch)
         version, marks = file_version(queue.file.path), queue.file.read()
         lists = {"flagged": queue.flagged, "under": queue.accepted, "marked": queue.marked(marks)}
         titles = {
@@ -48,13 +48,9 @@ def show(store: Store) -> None:
 
 
 @st.cache_resource(max_entries=4, show_spinner=False, hash_funcs={RunResults: id})
-def _cached_queue(run: RunResults, batch: str) -> tuple[ReviewQueue, RunResults]:
+def _open_queue(run: RunResults, batch: str) -> tuple[ReviewQueue, RunResults]:
     # The entry keeps its run alive, so that the id in its key is not reused.
     return ReviewQueue(run, batch), run
-
-
-def _open_queue(run: RunResults, batch: str) -> ReviewQueue:
-    return _cached_queue(run, batch)[0]
 
 
 def _describe_detector(run: RunResults, queue: ReviewQueue) -> None:
@@ -211,8 +207,8 @@ def _page_buttons(
 
 
 def _key(widget: str, image: Candidate) -> str:
-    """A widget's key. It has the digest, so that a click after rescoring marks no other image."""
-    return f"{widget}-{image.sample}-{image.digest:x}"
+    """A widget's key. A late click thus marks no other image, and a class stays with its run."""
+    return f"{widget}-{image.sample}-{hash(image)}"
 
 
 def _mark(

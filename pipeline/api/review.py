@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.api.database import open_store
+from pipeline.progress import Progress
 from store.analysis.review import Candidate, ReviewQueue
 from store.analysis.run_results import RunResults
-from store.analysis.updates import learning_step, reviewed_sources
-from store.errors import visible
+from store.analysis.updates import Reviewed, learning_step, reviewed_sources
+from store.errors import DataWarning, visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,8 +28,10 @@ class Review:
     An image is given by its `sample` number or its `source` name, as `to_frame()` lists them.
     """
 
-    def __init__(self, database: Path, run: str, dataset: str | None, near: int) -> None:
-        self._database, self._run = database, run
+    def __init__(
+        self, database: Path, progress: Progress, run: str, dataset: str | None, near: int
+    ) -> None:
+        self._database, self._progress, self._run = database, progress, run
         self._queue = queue = self._ask(lambda results: ReviewQueue(results, dataset))
         self._samples = queue.flagged + queue.accepted[: max(near, 0)]
 
@@ -62,17 +65,23 @@ class Review:
     @property
     def outliers(self) -> list[str]:
         """SOURCEs for `outliers=`: the OOD marks of all sets, and the run's earlier outliers."""
-        return self._ask(reviewed_sources).outliers
+        return self._sources().outliers
 
     @property
     def inliers(self) -> list[str]:
         """SOURCEs for `inliers=`: the normal marks of all sets, and the run's earlier inliers."""
-        return self._ask(reviewed_sources).inliers
+        return self._sources().inliers
 
     @property
     def command(self) -> str:
         """The call that learns from the marks, as text."""
         return self._ask(learning_step).command
+
+    def _sources(self) -> Reviewed:
+        reviewed = self._ask(reviewed_sources)
+        for note in reviewed.notes:
+            self._progress.warn(note, DataWarning)
+        return reviewed
 
     def _ask(self, question: Callable[[RunResults], T]) -> T:
         with open_store(self._database) as store:

@@ -307,7 +307,7 @@ class Run:
         """
         from pipeline.api.review import Review
 
-        return Review(self._files.database, self.name, dataset, near)
+        return Review(self._files.database, self._progress, self.name, dataset, near)
 
     @takes(MapRequest)
     def map(self, request: MapRequest) -> "Run":

@@ -12,13 +12,9 @@ from store.analysis.calibration import verdicts
 from store.analysis.run_results import RunResults
 from store.analysis.samples import original_sizes
 from store.analysis.thresholds import (
-    DetectionScore,
     StoredScores,
-    Threshold,
-    calibrate_command,
-    saved_thresholds,
 )
-from store.analysis.unlabelled import series_in_use, unlabelled_sets
+from store.analysis.unlabelled import saved_detector, unlabelled_sets
 from store.analysis.updates import marks_file
 from store.db import thumbnails
 from store.db.marks import Mark, Verdict
@@ -62,7 +58,7 @@ class ReviewQueue:
         self.dataset = known[-1] if dataset is None else dataset
         if self.dataset not in known:
             raise unknown("unlabelled dataset", self.dataset, known)
-        self.threshold = _saved_detector(run)
+        self.threshold = saved_detector(run)
         self.file = marks_file(run)
         self.classes = list(run.record.class_names)
         stored = StoredScores(run, self.threshold.detection)
@@ -154,16 +150,16 @@ class ReviewQueue:
             if label is not None and label not in self.classes:
                 raise unknown("class", label, self.classes)
         with self.file.editing() as marks:
+            # A known image that has a mark was learned as an inlier, and may be corrected.
+            known = {each for each in labels if each.is_known and each.digest not in marks}
+            if known and verdict == "ood":
+                raise UserError(
+                    f"{min(known).name} is also among the run's normal images, so it cannot be an "
+                    "outlier. If it is one, take it out of them, and make the run again."
+                )
             for image, label in labels.items():
-                if image.digest in marks and not replace:
+                if image in known or (image.digest in marks and not replace):
                     continue
-                if image.is_known and image.digest not in marks:
-                    if verdict == "normal":
-                        continue
-                    raise UserError(
-                        f"{image.name} is also among the run's normal images, so it cannot be an "
-                        "outlier. If it is one, take it out of them, and make the run again."
-                    )
                 group = self._groups and self._groups[image.sample]
                 place = (self.dataset, self._record.source, image.name, group or None)
                 marks[image.digest] = Mark(verdict, label if verdict == "normal" else None, *place)
@@ -183,14 +179,6 @@ class ReviewQueue:
         width, height = self._sizes[image.sample].tolist()
         scored = ScoredImage(self._record.source, image.name, image.digest, (width, height))
         return find_original(scored, side, self.file.copy_path(image.digest))
-
-
-def _saved_detector(run: RunResults) -> Threshold:
-    """Return the threshold that was saved last. Raises `UserError` if the run has none."""
-    if saved := saved_thresholds(run.store, run.name):
-        return saved[-1]
-    step = calibrate_command(run, DetectionScore(*series_in_use(run)))
-    raise UserError(f"The run {run.name} has no saved threshold yet. Next: `{step}`.")
 
 
 def _normal_digests(run: RunResults, dataset: str) -> set[int]:

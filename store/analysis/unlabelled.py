@@ -6,7 +6,14 @@ from typing import NamedTuple
 from store.analysis.calibration import alarm_p_value, find_threshold, verdicts
 from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import StoredScores, Threshold, default_split, saved_thresholds
+from store.analysis.thresholds import (
+    DetectionScore,
+    StoredScores,
+    Threshold,
+    calibrate_command,
+    default_split,
+    saved_thresholds,
+)
 from store.db import thumbnails
 from store.db.array_files import neighbours_path, read_neighbours
 from store.db.files import DamagedFileError
@@ -53,6 +60,14 @@ def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
     if saved := saved_threshold(stored):
         return saved, True
     return find_threshold(stored, Promise(), default_split(stored.run)), False
+
+
+def saved_detector(run: RunResults) -> Threshold:
+    """Return the threshold that was saved last. Raises `UserError` if the run has none."""
+    if saved := saved_thresholds(run.store, run.name):
+        return saved[-1]
+    step = calibrate_command(run, DetectionScore(*series_in_use(run)))
+    raise UserError(f"The run {run.name} has no saved threshold yet. Next: `{step}`.")
 
 
 class BatchAlarms(NamedTuple):

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from store.analysis.calibration import recalibrate_command
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import DetectionScore, calibrate_command, saved_thresholds
+from store.analysis.thresholds import DetectionScore
+from store.analysis.unlabelled import saved_detector
 from store.db.auto_settings import AutoSettings, read_auto_settings
 from store.db.marks import SUFFIX, VERDICTS, Mark, MarksFile, Verdict, scored_places
 from store.db.originals import source_path
@@ -17,6 +20,7 @@ from store.wording import SOURCE, Placeholder, command
 
 _MARKS_SOURCE = re.compile(rf"(.+{re.escape(SUFFIX)})::mark=(?:{'|'.join(VERDICTS)})", re.DOTALL)
 _FEW_SHOT = "avg_few_shot"
+_NORMAL_UNUSED = "Normal marks are not used: only `auto` learns from them."
 _LONGEST_STEM = 190
 """A run's name has at most 200 characters, with its version."""
 
@@ -87,15 +91,13 @@ def learning_step(run: RunResults) -> Step:
             f"makes a detector that can: `{_first_auto(run, outliers, inliers)}`."
         )
     if file.source("ood") not in outliers:
-        cause = f"Mark some images as OOD first. Only `auto` uses normal marks, and {run.name} was"
-        raise UserError(" ".join([*notes, f"{cause} not made by it."]))
+        raise UserError(" ".join([*notes, "Mark some images as OOD first.", _NORMAL_UNUSED]))
     fit = None if run.record.active_fit else SOURCE
-    promise = next((each.promise for each in saved_thresholds(run.store, run.name)[::-1]), None)
-    calibrating = calibrate_command(run, DetectionScore(_FEW_SHOT), promise)
+    threshold = replace(saved_detector(run), detection=DetectionScore(_FEW_SHOT))
+    calibrating = recalibrate_command(run, threshold)
     exporting = command("export", run.name, Placeholder("FOLDER"), score=_FEW_SHOT)
     about = [
-        f"It adds the score {_FEW_SHOT} to this run. Normal marks are not used: only `auto` learns "
-        "from them.",
+        f"It adds the score {_FEW_SHOT} to this run. {_NORMAL_UNUSED}",
         *([f"For {SOURCE}, give the images that the network was trained on."] if fit else []),
         f"Then set its threshold with `{calibrating}`, and ship it with `{exporting}`.",
     ]

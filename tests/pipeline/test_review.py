@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import Project, UserError
+from pipeline import DataWarning, Project, UserError
 from tests.monitored import BATCHES, FIT, SCORE
 from tests.pipeline.data.making import encode
 from tests.samples import make_images, write_folder
@@ -105,6 +106,14 @@ def parquet(folder, images):
     return folder / "x.parquet"
 
 
+def manifest(folder, images):
+    names = [f"{row}.heic" for row in range(len(images))]
+    pillow_heif.register_heif_opener()
+    write_folder(folder / "photos", images, names)
+    (folder / "x.txt").write_text("\n".join(names))
+    return f"{folder}/x.txt::root={folder}/photos"
+
+
 def video(folder, images):
     av = pytest.importorskip("av")
     with av.open(str(folder / "x.mp4"), "w") as file:
@@ -114,7 +123,7 @@ def video(folder, images):
     return folder / "x.mp4"
 
 
-@pytest.mark.parametrize("write", [npy, floats, parquet, video])
+@pytest.mark.parametrize("write", [npy, floats, parquet, manifest, video])
 def test_marks_in_a_file_of_many_images_are_a_source(write, run, tmp_path):
     path = write(tmp_path, NEW)
     run.score(unlabelled={"new": path})
@@ -134,7 +143,8 @@ def test_marks_on_images_from_memory_wait_for_their_files(run, tmp_path):
     run.score(unlabelled={"new": NEW})
     review = run.review()
     review.mark_ood(2)
-    assert review.outliers == []
+    with pytest.warns(DataWarning, match="1 marked image"):
+        assert review.outliers == []
     with pytest.raises(UserError, match="passed from Python"):
         review.command  # noqa: B018
     run.score(unlabelled={"saved": floats(tmp_path, NEW)})
