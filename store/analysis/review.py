@@ -160,7 +160,7 @@ class ReviewQueue:
             for image, label in labels.items():
                 if image in known or (image.digest in marks and not replace):
                     continue
-                group = self._groups and self._groups[image.sample]
+                group = self._groups[image.sample] if self._groups else None
                 place = (self.dataset, self._record.source, image.name, group or None)
                 marks[image.digest] = Mark(verdict, label if verdict == "normal" else None, *place)
                 if original := self._original(image):

@@ -31,7 +31,7 @@ READING = [
 PAGES = [
     ("overview", {}), ("curves", {}), ("distributions", {"split": "right"}), ("ensemble", {}),
     ("threshold", {}), ("reliability", {}), ("reliability", {"reliability": "corruptions"}),
-    ("samples", {}), ("slices", {}), ("unlabelled", {}), ("map", {}),
+    ("samples", {}), ("slices", {}), ("unlabelled", {}), ("review", {}), ("map", {}),
 ]  # fmt: skip
 
 
