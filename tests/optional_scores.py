@@ -1,7 +1,5 @@
 """A small store with every opt-in score, whose networks classify their images rightly."""
 
-import shutil
-
 import numpy as np
 import torch
 
@@ -56,14 +54,3 @@ def write_shifted(path, seed):
     np.save(
         path, (images * np.random.default_rng(seed).uniform(0.7, 1, (24, 1, 1, 3))).astype(np.uint8)
     )
-
-
-def copy_store(folder, database):
-    shutil.copy(folder / "ood.duckdb", database)
-    shutil.copytree(folder / "ood.duckdb.files", f"{database}.files")
-
-
-def values(run, dataset, score, member=None):
-    rows = run.scores(dataset=dataset, score=score)
-    rows = rows[rows["member"] == member] if member else rows
-    return rows.sort_values("sample")["value"].to_numpy()

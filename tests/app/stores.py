@@ -12,8 +12,15 @@ from tests.synthetic import DATASETS, add_run
 ODD = '=<b>it\'s</b> $x$ *a* _b_ "c" 5% :smile: [d](e) `f`'
 
 
+def _series(given):
+    return Series(given) if isinstance(given, str) else Series(*given)
+
+
 def add_scores(database, run, datasets, members=1, classes=()):
-    """Publish scores alone. `datasets` maps each name to its role and its series."""
+    """Publish scores alone. `datasets` maps each name to its role and its series.
+
+    A series is a score and a member, or only the name of an ensemble score.
+    """
     rng = np.random.default_rng(0)
     with publish(database) as writer:
         numbers = [Member(m + 1) for m in range(members)]
@@ -21,7 +28,7 @@ def add_scores(database, run, datasets, members=1, classes=()):
         for name, (role, series) in datasets.items():
             rows = DatasetRows(
                 [pa.record_batch({"source": [f"{name} {i}" for i in range(40)]})],
-                {each: rng.normal(role == "ood", 1, 40) for each in series},
+                {_series(each): rng.normal(role == "ood", 1, 40) for each in series},
             )
             writer.put_dataset(run, Dataset(name, role, 40, members, name, name), rows)
 

@@ -14,11 +14,11 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from pipeline import Project
-from store.records import Series
 from tests.app.server import dashboard, settle
 from tests.app.stores import add_scores
 from tests.app.visiting import choose, download, drag, expect, go_to, row, tile, visit
 from tests.monitored import CAMERAS, SCORE
+from tests.stored import copy_store
 from tests.synthetic import add_run, reference_scores
 
 LONG = [f"resnet50-imagenet-finetuned-on-the-warehouse-cameras-lr0.01-seed{n}" for n in (1, 2)]
@@ -52,15 +52,14 @@ def arrays():
 @pytest.fixture(scope="module")
 def site(monitored, browser, arrays, tmp_path_factory):
     database = tmp_path_factory.mktemp("site") / "ood.duckdb"
-    shutil.copy(monitored, database)
-    shutil.copytree(f"{monitored}.files", f"{database}.files")
+    copy_store(monitored, database)
     Project(database, quiet=True)["run"].score(corrupt="blur")
     for seed in range(3):
         fields = {"samples": 200, "seed": seed, "experiment": "trial", "arm": "plain"}
         arrays[f"seed {seed}"] = add_run(database, f"seed {seed}", **fields)
     arrays["twelve"] = add_run(database, "twelve", members=12, samples=60)
     for name in (*LONG, "café", "c-a-f-e"):
-        add_scores(database, name, {"id": ("id", [Series("s")]), "far": ("ood", [Series("s")])}, 0)
+        add_scores(database, name, {"id": ("id", ["s"]), "far": ("ood", ["s"])}, 0)
     tied = np.repeat([0.5, 0.500001, 0.9], [90, 7, 3])
     Project(database, quiet=True).import_scores(
         "tied",

@@ -8,7 +8,6 @@ import plotly.graph_objects as go
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from store.records import Series
 from tests.app.headless import decode
 from tests.app.stores import ODD, add_odd_run, add_scores
 from tests.synthetic import add_run, reference_scores
@@ -41,7 +40,7 @@ def test_the_figures_are_right_and_thin(cli, db):
 
 def test_the_file_draws_offline_and_names_stay_text(cli, db, browser, tmp_path):
     add_odd_run(db)
-    add_scores(db, CLOSING, {"id": ("id", [Series("a")]), CLOSING: ("ood", [Series("a")])})
+    add_scores(db, CLOSING, {"id": ("id", ["a"]), CLOSING: ("ood", ["a"])})
     add_run(db, "no datasets", datasets={})
     file = tmp_path / "report.html"
     file.write_text(cli("report", "--format", "html").out)

@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 from sklearn import metrics
 
 from app.main import PAGES
-from store.db.publish import publish
 from tests.app.headless import VIEWS, advice, draw, figures, redraw, table, tile
 from tests.app.stores import ODD, add_awkward_runs, add_odd_run
+from tests.stored import write_nothing
 from tests.synthetic import add_run
 
 CHARTS = [view for view in VIEWS if view != "sql"]
@@ -124,8 +124,7 @@ def test_a_run_with_gaps_says_what_to_run_next(awkward, downloads, run, expected
 def test_without_a_store_every_page_says_what_to_do(tmp_path, state, expected):
     database = tmp_path / "ood.duckdb"
     if state == "empty":
-        with publish(database):
-            pass
+        write_nothing(database)
     elif state == "foreign":
         database.write_text("notes")
     for module, *_ in PAGES:

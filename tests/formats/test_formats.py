@@ -10,9 +10,9 @@ from pipeline.bundles import manifest
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import schema
-from store.db.publish import publish
 from store.db.reader import Store
 from tests.formats.write import FOLDER, NEW_IMAGES, view_rows
+from tests.stored import unpack, write_nothing
 
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
 SAME_VERSIONS = """
@@ -40,8 +40,7 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
     assert "avg_knn" in cli("report", "--format", "csv").out
     with Store.open(db) as store:
         assert pictures(RunResults(store, "trained"), [Hit("id", 0, 0)])[0].startswith(b"\xff\xd8")
-    with publish(db):  # which migrates it
-        pass
+    write_nothing(db)
     assert all(view["rows"] for view in expected["views"].values())
     columns = {name: view["columns"] for name, view in expected["views"].items()}
     found = view_rows(db, columns)
@@ -65,7 +64,7 @@ def test_the_files_beside_it_still_give_scores_and_a_detector(expected, cli, que
         stored, again = zip(*query(SAME_VERSIONS, run, f"{run} again"), strict=True)
         assert len(stored) > 400
         assert again == pytest.approx(stored, rel=1e-4, abs=1e-6)
-    cli("export", "trained", tmp_path / "new", "--score", "avg_knn")
+    cli("export", "trained", tmp_path / "new", "--score", "avg_knn", "--no-onnx")
     cli("score", "trained", "--ood", f"new={NEW_IMAGES}")
     rows = query(
         "SELECT value FROM scores WHERE dataset = 'new' AND score = 'avg_knn' ORDER BY sample"
@@ -103,8 +102,7 @@ def test_the_bundle_gives_its_verdicts(expected, tmp_path):
 
 
 def test_format_2_keeps_its_groups_and_gives_no_void_guarantee(cli, query, follow, tmp_path):
-    with tarfile.open(FOLDER / "related-2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("related-2", tmp_path)
     before = dict(query("SELECT run, threshold FROM thresholds"))
     for run in ("patients", "frames"):  # whose manifest and images are gone
         cli("calibrate", run, "--score", "avg_energy", "--false-alarm", 0.3)

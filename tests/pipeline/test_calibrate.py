@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,11 +10,10 @@ from scipy import stats
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import CalibrationSplit, DetectionScore, calibrate_command
 from store.db.evaluation import ablation_subsets
-from store.db.publish import publish
 from store.db.reader import Store
-from store.records import Member
 from store.stats.promise import Promise
 from store.wording import Flags, speaking
+from tests.stored import add_unscored_member
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
 
 ALL = DATASETS | {"calibration": ("calibration", 7.0, None), "blur": ("shift", 6.0, None)}
@@ -115,9 +113,7 @@ def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
     ]:
         assert cause in cli("calibrate", "run", *words.split(), code=2).err
     assert db.read_bytes() == before
-    with publish(db) as writer:
-        run = writer.run("run")
-        writer.put_run(replace(run, members=[*run.members, Member(4)]))
+    add_unscored_member(db)
     assert "adds the others" in cli("calibrate", "run", "--score", "avg_msp", code=2).err
 
 

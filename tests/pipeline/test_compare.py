@@ -3,14 +3,12 @@
 import csv
 import io
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from store.db.publish import publish
-from store.records import Member
+from tests.stored import add_unscored_member, edit
 from tests.synthetic import DATASETS, add_run, reference_scores
 
 
@@ -29,12 +27,6 @@ def aurocs(made):
 
 def compared(cli, *arguments):
     return json.loads(cli("compare", *arguments, "--format", "json").out)
-
-
-def add_member(db):
-    with publish(db) as writer:
-        run = writer.run("run")
-        writer.put_run(replace(run, members=[*run.members, Member(len(run.members) + 1)]))
 
 
 def test_the_ranking_matches_scikit_learn_and_the_stored_metrics(cli, db, query):
@@ -86,9 +78,7 @@ def test_runs_pair_only_on_the_same_samples(cli, db):
 def test_datasets_pair_by_content_and_count_once(cli, db):
     add_run(db, "a", samples=60)
     add_run(db, "b", samples=60, datasets={"id": DATASETS["id"], "x": ("ood", 4, None)})
-    with publish(db) as writer:
-        same = writer.dataset("a", "near").fingerprint
-        writer.rows(f"UPDATE _store.datasets_data SET fingerprint = '{same}' WHERE role = 'ood'")
+    edit(db, "UPDATE _store.datasets_data SET fingerprint = 'same' WHERE role = 'ood'")
     found = compared(cli, "a", "b", "--score", "ens_msp")
     [ranking] = found["rankings"]
     assert ranking["datasets"] == ["near"]
@@ -117,7 +107,7 @@ def test_compare_refuses_what_it_cannot_rank(cli, db):
         (["run", "--member", 4], "no member 4"),
     ]:
         assert cause in cli("compare", *arguments, code=2).err
-    add_member(db)
+    add_unscored_member(db)
     assert "adds the others" in cli("compare", "run", code=2).err
 
 
@@ -166,5 +156,5 @@ def test_the_gate_never_passes_without_checking(cli, db):
         assert result.out == ""
     bound = ["--score", "avg_msp", "--min", "auroc=0.1"]
     assert "no metrics" in cli("gate", "no ood", *bound, code=2).err
-    add_member(db)
+    add_unscored_member(db)
     assert "adds the others" in cli("gate", "run", *bound, code=2).err

@@ -6,7 +6,7 @@ import torch
 from scipy import special
 from sklearn.metrics import top_k_accuracy_score
 
-from store.db.reader import Store
+from tests.stored import values
 from tests.synthetic import add_run, make_logits, reference_scores
 
 LOGITS, LABELS = make_logits(3, 1100, 12, 3.0, 0)
@@ -20,12 +20,12 @@ def files(tmp_path, monkeypatch):
     np.save("far.npy", OUTLIERS)
 
 
-def test_imported_logits_give_the_reference_scores_and_later_imports_add(cli, db, query):
+def test_imported_logits_give_the_reference_scores_and_later_imports_add(cli, project, query):
     cli("import-logits", "run", "--ood", "far.npy")
     cli("import-logits", "run", "--id", "test.npz")
-    with Store.open(db) as store:
-        for series, expected in reference_scores(LOGITS).items():
-            np.testing.assert_allclose(store.scores("run", "id", *series), expected, atol=1e-12)
+    run = project["run"]
+    for series, expected in reference_scores(LOGITS).items():
+        np.testing.assert_allclose(values(run, "id", *series), expected, atol=1e-12)
     top5 = 1 - top_k_accuracy_score(LABELS, LOGITS[1], k=5)
     assert query("SELECT top5_error FROM classification WHERE member = 2") == [
         (pytest.approx(top5),)

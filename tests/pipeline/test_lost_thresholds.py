@@ -1,14 +1,12 @@
 """A threshold goes when its scores change, and the warning gives the command that sets it again."""
 
 import shlex
-import tarfile
 
 import numpy as np
 import pytest
 
 from pipeline import ResultWarning
-from store.db.publish import publish
-from tests.formats.write import FOLDER
+from tests.stored import edit, unpack
 from tests.synthetic import make_logits
 
 HOW = "SELECT * EXCLUDE (threshold, created_at) FROM thresholds ORDER BY ALL"
@@ -19,8 +17,7 @@ def printed(text, start):
 
 
 def test_rescoring_a_released_store_gives_the_command_that_calibrates(cli, query, tmp_path):
-    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("format-1", tmp_path)
     # Unlike most, this score has the same last digit on every processor.
     cli("calibrate", "trained", "--score", "avg_max_logit")
     cli("calibrate", "trained", "--score", "avg_mahalanobis", "--false-alarm", 0.2)
@@ -38,11 +35,12 @@ def test_each_is_set_again_as_it_was_and_one_whose_score_went_is_named(project, 
     logits = [make_logits(3, 300, 3, 5, seed)[0] for seed in range(2)]
     run = project.import_logits("it's", id=logits[0], calibration=logits[1])
     run.rescore(custom_score={"gap": lambda logits: -logits.std(-1)})
-    with publish(db) as writer:  # videos of 7 frames, which a split keeps whole
-        writer.rows(
-            "UPDATE _store.samples_data SET source = 'cam' || (sample // 7) || '/frame_' || "
-            "sample % 7 || '.png' WHERE dataset_id = 1"
-        )
+    # videos of 7 frames, which a split keeps whole
+    edit(
+        db,
+        "UPDATE _store.samples_data SET source = 'cam' || (sample // 7) || '/frame_' || "
+        "sample % 7 || '.png' WHERE dataset_id = 1",
+    )
     run.calibrate("ens_entropy", members=[1, 3], per_class=True, confidence=0.9)
     run.calibrate("msp", member=2, split=0.3, seed=4)
     before = query(HOW), query("SELECT class, rank, samples FROM class_thresholds ORDER BY 1")

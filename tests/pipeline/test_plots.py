@@ -8,7 +8,6 @@ from scipy import special, stats
 from sklearn import metrics
 
 from pipeline import Project, ResultWarning, UserError
-from store.records import Series
 from tests.app.stores import ODD, add_odd_run, add_scores
 from tests.synthetic import add_run, reference_scores
 
@@ -29,8 +28,7 @@ class Stored:
         ]
         add_run(database, "lone", members=1, samples=20, labelled=False)
         add_odd_run(database)
-        x, y = Series("x"), Series("y")
-        gaps = {"id": ("id", [x, y]), "near": ("ood", [y]), "far": ("ood", [x, y])}
+        gaps = {"id": ("id", ["x", "y"]), "near": ("ood", ["y"]), "far": ("ood", ["x", "y"])}
         add_scores(database, "gaps", gaps)
         self.project = Project(database)
         self.plot = self.project["r0"].plot

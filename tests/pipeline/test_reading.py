@@ -1,6 +1,5 @@
 """Results as DataFrames, and the store as a whole, from Python."""
 
-import tarfile
 import urllib.request
 
 import duckdb
@@ -9,10 +8,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from pipeline import Project, UserError
-from store.db.publish import publish
-from store.records import Series
 from tests.app.server import free_port
-from tests.formats.write import FOLDER
+from tests.stored import unpack, write_nothing
 from tests.synthetic import add_run, reference_scores
 
 
@@ -26,7 +23,7 @@ def test_frames_have_the_views_columns_and_keywords_narrow_them(project):
     values = run.scores(dataset="id", score="energy", member=np.int64(2))["value"]
     np.testing.assert_allclose(values, ids["energy", 2])
     [auroc] = run.metrics(dataset=["far"], score="avg_energy", member=None)["auroc"]
-    both = [*ids[Series("avg_energy")], *far[Series("avg_energy")]]
+    both = [*ids["avg_energy", None], *far["avg_energy", None]]
     assert auroc == pytest.approx(roc_auc_score([0] * 300 + [1] * 300, both))
     assert run.metrics(member=None)["member"].isna().all()
     assert set(run.metrics(member=[1, 3])["member"]) == {1, 3}
@@ -66,16 +63,14 @@ def test_a_project_lists_shows_and_removes_its_runs(db, monkeypatch):
 
 
 def test_a_users_table_keeps_its_name_when_a_later_view_takes_it(project, capsys):
-    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
-        archive.extractall(project.db.parent, filter="data")
+    unpack("format-1", project.db.parent)
     with duckdb.connect(project.db) as connection:
         connection.execute("CREATE TABLE score_info AS SELECT 7 AS mine")
     for _ in ("through a copy", "migrated"):
         assert project.sql("FROM score_info")["mine"].tolist() == [7]
         assert "_store.score_info" in capsys.readouterr().err
         assert project["trained"].score_info(score="avg_knn")["member_score"].tolist() == ["knn"]
-        with publish(project.db):
-            pass
+        write_nothing(project.db)
 
 
 def test_a_read_write_connection_of_this_process_is_named_and_loses_nothing(project):

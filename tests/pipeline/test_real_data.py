@@ -1,12 +1,11 @@
 import numpy as np
 from scipy import stats
 
-from pipeline.scores.registry import SCORES
-from store.db.reader import Store
 from tests import real
+from tests.stored import values
 
 
-def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, db, tmp_path):
+def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, project, tmp_path):
     fit, labels = real.load(real_data, "cifar10-train-15k", 1000)
     images = np.concatenate(
         [real.load(real_data, n, 300)[0] for n in ("cifar10-test", "cifar100-2k")]
@@ -20,13 +19,10 @@ def test_every_shared_score_ranks_samples_as_pytorch_ood_does(real_data, cli, db
     # Its entropy and GEN raise probabilities to 1e-7, so they are ours only where none is below.
     unclipped = (network(real.normalised(images)).softmax(-1).amin(-1) > 1e-7).numpy()
     assert unclipped.sum() > 100
-    found = {}
-    with Store.open(db) as store:
-        for name, values in theirs.items():
-            rows = unclipped if name in ("entropy", "gen") else slice(None)
-            found[name] = stats.spearmanr(store.scores("run", "id", name, 1)[rows], values[rows])[0]
-    assert set(found) == {n for n, s in SCORES.items() if s.level == "member"} - {
-        "undef_logit",
-        "fused",
-    }
+    found, run = {}, project["run"]
+    for name, expected in theirs.items():
+        rows = unclipped if name in ("entropy", "gen") else slice(None)
+        found[name] = stats.spearmanr(values(run, "id", name, 1)[rows], expected[rows])[0]
+    of_members = run.score_info(level="member").query("left_out.isna()")["score"]
+    assert set(found) == set(of_members) - {"undef_logit", "fused"}
     assert {name: value for name, value in found.items() if value < 0.999} == {}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from hashlib import md5
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from pipeline import UserError
-from store.db.files import key
 from tests.app.headless import draw, table
 from tests.samples import make_images, write_folder, write_models
 
@@ -121,7 +121,7 @@ def test_shots_of_one_scene_stay_in_one_role(cli, query):
     write_shots("shots", 60, lambda n, k: f"leaf{n}_aug{k}.png")
     error = cli("score", "run", *parts("shots"), code=2).err
     assert "so that related ones stay together" in error
-    write_shots("export", 60, lambda n, k: f"leaf{n}_png.rf.{key(n, k)}.png")
+    write_shots("export", 60, lambda n, k: f"leaf{n}_png.rf.{md5(bytes([n, k])).hexdigest()}.png")
     cli("score", "run", *parts("export"))
     assert query("SELECT count(*), count(DISTINCT group_id), count(left_out) FROM samples") == [
         (54, 18, 0)
@@ -133,20 +133,8 @@ def test_what_is_known_of_the_training_images_lasts(cli, query):
     np.savez("train.npz", images=train, labels=np.arange(60) % 3)
     np.save("test.npy", np.concatenate([train[:8, :, ::-1], scenes(20, 1)]))
     counted = "SELECT count(left_out) FROM samples WHERE run = ?"
-    cli(
-        "train",
-        "own",
-        "--data",
-        "train.npz",
-        "--arch",
-        "nets.py:Tiny",
-        "--size",
-        16,
-        "--members",
-        1,
-        "--epochs",
-        1,
-    )
+    brief = ["--arch", "nets.py:Tiny", "--size", 16, "--members", 1, "--epochs", 1]
+    cli("train", "own", "--data", "train.npz", *brief)
     assert query("SELECT count(source) FROM images") == [(60,)]
     cli("score", "own", "--id", "test.npy", "--no-fit")
     cli("score", "run", "--id", "test.npy", "--fit", "train.npz")

@@ -1,7 +1,6 @@
 """Unknown preprocessing, other normalisations and doubtful ranges: each remedy works as printed."""
 
 import re
-import tarfile
 
 import duckdb
 import numpy as np
@@ -12,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
 from pipeline import Detector, UserError
-from tests.formats.write import FOLDER
 from tests.samples import (
     NETS,
     as_input,
@@ -22,6 +20,7 @@ from tests.samples import (
     write_models,
     write_npz,
 )
+from tests.stored import unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -160,8 +159,7 @@ def test_a_bundle_must_crop_as_the_calibration_loader_did(project, cli, follow, 
 
 
 def test_an_old_run_with_tensors_of_another_normalisation(cli, follow, db, query, tmp_path):
-    with tarfile.open(FOLDER / "format-2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("format-2", tmp_path)
     [(source,)] = query("SELECT source FROM datasets WHERE run = 'trained' AND dataset = 'id'")
     with duckdb.connect(db) as connection:
         connection.execute(

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 
 import duckdb
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from pipeline import Project, UserError
 from store.db.reader import Store
 from store.sql.sandbox import Sandbox
-from tests.formats.write import FOLDER
+from tests.stored import unpack
 from tests.synthetic import add_run
 
 PRIVATE = "private words"
@@ -89,8 +88,7 @@ def test_a_trigger_is_refused(change, cli, db):
 
 
 def test_an_old_store_is_checked_before_it_is_migrated(change, cli, tmp_path):
-    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("format-1", tmp_path)
     change(as_view("series_data", "score", WRITES))
     assert "the view _store.series_data" in cli("runs", code=2).err
 

@@ -9,11 +9,11 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from pipeline import Project, UserError
-from store.db.publish import publish
 from store.stats.metrics import selective_metrics
 from tests.app.headless import draw, figures, table
 from tests.formats.write import FOLDER
-from tests.synthetic import add_run, dataset_of, make_logits, reference_scores
+from tests.stored import write_nothing
+from tests.synthetic import add_run, make_logits, reference_scores
 
 
 def aurc_by_definition(values, wrong):
@@ -61,13 +61,13 @@ def test_a_worked_example():
     assert found == pytest.approx((13 / 48, 7 / 8))
 
 
-def test_the_view_follows_a_replaced_and_a_removed_dataset(db, project):
-    add_run(db, members=2, samples=30, datasets={"id": ("id", 3, None), "s": ("shift", 2, None)})
-    logits, labels = make_logits(2, 25, 5, 2.0, 9)
-    record, rows = dataset_of(db, "run", "id", "id", logits, labels)
-    with publish(db) as writer:
-        writer.put_dataset("run", record, rows)
-        writer.remove_dataset("run", "s")
+def test_the_view_follows_a_replaced_and_a_removed_dataset(project):
+    first, shifted, second = (
+        dict(zip(("logits", "labels"), make_logits(2, 30 - seed, 5, 2.0, seed), strict=True))
+        for seed in range(3)
+    )
+    project.import_logits("run", id=first, shift={"s": shifted})
+    project.import_logits("run", id=second, overwrite=True).remove(dataset="s")
     assert set(check_view(project).index.get_level_values("dataset")) == {"id"}
 
 
@@ -79,8 +79,7 @@ def test_a_store_of_format_1_has_it_before_and_after_migrating(db, project):
     before = db.read_bytes()
     view = check_view(project)
     assert db.read_bytes() == before
-    with publish(db):
-        pass
+    write_nothing(db)
     assert len(project.sql("FROM selective")) == len(view)
 
 

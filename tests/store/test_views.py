@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from store.analysis.summary import summarise
-from store.db.publish import publish
-from store.db.reader import Store
-from store.records import Series
-from tests.synthetic import add_run, dataset_of, make_logits, reference_scores
+from pipeline import Project
+from tests.synthetic import add_run, make_logits, reference_scores
 
 CONTRACT = {
     "runs": "run method members classes config created_at",
@@ -50,12 +47,12 @@ def test_ablation_rows_equal_the_metrics_of_each_subset_alone(made, query):
     for score, size, members, found in rows:
         ids, oods = (reference_scores(data[n][0][np.array(members) - 1]) for n in ("id", "near"))
         assert size == len(members)
-        assert found == pytest.approx(auroc(ids[Series(score)], oods[Series(score)]))
+        assert found == pytest.approx(auroc(ids[score, None], oods[score, None]))
 
 
 def test_the_macros_give_roc_points_and_counts(made, query):
     path, data = made
-    ids, oods = (reference_scores(data[n][0])[Series("energy", 2)] for n in ("id", "far"))
+    ids, oods = (reference_scores(data[n][0])["energy", 2] for n in ("id", "far"))
     fpr, tpr, thresholds = roc_curve([0] * 300 + [1] * 300, [*ids, *oods], drop_intermediate=False)
     points = query("FROM roc_points('o''brien', 'far', 'energy', of_member := 2)", path=path)
     np.testing.assert_allclose(points, np.stack([thresholds, fpr, tpr], 1)[1:])
@@ -74,21 +71,21 @@ def test_the_summary_is_mean_and_two_sample_deviations_of_unweighted_means(made)
         np.mean([auroc(scores["id"]["msp", m], scores[name]["msp", m]) for name in ("near", "far")])
         for m in (1, 2, 3)
     ]
-    with Store.open(path) as store:
-        summary = summarise(store, "o'brien")
-    cell = summary.rows[0].cells[summary.columns[0]]["auroc"]
-    assert (cell.value, cell.spread) == pytest.approx(
+    summary = Project(path).report("o'brien").to_frame()
+    [row] = summary.query(
+        "score == 'msp' and dataset == 'OOD mean' and metric == 'auroc'"
+    ).itertuples()
+    assert (row.value, row.two_std) == pytest.approx(
         (np.mean(by_member), 2 * np.std(by_member, ddof=1))
     )
 
 
-def test_replacing_id_recomputes_every_metric(db, query):
-    data = add_run(db)
-    logits, _ = make_logits(3, 120, 5, 3.0, 9)
-    with publish(db) as writer:
-        writer.put_dataset("run", *dataset_of(db, "run", "id", "id", logits))
-    key = Series("avg_energy")
-    expected = auroc(reference_scores(logits)[key], reference_scores(data["far"][0])[key])
+def test_replacing_id_recomputes_every_metric(project, query):
+    far, logits = make_logits(3, 80, 5, 1.5, 1)[0], make_logits(3, 120, 5, 3.0, 9)[0]
+    project.import_logits("run", id=make_logits(3, 90, 5, 7.0, 0)[0], ood={"far": far})
+    project.import_logits("run", id=logits, overwrite=True)
+    key = "avg_energy", None
+    expected = auroc(reference_scores(logits)[key], reference_scores(far)[key])
     found = query("SELECT auroc FROM metrics WHERE dataset = 'far' AND score = 'avg_energy'")
     assert found == [(pytest.approx(expected),)]
     assert query("SELECT count(*) FROM samples WHERE dataset = 'id'") == [(120,)]

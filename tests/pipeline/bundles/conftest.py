@@ -1,8 +1,7 @@
-import shutil
-
 import pytest
 
 from tests.bundles import write_small_bundle, write_small_store
+from tests.stored import copy_store
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +17,7 @@ def bundle(small_store):
 @pytest.fixture
 def own_store(small_store, db):
     """A copy of the small store as `db`, for a test to change. Returns the images' folder."""
-    shutil.copy(small_store, db)
-    shutil.copytree(f"{small_store}.files", f"{db}.files")
+    copy_store(small_store, db)
     return small_store.parent
 
 

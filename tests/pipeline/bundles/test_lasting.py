@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import tarfile
 
 import numpy as np
 import pytest
@@ -15,7 +14,8 @@ from pipeline.bundles.folder import whole_folder
 from pipeline.bundles.manifest import read_manifest
 from tests import samples
 from tests.bundles import RUN
-from tests.formats.write import FOLDER, NEW_IMAGES
+from tests.formats.write import NEW_IMAGES
+from tests.stored import unpack
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,7 @@ def edit(folder, **changes):
 
 @pytest.fixture(params=[1, 2], ids=["format 1", "format 2"])
 def old(request, tmp_path):
-    with tarfile.open(FOLDER / f"format-{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(f"format-{request.param}", tmp_path)
     return tmp_path / "bundle"
 
 
@@ -243,7 +242,7 @@ def test_export_leaves_a_protected_store_untouched_and_sweeps_up(cli, bundle, ow
     before = stamps()
     with whole_folder(out / "running", overwrite=False) as running:
         killed.mkdir(exist_ok=True)
-        cli("export", RUN, out / "b", "--score", "avg_knn")
+        cli("export", RUN, out / "b", "--score", "avg_knn", "--no-onnx")
         assert (running.exists(), killed.exists()) == (True, False)
     assert stamps() == before
     assert sorted(path.name for path in out.iterdir()) == [".mine.partial", "b", "running"]

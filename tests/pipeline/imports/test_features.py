@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline import Scorer
-from tests.optional_scores import values
+from tests.stored import values
 
 RNG = np.random.default_rng(0)
 CENTRES = RNG.uniform(0, 3, (2, 4, 12))

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.optional_scores import copy_store, write_store
+from tests.optional_scores import write_store
+from tests.stored import copy_store
 
 
 @pytest.fixture(scope="session")
@@ -13,5 +14,5 @@ def every_score(tmp_path_factory):
 @pytest.fixture
 def full_run(every_score, db, project):
     """A copy of that store's run, for a test to change."""
-    copy_store(every_score[0], db)
+    copy_store(every_score[0] / "ood.duckdb", db)
     return project["run"]

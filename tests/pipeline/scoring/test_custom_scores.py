@@ -7,10 +7,8 @@ import pytest
 import torch
 from scipy import special
 
-from pipeline import ResultWarning, UserError
-from store.analysis.run_results import RunResults
-from store.db.reader import Store
-from store.records import Series
+from pipeline import Project, ResultWarning, UserError
+from tests import stored
 from tests.samples import write_models, write_noise, write_npz
 from tests.synthetic import make_logits
 
@@ -38,8 +36,7 @@ def imported(cli, tmp_path):
 
 
 def values(db, dataset, score):
-    with Store.open(db) as store:
-        return store.scores("run", dataset, score, 1)
+    return stored.values(Project(db)["run"], dataset, score, 1)
 
 
 def test_a_closure_is_stored_as_it_was_when_given(run, cli, db):
@@ -123,7 +120,7 @@ def test_on_probabilities_only_scores_that_need_logits_are_left_out(imported, pr
     assert "Left out: energy, max_logit, lse. They need logits" in cli("report").out
 
 
-def test_rounding_noise_gets_no_auroc(imported, project, cli, query, db):
+def test_rounding_noise_gets_no_auroc(imported, project, cli, query):
     imported(lambda logits: np.repeat(logits, 3, 0), members=1)
     noise = {
         "zero": lambda logits: logits.float().log_softmax(-1).double().exp().sum(-1),
@@ -136,9 +133,9 @@ def test_rounding_noise_gets_no_auroc(imported, project, cli, query, db):
         (0.5,)
     ]
     assert "Constant up to rounding" in cli("report").out
-    with Store.open(db) as store:
-        found = RunResults(store, "run").values(Series("mutual_information"), ["id", "far"])
-    assert np.ptp(np.r_[found["id"], found["far"]]) == 0
+    # Curves are drawn from the samples, and must see the same ties.
+    curve = project["run"].plot.roc(score="mutual_information").data[0]
+    np.testing.assert_allclose(curve.x, curve.y)
 
 
 def test_confident_scores_are_no_rounding_noise(imported, query):

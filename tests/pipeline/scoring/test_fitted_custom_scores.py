@@ -7,8 +7,9 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from pipeline import UserError
-from tests.optional_scores import CENTROIDS, values
+from tests.optional_scores import CENTROIDS
 from tests.samples import as_input, make_images
+from tests.stored import values
 
 
 def centroids(network, features, power):

@@ -19,8 +19,8 @@ from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.perturbation import Perturber
 from tests import peers, real
-from tests.optional_scores import values
 from tests.samples import as_input, make_images
+from tests.stored import values
 
 FROM_FEATURES = [name for name, score in OPTIONAL_SCORES.items() if not score.perturbations]
 

@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.optional_scores import CENTROIDS, values
+from tests.optional_scores import CENTROIDS
 from tests.samples import make_images, write_folder, write_models, write_noise
+from tests.stored import values
 
 NEED_LABELS = ["avg_mahalanobis", "avg_rmds_norm", "avg_Centroids"]
 

@@ -13,6 +13,7 @@ from pipeline.models.network import Normalise
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db.reader import Store
+from tests import stored
 from tests.samples import as_input, make_images, write_folder, write_models, write_noise, write_npz
 from tests.synthetic import reference_scores
 
@@ -42,8 +43,7 @@ def forwarded():
 
 
 def values(db, dataset, score, member=None, run="run"):
-    with Store.open(db) as store:
-        return store.scores(run, dataset, score, member)
+    return stored.values(Project(db)[run], dataset, score, member)
 
 
 def logits_of(networks, images):

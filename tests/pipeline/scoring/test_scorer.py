@@ -10,8 +10,8 @@ from scipy import special, stats
 from torch.nn.functional import normalize
 
 from pipeline import DataWarning, Project, Scorer, UserError
-from tests.optional_scores import values
 from tests.samples import as_input, make_images
+from tests.stored import values
 
 OF_ENSEMBLES = ["ens_msp", "ens_entropy", "mutual_information", "ens_undef_logit"]
 OF_MEMBERS = [name for name in Scorer.names() if name not in OF_ENSEMBLES]

@@ -13,8 +13,9 @@ from pipeline.data.spec import SourceSpec
 from pipeline.scoring.member_scores import seeded_rows
 from pipeline.tuning import job
 from store.db.reader import Store
-from tests.optional_scores import CENTROIDS, values
+from tests.optional_scores import CENTROIDS
 from tests.samples import as_input, make_images, write_models, write_npz
+from tests.stored import values
 
 
 def auroc(inliers, outliers):

@@ -1,7 +1,6 @@
 """A run keeps its scores, their versions and their fitted state, until it is rescored."""
 
 import json
-import tarfile
 
 import numpy as np
 import pytest
@@ -14,8 +13,8 @@ from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import DetectionScore
 from store.db.reader import Store
-from tests.formats.write import FOLDER
 from tests.samples import as_input, make_images, write_models, write_noise, write_npz
+from tests.stored import unpack
 
 VERSIONS = "SELECT score, version FROM score_info WHERE run = ? AND level <> 'average'"
 VALUES = "SELECT value FROM scores WHERE dataset = ? AND score = ? ORDER BY member, sample"
@@ -23,8 +22,7 @@ VALUES = "SELECT value FROM scores WHERE dataset = ? AND score = ? ORDER BY memb
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    with tarfile.open(FOLDER / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("format-1", tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
