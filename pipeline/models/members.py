@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.architectures import Architecture, find_architecture
-from pipeline.models.architectures.user import FileArchitecture, LiveArchitecture
+from pipeline.models.architectures.user import FileArchitecture
 from pipeline.models.checkpoints import (
     Weights,
     read_checkpoint,
@@ -25,6 +25,7 @@ from pipeline.models.kept_code import build_with_weights, is_code_intact, keep_n
 from pipeline.models.network import Network, class_rows, is_close, probe_outputs
 from pipeline.models.spec import NetworkSpec
 from store.db.files import Files, key
+from store.db.migrations import old_weights
 from store.errors import UserError
 from store.records import Member
 from store.wording import option
@@ -93,12 +94,10 @@ def load_network(files: Files, run: str, member: Member) -> Network:
     weights, spec = member_weights(files, run, member), member_spec(member)
     _check_code(files, run, member)
     architecture, network = _build(spec, files.run_folder(run), weights)
-    # The digest is the only check that members of store format 1 have.
-    is_checked = spec.checksum and (spec.code or not isinstance(architecture, FileArchitecture))
-    if not (is_checked or isinstance(architecture, LiveArchitecture)):
-        if isinstance(architecture, FileArchitecture):
-            with architecture.code.recording_reads():
-                probe_outputs(network.body, spec)
+    if isinstance(architecture, FileArchitecture) and not spec.code:
+        # The run has no copy of the user's file, so the original must be unchanged.
+        with architecture.code.recording_reads():
+            probe_outputs(network.body, spec)
         if not matches_member(member, architecture, weights):
             raise UserError(
                 f"Member {member.member} of {run!r} is not the network that was stored: "
@@ -134,7 +133,8 @@ def member_weights(files: Files, run: str, member: Member) -> Weights:
             weights |= read_checkpoint(path)
         except UserError as error:
             raise _damaged_error(run, member, str(path)) from error
-    if member.network.get("checksum") and member.network["checksum"] != weights_digest(weights):
+    checksum = weights_digest(weights)
+    if checksum != member.network.get("checksum") and not old_weights.has_weights(member, checksum):
         raise _damaged_error(run, member, " or ".join(map(str, paths)))
     return weights
 
@@ -216,7 +216,7 @@ def matches_member(member: Member, architecture: Architecture, weights: Weights)
     spec, checksum = member_spec(member).hashed(), weights_digest(weights)
     codes = [architecture.digest]
     if isinstance(architecture, FileArchitecture):
-        codes.append(architecture.code.modules_digest)
+        codes.append(architecture.code.modules_digest)  # if its digest covers no data files
     return any(key(code, spec, checksum) == member.digest for code in codes)
 
 
@@ -232,13 +232,9 @@ def count_parameters(body: nn.Module) -> int:
 
 def member_damage(files: Files, run: str, member: Member) -> str | None:
     """Return an error message if a member's weights or code are damaged, else None."""
-    spec = member_spec(member)
     try:
-        # Members of store format 1 have no checksum, and must be built to be checked.
-        if spec.checksum and (not spec.code or is_code_intact(files.run_folder(run), spec.code)):
-            member_weights(files, run, member)
-        else:
-            load_network(files, run, member)
+        member_weights(files, run, member)
+        _check_code(files, run, member)
     except UserError as error:
         return str(error)
     return None

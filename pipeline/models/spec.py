@@ -14,7 +14,7 @@ _ALWAYS_WRITTEN = frozenset(
     {"arch", "code", "outputs", "preprocess", "keep", "head", "head_gives_logits"}
     | {"ends_in_softmax"}
 )
-"""The original fields. Later ones are written only when set, so that digests stay the same."""
+"""Any other field is written and hashed only when set, so adding a field changes no digest."""
 
 _STORAGE_FIELDS = (
     "code",
@@ -130,7 +130,7 @@ class NetworkSpec(_Frozen):
     """The command that restores the member's files, if it is not `register` or `train`."""
 
     @model_serializer(mode="wrap")
-    def _without_later_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = type(self).model_fields
         return {
             name: value

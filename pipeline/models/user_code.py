@@ -108,7 +108,7 @@ class UserFunction:
 
     @property
     def modules_digest(self) -> str:
-        """Hash of the source code alone. Store format 1 recorded this one."""
+        """Hash of the source code alone, which is known before the code has run."""
         return _modules_digest(self.name, self.sources())
 
     @property

@@ -56,11 +56,11 @@ class ChainCheckpoints:
         save_weights(weights, self.weights(epoch))
 
     def has_snapshot(self, epoch: int) -> bool:
-        """Whether a snapshot exists and is undamaged. Those of store format 1 have no hash."""
+        """Whether a snapshot exists and is undamaged."""
         digest_file = self.weights(epoch).with_suffix(".json")
         try:
             found = weights_digest(read_checkpoint(self.weights(epoch)))
-            return not digest_file.exists() or read_json(digest_file) == found
+            return bool(read_json(digest_file) == found)
         except UserError:
             return False
 

@@ -12,7 +12,7 @@ from pipeline.data.source import Indices
 from pipeline.device import out_of_memory, warn_of_slow_bfloat16
 from pipeline.distributed import ProcessGroup, Subgroup
 from pipeline.models.checkpoints import read_checkpoint
-from pipeline.models.members import member_damage, member_spec, save_member
+from pipeline.models.members import member_spec, save_member
 from pipeline.progress import Progress
 from pipeline.runs import check_name, publishing, replace_damaged_store
 from pipeline.scoring.seen_images import (
@@ -41,6 +41,7 @@ from pipeline.training.resume import (
 from pipeline.training.settings import TrainSettings, layered
 from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.db.files import Files
+from store.db.migrations import old_weights
 from store.db.reader import Store, find_run
 from store.errors import TrainingWarning, UserError, counted, listed
 from store.records import Epoch, Member, RunRecord
@@ -215,12 +216,8 @@ class _Training:
         self, chains: Mapping[int, ChainCheckpoints], new: list[Snapshot]
     ) -> list[int]:
         """Return the chains that must train to give the `new` snapshots. Damaged ones restart."""
-        # Snapshots of store format 1 have no hash, so only their members' digests show damage.
-        for member in self.replaced.members if self.replaced else []:
-            checkpoints = chains.get(member.chain or 0)
-            is_unhashed = checkpoints and not member_spec(member).checksum
-            if checkpoints and is_unhashed and member_damage(self.files, self.job.run, member):
-                checkpoints.reset()
+        if not self.replaced:  # whose snapshots may be the damage that the user is overwriting
+            old_weights.hash_snapshots(self.folder)
         needed = sorted({each.chain for each in new})
         for chain in needed:
             chains[chain].drop_state_if_finished()
