@@ -277,8 +277,8 @@ def _head_notes(head: Head, width: int, what: str) -> tuple[str, ...]:
     name_it = option("head", NAME)
     if head.name is None:
         note = (
-            f"No layer of {what} is seen to give its logits, so scores of features are left out. "
-            f"{name_it} names the layer whose input is the embedding."
+            f"No layer of {what} was found to produce its logits, so scores of features are left "
+            f"out. {name_it} names the layer whose input is the embedding."
         )
     elif head.guessed:
         note = (

@@ -143,7 +143,7 @@ def _drop_if_images_missing(
             open_images()
         except UserError as error:
             progress.warn(
-                f"{listed(needing)} is not tuned, since that takes the images. {error}", DataWarning
+                f"{listed(needing)} is not tuned, since that needs the images. {error}", DataWarning
             )
             return {name: trials for name, trials in planned.items() if name not in needing}
     return planned

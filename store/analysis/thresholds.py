@@ -108,8 +108,8 @@ def stored_values(run: RunResults, detection: DetectionScore, dataset: str) -> "
         return average([run.store.scores(run.name, dataset, *part) for part in parts])
     if averaged or run.record.method == "imported-scores":
         raise UserError(
-            f"{detection.score!r} cannot be worked out for {detection.owner} alone. "
-            f"Drop {option('members')}."
+            f"{detection.score!r} cannot be computed for {detection.owner} alone. Drop "
+            f"{option('members')}."
         )
     stored = run.datasets[dataset]
     if stored.subsets is None:
