@@ -88,6 +88,8 @@ class SeenSet(NamedTuple):
     source: str | None
     checked: bool
     """Whether the run's datasets have been compared with it."""
+    hides_originals: bool = False
+    """See `Dataset`."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,9 @@ class Dataset:
 
     overlap_checked: bool = True
     """False if it shares images with a dataset of another role and still counts them."""
+
+    hides_originals: bool = False
+    """Whether its images were hashed after a transform, so may not match copies in other sets."""
 
     @property
     def corruption(self) -> Corruption | None:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pipeline.audit.results import EXAMPLES, CheckResult, Status
 from pipeline.data.classes import Labels, match_labels
 from pipeline.data.formats.generated import GENERATED
-from pipeline.data.references import IN_MEMORY, hid_originals
+from pipeline.data.references import IN_MEMORY
 from pipeline.data.source import Source
 from pipeline.data.spec import BUILT_IN, parse_source
 from pipeline.progress import Progress
@@ -108,11 +108,6 @@ class _AuditedSet(ImageSet):
     is_stored: bool = False
     """Whether it is one of the run's datasets, whose sample names and labels are stored."""
 
-    @property
-    def is_transformed(self) -> bool:
-        """Whether it was hashed after a transform, so its digests may not match other sets'."""
-        return hid_originals(self.source or "")
-
 
 class _Sources:
     """Opens a run's sources in their current state, each once, and never downloads them."""
@@ -158,6 +153,7 @@ def _dataset_set(store: Store, run: RunRecord, dataset: Dataset) -> _AuditedSet:
         planned.sampling.names or (),
         outputs=_if_intact(planned.outputs(store.files, run)) if run.has_networks else None,
         source=dataset.source if run.has_networks else None,
+        hides_originals=dataset.hides_originals,
         why_unknown=IMPORTED,
         labels=planned.labels,
         groups=None if dataset.groups_stated else planned.sampling.groups,
@@ -185,6 +181,7 @@ def _seen_sets(store: Store, run: RunRecord, sources: _Sources) -> Iterator[_Aud
             each.names,
             each.group_names,
             each.source if each.used_for != "parent" or each.outputs else None,
+            hides_originals=each.hides_originals,
             outputs=outputs,
             why_unknown=f"Its digests are not stored. `{command('score', run.run)}` computes them.",
         )
@@ -211,7 +208,7 @@ def _shared_images(image_sets: Sequence[_AuditedSet]) -> Iterator[CheckResult]:
             if one.fingerprint == other.fingerprint:
                 yield CheckResult(SHARED, Status.FINDING, both, "They are the same samples.")
             continue
-        if not (one.is_transformed or other.is_transformed):
+        if not (one.hides_originals or other.hides_originals):
             compared |= dict.fromkeys((one.title, other.title))
         matches, reasons = overlap.shared_images(one, other)
         if reasons:
@@ -232,7 +229,7 @@ def _shared_images(image_sets: Sequence[_AuditedSet]) -> Iterator[CheckResult]:
     for images in image_sets:
         if images.digests is None:
             yield CheckResult(SHARED, Status.UNCHECKED, images.title, images.why_unknown)
-        elif images.is_transformed:
+        elif images.hides_originals:
             yield CheckResult(SHARED, Status.UNCHECKED, images.title, TRANSFORMED)
         elif images.title not in compared:
             yield CheckResult(
@@ -455,7 +452,7 @@ def _size_gaps(store: Store, run: str, datasets: Sequence[Dataset]) -> Iterator[
         elif _is_generated(dataset) or _is_generated(datasets[0]):
             detail = "Generated at the network's input size, and never resized."
             yield CheckResult(SIZES, Status.INAPPLICABLE, subject, detail)
-        elif hid_originals(dataset.source) or hid_originals(datasets[0].source):
+        elif dataset.hides_originals or datasets[0].hides_originals:
             yield CheckResult(SIZES, Status.UNCHECKED, subject, TRANSFORMED)
         else:
             yield compare_sizes(subject, id_sizes, sizes)

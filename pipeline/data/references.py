@@ -23,7 +23,6 @@ from store.stats.groups import Groups
 
 IN_MEMORY = "memory:"
 """The prefix of the stored text of in-memory images. Others have `/`, `builtin:` or `corrupt:`."""
-_HIDDEN = "originals=unknown"
 
 
 class DataRef(Protocol):
@@ -96,10 +95,7 @@ class InMemory:
         return InMemory(self._given, self.open().with_groups(groups))
 
     def __str__(self) -> str:
-        parts = [f"{IN_MEMORY}{self.name}", *self._given.options.texts()]
-        if self._opened is not None and self._opened.hides_originals:
-            parts.append(_HIDDEN)
-        return "::".join(parts)
+        return "::".join([f"{IN_MEMORY}{self.name}", *self._given.options.texts()])
 
 
 @dataclass(frozen=True)
@@ -161,20 +157,10 @@ def stored_ref(text: str) -> DataRef | None:
     return CorruptedRef(ref, corruption) if corruption else ref
 
 
-def hid_originals(text: str) -> bool:
-    """Whether a stored reference is to a dataset whose untransformed images were unavailable."""
-    return text.startswith(IN_MEMORY) and _HIDDEN in text.split("::")
-
-
 def stored_range(text: str) -> PixelRange | None:
     """The `range=` in a stored text, if any. Its files need not exist."""
-    stated = _stored_option(text, "range")
-    return None if stated is None else PixelRange.parse(stated)
-
-
-def _stored_option(text: str, name: str) -> str | None:
-    found = re.findall(rf"::{name}=(.+?)(?=::|$)", text)
-    return found[-1] if found else None
+    stated = re.findall("::range=(.+?)(?=::|$)", text)
+    return PixelRange.parse(stated[-1]) if stated else None
 
 
 class RunRange:

@@ -40,7 +40,8 @@ class PlannedDataset:
     groups_stated: bool = False
     independent: bool = False
     overlap_checked: bool = True
-    """See `Dataset` for these three flags."""
+    hides_originals: bool = False
+    """See `Dataset` for these flags."""
 
     @property
     def sampling(self) -> Sampling:
@@ -77,6 +78,7 @@ def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:
         groups_stated=dataset.groups_stated,
         independent=dataset.independent,
         overlap_checked=dataset.overlap_checked,
+        hides_originals=dataset.hides_originals,
     )
 
 

@@ -348,6 +348,7 @@ class _Planner:
             name, request.role, len(source), source_text(ref, source), source.fingerprint,
             labels, ref.group, source.origin, source.skipped, metadata,
             groups_stated=source.groups is not None, independent=source.independent,
+            hides_originals=source.hides_originals,
         )  # fmt: skip
         if name in self._stored:
             self._check_change(dataset, ref)

@@ -136,6 +136,7 @@ def _plan_update(
         groups_stated=planned.groups_stated,
         independent=planned.independent,
         overlap_checked=planned.overlap_checked,
+        hides_originals=planned.hides_originals,
     )
     return _Update(planned, record, derivation)
 

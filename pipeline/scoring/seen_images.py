@@ -57,7 +57,8 @@ class ImageSet:
 
     source: str | None = None
     used_for: UsedFor = "scores"
-    """See `SeenSet` for these two."""
+    hides_originals: bool = False
+    """See `SeenSet` for these three."""
 
     is_new: bool = True
     """Whether it has yet to be compared with the run's datasets."""
@@ -110,7 +111,8 @@ class ImageSet:
         names, groups = list(map(source.origin, range(len(source)))), list(source.group_names or ())
         groups = groups if any(groups) else []
         changed = (names, groups) != (list(self.names), list(self.group_names))
-        return replace(self, names=names, group_names=groups, is_new=self.is_new or changed)
+        named = replace(self, names=names, group_names=groups, is_new=self.is_new or changed)
+        return replace(named, hides_originals=source.hides_originals)
 
     def name(self, sample: int) -> str:
         return self.names[sample] if self.names else f"sample {sample}"
@@ -155,7 +157,9 @@ def record_seen(writer: Writer, run: str, sets: Sequence[ImageSet]) -> None:
             texts = {"source": each.names, "group_name": each.group_names}
             columns = {n: [text or None for text in own] for n, own in texts.items() if any(own)}
             images = pa.table({"digest": each.digests, **columns})
-        record = SeenSet(each.title, *each.key, each.used_for, each.source, not each.is_new)
+        record = SeenSet(
+            each.title, *each.key, each.used_for, each.source, not each.is_new, each.hides_originals
+        )
         writer.put_seen(run, record, images)
 
 
@@ -180,6 +184,7 @@ def _read_set(store: Store, run: str, record: SeenSet) -> ImageSet:
         groups if any(groups) else (),
         record.source,
         record.used_for,
+        record.hides_originals,
         is_new=not record.checked,
     )
 

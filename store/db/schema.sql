@@ -32,7 +32,8 @@ CREATE TABLE _store.datasets_data (
     dataset_id INTEGER NOT NULL, run_id INTEGER NOT NULL, dataset VARCHAR NOT NULL,
     role VARCHAR NOT NULL, samples INTEGER NOT NULL, members INTEGER NOT NULL, source VARCHAR NOT NULL,
     fingerprint VARCHAR NOT NULL, recipe VARCHAR NOT NULL, ood_group VARCHAR, folder VARCHAR,
-    subsets VARCHAR, groups_stated BOOLEAN, independent BOOLEAN, overlap_checked BOOLEAN
+    subsets VARCHAR, groups_stated BOOLEAN, independent BOOLEAN, overlap_checked BOOLEAN,
+    hides_originals BOOLEAN
 );
 
 CREATE TABLE _store.samples_data (
@@ -48,7 +49,8 @@ CREATE TABLE _store.sampling_data (
 -- What a run learned from: training and fit data, outliers, and the sets that tuned it. See SeenSet.
 CREATE TABLE _store.seen_sets_data (
     run_id INTEGER NOT NULL, title VARCHAR NOT NULL, role VARCHAR NOT NULL,
-    fingerprint VARCHAR NOT NULL, used_for VARCHAR NOT NULL, source VARCHAR, checked BOOLEAN NOT NULL
+    fingerprint VARCHAR NOT NULL, used_for VARCHAR NOT NULL, source VARCHAR, checked BOOLEAN NOT NULL,
+    hides_originals BOOLEAN NOT NULL
 );
 CREATE TABLE _store.seen_images_data (
     run_id INTEGER NOT NULL, role VARCHAR NOT NULL, fingerprint VARCHAR NOT NULL,

@@ -89,7 +89,7 @@ def delong_covariance(placements: Values, effective_size: float) -> Values:
     The ID and the OOD dataset's parts add up to the whole (DeLong et al., 1988).
     """
     centred = placements - placements.mean(axis=1, keepdims=True)
-    return centred @ centred.T / (placements.shape[1] * (effective_size - 1))
+    return np.asarray(centred @ centred.T / (placements.shape[1] * (effective_size - 1)))
 
 
 def auroc_interval(auroc: ArrayLike, variance: ArrayLike) -> tuple[Values, Values]:

@@ -20,6 +20,7 @@ _TABLES = """
 ALTER TABLE _store.datasets_data ADD COLUMN groups_stated BOOLEAN;
 ALTER TABLE _store.datasets_data ADD COLUMN independent BOOLEAN;
 ALTER TABLE _store.datasets_data ADD COLUMN overlap_checked BOOLEAN;
+ALTER TABLE _store.datasets_data ADD COLUMN hides_originals BOOLEAN;
 ALTER TABLE _store.thresholds_data ADD COLUMN limits VARCHAR[];
 CREATE TABLE _store.sampling_data (
     dataset_id INTEGER NOT NULL, sample INTEGER NOT NULL, group_id INTEGER NOT NULL,
@@ -61,6 +62,7 @@ def upgrade(connection: DuckDBPyConnection, root: Path) -> None:
     _keep_parts(connection)
     _move_normalisation_flags(connection)
     seen_images.fill(connection, root)
+    _move_originals_flags(connection)
     run_config_3.upgrade(connection)
 
 
@@ -221,6 +223,21 @@ def _move_normalisation_flags(connection: DuckDBPyConnection) -> None:
             "WHERE run_id = ? AND contains(source, 'memory:')",
             [_FLAG, run_id],
         )
+
+
+def _move_originals_flags(connection: DuckDBPyConnection) -> None:
+    """Move the `::originals=unknown` flag from in-memory sources to `hides_originals`."""
+    for table in ("datasets_data", "seen_sets_data"):
+        connection.execute(
+            f"UPDATE _store.{table} SET source = replace(source, $flag, ''), "
+            "hides_originals = coalesce(contains(source, $flag), false)",
+            {"flag": "::originals=unknown"},
+        )
+    connection.execute(
+        "UPDATE _store.runs_data "
+        "SET config = replace(config, $flag, ''), scoring = replace(scoring, $flag, '')",
+        {"flag": "::originals=unknown"},
+    )
 
 
 def _is_flagged(source: str) -> bool:

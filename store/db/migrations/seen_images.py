@@ -20,7 +20,7 @@ _TABLES = """
 CREATE TABLE _store.seen_sets_data (
     run_id INTEGER NOT NULL, title VARCHAR NOT NULL, role VARCHAR NOT NULL,
     fingerprint VARCHAR NOT NULL, used_for VARCHAR NOT NULL, source VARCHAR,
-    checked BOOLEAN NOT NULL
+    checked BOOLEAN NOT NULL, hides_originals BOOLEAN NOT NULL
 );
 CREATE TABLE _store.seen_images_data (
     run_id INTEGER NOT NULL, role VARCHAR NOT NULL, fingerprint VARCHAR NOT NULL,
@@ -63,7 +63,7 @@ def fill(connection: DuckDBPyConnection, root: Path) -> None:
                 continue
             known.add((each.role, each.fingerprint))
             connection.execute(
-                "INSERT INTO _store.seen_sets_data VALUES (?, ?, ?, ?, ?, ?, false)",
+                "INSERT INTO _store.seen_sets_data VALUES (?, ?, ?, ?, ?, ?, false, false)",
                 [run.run_id, *each, _source(knowing, each.fingerprint)],
             )
             if each.role == "tuning":
