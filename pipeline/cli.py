@@ -12,7 +12,7 @@ from pipeline.commands.builder import application
 from pipeline.commands.handlers import COMMANDS
 from pipeline.commands.interrupts import quiet_interrupts
 from store.errors import UserError
-from store.wording import Flags, speaking
+from store.wording import Flags, use_wording
 
 cli: typer.Typer
 """The application with all commands. It is built on first use: `main` mostly needs only one."""
@@ -39,7 +39,7 @@ def _application_for(words: list[str]) -> typer.Typer:
 def main() -> None:
     """Run the command line. A user's mistake or an OS error exits with 2, without a traceback."""
     try:
-        with quiet_interrupts(), speaking(Flags()):
+        with quiet_interrupts(), use_wording(Flags()):
             _application_for(sys.argv[1:])()
     except UserError as error:
         say(f"Error: {error}")

@@ -105,7 +105,7 @@ _ACTIVE_WORDING: ContextVar[Wording | None] = ContextVar("wording", default=None
 
 
 @contextmanager
-def speaking(wording: Wording) -> Iterator[None]:
+def use_wording(wording: Wording) -> Iterator[None]:
     """Use `wording` for the messages built inside this block. The default is `Keywords`."""
     token = _ACTIVE_WORDING.set(wording)
     try:

@@ -18,7 +18,7 @@ from pipeline.api.plots import RunPlots
 from pipeline.api.project_plots import ProjectPlots
 from pipeline.cli import cli as typer_app
 from pipeline.scores.registry import SETTINGS
-from store.wording import SOURCE, Flags, command, option, speaking
+from store.wording import SOURCE, Flags, command, option, use_wording
 from tests import samples
 from tests.synthetic import add_run
 
@@ -102,7 +102,7 @@ def test_one_message_in_two_wordings():
         "knn_k=5",
         """project["it's"].score(id=SOURCE, ood={'a b': 'x.npz'}, overwrite=True)""",
     )
-    with speaking(Flags(Path("my store.duckdb"))):
+    with use_wording(Flags(Path("my store.duckdb"))):
         flag, line = message()
     assert flag == "--knn-k 5"
     assert shlex.split(line) == [

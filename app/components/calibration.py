@@ -21,7 +21,7 @@ from store.errors import UserError
 from store.records import Series
 from store.stats.metrics import Values
 from store.stats.promise import Promise
-from store.wording import Flags, command, speaking
+from store.wording import Flags, command, use_wording
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
 _SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
@@ -98,7 +98,7 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
     for note in found.notes:
         st.caption(text.plain(note))
     st.markdown("To save it:")
-    with speaking(Flags(database.path())):
+    with use_wording(Flags(database.path())):
         st.code(calibrate_command(run, detection, promise), "bash", wrap_lines=True)
 
 

@@ -10,7 +10,7 @@ import streamlit as st
 from app.components import database, selection
 from app.components.text import plain, prose
 from store.errors import UserError
-from store.wording import Flags, speaking
+from store.wording import Flags, use_wording
 
 _STYLE = Path(__file__).with_name("style.css")
 _SCRIPT = Path(__file__).with_name("browser.js")
@@ -48,7 +48,7 @@ def show_page(module: str, title: str) -> None:
     selection.read_address()
     seen, warnings = database.current_version(), st.empty()
     try:
-        with speaking(Flags(database.path())):
+        with use_wording(Flags(database.path())):
             import_module(f"app.screens.{module}").show(database.open_store(seen))
     except UserError as error:
         st.info(prose(str(error)), icon=":material/info:")

@@ -17,7 +17,7 @@ from pipeline.api.project import Project
 from pipeline.commands.output import Console
 from pipeline.flags import Argument, Flag
 from store.db.files import Files
-from store.wording import Flags, speaking
+from store.wording import Flags, use_wording
 
 _ABOUT = "Out-of-distribution detection for image classifiers: score, compare, calibrate, ship."
 _DATABASE = Parameter(
@@ -128,10 +128,10 @@ def _typer_parameter(request: Any, parameter: Parameter, flag: Flag) -> Paramete
 @contextmanager
 def _opened(db: Path) -> Iterator[Project]:
     """Open the project. Commands that its messages suggest get `--db`, unless it is the default."""
-    with speaking(Flags()):
+    with use_wording(Flags()):
         project = Project(db)
     project._progress = Console()
-    with speaking(Flags(None if project.db == Files(default_database()).database else db)):
+    with use_wording(Flags(None if project.db == Files(default_database()).database else db)):
         yield project
 
 

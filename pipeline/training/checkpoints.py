@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from pipeline.models.checkpoints import Weights, read_checkpoint, save_weights, weights_digest
 from store.db.files import (
     is_intact,
-    parsing,
+    raise_as_damaged,
     read_checked,
     read_json,
     write_checked,
@@ -78,14 +78,14 @@ class ChainCheckpoints:
     def history(self) -> list[Epoch]:
         """Return the epochs that have been saved."""
         if self.finished:
-            with parsing(self._history):
+            with raise_as_damaged(self._history):
                 return [Epoch(**row) for row in read_json(self._history)]
         if not self._state.exists():
             return []
         return [Epoch(**row) for row in self._read_state()["history"]]
 
     def _read_state(self) -> Any:
-        with parsing(self._state):
+        with raise_as_damaged(self._state):
             content = io.BytesIO(read_checked(self._state))
             return torch.load(content, map_location="cpu", weights_only=True)
 

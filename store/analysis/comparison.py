@@ -18,7 +18,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults, clear_score_cache
 from store.analysis.summary import only_noise_notes
-from store.db.files import DamagedFileError, Files, delete, key, parsing, read_json, write_json
+from store.db.files import (
+    DamagedFileError,
+    Files,
+    delete,
+    key,
+    raise_as_damaged,
+    read_json,
+    write_json,
+)
 from store.db.reader import Store
 from store.display import add_data_command
 from store.errors import UserError, listed, unknown
@@ -111,7 +119,7 @@ class PairedScores:
         return paired_tests(*paired_aurocs(on_id, on_ood))
 
     def _cached(self) -> "PairedTests | None":
-        with suppress(DamagedFileError, OSError), parsing(self._path):
+        with suppress(DamagedFileError, OSError), raise_as_damaged(self._path):
             kept = read_json(self._path)
             if kept["key"] == self._key():
                 tests: PairedTests = kept["tests"]

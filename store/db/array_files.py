@@ -18,7 +18,7 @@ from store.db.files import (
     atomic_write,
     checksum_footer,
     key,
-    parsing,
+    raise_as_damaged,
     read_checked,
     read_json,
     read_unverified,
@@ -42,7 +42,7 @@ def save_array(path: Path, array: NDArray[Any]) -> None:
 
 def load_array(path: Path, shape: tuple[int | None, ...], types: tuple[str, ...]) -> NDArray[Any]:
     """Read a .npy file and verify its checksum, shape (None is any length) and dtype."""
-    with parsing(path):
+    with raise_as_damaged(path):
         return _array_in(read_checked(path, _writable_bytes), shape, types)
 
 
@@ -58,7 +58,7 @@ def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
     """Verify and read a .npz file."""
     read_checked(path, _mapped)
-    with parsing(path), np.load(path) as arrays:
+    with raise_as_damaged(path), np.load(path) as arrays:
         return dict(arrays)
 
 
@@ -108,7 +108,7 @@ class ColumnFile:
     def __init__(self, path: Path, samples: int) -> None:
         self._path = path
         self.names: list[Any] = read_json(path.with_suffix(".json"))
-        with parsing(path):
+        with raise_as_damaged(path):
             content, self._checksums = read_unverified(path, _mapped)
             self.unverified: Values = _array_in(content, (len(self.names), samples), ("<f8",))
         if len(self._checksums) != len(self.names):
@@ -155,7 +155,7 @@ def write_neighbours(path: Path, found: Neighbours) -> None:
 def read_neighbours(path: Path, samples: int) -> Neighbours:
     """Load what `write_neighbours` saved. Raises `DamagedFileError` if a file is damaged."""
     rows, names = load_array(path, (samples, None), ("<i4",)), path.with_suffix(".json")
-    with parsing(names):
+    with raise_as_damaged(names):
         status = names.stat()
         return Neighbours(
             rows, _described(names, (status.st_ino, status.st_ctime_ns, status.st_size))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from store.db.array_files import ColumnFile
-from store.db.files import parsing, read_json
+from store.db.files import raise_as_damaged, read_json
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Dataset, Metrics, Series
 from store.stats.groups import effective_size
@@ -63,7 +63,7 @@ class SubsetScores:
 
     def __init__(self, path: Path, samples: int) -> None:
         self.columns = ColumnFile(path, samples)
-        with parsing(path.with_suffix(".json")):
+        with raise_as_damaged(path.with_suffix(".json")):
             rows = enumerate(self.columns.names)
             self._places = {(score, tuple(subset)): row for row, (score, subset) in rows}
 
@@ -82,7 +82,7 @@ def read_rounding(subsets_path: Path | None) -> dict[Series, float]:
     """Read how far floating-point noise alone can move each series. Imported scores have none."""
     if subsets_path is None:
         return {}
-    with parsing(path := rounding_path(subsets_path)):
+    with raise_as_damaged(path := rounding_path(subsets_path)):
         return {Series(score, member): error for score, member, error in read_json(path)}
 
 

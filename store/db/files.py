@@ -205,7 +205,7 @@ class DamagedFileError(UserError):
 
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def raise_as_damaged(path: Path) -> Iterator[None]:
     """Turn any failure to parse the file inside this block into a `DamagedFileError`."""
     try:
         yield
@@ -274,7 +274,7 @@ def read_unverified(
     path: Path, load: Callable[[Path], memoryview]
 ) -> tuple[memoryview, tuple[int, ...]]:
     """Return a file's content and its parts' checksums, for a reader that verifies only some."""
-    with parsing(path):
+    with raise_as_damaged(path):
         whole = load(path) if path.exists() else memoryview(b"")
         if whole[-len(_MARK) :] != _MARK:
             from store.db.migrations import old_files  # which imports DuckDB
@@ -292,5 +292,5 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     """Read a small JSON file."""
-    with parsing(path):
+    with raise_as_damaged(path):
         return json.loads(bytes(read_checked(path)))

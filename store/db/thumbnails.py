@@ -9,7 +9,7 @@ import pyarrow as pa
 from store.db.files import (
     SHARD,
     DamagedFileError,
-    parsing,
+    raise_as_damaged,
     read_checked,
     read_unverified,
     write_checked,
@@ -44,7 +44,7 @@ def write_shard(folder: Path, shard: int, table: pa.Table) -> None:
 def read_shard(folder: Path, shard: int, samples: int) -> pa.Table:
     """Read one shard's thumbnails. `samples` is the size of the whole dataset."""
     path = shard_path(folder, shard)
-    with parsing(path):
+    with raise_as_damaged(path):
         return _table(read_checked(path, _mapped), path, min(SHARD, samples - shard * SHARD))
 
 
@@ -55,7 +55,7 @@ def read(folder: Path, samples: Iterable[int], of: int) -> list[bytes | None]:
     for shard in {shard for shard, _ in places}:
         path = shard_path(folder, shard)
         try:
-            with parsing(path):
+            with raise_as_damaged(path):
                 status = path.stat()
                 _verify_once(path, (status.st_ino, status.st_ctime_ns, status.st_size))
                 content, _ = read_unverified(path, _mapped)

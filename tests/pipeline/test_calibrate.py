@@ -12,7 +12,7 @@ from store.analysis.thresholds import CalibrationSplit, DetectionScore, calibrat
 from store.db.evaluation import ablation_subsets
 from store.db.reader import Store
 from store.stats.promise import Promise
-from store.wording import Flags, speaking
+from store.wording import Flags, use_wording
 from tests.stored import add_unscored_member
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
 
@@ -120,7 +120,7 @@ def test_mistakes_name_their_remedy_and_change_nothing(cli, db):
 @pytest.mark.parametrize("run", ["it's $(x); `y`", "--run"])
 def test_the_shown_command_saves_the_threshold(cli, db, query, run):
     add_run(db, run)
-    with Store.open(db) as store, speaking(Flags(db)):
+    with Store.open(db) as store, use_wording(Flags(db)):
         results = RunResults(store, run)
         command = calibrate_command(results, DetectionScore("msp", 2), Promise(0.07, 0.9))
     cli(*shlex.split(command)[1:])

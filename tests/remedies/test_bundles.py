@@ -7,7 +7,7 @@ import pytest
 
 from pipeline import UserError
 from store.sql.sandbox import Limits, Sandbox
-from store.wording import Flags, speaking
+from store.wording import Flags, use_wording
 from tests import samples
 from tests.synthetic import add_run
 
@@ -31,7 +31,7 @@ def test_a_damaged_file_names_the_command_that_rebuilds_it(cli, follow, project,
     before = project["r"].logits("id")
     for damage in (lambda path: path.write_bytes(b"cut"), lambda path: path.unlink()):
         damage(next(db.parent.glob("*.files/**/*logits*")))
-        with speaking(Flags()), pytest.raises(UserError) as refusal:
+        with use_wording(Flags()), pytest.raises(UserError) as refusal:
             project["r"].logits("id")
         follow(str(refusal.value))
         assert np.array_equal(project["r"].logits("id"), before)
@@ -40,7 +40,7 @@ def test_a_damaged_file_names_the_command_that_rebuilds_it(cli, follow, project,
 def test_a_query_that_the_dashboard_stops_runs_in_the_shell(db, follow):
     add_run(db, samples=5)
     sandbox, query = Sandbox(Limits(seconds=0.001)), "SELECT run FROM runs"
-    with speaking(Flags(db)), pytest.raises(UserError) as refusal:
+    with use_wording(Flags(db)), pytest.raises(UserError) as refusal:
         sandbox.run(db, query)
     sandbox.close()
     assert "run" in follow(str(refusal.value), QUERY=query)[0].out
