@@ -102,15 +102,24 @@ def project(db):
     return Project(db)
 
 
+@pytest.fixture(scope="session")
+def client():
+    """One instance for all queries, since starting one takes far longer than a query does."""
+    with duckdb.connect(config={"threads": 1}) as instance:
+        yield instance
+
+
 @pytest.fixture
-def query(db):
+def query(db, client):
     """Rows from the `db` store, read as any DuckDB client would, without the project's code."""
 
     def run(text, *parameters, path=db):
-        with duckdb.connect() as connection:
-            quoted = str(path).replace("'", "''")
-            connection.execute(f"ATTACH '{quoted}' AS s (READ_ONLY); USE s")
-            return connection.execute(text, parameters).fetchall()
+        quoted = str(path).replace("'", "''")
+        client.execute(f"ATTACH '{quoted}' AS s (READ_ONLY); USE s")
+        try:
+            return client.execute(text, parameters).fetchall()
+        finally:
+            client.execute("USE memory; DETACH s")
 
     return run
 

@@ -251,6 +251,7 @@ def modules_imported() -> Iterator[set[str]]:
         builtins.__import__ = original
 
 
+@cache
 def _is_installed_file(path: str) -> bool:
     """Whether a file is part of Python, of an installed package or of this one."""
     ours = [str(Path(__file__).parents[2] / name) for name in _OWN_PACKAGES]

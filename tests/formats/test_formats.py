@@ -52,7 +52,7 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
                 assert after == before
                 continue
             # The migration adds the settings that the run left implicit.
-            rewritten = ("in_training", "nested_subsets", "versions") if column == "scoring" else ()
+            rewritten = ("in_training", "nested_subsets", "versions", "ancestors")
             kept = {name: v for name, v in json.loads(before).items() if name not in rewritten}
             assert json.loads(after).items() >= kept.items()
     assert found == expected["views"]

@@ -15,6 +15,7 @@ import pytest
 from pipeline import Project
 from tests.app.headless import draw
 from tests.samples import make_images, write_models, write_noise, write_npz
+from tests.stored import copy_store
 from tests.synthetic import make_logits
 
 PRINTED = re.compile(r"`ood-pipeline ([^`]+)`|(?<![`\w])ood-pipeline ([^`\n]+)$", re.M)
@@ -103,16 +104,15 @@ def test_every_printed_command_runs(state, cli, db, tmp_path, monkeypatch):
     write_inputs()
     write_models(Path(), 1)
     STATES[state](Project(db, quiet=True))
-    kept = tmp_path / "kept"
-    shutil.copytree(f"{db}.files", kept / "files")
-    shutil.copy(db, kept / "db")
+    copy_store(db, kept := tmp_path / "kept")
+    content = kept.read_bytes()
 
     def restore():
-        shutil.copy(kept / "db", kept / "copy")
-        (kept / "copy").replace(db)
-        for folder in (f"{db}.files", "detector"):
-            shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(kept / "files", f"{db}.files")
+        shutil.rmtree("detector", ignore_errors=True)
+        if db.read_bytes() != content:
+            db.unlink()
+            shutil.rmtree(f"{db}.files")
+            copy_store(kept, db)
 
     texts = [on_page(db, *each) for each in PAGES]
     for line in READING:
