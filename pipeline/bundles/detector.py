@@ -346,7 +346,7 @@ class Verdicts:
     def collect(self) -> Detections:
         """Consume the iterator, and return all verdicts as columns."""
         found = list(self)
-        alarms, is_format_1 = self.alarms(), self._bundle.calibration is None
+        alarms, complete = self.alarms(), self._bundle.calibration is not None
         return Detections(
             [each.source for each in found],
             np.array([each.prediction for each in found], np.int64),
@@ -355,8 +355,8 @@ class Verdicts:
             np.array([each.ood for each in found], np.bool_),
             alarms.p_value,
             [each.input for each in found],
-            None if is_format_1 else np.array([each.confidence for each in found], np.float64),
-            None if is_format_1 else np.array([each.conformal_p for each in found], np.float64),
+            np.array([each.confidence for each in found], np.float64) if complete else None,
+            np.array([each.conformal_p for each in found], np.float64) if complete else None,
             alarms,
         )
 

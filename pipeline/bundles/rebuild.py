@@ -158,9 +158,8 @@ def save_parts(
     custom = Path(description["custom"]["function"]) if description["custom"] else None
     if obstacle := _why_not_rebuildable(specs, custom):
         return Rebuild(exported=exported, obstacle=obstacle)
-    code = {path for spec in specs for path in kept_files(spec, run_folder)}
-    if custom:
-        code |= _custom_score_files(custom, run_folder)
+    kept_code = [each.code for each in specs if each.code] + ([str(custom)] if custom else [])
+    code = {path for each in kept_code for path in kept_files(run_folder, each)}
     for path in code:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run_folder / path, folder / path)
@@ -276,11 +275,3 @@ def _why_not_rebuildable(specs: Sequence[NetworkSpec], custom: Path | None) -> s
     if custom and custom.is_absolute():
         return f"the score {custom.name} needs files that the run could not keep"
     return None
-
-
-def _custom_score_files(reference: Path, run_folder: Path) -> set[Path]:
-    """Return a custom score's single stored file, or else all files in its FILE.py's folder."""
-    if (run_folder / reference).is_file():
-        return {reference}
-    found = (run_folder / reference).parent.rglob("*")
-    return {p.relative_to(run_folder) for p in found if p.is_file() and p.suffix != ".pyc"}

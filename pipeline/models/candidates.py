@@ -22,7 +22,7 @@ from pipeline.models.checkpoints import (
     weights_of,
 )
 from pipeline.models.inspection import InputError, Inspection, inspect_network
-from pipeline.models.kept_code import build_with_weights
+from pipeline.models.kept_code import build_with_weights, probe_and_record
 from pipeline.models.network import is_close, probe_outputs
 from pipeline.models.preprocessing import trained_preprocess
 from pipeline.models.spec import NetworkSpec
@@ -228,8 +228,7 @@ def _size_from_position_embedding(
 def _check_repeatable(
     architecture: FileArchitecture, body: nn.Module, spec: NetworkSpec, weights: Weights
 ) -> None:
-    with architecture.code.recording_reads():
-        probe = probe_outputs(body, spec)
+    probe = probe_and_record(architecture, body, spec)
     if not spec.varies and not is_close(
         probe_outputs(build_with_weights(architecture, spec, weights), spec), probe
     ):

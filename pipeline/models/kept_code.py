@@ -73,6 +73,15 @@ def is_code_intact(run_folder: Path, code: str) -> bool:
     return is_structure_intact(path) if code.endswith(STRUCTURE_SUFFIX) else is_copy_intact(path)
 
 
+def kept_files(run_folder: Path, code: str) -> list[Path]:
+    """List the files of kept code of any kind, with its data, relative to the run's folder."""
+    if code.endswith((STRUCTURE_SUFFIX, CONFIG_SUFFIX)):
+        return [Path(code)]
+    folder = (run_folder / code).parent
+    files = [each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc"]
+    return sorted(each.relative_to(run_folder) for each in files)
+
+
 class PinnedFiles:
     """The hashes that files outside a run's folder had when some kept code first read them."""
 
@@ -114,11 +123,7 @@ def keep_network_code(
         return spec.model_copy(update={"code": code, "revision": revision})
     if not isinstance(architecture, FileArchitecture | LiveArchitecture):
         return spec
-    if isinstance(architecture, FileArchitecture):
-        with architecture.code.recording_reads():
-            probe = probe_outputs(body, spec)
-    else:
-        probe = probe_outputs(body, spec)
+    probe = probe_and_record(architecture, body, spec)
     kept = spec.model_copy(update={"probe": None if spec.varies else probe})
     if isinstance(architecture, FileArchitecture):
         if copy := _keep_network_file(architecture, spec, weights, probe, run_folder):
@@ -164,13 +169,14 @@ def restore_network_code(architecture: Architecture, spec: NetworkSpec, folder: 
         architecture.code.copy_to(folder / _FOLDER)
 
 
-def kept_files(spec: NetworkSpec, run_folder: Path) -> list[Path]:
-    """List the files of a member's kept code and data, relative to the run's folder."""
-    if spec.code is None or spec.code.endswith((STRUCTURE_SUFFIX, CONFIG_SUFFIX)):
-        return [Path(spec.code)] if spec.code else []
-    folder = (run_folder / spec.code).parent
-    files = [each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc"]
-    return sorted(each.relative_to(run_folder) for each in files)
+def probe_and_record(
+    architecture: Architecture, body: nn.Module, spec: NetworkSpec
+) -> tuple[float, ...]:
+    """Return `probe_outputs`. The files that a FILE.py reads meanwhile join its digest."""
+    if not isinstance(architecture, FileArchitecture):
+        return probe_outputs(body, spec)
+    with architecture.code.recording_reads():
+        return probe_outputs(body, spec)
 
 
 def build_with_weights(
@@ -207,9 +213,7 @@ def _keep_network_file(
         # An empty working directory exposes reads of relative paths.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             copy = FileArchitecture(reference)
-            body = build_with_weights(copy, spec, weights)
-            with copy.code.recording_reads():
-                found = probe_outputs(body, spec)
+            found = probe_and_record(copy, build_with_weights(copy, spec, weights), spec)
         is_self_contained = all(each.is_relative_to(folder) for each in copy.code.data)
         return is_self_contained and bool(spec.varies or is_close(found, probe))
 
