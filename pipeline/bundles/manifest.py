@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pipeline.bundles.old_formats import upgraded_manifest
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.tables import read_json
+from pipeline.data.text_files import read_json
 from store.db.files import file_checksum
 from store.errors import UserError, listed
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pipeline.data.formats.folders import DIRECTORY, mixes_media
 from pipeline.data.options import NotFoundError, absolute
 from pipeline.data.spec import SourceSpec, parse_source
-from pipeline.data.tables import read_toml
+from pipeline.data.text_files import read_toml
 from store.errors import UserError, unknown
 
 Role = Literal["id", "ood", "shift", "calibration", "fit"]

@@ -15,7 +15,7 @@ from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
 from pipeline.data.pixel_range import clipping_warnings
 from pipeline.data.source import Indices, Source, printable
-from pipeline.data.tables import read_json, read_lines
+from pipeline.data.text_files import read_json, read_lines
 from store.errors import UserError, counted, listed, unknown
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups, numbered_groups

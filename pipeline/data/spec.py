@@ -29,7 +29,7 @@ from pipeline.data.options import (
 from pipeline.data.pixel_range import PixelRange
 from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
-from pipeline.data.tables import read_json, read_lines
+from pipeline.data.text_files import read_json, read_lines
 from store.db.files import atomic_write, key
 from store.errors import UserError, unknown
 

@@ -1,4 +1,4 @@
-"""Reading text files and tables, as editors and spreadsheets save them.
+"""Reading tables, as editors and spreadsheets save them.
 
 `CsvFile` finds a file's delimiter and header among its top rows, and pandas parses the rest.
 Manifests, class files and score tables all become a `Table`.
@@ -8,7 +8,6 @@ import csv
 import io
 import json
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -20,83 +19,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-from bs4.dammit import UnicodeDammit
 from numpy.typing import NDArray
 
-from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB, in_units
+from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB
+from pipeline.data.text_files import read_text
 from store.errors import UserError, unknown
-from store.stats.numbers import MISSING, DecimalMark, is_number, looks_numeric, parse_numbers
+from store.stats.numbers import MISSING_NUMBER, DecimalMark, is_number, looks_numeric, parse_numbers
 
 # In order of priority. Tab is first so that a single column is not split at decimal commas.
 _DELIMITERS = "\t;,|"
 _HEADER_WITHIN = 50
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-
-
-# Text files
-
-
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read a text file in any common encoding, with no BOM and with newlines normalised."""
-    try:
-        size = path.stat().st_size if path.is_file() else limit  # a pipe states no size
-        with path.open("rb") as file:
-            data = file.read(size + 1) if size <= limit else b""
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if max(size, len(data)) > limit:
-        raise UserError(
-            f"{path} is larger than {in_units(limit)}, the limit for this kind of text file. "
-            "Check that it is the right file, or split it."
-        )
-    if not data:
-        return ""
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise UserError(f"{path} is not text. Save it as UTF-8 text.")
-    return re.sub(r"\r+\n|\r", "\n", text)
-
-
-def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
-    """Read a JSON file that a user may have written or edited."""
-    text = read_text(path, limit)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Correct it.") from error
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML file that a user wrote."""
-    try:
-        return tomllib.loads(read_text(path, MIB))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with "
-            "backslashes needs 'single quotes'."
-        ) from error
-
-
-def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[int, str]]:
-    """Yield (line number, text) for each non-empty line, without a spreadsheet's additions.
-
-    Those are trailing empty cells, and quotes around the whole line.
-    """
-    for number, line in enumerate(re.finditer(r".*\n|.+", read_text(path, limit)), 1):
-        # Concatenating files leaves a BOM at the start of a line.
-        if text := unquoted(line[0].strip().lstrip("\ufeff").rstrip(",;\t ")):
-            yield number, text
-
-
-def unquoted(text: str) -> str:
-    """Remove the double quotes that a spreadsheet put around a value."""
-    quoted = _QUOTED.fullmatch(text)
-    return quoted[1].replace('""', '"').strip() if quoted else text
-
-
-# Tables
 
 
 @dataclass(frozen=True)
@@ -393,7 +327,7 @@ class CsvFile:
 
 def _is_value(cell: str) -> bool:
     """Whether a cell is a number or marks a missing one, and so cannot be a column name."""
-    return looks_numeric(cell) or (cell != "" and cell.lower() in MISSING)
+    return looks_numeric(cell) or (cell != "" and cell.lower() in MISSING_NUMBER)
 
 
 def _is_title(row: _Row) -> bool:

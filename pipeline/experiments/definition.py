@@ -11,7 +11,7 @@ from pydantic import Field
 from pipeline.data.benchmarks import Missing, find_benchmark
 from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import parse_source
-from pipeline.data.tables import read_toml
+from pipeline.data.text_files import read_toml
 from pipeline.runs import check_name
 from pipeline.scores.registry import OPTIONAL_SCORES, SETTINGS, settings_of
 from pipeline.scores.settings import ScoreSettings

@@ -11,7 +11,7 @@ from pydantic import Field, create_model, field_validator
 
 from pipeline.data.preprocess import Sides, parse_sides
 from pipeline.data.spec import parse_source
-from pipeline.data.tables import read_toml
+from pipeline.data.text_files import read_toml
 from pipeline.models.huggingface import HUB
 from pipeline.models.user_code import is_reference
 from pipeline.settings import Settings, per_channel, with_underscores

@@ -3,7 +3,7 @@ import shutil
 import duckdb
 import pytest
 
-from pipeline.data.tables import read_toml
+from pipeline.data.text_files import read_toml
 from pipeline.experiments.definition import SHIPPED
 from pipeline.settings import with_underscores
 from pipeline.training.settings import TrainSettings, layered

@@ -30,14 +30,8 @@ from pipeline.data.labels import (
 from pipeline.data.limits import MAX_CELLS, MAX_SAMPLES
 from pipeline.data.options import NotFoundError, Options
 from pipeline.data.source import Source
-from pipeline.data.tables import (
-    CsvFile,
-    Table,
-    cell_text,
-    heading,
-    read_lines,
-    unquoted,
-)
+from pipeline.data.tables import CsvFile, Table, cell_text, heading
+from pipeline.data.text_files import read_lines, unquoted
 from store.errors import UserError, counted, listed, unknown
 from store.records import Metadata
 
@@ -202,21 +196,25 @@ def _read_table(path: Path, options: Options) -> Table | None:
     # ID headings come last, since a title row may contain "name".
     header = file.find_header([*words, *_PATH_HEADINGS, *LABEL_HEADINGS], _is_entry)
     header = header or file.find_header(_ID_HEADINGS, _is_entry)
-    if named and not words and (header is None or len(header.names) == 1):
-        header = file.numbered_header(_is_image_name)
+    # `path` alone above `a.jpg 3` is only the title of a list.
+    table = file.read(header, named) if header and (words or len(header.names) > 1) else None
+    if table and (words or options.split or not _is_titled_list(table)):
+        return table
+    if named and not words:
+        return file.read(file.numbered_header(_is_image_name))
     if named or options.split:
-        if header is None:
-            raise UserError(
-                f"{path} has no header row with one of: {listed([*words, *_PATH_HEADINGS], 8)}. "
-                "Add a row that names the columns."
-            )
-        return file.read(header, named)
-    # `path` above `a.jpg 3`, and `id,diagnosis` above `a.jpg,3`, are only the titles of lists.
-    if header is None or len(header.names) == 1:
-        return None
-    table = file.read(header)
-    is_list = len(table.header) == 2 and _is_image_name(table.texts(0)[0])
-    return None if is_list and not table.find(*_PATH_HEADINGS, *LABEL_HEADINGS) else table
+        raise UserError(
+            f"{path} has no header row with one of: {listed([*words, *_PATH_HEADINGS], 8)}. "
+            "Add a row that names the columns."
+        )
+    return None
+
+
+def _is_titled_list(table: Table) -> bool:
+    """Whether a table is a list under a title, as `a.jpg,3` is under `id,diagnosis`."""
+    if len(table.header) > 2 or table.find(*_PATH_HEADINGS):
+        return False
+    return _is_image_name(table.texts(0)[0]) or not table.find(*_ID_HEADINGS)
 
 
 def _is_entry(cell: str) -> bool:

@@ -16,7 +16,7 @@ from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_array, labels_from_names
 from pipeline.data.options import NotFoundError, Options
 from pipeline.data.source import Source
-from pipeline.data.tables import read_lines
+from pipeline.data.text_files import read_lines
 from store.errors import UserError
 
 _DIGITS = tuple("0123456789")
