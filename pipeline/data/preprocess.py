@@ -24,7 +24,6 @@ from store.wording import option
 
 MAX_SIDE = 4096
 
-Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 Level = Annotated[int, Field(ge=0, le=255)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]

@@ -19,7 +19,7 @@ from pipeline.scoring.derive import Derivation, derivation_of, derive_all, score
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.repair import mark_rebuilt, with_published_scores
 from pipeline.scoring.seen_images import ImageSet, record_seen
-from store.analysis.summary import _sampling_notes
+from store.analysis.summary import sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
@@ -187,7 +187,7 @@ def _publish(
             writer.put_dataset(run.run, update.record, rows, planned.sampling)
         if updates:
             writer.put_score_info(run.run, score_info(run, updates[0].derivation, progress))
-        notes = _sampling_notes(writer, run, [each.record for each in updates])
+        notes = sampling_notes(writer, run, [each.record for each in updates])
     for note in notes:
         progress.note(note)
     if updates:

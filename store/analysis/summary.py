@@ -287,7 +287,7 @@ def _accuracy(dataset: str, found: list[Classification]) -> list[Accuracy]:
     return rows
 
 
-def _sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
+def sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) -> list[str]:
     """Return notes on datasets with excluded or related samples."""
     counts, notes = store.sample_counts(run.run), []
     for each in datasets:
@@ -323,7 +323,7 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             f"These results are of the first {behind[0]} of {len(run.members)} members. "
             f"`{add_data_command(run)}` adds the others."
         )
-    notes += _sampling_notes(store, run, datasets)
+    notes += sampling_notes(store, run, datasets)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
         notes.append(f"Tuning used {listed(tuned_on)}, which the test results leave out.")
     if changed := changed_since_tuning(run):
