@@ -11,7 +11,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import schema
 from store.db.reader import Store
-from tests.formats.write import FOLDER, NEW_IMAGES, view_rows
+from tests.formats.write import FOLDER, NEW_IMAGES, TRAINING, view_rows
 from tests.stored import unpack, write_nothing
 
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
@@ -93,6 +93,17 @@ def test_a_run_is_up_to_date_and_grows_without_training_again(expected, cli, que
     cli("train", "trained", *network, "--members", 3, "--chains", 2)
     assert {path: path.stat().st_mtime_ns for path in written} == written
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_training_without_a_row_is_not_repeated(expected, cli, query, db, tmp_path):
+    [(config,)] = query("SELECT config FROM runs WHERE run = 'trained'")
+    form = "--scaled-output" if json.loads(config).get("scaled_output") else "--no-scaled-output"
+    weights = query("SELECT weights FROM members WHERE run = 'trained' ORDER BY member")
+    db.unlink()
+    code = next(tmp_path.glob("*.files/runs/*/code/*/nets.py"))
+    said = cli("train", "trained", *TRAINING, "--arch", f"{code}:Tiny", form).err
+    assert "starts again" not in said
+    assert query("SELECT weights FROM members ORDER BY member") == weights
 
 
 def test_the_bundle_gives_its_verdicts(expected, tmp_path):

@@ -24,6 +24,11 @@ from tests.synthetic import make_logits
 FOLDER = Path(__file__).parent
 DIGITS = "builtin:digits::classes=0-2"
 CODE = f"{samples.NETS}\n\ndef spread(logits):\n    return -logits.std(-1)\n"
+TRAINING = (
+    "--method", "bayes-oe", "--data", f"{DIGITS}::part=0-30%", "--outliers",
+    "builtin:digits::classes=3", "--size", 8, "--members", 2, "--epochs", 4,
+    "--learning-rate", 0.05,
+)  # fmt: skip
 NEW_IMAGES = "builtin:digits::classes=9::sample=5"
 
 
@@ -45,11 +50,7 @@ def write_store(database):
     Path("nets.py").write_text(CODE)
     photos = samples.write_folder(Path("photos"), samples.make_images(2)[0], ["a.png", "b.png"])
     (photos / "broken.png").touch()
-    command(
-        database, "train", "trained", "--method", "bayes-oe", "--arch", "nets.py:Tiny",
-        "--data", f"{DIGITS}::part=0-30%", "--outliers", "builtin:digits::classes=3",
-        "--size", 8, "--members", 2, "--epochs", 4, "--learning-rate", 0.05,
-    )  # fmt: skip
+    command(database, "train", "trained", *TRAINING, "--arch", "nets.py:Tiny")
     command(
         database, "score", "trained", "--knn-k", 3, "--custom-score", "nets.py:spread",
         "--id", f"{DIGITS}::part=30-50%::sample=12",
