@@ -91,7 +91,8 @@ def latest_revision(location: str) -> str | None:
         return None
     from transformers.utils.hub import cached_file, extract_commit_hash
 
-    return extract_commit_hash(cached_file(location, "config.json"), None)
+    revision: str | None = extract_commit_hash(cached_file(location, "config.json"), None)
+    return revision
 
 
 @contextmanager
