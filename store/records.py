@@ -121,12 +121,11 @@ class RunRecord:
 
     @property
     def fit_sets(self) -> list[FitSet]:
-        """The fit data and the reviewed images. Repair, clean-up and leak checks cover them all."""
+        """The fit data and the outliers. Repair, clean-up and leak checks cover them all."""
         fitting = self.fitting
         kinds = [
             (FIT_DATA, TRAINING, "fit", [fitting.fit] if fitting.fit else []),
             ("the reviewed outliers", REVIEWED, "outliers", fitting.outliers),
-            ("the reviewed inliers", TRAINING, "inliers", fitting.inliers),
         ]
         return [FitSet(title, role, option, e) for title, role, option, sets in kinds for e in sets]
 

@@ -36,8 +36,6 @@ class RunSettings:
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
     """All other training settings that the method uses. With `seed`, they decide the weights."""
 
-    auto: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments of `auto`."""
     models: tuple[str, ...] = ()
     """The networks given to `register`."""
     parent: str | None = None
@@ -167,8 +165,6 @@ class Fitting:
     fit: FitData | None = None
     outliers: tuple[FitData, ...] = ()
     """Reviewed OOD images."""
-    inliers: tuple[FitData, ...] = ()
-    """Reviewed ID images."""
     imported_heads: str | None = None
     """A hash of the last layers' weights, in a run of imported features that has them."""
     tuned_on: Mapping[str, TunedOn] = field(default_factory=dict)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from pipeline.api.results import CalibrationResult
 from pipeline.api.run import Run
-from pipeline.auto.job import NEXT, Line, Outcome
+from pipeline.auto.job import Outcome
+from pipeline.auto.summary import NEXT, Line, describe_score
 from store.errors import UserError, visible, wrapped
 from store.wording import Placeholder, command
 
@@ -40,13 +41,13 @@ class AutoResult:
 
     @property
     def score(self) -> str:
-        """The chosen score, such as `avg_fused`."""
+        """The detector's score: `avg_few_shot` with outliers, and otherwise `avg_fused`."""
         return self._outcome.calibration.threshold.detection.score
 
     @property
     def reason(self) -> str:
-        """Why that score was chosen."""
-        return self._outcome.choice.reason
+        """Why it has that score."""
+        return describe_score(self._outcome)
 
     @property
     def threshold(self) -> float:
@@ -60,21 +61,30 @@ class AutoResult:
 
     @property
     def caught(self) -> float | None:
-        """Estimated detection rate on unseen classes. None if no class could be held out."""
-        shares = self._outcome.caught
-        return None if shares is None else float(shares.mean())
+        """The cross-validated share of the outliers that is flagged. None with fewer than two."""
+        return None if self._outcome.caught is None else self._outcome.caught.rate
 
     @property
-    def held_out(self) -> "pd.DataFrame":
-        """Each member score's AUROC on each held-out class: `score`, `class_name`, `auroc`."""
+    def caught_interval(self) -> tuple[float, float] | None:
+        """The 95% interval of `caught`."""
+        return None if self._outcome.caught is None else self._outcome.caught.interval
+
+    @property
+    def comparison(self) -> "pd.DataFrame":
+        """The last detector on this data (`before`) beside this one (`after`). Empty for a first.
+
+        Each row has `last_run`, `metric` (`accuracy`, `false_alarms` or `caught`), `dataset`
+        (None for the outliers) and the number of `images`, on which neither was fitted.
+        """
         import pandas as pd
 
-        rows, names = [], self._outcome.calibration.class_names
-        if trial := self._outcome.choice.trial:
-            for label, aurocs in sorted(zip(trial.classes, trial.aurocs()[1], strict=True)):
-                pairs = zip(trial.scores, aurocs, strict=True)
-                rows += [(score, names[label], auroc) for score, auroc in pairs]
-        return pd.DataFrame(rows, columns=["score", "class_name", "auroc"])
+        last, changes = self._outcome.comparison or (None, [])
+        rows = [
+            (last, *each[:2], each.after.whole, each.before.rate, each.after.rate)
+            for each in changes
+        ]
+        columns = ["last_run", "metric", "dataset", "images", "before", "after"]
+        return pd.DataFrame(rows, columns=columns)
 
     @cached_property
     def detector(self) -> "Detector":

@@ -91,11 +91,12 @@ class Project:
 
     @takes(AutoRequest)
     def auto(self, request: AutoRequest) -> "AutoResult":
-        """Make a calibrated detector from labelled images, with no OOD data. Repeat it to resume.
+        """Make a calibrated detector from labelled images. Repeat it to resume.
 
         It splits the images, keeping related ones together, trains heads on a frozen backbone,
-        chooses a score by holding classes out, calibrates it, audits the run and exports it. If
-        there are too few images for the guarantee, it refuses before training.
+        learns from any confirmed outliers, calibrates, audits the run and exports it. To update a
+        detector, repeat it under a new name with more images: the backbone sees only the new
+        ones, test images stay test images, and the two detectors are compared.
 
         Returns:
             The `run`, `score`, `threshold`, `warnings` and `detector`. It displays as a summary.
@@ -104,13 +105,16 @@ class Project:
             ```python
             result = project.auto("pets", data="photos", export="detector")
             result.detector.detect("new-photos").to_frame()
+            project.auto("pets-v2", data="photos", outliers="foxes").comparison
             ```
         """
         from pipeline.api.auto_result import AutoResult
-        from pipeline.auto.job import AutoJob, run_auto, summarise
+        from pipeline.auto.job import AutoJob, run_auto
+        from pipeline.auto.summary import summarise
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
+        from pipeline.scoring.requests import reviewed_refs
         from store.stats.promise import Promise
 
         folder = None if request.export is None else Path(request.export).expanduser()
@@ -124,6 +128,8 @@ class Project:
                 Compute(choose_device(request.device, self._progress)),
                 folder,
                 request.overwrite,
+                reviewed_refs(request.outliers),
+                reviewed_refs(request.inliers),
             )
             outcome = run_auto(job, self._files, ranks, self._progress)
         bundle = folder.absolute() if folder else None

@@ -58,6 +58,25 @@ class AutoRequest:
             "Labelled images, such as a folder per class.", python=_IMAGE_OBJECTS, metavar="SOURCE"
         ),
     ]
+    outliers: Annotated[
+        Any,
+        Flag(
+            "Confirmed OOD images, for the detector to learn from.",
+            python="One dataset, or a list.",
+            metavar="SOURCE",
+            cli=list[str],
+        ),
+    ] = None
+    inliers: Annotated[
+        Any,
+        Flag(
+            "Confirmed normal images, such as false alarms, with or without labels. They only "
+            "train: they never calibrate or test.",
+            python="One dataset, or a list.",
+            metavar="SOURCE",
+            cli=list[str],
+        ),
+    ] = None
     export: Annotated[
         PathLike | None, Flag("Export the detector to this new folder.", metavar="FOLDER", cli=Path)
     ] = None

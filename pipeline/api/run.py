@@ -82,6 +82,7 @@ class Run:
             ```python
             run.score(id=test_loader, ood={"svhn": dataset}, fit=train_loader)
             run.score(ood=["gaussian", "digits=mnist::split=test"])
+            run.score(outliers="confirmed")  # adds few_shot
             ```
         """
         from pipeline.device import own_torch_settings
@@ -639,6 +640,7 @@ def _score_job(run: str, request: ScoreRequest, progress: Progress) -> "ScoreJob
         benchmark_requests,
         dataset_requests,
         optional_names,
+        reviewed_refs,
     )
 
     datasets = dataset_requests(
@@ -679,6 +681,7 @@ def _score_job(run: str, request: ScoreRequest, progress: Progress) -> "ScoreJob
         request.skip_unreadable,
         request.ignore_labels,
         corrupt=corruptions_named(names(request.corrupt)),
+        outliers=reviewed_refs(request.outliers),
     )
 
 

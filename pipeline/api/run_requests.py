@@ -42,7 +42,7 @@ OnlyOodDatasets = Annotated[Names, Flag("Include only these OOD datasets.", cli=
 OptInScores = Annotated[
     Names,
     Flag(
-        f"Add opt-in scores: {', '.join(OPTIONAL_SCORES)}, or `all`.",
+        f"Add opt-in scores: {', '.join(OPTIONAL_SCORES)}, or `all` but `few_shot`.",
         metavar="SCORE|all",
         panel=_SCORES_PANEL,
         cli=list[str],
@@ -140,6 +140,16 @@ class ScoreRequest:
             metavar="SOURCE",
         ),
     ] = None
+    outliers: Annotated[
+        Any,
+        Flag(
+            "Confirmed OOD images, from which the score `few_shot` learns. They replace the run's "
+            "earlier ones, and are left out of every test.",
+            python="One dataset, or a list.",
+            metavar="SOURCE",
+            cli=list[str],
+        ),
+    ] = None
     no_fit: Annotated[bool, Flag("Skip the feature scores that need fitting.")] = False
     benchmark: Annotated[
         PathLike | None,
@@ -185,7 +195,8 @@ class ScoreRequest:
 
         def __init__(
             self, *, id: Any = None, ood: Any = None, shift: Any = None, unlabelled: Any = None,
-            corrupt: Names = None, calibration: Any = None, fit: Any = None, no_fit: bool = False,
+            corrupt: Names = None, calibration: Any = None, fit: Any = None, outliers: Any = None,
+            no_fit: bool = False,
             benchmark: PathLike | None = None, data_root: PathLike = ".",
             skip_unreadable: bool = False, ignore_labels: bool = False, with_: Names = None,
             custom_score: Any = None, custom_setting: Any = None, precision: str | None = None,

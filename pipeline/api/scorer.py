@@ -58,6 +58,7 @@ class _Fitted:
     head: Head | None = None
     on_logits: bool = False
     """Logits take the place of features, under a head that is the identity."""
+    outliers: Tensor | None = None
 
     @property
     def width(self) -> int | None:
@@ -117,6 +118,7 @@ class Scorer:
         logits: Any = None,
         weight: Any = None,
         bias: Any = None,
+        outliers: Any = None,
     ) -> Self:
         """Fit the score on in-distribution training data, replacing any earlier fit.
 
@@ -128,6 +130,7 @@ class Scorer:
                 Otherwise they serve to check `weight` and `bias`.
             weight: The last linear layer's weight, shaped (classes, width) as in `nn.Linear`.
             bias: Its bias, shaped (classes,), or 0 if it has none.
+            outliers: For `few_shot`, the features of confirmed OOD samples.
 
         Returns:
             This scorer.
@@ -143,7 +146,9 @@ class Scorer:
             ```
         """
         self._fitted, self._scorers = [], []
-        given = self._by_member(features=features, logits=logits, weight=weight, bias=bias)
+        given = self._by_member(
+            features=features, logits=logits, weight=weight, bias=bias, outliers=outliers
+        )
         with self._computing():
             fitted = [self._fit_member(each, labels, n) for n, each in enumerate(given, 1)]
             if fitted[0].width:  # else there was nothing to learn
@@ -214,6 +219,7 @@ class Scorer:
     def _fit_call(self) -> str:
         needs = self._score.needs
         names = ["features", "labels"] * ("fit" in needs) + ["weight", "bias"] * ("head" in needs)
+        names += ["outliers"] * ("outliers" in needs)
         return f"fit({', '.join(f'{name}=...' for name in names)})"
 
     def _by_member(self, **given: Any) -> list[dict[str, Array]]:
@@ -270,7 +276,20 @@ class Scorer:
             indices = torch.from_numpy(_class_indices(labels, len(features), rows))
             classes = max(classes, int(indices.max()) + 1)
         values = torch.from_numpy(np.require(features, np.float32, ["C", "W"]))
-        return _Fitted(Fit.of(values, indices, classes, self._settings.bank_size), head, on_logits)
+        fit = Fit.of(values, indices, classes, self._settings.bank_size)
+        return _Fitted(fit, head, on_logits, self._outliers(given, fit.width, member))
+
+    def _outliers(self, given: Mapping[str, Array], width: int, member: int) -> Tensor | None:
+        if "outliers" not in self._score.needs:
+            return None
+        outliers = given.get("outliers")
+        if outliers is None or not len(outliers) or outliers.shape[1:] != (width,):
+            raise UserError(
+                f"{self!r} learns from confirmed outliers: give their features as `outliers`, "
+                f"shaped (samples, {width})."
+            )
+        _checked({"features": outliers}, member)
+        return _tensor(outliers).double()
 
     def _make_scorers(self, fitted: list[_Fitted]) -> list[OutputScorer]:
         annotators, given = self._annotation.annotators, self._annotation.undef_bias
@@ -279,7 +298,9 @@ class Scorer:
             raise UserError(f"`undef_bias` has {len(biases)} values for {len(fitted)} members.")
         members = [Member(n, annotators=annotators, undef_bias=b) for n, b in enumerate(biases, 1)]
         return [
-            OutputScorer(self._settings, member, fit=each.fit, head=each.head)
+            OutputScorer(
+                self._settings, member, fit=each.fit, head=each.head, outliers=each.outliers
+            )
             for member, each in zip(members, fitted, strict=True)
         ]
 

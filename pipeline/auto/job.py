@@ -1,47 +1,42 @@
-"""From labelled images to a detector: split, train, score, choose, calibrate, audit, export.
+"""From labelled images to a detector: split, train, score, calibrate, evaluate, audit, export.
 
-Each step is an ordinary job that keeps its finished work, so the same request resumes.
+Each step is an ordinary job that keeps its finished work, so the same request resumes. Under a new
+name, it reuses the features and the test images of earlier runs.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.audit.checks import DUPLICATES, SHARED, audit_run
 from pipeline.audit.results import Status
-from pipeline.auto.choice import Choice, LabelledFeatures, choose_score
-from pipeline.auto.split import (
-    LEFT_OUT,
-    PARTS,
-    TRAINING,
-    Split,
-    SplitFiles,
-    groups_needed,
-    joined_groups,
-    split_images,
+from pipeline.auto.evaluation import (
+    Comparison,
+    compare_with_last,
+    cross_validate,
+    earlier_parts,
+    earlier_runs,
 )
+from pipeline.auto.features import Backbone
+from pipeline.auto.images import Inputs, Mask, Pool, labelled_only
+from pipeline.auto.split import Parts, Split, groups_needed, joined_groups, split_images
 from pipeline.bundles.export import ExportJob, export_run
 from pipeline.bundles.folder import check_target
 from pipeline.bundles.manifest import intact, raw_manifest, read_manifest
 from pipeline.calibration import CalibrationJob, ComputedScores, calibrate_run
-from pipeline.data.classes import Labels, match_labels, training_classes
-from pipeline.data.references import DataRef
-from pipeline.data.source import Source
+from pipeline.data.classes import Labels
+from pipeline.data.references import DataRef, source_text
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
 from pipeline.models.members import save_member
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
-from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.job import score_run
-from pipeline.scoring.member_scores import fit_outputs
-from pipeline.scoring.outputs import FEATURES
 from pipeline.scoring.requests import Request, ScoreJob
 from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import TrainCompute
@@ -51,22 +46,26 @@ from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.analysis.calibration import Calibration, find_threshold
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import Threshold, resolve_score, saved_thresholds
+from store.db.auto_settings import (
+    AutoSettings,
+    read_auto_settings,
+    split_folder,
+    write_auto_settings,
+)
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, counted, listed
 from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
-from store.stats.metrics import Values
 from store.stats.promise import Promise
-from store.wording import SOURCE, Placeholder, command, option
+from store.wording import option
 
+_SCORES = ("few_shot", "fused", "knn", "energy")
+"""The detector averages the first of these that the run has."""
 _MIN_CLASS_SIZE = 10
 """A class with fewer independent images is too small to learn."""
 _WEAK_DETECTION_RATE = 0.5
-"""A detector that is expected to flag less than this share of unseen classes is weak."""
-
-WARNING, NEXT = "Warning", "Next"
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,12 @@ class AutoJob:
     compute: Compute
     export: Path | None = None
     overwrite: bool = False
+    outliers: Sequence[DataRef] = ()
+    inliers: Sequence[DataRef] = ()
+
+    @property
+    def seed(self) -> int:
+        return TrainSettings.parse({**self.options.settings, "data": ""}).seed
 
 
 @dataclass(frozen=True)
@@ -90,10 +95,13 @@ class Outcome:
     arch: str
     labels: Labels
     split: Split
+    inliers: int
+    """The number of reviewed inliers that were added to the training images."""
+    outliers: int
     accuracy: Proportion
-    choice: Choice
-    caught: Values | None
-    """The share of each held-out class that is flagged. None if none could be held out."""
+    caught: Proportion | None
+    """The share of the outliers that is flagged out of fold. None with fewer than two."""
+    comparison: Comparison | None
     calibration: Calibration
     warnings: list[str]
 
@@ -124,38 +132,54 @@ class _DeduplicatingProgress(Progress):
 
 def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Progress) -> Outcome:
     """Run the steps that are still missing. Bad input is refused before the store changes."""
-    progress = _DeduplicatingProgress(outer_progress)
+    progress, folder = _DeduplicatingProgress(outer_progress), split_folder(files, job.run)
     check_name("run", job.run)
-    seed = TrainSettings.parse({**job.options.settings, "data": ""}).seed
     replace_damaged_store(files, job.overwrite, progress)
     resumed = None if job.overwrite else find_run(files.database, job.run)
     if resumed and not resumed.settings.hyperparameters.get("frozen"):
         raise _overwrite_error(job, files, "exists, and was made in another way")
     _check_export(job, files, _thresholds(job, files))
-    source = job.data.open(skip_unreadable=job.options.skip_unreadable)
-    classes = training_classes(source)
-    labels = match_labels(source, classes, "")
-    assert labels is not None
+    inputs = Inputs.open(job.data, job.inliers, job.outliers, job.options.skip_unreadable)
     if resumed is None:
         job = replace(job, options=_with_default_backbone(job.options))
+        if inputs.data.source.groups is not None:
+            # This refuses a few long videos before the backbone sees them.
+            _check_size(job, inputs, _split(job, inputs, np.arange(len(inputs.data.source))))
+    elif inputs.saved_parts(folder, job.seed) is None:
+        raise _overwrite_error(job, files, "was made of other images or with another seed")
 
-    split_files = SplitFiles(files, job.run, source, labels, seed)
     with ranks.lock_run(files, job.run, progress):
-        split, backbone = _split(job, split_files, resumed, ranks, progress)
-        parts = split_files.part_refs(job.data, split)
-        ranks.broadcast(lambda: split_files.copy_features(backbone, split, TRAINING))
-    _report_data(source, labels, progress)
-    options = _frozen_training(job.options, parts[TRAINING])
+        member = (
+            resumed.members[0] if resumed else _save_backbone(job, inputs, files, ranks, progress)
+        )
+        backbone = Backbone(
+            files, job.run, member, folder / "outputs", job.compute, ranks, progress
+        )
+        pool = Pool.compute(inputs, backbone)
+        split = ranks.broadcast(lambda: (_saved_split if resumed else _new_split)(job, pool, files))
+        options = _frozen_training(job.options, pool.prepare_training(split, folder))
+    inputs.report(progress)
+    _report_inliers(pool, split, progress)
     training = TrainJob(job.run, options, TrainCompute(job.compute.device), job.overwrite)
-    train_run(training, files, ranks, progress)
+    run = train_run(training, files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
         # This must follow training, since replacing a run deletes the files of its datasets.
-        if ranks.is_main:
-            split_files.copy_features(backbone, split, ID)
-            split_files.copy_features(backbone, split, CALIBRATION)
-            split_files.delete_outputs()
-    score_run(_score_job(job, parts), files, ranks, progress)
-    return ranks.broadcast(lambda: _calibrate_and_export(job, labels, split, seed, files, progress))
+        parts = pool.prepare_scoring(split, folder)
+        ranks.broadcast(lambda: _save_settings(job, inputs, run, files))
+    requests = [
+        Request(ID, "id", parts[ID]),
+        Request(CALIBRATION, "calibration", parts[CALIBRATION]),
+    ]
+    scoring = ScoreJob(
+        job.run,
+        requests,
+        job.compute,
+        overwrite=job.overwrite,
+        skip_unreadable=job.options.skip_unreadable,
+        outliers=job.outliers,
+    )
+    score_run(scoring, files, ranks, progress)
+    return ranks.broadcast(lambda: _calibrate_and_export(job, pool, split, files, progress))
 
 
 def _with_default_backbone(options: TrainOptions) -> TrainOptions:
@@ -178,81 +202,95 @@ def _frozen_training(options: TrainOptions, data: DataRef) -> TrainOptions:
     return replace(options, settings=settings, images={"data": data})
 
 
-def _score_job(job: AutoJob, parts: Mapping[str, DataRef]) -> ScoreJob:
-    requests = [
-        Request(ID, "id", parts[ID]),
-        Request(CALIBRATION, "calibration", parts[CALIBRATION]),
-    ]
-    skip = job.options.skip_unreadable
-    return ScoreJob(job.run, requests, job.compute, overwrite=job.overwrite, skip_unreadable=skip)
+def _save_backbone(
+    job: AutoJob, inputs: Inputs, files: Files, ranks: ProcessGroup, progress: Progress
+) -> Member:
+    data = labelled_only(inputs.data, split_folder(files, job.run))
+    pretrained = plan_training(_frozen_training(job.options, data), files, progress).pretrained
+    assert pretrained is not None
+    network = pretrained.architecture, pretrained.spec, pretrained.weights
+    return ranks.broadcast(lambda: save_member(files, job.run, *network))
+
+
+def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -> None:
+    """Record the arguments. A resumed job may leave out those that the run already has."""
+    before = None if job.overwrite else read_auto_settings(files, job.run)
+    given = {**(before.options if before else {}), **job.options.settings, **vars(job.promise)}
+    given |= {"arch": run.settings.arch, "skip_unreadable": job.options.skip_unreadable}
+    defaults = {"arch": SUGGESTED_BACKBONE, "squash": True, "seed": 0, "skip_unreadable": False}
+    settings = AutoSettings(
+        source_text(inputs.data.ref, inputs.data.source),
+        [source_text(ref, source) for ref, source, _ in inputs.inliers],
+        [source_text(ref, source) for ref, source, _ in inputs.outliers],
+        str(job.export.absolute()) if job.export else before.export if before else None,
+        {n: value for n, value in given.items() if value != (defaults | vars(Promise())).get(n)},
+    )
+    write_auto_settings(files, job.run, settings)
+
+
+# The split
 
 
 def _split(
     job: AutoJob,
-    split_files: SplitFiles,
-    resumed: RunRecord | None,
-    ranks: ProcessGroup,
-    progress: Progress,
-) -> tuple[Split, Member]:
-    """Make or reload a split with enough calibration groups, and return it with the backbone."""
-    source, labels, needed = split_files.source, split_files.labels, job.promise.samples_needed
+    inputs: Inputs,
+    found: Groups,
+    earlier: Parts | None = None,
+    reviewed: Mask | None = None,
+) -> Split:
+    _, source, labels = inputs.data
+    return split_images(labels, source.groups, found, job.seed, job.promise, earlier, reviewed)
 
-    def new_split(found: Groups) -> Split:
-        split = split_images(labels, source.groups, found, split_files.seed, needed)
-        if split.group_count(CALIBRATION) < needed or not split.group_count(ID):
-            raise _too_few_images_error(job, split_files, split)
-        return split
 
-    if resumed is None:
-        alone = np.arange(len(source))
-        if source.groups is not None:
-            new_split(alone)  # refuses a few long videos before the backbone sees them
-        labelled = Split(np.where(labels == NO_LABEL, LEFT_OUT, PARTS.index(TRAINING)), alone)
-        data = (
-            split_files.part_refs(job.data, labelled)[TRAINING] if NO_LABEL in labels else job.data
-        )
-        pretrained = plan_training(
-            _frozen_training(job.options, data), split_files.files, progress
-        ).pretrained
-        assert pretrained is not None
-        network = pretrained.architecture, pretrained.spec, pretrained.weights
-        backbone = ranks.broadcast(lambda: save_member(split_files.files, job.run, *network))
-        split = new_split(split_files.found_groups(backbone, job.compute, ranks, progress))
-        ranks.broadcast(lambda: split_files.save(split))
-        return split, backbone
+def _new_split(job: AutoJob, pool: Pool, files: Files) -> Split:
+    runs = []
+    if files.database.exists():
+        with Store.open(files.database) as store:
+            runs = earlier_runs(store, job.run, pool.images.digests[: pool.size])
+    earlier = earlier_parts(runs, job.seed, pool.size)
+    found = pool.found_groups[: pool.size]
+    split = _split(job, pool.inputs, found, earlier, pool.reviewed(earlier))
+    _check_size(job, pool.inputs, split)
+    pool.inputs.save_parts(split_folder(files, job.run), job.seed, split)
+    return split
 
-    if (parts := ranks.broadcast(split_files.saved_parts)) is None:
-        raise _overwrite_error(
-            job, split_files.files, "was made of other images or with another seed"
-        )
-    found = split_files.found_groups(resumed.members[0], job.compute, ranks, progress)
-    split = Split(parts, joined_groups(source.groups, found))
+
+def _saved_split(job: AutoJob, pool: Pool, files: Files) -> Split:
+    inputs, found = pool.inputs, pool.found_groups[: pool.size]
+    parts = inputs.saved_parts(split_folder(files, job.run), job.seed)
+    assert parts is not None
+    split = Split(parts, joined_groups(inputs.data.source.groups, found))
     if split.separates(found):
         cause = "has related images in different parts of its split, so its results are too good"
-        raise _overwrite_error(job, split_files.files, cause)
-    if (count := split.group_count(CALIBRATION)) < needed:
-        anew = split_images(labels, source.groups, found, split_files.seed, needed)
-        if anew.group_count(CALIBRATION) < needed:
-            raise _too_few_images_error(job, split_files, split)
+        raise _overwrite_error(job, files, cause)
+    if (count := split.group_count(CALIBRATION)) < job.promise.samples_needed:
+        if _split(job, inputs, found).group_count(CALIBRATION) < job.promise.samples_needed:
+            _check_size(job, inputs, split)
         raise UserError(
             f"{_shortfall(job.promise, count)} Or split the images anew with "
-            f"{option('overwrite', True)}{_deletion_clause(job, split_files.files)}."
+            f"{option('overwrite', True)}{_deletion_clause(job, files)}."
         )
-    return split, resumed.members[0]
+    return split
 
 
-def _too_few_images_error(job: AutoJob, split_files: SplitFiles, split: Split) -> UserError:
-    labels, count = split_files.labels[split_files.labels != NO_LABEL], split.group_count()
-    text = f"{split_files.source.name} has too few independent images: {count:,}."
+def _check_size(job: AutoJob, inputs: Inputs, split: Split) -> None:
+    """Refuse a split with no test images, or with too few calibration images for the guarantee."""
+    if split.group_count(CALIBRATION) >= job.promise.samples_needed and split.group_count(ID):
+        return
+    _, source, labels = inputs.data
+    labels, count = labels[labels != NO_LABEL], split.group_count()
+    text = f"{source.name} has too few independent images: {count:,}."
     if count < len(labels):
         text = f"{text[:-1]}, since related ones among its {len(labels):,} count once."
     if split.group_count(CALIBRATION) and split.group_count(ID):
         text += f" {_shortfall(job.promise, split.group_count(CALIBRATION))}"
-    more = groups_needed(len(np.unique(labels)), job.promise.samples_needed) - count
+    more = groups_needed(len(np.unique(labels)), job.promise) - count
+    if more <= 0 and inputs.inliers:
+        text += f" Those that are also in {option('inliers')} cannot calibrate or test."
     text += f" For {job.promise}, add {counted(max(more, 1), 'more image')}."
-    if count < len(labels) and not split_files.source.independent:
+    if count < len(labels) and not source.independent:
         text += " If the images are in truth independent, add ::together=none to the source."
-    return UserError(text)
+    raise UserError(text)
 
 
 def _shortfall(promise: Promise, count: int) -> str:
@@ -264,6 +302,20 @@ def _shortfall(promise: Promise, count: int) -> str:
         f"The guarantee takes {promise.samples_needed:,} to calibrate on, and the split has "
         f"{count:,}. That is enough for {' or '.join(choices)}."
     )
+
+
+def _report_inliers(pool: Pool, split: Split, progress: Progress) -> None:
+    if kept := int(pool.held_out(split.parts)[pool.size :].sum()):
+        progress.note(
+            f"Not learned: {counted(kept, 'inlier')} among an earlier run's calibration and test "
+            "images, or related to them. Those keep their role, on which the guarantee rests."
+        )
+    assert pool.images.labels is not None
+    if bare := int((pool.images.labels[pool.inlier_rows(split)] == NO_LABEL).sum()):
+        progress.note(f"The predicted class is used for {counted(bare, 'inlier')} without a label.")
+
+
+# Replacing a run or a bundle
 
 
 def _overwrite_error(job: AutoJob, files: Files, cause: str) -> UserError:
@@ -318,37 +370,24 @@ def _is_exported(job: AutoJob, threshold: Threshold) -> bool:
     )
 
 
-def _report_data(source: Source, labels: Labels, progress: Progress) -> None:
-    for note in source.notes:
-        progress.note(note)
-    if source.skipped:
-        names = listed(origin for origin, _ in source.skipped)
-        progress.note(f"Left out: {counted(len(source.skipped), 'unreadable file')}: {names}.")
-    if len(bare := np.flatnonzero(labels == NO_LABEL)):
-        names = listed(map(source.origin, bare.tolist()))
-        progress.note(f"Left out: {counted(len(bare), 'image')} without a label: {names}.")
-    for warning in source.warnings:
-        progress.warn(warning, DataWarning)
+# The detector
 
 
 def _calibrate_and_export(
-    job: AutoJob,
-    labels: Labels,
-    split: Split,
-    seed: int,
-    files: Files,
-    progress: _DeduplicatingProgress,
+    job: AutoJob, pool: Pool, split: Split, files: Files, progress: _DeduplicatingProgress
 ) -> Outcome:
+    labels = pool.inputs.data.labels
     with lock_run_to_read(files, job.run, progress), Store.open(files.database) as store:
         run = RunResults(store, job.run)
-        choice = _choose(run, labels, split, seed, progress)
-        score = run.average_of(choice.score) or choice.score
+        name = next(each for each in _SCORES[0 if job.outliers else 1 :] if run.members(each))
+        score = run.average_of(name) or name
         threshold = find_threshold(ComputedScores(run, resolve_score(run, score)), job.promise)
+        outliers = cross_validate(run, threshold, pool, split)
+        comparison = compare_with_last(run, threshold, pool, split, outliers, progress)
         tested = store.classification(job.run, ID)[-1]
         results = audit_run(store, job.run, False, progress)
     _check_export(job, files, [threshold])
-    mean_false_alarms = 1 - threshold.rank / (threshold.samples + 1)
-    caught = choice.trial.caught(choice.score, mean_false_alarms) if choice.trial else None
+    caught = outliers.caught if outliers else None
     limits = _known_limits(run.record.class_names, labels, split, caught)
     asked = CalibrationJob(job.run, score, job.promise, limits=limits)
     calibration = calibrate_run(asked, files, progress)
@@ -363,20 +402,30 @@ def _calibrate_and_export(
         export_run(export, files, progress)
     right = round((1 - tested.error) * tested.samples)
     accuracy = Proportion(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
-    arch = str(run.record.settings.arch)
-    return Outcome(arch, labels, split, accuracy, choice, caught, calibration, progress.warnings)
+    return Outcome(
+        str(run.record.settings.arch),
+        labels,
+        split,
+        len(pool.inlier_rows(split)),
+        len({digest for each in pool.outliers for digest in each.digests().tolist()}),
+        accuracy,
+        caught,
+        comparison,
+        calibration,
+        progress.warnings,
+    )
 
 
 def _known_limits(
-    classes: Sequence[str], labels: Labels, split: Split, caught: Values | None
+    classes: Sequence[str], labels: Labels, split: Split, caught: Proportion | None
 ) -> list[str]:
     """Return warnings for the detector's users. They go into bundles, so they name no option."""
     limits = []
-    if caught is not None and caught.mean() < _WEAK_DETECTION_RATE:
+    if caught and caught.interval[1] < _WEAK_DETECTION_RATE:
         limits.append(
-            "Most OOD images will pass if they are as close to the known classes as these are to "
-            f"one another: about {caught.mean():.0%} of a held-out class was flagged. More images, "
-            "a higher false-alarm rate or another backbone may help."
+            f"Most OOD images like the confirmed outliers will pass: {caught.rate:.0%} of them are "
+            "flagged in cross-validation. More of them, a higher false-alarm rate or another "
+            "backbone may help."
         )
     pairs = np.unique(np.stack([labels, split.groups])[:, labels != NO_LABEL], axis=1)
     counts = zip(classes, np.bincount(pairs[0]), strict=True)
@@ -386,88 +435,3 @@ def _known_limits(
             f"theirs may often be flagged: {listed(small, 10)}."
         )
     return limits
-
-
-def _choose(run: RunResults, labels: Labels, split: Split, seed: int, progress: Progress) -> Choice:
-    """Choose the score on the training images only, so that calibration and test stay unbiased."""
-    settings = ScoreSettings.of(run.record.scoring)
-    fit, penalty = run.record.fitting.fit, run.record.findings.penalty
-    assert fit is not None
-    assert penalty is not None
-    outputs = fit_outputs(run.store.files, fit, settings.precision)
-    shards = [outputs.read(run.record.members[0], shard, FEATURES) for shard in outputs.shards]
-    rows = split.rows(TRAINING)
-    features = LabelledFeatures(np.concatenate(shards), labels[rows], split.groups[rows])
-    scores = [
-        name for name in settings.built_in if run.members(name) and name not in settings.custom
-    ]
-    return choose_score(features, scores, penalty, settings, seed, progress)
-
-
-class Line(NamedTuple):
-    """One line of the summary. The text of a `NEXT` line is a command."""
-
-    topic: str
-    text: str
-
-
-def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
-    """Return the final summary: what was made, how far to trust it, and what to do next."""
-    threshold = outcome.calibration.threshold
-    score = threshold.detection.score
-    alarms = next(each.flagged for each in outcome.calibration.rates if each.dataset == ID)
-    if job.export:
-        steps = [command("detect", job.export, SOURCE)]
-    else:
-        steps = [command("export", job.run, Placeholder("FOLDER"), score=score)]
-    if outcome.choice.trial is None:
-        steps.append(command("score", job.run, ood=SOURCE))
-    return [
-        Line("Images", _describe_images(outcome)),
-        Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}."),
-        Line("Score", f"{score}. {outcome.choice.reason}"),
-        Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
-        Line(
-            "Guarantee",
-            f"{str(threshold.promise).capitalize()}, on images drawn like these. It flags "
-            f"{_with_interval(alarms)}.",
-        ),
-        Line("Catches", _describe_detection(outcome)),
-        *(Line(WARNING, each) for each in outcome.warnings),
-        *(Line(NEXT, each) for each in steps),
-    ]
-
-
-def _describe_images(outcome: Outcome) -> str:
-    split, labelled = outcome.split, outcome.labels != NO_LABEL
-    training, calibration, test = (len(split.rows(part)) for part in PARTS)
-    text = (
-        f"{labelled.sum():,} in {len(outcome.calibration.class_names)} classes: {training:,} to "
-        f"train on, {calibration:,} to calibrate on and {test:,} to test on."
-    )
-    if (groups := split.group_count()) < training + calibration + test:
-        text += f" Related images stay in one part and count once: there are {groups:,} groups."
-    if repeats := int((split.parts[labelled] == LEFT_OUT).sum()):
-        text += f" Calibration and test leave out {counted(repeats, 'repeat')}."
-    return text
-
-
-def _with_interval(share: Proportion) -> str:
-    low, high = share.interval
-    return f"{share.rate:.1%} of the test images (95% interval {low:.1%} to {high:.1%})"
-
-
-def _describe_detection(outcome: Outcome) -> str:
-    trial, shares = outcome.choice.trial, outcome.caught
-    rates = [each for each in outcome.calibration.rates if each.role == "ood"]
-    measured = listed(f"{each.flagged.rate:.0%} of {each.dataset}" for each in rates)
-    if trial is None or shares is None:
-        unknown = "Unknown. To measure it, score images of other classes and run this again."
-        return f"Measured: {measured}." if rates else unknown
-    names = [outcome.calibration.class_names[label] for label in trial.classes]
-    text = (
-        f"About {shares.mean():.0%} of unseen classes like these, judging by the held-out ones: "
-        f"from {shares.min():.0%} of {names[shares.argmin()]} to {shares.max():.0%} of "
-        f"{names[shares.argmax()]}."
-    )
-    return f"{text} Measured: {measured}." if rates else text

@@ -208,7 +208,7 @@ def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weig
     backbone_weights = {
         name: value for name, value in weights.items() if not is_head_weight(name, spec)
     }
-    return key(architecture.digest, feature_fields, weights_digest(backbone_weights))
+    return key(architecture.backbone_digest, feature_fields, weights_digest(backbone_weights))
 
 
 def matches_member(member: Member, architecture: Architecture, weights: Weights) -> bool:

@@ -23,7 +23,7 @@ Forward = Callable[["Tensor"], tuple["Tensor", "Tensor"]]
 INPUTS = {
     "member": ("logits", "features", "head", "fit", "settings", "member"),
     "ensemble": ("logits", "probabilities", "mean_probabilities"),
-    "fitted": ("fit", "head"),
+    "fitted": ("fit", "head", "outliers"),
     "perturbation": ("images", "network", "std"),
 }
 """The inputs available to each kind of function. Ensemble tensors have the member axis first."""

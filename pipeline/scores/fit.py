@@ -193,6 +193,10 @@ class Fit:
             raise InapplicableError("They need class labels, and the fit data has none.")
         return self._labelled or self
 
+    def as_labelled(self) -> Fit:
+        """Return `labelled`, or this fit as a single class if no sample has a label."""
+        return self.labelled if self.has_labels else Fit(self._sums, self.bank_classes)
+
     @property
     def scarce(self) -> bool:
         """Whether there are so few samples that in-sample estimates overfit."""

@@ -38,7 +38,7 @@ def prepared(logits: Tensor, temperature: float) -> Tensor:
 class OutputScorer:
     """Turns one member's logits and features into scores, in float64 on a device.
 
-    Fitted state is computed at its first use. Subclasses may load `fit` and `head` on demand.
+    Fitted state is computed at its first use. Subclasses may load its inputs on demand.
     """
 
     def __init__(
@@ -48,10 +48,11 @@ class OutputScorer:
         device: torch.device = CPU,
         fit: Fit | None = None,
         head: Head | None = None,
+        outliers: Tensor | None = None,
     ) -> None:
         self.settings, self.member, self.device = settings, member, device
         self.scores = {n: each for n, each in settings.built_in.items() if each.level == "member"}
-        self._given_fit, self._given_head = fit, head
+        self._given_fit, self._given_head, self._given_outliers = fit, head, outliers
         self._states: dict[Fitted, Any] = {}
 
     @property
@@ -65,6 +66,19 @@ class OutputScorer:
         if self._given_head is None:
             raise InapplicableError("They need the last linear layer.")
         return self._given_head
+
+    @property
+    def outliers(self) -> Tensor:
+        """The features of confirmed OOD images, in float64."""
+        if self._given_outliers is None:
+            raise InapplicableError("It is fitted on confirmed outliers, and none were given.")
+        return self._given_outliers
+
+    def with_outliers(self, outliers: Tensor) -> "OutputScorer":
+        """Return a scorer that is fitted on other outliers, and shares all other fitted state."""
+        other = OutputScorer(self.settings, self.member, self.device, self.fit, self.head, outliers)
+        other._states = {s: state for s, state in self._states.items() if "outliers" not in s.needs}
+        return other
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         """Return a perturbation's values on fit images. Raises unless a subclass provides them."""
@@ -133,7 +147,7 @@ class OutputScorer:
                 arguments[name] = found[used]
             elif name in inputs:
                 arguments[name] = inputs[name]
-            elif name in ("head", "fit", "settings", "member"):
+            elif name in ("head", "fit", "outliers", "settings", "member"):
                 arguments[name] = getattr(self, name)
         return arguments
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from typing import NamedTuple
@@ -18,8 +18,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from pipeline.data.batches import Batch, in_batches, load_batch
+from pipeline.data.batches import Batch, in_batches, load_batch, prefetch_from
 from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
+from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
 from pipeline.device import (
     Compute,
@@ -89,6 +90,24 @@ def forward(
         for digest, images in theirs.images.items():
             total.add(digest, theirs.seconds[digest], images)
     return {digest: total.seconds[digest] / images for digest, images in total.images.items()}
+
+
+def store_thumbnails(
+    source: Source, preprocess: Preprocess, outputs: Outputs, progress: Progress
+) -> None:
+    """Decode a source, and store its digests and thumbnails without running a network."""
+
+    def decode(indices: Indices) -> BatchResult:
+        batch = load_batch(source, indices, [preprocess], signed=True)
+        jpegs = make_thumbnails(batch.pixels[0], source, preprocess)
+        return BatchResult(replace(batch, pixels=[]), jpegs, [], [])
+
+    with progress.task(f"Reading {source.name}", len(source)) as task:
+        for shard in outputs.shards:
+            start, stop = outputs.span(shard)
+            parts = prefetch_from(decode, in_batches(start, stop, 32), source)
+            _write_thumbnails(outputs, shard, list(parts))
+            task.advance(stop - start)
 
 
 # The batch loop

@@ -39,7 +39,7 @@ from pipeline.scoring.repair import Repair, with_repair
 from pipeline.scoring.requests import Changes, ScoreJob, check_requests
 from pipeline.scoring.seen_images import ImageSet, completed_sets, seen_sets
 from store.db.array_files import save_array
-from store.db.files import Files, atomic_write
+from store.db.files import Files, atomic_write, key
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, UserError, listed
 from store.records import ID, Dataset, RunRecord, now
@@ -114,7 +114,7 @@ def _execute(
 
 
 def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
-    """List the forward passes: one for each dataset, and one for the fit data."""
+    """List the forward passes: one for each dataset, the fit data and each set of outliers."""
     passes = [
         Pass(each.name, plan.sources.get(each.name), each.outputs(files, plan.run))
         for each in plan.datasets
@@ -124,6 +124,10 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
         source = plan.fit.source if plan.fit else None
         # Thumbnails of fit images are made on demand, unless the images cannot be reopened.
         passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
+        opened = {each.fingerprint: each for each in plan.outliers}
+        for each in plan.run.fitting.outliers:
+            outputs = fit_outputs(files, each, plan.run.scoring.precision)
+            passes.append(Pass("the outliers", opened.get(each.fingerprint), outputs))
     return passes
 
 
@@ -141,7 +145,7 @@ def _check_decoded(
         outputs = fit_outputs(files, plan.fit.record, plan.run.scoring.precision)
         _check_class_order(plan.run, plan.fit.labels, outputs)
     with Store.open(files.database) as store:
-        sets = completed_sets(store, plan.run, [plan.fit.source] if plan.fit else [], progress)
+        sets = completed_sets(store, plan.run, plan.fit_sources, progress)
         if any(each.is_new for each in sets) or len(sets) != len(store.seen_sets(plan.run.run)):
             seen += [replace(each, is_new=False) for each in sets]
         return find_sampling(store, plan.run, plan.datasets, plan.sources, sets)
@@ -179,6 +183,7 @@ def _check_same_on_all_ranks(plan: ScoringPlan, ranks: ProcessGroup) -> None:
     mine = {repr(each.name): each.fingerprint for each in plan.datasets}
     if plan.fit:
         mine["the fit data"] = plan.fit.record.fingerprint
+    mine["the outliers"] = key([each.fingerprint for each in plan.outliers])
     first, *others = ranks.all_gather(mine)
     if differing := {name for each in others for name, _ in each.items() ^ first.items()}:
         raise UserError(
@@ -222,7 +227,7 @@ def _repair_files(job: ScoreJob, plan: ScoringPlan, repair: Repair) -> list[str]
         repair.code_and_weights()
         repair.outputs()
     else:
-        repair.outputs(plan.sources, fit=plan.fit is not None)
+        repair.outputs(plan.sources, fit=bool(plan.fit_sources))
     return repair.lost
 
 
@@ -325,7 +330,6 @@ def _copy_run(files: Files, run: RunRecord, name: str) -> RunRecord:
         run.fitting,
         fit=run.fitting.fit and moved_set(run.fitting.fit),
         outliers=tuple(map(moved_set, run.fitting.outliers)),
-        inliers=tuple(map(moved_set, run.fitting.inliers)),
     )
     run = replace(run, fitting=fitting)
     return replace(run, run=name, members=members, experiment=None, arm=None, created_at=now())

@@ -22,7 +22,7 @@ from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.outputs import Array, Outputs, backbone_key
+from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array, load_arrays, save_arrays
 from store.db.files import DamagedFileError, Files, array_key, cached, key
@@ -36,6 +36,8 @@ from store.wording import FILE, command, option
 _NO_RAW_LOGITS = "They need logits, and probabilities were imported."
 FIT_IMAGES = 1000
 """The number of fit images that are perturbed."""
+MAX_OUTLIERS = 20_000
+"""Of more confirmed outliers, a seeded sample is used."""
 
 
 class MemberScorer(OutputScorer):
@@ -81,7 +83,9 @@ class MemberScorer(OutputScorer):
             return reason
         if score.needs & {"features", "head", "fit"}:
             if network["head"] is None:
-                return f"Member {number} has no layer whose input is surely its embedding."
+                return (
+                    f"Member {number} has no last linear layer, whose input would be its features."
+                )
             if "fit" in score.needs and self._run.active_fit is None:
                 return NO_FIT_DATA
             if "head" in score.needs and not network["head_gives_logits"]:
@@ -131,6 +135,21 @@ class MemberScorer(OutputScorer):
         sums = self._cached(path, partial(self._fit_statistics, labels))
         return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
 
+    @cached_property
+    def outliers(self) -> Tensor:
+        if self._sibling:
+            return self._sibling.outliers
+        if not self._run.fitting.outliers:
+            return super().outliers
+        features, digests = [], []
+        for each in self._run.fitting.outliers:
+            outputs = fit_outputs(self._files, each, self.settings.precision)
+            features.append(outputs.read_all(self.member, FEATURES))
+            digests.append(outputs.digests())
+        distinct = np.unique(np.concatenate(digests), return_index=True)[1]
+        rows = distinct[seeded_rows(len(distinct), MAX_OUTLIERS)]
+        return torch.from_numpy(np.concatenate(features)[rows]).to(self.device).double()
+
     def fit_without(self, rows: Array) -> Fit:
         """Fit with `rows` held out, for validation on them. The result is not cached."""
         labels = self._fit_labels()
@@ -158,7 +177,9 @@ class MemberScorer(OutputScorer):
             if "head" in step.needs
             else outputs.backbone_folder(self.member)
         )
-        path = folder / f"{step.name}-{key(self._fit_key, state_key(step, self.settings))}.npz"
+        inputs = [self._fit_key, state_key(step, self.settings)]
+        inputs += _outlier_fingerprints(self._run) if "outliers" in step.needs else []
+        path = folder / f"{step.name}-{key(*inputs)}.npz"
         derive = super()._derive
         tensors = self._cached(path, lambda: derive(step)._asdict())
         # Copy, since results can round differently on memory that torch did not align.
@@ -313,7 +334,12 @@ def stored_head(files: Files, run: RunRecord, member: Member) -> Head:
 def scoring_key(run: RunRecord) -> str:
     """Hash the settings and the fit data that determine a run's scores."""
     fit, scoring = run.active_fit, replace(run.scoring, use_fit=True, pinned={})
-    return key(asdict(scoring), fit and (fit.fingerprint, fit.labels), run.fitting.imported_heads)
+    data = [fit and (fit.fingerprint, fit.labels), run.fitting.imported_heads]
+    return key(asdict(scoring), *data, *_outlier_fingerprints(run))
+
+
+def _outlier_fingerprints(run: RunRecord) -> list[str]:
+    return [each.fingerprint for each in run.fitting.outliers]
 
 
 def state_key(step: Step, settings: ScoreSettings) -> str:

@@ -142,6 +142,10 @@ class Outputs:
         shape = stop - start, self.classes if name == LOGITS else None
         return load_array(self._path(member, shard, name), shape, FLOATS)
 
+    def read_all(self, member: Member, name: str) -> Array:
+        """Read a member's output for every sample."""
+        return np.concatenate([self.read(member, shard, name) for shard in self.shards])
+
     def read_rows(self, member: Member, rows: NDArray[np.int64], name: str) -> Array:
         """Read some rows of a member's output. `rows` must be in ascending order."""
         shards = rows // SHARD

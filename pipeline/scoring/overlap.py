@@ -77,7 +77,7 @@ def find_sampling(
     """Find each dataset's groups and left-out samples. `sources` are those that the job opened."""
     originals = [each for each in datasets if not each.is_corrupted]
     sets = {e.name: _dataset_images(store, run, e, sources.get(e.name)) for e in originals}
-    _check_reviewed([*seen, *sets.values()])
+    check_reviewed([*seen, *sets.values()])
     found = {}
     for dataset in originals:
         own, source, sampling = sets[dataset.name], sources.get(dataset.name), dataset.sampling
@@ -175,7 +175,7 @@ def _check_known(run: str, sets: Sequence[ImageSet]) -> None:
             raise UserError(unknown_images(run, each))
 
 
-def _check_reviewed(sets: Sequence[ImageSet]) -> None:
+def check_reviewed(sets: Sequence[ImageSet]) -> None:
     """Raise if a reviewed outlier is identical to an image that is given as in-distribution."""
     for outliers, other in product(sets, sets):
         is_new = outliers.is_new or other.is_new
@@ -184,10 +184,24 @@ def _check_reviewed(sets: Sequence[ImageSet]) -> None:
             if reasons:
                 first = min(reasons)
                 raise UserError(
-                    f"{outliers.title.capitalize()} share {counted(len(reasons), 'image')} with "
-                    f"{other.title}, whose images are normal: {outliers.name(first)} is "
-                    f"{other.name(int(matches[first]))}. Remove each from the wrong set."
+                    f"An outlier cannot also be a normal image, but {outliers.title} and "
+                    f"{other.title} share {counted(len(reasons), 'image')}: "
+                    f"{outliers.name(first)} is {other.name(int(matches[first]))}. Remove each "
+                    "from the wrong set."
                 )
+
+
+def check_reviewed_files(outliers: Sequence[Source], normal: Sequence[Source]) -> None:
+    """Like `check_reviewed`, before anything is decoded: it compares hashes of the stored bytes."""
+
+    def hashed(source: Source, role: str) -> ImageSet:
+        hashes = [hash(source.digest(row)) for row in np.arange(len(source))[:, None]]
+        digests = np.array(hashes, np.int64).view(np.uint64)
+        return ImageSet(source.name, role, source.fingerprint, digests).with_names(source)
+
+    if outliers:
+        sets = [hashed(each, REVIEWED) for each in outliers]
+        check_reviewed(sets + [hashed(each, TRAINING) for each in normal])
 
 
 def _groups(images: ImageSet, source: Source) -> Groups:

@@ -35,16 +35,17 @@ from pipeline.scoring.datasets import (
     check_replacement,
     stored_dataset,
 )
-from pipeline.scoring.member_scores import fit_outputs
+from pipeline.scoring.member_scores import fit_outputs, member_scorers
+from pipeline.scoring.overlap import check_reviewed_files
 from pipeline.scoring.perturbation import lacks_perturbed
-from pipeline.scoring.requests import Request, ScoreJob
+from pipeline.scoring.requests import FEW_SHOT, Request, ScoreJob
 from store.corruptions import Corruption
 from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.errors import DataWarning, StoreWarning, UserError, counted, listed
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
 from store.run_config import FitData
-from store.wording import SOURCE, command, option
+from store.wording import RUN, SOURCE, command, option
 
 _WITHOUT_LABELS = ("ood", "unlabelled")
 
@@ -59,11 +60,18 @@ class ScoringPlan:
     """The sources that had to be opened, by dataset name."""
     fit: "OpenFitData | None"
     """The fit data, if it had to be opened."""
+    outliers: list[Source]
+    """The confirmed outliers that had to be opened."""
+
+    @property
+    def fit_sources(self) -> list[Source]:
+        """The open sources that scores are fitted on."""
+        return [*([self.fit.source] if self.fit else []), *self.outliers]
 
     @property
     def opened(self) -> list[Source]:
-        """All open sources, including the fit data."""
-        return [*self.sources.values(), *([self.fit.source] if self.fit else [])]
+        """All open sources."""
+        return [*self.sources.values(), *self.fit_sources]
 
 
 def plan_scoring(job: ScoreJob, files: Files, progress: Progress) -> ScoringPlan:
@@ -215,7 +223,13 @@ def open_fit_data(
         labels = None
     elif labels is not None and (labels == NO_LABEL).any():
         report_unlabelled(labels, source.origin, run, progress)
-    record = FitData(
+    return OpenFitData(_fit_record(ref, source, labels, files, run), source, labels)
+
+
+def _fit_record(
+    ref: DataRef, source: Source, labels: Labels | None, files: Files, run: RunRecord
+) -> FitData:
+    return FitData(
         source=source_text(ref, source),
         fingerprint=source.fingerprint,
         samples=len(source),
@@ -223,7 +237,6 @@ def open_fit_data(
         folder=files.relative(files.run_folder(run.run) / "fit" / key(source.fingerprint)),
         skipped=len(source.skipped),
     )
-    return OpenFitData(record, source, labels)
 
 
 def report_unlabelled(
@@ -297,7 +310,10 @@ class _Planner:
         job, files = self._job, self._files
         if not job.requests and not self._stored:
             raise nothing_to_score()
-        settings = job.changes.applied(files, self._run, self._progress)
+        changes = job.changes
+        if job.outliers:
+            changes = replace(changes, added=[*changes.added, FEW_SHOT])
+        settings = changes.applied(files, self._run, self._progress)
         self._run = replace(self._run, scoring=settings)
         if not job.ignore_labels:
             self._adopt_class_names()
@@ -308,6 +324,7 @@ class _Planner:
             fit = open_fit_data(job, self._run, files, self._opened, self._progress)
         if fit:
             self._run = self._run.with_fit(fit.record)
+        outliers = self._open_outliers(fit)
         others = {name: each for name, each in self._stored.items() if name not in self._sources}
         copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
         for name, each in others.items():
@@ -316,7 +333,63 @@ class _Planner:
         self._run = self._opened.recorded(self._run, files)
         if copies or job.corrupt:
             self._add_corrupted(copies)
-        return ScoringPlan(self._run, list(self._datasets.values()), self._sources, fit)
+        return ScoringPlan(self._run, list(self._datasets.values()), self._sources, fit, outliers)
+
+    def _open_outliers(self, fit: OpenFitData | None) -> list[Source]:
+        """Open the job's confirmed outliers, or else the run's if a member has yet to see them."""
+        job, run = self._job, self._run
+        refs, skip = job.outliers, job.skip_unreadable
+        if not refs and self._lacks_outputs_of_outliers():
+            refs = [self._stored_outliers(each) for each in run.fitting.outliers]
+            skip = skip or any(each.skipped for each in run.fitting.outliers)
+        opened = [(ref, self._opened.open(ref, skip, is_id=False)) for ref in refs]
+        if opened:
+            records = [_fit_record(ref, source, None, self._files, run) for ref, source in opened]
+            distinct = tuple({each.fingerprint: each for each in records}.values())
+            if dropped := {e.source for e in run.fitting.outliers} - {e.source for e in distinct}:
+                self._progress.note(f"These outliers are replaced: {listed(sorted(dropped))}.")
+            self._run = replace(run, fitting=replace(run.fitting, outliers=distinct))
+        for _, source in opened:
+            self._warn_of_skipped(source.name, source)
+        normal = [each for name, each in self._sources.items() if name in (ID, CALIBRATION)]
+        sources = [source for _, source in opened]
+        check_reviewed_files(sources, normal + ([fit.source] if fit else []))
+        if job.outliers or FEW_SHOT in job.changes.added:
+            self._check_can_learn()
+        return sources
+
+    def _lacks_outputs_of_outliers(self) -> bool:
+        """Whether a new member or precision needs their images. `Repair` rebuilds lost files."""
+        run, precision = self._run, self._run.scoring.precision
+        is_new = precision != self._stored_precision
+        is_new |= any(each.members < len(run.members) for each in self._stored.values())
+        outputs = (fit_outputs(self._files, each, precision) for each in run.fitting.outliers)
+        return is_new and any(each.need_images(run.members) for each in outputs)
+
+    def _stored_outliers(self, outliers: FitData) -> DataRef:
+        try:
+            if ref := stored_ref(outliers.source):
+                return ref
+            cause = f"They were given in memory ({outliers.source}), and the store keeps no copy."
+        except UserError as error:
+            cause = str(error)
+        remedy = f"Give them with {option('outliers', SOURCE)}."
+        raise UserError(f"Some members have yet to see the outliers. {cause} {remedy}")
+
+    def _check_can_learn(self) -> None:
+        """Raise unless every member can have the score `few_shot`."""
+        run, problem = self._run, f"The run cannot have the score {FEW_SHOT}."
+        if not run.fitting.outliers:
+            raise UserError(f"{problem} Give confirmed outliers: {option('outliers', SOURCE)}.")
+        if run.active_fit is None:
+            raise UserError(f"{problem} Give its training images too: {option('fit', SOURCE)}.")
+        if FEW_SHOT in run.scoring.custom:
+            dropping = command("rescore", run.run, drop_score=FEW_SHOT)
+            raise UserError(f"{problem} A custom score has that name. Drop it: {dropping}")
+        for scorer in member_scorers(self._files, run, run.members, only=FEW_SHOT):
+            if cause := scorer.why_unavailable(scorer.scores[FEW_SHOT]):
+                other = command("auto", RUN, data=SOURCE, outliers=SOURCE)
+                raise UserError(f"{problem} {cause} This makes a detector that can: {other}")
 
     def _adopt_class_names(self) -> None:
         """Take the class names from the sources.
@@ -355,6 +428,9 @@ class _Planner:
             if (old := self._datasets[name]).fingerprint == dataset.fingerprint:
                 dataset = replace(dataset, known_sampling=old.known_sampling)
         self._datasets[name] = as_validation_if_tuned_on(self._run, dataset, self._progress)
+        self._warn_of_skipped(name, source)
+
+    def _warn_of_skipped(self, name: str, source: Source) -> None:
         if source.skipped:
             names = listed(origin for origin, _ in source.skipped)
             self._progress.warn(

@@ -37,7 +37,7 @@ from store.run_config import ScoringSettings
 from store.wording import NAME, SOURCE, Placeholder, command, option
 
 Where = TypeVar("Where")
-ALL = "all"
+ALL, FEW_SHOT = "all", "few_shot"
 _NEEDS_IMAGES = "gradients through the network, and so the images, which `rescore` does not read"
 
 
@@ -123,11 +123,13 @@ class ScoreJob:
     skip_unreadable: bool = False
     ignore_labels: bool = False
     corrupt: Sequence[Corruption] = ()
+    outliers: Sequence[DataRef] = ()
+    """Confirmed OOD images, which replace the run's earlier ones."""
 
     @property
     def is_bare(self) -> bool:
         """Whether the job adds and changes nothing. Such a job verifies all of the run's files."""
-        return not (self.requests or self.corrupt or self.fit or self.changes)
+        return not (self.requests or self.corrupt or self.fit or self.outliers or self.changes)
 
 
 # Datasets
@@ -148,6 +150,13 @@ def dataset_requests(given: Mapping[Role, Any]) -> list[Request[DataRef]]:
         else:
             requests += [_request(role, name, each) for name, each in named_datasets(data)]
     return requests
+
+
+def reviewed_refs(given: Any) -> list[DataRef]:
+    """Turn the argument `outliers` or `inliers`, one dataset or a list, into references."""
+    if given is None or (isinstance(given, list | tuple) and not given):
+        return []
+    return [data_ref(each) for _, each in named_datasets(given)]
 
 
 def benchmark_requests(
@@ -202,7 +211,7 @@ def optional_names(given: Sequence[str]) -> list[str]:
     for each in given:
         name = each.removeprefix(average_name(""))
         if name == ALL:
-            names += OPTIONAL_SCORES
+            names += [n for n, score in OPTIONAL_SCORES.items() if "outliers" not in score.needs]
         elif name in OPTIONAL_SCORES:
             names.append(name)
         elif name not in SCORES:

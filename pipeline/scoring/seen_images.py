@@ -101,9 +101,7 @@ class ImageSet:
         if FEATURES in outputs.paths(member, 0):
             row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
             if row_bytes * outputs.samples <= _MAX_FEATURE_BYTES:
-                features = np.concatenate(
-                    [outputs.read(member, n, FEATURES) for n in outputs.shards]
-                )
+                features = outputs.read_all(member, FEATURES)
         return replace(self.described, features=features, predictions=outputs.predictions(member))
 
     def with_names(self, source: Source) -> "ImageSet":

@@ -136,9 +136,9 @@ def fit_heads(
     """
     pretrained, data, backbone = plan.pretrained, plan.data, features.backbone
     assert pretrained is not None
-    inputs = _read_features(features.training, backbone)
+    inputs = features.training.read_all(backbone, FEATURES)
     held_out = (
-        _read_features(features.validation, backbone)[validation_rows]
+        features.validation.read_all(backbone, FEATURES)[validation_rows]
         if features.validation
         else None
     )
@@ -217,7 +217,9 @@ def choose_penalty(features: Array, labels: Array, groups: Array | None = None) 
     return best
 
 
-def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = None) -> LinearHead:
+def fit_head(
+    features: Array, labels: Array, penalty: float = _DEFAULT_PENALTY, seed: int | None = None
+) -> LinearHead:
     """Fit a logistic-regression head. With a seed, fit a randomised one for an ensemble.
 
     A seeded head weighs each class's samples by a Bayesian bootstrap (Rubin, 1981), and reads a
@@ -243,10 +245,6 @@ def fit_head(features: Array, labels: Array, penalty: float, seed: int | None = 
     weight[:, read] = solution[:, :-1] / scale
     bias = solution[:, -1] - weight[:, read] @ mean
     return LinearHead(weight.astype(np.float32), bias.astype(np.float32))
-
-
-def _read_features(outputs: Outputs, backbone: Member) -> NDArray[Any]:
-    return np.concatenate([outputs.read(backbone, shard, FEATURES) for shard in outputs.shards])
 
 
 def _with_head(pretrained: PretrainedNetwork, head: LinearHead) -> Weights:

@@ -364,7 +364,7 @@ class _Training:
         run = replace(
             run,
             members=members,
-            settings=replace(plan.settings.stored(), auto=run.settings.auto),
+            settings=plan.settings.stored(),
             findings=replace(
                 findings_of(plan, job.compute.device),
                 seeds=tuple(member.seed for member in members),

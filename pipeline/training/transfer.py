@@ -199,7 +199,7 @@ def _replace_head(
         original = WithHead(original, nn.Linear(width, classes), spec.logits_at)
         progress.note(f"The new head reads the {width} outputs of {name}, as its embedding.")
     with_new_head = ModuleArchitecture(original)
-    with_new_head.name = name
+    with_new_head.name, with_new_head.base = name, architecture
     return with_new_head
 
 

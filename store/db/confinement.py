@@ -170,7 +170,7 @@ def _path_values(connection: DuckDBPyConnection) -> Iterator[Any]:
         yield from (weights, digest, *map(network.get, ("code", "shared", "backbone")))
     for (text,) in rows("scoring", "runs"):
         scoring = json.loads(text)
-        for fit in (scoring.get("fit"), *scoring.get("outliers", ()), *scoring.get("inliers", ())):
+        for fit in (scoring.get("fit"), *scoring.get("outliers", ())):
             yield from map((fit or {}).get, ("folder", "labels"))
         for custom in (scoring.get("custom") or {}).values():
             yield custom.get("digest")

@@ -27,6 +27,11 @@ class Architecture:
         return self.name
 
     @property
+    def backbone_digest(self) -> str:
+        """Identifies the code below the head, whatever the number of classes."""
+        return self.digest
+
+    @property
     def identity(self) -> str:
         """Identifies everything that determines the result of `build`, except the seed."""
         return self.digest

@@ -80,10 +80,16 @@ class ModuleArchitecture(LiveArchitecture):
         self._structure = structure_of(self._module)
         self.frozen = {n for n, each in module.named_parameters() if not each.requires_grad}
         """Names of the parameters with `requires_grad=False` in the original module."""
+        self.base: Architecture | None = None
+        """The network that this one is with a new head, if any."""
 
     @cached_property
     def digest(self) -> str:
         return structure_digest(self._structure)
+
+    @property
+    def backbone_digest(self) -> str:
+        return self.base.backbone_digest if self.base else self.digest
 
     @property
     def identity(self) -> str:

@@ -10,7 +10,7 @@ from scipy.stats import binom
 from torch import nn
 
 from pipeline import Detector, Project, ResultWarning, UserError
-from pipeline.auto import job, split
+from pipeline.auto import job
 from tests.hub import tiny_hub_model
 from tests.samples import make_images, write_folder, write_models, write_npz
 
@@ -56,7 +56,7 @@ def test_a_folder_becomes_a_detector_though_interrupted(cli, project, seen, tmp_
     assert "At most 5% false alarms with 95% confidence" in flat(screen)
     error = run.classification(dataset="id", member=None)["error"].item()
     assert f"Accuracy {1 - error:.1%}" in flat(screen)
-    assert re.search(r"Catches +About \d+%", screen)
+    assert re.search("Catches +Unknown", screen)
     assert len(screen.splitlines()) <= 24
 
     first = run.samples(dataset="id")["source"][0]
@@ -73,11 +73,7 @@ def test_a_folder_becomes_a_detector_though_interrupted(cli, project, seen, tmp_
     assert "is a bundle already" in cli("auto", "other", *auto[2:], code=2).err
 
 
-def test_stated_groups_stay_in_one_part_and_the_score_is_chosen_on_training_images(
-    project, monkeypatch
-):
-    pools, choose = [], job.choose_score
-    monkeypatch.setattr(job, "choose_score", lambda *a: pools.append(a[0]) or choose(*a))
+def test_stated_groups_stay_in_one_part(project):
     images, labels = make_images(300, classes=2)
     data = {"images": images, "labels": labels, "classes": ["<b>", "dog"]}
     data["groups"] = np.arange(300) // 6 * 2 + labels
@@ -91,15 +87,11 @@ def test_stated_groups_stay_in_one_part_and_the_score_is_chosen_on_training_imag
     samples = result.run.samples()
     videos = samples["source"].str.extract(r"group (\d+)")[0]
     assert (samples.groupby(videos)["dataset"].agg(["nunique", "size"]) == [1, 3]).all(axis=None)
-    [pool] = pools
-    assert len(pool.features) + len(samples) == 300
-    for dataset in ("id", "calibration"):
-        assert not (result.run.features(dataset)[:, None] == pool.features).all(-1).any()
 
     [saved] = result.run.thresholds().itertuples()
     assert saved.samples == 40
-    assert (result.score, result.caught, len(result.held_out)) == ("avg_fused", None, 0)
-    assert "default, untested" in result.reason
+    assert (result.score, result.caught, len(result.comparison)) == ("avg_fused", None, 0)
+    assert "default" in result.reason
     assert result.accuracy == 1
     page = result._repr_html_()
     assert "&lt;i&gt;" in page
@@ -156,12 +148,10 @@ def test_a_split_that_parts_related_images_is_not_resumed(project, monkeypatch):
     images, labels = make_images(150)
     data = np.concatenate([images, images[:, ::-1] // 2 + 60]), np.tile(labels, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(split, "find_groups", lambda images: np.arange(300))
+        patch.setattr("pipeline.auto.images.find_groups", lambda images: np.arange(300))
         patch.setattr(job, "score_run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             project.auto("run", data=data, arch=backbone(), **INPUT)
-    [found] = project.db.parent.rglob("*.groups.npy")
-    found.unlink()
     with pytest.raises(UserError, match="related images in different parts"):
         project.auto("run", data=data, arch=backbone(), **INPUT)
 

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import binom
 
 from pipeline.auto.split import LEFT_OUT, PARTS, groups_needed, split_images
+from store.stats.promise import Promise
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -14,7 +16,7 @@ from pipeline.auto.split import LEFT_OUT, PARTS, groups_needed, split_images
 )
 def test_no_group_or_copy_is_in_two_parts_and_every_class_is_trained_on(rows, grouped, seed):
     labels, groups, copies = np.array([(0, 61, 61), *rows]).T
-    split = split_images(labels, groups if grouped else None, copies, seed, 59)
+    split = split_images(labels, groups if grouped else None, copies, seed, Promise())
     used = split.parts != LEFT_OUT
     for keys in [copies, groups] if grouped else [copies]:
         assert len(set(zip(keys[used], split.parts[used], strict=True))) == len(set(keys[used]))
@@ -25,17 +27,49 @@ def test_no_group_or_copy_is_in_two_parts_and_every_class_is_trained_on(rows, gr
 
 def test_each_part_has_the_classes_in_proportion():
     labels = np.repeat([0, 1, 2], [200, 140, 60])
-    split = split_images(labels, None, np.arange(400), 0, 59)
-    for part, share in zip(PARTS, (0.6, 0.25, 0.15), strict=True):
+    split = split_images(labels, None, np.arange(400), 0, Promise())
+    for part, share in zip(PARTS, (187 / 400, 153 / 400, 0.15), strict=True):
         counts = np.bincount(labels[split.rows(part)])
         np.testing.assert_allclose(counts, share * np.bincount(labels), atol=1.5)
 
 
-@pytest.mark.parametrize(("classes", "needed"), [(2, 59), (4, 299), (100, 59)])
-def test_the_images_said_to_be_needed_are_just_enough(classes, needed):
+def skipped_scores(size, promise):
+    """How many of the highest calibration scores the threshold may pass over; -1 for too few."""
+    tails = binom.sf(np.arange(size), size, promise.false_alarm)
+    return int((tails >= promise.confidence).sum()) - 1
+
+
+@pytest.mark.parametrize("promise", [Promise(), Promise(0.01, 0.9), Promise(0.2, 0.5)])
+def test_calibration_is_the_smallest_set_with_its_threshold(promise):
+    for count in range(groups_needed(2, promise), 3000, 97):
+        split = split_images(np.arange(count) % 2, None, np.arange(count), 0, promise)
+        size = len(split.rows("calibration"))
+        assert skipped_scores(size - 1, promise) < skipped_scores(size, promise)
+        assert skipped_scores(size, promise) >= skipped_scores(count // 4, promise)
+    assert split_images(np.arange(320) % 4, None, np.arange(320), 0, Promise()).group_count(
+        "calibration"
+    ) == 124  # fmt: skip
+
+
+@pytest.mark.parametrize(("old", "new"), [(320, 32), (320, 80), (160, 600), (240, 3)])
+def test_an_update_keeps_the_test_images_and_calibrates_on_old_and_new_alike(old, new):
+    labels = np.r_[np.arange(old) % 4, np.full(new, 4)]
+    before = split_images(labels[:old], None, np.arange(old), 0, Promise())
+    earlier, reviewed = np.r_[before.parts, [LEFT_OUT] * new], np.arange(old + new) == old
+    split = split_images(labels, None, np.arange(old + new), 0, Promise(), earlier, reviewed)
+    test, calibration = split.rows("id"), split.rows("calibration")
+    assert test[test < old].tolist() == before.rows("id").tolist()
+    assert (calibration >= old).sum() == pytest.approx(len(calibration) * new / (old + new), abs=1)
+    assert old in split.rows("training")
+
+
+@pytest.mark.parametrize(("classes", "false_alarm"), [(2, 0.05), (4, 0.01), (100, 0.05)])
+def test_the_images_said_to_be_needed_are_just_enough(classes, false_alarm):
+    promise, needed = Promise(false_alarm), {0.05: 59, 0.01: 299}[false_alarm]
+
     def calibrating(count):
-        split = split_images(np.arange(count) % classes, None, np.arange(count), 0, needed)
+        split = split_images(np.arange(count) % classes, None, np.arange(count), 0, promise)
         return len(split.rows("calibration"))
 
-    count = groups_needed(classes, needed)
+    count = groups_needed(classes, promise)
     assert calibrating(count - 1) < needed <= calibrating(count)
