@@ -12,7 +12,10 @@ import sys
 import tempfile
 import traceback
 
-import torch._dynamo  # noqa: F401 (optimisers import it on first use)
+# Each forked process would otherwise import these on first use.
+import pandas  # noqa: F401
+import pyarrow.dataset  # noqa: F401
+import torch._dynamo  # noqa: F401
 
 import pipeline.imports.logits
 import pipeline.scoring.job

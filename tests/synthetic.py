@@ -1,7 +1,6 @@
 """Stores made without torch, from seeded logits and SciPy's arithmetic."""
 
 import io
-import json
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +8,9 @@ from PIL import Image
 from scipy import special
 
 from store.db import thumbnails
-from store.db.evaluation import ablation_subsets
-from store.db.files import SHARD, Files, key, shard_count
+from store.db.array_files import write_columns
+from store.db.evaluation import ablation_subsets, rounding_path
+from store.db.files import SHARD, Files, key, shard_count, write_json
 from store.db.publish import publish
 from store.display import average_info
 from store.records import (
@@ -82,8 +82,9 @@ def dataset_of(database, run, name, role, logits, labels=None, group=None, pictu
             probs[np.array(subset) - 1], entropies[np.array(subset) - 1]
         ).items()
     }
-    np.save(folder / "subsets.npy", np.array(list(partial.values())).reshape(-1, samples))
-    (folder / "subsets.json").write_text(json.dumps(list(partial)))
+    with write_columns(folder / "subsets.npy", samples) as subsets:
+        subsets.append(partial)
+    write_json(rounding_path(folder / "subsets.npy"), [])
     if pictures:
         _write_pictures(folder, samples)
     owners = {m + 1: probs[m] for m in range(members)} | {None: probs.mean(0)}

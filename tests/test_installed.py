@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.app.server import ROOT, first_visit, free_port, serving
-from tests.hub import need_hub
+from tests.hub import need_hub, tiny_hub_model
 from tests.samples import make_images, write_folder
 
 PACKAGES = ("app", "pipeline", "store")
@@ -65,9 +65,21 @@ def test_the_example_script_runs_from_it(installed, tmp_path, query):
     assert auroc > 0.9
 
 
-@pytest.mark.slow
-def test_the_first_example_of_the_readme_runs_from_it(installed, tmp_path):
-    need_hub("facebook/dinov2-small")
+@pytest.fixture(params=["tiny", pytest.param("published", marks=pytest.mark.slow)])
+def default_backbone(request, tmp_path, monkeypatch):
+    """The model that `auto` downloads, or a tiny one under its name in an offline cache."""
+    if request.param == "published":
+        need_hub("facebook/dinov2-small")
+        return
+    cached, revision = tmp_path / "hub/models--facebook--dinov2-small", "0" * 40
+    tiny_hub_model(cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def test_the_first_example_of_the_readme_runs_from_it(installed, default_backbone, tmp_path):
     images, labels = make_images(150, size=32)
     write_folder(tmp_path / "photos", images, [f"{'abc'[c]}/{n}.png" for n, c in enumerate(labels)])
     stripes = np.tile(np.uint8([0, 0, 255, 255]), (32, 8))
@@ -94,14 +106,14 @@ def test_a_users_module_that_shadows_ours_is_named(installed, tmp_path, name):
     assert (command.returncode, advice in command.stderr) == (2, True)
 
 
-@pytest.mark.slow
 def test_the_demo_and_the_dashboard_run_from_it(installed, tmp_path, query):
     (scripts, site), work = installed, tmp_path
     for name in PACKAGES:
         (work / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
-    # Fewer epochs, which also proves that this copy runs and not the checkout.
+    # Fewer epochs and generated images, which also proves that this copy runs and not the checkout.
     recipe = site / "pipeline/experiments/files/demo.toml"
-    recipe.write_text(recipe.read_text().replace("epochs = 30", "epochs = 4"))
+    shorter = recipe.read_text().replace("epochs = 30", "epochs = 4")
+    recipe.write_text(re.sub(r"count=\d+", "count=20", shorter))
     program, variables = scripts / "ood-pipeline", {"PYTHONPATH": ""}
     demo = run([program, "demo"], work)
     assert demo.returncode == 0, demo.stderr

@@ -3,13 +3,11 @@
 from pathlib import Path
 
 import nbformat
-import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.slow
 def test_it_runs_and_shows_tables_figures_and_progress(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)

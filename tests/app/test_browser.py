@@ -104,7 +104,6 @@ def test_moving_the_threshold_and_reloading_its_link(page, site, made):
     expect(page.locator(".ood-sample").first).to_contain_text(f"id #{values['id'].argmax()}")
 
 
-@pytest.mark.slow
 def test_drawing_a_box_and_opening_a_sample(page, site, made):
     visit(page, site, "samples", samples="box", dataset="far")
     x, y = made.values("avg_entropy"), made.values("mutual_information")

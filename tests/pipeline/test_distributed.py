@@ -109,7 +109,6 @@ main()
 """
 
 
-@pytest.mark.slow
 def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, query, tmp_path):
     """Without BatchNorm or dropout, the mean of the ranks' gradients is the whole batch's."""
     (tmp_path / "own.py").write_text(LINEAR)
