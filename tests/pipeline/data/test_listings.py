@@ -3,8 +3,8 @@ import io
 
 import pytest
 
+from pipeline import UserError
 from pipeline.data.classes import match_labels
-from store.errors import UserError
 from tests.pipeline.data.making import opened, origins, save, shades
 
 PATHS = ["z/my cat 1.png", "a/é.PNG", "b.png"]

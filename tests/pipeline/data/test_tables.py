@@ -6,9 +6,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from pipeline import UserError
 from pipeline.data.tables import CsvFile
 from pipeline.data.text_files import read_text
-from store.errors import UserError
 from store.stats.numbers import parse_numbers
 
 quick = settings(

@@ -5,14 +5,10 @@ import shutil
 import pytest
 import torch
 
-from pipeline.models.members import load_network
-from pipeline.models.network import Normalise
 from pipeline.scores.curation import undefined_log_odds
 from pipeline.training.optimisers import Schedule
 from pipeline.training.settings import PRESETS
-from store.db.files import Files
-from store.db.reader import find_run
-from tests.samples import NETS, make_images, write_noise, write_npz
+from tests.samples import NETS, write_noise, write_npz
 
 
 def same(one, other):
@@ -106,7 +102,7 @@ def test_flags_override_the_config_and_all_is_stored(cli, tmp_path, query):
 
 
 def test_fine_tuning_starts_from_each_member_and_c_is_learned_and_used(
-    train, cli, weights, query, tmp_path
+    train, cli, project, weights, query, tmp_path
 ):
     train("plain", "--members", 2)
     train("tuned", "--members", 2, "--init", "plain", "--learning-rate", 1e-9, method="oe")
@@ -116,18 +112,11 @@ def test_fine_tuning_starts_from_each_member_and_c_is_learned_and_used(
     biases = [c for (c,) in query("SELECT undef_bias FROM members WHERE run = 'bayes'")]
     assert len({-3, *biases}) == 3
     cli("score", "bayes", "--id", write_npz(tmp_path / "test.npz", seed=1), "--no-fit")
-    logits = torch.tensor(_logits(tmp_path, "bayes")).double()
+    logits = torch.tensor(project["bayes"].logits("id")).double()
     at_zero = undefined_log_odds(logits, 10, 0.0)
     found = query("SELECT value FROM scores WHERE score = 'undef_logit' ORDER BY member, sample")
     expected = torch.tensor(biases)[:, None] + at_zero
     assert [value for (value,) in found] == pytest.approx(expected.flatten().tolist(), abs=1e-3)
-
-
-def _logits(tmp_path, run):
-    files = Files(tmp_path / "ood.duckdb")
-    networks = [load_network(files, run, each) for each in find_run(files.database, run).members]
-    images = Normalise(networks[0].spec.preprocess)(torch.tensor(make_images(60, seed=1)[0]))
-    return [network(images)[0].tolist() for network in networks]
 
 
 def test_a_diverged_chain_keeps_its_finished_samples(train, query, monkeypatch):
