@@ -20,6 +20,7 @@ from store.wording import SOURCE, Placeholder, command
 
 _MARKS_SOURCE = re.compile(rf"(.+{re.escape(SUFFIX)})::mark=(?:{'|'.join(VERDICTS)})", re.DOTALL)
 _FEW_SHOT = "avg_few_shot"
+_ARCH = Placeholder("ARCH")
 _NORMAL_UNUSED = "Normal marks are not used: only `auto` learns from them."
 _LONGEST_STEM = 190
 """A run's name has at most 200 characters, with its version."""
@@ -137,13 +138,24 @@ def _auto_step(run: RunResults, made: AutoSettings, reviewed: Reviewed) -> Step:
         "data": made.data if _exists(made.data) else SOURCE,
         "outliers": reviewed.outliers or None,
         "inliers": reviewed.inliers or None,
-        **made.options,
+        **{keyword: _as_typed(keyword, value) for keyword, value in made.options.items()},
         "export": made.export and _next_version(made.export, os.path.lexists),
     }
     notes = [f"It makes the run {name}, and leaves {run.name} as it is."]
     if keywords["data"] is SOURCE:
         notes.append(f"For {SOURCE}, give the labelled images that were {made.data}.")
+    if keywords.get("arch") is _ARCH:
+        notes.append(f"For {_ARCH}, give the backbone, which was a module passed from Python.")
     return Step(command("auto", name, **keywords), notes)
+
+
+def _as_typed(keyword: str, value: Any) -> Any:
+    """Return a stored argument of `auto` in a form that both front ends accept."""
+    if keyword == "arch" and value.startswith("module:"):
+        return _ARCH
+    if isinstance(value, list):
+        return ("x" if keyword == "size" else ",").join(map(str, value))
+    return value
 
 
 def _first_auto(run: RunResults, outliers: Sequence[str] = (), inliers: Sequence[str] = ()) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from PIL import ExifTags, Image
 from pipeline import Project
 from tests.app.headless import advice, draw, redraw
 from tests.app.server import dashboard
-from tests.monitored import SCORE
-from tests.samples import make_images
+from tests.monitored import BATCHES, SCORE
+from tests.samples import make_images, write_folder, write_models
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -36,6 +37,63 @@ def click(page, db, kind, sample=None):
 def marks(run):
     rows = run.review().to_frame().dropna(subset="mark").fillna("")
     return {row.sample: (row.mark, row.label) for row in rows.itertuples()}
+
+
+def test_two_tabs_mark_undo_and_get_a_command_that_works(run, db, follow):
+    listed = run.review().to_frame().head(12)
+    first, second, third, *_ = listed["sample"]
+    normal = {row.sample: ("normal", row.class_name) for row in listed.itertuples()}
+    one, other = draw(db, "review"), draw(db, "review")
+    assert not one.code
+    click(one, db, "ood", first)
+    click(one, db, "normal", second)
+    label = next(each for each in run.classes if each != normal[second][1])
+    widget(one.selectbox, "class", second).select(label)
+    redraw(one, db)
+    widget(other.selectbox, "class", third).select("")
+    click(other, db, "page-normal")  # which was drawn before the first tab's marks
+    changed = {first: ("ood", ""), second: ("normal", label), third: ("normal", "")}
+    assert marks(run) == normal | changed
+    click(draw(db, "review"), db, "undo", third)
+    assert marks(run).keys() == normal.keys() - {third}
+
+    page = draw(db, "review")
+    assert "--inliers" not in page.code[0].value
+    follow(page.code[0].value)
+    follow(page.caption[-1].value.replace("FOLDER", f"{db}.detector --no-onnx"))
+    assert run.thresholds()["score"].iloc[-1] == "avg_few_shot"
+    page = click(draw(db, "review", review="marked"), db, "page-undo")
+    assert (marks(run), list(page.code)) == ({}, [])
+
+
+def test_each_version_of_an_auto_run_learns_from_all_marks(db, follow, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pipeline.bundles.export.has_onnx", lambda: False)
+    images, labels = make_images(90)
+    write_folder(Path("my data"), images, [f"{'abc'[y]}/{n}.png" for n, y in enumerate(labels)])
+    write_folder(Path("new"), BATCHES["friday"][24:36], [f"{n:02}.png" for n in range(12)])
+    write_folder(Path("first"), BATCHES["friday"][-2:], ["0.png", "1.png"])
+    write_models(tmp_path, 0)
+    backbone = {"arch": "nets.py:Tiny", "size": (16, 16), "mean": [0.5, 0.4, 0.3], "std": 0.25}
+    project = Project(db, quiet=True)
+    project.auto(
+        "it's", data="my data", outliers="first", false_alarm=0.2, export="out", **backbone
+    )
+    monkeypatch.chdir("/")
+
+    def learn(name, mark):
+        mark(project[name].score(unlabelled=tmp_path / "new").review())
+        [printed] = draw(db, "review", run=name).code
+        follow(printed.value)
+        return printed.value
+
+    assert "--inliers" not in learn("it's", lambda review: review.mark_ood([0, 6, 7]))
+    line = learn("it's-v2", lambda review: review.mark_normal([0, 1], "a"))
+    assert (line.count("--outliers"), line.count("--inliers")) == (2, 1)
+    assert project["it's-v3"].thresholds()["false_alarm"].item() == 0.2
+    assert {each.name for each in tmp_path.glob("out*")} == {"out", "out-v2", "out-v3"}
+    outliers = project.sql("SELECT source FROM images WHERE run LIKE '%v3' AND role = 'outliers'")
+    assert len(outliers) == 4
 
 
 def test_the_original_is_shown_while_it_has_the_scored_pixels(run, db, tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pipeline import Project
-from tests.samples import write_npz
+from tests.monitored import BATCHES
+from tests.samples import make_images, write_folder, write_models, write_npz
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -54,3 +55,19 @@ def test_drift_leads_a_registered_run_to_training(monitored, db, cli, follow, tm
     sources = [write_npz(tmp_path / f"{seed}.npz", 60, seed) for seed in (10, 11, 12)]
     follow(cli("drift", "run").out, SOURCE=sources)
     assert len(Project(db)["run-v2"].thresholds()) == 1
+
+
+def test_drift_leads_an_auto_run_to_its_next_version(cli, follow, project, tmp_path):
+    images, labels = make_images(90)
+    data = write_folder(tmp_path / "data", images, [f"{y}/{n}.png" for n, y in enumerate(labels)])
+    names = [f"{n % 3}/new {n}.png" for n in range(30)]
+    site = write_folder(tmp_path / "site", BATCHES["friday"][:30] // 3, names)
+    write_models(tmp_path, 0)
+    backbone = ["--arch", f"{tmp_path}/nets.py:Tiny", "--size", 16, "--mean", 0.5, "--std", 0.25]
+    cli("auto", "cells", "--data", data, *backbone, "--false-alarm", 0.2)
+    cli("score", "cells", "--unlabelled", site)
+    said = cli("drift", "cells").out
+    assert f"add them to {data}," in said
+    shutil.copytree(site, data, dirs_exist_ok=True)
+    follow(said)
+    assert project["cells-v2"].samples(dataset="calibration")["source"].str.contains("new").any()

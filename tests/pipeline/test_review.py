@@ -90,6 +90,14 @@ def test_marks_follow_the_pixels_and_leave_the_store_alone(run, db, tmp_path, mo
     assert again == dict.fromkeys(ood, "ood") | dict.fromkeys(normal, "normal")
 
 
+def test_images_that_had_one_name_stay_apart(run, tmp_path):
+    for image in NEW[:2]:
+        run.score(unlabelled=write_folder(tmp_path / "inbox", [image], ["1.png"]))
+        run.review().mark_ood("1.png")
+    run.score(unlabelled={"back": run.review().outliers[0]})
+    assert run.samples(dataset="back")["source"].nunique() == 2
+
+
 def npy(folder, images):
     np.save(folder / "x.npy", images.transpose(0, 3, 1, 2))
     return folder / "x.npy"

@@ -33,7 +33,8 @@ class MarkedImages(Source):
     """Marked images, each read from the source in which it was found."""
 
     def __init__(self, marks: Mapping[int, Mark], found: _Found) -> None:
-        self._digests = sorted(found, key=lambda digest: (_name(marks[digest]), digest))
+        self._names = _distinct_names(marks)
+        self._digests = sorted(found, key=self._names.__getitem__)
         self._marks = [marks[digest] for digest in self._digests]
         self._rows = [found[digest] for digest in self._digests]
         self.labels, self.classes = labels_from_names([each.label or "" for each in self._marks])
@@ -45,7 +46,7 @@ class MarkedImages(Source):
         return len(self._marks)
 
     def origin(self, index: int) -> str:
-        return _name(self._marks[index])
+        return self._names[self._digests[index]]
 
     def pictures(self, indices: Indices) -> Iterator[Image]:
         wanted = (self._rows[index] for index in indices.tolist())
@@ -57,8 +58,13 @@ class MarkedImages(Source):
         return hashlib.sha1(digests.tobytes(), usedforsecurity=False).hexdigest()
 
 
-def _name(mark: Mark) -> str:
-    return f"{mark.dataset}/{mark.name}"
+def _distinct_names(marks: Mapping[int, Mark]) -> dict[int, str]:
+    """Name each image DATASET/NAME. An inbox reuses names, so later ones also get their digest."""
+    digests: dict[str, int] = {}
+    for digest, mark in marks.items():
+        name = f"{mark.dataset}/{mark.name}"
+        digests[f"{mark.dataset}-{digest:x}/{mark.name}" if name in digests else name] = digest
+    return {digest: name for name, digest in digests.items()}
 
 
 def _check_options(path: Path, options: Options) -> None:
@@ -74,7 +80,7 @@ def _open_marks(path: Path, options: Options) -> Source:
             f"{path} has no image with mark={options.mark}. Mark some, or drop this source."
         )
     found = _find(file, marks)
-    lost = [_name(mark) for digest, mark in marks.items() if digest not in found]
+    lost = [name for digest, name in _distinct_names(marks).items() if digest not in found]
     cause = (
         f"gone, changed or passed from Python: {listed(lost)}. Scoring the same images from "
         "files, as an unlabelled set, brings them back."
