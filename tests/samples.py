@@ -90,6 +90,13 @@ def write_models(folder, members=2, classes=3):
     return networks, [*flags, *PREPROCESS]
 
 
+def write_backbone(folder):
+    """A file with a seeded network. Returns its ARCH."""
+    seeded = "\n\ndef seeded():\n    torch.manual_seed(0)\n    return Tiny()\n"
+    (folder / "backbone.py").write_text(NETS + seeded)
+    return f"{folder}/backbone.py:seeded"
+
+
 def as_input(images):
     """uint8 NHWC images as PREPROCESS would normalise them, by plain arithmetic."""
     import torch

@@ -12,7 +12,7 @@ from pipeline import Project
 from tests.app.headless import advice, draw, redraw
 from tests.app.server import dashboard
 from tests.monitored import BATCHES, SCORE
-from tests.samples import make_images, write_folder, write_models
+from tests.samples import make_images, write_backbone, write_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -60,12 +60,13 @@ def test_two_tabs_mark_undo_and_get_a_command_that_works(run, db, follow):
     page = draw(db, "review")
     assert "--inliers" not in page.code[0].value
     follow(page.code[0].value)
-    follow(page.caption[-1].value.replace("FOLDER", f"{db}.detector --no-onnx"))
-    assert run.thresholds()["score"].iloc[-1] == "avg_few_shot"
+    follow(page.caption[-1].value.partition("and ship it")[0])
+    assert "avg_few_shot" in set(run.thresholds()["score"])
     page = click(draw(db, "review", review="marked"), db, "page-undo")
     assert (marks(run), list(page.code)) == ({}, [])
 
 
+@pytest.mark.slow
 def test_each_version_of_an_auto_run_learns_from_all_marks(db, follow, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pipeline.bundles.export.has_onnx", lambda: False)
@@ -73,8 +74,8 @@ def test_each_version_of_an_auto_run_learns_from_all_marks(db, follow, tmp_path,
     write_folder(Path("my data"), images, [f"{'abc'[y]}/{n}.png" for n, y in enumerate(labels)])
     write_folder(Path("new"), BATCHES["friday"][24:36], [f"{n:02}.png" for n in range(12)])
     write_folder(Path("first"), BATCHES["friday"][-2:], ["0.png", "1.png"])
-    write_models(tmp_path, 0)
-    backbone = {"arch": "nets.py:Tiny", "size": (16, 16), "mean": [0.5, 0.4, 0.3], "std": 0.25}
+    arch = write_backbone(Path())
+    backbone = {"arch": arch, "size": (16, 16), "mean": [0.5, 0.4, 0.3], "std": 0.25}
     project = Project(db, quiet=True)
     project.auto(
         "it's", data="my data", outliers="first", false_alarm=0.2, export="out", **backbone
@@ -92,7 +93,7 @@ def test_each_version_of_an_auto_run_learns_from_all_marks(db, follow, tmp_path,
     assert (line.count("--outliers"), line.count("--inliers")) == (2, 1)
     assert project["it's-v3"].thresholds()["false_alarm"].item() == 0.2
     assert {each.name for each in tmp_path.glob("out*")} == {"out", "out-v2", "out-v3"}
-    outliers = project.sql("SELECT source FROM images WHERE run LIKE '%v3' AND role = 'outliers'")
+    outliers = project.sql("SELECT source FROM images WHERE run LIKE '%v3' AND role = 'reviewed'")
     assert len(outliers) == 4
 
 

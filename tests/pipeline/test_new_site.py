@@ -7,7 +7,7 @@ import pytest
 
 from pipeline import Project
 from tests.monitored import BATCHES
-from tests.samples import make_images, write_folder, write_models, write_npz
+from tests.samples import PREPROCESS, make_images, write_backbone, write_folder, write_npz
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -62,8 +62,7 @@ def test_drift_leads_an_auto_run_to_its_next_version(cli, follow, project, tmp_p
     data = write_folder(tmp_path / "data", images, [f"{y}/{n}.png" for n, y in enumerate(labels)])
     names = [f"{n % 3}/new {n}.png" for n in range(30)]
     site = write_folder(tmp_path / "site", BATCHES["friday"][:30] // 3, names)
-    write_models(tmp_path, 0)
-    backbone = ["--arch", f"{tmp_path}/nets.py:Tiny", "--size", 16, "--mean", 0.5, "--std", 0.25]
+    backbone = ["--arch", write_backbone(tmp_path), *PREPROCESS]
     cli("auto", "cells", "--data", data, *backbone, "--false-alarm", 0.2)
     cli("score", "cells", "--unlabelled", site)
     said = cli("drift", "cells").out

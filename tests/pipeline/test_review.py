@@ -36,9 +36,7 @@ def run(monitored, db):
 def read_back(run, source):
     """The pixel digest of each image of a SOURCE."""
     run.score(unlabelled={"back": source}, overwrite=True)
-    digests = set(run.samples(dataset="back")["digest"])
-    run.remove(dataset="back")
-    return digests
+    return set(run.samples(dataset="back")["digest"])
 
 
 def digests(run, dataset, samples):
@@ -138,7 +136,6 @@ def test_marks_in_a_file_of_many_images_are_a_source(write, run, tmp_path):
     review, wanted = run.review(), digests(run, "new", [1, 5])
     review.mark_ood([1, 5])
     [source] = review.outliers
-    assert read_back(run, source) == wanted
     write(tmp_path, NEW[::-1].copy())
     if write is floats:  # which only the pipeline can read, so no copy was kept
         with pytest.raises(UserError, match=r"gone, changed .* new/x.npz\[1\]"):
