@@ -1,228 +1,174 @@
-"""The figures of docs/auto.md: `python -m tests.studies.auto FOLDER [ten] [folders] [choice]`.
+"""The figures of docs/auto.md: `python -m tests.studies.auto FOLDER [STUDY]...`.
 
-It reads $OOD_TEST_DATA, and keeps its stores in FOLDER. The backbone is frozen, so the features
-that `ten` stores of the test sets also serve the others. Set OMP_NUM_THREADS=1 for the times.
+It reads $OOD_TEST_DATA. The default backbone's features are computed once and kept in FOLDER. Each
+draw then repeats on them what `auto` does: its split, five heads, the score and the threshold.
 """
 
 import os
+import shutil
 import sys
 import time
+from functools import cache
 from pathlib import Path
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from PIL import Image
-from scipy.stats import binomtest
+from scipy.stats import betabinom, binom, binomtest
 from sklearn.metrics import roc_auc_score
 
-from pipeline import Project
-from pipeline.auto import job
-from pipeline.auto.choice import LabelledFeatures, choose_score
-from pipeline.progress import Progress
-from pipeline.scores.declaration import InapplicableError
-from pipeline.scores.fit import Head
-from pipeline.scores.scorer import EnsembleScorer, FeatureScorer
-from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.member_scores import MemberScorer, ensemble_scores, fit_outputs
+from pipeline import Project, Scorer
+from pipeline.auto.split import split_images
 from pipeline.training.frozen import choose_penalty, fit_head
-from store.db.files import Files
-from store.db.reader import find_run
-from tests.samples import write_folder
+from store.stats.promise import Promise
 
 DATA = Path(os.environ.get("OOD_TEST_DATA", "."))
-BACKBONE = "facebook/dinov2-small"
-TRAIN, TEST, STRANGERS = (
-    "cifar10-train-15k",
-    "cifar10-test",
-    ["cifar100-2k", "textures", "mnist-2k"],
-)
-ROWS = {TRAIN: 2000}
+TRASH = ["cardboard", "glass", "metal", "paper"]
+PHOTOS, PROMISE = 320, Promise()
 
 
-def load(name):
-    with np.load(DATA / f"{name}.npz") as arrays:
-        return arrays["images"], arrays["labels"], arrays["classes"]
-
-
-def source_of(name):
-    """A set, or its first rows. The files are shuffled."""
-    return f"{DATA / name}.npz" + (f"::rows=0-{ROWS[name]}" if name in ROWS else "")
-
-
-def stored(work, name):
-    """The features that `ten` stored of a set, and their labels."""
-    if name == TRAIN:
-        files = Files(work / "ten.duckdb")
-        run = find_run(files.database, "ten")
-        outputs = fit_outputs(files, ScoreSettings.model_validate(run.scoring).fit, "float32")
-        features = np.concatenate([outputs.read(run.members[0], n, "features") for n in (0, 1)])
+@cache
+def features_of(work, name):
+    """The features and class names of `trash`, `flowers`, or 130 images a class of `cifar`."""
+    if name == "cifar":
+        with np.load(DATA / "cifar10-train-15k.npz") as arrays:
+            rows = np.concatenate([np.flatnonzero(arrays["labels"] == c)[:130] for c in range(10)])
+            images, classes = arrays["images"][rows], arrays["classes"][arrays["labels"][rows]]
     else:
-        features = Project(work / "ten.duckdb")["ten"].features("id" if name == TEST else name)
-    return features, load(name)[1][: len(features)].astype(np.int64)
+        images = sorted((DATA / "field" / name).glob("*/*.*"))
+        classes = np.array([each.parent.name for each in images])
+    if not (path := work / f"{name}.npy").exists():
+        run = Project(work / "features.duckdb").train(
+            "backbone", data=f"{DATA}/field/flowers::sample=30", arch="hf:facebook/dinov2-small",
+            frozen=True, squash=True, members=1,
+        )  # fmt: skip
+        np.save(path, run.score(unlabelled={name: images}).features(name))
+    return np.load(path), classes
 
 
-def draw(seed, count):
-    return np.sort(np.random.default_rng(seed).choice(10, count, replace=False))
+class Draw(NamedTuple):
+    """320 photos of some classes, split as `auto` splits them, with its heads."""
+
+    features: np.ndarray
+    fit: dict
+    calibration: np.ndarray
+    normal: np.ndarray
+    """The test part, and the photos of these classes that were not drawn."""
+    held_out: list
+    """The shuffled rows of each other class."""
+
+    def scores(self, outliers=()):
+        """The detector's score of every image, given the rows of its outliers."""
+        given = (
+            {"outliers": [self.features[outliers]] * len(self.fit["bias"])} if len(outliers) else {}
+        )
+        scorer = Scorer("avg_few_shot" if given else "avg_fused").fit(**self.fit, **given)
+        return scorer.score(features=[self.features] * len(self.fit["bias"]))
+
+    def flagged(self, scores):
+        return scores > np.sort(scores[self.calibration])[PROMISE.rank(len(self.calibration)) - 1]
+
+    def auroc(self, scores, ood):
+        truth = np.r_[np.zeros(len(self.normal)), np.ones(len(ood))]
+        return roc_auc_score(truth, scores[np.r_[self.normal, ood]])
 
 
-def first_of_each(labels, classes, count):
-    return np.concatenate([np.flatnonzero(labels == each)[:count] for each in classes])
+def draw(work, name, seed, members=5):
+    features, classes = features_of(work, name)
+    rng = np.random.default_rng([seed, 1])
+    order = list(rng.permutation(np.unique(classes)))
+    known = TRASH if name == "trash" else order[: 3 if name == "flowers" else 4]
+    rows = {each: rng.permutation(np.flatnonzero(classes == each)) for each in order}
+    drawn = np.concatenate([rows[each][: -(-PHOTOS // len(known))] for each in known])
+    labels = np.unique(classes[drawn], return_inverse=True)[1]
+    split = split_images(labels, None, np.arange(len(drawn)), seed, PROMISE)
+    training, calibration = split.rows("training"), drawn[split.rows("calibration")]
+    x, y = features[drawn[training]], labels[training]
+    penalty = choose_penalty(x, y)
+    heads = [fit_head(x, y, penalty, n if n > 1 else None) for n in range(1, members + 1)]
+    weight, bias = map(list, zip(*heads, strict=True))
+    fit = {"features": [x] * members, "labels": y, "weight": weight, "bias": bias}
+    normal = np.setdiff1d(np.flatnonzero(np.isin(classes, known)), [*drawn[training], *calibration])
+    return Draw(features, fit, calibration, normal, [rows[c] for c in order if c not in known])
 
 
-def show(rows):
-    table = pd.DataFrame(rows)
-    print(table.round(2).to_string(), table.mean(numeric_only=True).round(2).to_string(), sep="\n")
+def show(rows, by):
+    table = 100 * pd.DataFrame(rows).groupby(by).agg(["mean", "std"])
+    print(table.round(1).to_string(), flush=True)
 
 
-def ten(work):
-    """Heads on 2,000 images of all ten classes, against three other sets."""
-    run = Project(work / "ten.duckdb").train(
-        "ten", data=source_of(TRAIN), arch=f"hf:{BACKBONE}", frozen=True
+def trash(work, draws=20):
+    """Plastic and trash against the other four kinds, with outliers of both."""
+    rows = []
+    for seed in range(draws):
+        own = draw(work, "trash", seed)
+        ood = np.concatenate([each[32:] for each in own.held_out])
+        for count in (0, 16, 64):
+            scores = own.scores(np.concatenate([each[: count // 2] for each in own.held_out]))
+            flagged = own.flagged(scores)
+            rates = {"caught": flagged[ood].mean(), "false alarms": flagged[own.normal].mean()}
+            rows.append({"outliers": count, "auroc": own.auroc(scores, ood)} | rates)
+    show(rows, "outliers")
+
+
+def kinds(work, draws=20):
+    """Outliers of one held-out class: the share caught of that class, and of the others."""
+    rows = []
+    for name in ("trash", "flowers", "cifar"):
+        for seed in range(draws):
+            own = draw(work, name, seed)
+            shown, *others = own.held_out
+            for count in (0, 1, 5, 15):
+                flagged = own.flagged(own.scores(shown[:count]))
+                rates = {"shown": flagged[shown[15:]].mean()}
+                rates["others"] = flagged[np.concatenate(others)].mean()
+                rows.append({"data": name, "outliers": count} | rates)
+    show(rows, ["data", "outliers"])
+
+
+def guarantee(work, draws=200):
+    """How often the false alarms on new normal photos exceed 5%, with 16 outliers.
+
+    The rate is measured on few photos, so it also exceeds 5% by chance. `allowed` is how often that
+    happens under the theorem, by which the true rate follows a beta distribution.
+    """
+    rates = []
+    for seed in range(draws):
+        own = draw(work, "trash", seed, members=1)
+        scores = own.scores(np.concatenate([each[:8] for each in own.held_out]))
+        rates.append(own.flagged(scores)[own.normal].mean())
+    tested, size = len(own.normal), len(own.calibration)
+    rank, above = PROMISE.rank(size), int((np.array(rates) > 0.05).sum())
+    allowed = betabinom.sf(int(0.05 * tested), tested, size + 1 - rank, rank)
+    p = binomtest(above, draws, allowed, alternative="greater").pvalue
+    print(
+        f"Above 5% of {tested} photos in {above} of {draws} draws; allowed {allowed:.1%}, p = {p:.2f}."
     )
-    run.score(id=source_of(TEST), ood=list(map(source_of, STRANGERS)))
-    table = 100 * run.metrics(member=None).pivot(index="score", columns="dataset", values="auroc")
-    print(table.assign(mean=table.mean(axis=1)).sort_values("mean").round(2).to_string())
-    print(run.classification(member=None))
-
-
-def plain_pass(paths):
-    """The CPU seconds that transformers alone takes over some files, once it is loaded."""
-    from transformers import AutoImageProcessor, AutoModel
-
-    processor = AutoImageProcessor.from_pretrained(BACKBONE, backend="pil")
-    model = AutoModel.from_pretrained(BACKBONE, use_kernels=False).eval()
-    started = time.process_time()
-    with torch.inference_mode():
-        for start in range(0, len(paths), 10):
-            images = [Image.open(path).convert("RGB") for path in paths[start : start + 10]]
-            model(**processor(images, return_tensors="pt"))
-    return time.process_time() - started
-
-
-def timed_auto(project, name, folder, bundle):
-    """The result, and its CPU seconds without the export's."""
-    export, exporting = job.export_run, []
-
-    def timed_export(*arguments):
-        started = time.process_time()
-        export(*arguments)
-        exporting.append(time.process_time() - started)
-
-    started = time.process_time()
-    with mock.patch.object(job, "export_run", timed_export):
-        result = project.auto(name, data=folder, export=bundle)
-    return result, time.process_time() - started - sum(exporting)
-
-
-def judged(project, result, features):
-    """A run's predictions and chosen score of some features."""
-    files, inputs = Files(project.db), torch.from_numpy(features).double()
-    run, name = find_run(project.db, result.run.name), result.score.removeprefix("avg_")
-    scorers = [MemberScorer(files, run, member, only=name) for member in run.members]
-    probabilities = sum(each.head(inputs).softmax(1) for each in scorers)
-    values = sum(each.batch(each.head(inputs), inputs)(each.scores[name]) for each in scorers)
-    return probabilities.argmax(1).numpy(), values.numpy() / len(scorers)
-
-
-def one_folder(work, source, test, seed, count):
-    """`auto` on PNG files of four classes, measured on other images of all ten."""
-    images, labels, names = load(source)
-    classes, name = draw(seed, 4), f"{source}-{seed}"
-    rows = first_of_each(labels, classes, count)
-    paths = [f"{names[labels[row]]}/{row}.png" for row in rows]
-    folder = write_folder(work / name, images[rows].squeeze(), paths)
-    project = Project(work / "folders.duckdb")
-    is_new = name not in project
-    plain = 4 * plain_pass([folder / path for path in paths[::4]]) if is_new else np.nan
-    result, seconds = timed_auto(project, name, folder, work / f"{name}-detector")
-    print(result, flush=True)
-
-    features, truth = stored(work, test)
-    predictions, values = judged(project, result, features)
-    found = result.detector.detect(list(map(Image.fromarray, load(test)[0][:24].squeeze())))
-    np.testing.assert_allclose(found.score, values[:24], rtol=1e-3, atol=1e-3)
-    predicted = np.array(result.run.classes)[predictions]
-    assert list(found.class_name) == predicted[:24].tolist()
-
-    strange = ~np.isin(truth, classes)
-    known = ~strange
-    if test == source:
-        known[rows] = False
-    flagged, tested = values >= result.detector.threshold, known | strange
-    interval = binomtest(int(flagged[known].sum()), int(known.sum())).proportion_ci(method="wilson")
-    shares = {
-        "accuracy": (predicted == names[truth])[known].mean(),
-        "auroc": roc_auc_score(strange[tested], values[tested]),
-        "false alarms": flagged[known].mean(),
-        "from": interval.low,
-        "to": interval.high,
-        "caught": flagged[strange].mean(),
-        "foretold": result.caught,
-    }
-    row = {"run": name, "score": result.score} | {k: 100 * v for k, v in shares.items()}
-    return row | {"seconds": seconds, "plain pass": plain, "ratio": seconds / plain}
-
-
-def folders(work):
-    """CIFAR-10 with 100 images a class, and textures and digits with 75."""
-    show([one_folder(work, TRAIN, TEST, seed, 100) for seed in range(3)])
-    show([one_folder(work, name, name, 0, 75) for name in ("textures", "mnist-2k")])
-
-
-def in_hindsight(pool, penalty, features, strange):
-    """The AUROC of every ensemble score of five heads, fitted as `train` fits them."""
-    inputs, settings = torch.from_numpy(features).double(), ScoreSettings.newest()
-    of_members, logits = {}, []
-    for seed in (None, 2, 3, 4, 5):
-        head = Head(*map(torch.from_numpy, fit_head(pool.features, pool.labels, penalty, seed)))
-        scorer = FeatureScorer(torch.from_numpy(pool.features), torch.from_numpy(pool.labels), head)
-        logits.append(scorer.head(inputs))
-        batch = scorer.batch(logits[-1], inputs)
-        for name, score in scorer.scores.items():
-            try:
-                values = batch(score)
-            except InapplicableError:
-                continue
-            of_members.setdefault(name, []).append(values)
-    stacked = {name: torch.stack(each) for name, each in of_members.items() if len(each) == 5}
-    p = torch.stack(logits).softmax(-1)
-    given = {"logits": torch.stack(logits), "probabilities": p, "mean_probabilities": p.mean(0)}
-    ensemble = EnsembleScorer(settings, given, stacked)
-    values = {f"avg_{name}": each.mean(0) for name, each in stacked.items()}
-    values |= {score.name: ensemble(score) for score in ensemble_scores(settings, 5)}
-    return {name: 100 * roc_auc_score(strange, each) for name, each in values.items()}
-
-
-def one_choice(work, source, test, seed, count):
-    """The choice from 60 images of each of some classes, beside the best against the others."""
-    features, labels = stored(work, source)
-    classes = draw(seed, count)
-    rows = first_of_each(labels, classes, 60)
-    pool = LabelledFeatures(
-        features[rows], classes.searchsorted(labels[rows]), np.arange(len(rows))
+    print(f"Mean {np.mean(rates):.2%}; by the theorem {1 - rank / (size + 1):.2%}.")
+    print(
+        f"The true rate is above 5% in {binom.cdf(size - rank, size, 0.05):.1%} of draws at most."
     )
-    features, labels = stored(work, test)
-    if test == source:
-        features, labels = np.delete(features, rows, 0), np.delete(labels, rows)
-    penalty = choose_penalty(pool.features, pool.labels)
-    aurocs = in_hindsight(pool, penalty, features, ~np.isin(labels, classes))
-    scores = [name.removeprefix("avg_") for name in aurocs if name.startswith("avg_")]
-    choice = choose_score(pool, scores, penalty, ScoreSettings.newest(), 0, Progress())
-    chosen, best = f"avg_{choice.score}", max(aurocs, key=aurocs.get)
-    row = {"data": source, "classes": str(classes), "chosen": chosen, "auroc": aurocs[chosen]}
-    row |= {"best": best, "behind": aurocs[best] - aurocs[chosen]}
-    return row | {"default behind": aurocs[best] - aurocs["avg_fused"]}
 
 
-def choice(work):
-    """Six draws of 3 to 8 classes from each of three sets."""
-    for source, test in ((TRAIN, TEST), ("textures", "textures"), ("mnist-2k", "mnist-2k")):
-        show([one_choice(work, source, test, seed, 3 + seed) for seed in range(6)])
+def update(work):
+    """The time of `auto` on 320 photos, and on 10% more under a new name. Run it alone."""
+    shutil.rmtree(work / "update", ignore_errors=True)
+    photos, project = work / "update" / "photos", Project(work / "update" / "ood.duckdb")
+    seconds = []
+    for name, count in (("first", 80), ("second", 88)):
+        for each in TRASH:
+            (photos / each).mkdir(parents=True, exist_ok=True)
+            for path in sorted((DATA / "field/trash" / each).iterdir())[:count]:
+                shutil.copyfile(path, photos / each / path.name)
+        started = time.perf_counter()
+        print(project.auto(name, data=photos))
+        seconds.append(time.perf_counter() - started)
+    print(f"{seconds[0]:.1f} s, then {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.0%}")
 
 
 if __name__ == "__main__":
-    work, *studies = sys.argv[1:]
-    for study in studies or ("ten", "folders", "choice"):
-        {"ten": ten, "folders": folders, "choice": choice}[study](Path(work).resolve())
+    folder, *names = sys.argv[1:]
+    studies = {each.__name__: each for each in (trash, kinds, guarantee, update)}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names or studies:
+        studies[name](Path(folder).resolve())

@@ -147,7 +147,7 @@ def test_an_update_learns_reuses_features_and_is_compared(project, seen, tmp_pat
     assert table["images"].tolist() == [len(test), len(test), 12, 78]
     found = second.detector.detect([photos / each for each in test])
     right = np.array(found.class_name) == [each[0] for each in test]
-    expected = [right.mean(), found.is_ood.mean(), second.detector.detect(near[2:]).is_ood.mean()]
+    expected = [right.mean(), found.ood.mean(), second.detector.detect(near[2:]).ood.mean()]
     assert table["after"].iloc[[0, 1, 3]].tolist() == pytest.approx(expected)
     assert table["before"]["accuracy", "id"] == pytest.approx(
         first.accuracy * len(tested) / len(test)
