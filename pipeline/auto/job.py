@@ -42,7 +42,7 @@ from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import TrainCompute
 from pipeline.training.plan import TrainOptions, plan_training
 from pipeline.training.settings import TrainSettings
-from pipeline.training.transfer import SUGGESTED_BACKBONE
+from pipeline.training.transfer import SUGGESTED_BACKBONE, PretrainedNetwork
 from store.analysis.calibration import Calibration, find_threshold
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import Threshold, resolve_score, saved_thresholds
@@ -55,7 +55,7 @@ from store.db.auto_settings import (
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, counted, listed
-from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
+from store.records import CALIBRATION, ID, NO_LABEL, RunRecord
 from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
 from store.stats.promise import Promise
@@ -149,9 +149,9 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         raise _overwrite_error(job, files, "was made of other images or with another seed")
 
     with ranks.lock_run(files, job.run, progress):
-        member = (
-            resumed.members[0] if resumed else _save_backbone(job, inputs, files, ranks, progress)
-        )
+        pretrained = None if resumed else _load_backbone(job, inputs, files, ranks, progress)
+        member = resumed.members[0] if resumed else pretrained and pretrained.saved
+        assert member is not None
         backbone = Backbone(
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
@@ -160,7 +160,12 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         options = _frozen_training(job.options, pool.prepare_training(split, folder))
     inputs.report(progress)
     _report_inliers(pool, split, progress)
-    training = TrainJob(job.run, options, TrainCompute(job.compute.device), job.overwrite)
+    training = TrainJob(
+        job.run,
+        replace(options, pretrained=pretrained),
+        TrainCompute(job.compute.device),
+        job.overwrite,
+    )
     run = train_run(training, files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
         # This must follow training, since replacing a run deletes the files of its datasets.
@@ -202,14 +207,16 @@ def _frozen_training(options: TrainOptions, data: DataRef) -> TrainOptions:
     return replace(options, settings=settings, images={"data": data})
 
 
-def _save_backbone(
+def _load_backbone(
     job: AutoJob, inputs: Inputs, files: Files, ranks: ProcessGroup, progress: Progress
-) -> Member:
+) -> PretrainedNetwork:
+    """Load the backbone once for all steps, and save it in the run's folder."""
     data = labelled_only(inputs.data, split_folder(files, job.run))
     pretrained = plan_training(_frozen_training(job.options, data), files, progress).pretrained
     assert pretrained is not None
     network = pretrained.architecture, pretrained.spec, pretrained.weights
-    return ranks.broadcast(lambda: save_member(files, job.run, *network))
+    saved = ranks.broadcast(lambda: save_member(files, job.run, *network))
+    return replace(pretrained, saved=saved)
 
 
 def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -> None:

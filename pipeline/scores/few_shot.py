@@ -1,13 +1,13 @@
 """The few-shot score: `fused`, plus a linear classifier of confirmed outliers.
 
-After Fort et al. (2021). With u the centred, L2-normalised feature, r(u) a ridge regression of
+After Fort et al. (2021). With u the centred, L2-normalised feature, r a ridge regression on u of
 "is an outlier" that is standardised on the fit data by leave-one-out, and t the trust in `fused`:
 
-    few_shot = t · fused + 0.7 · max(0, r(u) − 2.5 t)
+    few_shot = t · fused + 0.7 · (max(0, r − 2.5 t) + (1 − t) · min(r, 1))
 
-The classifier alone misses kinds of OOD that it was not shown, so it can only add to the score.
-The more of the outliers `fused` misses, the lower is t, and the more the classifier decides. The
-constants were chosen on CIFAR-10 and photos of flowers.
+The classifier alone misses kinds of OOD that it was not shown, so at t = 1 it adds to the score
+only where it is sure. The more of the outliers `fused` misses, the lower is t, and the more the
+classifier decides. The form and the constants were chosen on CIFAR-10 and photos of flowers.
 """
 
 from __future__ import annotations
@@ -138,5 +138,5 @@ def few_shot(
 ) -> Tensor:
     """It uses no calibration data, so a threshold's guarantee holds for it."""
     base: Tensor = fused(mahalanobis_norm(features, classes), alignment, of_distance, of_alignment)
-    excess = (classifier(features) - _MARGIN * trust.value).clamp(min=0)
-    return trust.value * base + _WEIGHT * excess
+    r, t = classifier(features), trust.value
+    return t * base + _WEIGHT * ((r - _MARGIN * t).clamp(min=0) + (1 - t) * r.clamp(max=1))

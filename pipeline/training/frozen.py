@@ -85,7 +85,8 @@ def compute_features(
     def backbone_member() -> Member:
         if existing:
             return existing.members[0]
-        return save_member(files, run, pretrained.architecture, pretrained.spec, pretrained.weights)
+        network = pretrained.architecture, pretrained.spec, pretrained.weights
+        return pretrained.saved or save_member(files, run, *network)
 
     backbone = ranks.broadcast(backbone_member)
     precision = "bfloat16" if plan.settings.precision == "bfloat16" else "float32"

@@ -54,6 +54,8 @@ class TrainOptions:
     """Images given as Python objects, by setting."""
     architecture: Architecture | None = None
     skip_unreadable: bool = False
+    pretrained: PretrainedNetwork | None = None
+    """The backbone that `settings` name, if the caller has loaded it for the same classes."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def plan_training(
         raise UserError(f"Give the training images with {option('data', SOURCE)}.")
     settings = TrainSettings.resolve(given)
 
-    warm_start, pretrained, parent_hash = None, None, None
+    warm_start, pretrained, parent_hash = None, options.pretrained, None
     if stored and stored.findings.inputs and _can_reuse_backbone(stored, options, settings, files):
         pretrained = PretrainedNetwork.of_frozen_run(files, stored)
         parent_hash = stored.findings.inputs.init

@@ -34,7 +34,7 @@ from pipeline.training.settings import TrainSettings
 from store.db.files import Files, key
 from store.db.reader import Store
 from store.errors import UserError, listed
-from store.records import RunRecord
+from store.records import Member, RunRecord
 from store.wording import option
 
 SUGGESTED_BACKBONE = "hf:facebook/dinov2-small"
@@ -88,6 +88,8 @@ class PretrainedNetwork:
     digest: str
     state_dict_digest: str | None = None
     """The digest of the same weights under their names in memory, if transformers renames them."""
+    saved: Member | None = None
+    """This network as a member, if it is saved in the run's folder already."""
 
     @property
     def backbone_weights(self) -> Weights:

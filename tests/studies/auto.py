@@ -14,17 +14,26 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.stats import betabinom, binom, binomtest
 from sklearn.metrics import roc_auc_score
 
-from pipeline import Project, Scorer
+from pipeline import Project
 from pipeline.auto.split import split_images
+from pipeline.scores.few_shot import normal_gaussians, normal_scale
+from pipeline.scores.fit import Fit, Head
+from pipeline.scores.fused import distance_scale
+from pipeline.scores.registry import ALL_SCORES
+from pipeline.scores.scorer import OutputScorer
+from pipeline.scores.settings import ScoreSettings
 from pipeline.training.frozen import choose_penalty, fit_head
+from store.records import Member
 from store.stats.promise import Promise
 
 DATA = Path(os.environ.get("OOD_TEST_DATA", "."))
 TRASH = ["cardboard", "glass", "metal", "paper"]
 PHOTOS, PROMISE = 320, Promise()
+GAUSSIANS = distance_scale.uses["classes"]
 
 
 @cache
@@ -50,7 +59,7 @@ class Draw(NamedTuple):
     """320 photos of some classes, split as `auto` splits them, with its heads."""
 
     features: np.ndarray
-    fit: dict
+    scorers: list
     calibration: np.ndarray
     normal: np.ndarray
     """The test part, and the photos of these classes that were not drawn."""
@@ -59,11 +68,11 @@ class Draw(NamedTuple):
 
     def scores(self, outliers=()):
         """The detector's score of every image, given the rows of its outliers."""
-        given = (
-            {"outliers": [self.features[outliers]] * len(self.fit["bias"])} if len(outliers) else {}
-        )
-        scorer = Scorer("avg_few_shot" if given else "avg_fused").fit(**self.fit, **given)
-        return scorer.score(features=[self.features] * len(self.fit["bias"]))
+        h, scorers, name = torch.tensor(self.features), self.scorers, "fused"
+        if len(outliers):
+            scorers = [each.with_outliers(h[outliers].double()) for each in scorers]
+            name = "few_shot"
+        return np.mean([each.batch(None, h)(ALL_SCORES[name]).numpy() for each in scorers], 0)
 
     def flagged(self, scores):
         return scores > np.sort(scores[self.calibration])[PROMISE.rank(len(self.calibration)) - 1]
@@ -86,10 +95,16 @@ def draw(work, name, seed, members=5):
     x, y = features[drawn[training]], labels[training]
     penalty = choose_penalty(x, y)
     heads = [fit_head(x, y, penalty, n if n > 1 else None) for n in range(1, members + 1)]
-    weight, bias = map(list, zip(*heads, strict=True))
-    fit = {"features": [x] * members, "labels": y, "weight": weight, "bias": bias}
+    settings, x = ScoreSettings.newest(versions=["few_shot"]), torch.tensor(x)
+    fit, scorers = Fit.of(x, torch.tensor(y), len(known), settings.bank_size), []
+    for head in heads:
+        head = Head(*(torch.tensor(each).double() for each in head))
+        scorers.append(OutputScorer(settings, Member(1), fit=fit, head=head))
+        # The heads share their Gaussians, which take most of the time.
+        for ours, same in ((normal_gaussians, GAUSSIANS), (normal_scale, distance_scale)):
+            scorers[-1]._states[ours] = scorers[-1]._states[same] = scorers[0].state(same)
     normal = np.setdiff1d(np.flatnonzero(np.isin(classes, known)), [*drawn[training], *calibration])
-    return Draw(features, fit, calibration, normal, [rows[c] for c in order if c not in known])
+    return Draw(features, scorers, calibration, normal, [rows[c] for c in order if c not in known])
 
 
 def show(rows, by):
@@ -141,9 +156,7 @@ def guarantee(work, draws=200):
     rank, above = PROMISE.rank(size), int((np.array(rates) > 0.05).sum())
     allowed = betabinom.sf(int(0.05 * tested), tested, size + 1 - rank, rank)
     p = binomtest(above, draws, allowed, alternative="greater").pvalue
-    print(
-        f"Above 5% of {tested} photos in {above} of {draws} draws; allowed {allowed:.1%}, p = {p:.2f}."
-    )
+    print(f"Above 5% of {tested} in {above} of {draws} draws; allowed {allowed:.1%}, p = {p:.2f}.")
     print(f"Mean {np.mean(rates):.2%}; by the theorem {1 - rank / (size + 1):.2%}.")
     print(
         f"The true rate is above 5% in {binom.cdf(size - rank, size, 0.05):.1%} of draws at most."

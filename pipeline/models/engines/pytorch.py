@@ -71,11 +71,13 @@ class TorchEngine(Engine):
         return check_images(network.spec.preprocess).contiguous(memory_format=self.layout)
 
 
-def fastest_torch_engine(network: Network, compute: Compute, bfloat16: bool = False) -> TorchEngine:
+def fastest_torch_engine(
+    network: Network, compute: Compute, bfloat16: bool = False, rewrite: bool = True
+) -> TorchEngine:
     """Return an engine on the device, in the first form that works: fused, folded or eager."""
     engine = TorchEngine(network, bfloat16)
     engine.batch_size = batch_size_of(network.spec.preprocess, compute)
-    if not bfloat16:
+    if rewrite and not bfloat16:
         check = engine.check_against(network)
         on_onednn = compute.device.type == "cpu" and not compute.compiled
         if on_onednn:

@@ -16,6 +16,8 @@ from pipeline.progress import Progress
 LONG_JOB = 120
 """Converting a network to ONNX takes about 10 seconds, and pays from this many seconds of work."""
 _FEW_IMAGES = 256
+_WORTH_REWRITING = 48
+"""Tracing and checking a faster form costs more than it saves on fewer images."""
 _ROUNDS = 3
 
 
@@ -23,7 +25,8 @@ def choose_engine(
     network: Network, compute: Compute, bfloat16: bool, images: int, progress: Progress
 ) -> Engine:
     """Return the engine to run a network on that many images."""
-    on_torch = fastest_torch_engine(network, compute, bfloat16)
+    rewrite = compute.engine != "auto" or images >= _WORTH_REWRITING
+    on_torch = fastest_torch_engine(network, compute, bfloat16, rewrite)
     can_convert = compute.device.type == "cpu" and not (bfloat16 or compute.compiled) and has_onnx()
     if not can_convert or compute.engine == "quick":
         return on_torch

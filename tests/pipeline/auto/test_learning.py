@@ -63,7 +63,8 @@ def test_the_score_is_its_equation(count):
     fused = Scorer("fused").fit(**given)
     missed = expit(3.5 - fused.score(features=outliers)).sum() / (count + 0.5)
     trust = max(0.2, 1 - missed**3)
-    expected = trust * fused.score(features=new) + 0.7 * np.maximum(0, z - 2.5 * trust)
+    learned = np.maximum(0, z - 2.5 * trust) + (1 - trust) * np.minimum(z, 1)
+    expected = trust * fused.score(features=new) + 0.7 * learned
     np.testing.assert_allclose(found, expected, atol=1e-8)
     with pytest.raises(UserError, match=r"`outliers`, shaped \(samples, 20\)"):
         Scorer("few_shot").fit(**given)
