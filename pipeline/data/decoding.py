@@ -133,7 +133,7 @@ def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
 
 
 def stored_values(picture: Image.Image) -> Image.Image:
-    """A decoded image before colour conversion. Pixel digests are computed from it."""
+    """Return the image from before colour conversion. Pixel hashes are computed from it."""
     stored: Image.Image = picture.info.get(_STORED_VALUES, picture)
     return stored
 

@@ -34,7 +34,7 @@ class Part:
         return f"{self.start:f}-{stop}{'%' if self.percent else ''}"
 
     def bounds(self, total: int) -> tuple[int, int]:
-        """The start and stop among `total` samples. Adjacent parts round their shared end alike."""
+        """Return the (start, stop) indices in `total` samples. Adjacent parts never overlap."""
         scale = Decimal(total) / 100 if self.percent else 1
         return int(self.start * scale), total if self.stop is None else int(self.stop * scale)
 

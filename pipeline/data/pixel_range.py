@@ -136,7 +136,7 @@ def for_declared_bits(pixel_range: PixelRange | None) -> PixelRange | None:
 
 
 def is_8_bit(dtype: np.dtype[Any]) -> bool:
-    """Whether values of this type need no range."""
+    """Whether the dtype is uint8 or bool, which convert to pixels without a `PixelRange`."""
     return dtype == np.uint8 or dtype.kind == "b"
 
 
@@ -153,9 +153,9 @@ def measure(
     stated: PixelRange | None,
     declared: PixelRange | None = None,
 ) -> Extent:
-    """Find the extent of all values in `chunks`, or raise ValueError if no range fits them.
+    """Return the min, max and pixel range of `chunks`. Raises ValueError if no range fits.
 
-    The range is the `stated` one, else the one that the file format has `declared`, else inferred.
+    The range is the user's (`stated`), else the file format's (`declared`), else inferred.
     """
     if dtype.kind not in "iuf":
         raise ValueError(f"holds {dtype} values, not pixels")
@@ -192,7 +192,7 @@ def _infer_range(dtype: np.dtype[Any], low: float, high: float, whole: bool) -> 
 
 
 def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
-    """A message with a remedy if a source without `range=` may be read wrongly, else None."""
+    """Return an error message if a source without `range=` may be scaled wrongly, else None."""
 
     def add(key: str, value: object) -> str:
         if in_memory:
@@ -230,7 +230,7 @@ def range_problem(name: str, extent: Extent, in_memory: bool) -> str | None:
 
 
 def clipping_warnings(where: object, extent: Extent | None, stated: PixelRange | None) -> list[str]:
-    """Warn if a source's `range=` makes its images black, or clips them."""
+    """Return warning messages if a source's `range=` makes its images black, or clips them."""
     if extent is None or stated is None or stated.inherited:
         return []
     span = stated.high - stated.low

@@ -26,7 +26,7 @@ IN_MEMORY = "memory:"
 
 
 class DataRef(Protocol):
-    """A reference to images that can be opened. `str()` gives the text that is stored."""
+    """A reference to images that can be opened. `str()` gives the SOURCE string to store."""
 
     @property
     def name(self) -> str:
@@ -142,14 +142,17 @@ def concatenate(
 
 
 def source_text(ref: DataRef, source: Source) -> str:
-    """The text to store for an opened source, so that it reopens with the same pixel range."""
+    """Return the SOURCE string to store for `ref`, with `range=` if reopening it needs that."""
     if source.extent and source.extent.needs_range:
         return f"{ref}::range={source.extent.read_as}"
     return str(ref)
 
 
 def stored_ref(text: str) -> DataRef | None:
-    """Parse a stored text. None if the images were in memory. Raises if the files are gone."""
+    """Parse a SOURCE string from the store into a `DataRef`.
+
+    Returns None if the images were in memory. Raises if their files no longer exist.
+    """
     corruption, text = split_source(text)
     if text.startswith(IN_MEMORY):
         return None
@@ -158,7 +161,7 @@ def stored_ref(text: str) -> DataRef | None:
 
 
 def stored_range(text: str) -> PixelRange | None:
-    """The `range=` in a stored text, if any. Its files need not exist."""
+    """Return the `range=` option of a stored SOURCE string, or None. No file is opened."""
     stated = re.findall("::range=(.+?)(?=::|$)", text)
     return PixelRange.parse(stated[-1]) if stated else None
 

@@ -22,8 +22,9 @@ from store.errors import UserError
 def trained_preprocess(
     architecture: Architecture, body: nn.Module, pretrained: bool, given: Mapping[str, Any]
 ) -> Preprocess:
-    """Return the preprocessing for the trained `body`. Settings with no source are `unknown`.
+    """Return the preprocessing for the network `body`: its defaults, overridden by `given`.
 
+    If neither provides `size`, `mean` or `std`, that name is listed in `Preprocess.unknown`.
     `pretrained` means that the weights are the architecture's own, not a checkpoint's.
     """
     defaults: dict[str, Any] = architecture.preprocess(pretrained) | {"grey": takes_grey(body)}
@@ -34,7 +35,7 @@ def trained_preprocess(
 
 
 def with_overrides(defaults: Preprocess, given: Mapping[str, Any]) -> Preprocess:
-    """Return a preprocessing with some settings replaced. `resize` follows a new `size`."""
+    """Return `defaults` overridden by `given`. A new `size` also sets `resize`, unless given."""
     fields = defaults.model_dump() | dict(given)
     is_new = "size" in given and (
         "size" in defaults.unknown or parse_sides(given["size"]) != defaults.size
