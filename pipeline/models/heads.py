@@ -46,7 +46,7 @@ class Head:
     """The logits are a monotone function of the head's output, but not a linear one."""
 
     def spec_fields(self) -> dict[str, Any]:
-        """Return the fields of `NetworkSpec` that describe it."""
+        """Return the `NetworkSpec` fields that describe this head."""
         return {
             "head": self.name,
             "second_head": self.second_name,
@@ -179,7 +179,10 @@ HeadFinder = Callable[[Trace, Tensor], Head | None]
 
 
 def find_head(trace: Trace, rows: Tensor, named: str | None = None) -> Head:
-    """Find the head that produces `rows`. If a layer is `named`, its input is the features."""
+    """Find the classification head whose output is `rows`, shaped (images, outputs).
+
+    If the user has `named` a layer, that layer's input is used as the features.
+    """
     found = _first_match(_FINDERS, trace, rows)
     if named is None:
         return found
@@ -240,7 +243,7 @@ def _averaged_layers(trace: Trace, rows: Tensor) -> Head | None:
 
 
 def _behind_activation(trace: Trace, rows: Tensor) -> Head | None:
-    """Any other head, or none, followed by a softmax or sigmoid."""
+    """Match a final softmax or sigmoid, and find the head that produces its input."""
     if trace.functions.activation is None:
         return None
     kind, given, result = trace.functions.activation
@@ -329,7 +332,7 @@ def _timm_affine_heads(body: nn.Module) -> list[nn.Module]:
 
 
 def _timm_pre_logits(trace: Trace, rows: Tensor) -> Head | None:
-    """One of timm's own networks that combines several classifiers."""
+    """Match a timm network with several classifiers, whose features are its pre-logits."""
     has_several = isinstance(_timm_classifiers(trace.body), tuple | nn.ModuleList)
     if has_several and type(trace.body).__module__.startswith("timm.") and trace.body.num_classes:
         return Head("forward_head", embedding="timm")

@@ -52,7 +52,7 @@ class Trust(NamedTuple):
 
 @fitted(Classifier)
 def outlier_classifier(fit: Fit, outliers: Tensor) -> Classifier:
-    """Fit ridge regression to targets of 0 for the bank and 1 for the outliers."""
+    """Fit a ridge regression with target 0 for the ID features and 1 for the outliers."""
     import torch
 
     def inputs(features: Tensor) -> Tensor:
@@ -78,14 +78,14 @@ def outlier_classifier(fit: Fit, outliers: Tensor) -> Classifier:
 
 @fitted(Gaussians, settings=[CORRECTION])
 def normal_gaussians(fit: Fit, small_sample_correction: bool) -> Gaussians:
-    """The Gaussians of `mahalanobis_norm`. Fit data without labels is one class."""
+    """Fit `mahalanobis_norm`'s class Gaussians to the ID data. Without labels, fit just one."""
     gaussians: Gaussians = class_gaussians(fit.as_labelled(), small_sample_correction, norm=True)
     return gaussians
 
 
 @fitted(Scale, settings=[CORRECTION], uses={"classes": normal_gaussians})
 def normal_scale(fit: Fit, classes: Gaussians, small_sample_correction: bool) -> Scale:
-    """The mean and std of the distance to `normal_gaussians`."""
+    """Return the mean and std of the ID data's Mahalanobis distance to `normal_gaussians`."""
     scale: Scale = distance_scale(fit.as_labelled(), classes, small_sample_correction)
     return scale
 
@@ -107,7 +107,10 @@ def trust_in_fused(
     of_distance: Scale,
     of_alignment: Scale,
 ) -> Trust:
-    """1 − m³, where m is a soft count of the outliers that `fused` misses, over n + 1/2."""
+    """Return the weight of `fused`: 1 − m³, but at least `_MIN_TRUST`.
+
+    m is the soft miss rate of `fused` on the n outliers: a sum of sigmoids, divided by n + 1/2.
+    """
     alignment = nci(outliers, fit, head, nci_alpha)
     values = fused(mahalanobis_norm(outliers, classes), alignment, of_distance, of_alignment)
     missed = (_TYPICAL_THRESHOLD - values).sigmoid().sum() / (len(outliers) + 0.5)

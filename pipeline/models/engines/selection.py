@@ -24,7 +24,7 @@ _ROUNDS = 3
 def choose_engine(
     network: Network, compute: Compute, bfloat16: bool, images: int, progress: Progress
 ) -> Engine:
-    """Return the engine to run a network on that many images."""
+    """Return the inference engine for a network, given how many images it will process."""
     rewrite = compute.engine != "auto" or images >= _WORTH_REWRITING
     on_torch = fastest_torch_engine(network, compute, bfloat16, rewrite)
     can_convert = compute.device.type == "cpu" and not (bfloat16 or compute.compiled) and has_onnx()
@@ -76,7 +76,10 @@ def _onnx_engine(network: Network, compute: Compute) -> Engine | None:
 
 
 def _speed_up(engine: Engine, other: Engine, network: Network) -> float:
-    """Time two engines in turns and compare their best times, since a machine's speed drifts."""
+    """Return how many times faster `engine` is than `other`, from the best time of each.
+
+    The two are timed alternately, because a machine's speed drifts.
+    """
 
     def seconds(each: Engine) -> float:
         return seconds_per_image(each, probe_images(network.spec.preprocess, each.batch_size))
