@@ -79,7 +79,10 @@ class Command:
 
 
 def application(*commands: Command, with_flags: bool = True) -> typer.Typer:
-    """Return a Typer application with these commands. Without flags, it can only list them."""
+    """Return a Typer application with these commands.
+
+    With `with_flags=False`, the commands are stubs that serve only to be listed in `--help`.
+    """
     app = typer.Typer(
         callback=lambda: None,  # Without one, a lone command would lose its name.
         cls=_TyperGroup,

@@ -90,13 +90,16 @@ class ScoreImport:
         return found if self.scores[written] == written else self.scores[written]
 
     def only_name(self, usual: str) -> str:
-        """The stored name of a file's single unnamed score: `usual`, or the one in `scores`."""
+        """Return the name to store a file's single unnamed score under: the user's, or `usual`."""
         if (name := self.stored_name(usual)) is None and len(self.scores) > 1:
             raise UserError(f"Name the one score of a file with {option('score', {NAME: usual})}.")
         return name or next(iter(self.scores.values()))
 
     def direction(self, *names: str) -> Higher | None:
-        """The `higher` setting of a score with any of these names. `avg_X` follows `X`."""
+        """Return whether higher means ID or OOD for a score with any of these names, or None.
+
+        `avg_X` defaults to the direction given for `X`.
+        """
         averages = {average_name(name): way for name, way in self.higher.items() if name}
         for stated in (self.higher, averages):
             for name in names:

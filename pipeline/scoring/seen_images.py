@@ -120,7 +120,10 @@ class ImageSet:
 
 
 def seen_sets(store: Store, run: RunRecord) -> list[ImageSet]:
-    """Return all that a stored run has learned from. `run` may have new fit or tuning sets."""
+    """Return the image sets that a stored run was trained, fitted or tuned on.
+
+    `run` may list fit or tuning sets that are not in the store yet.
+    """
     recorded = [_read_set(store, run.run, each) for each in store.seen_sets(run.run)]
     trained_on = [each for each in recorded if each.used_for != "scores"]
     # A registered parent may have got its fit data after the warm start.
@@ -147,7 +150,7 @@ def scoring_sets(files: Files, run: RunRecord) -> list[ImageSet]:
 
 
 def record_seen(writer: Writer, run: str, sets: Sequence[ImageSet]) -> None:
-    """Replace a run's rows of the table."""
+    """Replace the stored list of the images that a run was trained, fitted or tuned on."""
     writer.remove_seen(run)
     for each in sets:
         images = None
@@ -254,7 +257,7 @@ def completed_sets(
 
 
 def unknown_images(run: str, images: ImageSet) -> str:
-    """Return the message for training images whose digests and source are both lost."""
+    """Return the message for a training set whose pixel hashes and image files are both lost."""
     return (
         f"The digests of {images.title} are missing, so no new images can be checked against it. "
         f"Put the images back, or repeat the `train` of {run!r}, with {option('overwrite', True)} "
