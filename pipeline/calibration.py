@@ -27,8 +27,8 @@ from store.db.reader import Store
 from store.errors import DetectorWarning, UserError
 from store.records import ID
 from store.stats.decisions import Classes
+from store.stats.guarantee import FalseAlarmBound
 from store.stats.metrics import Values
-from store.stats.promise import Promise
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class CalibrationJob:
 
     run: str
     score: str
-    promise: Promise
+    alarm_bound: FalseAlarmBound
     member: int | None = None
     members: Sequence[int] = ()
     split: int | Fraction | None = None
@@ -118,8 +118,8 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         progress.note("\n  ".join([f"Are they normal images of a new kind? {advice}", *steps]))
     if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
         kind = "the thresholds per class and " if old.per_class else ""
-        progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.promise}.")
-    if not job.per_class and classes_above_bound(threshold.promise, calibration.by_class):
+        progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.alarm_bound}.")
+    if not job.per_class and classes_above_bound(threshold.alarm_bound, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration
 
@@ -128,7 +128,7 @@ def _calibrate(job: CalibrationJob, files: Files) -> Calibration:
     with Store.open(files.database) as store:
         run = RunResults(store, job.run)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
-        threshold = find_threshold(stored, job.promise, _split(job, run), job.per_class)
+        threshold = find_threshold(stored, job.alarm_bound, _split(job, run), job.per_class)
         return measure_threshold(
             stored, replace(threshold, limits=tuple(job.limits)), with_corrupted=True
         )

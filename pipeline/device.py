@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.progress import Progress
-from store.errors import PerformanceWarning, UserError, counted, unknown
+from store.errors import PerformanceWarning, UserError, plural, unknown
 from store.wording import option
 
 CPU = torch.device("cpu")
@@ -79,7 +79,7 @@ def choose_device(name: str, progress: Progress) -> torch.device:
         ranks, count = int(os.environ.get("LOCAL_WORLD_SIZE") or 1), torch.cuda.device_count()
         if ranks > count:
             progress.warn(
-                f"{ranks} ranks share {counted(count, 'GPU')}, which gains little, and fails where "
+                f"{ranks} ranks share {plural(count, 'GPU')}, which gains little, and fails where "
                 f"they train one member together. Have torchrun start {count} on each machine.",
                 PerformanceWarning,
             )

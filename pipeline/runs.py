@@ -13,7 +13,7 @@ from store.db.files import DamagedFileError, Files, delete, key, read_json, writ
 from store.db.publish import publish
 from store.db.reader import Store, find_run, set_aside_if_damaged
 from store.db.writer import Writer
-from store.errors import StoreWarning, UserError, counted, listed
+from store.errors import StoreWarning, UserError, comma_list, plural
 from store.records import RunRecord
 from store.wording import option
 
@@ -37,7 +37,7 @@ def describe_contents(files: Files, run: str) -> str:
     if datasets:
         parts.append(f"its datasets {', '.join(datasets)}")
     if thresholds:
-        parts.append(f"its {counted(len(thresholds), 'threshold')}")
+        parts.append(f"its {plural(len(thresholds), 'threshold')}")
     return " and ".join(parts)
 
 
@@ -122,11 +122,11 @@ def warn_of_lost_thresholds(
         lines = [f"  {recalibrate_command(results, each)}" for each in possible]
     if lines:
         them = "it" if len(lines) == 1 else "them"
-        cause = f"The scores behind {counted(len(lines), 'threshold')} changed. Set {them} again:"
+        cause = f"The scores behind {plural(len(lines), 'threshold')} changed. Set {them} again:"
         progress.warn("\n".join([cause, *lines]), StoreWarning)
     if gone := dict.fromkeys(each.detection.score for each in lost if each not in possible):
         progress.warn(
-            f"The run no longer has {listed(gone)}, so their thresholds are dropped too.",
+            f"The run no longer has {comma_list(gone)}, so their thresholds are dropped too.",
             StoreWarning,
         )
 

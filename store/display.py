@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from store.errors import counted
+from store.errors import plural
 from store.records import RunRecord
 from store.wording import FILE, SOURCE, command, option
 
@@ -64,7 +64,7 @@ def with_remedy(reason: str) -> str:
 def collapse_corrupted(datasets: Sequence["Dataset"]) -> list["Dataset"]:
     """Replace the corrupted copies of `id` with one entry, such as "30 corrupted sets"."""
     copies = [each for each in datasets if each.corruption]
-    entry = [replace(each, dataset=counted(len(copies), "corrupted set")) for each in copies[:1]]
+    entry = [replace(each, dataset=plural(len(copies), "corrupted set")) for each in copies[:1]]
     return [each for each in datasets if not each.corruption] + entry
 
 

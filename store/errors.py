@@ -51,17 +51,17 @@ def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> Use
     if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
         parts.append(f"Did you mean {folded[nearest[0]]!r}?")
     if choices:
-        parts.append(f"Choose from: {listed(choices, 20)}.")
+        parts.append(f"Choose from: {comma_list(choices, 20)}.")
     return UserError(" ".join([*parts, remedy]).strip())
 
 
-def listed(items: Iterable[object], most: int = 5) -> str:
+def comma_list(items: Iterable[object], most: int = 5) -> str:
     """Join the first `most` items with commas, as in "a, b and 3 more"."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + more
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     """Format a count with its noun, as in "1 image" or "1,200 images"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

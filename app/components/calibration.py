@@ -19,8 +19,8 @@ from store.analysis.thresholds import (
 )
 from store.errors import UserError
 from store.records import Series
+from store.stats.guarantee import FalseAlarmBound
 from store.stats.metrics import Values
-from store.stats.promise import Promise
 from store.wording import Flags, command, use_wording
 
 _LAST: WeakKeyDictionary[RunResults, tuple[object, Calibration]] = WeakKeyDictionary()
@@ -40,12 +40,12 @@ def show(run: RunResults, series: Series) -> None:
     """Draw the section."""
     st.subheader("A threshold with a guarantee", anchor=False)
     with pickers.toolbar():
-        promise = Promise(
+        alarm_bound = FalseAlarmBound(
             _pick_share("False alarms at most, %", "false_alarm", 5.0),
             _pick_share("Confidence, %", "confidence", 95.0),
         )
     try:
-        _preview(run, DetectionScore(*series), promise)
+        _preview(run, DetectionScore(*series), alarm_bound)
     except UserError as error:
         st.caption(text.prose(str(error)))
     _saved(run)
@@ -61,19 +61,25 @@ def _pick_share(label: str, name: str, default: float) -> float:
 
 
 def _calibrated(
-    run: RunResults, detection: DetectionScore, promise: Promise, split: CalibrationSplit | None
+    run: RunResults,
+    detection: DetectionScore,
+    alarm_bound: FalseAlarmBound,
+    split: CalibrationSplit | None,
 ) -> Calibration:
     """Calibrate, caching the last result: moving the page's slider does not change it."""
-    asked, last = (detection, promise, split), _LAST.get(run)
+    asked, last = (detection, alarm_bound, split), _LAST.get(run)
     if last is None or last[0] != asked:
         stored = CachedScores(run, detection)
-        last = _LAST[run] = asked, measure_threshold(stored, find_threshold(stored, promise, split))
+        last = _LAST[run] = (
+            asked,
+            measure_threshold(stored, find_threshold(stored, alarm_bound, split)),
+        )
     return last[1]
 
 
-def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> None:
+def _preview(run: RunResults, detection: DetectionScore, alarm_bound: FalseAlarmBound) -> None:
     split = default_split(run)
-    found = _calibrated(run, detection, promise, split)
+    found = _calibrated(run, detection, alarm_bound, split)
     threshold = found.threshold
     warnings = iter(found.warnings)
     if found.mismatch:
@@ -82,7 +88,7 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
     if split:
         reading += " The run has no calibration dataset; the row of id counts only the rest."
     output.titled_table(
-        text.plain(f"Preview: {threshold.value!r} gives {threshold.promise}"),
+        text.plain(f"Preview: {threshold.value!r} gives {threshold.alarm_bound}"),
         text.plain(reading),
         "calibrated",
         {"Dataset": None, "Role": None, "Images": text.count, "Flagged": text.count}
@@ -99,7 +105,7 @@ def _preview(run: RunResults, detection: DetectionScore, promise: Promise) -> No
         st.caption(text.plain(note))
     st.markdown("To save it:")
     with use_wording(Flags(database.path())):
-        st.code(calibrate_command(run, detection, promise), "bash", wrap_lines=True)
+        st.code(calibrate_command(run, detection, alarm_bound), "bash", wrap_lines=True)
 
 
 def _saved(run: RunResults) -> None:
@@ -127,8 +133,8 @@ def _saved(run: RunResults) -> None:
                 each.detection.owner,
                 each.origin,
                 each.value,
-                each.promise.false_alarm,
-                each.promise.confidence,
+                each.alarm_bound.false_alarm,
+                each.alarm_bound.confidence,
                 "Yes" if each.per_class else "No",
                 f"{each.created_at:%Y-%m-%d %H:%M}",
             )

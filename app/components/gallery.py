@@ -11,7 +11,7 @@ from store.analysis import samples
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Detail, Hit, SampleInfo, SampleList
 from store.analysis.unlabelled import Neighbour, nearest_training_images
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.records import Series
 from store.wording import command
 
@@ -37,7 +37,7 @@ def show(
         selection.keep("page")
     st.session_state[_LISTED] = listed
     reading += " Click one to see each member's prediction and scores."
-    download(run, series, found, counted(len(found), "image"), reading, "samples", also)
+    download(run, series, found, plural(len(found), "image"), reading, "samples", also)
     pages = max(1, -(-len(found) // _PAGE_SIZE))
     page = int(selection.number("page", 1, 1, pages))
     hits = found.hits(run, (page - 1) * _PAGE_SIZE, page * _PAGE_SIZE)

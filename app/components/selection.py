@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
-from store.errors import listed
+from store.errors import comma_list
 
 _CHOSEN, _WRITTEN, _CHANGED = "selection.chosen", "selection.written", "selection.changed"
 _REPLACED = "selection.replaced"
@@ -189,9 +189,9 @@ def _address() -> dict[str, list[str]]:
 def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
     # Don't warn about "ensemble": the member picker shows that member scores lack it.
     if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
-        instead = listed(options[each] for each in shown) or "none"
+        instead = comma_list(options[each] for each in shown) or "none"
         st.session_state[_REPLACED].append(
-            f"{label}: there is no {listed(map(repr, gone))} here, so this shows {instead}."
+            f"{label}: there is no {comma_list(map(repr, gone))} here, so this shows {instead}."
         )
 
 

@@ -7,7 +7,7 @@ from store.analysis.comparison import Candidate, Ranking, compare
 from store.analysis.requirements import require_detection
 from store.db.reader import Store
 from store.display import METRICS
-from store.errors import counted
+from store.errors import plural
 from store.figures.metrics import difference_chart
 
 
@@ -48,7 +48,7 @@ def _ranking(ranking: Ranking, fpr: str, suffix: str) -> None:
 def _cost(candidate: Candidate) -> str:
     members, seconds = candidate.members, candidate.seconds_per_image
     time = f", {1000 * seconds:.3g} ms per image" if seconds else ""
-    return f"{counted(members, 'member')}{time}"
+    return f"{plural(members, 'member')}{time}"
 
 
 def _standings(ranking: Ranking, fpr: str, suffix: str) -> None:

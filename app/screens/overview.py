@@ -12,7 +12,7 @@ from store.analysis.run_results import RunResults, run_list
 from store.analysis.summary import Cell, Column, Row, Summary
 from store.db.reader import Store
 from store.display import METRICS
-from store.errors import counted
+from store.errors import plural
 from store.figures.chart import BLUE, faded
 from store.figures.metrics import default_bar_scores, metric_bars, row_title, rows_by_metric
 from store.figures.training import quantities, training_curve
@@ -85,7 +85,7 @@ def _headlines(summary: Summary, metric: str) -> None:
         tiles.append(("ID error", text.percent(errors[min(errors)]), alone))
     images = text.count(sum(each.samples for each in summary.datasets))
     members = max(each.members for each in summary.datasets)
-    scored = f"in {len(summary.datasets)} datasets, by {counted(members, 'member')}"
+    scored = f"in {len(summary.datasets)} datasets, by {plural(members, 'member')}"
     output.tiles(*tiles, ("Images scored", images, scored))
 
 

@@ -13,7 +13,7 @@ from store.analysis.updates import learning_step
 from store.db.marks import Mark, MarksFile, Verdict
 from store.db.reader import Store
 from store.db.schema import file_version
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 
 _PAGE_SIZE = 12
 _LISTED, _FAILED = "review.listed", "review.failed"
@@ -60,7 +60,7 @@ def _describe_detector(run: RunResults, queue: ReviewQueue) -> None:
     st.caption(
         text.plain(
             f"The saved detector: {series_title(run, threshold.detection.series)}{owner}, flagged "
-            f"at or above {limit}, for {threshold.promise}."
+            f"at or above {limit}, for {threshold.alarm_bound}."
         )
     )
 
@@ -96,13 +96,13 @@ def _gallery(
     def rows() -> Iterator[Sequence[object]]:
         return (queue.row(each, marks) for each in queue.candidates(samples))
 
-    output.section(counted(len(samples), "image"), _READINGS[view], "review", queue.COLUMNS, rows)
+    output.section(plural(len(samples), "image"), _READINGS[view], "review", queue.COLUMNS, rows)
     if not images:
         return
     pictures = queue.pictures(images)
     if small := sum(not each.is_original for each in pictures):
         st.caption(
-            f"{counted(small, 'image')} of these: only the stored thumbnail, since the original is "
+            f"{plural(small, 'image')} of these: only the stored thumbnail, since the original is "
             "gone, has changed, or cannot be read here."
         )
     with st.grid(4, min_column_width=250, key="review"):

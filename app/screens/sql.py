@@ -9,7 +9,7 @@ from app.components import database, output, pickers, selection, text
 from store.analysis.run_results import RunResults
 from store.db.reader import Store
 from store.db.schema import VIEW_COMMENTS
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.records import Series
 from store.sql.query import Field, example_queries, view_columns
 from store.sql.sandbox import Result, Sandbox
@@ -104,7 +104,7 @@ def _show(answer: Result | UserError) -> None:
     name = f"query-first-{rows}-rows" if answer.truncated else "query"
     with st.container(horizontal=True, vertical_alignment="center"):
         more = "More than " if answer.truncated else ""
-        count = f"**{more}{counted(rows, 'row')}**"
+        count = f"**{more}{plural(rows, 'row')}**"
         shown = f" :gray[The first {_ROWS_SHOWN:,} are shown.]" if rows > _ROWS_SHOWN else ""
         st.markdown(count + shown, width="stretch")
         for label, data in (("CSV", answer.csv), ("Parquet", answer.parquet)):

@@ -8,7 +8,7 @@ from store.analysis import samples, unlabelled
 from store.analysis.calibration import verdicts
 from store.analysis.thresholds import DetectionScore, calibrate_command
 from store.db.reader import Store
-from store.errors import counted
+from store.errors import plural
 from store.figures.alarms import batch_chart
 from store.stats.decisions import EXCESS_LEVEL
 from store.wording import command
@@ -33,10 +33,12 @@ def show(store: Store) -> None:
         ("Verdict", f"{excess} than expected", f"p = {max(p_value, 1e-99):.2g}"),
         ("Threshold", "Per class" if threshold.per_class else repr(threshold.value), ""),
     )
-    saving = f"It is not saved: `{calibrate_command(run, stored.detection, threshold.promise)}`."
+    saving = (
+        f"It is not saved: `{calibrate_command(run, stored.detection, threshold.alarm_bound)}`."
+    )
     st.caption(
         text.prose(
-            f"The threshold was set on {threshold.origin}, for {threshold.promise}. "
+            f"The threshold was set on {threshold.origin}, for {threshold.alarm_bound}. "
             f"{'' if is_saved else saving} `{command('drift', run.name)}` also finds changes "
             "that raise no alarms."
         )
@@ -46,7 +48,7 @@ def show(store: Store) -> None:
     judged = verdicts(stored, threshold, batch)
     values = {batch: judged.scores}
     flagged = samples.highest_flagged(values, judged.thresholds)
-    title = counted(len(flagged), "flagged file")
+    title = plural(len(flagged), "flagged file")
     gallery.download(
         run, series, flagged, title, "Highest score first. Mark them on the Review page.", "flagged"
     )

@@ -12,7 +12,7 @@ from pipeline.data.spec import split_named
 from pipeline.imports.inputs import HEADING, PARTS, Higher, Input, ScoreImport, as_array, same_name
 from pipeline.imports.score_tables import HEADINGS
 from pipeline.runs import check_name
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.records import CALIBRATION, ID, Role
 from store.stats.numbers import DecimalMark
 from store.wording import option
@@ -225,7 +225,9 @@ def _score_names(given: Any) -> dict[str, str]:
     pairs = dict.fromkeys((written, name or written) for name, written in _pairs(given))
     names = dict(pairs.keys())
     if len(set(names.values())) < len(pairs):
-        raise UserError(f"{option('score')} names a score twice, of {listed(names)}. Give it once.")
+        raise UserError(
+            f"{option('score')} names a score twice, of {comma_list(names)}. Give it once."
+        )
     return names
 
 

@@ -22,7 +22,7 @@ from store.analysis.run_results import RunResults, clear_score_cache
 from store.analysis.summary import Column, ood_columns
 from store.analysis.thresholds import DetectionScore, StoredScores
 from store.analysis.unlabelled import series_in_use
-from store.errors import DataWarning, UserError, listed, unknown
+from store.errors import DataWarning, UserError, comma_list, unknown
 from store.figures import joint
 from store.figures.curves import detection_curve_chart
 from store.figures.ensembles import Sizes, default_size_scores, measured_sizes
@@ -96,10 +96,12 @@ def _check_members(runs: Sequence[RunResults], scores: list[str], members: list[
     known = sorted({m for run in runs for score in scores for m in run.members(score)})
     if members and not known:
         singles = dict.fromkeys(s for run in runs for s in run.labels if run.members(s))
-        remedy = f" The scores of single members are: {listed(singles, 20)}." if singles else ""
-        raise UserError(f"No single member has {listed(scores)}, but only the ensemble.{remedy}")
+        remedy = f" The scores of single members are: {comma_list(singles, 20)}." if singles else ""
+        raise UserError(
+            f"No single member has {comma_list(scores)}, but only the ensemble.{remedy}"
+        )
     if beyond := [member for member in members if member not in known]:
-        raise UserError(f"There is no member {beyond[0]}. Choose from: {listed(known, 20)}.")
+        raise UserError(f"There is no member {beyond[0]}. Choose from: {comma_list(known, 20)}.")
 
 
 def beside_id(run: RunResults, dataset: Names, progress: Progress, *series: Series) -> list[str]:

@@ -375,7 +375,9 @@ class RunPlots:
             stored = stored_scores(run, score, member)
             threshold, is_saved = unlabelled.threshold_in_use(stored)
             if not is_saved:
-                self._progress.note(f"No threshold is saved. This one gives {threshold.promise}.")
+                self._progress.note(
+                    f"No threshold is saved. This one gives {threshold.alarm_bound}."
+                )
             return batch_chart(run, threshold, unlabelled.batch_alarms(stored, threshold)).figure()
 
     def slices(

@@ -42,7 +42,7 @@ from pipeline.progress import Outline
 from pipeline.reports.output_files import write_text
 from store.db.files import Files
 from store.display import collapse_corrupted
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.wording import NAME, SOURCE, command, option
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Project:
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
         from pipeline.scoring.requests import reviewed_refs
-        from store.stats.promise import Promise
+        from store.stats.guarantee import FalseAlarmBound
 
         folder = None if request.export is None else Path(request.export).expanduser()
         with own_torch_settings(), join_process_group() as ranks:
@@ -124,7 +124,7 @@ class Project:
                 request.run,
                 data_ref(request.data),
                 options,
-                Promise(request.false_alarm, request.confidence),
+                FalseAlarmBound(request.false_alarm, request.confidence),
                 Compute(choose_device(request.device, self._progress)),
                 folder,
                 request.overwrite,
@@ -193,7 +193,7 @@ class Project:
             trained = train_run(job, self._files, ranks, self._progress)
         step = command("score", run, id=SOURCE, ood=SOURCE)
         self._progress.note(
-            f"The run {run!r} has {counted(len(trained.members), 'member')}. Next: {step}"
+            f"The run {run!r} has {plural(len(trained.members), 'member')}. Next: {step}"
         )
         in_memory = "data" in options.images and options.images["data"].in_memory
         if in_memory and not trained.fitting.fit:
@@ -245,7 +245,7 @@ class Project:
         if member_spec(made.members[0]).varies:
             step = command("expand", run, NAME, by="dropout")
         self._progress.note(
-            f"The run {run!r} has {counted(len(made.members), 'member')} and "
+            f"The run {run!r} has {plural(len(made.members), 'member')} and "
             f"{len(made.class_names)} classes. Next: {step}"
         )
         return self[run]
@@ -470,11 +470,11 @@ class Project:
 
     def _repr_html_(self) -> str:
         rows = self._run_rows() if self.db.exists() else []
-        return html_summary(f"{self.db}: {counted(len(rows), 'run')}", RUN_COLUMNS, rows)
+        return html_summary(f"{self.db}: {plural(len(rows), 'run')}", RUN_COLUMNS, rows)
 
     def _imported(self, run: str, changed: list[str]) -> Run:
         steps = f"`{command('report', run)}`, or `{command('app')}`"
-        stored = f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}"
+        stored = f"Stored {comma_list(changed, 12)} in {run!r}. Next: {steps}"
         self._progress.note(stored if changed else f"The run {run!r} is up to date.")
         return self[run]
 

@@ -9,7 +9,7 @@ from pipeline.api.plots import list_of_charts
 from pipeline.api.run import Runs, run_names
 from pipeline.progress import Progress
 from store.display import METRICS
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import FILE, command
 
 if TYPE_CHECKING:
@@ -116,6 +116,6 @@ def _experiment(store: "Store", name: str | None) -> "Experiment":
                 f"This store has no experiment. `{command('experiment', FILE)}` runs one."
             )
         if len(known) > 1:
-            raise UserError(f"Name one of this store's experiments: {listed(known, 20)}.")
+            raise UserError(f"Name one of this store's experiments: {comma_list(known, 20)}.")
         [name] = known
     return summarise_experiment(store, name)

@@ -18,7 +18,7 @@ from pipeline.progress import Progress
 from pipeline.reports.output_files import write_figures, write_text
 from pipeline.reports.tables import Section, terminal_text, to_latex, to_markdown, write_csv
 from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
-from store.errors import ResultWarning, UserError, counted, unknown
+from store.errors import ResultWarning, UserError, plural, unknown
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ class Document(Tabular):
             page = self.save(place / "report.html")
             self._progress.warn(f"{error} Only the interactive {page} was written.", ResultWarning)
             return [page]
-        self._progress.note(f"Wrote {counted(len(figures), 'figure')} into {place}.")
+        self._progress.note(f"Wrote {plural(len(figures), 'figure')} into {place}.")
         return written
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.reports.tables import Number, ReportTable, Section, as_table, p_value, terminal_text
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -148,7 +148,7 @@ class DriftResult(RecordsResult):
     def verdict(self) -> list[str]:
         """Sentences that say how many datasets have drifted, and what changed in each."""
         found = self._report.found
-        sets = counted(len(found), "unlabelled set")
+        sets = plural(len(found), "unlabelled set")
         first = (
             f"Drift in {len(self.drifted)} of {sets}." if self.drifted else f"No drift in {sets}."
         )

@@ -38,7 +38,7 @@ from pipeline.progress import Progress
 from store.corruptions import corruptions_named
 from store.db.files import Files
 from store.display import collapse_corrupted
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -258,8 +258,8 @@ class Run:
         table = pd.DataFrame(rows).astype({"count": "Int64", "auroc": "float64"})
         findings = [each for each in results if each.status is Status.FINDING]
         if request.strict and findings:
-            named = listed(f"{each.check} ({each.subject})" for each in findings)
-            count = counted(len(findings), "finding")
+            named = comma_list(f"{each.check} ({each.subject})" for each in findings)
+            count = plural(len(findings), "finding")
             raise FindingsError(f"The audit of {self.name!r} has {count}: {named}.", table)
         return table
 
@@ -343,7 +343,7 @@ class Run:
             ```
         """
         from pipeline.calibration import CalibrationJob, calibrate_run, split_size
-        from store.stats.promise import Promise
+        from store.stats.guarantee import FalseAlarmBound
 
         if request.seed and (request.split is None or not 0 <= request.seed < 1 << 63):
             raise UserError(
@@ -352,7 +352,7 @@ class Run:
         job = CalibrationJob(
             self.name,
             request.score,
-            Promise(request.false_alarm, request.confidence),
+            FalseAlarmBound(request.false_alarm, request.confidence),
             request.member,
             member_subset(request.members),
             None if request.split is None else split_size(request.split),
@@ -562,7 +562,7 @@ class Run:
             self._progress.note(f"Removed the run {self.name!r}.")
         elif datasets := names(dataset):
             remove_datasets(self._files, self.name, datasets, self._progress)
-            self._progress.note(f"Removed {listed(datasets)} from the run {self.name!r}.")
+            self._progress.note(f"Removed {comma_list(datasets)} from the run {self.name!r}.")
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -576,7 +576,9 @@ class Run:
 
     def __repr__(self) -> str:
         title, datasets = self._summary()
-        scored = f"; scored on {listed((name for name, *_ in datasets), 12)}" if datasets else ""
+        scored = (
+            f"; scored on {comma_list((name for name, *_ in datasets), 12)}" if datasets else ""
+        )
         return f"<{title}{scored}>"
 
     def _repr_html_(self) -> str:
@@ -589,7 +591,7 @@ class Run:
                 run, datasets = store.run(self.name), collapse_corrupted(store.datasets(self.name))
         except UserError:
             return f"Run {self.name!r}, which is not in the store", []
-        members, classes = counted(len(run.members), "member"), len(run.class_names)
+        members, classes = plural(len(run.members), "member"), len(run.class_names)
         title = f"Run {self.name!r}: {run.method}, {members}, {classes} classes"
         return title, [(each.dataset, each.role, each.samples) for each in datasets]
 

@@ -24,7 +24,7 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import check_logits
 from pipeline.settings import Settings
 from store.display import average_name
-from store.errors import DataWarning, UserError, counted, listed, unknown
+from store.errors import DataWarning, UserError, comma_list, plural, unknown
 from store.records import NO_LABEL, Member
 
 _BATCH = 256
@@ -190,7 +190,7 @@ class Scorer:
             ]
             shapes = {(len(e),) if e.logits is None else e.logits.shape for e in outputs}
             if len(shapes) > 1:
-                raise UserError(f"The members differ in samples or classes: {listed(shapes)}.")
+                raise UserError(f"The members differ in samples or classes: {comma_list(shapes)}.")
             starts = range(0, len(outputs[0]), _BATCH)
             batches = [self._batch(scorers, outputs, slice(n, n + _BATCH)) for n in starts]
         return torch.cat(batches).numpy() if batches else np.empty(0)
@@ -243,7 +243,7 @@ class Scorer:
                 )
         counts = {name: len(parts) for name, parts in split.items()}
         if len(set(counts.values())) > 1 or 0 in counts.values():
-            found = listed(f"`{name}` has {count}" for name, count in counts.items())
+            found = comma_list(f"`{name}` has {count}" for name, count in counts.items())
             raise UserError(f"Every input needs one array for each member, but {found}.")
         members = zip(*split.values(), strict=True)
         return [dict(zip(split, arrays, strict=True)) for arrays in members] or [{}]
@@ -446,7 +446,7 @@ def _class_indices(given: Any, samples: int, classes: int | None) -> NDArray[np.
     indices[known.index] = pd.factorize(known, sort=True)[0] if classes is None else known
     if 0 < len(known) < samples:
         warnings.warn(
-            f"Scores that need labels leave out {counted(samples - len(known), 'sample')} whose "
+            f"Scores that need labels leave out {plural(samples - len(known), 'sample')} whose "
             "label is negative or missing.",
             DataWarning,
             stacklevel=5,

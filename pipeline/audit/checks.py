@@ -26,7 +26,7 @@ from pipeline.scoring.seen_images import ImageSet, seen_sets
 from store.analysis.samples import original_sizes
 from store.db.files import array_key, is_intact
 from store.db.reader import Store
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.records import ID, NO_LABEL, OUTLIERS, TRAINING, TUNING, Dataset, Metrics, RunRecord
 from store.stats.groups import Groups, first_samples
 from store.stats.metrics import Sorted, detection_metrics
@@ -219,7 +219,7 @@ def _shared_images(image_sets: Sequence[_AuditedSet]) -> Iterator[CheckResult]:
                 SHARED,
                 Status.FINDING,
                 both,
-                f"They share {counted(count, 'image')}. In {one.title}: {kinds}.",
+                f"They share {plural(count, 'image')}. In {one.title}: {kinds}.",
                 count,
                 examples=[f"{one.name(at)} = {other.name(matches[at])}" for at in here[:EXAMPLES]],
             )
@@ -251,7 +251,7 @@ def _duplicates(images: _AuditedSet, classes: Sequence[str]) -> Iterator[CheckRe
         DUPLICATES,
         Status.FINDING,
         images.title,
-        f"{counted(len(repeats), 'repeat')} of an earlier image or scene, among {len(originals):,} "
+        f"{plural(len(repeats), 'repeat')} of an earlier image or scene, among {len(originals):,} "
         "samples.",
         len(repeats),
         examples=[f"{images.name(originals[at])} = {images.name(at)}" for at in repeats[:EXAMPLES]],
@@ -281,7 +281,7 @@ def _label_conflicts(images: _AuditedSet, classes: Sequence[str]) -> CheckResult
         CONFLICTS,
         Status.FINDING,
         images.title,
-        f"{counted(count, 'image')} with more than one label.",
+        f"{plural(count, 'image')} with more than one label.",
         count,
         examples=[
             " = ".join(f"{images.name(at)} ({classes[labels[at]]})" for at in pair)
@@ -297,7 +297,7 @@ def _skipped_files(subject: str, skipped: Sequence[str]) -> CheckResult:
     """Report the files that were skipped as unreadable during scoring or training."""
     if not skipped:
         return CheckResult(SKIPPED, Status.CLEAN, subject, "No file was left out.", 0)
-    detail = f"{counted(len(skipped), 'unreadable file')} left out."
+    detail = f"{plural(len(skipped), 'unreadable file')} left out."
     return CheckResult(
         SKIPPED, Status.FINDING, subject, detail, len(skipped), None, skipped[:EXAMPLES]
     )
@@ -326,7 +326,7 @@ def _source_changes(images: _AuditedSet, sources: _Sources) -> Iterator[CheckRes
         return
     if count := len(source.skipped):
         examples = [f"{origin} {why}" for origin, why in source.skipped[:EXAMPLES]]
-        detail = f"{counted(count, 'file')} cannot be read."
+        detail = f"{plural(count, 'file')} cannot be read."
         yield CheckResult(UNREADABLE, Status.FINDING, images.title, detail, count, None, examples)
     else:
         yield CheckResult(UNREADABLE, Status.CLEAN, images.title, "Every image can be read.", 0)
@@ -347,7 +347,7 @@ def _compare_source(images: _AuditedSet, source: Source, sources: _Sources) -> C
             gone, new = sorted(then - now), sorted(now - then)
             examples = [f"{name} is gone" for name in gone[: EXAMPLES - bool(new)]]
             examples += [f"{name} is new" for name in new[:EXAMPLES]]
-            return finding(f"{counted(len(gone), 'sample')} gone, and {len(new):,} new.", examples)
+            return finding(f"{plural(len(gone), 'sample')} gone, and {len(new):,} new.", examples)
     if source.fingerprint != images.fingerprint:
         return finding(f"The images of {images.source} have changed.")
     if images.is_stored and images.labels is not None:
@@ -355,7 +355,7 @@ def _compare_source(images: _AuditedSet, source: Source, sources: _Sources) -> C
         differs = np.flatnonzero(images.labels != (NO_LABEL if labels is None else labels))
         if len(differs):
             examples = [images.name(sample) for sample in differs[:EXAMPLES]]
-            return finding(f"{counted(len(differs), 'label')} changed.", examples)
+            return finding(f"{plural(len(differs), 'label')} changed.", examples)
     return CheckResult(CHANGED, Status.CLEAN, images.title, "It has the same images.")
 
 
@@ -386,14 +386,14 @@ def _identical_members(
         for twins in _equal_groups(equal):
             where.setdefault(twins, []).append(dataset.dataset)
     findings += [
-        _identical_finding(twins, f"Their scores are equal on {listed(names, 10)}.")
+        _identical_finding(twins, f"Their scores are equal on {comma_list(names, 10)}.")
         for twins, names in where.items()
     ]
     yield from findings
     if unknown:
         pairs = [f"{one} and {other}" for one, other in sorted(unknown)]
         detail = "They share no score on any dataset."
-        yield CheckResult(IDENTICAL, Status.UNCHECKED, f"members {listed(pairs)}", detail)
+        yield CheckResult(IDENTICAL, Status.UNCHECKED, f"members {comma_list(pairs)}", detail)
     elif not findings:
         yield CheckResult(IDENTICAL, Status.CLEAN, "members", f"All {len(run.members)} differ.", 0)
 

@@ -24,7 +24,7 @@ from pipeline.scoring.repair import discard_damaged
 from store.db import thumbnails
 from store.db.files import SHARD, DamagedFileError, Files, delete, key
 from store.db.reader import Store
-from store.errors import counted
+from store.errors import plural
 from store.records import Member, RunRecord
 
 PRECISION = "float32"
@@ -76,7 +76,7 @@ class Backbone:
         fresh = Outputs(outputs.folder / "new" / key(new.tolist()), len(new), PRECISION)
         if reused := len(source) - len(new):
             self.progress.note(
-                f"The store has the features of {counted(reused, 'image')} of {source.name}."
+                f"The store has the features of {plural(reused, 'image')} of {source.name}."
             )
         if len(new):
             self.ranks.broadcast(lambda: discard_damaged(self.files, run, fresh))

@@ -29,7 +29,7 @@ from pipeline.scoring.seen_images import ImageSet
 from pipeline.training.frozen import fit_head
 from store.db.array_files import load_array, save_array
 from store.db.files import DamagedFileError, array_key, atomic_write, key
-from store.errors import DataWarning, counted, listed
+from store.errors import DataWarning, comma_list, plural
 from store.records import CALIBRATION, ID, NO_LABEL, REVIEWED
 from store.stats.groups import Groups, numbered_groups
 from store.wording import option
@@ -106,13 +106,13 @@ class Inputs:
             for note in source.notes:
                 progress.note(note)
             if skipped := [origin for origin, _ in source.skipped]:
-                count = counted(len(skipped), "unreadable file")
-                progress.note(f"Left out: {count}: {listed(skipped)}.")
+                count = plural(len(skipped), "unreadable file")
+                progress.note(f"Left out: {count}: {comma_list(skipped)}.")
             for warning in source.warnings:
                 progress.warn(warning, DataWarning)
         if len(bare := np.flatnonzero(self.data.labels == NO_LABEL)):
-            names = listed(map(self.data.source.origin, bare.tolist()))
-            progress.note(f"Left out: {counted(len(bare), 'image')} without a label: {names}.")
+            names = comma_list(map(self.data.source.origin, bare.tolist()))
+            progress.note(f"Left out: {plural(len(bare), 'image')} without a label: {names}.")
 
 
 @dataclass(frozen=True, eq=False)

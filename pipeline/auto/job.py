@@ -54,11 +54,11 @@ from store.db.auto_settings import (
 )
 from store.db.files import Files
 from store.db.reader import Store, find_run
-from store.errors import DataWarning, ResultWarning, UserError, counted, listed
+from store.errors import DataWarning, ResultWarning, UserError, comma_list, plural
 from store.records import CALIBRATION, ID, NO_LABEL, RunRecord
 from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 from store.wording import option
 
 _SCORES = ("few_shot", "fused", "knn", "energy")
@@ -76,7 +76,7 @@ class AutoJob:
     data: DataRef
     options: TrainOptions
     """The training options, without the images."""
-    promise: Promise
+    alarm_bound: FalseAlarmBound
     compute: Compute
     export: Path | None = None
     overwrite: bool = False
@@ -222,7 +222,7 @@ def _load_backbone(
 def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -> None:
     """Record the arguments. A resumed job may leave out those that the run already has."""
     before = None if job.overwrite else read_auto_settings(files, job.run)
-    given = {**(before.options if before else {}), **job.options.settings, **vars(job.promise)}
+    given = {**(before.options if before else {}), **job.options.settings, **vars(job.alarm_bound)}
     given |= {"arch": run.settings.arch, "skip_unreadable": job.options.skip_unreadable}
     defaults = {"arch": SUGGESTED_BACKBONE, "squash": True, "seed": 0, "skip_unreadable": False}
     settings = AutoSettings(
@@ -230,7 +230,11 @@ def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -
         [source_text(ref, source) for ref, source, _ in inputs.inliers],
         [source_text(ref, source) for ref, source, _ in inputs.outliers],
         str(job.export.absolute()) if job.export else before.export if before else None,
-        {n: value for n, value in given.items() if value != (defaults | vars(Promise())).get(n)},
+        {
+            n: value
+            for n, value in given.items()
+            if value != (defaults | vars(FalseAlarmBound())).get(n)
+        },
     )
     write_auto_settings(files, job.run, settings)
 
@@ -246,7 +250,7 @@ def _split(
     reviewed: Mask | None = None,
 ) -> Split:
     _, source, labels = inputs.data
-    return split_images(labels, source.groups, found, job.seed, job.promise, earlier, reviewed)
+    return split_images(labels, source.groups, found, job.seed, job.alarm_bound, earlier, reviewed)
 
 
 def _new_split(job: AutoJob, pool: Pool, files: Files) -> Split:
@@ -270,11 +274,11 @@ def _saved_split(job: AutoJob, pool: Pool, files: Files) -> Split:
     if split.separates(found):
         cause = "has related images in different parts of its split, so its results are too good"
         raise _overwrite_error(job, files, cause)
-    if (count := split.group_count(CALIBRATION)) < job.promise.samples_needed:
-        if _split(job, inputs, found).group_count(CALIBRATION) < job.promise.samples_needed:
+    if (count := split.group_count(CALIBRATION)) < job.alarm_bound.samples_needed:
+        if _split(job, inputs, found).group_count(CALIBRATION) < job.alarm_bound.samples_needed:
             _check_size(job, inputs, split)
         raise UserError(
-            f"{_shortfall(job.promise, count)} Or split the images anew with "
+            f"{_shortfall(job.alarm_bound, count)} Or split the images anew with "
             f"{option('overwrite', True)}{_deletion_clause(job, files)}."
         )
     return split
@@ -282,7 +286,7 @@ def _saved_split(job: AutoJob, pool: Pool, files: Files) -> Split:
 
 def _check_size(job: AutoJob, inputs: Inputs, split: Split) -> None:
     """Refuse a split with no test images, or with too few calibration images for the guarantee."""
-    if split.group_count(CALIBRATION) >= job.promise.samples_needed and split.group_count(ID):
+    if split.group_count(CALIBRATION) >= job.alarm_bound.samples_needed and split.group_count(ID):
         return
     _, source, labels = inputs.data
     labels, count = labels[labels != NO_LABEL], split.group_count()
@@ -290,23 +294,23 @@ def _check_size(job: AutoJob, inputs: Inputs, split: Split) -> None:
     if count < len(labels):
         text = f"{text[:-1]}, since related ones among its {len(labels):,} count once."
     if split.group_count(CALIBRATION) and split.group_count(ID):
-        text += f" {_shortfall(job.promise, split.group_count(CALIBRATION))}"
-    more = groups_needed(len(np.unique(labels)), job.promise) - count
+        text += f" {_shortfall(job.alarm_bound, split.group_count(CALIBRATION))}"
+    more = groups_needed(len(np.unique(labels)), job.alarm_bound) - count
     if more <= 0 and inputs.inliers:
         text += f" Those that are also in {option('inliers')} cannot calibrate or test."
-    text += f" For {job.promise}, add {counted(max(more, 1), 'more image')}."
+    text += f" For {job.alarm_bound}, add {plural(max(more, 1), 'more image')}."
     if count < len(labels) and not source.independent:
         text += " If the images are in truth independent, add ::together=none to the source."
     raise UserError(text)
 
 
-def _shortfall(promise: Promise, count: int) -> str:
+def _shortfall(alarm_bound: FalseAlarmBound, count: int) -> str:
     """Say which weaker guarantees `count` calibration groups are enough for."""
-    choices = [option("confidence", promise.kept_by(count).confidence)]
-    rate = math.ceil(-1000 * math.expm1(math.log1p(-promise.confidence) / count) + 1e-6) / 1000
+    choices = [option("confidence", alarm_bound.kept_by(count).confidence)]
+    rate = math.ceil(-1000 * math.expm1(math.log1p(-alarm_bound.confidence) / count) + 1e-6) / 1000
     choices += [option("false_alarm", rate)] if rate < 1 else []
     return (
-        f"The guarantee takes {promise.samples_needed:,} to calibrate on, and the split has "
+        f"The guarantee takes {alarm_bound.samples_needed:,} to calibrate on, and the split has "
         f"{count:,}. That is enough for {' or '.join(choices)}."
     )
 
@@ -314,12 +318,12 @@ def _shortfall(promise: Promise, count: int) -> str:
 def _report_inliers(pool: Pool, split: Split, progress: Progress) -> None:
     if kept := int(pool.held_out(split.parts)[pool.size :].sum()):
         progress.note(
-            f"Not learned: {counted(kept, 'inlier')} among an earlier run's calibration and test "
+            f"Not learned: {plural(kept, 'inlier')} among an earlier run's calibration and test "
             "images, or related to them. Those keep their role, on which the guarantee rests."
         )
     assert pool.images.labels is not None
     if bare := int((pool.images.labels[pool.inlier_rows(split)] == NO_LABEL).sum()):
-        progress.note(f"The predicted class is used for {counted(bare, 'inlier')} without a label.")
+        progress.note(f"The predicted class is used for {plural(bare, 'inlier')} without a label.")
 
 
 # Replacing a run or a bundle
@@ -373,7 +377,9 @@ def _is_exported(job: AutoJob, threshold: Threshold) -> bool:
     return (
         manifest.class_thresholds is None
         and (manifest.score, kept.threshold) == (threshold.detection.score, threshold.value)
-        and Promise(kept.false_alarm, kept.confidence) == threshold.promise == job.promise
+        and FalseAlarmBound(kept.false_alarm, kept.confidence)
+        == threshold.alarm_bound
+        == job.alarm_bound
     )
 
 
@@ -388,7 +394,7 @@ def _calibrate_and_export(
         run = RunResults(store, job.run)
         name = next(each for each in _SCORES[0 if job.outliers else 1 :] if run.members(each))
         score = run.average_of(name) or name
-        threshold = find_threshold(ComputedScores(run, resolve_score(run, score)), job.promise)
+        threshold = find_threshold(ComputedScores(run, resolve_score(run, score)), job.alarm_bound)
         outliers = cross_validate(run, threshold, pool, split)
         comparison = compare_with_last(run, threshold, pool, split, outliers, progress)
         tested = store.classification(job.run, ID)[-1]
@@ -396,7 +402,7 @@ def _calibrate_and_export(
     _check_export(job, files, [threshold])
     caught = outliers.caught if outliers else None
     limits = _known_limits(run.record.class_names, labels, split, caught)
-    asked = CalibrationJob(job.run, score, job.promise, limits=limits)
+    asked = CalibrationJob(job.run, score, job.alarm_bound, limits=limits)
     calibration = calibrate_run(asked, files, progress)
     for each in results:
         # Repeated and shared images are grouped or left out, and change no result.
@@ -439,6 +445,6 @@ def _known_limits(
     if small := [f"{name} ({count})" for name, count in counts if count < _MIN_CLASS_SIZE]:
         limits.append(
             f"These classes have under {_MIN_CLASS_SIZE} independent images, so new ones of "
-            f"theirs may often be flagged: {listed(small, 10)}."
+            f"theirs may often be flagged: {comma_list(small, 10)}."
         )
     return limits

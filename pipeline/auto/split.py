@@ -11,7 +11,7 @@ from pipeline.data.classes import Labels
 from pipeline.data.source import Indices
 from store.records import CALIBRATION, ID, NO_LABEL
 from store.stats.groups import Groups
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 
 Parts = NDArray[np.int64]
 """Each image's index in `PARTS`, or `LEFT_OUT`."""
@@ -49,20 +49,20 @@ class Split:
         return len(np.unique(pairs[0])) < len(pairs[0])
 
 
-def held_out_sizes(groups: int, classes: int, promise: Promise) -> tuple[int, int]:
+def held_out_sizes(groups: int, classes: int, alarm_bound: FalseAlarmBound) -> tuple[int, int]:
     """Return the numbers of calibration and test groups. Each class keeps one for training."""
     test = min(max(1, int(_TEST_SHARE * groups)), _MAX_HELD_OUT, max(1, (groups - classes) // 3))
     most = min(max(1, int(_MAX_CALIBRATION_SHARE * groups)), groups - classes - test)
     usual = min(int(_CALIBRATION_SHARE * groups), _MAX_HELD_OUT)
-    wanted = max(usual, _AMPLE_CALIBRATION * promise.samples_needed)
-    return promise.efficient_size(min(wanted, most)), test
+    wanted = max(usual, _AMPLE_CALIBRATION * alarm_bound.samples_needed)
+    return alarm_bound.efficient_size(min(wanted, most)), test
 
 
-def groups_needed(classes: int, promise: Promise) -> int:
+def groups_needed(classes: int, alarm_bound: FalseAlarmBound) -> int:
     """Return the smallest number of groups whose calibration part is enough for the guarantee."""
-    needed = promise.samples_needed
+    needed = alarm_bound.samples_needed
     counts = range(math.ceil(needed / _MAX_CALIBRATION_SHARE) + 2 * classes + 4)
-    return bisect_left(counts, needed, key=lambda n: held_out_sizes(n, classes, promise)[0])
+    return bisect_left(counts, needed, key=lambda n: held_out_sizes(n, classes, alarm_bound)[0])
 
 
 def split_images(
@@ -70,7 +70,7 @@ def split_images(
     stated: Groups | None,
     found: Groups,
     seed: int,
-    promise: Promise,
+    alarm_bound: FalseAlarmBound,
     earlier: Parts | None = None,
     reviewed: NDArray[np.bool_] | None = None,
 ) -> Split:
@@ -105,7 +105,7 @@ def split_images(
         each[~np.isin(each, pinned)]
         for each in (new[::-1], np.concatenate([calibrated, trained[::-1]]), tested)
     )
-    wanted, test = held_out_sizes(len(order), len(pinned), promise)
+    wanted, test = held_out_sizes(len(order), len(pinned), alarm_bound)
     new_tests, new = np.split(new, [round(test * new_share)])
 
     def split_with(calibration: int) -> Split:

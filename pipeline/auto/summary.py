@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pipeline.auto.evaluation import Change
 from pipeline.auto.job import AutoJob, Outcome
 from pipeline.auto.split import LEFT_OUT, PARTS
-from store.errors import counted
+from store.errors import plural
 from store.records import ID, NO_LABEL
 from store.stats.decisions import Proportion
 from store.wording import SOURCE, Placeholder, command, option
@@ -36,7 +36,7 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
         Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
         Line(
             "Guarantee",
-            f"{str(threshold.promise).capitalize()}, on images drawn like these. It flags "
+            f"{str(threshold.alarm_bound).capitalize()}, on images drawn like these. It flags "
             f"{_with_interval(alarms)}.",
         ),
         Line("Catches", _describe_detection(outcome)),
@@ -49,7 +49,7 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
 def describe_score(outcome: Outcome) -> str:
     """Say why the detector has its score."""
     if outcome.outliers:
-        return f"It has learned from {counted(outcome.outliers, 'confirmed outlier')}."
+        return f"It has learned from {plural(outcome.outliers, 'confirmed outlier')}."
     return "It is the default, and has seen no OOD image."
 
 
@@ -63,9 +63,9 @@ def _describe_images(outcome: Outcome) -> str:
     if (groups := split.group_count()) < training + calibration + test:
         text += f" Related images stay in one part and count once: there are {groups:,} groups."
     if repeats := int((split.parts[labelled] == LEFT_OUT).sum()):
-        text += f" Calibration and test leave out {counted(repeats, 'repeat')}."
+        text += f" Calibration and test leave out {plural(repeats, 'repeat')}."
     if outcome.inliers:
-        text += f" Training adds {counted(outcome.inliers, 'reviewed inlier')}."
+        text += f" Training adds {plural(outcome.inliers, 'reviewed inlier')}."
     return text
 
 
@@ -106,8 +106,8 @@ def _describe_change(change: Change, last: str) -> str:
     metric, images, before, after = change
     text = f"{metric.replace('_', ' ').capitalize()} {before.rate:.1%} → {after.rate:.1%}"
     if images == ID:
-        return f"{text} of {counted(after.whole, 'test image')}."
+        return f"{text} of {plural(after.whole, 'test image')}."
     if images is None:
-        outliers = counted(after.whole, "new outlier")
+        outliers = plural(after.whole, "new outlier")
         return f"{text} of {outliers}. That favours {last}, if it picked them."
-    return f"{text} of {counted(after.whole, 'image')} of {images}."
+    return f"{text} of {plural(after.whole, 'image')} of {images}."

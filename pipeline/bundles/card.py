@@ -2,7 +2,7 @@
 
 from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
 from pipeline.reports.tables import markdown_text
-from store.stats.promise import Promise, per_class_guarantee_text
+from store.stats.guarantee import FalseAlarmBound, per_class_guarantee_text
 from store.wording import Flags
 
 _ONNX_WEIGHTS = f"`{ONNX}` reads its weights from `{ONNX_WEIGHTS}`: keep the two together."
@@ -46,12 +46,12 @@ def card(manifest: Manifest) -> str:
 def _guarantee(manifest: Manifest) -> list[str]:
     given = manifest.guarantee
     split = "" if given.split_seed is None else f", split off with seed {given.split_seed}"
-    promise = Promise(given.false_alarm, given.confidence)
+    alarm_bound = FalseAlarmBound(given.false_alarm, given.confidence)
     grounds = (
         f"lies just above rank {given.rank:,} of the scores of {given.samples:,} independent "
         f"in-distribution (ID) images (the dataset {markdown_text(given.dataset)}{split})."
     )
-    blocks = [f"It gives {promise}. The threshold {grounds}"]
+    blocks = [f"It gives {alarm_bound}. The threshold {grounds}"]
     if given.per_class:
         classes = list(zip(manifest.classes, manifest.thresholds, given.per_class, strict=True))
         sharing = [name for name, _, each in classes if each.rank is None]
@@ -60,7 +60,9 @@ def _guarantee(manifest: Manifest) -> list[str]:
             for name, limit, each in classes
         ]
         blocks = [
-            markdown_text(per_class_guarantee_text(promise, len(classes) - len(sharing), sharing)),
+            markdown_text(
+                per_class_guarantee_text(alarm_bound, len(classes) - len(sharing), sharing)
+            ),
             "\n".join(
                 ["| Predicted class | Threshold | Rank | Images |\n|---|--:|--:|--:|", *rows]
             ),

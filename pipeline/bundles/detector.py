@@ -36,7 +36,7 @@ from pipeline.models.engines.base import split_cores
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import make_thumbnails
 from store.db.originals import pixel_digest
-from store.errors import DataWarning, ResultWarning, UserError, listed
+from store.errors import DataWarning, ResultWarning, UserError, comma_list
 from store.stats.decisions import EXCESS_LEVEL, conformal_p_values, excess_p_value
 from store.stats.groups import one_per_group
 
@@ -461,7 +461,7 @@ def _open_inputs(
         for warning in (*source.warnings, *check_inputs(source, manifest.inputs)):
             progress.warn(warning, DataWarning)
         if source.skipped:
-            origins = listed(origin for origin, _ in source.skipped)
+            origins = comma_list(origin for origin, _ in source.skipped)
             progress.warn(
                 f"{name} leaves out {len(source.skipped)} unreadable: {origins}.", DataWarning
             )

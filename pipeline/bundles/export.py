@@ -65,7 +65,7 @@ from store.analysis.thresholds import (
 )
 from store.db.files import Files, file_checksum
 from store.db.reader import Store
-from store.errors import DetectorWarning, UserError, listed
+from store.errors import DetectorWarning, UserError, comma_list
 from store.records import CALIBRATION, ID, now
 from store.wording import SOURCE, command, option
 
@@ -305,8 +305,8 @@ def _pixel_range(run: RunResults, dataset: str) -> str | None:
 def _guarantee(saved: Threshold) -> Guarantee:
     classes = [ClassGuarantee(rank=each.rank, samples=each.samples) for each in saved.per_class]
     return Guarantee(
-        false_alarm=saved.promise.false_alarm,
-        confidence=saved.promise.confidence,
+        false_alarm=saved.alarm_bound.false_alarm,
+        confidence=saved.alarm_bound.confidence,
         threshold=saved.value,
         rank=saved.rank,
         samples=saved.samples,
@@ -349,6 +349,7 @@ def _report(job: ExportJob, run: RunResults, manifest: Manifest, progress: Progr
     if manifest.code:
         progress.note(
             f"The bundle holds your code or pickled modules, to run only where torch cannot "
-            f"load {names.PROGRAM}, and with {option('trust_code', True)}: {listed(manifest.code)}."
+            f"load {names.PROGRAM}, and with {option('trust_code', True)}: "
+            f"{comma_list(manifest.code)}."
         )
     progress.note(f"Wrote the bundle. Next: {command('detect', job.folder, SOURCE)}")

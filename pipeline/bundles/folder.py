@@ -17,7 +17,7 @@ from typing import TypeVar
 from pipeline.bundles.manifest import CARD, MANIFEST, raw_manifest
 from store.db.files import delete, keep_access, locked, sync
 from store.db.schema import file_version
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import option
 
 _IGNORED_FILES = {".DS_Store", "Thumbs.db"}
@@ -54,8 +54,8 @@ def check_target(folder: Path, overwrite: bool) -> None:
     }
     if others := sorted(present - ours):
         raise UserError(
-            f"{folder} also holds {listed(others)}, which {flag} would delete. Move them out, or "
-            "name another folder."
+            f"{folder} also holds {comma_list(others)}, which {flag} would delete. Move them out, "
+            "or name another folder."
         )
 
 

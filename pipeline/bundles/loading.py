@@ -37,7 +37,7 @@ from pipeline.device import CPU, unusable_gpu, warn_of_slow_bfloat16, without_tf
 from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.progress import Progress
-from store.errors import DetectorWarning, PerformanceWarning, UserError, listed
+from store.errors import DetectorWarning, PerformanceWarning, UserError, comma_list
 from store.wording import option
 
 _REMEDY = "Install that version of torch, or export again."
@@ -138,7 +138,8 @@ def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
         if parts.runs and not trust_code:
             raise UserError(
                 f"{failure} Rebuilding it would run the bundle's own Python code: "
-                f"{listed(parts.runs)}. If you trust its author, add {option('trust_code', True)}."
+                f"{comma_list(parts.runs)}. If you trust its author, add "
+                f"{option('trust_code', True)}."
             ) from error
         bundle = _rebuild(folder, manifest, parts, device, failure)
     return replace(bundle, edits=edits)

@@ -12,7 +12,7 @@ from pipeline.data.pixel_range import PixelRange
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.text_files import read_json
 from store.db.files import file_checksum
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 
 FORMAT = 3
 KIND = "ood-pipeline bundle"
@@ -155,9 +155,9 @@ class Manifest(Record):
             edited.append("the number of 'classes'")
         if edited:
             raise UserError(
-                f"{folder / MANIFEST} was edited at {listed(edited)}, which the bundle's programs "
-                f"and its guarantee would not follow. Restore the values under 'exported' in "
-                f"{REBUILD}. For other settings, calibrate and export again."
+                f"{folder / MANIFEST} was edited at {comma_list(edited)}, which the bundle's "
+                "programs and its guarantee would not follow. Restore the values under 'exported' "
+                f"in {REBUILD}. For other settings, calibrate and export again."
             )
 
 

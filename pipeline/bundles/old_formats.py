@@ -13,8 +13,8 @@ from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.member_scores import state_key
 from store.db.files import key
 from store.db.migrations.run_config_3 import with_score_settings
-from store.errors import UserError, listed
-from store.stats.promise import Promise
+from store.errors import UserError, comma_list
+from store.stats.guarantee import FalseAlarmBound
 
 Json = Mapping[str, Any]
 
@@ -121,7 +121,10 @@ def _impossible_edits(
     if any(len(each) != count for each in (per_class, thresholds) if each is not None):
         yield f"the thresholds per class are not {count}"
     if list(shapes) != (taken := list(map(tuple, exported["shapes"]))):
-        yield f"'inputs' gives images of {listed(shapes)}, and the program takes {listed(taken)}"
+        yield (
+            f"'inputs' gives images of {comma_list(shapes)}, "
+            f"and the program takes {comma_list(taken)}"
+        )
     now = {"precision": "float32", **found, "members": [m["member"] for m in found["members"]]}
     for name in ("score", "precision", "members"):
         if exported.get(name, now[name]) != now[name]:
@@ -132,7 +135,7 @@ def _impossible_edits(
     calibrated = exported.get("calibrated", guarantee["threshold"])
     if guarantee["threshold"] not in (calibrated, found["threshold"]):
         yield "'guarantee.threshold' only records the calibration, and 'threshold' decides"
-    promise = Promise(guarantee["false_alarm"], guarantee["confidence"])
+    alarm_bound = FalseAlarmBound(guarantee["false_alarm"], guarantee["confidence"])
     for each in (guarantee, *(per_class or ())):
-        if each["rank"] not in (None, promise.rank(each["samples"])):
-            yield f"'guarantee' says {promise}, which is not what rank {each['rank']} gives"
+        if each["rank"] not in (None, alarm_bound.rank(each["samples"])):
+            yield f"'guarantee' says {alarm_bound}, which is not what rank {each['rank']} gives"

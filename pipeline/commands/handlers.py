@@ -32,7 +32,7 @@ from pipeline.commands.output import (
 )
 from pipeline.reports.tables import RowFormat
 from store import wording
-from store.errors import counted, wrapped
+from store.errors import plural, wrapped
 
 if TYPE_CHECKING:
     from pipeline.audit.results import CheckResult
@@ -308,7 +308,7 @@ def _audit(
         write_rows(header, map(astuple, results), form, spreadsheet=True)
     counts = Counter(each.status for each in results)
     say(
-        f"{counted(counts[Status.FINDING], 'finding')}, {counts[Status.UNCHECKED]} not checked, "
+        f"{plural(counts[Status.FINDING], 'finding')}, {counts[Status.UNCHECKED]} not checked, "
         f"{counts[Status.CLEAN]} clean."
     )
     if failed:

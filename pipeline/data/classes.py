@@ -20,7 +20,7 @@ from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.source import Source
 from pipeline.data.tables import CsvFile
 from pipeline.data.text_files import read_json, read_lines, read_text
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option
 
@@ -90,7 +90,7 @@ def resolve_class_names(source: Source, run: RunRecord) -> Sequence[str]:
         )
         raise UserError(
             f"The run {run.run!r} has no class names, and the order of those of {source.name} is "
-            f"in doubt: torchvision and timm sort {listed(map(repr, moved), 20)} differently. "
+            f"in doubt: torchvision and timm sort {comma_list(map(repr, moved), 20)} differently. "
             f"Register the network under a new name with {remedy}."
         )
     return names
@@ -114,8 +114,9 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
         index = {name: position for position, name in enumerate(numbered(len(classes)))}
     if unknown_names := [name for name in present.values() if name not in index]:
         raise UserError(
-            f"{source.name} has classes that the run lacks: {listed(map(repr, unknown_names))}. "
-            f"The run's are {listed(map(repr, classes), 10)}. {remedy}"
+            f"{source.name} has classes that the run lacks: "
+            f"{comma_list(map(repr, unknown_names))}. The run's are "
+            f"{comma_list(map(repr, classes), 10)}. {remedy}"
         )
     return _remap_labels(source.labels, {label: index[name] for label, name in present.items()})
 
@@ -139,7 +140,7 @@ def refuse_doubtful_labels(source: Source) -> None:
             if any(len(inside) > 1 for inside in _subfolders(source).values()):
                 remedy += f", or pool them with ::label-column={folder_key(folder.depth + 1)}"
         raise UserError(
-            f"The subfolders or labels of {source.name} are splits ({listed(splits)}), not "
+            f"The subfolders or labels of {source.name} are splits ({comma_list(splits)}), not "
             f"classes. {remedy}. To take every image without labels, add ::labels=none."
         )
 
@@ -148,7 +149,7 @@ def refuse_ood_marks(source: Source) -> None:
     """Raise if an in-distribution source has negative labels, which mark OOD images."""
     if source.ood_marks:
         raise UserError(
-            f"{source.name} has a negative label in {counted(source.ood_marks, 'row')}, as OpenOOD "
+            f"{source.name} has a negative label in {plural(source.ood_marks, 'row')}, as OpenOOD "
             "marks OOD images. Leave those out: a SOURCE takes ::exclude=-1, and ::classes=-1 "
             "selects them as an OOD set. If they are in-distribution images of unknown class, "
             "leave their labels empty (None or NaN in Python)."
@@ -191,15 +192,15 @@ def _check_class_folders(source: Source) -> None:
     keep = f"::label-column={folder_key(depth)}"
     if _classes_may_be_deeper(subfolders):
         raise UserError(
-            f"The folders {listed(subfolders)} of {folder} hold subfolders of the same "
+            f"The folders {comma_list(subfolders)} of {folder} hold subfolders of the same "
             "names, so they may be splits and not classes. If the subfolders are the classes, add "
             f"::label-column={folder_key(depth + 1)}. Otherwise add {keep}."
         )
     if len(subfolders) > 1 and (others := _non_class_folders(subfolders)):
         raise UserError(
-            f"In {folder}, {listed(map(repr, others))} does not seem to be a class. Leave it out "
-            f"with ::exclude={','.join(others)}, or give the subfolder that holds the classes. If "
-            f"it is a class, add {keep}."
+            f"In {folder}, {comma_list(map(repr, others))} does not seem to be a class. Leave it "
+            f"out with ::exclude={','.join(others)}, or give the subfolder that holds the classes. "
+            f"If it is a class, add {keep}."
         )
 
 
@@ -324,7 +325,7 @@ def class_names_of(given: ClassNames) -> list[str]:
     names = [unicodedata.normalize("NFC", str(name)) for name in given]  # labels are NFC too
     if repeated := [name for name, count in Counter(names).items() if count > 1 or not name]:
         raise UserError(
-            f"Class names must be distinct and not empty: {listed(map(repr, repeated))}."
+            f"Class names must be distinct and not empty: {comma_list(map(repr, repeated))}."
         )
     return names
 

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from pipeline.data.pixel_range import combine_extents
 from pipeline.data.source import Indices, Shape, Source
 from store.db.files import key
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 
 
 class Concatenation(Source):
@@ -20,7 +20,7 @@ class Concatenation(Source):
         self, parts: Sequence[Source], labels: Sequence[int], classes: Sequence[str]
     ) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
-        names = listed(part.name for part in parts)
+        names = comma_list(part.name for part in parts)
         if len(self) != len(labels):
             raise UserError(
                 f"{names} now have {len(self):,} images, and had {len(labels):,} when they were "

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.tables import heading
-from store.errors import UserError, counted, listed, unknown
+from store.errors import UserError, comma_list, plural, unknown
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO
 from store.stats.numbers import MISSING, MISSING_NUMBER, is_number
@@ -228,7 +228,7 @@ def labels_of_columns(
         return LabelTexts(
             notes=(
                 f"{where} is read without labels, since no column has a usual heading for them. "
-                f"They may be in: {listed(candidates, 10)}. Choose with "
+                f"They may be in: {comma_list(candidates, 10)}. Choose with "
                 f"::label-column={candidates[0]}, or add ::labels=none.",
             )
         )
@@ -253,16 +253,16 @@ def _labels_from_one_hot(columns: Mapping[str, Sequence[str]], where: object) ->
     counts = marks.sum(axis=0)
     if several := int((counts > 1).sum()):
         note = (
-            f"{where} seems to have a column for each class ({listed(names, 10)}), but marks "
-            f"several in {counted(several, 'row')}, so it gives no labels. Name only the classes' "
+            f"{where} seems to have a column for each class ({comma_list(names, 10)}), but marks "
+            f"several in {plural(several, 'row')}, so it gives no labels. Name only the classes' "
             "columns, as in ::label-column=cat,dog, or add ::labels=none."
         )
         return LabelTexts(notes=(note,))
     texts = [names[column] if n else "" for column, n in zip(marks.argmax(0), counts, strict=True)]
     if unmarked := int((counts == 0).sum()):
         note = (
-            f"The classes of {where} are taken to be its columns {listed(names, 10)}. None is "
-            f"marked in {counted(unmarked, 'row')}, which have no label."
+            f"The classes of {where} are taken to be its columns {comma_list(names, 10)}. None is "
+            f"marked in {plural(unmarked, 'row')}, which have no label."
         )
         return LabelTexts(texts, names, (note,), column=",".join(names))
     return LabelTexts(texts, names, column=",".join(names))

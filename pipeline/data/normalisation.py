@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pipeline.data.pixel_range import range_problem
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Source
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import Placeholder, command, option
 
 _MIN_LEVELS, _MANY_LEVELS = 8, 64
@@ -86,7 +86,7 @@ def unknown_preprocessing(who_needs: str, unknown: Sequence[str], run: str | Non
     )
     return UserError(
         f"{who_needs} the preprocessing that the network was trained with, and nothing states its "
-        f"{listed(unknown)}. Give it with {remedy}.{example if set(unknown) - {'size'} else ''}"
+        f"{comma_list(unknown)}. Give it with {remedy}.{example if set(unknown) - {'size'} else ''}"
     )
 
 

@@ -31,7 +31,7 @@ from pipeline.data.normalisation import pixel_levels
 from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combine_extents, is_8_bit, to_uint8
 from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape, Source
 from store.db.originals import pixel_digest
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs", "data")
 _LABEL_KEYS = (*LABEL_HEADINGS, "targets", "y", "cls")
@@ -190,7 +190,8 @@ def _parse_dict(item: dict[str, Any], where: str) -> Sample:
     key = next((key for key in _IMAGE_KEYS if key in best), None)
     if key is None and len(best) != 1:
         raise UserError(
-            f"Cannot tell which entry of {where} is the image: {listed(item, 20)}. Name it 'image'."
+            f"Cannot tell which entry of {where} is the image: {comma_list(item, 20)}. Name it "
+            "'image'."
         )
     key = key or best[0]
     label = next((name for name in _LABEL_KEYS if name in item), None)
@@ -398,7 +399,7 @@ class SpooledImages(Source):
         forms = sorted({(each.shape, each.dtype.name) for each in self._records if not each.fault})
         height, width, channels = forms[0][0]
         if len(forms) > 1 or channels == 4:
-            found = listed(f"{dtype} {shape}" for shape, dtype in forms)
+            found = comma_list(f"{dtype} {shape}" for shape, dtype in forms)
             raise UserError(
                 f"The float tensors of {self._name} go to the network unchanged, so all "
                 f"need one size and 1 or 3 channels. It has: {found}."
@@ -458,7 +459,8 @@ class SpooledImages(Source):
         elif self._unused:
             self.label_notes = (
                 f"{self._name} is read without labels, since none of its keys is 'label': "
-                f"{listed(self._unused)}. Rename the one that holds them, or add ::labels=none.",
+                f"{comma_list(self._unused)}. Rename the one that holds them, or add "
+                "::labels=none.",
             )
 
 

@@ -16,7 +16,7 @@ from pipeline.data.options import Options, Part
 from pipeline.data.pixel_range import clipping_warnings
 from pipeline.data.source import Indices, Source, printable
 from pipeline.data.text_files import read_json, read_lines
-from store.errors import UserError, counted, listed, unknown
+from store.errors import UserError, comma_list, plural, unknown
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups, numbered_groups
 
@@ -45,7 +45,7 @@ def select_and_check(
     skipped = (*whole.skipped, *((whole.name_of(i), why) for i, why in faults.items()))
     if faults:
         chosen = chosen[~np.isin(chosen, list(faults))]
-    named = listed(f"{printable(origin)} {why}" for origin, why in skipped)
+    named = comma_list(f"{printable(origin)} {why}" for origin, why in skipped)
     if not len(chosen):
         raise UserError(f"No image of {where} can be read: {named}. Repair or replace the files.")
     if skipped and not skip_unreadable:
@@ -135,7 +135,7 @@ def _rows_named_in(whole: Source, path: Path, where: str) -> Indices:
     unreadable = Counter(_nfc(printable(name)) for name, _ in whole.skipped)
     if gone := list(wanted - unreadable):
         whole.notes += (
-            f"{where} lacks {counted(len(gone), 'sample')} that {path} names: {listed(gone)}.",
+            f"{where} lacks {plural(len(gone), 'sample')} that {path} names: {comma_list(gone)}.",
         )
     return np.array(rows, np.int64)
 
@@ -197,13 +197,13 @@ def _part(whole: Source, rows: Indices, part: Part, options: Options, where: str
     if len(sizes) == 1 or not taken.any():
         raise UserError(
             f"part={part} cannot be taken from {where}, whose samples form only "
-            f"{counted(len(sizes), 'group')}, such as the frames of a video. Groups are kept "
+            f"{plural(len(sizes), 'group')}, such as the frames of a video. Groups are kept "
             f"whole. Widen it, or take consecutive samples with ::rows={part}."
         )
     if options.together is None:
         whole.notes += (
             f"part={part} keeps each {whole.group_column or VIDEO} of {where} whole, and so has "
-            f"{counted(int(taken.sum()), 'sample')}.",
+            f"{plural(int(taken.sum()), 'sample')}.",
         )
     return rows[order[taken[order]]]
 
@@ -271,13 +271,13 @@ def _label_numbers(
             found = [index for number, index in by_number if low <= number <= high]
             if not found or low < known[0] or high > known[-1]:
                 raise UserError(
-                    f"{where} has no class {word}. Its class numbers are: {listed(known, 20)}."
+                    f"{where} has no class {word}. Its class numbers are: {comma_list(known, 20)}."
                 )
             numbers += found
         elif classes is None:
             raise UserError(
                 f"{where} has class numbers but no names, so {word!r} matches nothing. "
-                f"Choose from: {listed(known, 20)}."
+                f"Choose from: {comma_list(known, 20)}."
             )
         else:
             raise unknown(f"class of {where}:", word, classes)

@@ -33,7 +33,7 @@ from pipeline.data.samples import (
 )
 from pipeline.data.source import Source
 from store.db.originals import pixel_digest
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 
 _REREAD_SAMPLES = 24
 """Samples read twice to detect random augmentation. A random flip is missed once in 2²⁴ sets."""
@@ -231,8 +231,8 @@ def _merge_classes(source: Source, whole: Any, numbers: list[Any], name: str) ->
     if unnamed or not fit or (len(named) > 1 and not numbers):
         source.label_error = (
             f"The parts of {name} may number their classes differently, and not all its labels "
-            f"can be traced to class names such as {listed(named[0], 3)}. Give each part its own "
-            "`classes` and use the default collate_fn. If the numbers agree, name them with "
+            f"can be traced to class names such as {comma_list(named[0], 3)}. Give each part its "
+            "own `classes` and use the default collate_fn. If the numbers agree, name them with "
             "dict(images=..., classes=[...])."
         )
         return

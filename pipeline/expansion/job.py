@@ -32,7 +32,7 @@ from store.db import thumbnails
 from store.db.array_files import save_array
 from store.db.files import Files, delete, key
 from store.db.reader import Store, find_run
-from store.errors import StoreWarning, UserError, listed
+from store.errors import StoreWarning, UserError, comma_list
 from store.records import FIT_DATA, TRAINING, Member, RunRecord
 from store.run_config import FitData, Fitting, RunFindings, RunSettings, ScoringSettings
 from store.wording import SOURCE, command, option
@@ -270,7 +270,7 @@ def _choose_fit_source(
     if job.fit is None and source.fingerprint != run.findings.fingerprints["data"]:
         progress.note(f"{ref} has changed since the training, and is used as it is now.")
     if not job.ignore_labels and (names := resolve_class_names(source, run)) != run.class_names:
-        progress.note(f"The outputs are taken to be, in order: {listed(names, 10)}.")
+        progress.note(f"The outputs are taken to be, in order: {comma_list(names, 10)}.")
         run = replace(run, class_names=names)
     new = replace(run, run=job.run, scoring=ScoringSettings(), fitting=Fitting())
     job = replace(job, fit=ref, skip_unreadable=skip)

@@ -19,7 +19,7 @@ from pipeline.training.plan import TrainOptions
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files
 from store.db.reader import Store
-from store.errors import DataWarning, TrainingWarning, UserError, listed
+from store.errors import DataWarning, TrainingWarning, UserError, comma_list
 from store.records import tuned_settings
 from store.wording import command, option
 
@@ -97,11 +97,13 @@ def _score_settings(
     settings = job.definition.scores
     stated = [name for name, value in tuned.items() if settings[name] not in (None, value)]
     if stated and job.overwrite:
-        progress.note(f"{run} takes the file's {listed(stated, 20)} in place of the tuned values.")
+        progress.note(
+            f"{run} takes the file's {comma_list(stated, 20)} in place of the tuned values."
+        )
         tuned = {name: value for name, value in tuned.items() if name not in stated}
     elif stated:
         progress.note(
-            f"{run} keeps its tuned {listed(stated, 20)}, for which the file has other values. "
+            f"{run} keeps its tuned {comma_list(stated, 20)}, for which the file has other values. "
             f"{option('overwrite', True)} takes the file's."
         )
     return {**settings, **tuned}
@@ -134,6 +136,6 @@ def _record_unlisted(definition: Definition, name: str, files: Files, progress: 
                 writer.put_run(replace(run, findings=replace(run.findings, unlisted=unlisted)))
     if unlisted:
         progress.note(
-            f"The table leaves out {listed(map(repr, unlisted))} of {name}, which the file "
+            f"The table leaves out {comma_list(map(repr, unlisted))} of {name}, which the file "
             "doesn't name."
         )

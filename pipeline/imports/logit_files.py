@@ -19,7 +19,7 @@ from pipeline.runs import MAX_MEMBERS
 from pipeline.scores.fit import Head
 from pipeline.scoring.outputs import FEATURES, LOGITS, Array, check_logits
 from store.db.files import SHARD, key
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.records import NO_LABEL
 from store.wording import option
 
@@ -87,8 +87,8 @@ def read_outputs(
     arrays, where = _arrays(given, required), str(given)
     if required not in arrays:
         raise UserError(
-            f"{where} has no array named {required!r}, only: {listed(arrays) or 'none'}. "
-            f"Its arrays can be named {listed(_KNOWN_ARRAYS, 6)}."
+            f"{where} has no array named {required!r}, only: {comma_list(arrays) or 'none'}. "
+            f"Its arrays can be named {comma_list(_KNOWN_ARRAYS, 6)}."
         )
     logits = _logits(arrays[LOGITS](), where) if LOGITS in arrays else None
     features = _features(arrays[FEATURES](), where) if FEATURES in arrays else None
@@ -105,7 +105,7 @@ def read_outputs(
     if given.role != "ood" and "labels" in arrays:
         labels = _labels(arrays["labels"](), shapes[0][1], names or class_names, where)
     elif given.role != "ood" and (unused := sorted(arrays.keys() - set(_KNOWN_ARRAYS))):
-        progress.note(f"{where} has no array named 'labels', and {listed(unused)} is not used.")
+        progress.note(f"{where} has no array named 'labels', and {comma_list(unused)} is not used.")
     heads = _heads(arrays, features, where) if "weight" in arrays else None
     return OutputFile(where, logits, features, heads, labels, names)
 
@@ -194,7 +194,7 @@ def _labels(found: Array, samples: int, names: Sequence[str] | None, where: str)
         )
     if labels is not None and (marked := int((labels < NO_LABEL).sum())):
         raise UserError(
-            f"{where} has a negative label in {counted(marked, 'row')}, as OpenOOD marks OOD "
+            f"{where} has a negative label in {plural(marked, 'row')}, as OpenOOD marks OOD "
             "samples. Save those rows as an OOD file of their own. If they are in-distribution "
             "samples of unknown class, give them the label NaN."
         )
@@ -210,7 +210,7 @@ def _heads(arrays: _LazyArrays, features: CheckedArray | None, where: str) -> li
     biases = list(bias) if bias is not None and bias.ndim == 2 else [bias] * len(weights)
     if not len(weights) == len(biases) == members:
         raise UserError(
-            f"{where} has the features of {counted(members, 'member')}, so `weight` must be shaped "
+            f"{where} has the features of {plural(members, 'member')}, so `weight` must be shaped "
             f"({members}, classes, {width}) and `bias` ({members}, classes)."
         )
     return [linear_head(w, b, width, where) for w, b in zip(weights, biases, strict=True)]

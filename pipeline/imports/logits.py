@@ -40,7 +40,7 @@ from pipeline.versions import versions
 from store.db.array_files import save_array
 from store.db.files import SHARD, DamagedFileError, Files, array_key, is_intact, key
 from store.db.reader import Store, find_run
-from store.errors import TrainingWarning, UserError, listed
+from store.errors import TrainingWarning, UserError, comma_list
 from store.records import CALIBRATION, ID, NO_LABEL, TRAINING, Dataset, Member, RunRecord
 from store.run_config import FitData, RunFindings
 from store.wording import FILE, NAME, command, option
@@ -199,7 +199,7 @@ def _warn_of_identical_members(file: OutputFile, progress: Progress) -> None:
     ]
     if identical:
         progress.warn(
-            f"Members {listed(identical)} of {file.where} are identical.", TrainingWarning
+            f"Members {comma_list(identical)} of {file.where} are identical.", TrainingWarning
         )
 
 

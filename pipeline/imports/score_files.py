@@ -25,7 +25,7 @@ from pipeline.imports.score_tables import (
 )
 from pipeline.progress import Progress
 from pipeline.runs import check_name
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.records import ID, Role
 from store.wording import FILE, NAME, Placeholder, command, option
 
@@ -126,7 +126,7 @@ def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileData
         as_logits = command("import_logits", job.run, **{file.role or ID: FILE})
         other = f"Use `{as_logits}`" if "logits" in keys else "Save scores as a table"
         raise UserError(
-            f"{file} lacks OpenOOD's array 'conf'. It has: {listed(keys) or 'none'}. {other}."
+            f"{file} lacks OpenOOD's array 'conf'. It has: {comma_list(keys) or 'none'}. {other}."
         )
     mapped = {key: map_npz(file.data, key) for key in (_CONF, "pred", "label") if key in keys}
     arrays = {key: as_vector(each, f"{key!r} in {file}") for key, each in mapped.items()}
@@ -146,7 +146,7 @@ def _read_openood(file: Input, job: ScoreImport, progress: Progress) -> FileData
                 "sample."
             )
     if "label" not in keys and (unused := [key for key in keys if key not in mapped]):
-        progress.note(f"Of {file}, {listed(unused)} is not used. Labels go under 'label'.")
+        progress.note(f"Of {file}, {comma_list(unused)} is not used. Labels go under 'label'.")
     negative = arrays["label"] < 0 if "label" in arrays else None
     if negative is not None and negative.any() != negative.all():
         raise UserError(
@@ -224,15 +224,15 @@ class _TableReader:
         chosen = {found: name for found, name in names.items() if name is not None}
         if not chosen:
             raise UserError(
-                f"{table.where} has none of the scores {listed(job.scores)}, only "
-                f"{listed(self.found, 20)}. Name those with {option('score', HEADING)}."
+                f"{table.where} has none of the scores {comma_list(job.scores)}, only "
+                f"{comma_list(self.found, 20)}. Name those with {option('score', HEADING)}."
             )
         higher = {f: way for f, name in chosen.items() if (way := job.direction(f, name))}
         if unstated := [found for found in chosen if found not in higher]:
             raise UserError(
-                f"{table.where} doesn't say which way {listed(map(repr, unstated))} points. Add "
-                f"{option('higher', 'ood')} if a higher value means more OOD (as in this tool's "
-                f"own exports), or {option('higher', 'id')} if it means more confident; "
+                f"{table.where} doesn't say which way {comma_list(map(repr, unstated))} points. "
+                f"Add {option('higher', 'ood')} if a higher value means more OOD (as in this "
+                f"tool's own exports), or {option('higher', 'id')} if it means more confident; "
                 f"{option('higher', {Placeholder('SCORE'): 'id'})} is for one score."
             )
         at = self._wide or dict.fromkeys(chosen, self._layout.parts["value"])
@@ -255,8 +255,9 @@ class _TableReader:
                 name = self._table.header[at]
                 raise UserError(
                     f"In {self._table.where}, the column {name!r} varies within {dataset!r}: "
-                    f"{listed(found)}. Keep the rows of one, add {column_option('member', name)} "
-                    f"or {column_option('dataset', name)}, or pool with {option('ignore', name)}."
+                    f"{comma_list(found)}. Keep the rows of one, add "
+                    f"{column_option('member', name)} or {column_option('dataset', name)}, or pool "
+                    f"with {option('ignore', name)}."
                 )
 
     def _with_scores(self, dataset: FileDataset, rows: Rows) -> FileDataset:
@@ -404,8 +405,8 @@ def _split_datasets(file: Input, layout: Layout) -> Iterator[tuple[FileDataset, 
         names = Categorical(np.zeros(len(table), np.int64), [file.dataset])
     if len(names.texts) > 1 and (given or file.role):
         raise UserError(
-            f"{file} holds the datasets {listed(names.texts)}, so it takes no one name or role. "
-            f"Give it alone, and name its ID set with {option('id', NAME)}."
+            f"{file} holds the datasets {comma_list(names.texts)}, so it takes no one name or "
+            f"role. Give it alone, and name its ID set with {option('id', NAME)}."
         )
     for rows in _group_rows(np.arange(len(table)), names.codes):
         name = given or names.at(rows[0])
@@ -429,7 +430,7 @@ def _roles(layout: Layout) -> Categorical | None:
     if invalid := [text for text in cells.texts if text not in _ROLES]:
         raise UserError(
             f"{layout.table.place(cells.first_row(invalid[0]), column)}: {invalid[0]!r} is not "
-            f"one of {listed(_ROLES)}. Correct it, or add {column_option('role', '')}."
+            f"one of {comma_list(_ROLES)}. Correct it, or add {column_option('role', '')}."
         )
     return cells
 

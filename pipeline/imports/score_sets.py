@@ -16,7 +16,7 @@ from store.db.evaluation import average
 from store.db.files import array_key, key
 from store.db.reader import Store
 from store.display import average_name
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.records import NO_LABEL, Classification, Dataset, DatasetRows, Role, Series
 from store.wording import option
 
@@ -76,7 +76,7 @@ class ScoreSet:
         if self.names and other.names and self.names != other.names:
             index = {name: sample for sample, name in enumerate(self.names)}
             if unmatched := sorted(index.keys() ^ set(other.names)):
-                raise SampleMismatchError(f"only one of them has {listed(unmatched, 3)}")
+                raise SampleMismatchError(f"only one of them has {comma_list(unmatched, 3)}")
             if len(index) < self.samples:
                 raise SampleMismatchError("their names repeat, and come in another order")
             order = np.array([index[name] for name in other.names])

@@ -16,7 +16,7 @@ from pipeline.data.limits import GIB, MAX_CELLS, in_units
 from pipeline.data.tables import CsvFile, Table, heading, is_class_heading
 from pipeline.imports.inputs import HEADING, ScoreImport, as_array, column_option, same_name
 from pipeline.progress import Progress
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.stats.numbers import is_number, looks_numeric
 from store.wording import FILE, RUN, command, option
 
@@ -197,7 +197,7 @@ def find_layout(table: Table, job: ScoreImport, progress: Progress) -> Layout:
         rest = [name for name in rest if name != labels[0]]
     unused = [repr(name) for name in rest if not _BOOKKEEPING.fullmatch(heading(name))]
     if unused and not job.scores:
-        progress.note(f"These columns of {table.where} are not used: {listed(unused, 12)}.")
+        progress.note(f"These columns of {table.where} are not used: {comma_list(unused, 12)}.")
     return Layout(table, parts, scores, grouping)
 
 
@@ -214,7 +214,7 @@ def _layout_without_header(
     if not scores:
         raise UserError(
             f"{table.where} has no header row, and no column of fractions that vary. Add a header, "
-            f"or choose one of {listed(header, 20)} as in {option('score', header[-1])}."
+            f"or choose one of {comma_list(header, 20)} as in {option('score', header[-1])}."
         )
     for at in free:
         is_paths = all(re.search(r"\.[a-zA-Z]\w+$", text) for text in texts[at])
@@ -223,17 +223,19 @@ def _layout_without_header(
             parts.setdefault(part, at)
     read = [f"{header[at]} as the {part}" for part, at in parts.items()]
     read += [f"{header[at]} as a score" for at in scores]
-    text = f"{table.where} has no header row. Read: {listed(read, 12)}."
+    text = f"{table.where} has no header row. Read: {comma_list(read, 12)}."
     used = {*parts.values(), *scores, *settings}
     unused = [at for at in free if at not in used and len(texts[at]) > 1]
     # Such a column may tell ID rows from OOD rows, which would otherwise be pooled.
     if few := [header[at] for at in unused if len(texts[at]) < most]:
         raise UserError(
-            f"{table.where} has no header row, so the meaning of {listed(few, 12)} is unclear. "
+            f"{table.where} has no header row, so the meaning of {comma_list(few, 12)} is unclear. "
             f"Add a header, or say so, as in {column_option('label', few[0])} or "
             f"{column_option('is-ood', few[0])}, or leave it out with {option('ignore', few)}."
         )
-    progress.note(text + (f" Not used: {listed(header[at] for at in unused)}." if unused else ""))
+    progress.note(
+        text + (f" Not used: {comma_list(header[at] for at in unused)}." if unused else "")
+    )
     grouping = [at for at in settings if at not in scores]
     return Layout(table, parts, scores, grouping, unnamed=len(scores) == 1 and not named)
 
@@ -270,9 +272,9 @@ def _score_columns(table: Table, job: ScoreImport, free: list[int]) -> list[int]
     else:
         chosen = [at for at in free if _is_score(table, at, job)]
     if not chosen:
-        wanted = f"none of the scores {listed(job.scores)}" if job.scores else "no score column"
+        wanted = f"none of the scores {comma_list(job.scores)}" if job.scores else "no score column"
         raise UserError(
-            f"{table.where} has {wanted}. Its columns are: {listed(filter(None, header), 20)}. "
+            f"{table.where} has {wanted}. Its columns are: {comma_list(filter(None, header), 20)}. "
             f"Name one with {option('score', HEADING)}, or add a header."
         )
     if twice := [header[at] for at in chosen if header.count(header[at]) > 1]:

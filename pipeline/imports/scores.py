@@ -27,7 +27,7 @@ from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.display import average_info
-from store.errors import DataWarning, StoreWarning, UserError, listed, unknown
+from store.errors import DataWarning, StoreWarning, UserError, comma_list, unknown
 from store.records import (
     CALIBRATION,
     ID,
@@ -91,8 +91,9 @@ def import_scores(job: ScoreImport, files: Files, progress: Progress) -> list[st
         progress.warn(warning, DataWarning)
     if inverted := _worse_than_chance(metrics, merge.imported):
         progress.warn(
-            f"The AUROC of {listed(inverted)} is under 50% on every OOD set. If {option('higher')}"
-            f" or {option('id')} was wrong, import again with {option('overwrite', True)}.",
+            f"The AUROC of {comma_list(inverted)} is under 50% on every OOD set. If "
+            f"{option('higher')} or {option('id')} was wrong, import again with "
+            f"{option('overwrite', True)}.",
             DataWarning,
         )
     warn_of_lost_thresholds(files, job.run, thresholds, progress)
@@ -130,10 +131,11 @@ def _missing_score_warnings(sets: Sequence[ScoreSet], members: int) -> Iterator[
             if len(present) < members:
                 short.setdefault(score, []).append(each.name)
         if id_set and each.role == "ood" and (lone := each.scores.keys() ^ id_set.scores.keys()):
-            words = listed(sorted(map(describe, lone)))
+            words = comma_list(sorted(map(describe, lone)))
             yield f"{each.name!r} has no metrics for {words}: it or 'id' lacks them."
     for score, names in short.items():
-        yield f"{score!r} has no average on {listed(names)} until all {members} members have it."
+        lacking = comma_list(names)
+        yield f"{score!r} has no average on {lacking} until all {members} members have it."
 
 
 def _refuse_copies(sets: Sequence[ScoreSet], imported: Collection[str]) -> None:
@@ -204,8 +206,8 @@ class _ClassNames:
         new = [name for name in names if name not in known]
         if new and self.given:
             raise UserError(
-                f"{where} has classes that {option('classes')} lacks: {listed(map(repr, new))}. "
-                f"Add them, or {drop}."
+                f"{where} has classes that {option('classes')} lacks: "
+                f"{comma_list(map(repr, new))}. Add them, or {drop}."
             )
         for name in new:
             if len(name) > 1 and name.casefold() in spelled:
@@ -263,8 +265,8 @@ class _Merge:
         names, given, found = list(self._old.class_names), self._job.classes, self._old.findings
         if given is not None and names and list(given) != names:
             raise UserError(
-                f"The run {self._job.run!r} has the classes {listed(names, 10)}, in that order. "
-                f"Leave out {option('classes')}, or import under another name."
+                f"The run {self._job.run!r} has the classes {comma_list(names, 10)}, in that "
+                f"order. Leave out {option('classes')}, or import under another name."
             )
         fixed = given is not None or found.classes_given
         return _ClassNames(given or names, fixed, found.class_numbers)
@@ -313,7 +315,9 @@ class _Merge:
         try:
             new = new.in_order_of(old)
         except SampleMismatchError as why:
-            lost = listed((describe(each) for each in old.scores if not new.overwrites(each)), 100)
+            lost = comma_list(
+                (describe(each) for each in old.scores if not new.overwrites(each)), 100
+            )
             if not replacing:
                 remedy += f", which also deletes its {lost}" if stored and lost else ""
                 raise UserError(
@@ -324,7 +328,7 @@ class _Merge:
             return new
         if conflicts := old.conflicts(new):
             raise UserError(
-                f"{both}, with other values for {listed(map(describe, conflicts))}. Tell them "
+                f"{both}, with other values for {comma_list(map(describe, conflicts))}. Tell them "
                 f"apart with {renamed}, {option('score', {NAME: HEADING})} or "
                 f"{option('member', NAME)}, or {remedy}."
             )
@@ -374,8 +378,8 @@ class _Merge:
         every = {series for each in self.sets.values() for series in each.scores}
         if mixed := sorted({score for score, m in every if m and Series(score) in every}):
             raise UserError(
-                f"{listed(map(repr, mixed))} would be both a score of members and one without a "
-                "member. Give every row its member; to make stored scores those of a member, "
+                f"{comma_list(map(repr, mixed))} would be both a score of members and one without "
+                "a member. Give every row its member; to make stored scores those of a member, "
                 f"import them all again with {option('member', 1)} {option('overwrite', True)}."
             )
 
@@ -404,12 +408,14 @@ class _Merge:
         by_role: dict[str, dict[str, None]] = {}
         for given in self._read:
             by_role.setdefault(str(given.role), {})[f"{given.name} ({given.samples:,})"] = None
-        notes = ["; ".join(f"{role}: {listed(names, 20)}" for role, names in by_role.items()) + "."]
+        notes = [
+            "; ".join(f"{role}: {comma_list(names, 20)}" for role, names in by_role.items()) + "."
+        ]
         for way, words in (("ood", "Scores"), ("id", "Negated, so that higher means more OOD")):
             if scores := [s for s in self._higher if s in self.imported and self._higher[s] == way]:
-                notes.append(f"{words}: {listed(scores, 20)}.")
+                notes.append(f"{words}: {comma_list(scores, 20)}.")
         if moved := [f"{n!r} is {m}" for n, m in self._members.items() if n != str(m)]:
-            notes.append(f"Members count from 1: {listed(moved, 10)}.")
+            notes.append(f"Members count from 1: {comma_list(moved, 10)}.")
         for note in dict.fromkeys([*notes, *self._notes]):
             self._progress.note(note)
 
@@ -447,8 +453,9 @@ def _assign_roles(
         roles[inside.pop()] = "id"
     if inside:
         raise UserError(
-            f"The files mark {listed(map(repr, inside))} as of known classes, and a run has one ID "
-            f"set. Name it with {option('id', NAME)}, and give each other one {_role_options()}."
+            f"The files mark {comma_list(map(repr, inside))} as of known classes, and a run has "
+            f"one ID set. Name it with {option('id', NAME)}, and give each other one "
+            f"{_role_options()}."
         )
     datasets = [
         replace(d, role=role or roles.get(d.name) or ("ood" if d.marked_ood else None))
@@ -466,22 +473,23 @@ def _check_rest_are_ood(rest: Sequence[FileDataset], id_scores: set[str]) -> Non
     alone = {d.name: d for d in rest if not id_scores & {score for score, _ in d.scores}}
     if alone:
         first = next(iter(alone.values()))
-        scores = listed(dict.fromkeys(repr(score) for score, _ in first.scores))
+        scores = comma_list(dict.fromkeys(repr(score) for score, _ in first.scores))
         raise UserError(
             f"Nothing says which rows are ID for {scores} in {first.where}. The datasets without a "
-            f"role are {listed(map(repr, alone), 12)}. Name the ID one with {option('id', NAME)}"
-            f" or {option('id', FILE)}. If a column marks the rows, add {column_option('dataset')},"
-            f" {column_option('is-ood')} or {column_option('ood-if-negative')}."
+            f"role are {comma_list(map(repr, alone), 12)}. Name the ID one with "
+            f"{option('id', NAME)} or {option('id', FILE)}. If a column marks the rows, add "
+            f"{column_option('dataset')}, {column_option('is-ood')} or "
+            f"{column_option('ood-if-negative')}."
         )
     if doubtful := {each.name for each in rest if _ID_LIKE_NAME.fullmatch(each.name)}:
         raise UserError(
-            f"By name, {listed(map(repr, sorted(doubtful)))} may be of known classes, and would "
-            f"count as OOD. Give each {_role_options()}."
+            f"By name, {comma_list(map(repr, sorted(doubtful)))} may be of known classes, and "
+            f"would count as OOD. Give each {_role_options()}."
         )
 
 
 def _role_options() -> str:
-    return f"{listed(map(option, ('ood', 'shift', 'calibration')))} or {option('skip', NAME)}"
+    return f"{comma_list(map(option, ('ood', 'shift', 'calibration')))} or {option('skip', NAME)}"
 
 
 def _check_roles(datasets: Sequence[FileDataset]) -> None:

@@ -26,7 +26,7 @@ from pipeline.models.kept_code import build_with_weights, probe_and_record
 from pipeline.models.network import is_close, probe_outputs
 from pipeline.models.preprocessing import trained_preprocess
 from pipeline.models.spec import NetworkSpec
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import RUN, SOURCE, command, option
 
 _MARKER_OUTPUTS = 1237
@@ -267,15 +267,15 @@ def _skipped_weights_notes(loaded: LoadReport | None, model: Model) -> list[str]
     if loaded.unexplained:
         raise UserError(
             f"{model.checkpoint} has weights beside {loaded.part.prefix}* that are not the "
-            f"network's: {listed(loaded.unexplained)}. If they take part in its predictions, give "
-            f"an architecture that has them. If not, add {option('weights', loaded.part.name)}"
+            f"network's: {comma_list(loaded.unexplained)}. If they take part in its predictions, "
+            f"give an architecture that has them. If not, add {option('weights', loaded.part.name)}"
         )
     if not loaded.alternatives:
         return []
     other = loaded.alternatives[0]
     kind = "averaged (EMA or SWA) weights" if other.is_averaged else "other weights"
     return [
-        f"{model.checkpoint} also holds {kind}: {listed(p.name for p in loaded.alternatives)}. "
+        f"{model.checkpoint} also holds {kind}: {comma_list(p.name for p in loaded.alternatives)}. "
         f"Those under {loaded.part.name!r} are taken; {option('weights', other.name)} takes "
         "the others."
     ]
@@ -323,7 +323,7 @@ def describe_input(preprocess: Preprocess) -> str:
     }
     texts = [text for name, text in parts.items() if name not in preprocess.unknown]
     if preprocess.unknown:
-        texts.append(f"float tensors only, until its {listed(preprocess.unknown)} are given")
+        texts.append(f"float tensors only, until its {comma_list(preprocess.unknown)} are given")
     return ", ".join(texts)
 
 
@@ -340,4 +340,4 @@ def _weights_text(candidate: Candidate) -> str:
         *loaded.training_only,
         *loaded.unexplained,
     ]
-    return f"{text}; left out: {listed(left)}" if left else text
+    return f"{text}; left out: {comma_list(left)}" if left else text

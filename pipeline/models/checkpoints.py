@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from pipeline.models.huggingface import in_checkpoint_format, with_installed_names
 from store.db.files import atomic_write
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 
 Weights = dict[str, Tensor]
 
@@ -156,7 +156,7 @@ def load_checkpoint(
         "Of another shape": _shape_mismatches(part.weights, expected),
     }
     if any(faults.values()):
-        found = " ".join(f"{kind}: {listed(names)}." for kind, names in faults.items() if names)
+        found = " ".join(f"{kind}: {comma_list(names)}." for kind, names in faults.items() if names)
         raise UserError(f"{what} doesn't fit. {found} Name the architecture it was trained with.")
     own = {n: part.weights[n] for n in expected if n in part.weights}
     state = network.state_dict()

@@ -26,7 +26,7 @@ from pipeline.models.network import (
     select_logits,
 )
 from pipeline.models.spec import NetworkSpec
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.wording import NAME, RUN, SOURCE, Placeholder, command, option
 
 _IMAGES = 3
@@ -164,7 +164,7 @@ def _candidate_outputs(trace: Trace, what: str) -> dict[Keys, Tensor]:
         if each.numel() and each.shape[2:].numel() == 1
     }
     if not outputs:
-        shapes = listed(tuple(each.shape) for _, each in named_tensors(trace.output))
+        shapes = comma_list(tuple(each.shape) for _, each in named_tensors(trace.output))
         raise UserError(
             f"{what} must return logits shaped (images, classes); for {_IMAGES} images it "
             f"returned {shapes or type(trace.output).__name__}."
@@ -208,7 +208,7 @@ def _choose_logits(
         remaining = [keys for keys in remaining if matches(keys)] or remaining
     if all(torch.equal(outputs[keys], outputs[remaining[0]]) for keys in remaining[1:]):
         return remaining[0]
-    shown = listed(f"{_key_text(keys)} ({widths[keys]} wide)" for keys in remaining)
+    shown = comma_list(f"{_key_text(keys)} ({widths[keys]} wide)" for keys in remaining)
     raise UserError(
         f"{what} has several outputs that may be its logits: {shown}. Have it return them alone "
         "or under the key `logits`, or name one to `register`, as in "

@@ -41,7 +41,7 @@ from pipeline.runs import already_exists, check_name, lock_run, publishing, repl
 from pipeline.versions import versions
 from store.db.files import Files
 from store.db.reader import Store, find_run
-from store.errors import StoreWarning, TrainingWarning, UserError, listed
+from store.errors import StoreWarning, TrainingWarning, UserError, comma_list
 from store.records import Member, RunRecord
 from store.run_config import RunFindings, RunSettings
 from store.wording import option
@@ -194,7 +194,7 @@ def _with_run_inputs(spec: NetworkSpec, members: Sequence[Member]) -> NetworkSpe
 def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -> list[str]:
     counts = [each.inspection.classes for each in candidates]
     if len(set(counts)) > 1:
-        found = listed((f"{c.model.text} has {c.inspection.classes}" for c in candidates), 10)
+        found = comma_list((f"{c.model.text} has {c.inspection.classes}" for c in candidates), 10)
         raise UserError(
             f"The members differ in their number of classes: {found}. Use {option('outputs')}."
         )
@@ -205,8 +205,8 @@ def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -
     own = {each.model.text: each.class_names for each in candidates if each.class_names}
     if names is None and len({tuple(each) for each in own.values()}) > 1:
         raise UserError(
-            f"{listed(own)} name their outputs differently. If those mean the same, in the same "
-            f"order, name them with {option('classes')}."
+            f"{comma_list(own)} name their outputs differently. If those mean the same, in the "
+            f"same order, name them with {option('classes')}."
         )
     return list(names or next(iter(own.values()), numbered(counts[0])))
 
@@ -321,4 +321,4 @@ def _report(run: RunRecord, candidates: Sequence[Candidate], progress: Progress)
             )
     for text, numbers in alike.items():
         who = "Members" if len(numbers) > 1 else "Member"
-        progress.note(f"{who} {listed(numbers, 20)}: {text}")
+        progress.note(f"{who} {comma_list(numbers, 20)}: {text}")

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 from pipeline.models.user_code import files_read, is_installed, modules_imported
 from store.db.files import atomic_write, key
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _PROTOCOL = 4
@@ -102,7 +102,7 @@ def why_unstorable(structure: Structure, trial: Callable[[nn.Module], object]) -
     `trial` runs the built module once, to reveal what it imports and reads.
     """
     if structure.held:
-        kinds = listed(sorted({type(each).__qualname__ for each in structure.held}))
+        kinds = comma_list(sorted({type(each).__qualname__ for each in structure.held}))
         return f"it holds what cannot be pickled ({kinds})"
     if len(structure.pickled) > _MAX_BYTES:
         return f"it refers to over {_MAX_BYTES >> 30} GiB of data besides its weights"
@@ -110,8 +110,8 @@ def why_unstorable(structure: Structure, trial: Callable[[nn.Module], object]) -
     with modules_imported() as imported, files_read() as read:
         trial(network)
     if needed := imported | structure.imports:
-        return f"it imports {listed(sorted(needed))} while it runs, which is not installed"
-    return f"it reads {listed(sorted(read))} while it runs" if read else None
+        return f"it imports {comma_list(sorted(needed))} while it runs, which is not installed"
+    return f"it reads {comma_list(sorted(read))} while it runs" if read else None
 
 
 def save_structure(structure: Structure, name: str, obstacle: str | None, path: Path) -> None:

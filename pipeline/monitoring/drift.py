@@ -16,7 +16,7 @@ from store.analysis.thresholds import CalibrationSplit, resolve_score
 from store.analysis.unlabelled import series_in_use, unlabelled_sets
 from store.analysis.updates import new_site_advice
 from store.display import add_data_command
-from store.errors import DataWarning, UserError, counted, unknown
+from store.errors import DataWarning, UserError, plural, unknown
 from store.records import CALIBRATION, ID
 from store.stats import two_sample
 from store.stats.groups import one_per_group
@@ -164,7 +164,7 @@ def _observed(stored: ComputedScores, dataset: str, progress: Progress) -> Obser
         progress.note(f"Using one image from each of the {len(rows):,} groups of {dataset!r}.")
     if len(rows) < _FEW_IMAGES:
         progress.warn(
-            f"{dataset!r} has {counted(len(rows), 'independent image')}, so only a large drift "
+            f"{dataset!r} has {plural(len(rows), 'independent image')}, so only a large drift "
             "would show.",
             DataWarning,
         )

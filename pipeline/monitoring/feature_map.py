@@ -17,7 +17,7 @@ from store.analysis.thresholds import CalibrationSplit
 from store.db.files import Files
 from store.db.publish import publish
 from store.db.reader import Store
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.wording import command, option
 
 MOST_SAMPLES = 20_000
@@ -58,7 +58,7 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
         count = sum(map(len, features))
         if count < _MIN_SAMPLES:
             raise UserError(f"A map needs {_MIN_SAMPLES} images, and the run has {count}.")
-        progress.note(f"Mapping {counted(count, 'image')} of {sum(sizes.values()):,}.")
+        progress.note(f"Mapping {plural(count, 'image')} of {sum(sizes.values()):,}.")
         points = _tsne(np.concatenate(features), job.seed)
         parts = np.split(points, np.cumsum([len(each) for each in features])[:-1])
         with publish(files.database) as writer:

@@ -8,7 +8,7 @@ from pipeline.reports.tables import Cells, Number, ReportTable, Section, percent
 from store.analysis.calibration import Calibration
 from store.records import ID
 from store.stats.decisions import Proportion
-from store.stats.promise import per_class_guarantee_text
+from store.stats.guarantee import per_class_guarantee_text
 
 _SHARE = ("samples", "flagged", "rate", "low", "high")
 COLUMNS = {
@@ -25,11 +25,11 @@ def guarantee(found: Calibration) -> str:
     """Describe the threshold's guarantee in a sentence or two."""
     threshold = found.threshold
     if not threshold.per_class:
-        return f"It gives {threshold.promise}, on images drawn like those."
+        return f"It gives {threshold.alarm_bound}, on images drawn like those."
     named = zip(found.class_names, threshold.per_class, strict=True)
     sharing = [name for name, each in named if each.rank is None]
     return per_class_guarantee_text(
-        threshold.promise, len(threshold.per_class) - len(sharing), sharing
+        threshold.alarm_bound, len(threshold.per_class) - len(sharing), sharing
     )
 
 
@@ -42,7 +42,7 @@ def record(run: str, found: Calibration) -> dict[str, Any]:
         "threshold": threshold.value,
         "rank": threshold.rank,
         "samples": threshold.samples,
-        **vars(threshold.promise),
+        **vars(threshold.alarm_bound),
         "dataset": threshold.dataset,
         "split_seed": threshold.split_seed,
         **{

@@ -32,7 +32,7 @@ from store.analysis.experiments import PARTS, Arm, Estimate, Experiment
 from store.analysis.run_results import RunResults
 from store.analysis.summary import only_noise_notes
 from store.analysis.thresholds import DetectionScore, calibrate_command, saved_thresholds
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.records import ID
 from store.wording import command
 
@@ -199,7 +199,7 @@ def _standings_table(ranking: Ranking, whole: bool) -> ReportTable:
     header = ["Score", "Verdict", "AUROC", "Gap to best", "Corrected p"]
     caption = "Paired DeLong tests; only the p-values have Holm's correction."
     return ReportTable(
-        f"Means over {listed(ranking.datasets, 12)}, %, with 95% intervals",
+        f"Means over {comma_list(ranking.datasets, 12)}, %, with 95% intervals",
         [*header, *(best.fpr if whole else ()), "Members", "ms per image"],
         rows,
         f"{caption} FPRs: bootstrap." if whole else caption,
@@ -275,9 +275,11 @@ def _caveats(ranking: Ranking, run: RunResults) -> list[str]:
         weakest = min(aurocs, key=aurocs.__getitem__)
         doubts.append(f"it falls to {aurocs[weakest]:.1%} on {weakest}")
     if failed := [each.dataset for each in ranking.held_out if not each.held]:
-        doubts.append(f"the score that won on the other OOD sets was beaten on {listed(failed, 3)}")
+        doubts.append(
+            f"the score that won on the other OOD sets was beaten on {comma_list(failed, 3)}"
+        )
     if small := [name for name in (ID, *own) if run.counts[name].groups < FEW_SAMPLES]:
-        doubts.append(f"there are under {FEW_SAMPLES} images of {listed(small, 3)}")
+        doubts.append(f"there are under {FEW_SAMPLES} images of {comma_list(small, 3)}")
     errors = run.store.classification(run.name, ID)
     if errors and errors[-1].error > _HIGH_ERROR:
         doubts.append(f"the classifier's error on id is {errors[-1].error:.0%}")

@@ -23,7 +23,7 @@ from store.analysis.experiments import PARTS, TOTAL, Experiment
 from store.analysis.summary import Cell, Column, Row, Summary
 from store.corruptions import CORRUPTIONS, SEVERITIES, Corruption
 from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
-from store.errors import counted
+from store.errors import plural
 from store.records import ID
 from store.wording import command
 
@@ -176,7 +176,7 @@ def brief_runs_section(summaries: Sequence[Summary], experiments: Sequence[str])
     notes += [
         f"Methods over seeds: {command('report', experiment=name)}" for name in experiments[:3]
     ]
-    return Section(counted(len(found), "run"), [table], notes)
+    return Section(plural(len(found), "run"), [table], notes)
 
 
 def brief_experiment_section(experiment: Experiment) -> Section:
@@ -261,7 +261,7 @@ def _metric_title(metric: str) -> str:
 def _run_title(summary: Summary) -> str:
     """A run's name, method and size."""
     run = summary.run
-    return f"{run.run}: {run.method}, {counted(len(run.members), 'member')}"
+    return f"{run.run}: {run.method}, {plural(len(run.members), 'member')}"
 
 
 def _model_name(single: bool) -> str:

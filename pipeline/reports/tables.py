@@ -17,7 +17,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from store.errors import counted, visible
+from store.errors import plural, visible
 from store.spreadsheet import safe_text
 from store.wording import option
 
@@ -206,7 +206,7 @@ def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]
 
 def more_rows_note(shown: int, total: int, noun: str) -> str:
     """Return the note under a brief table that says how to get the full tables."""
-    cut = f"The first {shown} of {counted(total, noun)}. " if shown < total else ""
+    cut = f"The first {shown} of {plural(total, noun)}. " if shown < total else ""
     return f"{cut}{option('all', True)} gives every table."
 
 

@@ -40,7 +40,7 @@ from pipeline.scoring.custom_code import (
     signature_of,
 )
 from store.display import average_name
-from store.errors import StoreWarning, UserError, listed, unknown
+from store.errors import StoreWarning, UserError, comma_list, unknown
 from store.run_config import CustomScore, Value
 from store.wording import NAME, Placeholder, option
 
@@ -109,7 +109,7 @@ def merge_custom_scores(
         elif old[name].settings:
             progress.note(
                 f"The score {name!r} has changed, so these go back to its defaults: "
-                f"{listed(old[name].settings)}."
+                f"{comma_list(old[name].settings)}."
             )
     return scores
 
@@ -181,10 +181,10 @@ def _parse_score(given: Any, name: str | None = None) -> tuple[str, Function]:
     if unknown_inputs or not {"logits", "features"} & set(parameters):
         raise UserError(
             f"{name}({', '.join(parameters)}) must take `logits` or `features`, and may take "
-            f"{listed(INPUTS['member'][2:])}. Rename its parameters."
+            f"{comma_list(INPUTS['member'][2:])}. Rename its parameters."
         )
     if inspect.isclass(function) and (lacking := _required_parameters(inspect.signature(function))):
-        raise UserError(f"The class {name} must have a default for {listed(sorted(lacking))}.")
+        raise UserError(f"The class {name} must have a default for {comma_list(sorted(lacking))}.")
     return name, code
 
 
@@ -207,7 +207,7 @@ def _is_fitted(name: str, function: Function, progress: Progress) -> bool:
     if _fit_inputs(function):
         progress.note(f"The score {name!r} is fitted on the run's fit data, for each member.")
     elif _has_fit(function):
-        needs = f"must take `features`, and may take {listed(_FIT_INPUTS[1:])}"
+        needs = f"must take `features`, and may take {comma_list(_FIT_INPUTS[1:])}"
         if inspect.isclass(function):
             raise UserError(f"The score {name!r} would never be fitted: its `fit` method {needs}.")
         progress.note(

@@ -41,7 +41,7 @@ from pipeline.scoring.seen_images import ImageSet, completed_sets, seen_sets
 from store.db.array_files import save_array
 from store.db.files import Files, atomic_write, key
 from store.db.reader import Store, find_run
-from store.errors import DataWarning, UserError, listed
+from store.errors import DataWarning, UserError, comma_list
 from store.records import ID, Dataset, RunRecord, now
 from store.run_config import FitData
 from store.wording import FILE, RUN, SOURCE, command, option
@@ -162,10 +162,10 @@ def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None
     if right_as_text - right > max(2, _MIN_ACCURACY_GAIN * len(labels)):
         given = tuple(as_text) if len(as_text) <= 30 else FILE
         raise UserError(
-            f"The network's outputs follow the class numbers sorted as text ({listed(as_text)}), "
-            f"as torchvision's ImageFolder does: {right_as_text:,} of {len(labels):,} predictions "
-            f"are right that way, and {right:,} by number. Register it under a new name with its "
-            f"classes in that order: {option('classes', given)}"
+            "The network's outputs follow the class numbers sorted as text "
+            f"({comma_list(as_text)}), as torchvision's ImageFolder does: {right_as_text:,} of "
+            f"{len(labels):,} predictions are right that way, and {right:,} by number. Register it "
+            f"under a new name with its classes in that order: {option('classes', given)}"
         )
 
 
@@ -187,7 +187,7 @@ def _check_same_on_all_ranks(plan: ScoringPlan, ranks: ProcessGroup) -> None:
     first, *others = ranks.all_gather(mine)
     if differing := {name for each in others for name, _ in each.items() ^ first.items()}:
         raise UserError(
-            f"The ranks have different images for {listed(sorted(differing))}. Give every rank "
+            f"The ranks have different images for {comma_list(sorted(differing))}. Give every rank "
             "the whole dataset, in the same order and without random transforms."
         )
 
@@ -276,8 +276,8 @@ def check_outputs(run: RunRecord, datasets: list[Dataset]) -> None:
         raise UserError(f"The run {run.run!r} has no logits yet. Score images first: {remedy}")
     if lacking := [each.dataset for each in datasets if each.members < len(run.members)]:
         raise UserError(
-            f"The run {run.run!r} lacks some members' logits of {listed(lacking)}. Compute them: "
-            f"{command('score', run.run)}"
+            f"The run {run.run!r} lacks some members' logits of {comma_list(lacking)}. Compute "
+            f"them: {command('score', run.run)}"
         )
 
 

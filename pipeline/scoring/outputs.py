@@ -24,7 +24,7 @@ from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
 from store.db.files import SHARD, DamagedFileError, Files, is_intact, key, shard_count
 from store.db.reader import Store
-from store.errors import UserError, counted, unknown
+from store.errors import UserError, plural, unknown
 from store.records import CALIBRATION, ID, Dataset, FitSet, Member, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
@@ -240,7 +240,7 @@ def stored_features(
     record = store.run(run)
     chosen = next((each for each in record.members if each.member == member), None)
     if chosen is None:
-        members = counted(len(record.members), "member")
+        members = plural(len(record.members), "member")
         raise UserError(f"The run {run!r} has {members}, numbered from 1, and none is {member!r}.")
     if not chosen.network:
         raise UserError(f"The run {run!r} was imported without features.")

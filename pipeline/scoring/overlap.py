@@ -18,7 +18,7 @@ from pipeline.data.source import Source
 from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.seen_images import ImageSet, cached_signatures, unknown_images
 from store.db.reader import Store
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.records import CALIBRATION, FIT_DATA, ID, OUTLIERS, REVIEWED, TRAINING, TUNING, RunRecord
 from store.stats.groups import Groups, Sampling, renumbered
 from store.wording import command, option
@@ -185,7 +185,7 @@ def check_reviewed(sets: Sequence[ImageSet]) -> None:
                 first = min(reasons)
                 raise UserError(
                     f"An outlier cannot also be a normal image, but {outliers.title} and "
-                    f"{other.title} share {counted(len(reasons), 'image')}: "
+                    f"{other.title} share {plural(len(reasons), 'image')}: "
                     f"{outliers.name(first)} is {other.name(int(matches[first]))}. Remove each "
                     "from the wrong set."
                 )

@@ -42,7 +42,7 @@ from pipeline.scoring.requests import FEW_SHOT, Request, ScoreJob
 from store.corruptions import Corruption
 from store.db.files import Files, array_key, key
 from store.db.reader import Store
-from store.errors import DataWarning, StoreWarning, UserError, counted, listed
+from store.errors import DataWarning, StoreWarning, UserError, comma_list, plural
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
 from store.run_config import FitData
 from store.wording import RUN, SOURCE, command, option
@@ -246,11 +246,11 @@ def report_unlabelled(
     names = [origin(row) for row in np.flatnonzero(labels == NO_LABEL).tolist()]
     progress.note(
         f"Scores that need labels, such as Mahalanobis, leave out "
-        f"{counted(len(names), 'fit image')} without one: {listed(names, 3)}."
+        f"{plural(len(names), 'fit image')} without one: {comma_list(names, 3)}."
     )
     if absent := np.setdiff1d(np.arange(len(run.class_names)), labels).tolist():
         progress.warn(
-            f"No fit image is labelled {listed(repr(run.class_names[c]) for c in absent)}, so "
+            f"No fit image is labelled {comma_list(repr(run.class_names[c]) for c in absent)}, so "
             "Mahalanobis, RMDS and the fused score treat such images as OOD. If they are "
             "in-distribution, label some.",
             DataWarning,
@@ -347,7 +347,7 @@ class _Planner:
             records = [_fit_record(ref, source, None, self._files, run) for ref, source in opened]
             distinct = tuple({each.fingerprint: each for each in records}.values())
             if dropped := {e.source for e in run.fitting.outliers} - {e.source for e in distinct}:
-                self._progress.note(f"These outliers are replaced: {listed(sorted(dropped))}.")
+                self._progress.note(f"These outliers are replaced: {comma_list(sorted(dropped))}.")
             self._run = replace(run, fitting=replace(run.fitting, outliers=distinct))
         for _, source in opened:
             self._warn_of_skipped(source.name, source)
@@ -406,7 +406,9 @@ class _Planner:
             names = resolve_class_names(source, self._run)
             if names != self._run.class_names:
                 self._run = replace(self._run, class_names=names)
-                self._progress.note(f"The output classes are assumed to be: {listed(names, 10)}.")
+                self._progress.note(
+                    f"The output classes are assumed to be: {comma_list(names, 10)}."
+                )
 
     def _add(self, request: Request[DataRef], skip_unreadable: bool, ignore_labels: bool) -> None:
         name, ref = request.name, request.where
@@ -432,7 +434,7 @@ class _Planner:
 
     def _warn_of_skipped(self, name: str, source: Source) -> None:
         if source.skipped:
-            names = listed(origin for origin, _ in source.skipped)
+            names = comma_list(origin for origin, _ in source.skipped)
             self._progress.warn(
                 f"{name!r} leaves out {len(source.skipped)} unreadable: {names}.", DataWarning
             )
@@ -462,7 +464,7 @@ class _Planner:
         self._opened.require_preprocessing("Corruptions need")
         check_corruptible(images, preprocesses)
         if stored and ID in self._stored and original.fingerprint != self._stored[ID].fingerprint:
-            self._progress.note(f"Also rescoring {counted(len(stored), 'corrupted set')} of id.")
+            self._progress.note(f"Also rescoring {plural(len(stored), 'corrupted set')} of id.")
         for corruption in [*stored, *new]:
             name, source = corruption.dataset, Corrupted(images, corruption)
             if name in self._sources:

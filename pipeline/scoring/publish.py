@@ -23,7 +23,7 @@ from store.analysis.summary import sampling_notes
 from store.analysis.thresholds import saved_thresholds
 from store.db.files import Files, delete
 from store.db.reader import Store, find_run
-from store.errors import listed
+from store.errors import comma_list
 from store.records import NO_LABEL, Dataset, RunRecord
 from store.wording import command
 
@@ -113,7 +113,7 @@ def note_changes(run: str, changed: Sequence[str], progress: Progress) -> None:
     """Report which datasets were published, and suggest the next command."""
     if changed:
         steps = f"`{command('report', run)}`, or `{command('app')}`"
-        progress.note(f"Stored {listed(changed, 12)} in {run!r}. Next: {steps}")
+        progress.note(f"Stored {comma_list(changed, 12)} in {run!r}. Next: {steps}")
     else:
         progress.note(f"The run {run!r} is up to date.")
 

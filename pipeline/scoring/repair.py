@@ -39,7 +39,7 @@ from store.db.array_files import save_array
 from store.db.evaluation import read_rounding
 from store.db.files import DamagedFileError, Files, array_key, delete, is_intact
 from store.db.reader import Store
-from store.errors import StoreWarning, UserError, listed
+from store.errors import StoreWarning, UserError, comma_list
 from store.records import Dataset, DatasetRows, FitSet, RunRecord
 
 Result = TypeVar("Result")
@@ -166,7 +166,7 @@ class Repair:
             published = 0
         if not (damaged := outputs.damaged(run, published)):
             return
-        kinds = listed(dict.fromkeys(each.kind for each in damaged))
+        kinds = comma_list(dict.fromkeys(each.kind for each in damaged))
         with self._rebuilding(f"the {kinds} of {title}", outputs.folder, remedy):
             # Open the images first, so that nothing is deleted unless it can be rebuilt.
             source = reopen() if any(each.needs_images for each in damaged) else None

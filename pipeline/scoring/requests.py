@@ -31,7 +31,7 @@ from pipeline.scoring.member_scores import (
 from store.corruptions import Corruption
 from store.db.files import Files
 from store.display import average_name
-from store.errors import DataWarning, UserError, listed, unknown
+from store.errors import DataWarning, UserError, comma_list, unknown
 from store.records import CALIBRATION, ID, Role, RunRecord
 from store.run_config import ScoringSettings
 from store.wording import NAME, SOURCE, Placeholder, command, option
@@ -243,7 +243,7 @@ def from_stored_outputs(
             )
     names = optional_names(asked)
     if passed := [name for name in names if OPTIONAL_SCORES[name].perturbations]:
-        progress.note(f"{listed(passed)} take {_NEEDS_IMAGES}. {remedy(passed)}")
+        progress.note(f"{comma_list(passed)} take {_NEEDS_IMAGES}. {remedy(passed)}")
     return [name for name in names if name not in passed]
 
 
@@ -284,13 +284,15 @@ def _report_changed_scores(old: ScoringSettings, new: ScoringSettings, progress:
     if moved := [
         n for n, version in old.versions.items() if new.versions.get(n, version) != version
     ]:
-        progress.note(f"These scores move to their newest versions: {listed(moved, 20)}.")
+        progress.note(f"These scores move to their newest versions: {comma_list(moved, 20)}.")
     if reset := [
         name for name, value in old.pinned.items() if value == old.values[name] != new.values[name]
     ]:
-        progress.note(f"These settings no longer keep an earlier release's value: {listed(reset)}.")
+        progress.note(
+            f"These settings no longer keep an earlier release's value: {comma_list(reset)}."
+        )
     if added := [name for name in new.versions if name not in before and name not in new.custom]:
-        progress.note(f"These scores are new to the run: {listed(added, 20)}.")
+        progress.note(f"These scores are new to the run: {comma_list(added, 20)}.")
     for name in new.custom:
         if name in new.versions and not (name in old.custom and name in before):
             progress.note(

@@ -43,7 +43,7 @@ from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.db.files import Files
 from store.db.migrations import old_weights
 from store.db.reader import Store, find_run
-from store.errors import TrainingWarning, UserError, counted, listed
+from store.errors import TrainingWarning, UserError, comma_list, plural
 from store.records import Epoch, Member, RunRecord
 from store.wording import SOURCE, command, option
 
@@ -137,7 +137,7 @@ class _Training:
 
     def _already_trained(self, run: RunRecord, asked_to_validate: bool) -> RunRecord:
         """Say that no member is missing, and add the run to the job's experiment, if any."""
-        job, members = self.job, counted(len(run.members), "member")
+        job, members = self.job, plural(len(run.members), "member")
         self.progress.note(f"The run {job.run!r} already has its {members}.")
         if asked_to_validate and self.plan.settings.validation != run.settings.validation:
             self.progress.note(
@@ -294,7 +294,7 @@ class _Training:
                 "SOURCE::part=80-100% split a source."
             )
         if shared:
-            self.progress.note(f"Validation leaves out {counted(shared, 'training image')}.")
+            self.progress.note(f"Validation leaves out {plural(shared, 'training image')}.")
         return np.flatnonzero(~trained_on)
 
     def _stored_epochs(self) -> list[Epoch]:
@@ -385,7 +385,7 @@ class _Training:
 def _note_unused(settings: TrainSettings, asked: Mapping[str, Any], progress: Progress) -> None:
     if unused := sorted(settings.idle & asked.keys()):
         who = option("frozen", True) if settings.frozen else f"The method {settings.method}"
-        progress.note(f"{who} doesn't use {listed(unused, 20)}.")
+        progress.note(f"{who} doesn't use {comma_list(unused, 20)}.")
 
 
 def _report_start(plan: TrainingPlan, progress: Progress) -> None:
@@ -422,7 +422,7 @@ def _warn_of_few_steps(plan: TrainingPlan, progress: Progress) -> None:
     epochs = max(settings.epochs, math.ceil(2 * enough / (samples // smaller)))
     remedy = f"{option('batch_size', smaller)} and {option('epochs', epochs)}"
     warning = (
-        f"This training makes only {counted(steps, 'step')} ({counted(settings.epochs, 'epoch')} "
+        f"This training makes only {plural(steps, 'step')} ({plural(settings.epochs, 'epoch')} "
         f"of {samples:,} images in batches of {batch}), and a network seldom fits in under "
         f"{enough}. Train with {remedy}, under another name."
     )
@@ -443,7 +443,7 @@ def _report_end(
         c: e.validation_accuracy for c, e in last.items() if e.validation_accuracy is not None
     }
     if validated:
-        found = listed((f"{value:.1%} ({kind} {c})" for c, value in validated.items()), 10)
+        found = comma_list((f"{value:.1%} ({kind} {c})" for c, value in validated.items()), 10)
         progress.note(f"Validation accuracy at the end: {found}.")
     # A first epoch's accuracy is mostly that of the untrained network.
     accuracies = {c: e.accuracy for c, e in last.items() if e.epoch > 1 or settings.frozen}
@@ -463,13 +463,13 @@ def _report_end(
         )
     if guessing:
         progress.warn(
-            f"Training ends no better than guessing for {kind} {listed(guessing)}. {slower}",
+            f"Training ends no better than guessing for {kind} {comma_list(guessing)}. {slower}",
             TrainingWarning,
         )
     if unfitted:
         worst = min(accuracies[chain] for chain in unfitted)
         progress.warn(
-            f"Training ends far from fitting for {kind} {listed(unfitted)}, with up to "
+            f"Training ends far from fitting for {kind} {comma_list(unfitted)}, with up to "
             f"{1 - worst:.0%} error on the training images. {longer}",
             TrainingWarning,
         )

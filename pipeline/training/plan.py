@@ -34,7 +34,7 @@ from pipeline.training.objectives import head_scales_logits, initial_undef_bias,
 from pipeline.training.settings import TrainSettings
 from pipeline.training.transfer import PretrainedNetwork, WarmStart, load_pretrained
 from store.db.files import Files, key
-from store.errors import DataWarning, UserError, listed
+from store.errors import DataWarning, UserError, comma_list
 from store.records import RunRecord
 from store.run_config import InputHashes
 from store.wording import SOURCE, option
@@ -242,7 +242,7 @@ def _new_network(
     for note in found.notes:
         progress.note(note)
     if frozen := _frozen_parameters(architecture, body):
-        progress.note(f"These stay frozen, as in the module that was given: {listed(frozen)}.")
+        progress.note(f"These stay frozen, as in the module that was given: {comma_list(frozen)}.")
     return architecture, found.spec
 
 

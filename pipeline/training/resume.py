@@ -19,7 +19,7 @@ from pipeline.training.settings import TrainSettings
 from pipeline.versions import versions
 from store.db.files import Files, key
 from store.db.migrations.run_config_3 import former_training_key
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.records import RunRecord
 from store.run_config import RunFindings
 from store.wording import option
@@ -121,7 +121,7 @@ def difference_from(run: RunRecord, plan: TrainingPlan, files: Files) -> str | N
             f"other {name}" if name in vars(plan.inputs) else f"{name} = {shown[name]}"
             for name in changed
         ]
-        return f"trained with {listed(stored)}"
+        return f"trained with {comma_list(stored)}"
     return f"with {len(run.members)} members" if plan.settings.members < len(run.members) else None
 
 
@@ -129,6 +129,8 @@ def conflict_error(
     files: Files, run: RunRecord, difference: str, inherited: Mapping[str, Any]
 ) -> UserError:
     """Return the error for a run with other settings. Overwriting would reset `inherited` ones."""
-    reset = listed(f"{name} = {inherited[name]}" for name in _MAIN_SETTINGS if name in inherited)
+    reset = comma_list(
+        f"{name} = {inherited[name]}" for name in _MAIN_SETTINGS if name in inherited
+    )
     caution = f" That keeps none of its settings, such as {reset}." if reset else ""
     return UserError(f"{already_exists(files, run, difference)}{caution}")

@@ -33,7 +33,7 @@ from pipeline.training.objectives import returns_logits, scale_head
 from pipeline.training.settings import TrainSettings
 from store.db.files import Files, key
 from store.db.reader import Store
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.records import Member, RunRecord
 from store.wording import option
 
@@ -195,7 +195,7 @@ def _replace_head(
             original.set_submodule(
                 head, _new_head_like(original.get_submodule(head), found.width, classes)
             )
-        progress.note(f"The new head takes the place of {listed(heads)} in {name}.")
+        progress.note(f"The new head takes the place of {comma_list(heads)} in {name}.")
     else:
         width = found.width if spec.embedding == "output" else found.classes
         original = WithHead(original, nn.Linear(width, classes), spec.logits_at)
@@ -232,8 +232,8 @@ def _copy_backbone(
     if missing := [name for name in new if not is_head_weight(name, found.spec)]:
         raise UserError(
             f"The weights of {architecture.name} don't fit it with {classes} classes at "
-            f"{preprocess.size_text} px: {listed(missing)}. Leave out {option('size')}, or give "
-            "another network."
+            f"{preprocess.size_text} px: {comma_list(missing)}. Leave out {option('size')}, or "
+            "give another network."
         )
     return weights, found
 

@@ -28,7 +28,7 @@ from pipeline.tuning.validation import ValidationSets, choose_validation
 from store.db.files import Files
 from store.db.reader import Store
 from store.display import average_name, with_remedy
-from store.errors import DataWarning, UserError, counted, listed, unknown
+from store.errors import DataWarning, UserError, comma_list, plural, unknown
 from store.records import TUNING, RunRecord
 from store.run_config import TunedOn
 from store.wording import SOURCE, command, option
@@ -106,7 +106,7 @@ def _search(
         for each in planned.values()
     ]
     if undefined := [each.before.score.name for each in searches if not each.aurocs]:
-        progress.note(f"Not defined at any setting that was tried: {listed(undefined, 20)}.")
+        progress.note(f"Not defined at any setting that was tried: {comma_list(undefined, 20)}.")
     if len(undefined) == len(searches):
         raise UserError(
             f"No score of {run.run!r} can be tuned, so it is unchanged. Most settings are of "
@@ -143,7 +143,8 @@ def _drop_if_images_missing(
             open_images()
         except UserError as error:
             progress.warn(
-                f"{listed(needing)} is not tuned, since that needs the images. {error}", DataWarning
+                f"{comma_list(needing)} is not tuned, since that needs the images. {error}",
+                DataWarning,
             )
             return {name: trials for name, trials in planned.items() if name not in needing}
     return planned
@@ -195,10 +196,10 @@ def _apply(
         ]
     datasets = [replace(each, role="validation") if each.name in used else each for each in before]
     update_results(files, run, datasets, ProcessGroup(), progress, seen=seen)
-    sizes = (f"{counted(len(each.rows), 'image')} of {each.title}" for each in data.outliers)
+    sizes = (f"{plural(len(each.rows), 'image')} of {each.title}" for each in data.outliers)
     progress.note(
-        f"Tuned on {listed(sizes, 20)}, against {counted(len(data.inliers.rows), 'image')} of "
-        f"{data.inliers.title}. No test table or mean counts {listed(used, 20)} any more."
+        f"Tuned on {comma_list(sizes, 20)}, against {plural(len(data.inliers.rows), 'image')} of "
+        f"{data.inliers.title}. No test table or mean counts {comma_list(used, 20)} any more."
     )
     if data.inliers.is_fit_data:
         progress.note(

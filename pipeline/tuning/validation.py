@@ -15,7 +15,7 @@ from pipeline.scoring.member_scores import FIT_IMAGES, fit_outputs, seeded_rows
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.seen_images import Digests, ImageSet
 from store.db.reader import Store
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.records import Dataset, Member, RunRecord, given_as
 from store.wording import NAME, SOURCE, command, option
 
@@ -82,7 +82,7 @@ def choose_validation(
     used_as_id = [name for name in used if given_as(run, datasets[name]) == "shift"]
     names = list(dict.fromkeys(ood)) or [name for name in used if name not in used_as_id]
     if not names:
-        known = listed(name for name, each in datasets.items() if each.role == "ood") or "none"
+        known = comma_list(name for name, each in datasets.items() if each.role == "ood") or "none"
         raise UserError(
             f"Name an OOD set to tune on with {option('ood', NAME)}. It then no longer counts as a "
             f"test set. The run has: {known}."
@@ -170,7 +170,7 @@ def _without_overlap(
             shared |= np.isin(given.digests[rows], other.digests)
         if shared.any():
             rows, sharing = rows[~shared], [*sharing, other.title]
-    also = f"{counted(len(given.rows) - len(rows), 'image')} that {listed(sharing)} has too"
+    also = f"{plural(len(given.rows) - len(rows), 'image')} that {comma_list(sharing)} has too"
     if len(rows) < _MIN_IMAGES:
         without = f", without {also}" if sharing else ""
         raise UserError(

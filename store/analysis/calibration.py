@@ -1,6 +1,6 @@
 """Calibration of a threshold with a false-alarm guarantee, and evaluation of it on other data.
 
-`find_threshold` sets it by the rank rule of `store.stats.promise`, and `measure_threshold`
+`find_threshold` sets it by the rank rule of `store.stats.guarantee`, and `measure_threshold`
 evaluates it. Bundles keep the warnings and notes, so those name no flag or keyword.
 """
 
@@ -17,7 +17,7 @@ from store.analysis.thresholds import CalibrationSplit, ClassThreshold, StoredSc
 from store.corruptions import Corruption
 from store.db.evaluation import is_constant_range
 from store.display import add_data_command
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import (
     Classes,
@@ -31,8 +31,8 @@ from store.stats.decisions import (
     threshold_accepting,
 )
 from store.stats.groups import Groups, one_per_group
+from store.stats.guarantee import FalseAlarmBound
 from store.stats.metrics import Sorted, Values, detection_metrics
-from store.stats.promise import Promise
 from store.wording import command, option
 
 Mask = NDArray[np.bool_]
@@ -106,7 +106,7 @@ class Calibration:
 
 def find_threshold(
     stored: StoredScores,
-    promise: Promise,
+    alarm_bound: FalseAlarmBound,
     split: CalibrationSplit | None = None,
     per_class: bool = False,
 ) -> Threshold:
@@ -127,21 +127,22 @@ def find_threshold(
     samples = int(ranked.sum())
 
     def threshold_among(among: Mask | bool) -> tuple[float, int] | None:
-        rank = promise.rank(int((ranked & among).sum()))
+        rank = alarm_bound.rank(int((ranked & among).sum()))
         if rank is None:
             return None
         value = threshold_above_rank(values[ranked & among], rank)
         if samples < used.sum():
             # One image stands for each group, so this keeps large groups from raising the rate.
             value = max(
-                value, threshold_accepting(values[used & among], 100 - 100 * promise.false_alarm)
+                value,
+                threshold_accepting(values[used & among], 100 - 100 * alarm_bound.false_alarm),
             )
         return value, rank
 
     overall = threshold_among(True)
     if overall is None:
         raise _too_few_samples_error(
-            promise, "the split" if split else dataset, samples, int(used.sum())
+            alarm_bound, "the split" if split else dataset, samples, int(used.sum())
         )
     classes = []
     if per_class:
@@ -152,7 +153,7 @@ def find_threshold(
             classes.append(ClassThreshold(value, rank, int((ranked & among).sum())))
     seed = split.seed if split else None
     threshold = Threshold(
-        stored.detection, promise, dataset, *overall, samples, seed, per_class=tuple(classes)
+        stored.detection, alarm_bound, dataset, *overall, samples, seed, per_class=tuple(classes)
     )
     _check_guarantee(stored, threshold)
     return threshold
@@ -161,7 +162,7 @@ def find_threshold(
 def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
     """Return the p-value of the number of alarms, if all samples were ID. A group counts once."""
     alarms = values[one_per_group(groups)] >= threshold.value
-    alpha = threshold.promise.false_alarm
+    alpha = threshold.alarm_bound.false_alarm
     return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
 
 
@@ -184,7 +185,7 @@ def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
 
 def recalibrate_command(run: RunResults, saved: Threshold) -> str:
     """Return the command that calibrates a saved threshold again, with the same settings."""
-    options = vars(saved.detection) | vars(saved.promise)
+    options = vars(saved.detection) | vars(saved.alarm_bound)
     if split := _saved_split(run, saved):
         options |= {"split": split.samples, "seed": split.seed}
     return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
@@ -192,7 +193,7 @@ def recalibrate_command(run: RunResults, saved: Threshold) -> str:
 
 def check_saved(stored: StoredScores, saved: Threshold) -> None:
     """Raise `UserError` if a saved threshold's guarantee does not hold on the current data."""
-    again = find_threshold(stored, saved.promise, _saved_split(stored.run, saved))
+    again = find_threshold(stored, saved.alarm_bound, _saved_split(stored.run, saved))
     if again.samples != saved.samples or again.value > saved.value:
         raise UserError(
             f"This threshold counted related images of {saved.dataset!r} as independent, so its "
@@ -236,7 +237,7 @@ def measure_threshold(
             "The bound is over new groups, such as videos, and not within each one."
         )
     if lacking := [name for name in names if name not in having]:
-        notes.append(f"Not measured, since they lack this score: {listed(lacking)}.")
+        notes.append(f"Not measured, since they lack this score: {comma_list(lacking)}.")
     by_class: dict[int, Proportion] = {}
     of_id = [ID, threshold.dataset] if ID in having else [threshold.dataset]
     labelled = next((name for name in of_id if run.classes(name) is not None), None)
@@ -303,7 +304,9 @@ def verdicts(stored: StoredScores, threshold: Threshold, dataset: str) -> Verdic
     return Verdicts(stored.run.samples(dataset), stored.scores(dataset), limits)
 
 
-def classes_above_bound(promise: Promise, by_class: Mapping[int, Proportion]) -> list[int]:
+def classes_above_bound(
+    alarm_bound: FalseAlarmBound, by_class: Mapping[int, Proportion]
+) -> list[int]:
     """Return the classes whose false-alarm rate is significantly above the guaranteed rate.
 
     Uses one-sided binomial tests at the 5% level, with Bonferroni's correction.
@@ -312,7 +315,9 @@ def classes_above_bound(promise: Promise, by_class: Mapping[int, Proportion]) ->
 
     def p_value(share: Proportion) -> float:
         size = share.effective_size or share.whole
-        return float(betainc(share.rate * size, (1 - share.rate) * size + 1, promise.false_alarm))
+        return float(
+            betainc(share.rate * size, (1 - share.rate) * size + 1, alarm_bound.false_alarm)
+        )
 
     level = 0.05 / max(1, len(by_class))
     return [index for index, share in by_class.items() if share.part and p_value(share) < level]
@@ -337,15 +342,17 @@ def _split_mask(run: RunResults, split: CalibrationSplit) -> Mask:
     return CalibrationSplit(taken, split.seed).mask(groups)[run.groups(ID)]
 
 
-def _too_few_samples_error(promise: Promise, title: str, groups: int, images: int) -> UserError:
+def _too_few_samples_error(
+    alarm_bound: FalseAlarmBound, title: str, groups: int, images: int
+) -> UserError:
     has = f"{groups:,}"
     if groups < images:
         has += f": its {images:,} images are copies, frames or groups of related images"
-    lower = option("confidence", promise.kept_by(groups).confidence)
+    lower = option("confidence", alarm_bound.kept_by(groups).confidence)
     return UserError(
-        f"It takes at least {promise.samples_needed:,} independent calibration samples to promise "
-        f"{promise}, and {title} has {has}. Give more, or add `{lower}`, which these samples are "
-        "enough for."
+        f"It takes at least {alarm_bound.samples_needed:,} independent calibration samples to "
+        f"promise {alarm_bound}, and {title} has {has}. Give more, or add `{lower}`, which these "
+        "samples are enough for."
     )
 
 
@@ -370,8 +377,8 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
         if alarm_p_value(threshold, on_id, groups) < _CONTRADICTION_LEVEL:
             rate = flagged_share(on_id, threshold.value, groups).rate
             raise UserError(
-                f"This threshold flags {rate:.1%} of id, which disproves {threshold.promise}. The "
-                "calibration images are unlike id, or the networks were trained on them. Give "
+                f"This threshold flags {rate:.1%} of id, which disproves {threshold.alarm_bound}. "
+                "The calibration images are unlike id, or the networks were trained on them. Give "
                 f"held-out ones like id, or add `{option('split', '50%')}` to calibrate on half "
                 "of id."
             )
@@ -498,13 +505,13 @@ def _low_detection_warnings(
     threshold: Threshold, caught: Mapping[str, Proportion]
 ) -> Iterator[str]:
     """Warn about OOD datasets on which the detector is barely better than chance."""
-    alpha = threshold.promise.false_alarm
+    alpha = threshold.alarm_bound.false_alarm
     missed = {
         name: each
         for name, each in caught.items()
         if each.rate < min(1, alpha + _MIN_USEFUL_MARGIN)
     }
-    shares = listed(f"{each.rate:.1%} of {name}" for name, each in missed.items())
+    shares = comma_list(f"{each.rate:.1%} of {name}" for name, each in missed.items())
     if missed and len(missed) == len(caught):
         yield (
             f"This detector is of no use on the OOD data at hand: it catches only {shares}, where "
@@ -518,7 +525,7 @@ def _more_calibration_notes(
     threshold: Threshold, calibration: Values, ood: Sequence[Values]
 ) -> list[str]:
     """Return a note if more calibration images would catch noticeably more OOD."""
-    alpha, count = threshold.promise.false_alarm, threshold.samples
+    alpha, count = threshold.alarm_bound.false_alarm, threshold.samples
     expected = (count - threshold.rank + 1) / (count + 1)
     cause = (
         f"More calibration images would help: with {count:,}, the threshold must aim at about "
@@ -552,12 +559,13 @@ def _class_false_alarm_warnings(
     run: RunResults, threshold: Threshold, by_class: Mapping[int, Proportion]
 ) -> Iterator[str]:
     """Warn about true classes whose false alarms significantly exceed the bound."""
-    alpha = threshold.promise.false_alarm
-    if burdened := classes_above_bound(threshold.promise, by_class):
+    alpha = threshold.alarm_bound.false_alarm
+    if burdened := classes_above_bound(threshold.alarm_bound, by_class):
         scope = "each predicted class" if threshold.per_class else "all classes together"
         yield (
             f"The bound of {100 * alpha:.10g}% is for {scope}, and some true classes have more "
-            f"false alarms: {listed(_alarms_of(run, each, by_class[each]) for each in burdened)}."
+            "false alarms: "
+            f"{comma_list(_alarms_of(run, each, by_class[each]) for each in burdened)}."
         )
 
 

@@ -29,7 +29,7 @@ from store.db.files import (
 )
 from store.db.reader import Store
 from store.display import add_data_command
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.records import ID, Metrics, Role, Series
 
 if TYPE_CHECKING:
@@ -350,7 +350,7 @@ def _ood_sets(runs: Sequence[RunResults], wanted: Sequence[str]) -> dict[str, di
             if (key := run.datasets[name].fingerprint) in keys:
                 found[run.name].setdefault(key, name)
         if not found[run.name]:
-            raise UserError(f"The run {run.name!r} has none of {listed(wanted)}. Leave it out.")
+            raise UserError(f"The run {run.name!r} has none of {comma_list(wanted)}. Leave it out.")
     return found
 
 
@@ -362,8 +362,8 @@ def _unpaired_note(run: RunResults, others: list[RunResults], same_id: bool) -> 
     if any(each.record.method.startswith("imported") for each in (run, *others)):
         why, remedy = "imported results don't show which images they came from", ""
     return (
-        f"{run.name!r} is not paired with {listed(repr(each.name) for each in others)}: {why}. It "
-        f"is ranked separately, and no difference between them is tested. {remedy}"
+        f"{run.name!r} is not paired with {comma_list(repr(each.name) for each in others)}: {why}. "
+        f"It is ranked separately, and no difference between them is tested. {remedy}"
     ).strip()
 
 
@@ -385,10 +385,10 @@ def _candidates(
         if not whole:
             raise UserError(
                 f"The run {run.name!r} has none of the chosen scores on all of "
-                f"{listed(names)}. Choose other scores, members or datasets."
+                f"{comma_list(names)}. Choose other scores, members or datasets."
             )
         if lacking := dict.fromkeys(each.score for each in wanted if each not in whole):
-            notes.append(f"Left out: {listed(lacking)} of {run.name!r}, which some sets lack.")
+            notes.append(f"Left out: {comma_list(lacking)} of {run.name!r}, which some sets lack.")
         candidates += [_candidate(run, series) for series in whole]
     return candidates, notes
 

@@ -11,7 +11,7 @@ from store.db.confinement import literal
 from store.db.files import key
 from store.db.reader import Store
 from store.display import METRICS, average_name
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.records import ID, Dataset, RunRecord, Series, tuned_settings
 from store.wording import FILE, command
 
@@ -90,7 +90,7 @@ def summarise_experiment(store: Store, name: str) -> Experiment:
     for (arm, method), own in runs.items():
         groups = _group_repeats(store, own)
         for group in groups:
-            seeds = listed(store.run(run).settings.seed for run in group)
+            seeds = comma_list(store.run(run).settings.seed for run in group)
             title = arm if len(groups) == 1 else f"{arm} (as set for seed {seeds})"
             arms.append(_arm(store, title, method, group, columns))
     return Experiment(name, columns, list(datasets), arms)
@@ -120,8 +120,8 @@ def _refuse_stale(experiment: str, stored: Sequence[tuple[RunRecord, Dataset]]) 
     if behind := dict.fromkeys(run.run for run, e in stored if e.members < len(run.members)):
         commands = " and ".join(f"`{command('score', run)}`" for run in behind)
         raise UserError(
-            f"The results of {listed(behind)} were computed before members were added, so they do "
-            f"not represent their method in {experiment!r}. Update them with {commands}."
+            f"The results of {comma_list(behind)} were computed before members were added, so they "
+            f"do not represent their method in {experiment!r}. Update them with {commands}."
         )
     first: dict[tuple[Any, str], tuple[RunRecord, Dataset]] = {}
     for run, dataset in stored:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from store.db.reader import Store
 from store.display import METRICS, SELECTIVE_METRICS, add_data_command, with_remedy
-from store.errors import listed
+from store.errors import comma_list
 from store.records import (
     Classification,
     Dataset,
@@ -212,8 +212,8 @@ def unstable_score_notes(
         scores = dict.fromkeys(series.score for _, series in tied)
         datasets = dict.fromkeys(dataset for dataset, _ in tied)
         notes.append(
-            f"Constant up to rounding on id and {listed(datasets)}: {listed(scores, 40)}. These "
-            "scores cannot separate ID from OOD, and count as ties (AUROC 50%)."
+            f"Constant up to rounding on id and {comma_list(datasets)}: {comma_list(scores, 40)}. "
+            "These scores cannot separate ID from OOD, and count as ties (AUROC 50%)."
         )
     return notes
 
@@ -224,9 +224,9 @@ def only_noise_notes(datasets: Iterable[Dataset]) -> list[str]:
     if not sources or any(text.partition("::")[0] not in _NOISE for text in sources.values()):
         return []
     return [
-        f"The ranking of the scores rests on generated noise alone ({listed(sources)}), and the "
-        "winner on noise is often poor on real images. Score real images of other classes before "
-        "you choose. Until then, take avg_fused, or avg_energy where the run lacks that."
+        f"The ranking of the scores rests on generated noise alone ({comma_list(sources)}), and "
+        "the winner on noise is often poor on real images. Score real images of other classes "
+        "before you choose. Until then, take avg_fused, or avg_energy where the run lacks that."
     ]
 
 
@@ -325,9 +325,9 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
         )
     notes += sampling_notes(store, run, datasets)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
-        notes.append(f"Tuning used {listed(tuned_on)}, which the test results leave out.")
+        notes.append(f"Tuning used {comma_list(tuned_on)}, which the test results leave out.")
     if changed := changed_since_tuning(run):
-        notes.append(f"These settings have changed since tuning: {listed(changed, 20)}.")
+        notes.append(f"These settings have changed since tuning: {comma_list(changed, 20)}.")
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):
         if info.left_out and info.level != "average":

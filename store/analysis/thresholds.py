@@ -14,9 +14,9 @@ from store.analysis.run_results import RunResults
 from store.db.files import DamagedFileError
 from store.db.reader import Store
 from store.display import add_data_command, with_remedy
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 from store.records import CALIBRATION, ID, Series, now
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 from store.wording import command, option
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def resolve_score(
     asked = sorted(members) if member is None else [member]
     if len(set(asked)) < len(asked):
         raise UserError(
-            f"{option('members')} names a member twice: {listed(members, 20)}. Name each once."
+            f"{option('members')} names a member twice: {comma_list(members, 20)}. Name each once."
         )
     if beyond := [each for each in asked if not 1 <= each <= count]:
         raise UserError(f"{run.name!r} has no member {beyond[0]}. Name one from 1 to {count}.")
@@ -183,7 +183,7 @@ class Threshold:
     """A calibrated threshold, with its guarantee and the data that it was set on."""
 
     detection: DetectionScore
-    promise: Promise
+    alarm_bound: FalseAlarmBound
     dataset: str
     value: float
     rank: int
@@ -227,8 +227,8 @@ def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshol
         "threshold": threshold.value,
         "rank": threshold.rank,
         "samples": threshold.samples,
-        "false_alarm": threshold.promise.false_alarm,
-        "confidence": threshold.promise.confidence,
+        "false_alarm": threshold.alarm_bound.false_alarm,
+        "confidence": threshold.alarm_bound.confidence,
         "split_seed": threshold.split_seed,
         "created_at": threshold.created_at,
         "limits": list(threshold.limits) or None,
@@ -267,14 +267,14 @@ def default_split(run: RunResults) -> CalibrationSplit | None:
 
 
 def calibrate_command(
-    run: RunResults, detection: DetectionScore, promise: Promise | None = None
+    run: RunResults, detection: DetectionScore, alarm_bound: FalseAlarmBound | None = None
 ) -> str:
     """Return the command that saves a threshold, or that adds the data which it needs first."""
-    split, needed = default_split(run), (promise or Promise()).samples_needed
+    split, needed = default_split(run), (alarm_bound or FalseAlarmBound()).samples_needed
     counts = run.counts.get(ID if split else CALIBRATION)
     if counts is None or counts.groups // (2 if split else 1) < needed:
         return add_data_command(run.record, CALIBRATION, overwrite=CALIBRATION in run.datasets)
-    options: dict[str, Any] = vars(detection) | (vars(promise) if promise else {})
+    options: dict[str, Any] = vars(detection) | (vars(alarm_bound) if alarm_bound else {})
     if split:
         options |= {"split": split.samples, "seed": split.seed}
     return command("calibrate", run.name, **options)
@@ -311,8 +311,8 @@ def _thresholds_by_rowid(store: Store, run: str) -> dict[int, Threshold]:
     ):
         detection = DetectionScore(score, member, members and tuple(members))
         value, rank, n, seed, at = overall
-        promise, own = Promise(alpha, gamma), tuple(classes.get(detection, ()))
+        alarm_bound, own = FalseAlarmBound(alpha, gamma), tuple(classes.get(detection, ()))
         found[row] = Threshold(
-            detection, promise, dataset, value, rank, n, seed, at, own, tuple(limits or ())
+            detection, alarm_bound, dataset, value, rank, n, seed, at, own, tuple(limits or ())
         )
     return found

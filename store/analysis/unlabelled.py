@@ -20,7 +20,7 @@ from store.db.files import DamagedFileError
 from store.errors import UserError
 from store.records import NO_LABEL, Series
 from store.stats.decisions import Proportion
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 from store.wording import SOURCE, command
 
 
@@ -59,7 +59,7 @@ def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
     """Return a score's saved threshold and True, or else a default calibration and False."""
     if saved := saved_threshold(stored):
         return saved, True
-    return find_threshold(stored, Promise(), default_split(stored.run)), False
+    return find_threshold(stored, FalseAlarmBound(), default_split(stored.run)), False
 
 
 def saved_detector(run: RunResults) -> Threshold:
@@ -83,7 +83,7 @@ class BatchAlarms(NamedTuple):
 
 def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms]:
     """Count the alarms on each unlabelled dataset, oldest first."""
-    alpha, found = threshold.promise.false_alarm, []
+    alpha, found = threshold.alarm_bound.false_alarm, []
     for name in unlabelled_sets(stored.run):
         judged, groups = verdicts(stored, threshold, name), stored.run.groups(name)
         alarms = Proportion.of(judged.flagged, groups)

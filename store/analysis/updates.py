@@ -15,7 +15,7 @@ from store.analysis.unlabelled import saved_detector
 from store.db.auto_settings import AutoSettings, read_auto_settings
 from store.db.marks import SUFFIX, VERDICTS, Mark, MarksFile, Verdict, scored_places
 from store.db.originals import source_path
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.wording import SOURCE, Placeholder, command
 
 _MARKS_SOURCE = re.compile(rf"(.+{re.escape(SUFFIX)})::mark=(?:{'|'.join(VERDICTS)})", re.DOTALL)
@@ -71,7 +71,7 @@ def reviewed_sources(run: RunResults) -> Reviewed:
     ]
     if lost:
         notes.append(
-            f"Left out: {counted(len(lost), 'marked image')} whose source is gone, or was passed "
+            f"Left out: {plural(len(lost), 'marked image')} whose source is gone, or was passed "
             "from Python. Score the same images from files, and their marks apply again."
         )
     return Reviewed(sources(outliers, "ood"), sources(inliers, "normal"), notes)

@@ -17,7 +17,7 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from store.errors import UserError, listed, visible
+from store.errors import UserError, comma_list, visible
 
 Setting = str | bool | int | float | list[str]
 
@@ -132,8 +132,8 @@ def refuse_foreign_definitions(connection: DuckDBPyConnection, database: Path) -
     if found := connection.execute(_FOREIGN_DEFINITIONS).fetchall():
         raise UserError(
             f"{database} was changed by another program, and is not opened: it has "
-            f"{listed(visible(each) for (each,) in found)}. If you made that change, undo it with "
-            "a DuckDB client."
+            f"{comma_list(visible(each) for (each,) in found)}. If you made that change, undo it "
+            "with a DuckDB client."
         )
 
 

@@ -39,7 +39,7 @@ _HOVER = "severity %{x}<br>%{y:.2%}: %{customdata[0]:,} of %{customdata[1]:,}<ex
 
 def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAlarms]) -> Chart:
     """Plot each unlabelled dataset's flagged share, against the guaranteed bound."""
-    shares, alpha = [each.flagged for each in batches], threshold.promise.false_alarm
+    shares, alpha = [each.flagged for each in batches], threshold.alarm_bound.false_alarm
     seen = {
         "type": "scatter",
         "mode": "lines+markers",

@@ -11,7 +11,7 @@ from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults, axis_title
 from store.analysis.samples import Box, MapPoints, stored_map
 from store.analysis.slices import NO_VALUE, SEEN_AS, groupings
-from store.errors import UserError, counted
+from store.errors import UserError, plural
 from store.figures.chart import (
     BLUE,
     GREY,
@@ -255,7 +255,7 @@ def feature_map(
     return Chart(
         "Map of the features",
         f"{run.name} · coloured by {title}",
-        f"{counted(count, 'image')} of {total:,}. Nearby images have similar features. The sizes "
+        f"{plural(count, 'image')} of {total:,}. Nearby images have similar features. The sizes "
         "of clusters and the gaps between them mean little." + predicted,
         drawing(traces, 560, **axes, **extra, **_box_select_layout(box)),
         ("dataset", "sample", "x", "y", "colour"),

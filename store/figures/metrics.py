@@ -8,7 +8,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.summary import Row, Summary
 from store.db.reader import Store
 from store.display import METRICS
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.figures.chart import (
     BLUE,
     GREY,
@@ -158,7 +158,7 @@ def difference_chart(ranking: Ranking) -> Chart:
     part = f": the first {_MOST_DIFFERENCES}" if len(ranking.standings) > _MOST_DIFFERENCES else ""
     return Chart(
         f"Distance from the best{part}",
-        f"{', '.join(ranking.runs)} · means over {listed(ranking.datasets)}",
+        f"{', '.join(ranking.runs)} · means over {comma_list(ranking.datasets)}",
         "Bars are paired 95% intervals. The verdict also allows for how many pairs were "
         "compared, so a tied score's bar may not reach zero.",
         drawing(
@@ -229,19 +229,19 @@ def uncertainty_parts(experiment: Experiment) -> Chart:
     parts = [score for score in PARTS if score != TOTAL]
     traces: list[Spec] = []
     for score, colour in zip(parts, (faded(GREY, 0.6), nth_colour(4)), strict=True):
-        name, listed = PARTS[score], False
+        name, in_legend = PARTS[score], False
         for place, arm in enumerate(arms):
             nats = {
                 y: arm.nats[score, d].mean for y, d in enumerate(datasets) if (score, d) in arm.nats
             }
             traces.append(
                 {"type": "bar", "orientation": "h", "x": list(nats.values()), "y": list(nats)}
-                | {"name": name, "legendgroup": name, "showlegend": bool(nats) and not listed}
+                | {"name": name, "legendgroup": name, "showlegend": bool(nats) and not in_legend}
                 | {"marker": {"color": colour}}
                 | {"hovertemplate": f"{name}: %{{x:.3f}} nats<extra></extra>"}
                 | panels.of(place)
             )
-            listed |= bool(nats)
+            in_legend |= bool(nats)
     names = named_axis(datasets, range=[len(datasets) - 0.4, -0.6])
     nats_axis = axis("Mean uncertainty (nats)")
     return Chart(

@@ -7,30 +7,30 @@ from scipy import stats
 from store.analysis.thresholds import CalibrationSplit
 from store.errors import UserError
 from store.stats.decisions import EXCESS_LEVEL, excess_p_value, threshold_above_rank
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 
 
 def test_the_figures_of_the_method():
-    promise = Promise(0.05, 0.95)
-    assert [promise.rank(n) for n in (0, 58, 59, 200)] == [None, None, 59, 196]
-    assert promise.samples_needed == 59
+    alarm_bound = FalseAlarmBound(0.05, 0.95)
+    assert [alarm_bound.rank(n) for n in (0, 58, 59, 200)] == [None, None, 59, 196]
+    assert alarm_bound.samples_needed == 59
 
 
 @pytest.mark.parametrize(("alpha", "gamma"), [(0.05, 0.95), (0.01, 0.99), (0.3, 0.6), (1e-4, 0.9)])
 def test_the_rank_is_the_least_that_the_binomial_allows(alpha, gamma):
-    promise = Promise(alpha, gamma)
-    assert promise.samples_needed == np.ceil(np.log1p(-gamma) / np.log1p(-alpha))
+    alarm_bound = FalseAlarmBound(alpha, gamma)
+    assert alarm_bound.samples_needed == np.ceil(np.log1p(-gamma) / np.log1p(-alpha))
     for n in (1, 7, 59, 458, 459, 2000, 50_000):
         enough = np.flatnonzero(stats.binom.cdf(np.arange(n), n, 1 - alpha) >= gamma)
-        assert promise.rank(n) == (enough[0] + 1 if len(enough) else None)
+        assert alarm_bound.rank(n) == (enough[0] + 1 if len(enough) else None)
 
 
 @pytest.mark.parametrize("value", [0, 1, 5, -0.1, float("nan")])
 def test_a_share_outside_0_and_1_is_refused(value):
     with pytest.raises(UserError, match="false_alarm"):
-        Promise(false_alarm=value)
+        FalseAlarmBound(false_alarm=value)
     with pytest.raises(UserError, match="confidence"):
-        Promise(confidence=value)
+        FalseAlarmBound(confidence=value)
 
 
 def kept(law, n, rank, trials=10_000):
@@ -43,7 +43,7 @@ def kept(law, n, rank, trials=10_000):
 
 @pytest.mark.parametrize("n", [59, 200, 1000])
 def test_the_guarantee_holds_at_its_confidence_and_no_lower_rank_does(n):
-    rank = Promise().rank(n)
+    rank = FalseAlarmBound().rank(n)
     exact = stats.binom.cdf(rank - 1, n, 0.95)
     assert exact >= 0.95
     assert kept(stats.norm(), n, rank) == pytest.approx(exact, abs=0.006)
@@ -54,7 +54,7 @@ def test_the_guarantee_holds_at_its_confidence_and_no_lower_rank_does(n):
     "law", [stats.poisson(3), stats.randint(0, 100), stats.bernoulli(0.051), stats.bernoulli(0)]
 )
 def test_the_guarantee_holds_with_ties(law):
-    assert kept(law, 200, Promise().rank(200)) >= 0.95
+    assert kept(law, 200, FalseAlarmBound().rank(200)) >= 0.95
 
 
 def test_a_tie_at_the_threshold_is_accepted_whole():

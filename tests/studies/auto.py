@@ -28,11 +28,11 @@ from pipeline.scores.scorer import OutputScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.training.frozen import choose_penalty, fit_head
 from store.records import Member
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 
 DATA = Path(os.environ.get("OOD_TEST_DATA", "."))
 TRASH = ["cardboard", "glass", "metal", "paper"]
-PHOTOS, PROMISE = 320, Promise()
+PHOTOS, PROMISE = 320, FalseAlarmBound()
 GAUSSIANS = distance_scale.uses["classes"]
 
 

@@ -26,7 +26,7 @@ from pipeline.data.pixel_range import (
     to_uint8,
 )
 from pipeline.data.source import Indices, Pixels, Source
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
@@ -187,7 +187,7 @@ def _open_npz(path: Path, options: Options) -> Source:
     key = options.key or _first_key(keys, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
     if key is None:
         raise UserError(
-            f"{path} has no array named 'images'; it holds: {listed(keys, 20) or 'nothing'}. "
+            f"{path} has no array named 'images'; it holds: {comma_list(keys, 20) or 'nothing'}. "
             "Choose one with ::key=NAME."
         )
     if key not in keys:
@@ -208,7 +208,7 @@ def _open_npz(path: Path, options: Options) -> Source:
     elif options.labels is None and (others := [each for each in keys if _is_label_key(each, key)]):
         source.label_notes = (
             f"{path} is read without labels, since no array is named 'labels'. They may be in: "
-            f"{listed(others)}. Save them under that name, or add ::labels=none.",
+            f"{comma_list(others)}. Save them under that name, or add ::labels=none.",
         )
     if grouping := group_column([each for each in keys if each != key], options.together, path):
         groups = map_npz(path, grouping, MAX_LABEL_BYTES)

@@ -28,7 +28,7 @@ from pipeline.data.labels import Labelling, LabelTexts, labels_from_names
 from pipeline.data.masks import find_masks
 from pipeline.data.options import Options
 from pipeline.data.source import ClassFolder, Source
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, VIDEO_SUFFIXES
 
@@ -55,8 +55,8 @@ def open_folder(folder: Path, options: Options) -> Source:
     if media == "images" and not options.keep_masks and (masks := find_masks(folder, paths)):
         paths = [path for path in paths if path not in masks]
         notes.append(
-            f"Left out {counted(len(masks), 'file')} of {folder} (masks or thumbnails): "
-            f"{listed(sorted(masks), 3)}. To keep them, add ::keep-masks=yes."
+            f"Left out {plural(len(masks), 'file')} of {folder} (masks or thumbnails): "
+            f"{comma_list(sorted(masks), 3)}. To keep them, add ::keep-masks=yes."
         )
     level = folder_level(options.label_column)
     depth = wrapper_depth(paths) if level is None else level
@@ -232,13 +232,13 @@ def _read_metadata_files(
         return LabelTexts(notes=tuple(notes), error=error)
     if unlisted := [key for key in keys if key not in texts]:
         notes.append(
-            f"{folder / files[0]} has no row for {counted(len(unlisted), 'image')}, which have no "
-            f"label: {listed(unlisted)}."
+            f"{folder / files[0]} has no row for {plural(len(unlisted), 'image')}, which have no "
+            f"label: {comma_list(unlisted)}."
         )
     if absent := sorted(set(texts) - set(keys)):
         notes.append(
-            f"{folder / files[0]} names {counted(len(absent), 'image')} that the folder lacks: "
-            f"{listed(absent)}."
+            f"{folder / files[0]} names {plural(len(absent), 'image')} that the folder lacks: "
+            f"{comma_list(absent)}."
         )
     order = classes.pop() if len(classes) == 1 else None
     return LabelTexts([texts.get(key, "") for key in keys], order, tuple(notes), column=column)

@@ -28,7 +28,7 @@ from pipeline.data.options import Options
 from pipeline.data.pixel_range import Extent, PixelRange, combine_extents
 from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.source import Indices, Source
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 from store.wording import option
 
 T = TypeVar("T")
@@ -246,7 +246,8 @@ def image_files(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str
         readable = {_stem(path) for path in images if path not in duplicates}
         duplicates = {path for path in duplicates if _stem(path) in readable}
     notes = [
-        f"Left out {counted(len(paths), 'file')} of {folder} ({what}): {listed(sorted(paths), 3)}."
+        f"Left out {plural(len(paths), 'file')} of {folder} ({what}): "
+        f"{comma_list(sorted(paths), 3)}."
         for paths, what in (
             (not_photos, "vector drawings, icons or backups"),
             (duplicates, "unreadable, beside a readable image of the same name"),

@@ -32,7 +32,7 @@ from pipeline.data.options import NotFoundError, Options
 from pipeline.data.source import Source
 from pipeline.data.tables import CsvFile, Table, cell_text, heading
 from pipeline.data.text_files import read_lines, unquoted
-from store.errors import UserError, counted, listed, unknown
+from store.errors import UserError, comma_list, plural, unknown
 from store.records import Metadata
 
 _PATH_HEADINGS = (
@@ -129,7 +129,7 @@ class _FileFinder:
         found = self._images_in(folder + slash).get(unicodedata.normalize("NFC", stem), [stem])
         if len(found) > 1:
             raise UserError(
-                f"The name {typed!r} has no extension, and fits {listed(sorted(found))} in "
+                f"The name {typed!r} has no extension, and fits {comma_list(sorted(found))} in "
                 f"{self._root / folder}. Add the extensions, or move the other files away."
             )
         return folder + slash + found[0]
@@ -204,7 +204,7 @@ def _read_table(path: Path, options: Options) -> Table | None:
         return file.read(file.numbered_header(_is_image_name))
     if named or options.split:
         raise UserError(
-            f"{path} has no header row with one of: {listed([*words, *_PATH_HEADINGS], 8)}. "
+            f"{path} has no header row with one of: {comma_list([*words, *_PATH_HEADINGS], 8)}. "
             "Add a row that names the columns."
         )
     return None
@@ -250,7 +250,7 @@ def _read_manifest(table: Table, root: Path, options: Options) -> Listing:
     kept: Sequence[int] = range(len(rows))
     if table.find(*_ANNOTATION_HEADINGS) and len(set(paths)) < len(paths):
         kept, labels = _merge_annotations(paths, labels, path)
-        notes.append(f"The {len(rows):,} rows of {path} are of {counted(len(kept), 'image')}.")
+        notes.append(f"The {len(rows):,} rows of {path} are of {plural(len(kept), 'image')}.")
     others = {name: [cells[row] for row in kept] for name, cells in others.items()}
     metadata = {name: cells for name, cells in others.items() if name and name not in of_labels}
     listing = Listing([paths[row] for row in kept], labels, metadata=metadata, notes=tuple(notes))
@@ -303,7 +303,7 @@ def _path_column(table: Table) -> str:
         return found[0]
     raise UserError(
         f"Cannot tell which column of {table.where} holds the paths: "
-        f"{listed(found or table.header, 20)}. Choose one with ::column=NAME."
+        f"{comma_list(found or table.header, 20)}. Choose one with ::column=NAME."
     )
 
 
@@ -315,7 +315,7 @@ def _label_column(table: Table, others: Collection[str]) -> str | None:
         return tags.pop() if len(tags) == 1 else None
     if len(found) > 1 and heading(found[0]) != "label":
         raise UserError(
-            f"Several columns of {table.where} could hold the labels: {listed(found)}. "
+            f"Several columns of {table.where} could hold the labels: {comma_list(found)}. "
             "Choose one with ::label-column=NAME, or add ::labels=none."
         )
     return next(iter(found), None)
@@ -328,7 +328,7 @@ def _rows_of_split(table: Table, split: str | None) -> list[int]:
     splits = sorted(set(cells))
     if split is None and len(splits) > 1:
         raise UserError(
-            f"{table.where} mixes the splits {listed(splits)}. "
+            f"{table.where} mixes the splits {comma_list(splits)}. "
             "Choose one with ::split=NAME, or add ::split=all."
         )
     if split is not None and split.lower() not in splits:
@@ -359,8 +359,8 @@ def _local_paths(names: Sequence[str], root: Path) -> list[str]:
             found = [each for each in files[base] if _is_path_suffix(each, stated)]
         if len(found) > 1:
             raise UserError(
-                f"{name} fits {listed(sorted(found))} in {root}. Add ::root=FOLDER with a folder "
-                "that holds only one of them."
+                f"{name} fits {comma_list(sorted(found))} in {root}. Add ::root=FOLDER with a "
+                "folder that holds only one of them."
             )
         if found and owners.setdefault(found[0], name) != name:
             raise UserError(
@@ -400,8 +400,8 @@ def _parse_label_cells(cells: Sequence[str], where: str) -> LabelTexts:
 
 def _several_labels_error(where: str, image: str, labels: Iterable[str]) -> LabelTexts:
     return LabelTexts(
-        error=f"{where} gives {image} several labels: {listed(sorted(labels))}. Keep one for each "
-        "image, or add ::labels=none."
+        error=f"{where} gives {image} several labels: {comma_list(sorted(labels))}. Keep one for "
+        "each image, or add ::labels=none."
     )
 
 

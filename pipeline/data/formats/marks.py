@@ -23,7 +23,7 @@ from pipeline.data.source import Indices, Source
 from store.db.marks import SUFFIX, Mark, MarksFile, Place, scored_places
 from store.db.originals import pixel_digest
 from store.db.reader import Store
-from store.errors import UserError, counted, listed
+from store.errors import UserError, comma_list, plural
 
 _Found = dict[int, tuple[Source, int]]
 """A source and a row in it, by pixel digest."""
@@ -82,14 +82,14 @@ def _open_marks(path: Path, options: Options) -> Source:
     found = _find(file, marks)
     lost = [name for digest, name in _distinct_names(marks).items() if digest not in found]
     cause = (
-        f"gone, changed or passed from Python: {listed(lost)}. Scoring the same images from "
+        f"gone, changed or passed from Python: {comma_list(lost)}. Scoring the same images from "
         "files, as an unlabelled set, brings them back."
     )
     if not found:
         raise UserError(f"All images of {path} with mark={options.mark} were {cause}")
     source = MarkedImages(marks, found)
     if lost:
-        source.notes = (f"Left out {counted(len(lost), 'image')} of {path}, {cause}",)
+        source.notes = (f"Left out {plural(len(lost), 'image')} of {path}, {cause}",)
     return source
 
 

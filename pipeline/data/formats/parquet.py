@@ -36,7 +36,7 @@ from pipeline.data.limits import (
 from pipeline.data.options import Options
 from pipeline.data.source import Indices, Source
 from pipeline.data.tables import cell_text, heading
-from store.errors import UserError, listed, unknown
+from store.errors import UserError, comma_list, unknown
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val)(?![a-z])")
 _SHARD = re.compile(r"([^/]+)-[0-9]+-of-[0-9]+[^/]*$")
@@ -158,7 +158,7 @@ def shards_of_split(folder: Path, paths: list[str], split: str | None) -> list[s
         return paths
     if split is None:
         raise UserError(
-            f"{folder} holds the splits {listed(splits)}. "
+            f"{folder} holds the splits {comma_list(splits)}. "
             "Choose one with ::split=NAME, or add ::split=all."
         )
     if split not in splits:
@@ -184,13 +184,13 @@ def _image_column(schema: Any, asked: str | None, path: Path) -> str:
     found: list[str] = [field.name for field in schema if _holds_bytes(field.type)]
     if not found:
         raise UserError(
-            f"{path} has no column of encoded images; it has: {listed(schema.names, 20)}. "
+            f"{path} has no column of encoded images; it has: {comma_list(schema.names, 20)}. "
             "If it lists paths, save it as CSV."
         )
     if asked is not None and asked not in found:
         raise unknown(f"image column of {path}:", asked, found)
     if asked is None and len(found) > 1:
-        raise UserError(f"{path} has images in {listed(found)}. Choose with ::column=NAME.")
+        raise UserError(f"{path} has images in {comma_list(found)}. Choose with ::column=NAME.")
     return asked or found[0]
 
 

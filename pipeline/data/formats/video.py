@@ -21,7 +21,7 @@ from pipeline.data.options import Options
 from pipeline.data.pixel_range import Extent, PixelRange, combine_extents, for_declared_bits
 from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Indices, Source
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.stats.groups import VIDEO_SUFFIXES
 from store.wording import install_line
 
@@ -56,7 +56,7 @@ class VideoFrames(Source):
             (path, why) for path, why in zip(paths, results, strict=True) if isinstance(why, str)
         )
         if not self._indexes:
-            named = listed(f"{path} {why}" for path, why in self.skipped)
+            named = comma_list(f"{path} {why}" for path, why in self.skipped)
             raise UserError(f"In {root}, {named}. Copy or encode it again.")
         self.extent = combine_extents(
             one for each in self._indexes.values() for one in each.extents

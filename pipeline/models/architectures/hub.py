@@ -30,7 +30,7 @@ from pipeline.models.huggingface import (
 )
 from pipeline.models.new_head import WithHead
 from store.db.files import atomic_write, key
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import RUN, SOURCE, command, option
 
 _IGNORED_CONFIG_KEYS = (
@@ -177,7 +177,7 @@ class HubArchitecture(ConfigArchitecture):
         if missing := sorted(learned.intersection(report["missing_keys"])):
             raise UserError(
                 f"{self.name} lacks weights that its config asks for, which would be random: "
-                f"{listed(missing)}. Save the whole model again."
+                f"{comma_list(missing)}. Save the whole model again."
             )
         return network
 

@@ -11,7 +11,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.thresholds import CalibrationSplit, DetectionScore, calibrate_command
 from store.db.evaluation import ablation_subsets
 from store.db.reader import Store
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 from store.wording import Flags, use_wording
 from tests.stored import add_unscored_member
 from tests.synthetic import DATASETS, add_run, make_logits, reference_scores
@@ -122,7 +122,7 @@ def test_the_shown_command_saves_the_threshold(cli, db, query, run):
     add_run(db, run)
     with Store.open(db) as store, use_wording(Flags(db)):
         results = RunResults(store, run)
-        command = calibrate_command(results, DetectionScore("msp", 2), Promise(0.07, 0.9))
+        command = calibrate_command(results, DetectionScore("msp", 2), FalseAlarmBound(0.07, 0.9))
     cli(*shlex.split(command)[1:])
     assert query("SELECT run, member, false_alarm, confidence, samples FROM thresholds") == [
         (run, 2, 0.07, 0.9, 150)

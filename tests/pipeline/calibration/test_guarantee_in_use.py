@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from pipeline import ResultWarning, UserError
 from store.analysis.calibration import find_threshold
 from store.analysis.thresholds import DetectionScore
-from store.stats.promise import Promise
+from store.stats.guarantee import FalseAlarmBound
 from tests.synthetic import add_run, make_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
@@ -46,15 +46,15 @@ def test_frames_get_only_the_promise_that_they_keep(videos, confidence):
     for _ in range(400):
         video = np.repeat(np.arange(videos), rng.integers(20, 60, videos))
         values = rng.normal(size=videos)[video] + 0.2 * rng.normal(size=len(video))
-        found = find_threshold(simulated(values, video), Promise(0.05, confidence))
+        found = find_threshold(simulated(values, video), FalseAlarmBound(0.05, confidence))
         assert found.samples == videos
         kept.append(found.value >= limit)
-        naive.append(find_threshold(simulated(values), Promise()).value >= limit)
+        naive.append(find_threshold(simulated(values), FalseAlarmBound()).value >= limit)
     assert at_least(confidence, kept)
     assert not at_least(0.95, naive)
     if videos < 59:
         with pytest.raises(UserError, match=f"has {videos}: .* add `confidence={confidence}`"):
-            find_threshold(simulated(values, video), Promise())
+            find_threshold(simulated(values, video), FalseAlarmBound())
 
 
 def test_thresholds_per_class_hold_for_each_class_with_enough_images():
@@ -63,7 +63,9 @@ def test_thresholds_per_class_hold_for_each_class_with_enough_images():
     for _ in range(600):
         predictions = rng.choice(4, 1000, p=[0.6, 0.28, 0.1, 0.02])
         values = rng.normal(centres[predictions])
-        found = find_threshold(simulated(values, None, predictions), Promise(), per_class=True)
+        found = find_threshold(
+            simulated(values, None, predictions), FalseAlarmBound(), per_class=True
+        )
         assert found.per_class[3] == (found.value, None, (predictions == 3).sum())
         own.append([each.value for each in found.per_class] >= limits)
         overall.append(found.value >= limits[2])

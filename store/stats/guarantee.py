@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 
-from store.errors import UserError, listed
+from store.errors import UserError, comma_list
 from store.wording import option
 
 _MOST_SAMPLES = 1 << 53
 
 
 @dataclass(frozen=True)
-class Promise:
+class FalseAlarmBound:
     """A guarantee that at most `false_alarm` of ID is flagged, with probability `confidence`.
 
     The probability is over the draw of the calibration set.
@@ -63,7 +63,7 @@ class Promise:
         sizes = range(most - rank + 1, most + 1)
         return sizes[bisect_left(sizes, True, key=lambda n: self._holds(n - (most - rank), n))]
 
-    def kept_by(self, samples: int) -> "Promise":
+    def kept_by(self, samples: int) -> "FalseAlarmBound":
         """Return this guarantee, with its confidence lowered if `samples` is too few for it."""
         if self.rank(samples) is not None:
             return self
@@ -71,7 +71,7 @@ class Promise:
         # where floating-point error could make the guarantee fail.
         exact = -math.expm1(samples * math.log1p(-self.false_alarm)) * (1 - 1e-12)
         rounded = Context(prec=3, rounding=ROUND_DOWN).create_decimal(exact)
-        return Promise(self.false_alarm, float(rounded))
+        return FalseAlarmBound(self.false_alarm, float(rounded))
 
     def _holds(self, rank: int, samples: int) -> bool:
         if rank == samples:
@@ -81,26 +81,27 @@ class Promise:
         return bool(betainc(samples - rank + 1, rank, self.false_alarm) >= self.confidence)
 
 
-def per_class_guarantee_text(promise: Promise, own: int, sharing: Sequence[str]) -> str:
+def per_class_guarantee_text(alarm_bound: FalseAlarmBound, own: int, sharing: Sequence[str]) -> str:
     """Describe the guarantee of per-class thresholds.
 
     `own` classes have their own threshold, and the classes in `sharing` use the overall one.
     """
-    needed = f"fewer than {promise.samples_needed:,} calibration images"
+    needed = f"fewer than {alarm_bound.samples_needed:,} calibration images"
     if not own:
         return (
-            f"Every class has {needed}, so all get the overall threshold: {listed(sharing, 20)}. "
-            f"It gives {promise} over all classes together, and no bound for any one class."
+            f"Every class has {needed}, so all get the overall threshold: "
+            f"{comma_list(sharing, 20)}. It gives {alarm_bound} over all classes together, and no "
+            "bound for any one class."
         )
     text = (
         f"Each class with a threshold of its own ({own:,} of {own + len(sharing):,}) has, taken "
-        f"alone, {promise} among the ID images that are predicted as that class."
+        f"alone, {alarm_bound} among the ID images that are predicted as that class."
     )
     total = "The total over all classes is not guaranteed at that confidence: it is at most"
     if not sharing:
-        return f"{text} {total} {100 * promise.false_alarm:.10g}% if every class's bound holds."
+        return f"{text} {total} {100 * alarm_bound.false_alarm:.10g}% if every class's bound holds."
     return (
         f"{text} These have {needed}, and get the overall threshold and no bound of their own: "
-        f"{listed(sharing, 20)}. {total} {min(100, 200 * promise.false_alarm):.10g}% if those "
-        "bounds and the overall threshold's all hold."
+        f"{comma_list(sharing, 20)}. {total} {min(100, 200 * alarm_bound.false_alarm):.10g}% if "
+        "those bounds and the overall threshold's all hold."
     )
