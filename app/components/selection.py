@@ -97,7 +97,7 @@ def one(
     pin: bool = False,
     width: int = 220,
 ) -> str:
-    """Draw a selectbox, and return its value. `pin` writes even the default to the URL."""
+    """Draw a selectbox, and return its value. With `pin`, the default goes in the URL too."""
     value = _first(name, options, default)
     _note_replaced(label, name, options, [value])
     if pin and value not in get(name):
@@ -123,7 +123,7 @@ def several(
     pin: bool = False,
     width: int | None = None,
 ) -> list[str]:
-    """A multiselect. While it is empty, `default` applies and `placeholder` describes it."""
+    """Draw a multiselect. While it is empty, `default` applies and `placeholder` is shown."""
     chosen = [each for each in dict.fromkeys(get(name)) if each in options]
     fallback = [each for each in default if each in options]
     _note_replaced(label, name, options, chosen or fallback)

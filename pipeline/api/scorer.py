@@ -200,7 +200,7 @@ class Scorer:
         return f"Scorer({self.name!r}{settings})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Declared scores cannot be pickled, so their state is computed again after loading."""
+        """Omit the score objects, which cannot be pickled. They are rebuilt after loading."""
         return vars(self) | {"_score": None, "_scorers": []}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

@@ -91,7 +91,10 @@ def _train(
 def _score_settings(
     job: ExperimentJob, run: str, files: Files, progress: Progress
 ) -> dict[str, Any]:
-    """Return the file's score settings. Tuned values win, unless the job overwrites them."""
+    """Return the experiment file's score settings, overridden by the run's tuned values.
+
+    With `overwrite`, values that the file sets explicitly take priority instead.
+    """
     with Store.open(files.database) as store:
         tuned = tuned_settings(store.run(run))
     settings = job.definition.scores

@@ -135,7 +135,7 @@ def _members_first(values: Array, kind: str, columns: str, where: str) -> Array:
 
 
 def _shards(values: Array) -> Iterator[tuple[int, int, Array]]:
-    """Each shard's member number, first sample and rows."""
+    """Split each member's array into shards. Yields (member number, start index, rows)."""
     for member, own in enumerate(values, start=1):
         for start in range(0, len(own), SHARD):
             yield member, start, _as_float(own[start : start + SHARD])

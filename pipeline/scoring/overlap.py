@@ -169,7 +169,7 @@ def _dataset_images(
 
 
 def _check_known(run: str, sets: Sequence[ImageSet]) -> None:
-    """Raise if the images that trained the weights are unknown, since a leak would be too."""
+    """Raise if the training images' hashes are missing, since leakage could not be detected."""
     for each in sets:
         if each.digests is None and each.role == TRAINING and each.used_for != "scores":
             raise UserError(unknown_images(run, each))

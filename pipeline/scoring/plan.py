@@ -359,7 +359,10 @@ class _Planner:
         return sources
 
     def _lacks_outputs_of_outliers(self) -> bool:
-        """Whether a new member or precision needs their images. `Repair` rebuilds lost files."""
+        """Whether a new member or precision needs a forward pass over the outlier images.
+
+        Outputs that were computed and then lost are left to `Repair`.
+        """
         run, precision = self._run, self._run.scoring.precision
         is_new = precision != self._stored_precision
         is_new |= any(each.members < len(run.members) for each in self._stored.values())
@@ -377,7 +380,7 @@ class _Planner:
         raise UserError(f"Some members have yet to see the outliers. {cause} {remedy}")
 
     def _check_can_learn(self) -> None:
-        """Raise unless every member can have the score `few_shot`."""
+        """Raise unless the run has the outliers, fit data and features that `few_shot` needs."""
         run, problem = self._run, f"The run cannot have the score {FEW_SHOT}."
         if not run.fitting.outliers:
             raise UserError(f"{problem} Give confirmed outliers: {option('outliers', SOURCE)}.")

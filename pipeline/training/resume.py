@@ -28,7 +28,7 @@ _MAIN_SETTINGS = ("method", "arch", "members", "epochs", "data")
 
 
 def inherited_settings(run: RunRecord | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored run's settings, so that giving only `members` is enough to grow it."""
+    """Return a stored run's settings, so that members can be added without repeating them."""
     if not run or not run.findings.inputs or given.get("method", run.method) != run.method:
         return {}
     settings = TrainSettings.of(run.settings).in_effect()
@@ -70,7 +70,10 @@ def find_training(
 
 
 def _with_equal_inputs(plan: TrainingPlan) -> list[TrainingPlan]:
-    """Return `plan`, then its copies for a parent that had fewer members or for renamed weights."""
+    """Return `plan`, then variants with the input hashes that an earlier run may have stored.
+
+    The hashes differ if the parent run had fewer members, or if pretrained weights were renamed.
+    """
     parents = member_hashes(plan.warm_start.parent) if plan.warm_start else [plan.inputs.init]
     networks = [plan.inputs.arch]
     if plan.pretrained and plan.pretrained.state_dict_digest:
@@ -128,7 +131,10 @@ def difference_from(run: RunRecord, plan: TrainingPlan, files: Files) -> str | N
 def conflict_error(
     files: Files, run: RunRecord, difference: str, inherited: Mapping[str, Any]
 ) -> UserError:
-    """Return the error for a run with other settings. Overwriting would reset `inherited` ones."""
+    """Return the error for an existing run whose settings differ from the requested ones.
+
+    The message warns that overwriting the run would reset the `inherited` settings.
+    """
     reset = comma_list(
         f"{name} = {inherited[name]}" for name in _MAIN_SETTINGS if name in inherited
     )

@@ -56,7 +56,7 @@ def saved_threshold(stored: StoredScores) -> Threshold | None:
 
 
 def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
-    """Return a score's saved threshold and True, or else a default calibration and False."""
+    """Return (threshold, is_saved). If none is saved, calibrate one with default settings."""
     if saved := saved_threshold(stored):
         return saved, True
     return find_threshold(stored, FalseAlarmBound(), default_split(stored.run)), False
