@@ -55,7 +55,7 @@ from store.db.auto_settings import (
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, comma_list, plural
-from store.records import CALIBRATION, ID, NO_LABEL, RunRecord
+from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
 from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
 from store.stats.guarantee import FalseAlarmBound
@@ -149,9 +149,11 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         raise _overwrite_error(job, files, "was made of other images or with another seed")
 
     with ranks.lock_run(files, job.run, progress):
-        pretrained = None if resumed else _load_backbone(job, inputs, files, ranks, progress)
-        member = resumed.members[0] if resumed else pretrained and pretrained.saved
-        assert member is not None
+        if resumed:
+            member = resumed.members[0]
+        else:
+            member, pretrained = _load_backbone(job, inputs, files, ranks, progress)
+            job = replace(job, options=replace(job.options, pretrained=pretrained))
         backbone = Backbone(
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
@@ -160,12 +162,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         options = _frozen_training(job.options, pool.prepare_training(split, folder))
     inputs.report(progress)
     _report_inliers(pool, split, progress)
-    training = TrainJob(
-        job.run,
-        replace(options, pretrained=pretrained),
-        TrainCompute(job.compute.device),
-        job.overwrite,
-    )
+    training = TrainJob(job.run, options, TrainCompute(job.compute.device), job.overwrite)
     run = train_run(training, files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
         # This must follow training, since replacing a run deletes the files of its datasets.
@@ -209,14 +206,14 @@ def _frozen_training(options: TrainOptions, data: DataRef) -> TrainOptions:
 
 def _load_backbone(
     job: AutoJob, inputs: Inputs, files: Files, ranks: ProcessGroup, progress: Progress
-) -> PretrainedNetwork:
+) -> tuple[Member, PretrainedNetwork]:
     """Load the backbone once for all steps, and save it in the run's folder."""
     data = labelled_only(inputs.data, split_folder(files, job.run))
     pretrained = plan_training(_frozen_training(job.options, data), files, progress).pretrained
     assert pretrained is not None
     network = pretrained.architecture, pretrained.spec, pretrained.weights
     saved = ranks.broadcast(lambda: save_member(files, job.run, *network))
-    return replace(pretrained, saved=saved)
+    return saved, replace(pretrained, saved=saved)
 
 
 def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -> None:
