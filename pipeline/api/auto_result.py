@@ -78,7 +78,7 @@ class AutoResult:
         """
         import pandas as pd
 
-        last, changes = self._outcome.comparison or (None, [])
+        last, _, changes = self._outcome.comparison or (None, None, [])
         rows = [
             (last, *each[:2], each.after.whole, each.before.rate, each.after.rate)
             for each in changes

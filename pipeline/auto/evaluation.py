@@ -21,8 +21,9 @@ from pipeline.scoring.member_scores import member_scorers
 from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
 from pipeline.scoring.seen_images import Digests, seen_sets
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import Threshold, saved_thresholds
-from store.db.auto_settings import split_folder
+from store.analysis.thresholds import Threshold
+from store.analysis.unlabelled import saved_detector
+from store.db.auto_settings import read_auto_settings, split_folder
 from store.db.reader import Store
 from store.errors import StoreWarning, UserError
 from store.records import CALIBRATION, ID, RunRecord
@@ -46,15 +47,18 @@ class EarlierRun:
     """Whether the two share at least half of the smaller one's images."""
 
 
-def earlier_runs(store: Store, name: str, digests: Digests) -> list[EarlierRun]:
-    """Return the other runs that `auto` made of any of these images, oldest first."""
+def earlier_runs(store: Store, digests: Digests) -> list[EarlierRun]:
+    """Return the runs that `auto` made of any of these images, oldest first."""
     found = []
     for run in sorted(store.runs(), key=lambda each: (each.created_at, store.run_id(each.run))):
         datasets = {each.dataset for each in store.datasets(run.run)} & {CALIBRATION, ID}
-        if run.run == name or not datasets or not split_folder(store.files, run.run).exists():
+        if not datasets or not any(split_folder(store.files, run.run).glob("*.npy")):
             continue
         own = {part: store.digests(run.run, part) for part in datasets}
-        own[TRAINING] = _fitted_on(store, run, TRAINING)
+        # Its inliers were not split, so they are new to the data, like the batch they came from.
+        settings = read_auto_settings(store.files, run.run)
+        inliers = np.array(settings.inlier_digests if settings else [], np.uint64)
+        own[TRAINING] = np.setdiff1d(_fitted_on(store, run, TRAINING), inliers)
         parts = np.full(len(digests), LEFT_OUT)
         for part, theirs in own.items():
             parts[np.isin(digests, theirs)] = PARTS.index(part)
@@ -170,6 +174,8 @@ class Comparison(NamedTuple):
     """The new detector beside the last one, on images that neither was fitted on."""
 
     run: str
+    threshold: Threshold
+    """The last run's detector: its threshold that was saved last."""
     changes: list[Change]
 
 
@@ -183,71 +189,92 @@ def compare_with_last(
 ) -> Comparison | None:
     """Compare with the last detector that `auto` made of this data before, if there is one."""
     store, order = run.store, run.store.run_id
-    for earlier in earlier_runs(store, run.name, pool.images.digests[: pool.size])[::-1]:
+    for earlier in earlier_runs(store, pool.images.digests[: pool.size])[::-1]:
         name = earlier.record.run
-        saved = saved_thresholds(store, name)
-        if earlier.is_same_data and saved and order(name) < order(run.name):
-            last, new = _Detector(RunResults(store, name), saved[-1]), _Detector(run, threshold)
-            try:
-                return Comparison(name, list(_changes(last, new, earlier, pool, split, outliers)))
-            except UserError as error:
-                progress.warn(f"There is no comparison with {name!r}. {error}", StoreWarning)
-                return None
+        if not (earlier.is_same_data and order(name) < order(run.name)):
+            continue
+        try:
+            last = RunResults(store, name)
+            pair = _Pair(_Detector(last, saved_detector(last)), _Detector(run, threshold), pool)
+            changes = [
+                *pair.on_test_images(split),
+                *pair.on_outliers(outliers),
+                *pair.on_ood_sets(),
+            ]
+            return Comparison(name, pair.last.threshold, changes)
+        except UserError as error:
+            progress.warn(f"There is no comparison with {name!r}. {error}", StoreWarning)
+            break
     return None
 
 
-def _changes(
-    last: _Detector,
-    new: _Detector,
-    earlier: EarlierRun,
-    pool: Pool,
-    split: Split,
-    outliers: OutOfFold | None,
-) -> Iterator[Change]:
-    store, member, inputs = new.run.store, earlier.record.members[0], pool.inputs
-    fitted = np.concatenate([_fitted_on(store, each.run.record) for each in (last, new)])
-    same_backbone = backbone_key(member, "") == backbone_key(pool.backbone.member, "")
-    old_backbone = replace(
-        pool.backbone, run=earlier.record.run, member=member, ranks=ProcessGroup()
-    )
+class _Pair:
+    """Evaluates the last and the new detector on the same images."""
 
-    used = split.groups[np.isin(earlier.parts, [PARTS.index(TRAINING), PARTS.index(CALIBRATION)])]
-    rows = split.rows(ID)[~np.isin(split.groups[split.rows(ID)], used)]
-    if len(rows):
-        features, groups = pool.features(rows), split.groups[rows]
-        truth = np.array(inputs.classes)[inputs.data.labels[rows]]
-        theirs = (
-            features if same_backbone else old_backbone.features(inputs.data.source.subset(rows))
+    def __init__(self, last: _Detector, new: _Detector, pool: Pool) -> None:
+        self.last, self._new, self._pool = last, new, pool
+        self._store, member = last.run.store, last.run.record.members[0]
+        self._last_backbone = replace(
+            pool.backbone, run=last.run.name, member=member, ranks=ProcessGroup()
         )
-        both = last(theirs), new(features)
-        right = (Proportion.of(each.class_names == truth, groups) for each in both)
-        yield Change("accuracy", ID, *right)
-        yield Change("false_alarms", ID, *(Proportion.of(each.flagged, groups) for each in both))
+        self._same_backbone = backbone_key(member, "") == backbone_key(pool.backbone.member, "")
+        calibration = self._store.digests(last.run.name, last.threshold.dataset)
+        self._seen_by_last = np.r_[_fitted_on(self._store, last.run.record), calibration]
 
-    if outliers is not None:
-        learned = np.isin(outliers.digests, _fitted_on(store, earlier.record))
-        unseen = ~np.isin(outliers.groups, outliers.groups[learned])
-        if unseen.any():
-            theirs = outliers.features
-            if not same_backbone:
-                digests = np.concatenate([each.digests() for each in pool.outliers])
-                every = np.concatenate([old_backbone.features(e.source) for e in inputs.outliers])
-                theirs = every[np.unique(digests, return_index=True)[1]]
-            flags = last(theirs[unseen]).flagged, outliers.flagged[unseen]
-            shares = (Proportion.of(each, outliers.groups[unseen]) for each in flags)
-            yield Change("caught", None, *shares)
+    def on_test_images(self, split: Split) -> Iterator[Change]:
+        pool, inputs = self._pool, self._pool.inputs
+        unseen = _unrelated(pool.images.digests[: pool.size], split.groups, self._seen_by_last)
+        if not len(rows := split.rows(ID)[unseen[split.rows(ID)]]):
+            return
+        features = theirs = pool.features(rows)
+        if not self._same_backbone:
+            theirs = self._last_backbone.features(inputs.data.source.subset(rows))
+        both, groups = (self.last(theirs), self._new(features)), split.groups[rows]
+        # If a class was renamed, the last detector's predictions cannot be judged.
+        if set(self.last.run.record.class_names) <= set(inputs.classes):
+            truth = np.array(inputs.classes)[inputs.data.labels[rows]]
+            yield _change("accuracy", ID, [each.class_names == truth for each in both], groups)
+        yield _change("false_alarms", ID, [each.flagged for each in both], groups)
 
-    fitted = np.concatenate([fitted, pool.images.digests])
-    for name, dataset in last.run.datasets.items() if same_backbone else ():
-        if dataset.role == "ood" and dataset.folder:
-            sampling = store.sampling(earlier.record.run, name)
-            learned = np.isin(store.digests(earlier.record.run, name), fitted)
-            kept = sampling.counted & ~np.isin(sampling.groups, sampling.groups[learned])
+    def on_outliers(self, outliers: OutOfFold | None) -> Iterator[Change]:
+        if outliers is None:
+            return
+        unseen = _unrelated(outliers.digests, outliers.groups, self._seen_by_last)
+        if not unseen.any():
+            return
+        theirs = outliers.features
+        if not self._same_backbone:
+            sources = [each.source for each in self._pool.inputs.outliers]
+            digests = np.concatenate([each.digests() for each in self._pool.outliers])
+            theirs = np.concatenate([self._last_backbone.features(each) for each in sources])
+            theirs = theirs[np.unique(digests, return_index=True)[1]]
+        flags = [self.last(theirs[unseen]).flagged, outliers.flagged[unseen]]
+        yield _change("caught", None, flags, outliers.groups[unseen])
+
+    def on_ood_sets(self) -> Iterator[Change]:
+        """Use the last run's OOD sets, if its stored features serve both detectors."""
+        store, run = self._store, self.last.run.record
+        fitted = _fitted_on(store, self._new.run.record)
+        used = np.r_[self._seen_by_last, fitted, self._pool.images.digests]
+        for name, dataset in self.last.run.datasets.items():
+            if not (self._same_backbone and dataset.role == "ood" and dataset.folder):
+                continue
+            sampling = store.sampling(run.run, name)
+            kept = sampling.counted & _unrelated(
+                store.digests(run.run, name), sampling.groups, used
+            )
             if kept.any():
-                precision = earlier.record.scoring.precision
-                outputs = Outputs(store.files.root / dataset.folder, dataset.samples, precision)
-                features = outputs.read_rows(member, np.flatnonzero(kept), FEATURES)
-                flags = last(features).flagged, new(features).flagged
-                yield Change(
-                    "caught", name, *(Proportion.of(e, sampling.groups[kept]) for e in flags)
-                )
+                folder = store.files.root / dataset.folder
+                outputs = Outputs(folder, dataset.samples, run.scoring.precision)
+                features = outputs.read_rows(run.members[0], np.flatnonzero(kept), FEATURES)
+                flags = [self.last(features).flagged, self._new(features).flagged]
+                yield _change("caught", name, flags, sampling.groups[kept])
+
+
+def _unrelated(digests: Digests, groups: Groups, others: Digests) -> Mask:
+    """Mark the images whose group has none of the `others`."""
+    return ~np.isin(groups, groups[np.isin(digests, others)])
+
+
+def _change(metric: str, dataset: str | None, hits: Sequence[Mask], groups: Groups) -> Change:
+    return Change(metric, dataset, *(Proportion.of(each, groups) for each in hits))

@@ -1,7 +1,8 @@
 """The images of an `auto` job: the data with its split, and the reviewed inliers and outliers.
 
 A detector picked the reviewed images, so they are no random sample. They are only fitted on, and
-the guarantee rests on calibration images drawn from the data alone.
+the guarantee rests on calibration images drawn from the data alone. The split ignores which of the
+data's images are also inliers: keeping flagged ones out of calibration would lower the threshold.
 """
 
 import json
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from pipeline.auto.features import Backbone, Rows
 from pipeline.auto.split import PARTS, TRAINING, Parts, Split, joined_groups
 from pipeline.data.classes import Labels, match_labels, training_classes
+from pipeline.data.concatenation import check_alike
 from pipeline.data.references import DataRef, InMemory, RunRange, concatenate
 from pipeline.data.related import Images, find_groups
 from pipeline.data.source import Indices, Source
@@ -25,7 +27,7 @@ from pipeline.data.spec import SourceSpec
 from pipeline.progress import Progress
 from pipeline.scoring.outputs import FEATURES, Array, Outputs
 from pipeline.scoring.overlap import check_reviewed, check_reviewed_files
-from pipeline.scoring.seen_images import ImageSet
+from pipeline.scoring.seen_images import Digests, ImageSet
 from pipeline.training.frozen import fit_head
 from store.db.array_files import load_array, save_array
 from store.db.files import DamagedFileError, array_key, atomic_write, key
@@ -78,8 +80,22 @@ class Inputs:
 
         normal = [opened(each, True) for each in (data, *inliers)]
         ood = [opened(each, False) for each in outliers]
-        check_reviewed_files([each.source for each in ood], [each.source for each in normal])
-        return cls(classes, normal[0], normal[1:], ood)
+        inputs = cls(classes, normal[0], normal[1:], ood)
+        known = [first.subset(inputs.labelled), *(each.source for each in inputs.inliers)]
+        check_reviewed_files([each.source for each in ood], known)
+        check_alike(known)
+        return inputs
+
+    @property
+    def labelled(self) -> Indices:
+        """The rows of the data that have a label. The others are left out."""
+        return np.flatnonzero(self.data.labels != NO_LABEL)
+
+    def labelled_ref(self, folder: Path) -> DataRef:
+        """Return the data without its unlabelled images."""
+        if len(self.labelled) == (size := len(self.data.source)):
+            return self.data.ref
+        return _pinned(self.data, self.labelled, np.arange(size), folder, TRAINING)
 
     def split_path(self, folder: Path, seed: int) -> Path:
         """Return the file of the split, whose name is a hash of all the images and labels."""
@@ -127,17 +143,20 @@ class Pool:
     @classmethod
     def compute(cls, inputs: Inputs, backbone: Backbone) -> Self:
         """Run the backbone where it is needed, and refuse an outlier with a normal's pixels."""
-        kinds = {TRAINING: [inputs.data, *inputs.inliers], REVIEWED: inputs.outliers}
-        outputs = {role: [backbone.outputs(e.source) for e in own] for role, own in kinds.items()}
-        check_reviewed(
-            [
-                ImageSet(source.name, role, source.fingerprint, each.digests()).with_names(source)
-                for role, own in kinds.items()
-                for (_, source, _), each in zip(own, outputs[role], strict=True)
-                if inputs.outliers
-            ]
+        normal = [backbone.outputs(each.source) for each in (inputs.data, *inputs.inliers)]
+        outliers = [backbone.outputs(each.source) for each in inputs.outliers]
+
+        def images(role: str, source: Source, digests: Digests) -> ImageSet:
+            return ImageSet(source.name, role, "", digests).with_names(source)
+
+        rows = inputs.labelled
+        sets = [images(TRAINING, inputs.data.source.subset(rows), normal[0].digests()[rows])]
+        roles = [TRAINING] * len(inputs.inliers) + [REVIEWED] * len(outliers)
+        reviewed = zip(
+            roles, [*inputs.inliers, *inputs.outliers], normal[1:] + outliers, strict=True
         )
-        return cls(inputs, backbone, outputs[TRAINING], outputs[REVIEWED])
+        check_reviewed(sets + [images(r, each.source, o.digests()) for r, each, o in reviewed])
+        return cls(inputs, backbone, normal, outliers)
 
     @property
     def size(self) -> int:
@@ -172,24 +191,16 @@ class Pool:
         distinct = Images((), images.digests[rows], images.signatures[rows], images.features[rows])
         return distinct, groups[rows]
 
-    def reviewed(self, earlier: Parts) -> Mask:
-        """Mark the data's images that are, or are related to, an inlier.
-
-        Those that calibrated or tested an earlier run are exempt: taking out the images that a
-        detector flagged would lower the threshold, and void the guarantee.
-        """
-        inliers = np.arange(self.size, len(self.found_groups))
-        return (self._related_to(inliers) & ~self.held_out(earlier))[: self.size]
-
     def held_out(self, parts: Parts) -> Mask:
         """Mark the calibration and test images, and all that are related to them."""
         return self._related_to(np.flatnonzero(parts > PARTS.index(TRAINING)))
 
     def inlier_rows(self, split: Split) -> Indices:
         """Return the inliers to add to training: no repeats, and none related to held-out data."""
-        is_first = np.zeros(len(self.found_groups), np.bool_)
-        is_first[np.unique(self.images.digests, return_index=True)[1]] = True
-        return self.size + np.flatnonzero((is_first & ~self.held_out(split.parts))[self.size :])
+        rows = np.r_[split.rows(TRAINING), self.size : len(self.found_groups)]
+        rows = rows[np.sort(np.unique(self.images.digests[rows], return_index=True)[1])]
+        added: Indices = rows[(rows >= self.size) & ~self.held_out(split.parts)[rows]]
+        return added
 
     def prepare_training(self, split: Split, folder: Path) -> DataRef:
         """Return the training images as one source, with their features where `train` looks."""
@@ -257,14 +268,6 @@ class Pool:
         backbone = self.backbone
         folder = backbone.files.run_folder(backbone.run) / kind / key(source.fingerprint)
         backbone.ranks.broadcast(lambda: backbone.copy(pieces, folder))
-
-
-def labelled_only(data: Opened, folder: Path) -> DataRef:
-    """Return the data without its unlabelled images."""
-    rows = np.flatnonzero(data.labels != NO_LABEL)
-    if len(rows) == len(data.labels):
-        return data.ref
-    return _pinned(data, rows, np.arange(len(data.labels)), folder, TRAINING)
 
 
 def _pinned(images: Opened, rows: Indices, groups: Groups, folder: Path, title: str) -> DataRef:

@@ -22,7 +22,7 @@ from pipeline.auto.evaluation import (
     earlier_runs,
 )
 from pipeline.auto.features import Backbone
-from pipeline.auto.images import Inputs, Mask, Pool, labelled_only
+from pipeline.auto.images import Inputs, Pool
 from pipeline.auto.split import Parts, Split, groups_needed, joined_groups, split_images
 from pipeline.bundles.export import ExportJob, export_run
 from pipeline.bundles.folder import check_target
@@ -37,7 +37,7 @@ from pipeline.models.members import save_member
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
 from pipeline.scoring.job import score_run
-from pipeline.scoring.requests import Request, ScoreJob
+from pipeline.scoring.requests import FEW_SHOT, Changes, Request, ScoreJob
 from pipeline.training.job import TrainJob, train_run
 from pipeline.training.loop import TrainCompute
 from pipeline.training.plan import TrainOptions, plan_training
@@ -61,7 +61,7 @@ from store.stats.groups import Groups, effective_size
 from store.stats.guarantee import FalseAlarmBound
 from store.wording import option
 
-_SCORES = ("few_shot", "fused", "knn", "energy")
+_SCORES = (FEW_SHOT, "fused", "knn", "energy")
 """The detector averages the first of these that the run has."""
 _MIN_CLASS_SIZE = 10
 """A class with fewer independent images is too small to learn."""
@@ -167,11 +167,12 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
     with ranks.lock_run(files, job.run, progress):
         # This must follow training, since replacing a run deletes the files of its datasets.
         parts = pool.prepare_scoring(split, folder)
-        ranks.broadcast(lambda: _save_settings(job, inputs, run, files))
+        ranks.broadcast(lambda: _save_settings(job, pool, split, run, files))
     requests = [
         Request(ID, "id", parts[ID]),
         Request(CALIBRATION, "calibration", parts[CALIBRATION]),
     ]
+    unlearn = job.overwrite and not job.outliers and FEW_SHOT in run.scoring.versions
     scoring = ScoreJob(
         job.run,
         requests,
@@ -179,6 +180,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         overwrite=job.overwrite,
         skip_unreadable=job.options.skip_unreadable,
         outliers=job.outliers,
+        changes=Changes(dropped=[FEW_SHOT] if unlearn else []),
     )
     score_run(scoring, files, ranks, progress)
     return ranks.broadcast(lambda: _calibrate_and_export(job, pool, split, files, progress))
@@ -208,7 +210,7 @@ def _load_backbone(
     job: AutoJob, inputs: Inputs, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> tuple[Member, PretrainedNetwork]:
     """Load the backbone once for all steps, and save it in the run's folder."""
-    data = labelled_only(inputs.data, split_folder(files, job.run))
+    data = inputs.labelled_ref(split_folder(files, job.run))
     pretrained = plan_training(_frozen_training(job.options, data), files, progress).pretrained
     assert pretrained is not None
     network = pretrained.architecture, pretrained.spec, pretrained.weights
@@ -216,9 +218,9 @@ def _load_backbone(
     return saved, replace(pretrained, saved=saved)
 
 
-def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -> None:
+def _save_settings(job: AutoJob, pool: Pool, split: Split, run: RunRecord, files: Files) -> None:
     """Record the arguments. A resumed job may leave out those that the run already has."""
-    before = None if job.overwrite else read_auto_settings(files, job.run)
+    inputs, before = pool.inputs, None if job.overwrite else read_auto_settings(files, job.run)
     given = {**(before.options if before else {}), **job.options.settings, **vars(job.alarm_bound)}
     given |= {"arch": run.settings.arch, "skip_unreadable": job.options.skip_unreadable}
     defaults = {"arch": SUGGESTED_BACKBONE, "squash": True, "seed": 0, "skip_unreadable": False}
@@ -232,6 +234,7 @@ def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -
             for n, value in given.items()
             if value != (defaults | vars(FalseAlarmBound())).get(n)
         },
+        pool.images.digests[pool.inlier_rows(split)].tolist(),
     )
     write_auto_settings(files, job.run, settings)
 
@@ -239,25 +242,19 @@ def _save_settings(job: AutoJob, inputs: Inputs, run: RunRecord, files: Files) -
 # The split
 
 
-def _split(
-    job: AutoJob,
-    inputs: Inputs,
-    found: Groups,
-    earlier: Parts | None = None,
-    reviewed: Mask | None = None,
-) -> Split:
+def _split(job: AutoJob, inputs: Inputs, found: Groups, earlier: Parts | None = None) -> Split:
     _, source, labels = inputs.data
-    return split_images(labels, source.groups, found, job.seed, job.alarm_bound, earlier, reviewed)
+    return split_images(labels, source.groups, found, job.seed, job.alarm_bound, earlier)
 
 
 def _new_split(job: AutoJob, pool: Pool, files: Files) -> Split:
     runs = []
     if files.database.exists():
         with Store.open(files.database) as store:
-            runs = earlier_runs(store, job.run, pool.images.digests[: pool.size])
+            runs = earlier_runs(store, pool.images.digests[: pool.size])
     earlier = earlier_parts(runs, job.seed, pool.size)
     found = pool.found_groups[: pool.size]
-    split = _split(job, pool.inputs, found, earlier, pool.reviewed(earlier))
+    split = _split(job, pool.inputs, found, earlier)
     _check_size(job, pool.inputs, split)
     pool.inputs.save_parts(split_folder(files, job.run), job.seed, split)
     return split
@@ -293,8 +290,6 @@ def _check_size(job: AutoJob, inputs: Inputs, split: Split) -> None:
     if split.group_count(CALIBRATION) and split.group_count(ID):
         text += f" {_shortfall(job.alarm_bound, split.group_count(CALIBRATION))}"
     more = groups_needed(len(np.unique(labels)), job.alarm_bound) - count
-    if more <= 0 and inputs.inliers:
-        text += f" Those that are also in {option('inliers')} cannot calibrate or test."
     text += f" For {job.alarm_bound}, add {plural(max(more, 1), 'more image')}."
     if count < len(labels) and not source.independent:
         text += " If the images are in truth independent, add ::together=none to the source."
@@ -315,8 +310,8 @@ def _shortfall(alarm_bound: FalseAlarmBound, count: int) -> str:
 def _report_inliers(pool: Pool, split: Split, progress: Progress) -> None:
     if kept := int(pool.held_out(split.parts)[pool.size :].sum()):
         progress.note(
-            f"Not learned: {plural(kept, 'inlier')} among an earlier run's calibration and test "
-            "images, or related to them. Those keep their role, on which the guarantee rests."
+            f"Not learned: {plural(kept, 'inlier')} that {option('data')} has too, or has related "
+            "images of, in its calibration or test part. The guarantee needs those to stay there."
         )
     assert pool.images.labels is not None
     if bare := int((pool.images.labels[pool.inlier_rows(split)] == NO_LABEL).sum()):

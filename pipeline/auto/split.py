@@ -72,7 +72,6 @@ def split_images(
     seed: int,
     alarm_bound: FalseAlarmBound,
     earlier: Parts | None = None,
-    reviewed: NDArray[np.bool_] | None = None,
 ) -> Split:
     """Split the labelled images. With too few for the guarantee, calibration gets what it can.
 
@@ -85,7 +84,6 @@ def split_images(
         promise: The guarantee, which decides the size of the calibration part.
         earlier: Each image's part in earlier runs, or `LEFT_OUT` for a new image. Test images
             stay so. New images get their share of calibration, so that it represents all images.
-        reviewed: Images that a detector picked. Their groups are for training only.
     """
     groups, labelled = joined_groups(stated, found), labels != NO_LABEL
     earlier_part = np.full(groups.max() + 1, LEFT_OUT)
@@ -98,8 +96,6 @@ def split_images(
     )
     order = np.concatenate([trained, new, calibrated, tested])
     pinned = _one_group_of_each_class(order, groups[labelled], labels[labelled])
-    if reviewed is not None:
-        pinned = np.union1d(pinned, np.intersect1d(groups[reviewed], order))
     new_share = len(new) / len(order)
     new, old, tested = (
         each[~np.isin(each, pinned)]

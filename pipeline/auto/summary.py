@@ -95,10 +95,13 @@ def _describe_detection(outcome: Outcome) -> str:
 def _describe_comparison(job: AutoJob, outcome: Outcome) -> list[Line]:
     if outcome.comparison is None:
         return []
-    last, changes = outcome.comparison
+    last, theirs, changes = outcome.comparison
     if not changes:
         return [Line("Compared", f"No test image is new to both {last} and {job.run}.")]
-    title = f"{last} → {job.run}, on images that neither was fitted on:"
+    detector = theirs.detection.score
+    if theirs.alarm_bound != job.alarm_bound:
+        detector += f", {theirs.alarm_bound}"
+    title = f"{last} ({detector}) → {job.run}, on images that neither was fitted on:"
     return [Line("Compared", title), *(Line("", _describe_change(each, last)) for each in changes)]
 
 

@@ -13,6 +13,15 @@ from store.db.files import key
 from store.errors import UserError, comma_list
 
 
+def check_alike(parts: Sequence[Source]) -> None:
+    """Raise unless the sources can be concatenated."""
+    if len({part.input_shape for part in parts}) > 1:
+        raise UserError(
+            f"{comma_list(part.name for part in parts)} cannot be combined, since not all are "
+            "float tensors of one shape. Give them all as files, Pillow images or uint8."
+        )
+
+
 class Concatenation(Source):
     """The samples of some checked sources, with new labels. No group spans two parts."""
 
@@ -26,11 +35,7 @@ class Concatenation(Source):
                 f"{names} now have {len(self):,} images, and had {len(labels):,} when they were "
                 "combined. Restore the missing files, or make the run again."
             )
-        if len({part.input_shape for part in parts}) > 1:
-            raise UserError(
-                f"{names} cannot be combined, since not all are float tensors of one shape. Give "
-                "them all as files, Pillow images or uint8."
-            )
+        check_alike(parts)
         self.labels, self.classes = np.array(labels, np.int64), tuple(classes)
         self.listed_groups = np.arange(len(self))
         for part, start in zip(parts, self._starts, strict=False):

@@ -209,10 +209,10 @@ def open_fit_data(
 ) -> OpenFitData | None:
     """Open the job's fit data, or else the run's. Returns None if there is none or no need."""
     stored = run.fitting.fit
-    ref = job.fit or _stored_fit_ref(job, run, files, progress)
+    skip = job.skip_unreadable or bool(run.findings.skipped or (stored and stored.skipped))
+    ref = job.fit or _stored_fit_ref(job, run, files, lambda r: sources.open(r, skip), progress)
     if ref is None:
         return None
-    skip = job.skip_unreadable or bool(run.findings.skipped or (stored and stored.skipped))
     source = sources.open(ref, skip)
     known = stored.fingerprint if stored else run.findings.fingerprints.get("data")
     if job.fit is None and known not in (None, source.fingerprint):
@@ -258,7 +258,11 @@ def report_unlabelled(
 
 
 def _stored_fit_ref(
-    job: ScoreJob, run: RunRecord, files: Files, progress: Progress
+    job: ScoreJob,
+    run: RunRecord,
+    files: Files,
+    check: Callable[[DataRef], object],
+    progress: Progress,
 ) -> DataRef | None:
     """Return a reference to the run's fit or training data, if the job has to open it."""
     fit = run.fitting.fit
@@ -270,6 +274,8 @@ def _stored_fit_ref(
         return None
     try:
         if ref := stored_ref(text):
+            if not needed:  # the stored features do, if the images no longer open
+                check(ref)
             return ref
         cause = f"The images were given in memory ({text}), and the store keeps no copy."
     except UserError as error:

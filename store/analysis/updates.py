@@ -13,12 +13,12 @@ from store.analysis.run_results import RunResults
 from store.analysis.thresholds import DetectionScore
 from store.analysis.unlabelled import saved_detector
 from store.db.auto_settings import AutoSettings, read_auto_settings
-from store.db.marks import SUFFIX, VERDICTS, Mark, MarksFile, Verdict, scored_places
+from store.db.marks import SUFFIX, Mark, MarksFile, Verdict, scored_places
 from store.db.originals import source_path
 from store.errors import UserError, plural
 from store.wording import SOURCE, Placeholder, command
 
-_MARKS_SOURCE = re.compile(rf"(.+{re.escape(SUFFIX)})::mark=(?:{'|'.join(VERDICTS)})", re.DOTALL)
+_MARKS_SOURCE = re.compile(rf"(.+{re.escape(SUFFIX)})(::.*)", re.DOTALL)
 _FEW_SHOT = "avg_few_shot"
 _ARCH = Placeholder("ARCH")
 _NORMAL_UNUSED = "Normal marks are not used: only `auto` learns from them."
@@ -63,7 +63,10 @@ def reviewed_sources(run: RunResults) -> Reviewed:
 
     def sources(earlier: Sequence[str], verdict: Verdict) -> list[str]:
         kept = [each for each in earlier if each not in gone and _marks_in(each, file) != file]
-        return [*kept, file.source(verdict)] if verdict in usable else kept
+        # Keep any other options that the marks were given with, such as labels=none.
+        given = (_MARKS_SOURCE.fullmatch(each) for each in earlier if _marks_in(each, file) == file)
+        marked = next((f"{file.path}{found[2]}" for found in given if found), file.source(verdict))
+        return [*kept, marked] if verdict in usable else kept
 
     notes = [
         f"The run learned from {each}, which is left out: it is gone, or was passed from Python."
@@ -82,7 +85,7 @@ def learning_step(run: RunResults) -> Step:
     outliers, inliers, notes = reviewed = reviewed_sources(run)
     file = marks_file(run)
     if made := _auto_settings(run):
-        if not {file.source(each) for each in VERDICTS} & {*outliers, *inliers}:
+        if not any(_marks_in(each, file) == file for each in outliers + inliers):
             raise UserError(" ".join([*notes, "Mark some images first."]))
         step = _auto_step(run, made, reviewed)
         return Step(step.command, [*step.notes, *notes])
@@ -91,7 +94,7 @@ def learning_step(run: RunResults) -> Step:
             f"The networks of {run.name} give no features, so it cannot learn from marks. This "
             f"makes a detector that can: `{_first_auto(run, outliers, inliers)}`."
         )
-    if file.source("ood") not in outliers:
+    if not any(_marks_in(each, file) == file for each in outliers):
         raise UserError(" ".join([*notes, "Mark some images as OOD first.", _NORMAL_UNUSED]))
     fit = None if run.record.active_fit else SOURCE
     threshold = replace(saved_detector(run), detection=DetectionScore(_FEW_SHOT))
@@ -165,7 +168,8 @@ def _first_auto(run: RunResults, outliers: Sequence[str] = (), inliers: Sequence
 
 def _learned_sources(run: RunResults) -> tuple[list[str], list[str]]:
     """Return the SOURCEs of the outliers and of the inliers that a run has learned from."""
-    outliers = [each.source for each in run.record.fitting.outliers]
+    learns = run.members("few_shot")
+    outliers = [each.source for each in run.record.fitting.outliers if learns]
     if made := _auto_settings(run):
         return list(dict.fromkeys(made.outliers + outliers)), made.inliers
     return outliers, []

@@ -18,6 +18,8 @@ class AutoSettings:
     export: str | None
     options: dict[str, Any]
     """The other keywords that differ from their defaults, such as `arch` and `confidence`."""
+    inlier_digests: list[int]
+    """The pixel digests of the inliers that joined the training images."""
 
 
 def split_folder(files: Files, run: str) -> Path:

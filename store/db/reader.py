@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from duckdb import DuckDBPyConnection
 
 from store.db import schema
+from store.db.auto_settings import split_folder
 from store.db.confinement import Instance, literal
 from store.db.files import Files
 from store.db.migrations import migrated_copy
@@ -174,26 +175,27 @@ class Store:
         settings, findings = config_from_json(json.loads(config))
         scoring_settings, fitting = scoring_from_json(json.loads(scoring))
         if settings.data:
-            settings = replace(settings, data=self._relocated(settings.data))
+            settings = replace(settings, data=self._relocated(run, settings.data))
         if fit := fitting.fit:
-            fitting = replace(fitting, fit=replace(fit, source=self._relocated(fit.source)))
+            fitting = replace(fitting, fit=replace(fit, source=self._relocated(run, fit.source)))
         return RunRecord(
             run, method, classes, members, settings=settings, findings=findings,
             scoring=scoring_settings, fitting=fitting, experiment=experiment, arm=arm,
             created_at=created_at,
         )  # fmt: skip
 
-    def _relocated(self, source: str) -> str:
-        """Update a SOURCE that names a file inside the store, in case the store has moved."""
+    def _relocated(self, run: str, source: str) -> str:
+        """Update a SOURCE that names a file in the store, which may have moved or been copied."""
         found = re.search(r"::only=(.*/(runs/\w+/split/[\w-]+\.json))(?=::|$)", source)
         found = found or re.match(r"(.*/(runs/\w+/split/[\w-]+\.sources))(?=::|$)", source)
-        if found and (moved := self.files.root / found[2]).exists():
-            return source.replace(found[1], str(moved))
-        return source
+        if not found:
+            return source
+        places = split_folder(self.files, run) / Path(found[2]).name, self.files.root / found[2]
+        return source.replace(found[1], next((str(at) for at in places if at.exists()), found[1]))
 
-    def _dataset(self, row: tuple[Any, ...]) -> Dataset:
+    def _dataset(self, run: str, row: tuple[Any, ...]) -> Dataset:
         dataset = Dataset(*row)
-        return replace(dataset, source=self._relocated(dataset.source))
+        return replace(dataset, source=self._relocated(run, dataset.source))
 
     def runs(self) -> list[RunRecord]:
         return [self.run(name) for name in self.run_names()]
@@ -211,12 +213,12 @@ class Store:
             f"WHERE run_id = {self.run_id(run)} "
             "ORDER BY list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
         )
-        return list(map(self._dataset, rows))
+        return [self._dataset(run, row) for row in rows]
 
     def dataset(self, run: str, dataset: str) -> Dataset:
         where = f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
         return self._dataset(
-            self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
+            run, self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
         )
 
     def series(self, run: str, dataset: str | None = None) -> list[Series]:
@@ -343,7 +345,9 @@ class Store:
             f"WHERE run_id = {self.run_id(run)} ORDER BY rowid"
         )
         sets = map(SeenSet._make, rows)
-        return [each._replace(source=each.source and self._relocated(each.source)) for each in sets]
+        return [
+            each._replace(source=each.source and self._relocated(run, each.source)) for each in sets
+        ]
 
     def seen_images(self, run: str, seen: SeenSet) -> "dict[str, NDArray[Any]]":
         """Return the digest, source and group_name of a set's images. Empty if they are unknown."""

@@ -139,7 +139,6 @@ def test_an_update_learns_reuses_features_and_is_compared(project, seen, tmp_pat
     held_out = second.run.samples()
     test = held_out.query("dataset == 'id'")["source"].tolist()
     assert set(tested) < set(test)
-    assert "d/240.png" not in held_out["source"].tolist()
     assert held_out["source"].str.startswith("d/").groupby(held_out["dataset"]).any().all()
     assert first.run.scores().equals(before[0])
     assert first.run.thresholds().equals(before[1])
@@ -203,6 +202,23 @@ def test_the_forecast_holds_each_outlier_out(project):
     rows = other.comparison.set_index("metric")
     assert rows["before"]["accuracy"] == result.accuracy
     assert "caught" not in rows.index
+
+
+def test_marking_an_image_of_the_data_does_not_move_it_in_the_split(tmp_path):
+    """Taking the flagged images out of calibration would void the guarantee."""
+    (images, labels), parts = make_images(400), []
+    for name, marked in (("marked", images[160:260]), ("unmarked", None)):
+        project = Project(tmp_path / f"{name}.duckdb")
+        first = images[:160], labels[:160]
+        project.auto("v1", data=first, inliers=marked, arch=backbone(), **INPUT)
+        result = project.auto("v2", data=(images, labels), inliers=marked, arch=backbone(), **INPUT)
+        parts.append(result.run.samples()[["dataset", "source"]])
+    assert parts[0].equals(parts[1])
+
+    project.remove("v1")
+    renamed = {"images": images, "labels": labels, "classes": ["x", "y", "z"]}
+    again = project.auto("v2", data=renamed, arch=backbone(), overwrite=True, **INPUT)
+    assert again.run.samples()[["dataset", "source"]].equals(parts[1])
 
 
 def test_bad_reviewed_images_are_refused_before_any_work(project, seen, tmp_path):

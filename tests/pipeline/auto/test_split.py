@@ -57,14 +57,11 @@ def test_calibration_is_the_smallest_set_with_its_threshold(alarm_bound):
 def test_an_update_keeps_the_test_images_and_calibrates_on_old_and_new_alike(old, new):
     labels = np.r_[np.arange(old) % 4, np.full(new, 4)]
     before = split_images(labels[:old], None, np.arange(old), 0, FalseAlarmBound())
-    earlier, reviewed = np.r_[before.parts, [LEFT_OUT] * new], np.arange(old + new) == old
-    split = split_images(
-        labels, None, np.arange(old + new), 0, FalseAlarmBound(), earlier, reviewed
-    )
+    earlier = np.r_[before.parts, [LEFT_OUT] * new]
+    split = split_images(labels, None, np.arange(old + new), 0, FalseAlarmBound(), earlier)
     test, calibration = split.rows("id"), split.rows("calibration")
     assert test[test < old].tolist() == before.rows("id").tolist()
     assert (calibration >= old).sum() == pytest.approx(len(calibration) * new / (old + new), abs=1)
-    assert old in split.rows("training")
 
 
 @pytest.mark.parametrize(("classes", "false_alarm"), [(2, 0.05), (4, 0.01), (100, 0.05)])
