@@ -168,15 +168,12 @@ def test_the_docstring_and_the_flag_share_their_help():
     assert f"\n    outlier_weight: {flag.help}\n" in Project.train.__doc__
 
 
-def test_a_newer_training_setting_is_recorded_only_when_it_is_changed(monkeypatch):
-    from pipeline.training import settings
+def test_a_training_setting_at_its_default_changes_no_hash():
+    """So declaring a new setting leaves stored runs as they are."""
+    from pipeline.training.settings import TrainSettings
 
-    # Treat `dropout` as if it had just been added.
-    earlier = [name for name in settings._ALWAYS_RECORDED if name != "dropout"]
-    monkeypatch.setattr(settings, "_ALWAYS_RECORDED", earlier)
-    monkeypatch.setattr(settings, "NEWER_DEFAULTS", {"dropout": 0.0})
     usual, stated, changed = (
-        settings.TrainSettings.resolve({"data": "digits"} | given).in_effect()
+        TrainSettings.resolve({"data": "digits"} | given).deciding
         for given in ({}, {"dropout": 0}, {"dropout": 0.5})
     )
     assert "dropout" not in usual

@@ -158,7 +158,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
         pool = Pool.compute(inputs, backbone)
-        split = ranks.broadcast(lambda: (_saved_split if resumed else _new_split)(job, pool, files))
+        split = ranks.broadcast(lambda: _choose_split(job, pool, files, resumed is not None))
         options = _frozen_training(job.options, pool.prepare_training(split, folder))
     inputs.report(progress)
     _report_inliers(pool, split, progress)
@@ -247,34 +247,35 @@ def _split(job: AutoJob, inputs: Inputs, found: Groups, earlier: Parts | None = 
     return split_images(labels, source.groups, found, job.seed, job.alarm_bound, earlier)
 
 
-def _new_split(job: AutoJob, pool: Pool, files: Files) -> Split:
+def _choose_split(job: AutoJob, pool: Pool, files: Files, resumes: bool) -> Split:
+    """Return the saved split of these images if it is still sound, or else make a new one."""
+    inputs, found, folder = (
+        pool.inputs,
+        pool.found_groups[: pool.size],
+        split_folder(files, job.run),
+    )
+    if (parts := inputs.saved_parts(folder, job.seed)) is not None:
+        saved = Split(parts, joined_groups(inputs.data.source.groups, found))
+        count, leaks = saved.group_count(CALIBRATION), saved.separates(found)
+        if not leaks and count >= job.alarm_bound.samples_needed:
+            return saved
+        if resumes and leaks:
+            cause = "has related images in different parts of its split, which flatters its results"
+            raise _overwrite_error(job, files, cause)
+        if resumes:
+            if _split(job, inputs, found).group_count(CALIBRATION) < job.alarm_bound.samples_needed:
+                _check_size(job, inputs, saved)
+            raise UserError(
+                f"{_shortfall(job.alarm_bound, count)} Or split the images anew with "
+                f"{option('overwrite', True)}{_deletion_clause(job, files)}."
+            )
     runs = []
     if files.database.exists():
         with Store.open(files.database) as store:
             runs = earlier_runs(store, pool.images.digests[: pool.size])
-    earlier = earlier_parts(runs, job.seed, pool.size)
-    found = pool.found_groups[: pool.size]
-    split = _split(job, pool.inputs, found, earlier)
-    _check_size(job, pool.inputs, split)
-    pool.inputs.save_parts(split_folder(files, job.run), job.seed, split)
-    return split
-
-
-def _saved_split(job: AutoJob, pool: Pool, files: Files) -> Split:
-    inputs, found = pool.inputs, pool.found_groups[: pool.size]
-    parts = inputs.saved_parts(split_folder(files, job.run), job.seed)
-    assert parts is not None
-    split = Split(parts, joined_groups(inputs.data.source.groups, found))
-    if split.separates(found):
-        cause = "has related images in different parts of its split, so its results are too good"
-        raise _overwrite_error(job, files, cause)
-    if (count := split.group_count(CALIBRATION)) < job.alarm_bound.samples_needed:
-        if _split(job, inputs, found).group_count(CALIBRATION) < job.alarm_bound.samples_needed:
-            _check_size(job, inputs, split)
-        raise UserError(
-            f"{_shortfall(job.alarm_bound, count)} Or split the images anew with "
-            f"{option('overwrite', True)}{_deletion_clause(job, files)}."
-        )
+    split = _split(job, inputs, found, earlier_parts(runs, job.seed, pool.size))
+    _check_size(job, inputs, split)
+    inputs.save_parts(folder, job.seed, split)
     return split
 
 

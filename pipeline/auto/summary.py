@@ -29,6 +29,8 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
         steps = [command("detect", job.export, SOURCE)]
     else:
         steps = [command("export", job.run, Placeholder("FOLDER"), score=score)]
+    if not (outcome.outliers or any(each.role == "ood" for each in outcome.calibration.rates)):
+        steps.insert(0, command("score", job.run, ood=SOURCE))
     return [
         Line("Images", _describe_images(outcome)),
         Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}."),
@@ -87,7 +89,8 @@ def _describe_detection(outcome: Outcome) -> str:
     elif not rates:
         sentences.append(
             "Unknown, and maybe little: on photos of rubbish and of flowers, such detectors caught "
-            f"under a quarter of similar new classes. A few {option('outliers')} raise that a lot."
+            f"under a quarter of similar new classes. A few {option('outliers')} raise that a lot. "
+            "To measure it, score OOD images and repeat this command."
         )
     return " ".join(sentences)
 

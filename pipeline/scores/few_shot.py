@@ -119,7 +119,7 @@ def trust_in_fused(
 
 @member_score(
     label="Few-shot",
-    definition="`fused`, plus a linear classifier of the confirmed outliers of `--outliers`",
+    definition="`fused`, plus a linear classifier of confirmed outliers",
     paper="After Fort et al., 2021",
     uses={
         **_FUSED_STATE,

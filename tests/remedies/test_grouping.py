@@ -60,12 +60,12 @@ def test_nothing_changes_before_a_refusal_and_overwrite_names_what_it_deletes(
     labels[:4] = 2
     np.savez(data := tmp_path / "photos.npz", images=images, labels=labels)
     noise = write_noise(tmp_path / "static.npy")
-    follow(auto(data, "--false-alarm", 0.1).out, FOLDER="bundle", SOURCE=noise)
+    follow(auto(data, "--false-alarm", 0.08).out, FOLDER="bundle", SOURCE=noise)
     before = bundle()
 
     looser = ["--export", "bundle", "--false-alarm", 0.2]
     assert re.search("--overwrite.*static", flat(auto(data, *looser, code=2).err))
-    assert re.search("takes 59 .* has 40.*--overwrite.*static", flat(auto(data, code=2).err))
+    assert re.search("takes 59 .* has 58.*--overwrite.*static", flat(auto(data, code=2).err))
     other = write_npz(tmp_path / "more.npz", 150)
     assert re.search("other images.*--overwrite.*static", flat(auto(other, code=2).err))
     assert bundle() == before
@@ -73,4 +73,4 @@ def test_nothing_changes_before_a_refusal_and_overwrite_names_what_it_deletes(
     screen = auto(data, *looser, "--overwrite").out
     assert bundle() < before
     assert "static" in project["run"].datasets()["dataset"].tolist()
-    follow(screen.splitlines()[-2], SOURCE=noise)
+    follow(screen.splitlines()[-1], SOURCE=noise)

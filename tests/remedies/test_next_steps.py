@@ -124,6 +124,7 @@ def test_every_printed_command_runs(state, cli, db, tmp_path, monkeypatch):
     assert len(lines) >= 4
     if state != "without labels":  # thirty corrupted sets are scored once
         lines = {line for line in lines if "--corrupt" not in line}
-    for line in sorted(lines):
+    # The steps after drift depend on one another, and test_new_site runs them in order.
+    for line in sorted(line for line in lines if "run-v2" not in line):
         cli(*filled(line))
         restore()

@@ -25,7 +25,7 @@ def choose_engine(
     network: Network, compute: Compute, bfloat16: bool, images: int, progress: Progress
 ) -> Engine:
     """Return the inference engine for a network, given how many images it will process."""
-    rewrite = compute.engine != "auto" or images >= _WORTH_REWRITING
+    rewrite = compute.compiled or compute.engine != "auto" or images >= _WORTH_REWRITING
     on_torch = fastest_torch_engine(network, compute, bfloat16, rewrite)
     can_convert = compute.device.type == "cpu" and not (bfloat16 or compute.compiled) and has_onnx()
     if not can_convert or compute.engine == "quick":

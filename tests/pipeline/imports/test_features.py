@@ -59,6 +59,7 @@ def test_it_gets_every_score_and_can_be_rescored_tuned_and_calibrated(cli, proje
     assert "up to date" in cli(*words).err
     cli("rescore", "run", "--with", "all", "--as", "all")
     names = [n if "ens_" in n or "mutual" in n else f"avg_{n}" for n in Scorer.names()]
+    names.remove("avg_few_shot")
     check_scores(project["all"], names)
     np.testing.assert_array_equal(project["run"].features("far", 2), FAR["features"][1])
     cli("calibrate", "run", "--score", "avg_fused")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.optional_scores import write_store
+from tests.optional_scores import write_shifted, write_store
 from tests.stored import copy_store
 
 
@@ -8,7 +8,8 @@ from tests.stored import copy_store
 def every_score(tmp_path_factory):
     """The folder of a store with all opt-in scores, and its networks. Tests leave it as it is."""
     folder = tmp_path_factory.mktemp("every-score")
-    return folder, write_store(folder, "--with", "all")
+    write_shifted(outliers := folder / "outliers.npy", 6)
+    return folder, write_store(folder, "--with", "all", "--outliers", outliers)
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from scipy import stats
 from torch import nn
 
 from pipeline import UserError
+from pipeline.scores import registry
 from pipeline.scores.adascale import FitShifts, activation_shift, adascale
 from pipeline.scores.declaration import InapplicableError
 from pipeline.scores.fit import Head
 from pipeline.scores.odin import input_gradient
-from pipeline.scores.registry import OPTIONAL_SCORES
 from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.perturbation import Perturber
@@ -22,6 +22,7 @@ from tests import peers, real
 from tests.samples import as_input, make_images
 from tests.stored import values
 
+OPTIONAL_SCORES = {n: each for n, each in registry.OPTIONAL_SCORES.items() if n != "few_shot"}
 FROM_FEATURES = [name for name, score in OPTIONAL_SCORES.items() if not score.perturbations]
 
 needs_peers = pytest.mark.skipif(

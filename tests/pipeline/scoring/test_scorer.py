@@ -24,7 +24,13 @@ TRAIN = np.abs(CENTRES[LABELS] + RNG.normal(size=(600, 20))).astype(np.float32)
 TEST = np.abs(RNG.normal(1.5, 1.5, (300, 20))).astype(np.float32)
 WEIGHT = ((CENTRES - CENTRES.mean(0)) / 4).astype(np.float32)
 BIAS = (1 - WEIGHT @ TRAIN.mean(0)).astype(np.float32)
-FIT = {"features": TRAIN, "labels": LABELS, "weight": WEIGHT, "bias": BIAS}
+FIT = {
+    "features": TRAIN,
+    "labels": LABELS,
+    "weight": WEIGHT,
+    "bias": BIAS,
+    "outliers": TEST[:5] + 1,
+}
 LOGITS = TEST @ WEIGHT.T + BIAS
 
 
@@ -41,6 +47,9 @@ def stored(every_score):
         "features": [each.features(as_input(images)) for each in networks],
         "weight": [each.fc.weight for each in networks],
         "bias": [each.fc.bias for each in networks],
+        "outliers": [
+            each.features(as_input(np.load(folder / "outliers.npy"))) for each in networks
+        ],
     }
     test = {"logits": run.logits("near"), "features": [run.features("near", m) for m in (1, 2)]}
     return run, fit, labels, test
@@ -108,7 +117,7 @@ def test_it_agrees_with_pytorch_ood():
     for name in ("mahalanobis", "rmds"):
         fitted = of_features[name].fit_features(normalize(train), labels)
         theirs[f"{name}_norm"] = fitted.predict_features(normalize(test))
-    assert set(theirs) == set(OF_MEMBERS) - {"undef_logit", "fused"}
+    assert set(theirs) == set(OF_MEMBERS) - {"undef_logit", "fused", "few_shot"}
     ranks = {n: stats.spearmanr(scored(n), each.detach())[0] for n, each in theirs.items()}
     assert {name: each for name, each in ranks.items() if not each > 0.9999} == {}
 
@@ -120,7 +129,11 @@ def test_any_array_type_batch_size_and_pickling_give_the_same_values(name):
     train, weight = torch.tensor(TRAIN, requires_grad=True), torch.tensor(WEIGHT)
     with torch.autocast("cpu"), torch.inference_mode():
         scorer = Scorer(name).fit(
-            features=train, labels=pd.Series(LABELS), weight=weight, bias=BIAS.tolist()
+            features=train,
+            labels=pd.Series(LABELS),
+            weight=weight,
+            bias=BIAS.tolist(),
+            outliers=FIT["outliers"],
         )
     train.data.zero_(), weight.zero_()
     for each in (scorer, pickle.loads(pickle.dumps(scorer))):
