@@ -170,7 +170,9 @@ def _area_weights(length: int) -> Vectors:
 
 def _thumbnails(pixels: Pixels) -> NDArray[np.void]:
     count, height, width, _ = pixels.shape
-    rows = _area_weights(height) @ pixels.reshape(count, height, width * 3).astype(np.float32)
+    # Not a matrix product: BLAS would start threads in every decoding worker, at thrice the cost.
+    values = pixels.reshape(count, height, width * 3).astype(np.float32)
+    rows = np.einsum("sh,nhw->nsw", _area_weights(height), values)
     small = _area_weights(width) @ rows.reshape(count, _SIDE, width, 3)
     flat = small.reshape(count, _SIDE**2, 3)
     records = np.zeros(count, _RECORD)

@@ -48,4 +48,4 @@ def posterior(_folder):
     fitted = Posterior(layer, features)
     print(f"  {classes:,} classes by {width:,} features, {shards * 1024:,} made-up images")
     print(f"  fitting: {time.process_time() - started:.1f} s")
-    print(f"  a draw: {_cpu_seconds(fitted.draw, np.random.default_rng(0)):.1f} s")
+    print(f"  a draw: {_cpu_seconds(fitted.sample, np.random.default_rng(0)):.1f} s")

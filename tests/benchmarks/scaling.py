@@ -13,7 +13,8 @@ def _score(folder, samples):
     for name, brightest in [("id", 256), ("far", 200)]:
         np.save(folder / f"{name}.npy", rng.integers(0, brightest, (samples // 2, 8, 8, 3), "u1"))
     models = write_models(folder, 5, classes=10)[1][:10]
-    measure(command, "register", "run", *models, "--size", 8, "--db", db)
+    preprocess = ["--size", 8, "--mean", 0.5, "--std", 0.25]
+    measure(command, "register", "run", *models, *preprocess, "--db", db)
     sets = ["--id", folder / "id.npy", "--ood", folder / "far.npy"]
     measured = measure(command, "score", "run", *sets, "--db", db)
     with Store.open(db) as store:

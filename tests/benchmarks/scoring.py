@@ -126,7 +126,8 @@ def resnet50(folder):
     for member in range(MEMBERS):
         torch.save(random_resnet50(member).state_dict(), folder / f"{member}.pt")
     models = [f"--model=resnet50={folder}/{member}.pt" for member in range(MEMBERS)]
-    measure(command, "register", "run", *models, "--db", db)
+    imagenet = ["--size=224", "--resize=256", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"]
+    measure(command, "register", "run", *models, *imagenet, "--db", db)
     ours = measure(command, "score", "run", "--id", folder / "photos", "--db", db)
     plain = measure(_pass_for_each_member, folder)
     _same_energy(db, "run", torch.tensor(plain.result))
