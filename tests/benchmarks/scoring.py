@@ -4,6 +4,7 @@ import shutil
 import timeit
 
 import numpy as np
+from PIL import Image
 
 from store.db.reader import Store
 from tests.benchmarks.measure import command, compare, device, measure, real_data
@@ -118,6 +119,8 @@ def resnet50(folder):
     import torch
 
     photos, db = sorted((real_data() / "photos").iterdir()), folder / "db"
+    # The baseline ignores colour profiles, and so would give other scores.
+    photos = [each for each in photos if "icc_profile" not in Image.open(each).info]
     count = PHOTOS if device().type == "cpu" else 30 * PHOTOS
     print(f"  {MEMBERS} ResNet-50s on {count:,} JPEGs; ours with every score, published")
     (folder / "photos/0").mkdir(parents=True)
