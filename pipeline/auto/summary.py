@@ -89,7 +89,7 @@ def _describe_detection(outcome: Outcome) -> str:
     elif not rates:
         sentences.append(
             "Unknown, and maybe little: on photos of rubbish and of flowers, such detectors caught "
-            f"under a quarter of similar new classes. A few {option('outliers')} raise that a lot. "
+            f"under a third of similar new classes. A few {option('outliers')} raise that a lot. "
             "To measure it, score OOD images and repeat this command."
         )
     return " ".join(sentences)
