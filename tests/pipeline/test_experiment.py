@@ -96,7 +96,7 @@ def test_tuned_runs_keep_their_settings_and_are_pooled_where_they_are_alike(cli,
     assert "keeps its tuned ash_percentile" in cli("experiment", file, "--seed", 0).err
     assert first.metrics().equals(tuned)
     assert "in place of the tuned" in cli("experiment", file, "--seed", 0, "--overwrite").err
-    assert "tuning chose: ash_percentile" in " ".join(cli("report", first.name).out.split())
+    assert "since tuning: ash_percentile" in " ".join(cli("report", first.name).out.split())
 
 
 def arms_of(db):

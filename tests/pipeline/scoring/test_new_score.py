@@ -50,11 +50,13 @@ shell("register", "run", *json.loads(open("flags.json").read()), "--classes", "a
 sets = ["--id", "id.npz", "--ood", "far.npy", "--calibration", "held.npz"]
 shell("score", "run", *sets, "--gap-rank", 3)
 
-from pipeline import Project
+import pytest
+from pipeline import Project, UserError
 run = Project()["run"]
 assert "gap_rank" in inspect.signature(run.score).parameters
 run.rescore(as_="second", gap_rank=2)
-run.rescore(as_="shadowed", custom_score={"gap": lambda logits: logits[:, 0]})
+with pytest.raises(UserError, match="'gap' is a built-in score's"):
+    run.rescore(custom_score={"gap": lambda logits: logits[:, 0]})
 run.calibrate("widest_gap", members=[1, 3])
 found = run.export("bundle", "widest_gap", members=[1, 3]).detect("far.npy")
 json.dump([found.score.tolist(), scores_table(), settings_table()], open("found.json", "w"))
@@ -72,7 +74,7 @@ def test_a_score_declared_in_one_file_shows_everywhere(tmp_path, db, project, qu
     done = subprocess.run(
         [sys.executable, "-P", "-c", USE],
         cwd=tmp_path,
-        env=ENVIRONMENT,
+        env=ENVIRONMENT | {"COLUMNS": "200"},
         capture_output=True,
         text=True,
         check=False,
@@ -90,11 +92,6 @@ def test_a_score_declared_in_one_file_shows_everywhere(tmp_path, db, project, qu
         np.testing.assert_allclose(np.ravel(query(stored, run, "widest_gap")), gaps.min(0))
     subsets = "SELECT count(*) FROM ablation WHERE run = 'run' AND score = 'widest_gap'"
     assert query(subsets) == [(2**3 - 1,)]
-
-    [(reason,)] = query(
-        "SELECT left_out FROM score_info WHERE run = 'shadowed' AND score = 'widest_gap'"
-    )
-    assert "whose name a custom score has" in reason
 
     detected, scores, settings = json.loads((tmp_path / "found.json").read_text())
     expected = (ranked[..., 0] - ranked[..., -1])[[0, 2]].min(0)
