@@ -34,7 +34,7 @@ Rows = tuple[Outputs, Indices]
 
 
 @dataclass(frozen=True)
-class Backbone:
+class FrozenBackbone:
     """The frozen network of a run, which stores each source's features under `folder`."""
 
     files: Files

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.auto.features import Backbone, Rows
+from pipeline.auto.features import FrozenBackbone, Rows
 from pipeline.auto.split import PARTS, TRAINING, Parts, Split, joined_groups
 from pipeline.data.classes import Labels, match_labels, training_classes
 from pipeline.data.concatenation import check_alike
@@ -136,12 +136,12 @@ class Pool:
     """The inputs with their features. Rows count through the data, and then the inliers."""
 
     inputs: Inputs
-    backbone: Backbone
+    backbone: FrozenBackbone
     normal: Sequence[Outputs]
     outliers: Sequence[Outputs]
 
     @classmethod
-    def compute(cls, inputs: Inputs, backbone: Backbone) -> Self:
+    def compute(cls, inputs: Inputs, backbone: FrozenBackbone) -> Self:
         """Run the backbone where it is needed, and refuse an outlier with a normal's pixels."""
         normal = [backbone.outputs(each.source) for each in (inputs.data, *inputs.inliers)]
         outliers = [backbone.outputs(each.source) for each in inputs.outliers]

@@ -21,7 +21,7 @@ from pipeline.auto.evaluation import (
     earlier_parts,
     earlier_runs,
 )
-from pipeline.auto.features import Backbone
+from pipeline.auto.features import FrozenBackbone
 from pipeline.auto.images import Inputs, Pool
 from pipeline.auto.split import Parts, Split, groups_needed, joined_groups, split_images
 from pipeline.bundles.export import ExportJob, export_run
@@ -154,7 +154,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         else:
             member, pretrained = _load_backbone(job, inputs, files, ranks, progress)
             job = replace(job, options=replace(job.options, pretrained=pretrained))
-        backbone = Backbone(
+        backbone = FrozenBackbone(
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
         pool = Pool.compute(inputs, backbone)
