@@ -122,12 +122,14 @@ def _tile(row: SampleInfo, jpeg: bytes | None, flagged: bool, nearest: Sequence[
     lines = [f"{row.hit.dataset} #{row.hit.sample}"]
     lines += [f"is {row.label}"] if row.label else []
     lines += [f"seen as {row.prediction}"] if row.prediction else []
-    lines += [] if jpeg and not nearest else [row.source]
+    source = escape(row.source)
+    name = f'<div class="ood-name" title="{source}"><bdi>{source}</bdi></div>'
     small = "".join(_picture(each.jpeg, each.source) for each in nearest)
     return (
         f'<div class="ood-sample{" flagged" if flagged else ""}">{_picture(jpeg, row.source)}'
         f"<div><b>{text.value(row.hit.value)}</b>{' flagged' if flagged else ''}</div>"
         f"{''.join(f'<div>{escape(line)}</div>' for line in lines)}"
+        f"{'' if jpeg and not nearest else name}"
         f'<div class="ood-nearest">{small}</div></div>'
     )
 

@@ -71,3 +71,13 @@ def test_the_gallery_has_the_strangest_first_and_only_the_new_images(exported, c
     assert abs(images - first).mean((1, 2, 3)).argmin() == np.argmax([r["score"] for r in rows])
     assert "conformal_p" in cli("detect", exported[0], source, "--all").out
     assert ".html" in cli("detect", exported[0], source, "--html", source, code=2).err
+
+
+def test_the_gallery_tells_files_of_one_name_apart_by_their_folders(exported, cli, tmp_path):
+    folders, page = [tmp_path / "north", tmp_path / "south"], tmp_path / "gallery.html"
+    for folder, image in zip(folders, BATCHES["friday"], strict=False):
+        folder.mkdir()
+        Image.fromarray(image).save(folder / "1.png")
+    cli("detect", exported[0], *folders, "--html", page)
+    names = re.findall("<small>(.*?)</small>", page.read_text())
+    assert sorted(names) == [f"1.png<br>in {folder}" for folder in folders]
