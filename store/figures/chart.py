@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
+from store.analysis.filters import SampleFilter
 from store.analysis.run_results import dataset_names, score_families
 from store.db.reader import Store
 from store.display import METRICS
@@ -50,6 +51,14 @@ DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
 
+class Click(NamedTuple):
+    """The point of a chart that was clicked. In a heat map, `point` is the column."""
+
+    trace: int
+    point: int
+    row: int = 0
+
+
 @dataclass(frozen=True)
 class Chart:
     """A Plotly figure with its captions and its data. The captions are plain text."""
@@ -65,6 +74,8 @@ class Chart:
     """Returns the data, with the columns `header`. It is called only for a download."""
     shares_legend: bool = False
     """Hide the legend in the dashboard, where the chart beside it has the same one."""
+    images: Callable[[Click], SampleFilter | None] | None = None
+    """Returns the samples behind a point, which the dashboard opens on a click."""
 
     def figure(self) -> go.Figure:
         """Return a standalone figure, for a notebook or a file."""

@@ -1,0 +1,43 @@
+"""Where a member's outputs for a set of images are stored, and how to read some of their rows."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from store.db.array_files import FLOATS, load_array
+from store.db.files import SHARD, key
+from store.records import Member
+
+
+def member_key(member: Member, precision: str) -> str:
+    """Return the folder name of a member's outputs. Imported members are keyed by number."""
+    return key(member.digest or member.member, precision)
+
+
+def backbone_key(member: Member, precision: str) -> str:
+    """Return the folder name of a member's features, the same for all members on a backbone."""
+    backbone = member.network.get("backbone")
+    return key("backbone", backbone, precision) if backbone else member_key(member, precision)
+
+
+def shard_path(folder: Path, shard: int, output: str) -> Path:
+    """Return the file of one shard of an output, in a member's or a backbone's folder."""
+    return folder / f"{shard:06d}.{output}.npy"
+
+
+def read_rows(
+    folder: Path,
+    output: str,
+    samples: int,
+    rows: NDArray[np.int64],
+    row_shape: tuple[int | None, ...] = (None,),
+) -> NDArray[Any]:
+    """Read some rows, in ascending order, of an output that has `samples` rows in all."""
+    shards, parts = rows // SHARD, []
+    for shard in np.unique(shards).tolist():
+        shape = (min(SHARD, samples - shard * SHARD), *row_shape)
+        array = load_array(shard_path(folder, shard, output), shape, FLOATS)
+        parts.append(array[rows[shards == shard] % SHARD])
+    return np.concatenate(parts)
