@@ -66,6 +66,16 @@ class Member:
         """False for imported outputs."""
         return bool(self.network) and not self.network.get("imported")
 
+    @property
+    def has_logits(self) -> bool:
+        """False for a network with no classifier head, which gives features alone."""
+        return bool(self.network.get("has_logits", True))
+
+    @property
+    def has_features(self) -> bool:
+        """False if no layer is known to produce its logits, or if only those were imported."""
+        return self.network.get("head") is not None or not self.has_logits
+
 
 class FitSet(NamedTuple):
     """Images that a run's scores are fitted on, and whose outputs it therefore keeps."""
@@ -113,6 +123,11 @@ class RunRecord:
     def has_networks(self) -> bool:
         """False for imported results."""
         return any(each.has_network for each in self.members)
+
+    @property
+    def has_classifier(self) -> bool:
+        """False if the members have no head. Such a run has no classes and no predictions."""
+        return all(each.has_logits for each in self.members)
 
     @property
     def active_fit(self) -> FitData | None:

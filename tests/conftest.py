@@ -149,6 +149,25 @@ def monitored(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def one_class_db(tmp_path_factory):
+    """The database of a calibrated run with no classifier, only to be read. See `one_class`."""
+    from tests.one_class import write_store
+
+    return write_store(tmp_path_factory.mktemp("one_class"))
+
+
+@pytest.fixture(scope="session")
+def one_class_bundle(one_class_db, tmp_path_factory):
+    """The folder of that run's bundle, with its ONNX file, only to be read."""
+    from pipeline import Project
+    from tests.one_class import RUN, SCORE
+
+    folder = tmp_path_factory.mktemp("one_class_bundle") / "detector"
+    Project(one_class_db)[RUN].export(folder, score=SCORE)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("OOD_TEST_DATA")
     if not folder:

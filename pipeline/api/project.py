@@ -239,14 +239,15 @@ class Project:
                 made = register_run(job, self._files, self._progress)
             else:
                 made = state_preprocessing(run, preprocessing, self._files, self._progress)
-        step = command("score", run, id=SOURCE, ood=SOURCE)
+        fit = None if made.has_classifier else SOURCE
+        step = command("score", run, fit=fit, id=SOURCE, ood=SOURCE)
         if unknown := unknown_settings([member_spec(each).preprocess for each in made.members]):
             step = command("register", run, **{name: PLACEHOLDERS[name] for name in unknown})
         if member_spec(made.members[0]).varies:
             step = command("expand", run, NAME, by="dropout")
         self._progress.note(
             f"The run {run!r} has {plural(len(made.members), 'member')} and "
-            f"{len(made.class_names)} classes. Next: {step}"
+            f"{len(made.class_names) or 'no'} classes. Next: {step}"
         )
         return self[run]
 

@@ -297,7 +297,9 @@ class RegisterRequest:
     head: Annotated[
         str | Sequence[str | None] | None,
         _per_member(
-            "Layer whose input is the features. Default: the one that gives the logits.", "NAME"
+            "Layer whose input is the features, or `none` to use the features alone, with no "
+            "classes. Default: the layer that gives the logits.",
+            "NAME",
         ),
     ] = None
     logits: Annotated[

@@ -591,7 +591,7 @@ class Run:
                 run, datasets = store.run(self.name), collapse_corrupted(store.datasets(self.name))
         except UserError:
             return f"Run {self.name!r}, which is not in the store", []
-        members, classes = plural(len(run.members), "member"), len(run.class_names)
+        members, classes = plural(len(run.members), "member"), len(run.class_names) or "no"
         title = f"Run {self.name!r}: {run.method}, {members}, {classes} classes"
         return title, [(each.dataset, each.role, each.samples) for each in datasets]
 

@@ -125,12 +125,14 @@ class Scorer:
         Args:
             features: The inputs of the last linear layer, shaped (samples, width).
             labels: Their classes, as integers or strings. A negative number, None or NaN marks
-                an unlabelled sample, which scores that need labels leave out.
+                an unlabelled sample, which scores that need labels leave out. With no labels at
+                all, Mahalanobis takes the data as one class.
             logits: Shaped (samples, classes). `kl_matching` can be fitted on these alone.
                 Otherwise they serve to check `weight` and `bias`.
             weight: The last linear layer's weight, shaped (classes, width) as in `nn.Linear`.
             bias: Its bias, shaped (classes,), or 0 if it has none.
-            outliers: For `few_shot`, the features of confirmed OOD samples.
+            outliers: For `few_shot`, the features of confirmed OOD samples. Without `weight`, it
+                takes its form for a network with no head.
 
         Returns:
             This scorer.
@@ -146,6 +148,7 @@ class Scorer:
             ```
         """
         self._fitted, self._scorers = [], []
+        self._score = _find(self.name).for_member(has_logits=weight is not None)
         given = self._by_member(
             features=features, logits=logits, weight=weight, bias=bias, outliers=outliers
         )
@@ -205,7 +208,9 @@ class Scorer:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state, _score=_find(state["name"]))
-        self._scorers = self._make_scorers(self._fitted) if self._fitted else []
+        if self._fitted:
+            self._score = self._score.for_member(has_logits=self._fitted[0].head is not None)
+            self._scorers = self._make_scorers(self._fitted)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -274,7 +279,6 @@ class Scorer:
         if labels is not None:
             rows = classes if self._score.labels_index_head else None
             indices = torch.from_numpy(_class_indices(labels, len(features), rows))
-            classes = max(classes, int(indices.max()) + 1)
         values = torch.from_numpy(np.require(features, np.float32, ["C", "W"]))
         fit = Fit.of(values, indices, classes, self._settings.bank_size)
         return _Fitted(fit, head, on_logits, self._outliers(given, fit.width, member))
@@ -350,12 +354,12 @@ class Scorer:
                 z = scorer.head(features)
             batches.append(scorer.batch(z, features))
             logits += [] if z is None else [z]
+        if score.level == "member":
+            return torch.stack([batch(score) for batch in batches]).mean(0)
         of_members = {
             name: torch.stack([batch(ALL_SCORES[name]) for batch in batches])
             for name in members_used(score)
         }
-        if score.level == "member":
-            return of_members[score.name].mean(0)
         return EnsembleScorer.of_logits(self._settings, logits, of_members)(score)
 
 

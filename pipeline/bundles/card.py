@@ -14,9 +14,13 @@ def card(manifest: Manifest) -> str:
     limit = repr(manifest.threshold)
     if manifest.class_thresholds:
         limit = "the threshold of its predicted class"
+    predicts, indexes = "has no", "is always −1"
+    if manifest.classes:
+        predicts = f"predicts one of {len(manifest.classes)}"
+        indexes = "indexes `classes` in `bundle.json`"
     blocks = [
         f"# OOD detector: {markdown_text(manifest.run)}",
-        f"It predicts one of {len(manifest.classes)} classes, and flags an image as out of "
+        f"It {predicts} classes, and flags an image as out of "
         f"distribution (OOD) when its score, {markdown_text(manifest.score)}, is at or above "
         f"{limit}. Members: {members}. They run in {manifest.precision}.",
         "## Guarantee",
@@ -32,7 +36,7 @@ def card(manifest: Manifest) -> str:
         *([_ONNX_WEIGHTS] if ONNX_WEIGHTS in manifest.files else []),
         "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
         "\n".join(f"- {each.describe()}" for each in manifest.inputs),
-        "`prediction` indexes `classes` in `bundle.json`. `torch.export.load` can run code from a "
+        f"`prediction` {indexes}. `torch.export.load` can run code from a "
         "file: call it yourself only if you trust where this one came from.",
         "## Other versions of torch",
         _rebuilding(manifest),

@@ -162,6 +162,8 @@ def _rounding_margin(
     share, generator = _TOLERANCES[precision].outputs, torch.Generator().manual_seed(0)
 
     def rounded(rows: Tensor) -> Tensor:
+        if not rows.numel():  # the logits of a member with no head
+            return rows
         largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
         return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
 

@@ -56,7 +56,8 @@ class Verdict(NamedTuple):
     """The result for one image."""
 
     source: str
-    prediction: int
+    prediction: int | None
+    """None if the detector has no classes, and `class_name` is then empty."""
     class_name: str
     score: float
     ood: bool
@@ -107,7 +108,8 @@ class Detections:
     """The result of `Detector.detect`, with one entry for each image, in input order."""
 
     source: list[str]
-    prediction: NDArray[np.int64]
+    prediction: NDArray[np.int64] | None
+    """None if the detector has no classes, and each `class_name` is then empty."""
     class_name: list[str]
     score: NDArray[np.float64]
     ood: NDArray[np.bool_]
@@ -116,7 +118,7 @@ class Detections:
     input: list[str]
     """The source that each image came from."""
     confidence: NDArray[np.float64] | None
-    """The probability of the predicted class. None from a bundle of format 1."""
+    """The probability of the predicted class. None with no classes, or in format 1."""
     conformal_p: NDArray[np.float64] | None
     """The probability that an ID image scores at least as high. None from a bundle of format 1."""
     _alarms: Alarms
@@ -238,7 +240,7 @@ class Detector:
         limit = "per class" if manifest.class_thresholds else repr(manifest.threshold)
         return (
             f"<Detector of {manifest.run!r}: {manifest.score!r}, threshold {limit}, "
-            f"{len(manifest.classes)} classes>"
+            f"{len(manifest.classes) or 'no'} classes>"
         )
 
 
@@ -280,8 +282,9 @@ class Verdicts:
             ):
                 name, origin = self._inputs[at].name, self._inputs[at].origin(index)
                 # Not `>=`, which would accept a score that is NaN.
-                ood = not score < limits[prediction]
-                verdict = Verdict(origin, prediction, classes[prediction], score, ood, name, *more)
+                ood = not score < limits[prediction or 0]
+                class_name = classes[prediction] if classes else ""
+                verdict = Verdict(origin, prediction, class_name, score, ood, name, *more)
                 tested = self._tested[at]
                 self._counter.add(verdict, digest, tested is None or tested[index])
                 if self._gallery:
@@ -323,9 +326,12 @@ class Verdicts:
     def _columns(self, images: list[Tensor]) -> list[list[Any]]:
         """Return a batch's predictions, scores, confidences and conformal p-values."""
         predictions, scores, confidences = (each.numpy() for each in self._bundle(*images))
+        blank = [None] * len(scores)
         if self._bundle.calibration is None:
-            return [predictions.tolist(), scores.tolist(), *[[None] * len(scores)] * 2]
+            return [predictions.tolist(), scores.tolist(), blank, blank]
         p_values = conformal_p_values(scores, self._bundle.calibration)
+        if not self._manifest.classes:
+            return [blank, scores.tolist(), blank, p_values.tolist()]
         return [each.tolist() for each in (predictions, scores, confidences, p_values)]
 
     def gallery(self) -> str:
@@ -347,15 +353,16 @@ class Verdicts:
         """Consume the iterator, and return all verdicts as columns."""
         found = list(self)
         alarms, complete = self.alarms(), self._bundle.calibration is not None
+        classes, confidences = self._manifest.classes, [each.confidence for each in found]
         return Detections(
             [each.source for each in found],
-            np.array([each.prediction for each in found], np.int64),
+            np.array([each.prediction for each in found], np.int64) if classes else None,
             [each.class_name for each in found],
             np.array([each.score for each in found], np.float64),
             np.array([each.ood for each in found], np.bool_),
             alarms.p_value,
             [each.input for each in found],
-            np.array([each.confidence for each in found], np.float64) if complete else None,
+            np.array(confidences, np.float64) if complete and classes else None,
             np.array([each.conformal_p for each in found], np.float64) if complete else None,
             alarms,
         )
@@ -369,8 +376,8 @@ class _AlarmCounter:
         self._images = self._alarms = 0
         # The remaining counts are of independent images only. The two counters are by class.
         self._digests: set[int] = set()
-        self._seen: Counter[int] = Counter()
-        self._flagged: Counter[int] = Counter()
+        self._seen: Counter[int | None] = Counter()
+        self._flagged: Counter[int | None] = Counter()
         self._above_overall = 0
 
     def add(self, verdict: Verdict, digest: int, represents_group: bool) -> None:

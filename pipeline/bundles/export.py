@@ -210,7 +210,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         if names.ONNX in manifest.files:
             return on_onnx(folder, manifest, calibration)
-    output_confidence(loaded)
+    output_confidence(loaded, manifest)
     return Bundle(manifest, loaded, CPU, calibration)
 
 

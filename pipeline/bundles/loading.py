@@ -120,7 +120,7 @@ def _load(folder: Path, device: torch.device, trust_code: bool) -> Bundle:
         if rebuild is None:
             edits = _edit_warnings(folder, manifest, old_formats.exported_in_format_1(program))
         fast = optimised(program, manifest, device)
-        output_confidence(fast)
+        output_confidence(fast, manifest)
         bundle = Bundle(manifest, fast, device, _calibration_scores(folder, manifest))
         # The export checked this file only on the CPU, and only with its own version of torch.
         if parts and (device.type != "cpu" or written_by != metadata.version("torch")):

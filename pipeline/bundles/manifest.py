@@ -110,6 +110,7 @@ class Manifest(Record):
     class_thresholds: list[float] | None = None
     """A threshold for each predicted class. If given, these replace `threshold`."""
     classes: list[str]
+    """Empty if the networks have no head. The programs then give −1 as each prediction."""
     inputs: Annotated[list[Preprocess], Field(min_length=1)]
     pixel_range: Annotated[str, AfterValidator(_pixel_range)] | None = None
     """The values of black and white in images of over 8 bits, such as `0-4095`."""
@@ -131,8 +132,8 @@ class Manifest(Record):
 
     @property
     def thresholds(self) -> list[float]:
-        """The threshold that applies to each predicted class."""
-        return self.class_thresholds or [self.threshold] * len(self.classes)
+        """The threshold of each predicted class, or a single one if there are no classes."""
+        return self.class_thresholds or [self.threshold] * max(1, len(self.classes))
 
     @property
     def shapes(self) -> list[Shape]:

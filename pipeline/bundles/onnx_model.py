@@ -61,6 +61,8 @@ def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
 
     weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
     model: Any = onnx.load(intact(folder, manifest, ONNX), load_external_data=weights is None)
+    if not manifest.classes:  # then the third output is ignored
+        return Session(model.SerializeToString(), _OUTPUTS, weights)
     # The prediction is the argmax of the probabilities.
     [argmax] = [node for node in model.graph.node if _OUTPUTS[0] in node.output]
     probabilities = argmax.input[0]

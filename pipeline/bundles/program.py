@@ -103,12 +103,14 @@ def optimised(program: fx.GraphModule, manifest: Manifest, device: torch.device)
     return best or check.try_rewrite(lambda: fold_program(program)) or program
 
 
-def output_confidence(module: fx.GraphModule) -> None:
+def output_confidence(module: fx.GraphModule, manifest: Manifest) -> None:
     """Replace the module's third output, the verdict, with the predicted class's probability.
 
     The file's outputs are a public interface, so this is done after loading. `Detector` computes
-    the verdicts itself.
+    the verdicts itself, and ignores this output if there are no classes.
     """
+    if not manifest.classes:
+        return
     output = module.graph.output_node()
     prediction, score, _ = output.all_input_nodes
     # The prediction is the argmax of the probabilities.

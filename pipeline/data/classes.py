@@ -121,6 +121,13 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
     return _remap_labels(source.labels, {label: index[name] for label, name in present.items()})
 
 
+def distinct_labels(source: Source) -> Labels | None:
+    """Number the classes that occur in a source from 0. None unless there are at least two."""
+    if source.labels is None or len(present := _present_classes(source)) < 2:
+        return None
+    return _remap_labels(source.labels, {label: index for index, label in enumerate(present)})
+
+
 def numbered(count: int) -> list[str]:
     """The placeholder class names "0", "1", ... of a run whose classes have no names."""
     return [str(index) for index in range(count)]

@@ -21,7 +21,7 @@ from pipeline.models.checkpoints import (
     read_state_dicts,
     weights_of,
 )
-from pipeline.models.inspection import InputError, Inspection, inspect_network
+from pipeline.models.inspection import NO_HEAD, InputError, Inspection, inspect_network
 from pipeline.models.kept_code import build_with_weights, probe_and_record
 from pipeline.models.network import is_close, probe_outputs
 from pipeline.models.preprocessing import trained_preprocess
@@ -43,11 +43,16 @@ class Model:
     preprocess: Mapping[str, Any] = field(default_factory=dict)
     """The fields of a `Preprocess` that were given."""
     head: str | None = None
+    """The layer whose input is the features, or `NO_HEAD`."""
     keep: tuple[int, ...] | None = None
     logits: str | None = None
     """Where the logits are in the network's output."""
     weights: str | None = None
     """Which of the checkpoint's state dicts to use."""
+
+    @property
+    def wants_logits(self) -> bool:
+        return self.head != NO_HEAD
 
     @property
     def text(self) -> str:
@@ -82,7 +87,7 @@ class Candidate:
     def class_names(self) -> list[str] | None:
         """The class names that come with its pretrained weights."""
         names = None if self.model.checkpoint else self.architecture.class_names
-        if names is None or self.spec.one_logit:
+        if names is None or self.spec.one_logit or not self.spec.has_logits:
             return None
         return names if self.spec.keep is None else [names[each] for each in self.spec.keep]
 
@@ -94,6 +99,9 @@ def load_candidate(model: Model, number: int, classes: int | None) -> Candidate:
     """Build, load and inspect a model, retrying with another dtype or size if its input fails."""
     if model.weights and model.checkpoint is None:
         raise UserError(f"{option('weights')} chooses in a checkpoint, and {model.text} has none.")
+    if not model.wants_logits and (classes or model.keep):
+        other = option("classes" if classes else "outputs")
+        raise UserError(f"With {option('head', NO_HEAD)} there are no classes. Leave out {other}.")
     if isinstance(model.network, nn.Module):
         try:
             return _load_and_inspect(
@@ -137,7 +145,8 @@ def _load_and_inspect(
 ) -> Candidate:
     outputs, loaded = None, None
     if states is None:
-        architecture.check_own_head()
+        if model.wants_logits:
+            architecture.check_own_head()
         body = architecture.pretrained()
         if getattr(body, "image_size", 224) != 224:
             # The pretrained ViT has a non-default input size, which rebuilding it must use too.
@@ -157,7 +166,8 @@ def _load_and_inspect(
             outputs=outputs,
             preprocess=preprocess.model_copy(update={"grey": grey}),
             keep=model.keep,
-            head=model.head,
+            head=model.head if model.wants_logits else None,
+            has_logits=model.wants_logits,
         )
         what = f"Member {number} ({model.text})"
         return inspect_network(body, spec, what, classes=classes, logits=model.logits)
@@ -171,7 +181,7 @@ def _load_and_inspect(
             raise error from None
     if isinstance(architecture, FileArchitecture):
         _check_repeatable(architecture, body, inspection.spec, weights)
-    if states is None and architecture.published:
+    if states is None and architecture.published and inspection.spec.has_logits:
         _refuse_clip_embedding(architecture.name, body)
     notes = (
         *_skipped_weights_notes(loaded, model),
@@ -245,7 +255,8 @@ def _refuse_clip_embedding(name: str, body: nn.Module) -> None:
     if "clip" in tagged and not re.search(r"ft_|in\d+k", tagged):
         raise UserError(
             f"The outputs of {name} are a CLIP embedding, not the logits of classes. Give a tag "
-            "with ft_ in its name, or train heads on this backbone: "
+            f"with ft_ in its name, add {option('head', NO_HEAD)} to score its features alone, or "
+            "train heads on this backbone: "
             f"{command('train', RUN, data=SOURCE, arch=name, frozen=True)}"
         )
 
@@ -287,9 +298,10 @@ def _skipped_weights_notes(loaded: LoadReport | None, model: Model) -> list[str]
 def describe_candidate(candidate: Candidate, preprocess: Preprocess) -> str:
     """Describe a member's logits, features, input and weights, one line each."""
     spec, inspection = candidate.spec, candidate.inspection
+    place = ".".join(map(str, spec.logits_at or ()))
     logits = [f"{inspection.classes:,} classes"]
-    if spec.logits_at:
-        logits.append(f"from the output {'.'.join(map(str, spec.logits_at))}")
+    if place:
+        logits.append(f"from the output {place}")
     if inspection.bypassed:
         logits.append(f"taken before the final {inspection.bypassed}")
     if spec.one_logit:
@@ -299,11 +311,12 @@ def describe_candidate(candidate: Candidate, preprocess: Preprocess) -> str:
         "mean": "the mean input of",
         "product": "the vector that is compared with",
         "timm": "the pre-logits of",
+        "output": "the network's output",
     }
-    features = f"{inspection.width} wide, {origin.get(spec.embedding, 'the input of')} {layers}"
+    features = f"{origin.get(spec.embedding, 'the input of')} {layers or place}".strip()
     lines = {
-        "logits": ", ".join(logits),
-        "features": features if spec.head else "none",
+        "logits": ", ".join(logits) if spec.has_logits else "none, so it predicts no classes",
+        "features": f"{inspection.width} wide, {features}" if inspection.width else "none",
         "input": describe_input(preprocess),
         "weights": _weights_text(candidate),
     }

@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 _AFFINE = (nn.Linear, nn.BatchNorm1d, nn.Dropout, nn.Identity)
 _HEAD_NAMES = re.compile(r"(^|\.)(fc|heads?|classifier|linear|last_linear)(\.\d+)?$")
+_PROJECTION_NAMES = re.compile(r"(^|[._])(proj(ect(ion|or))?(_head)?|embed(ding|der)?)(\.\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Head:
     guessed: bool = False
     nonlinear: bool = False
     """The logits are a monotone function of the head's output, but not a linear one."""
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether it was found for certain, and is not named as a projection to an embedding."""
+        is_certain = self.name is not None and not (self.guessed or self.nonlinear)
+        return is_certain and not _PROJECTION_NAMES.search(self.name or "")
 
     def spec_fields(self) -> dict[str, Any]:
         """Return the `NetworkSpec` fields that describe this head."""
@@ -204,6 +211,17 @@ def is_backbone(trace: Trace, rows: Tensor, head: Head, output: Tensor) -> bool:
     if head.gives_logits:
         return removed and has_no_classes
     return removed or has_no_classes or (head.name is None and output.ndim > 2)
+
+
+def may_be_embedding(trace: Trace, rows: Tensor, head: Head) -> bool:
+    """Whether an output looks more like an embedding than like logits, without proof of either."""
+    if head.name is None:
+        return bool(trace.calls)
+    if head.bypassed:
+        return False
+    has_unit_norm = is_close(rows.norm(dim=1), rows.new_ones(len(rows)), _TOLERANCE)
+    is_pooled_map = head.guessed and head.embedding == "mean" and not _HEAD_NAMES.search(head.name)
+    return has_unit_norm or is_pooled_map or _PROJECTION_NAMES.search(head.name) is not None
 
 
 def _first_match(finders: Iterable[HeadFinder], trace: Trace, rows: Tensor) -> Head:

@@ -14,7 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.heads import Head, Trace, find_head, is_backbone, trace_forward
+from pipeline.models.heads import (
+    Head,
+    Trace,
+    find_head,
+    is_backbone,
+    may_be_embedding,
+    trace_forward,
+)
 from pipeline.models.network import (
     Keys,
     Network,
@@ -28,6 +35,9 @@ from pipeline.models.network import (
 from pipeline.models.spec import NetworkSpec
 from store.errors import UserError, comma_list, unknown
 from store.wording import NAME, RUN, SOURCE, Placeholder, command, option
+
+NO_HEAD = "none"
+"""The value of the option `head` that asks for a network's features alone."""
 
 _IMAGES = 3
 _RANDOM_TRIALS = 32
@@ -44,6 +54,7 @@ class Inspection:
 
     spec: NetworkSpec
     classes: int
+    """0 if it has no logits."""
     width: int
     """The number of features, or 0 if there are none."""
     bypassed: str | None = None
@@ -67,11 +78,12 @@ def inspect_network(
 
     Args:
         body: The network. It is put in eval mode.
-        spec: Its preprocessing, and the head and the outputs if the user named them.
+        spec: Its preprocessing, and the head and the outputs if the user named them. Without
+            `has_logits`, its features are a classifier's input, or else its output.
         what: Its name in messages.
         classes: The number of classes, if known, which helps to tell several outputs apart.
         logits: The key or the position of the logits in the output, such as `1` or `out.cls`.
-        headless: Accept a backbone, whose output is then the embedding.
+        headless: Take an output that may be either logits or an embedding as an embedding.
     """
     layers = [name for name, _ in body.named_modules() if name]
     if spec.head is not None and spec.head not in layers:
@@ -89,14 +101,23 @@ def inspect_network(
     is_usual = select_logits(trace.output) is select_logits(trace.output, keys)
     spec = spec.model_copy(update={"logits_at": None if is_usual else keys})
     has_no_head = is_backbone(trace, rows, head, select_logits(trace.output, keys))
-    # If no layer produced this output, it is an embedding, unless the user says otherwise.
-    is_stated = classes == max(2, rows.shape[1]) or logits or spec.keep
-    is_doubtful = not has_no_head and head.name is None and bool(trace.calls) and not is_stated
-    if has_no_head or is_doubtful:
-        if not headless:
-            raise _no_head_error(spec, what, rows.shape[1], is_doubtful)
-        spec = spec.model_copy(update={"head": None, "embedding": "output"})
-        return Inspection(spec, 0, rows.shape[1])
+    if has_no_head and (classes or spec.keep):
+        raise _no_head_error(spec, what, rows.shape[1])
+    is_stated = classes == max(2, rows.shape[1]) or logits or spec.keep or spec.head
+    is_doubtful = not is_stated and may_be_embedding(trace, rows, head)
+    if has_no_head or not spec.has_logits or (is_doubtful and headless):
+        dropped = head if head.is_classifier and not (has_no_head or is_doubtful) else None
+        fields = (dropped or Head(embedding="output")).spec_fields()
+        spec = spec.model_copy(update=fields | {"has_logits": False, "head_gives_logits": False})
+        spec, width, warnings = _verify_spec(body, spec, images, trace, what)
+        return Inspection(spec, 0, width, None, _dropout_notes(spec, what), warnings)
+    if is_doubtful:
+        raise UserError(
+            f"{what} returns {rows.shape[1]} values that may be an embedding and not logits, since "
+            f"no classifier head produces them. If they are an embedding, add "
+            f"{option('head', NO_HEAD)}. If they are logits, name their classes with "
+            f"{option('classes')}."
+        )
     exact = head.bypassed or head.gives_logits
     if not exact and rows.shape[1] > 1 and (kind := normalised_kind(rows)):
         raise UserError(f"{what} returns {kind}, not logits. Remove its final softmax.")
@@ -111,9 +132,7 @@ def inspect_network(
         raise UserError(f"{what} has {count} outputs, counted from 0. Correct {option('outputs')}.")
     spec = spec.model_copy(update=head.spec_fields() | {"one_logit": rows.shape[1] == 1})
     spec, width, warnings = _verify_spec(body, spec, images, trace, what)
-    notes = _head_notes(head, width, what)
-    if spec.varies:
-        notes += (f"{what} can be expanded by dropout, but not scored, since {spec.varies}.",)
+    notes = _head_notes(head, width, what) + _dropout_notes(spec, what)
     return Inspection(spec, len(spec.keep or range(count)), width, head.bypassed, notes, warnings)
 
 
@@ -140,18 +159,18 @@ def _trace_or_explain(body: nn.Module, images: Tensor, spec: NetworkSpec, what: 
         ) from error
 
 
-def _no_head_error(spec: NetworkSpec, what: str, width: int, is_doubtful: bool) -> UserError:
+def _no_head_error(spec: NetworkSpec, what: str, width: int) -> UserError:
     arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
     steps, stated = spec.preprocess, {}
     if not spec.arch.startswith(("hf:", "timm:")):
         known = {"size": steps.size_text, "mean": steps.mean, "std": steps.std}
         stated = known | {name: Placeholder(name.upper()) for name in steps.unknown}
-    otherwise = f" If they are logits, name their classes with {option('classes')}."
     loading = ", whose function must then load its weights" if ".py:" in spec.arch else ""
     return UserError(
         f"{what} has no classifier head: it returns an embedding of {width} values, and no "
-        f"logits.{otherwise if is_doubtful else ''} Give a classifier, or train heads on this "
-        f"backbone{loading}: {command('train', RUN, data=SOURCE, arch=arch, frozen=True, **stated)}"
+        f"logits. Leave out {option('outputs' if spec.keep else 'classes')} to score its features "
+        f"alone, or train heads on this backbone{loading}: "
+        f"{command('train', RUN, data=SOURCE, arch=arch, frozen=True, **stated)}"
     )
 
 
@@ -245,10 +264,11 @@ def _verify_spec(
             features.float() @ weight.T + bias, logits
         )
         spec = spec.model_copy(update={"head_gives_logits": fits})
-    if not is_close(logits, logits[:1].expand_as(logits), 1e-6):
+    kind, rows = ("logits", logits) if spec.has_logits else ("features", features)
+    if not is_close(rows, rows[:1].expand_as(rows), 1e-6):
         return spec, features.shape[1], ()
     constant = (
-        f"{what} gives the same logits for different images, so its scores will be constant or "
+        f"{what} gives the same {kind} for different images, so its scores will be constant or "
         "rounding noise. Check that it has its trained weights."
     )
     return spec, features.shape[1], (constant,)
@@ -271,6 +291,11 @@ def _nondeterminism_cause(trace: Trace) -> str:
         for kind, layer in trace.functions.nondeterministic.items()
     ]
     return ", and ".join(causes) or "it is random, or mixes the images of a batch"
+
+
+def _dropout_notes(spec: NetworkSpec, what: str) -> tuple[str, ...]:
+    note = f"{what} can be expanded by dropout, but not scored, since {spec.varies}."
+    return (note,) if spec.varies else ()
 
 
 def _head_notes(head: Head, width: int, what: str) -> tuple[str, ...]:

@@ -182,6 +182,8 @@ def mean_pool(layer: nn.Module, values: Tensor) -> Tensor:
 
 def class_columns(logits: Tensor, spec: NetworkSpec) -> Tensor:
     """Map raw outputs to one column for each of the run's classes."""
+    if not spec.has_logits:
+        return logits[:, :0]
     if spec.one_logit:
         # Split evenly, so that scores that depend on logit magnitude treat both classes alike.
         logits = torch.cat([-logits / 2, logits / 2], 1)

@@ -21,7 +21,7 @@ from pipeline.models.checkpoints import (
     weights_digest,
 )
 from pipeline.models.fingerprint import fingerprint
-from pipeline.models.inspection import nondeterminism_error
+from pipeline.models.inspection import NO_HEAD, nondeterminism_error
 from pipeline.models.kept_code import build_with_weights, restore_network_code
 from pipeline.models.members import (
     load_network,
@@ -193,6 +193,11 @@ def _with_run_inputs(spec: NetworkSpec, members: Sequence[Member]) -> NetworkSpe
 
 def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -> list[str]:
     counts = [each.inspection.classes for each in candidates]
+    if 0 in counts and any(counts):
+        raise UserError(
+            f"Member {counts.index(0) + 1} has no classifier head, and others have one. Register "
+            f"them as two runs, or use the features alone of all with {option('head', NO_HEAD)}."
+        )
     if len(set(counts)) > 1:
         found = comma_list((f"{c.model.text} has {c.inspection.classes}" for c in candidates), 10)
         raise UserError(
@@ -258,7 +263,7 @@ def _is_same_member(member: Member, candidate: Candidate, run: RunRecord, files:
     stored, new, architecture = member_spec(member), candidate.spec, candidate.architecture
     if not _has_same_preprocess(stored.preprocess, candidate):
         return False
-    chosen = {"keep", "outputs"}
+    chosen = {"keep", "outputs", "has_logits"}
     if candidate.model.head or stored.checksum:
         chosen |= {"head", "logits_at"}
     if candidate.model.logits:

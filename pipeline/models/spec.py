@@ -79,6 +79,8 @@ class NetworkSpec(_Frozen):
     keep: tuple[int, ...] | None = None
     """The indices of the outputs to use, or None for all."""
 
+    has_logits: bool = True
+    """False for a network that gives features alone: it has no head, or its head is not used."""
     logits_at: tuple[str | int, ...] | None = None
     """The path to the logits in the output. None means the key `logits`, else the first item."""
     one_logit: bool = False
@@ -89,7 +91,7 @@ class NetworkSpec(_Frozen):
     """A final activation that doesn't directly follow the head; the logits are its input."""
 
     head: str | None = None
-    """The name of the layer that maps features to logits. Without it there are no features."""
+    """The name of the layer that maps features to logits, if it is known."""
     second_head: str | None = None
     """The layer whose output a distilled network averages with the head's."""
     embedding: Embedding = "input"

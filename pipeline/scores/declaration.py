@@ -28,6 +28,9 @@ INPUTS = {
 }
 """The inputs available to each kind of function. Ensemble tensors have the member axis first."""
 
+_FROM_CLASSIFIER = frozenset({"head", "network", *INPUTS["ensemble"]})
+"""The inputs that a member with no head lacks. `network` serves for gradients of its logits."""
+
 
 class InapplicableError(Exception):
     """A score is not defined for a network or its fit data. The message says why."""
@@ -105,7 +108,10 @@ class Perturbation(Step):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fitted(Step):
-    """State that is derived once from the fit data or the head, as a named tuple of tensors."""
+    """State that is derived once from the fit data or the head, as a named tuple of tensors.
+
+    If it uses a score, it receives that score's values on the confirmed outliers.
+    """
 
     state: Callable[..., Any]
     stored: bool = True
@@ -139,6 +145,17 @@ class Score(Step):
     least_members: int = 1
     counterpart: str | None = None
     """The member score that an ensemble score is compared with."""
+    headless: "Score | None" = None
+    """The form that the score takes, under the same name, for a member with no head."""
+
+    @property
+    def needs_classifier(self) -> bool:
+        """Whether it needs logits or the head that gives them, and not features alone."""
+        return bool(self.needs & _FROM_CLASSIFIER)
+
+    def for_member(self, has_logits: bool) -> "Score":
+        """Return the form of the score for a member with or without logits."""
+        return self if has_logits else self.headless or self
 
 
 def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:

@@ -103,7 +103,7 @@ def fit_statistics(
     Args:
         shards: Yields the features in order. It is called twice if only some have a label.
         labels: Each sample's class, or a negative number for none.
-        classes: The number of classes.
+        classes: The number of classes, if that is more than the labels show.
         bank_size: The most features that are kept.
         rows: A mask of the samples to use. Default: all.
     """
@@ -118,6 +118,7 @@ def fit_statistics(
     def of(mask: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return _gather(selected(mask, targets), int(mask.sum()), classes, bank_size)
 
+    classes = max(classes, int(labels.max()) + 1, 1)
     used = labels.new_ones(len(labels)).bool() if rows is None else rows
     labelled = used & (labels >= 0)
     if labelled.equal(used):
@@ -191,11 +192,12 @@ class Fit:
         """The fit of the labelled samples alone, for scores that need classes."""
         if not self.has_labels:
             raise InapplicableError("They need class labels, and the fit data has none.")
-        return self._labelled or self
+        return self.by_class
 
-    def as_labelled(self) -> Fit:
-        """Return `labelled`, or this fit as a single class if no sample has a label."""
-        return self.labelled if self.has_labels else Fit(self._sums, self.bank_classes)
+    @property
+    def by_class(self) -> Fit:
+        """The fit of the labelled samples or, if there are none, of all samples as one class."""
+        return self._labelled or self
 
     @property
     def scarce(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.scores.declaration import InapplicableError, fitted, member_score
+from pipeline.scores.declaration import Fitted, InapplicableError, Score, fitted, member_score
 from pipeline.scores.fit import unit
 from pipeline.scores.mahalanobis import CORRECTION, Gaussians, class_gaussians, mahalanobis_norm
 from pipeline.scores.nci import ALPHA, nci
@@ -28,6 +28,17 @@ class Scale(NamedTuple):
 
     def standardised(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.deviation
+
+
+def standardised(score: Score, scale: Fitted) -> Score:
+    """Return a score in standard deviations of the fit data, as a part of another score."""
+    return Score(
+        name=f"standardised_{score.name}",
+        function=lambda values, scale: scale.standardised(values),
+        uses={"values": score, "scale": scale},
+        level="member",
+        label=score.label,
+    )
 
 
 def _scale_of(parts: list[Tensor]) -> Scale:
@@ -53,7 +64,7 @@ def distance_scale(fit: Fit, classes: Gaussians, small_sample_correction: bool) 
 
     With few samples it uses cross-validation, since in-sample distances are far too small.
     """
-    fit = fit.labelled
+    fit = fit.by_class
     if not fit.scarce:
         return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
     folds = (_left_out_distances(fit, rows, small_sample_correction) for rows in fit.folds())

@@ -43,8 +43,11 @@ class Gaussians(NamedTuple):
 
 @fitted(Gaussians, settings=[CORRECTION])
 def class_gaussians(fit: Fit, small_sample_correction: bool, norm: bool = False) -> Gaussians:
-    """Fit a Gaussian per class, with a shared covariance. `norm` L2-normalises the features."""
-    fit = fit.labelled
+    """Fit a Gaussian per class, with a shared covariance. `norm` L2-normalises the features.
+
+    Data with no labels is one class.
+    """
+    fit = fit.by_class
     moments = fit.unit if norm else fit.raw
     means, within = _by_class(moments)
     if small_sample_correction and fit.scarce:
@@ -87,7 +90,7 @@ def _shrunk(within: Tensor, fit: Fit, norm: bool) -> Tensor:
         # Too few samples to estimate a within-class covariance.
         return moments.about(moments.mean).diagonal().mean() * identity
     h = unit(fit.bank.double()) if norm else fit.bank.double()
-    deviations = h - moments.sums[fit.bank_labels] / moments.counts[fit.bank_labels, None]
+    deviations = h - moments.sums[fit.bank_classes] / moments.counts[fit.bank_classes, None]
     fourth = deviations.square().sum(-1).square().mean()
     noise = float(fourth - within.square().sum()) / fit.samples
     distance = float((within - target).square().sum())

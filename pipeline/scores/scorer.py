@@ -51,7 +51,11 @@ class OutputScorer:
         outliers: Tensor | None = None,
     ) -> None:
         self.settings, self.member, self.device = settings, member, device
-        self.scores = {n: each for n, each in settings.built_in.items() if each.level == "member"}
+        self.scores = {
+            name: score.for_member(member.has_logits)
+            for name, score in settings.built_in.items()
+            if score.level == "member"
+        }
         self._given_fit, self._given_head, self._given_outliers = fit, head, outliers
         self._states: dict[Fitted, Any] = {}
 
@@ -76,9 +80,14 @@ class OutputScorer:
 
     def with_outliers(self, outliers: Tensor) -> "OutputScorer":
         """Return a scorer that is fitted on other outliers, and shares all other fitted state."""
-        other = OutputScorer(self.settings, self.member, self.device, self.fit, self.head, outliers)
+        head = self.head if self.member.has_logits else None
+        other = OutputScorer(self.settings, self.member, self.device, self.fit, head, outliers)
         other._states = {s: state for s, state in self._states.items() if "outliers" not in s.needs}
         return other
+
+    def on_outliers(self, score: Score) -> Tensor:
+        """Return the values of a score of features on the confirmed outliers."""
+        return self.batch(None, self.outliers)(score)
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         """Return a perturbation's values on fit images. Raises unless a subclass provides them."""
@@ -137,6 +146,8 @@ class OutputScorer:
             used = step.uses.get(name)
             if isinstance(used, Fitted):
                 arguments[name] = self.state(used)
+            elif isinstance(used, Score) and isinstance(step, Fitted):
+                arguments[name] = self.on_outliers(used)
             elif isinstance(used, Score):
                 arguments[name] = self._values(used, inputs, found)
             elif isinstance(used, Perturbation) and isinstance(step, Fitted):

@@ -233,9 +233,9 @@ class Derivation:
         scores = [
             score
             for score in ensemble_scores(settings, len(members))
-            if not why_ensemble_unavailable(score, settings, left_out)
+            if not why_ensemble_unavailable(score, run, left_out)
         ]
-        owners = [*(member.member for member in members), None]
+        owners = _predictors(members)
         meters = [_ClassificationMeter(owner) for owner in owners]
         chosen = ablation_subsets(len(members), run.scoring.subsets)
         with write_columns(target, samples) as whole, write_columns(self.subsets, samples) as parts:
@@ -249,7 +249,7 @@ class Derivation:
                 if not rows.start:
                     self._measure_rounding(members, scores, settings, arrays, own, chunk)
                 all_probabilities = [*p, p.mean(0)]
-                for owner, probabilities in zip(owners, all_probabilities, strict=True):
+                for owner, probabilities in zip(owners, all_probabilities, strict=False):
                     confidence, prediction = probabilities.max(-1)
                     chunk[f"prediction {owner}"] = prediction.numpy()
                     chunk[f"confidence {owner}"] = confidence.numpy()
@@ -298,7 +298,7 @@ class Derivation:
         """Return the finished results, memory-mapped, without the sample rows."""
         singles = {member.member: self._columns(self._member_path(member)) for member in members}
         joint: dict[str, Any] = self._columns(self.scratch / "ensemble.npy")
-        owners = [*singles, None]
+        owners = _predictors(members)
         predictions = {owner: joint.pop(f"prediction {owner}") for owner in owners}
         confidences = {owner: joint.pop(f"confidence {owner}") for owner in owners}
         names = [name for name in singles[members[0].member] if average_name(name) in joint]
@@ -314,13 +314,18 @@ class Derivation:
         for shard in self.outputs.shards:
             start, stop = self.outputs.span(shard)
             arrays = [torch.from_numpy(self.outputs.read(m, shard, kind)) for m, kind in wanted]
-            size = max(16, _CHUNK_VALUES // arrays[0].shape[1])
+            size = max(16, _CHUNK_VALUES // max(1, arrays[0].shape[1]))
             size = min(size, _FITTED_ROWS) if fitted else size
             if device.type != "cpu":
                 arrays, size = [array.to(device) for array in arrays], stop - start
             for first in range(0, stop - start, size):
                 rows = slice(start + first, min(start + first + size, stop))
                 yield rows, [array[first : first + size] for array in arrays]
+
+
+def _predictors(members: Sequence[Member]) -> list[int | None]:
+    """List who predicts classes: each member, and None for the ensemble. With no head, nobody."""
+    return [*(each.member for each in members), None] if members[0].has_logits else []
 
 
 def derive_all(
@@ -375,7 +380,7 @@ def score_info(run: RunRecord, derivation: Derivation, progress: Progress) -> li
         ScoreInfo(
             score.name,
             score.label,
-            why_ensemble_unavailable(score, settings, left_out),
+            why_ensemble_unavailable(score, run, left_out),
             "ensemble",
             None if score.counterpart in settings.custom else score.counterpart,
             score.version,
@@ -483,11 +488,12 @@ def _add_rounding_noise(
         return _EPSILON * torch.randn(shape, generator=generator, dtype=torch.float64)
 
     z = logits[:_NOISE_ROWS].double()
-    sizes = z.abs().nan_to_num(posinf=0)
-    # A logit near 0 is a difference of larger terms and inherits their rounding error, so its noise
-    # has a floor. Each row also gets one shared offset, scaled by its top logit.
-    sizes = sizes.maximum(sizes.amax(-1, keepdim=True).clamp(max=1))
-    z = z + sizes * noise(*z.shape) + sizes.gather(-1, z.argmax(-1, True)) * noise(len(z), 1)
+    if member.has_logits:
+        sizes = z.abs().nan_to_num(posinf=0)
+        # A logit near 0 is a difference of larger terms and inherits their rounding error, so its
+        # noise has a floor. Each row also gets one shared offset, scaled by its top logit.
+        sizes = sizes.maximum(sizes.amax(-1, keepdim=True).clamp(max=1))
+        z = z + sizes * noise(*z.shape) + sizes.gather(-1, z.argmax(-1, True)) * noise(len(z), 1)
     if features is None:
         return z, None
     h = features[:_NOISE_ROWS].double()

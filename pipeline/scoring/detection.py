@@ -28,15 +28,18 @@ from store.analysis.run_results import RunResults
 from store.analysis.thresholds import DetectionScore, check_scored
 from store.db.files import SHARD
 from store.errors import UserError
-from store.records import Member
+from store.records import NO_LABEL, Member
 from store.stats.metrics import Values
 
 MemberOutputs = tuple[Tensor, Tensor | None]
-"""One member's logits and features."""
+"""One member's logits and features. With no head, its logits have no columns."""
 
 
 class JointScorer:
-    """Computes the members' joint prediction, and an ensemble score or a mean member score."""
+    """Computes the members' joint prediction, and an ensemble score or a mean member score.
+
+    If the members have no head, each prediction is `NO_LABEL` and each confidence NaN.
+    """
 
     def __init__(self, name: str, scorers: Sequence[OutputScorer]) -> None:
         self._scorers, self._settings = scorers, scorers[0].settings
@@ -55,18 +58,23 @@ class JointScorer:
             for name in members_used(self.score)
         }
         ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], of_members)
-        values, prediction = ensemble(self.score), ensemble.inputs["mean_probabilities"].argmax(-1)
+        values, prediction = ensemble(self.score), _top_class(ensemble.inputs["mean_probabilities"])
         return prediction, values.mean(0) if self.score.level == "member" else values
 
     def predictions(self, outputs: Sequence[MemberOutputs]) -> Tensor:
-        return self._probabilities(outputs).argmax(-1)
+        return _top_class(self._probabilities(outputs))
 
     def confidences(self, outputs: Sequence[MemberOutputs]) -> Tensor:
-        return self._probabilities(outputs).amax(-1)
+        p = self._probabilities(outputs)
+        return p.amax(-1) if p.shape[1] else p.new_full(p.shape[:1], torch.nan)
 
     def _probabilities(self, outputs: Sequence[MemberOutputs]) -> Tensor:
         ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], {})
         return ensemble.inputs["mean_probabilities"]
+
+
+def _top_class(p: Tensor) -> Tensor:
+    return p.argmax(-1) if p.shape[1] else p.new_full(p.shape[:1], NO_LABEL, dtype=torch.int64)
 
 
 class DetectionScorer:
@@ -229,6 +237,7 @@ def _serialise(
                 "member": scorer.member.member,
                 "undef_bias": scorer.member.undef_bias,
                 "annotators": scorer.member.annotators,
+                "network": {"has_logits": scorer.member.has_logits},
                 "state": {
                     part: {field: described(value) for field, value in values.items()}
                     for part, values in scorer.read.items()

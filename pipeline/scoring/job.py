@@ -154,7 +154,8 @@ def _check_decoded(
 def _check_class_order(run: RunRecord, labels: Labels, outputs: Outputs) -> None:
     """Raise if the classes are numbered but the network uses `ImageFolder`'s order: 0, 1, 10, 2."""
     as_text = sorted(run.class_names)
-    if run.method != "registered" or list(run.class_names) != numbered(len(as_text)):
+    is_numbered = run.has_classifier and list(run.class_names) == numbered(len(as_text))
+    if run.method != "registered" or not is_numbered:
         return
     predictions = outputs.predictions(run.members[0])
     right = int((predictions == labels).sum())

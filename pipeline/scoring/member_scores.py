@@ -26,7 +26,7 @@ from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array, load_arrays, save_arrays
 from store.db.files import DamagedFileError, Files, array_key, cached, key
-from store.display import NO_FIT_DATA
+from store.display import NO_CLASSIFIER, NO_FIT_DATA
 from store.errors import UserError
 from store.records import NO_LABEL, Member, RunRecord
 from store.run_config import FitData
@@ -79,10 +79,12 @@ class MemberScorer(OutputScorer):
     def why_unavailable(self, score: Score) -> str | None:
         """Return why a score cannot be computed, or None if nothing is known before fitting."""
         network, number = self.member.network, self.member.member
+        if score.needs_classifier and not self.member.has_logits:
+            return NO_CLASSIFIER
         if not self.member.has_network and (reason := self._missing_from_import(score)):
             return reason
         if score.needs & {"features", "head", "fit"}:
-            if network["head"] is None:
+            if not self.member.has_features:
                 return (
                     f"Member {number} has no last linear layer, whose input would be its features."
                 )
@@ -267,9 +269,12 @@ def ensemble_scores(settings: ScoreSettings, members: int) -> list[Score]:
 
 
 def why_ensemble_unavailable(
-    score: Score, settings: ScoreSettings, left_out: Mapping[str, str]
+    score: Score, run: RunRecord, left_out: Mapping[str, str]
 ) -> str | None:
     """Return why an ensemble score cannot be computed, or None if it can."""
+    settings = run.scoring
+    if score.needs_classifier and not run.has_classifier:
+        return NO_CLASSIFIER
     if score.needs_raw_logits and settings.from_probabilities:
         return _NO_RAW_LOGITS
     for name in members_used(score):

@@ -42,7 +42,8 @@ def save_neighbours(files: Files, plan: ScoringPlan, progress: Progress) -> None
 
     def search(outputs: Outputs) -> Neighbours:
         rows, source = _nearest(outputs, training, member), images()
-        labels = read_fit_labels(files, fit) if fit.labels else np.full(fit.samples, NO_LABEL)
+        is_named = fit.labels and run.has_classifier
+        labels = read_fit_labels(files, fit) if is_named else np.full(fit.samples, NO_LABEL)
         described = {
             row: (source.origin(row) if source else f"fit image {row}", int(labels[row]))
             for row in np.unique(rows).tolist()

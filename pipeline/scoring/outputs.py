@@ -73,8 +73,8 @@ class Outputs:
 
     def paths(self, member: Member, shard: int) -> dict[str, Path]:
         """Return the paths of a member's files for a shard, by output name."""
-        names = [LOGITS] if member.network.get("head") is None else [LOGITS, FEATURES]
-        return {name: self._path(member, shard, name) for name in names}
+        has = {LOGITS: member.has_logits, FEATURES: member.has_features}
+        return {name: self._path(member, shard, name) for name in has if has[name]}
 
     def thumbnails_path(self, shard: int) -> Path:
         return thumbnails.shard_path(self.folder, shard)
@@ -137,8 +137,10 @@ class Outputs:
                 save_array(self._path(member, shard, name), array)
 
     def read(self, member: Member, shard: int, name: str) -> Array:
-        """Read one shard of a member's "logits" or "features"."""
+        """Read one shard of a member's "logits" or "features". With no head, logits are (N, 0)."""
         start, stop = self.span(shard)
+        if name == LOGITS and not member.has_logits:
+            return np.empty((stop - start, 0), np.float32)
         shape = stop - start, self.classes if name == LOGITS else None
         return load_array(self._path(member, shard, name), shape, FLOATS)
 
@@ -202,8 +204,7 @@ def by_backbone(members: Sequence[Member]) -> list[list[Member]]:
 
 def check_logits(logits: Array, member: int, first: int, dataset: str) -> None:
     """Raise on NaN or +inf. −inf masks a class, and is allowed unless all classes are masked."""
-    bad = ~np.isfinite(logits.max(-1))
-    if bad.any():
+    if logits.size and (bad := ~np.isfinite(logits.max(-1))).any():
         sample = int(bad.argmax())
         found = "NaN" if np.isnan(logits[sample]).any() else "infinite"
         raise UserError(
@@ -228,6 +229,8 @@ def check_features(features: Array, member: int, first: int, dataset: str) -> No
 def stored_logits(store: Store, files: Files, run: str, dataset: str) -> Array:
     """Read a dataset's logits, shaped (members, samples, classes)."""
     record = store.run(run)
+    if not record.has_classifier:
+        raise UserError(f"The run {run!r} has features and no logits: its network has no head.")
     return np.stack(
         [_read_dataset(store, files, record, each, LOGITS, dataset) for each in record.members]
     )
@@ -244,7 +247,7 @@ def stored_features(
         raise UserError(f"The run {run!r} has {members}, numbered from 1, and none is {member!r}.")
     if not chosen.network:
         raise UserError(f"The run {run!r} was imported without features.")
-    if chosen.network.get("head") is None:
+    if not chosen.has_features:
         raise UserError(f"Member {member} has no linear layer whose input would be its features.")
     return _read_dataset(store, files, record, chosen, FEATURES, dataset, rows)
 

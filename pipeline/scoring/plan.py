@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.data.classes import (
     Labels,
+    distinct_labels,
     match_labels,
     refuse_doubtful_labels,
     refuse_ood_marks,
@@ -183,7 +184,12 @@ class OpenSources:
 
 
 def run_labels(source: Source, run: RunRecord) -> Labels | None:
-    """Return a source's labels as indices into the run's classes, or None if it has none."""
+    """Return a source's labels as indices into the run's classes, or None if it has none.
+
+    A run with no classifier has no classes. The labels are then numbered from 0, to fit scores on.
+    """
+    if not run.has_classifier:
+        return distinct_labels(source)
     remedy = (
         f"Leave them out (a SOURCE takes ::exclude=), register the run with {option('classes')} "
         f"to name its classes, or add {option('ignore_labels', True)}."
@@ -321,7 +327,7 @@ class _Planner:
             changes = replace(changes, added=[*changes.added, FEW_SHOT])
         settings = changes.applied(files, self._run, self._progress)
         self._run = replace(self._run, scoring=settings)
-        if not job.ignore_labels:
+        if self._run.has_classifier and not job.ignore_labels:
             self._adopt_class_names()
         for request in job.requests:
             self._add(request, job.skip_unreadable, job.ignore_labels)
@@ -336,6 +342,12 @@ class _Planner:
         for name, each in others.items():
             if each.corruption not in copies:
                 self._reopen_if_needed(self._datasets[name])
+        if not self._run.has_classifier and self._run.active_fit is None and not settings.custom:
+            raise UserError(
+                f"The network of {job.run!r} has no head, so its scores compare each image with "
+                f"normal ones. Give those with {option('fit', SOURCE)}"
+                + ("." if settings.use_fit else f", and leave out {option('no_fit', True)}.")
+            )
         self._run = self._opened.recorded(self._run, files)
         if copies or job.corrupt:
             self._add_corrupted(copies)
@@ -428,6 +440,8 @@ class _Planner:
             labels = None if ignore_labels else self._opened.labels(source, self._run)
         if request.role == "ood":
             metadata = {**_class_metadata(source), **metadata}
+        elif not self._run.has_classifier and distinct_labels(source) is not None:
+            labels, metadata = None, {**_class_metadata(source), **metadata}
         dataset = PlannedDataset(
             name, request.role, len(source), source_text(ref, source), source.fingerprint,
             labels, ref.group, source.origin, source.skipped, metadata,
@@ -548,7 +562,7 @@ class _Planner:
 
 
 def _class_metadata(source: Source) -> Metadata:
-    """Return an OOD set's own class names as metadata, so that reports can slice by them."""
+    """Return class names that are not the run's as metadata, so that reports can slice by them."""
     if source.labels is None or (source.labels == NO_LABEL).all():
         return {}
     names = dict(enumerate(source.classes or ())) | {NO_LABEL: ""}

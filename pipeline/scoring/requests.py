@@ -22,6 +22,7 @@ from pipeline.scoring.custom import (
     CustomScores,
     CustomSettings,
     add_custom_scores,
+    load_custom,
     merge_custom_scores,
     with_custom_settings,
 )
@@ -30,7 +31,7 @@ from pipeline.scoring.member_scores import (
 )
 from store.corruptions import Corruption
 from store.db.files import Files
-from store.display import average_name
+from store.display import NO_CLASSIFIER, average_name
 from store.errors import DataWarning, UserError, comma_list, unknown
 from store.records import CALIBRATION, ID, Role, RunRecord
 from store.run_config import ScoringSettings
@@ -70,7 +71,9 @@ class Changes:
     def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoringSettings:
         """Return the run's settings with these changes applied."""
         stored = run.scoring
-        current = ScoreSettings.of(stored, self.newest).having(self.added)
+        current = ScoreSettings.of(stored, self.newest).having(
+            _applicable(self.added, run, progress)
+        )
         for name, value in self.settings.items():
             if value is not None and name in SETTINGS and name not in current.declared:
                 _refuse_optional_setting(name)
@@ -103,6 +106,12 @@ class Changes:
         folder, head = files.run_folder(run.run), cache(lambda: _sample_head(files, run))
         kept = {name: each for name, each in current.custom.items() if name not in self.dropped}
         added = add_custom_scores(self.custom, head, folder, progress)
+        for name, each in {} if run.has_classifier else added.items():
+            if load_custom(name, each, folder).needs_classifier:
+                raise UserError(
+                    f"The score {name!r} takes `logits` or `head`, and the network has no head. "
+                    "Compute it from `features`."
+                )
         merged = merge_custom_scores(kept, added, progress)
         return with_custom_settings(merged, self.custom_settings, folder)
 
@@ -247,6 +256,18 @@ def from_stored_outputs(
     return [name for name in names if name not in passed]
 
 
+def _applicable(names: Sequence[str], run: RunRecord, progress: Progress) -> list[str]:
+    """Return the optional scores that the run's members can have. Raise if there is none."""
+    forms = [OPTIONAL_SCORES[name].for_member(run.has_classifier) for name in names]
+    kept = [each.name for each in forms if run.has_classifier or not each.needs_classifier]
+    if lacking := [name for name in names if name not in kept]:
+        text = f"The run {run.run!r} cannot have {comma_list(lacking, 20)}. {NO_CLASSIFIER}"
+        if not kept:
+            raise UserError(f"{text} Leave out {option('with_')}.")
+        progress.note(text)
+    return kept
+
+
 def _refuse_optional_setting(setting: str) -> None:
     """Raise if `setting` belongs to an optional score. Call it only if the run lacks the score."""
     for name, score in OPTIONAL_SCORES.items():
@@ -275,7 +296,7 @@ def _sample_head(files: Files, run: RunRecord) -> Head:
     """Return a head to validate custom scores with: the first member's, or else a dummy."""
     if run.members[0].network.get("head_gives_logits"):
         return stored_head(files, run, run.members[0])
-    weight = torch.eye(len(run.class_names), 8, dtype=torch.float64)
+    weight = torch.eye(len(run.class_names) or 2, 8, dtype=torch.float64)
     return Head(weight, weight[:, 0])
 
 

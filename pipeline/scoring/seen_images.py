@@ -102,7 +102,8 @@ class ImageSet:
             row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
             if row_bytes * outputs.samples <= _MAX_FEATURE_BYTES:
                 features = outputs.read_all(member, FEATURES)
-        return replace(self.described, features=features, predictions=outputs.predictions(member))
+        predictions = outputs.predictions(member) if member.has_logits else None
+        return replace(self.described, features=features, predictions=predictions)
 
     def with_names(self, source: Source) -> "ImageSet":
         """Return the set with its source's current names, marked as new if they have changed."""

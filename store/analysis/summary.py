@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from store.db.reader import Store
-from store.display import METRICS, SELECTIVE_METRICS, add_data_command, with_remedy
+from store.display import METRICS, NO_CLASSIFIER, SELECTIVE_METRICS, add_data_command, with_remedy
 from store.errors import comma_list
 from store.records import (
     Classification,
@@ -330,7 +330,7 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
         notes.append(f"These settings have changed since tuning: {comma_list(changed, 20)}.")
     reasons: dict[str, list[str]] = {}
     for info in store.score_info(run.run):
-        if info.left_out and info.level != "average":
+        if info.left_out and info.left_out != NO_CLASSIFIER and info.level != "average":
             reasons.setdefault(info.left_out, []).append(info.score)
     return notes + [
         f"Left out: {', '.join(names)}. {with_remedy(why)}" for why, names in reasons.items()

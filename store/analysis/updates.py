@@ -203,7 +203,7 @@ def _exists(source: str) -> bool:
 
 
 def _has_features(run: RunResults) -> bool:
-    return all(member.network.get("head") is not None for member in run.record.members)
+    return all(member.has_features for member in run.record.members)
 
 
 def _next_run_name(run: RunResults) -> str:

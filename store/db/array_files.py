@@ -140,7 +140,7 @@ def neighbours_path(folder: Path, run: RunRecord) -> Path | None:
     fit, first = run.active_fit, run.members[0] if run.members else None
     if not (fit and first):
         return None
-    if first.network.get("head") is None:
+    if not first.has_features:
         return None
     deciding = key(first.digest, fit.fingerprint, fit.labels, run.scoring.precision)
     return folder / f"neighbours-{deciding}.npy"

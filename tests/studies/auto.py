@@ -20,7 +20,6 @@ from sklearn.metrics import roc_auc_score
 
 from pipeline import Project
 from pipeline.auto.split import split_images
-from pipeline.scores.few_shot import normal_gaussians, normal_scale
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.fused import distance_scale
 from pipeline.scores.registry import ALL_SCORES
@@ -101,8 +100,8 @@ def draw(work, name, seed, members=5):
         head = Head(*(torch.tensor(each).double() for each in head))
         scorers.append(OutputScorer(settings, Member(1), fit=fit, head=head))
         # The heads share their Gaussians, which take most of the time.
-        for ours, same in ((normal_gaussians, GAUSSIANS), (normal_scale, distance_scale)):
-            scorers[-1]._states[ours] = scorers[-1]._states[same] = scorers[0].state(same)
+        for same in (GAUSSIANS, distance_scale):
+            scorers[-1]._states[same] = scorers[0].state(same)
     normal = np.setdiff1d(np.flatnonzero(np.isin(classes, known)), [*drawn[training], *calibration])
     return Draw(features, scorers, calibration, normal, [rows[c] for c in order if c not in known])
 

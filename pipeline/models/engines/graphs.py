@@ -193,7 +193,7 @@ def _logits_and_features(
 
     logits = traced(result)
     if spec.head is None:
-        features = logits[:, :0]
+        features = logits.flatten(1) if spec.embedding == "output" else logits[:, :0]
     else:
         head = module.graph.find_nodes(op="call_module", target=f"body.{spec.head}")[-1]
         given = traced(head.args[0])

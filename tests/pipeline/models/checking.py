@@ -25,7 +25,8 @@ def outputs_of(project, member=1, images=IMAGES):
 
 def assert_near(found, expected):
     expected = expected.detach().float()
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+    largest = float(expected.abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 * largest)
 
 
 def assert_gives(project, logits, features=None, images=IMAGES):

@@ -51,7 +51,10 @@ def test_a_backbone_gets_heads_grows_and_exports_without_its_folder(project, tmp
     folder, bundle = tmp_path / "model", tmp_path / "bundle"
     model, processor = tiny_hub_model(folder)
     with pytest.raises(UserError, match=r"no classifier head.*frozen=True"):
-        project.register("run", f"hf:{folder}")
+        project.register("run", f"hf:{folder}", classes=["a", "b"])
+    plain = project.register("plain", f"hf:{folder}").score(id=PICTURES, fit=make_images(30)[0])
+    embedding = theirs(model, processor, PICTURES).pooler_output
+    np.testing.assert_allclose(plain.features("id"), embedding, atol=1e-4)
     data = make_images(30)
     project.train("run", data=data, arch=f"hf:{folder}", frozen=True, members=1)
     shutil.rmtree(folder)

@@ -3,7 +3,7 @@
 import copy
 import random
 import warnings
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +14,6 @@ from torch.nn import functional as F  # noqa: N812
 from torchvision import models
 
 from pipeline import ResultWarning, UserError
-from pipeline.data.preprocess import Preprocess
-from pipeline.models.inspection import inspect_network
-from pipeline.models.network import Network, NetworkSpec
 from tests.pipeline.models.checking import IMAGES, PLAIN, assert_gives, outputs_of
 from tests.samples import as_input, make_images, write_npz
 
@@ -204,7 +201,7 @@ def test_a_head_whose_output_is_changed_gives_the_features(project, ending):
 
 def test_outputs_of_no_head_are_logits_only_if_the_user_says_so(project):
     network = Net(lambda n, h, x: n.neck(h).view(-1, 3, 4).amax(2))
-    with pytest.raises(UserError, match=r"no classifier head.*classes="):
+    with pytest.raises(UserError, match=r"may be an embedding.*head=.none.*classes="):
         project.register("run", network, **PLAIN)
     project.register("run", network, classes=list("abc"), **PLAIN)
     assert outputs_of(project)[1].shape == (len(IMAGES), 0)
@@ -222,14 +219,33 @@ def backbones():
     yield nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
 
 
-def test_a_backbone_is_no_classifier_but_has_an_embedding(project):
-    steps = Preprocess(resize=16, **PLAIN)
+def test_a_backbone_has_features_and_no_logits(project):
     for backbone in backbones():
         with pytest.raises(UserError, match="no classifier head"):
-            project.register("run", backbone, **PLAIN)
-        spec = NetworkSpec(arch="backbone", outputs=None, preprocess=steps)
-        found = inspect_network(backbone, spec, "It", headless=True)
-        assert Network(backbone, found.spec)(IMAGES)[1].equal(backbone(IMAGES).flatten(1))
+            project.register("run", backbone, classes=list("abc"), overwrite=True, **PLAIN)
+        project.register("run", backbone, overwrite=True, **PLAIN)
+        assert_gives(project, IMAGES[:, :0, 0, 0], backbone.eval()(IMAGES).flatten(1))
+
+
+def test_an_output_that_may_be_an_embedding_is_one_only_if_the_user_says_so(project):
+    pooled = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    projected = nn.Sequential(OrderedDict(body=pooled, proj=nn.Linear(8, 5)))
+    normalised = Net(lambda n, h, x: nn.functional.normalize(n.neck(h)))
+    for network in (pooled, projected, normalised):
+        with pytest.raises(UserError, match="may be an embedding"):
+            project.register("run", network, overwrite=True, **PLAIN)
+        project.register("run", network, head="none", overwrite=True, **PLAIN)
+        assert_gives(project, IMAGES[:, :0, 0, 0], network.eval()(IMAGES))
+
+
+def test_a_classifier_without_its_head_gives_the_heads_input(project):
+    network = Net(lambda n, h, x: n.fc(h))
+    project.register("run", network, head="none", **PLAIN)
+    assert_gives(project, IMAGES[:, :0, 0, 0], network.embed(IMAGES))
+    with pytest.raises(UserError, match="other members"):
+        project.register("run", network, **PLAIN)
+    with pytest.raises(UserError, match="Member 2 has no classifier head, and others have one"):
+        project.register("mixed", [network, network], head=[None, "none"], **PLAIN)
 
 
 def test_register_says_what_it_understood(cli, tmp_path):

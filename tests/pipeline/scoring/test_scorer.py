@@ -148,8 +148,11 @@ def test_unlabelled_samples_are_left_out_where_labels_are_needed(name):
     more = {"features": np.r_[5 * TEST, TRAIN], "labels": np.r_[np.full(300, -1), LABELS]}
     with pytest.warns(DataWarning, match="300 samples"):
         np.testing.assert_allclose(scored(name, **more), scored(name), rtol=1e-8)
-    with pytest.raises(UserError, match="needs class labels"):
-        scored(name, labels=None)
+    if name.startswith(("rmds", "she")):
+        with pytest.raises(UserError, match="needs class labels"):
+            scored(name, labels=None)
+    else:
+        np.testing.assert_allclose(scored(name, labels=None), scored(name, labels=0 * LABELS))
 
 
 def test_labels_can_be_names_or_any_numbers():
@@ -234,6 +237,6 @@ def test_a_mistake_is_named(call, message):
 def test_a_failed_fit_leaves_it_unfitted():
     scorer = Scorer("mahalanobis").fit(**FIT)
     with pytest.raises(UserError):
-        scorer.fit(features=TRAIN)
+        scorer.fit(features=0 * TRAIN)
     with pytest.raises(UserError, match="not fitted"):
         scorer.score(features=TEST)
