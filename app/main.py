@@ -4,24 +4,6 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-# Each is a module of app/screens with a function `show(store)`, and its title.
-PAGES = [
-    ("overview", "Overview"),
-    ("curves", "Curves"),
-    ("distributions", "Distributions"),
-    ("ensemble", "Ensemble size"),
-    ("experiments", "Methods"),
-    ("compare", "Compare"),
-    ("threshold", "Threshold"),
-    ("reliability", "Reliability"),
-    ("slices", "Slices"),
-    ("unlabelled", "Unlabelled"),
-    ("review", "Review"),
-    ("map", "Map"),
-    ("samples", "Samples"),
-    ("sql", "SQL"),
-]
-
 
 def _find_packages() -> None:
     """Prepend the project root to `sys.path` if `app` or `store` is missing or shadowed."""
@@ -38,4 +20,4 @@ if __name__ == "__main__":
 
     from app.components.navigation import navigate
 
-    navigate(PAGES)
+    navigate()

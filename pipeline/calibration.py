@@ -17,6 +17,7 @@ from store.analysis.calibration import (
     classes_above_bound,
     find_threshold,
     measure_threshold,
+    replacement_note,
 )
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import CalibrationSplit, StoredScores, resolve_score, save_threshold
@@ -116,9 +117,8 @@ def calibrate_run(job: CalibrationJob, files: Files, progress: Progress) -> Cali
         with Store.open(files.database) as store:
             advice, *steps = new_site_advice(RunResults(store, job.run))
         progress.note("\n  ".join([f"Are they normal images of a new kind? {advice}", *steps]))
-    if old and (old.value, old.per_class) != (threshold.value, threshold.per_class):
-        kind = "the thresholds per class and " if old.per_class else ""
-        progress.note(f"This replaces {kind}the threshold {old.value!r}, for {old.alarm_bound}.")
+    if old and (note := replacement_note(old, threshold)):
+        progress.note(note)
     if not job.per_class and classes_above_bound(threshold.alarm_bound, calibration.by_class):
         progress.note(f"{option('per_class', True)} sets a threshold for each predicted class.")
     return calibration

@@ -7,6 +7,8 @@ from typing import Any
 
 import streamlit as st
 
+from app.components import links
+from app.components.links import Link
 from app.components.text import MISSING, plain
 from store.figures.chart import WIDTH, Chart
 from store.spreadsheet import to_csv
@@ -47,6 +49,7 @@ def section(
 
 def chart(found: Chart, name: str, *, version: str = "", **options: Any) -> None:
     """Draw a chart with its heading and download buttons. A new `version` resets its state."""
+    found = links.clickable(found, name)
     layout = html.escape(json.dumps(found.own_layout() | {"width": WIDTH}))
     forms = "".join(f'<button value="{each}">{each.upper()}</button>' for each in ("svg", "png"))
     buttons = f'<div class="ood-save" data-chart="{name}" data-layout="{layout}">{forms}</div>'
@@ -64,17 +67,25 @@ def table(
     rows: Iterable[Row],
     height: int | None = None,
 ) -> None:
-    """Draw a table. `columns` maps each heading to a formatter, or to None for a text column."""
+    """Draw a table. `columns` maps each heading to a formatter, or to None for a text column.
+
+    A value may be a `Link`.
+    """
     formats = list(columns.values())
 
-    def cell(tag: str, text: str, form: Formatter | None) -> str:
-        return f"<{tag}{'' if form else ' class=words'}>{html.escape(text)}</{tag}>"
+    def cell(tag: str, content: str, form: Formatter | None) -> str:
+        return f"<{tag}{'' if form else ' class=words'}>{content}</{tag}>"
 
-    head = "".join(cell("th", heading, form) for heading, form in columns.items())
+    def content(value: Any, form: Formatter) -> str:
+        if isinstance(value, Link):
+            return value.html(form(value.value))
+        return MISSING if value is None else html.escape(form(value))
+
+    head = "".join(cell("th", html.escape(heading), form) for heading, form in columns.items())
     body = "".join(
         "<tr>"
         + "".join(
-            cell("td", MISSING if value is None else (form or str)(value), form)
+            cell("td", content(value, form or str), form)
             for value, form in zip(row, formats, strict=True)
         )
         + "</tr>"
@@ -98,7 +109,11 @@ def titled_table(
     height: int | None = None,
 ) -> None:
     """A table under its heading. The download has the unrounded values, with rates as fractions."""
-    section(title, reading, name, list(columns), lambda: rows)
+
+    def values() -> Iterable[Row]:
+        return ([each.value if isinstance(each, Link) else each for each in row] for row in rows)
+
+    section(title, reading, name, list(columns), values)
     table(name, columns, rows, height)
 
 

@@ -1,11 +1,10 @@
-"""Widgets that pages share: pickers for runs, scores, datasets, metrics, thresholds and boxes."""
+"""Widgets that pages share: pickers for runs, scores, datasets, metrics and boxes."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
@@ -15,16 +14,14 @@ from app.components.text import plain, prose
 from store.analysis.requirements import missing_score_note, require_scores, unscored_members_warning
 from store.analysis.run_results import RunResults, score_title
 from store.analysis.samples import Box
+from store.analysis.thresholds import DetectionScore, thresholds_of
 from store.db.reader import Store
 from store.display import METRICS
 from store.figures import joint
 from store.figures.chart import Chart
-from store.records import ID, Series
-from store.stats import decisions
+from store.records import Series
 from store.stats.histograms import can_log, prefers_log_axis
 from store.stats.metrics import Values
-
-_LAST = "threshold.last"
 
 
 def toolbar() -> DeltaGenerator:
@@ -58,25 +55,54 @@ def pick_series(
     run: RunResults, label: str = "Score", name: str = "score", default: str | None = None
 ) -> Series:
     """Let the user pick a score, and a member if it is a member score."""
+    return pick_detection(run, label, name, default).series
+
+
+def pick_detection(
+    run: RunResults,
+    label: str = "Score",
+    name: str = "score",
+    default: str | None = None,
+    *,
+    subsets: bool = False,
+) -> DetectionScore:
+    """Let the user pick a score and its members. With `subsets`, saved subsets are offered too.
+
+    The main score starts as the saved detector's, or else as `default`, or else as the best.
+    """
     require_scores(run)
-    default = default and run.shown_as(default)
-    score = selection.one(label, name, score_options(run, name), default, pin=True, width=250)
-    if not run.members(score):
-        return Series(score)
-    owners = {"ensemble": "Ensemble"} if run.of_ensemble(score) else {}
-    owners |= {str(member): str(member) for member in run.members(score)}
+    saved = [each.detection for each in thresholds_of(run) if name == "score"]
+    default = saved[-1].score if saved else default
+    options = score_options(run, name)
+    score = selection.one(label, name, options, default and run.shown_as(default), width=250)
+    own = [each for each in saved if each.score == score]
+    choices = [DetectionScore(score)] if run.of_ensemble(score) else []
+    choices += [DetectionScore(score, member) for member in run.members(score)]
+    choices += [each for each in own if each.members and subsets]
+    owners = {owner_key(each): each for each in choices}
     key = "member" if name == "score" else f"{name}_member"
-    owner = selection.one("Member", key, owners, width=100)
-    return Series(score, None if owner == "ensemble" else int(owner))
+    if list(owners) == ["ensemble"]:
+        selection.show(key, "ensemble")
+        return choices[0]
+    titles = {each: each.replace(",", ", ").capitalize() for each in owners}
+    start = owner_key(own[-1]) if own else None
+    return owners[selection.one("Member", key, titles, start, width=100)]
+
+
+def owner_key(detection: DetectionScore) -> str:
+    """Return a score's members as the URL has them: "2", "1,3" or "ensemble"."""
+    return ",".join(map(str, detection.members or ())) or str(detection.member or "ensemble")
 
 
 def pick_members(runs: Sequence[RunResults], scores: Sequence[str]) -> list[int]:
-    """Let the user pick members, if these scores have any. The default is the first."""
+    """Let the user pick members, if these scores have any. The default is the saved one, or 1."""
     numbers = sorted({m for run in runs for score in scores for m in run.members(score)})
     if not numbers:
         return []
     names = {str(member): str(member) for member in numbers}
-    return list(map(int, selection.several("Members", "member", names, list(names)[:1], width=180)))
+    saved = [each.detection for each in thresholds_of(runs[0])[-1:]]
+    first = next((each.member for each in saved if each.member in numbers), numbers[0])
+    return list(map(int, selection.several("Members", "member", names, [str(first)], width=180)))
 
 
 def pick_pair(run: RunResults) -> tuple[Series, Series]:
@@ -143,30 +169,6 @@ def advise(message: str) -> None:
     st.info(prose(message), icon=":material/info:")
 
 
-def pick_threshold(
-    run: RunResults, series: Series, values: Mapping[str, Values], ood: Sequence[str]
-) -> float:
-    """Let the user set a threshold by ID acceptance, by pooled OOD recall, or by value."""
-    ways = {"acceptance": "ID acceptance"} if ID in values else {}
-    ways |= {"recall": "OOD recall"} if ood else {}
-    way = selection.switch("Set the threshold by", "by", ways | {"value": "Value"})
-    owner = [run.name, series.score, str(series.member or "ensemble")]
-    if way == "acceptance":
-        threshold = decisions.threshold_accepting(
-            values[ID], _share("ID images to accept", "accept")
-        )
-    elif way == "recall":
-        pool = np.concatenate([values[name] for name in ood])
-        threshold = decisions.threshold_flagging(pool, _share("OOD images to flag", "recall"))
-    else:
-        threshold = _typed(owner, next(iter(values.values())))
-    if way != "value":
-        selection.keep("threshold")
-        selection.keep("threshold_of")
-    st.session_state[_LAST] = owner, threshold
-    return threshold
-
-
 def pick_box(
     name: str, plane: Sequence[str], draw: Callable[[Box | None, Box | None], Chart]
 ) -> Box | None:
@@ -200,38 +202,6 @@ def pick_box(
         st.button("Zoom to the box", disabled=not has_area, on_click=zoom_in)
         st.button("Zoom out", disabled=not view, on_click=selection.put, args=(zoom,))
     return box
-
-
-def _share(label: str, name: str) -> float:
-    share = selection.number(name, 95.0, 0, 100)
-    with st.container(width="stretch", key=f"slider-{name}"):
-        st.slider(label, 0.0, 100.0, step=0.1, format="%g%%", **selection.bound(name, share, _tidy))
-    return share
-
-
-def _tidy(share: float) -> str:
-    """Round away the slider's floating-point error: 95.00000001% would be one more image."""
-    return f"{round(share, 6):g}"
-
-
-def _typed(owner: list[str], reference: Values) -> float:
-    """Show a text field for the threshold. Its value resets when the run or score changes."""
-    last_owner, start = st.session_state.get(_LAST, (None, 0.0))
-    if last_owner != owner:
-        start = decisions.threshold_accepting(reference, 95)
-    if selection.get("threshold_of") not in ([], owner):
-        selection.keep("threshold")
-    threshold = selection.number("threshold", math.nan, -1e300, 1e300)
-    if math.isnan(threshold):
-        if selection.get("threshold"):
-            st.toast("The threshold must be a number, such as 0.25 or 1e-6.")
-        threshold = start
-    selection.keep("threshold", repr(threshold))
-    selection.keep("threshold_of", *owner)
-    # As text, since a number field would round it, and the last digits decide ties.
-    label = "Flag scores at or above"
-    st.text_input(label, width=240, **selection.bound("threshold", repr(threshold)))
-    return threshold
 
 
 def _fixed(chart: Chart, view: Box | None) -> Chart:

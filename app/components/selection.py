@@ -6,7 +6,9 @@ so the choices are kept here, as lists of text by name, and each widget is set f
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import urlencode
 
@@ -15,13 +17,13 @@ import streamlit as st
 from store.errors import comma_list
 
 _CHOSEN, _WRITTEN, _CHANGED = "selection.chosen", "selection.written", "selection.changed"
-_REPLACED = "selection.replaced"
-_LONGEST_LABEL = 110
+_REPLACED, _SHOWN = "selection.replaced", "selection.shown"
+_LONGEST_LABEL, _LABEL_PART = 90, 28
 
 
 def read_address() -> None:
     """Load the choices from the URL, after a link or the browser's back button."""
-    address, st.session_state[_REPLACED] = _address(), []
+    address, st.session_state[_REPLACED], st.session_state[_SHOWN] = _address(), [], {}
     # After a widget change the browser's URL may be stale, so ignore it.
     clicked = st.session_state.pop(_CHANGED, False)
     if address and not clicked and address != st.session_state.get(_WRITTEN):
@@ -30,7 +32,7 @@ def read_address() -> None:
 
 def write_address() -> None:
     """Write the choices to the URL, so that it reproduces this view."""
-    chosen = dict(_chosen())
+    chosen = everything()
     if _WRITTEN not in st.session_state:
         # Streamlit would add to the browser's history, and browser.js is not there yet to stop it.
         st.session_state[_WRITTEN] = _address()
@@ -42,6 +44,13 @@ def write_address() -> None:
         st.query_params.from_dict(chosen)
 
 
+def note_replaced(label: str, gone: Sequence[str], instead: str) -> None:
+    """Have the page warn that some chosen values are invalid here, and say what it shows."""
+    st.session_state[_REPLACED].append(
+        f"{label}: there is no {comma_list(map(repr, gone))} here, so this shows {instead}."
+    )
+
+
 def replaced() -> list[str]:
     """Return a message for each choice that was invalid on this page and was replaced."""
     return list(st.session_state[_REPLACED])
@@ -50,6 +59,21 @@ def replaced() -> list[str]:
 def get(name: str) -> list[str]:
     """Return the values chosen under a name. They come from the URL, so validate them."""
     return _chosen().get(name, [])
+
+
+def everything() -> dict[str, list[str]]:
+    """Return a copy of all choices."""
+    return dict(_chosen())
+
+
+def show(name: str, *values: str) -> None:
+    """Record what this page shows under a name. It may be a default, so it is no choice."""
+    st.session_state[_SHOWN][name] = list(values)
+
+
+def shown() -> dict[str, list[str]]:
+    """Return what the pickers of this page have shown so far."""
+    return dict(st.session_state[_SHOWN])
 
 
 def keep(name: str, *values: object) -> None:
@@ -83,9 +107,12 @@ def bound(name: str, value: object, encode: Callable[[Any], Any] = str) -> dict[
 
 def distinct(options: Mapping[str, str]) -> Callable[[str], str]:
     """Return a `format_func` with unique labels, since widgets identify options by label."""
-    labels = {value: _searchable(label) for value, label in options.items()}
+    labels = {value: _searchable(_shortened(label, options)) for value, label in options.items()}
     uses = Counter(labels.values())
-    return {k: v if uses[v] == 1 else f"{v} ({k})" for k, v in labels.items()}.__getitem__
+    return {
+        value: label if uses[label] == 1 else f"{label} ({value if len(value) < 40 else place})"
+        for place, (value, label) in enumerate(labels.items(), start=1)
+    }.__getitem__
 
 
 def one(
@@ -99,7 +126,7 @@ def one(
 ) -> str:
     """Draw a selectbox, and return its value. With `pin`, the default goes in the URL too."""
     value = _first(name, options, default)
-    _note_replaced(label, name, options, [value])
+    _record_shown(label, name, options, [value])
     if pin and value not in get(name):
         keep(name, value)
     st.selectbox(
@@ -126,7 +153,7 @@ def several(
     """Draw a multiselect. While it is empty, `default` applies and `placeholder` is shown."""
     chosen = [each for each in dict.fromkeys(get(name)) if each in options]
     fallback = [each for each in default if each in options]
-    _note_replaced(label, name, options, chosen or fallback)
+    _record_shown(label, name, options, chosen or fallback)
     # Once emptied by hand it stays empty, so that the next pick doesn't join the defaults.
     emptied = placeholder or st.session_state.get(f"pick-{name}") == []
     if pin and not chosen and not emptied:
@@ -144,37 +171,60 @@ def several(
     return chosen or fallback
 
 
-def switch(label: str, name: str, options: Mapping[str, str], default: str | None = None) -> str:
-    """Draw a segmented control, and return the selected value. Labels are Markdown."""
+def switch(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    default: str | None = None,
+    *,
+    elsewhere: Collection[str] = (),
+) -> str:
+    """Draw a segmented control, and return the selected value. Labels are Markdown.
+
+    The values in `elsewhere` are options on other pages, so they give way without a warning.
+    """
     value = _first(name, options, default)
+    _record_shown(label, name, options, [value], elsewhere)
     st.segmented_control(
         label, list(options), format_func=options.__getitem__, required=True, **bound(name, value)
     )
     return value
 
 
-def tabs(name: str, options: Mapping[str, str]) -> str:
-    """Draw a tab bar, and return the selected tab, so that the caller draws only that one."""
-    value = _first(name, options, None)
-    values = {label: each for each, label in options.items()}
-    st.tabs(list(values), **bound(name, options[value], values.__getitem__))
+def tabs(name: str, options: Mapping[str, str], empty: Collection[str] = ()) -> str:
+    """Draw a tab bar, and return the selected tab, so that the caller draws only that one.
+
+    The tabs in `empty` have no data, and are left out unless they are selected.
+    """
+    listed = {k: v for k, v in options.items() if k not in empty or k in get(name)} or options
+    value = _first(name, listed, None)
+    _record_shown("Tab", name, listed, [value])
+    values = {label: each for each, label in listed.items()}
+    if len(values) > 1:
+        st.tabs(list(values), **bound(name, listed[value], values.__getitem__))
     return value
 
 
 def toggle(label: str, name: str, default: bool = False, *, disabled: bool = False) -> bool:
     """Draw a toggle, and return its state. A disabled toggle returns False."""
-    value = not disabled and (get(name)[0] == "1" if get(name) else default)
+    states = {"0": "off", "1": "on"}
+    value = not disabled and _first(name, states, str(int(default))) == "1"
+    _record_shown(label, name, states, [str(int(value))])
     st.toggle(label, disabled=disabled, **bound(name, value, int))
     return value
 
 
-def number(name: str, default: float, low: float, high: float) -> float:
-    """Return the number stored under `name`, or `default` if it is invalid or out of range."""
-    try:
-        value = float(get(name)[0])
-    except (IndexError, ValueError):
-        return default
-    return value if low <= value <= high else default
+def number(name: str, default: float, low: float, high: float, label: str | None = None) -> float:
+    """Return the number stored under `name`, or `default` if it is invalid or out of range.
+
+    With a `label`, the page warns of such a number.
+    """
+    with suppress(IndexError, ValueError):
+        if low <= (value := float(get(name)[0])) <= high:
+            return value
+    if label and get(name):
+        note_replaced(label, get(name)[:1], f"{default:g}")
+    return default
 
 
 def _chosen() -> dict[str, list[str]]:
@@ -186,13 +236,20 @@ def _address() -> dict[str, list[str]]:
     return {name: st.query_params.get_all(name) for name in st.query_params}
 
 
-def _note_replaced(label: str, name: str, options: Mapping[str, str], shown: Sequence[str]) -> None:
-    # Don't warn about "ensemble": the member picker shows that member scores lack it.
-    if gone := [each for each in get(name) if each not in (*options, "ensemble")]:
-        instead = comma_list(options[each] for each in shown) or "none"
-        st.session_state[_REPLACED].append(
-            f"{label}: there is no {comma_list(map(repr, gone))} here, so this shows {instead}."
-        )
+def _record_shown(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    values: Sequence[str],
+    elsewhere: Collection[str] = ("ensemble",),
+) -> None:
+    """Record the `values` that a picker shows, and a warning if other ones were chosen.
+
+    By default "ensemble" gets none: the member picker shows that member scores lack it.
+    """
+    show(name, *values)
+    if gone := [each for each in get(name) if each not in options and each not in elsewhere]:
+        note_replaced(label, gone, comma_list(options[each] for each in values) or "none")
 
 
 def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
@@ -200,10 +257,24 @@ def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
     return valid[0] if valid and valid[0] is not None else next(iter(options))
 
 
+def _shortened(label: str, options: Mapping[str, str]) -> str:
+    """Shorten a long label to its ends, and the place where it parts from the most similar one."""
+    if len(label) <= _LONGEST_LABEL:
+        return label
+
+    def first_difference(other: str) -> int:
+        return next((n for n, (a, b) in enumerate(zip_longest(label, other)) if a != b), 0)
+
+    shared = max(map(first_difference, options.values()))
+    start = min(max(shared - _LABEL_PART // 2, _LABEL_PART), len(label) - 2 * _LABEL_PART)
+    before = "…" if start > _LABEL_PART else ""
+    after = "…" if start < len(label) - 2 * _LABEL_PART else ""
+    middle = label[start : start + _LABEL_PART]
+    return f"{label[:_LABEL_PART]}{before}{middle}{after}{label[-_LABEL_PART:]}"
+
+
 def _searchable(label: str) -> str:
-    """Shorten a long label in the middle, and append an unaccented form for searching."""
-    if len(label) > _LONGEST_LABEL:
-        label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
+    """Append an unaccented form of a label, for searching."""
     bare = "".join(c for c in unicodedata.normalize("NFD", label) if not unicodedata.combining(c))
     label, bare = (unicodedata.normalize("NFC", each) for each in (label, bare))
     return label if bare == label else f"{label} ({bare})"

@@ -41,6 +41,11 @@ def value(score: float) -> str:
     return f"{score:.5g}"
 
 
+def p_value(chance: float) -> str:
+    """Format a p-value to two significant digits, as `detect` does."""
+    return f"{max(chance, 1e-99):.2g}"
+
+
 def _word(text: str) -> str:
     """Escape a word. A flag becomes code, since escaped text would copy with a hidden character."""
     flag = re.fullmatch(r"(--[a-z][a-z-]*)([,.:;]?)", text)

@@ -3,7 +3,9 @@
 import streamlit as st
 
 from app.components import output, pickers, selection, text
+from app.screens import experiments
 from store.analysis.comparison import Candidate, Ranking, compare
+from store.analysis.experiments import experiment_names
 from store.analysis.requirements import require_detection
 from store.db.reader import Store
 from store.display import METRICS
@@ -13,7 +15,12 @@ from store.figures.metrics import difference_chart
 
 def show(store: Store) -> None:
     """Draw the page."""
-    with pickers.toolbar():
+    bar, empty = pickers.toolbar(), [] if experiment_names(store) else ["experiments"]
+    tabs = {"scores": "Scores", "experiments": "Training methods"}
+    if selection.tabs("compare", tabs, empty) == "experiments":
+        experiments.show(store, bar)
+        return
+    with bar:
         runs = pickers.pick_runs(store)
         known = list(dict.fromkeys(name for run in runs for name in run.named("ood")))
         datasets = pickers.pick_datasets(known)

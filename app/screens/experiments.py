@@ -1,6 +1,7 @@
 """Which training method wins: Table 1 of Wang & Aitchison, over an experiment's repeats."""
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from app.components import output, pickers, selection, text
 from store.analysis.experiments import (
@@ -18,15 +19,15 @@ from store.figures.metrics import method_bars, score_titles, uncertainty_parts
 from store.wording import Placeholder, command
 
 
-def show(store: Store) -> None:
-    """Draw the page."""
+def show(store: Store, bar: DeltaGenerator) -> None:
+    """Draw this tab of the Compare page, with its pickers in `bar`."""
     names = {name: name for name in experiment_names(store)}
     if not names:
         raise UserError(
             f"This store has no experiment yet. Next: `{command('demo', db=store.files.database)}`"
             f", or `{command('experiment', Placeholder('FILE.toml'))}`."
         )
-    with pickers.toolbar():
+    with bar:
         experiment = summarise_experiment(
             store, selection.one("Experiment", "experiment", names, pin=True, width=200)
         )

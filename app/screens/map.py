@@ -1,21 +1,21 @@
 """The features in two dimensions, and the images in any part of them."""
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from app.components import gallery, pickers, selection, text
 from app.components.pickers import pick_box
+from store.analysis.run_results import RunResults
 from store.analysis.samples import in_map_box, missing_from_map, stored_map
-from store.analysis.slices import slice_keys
-from store.db.reader import Store
+from store.analysis.slices import usable_keys
 from store.figures.joint import feature_map
 
 
-def show(store: Store) -> None:
-    """Draw the page."""
-    with pickers.toolbar():
-        run = pickers.pick_run(store)
+def show(run: RunResults, bar: DeltaGenerator) -> None:
+    """Draw this tab of the Samples page, with its pickers in `bar`."""
+    with bar:
         mapped = list(stored_map(run))
-        ways = {"dataset": "Dataset", "score": "Score"} | {f"key:{k}": k for k in slice_keys(run)}
+        ways = {"dataset": "Dataset", "score": "Score"} | {f"key:{k}": k for k in usable_keys(run)}
         way = selection.one("Colour by", "colour", ways, width=160)
         series = pickers.pick_series(run)
         names = {name: name for name in mapped}

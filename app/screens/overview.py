@@ -5,8 +5,9 @@ from html import escape
 
 import streamlit as st
 
-from app.components import output, pickers, selection, text
+from app.components import links, output, pickers, selection, text
 from app.components.text import MISSING
+from store.analysis.filters import SampleFilter
 from store.analysis.requirements import require_metrics
 from store.analysis.run_results import RunResults, run_list
 from store.analysis.summary import Cell, Column, Row, Summary
@@ -120,10 +121,13 @@ def _accuracy(summary: Summary) -> None:
         form = "{:.3f}" if name in ("nll", "brier") else "{:.2%}"
         return " ± ".join(form.format(x) for x in (cell.value, cell.spread) if x is not None)
 
+    def mistakes(dataset: str) -> links.Link:
+        return links.to_images()(dataset, SampleFilter((dataset,), prediction="wrong"))
+
     owners = {True: "Single members", False: "Ensemble"}
     output.section(
         "Classification",
-        "On the labelled images; lower is better throughout.",
+        "On the labelled images; lower is better throughout. Click a dataset to see its mistakes.",
         "classification",
         ("dataset", "of", "metric", "value", "two_std"),
         lambda: [
@@ -136,7 +140,11 @@ def _accuracy(summary: Summary) -> None:
         "classification",
         {"Dataset": None, "Of": None} | {_ACCURACY[name]: str for name in names},
         [
-            (row.dataset, owners[row.single], *(shown(name, row.cells.get(name)) for name in names))
+            (
+                mistakes(row.dataset),
+                owners[row.single],
+                *(shown(name, row.cells.get(name)) for name in names),
+            )
             for row in rows
         ],
     )
@@ -160,6 +168,7 @@ def _runs(store: Store, run: RunResults) -> None:
                 output.chart(chart, key)
     else:
         st.caption(f"The run {name} was not trained here, so it has no training curves.")
+    link = links.to_images()
     left, right = st.columns([3, 2], gap="large")
     with left:
         output.titled_table(
@@ -169,8 +178,15 @@ def _runs(store: Store, run: RunResults) -> None:
             dict.fromkeys(("Dataset", "Role", "Group", "Source"))
             | {"Images": text.count, "Members": text.count},
             [
-                (each.dataset, each.role, each.ood_group, each.source, each.samples, each.members)
-                for each in run.datasets.values()
+                (
+                    link(name, SampleFilter((name,))),
+                    e.role,
+                    e.ood_group,
+                    e.source,
+                    e.samples,
+                    e.members,
+                )
+                for name, e in run.datasets.items()
             ],
             height=420,
         )
@@ -221,7 +237,9 @@ def _heat_table(summary: Summary, metric: str) -> None:
             f"<span>{100 * found.value:.2f}</span>{gap}{_uncertainty(found)}</td>"
         )
 
-    head = "".join(f"<th>{escape(column.name)}</th>" for column in columns)
+    link = links.to_images()
+    headings = (link(column.name, SampleFilter(tuple(column.datasets))) for column in columns)
+    head = "".join(f"<th>{each.html()}</th>" for each in headings)
     body = ""
     for single, title in ((False, "Ensemble"), (True, "Single members")):
         if block := _ranked_rows(summary, metric, single):

@@ -1,43 +1,46 @@
-"""Whether a score finds the classifier's mistakes, and what both do as images degrade."""
+"""Where a detector and its classifier fail: on mistakes, by slice, and as images degrade."""
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from app.components import output, pickers, selection, text
-from app.components.pickers import pick_threshold
+from app.components import detector, output, pickers, selection, text
+from app.screens import slices
 from store.analysis import curves
 from store.analysis.reliability import (
     by_severity,
     default_selective_scores,
+    has_selective,
     require_corruptions,
     selective_curves,
     selective_datasets,
     selective_ranking,
 )
 from store.analysis.run_results import RunResults, score_title
+from store.analysis.slices import usable_keys
 from store.analysis.summary import Cell
 from store.db.reader import Store
 from store.display import SELECTIVE_METRICS
 from store.figures.alarms import severity_curves
 from store.figures.curves import risk_coverage_by_score
-from store.records import ID
+
+_TABS = {"mistakes": "Finding mistakes", "slices": "By slice", "corruptions": "As images degrade"}
 
 
 def show(store: Store) -> None:
     """Draw the page."""
-    bar = pickers.toolbar()
-    views = {"mistakes": "Finding mistakes", "corruptions": "As images degrade"}
-    view = selection.tabs("reliability", views)
-    with bar:
+    with (bar := pickers.toolbar()):
         run = pickers.pick_run(store)
-    pickers.note_gaps(run)
-    if view == "mistakes":
-        _mistakes(run, bar)
-    else:
-        _corruptions(run, bar)
+    data = {
+        "mistakes": has_selective(run),
+        "slices": usable_keys(run),
+        "corruptions": run.corrupted,
+    }
+    view = selection.tabs("reliability", _TABS, [tab for tab in _TABS if not data[tab]])
+    {"mistakes": _mistakes, "slices": slices.show, "corruptions": _corruptions}[view](run, bar)
 
 
 def _mistakes(run: RunResults, bar: DeltaGenerator) -> None:
+    pickers.note_gaps(run)
     names = {name: name for name in selective_datasets(run)}
     with bar:
         dataset = selection.one("Labelled dataset", "labelled", names, width=180)
@@ -82,11 +85,10 @@ def _shown(cell: Cell) -> str:
 
 
 def _corruptions(run: RunResults, bar: DeltaGenerator) -> None:
+    pickers.note_gaps(run)
     require_corruptions(run)
     with bar:
-        series = pickers.pick_series(run)
+        stored = detector.pick_score(run)
     with pickers.toolbar():
-        threshold = pick_threshold(run, series, run.values(series, [ID]), [])
-    found = by_severity(run, series, threshold)
-    output.chart(severity_curves(run, series, found, threshold), "corruptions")
-    st.caption("The Samples page shows the corrupted images, under *Worst false alarms*.")
+        point = detector.pick_threshold(stored)
+    output.chart(severity_curves(point, by_severity(point)), "corruptions")

@@ -4,19 +4,22 @@ from collections.abc import Mapping, Sequence
 
 import streamlit as st
 
-from app.components import calibration, output, pickers, selection, text
-from app.components.pickers import pick_threshold
+from app.components import calibration, detector, links, output, pickers, selection, text
+from store.analysis.filters import SampleFilter
+from store.analysis.operating_point import OperatingPoint
 from store.analysis.reliability import IdPredictions
 from store.analysis.requirements import missing_data_message
+from store.analysis.thresholds import Threshold
 from store.db.reader import Store
 from store.errors import UserError
 from store.figures.curves import risk_coverage
 from store.figures.distributions import Histograms
 from store.records import ID
 from store.stats import decisions
-from store.stats.decisions import Proportion, Selective
+from store.stats.decisions import Classes, Proportion
 from store.wording import command
 
+_Tile = tuple[str, str, str]
 _COUNTS: dict[str, output.Formatter | None] = {
     "Images": text.count,
     "Flagged": text.count,
@@ -30,26 +33,26 @@ def show(store: Store) -> None:
     """Draw the page."""
     with pickers.toolbar():
         run = pickers.pick_run(store)
-        series = pickers.pick_series(run)
+        stored = detector.CachedScores(run, pickers.pick_detection(run))
+        series = stored.detection.series
         ood = pickers.pick_datasets(run.named("ood", having=[series]))
         prevalence = _pick_prevalence()
     values = run.values(series, run.named() or run.corrupted)
     with pickers.toolbar():
-        threshold = pick_threshold(run, series, values, ood)
+        point = detector.pick_threshold(stored, ood)
         log = pickers.pick_log(values.values())
     pickers.note_gaps(run, series)
 
-    flagged = {
-        name: decisions.flagged_share(each, threshold, run.groups(name))
-        for name, each in values.items()
-    }
+    flagged = {name: point.flagged(name) for name in values}
     on_id = IdPredictions(run, series) if ID in values else None
-    selective, why_not = None, ""
-    try:
-        selective = on_id.selective() if on_id else None
-    except UserError as error:
-        why_not = str(error)
-    _headlines(threshold, flagged, ood, prevalence, selective)
+    output.tiles(*_headlines(point, flagged, ood, prevalence), *_errors(point, on_id))
+    if isinstance(point.threshold, Threshold):
+        st.caption(text.plain(point.describe()))
+    else:
+        st.caption(
+            "Results are optimistic for a threshold tuned on these images: "
+            f"`{command('calibrate')}` sets one that holds on new data."
+        )
     for role, present in ((ID, ID in values), ("ood", bool(ood))):
         if not present:
             lack = f"has no {role.upper()} dataset with this score"
@@ -59,34 +62,24 @@ def show(store: Store) -> None:
     with left:
         shown = [name for name in values if name == ID or name in ood] or list(values)
         histograms = Histograms(run, series, shown, log, bins=60)
-        output.chart(histograms.overlaid(threshold=threshold), "histogram")
+        output.chart(histograms.overlaid(threshold=point.value), "histogram")
     with right:
-        output.titled_table(
-            "By dataset",
-            "Only OOD images should be flagged. The interval is Wilson's.",
-            "by-dataset",
-            {"Dataset": None, "Role": None} | _COUNTS,
-            [(name, run.datasets[name].role, *_counts(each)) for name, each in flagged.items()],
-        )
-    if on_id:
+        _by_dataset(point, flagged)
+    if on_id and on_id.class_or_prediction is not None:
         left, right = st.columns(2, gap="large")
         with left:
-            if selective:
-                risk = risk_coverage(run, series, selective, ood, prevalence, threshold)
+            try:
+                risk = risk_coverage(run, series, on_id.selective(), ood, prevalence, point.value)
                 output.chart(risk, "risk")
-            else:
-                pickers.advise(why_not)
+            except UserError as error:
+                pickers.advise(str(error))
         with right:
-            _by_class(on_id, threshold)
-    st.caption(
-        "Results are optimistic for a threshold tuned on these images: "
-        f"`{command('calibrate')}` sets one that holds on new data."
-    )
-    calibration.show(run, series)
+            _by_class(point, on_id, on_id.class_or_prediction)
+    calibration.show(stored)
 
 
 def _pick_prevalence() -> float:
-    share = selection.number("prevalence", 10.0, 0, 100)
+    share = selection.number("prevalence", 10.0, 0, 100, "OOD prevalence")
     st.number_input(
         "OOD prevalence, %",
         0.0,
@@ -105,13 +98,10 @@ def _counts(share: Proportion) -> tuple[int, int, float, float, float]:
 
 
 def _headlines(
-    threshold: float,
-    flagged: Mapping[str, Proportion],
-    ood: Sequence[str],
-    prevalence: float,
-    selective: Selective | None,
-) -> None:
-    tiles = [("Threshold", repr(threshold), "Scores at or above it are flagged")]
+    point: OperatingPoint, flagged: Mapping[str, Proportion], ood: Sequence[str], prevalence: float
+) -> list[_Tile]:
+    shown = "Per class" if point.value is None else repr(point.value)
+    tiles = [("Threshold", shown, "Scores at or above it are flagged")]
     alarms, caught = flagged.get(ID), decisions.pooled_share(flagged[name] for name in ood)
     if alarms:
         note = f"{alarms.part:,} false alarms in {alarms.whole:,}"
@@ -124,26 +114,48 @@ def _headlines(
         precision = decisions.precision(caught.rate, alarms.rate, prevalence)
         note = f"of alarms are OOD, at {100 * prevalence:g}% prevalence"
         tiles.append(("Precision", text.percent(precision), note))
-    if selective and (overall := selective.right()):
-        right = selective.right(threshold)
-        note = f"{text.percent(1 - overall.rate)} with no threshold"
-        error = text.percent(1 - right.rate if right else None)
-        tiles.append(("Error on accepted ID", error, note))
-    output.tiles(*tiles)
+    return tiles
 
 
-def _by_class(on_id: IdPredictions, threshold: float) -> None:
-    if on_id.class_or_prediction is None:
-        return
-    shares = decisions.flagged_by_class(
-        on_id.values, on_id.class_or_prediction, threshold, on_id.run.groups(ID)
+def _errors(point: OperatingPoint, on_id: IdPredictions | None) -> list[_Tile]:
+    if on_id is None or on_id.classes is None or on_id.predictions is None:
+        return []
+    tested, accepted = point.held_out(ID), ~point.verdicts([ID])[ID].flagged
+    overall, right = (
+        decisions.accuracy_among(on_id.classes, on_id.predictions, among, point.run.groups(ID))
+        for among in (tested, tested & accepted)
     )
-    kind = "predicted ID class" if on_id.classes is None else "ID class"
+    errors = [text.percent(1 - each.rate if each else None) for each in (right, overall)]
+    return [("Error on accepted ID", errors[0], f"{errors[1]} with no threshold")]
+
+
+def _by_dataset(point: OperatingPoint, flagged: Mapping[str, Proportion]) -> None:
+    link, datasets = links.to_images(), point.run.datasets
     output.titled_table(
-        f"False alarms by {kind}",
+        "By dataset",
+        "Only OOD images should be flagged. The interval is Wilson's.",
+        "by-dataset",
+        {"Dataset": None, "Role": None} | _COUNTS,
+        [
+            (link(name, SampleFilter((name,), held_out=True)), datasets[name].role, *_counts(each))
+            for name, each in flagged.items()
+        ],
+    )
+
+
+def _by_class(point: OperatingPoint, on_id: IdPredictions, classes: Classes) -> None:
+    (_, scores, thresholds), tested = point.verdicts([ID])[ID], point.held_out(ID)
+    groups = point.run.groups(ID)[tested]
+    shares = decisions.flagged_by_class(scores[tested], classes[tested], thresholds[tested], groups)
+    link, rows = links.to_images(), []
+    for index, share in shares.items():
+        wanted = SampleFilter((ID,), class_index=index, held_out=True)
+        rows.append((link(on_id.class_name(index), wanted), *_counts(share)))
+    output.titled_table(
+        f"False alarms by {'predicted ' if on_id.classes is None else ''}ID class",
         "The classes with the highest false-alarm rate come first.",
         "by-class",
         {"Class": None} | _COUNTS,
-        [(on_id.class_name(index), *_counts(share)) for index, share in shares.items()],
+        rows,
         height=345,
     )

@@ -1,17 +1,27 @@
-"""The most OOD-looking unlabelled images, and whether there are more alarms than expected."""
+"""New batches: whether they have drifted or raise too many alarms, and their strangest images."""
+
+import math
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 import streamlit as st
 
-from app.components import gallery, output, pickers, selection, text
-from app.components.calibration import CachedScores
-from store.analysis import samples, unlabelled
-from store.analysis.calibration import verdicts
-from store.analysis.thresholds import DetectionScore, calibrate_command
+from app.components import detector, gallery, links, output, pickers, selection, text
+from store.analysis import drift, samples, unlabelled
+from store.analysis.calibration import recalibrate_command
+from store.analysis.drift import Drift
+from store.analysis.filters import SampleFilter
+from store.analysis.operating_point import OperatingPoint
+from store.analysis.run_results import RunResults, series_title
+from store.analysis.thresholds import DetectionScore, StoredScores, Threshold, detection_in_use
+from store.analysis.unlabelled import BatchAlarms
+from store.db.files import DamagedFileError
 from store.db.reader import Store
-from store.errors import plural
+from store.errors import UserError, plural
 from store.figures.alarms import batch_chart
-from store.stats.decisions import EXCESS_LEVEL
 from store.wording import command
+
+_DRIFT: WeakKeyDictionary[RunResults, dict[str, Drift]] = WeakKeyDictionary()
 
 
 def show(store: Store) -> None:
@@ -20,43 +30,144 @@ def show(store: Store) -> None:
         run = pickers.pick_run(store)
         names = unlabelled.unlabelled_sets(run)
         batch = selection.one("Batch", "batch", {name: name for name in names}, names[-1])
-        series = pickers.pick_series(run, default=unlabelled.series_in_use(run).score)
+        stored = detector.pick_score(run, detection_in_use(run).score)
     pickers.note_gaps(run)
-    stored = CachedScores(run, DetectionScore(*series))
-    threshold, is_saved = unlabelled.threshold_in_use(stored)
-    batches = unlabelled.batch_alarms(stored, threshold)
-    _, seen, expected, p_value = batches[names.index(batch)]
-    excess = "More" if p_value < EXCESS_LEVEL else "No more"
-    output.tiles(
-        ("Alarms seen", text.count(seen.part), f"{text.percent(seen.rate)} of {seen.whole:,}"),
-        ("Alarms expected", f"{expected:,.1f}", "at most, if all of the images were ID"),
-        ("Verdict", f"{excess} than expected", f"p = {max(p_value, 1e-99):.2g}"),
-        ("Threshold", "Per class" if threshold.per_class else repr(threshold.value), ""),
-    )
-    saving = (
-        f"It is not saved: `{calibrate_command(run, stored.detection, threshold.alarm_bound)}`."
-    )
-    st.caption(
-        text.prose(
-            f"The threshold was set on {threshold.origin}, for {threshold.alarm_bound}. "
-            f"{'' if is_saved else saving} `{command('drift', run.name)}` also finds changes "
-            "that raise no alarms."
+    top = st.container()
+    threshold, alarms = _alarms(stored)
+    drifts = _drifts(run)
+    with top:
+        _headlines(threshold, alarms.get(batch), drifts.get(batch))
+        if batch in drifts:
+            _findings(run, drifts[batch])
+    _table(run, names, alarms, drifts)
+    if threshold and len(names) > 1:
+        output.chart(batch_chart(run, threshold, list(alarms.values())), "batches")
+    _images(OperatingPoint(stored, threshold or math.inf), batch)
+
+
+def _alarms(stored: StoredScores) -> tuple[Threshold | None, dict[str, BatchAlarms]]:
+    """Count each batch's alarms, and say at which threshold, or why there is none."""
+    try:
+        threshold, is_saved = unlabelled.threshold_in_use(stored)
+        found = unlabelled.batch_alarms(stored, threshold)
+    except UserError as error:
+        pickers.advise(f"No alarms are counted. {error}")
+        return None, {}
+    if is_saved:
+        selection.show("by", "saved")
+        st.caption(text.plain(OperatingPoint(stored, threshold).describe()))
+    else:
+        detector.show_value(stored, threshold.value)
+        st.caption(
+            text.prose(
+                f"This threshold was set on {threshold.origin}, for {threshold.alarm_bound}. It is "
+                f"not saved: `{recalibrate_command(stored.run, threshold)}`."
+            )
         )
+    return threshold, {each.dataset: each for each in found}
+
+
+def _drifts(run: RunResults) -> dict[str, Drift]:
+    """Test every batch as `drift` does by default, once for each version of the store."""
+    if run not in _DRIFT:
+        stored = detector.CachedScores(run, DetectionScore(*detection_in_use(run).series))
+        try:
+            with st.spinner("Testing each batch for drift"):
+                old = drift.observe(stored, drift.reference_dataset(run))
+                _DRIFT[run] = {
+                    name: drift.compare_sets(
+                        name, old, drift.observe(stored, name), run.record.class_names
+                    )
+                    for name in run.named("unlabelled")
+                }
+        except UserError as error:
+            cause = error.of_run(run.name) if isinstance(error, DamagedFileError) else error
+            pickers.advise(f"Drift is not tested. {cause}")
+    return _DRIFT.get(run, {})
+
+
+def _headlines(
+    threshold: Threshold | None, alarms: BatchAlarms | None, tested: Drift | None
+) -> None:
+    tiles = []
+    if tested:
+        verdict = "Drifted" if tested.moved else "No drift"
+        tiles.append(("Drift", verdict, f"p = {text.p_value(tested.p_value)}"))
+    if threshold and alarms:
+        _, seen, expected, p_value = alarms
+        verdict = f"{'More' if alarms.excess else 'No more'} than expected"
+        tiles += [
+            ("Alarms seen", text.count(seen.part), f"{text.percent(seen.rate)} of {seen.whole:,}"),
+            ("Alarms expected", f"{expected:,.1f}", "at most, if all of the images were ID"),
+            ("Number of alarms", verdict, f"p = {text.p_value(p_value)}"),
+            ("Threshold", "Per class" if threshold.per_class else repr(threshold.value), ""),
+        ]
+    output.tiles(*tiles)
+
+
+def _findings(run: RunResults, tested: Drift) -> None:
+    if not tested.moved:
+        if warning := drift.few_images_warning(run, tested.dataset):
+            st.caption(text.plain(warning))
+        return
+    st.warning(text.plain(tested.finding), icon=":material/warning:")
+    with st.expander("What to do about drift"):
+        for line in drift.drift_advice(run):
+            if line.startswith(" "):
+                st.code(line.strip(), "bash", wrap_lines=True)
+            else:
+                st.markdown(text.prose(line))
+
+
+def _table(
+    run: RunResults,
+    names: list[str],
+    alarms: Mapping[str, BatchAlarms],
+    drifts: Mapping[str, Drift],
+) -> None:
+    link, rows = links.to_images(), []
+    for name in names:
+        counted, tested = alarms.get(name), drifts.get(name)
+        row: list[object] = [link(name, SampleFilter((name,))), run.counts[name].counted]
+        row += [counted.flagged.part, counted.p_value] if counted else [None, None]
+        row += [tested and ("Drifted" if tested.moved else "No drift")]
+        row += [tested and tested.p_values.get(test) for test in drift.TESTS]
+        row += [tested and ("; ".join(tested.moved.values()) or None), None]
+        if tested and (index := tested.grown_class) is not None:
+            row[-1] = link(run.class_name(index), SampleFilter((name,), class_index=index))
+        rows.append(row)
+    reading = "A batch can drift and raise no alarms. Click one to see its images."
+    if drifts:
+        reading += (
+            f" As in `{command('drift', run.name)}`, each is tested against "
+            f"{drift.reference_dataset(run)}, with the score "
+            f"{series_title(run, detection_in_use(run).series)}. Drift is a p-value below "
+            f"{drift.LEVEL}, after Holm's correction."
+        )
+    output.titled_table(
+        "Every batch",
+        text.prose(reading),
+        "drift",
+        {"Batch": None, "Images": text.count, "Flagged": text.count, "p, alarms": text.p_value}
+        | {"Drift": None}
+        | {f"p, {test}": text.p_value for test in drift.TESTS}
+        | {"What moved": None, "Class that grew": None},
+        rows,
+        height=400,
     )
-    if len(batches) > 1:
-        output.chart(batch_chart(run, threshold, batches), "batches")
-    judged = verdicts(stored, threshold, batch)
-    values = {batch: judged.scores}
-    flagged = samples.highest_flagged(values, judged.thresholds)
-    title = plural(len(flagged), "flagged file")
-    gallery.download(
-        run, series, flagged, title, "Highest score first. Mark them on the Review page.", "flagged"
-    )
+
+
+def _images(point: OperatingPoint, batch: str) -> None:
+    run, series, judged = point.run, point.stored.detection.series, point.verdicts([batch])
+    flagged = samples.ranked(judged, "highest", {n: each.flagged for n, each in judged.items()})
+    if point.value != math.inf:
+        title, reading = plural(len(flagged), "flagged file"), "Mark them on the Review page."
+        gallery.download(run, series, flagged, title, reading, "flagged")
     gallery.show(
         run,
         series,
-        samples.highest(values),
-        "The strangest first, each above its nearest training images.",
+        samples.ranked(judged, "highest"),
+        f"Of {text.plain(batch)}, the strangest first, each above its nearest training images.",
         batch,
-        is_flagged=lambda hit: judged.flags(hit.sample),
+        is_flagged=lambda hit: judged[batch].flags(hit.sample),
     )

@@ -20,8 +20,7 @@ from store.analysis.requirements import (
 )
 from store.analysis.run_results import RunResults, clear_score_cache
 from store.analysis.summary import Column, ood_columns
-from store.analysis.thresholds import DetectionScore, StoredScores
-from store.analysis.unlabelled import series_in_use
+from store.analysis.thresholds import DetectionScore, StoredScores, detection_in_use
 from store.errors import DataWarning, UserError, comma_list, unknown
 from store.figures import joint
 from store.figures.curves import detection_curve_chart
@@ -88,8 +87,9 @@ def one_series(run: RunResults, score: str | None, member: int | None = None) ->
 def stored_scores(run: RunResults, score: str | None, member: int | None = None) -> StoredScores:
     """Select a score to apply a threshold to. Default: the one calibrated last."""
     require_scores(run)
-    series = one_series(run, score, member) if score or member else series_in_use(run)
-    return ComputedScores(run, DetectionScore(*series))
+    if score or member:
+        return ComputedScores(run, DetectionScore(*one_series(run, score, member)))
+    return ComputedScores(run, detection_in_use(run))
 
 
 def _check_members(runs: Sequence[RunResults], scores: list[str], members: list[int]) -> None:

@@ -14,7 +14,7 @@ from pipeline.api.run_requests import CompareRequest
 from pipeline.progress import Progress
 from store.display import METRICS
 from store.errors import DataWarning, UserError
-from store.records import CLASS, ID
+from store.records import CLASS
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -341,23 +341,23 @@ class RunPlots:
         """Accuracy and false alarms against severity, after `score(corrupt=...)`.
 
         Args:
-            score: Default: the best.
+            score: Default: the one calibrated last, else the best.
             member: Use this member's score and predictions.
-            threshold: Default: the lowest that accepts 95% of `id`.
+            threshold: Default: the score's saved one, else the lowest that accepts 95% of `id`.
         """
-        from pipeline.api.plot_selection import one_series
+        from pipeline.api.plot_selection import stored_scores
+        from store.analysis.operating_point import OperatingPoint
         from store.analysis.reliability import by_severity, require_corruptions
+        from store.analysis.thresholds import thresholds_of
         from store.figures.alarms import severity_curves
-        from store.stats.decisions import threshold_accepting
 
         _check_threshold(threshold)
         with self._results() as run:
             require_corruptions(run)
-            series = one_series(run, score, member)
-            if threshold is None:
-                threshold = threshold_accepting(run.values(series, [ID])[ID], 95)
-            found = by_severity(run, series, threshold)
-            return severity_curves(run, series, found, threshold).figure()
+            if not (score or member or thresholds_of(run)):
+                score = run.ranked_scores[0]
+            point = OperatingPoint.of(stored_scores(run, score, member), threshold)
+            return severity_curves(point, by_severity(point)).figure()
 
     def batches(self, score: str | None = None, *, member: int | None = None) -> "go.Figure":
         """The fraction flagged in each unlabelled dataset, in the order of scoring.

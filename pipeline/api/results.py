@@ -152,8 +152,7 @@ class DriftResult(RecordsResult):
         first = (
             f"Drift in {len(self.drifted)} of {sets}." if self.drifted else f"No drift in {sets}."
         )
-        moved = (each for each in found if each.moved)
-        return [first, *(f"In {e.dataset}, {'; '.join(e.moved.values())}." for e in moved)]
+        return [first, *(each.finding for each in found if each.moved)]
 
     @property
     def advice(self) -> list[str]:
@@ -161,7 +160,7 @@ class DriftResult(RecordsResult):
         return list(self._report.advice)
 
     def _records(self) -> Records:
-        from pipeline.monitoring.drift import TESTS
+        from store.analysis.drift import TESTS
 
         p_values = [f"p_{test}" for test in TESTS]
         return ("dataset", "samples", "drifted", "p_value", *p_values, "moved"), [
@@ -174,7 +173,7 @@ class DriftResult(RecordsResult):
         ]
 
     def _sections(self) -> list[Section]:
-        from pipeline.monitoring.drift import LEVEL, TESTS
+        from store.analysis.drift import LEVEL, TESTS
 
         report = self._report
         table: list[list[str | Number | None]] = [

@@ -7,9 +7,11 @@ from pipeline.reports.output_files import file_stem
 from store.analysis.curves import detection_curves, series_of
 from store.analysis.ensembles import metric_by_size
 from store.analysis.experiments import TOTAL, Experiment
+from store.analysis.operating_point import OperatingPoint
 from store.analysis.reliability import by_severity, selective_curves, selective_ranking
 from store.analysis.run_results import RunResults, series_title
 from store.analysis.summary import Summary
+from store.analysis.thresholds import DetectionScore, StoredScores
 from store.display import METRICS, SELECTIVE_METRICS
 from store.figures import joint
 from store.figures.alarms import severity_curves
@@ -25,7 +27,6 @@ from store.figures.metrics import (
     uncertainty_parts,
 )
 from store.records import ID, Series
-from store.stats.decisions import threshold_accepting
 
 _VISIBLE_LINES = 5
 """Number of lines that are visible until the reader clicks others in the legend."""
@@ -116,9 +117,8 @@ def _corruption_charts(run: RunResults, summary: Summary) -> dict[str, Chart]:
     scores = [score for score in run.ranked_scores if score in wanted or not wanted]
     charts = {}
     for _, series in series_of([run], scores[:_VISIBLE_LINES], [1]):
-        threshold = threshold_accepting(run.values(series, [ID])[ID], 95)
-        found = by_severity(run, series, threshold)
-        charts[series_title(run, series)] = severity_curves(run, series, found, threshold)
+        point = OperatingPoint.of(StoredScores(run, DetectionScore(*series)))
+        charts[series_title(run, series)] = severity_curves(point, by_severity(point))
     return charts
 
 

@@ -5,7 +5,7 @@ evaluates it. Bundles keep the warnings and notes, so those name no flag or keyw
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,10 +20,11 @@ from store.display import add_data_command
 from store.errors import UserError, comma_list
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import (
+    AlarmCount,
     Classes,
     Proportion,
     accuracy_among,
-    excess_p_value,
+    batch_p_value,
     flagged_by_class,
     flagged_share,
     neighbour_correlation,
@@ -159,11 +160,23 @@ def find_threshold(
     return threshold
 
 
-def alarm_p_value(threshold: Threshold, values: Values, groups: Groups) -> float:
-    """Return the p-value of the number of alarms, if all samples were ID. A group counts once."""
-    alarms = values[one_per_group(groups)] >= threshold.value
-    alpha = threshold.alarm_bound.false_alarm
-    return excess_p_value(int(alarms.sum()), len(alarms), alpha, threshold.rank, threshold.samples)
+def alarm_p_value(stored: StoredScores, threshold: Threshold, dataset: str) -> float:
+    """Return the p-value of a dataset's alarms, if all of it were ID. A group counts once."""
+    rows = one_per_group(stored.run.groups(dataset))
+    scores, by_class = stored.scores(dataset)[rows], []
+
+    def count(values: Values, at: Threshold | ClassThreshold) -> AlarmCount:
+        return AlarmCount(int((values >= at.value).sum()), len(values), at.rank, at.samples)
+
+    if threshold.per_class:
+        predictions = stored.predictions(dataset)[rows]
+        by_class = [count(scores[predictions == n], at) for n, at in enumerate(threshold.per_class)]
+    return batch_p_value(threshold.alarm_bound.false_alarm, count(scores, threshold), by_class)
+
+
+def is_split(run: RunResults, threshold: Threshold, dataset: str) -> bool:
+    """Whether a threshold was set on a part of this dataset, or of the one that it corrupts."""
+    return threshold.split_seed is not None and (dataset == ID or dataset in run.corrupted)
 
 
 def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
@@ -183,17 +196,34 @@ def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
     return np.sort(stored.scores(threshold.dataset)[ranked])
 
 
+def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
+    """Reconstruct a saved threshold's split. Falls back to half if the dataset is now too small."""
+    if saved.split_seed is None:
+        return None
+    counted, groups, _ = run.counts[saved.dataset]
+    samples = -(-saved.samples * counted // groups) if saved.samples < groups else counted // 2
+    return CalibrationSplit(samples, saved.split_seed)
+
+
 def recalibrate_command(run: RunResults, saved: Threshold) -> str:
     """Return the command that calibrates a saved threshold again, with the same settings."""
     options = vars(saved.detection) | vars(saved.alarm_bound)
-    if split := _saved_split(run, saved):
+    if split := saved_split(run, saved):
         options |= {"split": split.samples, "seed": split.seed}
     return command("calibrate", run.name, **options, per_class=bool(saved.per_class) or None)
 
 
+def replacement_note(old: Threshold, new: Threshold) -> str | None:
+    """Say which threshold saving `new` replaces, unless both flag the same samples."""
+    if (old.value, old.per_class) == (new.value, new.per_class):
+        return None
+    kind = "the thresholds per class and " if old.per_class else ""
+    return f"This replaces {kind}the threshold {old.value!r}, for {old.alarm_bound}."
+
+
 def check_saved(stored: StoredScores, saved: Threshold) -> None:
     """Raise `UserError` if a saved threshold's guarantee does not hold on the current data."""
-    again = find_threshold(stored, saved.alarm_bound, _saved_split(stored.run, saved))
+    again = find_threshold(stored, saved.alarm_bound, saved_split(stored.run, saved))
     if again.samples != saved.samples or again.value > saved.value:
         raise UserError(
             f"This threshold counted related images of {saved.dataset!r} as independent, so its "
@@ -210,8 +240,7 @@ def measure_threshold(
     having = run.named("id", "ood", "shift", having=[threshold.detection.series])
 
     def held_out(dataset: str, column: NDArray[Any]) -> NDArray[Any]:
-        of_id = dataset == ID or dataset in run.corrupted
-        return column[~used] if threshold.split_seed is not None and of_id else column
+        return column[~used] if is_split(run, threshold, dataset) else column
 
     def held_out_columns(dataset: str) -> tuple[Values, Values, Groups]:
         found = verdicts(stored, threshold, dataset)
@@ -373,9 +402,9 @@ def _check_guarantee(stored: StoredScores, threshold: Threshold) -> None:
     if not (record.groups_stated or record.independent):
         _check_order(stored, dataset, values)
     if dataset == CALIBRATION and run.has(ID, threshold.detection.series):
-        on_id, groups = stored.scores(ID), run.groups(ID)
-        if alarm_p_value(threshold, on_id, groups) < _CONTRADICTION_LEVEL:
-            rate = flagged_share(on_id, threshold.value, groups).rate
+        overall = replace(threshold, per_class=())
+        if alarm_p_value(stored, overall, ID) < _CONTRADICTION_LEVEL:
+            rate = verdicts(stored, overall, ID).flagged.mean()
             raise UserError(
                 f"This threshold flags {rate:.1%} of id, which disproves {threshold.alarm_bound}. "
                 "The calibration images are unlike id, or the networks were trained on them. Give "
@@ -425,15 +454,6 @@ def _missing_dataset_remedy(run: RunResults, dataset: str) -> str:
             "the rest"
         )
     return remedy + "."
-
-
-def _saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
-    """Reconstruct a saved threshold's split. Falls back to half if the dataset is now too small."""
-    if saved.split_seed is None:
-        return None
-    counted, groups, _ = run.counts[saved.dataset]
-    samples = -(-saved.samples * counted // groups) if saved.samples < groups else counted // 2
-    return CalibrationSplit(samples, saved.split_seed)
 
 
 def _errors(

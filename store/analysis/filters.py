@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from store.analysis.calibration import Mask
 from store.analysis.run_results import RunResults, series_title
 from store.analysis.slices import groupings
 from store.errors import UserError, comma_list, unknown
@@ -15,7 +15,6 @@ from store.stats.decisions import threshold_accepting
 from store.stats.histograms import Bins
 from store.stats.metrics import Values
 
-Mask = NDArray[np.bool_]
 Outcome = Literal["right", "wrong", "no label"]
 
 
@@ -99,6 +98,11 @@ class SampleFilter:
             label = run.labels.get(score, score)
             parts.append(f"{label} is wrong for {number} of members {comma_list(members)}")
         return " · ".join(parts)
+
+
+def slice_filter(key: str, dataset: str, value: str) -> SampleFilter:
+    """Return the filter for the samples that a slice counts."""
+    return SampleFilter((dataset,), (key, value), held_out=True)
 
 
 def _values(run: RunResults, series: Series, dataset: str) -> Values:

@@ -1,14 +1,14 @@
 """How scores relate to the classifier's mistakes: on ID data, and as images are corrupted."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
+from store.analysis.operating_point import OperatingPoint
 from store.analysis.requirements import missing_data_message, missing_labels_message, require_scores
 from store.analysis.run_results import RunResults
 from store.analysis.summary import SelectiveRow
+from store.analysis.thresholds import thresholds_of
 from store.corruptions import CORRUPTIONS
 from store.errors import UserError
 from store.records import ID, NO_LABEL, Series
@@ -18,7 +18,6 @@ from store.stats.decisions import (
     RiskCoverage,
     Selective,
     accuracy_among,
-    flagged_share,
 )
 from store.stats.histograms import by_class
 from store.stats.metrics import Values
@@ -86,6 +85,13 @@ class SelectiveCurve(NamedTuple):
     aurc: float
 
 
+@lru_cache(maxsize=1)
+def has_selective(run: RunResults) -> bool:
+    """Whether some dataset has labels and predictions. It is quicker than `selective_datasets`."""
+    query = f"SELECT 1 FROM _store.selective_data WHERE {run.among(run.datasets)} LIMIT 1"
+    return bool(run.store.rows(query))
+
+
 def selective_datasets(run: RunResults) -> list[str]:
     """List the datasets with labels and predictions, corrupted ones last. Raises if none."""
     require_scores(run)
@@ -103,10 +109,11 @@ def selective_ranking(run: RunResults, dataset: str) -> list[SelectiveRow]:
 
 
 def default_selective_scores(run: RunResults, dataset: str) -> list[str]:
-    """Return the best scores at finding mistakes and at finding OOD, and the usual baselines."""
+    """Return the saved score, the best at finding mistakes and OOD, and the usual baselines."""
     known = [row.score for row in selective_ranking(run, dataset)]
     usual = [run.shown_as("ens_msp"), "mutual_information"]
-    wanted = dict.fromkeys([known[0], run.ranked_scores[0], *usual])
+    saved = [run.shown_as(each.detection.score) for each in thresholds_of(run)[-1:]]
+    wanted = dict.fromkeys([*saved, known[0], run.ranked_scores[0], *usual])
     return [score for score in wanted if score in known]
 
 
@@ -154,18 +161,18 @@ def require_corruptions(run: RunResults) -> None:
     raise UserError(f"The run {run.name} has no {lack}. Next: `{step}`.")
 
 
-def by_severity(run: RunResults, series: Series, threshold: float) -> dict[str, list[Step]]:
+def by_severity(point: OperatingPoint) -> dict[str, list[Step]]:
     """Return accuracy and false alarms at each severity, for each corruption."""
-    values, labels = run.values(series, [ID, *run.corrupted]), run.classes()
+    run, labels = point.run, point.run.classes()
+    judged = point.verdicts([ID, *run.corrupted])
 
     def step(severity: int, dataset: str) -> Step:
-        groups = run.groups(dataset)
-        alarms = flagged_share(values[dataset], threshold, groups)
-        predictions = run.predictions(series.member, dataset)
+        alarms, predictions = point.flagged(dataset), point.stored.known_predictions(dataset)
         if labels is None or predictions is None:
             return Step(severity, dataset, alarms, None, None)
-        right = accuracy_among(labels, predictions, np.ones(len(labels), np.bool_), groups)
-        if_accepted = accuracy_among(labels, predictions, values[dataset] < threshold, groups)
+        tested, groups = point.held_out(dataset), run.groups(dataset)
+        right = accuracy_among(labels, predictions, tested, groups)
+        if_accepted = accuracy_among(labels, predictions, tested & ~judged[dataset].flagged, groups)
         return Step(severity, dataset, alarms, right, if_accepted)
 
     clean = step(0, ID)

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis.calibration import Mask, Verdicts
 from store.analysis.requirements import require_scores
 from store.analysis.run_results import RunResults
 from store.db import thumbnails
@@ -16,6 +17,8 @@ from store.errors import UserError
 from store.records import Series
 from store.stats.metrics import Values
 from store.wording import command
+
+Order = Literal["highest", "lowest", "nearest"]
 
 
 class Hit(NamedTuple):
@@ -69,24 +72,16 @@ class SampleList:
         ]
 
 
-def highest_flagged(values: Mapping[str, Values], threshold: float | Values) -> SampleList:
-    """The flagged samples, highest score first: on ID data, the worst false alarms."""
-    return SampleList(values, {n: np.where(v >= threshold, -v, np.nan) for n, v in values.items()})
-
-
-def highest(values: Mapping[str, Values]) -> SampleList:
-    """All samples, highest score first."""
-    return SampleList(values, {name: -each for name, each in values.items()})
-
-
-def lowest_accepted(values: Mapping[str, Values], threshold: float) -> SampleList:
-    """The accepted samples, lowest score first: on OOD data, the worst misses."""
-    return SampleList(values, {n: np.where(v < threshold, v, np.nan) for n, v in values.items()})
-
-
-def nearest_threshold(values: Mapping[str, Values], threshold: float) -> SampleList:
-    """All samples, those nearest the threshold first."""
-    return SampleList(values, {name: np.abs(each - threshold) for name, each in values.items()})
+def ranked(
+    judged: Mapping[str, Verdicts], order: Order, among: Mapping[str, Mask] | None = None
+) -> SampleList:
+    """List the samples in the masks `among`, or all: by score, or nearest their threshold first."""
+    keys = {}
+    for name, (_, scores, thresholds) in judged.items():
+        key = abs(scores - thresholds) if order == "nearest" else scores
+        key = -key if order == "highest" else key
+        keys[name] = key if among is None else np.where(among[name], key, np.nan)
+    return SampleList({name: each.scores for name, each in judged.items()}, keys)
 
 
 def in_score_box(x: Mapping[str, Values], y: Mapping[str, Values], box: Box) -> SampleList:
@@ -209,6 +204,13 @@ def stored_map(run: RunResults) -> dict[str, MapPoints]:
         raise UserError(f"The run {run.name} was imported, so it has no features to map.")
     require_scores(run)
     raise UserError(f"The run {run.name} has no map yet. Next: `{command('map', run.name)}`.")
+
+
+@lru_cache(maxsize=1)
+def has_map(run: RunResults) -> bool:
+    """Whether the run has a feature map."""
+    query = f"SELECT 1 FROM _store.map_data WHERE {run.among(run.datasets)} LIMIT 1"
+    return bool(run.store.rows(query))
 
 
 def missing_from_map(run: RunResults) -> str | None:

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from store.analysis.calibration import calibration_mask, sample_thresholds
+from store.analysis.calibration import Verdicts
+from store.analysis.operating_point import OperatingPoint
 from store.analysis.requirements import missing_data_message, missing_labels_message
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import StoredScores
-from store.analysis.unlabelled import saved_threshold
+from store.analysis.thresholds import StoredScores, Threshold
 from store.db.confinement import literal
 from store.errors import UserError, unknown
 from store.records import CLASS, ID, NO_LABEL, Role, Series
-from store.stats.decisions import Proportion, shares_by_class, threshold_accepting
+from store.stats.decisions import Proportion, shares_by_class
 from store.stats.groups import effective_size
 from store.stats.metrics import Sorted
 from store.stats.numbers import MISSING, MISSING_NUMBER, plain_numbers
@@ -44,6 +44,13 @@ class Grouping(NamedTuple):
 def slice_keys(run: RunResults) -> list[str]:
     """List the keys that a run's results can be split by: the class and each metadata key."""
     return list(dict.fromkeys([CLASS, *_keys(run)]))
+
+
+@lru_cache(maxsize=1)
+def usable_keys(run: RunResults) -> list[str]:
+    """List those of `slice_keys` that some of the run's samples have."""
+    has_classes = CLASS in _keys(run) or any(_classes(run, name) for name in run.named())
+    return [key for key in slice_keys(run) if key != CLASS or has_classes]
 
 
 @lru_cache(maxsize=2)
@@ -99,8 +106,8 @@ class Slices:
     slices: list[Slice]
 
 
-def split_by(stored: StoredScores, key: str) -> Slices:
-    """Evaluate each slice at the score's saved threshold, or else at 95% ID acceptance."""
+def split_by(stored: StoredScores, key: str, threshold: Threshold | float | None = None) -> Slices:
+    """Evaluate each slice. `OperatingPoint.of` gives the default threshold."""
     run, series = stored.run, stored.detection.series
     found = groupings(run, key)
     datasets = [
@@ -112,27 +119,16 @@ def split_by(stored: StoredScores, key: str) -> Slices:
         raise UserError(
             missing_labels_message(run, f"has no {key!r} for the images with this score")
         )
-    values = run.values(series, [ID, *datasets, *run.named("ood")])
-    saved, limit = saved_threshold(stored), threshold_accepting(values[ID], 95)
-    of_id = [Sorted(values[ID], effective_size(run.groups(ID)))]
-    of_ood = [
+    values = stored.values([ID, *datasets, *run.named("ood")])
+    of_id, *of_ood = (
         Sorted(values[name], effective_size(run.groups(name)))
-        for name in run.named("ood", having=[series])
-    ]
-    slices = []
-    for name in datasets:
-        role, counts = run.datasets[name].role, np.ones(len(values[name]), np.bool_)
-        if saved and name == saved.dataset:
-            counts = ~calibration_mask(stored, saved)
-        alarms = values[name] >= (sample_thresholds(stored, saved, name) if saved else limit)
-        others = {"id": of_ood, "ood": of_id}.get(role, [])
-        slices += _slices(run, series, name, found[name], counts, values[name], alarms, others)
-    told = f"The threshold, {limit!r}, accepts 95% of id."
-    if saved:
-        which = "The saved thresholds per class were" if saved.per_class else "The saved threshold,"
-        value = "" if saved.per_class else f" {saved.value!r}, was"
-        told = f"{which}{value} set on {saved.origin}, which the slices leave out."
-    return Slices(run.name, key, series, told, sorted(slices, key=_worst_first))
+        for name in run.named("id", "ood", having=[series])
+    )
+    point, slices = OperatingPoint.of(stored, threshold), []
+    for name, judged in point.verdicts(datasets).items():
+        others = {"id": of_ood, "ood": [of_id]}.get(run.datasets[name].role, [])
+        slices += _slices(point, name, found[name], judged, others)
+    return Slices(run.name, key, series, point.describe(), sorted(slices, key=_worst_first))
 
 
 def worst_slices(slices: Sequence[Slice], most: int) -> list[Slice]:
@@ -219,15 +215,9 @@ def _numeric_order(name: str) -> tuple[bool, float, str]:
 
 
 def _slices(
-    run: RunResults,
-    series: Series,
-    dataset: str,
-    grouping: Grouping,
-    counts: NDArray[np.bool_],
-    values: NDArray[np.float64],
-    alarms: NDArray[np.bool_],
-    others: list[Sorted],
+    point: OperatingPoint, dataset: str, grouping: Grouping, judged: Verdicts, others: list[Sorted]
 ) -> list[Slice]:
+    run, counts, values = point.run, point.held_out(dataset), judged.scores
     role = run.datasets[dataset].role
     present, places = np.unique(grouping.of_sample[counts], return_inverse=True)
 
@@ -238,7 +228,7 @@ def _slices(
 
     wrong: dict[int, Proportion] = {}
     labels = None if role == "ood" else run.classes(dataset)
-    if labels is not None and (seen := run.predictions(series.member, dataset)) is not None:
+    if labels is not None and (seen := point.stored.known_predictions(dataset)) is not None:
         wrong = shares(labels != seen, counts & (labels != NO_LABEL))
     aurocs: list[tuple[float, float | None, float | None] | None] = [None] * len(present)
     if others:
@@ -247,9 +237,10 @@ def _slices(
             (value, None, None) if np.isnan(low) else (value, low, high)
             for value, low, high in zip(*(each.tolist() for each in columns), strict=True)
         ]
+    alarms = shares(judged.flagged, counts)
     return [
         Slice(dataset, role, grouping.names[name], flagged, auroc, wrong.get(name))
-        for (name, flagged), auroc in zip(shares(alarms, counts).items(), aurocs, strict=True)
+        for (name, flagged), auroc in zip(alarms.items(), aurocs, strict=True)
     ]
 
 

@@ -5,10 +5,11 @@ most one saved `Threshold` per detection score. Computing one is in `store.analy
 this module stays free of NumPy, since `report` imports it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from store.analysis.run_results import RunResults
 from store.db.files import DamagedFileError
@@ -135,6 +136,13 @@ class StoredScores:
         """Return the score of each counted sample."""
         return self.run.counted(dataset, self.all_scores(dataset))
 
+    def values(self, datasets: Iterable[str]) -> "dict[str, Values]":
+        """Return the scores that a chart shows, for each of these datasets that has them."""
+        series = self.detection.series
+        if self.detection.members is None:
+            return self.run.values(series, datasets)
+        return {name: self.scores(name) for name in datasets if self.run.has(name, series)}
+
     def all_scores(self, dataset: str) -> "Values":
         """Return the score of every sample, including the excluded ones."""
         if dataset not in self._scores:
@@ -144,7 +152,17 @@ class StoredScores:
 
     def predictions(self, dataset: str) -> "Classes":
         """Return each counted sample's predicted class. Raises `UserError` without them."""
+        if not self.run.record.has_classifier:
+            raise UserError(
+                f"The run {self.run.name!r} has no classes, so one threshold serves all images. "
+                f"Leave out {option('per_class', True)}."
+            )
         found = self.known_predictions(dataset)
+        if found is None and self.detection.members and self.run.record.has_networks:
+            raise UserError(
+                f"Thresholds per class of {self.detection.owner} need their logits, which only "
+                f"commands read, such as `{command('report', self.run.name, by='class')}`."
+            )
         if found is None or not 0 <= found.min() <= found.max() < len(self.run.record.class_names):
             raise UserError(
                 f"Thresholds per class need each sample's predicted class, and {dataset!r} lacks "
@@ -154,7 +172,7 @@ class StoredScores:
 
     def known_predictions(self, dataset: str) -> "Classes | None":
         """Return each counted sample's predicted class, or None if there are none."""
-        if self.detection.members is None:
+        if self.detection.members is None or not self.run.record.has_classifier:
             return self.run.predictions(self.detection.member, dataset)
         every = self.subset_predictions(dataset)
         return None if every is None else self.run.counted(dataset, every)
@@ -208,6 +226,35 @@ class Threshold:
 def saved_thresholds(store: Store, run: str) -> list[Threshold]:
     """A run's thresholds, oldest first."""
     return list(_thresholds_by_rowid(store, run).values())
+
+
+_SAVED: WeakKeyDictionary[RunResults, list[Threshold]] = WeakKeyDictionary()
+
+
+def thresholds_of(run: RunResults) -> list[Threshold]:
+    """Return `saved_thresholds`, cached for this snapshot of the run."""
+    if run not in _SAVED:
+        _SAVED[run] = saved_thresholds(run.store, run.name)
+    return _SAVED[run]
+
+
+def detection_in_use(run: RunResults) -> DetectionScore:
+    """Return the score that was calibrated last, or else a default that needs no OOD data."""
+    if saved := thresholds_of(run):
+        return saved[-1].detection
+    usual = [run.shown_as(name) for name in ("avg_fused", "avg_energy") if name in run.labels]
+    score = (usual or run.ranked_scores)[0]
+    return DetectionScore(score, None if run.of_ensemble(score) else run.members(score)[0])
+
+
+def saved_threshold(stored: StoredScores) -> Threshold | None:
+    """Return the saved threshold of a score, or of its duplicate in a one-member run."""
+    run, wanted = stored.run, stored.detection
+    for each in reversed(thresholds_of(run)):
+        repeats = run.repeats and run.shown_as(each.detection.score) == run.shown_as(wanted.score)
+        if each.detection == wanted or repeats:
+            return each
+    return None
 
 
 def save_threshold(writer: "Writer", run: str, threshold: Threshold) -> Threshold | None:

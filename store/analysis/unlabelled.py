@@ -7,19 +7,20 @@ from store.analysis.calibration import alarm_p_value, find_threshold, verdicts
 from store.analysis.requirements import missing_data_message
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import (
-    DetectionScore,
     StoredScores,
     Threshold,
     calibrate_command,
     default_split,
-    saved_thresholds,
+    detection_in_use,
+    saved_threshold,
+    thresholds_of,
 )
 from store.db import thumbnails
 from store.db.array_files import neighbours_path, read_neighbours
 from store.db.files import DamagedFileError
 from store.errors import UserError
-from store.records import NO_LABEL, Series
-from store.stats.decisions import Proportion
+from store.records import NO_LABEL
+from store.stats.decisions import EXCESS_LEVEL, Proportion
 from store.stats.guarantee import FalseAlarmBound
 from store.wording import SOURCE, command
 
@@ -33,28 +34,6 @@ def unlabelled_sets(run: RunResults) -> list[str]:
     raise UserError(missing_data_message(run, "has no unlabelled images", "unlabelled"))
 
 
-def series_in_use(run: RunResults) -> Series:
-    """Return the most recently calibrated score, or else a default that needs no OOD data."""
-    saved = [each.detection for each in saved_thresholds(run.store, run.name)]
-    if whole := [each.series for each in saved if each.members is None]:
-        return whole[-1]
-    usual = [run.shown_as(name) for name in ("avg_fused", "avg_energy") if name in run.labels]
-    score = (usual or run.ranked_scores)[0]
-    return Series(score, None if run.of_ensemble(score) else run.members(score)[0])
-
-
-def saved_threshold(stored: StoredScores) -> Threshold | None:
-    """Return the saved threshold of a score, or of its duplicate in a one-member run."""
-    run = stored.run
-    for each in reversed(saved_thresholds(run.store, run.name)):
-        repeats = run.repeats and run.shown_as(each.detection.score) == run.shown_as(
-            stored.detection.score
-        )
-        if each.detection == stored.detection or repeats:
-            return each
-    return None
-
-
 def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
     """Return (threshold, is_saved). If none is saved, calibrate one with default settings."""
     if saved := saved_threshold(stored):
@@ -64,9 +43,9 @@ def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
 
 def saved_detector(run: RunResults) -> Threshold:
     """Return the threshold that was saved last. Raises `UserError` if the run has none."""
-    if saved := saved_thresholds(run.store, run.name):
+    if saved := thresholds_of(run):
         return saved[-1]
-    step = calibrate_command(run, DetectionScore(*series_in_use(run)))
+    step = calibrate_command(run, detection_in_use(run))
     raise UserError(f"The run {run.name} has no saved threshold yet. Next: `{step}`.")
 
 
@@ -78,7 +57,11 @@ class BatchAlarms(NamedTuple):
     expected: float
     """The most false alarms to expect, if all of it were ID."""
     p_value: float
-    """Probability of at least this many alarms at the overall threshold, if all were ID."""
+    """The probability of at least this many alarms if all were ID, as `detect` gives it."""
+
+    @property
+    def excess(self) -> bool:
+        return self.p_value < EXCESS_LEVEL
 
 
 def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms]:
@@ -87,7 +70,7 @@ def batch_alarms(stored: StoredScores, threshold: Threshold) -> list[BatchAlarms
     for name in unlabelled_sets(stored.run):
         judged, groups = verdicts(stored, threshold, name), stored.run.groups(name)
         alarms = Proportion.of(judged.flagged, groups)
-        p_value = alarm_p_value(threshold, judged.scores, groups)
+        p_value = alarm_p_value(stored, threshold, name)
         found.append(BatchAlarms(name, alarms, alpha * alarms.whole, p_value))
     return found
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from store.analysis.filters import SampleFilter, slice_filter
+from store.analysis.operating_point import OperatingPoint
 from store.analysis.reliability import Step
 from store.analysis.run_results import RunResults, series_title
 from store.analysis.slices import HEADER, Slices, slice_row, worst_slices
@@ -22,7 +24,6 @@ from store.figures.chart import (
     nth_colour,
     percent_axis,
 )
-from store.records import Series
 from store.stats.decisions import Proportion
 
 _MOST_SLICES = 24
@@ -76,13 +77,16 @@ def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAl
             (name, share.whole, share.part, *share.interval, most, p_value)
             for name, share, most, p_value in batches
         ],
+        images=lambda click: None if click.trace else SampleFilter((batches[click.point].dataset,)),
     )
 
 
 def slice_chart(run: RunResults, found: Slices) -> Chart:
     """Plot the flagged share of the worst slices, with 95% intervals."""
     shown, traces = worst_slices(found.slices, _MOST_SLICES), []
+    points: list[list[tuple[str, str]]] = []
     for dataset in dict.fromkeys(each.dataset for each in shown):
+        points.append([(dataset, each.value) for each in shown if each.dataset == dataset])
         own = {y: each.flagged for y, each in enumerate(shown) if each.dataset == dataset}
         colour, shares = colours_of(run.store).dataset(dataset), list(own.values())
         traces.append(
@@ -107,27 +111,29 @@ def slice_chart(run: RunResults, found: Slices) -> Chart:
         ),
         HEADER,
         lambda: map(slice_row, found.slices),
+        images=lambda at: slice_filter(found.key, *points[at.trace][at.point]),
     )
 
 
-def severity_curves(
-    run: RunResults, series: Series, found: Mapping[str, Sequence[Step]], threshold: float
-) -> Chart:
+def severity_curves(point: OperatingPoint, found: Mapping[str, Sequence[Step]]) -> Chart:
     """Plot accuracy and false alarms by severity, with a line for each corruption."""
     every = [step for steps in found.values() for step in steps]
     shown = {title: share for title, share in _SHARES.items() if any(map(share, every))}
     panels, traces = Panels(list(shown), len(shown), 300), []
+    datasets: list[list[str]] = []
     for place, share in enumerate(shown.values()):
         for name, steps in found.items():
             points = {step.severity: each for step in steps if (each := share(step))}
             traces.append(_line(name, points) | panels.of(place) | {"showlegend": place == 0})
+            datasets.append([step.dataset for step in steps if share(step)])
+    title = series_title(point.run, point.stored.detection.series)
     ticks = {"tickvals": [0, *SEVERITIES], "ticktext": ["Clean", *map(str, SEVERITIES)]}
     x = axis("Severity", range=[-0.2, SEVERITIES[-1] + 0.2], **ticks)
     y = percent_axis("Share of the images", range=[-0.02, 1.02])
     return Chart(
         "As images degrade",
-        f"{run.name} · {series_title(run, series)} · threshold {threshold!r}",
-        f"The threshold, {threshold!r}, flags {every[0].flagged.rate:.1%} of the clean images. "
+        f"{point.run.name} · {title} · {point.title}",
+        f"At {point.title}, {every[0].flagged.rate:.1%} of the clean images are flagged. "
         "Where accuracy falls and alarms stay low, the classifier fails unnoticed.",
         panels.drawing(traces, x, y, showlegend=True),
         ("corruption", "severity", "dataset", "accuracy", "false_alarms", "accuracy_on_accepted"),
@@ -136,6 +142,7 @@ def severity_curves(
             for name, steps in found.items()
             for step in steps
         ],
+        images=lambda at: SampleFilter((datasets[at.trace][at.point],), held_out=True),
     )
 
 

@@ -4,7 +4,7 @@ A sample is flagged as OOD when its score is at or above the threshold.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -195,6 +195,31 @@ def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, sam
     log_ways = -np.log1p(images) - betaln(counts + 1, images - counts + 1)
     log_chances = betaln(counts + above, images - counts + rank) - betaln(above, rank)
     return min(1.0, max(float(at_bound), float(np.exp(log_ways + log_chances).sum())))
+
+
+class AlarmCount(NamedTuple):
+    """The alarms among independent images, at a threshold of `rank` in `samples`."""
+
+    flagged: int
+    images: int
+    rank: int | None
+    """None for a class that has no threshold of its own."""
+    samples: int
+
+
+def batch_p_value(
+    false_alarm: float, overall: AlarmCount, by_class: Sequence[AlarmCount] = ()
+) -> float:
+    """Test a batch for excess alarms: at the overall threshold, and at each class's own."""
+    p_overall, *of_classes = (
+        excess_p_value(flagged, images, false_alarm, rank, samples)
+        for flagged, images, rank, samples in (overall, *(each for each in by_class if each.images))
+        if rank
+    )
+    if not of_classes:
+        return p_overall
+    # Bonferroni: half of the level for the overall threshold, and half for the classes'.
+    return min(1.0, 2 * p_overall, 2 * len(of_classes) * min(of_classes))
 
 
 def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:

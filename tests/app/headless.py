@@ -10,6 +10,8 @@ import numpy as np
 from streamlit.components.v2.component_manager import BidiComponentManager
 from streamlit.testing.v1 import AppTest
 
+from app.menu import TABS
+
 VIEWS = {
     "overview": ("overview", {}),
     "figure 1": ("overview", {"overview": "bars"}),
@@ -41,15 +43,20 @@ def _script(module):
 
     import streamlit as st
 
+    from app.components import selection
     from app.components.navigation import show_page
+    from app.menu import PAGES
 
     start = time.perf_counter()
-    show_page(module, module)
+    selection.read_address()
+    show_page(next(page for page in PAGES if page.module == module))
     st.session_state["seconds"] = time.perf_counter() - start
 
 
 def draw(database, module, **address):
     """A page as a new visitor gets it. An exception on it is raised here."""
+    if module in TABS:
+        module, address = TABS[module], address | {TABS[module]: module}
     page = AppTest.from_function(_script, default_timeout=120, args=(module,))
     page.query_params.update(address)
     return redraw(page, database)

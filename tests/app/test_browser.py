@@ -10,7 +10,7 @@ from pyarrow import parquet
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
-from app.main import PAGES
+from app.menu import MENU, PAGES
 from tests.app.server import dashboard, settle
 from tests.app.stores import ODD, add_odd_run
 from tests.app.visiting import choose, download, drag, expect, go_to, row, tile, visit
@@ -42,7 +42,7 @@ def test_every_page_opens_and_the_selection_follows(page, site, made):
     expect(row(page, "metrics", "Average energy").last).to_have_text(f"{100 * other:.2f}")
     page.go_forward()
     expect(row(page, "metrics", "Average energy").last).to_have_text(f"{100 * fpr:.2f}")
-    for _, title in PAGES[1:]:
+    for title in [each.title for each in PAGES[1:] if each not in MENU["Monitor"]]:
         go_to(page, title)
         expect(page.get_by_test_id("stException")).to_have_count(0)
         expect(page).to_have_url(re.compile("score=avg_energy"))

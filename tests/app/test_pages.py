@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shlex
 import shutil
 
@@ -12,7 +13,7 @@ import streamlit as st
 from markdown_it import MarkdownIt
 from sklearn import metrics
 
-from app.main import PAGES
+from app.menu import PAGES
 from tests.app.headless import VIEWS, advice, draw, figures, redraw, table, tile
 from tests.app.stores import ODD, add_awkward_runs, add_odd_run
 from tests.stored import write_nothing
@@ -155,7 +156,7 @@ def test_a_garbled_link_says_so_and_falls_back_to_the_defaults(made, view):
         charts = [each.proto.spec for each in page.get("plotly_chart")]
         tables = [each.proto.body for each in page.get("html") if "ood-" in each.proto.body[:20]]
         assert ("there is no" in advice(page)) == ("run" in address)
-        return charts, tables
+        return charts, [re.sub('href=".*?"', "", each) for each in tables]
 
     module, own = VIEWS[view]
     own = {name: value for name, value in own.items() if name not in ("box", "sample")}

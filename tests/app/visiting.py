@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from app.menu import MENU
 from tests.app.server import settle
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -16,7 +17,9 @@ def visit(page, site, path, **address):
 
 
 def go_to(page, title):
-    page.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
+    job = next(job for job, pages in MENU.items() if title in [each.title for each in pages])
+    page.get_by_test_id("stTopNavSection").filter(has_text=job, visible=True).last.click()
+    page.get_by_test_id("stTopNavPopover").get_by_text(title, exact=True).click()
     expect(page.locator("h1")).to_have_text(title)
     settle(page)
 

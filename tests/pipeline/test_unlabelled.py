@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 from pipeline import Project, UserError
-from pipeline.monitoring.drift import Observed, compare_sets
+from store.analysis.drift import Observed, compare_sets
 from store.analysis.run_results import RunResults
 from store.analysis.unlabelled import nearest_training_images
 from store.db.array_files import neighbours_path

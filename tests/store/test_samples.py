@@ -7,6 +7,7 @@ from PIL import Image
 from scipy import special
 
 from store.analysis import samples
+from store.analysis.calibration import Verdicts
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Box, Hit
 from store.db.reader import Store
@@ -19,20 +20,21 @@ EVERY = [Hit(name, i, value) for name, each in VALUES.items() for i, value in en
 
 
 @pytest.mark.parametrize(
-    ("rank", "keep", "key"),
+    ("order", "keep", "key"),
     [
-        (samples.highest_flagged, lambda v: v >= 0.2, lambda v: -v),
-        (samples.lowest_accepted, lambda v: v < 0.2, lambda v: v),
-        (samples.nearest_threshold, lambda v: True, lambda v: abs(v - 0.2)),
+        ("highest", lambda v: v >= 0.2, lambda v: -v),
+        ("lowest", lambda v: v < 0.2, lambda v: v),
+        ("nearest", np.isfinite, lambda v: abs(v - 0.2)),
     ],
 )
-def test_pages_of_a_ranking_join_up_despite_ties(rank, keep, key):
+def test_pages_of_a_ranking_join_up_despite_ties(order, keep, key):
     expected = sorted((hit for hit in EVERY if keep(hit.value)), key=lambda hit: key(hit.value))
-    ranking = rank(VALUES, 0.2)
+    judged = {name: Verdicts(RUN.samples(name), each, 0.2) for name, each in VALUES.items()}
+    ranking = samples.ranked(judged, order, {name: keep(each) for name, each in VALUES.items()})
     assert len(ranking) == len(expected)
     pages = [ranking.hits(RUN, start, start + 7) for start in range(0, 140, 7)]
     assert [hit for page in pages for hit in page] == expected
-    assert rank({}, 0.2).hits(RUN) == []
+    assert samples.ranked({}, order).hits(RUN) == []
 
 
 def test_a_box_includes_its_borders():

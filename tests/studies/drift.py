@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import Project
-from pipeline.monitoring.drift import Observed, compare_sets
+from store.analysis.drift import Observed, compare_sets
 from tests import real
 
 CALIBRATION, BATCH, DRAWS = 1000, 300, 200
