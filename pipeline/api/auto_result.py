@@ -27,7 +27,7 @@ class AutoResult:
     """Result of `Project.auto`: a calibrated detector. It displays as a one-screen summary."""
 
     run: Run
-    """The run that was trained. It can be used like any other."""
+    """The run that was made. It can be used like any other."""
     warnings: list[str]
     """The detector's limitations, and the audit's findings."""
     _outcome: Outcome
@@ -35,13 +35,13 @@ class AutoResult:
     _bundle: Path | None
 
     @property
-    def accuracy(self) -> float:
-        """Classification accuracy on the test images, as a fraction."""
-        return self._outcome.accuracy.rate
+    def accuracy(self) -> float | None:
+        """Classification accuracy on the test images, as a fraction. None with no classes."""
+        return None if self._outcome.accuracy is None else self._outcome.accuracy.rate
 
     @property
     def score(self) -> str:
-        """The detector's score: `avg_few_shot` with outliers, and otherwise `avg_fused`."""
+        """The detector's score, such as `avg_fused`, or `avg_few_shot` with outliers."""
         return self._outcome.calibration.threshold.detection.score
 
     @property

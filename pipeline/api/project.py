@@ -91,10 +91,11 @@ class Project:
 
     @takes(AutoRequest)
     def auto(self, request: AutoRequest) -> "AutoResult":
-        """Make a calibrated detector from labelled images. Repeat it to resume.
+        """Make a calibrated detector from labelled or normal images. Repeat it to resume.
 
         It splits the images, keeping related ones together, trains heads on a frozen backbone,
-        learns from any confirmed outliers, calibrates, audits the run and exports it. To update a
+        learns from any confirmed outliers, calibrates, audits the run and exports it. Images with
+        no labels, or of one class, give a one-class detector, which has no heads. To update a
         detector, repeat it under a new name with more images: the backbone sees only the new
         ones, test images stay test images, and the two detectors are compared.
 

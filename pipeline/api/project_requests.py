@@ -55,7 +55,9 @@ class AutoRequest:
     data: Annotated[
         Any,
         Flag(
-            "Labelled images, such as a folder per class.", python=_IMAGE_OBJECTS, metavar="SOURCE"
+            "In-distribution images: a folder per class, or normal images with no classes.",
+            python=_IMAGE_OBJECTS,
+            metavar="SOURCE",
         ),
     ]
     outliers: Annotated[
@@ -95,7 +97,9 @@ class AutoRequest:
     size: Annotated[
         Size | None,
         Flag(
-            "Input size in pixels. Default: the backbone's.", metavar="N|HxW", panel=_BACKBONE_PANEL
+            "Input size in pixels, such as 448 for small defects. Default: the backbone's.",
+            metavar="N|HxW",
+            panel=_BACKBONE_PANEL,
         ),
     ] = None
     mean: Annotated[

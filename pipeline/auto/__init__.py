@@ -1,3 +1,3 @@
-"""From labelled images to a calibrated detector, by chaining the other jobs."""
+"""From images, labelled or all normal, to a calibrated detector, by chaining the other jobs."""
 
 __all__: list[str] = []

@@ -88,6 +88,7 @@ def _fitted_on(store: Store, run: RunRecord, role: str | None = None) -> Digests
 
 class _Verdicts(NamedTuple):
     class_names: NDArray[np.str_]
+    """Empty texts if the detector has no classes."""
     flagged: Mask
 
 
@@ -106,14 +107,19 @@ class _Detector:
         predictions, scores = self.evaluate(self.scorers, features)
         per_class = np.array([each.value for each in self.threshold.per_class])
         limits = per_class[predictions] if len(per_class) else self.threshold.value
-        return _Verdicts(np.array(self.run.record.class_names)[predictions], scores >= limits)
+        classes = np.array(self.run.record.class_names or [""])
+        return _Verdicts(classes[predictions], scores >= limits)
 
     def evaluate(self, scorers: Sequence[OutputScorer], features: Array) -> tuple[Array, Array]:
         """Return the predictions and scores."""
         joint, batches = JointScorer(self._score, scorers), torch.tensor(features).split(256)
-        found = [joint([(each.head(h.double()), h) for each in scorers]) for h in batches]
+        found = [joint([(_logits(each, h), h) for each in scorers]) for h in batches]
         predictions, scores = (torch.cat(each).numpy() for each in zip(*found, strict=True))
         return predictions, scores
+
+
+def _logits(scorer: OutputScorer, features: torch.Tensor) -> torch.Tensor:
+    return scorer.head(features.double()) if scorer.member.has_logits else features[:, :0]
 
 
 # The share of outliers caught
@@ -231,7 +237,8 @@ class _Pair:
             theirs = self._last_backbone.features(inputs.data.source.subset(rows))
         both, groups = (self.last(theirs), self._new(features)), split.groups[rows]
         # If a class was renamed, the last detector's predictions cannot be judged.
-        if set(self.last.run.record.class_names) <= set(inputs.classes):
+        classes = set(self.last.run.record.class_names)
+        if classes and classes <= set(inputs.classes):
             truth = np.array(inputs.classes)[inputs.data.labels[rows]]
             yield _change("accuracy", ID, [each.class_names == truth for each in both], groups)
         yield _change("false_alarms", ID, [each.flagged for each in both], groups)

@@ -17,8 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.auto.features import FrozenBackbone, Rows
+from pipeline.auto.normal_data import NORMAL, classes_and_labels
 from pipeline.auto.split import PARTS, TRAINING, Parts, Split, joined_groups
-from pipeline.data.classes import Labels, match_labels, training_classes
+from pipeline.data.classes import Labels, match_labels, refuse_ood_marks
 from pipeline.data.concatenation import check_alike
 from pipeline.data.references import DataRef, InMemory, RunRange, concatenate
 from pipeline.data.related import Images, find_groups
@@ -51,10 +52,12 @@ class Opened(NamedTuple):
 class Inputs:
     """The job's open sources."""
 
-    classes: Sequence[str]
+    classes: list[str]
     data: Opened
     inliers: Sequence[Opened]
     outliers: Sequence[Opened]
+    range: str | None
+    """The black and white levels of images with over 8 bits."""
 
     @classmethod
     def open(
@@ -67,24 +70,32 @@ class Inputs:
         """Open the sources, match their labels, and refuse an outlier that is a normal file."""
         pixel_range = RunRange(None, [str(data)])
         first = pixel_range.open(data, skip_unreadable)
-        classes = training_classes(first)
+        classes, labels = classes_and_labels(data, first)
         remedy = (
             f"Add a new class to {option('data')}. If these are no classes, add ::labels=none to "
             f"the source of {option('inliers')}."
         )
 
         def opened(ref: DataRef, is_normal: bool) -> Opened:
-            source = first if ref is data else pixel_range.open(ref, skip_unreadable, is_normal)
+            source = pixel_range.open(ref, skip_unreadable, is_normal)
+            if is_normal and classes == [NORMAL]:
+                refuse_ood_marks(source)
+                return Opened(ref, source, np.zeros(len(source), np.int64))
             labels = match_labels(source, classes, remedy) if is_normal else None
             return Opened(ref, source, np.full(len(source), NO_LABEL) if labels is None else labels)
 
-        normal = [opened(each, True) for each in (data, *inliers)]
+        normal = [opened(each, True) for each in inliers]
         ood = [opened(each, False) for each in outliers]
-        inputs = cls(classes, normal[0], normal[1:], ood)
+        inputs = cls(classes, Opened(data, first, labels), normal, ood, pixel_range.text)
         known = [first.subset(inputs.labelled), *(each.source for each in inputs.inliers)]
         check_reviewed_files([each.source for each in ood], known)
         check_alike(known)
         return inputs
+
+    @property
+    def has_classes(self) -> bool:
+        """False if the data is normal images alone. Their one class is then `NORMAL`."""
+        return self.classes != [NORMAL]
 
     @property
     def labelled(self) -> Indices:

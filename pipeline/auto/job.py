@@ -1,7 +1,8 @@
-"""From labelled images to a detector: split, train, score, calibrate, evaluate, audit, export.
+"""From images to a detector: split, train, score, calibrate, evaluate, audit, export.
 
 Each step is an ordinary job that keeps its finished work, so the same request resumes. Under a new
-name, it reuses the features and the test images of earlier runs.
+name, it reuses the features and the test images of earlier runs. Data with no classes gets a
+backbone with no head, and nothing is trained.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from pipeline.audit.checks import DUPLICATES, SHARED, audit_run
 from pipeline.audit.results import Status
+from pipeline.auto import one_class
 from pipeline.auto.evaluation import (
     Comparison,
     compare_with_last,
@@ -23,6 +25,7 @@ from pipeline.auto.evaluation import (
 )
 from pipeline.auto.features import FrozenBackbone
 from pipeline.auto.images import Inputs, Pool
+from pipeline.auto.normal_data import classes_note, without_test_folders
 from pipeline.auto.split import Parts, Split, groups_needed, joined_groups, split_images
 from pipeline.bundles.export import ExportJob, export_run
 from pipeline.bundles.folder import check_target
@@ -55,13 +58,13 @@ from store.db.auto_settings import (
 from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import DataWarning, ResultWarning, UserError, comma_list, plural
-from store.records import CALIBRATION, ID, NO_LABEL, Member, RunRecord
+from store.records import CALIBRATION, ID, NO_LABEL, Classification, Member, RunRecord
 from store.stats.decisions import Proportion
 from store.stats.groups import Groups, effective_size
 from store.stats.guarantee import FalseAlarmBound
 from store.wording import option
 
-_SCORES = (FEW_SHOT, "fused", "knn", "energy")
+_SCORES = (FEW_SHOT, "fused", "mahalanobis_norm", "knn", "energy")
 """The detector averages the first of these that the run has."""
 _MIN_CLASS_SIZE = 10
 """A class with fewer independent images is too small to learn."""
@@ -98,7 +101,8 @@ class Outcome:
     inliers: int
     """The number of reviewed inliers that were added to the training images."""
     outliers: int
-    accuracy: Proportion
+    accuracy: Proportion | None
+    """None if the data has no classes."""
     caught: Proportion | None
     """The share of the outliers that is flagged out of fold. None with fewer than two."""
     comparison: Comparison | None
@@ -136,10 +140,14 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
     check_name("run", job.run)
     replace_damaged_store(files, job.overwrite, progress)
     resumed = None if job.overwrite else find_run(files.database, job.run)
-    if resumed and not resumed.settings.hyperparameters.get("frozen"):
+    is_frozen = resumed and resumed.settings.hyperparameters.get("frozen")
+    if resumed and not (is_frozen or resumed.method == one_class.METHOD):
         raise _overwrite_error(job, files, "exists, and was made in another way")
     _check_export(job, files, _thresholds(job, files))
-    inputs = Inputs.open(job.data, job.inliers, job.outliers, job.options.skip_unreadable)
+    data = without_test_folders(job.data, job.run, progress)
+    inputs = Inputs.open(data, job.inliers, job.outliers, job.options.skip_unreadable)
+    if note := classes_note(inputs.data.source.name, inputs.classes):
+        progress.note(note)
     if resumed is None:
         job = replace(job, options=_with_default_backbone(job.options))
         if inputs.data.source.groups is not None:
@@ -149,7 +157,9 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         raise _overwrite_error(job, files, "was made of other images or with another seed")
 
     with ranks.lock_run(files, job.run, progress):
-        if resumed:
+        if not inputs.has_classes:
+            member = _headless_member(job, inputs, resumed, files, ranks, progress)
+        elif resumed:
             member = resumed.members[0]
         else:
             member, pretrained = _load_backbone(job, inputs, files, ranks, progress)
@@ -159,11 +169,10 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         )
         pool = Pool.compute(inputs, backbone)
         split = ranks.broadcast(lambda: _choose_split(job, pool, files, resumed is not None))
-        options = _frozen_training(job.options, pool.prepare_training(split, folder))
+        fit = pool.prepare_training(split, folder)
     inputs.report(progress)
     _report_inliers(pool, split, progress)
-    training = TrainJob(job.run, options, TrainCompute(job.compute.device), job.overwrite)
-    run = train_run(training, files, ranks, progress)
+    run = _make_run(job, pool, fit, files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
         # This must follow training, since replacing a run deletes the files of its datasets.
         parts = pool.prepare_scoring(split, folder)
@@ -179,6 +188,8 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         job.compute,
         overwrite=job.overwrite,
         skip_unreadable=job.options.skip_unreadable,
+        fit=None if inputs.has_classes else fit,
+        ignore_labels=not inputs.has_classes,
         outliers=job.outliers,
         changes=Changes(dropped=[FEW_SHOT] if unlearn else []),
     )
@@ -216,6 +227,33 @@ def _load_backbone(
     network = pretrained.architecture, pretrained.spec, pretrained.weights
     saved = ranks.broadcast(lambda: save_member(files, job.run, *network))
     return saved, replace(pretrained, saved=saved)
+
+
+def _headless_member(
+    job: AutoJob,
+    inputs: Inputs,
+    resumed: RunRecord | None,
+    files: Files,
+    ranks: ProcessGroup,
+    progress: Progress,
+) -> Member:
+    stored = resumed.members[0] if resumed else None
+    member = one_class.headless_member(job.run, job.options, inputs, stored, files, ranks, progress)
+    if member is None:
+        raise _overwrite_error(job, files, "has another backbone, size or normalisation")
+    return member
+
+
+def _make_run(
+    job: AutoJob, pool: Pool, fit: DataRef, files: Files, ranks: ProcessGroup, progress: Progress
+) -> RunRecord:
+    """Train heads on the backbone or, with no classes, store the backbone alone."""
+    if pool.inputs.has_classes:
+        options, compute = _frozen_training(job.options, fit), TrainCompute(job.compute.device)
+        return train_run(TrainJob(job.run, options, compute, job.overwrite), files, ranks, progress)
+    with ranks.lock_run(files, job.run, progress):
+        member = pool.backbone.member
+        return ranks.broadcast(lambda: one_class.publish_run(job.run, member, fit, job.seed, files))
 
 
 def _save_settings(job: AutoJob, pool: Pool, split: Split, run: RunRecord, files: Files) -> None:
@@ -390,7 +428,7 @@ def _calibrate_and_export(
         threshold = find_threshold(ComputedScores(run, resolve_score(run, score)), job.alarm_bound)
         outliers = cross_validate(run, threshold, pool, split)
         comparison = compare_with_last(run, threshold, pool, split, outliers, progress)
-        tested = store.classification(job.run, ID)[-1]
+        tested = store.classification(job.run, ID)
         results = audit_run(store, job.run, False, progress)
     _check_export(job, files, [threshold])
     caught = outliers.caught if outliers else None
@@ -406,20 +444,23 @@ def _calibrate_and_export(
     if job.export and (job.overwrite or not _is_exported(job, threshold)):
         export = ExportJob(job.run, job.export, score, overwrite=job.overwrite)
         export_run(export, files, progress)
-    right = round((1 - tested.error) * tested.samples)
-    accuracy = Proportion(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
     return Outcome(
         str(run.record.settings.arch),
         labels,
         split,
         len(pool.inlier_rows(split)),
         len({digest for each in pool.outliers for digest in each.digests().tolist()}),
-        accuracy,
+        _accuracy(tested[-1], split) if tested else None,
         caught,
         comparison,
         calibration,
         progress.warnings,
     )
+
+
+def _accuracy(tested: Classification, split: Split) -> Proportion:
+    right = round((1 - tested.error) * tested.samples)
+    return Proportion(right, tested.samples, effective_size(split.groups[split.rows(ID)]))
 
 
 def _known_limits(
@@ -434,7 +475,7 @@ def _known_limits(
             "backbone may help."
         )
     pairs = np.unique(np.stack([labels, split.groups])[:, labels != NO_LABEL], axis=1)
-    counts = zip(classes, np.bincount(pairs[0]), strict=True)
+    counts = zip(classes, np.bincount(pairs[0]), strict=bool(classes))
     if small := [f"{name} ({count})" for name, count in counts if count < _MIN_CLASS_SIZE]:
         limits.append(
             f"These classes have under {_MIN_CLASS_SIZE} independent images, so new ones of "

@@ -22,6 +22,8 @@ LEFT_OUT = -1
 _TRAINING, _CALIBRATION, _TEST = range(3)
 
 _CALIBRATION_SHARE, _MAX_CALIBRATION_SHARE, _TEST_SHARE = 0.25, 0.4, 0.15
+_ONE_CLASS_TEST_SHARE = 0.08
+"""With no accuracy to measure, the test part only checks the false alarms."""
 _AMPLE_CALIBRATION = 8
 """Calibration takes its largest share until it has this many times the guarantee's minimum."""
 _MAX_HELD_OUT = 5000
@@ -51,7 +53,8 @@ class Split:
 
 def held_out_sizes(groups: int, classes: int, alarm_bound: FalseAlarmBound) -> tuple[int, int]:
     """Return the numbers of calibration and test groups. Each class keeps one for training."""
-    test = min(max(1, int(_TEST_SHARE * groups)), _MAX_HELD_OUT, max(1, (groups - classes) // 3))
+    share = _TEST_SHARE if classes > 1 else _ONE_CLASS_TEST_SHARE
+    test = min(max(1, int(share * groups)), _MAX_HELD_OUT, max(1, (groups - classes) // 3))
     most = min(max(1, int(_MAX_CALIBRATION_SHARE * groups)), groups - classes - test)
     usual = min(int(_CALIBRATION_SHARE * groups), _MAX_HELD_OUT)
     wanted = max(usual, _AMPLE_CALIBRATION * alarm_bound.samples_needed)

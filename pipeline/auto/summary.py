@@ -33,7 +33,7 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
         steps.insert(0, command("score", job.run, ood=SOURCE))
     return [
         Line("Images", _describe_images(outcome)),
-        Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}."),
+        _describe_network(outcome),
         Line("Score", f"{score}. {describe_score(outcome)}"),
         Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
         Line(
@@ -58,17 +58,26 @@ def describe_score(outcome: Outcome) -> str:
 def _describe_images(outcome: Outcome) -> str:
     split, labelled = outcome.split, outcome.labels != NO_LABEL
     training, calibration, test = (len(split.rows(part)) for part in PARTS)
+    classes = len(outcome.calibration.class_names)
+    kind, verb = (f"in {classes} classes", "train") if classes else ("normal images", "fit")
     text = (
-        f"{labelled.sum():,} in {len(outcome.calibration.class_names)} classes: {training:,} to "
-        f"train on, {calibration:,} to calibrate on and {test:,} to test on."
+        f"{labelled.sum():,} {kind}: {training:,} to {verb} on, {calibration:,} to calibrate on "
+        f"and {test:,} to test on."
     )
     if (groups := split.group_count()) < training + calibration + test:
         text += f" Related images stay in one part and count once: there are {groups:,} groups."
     if repeats := int((split.parts[labelled] == LEFT_OUT).sum()):
         text += f" Calibration and test leave out {plural(repeats, 'repeat')}."
     if outcome.inliers:
-        text += f" Training adds {plural(outcome.inliers, 'reviewed inlier')}."
+        stage = "Training" if classes else "Fitting"
+        text += f" {stage} adds {plural(outcome.inliers, 'reviewed inlier')}."
     return text
+
+
+def _describe_network(outcome: Outcome) -> Line:
+    if outcome.accuracy is None:
+        return Line("Network", f"{outcome.arch}, with no classifier, since there are no classes.")
+    return Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}.")
 
 
 def _with_interval(share: Proportion, of: str = "the test images") -> str:
@@ -86,6 +95,12 @@ def _describe_detection(outcome: Outcome) -> str:
         )
     elif outcome.outliers and not rates:
         sentences.append("Unknown: an estimate takes at least two unrelated outliers.")
+    elif not rates and outcome.accuracy is None:
+        sentences.append(
+            "Unknown. To measure it, score images with anomalies and repeat this command. A few "
+            f"{option('outliers')} can raise it, and for small defects so can a larger "
+            f"{option('size')}, such as 448."
+        )
     elif not rates:
         sentences.append(
             "Unknown, and maybe little: on photos of rubbish and of flowers, such detectors caught "

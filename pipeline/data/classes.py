@@ -56,10 +56,10 @@ def training_classes(source: Source) -> list[str]:
             f"{source.name} has no labels to train on. {' '.join(source.label_notes) or remedy}"
         )
     _check_class_folders(source)
-    names = list(_present_classes(source).values())
+    names = list(present_classes(source).values())
     if len(names) < 2:
         remedy = "Training needs two."
-        if source.class_folder and any(map(any, _subfolders(source).values())):
+        if source.class_folder and any(map(any, subfolders_of_classes(source).values())):
             remedy += f" If the classes lie inside it, give {source.class_folder.path / names[0]}."
         raise UserError(f"{source.name} has only the class {names[0]!r}. {remedy}")
     if len(set(names)) < len(names):
@@ -103,7 +103,7 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
         return None
     if source.classes is not None and list(source.classes) == list(classes):
         return source.labels
-    present = _present_classes(source)
+    present = present_classes(source)
     index = {name: position for position, name in enumerate(classes)}
     if all(name.isdecimal() for name in classes):
         # Match numeric names by value, so that "007" and "7" are the same class.
@@ -123,7 +123,7 @@ def match_labels(source: Source, classes: Sequence[str], remedy: str) -> Labels 
 
 def distinct_labels(source: Source) -> Labels | None:
     """Number the classes that occur in a source from 0. None unless there are at least two."""
-    if source.labels is None or len(present := _present_classes(source)) < 2:
+    if source.labels is None or len(present := present_classes(source)) < 2:
         return None
     return _remap_labels(source.labels, {label: index for index, label in enumerate(present)})
 
@@ -138,13 +138,11 @@ def refuse_doubtful_labels(source: Source) -> None:
     if source.label_error:
         raise UserError(source.label_error)
     refuse_ood_marks(source)
-    if splits := split_names(
-        _present_classes(source).values() if source.labels is not None else ()
-    ):
+    if splits := split_names(present_classes(source).values() if source.labels is not None else ()):
         remedy = "Give the folder of one of them"
         if folder := source.class_folder:
             remedy += f", such as {folder.path / splits[-1]}"
-            if any(len(inside) > 1 for inside in _subfolders(source).values()):
+            if any(len(inside) > 1 for inside in subfolders_of_classes(source).values()):
                 remedy += f", or pool them with ::label-column={folder_key(folder.depth + 1)}"
         raise UserError(
             f"The subfolders or labels of {source.name} are splits ({comma_list(splits)}), not "
@@ -163,7 +161,7 @@ def refuse_ood_marks(source: Source) -> None:
         )
 
 
-def _present_classes(source: Source) -> dict[int, str]:
+def present_classes(source: Source) -> dict[int, str]:
     """Map each label that occurs in the source to its class name."""
     assert source.labels is not None
     found = np.unique(source.labels[source.labels != NO_LABEL]).tolist()
@@ -181,7 +179,7 @@ def _natural_key(name: str) -> list[str | int]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def _subfolders(source: Source) -> dict[str, set[str]]:
+def subfolders_of_classes(source: Source) -> dict[str, set[str]]:
     """Map each class folder to its subfolders, with '' for images directly in it."""
     assert source.class_folder is not None
     depth, found = source.class_folder.depth, defaultdict(set)
@@ -195,7 +193,7 @@ def _check_class_folders(source: Source) -> None:
     """Raise if some of the subfolders that would become classes don't look like classes."""
     if source.class_folder is None:
         return
-    (folder, depth), subfolders = source.class_folder, _subfolders(source)
+    (folder, depth), subfolders = source.class_folder, subfolders_of_classes(source)
     keep = f"::label-column={folder_key(depth)}"
     if _classes_may_be_deeper(subfolders):
         raise UserError(
@@ -278,7 +276,7 @@ def _is_split(name: str) -> bool:
 def _non_class_folders(subfolders: Mapping[str, Collection[str]]) -> list[str]:
     """The folders that are not classes, by their name or because they contain the classes.
 
-    `subfolders` is the result of `_subfolders`.
+    `subfolders` is the result of `subfolders_of_classes`.
     """
     return [
         name

@@ -229,12 +229,13 @@ def open_fit_data(
         labels = None
     elif labels is not None and (labels == NO_LABEL).any():
         report_unlabelled(labels, source.origin, run, progress)
-    return OpenFitData(_fit_record(ref, source, labels, files, run), source, labels)
+    return OpenFitData(fit_record(ref, source, labels, files, run), source, labels)
 
 
-def _fit_record(
+def fit_record(
     ref: DataRef, source: Source, labels: Labels | None, files: Files, run: RunRecord
 ) -> FitData:
+    """Describe open images that a run's scores are fitted on."""
     return FitData(
         source=source_text(ref, source),
         fingerprint=source.fingerprint,
@@ -362,7 +363,7 @@ class _Planner:
             skip = skip or any(each.skipped for each in run.fitting.outliers)
         opened = [(ref, self._opened.open(ref, skip, is_id=False)) for ref in refs]
         if opened:
-            records = [_fit_record(ref, source, None, self._files, run) for ref, source in opened]
+            records = [fit_record(ref, source, None, self._files, run) for ref, source in opened]
             distinct = tuple({each.fingerprint: each for each in records}.values())
             if dropped := {e.source for e in run.fitting.outliers} - {e.source for e in distinct}:
                 self._progress.note(f"These outliers are replaced: {comma_list(sorted(dropped))}.")

@@ -110,14 +110,15 @@ def learning_step(run: RunResults) -> Step:
 
 def new_site_advice(run: RunResults) -> list[str]:
     """Return lines that say how to extend a detector to normal images of a new kind."""
+    add = "Label them, add them" if run.record.has_classifier else "Add them"
     if made := _auto_settings(run):
         data = source_path(made.data) or "the data"
         step = _auto_step(run, made, reviewed_sources(run))
-        return [f"Label them, add them to {data}, and make a new detector:", step.command]
+        return [f"{add} to {data}, and make a new detector:", step.command]
     if not run.record.has_networks:
         return ["Label them, train the networks on them as well, and import the new results."]
-    if not _has_features(run):
-        return ["Label them, add them to the data, and make a new detector:", _first_auto(run)]
+    if not (_has_features(run) and run.record.has_classifier):
+        return [f"{add} to the data, and make a new detector:", _first_auto(run)]
     name = _next_run_name(run)
     # A registered network may be one that cannot be trained, but its head can be fitted anew.
     frozen = run.record.method == "registered" or run.record.settings.hyperparameters.get("frozen")
@@ -146,7 +147,7 @@ def _auto_step(run: RunResults, made: AutoSettings, reviewed: Reviewed) -> Step:
     }
     notes = [f"It makes the run {name}, and leaves {run.name} as it is."]
     if keywords["data"] is SOURCE:
-        notes.append(f"For {SOURCE}, give the labelled images that were {made.data}.")
+        notes.append(f"For {SOURCE}, give the images that were {made.data}.")
     if keywords.get("arch") is _ARCH:
         notes.append(f"For {_ARCH}, give the backbone, which was a module passed from Python.")
     return Step(command("auto", name, **keywords), notes)
