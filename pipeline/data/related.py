@@ -29,7 +29,7 @@ NEIGHBOURS = 24
 _EXACT_UP_TO = 5000
 """Among more vectors the search is approximate: an inverted file (IVF) index, as in FAISS."""
 _CELL_SIZE, _PROBES = 400, 4
-_SEARCH_BLOCK = 1024
+_SEARCH_BLOCK = 512
 Signatures = NDArray[np.uint8]
 """(N, SIGNATURE_BYTES). A row of zeros means that the image has no signature."""
 Links = NDArray[np.int64]
@@ -121,7 +121,7 @@ def find_groups(images: Images) -> Groups:
     stated = [] if images.groups is None else [_link_equal(images.groups)]
     # One row for each distinct image, so that repeats don't fill the lists of neighbours.
     rows = np.sort(np.unique(images.digests, return_index=True)[1])
-    found = [rows[links] for links in _find_links(images, rows)] if len(rows) > 1 else []
+    found = list(_find_links(images, rows)) if len(rows) > 1 else []
     return _connected_components(count, [*same_photo, *stated, *found])
 
 
@@ -136,10 +136,10 @@ def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
     records = _records(np.concatenate([among.signatures, images.signatures]))
     patterned = np.flatnonzero(_has_pattern(records))
     if 0 < (known := int(np.searchsorted(patterned, count))) < len(patterned):
-        vectors = whitened(_flip_invariant(_spectra(records[patterned])), _COPY_NOISE)
-        near = nearest(vectors[known:], vectors[:known])
-        one, other = _copy_links(near, records[patterned[known:]], records[patterned[:known]])
-        copies[patterned[known:][one] - count] = patterned[other]
+        vectors = _copy_vectors(records, patterned)
+        one, other = _copy_candidates(nearest(vectors[known:], vectors[:known]))
+        one, other = _matching(patterned[np.stack([known + one, other])], records)
+        copies[one - count] = other
 
     keys = [np.concatenate([among.digests, images.digests])]
     if len(among.names) and len(images.names):
@@ -212,29 +212,29 @@ def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
     return contrast >= _MIN_CONTRAST
 
 
-def _spectra(records: NDArray[np.void], window: Vectors = _CENTRE) -> Vectors:
+def _spectra(grey: Pixels, window: Vectors = _CENTRE) -> Vectors:
     """Each thumbnail's DCT, centred and L2-normalised to remove exposure and contrast."""
-
-    def spectrum(grey: Pixels) -> Vectors:
-        mean = (grey * window).sum((1, 2), keepdims=True) / window.sum()
-        found: Vectors = _DCT @ ((grey - mean) * window) @ _DCT.T
-        found /= np.linalg.norm(found, axis=(1, 2), keepdims=True) + 1e-6
-        return found
-
-    spectra: Vectors = _blockwise(spectrum, records["grey"])
+    mean = (grey * window).sum((1, 2), keepdims=True) / window.sum()
+    spectra: Vectors = _DCT @ ((grey - mean) * window) @ _DCT.T
+    spectra /= np.linalg.norm(spectra, axis=(1, 2), keepdims=True) + 1e-6
     return spectra
 
 
-def _flip_invariant(spectra: Vectors) -> Vectors:
+def _shot_vectors(records: NDArray[np.void], rows: Indices) -> Vectors:
+    """DCT features of some rows, for finding other shots of a scene."""
+    spectra: Vectors = _blockwise(lambda at: _spectra(records["grey"][at]), rows)
+    return whitened(spectra.reshape(len(rows), -1), _SHOT_NOISE)
+
+
+def _copy_vectors(records: NDArray[np.void], rows: Indices) -> Vectors:
     """DCT features that are invariant to mirroring (which flips signs) and to transposing."""
     upper = np.triu(np.ones((_FREQUENCIES, _FREQUENCIES), bool))
 
-    def invariant(block: Vectors) -> Vectors:
-        size, transposed = np.abs(block), np.abs(block.mT)
-        return np.where(upper, size + transposed, np.abs(size - transposed))
+    def invariant(at: Indices) -> Vectors:
+        size = np.abs(_spectra(records["grey"][at]))
+        return np.where(upper, size + size.mT, np.abs(size - size.mT))
 
-    vectors: Vectors = _blockwise(invariant, spectra)
-    return vectors.reshape(len(spectra), -1)
+    return whitened(_blockwise(invariant, rows).reshape(len(rows), -1), _COPY_NOISE)
 
 
 def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -287,22 +287,31 @@ def nearest(queries: Vectors, among: Vectors | None = None) -> Neighbours:
         vectors = base[members].T
         for start in range(0, len(asking), _SEARCH_BLOCK):
             at = asking[start : start + _SEARCH_BLOCK]
-            found = queries[at] @ vectors
+            # Each row has the best cosines so far, and then those of this cell's members.
+            found = np.empty((len(at), count + len(members)), np.float32)
+            found[:, :count] = cosines[at]
+            np.matmul(queries[at], vectors, out=found[:, count:])
             if among is None:
-                _, here, there = np.intersect1d(at, members, True, return_indices=True)
-                found[here, there] = -np.inf
-            found = np.hstack([cosines[at], found])
+                places = members.searchsorted(at).clip(max=len(members) - 1)
+                own = np.flatnonzero(members[places] == at)
+                found[own, count + places[own]] = -np.inf
             best = _largest(found, count)
-            cosines[at] = np.take_along_axis(found, best, 1)
-            kept = np.take_along_axis(rows[at], np.minimum(best, count - 1), 1)
-            rows[at] = np.where(best < count, kept, members[np.maximum(best - count, 0)])
-    order = (-cosines).argsort(1, kind="stable")
-    distances = np.sqrt(np.maximum(2 - 2 * np.take_along_axis(cosines, order, 1), 0))
-    return Neighbours(np.take_along_axis(rows, order, 1), distances)
+            cosines[at] = found.take(best)
+            candidates = np.empty(found.shape, np.int32)
+            candidates[:, :count], candidates[:, count:] = rows[at], members
+            rows[at] = candidates.take(best)
+    # In place and in blocks, since these arrays are large.
+    for start in range(0, len(queries), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        order = (-cosines[block]).argsort(1, kind="stable")
+        rows[block] = np.take_along_axis(rows[block], order, 1)
+        nearest_first = np.take_along_axis(cosines[block], order, 1)
+        cosines[block] = np.sqrt(np.maximum(2 - 2 * nearest_first, 0))
+    return Neighbours(rows, cosines)
 
 
 def _search_cells(queries: Vectors, base: Vectors) -> Iterator[tuple[Indices, Indices]]:
-    """Yield the rows of some queries, and the rows of `base` to compare them with."""
+    """Yield the rows of some queries, and the sorted rows of `base` to compare them with."""
     if len(base) <= _EXACT_UP_TO:
         yield np.arange(len(queries)), np.arange(len(base))
         return
@@ -340,7 +349,13 @@ def _rows_by_cell(cells: Indices, count: int) -> list[Indices]:
 
 
 def _largest(values: Vectors, count: int) -> Indices:
-    return values.argpartition(-count, axis=1)[:, -count:]
+    """The flat indices of each row's `count` largest values, in any order."""
+    # Partitioning the values is three times as fast as `argpartition`, which only ties need.
+    places = np.flatnonzero(values >= np.partition(values, -count, axis=1)[:, [-count]])
+    if len(places) == len(values) * count:
+        return places.reshape(-1, count)
+    columns = values.argpartition(-count, axis=1)[:, -count:]
+    return columns + np.arange(0, values.size, values.shape[1])[:, None]
 
 
 def _unit(vectors: Vectors) -> Vectors:
@@ -352,73 +367,78 @@ def _unit(vectors: Vectors) -> Vectors:
 
 
 def _find_links(images: Images, rows: Indices) -> Iterator[Links]:
-    """Yield links between related images, as positions in `rows`."""
-    records = _records(images.signatures[rows])
-    stated = np.full(len(rows), NO_LABEL) if images.labels is None else images.labels[rows]
-    is_predicted = images.predictions is not None and (stated == NO_LABEL).all()
-    labels = np.asarray(images.predictions)[rows] if is_predicted else stated
-    searches: list[tuple[Indices, Neighbours]] = []
-    if len(patterned := np.flatnonzero(_has_pattern(records))) > 1:
-        shown = records[patterned]
-        turned = nearest(whitened(_flip_invariant(_spectra(shown)), _COPY_NOISE))
-        yield patterned[_copy_links(turned, shown, shown)]
-        still = _matching_links(turned, _STILL_DISTANCE, _STILL_CORRELATION, shown, shown)
-        scenes = _connected_components(len(shown), [still])
-        yield patterned[_link_equal(scenes)[:, _class_shares(scenes, labels[patterned]) <= 0.5]]
-        upright = nearest(whitened(_spectra(shown).reshape(len(shown), -1), _SHOT_NOISE))
-        for near in (turned, upright):
-            yield patterned[_isolated_clusters(near, labels[patterned])]
-            searches.append((patterned, near))
+    """Yield links between the related images among `rows`.
+
+    One search is held at a time, since each takes about as much memory as the signatures.
+    """
+    records = _records(images.signatures)
+    stated = np.full(len(records), NO_LABEL) if images.labels is None else images.labels
+    is_predicted = images.predictions is not None and (stated[rows] == NO_LABEL).all()
+    labels = np.asarray(images.predictions) if is_predicted else stated
+    times = (records["camera"].astype(np.int64) << 32 | records["second"])[rows]
+    bursts, schemes = _time_series(times, _BURST_SECONDS), [_time_series(times, _SERIES_SECONDS)]
+    if len(images.names):
+        schemes += _name_schemes([images.names[row] for row in rows], stated[rows])
+
+    def links_of(near: Neighbours, at: Indices, as_isolated: float = 0) -> Iterator[Links]:
+        """The clusters, bursts and named sets that a search among `rows[at]` confirms."""
+        yield rows[at][_isolated_clusters(near, labels[rows[at]], as_isolated)]
+        yield rows[at][_similar_in_burst(near, bursts[at])]
+        for sets in schemes:
+            small, shares = _is_small(sets, labels[rows]), _class_shares(sets, labels[rows])
+            if _sets_match_neighbours(near, sets[at], small[at], shares[at]):
+                yield rows[_link_equal(sets)[:, small]]
+
+    if len(patterned := np.flatnonzero(_has_pattern(records)[rows])) > 1:
+        shown = rows[patterned]
+        near = nearest(_copy_vectors(records, shown))
+        yield _matching(shown[_copy_candidates(near)], records)
+        yield _still_scenes(near, shown, records, labels)
+        yield from links_of(near, patterned)
+        del near
+        yield from links_of(nearest(_shot_vectors(records, shown)), patterned)
     if images.features is not None:
         near = nearest(_feature_vectors(images.features, rows))
         if _intrinsic_dimension(near) >= _MIN_DIMENSION:
-            yield _isolated_clusters(near, labels, _AS_ISOLATED)
-            searches.append((np.arange(len(rows)), near))
-
-    if not searches:
-        return
-
-    bursts = _time_series(records, _BURST_SECONDS)
-    schemes = [_time_series(records, _SERIES_SECONDS)]
-    if len(images.names):
-        schemes += _name_schemes([images.names[row] for row in rows.tolist()], stated)
-    for searched, near in searches:
-        yield searched[_similar_in_burst(near, bursts[searched])]
-    for sets in schemes:
-        small, shares = _is_small(sets, labels), _class_shares(sets, labels)
-        if any(
-            _sets_match_neighbours(near, sets[at], small[at], shares[at]) for at, near in searches
-        ):
-            yield _link_equal(sets)[:, small]
+            yield from links_of(near, np.arange(len(rows)), _AS_ISOLATED)
 
 
-def _copy_links(near: Neighbours, queries: NDArray[np.void], among: NDArray[np.void]) -> Links:
-    background = near.distances[:, -1:] if near.rows.shape[1] == NEIGHBOURS else 2**0.5
-    reach = np.maximum(_COPY_RATIO * np.minimum(background, 2**0.5), _COPY_DISTANCE)
-    return _matching_links(near, reach, _COPY_CORRELATION, queries, among)
-
-
-def _matching_links(
-    near: Neighbours,
-    reach: Vectors | float,
-    correlation: float,
-    queries: NDArray[np.void],
-    among: NDArray[np.void],
-) -> Links:
-    """Link to neighbours within `reach` whose thumbnail matches in one of 8 orientations."""
+def _links_within(near: Neighbours, reach: Vectors | float) -> Links:
+    """Link each query to its neighbours that are closer than `reach`."""
     one, rank = np.nonzero(near.distances < reach)
+    return np.stack([one, near.rows[one, rank]])
+
+
+def _copy_candidates(near: Neighbours) -> Links:
+    background = near.distances[:, -1:] if near.rows.shape[1] == NEIGHBOURS else 2**0.5
+    return _links_within(
+        near, np.maximum(_COPY_RATIO * np.minimum(background, 2**0.5), _COPY_DISTANCE)
+    )
+
+
+def _still_scenes(
+    near: Neighbours, rows: Indices, records: NDArray[np.void], labels: NDArray[Any]
+) -> Links:
+    """Link the nearly equal images of a search among `rows`, unless they are most of a class."""
+    still = _matching(rows[_links_within(near, _STILL_DISTANCE)], records, _STILL_CORRELATION)
+    scenes = _connected_components(len(records), [still])[rows]
+    return rows[_link_equal(scenes)[:, _class_shares(scenes, labels[rows]) <= 0.5]]
+
+
+def _matching(
+    links: Links, records: NDArray[np.void], correlation: float = _COPY_CORRELATION
+) -> Links:
+    """Keep the links whose thumbnails match in one of 8 orientations."""
     signs = np.stack([np.ones(_FREQUENCIES), (-1.0) ** np.arange(_FREQUENCIES)], dtype=np.float32)
 
     def matches(pairs: Links) -> NDArray[np.bool_]:
-        these, those = queries[pairs[:, 0]], among[pairs[:, 1]]
-        a, b = _spectra(these, _WHOLE), _spectra(those, _WHOLE)
+        these, those = records[pairs[:, 0]], records[pairs[:, 1]]
+        a, b = _spectra(these["grey"], _WHOLE), _spectra(those["grey"], _WHOLE)
         correlations = signs @ np.stack([a * b, a * b.mT]) @ signs.T
         same: NDArray[np.bool_] = correlations.max((0, 2, 3)) >= correlation
         return same & _same_hue(these, those)
 
-    pairs = np.stack([one, near.rows[one, rank]], axis=1)
-    links: Links = pairs[_blockwise(matches, pairs)].T
-    return links
+    return links[:, _blockwise(matches, links.T)]
 
 
 def _feature_vectors(features: NDArray[Any], rows: Indices) -> Vectors:
@@ -453,24 +473,24 @@ def _isolated_clusters(near: Neighbours, labels: NDArray[Any], as_isolated: floa
     # In d dimensions, two images are isolated at the ratio r by chance with probability r^d.
     strict = min(_STRICT, _CHANCE ** (1 / max(_intrinsic_dimension(near), _MIN_DIMENSION)))
     found = {limit: (np.arange(count), np.zeros(count)) for limit in (strict, _LIKELY, _LOOSE)}
-    for clusters, ratios in _single_linkage(near, labels):
-        first, sizes = _first_rows(clusters), np.bincount(clusters)
+    for rows, clusters, ratios in _single_linkage(near, labels):
+        first, sizes = rows[_first_rows(clusters)], np.bincount(clusters)[clusters]
         strength = -np.log(ratios.clip(_STRICT, 1))
         for limit, (firsts, strengths) in found.items():
-            inner = (np.bincount(clusters, strengths) / sizes)[clusters]
+            inner = np.bincount(clusters, strengths[rows])[clusters] / sizes
             taken = (ratios < limit) & (strength >= as_isolated * inner)
-            firsts[taken], strengths[taken] = first[taken], np.maximum(strength, inner)[taken]
+            firsts[rows[taken]] = first[taken]
+            strengths[rows[taken]] = np.maximum(strength, inner)[taken]
     is_common = (found[_LIKELY][1] > 0).mean() >= _COMMON
     return _link_equal(found[_LOOSE if is_common else strict][0])
 
 
 def _single_linkage(
     near: Neighbours, labels: NDArray[Any]
-) -> Iterator[tuple[Groups, NDArray[np.float64]]]:
-    """Yield cluster numbers and isolation ratios for each image, at increasing link lengths.
+) -> Iterator[tuple[Indices, Groups, NDArray[np.float64]]]:
+    """At increasing link lengths, yield the rows in small clusters, their clusters and ratios.
 
-    The ratio is the link length over the shortest link out of the cluster. It is infinite unless
-    the cluster `_is_small`.
+    The isolation ratio is the link length over the shortest link out of the cluster.
     """
     count = len(labels)
     # Nothing is known of links beyond the last neighbour.
@@ -483,10 +503,9 @@ def _single_linkage(
         members = np.flatnonzero(_is_small(clusters, labels))
         leaving = clusters[near.rows[members]] != clusters[members, None]
         exits = np.where(leaving, near.distances[members], horizon[members, None]).min(1)
-        gaps, ratios = np.full(count, np.inf), np.full(count, np.inf)
+        gaps = np.full(count, np.inf)
         np.minimum.at(gaps, clusters[members], exits)
-        ratios[members] = length / np.maximum(gaps[clusters[members]], 1e-9)
-        yield clusters, ratios
+        yield members, clusters[members], length / np.maximum(gaps[clusters[members]], 1e-9)
 
 
 def _is_small(sets: Groups, labels: NDArray[Any]) -> NDArray[np.bool_]:
@@ -529,7 +548,9 @@ def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
         lambda folder, stem: folder,
     ]
     # Rows of an array, named as in photos.npz[7], have no names of their own.
-    paths = [("", "") if name.endswith("]") else name.rpartition("/")[::2] for name in names]
+    if all(name.endswith("]") for name in names):
+        return []
+    paths = (("", "") if name.endswith("]") else name.rpartition("/")[::2] for name in names)
     files = [(folder, file.rpartition(".")[0]) for folder, file in paths]
     if not any(stem for _, stem in files):
         return []
@@ -538,9 +559,11 @@ def _name_schemes(names: Sequence[str], labels: NDArray[Any]) -> list[Groups]:
     return [np.unique(key * len(names) + classes, return_inverse=True)[1] for key in keys]
 
 
-def _time_series(records: NDArray[np.void], seconds: int) -> Groups:
-    """Sets of photos that one camera took with at most `seconds` from one to the next."""
-    times = records["camera"].astype(np.int64) << 32 | records["second"]
+def _time_series(times: NDArray[np.int64], seconds: int) -> Groups:
+    """Sets of photos that one camera took with at most `seconds` from one to the next.
+
+    `times` have the camera in their upper 32 bits, and are 0 where unknown.
+    """
     order = times.argsort(kind="stable")
     starts = (np.diff(times[order].view(np.uint64), prepend=np.uint64(0)) > seconds) | (
         times[order] == 0
