@@ -170,10 +170,9 @@ def _area_weights(length: int) -> Vectors:
 
 def _thumbnails(pixels: Pixels) -> NDArray[np.void]:
     count, height, width, _ = pixels.shape
-    # Not a matrix product: BLAS would start threads in every decoding worker, at thrice the cost.
-    values = pixels.reshape(count, height, width * 3).astype(np.float32)
-    rows = np.einsum("sh,nhw->nsw", _area_weights(height), values)
-    small = _area_weights(width) @ rows.reshape(count, _SIDE, width, 3)
+    # Many small products: one large one would start BLAS threads in every decoding worker.
+    rows = _area_weights(width) @ pixels.astype(np.float32)
+    small = _area_weights(height) @ rows.reshape(count, height, _SIDE * 3)
     flat = small.reshape(count, _SIDE**2, 3)
     records = np.zeros(count, _RECORD)
     records["grey"] = np.rint(flat @ _LUMA).reshape(count, _SIDE, _SIDE)
