@@ -55,6 +55,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# --no-compile, because the tests import only a small part of the dependencies' modules.
 .venv/.installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --editable ".[test]"
+	$(BIN)/pip install --no-compile --editable ".[test]"
 	touch .venv/.installed $@

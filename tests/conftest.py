@@ -4,9 +4,11 @@ import gc
 import os
 import re
 import shlex
+import shutil
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -18,6 +20,25 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("OOD_DB", None)
 # With torch loaded, each full collection walks a million objects.
 gc.set_threshold(20_000, 20, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules are no garbage, so no collection need walk them
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_stores(tmp_path_factory):
+    """Copy new stores from one empty store, and flush no files to the disk.
+
+    Creating the views takes longer than most tests' own work. Child processes do both for real.
+    """
+    from store.db import publish
+
+    publish.write_empty_store(empty := tmp_path_factory.mktemp("empty") / "ood.duckdb")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(publish, "write_empty_store", partial(shutil.copyfile, empty))
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @dataclass

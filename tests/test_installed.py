@@ -115,9 +115,10 @@ def test_the_demo_and_the_dashboard_run_from_it(installed, tmp_path, query):
     (scripts, site), work = installed, tmp_path
     for name in PACKAGES:
         (work / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
-    # Fewer epochs and generated images, which also proves that this copy runs and not the checkout.
+    # A smaller recipe, which also proves that this copy runs and not the checkout.
     recipe = site / "pipeline/experiments/files/demo.toml"
-    shorter = recipe.read_text().replace("epochs = 30", "epochs = 4")
+    shorter = recipe.read_text().replace("epochs = 30", "epochs = 4").replace("members = 5", "")
+    shorter = re.sub(r"\[arms\.(ensemble|bnn|bayes-oe)]", r"\g<0>\nmembers = 2", shorter)
     recipe.write_text(re.sub(r"count=\d+", "count=20", shorter))
     program, variables = scripts / "ood-pipeline", {"PYTHONPATH": ""}
     demo = run([program, "demo"], work)

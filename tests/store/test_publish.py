@@ -102,10 +102,9 @@ def test_other_files_are_refused_and_left_untouched(db, make):
     assert list(db.parent.iterdir()) == [db]
 
 
-def test_a_newer_format_is_refused(db, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "FORMAT", schema.FORMAT + 1)
-        put(db, "future")
+def test_a_newer_format_is_refused(db):
+    with publish(db) as writer:
+        writer.rows("UPDATE _store.meta SET format = format + 1")
     before = db.read_bytes()
     with pytest.raises(UserError, match="Upgrade"):
         put(db, "run")
