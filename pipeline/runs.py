@@ -83,7 +83,8 @@ def lock_run(files: Files, run: str, progress: Progress) -> Iterator[None]:
     """Lock a run for writing, and first finish the clean-up of any killed command."""
     waiting = f"Waiting for another command that is changing the run {run!r}."
     with files.lock_run(run, lambda: progress.note(waiting)):
-        _delete_obsolete(files, run)
+        if (files.run_folder(run) / _OBSOLETE).exists():
+            _delete_obsolete(files, run, _published_files(files, run))
         yield
 
 
@@ -98,14 +99,14 @@ def publishing(files: Files, run: str) -> Iterator[Writer]:
 
     Files that the database never referenced are kept: a killed command can resume from them.
     """
-    before = _in_use(files, run)
-    if before:
-        write_json(files.run_folder(run) / _OBSOLETE, sorted(before))
     with publish(files.database) as writer:
+        if before := _in_use(writer, run):
+            write_json(files.run_folder(run) / _OBSOLETE, sorted(before))
         yield writer
         writer.finish()
         cache_paired_tests(writer, run)
-    _delete_obsolete(files, run)
+        after = _in_use(writer, run)
+    _delete_obsolete(files, run, after)
 
 
 def warn_of_lost_thresholds(
@@ -131,13 +132,11 @@ def warn_of_lost_thresholds(
         )
 
 
-def _in_use(files: Files, run: str) -> set[str]:
-    """Return the files and folders that the published run references."""
-    record = find_run(files.database, run)
-    if record is None:
+def _in_use(store: Store, run: str) -> set[str]:
+    """Return the files and folders that a run references."""
+    if run not in store.run_names():
         return set()
-    with Store.open(files.database) as store:
-        datasets = store.datasets(run)
+    record, datasets = store.run(run), store.datasets(run)
     paths = [member.weights for member in record.members]
     paths += [member.network.get("shared") for member in record.members]
     paths += [each.folder for each in datasets] + [each.data.folder for each in record.fit_sets]
@@ -145,7 +144,14 @@ def _in_use(files: Files, run: str) -> set[str]:
     return {path for path in paths if path}
 
 
-def _delete_obsolete(files: Files, run: str) -> None:
+def _published_files(files: Files, run: str) -> set[str]:
+    if not files.database.exists():
+        return set()
+    with Store.open(files.database) as store:
+        return _in_use(store, run)
+
+
+def _delete_obsolete(files: Files, run: str, in_use: set[str]) -> None:
     """Delete the files that were in use before the last publishing, and no longer are."""
     folder = files.run_folder(run)
     if not (folder / _OBSOLETE).exists():
@@ -153,7 +159,7 @@ def _delete_obsolete(files: Files, run: str) -> None:
     before: set[str] = set()
     with suppress(DamagedFileError):  # at worst, some unused files remain
         before = set(read_json(folder / _OBSOLETE))
-    for path in [files.root / each for each in before - _in_use(files, run)]:
+    for path in [files.root / each for each in before - in_use]:
         if folder.resolve() in path.resolve().parents:
             delete(path)
     delete(folder / _OBSOLETE)

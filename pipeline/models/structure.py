@@ -307,12 +307,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return tensor, (tuple(data.shape), dtype, requires_grad, values)
 
     def _code(self, code: types.CodeType) -> Any:
-        steps = [
-            (each.opname, _constant_text(each.argval))
-            for each in dis.get_instructions(code)
-            if each.opname != "NOP"
-        ]
-        self.code.add(key(code.co_name, steps))
+        if self._weights is not None:  # a copy needs no fingerprint
+            steps = [
+                (each.opname, _constant_text(each.argval))
+                for each in dis.get_instructions(code)
+                if each.opname != "NOP"
+            ]
+            self.code.add(key(code.co_name, steps))
         # A notebook's cells have another file name in every session.
         return self.dispatch_table[types.CodeType](code.replace(co_filename="<stored module>"))
 

@@ -69,9 +69,8 @@ class UserFunction:
         self._kept_data = self._read_manifest()
         self._sibling_names = {
             name
-            for name in {each.partition(".")[0] for each in list(sys.modules)} - {"__main__"}
-            if os.path.exists(self.path.parent / f"{name}.py")  # noqa: PTH110 (any name)
-            or os.path.isdir(self.path.parent / name)  # noqa: PTH112
+            for name in {each.name.removesuffix(".py") for each in self.path.parent.glob("*")}
+            if name in sys.modules and name.isidentifier() and name != "__main__"
             if not is_installed(name) and _SiblingFinder(self.path.parent).find_spec(name)
         }
         spec = importlib.util.spec_from_file_location(f"user_{key(str(self.path))}", self.path)

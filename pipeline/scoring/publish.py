@@ -61,9 +61,8 @@ def derive_results(
     """Compute the scores of the datasets that differ from the stored ones, or of all if `fresh`."""
     with nullcontext() if fresh else Store.open(files.database) as store:
         updates = {each.name: _plan_update(each, files, run, store) for each in datasets}
-    names = ranks.broadcast(
-        lambda: [name for name in updates if fresh or not _is_current(updates[name], files, run)]
-    )
+        stale = [n for n, each in updates.items() if not (store and _is_current(each, store, run))]
+    names = ranks.broadcast(lambda: stale)
     outdated = [updates[name] for name in names]
     # Datasets with the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
@@ -141,24 +140,23 @@ def _plan_update(
     return _Update(planned, record, derivation)
 
 
-def _is_current(update: _Update, files: Files, run: RunRecord) -> bool:
+def _is_current(update: _Update, store: Store, run: RunRecord) -> bool:
     """Return whether the store has exactly this dataset, including its sample names."""
     planned = update.planned
-    with Store.open(files.database) as store:
-        if update.record not in store.datasets(run.run):
-            return False
-        old, new = store.sampling(run.run, planned.name), planned.sampling
-        if not old.counts_like(new) or (old.left_out, old.names) != (new.left_out, new.names):
-            return False
-        if planned.origin is None:
-            return True
-        names = store.sources(run.run, planned.name)
-        same = all(name == planned.origin(sample) for sample, name in enumerate(names))
-        return (
-            same
-            and store.skipped(run.run, planned.name) == list(planned.skipped)
-            and store.metadata(run.run, planned.name) == planned.metadata
-        )
+    if update.record not in store.datasets(run.run):
+        return False
+    old, new = store.sampling(run.run, planned.name), planned.sampling
+    if not old.counts_like(new) or (old.left_out, old.names) != (new.left_out, new.names):
+        return False
+    if planned.origin is None:
+        return True
+    names = store.sources(run.run, planned.name)
+    same = all(name == planned.origin(sample) for sample, name in enumerate(names))
+    return (
+        same
+        and store.skipped(run.run, planned.name) == list(planned.skipped)
+        and store.metadata(run.run, planned.name) == planned.metadata
+    )
 
 
 def _publish(

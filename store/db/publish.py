@@ -39,12 +39,10 @@ def publish(database: Path) -> Iterator[Writer]:
         if exists:
             stack.enter_context(_locked_copy(live, draft))
         with _disk_errors(live), schema.translating_errors(live):
+            if not exists:
+                write_empty_store(draft)
             with open_writable(draft, **_WRITING) as connection:
-                schema.without_progress_bar(connection)
-                if exists:
-                    migrate(connection, files.root)
-                else:
-                    schema.create(connection)
+                migrate(schema.without_progress_bar(connection), files.root)
                 writer = Writer(connection, files)
                 yield writer
                 writer.finish()
@@ -59,6 +57,13 @@ def publish(database: Path) -> Iterator[Writer]:
         schema.remember_as_vetted(live, schema.file_version(draft))
         draft.replace(live)
         sync(live.parent)
+
+
+def write_empty_store(path: Path) -> None:
+    """Create a database with the current format's tables and views, and no runs."""
+    with open_writable(path, **_WRITING) as connection:
+        schema.create(schema.without_progress_bar(connection))
+        connection.execute("CHECKPOINT")
 
 
 @contextmanager

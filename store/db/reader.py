@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from duckdb import DuckDBPyConnection
 
@@ -40,6 +40,12 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from store.stats.groups import Sampling
+
+
+class _DatasetRow(NamedTuple):
+    dataset_id: int
+    values: list[Any]
+    """The fields of its `Dataset`."""
 
 
 class Store:
@@ -123,17 +129,18 @@ class Store:
             return dict(cursor.execute(query).fetchnumpy())
 
     @cached_property
-    def _keys(self) -> dict[str, tuple[int, dict[str, int]]]:
-        """Each run's run_id, and the dataset_id of each of its datasets."""
-        keys: dict[str, tuple[int, dict[str, int]]] = {}
-        for run, run_id, dataset, dataset_id in self.rows(
-            "SELECT run, run_id, dataset, dataset_id FROM _store.runs_data "
-            "LEFT JOIN _store.datasets_data USING (run_id) ORDER BY run_id, dataset_id"
+    def _catalogue(self) -> dict[str, tuple[int, dict[str, _DatasetRow]]]:
+        """Each run's run_id and its datasets' rows, in one query, since nearly all need them."""
+        runs: dict[str, tuple[int, dict[str, _DatasetRow]]] = {}
+        for run, run_id, dataset_id, *values in self.rows(
+            f"SELECT run, run_id, dataset_id, {_columns(Dataset)} FROM _store.runs_data "
+            "LEFT JOIN _store.datasets_data USING (run_id) ORDER BY run_id, "
+            "list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
         ):
-            _, datasets = keys.setdefault(run, (run_id, {}))
-            if dataset is not None:
-                datasets[dataset] = dataset_id
-        return keys
+            _, datasets = runs.setdefault(run, (run_id, {}))
+            if dataset_id is not None:
+                datasets[values[0]] = _DatasetRow(dataset_id, values)
+        return runs
 
     @cached_property
     def displaced_views(self) -> list[str]:
@@ -145,16 +152,19 @@ class Store:
         return [name for (name,) in rows if name in VIEW_COMMENTS]
 
     def run_names(self) -> list[str]:
-        return list(self._keys)
+        return list(self._catalogue)
 
     def run_id(self, run: str) -> int:
-        if run not in self._keys:
-            raise unknown("run", run, self._keys, "" if self._keys else "The store has no runs.")
-        return self._keys[run][0]
+        if run not in (runs := self._catalogue):
+            raise unknown("run", run, runs, "" if runs else "The store has no runs.")
+        return runs[run][0]
 
     def dataset_id(self, run: str, dataset: str) -> int:
+        return self._dataset_row(run, dataset).dataset_id
+
+    def _dataset_row(self, run: str, dataset: str) -> _DatasetRow:
         self.run_id(run)
-        known = self._keys[run][1]
+        known = self._catalogue[run][1]
         if dataset not in known:
             raise unknown("dataset", dataset, known, "" if known else "The run has none yet.")
         return known[dataset]
@@ -193,10 +203,6 @@ class Store:
         places = split_folder(self.files, run) / Path(found[2]).name, self.files.root / found[2]
         return source.replace(found[1], next((str(at) for at in places if at.exists()), found[1]))
 
-    def _dataset(self, run: str, row: tuple[Any, ...]) -> Dataset:
-        dataset = Dataset(*row)
-        return replace(dataset, source=self._relocated(run, dataset.source))
-
     def runs(self) -> list[RunRecord]:
         return [self.run(name) for name in self.run_names()]
 
@@ -208,18 +214,12 @@ class Store:
 
     def datasets(self, run: str) -> list[Dataset]:
         """A run's datasets: id, calibration, the OOD and shift sets, then the rest as added."""
-        rows = self.rows(
-            f"SELECT {_columns(Dataset)} FROM _store.datasets_data "
-            f"WHERE run_id = {self.run_id(run)} "
-            "ORDER BY list_position(['id', 'calibration', 'ood', 'shift'], role), dataset_id"
-        )
-        return [self._dataset(run, row) for row in rows]
+        self.run_id(run)
+        return [self.dataset(run, name) for name in self._catalogue[run][1]]
 
     def dataset(self, run: str, dataset: str) -> Dataset:
-        where = f"WHERE dataset_id = {self.dataset_id(run, dataset)}"
-        return self._dataset(
-            run, self.rows(f"SELECT {_columns(Dataset)} FROM _store.datasets_data {where}")[0]
-        )
+        record = Dataset(*self._dataset_row(run, dataset).values)
+        return replace(record, source=self._relocated(run, record.source))
 
     def series(self, run: str, dataset: str | None = None) -> list[Series]:
         """The score and member pairs of one dataset, or of any of the run's, in display order."""

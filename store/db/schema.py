@@ -209,8 +209,8 @@ def without_progress_bar(connection: DuckDBPyConnection) -> DuckDBPyConnection:
 
 def create(connection: DuckDBPyConnection) -> None:
     """Create the current format's tables and views in an empty database."""
-    connection.execute(_sql("schema.sql"))
-    connection.execute(f"INSERT INTO _store.meta VALUES ({FORMAT})")
+    tables = _sql("schema.sql")
+    connection.execute(f"BEGIN; {tables}; INSERT INTO _store.meta VALUES ({FORMAT}); COMMIT")
     create_views(connection)
 
 
@@ -225,14 +225,13 @@ def create_views(connection: DuckDBPyConnection) -> None:
     connection.execute(
         re.sub(r"(?<=CREATE VIEW )\w+", lambda view: places[view[0]], _sql("views.sql"))
     )
-    for view, meaning in VIEW_COMMENTS.items():
-        place = places[view]
-        connection.execute(f"COMMENT ON VIEW {place} IS {literal(meaning)}")
+    comments = {f"MACRO TABLE {macro}": meaning for macro, meaning in _MACRO_COMMENTS.items()}
+    for view, place in places.items():
+        comments[f"VIEW {place}"] = VIEW_COMMENTS[view]
         for column in connection.sql(f"FROM {place}").columns:
             text = _COLUMN_COMMENTS.get(f"{view}.{column}") or _COLUMN_COMMENTS[column]
-            connection.execute(f'COMMENT ON COLUMN {place}."{column}" IS {literal(text)}')
-    for macro, meaning in _MACRO_COMMENTS.items():
-        connection.execute(f"COMMENT ON MACRO TABLE {macro} IS {literal(meaning)}")
+            comments[f'COLUMN {place}."{column}"'] = text
+    connection.execute(";".join(f"COMMENT ON {on} IS {literal(t)}" for on, t in comments.items()))
     connection.commit()
 
 

@@ -66,7 +66,7 @@ class Writer(Store):
         if rows:
             self._append(table, pa.Table.from_pylist(list(rows)))
         if table in ("runs", "datasets"):
-            self._forget_keys()
+            self._forget_catalogue()
 
     def put_run(self, run: RunRecord, epochs: Sequence[Epoch] | None = None) -> None:
         """Add a run, or update one while keeping its datasets (and its epochs, unless given)."""
@@ -261,10 +261,10 @@ class Writer(Store):
     def _delete(self, tables: Sequence[str], where: str) -> None:
         self.rows("; ".join(f"DELETE FROM _store.{table}_data WHERE {where}" for table in tables))
         if {"runs", "datasets"} & set(tables):
-            self._forget_keys()
+            self._forget_catalogue()
 
-    def _forget_keys(self) -> None:
-        vars(self).pop("_keys", None)
+    def _forget_catalogue(self) -> None:
+        vars(self).pop("_catalogue", None)
 
     def _stream(self, table: str, key: int, batches: Iterable[pa.RecordBatch]) -> None:
         """Insert batches in ordered chunks, to bound memory and let DuckDB skip row groups."""
