@@ -95,7 +95,12 @@ def add_data_command(run: RunRecord, *roles: str, overwrite: bool = False) -> st
         directions = dict(run.settings.higher)
         distinct = set(directions.values())
         higher = distinct.pop() if len(distinct) == 1 else directions or None
-        return command("import_scores", run.run, FILE, higher=higher, **replacing)
+        # A file with no header or no column of datasets states neither its score nor its role.
+        score = next(iter(directions)) if len(directions) == 1 else None
+        files, by_role = [] if roles else [FILE], dict.fromkeys(roles, FILE)
+        return command(
+            "import_scores", run.run, *files, **by_role, score=score, higher=higher, **replacing
+        )
     if run.method == "imported-logits":
         return command(
             "import_logits", run.run, **dict.fromkeys(roles or ["id"], FILE), **replacing

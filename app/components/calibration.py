@@ -137,7 +137,7 @@ def _saved(run: RunResults) -> None:
         return
     reading = "An imported run has no networks to export: apply these to your own scores."
     if run.record.has_networks:
-        reading = f"`{command('export')}` makes a detector of any of these."
+        reading = "Each can be exported as a detector."
     reading += " The last is the saved detector, which the pages start from."
     if any(each.per_class for each in saved):
         reading += " Where each class has its own, in `class_thresholds`, this is the overall one."

@@ -156,9 +156,11 @@ def pick_log(values: Collection[Values]) -> bool:
 
 
 def note_gaps(run: RunResults, *series: Series) -> None:
-    """Warn if the results shown cover fewer members or datasets than the run has."""
+    """Warn if the results shown cover fewer members, datasets or files than the run has."""
     if warning := unscored_members_warning(run):
         st.warning(prose(warning))
+    if run.skipped_note:
+        st.caption(prose(run.skipped_note))
     for each in dict.fromkeys(series):
         if note := missing_score_note(run, each, run.named()):
             st.caption(plain(note))

@@ -17,7 +17,6 @@ from store.figures.distributions import Histograms
 from store.records import ID
 from store.stats import decisions
 from store.stats.decisions import Classes, Proportion
-from store.wording import command
 
 _Tile = tuple[str, str, str]
 _COUNTS: dict[str, output.Formatter | None] = {
@@ -50,8 +49,8 @@ def show(store: Store) -> None:
         st.caption(text.plain(point.describe()))
     else:
         st.caption(
-            "Results are optimistic for a threshold tuned on these images: "
-            f"`{command('calibrate')}` sets one that holds on new data."
+            "Results are optimistic for a threshold tuned on these images. The end of this page "
+            "sets one that holds on new data."
         )
     for role, present in ((ID, ID in values), ("ood", bool(ood))):
         if not present:

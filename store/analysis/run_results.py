@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from store.analysis.summary import Summary, is_tie, repeated_scores, summarise
+from store.analysis.summary import Summary, is_tie, repeated_scores, skipped_note, summarise
 from store.db.confinement import literal
 from store.db.reader import Store
 from store.records import ID, NO_LABEL, Level, Role, SampleCounts, Series
@@ -63,6 +63,10 @@ class RunResults:
     @cached_property
     def counts(self) -> dict[str, SampleCounts]:
         return self.store.sample_counts(self.name)
+
+    @cached_property
+    def skipped_note(self) -> str | None:
+        return skipped_note(self.store, self.name)
 
     def samples(self, dataset: str) -> "NDArray[np.int64]":
         """Return the indices of the counted samples, ascending."""

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from store.db.reader import Store
 from store.display import METRICS, NO_CLASSIFIER, SELECTIVE_METRICS, add_data_command, with_remedy
-from store.errors import comma_list
+from store.errors import comma_list, plural
 from store.records import (
     Classification,
     Dataset,
@@ -313,6 +313,22 @@ def sampling_notes(store: Store, run: RunRecord, datasets: Sequence[Dataset]) ->
     return notes
 
 
+def skipped_note(store: Store, run: str) -> str | None:
+    """Return a note on the unreadable files that were skipped, if there are any."""
+    rows = store.rows(
+        "SELECT dataset, count(*), min(s.source) FROM _store.skipped_data s "
+        f"JOIN _store.datasets_data d USING (dataset_id) WHERE run_id = {store.run_id(run)} "
+        "AND NOT starts_with(d.source, 'corrupt:') GROUP BY dataset_id, dataset ORDER BY dataset_id"
+    )
+    if not rows:
+        return None
+    counts = comma_list(f"{plural(count, 'file')} of {name!r}" for name, count, _ in rows)
+    return (
+        f"Skipped as unreadable, and in no result: {counts}, such as {rows[0][2]}. The SQL view "
+        "`skipped` lists them."
+    )
+
+
 def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     notes = []
     roles = {each.role for each in datasets}
@@ -324,6 +340,8 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
             f"`{add_data_command(run)}` adds the others."
         )
     notes += sampling_notes(store, run, datasets)
+    if skipped := skipped_note(store, run.run):
+        notes.append(skipped)
     if tuned_on := [each.dataset for each in datasets if each.role == "validation"]:
         notes.append(f"Tuning used {comma_list(tuned_on)}, which the test results leave out.")
     if changed := changed_since_tuning(run):

@@ -3,8 +3,11 @@
 import base64
 import json
 import os
+import re
+from html import unescape
 from html.parser import HTMLParser
 from unittest import mock
+from urllib.parse import parse_qs
 
 import numpy as np
 from streamlit.components.v2.component_manager import BidiComponentManager
@@ -122,7 +125,27 @@ def figures(page):
     return [json.loads(each.proto.spec, object_hook=decode) for each in page.get("plotly_chart")]
 
 
+def _unescaped(markdown):
+    return markdown.replace("\\", "").replace("\u2060", "")
+
+
 def advice(page):
     """All that the page advises or warns of, without Markdown's escapes."""
-    said = " ".join(each.value for each in (*page.info, *page.warning))
-    return said.replace("\\", "").replace("\u2060", "")
+    return _unescaped(" ".join(each.value for each in (*page.info, *page.warning)))
+
+
+def captions(page):
+    """The page's captions and other Markdown, without its escapes."""
+    return _unescaped(" ".join(each.value for each in (*page.caption, *page.markdown)))
+
+
+def html_with(page, marker):
+    """The page's pieces of HTML that start with a tag that has this text, joined."""
+    bodies = (each.proto.body for each in page.get("html"))
+    return "".join(each for each in bodies if marker in each.partition(">")[0])
+
+
+def links(page, name):
+    """The page and address of each link in a table, with the link's text."""
+    found = re.findall(r'href="(\w*)\?(.*?)">(.*?)</a>', html_with(page, f'"{name}"'))
+    return [(unescape(text), path, parse_qs(unescape(query))) for path, query, text in found]

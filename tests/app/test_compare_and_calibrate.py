@@ -7,13 +7,9 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 
-from tests.app.headless import advice, draw, figures, redraw, table
+from tests.app.headless import advice, captions, draw, figures, redraw, table
 from tests.app.stores import ODD, add_odd_run
 from tests.synthetic import add_run
-
-
-def captions(page):
-    return " ".join(each.value for each in page.caption).replace("\\", "").replace("\u2060", "")
 
 
 def test_the_page_shows_the_numbers_of_the_command(made, cli):

@@ -60,6 +60,7 @@ STATES = {
     "grown": grown,
     "logits": lambda p: p.import_logits("run", ood={"far": "--ood.npy"}),
     "scores": lambda p: p.import_scores("run", "id.csv", higher="ood"),
+    "bare scores": lambda p: p.import_scores("run", ood="far.txt", score="msp", higher="ood"),
 }
 
 
@@ -74,6 +75,8 @@ def write_inputs():
     np.savez("labelled.npz", logits=logits, labels=labels)
     values = np.random.default_rng(0).random(130)
     Path("id.csv").write_text("dataset,msp\n" + "".join(f"id,{v}\n" for v in values))
+    np.savetxt("far.txt", 2 + values)
+    np.savetxt("bare.txt", values / 2)
     Path("more.csv").write_text("dataset,msp\n" + "".join(f"far,{1 + v}\n" for v in values))
 
 
@@ -85,7 +88,8 @@ def filled(line):
         if word == "SOURCE":
             words[place] = IMAGES[flag]
         elif word == "FILE":
-            own = {"import-scores": "more.csv", "register": "nets.py:Tiny=m0.pt"}
+            table = "more.csv" if flag in ("run", "--ood") else "bare.txt"
+            own = {"import-scores": table, "register": "nets.py:Tiny=m0.pt"}
             words[place] = own.get(words[0], f"./{flag}.npy")
     words += {"app": ["--help"], "train": ["--epochs", "1"]}.get(words[0], [])  # to end soon
     return [values.get(word, word) for word in words]
