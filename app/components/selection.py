@@ -4,6 +4,7 @@ Streamlit's own binding to the address forgets a widget's value on a page that l
 so the choices are kept here, as lists of text by name, and each widget is set from them.
 """
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,7 +19,7 @@ from store.errors import comma_list
 
 _CHOSEN, _WRITTEN, _CHANGED = "selection.chosen", "selection.written", "selection.changed"
 _REPLACED, _SHOWN = "selection.replaced", "selection.shown"
-_LONGEST_LABEL, _LABEL_PART = 90, 28
+_LONGEST_LABEL, _LABEL_PART = 90, 21
 
 
 def read_address() -> None:
@@ -258,19 +259,20 @@ def _first(name: str, options: Mapping[str, str], default: str | None) -> str:
 
 
 def _shortened(label: str, options: Mapping[str, str]) -> str:
-    """Shorten a long label to its ends, and the place where it parts from the most similar one."""
+    """Shorten a long label to its ends, and the places where it parts from the other labels."""
     if len(label) <= _LONGEST_LABEL:
         return label
 
     def first_difference(other: str) -> int:
         return next((n for n, (a, b) in enumerate(zip_longest(label, other)) if a != b), 0)
 
-    shared = max(map(first_difference, options.values()))
-    start = min(max(shared - _LABEL_PART // 2, _LABEL_PART), len(label) - 2 * _LABEL_PART)
-    before = "…" if start > _LABEL_PART else ""
-    after = "…" if start < len(label) - 2 * _LABEL_PART else ""
-    middle = label[start : start + _LABEL_PART]
-    return f"{label[:_LABEL_PART]}{before}{middle}{after}{label[-_LABEL_PART:]}"
+    ends = range(_LABEL_PART, len(label) - _LABEL_PART)
+    places = sorted({n for n in map(first_difference, options.values()) if n in ends})[-2:]
+    kept = [
+        letter if n not in ends or any(abs(n - each) < _LABEL_PART / 2 for each in places) else "…"
+        for n, letter in enumerate(label)
+    ]
+    return re.sub("…+", "…", "".join(kept))
 
 
 def _searchable(label: str) -> str:

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from store.db.array_files import Neighbours, neighbours_path, write_neighbours
-from store.db.files import Files
+from store.db.array_files import Neighbours, neighbours_path, save_array, write_neighbours
+from store.db.files import SHARD, Files
+from store.db.outputs import backbone_key, shard_path
 from store.db.publish import publish
 from store.records import Member, RunRecord
 from store.run_config import FitData
 from tests import synthetic
 
-MEMBERS, CLASSES, MAPPED = 5, 200, 5000
+MEMBERS, CLASSES, MAPPED, WIDTH = 5, 200, 5000, 128
 SETS = {
     "id": ("id", 12, 30_000),
     "calibration": ("calibration", 12, 5_000),
@@ -49,7 +50,12 @@ def build(database, run="run 0"):
         writer.put_score_info(run, synthetic.SCORE_INFO)
         for dataset, rows in made:
             writer.put_dataset(run, dataset, rows)
-            path = neighbours_path(Files(Path(database)).root / dataset.folder, record)
+            folder = Files(Path(database)).root / dataset.folder
+            own = folder / backbone_key(members[0], record.scoring.precision)
+            for shard, start in enumerate(range(0, dataset.samples, SHARD)):
+                shape = min(SHARD, dataset.samples - start), WIDTH
+                save_array(shard_path(own, shard, "features"), rng.random(shape, np.float32))
+            path = neighbours_path(folder, record)
             nearest = rng.integers(fit.samples, size=(dataset.samples, 3))
             write_neighbours(path, Neighbours(nearest, described))
         count = MAPPED // len(SETS)
