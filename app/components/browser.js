@@ -18,10 +18,11 @@ if (!window.oodPipeline) {
   const drawn = () => document.querySelector("[data-drawn]")?.dataset.drawn;
   const idle = () => document.querySelector("[data-test-script-state=notRunning]");
   const FIELDS = "[data-testid=stTextInput], [data-testid=stTextArea], [data-testid=stNumberInput]";
+  const LEAVING = "[data-testid=stTopNavDropdownLink], a.ood-link, [data-testid=stDownloadButton] button";
   let editedAt = null;
   listen("input", ({ target }) => target.closest(FIELDS) && (editedAt = drawn()));
   listen("click", async (event) => {
-    const button = event.target.closest("[data-testid=stTopNavLink], [data-testid=stDownloadButton] button");
+    const button = event.target.closest(LEAVING);
     if (!button || editedAt !== drawn()) return;
     event.preventDefault();
     event.stopPropagation();
@@ -44,6 +45,7 @@ if (!window.oodPipeline) {
     // The page's own font is not in the file, so its words would not fit their places.
     const font = { family: "Arial, Helvetica, sans-serif", color };
     own.title.font = { ...font, size: 17, weight: 600 };
+    Object.assign(own.title.subtitle.font, font, { weight: 400 });
     const look = { font, paper_bgcolor: backgroundColor, plot_bgcolor: backgroundColor };
     Plotly.downloadImage(
       { data: shown.data, layout: { ...shown.layout, ...own, ...look } },

@@ -49,8 +49,9 @@ def section(
 
 def chart(found: Chart, name: str, *, version: str = "", **options: Any) -> None:
     """Draw a chart with its heading and download buttons. A new `version` resets its state."""
-    found = links.clickable(found, name)
+    # Before it is made clickable, since a saved file cannot be clicked.
     layout = html.escape(json.dumps(found.own_layout() | {"width": WIDTH}))
+    found = links.clickable(found, name)
     forms = "".join(f'<button value="{each}">{each.upper()}</button>' for each in ("svg", "png"))
     buttons = f'<div class="ood-save" data-chart="{name}" data-layout="{layout}">{forms}</div>'
     section(plain(found.title), plain(found.reading), name, found.header, found.rows, buttons)

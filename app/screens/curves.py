@@ -22,7 +22,8 @@ def show(store: Store) -> None:
     with pickers.toolbar():
         runs = pickers.pick_runs(store)
         ready = [run for run in runs if run.named("id") and run.named("ood")]
-        chosen = _pick_series(ready) if ready else []
+        scores = _pick_scores(ready) if ready else []
+        members = pickers.pick_members(ready, scores)
         names = dict.fromkeys(name for run in ready for name in run.named("ood"))
         datasets = pickers.pick_datasets(list(names), 3, width=340)
     for run in runs:
@@ -34,10 +35,11 @@ def show(store: Store) -> None:
         positive = pickers.pick_positive()
         log = selection.toggle("Log x axis", "log_rate")
         with_band = selection.toggle("Members' range", "band", True)
+    chosen = curves.series_of(ready, scores, members)
     if len(chosen) * len(datasets) > _MOST_LINES:
         raise UserError(f"That is more than {_MOST_LINES} curves. Choose fewer scores or datasets.")
 
-    if note := curves.missing_curves(runs, chosen, datasets):
+    if note := curves.missing_curves(runs, scores, members, datasets):
         st.caption(text.plain(note))
     found = curves.detection_curves(chosen, datasets, kind, positive, with_band)
     if not found:
@@ -54,7 +56,6 @@ def show(store: Store) -> None:
     )
 
 
-def _pick_series(runs: Sequence[RunResults]) -> list[curves.RunSeries]:
+def _pick_scores(runs: Sequence[RunResults]) -> list[str]:
     options = {k: v for run in runs for k, v in pickers.score_options(run).items()}
-    scores = selection.several("Scores", "score", options, curves.default_scores(runs), pin=True)
-    return curves.series_of(runs, scores, pickers.pick_members(runs, scores))
+    return selection.several("Scores", "score", options, curves.default_scores(runs))

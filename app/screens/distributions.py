@@ -71,6 +71,8 @@ def _pick_classes(on_id: IdPredictions) -> dict[int, Values]:
 
 def _two_scores(run: RunResults, x: Series, y: Series, datasets: list[str]) -> None:
     pair = joint.ScorePair(run, x, y, datasets)
+    if pair.can_detect:
+        output.chart(joint.conditional_auroc(pair), "conditional-auroc")
     output.chart(joint.conditional_histograms(pair), "conditional")
     output.chart(joint.joint_density(pair), "density")
     if not all(run.of_ensemble(series.score) for series in joint.FIGURE_2):

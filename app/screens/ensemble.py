@@ -10,10 +10,13 @@ from store.analysis.ensembles import MemberErrors, Size, comparable_member_score
 from store.analysis.requirements import require_detection, require_ensemble
 from store.analysis.run_results import RunResults
 from store.analysis.summary import Column, ood_columns
+from store.analysis.thresholds import thresholds_of
 from store.db.reader import Store
+from store.errors import comma_list
 from store.figures.ensembles import (
     SIZE_HEADER,
     ErrorKind,
+    Sizes,
     default_size_scores,
     error_counts,
     gain_bars,
@@ -47,19 +50,39 @@ def show(store: Store) -> None:
 
 
 def _pick_column(run: RunResults) -> Column:
+    """Let the user pick a dataset or a mean. It starts as the datasets chosen on other pages."""
     columns = ood_columns(list(run.datasets.values()))
     by_key = {("mean:" if each.is_mean else "dataset:") + each.name: each for each in columns}
-    carried = [f"dataset:{name}" for name in selection.get("dataset")]
+    carried = list(dict.fromkeys(selection.get("dataset")))
+    fitting = [key for key, column in by_key.items() if set(column.datasets) == set(carried)]
     options = {key: column.name for key, column in by_key.items()}
-    default = carried[0] if len(carried) == 1 else None
-    return by_key[selection.one("OOD data", "over", options, default)]
+    column = by_key[selection.one("OOD data", "over", options, fitting[-1] if fitting else None)]
+    if carried and not fitting and not selection.get("over"):
+        asked = carried[0] if len(carried) == 1 else f"mean of {comma_list(carried)}"
+        selection.note_replaced("OOD data", [asked], column.name)
+    return column
+
+
+def _carried_scores(run: RunResults) -> list[str]:
+    """Return the scores chosen on other pages, or else the saved detector's."""
+    return selection.get("score") or [each.detection.score for each in thresholds_of(run)[-1:]]
+
+
+def _pick_sizes(run: RunResults, sizes: Sizes) -> Sizes:
+    """Let the user pick ensemble scores. A member score from another page gives its average."""
+    carried = {score: run.average_of(score) or score for score in _carried_scores(run)}
+    default = list(dict.fromkeys([*carried.values(), *default_size_scores(sizes)]))
+    options = {score: run.labels[score] for score in sizes}
+    chosen = selection.several("Scores", "lines", options, default)
+    gone = [score for score in selection.get("score") if carried[score] not in sizes]
+    if gone and not selection.get("lines"):
+        selection.note_replaced("Scores", gone, comma_list(map(options.__getitem__, chosen)))
+    return {score: sizes[score] for score in chosen}
 
 
 def _sizes(run: RunResults, column: Column, metric: str) -> None:
     sizes = measured_sizes(run, column, metric)
-    default = list(dict.fromkeys([*selection.get("score"), *default_size_scores(sizes)]))
-    options = {score: run.labels[score] for score in sizes}
-    shown = {each: sizes[each] for each in selection.several("Scores", "lines", options, default)}
+    shown = _pick_sizes(run, sizes)
     left, right = st.columns([3, 2], gap="large")
     with left:
         output.chart(size_curves(run, shown, metric, column), "sizes")
@@ -93,9 +116,11 @@ def _pick_members_score(run: RunResults) -> tuple[str, str]:
     """Let the user pick a member score and an OOD dataset that at least two members have."""
     usable = comparable_member_scores(run)
     options = {score: run.labels[score] for score in usable}
-    carried = [run.member_score(score) for score in selection.get("score")]
-    default = next((score for score in carried if score in options), "entropy")
+    fitting = [each for each in map(run.member_score, _carried_scores(run)) if each in options]
+    default = fitting[0] if fitting else "entropy"
     score = selection.one("Member score", "member_score", options, default, width=250)
+    if selection.get("score") and not fitting and not selection.get("member_score"):
+        selection.note_replaced("Member score", selection.get("score"), options[score])
     dataset = selection.one("OOD dataset", "dataset", {name: name for name in usable[score]})
     return score, dataset
 

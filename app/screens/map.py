@@ -8,7 +8,7 @@ from app.components.pickers import pick_box
 from store.analysis.run_results import RunResults
 from store.analysis.samples import in_map_box, missing_from_map, stored_map
 from store.analysis.slices import usable_keys
-from store.figures.joint import feature_map
+from store.figures.feature_map import feature_map
 
 
 def show(run: RunResults, bar: DeltaGenerator) -> None:

@@ -14,7 +14,7 @@ from store.analysis.summary import Cell, Column, Row, Summary
 from store.db.reader import Store
 from store.display import METRICS
 from store.errors import plural
-from store.figures.chart import BLUE, faded
+from store.figures.colours import BLUE, faded
 from store.figures.metrics import default_bar_scores, metric_bars, row_title, rows_by_metric
 from store.figures.training import quantities, training_curve
 from store.records import ID

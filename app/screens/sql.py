@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import streamlit as st
-from pyarrow.types import is_floating
+from pyarrow.types import is_decimal, is_floating
 
 from app.components import database, output, pickers, selection, text
 from store.analysis.run_results import RunResults
@@ -21,15 +21,15 @@ _LAST = "sql.last"
 
 def show(store: Store) -> None:
     """Draw the page."""
+    with pickers.toolbar():
+        examples = _examples(pickers.pick_run(store))
     editor, schema = st.columns([5, 3], gap="large")
     with editor:
-        with pickers.toolbar():
-            examples = _examples(pickers.pick_run(store))
-            title = next((each for each in selection.get("example") if each in examples), None)
-            title = title or next(iter(examples))
-            query = next(iter(selection.get("query")), examples[title])
-            st.session_state["example"] = title if query == examples[title] else None
-            st.selectbox("Example", list(examples), index=None, key="example", on_change=_follow)
+        title = next((each for each in selection.get("example") if each in examples), None)
+        title = title or next(iter(examples))
+        query = next(iter(selection.get("query")), examples[title])
+        st.session_state["example"] = title if query == examples[title] else None
+        st.selectbox("Example", list(examples), index=None, key="example", on_change=_follow)
         st.text_area("One SELECT, in DuckDB's SQL", height=210, **selection.bound("query", query))
         # The text area submits when it loses focus, which clicking this button causes.
         st.button("Run the query", type="primary", icon=":material/play_arrow:", on_click=_retry)
@@ -50,10 +50,11 @@ def _views(store: Store) -> dict[str, list[Field]]:
 
 
 def _examples(run: RunResults) -> dict[str, str]:
-    score = next((s for s in (*selection.get("score"), *run.ranked_scores) if s in run.labels), "")
-    member = None if run.of_ensemble(score) else next(iter(run.members(score)), None)
-    dataset = next(iter(run.named("ood")), "")
-    return example_queries(run.name, dataset, Series(score, member))
+    """Let the user pick what the examples ask about. A run may have no scores or OOD data yet."""
+    series = pickers.pick_series(run) if run.labels else Series("")
+    names = {name: name for name in run.named("ood")}
+    dataset = selection.one("OOD dataset", "dataset", names, width=170) if names else ""
+    return example_queries(run.name, dataset, series)
 
 
 def _schema(store: Store) -> None:
@@ -117,9 +118,8 @@ def _show(answer: Result | UserError) -> None:
                 icon=":material/download:",
                 type="tertiary",
             )
-    # The grid's own four decimals would show a small score as 0.
-    digits = st.column_config.NumberColumn(format="%.6g")
-    floats = {field.name: digits for field in answer.table.schema if is_floating(field.type)}
-    st.dataframe(
-        answer.head(_ROWS_SHOWN), hide_index=True, column_config=floats, placeholder="NULL"
-    )
+    # The shortest text that gives the same float: a rounded threshold flags other images.
+    digits = st.column_config.NumberColumn(format="%g")
+    head = answer.head(_ROWS_SHOWN)
+    fractions = {f.name: digits for f in head.schema if is_floating(f.type) or is_decimal(f.type)}
+    st.dataframe(head, hide_index=True, column_config=fractions, placeholder="NULL")

@@ -177,5 +177,5 @@ def curve_chart(
     found = curves.detection_curves(chosen, datasets, kind, side, band)
     if not found:
         raise UserError(missing_data_message(runs[0], "lacks these scores on these datasets"))
-    warn(progress, curves.missing_curves(runs, chosen, datasets))
+    warn(progress, curves.missing_curves(runs, scores, members, datasets))
     return detection_curve_chart(found, kind, side, log_x)

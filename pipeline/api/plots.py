@@ -53,7 +53,7 @@ class RunPlots:
         """ROC curves, with a panel for each OOD dataset and dots at both 95% points.
 
         Args:
-            score: Default: the best score, ensemble entropy and mutual information.
+            score: Default: the calibrated score, the best, ensemble entropy and mutual information.
             dataset: Only these OOD datasets.
             member: The members to draw, for the scores of single members.
             positive: The positive class, `ood` or `id`.
@@ -167,6 +167,21 @@ class RunPlots:
         with self._results() as run:
             pair = score_pair(run, x, y, dataset, member, self._progress)
             return conditional_histograms(pair).figure()
+
+    def conditional_auroc(
+        self, x: str | None = None, y: str | None = None, *, dataset: Names = None,
+        member: int | None = None,
+    ) -> "go.Figure":  # fmt: skip
+        """What `y` adds to `x`: its AUROC within equal-count bins of `x`, for each OOD dataset.
+
+        The arguments are those of `conditional_histograms`.
+        """
+        from pipeline.api.plot_selection import score_pair
+        from store.figures.joint import conditional_auroc
+
+        with self._results() as run:
+            pair = score_pair(run, x, y, dataset, member, self._progress)
+            return conditional_auroc(pair).figure()
 
     def joint_density(
         self, x: str | None = None, y: str | None = None, *, dataset: Names = None,
@@ -415,7 +430,7 @@ class RunPlots:
         """
         from pipeline.api import plot_selection as select
         from store.analysis.samples import missing_from_map, stored_map
-        from store.figures.joint import feature_map
+        from store.figures.feature_map import feature_map
 
         if by and score:
             raise UserError(f"A map has one colouring. Give {option('by')} or {option('score')}.")

@@ -73,6 +73,8 @@ def run_figures(run: RunResults, summary: Summary, metrics: Sequence[str]) -> di
     if datasets := run.named("id", "ood", having=joint.FIGURE_2):
         pair = joint.ScorePair(run, *joint.FIGURE_2, datasets)
         figures["conditional-histograms"] = joint.conditional_histograms(pair)
+        if pair.can_detect:
+            figures["conditional-auroc"] = joint.conditional_auroc(pair)
         figures["joint-density"] = joint.joint_density(pair)
     found = metric_by_size(run, ood, metric)
     if sizes := {score: found[score] for score in bars if len(found.get(score, [])) > 1}:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from store.analysis.run_results import RunResults, series_title
+from store.analysis.thresholds import thresholds_of
 from store.records import ID, Metrics, Series
 from store.stats.curves import Band, Kind, Points, Positive, SortedPair, band
 from store.stats.groups import effective_size
@@ -32,9 +33,11 @@ class Curve:
 
 
 def default_scores(runs: Sequence[RunResults]) -> list[str]:
-    """Return the first run's best score, ensemble entropy and mutual information, if present."""
+    """Return the first run's saved and best scores, ensemble entropy and mutual information."""
     known = [score for run in runs for score in run.ranked_scores]
-    wanted = dict.fromkeys([*known[:1], runs[0].shown_as("ens_entropy"), "mutual_information"])
+    saved = [each.detection.score for each in thresholds_of(runs[0])[-1:]]
+    usual = [*saved, *known[:1], "ens_entropy", "mutual_information"]
+    wanted = dict.fromkeys(map(runs[0].shown_as, usual))
     return [score for score in wanted if score in known]
 
 
@@ -52,11 +55,23 @@ def series_of(
 
 
 def missing_curves(
-    runs: Sequence[RunResults], chosen: Sequence[RunSeries], datasets: Sequence[str]
+    runs: Sequence[RunResults],
+    scores: Sequence[str],
+    members: Sequence[int],
+    datasets: Sequence[str],
 ) -> str | None:
     """Return a note on the requested curves that have no data, if there are any."""
-    having = {run.name for run, _ in chosen}
-    absent = [f"any of these scores of {run.name}" for run in runs if run.name not in having]
+    labels = {score: label for run in runs for score, label in run.labels.items()}
+    absent = []
+    for score in scores:
+        for run in runs:
+            if score not in run.labels:
+                absent.append(f"{run.name}: {labels.get(score, score)}")
+            elif own := run.members(score):
+                absent += [
+                    f"{run.name}: {labels[score]}, member {m}" for m in members if m not in own
+                ]
+    chosen = series_of(runs, scores, members)
     for name, (run, series) in zip(_names(chosen), chosen, strict=True):
         scored = _scored(run, series, datasets)
         absent += [f"{name} on {dataset}" for dataset in datasets if dataset not in scored]

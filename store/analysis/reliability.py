@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from store.analysis.filters import Mask, Outcome
 from store.analysis.operating_point import OperatingPoint
 from store.analysis.requirements import missing_data_message, missing_labels_message, require_scores
 from store.analysis.run_results import RunResults
@@ -51,16 +52,16 @@ class IdPredictions:
         """Return the selective classifier that rejects samples by this score."""
         return Selective.of(self.values, *self._labels_and_predictions("accuracy and risk"))
 
-    def right_and_wrong(self) -> dict[str, Values]:
+    def right_and_wrong(self) -> dict[Outcome, Values]:
         """Split the scores into right predictions, wrong ones, and unlabelled samples."""
         classes, predictions = self._labels_and_predictions("this split")
         known = classes != NO_LABEL
-        masks = {
+        masks: dict[Outcome, Mask] = {
             "right": classes == predictions,
             "wrong": known & (classes != predictions),
             "no label": ~known,
         }
-        return {f"id, {name} ({mask.sum():,})": self.values[mask] for name, mask in masks.items()}
+        return {name: self.values[mask] for name, mask in masks.items()}
 
     @property
     def class_or_prediction(self) -> Classes | None:

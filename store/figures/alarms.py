@@ -11,19 +11,17 @@ from store.analysis.thresholds import Threshold
 from store.analysis.unlabelled import BatchAlarms
 from store.corruptions import CORRUPTIONS, SEVERITIES
 from store.figures.chart import (
-    BLUE,
-    GREY,
     Chart,
     Panels,
     Spec,
     axis,
-    colours_of,
     drawing,
     escape_label,
     named_axis,
-    nth_colour,
     percent_axis,
+    row_height,
 )
+from store.figures.colours import BLUE, GREY, colours_of, nth_colour, nth_symbol
 from store.stats.decisions import Proportion
 
 _MOST_SLICES = 24
@@ -34,7 +32,6 @@ _SHARES: dict[str, Callable[[Step], Proportion | None]] = {
     "False alarms": lambda step: step.flagged,
     "Accuracy on the accepted": lambda step: step.right_if_accepted,
 }
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down")
 _HOVER = "severity %{x}<br>%{y:.2%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>"
 
 
@@ -84,15 +81,17 @@ def batch_chart(run: RunResults, threshold: Threshold, batches: Sequence[BatchAl
 def slice_chart(run: RunResults, found: Slices) -> Chart:
     """Plot the flagged share of the worst slices, with 95% intervals."""
     shown, traces = worst_slices(found.slices, _MOST_SLICES), []
+    colours, names = colours_of(run.store), [each.value for each in shown]
     points: list[list[tuple[str, str]]] = []
     for dataset in dict.fromkeys(each.dataset for each in shown):
         points.append([(dataset, each.value) for each in shown if each.dataset == dataset])
         own = {y: each.flagged for y, each in enumerate(shown) if each.dataset == dataset}
-        colour, shares = colours_of(run.store).dataset(dataset), list(own.values())
+        colour, shares = colours.dataset(dataset), list(own.values())
+        marker = {"color": colour, "symbol": colours.dataset_symbol(dataset), "size": 9}
         traces.append(
             {"type": "scatter", "mode": "markers", "name": escape_label(dataset), "y": list(own)}
             | {"x": [each.rate for each in shares], "error_x": _whiskers(shares, colour)}
-            | {"marker": {"color": colour, "size": 9}, "customdata": [list(e) for e in shares]}
+            | {"marker": marker, "customdata": [list(e) for e in shares]}
             | {"hovertemplate": "%{x:.1%}: %{customdata[0]:,} of %{customdata[1]:,}<extra></extra>"}
         )
     cut = f" These are {len(shown)} of {len(found.slices):,}." if shown != found.slices else ""
@@ -102,12 +101,10 @@ def slice_chart(run: RunResults, found: Slices) -> Chart:
         f"ID should lie to the left, and OOD to the right; the worst of each come first.{cut}",
         drawing(
             traces,
-            120 + 22 * len(shown),
+            120 + row_height(names, 22) * len(shown),
             showlegend=True,
             xaxis=percent_axis("Images flagged, with 95% intervals", range=[-0.02, 1.02]),
-            yaxis=named_axis(
-                [each.value for each in shown], found.key, range=[len(shown) - 0.4, -0.6]
-            ),
+            yaxis=named_axis(names, found.key, range=[len(shown) - 0.4, -0.6]),
         ),
         HEADER,
         lambda: map(slice_row, found.slices),
@@ -170,6 +167,6 @@ def _line(name: str, points: Mapping[int, Proportion]) -> Spec:
         "y": [share.rate for share in points.values()],
         "customdata": [list(share) for share in points.values()],
         "line": {"color": nth_colour(place), "width": 2},
-        "marker": {"symbol": _SYMBOLS[place], "size": 8},
+        "marker": {"symbol": nth_symbol(place), "size": 8},
         "hovertemplate": f"<b>{title}</b>, {_HOVER}",
     }

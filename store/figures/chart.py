@@ -1,12 +1,13 @@
-"""What all figures share: the `Chart` class, axes and panels, colours, and export to files."""
+"""What all figures share: the `Chart` class, labels, axes and panels, and export to files."""
 
 import asyncio
+import base64
 import html
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -15,11 +16,8 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
 from store.analysis.filters import SampleFilter
-from store.analysis.run_results import dataset_names, score_families
-from store.db.reader import Store
 from store.display import METRICS
 from store.errors import UserError
-from store.records import CALIBRATION, ID
 from store.wording import install_line
 
 Spec = dict[str, Any]
@@ -30,33 +28,22 @@ THRESHOLD_HOVER = "Threshold %{customdata:.17~g}"
 WIDTH = 1000
 """Of a figure in a file, in pixels."""
 _TOP, _BOTTOM, _BETWEEN = 64, 50, 84
-_LEGEND_LINE, _LEGEND_ON_TOP = 20, 8
-
-
-BLUE, GREY = "#2F86CE", "#8A8F98"
-
-# After Okabe and Ito's and Tol's sets for colour-blind readers, without the colours that vanish
-# on white or on near-black. Far down the list, hue alone no longer tells all of them apart.
-_OTHER_COLOURS = (
-    "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#8E6BD8", "#999933", "#6CC3EE", "#B8456B",
-    "#44BBAA", "#A9744F", "#EE8866", "#7788AA", "#C9B52E", "#AA4499", "#5E9C3A", "#F19CBB",
-    "#3E7F8C", "#B3A2E8", "#C23B3B",
-)  # fmt: skip
-PALETTE = (BLUE, *_OTHER_COLOURS)
-_FIRST_SCORES = ("ens_entropy", "entropy", "energy", "mutual_information")
-
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
-
-
+_LINE, _LETTER = 16, 6.5
+"""The height of a line of text and the mean width of a letter, in pixels."""
+_LEGEND_ROW, _LEGEND_KEY = 20, 70
+_LEGEND = {"tracegroupgap": 0, "itemwidth": 50}
+_NARROW_PAGE = 680
+"""The width in pixels down to which a page has room for a chart's whole legend."""
+_LABEL_LETTERS, _CAPTION_LETTERS, _MOST_LINES = 36, 135, 6
+_FONT = "Arial, Helvetica, sans-serif"
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
 
 class Click(NamedTuple):
-    """The point of a chart that was clicked. In a heat map, `point` is the column."""
+    """The point of a chart that was clicked."""
 
     trace: int
     point: int
-    row: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,7 @@ class Chart:
     subject: str
     """The subtitle: which run, score or dataset it shows. The dashboard omits it."""
     reading: str
-    """A sentence or two on how to read it."""
+    """A sentence or two on how to read it. It is the key to bands, whiskers and hatching."""
     drawing: Spec
     header: Sequence[str]
     rows: Callable[[], Iterable[Sequence[object]]]
@@ -79,21 +66,21 @@ class Chart:
 
     def figure(self) -> go.Figure:
         """Return a standalone figure, for a notebook or a file."""
-        return go.Figure(self._titled()).update_layout(template="plotly_white")
+        return go.Figure(self._titled()).update_layout(template="plotly_white", font_family=_FONT)
 
     def embedded(self) -> go.Figure:
         """Return a figure without title or theme, for a dashboard page that supplies both."""
         layout = self.drawing["layout"]
         if self.shares_legend:
             layout = layout | {"showlegend": False}
-        elif self._legend_entries > _LEGEND_ON_TOP:
-            layout = layout | self._legend_beside(layout["height"])
-        # Skip Plotly's validation, which is slow. Only `figure` validates.
-        return go.Figure({"data": self.drawing["data"], "layout": layout}, _validate=False)
+        else:
+            layout = layout | self._legend_on_top()
+        return _Prebuilt(self.drawing["data"], layout)
 
     def json(self) -> str:
-        """Return the titled figure as JSON, without a theme, for the HTML report."""
-        return str(go.Figure(self._titled(), _validate=False).to_json(validate=False))
+        """Return the titled figure as JSON, for the HTML report, which adds theme and reading."""
+        figure = _Prebuilt(**replace(self, reading="")._titled())
+        return str(figure.to_json(validate=False))
 
     def showing_first(self, count: int) -> "Chart":
         """Return a copy in which only the first `count` legend groups start out visible."""
@@ -107,37 +94,82 @@ class Chart:
         return replace(self, drawing=self.drawing | {"data": shown})
 
     def own_layout(self) -> Spec:
-        """Return the extra layout of a standalone figure: the title, and room for the legend."""
+        """Return the extra layout of a standalone figure: its captions, and a side legend."""
         layout = self.drawing["layout"]
-        top = 100 if layout.get("annotations") else 80
+        captions = (wrap_label(each, _CAPTION_LETTERS) for each in (self.subject, self.reading))
+        caption = "<br>".join(filter(None, captions))
+        notes = _most_lines(each["text"] for each in layout.get("annotations", ()))
+        top = 64 + _LINE * (_most_lines([caption]) + notes)
         title = {
-            "text": escape_label(self.title),
-            "subtitle": {"text": escape_label(_shorten(self.subject))},
+            "text": escape_label(_shorten(self.title, 100)),
+            "subtitle": {"text": caption, "font": {"size": 12}},
         }
         place = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 12, "t": 26}}
-        own = {
+        # Plotly would scroll a legend that is taller than the plot, and a file cannot be scrolled.
+        legend = sum(_legend_height([name]) for name in self._legend) + _LEGEND_ROW + _TOP
+        return {
             "title": title | place,
-            "margin": layout["margin"] | {"t": top},
-            "showlegend": layout.get("showlegend", self._legend_entries != 1),
-            **self._legend_beside(layout["height"] + top - layout["margin"]["t"]),
+            "margin": layout["margin"] | {"t": top, "b": _TOP},
+            "showlegend": layout.get("showlegend", True),
+            "legend": _LEGEND,
+            "height": top + max(layout["height"] - layout["margin"]["t"], legend),
         }
-        # A figure is narrower than a page, and inner panels' ticks would touch their neighbours.
-        for name, each in layout.items():
-            if name.startswith("yaxis") and "matches" in each and not each["title"]["text"]:
-                own[name] = each | {"showticklabels": False}
-        return own
 
     @property
-    def _legend_entries(self) -> int:
-        return sum("name" in each and each.get("showlegend", True) for each in self.drawing["data"])
+    def _legend(self) -> list[str]:
+        """The legend's entries."""
+        if self.drawing["layout"].get("showlegend") is False:
+            return []
+        traces = self.drawing["data"]
+        return [each["name"] for each in traces if "name" in each and each.get("showlegend", True)]
 
-    def _legend_beside(self, height: int) -> Spec:
-        """Put the legend at the side, with enough height that Plotly does not scroll it."""
-        needed = _LEGEND_LINE * self._legend_entries + 2 * _TOP + _BOTTOM
-        return {"legend": {"tracegroupgap": 0}, "height": max(height, needed)}
+    def _legend_on_top(self) -> Spec:
+        """Make room above the plot for the rows that the legend takes on a narrow page."""
+        layout, names = self.drawing["layout"], self._legend
+        if not names:
+            return {}
+        widths = [_LEGEND_KEY + _LETTER * max(map(len, name.split("<br>"))) for name in names]
+        across = (
+            len(names) if sum(widths) <= _NARROW_PAGE else int(_NARROW_PAGE // max(widths)) or 1
+        )
+        rows = (names[start : start + across] for start in range(0, len(names), across))
+        more = sum(map(_legend_height, rows)) - _LEGEND_ROW
+        return {
+            "height": layout["height"] + more,
+            "margin": layout["margin"] | {"t": layout["margin"]["t"] + more},
+            "legend": layout["legend"] | {"maxheight": layout["height"] + more},
+        }
 
     def _titled(self) -> Spec:
         return {"data": self.drawing["data"], "layout": self.drawing["layout"] | self.own_layout()}
+
+
+class _Prebuilt(go.Figure):  # type: ignore[misc]
+    """A figure that is only serialised, so it skips building and validating Plotly's objects.
+
+    They would take longer than all the rest of a page.
+    """
+
+    def __init__(self, data: Sequence[Spec], layout: Spec) -> None:
+        size = {"height": layout["height"], "template": layout["template"]}
+        super().__init__(layout=size, _validate=False)
+        self._spec = {"data": [_packed(trace) for trace in data], "layout": layout}
+
+    def to_dict(self) -> Spec:
+        return self._spec
+
+
+def _packed(value: Any) -> Any:
+    """Encode a trace's numeric arrays as the typed arrays of plotly.js, which has no int64."""
+    if isinstance(value, dict):
+        return {name: _packed(each) for name, each in value.items()}
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "if" or not value.size:
+        return value.tolist()
+    array = value.astype(np.int32) if value.dtype.kind == "i" else value
+    packed = {"dtype": array.dtype.str[1:], "bdata": base64.b64encode(array.tobytes()).decode()}
+    return packed | ({"shape": ", ".join(map(str, array.shape))} if array.ndim > 1 else {})
 
 
 def metric_title(metric: str) -> str:
@@ -149,6 +181,19 @@ def metric_title(metric: str) -> str:
 def escape_label(text: str) -> str:
     """Escape a user's text, so that Plotly reads no HTML, LaTeX or hover placeholder in it."""
     return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
+
+
+def wrap_label(text: str, letters: int = _LABEL_LETTERS) -> str:
+    """Escape a user's text and break it into lines, so that a long name doesn't crush the plot."""
+    if len(text) <= letters:
+        return escape_label(text)
+    lines = textwrap.wrap(_shorten(text, _MOST_LINES * letters), letters, drop_whitespace=False)
+    return "<br>".join(map(escape_label, lines))
+
+
+def row_height(names: Iterable[str], least: int) -> int:
+    """Return the height in pixels that each row of a vertical `named_axis` needs."""
+    return max(least, 4 + _LINE * _most_lines(map(wrap_label, names)))
 
 
 def axis(title: str = "", **settings: Any) -> Spec:
@@ -170,7 +215,7 @@ def named_axis(names: Sequence[str], title: str = "", **settings: Any) -> Spec:
     """A categorical axis with names at 0, 1, … Plotly's own would read "2024" as a number."""
     ticks = {
         "tickvals": list(range(len(names))),
-        "ticktext": [escape_label(name) for name in names],
+        "ticktext": [wrap_label(name) for name in names],
     }
     return axis(title, **{"showgrid": False} | ticks | settings)
 
@@ -180,20 +225,25 @@ def drawing(traces: Sequence[Spec], height: int = 380, **layout: Any) -> Spec:
     shared = {
         "height": height,
         "margin": {"l": 10, "r": 16, "t": 36, "b": _BOTTOM},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "top", "yref": "container"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "top", "yref": "container"}
+        | _LEGEND,
         "hovermode": "closest",
         "template": {"layout": {}},
     }
-    return {"data": list(traces), "layout": shared | layout}
+    wrapped = [
+        each | {"name": wrap_label(html.unescape(each["name"]))} if "name" in each else each
+        for each in traces
+    ]
+    return {"data": wrapped, "layout": shared | layout}
 
 
 class Panels:
     """A grid of titled subplots that share their axes."""
 
     def __init__(self, titles: Sequence[str], across: int, panel_height: int) -> None:
-        self._titles = titles
         self._rows = math.ceil(len(titles) / across)
         self._across = math.ceil(len(titles) / self._rows)
+        self._titles = [wrap_label(title, 84 // self._across) for title in titles]
         self._height = panel_height
 
     def of(self, place: int) -> Spec:
@@ -201,15 +251,17 @@ class Panels:
         return {"xaxis": f"x{_suffix(place)}", "yaxis": f"y{_suffix(place)}"}
 
     def drawing(self, traces: Sequence[Spec], x: Spec, y: Spec, **layout: Any) -> Spec:
-        inner = self._rows * (self._height + _BETWEEN) - _BETWEEN
+        more_lines = _LINE * (_most_lines(self._titles) - 1)
+        between = _BETWEEN + more_lines
+        inner = self._rows * (self._height + between) - between
         gap = 0.045
         width = (1 + gap) / self._across
-        # Hide category labels on inner panels, where they would overlap the panel to the left.
-        inside = {"title": {"text": ""}, "showticklabels": "ticktext" not in y}
+        # Hide the labels of inner panels, where they would touch the panel to the left.
+        inside = {"title": {"text": ""}, "showticklabels": False}
         titles = []
         for place, title in enumerate(self._titles):
             row, column = divmod(place, self._across)
-            top = 1 - row * (self._height + _BETWEEN) / inner
+            top = 1 - row * (self._height + between) / inner
             across = [column * width, min(1, (column + 1) * width - gap)]
             suffix = _suffix(place)
             layout[f"xaxis{suffix}"] = x | {"domain": across, "anchor": f"y{suffix}"}
@@ -221,11 +273,11 @@ class Panels:
                 layout[f"xaxis{suffix}"]["matches"] = "x"
                 layout[f"yaxis{suffix}"]["matches"] = "y"
             titles.append(
-                {"text": f"<b>{escape_label(title)}</b>", "x": sum(across) / 2, "y": top}
+                {"text": f"<b>{title}</b>", "x": sum(across) / 2, "y": top}
                 | {"xref": "paper", "yref": "paper", "xanchor": "center", "yanchor": "bottom"}
                 | {"showarrow": False, "font": {"size": 13}}
             )
-        above = _TOP if layout.get("showlegend") else _TOP // 2
+        above = more_lines + (_TOP if layout.get("showlegend") else _TOP // 2)
         margin = {"l": 10, "r": 16, "t": above, "b": _BOTTOM}
         return drawing(traces, inner + above + _BOTTOM, annotations=titles, margin=margin, **layout)
 
@@ -248,43 +300,21 @@ def ribbon(x: ArrayLike, low: ArrayLike, high: ArrayLike, fill: str) -> Spec:
     return outline | look | {"hoverinfo": "skip", "showlegend": False}
 
 
-class Colours:
-    """One colour for each dataset and score, the same on every page and in both themes.
+def cells(x: ArrayLike, y: ArrayLike, width: float, height: float, values: ArrayLike) -> Spec:
+    """Build the cells of a heat map from their centres, coloured by the layout's `coloraxis`.
 
-    A member score shares its colour with its average, and is drawn dashed or hatched.
+    They are bars, since Plotly saves a heat map as a bitmap. The layout needs `barmode="overlay"`.
     """
-
-    def __init__(self, datasets: Sequence[str], families: Mapping[str, str]) -> None:
-        """`families` maps each average to its member score, and any other score to itself."""
-        self._datasets = {name: nth_colour(place + 1) for place, name in enumerate(datasets)}
-        self._datasets |= {ID: BLUE, CALIBRATION: GREY}
-        places = {
-            name: n for n, name in enumerate(dict.fromkeys([*_FIRST_SCORES, *families.values()]))
-        }
-        self._scores = {score: nth_colour(places[family]) for score, family in families.items()}
-
-    def dataset(self, name: str) -> str:
-        return self._datasets.get(name, GREY)
-
-    def score(self, name: str) -> str:
-        return self._scores.get(name, GREY)
+    base = np.asarray(y) - height / 2
+    place = {"x": np.asarray(x), "width": width, "base": base, "y": np.full(len(base), height)}
+    marker = {"color": np.asarray(values), "coloraxis": "coloraxis", "line": {"width": 0}}
+    return {"type": "bar", "marker": marker, "showlegend": False} | place
 
 
-@lru_cache(maxsize=1)
-def colours_of(store: Store) -> Colours:
-    """Return a store's colours. Adding runs or datasets does not change existing colours."""
-    return Colours(dataset_names(store), score_families(store))
-
-
-def nth_colour(place: int) -> str:
-    """Return the palette's colour at an index, wrapping around."""
-    return PALETTE[place % len(PALETTE)]
-
-
-def faded(colour: str, opacity: float) -> str:
-    """A #RRGGBB colour made translucent."""
-    red, green, blue = bytes.fromhex(colour[1:])
-    return f"rgba({red},{green},{blue},{opacity:.2f})"
+def legend_key(name: str, mode: str, **look: Any) -> Spec:
+    """Build a trace that draws nothing but a legend entry. `name` is plain text."""
+    empty = {"type": "scatter", "x": [None], "y": [None], "mode": mode}
+    return empty | {"name": escape_label(name)} | look
 
 
 class CannotDrawError(UserError):
@@ -333,8 +363,17 @@ async def _draw(wanted: Sequence[tuple[Chart, str]]) -> list[bytes]:
     return files
 
 
-def _shorten(text: str) -> str:
-    return text if len(text) <= 130 else f"{text[:80]} … {text[-45:]}"
+def _shorten(text: str, letters: int) -> str:
+    half = letters // 2
+    return text if len(text) <= letters else f"{text[:half]}…{text[1 - half :]}"
+
+
+def _most_lines(labels: Iterable[str]) -> int:
+    return max((1 + label.count("<br>") for label in labels), default=0)
+
+
+def _legend_height(row: Sequence[str]) -> int:
+    return _LEGEND_ROW + _LINE * (_most_lines(row) - 1)
 
 
 def _suffix(place: int) -> str:

@@ -1,31 +1,28 @@
 """Charts of ROC, precision-recall and risk-coverage curves."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
-from store.analysis.curves import Curve
+from store.analysis.curves import Curve, RunSeries
 from store.analysis.reliability import SelectiveCurve
 from store.analysis.run_results import RunResults, series_title
 from store.figures.chart import (
-    BLUE,
-    DASHES,
-    GREY,
-    PALETTE,
     THRESHOLD_HOVER,
     Chart,
     Panels,
     Spec,
-    colours_of,
     drawing,
     escape_label,
-    faded,
-    nth_colour,
+    legend_key,
     percent_axis,
     ribbon,
     threshold_trace,
+    wrap_label,
 )
+from store.figures.colours import BLUE, GREY, PALETTE, RED, colours_of, faded, nth_dash
 from store.records import Series
 from store.stats.curves import Kind, Positive
 from store.stats.decisions import Selective
@@ -38,10 +35,25 @@ _AXES = {
     ("pr", "ood"): ("OOD flagged (recall)", "OOD among the flagged (precision)"),
     ("pr", "id"): ("ID accepted (recall)", "ID among the accepted (precision)"),
 }
-_MARKS = {"95% of ID accepted": "circle", "95% of OOD flagged": "diamond"}
+_MARKS = {"95% of ID accepted": "", "95% of OOD flagged": "-open"}
+"""The two operating points, and the suffix that makes the score's marker filled or open."""
 
 
 _RISK_HOVER = f"{THRESHOLD_HOVER}<br>Accepted %{{x:.2%}}<br>Error %{{y:.2%}}<extra></extra>"
+
+
+class _Style(NamedTuple):
+    colour: str
+    dash: str
+    symbol: str
+
+    @property
+    def line(self) -> Spec:
+        return {"color": self.colour, "dash": self.dash, "width": 2}
+
+    @property
+    def marker(self) -> Spec:
+        return {"color": self.colour, "symbol": self.symbol, "size": 9}
 
 
 def detection_curve_chart(
@@ -52,40 +64,47 @@ def detection_curve_chart(
     panels = Panels(datasets, 3, 330 if len(datasets) <= 3 else 260)
     x_title, y_title = _AXES[kind, positive]
     hover = f"{THRESHOLD_HOVER}<br>{x_title}: %{{x:.2%}}<br>{y_title}: %{{y:.2%}}"
-    styles = _styles(curves)
+    styles = _styles({curve.name: (curve.run, curve.series) for curve in curves})
     behind: list[Spec] = []
     marks: list[Spec] = []
     traces: list[Spec] = []
-    listed: set[str] = set()
     for curve in curves:
-        name, (colour, dash) = escape_label(curve.name), styles[curve.name]
+        name, style = escape_label(curve.name), styles[curve.name]
         shared = panels.of(datasets.index(curve.dataset)) | {"legendgroup": name}
         if curve.members:
             shown = curve.members.x > 0 if log_x else slice(None)
             x, low, high = (column[shown] for column in curve.members)
-            behind.append(ribbon(x, low, high, faded(colour, 0.2)) | shared)
-        shared |= {"name": name, "hovertemplate": f"<b>{name}</b><br>{hover}<extra></extra>"}
+            behind.append(ribbon(x, low, high, faded(style.colour, 0.2)) | shared)
+        shared |= {"name": name, "showlegend": False}
+        heading = f"<b>{wrap_label(curve.name)}</b>"
         # Precision doesn't change linearly between two thresholds, so it is drawn in steps.
         shape = "vh" if kind == "pr" else "linear"
-        line = {"color": colour, "dash": dash, "width": 2, "shape": shape}
-        marker = {"color": colour, "size": 9, "symbol": list(_MARKS.values())}
-        look = {"line": line, "showlegend": name not in listed}
+        look: Spec = {
+            "line": style.line | {"shape": shape},
+            "hovertemplate": f"{heading}<br>{hover}<extra></extra>",
+        }
         traces.append(threshold_trace(curve.points, "lines") | shared | look)
-        words = f"<b>{name}</b><br>%{{text}}<br>{hover}<extra></extra>"
-        look = {"marker": marker, "showlegend": False, "text": [*_MARKS], "hovertemplate": words}
+        look = {
+            "marker": style.marker | {"symbol": [style.symbol + end for end in _MARKS.values()]},
+            "text": [*_MARKS],
+            "hovertemplate": f"{heading}<br>%{{text}}<br>{hover}<extra></extra>",
+        }
         marks.append(threshold_trace(curve.marks, "markers") | shared | look)
-        listed.add(name)
     # Last, so that they are on top, and take the hover from the lines' own points.
     traces += marks
     traces += [
-        {"type": "scatter", "x": [None], "y": [None], "mode": "markers", "name": name}
-        | {"marker": {"color": GREY, "size": 9, "symbol": symbol}}
-        for name, symbol in _MARKS.items()
+        legend_key(name, "lines+markers", line=style.line, marker=style.marker)
+        | {"legendgroup": escape_label(name)}
+        for name, style in styles.items()
+    ]
+    traces += [
+        legend_key(name, "markers", marker={"color": GREY, "size": 9, "symbol": f"circle{end}"})
+        for name, end in _MARKS.items()
     ]
     scale: Spec = {"type": "log", "dtick": 1} if log_x else {"range": [-0.02, 1.02]}
     axes = percent_axis(x_title, **scale), percent_axis(y_title, range=[-0.02, 1.02])
     corner = "left" if kind == "roc" else "right"
-    reading = f"Nearer the top {corner} is better; hover for the threshold."
+    reading = f"Nearer the top {corner} is better."
     if behind:
         reading += " A band spans the single members."
     if kind == "pr":
@@ -112,7 +131,7 @@ def risk_coverage(
     inputs: list[tuple[str, str, Sorted | None]] = [("ID only", BLUE, None)]
     if ood and prevalence:
         pool = Sorted(np.concatenate(list(run.values(series, ood).values())))
-        inputs.append((f"With {100 * prevalence:g}% OOD", nth_colour(4), pool))
+        inputs.append((f"With {100 * prevalence:g}% OOD", RED, pool))
     curves, traces = {}, []
     for name, colour, mixed in inputs:
         curves[name] = selective.curve(mixed, prevalence)
@@ -130,7 +149,8 @@ def risk_coverage(
     return Chart(
         "Risk and coverage",
         f"{run.name} · {series_title(run, series)}",
-        "Lower is better. An accepted OOD image is an error; dots mark the threshold.",
+        "Lower is better. An accepted OOD image is an error."
+        + ("" if threshold is None else " Dots mark the threshold."),
         _risk_drawing(traces, 340),
         ("inputs", "coverage", "risk", "threshold"),
         lambda: [
@@ -144,16 +164,17 @@ def risk_coverage_by_score(
 ) -> Chart:
     """Plot several scores' risk-coverage curves on one labelled dataset."""
     traces = []
-    for series, points, aurc in curves:
-        name = escape_label(f"{series_title(run, series)}: {aurc:.2%}")
-        dash = DASHES[1 + (series.member - 1) % (len(DASHES) - 1)] if series.member else DASHES[0]
-        line = {"color": colours_of(run.store).score(series.score), "width": 2, "dash": dash}
+    names = [f"{series_title(run, each.series)}: {each.aurc:.2%}" for each in curves]
+    styles = _styles({name: (run, each.series) for name, each in zip(names, curves, strict=True)})
+    for label, curve in zip(names, curves, strict=True):
+        name, style = escape_label(label), styles[label]
+        look = {"line": style.line, "marker": style.marker | {"size": 7, "maxdisplayed": 6}}
         words = {
             "name": name,
             "legendgroup": name,
             "hovertemplate": f"<b>{name}</b><br>{_RISK_HOVER}",
         }
-        traces.append(threshold_trace(points, "lines") | words | {"line": line})
+        traces.append(threshold_trace(curve.points, "lines+markers") | words | look)
     return Chart(
         "Risk and coverage",
         f"{run.name} · {dataset} · the legend gives the AURC",
@@ -166,21 +187,30 @@ def risk_coverage_by_score(
     )
 
 
-def _styles(curves: Sequence[Curve]) -> dict[str, tuple[str, str]]:
-    """Assign each line a distinct (colour, dash). Ensemble scores get the solid lines first.
+def _styles(lines: Mapping[str, RunSeries]) -> dict[str, _Style]:
+    """Style each named line: colour and marker by its score, and the dash by its run.
 
-    A line keeps its score's colour until that colour runs out of dash styles.
+    In a chart of one run, the dash tells the member instead. In a chart of several, a member's line
+    takes a spare colour where the ensemble or another member already has the score's.
     """
-    styles: dict[str, tuple[str, str]] = {}
-    wanted = {
-        curve.name: colours_of(curve.run.store).score(curve.series.score)
-        for curve in sorted(curves, key=lambda curve: curve.series.member is not None)
+    runs = list(dict.fromkeys(run.name for run, _ in lines.values()))
+    colours = colours_of(next(iter(lines.values()))[0].store)
+    series = sorted(dict.fromkeys(each for _, each in lines.values()), key=lambda s: s.member or 0)
+    members = list(dict.fromkeys(each.member for each in series))
+    colour = {each: colours.score(each.score) for each in series}
+    if len(runs) > 1:
+        spare, taken = cycle(sorted(PALETTE, key=lambda each: each in colour.values())), set()
+        for each in series:
+            colour[each] = next(spare) if colour[each] in taken else colour[each]
+            taken.add(colour[each])
+    return {
+        name: _Style(
+            colour[each],
+            nth_dash(runs.index(run.name) if len(runs) > 1 else members.index(each.member)),
+            colours.score_symbol(each.score),
+        )
+        for name, (run, each) in lines.items()
     }
-    spare = sorted(PALETTE, key=lambda colour: colour in wanted.values())
-    for name, colour in wanted.items():
-        free = (each for each in product([colour, *spare], DASHES) if each not in styles.values())
-        styles[name] = next(free, (GREY, DASHES[0]))
-    return styles
 
 
 def _rows(curves: Sequence[Curve]) -> Iterator[Sequence[object]]:

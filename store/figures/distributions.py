@@ -1,31 +1,34 @@
 """Histograms of one score: by dataset, by right and wrong predictions, and by class."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from store.analysis.filters import Outcome, SampleFilter, ScoreRange
 from store.analysis.reliability import IdPredictions
 from store.analysis.run_results import RunResults, axis_title
 from store.figures.chart import (
-    DASHES,
-    GREY,
     Chart,
+    Click,
     Spec,
     axis,
-    colours_of,
     drawing,
     escape_label,
-    faded,
     named_axis,
     percent_axis,
+    row_height,
 )
+from store.figures.colours import BLUE, GREY, colours_of, faded
 from store.records import ID, Series
 from store.stats.histograms import Bins, Counts, can_log, prefers_log_axis
 from store.stats.metrics import Values
 
 DEFAULT_CLASS_COUNT = 12
+_DASHES = {"right": "solid", "wrong": "dot", "no label": "longdash"}
 _OVERLAP = "The less ID and OOD overlap, the better the score."
 
 
@@ -35,6 +38,7 @@ class Group(NamedTuple):
     name: str
     colour: str
     counts: Counts
+    samples: SampleFilter
     dash: str = "solid"
 
 
@@ -52,7 +56,7 @@ class Histograms:
         log_x: bool | None = None,
         bins: int = 80,
     ) -> None:
-        self._run, self._axis = run, axis_title(run, series)
+        self._run, self._series, self._axis = run, series, axis_title(run, series)
         values = run.values(series, datasets)
         if log_x is None:
             log_x = can_log(values.values()) and prefers_log_axis(values.values())
@@ -60,7 +64,13 @@ class Histograms:
         self._overflows = any(each.min() < self.bins.low for each in values.values())
         colours = colours_of(run.store)
         self._groups = [
-            Group(name, colours.dataset(name), self.bins.counts(each))
+            Group(
+                name,
+                colours.dataset(name),
+                self.bins.counts(each),
+                SampleFilter((name,)),
+                colours.dataset_dash(name),
+            )
             for name, each in values.items()
         ]
 
@@ -73,11 +83,22 @@ class Histograms:
     def overlaid(
         self,
         log_y: bool | None = None,
-        parts: Mapping[str, Values] | None = None,
+        parts: Mapping[Outcome, Values] | None = None,
         threshold: float | None = None,
     ) -> Chart:
         """Plot the normalised histograms on one axis. `parts` replaces `id` with its subsets."""
-        groups = self._split(parts, DASHES[::2]) if parts else self._groups
+        groups = self._groups
+        if parts:
+            groups = self._replacing_id(
+                Group(
+                    f"{ID}, {outcome} ({len(part):,})",
+                    BLUE,
+                    self.bins.counts(part),
+                    SampleFilter((ID,), prediction=outcome),
+                    _DASHES[outcome],
+                )
+                for outcome, part in parts.items()
+            )
         log_y = self.spiked if log_y is None else log_y
         drawn = _overlaid(groups, self.bins, self._axis, log_y, threshold)
         if threshold is None:
@@ -89,30 +110,34 @@ class Histograms:
     def by_class(self, on_id: IdPredictions, classes: Mapping[int, Values]) -> Chart:
         """Ridge plot with a row for each ID class, then a row for each other dataset."""
         kind = "id predicted" if on_id.classes is None else "id"
-        names = [on_id.class_name(index) for index in classes]
-        parts = {
-            f"{kind}: {name}" if names.count(name) == 1 else f"{kind}: {name} ({index})": values
-            for name, (index, values) in zip(names, classes.items(), strict=True)
-        }
-        groups = self._split(parts, DASHES[:1])
+        names, parts = [on_id.class_name(index) for index in classes], []
+        for name, (index, values) in zip(names, classes.items(), strict=True):
+            label = f"{kind}: {name}" if names.count(name) == 1 else f"{kind}: {name} ({index})"
+            samples = SampleFilter((ID,), class_index=index)
+            parts.append(Group(label, BLUE, self.bins.counts(values), samples))
+        groups = self._replacing_id(parts)
         reading = f"{_OVERLAP} Each row is scaled to its own peak."
         return self._chart("Histograms", reading, _ridges(groups, self.bins, self._axis), groups)
 
-    def _split(self, parts: Mapping[str, Values], dashes: Sequence[str]) -> list[Group]:
-        colour = colours_of(self._run.store).dataset(ID)
-        own = [
-            Group(name, colour, self.bins.counts(part), dashes[place % len(dashes)])
-            for place, (name, part) in enumerate(parts.items())
-            if len(part)
-        ]
+    def _replacing_id(self, parts: Iterable[Group]) -> list[Group]:
+        own = [part for part in parts if part.counts.any()]
         return own + [group for group in self._groups if group.name != ID]
 
     def _chart(self, title: str, reading: str, drawn: Spec, groups: Sequence[Group]) -> Chart:
+        """Caption a drawing with a trace for each group: its `_steps`, then any floor."""
+
+        def images(click: Click) -> SampleFilter:
+            last = self.bins.count - 1
+            index = [*np.arange(last + 1).repeat(2).tolist(), last, 0][click.point]
+            scores = ScoreRange.of_bin(self._series, self.bins, index)
+            return replace(groups[click.trace].samples, ranges=(scores,))
+
         if self._overflows:
             reading += " The first bin also holds all smaller scores."
         header = ("group", "from", "to", "samples")
         subject = f"{self._run.name} · {self._axis}"
-        return Chart(title, subject, reading, drawn, header, lambda: _rows(groups, self.bins))
+        rows = partial(_rows, groups, self.bins)
+        return Chart(title, subject, reading, drawn, header, rows, images=images)
 
 
 def _rows(groups: Sequence[Group], bins: Bins) -> Iterator[tuple[str, float, float, int]]:
@@ -188,20 +213,22 @@ def _flagged_side(bins: Bins, threshold: float) -> Spec:
 def _ridges(groups: Sequence[Group], bins: Bins, title: str) -> Spec:
     """Build a ridge plot with the first group on top. Each row is scaled to its own peak."""
     traces = []
-    for floor, group in enumerate(reversed(groups)):
+    for place, group in enumerate(groups):
+        floor = len(groups) - 1 - place
         heights = floor + 0.9 * (group.counts / group.counts.max()).repeat(2)
         steps = _steps(group, bins)
+        # The outline returns along the floor, through the outer corners of the end bins.
         closed = {
-            "x": bins.edges.repeat(2),
-            "y": np.pad(heights, 1, constant_values=floor).astype(np.float32),
-            "customdata": np.pad(steps["customdata"], 1, "edge"),
+            "x": np.r_[steps["x"], bins.high, bins.low],
+            "y": np.r_[heights, floor, floor].astype(np.float32),
+            "customdata": np.r_[steps["customdata"], steps["customdata"][[-1, 0]]],
         }
         look = {"fill": "toself", "fillcolor": faded(group.colour, 0.35), "hoveron": "points"}
         traces.append(steps | closed | look)
     names = [f"{group.name} ({group.counts.sum():,})" for group in reversed(groups)]
     return drawing(
         traces,
-        max(260, 90 + 32 * len(groups)),
+        max(260, 90 + row_height(names, 32) * len(groups)),
         showlegend=False,
         margin={"l": 10, "r": 16, "t": 4, "b": 50},
         xaxis=_score_axis(title, bins),

@@ -7,24 +7,25 @@ from typing import Literal
 import numpy as np
 
 from store.analysis.ensembles import MemberErrors, Overlap, Size, metric_by_size
+from store.analysis.filters import SampleFilter, WrongMembers
 from store.analysis.run_results import RunResults
 from store.analysis.summary import Column
 from store.display import METRICS
 from store.errors import UserError
 from store.figures.chart import (
-    GREY,
     Chart,
+    Click,
     Spec,
     axis,
-    colours_of,
+    cells,
     drawing,
     escape_label,
-    faded,
     metric_title,
     named_axis,
     percent_axis,
     ribbon,
 )
+from store.figures.colours import BLUE, GREY, colours_of, faded
 from store.records import ID
 from store.wording import command
 
@@ -32,7 +33,6 @@ Sizes = Mapping[str, Sequence[Size]]
 
 SIZE_HEADER = ("score", "metric", "members", "subsets", "mean", "lowest", "highest", "gain_points")
 _DEFAULT_SCORES = ("ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
-_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
 
 
 ErrorKind = Literal["misses", "false_alarms"]
@@ -82,16 +82,16 @@ def size_rows(sizes: Sizes, metric: str) -> list[Sequence[object]]:
 
 def size_curves(run: RunResults, sizes: Sizes, metric: str, column: Column) -> Chart:
     """Plot each score's metric by ensemble size, with the range over subsets as a band."""
-    behind, traces = [], []
+    behind, traces, colours = [], [], colours_of(run.store)
     hover = "%{y:.2%}, from %{customdata[0]:.2%} to %{customdata[1]:.2%} over %{customdata[2]}"
-    for place, (score, found) in enumerate(sizes.items()):
-        colour, name = colours_of(run.store).score(score), escape_label(run.labels[score])
+    for score, found in sizes.items():
+        colour, name = colours.score(score), escape_label(run.labels[score])
         x, low, high = [s.size for s in found], [s.low for s in found], [s.high for s in found]
         behind.append(ribbon(x, low, high, faded(colour, 0.15)) | {"legendgroup": name})
         traces.append(
             {"type": "scatter", "mode": "lines+markers", "name": name, "legendgroup": name}
             | {"x": x, "y": [s.mean for s in found], "line": {"color": colour, "width": 2}}
-            | {"marker": {"symbol": _SYMBOLS[place % len(_SYMBOLS)], "size": 8}}
+            | {"marker": {"symbol": colours.score_symbol(score), "size": 8}}
             | {"customdata": [[s.low, s.high, s.subsets] for s in found]}
             | {"hovertemplate": f"<b>{name}</b><br>{hover} subsets<extra></extra>"}
         )
@@ -167,41 +167,52 @@ def error_counts(errors: MemberErrors, kind: ErrorKind) -> Chart:
             (wrong, int(count), float(overlap.if_independent[wrong]))
             for wrong, count in enumerate(overlap.by_count)
         ],
+        images=lambda click: (
+            None if click.trace else _wrong(errors, kind, errors.members, x[click.point])
+        ),
     )
 
 
 def pair_overlap(errors: MemberErrors, kind: ErrorKind) -> Chart:
     """Heat map of the Jaccard index of each pair of members' errors."""
-    overlap, title, colour = _of_kind(errors, kind)
+    overlap, title, _ = _of_kind(errors, kind)
     members = errors.members
     names = [str(member) for member in members]
-    trace: Spec = {
-        "type": "heatmap",
-        "z": overlap.jaccard,
-        "zmin": 0,
-        "zmax": 1,
-        # Opaque, so that the dark figures can be read in both themes.
-        "colorscale": [[0, "#F4F4F4"], [1, colour]],
+    rows, columns = np.isfinite(overlap.jaccard).nonzero()
+    trace = cells(columns, rows, 0.96, 0.96, overlap.jaccard[rows, columns]) | {
+        "texttemplate": "%{marker.color:.0%}" if len(members) <= 8 else "",
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
         "textfont": {"color": "#111111"},
-        "colorbar": {"tickformat": ".0%", "thickness": 12},
-        "texttemplate": "%{z:.0%}" if len(members) <= 8 else "",
-        "hovertemplate": "%{z:.1%} in common<extra></extra>",
-        "hoverongaps": False,
-        "xgap": 2,
-        "ygap": 2,
+        "hovertemplate": "%{marker.color:.1%} in common<extra></extra>",
     }
-    across, down = named_axis(names, "Member"), named_axis(names, "Member", autorange="reversed")
+    scale: Spec = {
+        # Opaque, so that the dark figures can be read in both themes.
+        "colorscale": [[0, "#F4F4F4"], [1, BLUE]],
+        "cmin": 0,
+        "cmax": 1,
+        "colorbar": {"title": {"text": "Shared"}, "tickformat": ".0%", "thickness": 12},
+    }
+    ends = [-0.5, len(members) - 0.5]
+    across, down = (named_axis(names, "Member", range=each) for each in (ends, ends[::-1]))
+
+    def images(click: Click) -> SampleFilter:
+        pair = sorted({members[rows[click.point]], members[columns[click.point]]})
+        return _wrong(errors, kind, pair, len(pair))
+
     return Chart(
         "Errors shared by each pair of members",
         f"{title} · {_subject(errors)}",
         "Images that both members get wrong, as a share of those that either gets wrong (Jaccard "
         "index).",
-        drawing([trace], 300, xaxis=across, yaxis=down),
+        drawing([trace], 300, xaxis=across, yaxis=down, barmode="overlay", coloraxis=scale),
         ("member", "other_member", "jaccard"),
         lambda: [
             (members[a], members[b], None if np.isnan(share) else float(share))
             for (a, b), share in np.ndenumerate(overlap.jaccard)
         ],
+        images=images,
     )
 
 
@@ -211,6 +222,14 @@ def _of_kind(errors: MemberErrors, kind: ErrorKind) -> tuple[Overlap, str, str]:
     if kind == "misses":
         return errors.misses, f"Misses on {errors.dataset}", colours.dataset(errors.dataset)
     return errors.false_alarms, f"False alarms on {ID}", colours.dataset(ID)
+
+
+def _wrong(
+    errors: MemberErrors, kind: ErrorKind, members: Sequence[int], number: int
+) -> SampleFilter:
+    """Select the samples that exactly `number` of these members get wrong."""
+    wrong = WrongMembers(errors.score, tuple(members), number)
+    return SampleFilter((errors.dataset if kind == "misses" else ID,), wrong_members=wrong)
 
 
 def _subject(errors: MemberErrors) -> str:

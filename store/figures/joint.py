@@ -1,43 +1,43 @@
-"""Two-dimensional charts: one score against another, and the map of the features."""
+"""Charts of one score against another, among them Figure 2 of Xia & Bouganis."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from store.analysis.filters import SampleFilter, ScoreRange
 from store.analysis.requirements import missing_data_message
-from store.analysis.run_results import RunResults, axis_title
-from store.analysis.samples import Box, MapPoints, stored_map
-from store.analysis.slices import NO_VALUE, SEEN_AS, groupings
-from store.errors import UserError, plural
+from store.analysis.run_results import RunResults, axis_title, series_title
+from store.analysis.samples import Box
+from store.errors import UserError
 from store.figures.chart import (
-    BLUE,
-    GREY,
-    PALETTE,
     Chart,
+    Click,
     Panels,
     Spec,
     axis,
-    colours_of,
+    cells,
     drawing,
     escape_label,
-    faded,
-    nth_colour,
+    legend_key,
+    named_axis,
+    percent_axis,
 )
-from store.records import CLASS, ID, Series
+from store.figures.colours import BLUE, GREY, colours_of, faded
+from store.records import ID, Series
 from store.stats import histograms
+from store.stats.groups import effective_size
 from store.stats.histograms import Bins
 from store.stats.metrics import Values
+from store.stats.significance import ConditionalAurocs, Ranked, conditional_aurocs
 
 FIGURE_2 = Series("avg_entropy"), Series("mutual_information")
 _MASSES = (0.95, 0.75, 0.5)
 _MIN_COUNT = 10
-"""Columns with fewer images than this are greyed out, since their shares are noisy."""
-
-
-_OTHERS = "(others)"
+"""Columns and bins with fewer images than this are too noisy to colour or to measure."""
+_MOST_BINS = 10
 
 
 def default_y(run: RunResults, x: str) -> str | None:
@@ -78,8 +78,7 @@ class Plane(NamedTuple):
         """Describe a grid by its origin and step, which Plotly handles much faster than arrays."""
         spec: Spec = {"z": z.astype(np.float32)}
         for name, bins in (("x", self.x), ("y", self.y)):
-            step = (bins.high - bins.low) / bins.count
-            spec |= {f"{name}0": float(bins.centres[0]), f"d{name}": step}
+            spec |= {f"{name}0": float(bins.centres[0]), f"d{name}": bins.width}
         return spec
 
 
@@ -92,6 +91,25 @@ class ScorePair:
         self.run, self.x, self.y, self.datasets = run, x, y, datasets
         self.xs, self.ys = run.values(x, datasets), run.values(y, datasets)
         self.titles = axis_title(run, x), axis_title(run, y)
+
+    @property
+    def ood(self) -> list[str]:
+        return [name for name in self.datasets if self.run.datasets[name].role == "ood"]
+
+    @property
+    def can_detect(self) -> bool:
+        """Whether there are both ID and OOD samples, as an AUROC needs."""
+        return ID in self.datasets and bool(self.ood)
+
+    def conditional_aurocs(self) -> dict[str, ConditionalAurocs]:
+        """Measure what y adds to x on each OOD dataset. Small datasets get fewer bins."""
+        xs = {n: Ranked(self.xs[n], effective_size(self.run.groups(n))) for n in (ID, *self.ood)}
+        found = {}
+        for name in self.ood:
+            ys = self.ys[ID], self.ys[name]
+            bins = min(max(2, min(map(len, ys)) // (2 * _MIN_COUNT)), _MOST_BINS)
+            found[name] = conditional_aurocs((xs[ID], xs[name]), ys, bins, _MIN_COUNT)
+        return found
 
     def plane(self, across: int, up: int) -> Plane:
         """Bins over both scores, with an entropy's on [0, ln classes]."""
@@ -110,31 +128,97 @@ def conditional_histograms(pair: ScorePair) -> Chart:
         name: histograms.joint_counts(pair.xs[name], pair.ys[name], plane.x, plane.y)
         for name in pair.datasets
     }
-    panels = Panels(list(counts), 4, 230)
-    hover = "%{z:.1%} of this column: %{customdata:,} images<extra></extra>"
-    faint = {"colorscale": [[0, faded(GREY, 0.03)], [1, faded(GREY, 0.35)]], "showscale": False}
-    traces = []
-    for place, each in enumerate(counts.values()):
-        shares, is_thin = histograms.conditional(each), each.sum(0) < _MIN_COUNT
-        shared = {"type": "heatmap", "customdata": each.astype(np.int32), "xgap": 1}
-        shared |= {"hovertemplate": hover, "hoverongaps": False} | panels.of(place)
-        traces += [
-            shared | plane.grid(np.where(is_thin, np.nan, shares)) | {"coloraxis": "coloraxis"},
-            shared | plane.grid(np.where(is_thin, shares, np.nan)) | faint | {"zmin": 0, "zmax": 1},
-        ]
+    panels = Panels(list(counts), 4, 240)
+    traces: list[Spec] = []
+    behind: dict[int, tuple[str, NDArray[np.intp], NDArray[np.intp]]] = {}
+    for place, (name, grid) in enumerate(counts.items()):
+        totals = grid.sum(0)
+        for is_thin in (False, True):
+            rows, columns = (grid * ((totals < _MIN_COUNT) == is_thin)).nonzero()
+            behind[len(traces)] = name, rows, columns
+            traces.append(_share_cells(plane, grid, rows, columns, is_thin) | panels.of(place))
+        traces.append(_column_shares(plane, totals) | panels.of(place))
+
+    def images(click: Click) -> SampleFilter | None:
+        if click.trace not in behind:
+            return None
+        name, rows, columns = behind[click.trace]
+        across = ScoreRange.of_bin(pair.x, plane.x, int(columns[click.point]))
+        up = ScoreRange.of_bin(pair.y, plane.y, int(rows[click.point]))
+        return SampleFilter((name,), ranges=(across, up))
+
     # Most shares are small, so the colours change fastest there.
-    stops = [[0, faded(GREY, 0.1)], [0.08, faded(BLUE, 0.35)], [0.3, faded(BLUE, 0.75)], [1, BLUE]]
+    stops = [[0, faded(BLUE, 0.12)], [0.08, faded(BLUE, 0.4)], [0.3, faded(BLUE, 0.75)], [1, BLUE]]
     bar = {"title": {"text": "Share of<br>column"}, "tickformat": ".0%", "thickness": 12}
     colour = {"colorscale": stops, "cmin": 0, "cmax": 1, "colorbar": bar}
+    x_axis, y_axis = plane.axes(showgrid=False)
+    y_axis["range"][1] += 2 * plane.y.width
     return Chart(
-        "Does the second score add anything to the first?",
+        "The second score within each column of the first",
         pair.run.name,
-        f"Each column adds up to 100%, and is grey with under {_MIN_COUNT} images. If a column "
-        "looks the same for ID and OOD, the vertical score adds nothing there "
-        "(Xia & Bouganis, Figure 2).",
-        panels.drawing(traces, *plane.axes(showgrid=False), coloraxis=colour),
+        f"Figure 2 of Xia & Bouganis. Each column adds up to 100%, and is grey with under "
+        f"{_MIN_COUNT} images. Above it is the percentage of the dataset that it holds. A crowded "
+        "column can differ between ID and OOD only because the first score still varies within it.",
+        panels.drawing(
+            traces, x_axis, y_axis, coloraxis=colour, barmode="overlay", showlegend=False
+        ),
         plane.header("samples"),
         lambda: plane.rows(counts),
+        images=images,
+    )
+
+
+def conditional_auroc(pair: ScorePair) -> Chart:
+    """Plot the AUROC of y within equal-count bins of x, for ID against each OOD dataset."""
+    run = pair.run
+    if not pair.can_detect:
+        lack = "needs an ID and an OOD dataset with both of these scores"
+        raise UserError(missing_data_message(run, lack, ID, "ood"))
+    found = pair.conditional_aurocs()
+    bins = max(len(each.edges) + 1 for each in found.values())
+    titles = [series_title(run, series) for series in (pair.x, pair.y)]
+    colours, panels = colours_of(run.store), Panels(list(found), 3, 220)
+    marker = {"color": colours.score(pair.y.score), "symbol": colours.score_symbol(pair.y.score)}
+    traces = [
+        trace
+        | {"name": escape_label(title), "legendgroup": escape_label(title), "showlegend": not place}
+        | panels.of(place)
+        for place, each in enumerate(found.values())
+        for trace, title in zip(_auroc_dots(each, bins, marker), titles, strict=True)
+    ]
+
+    def images(click: Click) -> SampleFilter | None:
+        name = pair.ood[click.trace // 2]
+        ends = [None, *found[name].edges.tolist(), None][click.point : click.point + 2]
+        return SampleFilter((ID, name), ranges=(ScoreRange(pair.x, *ends),)) if ends[1:] else None
+
+    names = [*map(str, range(1, bins + 1)), "All"]
+    across = named_axis(names, "Bin of the first score", range=[-0.6, bins + 0.6], tickangle=0)
+    up = percent_axis("AUROC within the bin", range=[-0.02, 1.02], tickvals=[0, 0.25, 0.5, 0.75, 1])
+    overall = "; ".join(f"{name} {_overall(each)}" for name, each in found.items())
+    return Chart(
+        "Does the second score add anything to the first?",
+        run.name,
+        f"Each bin holds equally many images, sorted by {titles[0]}. Where its AUROC is near 50%, "
+        f"{titles[1]} adds nothing. Grey is what the first score still separates within the bin, "
+        "which the second may only repeat. "
+        f"Whiskers are 95% intervals, and a bin needs {_MIN_COUNT} ID and {_MIN_COUNT} OOD images. "
+        f"Over all bins: {overall}.",
+        panels.drawing(traces, across, up, showlegend=True),
+        (
+            "dataset",
+            "bin",
+            "from",
+            "to",
+            "id_samples",
+            "ood_samples",
+            "auroc_of_first",
+            "auroc_of_second",
+            "low",
+            "high",
+        ),
+        lambda: _auroc_rows(found),
+        images=images,
     )
 
 
@@ -199,7 +283,8 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     traces = []
     for name, (x, y, counts) in clusters.items():
         size = 4 + 8 * np.log(counts) / np.log(max(20, counts.max()))
-        marker = {"color": colours.dataset(name), "opacity": 0.6, "line": {"width": 0}}
+        marker: Spec = {"color": colours.dataset(name), "symbol": colours.dataset_symbol(name)}
+        marker |= {"opacity": 0.7, "line": {"width": 0}}
         traces.append(
             {"type": "scatter", "mode": "markers", "name": escape_label(name), "x": x, "y": y}
             | {"marker": marker | {"size": size.astype(np.float32)}}
@@ -211,9 +296,7 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
         "Samples by two scores",
         pair.run.name,
         "Nearby images of a dataset are merged into one dot. Larger dots hold more images.",
-        drawing(
-            traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **_box_select_layout(box)
-        ),
+        drawing(traces, 360, showlegend=True, xaxis=x_axis, yaxis=y_axis, **box_select_layout(box)),
         ("dataset", *pair.titles, "samples"),
         lambda: [
             (name, *dot)
@@ -223,44 +306,71 @@ def scatter(pair: ScorePair, box: Box | None = None, view: Box | None = None) ->
     )
 
 
-def feature_map(
-    run: RunResults, datasets: Sequence[str], colour: Series | str | None, box: Box | None = None
-) -> Chart:
-    """Plot the t-SNE map. `colour` is a score, a slice key, or None to colour by dataset."""
-    places = {name: stored_map(run)[name] for name in datasets}
-    if isinstance(colour, Series):
-        title, scores = axis_title(run, colour), run.values(colour, datasets)
-        places = {name: places[name] for name in scores}
-        shown: dict[str, NDArray[Any]] = {n: scores[n][each.rows] for n, each in places.items()}
-        traces, extra = _score_traces(places, shown, title)
-    else:
-        title, shown = colour or "dataset", _categories(run, places, colour)
-        traces, extra = (
-            _category_traces(run, places, shown, is_dataset=colour is None),
-            {"showlegend": True},
-        )
-    count = sum(len(each.rows) for each in places.values())
-    total = sum(run.counts[name].counted for name in places)
-    predicted = ""
-    if colour == CLASS and set(places) & set(run.named("unlabelled")):
-        predicted = " An unlabelled image has the colour of its predicted class."
-    blank = {"showticklabels": False, "showgrid": False}
-    axes = {"xaxis": axis("t-SNE 1", **blank), "yaxis": axis("t-SNE 2", **blank)}
-
-    def rows() -> Iterator[Sequence[object]]:
-        for name, each in places.items():
-            columns = (column.tolist() for column in (each.samples, each.x, each.y, shown[name]))
-            yield from ((name, *row) for row in zip(*columns, strict=True))
-
-    return Chart(
-        "Map of the features",
-        f"{run.name} · coloured by {title}",
-        f"{plural(count, 'image')} of {total:,}. Nearby images have similar features. The sizes "
-        "of clusters and the gaps between them mean little." + predicted,
-        drawing(traces, 560, **axes, **extra, **_box_select_layout(box)),
-        ("dataset", "sample", "x", "y", "colour"),
-        rows,
+def _share_cells(
+    plane: Plane, grid: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any], is_thin: bool
+) -> Spec:
+    """Build some cells of a 2D histogram, shaded by their share of their column."""
+    counts = grid[rows, columns]
+    x, y = plane.x.centres[columns], plane.y.centres[rows]
+    trace = cells(
+        x, y, 0.96 * plane.x.width, plane.y.width, histograms.conditional(grid)[rows, columns]
     )
+    if is_thin:
+        grey = [[0, faded(GREY, 0.1)], [1, faded(GREY, 0.4)]]
+        trace["marker"] |= {"coloraxis": None, "colorscale": grey, "cmin": 0, "cmax": 1}
+    hover = "%{marker.color:.1%} of this column: %{customdata:,} images<extra></extra>"
+    return trace | {"customdata": counts.astype(np.int32), "hovertemplate": hover}
+
+
+def _column_shares(plane: Plane, totals: NDArray[Any]) -> Spec:
+    """Label each column with its percentage of the dataset."""
+    percents = (100 * totals / totals.sum()).tolist()
+    return {
+        "type": "scatter",
+        "mode": "text",
+        "x": plane.x.centres.tolist(),
+        "y": [plane.y.high + plane.y.width] * len(totals),
+        "text": ["&lt;1" if 0 < each < 1 else f"{each:.0f}" for each in percents],
+        "textfont": {"size": 10},
+        "hoverinfo": "skip",
+    }
+
+
+def _auroc_dots(found: ConditionalAurocs, bins: int, marker: Spec) -> tuple[Spec, Spec]:
+    """Build the dots of x, in grey, and of y. Those of all bins together come after `bins`."""
+    shared = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": np.r_[: len(found.edges) + 1, bins],
+        "customdata": found.counts.T,
+        "hovertemplate": "%{y:.1%}: %{customdata[0]:,} ID and %{customdata[1]:,} OOD images"
+        "<extra></extra>",
+    }
+    grey = {"color": GREY, "symbol": "circle-open", "size": 8, "line": {"width": 1.5}}
+    whiskers = {"array": found.high - found.of_y, "arrayminus": found.of_y - found.low}
+    whiskers_look = {"color": marker["color"], "width": 0, "thickness": 1.2}
+    return (
+        shared | {"y": found.of_x, "marker": grey},
+        shared
+        | {"y": found.of_y, "marker": marker | {"size": 9}, "error_y": whiskers | whiskers_look},
+    )
+
+
+def _overall(found: ConditionalAurocs) -> str:
+    """Describe y's AUROC over all bins, beside x's."""
+    if np.isnan(found.of_y[-1]):
+        return "has too little overlap with ID"
+    interval = f"{found.low[-1]:.0%} to {found.high[-1]:.0%}"
+    return f"{found.of_y[-1]:.0%} ({interval}) against {found.of_x[-1]:.0%}"
+
+
+def _auroc_rows(found: Mapping[str, ConditionalAurocs]) -> Iterator[Sequence[object]]:
+    for name, each in found.items():
+        ends = list(pairwise([None, *each.edges.tolist(), None]))
+        bins = [*((at + 1, *own) for at, own in enumerate(ends)), ("all", None, None)]
+        aurocs = np.column_stack([each.of_x, each.of_y, each.low, each.high]).tolist()
+        for where, counts, numbers in zip(bins, each.counts.T.tolist(), aurocs, strict=True):
+            yield name, *where, *counts, *(None if np.isnan(n) else n for n in numbers)
 
 
 def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool) -> list[Spec]:
@@ -274,8 +384,8 @@ def _contours(name: str, shares: Values, plane: Plane, colour: str, listed: bool
         | {"fillcolor": faded(colour, 0.13), "showlegend": False}
         for level in histograms.enclosing_levels(shares, _MASSES)
     ]
-    key = {"type": "scatter", "x": [None], "y": [None], "mode": "lines", "line": line}
-    return [*traces, key | shared | {"showlegend": listed}]
+    key = legend_key(name, "lines", line=line) | shared
+    return [*traces, key] if listed else traces
 
 
 def _sum_lines(plane: Plane) -> Spec:
@@ -293,7 +403,7 @@ def _sum_lines(plane: Plane) -> Spec:
     }
 
 
-def _box_select_layout(box: Box | None) -> Spec:
+def box_select_layout(box: Box | None) -> Spec:
     """Return the layout that lets the user drag a box, and shows the current `box`."""
     shapes = []
     if box:
@@ -301,72 +411,3 @@ def _box_select_layout(box: Box | None) -> Spec:
         look = {"fillcolor": faded(GREY, 0.15), "line": {"color": GREY, "width": 2}}
         shapes.append({"type": "rect"} | corners | look)
     return {"dragmode": "select", "selectdirection": "d", "shapes": shapes}
-
-
-def _dots(name: str, places: MapPoints, among: Any, marker: Spec) -> Spec:
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "x": places.x[among].astype(np.float32),
-        "y": places.y[among].astype(np.float32),
-        "customdata": places.samples[among],
-        "marker": {"size": 5, "opacity": 0.75, "line": {"width": 0}} | marker,
-        "hovertemplate": f"{escape_label(name)} #%{{customdata}}<extra></extra>",
-    }
-
-
-def _score_traces(
-    places: dict[str, MapPoints], scores: dict[str, NDArray[Any]], title: str
-) -> tuple[list[Spec], Spec]:
-    traces = [
-        _dots(name, each, slice(None), {"color": scores[name], "coloraxis": "coloraxis"})
-        for name, each in places.items()
-    ]
-    # A few extreme scores would otherwise leave all the others one colour.
-    low, high = np.quantile(np.concatenate(list(scores.values())), [0.02, 0.98]).tolist()
-    bar = {"title": {"text": escape_label(title), "side": "right"}, "thickness": 12}
-    stops = [[0, PALETTE[0]], [0.5, GREY], [1, PALETTE[4]]]
-    scale = {"colorscale": stops, "cmin": low, "cmax": high, "colorbar": bar}
-    return traces, {"showlegend": False, "coloraxis": scale}
-
-
-def _categories(
-    run: RunResults, places: dict[str, MapPoints], key: str | None
-) -> dict[str, NDArray[Any]]:
-    found, texts = groupings(run, key) if key else {}, {}
-    for name, each in places.items():
-        if name in found:
-            names = found[name].names
-            if key == CLASS and run.datasets[name].role == "unlabelled":
-                names = [each.removeprefix(SEEN_AS) for each in names]
-            texts[name] = np.array(names, object)[found[name].of_sample[each.rows]]
-        else:
-            texts[name] = np.full(len(each.rows), NO_VALUE if key else name, object)
-    return texts
-
-
-def _category_traces(
-    run: RunResults, places: dict[str, MapPoints], texts: dict[str, NDArray[Any]], is_dataset: bool
-) -> list[Spec]:
-    """The commonest values get a colour each, and the others share grey."""
-    every = np.concatenate(list(texts.values())).tolist()
-    if is_dataset:
-        colours = {name: colours_of(run.store).dataset(name) for name in places}
-    else:
-        counts = Counter(text for text in every if text != NO_VALUE)
-        commonest = sorted(text for text, _ in counts.most_common(len(PALETTE)))
-        colours = {text: nth_colour(place) for place, text in enumerate(commonest)}
-    colours = {NO_VALUE: GREY, _OTHERS: GREY} | colours
-    numbers = {text: number for number, text in enumerate(colours)}
-    groups = np.array([numbers.get(text, numbers[_OTHERS]) for text in every])
-    joined = MapPoints(*map(np.concatenate, zip(*places.values(), strict=True)))
-    owners = np.repeat(
-        list(map(escape_label, places)), [len(each.rows) for each in places.values()]
-    )
-    return [
-        _dots("", joined, among, {"color": colour})
-        | {"name": escape_label(text), "text": owners[among]}
-        | {"hovertemplate": "%{text} #%{customdata}<extra></extra>"}
-        for text, colour in colours.items()
-        if (among := groups == numbers[text]).any()
-    ]

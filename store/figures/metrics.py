@@ -10,25 +10,22 @@ from store.db.reader import Store
 from store.display import METRICS
 from store.errors import UserError, comma_list
 from store.figures.chart import (
-    BLUE,
-    GREY,
     Chart,
     Panels,
     Spec,
     axis,
-    colours_of,
     drawing,
     escape_label,
-    faded,
     metric_title,
     named_axis,
-    nth_colour,
     percent_axis,
+    row_height,
+    wrap_label,
 )
+from store.figures.colours import BLUE, GREY, RED, colours_of, faded, nth_colour
 from store.wording import FILE, command
 
 _FIGURE_1 = ("entropy", "ens_entropy", "avg_entropy", "mutual_information", "avg_energy")
-_SYMBOLS = ("circle", "square", "triangle-up", "cross", "x", "star", "triangle-down")
 
 
 _MOST_DIFFERENCES = 15
@@ -57,10 +54,11 @@ def default_bar_scores(summary: Summary) -> list[str]:
 def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
     """Dot plot of one metric: a row for each score, best on top, and a dot for each dataset."""
     rows, mean = rows_by_metric(summary, metric), summary.columns[0]
-    markers = {mean: {"color": GREY, "symbol": "diamond", "size": 11}}
-    for place, column in enumerate(each for each in summary.columns if not each.is_mean):
-        colour = colours_of(run.store).dataset(column.name)
-        markers[column] = {"color": colour, "symbol": _SYMBOLS[place % len(_SYMBOLS)], "size": 8}
+    markers = {mean: {"color": GREY, "symbol": "circle", "size": 12}}
+    colours, names = colours_of(run.store), [row_title(row) for row in rows]
+    for column in (each for each in summary.columns if not each.is_mean):
+        colour, symbol = colours.dataset(column.name), colours.dataset_symbol(column.name)
+        markers[column] = {"color": colour, "symbol": symbol, "size": 8}
     traces = []
     for column, marker in markers.items():
         found = {y: r.cells[column][metric].value for y, r in enumerate(rows) if column in r.cells}
@@ -73,15 +71,13 @@ def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
     return Chart(
         metric_title(metric),
         run.name,
-        "The best mean is on top. Diamonds mark the mean over the OOD datasets.",
+        "The best mean is on top. Grey discs mark the mean over the OOD datasets.",
         drawing(
             traces,
-            130 + 20 * max(len(rows), len(traces)),
+            130 + row_height(names, 20) * max(len(rows), len(traces)),
             showlegend=True,
             xaxis=percent_axis(METRICS[metric].label),
-            yaxis=named_axis(
-                [row_title(row) for row in rows], range=[len(rows) - 0.4, -0.6], showgrid=True
-            ),
+            yaxis=named_axis(names, range=[len(rows) - 0.4, -0.6], showgrid=True),
         ),
         ("score", "dataset", metric, "two_std"),
         lambda: _metric_rows(rows, metric),
@@ -116,7 +112,7 @@ def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
         run.name,
         "Figure 1 of Xia & Bouganis. If the members' disagreement revealed OOD images, mutual "
         "information would beat single entropy, and ensemble entropy would beat average entropy. "
-        "Whiskers are two standard deviations over members.",
+        "Hatched bars are the single members' mean, with whiskers of two standard deviations.",
         drawing(
             traces,
             showlegend=True,
@@ -148,7 +144,7 @@ def difference_chart(ranking: Ranking) -> Chart:
                 "name": title,
                 "x": [100 * each.value for each in found.values()],
                 "y": list(found),
-                "text": [escape_label(names[y]) for y in found],
+                "text": [wrap_label(names[y]) for y in found],
                 "marker": {"color": colour, "symbol": symbol, "size": 9},
                 "error_x": {"array": margins, "color": colour, "width": 0, "thickness": 2},
                 "hovertemplate": "%{text}: %{x:.2f} points<extra></extra>",
@@ -163,7 +159,7 @@ def difference_chart(ranking: Ranking) -> Chart:
         "compared, so a tied score's bar may not reach zero.",
         drawing(
             traces,
-            110 + 24 * max(len(names), 4),
+            110 + row_height(names, 24) * max(len(names), 4),
             showlegend=True,
             xaxis=across | {"zerolinecolor": GREY},
             yaxis=named_axis(names, range=[len(names) - 0.4, -0.6]),
@@ -225,10 +221,10 @@ def method_bars(experiment: Experiment, score: str, metric: str, score_title: st
 def uncertainty_parts(experiment: Experiment) -> Chart:
     """Stacked bars of aleatoric and epistemic uncertainty, with a panel for each method."""
     arms, datasets = experiment.arms, experiment.datasets
-    panels = Panels([arm.name for arm in arms], 3, 60 + 22 * len(datasets))
+    panels = Panels([arm.name for arm in arms], 3, 60 + row_height(datasets, 22) * len(datasets))
     parts = [score for score in PARTS if score != TOTAL]
     traces: list[Spec] = []
-    for score, colour in zip(parts, (faded(GREY, 0.6), nth_colour(4)), strict=True):
+    for score, colour in zip(parts, (faded(GREY, 0.6), RED), strict=True):
         name, in_legend = PARTS[score], False
         for place, arm in enumerate(arms):
             nats = {

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 
-from store.figures.chart import Chart, axis, drawing, nth_colour, percent_axis
+from store.figures.chart import Chart, axis, drawing, percent_axis
+from store.figures.colours import SAFE_COLOURS, nth_colour, nth_dash
 from store.records import Epoch
 
 _QUANTITIES = {
@@ -38,7 +39,11 @@ def training_curve(run: str, epochs: Sequence[Epoch], quantity: str) -> Chart:
             "name": f"Chain {chain}",
             "x": [each.epoch for each in found],
             "y": [getattr(each, quantity) for each in found],
-            "line": {"color": nth_colour(chain - 1), "width": 1.8},
+            "line": {
+                "color": nth_colour(chain - 1),
+                "dash": nth_dash((chain - 1) // SAFE_COLOURS),
+                "width": 1.8,
+            },
         }
         for chain, found in chains.items()
     ]

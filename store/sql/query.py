@@ -141,7 +141,7 @@ LIMIT 50""",
 SELECT dataset, sample, count(DISTINCT prediction) AS classes,
        list(prediction ORDER BY member) AS predictions
 FROM predictions
-WHERE run = {of_run} AND member IS NOT NULL
+WHERE run = {of_run} AND dataset IN ('id', {of_dataset}) AND member IS NOT NULL
 GROUP BY dataset, sample
 ORDER BY classes DESC, dataset, sample
 LIMIT 50""",

@@ -48,9 +48,14 @@ class Bins:
         left, right = self.edges[:-1], self.edges[1:]
         return np.sqrt(left) * np.sqrt(right) if self.log else (left + right) / 2
 
+    @property
+    def width(self) -> float:
+        """The width of a bin on a linear axis."""
+        return (self.high - self.low) / self.count
+
     def shifted(self, fraction: float) -> "Bins":
         """Return linear bins of the same width, shifted left by `fraction` of a bin, plus one."""
-        width = (self.high - self.low) / self.count
+        width = self.width
         return Bins(self.low - fraction * width, self.high + (1 - fraction) * width, self.count + 1)
 
     def index(self, values: Values) -> Counts:

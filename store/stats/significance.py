@@ -278,6 +278,57 @@ def slice_aurocs(
     return SliceAurocs(auroc, *auroc_interval(auroc, own + of_others / len(others) ** 2))
 
 
+class ConditionalAurocs(NamedTuple):
+    """The AUROCs of two scores, x and y, within bins of x that hold equally many samples.
+
+    After the bins comes one more entry, for all measured bins together: the chance that an OOD
+    sample scores above an ID sample of its own bin. A bin with too few samples has NaN.
+    """
+
+    edges: Values
+    """The least x of each bin but the first."""
+    counts: NDArray[np.int64]
+    """The ID and the OOD samples of each bin, shaped (2, bins + 1)."""
+    of_x: Values
+    of_y: Values
+    low: Values
+    """With `high`, DeLong's 95% interval of `of_y`."""
+    high: Values
+
+
+def conditional_aurocs(
+    xs: Sequence[Ranked], ys: Sequence[Values], bins: int, least: int
+) -> ConditionalAurocs:
+    """Measure what y adds to x. `xs` and `ys` are of ID, then of OOD.
+
+    Tied values of x share a bin, so there may be fewer than `bins`. A bin is measured if it has
+    `least` samples of both datasets. Its interval takes its share of the effective sizes.
+    """
+    pool = np.sort(np.concatenate([x.values for x in xs]), kind="stable")
+    edges = np.unique(pool[np.arange(1, bins) * len(pool) // bins])
+    edges = edges[edges > pool[0]]
+    cuts = [x.values.searchsorted(edges) for x in xs]
+    x_parts = [np.split(x.values, cut) for x, cut in zip(xs, cuts, strict=True)]
+    y_parts = [np.split(y[x.order], cut) for x, y, cut in zip(xs, ys, cuts, strict=True)]
+    counts = np.array([[len(part) for part in parts] for parts in x_parts])
+    sizes = counts * np.array([[x.effective_size / len(x.values)] for x in xs])
+    measured = (counts >= least).all(0) & (sizes > 1).all(0)
+    of_x, of_y, variance = np.full((3, len(edges) + 2), np.nan)
+    for at in np.flatnonzero(measured):
+        of_x[at] = mutual_ranks(x_parts[0][at], x_parts[1][at])[1].placements.mean()
+        ranks = mutual_ranks(np.sort(y_parts[0][at]), np.sort(y_parts[1][at]))
+        on_id, on_ood = (each.placements for each in ranks)
+        of_y[at] = on_ood.mean()
+        variance[at] = on_id.var() / (sizes[0, at] - 1) + on_ood.var() / (sizes[1, at] - 1)
+    if measured.any():
+        pairs = counts.prod(0)[measured]
+        weights = pairs / pairs.sum()
+        of_x[-1], of_y[-1] = (each[:-1][measured] @ weights for each in (of_x, of_y))
+        variance[-1] = variance[:-1][measured] @ weights**2
+    counts = np.column_stack([counts, counts[:, measured].sum(1)])
+    return ConditionalAurocs(edges, counts, of_x, of_y, *auroc_interval(of_y, variance))
+
+
 def _leave_one_out(by_dataset: list[Aurocs]) -> list[LeaveOneOut]:
     rows = []
     for own in by_dataset:

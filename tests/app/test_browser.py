@@ -146,7 +146,7 @@ def test_running_sql(page, site, made):
     run("SELECT max(value) AS top FROM scores WHERE run = 'first' AND score = 'avg_energy'")
     top = max(each.max() for each in made.values("avg_energy").values())
     expect(page.get_by_text("1 row", exact=True)).to_be_visible()
-    assert float(page.get_by_test_id("glide-cell-0-0").text_content()) == pytest.approx(top, 1e-5)
+    assert page.get_by_test_id("glide-cell-0-0").text_content() == repr(float(top))
     assert download(page, "query-csv").read_text().split() == ["top", repr(float(top))]
     assert parquet.read_table(download(page, "query-parquet")).to_pydict() == {"top": [top]}
 

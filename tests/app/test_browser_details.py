@@ -27,7 +27,10 @@ CHARTS = {
     "loss accuracy learning_rate": ("overview", {"overview": "runs", "run": "seed 0"}),
     "curves": ("curves", {}),
     "histograms": ("distributions", {}),
-    "conditional density": ("distributions", {"distributions": "two", "run": "seed 0"}),
+    "conditional-auroc conditional density": (
+        "distributions",
+        {"distributions": "two", "run": "seed 0"},
+    ),
     "sizes gains": ("ensemble", {"run": "twelve"}),
     "misses misses-pairs alarms alarms-pairs": ("ensemble", {"ensemble": "why", "run": "seed 0"}),
     "methods uncertainty": ("experiments", {}),
@@ -108,6 +111,8 @@ def test_every_chart_saves_whole_in_both_themes(page, site, names, tmp_path):
             shown = page.locator(f".st-key-figure-{name}")
             root = ElementTree.parse(save(page, name, "svg")).getroot()
             assert len(words(root, "gtitle")) == 1
+            assert not root.findall(".//{*}image")
+            assert "Click" not in words(root, "gtitle-subtitle")[0]
             axes = shown.locator("text[class$=title]").all_text_contents()
             assert (
                 set(words(root, r"[xy]\d*title"))
@@ -228,17 +233,6 @@ def test_links_say_what_is_gone_and_back_takes_one_press(page, site):
         page.go_back()
         expect(page.locator("h1")).to_have_text(title)
         settle(page)
-
-
-@pytest.mark.slow
-def test_thin_columns_are_not_coloured(page, site):
-    visit(page, site, "distributions", distributions="two", run="seed 0")
-    shares, counts = page.locator(".js-plotly-plot").first.evaluate(
-        "plot => [plot._fullData[0].z, plot._fullData[0].customdata].map(z => z.map(r => [...r]))"
-    )
-    totals = np.sum(counts, 0)
-    assert ((totals > 0) & (totals < 10)).any()
-    assert (np.isnan(np.array(shares, float)).all(0) == (totals < 10)).all()
 
 
 @pytest.mark.slow

@@ -58,3 +58,21 @@ def test_the_file_draws_offline_and_names_stay_text(cli, db, browser, tmp_path):
     assert tab.locator(".xtitle").first.text_content() == "FPR@95, OOD positive"
     tab.close()
     assert faults == []
+
+
+def test_a_printed_chart_keeps_its_legend_on_the_paper(cli, db, browser, tmp_path):
+    add_run(db, samples=40)
+    file = tmp_path / "report.html"
+    file.write_text(cli("report", "--format", "html", "--metric", "auroc").out)
+    tab = browser.new_page()
+    tab.emulate_media(color_scheme="dark")
+    tab.goto(file.as_uri())
+    tab.wait_for_selector(".legend")
+    # Printing narrows the page without telling Plotly, as this style does.
+    tab.add_style_tag(content="body { width: 600px }")
+    tab.emulate_media(media="print")
+    measure = "all => all.map(e => [e.getBoundingClientRect().right, getComputedStyle(e).fill])"
+    edges, colours = zip(*tab.locator(".legendtext").evaluate_all(measure), strict=True)
+    tab.close()
+    assert 400 < min(edges) <= max(edges) <= 600
+    assert set(colours) == {"rgb(0, 0, 0)"}

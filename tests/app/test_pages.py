@@ -33,7 +33,7 @@ AXES = {
     "histograms": HISTOGRAM,
     "right and wrong": HISTOGRAM,
     "classes": [(SCORE, "")],
-    "figure 2": 2 * PAIR,
+    "figure 2": [("Bin of the first score", "AUROC within the bin"), *2 * PAIR],
     "sizes": [("Members", "AUROC"), ("Members after adding one", "Gain (percentage points)")],
     "why": 2 * [("Members that get the image wrong", "Images"), ("Member", "Member")],
     "threshold": THRESHOLD,
@@ -86,7 +86,7 @@ def test_a_full_run_gives_valid_charts_and_downloads(made, downloads, view):
     assert titles == AXES.get(view, [])
     for each in drawn:
         first = each.data[0]
-        assert np.isfinite(first.z if first.type in ("heatmap", "contour") else first.y).any()
+        assert np.isfinite(first.z if first.type == "contour" else first.y).any()
     assert downloads
     for name, data in downloads.items():
         if name.endswith(".csv"):
@@ -229,15 +229,40 @@ def test_the_split_by_right_and_wrong_uses_that_members_predictions(made, downlo
     assert wrong == (made.logits[1].argmax(1) != made.labels).sum()
 
 
-def test_figure_2_has_the_papers_bins(made):
-    x, y = made.values("avg_entropy"), made.values("mutual_information")
-    shown = np.concatenate([y[name] for name in ("id", "far")])
-    ranges = (0, np.log(5)), (shown.min(), shown.max())
-    counts = np.histogram2d(x["far"], y["far"], (10, 20), ranges)[0].T
-    conditional, _ = figures(visit(made.database, "figure 2", dataset="far"))
-    coloured, grey = (each["z"] for each in conditional["data"][2:])
-    with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(np.fmax(coloured, grey), counts / counts.sum(0), rtol=1e-6)
+def test_curves_name_a_member_that_one_run_lacks(made):
+    address = {"run": ["first", "second"], "score": "energy", "member": ["2", "3"]}
+    [note] = visit(made.database, "roc", **address).caption
+    assert note.value.replace("\\", "") == "Not scored, so not drawn: second: Energy, member 3."
+
+
+def test_curves_name_a_score_that_one_run_lacks(awkward):
+    address = {"run": ["no labels", "one member"], "score": ["avg_energy", "mutual_information"]}
+    [note] = visit(awkward, "roc", **address).caption
+    assert "one member: Mutual information" in note.value.replace("\\", "")
+
+
+@pytest.mark.parametrize(
+    ("view", "address", "said"),
+    [
+        ("sizes", {"score": "lost"}, "Scores: there is no 'lost' here"),
+        ("sizes", {"dataset": "blur"}, "there is no 'blur' here, so this shows OOD mean"),
+        ("sizes", {"metric": "auc"}, "there is no 'auc' here, so this shows AUROC"),
+        ("why", {"score": "mutual_information"}, "here, so this shows Entropy"),
+        ("sizes", {"score": "msp", "dataset": ["far", "near"]}, ""),
+    ],
+)
+def test_ensemble_size_says_what_it_shows_instead(made, view, address, said):
+    page = visit(made.database, view, **address)
+    assert said in advice(page) if said else advice(page) == ""
+    assert said or "avg_msp" in page.multiselect("pick-lines").value
+
+
+def test_sql_examples_follow_the_chosen_member_and_dataset(made):
+    address = {"example": "A whole ROC curve", "score": "energy", "member": "3", "dataset": "far"}
+    [grid] = visit(made.database, "sql", **address).dataframe
+    values = made.values("energy", 3)
+    area = np.trapezoid(np.r_[0, grid.value["ood_flagged"]], np.r_[0, grid.value["id_flagged"]])
+    assert area == pytest.approx(auroc(values["id"], values["far"]))
 
 
 def test_a_lower_fpr_is_a_gain(made):

@@ -14,9 +14,9 @@ from tests.synthetic import add_run, reference_scores
 SAMPLES = 100  # Few enough that no point of a curve is thinned away.
 TRUTH = np.repeat([0, 1], SAMPLES)
 CHARTS = [
-    "bars", "conditional_histograms", "distributions", "ensemble_gain", "ensemble_size",
-    "error_overlap", "joint_density", "overview", "precision_recall", "ranking", "risk_coverage",
-    "roc", "scatter", "selective", "slices", "training",
+    "bars", "conditional_auroc", "conditional_histograms", "distributions", "ensemble_gain",
+    "ensemble_size", "error_overlap", "joint_density", "overview", "precision_recall", "ranking",
+    "risk_coverage", "roc", "scatter", "selective", "slices", "training",
 ]  # fmt: skip
 
 
@@ -59,11 +59,14 @@ def points(x, y):
 
 @pytest.mark.parametrize("chart", CHARTS)
 def test_every_chart_stands_on_its_own(stored, chart):
-    layout = getattr(stored.plot, chart)().layout
+    figure = getattr(stored.plot, chart)()
+    assert {each.type for each in figure.data} <= {"scatter", "bar", "contour"}  # No bitmaps.
+    layout = figure.layout
     assert "r0" in f"{layout.title.text} {layout.title.subtitle.text}"
     assert layout.xaxis.title.text
     assert layout.yaxis.title.text or layout.yaxis.ticktext
-    assert layout.showlegend is not False
+    assert layout.showlegend is not False or layout.coloraxis.colorbar.title.text
+    assert layout.title.subtitle.text.endswith(".")  # The sentence that is its key.
     assert layout.template.layout.plot_bgcolor == "white"
 
 
@@ -93,6 +96,30 @@ def test_curves_of_several_runs_differ_by_their_dashes(stored):
         [stored.auroc("ens_msp", "far", run=run) for run in range(2)], abs=1e-6
     )
     assert lines[0].line.dash != lines[1].line.dash
+
+
+def test_the_dash_follows_the_run_and_the_colour_the_score(stored):
+    scores = ["avg_energy", "energy", "ens_msp"]
+    figure = stored.project.plot.roc("r0", "r1", score=scores, member=[1, 2], dataset="far")
+    lines = {each.name: each.line for each in figure.data if each.name and each.mode == "lines"}
+    colours = []
+    for run, dash in (("r0", "solid"), ("r1", "dash")):
+        own = [line for name, line in lines.items() if name.startswith(run)]
+        assert [line.dash for line in own] == 4 * [dash]
+        colours.append([line.color for line in own])
+    assert colours[0] == colours[1]
+    assert len(set(colours[0])) == 4
+    assert colours[0][0] == trace(stored.plot.roc("avg_energy"), "Average energy").line.color
+
+
+def test_long_names_are_wrapped_whole(tmp_path):
+    names = [f"{'resnet50-' * 8}seed{seed}{'-warehouse' * 6}" for seed in (1, 2)]
+    for name in names:
+        add_scores(tmp_path / "ood.duckdb", name, {"id": ("id", ["x"]), "far": ("ood", ["x"])})
+    figure = Project(tmp_path / "ood.duckdb").plot.roc(*names)
+    labels = [each.name.split("<br>") for each in figure.data if each.mode == "lines"]
+    assert ["".join(lines) for lines in labels] == [f"{name}: x" for name in names]
+    assert max(len(line) for lines in labels for line in lines) <= 36
 
 
 def test_a_score_and_a_dataset_keep_their_colours(stored):
@@ -129,7 +156,7 @@ def test_histograms_and_their_splits(stored):
     far, on_id = (stored.values("avg_energy", name) for name in ("far", "id"))
     np.testing.assert_allclose(trace(draw(), "far").y[::2], counts(far) / SAMPLES, rtol=1e-6)
     row = trace(draw(classes="class 3"), "id: class 3")
-    assert list(row.customdata[1:-1:2]) == list(counts(on_id[stored.labels == 3]))
+    assert list(row.customdata[:-2:2]) == list(counts(on_id[stored.labels == 3]))
     wrong = special.softmax(stored.logits, -1).mean(0).argmax(1) != stored.labels
     line = trace(draw(split="correctness"), f"id, wrong ({wrong.sum()})")
     assert list(line.customdata[::2]) == list(counts(on_id[wrong]))
@@ -140,7 +167,16 @@ def test_two_scores(stored):
     x, y = stored.both("avg_entropy", "far"), stored.both("mutual_information", "far")
     ranges = (0, np.log(5)), (y.min(), y.max())
     counts = np.histogram2d(x[SAMPLES:], y[SAMPLES:], (10, 20), ranges)[0].T
-    assert (stored.plot.conditional_histograms(dataset="far").data[2].customdata == counts).all()
+    *_, coloured, grey, above = stored.plot.conditional_histograms(dataset="far").data
+    drawn = np.zeros_like(counts)
+    for cells, is_thin in ((coloured, False), (grey, True)):
+        rows = np.rint((cells.base.astype(float) - y.min()) / np.ptp(y) * 20).astype(int)
+        columns = (cells.x / np.log(5) * 10).astype(int)
+        drawn[rows, columns] = cells.customdata
+        assert cells.marker.color == pytest.approx(cells.customdata / counts.sum(0)[columns])
+        assert set(counts.sum(0)[columns] < 10) == {is_thin}
+    assert (drawn == counts).all()
+    assert list(map(int, above.text)) == list(counts.sum(0))
     dots = trace(stored.plot.scatter(dataset="far"), "far")
     assert np.average(dots.x, weights=dots.customdata) == pytest.approx(x[SAMPLES:].mean())
     density = trace(stored.plot.joint_density(dataset="far"), "far")
@@ -169,7 +205,7 @@ def test_error_overlap(stored):
     observed = trace(stored.plot.error_overlap("msp", dataset="near"), "Observed")
     assert list(observed.y) == list(np.bincount(np.sum(missed, 0), minlength=4)[1:])
     [pairs] = stored.plot.error_overlap("msp", dataset="near", pairs=True).data
-    assert pairs.z[0, 2] == pytest.approx(metrics.jaccard_score(missed[0], missed[2]))
+    assert pairs.marker.color[2] == pytest.approx(metrics.jaccard_score(missed[0], missed[2]))
 
 
 def test_overview_bars_and_ranking(stored):

@@ -44,7 +44,10 @@ def test_figures_are_vector_files_with_their_words(kaleido, cli, db, tmp_path):
         assert root.get("width") == "1000"
         assert "gtitle" in classes
         assert classes & {"xtitle", "ytitle"}
-        assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+        assert not root.findall(".//{*}image")
+        pdf = path.with_suffix(".pdf").read_bytes()
+        assert pdf.startswith(b"%PDF")
+        assert b"/Subtype /Image" not in pdf
         assert len(path.with_suffix(".csv").read_text().splitlines()) > 1
     page = Project(db)["run"].report().render("html")
     assert page.count("data:image/svg+xml;base64,") >= page.count("<figure>") > 1
