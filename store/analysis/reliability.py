@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from store.analysis.filters import Mask, Outcome
+from store.analysis.calibration import Mask
+from store.analysis.filters import Outcome
 from store.analysis.operating_point import OperatingPoint
 from store.analysis.requirements import missing_data_message, missing_labels_message, require_scores
 from store.analysis.run_results import RunResults
