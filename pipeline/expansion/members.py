@@ -152,6 +152,8 @@ def _check_laplace_applies(parent: Parent) -> None:
     spec, views = parent.spec, option("by", "views")
     if spec.varies:
         raise nondeterminism_error(f"The network of {parent.name!r}", spec.varies)
+    if not spec.has_logits:
+        raise UserError(f"The network of {parent.name!r} has no head to draw. {views} needs none.")
     if not spec.head_gives_logits:
         raise UserError(
             f"The logits of {parent.name!r} are not the output of a linear layer, so it has no "
@@ -202,11 +204,13 @@ class DropoutOrViewMembers:
         """Check that members are deterministic and differ, and return the changes to their spec."""
         images = probe_images(self.spec.preprocess, 4)
         varied = Network(self._body, self.spec.model_copy(update=self._variation(1)))
-        (logits, features), (again, _) = varied(images[:3].clone()), varied(images[[3, 1]])
+        logits, features = both = varied(images[:3].clone())
+        final = 0 if self.spec.has_logits else 1
+        first, again = both[final], varied(images[[3, 1]])[final]
         # Fixed masks make a network deterministic even if it leaves dropout on in eval mode.
-        if self.spec.varies and not (self._sites and is_close(again[1], logits[1], 1e-5)):
+        if self.spec.varies and not (self._sites and is_close(again[1], first[1], 1e-5)):
             raise nondeterminism_error(f"The network of {self._parent.name!r}", self.spec.varies)
-        if self._sites and logits.equal(plain(images[:3].clone())[0]):
+        if self._sites and first.equal(plain(images[:3].clone())[final]):
             raise _no_dropout_error(plain, self._parent.name)
         # A mask inside the head can make the logits no longer a linear function of the features.
         head = varied.head_weights()
@@ -253,7 +257,7 @@ def _dropout_sites(network: Network, run: str) -> tuple[DropoutSite, ...]:
     if len(few) != len(more):
         raise UserError(
             f"The network of {run!r} calls dropout more often for more images, so no masks can "
-            f"be fixed. {_suggest_other_methods()}"
+            f"be fixed. {_suggest_other_methods(network.spec)}"
         )
     return tuple(map(_dropout_site, few, more))
 
@@ -283,7 +287,8 @@ def _no_dropout_error(network: Network, run: str) -> UserError:
     """Return the error for a network whose logits no dropout affects, with the likely cause."""
     layers: list[nn.Module] = list(network.body.modules())
     rates = [layer.p for layer in layers if isinstance(layer, DROPOUT_LAYERS)]
-    parts = [f"The network of {run!r} has no dropout that reaches its logits."]
+    outputs = "logits" if network.spec.has_logits else "features"
+    parts = [f"The network of {run!r} has no dropout that reaches its {outputs}."]
     if any(rates):
         parts.append("Its dropout layers run only in training, in attention or for other outputs.")
     elif rates:
@@ -295,10 +300,12 @@ def _no_dropout_error(network: Network, run: str) -> UserError:
     if network.spec.arch.startswith(("cnn", "wrn-", "timm:")) and not network.spec.code:
         rate = option("dropout", Placeholder("RATE"))
         parts.append(f"A checkpoint keeps no rate: if it was trained with one, give {rate}.")
-    return UserError(" ".join([*parts, _suggest_other_methods()]))
+    return UserError(" ".join([*parts, _suggest_other_methods(network.spec)]))
 
 
-def _suggest_other_methods() -> str:
+def _suggest_other_methods(spec: NetworkSpec) -> str:
+    if not spec.has_logits:
+        return f"{option('by', 'views')} needs no dropout."
     return f"{option('by', 'laplace')} and {option('by', 'views')} need no dropout."
 
 

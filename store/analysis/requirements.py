@@ -14,6 +14,8 @@ def missing_data_message(run: RunResults, lack: str, *roles: str) -> str:
 
 def missing_labels_message(run: RunResults, lack: str) -> str:
     """Return "The run NAME {lack}", with the command that adds labelled ID data."""
+    if not run.record.has_classifier:
+        return f"The run {run.name} {lack}: its network has no head, and predicts no classes."
     if run.record.method.startswith("imported"):
         step = command("import_logits", NAME, id=Placeholder("FILE.npz"))
         return f"The run {run.name} {lack}. Next: `{step}`, with `labels` in the file."

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -124,3 +125,31 @@ def test_the_bundle_repeats_the_scores_and_names_no_class(run, one_class_db, one
     prediction, score, *_ = program(as_input(make_parts(30, 4, defective=True)).contiguous())
     np.testing.assert_allclose(score, expected, rtol=1e-3)
     assert set(prediction.tolist()) == {-1}
+
+
+def test_reports_drift_and_tuning_use_what_applies(run, cli):
+    for arguments in (["report", RUN, "--all"], ["compare", RUN, "--all"], ["audit", RUN]):
+        assert not re.search(r"(?i)error on|accuracy|energy|predicted", cli(*arguments).out)
+    per_class = cli("calibrate", RUN, "--score", SCORE, "--per-class", code=2).err
+    assert "has no classes" in per_class
+    run.score(unlabelled={"tuesday": make_parts(40, 6, defective=True)})
+    found = json.loads(cli("drift", RUN, "--format", "json", code=None).out)
+    assert {each["dataset"]: each["drifted"] for each in found} == {
+        "monday": False,
+        "tuesday": True,
+    }
+    assert set(run.tune(ood="defects").to_frame()["score"]) == {"knn"}
+
+
+def test_dropout_makes_members_that_differ_in_their_features(project):
+    network = one_class.backbone()
+    network.bn = torch.nn.Sequential(network.bn, torch.nn.Dropout2d(0.3))
+    parent = project.register("one", network, **PREPROCESS)
+    with pytest.raises(UserError, match="no head to draw"):
+        parent.expand("laplace", by="laplace", fit=make_parts(20))
+    run = parent.expand("masks", by="dropout", members=2)
+    run.score(fit=make_parts(20), id=make_parts(5, 1))
+    plain = features_of(make_parts(5, 1))
+    for features in (run.features("id", 1), run.features("id", 2)):
+        np.testing.assert_allclose(features, (features > 0) * plain / 0.7, atol=1e-5)
+    assert not np.allclose(run.features("id", 1), run.features("id", 2))
