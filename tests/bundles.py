@@ -3,6 +3,8 @@
 import contextlib
 import io
 
+import pytest
+
 from pipeline.cli import cli
 from tests import samples
 
@@ -37,3 +39,11 @@ def write_small_bundle(database, folder, score="avg_knn", *choice, run=RUN, onnx
     form = "--onnx" if onnx else "--no-onnx"
     command(database, "export", run, folder, "--score", score, *choice, form)
     return folder
+
+
+def assert_same_rows(found, expected, tolerance=1e-4):
+    """Compare the JSON rows of two detectors. Their numbers may differ by rounding."""
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        numbers = {name: value for name, value in theirs.items() if isinstance(value, float)}
+        assert ours == theirs | {n: pytest.approx(v, tolerance, 1e-5) for n, v in numbers.items()}

@@ -25,7 +25,14 @@ from tests.synthetic import add_run
 ROOT = Path(__file__).parents[1]
 COMMANDS = typer.main.get_command(typer_app).commands
 ONLY_SHAPE_OUTPUT = {"--format", "--spreadsheet"}
-SPEAKERS = ("pipeline/cli.py", "pipeline/commands/", "pipeline/api/", "store/sql/sandbox_worker.py")
+SPEAKERS = (
+    "pipeline/runtime/script.py",
+    "pipeline/bundles/standalone.py",
+    "pipeline/cli.py",
+    "pipeline/commands/",
+    "pipeline/api/",
+    "store/sql/sandbox_worker.py",
+)
 CORE = [
     path.relative_to(ROOT).as_posix()
     for package in ("pipeline", "store")
@@ -65,7 +72,7 @@ def test_the_core_names_no_flag_or_command_and_neither_prints_nor_exits():
         if name == "pipeline/reports/output_files.py":  # which may write to /dev/stdout
             text = text.replace("sys.stdout.flush()", "pass")
         names = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Name | ast.Attribute)]
-        if name != "pipeline/data/prefetching.py":  # whose worker processes go silent, and end
+        if name != "pipeline/runtime/prefetching.py":  # whose worker processes go silent, and end
             found += [(name, n.lineno) for n in names if speaking_code.fullmatch(ast.unparse(n))]
         found += [(name, "raise SystemExit")] if "raise SystemExit" in text else []
     assert len(CORE) > 100

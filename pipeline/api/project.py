@@ -50,7 +50,8 @@ if TYPE_CHECKING:
 
     from pipeline.api.auto_result import AutoResult
     from pipeline.api.dashboard import Dashboard
-    from pipeline.bundles.detector import Detections, Verdicts
+    from pipeline.bundles.detector import Detections
+    from pipeline.runtime.verdicts import Verdicts
     from pipeline.training.plan import TrainOptions
     from store.db.reader import Store
 
@@ -416,8 +417,10 @@ class Project:
             project.detect("detector", "new-photos").to_frame()
             ```
         """
+        from pipeline.bundles.detector import Detections
+
         with self._verdicts(request) as verdicts:
-            found = verdicts.collect()
+            found = Detections._of(verdicts)
         if found.excess and request.fail_on_excess:
             raise UserError(found._summary())
         return found
@@ -507,30 +510,27 @@ class Project:
     @contextmanager
     def _verdicts(self, request: DetectRequest) -> Iterator["Verdicts"]:
         """Open the bundle, and provide the results of `detect` one image at a time."""
-        from pipeline.bundles.detector import Verdicts
-        from pipeline.bundles.loading import open_bundle
-        from pipeline.device import choose_device, float64_device, own_torch_settings
+        from pipeline.bundles.detector import open_inputs
+        from pipeline.bundles.loading import job_device, open_bundle
+        from pipeline.runtime.verdicts import Verdicts
 
         batch_size, html, progress = request.batch_size, request.html, self._progress
         if batch_size is not None and batch_size < 1:
             raise UserError(f"{option('batch_size')} is at least 1; not {batch_size}.")
         if html is not None and Path(html).suffix.lower() not in (".html", ".htm"):
             raise UserError(f"{option('html')} names the page to write, so it must end in .html.")
-        with own_torch_settings():
-            device = choose_device(request.device, progress)
-            device = float64_device(device) if request.device == "auto" else device
-            folder = Path(request.folder).expanduser()
-            verdicts = Verdicts(
-                open_bundle(folder, device, progress, request.trust_code),
-                request.sources,
-                progress,
-                skip_unreadable=request.skip_unreadable,
-                batch_size=batch_size,
-                gallery=html is not None,
-            )
+        folder, skip = Path(request.folder).expanduser(), request.skip_unreadable
+        with job_device(folder, request.device, progress) as device:
+            bundle = open_bundle(folder, device, progress, request.trust_code)
+            inputs = open_inputs(request.sources, bundle.manifest, progress, skip_unreadable=skip)
+            verdicts = Verdicts(bundle, inputs, batch_size)
+            if html is not None:
+                from pipeline.bundles.gallery import Gallery
+
+                gallery = Gallery(verdicts)
             yield verdicts
             if html is not None:
-                progress.note(f"Wrote {write_text(html, verdicts.gallery())}.")
+                progress.note(f"Wrote {write_text(html, gallery.page())}.")
 
 
 def _train_options(request: TrainRequest, database: Path) -> "TrainOptions":

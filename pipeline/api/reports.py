@@ -16,9 +16,11 @@ from pipeline.api.results import Tabular
 from pipeline.api.run_requests import CompareRequest, ReportRequest
 from pipeline.progress import Progress
 from pipeline.reports.output_files import write_figures, write_text
-from pipeline.reports.tables import Section, terminal_text, to_latex, to_markdown, write_csv
+from pipeline.reports.tables import Section, terminal_text, to_latex, to_markdown
+from pipeline.runtime.rows import write_csv
 from store.display import HEADLINE, METRICS, SELECTIVE_METRICS
 from store.errors import ResultWarning, UserError, plural, unknown
+from store.spreadsheet import safe_text
 from store.wording import option
 
 if TYPE_CHECKING:
@@ -118,7 +120,7 @@ class Document(Tabular):
             case Format.csv:
                 file, (columns, records) = io.StringIO(), self._table()
                 rows = (list(each.values()) for each in records)
-                write_csv(file, columns, rows, spreadsheet=True)
+                write_csv(file, columns, rows, safe_text)
                 return file.getvalue()
             case Format.json:
                 return json.dumps(self._json(), indent=1) + "\n"

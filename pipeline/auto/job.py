@@ -28,8 +28,8 @@ from pipeline.auto.images import Inputs, Pool
 from pipeline.auto.normal_data import classes_note, without_test_folders
 from pipeline.auto.split import Parts, Split, groups_needed, joined_groups, split_images
 from pipeline.bundles.export import ExportJob, export_run
-from pipeline.bundles.folder import check_target
-from pipeline.bundles.manifest import intact, raw_manifest, read_manifest
+from pipeline.bundles.folder import check_target, raw_manifest
+from pipeline.bundles.loading import read_manifest
 from pipeline.calibration import CalibrationJob, ComputedScores, calibrate_run
 from pipeline.data.classes import Labels
 from pipeline.data.references import DataRef, source_text
@@ -39,6 +39,7 @@ from pipeline.models.architectures import find_architecture
 from pipeline.models.members import save_member
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
+from pipeline.runtime.manifest import intact
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import FEW_SHOT, Changes, Request, ScoreJob
 from pipeline.training.job import TrainJob, train_run

@@ -1,11 +1,32 @@
 """The README in a bundle: its guarantee, measured rates, limits and usage."""
 
-from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, PROGRAM, ExportCheck, Manifest
+from pipeline.bundles.standalone import REQUIREMENTS, SCRIPT
 from pipeline.reports.tables import markdown_text
+from pipeline.runtime.manifest import (
+    ONNX,
+    ONNX_WEIGHTS,
+    PREPROCESS_ONNX,
+    PROGRAM,
+    ExportCheck,
+    Manifest,
+)
 from store.stats.guarantee import FalseAlarmBound, per_class_guarantee_text
 from store.wording import Flags
 
 _ONNX_WEIGHTS = f"`{ONNX}` reads its weights from `{ONNX_WEIGHTS}`: keep the two together."
+
+_BY_ITSELF = f"""This folder runs by itself, on Python 3.11 or later and without torch:
+
+```sh
+pip install -r {REQUIREMENTS}
+python {SCRIPT} IMAGES
+```"""
+
+_OTHER_LANGUAGES = f"""## Other languages
+
+Chain two files in any binding of onnxruntime. `{PREPROCESS_ONNX}` takes `image`: one upright sRGB \
+image of any size, as uint8 of shape (height, width, 3). Pass its outputs to `{ONNX}` under the \
+same names, which returns `prediction`, `score` and `ood`."""
 
 
 def card(manifest: Manifest) -> str:
@@ -29,6 +50,8 @@ def card(manifest: Manifest) -> str:
         _rates(manifest),
         *_limits(manifest),
         "## Use",
+        *([_BY_ITSELF] if SCRIPT in manifest.files else []),
+        "With ood-pipeline installed:",
         f"```sh\n{Flags().command('detect', ['THIS_FOLDER', 'IMAGES'], {})}\n```",
         '```python\nfrom pipeline import Detector\n\nDetector("THIS_FOLDER").detect("IMAGES")\n```',
         "Or with torch alone:",
@@ -38,6 +61,7 @@ def card(manifest: Manifest) -> str:
         "\n".join(f"- {each.describe()}" for each in manifest.inputs),
         f"`prediction` {indexes}. `torch.export.load` can run code from a "
         "file: call it yourself only if you trust where this one came from.",
+        *([_OTHER_LANGUAGES] if PREPROCESS_ONNX in manifest.files else []),
         "## Other versions of torch",
         _rebuilding(manifest),
         "## Checks",
@@ -128,6 +152,16 @@ def _usage(manifest: Manifest) -> str:
 
 
 def _check(check: ExportCheck) -> str:
+    if check.file == PREPROCESS_ONNX:
+        what = f"the stored scores of {check.samples} images"
+        if check.against != "images":
+            what = (
+                f"the scores that Pillow's preprocessing gives to {check.samples} synthetic images"
+            )
+        return (
+            f"`{PREPROCESS_ONNX}` and then `{ONNX}` reproduced {what} to within a relative "
+            f"{check.relative_difference:.1e}."
+        )
     runtime = " in onnxruntime" if check.file == ONNX else ""
     if check.against == "images":
         return (

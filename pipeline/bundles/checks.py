@@ -1,20 +1,22 @@
 """Check that the exported model reproduces the stored calibration scores."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
-from pipeline.bundles.manifest import ExportCheck
-from pipeline.bundles.module import DetectorModule, normalised
+from pipeline.bundles.module import DetectorModule
 from pipeline.bundles.program import first_line
 from pipeline.data.batches import load_pixels
 from pipeline.data.source import Indices, Source
-from pipeline.device import CPU
 from pipeline.models.engines.base import Runnable
 from pipeline.models.network import probe_images
+from pipeline.runtime.manifest import PREPROCESS_ONNX, ExportCheck
+from pipeline.runtime.probe import TOLERANCES, relative_difference, within_rounding
 from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.detection import DetectionScorer, MemberOutputs
 from store.analysis.run_results import RunResults
@@ -25,16 +27,8 @@ _IMAGES, _LARGE_IMAGES, _LARGE_SIDE = 48, 12, 128
 _SYNTHETIC_IMAGES = 4
 
 
-class _Tolerance(NamedTuple):
-    """How much results may change with the batch size or the runtime."""
-
-    outputs: float
-    """Relative to a network's largest output."""
-    scores: float
-    """Relative to the spread of the ID scores."""
-
-
-_TOLERANCES = {"float32": _Tolerance(1e-5, 1e-3), "bfloat16": _Tolerance(2**-8, 0.1)}
+Preprocessor = Callable[[NDArray[np.uint8]], Sequence[NDArray[np.float32]]]
+"""Maps one (H, W, 3) image to a batch of one for each of the program's inputs."""
 
 
 class Reference:
@@ -59,11 +53,15 @@ class Reference:
         self.spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
         self._samples, self._scores = len(samples), torch.from_numpy(values[rows])
         self._predictions, derived = score(score.stored(dataset, samples))
-        self._compare("The score's code", derived, "the stored scores")
+        self._compare("The score's code", derived, self._scores, "the stored scores")
         self.against: Literal["images", "outputs"] = "images"
+        self._inputs = module.inputs
+        self._pictures: Callable[[], Iterable[Image.Image]] | None = None
         if source := _unchanged_source(run, dataset):
-            pixels = zip(load_pixels(source, samples, module.inputs), module.inputs, strict=True)
-            self._images = [normalised([own], each, CPU) for own, each in pixels]
+            pixels = load_pixels(source, samples, module.inputs)
+            self._images = self._normalised(pixels)
+            if pixels[0].dtype == np.uint8:  # else they are generated, and skip preprocessing
+                self._pictures = lambda: source.pictures(samples)
             return
         self.against = "outputs"
         self._images = [probe_images(each, _SYNTHETIC_IMAGES) for each in module.inputs]
@@ -87,12 +85,12 @@ class Reference:
             ) from error
         predictions, scores, verdicts = map(torch.cat, zip(*results, strict=True))
         what = "the stored scores" if self.against == "images" else "the run's networks"
-        self._compare(file, scores, what)
+        self._compare(file, scores, self._scores, what)
         # Rounding can flip a prediction where two classes tie, so a few flips are allowed.
         flipped = int((predictions != self._predictions).sum())
         limit = torch.tensor(limits, dtype=torch.float64)[predictions]
         # Check verdicts too: near a tiny threshold, an error within tolerance can still be large.
-        rounding = _TOLERANCES[self._precision]
+        rounding = TOLERANCES[self._precision]
         close = (
             10 * rounding.scores * limit.abs().clamp(max=self.spread)
             + rounding.outputs * limit.abs()
@@ -103,22 +101,52 @@ class Reference:
                 f"{file} gives other predictions or verdicts than {what}. Nothing was written. "
                 "Choose another score or other members."
             )
-        return ExportCheck(
-            file=file,
-            against=self.against,
-            samples=self._samples,
-            largest_difference=float((scores - self._scores).abs().max()),
-            relative_difference=relative_difference(scores, self._scores, self.spread),
-        )
+        return self._result(file, self.against, self._samples, scores, self._scores)
 
-    def _compare(self, who: str, scores: Tensor, what: str) -> None:
-        if not within_rounding(scores, self._scores, self.spread, self._precision):
-            share = relative_difference(scores, self._scores, self.spread)
+    def check_preprocessing(self, preprocess: Preprocessor, program: Runnable) -> ExportCheck:
+        """Raise unless `preprocess` and then `program` reproduce the scores from whole images."""
+        against: Literal["images", "outputs"] = "images"
+        if self._pictures:
+            pictures, expected = self._pictures(), self._scores
+        else:
+            against, pictures = "outputs", _synthetic_pictures()
+            crops = [np.stack([step.crop(each) for each in pictures]) for step in self._inputs]
+            expected = program(*self._normalised(crops))[1]
+        inputs = [preprocess(np.asarray(self._inputs[0].in_colour_space(p))) for p in pictures]
+        batches = (torch.from_numpy(np.concatenate(each)) for each in zip(*inputs, strict=True))
+        scores = program(*batches)[1]
+        self._compare(PREPROCESS_ONNX, scores, expected, "the stored scores")
+        return self._result(PREPROCESS_ONNX, against, len(scores), scores, expected)
+
+    def _normalised(self, pixels: Sequence[NDArray[Any]]) -> list[Tensor]:
+        pairs = zip(self._inputs, pixels, strict=True)
+        return [torch.from_numpy(preprocess.normalise(each)) for preprocess, each in pairs]
+
+    def _result(
+        self,
+        file: str,
+        against: Literal["images", "outputs"],
+        samples: int,
+        scores: Tensor,
+        expected: Tensor,
+    ) -> ExportCheck:
+        relative = relative_difference(scores.numpy(), expected.numpy(), self.spread)
+        return ExportCheck(file, against, samples, float((scores - expected).abs().max()), relative)
+
+    def _compare(self, who: str, scores: Tensor, expected: Tensor, what: str) -> None:
+        if not within_rounding(scores.numpy(), expected.numpy(), self.spread, self._precision):
+            share = relative_difference(scores.numpy(), expected.numpy(), self.spread)
             raise UserError(
                 f"{who} differs from {what} by a relative {share:.2g}, which is more than "
                 "rounding, so the threshold would not hold. Nothing was written. If code or "
                 "libraries have changed since scoring, score and calibrate a new run."
             )
+
+
+def _synthetic_pictures() -> list[Image.Image]:
+    """Noise in a wide, a tall and a small picture, in which any error of resizing shows."""
+    generator, shapes = np.random.default_rng(0), ((301, 467, 3), (640, 333, 3), (21, 30, 3))
+    return [Image.fromarray(generator.integers(0, 256, shape, np.uint8)) for shape in shapes]
 
 
 def clear_of_ties(
@@ -143,23 +171,11 @@ def clear_of_ties(
     )
 
 
-def within_rounding(found: Tensor, expected: Tensor, spread: float, precision: str) -> bool:
-    """Return whether scores agree, relative to their size and the `spread` of the ID scores."""
-    slack = _TOLERANCES[precision].scores * (spread + expected.abs() / 10)
-    return bool(((found - expected).abs() <= slack).all())
-
-
-def relative_difference(found: Tensor, expected: Tensor, spread: float) -> float:
-    """Return the largest difference, relative to the larger of the score's size and `spread`."""
-    scale = expected.abs().clamp(min=max(spread, torch.finfo(torch.float64).tiny))
-    return float(((found - expected).abs() / scale).max())
-
-
 def _rounding_margin(
     score: DetectionScorer, exact: Sequence[MemberOutputs], precision: str
 ) -> float:
     """Return the largest change in score that rounding errors in these outputs cause."""
-    share, generator = _TOLERANCES[precision].outputs, torch.Generator().manual_seed(0)
+    share, generator = TOLERANCES[precision].outputs, torch.Generator().manual_seed(0)
 
     def rounded(rows: Tensor) -> Tensor:
         if not rows.numel():  # the logits of a member with no head

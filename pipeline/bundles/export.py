@@ -3,18 +3,52 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
-from pipeline.bundles import manifest as names
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.folder import check_target, whole_folder
-from pipeline.bundles.loading import Bundle, on_onnx
-from pipeline.bundles.manifest import (
+from pipeline.bundles.module import DetectorModule, load_groups
+from pipeline.bundles.onnx_model import (
+    NoOnnxFormError,
+    require_onnx,
+    save_onnx,
+    save_preprocess_onnx,
+)
+from pipeline.bundles.program import (
+    code_in,
+    load_program,
+    on_arrays,
+    optimised,
+    output_confidence,
+    save_program,
+    traced,
+)
+from pipeline.bundles.rebuild import Rebuild, save_parts, without_paths
+from pipeline.bundles.standalone import write_standalone
+from pipeline.bundles.torch_bundle import TorchBundle
+from pipeline.calibration import ComputedScores
+from pipeline.data.normalisation import (
+    TensorSummary,
+    unknown_preprocessing,
+    unknown_settings,
+)
+from pipeline.data.preprocess import Preprocess
+from pipeline.data.references import IN_MEMORY, RunRange, stored_range
+from pipeline.device import CPU
+from pipeline.models.engines.onnx import has_onnx
+from pipeline.models.members import member_spec
+from pipeline.progress import Progress
+from pipeline.runs import lock_run_to_read
+from pipeline.runtime import manifest as names
+from pipeline.runtime.bundle import Bundle
+from pipeline.runtime.manifest import (
     BundledMember,
     ClassGuarantee,
     ExportCheck,
@@ -22,30 +56,8 @@ from pipeline.bundles.manifest import (
     Manifest,
     MeasuredRate,
 )
-from pipeline.bundles.module import DetectorModule, load_groups
-from pipeline.bundles.onnx_model import NoOnnxFormError, require_onnx, save_onnx
-from pipeline.bundles.program import (
-    code_in,
-    load_program,
-    optimised,
-    output_confidence,
-    save_program,
-    traced,
-)
-from pipeline.bundles.rebuild import Rebuild, save_parts, without_paths
-from pipeline.calibration import ComputedScores
-from pipeline.data.normalisation import (
-    TensorSummary,
-    unknown_preprocessing,
-    unknown_settings,
-)
-from pipeline.data.references import IN_MEMORY, RunRange, stored_range
-from pipeline.device import CPU
-from pipeline.models.engines.base import Runnable
-from pipeline.models.engines.onnx import has_onnx
-from pipeline.models.members import member_spec
-from pipeline.progress import Progress
-from pipeline.runs import lock_run_to_read
+from pipeline.runtime.onnx_bundle import load_bundle
+from pipeline.runtime.probe import Probe
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
 from store.analysis.calibration import (
@@ -67,7 +79,7 @@ from store.db.files import Files, file_checksum
 from store.db.reader import Store
 from store.errors import DetectorWarning, UserError, comma_list
 from store.records import CALIBRATION, ID, now
-from store.wording import SOURCE, command, option
+from store.wording import SOURCE, command, install_line, option
 
 
 @dataclass(frozen=True)
@@ -186,16 +198,16 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         # Check the files as users will get them, by reading them back from disk.
         loaded = optimised(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
         checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
-        if _wants_onnx(job, precision):
+        probe = Probe.of(on_arrays(loaded), manifest, reference.spread)
+        if _wants_onnx(job, precision, progress):
             try:
-                session = save_onnx(exported, manifest.inputs, folder / names.ONNX)
-                checks.append(_checked_onnx(session, reference, manifest))
+                checks += _write_onnx(folder, exported, reference, manifest, probe, progress)
             except NoOnnxFormError as error:
                 for name in (names.ONNX, names.ONNX_WEIGHTS):
                     (folder / name).unlink(missing_ok=True)
                 _report_no_onnx(job, error, progress)
-        run_folder, spread = run.store.files.run_folder(run.name), reference.spread
-        rebuild = save_parts(folder, run_folder, groups, score, loaded, manifest, spread)
+        run_folder = run.store.files.run_folder(run.name)
+        rebuild = save_parts(folder, run_folder, groups, score, manifest, probe)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, calibration)
         files = {
@@ -203,15 +215,15 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
             for path in sorted(folder.rglob("*"))
             if path.is_file()
         }
-        manifest = manifest.model_copy(
-            update={"checks": checks, "files": files} | _rebuild_fields(rebuild, progress)
+        manifest = replace(
+            manifest, checks=checks, files=files, **_rebuild_fields(rebuild, progress)
         )
         (folder / names.CARD).write_text(card(manifest), encoding="utf-8")
-        (folder / names.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-        if names.ONNX in manifest.files:
-            return on_onnx(folder, manifest, calibration)
+        (folder / names.MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+    if names.ONNX in manifest.files:
+        return load_bundle(job.folder, torch.get_num_threads())
     output_confidence(loaded, manifest)
-    return Bundle(manifest, loaded, CPU, calibration)
+    return TorchBundle(job.folder, manifest, loaded, CPU)
 
 
 def _draft_manifest(
@@ -231,7 +243,7 @@ def _draft_manifest(
         threshold=raised.value,
         class_thresholds=[each.value for each in raised.per_class] or None,
         classes=list(run.record.class_names),
-        inputs=inputs,
+        inputs=[*inputs],
         pixel_range=_pixel_range(run, saved.dataset),
         members=[
             BundledMember(member=each.member, arch=without_paths(each.arch or ""), input=place)
@@ -242,22 +254,55 @@ def _draft_manifest(
         rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
         warnings=warnings,
         checks=[],
-        versions=versions(),
+        versions=versions() | _onnxruntime_version(),
         files={},
     )
 
 
-def _wants_onnx(job: ExportJob, precision: str) -> bool:
-    if job.onnx is None:
-        return has_onnx() and precision != "bfloat16"
-    return job.onnx
+def _onnxruntime_version() -> dict[str, str]:
+    """Read from the module, since builds such as onnxruntime-gpu install under other names."""
+    return {"onnxruntime": import_module("onnxruntime").__version__} if has_onnx() else {}
 
 
-def _checked_onnx(session: Runnable, reference: Reference, manifest: Manifest) -> ExportCheck:
+def _wants_onnx(job: ExportJob, precision: str, progress: Progress) -> bool:
+    if job.onnx is not None or precision == "bfloat16":
+        return bool(job.onnx)
+    if not has_onnx():
+        progress.note(
+            "This bundle will need torch and ood-pipeline. For one that runs by itself, run "
+            f"`{install_line('onnx')}` and export it again with {option('overwrite', True)}."
+        )
+    return has_onnx()
+
+
+def _write_onnx(
+    folder: Path,
+    exported: ExportedProgram,
+    reference: Reference,
+    manifest: Manifest,
+    probe: Probe,
+    progress: Progress,
+) -> list[ExportCheck]:
+    """Write and check the files that run without torch, or raise `NoOnnxFormError`."""
+    inputs = list(map(Preprocess.of, manifest.inputs))
+    session = save_onnx(exported, inputs, folder / names.ONNX)
     try:
-        return reference.check(names.ONNX, session, manifest.thresholds)
-    except UserError as error:
+        checks = [reference.check(names.ONNX, session, manifest.thresholds)]
+        if np.isfinite(probe.scores).all():
+            probe.check(on_arrays(session))
+    except (UserError, ValueError) as error:
         raise NoOnnxFormError(f"onnxruntime and {names.PROGRAM} give different results.") from error
+    write_standalone(folder)
+    preprocess = save_preprocess_onnx(inputs, folder / names.PREPROCESS_ONNX)
+    try:
+        checks.append(reference.check_preprocessing(preprocess, session))
+    except UserError:
+        (folder / names.PREPROCESS_ONNX).unlink()
+        progress.note(
+            f"The bundle has no {names.PREPROCESS_ONNX}, which would not resize the calibration "
+            "images as this version of Pillow does."
+        )
+    return checks
 
 
 def _report_no_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:
@@ -266,7 +311,7 @@ def _report_no_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) 
         raise UserError(
             f"{problem} To export it for torch alone, give {option('onnx', False)}."
         ) from cause
-    progress.note(f"{problem} It runs on torch, which is slower on single images.")
+    progress.note(f"{problem} It has no detect.py, and runs only on torch.")
 
 
 def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:

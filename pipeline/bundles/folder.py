@@ -12,24 +12,22 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from pipeline.bundles.manifest import CARD, MANIFEST, raw_manifest
+from pipeline.runtime.manifest import CARD, KIND, MANIFEST, current_location, read_json
 from store.db.files import delete, keep_access, locked, sync
-from store.db.schema import file_version
 from store.errors import UserError, comma_list
 from store.wording import option
 
 _IGNORED_FILES = {".DS_Store", "Thumbs.db"}
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.(partial|previous|exporting)")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-Loaded = TypeVar("Loaded")
 
 
 def check_target(folder: Path, overwrite: bool) -> None:
     """Raise if writing a bundle to `folder` would destroy something."""
     if not folder.exists():
-        if not overwrite and _current_location(folder) != folder:
+        if not overwrite and current_location(folder) != folder:
             raise _already_a_bundle(folder)
         return
     if not folder.is_dir():
@@ -79,23 +77,13 @@ def whole_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
         sync(folder.parent)
 
 
-def read_whole(folder: Path, load: Callable[[Path], Loaded]) -> Loaded:
-    """Call `load` on a bundle's folder, and again if an export replaced it in the meantime."""
-
-    def version() -> tuple[Path, object]:
-        place = _current_location(folder)
-        return place, file_version(place / MANIFEST)
-
-    while True:
-        before = version()
-        try:
-            loaded = load(before[0])
-        except Exception:  # a mix of two versions' files can raise anything
-            if version() == before:
-                raise
-            continue
-        if version() == before:
-            return loaded
+def raw_manifest(folder: Path) -> dict[str, Any] | None:
+    """Return the unvalidated `bundle.json` of any format, or None if the folder is no bundle."""
+    try:
+        found = read_json(folder / MANIFEST)
+    except UserError:
+        return None
+    return found if isinstance(found, dict) and found.get("kind") == KIND else None
 
 
 def _already_a_bundle(folder: Path) -> UserError:
@@ -103,16 +91,6 @@ def _already_a_bundle(folder: Path) -> UserError:
         f"{folder} is a bundle already. Add {option('overwrite', True)} to replace it, or name "
         "another folder."
     )
-
-
-def _current_location(folder: Path) -> Path:
-    """Return `folder`, or the `.previous` folder to which an unfinished export has moved it."""
-    if not folder.exists():
-        target = folder.resolve()
-        for previous in target.parent.glob(".*.previous"):
-            if (previous / target.name).exists() and previous.with_suffix(".partial").exists():
-                return previous / target.name
-    return folder
 
 
 def _replace(folder: Path, draft: Path) -> None:

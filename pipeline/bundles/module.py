@@ -5,19 +5,14 @@ export traces it into the `.pt2` and ONNX files, and a rebuilt bundle runs it as
 """
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pipeline.data.preprocess import Preprocess
-from pipeline.device import CPU, to_device
 from pipeline.models.engines.pytorch import TorchEngine
 from pipeline.models.members import load_network, member_files, member_head
-from pipeline.models.network import Network, Normalise
+from pipeline.models.network import Network
 from pipeline.models.predictors import Backbone, LinearHead, Output
 from pipeline.scoring.detection import JointScorer
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
@@ -104,23 +99,3 @@ def load_groups(files: Files, run: str, members: Sequence[Member]) -> list[Membe
         places = [numbers.index(each.member) for each in (first, *others)]
         groups.append(MemberGroup(network, heads, places))
     return groups
-
-
-def normalised(
-    parts: Sequence[NDArray[Any]], preprocess: Preprocess, device: torch.device
-) -> Tensor:
-    """Concatenate and normalise decoded pixels into a network's input on `device`."""
-    normalise = _normaliser(preprocess, device)
-    if device.type != "cpu":
-        return torch.cat([normalise(to_device(each, device)) for each in parts])
-    # Use NumPy, since torch's threads keep spinning afterwards and slow down onnxruntime's.
-    scale, shift = normalise.scale.numpy(), normalise.shift.numpy()
-    inputs = [each if each.dtype.kind == "f" else each * scale + shift for each in parts]
-    batch = np.ascontiguousarray(np.concatenate(inputs)[..., : normalise.channels])
-    return torch.from_numpy(batch.transpose(0, 3, 1, 2))
-
-
-@cache
-def _normaliser(preprocess: Preprocess, device: torch.device) -> Normalise:
-    with CPU:  # whatever the caller's default device is
-        return Normalise(preprocess).to(device)

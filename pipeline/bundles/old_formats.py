@@ -1,20 +1,20 @@
 """Support for bundles of formats 1 and 2, which keep giving the same verdicts.
 
-Only the loader uses this module. The rest of the package sees the current `Manifest`.
+Only the loader uses this module. The rest of the package sees the current `Manifest`. Imports are
+inside the functions, so that a bundle of today's format loads without them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from pipeline.scores.declaration import Step
-from pipeline.scores.settings import ScoreSettings
-from pipeline.scoring.member_scores import state_key
-from store.db.files import key
-from store.db.migrations.run_config_3 import with_score_settings
+from pipeline.runtime.manifest import ONNX, FieldError
 from store.errors import UserError, comma_list
-from store.stats.guarantee import FalseAlarmBound
+
+if TYPE_CHECKING:
+    import torch
+
+    from pipeline.scores.declaration import Step
 
 Json = Mapping[str, Any]
 
@@ -42,9 +42,11 @@ def _void(cause: str) -> str:
     )
 
 
-def upgraded_manifest(found: Json) -> dict[str, Any]:
+def upgraded_manifest(found: Json, path: Path) -> dict[str, Any]:
     """Convert an old `bundle.json` to the current fields. It keeps its `format` number."""
     upgraded = dict(found)
+    if isinstance(inputs := found.get("inputs"), list):  # which these formats let users edit
+        upgraded["inputs"] = [_validated_input(*each, path) for each in enumerate(inputs)]
     if isinstance(warnings := found.get("warnings"), list):
         upgraded["warnings"] = [
             _void(text) if any(sign in text for sign in _SIGNS_OF_A_VOID_GUARANTEE) else text
@@ -54,8 +56,36 @@ def upgraded_manifest(found: Json) -> dict[str, Any]:
     return upgraded
 
 
+def _validated_input(place: int, settings: Any, path: Path) -> dict[str, Any]:
+    from pydantic import ValidationError
+
+    from pipeline.data.preprocess import Preprocess
+
+    try:
+        return Preprocess.model_validate(settings).model_dump(mode="json")
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(map(str, ("inputs", place, *first["loc"])))
+        raise FieldError(name, first["msg"].removeprefix("Value error, ")).in_file(path) from error
+
+
+def probabilities_name(folder: Path) -> str:
+    """Find the tensor in an old ONNX file whose argmax is the prediction."""
+    try:
+        import onnx
+
+        nodes = onnx.load(folder / ONNX, load_external_data=False).graph.node
+        return str(next(node.input[0] for node in nodes if "prediction" in node.output))
+    except Exception as error:  # no `onnx` package, or a damaged file
+        raise UserError(f"Cannot read {folder / ONNX}: {error}") from error
+
+
 def upgraded_score(saved: Json) -> dict[str, Any]:
     """Convert the settings of the score in an old `rebuild.json`, and its fitted state's keys."""
+    from pipeline.scores.settings import ScoreSettings
+    from pipeline.scoring.member_scores import state_key
+    from store.db.migrations.run_config_3 import with_score_settings
+
     values = with_score_settings(saved["settings"])
     settings = ScoreSettings.model_validate(values)
     steps = [step for score in settings.built_in.values() for step in score.steps]
@@ -67,7 +97,9 @@ def upgraded_score(saved: Json) -> dict[str, Any]:
     return {**saved, "settings": values, "members": members}
 
 
-def _state_key_of_format_2(step: Step, values: Json) -> str:
+def _state_key_of_format_2(step: "Step", values: Json) -> str:
+    from store.db.files import key
+
     parts = []
     for each in step.steps:
         constants = dict(each.constants)
@@ -78,7 +110,7 @@ def _state_key_of_format_2(step: Step, values: Json) -> str:
     return key(parts)
 
 
-def exported_in_format_1(program: torch.fx.GraphModule) -> Json:
+def exported_in_format_1(program: "torch.fx.GraphModule") -> Json:
     """Recover from the program's graph what format 2 records under `exported`."""
     # The prediction is the first output: the argmax over the classes.
     prediction = program.graph.output_node().all_input_nodes[0]
@@ -114,6 +146,8 @@ def edit_warnings(found: Json, shapes: Sequence[Sequence[int]], exported: Json) 
 def _impossible_edits(
     found: Json, shapes: Sequence[Sequence[int]], exported: Json
 ) -> Iterator[str]:
+    from store.stats.guarantee import FalseAlarmBound
+
     count, guarantee = len(found["classes"]), found["guarantee"]
     per_class, thresholds = guarantee.get("per_class"), found.get("class_thresholds")
     if count != exported["classes"]:

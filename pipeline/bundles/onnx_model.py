@@ -1,18 +1,19 @@
-"""A bundle's ONNX file: writing it, and running it on onnxruntime. It needs the `onnx` extra."""
+"""Writing a bundle's ONNX files, and loading them to be checked. It needs the `onnx` extra."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from pipeline.bundles.manifest import ONNX, ONNX_WEIGHTS, Manifest, intact
+from pipeline.bundles.checks import Preprocessor
 from pipeline.bundles.program import first_line
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.engines.base import Runnable, check_images
-from pipeline.models.engines.onnx import Session, converted_to_onnx, has_onnx
+from pipeline.models.engines.onnx import TensorSession, converted_to_onnx, has_onnx
+from pipeline.runtime.manifest import ONNX_WEIGHTS
+from pipeline.runtime.onnx_bundle import PROBABILITIES
 from store.errors import UserError
 from store.wording import install_line
 
@@ -40,10 +41,12 @@ def save_onnx(program: ExportedProgram, inputs: Sequence[Preprocess], path: Path
         converted = converted_to_onnx(program, _input_names(len(inputs)), _OUTPUTS)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error
+    argmax = converted.model.graph.outputs[0].producer()
+    if argmax is not None and argmax.op_type == "ArgMax" and (probabilities := argmax.inputs[0]):
+        probabilities.name = PROBABILITIES
     weights = _write_onnx(converted.model, path)
-    session = Session(path.read_bytes(), _OUTPUTS, weights)
+    session = TensorSession(path.read_bytes(), _OUTPUTS, weights)
     try:
-        session.started()
         keeps_nan = _keeps_nan(session, program.module(), list(map(check_images, inputs)))
     except Exception as error:  # its exceptions have no common base
         raise NoOnnxFormError(f"onnxruntime cannot run it: {first_line(error)}") from error
@@ -52,28 +55,17 @@ def save_onnx(program: ExportedProgram, inputs: Sequence[Preprocess], path: Path
     return session
 
 
-def on_onnxruntime(folder: Path, manifest: Manifest) -> Runnable:
-    """Load the bundle's ONNX file as a function that returns predictions, scores, confidences.
+def save_preprocess_onnx(inputs: Sequence[Preprocess], path: Path) -> Preprocessor:
+    """Write `preprocess.onnx`, and return the file loaded in onnxruntime."""
+    import onnxruntime
 
-    It is faster than torch on single images, since oneDNN takes about 0.1 ms to start each layer.
-    """
-    import onnx
+    from pipeline.bundles.preprocess_onnx import INPUT, preprocess_model
 
-    weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
-    model: Any = onnx.load(intact(folder, manifest, ONNX), load_external_data=weights is None)
-    if not manifest.classes:  # then the third output is ignored
-        return Session(model.SerializeToString(), _OUTPUTS, weights)
-    # The prediction is the argmax of the probabilities.
-    [argmax] = [node for node in model.graph.node if _OUTPUTS[0] in node.output]
-    probabilities = argmax.input[0]
-    model.graph.output.append(onnx.ValueInfoProto(name=probabilities))
-    session = Session(model.SerializeToString(), [*_OUTPUTS[:2], probabilities], weights)
-
-    def run(*images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        predictions, scores, p = session(*images)
-        return predictions, scores, torch.from_numpy(p.numpy().max(-1))
-
-    return run
+    path.write_bytes(preprocess_model(dict(zip(_input_names(len(inputs)), inputs, strict=True))))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda image: session.run(None, {INPUT: image})
 
 
 def _input_names(count: int) -> list[str]:

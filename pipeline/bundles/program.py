@@ -9,7 +9,7 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from pipeline.bundles.manifest import Manifest
 from pipeline.bundles.module import DetectorModule
-from pipeline.models.engines.base import EquivalenceCheck, batch_size_for, check_images
+from pipeline.data.preprocess import Preprocess
+from pipeline.models.engines.base import EquivalenceCheck, Runnable, batch_size_for, check_images
 from pipeline.models.engines.graphs import export_program, fold_program
 from pipeline.models.engines.kernels import WINOGRAD_MIN_BATCH, fuse_layers
+from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.probe import Forward
 from store.errors import UserError, visible
 from store.wording import option
 
@@ -94,13 +96,24 @@ def optimised(program: fx.GraphModule, manifest: Manifest, device: torch.device)
 
     This is done at load time, since a rebuild reads the unfused weights from the file.
     """
-    check = EquivalenceCheck(program, *(check_images(each).to(device) for each in manifest.inputs))
+    images = (check_images(Preprocess.of(each)).to(device) for each in manifest.inputs)
+    check = EquivalenceCheck(program, *images)
 
     def fused() -> fx.GraphModule:
         return fuse_layers(fold_program(program), default_batch_size(manifest, device))
 
     best = check.try_rewrite(fused) if device.type == "cpu" else None
     return best or check.try_rewrite(lambda: fold_program(program)) or program
+
+
+def on_arrays(program: Runnable) -> Forward:
+    """Wrap a program on the CPU as a function of NumPy arrays."""
+
+    def forward(inputs: Sequence[Any]) -> dict[str, Any]:
+        predictions, scores, *_ = program(*map(torch.from_numpy, inputs))
+        return {"prediction": predictions.numpy(), "score": scores.numpy()}
+
+    return forward
 
 
 def output_confidence(module: fx.GraphModule, manifest: Manifest) -> None:

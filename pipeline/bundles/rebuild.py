@@ -5,7 +5,6 @@ tensors are read from the `.pt2`, which is a zip of raw tensor bytes. Its entrie
 content, so nothing depends on how torch names or describes them.
 """
 
-import math
 import re
 import shutil
 import zipfile
@@ -17,25 +16,12 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from pipeline.bundles.checks import relative_difference, within_rounding
-from pipeline.bundles.manifest import (
-    PROGRAM,
-    REBUILD,
-    REMEDY,
-    TENSORS,
-    Manifest,
-    Precision,
-    Record,
-    Shape,
-    intact,
-)
 from pipeline.bundles.module import DetectorModule, MemberGroup
 from pipeline.bundles.old_formats import upgraded_score
-from pipeline.bundles.program import first_line
-from pipeline.models.engines.base import Runnable
+from pipeline.bundles.program import first_line, on_arrays
 from pipeline.models.huggingface import CONFIG_SUFFIX, in_checkpoint_format
 from pipeline.models.kept_code import kept_files
 from pipeline.models.members import build_network
@@ -43,6 +29,8 @@ from pipeline.models.predictors import LinearHead
 from pipeline.models.spec import NetworkSpec
 from pipeline.models.structure import STRUCTURE_SUFFIX
 from pipeline.models.user_code import is_reference
+from pipeline.runtime.manifest import PROGRAM, REBUILD, REMEDY, TENSORS, Manifest, intact
+from pipeline.runtime.probe import Probe
 from pipeline.scoring.detection import DetectionScorer, restored_scorer
 from store.db.files import delete
 from store.errors import UserError
@@ -51,44 +39,19 @@ _LARGE_TENSOR_BYTES = 1 << 16
 """Tensors of at least this size are looked for in the program's file."""
 
 
+class Record(BaseModel):
+    """Base class of the models in `rebuild.json`."""
+
+    # Unknown fields are ignored, so that a later release can add some within a format.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
 class InProgram(Record):
     """A tensor whose bytes, in row-major order, are one entry of the program's zip."""
 
     entry: str
     dtype: str
     shape: list[int]
-
-
-class Probe(Record):
-    """The exported program's results on two fixed images, which a loaded one must reproduce."""
-
-    shapes: list[Shape]
-    predictions: list[int]
-    scores: list[float]
-    spread: float
-    """The spread of the calibration scores, which scales the tolerance."""
-    precision: Precision = "float32"
-
-    @classmethod
-    def of(cls, program: Runnable, manifest: Manifest, spread: float) -> Self:
-        predictions, scores, *_ = program(*map(_probe_images, manifest.shapes))
-        return cls(
-            shapes=manifest.shapes,
-            predictions=predictions.tolist(),
-            scores=scores.tolist(),
-            spread=spread,
-            precision=manifest.precision,
-        )
-
-    def check(self, program: Runnable) -> None:
-        """Raise ValueError unless `program` reproduces the results."""
-        predictions, scores, *_ = program(*map(_probe_images, self.shapes))
-        expected = torch.tensor(self.scores, dtype=torch.float64)
-        if not within_rounding(scores, expected, self.spread, self.precision):
-            share = relative_difference(scores, expected, self.spread)
-            raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
-        if predictions.tolist() != self.predictions:
-            raise ValueError("its predictions differ from the kept ones")
 
 
 class SavedBackbone(Record):
@@ -147,11 +110,10 @@ def save_parts(
     run_folder: Path,
     groups: Sequence[MemberGroup],
     score: DetectionScorer,
-    program: Runnable,
     manifest: Manifest,
-    spread: float,
+    probe: Probe,
 ) -> Rebuild:
-    """Write the parts beside the program, and keep them only if a trial rebuild matches it."""
+    """Write the parts beside the program, and keep them only if a trial rebuild fits `probe`."""
     exported = manifest.as_exported()
     description, tensors = score.saved()
     specs = [each.network.spec for each in groups]
@@ -181,11 +143,11 @@ def save_parts(
             score=description,
             in_program=in_program,
             code=sorted(path.as_posix() for path in code),
-            probe=Probe.of(program, manifest, spread),
+            probe=probe,
         )
         # Round-trip through JSON, as in a real rebuild.
         written = Parts.model_validate_json(parts.model_dump_json())
-        parts.probe.check(rebuild_module(folder, written, manifest))
+        probe.check(on_arrays(rebuild_module(folder, written, manifest)))
     except (UserError, ValueError, RuntimeError) as error:
         for name in {TENSORS, *(path.parts[0] for path in code)}:
             delete(folder / name)
@@ -254,15 +216,6 @@ def _load_tensors(places: Mapping[str, InProgram], program: Path, path: Path) ->
                 data, dtype = bytearray(archive.read(place.entry)), getattr(torch, place.dtype)
                 tensors[name] = torch.frombuffer(data, dtype=dtype).reshape(place.shape)
     return tensors
-
-
-def _probe_images(shape: Shape) -> Tensor:
-    """Return two fixed test images. They are sinusoids, since torch's RNG varies by version."""
-    channels, height, width = shape
-    phase = torch.arange(2.0 * channels, dtype=torch.float64).reshape(2, channels, 1, 1)
-    down, across = (torch.linspace(0, math.tau, n, dtype=torch.float64) for n in (height, width))
-    waves = (down[:, None] * (1 + phase) + phase).sin() * (2 * across - phase).cos()
-    return (waves + phase.cos()).float()
 
 
 def _why_not_rebuildable(specs: Sequence[NetworkSpec], custom: Path | None) -> str | None:

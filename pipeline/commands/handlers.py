@@ -260,7 +260,7 @@ def _detect(
     ] = False,
     **arguments: Any,
 ) -> None:
-    from pipeline.bundles.detector import PLAIN_COLUMNS, Verdict
+    from pipeline.runtime.bundle import PLAIN_COLUMNS, Verdict
 
     request = DetectRequest(**arguments)
     columns = Verdict._fields if all_columns else PLAIN_COLUMNS

@@ -15,10 +15,10 @@ from pipeline.reports.tables import (
     as_table,
     table_lines,
     terminal_text,
-    write_csv,
-    write_json,
 )
+from pipeline.runtime.rows import write_csv, write_json
 from store.errors import ResultWarning
+from store.spreadsheet import safe_text
 
 
 class Console(Terminal):
@@ -52,7 +52,7 @@ def write_rows(
         lines = table_lines(as_table(header, rows), _width())
         sys.stdout.writelines(line + "\n" for line in lines)
     elif form is RowFormat.csv:
-        write_csv(sys.stdout, header, rows, spreadsheet)
+        write_csv(sys.stdout, header, rows, safe_text if spreadsheet else str)
     else:
         write_json(sys.stdout, header, rows)
 

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pipeline.data.limits import MAX_EXPANSION, MAX_UNPACKED_BYTES, MIB, SMALL_BYTES, in_units
+from pipeline.runtime.limits import MAX_EXPANSION, MAX_UNPACKED_BYTES, MIB, SMALL_BYTES, in_units
 from store.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from pipeline.data import related
-from pipeline.data.decoding import stored_values
 from pipeline.data.normalisation import check_shape
-from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
+from pipeline.runtime.decoding import stored_values
+from pipeline.runtime.prefetching import MANY_IMAGES, prefetch_in_processes
 from store.db.originals import pixel_digest
 
 Job = TypeVar("Job")

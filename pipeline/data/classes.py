@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.labels import whole_number
-from pipeline.data.limits import MAX_CLASS_FILE_BYTES
 from pipeline.data.source import Source
 from pipeline.data.tables import CsvFile
 from pipeline.data.text_files import read_json, read_lines, read_text
+from pipeline.runtime.limits import MAX_CLASS_FILE_BYTES
 from store.errors import UserError, comma_list, plural
 from store.records import NO_LABEL, RunRecord
 from store.wording import FILE, option

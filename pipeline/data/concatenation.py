@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.pixel_range import combine_extents
 from pipeline.data.source import Indices, Shape, Source
+from pipeline.runtime.pixel_range import combine_extents
 from store.db.files import key
 from store.errors import UserError, comma_list
 

@@ -14,7 +14,6 @@ from pipeline.data.formats.arrays import ArrayImages, FloatRangeError
 from pipeline.data.formats.images import ImageBytes, ImageFiles
 from pipeline.data.labels import labels_from_array
 from pipeline.data.options import Options, parse_options
-from pipeline.data.pixel_range import PixelRange
 from pipeline.data.samples import (
     SpooledImages,
     as_numpy,
@@ -26,6 +25,7 @@ from pipeline.data.samples import (
 )
 from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
+from pipeline.runtime.pixel_range import PixelRange
 from store.errors import UserError, unknown
 from store.records import NO_LABEL
 from store.stats.groups import with_group

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from pipeline.data.pixel_range import range_problem
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Source
+from pipeline.runtime.pixel_range import range_problem
 from store.errors import UserError, comma_list
 from store.wording import Placeholder, command, option
 

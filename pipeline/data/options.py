@@ -8,8 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.limits import MAX_SAMPLES
-from pipeline.data.pixel_range import PixelRange
+from pipeline.runtime.limits import MAX_SAMPLES
+from pipeline.runtime.pixel_range import PixelRange
 from store.errors import UserError
 
 

@@ -15,9 +15,9 @@ from pipeline.data.concatenation import Concatenation
 from pipeline.data.corruptions import Corrupted
 from pipeline.data.in_memory import MemorySpec, open_in_memory, parse_in_memory
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import PixelRange
 from pipeline.data.source import Indices, Source
 from pipeline.data.spec import SourceSpec, parse_source, save_concatenation
+from pipeline.runtime.pixel_range import PixelRange
 from store.corruptions import Corruption, split_source
 from store.stats.groups import Groups
 

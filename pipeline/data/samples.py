@@ -17,19 +17,26 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.data.array_files import check_room, spool
-from pipeline.data.decoding import (
+from pipeline.data.formats.arrays import as_nhwc, check_opaque, measure_array
+from pipeline.data.labels import LABEL_HEADINGS, labels_from_array
+from pipeline.data.normalisation import pixel_levels
+from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape, Source
+from pipeline.runtime.decoding import (
     IMAGE_SUFFIXES,
     UnreadableError,
     as_rgb,
     stored_values,
     with_stored_values,
 )
-from pipeline.data.formats.arrays import as_nhwc, check_opaque, measure_array
-from pipeline.data.labels import LABEL_HEADINGS, labels_from_array
-from pipeline.data.limits import MAX_IMAGE_BYTES, SMALL_BYTES
-from pipeline.data.normalisation import pixel_levels
-from pipeline.data.pixel_range import BYTE, Extent, PixelRange, combine_extents, is_8_bit, to_uint8
-from pipeline.data.source import Channel, FixedInputs, Indices, Pixels, Shape, Source
+from pipeline.runtime.limits import MAX_IMAGE_BYTES, SMALL_BYTES
+from pipeline.runtime.pixel_range import (
+    BYTE,
+    Extent,
+    PixelRange,
+    combine_extents,
+    is_8_bit,
+    to_uint8,
+)
 from store.db.originals import pixel_digest
 from store.errors import UserError, comma_list
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.formats.images import skip_remedy
 from pipeline.data.labels import OOD_MARK
-from pipeline.data.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
 from pipeline.data.options import Options, Part
-from pipeline.data.pixel_range import clipping_warnings
-from pipeline.data.source import Indices, Source, printable
+from pipeline.data.source import Indices, Source
 from pipeline.data.text_files import read_json, read_lines
+from pipeline.runtime.files import printable, refuse_unreadable
+from pipeline.runtime.limits import MAX_CLASS_FILE_BYTES, MAX_NAMES_BYTES
+from pipeline.runtime.pixel_range import clipping_warnings
 from store.errors import UserError, comma_list, plural, unknown
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, Groups, numbered_groups
@@ -45,11 +45,7 @@ def select_and_check(
     skipped = (*whole.skipped, *((whole.name_of(i), why) for i, why in faults.items()))
     if faults:
         chosen = chosen[~np.isin(chosen, list(faults))]
-    named = comma_list(f"{printable(origin)} {why}" for origin, why in skipped)
-    if not len(chosen):
-        raise UserError(f"No image of {where} can be read: {named}. Repair or replace the files.")
-    if skipped and not skip_unreadable:
-        raise UserError(f"In {where}, {named}. {skip_remedy()}")
+    refuse_unreadable(where, skipped, len(chosen), skip_unreadable)
     if options.range is not None and whole.extent is None:
         whole.notes += (f"{where} has only 8-bit images, which no pixel range applies to.",)
     whole.warnings += tuple(clipping_warnings(where, whole.extent, options.range))

@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from pipeline.data.pixel_range import Extent
+from pipeline.runtime.files import printable
+from pipeline.runtime.pixel_range import Extent
 from store.records import Metadata
 from store.stats.groups import NONE, Groups, groups_of_names, numbered_groups
 
@@ -276,8 +277,3 @@ class Subset(Source):
     def group_names(self) -> list[str] | None:
         names = None if self.together == NONE else self._whole.group_names
         return None if names is None else [names[row] for row in self._indices.tolist()]
-
-
-def printable(name: str) -> str:
-    """Escape the bytes of a file name that are not UTF-8, so that it can be stored."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -17,7 +17,6 @@ from pipeline.data.concatenation import Concatenation
 from pipeline.data.formats import Format, all_formats
 from pipeline.data.formats.folders import DIRECTORY
 from pipeline.data.labels import Labelling, labels_from_array
-from pipeline.data.limits import MAX_LABEL_BYTES
 from pipeline.data.options import (
     OPTION_NAMES,
     NotFoundError,
@@ -26,10 +25,11 @@ from pipeline.data.options import (
     parse_options,
     typed_path,
 )
-from pipeline.data.pixel_range import PixelRange
 from pipeline.data.selection import select_and_check
 from pipeline.data.source import Source
 from pipeline.data.text_files import read_json, read_lines
+from pipeline.runtime.limits import MAX_LABEL_BYTES
+from pipeline.runtime.pixel_range import PixelRange
 from store.db.files import atomic_write, key
 from store.errors import UserError, unknown
 

@@ -21,8 +21,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB
 from pipeline.data.text_files import read_text
+from pipeline.runtime.limits import MAX_CELLS, MAX_TEXT_BYTES, MIB
 from store.errors import UserError, unknown
 from store.stats.numbers import MISSING_NUMBER, DecimalMark, is_number, looks_numeric, parse_numbers
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
-from pipeline.data.limits import MAX_TEXT_BYTES, MIB, in_units
+from pipeline.runtime.limits import MAX_TEXT_BYTES, MIB, in_units
 from store.errors import UserError
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')

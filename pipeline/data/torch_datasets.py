@@ -18,10 +18,7 @@ from PIL import Image
 from torch.utils import data
 
 from pipeline.data.classes import Labels
-from pipeline.data.decoding import UnreadableError, decode
 from pipeline.data.labels import LABEL_HEADINGS
-from pipeline.data.limits import MAX_SAMPLES, MAX_STREAMED
-from pipeline.data.pixel_range import PixelRange
 from pipeline.data.samples import (
     Sample,
     SpooledImages,
@@ -32,6 +29,9 @@ from pipeline.data.samples import (
     samples_of_batch,
 )
 from pipeline.data.source import Source
+from pipeline.runtime.decoding import UnreadableError, decode
+from pipeline.runtime.limits import MAX_SAMPLES, MAX_STREAMED
+from pipeline.runtime.pixel_range import PixelRange
 from store.db.originals import pixel_digest
 from store.errors import UserError, comma_list
 

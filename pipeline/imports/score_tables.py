@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from pipeline.data.labels import LABEL_HEADINGS, whole_number
-from pipeline.data.limits import GIB, MAX_CELLS, in_units
 from pipeline.data.tables import CsvFile, Table, heading, is_class_heading
 from pipeline.imports.inputs import HEADING, ScoreImport, as_array, column_option, same_name
 from pipeline.progress import Progress
+from pipeline.runtime.limits import GIB, MAX_CELLS, in_units
 from store.errors import UserError, comma_list
 from store.stats.numbers import is_number, looks_numeric
 from store.wording import FILE, RUN, command, option

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from pipeline.data.preprocess import Preprocess, Sides, as_shape, sides_text
+from pipeline.data.preprocess import Preprocess
 from pipeline.models.architectures import Architecture, find_architecture
 from pipeline.models.architectures.user import FileArchitecture, ModuleArchitecture
 from pipeline.models.checkpoints import (
@@ -26,6 +26,7 @@ from pipeline.models.kept_code import build_with_weights, probe_and_record
 from pipeline.models.network import is_close, probe_outputs
 from pipeline.models.preprocessing import trained_preprocess
 from pipeline.models.spec import NetworkSpec
+from pipeline.runtime.transform import Sides, as_shape, sides_text
 from store.errors import UserError, comma_list
 from store.wording import RUN, SOURCE, command, option
 

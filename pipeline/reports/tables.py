@@ -5,20 +5,16 @@ Plain rows stream as CSV or JSON. The terminal renderer is our own: Rich's `Tabl
 crop a wide table's cells, and takes seconds for 10,000 rows.
 """
 
-import csv
-import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any, TextIO
+from typing import Any
 
 from rich.cells import cell_len
 
 from store.errors import plural, visible
-from store.spreadsheet import safe_text
 from store.wording import option
 
 _GAP = "  "
@@ -186,24 +182,6 @@ def as_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = 
     return ReportTable(title, header, [list(map(_table_cell, row, forms)) for row in rows])
 
 
-def write_csv(
-    file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]], spreadsheet: bool = False
-) -> None:
-    """Write rows as CSV at full precision. `spreadsheet` escapes text that looks like a formula."""
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(_csv_value(name, spreadsheet) for name in header)
-    writer.writerows([_csv_value(value, spreadsheet) for value in row] for row in rows)
-
-
-def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write rows as a JSON list with one object per line, at full precision."""
-    names, opening = _unique_names(header), "["
-    for row in rows:
-        file.write(f"{opening}\n{json.dumps(_json_value(dict(zip(names, row, strict=True))))}")
-        opening = ","
-    file.write("[]\n" if opening == "[" else "\n]\n")
-
-
 def more_rows_note(shown: int, total: int, noun: str) -> str:
     """Return the note under a brief table that says how to get the full tables."""
     cut = f"The first {shown} of {plural(total, noun)}. " if shown < total else ""
@@ -275,29 +253,3 @@ def _table_cell(value: Any, form: str) -> str | Number | None:
     if isinstance(value, int | float | Decimal):
         return Number(form.format(value) if isinstance(value, float) else str(value))
     return None if value is None else str(value)
-
-
-def _csv_value(value: Any, spreadsheet: bool) -> Any:
-    if isinstance(value, bool | list | dict | tuple):
-        return json.dumps(_json_value(value), ensure_ascii=False)
-    return safe_text(value) if spreadsheet and isinstance(value, str) else value
-
-
-def _json_value(value: Any) -> Any:
-    """Convert a value for strict JSON: NaN and dates, for example, become text."""
-    if isinstance(value, dict):
-        return {str(name): _json_value(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_value(each) for each in value]
-    if isinstance(value, float | Decimal):
-        return float(value) if math.isfinite(value) else str(value)
-    return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def _unique_names(header: Sequence[str]) -> list[str]:
-    """Add suffixes to repeated column names, so that they can be the keys of an object."""
-    names: list[str] = []
-    for name in header:
-        forms = (f"{name}_{count}" if count else name for count in range(len(header)))
-        names.append(next(form for form in forms if form not in names))
-    return names

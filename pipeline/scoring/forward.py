@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batches import Batch, in_batches, load_batch, prefetch_from
-from pipeline.data.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Source
 from pipeline.device import (
@@ -36,6 +35,7 @@ from pipeline.models.engines.base import split_cores
 from pipeline.models.network import Normalise
 from pipeline.models.predictors import Output, Predictor, load_head, load_predictor
 from pipeline.progress import Progress
+from pipeline.runtime.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.scoring.outputs import (
     FEATURES,
     LOGITS,

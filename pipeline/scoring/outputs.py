@@ -335,10 +335,10 @@ def _needs_images_from_memory(images: Dataset | FitSet, path: Path) -> bool:
 # Thumbnails
 
 
-def make_thumbnails(pixels: Array, source: Source, preprocess: Preprocess) -> list[bytes]:
+def make_thumbnails(pixels: Array, source: Source | None, preprocess: Preprocess) -> list[bytes]:
     """Encode a JPEG thumbnail of each image in a (N, H, W, C) batch loaded for `preprocess`."""
     if pixels.dtype != np.uint8:
-        if source.fixed_inputs is None:
+        if source is None or source.fixed_inputs is None:
             levels = (pixels + 1) * 127.5  # generated inputs are displayed from −1 to 1
         else:
             levels = preprocess.denormalise(pixels)

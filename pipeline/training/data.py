@@ -11,7 +11,7 @@ from torch import nn
 from pipeline.data.batches import in_batches, load_pixels, prefetch_from
 from pipeline.data.classes import Labels, match_labels, resolve_class_names, training_classes
 from pipeline.data.normalisation import check_inputs, summarise
-from pipeline.data.preprocess import DECODING, Preprocess, Sides, parse_sides
+from pipeline.data.preprocess import DECODING, Preprocess, parse_sides
 from pipeline.data.references import DataRef, RunRange, stored_ref
 from pipeline.data.source import Indices, Source
 from pipeline.models.architectures.base import Architecture
@@ -19,6 +19,7 @@ from pipeline.models.members import member_spec
 from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
+from pipeline.runtime.transform import Sides
 from pipeline.settings import validated
 from pipeline.training.hyperparameters import Augment
 from pipeline.training.settings import TrainSettings

@@ -22,12 +22,12 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
 from pipeline.data.batches import Batch, in_batches, load_batch, load_pixels, prefetch_from
-from pipeline.data.prefetching import prefetch
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices, Pixels, Source
 from pipeline.device import to_device
 from pipeline.distributed import Subgroup
 from pipeline.progress import Progress
+from pipeline.runtime.prefetching import prefetch
 from pipeline.scoring.seen_images import Digests
 from pipeline.training.hyperparameters import Augment
 from pipeline.training.plan import TrainingPlan

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
 from pydantic import Field, create_model, field_validator
 
-from pipeline.data.preprocess import Sides, parse_sides
+from pipeline.data.preprocess import parse_sides
 from pipeline.data.spec import parse_source
 from pipeline.data.text_files import read_toml
 from pipeline.models.huggingface import HUB
 from pipeline.models.user_code import is_reference
+from pipeline.runtime.transform import Sides
 from pipeline.settings import Settings, per_channel, with_underscores
 from pipeline.training.hyperparameters import Hyperparameters
 from store.errors import UserError, unknown

@@ -20,17 +20,16 @@ from store.display import add_data_command
 from store.errors import UserError, comma_list
 from store.records import CALIBRATION, ID, NO_LABEL, Role
 from store.stats.decisions import (
-    AlarmCount,
     Classes,
     Proportion,
     accuracy_among,
-    batch_p_value,
     flagged_by_class,
     flagged_share,
     neighbour_correlation,
     threshold_above_rank,
     threshold_accepting,
 )
+from store.stats.excess import AlarmCount, batch_p_value
 from store.stats.groups import Groups, one_per_group
 from store.stats.guarantee import FalseAlarmBound
 from store.stats.metrics import Sorted, Values, detection_metrics

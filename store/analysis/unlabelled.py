@@ -20,7 +20,8 @@ from store.db.array_files import neighbours_path, read_neighbours
 from store.db.files import DamagedFileError
 from store.errors import UserError
 from store.records import NO_LABEL
-from store.stats.decisions import EXCESS_LEVEL, Proportion
+from store.stats.decisions import Proportion
+from store.stats.excess import EXCESS_LEVEL
 from store.stats.guarantee import FalseAlarmBound
 from store.wording import SOURCE, command
 

@@ -4,7 +4,7 @@ A sample is flagged as OOD when its score is at or above the threshold.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,10 +18,6 @@ from store.stats.groups import Groups, effective_size, effective_sizes
 from store.stats.metrics import Z95, Sorted, Values
 
 Classes = NDArray[np.int32]
-
-
-EXCESS_LEVEL = 0.01
-"""Significance level of the test for more alarms than the guarantee allows."""
 
 
 class Proportion(NamedTuple):
@@ -166,60 +162,6 @@ class Selective:
 def threshold_above_rank(values: NDArray[np.float64], rank: int) -> float:
     """Return the lowest threshold that accepts the rank-th smallest score and its ties."""
     return float(np.nextafter(np.partition(values, rank - 1)[rank - 1], np.inf))
-
-
-def conformal_p_values(
-    scores: NDArray[np.float64], calibration: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """Return (1 + calibration scores at or above each score) / (1 + n). Sort `calibration` first.
-
-    >>> conformal_p_values(np.array([0.0, 2.0, 9.0]), np.array([1.0, 2.0, 3.0])).tolist()
-    [1.0, 0.75, 0.25]
-    """
-    at_or_above = len(calibration) - calibration.searchsorted(scores, "left")
-    return (1 + at_or_above) / (1 + len(calibration))
-
-
-def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, samples: int) -> float:
-    """Return the probability of at least `flagged` alarms in a batch that is all ID.
-
-    The binomial tail at α alone would blame a large batch for an unlucky calibration set, so this
-    is the larger of it and the beta-binomial tail, which averages over calibration sets.
-    """
-    from scipy.special import betainc, betaln
-
-    if flagged == 0:
-        return 1.0
-    at_bound = betainc(flagged, images - flagged + 1, false_alarm)
-    counts, above = np.arange(flagged, images + 1), samples - rank + 1
-    log_ways = -np.log1p(images) - betaln(counts + 1, images - counts + 1)
-    log_chances = betaln(counts + above, images - counts + rank) - betaln(above, rank)
-    return min(1.0, max(float(at_bound), float(np.exp(log_ways + log_chances).sum())))
-
-
-class AlarmCount(NamedTuple):
-    """The alarms among independent images, at a threshold of `rank` in `samples`."""
-
-    flagged: int
-    images: int
-    rank: int | None
-    """None for a class that has no threshold of its own."""
-    samples: int
-
-
-def batch_p_value(
-    false_alarm: float, overall: AlarmCount, by_class: Sequence[AlarmCount] = ()
-) -> float:
-    """Test a batch for excess alarms: at the overall threshold, and at each class's own."""
-    p_overall, *of_classes = (
-        excess_p_value(flagged, images, false_alarm, rank, samples)
-        for flagged, images, rank, samples in (overall, *(each for each in by_class if each.images))
-        if rank
-    )
-    if not of_classes:
-        return p_overall
-    # Bonferroni: half of the level for the overall threshold, and half for the classes'.
-    return min(1.0, 2 * p_overall, 2 * len(of_classes) * min(of_classes))
 
 
 def neighbour_correlation(values: NDArray[np.float64], classes: NDArray[np.int32] | None) -> float:

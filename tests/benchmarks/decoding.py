@@ -9,12 +9,12 @@ import torch
 from torchvision import datasets, transforms
 
 from pipeline.data.batches import in_batches
-from pipeline.data.prefetching import cores
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
 from pipeline.device import choose_device, own_torch_settings
 from pipeline.models.predictors import Output
 from pipeline.progress import Progress
+from pipeline.runtime.prefetching import cores
 from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
 from tests import real
 from tests.benchmarks.measure import in_turns, real_data, seconds_of

@@ -14,7 +14,6 @@ import torch
 from PIL import Image
 
 from pipeline import Detector, Project
-from pipeline.data.prefetching import MANY_IMAGES
 from pipeline.device import CPU, Compute, has_bfloat16
 from pipeline.models.engines.graphs import export_program
 from pipeline.models.engines.onnx import to_onnx
@@ -22,6 +21,7 @@ from pipeline.models.engines.pytorch import fastest_torch_engine
 from pipeline.models.engines.selection import seconds_per_image
 from pipeline.models.members import load_network
 from pipeline.models.network import probe_images
+from pipeline.runtime.prefetching import MANY_IMAGES
 from pipeline.scoring import forward
 from store.db.files import Files
 from store.db.reader import find_run

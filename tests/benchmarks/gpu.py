@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from pipeline import Project
-from pipeline.data.prefetching import cores
+from pipeline.runtime.prefetching import cores
 from tests import real
 from tests.benchmarks.measure import device, seconds_of
 from tests.benchmarks.scoring import random_resnet50

@@ -159,7 +159,6 @@ def _forward_passes(clock, folder):
     from torch.utils.flop_counter import FlopCounterMode
 
     from pipeline.data.batches import in_batches
-    from pipeline.data.prefetching import cores
     from pipeline.data.spec import parse_source
     from pipeline.device import Compute, choose_device
     from pipeline.models.architectures import find_architecture
@@ -167,6 +166,7 @@ def _forward_passes(clock, folder):
     from pipeline.models.network import Network, NetworkSpec, probe_images
     from pipeline.models.predictors import Backbone
     from pipeline.progress import Progress
+    from pipeline.runtime.prefetching import cores
     from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
 
     where, preprocess = (

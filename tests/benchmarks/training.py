@@ -61,7 +61,7 @@ def _plain_training(clock, workers, steps=None):
 
 
 def training(folder):
-    from pipeline.data.prefetching import cores
+    from pipeline.runtime.prefetching import cores
     from tests import real
 
     print(f"  {ARCH}, {EPOCHS} epochs of 15,000 CIFAR-10 images, batch {BATCH}")

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from pipeline import Detector
-from pipeline.bundles import manifest
+from pipeline.runtime import manifest
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import schema

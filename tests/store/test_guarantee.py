@@ -6,7 +6,8 @@ from scipy import stats
 
 from store.analysis.thresholds import CalibrationSplit
 from store.errors import UserError
-from store.stats.decisions import EXCESS_LEVEL, excess_p_value, threshold_above_rank
+from store.stats.decisions import threshold_above_rank
+from store.stats.excess import EXCESS_LEVEL, excess_p_value
 from store.stats.guarantee import FalseAlarmBound
 
 

@@ -14,9 +14,10 @@ from PIL import Image
 from pipeline.data.array_files import map_idx, map_npy, map_npz, npz_keys
 from pipeline.data.formats import Format
 from pipeline.data.labels import group_column, group_keys, labels_from_array, texts_of
-from pipeline.data.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import (
+from pipeline.data.source import Indices, Pixels, Source
+from pipeline.runtime.limits import MAX_LABEL_BYTES, MAX_PIXELS, MAX_SAMPLES, MIB
+from pipeline.runtime.pixel_range import (
     BYTE,
     Extent,
     NoRangeError,
@@ -25,7 +26,6 @@ from pipeline.data.pixel_range import (
     measure,
     to_uint8,
 )
-from pipeline.data.source import Indices, Pixels, Source
 from store.errors import UserError, comma_list, unknown
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")

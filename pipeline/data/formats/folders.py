@@ -18,23 +18,23 @@ from pipeline.data.classes import (
     subfolder_metadata,
     wrapper_depth,
 )
-from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
 from pipeline.data.formats import Format
-from pipeline.data.formats.images import ImageFiles, image_files, walk
+from pipeline.data.formats.images import ImageFiles
 from pipeline.data.formats.manifests import read_listing
 from pipeline.data.formats.parquet import ParquetImages, shards_of_split
 from pipeline.data.formats.video import VideoFrames
 from pipeline.data.labels import Labelling, LabelTexts, labels_from_names
-from pipeline.data.masks import find_masks
 from pipeline.data.options import Options
 from pipeline.data.source import ClassFolder, Source
+from pipeline.runtime.decoding import IMAGE_SUFFIXES, suffix_of
+from pipeline.runtime.files import METADATA_FILE, image_files, walk
+from pipeline.runtime.masks import without_masks
 from store.errors import UserError, comma_list, plural
 from store.records import NO_LABEL
 from store.stats.groups import FOLDER, NONE, VIDEO, VIDEO_SUFFIXES
 
 _OTHER_MEDIA = {**dict.fromkeys(VIDEO_SUFFIXES, "videos"), ".parquet": "parquet", ".arrow": "arrow"}
 _TABULAR = ("parquet", "arrow")
-_METADATA = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 _MAX_TABLES_TRIED = 8
 
@@ -52,12 +52,9 @@ def open_folder(folder: Path, options: Options) -> Source:
         paths = _saved_shards(folder, paths)
     if media in _TABULAR:
         return ParquetImages(folder, shards_of_split(folder, paths, options.split), options)
-    if media == "images" and not options.keep_masks and (masks := find_masks(folder, paths)):
-        paths = [path for path in paths if path not in masks]
-        notes.append(
-            f"Left out {plural(len(masks), 'file')} of {folder} (masks or thumbnails): "
-            f"{comma_list(sorted(masks), 3)}. To keep them, add ::keep-masks=yes."
-        )
+    if media == "images" and not options.keep_masks:
+        paths, left_out = without_masks(folder, paths)
+        notes += left_out
     level = folder_level(options.label_column)
     depth = wrapper_depth(paths) if level is None else level
     labels, classes = _subfolder_labels(paths, entries, depth)
@@ -154,7 +151,7 @@ def _apply_metadata_files(
 
     If the class subfolders give other labels, the user has to choose.
     """
-    files = [entry for entry in entries if _METADATA.fullmatch(entry)]
+    files = [entry for entry in entries if METADATA_FILE.fullmatch(entry)]
     asked = options.column or options.label_column
     has_classes = len(source.classes or ()) > 1
     if not files:

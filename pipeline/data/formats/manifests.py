@@ -16,9 +16,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from pipeline.data.decoding import IMAGE_SUFFIXES, suffix_of
 from pipeline.data.formats import Format
-from pipeline.data.formats.images import ImageFiles, find_file, walk
+from pipeline.data.formats.images import ImageFiles
 from pipeline.data.formats.parquet import read_records
 from pipeline.data.labels import (
     LABEL_HEADINGS,
@@ -27,11 +26,13 @@ from pipeline.data.labels import (
     group_keys,
     labels_of_columns,
 )
-from pipeline.data.limits import MAX_CELLS, MAX_SAMPLES
 from pipeline.data.options import NotFoundError, Options
 from pipeline.data.source import Source
 from pipeline.data.tables import CsvFile, Table, cell_text, heading
 from pipeline.data.text_files import read_lines, unquoted
+from pipeline.runtime.decoding import IMAGE_SUFFIXES, suffix_of
+from pipeline.runtime.files import find_file, walk
+from pipeline.runtime.limits import MAX_CELLS, MAX_SAMPLES
 from store.errors import UserError, comma_list, plural, unknown
 from store.records import Metadata
 

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import Image
 
-from pipeline.data.decoding import stored_values
 from pipeline.data.formats import Format
 from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_names
 from pipeline.data.options import Options
 from pipeline.data.source import Indices, Source
+from pipeline.runtime.decoding import stored_values
 from store.db.marks import SUFFIX, Mark, MarksFile, Place, scored_places
 from store.db.originals import pixel_digest
 from store.db.reader import Store

@@ -24,7 +24,10 @@ from pipeline.data.labels import (
     labels_from_array,
     labels_of_columns,
 )
-from pipeline.data.limits import (
+from pipeline.data.options import Options
+from pipeline.data.source import Indices, Source
+from pipeline.data.tables import cell_text, heading
+from pipeline.runtime.limits import (
     MAX_CELLS,
     MAX_EXPANSION,
     MAX_ROW_GROUP_BYTES,
@@ -33,9 +36,6 @@ from pipeline.data.limits import (
     SMALL_BYTES,
     in_units,
 )
-from pipeline.data.options import Options
-from pipeline.data.source import Indices, Source
-from pipeline.data.tables import cell_text, heading
 from store.errors import UserError, comma_list, unknown
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val)(?![a-z])")

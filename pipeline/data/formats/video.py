@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, fromarray
 
-from pipeline.data.decoding import TOO_MANY_PIXELS, UnreadableError
 from pipeline.data.formats import Format
-from pipeline.data.limits import MAX_PIXELS, MAX_SAMPLES, MIB
 from pipeline.data.options import Options
-from pipeline.data.pixel_range import Extent, PixelRange, combine_extents, for_declared_bits
-from pipeline.data.prefetching import prefetch
 from pipeline.data.source import Indices, Source
+from pipeline.runtime.decoding import UnreadableError, too_many_pixels
+from pipeline.runtime.limits import MAX_PIXELS, MAX_SAMPLES, MIB
+from pipeline.runtime.pixel_range import Extent, PixelRange, combine_extents, for_declared_bits
+from pipeline.runtime.prefetching import prefetch
 from store.errors import UserError, comma_list
 from store.stats.groups import VIDEO_SUFFIXES
 from store.wording import install_line
@@ -164,7 +164,7 @@ def _open(path: Path) -> tuple[Any, Any]:
         raise UnreadableError("holds no video that can be decoded")
     if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
         container.close()
-        raise UnreadableError(TOO_MANY_PIXELS)
+        raise UnreadableError(too_many_pixels())
     return container, stream
 
 

@@ -5,13 +5,13 @@ import time
 import torch
 from torch import Tensor
 
-from pipeline.data.prefetching import prefetch
 from pipeline.device import Compute
 from pipeline.models.engines.base import Engine, batch_size_of, split_cores
 from pipeline.models.engines.onnx import OnnxEngine, has_onnx
 from pipeline.models.engines.pytorch import TorchEngine, fastest_torch_engine
 from pipeline.models.network import Network, probe_images
 from pipeline.progress import Progress
+from pipeline.runtime.prefetching import prefetch
 
 LONG_JOB = 120
 """Converting a network to ONNX takes about 10 seconds, and pays from this many seconds of work."""

@@ -134,6 +134,7 @@ def test_a_damaged_or_newer_bundle_is_refused(cli, bundle, tmp_path):
         archive.writestr("archive/data/weights/model.pt", b"stands for a pickle")
     assert "not the file that was exported" in refusal()
     digest = hashlib.sha256(program.read_bytes()).hexdigest()
+    (folder / "detector.onnx").unlink()  # so that the program is needed
     assert "pickled" in refusal(files=manifest["files"] | {"detector.pt2": digest})
 
 
@@ -165,9 +166,7 @@ def test_onnxruntime_serves_while_its_file_is_whole(bundle, stored, tmp_path, mo
         on_onnxruntime = Detector(folder).detect(images)
     with (folder / "detector.onnx").open("ab") as file:
         file.write(b"damage")
-    monkeypatch.setattr(
-        "pipeline.bundles.onnx_model.Session", lambda *_: pytest.fail("It was used")
-    )
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda *_: pytest.fail("It was used"))
     on_torch = Detector(folder).detect(images)
     for found in (on_onnxruntime, on_torch):
         assert found.score == pytest.approx(stored("id"), abs=1e-5)

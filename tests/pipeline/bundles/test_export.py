@@ -73,7 +73,7 @@ def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_sto
     [(threshold,)] = query("SELECT threshold FROM thresholds", path=small_store)
     assert (manifest["format"], manifest["threshold"]) == (3, threshold)
     assert manifest["classes"] == ["a", "b", "c"]
-    assert [each["against"] for each in manifest["checks"]] == ["images", "images"]
+    assert [each["against"] for each in manifest["checks"]] == ["images"] * 3
     for said in ("at most 5% false alarms with 95% confidence", "independent draws", "| static |"):
         assert said in card
     for path in filter(Path.is_file, bundle.rglob("*")):

@@ -11,7 +11,7 @@ import torch
 
 from pipeline import Detector, DetectorWarning, ResultWarning, UserError
 from pipeline.bundles.folder import whole_folder
-from pipeline.bundles.manifest import read_manifest
+from pipeline.bundles.loading import read_manifest
 from tests import samples
 from tests.bundles import RUN
 from tests.formats.write import NEW_IMAGES
@@ -20,7 +20,7 @@ from tests.stored import unpack
 
 @pytest.fixture(autouse=True)
 def _without_onnxruntime(monkeypatch):
-    monkeypatch.setattr("pipeline.bundles.loading.has_onnx", lambda: False)
+    monkeypatch.setattr("pipeline.bundles.loading.has_onnxruntime", lambda: False)
 
 
 @pytest.fixture

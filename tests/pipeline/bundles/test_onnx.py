@@ -13,7 +13,7 @@ from torch import nn
 
 from pipeline import Detector, UserError
 from pipeline.models.engines.graphs import export_program
-from pipeline.models.engines.onnx import Session, to_onnx
+from pipeline.models.engines.onnx import TensorSession, to_onnx
 from tests import samples
 from tests.bundles import RUN
 
@@ -103,7 +103,7 @@ def test_logsumexp_holds_at_the_extremes():
     inf = torch.inf
     rows = [[-inf, -800, -900], [-inf, -740, -900], [-inf] * 3, [inf, 0, 1], [900, 899, 0]]
     images = torch.tensor(rows)[:, None, None]
-    session = Session(to_onnx(export_program(LogSumExps(), (images,)), ["x"], ["a", "b"]))
+    session = TensorSession(to_onnx(export_program(LogSumExps(), (images,)), ["x"], ["a", "b"]))
     torch.testing.assert_close(session(images), LogSumExps()(images))
 
 

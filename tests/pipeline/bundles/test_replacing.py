@@ -11,7 +11,8 @@ import pytest
 from pipeline import Detector
 from pipeline.bundles import folder as folders
 from pipeline.bundles import loading
-from pipeline.bundles.manifest import intact, read_manifest
+from pipeline.bundles.loading import read_manifest
+from pipeline.runtime.manifest import intact, read_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 
@@ -42,7 +43,7 @@ def first_class(folder):
             intact(place, manifest, name)
         return manifest.classes[0]
 
-    return folders.read_whole(folder, load)
+    return read_whole(folder, load)
 
 
 def test_a_load_that_an_export_interrupts_gives_the_new_bundle(target, bundle, monkeypatch):

@@ -30,7 +30,7 @@ def resealed(folder):
 
 @pytest.mark.parametrize("is_listed", [True, False])
 def test_a_rebuild_asks_before_it_runs_code(folder, cli, tmp_path, monkeypatch, is_listed):
-    [code], mark = folder.rglob("*.py"), tmp_path / "ran"
+    [code], mark = folder.glob("code/*/*.py"), tmp_path / "ran"
     code.write_text(f"{code.read_text()}\nopen({str(mark)!r}, 'w').close()\n")
     if not is_listed:
         rebuild = json.loads((folder / "rebuild.json").read_text())

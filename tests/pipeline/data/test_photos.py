@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms
 
 from pipeline import Detector
-from pipeline.data.decoding import READABLE_SUFFIXES, UnreadableError, decode
+from pipeline.runtime.decoding import READABLE_SUFFIXES, UnreadableError, decode
 from tests.formats.write import FOLDER
 from tests.samples import tiny_network
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from pipeline import UserError
-from pipeline.data.pixel_range import PixelRange, range_problem
 from pipeline.data.references import data_ref, source_text, stored_range
+from pipeline.runtime.pixel_range import PixelRange, range_problem
 from tests.pipeline.data.making import encode, opened, pixels, random_pixels
 
 COLOUR = random_pixels(2, 16, 16, 3)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pipeline import UserError
-from pipeline.data.prefetching import MANY_IMAGES, prefetch_in_processes
+from pipeline.runtime.prefetching import MANY_IMAGES, prefetch_in_processes
 from tests import samples
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks workers")
@@ -62,7 +62,7 @@ def test_a_worker_that_dies_is_an_error_whose_remedy_works(monkeypatch):
 
 def test_workers_end_with_a_killed_parent():
     script = (
-        "import os, time; from pipeline.data.prefetching import prefetch_in_processes as ahead\n"
+        "import os, time; from pipeline.runtime.prefetching import prefetch_in_processes as ahead\n"
         "for pid in ahead(lambda _: os.getpid(), range(99)): print(pid, flush=True); time.sleep(99)"
     )
     words = [sys.executable, "-c", script]

@@ -6,7 +6,7 @@ import pytest
 from pipeline import UserError
 from pipeline.data.batches import in_batches
 from pipeline.data.formats import video
-from pipeline.data.prefetching import prefetch
+from pipeline.runtime.prefetching import prefetch
 from tests.pipeline.data.making import opened, origins, pixels, random_pixels, save, shades
 
 av = pytest.importorskip("av", reason="the video extra is not installed")

@@ -9,7 +9,7 @@ from pipeline import UserError
 from pipeline.models.engines import selection
 from pipeline.models.engines.graphs import export_program, fold_program
 from pipeline.models.engines.kernels import FusedConv, WinogradConv, fuse_layers
-from pipeline.models.engines.onnx import Session, to_onnx
+from pipeline.models.engines.onnx import TensorSession, to_onnx
 from tests.samples import as_input, make_images, tiny_network
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="No oneDNN")
@@ -158,6 +158,6 @@ class Squeezing(nn.Module):
 
 def test_onnxruntime_gets_no_single_image_from_a_larger_batch():
     images = torch.rand(18, 3, 64, 64)
-    session = Session(to_onnx(export_program(Squeezing(), (images,)), ["images"], ["means"]))
+    session = TensorSession(to_onnx(export_program(Squeezing(), (images,)), ["images"], ["means"]))
     for count in range(2, 19):
         torch.testing.assert_close(session(images[:count])[0], images[:count].mean((2, 3)))

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import Project, UserError
-from pipeline.data.prefetching import MANY_IMAGES
+from pipeline.runtime.prefetching import MANY_IMAGES
 from tests.samples import as_input, make_images, tiny_network, write_npz
 
 BRIEF = {"members": 1, "epochs": 1, "batch_size": 20}

@@ -1,6 +1,5 @@
 """Decoding image files into upright 8-bit sRGB images, with NumPy and Pillow alone."""
 
-import hashlib
 import io
 import os
 import re
@@ -16,8 +15,8 @@ import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
-from pipeline.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MIB, in_units
-from pipeline.data.pixel_range import WORD, Extent, PixelRange, for_declared_bits, measure
+from .limits import MAX_IMAGE_BYTES, MAX_PIXELS, in_units
+from .pixel_range import WORD, Extent, PixelRange, for_declared_bits, measure
 
 _STORED_VALUES = "stored_values"
 _GREY_MODES = ("1", "L", "LA")
@@ -75,13 +74,16 @@ _TO_UPRIGHT = {
 }
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _MIN_PREVIEW_SIZE = (256, 256)
-TOO_MANY_PIXELS = f"has more than the limit of {MAX_PIXELS:,} pixels"
 Decoded = tuple[Image.Image, Extent | None]
 """An RGB image, and the min and max of its original values if they had over 8 bits."""
 
 
 class UnreadableError(Exception):
     """An unreadable sample. The message is meant to follow its name, as in "is empty"."""
+
+
+class TooLargeError(UnreadableError):
+    """A sample that is past a limit on its bytes or pixels."""
 
 
 def decode(file: IO[bytes], stated: PixelRange | None = None, reduced: bool = False) -> Image.Image:
@@ -100,36 +102,42 @@ def decode(file: IO[bytes], stated: PixelRange | None = None, reduced: bool = Fa
         return _upright_rgb(picture, stated)[0]
 
 
-def check_file(
-    file: IO[bytes], fully: bool, stated: PixelRange | None
-) -> tuple[bytes, Extent | None]:
-    """Check an image file, and return its SHA-1 and, if it has over 8 bits, its value range.
+def check_file(file: IO[bytes], fully: bool, stated: PixelRange | None) -> Extent | None:
+    """Check an image file, and return its value range if it has over 8 bits.
 
     The pixels are decoded only if `fully`, for data of over 8 bits, or if the file may be
     truncated.
     """
     with _as_unreadable():
-        picture, extent = _open(file), None
+        picture = _open(file)
         if _has_16_bit_colour(picture):
-            extent = _decode_16_bit_colour(file, stated)[1]
-        elif fully or picture.mode[0] in "IF" or not _has_end_marker(file, picture.format):
-            extent = _upright_rgb(_open(file), stated)[1]
-        file.seek(0)
-        digest = hashlib.sha1(usedforsecurity=False)
-        while block := file.read(MIB // 4):
-            digest.update(block)
-        return digest.digest(), extent
+            return _decode_16_bit_colour(file, stated)[1]
+        if fully or picture.mode[0] in "IF" or not _has_end_marker(file, picture.format):
+            return _upright_rgb(_open(file), stated)[1]
+        return None
+
+
+def decode_with_extent(
+    file: IO[bytes], stated: PixelRange | None, max_pixels: int = MAX_PIXELS
+) -> Decoded:
+    """Like `decode`, and also return the value range of an image with over 8 bits."""
+    with _as_unreadable():
+        if _has_16_bit_colour(picture := _open(file, max_pixels)):
+            return _decode_16_bit_colour(file, stated)
+        return _upright_rgb(picture, stated)
 
 
 def as_rgb(given: Image.Image | bytes, stated: PixelRange | None) -> Decoded:
     """Like `decode`, for a file's bytes or a Pillow image. The image is not modified."""
+    if not isinstance(given, Image.Image):
+        return decode_with_extent(io.BytesIO(given), stated)
     with _as_unreadable():
-        if isinstance(given, Image.Image):
-            return _to_8_bit_srgb(_upright(given).copy(), 16, stated)
-        file = io.BytesIO(given)
-        if _has_16_bit_colour(picture := _open(file)):
-            return _decode_16_bit_colour(file, stated)
-        return _upright_rgb(picture, stated)
+        return _to_8_bit_srgb(_upright(given).copy(), 16, stated)
+
+
+def too_many_pixels(limit: int = MAX_PIXELS) -> str:
+    """The reason why an image past the limit is unreadable."""
+    return f"has more than the limit of {limit:,} pixels"
 
 
 def stored_values(picture: Image.Image) -> Image.Image:
@@ -154,21 +162,21 @@ def _as_unreadable() -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise UnreadableError("is not an image in a supported format") from error
     except Image.DecompressionBombError as error:
-        raise UnreadableError(TOO_MANY_PIXELS) from error
+        raise TooLargeError(too_many_pixels()) from error
     except Exception as error:  # Pillow's decoders raise almost every type on damaged data
         raise UnreadableError(f"is truncated or damaged ({error})") from error
 
 
-def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+def _open(file: IO[bytes], max_pixels: int = MAX_PIXELS) -> ImageFile.ImageFile:
     size = file.seek(0, os.SEEK_END)
     if size == 0:
         raise UnreadableError("is empty")
     if size > MAX_IMAGE_BYTES:
-        raise UnreadableError(f"is larger than the limit of {in_units(MAX_IMAGE_BYTES)}")
+        raise TooLargeError(f"is larger than the limit of {in_units(MAX_IMAGE_BYTES)}")
     file.seek(0)
     picture = Image.open(file, formats=_FORMATS)
-    if picture.width * picture.height > MAX_PIXELS:
-        raise UnreadableError(TOO_MANY_PIXELS)
+    if picture.width * picture.height > max_pixels:
+        raise TooLargeError(too_many_pixels(max_pixels))
     return picture
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from pipeline.data.decoding import UnreadableError, decode
-from pipeline.data.formats.images import find_file
+from .decoding import UnreadableError, decode
+from .files import find_file, left_out_note
 
 T = TypeVar("T")
 _MASK_WORDS = (
@@ -33,11 +33,14 @@ _SAMPLED_FILES = 12
 _PHOTO, _BLACK_AND_WHITE, _FEW_COLOURS, _FEW_COLOURS_ON_BLACK = range(4)
 
 
-def find_masks(folder: Path, paths: Sequence[str]) -> set[str]:
-    """The image files among `paths` that are masks of, or derived from, the others."""
+def without_masks(folder: Path, paths: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Drop the files that are masks of, or derived from, the others. Also returns any note."""
     finder = _MaskFinder(folder)
     masks = set(finder.by_name(paths))
-    return masks | set(finder.by_shared_stem([path for path in paths if path not in masks]))
+    masks |= set(finder.by_shared_stem([path for path in paths if path not in masks]))
+    note = left_out_note(folder, masks, "masks or thumbnails")
+    notes = [f"{note} To keep them, add ::keep-masks=yes."] if masks else []
+    return [path for path in paths if path not in masks], notes
 
 
 class _Appearance(NamedTuple):

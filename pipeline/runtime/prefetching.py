@@ -19,7 +19,7 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from store.errors import UserError
+from .errors import UserError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

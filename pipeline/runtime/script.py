@@ -1,0 +1,107 @@
+"""The command line of a bundle's `detect.py`, which prints what `detect --all` does."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .bundle import Verdict
+from .errors import UserError, visible
+from .inputs import ImageFileInput, NotImageFilesError, list_images
+from .manifest import Manifest
+from .onnx_bundle import load_bundle
+from .pixel_range import PixelRange
+from .rows import write_csv, write_json
+from .verdicts import Verdicts
+from .wording import Flags, use_wording
+
+_WRITERS = {"csv": write_csv, "json": write_json}
+
+
+def main(folder: Path) -> int:
+    """Run the bundle in `folder` as the command line asks, and return the exit status."""
+    arguments = _parser().parse_intermixed_args()
+    try:
+        with use_wording(Flags()):
+            return _detect(folder, arguments)
+    except BrokenPipeError:  # the reader left early, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (UserError, OSError) as error:
+        _say(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Flag out-of-distribution images with the detector in this folder."
+    )
+    add = parser.add_argument
+    add("images", nargs="+", metavar="FILE_OR_FOLDER", help="Images to check.")
+    add("--format", choices=_WRITERS, default="csv", help="Format of the rows (default: csv).")
+    add("--skip-unreadable", action="store_true", help="Skip unreadable images, and name them.")
+    add(
+        "--fail-on-excess",
+        action="store_true",
+        help="Exit with 1 if more images are flagged than false alarms can explain.",
+    )
+    return parser
+
+
+def _detect(folder: Path, arguments: argparse.Namespace) -> int:
+    bundle = load_bundle(folder)
+    _warn(bundle.manifest.warnings)
+    inputs = [
+        _opened(each, bundle.manifest, arguments.skip_unreadable) for each in arguments.images
+    ]
+    verdicts = Verdicts(bundle, inputs)
+    _WRITERS[arguments.format](sys.stdout, Verdict._fields, verdicts)
+    sys.stdout.flush()
+    alarms = verdicts.alarms()
+    _say(str(alarms))
+    return int(alarms.excess and arguments.fail_on_excess)
+
+
+def _opened(given: str, manifest: Manifest, skip_unreadable: bool) -> ImageFileInput:
+    """Open an argument. It may end in those options of a SOURCE that our messages suggest."""
+    path, *options = [given] if os.path.lexists(given) else given.split("::")
+    stated, keep_masks = None, False
+    for text in options:
+        try:
+            match text.split("=", 1):
+                case ["range", value]:
+                    stated = PixelRange.parse(value)
+                case ["bits", value] if value in map(str, range(1, 33)):
+                    stated = PixelRange.of_bits(int(value))
+                case ["keep-masks", "yes"]:
+                    keep_masks = True
+                case _:
+                    raise ValueError("Give ::range=LOW-HIGH, ::bits=1 to 32, or ::keep-masks=yes")
+        except ValueError as error:
+            raise UserError(f"{path} cannot take ::{text}. {error}.") from error
+    try:
+        listing = list_images(path, keep_masks)
+    except NotImageFilesError as error:
+        raise UserError(
+            f"{error} This script reads image files and folders of them. For videos, arrays and "
+            "tables, use `ood-pipeline detect`."
+        ) from error
+    opened = ImageFileInput(given, listing, manifest, skip_unreadable, stated)
+    for note in opened.notes:
+        _say(note)
+    if listing.metadata:
+        _say(f"{listing.metadata} is not read, so the test for excess alarms ignores its groups.")
+    _warn(opened.warnings)
+    return opened
+
+
+def _warn(warnings: Sequence[str]) -> None:
+    for text in warnings:
+        _say(f"Warning: {text}")
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(visible(text) + "\n")

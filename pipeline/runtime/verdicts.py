@@ -1,0 +1,192 @@
+"""`Verdicts` streams one result for each image, and tests the alarms against the guarantee."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .bundle import Bundle, Outputs, Pixels, Verdict, pixel_digest
+from .excess import EXCESS_LEVEL, AlarmCount, batch_p_value
+from .groups import one_per_group
+from .inputs import Input
+from .manifest import Manifest
+from .prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
+from .transform import Transform
+
+_Parts = list[tuple[int, NDArray[np.int64]]]
+"""One batch, as pairs of an input's index and the indices of some of its images."""
+
+_Decoded = tuple[_Parts, list[list[NDArray[Any]]]]
+"""A batch, with each part's pixels for each of the program's inputs."""
+
+
+class Judged(NamedTuple):
+    """One image's verdict, with all that is known of the image."""
+
+    verdict: Verdict
+    input: int
+    """The index of its input."""
+    sample: int
+    """Its index within that input."""
+    pixels: NDArray[Any]
+    """The (H, W, 3) pixels of the program's first input."""
+    digest: int
+    independent: bool
+    """False for a repeated image, and for one that does not stand for its video or group."""
+    outputs: Outputs
+    """Its row of each of the program's outputs."""
+
+
+class Alarms(NamedTuple):
+    """The number of flagged images, and a test of whether it exceeds the guarantee."""
+
+    flagged: int
+    images: int
+    false_alarm: float
+    p_value: float
+    independent: int
+    """The number of images in the test: one for each video or group, and no duplicates."""
+
+    @property
+    def excess(self) -> bool:
+        return self.p_value < EXCESS_LEVEL
+
+    def __str__(self) -> str:
+        chance = "< 1e-99" if self.p_value < 1e-99 else f"= {self.p_value:.2g}"
+        text = (
+            f"Flagged {self.flagged:,} of {self.images:,} "
+            f"({self.flagged / max(1, self.images):.2%}): {'more' if self.excess else 'no more'} "
+            f"than the guarantee of {100 * self.false_alarm:.10g}% false alarms explains "
+            f"(p {chance})."
+        )
+        if self.independent < self.images:
+            text += (
+                " That test counts each video, group or repeated image once: "
+                f"{self.independent:,} in all."
+            )
+        if self.excess:
+            text += " Some images are OOD, or the ID images have drifted."
+        return text
+
+
+class Verdicts:
+    """A single-use iterator over the verdict of each image, in input order.
+
+    Only a few batches are decoded ahead.
+    """
+
+    def __init__(
+        self, bundle: Bundle, inputs: Sequence[Input], batch_size: int | None = None
+    ) -> None:
+        self.bundle, self.inputs = bundle, inputs
+        self._batch_size = batch_size or bundle.batch_size
+        self._counter = _AlarmCounter(bundle.manifest)
+        self.listeners: list[Callable[[Judged], None]] = [self._counter.add]
+        """Each is called with each image, before its verdict is yielded."""
+
+    def __iter__(self) -> Iterator[Verdict]:
+        chosen = [
+            None if each.groups is None else one_per_group(each.groups) for each in self.inputs
+        ]
+        digests: set[int] = set()
+        for (parts, decoded), own_digests, outputs in self._computed():
+            samples = [(at, index) for at, own in parts for index in own.tolist()]
+            names = [(self.inputs[at].origin(index), self.inputs[at].name) for at, index in samples]
+            images = [image for part in decoded for image in part[0]]
+            for row, verdict in enumerate(self.bundle.verdicts(outputs, names)):
+                (at, index), digest = samples[row], own_digests[row]
+                mask = chosen[at]
+                independent = (mask is None or bool(mask[index])) and digest not in digests
+                if independent:
+                    digests.add(digest)
+                own = {name: values[row] for name, values in outputs.items()}
+                judged = Judged(verdict, at, index, images[row], digest, independent, own)
+                for listener in self.listeners:
+                    listener(judged)
+                yield verdict
+
+    def alarms(self) -> Alarms:
+        """Test the verdicts so far against the false-alarm guarantee."""
+        return self._counter.result()
+
+    def _computed(self) -> Iterator[tuple[_Decoded, list[int], Outputs]]:
+        """Yield each batch with its images' digests, and its outputs."""
+        images, batches = sum(map(len, self.inputs)), _batches(self.inputs, self._batch_size)
+        if images <= self._batch_size:
+            yield from (self._compute(self._decode(parts), self.bundle.run) for parts in batches)
+            return
+        forkable = all(each.forkable for each in self.inputs)
+        decoded = prefetch_in_processes(self._decode, batches, forkable and images >= MANY_IMAGES)
+        with closing(decoded), self.bundle.workers(images // self._batch_size) as (count, run):
+            yield from prefetch(lambda batch: self._compute(batch, run), decoded, count)
+
+    def _decode(self, parts: _Parts) -> _Decoded:
+        return parts, [self.inputs[at].pixels(own) for at, own in parts]
+
+    def _compute(
+        self, batch: _Decoded, run: Callable[[Pixels], Outputs]
+    ) -> tuple[_Decoded, list[int], Outputs]:
+        decoded = batch[1]
+        pixels = [
+            _joined([part[place] for part in decoded], transform)
+            for place, transform in enumerate(self.bundle.manifest.inputs)
+        ]
+        return batch, [pixel_digest(image) for part in decoded for image in part[0]], run(pixels)
+
+
+def _joined(parts: Sequence[NDArray[Any]], transform: Transform) -> NDArray[Any]:
+    """Concatenate a batch's parts. If only some are normalised floats, the rest become so too."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [transform.scaled(part) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _batches(inputs: Sequence[Input], size: int) -> Iterator[_Parts]:
+    """Yield full batches, which may span several inputs."""
+    parts: _Parts = []
+    room = size
+    for place, each in enumerate(inputs):
+        start = 0
+        while start < len(each):
+            stop = min(start + room, len(each))
+            parts.append((place, np.arange(start, stop)))
+            room, start = room - (stop - start), stop
+            if not room:
+                yield parts
+                parts, room = [], size
+    if parts:
+        yield parts
+
+
+class _AlarmCounter:
+    """Counts alarms, and tests them against the guarantee."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._images = self._alarms = 0
+        # The remaining counts are of independent images only. The two counters are by class.
+        self._seen: Counter[int | None] = Counter()
+        self._flagged: Counter[int | None] = Counter()
+        self._above_overall = 0
+
+    def add(self, judged: Judged) -> None:
+        verdict = judged.verdict
+        self._images += 1
+        self._alarms += verdict.ood
+        if judged.independent:
+            self._seen[verdict.prediction] += 1
+            self._flagged[verdict.prediction] += verdict.ood
+            self._above_overall += not verdict.score < self._manifest.threshold
+
+    def result(self) -> Alarms:
+        given, images = self._manifest.guarantee, self._seen.total()
+        overall = AlarmCount(self._above_overall, images, given.rank, given.samples)
+        by_class = [
+            AlarmCount(self._flagged[index], self._seen[index], each.rank, each.samples)
+            for index, each in enumerate(given.per_class or ())
+        ]
+        p_value = batch_p_value(given.false_alarm, overall, by_class)
+        return Alarms(self._alarms, self._images, given.false_alarm, p_value, images)
