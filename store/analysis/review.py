@@ -147,6 +147,8 @@ class ReviewQueue:
         Without `replace`, the images that have a mark keep it.
         """
         for label in labels.values():
+            if label is not None and not self.classes:
+                raise UserError(f"The run has no classes. Leave out the label {label!r}.")
             if label is not None and label not in self.classes:
                 raise unknown("class", label, self.classes)
         with self.file.editing() as marks:
