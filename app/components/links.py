@@ -6,6 +6,7 @@ A link is the user's selection with some changes, as a URL. `links.js` follows i
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from html import escape
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -48,7 +49,7 @@ def to_page(text: str, page: str, without: Sequence[str] = ()) -> Link:
 def to_images() -> Callable[[Any, SampleFilter], Link]:
     """Return a function that links a value to some images. Call it after the page's pickers."""
     start = f"samples?{urlencode(_samples_address(), doseq=True)}&{FILTER}="
-    return lambda value, wanted: Link(value, start + quote(_encoded(wanted), safe=",:"))
+    return lambda value, wanted: Link(value, start + _quoted(wanted))
 
 
 def chosen_filter() -> SampleFilter:
@@ -83,6 +84,12 @@ def _samples_address() -> dict[str, list[str]]:
         address.pop(name, None)
     names = ("score", "member", *(() if is_saved else _THRESHOLD))
     return address | {name: shown[name] for name in names if name in shown} | {"samples": [FILTER]}
+
+
+@lru_cache(maxsize=2048)
+def _quoted(wanted: SampleFilter) -> str:
+    """Cached, since a table has hundreds of links, and they outlast a change of the threshold."""
+    return quote(_encoded(wanted), safe=",:")
 
 
 def _encoded(wanted: SampleFilter) -> str:

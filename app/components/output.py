@@ -72,26 +72,20 @@ def table(
 
     A value may be a `Link`.
     """
-    formats = list(columns.values())
+    styles = ["" if form else " class=words" for form in columns.values()]
 
-    def cell(tag: str, content: str, form: Formatter | None) -> str:
-        return f"<{tag}{'' if form else ' class=words'}>{content}</{tag}>"
+    def cells(values: Row, style: str, form: Formatter) -> list[str]:
+        return [
+            f"<td{style}>{each.html(form(each.value))}</td>"
+            if isinstance(each, Link)
+            else f"<td{style}>{MISSING if each is None else html.escape(form(each), False)}</td>"
+            for each in values
+        ]
 
-    def content(value: Any, form: Formatter) -> str:
-        if isinstance(value, Link):
-            return value.html(form(value.value))
-        return MISSING if value is None else html.escape(form(value))
-
-    head = "".join(cell("th", html.escape(heading), form) for heading, form in columns.items())
-    body = "".join(
-        "<tr>"
-        + "".join(
-            cell("td", content(value, form or str), form)
-            for value, form in zip(row, formats, strict=True)
-        )
-        + "</tr>"
-        for row in rows
-    )
+    formats = [form or str for form in columns.values()]
+    by_column = map(cells, zip(*rows, strict=True), styles, formats)
+    head = "".join(map("<th{}>{}</th>".format, styles, map(html.escape, columns)))
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*by_column, strict=True))
     html_table(name, f"<tr>{head}</tr>{body}", height)
 
 
