@@ -312,7 +312,7 @@ class Run:
 
     @takes(MapRequest)
     def map(self, request: MapRequest) -> "Run":
-        """Embed the features in two dimensions with t-SNE, for the dashboard's Map page.
+        """Embed the features in two dimensions with t-SNE, for the dashboard's Samples page.
 
         Returns:
             This run.

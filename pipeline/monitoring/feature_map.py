@@ -69,7 +69,7 @@ def map_run(job: MapJob, files: Files, progress: Progress) -> None:
                     for name, each in zip(rows, parts, strict=True)
                 },
             )
-    progress.note(f"Stored the map. It has a page in the dashboard: {command('app')}")
+    progress.note(f"Stored the map. See it on the dashboard's Samples page: {command('app')}")
 
 
 def _samples_per_dataset(sizes: Mapping[str, int], total: int) -> dict[str, int]:

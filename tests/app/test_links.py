@@ -72,6 +72,31 @@ def test_a_drifted_batch_and_the_worst_slice_lead_to_their_images(page, site):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "address", "chart"),
+    [
+        ("distributions", {}, "histograms"),
+        ("distributions", {"distributions": "two"}, "conditional"),
+        ("ensemble", {"ensemble": "why"}, "alarms"),
+    ],
+)
+def test_a_bin_a_cell_and_a_bar_open_as_many_images_as_they_count(page, site, path, address, chart):
+    visit(page, site, path, **address)
+    plot = page.locator(f".st-key-figure-{chart} .nsewdrag").first
+    plot.scroll_into_view_if_needed()
+    box, label = plot.bounding_box(), page.locator(".hovertext")
+    for across in np.linspace(0.03, 0.97, 40):
+        page.mouse.move(box["x"] + across * box["width"], box["y"] + 0.95 * box["height"])
+        page.wait_for_timeout(100)
+        text = " ".join(label.all_text_contents())
+        if "independent" not in text and (found := re.search(r"\b([1-9]\d*) images", text)):
+            break
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.get_by_text(f"All ({found[1]})")).to_be_visible()
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
 def test_every_command_on_a_page_runs_as_it_is_copied(
     page, monitored, db, follow, tmp_path, monkeypatch
