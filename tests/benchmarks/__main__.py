@@ -21,6 +21,7 @@ BENCHMARKS = {
     "peer": ("scoring", True),
     "engines": ("engines", True),
     "detector": ("engines", True),
+    "first_verdict": ("runtime", True),
     "bfloat16": ("engines", True),
     "decoding": ("decoding", True),
     "adding": ("growing", False),
