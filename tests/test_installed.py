@@ -87,16 +87,15 @@ def test_the_first_example_of_the_readme_runs_from_it(installed, default_backbon
     shell, python, *_ = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     install, *commands = shell.splitlines()
     assert install.startswith("pip install")
-    assert "onnx" not in install
-    # The README installs no ONNX extra, so hide this environment's.
-    (absent := tmp_path / "absent").mkdir()
-    (absent / "sitecustomize.py").write_text("import sys; sys.modules['onnxscript'] = None")
+    assert "onnx" in install
     path = f"{installed[0]}{os.pathsep}{os.environ['PATH']}"
-    done = run(["sh", "-ec", "\n".join(commands)], tmp_path, PATH=path, PYTHONPATH=str(absent))
+    done = run(["sh", "-ec", "\n".join(commands)], tmp_path, PATH=path)
     assert done.returncode == 0, done.stderr
     assert "stripes.png" in done.stdout
+    alone = run([installed[0] / "python", "detector/detect.py", "new-photos"], tmp_path)
+    assert re.findall("true|false", alone.stdout) == ["false", "true"], alone.stderr
     script = f"{python}print(verdicts.ood.tolist())"
-    done = run([installed[0] / "python", "-c", script], tmp_path, PYTHONPATH=str(absent))
+    done = run([installed[0] / "python", "-c", script], tmp_path)
     assert done.stdout == "[False, True]\n", done.stderr
 
 
