@@ -173,7 +173,8 @@ class DriftResult(RecordsResult):
         ]
 
     def _sections(self) -> list[Section]:
-        from store.analysis.drift import LEVEL, TESTS
+        from store.analysis.drift import TESTS
+        from store.stats.two_sample import LEVEL
 
         report = self._report
         table: list[list[str | Number | None]] = [

@@ -15,11 +15,10 @@ from store.db.outputs import backbone_key, read_rows
 from store.display import add_data_command
 from store.errors import UserError, plural
 from store.records import CALIBRATION, ID
-from store.stats import two_sample
 from store.stats.groups import one_per_group
 from store.stats.significance import holm
+from store.stats.two_sample import LEVEL, Column, mmd_test
 
-LEVEL = 0.01
 TESTS = ("scores", "classes", "features")
 _MAX_FEATURE_ROWS = 1000
 """The most images of each set that the feature test uses."""
@@ -98,19 +97,17 @@ def few_images_warning(run: RunResults, dataset: str) -> str | None:
 
 def compare_sets(name: str, old: Observed, new: Observed, classes: Sequence[str]) -> Drift:
     """Run the two-sample tests on the scores, and on the classes and features if there are any."""
-    outcomes = {"scores": two_sample.ks_test(old.scores, new.scores)}
-    words, grown = {"scores": _scores_moved(old.scores, new.scores)}, None
+    columns, grown = {"scores": Column(old.scores, new.scores)}, None
     if old.predictions is not None and new.predictions is not None:
-        before = np.bincount(old.predictions, minlength=len(classes))
-        after = np.bincount(new.predictions, minlength=len(classes))
-        outcomes["classes"] = two_sample.chi_squared_test(before, after)
-        words["classes"] = _classes_moved(before / before.sum(), after / after.sum(), classes)
-        grown = int((after / after.sum() - before / before.sum()).argmax())
+        columns["classes"] = Column(old.predictions, new.predictions, classes)
+        before, after = columns["classes"].class_shares()
+        grown = int((after - before).argmax())
+    raw = {test: column.p_value() for test, column in columns.items()}
+    words = {test: column.describe() for test, column in columns.items()}
     if old.features is not None and new.features is not None:
-        outcomes["features"] = two_sample.mmd_test(old.features, new.features)
+        raw["features"] = mmd_test(old.features, new.features).p_value
         words["features"] = "the distribution of the features changed"
-    corrected = holm(np.array([each.p_value for each in outcomes.values()])).tolist()
-    p_values = dict(zip(outcomes, corrected, strict=True))
+    p_values = dict(zip(raw, holm(np.array([*raw.values()])).tolist(), strict=True))
     moved = {test: words[test] for test, p_value in p_values.items() if p_value < LEVEL}
     return Drift(name, len(new.scores), p_values, moved, grown if "classes" in moved else None)
 
@@ -127,17 +124,3 @@ def drift_advice(run: RunResults) -> list[str]:
         f"If they are normal, as from a new site or camera, the run must learn them. {how}",
         *(f"  {each}" for each in steps),
     ]
-
-
-def _scores_moved(old: NDArray[np.float64], new: NDArray[np.float64]) -> str:
-    above = [(new > np.quantile(old, share)).mean() for share in (0.5, 0.95)]
-    return (
-        f"the scores {'rose' if new.mean() > old.mean() else 'fell'}: {above[0]:.0%} are above the "
-        f"old median, and {above[1]:.0%} above the old 95th percentile"
-    )
-
-
-def _classes_moved(before: NDArray[Any], after: NDArray[Any], classes: Sequence[str]) -> str:
-    most = np.argsort(-abs(after - before), kind="stable")[:2]
-    changes = (f"{classes[each]} from {before[each]:.0%} to {after[each]:.0%}" for each in most)
-    return f"the predicted classes changed: {', '.join(changes)}"
