@@ -19,6 +19,7 @@ from store.db.files import DamagedFileError
 from store.db.reader import Store
 from store.errors import UserError, plural
 from store.figures.alarms import batch_chart
+from store.stats.two_sample import LEVEL
 from store.wording import command
 
 _DRIFT: WeakKeyDictionary[RunResults, dict[str, Drift]] = WeakKeyDictionary()
@@ -142,7 +143,7 @@ def _table(
             f" As in `{command('drift', run.name)}`, each is tested against "
             f"{drift.reference_dataset(run)}, with the score "
             f"{series_title(run, detection_in_use(run).series)}. Drift is a p-value below "
-            f"{drift.LEVEL}, after Holm's correction."
+            f"{LEVEL}, after Holm's correction."
         )
     output.titled_table(
         "Every batch",

@@ -24,6 +24,7 @@ from pipeline.api.project_requests import (
     ProjectReportRequest,
     RegisterRequest,
     RemoveRequest,
+    ServeRequest,
     SqlRequest,
     TrainRequest,
 )
@@ -42,7 +43,7 @@ from pipeline.progress import Outline
 from pipeline.reports.output_files import write_text
 from store.db.files import Files
 from store.display import collapse_corrupted
-from store.errors import UserError, comma_list, plural
+from store.errors import DetectorWarning, UserError, comma_list, plural
 from store.wording import NAME, SOURCE, command, option
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ if TYPE_CHECKING:
     from pipeline.api.auto_result import AutoResult
     from pipeline.api.dashboard import Dashboard
     from pipeline.bundles.detector import Detections
+    from pipeline.runtime.drift_check import DriftCheck
+    from pipeline.runtime.server import Server
     from pipeline.runtime.verdicts import Verdicts
     from pipeline.training.plan import TrainOptions
     from store.db.reader import Store
@@ -419,11 +422,40 @@ class Project:
         """
         from pipeline.bundles.detector import Detections
 
-        with self._verdicts(request) as verdicts:
-            found = Detections._of(verdicts)
-        if found.excess and request.fail_on_excess:
+        with self._verdicts(request) as (verdicts, drift):
+            found = Detections._of(verdicts, drift)
+        if (request.fail_on_excess and found.excess) or (request.fail_on_drift and drift.drifted):
             raise UserError(found._summary())
         return found
+
+    @takes(ServeRequest)
+    def serve(self, request: ServeRequest) -> "Server":
+        """Serve a bundle over HTTP, with a drift test and Prometheus metrics.
+
+        Returns:
+            The server, which runs in the background, with its `url` and a method `stop`.
+
+        Example:
+            ```python
+            with project.serve("detector", port=0) as server:
+                requests.post(f"{server.url}/detect", data=Path("a.jpg").read_bytes()).json()
+            ```
+        """
+        from pipeline.bundles.loading import job_device, open_bundle
+        from pipeline.runtime.limits import ServerLimits
+        from pipeline.runtime.server import Server
+
+        folder, limits = Path(request.folder).expanduser(), ServerLimits.of(request)
+        with job_device(folder, request.device, self._progress) as device:
+            bundle = open_bundle(folder, device, self._progress, request.trust_code)
+        return Server(
+            bundle,
+            request.host,
+            request.port,
+            request.state,
+            limits,
+            lambda text: self._progress.warn(text, DetectorWarning),
+        )
 
     # Managing runs
 
@@ -508,10 +540,11 @@ class Project:
         return store
 
     @contextmanager
-    def _verdicts(self, request: DetectRequest) -> Iterator["Verdicts"]:
+    def _verdicts(self, request: DetectRequest) -> Iterator[tuple["Verdicts", "DriftCheck"]]:
         """Open the bundle, and provide the results of `detect` one image at a time."""
         from pipeline.bundles.detector import open_inputs
         from pipeline.bundles.loading import job_device, open_bundle
+        from pipeline.runtime.drift_check import DriftCheck
         from pipeline.runtime.verdicts import Verdicts
 
         batch_size, html, progress = request.batch_size, request.html, self._progress
@@ -528,7 +561,7 @@ class Project:
                 from pipeline.bundles.gallery import Gallery
 
                 gallery = Gallery(verdicts)
-            yield verdicts
+            yield verdicts, DriftCheck(verdicts, request.state, request.fail_on_drift)
             if html is not None:
                 progress.note(f"Wrote {write_text(html, gallery.page())}.")
 

@@ -23,6 +23,7 @@ from pipeline.api.run_requests import (
     SkipUnreadable,
 )
 from pipeline.flags import Argument, Flag
+from pipeline.runtime.limits import SERVER_HELP, SERVER_HOST, SERVER_PORT, ServerLimits
 from pipeline.training.hyperparameters import IMAGES, OPTIMISER, OUTLIERS, Hyperparameters
 
 if TYPE_CHECKING:
@@ -571,11 +572,24 @@ class SqlRequest:
     query: Annotated[str, Argument("Query in DuckDB's SQL. `SHOW TABLES` lists the views.")]
 
 
+_Bundle = Annotated[PathLike, Argument("Bundle written by `export`.", metavar="FOLDER", cli=Path)]
+_BundleDevice = Annotated[
+    str, Flag("Device to compute on: `auto`, `cpu` or `cuda`.", metavar="auto|cpu|cuda")
+]
+_TrustCode = Annotated[
+    bool, Flag("Allow running the bundle's own Python code, if rebuilding the detector needs it.")
+]
+_DriftState = Annotated[
+    PathLike | None,
+    Flag("Test for drift over all images so far, kept in this file.", metavar="FILE", cli=Path),
+]
+
+
 @request_class
 class DetectRequest:
     """Arguments of `Project.detect`."""
 
-    folder: Annotated[PathLike, Argument("Bundle written by `export`.", metavar="FOLDER", cli=Path)]
+    folder: _Bundle
     sources: Annotated[
         Any,
         Argument(
@@ -601,15 +615,35 @@ class DetectRequest:
             python="In Python it raises `UserError`.",
         ),
     ] = False
+    state: _DriftState = None
+    fail_on_drift: Annotated[
+        bool,
+        Flag(
+            "Fail if the scores or the predicted classes have drifted (exit status 1).",
+            python="In Python it raises `UserError`.",
+        ),
+    ] = False
     skip_unreadable: Annotated[bool, Flag("Skip unreadable images, and name them.")] = False
     batch_size: BatchSize = None
-    device: Annotated[
-        str, Flag("Device to compute on: `auto`, `cpu` or `cuda`.", metavar="auto|cpu|cuda")
-    ] = "auto"
-    trust_code: Annotated[
-        bool,
-        Flag("Allow running the bundle's own Python code, if rebuilding the detector needs it."),
-    ] = False
+    device: _BundleDevice = "auto"
+    trust_code: _TrustCode = False
+
+
+@request_class
+class ServeRequest:
+    """Arguments of `Project.serve`."""
+
+    folder: _Bundle
+    _: KW_ONLY
+    host: Annotated[str, Flag(SERVER_HELP["host"])] = SERVER_HOST
+    port: Annotated[int, Flag(SERVER_HELP["port"], min=0, max=65535)] = SERVER_PORT
+    state: _DriftState = None
+    device: _BundleDevice = "auto"
+    trust_code: _TrustCode = False
+    max_body_mib: Annotated[int, Flag(SERVER_HELP["max_body_mib"])] = ServerLimits.max_body_mib
+    max_images: Annotated[int, Flag(SERVER_HELP["max_images"])] = ServerLimits.max_images
+    max_pixels: Annotated[int, Flag(SERVER_HELP["max_pixels"])] = ServerLimits.max_pixels
+    max_queue: Annotated[int, Flag(SERVER_HELP["max_queue"])] = ServerLimits.max_queue
 
 
 @request_class

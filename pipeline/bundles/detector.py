@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 from pipeline.bundles.loading import open_bundle
 from pipeline.progress import Progress
 from pipeline.runtime.bundle import Bundle, Verdict
+from pipeline.runtime.drift import DriftStatus
+from pipeline.runtime.drift_check import DriftCheck
 from pipeline.runtime.inputs import ImageFileInput, Input, NotImageFilesError, list_images
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.rows import write_json
@@ -58,11 +60,13 @@ class Detections:
     conformal_p: NDArray[np.float64] | None
     """The probability that an ID image scores at least as high. None from a bundle of format 1."""
     _alarms: Alarms
+    _drift: DriftCheck
 
     @classmethod
-    def _of(cls, verdicts: Verdicts) -> Self:
+    def _of(cls, verdicts: Verdicts, drift: DriftCheck) -> Self:
         """Consume the iterator, and return all verdicts as columns."""
         found, bundle = list(verdicts), verdicts.bundle
+        drift.finish()
         alarms, complete = verdicts.alarms(), bundle.calibration is not None
         classes, confidences = bundle.manifest.classes, [each.confidence for each in found]
         return cls(
@@ -76,12 +80,18 @@ class Detections:
             np.array(confidences, np.float64) if complete and classes else None,
             np.array([each.conformal_p for each in found], np.float64) if complete else None,
             alarms,
+            drift,
         )
 
     @property
     def excess(self) -> bool:
         """Whether significantly more images were flagged than the guarantee allows."""
         return self.p_value < EXCESS_LEVEL
+
+    @property
+    def drift(self) -> DriftStatus | None:
+        """The drift test of these images, or of the stream in `state`. None in formats 1 and 2."""
+        return self._drift.status
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a DataFrame with one row for each image."""
@@ -104,7 +114,7 @@ class Detections:
         return len(self.source)
 
     def _summary(self) -> str:
-        return str(self._alarms)
+        return f"{self._drift} {self._alarms}"
 
     def __repr__(self) -> str:
         return f"{self.to_frame().to_string(max_rows=_ROWS_SHOWN)}\n{self._summary()}"
@@ -168,7 +178,9 @@ class Detector:
         """The detector's known limitations. Loading issues each as a `DetectorWarning`."""
         return list(self._bundle.manifest.warnings)
 
-    def detect(self, images: Any, *, layout: str | None = None) -> Detections:
+    def detect(
+        self, images: Any, *, layout: str | None = None, state: str | os.PathLike[str] | None = None
+    ) -> Detections:
         """Classify images, and flag those that are out of distribution.
 
         Args:
@@ -176,9 +188,10 @@ class Detector:
                 `Dataset` or `DataLoader`, or a list of these. Float tensors from a `Dataset` or
                 `DataLoader` are passed to the network unchanged.
             layout: The order of an array's axes, such as `"nchw"`, if its shape is ambiguous.
+            state: Test for drift over all images so far, kept in this file.
 
         Returns:
-            Each image's predicted class, score and verdict.
+            Each image's predicted class, score and verdict, and the result of the `drift` test.
 
         Example:
             ```python
@@ -186,7 +199,8 @@ class Detector:
             ```
         """
         inputs = open_inputs(images, self._bundle.manifest, _PythonWarnings(), layout=layout)
-        return Detections._of(Verdicts(self._bundle, inputs))
+        verdicts = Verdicts(self._bundle, inputs)
+        return Detections._of(verdicts, DriftCheck(verdicts, state))
 
     def __repr__(self) -> str:
         manifest = self._bundle.manifest

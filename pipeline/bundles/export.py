@@ -1,5 +1,6 @@
 """The `export` job: write a run's calibrated detector as a bundle, and verify it."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,6 +49,8 @@ from pipeline.progress import Progress
 from pipeline.runs import lock_run_to_read
 from pipeline.runtime import manifest as names
 from pipeline.runtime.bundle import Bundle
+from pipeline.runtime.decoding import decode
+from pipeline.runtime.drift import DriftReference, frame_distance, thumbnail
 from pipeline.runtime.manifest import (
     BundledMember,
     ClassGuarantee,
@@ -64,10 +67,11 @@ from store.analysis.calibration import (
     Rate,
     check_saved,
     measure_threshold,
-    ranked_values,
+    ranked_mask,
     sample_thresholds,
 )
 from store.analysis.run_results import RunResults
+from store.analysis.samples import Hit, pictures
 from store.analysis.thresholds import (
     StoredScores,
     Threshold,
@@ -80,6 +84,9 @@ from store.db.reader import Store
 from store.errors import DetectorWarning, UserError, comma_list
 from store.records import CALIBRATION, ID, now
 from store.wording import SOURCE, command, install_line, option
+
+_COMPARED_IMAGES = 300
+"""The most calibration images that are compared, to learn how alike distinct images are."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +194,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
     )
     limits = sample_thresholds(stored, saved, saved.dataset)
     reference = Reference(run, saved.dataset, score, module, values, limits)
-    calibration, exported = ranked_values(stored, saved), traced(module)
+    drift, exported = _drift_reference(stored, saved), traced(module)
     with whole_folder(job.folder, job.overwrite) as folder:
         save_program(exported, folder / names.PROGRAM)
         if found := next(code_in(folder / names.PROGRAM), None):
@@ -209,7 +216,8 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         run_folder = run.store.files.run_folder(run.name)
         rebuild = save_parts(folder, run_folder, groups, score, manifest, probe)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
-        np.save(folder / names.CALIBRATION_SCORES, calibration)
+        np.save(folder / names.CALIBRATION_SCORES, drift.scores)
+        drift.save(folder / names.DRIFT)
         files = {
             path.relative_to(folder).as_posix(): file_checksum(path)
             for path in sorted(folder.rglob("*"))
@@ -257,6 +265,17 @@ def _draft_manifest(
         versions=versions() | _onnxruntime_version(),
         files={},
     )
+
+
+def _drift_reference(stored: StoredScores, saved: Threshold) -> DriftReference:
+    """Summarise the calibration images, one of each group, with their scores in ascending order."""
+    run, dataset, ranked = stored.run, saved.dataset, ranked_mask(stored, saved)
+    scores, classes = stored.scores(dataset)[ranked], run.record.class_names
+    predictions = stored.predictions(dataset)[ranked] if classes else np.empty(0, np.int32)
+    some = run.samples(dataset)[ranked][:: -(-len(scores) // _COMPARED_IMAGES)]
+    jpegs = filter(None, pictures(run, [Hit(dataset, each, 0.0) for each in some.tolist()]))
+    thumbnails = [thumbnail(np.asarray(decode(io.BytesIO(each)))) for each in jpegs]
+    return DriftReference(np.sort(scores), predictions, classes, frame_distance(thumbnails))
 
 
 def _onnxruntime_version() -> dict[str, str]:

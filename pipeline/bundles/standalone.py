@@ -6,17 +6,23 @@ from pathlib import Path
 
 from pipeline import runtime
 from store import errors, wording
-from store.stats import excess, groups
+from store.stats import excess, groups, two_sample
 
 SCRIPT, PACKAGE, REQUIREMENTS = "detect.py", "ood_runtime", "requirements.txt"
 
-_RE_EXPORTED = (errors, excess, groups, wording)
+_RE_EXPORTED = (errors, excess, groups, two_sample, wording)
 """Each replaces the runtime's module of the same name, which only imports from it."""
 
 _PINNED = {"onnxruntime": "onnxruntime", "pillow": "PIL", "pillow-heif": "pillow_heif"}
 """Packages that can change scores, with their modules. A bundle asks for the export's versions."""
 
-_OTHER_REQUIREMENTS = ("numpy>=2.0.1",)
+_OTHER_REQUIREMENTS = (
+    "numpy>=2.0.1",
+    "prometheus-client>=0.20,<1",
+    "python-multipart>=0.0.20,<1",
+    "starlette>=0.46,<2",
+    "uvicorn>=0.30,<1",
+)
 
 _SCRIPT = f'''"""Run this detector: `python {SCRIPT} --help`. Install `{REQUIREMENTS}` first."""
 

@@ -67,11 +67,9 @@ class TorchBundle(Bundle):
             return self._outputs([normalise(to_device(x, self._device)) for normalise, x in pairs])
 
     @contextmanager
-    def workers(self, batches: int) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
-        on_cpu = self._device.type == "cpu"
-        with split_cores(
-            on_cpu and self.thread_safe and batches >= torch.get_num_threads()
-        ) as cores:
+    def workers(self, batches: int | None) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
+        is_enough = batches is None or batches >= torch.get_num_threads()
+        with split_cores(self._device.type == "cpu" and self.thread_safe and is_enough) as cores:
 
             def run(pixels: Pixels) -> Outputs:
                 cores.set_threads()

@@ -264,17 +264,25 @@ def _detect(
 
     request = DetectRequest(**arguments)
     columns = Verdict._fields if all_columns else PLAIN_COLUMNS
-    with project._verdicts(request) as verdicts:
+    with project._verdicts(request) as (verdicts, drift):
         rows = (each[: len(columns)] for each in verdicts)
-        with ignoring_closed_pipe() if request.fail_on_excess or request.html else nullcontext():
+        needs_all = request.fail_on_excess or request.fail_on_drift or request.state or request.html
+        with ignoring_closed_pipe() if needs_all else nullcontext():
             write_rows(columns, rows, form, spreadsheet)
         # The exit status must cover all the images, even if the reader left early.
         deque(rows, maxlen=0)
+        drift.finish()
         alarms = verdicts.alarms()
     with ignoring_closed_pipe(sys.stderr):
+        say(str(drift))
         say(str(alarms))
-    if alarms.excess and request.fail_on_excess:
+    if (request.fail_on_excess and alarms.excess) or (request.fail_on_drift and drift.drifted):
         raise typer.Exit(1)
+
+
+@_command(Project.serve, _SHIP, uses_store=False)
+def _serve(project: Project, **arguments: Any) -> None:
+    project.serve(**arguments).wait(say)
 
 
 @_command(Run.gate, _SHIP)

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .decoding import UnreadableError, decode_with_extent
+from .drift import DriftReference
 from .limits import MAX_PIXELS
-from .manifest import CALIBRATION_SCORES, Manifest, intact
+from .manifest import CALIBRATION_SCORES, DRIFT, Manifest, intact
 from .pixel_range import range_problem
 
 Pixels = Sequence[NDArray[Any]]
@@ -54,9 +55,14 @@ class Bundle(ABC):
         self.folder, self.manifest = folder, manifest
         self.calibration: NDArray[np.float64] | None = None
         """The calibration scores, in ascending order. None in format 1."""
+        self.drift_reference: DriftReference | None = None
+        """None in formats 1 and 2."""
         if CALIBRATION_SCORES in manifest.files:
             scores = np.load(intact(folder, manifest, CALIBRATION_SCORES))
             self.calibration = np.asarray(scores, np.float64)
+            if DRIFT in manifest.files:
+                path = intact(folder, manifest, DRIFT)
+                self.drift_reference = DriftReference.load(path, self.calibration, manifest.classes)
 
     @property
     @abstractmethod
@@ -76,8 +82,11 @@ class Bundle(ABC):
         return [transform.normalise(each) for transform, each in pairs]
 
     @contextmanager
-    def workers(self, batches: int) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
-        """Provide the number of threads that should run that many batches, and their `run`."""
+    def workers(self, batches: int | None) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
+        """Provide the number of threads that should run that many batches, and their `run`.
+
+        A server gives None, for batches without end.
+        """
         yield 1, self.run
 
     def pixels(self, file: IO[bytes], max_pixels: int = MAX_PIXELS) -> list[NDArray[np.uint8]]:

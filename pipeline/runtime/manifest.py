@@ -21,7 +21,7 @@ KIND = "ood-pipeline bundle"
 MANIFEST, CARD, PROGRAM, ONNX = "bundle.json", "README.md", "detector.pt2", "detector.onnx"
 REBUILD, TENSORS = "rebuild.json", "rebuild.safetensors"
 ONNX_WEIGHTS, PREPROCESS_ONNX = "detector.onnx.data", "preprocess.onnx"
-CALIBRATION_SCORES = "calibration.npy"
+CALIBRATION_SCORES, DRIFT = "calibration.npy", "drift.json"
 
 REMEDY = "Copy the bundle again, or export it again."
 
@@ -149,6 +149,11 @@ class Manifest:
     def default_range(self) -> PixelRange | None:
         """The pixel range for images that state none of their own."""
         return PixelRange.parse(self.pixel_range).as_default() if self.pixel_range else None
+
+    @property
+    def identity(self) -> str:
+        """A hash of the bundle's files, which copies of the bundle share."""
+        return hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, ensure_ascii=False, default=datetime.isoformat)

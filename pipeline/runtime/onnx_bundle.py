@@ -103,11 +103,13 @@ class OnnxBundle(Bundle):
         return outputs
 
     @contextmanager
-    def workers(self, batches: int) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
+    def workers(self, batches: int | None) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
         # Layers on small images split badly, so each core gets whole batches. That takes a second
-        # session, whose copy of the weights is not worth it for large images.
-        is_split = batches >= self._threads and self._side < _LARGE_SIDE
-        count = min(self._threads, _MAX_WORKERS) if is_split else 1
+        # session, whose copy of the weights is worth it for large images only in a server.
+        count = self._threads
+        if batches is not None:
+            is_split = batches >= self._threads and self._side < _LARGE_SIDE
+            count = min(self._threads, _MAX_WORKERS) if is_split else 1
         yield count, lambda pixels: self.forward(self.normalised(pixels), self._threads // count)
 
     @property

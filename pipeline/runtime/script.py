@@ -3,12 +3,13 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from .bundle import Verdict
+from .drift_check import DriftCheck
 from .errors import UserError, visible
 from .inputs import ImageFileInput, NotImageFilesError, list_images
+from .limits import SERVER_HELP, SERVER_HOST, SERVER_PORT, ServerLimits
 from .manifest import Manifest
 from .onnx_bundle import load_bundle
 from .pixel_range import PixelRange
@@ -21,10 +22,13 @@ _WRITERS = {"csv": write_csv, "json": write_json}
 
 def main(folder: Path) -> int:
     """Run the bundle in `folder` as the command line asks, and return the exit status."""
-    arguments = _parser().parse_intermixed_args()
+    parser = _parser()
+    arguments = parser.parse_intermixed_args()
+    if arguments.serve == bool(arguments.images):
+        parser.error("give either images or --serve")
     try:
         with use_wording(Flags()):
-            return _detect(folder, arguments)
+            return (_serve if arguments.serve else _detect)(folder, arguments)
     except BrokenPipeError:  # the reader left early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -40,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Flag out-of-distribution images with the detector in this folder."
     )
     add = parser.add_argument
-    add("images", nargs="+", metavar="FILE_OR_FOLDER", help="Images to check.")
+    add("images", nargs="*", metavar="FILE_OR_FOLDER", help="Images to check.")
     add("--format", choices=_WRITERS, default="csv", help="Format of the rows (default: csv).")
     add("--skip-unreadable", action="store_true", help="Skip unreadable images, and name them.")
     add(
@@ -48,21 +52,42 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="Exit with 1 if more images are flagged than false alarms can explain.",
     )
+    add("--fail-on-drift", action="store_true", help="Exit with 1 if the images have drifted.")
+    add("--state", metavar="FILE", help="Test for drift over all images so far, kept in this file.")
+    add = parser.add_argument_group("server").add_argument
+    add("--serve", action="store_true", help="Answer HTTP requests, until SIGTERM or Ctrl-C.")
+    for name, value in {"host": SERVER_HOST, "port": SERVER_PORT, **vars(ServerLimits())}.items():
+        text = f"{SERVER_HELP[name]} Default: {value}."
+        add(Flags().option(name, None), type=type(value), default=value, help=text)
     return parser
+
+
+def _serve(folder: Path, arguments: argparse.Namespace) -> int:
+    from .server import Server  # whose libraries would delay the first verdict of a batch
+
+    limits, bundle = ServerLimits.of(arguments), load_bundle(folder)
+    _warn(*bundle.manifest.warnings)
+    Server(bundle, arguments.host, arguments.port, arguments.state, limits, _warn).wait(_say)
+    return 0
 
 
 def _detect(folder: Path, arguments: argparse.Namespace) -> int:
     bundle = load_bundle(folder)
-    _warn(bundle.manifest.warnings)
+    _warn(*bundle.manifest.warnings)
     inputs = [
         _opened(each, bundle.manifest, arguments.skip_unreadable) for each in arguments.images
     ]
     verdicts = Verdicts(bundle, inputs)
+    drift = DriftCheck(verdicts, arguments.state, arguments.fail_on_drift)
     _WRITERS[arguments.format](sys.stdout, Verdict._fields, verdicts)
     sys.stdout.flush()
+    drift.finish()
     alarms = verdicts.alarms()
+    _say(str(drift))
     _say(str(alarms))
-    return int(alarms.excess and arguments.fail_on_excess)
+    return int(
+        (alarms.excess and arguments.fail_on_excess) or (drift.drifted and arguments.fail_on_drift)
+    )
 
 
 def _opened(given: str, manifest: Manifest, skip_unreadable: bool) -> ImageFileInput:
@@ -93,12 +118,12 @@ def _opened(given: str, manifest: Manifest, skip_unreadable: bool) -> ImageFileI
     for note in opened.notes:
         _say(note)
     if listing.metadata:
-        _say(f"{listing.metadata} is not read, so the test for excess alarms ignores its groups.")
-    _warn(opened.warnings)
+        _say(f"{listing.metadata} is not read, so the tests of the batch ignore its groups.")
+    _warn(*opened.warnings)
     return opened
 
 
-def _warn(warnings: Sequence[str]) -> None:
+def _warn(*warnings: str) -> None:
     for text in warnings:
         _say(f"Warning: {text}")
 

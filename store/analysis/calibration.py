@@ -187,12 +187,9 @@ def calibration_mask(stored: StoredScores, threshold: Threshold) -> Mask:
     return split.mask(stored.run.counts[threshold.dataset].groups)[groups]
 
 
-def ranked_values(stored: StoredScores, threshold: Threshold) -> Values:
-    """Return a threshold's calibration scores, one per group, in ascending order."""
-    ranked = calibration_mask(stored, threshold) & one_per_group(
-        stored.run.groups(threshold.dataset)
-    )
-    return np.sort(stored.scores(threshold.dataset)[ranked])
+def ranked_mask(stored: StoredScores, threshold: Threshold) -> Mask:
+    """Return a mask of a threshold's calibration samples that has one of each group."""
+    return calibration_mask(stored, threshold) & one_per_group(stored.run.groups(threshold.dataset))
 
 
 def saved_split(run: RunResults, saved: Threshold) -> CalibrationSplit | None:
