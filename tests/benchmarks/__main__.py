@@ -22,6 +22,7 @@ BENCHMARKS = {
     "engines": ("engines", True),
     "detector": ("engines", True),
     "first_verdict": ("runtime", True),
+    "throughput": ("serving", True),
     "bfloat16": ("engines", True),
     "decoding": ("decoding", True),
     "adding": ("growing", False),
