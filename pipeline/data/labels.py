@@ -197,11 +197,12 @@ def group_keys(cells: Sequence[str]) -> list[str | None]:
 
 
 def labels_of_columns(
-    columns: Mapping[str, Sequence[str]], asked: str | None, where: object
+    columns: Mapping[str, Sequence[str]], asked: str | None, together: str | None, where: object
 ) -> LabelTexts:
     """Read labels from one-hot columns, or return a note if another column may hold labels.
 
-    `asked` is a comma-separated list of the one-hot columns, or None to detect them.
+    `asked` is a comma-separated list of the one-hot columns, or None to detect them. The
+    column of groups, which `together` may name, holds no labels.
     """
     if asked is not None:
         names = [name.strip() for name in asked.split(",")]
@@ -214,11 +215,12 @@ def labels_of_columns(
         if found.texts is None:
             raise UserError(found.notes[0])
         return found
-    grouping = group_column(list(columns), None, where)
+    usual = group_column(list(columns), None, where)
+    groupings = {heading(name) for name in (usual, together) if name}
     others = {
         name: cells
         for name, cells in columns.items()
-        if heading(name) not in _NOT_LABELS and name != grouping and any(cells)
+        if heading(name) not in _NOT_LABELS | groupings and any(cells)
     }
     flags = {name: cells for name, cells in columns.items() if _as_flags(cells) is not None}
     flags = {name: cells for name, cells in flags.items() if name in others}

@@ -216,6 +216,8 @@ def _fit_to_checkpoint(
             name, found, usual, architecture
         ):
             shape = as_shape(size)
+    if outputs is None and not model.wants_logits and architecture.name.startswith("timm:"):
+        outputs = 0  # it was saved with num_classes=0
     return architecture.for_input(shape, grey) if shape or grey else architecture, outputs
 
 

@@ -240,7 +240,7 @@ def _read_manifest(table: Table, root: Path, options: Options) -> Listing:
             cells, of_labels = table.texts(asked), table.find(asked)
             labels = replace(_parse_label_cells([cells[row] for row in rows], path), column=asked)
         else:
-            labels = labels_of_columns(others, asked, path)
+            labels = labels_of_columns(others, asked, options.together, path)
             of_labels = list(labels.classes or ())
         if asked and not table.has_header:
             notes.append(

@@ -71,7 +71,7 @@ class ParquetImages(EncodedImages):
         self._bytes = np.empty(0, np.uint8)
         super().__init__(where, options.range)
         if options.labels is None:
-            self.labels, self.classes = self._read_labels(options.label_column, schema)
+            self.labels, self.classes = self._read_labels(options, schema)
         if grouping := group_column(schema.names, options.together, where):
             self.group_column = grouping
             self.group_keys = group_keys(self._texts(grouping))
@@ -124,7 +124,8 @@ class ParquetImages(EncodedImages):
                 texts += map(cell_text, cells)
         return texts
 
-    def _read_labels(self, asked: str | None, schema: Any) -> Labelling:
+    def _read_labels(self, options: Options, schema: Any) -> Labelling:
+        asked = options.label_column
         several = asked is not None and "," in asked and asked not in schema.names
         parts, namings = [], set()
         shards = [] if several else self._names
@@ -143,7 +144,8 @@ class ParquetImages(EncodedImages):
             classes = namings.pop()[1]
             return labels_from_array(np.concatenate(parts), len(self), str(self._where), classes)
         plain = [f.name for f in schema if not (_holds_bytes(f.type) or pa.types.is_nested(f.type))]
-        found = labels_of_columns({name: self._texts(name) for name in plain}, asked, self._where)
+        columns = {name: self._texts(name) for name in plain}
+        found = labels_of_columns(columns, asked, options.together, self._where)
         self.label_notes = found.notes
         return found.labelling(self._where)
 

@@ -109,5 +109,5 @@ def test_a_layout_that_may_hide_classes_or_anomalies_is_refused(auto, tmp_path):
     manifest.write_text("path,tile\n" + "".join(f"{n}.png,{n // 2}\n" for n in range(30)))
     with pytest.raises(UserError, match="They may be in: tile"):
         auto(data=manifest)
-    for name in ("labels=none",):
+    for name in ("together=tile", "labels=none"):
         assert auto(name, data=f"{manifest}::{name}", confidence=0.5).run.classes == []

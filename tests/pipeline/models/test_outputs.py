@@ -238,6 +238,16 @@ def test_an_output_that_may_be_an_embedding_is_one_only_if_the_user_says_so(proj
         assert_gives(project, IMAGES[:, :0, 0, 0], network.eval()(IMAGES))
 
 
+def test_a_checkpoint_may_lack_its_head_only_if_the_user_says_so(project, tmp_path):
+    backbone = pytest.importorskip("timm").create_model("test_resnet", num_classes=0).eval()
+    torch.save(backbone.state_dict(), tmp_path / "backbone.pt")
+    model = f"timm:test_resnet={tmp_path / 'backbone.pt'}"
+    with pytest.raises(UserError, match=r"Missing: fc\.weight"):
+        project.register("run", model, **PLAIN)
+    project.register("run", model, head="none", **PLAIN)
+    assert_gives(project, IMAGES[:, :0, 0, 0], backbone(IMAGES))
+
+
 def test_a_classifier_without_its_head_gives_the_heads_input(project):
     network = Net(lambda n, h, x: n.fc(h))
     project.register("run", network, head="none", **PLAIN)
