@@ -177,16 +177,18 @@ class DriftResult(RecordsResult):
         from store.stats.two_sample import LEVEL
 
         report = self._report
+        tests = [test for test in TESTS if any(test in each.p_values for each in report.found)]
         table: list[list[str | Number | None]] = [
             [
                 each.dataset,
                 "drifted" if each.moved else "no drift",
                 Number(f"{each.samples:,}"),
-                *(p_value(each.p_values[t]) if t in each.p_values else None for t in TESTS),
+                *(p_value(each.p_values[test]) for test in tests),
             ]
             for each in report.found
         ]
-        header = ["Dataset", "Verdict", "Images", f"Scores ({report.score})", "Classes", "Features"]
+        header = ["Dataset", "Verdict", "Images", f"Scores ({report.score})"]
+        header += [test.capitalize() for test in tests[1:]]
         caption = f"p-values with Holm's correction within each set. Drift is one below {LEVEL}."
         title = f"{report.run}: drift from {report.reference}"
         return [

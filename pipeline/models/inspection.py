@@ -102,7 +102,11 @@ def inspect_network(
     spec = spec.model_copy(update={"logits_at": None if is_usual else keys})
     has_no_head = is_backbone(trace, rows, head, select_logits(trace.output, keys))
     if has_no_head and (classes or spec.keep):
-        raise _no_head_error(spec, what, rows.shape[1])
+        raise UserError(
+            f"{what} has no classifier head: it returns an embedding of {rows.shape[1]} values, "
+            f"and no logits. Leave out {option('outputs' if spec.keep else 'classes')} to score "
+            f"its features alone, or {_training_remedy(spec)}"
+        )
     is_stated = classes == max(2, rows.shape[1]) or logits or spec.keep or spec.head
     is_doubtful = not is_stated and may_be_embedding(trace, rows, head)
     if has_no_head or not spec.has_logits or (is_doubtful and headless):
@@ -114,9 +118,9 @@ def inspect_network(
     if is_doubtful:
         raise UserError(
             f"{what} returns {rows.shape[1]} values that may be an embedding and not logits, since "
-            f"no classifier head produces them. If they are an embedding, add "
-            f"{option('head', NO_HEAD)}. If they are logits, name their classes with "
-            f"{option('classes')}."
+            "no classifier head produces them. If they are logits, name their classes with "
+            f"{option('classes')}. If they are an embedding, add {option('head', NO_HEAD)} to "
+            f"score it, or {_training_remedy(spec)}"
         )
     exact = head.bypassed or head.gives_logits
     if not exact and rows.shape[1] > 1 and (kind := normalised_kind(rows)):
@@ -159,19 +163,16 @@ def _trace_or_explain(body: nn.Module, images: Tensor, spec: NetworkSpec, what: 
         ) from error
 
 
-def _no_head_error(spec: NetworkSpec, what: str, width: int) -> UserError:
+def _training_remedy(spec: NetworkSpec) -> str:
+    """Return the end of a message, which says how to make a classifier of a backbone."""
     arch = Placeholder("MODULE") if spec.arch.startswith("module:") else spec.arch
     steps, stated = spec.preprocess, {}
     if not spec.arch.startswith(("hf:", "timm:")):
         known = {"size": steps.size_text, "mean": steps.mean, "std": steps.std}
         stated = known | {name: Placeholder(name.upper()) for name in steps.unknown}
     loading = ", whose function must then load its weights" if ".py:" in spec.arch else ""
-    return UserError(
-        f"{what} has no classifier head: it returns an embedding of {width} values, and no "
-        f"logits. Leave out {option('outputs' if spec.keep else 'classes')} to score its features "
-        f"alone, or train heads on this backbone{loading}: "
-        f"{command('train', RUN, data=SOURCE, arch=arch, frozen=True, **stated)}"
-    )
+    training = command("train", RUN, data=SOURCE, arch=arch, frozen=True, **stated)
+    return f"train heads on this backbone{loading}: {training}"
 
 
 def _candidate_outputs(trace: Trace, what: str) -> dict[Keys, Tensor]:

@@ -18,7 +18,7 @@ from store.corruptions import Corruption
 from store.db.evaluation import is_constant_range
 from store.display import add_data_command
 from store.errors import UserError, comma_list
-from store.records import CALIBRATION, ID, NO_LABEL, Role
+from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Role
 from store.stats.decisions import (
     Classes,
     Proportion,
@@ -425,6 +425,8 @@ def _check_order(stored: StoredScores, dataset: str, values: Values) -> None:
     classes = run.classes(dataset)
     if classes is None:
         classes = run.predictions(stored.detection.member, dataset)
+    if classes is None and (names := run.store.metadata(run.name, dataset).get(CLASS)):
+        classes = run.counted(dataset, np.unique(names, return_inverse=True)[1])
     rows = one_per_group(run.groups(dataset))
     correlation = neighbour_correlation(values[rows], None if classes is None else classes[rows])
     # For independent samples, the autocorrelation has a standard deviation of 1/√n.

@@ -79,6 +79,11 @@ def test_it_needs_fit_data_and_uses_any_classes_of_that(project):
     expected = distances(features_of(new[0]), means, fit - means[labels])
     np.testing.assert_allclose(values(run, "id", "mahalanobis"), expected, rtol=0.02)
     assert run.samples()["label"].isna().all()
+    # A set that is sorted by class has similar neighbours, and is no video.
+    images, labels = make_images(90, seed=2)
+    images[labels == 0] //= 2
+    run.score(calibration=(images[labels.argsort()], np.sort(labels)))
+    assert run.calibrate(score=SCORE).threshold > values(run, "calibration", SCORE).max()
 
 
 def test_few_shot_without_a_head_is_its_equation():

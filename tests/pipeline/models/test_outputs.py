@@ -201,7 +201,7 @@ def test_a_head_whose_output_is_changed_gives_the_features(project, ending):
 
 def test_outputs_of_no_head_are_logits_only_if_the_user_says_so(project):
     network = Net(lambda n, h, x: n.neck(h).view(-1, 3, 4).amax(2))
-    with pytest.raises(UserError, match=r"may be an embedding.*head=.none.*classes="):
+    with pytest.raises(UserError, match=r"may be an embedding.*classes=.*head=.none"):
         project.register("run", network, **PLAIN)
     project.register("run", network, classes=list("abc"), **PLAIN)
     assert outputs_of(project)[1].shape == (len(IMAGES), 0)
