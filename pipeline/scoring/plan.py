@@ -37,6 +37,7 @@ from pipeline.scoring.datasets import (
     stored_dataset,
 )
 from pipeline.scoring.member_scores import fit_outputs, member_scorers
+from pipeline.scoring.outputs import resupply_hint
 from pipeline.scoring.overlap import check_reviewed_files
 from pipeline.scoring.perturbation import lacks_perturbed
 from pipeline.scoring.requests import FEW_SHOT, Request, ScoreJob
@@ -553,13 +554,8 @@ class _Planner:
             raise self._missing_images_error(dataset, cause)
 
     def _missing_images_error(self, dataset: PlannedDataset, cause: str) -> UserError:
-        role = given_as(self._run, self._stored[dataset.name])
-        named = SOURCE if role in (ID, CALIBRATION) else {dataset.name: SOURCE}
-        return UserError(
-            f"Some members have yet to score {dataset.name!r}. {cause} Give its images again with "
-            f"{option(role, named)}, or drop it: "
-            f"{command('remove', self._run.run, dataset=dataset.name)}"
-        )
+        remedy = resupply_hint(self._run, self._stored[dataset.name])
+        return UserError(f"Some members have yet to score {dataset.name!r}. {cause} {remedy}")
 
 
 def _class_metadata(source: Source) -> Metadata:
