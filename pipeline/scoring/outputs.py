@@ -178,9 +178,12 @@ class Outputs:
     def signatures(self) -> Signatures:
         """Return the signatures used to find near-duplicates; zeros where an image has none."""
         unknown = bytes(SIGNATURE_BYTES)
-        columns = (self.read_thumbnails(shard)["signature"].to_pylist() for shard in self.shards)
-        content = b"".join(each or unknown for column in columns for each in column)
-        return np.frombuffer(content, np.uint8).reshape(self.samples, SIGNATURE_BYTES)
+        signatures = np.empty((self.samples, SIGNATURE_BYTES), np.uint8)
+        for shard in self.shards:
+            column = self.read_thumbnails(shard)["signature"].to_pylist()
+            content = np.frombuffer(b"".join(each or unknown for each in column), np.uint8)
+            signatures[slice(*self.span(shard))] = content.reshape(-1, SIGNATURE_BYTES)
+        return signatures
 
 
 def member_key(member: Member, precision: str) -> str:
@@ -356,6 +359,6 @@ def _jpeg(pixels: Array) -> bytes:
     small = longest <= _THUMBNAIL_SIDE
     if not small:
         width, height = (max(1, side * _THUMBNAIL_SIDE // longest) for side in picture.size)
-        picture = picture.resize((width, height), Image.Resampling.BOX)
+        picture = picture.resize((width, height), Image.Resampling.BOX, reducing_gap=1.0)
     picture.save(buffer, "JPEG", quality=92 if small else 80, subsampling=0 if small else 2)
     return buffer.getvalue()

@@ -120,7 +120,7 @@ def shared_images(
     kinds = [(f"also in {other.title}", _rows_in(one.digests, other.digests))]
     roles = {one.role, other.role}
     if (roles <= _IN_DISTRIBUTION or REVIEWED in roles) and not only_identical:
-        copies = related.find_copies(one.described, other.described)
+        copies = related.find_copies(one.described(), other.described())
         kinds.append((f"copied from {other.title}", copies))
         if one.group_names and other.group_names:
             names = np.array(one.group_names)

@@ -9,7 +9,7 @@ the database, so they are derived files.
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -80,9 +80,8 @@ class ImageSet:
     def key(self) -> tuple[str, str]:
         return self.role, self.fingerprint
 
-    @cached_property
     def described(self) -> related.Images:
-        """The names, digests, signatures and labels, as input for near-duplicate detection."""
+        """Read the names, digests, signatures and labels, as input for near-duplicate detection."""
         assert self.digests is not None
         signatures = None
         if self.outputs and self.outputs.has_signatures:
@@ -97,13 +96,13 @@ class ImageSet:
         """Return `described` plus the member's predictions and, unless too large, its features."""
         member, outputs, features = self.member, self.outputs, None
         if member is None or outputs is None:
-            return self.described
+            return self.described()
         if FEATURES in outputs.paths(member, 0):
             row_bytes = outputs.read(member, 0, FEATURES)[0].nbytes
             if row_bytes * outputs.samples <= _MAX_FEATURE_BYTES:
                 features = outputs.read_all(member, FEATURES)
         predictions = outputs.predictions(member) if member.has_logits else None
-        return replace(self.described, features=features, predictions=predictions)
+        return replace(self.described(), features=features, predictions=predictions)
 
     def with_names(self, source: Source) -> "ImageSet":
         """Return the set with its source's current names, marked as new if they have changed."""
