@@ -5,28 +5,28 @@ source in which it was marked, else from any other source in which the store has
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 from PIL.Image import Image
 
-from pipeline.data.formats import Format
 from pipeline.data.formats.images import ImageFiles
 from pipeline.data.labels import labels_from_names
 from pipeline.data.options import Options
 from pipeline.data.source import Indices, Source
 from pipeline.runtime.decoding import stored_values
-from store.db.marks import SUFFIX, Mark, MarksFile, Place, scored_places
+from store.db.marks import Mark, MarksFile, Place, scored_places
 from store.db.originals import pixel_digest
 from store.db.reader import Store
 from store.errors import UserError, comma_list, plural
 
 _Found = dict[int, tuple[Source, int]]
 """A source and a row in it, by pixel digest."""
+_OpenSource = Callable[[str], Source | None]
+"""Opens all the samples of a stored SOURCE, or returns None if it has no images of its own."""
 
 
 class MarkedImages(Source):
@@ -67,19 +67,21 @@ def _distinct_names(marks: Mapping[int, Mark]) -> dict[int, str]:
     return {digest: name for name, digest in digests.items()}
 
 
-def _check_options(path: Path, options: Options) -> None:
+def check_mark_option(path: Path, options: Options) -> None:
+    """Raise unless the options say which marks to take."""
     if options.mark is None:
         raise UserError(f"Choose the images of {path} with ::mark=ood or ::mark=normal.")
 
 
-def _open_marks(path: Path, options: Options) -> Source:
+def open_marks(path: Path, options: Options, open_source: _OpenSource) -> Source:
+    """Open the images of a marks file that have the mark `options.mark`."""
     file = MarksFile(path)
     marks = {digest: mark for digest, mark in file.read().items() if mark.verdict == options.mark}
     if not marks:
         raise UserError(
             f"{path} has no image with mark={options.mark}. Mark some, or drop this source."
         )
-    found = _find(file, marks)
+    found = _find(file, marks, open_source)
     lost = [name for digest, name in _distinct_names(marks).items() if digest not in found]
     cause = (
         f"gone, changed or passed from Python: {comma_list(lost)}. Scoring the same images from "
@@ -93,30 +95,27 @@ def _open_marks(path: Path, options: Options) -> Source:
     return source
 
 
-def _find(file: MarksFile, marks: Mapping[int, Mark]) -> _Found:
+def _find(file: MarksFile, marks: Mapping[int, Mark], open_source: _OpenSource) -> _Found:
     """Find as many of the marked images as possible, trying the cheapest places first."""
     copies = [file.copy_path(digest).name for digest in marks]
     found = _decoded(ImageFiles(file.copies, copies), range(len(copies)))
     missing = marks.keys() - found.keys()
-    found = _found_at(Place(marks[each].source, marks[each].name) for each in missing) | found
+    marked_at = (Place(marks[each].source, marks[each].name) for each in missing)
+    found = _found_at(marked_at, open_source) | found
     if (missing := marks.keys() - found.keys()) and file.database.is_file():
         with Store.open(file.database) as store:
             places = scored_places(store, missing).values()
-        found = _found_at(place for each in places for place in each) | found
+        found = _found_at(chain.from_iterable(places), open_source) | found
     return {digest: row for digest, row in found.items() if digest in marks}
 
 
-def _found_at(places: Iterable[Place]) -> _Found:
+def _found_at(places: Iterable[Place], open_source: _OpenSource) -> _Found:
     """Return the images that are at these places now. Sources that are gone are passed over."""
-    from pipeline.data.spec import parse_source  # which lists this module when it is imported
-
     found: _Found = {}
     for text, own in groupby(sorted(places), lambda place: place.source):
         names = {place.name for place in own}
         with suppress(UserError):
-            spec = parse_source(text)
-            if spec.format is not MARKS:
-                source = spec.format.open(spec.location, replace(spec.options, download=False))
+            if (source := open_source(text)) is not None:
                 rows = [n for n in range(len(source)) if source.name_of(n) in names]
                 found |= _decoded(source, rows)
     return found
@@ -128,12 +127,3 @@ def _decoded(source: Source, rows: Iterable[int]) -> _Found:
     chosen = chosen[~np.isin(chosen, list(source.check(chosen, decode=True)))]
     digests = (pixel_digest(np.asarray(stored_values(each))) for each in source.pictures(chosen))
     return {digest: (source, row) for digest, row in zip(digests, chosen.tolist(), strict=True)}
-
-
-MARKS = Format(
-    "a file of review marks",
-    _open_marks,
-    (SUFFIX,),
-    options=("mark",),
-    check_options=_check_options,
-)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from pipeline.data.concatenation import Concatenation
 from pipeline.data.formats import Format, all_formats
 from pipeline.data.formats.folders import DIRECTORY
 from pipeline.data.labels import Labelling, labels_from_array
+from pipeline.data.marks import check_mark_option, open_marks
 from pipeline.data.options import (
     OPTION_NAMES,
     NotFoundError,
@@ -30,6 +32,7 @@ from pipeline.data.source import Source
 from pipeline.data.text_files import read_json, read_lines
 from pipeline.runtime.limits import MAX_LABEL_BYTES
 from pipeline.runtime.pixel_range import PixelRange
+from store.db import marks
 from store.db.files import atomic_write, key
 from store.errors import UserError, unknown
 
@@ -38,7 +41,6 @@ T = TypeVar("T")
 BUILT_IN = "builtin:"
 """The prefix that selects a built-in set even if a file of that name exists."""
 BUILT_INS = {name: each for each in all_formats() for name in each.built_ins}
-_BY_SUFFIX = {suffix: each for each in all_formats() for suffix in each.suffixes}
 
 
 @dataclass(frozen=True)
@@ -221,22 +223,20 @@ def _format_of(path: Path) -> Format:
         return DIRECTORY
     if not path.is_file():
         raise UserError(f"{path} is a broken link, a pipe or a device. Give a file or a folder.")
-    if path.suffix in _CONCATENATION.suffixes:
-        return _CONCATENATION
     if found := _BY_SUFFIX.get(path.suffix.lower()):
         return found
     for each in all_formats():
         if each.name_pattern and re.search(each.name_pattern, path.name.lower()):
             return each
     # Images and videos have too many suffixes to list.
-    suffixes = [suffix for suffix, each in _BY_SUFFIX.items() if len(each.suffixes) < 5]
+    suffixes = [end for each in all_formats() if len(each.suffixes) < 5 for end in each.suffixes]
     raise UserError(
         f"Cannot tell from its name what {path} holds. A source is a folder, an image, a video, "
         f"or an {', '.join(suffixes)} or IDX (*-ubyte, *.idx) file. Unpack an archive first."
     )
 
 
-# Several sources as one
+# The formats that refer to other sources. They are declared here, since they parse those.
 
 
 def save_concatenation(
@@ -263,4 +263,21 @@ def _open_concatenation(path: Path, options: Options) -> Source:
     return Concatenation(parts, saved["labels"], saved["classes"])
 
 
+def _open_marked_source(text: str) -> Source | None:
+    spec = parse_source(text)
+    if spec.format is _MARKS:
+        return None
+    return spec.format.open(spec.location, replace(spec.options, download=False))
+
+
 _CONCATENATION = Format("several sources", _open_concatenation, (".sources",))
+_MARKS = Format(
+    "a file of review marks",
+    partial(open_marks, open_source=_open_marked_source),
+    (marks.SUFFIX,),
+    options=("mark",),
+    check_options=check_mark_option,
+)
+_BY_SUFFIX = {
+    suffix: each for each in (*all_formats(), _CONCATENATION, _MARKS) for suffix in each.suffixes
+}

@@ -123,7 +123,7 @@ def run(tmp_path_factory):
 
 def test_every_format_has_a_writer(tmp_path):
     covered = {parse_source(str(write(tmp_path)[0])).format for write in WRITERS}
-    assert covered == set(all_formats())
+    assert covered >= set(all_formats())
 
 
 def test_no_two_formats_claim_one_name():
