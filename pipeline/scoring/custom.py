@@ -173,7 +173,9 @@ def _parse_score(given: Any, name: str | None = None) -> tuple[str, Function]:
     else:
         raise UserError(f"A custom score is a function or FILE.py:FUNCTION, not {given!r}.")
     check_name("score", name)
-    if name in SCORES or name.startswith(average_name("")):
+    # Analyses know the default scores of logits by name. Other built-in scores can be replaced.
+    is_reserved = name in SCORES and "features" not in SCORES[name].needs
+    if is_reserved or name.startswith(average_name("")):
         raise UserError(f"The name {name!r} is a built-in score's. {_naming_hint(code)}")
     function = _function_of(code)
     parameters = _call_signature(function).parameters

@@ -54,13 +54,16 @@ def test_a_released_run_keeps_its_scores_until_it_is_rescored(released, cli, que
     assert json.loads(scoring)["knn_k"] == 3
 
 
-def test_a_custom_score_keeps_an_optional_scores_name(released, cli, query, tmp_path):
-    (tmp_path / "mine.py").write_text("def she(logits):\n    return -logits.amax(-1)\n")
-    done = cli("rescore", "logits", "--custom-score", "mine.py:she")
+@pytest.mark.parametrize("name", ["she", "fused"])
+def test_a_custom_score_replaces_a_feature_score_of_its_name(released, cli, query, tmp_path, name):
+    (tmp_path / "mine.py").write_text(f"def {name}(logits):\n    return -logits.amax(-1)\n")
+    refused = cli("rescore", "logits", "--custom-score", f"entropy=mine.py:{name}", code=2)
+    assert "is a built-in score's" in refused.err
+    done = cli("rescore", "logits", "--custom-score", f"mine.py:{name}")
     assert "stays the custom score" in done.err
     own = VALUES.replace("WHERE", "WHERE run = 'logits' AND")
-    assert query(own, "far", "avg_she") == query(own, "far", "avg_max_logit") != []
-    assert dict(query(VERSIONS, "logits"))["she"] is None
+    assert query(own, "far", f"avg_{name}") == query(own, "far", "avg_max_logit") != []
+    assert dict(query(VERSIONS, "logits"))[name] is None
 
 
 def test_the_k_that_was_used_is_said(small, cli, query):
