@@ -2,10 +2,12 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.samples import make_images, write_folder, write_noise, write_npz
 
@@ -45,6 +47,16 @@ def test_too_few_images_are_refused_with_promises_that_they_can_keep(auto, db, t
     confidence, false_alarm = re.findall(r"(--[a-z-]+) (0\.\d+)", message)
     auto(data, *confidence)
     auto(data, *false_alarm)
+
+
+def test_a_backbone_with_random_weights_works_once_it_loads_its_own(auto, tmp_path):
+    data = write_npz(tmp_path / "photos.npz", 60)
+    torch.save(runpy.run_path("net.py")["build"]().state_dict(), "trained.pt")
+    Path("net.py").write_text(unseeded := BACKBONE.replace("torch.manual_seed(0)", ""))
+    assert "Make it load its trained weights" in flat(auto(data, "--false-alarm", 0.3, code=2).err)
+    loading = "    network.load_state_dict(torch.load('trained.pt'))\n    return network\n"
+    Path("net.py").write_text(unseeded.replace("return", "network =") + loading)
+    assert "Threshold" in auto(data, "--false-alarm", 0.3).out
 
 
 def test_nothing_changes_before_a_refusal_and_overwrite_names_what_it_deletes(

@@ -62,7 +62,10 @@ class Architecture:
 
     def pretrained(self) -> nn.Module:
         """Build the network with its pretrained weights."""
-        raise UserError(f"{self.name} has no weights of its own. Give {self.name}=CHECKPOINT.")
+        raise UserError(
+            f"{self.name} has no weights of its own. Choose a network that has, or give "
+            f"`register` {self.name}=CHECKPOINT."
+        )
 
     def preprocess(self, pretrained: bool = False) -> dict[str, Any]:
         """Return the default preprocessing, as fields of a `Preprocess`.

@@ -45,7 +45,10 @@ class FileArchitecture(Architecture):
         network, again = self.build(None), FileArchitecture(self.name).build(None)
         pairs = zip(network.parameters(), again.parameters(), strict=True)
         if not all(one.equal(other) for one, other in pairs):
-            raise UserError(f"{self.name} returns random weights. Give {self.name}=CHECKPOINT.")
+            raise UserError(
+                f"{self.name} returns random weights. Make it load its trained weights before it "
+                f"returns the network. Only `register` also takes {self.name}=CHECKPOINT."
+            )
         return network
 
 
