@@ -77,7 +77,7 @@ def save_head(
 ) -> Member:
     """Save a member that differs from `sibling` only in its head. The caller guarantees that."""
     spec, checksum = member_spec(sibling), weights_digest(weights)
-    digest = key(architecture.digest, spec.hashed(), checksum)
+    digest = _digest(architecture, spec, checksum)
     saved = files.run_folder(run) / "weights" / f"{digest}.head.safetensors"
     head = {name: value for name, value in weights.items() if is_head_weight(name, spec)}
     save_weights(head, saved)
@@ -196,7 +196,13 @@ def with_preprocess(files: Files, run: str, member: Member, preprocess: Preproce
 
 def member_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str:
     """Hash everything that determines a member's outputs."""
-    return key(architecture.digest, spec.hashed(), weights_digest(weights))
+    return _digest(architecture, spec, weights_digest(weights))
+
+
+def _digest(architecture: Architecture, spec: NetworkSpec, checksum: str) -> str:
+    if spec.ignores_data_files and isinstance(architecture, FileArchitecture):
+        return key(architecture.code.modules_digest, spec.hashed(), checksum)
+    return key(architecture.digest, spec.hashed(), checksum)
 
 
 def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weights) -> str | None:
@@ -213,11 +219,7 @@ def backbone_digest(architecture: Architecture, spec: NetworkSpec, weights: Weig
 
 def matches_member(member: Member, architecture: Architecture, weights: Weights) -> bool:
     """Whether a stored member has this architecture and these weights."""
-    spec, checksum = member_spec(member).hashed(), weights_digest(weights)
-    codes = [architecture.digest]
-    if isinstance(architecture, FileArchitecture):
-        codes.append(architecture.code.modules_digest)  # if its digest covers no data files
-    return any(key(code, spec, checksum) == member.digest for code in codes)
+    return member_digest(architecture, member_spec(member), weights) == member.digest
 
 
 def is_head_weight(name: str, spec: NetworkSpec) -> bool:

@@ -27,6 +27,7 @@ _STORAGE_FIELDS = (
     "unstored",
     "made_by",
     "hashed_preprocess",
+    "ignores_data_files",
 )
 _NOT_HASHED = ("arch", "revision", "varies", "pixel_range", "tensors", *_STORAGE_FIELDS)
 
@@ -65,6 +66,8 @@ class NetworkSpec(_Frozen):
     arch: str
     code: str | None = None
     """The path of the kept code or config, relative to the run's folder (see `kept_code`)."""
+    ignores_data_files: bool | None = None
+    """The digest covers the user's source code, but not the data files that it reads."""
     revision: str | None = None
     """The commit of the Hugging Face repository that the network was downloaded from."""
     outputs: int | None

@@ -44,17 +44,17 @@ def test_every_view_keeps_its_rows_and_columns(expected, db, cli):
     assert all(view["rows"] for view in expected["views"].values())
     columns = {name: view["columns"] for name, view in expected["views"].items()}
     found = view_rows(db, columns)
-    for old, new in zip(
-        expected["views"].pop("runs")["rows"], found.pop("runs")["rows"], strict=True
-    ):
-        for column, before, after in zip(columns["runs"], old, new, strict=True):
-            if column not in ("config", "scoring"):
-                assert after == before
-                continue
-            # The migration adds the settings that the run left implicit.
-            rewritten = ("in_training", "nested_subsets", "versions", "ancestors")
-            kept = {name: v for name, v in json.loads(before).items() if name not in rewritten}
-            assert json.loads(after).items() >= kept.items()
+    rewritten = ("in_training", "nested_subsets", "versions", "ancestors")
+    for view in ("runs", "members"):
+        rows = zip(expected["views"].pop(view)["rows"], found.pop(view)["rows"], strict=True)
+        for old, new in rows:
+            for column, before, after in zip(columns[view], old, new, strict=True):
+                if column not in ("config", "scoring", "network"):
+                    assert after == before
+                    continue
+                # The migration adds the settings that the run left implicit.
+                kept = {name: v for name, v in json.loads(before).items() if name not in rewritten}
+                assert json.loads(after).items() >= kept.items()
     assert found == expected["views"]
 
 

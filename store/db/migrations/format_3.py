@@ -61,6 +61,7 @@ def upgrade(connection: DuckDBPyConnection, root: Path) -> None:
     _mark_overlap(connection)
     _keep_parts(connection)
     _move_normalisation_flags(connection)
+    _mark_unhashed_data(connection)
     seen_images.fill(connection, root)
     _move_originals_flags(connection)
     run_config_3.upgrade(connection)
@@ -238,6 +239,17 @@ def _move_originals_flags(connection: DuckDBPyConnection) -> None:
         "SET config = replace(config, $flag, ''), scoring = replace(scoring, $flag, '')",
         {"flag": "::originals=unknown"},
     )
+
+
+def _mark_unhashed_data(connection: DuckDBPyConnection) -> None:
+    """Set `ignores_data_files` for the FILE.py members of format 1, which have no checksum."""
+    query = "SELECT run_id, member, network FROM _store.members_data WHERE contains(arch, '.py:')"
+    for run_id, member, text in connection.execute(query).fetchall():
+        if (network := json.loads(text)) and not network.get("checksum"):
+            connection.execute(
+                "UPDATE _store.members_data SET network = ? WHERE run_id = ? AND member = ?",
+                [json.dumps(network | {"ignores_data_files": True}), run_id, member],
+            )
 
 
 def _is_flagged(source: str) -> bool:
