@@ -16,6 +16,7 @@ from store.spreadsheet import to_csv
 Row = Sequence[Any]
 Formatter = Callable[[Any], str]
 
+_LONG_TEXT = 16
 _PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["lasso2d", "autoScale2d", "toImage"]}
 
 
@@ -75,6 +76,9 @@ def table(
     styles = ["" if form else " class=words" for form in columns.values()]
 
     def cells(values: Row, style: str, form: Formatter) -> list[str]:
+        # Beside many columns of numbers, a long text would get one word a line.
+        if style and any(isinstance(each, str) and len(each) > _LONG_TEXT for each in values):
+            style += " data-long"
         return [
             f"<td{style}>{each.html(form(each.value))}</td>"
             if isinstance(each, Link)

@@ -1,7 +1,5 @@
 """Ensemble page: metrics by ensemble size, and the overlap of the members' errors."""
 
-from dataclasses import replace
-
 import streamlit as st
 
 from app.components import output, pickers, selection, text
@@ -87,8 +85,7 @@ def _sizes(run: RunResults, column: Column, metric: str) -> None:
     with left:
         output.chart(size_curves(run, shown, metric, column), "sizes")
     with right:
-        gains = gain_bars(run, shown, metric, column)
-        output.chart(replace(gains, shares_legend=True), "gains")
+        output.chart(gain_bars(run, shown, metric, column), "gains")
 
     def cell(size: Size) -> str:
         gain = member_gain(size, metric)

@@ -34,7 +34,7 @@ _LEGEND_ROW, _LEGEND_KEY = 20, 70
 _LEGEND = {"tracegroupgap": 0, "itemwidth": 50}
 _NARROW_PAGE = 680
 """The width in pixels down to which a page has room for a chart's whole legend."""
-_LABEL_LETTERS, _CAPTION_LETTERS, _MOST_LINES = 36, 135, 6
+_LABEL_LETTERS, _CAPTION_LETTERS, _MOST_LINES = 36, 100, 8
 _FONT = "Arial, Helvetica, sans-serif"
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 60, 10
 
@@ -59,8 +59,6 @@ class Chart:
     header: Sequence[str]
     rows: Callable[[], Iterable[Sequence[object]]]
     """Returns the data, with the columns `header`. It is called only for a download."""
-    shares_legend: bool = False
-    """Hide the legend in the dashboard, where the chart beside it has the same one."""
     images: Callable[[Click], SampleFilter | None] | None = None
     """Returns the samples behind a point, which the dashboard opens on a click."""
 
@@ -70,12 +68,7 @@ class Chart:
 
     def embedded(self) -> go.Figure:
         """Return a figure without title or theme, for a dashboard page that supplies both."""
-        layout = self.drawing["layout"]
-        if self.shares_legend:
-            layout = layout | {"showlegend": False}
-        else:
-            layout = layout | self._legend_on_top()
-        return _Prebuilt(self.drawing["data"], layout)
+        return _Prebuilt(self.drawing["data"], self.drawing["layout"] | self._legend_on_top())
 
     def json(self) -> str:
         """Return the titled figure as JSON, for the HTML report, which adds theme and reading."""

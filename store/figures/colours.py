@@ -31,7 +31,7 @@ _SYMBOLS = (
 )  # fmt: skip
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _FIRST_SCORES = (
-    "ens_entropy", "entropy", "energy", "mutual_information", "fused", "knn", "ens_msp",
+    "ens_entropy", "entropy", "fused", "mutual_information", "energy", "knn", "ens_msp",
     "mahalanobis_norm", "msp", "nci", "gen", "fdbd", "vim", "max_logit",
 )  # fmt: skip
 """The scores that are most often drawn together get the most distinct colours."""

@@ -199,9 +199,9 @@ def conditional_auroc(pair: ScorePair) -> Chart:
     return Chart(
         "Does the second score add anything to the first?",
         run.name,
-        f"Each bin holds equally many images, sorted by {titles[0]}. Where its AUROC is near 50%, "
-        f"{titles[1]} adds nothing. Grey is what the first score still separates within the bin, "
-        "which the second may only repeat. "
+        f"Each bin holds equally many images, sorted by {titles[0]}. {titles[1]} adds nothing "
+        "where its AUROC is near 50%. Grey is what the first score still separates within the "
+        "bin, which the second may only repeat. "
         f"Whiskers are 95% intervals, and a bin needs {_MIN_COUNT} ID and {_MIN_COUNT} OOD images. "
         f"Over all bins: {overall}.",
         panels.drawing(traces, across, up, showlegend=True),
