@@ -531,13 +531,16 @@ class Project:
                 for run in store.runs()
             ]
 
-    def _open_for(self, query: str) -> "Store":
+    @contextmanager
+    def _open_for(self, query: str) -> Iterator["Store"]:
         """Open the store, with a note if the query names a user's table that hides a view."""
-        store = open_store(self.db)
-        for view in store.displaced_views:
-            if re.search(rf"(?<![\w.]){view}\b", query, re.IGNORECASE):
-                self._progress.note(f"{view} is your own table. The built-in is _store.{view}.")
-        return store
+        from store.sql.query import open_for_query
+
+        with open_for_query(self.db, query) as store:
+            for view in store.displaced_views:
+                if re.search(rf"(?<![\w.]){view}\b", query, re.IGNORECASE):
+                    self._progress.note(f"{view} is your own table. The built-in is _store.{view}.")
+            yield store
 
     @contextmanager
     def _verdicts(self, request: DetectRequest) -> Iterator[tuple["Verdicts", "DriftCheck"]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
@@ -65,8 +65,11 @@ class Store:
         [(self._catalog,)] = connection.execute("SELECT current_database()").fetchall()
 
     @classmethod
-    def open(cls, path: Path) -> Self:
-        """Open a store read-only. One of an older format is read through a migrated copy."""
+    def open(cls, path: Path, start: Callable[[Path], Instance] = Instance) -> Self:
+        """Open a store read-only. One of an older format is read through a migrated copy.
+
+        `start` provides the DuckDB instance that the file is attached to.
+        """
         files = Files(path)
         if not files.database.exists() and (files.root / "runs").is_dir():
             raise UserError(
@@ -80,12 +83,12 @@ class Store:
                 f"`{command('demo')}`, `train` or `register`."
             )
         seen, readable = schema.file_version(files.database), files.database
-        instance, found = schema.attach(readable)
+        instance, found = schema.attach(readable, start)
         if found < schema.FORMAT:
             instance.close()
             with schema.translating_errors(files.database):
                 readable = migrated_copy(files.database, files.root, seen)
-            instance, _ = schema.attach(readable)
+            instance, _ = schema.attach(readable, start)
         store = cls(instance.connection, files)
         store.attached, store._instance = readable, instance
         return store

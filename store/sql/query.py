@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,6 +45,18 @@ _SORTED_BY = (
     "sample",
     "key",
 )
+
+
+@contextmanager
+def open_for_query(path: Path, query: str) -> Iterator[Store]:
+    """Open a store for one query of the user's, which may also reach the files that it names."""
+    files, folders = _paths_named_in(query)
+
+    def start(database: Path) -> Instance:
+        return Instance(database, open_in_memory([database, *files], folders, Path(spill)))
+
+    with tempfile.TemporaryDirectory() as spill, Store.open(path, start) as store:
+        yield store
 
 
 @contextmanager
@@ -158,17 +170,8 @@ ORDER BY score, size""",
 
 @contextmanager
 def _executed(store: Store, query: str) -> Iterator[duckdb.DuckDBPyConnection]:
-    files, folders = _paths_named_in(query)
-
-    def start(database: Path) -> Instance:
-        return Instance(database, open_in_memory([database, *files], folders, Path(spill)))
-
     try:
-        with (
-            tempfile.TemporaryDirectory() as spill,
-            closing(schema.attach(store.attached, start)[0]) as instance,
-        ):
-            cursor = schema.without_progress_bar(instance.connection)
+        with store.cursor() as cursor:
             if not cursor.extract_statements(query):
                 raise UserError("The query is empty. Try: SELECT * FROM metrics LIMIT 5")
             yield cursor.execute(query)
