@@ -162,7 +162,7 @@ def _load_and_inspect(
     preprocess = trained_preprocess(architecture, body, states is None, model.preprocess)
 
     def inspect_as(grey: bool) -> Inspection:
-        spec = NetworkSpec(
+        spec = NetworkSpec.uninspected(
             arch=architecture.name,
             outputs=outputs,
             preprocess=preprocess.model_copy(update={"grey": grey}),

@@ -10,12 +10,6 @@ from pipeline.data.preprocess import Preprocess
 Embedding = Literal["input", "mean", "joined", "product", "timm", "output"]
 Activation = Literal["softmax", "log_softmax", "sigmoid"]
 
-_ALWAYS_WRITTEN = frozenset(
-    {"arch", "code", "outputs", "preprocess", "keep", "head", "head_gives_logits"}
-    | {"ends_in_softmax"}
-)
-"""Any other field is written and hashed only when set, so adding a field changes no digest."""
-
 _STORAGE_FIELDS = (
     "code",
     "backbone",
@@ -61,10 +55,13 @@ class Masks(_Frozen):
 
 
 class NetworkSpec(_Frozen):
-    """Everything needed to rebuild a member, given its weights. Stored as JSON."""
+    """Everything needed to rebuild a member, given its weights. Stored as JSON.
+
+    A field with a default is written and hashed only when set, so adding one changes no digest.
+    """
 
     arch: str
-    code: str | None = None
+    code: str | None
     """The path of the kept code or config, relative to the run's folder (see `kept_code`)."""
     ignores_data_files: bool | None = None
     """The digest covers the user's source code, but not the data files that it reads."""
@@ -79,7 +76,7 @@ class NetworkSpec(_Frozen):
     """The black and white levels of images with over 8 bits, such as `0-4095`."""
     tensors: tuple[TensorSummary, ...] = ()
     """Statistics of the run's tensor datasets. A bundle's preprocessing must match them."""
-    keep: tuple[int, ...] | None = None
+    keep: tuple[int, ...] | None
     """The indices of the outputs to use, or None for all."""
 
     has_logits: bool = True
@@ -88,12 +85,12 @@ class NetworkSpec(_Frozen):
     """The path to the logits in the output. None means the key `logits`, else the first item."""
     one_logit: bool = False
     """The network has one logit z for two classes, which we expand to (-z/2, z/2)."""
-    ends_in_softmax: bool = False
+    ends_in_softmax: bool
     """The network ends in softmax, log-softmax or sigmoid; the logits are the head's output."""
     activation: Activation | None = None
     """A final activation that doesn't directly follow the head; the logits are its input."""
 
-    head: str | None = None
+    head: str | None
     """The name of the layer that maps features to logits, if it is known."""
     second_head: str | None = None
     """The layer whose output a distilled network averages with the head's."""
@@ -107,7 +104,7 @@ class NetworkSpec(_Frozen):
     - `timm`: timm's pre-logits.
     - `output`: the output of a backbone, which has no logits.
     """
-    head_gives_logits: bool = False
+    head_gives_logits: bool
     """The logits are an affine function of the features."""
     varies: str | None = None
     """Why the network is not deterministic, or None if it is."""
@@ -134,14 +131,18 @@ class NetworkSpec(_Frozen):
     made_by: str | None = None
     """The command that restores the member's files, if it is not `register` or `train`."""
 
+    @classmethod
+    def uninspected(cls, **known: Any) -> Self:
+        """Describe a network whose head has yet to be found, and whose code is not yet kept."""
+        unknown = {"code": None, "keep": None, "head": None}
+        return cls.model_validate(
+            unknown | {"head_gives_logits": False, "ends_in_softmax": False} | known
+        )
+
     @model_serializer(mode="wrap")
     def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = type(self).model_fields
-        return {
-            name: value
-            for name, value in dump(self).items()
-            if name in _ALWAYS_WRITTEN or value != fields[name].default
-        }
+        return {name: value for name, value in dump(self).items() if value != fields[name].default}
 
     def design(self) -> Self:
         """Return a copy without the fields that describe one member's weights and files."""

@@ -225,7 +225,9 @@ def _new_network(
     preprocess = preprocess_from_scratch(settings, architecture, takes_grey(body), data)
 
     def inspect(architecture: Architecture, body: nn.Module) -> Inspection:
-        spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
+        spec = NetworkSpec.uninspected(
+            arch=architecture.name, outputs=classes, preprocess=preprocess
+        )
         return inspect_network(body, spec, architecture.name, classes=classes)
 
     try:

@@ -183,7 +183,7 @@ def _replace_head(
 ) -> ModuleArchitecture:
     """Replace the last layer of a user's network, which cannot be rebuilt with other classes."""
     name = architecture.name
-    spec = NetworkSpec(arch=name, outputs=None, preprocess=preprocess)
+    spec = NetworkSpec.uninspected(arch=name, outputs=None, preprocess=preprocess)
     found = inspect_network(original, spec, name, headless=True)
     frozen = architecture.frozen if isinstance(architecture, ModuleArchitecture) else set()
     parameters = dict(original.named_parameters())
@@ -227,7 +227,7 @@ def _copy_backbone(
     weights = {
         n: each.contiguous().clone() for n, each in body.state_dict().items() if is_weight(each)
     }
-    spec = NetworkSpec(arch=architecture.name, outputs=classes, preprocess=preprocess)
+    spec = NetworkSpec.uninspected(arch=architecture.name, outputs=classes, preprocess=preprocess)
     found = inspect_network(body, spec, architecture.name, classes=classes)
     if missing := [name for name in new if not is_head_weight(name, found.spec)]:
         raise UserError(

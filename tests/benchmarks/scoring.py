@@ -173,7 +173,7 @@ def _forward_passes(clock, folder):
         choose_device("auto", Progress()),
         find_architecture("resnet50").preprocess(),
     )
-    spec = NetworkSpec(arch="resnet50", outputs=200, preprocess=preprocess, head="fc")
+    spec = NetworkSpec.uninspected(arch="resnet50", outputs=200, preprocess=preprocess, head="fc")
     networks = [
         Network(random_resnet50(seed).requires_grad_(False), spec) for seed in range(MEMBERS)
     ]

@@ -46,7 +46,7 @@ def network_of(body, **spec):
         if isinstance(layer, nn.BatchNorm2d):
             layer.running_mean.normal_(0, 0.1)
             layer.running_var.uniform_(0.5, 2)
-    given = NetworkSpec(arch="test", outputs=None, preprocess=PREPROCESS, **spec)
+    given = NetworkSpec.uninspected(arch="test", outputs=None, preprocess=PREPROCESS, **spec)
     return Network(body.requires_grad_(False), inspect_network(body, given, "test").spec)
 
 
