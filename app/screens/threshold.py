@@ -64,7 +64,7 @@ def show(store: Store) -> None:
         output.chart(histograms.overlaid(threshold=point.value), "histogram")
     with right:
         _by_dataset(point, flagged)
-    if on_id and on_id.class_or_prediction is not None:
+    if on_id and run.record.has_classifier:
         left, right = st.columns(2, gap="large")
         with left:
             try:
@@ -72,8 +72,9 @@ def show(store: Store) -> None:
                 output.chart(risk, "risk")
             except UserError as error:
                 pickers.advise(str(error))
-        with right:
-            _by_class(point, on_id, on_id.class_or_prediction)
+        if (classes := on_id.class_or_prediction) is not None:
+            with right:
+                _by_class(point, on_id, classes)
     calibration.show(stored)
 
 

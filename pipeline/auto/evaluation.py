@@ -21,8 +21,7 @@ from pipeline.scoring.member_scores import member_scorers
 from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
 from pipeline.scoring.seen_images import Digests, seen_sets
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import Threshold
-from store.analysis.unlabelled import saved_detector
+from store.analysis.thresholds import Threshold, saved_detector
 from store.db.auto_settings import read_auto_settings, split_folder
 from store.db.reader import Store
 from store.errors import StoreWarning, UserError

@@ -11,10 +11,8 @@ import numpy as np
 from store.analysis.calibration import verdicts
 from store.analysis.run_results import RunResults
 from store.analysis.samples import original_sizes
-from store.analysis.thresholds import (
-    StoredScores,
-)
-from store.analysis.unlabelled import saved_detector, unlabelled_sets
+from store.analysis.thresholds import StoredScores, saved_detector
+from store.analysis.unlabelled import unlabelled_sets
 from store.analysis.updates import marks_file
 from store.db import thumbnails
 from store.db.marks import Mark, Verdict

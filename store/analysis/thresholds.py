@@ -247,6 +247,14 @@ def detection_in_use(run: RunResults) -> DetectionScore:
     return DetectionScore(score, None if run.of_ensemble(score) else run.members(score)[0])
 
 
+def saved_detector(run: RunResults) -> Threshold:
+    """Return the threshold that was saved last. Raises `UserError` if the run has none."""
+    if saved := thresholds_of(run):
+        return saved[-1]
+    step = calibrate_command(run, detection_in_use(run))
+    raise UserError(f"The run {run.name} has no saved threshold yet. Next: `{step}`.")
+
+
 def saved_threshold(stored: StoredScores) -> Threshold | None:
     """Return the saved threshold of a score, or of its duplicate in a one-member run."""
     run, wanted = stored.run, stored.detection

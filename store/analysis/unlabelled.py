@@ -9,11 +9,8 @@ from store.analysis.run_results import RunResults
 from store.analysis.thresholds import (
     StoredScores,
     Threshold,
-    calibrate_command,
     default_split,
-    detection_in_use,
     saved_threshold,
-    thresholds_of,
 )
 from store.db import thumbnails
 from store.db.array_files import neighbours_path, read_neighbours
@@ -40,14 +37,6 @@ def threshold_in_use(stored: StoredScores) -> tuple[Threshold, bool]:
     if saved := saved_threshold(stored):
         return saved, True
     return find_threshold(stored, FalseAlarmBound(), default_split(stored.run)), False
-
-
-def saved_detector(run: RunResults) -> Threshold:
-    """Return the threshold that was saved last. Raises `UserError` if the run has none."""
-    if saved := thresholds_of(run):
-        return saved[-1]
-    step = calibrate_command(run, detection_in_use(run))
-    raise UserError(f"The run {run.name} has no saved threshold yet. Next: `{step}`.")
 
 
 class BatchAlarms(NamedTuple):

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from store.analysis.calibration import recalibrate_command
 from store.analysis.run_results import RunResults
-from store.analysis.thresholds import DetectionScore
-from store.analysis.unlabelled import saved_detector
+from store.analysis.thresholds import DetectionScore, saved_detector
 from store.db.auto_settings import AutoSettings, read_auto_settings
 from store.db.marks import SUFFIX, Mark, MarksFile, Verdict, scored_places
 from store.db.originals import source_path

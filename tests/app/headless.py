@@ -31,7 +31,7 @@ VIEWS = {
     "by recall": ("threshold", {"by": "recall", "log_score": "1"}),
     "by value": ("threshold", {"by": "value"}),
     "mistakes": ("reliability", {}),
-    "alarms": ("samples", {"sample": ["id", "0"]}),
+    "alarms": ("samples", {"samples": "alarms", "sample": ["id", "0"]}),
     "misses": ("samples", {"samples": "misses"}),
     "nearest": ("samples", {"samples": "nearest"}),
     "box": ("samples", {"samples": "box", "box": ["-99", "99", "-99", "99"]}),

@@ -119,7 +119,7 @@ def test_every_command_on_a_page_runs_as_it_is_copied(
     assert {each.split()[1] for each in lines} >= {"calibrate", "drift", "export", "score", "train"}
     sources = [f"{seed}.npz" for seed in range(11, 14)]
     for seed, name in enumerate(sources, start=11):
-        write_npz(name, 40, seed)
+        write_npz(name, 90, seed)
     for place, line in enumerate(lines):
         given = sources if line.count("SOURCE") > 1 else sources[-1]
         follow(line, SOURCE=given, FOLDER=Path(f"detector {place}"))
