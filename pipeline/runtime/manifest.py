@@ -319,8 +319,9 @@ def _converted(kind: Any, value: Any, keys: tuple[object, ...]) -> Any:
         with suppress(ValueError, OverflowError):
             if kind is datetime and type(value) is str:
                 return datetime.fromisoformat(value)
-            if kind is float and type(value) in (int, float) and math.isfinite(value):
-                return float(value)
-            if kind in (str, int, bool) and type(value) is kind:
+            is_number = type(value) in (int, float) and math.isfinite(value)
+            if is_number and (kind is float or (kind is int and value == int(value))):
+                return kind(value)
+            if kind in (str, bool) and type(value) is kind:
                 return value
     raise FieldError(name, f"It cannot be {json.dumps(value)[:40]}")

@@ -6,7 +6,9 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -147,32 +149,40 @@ class _ModelFile:
 
     @contextmanager
     def copy(self) -> Iterator[bytes | Path]:
-        """Provide the model, in a temporary file if possible: bytes take thrice the memory."""
-        with ExitStack() as stack:
-            model: bytes | Path
+        """Provide the model, and raise afterwards if the file is not the exported one."""
+        # Hashing and onnxruntime both release the GIL, so the check delays no first verdict.
+        with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+            checksum = pool.submit(self._actual_checksum)
             try:
-                model = Path(stack.enter_context(tempfile.TemporaryDirectory()), ONNX)
-                with model.open("wb") as file:
-                    self._write(file.write)
-            except OSError:  # such as a container's read-only file system
-                content = bytearray()
-                self._write(content.extend)
-                model = bytes(content)
-                content.clear()
-            yield model
+                yield self._with_outputs(stack)
+            finally:
+                if checksum.result() != self._checksum:
+                    raise changed_file_error(self._path)
 
-    def _write(self, write: Callable[[Any], object]) -> None:
-        descriptor, digest = self._file.fileno(), hashlib.sha256()
+    def _with_outputs(self, stack: ExitStack) -> bytes | Path:
+        """The model in a temporary file if possible, since bytes take twice the memory to load."""
+        try:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), ONNX)
+            with path.open("wb") as file:
+                file.writelines(chain(self._blocks(), [self._ending]))
+        except OSError:  # such as a container's read-only file system
+            return b"".join([*map(bytes, self._blocks()), self._ending])
+        return path
+
+    def _actual_checksum(self) -> str:
+        digest = hashlib.sha256()
+        for block in self._blocks():
+            digest.update(block)
+        return digest.hexdigest()
+
+    def _blocks(self) -> Iterator[mmap.mmap]:
+        """Mapped and not read, since threads and forked processes share the file's position."""
+        descriptor = self._file.fileno()
         size = os.fstat(descriptor).st_size
-        # Mapped and not read, since forked processes share the position in the file.
         for start in range(0, size, _BLOCK):
             length = min(_BLOCK, size - start)
             with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=start) as block:
-                digest.update(block)
-                write(block)
-        if digest.hexdigest() != self._checksum:
-            raise changed_file_error(self._path)
-        write(self._ending)
+                yield block
 
 
 def _field(number: int, content: bytes) -> bytes:
