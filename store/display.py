@@ -16,7 +16,8 @@ NO_FIT_DATA = "They are fitted on the training images."
 """The stored reason why a run without fit data has no feature scores."""
 
 NO_CLASSIFIER = "They need a classifier, and the network has no head."
-"""The stored reason why a run lacks the scores of logits. Reports don't list those scores."""
+NO_FIT_LABELS = "They need class labels, and the fit data has none."
+"""The stored reasons why scores don't apply to a one-class run. Its reports don't list those."""
 
 HEADLINE = ("auroc", "fpr95_id_pos", "fpr95_ood_pos")
 """The metrics that reports show by default."""

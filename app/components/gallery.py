@@ -36,7 +36,7 @@ def show(
     if st.session_state.get(_LISTED, listed) != listed:
         selection.keep("page")
     st.session_state[_LISTED] = listed
-    reading += " Click one to see each member's prediction and scores."
+    reading += " Click one to see it with each member's results."
     download(run, series, found, plural(len(found), "image"), reading, "samples", also)
     pages = max(1, -(-len(found) // _PAGE_SIZE))
     page = int(selection.number("page", 1, 1, pages))

@@ -38,7 +38,8 @@ def show(store: Store) -> None:
 def _one_score(run: RunResults, series: Series, datasets: list[str]) -> None:
     with (bar := pickers.toolbar()):
         splits = {"none": "Nothing", "right": "Right and wrong", "class": "Class"}
-        split = selection.switch("Split ID by", "split", splits) if ID in datasets else "none"
+        can_split = ID in datasets and run.record.has_classifier
+        split = selection.switch("Split ID by", "split", splits) if can_split else "none"
         log_x = pickers.pick_log(run.values(series, datasets).values())
         found = Histograms(run, series, datasets, log_x)
         by_class = split == "class"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipeline.scores.declaration import InapplicableError
+from store.display import NO_FIT_LABELS
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -191,7 +192,7 @@ class Fit:
     def labelled(self) -> Fit:
         """The fit of the labelled samples alone, for scores that need classes."""
         if not self.has_labels:
-            raise InapplicableError("They need class labels, and the fit data has none.")
+            raise InapplicableError(NO_FIT_LABELS)
         return self.by_class
 
     @property

@@ -47,9 +47,12 @@ def require_metrics(run: RunResults) -> None:
 def require_ensemble(run: RunResults) -> None:
     """Raise `UserError` unless the run has at least two members."""
     if len(run.record.members) < 2:
+        step = command("train", NAME, data=SOURCE, members=5)
+        if not run.record.has_classifier:
+            step = command("expand", run.name, NAME, by="views")
         raise UserError(
-            f"The run {run.name} has no second member to compare with. Next: "
-            f"`{command('train', NAME, data=SOURCE, members=5)}`, or register or import several."
+            f"The run {run.name} has no second member to compare with. Next: `{step}`, or register "
+            "or import several."
         )
 
 

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from store.db.reader import Store
-from store.display import METRICS, NO_CLASSIFIER, SELECTIVE_METRICS, add_data_command, with_remedy
+from store.display import (
+    METRICS,
+    NO_CLASSIFIER,
+    NO_FIT_LABELS,
+    SELECTIVE_METRICS,
+    add_data_command,
+    with_remedy,
+)
 from store.errors import comma_list, plural
 from store.records import (
     Classification,
@@ -347,8 +354,9 @@ def _notes(store: Store, run: RunRecord, datasets: list[Dataset]) -> list[str]:
     if changed := changed_since_tuning(run):
         notes.append(f"These settings have changed since tuning: {comma_list(changed, 20)}.")
     reasons: dict[str, list[str]] = {}
+    expected = () if run.has_classifier else (NO_CLASSIFIER, NO_FIT_LABELS)
     for info in store.score_info(run.run):
-        if info.left_out and info.left_out != NO_CLASSIFIER and info.level != "average":
+        if info.left_out and not info.left_out.endswith(expected) and info.level != "average":
             reasons.setdefault(info.left_out, []).append(info.score)
     return notes + [
         f"Left out: {', '.join(names)}. {with_remedy(why)}" for why, names in reasons.items()

@@ -134,7 +134,7 @@ def test_the_bundle_repeats_the_scores_and_names_no_class(run, one_class_db, one
 
 def test_reports_drift_and_tuning_use_what_applies(run, cli):
     for arguments in (["report", RUN, "--all"], ["compare", RUN, "--all"], ["audit", RUN]):
-        assert not re.search(r"(?i)error on|accuracy|energy|predicted", cli(*arguments).out)
+        assert not re.search(r"(?i)error on|accuracy|energy|predicted|rmds", cli(*arguments).out)
     per_class = cli("calibrate", RUN, "--score", SCORE, "--per-class", code=2).err
     assert "has no classes" in per_class
     run.score(unlabelled={"tuesday": make_parts(40, 6, defective=True)})
