@@ -103,6 +103,10 @@ class RunFindings:
 # runs.scoring
 
 
+PATCH_KNN = "patch_knn"
+"""The score with which a run computes patch features, and so has heat maps."""
+
+
 @dataclass(frozen=True)
 class CustomScore:
     """A user's own score."""

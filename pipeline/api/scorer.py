@@ -19,7 +19,7 @@ from pipeline.models.network import normalised_kind
 from pipeline.scores.declaration import InapplicableError, Score
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.registry import ALL_SCORES, settings_of
-from pipeline.scores.scorer import EnsembleScorer, OutputScorer, members_used, prepared
+from pipeline.scores.scorer import EnsembleScorer, Outliers, OutputScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.outputs import check_logits
 from pipeline.settings import Settings
@@ -58,7 +58,7 @@ class _Fitted:
     head: Head | None = None
     on_logits: bool = False
     """Logits take the place of features, under a head that is the identity."""
-    outliers: Tensor | None = None
+    outliers: Outliers | None = None
 
     @property
     def width(self) -> int | None:
@@ -108,7 +108,7 @@ class Scorer:
     @staticmethod
     def names() -> list[str]:
         """List the available scores. Each score of one member also has the form `avg_NAME`."""
-        return [name for name, score in ALL_SCORES.items() if not score.perturbations]
+        return [name for name, score in ALL_SCORES.items() if not score.image_steps]
 
     def fit(
         self,
@@ -283,7 +283,7 @@ class Scorer:
         fit = Fit.of(values, indices, classes, self._settings.bank_size)
         return _Fitted(fit, head, on_logits, self._outliers(given, fit.width, member))
 
-    def _outliers(self, given: Mapping[str, Array], width: int, member: int) -> Tensor | None:
+    def _outliers(self, given: Mapping[str, Array], width: int, member: int) -> Outliers | None:
         if "outliers" not in self._score.needs:
             return None
         outliers = given.get("outliers")
@@ -293,7 +293,7 @@ class Scorer:
                 f"shaped (samples, {width})."
             )
         _checked({"features": outliers}, member)
-        return _tensor(outliers).double()
+        return Outliers(_tensor(outliers).double())
 
     def _make_scorers(self, fitted: list[_Fitted]) -> list[OutputScorer]:
         annotators, given = self._annotation.annotators, self._annotation.undef_bias
@@ -367,9 +367,9 @@ def _find(name: str) -> Score:
     score = ALL_SCORES.get(str(name).removeprefix(average_name("")))
     if score is None or (score.level == "ensemble" and name != score.name):
         raise unknown("score", str(name), Scorer.names())
-    if score.perturbations:
+    if score.image_steps:
         raise UserError(
-            f"The score {name!r} needs gradients through the network, so arrays are not enough. "
+            f"The score {name!r} needs the network and the images, so arrays are not enough. "
             f"Register the network with `Project.register`, and use score(with_={score.name!r})."
         )
     return score

@@ -10,13 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pipeline.auto.images import Mask, Pool
 from pipeline.auto.split import LEFT_OUT, PARTS, TRAINING, Parts, Split
+from pipeline.data.source import Indices, Source
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
-from pipeline.scores.scorer import OutputScorer
-from pipeline.scoring.detection import JointScorer
+from pipeline.scores.scorer import Outliers, OutputScorer
+from pipeline.scoring.datasets import open_unchanged
+from pipeline.scoring.detection import JointScorer, MemberOutputs
 from pipeline.scoring.member_scores import member_scorers
 from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
 from pipeline.scoring.seen_images import Digests, seen_sets
@@ -91,33 +94,61 @@ class _Verdicts(NamedTuple):
     flagged: Mask
 
 
-class _Detector:
-    """A run's saved detector, applied to features of its backbone."""
+class _Images(NamedTuple):
+    """Some images as a detector's scores take them."""
 
-    def __init__(self, run: RunResults, threshold: Threshold) -> None:
+    features: Tensor
+    patch_distances: Tensor | None
+
+    def take(self, rows: Array | Tensor) -> "_Images":
+        return _Images._make(each if each is None else each[rows] for each in self)
+
+
+class _Detector:
+    """A run's saved detector, applied to the outputs of its backbone."""
+
+    def __init__(self, run: RunResults, threshold: Threshold, pool: Pool) -> None:
         self.run, self.threshold, detection = run, threshold, threshold.detection
         self._score = run.averaged(detection.score) or detection.score
         members = [each for each in run.record.members if each.member in detection.used(run)]
         self.scorers: Sequence[OutputScorer] = list(
             member_scorers(run.store.files, run.record, members, only=self._score)
         )
+        self.uses_patches = "patches" in JointScorer(self._score, self.scorers).score.needs
+        self.backbone = replace(
+            pool.backbone,
+            run=run.name,
+            member=run.record.members[0],
+            ranks=ProcessGroup(),
+            cache=pool.backbone.cache if self.uses_patches else None,
+        )
 
-    def __call__(self, features: Array) -> _Verdicts:
-        predictions, scores = self.evaluate(self.scorers, features)
+    def images(self, features: Array, sources: Sequence[Source], rows: Indices) -> _Images:
+        """Add to `features` the patch distances of the same images: those `rows` of `sources`."""
+        if not self.uses_patches:
+            return _Images(torch.tensor(features), None)
+        found = [self.backbone.patch_distances(self.run.record, each) for each in sources]
+        return _Images(torch.tensor(features), torch.tensor(np.concatenate(found)[rows]))
+
+    def __call__(self, images: _Images) -> _Verdicts:
+        predictions, scores = self.evaluate(self.scorers, images)
         per_class = np.array([each.value for each in self.threshold.per_class])
         limits = per_class[predictions] if len(per_class) else self.threshold.value
         classes = np.array(self.run.record.class_names or [""])
         return _Verdicts(classes[predictions], scores >= limits)
 
-    def evaluate(self, scorers: Sequence[OutputScorer], features: Array) -> tuple[Array, Array]:
+    def evaluate(self, scorers: Sequence[OutputScorer], images: _Images) -> tuple[Array, Array]:
         """Return the predictions and scores."""
-        joint, batches = JointScorer(self._score, scorers), torch.tensor(features).split(256)
-        found = [joint([(_logits(each, h), h) for each in scorers]) for h in batches]
+        joint = JointScorer(self._score, scorers)
+        found = [
+            joint([MemberOutputs(_logits(each, h), h, distances) for each in scorers])
+            for h, distances in map(images.take, torch.arange(len(images.features)).split(256))
+        ]
         predictions, scores = (torch.cat(each).numpy() for each in zip(*found, strict=True))
         return predictions, scores
 
 
-def _logits(scorer: OutputScorer, features: torch.Tensor) -> torch.Tensor:
+def _logits(scorer: OutputScorer, features: Tensor) -> Tensor:
     return scorer.head(features.double()) if scorer.member.has_logits else features[:, :0]
 
 
@@ -147,18 +178,29 @@ def cross_validate(
     folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
     if not folds.any():
         return None
-    detector, features = _Detector(run, threshold), outliers.features
+    detector, features = _Detector(run, threshold, pool), outliers.features
     assert features is not None
     rows = split.rows(CALIBRATION)
-    calibration = pool.features(rows[one_per_group(split.groups[rows])])
-    detector(features[:1])  # loads the fitted state that the folds share
+    calibration = detector.images(pool.features(rows), *_part(pool, rows))
+    calibration = calibration.take(one_per_group(split.groups[rows]))
+    images = detector.images(features, *_distinct_outliers(pool))
+    detector(images.take(np.arange(1)))  # loads the fitted state that the folds share
     flagged = np.zeros(len(folds), np.bool_)
     for held_out in (folds == fold for fold in np.unique(folds)):
-        rest = torch.tensor(features[~held_out]).double()
-        scorers = [each.with_outliers(rest) for each in detector.scorers]
+        h, distances = images.take(~held_out)
+        scorers = [each.with_outliers(Outliers(h.double(), distances)) for each in detector.scorers]
         limit = threshold_above_rank(detector.evaluate(scorers, calibration)[1], threshold.rank)
-        flagged[held_out] = detector.evaluate(scorers, features[held_out])[1] >= limit
+        flagged[held_out] = detector.evaluate(scorers, images.take(held_out))[1] >= limit
     return OutOfFold(outliers.digests, features, groups, flagged)
+
+
+def _part(pool: Pool, rows: Indices) -> tuple[list[Source], Indices]:
+    return [pool.inputs.data.source.subset(rows)], np.arange(len(rows))
+
+
+def _distinct_outliers(pool: Pool) -> tuple[list[Source], Indices]:
+    digests = np.concatenate([each.digests() for each in pool.outliers])
+    return [each.source for each in pool.inputs.outliers], np.unique(digests, return_index=True)[1]
 
 
 # The last detector
@@ -200,7 +242,8 @@ def compare_with_last(
             continue
         try:
             last = RunResults(store, name)
-            pair = _Pair(_Detector(last, saved_detector(last)), _Detector(run, threshold), pool)
+            before = _Detector(last, saved_detector(last), pool)
+            pair = _Pair(before, _Detector(run, threshold, pool), pool)
             changes = [
                 *pair.on_test_images(split),
                 *pair.on_outliers(outliers),
@@ -219,9 +262,6 @@ class _Pair:
     def __init__(self, last: _Detector, new: _Detector, pool: Pool) -> None:
         self.last, self._new, self._pool = last, new, pool
         self._store, member = last.run.store, last.run.record.members[0]
-        self._last_backbone = replace(
-            pool.backbone, run=last.run.name, member=member, ranks=ProcessGroup()
-        )
         self._same_backbone = backbone_key(member, "") == backbone_key(pool.backbone.member, "")
         calibration = self._store.digests(last.run.name, last.threshold.dataset)
         self._seen_by_last = np.r_[_fitted_on(self._store, last.run.record), calibration]
@@ -229,12 +269,12 @@ class _Pair:
     def on_test_images(self, split: Split) -> Iterator[Change]:
         pool, inputs = self._pool, self._pool.inputs
         unseen = _unrelated(pool.images.digests[: pool.size], split.groups, self._seen_by_last)
-        if not len(rows := split.rows(ID)[unseen[split.rows(ID)]]):
+        if not len(kept := np.flatnonzero(unseen[split.rows(ID)])):
             return
-        features = theirs = pool.features(rows)
-        if not self._same_backbone:
-            theirs = self._last_backbone.features(inputs.data.source.subset(rows))
-        both, groups = (self.last(theirs), self._new(features)), split.groups[rows]
+        rows, (sources, _) = split.rows(ID)[kept], _part(pool, split.rows(ID))
+        features, groups = pool.features(rows), split.groups[rows]
+        ours = self._new(self._new.images(features, sources, kept))
+        both = self._by_last(features, sources, kept), ours
         # If a class was renamed, the last detector's predictions cannot be judged.
         classes = set(self.last.run.record.class_names)
         if classes and classes <= set(inputs.classes):
@@ -248,13 +288,8 @@ class _Pair:
         unseen = _unrelated(outliers.digests, outliers.groups, self._seen_by_last)
         if not unseen.any():
             return
-        theirs = outliers.features
-        if not self._same_backbone:
-            sources = [each.source for each in self._pool.inputs.outliers]
-            digests = np.concatenate([each.digests() for each in self._pool.outliers])
-            theirs = np.concatenate([self._last_backbone.features(each) for each in sources])
-            theirs = theirs[np.unique(digests, return_index=True)[1]]
-        flags = [self.last(theirs[unseen]).flagged, outliers.flagged[unseen]]
+        theirs = self._by_last(outliers.features, *_distinct_outliers(self._pool))
+        flags = [theirs.flagged[unseen], outliers.flagged[unseen]]
         yield _change("caught", None, flags, outliers.groups[unseen])
 
     def on_ood_sets(self) -> Iterator[Change]:
@@ -269,12 +304,24 @@ class _Pair:
             kept = sampling.counted & _unrelated(
                 store.digests(run.run, name), sampling.groups, used
             )
-            if kept.any():
+            both, rows, sources = (self.last, self._new), np.flatnonzero(kept), []
+            if len(rows) and any(each.uses_patches for each in both):
+                skip = bool(store.skipped(run.run, name))
+                if (source := open_unchanged(dataset.source, dataset.fingerprint, skip)) is None:
+                    continue
+                sources = [source]
+            if len(rows):
                 folder = store.files.root / dataset.folder
                 outputs = Outputs(folder, dataset.samples, run.scoring.precision)
-                features = outputs.read_rows(run.members[0], np.flatnonzero(kept), FEATURES)
-                flags = [self.last(features).flagged, self._new(features).flagged]
+                features = outputs.read_rows(run.members[0], rows, FEATURES)
+                flags = [each(each.images(features, sources, rows)).flagged for each in both]
                 yield _change("caught", name, flags, sampling.groups[kept])
+
+    def _by_last(self, features: Array, sources: Sequence[Source], rows: Indices) -> _Verdicts:
+        """Return the last detector's verdicts, given the new backbone's features."""
+        if not self._same_backbone:
+            features = np.concatenate([self.last.backbone.features(e) for e in sources])[rows]
+        return self.last(self.last.images(features, sources, rows))
 
 
 def _unrelated(digests: Digests, groups: Groups, others: Digests) -> Mask:

@@ -16,13 +16,15 @@ from pipeline.data.source import Indices, Source
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.members import member_spec
+from pipeline.models.patch_cache import PatchCache
 from pipeline.progress import Progress
 from pipeline.scoring.forward import Pass, forward, store_thumbnails
 from pipeline.scoring.member_scores import fit_outputs
-from pipeline.scoring.outputs import FEATURES, Array, Outputs
+from pipeline.scoring.outputs import FEATURES, PATCHES, Array, Outputs
 from pipeline.scoring.repair import discard_damaged
 from store.db import thumbnails
 from store.db.files import SHARD, DamagedFileError, Files, delete, key
+from store.db.outputs import patch_output
 from store.db.reader import Store
 from store.errors import plural
 from store.records import Member, RunRecord
@@ -44,6 +46,8 @@ class FrozenBackbone:
     compute: Compute
     ranks: ProcessGroup
     progress: Progress
+    cache: PatchCache | None = None
+    """Keeps the patch features until the run has a bank. None if the run has no patches."""
 
     def outputs(self, source: Source) -> Outputs:
         """Return a source's features and thumbnails, computing those that are missing."""
@@ -88,6 +92,19 @@ class FrozenBackbone:
         """Return a source's features, shaped (samples, width)."""
         return self.outputs(source).read_all(self.member, FEATURES)
 
+    def patch_distances(self, run: RunRecord, source: Source) -> Array:
+        """Return a source's distances to the patch bank of a run on this backbone."""
+        name = key(source.fingerprint)
+        stored = (self.files.run_folder(run.run) / kind / name for kind in ("data", "fit"))
+        for folder in (*stored, self.folder / name):
+            outputs = Outputs(folder, len(source), PRECISION, patches=patch_output(run))
+            if outputs.complete([self.member]) and not outputs.damaged(run):
+                break
+        else:
+            discard_damaged(self.files, run, outputs)
+            self._forward(run, Pass(source.name, source, outputs))
+        return outputs.read_all(self.member, PATCHES)
+
     def copy(self, pieces: Sequence[Rows], folder: Path) -> None:
         """Store some rows of several sets as one set, where `train` or `score` will find it."""
         tables = (
@@ -105,7 +122,7 @@ class FrozenBackbone:
             target.write_pass(shard, [(self.member, FEATURES, features[start:stop])])
 
     def _forward(self, run: RunRecord, images: Pass) -> None:
-        forward(self.files, run, [images], self.compute, self.ranks, self.progress)
+        forward(self.files, run, [images], self.compute, self.ranks, self.progress, self.cache)
 
     def _stored_outputs(self) -> list[Outputs]:
         """List the store's datasets and fit sets that have this backbone's features."""

@@ -7,7 +7,7 @@ backbone with no head, and nothing is trained.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +37,7 @@ from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
 from pipeline.models.members import save_member
+from pipeline.models.patch_cache import PatchCache
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
 from pipeline.runtime.manifest import intact
@@ -65,7 +66,7 @@ from store.stats.groups import Groups, effective_size
 from store.stats.guarantee import FalseAlarmBound
 from store.wording import option
 
-_SCORES = (FEW_SHOT, "fused", "mahalanobis_norm", "knn", "energy")
+_SCORES = (FEW_SHOT, "fused", one_class.PATCH_FUSED, "mahalanobis_norm", "knn", "energy")
 """The detector averages the first of these that the run has."""
 _MIN_CLASS_SIZE = 10
 """A class with fewer independent images is too small to learn."""
@@ -137,8 +138,19 @@ class _DeduplicatingProgress(Progress):
 
 def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Progress) -> Outcome:
     """Run the steps that are still missing. Bad input is refused before the store changes."""
-    progress, folder = _DeduplicatingProgress(outer_progress), split_folder(files, job.run)
     check_name("run", job.run)
+    with closing(PatchCache(files.run_folder(job.run))) as cache:
+        return _run_steps(job, files, ranks, _DeduplicatingProgress(outer_progress), cache)
+
+
+def _run_steps(
+    job: AutoJob,
+    files: Files,
+    ranks: ProcessGroup,
+    progress: _DeduplicatingProgress,
+    cache: PatchCache,
+) -> Outcome:
+    folder = split_folder(files, job.run)
     replace_damaged_store(files, job.overwrite, progress)
     resumed = None if job.overwrite else find_run(files.database, job.run)
     is_frozen = resumed and resumed.settings.hyperparameters.get("frozen")
@@ -168,6 +180,8 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         backbone = FrozenBackbone(
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
+        if not inputs.has_classes and one_class.has_patches(files, job.run, member):
+            backbone = replace(backbone, cache=cache)
         pool = Pool.compute(inputs, backbone)
         split = ranks.broadcast(lambda: _choose_split(job, pool, files, resumed is not None))
         fit = pool.prepare_training(split, folder)
@@ -193,6 +207,7 @@ def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Pr
         ignore_labels=not inputs.has_classes,
         outliers=job.outliers,
         changes=Changes(dropped=[FEW_SHOT] if unlearn else []),
+        cache=backbone.cache,
     )
     score_run(scoring, files, ranks, progress)
     return ranks.broadcast(lambda: _calibrate_and_export(job, pool, split, files, progress))
@@ -253,8 +268,7 @@ def _make_run(
         options, compute = _frozen_training(job.options, fit), TrainCompute(job.compute.device)
         return train_run(TrainJob(job.run, options, compute, job.overwrite), files, ranks, progress)
     with ranks.lock_run(files, job.run, progress):
-        member = pool.backbone.member
-        return ranks.broadcast(lambda: one_class.publish_run(job.run, member, fit, job.seed, files))
+        return ranks.broadcast(lambda: one_class.publish_run(pool.backbone, fit, job.seed))
 
 
 def _save_settings(job: AutoJob, pool: Pool, split: Split, run: RunRecord, files: Files) -> None:

@@ -3,14 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.auto.features import PRECISION
+from pipeline.auto.features import PRECISION, FrozenBackbone
 from pipeline.auto.images import Inputs
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.references import DataRef
 from pipeline.distributed import ProcessGroup
 from pipeline.models.candidates import Candidate, Model, load_candidate
 from pipeline.models.inspection import NO_HEAD
-from pipeline.models.members import matches_member, member_damage, member_spec, save_member
+from pipeline.models.members import (
+    load_network,
+    matches_member,
+    member_damage,
+    member_spec,
+    save_member,
+)
+from pipeline.models.patches import NoPatchesError, PatchNetwork
 from pipeline.models.preprocessing import with_overrides
 from pipeline.progress import Progress
 from pipeline.runs import publishing
@@ -26,7 +33,7 @@ from store.records import Member, RunRecord
 from store.run_config import Fitting, RunFindings, RunSettings
 from store.wording import option
 
-METHOD = "one-class"
+METHOD, PATCH_FUSED = "one-class", "patch_fused"
 _INPUT_SETTINGS = {"size", "mean", "std"}
 
 
@@ -65,8 +72,20 @@ def headless_member(
     return stored or replace(saved, network={**saved.network, "made_by": "auto"})
 
 
-def publish_run(name: str, member: Member, fit: DataRef, seed: int, files: Files) -> RunRecord:
+def has_patches(files: Files, run: str, member: Member) -> bool:
+    """Whether a saved backbone has a feature map or patch tokens."""
+    try:
+        PatchNetwork(load_network(files, run, member))
+    except NoPatchesError:
+        return False
+    return True
+
+
+def publish_run(backbone: FrozenBackbone, fit: DataRef, seed: int) -> RunRecord:
     """Store the run, which must be locked. It replaces a run of that name that differs."""
+    files, name, member = backbone.files, backbone.run, backbone.member
+    added = [PATCH_FUSED] if backbone.cache else []
+    scoring = ScoreSettings.newest(precision=PRECISION).having(added)
     run = RunRecord(
         name,
         METHOD,
@@ -74,7 +93,7 @@ def publish_run(name: str, member: Member, fit: DataRef, seed: int, files: Files
         [member],
         settings=RunSettings(arch=member.arch, seed=seed),
         findings=RunFindings(versions=versions()),
-        scoring=ScoreSettings.newest(precision=PRECISION).stored(),
+        scoring=scoring.stored(),
     )
     run = replace(run, fitting=Fitting(fit=fit_record(fit, fit.open(), None, files, run)))
     existing = find_run(files.database, name)

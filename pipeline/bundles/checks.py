@@ -183,7 +183,7 @@ def _rounding_margin(
         largest = rows.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
         return rows + share * largest * (2 * torch.rand(rows.shape, generator=generator) - 1)
 
-    moved: list[MemberOutputs] = [(rounded(z), None if h is None else rounded(h)) for z, h in exact]
+    moved = [MemberOutputs._make(v if v is None else rounded(v) for v in each) for each in exact]
     return float((score(moved)[1] - score(exact)[1]).abs().max())
 
 

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from pipeline.models.engines.pytorch import TorchEngine
 from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network
+from pipeline.models.patches import PatchNetwork
 from pipeline.models.predictors import Backbone, LinearHead, Output
-from pipeline.scoring.detection import JointScorer
-from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
+from pipeline.scores.patch_knn import PatchBank, patch_distances
+from pipeline.scoring.detection import JointScorer, MemberOutputs
+from pipeline.scoring.outputs import FEATURES, LOGITS, PATCHES, by_backbone
 from store.db.files import Files
 from store.records import Member
 
@@ -49,10 +51,13 @@ class DetectorModule(nn.Module):
     ) -> None:
         super().__init__()
         self.groups, self.scorer = groups, scorer
-        self.backbones = nn.ModuleList(
-            Backbone(network.spec.preprocess, TorchEngine(network, bfloat16), heads)
-            for network, heads, _ in groups
-        )
+        self.backbones = nn.ModuleList()
+        for network, heads, places in groups:
+            bank = scorer.patch_bank(places[0])
+            engine = TorchEngine(network if bank is None else PatchNetwork(network), bfloat16)
+            backbone = Backbone(network.spec.preprocess, engine, heads)
+            backbone.register_buffer("patch_bank", None if bank is None else bank.patches)
+            self.backbones.append(backbone)
         # These run as folded copies. A rebuild reads the original weights from the `.pt2`.
         self.unfolded = nn.ModuleList(each.network for each in groups if bfloat16)
         self.inputs = list(dict.fromkeys(each.network.spec.preprocess for each in groups))
@@ -72,17 +77,24 @@ class DetectorModule(nn.Module):
     def predict(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the predictions, scores and confidences, with the networks on any device."""
         # The scorer's fitted state stays on the CPU.
-        outputs = [(z.cpu(), h.cpu()) for z, h in self.member_outputs(*images)]
+        outputs = [
+            MemberOutputs._make(v if v is None else v.cpu() for v in each)
+            for each in self.member_outputs(*images)
+        ]
         return *self.scorer(outputs), self.scorer.confidences(outputs)
 
-    def member_outputs(self, *images: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Return each member's logits and features."""
+    def member_outputs(self, *images: Tensor) -> list[MemberOutputs]:
+        """Return each member's outputs."""
         found = {}
         for group, backbone in zip(self.groups, self.backbones, strict=True):
             outputs = backbone(images[self.inputs.index(group.network.spec.preprocess)])
+            distances = None
+            if Output(PATCHES) in outputs:
+                bank = PatchBank(backbone.get_buffer("patch_bank"))
+                distances = patch_distances(outputs[Output(PATCHES)], bank)
             for index, place in enumerate(group.places):
                 logits = outputs[Output(LOGITS, index if group.heads else 0)]
-                found[place] = logits, outputs[Output(FEATURES)]
+                found[place] = MemberOutputs(logits, outputs[Output(FEATURES)], distances)
         return [found[place] for place in sorted(found)]
 
 

@@ -11,13 +11,18 @@ from pipeline.models.engines.base import Engine
 from pipeline.models.engines.selection import choose_engine
 from pipeline.models.inspection import nondeterminism_error
 from pipeline.models.members import load_network, member_head
+from pipeline.models.network import Network
+from pipeline.models.patches import NoPatchesError, PatchNetwork
 from pipeline.progress import Progress
 from store.db.files import Files
+from store.errors import UserError
 from store.records import Member
+from store.run_config import PATCH_KNN
+from store.wording import option
 
 
 class Output(NamedTuple):
-    """Identifies one output tensor of a predictor: "logits" or "features"."""
+    """Identifies one output tensor of a predictor: "logits", "features" or "patches"."""
 
     name: str
     member: int | None = None
@@ -75,8 +80,9 @@ class Backbone(nn.Module):
         self.engine, self.other_heads = engine, nn.ModuleList(other_heads)
 
     def forward(self, images: Tensor) -> dict[Output, Tensor]:
-        logits, features = self.engine(images)
+        logits, features, *patches = self.engine(images)
         outputs = {Output("features"): features, Output("logits", 0): logits}
+        outputs |= {Output("patches"): each for each in patches}
         for place, head in enumerate(self.other_heads, start=1):
             outputs[Output("logits", place)] = head(features)
         return outputs
@@ -89,6 +95,16 @@ def load_head(files: Files, run: str, member: Member) -> LinearHead:
     return LinearHead(*weights)
 
 
+def _with_patches(network: Network, run: str, member: Member) -> PatchNetwork:
+    try:
+        return PatchNetwork(network)
+    except NoPatchesError:
+        raise UserError(
+            f"Member {member.member} of {run!r} has no feature map and no patch tokens, so it "
+            f"cannot have {PATCH_KNN}. Leave that out of {option('with_')}."
+        ) from None
+
+
 def load_predictor(
     files: Files,
     run: str,
@@ -97,12 +113,15 @@ def load_predictor(
     bfloat16: bool,
     images: int,
     progress: Progress,
+    patches: bool = False,
 ) -> Predictor:
     """Load the members of one backbone, to run on that many images."""
     first, *others = members
     network = load_network(files, run, first)
     if cause := network.spec.varies:
         raise nondeterminism_error(f"Member {first.member} of {run!r}", cause)
+    if patches:
+        network = _with_patches(network, run, first)
     heads = [load_head(files, run, each).to(compute.device) for each in others]
     engine = choose_engine(network, compute, bfloat16, images, progress)
     return Backbone(network.spec.preprocess, engine, heads)

@@ -23,7 +23,8 @@ Forward = Callable[["Tensor"], tuple["Tensor", "Tensor"]]
 INPUTS = {
     "member": ("logits", "features", "head", "fit", "settings", "member"),
     "ensemble": ("logits", "probabilities", "mean_probabilities"),
-    "fitted": ("fit", "head", "outliers"),
+    "fitted": ("fit", "head", "outliers", "fit_patches"),
+    "reduction": ("patches",),
     "perturbation": ("images", "network", "std"),
 }
 """The inputs available to each kind of function. Ensemble tensors have the member axis first."""
@@ -84,7 +85,8 @@ class Step:
         """The names in `INPUTS` that this step or any of its dependencies requires."""
         inputs = {name for names in INPUTS.values() for name in names}
         named = {name for step in self.steps for name in step.parameters if name in inputs}
-        if any(isinstance(step, Fitted) and step.perturbations for step in self.steps):
+        fitted = [step for step in self.steps if isinstance(step, Fitted)]
+        if "fit_patches" in named or any(step.perturbations for step in fitted):
             named.add("fit")
         return named
 
@@ -93,8 +95,22 @@ class Step:
         """The `Perturbation` steps among this step and its dependencies."""
         return list(dict.fromkeys(step for step in self.steps if isinstance(step, Perturbation)))
 
+    @cached_property
+    def image_steps(self) -> list["Step"]:
+        """The steps whose settings change what is computed from the images."""
+        reductions = [step for step in self.steps if isinstance(step, Reduction)]
+        return [*self.perturbations, *(step for each in reductions for step in each.steps)]
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **self.constants, **keywords)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction(Step):
+    """A step that reduces a batch of patch features, which are too large to store.
+
+    It runs with the network, and a score that uses it receives the stored result.
+    """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -145,17 +161,22 @@ class Score(Step):
     least_members: int = 1
     counterpart: str | None = None
     """The member score that an ensemble score is compared with."""
-    headless: "Score | None" = None
-    """The form that the score takes, under the same name, for a member with no head."""
+    fallback: "Score | None" = None
+    """The form that the score takes, under the same name, where this one lacks an input."""
 
     @property
     def needs_classifier(self) -> bool:
         """Whether it needs logits or the head that gives them, and not features alone."""
         return bool(self.needs & _FROM_CLASSIFIER)
 
-    def for_member(self, has_logits: bool) -> "Score":
-        """Return the form of the score for a member with or without logits."""
-        return self if has_logits else self.headless or self
+    def for_member(self, has_logits: bool, has_patches: bool = False) -> "Score":
+        """Return the first form of the score that such a member can have, or else the last."""
+        lacks = (self.needs_classifier and not has_logits) or (
+            "patches" in self.needs and not has_patches
+        )
+        return (
+            self.fallback.for_member(has_logits, has_patches) if lacks and self.fallback else self
+        )
 
 
 def member_score(**declared: Any) -> Callable[[Callable[..., Any]], Score]:

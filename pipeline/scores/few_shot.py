@@ -5,7 +5,8 @@ After Fort et al. (2021). With u the centred, L2-normalised feature, r a ridge r
 
     few_shot = t · base + 0.7 · (max(0, r − 2.5 t) + (1 − t) · min(r, 1))
 
-The base is `fused` or, for a network with no head, the standardised `mahalanobis_norm`.
+The base is `fused`. For a network with no head it is `patch_fused` if the run has patches, and
+else the standardised `mahalanobis_norm`.
 
 The classifier alone misses kinds of OOD that it was not shown, so at t = 1 it adds to the score
 only where it is sure. The more of the outliers the base misses, the lower is t, and the more the
@@ -20,6 +21,7 @@ from pipeline.scores.declaration import Fitted, InapplicableError, Score, fitted
 from pipeline.scores.fit import unit
 from pipeline.scores.fused import distance_scale, fused, standardised
 from pipeline.scores.mahalanobis import mahalanobis_norm
+from pipeline.scores.patch_knn import patch_fused
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,7 +94,7 @@ def _few_shot(features: Tensor, base: Tensor, classifier: Classifier, trust: Tru
     return t * base + _WEIGHT * ((r - _MARGIN * t).clamp(min=0) + (1 - t) * r.clamp(max=1))
 
 
-def _few_shot_on(base: Score, headless: Score | None = None) -> Score:
+def _few_shot_on(base: Score, fallback: Score | None = None) -> Score:
     """Declare `few_shot` on a base score, which must be in standard deviations of the fit data."""
     trust = Fitted(name="trust_in_base", function=_trust, state=Trust, uses={"base": base})
     return Score(
@@ -105,8 +107,10 @@ def _few_shot_on(base: Score, headless: Score | None = None) -> Score:
         uses={"base": base, "classifier": outlier_classifier, "trust": trust},
         optional=True,
         position=17.5,
-        headless=headless,
+        fallback=fallback,
     )
 
 
-few_shot = _few_shot_on(fused, _few_shot_on(standardised(mahalanobis_norm, distance_scale)))
+few_shot = _few_shot_on(
+    fused, _few_shot_on(patch_fused, _few_shot_on(standardised(mahalanobis_norm, distance_scale)))
+)

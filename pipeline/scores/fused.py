@@ -41,7 +41,8 @@ def standardised(score: Score, scale: Fitted) -> Score:
     )
 
 
-def _scale_of(parts: list[Tensor]) -> Scale:
+def scale_of(parts: list[Tensor]) -> Scale:
+    """Return the mean and std of a score's values, which come in parts."""
     import torch
 
     if sum(map(len, parts)) < 2:
@@ -66,9 +67,9 @@ def distance_scale(fit: Fit, classes: Gaussians, small_sample_correction: bool) 
     """
     fit = fit.by_class
     if not fit.scarce:
-        return _scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
+        return scale_of([classes.nearest(unit(h)) for h in _chunks(fit)])
     folds = (_left_out_distances(fit, rows, small_sample_correction) for rows in fit.folds())
-    return _scale_of([each for fold in folds for each in fold])
+    return scale_of([each for fold in folds for each in fold])
 
 
 def _left_out_distances(fit: Fit, rows: Tensor, shrink: bool) -> list[Tensor]:
@@ -86,7 +87,7 @@ def alignment_scale(fit: Fit, head: Head, nci_alpha: float) -> Scale:
 
     It needs no cross-validation, since NCI estimates only a mean from that data.
     """
-    return _scale_of([nci(h, fit, head, nci_alpha) for h in _chunks(fit)])
+    return scale_of([nci(h, fit, head, nci_alpha) for h in _chunks(fit)])
 
 
 @member_score(

@@ -6,7 +6,7 @@ The scoring job, tuning, export and the public `Scorer` all compute scores throu
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ from pipeline.scores.declaration import (
     Forward,
     InapplicableError,
     Perturbation,
+    Reduction,
     Score,
     Step,
 )
 from pipeline.scores.fit import Fit, Head
+from pipeline.scores.patch_knn import patch_distances
 from pipeline.scores.settings import ScoreSettings
 from store.errors import unknown
 from store.records import Member
@@ -33,6 +35,18 @@ _NO_IMAGES = "It needs the images and the network."
 def prepared(logits: Tensor, temperature: float) -> Tensor:
     """Convert logits to float64, clamp −inf to a finite value, and divide by the temperature."""
     return logits.double().clamp(min=_FLOOR) / temperature
+
+
+class Outliers(NamedTuple):
+    """The features of confirmed OOD images in float64, and their patch distances if any."""
+
+    features: Tensor
+    patch_distances: Tensor | None = None
+
+
+def with_patches(distances: Tensor | None) -> dict[Step, Tensor]:
+    """Return the `known` argument of `OutputScorer.batch` for these patch distances."""
+    return {} if distances is None else {patch_distances: distances}
 
 
 class OutputScorer:
@@ -48,11 +62,11 @@ class OutputScorer:
         device: torch.device = CPU,
         fit: Fit | None = None,
         head: Head | None = None,
-        outliers: Tensor | None = None,
+        outliers: Outliers | None = None,
     ) -> None:
         self.settings, self.member, self.device = settings, member, device
         self.scores = {
-            name: score.for_member(member.has_logits)
+            name: score.for_member(member.has_logits, settings.has_patches)
             for name, score in settings.built_in.items()
             if score.level == "member"
         }
@@ -72,13 +86,21 @@ class OutputScorer:
         return self._given_head
 
     @property
-    def outliers(self) -> Tensor:
-        """The features of confirmed OOD images, in float64."""
+    def confirmed(self) -> Outliers:
         if self._given_outliers is None:
             raise InapplicableError("It is fitted on confirmed outliers, and none were given.")
         return self._given_outliers
 
-    def with_outliers(self, outliers: Tensor) -> "OutputScorer":
+    @property
+    def outliers(self) -> Tensor:
+        return self.confirmed.features
+
+    @property
+    def fit_patches(self) -> Tensor:
+        """The patch features of some fit images, shaped (images, rows, columns, width)."""
+        raise InapplicableError(_NO_IMAGES)
+
+    def with_outliers(self, outliers: Outliers) -> "OutputScorer":
         """Return a scorer that is fitted on other outliers, and shares all other fitted state."""
         head = self.head if self.member.has_logits else None
         other = OutputScorer(self.settings, self.member, self.device, self.fit, head, outliers)
@@ -87,7 +109,8 @@ class OutputScorer:
 
     def on_outliers(self, score: Score) -> Tensor:
         """Return the values of a score of features on the confirmed outliers."""
-        return self.batch(None, self.outliers)(score)
+        features, distances = self.confirmed
+        return self.batch(None, features, with_patches(distances))(score)
 
     def on_fit_images(self, step: Perturbation) -> Tensor:
         """Return a perturbation's values on fit images. Raises unless a subclass provides them."""
@@ -101,7 +124,7 @@ class OutputScorer:
     ) -> Callable[[Score], Tensor]:
         """Return a function that computes any score on this batch, and caches the results.
 
-        `known` holds precomputed values, and must include those of any perturbation that is used.
+        `known` holds precomputed values, and must include those of any perturbation or reduction.
         All tensors are on the scorer's device.
         """
         inputs = {}
@@ -152,13 +175,13 @@ class OutputScorer:
                 arguments[name] = self._values(used, inputs, found)
             elif isinstance(used, Perturbation) and isinstance(step, Fitted):
                 arguments[name] = self.on_fit_images(used)
-            elif isinstance(used, Perturbation):
+            elif isinstance(used, Perturbation | Reduction):
                 if used not in found:
                     raise InapplicableError(_NO_IMAGES)
                 arguments[name] = found[used]
             elif name in inputs:
                 arguments[name] = inputs[name]
-            elif name in ("head", "fit", "outliers", "settings", "member"):
+            elif name in (*INPUTS["fitted"], "settings", "member"):
                 arguments[name] = getattr(self, name)
         return arguments
 

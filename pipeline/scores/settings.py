@@ -9,7 +9,7 @@ from pipeline.scores.declaration import Score, Setting
 from pipeline.scores.registry import ALL_SCORES, OPTIONAL_SCORES, SCORES, SETTINGS, settings_of
 from pipeline.settings import Settings
 from store.errors import UserError
-from store.run_config import CustomScore, ScoringSettings
+from store.run_config import PATCH_KNN, CustomScore, ScoringSettings
 
 
 def _field(setting: Setting) -> Any:
@@ -82,7 +82,9 @@ class ScoreSettings(_Declared):
 
     def having(self, added: Iterable[str] = (), dropped: Iterable[str] = ()) -> Self:
         """Return a copy with optional scores added or dropped."""
-        versions = self.versions | {name: OPTIONAL_SCORES[name].version for name in added}
+        # A score brings the optional ones that it is made of.
+        parts = [step.name for name in added for step in OPTIONAL_SCORES[name].steps]
+        versions = self.versions | {n: e.version for n, e in OPTIONAL_SCORES.items() if n in parts}
         for name in dropped:
             versions.pop(name, None)
         return self.parse(dict(self) | {"versions": versions})
@@ -91,6 +93,11 @@ class ScoreSettings(_Declared):
     def built_in(self) -> dict[str, Score]:
         """The run's built-in scores by name, including any that a custom score overrides."""
         return {name: score for name, score in ALL_SCORES.items() if name in self.versions}
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether the networks' patch features are computed."""
+        return PATCH_KNN in self.versions
 
     @property
     def declared(self) -> dict[str, Setting]:

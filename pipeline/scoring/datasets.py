@@ -12,6 +12,7 @@ from pipeline.progress import Progress
 from pipeline.scoring.outputs import Outputs
 from store.corruptions import split_source
 from store.db.files import Files, key
+from store.db.outputs import patch_output
 from store.db.reader import Store
 from store.errors import UserError
 from store.records import CALIBRATION, ID, NO_LABEL, Dataset, Metadata, Role, RunRecord, given_as
@@ -60,7 +61,8 @@ class PlannedDataset:
 
     def outputs(self, files: Files, run: RunRecord) -> Outputs:
         folder = files.run_folder(run.run) / "data" / key(self.fingerprint)
-        return Outputs(folder, self.samples, run.scoring.precision, len(run.class_names))
+        classes = len(run.class_names)
+        return Outputs(folder, self.samples, run.scoring.precision, classes, patch_output(run))
 
 
 def stored_dataset(store: Store, run: str, dataset: Dataset) -> PlannedDataset:

@@ -19,6 +19,7 @@ from pipeline.device import CPU
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.scores.declaration import InapplicableError, Score, Step
+from pipeline.scores.patch_knn import patch_distances
 from pipeline.scores.registry import ALL_SCORES
 from pipeline.scores.scorer import EnsembleScorer, members_used, prepared
 from pipeline.scores.settings import ScoreSettings
@@ -31,7 +32,7 @@ from pipeline.scoring.member_scores import (
     scoring_key,
     why_ensemble_unavailable,
 )
-from pipeline.scoring.outputs import Outputs, by_backbone, member_key
+from pipeline.scoring.outputs import PATCHES, Outputs, by_backbone, member_key
 from store.analysis.summary import unstable_score_notes
 from store.db.array_files import ColumnFile, write_columns
 from store.db.evaluation import (
@@ -179,12 +180,14 @@ class Derivation:
         wanted = {name: score for name, score in scorer.scores.items() if name not in left_out}
         needs = {need for score in wanted.values() for need in score.needs}
         outputs = [(member, kind) for kind in ("logits", "features") if kind in needs | {"logits"}]
-        perturbed: dict[Step, Values] = {
+        of_images: dict[Step, Values] = {
             step: read_perturbed(self.outputs, member, step, scorer.settings)
             for score in wanted.values()
             for step in score.perturbations
         }
-        given = perturbed | self._shared_feature_scores(scorer)
+        if "patches" in needs:
+            of_images[patch_distances] = self.outputs.read_all(member, PATCHES)
+        given = of_images | self._shared_feature_scores(scorer)
         with write_columns(self._member_path(member), self.outputs.samples) as columns:
             for rows, (logits, *features) in self._chunks(outputs, "fit" in needs, device):
                 known = {step: torch.tensor(v[rows], device=device) for step, v in given.items()}
@@ -199,7 +202,7 @@ class Derivation:
             _, first = next(self._chunks(outputs))
             logits, moved = _add_rounding_noise(member, *first)
             known = {
-                step: torch.tensor(v[: len(logits)], device=device) for step, v in perturbed.items()
+                step: torch.tensor(v[: len(logits)], device=device) for step, v in of_images.items()
             }
             batch = scorer.batch(
                 logits.to(device), None if moved is None else moved.to(device), known

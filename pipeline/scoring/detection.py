@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,20 +19,28 @@ from torch import Tensor
 from pipeline.data.source import Indices
 from pipeline.scores.declaration import Fitted
 from pipeline.scores.fit import Fit, Head
-from pipeline.scores.scorer import EnsembleScorer, OutputScorer, members_used
+from pipeline.scores.patch_knn import PatchBank, patch_bank
+from pipeline.scores.scorer import EnsembleScorer, OutputScorer, members_used, with_patches
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
 from pipeline.scoring.member_scores import member_scorers, state_key
-from pipeline.scoring.outputs import Outputs, with_repair_hint
+from pipeline.scoring.outputs import FEATURES, LOGITS, PATCHES, Outputs, with_repair_hint
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import DetectionScore, check_scored
 from store.db.files import SHARD
+from store.db.outputs import patch_output
 from store.errors import UserError
 from store.records import NO_LABEL, Member
 from store.stats.metrics import Values
 
-MemberOutputs = tuple[Tensor, Tensor | None]
-"""One member's logits and features. With no head, its logits have no columns."""
+
+class MemberOutputs(NamedTuple):
+    """What one member's scores are computed from."""
+
+    logits: Tensor
+    """With no head, they have no columns."""
+    features: Tensor | None
+    patch_distances: Tensor | None = None
 
 
 class JointScorer:
@@ -52,14 +60,21 @@ class JointScorer:
                 "the network for every image, and a bundle's program runs only forwards. "
                 "Calibrate and export another score."
             )
-        pairs = list(zip(self._scorers, outputs, strict=True))
+        batches = [
+            (scorer.scores, scorer.batch(logits, features, with_patches(distances)))
+            for scorer, (logits, features, distances) in zip(self._scorers, outputs, strict=True)
+        ]
         of_members = {
-            name: torch.stack([scorer.batch(*raw)(scorer.scores[name]) for scorer, raw in pairs])
+            name: torch.stack([batch(scores[name]) for scores, batch in batches])
             for name in members_used(self.score)
         }
-        ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], of_members)
+        ensemble = EnsembleScorer.of_logits(self._settings, [e.logits for e in outputs], of_members)
         values, prediction = ensemble(self.score), _top_class(ensemble.inputs["mean_probabilities"])
         return prediction, values.mean(0) if self.score.level == "member" else values
+
+    def patch_bank(self, place: int) -> PatchBank | None:
+        """Return the bank of the member at `place`, or None if the score uses no patches."""
+        return self._scorers[place].state(patch_bank) if "patches" in self.score.needs else None
 
     def predictions(self, outputs: Sequence[MemberOutputs]) -> Tensor:
         return _top_class(self._probabilities(outputs))
@@ -69,7 +84,7 @@ class JointScorer:
         return p.amax(-1) if p.shape[1] else p.new_full(p.shape[:1], torch.nan)
 
     def _probabilities(self, outputs: Sequence[MemberOutputs]) -> Tensor:
-        ensemble = EnsembleScorer.of_logits(self._settings, [z for z, _ in outputs], {})
+        ensemble = EnsembleScorer.of_logits(self._settings, [e.logits for e in outputs], {})
         return ensemble.inputs["mean_probabilities"]
 
 
@@ -114,15 +129,21 @@ class DetectionScorer:
         run, record = self._run.record, self._run.datasets[dataset]
         check_scored(self._run, self._choice, dataset)
         folder = self._run.store.files.root / (record.folder or "")
-        outputs = Outputs(folder, record.samples, self.settings.precision, len(run.class_names))
+        precision, needs = self.settings.precision, self.joint.score.needs
+        outputs = Outputs(
+            folder, record.samples, precision, len(run.class_names), patch_output(run)
+        )
 
         def read(member: Member, name: str) -> Tensor:
             with with_repair_hint(run, record):
                 return torch.from_numpy(outputs.read_rows(member, samples, name))
 
-        features = "features" in self.joint.score.needs
         return [
-            (read(each, "logits"), read(each, "features") if features else None)
+            MemberOutputs(
+                read(each, LOGITS),
+                read(each, FEATURES) if FEATURES in needs else None,
+                read(each, PATCHES) if PATCHES in needs else None,
+            )
             for each in self.members
         ]
 

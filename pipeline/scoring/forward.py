@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +33,14 @@ from pipeline.device import (
 from pipeline.distributed import ProcessGroup
 from pipeline.models.engines.base import split_cores
 from pipeline.models.network import Normalise
+from pipeline.models.patch_cache import PatchCache
 from pipeline.models.predictors import Output, Predictor, load_head, load_predictor
 from pipeline.progress import Progress
 from pipeline.runtime.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from pipeline.scoring.outputs import (
     FEATURES,
     LOGITS,
+    PATCHES,
     Array,
     Outputs,
     by_backbone,
@@ -46,6 +48,7 @@ from pipeline.scoring.outputs import (
     check_logits,
     make_thumbnails,
 )
+from pipeline.scoring.patches import PatchReducer
 from store.db import thumbnails
 from store.db.files import Files
 from store.errors import UserError
@@ -71,6 +74,7 @@ def forward(
     compute: Compute,
     ranks: ProcessGroup,
     progress: Progress,
+    cache: PatchCache | None = None,
 ) -> dict[str | None, float]:
     """Compute and store the missing shards. Returns seconds per image, by member digest.
 
@@ -83,8 +87,13 @@ def forward(
     groups = by_backbone(list(distinct.values()))
     shards, heads = ranks.broadcast(lambda: _find_missing(groups, passes))
     timing, total = _Timing(), _Timing()
-    if mine := ranks.split(shards):
-        _run_networks(files, run.run, groups, passes, mine, compute, timing, progress)
+    # The patch bank must be stored before other images are compared with it.
+    first = [each for each in shards if passes[each.target].outputs.has_patch_sample]
+    rest = [each for each in shards if not passes[each.target].outputs.has_patch_sample]
+    for stage in [first, rest] if first and ranks.size > 1 else [first + rest]:
+        if mine := ranks.split(stage):
+            _run_networks(files, run, groups, passes, mine, compute, timing, progress, cache)
+        ranks.barrier()
     _run_heads(files, run.run, passes, ranks.split(heads), timing)
     for theirs in ranks.all_gather(timing):
         for digest, images in theirs.images.items():
@@ -301,13 +310,14 @@ def _find_missing(
 
 def _run_networks(
     files: Files,
-    run: str,
+    run: RunRecord,
     groups: list[list[Member]],
     passes: Sequence[Pass],
     missing: list[_MissingShard],
     compute: Compute,
     timing: _Timing,
     progress: Progress,
+    cache: PatchCache | None,
 ) -> None:
     """Load the backbones that are needed, and run them on the missing shards."""
     bfloat16 = passes[0].outputs.precision == "bfloat16"
@@ -317,9 +327,15 @@ def _run_networks(
     images: Counter[int] = Counter()
     for each, (start, stop) in zip(missing, spans, strict=True):
         images.update(dict.fromkeys(each.backbones, stop - start))
-    predictors = {}
+    predictors, reduce = {}, PatchReducer(files, run, compute.device)
+    patches = cache is not None or any(passes[each.target].outputs.patches for each in missing)
     for place, count in sorted(images.items()):
-        predictor = load_predictor(files, run, groups[place], compute, bfloat16, count, progress)
+        members = groups[place]
+        load = partial(
+            load_predictor, files, run.run, members, compute, bfloat16, count, progress, patches
+        )
+        which = bfloat16, *(each.digest for each in members)
+        predictor = cache.predictor(which, load) if cache else load()
         predictors[place] = BatchedPredictor(predictor, compute.device)
     size, started = load_size(list(predictors.values()), compute.device), time.perf_counter()
 
@@ -332,11 +348,16 @@ def _run_networks(
     requests = chain.from_iterable(map(batches, missing, spans))
     results = infer(requests, list(predictors.values()), compute.device)
     total = sum(stop - start for start, stop in spans)
-    with closing(results), progress.task(f"Scoring {run}", total) as task:
+    with closing(results), progress.task(f"Scoring {run.run}", total) as task:
         for each, (start, stop) in zip(missing, spans, strict=True):
             target, parts = passes[each.target], []
             task.status(target.name)
-            for result in islice(results, len(range(start, stop, size))):
+            for rows, result in zip(in_batches(start, stop, size), results, strict=False):
+                for place, found in zip(each.backbones, result.outputs, strict=True):
+                    whole = found.pop(Output(PATCHES), None)
+                    if whole is not None and target.outputs.patches:
+                        member = groups[place][0]
+                        found[Output(PATCHES)] = reduce(target.outputs, member, rows, whole)
                 parts.append(result)
                 task.advance(len(result.jpegs))
             _write_thumbnails(target.outputs, each.shard, parts)

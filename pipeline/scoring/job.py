@@ -22,13 +22,13 @@ import torch
 
 from pipeline.data.classes import Labels, numbered
 from pipeline.data.references import IN_MEMORY
-from pipeline.device import CPU, Compute
+from pipeline.device import CPU
 from pipeline.distributed import ProcessGroup
 from pipeline.progress import Progress
 from pipeline.runs import already_exists, check_name
 from pipeline.scoring.datasets import PlannedDataset, stored_dataset
 from pipeline.scoring.forward import Pass, forward
-from pipeline.scoring.member_scores import fit_labels_path, fit_outputs
+from pipeline.scoring.member_scores import fit_labels_path, fit_outputs, fit_set_outputs
 from pipeline.scoring.neighbours import save_neighbours
 from pipeline.scoring.outputs import Outputs
 from pipeline.scoring.overlap import Findings, check_overlap, find_sampling
@@ -73,7 +73,7 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
         repair.lost = ranks.broadcast(lambda: _repair_files(job, plan, repair))
 
         def work() -> list[str]:
-            return _execute(plan, files, job.compute, ranks, progress)
+            return _execute(job, plan, files, ranks, progress)
 
         changed = with_repair(files, job.run, progress, work, ranks.size, repair)
     if ranks.is_main and stored.method == "registered" and ID in changed:
@@ -85,16 +85,13 @@ def score_run(job: ScoreJob, files: Files, ranks: ProcessGroup, progress: Progre
 
 
 def _execute(
-    plan: ScoringPlan,
-    files: Files,
-    compute: Compute,
-    ranks: ProcessGroup,
-    progress: Progress,
+    job: ScoreJob, plan: ScoringPlan, files: Files, ranks: ProcessGroup, progress: Progress
 ) -> list[str]:
     """Carry out a plan: forward, derive, publish. Returns the names of the changed datasets."""
     if ranks.is_main and plan.fit and plan.fit.labels is not None:
         save_array(fit_labels_path(files, plan.fit.record), plan.fit.labels)
-    seconds = forward(files, plan.run, _passes(plan, files), compute, ranks, progress)
+    compute, passes = job.compute, _passes(plan, files)
+    seconds = forward(files, plan.run, passes, compute, ranks, progress, job.cache)
 
     # Groups and overlap need the digests and features that the forward pass has just stored.
     seen: list[ImageSet] = []  # filled only on the main rank, which publishes
@@ -120,13 +117,13 @@ def _passes(plan: ScoringPlan, files: Files) -> list[Pass]:
         for each in plan.datasets
     ]
     if fit := plan.run.active_fit:
-        outputs = fit_outputs(files, fit, plan.run.scoring.precision)
+        outputs = fit_set_outputs(files, plan.run, fit)
         source = plan.fit.source if plan.fit else None
         # Thumbnails of fit images are made on demand, unless the images cannot be reopened.
         passes.append(Pass("the fit data", source, outputs, fit.source.startswith(IN_MEMORY)))
         opened = {each.fingerprint: each for each in plan.outliers}
         for each in plan.run.fitting.outliers:
-            outputs = fit_outputs(files, each, plan.run.scoring.precision)
+            outputs = fit_set_outputs(files, plan.run, each)
             passes.append(Pass("the outliers", opened.get(each.fingerprint), outputs))
     return passes
 

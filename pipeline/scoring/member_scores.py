@@ -19,17 +19,18 @@ from pipeline.device import CPU, float64_device
 from pipeline.models.members import member_head
 from pipeline.scores.declaration import Fitted, Perturbation, Score, Step
 from pipeline.scores.fit import Fit, Head, fit_statistics
-from pipeline.scores.scorer import OutputScorer, members_used
+from pipeline.scores.scorer import Outliers, OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
+from pipeline.scoring.outputs import FEATURES, PATCH_SAMPLE, PATCHES, Array, Outputs, backbone_key
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array, load_arrays, save_arrays
 from store.db.files import DamagedFileError, Files, array_key, cached, key
+from store.db.outputs import patch_output
 from store.display import NO_CLASSIFIER, NO_FIT_DATA
 from store.errors import UserError
 from store.records import NO_LABEL, Member, RunRecord
-from store.run_config import FitData
+from store.run_config import PATCH_KNN, FitData
 from store.stats.metrics import Values
 from store.wording import FILE, command, option
 
@@ -92,6 +93,8 @@ class MemberScorer(OutputScorer):
                 return NO_FIT_DATA
             if "head" in score.needs and not network["head_gives_logits"]:
                 return f"The logits of member {number} are not its linear layer's output."
+        if "patches" in score.needs and not self.settings.has_patches:
+            return f"It needs the score {PATCH_KNN}, which the run lacks."
         if self.settings.from_probabilities and self._needs_raw_logits(score):
             return _NO_RAW_LOGITS
         return None
@@ -99,7 +102,7 @@ class MemberScorer(OutputScorer):
     def _missing_from_import(self, score: Score) -> str | None:
         """Return why an imported member cannot have a score, or None."""
         network = self.member.network
-        if "images" in score.needs:
+        if score.needs & {"images", "patches"}:
             return "They need the images and the networks, which an imported run lacks."
         if score.needs & {"features", "head", "fit"} and not network:
             return "They need features, and only logits were imported."
@@ -138,19 +141,24 @@ class MemberScorer(OutputScorer):
         return Fit.gathered({n: each.to(self.device) for n, each in sums.items()}, labels)
 
     @cached_property
-    def outliers(self) -> Tensor:
+    def confirmed(self) -> Outliers:
         if self._sibling:
-            return self._sibling.outliers
+            return self._sibling.confirmed
         if not self._run.fitting.outliers:
-            return super().outliers
-        features, digests = [], []
-        for each in self._run.fitting.outliers:
-            outputs = fit_outputs(self._files, each, self.settings.precision)
-            features.append(outputs.read_all(self.member, FEATURES))
-            digests.append(outputs.digests())
-        distinct = np.unique(np.concatenate(digests), return_index=True)[1]
+            return super().confirmed
+        sets = [fit_set_outputs(self._files, self._run, e) for e in self._run.fitting.outliers]
+        distinct = np.unique(np.concatenate([e.digests() for e in sets]), return_index=True)[1]
         rows = distinct[seeded_rows(len(distinct), MAX_OUTLIERS)]
-        return torch.from_numpy(np.concatenate(features)[rows]).to(self.device).double()
+
+        def read(name: str) -> Tensor:
+            values = np.concatenate([each.read_all(self.member, name) for each in sets])
+            return torch.from_numpy(values[rows]).to(self.device).double()
+
+        return Outliers(read(FEATURES), read(PATCHES) if sets[0].patches else None)
+
+    @property
+    def fit_patches(self) -> Tensor:
+        return torch.from_numpy(self._fit_outputs.read_all(self.member, PATCHES)).to(self.device)
 
     def fit_without(self, rows: Array) -> Fit:
         """Fit with `rows` held out, for validation on them. The result is not cached."""
@@ -218,7 +226,7 @@ class MemberScorer(OutputScorer):
 
     @property
     def _fit_outputs(self) -> Outputs:
-        return fit_outputs(self._files, self._fit_data, self.settings.precision)
+        return fit_set_outputs(self._files, self._run, self._fit_data)
 
     @property
     def _fit_key(self) -> str:
@@ -291,6 +299,12 @@ def why_ensemble_unavailable(
 def fit_outputs(files: Files, fit: FitData, precision: str) -> Outputs:
     """Return the members' output files for the fit data."""
     return Outputs(files.root / fit.folder, fit.samples, precision)
+
+
+def fit_set_outputs(files: Files, run: RunRecord, data: FitData) -> Outputs:
+    """Like `fit_outputs`, for a run's fit data or outliers, and with any output of patches."""
+    outputs, patches = fit_outputs(files, data, run.scoring.precision), patch_output(run)
+    return replace(outputs, patches=patches and PATCH_SAMPLE if data == run.active_fit else patches)
 
 
 def fit_labels_path(files: Files, fit: FitData) -> Path:

@@ -23,13 +23,15 @@ from pipeline.data.source import Source
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
 from store.db.files import SHARD, DamagedFileError, Files, is_intact, key, shard_count
+from store.db.outputs import patch_output, shard_path
 from store.db.reader import Store
 from store.errors import UserError, plural, unknown
 from store.records import CALIBRATION, ID, Dataset, FitSet, Member, RunRecord, given_as
 from store.wording import FILE, SOURCE, command
 
 Array = NDArray[Any]
-LOGITS, FEATURES = "logits", "features"
+LOGITS, FEATURES, PATCHES = "logits", "features", "patches"
+PATCH_SAMPLE = "patch_sample"
 _THUMBNAIL_SIDE = 112
 
 
@@ -50,6 +52,13 @@ class Outputs:
     precision: str
     classes: int | None = None
     """The expected width of the logits, if known."""
+    patches: str | None = None
+    """The files that the output `PATCHES` goes to: `PATCH_SAMPLE`, or the run's `patch_output`."""
+
+    @property
+    def has_patch_sample(self) -> bool:
+        """Whether `PATCHES` has some images' patch features, and not all images' distances."""
+        return self.patches == PATCH_SAMPLE
 
     @property
     def shards(self) -> range:
@@ -68,12 +77,12 @@ class Outputs:
         return self.folder / backbone_key(member, self.precision)
 
     def _path(self, member: Member, shard: int, name: str) -> Path:
-        folder = self.backbone_folder(member) if name == FEATURES else self.member_folder(member)
-        return folder / f"{shard:06d}.{name}.npy"
+        folder = self.member_folder(member) if name == LOGITS else self.backbone_folder(member)
+        return shard_path(folder, shard, f"{self.patches}" if name == PATCHES else name)
 
     def paths(self, member: Member, shard: int) -> dict[str, Path]:
         """Return the paths of a member's files for a shard, by output name."""
-        has = {LOGITS: member.has_logits, FEATURES: member.has_features}
+        has = {LOGITS: member.has_logits, FEATURES: member.has_features, PATCHES: self.patches}
         return {name: self._path(member, shard, name) for name in has if has[name]}
 
     def thumbnails_path(self, shard: int) -> Path:
@@ -84,8 +93,14 @@ class Outputs:
         return all(path.exists() for path in self.paths(member, shard).values())
 
     def has_shared_features(self, member: Member, shard: int) -> bool:
-        """Return whether a shard's backbone features exist, so that a head needs no images."""
-        return bool(member.network.get("backbone")) and self._path(member, shard, FEATURES).exists()
+        """Return whether a shard's backbone outputs exist, so that a head needs no images."""
+        shared = (path for name, path in self.paths(member, shard).items() if name != LOGITS)
+        return bool(member.network.get("backbone")) and all(path.exists() for path in shared)
+
+    def has_seen(self, member: Member) -> bool:
+        """Return whether a member has ever given these outputs, though some may be lost since."""
+        folder = self.backbone_folder(member)
+        return any(folder.glob(f"*.{self.patches}.npy")) if self.patches else folder.exists()
 
     def has_thumbnails(self, shard: int) -> bool:
         return self.thumbnails_path(shard).exists()
@@ -133,14 +148,19 @@ class Outputs:
 
         # The file that marks the shard as done is written last: shared features, or else logits.
         for member, name, array in sorted(arrays, key=order):
-            if array.size and not self._path(member, shard, name).exists():
+            if array.shape[1] and not self._path(member, shard, name).exists():
                 save_array(self._path(member, shard, name), array)
 
     def read(self, member: Member, shard: int, name: str) -> Array:
-        """Read one shard of a member's "logits" or "features". With no head, logits are (N, 0)."""
+        """Read one shard of a member's output. With no head, logits are (N, 0)."""
         start, stop = self.span(shard)
         if name == LOGITS and not member.has_logits:
             return np.empty((stop - start, 0), np.float32)
+        if name == PATCHES:
+            path = self._path(member, shard, name)
+            if self.has_patch_sample:
+                return load_array(path, (None, None, None, None), ("<f2",))
+            return load_array(path, (stop - start, None, None), FLOATS)
         shape = stop - start, self.classes if name == LOGITS else None
         return load_array(self._path(member, shard, name), shape, FLOATS)
 
@@ -195,6 +215,12 @@ def backbone_key(member: Member, precision: str) -> str:
     """Return the folder name of a member's features, the same for all members on a backbone."""
     backbone = member.network.get("backbone")
     return key("backbone", backbone, precision) if backbone else member_key(member, precision)
+
+
+def same_forward_pass(stored: RunRecord, run: RunRecord) -> bool:
+    """Whether the outputs that a stored run has serve it after a change of settings or fit data."""
+    same_patches = patch_output(run) in (None, patch_output(stored))
+    return same_patches and stored.scoring.precision == run.scoring.precision
 
 
 def by_backbone(members: Sequence[Member]) -> list[list[Member]]:
@@ -331,7 +357,9 @@ def resupply_hint(run: RunRecord, dataset: Dataset | FitSet) -> str:
 
 def _needs_images_from_memory(images: Dataset | FitSet, path: Path) -> bool:
     source = images.data.source if isinstance(images, FitSet) else images.source
-    needs_images = path.name.endswith(f".{FEATURES}.npy") or path.name.startswith("labels-")
+    needs_images = path.name.startswith("labels-") or any(
+        f".{each}" in path.name for each in (FEATURES, "patch_")
+    )
     return needs_images and source.startswith(IN_MEMORY)
 
 

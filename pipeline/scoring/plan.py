@@ -29,6 +29,7 @@ from pipeline.data.source import Source
 from pipeline.models.members import member_spec, with_preprocess
 from pipeline.models.preprocessing import with_overrides
 from pipeline.progress import Progress
+from pipeline.scores.registry import OPTIONAL_SCORES
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import (
     PlannedDataset,
@@ -36,8 +37,8 @@ from pipeline.scoring.datasets import (
     check_replacement,
     stored_dataset,
 )
-from pipeline.scoring.member_scores import fit_outputs, member_scorers
-from pipeline.scoring.outputs import resupply_hint
+from pipeline.scoring.member_scores import fit_set_outputs, member_scorers
+from pipeline.scoring.outputs import resupply_hint, same_forward_pass
 from pipeline.scoring.overlap import check_reviewed_files
 from pipeline.scoring.perturbation import lacks_perturbed
 from pipeline.scoring.requests import FEW_SHOT, Request, ScoreJob
@@ -46,7 +47,7 @@ from store.db.files import Files, array_key, key
 from store.db.reader import Store
 from store.errors import DataWarning, StoreWarning, UserError, comma_list, plural
 from store.records import CALIBRATION, CLASS, ID, NO_LABEL, Metadata, Role, RunRecord, given_as
-from store.run_config import FitData
+from store.run_config import PATCH_KNN, FitData
 from store.wording import RUN, SOURCE, command, option
 
 _WITHOUT_LABELS = ("ood", "unlabelled")
@@ -274,7 +275,7 @@ def _stored_fit_ref(
 ) -> DataRef | None:
     """Return a reference to the run's fit or training data, if the job has to open it."""
     fit = run.fitting.fit
-    outputs = fit and fit_outputs(files, fit, run.scoring.precision)
+    outputs = fit and fit_set_outputs(files, run, fit)
     to_perturb = outputs and lacks_perturbed(files, run, outputs, of_fit=True)
     needed = not outputs or outputs.need_images(run.members) or to_perturb
     text = fit.source if fit else run.settings.data
@@ -291,7 +292,7 @@ def _stored_fit_ref(
     remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
     if not outputs:
         progress.warn(f"The feature scores need the training data. {cause} {remedy}", DataWarning)
-    elif to_perturb or not all(outputs.backbone_folder(member).exists() for member in run.members):
+    elif to_perturb or not all(outputs.has_seen(member) for member in run.members):
         raise UserError(f"Some members have yet to see the fit data. {cause} {remedy}")
     return None
 
@@ -312,7 +313,7 @@ class _Planner:
                 name: stored_dataset(store, job.run, each) for name, each in self._stored.items()
             }
             self._had_skipped = {name for name in self._stored if store.skipped(job.run, name)}
-        self._stored_precision, fit = self._run.scoring.precision, self._run.fitting.fit
+        self._before, fit = self._run, self._run.fitting.fit
         texts = [self._run.settings.data, fit.source if fit else None]
         stored = [*texts, *(each.source for each in self._stored.values())]
         texts += [each.source for each in self._stored.values() if each.role in (ID, CALIBRATION)]
@@ -338,6 +339,8 @@ class _Planner:
             fit = open_fit_data(job, self._run, files, self._opened, self._progress)
         if fit:
             self._run = self._run.with_fit(fit.record)
+        if PATCH_KNN in set(settings.versions) - set(self._before.scoring.versions):
+            self._check_can_have(PATCH_KNN)
         outliers = self._open_outliers(fit)
         others = {name: each for name, each in self._stored.items() if name not in self._sources}
         copies = [e.corruption for e in others.values() if e.corruption and ID in self._datasets]
@@ -375,18 +378,18 @@ class _Planner:
         sources = [source for _, source in opened]
         check_reviewed_files(sources, normal + ([fit.source] if fit else []))
         if job.outliers or FEW_SHOT in job.changes.added:
-            self._check_can_learn()
+            self._check_can_have(FEW_SHOT)
         return sources
 
     def _lacks_outputs_of_outliers(self) -> bool:
-        """Whether a new member or precision needs a forward pass over the outlier images.
+        """Whether a new member or setting needs a forward pass over the outlier images.
 
         Outputs that were computed and then lost are left to `Repair`.
         """
-        run, precision = self._run, self._run.scoring.precision
-        is_new = precision != self._stored_precision
+        run = self._run
+        is_new = not same_forward_pass(self._before, run)
         is_new |= any(each.members < len(run.members) for each in self._stored.values())
-        outputs = (fit_outputs(self._files, each, precision) for each in run.fitting.outliers)
+        outputs = (fit_set_outputs(self._files, run, each) for each in run.fitting.outliers)
         return is_new and any(each.need_images(run.members) for each in outputs)
 
     def _stored_outliers(self, outliers: FitData) -> DataRef:
@@ -399,18 +402,18 @@ class _Planner:
         remedy = f"Give them with {option('outliers', SOURCE)}."
         raise UserError(f"Some members have yet to see the outliers. {cause} {remedy}")
 
-    def _check_can_learn(self) -> None:
-        """Raise unless the run has the outliers, fit data and features that `few_shot` needs."""
-        run, problem = self._run, f"The run cannot have the score {FEW_SHOT}."
-        if not run.fitting.outliers:
+    def _check_can_have(self, score: str) -> None:
+        """Raise unless the run has the outliers, fit data and features that a score needs."""
+        run, problem = self._run, f"The run cannot have the score {score}."
+        if "outliers" in OPTIONAL_SCORES[score].needs and not run.fitting.outliers:
             raise UserError(f"{problem} Give confirmed outliers: {option('outliers', SOURCE)}.")
         if run.active_fit is None:
             raise UserError(f"{problem} Give its training images too: {option('fit', SOURCE)}.")
-        if FEW_SHOT in run.scoring.custom:
-            dropping = command("rescore", run.run, drop_score=FEW_SHOT)
+        if score in run.scoring.custom:
+            dropping = command("rescore", run.run, drop_score=score)
             raise UserError(f"{problem} A custom score has that name. Drop it: {dropping}")
-        for scorer in member_scorers(self._files, run, run.members, only=FEW_SHOT):
-            if cause := scorer.why_unavailable(scorer.scores[FEW_SHOT]):
+        for scorer in member_scorers(self._files, run, run.members, only=score):
+            if cause := scorer.why_unavailable(scorer.scores[score]):
                 other = command("auto", RUN, data=SOURCE, outliers=SOURCE)
                 raise UserError(f"{problem} {cause} This makes a detector that can: {other}")
 
@@ -530,7 +533,7 @@ class _Planner:
         """Return whether some member still has to process a stored dataset's images."""
         outputs, members = dataset.outputs(self._files, self._run), self._run.members
         # Lost files of members that are already published are left to `Repair`.
-        if outputs.precision == self._stored_precision:
+        if same_forward_pass(self._before, self._run):
             members = members[self._stored[dataset.name].members :]
         needed = any(outputs.members_to_run(members, shard) for shard in outputs.shards)
         return needed or lacks_perturbed(self._files, self._run, outputs)

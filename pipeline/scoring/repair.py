@@ -28,11 +28,11 @@ from pipeline.scoring.derive import derivation_of, derive_all
 from pipeline.scoring.forward import Pass, forward
 from pipeline.scoring.member_scores import (
     fit_labels_path,
-    fit_outputs,
+    fit_set_outputs,
     read_fit_labels,
     stored_head,
 )
-from pipeline.scoring.outputs import Outputs, resupply_hint
+from pipeline.scoring.outputs import Outputs, resupply_hint, same_forward_pass
 from pipeline.scoring.plan import run_labels
 from store.analysis.thresholds import saved_thresholds
 from store.db.array_files import save_array
@@ -145,7 +145,7 @@ class Repair:
         published = 0
         if any(each.fingerprint == fit.fingerprint for each in before):
             published = max((each.members for each in self._stored.values()), default=0)
-        outputs, remedy = fit_outputs(files, fit, run.scoring.precision), resupply_hint(run, images)
+        outputs, remedy = fit_set_outputs(files, run, fit), resupply_hint(run, images)
         reopen = partial(self._open, fit.source, fit.fingerprint, bool(fit.skipped))
         target = Pass(title, None, outputs, thumbnails=False)
         self._repair_outputs(target, title, published, reopen, remedy)
@@ -162,7 +162,7 @@ class Repair:
     ) -> None:
         """Rebuild damaged outputs. Those of the first `published` members must also exist."""
         run, outputs = self._run, target.outputs
-        if self._before.scoring.precision != run.scoring.precision:
+        if not same_forward_pass(self._before, run):
             published = 0
         if not (damaged := outputs.damaged(run, published)):
             return

@@ -13,6 +13,7 @@ from pipeline.data.in_memory import named_datasets
 from pipeline.data.references import DataRef, data_ref
 from pipeline.data.spec import split_named
 from pipeline.device import Compute
+from pipeline.models.patch_cache import PatchCache
 from pipeline.progress import Progress
 from pipeline.runs import check_name
 from pipeline.scores.fit import Head
@@ -39,7 +40,9 @@ from store.wording import NAME, SOURCE, Placeholder, command, option
 
 Where = TypeVar("Where")
 ALL, FEW_SHOT = "all", "few_shot"
-_NEEDS_IMAGES = "gradients through the network, and so the images, which `rescore` does not read"
+_BY_NAME_ONLY = {"outliers", "patches"}
+"""`all` leaves out the scores with these inputs, which many runs cannot have."""
+_NEEDS_IMAGES = "a pass through the network, and so the images, which `rescore` does not read"
 
 
 # Jobs
@@ -134,6 +137,8 @@ class ScoreJob:
     corrupt: Sequence[Corruption] = ()
     outliers: Sequence[DataRef] = ()
     """Confirmed OOD images, which replace the run's earlier ones."""
+    cache: PatchCache | None = None
+    """Has the outputs of images that the caller has already run the networks on."""
 
     @property
     def is_bare(self) -> bool:
@@ -220,7 +225,7 @@ def optional_names(given: Sequence[str]) -> list[str]:
     for each in given:
         name = each.removeprefix(average_name(""))
         if name == ALL:
-            names += [n for n, score in OPTIONAL_SCORES.items() if "outliers" not in score.needs]
+            names += [n for n, score in OPTIONAL_SCORES.items() if not score.needs & _BY_NAME_ONLY]
         elif name in OPTIONAL_SCORES:
             names.append(name)
         elif name not in SCORES:
@@ -242,10 +247,10 @@ def from_stored_outputs(
         return f"Use `{command('score', run.run, with_=names, **changed)}`."
 
     for name in optional_names([each for each in asked if each != ALL]):
-        if OPTIONAL_SCORES[name].perturbations:
+        if OPTIONAL_SCORES[name].image_steps:
             raise UserError(f"The score {name!r} takes {_NEEDS_IMAGES}. {remedy(name)}")
     for name, score in OPTIONAL_SCORES.items():
-        own = {setting.name for step in score.perturbations for setting in step.settings}
+        own = {setting.name for step in score.image_steps for setting in step.settings}
         if changed := {each: value for each, value in settings.items() if each in own}:
             raise UserError(
                 f"New settings of {name!r} take {_NEEDS_IMAGES}. {remedy(name, **changed)}"

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from store.db.array_files import FLOATS, load_array
 from store.db.files import SHARD, key
-from store.records import Member
+from store.records import Member, RunRecord
+from store.run_config import PATCH_KNN
 
 
 def member_key(member: Member, precision: str) -> str:
@@ -20,6 +21,18 @@ def backbone_key(member: Member, precision: str) -> str:
     """Return the folder name of a member's features, the same for all members on a backbone."""
     backbone = member.network.get("backbone")
     return key("backbone", backbone, precision) if backbone else member_key(member, precision)
+
+
+def patch_output(run: RunRecord) -> str | None:
+    """Return the name of the output with the patches' distances to the run's bank, if it has one.
+
+    That output is in the backbone's folder, and each of its rows is shaped (rows, columns).
+    """
+    fit, scoring = run.active_fit, run.scoring
+    if fit is None or PATCH_KNN not in scoring.versions:
+        return None
+    bank = scoring.versions[PATCH_KNN], scoring.values["patch_bank_size"], fit.fingerprint
+    return f"patch_distances-{key(*bank)}"
 
 
 def shard_path(folder: Path, shard: int, output: str) -> Path:

@@ -23,7 +23,7 @@ from pipeline.auto.split import split_images
 from pipeline.scores.fit import Fit, Head
 from pipeline.scores.fused import distance_scale
 from pipeline.scores.registry import ALL_SCORES
-from pipeline.scores.scorer import OutputScorer
+from pipeline.scores.scorer import Outliers, OutputScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.training.frozen import choose_penalty, fit_head
 from store.records import Member
@@ -69,7 +69,7 @@ class Draw(NamedTuple):
         """The detector's score of every image, given the rows of its outliers."""
         h, scorers, name = torch.tensor(self.features), self.scorers, "fused"
         if len(outliers):
-            scorers = [each.with_outliers(h[outliers].double()) for each in scorers]
+            scorers = [each.with_outliers(Outliers(h[outliers].double())) for each in scorers]
             name = "few_shot"
         return np.mean([each.batch(None, h)(ALL_SCORES[name]).numpy() for each in scorers], 0)
 

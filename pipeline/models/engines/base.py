@@ -24,8 +24,8 @@ class Engine(nn.Module):
     batch_size: int
     """The batch size that it is tuned for."""
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (N, C, H, W) inputs to float32 (logits, features), without modifying them."""
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Map (N, C, H, W) inputs to the network's outputs in float32, without modifying them."""
         raise NotImplementedError
 
 
@@ -102,6 +102,8 @@ class EquivalenceCheck:
                 rewritten = rewrite()
             found = self._outputs(rewritten)
         except Exception:  # tracing fails in many ways on code with data-dependent branches
+            return None
+        if len(found) != len(self._expected):  # a traced graph has no patches
             return None
         for ours, theirs in zip(found, self._expected, strict=True):
             largest = float(theirs.nan_to_num(neginf=0).abs().max()) if theirs.numel() else 0.0

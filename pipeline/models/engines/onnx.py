@@ -81,9 +81,8 @@ class OnnxEngine(Engine):
 
     def __init__(self, network: Engine, example: Tensor, batch_size: int) -> None:
         super().__init__()
-        content = to_onnx(export_program(network, (example,)), ["images"], ["logits", "features"])
+        content = to_onnx(export_program(network, (example,)), ["images"], [])
         self._session, self.batch_size = TensorSession(content), batch_size
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits, features = self._session(images)
-        return logits, features
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self._session(images)

@@ -40,12 +40,11 @@ class TorchEngine(Engine):
         if bfloat16:
             self.fold(network, self.check_against(network))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         # Copy, since a network may modify its input in place.
         images = images.clone(memory_format=self.layout)
         with in_bfloat16(images.device, self._in_bfloat16):
-            logits, features = self.module(images)
-        return logits.float(), features.float()
+            return tuple(each.float() for each in self.module(images))
 
     def check_against(self, network: Network) -> EquivalenceCheck:
         """Return the check that any rewritten form of the network must pass."""

@@ -7,6 +7,8 @@ _OUTPUTS, _SCORES = r"\w+/\w+/\d+\.", r"data/\w+/scores/\w+/"
 KINDS = {
     "logits": rf"data/{_OUTPUTS}logits\.npy",
     "features": rf"data/{_OUTPUTS}features\.npy",
+    "patch distances": rf"(data|fit)/{_OUTPUTS}patch_distances-\w+\.npy",
+    "patch sample": rf"fit/{_OUTPUTS}patch_sample\.npy",
     "thumbnails": r"data/\w+/pictures/\d+\.arrow",
     "perturbed values": rf"data/{_OUTPUTS}\w+-[\w-]+\.npy",
     "neighbours": r"data/\w+/neighbours-\w+\.npy",
