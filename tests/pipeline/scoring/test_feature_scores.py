@@ -125,7 +125,7 @@ def test_zero_rows_and_a_class_without_samples_leave_every_score_finite():
     ("name", "changes", "reason"),
     [
         ("scale", {"train": TRAIN - 1}, "never negative"),
-        ("mahalanobis", {"labelled": False}, "label"),
+        ("rmds", {"labelled": False}, "label"),
         ("rmds", {"train": np.ones_like(TRAIN)}, "the same for all"),
         ("vim", {"vim_dimension": 20}, "below the 20 features"),
         ("vim", {"train": TRAIN[:6], "labels": LABELS[:6], "first": True}, "span at most"),
