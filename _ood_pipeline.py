@@ -48,6 +48,8 @@ def main() -> None:
         sys.stderr.write(f"Error: {advice}\n")
         sys.exit(2)
     _delay_garbage_collection()
+    # Typer uses pydantic, which would read every installed package's metadata to find plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from pipeline import cli
 
     try:
