@@ -17,6 +17,8 @@ from pipeline.scores.mahalanobis import mahalanobis_norm
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pipeline.scores.fit import Fit
+
 BANK_SIZE = Setting(
     "patch_bank_size",
     int,
@@ -29,7 +31,6 @@ _TOP_SHARE = 0.01
 _SEARCH_ROWS = 1024
 """The bank is searched in pieces, so that memory does not grow with patches × bank size."""
 _SCALE_IMAGES = 64
-_MARGIN = 2.0
 
 
 class PatchBank(NamedTuple):
@@ -97,17 +98,34 @@ def patch_scale(fit_patches: Tensor, bank: PatchBank, patch_bank_size: int) -> S
     return scale_of([patch_knn(each) for each in maps])
 
 
+class Weight(NamedTuple):
+    """The weight of the patches in `patch_fused`, from 0 to 1."""
+
+    value: Tensor
+
+
+@fitted(Weight)
+def patch_weight(fit: Fit) -> Weight:
+    """Return the mean cosine similarity of the fit images' features.
+
+    A bank covers the patches of images that are all alike, such as parts on a line, and there the
+    whole image blurs small defects. Varied photos have many patches that are new but harmless.
+    """
+    return Weight(fit.unit.mean.square().sum())
+
+
 @member_score(
     label="Patch and image",
-    definition="`patch_knn`, or `mahalanobis_norm` less 2 if that is higher, each standardised on "
-    "the fit data",
+    definition="A mean of `patch_knn` and `mahalanobis_norm`, each standardised on the fit data. "
+    "The first one's weight is the fit images' mean cosine similarity",
     uses={
         "of_patches": standardised(patch_knn, patch_scale),
         "of_image": standardised(mahalanobis_norm, distance_scale),
+        "weight": patch_weight,
     },
     optional=True,
     position=17.3,
 )
-def patch_fused(of_patches: Tensor, of_image: Tensor) -> Tensor:
-    """The whole image counts only where it is clearly odd, since it blurs small defects."""
-    return of_patches.maximum(of_image - _MARGIN)
+def patch_fused(of_patches: Tensor, of_image: Tensor, weight: Weight) -> Tensor:
+    """It uses neither OOD nor calibration data, so a threshold's guarantee holds for it."""
+    return weight.value * of_patches + (1 - weight.value) * of_image
