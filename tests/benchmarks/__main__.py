@@ -24,6 +24,8 @@ BENCHMARKS = {
     "first_verdict": ("runtime", True),
     "throughput": ("serving", True),
     "bfloat16": ("engines", True),
+    "patches": ("patches", True),
+    "one_class": ("patches", True),
     "decoding": ("decoding", True),
     "adding": ("growing", False),
     "classes": ("growing", False),
