@@ -126,16 +126,20 @@ def _table(
     alarms: Mapping[str, BatchAlarms],
     drifts: Mapping[str, Drift],
 ) -> None:
+    has_classes = run.record.has_classifier
+    tests = [test for test in drift.TESTS if test != "classes" or has_classes]
     link, rows = links.to_images(), []
     for name in names:
         counted, tested = alarms.get(name), drifts.get(name)
         row: list[object] = [link(name, SampleFilter((name,))), run.counts[name].counted]
         row += [counted.flagged.part, counted.p_value] if counted else [None, None]
-        row += [tested and ("Drifted" if tested.moved else "No drift")]
-        row += [tested and tested.p_values.get(test) for test in drift.TESTS]
-        row += [tested and ("; ".join(tested.moved.values()) or None), None]
+        row.append(tested and ("Drifted" if tested.moved else "No drift"))
+        row += [tested and tested.p_values.get(test) for test in tests]
+        row.append(tested and ("; ".join(tested.moved.values()) or None))
         if tested and (index := tested.grown_class) is not None:
-            row[-1] = link(run.class_name(index), SampleFilter((name,), class_index=index))
+            row.append(link(run.class_name(index), SampleFilter((name,), class_index=index)))
+        elif has_classes:
+            row.append(None)
         rows.append(row)
     reading = "A batch can drift and raise no alarms. Click one to see its images."
     if drifts:
@@ -151,8 +155,9 @@ def _table(
         "drift",
         {"Batch": None, "Images": text.count, "Flagged": text.count, "p, alarms": text.p_value}
         | {"Drift": None}
-        | {f"p, {test}": text.p_value for test in drift.TESTS}
-        | {"What moved": None, "Class that grew": None},
+        | {f"p, {test}": text.p_value for test in tests}
+        | {"What moved": None}
+        | ({"Class that grew": None} if has_classes else {}),
         rows,
         height=400,
     )

@@ -21,11 +21,12 @@ from pipeline.scores.scorer import Outliers, OutputScorer
 from pipeline.scoring.datasets import open_unchanged
 from pipeline.scoring.detection import JointScorer, MemberOutputs
 from pipeline.scoring.member_scores import member_scorers
-from pipeline.scoring.outputs import FEATURES, Array, Outputs, backbone_key
+from pipeline.scoring.outputs import FEATURES, Array, Outputs
 from pipeline.scoring.seen_images import Digests, seen_sets
 from store.analysis.run_results import RunResults
 from store.analysis.thresholds import Threshold, saved_detector
 from store.db.auto_settings import read_auto_settings, split_folder
+from store.db.outputs import backbone_key
 from store.db.reader import Store
 from store.errors import StoreWarning, UserError
 from store.records import CALIBRATION, ID, RunRecord

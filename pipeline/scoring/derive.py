@@ -32,7 +32,7 @@ from pipeline.scoring.member_scores import (
     scoring_key,
     why_ensemble_unavailable,
 )
-from pipeline.scoring.outputs import PATCHES, Outputs, by_backbone, member_key
+from pipeline.scoring.outputs import PATCHES, Outputs, by_backbone
 from store.analysis.summary import unstable_score_notes
 from store.db.array_files import ColumnFile, write_columns
 from store.db.evaluation import (
@@ -52,6 +52,7 @@ from store.db.files import (
     read_json,
     write_json,
 )
+from store.db.outputs import member_key
 from store.db.reader import Store
 from store.display import average_info, average_name
 from store.errors import DataWarning

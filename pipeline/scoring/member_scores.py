@@ -22,11 +22,11 @@ from pipeline.scores.fit import Fit, Head, fit_statistics
 from pipeline.scores.scorer import Outliers, OutputScorer, members_used
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import load_custom
-from pipeline.scoring.outputs import FEATURES, PATCH_SAMPLE, PATCHES, Array, Outputs, backbone_key
+from pipeline.scoring.outputs import FEATURES, PATCH_SAMPLE, PATCHES, Array, Outputs
 from store.analysis.thresholds import CalibrationSplit
 from store.db.array_files import load_array, load_arrays, save_arrays
 from store.db.files import DamagedFileError, Files, array_key, cached, key
-from store.db.outputs import patch_output
+from store.db.outputs import backbone_key, patch_output
 from store.display import NO_CLASSIFIER, NO_FIT_DATA
 from store.errors import UserError
 from store.records import NO_LABEL, Member, RunRecord

@@ -22,8 +22,8 @@ from pipeline.data.related import SIGNATURE_BYTES, Signatures
 from pipeline.data.source import Source
 from store.db import thumbnails
 from store.db.array_files import FLOATS, load_array, save_array
-from store.db.files import SHARD, DamagedFileError, Files, is_intact, key, shard_count
-from store.db.outputs import patch_output, shard_path
+from store.db.files import SHARD, DamagedFileError, Files, is_intact, shard_count
+from store.db.outputs import backbone_key, gather_rows, member_key, patch_output, shard_path
 from store.db.reader import Store
 from store.errors import UserError, plural, unknown
 from store.records import CALIBRATION, ID, Dataset, FitSet, Member, RunRecord, given_as
@@ -170,13 +170,7 @@ class Outputs:
 
     def read_rows(self, member: Member, rows: NDArray[np.int64], name: str) -> Array:
         """Read some rows of a member's output. `rows` must be in ascending order."""
-        shards = rows // SHARD
-        return np.concatenate(
-            [
-                self.read(member, shard, name)[rows[shards == shard] % SHARD]
-                for shard in np.unique(shards).tolist()
-            ]
-        )
+        return gather_rows(lambda shard: self.read(member, shard, name), rows)
 
     def predictions(self, member: Member) -> NDArray[np.int64]:
         """Return a member's predicted class for every sample."""
@@ -204,17 +198,6 @@ class Outputs:
             content = np.frombuffer(b"".join(each or unknown for each in column), np.uint8)
             signatures[slice(*self.span(shard))] = content.reshape(-1, SIGNATURE_BYTES)
         return signatures
-
-
-def member_key(member: Member, precision: str) -> str:
-    """Return the folder name of a member's outputs. Imported members are keyed by number."""
-    return key(member.digest or member.member, precision)
-
-
-def backbone_key(member: Member, precision: str) -> str:
-    """Return the folder name of a member's features, the same for all members on a backbone."""
-    backbone = member.network.get("backbone")
-    return key("backbone", backbone, precision) if backbone else member_key(member, precision)
 
 
 def same_forward_pass(stored: RunRecord, run: RunRecord) -> bool:

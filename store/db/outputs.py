@@ -1,5 +1,6 @@
 """Where a member's outputs for a set of images are stored, and how to read some of their rows."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,17 @@ def read_rows(
     row_shape: tuple[int | None, ...] = (None,),
 ) -> NDArray[Any]:
     """Read some rows, in ascending order, of an output that has `samples` rows in all."""
-    shards, parts = rows // SHARD, []
-    for shard in np.unique(shards).tolist():
+
+    def read(shard: int) -> NDArray[Any]:
         shape = (min(SHARD, samples - shard * SHARD), *row_shape)
-        array = load_array(shard_path(folder, shard, output), shape, FLOATS)
-        parts.append(array[rows[shards == shard] % SHARD])
-    return np.concatenate(parts)
+        return load_array(shard_path(folder, shard, output), shape, FLOATS)
+
+    return gather_rows(read, rows)
+
+
+def gather_rows(read: Callable[[int], NDArray[Any]], rows: NDArray[np.int64]) -> NDArray[Any]:
+    """Gather some rows, in ascending order, from the shards that `read` returns by number."""
+    shards = rows // SHARD
+    return np.concatenate(
+        [read(shard)[rows[shards == shard] % SHARD] for shard in np.unique(shards).tolist()]
+    )

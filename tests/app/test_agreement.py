@@ -110,7 +110,8 @@ def test_a_batch_has_the_verdicts_of_detect_and_drift(case):
     assert rows[-1][3] == f"{detected.p_value:.2g}"
     for row, expected in zip(rows, drifts.to_frame().fillna(-1).itertuples(), strict=True):
         p_values = (expected.p_scores, expected.p_classes, expected.p_features)
-        assert row[5:8] == ["–" if each < 0 else f"{each:.2g}" for each in p_values]
+        shown = [f"{each:.2g}" for each in p_values if each >= 0]
+        assert row[5 : 5 + len(shown)] == shown
     if case.kind == "plain":
         assert (detected.excess, "new" in drifts.drifted) == (False, True)
     assert listed(draw(case.db, "review", review="flagged")) == detected.ood.sum()
