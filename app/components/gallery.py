@@ -1,17 +1,20 @@
 """A paged gallery of samples, and the dialog with one sample's details."""
 
 import base64
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from html import escape
 
 import streamlit as st
 
 from app.components import output, selection, text
 from store.analysis import samples
+from store.analysis.heatmaps import has_heatmaps, with_heatmap
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Detail, Hit, SampleInfo, SampleList
+from store.analysis.thresholds import DetectionScore
 from store.analysis.unlabelled import Neighbour, nearest_training_images
 from store.errors import UserError, plural
+from store.heatmaps import key_html
 from store.records import Series
 from store.wording import command
 
@@ -27,10 +30,11 @@ def show(
     which: Hashable,
     also: Series | None = None,
     is_flagged: Callable[[Hit], bool] = lambda _: False,
+    members: tuple[int, ...] | None = None,
 ) -> None:
     """Draw a gallery. It returns to its first page when the identifier `which` changes.
 
-    `also` adds a second score to the download.
+    `also` adds a second score to the download. `members` are those of a subset's score.
     """
     listed = run.name, series, which
     if st.session_state.get(_LISTED, listed) != listed:
@@ -44,6 +48,7 @@ def show(
     rows, jpegs = samples.describe(run, hits, series.member), samples.pictures(run, hits)
     if not all(jpegs):
         st.caption(text.prose(_why_no_pictures(run, any(jpegs))))
+    jpegs = with_heatmaps(run, DetectionScore(*series, members), hits, jpegs)
     nearest = _nearest(run, hits)
     with st.grid(10 if any(jpegs) else 5, min_column_width=90, key="gallery"):
         for place, (row, jpeg) in enumerate(zip(rows, jpegs, strict=True)):
@@ -59,7 +64,34 @@ def show(
                 )
     if pages > 1:
         st.pagination(pages, **selection.bound("page", page))
-    _open_chosen(run, series)
+    _open_chosen(run, series, dict(zip(hits, jpegs, strict=True)))
+
+
+def with_heatmaps(
+    run: RunResults,
+    detection: DetectionScore,
+    hits: Sequence[Hit],
+    jpegs: list[bytes | None],
+    originals: Container[Hit] = (),
+) -> list[bytes | None]:
+    """If the run has heat maps, draw their toggle and key, and return the pictures to show.
+
+    The pictures are thumbnails, except for those of `originals`.
+    """
+    if not (has_heatmaps(run) and any(jpegs)):
+        return jpegs
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if not selection.toggle("Heat maps", "heatmaps", True):
+            return jpegs
+        st.html(key_html())
+    try:
+        return [
+            jpeg and with_heatmap(run, detection.used(run), hit, jpeg, hit in originals)
+            for hit, jpeg in zip(hits, jpegs, strict=True)
+        ]
+    except UserError as error:
+        st.caption(text.prose(f"No heat maps: {error}"))
+        return jpegs
 
 
 def download(
@@ -134,25 +166,28 @@ def _tile(row: SampleInfo, jpeg: bytes | None, flagged: bool, nearest: Sequence[
     )
 
 
-def _open_chosen(run: RunResults, series: Series) -> None:
+def _open_chosen(run: RunResults, series: Series, tiles: Mapping[Hit, bytes | None]) -> None:
     match selection.get("sample"):
         case [dataset, number] if run.has(dataset, series) and number.isdecimal():
             value = samples.score_of(run, series, dataset, int(number[:12]))
             if value is not None:
-                _detail(run, Hit(dataset, int(number), value))
+                hit = Hit(dataset, int(number), value)
+                _detail(run, hit, next((v for k, v in tiles.items() if k[:2] == hit[:2]), None))
                 return
     selection.keep("sample")
 
 
 @st.dialog("One image", width="large", on_dismiss=lambda: selection.put("sample"))
-def _detail(run: RunResults, hit: Hit) -> None:
+def _detail(run: RunResults, hit: Hit, tile: bytes | None) -> None:
+    """`tile` is its picture in the gallery, which is shown too if it has a heat map."""
     [row], [jpeg] = samples.describe(run, [hit], None), samples.pictures(run, [hit])
     names, rows = _detail_table(run, samples.detail(run, hit.dataset, hit.sample))
     left, right = st.columns([1, 4], gap="medium")
     with left:
         facts = [f"{hit.dataset} #{hit.sample}", *([f"is {row.label}"] if row.label else [])]
         lines = "".join(f"<p>{escape(fact)}</p>" for fact in (*facts, row.source))
-        st.html(f'<div class="ood-sample">{_picture(jpeg, row.source)}{lines}</div>')
+        shown = "".join(_picture(each, row.source) for each in dict.fromkeys([jpeg, tile]))
+        st.html(f'<div class="ood-sample">{shown}{lines}</div>')
     with right:
         for neighbours in _nearest(run, [hit]).values():
             st.markdown("**The nearest training images**")

@@ -5,9 +5,10 @@ from html import escape
 
 import streamlit as st
 
-from app.components import output, pickers, selection, text
-from store.analysis.review import Candidate, Picture, ReviewQueue
+from app.components import gallery, output, pickers, selection, text
+from store.analysis.review import Candidate, ReviewQueue
 from store.analysis.run_results import RunResults, series_title
+from store.analysis.samples import Hit
 from store.analysis.unlabelled import unlabelled_sets
 from store.analysis.updates import learning_step
 from store.db.marks import Mark, MarksFile, Verdict
@@ -42,7 +43,7 @@ def show(store: Store) -> None:
         view = selection.switch("Show", "review", titles, "flagged" if queue.flagged else "under")
     _describe_detector(run, queue)
     can_save = _report_saving(queue.file)
-    _gallery(queue, lists[view], view, marks, can_save, (run.name, batch, view))
+    _gallery(run, queue, lists[view], view, marks, can_save, (run.name, batch, view))
     _learn(run, queue.file, marks)
     _watch(queue.file, version)
 
@@ -78,6 +79,7 @@ def _report_saving(file: MarksFile) -> bool:
 
 
 def _gallery(
+    run: RunResults,
     queue: ReviewQueue,
     samples: Sequence[int],
     view: str,
@@ -105,21 +107,25 @@ def _gallery(
             f"{plural(small, 'image')} of these: only the stored thumbnail, since the original is "
             "gone, has changed, or cannot be read here."
         )
+    hits = [Hit(queue.dataset, each.sample, each.score) for each in images]
+    originals = {hit for hit, each in zip(hits, pictures, strict=True) if each.is_original}
+    jpegs = [each.jpeg for each in pictures]
+    jpegs = gallery.with_heatmaps(run, queue.threshold.detection, hits, jpegs, originals)
     with st.grid(4, min_column_width=250, key="review"):
-        for image, picture in zip(images, pictures, strict=True):
-            _tile(queue, image, picture, marks.get(image.digest), can_save)
+        for image, jpeg in zip(images, jpegs, strict=True):
+            _tile(queue, image, jpeg, marks.get(image.digest), can_save)
     _page_buttons(queue, images, marks, can_save)
     if pages > 1:
         st.pagination(pages, **selection.bound("page", page))
 
 
 def _tile(
-    queue: ReviewQueue, image: Candidate, picture: Picture, mark: Mark | None, can_save: bool
+    queue: ReviewQueue, image: Candidate, jpeg: bytes | None, mark: Mark | None, can_save: bool
 ) -> None:
     verdict = mark.verdict if mark else None
     with st.container(gap="xsmall", key=f"review-{verdict or 'open'}-{image.sample}"):
-        if picture.jpeg:
-            st.image(picture.jpeg, width="stretch")
+        if jpeg:
+            st.image(jpeg, width="stretch")
         st.html(_caption(image, mark))
         if image.is_known and not mark:
             st.caption("It is among the run's own normal images, so it takes no mark.")

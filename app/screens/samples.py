@@ -124,6 +124,7 @@ def _gallery(
         text.plain(reading),
         (reading, len(found), *judged),
         is_flagged=lambda hit: judged[hit.dataset].flags(hit.sample),
+        members=point.stored.detection.members,
     )
 
 

@@ -423,7 +423,7 @@ class Project:
         from pipeline.bundles.detector import Detections
 
         with self._verdicts(request) as (verdicts, drift):
-            found = Detections._of(verdicts, drift)
+            found = Detections._of(verdicts, drift, bool(request.heatmaps))
         if (request.fail_on_excess and found.excess) or (request.fail_on_drift and drift.drifted):
             raise UserError(found._summary())
         return found
@@ -548,6 +548,7 @@ class Project:
         from pipeline.bundles.detector import open_inputs
         from pipeline.bundles.loading import job_device, open_bundle
         from pipeline.runtime.drift_check import DriftCheck
+        from pipeline.runtime.heatmap_results import HeatmapFiles
         from pipeline.runtime.verdicts import Verdicts
 
         batch_size, html, progress = request.batch_size, request.html, self._progress
@@ -564,7 +565,12 @@ class Project:
                 from pipeline.bundles.gallery import Gallery
 
                 gallery = Gallery(verdicts)
+            maps = None
+            if isinstance(request.heatmaps, str | os.PathLike):
+                maps = HeatmapFiles(verdicts, request.heatmaps)
             yield verdicts, DriftCheck(verdicts, request.state, request.fail_on_drift)
+            if maps:
+                progress.note(str(maps))
             if html is not None:
                 progress.note(f"Wrote {write_text(html, gallery.page())}.")
 

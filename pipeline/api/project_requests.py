@@ -603,8 +603,17 @@ class DetectRequest:
     html: Annotated[
         PathLike | None,
         Flag(
-            "Also write an HTML gallery of the 500 highest-scoring images.",
+            "Also write an HTML gallery of the 500 highest-scoring images, with any heat maps.",
             metavar="FILE",
+            cli=Path,
+        ),
+    ] = None
+    heatmaps: Annotated[
+        PathLike | bool | None,
+        Flag(
+            "Write each image with its heat map into this new or empty folder.",
+            python="The result then has `heatmaps`. True gives those alone.",
+            metavar="FOLDER",
             cli=Path,
         ),
     ] = None

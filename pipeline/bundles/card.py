@@ -9,7 +9,9 @@ from pipeline.runtime.manifest import (
     PROGRAM,
     ExportCheck,
     Manifest,
+    numbered,
 )
+from store.heatmaps import READING
 from store.stats.guarantee import FalseAlarmBound, per_class_guarantee_text
 from store.wording import Flags
 
@@ -62,6 +64,7 @@ def card(manifest: Manifest) -> str:
         f"`prediction` {indexes}. `torch.export.load` can run code from a "
         "file: call it yourself only if you trust where this one came from.",
         *([_OTHER_LANGUAGES] if PREPROCESS_ONNX in manifest.files else []),
+        *_heatmaps(manifest),
         "## Other versions of torch",
         _rebuilding(manifest),
         "## Checks",
@@ -115,6 +118,30 @@ def _limits(manifest: Manifest) -> list[str]:
     return ["## Limits", items] if items else []
 
 
+def _heatmaps(manifest: Manifest) -> list[str]:
+    if not manifest.heatmaps:
+        return []
+    names = numbered("images", len(manifest.inputs))
+    inputs = {each.member: names[each.input] for each in manifest.members}
+    rows = [
+        f"| `{name}` | `{inputs[each.member]}` | {each.low!r} | {each.high!r} "
+        f"| {each.shift[0]:g}, {each.shift[1]:g} |"
+        for name, each in zip(manifest.patch_outputs, manifest.heatmaps, strict=True)
+    ]
+    return [
+        "## Heat maps",
+        f"`--heatmaps FOLDER` draws where each image is anomalous. {READING}",
+        "To draw them yourself, read each output below, which follows `ood`. It is float32 of "
+        "shape (N, rows, columns): each patch's distance to the nearest normal patch, on a grid "
+        "that covers exactly that input, after its resize and crop. Heat is (distance − low) / "
+        "(high − low). Enlarge it bilinearly, undo any shift, which is in shares of the input's "
+        "height and width, and average the outputs.",
+        "\n".join(
+            ["| Output | Input | Low | High | Shift down, right |\n|---|---|--:|--:|--:|", *rows]
+        ),
+    ]
+
+
 def _rebuilding(manifest: Manifest) -> str:
     if not manifest.rebuildable:
         return f"This bundle cannot be rebuilt, so it needs a torch that loads `{PROGRAM}`."
@@ -145,9 +172,10 @@ def _rates(manifest: Manifest) -> str:
 
 def _usage(manifest: Manifest) -> str:
     shapes = [f"torch.zeros{(1, *shape)}" for shape in manifest.shapes]
+    outputs = "prediction", "score", "ood", *manifest.patch_outputs
     return (
         f'```python\nimport torch\n\ndetector = torch.export.load("{PROGRAM}").module()\n'
-        f"prediction, score, ood = detector({', '.join(shapes)})\n```"
+        f"{', '.join(outputs)} = detector({', '.join(shapes)})\n```"
     )
 
 

@@ -65,7 +65,7 @@ class Reference:
             return
         self.against = "outputs"
         self._images = [probe_images(each, _SYNTHETIC_IMAGES) for each in module.inputs]
-        self._predictions, self._scores, _ = module(*self._images)
+        self._predictions, self._scores, *_ = module(*self._images)
 
     def check(self, file: str, program: Runnable, limits: Sequence[float]) -> ExportCheck:
         """Raise unless a program reproduces the results, at several batch sizes including 1.
@@ -83,7 +83,7 @@ class Reference:
                 f"{file} fails on batches of {sizes} images: {first_line(error)} Nothing was "
                 "written. Does a network assume a batch size, as `squeeze()` does?"
             ) from error
-        predictions, scores, verdicts = map(torch.cat, zip(*results, strict=True))
+        predictions, scores, verdicts, *_ = map(torch.cat, zip(*results, strict=True))
         what = "the stored scores" if self.against == "images" else "the run's networks"
         self._compare(file, scores, self._scores, what)
         # Rounding can flip a prediction where two classes tie, so a few flips are allowed.

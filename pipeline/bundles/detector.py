@@ -22,6 +22,7 @@ from pipeline.progress import Progress
 from pipeline.runtime.bundle import Bundle, Verdict
 from pipeline.runtime.drift import DriftStatus
 from pipeline.runtime.drift_check import DriftCheck
+from pipeline.runtime.heatmap_results import HeatmapFiles, Heatmaps
 from pipeline.runtime.inputs import ImageFileInput, Input, NotImageFilesError, list_images
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.rows import write_json
@@ -59,12 +60,15 @@ class Detections:
     """The probability of the predicted class. None with no classes, or in format 1."""
     conformal_p: NDArray[np.float64] | None
     """The probability that an ID image scores at least as high. None from a bundle of format 1."""
+    heatmaps: Heatmaps | None
+    """If asked for: each image's map as an array, or drawn on it with `heatmaps.overlay(index)`."""
     _alarms: Alarms
     _drift: DriftCheck
 
     @classmethod
-    def _of(cls, verdicts: Verdicts, drift: DriftCheck) -> Self:
+    def _of(cls, verdicts: Verdicts, drift: DriftCheck, with_heatmaps: bool) -> Self:
         """Consume the iterator, and return all verdicts as columns."""
+        heatmaps = Heatmaps(verdicts) if with_heatmaps else None
         found, bundle = list(verdicts), verdicts.bundle
         drift.finish()
         alarms, complete = verdicts.alarms(), bundle.calibration is not None
@@ -79,6 +83,7 @@ class Detections:
             [each.input for each in found],
             np.array(confidences, np.float64) if complete and classes else None,
             np.array([each.conformal_p for each in found], np.float64) if complete else None,
+            heatmaps,
             alarms,
             drift,
         )
@@ -179,7 +184,12 @@ class Detector:
         return list(self._bundle.manifest.warnings)
 
     def detect(
-        self, images: Any, *, layout: str | None = None, state: str | os.PathLike[str] | None = None
+        self,
+        images: Any,
+        *,
+        layout: str | None = None,
+        state: str | os.PathLike[str] | None = None,
+        heatmaps: bool | str | os.PathLike[str] = False,
     ) -> Detections:
         """Classify images, and flag those that are out of distribution.
 
@@ -189,6 +199,8 @@ class Detector:
                 `DataLoader` are passed to the network unchanged.
             layout: The order of an array's axes, such as `"nchw"`, if its shape is ambiguous.
             state: Test for drift over all images so far, kept in this file.
+            heatmaps: Also return where each image is anomalous, if the score uses patches. A new
+                or empty folder also gets the maps as pictures.
 
         Returns:
             Each image's predicted class, score and verdict, and the result of the `drift` test.
@@ -200,7 +212,9 @@ class Detector:
         """
         inputs = open_inputs(images, self._bundle.manifest, _PythonWarnings(), layout=layout)
         verdicts = Verdicts(self._bundle, inputs)
-        return Detections._of(verdicts, DriftCheck(verdicts, state))
+        if isinstance(heatmaps, str | os.PathLike):
+            HeatmapFiles(verdicts, heatmaps)
+        return Detections._of(verdicts, DriftCheck(verdicts, state), bool(heatmaps))
 
     def __repr__(self) -> str:
         manifest = self._bundle.manifest

@@ -70,6 +70,7 @@ from store.analysis.calibration import (
     ranked_mask,
     sample_thresholds,
 )
+from store.analysis.heatmaps import map_layers
 from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.analysis.thresholds import (
@@ -243,7 +244,7 @@ def _draft_manifest(
 ) -> Manifest:
     """Return the manifest without the fields that depend on the written files."""
     run, steps = stored.run, [member_spec(each).preprocess for each in score.members]
-    inputs = list(dict.fromkeys(steps))
+    inputs, has_patches = list(dict.fromkeys(steps)), "patches" in score.joint.score.needs
     return Manifest(
         created_at=now(),
         run=run.name,
@@ -259,6 +260,7 @@ def _draft_manifest(
         ],
         precision=score.settings.precision,
         guarantee=_guarantee(saved),
+        heatmaps=map_layers(run, saved.detection.used(run)) if has_patches else [],
         rates=[_rate(each) for each in measure_threshold(stored, raised).rates],
         warnings=warnings,
         checks=[],
@@ -304,7 +306,7 @@ def _write_onnx(
 ) -> list[ExportCheck]:
     """Write and check the files that run without torch, or raise `NoOnnxFormError`."""
     inputs = list(map(Preprocess.of, manifest.inputs))
-    session = save_onnx(exported, inputs, folder / names.ONNX)
+    session = save_onnx(exported, manifest, folder / names.ONNX)
     try:
         checks = [reference.check(names.ONNX, session, manifest.thresholds)]
         if np.isfinite(probe.scores).all():

@@ -33,9 +33,10 @@ class MemberGroup(NamedTuple):
 
 
 class DetectorModule(nn.Module):
-    """Returns each image's predicted class, score and OOD verdict.
+    """Returns each image's predicted class, score and OOD verdict, and any patch distances.
 
-    It takes one normalised (N, C, H, W) float32 batch for each of `inputs`.
+    It takes one normalised (N, C, H, W) float32 batch for each of `inputs`. If the score uses
+    patches, each group adds an output of shape (N, rows, columns).
     """
 
     threshold: Tensor
@@ -67,21 +68,27 @@ class DetectorModule(nn.Module):
         self.register_buffer("class_thresholds", limits)
         self.eval().requires_grad_(False)
 
-    def forward(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        prediction, score = self.scorer(self.member_outputs(*images))
+    def forward(self, *images: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.member_outputs(*images)
+        prediction, score = self.scorer(outputs)
         limits = self.class_thresholds
         limit = self.threshold if limits is None else limits[prediction]
         # Not `>=`, which would accept a score that is NaN.
-        return prediction, score, ~(score < limit)
+        return prediction, score, ~(score < limit), *self._patch_distances(outputs)
 
-    def predict(self, *images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the predictions, scores and confidences, with the networks on any device."""
+    def predict(self, *images: Tensor) -> tuple[Tensor, ...]:
+        """Like `forward`, with confidences for verdicts, and with the networks on any device."""
         # The scorer's fitted state stays on the CPU.
         outputs = [
             MemberOutputs._make(v if v is None else v.cpu() for v in each)
             for each in self.member_outputs(*images)
         ]
-        return *self.scorer(outputs), self.scorer.confidences(outputs)
+        confidences = self.scorer.confidences(outputs)
+        return *self.scorer(outputs), confidences, *self._patch_distances(outputs)
+
+    def _patch_distances(self, outputs: Sequence[MemberOutputs]) -> list[Tensor]:
+        found = (outputs[group.places[0]].patch_distances for group in self.groups)
+        return [each for each in found if each is not None]
 
     def member_outputs(self, *images: Tensor) -> list[MemberOutputs]:
         """Return each member's outputs."""

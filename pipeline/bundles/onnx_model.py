@@ -12,7 +12,7 @@ from pipeline.bundles.program import first_line
 from pipeline.data.preprocess import Preprocess
 from pipeline.models.engines.base import Runnable, check_images
 from pipeline.models.engines.onnx import TensorSession, converted_to_onnx, has_onnx
-from pipeline.runtime.manifest import ONNX_WEIGHTS
+from pipeline.runtime.manifest import ONNX_WEIGHTS, Manifest, numbered
 from pipeline.runtime.onnx_bundle import PROBABILITIES
 from store.errors import UserError
 from store.wording import install_line
@@ -35,17 +35,19 @@ def require_onnx() -> None:
         raise UserError(f"ONNX needs three packages: run `{install_line('onnx')}`.")
 
 
-def save_onnx(program: ExportedProgram, inputs: Sequence[Preprocess], path: Path) -> Runnable:
+def save_onnx(program: ExportedProgram, manifest: Manifest, path: Path) -> Runnable:
     """Write the program as ONNX, and return the file loaded in onnxruntime."""
+    inputs = list(map(Preprocess.of, manifest.inputs))
+    outputs = *_OUTPUTS, *manifest.patch_outputs
     try:
-        converted = converted_to_onnx(program, _input_names(len(inputs)), _OUTPUTS)
+        converted = converted_to_onnx(program, numbered("images", len(inputs)), outputs)
     except Exception as error:  # the converter has an exception for each of its steps
         raise NoOnnxFormError(first_line(error.__cause__ or error)) from error
     argmax = converted.model.graph.outputs[0].producer()
     if argmax is not None and argmax.op_type == "ArgMax" and (probabilities := argmax.inputs[0]):
         probabilities.name = PROBABILITIES
     weights = _write_onnx(converted.model, path)
-    session = TensorSession(path.read_bytes(), _OUTPUTS, weights)
+    session = TensorSession(path.read_bytes(), outputs, weights)
     try:
         keeps_nan = _keeps_nan(session, program.module(), list(map(check_images, inputs)))
     except Exception as error:  # its exceptions have no common base
@@ -61,16 +63,12 @@ def save_preprocess_onnx(inputs: Sequence[Preprocess], path: Path) -> Preprocess
 
     from pipeline.bundles.preprocess_onnx import INPUT, preprocess_model
 
-    path.write_bytes(preprocess_model(dict(zip(_input_names(len(inputs)), inputs, strict=True))))
+    names = numbered("images", len(inputs))
+    path.write_bytes(preprocess_model(dict(zip(names, inputs, strict=True))))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda image: session.run(None, {INPUT: image})
-
-
-def _input_names(count: int) -> list[str]:
-    """The names of the program's inputs."""
-    return ["images"] if count == 1 else [f"images_{place}" for place in range(count)]
 
 
 def _write_onnx(model: "onnx_ir.Model", path: Path) -> Path | None:

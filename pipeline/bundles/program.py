@@ -125,11 +125,11 @@ def output_confidence(module: fx.GraphModule, manifest: Manifest) -> None:
     if not manifest.classes:
         return
     output = module.graph.output_node()
-    prediction, score, _ = output.all_input_nodes
+    prediction, score, _, *patch_distances = output.all_input_nodes
     # The prediction is the argmax of the probabilities.
     with module.graph.inserting_before(output):
         top = module.graph.call_function(torch.ops.aten.amax.default, (prediction.args[0], [-1]))
-    output.args = ((prediction, score, top),)
+    output.args = ((prediction, score, top, *patch_distances),)
     module.recompile()
 
 

@@ -3,17 +3,19 @@
 Plain image files and folders need none of this, nor its imports: see `ImageFileInput`.
 """
 
+import io
 import os
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
+from PIL import Image
 
-from pipeline.data.batches import load_pixels
+from pipeline.data.batches import load_unhashed
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
 from pipeline.data.source import Indices
-from pipeline.runtime.inputs import Input, skipped_warnings
+from pipeline.runtime.inputs import Crops, Input, skipped_warnings
 from pipeline.runtime.manifest import Manifest
 from store.errors import UserError
 
@@ -56,5 +58,17 @@ class SourceInput(Input):
         """A sample's name. A single image in memory gets no index."""
         return self.name if self._in_memory and len(self) == 1 else self.source.origin(index)
 
-    def pixels(self, indices: Indices) -> list[NDArray[Any]]:
-        return load_pixels(self.source, indices, self._preprocesses)
+    def crops(self, indices: Indices) -> Crops:
+        batch = load_unhashed(self.source, indices, self._preprocesses)
+        if batch.pixels[0].dtype != np.uint8:
+            return Crops(batch.pixels, [None] * len(indices))
+        return Crops(batch.pixels, [(height, width) for width, height in batch.sizes.tolist()])
+
+    def picture(self, index: int) -> Image.Image:
+        """A sample that skips preprocessing is shown as its thumbnail."""
+        indices, first = np.array([index]), self._preprocesses[0]
+        if (inputs := self.source.inputs(indices, first.shape)) is None:
+            return next(self.source.pictures(indices))
+        from pipeline.scoring.outputs import make_thumbnails
+
+        return Image.open(io.BytesIO(*make_thumbnails(inputs, self.source, first)))

@@ -5,12 +5,12 @@ from importlib import import_module
 from pathlib import Path
 
 from pipeline import runtime
-from store import errors, wording
+from store import errors, framing, heatmaps, wording
 from store.stats import excess, groups, two_sample
 
 SCRIPT, PACKAGE, REQUIREMENTS = "detect.py", "ood_runtime", "requirements.txt"
 
-_RE_EXPORTED = (errors, excess, groups, two_sample, wording)
+_RE_EXPORTED = (errors, excess, framing, groups, heatmaps, two_sample, wording)
 """Each replaces the runtime's module of the same name, which only imports from it."""
 
 _PINNED = {"onnxruntime": "onnxruntime", "pillow": "PIL", "pillow-heif": "pillow_heif"}

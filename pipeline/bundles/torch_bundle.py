@@ -42,7 +42,7 @@ _REMEDY = "Install that version of torch, or export again."
 
 
 class TorchBundle(Bundle):
-    """A bundle on torch. `program` returns a batch's predictions, scores and confidences."""
+    """A bundle on torch. `program` has the outputs of `DetectorModule.predict`."""
 
     def __init__(
         self, folder: Path, manifest: Manifest, program: Runnable, device: torch.device
@@ -82,7 +82,8 @@ class TorchBundle(Bundle):
         exact = without_tf32() if self._device.type == "cuda" else nullcontext()
         with exact, torch.no_grad():
             results = self._program(*images)
-        return {name: each.cpu().numpy() for name, each in zip(_OUTPUTS, results, strict=True)}
+        names = *_OUTPUTS, *self.manifest.patch_outputs
+        return {name: each.cpu().numpy() for name, each in zip(names, results, strict=True)}
 
 
 def load_on_torch(

@@ -266,7 +266,8 @@ def _detect(
     columns = Verdict._fields if all_columns else PLAIN_COLUMNS
     with project._verdicts(request) as (verdicts, drift):
         rows = (each[: len(columns)] for each in verdicts)
-        needs_all = request.fail_on_excess or request.fail_on_drift or request.state or request.html
+        writes = request.state or request.html or request.heatmaps
+        needs_all = request.fail_on_excess or request.fail_on_drift or writes
         with ignoring_closed_pipe() if needs_all else nullcontext():
             write_rows(columns, rows, form, spreadsheet)
         # The exit status must cover all the images, even if the reader left early.

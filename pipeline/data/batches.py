@@ -72,10 +72,15 @@ def load_batch(
 def load_pixels(
     source: Source, indices: Indices, preprocesses: Sequence[Preprocess]
 ) -> list[NDArray[Any]]:
-    """Like `load_batch(...).pixels`, but faster because the images are not hashed."""
+    """Return only the pixels of `load_unhashed`."""
+    return load_unhashed(source, indices, preprocesses).pixels
+
+
+def load_unhashed(source: Source, indices: Indices, preprocesses: Sequence[Preprocess]) -> Batch:
+    """Like `load_batch`, but faster because the images need not be hashed."""
     if isinstance(source, DerivedSource):
-        return source.batch(indices, preprocesses).pixels
-    return _decode_batch(source, indices, preprocesses, hashed=False).pixels
+        return source.batch(indices, preprocesses)
+    return _decode_batch(source, indices, preprocesses, hashed=False)
 
 
 def _decode_batch(

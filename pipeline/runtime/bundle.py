@@ -23,7 +23,7 @@ Pixels = Sequence[NDArray[Any]]
 """One (N, H, W, 3) batch for each of the manifest's inputs: uint8, or normalised float32."""
 
 Outputs = dict[str, NDArray[Any]]
-"""A batch's results by name: `prediction`, `score` and, with a classifier, `confidence`."""
+"""A batch's results by name: `prediction`, `score`, any `confidence` and `patch_outputs`."""
 
 
 class Verdict(NamedTuple):

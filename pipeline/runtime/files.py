@@ -15,6 +15,9 @@ from .wording import option
 
 METADATA_FILE = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IGNORECASE)
 """A table with the labels or groups of a folder's images, as Hugging Face uses it."""
+HEATMAP_SUFFIX = ".heatmap.png"
+_HEATMAPS = re.compile(rf"(.*/)?(key|[0-9]{{6,}}-[^/]*){re.escape(HEATMAP_SUFFIX)}", re.DOTALL)
+"""The files that `detect --heatmaps` writes, which may lie among the images."""
 _SYSTEM_FILES = {
     *("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"),
     "system volume information",
@@ -74,11 +77,13 @@ def image_files(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str
     Images in an unsupported format are kept so that they are reported, unless a readable image has
     the same name, as when a camera saves both RAW and JPEG.
     """
-    images, not_photos = [], []
+    images, not_photos, heatmaps = [], [], []
     for path in files:
         suffix = suffix_of(path)
         if suffix in _DRAWINGS:
             not_photos.append(path)
+        elif path.endswith(HEATMAP_SUFFIX) and _HEATMAPS.fullmatch(path):
+            heatmaps.append(path)
         elif suffix in IMAGE_SUFFIXES:
             images.append(path)
         elif not _SIDECARS.fullmatch(suffix) and _starts_as_image(folder, path):
@@ -91,6 +96,7 @@ def image_files(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str
         left_out_note(folder, paths, what)
         for paths, what in (
             (not_photos, "vector drawings, icons or backups"),
+            (heatmaps, "heat maps that `detect` wrote"),
             (duplicates, "unreadable, beside a readable image of the same name"),
         )
         if paths

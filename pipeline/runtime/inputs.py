@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from .decoding import IMAGE_SUFFIXES, UnreadableError, check_file, decode, suffix_of
 from .errors import UserError, comma_list
@@ -21,6 +22,7 @@ from .files import (
     skip_remedy,
     walk,
 )
+from .framing import Shape
 from .groups import VIDEO_SUFFIXES, Groups, groups_of_names
 from .manifest import Manifest
 from .masks import without_masks
@@ -28,6 +30,15 @@ from .pixel_range import Extent, PixelRange, clipping_warnings, combine_extents,
 from .prefetching import MANY_IMAGES, prefetch_in_processes
 
 _FILES_PER_JOB = 64
+
+
+class Crops(NamedTuple):
+    """Some decoded images."""
+
+    pixels: list[NDArray[Any]]
+    """An (N, H, W, 3) array for each of the bundle's inputs."""
+    sizes: Sequence[Shape | None]
+    """Each upright image's size. None if it skips preprocessing, as a normalised tensor does."""
 
 
 class Input(ABC):
@@ -51,8 +62,12 @@ class Input(ABC):
         """An image's name, as the `source` column shows it."""
 
     @abstractmethod
-    def pixels(self, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
-        """Decode some images into an (N, H, W, 3) array for each of the bundle's inputs."""
+    def crops(self, indices: NDArray[np.int64]) -> Crops:
+        """Decode some images, and resize and crop them for the bundle's inputs."""
+
+    @abstractmethod
+    def picture(self, index: int) -> Image.Image:
+        """Decode one whole, upright image."""
 
 
 def skipped_warnings(name: str, skipped: Sequence[tuple[str, str]]) -> list[str]:
@@ -130,20 +145,24 @@ class ImageFileInput(Input):
     def origin(self, index: int) -> str:
         return printable(self._paths[index])
 
-    def pixels(self, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
+    def crops(self, indices: NDArray[np.int64]) -> Crops:
         distinct = {each.geometry: each for each in self._transforms}
         crops: dict[object, list[NDArray[np.uint8]]] = {geometry: [] for geometry in distinct}
-        for index in indices.tolist():
-            try:
-                with open_image_file(self._root, self._paths[index]) as file:
-                    picture = decode(file, self._range)
-            except UnreadableError as error:
-                raise UserError(
-                    f"In {self._where}, {self.origin(index)} {error}. {skip_remedy()}"
-                ) from error
+        sizes = []
+        for picture in map(self.picture, indices.tolist()):
+            sizes.append((picture.height, picture.width))
             for geometry, transform in distinct.items():
                 crops[geometry].append(transform.crop(picture))
-        return [np.stack(crops[each.geometry]) for each in self._transforms]
+        return Crops([np.stack(crops[each.geometry]) for each in self._transforms], sizes)
+
+    def picture(self, index: int) -> Image.Image:
+        try:
+            with open_image_file(self._root, self._paths[index]) as file:
+                return decode(file, self._range)
+        except UnreadableError as error:
+            raise UserError(
+                f"In {self._where}, {self.origin(index)} {error}. {skip_remedy()}"
+            ) from error
 
     def _checked(self, paths: Sequence[str], fully: bool) -> list[Extent | str | None]:
         """For each file, why it is unreadable, or else its value range if it has over 8 bits."""

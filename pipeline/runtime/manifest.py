@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from .errors import UserError, comma_list
+from .heatmaps import MapLayer
 from .limits import MAX_TEXT_BYTES, in_units
 from .pixel_range import PixelRange
 from .transform import Transform
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 _READ_ONLY_FIELDS = (
     "threshold", "class_thresholds", "inputs", "pixel_range", "score", "members", "precision",
-    "guarantee",
+    "guarantee", "heatmaps",
 )  # fmt: skip
 """These are built into the exported programs, or the guarantee depends on them."""
 
@@ -115,6 +116,8 @@ class Manifest:
     precision: Precision = "float32"
     """The precision in which the networks run."""
     guarantee: Guarantee
+    heatmaps: list[MapLayer] = field(default_factory=list)
+    """How to read each of `patch_outputs`. Empty if the score uses no patches."""
     rates: list[MeasuredRate]
     warnings: list[str]
     """The detector's known limitations, shown whenever the bundle is loaded."""
@@ -144,6 +147,11 @@ class Manifest:
     def shapes(self) -> list[Shape]:
         """The (channels, height, width) of each of the program's inputs."""
         return [(each.channels, *each.shape) for each in self.inputs]
+
+    @property
+    def patch_outputs(self) -> list[str]:
+        """The names of the program's outputs after the third: each network's patch distances."""
+        return numbered("patch_distances", len(self.heatmaps))
 
     @property
     def default_range(self) -> PixelRange | None:
@@ -179,6 +187,11 @@ class Manifest:
                 "programs and its guarantee would not follow. Restore the values under 'exported' "
                 f"in {REBUILD}. For other settings, calibrate and export again."
             )
+
+
+def numbered(name: str, count: int) -> list[str]:
+    """Name a program's inputs or outputs of one kind. A single one has no number."""
+    return [name] if count == 1 else [f"{name}_{place}" for place in range(count)]
 
 
 # Reading a bundle's files

@@ -69,9 +69,10 @@ class OnnxBundle(Bundle):
         super().__init__(folder, manifest)
         self._threads = threads or _default_threads()
         self._side = max(max(each.shape) for each in manifest.inputs)
-        # Callers unpack the file's three outputs, so other results are tensors inside its graph.
+        # Callers unpack a classifier's three outputs, so its probabilities are inside the graph.
         inner = {PROBABILITIES: probabilities} if manifest.classes else {}
-        self._tensors = {"prediction": "prediction", "score": "score", **inner}
+        self._tensors = {name: name for name in ("prediction", "score", *manifest.patch_outputs)}
+        self._tensors |= inner
         model = _ModelFile(folder / ONNX, manifest.files.get(ONNX), list(inner.values()))
         weights = intact(folder, manifest, ONNX_WEIGHTS) if ONNX_WEIGHTS in manifest.files else None
         self._session = Session(model.copy, list(self._tensors.values()), weights)

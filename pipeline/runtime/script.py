@@ -8,6 +8,7 @@ from pathlib import Path
 from .bundle import Verdict
 from .drift_check import DriftCheck
 from .errors import UserError, visible
+from .heatmap_results import HeatmapFiles
 from .inputs import ImageFileInput, NotImageFilesError, list_images
 from .limits import SERVER_HELP, SERVER_HOST, SERVER_PORT, ServerLimits
 from .manifest import Manifest
@@ -26,6 +27,8 @@ def main(folder: Path) -> int:
     arguments = parser.parse_intermixed_args()
     if arguments.serve == bool(arguments.images):
         parser.error("give either images or --serve")
+    if arguments.serve and arguments.heatmaps is not None:
+        parser.error("--serve writes no heat maps: leave out --heatmaps")
     try:
         with use_wording(Flags()):
             return (_serve if arguments.serve else _detect)(folder, arguments)
@@ -46,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("images", nargs="*", metavar="FILE_OR_FOLDER", help="Images to check.")
     add("--format", choices=_WRITERS, default="csv", help="Format of the rows (default: csv).")
+    add("--heatmaps", metavar="FOLDER", help="Write each image's heat map into this new folder.")
     add("--skip-unreadable", action="store_true", help="Skip unreadable images, and name them.")
     add(
         "--fail-on-excess",
@@ -79,10 +83,13 @@ def _detect(folder: Path, arguments: argparse.Namespace) -> int:
     ]
     verdicts = Verdicts(bundle, inputs)
     drift = DriftCheck(verdicts, arguments.state, arguments.fail_on_drift)
+    maps = None if arguments.heatmaps is None else HeatmapFiles(verdicts, arguments.heatmaps)
     _WRITERS[arguments.format](sys.stdout, Verdict._fields, verdicts)
     sys.stdout.flush()
     drift.finish()
     alarms = verdicts.alarms()
+    if maps:
+        _say(str(maps))
     _say(str(drift))
     _say(str(alarms))
     return int(

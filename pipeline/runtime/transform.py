@@ -8,22 +8,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .decoding import stored_values
+from .framing import Framing
+from .framing import Sides as Sides
+from .framing import as_shape as as_shape
 
 MAX_SIDE = 4096
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-Sides = int | tuple[int, int]
-"""The side of a square, or a height and a width."""
 
 
 def sides_text(sides: Sides) -> str:
     """Format a size as a user types it: 32 or 16x32."""
     return str(sides) if isinstance(sides, int) else f"{sides[0]}x{sides[1]}"
-
-
-def as_shape(sides: Sides) -> tuple[int, int]:
-    """A size as (height, width)."""
-    return (sides, sides) if isinstance(sides, int) else sides
 
 
 @dataclass(frozen=True)
@@ -80,6 +76,11 @@ class Transform:
             getattr(self, each.name) for each in fields(Transform) if each.name not in others
         )
 
+    @property
+    def framing(self) -> Framing:
+        """The settings that decide which part of an image the network sees."""
+        return Framing.of(vars(self))
+
     def keeps(self, shape: tuple[int, ...]) -> bool:
         """Whether `crop` leaves an sRGB picture of this height and width as it is."""
         return shape == self.shape == as_shape(self.resize) and not (self.grey or self.bgr)
@@ -125,8 +126,9 @@ class Transform:
     def crop(self, picture: Image.Image) -> NDArray[np.uint8]:
         """Resize and crop to (height, width, 3), like torchvision's `Resize` and `CenterCrop`."""
         picture = self.in_channels(self.in_colour_space(picture))
-        (high, wide), (rows, columns) = self.resized(picture.height, picture.width), self.shape
-        top, left = self._margin(high - rows), self._margin(wide - columns)
+        framing, (rows, columns) = self.framing, self.shape
+        high, wide = framing.resized(picture.height, picture.width)
+        top, left = framing.margin(high - rows), framing.margin(wide - columns)
         box = (max(left, 0), max(top, 0), min(left + columns, wide), min(top + rows, high))
         resample = Image.Resampling[self.interpolation.upper()]
         if wide * high > 4 * MAX_SIDE**2:
@@ -141,24 +143,6 @@ class Transform:
             canvas.paste(picture, (max(-left, 0), max(-top, 0)))
             picture = canvas
         return np.asarray(picture.convert("RGB") if self.grey else picture)
-
-    def resized(self, height: int, width: int) -> tuple[int, int]:
-        """The height and the width of a picture before the crop."""
-        high, wide = as_shape(self.resize)
-        if self.squash:
-            return high, wide
-        if self.letterbox or self.round_sides:
-            ratio = (max if self.letterbox else min)(height / high, width / wide)
-            return max(1, round(height / ratio)), max(1, round(width / ratio))
-        if width * high <= height * wide:
-            return wide * height // width, wide
-        return high, high * width // height
-
-    def _margin(self, excess: int) -> int:
-        """Where the crop starts along one side. Negative where the picture is padded."""
-        if excess < 0:
-            return -(-excess // 2)
-        return excess // 2 if self.floor_margins else round(excess / 2)
 
     def describe(self) -> str:
         """Describe the steps in prose, for someone who has to reimplement them."""

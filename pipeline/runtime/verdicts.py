@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from .bundle import Bundle, Outputs, Pixels, Verdict, pixel_digest
 from .excess import EXCESS_LEVEL, AlarmCount, batch_p_value
+from .framing import Shape
 from .groups import one_per_group
-from .inputs import Input
+from .inputs import Crops, Input
 from .manifest import Manifest
 from .prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from .transform import Transform
@@ -19,8 +20,8 @@ from .transform import Transform
 _Parts = list[tuple[int, NDArray[np.int64]]]
 """One batch, as pairs of an input's index and the indices of some of its images."""
 
-_Decoded = tuple[_Parts, list[list[NDArray[Any]]]]
-"""A batch, with each part's pixels for each of the program's inputs."""
+_Decoded = tuple[_Parts, list[Crops]]
+"""A batch, with each part's pixels."""
 
 
 class Judged(NamedTuple):
@@ -33,6 +34,8 @@ class Judged(NamedTuple):
     """Its index within that input."""
     pixels: NDArray[Any]
     """The (H, W, 3) pixels of the program's first input."""
+    size: Shape | None
+    """The upright image's height and width. See `Crops`."""
     digest: int
     independent: bool
     """False for a repeated image, and for one that does not stand for its video or group."""
@@ -95,7 +98,8 @@ class Verdicts:
         for (parts, decoded), own_digests, outputs in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
             names = [(self.inputs[at].origin(index), self.inputs[at].name) for at, index in samples]
-            images = [image for part in decoded for image in part[0]]
+            images = [image for part in decoded for image in part.pixels[0]]
+            sizes = [size for part in decoded for size in part.sizes]
             for row, verdict in enumerate(self.bundle.verdicts(outputs, names)):
                 (at, index), digest = samples[row], own_digests[row]
                 mask = chosen[at]
@@ -103,7 +107,9 @@ class Verdicts:
                 if independent:
                     digests.add(digest)
                 own = {name: values[row] for name, values in outputs.items()}
-                judged = Judged(verdict, at, index, images[row], digest, independent, own)
+                judged = Judged(
+                    verdict, at, index, images[row], sizes[row], digest, independent, own
+                )
                 for listener in self.listeners:
                     listener(judged)
                 yield verdict
@@ -124,17 +130,18 @@ class Verdicts:
             yield from prefetch(lambda batch: self._compute(batch, run), decoded, count)
 
     def _decode(self, parts: _Parts) -> _Decoded:
-        return parts, [self.inputs[at].pixels(own) for at, own in parts]
+        return parts, [self.inputs[at].crops(own) for at, own in parts]
 
     def _compute(
         self, batch: _Decoded, run: Callable[[Pixels], Outputs]
     ) -> tuple[_Decoded, list[int], Outputs]:
         decoded = batch[1]
         pixels = [
-            _joined([part[place] for part in decoded], transform)
+            _joined([part.pixels[place] for part in decoded], transform)
             for place, transform in enumerate(self.bundle.manifest.inputs)
         ]
-        return batch, [pixel_digest(image) for part in decoded for image in part[0]], run(pixels)
+        digests = [pixel_digest(image) for part in decoded for image in part.pixels[0]]
+        return batch, digests, run(pixels)
 
 
 def _joined(parts: Sequence[NDArray[Any]], transform: Transform) -> NDArray[Any]:
