@@ -34,6 +34,8 @@ _CELLS = 32
 """A bet is on an interval of relative ranks, whose ends are multiples of 1 / `_CELLS`."""
 _STAKES = (0.05, 0.2, 0.5, 0.9)
 _STAKE_AGAINST = 0.8
+_SLOPES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
+"""For bets on a slight shift of all ranks, which an interval would take longer to find."""
 _STEPS_AT_ONCE = 256
 _DESCRIBED = 1000
 """A change is described from at most this many of the latest images."""
@@ -58,19 +60,20 @@ class RankMartingale:
     Args:
         calibration: The quantity on the calibration images.
         noise: A random number for each, which breaks ties.
-        tails_only: Whether to bet only on the lowest and the highest ranks.
+        is_ordered: Whether the values have a meaningful order, as scores do. The bets are then on
+            their tails and on a shift, and otherwise on intervals anywhere.
     """
 
     STATE = ("counts", "log_capital", "log_best", "starts", "log_peak")
 
     def __init__(
-        self, calibration: NDArray[Any], noise: NDArray[np.float64], tails_only: bool
+        self, calibration: NDArray[Any], noise: NDArray[np.float64], is_ordered: bool
     ) -> None:
         size = len(calibration)
         ranks = np.linspace(0, size - 1, min(size, _MAX_CUTS)).round().astype(np.int64)
         # Complex numbers sort by their real part first.
         self._cuts = np.sort(calibration + 1j * noise)[ranks]
-        self._log_payoffs = _log_payoffs(tails_only)
+        self._log_payoffs = _log_payoffs(is_ordered)
         bets = self._log_payoffs.shape[1]
         # Without drift, a new value falls between two cuts with a probability in proportion to
         # these counts (a Pólya urn). So they replace the list of all values, and lose no validity.
@@ -119,11 +122,14 @@ class RankMartingale:
         return np.asarray((below + places * alike) / totals)
 
 
-def _log_payoffs(tails_only: bool) -> NDArray[np.float64]:
+def _log_payoffs(is_ordered: bool) -> NDArray[np.float64]:
     """Return the log of each bet's factor for each cell of ranks. A bet's factors average 1."""
     payoffs = []
+    if is_ordered:
+        ramp = np.linspace(-1, 1, _CELLS)
+        payoffs = [1 + sign * slope * ramp for slope in _SLOPES for sign in (-1, 1)]
     for parts in 2 ** np.arange(1, _CELLS.bit_length()):
-        for part in (0, parts - 1) if tails_only else range(parts):
+        for part in (0, parts - 1) if is_ordered else range(parts):
             fair_odds = (np.arange(_CELLS) * parts // _CELLS == part) * parts - 1
             stakes = (*_STAKES, -_STAKE_AGAINST / (parts - 1))
             payoffs += [1 + stake * fair_odds for stake in stakes]
@@ -156,7 +162,7 @@ class DriftStream:
         rows = np.arange(len(reference.scores), dtype=np.uint64)
         noise = _uniform(reference.scores.view(np.uint64) + rows, 0)
         self._tests = {
-            name: RankMartingale(column.old, noise, tails_only=not column.classes)
+            name: RankMartingale(column.old, noise, is_ordered=not column.classes)
             for name, column in reference.columns(self._scores, self._predictions).items()
         }
         self._images = 0

@@ -364,7 +364,11 @@ class Server:
         self._resources.close()
 
     def wait(self, say: Callable[[str], None] = lambda text: None) -> None:
-        """Serve until SIGTERM or Ctrl-C, and then `stop`. Only the main thread may call it."""
+        """Serve until SIGTERM or Ctrl-C, and then `stop`. Only the main thread may call it.
+
+        Args:
+            say: Is given a line with the address, once SIGTERM is handled.
+        """
         earlier = signal.signal(signal.SIGTERM, self._uvicorn.handle_exit)
         try:
             say(f"Listening on {self.url}")

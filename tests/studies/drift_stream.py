@@ -19,7 +19,7 @@ from tests import real
 
 SCORE, CALIBRATION = "avg_fused", 300
 STREAMS, DAYS, DAILY = 500, 30, 100
-CHANGED_STREAMS, LONGEST = 100, 600
+CHANGED_STREAMS, LONGEST, STEP = 100, 600, 10
 
 
 def stored_observations(store, data):
@@ -71,7 +71,7 @@ def clean_streams(clean, labels, rng):
 
 
 def images_to_alarm(sets, labels, change, before, rng):
-    """Feed one image at a time after the change, as a server gets them."""
+    """After the change, feed `STEP` images at a time, and read the test after each."""
     clean = sets["clean"]
     used, rest = np.split(rng.permutation(len(clean)), [CALIBRATION + before])
     if change == "one class":
@@ -84,8 +84,8 @@ def images_to_alarm(sets, labels, change, before, rng):
     stream = DriftStream(reference_of(clean[used[:CALIBRATION]]))
     for day in used[CALIBRATION:].reshape(-1, DAILY):
         stream.update(clean[day])
-    for count in range(1, LONGEST + 1):
-        stream.update(new[count - 1 : count])
+    for count in range(STEP, LONGEST + 1, STEP):
+        stream.update(new[count - STEP : count])
         if stream.status().drifted:
             return count
     return np.inf

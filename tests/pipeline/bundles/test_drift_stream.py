@@ -27,8 +27,8 @@ def reference_of(rng, count=300, classes=CLASSES):
 
 
 def test_every_bet_is_fair_and_the_starting_weights_sum_to_at_most_one():
-    for tails_only in (False, True):
-        assert np.exp(drift_stream._log_payoffs(tails_only)).mean(0) == pytest.approx(1)
+    for is_ordered in (False, True):
+        assert np.exp(drift_stream._log_payoffs(is_ordered)).mean(0) == pytest.approx(1)
     unspent = [drift_stream._unspent(images) for images in (0, 1, 2, 1000, 10**9)]
     assert unspent == sorted(set(unspent), reverse=True)
     assert (unspent[0], unspent[-1] > 0) == (1, True)
