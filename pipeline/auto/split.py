@@ -21,9 +21,7 @@ PARTS = (TRAINING, CALIBRATION, ID)
 LEFT_OUT = -1
 _TRAINING, _CALIBRATION, _TEST = range(3)
 
-_CALIBRATION_SHARE, _MAX_CALIBRATION_SHARE, _TEST_SHARE = 0.25, 0.4, 0.15
-_ONE_CLASS_TEST_SHARE = 0.08
-"""With no accuracy to measure, the test part only checks the false alarms."""
+_CALIBRATION_SHARE = 0.25
 _AMPLE_CALIBRATION = 8
 """Calibration takes its largest share until it has this many times the guarantee's minimum."""
 _MAX_HELD_OUT = 5000
@@ -51,11 +49,19 @@ class Split:
         return len(np.unique(pairs[0])) < len(pairs[0])
 
 
+def _largest_shares(classes: int) -> tuple[float, float]:
+    """Return the shares of calibration and test.
+
+    With one class there is no head to train and no accuracy to measure, so calibration gets more.
+    """
+    return (0.4, 0.15) if classes > 1 else (0.45, 0.08)
+
+
 def held_out_sizes(groups: int, classes: int, alarm_bound: FalseAlarmBound) -> tuple[int, int]:
     """Return the numbers of calibration and test groups. Each class keeps one for training."""
-    share = _TEST_SHARE if classes > 1 else _ONE_CLASS_TEST_SHARE
+    largest, share = _largest_shares(classes)
     test = min(max(1, int(share * groups)), _MAX_HELD_OUT, max(1, (groups - classes) // 3))
-    most = min(max(1, int(_MAX_CALIBRATION_SHARE * groups)), groups - classes - test)
+    most = min(max(1, int(largest * groups)), groups - classes - test)
     usual = min(int(_CALIBRATION_SHARE * groups), _MAX_HELD_OUT)
     wanted = max(usual, _AMPLE_CALIBRATION * alarm_bound.samples_needed)
     return alarm_bound.efficient_size(min(wanted, most)), test
@@ -64,7 +70,7 @@ def held_out_sizes(groups: int, classes: int, alarm_bound: FalseAlarmBound) -> t
 def groups_needed(classes: int, alarm_bound: FalseAlarmBound) -> int:
     """Return the smallest number of groups whose calibration part is enough for the guarantee."""
     needed = alarm_bound.samples_needed
-    counts = range(math.ceil(needed / _MAX_CALIBRATION_SHARE) + 2 * classes + 4)
+    counts = range(math.ceil(needed / _largest_shares(classes)[0]) + 2 * classes + 4)
     return bisect_left(counts, needed, key=lambda n: held_out_sizes(n, classes, alarm_bound)[0])
 
 
@@ -118,7 +124,7 @@ def split_images(
         return Split(parts, groups)
 
     # Calibration drops repeats, which may be whole groups, so it may have to take more.
-    sizes = range(wanted, max(wanted, int(_MAX_CALIBRATION_SHARE * len(order))))
+    sizes = range(wanted, max(wanted, int(_largest_shares(len(pinned))[0] * len(order))))
     extra = bisect_left(sizes, wanted, key=lambda size: split_with(size).group_count(CALIBRATION))
     return split_with(wanted + extra)
 
