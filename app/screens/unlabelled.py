@@ -176,4 +176,5 @@ def _images(point: OperatingPoint, batch: str) -> None:
         f"Of {text.plain(batch)}, the strangest first, each above its nearest training images.",
         batch,
         is_flagged=lambda hit: judged[batch].flags(hit.sample),
+        members=point.stored.detection.members,
     )
