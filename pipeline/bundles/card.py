@@ -22,6 +22,7 @@ _BY_ITSELF = f"""This folder runs by itself, on Python 3.11 or later and without
 ```sh
 pip install -r {REQUIREMENTS}
 python {SCRIPT} IMAGES
+python {SCRIPT} --serve  # then POST an image to http://127.0.0.1:8000/detect
 ```"""
 
 _OTHER_LANGUAGES = f"""## Other languages
