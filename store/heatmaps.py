@@ -133,7 +133,8 @@ def colour_key() -> Image.Image:
 
 def as_jpeg(picture: Image.Image) -> bytes:
     """Encode a drawn picture for a page."""
-    picture.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+    profile = picture.info.get("icc_profile")
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0, icc_profile=profile)
     return buffer.getvalue()
 
 

@@ -78,12 +78,9 @@ def with_heatmaps(
 
     The pictures are thumbnails, except for those of `originals`.
     """
-    if not (has_heatmaps(run) and any(jpegs)):
+    if not (has_heatmaps(run) and any(jpegs) and selection.toggle("Heat maps", "heatmaps", True)):
         return jpegs
-    with st.container(horizontal=True, vertical_alignment="center"):
-        if not selection.toggle("Heat maps", "heatmaps", True):
-            return jpegs
-        st.html(key_html())
+    st.html(key_html())
     try:
         return [
             jpeg and with_heatmap(run, detection.used(run), hit, jpeg, hit in originals)
