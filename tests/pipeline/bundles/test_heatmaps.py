@@ -58,7 +58,8 @@ def centre(weights):
 
 def coloured(drawn):
     """Where a picture of a `part` has the purple of the highest heat."""
-    return centre(np.asarray(Image.open(drawn), float)[..., 2] > 95)
+    _, green, blue = np.asarray(Image.open(drawn), float).transpose(2, 0, 1)
+    return centre(blue - green > 70)
 
 
 def jpegs(html):
@@ -173,7 +174,7 @@ def test_files_are_distinct_never_replaced_and_never_read_as_images(home, cli, t
     assert "ood-key" in page
     for each in (*maps, *jpegs(page)):
         assert Image.open(each).size == WIDE[::-1]
-        assert coloured(each) == pytest.approx(SPOT, abs=0.2)
+        assert coloured(each) == pytest.approx(SPOT, abs=0.05)
     assert "is not empty" in cli(*arguments, code=2).err
     assert "Cannot write" in cli(*arguments[:-1], table, code=2).err
     done = script(home / "detector", second, "--heatmaps", tmp_path / "new")
