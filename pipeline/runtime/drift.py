@@ -150,7 +150,8 @@ class RepeatFilter:
         is_new = places == self.digests.searchsorted(digests, "right")
         digests, places, rows = digests[is_new], places[is_new], rows[first[is_new]]
         self.digests = np.insert(self.digests, places, digests)[:MAX_REMEMBERED]
-        return observations.take(rows[places + np.arange(len(places)) < MAX_REMEMBERED])
+        counted: Observations = observations[rows[places + np.arange(len(places)) < MAX_REMEMBERED]]
+        return counted
 
     def _new_scenes(self, thumbnails: NDArray[np.uint8]) -> NDArray[np.bool_]:
         known = np.concatenate([self.thumbnails, thumbnails])
