@@ -16,7 +16,7 @@ from store.sql.sandbox import Result, Sandbox
 from store.wording import Placeholder, command
 
 _ROWS_SHOWN = 1000
-_LAST = "sql.last"
+_LAST, _EXAMPLE = "sql.last", "sql.example"
 
 
 def show(store: Store) -> None:
@@ -27,6 +27,10 @@ def show(store: Store) -> None:
     with editor:
         title = next((each for each in selection.get("example") if each in examples), None)
         title = title or next(iter(examples))
+        # A click during a rerun reports the example's own text as an edit, which would pin it.
+        if selection.get("query") == [st.session_state.get(_EXAMPLE)]:
+            selection.keep("query")
+        st.session_state[_EXAMPLE] = examples[title]
         query = next(iter(selection.get("query")), examples[title])
         st.session_state["example"] = title if query == examples[title] else None
         st.selectbox("Example", list(examples), index=None, key="example", on_change=_follow)

@@ -54,7 +54,7 @@ class Chart:
     subject: str
     """The subtitle: which run, score or dataset it shows. The dashboard omits it."""
     reading: str
-    """A sentence or two on how to read it. It is the key to bands, whiskers and hatching."""
+    """A sentence or two on how to read it. It is the key to bands, whiskers and outlines."""
     drawing: Spec
     header: Sequence[str]
     rows: Callable[[], Iterable[Sequence[object]]]
@@ -122,9 +122,8 @@ class Chart:
         if not names:
             return {}
         widths = [_LEGEND_KEY + _LETTER * max(map(len, name.split("<br>"))) for name in names]
-        across = (
-            len(names) if sum(widths) <= _NARROW_PAGE else int(_NARROW_PAGE // max(widths)) or 1
-        )
+        fitting = max(1, int(_NARROW_PAGE // max(widths)))
+        across = len(names) if sum(widths) <= _NARROW_PAGE else fitting
         rows = (names[start : start + across] for start in range(0, len(names), across))
         more = sum(map(_legend_height, rows)) - _LEGEND_ROW
         return {

@@ -85,16 +85,15 @@ def metric_dots(run: RunResults, summary: Summary, metric: str) -> Chart:
 
 
 def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
-    """Bar chart of one metric by dataset (Xia & Bouganis, Figure 1). Member scores are hatched."""
+    """Bar chart of one metric by dataset (Xia & Bouganis, Figure 1). Member scores are outlined."""
     columns = run.summary.columns
     rows = [row for score in scores for row in run.summary.rows if row.score == score]
     traces = []
     for row in rows:
         cells = {x: row.cells[each][metric] for x, each in enumerate(columns) if each in row.cells}
         colour, name = colours_of(run.store).score(row.score), escape_label(row_title(row))
-        hatched = {"color": faded(colour, 0.25), "line": {"color": colour, "width": 1}} | {
-            "pattern": {"shape": "/", "fgcolor": colour, "fillmode": "overlay", "size": 6}
-        }
+        # Not hatched, since Chrome turns a pattern into a bitmap in a PDF.
+        outlined = {"color": faded(colour, 0.2), "line": {"color": colour, "width": 2}}
         spreads = [cell.spread for cell in cells.values()]
         traces.append(
             {
@@ -102,7 +101,7 @@ def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
                 "name": name,
                 "x": list(cells),
                 "y": [cell.value for cell in cells.values()],
-                "marker": hatched if row.single else {"color": colour},
+                "marker": outlined if row.single else {"color": colour},
                 "error_y": {"array": spreads, "visible": any(spreads), "color": GREY, "width": 3},
                 "hovertemplate": f"{name}: %{{y:.2%}}<extra></extra>",
             }
@@ -112,7 +111,7 @@ def metric_bars(run: RunResults, scores: Sequence[str], metric: str) -> Chart:
         run.name,
         "Figure 1 of Xia & Bouganis. If the members' disagreement revealed OOD images, mutual "
         "information would beat single entropy, and ensemble entropy would beat average entropy. "
-        "Hatched bars are the single members' mean, with whiskers of two standard deviations.",
+        "Outlined bars are the single members' mean, with whiskers of two standard deviations.",
         drawing(
             traces,
             showlegend=True,
