@@ -25,12 +25,12 @@ from pipeline.api.results import FindingsError
 from pipeline.api.run import Run
 from pipeline.commands.builder import Command
 from pipeline.commands.output import (
-    ignoring_closed_pipe,
     write_document,
     write_rows,
     write_sections,
 )
 from pipeline.reports.tables import RowFormat
+from pipeline.runtime.rows import ignoring_closed_pipe
 from store import wording
 from store.errors import plural, wrapped
 

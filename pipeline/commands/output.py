@@ -1,11 +1,9 @@
 """Printing: results go to stdout, and progress, notes and warnings to stderr."""
 
-import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TextIO
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pipeline.api.progress import Terminal
 from pipeline.api.reports import Document, Format
@@ -55,23 +53,6 @@ def write_rows(
         write_csv(sys.stdout, header, rows, safe_text if spreadsheet else str)
     else:
         write_json(sys.stdout, header, rows)
-
-
-@contextmanager
-def ignoring_closed_pipe(stream: TextIO | None = None) -> Iterator[None]:
-    """Leave the block quietly if the reader of a stream (default: stdout) exits, as `head` does.
-
-    It is for commands whose exit status is their result.
-    """
-    stream = stream or sys.stdout
-    try:
-        yield
-        stream.flush()
-    except BrokenPipeError:
-        # Python flushes once more as it exits, and would then fail with a status of its own.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, stream.fileno())
-        os.close(nowhere)
 
 
 def _width() -> int | None:

@@ -102,12 +102,8 @@ class Bundle(ABC):
             )
         return [each.crop(picture) for each in inputs]
 
-    def judge(self, pixels: Pixels, names: Sequence[tuple[str, str]]) -> list[Verdict]:
-        """Return a batch's verdicts. `names` has each image's `source` and `input`."""
-        return self.verdicts(self.run(pixels), names)
-
     def verdicts(self, outputs: Outputs, names: Sequence[tuple[str, str]]) -> list[Verdict]:
-        """Apply the thresholds to the outputs of `run`."""
+        """Apply the thresholds to `run`'s outputs. `names` has each `source` and `input`."""
         classes, limits, scores = self.manifest.classes, self.manifest.thresholds, outputs["score"]
         predictions = confidences = p_values = [None] * len(scores)
         if classes:

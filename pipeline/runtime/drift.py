@@ -16,15 +16,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .errors import plural
-from .two_sample import LEVEL, Column
+from .two_sample import LEVEL, Column, holm
 
 NO_DRIFT_REFERENCE = (
     "This bundle is from an earlier release, and lacks the calibration data that a drift test "
     "needs. Export it again."
 )
-
-MAX_REMEMBERED = 100_000
-"""The most image hashes that are kept to recognise repeats."""
 
 _SIDE = 8
 OBSERVATION = np.dtype(
@@ -111,13 +108,13 @@ def observe(image: NDArray[Any], digest: int, score: float, prediction: int | No
     return np.array([(digest, score, prediction or 0, thumbnail(image))], OBSERVATION)
 
 
-def batch_drift(reference: DriftReference, observations: Observations) -> DriftStatus:
-    """Run the two-sample tests on one batch, with Bonferroni's correction."""
-    counted = RepeatFilter(reference.frame_distance).select(observations)
+def batch_drift(reference: DriftReference, counted: Observations) -> DriftStatus:
+    """Run the two-sample tests on a batch of independent images, with Holm's correction."""
     if not len(counted):
         return DriftStatus(1.0, 0, {})
     columns = reference.columns(counted["score"], counted["prediction"])
-    p_values = {name: min(1.0, len(columns) * each.p_value()) for name, each in columns.items()}
+    corrected = holm(np.array([each.p_value() for each in columns.values()]))
+    p_values = dict(zip(columns, corrected.tolist(), strict=True))
     moved = {name: columns[name].describe() for name, p in p_values.items() if p < LEVEL}
     return DriftStatus(min(p_values.values()), len(counted), moved)
 
@@ -128,13 +125,13 @@ def batch_drift(reference: DriftReference, observations: Observations) -> DriftS
 class RepeatFilter:
     """Lets no image count twice, in bounded memory.
 
-    It keeps the smallest pixel hashes that it has seen, and an image counts if its hash joins them.
-    At first that is every new image. Once the set is full it is a random sample of them, and a hash
-    that was dropped is too large ever to return (bottom-k sampling).
+    It keeps the `capacity` smallest pixel hashes that it has seen, and an image counts if its hash
+    joins them. At first that is every new image. Once the set is full it is a random sample of
+    them, and a hash that was dropped is too large ever to return (bottom-k sampling).
     """
 
-    def __init__(self, frame_distance: float) -> None:
-        self._frame_distance = frame_distance
+    def __init__(self, frame_distance: float, capacity: int) -> None:
+        self._frame_distance, self._capacity = frame_distance, capacity
         self.digests = np.empty(0, np.uint64)
         self.thumbnails = np.empty((0, 3 * _SIDE**2), np.uint8)
 
@@ -149,8 +146,8 @@ class RepeatFilter:
         places = self.digests.searchsorted(digests)
         is_new = places == self.digests.searchsorted(digests, "right")
         digests, places, rows = digests[is_new], places[is_new], rows[first[is_new]]
-        self.digests = np.insert(self.digests, places, digests)[:MAX_REMEMBERED]
-        counted: Observations = observations[rows[places + np.arange(len(places)) < MAX_REMEMBERED]]
+        self.digests = np.insert(self.digests, places, digests)[: self._capacity]
+        counted: Observations = observations[rows[places + np.arange(len(places)) < self._capacity]]
         return counted
 
     def _new_scenes(self, thumbnails: NDArray[np.uint8]) -> NDArray[np.bool_]:

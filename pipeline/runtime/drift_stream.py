@@ -28,6 +28,9 @@ from .errors import UserError
 from .two_sample import LEVEL
 from .wording import option
 
+MAX_REMEMBERED = 100_000
+"""The most image hashes that are kept to recognise repeats."""
+
 _MAX_CUTS = 1024
 """Ranks are counted between at most this many calibration values."""
 _CELLS = 32
@@ -157,7 +160,7 @@ class DriftStream:
 
     def __init__(self, reference: DriftReference) -> None:
         self._reference, self._lock = reference, threading.Lock()
-        self._repeats = RepeatFilter(reference.frame_distance)
+        self._repeats = RepeatFilter(reference.frame_distance, MAX_REMEMBERED)
         self._scores, self._predictions = np.empty(0), np.empty(0, np.int64)
         rows = np.arange(len(reference.scores), dtype=np.uint64)
         noise = _uniform(reference.scores.view(np.uint64) + rows, 0)

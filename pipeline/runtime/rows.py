@@ -3,7 +3,10 @@
 import csv
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, TextIO
 
@@ -27,6 +30,23 @@ def write_json(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]
         file.write(f"{opening}\n{json.dumps(_json_value(dict(zip(names, row, strict=True))))}")
         opening = ","
     file.write("[]\n" if opening == "[" else "\n]\n")
+
+
+@contextmanager
+def ignoring_closed_pipe(stream: TextIO | None = None) -> Iterator[None]:
+    """Leave the block quietly if the reader of a stream (default: stdout) exits, as `head` does.
+
+    It is for commands whose exit status is their result.
+    """
+    stream = stream or sys.stdout
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would then fail with a status of its own.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, stream.fileno())
+        os.close(nowhere)
 
 
 def _csv_value(value: Any, escape: Callable[[str], str]) -> Any:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections import deque
 from pathlib import Path
 
 from .bundle import Verdict
@@ -14,7 +15,7 @@ from .limits import SERVER_HELP, SERVER_HOST, SERVER_PORT, ServerLimits
 from .manifest import Manifest
 from .onnx_bundle import load_bundle
 from .pixel_range import PixelRange
-from .rows import write_csv, write_json
+from .rows import ignoring_closed_pipe, write_csv, write_json
 from .verdicts import Verdicts
 from .wording import Flags, use_wording
 
@@ -32,9 +33,6 @@ def main(folder: Path) -> int:
     try:
         with use_wording(Flags()):
             return (_serve if arguments.serve else _detect)(folder, arguments)
-    except BrokenPipeError:  # the reader left early, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except (UserError, OSError) as error:
         _say(f"Error: {error}")
         return 2
@@ -84,8 +82,11 @@ def _detect(folder: Path, arguments: argparse.Namespace) -> int:
     verdicts = Verdicts(bundle, inputs)
     drift = DriftCheck(verdicts, arguments.state, arguments.fail_on_drift)
     maps = None if arguments.heatmaps is None else HeatmapFiles(verdicts, arguments.heatmaps)
-    _WRITERS[arguments.format](sys.stdout, Verdict._fields, verdicts)
-    sys.stdout.flush()
+    rows = iter(verdicts)
+    with ignoring_closed_pipe():
+        _WRITERS[arguments.format](sys.stdout, Verdict._fields, rows)
+    if maps or arguments.state or arguments.fail_on_drift or arguments.fail_on_excess:
+        deque(rows, maxlen=0)  # these must cover all the images, even if the reader left early
     drift.finish()
     alarms = verdicts.alarms()
     if maps:
@@ -136,4 +137,5 @@ def _warn(*warnings: str) -> None:
 
 
 def _say(text: str) -> None:
-    sys.stderr.write(visible(text) + "\n")
+    with ignoring_closed_pipe(sys.stderr):
+        sys.stderr.write(visible(text) + "\n")

@@ -1,19 +1,19 @@
 """`Verdicts` streams one result for each image, and tests the alarms against the guarantee."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .bundle import Bundle, Outputs, Pixels, Verdict, pixel_digest
-from .excess import EXCESS_LEVEL, AlarmCount, batch_p_value
+from .drift import OBSERVATION, Observations, RepeatFilter, observe
+from .excess import EXCESS_LEVEL, batch_p_value
 from .framing import Shape
 from .groups import one_per_group
 from .inputs import Crops, Input
-from .manifest import Manifest
 from .prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from .transform import Transform
 
@@ -32,13 +32,8 @@ class Judged(NamedTuple):
     """The index of its input."""
     sample: int
     """Its index within that input."""
-    pixels: NDArray[Any]
-    """The (H, W, 3) pixels of the program's first input."""
     size: Shape | None
     """The upright image's height and width. See `Crops`."""
-    digest: int
-    independent: bool
-    """False for a repeated image, and for one that does not stand for its video or group."""
     outputs: Outputs
     """Its row of each of the program's outputs."""
 
@@ -51,7 +46,7 @@ class Alarms(NamedTuple):
     false_alarm: float
     p_value: float
     independent: int
-    """The number of images in the test: one for each video or group, and no duplicates."""
+    """The number of images in the test: one for each video, group or scene, and no repeats."""
 
     @property
     def excess(self) -> bool:
@@ -86,37 +81,56 @@ class Verdicts:
     ) -> None:
         self.bundle, self.inputs = bundle, inputs
         self._batch_size = batch_size or bundle.batch_size
-        self._counter = _AlarmCounter(bundle.manifest)
-        self.listeners: list[Callable[[Judged], None]] = [self._counter.add]
+        self._images = self._flagged = 0
+        self._observed = bytearray()
+        self.listeners: list[Callable[[Judged], None]] = []
         """Each is called with each image, before its verdict is yielded."""
 
     def __iter__(self) -> Iterator[Verdict]:
         chosen = [
             None if each.groups is None else one_per_group(each.groups) for each in self.inputs
         ]
-        digests: set[int] = set()
-        for (parts, decoded), own_digests, outputs in self._computed():
+        for (parts, decoded), digests, outputs in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
             names = [(self.inputs[at].origin(index), self.inputs[at].name) for at, index in samples]
             images = [image for part in decoded for image in part.pixels[0]]
             sizes = [size for part in decoded for size in part.sizes]
             for row, verdict in enumerate(self.bundle.verdicts(outputs, names)):
-                (at, index), digest = samples[row], own_digests[row]
-                mask = chosen[at]
-                independent = (mask is None or bool(mask[index])) and digest not in digests
-                if independent:
-                    digests.add(digest)
+                at, index = samples[row]
+                self._images += 1
+                self._flagged += verdict.ood
+                if (mask := chosen[at]) is None or mask[index]:
+                    seen = observe(images[row], digests[row], verdict.score, verdict.prediction)
+                    self._observed += seen.tobytes()
                 own = {name: values[row] for name, values in outputs.items()}
-                judged = Judged(
-                    verdict, at, index, images[row], sizes[row], digest, independent, own
-                )
                 for listener in self.listeners:
-                    listener(judged)
+                    listener(Judged(verdict, at, index, sizes[row], own))
                 yield verdict
 
+    @property
+    def observations(self) -> Observations:
+        """One image of each video or group. Read it after the last verdict."""
+        return np.frombuffer(self._observed, OBSERVATION)
+
+    @cached_property
+    def independent(self) -> Observations:
+        """The observations that the batch's tests count: no repeats, and one frame of a scene."""
+        reference, seen = self.bundle.drift_reference, self.observations
+        return RepeatFilter(reference.frame_distance if reference else 0.0, len(seen)).select(seen)
+
     def alarms(self) -> Alarms:
-        """Test the verdicts so far against the false-alarm guarantee."""
-        return self._counter.result()
+        """Test the batch against the false-alarm guarantee. Call it after the last verdict."""
+        manifest, counted = self.bundle.manifest, self.independent
+        given = manifest.guarantee
+        of_classes = zip(manifest.thresholds, given.per_class or (), strict=False)
+        p_value = batch_p_value(
+            given.false_alarm,
+            counted["score"],
+            (manifest.threshold, given.rank, given.samples),
+            counted["prediction"],
+            [(value, each.rank, each.samples) for value, each in of_classes],
+        )
+        return Alarms(self._flagged, self._images, given.false_alarm, p_value, len(counted))
 
     def _computed(self) -> Iterator[tuple[_Decoded, list[int], Outputs]]:
         """Yield each batch with its images' digests, and its outputs."""
@@ -166,34 +180,3 @@ def _batches(inputs: Sequence[Input], size: int) -> Iterator[_Parts]:
                 parts, room = [], size
     if parts:
         yield parts
-
-
-class _AlarmCounter:
-    """Counts alarms, and tests them against the guarantee."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._images = self._alarms = 0
-        # The remaining counts are of independent images only. The two counters are by class.
-        self._seen: Counter[int | None] = Counter()
-        self._flagged: Counter[int | None] = Counter()
-        self._above_overall = 0
-
-    def add(self, judged: Judged) -> None:
-        verdict = judged.verdict
-        self._images += 1
-        self._alarms += verdict.ood
-        if judged.independent:
-            self._seen[verdict.prediction] += 1
-            self._flagged[verdict.prediction] += verdict.ood
-            self._above_overall += not verdict.score < self._manifest.threshold
-
-    def result(self) -> Alarms:
-        given, images = self._manifest.guarantee, self._seen.total()
-        overall = AlarmCount(self._above_overall, images, given.rank, given.samples)
-        by_class = [
-            AlarmCount(self._flagged[index], self._seen[index], each.rank, each.samples)
-            for index, each in enumerate(given.per_class or ())
-        ]
-        p_value = batch_p_value(given.false_alarm, overall, by_class)
-        return Alarms(self._alarms, self._images, given.false_alarm, p_value, images)

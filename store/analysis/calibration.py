@@ -29,7 +29,7 @@ from store.stats.decisions import (
     threshold_above_rank,
     threshold_accepting,
 )
-from store.stats.excess import AlarmCount, batch_p_value
+from store.stats.excess import batch_p_value
 from store.stats.groups import Groups, one_per_group
 from store.stats.guarantee import FalseAlarmBound
 from store.stats.metrics import Sorted, Values, detection_metrics
@@ -162,15 +162,13 @@ def find_threshold(
 def alarm_p_value(stored: StoredScores, threshold: Threshold, dataset: str) -> float:
     """Return the p-value of a dataset's alarms, if all of it were ID. A group counts once."""
     rows = one_per_group(stored.run.groups(dataset))
-    scores, by_class = stored.scores(dataset)[rows], []
-
-    def count(values: Values, at: Threshold | ClassThreshold) -> AlarmCount:
-        return AlarmCount(int((values >= at.value).sum()), len(values), at.rank, at.samples)
-
-    if threshold.per_class:
-        predictions = stored.predictions(dataset)[rows]
-        by_class = [count(scores[predictions == n], at) for n, at in enumerate(threshold.per_class)]
-    return batch_p_value(threshold.alarm_bound.false_alarm, count(scores, threshold), by_class)
+    return batch_p_value(
+        threshold.alarm_bound.false_alarm,
+        stored.scores(dataset)[rows],
+        (threshold.value, threshold.rank, threshold.samples),
+        stored.predictions(dataset)[rows] if threshold.per_class else None,
+        threshold.per_class,
+    )
 
 
 def is_split(run: RunResults, threshold: Threshold, dataset: str) -> bool:

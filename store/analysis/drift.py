@@ -16,8 +16,7 @@ from store.display import add_data_command
 from store.errors import UserError, plural
 from store.records import CALIBRATION, ID
 from store.stats.groups import one_per_group
-from store.stats.significance import holm
-from store.stats.two_sample import LEVEL, Column, mmd_test
+from store.stats.two_sample import LEVEL, Column, holm, mmd_test
 
 TESTS = ("scores", "classes", "features")
 _MAX_FEATURE_ROWS = 1000

@@ -4,9 +4,10 @@ Bundles carry a copy of this module, so it imports only NumPy.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 EXCESS_LEVEL = 0.01
 """Significance level of the test."""
@@ -32,23 +33,26 @@ def excess_p_value(flagged: int, images: int, false_alarm: float, rank: int, sam
     return min(1.0, max(tails))
 
 
-class AlarmCount(NamedTuple):
-    """The alarms among independent images, at a threshold of `rank` in `samples`."""
+RankedThreshold = tuple[float, int | None, int]
+"""A threshold's value, its rank, and the number of calibration samples that it ranks among.
 
-    flagged: int
-    images: int
-    rank: int | None
-    """None for a class that has no threshold of its own."""
-    samples: int
+The rank is None for a class that has no threshold of its own.
+"""
 
 
 def batch_p_value(
-    false_alarm: float, overall: AlarmCount, by_class: Sequence[AlarmCount] = ()
+    false_alarm: float,
+    scores: NDArray[np.float64],
+    overall: RankedThreshold,
+    predictions: NDArray[Any] | None = None,
+    per_class: Sequence[RankedThreshold] = (),
 ) -> float:
-    """Test a batch for excess alarms: at the overall threshold, and at each class's own."""
+    """Test independent images for excess alarms: at the overall threshold, and at each class's."""
+    by_class = [(scores[predictions == index], each) for index, each in enumerate(per_class)]
+    tests = [(scores, overall), *(each for each in by_class if len(each[0]))]
     p_overall, *of_classes = (
-        excess_p_value(flagged, images, false_alarm, rank, samples)
-        for flagged, images, rank, samples in (overall, *(each for each in by_class if each.images))
+        excess_p_value(int((values >= limit).sum()), len(values), false_alarm, rank, samples)
+        for values, (limit, rank, samples) in tests
         if rank
     )
     if not of_classes:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from store.stats.groups import Groups, effective_sizes
 from store.stats.metrics import Z95, Sorted, Values, auroc_interval, delong_covariance, mutual_ranks
+from store.stats.two_sample import holm
 
 LEVEL = 0.05
 """Family-wise significance level: the chance of calling any two equal scores different."""
@@ -103,14 +104,6 @@ class Aurocs:
     def tied(self, index: int) -> bool:
         """Whether a score is not significantly worse than the best."""
         return bool(self.corrected[index, self.best] >= LEVEL)
-
-
-def holm(p_values: Values) -> Values:
-    """Holm's step-down adjustment, which bounds the chance of any false rejection."""
-    order = p_values.argsort()
-    adjusted = np.empty_like(p_values)
-    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    return adjusted.clip(max=1)
 
 
 def paired_aurocs(

@@ -118,6 +118,14 @@ def mmd_test(one: NDArray[Any], other: NDArray[Any]) -> Outcome:
     return _permutation_outcome(((rows @ kernel) * rows).sum(1, dtype=np.float64))
 
 
+def holm(p_values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Holm's step-down adjustment, which bounds the chance of any false rejection."""
+    order = p_values.argsort()
+    adjusted = np.empty_like(p_values)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return adjusted.clip(max=1)
+
+
 def _permutation_outcome(statistics: NDArray[Any]) -> Outcome:
     """Compute a permutation p-value. `statistics[0]` is the observed statistic."""
     seen = float(statistics[0])

@@ -45,7 +45,10 @@ def plain(run, folder, source):
 
 
 def per_class(run, folder, source):
-    images = np.r_[BATCHES["tuesday"][:40], BATCHES["friday"][-9:]]
+    """Its batch ends in twelve shots of one scene, which count once."""
+    scene = np.tile(np.linspace(20, 235, 16)[:, None], (16, 1, 3))
+    shots = scene + np.random.default_rng(0).normal(0, 1, (12, 16, 16, 3))
+    images = np.r_[BATCHES["tuesday"][:40], BATCHES["friday"][-9:], shots.astype(np.uint8)]
     names = [f"{n}.png" for n in range(len(images))]
     return write_folder(folder / "new", images, names), {"per_class": True, "false_alarm": 0.1}
 
@@ -112,6 +115,7 @@ def test_a_batch_has_the_verdicts_of_detect_and_drift(case):
         p_values = (expected.p_scores, expected.p_classes, expected.p_features)
         shown = [f"{each:.2g}" for each in p_values if each >= 0]
         assert row[5 : 5 + len(shown)] == shown
+    assert detected.drift.images == drifts.to_frame()["samples"].iloc[-1]
     if case.kind == "plain":
         assert (detected.excess, "new" in drifts.drifted) == (False, True)
     assert listed(draw(case.db, "review", review="flagged")) == detected.ood.sum()

@@ -10,10 +10,10 @@ from store.stats.significance import (
     bootstrap_id_positive,
     bootstrap_ood_positive,
     fpr_intervals,
-    holm,
     paired_aurocs,
     placements,
 )
+from store.stats.two_sample import holm
 
 
 def paired(inliers, outliers):

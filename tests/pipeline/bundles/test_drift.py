@@ -1,6 +1,7 @@
 """Drift from a bundle alone, through `detect`, `Detector` and the bundle's script."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -72,6 +73,16 @@ def test_a_stream_of_sorted_folders_alarms_only_when_it_changes(bundle, detector
     assert "(image 181): the scores rose" in done.stderr
     later = detector.detect(tmp_path / "1", state=tmp_path / "state").drift
     assert (later.drifted, later.images, later.since_image) == (True, 240, 181)
+
+
+def test_the_script_tests_all_images_though_its_reader_leaves(bundle, detector, tmp_path):
+    folder, state = class_folders(tmp_path / "new", 13, 150), tmp_path / "state"
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, bundle / "detect.py", folder, "--state", state, "--fail-on-drift"]
+    with os.fdopen(writer, "w") as closed:
+        assert subprocess.run(words, stdout=closed, stderr=closed).returncode == 0
+    assert detector.detect(folder / "a" / "0.png", state=state).drift.images == 150
 
 
 def test_frames_count_once_by_their_names_or_their_pixels(detector, tmp_path):

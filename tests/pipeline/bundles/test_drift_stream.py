@@ -44,7 +44,7 @@ def test_ranks_are_uniform_whatever_the_luck_of_the_calibration_set(calibration)
 
 
 def test_clean_streams_keep_the_level_though_sorted_repeated_and_past_the_bound(monkeypatch):
-    monkeypatch.setattr(drift, "MAX_REMEMBERED", 100)
+    monkeypatch.setattr(drift_stream, "MAX_REMEMBERED", 100)
     rng, p_values = np.random.default_rng(0), []
     for _ in range(150):
         stream, sent = DriftStream(reference_of(rng, 20)), observations(rng, 240)
@@ -100,7 +100,7 @@ def test_frames_of_a_scene_count_once_and_look_alike_photos_all_count():
 
     def counted(images):
         sent = [drift.observe(each, row, 0.0, 0) for row, each in enumerate(images)]
-        return len(RepeatFilter(distance).select(np.concatenate(sent)))
+        return len(RepeatFilter(distance, len(sent)).select(np.concatenate(sent)))
 
     part = np.tile(np.linspace(40, 220, 32)[:, None], (32, 1, 3))
     distance = drift.frame_distance(map(drift.thumbnail, shots(part, 60, 4)))
@@ -128,7 +128,7 @@ def test_a_full_state_is_small_and_opens(tmp_path):
     reference = reference_of(rng, 5000)
     stream, resumed = DriftStream(reference), DriftStream(reference)
     with StateFile(tmp_path / "state", "bundle").open(stream):
-        stream._repeats.digests = np.sort(observations(rng, drift.MAX_REMEMBERED)["digest"])
+        stream._repeats.digests = np.sort(observations(rng, drift_stream.MAX_REMEMBERED)["digest"])
         stream.update(observations(rng, 2000))
     with StateFile(tmp_path / "state", "bundle").open(resumed):
         assert resumed.status() == stream.status()
