@@ -53,7 +53,7 @@ class FrozenBackbone:
         """Return a source's features and thumbnails, computing those that are missing."""
         outputs = Outputs(self.folder / key(source.fingerprint), len(source), PRECISION)
         run = RunRecord(self.run, "ensemble", [], [self.member])
-        self.ranks.broadcast(lambda: discard_damaged(self.files, run, outputs))
+        self.ranks.broadcast(lambda: discard_damaged(run, outputs))
         if not self.ranks.broadcast(lambda: outputs.need_images([self.member])):
             return outputs
         donors = self.ranks.broadcast(self._stored_outputs)
@@ -83,7 +83,7 @@ class FrozenBackbone:
                 f"The store has the features of {plural(reused, 'image')} of {source.name}."
             )
         if len(new):
-            self.ranks.broadcast(lambda: discard_damaged(self.files, run, fresh))
+            self.ranks.broadcast(lambda: discard_damaged(run, fresh))
             self._forward(run, Pass(source.name, source.subset(new), fresh, thumbnails=False))
         self.ranks.broadcast(merge)
         return outputs
@@ -101,7 +101,7 @@ class FrozenBackbone:
             if outputs.complete([self.member]) and not outputs.damaged(run):
                 break
         else:
-            discard_damaged(self.files, run, outputs)
+            discard_damaged(run, outputs)
             self._forward(run, Pass(source.name, source, outputs))
         return outputs.read_all(self.member, PATCHES)
 

@@ -192,7 +192,7 @@ class _Expansion:
         assert fit_source is not None
         outputs, fit = self._outputs(fit_source), fit_source.record
         run = replace(self._parent.run, run=self._job.new, members=[base])
-        discard_damaged(files, run, outputs)
+        discard_damaged(run, outputs)
         _save_fit_files(files, fit_source, self._parent, base)
         if fit_source.opened:
             self._forward(fit_source, [base])

@@ -17,7 +17,7 @@ from pipeline.runs import publishing, warn_of_lost_thresholds
 from pipeline.scoring.datasets import PlannedDataset
 from pipeline.scoring.derive import Derivation, derivation_of, derive_all, score_info, warn_of_noise
 from pipeline.scoring.outputs import Outputs
-from pipeline.scoring.repair import mark_rebuilt, with_published_scores
+from pipeline.scoring.repair import with_published_scores
 from pipeline.scoring.seen_images import ImageSet, record_seen
 from store.analysis.summary import sampling_notes
 from store.analysis.thresholds import saved_thresholds
@@ -67,9 +67,6 @@ def derive_results(
     # Datasets with the same images and labels share their scores.
     derivations = {each.derivation.folder: each.derivation for each in outdated}
     derive_all(files, run, list(derivations.values()), ranks, progress, device)
-    if ranks.is_main and outdated and device.type != "cpu":
-        # GPU and CPU scores differ by rounding, which must not invalidate a threshold later.
-        mark_rebuilt(files, run.run)
     return DerivedResults(run, list(updates.values()), outdated, fresh)
 
 

@@ -1,8 +1,8 @@
 """Recomputing the missing or damaged files that need a run's images or networks.
 
 A repair changes files only, never the database. Rebuilt outputs can differ from the originals by
-rounding, and any change to a score would invalidate its thresholds. So a repair leaves a marker
-file, and `with_published_scores` then keeps the published values.
+rounding, as can those of another processor, and any change to a score would invalidate its
+thresholds. So `with_published_scores` keeps the published values where the new ones are that close.
 
 Commands that only read do not repair: `outputs.with_repair_hint` names the command that does.
 """
@@ -170,7 +170,6 @@ class Repair:
         with self._rebuilding(f"the {kinds} of {title}", outputs.folder, remedy):
             # Open the images first, so that nothing is deleted unless it can be rebuilt.
             source = reopen() if any(each.needs_images for each in damaged) else None
-            mark_rebuilt(self._files, run.run)
             for each in damaged:
                 delete(each.path)
             compute = self._compute or Compute(choose_device("auto", self._progress))
@@ -233,19 +232,10 @@ def with_repair(
     return result
 
 
-def discard_damaged(files: Files, run: RunRecord, outputs: Outputs) -> None:
+def discard_damaged(run: RunRecord, outputs: Outputs) -> None:
     """Delete damaged output files, so that the next forward pass rewrites them."""
     for each in outputs.damaged(run):
-        mark_rebuilt(files, run.run)
         delete(each.path)
-
-
-# Keeping thresholds valid after a repair
-
-
-def mark_rebuilt(files: Files, run: str) -> None:
-    """Record that a run's files may no longer reproduce its published scores bit for bit."""
-    _marker(files, run).touch()
 
 
 def with_published_scores(
@@ -253,8 +243,6 @@ def with_published_scores(
 ) -> DatasetRows:
     """Keep a score's published values if a threshold uses them and the new ones are close."""
     name, title = run.run, dataset.dataset
-    if not _marker(store.files, name).exists():
-        return rows
     saved = [each.detection for each in saved_thresholds(store, name) if each.dataset == title]
     if not saved or store.dataset(name, title).fingerprint != dataset.fingerprint:
         return rows
@@ -268,7 +256,3 @@ def with_published_scores(
             if np.allclose(scores[series], old, _RELATIVE_TOLERANCE, slack):
                 scores[series] = old
     return replace(rows, scores=scores)
-
-
-def _marker(files: Files, run: str) -> Path:
-    return files.run_folder(run) / "rebuilt"

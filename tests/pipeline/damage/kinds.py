@@ -41,7 +41,6 @@ KINDS = {
     "model's config": r"code/\w+\.hf\.json",
     "paired tests": r"paired_tests\.json",
     "list of obsolete files": r"obsolete\.json",
-    "mark of a repair": r"rebuilt",
     "lock": r"locks/\w+\.lock",
 }
 """By their path from the run's folder."""

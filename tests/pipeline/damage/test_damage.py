@@ -174,7 +174,7 @@ def test_every_kind_of_file_is_known(bench):
     kinds = {path: kind_of(path) for name in names for path in bench.restore(name)}
     assert not [path for path, kind in kinds.items() if kind is None], "Add these to KINDS."
     if EVERYTHING:
-        assert KINDS.keys() - kinds.values() == {"mark of a repair"}, "Add a scene for these."
+        assert not KINDS.keys() - kinds.values(), "Add a scene for these."
 
 
 def _commands():
