@@ -42,7 +42,8 @@ OnlyOodDatasets = Annotated[Names, Flag("Include only these OOD datasets.", cli=
 OptInScores = Annotated[
     Names,
     Flag(
-        f"Add opt-in scores: {', '.join(OPTIONAL_SCORES)}, or `all` but `few_shot`.",
+        f"Add opt-in scores: {', '.join(OPTIONAL_SCORES)}. `all` leaves out `few_shot` and the "
+        "patch scores.",
         metavar="SCORE|all",
         panel=_SCORES_PANEL,
         cli=list[str],

@@ -36,8 +36,9 @@ from pipeline.data.references import DataRef, source_text
 from pipeline.device import Compute
 from pipeline.distributed import ProcessGroup
 from pipeline.models.architectures import find_architecture
-from pipeline.models.members import save_member
+from pipeline.models.members import load_network, save_member
 from pipeline.models.patch_cache import PatchCache
+from pipeline.models.patches import has_patches
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
 from pipeline.runtime.manifest import intact
@@ -180,7 +181,7 @@ def _run_steps(
         backbone = FrozenBackbone(
             files, job.run, member, folder / "outputs", job.compute, ranks, progress
         )
-        if not inputs.has_classes and one_class.has_patches(files, job.run, member):
+        if not inputs.has_classes and has_patches(load_network(files, job.run, member)):
             backbone = replace(backbone, cache=cache)
         pool = Pool.compute(inputs, backbone)
         split = ranks.broadcast(lambda: _choose_split(job, pool, files, resumed is not None))

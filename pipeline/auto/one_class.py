@@ -10,14 +10,7 @@ from pipeline.data.references import DataRef
 from pipeline.distributed import ProcessGroup
 from pipeline.models.candidates import Candidate, Model, load_candidate
 from pipeline.models.inspection import NO_HEAD
-from pipeline.models.members import (
-    load_network,
-    matches_member,
-    member_damage,
-    member_spec,
-    save_member,
-)
-from pipeline.models.patches import NoPatchesError, PatchNetwork
+from pipeline.models.members import matches_member, member_damage, member_spec, save_member
 from pipeline.models.preprocessing import with_overrides
 from pipeline.progress import Progress
 from pipeline.runs import publishing
@@ -70,15 +63,6 @@ def headless_member(
         lambda: save_member(files, run, found.architecture, spec, found.weights)
     )
     return stored or replace(saved, network={**saved.network, "made_by": "auto"})
-
-
-def has_patches(files: Files, run: str, member: Member) -> bool:
-    """Whether a saved backbone has a feature map or patch tokens."""
-    try:
-        PatchNetwork(load_network(files, run, member))
-    except NoPatchesError:
-        return False
-    return True
 
 
 def publish_run(backbone: FrozenBackbone, fit: DataRef, seed: int) -> RunRecord:

@@ -105,16 +105,17 @@ def _score_settings(table: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     # Every setting is given, so that a line deleted from the file goes back to its default.
     defaults = dict.fromkeys(SETTINGS) | {"precision": "float32", "use_fit": False}
     owners = {s: name for name, each in OPTIONAL_SCORES.items() for s in settings_of([each])}
-    declared = ScoreSettings.newest().having(added).declared
+    chosen = ScoreSettings.newest().having(added)
     for name in table:
         if name not in defaults:
             raise unknown("setting", name, [*defaults, "with"], "[scores] takes no files.")
-        if name in owners and name not in declared:
+        if name in owners and name not in chosen.declared:
             raise UserError(
                 f"{name} belongs to the optional score {owners[name]!r}. Under [scores], set "
                 f"with = {json.dumps([*added, owners[name]])}."
             )
-    ScoreSettings.newest(**defaults | table)
+    if not ScoreSettings.newest(**defaults | table).use_fit and chosen.has_patches:
+        raise UserError("Patch scores need the training data. Under [scores], set use_fit = true.")
     return defaults | table, added
 
 

@@ -54,7 +54,7 @@ class _CachedPredictor:
         keys = [hashlib.sha256(each.tobytes()).digest() for each in images.cpu().numpy()]
         with self._lock:
             if all(each in self._offsets for each in keys):
-                return self._read(keys)
+                return self._read(keys, images.device)
         outputs = self._predictor(images)
         records = torch.cat([each.flatten(1) for each in outputs.values()], 1).cpu().numpy()
         with self._lock:
@@ -75,10 +75,11 @@ class _CachedPredictor:
             self._offsets, self._end = {}, MAX_BYTES
             self.file.truncate(0)
 
-    def _read(self, keys: list[bytes]) -> dict[Output, Tensor]:
+    def _read(self, keys: list[bytes], device: torch.device) -> dict[Output, Tensor]:
         sizes = [shape.numel() for shape in self._shapes.values()]
         records = np.empty((len(keys), sum(sizes)), np.float32)
         for key, record in zip(keys, records, strict=True):
             os.preadv(self.file.fileno(), [record.data], self._offsets[key])
-        parts = zip(self._shapes.items(), torch.from_numpy(records).split(sizes, 1), strict=True)
+        columns = torch.from_numpy(records).to(device).split(sizes, 1)
+        parts = zip(self._shapes.items(), columns, strict=True)
         return {output: part.reshape(len(keys), *shape) for (output, shape), part in parts}

@@ -79,6 +79,11 @@ class PatchNetwork(Network):
         return logits, features, patches.flip(2) if is_mirrored else patches
 
 
+def has_patches(network: Network) -> bool:
+    """Whether a network has a feature map or patch tokens."""
+    return bool(_find_blocks(network))
+
+
 def _resized(cells: Tensor, grid: tuple[int, int]) -> Tensor:
     factors = [max(1, have // want) for have, want in zip(cells.shape[2:], grid, strict=True)]
     if factors != [1, 1]:

@@ -34,6 +34,7 @@ from pipeline.models.members import (
     with_stored_names,
 )
 from pipeline.models.network import Network, is_close, probe_images, probe_outputs
+from pipeline.models.patches import has_patches
 from pipeline.models.preprocessing import with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
@@ -43,8 +44,8 @@ from store.db.files import Files
 from store.db.reader import Store, find_run
 from store.errors import StoreWarning, TrainingWarning, UserError, comma_list
 from store.records import Member, RunRecord
-from store.run_config import RunFindings, RunSettings
-from store.wording import option
+from store.run_config import PATCH_KNN, RunFindings, RunSettings
+from store.wording import command, option
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def register_run(job: RegisterJob, files: Files, progress: Progress) -> RunRecor
         existing = find_run(files.database, job.run)
         extended = None if job.overwrite else existing
         members = _restore_existing(extended, candidates, job, files, progress) if extended else []
+        if extended and PATCH_KNN in extended.scoring.versions:
+            _check_patches(extended, candidates)
         for each in candidates[len(members) :]:
             spec = _with_run_inputs(each.spec, members)
             kept = save_member(files, job.run, each.architecture, spec, each.weights, members)
@@ -214,6 +217,18 @@ def _class_names(candidates: Sequence[Candidate], names: Sequence[str] | None) -
             f"same order, name them with {option('classes')}."
         )
     return list(names or next(iter(own.values()), numbered(counts[0])))
+
+
+def _check_patches(run: RunRecord, candidates: Sequence[Candidate]) -> None:
+    """Refuse a new member with which a run that has patch scores could not be scored."""
+    for number, each in list(enumerate(candidates, start=1))[len(run.members) :]:
+        body = build_with_weights(each.architecture, each.spec, each.weights)
+        if not has_patches(Network(body, each.spec)):
+            raise UserError(
+                f"Member {number} has no feature map and no patch tokens, which the run's score "
+                f"{PATCH_KNN} needs. Choose another name for the run, or drop that score first: "
+                f"{command('rescore', run.run, drop_score=PATCH_KNN)}"
+            )
 
 
 def _duplicate_warnings(candidates: Sequence[Candidate]) -> list[str]:

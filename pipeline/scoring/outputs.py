@@ -27,7 +27,7 @@ from store.db.outputs import backbone_key, gather_rows, member_key, patch_output
 from store.db.reader import Store
 from store.errors import UserError, plural, unknown
 from store.records import CALIBRATION, ID, Dataset, FitSet, Member, RunRecord, given_as
-from store.wording import FILE, SOURCE, command
+from store.wording import FILE, SOURCE, command, option
 
 Array = NDArray[Any]
 LOGITS, FEATURES, PATCHES = "logits", "features", "patches"
@@ -311,17 +311,15 @@ def with_repair_hint(run: RunRecord, dataset: Dataset | None = None) -> Iterator
         raise DamagedFileError(error.path, f"{cause} {resupply_hint(run, images)}") from error
 
 
-def resupply_hint(run: RunRecord, dataset: Dataset | FitSet) -> str:
+def resupply_hint(run: RunRecord, dataset: Dataset | FitSet, in_same_call: bool = False) -> str:
     """Return the commands that supply a set of images again or drop it, for an error message."""
     imported = not run.has_networks
     if isinstance(dataset, FitSet):
         if imported:
             return f"Import them again with `{command('import_logits', run.run, fit=FILE)}`."
         again = command("score", run.run, **{dataset.option: SOURCE})
-        return (
-            f"Give its images again with `{again}`, or do without the feature scores: "
-            f"`{command('score', run.run, no_fit=True)}`."
-        )
+        without = f", or do without the feature scores: `{command('score', run.run, no_fit=True)}`"
+        return f"Give its images again with `{again}`{without if run.has_classifier else ''}."
     where: str = SOURCE
     if imported:
         where = dataset.source if Path(dataset.source).is_file() else FILE
@@ -333,6 +331,9 @@ def resupply_hint(run: RunRecord, dataset: Dataset | FitSet) -> str:
         probabilities = run.scoring.from_probabilities or None
         line = command("import_logits", run.run, **given, probabilities=probabilities)
         first = f"Import them again with `{line}`"
+    elif in_same_call:
+        [(name, value)] = given.items()
+        first = f"Give its images too, with {option(name, value)}"
     else:
         first = f"Give its images again with `{command('score', run.run, **given, overwrite=True)}`"
     return f"{first}, or drop it with `{command('remove', run.run, dataset=dataset.dataset)}`."

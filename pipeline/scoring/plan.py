@@ -289,7 +289,8 @@ def _stored_fit_ref(
         cause = f"The images were given in memory ({text}), and the store keeps no copy."
     except UserError as error:
         cause = str(error)
-    remedy = f"Give them with {option('fit', SOURCE)}, or add {option('no_fit', True)}."
+    without = f", or add {option('no_fit', True)}" if run.has_classifier else ""
+    remedy = f"Give them with {option('fit', SOURCE)}{without}."
     if not outputs:
         progress.warn(f"The feature scores need the training data. {cause} {remedy}", DataWarning)
     elif to_perturb or not all(outputs.has_seen(member) for member in run.members):
@@ -557,7 +558,9 @@ class _Planner:
             raise self._missing_images_error(dataset, cause)
 
     def _missing_images_error(self, dataset: PlannedDataset, cause: str) -> UserError:
-        remedy = resupply_hint(self._run, self._stored[dataset.name])
+        # A command of its own would lack this job's new settings or fit data.
+        in_same_call = bool(self._job.changes or self._job.fit)
+        remedy = resupply_hint(self._run, self._stored[dataset.name], in_same_call)
         return UserError(f"Some members have yet to score {dataset.name!r}. {cause} {remedy}")
 
 

@@ -167,6 +167,7 @@ def test_a_diverged_run_does_not_stop_the_others(cli, file, query):
         ('"train.npz"', '"train.npz::classes=a,b"', "classes that the run lacks"),
         ("[datasets]", "[scores]\nash_percentile = 70\n[datasets]", 'with = ["ash"]'),
         ("[datasets]", '[scores]\nwith = "asch"\n[datasets]', "Unknown optional score"),
+        ("[datasets]", '[scores]\nwith = "patch_knn"\n[datasets]', "use_fit = true"),
         ("[arms.plain]", "[arms.plain", "not valid TOML"),
     ],
 )

@@ -4,6 +4,7 @@ A line is a command, a Python call that starts with `project`, `page VIEW`, or
 `killed at FUNCTION: LINE`. A command of several lines is a tuple.
 """
 
+import runpy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +78,11 @@ def _write_hub_model():
     from tests.hub import tiny_hub_model
 
     tiny_hub_model(Path("hub"), ["a", "b", "c"])
+
+
+def _write_checkpoint():
+    torch.manual_seed(0)
+    torch.save(runpy.run_path("code/nets.py")["Tiny"]().state_dict(), "tiny.pt")
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,21 @@ SCENES = {
             "tune r --ood far --score knn",
             ("expand r e --by laplace --members 2", "score e --id id.npz"),
         ],
+    ),
+    "one-class": Scene(
+        [
+            "register r --model code/nets.py:Tiny=tiny.pt --head none --size 8 --mean 0.5 --std 1",
+            f"{_SCORE} --fit train.npz --outliers new.npy --with patch_fused",
+            "calibrate r --score avg_few_shot --false-alarm 0.2",
+        ],
+        [
+            "score r",
+            "rescore r --as copy",
+            "score r --patch-bank-size 99",
+            "project['r'].export('bundle', 'avg_few_shot', onnx=False, overwrite=True)",
+            "page alarms",
+        ],
+        prepare=_write_checkpoint,
     ),
     "imported": Scene(
         [_IMPORT, "calibrate r --score avg_energy --false-alarm 0.2"],

@@ -123,6 +123,28 @@ def test_it_is_refused_where_there_are_no_patches(project):
     assert made.score == "avg_mahalanobis_norm"
 
 
+def test_a_new_member_without_patches_is_refused_while_the_run_has_them(project):
+    flat = nn.Sequential(nn.Flatten(), nn.Linear(768, 8), nn.ReLU(), nn.Linear(8, 3))
+    members = [tiny_network(0), flat]
+    run = project.register("run", members[:1], **PREPROCESS)
+    run.score(fit=FIT, id=TEST, with_="patch_fused")
+    with pytest.raises(UserError, match=r"Member 2 .*rescore\(drop_score='patch_knn'\)"):
+        project.register("run", members, **PREPROCESS)
+    run.rescore(drop_score="patch_knn")
+    run = project.register("run", members, **PREPROCESS).score(fit=FIT, id=TEST)
+    assert run.logits("id").shape == (2, 9, 3)
+
+
+def test_images_in_memory_are_asked_for_until_the_run_has_it(project):
+    run = project.register("run", one_class.backbone(), **PREPROCESS).score(fit=FIT, id=TEST)
+    with pytest.raises(UserError, match=r"Give them with fit=SOURCE\.$"):
+        run.score(with_="patch_knn")
+    with pytest.raises(UserError, match="Give its images too, with id=SOURCE"):
+        run.score(with_="patch_knn", fit=FIT)
+    run.score(with_="patch_knn", fit=FIT, id=TEST)
+    assert len(values(run, "id", "avg_patch_knn")) == len(TEST)
+
+
 def test_a_labelled_ensemble_exports_it(project, tmp_path):
     run = project.register("run", [tiny_network(0), tiny_network(1)], **PREPROCESS)
     images, labels = make_images(12)
