@@ -109,7 +109,7 @@ def compute_features(
     backbone_run = RunRecord(run, plan.settings.method, data.classes, [backbone])
     pass_compute = Compute(compute.device, compiled=compute.compile)
     for each in passes:
-        ranks.broadcast(partial(discard_damaged, files, backbone_run, each.outputs))
+        ranks.broadcast(partial(discard_damaged, backbone_run, each.outputs))
     forward(files, backbone_run, passes, pass_compute, ranks, progress)
     if ranks.is_main:
         save_array(fit_labels_path(files, fit), data.labels)

@@ -261,4 +261,5 @@ def test_a_closed_pipe_does_not_change_the_exit_status(cli, bundle, own_store, m
         os.close(reading)
         with os.fdopen(writing, "w", buffering=1) as pipe, monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", pipe)
-            assert cli(*arguments, code=code).err.startswith(("Passed", "Failed", "Flagged"))
+            last = cli(*arguments, code=code).err.splitlines()[-1]
+            assert last.startswith(("Passed", "Failed", "Flagged"))
