@@ -568,7 +568,7 @@ class Project:
             maps = None
             if isinstance(request.heatmaps, str | os.PathLike):
                 maps = HeatmapFiles(verdicts, request.heatmaps)
-            yield verdicts, DriftCheck(verdicts, request.state, request.fail_on_drift)
+            yield verdicts, DriftCheck(bundle, request.state, request.fail_on_drift)
             if maps:
                 progress.note(str(maps))
             if html is not None:

@@ -70,7 +70,7 @@ class Detections:
         """Consume the iterator, and return all verdicts as columns."""
         heatmaps = Heatmaps(verdicts) if with_heatmaps else None
         found, bundle = list(verdicts), verdicts.bundle
-        drift.finish()
+        drift.finish(verdicts)
         alarms, complete = verdicts.alarms(), bundle.calibration is not None
         classes, confidences = bundle.manifest.classes, [each.confidence for each in found]
         return cls(
@@ -214,7 +214,7 @@ class Detector:
         verdicts = Verdicts(self._bundle, inputs)
         if isinstance(heatmaps, str | os.PathLike):
             HeatmapFiles(verdicts, heatmaps)
-        return Detections._of(verdicts, DriftCheck(verdicts, state), bool(heatmaps))
+        return Detections._of(verdicts, DriftCheck(self._bundle, state), bool(heatmaps))
 
     def __repr__(self) -> str:
         manifest = self._bundle.manifest

@@ -272,7 +272,7 @@ def _detect(
             write_rows(columns, rows, form, spreadsheet)
         # The exit status must cover all the images, even if the reader left early.
         deque(rows, maxlen=0)
-        drift.finish()
+        drift.finish(verdicts)
         alarms = verdicts.alarms()
     with ignoring_closed_pipe(sys.stderr):
         say(str(drift))

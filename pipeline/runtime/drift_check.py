@@ -3,6 +3,7 @@
 import os
 from functools import cached_property
 
+from .bundle import Bundle
 from .drift import NO_DRIFT_REFERENCE, DriftStatus, Observations, batch_drift
 from .drift_stream import DriftStream, StateFile
 from .errors import UserError
@@ -10,33 +11,34 @@ from .verdicts import Verdicts
 
 
 class DriftCheck:
-    """Call `finish` after the last verdict, and then read `status`.
+    """Make it before the first verdict, call `finish` after the last, and then read `status`.
 
     Args:
-        verdicts: An iterator that has not started.
+        bundle: The detector. It is not kept, so that a result can be pickled.
         state: The file of a stream to add the images to. It is checked now.
         required: Whether to refuse a bundle that has no drift test, even without `state`.
     """
 
     def __init__(
-        self, verdicts: Verdicts, state: str | os.PathLike[str] | None, required: bool = False
+        self, bundle: Bundle, state: str | os.PathLike[str] | None, required: bool = False
     ) -> None:
-        self._verdicts, self._state = verdicts, state
-        self._reference = verdicts.bundle.drift_reference
+        self._reference, self._state = bundle.drift_reference, state
+        self._identity = bundle.manifest.identity
         if self._reference is None and (required or state is not None):
             raise UserError(NO_DRIFT_REFERENCE)
         self._stream_status = self._extend_stream(None)
 
-    def finish(self) -> None:
+    def finish(self, verdicts: Verdicts) -> None:
         """Add the images to the stream, if there is one. Only now does its file change."""
-        self._stream_status = self._extend_stream(self._verdicts.observations)
+        self._batch = verdicts.independent
+        self._stream_status = self._extend_stream(verdicts.observations)
 
     @cached_property
     def status(self) -> DriftStatus | None:
         """The result, or None if the bundle has no drift test."""
         if self._stream_status or self._reference is None:
             return self._stream_status
-        return batch_drift(self._reference, self._verdicts.independent)
+        return batch_drift(self._reference, self._batch)
 
     @property
     def drifted(self) -> bool:
@@ -54,7 +56,7 @@ class DriftCheck:
         if self._state is None or self._reference is None:
             return None
         stream = DriftStream(self._reference)
-        with StateFile(self._state, self._verdicts.bundle.manifest.identity).open(stream):
+        with StateFile(self._state, self._identity).open(stream):
             if observations is not None:
                 stream.update(observations)
         return stream.status()

@@ -80,14 +80,14 @@ def _detect(folder: Path, arguments: argparse.Namespace) -> int:
         _opened(each, bundle.manifest, arguments.skip_unreadable) for each in arguments.images
     ]
     verdicts = Verdicts(bundle, inputs)
-    drift = DriftCheck(verdicts, arguments.state, arguments.fail_on_drift)
+    drift = DriftCheck(bundle, arguments.state, arguments.fail_on_drift)
     maps = None if arguments.heatmaps is None else HeatmapFiles(verdicts, arguments.heatmaps)
     rows = iter(verdicts)
     with ignoring_closed_pipe():
         _WRITERS[arguments.format](sys.stdout, Verdict._fields, rows)
     if maps or arguments.state or arguments.fail_on_drift or arguments.fail_on_excess:
         deque(rows, maxlen=0)  # these must cover all the images, even if the reader left early
-    drift.finish()
+    drift.finish(verdicts)
     alarms = verdicts.alarms()
     if maps:
         _say(str(maps))

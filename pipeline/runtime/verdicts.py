@@ -12,7 +12,7 @@ from .bundle import Bundle, Outputs, Pixels, Verdict, pixel_digest
 from .drift import OBSERVATION, Observations, RepeatFilter, observe
 from .excess import EXCESS_LEVEL, batch_p_value
 from .framing import Shape
-from .groups import one_per_group
+from .groups import groups_of_names, one_per_group
 from .inputs import Crops, Input
 from .prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
 from .transform import Transform
@@ -87,9 +87,7 @@ class Verdicts:
         """Each is called with each image, before its verdict is yielded."""
 
     def __iter__(self) -> Iterator[Verdict]:
-        chosen = [
-            None if each.groups is None else one_per_group(each.groups) for each in self.inputs
-        ]
+        chosen = _one_per_group(self.inputs)
         for (parts, decoded), digests, outputs in self._computed():
             samples = [(at, index) for at, own in parts for index in own.tolist()]
             names = [(self.inputs[at].origin(index), self.inputs[at].name) for at, index in samples]
@@ -99,7 +97,7 @@ class Verdicts:
                 at, index = samples[row]
                 self._images += 1
                 self._flagged += verdict.ood
-                if (mask := chosen[at]) is None or mask[index]:
+                if chosen[at][index]:
                     seen = observe(images[row], digests[row], verdict.score, verdict.prediction)
                     self._observed += seen.tobytes()
                 own = {name: values[row] for name, values in outputs.items()}
@@ -156,6 +154,20 @@ class Verdicts:
         ]
         digests = [pixel_digest(image) for part in decoded for image in part.pixels[0]]
         return batch, digests, run(pixels)
+
+
+def _one_per_group(inputs: Sequence[Input]) -> list[NDArray[np.bool_]]:
+    """For each input, a mask of the images that stand for their video or group."""
+    masks = [
+        np.ones(len(each), np.bool_) if each.groups is None else one_per_group(each.groups)
+        for each in inputs
+    ]
+    # A pattern such as frames/*.jpg makes each frame of a video an input of its own.
+    files = [at for at, each in enumerate(inputs) if len(each) == 1]
+    if (videos := groups_of_names([inputs[at].name for at in files])) is not None:
+        for at, is_chosen in zip(files, one_per_group(videos), strict=True):
+            masks[at][0] = is_chosen
+    return masks
 
 
 def _joined(parts: Sequence[NDArray[Any]], transform: Transform) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tarfile
@@ -36,6 +37,7 @@ def test_a_batch_is_tested_against_the_calibration_scores(one_class_bundle):
     for defective in (False, True):
         images = one_class.make_parts(25, seed=9, defective=defective)
         found = Detector(one_class_bundle).detect([images, images[:7]])
+        found = pickle.loads(pickle.dumps(found))  # as from a pool of processes
         assert found.drift.p_value == pytest.approx(
             ks_2samp(held, found.score[:25]).pvalue, 1e-6, 0
         )
@@ -89,6 +91,7 @@ def test_frames_count_once_by_their_names_or_their_pixels(detector, tmp_path):
     names = [f"clip.mp4_{row:04}.png" for row in range(20)]
     folder = samples.write_folder(tmp_path / "clip", samples.make_images(20, 5)[0], names)
     assert detector.detect(folder, state=tmp_path / "state").drift.images == 1
+    assert detector.detect(sorted(folder.iterdir())).drift.images == 1
     scene = np.tile(np.linspace(20, 220, 16)[:, None], (16, 1, 3))
     for frame in scene + np.random.default_rng(0).normal(0, 2, (15, 16, 16, 3)):
         found = detector.detect(frame.astype(np.uint8), state=tmp_path / "state")
