@@ -45,6 +45,7 @@ class SourceInput(Input):
         self.source, self._in_memory = source, reference.in_memory
         self._preprocesses = list(map(Preprocess.of, manifest.inputs))
         self.groups, self.notes, self.forkable = source.groups, source.notes, source.forkable
+        self.independent = source.independent
         self.warnings = [
             *source.warnings,
             *check_inputs(source, self._preprocesses),

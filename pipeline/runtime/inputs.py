@@ -48,6 +48,8 @@ class Input(ABC):
     """The argument, as the `input` column shows it."""
     groups: Groups | None = None
     """A group number for each image, if some are dependent, as a video's frames are."""
+    independent = False
+    """Whether the user has stated that its groups are all there are, as `::together=none` does."""
     notes: Sequence[str] = ()
     """Messages on what was left out or assumed."""
     warnings: Sequence[str] = ()

@@ -99,6 +99,8 @@ class Verdicts:
                 self._flagged += verdict.ood
                 if chosen[at][index]:
                     seen = observe(images[row], digests[row], verdict.score, verdict.prediction)
+                    if self.inputs[at].independent:
+                        seen["thumbnail"] = 0  # a blank one is no frame of any scene
                     self._observed += seen.tobytes()
                 own = {name: values[row] for name, values in outputs.items()}
                 for listener in self.listeners:

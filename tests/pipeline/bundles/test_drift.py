@@ -93,9 +93,13 @@ def test_frames_count_once_by_their_names_or_their_pixels(detector, tmp_path):
     assert detector.detect(folder, state=tmp_path / "state").drift.images == 1
     assert detector.detect(sorted(folder.iterdir())).drift.images == 1
     scene = np.tile(np.linspace(20, 220, 16)[:, None], (16, 1, 3))
-    for frame in scene + np.random.default_rng(0).normal(0, 2, (15, 16, 16, 3)):
-        found = detector.detect(frame.astype(np.uint8), state=tmp_path / "state")
+    frames = (scene + np.random.default_rng(0).normal(0, 2, (15, 16, 16, 3))).astype(np.uint8)
+    for frame in frames:
+        found = detector.detect(frame, state=tmp_path / "state")
     assert (found.drift.images, found.drift.drifted) == (2, False)
+    np.save(path := tmp_path / "scene.npy", frames)
+    counts = [detector.detect(f"{path}{end}").drift.images for end in ("", "::together=none")]
+    assert counts == [1, 15]
 
 
 def test_callers_that_share_a_state_lose_no_image(detector, tmp_path, monkeypatch):
