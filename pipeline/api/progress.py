@@ -25,7 +25,8 @@ def say(text: str) -> None:
     sys.stderr.flush()
 
 
-def _first_rank() -> bool:
+def is_first_rank() -> bool:
+    """Whether this is the only process, or the one that prints under torchrun."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -105,7 +106,7 @@ class Quiet(Progress):
     """Issues Python warnings, and shows no progress or notes."""
 
     def warn(self, text: str, category: type[ResultWarning]) -> None:
-        if _first_rank():
+        if is_first_rank():
             warnings.warn(text, category, stacklevel=_depth_of_caller())
 
 
@@ -143,7 +144,7 @@ class Terminal(Quiet):
             yield _Bar(bar)
 
     def note(self, text: str) -> None:
-        if _first_rank():
+        if is_first_rank():
             say(text)
 
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipeline.api.progress import say
+from pipeline.api.progress import is_first_rank, say
 from pipeline.api.project import RUN_COLUMNS, Project
 from pipeline.api.project_requests import DetectRequest
 from pipeline.api.reports import Format, Report
@@ -72,7 +72,9 @@ def _command(
 
 @_command(Project.auto, _MAKE)
 def _auto(project: Project, **arguments: Any) -> None:
-    sys.stdout.write(f"{project.auto(**arguments)!r}\n")
+    result = project.auto(**arguments)
+    if is_first_rank():
+        sys.stdout.write(f"{result!r}\n")
 
 
 @_command(Project.demo, _MAKE)
@@ -111,7 +113,7 @@ def _score(project: Project, run: _RunName, **arguments: Any) -> None:
 @_command(Project.experiment, _MAKE)
 def _experiment(project: Project, **arguments: Any) -> None:
     report = project.experiment(**arguments)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         write_document(report)
 
 

@@ -340,7 +340,7 @@ class _Planner:
             fit = open_fit_data(job, self._run, files, self._opened, self._progress)
         if fit:
             self._run = self._run.with_fit(fit.record)
-        if PATCH_KNN in set(settings.versions) - set(self._before.scoring.versions):
+        if any("patches" in OPTIONAL_SCORES[name].needs for name in changes.added):
             self._check_can_have(PATCH_KNN)
         outliers = self._open_outliers(fit)
         others = {name: each for name, each in self._stored.items() if name not in self._sources}

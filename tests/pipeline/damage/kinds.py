@@ -48,6 +48,7 @@ KINDS = {
 REBUILT = {
     *("logits", "features", "thumbnails", "subsets' scores", "subsets' names", "rounding"),
     *("fit logits", "fit features", "fit digests", "fit labels"),
+    *("patch distances", "patch sample"),
 }
 """The kinds that a bare `score` must notice and write again."""
 

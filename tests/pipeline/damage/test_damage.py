@@ -28,7 +28,7 @@ from tests.pipeline.damage.stores import PARENTS, QUERIES, SCENES, STARTS, write
 ASKED = os.environ.get("OOD_TEST_DAMAGE", "0")
 EVERYTHING = ASKED == "all"
 OTHERS = "all other files"
-SAMPLED = {"trained": 3, "imported": 1}
+SAMPLED = {"trained": 3, "one-class": 2, "imported": 1}
 """The scenes of a sample, and the number of cases in each."""
 
 

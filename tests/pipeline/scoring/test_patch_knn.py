@@ -145,6 +145,14 @@ def test_images_in_memory_are_asked_for_until_the_run_has_it(project):
     assert len(values(run, "id", "avg_patch_knn")) == len(TEST)
 
 
+def test_a_custom_score_keeps_its_name_and_rules_out_the_patch_scores(project):
+    run = project.register("run", one_class.backbone(), **PREPROCESS)
+    run.score(fit=FIT, id=TEST, custom_score={"patch_knn": lambda features: features[:, 0]})
+    with pytest.raises(UserError, match="A custom score has that name"):
+        run.score(fit=FIT, id=TEST, with_="patch_fused")
+    np.testing.assert_allclose(values(run, "id", "avg_patch_knn"), run.features("id")[:, 0])
+
+
 def test_a_labelled_ensemble_exports_it(project, tmp_path):
     run = project.register("run", [tiny_network(0), tiny_network(1)], **PREPROCESS)
     images, labels = make_images(12)
