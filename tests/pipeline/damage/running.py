@@ -101,7 +101,8 @@ class User:
         said = [headless.advice(page), *(each.value for each in page.caption)]
         complaint = "damaged|There is no store|images are missing"
         if complaints := [each for each in said if re.search(complaint, each)]:
-            raise RefusedError(complaints[0].replace("\\", "").replace("\u2060", ""))
+            shown = re.sub(r"`(--[\w-]+)`", r"\1", complaints[0])  # a page sets flags as code
+            raise RefusedError(shown.replace("\\", "").replace("\u2060", ""))
         drawn = "".join(each.proto.body for each in page.get("html"))
         return [drawn.count("<img "), *map(float, re.findall(_NUMBER, drawn))]
 
