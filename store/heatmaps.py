@@ -43,7 +43,7 @@ class MapLayer:
     member: int
     framing: Framing
     shift: tuple[float, float]
-    """How far a member of `expand --by views` moves its input down and right, in input sides."""
+    """How far a member with a shifted view moves its input down and right, in input sides."""
     low: float
     high: float
     """The distances whose heat is 0 and 1."""

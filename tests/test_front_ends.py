@@ -31,6 +31,8 @@ SPEAKERS = (
     "pipeline/cli.py",
     "pipeline/commands/",
     "pipeline/api/",
+    "pipeline/bundles/card.py",  # which documents the bundle's script
+    "pipeline/runtime/rows.py",  # which writes the rows of `detect` and of that script
     "store/sql/sandbox_worker.py",
 )
 CORE = [

@@ -17,7 +17,7 @@ METADATA_FILE = re.compile(r"(?:.*/)?metadata\.(?:csv|tsv|jsonl|parquet)", re.IG
 """A table with the labels or groups of a folder's images, as Hugging Face uses it."""
 HEATMAP_SUFFIX = ".heatmap.png"
 _HEATMAPS = re.compile(rf"(.*/)?(key|[0-9]{{6,}}-[^/]*){re.escape(HEATMAP_SUFFIX)}", re.DOTALL)
-"""The files that `detect --heatmaps` writes, which may lie among the images."""
+"""The heat maps that `detect` writes, which may lie among the images."""
 _SYSTEM_FILES = {
     *("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"),
     "system volume information",

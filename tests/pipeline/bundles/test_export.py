@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,7 +75,8 @@ def test_the_bundle_describes_itself_and_holds_no_paths(bundle, query, small_sto
     assert [each["against"] for each in manifest["checks"]] == ["images"] * 3
     for said in ("at most 5% false alarms with 95% confidence", "independent draws", "| static |"):
         assert said in card
-    for path in filter(Path.is_file, bundle.rglob("*")):
+    # Other tests run this bundle's script, which leaves bytecode.
+    for path in (each for each in bundle.rglob("*") if each.is_file() and each.suffix != ".pyc"):
         for secret in (str(bundle.parent), sys.prefix, "site-packages", "scoring/"):
             assert secret.encode() not in path.read_bytes(), path.name
     assert sum(p.stat().st_size for p in bundle.iterdir() if p.suffix != ".onnx") < 200_000

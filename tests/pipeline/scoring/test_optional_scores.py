@@ -22,7 +22,8 @@ from tests import peers, real
 from tests.samples import as_input, make_images
 from tests.stored import values
 
-OPTIONAL_SCORES = {n: each for n, each in registry.OPTIONAL_SCORES.items() if n != "few_shot"}
+OWN_TESTS = {"few_shot", "patch_knn", "patch_fused"}
+OPTIONAL_SCORES = {n: each for n, each in registry.OPTIONAL_SCORES.items() if n not in OWN_TESTS}
 FROM_FEATURES = [name for name, score in OPTIONAL_SCORES.items() if not score.perturbations]
 
 needs_peers = pytest.mark.skipif(
@@ -91,7 +92,7 @@ def test_they_come_and_go_without_touching_the_rest(every_score, full_run, cli, 
     assert "Add --with ash" in cli("rescore", "run", "--ash-percentile", 80, code=2).err
     assert "Did you mean 'odin'" in cli("score", "run", "--with", "odn", code=2).err
     for flags in (["--with", "odin"], ["--with", "adascale"], ["--odin-epsilon", 0.01]):
-        assert "gradients through the network" in cli("rescore", "run", *flags, code=2).err
+        assert "a pass through the network" in cli("rescore", "run", *flags, code=2).err
     assert "score run --with odin --with adascale" in cli("rescore", "run", "--with", "all").err
     assert set(full_run.metrics()["score"]) & set(OPTIONAL_SCORES) == set(FROM_FEATURES)
 

@@ -263,7 +263,7 @@ def test_scores_that_do_not_apply_are_left_out_with_the_reason(networks, cli):
     cli("score", "run", "--fit", "train.npz::labels=none")
     report = cli("report").out
     assert "avg_knn" in report
-    assert "Left out: mahalanobis, mahalanobis_norm, rmds, rmds_norm, fused." in report
+    assert "Left out: rmds, rmds_norm." in report
 
 
 def test_a_moved_store_scores_on_and_keeps_its_thumbnails(networks, cli, tmp_path, db, query):

@@ -192,7 +192,7 @@ def spoiled(array, value):
     ("call", "message"),
     [
         (lambda: Scorer("mahalanobi"), "Did you mean 'mahalanobis'"),
-        (lambda: Scorer("odin"), "needs gradients"),
+        (lambda: Scorer("odin"), "needs the network"),
         (lambda: Scorer("knn", k=5), "Choose from: bank_size, knn_k"),
         (lambda: Scorer("react", temperature=2), "Unknown setting"),
         (lambda: Scorer("knn", knn_k=0), "cannot be 0"),

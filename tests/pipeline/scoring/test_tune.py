@@ -165,7 +165,7 @@ def test_the_role_goes_with_the_images_and_outlives_their_dataset(every_score, s
     assert set(small_run.classification()["dataset"]) == {"id"}
     assert set(small_run.selective()["dataset"]) == {"id"}
     val.rename(tmp_path / "moved.npz")
-    with pytest.raises(UserError, match=r"again with shift=\{'val'"):
+    with pytest.raises(UserError, match=r"too, with shift=\{'val'"):
         small_run.score(with_="odin")
     val = tmp_path / "moved.npz"
 
