@@ -1,5 +1,8 @@
 """What patch scores cost: time beside the backbone's pass, and growth with the number of images."""
 
+import io
+from contextlib import redirect_stdout
+
 import numpy as np
 from PIL import Image
 
@@ -23,6 +26,11 @@ def patches(folder):
     print(f"  => {found[1].seconds / found[0].seconds:.2f} times the time (target at most 1.3)")
 
 
+def _silently(clock, *arguments):
+    with redirect_stdout(io.StringIO()):
+        command(clock, *arguments)
+
+
 def one_class(folder):
     print("  `auto --export` with ResNet-18, on CIFAR-10 images enlarged to 224 px")
     images, found = np.load(real_data() / "cifar10-test.npz")["images"], []
@@ -32,7 +40,7 @@ def one_class(folder):
             Image.fromarray(image).save(data / f"{number}.png")
         bundle, store = folder / f"bundle{count}", folder / f"{count}.duckdb"
         flags = ["--data", data, "--arch", SMALL_BACKBONE, "--export", bundle, "--db", store]
-        found.append(measure(command, "auto", "run", *flags))
+        found.append(measure(_silently, "auto", "run", *flags))
         sizes = [_megabytes(each) for each in (bundle, store.with_name(f"{store.name}.files"))]
         print(f"  {count:,} images: {found[-1]}; bundle {sizes[0]:.2f} MB, files {sizes[1]:.0f} MB")
     print(f"  => {found[1].megabytes / found[0].megabytes:.2f} times the memory (target under 1.5)")
