@@ -36,7 +36,7 @@ def table_of(name):
         paths = [FIELD / "tiles" / each for each in table["path"]]
         return table.assign(path=paths, normal=table["kind"] == "good", group=table["tile"])
     paths = sorted((FIELD / name).glob("*/*.jpg"))
-    normal = [each.parent.name not in ("defective", "plastic", "trash") for each in paths]
+    normal = [each.parent.name == "good" for each in paths]
     return pd.DataFrame({"path": paths, "normal": normal, "group": range(len(paths))})
 
 
@@ -116,4 +116,4 @@ def main(work, names):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:] or ["cells", "tiles", "trash"])
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:] or ["cells", "tiles"])
