@@ -182,8 +182,9 @@ def cross_validate(
     detector, features = _Detector(run, threshold, pool), outliers.features
     assert features is not None
     rows = split.rows(CALIBRATION)
-    calibration = detector.images(pool.features(rows), *_part(pool, rows))
-    calibration = calibration.take(one_per_group(split.groups[rows]))
+    part, ranked = pool.inputs.data.source.subset(rows), np.arange(len(rows))
+    ranked = ranked[one_per_group(split.groups[rows])]
+    calibration = detector.images(pool.features(rows[ranked]), [part], ranked)
     images = detector.images(features, *_distinct_outliers(pool))
     detector(images.take(np.arange(1)))  # loads the fitted state that the folds share
     flagged = np.zeros(len(folds), np.bool_)
@@ -193,10 +194,6 @@ def cross_validate(
         limit = threshold_above_rank(detector.evaluate(scorers, calibration)[1], threshold.rank)
         flagged[held_out] = detector.evaluate(scorers, images.take(held_out))[1] >= limit
     return OutOfFold(outliers.digests, features, groups, flagged)
-
-
-def _part(pool: Pool, rows: Indices) -> tuple[list[Source], Indices]:
-    return [pool.inputs.data.source.subset(rows)], np.arange(len(rows))
 
 
 def _distinct_outliers(pool: Pool) -> tuple[list[Source], Indices]:
@@ -272,7 +269,7 @@ class _Pair:
         unseen = _unrelated(pool.images.digests[: pool.size], split.groups, self._seen_by_last)
         if not len(kept := np.flatnonzero(unseen[split.rows(ID)])):
             return
-        rows, (sources, _) = split.rows(ID)[kept], _part(pool, split.rows(ID))
+        rows, sources = split.rows(ID)[kept], [inputs.data.source.subset(split.rows(ID))]
         features, groups = pool.features(rows), split.groups[rows]
         ours = self._new(self._new.images(features, sources, kept))
         both = self._by_last(features, sources, kept), ours
@@ -305,18 +302,19 @@ class _Pair:
             kept = sampling.counted & _unrelated(
                 store.digests(run.run, name), sampling.groups, used
             )
+            if not kept.any():
+                continue
             both, rows, sources = (self.last, self._new), np.flatnonzero(kept), []
-            if len(rows) and any(each.uses_patches for each in both):
+            if any(each.uses_patches for each in both):
                 skip = bool(store.skipped(run.run, name))
                 if (source := open_unchanged(dataset.source, dataset.fingerprint, skip)) is None:
                     continue
                 sources = [source]
-            if len(rows):
-                folder = store.files.root / dataset.folder
-                outputs = Outputs(folder, dataset.samples, run.scoring.precision)
-                features = outputs.read_rows(run.members[0], rows, FEATURES)
-                flags = [each(each.images(features, sources, rows)).flagged for each in both]
-                yield _change("caught", name, flags, sampling.groups[kept])
+            folder = store.files.root / dataset.folder
+            outputs = Outputs(folder, dataset.samples, run.scoring.precision)
+            features = outputs.read_rows(run.members[0], rows, FEATURES)
+            flags = [each(each.images(features, sources, rows)).flagged for each in both]
+            yield _change("caught", name, flags, sampling.groups[kept])
 
     def _by_last(self, features: Array, sources: Sequence[Source], rows: Indices) -> _Verdicts:
         """Return the last detector's verdicts, given the new backbone's features."""
