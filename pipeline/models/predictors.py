@@ -110,7 +110,7 @@ def load_predictor(
     run: str,
     members: Sequence[Member],
     compute: Compute,
-    bfloat16: bool,
+    precision: str,
     images: int,
     progress: Progress,
     patches: bool = False,
@@ -123,5 +123,5 @@ def load_predictor(
     if patches:
         network = _with_patches(network, run, first)
     heads = [load_head(files, run, each).to(compute.device) for each in others]
-    engine = choose_engine(network, compute, bfloat16, images, progress)
+    engine = choose_engine(network, compute, precision, images, progress)
     return Backbone(network.spec.preprocess, engine, heads)

@@ -320,8 +320,8 @@ def _run_networks(
     cache: PatchCache | None,
 ) -> None:
     """Load the backbones that are needed, and run them on the missing shards."""
-    bfloat16 = passes[0].outputs.precision == "bfloat16"
-    if bfloat16:
+    precision = passes[0].outputs.precision
+    if precision == "bfloat16":
         warn_of_slow_bfloat16(compute.device, progress)
     spans = [passes[each.target].outputs.span(each.shard) for each in missing]
     images: Counter[int] = Counter()
@@ -332,9 +332,9 @@ def _run_networks(
     for place, count in sorted(images.items()):
         members = groups[place]
         load = partial(
-            load_predictor, files, run.run, members, compute, bfloat16, count, progress, patches
+            load_predictor, files, run.run, members, compute, precision, count, progress, patches
         )
-        which = bfloat16, *(each.digest for each in members)
+        which = precision, *(each.digest for each in members)
         predictor = cache.predictor(which, load) if cache else load()
         predictors[place] = BatchedPredictor(predictor, compute.device)
     size, started = load_size(list(predictors.values()), compute.device), time.perf_counter()
@@ -367,7 +367,7 @@ def _run_networks(
                 seconds = sum(part.seconds[turn] for part in parts)
                 for member in members:
                     timing.add(member.digest, seconds / len(members), stop - start)
-    if not bfloat16:
+    if precision == "float32":
         suggest_bfloat16(compute.device, time.perf_counter() - started, progress)
 
 

@@ -22,9 +22,10 @@ _ROUNDS = 3
 
 
 def choose_engine(
-    network: Network, compute: Compute, bfloat16: bool, images: int, progress: Progress
+    network: Network, compute: Compute, precision: str, images: int, progress: Progress
 ) -> Engine:
     """Return the inference engine for a network, given how many images it will process."""
+    bfloat16 = precision == "bfloat16"
     rewrite = compute.compiled or compute.engine != "auto" or images >= _WORTH_REWRITING
     on_torch = fastest_torch_engine(network, compute, bfloat16, rewrite)
     can_convert = compute.device.type == "cpu" and not (bfloat16 or compute.compiled) and has_onnx()
