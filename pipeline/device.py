@@ -1,15 +1,18 @@
-"""Choose the device, configure torch for a job, and restore the settings afterwards."""
+"""Choose the device, configure torch for a job, and queue work on a GPU without waiting."""
 
 import ctypes
 import os
 import platform
 import re
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -18,6 +21,9 @@ from torch import Tensor
 from pipeline.progress import Progress
 from store.errors import PerformanceWarning, UserError, plural, unknown
 from store.wording import option
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
 DEVICES = ("auto", "cpu", "cuda", "mps")
@@ -287,12 +293,92 @@ def out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
+# Queueing work on a GPU
+#
+# All of it goes to one stream, in which copies and kernels run in order. So only the host can get
+# ahead: torch keeps pinned memory until its copy is done, and `HostCopy` waits before it reads.
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the device has CUDA's pinned memory, non-blocking copies and events."""
+    return device.type not in ("cpu", "mps")
+
+
 def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     """Convert an array to a CPU tensor, in pinned memory if it is bound for CUDA."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if is_asynchronous(device) else tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor from `pinned` to the device, without waiting on CUDA."""
+    return tensor.to(device, non_blocking=is_asynchronous(device))
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy an array to the device, asynchronously on CUDA."""
-    return pinned(array, device).to(device, non_blocking=device.type == "cuda")
+    """Pin an array and upload it."""
+    return upload(pinned(array, device), device)
+
+
+_DEVICE_THREAD = ThreadPoolExecutor(1, "device")
+
+GPU_FEEDERS = 3
+"""Threads that keep a GPU busy: while one waits for its batch, the others pin and queue theirs."""
+
+
+def on_device_thread(device: torch.device, work: Callable[[], Result]) -> Result:
+    """Call `work` on the one thread that runs networks on GPUs, or for the CPU on this thread.
+
+    cuDNN keeps its handles and its choices of algorithm for each thread, so this one lasts as long
+    as the process. `work` should only queue kernels: while it waits, nothing else is queued.
+    """
+    if device.type == "cpu":
+        return work()
+
+    def run() -> Result:
+        use_device(device)
+        return work()
+
+    return _DEVICE_THREAD.submit(copy_context().run, run).result()
+
+
+class Timestamp:
+    """The moment at which the device finishes the work queued so far. On CUDA, it is an event."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event: Any = None
+        if is_asynchronous(device):
+            # Without `blocking`, a waiting thread spins on a core that decoding needs.
+            self._event = torch.get_device_module(device).Event(enable_timing=True, blocking=True)
+            self._event.record()
+        elif device.type == "mps":
+            torch.mps.synchronize()
+        self._seconds = time.perf_counter()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, start: "Timestamp") -> float:
+        """Return the time between two moments, which must both have passed."""
+        if self._event is None:
+            return self._seconds - start._seconds
+        return float(start._event.elapsed_time(self._event)) / 1000
+
+
+class HostCopy(Generic[Key]):
+    """Starts to copy tensors from the device to the host, without waiting for them."""
+
+    def __init__(self, tensors: Mapping[Key, Tensor], device: torch.device) -> None:
+        self._is_pinned = is_asynchronous(device)
+        self._tensors = {
+            key: each.contiguous().to(CPU, non_blocking=self._is_pinned)
+            for key, each in tensors.items()
+        }
+        self._done = Timestamp(device)
+
+    def wait(self) -> dict[Key, NDArray[Any]]:
+        """Wait once for all the copies, and return them in ordinary memory."""
+        self._done.wait()
+        arrays = {key: each.numpy() for key, each in self._tensors.items()}
+        return {key: each.copy() for key, each in arrays.items()} if self._is_pinned else arrays

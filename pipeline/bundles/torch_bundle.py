@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import nn
 
 from pipeline.bundles import old_formats
 from pipeline.bundles.program import (
@@ -22,14 +23,18 @@ from pipeline.bundles.program import (
 from pipeline.bundles.rebuild import Parts, Rebuild, rebuild_module
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import (
-    to_device,
+    GPU_FEEDERS,
+    HostCopy,
+    on_device_thread,
+    pinned,
     torch_defaults,
     unusable_gpu,
+    upload,
     use_device,
     warn_of_slow_bfloat16,
     without_tf32,
 )
-from pipeline.models.engines.base import Runnable, split_cores
+from pipeline.models.engines.base import Cores, Runnable, split_cores
 from pipeline.models.network import Normalise
 from pipeline.progress import Progress
 from pipeline.runtime.bundle import Bundle, Outputs, Pixels
@@ -56,20 +61,19 @@ class TorchBundle(Bundle):
         return default_batch_size(self.manifest, self._device)
 
     def forward(self, inputs: Sequence[NDArray[np.float32]]) -> Outputs:
-        with torch_defaults():
-            return self._outputs([torch.from_numpy(each).to(self._device) for each in inputs])
+        return self._outputs(inputs, [nn.Identity()] * len(inputs))
 
     def run(self, pixels: Pixels) -> Outputs:
         if self._device.type == "cpu":
             return super().run(pixels)
-        with torch_defaults():  # bytes are quicker to copy than floats
-            pairs = zip(self._normalisers, pixels, strict=True)
-            return self._outputs([normalise(to_device(x, self._device)) for normalise, x in pairs])
+        return self._outputs(pixels, self._normalisers)  # bytes are quicker to copy than floats
 
     @contextmanager
     def workers(self, batches: int | None) -> Iterator[tuple[int, Callable[[Pixels], Outputs]]]:
+        on_cpu = self._device.type == "cpu"
         is_enough = batches is None or batches >= torch.get_num_threads()
-        with split_cores(self._device.type == "cpu" and self.thread_safe and is_enough) as cores:
+        with split_cores(on_cpu and self.thread_safe and is_enough) as split:
+            cores = split if on_cpu else Cores(GPU_FEEDERS, threads=1)
 
             def run(pixels: Pixels) -> Outputs:
                 cores.set_threads()
@@ -78,12 +82,19 @@ class TorchBundle(Bundle):
 
             yield cores.workers, run
 
-    def _outputs(self, images: Sequence[Tensor]) -> Outputs:
-        exact = without_tf32() if self._device.type == "cuda" else nullcontext()
-        with exact, torch.no_grad():
-            results = self._program(*images)
-        names = *_OUTPUTS, *self.manifest.patch_outputs
-        return {name: each.cpu().numpy() for name, each in zip(names, results, strict=True)}
+    def _outputs(self, arrays: Sequence[NDArray[Any]], steps: Sequence[nn.Module]) -> Outputs:
+        """Copy each array to the device, apply its step there, and run the program."""
+        device, names = self._device, (*_OUTPUTS, *self.manifest.patch_outputs)
+        tensors = [pinned(each, device) for each in arrays]
+
+        def launch() -> HostCopy[str]:
+            exact = without_tf32() if device.type == "cuda" else nullcontext()
+            with torch_defaults(), exact, torch.no_grad():
+                pairs = zip(steps, tensors, strict=True)
+                results = self._program(*(step(upload(each, device)) for step, each in pairs))
+                return HostCopy(dict(zip(names, results, strict=True)), device)
+
+        return on_device_thread(device, launch).wait()
 
 
 def load_on_torch(
@@ -100,6 +111,8 @@ def load_on_torch(
         raise UserError(
             f"{unusable_gpu() or 'This torch finds no cuda device.'} Use the device cpu."
         )
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())  # other threads have their own
     with torch_defaults(), torch.random.fork_rng([]):
         bundle = _load(folder, manifest, device, progress, trust_code)
     if manifest.precision == "bfloat16":

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from pipeline.data import related
 from pipeline.data.normalisation import check_shape
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import Indices, Source
+from pipeline.data.source import Indices, Shape, Source
 from pipeline.runtime.decoding import stored_values
 from pipeline.runtime.prefetching import MANY_IMAGES, prefetch_in_processes
 from store.db.originals import pixel_digest
@@ -34,6 +34,9 @@ class Batch:
     signatures: related.Signatures | None = None
     """Thumbnails for finding near-duplicates, if requested. Generated images have none."""
 
+    is_cropped: bool = True
+    """If not, `pixels` have the images' own size, and the caller must resize and crop them."""
+
 
 class DerivedSource(Source):
     """A source computed from another source's images after resizing and cropping."""
@@ -43,26 +46,31 @@ class DerivedSource(Source):
         """Compute the batch that `load_batch` returns for this source."""
 
 
-def _picture_digest(picture: Image) -> int:
+def picture_digest(picture: Image) -> int:
     """Hash the values before colour conversion, so that runs with and without it agree."""
     return pixel_digest(np.asarray(stored_values(picture)))
 
 
 def load_batch(
-    source: Source, indices: Indices, preprocesses: Sequence[Preprocess], signed: bool = False
+    source: Source,
+    indices: Indices,
+    preprocesses: Sequence[Preprocess],
+    signed: bool = False,
+    keep_whole: Callable[[Shape], bool] | None = None,
 ) -> Batch:
     """Decode some samples once, and resize and crop them for each preprocessing.
 
+    If all the images have one height and width that `keep_whole` accepts, they stay uncropped.
     For a torch dataset, the digests, sizes and signatures describe the images before its transform,
     where those are available.
     """
     if isinstance(source, DerivedSource):
         return source.batch(indices, preprocesses)
-    batch = _decode_batch(source, indices, preprocesses, signed=signed)
+    batch = _decode_batch(source, indices, preprocesses, signed=signed, keep_whole=keep_whole)
     if source.original is not None:
         for row, picture in enumerate(map(source.original, indices.tolist())):
             if picture is not None:
-                batch.digests[row] = _picture_digest(picture)
+                batch.digests[row] = picture_digest(picture)
                 batch.sizes[row] = picture.size
                 if batch.signatures is not None:
                     batch.signatures[row] = related.signature(picture)
@@ -89,6 +97,7 @@ def _decode_batch(
     preprocesses: Sequence[Preprocess],
     hashed: bool = True,
     signed: bool = False,
+    keep_whole: Callable[[Shape], bool] | None = None,
 ) -> Batch:
     distinct = {preprocess.geometry: preprocess for preprocess in preprocesses}
     check_shape(source, preprocesses)
@@ -119,16 +128,33 @@ def _decode_batch(
     digests = np.empty(len(indices), np.uint64)
     sizes = np.empty((len(indices), 2), np.int32)
     signatures = np.empty((len(indices), related.SIGNATURE_BYTES), np.uint8) if signed else None
+    whole: dict[int, Image] = {}  # the pictures so far, while the batch may stay uncropped
+    is_whole = False
     for row, picture in enumerate(source.pictures(indices)):
         if signatures is not None:
             signatures[row] = related.signature(picture)
-        digests[row] = _picture_digest(picture) if hashed else 0
-        sizes[row] = picture.size
-        for geometry, each in distinct.items():
-            crops[geometry][row] = each.crop(picture)
+        digests[row] = picture_digest(picture) if hashed else 0
+        sizes[row], whole[row] = picture.size, picture
+        if row == 0:
+            is_whole = keep_whole is not None and keep_whole((picture.height, picture.width))
+        is_whole = is_whole and picture.size == whole[0].size
+        while whole and not is_whole:
+            at, picture = whole.popitem()
+            for geometry, each in distinct.items():
+                crops[geometry][at] = each.crop(picture)
+    if whole:
+        # Only the colour space sets apart the preprocessings of whole images.
+        by_space = {each.srgb: each.in_colour_space for each in preprocesses}
+        stacks = {srgb: _stack(map(convert, whole.values())) for srgb, convert in by_space.items()}
+        pixels = [stacks[each.srgb] for each in preprocesses]
+        return Batch(pixels, digests, sizes, signatures, is_cropped=False)
     return Batch(
         [crops[preprocess.geometry] for preprocess in preprocesses], digests, sizes, signatures
     )
+
+
+def _stack(pictures: Iterable[Image]) -> NDArray[np.uint8]:
+    return np.stack([np.asarray(each) for each in pictures])
 
 
 def _denormalised(inputs: NDArray[np.float32], preprocess: Preprocess) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from pipeline.scores.declaration import (
     member_score,
     perturbation,
 )
-from pipeline.scores.odin import input_gradient
+from pipeline.scores.odin import in_float64, input_gradient, nan_unless_finite
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,13 +42,13 @@ def activation_shift(images: Tensor, network: Forward) -> Tensor:
     slopes = gradient.flatten(1)
     least = slopes.abs().topk(int(_PERTURBED * slopes.shape[1]), largest=False).indices
     step = (0 * slopes).scatter(-1, least, _STEP * slopes.gather(-1, least).sign())
-    h, after = before.cpu().double(), network(images + step.view(images.shape))[1].cpu().double()
+    h, after = in_float64(before), in_float64(network(images + step.view(images.shape))[1])
 
     def over_largest(share: float, values: Tensor) -> Tensor:
         return values.gather(-1, h.topk(max(1, int(share * h.shape[1]))).indices).sum(-1)
 
     shift = over_largest(_SHIFTED, (after - h).abs())
-    return _WEIGHT * shift + over_largest(_CORRECTING, after.relu())
+    return nan_unless_finite(_WEIGHT * shift + over_largest(_CORRECTING, after.relu()), gradient)
 
 
 class FitShifts(NamedTuple):

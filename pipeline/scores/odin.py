@@ -38,6 +38,17 @@ EPSILON = Setting(
 )
 
 
+def in_float64(values: Tensor) -> Tensor:
+    """Convert values on their device, or on the CPU for MPS, which lacks float64."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def nan_unless_finite(values: Tensor, gradient: Tensor) -> Tensor:
+    """Mark the images whose gradient is not finite. To raise here would wait for the device."""
+    is_finite = gradient.isfinite().flatten(1).all(-1)
+    return values.masked_fill(~is_finite.to(values.device), math.nan)
+
+
 def input_gradient(
     network: Forward, images: Tensor, objective: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
@@ -48,13 +59,10 @@ def input_gradient(
     with torch.enable_grad():
         logits, features = network(images)
         if logits.requires_grad:
-            # On the CPU, since not every device has float64.
-            total = objective(logits.cpu()).sum()
+            total = objective(logits).sum()
             [gradient] = torch.autograd.grad(total, images, allow_unused=True)
     if gradient is None:
         raise InapplicableError("No gradient reaches its input, as under no_grad or detach.")
-    if not gradient.isfinite().all():
-        raise InapplicableError("Its gradient is not finite.")
     return gradient, features.detach()
 
 
@@ -66,12 +74,14 @@ def perturbed_msp(
 
     def log_odds(logits: Tensor) -> Tensor:
         # Its gradient has the signs of that of log max p, and does not vanish as p nears 1.
-        z, top = logits.double() / odin_temperature, top_mask(logits)
-        return z[top] - z.masked_fill(top, -math.inf).logsumexp(-1)
+        z = in_float64(logits) / odin_temperature
+        top = top_mask(z)
+        return z.masked_fill(~top, 0).sum(-1) - z.masked_fill(top, -math.inf).logsumexp(-1)
 
     gradient, _ = input_gradient(network, images, log_odds)
     logits, _ = network(images + odin_epsilon * gradient.sign() / std)
-    return other_mass((logits.cpu().double() / odin_temperature).softmax(-1))
+    probabilities = (in_float64(logits) / odin_temperature).softmax(-1)
+    return nan_unless_finite(other_mass(probabilities), gradient)
 
 
 @member_score(

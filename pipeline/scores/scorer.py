@@ -270,12 +270,12 @@ class EnsembleScorer:
 def perturbed(
     step: Perturbation, settings: ScoreSettings, images: Tensor, network: Forward, std: Tensor
 ) -> Tensor:
-    """Run a perturbation on a batch of network inputs. Returns float64 values on the CPU."""
+    """Run a perturbation on a batch of network inputs. The values stay on their device."""
     inputs = {"images": images, "network": network, "std": std}
     arguments = {name: inputs[name] for name in step.parameters if name in inputs}
     with torch.no_grad():
         values: Tensor = step(**arguments, **_settings(step, settings, step.parameters))
-    return values.cpu().double()
+    return values
 
 
 def members_used(score: Score) -> list[str]:

@@ -1,59 +1,53 @@
-"""Step 2 of scoring: run the networks, and store the shards of outputs that are missing.
+"""PredictorCall 2 of scoring: run the networks, and store the shards of outputs that are missing.
 
-`forward` finds the missing shards and divides them among the ranks. `infer` is the batch loop, in
-which decoding, transfer to the device and inference overlap.
+`forward` finds the missing shards and divides them among the ranks. `inference` has the batch loop.
 """
 
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from pipeline.data.batches import Batch, in_batches, load_batch, prefetch_from
+from pipeline.data.batches import in_batches
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import Indices, Source
-from pipeline.device import (
-    Compute,
-    out_of_memory,
-    pinned,
-    suggest_bfloat16,
-    use_device,
-    warn_of_slow_bfloat16,
-    without_tf32,
-)
+from pipeline.data.source import Source
+from pipeline.device import CPU, Compute, suggest_bfloat16, warn_of_slow_bfloat16
 from pipeline.distributed import ProcessGroup
-from pipeline.models.engines.base import split_cores
-from pipeline.models.network import Normalise
+from pipeline.models.members import member_spec
 from pipeline.models.patch_cache import PatchCache
-from pipeline.models.predictors import Output, Predictor, load_head, load_predictor
-from pipeline.progress import Progress
-from pipeline.runtime.prefetching import MANY_IMAGES, prefetch, prefetch_in_processes
+from pipeline.models.predictors import Output, load_head, load_predictor
+from pipeline.progress import Progress, Task
+from pipeline.scoring.inference import (
+    BatchedPredictor,
+    BatchRequest,
+    BatchResult,
+    Decoded,
+    PredictorCall,
+    decode_ahead,
+    infer,
+    load_size,
+)
 from pipeline.scoring.outputs import (
     FEATURES,
     LOGITS,
-    PATCHES,
     Array,
     Outputs,
     by_backbone,
     check_features,
     check_logits,
-    make_thumbnails,
 )
 from pipeline.scoring.patches import PatchReducer
 from store.db import thumbnails
 from store.db.files import Files
-from store.errors import UserError
 from store.records import Member, RunRecord
-from store.wording import option
 
 
 @dataclass(frozen=True)
@@ -105,149 +99,18 @@ def store_thumbnails(
     source: Source, preprocess: Preprocess, outputs: Outputs, progress: Progress
 ) -> None:
     """Decode a source, and store its digests and thumbnails without running a network."""
-
-    def decode(indices: Indices) -> BatchResult:
-        batch = load_batch(source, indices, [preprocess], signed=True)
-        jpegs = make_thumbnails(batch.pixels[0], source, preprocess)
-        return BatchResult(replace(batch, pixels=[]), jpegs, [], [])
-
-    with progress.task(f"Reading {source.name}", len(source)) as task:
-        for shard in outputs.shards:
-            start, stop = outputs.span(shard)
-            parts = prefetch_from(decode, in_batches(start, stop, 32), source)
-            _write_thumbnails(outputs, shard, list(parts))
-            task.advance(stop - start)
-
-
-# The batch loop
-
-
-class BatchedPredictor:
-    """Runs a predictor on (N, H, W, C) pixels on the device, and returns NumPy arrays.
-
-    It normalises the pixels, and halves the batch size on an out-of-memory error.
-    """
-
-    def __init__(self, predictor: Predictor, device: torch.device) -> None:
-        self.predictor = predictor
-        self.batch_size = predictor.batch_size
-        self._device = device
-        self._normalise = Normalise(predictor.preprocess).to(device)
-
-    def __call__(self, pixels: Tensor) -> dict[Output, Array]:
-        while True:
-            try:
-                parts = [self._predict(part) for part in pixels.split(self.batch_size)]
-                return {
-                    output: torch.cat([part[output] for part in parts]).cpu().numpy()
-                    for output in parts[0]
-                }
-            except RuntimeError as error:
-                if not out_of_memory(error):
-                    raise
-                if self.batch_size == 1:
-                    raise UserError(
-                        f"One image doesn't fit in the memory of {self._device}. Free it, or use "
-                        f"{option('device', 'cpu')}: finished work is kept."
-                    ) from error
-                self.batch_size = max(1, min(self.batch_size, len(pixels)) // 2)
-
-    def _predict(self, pixels: Tensor) -> dict[Output, Tensor]:
-        if len(pixels) == 1 < self.batch_size:
-            # A network that calls squeeze() loses the batch axis of a single image.
-            outputs = self._predict(torch.cat([pixels, pixels]))
-            return {output: rows[:1] for output, rows in outputs.items()}
-        with torch.no_grad():
-            return self.predictor(self._normalise(pixels))
-
-
-@dataclass(frozen=True)
-class BatchRequest:
-    """One batch of a source, and the predictors to run on it."""
-
-    source: Source
-    indices: Indices
-    predictors: Sequence[BatchedPredictor]
-    thumbnails: bool = False
-
-
-@dataclass(frozen=True)
-class BatchResult:
-    """A decoded batch, with each predictor's outputs and run time."""
-
-    batch: Batch
-    jpegs: Sequence[bytes | None]
-    outputs: list[dict[Output, Array]]
-    seconds: list[float]
-
-
-_Staged = tuple[BatchRequest, BatchResult, dict[int, Tensor]]
-"""A decoded batch with its pixel arrays as pinned tensors, keyed by the array's id()."""
-
-
-def load_size(predictors: Sequence[BatchedPredictor], device: torch.device) -> int:
-    """Return how many images to decode at once. On the CPU this is several small batches."""
-    size = min(each.batch_size for each in predictors)
-    return max(size, min(4 * size, 128) // size * size) if device.type == "cpu" else size
-
-
-def infer(
-    requests: Iterable[BatchRequest], predictors: Sequence[BatchedPredictor], device: torch.device
-) -> Generator[BatchResult, None, None]:
-    """Yield the result of each batch, in order. `predictors` lists all that the requests use."""
-
-    def stage(decoded: tuple[BatchRequest, BatchResult]) -> _Staged:
-        request, result = decoded
-        use_device(device)
-        distinct = {id(pixels): pixels for pixels in result.batch.pixels}
-        return request, result, {which: pinned(each, device) for which, each in distinct.items()}
-
-    def compute(staged: _Staged) -> BatchResult:
-        request, result, tensors = staged
-        cores.set_threads()
-        use_device(device)
-        on_device = {
-            n: each.to(device, non_blocking=device.type == "cuda") for n, each in tensors.items()
-        }
-        for predictor, pixels in zip(request.predictors, result.batch.pixels, strict=True):
-            started = time.perf_counter()
-            result.outputs.append(predictor(on_device[id(pixels)]))
-            result.seconds.append((time.perf_counter() - started) / cores.workers)
-        return result
-
-    thread_safe = all(each.predictor.thread_safe for each in predictors)
+    shards = [
+        [BatchRequest(source, rows, [preprocess], True) for rows in in_batches(*span, 32)]
+        for span in map(outputs.span, outputs.shards)
+    ]
     with (
-        split_cores(thread_safe) as cores,
-        without_tf32(),
-        closing(_decode_ahead(requests)) as ready,
+        decode_ahead([each for requests in shards for each in requests], CPU) as batches,
+        progress.task(f"Reading {source.name}", len(source)) as task,
     ):
-        # Pinning copies memory, so a thread does it while the GPU runs the previous batch.
-        staged = prefetch(stage, ready, 1) if device.type == "cuda" else map(stage, ready)
-        yield from prefetch(compute, staged, cores.workers)
-
-
-def _decode_ahead(
-    requests: Iterable[BatchRequest],
-) -> Generator[tuple[BatchRequest, BatchResult], None, None]:
-    for forkable, group in groupby(requests, lambda each: each.source.forkable):
-        # Forked workers inherit this list, so only an index is sent to them.
-        alike = list(group)
-        many = sum(len(each.indices) for each in alike) >= MANY_IMAGES
-        decode = partial(_decode, alike)
-        with closing(
-            prefetch_in_processes(decode, range(len(alike)), forkable and many)
-        ) as results:
-            yield from zip(alike, results, strict=True)
-
-
-def _decode(requests: Sequence[BatchRequest], place: int) -> BatchResult:
-    request = requests[place]
-    preprocesses = [each.predictor.preprocess for each in request.predictors]
-    batch = load_batch(request.source, request.indices, preprocesses, signed=True)
-    jpegs: Sequence[bytes | None] = [None] * len(request.indices)
-    if request.thumbnails:
-        jpegs = make_thumbnails(batch.pixels[0], request.source, preprocesses[0])
-    return BatchResult(batch, jpegs, [], [])
+        for shard, requests in enumerate(shards):
+            parts = [each.without_pixels() for each in islice(batches, len(requests))]
+            _write_thumbnails(outputs, shard, parts)
+            task.advance(sum(len(each.indices) for each in requests))
 
 
 # Shards
@@ -259,8 +122,13 @@ class _MissingShard(NamedTuple):
     target: int
     """Index into the list of passes."""
     shard: int
+    span: tuple[int, int]
     backbones: list[int]
     """Indices into the list of member groups."""
+
+    @property
+    def images(self) -> int:
+        return self.span[1] - self.span[0]
 
 
 class _MissingHead(NamedTuple):
@@ -298,7 +166,7 @@ def _find_missing(
             if not lacking and not outputs.has_thumbnails(shard):
                 lacking = [0]
             if lacking and passes[target].source is not None:
-                shards.append(_MissingShard(target, shard, lacking))
+                shards.append(_MissingShard(target, shard, outputs.span(shard), lacking))
             heads += [
                 _MissingHead(target, shard, member)
                 for place, group in enumerate(groups)
@@ -320,55 +188,80 @@ def _run_networks(
     cache: PatchCache | None,
 ) -> None:
     """Load the backbones that are needed, and run them on the missing shards."""
-    precision = passes[0].outputs.precision
+    precision, device = passes[0].outputs.precision, compute.device
     if precision == "bfloat16":
-        warn_of_slow_bfloat16(compute.device, progress)
-    spans = [passes[each.target].outputs.span(each.shard) for each in missing]
+        warn_of_slow_bfloat16(device, progress)
+    if device.type != "cpu":
+        cache = None  # a GPU runs a network again sooner than the host hashes and stores its output
     images: Counter[int] = Counter()
-    for each, (start, stop) in zip(missing, spans, strict=True):
-        images.update(dict.fromkeys(each.backbones, stop - start))
-    predictors, reduce = {}, PatchReducer(files, run, compute.device)
+    for each in missing:
+        images.update(dict.fromkeys(each.backbones, each.images))
+    preprocesses = {place: member_spec(groups[place][0]).preprocess for place in images}
+    size, reducer = load_size(preprocesses.values(), compute), PatchReducer(files, run, device)
     patches = cache is not None or any(passes[each.target].outputs.patches for each in missing)
-    for place, count in sorted(images.items()):
-        members = groups[place]
-        load = partial(
+
+    def requests(shard: _MissingShard) -> Iterator[BatchRequest]:
+        target, needed = passes[shard.target], [preprocesses[each] for each in shard.backbones]
+        assert target.source is not None
+        for rows in in_batches(*shard.span, size):
+            yield BatchRequest(target.source, rows, needed, target.thumbnails)
+
+    def load(place: int) -> BatchedPredictor:
+        members, count = groups[place], images[place]
+        read = partial(
             load_predictor, files, run.run, members, compute, precision, count, progress, patches
         )
         which = precision, *(each.digest for each in members)
-        predictor = cache.predictor(which, load) if cache else load()
-        predictors[place] = BatchedPredictor(predictor, compute.device)
-    size, started = load_size(list(predictors.values()), compute.device), time.perf_counter()
+        return BatchedPredictor(cache.predictor(which, read) if cache else read(), device, size)
 
-    def batches(each: _MissingShard, span: tuple[int, int]) -> Iterator[BatchRequest]:
-        target, needed = passes[each.target], [predictors[place] for place in each.backbones]
-        assert target.source is not None
-        for indices in in_batches(*span, size):
-            yield BatchRequest(target.source, indices, needed, target.thumbnails)
+    def with_calls(shards: list[_MissingShard]) -> Iterator[tuple[Decoded, list[PredictorCall]]]:
+        for shard in shards:
+            for rows in in_batches(*shard.span, size):
+                reduction = partial(reducer.reduction, passes[shard.target].outputs, rows)
+                calls = [
+                    PredictorCall(predictors[n], reduction(groups[n][0])) for n in shard.backbones
+                ]
+                yield next(batches), calls
 
-    requests = chain.from_iterable(map(batches, missing, spans))
-    results = infer(requests, list(predictors.values()), compute.device)
-    total = sum(stop - start for start, stop in spans)
-    with closing(results), progress.task(f"Scoring {run.run}", total) as task:
-        for each, (start, stop) in zip(missing, spans, strict=True):
-            target, parts = passes[each.target], []
-            task.status(target.name)
-            for rows, result in zip(in_batches(start, stop, size), results, strict=False):
-                for place, found in zip(each.backbones, result.outputs, strict=True):
-                    whole = found.pop(Output(PATCHES), None)
-                    if whole is not None and target.outputs.patches:
-                        member = groups[place][0]
-                        found[Output(PATCHES)] = reduce(target.outputs, member, rows, whole)
-                parts.append(result)
-                task.advance(len(result.jpegs))
-            _write_thumbnails(target.outputs, each.shard, parts)
-            for turn, place in enumerate(each.backbones):
-                members = groups[place]
-                _write_outputs(target, each.shard, members, [part.outputs[turn] for part in parts])
-                seconds = sum(part.seconds[turn] for part in parts)
-                for member in members:
-                    timing.add(member.digest, seconds / len(members), stop - start)
+    with decode_ahead([batch for each in missing for batch in requests(each)], device) as batches:
+        predictors, started = {n: load(n) for n in sorted(images)}, time.perf_counter()
+        with progress.task(f"Scoring {run.run}", sum(each.images for each in missing)) as task:
+            # The loop runs ahead, so it stops until the patch bank is stored.
+            for _, stage in groupby(missing, lambda e: passes[e.target].outputs.has_patch_sample):
+                shards = list(stage)
+                with closing(infer(with_calls(shards), predictors.values(), device)) as results:
+                    for each in shards:
+                        task.status(passes[each.target].name)
+                        parts = _take(results, each.images, task)
+                        _write_shard(passes[each.target], each, groups, parts, timing)
     if precision == "float32":
-        suggest_bfloat16(compute.device, time.perf_counter() - started, progress)
+        suggest_bfloat16(device, time.perf_counter() - started, progress)
+
+
+def _take(results: Iterator[BatchResult], images: int, task: Task) -> list[BatchResult]:
+    """Return the next results, which have that many images."""
+    parts = []
+    while images:
+        parts.append(next(results))
+        task.advance(count := len(parts[-1].decoded.jpegs))
+        images -= count
+    return parts
+
+
+def _write_shard(
+    target: Pass,
+    missing: _MissingShard,
+    groups: list[list[Member]],
+    parts: list[BatchResult],
+    timing: _Timing,
+) -> None:
+    _write_thumbnails(target.outputs, missing.shard, [part.decoded for part in parts])
+    for turn, place in enumerate(missing.backbones):
+        members = groups[place]
+        _write_outputs(target, missing.shard, members, [part.outputs[turn] for part in parts])
+        seconds = sum(part.seconds[turn] for part in parts)
+        for member in members:
+            timing.add(member.digest, seconds / len(members), missing.images)
 
 
 def _run_heads(
@@ -385,7 +278,7 @@ def _run_heads(
         _write_outputs(passes[target], shard, [member], [{Output(LOGITS, 0): logits}])
 
 
-def _write_thumbnails(outputs: Outputs, shard: int, parts: list[BatchResult]) -> None:
+def _write_thumbnails(outputs: Outputs, shard: int, parts: list[Decoded]) -> None:
     if not outputs.has_thumbnails(shard):
         sizes = np.concatenate([part.batch.sizes for part in parts])
         digests = np.concatenate([part.batch.digests for part in parts])

@@ -5,15 +5,18 @@ them. Of any other image, only each patch's distance to that bank is stored.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pipeline.data.source import Indices
+from pipeline.device import to_device
+from pipeline.models.predictors import Output
 from pipeline.scores.patch_knn import PatchBank, patch_bank, patch_distances
 from pipeline.scoring.member_scores import MemberScorer, seeded_rows
-from pipeline.scoring.outputs import Array, Outputs
+from pipeline.scoring.outputs import PATCHES, Outputs
 from store.db.files import Files
 from store.records import Member, RunRecord
 
@@ -22,7 +25,7 @@ _SAMPLE_IMAGES, _MIN_SAMPLE_IMAGES, _SAMPLE_VALUES = 256, 16, 1 << 25
 
 
 class PatchReducer:
-    """Turns batches of a run's patch features into what is stored of them."""
+    """Turns batches of a run's patch features into what is stored of them, on their device."""
 
     def __init__(self, files: Files, run: RunRecord, device: torch.device) -> None:
         members, self._device = {each.member: each for each in run.members}, device
@@ -33,13 +36,34 @@ class PatchReducer:
             return PatchBank(scorer.state(patch_bank).patches.to(device))
 
         self._bank = bank
-        self._sample: Callable[[int, int], Indices] = cache(seeded_rows)
+        self._seeded_rows: Callable[[int, int], Indices] = cache(seeded_rows)
 
-    def __call__(self, outputs: Outputs, member: Member, rows: Indices, patches: Array) -> Array:
+    def reduction(
+        self, outputs: Outputs, rows: Indices, member: Member
+    ) -> Callable[[dict[Output, Tensor]], dict[Output, Tensor]]:
+        """Return the function that reduces the patches among a batch's outputs, or drops them.
+
+        For images other than the fit data's, this reads the bank, which must be stored by now.
+        """
+        reduce: Callable[[Tensor], Tensor] | None = None
         if outputs.has_patch_sample:
-            count = np.clip(_SAMPLE_VALUES // patches[0].size, _MIN_SAMPLE_IMAGES, _SAMPLE_IMAGES)
-            chosen = np.isin(rows, self._sample(outputs.samples, int(count)))
-            sample: Array = patches[chosen].astype(np.float16)
-            return sample
-        on_device, bank = torch.from_numpy(patches).to(self._device), self._bank(member.member)
-        return torch.cat([patch_distances(each, bank) for each in on_device.split(4)]).cpu().numpy()
+            reduce = partial(self._sample, outputs.samples, rows)
+        elif outputs.patches:
+            reduce = partial(_distances, self._bank(member.member))
+
+        def reduced(found: dict[Output, Tensor]) -> dict[Output, Tensor]:
+            patches = found.pop(Output(PATCHES), None)
+            if patches is not None and reduce:
+                found[Output(PATCHES)] = reduce(patches)
+            return found
+
+        return reduced
+
+    def _sample(self, samples: int, rows: Indices, patches: Tensor) -> Tensor:
+        count = np.clip(_SAMPLE_VALUES // patches[0].numel(), _MIN_SAMPLE_IMAGES, _SAMPLE_IMAGES)
+        chosen = np.flatnonzero(np.isin(rows, self._seeded_rows(samples, int(count))))
+        return patches.index_select(0, to_device(chosen, self._device)).half()
+
+
+def _distances(bank: PatchBank, patches: Tensor) -> Tensor:
+    return torch.cat([patch_distances(each, bank) for each in patches.split(4)])

@@ -1,8 +1,8 @@
 """The extra pass with input gradients, for scores that perturb the image, such as ODIN."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from pipeline.data.source import Indices, Source
 from pipeline.device import Compute, out_of_memory
 from pipeline.distributed import ProcessGroup
 from pipeline.models.engines.base import batch_size_of
-from pipeline.models.members import load_network
+from pipeline.models.members import load_network, member_spec
 from pipeline.models.network import takes_channels_last
 from pipeline.models.predictors import Output
 from pipeline.progress import Progress, Task
@@ -22,7 +22,15 @@ from pipeline.scores.declaration import Fitted, InapplicableError, Perturbation,
 from pipeline.scores.scorer import perturbed
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.datasets import PlannedDataset
-from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer
+from pipeline.scoring.inference import (
+    BatchedPredictor,
+    BatchRequest,
+    Decoded,
+    PredictorCall,
+    decode_ahead,
+    infer,
+    load_size,
+)
 from pipeline.scoring.member_scores import MemberScorer, fit_outputs, perturbed_paths, read_values
 from pipeline.scoring.outputs import Outputs
 from store.db.array_files import save_array
@@ -31,6 +39,18 @@ from store.errors import UserError
 from store.records import Member, RunRecord
 from store.stats.metrics import Values
 from store.wording import option
+
+
+def perturbation_requests(
+    member: Member, source: Source, rows: Indices, compute: Compute
+) -> list[BatchRequest]:
+    """Return the batches that a `Perturber` needs for some rows of a source."""
+    preprocesses = [member_spec(member).preprocess]
+    size = load_size(preprocesses, compute)
+    return [
+        BatchRequest(source, rows[first : first + size], preprocesses)
+        for first in range(0, len(rows), size)
+    ]
 
 
 class Perturber:
@@ -51,23 +71,23 @@ class Perturber:
         std = self.preprocess.std[: 1 if self.preprocess.grey else 3]
         self._std = torch.tensor(std, device=compute.device).view(-1, 1, 1)
         self.batch_size = batch_size_of(self.preprocess, compute)
-        self._batched = BatchedPredictor(self, compute.device)
+        size = load_size([self.preprocess], compute)
+        self._batched = BatchedPredictor(self, compute.device, size)
         self._wanted: tuple[Perturbation, ScoreSettings]
 
     def values(
-        self, step: Perturbation, settings: ScoreSettings, source: Source, rows: Indices, task: Task
+        self, step: Perturbation, settings: ScoreSettings, batches: Iterable[Decoded], task: Task
     ) -> Values:
-        """Compute a perturbation's values for some rows of a source."""
-        self._wanted, size, parts = (step, settings), self._batched.batch_size, []
-        batches = (
-            BatchRequest(source, rows[first : first + size], [self._batched])
-            for first in range(0, len(rows), size)
-        )
-        with closing(infer(batches, [self._batched], self._device)) as results:
+        """Compute a perturbation's values for the decoded `perturbation_requests`."""
+        self._wanted, calls, parts = (step, settings), [PredictorCall(self._batched)], []
+        work = ((each, calls) for each in batches)
+        with closing(infer(work, [self._batched], self._device)) as results:
             for result in results:
                 parts.append(result.outputs[0][Output(step.name)])
+                if np.isnan(parts[-1]).any():
+                    raise self._failure("Its gradient is not finite")
                 task.advance(len(parts[-1]))
-        return np.concatenate(parts)
+        return np.concatenate(parts, dtype=np.float64)
 
     def __call__(self, images: Tensor) -> dict[Output, Tensor]:
         step, settings = self._wanted
@@ -76,13 +96,16 @@ class Perturber:
         except (InapplicableError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and out_of_memory(error):
                 raise
-            name = next(n for n, each in settings.built_in.items() if step in each.perturbations)
-            raise UserError(
-                f"The score {name!r} takes gradients through the network, which fails for member "
-                f"{self._member.member}. {str(error).strip().rstrip('.')}. Leave it out of "
-                f"{option('with_')}; if the run has it, `rescore` with "
-                f"{option('drop_score', name)} removes it."
-            ) from error
+            raise self._failure(str(error).strip().rstrip(".")) from error
+
+    def _failure(self, cause: str) -> UserError:
+        step, settings = self._wanted
+        name = next(n for n, each in settings.built_in.items() if step in each.perturbations)
+        return UserError(
+            f"The score {name!r} takes gradients through the network, which fails for member "
+            f"{self._member.member}. {cause}. Leave it out of {option('with_')}; if the run has "
+            f"it, `rescore` with {option('drop_score', name)} removes it."
+        )
 
     def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # Copy, since a network may modify its input in place.
@@ -155,10 +178,17 @@ def perturb(
         lambda: [n for n, (f, _) in enumerate(jobs) if not is_intact(read_values, f.path, f.rows)]
     )
     if mine := [jobs[place] for place in ranks.split(missing)]:
-        with progress.task("Perturbing images", sum(len(each.rows) for each, _ in mine)) as task:
+        requests = {
+            each.path: perturbation_requests(each.member, source, each.rows, compute)
+            for each, source in mine
+        }
+        with (
+            decode_ahead(list(chain.from_iterable(requests.values())), compute.device) as decoded,
+            progress.task("Perturbing images", sum(len(each.rows) for each, _ in mine)) as task,
+        ):
             for member, own in groupby(mine, lambda job: job[0].member):
                 perturber = Perturber(files, run.run, member, compute)
-                for each, source in own:
-                    values = perturber.values(each.step, settings, source, each.rows, task)
-                    save_array(each.path, values)
+                for each, _ in own:
+                    batches = islice(decoded, len(requests[each.path]))
+                    save_array(each.path, perturber.values(each.step, settings, batches, task))
     ranks.barrier()

@@ -21,9 +21,10 @@ from pipeline.scores.scorer import OutputScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.custom import candidates_of, defaults_of, load_custom
 from pipeline.scoring.custom_code import KeptFunction
+from pipeline.scoring.inference import decode_ahead
 from pipeline.scoring.member_scores import FIT_IMAGES, MemberScorer, read_perturbed, seeded_rows
 from pipeline.scoring.outputs import FEATURES, LOGITS, by_backbone
-from pipeline.scoring.perturbation import Perturber
+from pipeline.scoring.perturbation import Perturber, perturbation_requests
 from pipeline.tuning.validation import ValidationSet, ValidationSets
 from store.db.files import Files
 from store.errors import UserError
@@ -159,7 +160,9 @@ class _PerturbedImages:
             self._perturbers[member.member] = perturber
         source, rows = self._source(set_index), self._data.sets[set_index].rows
         perturber = self._perturbers[member.member]
-        return torch.from_numpy(perturber.values(step, trial.settings, source, rows, Task()))
+        requests = perturbation_requests(member, source, rows, self._compute)
+        with decode_ahead(requests, self._compute.device) as batches:
+            return torch.from_numpy(perturber.values(step, trial.settings, batches, Task()))
 
 
 class _TrialScorer(OutputScorer):

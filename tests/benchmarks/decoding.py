@@ -11,11 +11,18 @@ from torchvision import datasets, transforms
 from pipeline.data.batches import in_batches
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import data_ref
-from pipeline.device import choose_device, own_torch_settings
+from pipeline.device import Compute, choose_device, own_torch_settings
 from pipeline.models.predictors import Output
 from pipeline.progress import Progress
 from pipeline.runtime.prefetching import cores
-from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
+from pipeline.scoring.inference import (
+    BatchedPredictor,
+    BatchRequest,
+    PredictorCall,
+    decode_ahead,
+    infer,
+    load_size,
+)
 from tests import real
 from tests.benchmarks.measure import in_turns, real_data, seconds_of
 
@@ -32,16 +39,22 @@ class Idle:
 
 def _ours(folder, device):
     """All that `score` does with the files: checking, hashing, decoding and thumbnails."""
-    source, predictors = data_ref(folder).open(), [BatchedPredictor(Idle(), device)]
-    batches = in_batches(0, len(source), load_size(predictors, device))
-    requests = (BatchRequest(source, each, predictors, thumbnails=True) for each in batches)
-    assert sum(len(each.jpegs) for each in infer(requests, predictors, device)) == len(source)
+    source, preprocesses = data_ref(folder).open(), [Idle.preprocess]
+    size = load_size(preprocesses, Compute(device, Idle.batch_size))
+    batches = in_batches(0, len(source), size)
+    requests = [BatchRequest(source, each, preprocesses, thumbnails=True) for each in batches]
+    with decode_ahead(requests, device) as decoded:
+        predictor = BatchedPredictor(Idle(), device, size)
+        results = infer(
+            ((each, [PredictorCall(predictor)]) for each in decoded), [predictor], device
+        )
+        assert sum(len(each.decoded.jpegs) for each in results) == len(source)
 
 
 def _loader(folder, device, workers):
-    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
-    steps.append(transforms.Normalize(real.MEAN, real.STD))
-    images = datasets.ImageFolder(folder, transforms.Compose(steps))
+    calls = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
+    calls.append(transforms.Normalize(real.MEAN, real.STD))
+    images = datasets.ImageFolder(folder, transforms.Compose(calls))
     pinned = device.type == "cuda"
     for batch, _ in torch.utils.data.DataLoader(
         images, BATCH, num_workers=workers, pin_memory=pinned

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.scoring.forward import BatchedPredictor
+from pipeline.scoring.inference import BatchedPredictor
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from pipeline.scores.scorer import FeatureScorer
 from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.perturbation import Perturber
 from tests import peers, real
-from tests.samples import as_input, make_images
+from tests.samples import as_input, make_images, tiny_network
 from tests.stored import values
 
 OWN_TESTS = {"few_shot", "patch_knn", "patch_fused"}
@@ -169,3 +169,18 @@ def test_a_score_that_does_not_apply_says_why(name, labels, settings, reason):
 def test_a_network_without_gradients_is_refused():
     with pytest.raises(InapplicableError, match="No gradient"):
         input_gradient(lambda x: (x.detach(), x), torch.ones(2, 3), lambda z: z.amax(-1))
+
+
+class Kinked(nn.Module):
+    """Its output is its input, and its gradient is NaN."""
+
+    def forward(self, images):
+        return images + (0 * images).sqrt()
+
+
+@pytest.mark.parametrize("score", ["odin", "adascale"])
+def test_a_gradient_that_is_not_finite_is_refused(project, score):
+    network = nn.Sequential(Kinked(), tiny_network(0))
+    run = project.register("run", network, size=16, mean=0.5, std=0.25)
+    with pytest.raises(UserError, match=f"'{score}' takes gradients.*gradient is not finite"):
+        run.score(id=make_images(4)[0], fit=make_images(12, seed=1), with_=score)
