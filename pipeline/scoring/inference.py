@@ -134,6 +134,7 @@ class BatchedPredictor:
         self.predictor = predictor
         self.batch_size = predictor.batch_size if device.type == "cpu" else load_size
         self._device = device
+        # This blocking copy also waits for the weights, if the caller uses a stream of its own.
         self._normalise = Normalise(predictor.preprocess).to(device)
 
     def __call__(self, pixels: Tensor) -> dict[Output, Tensor]:

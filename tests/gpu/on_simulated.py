@@ -120,7 +120,7 @@ def test_small_images_go_to_the_device_whole_and_give_what_the_cpu_stores(tmp_pa
             run.score(
                 id=images, fit=make_images(12, 1), with_="patch_knn", **QUICK | {"device": device}
             )
-        [folder] = (tmp_path / f"{device}.files").glob("runs/*/data/*")
+        [folder] = run._files.root.glob("runs/*/data/*")
         distances = run.scores(dataset="id", score="avg_patch_knn").value
         stored.append((run.logits("id"), distances, thumbnails.read_shard(folder, 0, len(images))))
     assert [shape for _, shape in counts.uploads].count((8, 10, 10, 3)) == 1
