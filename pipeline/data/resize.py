@@ -59,10 +59,10 @@ def _resample(pixels: Tensor, axis: int, resized: int, window: slice, interpolat
         pixels.index_select(axis, tap[window]) * weight[window].view(along_axis)
         for tap, weight in zip(taps, weights, strict=True)
     )
-    total = next(terms) + (1 << _BITS - 1)
+    total: Tensor = next(terms) + 2 ** (_BITS - 1)
     for term in terms:
         total += term
-    return (total >> _BITS).clamp(0, 255).to(torch.uint8)
+    return total.bitwise_right_shift(_BITS).clamp(0, 255).to(torch.uint8)
 
 
 @lru_cache(maxsize=16)

@@ -232,7 +232,8 @@ def _launch(
     """
     uploaded = {which: upload(each, device) for which, each in tensors.items()}
     crops: dict[tuple[object, ...], Tensor] = {}
-    outputs, spans = {}, []
+    outputs: dict[tuple[int, Output], Tensor] = {}
+    spans = []
     for place, ((predictor, reduce), array) in enumerate(zip(calls, batch.pixels, strict=True)):
         pixels, preprocess = uploaded[id(array)], predictor.predictor.preprocess
         if not batch.is_cropped:
