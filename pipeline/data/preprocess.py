@@ -28,7 +28,8 @@ REQUIRED = ("size", "mean", "std")
 DECODING = {"srgb": True, "strict_range": True}
 """The decoding settings of a new run."""
 
-_ALWAYS_WRITTEN = ("size", "resize", "mean", "std", "interpolation", "squash", "grey")
+_ALWAYS_HASHED = ("interpolation", "squash", "grey")
+"""The optional settings that are part of a member's digest even at their defaults."""
 
 
 def parse_sides(value: Any) -> Sides:
@@ -85,6 +86,6 @@ class Preprocess(BaseModel, Transform):
         return {
             name: value
             for name, value in dump(self).items()
-            if name in _ALWAYS_WRITTEN
+            if name in _ALWAYS_HASHED
             or getattr(self, name) != Preprocess.model_fields[name].default
         }

@@ -39,8 +39,9 @@ _RECORD = np.dtype(
     [("grey", "u1", (_SIDE, _SIDE)), ("colour", "u1", 3), ("camera", "<u4"), ("second", "<u4")]
 )
 SIGNATURE_BYTES = _RECORD.itemsize
-_LARGEST_SIDE = 128
-"""Pillow reduces larger pictures to this size first, since it does so faster than NumPy."""
+_LARGEST_SIDE = 72
+"""Pillow reduces larger pictures first. It is faster than NumPy, whose matrix products would also
+start BLAS threads in every decoding worker."""
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FREQUENCIES = 12
 """The lowest DCT frequencies are compared, since resizing or a small shift changes the others."""
@@ -101,7 +102,8 @@ class Images:
 
 def signature(picture: Image.Image) -> NDArray[np.uint8]:
     """Summarise an RGB image: a 16x16 grey thumbnail, the mean colour, EXIF camera and time."""
-    record = _thumbnails(_reduced(picture)[None])
+    reduced = picture.reduce((_reduction(picture.width), _reduction(picture.height)))
+    record = _thumbnails(np.asarray(reduced)[None], picture.height, picture.width)
     if "exif" in picture.info:
         record["camera"], record["second"] = _camera_and_time(picture)
     return record.view(np.uint8)
@@ -109,9 +111,12 @@ def signature(picture: Image.Image) -> NDArray[np.uint8]:
 
 def signatures(pixels: Pixels) -> Signatures:
     """The signatures of an (N, H, W, 3) array of pictures."""
-    if len(pixels) and max(pixels.shape[1:3]) > _LARGEST_SIDE:
-        pixels = np.stack([_reduced(Image.fromarray(each)) for each in pixels])
-    return _thumbnails(pixels).view(np.uint8).reshape(len(pixels), SIGNATURE_BYTES)
+    count, height, width, _ = pixels.shape
+    if max(height, width) > _LARGEST_SIDE:
+        found = np.array([signature(Image.fromarray(each)) for each in pixels], np.uint8)
+    else:
+        found = _thumbnails(pixels, height, width).view(np.uint8)
+    return found.reshape(count, SIGNATURE_BYTES)
 
 
 def find_groups(images: Images) -> Groups:
@@ -153,26 +158,26 @@ def find_copies(images: Images, among: Images) -> NDArray[np.int64]:
 # Signatures
 
 
-def _reduced(picture: Image.Image) -> Pixels:
-    size = min(picture.width, _LARGEST_SIDE), min(picture.height, _LARGEST_SIDE)
-    if size != picture.size:
-        picture = picture.resize(size, Image.Resampling.BOX, reducing_gap=1.0)
-    return np.asarray(picture)
+def _reduction(length: int) -> int:
+    """The whole factor that brings a side down to `_LARGEST_SIDE` or less."""
+    return -(-length // _LARGEST_SIDE)
 
 
-@lru_cache(maxsize=_LARGEST_SIDE)
+@lru_cache(maxsize=1024)
 def _area_weights(length: int) -> Vectors:
-    """The (_SIDE, length) matrix that averages a row of pixels by area."""
+    """The matrix that averages a side of `length` pixels, once reduced, into `_SIDE` by area."""
     edges = np.linspace(0, length, _SIDE + 1)
-    covered = (edges[:, None] - np.arange(length)).clip(0, 1)
+    covered = (edges[:, None] - np.arange(0, length, _reduction(length))).clip(
+        0, _reduction(length)
+    )
     return np.asarray(np.diff(covered, axis=0) * _SIDE / length, np.float32)
 
 
-def _thumbnails(pixels: Pixels) -> NDArray[np.void]:
-    count, height, width, _ = pixels.shape
-    # Many small products: one large one would start BLAS threads in every decoding worker.
-    rows = _area_weights(width) @ pixels.astype(np.float32)
-    small = _area_weights(height) @ rows.reshape(count, height, _SIDE * 3)
+def _thumbnails(reduced: Pixels, height: int, width: int) -> NDArray[np.void]:
+    """Summarise the reduced pixels of pictures whose full size is `height` by `width`."""
+    count, high, wide, _ = reduced.shape
+    rows = _area_weights(height) @ reduced.reshape(count, high, wide * 3).astype(np.float32)
+    small = _area_weights(width) @ rows.reshape(count, _SIDE, wide, 3)
     flat = small.reshape(count, _SIDE**2, 3)
     records = np.zeros(count, _RECORD)
     records["grey"] = np.rint(flat @ _LUMA).reshape(count, _SIDE, _SIDE)

@@ -45,12 +45,17 @@ class Neighbours(NamedTuple):
 @fitted(Neighbours, settings=[K], stored=False)
 def neighbours(fit: Fit, knn_k: int | None) -> Neighbours:
     """The search index. k is at most the size of the bank."""
+    from torch.linalg import vector_norm
     from torch.nn.functional import pad
 
-    bank, padding = unit(fit.bank), -len(fit.bank) % _GROUP
-    offsets = pad(-bank.square().sum(-1) / 2, (0, padding), value=-math.inf)
-    k = min(knn_k or _default_k(fit), len(bank))
-    return Neighbours(pad(bank, (0, 0, 0, padding)), offsets, k)
+    rows = len(fit.bank)
+    # In place, since the bank may take hundreds of megabytes.
+    bank = pad(fit.bank, (0, 0, 0, -rows % _GROUP))
+    lengths = vector_norm(bank, dim=-1, keepdim=True)
+    bank /= lengths.masked_fill(lengths == 0, 1)
+    offsets = -vector_norm(bank, dim=-1).square() / 2
+    offsets[rows:] = -math.inf
+    return Neighbours(bank, offsets, min(knn_k or _default_k(fit), rows))
 
 
 def _default_k(fit: Fit) -> int:

@@ -52,16 +52,19 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("shape", [(8, 8), (28, 28), (33, 50), (150, 131), (1, 1)])
+@pytest.mark.parametrize("shape", [(8, 8), (28, 28), (33, 50), (150, 131), (73, 301), (1, 1)])
 def test_a_signature_is_an_area_average_and_the_same_for_arrays(shape):
     pixels = np.random.default_rng(0).integers(0, 256, (3, *shape, 3), np.uint8)
+    if not (small := max(shape) <= 72):
+        # Larger pictures are reduced first, which only smooth ones survive.
+        coarse = (Image.fromarray(each[:4, :4]) for each in pixels)
+        pixels = np.stack([each.resize(shape[::-1]) for each in coarse])
     found = signatures(pixels)
     assert found.shape == (3, SIGNATURE_BYTES)
     np.testing.assert_allclose(found, [signature(Image.fromarray(x)) for x in pixels], atol=1)
-    if max(shape) < 128:
-        grey = (pixels[0] @ [0.299, 0.587, 0.114]).repeat(16, 0).repeat(16, 1)
-        expected = grey.reshape(16, shape[0], 16, shape[1]).mean((1, 3))
-        np.testing.assert_allclose(found[0, :256], expected.ravel(), atol=0.51)
+    grey = (pixels[0] @ [0.299, 0.587, 0.114]).repeat(16, 0).repeat(16, 1)
+    expected = grey.reshape(16, shape[0], 16, shape[1]).mean((1, 3))
+    np.testing.assert_allclose(found[0, :256], expected.ravel(), atol=0.51 if small else 2)
 
 
 def test_edited_copies_are_found_and_other_images_are_not():
