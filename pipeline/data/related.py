@@ -21,15 +21,17 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from pipeline.data.source import Indices, Pixels
+from pipeline.data.vector_search import (
+    NEIGHBOURS,
+    Neighbours,
+    Vectors,
+    blockwise,
+    nearest,
+    whitened,
+)
 from store.records import NO_LABEL
 from store.stats.groups import Groups
 
-Vectors = NDArray[np.float32]
-NEIGHBOURS = 24
-_EXACT_UP_TO = 5000
-"""Among more vectors the search is approximate: an inverted file (IVF) index, as in FAISS."""
-_CELL_SIZE, _PROBES = 400, 4
-_SEARCH_BLOCK = 512
 Signatures = NDArray[np.uint8]
 """(N, SIGNATURE_BYTES). A row of zeros means that the image has no signature."""
 Links = NDArray[np.int64]
@@ -75,7 +77,6 @@ _MIN_DIMENSION = 6
 _BURST_SECONDS, _SERIES_SECONDS = 2, 15
 _MIN_SETS = 15
 """A file naming scheme is trusted only if it gives at least this many sets."""
-_BLOCK = 2048
 _ROBOFLOW = re.compile(r"([^/]*/)?([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")
 _MAX_AUGMENTED = 50
 """If more files share a Roboflow name, it is a generic one such as image.jpg."""
@@ -201,18 +202,8 @@ def _records(signatures: Signatures) -> NDArray[np.void]:
     return np.ascontiguousarray(signatures).view(_RECORD)[:, 0]
 
 
-def _blockwise(function: Callable[[NDArray[Any]], NDArray[Any]], rows: NDArray[Any]) -> Any:
-    """`function(rows)` with temporary arrays of a bounded size."""
-    first = function(rows[:_BLOCK])
-    result = np.empty((len(rows), *first.shape[1:]), first.dtype)
-    result[:_BLOCK] = first
-    for start in range(_BLOCK, len(rows), _BLOCK):
-        result[start : start + _BLOCK] = function(rows[start : start + _BLOCK])
-    return result
-
-
 def _has_pattern(records: NDArray[np.void]) -> NDArray[np.bool_]:
-    contrast: Vectors = _blockwise(lambda grey: grey.std((1, 2), np.float32), records["grey"])
+    contrast: Vectors = blockwise(lambda grey: grey.std((1, 2), np.float32), records["grey"])
     return contrast >= _MIN_CONTRAST
 
 
@@ -226,7 +217,7 @@ def _spectra(grey: Pixels, window: Vectors = _CENTRE) -> Vectors:
 
 def _shot_vectors(records: NDArray[np.void], rows: Indices) -> Vectors:
     """DCT features of some rows, for finding other shots of a scene."""
-    spectra: Vectors = _blockwise(lambda at: _spectra(records["grey"][at]), rows)
+    spectra: Vectors = blockwise(lambda at: _spectra(records["grey"][at]), rows)
     return whitened(spectra.reshape(len(rows), -1), _SHOT_NOISE)
 
 
@@ -238,7 +229,7 @@ def _copy_vectors(records: NDArray[np.void], rows: Indices) -> Vectors:
         size = np.abs(_spectra(records["grey"][at]))
         return np.where(upper, size + size.mT, np.abs(size - size.mT))
 
-    return whitened(_blockwise(invariant, rows).reshape(len(rows), -1), _COPY_NOISE)
+    return whitened(blockwise(invariant, rows).reshape(len(rows), -1), _COPY_NOISE)
 
 
 def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -246,125 +237,6 @@ def _same_hue(one: NDArray[np.void], other: NDArray[np.void]) -> NDArray[np.bool
     shares = colours / colours.sum(-1, keepdims=True)
     same: NDArray[np.bool_] = np.abs(shares[0] - shares[1]).max(-1) < 0.04
     return same
-
-
-# Nearest-neighbour search, in about linear time and memory
-
-
-@dataclass(frozen=True, eq=False)
-class Neighbours:
-    """Each query's nearest vectors, the nearest first. Both arrays are (queries, neighbours)."""
-
-    rows: NDArray[np.int32]
-    distances: Vectors
-    """Euclidean. Infinite where an approximate search found too few."""
-
-
-def whitened(vectors: Vectors, noise: float) -> Vectors:
-    """Whiten and L2-normalise vectors in place, so that what most of them share counts little.
-
-    The covariance is regularised more strongly when there are few vectors. A coordinate whose
-    standard deviation is below `noise` is not amplified further.
-    """
-    sample = vectors[:: -(-len(vectors) // 20_000)].astype(np.float64)
-    # Shrink the mean towards zero: centring a set of just two copies would make them opposites.
-    mean = sample.sum(0) / (len(sample) + 10)
-    sample -= mean
-    spread = np.sqrt((sample**2).mean(0) + noise**2)
-    sample /= spread
-    variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
-    ridge = 0.02 + 2 * sample.shape[1] / len(sample)
-    transform = (axes / np.sqrt(variances + ridge) / spread[:, None]).astype(np.float32)
-    for start in range(0, len(vectors), _SEARCH_BLOCK):
-        block = (vectors[start : start + _SEARCH_BLOCK] - mean.astype(np.float32)) @ transform
-        vectors[start : start + _SEARCH_BLOCK] = _unit(block)
-    return vectors
-
-
-def nearest(queries: Vectors, among: Vectors | None = None) -> Neighbours:
-    """Find each query's `NEIGHBOURS` nearest unit vectors in `among`, or in the other queries."""
-    base = queries if among is None else among
-    count = min(NEIGHBOURS, len(base) - (among is None))
-    rows = np.zeros((len(queries), count), np.int32)
-    cosines = np.full((len(queries), count), -np.inf, np.float32)
-    for asking, members in _search_cells(queries, base):
-        vectors = base[members].T
-        for start in range(0, len(asking), _SEARCH_BLOCK):
-            at = asking[start : start + _SEARCH_BLOCK]
-            # Each row has the best cosines so far, and then those of this cell's members.
-            found = np.empty((len(at), count + len(members)), np.float32)
-            found[:, :count] = cosines[at]
-            np.matmul(queries[at], vectors, out=found[:, count:])
-            if among is None:
-                places = members.searchsorted(at).clip(max=len(members) - 1)
-                own = np.flatnonzero(members[places] == at)
-                found[own, count + places[own]] = -np.inf
-            best = _largest(found, count)
-            cosines[at] = found.take(best)
-            candidates = np.empty(found.shape, np.int32)
-            candidates[:, :count], candidates[:, count:] = rows[at], members
-            rows[at] = candidates.take(best)
-    # In place and in blocks, since these arrays are large.
-    for start in range(0, len(queries), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        order = (-cosines[block]).argsort(1, kind="stable")
-        rows[block] = np.take_along_axis(rows[block], order, 1)
-        nearest_first = np.take_along_axis(cosines[block], order, 1)
-        cosines[block] = np.sqrt(np.maximum(2 - 2 * nearest_first, 0))
-    return Neighbours(rows, cosines)
-
-
-def _search_cells(queries: Vectors, base: Vectors) -> Iterator[tuple[Indices, Indices]]:
-    """Yield the rows of some queries, and the sorted rows of `base` to compare them with."""
-    if len(base) <= _EXACT_UP_TO:
-        yield np.arange(len(queries)), np.arange(len(base))
-        return
-    centres = _k_means(base[:: _CELL_SIZE // 20], len(base) // _CELL_SIZE)
-    probed = _nearest_centres(queries, centres, _PROBES)
-    homes = probed[:, :1] if queries is base else _nearest_centres(base, centres, 1)
-    by_cell = (_rows_by_cell(cells, len(centres)) for cells in (probed, homes))
-    for asking, members in zip(*by_cell, strict=True):
-        if len(members):
-            # A huge cell holds nearly equal vectors, of which a sample will do.
-            yield asking, members[:: -(-len(members) // _EXACT_UP_TO)]
-
-
-def _k_means(sample: Vectors, count: int) -> Vectors:
-    centres = sample[:: len(sample) // count][:count].copy()
-    for _ in range(3):
-        np.add.at(centres, _nearest_centres(sample, centres, 1)[:, 0], sample)
-        centres = _unit(centres)
-    return centres
-
-
-def _nearest_centres(vectors: Vectors, centres: Vectors, count: int) -> Indices:
-    found = np.empty((len(vectors), count), np.int64)
-    for start in range(0, len(vectors), _SEARCH_BLOCK):
-        cosines = vectors[start : start + _SEARCH_BLOCK] @ centres.T
-        for rank in range(count):
-            found[start : start + _SEARCH_BLOCK, rank] = best = cosines.argmax(1)
-            cosines[np.arange(len(best)), best] = -np.inf
-    return found
-
-
-def _rows_by_cell(cells: Indices, count: int) -> list[Indices]:
-    ends = np.bincount(cells.ravel(), minlength=count).cumsum()
-    return np.split(cells.ravel().argsort(kind="stable") // cells.shape[1], ends[:-1])
-
-
-def _largest(values: Vectors, count: int) -> Indices:
-    """The flat indices of each row's `count` largest values, in any order."""
-    # Partitioning the values is three times as fast as `argpartition`, which only ties need.
-    places = np.flatnonzero(values >= np.partition(values, -count, axis=1)[:, [-count]])
-    if len(places) == len(values) * count:
-        return places.reshape(-1, count)
-    columns = values.argpartition(-count, axis=1)[:, -count:]
-    return columns + np.arange(0, values.size, values.shape[1])[:, None]
-
-
-def _unit(vectors: Vectors) -> Vectors:
-    units: Vectors = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)
-    return units
 
 
 # Links from pixels and features
@@ -442,14 +314,14 @@ def _matching(
         same: NDArray[np.bool_] = correlations.max((0, 2, 3)) >= correlation
         return same & _same_hue(these, those)
 
-    return links[:, _blockwise(matches, links.T)]
+    return links[:, blockwise(matches, links.T)]
 
 
 def _feature_vectors(features: NDArray[Any], rows: Indices) -> Vectors:
     """Centre and L2-normalise features. Wide ones are first reduced by a random projection."""
     width = features.shape[1]
     projection = np.eye(width, dtype=np.float32) if width <= 384 else _random_signs(width, 256)
-    vectors: Vectors = _blockwise(lambda at: features[at].astype(np.float32) @ projection, rows)
+    vectors: Vectors = blockwise(lambda at: features[at].astype(np.float32) @ projection, rows)
     vectors -= vectors.mean(0, np.float64)
     vectors /= np.sqrt(np.einsum("ni,ni->n", vectors, vectors))[:, None] + 1e-30
     return vectors

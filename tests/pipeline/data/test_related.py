@@ -7,7 +7,6 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
-from pipeline.data import related
 from pipeline.data.related import (
     SIGNATURE_BYTES,
     Images,
@@ -16,6 +15,7 @@ from pipeline.data.related import (
     signature,
     signatures,
 )
+from pipeline.data.vector_search import nearest
 from store.db.originals import pixel_digest
 
 
@@ -190,8 +190,8 @@ def test_the_search_is_exact_in_small_sets_and_finds_close_pairs_in_large_ones()
     vectors = rng.normal(size=(3000, 32)).repeat(2, 0) + rng.normal(0, 0.1, (6000, 32))
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
     distances, rows = NearestNeighbors(n_neighbors=24).fit(vectors[:300]).kneighbors()
-    near = related.nearest(vectors[:300])
+    near = nearest(vectors[:300])
     np.testing.assert_allclose(near.distances, distances, atol=1e-4)
     assert (near.rows[:, 0] == rows[:, 0]).all()
-    assert (related.nearest(vectors).rows[:, 0] == np.arange(6000) ^ 1).mean() > 0.99
-    assert (related.nearest(vectors[:50], vectors).rows[:, 0] == np.arange(50)).all()
+    assert (nearest(vectors).rows[:, 0] == np.arange(6000) ^ 1).mean() > 0.99
+    assert (nearest(vectors[:50], vectors).rows[:, 0] == np.arange(50)).all()
