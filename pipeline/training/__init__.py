@@ -10,7 +10,9 @@ sampler.
 - `optimisers`: SGD, AdamW, the SGHMC sampler, and their schedule.
 - `hyperparameters`, `settings`: what the user can set, and each method's defaults.
 - `plan`: the settings resolved against the data and the network.
-- `data`, `loaders`: opening the images, and making augmented batches of them.
+- `data`, `loaders`: opening the images; decoding and hashing them.
+- `batches`, `augmentation`: shuffled batches on the device, and their random changes.
+- `seen`: recording the training images, and keeping them out of validation.
 - `transfer`, `frozen`: starting from trained weights, and fitting linear heads on them.
 - `checkpoints`, `resume`: a chain's files, and matching a request with an existing run.
 """

@@ -1,5 +1,6 @@
 """Opening a training's images, and choosing their preprocessing and augmentation."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from pipeline.data.batches import in_batches, load_pixels, prefetch_from
+from pipeline.data.batches import in_batches, load_pixels
 from pipeline.data.classes import Labels, match_labels, resolve_class_names, training_classes
 from pipeline.data.normalisation import check_inputs, summarise
 from pipeline.data.preprocess import DECODING, Preprocess, parse_sides
@@ -19,6 +20,7 @@ from pipeline.models.members import member_spec
 from pipeline.models.preprocessing import trained_preprocess, with_overrides
 from pipeline.models.spec import NetworkSpec
 from pipeline.progress import Progress
+from pipeline.runtime.prefetching import prefetch
 from pipeline.runtime.transform import Sides
 from pipeline.settings import validated
 from pipeline.training.hyperparameters import Augment
@@ -28,6 +30,11 @@ from store.records import NO_LABEL, RunRecord
 from store.wording import option
 
 _UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+_MEASURED_ARRAYS, _MEASURED_FILES = 2000, 128
+"""How many images give the default mean and std: few of those that must be decoded for it.
+
+With 128, the error is about 0.01, or a twentieth of the std.
+"""
 
 
 @dataclass(frozen=True)
@@ -229,17 +236,18 @@ def _native_size(data: Source, architecture: Architecture) -> Sides | None:
 
 
 def _channel_statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
-    """Measure each channel's mean and std on up to 2,000 evenly spaced images."""
-    chosen = np.unique(np.linspace(0, len(data) - 1, 2000).astype(np.int64))
+    """Measure each channel's mean and std on a sample of evenly spaced images."""
+    count = _MEASURED_FILES if data.array(np.zeros(1, np.int64)) is None else _MEASURED_ARRAYS
+    chosen = np.unique(np.linspace(0, len(data) - 1, count).astype(np.int64))
 
-    def moments(part: Indices) -> NDArray[np.float64]:
-        # With a row for each channel, NumPy sums several times as fast.
+    def sums(part: Indices) -> NDArray[np.uint64]:
+        # With a row for each channel, and in integers, NumPy sums several times as fast.
         pixels = load_pixels(data, chosen[part], [preprocess])[0]
-        channels = np.ascontiguousarray(pixels.reshape(-1, 3).T) / 255
-        return np.array([len(part) * each.mean(1) for each in (channels, np.square(channels))])
+        channels = np.ascontiguousarray(pixels.reshape(-1, 3).T, np.uint16)
+        return np.array([each.sum(1, np.uint64) for each in (channels, np.square(channels))])
 
-    parts = prefetch_from(moments, in_batches(0, len(chosen), 16), data)
-    mean, square = np.sum(list(parts), 0) / len(chosen)
+    totals = np.sum(list(prefetch(sums, in_batches(0, len(chosen), 8))), 0)
+    mean, square = totals / (len(chosen) * math.prod(preprocess.shape)) / [[255], [255**2]]
     std = np.sqrt(np.maximum(square - mean**2, 1e-4))
     return {"mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
 

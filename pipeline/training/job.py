@@ -2,32 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.data.source import Indices
 from pipeline.device import out_of_memory, warn_of_slow_bfloat16
 from pipeline.distributed import ProcessGroup, Subgroup
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.members import member_spec, save_member
-from pipeline.progress import Progress
+from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, publishing, replace_damaged_store
-from pipeline.scoring.seen_images import (
-    Digests,
-    ImageSet,
-    decode_digests,
-    distinct,
-    inherited_sets,
-    record_seen,
-    seen_sets,
-    training_set,
-)
+from pipeline.scoring.seen_images import ImageSet, inherited_sets, record_seen, seen_sets
+from pipeline.training.batches import TrainingBatches
 from pipeline.training.checkpoints import ChainCheckpoints
 from pipeline.training.frozen import BackboneFeatures, compute_features, fit_heads
-from pipeline.training.loaders import Loaders, make_loaders
+from pipeline.training.loaders import Loaders, open_loaders
 from pipeline.training.loop import DivergedError, TrainCompute, Trainer, uses_bfloat16
 from pipeline.training.optimisers import Schedule, Snapshot
 from pipeline.training.plan import TrainingPlan, TrainOptions, plan_training
@@ -38,6 +30,7 @@ from pipeline.training.resume import (
     findings_of,
     inherited_settings,
 )
+from pipeline.training.seen import LeakCheck, find_seen, known_digests
 from pipeline.training.settings import TrainSettings, layered
 from pipeline.training.transfer import SUGGESTED_BACKBONE
 from store.db.files import Files
@@ -150,7 +143,7 @@ class _Training:
             known = self._seen_before()
             is_lost = any(each.digests is None and each.used_for == "weights" for each in known)
             if joined != run or is_lost:
-                seen = self._seen_sets({}) if is_lost else known
+                seen = self._hash_again() if is_lost else known
                 with publishing(self.files, job.run) as writer:
                     writer.put_run(joined)
                     record_seen(writer, job.run, seen)
@@ -166,9 +159,9 @@ class _Training:
         )
 
         def finish() -> RunRecord:
-            seen = self._seen_sets({"data": features.training.digests()})
-            validation = features.validation
-            rows = self._validation_rows(validation.digests(), seen) if validation else None
+            decoded = {"data": features.training.digests()}
+            held_out = features.validation.digests() if features.validation else None
+            seen, rows = find_seen(plan, self._earlier_sets(), decoded, held_out, progress)
             penalty = self.continued.findings.penalty if self.continued else None
             members, epochs, penalty = fit_heads(
                 job.run, plan, features, rows, numbers, penalty, files, progress
@@ -183,22 +176,13 @@ class _Training:
         self, snapshots: list[Snapshot], new: list[Snapshot]
     ) -> tuple[RunRecord | None, list[str]]:
         """Share the unfinished chains among the ranks, and store the `new` snapshots as members."""
-        plan, ranks, compute = self.plan, self.ranks, self.job.compute
+        plan, ranks = self.plan, self.ranks
         chains = {each.chain: ChainCheckpoints(self.folder, each.chain) for each in snapshots}
         unfinished = ranks.broadcast(lambda: self._unfinished_chains(chains, new))
-        loaders, rows, errors = None, None, []
         if unfinished:
-            loaders = make_loaders(
-                plan, compute.device, compute.cache_decoded, self.folder, self.progress
-            )
-        decoded = {n: e.loader.digests for n, e in loaders.training.items()} if loaders else {}
-        seen = ranks.broadcast(lambda: self._seen_sets(decoded))
-        if loaders and loaders.validation:
-            digests = loaders.validation.digests
-            rows = ranks.broadcast(lambda: self._validation_rows(digests, seen))
-        mine, subgroup = ranks.assign_chains(unfinished, compute.device)
-        if loaders:
-            errors = self._train_chains([chains[each] for each in mine], loaders, rows, subgroup)
+            seen, errors = self._train_unfinished({each: chains[each] for each in unfinished})
+        else:
+            seen, errors = ranks.broadcast(self._hash_again), []
         errors = list(dict.fromkeys(error for each in ranks.all_gather(errors) for error in each))
 
         def finish() -> RunRecord | None:
@@ -228,38 +212,56 @@ class _Training:
                 chains[chain].reset()
         return [chain for chain in needed if not chains[chain].finished]
 
+    def _train_unfinished(
+        self, chains: Mapping[int, ChainCheckpoints]
+    ) -> tuple[list[ImageSet], list[str]]:
+        """Train this rank's chains. Return all that the run learns from, and the chains' errors."""
+        plan, ranks, compute, progress = self.plan, self.ranks, self.job.compute, self.progress
+        earlier = ranks.broadcast(self._earlier_sets)
+        known = known_digests(plan.data, earlier)
+        mine, subgroup = ranks.assign_chains(list(chains), compute.device)
+        with open_loaders(
+            plan, known, compute.device, compute.cache_decoded, self.folder, progress
+        ) as loaders:
+            leaks = LeakCheck(plan, earlier, loaders, ranks, progress)
+            errors = self._train_chains([chains[each] for each in mine], loaders, leaks, subgroup)
+            # Chains that diverged in their first epoch have not finished the check.
+            return leaks.finish(Task()).sets, errors
+
     def _train_chains(
         self,
         chains: list[ChainCheckpoints],
         loaders: Loaders,
-        validation_rows: Indices | None,
+        leaks: LeakCheck,
         subgroup: Subgroup,
     ) -> list[str]:
-        """Train this rank's chains in turn, and return the errors of those that diverged."""
-        settings, compute = self.plan.settings, self.job.compute
+        """Train some chains in turn, and return the errors of those that diverged."""
+        plan, settings, compute = self.plan, self.plan.settings, self.job.compute
         if uses_bfloat16(settings, compute.device):
             warn_of_slow_bfloat16(compute.device, self.progress)
-        sizes = [each.batch_size for each in loaders.training.values()]
-        if sizes[0] < 2 * subgroup.size or min(sizes) < subgroup.size:
-            raise UserError(
-                f"Batches of {min(sizes)} are too small to share among {subgroup.size} ranks."
-            )
-        kind = "Chain" if settings.samples_posterior else "Member"
-        errors = []
-        for checkpoints in chains:
-            try:
-                Trainer(self.plan, loaders, validation_rows, checkpoints, compute, subgroup).train(
-                    f"{kind} {checkpoints.chain} of {self.job.run}", self.progress
-                )
-            except DivergedError as error:
-                errors.append(str(error))
-            except RuntimeError as error:
-                if not out_of_memory(error):
-                    raise
-                raise UserError(
-                    f"A batch of {settings.batch_size} doesn't fit on {compute.device}. Lower "
-                    f"{option('batch_size')}, or share each batch among more GPUs with torchrun."
-                ) from error
+        epochs = [
+            (each.chain, number)
+            for each in chains
+            for number in range(len(each.history()) + 1, settings.epochs + 1)
+        ]
+        kind, errors = "Chain" if settings.samples_posterior else "Member", []
+        # The first batches are decoded while the first network is built.
+        with closing(TrainingBatches(plan, loaders, epochs, subgroup, compute.device)) as batches:
+            for checkpoints in chains:
+                try:
+                    Trainer(plan, batches, leaks, checkpoints, compute, subgroup).train(
+                        f"{kind} {checkpoints.chain} of {self.job.run}", self.progress
+                    )
+                except DivergedError as error:
+                    errors.append(str(error))
+                except RuntimeError as error:
+                    if not out_of_memory(error):
+                        raise
+                    raise UserError(
+                        f"A batch of {settings.batch_size} doesn't fit on {compute.device}. Lower "
+                        f"{option('batch_size')}, or share each batch among more GPUs with "
+                        "torchrun."
+                    ) from error
         return errors
 
     def _seen_before(self) -> list[ImageSet]:
@@ -268,34 +270,15 @@ class _Training:
         with Store.open(self.files.database) as store:
             return seen_sets(store, self.continued)
 
-    def _seen_sets(self, decoded: Mapping[str, Digests | None]) -> list[ImageSet]:
-        """Return all that the run learns from. `decoded` has any digests at hand, by setting."""
-        plan, before, own = self.plan, self._seen_before(), []
-        known = {each.fingerprint: each.digests for each in before if each.used_for == "weights"}
-        for setting, text in plan.settings.stored().sources.items():
-            source, digests = plan.data.sources[setting], decoded.get(setting)
-            if digests is None and (digests := known.get(source.fingerprint)) is None:
-                digests = decode_digests(source, plan.spec.preprocess, self.progress)
-            own.append(training_set(setting, source, text, digests))
-        inherited = []
-        if plan.warm_start:
-            inherited = inherited_sets(self.files, plan.warm_start.parent, self.progress)
-        return distinct([*own, *inherited, *before])
+    def _earlier_sets(self) -> list[ImageSet]:
+        """Return what the weights that we start from, and any stored members, have learned from."""
+        start = self.plan.warm_start
+        inherited = inherited_sets(self.files, start.parent, self.progress) if start else []
+        return [*inherited, *self._seen_before()]
 
-    def _validation_rows(self, digests: Digests, seen: list[ImageSet]) -> Indices:
-        """Return the validation images, given by their hashes, that are not training images."""
-        known = [each.digests for each in seen if each.used_for != "scores"]
-        trained_on = np.isin(digests, np.concatenate([each for each in known if each is not None]))
-        shared = int(trained_on.sum())
-        if shared > len(digests) / 2:
-            raise UserError(
-                f"{shared:,} of the {len(digests):,} images of {option('validation')} are training "
-                "images, so their accuracy would be too high. Give others: SOURCE::part=0-80% and "
-                "SOURCE::part=80-100% split a source."
-            )
-        if shared:
-            self.progress.note(f"Validation leaves out {plural(shared, 'training image')}.")
-        return np.flatnonzero(~trained_on)
+    def _hash_again(self) -> list[ImageSet]:
+        """Return all that the run has learned from, when no epoch is left to give the hashes."""
+        return find_seen(self.plan, self._earlier_sets(), {}, None, self.progress).sets
 
     def _stored_epochs(self) -> list[Epoch]:
         if self.continued is None:

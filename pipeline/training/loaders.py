@@ -1,16 +1,16 @@
-"""Loading and augmenting training batches.
+"""Decoding and hashing a training's images, in one pool of workers.
 
-Every random choice comes from the numbers in a `BatchSpec`, so a batch is the same whichever thread
-or process builds it.
+A loader makes a batch in two parts. `load` runs off the training thread, and gives the arrays to
+copy to the device. `augment` runs on the training thread, and turns those into pixels.
 """
 
-import math
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,250 +19,133 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, pad
 
-from pipeline.data.batches import Batch, in_batches, load_batch, load_pixels, prefetch_from
+from pipeline.data.batches import Batch, DerivedSource, in_batches, load_batch, picture_digest
 from pipeline.data.preprocess import Preprocess
-from pipeline.data.source import Indices, Pixels, Source
-from pipeline.device import to_device
-from pipeline.distributed import Subgroup
-from pipeline.progress import Progress
-from pipeline.runtime.prefetching import prefetch
+from pipeline.data.source import Indices, Source
+from pipeline.distributed import ProcessGroup
+from pipeline.progress import Progress, Task
+from pipeline.runtime.prefetching import MANY_IMAGES, Workers
 from pipeline.scoring.seen_images import Digests
+from pipeline.training.augmentation import (
+    Uniforms,
+    flip,
+    random_corners,
+    random_flips,
+    resized_crop,
+    shift,
+)
 from pipeline.training.hyperparameters import Augment
 from pipeline.training.plan import TrainingPlan
+from store.errors import plural
 
 RESIDENT_BYTES = 2 << 30
 """Decoded training sets up to this size live on the device; larger ones in a temporary file."""
+_IMAGES_PER_JOB = 128
 
-
-_UNIFORMS = 23
-"""Random numbers for each image: a flip, a position, and ten tries at a crop's area and ratio."""
-_JITTER_UNIFORMS = 4
-"""How many of the last `_UNIFORMS` are for jitter: one to apply it or not, and three factors."""
-_JITTER_LOW = np.array([1 / 2, 1 / 4, 1 / 2])
-_JITTER_HIGH = np.array([8, 4, 2])
-"""The ranges of the log-uniform factors of sharpness, saturation and contrast."""
+Arrays = tuple[NDArray[Any], ...]
+Hashed = tuple[Indices, Digests]
+"""Some samples and their hashes."""
 
 
 class BatchSpec(NamedTuple):
     """The sample indices of one batch, and uniform random numbers for each one's augmentation."""
 
     indices: Indices
-    uniforms: NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class ShuffledBatches:
-    """Shuffled, augmented batches of one set of images."""
-
-    loader: "ShiftLoader | ResizedCropLoader"
-    samples: int
-    batch_size: int
-    jitter_fraction: float = 0.0
-
-    def steps(self, count: int, rng: np.random.Generator, subgroup: Subgroup) -> list[BatchSpec]:
-        """Choose this rank's part of `count` batches, reshuffling whenever the images run out."""
-        needed = count * self.batch_size
-        shuffles = [rng.permutation(self.samples) for _ in range(math.ceil(needed / self.samples))]
-        order = np.concatenate(shuffles)[:needed].reshape(count, self.batch_size)
-        uniforms = rng.random((count, self.batch_size, _UNIFORMS))
-        mine = slice(subgroup.rank, None, subgroup.size)
-        return [BatchSpec(order[step, mine], uniforms[step, mine]) for step in range(count)]
-
-    def batches(self, steps: Sequence[BatchSpec]) -> Iterator[Tensor]:
-        """Yield the augmented pixels of each step."""
-        for step, pixels in zip(steps, self.loader.batches(steps), strict=True):
-            # Jitter shares these random numbers with the resized crop, which reads them only after
-            # eight failed attempts.
-            yield jitter(pixels, step.uniforms[:, -_JITTER_UNIFORMS:], self.jitter_fraction)
+    uniforms: Uniforms
 
 
 @dataclass(frozen=True)
 class Loaders:
     """The loaders that all chains of a training share."""
 
-    training: Mapping[str, ShuffledBatches]
+    training: Mapping[str, "ShiftLoader | ResizedCropLoader"]
     """By setting: `data`, and then `outliers` if the method uses them."""
     validation: "ShiftLoader | None"
 
-    @property
-    def steps_per_epoch(self) -> int:
-        """The number of full batches. The last, partial batch of an epoch is dropped."""
-        return self.training["data"].samples // self.training["data"].batch_size
 
+@contextmanager
+def open_loaders(
+    plan: TrainingPlan,
+    known: Mapping[str, Digests],
+    device: torch.device,
+    cache_decoded: bool,
+    scratch: Path,
+    progress: Progress,
+) -> Iterator[Loaders]:
+    """Start a training's workers and loaders.
 
-def make_loaders(
-    plan: TrainingPlan, device: torch.device, cache_decoded: bool, scratch: Path, progress: Progress
-) -> Loaders:
-    """Build a training's loaders. Their temporary files go in the folder `scratch`."""
-    settings, preprocess, data = plan.settings, plan.spec.preprocess, plan.data
+    `known` has the hashes that need not be computed again, by setting. Temporary files go in the
+    folder `scratch`.
+    """
+    data, preprocess, augment = plan.data, plan.spec.preprocess, plan.settings.augment or "none"
     scratch.mkdir(parents=True, exist_ok=True)
-
-    def loader(source: Source) -> ShiftLoader | ResizedCropLoader:
-        if settings.augment == "resized-crop":
-            return ResizedCropLoader(source, preprocess, device, scratch if cache_decoded else None)
-        augment = settings.augment or "none"
-        return ShiftLoader(source, preprocess, augment, device, scratch, progress)
-
-    samples = len(data.labelled)
-    batch_size = min(settings.batch_size, samples)
-    training = {"data": ShuffledBatches(loader(data.labelled), samples, batch_size)}
-    if outliers := data.outliers:
-        training["outliers"] = ShuffledBatches(
-            loader(outliers), len(outliers), settings.outlier_batch_size, settings.outlier_jitter
-        )
-    validation = None
-    if held_out := data.validation:
-        validation = ShiftLoader(held_out.source, preprocess, "none", device, scratch, progress)
-    return Loaders(training, validation)
-
-
-class ShiftLoader:
-    """Decodes a source once, then applies random padded crops and flips on the device."""
-
-    def __init__(
-        self,
-        source: Source,
-        preprocess: Preprocess,
-        augment: Augment,
-        device: torch.device,
-        scratch: Path,
-        progress: Progress,
-    ) -> None:
-        self._device, self._flip = device, augment == "flip-crop"
-        self._shifts = augment != "none"
-        self._pads = np.array([max(1, side // 8) for side in preprocess.shape])
-        self._pixels, self.digests = _decode_all(source, preprocess, scratch, progress)
-        self._black = None
-        if source.input_shape:
-            black = -torch.tensor(preprocess.mean) / torch.tensor(preprocess.std)
-            self._black = black.to(device)
-        self._resident = None
-        if not isinstance(self._pixels, np.memmap):
-            # If the images don't fit on the device, each batch is copied there instead.
-            with suppress(torch.OutOfMemoryError):
-                self._resident = torch.from_numpy(self._pixels).to(device)
-
-    def batches(self, steps: Iterable[BatchSpec]) -> Iterator[Tensor]:
-        if self._resident is not None:
-            for step in steps:
-                yield self._augment(self._resident[to_device(step.indices, self._device)], step)
-            return
-        for pixels, step in prefetch(lambda step: (self._pixels[step.indices], step), steps, 2):
-            yield self._augment(to_device(pixels, self._device), step)
-
-    def _augment(self, pixels: Tensor, step: BatchSpec) -> Tensor:
-        if not self._shifts:
-            return pixels
-        count, height, width, _ = pixels.shape
-        top, left = self._pads.tolist()
-        padded = pixels.new_zeros(count, height + 2 * top, width + 2 * left, 3)
-        if self._black is not None:
-            padded[:] = self._black
-        padded[:, top:-top, left:-left] = pixels
-        corner = to_device(
-            (step.uniforms[:, 1:3] * (2 * self._pads + 1)).astype(np.int64), self._device
-        )
-        windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-        crops = windows[torch.arange(count, device=self._device), corner[:, 0], corner[:, 1]]
-        if not self._flip:
-            return crops
-        flipped = to_device(step.uniforms[:, 0] < 0.5, self._device)
-        return torch.where(flipped[:, None, None, None], crops.flip(2), crops)
+    resizes = augment == "resized-crop"
+    cache = scratch if resizes and cache_decoded else None
+    decoders = {name: Decoder(source, preprocess, cache) for name, source in data.sources.items()}
+    held_out = [Decoder(data.validation.source, preprocess)] if data.validation else []
+    with closing(start_workers([*decoders.values(), *held_out])) as workers:
+        training = {
+            name: ResizedCropLoader(each, workers, known.get(name))
+            if resizes
+            else ShiftLoader(each, workers, augment, device, scratch, progress)
+            for name, each in decoders.items()
+        }
+        validation = None
+        for each in held_out:
+            validation = ShiftLoader(each, workers, "none", device, scratch, progress)
+        if not resizes:
+            workers.close()
+        yield Loaders(training, validation)
 
 
-def _decode_all(
-    source: Source, preprocess: Preprocess, scratch: Path, progress: Progress
-) -> tuple[NDArray[Any], Digests]:
-    """Return a source's pixels, memory-mapped if they are large, and the images' hashes."""
-    digests = np.empty(len(source), np.uint64)
-
-    def load(indices: Indices) -> tuple[Indices, Batch]:
-        return indices, load_batch(source, indices, [preprocess])
-
-    def decoded_batches() -> Iterator[NDArray[Any]]:
-        for indices, batch in prefetch_from(load, in_batches(0, len(source), 256), source):
-            digests[indices] = batch.digests
-            yield batch.pixels[0]
-
-    [one] = load_pixels(source, np.zeros(1, np.int64), [preprocess])
-    shape, fits = (len(source), *one.shape[1:]), len(source) * one.nbytes <= RESIDENT_BYTES
-    with progress.task(f"Decoding {source.name}", len(source)) as task:
-        parts = decoded_batches()
-        if fits:
-            pixels = np.empty(shape, one.dtype)
-            for start, part in zip(range(0, len(source), 256), parts, strict=True):
-                pixels[start : start + len(part)] = part
-                task.advance(len(part))
-            return pixels, digests
-        # Written and then mapped: a full disk raises here, where a mapped write would crash.
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            for part in parts:
-                file.write(np.ascontiguousarray(part).data)
-                task.advance(len(part))
-            file.flush()
-            return np.memmap(file, one.dtype, "r", shape=shape), digests
+# The workers
 
 
-class ResizedCropLoader:
-    """Takes random resized crops and flips of the full-size images, in background workers.
+class Decoder:
+    """The work that the pool does on one source.
 
-    With a `cache` folder, each image is decoded once and its pixels are kept in a temporary file.
+    With a `cache` folder, `crops` keeps each image's pixels in a temporary file.
     """
 
-    digests: Digests | None = None
-    """The images' hashes are unknown, since an epoch need not read every image."""
-
-    def __init__(
-        self, source: Source, preprocess: Preprocess, device: torch.device, cache: Path | None
-    ) -> None:
-        self._source, self._preprocess, self._device = source, preprocess, device
+    def __init__(self, source: Source, preprocess: Preprocess, cache: Path | None = None) -> None:
+        self.source, self.preprocess = source, preprocess
         self._cache = _DecodedCache(source, preprocess, cache) if cache else None
+        # What a worker process added to the cache would be lost.
+        self.forkable = source.forkable and cache is None
 
-    def batches(self, steps: Iterable[BatchSpec]) -> Iterator[Tensor]:
-        # The cache needs threads: what a worker process added to it would be lost.
-        loaded = (
-            prefetch(self._load, steps)
-            if self._cache
-            else prefetch_from(self._load, steps, self._source)
-        )
-        for pixels in loaded:
-            yield to_device(pixels, self._device)
+    def batch(self, indices: Indices) -> Batch:
+        """Decode, hash, resize and crop some images, as scoring does."""
+        return load_batch(self.source, indices, [self.preprocess])
 
-    def _load(self, step: BatchSpec) -> NDArray[Any]:
-        if (tensors := self._source.inputs(step.indices, self._preprocess.shape)) is not None:
-            return tensors
-        pictures = (self._cache or self._source).pictures(step.indices)
-        return np.stack([self._crop(*each) for each in zip(pictures, step.uniforms, strict=True)])
+    def hashes(self, indices: Indices) -> Hashed:
+        return indices, self.batch(indices).digests
 
-    def _crop(self, picture: Image.Image, uniforms: NDArray[np.float64]) -> Pixels:
-        height, width = self._preprocess.shape
-        resample = Image.Resampling[self._preprocess.interpolation.upper()]
-        picture = self._preprocess.in_colour_space(picture)
-        crop = picture.crop(random_box(*picture.size, uniforms[1:])).resize(
-            (width, height), resample
-        )
-        if uniforms[0] < 0.5:
-            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.asarray(self._preprocess.in_channels(crop).convert("RGB"))
+    def crops(self, job: tuple[BatchSpec, NDArray[np.bool_]]) -> tuple[NDArray[Any], Hashed]:
+        """Return a batch's random resized crops, and the hashes of the rows that the job marks."""
+        (indices, uniforms), to_hash = job
+        source, digests = self.source, []
+        if (pixels := source.inputs(indices, self.preprocess.shape)) is None:
+            pixels = np.empty((len(indices), *self.preprocess.shape, 3), np.uint8)
+            is_original = source.original is None and not isinstance(source, DerivedSource)
+            cache = self._cache
+            pictures = cache.pictures(indices, to_hash) if cache else source.pictures(indices)
+            for row, picture in enumerate(pictures):
+                if to_hash[row] and is_original:
+                    digests.append(picture_digest(picture))
+                pixels[row] = resized_crop(picture, uniforms[row], self.preprocess)
+        if len(digests) < to_hash.sum():
+            return pixels, self.hashes(indices[to_hash])
+        return pixels, (indices[to_hash], np.array(digests, np.uint64))
 
 
-def random_box(width: int, height: int, uniforms: NDArray[np.float64]) -> tuple[int, int, int, int]:
-    """Choose 8% to 100% of the area at a ratio of 3/4 to 4/3, as `RandomResizedCrop` does."""
-    for fraction, shape in uniforms[2:].reshape(-1, 2):
-        area, ratio = width * height * (0.08 + 0.92 * fraction), (4 / 3) ** (2 * shape - 1)
-        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < wide <= width and 0 < high <= height:
-            left, top = (
-                int(uniforms[0] * (width - wide + 1)),
-                int(uniforms[1] * (height - high + 1)),
-            )
-            break
-    else:
-        wide, high = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-        left, top = (width - wide) // 2, (height - high) // 2
-    return left, top, left + wide, top + high
+def start_workers(decoders: list[Decoder]) -> Workers:
+    """Start one pool for all the decoders: of processes, if those are safe and worth it."""
+    functions = [work for each in decoders for work in (each.batch, each.hashes, each.crops)]
+    is_large = sum(len(each.source) for each in decoders) >= MANY_IMAGES
+    fork = is_large and all(each.forkable for each in decoders)
+    # The labelled images and the outliers each have a stream of crops, and hashing has a third.
+    return Workers(functions, fork, maps=3)
 
 
 class _DecodedCache:
@@ -274,49 +157,155 @@ class _DecodedCache:
         self._offsets: dict[int, tuple[int, tuple[int, int]]] = {}
         self._lock = threading.Lock()
 
-    def pictures(self, indices: Indices) -> Iterator[Image.Image]:
-        for index in indices.tolist():
-            if index in self._offsets:
+    def pictures(self, indices: Indices, to_hash: NDArray[np.bool_]) -> Iterator[Image.Image]:
+        """Those `to_hash` come from the source, since the file lacks their unconverted colours."""
+        for index, is_hashed in zip(indices.tolist(), to_hash, strict=True):
+            if index in self._offsets and not is_hashed:
                 offset, (width, height) = self._offsets[index]
                 raw = os.pread(self._file.fileno(), width * height * 3, offset)
                 yield Image.frombytes("RGB", (width, height), raw)
                 continue
-            [picture] = map(
-                self._preprocess.in_colour_space, self._source.pictures(np.array([index]))
-            )
+            [picture] = self._source.pictures(np.array([index]))
             with self._lock:
                 offset = self._file.tell()
-                self._file.write(picture.tobytes())
+                self._file.write(self._preprocess.in_colour_space(picture).tobytes())
                 self._file.flush()
                 self._offsets[index] = offset, picture.size
             yield picture
 
 
-def jitter(pixels: Tensor, uniforms: NDArray[np.float64], fraction: float) -> Tensor:
-    """Randomly change the sharpness, saturation and contrast of a fraction of (N, H, W, 3) images.
+# The loaders
 
-    Outliers come from another source than the labelled images, so a network could recognise them by
-    traces of their camera or resizing. Jitter hides those traces.
+
+class ShiftLoader:
+    """Decodes and hashes a source once, then takes random shifts and flips on the device."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        workers: Workers,
+        augment: Augment,
+        device: torch.device,
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        self._augment, preprocess = augment, decoder.preprocess
+        self._pixels, self.digests = _decode_all(decoder, workers, scratch, progress)
+        self._shape, self._black = preprocess.shape, None
+        if decoder.source.input_shape:
+            black = -torch.tensor(preprocess.mean) / torch.tensor(preprocess.std)
+            self._black = black.to(device)
+        self._resident = None
+        if not isinstance(self._pixels, np.memmap):
+            # If the images don't fit on the device, each batch is copied there instead.
+            with suppress(torch.OutOfMemoryError):
+                self._resident = torch.from_numpy(self._pixels).to(device)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all the images are on the device."""
+        return self._resident is not None
+
+    def load(self, specs: Iterable[BatchSpec]) -> Generator[Arrays, None, None]:
+        for indices, uniforms in specs:
+            images = indices if self.is_resident else self._pixels[indices]
+            if self._augment == "none":
+                yield (images,)
+            else:
+                yield images, random_corners(uniforms, self._shape), random_flips(uniforms)
+
+    def augment(self, images: Tensor, *choices: Tensor) -> Tensor:
+        pixels = images if self._resident is None else self._resident[images]
+        if self._augment == "none":
+            return pixels
+        corners, flips = choices
+        pixels = shift(pixels, corners, self._black)
+        return flip(pixels, flips) if self._augment == "flip-crop" else pixels
+
+    def complete_digests(self, ranks: ProcessGroup, task: Task) -> Digests:
+        return self.digests
+
+
+def _decode_all(
+    decoder: Decoder, workers: Workers, scratch: Path, progress: Progress
+) -> tuple[NDArray[Any], Digests]:
+    """Return a source's pixels, memory-mapped if they are large, and the images' hashes."""
+    count, digests = len(decoder.source), []
+    with (
+        progress.task(f"Decoding {decoder.source.name}", count) as task,
+        closing(workers.map(decoder.batch, in_batches(0, count, _IMAGES_PER_JOB))) as batches,
+    ):
+
+        def decoded() -> Iterator[NDArray[Any]]:
+            for batch in batches:
+                digests.append(batch.digests)
+                task.advance(len(batch.digests))
+                yield batch.pixels[0]
+
+        rest = decoded()
+        first = next(rest)
+        shape, parts = (count, *first.shape[1:]), chain([first], rest)
+        if count * first[0].nbytes <= RESIDENT_BYTES:
+            pixels = np.empty(shape, first.dtype)
+            for start, part in zip(range(0, count, _IMAGES_PER_JOB), parts, strict=True):
+                pixels[start : start + len(part)] = part
+        else:
+            # Written and then mapped: a full disk raises here, where a mapped write would crash.
+            with tempfile.TemporaryFile(dir=scratch) as file:
+                for part in parts:
+                    file.write(np.ascontiguousarray(part).data)
+                file.flush()
+                pixels = np.memmap(file, first.dtype, "r", shape=shape)
+    return pixels, np.concatenate(digests)
+
+
+class ResizedCropLoader:
+    """Decodes the full-size images in each epoch, and takes random resized crops and flips.
+
+    The workers resize, since every crop has another size, and most are larger than the result.
+    Unless the `digests` are given, they also hash each image when they first decode it.
     """
-    chosen = np.flatnonzero(uniforms[:, 0] < fraction)
-    if not len(chosen):
-        return pixels
-    factors = _JITTER_LOW * (_JITTER_HIGH / _JITTER_LOW) ** uniforms[chosen, 1:]
-    rows = to_device(chosen, pixels.device)
-    images = enhance(pixels[rows].float(), to_device(factors.astype(np.float32), pixels.device))
-    if not pixels.is_floating_point():
-        images = images.round().clamp(0, 255)
-    return pixels.index_put((rows,), images.to(pixels.dtype))
 
+    is_resident = False
 
-def enhance(images: Tensor, factors: Tensor) -> Tensor:
-    """Apply each image's factors of sharpness, saturation and contrast. 1 changes nothing.
+    def __init__(self, decoder: Decoder, workers: Workers, digests: Digests | None = None) -> None:
+        self._decoder, self._workers, self.digests = decoder, workers, digests
+        self._to_hash = np.full(len(decoder.source), digests is None)
+        self._hashed: list[Hashed] = []
 
-    They scale the distance from the image's 3×3 blur, its grey version and its overall mean.
-    """
-    sharpness, saturation, contrast = factors.T[..., None, None, None]
-    padded = pad(images.permute(0, 3, 1, 2), (1, 1, 1, 1), "replicate")
-    blurred = avg_pool2d(padded, 3, 1).permute(0, 2, 3, 1)
-    images = torch.lerp(blurred, images, sharpness)
-    images = torch.lerp(images.mean(-1, keepdim=True), images, saturation)
-    return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast)
+    def load(self, specs: Iterable[BatchSpec]) -> Generator[Arrays, None, None]:
+        def job(spec: BatchSpec) -> tuple[BatchSpec, NDArray[np.bool_]]:
+            to_hash = self._to_hash[spec.indices]
+            self._to_hash[spec.indices] = False
+            return spec, to_hash
+
+        with closing(self._workers.map(self._decoder.crops, map(job, specs))) as results:
+            for pixels, hashed in results:
+                if self.digests is None:
+                    self._hashed.append(hashed)
+                yield (pixels,)
+
+    def augment(self, images: Tensor, *choices: Tensor) -> Tensor:
+        return images
+
+    def complete_digests(self, ranks: ProcessGroup, task: Task) -> Digests:
+        """Return all hashes, after decoding the images that no rank has. All ranks must call it."""
+        if self.digests is not None:
+            return self.digests
+        source = self._decoder.source
+        digests, missing = np.zeros(len(source), np.uint64), np.ones(len(source), bool)
+
+        def gather(parts: Iterable[Hashed]) -> None:
+            for indices, found in chain.from_iterable(ranks.all_gather(list(parts))):
+                digests[indices], missing[indices] = found, False
+
+        self._to_hash[:] = False
+        gather(self._hashed)
+        rest = np.flatnonzero(missing)
+        if len(rest) >= MANY_IMAGES:
+            task.status(f"hashing the other {plural(len(rest), 'image')} of {source.name}")
+        # Small jobs, so that all workers share the few images of a dropped batch.
+        jobs = ranks.split([rest[each] for each in in_batches(0, len(rest), 16)])
+        gather(self._workers.map(self._decoder.hashes, jobs))
+        self.digests, self._hashed = digests, []
+        return digests

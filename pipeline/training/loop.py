@@ -1,6 +1,6 @@
 """The training loop, which every method shares.
 
-Each epoch seeds its own random generators, so a resumed training equals an uninterrupted one.
+A step never waits for the device: losses are summed there, and read at the end of the epoch.
 """
 
 import math
@@ -9,30 +9,25 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.data.batches import in_batches
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.source import Indices
-from pipeline.device import (
-    has_bfloat16,
-    in_bfloat16,
-    to_device,
-)
+from pipeline.device import has_bfloat16, in_bfloat16
 from pipeline.distributed import Subgroup
 from pipeline.models.checkpoints import weights_of
 from pipeline.models.network import Normalise, as_rows, select_logits, takes_channels_last
 from pipeline.progress import Progress, Task
+from pipeline.training.batches import TrainingBatches, epoch_randomness
 from pipeline.training.checkpoints import ChainCheckpoints
-from pipeline.training.loaders import BatchSpec, Loaders
 from pipeline.training.objectives import Curation, make_objective, scale_head
 from pipeline.training.optimisers import Schedule, make_optimiser
 from pipeline.training.plan import TrainingPlan
+from pipeline.training.seen import LeakCheck
 from pipeline.training.settings import TrainSettings
 from store.errors import UserError
 from store.records import Epoch
@@ -60,8 +55,8 @@ class Trainer:
 
     Args:
         plan: The settings, data and network.
-        loaders: The plan's images.
-        validation_rows: The validation images to measure accuracy on, if there are any.
+        batches: The plan's images.
+        leaks: Gives the validation images to use, or refuses them before an epoch is saved.
         checkpoints: The chain's folder.
         compute: The device to train on.
         subgroup: The ranks that share each batch of this chain.
@@ -70,14 +65,14 @@ class Trainer:
     def __init__(
         self,
         plan: TrainingPlan,
-        loaders: Loaders,
-        validation_rows: Indices | None,
+        batches: TrainingBatches,
+        leaks: LeakCheck,
         checkpoints: ChainCheckpoints,
         compute: TrainCompute,
         subgroup: Subgroup,
     ) -> None:
         self._plan, self._settings = plan, plan.settings
-        self._loaders, self._validation_rows = loaders, validation_rows
+        self._batches, self._leaks = batches, leaks
         self._checkpoints, self._device, self._subgroup = checkpoints, compute.device, subgroup
         self._schedule = Schedule(plan.settings)
 
@@ -112,7 +107,7 @@ class Trainer:
 
     def train(self, description: str, progress: Progress) -> None:
         """Train the remaining epochs, and save a checkpoint after each."""
-        epochs, steps = self._settings.epochs, self._loaders.steps_per_epoch
+        epochs, steps = self._settings.epochs, self._batches.steps_per_epoch
         is_main = self._subgroup.rank == 0
         with progress.task(description, epochs * steps, len(self._history) * steps) as task:
             if self._history:
@@ -120,8 +115,9 @@ class Trainer:
             for number in range(len(self._history) + 1, epochs + 1):
                 epoch = self._train_epoch(number, task)
                 status = f"loss {epoch.loss:.3f}, accuracy {epoch.accuracy:.1%}"
-                if self._loaders.validation and is_main:
-                    accuracy = self._validation_accuracy()
+                rows = self._leaks.finish(task).validation_rows
+                if rows is not None and is_main:
+                    accuracy = self._validation_accuracy(rows)
                     epoch = replace(epoch, validation_accuracy=accuracy)
                     status += f", validation {accuracy:.1%}"
                 self._history.append(epoch)
@@ -131,22 +127,17 @@ class Trainer:
 
     def _train_epoch(self, number: int, task: Task) -> Epoch:
         started, chain, subgroup = time.perf_counter(), self._checkpoints.chain, self._subgroup
-        rng = np.random.default_rng([self._plan.seed(chain), number])
+        randomness = epoch_randomness(self._plan.seed(chain), number)
         # Dropout must differ between the ranks of a subgroup, and the sampler's noise must not.
-        torch.manual_seed(int(rng.integers(2**62)) + subgroup.rank)
-        self._noise.manual_seed(int(rng.integers(2**62)))
+        torch.manual_seed(randomness.dropout_seed + subgroup.rank)
+        self._noise.manual_seed(randomness.noise_seed)
 
-        # The labelled images come first, and then any outliers.
-        count, sets = self._loaders.steps_per_epoch, list(self._loaders.training.values())
-        steps = [each.steps(count, rng, subgroup) for each in sets]
-        batches = [each.batches(specs) for each, specs in zip(sets, steps, strict=True)]
-        totals = torch.zeros(2, device=self._device)
-        for index, (step, *pixels) in enumerate(zip(steps[0], *batches, strict=True)):
+        count, totals = self._batches.steps_per_epoch, torch.zeros(2, device=self._device)
+        for index, (labels, pixels) in enumerate(self._batches.epoch(chain, number)):
             rate = self._schedule.learning_rate(number, index / count)
             temperature = self._schedule.temperature(number)
             for group in self._optimiser.param_groups:
                 group.update(lr=rate * group["rate"], temperature=temperature)
-            labels = to_device(self._plan.data.labels[step.indices], self._device)
             loss, correct = self._forward(labels, *pixels)
             self._optimiser.zero_grad()
             with self._backward_mode:
@@ -171,30 +162,27 @@ class Trainer:
             chain=chain,
             epoch=number,
             loss=total_loss / (count * subgroup.size),
-            accuracy=total_correct / (count * sets[0].batch_size),
+            accuracy=total_correct / (count * self._batches.batch_size),
             learning_rate=self._schedule.learning_rate(number, 0),
             seconds=time.perf_counter() - started,
             undef_bias=self._model.undef_bias,
         )
 
     @torch.no_grad()
-    def _validation_accuracy(self) -> float:
+    def _validation_accuracy(self, rows: Indices) -> float:
         """Measure the network as it would be saved now, without affecting the training."""
-        loader, data, rows = self._loaders.validation, self._plan.data, self._validation_rows
-        assert loader is not None
-        assert data.validation is not None
-        assert rows is not None
-        parts = [rows[each] for each in in_batches(0, len(rows), self._settings.batch_size)]
-        steps = [BatchSpec(indices, uniforms=np.zeros((len(indices), 0))) for indices in parts]
+        validation = self._plan.data.validation
+        assert validation is not None
         statistics = _debiased_statistics(self._model.body, self._new_batch_norms)
         buffers = {name: value.to(self._device) for name, value in statistics.items()}
         self._model.eval()
         predictions = [
-            self._model.logits(pixels, buffers=buffers).argmax(-1).cpu()
-            for pixels in loader.batches(steps)
+            self._model.logits(pixels, buffers=buffers).argmax(-1)
+            for pixels in self._batches.validation(rows)
         ]
         self._model.train()
-        return float((torch.cat(predictions).numpy() == data.validation.labels[rows]).mean())
+        found = torch.cat(predictions).cpu().numpy()[: len(rows)]
+        return float((found == validation.labels[rows]).mean())
 
     def _save(self, epoch: int) -> None:
         if self._schedule.saves_snapshot(epoch):

@@ -1,15 +1,23 @@
-"""Training, against a DataLoader and an eager loop; and a sampler's step against SGD's."""
+"""Training against a plain loop, a first epoch against a later one, and samplers against SGD."""
 
 import itertools
+import multiprocessing
+import os
+import shutil
 import statistics
 import time
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
+from pipeline.progress import Progress, Task
 from store.db.reader import Store
 from tests.benchmarks.measure import command, compare, device, measure, real_data
 
 ARCH, EPOCHS, BATCH, TEST_IMAGES = "wrn-10-1", 4, 128, 5000
+PHOTOS_A_CORE = 5000
 
 
 class Pictures:
@@ -78,6 +86,71 @@ def training(folder):
         accuracy = 1 - store.classification("run", "id")[0].error
     print(f"  test accuracy: ours {accuracy:.1%}, the baseline's {plain.result:.1%}")
     compare(ours, plain, f"a DataLoader with {workers} workers and an eager loop", 1.5)
+
+
+def _now():
+    """The wall time, and the CPU seconds of this process and of all its children so far."""
+    ticks = sum(
+        int(field)
+        for child in multiprocessing.active_children()
+        for field in Path(f"/proc/{child.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    )
+    return np.array([time.perf_counter(), sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")])
+
+
+class _EpochEnds(Progress, Task):
+    def __init__(self):
+        self.times = []
+
+    @contextmanager
+    def task(self, description, total, done=0):
+        yield self
+
+    def status(self, text):
+        if text.startswith("epoch "):
+            self.times.append(_now())
+
+
+def _pooled_linear(num_classes):
+    from torch import nn
+
+    return nn.Sequential(nn.AvgPool2d(1, 16), nn.Flatten(), nn.Linear(3 * 14 * 14, num_classes))
+
+
+def _first_and_later_epoch(_, folder):
+    """The first is the whole command, less its later epochs and the imports."""
+    import pandas  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    import pipeline.training.job  # noqa: F401
+    from pipeline import Project
+
+    warnings.simplefilter("ignore")
+    project, ends = Project(folder / "db"), _EpochEnds()
+    project._progress, started = ends, _now()
+    settings = {"arch": _pooled_linear, "size": 224, "batch_size": 32, "learning_rate": 0.001}
+    project.train("run", data=folder / "photos", members=1, epochs=3, **settings)
+    # The last epoch is shorter than the second, since it decodes no start of another.
+    whole, later = _now() - started, ends.times[1] - ends.times[0]
+    return whole - 2 * later, later
+
+
+def epochs(folder, count=None):
+    from pipeline.runtime.prefetching import cores
+
+    photos, count = sorted((real_data() / "photos").iterdir()), count or PHOTOS_A_CORE * cores()
+    paths = [folder / f"photos/{index % 2}/{index:05d}.jpg" for index in range(count)]
+    for index, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if index < len(photos):
+            shutil.copy(photos[index], path)
+        else:
+            path.hardlink_to(paths[index % len(photos)])
+    print(f"  {count:,} JPEGs, resized crops of 224 px, and a linear network")
+    first, later = measure(_first_and_later_epoch, folder).result
+    for unit, one, other in zip(("s", "CPU s"), first, later, strict=True):
+        print(f"  the first epoch and all else: {one:.1f} {unit}; a later one: {other:.1f} {unit}")
+        print(f"  => {one / other:.2f} times the time (target at most 1.3)")
 
 
 def _steps(_):

@@ -1,4 +1,4 @@
-"""Counts of what `score` and `Detector` ask of a GPU. test_counts.py runs this in a new process."""
+"""Counts of what `score`, `Detector` and `train` ask of a GPU. test_counts.py runs them."""
 
 import threading
 import time
@@ -141,3 +141,40 @@ def test_a_detector_keeps_one_thread_and_waits_once_a_batch(project, tmp_path, m
     assert len(dict(counts.convolutions)) == 1
     assert len(counts.waits) == 3 + 3 + 1
     np.testing.assert_allclose(np.concatenate(found), np.resize(expected.score, 41), atol=1e-5)
+
+
+OUTLIERS = {"outliers": make_images(9, seed=2)[0], "outlier_jitter": 0.5}
+TRAININGS = {
+    "oe": OUTLIERS | {"augment": "resized-crop", "optimiser": "adamw"},
+    "bnn": {},
+    "bayes-oe": OUTLIERS | {"temperature": 1e-20},  # the device draws other noise
+}
+
+
+def train(project, name, method, steps, device=DEVICE):
+    """An epoch of 4 images a step, and about as many batches of validation."""
+    sets = {"data": make_images(4 * steps + 1), "validation": make_images(5 * steps, seed=1)}
+    settings = {"members": 1, "epochs": 1, "batch_size": 4, "learning_rate": 0.001}
+    settings |= sets | PREPROCESS | TRAININGS[method]
+    return project.train(name, method=method, arch=tiny_network(0), device=device, **settings)
+
+
+@pytest.mark.parametrize("method", TRAININGS)
+def test_a_training_step_neither_waits_nor_copies_and_has_one_shape(project, method):
+    found = []
+    for steps in (1, 5):
+        with counting() as counts:
+            train(project, f"run{steps}", method, steps)
+        [(trainer, _)] = counts.convolutions
+        found.append((len(counts.waits), sum(thread is trainer for thread, _ in counts.uploads)))
+    assert found[0] == found[1]
+
+
+def test_small_images_are_augmented_for_several_steps_at_once_as_on_the_cpu(project, monkeypatch):
+    monkeypatch.setattr("pipeline.training.batches._CHUNK_PIXELS", 3 * 8 * 16 * 16)
+    with counting() as counts:
+        runs = [train(project, each, "bayes-oe", 5, each) for each in ("cpu", DEVICE)]
+    corners = [shape for _, shape in counts.uploads if shape[1:] == (2,)]
+    assert corners == [(12, 2), (12, 2), (8, 2), (8, 2)]
+    expected, found = (run.training()[["loss", "accuracy", "validation_accuracy"]] for run in runs)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

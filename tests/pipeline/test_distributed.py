@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -122,6 +123,24 @@ def test_ranks_that_share_a_chain_reach_one_process_s_weights(launch, cli, db, q
     torch.testing.assert_close(weights(db, query, "shared"), weights(db, query, "alone"))
     curve = "SELECT loss, accuracy, undef_bias FROM training WHERE run = ? ORDER BY epoch"
     assert query(curve, "shared") == [pytest.approx(row, rel=1e-4) for row in query(curve, "alone")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("members", [1, 2], ids=["sharing a chain", "a chain each"])
+def test_ranks_record_the_images_that_each_other_decoded(launch, cli, query, tmp_path, members):
+    """The first epoch drops 10 images, draws 8 of 40 outliers, and must validate without them."""
+    images, labels = make_images(60)
+    others = make_images(60, seed=1)[0]
+    held_out = np.concatenate([images, others]), np.concatenate([(labels + 1) % 3, labels])
+    np.savez(tmp_path / "held.npz", images=held_out[0], labels=held_out[1])
+    flags = ["--data", "train.npz", "--outliers", "noise.npy", "--validation", "held.npz"]
+    flags += ["--method", "oe", "--augment", "resized-crop", "--members", members, "--epochs", 2]
+    flags += ["--batch-size", 25, "--outlier-batch-size", 4]
+    assert "leaves out 60 training images" in finish(launch("train", "ranks", *flags))
+    cli("train", "alone", *flags, "--augment", "none", "--device", "cpu")
+    seen = "SELECT role, sample, digest FROM images WHERE run = ? ORDER BY ALL"
+    assert query(seen, "ranks") == query(seen, "alone")
+    assert len(query(seen, "ranks")) == 100
 
 
 SCRIPT = """

@@ -4,11 +4,16 @@ import torch
 from scipy import ndimage
 
 from pipeline import UserError
-from pipeline.training.loaders import enhance, jitter
+from pipeline.training import augmentation
+from pipeline.training.augmentation import enhance, random_jitter
 from tests.samples import make_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (400, 6, 9, 3), np.uint8)
 DICE = np.random.default_rng(1).random((400, 4))
+
+
+def jitter(pixels, uniforms, share):
+    return augmentation.jitter(pixels, *map(torch.tensor, random_jitter(uniforms, share)))
 
 
 def test_each_factor_scales_its_distance():
