@@ -3,6 +3,7 @@
 import json
 import tarfile
 
+import numpy as np
 import pytest
 
 from pipeline import Detector
@@ -11,7 +12,7 @@ from store.analysis.run_results import RunResults
 from store.analysis.samples import Hit, pictures
 from store.db import schema
 from store.db.reader import Store
-from tests.formats.write import FOLDER, NEW_IMAGES, TRAINING, view_rows
+from tests.formats.write import FOLDER, NEW_IMAGES, TRAINING, defects, view_rows
 from tests.stored import unpack, write_nothing
 
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))
@@ -129,3 +130,14 @@ def test_format_2_keeps_its_groups_and_gives_no_void_guarantee(cli, query, follo
     counts = {"patients": 20, "frames": 10, "repeats": 20, "leaky": 40}
     assert dict(query("SELECT run, samples FROM thresholds")) == counts
     export("leaky", 0)
+
+
+def test_a_one_class_run_and_its_bundle_give_their_scores_and_heat_maps(cli, tmp_path):
+    for archive in ARCHIVES[2:]:  # earlier formats had no such runs
+        unpack(archive.name.split(".")[0], tmp_path)
+        expected = json.loads((tmp_path / "expected.json").read_text())["one_class"]
+        cli("export", "parts", tmp_path / "again", "--score", "avg_few_shot", "--no-onnx")
+        for bundle in ("parts", "again"):
+            found = Detector(tmp_path / bundle).detect(defects(), heatmaps=True)
+            assert found.score == pytest.approx(expected["score"], 1e-4)
+            np.testing.assert_allclose(found.heatmaps, expected["heatmaps"], atol=1e-4)

@@ -19,6 +19,7 @@ from pipeline import Detector
 from store.db.schema import FORMAT, VIEW_COMMENTS
 from tests import samples
 from tests.bundles import command, write_small_bundle
+from tests.one_class import make_parts
 from tests.synthetic import make_logits
 
 FOLDER = Path(__file__).parent
@@ -78,6 +79,23 @@ def write_store(database):
     command(database, "import-scores", "scores", "scores.csv", "--higher", "ood")
 
 
+def defects():
+    return make_parts(2, 1, defective=True)
+
+
+def write_one_class(database, bundle):
+    """A run with patch scores and reviewed outliers, and its ONNX bundle. Returns its results."""
+    np.save("good.npy", make_parts(80))
+    np.save("bad.npy", make_parts(3, 2, defective=True))
+    command(
+        database, "auto", "parts", "--data", "good.npy", "--outliers", "bad.npy",
+        "--arch", samples.write_backbone(Path()), "--size", 6, "--mean", 0.5, "--std", 0.25,
+        "--false-alarm", 0.1, "--confidence", 0.8, "--export", bundle,
+    )  # fmt: skip
+    found = Detector(bundle).detect(defects(), heatmaps=True)
+    return {"score": found.score.tolist(), "heatmaps": np.round(found.heatmaps, 5).tolist()}
+
+
 def main():
     target = FOLDER / f"format-{FORMAT}.tar.xz"
     if target.exists():
@@ -91,7 +109,8 @@ def main():
             NEW_IMAGES
         )
         verdicts = {name: getattr(found, name).tolist() for name in ("prediction", "score", "ood")}
-        expected = {"views": view_rows(database), "verdicts": verdicts}
+        one_class = write_one_class(database, kept / "parts")
+        expected = {"views": view_rows(database), "verdicts": verdicts, "one_class": one_class}
         (kept / "expected.json").write_text(json.dumps(expected))
         with tarfile.open(target, "w:xz") as archive:
             archive.add(kept, ".")
