@@ -98,13 +98,13 @@ def test_a_member_is_charged_its_own_time_without_the_padding(project, monkeypat
 
 def test_out_of_memory_halves_the_one_shape(project):
     def limit(module, inputs):
-        if isinstance(module, Normalise) and len(inputs[0]) > 3:
+        if isinstance(module, Normalise) and len(inputs[0]) > 5:
             raise torch.OutOfMemoryError
 
     run, images = register(project, 1), make_images(11)[0]
     with torch.nn.modules.module.register_module_forward_pre_hook(limit), counting() as counts:
         run.score(id=images, **QUICK)
-    assert [shape[0] for _, shape in counts.convolutions] == [2]
+    assert [shape[0] for _, shape in counts.convolutions] == [4]
     np.testing.assert_allclose(run.logits("id"), logits_of(1, images), atol=1e-5)
 
 

@@ -34,13 +34,14 @@ def write_images(folder, count, seed):
 
 
 def test_one_pool_decodes_each_image_once_for_all_members(run, tmp_path, monkeypatch):
-    """A corrupted set, which threads decode, lies between the two that processes do."""
+    """The corrupted sets, which threads decode, come between the others."""
     monkeypatch.setenv("OOD_WORKERS", "2")
-    first, fit = write_images(tmp_path / "id", 4, 0), write_images(tmp_path / "fit", MANY_IMAGES, 1)
+    ood, fit = (write_images(tmp_path / name, MANY_IMAGES, len(name)) for name in ("far", "train"))
+    sets = {"id": make_images(4)[0], "corrupt": "brightness", "ood": ood, "fit": fit}
     with counting() as counts:
-        run.score(id=first, fit=fit, corrupt="brightness", device="cpu")
+        run.score(**sets, device="cpu")
     assert sum("decode" in each for each in counts.pools) == 1
-    assert [counts.decodes[each.name] for each in fit.iterdir()] == [1] * MANY_IMAGES
+    assert list(counts.decodes.values()) == [1] * 2 * MANY_IMAGES
 
 
 @pytest.mark.parametrize("images", [8, MANY_IMAGES], ids=["on threads", "in processes"])
