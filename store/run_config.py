@@ -129,7 +129,7 @@ class ScoringSettings:
     values: Mapping[str, Any] = field(default_factory=dict)
     """The settings that those scores declare. None lets the score choose from its fit data."""
     custom: Mapping[str, CustomScore] = field(default_factory=dict)
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
     use_fit: bool = True
     from_probabilities: bool = False
     """The stored logits are logs of imported probabilities."""

@@ -1,6 +1,7 @@
 """Tiny image sets and networks for tests of the command line."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -30,6 +31,30 @@ class Tiny(nn.Module):
 
     def forward(self, x):
         return self.fc(self.features(x))
+"""
+
+TRANSFORMER = """
+import torch
+from torch import nn
+
+
+class Transformer(nn.Module):
+    def __init__(self, num_classes=3):
+        super().__init__()
+        self.embed, self.fc = nn.Conv2d(3, 32, 2, 2), nn.Linear(32, num_classes)
+        self.qkv = nn.Linear(32, 96)
+        self.mlp = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+    def forward(self, x):
+        x = self.embed(x).flatten(2).transpose(1, 2)
+        q, k, v = self.qkv(x).chunk(3, -1)
+        x = x + (q @ k.transpose(1, 2) / 6).softmax(-1) @ v
+        return self.fc((x + self.mlp(x)).mean(1))
+
+
+def seeded():
+    torch.manual_seed(0)
+    return Transformer().eval().requires_grad_(False)
 """
 
 
@@ -95,6 +120,12 @@ def write_backbone(folder):
     seeded = "\n\ndef seeded():\n    torch.manual_seed(0)\n    return Tiny()\n"
     (folder / "backbone.py").write_text(NETS + seeded)
     return f"{folder}/backbone.py:seeded"
+
+
+def write_transformer(folder):
+    """A file with a seeded network that int8 applies to. Returns the network and its ARCH."""
+    (folder / "transformer.py").write_text(TRANSFORMER)
+    return runpy.run_path(folder / "transformer.py")["seeded"](), f"{folder}/transformer.py:seeded"
 
 
 def as_input(images):

@@ -114,27 +114,32 @@ class Project:
             ```
         """
         from pipeline.api.auto_result import AutoResult
-        from pipeline.auto.job import AutoJob, run_auto
+        from pipeline.auto.job import AutoJob, auto_precision, run_auto
         from pipeline.auto.summary import summarise
         from pipeline.data.references import data_ref
         from pipeline.device import Compute, choose_device, own_torch_settings
         from pipeline.distributed import join_process_group
+        from pipeline.models.engines.int8 import device_for
         from pipeline.scoring.requests import reviewed_refs
         from store.stats.guarantee import FalseAlarmBound
 
         folder = None if request.export is None else Path(request.export).expanduser()
         with own_torch_settings(), join_process_group() as ranks:
             options = _auto_options(request)
+            precision = auto_precision(
+                self._files, request.run, request.precision, request.overwrite
+            )
             job = AutoJob(
                 request.run,
                 data_ref(request.data),
                 options,
                 FalseAlarmBound(request.false_alarm, request.confidence),
-                Compute(choose_device(request.device, self._progress)),
+                Compute(choose_device(device_for(precision, request.device), self._progress)),
                 folder,
                 request.overwrite,
                 reviewed_refs(request.outliers),
                 reviewed_refs(request.inliers),
+                precision,
             )
             outcome = run_auto(job, self._files, ranks, self._progress)
         bundle = folder.absolute() if folder else None

@@ -119,6 +119,14 @@ class AutoRequest:
             panel=_BACKBONE_PANEL,
         ),
     ] = None
+    precision: Annotated[
+        str | None,
+        Flag(
+            "Precision of the backbone: `float32`, `bfloat16`, or `int8` for transformers on the "
+            "CPU. Default: the stored run's, else `float32`.",
+            panel=_BACKBONE_PANEL,
+        ),
+    ] = None
     skip_unreadable: SkipUnreadable = False
     device: Device = "auto"
     overwrite: Annotated[

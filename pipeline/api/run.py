@@ -93,8 +93,10 @@ class Run:
         if request.no_fit and request.fit is not None:
             both = f"{option('fit')} and {option('no_fit', True)}"
             raise UserError(f"{both} contradict each other. Give one.")
+        with self._open() as store:
+            precision = request.precision or store.run(self.name).scoring.precision
         with own_torch_settings(), join_process_group() as ranks:
-            job = _score_job(self.name, request, self._progress)
+            job = _score_job(self.name, request, precision, self._progress)
             changed = score_run(job, self._files, ranks, self._progress)
         note_changes(self.name, changed, self._progress)
         return self._named(self.name)
@@ -633,9 +635,10 @@ def run_names(database: Path, given: object) -> list[str]:
     return list(dict.fromkeys(name for each in given for name in run_names(database, each)))
 
 
-def _score_job(run: str, request: ScoreRequest, progress: Progress) -> "ScoreJob":
+def _score_job(run: str, request: ScoreRequest, precision: str, progress: Progress) -> "ScoreJob":
     from pipeline.data.references import data_ref
     from pipeline.device import Compute, choose_device
+    from pipeline.models.engines.int8 import device_for
     from pipeline.scoring.requests import (
         Changes,
         ScoreJob,
@@ -672,7 +675,7 @@ def _score_job(run: str, request: ScoreRequest, progress: Progress) -> "ScoreJob
     changes = Changes(
         settings, request.custom_score, added=added, custom_settings=request.custom_setting
     )
-    device = choose_device(request.device, progress)
+    device = choose_device(device_for(precision, request.device, request.compile), progress)
     return ScoreJob(
         run,
         datasets,

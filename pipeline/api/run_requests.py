@@ -168,7 +168,8 @@ class ScoreRequest:
     precision: Annotated[
         str | None,
         Flag(
-            "Precision of the forward pass: `float32` (default) or `bfloat16`. The run keeps it.",
+            "Precision of the forward pass: `float32` (default), `bfloat16`, or `int8` for "
+            "transformers on the CPU. The run keeps it.",
             panel=_SPEED_PANEL,
         ),
     ] = None

@@ -120,6 +120,7 @@ class _Detector:
             pool.backbone,
             run=run.name,
             member=run.record.members[0],
+            precision=run.record.scoring.precision,
             ranks=ProcessGroup(),
             cache=pool.backbone.cache if self.uses_patches else None,
         )
@@ -259,8 +260,8 @@ class _Pair:
 
     def __init__(self, last: _Detector, new: _Detector, pool: Pool) -> None:
         self.last, self._new, self._pool = last, new, pool
-        self._store, member = last.run.store, last.run.record.members[0]
-        self._same_backbone = backbone_key(member, "") == backbone_key(pool.backbone.member, "")
+        self._store, backbones = last.run.store, (last.backbone, pool.backbone)
+        self._same_backbone = len({backbone_key(e.member, e.precision) for e in backbones}) == 1
         calibration = self._store.digests(last.run.name, last.threshold.dataset)
         self._seen_by_last = np.r_[_fitted_on(self._store, last.run.record), calibration]
 

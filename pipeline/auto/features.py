@@ -29,8 +29,6 @@ from store.db.reader import Store
 from store.errors import plural
 from store.records import Member, RunRecord
 
-PRECISION = "float32"
-
 Rows = tuple[Outputs, Indices]
 """Some rows of a set's outputs, in ascending order."""
 
@@ -42,6 +40,7 @@ class FrozenBackbone:
     files: Files
     run: str
     member: Member
+    precision: str
     folder: Path
     compute: Compute
     ranks: ProcessGroup
@@ -51,7 +50,7 @@ class FrozenBackbone:
 
     def outputs(self, source: Source) -> Outputs:
         """Return a source's features and thumbnails, computing those that are missing."""
-        outputs = Outputs(self.folder / key(source.fingerprint), len(source), PRECISION)
+        outputs = Outputs(self.folder / key(source.fingerprint), len(source), self.precision)
         run = RunRecord(self.run, "ensemble", [], [self.member])
         self.ranks.broadcast(lambda: discard_damaged(run, outputs))
         if not self.ranks.broadcast(lambda: outputs.need_images([self.member])):
@@ -77,7 +76,7 @@ class FrozenBackbone:
             delete(outputs.folder / "new")
 
         new = self.ranks.broadcast(find_new)
-        fresh = Outputs(outputs.folder / "new" / key(new.tolist()), len(new), PRECISION)
+        fresh = Outputs(outputs.folder / "new" / key(new.tolist()), len(new), self.precision)
         if reused := len(source) - len(new):
             self.progress.note(
                 f"The store has the features of {plural(reused, 'image')} of {source.name}."
@@ -97,7 +96,7 @@ class FrozenBackbone:
         name = key(source.fingerprint)
         stored = (self.files.run_folder(run.run) / kind / name for kind in ("data", "fit"))
         for folder in (*stored, self.folder / name):
-            outputs = Outputs(folder, len(source), PRECISION, patches=patch_output(run))
+            outputs = Outputs(folder, len(source), self.precision, patches=patch_output(run))
             if outputs.complete([self.member]) and not outputs.damaged(run):
                 break
         else:
@@ -114,7 +113,7 @@ class FrozenBackbone:
         )
         pictures = pa.concat_tables(tables)
         features = np.concatenate([o.read_rows(self.member, rows, FEATURES) for o, rows in pieces])
-        target = Outputs(folder, len(features), PRECISION)
+        target = Outputs(folder, len(features), self.precision)
         for shard in target.shards:
             start, stop = target.span(shard)
             if not target.has_thumbnails(shard):
@@ -125,15 +124,17 @@ class FrozenBackbone:
         forward(self.files, run, [images], self.compute, self.ranks, self.progress, self.cache)
 
     def _stored_outputs(self) -> list[Outputs]:
-        """List the store's datasets and fit sets that have this backbone's features."""
+        """List the store's datasets and fit sets that have these features, in this precision."""
         if not self.files.database.exists():
             return []
         found = []
         with Store.open(self.files.database) as store:
             for run in store.runs():
-                found += [fit_outputs(self.files, each.data, PRECISION) for each in run.fit_sets]
                 found += [
-                    Outputs(self.files.root / each.folder, each.samples, PRECISION)
+                    fit_outputs(self.files, each.data, self.precision) for each in run.fit_sets
+                ]
+                found += [
+                    Outputs(self.files.root / each.folder, each.samples, self.precision)
                     for each in store.datasets(run.run)
                     if each.folder
                 ]

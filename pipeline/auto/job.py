@@ -42,6 +42,7 @@ from pipeline.models.patches import has_patches
 from pipeline.progress import Progress, Task
 from pipeline.runs import check_name, describe_contents, lock_run_to_read, replace_damaged_store
 from pipeline.runtime.manifest import intact
+from pipeline.scores.settings import ScoreSettings
 from pipeline.scoring.job import score_run
 from pipeline.scoring.requests import FEW_SHOT, Changes, Request, ScoreJob
 from pipeline.training.job import TrainJob, train_run
@@ -88,6 +89,7 @@ class AutoJob:
     overwrite: bool = False
     outliers: Sequence[DataRef] = ()
     inliers: Sequence[DataRef] = ()
+    precision: str = "float32"
 
     @property
     def seed(self) -> int:
@@ -137,6 +139,14 @@ class _DeduplicatingProgress(Progress):
             self._progress.warn(text, category)
 
 
+def auto_precision(files: Files, run: str, asked: str | None, overwrite: bool) -> str:
+    """Return a job's precision: the one asked for, else that of the run that it resumes."""
+    if asked is not None:
+        return ScoreSettings.newest(precision=asked).precision
+    resumed = None if overwrite else find_run(files.database, run)
+    return resumed.scoring.precision if resumed else "float32"
+
+
 def run_auto(job: AutoJob, files: Files, ranks: ProcessGroup, outer_progress: Progress) -> Outcome:
     """Run the steps that are still missing. Bad input is refused before the store changes."""
     check_name("run", job.run)
@@ -157,13 +167,15 @@ def _run_steps(
     is_frozen = resumed and resumed.settings.hyperparameters.get("frozen")
     if resumed and not (is_frozen or resumed.method == one_class.METHOD):
         raise _overwrite_error(job, files, "exists, and was made in another way")
+    if resumed and resumed.scoring.precision != job.precision:
+        raise _overwrite_error(job, files, f"runs in {resumed.scoring.precision}")
     _check_export(job, files, _thresholds(job, files))
     data = without_test_folders(job.data, job.run, progress)
     inputs = Inputs.open(data, job.inliers, job.outliers, job.options.skip_unreadable)
     if note := classes_note(inputs.data.source.name, inputs.classes):
         progress.note(note)
     if resumed is None:
-        job = replace(job, options=_with_default_backbone(job.options))
+        job = replace(job, options=_with_defaults(job.options, job.precision))
         if inputs.data.source.groups is not None:
             # This refuses a few long videos before the backbone sees them.
             _check_size(job, inputs, _split(job, inputs, np.arange(len(inputs.data.source))))
@@ -179,7 +191,7 @@ def _run_steps(
             member, pretrained = _load_backbone(job, inputs, files, ranks, progress)
             job = replace(job, options=replace(job.options, pretrained=pretrained))
         backbone = FrozenBackbone(
-            files, job.run, member, folder / "outputs", job.compute, ranks, progress
+            files, job.run, member, job.precision, folder / "outputs", job.compute, ranks, progress
         )
         if not inputs.has_classes and has_patches(load_network(files, job.run, member)):
             backbone = replace(backbone, cache=cache)
@@ -207,15 +219,15 @@ def _run_steps(
         fit=None if inputs.has_classes else fit,
         ignore_labels=not inputs.has_classes,
         outliers=job.outliers,
-        changes=Changes(dropped=[FEW_SHOT] if unlearn else []),
+        changes=Changes({"precision": job.precision}, dropped=[FEW_SHOT] if unlearn else []),
         cache=backbone.cache,
     )
     score_run(scoring, files, ranks, progress)
     return ranks.broadcast(lambda: _calibrate_and_export(job, pool, split, files, progress))
 
 
-def _with_default_backbone(options: TrainOptions) -> TrainOptions:
-    """Fill in the defaults of a new run: the suggested backbone, and no centre crop."""
+def _with_defaults(options: TrainOptions, precision: str) -> TrainOptions:
+    """Fill in a new run's settings: the suggested backbone, no centre crop, and the precision."""
     if "arch" not in options.settings:
         try:
             find_architecture(SUGGESTED_BACKBONE)
@@ -224,9 +236,10 @@ def _with_default_backbone(options: TrainOptions) -> TrainOptions:
                 f"{error} That is the default backbone: {option('arch')} takes a copy of it, or "
                 "another."
             ) from error
-    return replace(
-        options, settings={"arch": SUGGESTED_BACKBONE, "squash": True, **options.settings}
-    )
+    settings = {"arch": SUGGESTED_BACKBONE, "squash": True, **options.settings}
+    # A frozen backbone's own default is float32, and naming it would make this another training.
+    reduced = {} if precision == "float32" else {"precision": precision}
+    return replace(options, settings=settings | reduced)
 
 
 def _frozen_training(options: TrainOptions, data: DataRef) -> TrainOptions:
@@ -277,17 +290,15 @@ def _save_settings(job: AutoJob, pool: Pool, split: Split, run: RunRecord, files
     inputs, before = pool.inputs, None if job.overwrite else read_auto_settings(files, job.run)
     given = {**(before.options if before else {}), **job.options.settings, **vars(job.alarm_bound)}
     given |= {"arch": run.settings.arch, "skip_unreadable": job.options.skip_unreadable}
+    given["precision"] = job.precision
     defaults = {"arch": SUGGESTED_BACKBONE, "squash": True, "seed": 0, "skip_unreadable": False}
+    defaults |= {"precision": "float32", **vars(FalseAlarmBound())}
     settings = AutoSettings(
         source_text(inputs.data.ref, inputs.data.source),
         [source_text(ref, source) for ref, source, _ in inputs.inliers],
         [source_text(ref, source) for ref, source, _ in inputs.outliers],
         str(job.export.absolute()) if job.export else before.export if before else None,
-        {
-            n: value
-            for n, value in given.items()
-            if value != (defaults | vars(FalseAlarmBound())).get(n)
-        },
+        {name: value for name, value in given.items() if value != defaults.get(name)},
         pool.images.digests[pool.inlier_rows(split)].tolist(),
     )
     write_auto_settings(files, job.run, settings)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pipeline.auto.features import PRECISION, FrozenBackbone
+from pipeline.auto.features import FrozenBackbone
 from pipeline.auto.images import Inputs
 from pipeline.data.normalisation import check_inputs
 from pipeline.data.references import DataRef
@@ -69,7 +69,7 @@ def publish_run(backbone: FrozenBackbone, fit: DataRef, seed: int) -> RunRecord:
     """Store the run, which must be locked. It replaces a run of that name that differs."""
     files, name, member = backbone.files, backbone.run, backbone.member
     added = [PATCH_FUSED] if backbone.cache else []
-    scoring = ScoreSettings.newest(precision=PRECISION).having(added)
+    scoring = ScoreSettings.newest(precision=backbone.precision).having(added)
     run = RunRecord(
         name,
         METHOD,
@@ -91,8 +91,8 @@ def publish_run(backbone: FrozenBackbone, fit: DataRef, seed: int) -> RunRecord:
 
 
 def _identity(run: RunRecord) -> tuple[object, ...]:
-    fit = run.fitting.fit
-    return run.method, run.members[0].digest, run.settings.seed, fit and fit.fingerprint
+    fit, network = run.fitting.fit, (run.members[0].digest, run.scoring.precision)
+    return run.method, network, run.settings.seed, fit and fit.fingerprint
 
 
 def _input_settings(options: TrainOptions, inputs: Inputs) -> dict[str, Any]:

@@ -31,6 +31,17 @@ Chain two files in any binding of onnxruntime. `{PREPROCESS_ONNX}` takes `image`
 image of any size, as uint8 of shape (height, width, 3). Pass its outputs to `{ONNX}` under the \
 same names, which returns `prediction`, `score` and `ood`."""
 
+_TRUST = (
+    "`torch.export.load` can run code from a file: call it yourself only if you trust where this "
+    "one came from."
+)
+
+_OTHER_CPUS = f"""## Other CPUs
+
+int8 kernels differ between CPUs. `{SCRIPT}` and `Detector` compare their results with kept ones \
+whenever they load this bundle, and refuse a CPU that differs by more than rounding. If you run \
+`{ONNX}` yourself, first run `{SCRIPT}` once on that kind of CPU."""
+
 
 def card(manifest: Manifest) -> str:
     """Return the README as Markdown."""
@@ -42,6 +53,7 @@ def card(manifest: Manifest) -> str:
     if manifest.classes:
         predicts = f"predicts one of {len(manifest.classes)}"
         indexes = "indexes `classes` in `bundle.json`"
+    has_program = PROGRAM in manifest.files
     blocks = [
         f"# OOD detector: {markdown_text(manifest.run)}",
         f"It {predicts} classes, and flags an image as out of "
@@ -57,17 +69,15 @@ def card(manifest: Manifest) -> str:
         "With ood-pipeline installed:",
         f"```sh\n{Flags().command('detect', ['THIS_FOLDER', 'IMAGES'], {})}\n```",
         '```python\nfrom pipeline import Detector\n\nDetector("THIS_FOLDER").detect("IMAGES")\n```',
-        "Or with torch alone:",
-        _usage(manifest),
+        f"Or with {'torch' if has_program else 'onnxruntime'} alone:",
+        _usage(manifest) if has_program else _onnx_usage(manifest),
         *([_ONNX_WEIGHTS] if ONNX_WEIGHTS in manifest.files else []),
         "Each input is a float32 batch, of any size, of upright RGB pictures prepared like this:",
         "\n".join(f"- {each.describe()}" for each in manifest.inputs),
-        f"`prediction` {indexes}. `torch.export.load` can run code from a "
-        "file: call it yourself only if you trust where this one came from.",
+        f"`prediction` {indexes}." + (f" {_TRUST}" if has_program else ""),
         *([_OTHER_LANGUAGES] if PREPROCESS_ONNX in manifest.files else []),
         *_heatmaps(manifest),
-        "## Other versions of torch",
-        _rebuilding(manifest),
+        *(["## Other versions of torch", _rebuilding(manifest)] if has_program else [_OTHER_CPUS]),
         "## Checks",
         "\n".join(f"- {_check(each)}" for each in manifest.checks),
         f"Exported on {manifest.created_at:%Y-%m-%d} with torch {manifest.versions['torch']}.",
@@ -177,6 +187,17 @@ def _usage(manifest: Manifest) -> str:
     return (
         f'```python\nimport torch\n\ndetector = torch.export.load("{PROGRAM}").module()\n'
         f"{', '.join(outputs)} = detector({', '.join(shapes)})\n```"
+    )
+
+
+def _onnx_usage(manifest: Manifest) -> str:
+    inputs = zip(numbered("images", len(manifest.inputs)), manifest.shapes, strict=True)
+    feed = ", ".join(f'"{name}": np.zeros({(1, *shape)}, np.float32)' for name, shape in inputs)
+    outputs = "prediction", "score", "ood", *manifest.patch_outputs
+    return (
+        "```python\nimport numpy as np\nimport onnxruntime\n\n"
+        f'detector = onnxruntime.InferenceSession("{ONNX}")\n'
+        f"{', '.join(outputs)} = detector.run(None, {{{feed}}})\n```"
     )
 
 

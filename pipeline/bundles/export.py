@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from pipeline.bundles.card import card
 from pipeline.bundles.checks import Reference, clear_of_ties
 from pipeline.bundles.folder import check_target, whole_folder
-from pipeline.bundles.module import DetectorModule, load_groups
+from pipeline.bundles.module import DetectorModule, EngineFactory, load_groups, torch_engines
 from pipeline.bundles.onnx_model import (
     NoOnnxFormError,
     require_onnx,
@@ -42,7 +43,9 @@ from pipeline.data.normalisation import (
 )
 from pipeline.data.preprocess import Preprocess
 from pipeline.data.references import IN_MEMORY, RunRange, stored_range
-from pipeline.device import CPU
+from pipeline.device import CPU, Compute
+from pipeline.models.engines.base import Runnable
+from pipeline.models.engines.int8 import int8_engine
 from pipeline.models.engines.onnx import has_onnx
 from pipeline.models.members import member_spec
 from pipeline.progress import Progress
@@ -117,25 +120,30 @@ def export_run(job: ExportJob, files: Files, progress: Progress) -> Bundle:
         torch.no_grad(),
     ):
         run = RunResults(store, job.run)
-        _check_run(run, bool(job.onnx))
+        _check_run(run, job.onnx)
         stored = ComputedScores(run, resolve_score(run, job.score, job.member, job.members))
         bundle = _write(job, stored, _saved_threshold(stored), progress)
     _report(job, run, bundle.manifest, progress)
     return bundle
 
 
-def _check_run(run: RunResults, onnx: bool) -> None:
+def _check_run(run: RunResults, onnx: bool | None) -> None:
     if not run.record.has_networks:
         raise UserError(
             f"The run {run.name!r} was imported, and has no networks to export. Register its "
             "checkpoints as another run, then score and calibrate that."
         )
     _check_inputs(run)
-    if onnx and run.record.scoring.precision == "bfloat16":
+    precision, again = run.record.scoring.precision, command("score", run.name, precision="float32")
+    if onnx and precision == "bfloat16":
         raise UserError(
             f"The run {run.name!r} was scored in bfloat16, which onnxruntime lacks on the CPU. "
-            f"Give {option('onnx', False)}, or run "
-            f"`{command('score', run.name, precision='float32')}` and calibrate again."
+            f"Give {option('onnx', False)}, or run `{again}` and calibrate again."
+        )
+    if onnx is False and precision == "int8":
+        raise UserError(
+            f"The run {run.name!r} was scored in int8, which runs on onnxruntime alone. Leave out "
+            f"{option('onnx', False)}, or run `{again}` and calibrate again."
         )
 
 
@@ -187,35 +195,25 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
     """Trace the detector, write and verify its files, and return it loaded."""
     run, measured = stored.run, measure_threshold(stored, saved)
     score, values = DetectionScorer(run, saved.detection), stored.scores(saved.dataset).copy()
-    raised, precision = _clear_of_ties(stored, score, saved), score.settings.precision
+    raised = _clear_of_ties(stored, score, saved)
     groups = load_groups(run.store.files, run.name, score.members)
     manifest = _draft_manifest(stored, saved, raised, score, measured.warnings)
+    engines = _engines(run, score, progress)
     module = DetectorModule(
-        groups, score.joint, manifest.threshold, manifest.class_thresholds, precision == "bfloat16"
+        groups, score.joint, manifest.threshold, manifest.class_thresholds, engines
     )
     limits = sample_thresholds(stored, saved, saved.dataset)
     reference = Reference(run, saved.dataset, score, module, values, limits)
     drift, exported = _drift_reference(stored, saved), traced(module)
     with whole_folder(job.folder, job.overwrite) as folder:
-        save_program(exported, folder / names.PROGRAM)
-        if found := next(code_in(folder / names.PROGRAM), None):
-            raise UserError(
-                f"This detector cannot be saved without pickled objects or code: {found[:80]}. "
-                "Export networks whose weights are plain tensors."
-            )
-        # Check the files as users will get them, by reading them back from disk.
-        loaded = optimised(load_program(folder / names.PROGRAM, CPU), manifest, CPU)
-        checks = [reference.check(names.PROGRAM, loaded, manifest.thresholds)]
-        probe = Probe.of(on_arrays(loaded), manifest, reference.spread)
-        if _wants_onnx(job, precision, progress):
-            try:
-                checks += _write_onnx(folder, exported, reference, manifest, probe, progress)
-            except NoOnnxFormError as error:
-                for name in (names.ONNX, names.ONNX_WEIGHTS):
-                    (folder / name).unlink(missing_ok=True)
-                _report_no_onnx(job, error, progress)
-        run_folder = run.store.files.run_folder(run.name)
-        rebuild = save_parts(folder, run_folder, groups, score, manifest, probe)
+        programs = _Programs(job, folder, module, exported, manifest, reference, progress)
+        if manifest.precision == "int8":
+            checks, probe = programs.write_onnx_alone()
+            rebuild = Rebuild(exported=manifest.as_exported(), probe=probe)
+        else:
+            checks, probe, loaded = programs.write_torch_and_onnx()
+            run_folder = run.store.files.run_folder(run.name)
+            rebuild = save_parts(folder, run_folder, groups, score, manifest, probe)
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, drift.scores)
         drift.save(folder / names.DRIFT)
@@ -233,6 +231,16 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         return load_bundle(job.folder, torch.get_num_threads())
     output_confidence(loaded, manifest)
     return TorchBundle(job.folder, manifest, loaded, CPU)
+
+
+def _engines(run: RunResults, score: DetectionScorer, progress: Progress) -> EngineFactory:
+    """Return the factory of the engines that give the stored outputs."""
+    if score.settings.precision != "int8":
+        return torch_engines(score.settings.precision)
+    files, members = run.store.files, score.members
+    return lambda place, network: int8_engine(
+        files, run.name, members[place], network, Compute(CPU), progress
+    )
 
 
 def _draft_manifest(
@@ -285,64 +293,114 @@ def _onnxruntime_version() -> dict[str, str]:
     return {"onnxruntime": import_module("onnxruntime").__version__} if has_onnx() else {}
 
 
-def _wants_onnx(job: ExportJob, precision: str, progress: Progress) -> bool:
-    if job.onnx is not None or precision == "bfloat16":
-        return bool(job.onnx)
-    if not has_onnx():
-        progress.note(
-            "This bundle will need torch and ood-pipeline. For one that runs by itself, run "
-            f"`{install_line('onnx')}` and export it again with {option('overwrite', True)}."
-        )
-    return has_onnx()
+@dataclass(frozen=True)
+class _Programs:
+    """Writes a traced detector's programs, and checks them as users will get them: from disk."""
 
+    job: ExportJob
+    folder: Path
+    module: DetectorModule
+    exported: ExportedProgram
+    manifest: Manifest
+    reference: Reference
+    progress: Progress
 
-def _write_onnx(
-    folder: Path,
-    exported: ExportedProgram,
-    reference: Reference,
-    manifest: Manifest,
-    probe: Probe,
-    progress: Progress,
-) -> list[ExportCheck]:
-    """Write and check the files that run without torch, or raise `NoOnnxFormError`."""
-    inputs = list(map(Preprocess.of, manifest.inputs))
-    session = save_onnx(exported, manifest, folder / names.ONNX)
-    try:
-        checks = [reference.check(names.ONNX, session, manifest.thresholds)]
-        if np.isfinite(probe.scores).all():
-            probe.check(on_arrays(session))
-    except (UserError, ValueError) as error:
-        raise NoOnnxFormError(f"onnxruntime and {names.PROGRAM} give different results.") from error
-    write_standalone(folder)
-    preprocess = save_preprocess_onnx(inputs, folder / names.PREPROCESS_ONNX)
-    try:
-        checks.append(reference.check_preprocessing(preprocess, session))
-    except UserError:
-        (folder / names.PREPROCESS_ONNX).unlink()
-        progress.note(
-            f"The bundle has no {names.PREPROCESS_ONNX}, which would not resize the calibration "
-            "images as this version of Pillow does."
-        )
-    return checks
+    def write_torch_and_onnx(self) -> tuple[list[ExportCheck], Probe, fx.GraphModule]:
+        """Return the checks, the results to keep, and the loaded torch program."""
+        path, manifest = self.folder / names.PROGRAM, self.manifest
+        save_program(self.exported, path)
+        if found := next(code_in(path), None):
+            raise UserError(
+                f"This detector cannot be saved without pickled objects or code: {found[:80]}. "
+                "Export networks whose weights are plain tensors."
+            )
+        loaded = optimised(load_program(path, CPU), manifest, CPU)
+        checks = [self.reference.check(names.PROGRAM, loaded, manifest.thresholds)]
+        probe = Probe.of(on_arrays(loaded), manifest, self.reference.spread)
+        if self._wants_onnx():
+            try:
+                checks += self._write_onnx_beside(probe)
+            except NoOnnxFormError as error:
+                for name in (names.ONNX, names.ONNX_WEIGHTS):
+                    (self.folder / name).unlink(missing_ok=True)
+                self._report_no_onnx(error)
+        return checks, probe, loaded
 
+    def write_onnx_alone(self) -> tuple[list[ExportCheck], Probe]:
+        """Write a detector in int8, which torch cannot run. Returns the checks and kept results."""
+        manifest = self.manifest
+        try:
+            session = save_onnx(self.exported, self.module, manifest, self.folder / names.ONNX)
+        except NoOnnxFormError as error:
+            raise UserError(
+                f"This detector has no ONNX form, which int8 needs: {error} Export another score, "
+                f"or run `{command('score', manifest.run, precision='float32')}` and calibrate "
+                "again."
+            ) from error
+        checks = [self.reference.check(names.ONNX, session, manifest.thresholds)]
+        probe = Probe.of(on_arrays(session), manifest, self.reference.spread)
+        if not np.isfinite(probe.scores).all():
+            raise UserError(
+                "This score is not finite for the test images with which an int8 bundle checks "
+                "each CPU. Export another score."
+            )
+        return checks + self._write_standalone(session), probe
 
-def _report_no_onnx(job: ExportJob, cause: NoOnnxFormError, progress: Progress) -> None:
-    problem = f"This detector has no ONNX form: {cause}"
-    if job.onnx:
-        raise UserError(
-            f"{problem} To export it for torch alone, give {option('onnx', False)}."
-        ) from cause
-    progress.note(f"{problem} It has no detect.py, and runs only on torch.")
+    def _wants_onnx(self) -> bool:
+        if self.job.onnx is not None or self.manifest.precision == "bfloat16":
+            return bool(self.job.onnx)
+        if not has_onnx():
+            self.progress.note(
+                "This bundle will need torch and ood-pipeline. For one that runs by itself, run "
+                f"`{install_line('onnx')}` and export it again with {option('overwrite', True)}."
+            )
+        return has_onnx()
+
+    def _write_onnx_beside(self, probe: Probe) -> list[ExportCheck]:
+        """Write and check the files that run without torch, or raise `NoOnnxFormError`."""
+        session = save_onnx(self.exported, self.module, self.manifest, self.folder / names.ONNX)
+        try:
+            checks = [self.reference.check(names.ONNX, session, self.manifest.thresholds)]
+            if np.isfinite(probe.scores).all():
+                probe.check(on_arrays(session))
+        except (UserError, ValueError) as error:
+            cause = f"onnxruntime and {names.PROGRAM} give different results."
+            raise NoOnnxFormError(cause) from error
+        return checks + self._write_standalone(session)
+
+    def _write_standalone(self, session: Runnable) -> list[ExportCheck]:
+        """Write `detect.py` with its runtime, and `preprocess.onnx` if it passes its check."""
+        write_standalone(self.folder)
+        path, inputs = self.folder / names.PREPROCESS_ONNX, self.manifest.inputs
+        preprocess = save_preprocess_onnx(list(map(Preprocess.of, inputs)), path)
+        try:
+            return [self.reference.check_preprocessing(preprocess, session)]
+        except UserError:
+            path.unlink()
+            self.progress.note(
+                f"The bundle has no {names.PREPROCESS_ONNX}, which would not resize the "
+                "calibration images as this version of Pillow does."
+            )
+            return []
+
+    def _report_no_onnx(self, cause: NoOnnxFormError) -> None:
+        problem = f"This detector has no ONNX form: {cause}"
+        if self.job.onnx:
+            raise UserError(
+                f"{problem} To export it for torch alone, give {option('onnx', False)}."
+            ) from cause
+        self.progress.note(f"{problem} It has no detect.py, and runs only on torch.")
 
 
 def _rebuild_fields(rebuild: Rebuild, progress: Progress) -> dict[str, Any]:
     """Return the manifest's fields about rebuilding, and report if that is not possible."""
     if rebuild.parts:
         return {"rebuildable": True, "code": rebuild.parts.runs}
-    progress.note(
-        f"This bundle may need torch {torch.__version__}, since it cannot be rebuilt where another "
-        f"version will not load it: {rebuild.obstacle}."
-    )
+    if rebuild.obstacle:
+        progress.note(
+            f"This bundle may need torch {torch.__version__}, since it cannot be rebuilt where "
+            f"another version will not load it: {rebuild.obstacle}."
+        )
     return {}
 
 

@@ -24,8 +24,9 @@ from pipeline.runtime.manifest import (
     read_json,
     read_whole,
 )
-from pipeline.runtime.onnx_bundle import PROBABILITIES, OnnxBundle
+from pipeline.runtime.onnx_bundle import PROBABILITIES, OnnxBundle, load_bundle
 from store.errors import DetectorWarning, UserError
+from store.wording import install_line, option
 
 
 def open_bundle(
@@ -42,6 +43,8 @@ def open_bundle(
 
     def load(place: Path) -> tuple[Bundle, list[str]]:
         manifest = read_manifest(place)
+        if manifest.precision == "int8":
+            return _load_int8(place, device, threads), []
         edits, rebuild = [], None
         if manifest.format > 1 or REBUILD in manifest.files:
             rebuild = read_json(intact(place, manifest, REBUILD))
@@ -66,7 +69,8 @@ def open_bundle(
 @contextmanager
 def job_device(folder: Path, name: str, progress: Progress) -> Iterator[str]:
     """Resolve a command's `device` for a bundle. torch is imported only if it may be used."""
-    may_use_gpu = name != "cpu" and (name != "auto" or _may_have_gpu())
+    has_program = (folder / PROGRAM).exists()  # which a bundle in int8 has not
+    may_use_gpu = name != "cpu" and (name != "auto" or (has_program and _may_have_gpu()))
     if not may_use_gpu and (folder / ONNX).exists():
         yield "cpu"
         return
@@ -99,17 +103,30 @@ def _may_have_gpu() -> bool:
     return not is_hidden and any(found)
 
 
+def _torch_threads() -> int | None:
+    """Return torch's thread count if it is imported, since its users limit a process that way."""
+    return torch.get_num_threads() if (torch := sys.modules.get("torch")) else None
+
+
+def _load_int8(folder: Path, device: str, threads: int | None) -> OnnxBundle:
+    """Load a bundle that has no torch program to fall back on."""
+    problem = f"{folder} is an int8 detector, which runs on onnxruntime and the CPU alone."
+    if device != "cpu":
+        raise UserError(f"{problem} Give {option('device', 'cpu')}.")
+    if not has_onnxruntime():
+        raise UserError(f"{problem} Install it: `{install_line('onnx')}`.")
+    return load_bundle(folder, threads or _torch_threads())
+
+
 def _on_onnxruntime(
     folder: Path, manifest: Manifest, rebuild: dict[str, Any] | None, threads: int | None
 ) -> OnnxBundle | None:
     """Load the bundle on onnxruntime. Returns None if that fails or gives other results."""
     if rebuild is None or ONNX not in manifest.files or not has_onnxruntime():
         return None
-    if threads is None and (torch := sys.modules.get("torch")):
-        threads = torch.get_num_threads()  # which is how its users limit a process
     try:
         name = old_formats.probabilities_name(folder) if manifest.format <= 2 else PROBABILITIES
-        bundle = OnnxBundle(folder, manifest, threads, name)
+        bundle = OnnxBundle(folder, manifest, threads or _torch_threads(), name)
         bundle.check(rebuild)
     except UserError:
         return None

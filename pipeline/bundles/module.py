@@ -4,12 +4,13 @@ It is made of the parts that scoring runs: a `Backbone` for each network, and th
 export traces it into the `.pt2` and ONNX files, and a rebuilt bundle runs it as it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from pipeline.models.engines.base import Engine
 from pipeline.models.engines.pytorch import TorchEngine
 from pipeline.models.members import load_network, member_files, member_head
 from pipeline.models.network import Network
@@ -32,6 +33,15 @@ class MemberGroup(NamedTuple):
     """The members' indices in the detector, starting with the network's."""
 
 
+EngineFactory = Callable[[int, Network], Engine]
+"""Makes the engine of a network, given its member's index in the detector."""
+
+
+def torch_engines(precision: str) -> EngineFactory:
+    """Return the factory of engines for a detector in float32 or bfloat16."""
+    return lambda _, network: TorchEngine(network, precision == "bfloat16")
+
+
 class DetectorModule(nn.Module):
     """Returns each image's predicted class, score and OOD verdict, and any patch distances.
 
@@ -47,20 +57,20 @@ class DetectorModule(nn.Module):
         groups: Sequence[MemberGroup],
         scorer: JointScorer,
         threshold: float,
-        class_thresholds: Sequence[float] | None = None,
-        bfloat16: bool = False,
+        class_thresholds: Sequence[float] | None,
+        make_engine: EngineFactory,
     ) -> None:
         super().__init__()
         self.groups, self.scorer = groups, scorer
-        self.backbones = nn.ModuleList()
+        self.backbones, self.unfolded = nn.ModuleList(), nn.ModuleList()
         for network, heads, places in groups:
             bank = scorer.patch_bank(places[0])
-            engine = TorchEngine(network if bank is None else PatchNetwork(network), bfloat16)
+            engine = make_engine(places[0], network if bank is None else PatchNetwork(network))
             backbone = Backbone(network.spec.preprocess, engine, heads)
             backbone.register_buffer("patch_bank", None if bank is None else bank.patches)
             self.backbones.append(backbone)
-        # These run as folded copies. A rebuild reads the original weights from the `.pt2`.
-        self.unfolded = nn.ModuleList(each.network for each in groups if bfloat16)
+            if engine.form == "folded":  # a rebuild reads the original weights from the `.pt2`
+                self.unfolded.append(network)
         self.inputs = list(dict.fromkeys(each.network.spec.preprocess for each in groups))
         # Tensors, since a Python number would reach ONNX rounded to float32.
         limits = torch.tensor(class_thresholds, dtype=torch.float64) if class_thresholds else None

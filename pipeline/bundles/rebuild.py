@@ -19,7 +19,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from pipeline.bundles.module import DetectorModule, MemberGroup
+from pipeline.bundles.module import DetectorModule, MemberGroup, torch_engines
 from pipeline.bundles.old_formats import upgraded_score
 from pipeline.bundles.program import first_line, on_arrays
 from pipeline.models.huggingface import CONFIG_SUFFIX, in_checkpoint_format
@@ -91,6 +91,8 @@ class Rebuild(Record):
     parts: Parts | None = None
     obstacle: str | None = None
     """Why the detector cannot be rebuilt, if `parts` is None."""
+    probe: Probe | None = None
+    """The kept results of a bundle in int8, which has no program and no parts."""
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self:
@@ -175,8 +177,8 @@ def rebuild_module(folder: Path, parts: Parts, manifest: Manifest) -> DetectorMo
         heads = [LinearHead(**each) for each in saved_heads if each]
         groups.append(MemberGroup(network, heads, kept.places))
     scorer = restored_scorer(parts.score, tensors, folder)
-    bfloat16 = manifest.precision == "bfloat16"
-    return DetectorModule(groups, scorer, manifest.threshold, manifest.class_thresholds, bfloat16)
+    engines = torch_engines(manifest.precision)
+    return DetectorModule(groups, scorer, manifest.threshold, manifest.class_thresholds, engines)
 
 
 def without_paths(text: str) -> str:

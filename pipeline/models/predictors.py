@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pipeline.data.preprocess import Preprocess
 from pipeline.device import Compute
 from pipeline.models.engines.base import Engine
+from pipeline.models.engines.int8 import int8_engine
 from pipeline.models.engines.selection import choose_engine
 from pipeline.models.inspection import nondeterminism_error
 from pipeline.models.members import load_network, member_head
@@ -123,5 +124,9 @@ def load_predictor(
     if patches:
         network = _with_patches(network, run, first)
     heads = [load_head(files, run, each).to(compute.device) for each in others]
-    engine = choose_engine(network, compute, precision, images, progress)
+    engine: Engine
+    if precision == "int8":
+        engine = int8_engine(files, run, first, network, compute, progress)
+    else:
+        engine = choose_engine(network, compute, precision, images, progress)
     return Backbone(network.spec.preprocess, engine, heads)

@@ -26,7 +26,7 @@ CALIBRATION_SCORES, DRIFT = "calibration.npy", "drift.json"
 
 REMEDY = "Copy the bundle again, or export it again."
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "int8"]
 Shape = tuple[int, int, int]
 T = TypeVar("T")
 

@@ -34,6 +34,7 @@ from .manifest import (
 from .prefetching import cores
 from .probe import Probe
 from .session import Session
+from .wording import command
 
 PROBABILITIES = "probabilities"
 """The tensor in `detector.onnx` whose argmax is the prediction."""
@@ -84,15 +85,18 @@ class OnnxBundle(Bundle):
             raise self._version_error(error) from error
 
     def check(self, rebuild: Mapping[str, Any]) -> None:
-        """Under another onnxruntime than the export's, compare with `rebuild.json`'s results."""
+        """Compare with `rebuild.json`'s results: in int8, or under another onnxruntime."""
         import onnxruntime
 
-        if rebuild["parts"] and onnxruntime.__version__ != self._exported_with:
-            probe = from_json(Probe, rebuild["parts"]["probe"], self.folder / REBUILD)
-            try:
-                probe.check(self.forward)
-            except Exception as error:
-                raise self._version_error(error) from error
+        is_same_version = onnxruntime.__version__ == self._exported_with
+        kept = rebuild if self.manifest.precision == "int8" else rebuild["parts"]
+        if not kept or (is_same_version and self.manifest.precision != "int8"):
+            return
+        probe = from_json(Probe, kept["probe"], self.folder / REBUILD)
+        try:
+            probe.check(self.forward)
+        except Exception as error:
+            raise (self._cpu_error if is_same_version else self._version_error)(error) from error
 
     @property
     def batch_size(self) -> int:
@@ -118,6 +122,15 @@ class OnnxBundle(Bundle):
     @property
     def _exported_with(self) -> str | None:
         return self.manifest.versions.get("onnxruntime")
+
+    def _cpu_error(self, cause: Exception) -> UserError:
+        again = command("score", self.manifest.run, precision="float32")
+        return UserError(
+            f"This CPU does not reproduce the int8 detector {self.folder}: {cause}, so its "
+            "threshold would not hold. Run it on a CPU like the one that exported it. For a "
+            f"detector that runs on any, go to its store, run `{again}`, and calibrate and export "
+            "again."
+        )
 
     def _version_error(self, cause: Exception) -> UserError:
         import onnxruntime

@@ -24,7 +24,11 @@ class Tolerance(NamedTuple):
     """Relative to the spread of the ID scores."""
 
 
-TOLERANCES = {"float32": Tolerance(1e-5, 1e-3), "bfloat16": Tolerance(2**-8, 0.1)}
+TOLERANCES = {
+    "float32": Tolerance(1e-5, 1e-3),
+    "bfloat16": Tolerance(2**-8, 0.1),
+    "int8": Tolerance(2**-6, 0.1),
+}
 
 
 def within_rounding(found: Scores, expected: Scores, spread: float, precision: str) -> bool:
@@ -52,22 +56,23 @@ class Probe:
 
     @classmethod
     def of(cls, forward: Forward, manifest: Manifest, spread: float) -> Self:
-        found = forward([_probe_images(each) for each in manifest.shapes])
+        found = forward([fixed_images(each) for each in manifest.shapes])
         predictions, scores = found["prediction"].tolist(), found["score"].tolist()
         return cls(manifest.shapes, predictions, scores, spread, manifest.precision)
 
     def check(self, forward: Forward) -> None:
         """Raise ValueError unless `forward` reproduces the results."""
-        found = forward([_probe_images(each) for each in self.shapes])
+        found = forward([fixed_images(each) for each in self.shapes])
         expected = np.array(self.scores)
         if not within_rounding(found["score"], expected, self.spread, self.precision):
             share = relative_difference(found["score"], expected, self.spread)
             raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
-        if found["prediction"].tolist() != self.predictions:
+        # In int8, another CPU's rounding can change the class of images that belong to none.
+        if self.precision != "int8" and found["prediction"].tolist() != self.predictions:
             raise ValueError("its predictions differ from the kept ones")
 
 
-def _probe_images(shape: Shape) -> NDArray[np.float32]:
+def fixed_images(shape: Shape) -> NDArray[np.float32]:
     """Return two fixed test images. They are sinusoids, since random numbers vary by version."""
     channels, height, width = shape
     phase = np.arange(2.0 * channels).reshape(2, channels, 1, 1)

@@ -40,7 +40,7 @@ class ScoreSettings(_Declared):
 
     versions: dict[str, int]
     custom: dict[str, CustomScore] = Field(default_factory=dict)
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
     use_fit: bool = True
     from_probabilities: bool = False
 

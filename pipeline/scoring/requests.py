@@ -43,6 +43,7 @@ ALL, FEW_SHOT = "all", "few_shot"
 _BY_NAME_ONLY = {"outliers", "patches"}
 """`all` leaves out the scores with these inputs, which many runs cannot have."""
 _NEEDS_IMAGES = "a pass through the network, and so the images, which `rescore` does not read"
+_NO_GRADIENTS = "A network in int8 gives no gradients."
 
 
 # Jobs
@@ -74,9 +75,10 @@ class Changes:
     def applied(self, files: Files, run: RunRecord, progress: Progress) -> ScoringSettings:
         """Return the run's settings with these changes applied."""
         stored = run.scoring
-        current = ScoreSettings.of(stored, self.newest).having(
-            _applicable(self.added, run, progress)
-        )
+        added = _applicable(self.added, run, progress)
+        is_int8 = self.settings.get("precision", stored.precision) == "int8"
+        current = ScoreSettings.of(stored, self.newest)
+        current = current.having(_without_gradients(added, progress) if is_int8 else added)
         for name, value in self.settings.items():
             if value is not None and name in SETTINGS and name not in current.declared:
                 _refuse_optional_setting(name)
@@ -93,6 +95,11 @@ class Changes:
         current = current.having(dropped=[n for n in self.dropped if n not in current.custom])
         current = current.model_copy(update={"custom": custom})
         current = _without_shadowed_scores(stored, current, self.added, progress)
+        if is_int8 and (names := [n for n, each in current.built_in.items() if each.perturbations]):
+            raise UserError(
+                f"The run has {comma_list(names)}. {_NO_GRADIENTS} First drop what takes them: "
+                f"`{command('rescore', run.run, drop_score=names)}`."
+            )
         new = current.stored()
         if not self.newest:
             pinned = {n: v for n, v in stored.pinned.items() if self.settings.get(n) is None}
@@ -269,6 +276,18 @@ def _applicable(names: Sequence[str], run: RunRecord, progress: Progress) -> lis
         text = f"The run {run.run!r} cannot have {comma_list(lacking, 20)}. {NO_CLASSIFIER}"
         if not kept:
             raise UserError(f"{text} Leave out {option('with_')}.")
+        progress.note(text)
+    return kept
+
+
+def _without_gradients(names: Sequence[str], progress: Progress) -> list[str]:
+    """Return the optional scores that take no gradient through the network. Raise if none does."""
+    kept = [name for name in names if not OPTIONAL_SCORES[name].perturbations]
+    if lacking := [name for name in names if name not in kept]:
+        text = f"{_NO_GRADIENTS} So the run cannot have {comma_list(lacking)}."
+        if not kept:
+            remedy = f"Leave out {option('with_')}, or give {option('precision', 'float32')}."
+            raise UserError(f"{text} {remedy}")
         progress.note(text)
     return kept
 

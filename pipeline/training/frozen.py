@@ -89,7 +89,8 @@ def compute_features(
         return pretrained.saved or save_member(files, run, *network)
 
     backbone = ranks.broadcast(backbone_member)
-    precision = "bfloat16" if plan.settings.precision == "bfloat16" else "float32"
+    asked = plan.settings.precision
+    precision = asked if asked in ("bfloat16", "int8") else "float32"
     fit = FitData(
         source=str(data.refs["data"]),
         fingerprint=data.labelled.fingerprint,

@@ -117,9 +117,11 @@ class Hyperparameters:
         ),
     ] = 0.0
     precision: Annotated[
-        Literal["auto", "fastest", "float32", "bfloat16"],
+        Literal["auto", "fastest", "float32", "bfloat16", "int8"],
         Hyperparameter(
-            "Training precision: `auto`, `fastest`, `float32` or `bfloat16`.", panel=OPTIMISER
+            "Training precision: `auto`, `fastest`, `float32` or `bfloat16`. A frozen backbone "
+            "also takes `int8`.",
+            panel=OPTIMISER,
         ),
     ] = "auto"
 

@@ -153,6 +153,11 @@ class TrainSettings(_ValidatedHyperparameters):
                 f"Leave out {option('method')}, or train the whole network: with {pretrained} for "
                 f"oe, and for a sampler from a fine-tuned run, with {init}."
             )
+        if self.precision == "int8" and not self.frozen:
+            raise UserError(
+                f"Only a backbone with {frozen} can run in int8 during training. Leave out "
+                f"{option('precision')} here, and give it to `score`."
+            )
         if self.pretrained and self.samples_posterior:
             raise UserError(
                 f"The steps and the prior of {self.method} would wipe out published weights. "

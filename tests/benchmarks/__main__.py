@@ -24,6 +24,7 @@ BENCHMARKS = {
     "first_verdict": ("runtime", True),
     "throughput": ("serving", True),
     "bfloat16": ("engines", True),
+    "int8": ("engines", True),
     "patches": ("patches", True),
     "one_class": ("patches", True),
     "decoding": ("decoding", True),

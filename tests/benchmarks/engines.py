@@ -16,11 +16,13 @@ from PIL import Image
 from pipeline import Detector, Project
 from pipeline.device import CPU, Compute, has_bfloat16
 from pipeline.models.engines.graphs import export_program
+from pipeline.models.engines.int8 import int8_engine
 from pipeline.models.engines.onnx import to_onnx
 from pipeline.models.engines.pytorch import fastest_torch_engine
 from pipeline.models.engines.selection import seconds_per_image
 from pipeline.models.members import load_network
 from pipeline.models.network import probe_images
+from pipeline.progress import Progress
 from pipeline.runtime.prefetching import MANY_IMAGES
 from pipeline.scoring import forward
 from store.db.files import Files
@@ -69,6 +71,7 @@ class Onnxruntime:
         self.preprocess = networks[0].spec.preprocess
         programs = [export_program(each, (probe_images(self.preprocess),)) for each in networks]
         models = [to_onnx(each, ["images"], ["logits", "features"]) for each in programs]
+        self.bytes = sum(map(len, models))
         self.cores = torch.get_num_threads()
         self._sessions = {n: [self._session(m, n) for m in models] for n in {1, self.cores}}
 
@@ -179,10 +182,10 @@ def _row(what, ours, theirs, how):
     print(f"    {what}: {times} => {theirs / ours:.2f} times as fast", flush=True)
 
 
-def _runs(folder):
+def _runs(folder, names=NETWORKS):
     """Each network's name, with its run and its store. OOD_NETWORKS narrows them."""
     warnings.simplefilter("ignore")
-    for name in os.environ.get("OOD_NETWORKS", " ".join(NETWORKS)).split():
+    for name in os.environ.get("OOD_NETWORKS", " ".join(names)).split():
         print(f"  {name}", flush=True)
         database = folder / name / "ood.duckdb"
         database.parent.mkdir()
@@ -215,3 +218,31 @@ def bfloat16(folder):
         exact, reduced = in_turns(*(partial(seconds_per_image, *each) for each in pairs))
         times = f"{1e3 * reduced:.2f} ms an image, in float32 {1e3 * exact:.2f}"
         print(f"    {times} => {exact / reduced:.2f} times as fast", flush=True)
+
+
+def int8(folder):
+    print("  forward passes, the median of five turns (targets 1.4 times, and a third of the size)")
+    for name, run, database in _runs(folder, ("dinov2-s", "vit-s")):
+        _quantised(run, Onnxruntime(database), Files(database), folder / name / "bundle")
+
+
+def _quantised(run, peer, files, bundle):
+    """The peer's file has the network alone, and the bundle's also has the score."""
+    pixels = _images(CALIBRATION, peer.preprocess.shape, seed=0)
+    run.score(calibration=pixels, no_fit=True, precision="int8").calibrate("avg_energy")
+    run.export(bundle, "avg_energy")
+    [member] = find_run(files.database, "run").members
+    network = load_network(files, "run", member)
+    engine = int8_engine(files, "run", member, network, Compute(CPU), Progress())
+    inputs = peer.inputs(pixels[: 8 * peer.cores])
+    way, batch = peer.best_way(inputs), torch.from_numpy(inputs[:8])
+    ours, theirs = in_turns(
+        partial(seconds_per_image, engine, batch),
+        lambda: seconds_of(peer.of_many, inputs, *way) / len(inputs),
+    )
+    found, expected = engine(batch)[0].numpy(), peer.logits(inputs[:8], peer.cores)[0]
+    assert np.linalg.norm(found - expected) < 0.3 * np.linalg.norm(expected)
+    _row("int8", ours, theirs, f"float32, {way[0]} threads, batch {way[1]}")
+    size = (bundle / "detector.onnx").stat().st_size
+    sizes = f"{size / 1e6:.1f} MB, in float32 {peer.bytes / 1e6:.1f}"
+    print(f"    detector.onnx: {sizes} => {size / peer.bytes:.2f} of the size", flush=True)

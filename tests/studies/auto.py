@@ -36,7 +36,7 @@ GAUSSIANS = distance_scale.uses["classes"]
 
 
 @cache
-def features_of(work, name):
+def features_of(work, name, precision="float32"):
     """The features and class names of `trash`, `flowers`, or 130 images a class of `cifar`."""
     if name == "cifar":
         with np.load(DATA / "cifar10-train-15k.npz") as arrays:
@@ -48,7 +48,7 @@ def features_of(work, name):
     if not (path := work / f"{name}.npy").exists():
         run = Project(work / "features.duckdb").train(
             "backbone", data=f"{DATA}/field/flowers::sample=30", arch="hf:facebook/dinov2-small",
-            frozen=True, squash=True, members=1,
+            frozen=True, squash=True, members=1, precision=precision,
         )  # fmt: skip
         np.save(path, run.score(unlabelled={name: images}).features(name))
     return np.load(path), classes
@@ -81,8 +81,9 @@ class Draw(NamedTuple):
         return roc_auc_score(truth, scores[np.r_[self.normal, ood]])
 
 
-def draw(work, name, seed, members=5):
-    features, classes = features_of(work, name)
+def draw(work, name, seed, members=5, precision="float32"):
+    """`work` keeps the features of one precision."""
+    features, classes = features_of(work, name, precision)
     rng = np.random.default_rng([seed, 1])
     order = list(rng.permutation(np.unique(classes)))
     known = TRASH if name == "trash" else order[: 3 if name == "flowers" else 4]

@@ -7,7 +7,7 @@ outputs are computed once. FOLDER gets the store, and the splits for `patchcore.
 import json
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -60,13 +60,14 @@ def peaks_on_defects(database, run, masks):
         yield binary_dilation(touched, np.ones((3, 3))).flat[distances.argmax()]
 
 
-def draw(work, name, seed):
+def draw(work, name, seed, precision="float32"):
     """`auto` on 250 normal images, or on all good tiles. All others are the test."""
     table, project = table_of(name), Project(work / "ood.duckdb", quiet=True)
     normal, defective = table[table["normal"]], table[~table["normal"]]
     given = normal if name == "tiles" else normal.sample(250, random_state=seed).sort_index()
     title, others = f"{name}-{seed}", normal.drop(given.index)
-    project.auto(title, data=manifest(work / f"{title}.csv", given, name == "tiles"), seed=seed)
+    data = manifest(work / f"{title}.csv", given, name == "tiles")
+    project.auto(title, data=data, seed=seed, precision=precision)
     run, sets = project[title], ["id", "calibration"]
     more = {"ood": {"defective": manifest(work / f"{name}-defective.csv", defective)}}
     if len(others):
@@ -100,7 +101,9 @@ def draw(work, name, seed):
     return found
 
 
-def main(work, names):
+@contextmanager
+def one_backbone(work):
+    """Let the draws in this block share one network and its outputs."""
     work.mkdir(parents=True, exist_ok=True)
     load = forward.load_predictor
     with closing(PatchCache(work)) as cache:
@@ -109,10 +112,15 @@ def main(work, names):
             return cache.predictor("backbone", partial(load, *arguments))
 
         with mock.patch.object(forward, "load_predictor", once):
-            for name in names:
-                draws = 100 * pd.DataFrame([draw(work, name, seed) for seed in range(DRAWS)])
-                summary = pd.concat([draws, draws.agg(["mean", "std"])])
-                print(f"{name}\n{summary.round(1).to_string()}", flush=True)
+            yield
+
+
+def main(work, names):
+    with one_backbone(work):
+        for name in names:
+            draws = 100 * pd.DataFrame([draw(work, name, seed) for seed in range(DRAWS)])
+            summary = pd.concat([draws, draws.agg(["mean", "std"])])
+            print(f"{name}\n{summary.round(1).to_string()}", flush=True)
 
 
 if __name__ == "__main__":

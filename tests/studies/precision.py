@@ -1,18 +1,21 @@
-"""What bfloat16 does to AUROC and to false alarms, as a Markdown table for docs/performance.md.
+"""The figures of docs/precision.md: `python -m tests.studies.precision FOLDER [STUDY]...`.
 
-OOD_TEST_DATA=FOLDER python -m tests.studies.precision STORE
-
-It takes minutes on a CPU without bfloat16 instructions.
+It reads $OOD_TEST_DATA, and keeps stores and features in FOLDER. `bfloat16` takes minutes on a CPU
+without such instructions. The int8 studies repeat the draws of `auto.py` and `one_class.py`.
 """
 
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from pipeline import Project
 from tests import real
+from tests.studies import auto, one_class
 
-PRECISIONS = ("float32", "bfloat16")
+PAIR = ("float32", "int8")
 SCORES = ("avg_energy", "avg_knn", "avg_fused")
 
 
@@ -44,9 +47,10 @@ def row(runs, score):
     ]
 
 
-def main(store):
+def bfloat16(work):
     data = Path(os.environ["OOD_TEST_DATA"]).resolve()
-    runs = [scored(Project(store), data, precision) for precision in PRECISIONS]
+    project = Project(work / "bfloat16.duckdb")
+    runs = [scored(project, data, precision) for precision in ("float32", "bfloat16")]
     header = ["Score", "Mean AUROC, %", "False alarms, %", "ID verdicts that differ"]
     for cells in [header, ["---"] * len(header), *(row(runs, score) for score in SCORES)]:
         print(f"| {' | '.join(cells)} |")
@@ -55,5 +59,53 @@ def main(store):
     print(f"The largest change of an AUROC: {change.max():.2f} points, for {change.idxmax()}")
 
 
+def show_pairs(title, exact, reduced):
+    """Print each figure's mean in both precisions, and its mean change with the standard error."""
+    exact, reduced = (100 * pd.DataFrame(each) for each in (exact, reduced))
+    change = reduced - exact
+    columns = exact.mean(), reduced.mean(), change.mean(), change.sem()
+    table = pd.concat(columns, axis=1, keys=[*PAIR, "change", "standard error"])
+    print(f"{title}, {len(change)} draws\n{table.round(2).to_string()}", flush=True)
+
+
+def with_classes(work, name, seed, precision):
+    """One draw's results on the held-out classes, with no outliers and with 16."""
+    (work / precision).mkdir(exist_ok=True)
+    own, found = auto.draw(work / precision, name, seed, precision=precision), {}
+    ood = np.concatenate([each[32:] for each in own.held_out])
+    for count in (0, 16):
+        scores = own.scores(np.concatenate([each[: count // 2] for each in own.held_out]))
+        flagged = own.flagged(scores)
+        found[f"AUROC, {count} outliers"] = own.auroc(scores, ood)
+        found[f"caught, {count} outliers"] = flagged[ood].mean()
+        found[f"false alarms, {count} outliers"] = flagged[own.normal].mean()
+    return found
+
+
+def photos(work, draws=20):
+    for name in ("trash", "flowers"):
+        results = ([with_classes(work, name, s, each) for s in range(draws)] for each in PAIR)
+        show_pairs(name, *results)
+        exact, reduced = (auto.features_of(work / each, name, each)[0] for each in PAIR)
+        norms = np.linalg.norm(exact, axis=1) * np.linalg.norm(reduced, axis=1)
+        cosines = (exact * reduced).sum(1) / norms
+        print(f"The features' cosine: {cosines.mean():.4f}, and at least {cosines.min():.4f}")
+
+
+def cells(work):
+    results, seeds = [], range(one_class.DRAWS)
+    for precision in PAIR:
+        with one_class.one_backbone(work / precision):
+            results.append([one_class.draw(work / precision, "cells", s, precision) for s in seeds])
+    for seed in seeds:
+        splits = {(work / each / f"cells-{seed}.json").read_text() for each in PAIR}
+        assert len(splits) == 1, "the two precisions must have the same split"
+    show_pairs("cells", *results)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    folder, *names = sys.argv[1:]
+    studies = {each.__name__: each for each in (bfloat16, photos, cells)}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names or studies:
+        studies[name](Path(folder).resolve())

@@ -16,6 +16,9 @@ from pipeline.models.engines.base import Engine
 from pipeline.models.engines.graphs import export_program
 from pipeline.runtime.session import Session
 
+_OPSET = 20
+"""Fixed, since a stored int8 network and the detector that it joins must have the same."""
+
 
 def has_onnx() -> bool:
     """Whether the `onnx` extra is installed."""
@@ -40,6 +43,7 @@ def converted_to_onnx(
             program,
             input_names=inputs,
             output_names=outputs,
+            opset_version=_OPSET,
             custom_translation_table={torch.ops.aten.logsumexp.default: _logsumexp},
             verbose=False,
         )

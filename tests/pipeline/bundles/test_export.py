@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from pipeline import Detector
-from pipeline.bundles.module import DetectorModule, load_groups
+from pipeline.bundles.module import DetectorModule, load_groups, torch_engines
 from pipeline.bundles.program import traced
 from pipeline.scores.registry import SCORES
 from pipeline.scoring.detection import DetectionScorer
@@ -89,7 +89,7 @@ def test_every_score_traces_for_any_batch_size(small_store, stored, score):
         chosen = DetectionScorer(RunResults(store, RUN), choice)
         chosen(chosen.stored("id", np.arange(3)))
         groups = load_groups(store.files, RUN, chosen.members)
-        exported = traced(DetectorModule(groups, chosen.joint, 0.0))
+        exported = traced(DetectorModule(groups, chosen.joint, 0.0, None, torch_engines("float32")))
     images = samples.as_input(np.load(small_store.with_name("id.npz"))["images"])
     program = exported.module()
     found = torch.cat([program(batch)[1] for batch in images.split([1, 89])])

@@ -26,6 +26,7 @@ KINDS = {
     "fitted sums": r"fit/\w+/\w+/fit-\w+\.(npz|safetensors)",
     "fitted state": r"fit/\w+/\w+/(?!fit-)[\w-]+\.npz",
     "signatures": r"seen/\w+\.npy",
+    "quantised network": r"int8/\w+\.npz",
     "weights": r"weights/\w+\.safetensors",
     "head": r"weights/\w+\.head\.safetensors",
     "trained weights": r"training/\w+/chain-\d+/epoch-\d+\.safetensors",

@@ -85,6 +85,10 @@ def _write_checkpoint():
     torch.save(runpy.run_path("code/nets.py")["Tiny"]().state_dict(), "tiny.pt")
 
 
+def _write_transformer():
+    torch.save(samples.write_transformer(Path())[0].state_dict(), "transformer.pt")
+
+
 @dataclass(frozen=True)
 class Scene:
     """A store, and what its user would type."""
@@ -191,6 +195,15 @@ SCENES = {
             "page alarms",
         ],
         prepare=_write_checkpoint,
+    ),
+    "int8": Scene(
+        [
+            "register r --model transformer.py:Transformer=transformer.pt --size 8 --mean 0.5 "
+            "--std 1",
+            "score r --id id.npz --precision int8",
+        ],
+        ["score r", "score r --ood far.npy"],
+        prepare=_write_transformer,
     ),
     "imported": Scene(
         [_IMPORT, "calibrate r --score avg_energy --false-alarm 0.2"],
