@@ -74,10 +74,14 @@ def job_device(folder: Path, name: str, progress: Progress) -> Iterator[str]:
     if not may_use_gpu and (folder / ONNX).exists():
         yield "cpu"
         return
+    import torch
+
     from pipeline.device import choose_device, float64_device, own_torch_settings
 
     with own_torch_settings():
         device = choose_device(name, progress)
+        # Its search would be repeated for each check of the bundle, and each size of request.
+        torch.backends.cudnn.benchmark = False
         yield str(float64_device(device) if name == "auto" else device)
 
 

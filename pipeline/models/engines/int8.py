@@ -163,14 +163,13 @@ def _quantised(network: Network, images: Tensor, who: str) -> _Arrays:
 def _distance(found: Mapping[str, Tensor], expected: Mapping[str, Any]) -> float:
     """Return the largest distance between two versions of an output, relative to its norm."""
 
-    def distance(ours: Tensor, theirs: Tensor) -> Tensor:
+    def distance(name: str) -> float:
+        both = found[name], torch.as_tensor(expected[name])
         # A logit of −inf masks a class.
-        ours, theirs = (each.nan_to_num(torch.nan, neginf=0) for each in (ours, theirs))
-        return (ours - theirs).norm() / theirs.norm()
+        ours, theirs = (each.nan_to_num(torch.nan, neginf=0) for each in both)
+        return float((ours - theirs).norm() / theirs.norm())
 
-    return float(
-        torch.stack([distance(v, torch.as_tensor(expected[n])) for n, v in found.items()]).max()
-    )
+    return float(np.max([distance(name) for name in found]))  # which keeps a NaN
 
 
 def _require_onnx() -> None:

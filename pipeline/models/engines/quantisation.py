@@ -137,7 +137,7 @@ def _for_each_image(model: onnx.ModelProto) -> onnx.ModelProto:
     inputs, outputs = (list(map(batched, each)) for each in (model.graph.input, model.graph.output))
     # A subgraph may repeat no name of the graph around it, which will be a detector's.
     body = onnx.compose.add_prefix_graph(model.graph, "int8/", inplace=True)
-    names = [[each.name for each in values] for values in (inputs, outputs)]
-    scan = helper.make_node("Scan", *names, body=body, num_scan_inputs=1)
+    given, results = ([each.name for each in values] for values in (inputs, outputs))
+    scan = helper.make_node("Scan", given, results, body=body, num_scan_inputs=1)
     graph = helper.make_graph([scan], "int8", inputs, outputs)
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
