@@ -226,7 +226,7 @@ def _run_networks(
     with decode_ahead([batch for each in missing for batch in requests(each)], device) as batches:
         predictors, started = {n: load(n) for n in sorted(images)}, time.perf_counter()
         with progress.task(f"Scoring {run.run}", sum(each.images for each in missing)) as task:
-            # The loop runs ahead, so it stops until the patch bank is stored.
+            # `infer` runs ahead, so it gets no other images until the patch sample is stored.
             for _, stage in groupby(missing, lambda e: passes[e.target].outputs.has_patch_sample):
                 shards = list(stage)
                 with closing(infer(with_calls(shards), predictors.values(), device)) as results:

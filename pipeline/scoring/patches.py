@@ -22,6 +22,8 @@ from store.records import Member, RunRecord
 
 _SAMPLE_IMAGES, _MIN_SAMPLE_IMAGES, _SAMPLE_VALUES = 256, 16, 1 << 25
 """The sample has 256 images, or as many as fit in 64 MB."""
+_CPU_QUERIES, _GPU_QUERIES = 1024, 16_384
+"""Patches searched for at once: few to stay in the CPU's cache, and many to save a GPU launches."""
 
 
 class PatchReducer:
@@ -66,4 +68,6 @@ class PatchReducer:
 
 
 def _distances(bank: PatchBank, patches: Tensor) -> Tensor:
-    return torch.cat([patch_distances(each, bank) for each in patches.split(4)])
+    queries = _CPU_QUERIES if patches.is_cpu else _GPU_QUERIES
+    images = max(1, queries // patches.shape[1:3].numel())
+    return torch.cat([patch_distances(each, bank) for each in patches.split(images)])
