@@ -1,6 +1,7 @@
 """Scoring, against plain PyTorch and against pytorch-ood."""
 
 import shutil
+import time
 import timeit
 
 import numpy as np
@@ -167,7 +168,7 @@ def _forward_passes(clock, folder):
     from pipeline.models.predictors import Backbone
     from pipeline.progress import Progress
     from pipeline.runtime.prefetching import cores
-    from pipeline.scoring.forward import BatchedPredictor, BatchRequest, infer, load_size
+    from pipeline.scoring import inference
 
     where, preprocess = (
         choose_device("auto", Progress()),
@@ -180,21 +181,27 @@ def _forward_passes(clock, folder):
     with FlopCounterMode(display=False) as counter:
         networks[0](probe_images(spec.preprocess, 1))
     compute = Compute(where)
-    engines = [
-        BatchedPredictor(Backbone(spec.preprocess, fastest_torch_engine(each, compute)), where)
-        for each in networks
-    ]
-    size = load_size(engines, where)
+    size = inference.load_size([spec.preprocess], compute)
+    engines = [Backbone(spec.preprocess, fastest_torch_engine(each, compute)) for each in networks]
+    predictors = [inference.BatchedPredictor(each, where, size) for each in engines]
+    calls = [inference.PredictorCall(each) for each in predictors]
     np.save(folder / "x.npy", np.random.default_rng(0).integers(0, 256, (size, 256, 256, 3), "u1"))
     source = parse_source(str(folder / "x.npy")).open()
-    work = [BatchRequest(source, *in_batches(0, size, size), engines)]
-    count = max(2, min(cores(), 8))
-    # In turns, and the best of each, since a shared machine's speed drifts.
-    rates, rounds = {}, []
-    for _ in range(5):
+    request = inference.BatchRequest(
+        source, *in_batches(0, size, size), [spec.preprocess] * MEMBERS
+    )
+    count, rates = 2 * max(2, min(cores(), 8)), {}
+    for _ in range(2):
         _time_matrix_products(rates)
-        rounds.append(timeit.timeit(lambda: list(infer(work * count, engines, where)), number=1))
-    clock.seconds = min(rounds)
+    # Five rounds in one `infer`. The first is not timed: it starts the workers and waits for their
+    # first batch, and in it cuDNN searches for its fastest algorithms.
+    with inference.decode_ahead([request] * count * 5, where) as batches:
+        results = inference.infer(((each, calls) for each in batches), predictors, where)
+        finished = [time.perf_counter() for _ in results]
+    for _ in range(3):
+        _time_matrix_products(rates)
+    # The best of each, since a shared machine's speed drifts.
+    clock.seconds = np.diff(finished[count - 1 :: count]).min()
     return counter.get_total_flops() * MEMBERS * size * count, rates
 
 
