@@ -3,7 +3,8 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest test-crashes test-sweeps test-gpu test-lowest lint docs benchmark
+.PHONY: demo test pytest test-crashes test-sweeps test-lowest lint docs benchmark
+.PHONY: wheels install-wheels test-gpu check-gpu benchmark-gpu
 
 demo: .venv/.installed
 	$(BIN)/ood-pipeline demo --open
@@ -33,11 +34,39 @@ test-sweeps: .venv/.installed-test
 		$(BIN)/pytest -n auto --maxprocesses 4 -m "" \
 		-k "slow or test_families or test_damage or test_fast_paths or test_optional_scores"
 
-# It installs nothing, so that it runs without a network: `make test-gpu BIN=FOLDER` takes the
-# Python of another environment.
+# For a GPU machine with no network: see docs/scaling.md. With wheels, these targets take $(PYTHON)
+# and its packages. Without, they take .venv, or the environment whose programs are in BIN.
+DEVICE ?= cuda
+WHEELS_PYTHON ?= 3.12
+WHEELS_ARCH ?= x86_64
+WHEELS := $(wildcard .wheels/*.whl)
+GPU_PYTHON := $(if $(WHEELS),PYTHONPATH="$(CURDIR)/.wheels-installed" $(PYTHON),$(BIN)/python) -u
+
+wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(WHEELS_PYTHON) \
+		$(foreach glibc,2014 _2_17 _2_24 _2_26 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_ARCH)) \
+		--requirement tests/gpu/wheels.txt --dest .wheels
+	@du -h .wheels
+
+install-wheels:
+ifneq ($(WHEELS),)
+	rm -rf .wheels-installed
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
+		--disable-pip-version-check --target .wheels-installed $(WHEELS)
+else ifeq ($(shell command -v $(BIN)/python),)
+	$(error There is no $(BIN)/python and no .wheels. Run `make wheels` on a machine with a network)
+endif
+
+# --keep-going, since a failed check should not cost the benchmarks their time on the GPU.
 test-gpu:
-	OOD_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu/against_cpu.py
-	$(BIN)/python -m tests.benchmarks gpu forward sampler
+	$(MAKE) --jobs 1 --keep-going check-gpu benchmark-gpu
+
+check-gpu: install-wheels
+	OOD_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest tests/gpu/against_cpu.py
+
+benchmark-gpu: install-wheels
+	$(GPU_PYTHON) -m tests.benchmarks $(or $(ONLY),gpu $(if $(filter cuda,$(DEVICE)),forward sampler))
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest

@@ -57,3 +57,7 @@ def main() -> None:
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         gc.freeze()  # or the exit would search every object for garbage
+
+
+if __name__ == "__main__":
+    main()
