@@ -1,4 +1,4 @@
-"""PredictorCall 2 of scoring: run the networks, and store the shards of outputs that are missing.
+"""Step 2 of scoring: run the networks, and store the shards of outputs that are missing.
 
 `forward` finds the missing shards and divides them among the ranks. `inference` has the batch loop.
 """
