@@ -52,9 +52,9 @@ def _ours(folder, device):
 
 
 def _loader(folder, device, workers):
-    calls = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
-    calls.append(transforms.Normalize(real.MEAN, real.STD))
-    images = datasets.ImageFolder(folder, transforms.Compose(calls))
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
+    steps.append(transforms.Normalize(real.MEAN, real.STD))
+    images = datasets.ImageFolder(folder, transforms.Compose(steps))
     pinned = device.type == "cuda"
     for batch, _ in torch.utils.data.DataLoader(
         images, BATCH, num_workers=workers, pin_memory=pinned
