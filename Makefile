@@ -36,7 +36,7 @@ test-sweeps: .venv/.installed-test
 
 # For a GPU machine with no network: see docs/scaling.md. With wheels, these targets take $(PYTHON)
 # and its packages. Without, they take .venv, or the environment whose programs are in BIN.
-DEVICE ?= cuda
+DEVICE = cuda
 WHEELS_PYTHON ?= 3.12
 WHEELS_ARCH ?= x86_64
 WHEELS := $(wildcard .wheels/*.whl)
@@ -66,7 +66,12 @@ check-gpu: install-wheels
 	OOD_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest tests/gpu/against_cpu.py
 
 benchmark-gpu: install-wheels
-	$(GPU_PYTHON) -m tests.benchmarks $(or $(ONLY),gpu $(if $(filter cuda,$(DEVICE)),forward sampler))
+ifeq ($(DEVICE),cuda)
+	$(GPU_PYTHON) -c "import torch; torch.cuda.init()"
+	$(GPU_PYTHON) -m tests.benchmarks $(or $(ONLY),forward gpu sampler)
+else
+	CUDA_VISIBLE_DEVICES= $(GPU_PYTHON) -m tests.benchmarks $(or $(ONLY),gpu)
+endif
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest

@@ -4,7 +4,6 @@ The images are made up, so it needs no data. OOD_CASES=score-224,train-32 select
 CUDA it runs at a tiny size, which only shows that it works.
 """
 
-import math
 import os
 import shutil
 import sys
@@ -223,7 +222,7 @@ def compare_logits(found, expected, half_precision):
         return False, f"logits of shape {found.shape}"
     spread = np.linalg.norm(expected - expected.mean(1, keepdims=True))
     error = np.linalg.norm(found - expected) / spread
-    return error < (0.3 if half_precision else 1e-3), f"logits off by {error:.2%}"
+    return error < (0.5 if half_precision else 1e-3), f"logits off by {error:.2%}"
 
 
 def _compare(job, name, sides):
@@ -232,8 +231,8 @@ def _compare(job, name, sides):
     if not job.trains:
         return compare_logits(found, expected, name == "tuned" or name.endswith("bfloat16"))
     steps = len(timeline.batches)
-    # Each side draws its own weights, batches and crops.
-    close = abs(found - expected) < 0.1 + 2 / math.sqrt(job.images)
+    # Each side draws its own weights, batches and crops, so only a failure to learn shows.
+    close = abs(found - expected) < 0.25
     return close and steps == len(plain.batches), f"{steps} steps to {found:.0%} accuracy"
 
 

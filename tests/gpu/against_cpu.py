@@ -93,7 +93,7 @@ def fall_behind():
         torch.cuda._sleep(20_000_000)
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="it is")
+@pytest.mark.skipif(DEVICE == "cpu", reason="the device is the CPU")
 def test_the_device_is_not_the_cpu():
     with pytest.raises(RuntimeError, match="two devices"):
         torch.ones(2, device=DEVICE) + torch.ones(2)
