@@ -34,6 +34,7 @@ BENCHMARKS = {
     "gpu": ("gpu", False),
     "million": ("scaling", False),
     "training": ("training", True),
+    "epochs": ("training", True),
     "sampler": ("training", False),
     "laplace": ("expanding", True),
     "posterior": ("expanding", False),
