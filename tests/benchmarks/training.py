@@ -98,17 +98,28 @@ def _now():
     return np.array([time.perf_counter(), sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")])
 
 
-class _EpochEnds(Progress, Task):
+class _LaterEpochs(Progress, Task):
+    """Times a training of three epochs, from the end of the first until shortly before its own.
+
+    The last steps are left out, since their images were decoded ahead and no others follow.
+    """
+
     def __init__(self):
-        self.times = []
+        self._steps = self._done = 0
 
     @contextmanager
     def task(self, description, total, done=0):
+        self._steps = total // 3
         yield self
 
     def status(self, text):
-        if text.startswith("epoch "):
-            self.times.append(_now())
+        if text.startswith("epoch 1/"):
+            self._started = _now()
+
+    def advance(self, steps=1):
+        self._done += steps
+        if self._done - self._steps == self._steps * 7 // 4:
+            self.an_epoch = (_now() - self._started) * self._steps / (self._done - self._steps)
 
 
 def _pooled_linear(num_classes):
@@ -126,13 +137,11 @@ def _first_and_later_epoch(_, folder):
     from pipeline import Project
 
     warnings.simplefilter("ignore")
-    project, ends = Project(folder / "db"), _EpochEnds()
-    project._progress, started = ends, _now()
+    project, later = Project(folder / "db"), _LaterEpochs()
+    project._progress, started = later, _now()
     settings = {"arch": _pooled_linear, "size": 224, "batch_size": 32, "learning_rate": 0.001}
     project.train("run", data=folder / "photos", members=1, epochs=3, **settings)
-    # The last epoch is shorter than the second, since it decodes no start of another.
-    whole, later = _now() - started, ends.times[1] - ends.times[0]
-    return whole - 2 * later, later
+    return _now() - started - 2 * later.an_epoch, later.an_epoch
 
 
 def epochs(folder, count=None):

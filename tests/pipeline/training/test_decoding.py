@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageCms
+from safetensors.torch import load_file
 
-from pipeline import UserError
+from pipeline import Project, UserError
 from pipeline.runtime.prefetching import MANY_IMAGES
 from pipeline.training.loop import NetworkWithLoss
 from pipeline.training.plan import TrainingPlan
@@ -22,6 +23,7 @@ OUTLIERS, OUTLIER_BATCH = 60, 4
 """Each epoch draws 20 of them."""
 SETTINGS = {"augment": "resized-crop", "size": 8, "batch_size": BATCH, "learning_rate": 0.01}
 SETTINGS |= {"members": 1, "epochs": 2, "device": "cpu"}
+EXPOSURE = {"method": "oe", "outlier_batch_size": OUTLIER_BATCH}
 NORMALISED = {"mean": 0.5, "std": 0.25}
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.ResultWarning")
@@ -43,8 +45,7 @@ def sets(tmp_path_factory):
 @pytest.fixture
 def train(project, sets, monkeypatch):
     monkeypatch.setenv("OOD_WORKERS", "2")
-    exposure = {"method": "oe", "outlier_batch_size": OUTLIER_BATCH}
-    return lambda run="run", **given: project.train(run, **SETTINGS | exposure | sets | given)
+    return lambda run="run", **given: project.train(run, **SETTINGS | EXPOSURE | sets | given)
 
 
 @pytest.fixture
@@ -86,13 +87,15 @@ def test_one_pool_decodes_each_image_once_an_epoch(train, sets, query):
 
 
 def test_decoding_runs_ahead_of_each_member_and_epoch(project, sets, monkeypatch):
+    """A run that grows has its hashes, so it decodes only for its steps."""
+    project.train("run", data=sets["data"], **SETTINGS | NORMALISED)
     build, forward, ahead = TrainingPlan.initial_network, NetworkWithLoss.forward, []
 
     def once_ahead(function, steps_taken):
-        """Hold up `function` until more is decoded than those steps and the dropped images."""
+        """Hold up `function` until more is decoded than those steps need."""
 
         def held_up(*arguments):
-            needed, deadline = next(steps_taken) * BATCH + COUNT % BATCH, time.monotonic() + 5
+            needed, deadline = next(steps_taken) * BATCH, time.monotonic() + 5
             while len(counts.decoded_so_far()) <= needed and time.monotonic() < deadline:
                 time.sleep(0.01)
             ahead.append(len(counts.decoded_so_far()) > needed)
@@ -105,8 +108,9 @@ def test_decoding_runs_ahead_of_each_member_and_epoch(project, sets, monkeypatch
     monkeypatch.setattr(TrainingPlan, "initial_network", once_ahead(build, iter([0, 2 * STEPS])))
     monkeypatch.setattr(NetworkWithLoss, "forward", once_ahead(forward, taken))
     with counting() as counts:
-        project.train("run", data=sets["data"], **SETTINGS | NORMALISED | {"members": 2})
+        project.train("run", members=3, device="cpu")
     assert ahead == [True] * (2 + 4 * STEPS)
+    assert counts.decodes.total() == 4 * STEPS * BATCH
 
 
 def test_shifts_need_one_decode_for_all_epochs(train, sets, query):
@@ -126,21 +130,27 @@ def test_the_mean_comes_from_a_small_sample(train, sets, project):
     assert mean == pytest.approx((make_images(COUNT, COUNT)[0] / 255).mean((0, 1, 2)), abs=0.01)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(sets):
+    """The weights of two members."""
+    project = Project(sets["data"].with_name("ood.duckdb"), quiet=True)
+    project.train("run", **SETTINGS | EXPOSURE | sets | {"members": 2})
+    return [load_file(each) for each in sorted(project.db.parent.rglob("chain-*/*.safetensors"))]
+
+
 def test_a_resumed_training_has_the_same_weights_and_all_hashes(
-    train, sets, query, weights, interrupted
+    train, sets, query, weights, interrupted, undisturbed
 ):
-    train("whole", members=2)
     with interrupted("epoch 1/"), pytest.raises(KeyboardInterrupt):
         train(members=2)
     train(members=2)
-    torch.testing.assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
+    torch.testing.assert_close(weights("run"), undisturbed, rtol=0, atol=0)
     assert_recorded(query, sets["data"], sets["outliers"])
 
 
 def test_a_chain_is_unaffected_by_the_divergence_of_the_one_before(
-    train, sets, query, weights, monkeypatch
+    train, sets, query, weights, monkeypatch, undisturbed
 ):
-    train("whole", members=2, **NORMALISED)
     build = TrainingPlan.initial_network
 
     def first_is_broken(plan, chain):
@@ -150,8 +160,8 @@ def test_a_chain_is_unaffected_by_the_divergence_of_the_one_before(
 
     monkeypatch.setattr(TrainingPlan, "initial_network", first_is_broken)
     with pytest.raises(UserError, match="Chain 1 diverged in epoch 1"):
-        train(members=2, **NORMALISED)
-    torch.testing.assert_close(weights("run"), weights("whole")[1:], rtol=0, atol=0)
+        train(members=2)
+    torch.testing.assert_close(weights("run"), undisturbed[1:], rtol=0, atol=0)
     assert_recorded(query, sets["data"], sets["outliers"])
 
 
