@@ -65,8 +65,9 @@ def pixel_digest(pixels: NDArray[Any] | Image.Image) -> int:
         file: Any = SimpleNamespace(write=digest.update)
         ImageFile._save(pixels, file, [ImageFile._Tile("raw", (0, 0, *pixels.size), 0, "RGB")])
     else:
-        digest.update(str(np.shape(pixels)).encode())
-        digest.update(np.ascontiguousarray(pixels).data)
+        values = np.ascontiguousarray(pixels)
+        digest.update(str(values.shape).encode())
+        digest.update(values.data)
     return int.from_bytes(digest.digest()[:8], "little")
 
 
