@@ -33,7 +33,7 @@ def summarise(job: AutoJob, outcome: Outcome) -> list[Line]:
         steps.insert(0, command("score", job.run, ood=SOURCE))
     return [
         Line("Images", _describe_images(outcome)),
-        _describe_network(outcome),
+        _describe_network(outcome, job.precision),
         Line("Score", f"{score}. {describe_score(outcome)}"),
         Line("Threshold", f"{threshold.value!r}, set on the calibration images alone."),
         Line(
@@ -74,10 +74,11 @@ def _describe_images(outcome: Outcome) -> str:
     return text
 
 
-def _describe_network(outcome: Outcome) -> Line:
+def _describe_network(outcome: Outcome, precision: str) -> Line:
+    network = outcome.arch if precision == "float32" else f"{outcome.arch} in {precision}"
     if outcome.accuracy is None:
-        return Line("Network", f"{outcome.arch}, with no classifier, since there are no classes.")
-    return Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {outcome.arch}.")
+        return Line("Network", f"{network}, with no classifier, since there are no classes.")
+    return Line("Accuracy", f"{_with_interval(outcome.accuracy)}, with {network}.")
 
 
 def _with_interval(share: Proportion, of: str = "the test images") -> str:

@@ -160,7 +160,7 @@ def clear_of_ties(
     below = among[values[among] < threshold]
     last = below[values[below].argmax()]
     exact = score.stored(dataset, np.full(32, last))
-    # Find ties with float32's margin: bfloat16's is so wide that distinct images would tie.
+    # Find ties with float32's margin: the others are so wide that distinct images would tie.
     tied = np.count_nonzero(
         values[below] >= values[last] - _rounding_margin(score, exact, "float32")
     )

@@ -339,7 +339,7 @@ class _Programs:
             ) from error
         checks = [self.reference.check(names.ONNX, session, manifest.thresholds)]
         probe = Probe.of(on_arrays(session), manifest, self.reference.spread)
-        if not np.isfinite(probe.scores).all():
+        if not np.isfinite([*probe.scores, probe.noise]).all():
             raise UserError(
                 "This score is not finite for the test images with which an int8 bundle checks "
                 "each CPU. Export another score."

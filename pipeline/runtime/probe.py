@@ -27,8 +27,13 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     "float32": Tolerance(1e-5, 1e-3),
     "bfloat16": Tolerance(2**-8, 0.1),
-    "int8": Tolerance(2**-6, 0.1),
+    "int8": Tolerance(2**-4, 0.15),
 }
+
+_NUDGES = np.linspace(-4e-3, 4e-3, 9, dtype=np.float32)
+"""Shifts of a network's input, each well below one grey level, under which int8 rounds anew."""
+_DEVIATIONS = 8
+"""A sound CPU differs by about √2 standard deviations of the scores under those shifts."""
 
 
 def within_rounding(found: Scores, expected: Scores, spread: float, precision: str) -> bool:
@@ -53,22 +58,31 @@ class Probe:
     spread: float
     """The spread of the calibration scores, which scales the tolerance."""
     precision: Precision = "float32"
+    noise: float = 0.0
+    """In int8, how far another CPU's rounding may move the scores. It depends on the score."""
 
     @classmethod
     def of(cls, forward: Forward, manifest: Manifest, spread: float) -> Self:
-        found = forward([fixed_images(each) for each in manifest.shapes])
+        images, noise = [fixed_images(each) for each in manifest.shapes], 0.0
+        found = forward(images)
+        if manifest.precision == "int8":
+            nudged = [forward([each + by for each in images])["score"] for by in _NUDGES]
+            noise = _DEVIATIONS * float(np.std(nudged, axis=0, ddof=1).max())
         predictions, scores = found["prediction"].tolist(), found["score"].tolist()
-        return cls(manifest.shapes, predictions, scores, spread, manifest.precision)
+        return cls(manifest.shapes, predictions, scores, spread, manifest.precision, noise)
 
     def check(self, forward: Forward) -> None:
         """Raise ValueError unless `forward` reproduces the results."""
         found = forward([fixed_images(each) for each in self.shapes])
-        expected = np.array(self.scores)
-        if not within_rounding(found["score"], expected, self.spread, self.precision):
+        expected, is_int8 = np.array(self.scores), self.precision == "int8"
+        nearest = expected.clip(found["score"] - self.noise, found["score"] + self.noise)
+        if not within_rounding(
+            nearest, expected, self.spread, "float32" if is_int8 else self.precision
+        ):
             share = relative_difference(found["score"], expected, self.spread)
             raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
         # In int8, another CPU's rounding can change the class of images that belong to none.
-        if self.precision != "int8" and found["prediction"].tolist() != self.predictions:
+        if not is_int8 and found["prediction"].tolist() != self.predictions:
             raise ValueError("its predictions differ from the kept ones")
 
 

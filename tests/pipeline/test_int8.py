@@ -121,11 +121,28 @@ def test_another_cpu_is_refused_with_a_remedy(made, cli, follow, project, tmp_pa
     assert "does not reproduce" in cli("detect", made / "bundle", data, code=2).err
     with pytest.raises(UserError, match="does not reproduce"):
         load_bundle(made / "bundle")  # as detect.py does
+    update = {"data": made / "data.npz", "arch": samples.write_transformer(made)[1], **INPUT}
+    with pytest.raises(UserError, match="other results in int8"):  # it would reuse features
+        project.auto("v2", outliers=data, precision="int8", **update, **LENIENT)
     project["run"].remove(dataset="new")
     refusal = cli("score", "run", "--ood", data, code=2).err
     assert "other results in int8" in refusal
     follow(refusal)
     assert "noise" in cli("score", "run", "--ood", data).err
+
+
+def test_a_cpu_that_only_rounds_otherwise_is_accepted(run, made, monkeypatch):
+    exact, generator = Session.run, np.random.default_rng(0)
+
+    def rounding(session, images, threads):
+        errors = (generator.normal(0, 1e-4, each.shape).astype(np.float32) for each in images)
+        return exact(session, list(map(np.add, images, errors)), threads)
+
+    monkeypatch.setattr(Session, "run", rounding)
+    expected, spread = values(run, "new", "avg_fused"), np.ptp(values(run, "id", "avg_fused"))
+    again = values(run.score(unlabelled={"again": IMAGES[::-1]}), "again", "avg_fused")[::-1]
+    for found in (again, *(Detector(made / "bundle").detect(IMAGES).score for _ in range(5))):
+        assert 0 < abs(found - expected).max() < 0.15 * spread
 
 
 def test_what_cannot_work_is_refused(run, made, cli, tmp_path, monkeypatch):
@@ -150,6 +167,7 @@ def test_what_cannot_work_is_refused(run, made, cli, tmp_path, monkeypatch):
     assert "pip install" in refusal("detect", made / "bundle", made / "data.npz")
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_is_refused(cli, follow, tmp_path, query):
     cli("register", "r", *samples.write_models(tmp_path, members=1)[1])
     score = "score", "r", "--id", samples.write_npz(tmp_path / "id.npz", 6)

@@ -5,6 +5,7 @@ network is quantised once, and scoring and the bundle run that same graph. `quan
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pipeline.models.patches import PatchNetwork
 from pipeline.progress import Progress
 from pipeline.runtime.probe import fixed_images
 from store.db.array_files import load_arrays, save_arrays
-from store.db.files import Files, cached, key
+from store.db.files import DamagedFileError, Files, cached, key
 from store.db.outputs import backbone_key
 from store.errors import UserError
 from store.records import Member
@@ -33,7 +34,10 @@ _OUTPUTS = ("logits", "features", "patches")
 _MAX_ERROR = 0.5
 """A network whose outputs quantisation moves by more than this share of their norm is refused."""
 _MAX_DRIFT = 2
-"""How far another CPU may move the outputs, as a multiple of how far quantisation moved them."""
+"""How far another CPU may move the outputs, as a multiple of how far quantisation moved them.
+
+Two independent roundings lie at most about √2 times as far from each other as from float32.
+"""
 
 _Arrays = Mapping[str, NDArray[Any]]
 
@@ -111,13 +115,18 @@ def int8_engine(
     name = key(backbone_key(member, "int8"), preprocess.shape, isinstance(network, PatchNetwork))
     images = torch.from_numpy(fixed_images((preprocess.channels, *preprocess.shape)))
 
+    path = files.run_folder(run) / "int8" / f"{name}.npz"
+
     def quantise() -> _Arrays:
+        # Runs share features, so they must share the network that gave them, and its kept results.
+        for other in sorted(files.run_folder(run).parent.glob(f"*/int8/{path.name}")):
+            with suppress(DamagedFileError):
+                return load_arrays(other)
         with progress.task(f"Quantising member {member.member}", 1) as task:
             arrays = _quantised(network, images, who)
             task.advance()
         return arrays
 
-    path = files.run_folder(run) / "int8" / f"{name}.npz"
     # Use scoring's thread count, since onnxruntime reloads the model for each count.
     with split_cores(thread_safe=True) as cores, torch.no_grad():
         cores.set_threads()
@@ -126,9 +135,9 @@ def int8_engine(
         drift = _distance(engine.quantised_outputs(images), stored)
     if not drift <= _MAX_DRIFT * stored["error"]:
         raise UserError(
-            f"{who} gives other results in int8 than where it was quantised, by {drift:.1%}, so "
-            "its scores would not match the stored ones. int8 kernels differ between CPUs and "
-            "versions of onnxruntime. Go on where the run was made, or score it anew: "
+            f"{who} gives other results in int8 than those kept in the store, by {drift:.0%}. "
+            "int8 kernels differ between CPUs and versions of onnxruntime. Go on where the store "
+            f"was made, or give a new run {option('precision', 'float32')}. For a stored run: "
             f"`{command('score', run, precision='float32')}`."
         )
     return engine
