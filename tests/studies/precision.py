@@ -6,12 +6,17 @@ without such instructions. The int8 studies repeat the draws of `auto.py` and `o
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from pipeline import Project
+from pipeline.auto.split import Split
+from store.db.auto_settings import split_folder
+from store.db.files import Files
 from tests import real
 from tests.studies import auto, one_class
 
@@ -92,10 +97,20 @@ def photos(work, draws=20):
         print(f"The features' cosine: {cosines.mean():.4f}, and at least {cosines.min():.4f}")
 
 
+def splits_of(folder):
+    """Let `auto` take the splits of another store, since other features give other groups."""
+
+    def stored_split(asked, pool, *_):
+        saved = split_folder(Files(folder / "ood.duckdb"), asked.run)
+        return Split(pool.inputs.saved_parts(saved, asked.seed), pool.found_groups[: pool.size])
+
+    return mock.patch("pipeline.auto.job._choose_split", stored_split)
+
+
 def cells(work):
     results, seeds = [], range(one_class.DRAWS)
-    for precision in PAIR:
-        with one_class.one_backbone(work / precision):
+    for precision, splits in zip(PAIR, (nullcontext(), splits_of(work / "float32")), strict=True):
+        with one_class.one_backbone(work / precision), splits:
             results.append([one_class.draw(work / precision, "cells", s, precision) for s in seeds])
     for seed in seeds:
         splits = {(work / each / f"cells-{seed}.json").read_text() for each in PAIR}
