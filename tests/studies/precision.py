@@ -5,19 +5,23 @@ without such instructions. The int8 studies repeat the draws of `auto.py` and `o
 """
 
 import os
+import shutil
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnxruntime
 import pandas as pd
+from PIL import Image
 
 from pipeline import Project
 from pipeline.auto.split import Split
 from store.db.auto_settings import split_folder
 from store.db.files import Files
 from tests import real
+from tests.stored import values
 from tests.studies import auto, one_class
 
 PAIR = ("float32", "int8")
@@ -118,9 +122,34 @@ def cells(work):
     show_pairs("cells", *results)
 
 
+def rounding(work):
+    """How far an int8 bundle's scores lie from the stored ones, as it is run in several ways."""
+    photos, bundle = work / "rounding" / "photos", work / "rounding" / "bundle"
+    for name in auto.TRASH:
+        (photos / name).mkdir(parents=True, exist_ok=True)
+        for path in sorted((auto.DATA / "field/trash" / name).iterdir())[:40]:
+            shutil.copy(path, photos / name)
+    project = Project(photos.with_name("ood.duckdb"))
+    run = project.auto("r", data=photos, precision="int8", export=bundle).run
+    stored = values(run, "calibration", "avg_fused")
+    names = run.samples(dataset="calibration").sort_values("sample").source
+    preprocess = onnxruntime.InferenceSession(bundle / "preprocess.onnx")
+    pictures = (np.asarray(Image.open(photos / each).convert("RGB")) for each in names)
+    inputs = np.concatenate([preprocess.run(None, {"image": each})[0] for each in pictures])
+    for threads, level in ((1, "ALL"), (3, "ALL"), (1, "BASIC")):
+        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        options.intra_op_num_threads = threads
+        options.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{level}")
+        session = onnxruntime.InferenceSession(bundle / "detector.onnx", options)
+        [found] = session.run(["score"], {"images": inputs})
+        change = (found - stored) / np.subtract(*np.quantile(stored, [0.99, 0.01]))
+        figures = f"mean {change.mean():.2g}, sd {change.std():.2g}, largest {max(abs(change)):.2g}"
+        print(f"{threads} threads, {level.lower()} optimisations, {len(change)} images: {figures}")
+
+
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
-    studies = {each.__name__: each for each in (bfloat16, photos, cells)}
+    studies = {each.__name__: each for each in (bfloat16, photos, cells, rounding)}
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name in names or studies:
         studies[name](Path(folder).resolve())
