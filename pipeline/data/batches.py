@@ -48,7 +48,7 @@ class DerivedSource(Source):
 
 def picture_digest(picture: Image) -> int:
     """Hash the values before colour conversion, so that runs with and without it agree."""
-    return pixel_digest(stored_values(picture))
+    return pixel_digest(np.asarray(stored_values(picture)))
 
 
 def load_batch(

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import struct
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -74,8 +73,6 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC2), 0xFFDA
-_JPEG_TABLES_AND_METADATA = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
 _MIN_PREVIEW_SIZE = (256, 256)
 Decoded = tuple[Image.Image, Extent | None]
 """An RGB image, and the min and max of its original values if they had over 8 bits."""
@@ -112,8 +109,6 @@ def check_file(file: IO[bytes], fully: bool, stated: PixelRange | None) -> Exten
     truncated.
     """
     with _as_unreadable():
-        if not fully and _is_ordinary_jpeg(file):
-            return None
         picture = _open(file)
         if _has_16_bit_colour(picture):
             return _decode_16_bit_colour(file, stated)[1]
@@ -183,27 +178,6 @@ def _open(file: IO[bytes], max_pixels: int = MAX_PIXELS) -> ImageFile.ImageFile:
     if picture.width * picture.height > max_pixels:
         raise TooLargeError(too_many_pixels(max_pixels))
     return picture
-
-
-def _is_ordinary_jpeg(file: IO[bytes]) -> bool:
-    """Whether a file is a complete 8-bit JPEG within the limits. If not, Pillow must judge it.
-
-    Pillow takes several times as long to tell, since it also parses the tables and the metadata.
-    """
-    size, fits = file.seek(0, os.SEEK_END), False
-    file.seek(0)
-    if size > MAX_IMAGE_BYTES or file.read(2) != b"\xff\xd8":
-        return False
-    while len(start := file.read(10)) == 10:
-        marker, length, bits, height, width, channels = struct.unpack(">HHBHHB", start)
-        if marker == _JPEG_SCAN:
-            return fits and _has_end_marker(file, "JPEG")
-        if marker in _JPEG_FRAMES:
-            fits = bits == 8 and channels in (1, 3) and 0 < height * width <= MAX_PIXELS
-        elif marker not in _JPEG_TABLES_AND_METADATA:
-            break
-        file.seek(2 + length - len(start), os.SEEK_CUR)
-    return False
 
 
 def _has_end_marker(file: IO[bytes], kind: str | None) -> bool:

@@ -14,12 +14,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 
 SCREEN_SIDE = 1024
 # Not all of Pillow's formats: it would hand PostScript to Ghostscript.
@@ -56,18 +55,10 @@ class Original(NamedTuple):
     jpeg: bytes
 
 
-def pixel_digest(pixels: NDArray[Any] | Image.Image) -> int:
+def pixel_digest(pixels: NDArray[Any]) -> int:
     """A 64-bit hash of pixel values, independent of the file format."""
-    digest = hashlib.sha1(usedforsecurity=False)
-    if isinstance(pixels, Image.Image) and pixels.mode == "RGB":
-        # The same bytes as its array, but in blocks that stay in the CPU's cache.
-        digest.update(str((pixels.height, pixels.width, 3)).encode())
-        file: Any = SimpleNamespace(write=digest.update)
-        ImageFile._save(pixels, file, [ImageFile._Tile("raw", (0, 0, *pixels.size), 0, "RGB")])
-    else:
-        values = np.ascontiguousarray(pixels)
-        digest.update(str(values.shape).encode())
-        digest.update(values.data)
+    digest = hashlib.sha1(str(pixels.shape).encode(), usedforsecurity=False)
+    digest.update(np.ascontiguousarray(pixels).data)
     return int.from_bytes(digest.digest()[:8], "little")
 
 
@@ -122,7 +113,7 @@ def _preview(location: Location, version: object, image: ScoredImage, side: int)
             picture = _as_rgb(ImageOps.exif_transpose(opened))
     except Exception:  # decoders raise almost every type on data of another kind
         return None
-    if pixel_digest(picture) != image.digest:
+    if pixel_digest(np.asarray(picture)) != image.digest:
         return None
     picture.thumbnail((side, side))
     picture.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0, icc_profile=profile)

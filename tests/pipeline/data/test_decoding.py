@@ -3,7 +3,6 @@ import pytest
 from PIL import Image, ImageFile
 
 from pipeline import UserError
-from store.db.originals import pixel_digest
 from tests.pipeline.data.making import encode, opened, origins, pixels, random_pixels, save
 
 RGB = random_pixels(12, 20, 3)
@@ -78,31 +77,6 @@ def test_truncation_is_found_on_opening(tmp_path, kind, monkeypatch):
     (save(tmp_path, "a.png") / f"cut.{kind}").write_bytes(data[: len(data) * 3 // 4])
     with pytest.raises(UserError, match=rf"cut\.{kind} is truncated.*skip_unreadable=True"):
         opened(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("offset", "damage", "cause"),
-    [
-        (4, b"\x0c", "is not an image"),
-        (5, b"\0\0", "is not an image"),
-        (5, b"\xff" * 4, "has more than the limit"),
-        (9, b"\x02", "is not an image"),
-        (1, b"\x01", "is not an image"),
-    ],
-    ids=["12 bits", "no height", "too large", "2 channels", "no frame"],
-)
-def test_a_bad_jpeg_header_is_found_on_opening(tmp_path, offset, damage, cause):
-    data = bytearray(encode(RGB, "JPEG"))
-    at = data.index(b"\xff\xc0") + offset
-    data[at : at + len(damage)] = damage
-    (save(tmp_path, "a.png") / "bad.jpg").write_bytes(data)
-    with pytest.raises(UserError, match=rf"bad\.jpg {cause}"):
-        opened(tmp_path)
-
-
-def test_a_large_picture_hashes_as_its_array_does():
-    values = random_pixels(301, 407, 3)
-    assert pixel_digest(Image.fromarray(values)) == pixel_digest(values)
 
 
 def test_bytes_after_the_end_marker_are_harmless(tmp_path):
