@@ -187,7 +187,11 @@ def class_columns(logits: Tensor, spec: NetworkSpec) -> Tensor:
     if spec.one_logit:
         # Split evenly, so that scores that depend on logit magnitude treat both classes alike.
         logits = torch.cat([-logits / 2, logits / 2], 1)
-    return logits if spec.keep is None else logits[:, list(spec.keep)]
+    if spec.keep is None:
+        return logits
+    # By slices of consecutive columns: a list of indices would be copied to a GPU, which waits.
+    runs = np.split(spec.keep, np.flatnonzero(np.diff(spec.keep) != 1) + 1)
+    return torch.cat([logits[:, int(run[0]) : int(run[-1]) + 1] for run in runs], 1)
 
 
 def class_rows(weight: Tensor, bias: Tensor, spec: NetworkSpec) -> tuple[Tensor, Tensor]:

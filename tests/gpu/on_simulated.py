@@ -65,6 +65,18 @@ def test_a_batch_is_waited_for_once_and_not_by_the_thread_that_queues(jobs):
     assert not dict(counted[8].waits).keys() & dict(counted[8].convolutions).keys()
 
 
+def test_choosing_some_outputs_adds_no_copy_or_wait(project):
+    counts = []
+    for name, outputs in {"all": None, "some": [2, 0, 1]}.items():
+        run = register(project, 1, name, outputs=outputs)
+        with counting() as counted:
+            run.score(id=make_images(16)[0], **QUICK)
+        counts.append((len(counted.uploads), len(counted.waits)))
+    assert counts[0] == counts[1]
+    expected = logits_of(1, make_images(16)[0])[..., [2, 0, 1]]
+    np.testing.assert_allclose(run.logits("id"), expected, atol=1e-5)
+
+
 def test_the_next_batch_is_queued_during_a_wait(project, monkeypatch):
     event, queued, overlapped = torch.get_device_module(DEVICE).Event, threading.Semaphore(0), []
     forward, wait, lock = Backbone.forward, event.synchronize, threading.Lock()
