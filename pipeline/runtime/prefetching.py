@@ -10,9 +10,15 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from contextvars import copy_context
 from itertools import cycle, islice
 from typing import IO, Any, TypeVar
@@ -60,7 +66,10 @@ def _in_order(
         while pending:
             yield pending.popleft().result()
     finally:
-        wait([future for future in pending if not (cancel and future.cancel())])
+        for future in [each for each in pending if not (cancel and each.cancel())]:
+            # `futures.wait` would never return for a job that its pool's shutdown has cancelled.
+            with suppress(CancelledError):
+                future.exception()
 
 
 def _threads() -> int:

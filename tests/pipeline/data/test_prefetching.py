@@ -4,13 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pipeline import UserError
-from pipeline.runtime.prefetching import MANY_IMAGES, prefetch_in_processes
+from pipeline.runtime.prefetching import MANY_IMAGES, Workers, prefetch_in_processes
 from tests import samples
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks workers")
@@ -41,6 +43,20 @@ def test_no_worker_or_file_outlives_a_loop_that_is_left_early():
     results.close()
     assert not Path(f"/proc/{process}").exists()
     assert len(list(Path("/proc/self/fd").iterdir())) <= before
+
+
+def test_a_loop_can_be_closed_after_its_pool(monkeypatch):
+    """A second Ctrl-C in `train` leaves its loop, with cancelled jobs, to the garbage collector."""
+    monkeypatch.setenv("OOD_WORKERS", "1")
+    workers = Workers([time.sleep], maps=2)
+    loop, slow = workers.map(time.sleep, [0] * 9), workers.map(time.sleep, [0, 0.3, 0])
+    for each in (loop, slow, loop, loop):  # the last jobs of `loop` queue behind the slow one
+        next(each)
+    workers.close()
+    closer = threading.Thread(target=loop.close, daemon=True)
+    closer.start()
+    closer.join(20)
+    assert not closer.is_alive()
 
 
 def test_a_worker_that_dies_is_an_error_whose_remedy_works(monkeypatch):
