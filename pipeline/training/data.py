@@ -30,11 +30,8 @@ from store.records import NO_LABEL, RunRecord
 from store.wording import option
 
 _UNNORMALISED = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
-_MEASURED_ARRAYS, _MEASURED_FILES = 2000, 128
-"""How many images give the default mean and std: few of those that must be decoded for it.
-
-With 128, the error is about 0.01, or a twentieth of the std.
-"""
+_MIN_MEASURED, _MAX_MEASURED = 128, 2000
+"""How many images give the default mean and std. With 128, the error is about 0.01."""
 
 
 @dataclass(frozen=True)
@@ -237,7 +234,9 @@ def _native_size(data: Source, architecture: Architecture) -> Sides | None:
 
 def _channel_statistics(data: Source, preprocess: Preprocess) -> dict[str, Any]:
     """Measure each channel's mean and std on a sample of evenly spaced images."""
-    count = _MEASURED_FILES if data.array(np.zeros(1, np.int64)) is None else _MEASURED_ARRAYS
+    # Files are decoded for this alone, which should cost a small part of an epoch.
+    is_array = data.array(np.zeros(1, np.int64)) is not None
+    count = _MAX_MEASURED if is_array else min(max(len(data) // 50, _MIN_MEASURED), _MAX_MEASURED)
     chosen = np.unique(np.linspace(0, len(data) - 1, count).astype(np.int64))
 
     def sums(part: Indices) -> NDArray[np.uint64]:
