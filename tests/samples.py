@@ -125,7 +125,7 @@ def write_backbone(folder):
 def write_transformer(folder):
     """A file with a seeded network that int8 applies to. Returns the network and its ARCH."""
     (folder / "transformer.py").write_text(TRANSFORMER)
-    return runpy.run_path(folder / "transformer.py")["seeded"](), f"{folder}/transformer.py:seeded"
+    return runpy.run_path(f"{folder}/transformer.py")["seeded"](), f"{folder}/transformer.py:seeded"
 
 
 def as_input(images):

@@ -62,7 +62,7 @@ from pipeline.runtime.manifest import (
     Manifest,
     MeasuredRate,
 )
-from pipeline.runtime.onnx_bundle import load_bundle
+from pipeline.runtime.onnx_bundle import OnnxBundle, load_bundle
 from pipeline.runtime.probe import Probe
 from pipeline.scoring.detection import DetectionScorer
 from pipeline.versions import versions
@@ -217,11 +217,7 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         (folder / names.REBUILD).write_text(rebuild.model_dump_json(), encoding="utf-8")
         np.save(folder / names.CALIBRATION_SCORES, drift.scores)
         drift.save(folder / names.DRIFT)
-        files = {
-            path.relative_to(folder).as_posix(): file_checksum(path)
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-        }
+        files = _checksums(folder)
         manifest = replace(
             manifest, checks=checks, files=files, **_rebuild_fields(rebuild, progress)
         )
@@ -231,6 +227,11 @@ def _write(job: ExportJob, stored: StoredScores, saved: Threshold, progress: Pro
         return load_bundle(job.folder, torch.get_num_threads())
     output_confidence(loaded, manifest)
     return TorchBundle(job.folder, manifest, loaded, CPU)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    paths = (each for each in sorted(folder.rglob("*")) if each.is_file())
+    return {each.relative_to(folder).as_posix(): file_checksum(each) for each in paths}
 
 
 def _engines(run: RunResults, score: DetectionScorer, progress: Progress) -> EngineFactory:
@@ -338,8 +339,12 @@ class _Programs:
                 "again."
             ) from error
         checks = [self.reference.check(names.ONNX, session, manifest.thresholds)]
-        probe = Probe.of(on_arrays(session), manifest, self.reference.spread)
-        if not np.isfinite([*probe.scores, probe.noise]).all():
+        written = replace(manifest, files=_checksums(self.folder))
+        bundle = OnnxBundle(self.folder, written, torch.get_num_threads())
+        probe = Probe.of(bundle.forward, manifest, self.reference.spread)
+        assert probe.int8 is not None
+        limits = probe.int8.max_distance, probe.int8.max_score_difference
+        if not np.isfinite([*probe.scores, *limits]).all():
             raise UserError(
                 "This score is not finite for the test images with which an int8 bundle checks "
                 "each CPU. Export another score."

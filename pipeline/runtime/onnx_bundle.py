@@ -32,7 +32,7 @@ from .manifest import (
     read_whole,
 )
 from .prefetching import cores
-from .probe import Probe
+from .probe import QUANTISED, Probe
 from .session import Session
 from .wording import command
 
@@ -72,6 +72,7 @@ class OnnxBundle(Bundle):
         self._side = max(max(each.shape) for each in manifest.inputs)
         # Callers unpack a classifier's three outputs, so its probabilities are inside the graph.
         inner = {PROBABILITIES: probabilities} if manifest.classes else {}
+        inner |= {QUANTISED: QUANTISED} if manifest.precision == "int8" else {}
         self._tensors = {name: name for name in ("prediction", "score", *manifest.patch_outputs)}
         self._tensors |= inner
         model = _ModelFile(folder / ONNX, manifest.files.get(ONNX), list(inner.values()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .manifest import Manifest, Precision, Shape
 
@@ -30,10 +30,15 @@ TOLERANCES = {
     "int8": Tolerance(2**-4, 0.15),
 }
 
-_NUDGES = np.linspace(-4e-3, 4e-3, 9, dtype=np.float32)
-"""Shifts of a network's input, each well below one grey level, under which int8 rounds anew."""
+QUANTISED = "quantised"
+"""The tensor in an int8 `detector.onnx` that has its networks' features, and any int8 logits."""
+
+_NUDGE, _TRIALS = 4e-3, 9
+"""Noise of this size, well below one grey level, makes int8 round anew, as another CPU would."""
 _DEVIATIONS = 8
-"""A sound CPU differs by about √2 standard deviations of the scores under those shifts."""
+"""A sound CPU's scores differ by about √2 standard deviations of those of the trials."""
+_DISTANCES = 3
+"""A sound CPU's features are about as far from the kept ones as those of the trials are."""
 
 
 def within_rounding(found: Scores, expected: Scores, spread: float, precision: str) -> bool:
@@ -48,6 +53,44 @@ def relative_difference(found: Scores, expected: Scores, spread: float) -> float
     return float((abs(found - expected) / scale).max())
 
 
+def relative_distance(found: ArrayLike, expected: ArrayLike) -> float:
+    """Return the distance between two versions of a network's output, relative to its norm."""
+    ours, theirs = _unmasked(found), _unmasked(expected)
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
+def _unmasked(outputs: ArrayLike) -> NDArray[np.float64]:
+    """Put 0 for each logit of −inf, which masks a class."""
+    values = np.asarray(outputs).astype(np.float64)
+    return np.where(np.isneginf(values), 0, values)
+
+
+@dataclass(frozen=True)
+class Int8Results:
+    """An int8 detector's features of the test images, and how far a sound CPU may be off.
+
+    Scores alone would not show a faulty CPU: a test image is OOD, with sound features or garbage.
+    """
+
+    features: list[list[float]]
+    max_distance: float
+    """The largest `relative_distance` from `features`."""
+    max_score_difference: float
+
+    @classmethod
+    def of(cls, forward: Forward, images: Sequence[NDArray[np.float32]]) -> Self:
+        features, generator = _unmasked(forward(images)[QUANTISED]), np.random.default_rng(0)
+
+        def nudged(batch: NDArray[np.float32]) -> NDArray[np.float32]:
+            return (batch + generator.uniform(-_NUDGE, _NUDGE, batch.shape)).astype(np.float32)
+
+        trials = [forward(list(map(nudged, images))) for _ in range(_TRIALS)]
+        distance = np.max([relative_distance(each[QUANTISED], features) for each in trials])
+        deviation = np.std([each["score"] for each in trials], axis=0, ddof=1).max()
+        return cls(features.tolist(), _DISTANCES * float(distance), _DEVIATIONS * float(deviation))
+
+
 @dataclass(frozen=True)
 class Probe:
     """The exported program's results on two fixed images, which a loaded one must reproduce."""
@@ -58,31 +101,35 @@ class Probe:
     spread: float
     """The spread of the calibration scores, which scales the tolerance."""
     precision: Precision = "float32"
-    noise: float = 0.0
-    """In int8, how far another CPU's rounding may move the scores. It depends on the score."""
+    int8: Int8Results | None = None
 
     @classmethod
     def of(cls, forward: Forward, manifest: Manifest, spread: float) -> Self:
-        images, noise = [fixed_images(each) for each in manifest.shapes], 0.0
+        images = [fixed_images(each) for each in manifest.shapes]
         found = forward(images)
-        if manifest.precision == "int8":
-            nudged = [forward([each + by for each in images])["score"] for by in _NUDGES]
-            noise = _DEVIATIONS * float(np.std(nudged, axis=0, ddof=1).max())
+        int8 = Int8Results.of(forward, images) if manifest.precision == "int8" else None
         predictions, scores = found["prediction"].tolist(), found["score"].tolist()
-        return cls(manifest.shapes, predictions, scores, spread, manifest.precision, noise)
+        return cls(manifest.shapes, predictions, scores, spread, manifest.precision, int8)
 
     def check(self, forward: Forward) -> None:
         """Raise ValueError unless `forward` reproduces the results."""
         found = forward([fixed_images(each) for each in self.shapes])
-        expected, is_int8 = np.array(self.scores), self.precision == "int8"
-        nearest = expected.clip(found["score"] - self.noise, found["score"] + self.noise)
-        if not within_rounding(
-            nearest, expected, self.spread, "float32" if is_int8 else self.precision
-        ):
-            share = relative_difference(found["score"], expected, self.spread)
+        scores, expected = found["score"], np.array(self.scores)
+        if self.int8:
+            distance = relative_distance(found[QUANTISED], self.int8.features)
+            if not distance <= self.int8.max_distance:
+                raise ValueError(f"its features differ from the kept ones by {distance:.0%}")
+            # The score itself is computed in floating point, which adds its own rounding.
+            slack = self.int8.max_score_difference
+            nearest = expected.clip(scores - slack, scores + slack)
+            agree = within_rounding(nearest, expected, self.spread, "float32")
+        else:
+            agree = within_rounding(scores, expected, self.spread, self.precision)
+        if not agree:
+            share = relative_difference(scores, expected, self.spread)
             raise ValueError(f"its scores differ from the kept ones by a relative {share:.2g}")
         # In int8, another CPU's rounding can change the class of images that belong to none.
-        if not is_int8 and found["prediction"].tolist() != self.predictions:
+        if not self.int8 and found["prediction"].tolist() != self.predictions:
             raise ValueError("its predictions differ from the kept ones")
 
 

@@ -131,6 +131,22 @@ def test_another_cpu_is_refused_with_a_remedy(made, cli, follow, project, tmp_pa
     assert "noise" in cli("score", "run", "--ood", data).err
 
 
+@pytest.mark.slow
+def test_another_cpu_is_refused_even_if_the_test_images_keep_their_scores(
+    project, tmp_path, request
+):
+    network = samples.write_transformer(tmp_path)[0]
+    network.fc.weight.mul_(1e-3)  # so that all images get much the same energy
+    network.fc.bias.add_(100)
+    run = project.register("run", network, classes=list("abc"), **INPUT)
+    run.score(calibration=samples.write_npz(tmp_path / "a.npz"), precision="int8")
+    run.calibrate("avg_energy", **LENIENT)
+    run.export(tmp_path / "bundle", "avg_energy")
+    request.getfixturevalue("other_cpu")
+    with pytest.raises(UserError, match="features differ"):
+        Detector(tmp_path / "bundle")
+
+
 def test_a_cpu_that_only_rounds_otherwise_is_accepted(run, made, monkeypatch):
     exact, generator = Session.run, np.random.default_rng(0)
 

@@ -19,7 +19,7 @@ from pipeline.models.engines.onnx import TensorSession, has_onnx
 from pipeline.models.network import Network
 from pipeline.models.patches import PatchNetwork
 from pipeline.progress import Progress
-from pipeline.runtime.probe import fixed_images
+from pipeline.runtime.probe import fixed_images, relative_distance
 from store.db.array_files import load_arrays, save_arrays
 from store.db.files import DamagedFileError, Files, cached, key
 from store.db.outputs import backbone_key
@@ -170,15 +170,8 @@ def _quantised(network: Network, images: Tensor, who: str) -> _Arrays:
 
 
 def _distance(found: Mapping[str, Tensor], expected: Mapping[str, Any]) -> float:
-    """Return the largest distance between two versions of an output, relative to its norm."""
-
-    def distance(name: str) -> float:
-        both = found[name], torch.as_tensor(expected[name])
-        # A logit of −inf masks a class.
-        ours, theirs = (each.nan_to_num(torch.nan, neginf=0) for each in both)
-        return float((ours - theirs).norm() / theirs.norm())
-
-    return float(np.max([distance(name) for name in found]))  # which keeps a NaN
+    """Return the largest `relative_distance` of any output, or NaN if one is."""
+    return float(np.max([relative_distance(each, expected[name]) for name, each in found.items()]))
 
 
 def _require_onnx() -> None:

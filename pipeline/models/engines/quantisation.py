@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from pipeline.models.engines.onnx import converted_to_onnx
 from pipeline.models.network import Network
+from pipeline.runtime.probe import QUANTISED
 
 _MIN_SHARE = 0.25
 """With less of its multiplications in int8, a network gains under 10%."""
@@ -64,13 +65,22 @@ def quantise(network: Network, image: Tensor, outputs: Mapping[str, int]) -> byt
 
 
 def embed(detector: onnx_ir.Model, domain: str, models: Mapping[str, bytes]) -> None:
-    """Turn each placeholder node of that domain into the result of `quantise` that it names."""
+    """Turn each placeholder node of that domain into the result of `quantise` that it names.
+
+    Their outputs, but for the patches, are also joined in the tensor `QUANTISED`.
+    """
+    outputs: list[onnx_ir.Value] = []
     for node in detector.graph:
         if node.domain == domain:
             model = onnx.load_from_string(models[node.attributes.pop("name").as_string()])
             [scan] = onnx_ir.from_proto(model).graph
             node.domain, node.op_type, node.version = scan.domain, scan.op_type, scan.version
             node.attributes.update(scan.attributes)
+            pairs = zip(node.outputs, scan.outputs, strict=True)
+            outputs += [value for value, named in pairs if named.name != "patches"]
+    if outputs:
+        joined = onnx_ir.Value(name=QUANTISED)
+        detector.graph.append(onnx_ir.node("Concat", outputs, {"axis": 1}, outputs=[joined]))
     detector.opset_imports.pop(domain, None)
 
 
