@@ -290,9 +290,9 @@ def _save_settings(job: AutoJob, pool: Pool, split: Split, run: RunRecord, files
     inputs, before = pool.inputs, None if job.overwrite else read_auto_settings(files, job.run)
     given = {**(before.options if before else {}), **job.options.settings, **vars(job.alarm_bound)}
     given |= {"arch": run.settings.arch, "skip_unreadable": job.options.skip_unreadable}
-    given["precision"] = job.precision
+    given.pop("precision", None)  # the run has it, and `score` may change it
     defaults = {"arch": SUGGESTED_BACKBONE, "squash": True, "seed": 0, "skip_unreadable": False}
-    defaults |= {"precision": "float32", **vars(FalseAlarmBound())}
+    defaults |= vars(FalseAlarmBound())
     settings = AutoSettings(
         source_text(inputs.data.ref, inputs.data.source),
         [source_text(ref, source) for ref, source, _ in inputs.inliers],

@@ -251,6 +251,10 @@ def from_stored_outputs(
     def remedy(names: str | list[str], **changed: Any) -> str:
         if not run.has_networks:
             return "An imported run has neither."
+        listed = [names] if isinstance(names, str) else names
+        takes_gradients = any(OPTIONAL_SCORES[each].perturbations for each in listed)
+        if takes_gradients and run.scoring.precision == "int8":
+            changed["precision"] = "float32"
         return f"Use `{command('score', run.run, with_=names, **changed)}`."
 
     for name in optional_names([each for each in asked if each != ALL]):

@@ -136,12 +136,13 @@ def _auto_settings(run: RunResults) -> AutoSettings | None:
 
 def _auto_step(run: RunResults, made: AutoSettings, reviewed: Reviewed) -> Step:
     """Return the `auto` command that made a run, with new names and these reviewed images."""
-    name = _next_run_name(run)
+    name, precision = _next_run_name(run), run.record.scoring.precision
     keywords: dict[str, Any] = {
         "data": made.data if _exists(made.data) else SOURCE,
         "outliers": reviewed.outliers or None,
         "inliers": reviewed.inliers or None,
         **{keyword: _as_typed(keyword, value) for keyword, value in made.options.items()},
+        "precision": None if precision == "float32" else precision,
         "export": made.export and _next_version(made.export, os.path.lexists),
     }
     notes = [f"It makes the run {name}, and leaves {run.name} as it is."]

@@ -208,6 +208,14 @@ def test_the_run_keeps_its_precision(run, made, project, db):
         assert "--precision int8" in new_site_advice(RunResults(store, "run"))[-1]
 
 
+def test_remedies_follow_a_change_of_precision(run, cli, follow, db, query):
+    run.remove(dataset="new")
+    follow(cli("rescore", "run", "--with", "odin", code=2).err)
+    assert query("FROM scores WHERE score = 'odin'")
+    with Store.open(db) as store, use_wording(Flags()):
+        assert "--precision" not in new_site_advice(RunResults(store, "run"))[-1]
+
+
 def test_an_update_in_float32_reuses_no_int8_features(run, made, project, tmp_path):
     network, arch = samples.write_transformer(made)
     update = project.auto("v2", data=made / "data.npz", arch=arch, **INPUT, **LENIENT)
