@@ -48,7 +48,8 @@ class DerivedSource(Source):
 
 def picture_digest(picture: Image) -> int:
     """Hash the values before colour conversion, so that runs with and without it agree."""
-    return pixel_digest(np.asarray(stored_values(picture)))
+    values = np.frombuffer(stored_values(picture).tobytes(), np.uint8)  # faster than `asarray`
+    return pixel_digest(values.reshape(picture.height, picture.width, 3))
 
 
 def load_batch(
