@@ -98,10 +98,11 @@ def _now():
     return np.array([time.perf_counter(), sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")])
 
 
-class _LaterEpochs(Progress, Task):
-    """Times a training of three epochs, from the end of the first until shortly before its own.
+class _Epochs(Progress, Task):
+    """Notes the times in a training of two epochs.
 
-    The last steps are left out, since their images were decoded ahead and no others follow.
+    The second one's last steps are not timed, since their images were decoded ahead and no others
+    follow.
     """
 
     def __init__(self):
@@ -109,17 +110,19 @@ class _LaterEpochs(Progress, Task):
 
     @contextmanager
     def task(self, description, total, done=0):
-        self._steps = total // 3
+        self._steps = total // 2
         yield self
 
     def status(self, text):
         if text.startswith("epoch 1/"):
-            self._started = _now()
+            self.first_ended = _now()
 
     def advance(self, steps=1):
         self._done += steps
-        if self._done - self._steps == self._steps * 7 // 4:
-            self.an_epoch = (_now() - self._started) * self._steps / (self._done - self._steps)
+        if (timed := self._done - self._steps) == self._steps * 9 // 10:
+            self.second = (_now() - self.first_ended) * self._steps / timed
+        elif timed == self._steps:
+            self.last_step = _now()
 
 
 def _pooled_linear(num_classes):
@@ -129,7 +132,7 @@ def _pooled_linear(num_classes):
 
 
 def _first_and_later_epoch(_, folder):
-    """The first is the whole command, less its later epochs and the imports."""
+    """The first includes all that precedes it but the imports, and all after the last step."""
     import pandas  # noqa: F401
     import torch._dynamo  # noqa: F401
 
@@ -137,11 +140,11 @@ def _first_and_later_epoch(_, folder):
     from pipeline import Project
 
     warnings.simplefilter("ignore")
-    project, later = Project(folder / "db"), _LaterEpochs()
-    project._progress, started = later, _now()
+    project, times = Project(folder / f"{os.getpid()}.duckdb"), _Epochs()
+    project._progress, started = times, _now()
     settings = {"arch": _pooled_linear, "size": 224, "batch_size": 32, "learning_rate": 0.001}
-    project.train("run", data=folder / "photos", members=1, epochs=3, **settings)
-    return _now() - started - 2 * later.an_epoch, later.an_epoch
+    project.train("run", data=folder / "photos", members=1, epochs=2, **settings)
+    return times.first_ended - started + _now() - times.last_step, times.second
 
 
 def epochs(folder, count=None):
@@ -156,10 +159,13 @@ def epochs(folder, count=None):
         else:
             path.hardlink_to(paths[index % len(photos)])
     print(f"  {count:,} JPEGs, resized crops of 224 px, and a linear network")
-    first, later = measure(_first_and_later_epoch, folder).result
-    for unit, one, other in zip(("s", "CPU s"), first, later, strict=True):
-        print(f"  the first epoch and all else: {one:.1f} {unit}; a later one: {other:.1f} {unit}")
-        print(f"  => {one / other:.2f} times the time (target at most 1.3)")
+    ratios = []
+    for _ in range(3):
+        first, later = measure(_first_and_later_epoch, folder).result
+        ratios.append(first / later)
+        print(f"  the first epoch and all else: {first[0]:.1f} s; a later one: {later[0]:.1f} s")
+    wall, cpu = np.median(ratios, 0)
+    print(f"  => {wall:.2f} times the time, {cpu:.2f} times the CPU time (target at most 1.3)")
 
 
 def _steps(_):
